@@ -35,6 +35,14 @@ def free_port():
             return port
 
 
+def free_ports(number):
+    """The first of `number` free ports in a row."""
+    while True:
+        ports = [free_port() for _ in range(number)]
+        if ports[-1] - ports[0] == number - 1:
+            return ports[0]
+
+
 def metrics(folder):
     path = Path(folder, "metrics.csv")
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
