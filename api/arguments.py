@@ -12,14 +12,13 @@ import numpy as np
 from torch import nn
 from torch.utils.data import ConcatDataset
 
-from .common import config
-from .common.combinations import refuse_combinations
 from .common.data.pairs import PairSource
 from .common.data.partition import Partition
 from .common.errors import InputError
-from .common.parts import Loss, Metric, OptimizerBuilder, Parts
-from .common.settings import OWN, PRIVATE, Experiment, Group
+from .common.settings import OWN, PRIVATE, Experiment, Group, config
+from .common.settings.combinations import refuse_combinations
 from .common.strategies.fedavg import FedAvg
+from .common.tasks.own_code import Loss, Metric, OptimizerBuilder, OwnCode
 from .common.text import nearest
 
 Model = nn.Module | Callable[[], nn.Module] | str
@@ -40,7 +39,7 @@ def describe(
     settings: Mapping[str, Any],
     model: Model | None,
     strategy: FedAvg | str | None,
-    parts: Parts,
+    parts: OwnCode,
     *,
     private: bool,
 ) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def make_parts(
     strategy: FedAvg | str | None,
     train: PairSource | None,
     test: Any,
-) -> Parts:
+) -> OwnCode:
     build: Callable[[], nn.Module] | None = None
     if isinstance(model, nn.Module):
         build = partial(copy.deepcopy, copy.deepcopy(model).cpu())
@@ -98,7 +97,7 @@ def make_parts(
             raise InputError(f"A metric cannot be called {name!r}. Use letters, digits and _.")
     own = strategy if isinstance(strategy, FedAvg) else None
     tested = None if test is None else PairSource(test, "test")
-    return Parts(build, loss, optimizer, metrics, own, train, tested)
+    return OwnCode(build, loss, optimizer, metrics, own, train, tested)
 
 
 def join_shards(train: Any) -> tuple[PairSource | None, Partition | None]:

@@ -9,11 +9,10 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from .arguments import Model, check_settings, describe, join_shards, make_parts
-from .client import join as joining
-from .client.worker import Worker, loader_for
+from .client.transport import join as joining
+from .client.transport.worker import Worker, loader_for
 from .common.data.pairs import PairSource
 from .common.errors import FedloomError, InputError
-from .common.parts import Loss, Metric, OptimizerBuilder
 from .common.settings import (
     CLIENT,
     SERVER,
@@ -33,14 +32,16 @@ from .common.settings import (
     Workers,
 )
 from .common.strategies.fedavg import FedAvg
-from .common.weights import load_weights
+from .common.tasks.own_code import Loss, Metric, OptimizerBuilder
+from .common.tasks.problem import load_problem
+from .common.updates.weights import load_weights
 from .guest import as_guest, complete, say
-from .lab import simulation
-from .lab.pool import open_own_pool
-from .server import listener, outlook
-from .server.dashboard import shown
-from .server.problem import load_problem
+from .lab.simulation import virtual_clients as simulation
+from .lab.simulation.pool import open_own_pool
+from .server.monitoring import status
+from .server.monitoring.dashboard import shown
 from .server.run import Run
+from .server.transport import listener
 
 
 @dataclass(frozen=True)
@@ -170,13 +171,13 @@ def join(
 
 def _narrate(run: Run, verbose: bool) -> None:
     if verbose:
-        say(f"{outlook.introduction(run)}\nRun folder: {run.folder.path}")
+        say(f"{status.introduction(run)}\nRun folder: {run.folder.path}")
         run.events.listeners.append(lambda e: say(e.text) if e.kind != "error" else None)
 
 
 def _result(run: Run) -> Result:
     if run.output.report:
-        from .lab.report import write_report
+        from .lab.reports.report import write_report
 
         try:
             write_report([run.folder.path], run.folder.path)

@@ -22,12 +22,12 @@ import numpy as np
 import psutil
 import torch
 
-from fedloom.common.config import flag
 from fedloom.common.host import cores
 from fedloom.common.settings import Experiment, Machine
-from fedloom.common.weights import weights_of
-from fedloom.lab.jobs import Setup
-from fedloom.server.problem import load_problem
+from fedloom.common.settings.config import flag
+from fedloom.common.tasks.problem import load_problem
+from fedloom.common.updates.weights import weights_of
+from fedloom.lab.simulation.jobs import Setup
 
 CONTENDERS = Path(__file__).resolve().with_name("contenders")
 ROUND_FLOPS = 50_000 * 35.0e6 + 10_000 * 12.3e6  # small-cnn: training, then evaluation

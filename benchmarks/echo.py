@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from fedloom.client.dial import CLIENT_OPTIONS
+from fedloom.client.transport.dial import CLIENT_OPTIONS
 from fedloom.common import wire
 from fedloom.common.host import keep_freed_memory
 from fedloom.proto import federation_pb2 as pb
@@ -23,10 +23,10 @@ def _server(parameters, clients, rounds, folder, pipe):
     import torch
 
     from fedloom.common.settings import Access, Experiment, Limits, Listen, Machine, Output
-    from fedloom.common.task import Task
-    from fedloom.server.listener import serve
-    from fedloom.server.problem import Problem
+    from fedloom.common.tasks.problem import Problem
+    from fedloom.common.tasks.task import Task
     from fedloom.server.run import Run
+    from fedloom.server.transport.listener import serve
 
     keep_freed_memory()
 

@@ -3,8 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
-from ..common.combinations import refuse_combinations
 from ..common.settings import Checks, Mode, StrategySettings
+from ..common.settings.combinations import refuse_combinations
 from . import simulate
 
 GROUPS = [group for group in simulate.GROUPS if group not in (Mode, StrategySettings, Checks)]

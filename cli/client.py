@@ -11,8 +11,8 @@ GROUPS = CLIENT
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..client.join import join
-    from ..client.worker import Worker, loader_for
+    from ..client.transport.join import join
+    from ..client.transport.worker import Worker, loader_for
 
     loader = loader_for(Belongings.pick(values), Protection.pick(values))
     worker = Worker(Machine.pick(values), terminal.show_progress, loader)

@@ -10,14 +10,14 @@ from ..common.settings import Access, Experiment, Limits, Machine, Output
 from . import terminal
 
 if TYPE_CHECKING:
-    from ..server.listener import Door
     from ..server.run import Run
+    from ..server.transport.listener import Door
 
 
 def open_run(values: Mapping[str, Any], limits: Limits, *, keep_leases: bool = False) -> "Run":
     from ..common.device import choose_device
-    from ..server import outlook
-    from ..server.problem import load_problem
+    from ..common.tasks.problem import load_problem
+    from ..server.monitoring import status
     from ..server.run import Run
 
     experiment, machine = Experiment.pick(values), Machine.pick(values)
@@ -25,7 +25,7 @@ def open_run(values: Mapping[str, Any], limits: Limits, *, keep_leases: bool = F
     with terminal.live_display():
         problem = load_problem(experiment, machine, terminal.show_progress)
     run = Run(experiment, problem, limits, machine, Output.pick(values), keep_leases=keep_leases)
-    terminal.say(outlook.introduction(run), "bold")
+    terminal.say(status.introduction(run), "bold")
     terminal.say(f"Run folder: {run.folder.path}")
     return run
 

@@ -4,11 +4,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..common import config
-from ..common.settings import Machine
+from ..common.settings import Machine, config
 
 if TYPE_CHECKING:
-    from ..lab.kept import KeptModel
+    from ..lab.reports.kept import KeptModel
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def open_model(values: dict[str, Any], arguments: Namespace) -> "KeptModel":
-    from ..lab.kept import open_kept
+    from ..lab.reports.kept import open_kept
 
     overrides = {
         name: config.check(name, value, config.flag(name))

@@ -13,10 +13,9 @@ from types import ModuleType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from .. import __version__
-from ..common import config
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
-from ..common.settings import Group
+from ..common.settings import Group, config
 from ..common.text import nearest
 from . import terminal
 

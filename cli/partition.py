@@ -25,7 +25,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.data.partition import partition
     from ..common.data.source import find_dataset
     from ..common.data.store import load_images
-    from ..lab.report import write_partition
+    from ..lab.reports.report import write_partition
 
     data, seed = DataSettings.pick(values), Seed.pick(values).seed
     if data.dataset == PRIVATE:

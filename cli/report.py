@@ -32,8 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..lab.comparison import find_runs, write_summary
-    from ..lab.report import write_report
+    from ..lab.reports.comparison import find_runs, write_summary
+    from ..lab.reports.report import write_report
 
     given, target = arguments.runs, arguments.target
     if target is not None and not 0 < target <= 1:

@@ -7,7 +7,7 @@ from ..common.settings import Access, Belongings, Board, Experiment, Launch, Lim
 from . import server, terminal
 
 if TYPE_CHECKING:
-    from ..server.listener import Door
+    from ..server.transport.listener import Door
 
 GROUPS = [*server.GROUPS, Launch]
 MOST_CLIENTS = 256
@@ -16,10 +16,10 @@ MOST_CLIENTS = 256
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.data.download import Unreachable
     from ..common.errors import InputError
-    from ..lab.jobs import Setup
     from ..lab.launcher import LocalClients
-    from ..server.dashboard import shown
-    from ..server.listener import check_address, serve
+    from ..lab.simulation.jobs import Setup
+    from ..server.monitoring.dashboard import shown
+    from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
     from .view import watch
 

@@ -10,8 +10,8 @@ GROUPS = SERVER
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..server.dashboard import shown
-    from ..server.listener import check_address, serve
+    from ..server.monitoring.dashboard import shown
+    from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
     from .view import watch
 

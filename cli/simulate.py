@@ -9,9 +9,9 @@ GROUPS = SIMULATION
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..lab.jobs import Setup
-    from ..lab.pool import open_pool
-    from ..lab.simulation import patient, simulate
+    from ..lab.simulation.jobs import Setup
+    from ..lab.simulation.pool import open_pool
+    from ..lab.simulation.virtual_clients import patient, simulate
     from .hosting import open_run
     from .view import watch
 

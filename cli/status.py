@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..client.status import fetch_health, fetch_snapshot
+    from ..client.transport.status import fetch_health, fetch_snapshot
     from ..common.wire import as_dict
     from . import view
 

@@ -12,8 +12,8 @@ from ..common.text import count, duration
 from . import simulate, terminal
 
 if TYPE_CHECKING:
-    from ..lab.pool import Pool
-    from ..lab.sweep import Cell, Sweep
+    from ..lab.simulation.pool import Pool
+    from ..lab.studies.sweep import Cell, Sweep
 
 GROUPS = simulate.GROUPS
 
@@ -26,10 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.data.store import load_images
     from ..common.device import choose_device
-    from ..lab.comparison import write_summary
-    from ..lab.jobs import Setup
-    from ..lab.pool import open_pool
-    from ..lab.sweep import Sweep, read_sweep
+    from ..lab.reports.comparison import write_summary
+    from ..lab.simulation.jobs import Setup
+    from ..lab.simulation.pool import open_pool
+    from ..lab.studies.sweep import Sweep, read_sweep
     from .report import print_summary
     from .view import draw_report
 
@@ -59,7 +59,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 
 async def _run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
-    from ..lab.comparison import labels
+    from ..lab.reports.comparison import labels
 
     await sweep.estimate(pool)
     cells, work = sweep.cells, sweep.work_left()

@@ -12,9 +12,9 @@ from rich.text import Text
 from ..common.errors import FedloomError
 from ..common.text import duration, plain
 from ..proto import federation_pb2 as pb
-from ..server import outlook
-from ..server.events import Event
-from ..server.scores import score
+from ..server.coordination.events import Event
+from ..server.evaluation.scores import score
+from ..server.monitoring import status
 from . import terminal
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
         if event.kind in quiet:
             return
         text = event.text
-        if event.kind == "round" and not live and (left := outlook.seconds_left(run)):
+        if event.kind == "round" and not live and (left := status.seconds_left(run)):
             text += f", about {duration(left)} left"
         terminal.say(text, EVENT_STYLES.get(event.kind, ""))
         if event.kind == "finish":
@@ -52,7 +52,7 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
             recent = run.checkpoint.metrics[-1000:]
             scores = [value for row in recent if (value := score(row, "accuracy")) is not None]
             rows = max(terminal.console.height - 7, 3) if with_clients else 0
-            terminal.show(display(outlook.snapshot(run, with_clients=with_clients), scores, rows))
+            terminal.show(display(status.snapshot(run, with_clients=with_clients), scores, rows))
             await asyncio.sleep(0.25)
 
     async def both() -> None:
@@ -73,7 +73,7 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
 
 def draw_report(folders: Sequence[Path], out: Path) -> None:
     """After training, a picture that cannot be written is a pity and not a failure."""
-    from ..lab.report import write_report
+    from ..lab.reports.report import write_report
 
     try:
         terminal.say(f"The pictures are in {write_report(folders, out)}")

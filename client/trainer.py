@@ -11,12 +11,12 @@ from torch import Tensor
 from ..common import seeds
 from ..common.device import seed_device
 from ..common.errors import FedloomError
-from ..common.layout import Layout, detach_extras
 from ..common.settings import Experiment
-from ..common.sgd import Optimizer
 from ..common.strategies.fedavg import Correction, FedAvg, LocalRound, Vectors
-from ..common.task import Shard, Task
-from ..common.weights import Weights, checksum, decode, load_weights, weights_of
+from ..common.tasks.sgd import Optimizer
+from ..common.tasks.task import Shard, Task
+from ..common.updates.layout import Layout, detach_extras
+from ..common.updates.weights import Weights, checksum, decode, load_weights, weights_of
 from ..proto import federation_pb2 as pb
 
 

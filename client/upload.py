@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import torch
 
-from ..common import compression
 from ..common.errors import Refused
-from ..common.layout import Layout, attach_extras
 from ..common.privacy import noise
 from ..common.settings import NOISE_RANGE, CompressionSettings, Experiment
-from ..common.update import Bounds, checked_delta, fixed_point
-from ..common.weights import Weights
+from ..common.updates.checks import Bounds, checked_delta, fixed_point
+from ..common.updates.codecs import compression
+from ..common.updates.layout import Layout, attach_extras
+from ..common.updates.weights import Weights
 from ..proto import federation_pb2 as pb
-from .ledger import Ledger
-from .masking import Masker
+from .privacy.ledger import Ledger
+from .privacy.masking import Masker
 from .trainer import Update
 
 RESIDUAL = ".residual"  # kept beside the strategy's state

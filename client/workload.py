@@ -8,15 +8,15 @@ from functools import cached_property
 import torch
 
 from ..common.errors import Refused
-from ..common.layout import attach_extras
 from ..common.settings import PRIVATE
 from ..common.strategies.fedavg import Vectors
-from ..common.task import Shard
-from ..common.weights import decode, encode, weights_of
+from ..common.tasks.task import Shard
+from ..common.updates.layout import attach_extras
+from ..common.updates.weights import decode, encode, weights_of
 from ..proto import federation_pb2 as pb
 from . import upload
-from .ledger import Ledger
-from .masking import Masker
+from .privacy.ledger import Ledger
+from .privacy.masking import Masker
 from .trainer import Trainer
 
 OnStep = Callable[[float], None]

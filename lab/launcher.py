@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any, Self
 
-from ..client.join import join
-from ..client.worker import Worker, loader_for
+from ..client.transport.join import join
+from ..client.transport.worker import Worker, loader_for
 from ..common.errors import FedloomError
 from ..common.host import keep_freed_memory
 from ..common.invite import Invite
@@ -62,7 +62,7 @@ class LocalClients:
 
 def preload() -> None:
     """Import once what every client needs. Forked children then share that memory."""
-    from ..client import loading  # noqa: F401
+    from ..client import setup as loading  # noqa: F401
 
     gc.freeze()  # The collector would write to every object, and so copy every page.
 

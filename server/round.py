@@ -7,22 +7,22 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from ..common import compression
 from ..common.errors import FedloomError, Refused
-from ..common.layout import Layout, attach_extras
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Average, FedAvg, Vectors
-from ..common.update import Bounds, checked_delta
-from ..common.weights import Weights, checksum, decode, encode
+from ..common.updates.checks import Bounds, checked_delta
+from ..common.updates.codecs import compression
+from ..common.updates.layout import Layout, attach_extras
+from ..common.updates.weights import Weights, checksum, decode, encode
 from ..proto import federation_pb2 as pb
-from .aggregation import WeightedSum
-from .budget import Budget
-from .coordinator import Exchange
-from .diagnosis import Drift
-from .driver import Driver, Question
-from .journal import Journal
-from .sampling import sample, survivors
-from .scores import Row
+from .aggregation.mean import WeightedSum
+from .coordination.coordinator import Exchange
+from .coordination.driver import Driver, Question
+from .coordination.sampling import sample, survivors
+from .evaluation.hints import Drift
+from .evaluation.scores import Row
+from .privacy.budget import Budget
+from .storage.journal import Journal
 
 TRIES = 3
 

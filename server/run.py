@@ -15,33 +15,33 @@ from typing import Self
 
 from ..common.device import choose_device, worker_thread
 from ..common.errors import InputError
-from ..common.layout import Layout, first_difference
 from ..common.models.own import load_saved
 from ..common.privacy.noise import refuse_uncovered
 from ..common.settings import Experiment, Limits, Machine, Output
 from ..common.strategies import build_strategy
 from ..common.strategies.fedavg import FedAvg
+from ..common.tasks.problem import Problem
 from ..common.text import count
-from ..common.weights import Weights, checksum, weights_of
-from .budget import Budget, Exhausted
-from .census import Census
-from .central import central_round
-from .checkpoint import Checkpoint
-from .coordinator import Coordinator
-from .curtain import Curtain
-from .diagnosis import Hints, largest_weight
-from .driver import Driver
-from .evaluation import evaluate, lanes_for, recalibrate
-from .events import Events
-from .holdout import score_on_clients
-from .journal import Journal
-from .problem import Problem
+from ..common.updates.layout import Layout, first_difference
+from ..common.updates.weights import Weights, checksum, weights_of
+from .coordination.coordinator import Coordinator
+from .coordination.driver import Driver
+from .coordination.events import Events
+from .coordination.sample_counts import Census
+from .coordination.sampling import participation
+from .evaluation.evaluator import evaluate, lanes_for, recalibrate
+from .evaluation.hints import Hints, largest_weight
+from .evaluation.holdout import score_on_clients
+from .evaluation.scores import Row, describe_round, score
+from .privacy.budget import Budget, Exhausted
+from .privacy.central import central_round
+from .privacy.disclosure import Curtain
+from .privacy.unmasking import secure_round
 from .round import GlobalState, Rules, run_round
-from .run_folder import RunFolder, has_run
-from .sampling import participation
-from .scores import Row, describe_round, score
-from .tensorboard import TensorBoard
-from .unmasking import secure_round
+from .storage.checkpoint import Checkpoint
+from .storage.journal import Journal
+from .storage.run_folder import RunFolder, has_run
+from .storage.tensorboard import TensorBoard
 
 Play = Callable[[Driver, Rules, GlobalState], Awaitable[tuple[GlobalState, Row]]]
 

@@ -12,7 +12,7 @@ import subprocess
 import pytest
 
 from fedloom.cli import client, server
-from fedloom.common.config import variable
+from fedloom.common.settings.config import variable
 from support import ROOT, events, free_port, lacking, metrics, wait_until
 from support.install import install
 

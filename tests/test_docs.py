@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from fedloom.cli.main import parse
-from fedloom.lab.sweep import read_sweep
+from fedloom.lab.studies.sweep import read_sweep
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

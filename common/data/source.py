@@ -7,7 +7,7 @@ import numpy as np
 from .. import seeds
 from ..errors import InputError
 from ..settings import DATASET_NAMES, PRIVATE, Experiment
-from ..task import Shard
+from ..tasks.task import Shard
 from ..text import nearest
 from .catalog import DATASETS, Dataset, Labels, OnProgress
 from .folders import classes_in, own_dataset, whole_copy

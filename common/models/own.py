@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..layout import first_difference
 from ..settings import OWN
 from ..text import nearest
-from ..weights import load_weights, weights_of
+from ..updates.layout import first_difference
+from ..updates.weights import load_weights, weights_of
 from .layers import Shape
 
 

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
 from ..settings import FEWEST_MASKED
-from ..update import BLOCK
+from ..updates.checks import BLOCK
 
 SEED_BYTES = 16  # of every secret, and of a share of one
 SEALED_BYTES = 2 * SEED_BYTES + 16  # two shares and their tag

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from .. import seeds
 from ..errors import InputError
-from ..layout import Layout
 from ..settings import PrivacySettings
+from ..updates.layout import Layout
 
 Entropy = Callable[[int], bytes]  # that many random bytes
 

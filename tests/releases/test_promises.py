@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from cases import CASES
 
-from fedloom.common.weights import checksum
+from cases import CASES
+from fedloom.common.updates.weights import checksum
 from support import ROOT, free_ports, lacking, metrics
 
 RELEASES = {"format-1": "4b26842"}

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedloom.client.join import join
 from fedloom.client.trainer import Trainer
-from fedloom.client.worker import Abandoned, Worker
+from fedloom.client.transport.join import join
+from fedloom.client.transport.worker import Abandoned, Worker
 from fedloom.client.workload import Workload
 from fedloom.common import wire
 from fedloom.common.settings import (
@@ -26,13 +26,13 @@ from fedloom.common.settings import (
     Target,
 )
 from fedloom.common.strategies import build_strategy
-from fedloom.common.task import Task
-from fedloom.common.weights import decode, encode
+from fedloom.common.tasks.problem import Problem
+from fedloom.common.tasks.task import Task
+from fedloom.common.updates.weights import decode, encode
 from fedloom.proto import federation_pb2 as pb
 from fedloom.proto.federation_pb2_grpc import FederationStub
-from fedloom.server.listener import serve
-from fedloom.server.problem import Problem
 from fedloom.server.run import Run
+from fedloom.server.transport.listener import serve
 
 CPU = torch.device("cpu")
 

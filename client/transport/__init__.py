@@ -1,0 +1,1 @@
+"""gRPC: reaching the server, staying with it, and handing its requests to the workload."""

@@ -1,0 +1,169 @@
+"""Reaching a server, and saying why when that fails.
+
+gRPC reports every fault of the network or of TLS as UNAVAILABLE. A plain socket tells them apart,
+and fetches the certificate so that it can be checked before the token is sent.
+"""
+
+import asyncio
+import errno
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from ...common import wire
+from ...common.errors import FedloomError, InputError
+from ...common.invite import CERTIFICATE_NAME, DEFAULT_PORT, Address, Invite, fingerprint
+from ...common.settings import Access, Target
+from ...common.text import plain
+
+CONNECT_SECONDS = 6
+
+CLIENT_OPTIONS = [
+    *wire.CHANNEL_OPTIONS,
+    ("grpc.enable_http_proxy", 0),  # http_proxy would capture even loopback
+    ("grpc.use_local_subchannel_pool", 1),  # Each dial starts afresh, with no backoff left over.
+    ("grpc.enable_retries", 0),  # They would keep a copy of what was sent.
+]
+
+
+class Unavailable(FedloomError):
+    """The server cannot be reached now, and perhaps can later."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    channel: grpc.aio.Channel
+    metadata: tuple[tuple[str, str], ...]
+    address: Address
+
+
+def read_invite(target: Target, access: Access) -> Invite:
+    text = _read(access.invite_file) if access.invite_file else target.invite
+    invite = Invite.parse(text or f"127.0.0.1:{DEFAULT_PORT}")
+    if invite.address.is_wildcard:
+        raise InputError(
+            f"{invite.address.host} means 'every address' to a server, and a client cannot dial "
+            "it. Use an address that the server printed, or 127.0.0.1 on the server's own machine."
+        )
+    return invite
+
+
+def _read(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError as error:
+        raise Unavailable(f"The invite file {path} does not exist yet.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read the invite file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"The invite file {path} is not UTF-8 text. Save it as UTF-8.") from error
+    if not text.strip():
+        raise Unavailable(f"The invite file {path} is empty.")
+    return text
+
+
+@asynccontextmanager
+async def connect(invite: Invite, insecure: bool) -> AsyncIterator[Connection]:
+    """A channel to the server. A call that fails inside the block is explained."""
+    address, code = invite.address, invite.code
+    plain_allowed = address.is_loopback or insecure
+    reached, certificate = await _probe(address, tls=bool(code) or not plain_allowed)
+    if code:
+        if certificate is None:
+            raise InputError(
+                f"{address} does not speak TLS, so it is not the server that made this invite. "
+                "Ask for the line that the running server printed."
+            )
+        if fingerprint(certificate) != code.fingerprint:
+            raise InputError(
+                f"The certificate of {address} is not the one in the invite, so the token was not "
+                "sent. The invite was replaced, or this is another machine: ask for a new one."
+            )
+        credentials = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(certificate).encode())
+        options = [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", CERTIFICATE_NAME)]
+        channel = grpc.aio.secure_channel(str(reached), credentials, options)
+    elif certificate:
+        raise _needs_invite(address)
+    elif not plain_allowed:
+        raise InputError(
+            f"{address} is beyond this machine and offers no encryption. If its server runs with "
+            "--insecure and you trust the network, add --insecure here too."
+        )
+    else:
+        channel = grpc.aio.insecure_channel(str(reached), CLIENT_OPTIONS)
+    try:
+        async with channel:
+            yield Connection(channel, (code.metadata,) if code else (), address)
+    except grpc.aio.AioRpcError as error:
+        raise await _explain(error, invite) from error
+
+
+async def _explain(error: grpc.aio.AioRpcError, invite: Invite) -> FedloomError:
+    address = invite.address
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return InputError(f"{address} refused the invite's token. Ask for the current invite.")
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return InputError(f"{address} is a gRPC server, but not fedloom. Check the port.")
+    if not invite.code and (await _probe(address, tls=True))[1]:
+        return _needs_invite(address)
+    return Unavailable(
+        f"{address} accepts connections, but no fedloom server answered "
+        f"({plain(error.code().name.lower())}). If this goes on, check the port."
+    )
+
+
+def _needs_invite(address: Address) -> InputError:
+    return InputError(
+        f"{address} uses TLS and lets only the invited in. Give the whole invite that the server "
+        f"printed: {address}/CODE."
+    )
+
+
+async def _probe(address: Address, tls: bool) -> tuple[Address, bytes | None]:
+    """The IP address that answers, and with `tls` its certificate, if it speaks TLS."""
+    context = None
+    if tls:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # pinned instead
+        context.set_alpn_protocols(["h2"])
+    try:
+        return await asyncio.to_thread(_handshake, address, context)
+    except socket.gaierror as error:
+        text = f"The name {address.host} is not known here. Check it, or use an IP address."
+        raise Unavailable(text) from error
+    except ConnectionRefusedError as error:
+        cure = "" if address.is_loopback else " with --host 0.0.0.0"
+        text = f"Nothing is listening at {address}. Start the server{cure}, or check the port."
+        raise Unavailable(text) from error
+    except OSError as error:
+        if error.errno == errno.ENETUNREACH:
+            text = f"This machine has no route to {address}. Join the server's network."
+        elif isinstance(error, ConnectionError | ssl.SSLError):
+            text = f"{address} closed the connection at once. It may be restarting."
+        else:
+            text = (
+                f"No answer from {address}. Check that its machine is awake, that its firewall "
+                "allows the port, and that the Wi-Fi does not isolate clients (try a hotspot)."
+            )
+        raise Unavailable(text) from error
+
+
+def _handshake(address: Address, context: ssl.SSLContext | None) -> tuple[Address, bytes | None]:
+    with socket.create_connection((address.host, address.port), CONNECT_SECONDS) as raw:
+        peer: Any = raw.getpeername()
+        reached = Address(peer[0], address.port)
+        if context is None:
+            return reached, None
+        try:
+            with context.wrap_socket(raw) as secured:
+                return reached, secured.getpeercert(binary_form=True)
+        except (ssl.SSLEOFError, ssl.SSLSyscallError, ssl.SSLZeroReturnError):
+            raise
+        except ssl.SSLError:  # It answered, with something other than TLS.
+            return reached, None

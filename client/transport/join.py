@@ -1,0 +1,76 @@
+"""A client's whole life: dial, take part, and dial again until the run is finished."""
+
+import asyncio
+import os
+import random
+import secrets
+import socket
+import time
+from collections.abc import Callable
+
+from ...common import wire
+from ...common.errors import FedloomError, InputError
+from ...common.settings import Access, Stay, Target
+from ...common.text import duration, plain
+from ...proto import federation_pb2 as pb
+from ...proto.federation_pb2_grpc import FederationStub
+from ..privacy.ledger import BudgetSpent
+from .dial import Unavailable, connect, read_invite
+from .session import Session
+from .worker import Worker
+
+MAX_PAUSE = 1.0  # seconds between dials; a finished server lingers for longer than this
+
+
+async def join(
+    target: Target, access: Access, stay: Stay, worker: Worker, say: Callable[[str], None]
+) -> None:
+    hello = pb.Hello(
+        protocol_version=wire.PROTOCOL_VERSION,
+        lease=secrets.token_bytes(32),
+        name=plain(stay.name or socket.gethostname(), 64),
+        pid=os.getpid(),
+    )
+    if access.insecure:
+        say("Warning: with --insecure, others on the network can read and change the updates.")
+    contact, pause, said, between_runs = time.monotonic(), 0.1, "", False
+    while True:
+        session = Session(worker, say)
+        if worker.welcome:
+            hello.shard = worker.welcome.shard
+        try:
+            finished = await _dial(target, access, session, hello)
+        except BudgetSpent as spent:
+            say(str(spent))
+            return
+        except Unavailable as error:
+            if session.answered:
+                contact, pause, said, between_runs = time.monotonic(), 0.1, "", False
+            limit = duration(stay.reconnect_timeout)
+            if not between_runs and time.monotonic() - contact >= stay.reconnect_timeout:
+                raise FedloomError(
+                    f"Giving up after {limit} without the server. {error}"
+                ) from error
+            if not between_runs and str(error) != said:
+                say(f"{error} Trying again for up to {limit}.")
+                said = str(error)
+        else:
+            if not (between_runs and said == finished.run):
+                say(plain(finished.result) + (" Staying for the next run." if stay.stay else ""))
+            if not stay.stay:
+                return
+            said, between_runs = finished.run, True
+        await asyncio.sleep(pause * random.uniform(0.5, 1))  # so that clients do not dial in step
+        pause = min(2 * pause, MAX_PAUSE)
+
+
+async def _dial(target: Target, access: Access, session: Session, hello: pb.Hello) -> pb.Finished:
+    invite = read_invite(target, access)
+    try:
+        async with connect(invite, access.insecure) as connection:
+            stub = FederationStub(connection.channel)  # type: ignore[no-untyped-call]
+            return await session.run(stub.Join(metadata=connection.metadata), hello)
+    except InputError as error:
+        if read_invite(target, access) != invite:
+            raise Unavailable("The invite file changed during the dial.") from error
+        raise

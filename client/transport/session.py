@@ -1,0 +1,196 @@
+"""One connection to the server, from Hello to the end of the stream."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from ...common import wire
+from ...common.data.catalog import DATASETS
+from ...common.data.store import has_copy
+from ...common.errors import FedloomError, InputError
+from ...common.text import count, duration, plain
+from ...proto import federation_pb2 as pb
+from ..privacy.ledger import BudgetSpent
+from .dial import Unavailable
+from .worker import Meter, Worker
+
+PROGRESS_SECONDS = 0.25
+
+
+class Session:
+    def __init__(self, worker: Worker, say: Callable[[str], None]) -> None:
+        self.worker, self.say = worker, say
+        self.answered = False  # whether the server has said anything
+        self._outbox: wire.Outbox[pb.ClientMessage] = wire.Outbox()
+        self._meter = Meter()
+        self._job: asyncio.Task[None] | None = None
+        self._download: tuple[wire.Assembly, Callable[[bytes], None]] | None = None
+        self._exchange, self._upload = "", b""
+        self._end: asyncio.Future[pb.Finished] = asyncio.get_running_loop().create_future()
+
+    async def run(self, call: grpc.aio.StreamStreamCall[Any, Any], hello: pb.Hello) -> pb.Finished:
+        self._outbox.post(pb.ClientMessage(hello=hello))
+        tasks = [
+            self._spawn(work) for work in (self._read(call), self._write(call), self._report())
+        ]
+        try:
+            return await self._end
+        finally:
+            self._drop_work()
+            for task in tasks:
+                task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def on_done(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._end.done():
+                self._end.set_exception(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(on_done)
+        return task
+
+    async def _read(self, call: grpc.aio.StreamStreamCall[Any, Any]) -> None:
+        try:
+            while isinstance(message := await call.read(), pb.ServerMessage):
+                self.answered = True
+                if message.HasField("finished"):
+                    self._end.set_result(message.finished)
+                    return
+                self._receive(message)
+        except grpc.aio.AioRpcError:
+            if not self.answered:
+                raise
+        except asyncio.CancelledError:
+            # gRPC also says this when it has cancelled the call itself, after a failed write.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        raise Unavailable("Lost the connection to the server.")
+
+    async def _write(self, call: grpc.aio.StreamStreamCall[Any, Any]) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # The reader learns the cause.
+            await self._outbox.drain(call.write)
+
+    async def _report(self) -> None:
+        """Progress is sent only when there is some: silence is how a hang is recognised."""
+        meter, ticks = self._meter, 0
+        while True:
+            await asyncio.sleep(PROGRESS_SECONDS)
+            if self._meter.ticks > (ticks if self._meter is meter else 0):
+                meter, ticks = self._meter, self._meter.ticks
+                self._outbox.post(pb.ClientMessage(progress=pb.Progress(done=meter.done)))
+
+    def _receive(self, message: pb.ServerMessage) -> None:
+        match message.WhichOneof("kind"):
+            case "notice":
+                self.say(plain(message.notice.text))
+            case "welcome":
+                self._on_welcome(message.welcome)
+            case "shard_data":
+                self._expect(message.shard_data.size, lambda data: self._load(self._welcome, data))
+            case "request":
+                self._on_request(message.request)
+            case "chunk":
+                self._on_chunk(message.chunk)
+            case "proceed" if message.proceed.exchange == self._exchange:
+                self._outbox.post_all(self._chunks(self._exchange, self._upload))
+                self._upload = b""
+            case "cancel" if message.cancel.exchange == self._exchange:
+                self._drop_work()
+                self.say(f"The server does not take this update: {plain(message.cancel.reason)}.")
+            case "goodbye":
+                raise _error_for(message.goodbye)
+
+    def _on_welcome(self, welcome: pb.Welcome) -> None:
+        self._welcome = welcome
+        dataset = DATASETS.get(wire.experiment_of(welcome).data.dataset)
+        of = f" of {dataset.name}" if dataset else ""
+        self.say(f"Joined with shard {welcome.shard} (of {welcome.data.clients}){of}.")
+        needs_data = welcome.shares_data and not self.worker.holds(welcome)
+        if dataset and needs_data and not has_copy(dataset, "train", self.worker.machine):
+            self.say("There is no copy on this machine, so the shard comes from the server.")
+            self._outbox.post(pb.ClientMessage(shard_request=pb.ShardRequest()))
+        else:
+            self._load(welcome, None)
+
+    def _load(self, welcome: pb.Welcome, shared: bytes | None) -> None:
+        async def load() -> None:
+            ready = await self.worker.load(welcome, shared, self._meter)
+            self._outbox.post(pb.ClientMessage(ready=ready))
+            self.say(f"Ready, with {count(ready.samples, 'sample')}.")
+
+        self._job = self._spawn(load())
+
+    def _on_request(self, request: pb.Request) -> None:
+        def begin(payload: bytes) -> None:
+            self._job = self._spawn(self._answer(request, payload))
+
+        self._drop_work()
+        self._exchange = request.exchange
+        if request.size:
+            self._expect(request.size, begin)
+        else:
+            begin(b"")
+
+    async def _answer(self, request: pb.Request, payload: bytes) -> None:
+        began, reply = time.monotonic(), pb.Reply(exchange=request.exchange)
+        number, cause = getattr(request, request.WhichOneof("work") or "train").round, ""
+        try:
+            reply, self._upload = await self.worker.answer(request, payload, self._meter)
+        except (BudgetSpent, InputError):  # No later round would go any better.
+            raise
+        except Exception as error:  # Out of memory, say. It costs this update and no more.
+            known = isinstance(error, FedloomError)
+            cause = str(error) if known else repr(error)
+            # Another library's message might quote the data, so only its type leaves this machine.
+            reply.failure = str(error) if known else f"training raised {type(error).__name__}"
+        if reply.HasField("failure"):
+            self.say(f"Round {number} failed: {cause or reply.failure}.")
+        elif reply.HasField("train"):
+            loss = f", loss {reply.train.loss:.3f}" if reply.train.HasField("loss") else ""
+            self.say(f"Round {number}: trained in {duration(time.monotonic() - began)}{loss}.")
+        elif scores := sorted(reply.evaluate.scores.items()):
+            listed = ", ".join(f"{name} {score:.3f}" for name, score in scores)
+            self.say(f"Round {number}: on this client's holdout, {listed}.")
+        self._outbox.post(pb.ClientMessage(reply=reply))
+
+    def _chunks(self, exchange: str, payload: bytes) -> Iterator[pb.ClientMessage]:
+        for message in wire.chunks(payload, pb.ClientMessage):
+            if self._exchange != exchange:
+                return
+            yield message
+
+    def _expect(self, size: int, then: Callable[[bytes], None]) -> None:
+        self._download = wire.Assembly(size), then
+
+    def _on_chunk(self, chunk: pb.Chunk) -> None:
+        if not self._download:
+            return
+        assembly, then = self._download
+        try:
+            payload = assembly.add(chunk)
+        except ValueError as error:
+            raise Unavailable(f"What the server sent is broken: {error}.") from error
+        self._meter.advance(0)
+        if payload is not None:
+            self._download = None
+            then(payload)
+
+    def _drop_work(self) -> None:
+        if self._job:
+            self._job.cancel()
+        self._job = self._download = None
+        self._exchange, self._upload, self._meter = "", b"", Meter()
+
+
+def _error_for(goodbye: pb.Goodbye) -> FedloomError:
+    reason = plain(goodbye.reason).rstrip(".")
+    if goodbye.cause == pb.Goodbye.TEMPORARY:
+        return Unavailable(f"The server closed the connection: {reason}.")
+    if goodbye.cause in (pb.Goodbye.DATA, pb.Goodbye.MODEL):
+        cure = "--model" if goodbye.cause == pb.Goodbye.MODEL else "--data-dir, or your own folder"
+        return InputError(f"The server refused this client, as {reason}. Check {cure}.")
+    return FedloomError(f"{reason}.")

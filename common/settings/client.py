@@ -1,0 +1,27 @@
+"""Settings of a client: its stay, and its own files."""
+
+from .data import DatasetName
+from .group import Group, Seconds, UserPath
+from .model import ModelName
+
+
+class Stay(Group):
+    """Client"""
+
+    name: str | None = None
+    """What the server calls this client. Unset: the host name."""
+    stay: bool = False
+    """When the run ends, wait without limit for the server's next run."""
+    reconnect_timeout: Seconds = 600
+    """Give up after this many seconds without reaching the server."""
+
+
+class Belongings(Group):
+    """Your own files, on a client"""
+
+    local_data: UserPath | None = None
+    """A folder of images by class, to train on. They never leave this machine."""
+    model: ModelName | None = None
+    """This machine's copy of the server's own model, as in my_net.py:build."""
+    dataset: DatasetName | None = None
+    """This machine's copy of the folder that the server splits."""

@@ -1,0 +1,183 @@
+"""The one table of settings that are valid alone and not together."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from ..errors import InputError
+from .commands import GROUPS
+from .data import DATASET_NAMES, PRIVATE
+from .experiment import implied
+from .model import MODEL_NAMES
+from .privacy import FEWEST_MASKED, MOST_MASKED
+from .schedule import Schedule
+
+# Settings that count only while another has one of these values.
+NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "mu": ("strategy", ("fedprox",)),
+    "server_lr": ("strategy", ("fedavgm", "fedadam", "fedyogi", "scaffold")),
+    "server_momentum": ("strategy", ("fedavgm", "fedadam", "fedyogi")),
+    "server_beta2": ("strategy", ("fedadam", "fedyogi")),
+    "server_tau": ("strategy", ("fedadam", "fedyogi")),
+    "slices_per_client": ("partition", ("sorted",)),
+    "topk_ratio": ("compress", ("topk",)),
+    **dict.fromkeys(
+        ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded"),
+        ("dp", ("central", "local")),
+    ),
+}
+
+
+def has_effect(name: str, settings: Mapping[str, Any]) -> bool:
+    return name not in NEEDS or settings[NEEDS[name][0]] in NEEDS[name][1]
+
+
+def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> None:
+    defaults = {name: info.default for g in GROUPS for name, info in g.model_fields.items()}
+    s = defaults | implied(given) | dict(given)
+    built_in = s["dataset"] in DATASET_NAMES
+    norm = s["norm_layer"] or ("batch" if s["model"] == "resnet18" else "none")
+    table = [
+        *(
+            (
+                s[name] != defaults[name] and not has_effect(name, s),
+                f"{name} has no effect with {other} {{{other}}}. Use {' or '.join(values)}.",
+            )
+            for name, (other, values) in NEEDS.items()
+        ),
+        *_of_privacy(s, defaults, norm),
+        *(
+            (
+                s[name] != defaults[name] and s["model"] not in MODEL_NAMES,
+                f"{name} changes only the built-in models, and model is {{model}}. Leave it out.",
+            )
+            for name in ("activation", "norm_layer")
+        ),
+        *(
+            (
+                s[name] != defaults[name] and built_in,
+                f"{name} is for your own images, and dataset is {{dataset}}. Leave it out.",
+            )
+            for name in ("image_size", "grey", "classes")
+        ),
+        (
+            s["share_data"] and not built_in,
+            "share_data sends only a built-in, public data set, and dataset is {dataset}.",
+        ),
+        (
+            s["dataset"] == PRIVATE and s["recalibration_samples"],
+            "recalibration_samples needs training images on the server, and the data is private.",
+        ),
+        (
+            s["holdout"] and s["centralised"],
+            "holdout is for clients to score the model on, and a baseline has none. Leave it out.",
+        ),
+        (
+            s["model"] == "mlp" and norm != "none",
+            "norm_layer is {norm_layer}, but mlp has no convolutions. Choose another model.",
+        ),
+        (
+            s["recalibration_samples"]
+            and norm != "batch"
+            and "norm_layer" in in_use
+            and s["model"] in MODEL_NAMES,
+            "recalibration_samples is for BatchNorm's statistics. Set norm_layer to batch.",
+        ),
+        (
+            s["recalibration_samples"] == 1,
+            "recalibration_samples is 1, and one image has no variance. Try 1000.",
+        ),
+        (
+            s["clients_per_round"]
+            and not s["min_clients"] <= s["clients_per_round"] <= s["clients"],
+            "clients_per_round is {clients_per_round}, but must lie between min_clients "
+            "({min_clients}) and clients ({clients}).",
+        ),
+        (
+            s["clients_per_round"] and s["fraction_after"],
+            "clients_per_round would override fraction_after. Leave one out.",
+        ),
+        (
+            s["ray_address"] is not None and ":" not in s["ray_address"],
+            "ray_address is {ray_address!r}. Give the HOST:PORT of a running cluster: fedloom "
+            "never starts one.",
+        ),
+        (
+            s["min_clients"] > s["clients"],
+            "min_clients is {min_clients}, but there are only {clients} clients. Lower it.",
+        ),
+        (
+            s["invite"] and s["invite_file"],
+            "Both a server and invite_file ({invite_file}) are given. Leave one out.",
+        ),
+        (
+            s["insecure"] and s["new_invite"],
+            "new_invite has no effect with insecure, which uses no invite. Leave one out.",
+        ),
+    ]
+    for applies, reason in table:
+        if applies:
+            raise InputError(reason.format_map(s))
+
+
+def _of_privacy(
+    s: Mapping[str, Any], defaults: Mapping[str, Any], norm: str
+) -> list[tuple[Any, str]]:
+    dp, masked, packed = s["dp"] != "none", s["secure_aggregation"], s["compress"] != "none"
+    fractions = [s["fraction"], *(fraction for _, fraction in Schedule.pick(s).fraction_changes)]
+    sampled = max(s["min_clients"], s["clients_per_round"] or int(max(fractions) * s["clients"]))
+    return [
+        (
+            dp and bool(s["dp_noise_multiplier"]) == bool(s["dp_epsilon"]),
+            "dp needs either dp_epsilon or dp_noise_multiplier: each decides the other.",
+        ),
+        (
+            s["dp_budget_delta"] != defaults["dp_budget_delta"] and not s["dp_budget"],
+            "dp_budget_delta has no effect without dp_budget.",
+        ),
+        (
+            s["centralised"] and (dp or masked or packed),
+            "A baseline has no uploads for dp, secure_aggregation or compress to work on.",
+        ),
+        (
+            dp and s["strategy"] in ("scaffold", "fednova"),
+            "dp covers only the update, and {strategy} uploads more. Choose another strategy.",
+        ),
+        (
+            dp and norm == "batch",
+            "dp cannot protect BatchNorm's statistics: noise would ruin them. Use --norm-layer "
+            "group.",
+        ),
+        (
+            s["holdout"] and (dp or masked),
+            "holdout sends each client's scores in the clear, which dp and secure_aggregation do "
+            "not cover. Give the server --test-data instead.",
+        ),
+        (
+            s["dp"] == "central" and masked,
+            "Central dp needs the server to clip each update, and secure_aggregation hides them. "
+            "Use --dp local with it.",
+        ),
+        (
+            s["dp"] == "central" and s["compress"] == "topk",
+            "topk's error feedback needs a record of who took part, which central dp must not "
+            "keep. Use int8.",
+        ),
+        (
+            masked and packed,
+            "A masked update is random, so compress cannot shrink it. Leave one out.",
+        ),
+        (
+            packed and s["strategy"] == "fednova",
+            "fednova steps by its extras, which compress leaves whole. Leave one out.",
+        ),
+        (
+            masked and min(s["min_clients"], s["clients"]) < FEWEST_MASKED,
+            f"secure_aggregation needs clients and min_clients of {FEWEST_MASKED} or more: in a "
+            "sum of two, each can subtract its own update.",
+        ),
+        (
+            masked and sampled > MOST_MASKED,
+            f"secure_aggregation takes at most {MOST_MASKED} clients in a round, and this run "
+            f"samples {sampled:,}. Set clients_per_round.",
+        ),
+    ]

@@ -1,0 +1,89 @@
+"""The experiment: the groups of settings that decide the result."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self, get_type_hints
+
+from .compression import CompressionSettings
+from .data import PRIVATE, DataSettings, Files
+from .group import Group
+from .model import ModelSettings
+from .privacy import FEWEST_MASKED, PrivacySettings
+from .schedule import Mode, Schedule
+from .strategy import StrategySettings
+from .training import TrainingSettings
+
+
+def implied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that depend on other settings."""
+    own_test = given.get("test_data") or given.get("classes")
+    dataset = given.get("dataset", PRIVATE if own_test else "cifar10")
+    masked = given.get("secure_aggregation")
+    may_score = given.get("dp", "none") == "none" and not masked  # A score is a client's secret.
+    return {
+        "dataset": dataset,
+        "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
+        "min_clients": FEWEST_MASKED if masked else min(2, given.get("clients", 2)),
+        "holdout": 0.2 if dataset == PRIVATE and may_score and not given.get("test_data") else 0.0,
+    }
+
+
+@dataclass(frozen=True)
+class Experiment:
+    data: DataSettings = field(default_factory=DataSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    training: TrainingSettings = field(default_factory=TrainingSettings)
+    strategy: StrategySettings = field(default_factory=StrategySettings)
+    schedule: Schedule = field(default_factory=Schedule)
+    mode: Mode = field(default_factory=Mode)
+    files: Files = field(default_factory=Files)
+    privacy: PrivacySettings = field(default_factory=PrivacySettings)
+    compression: CompressionSettings = field(default_factory=CompressionSettings)
+
+    @classmethod
+    def groups(cls) -> list[type[Group]]:
+        """The groups of a federation. Only the laboratory's commands add `Mode`."""
+        return [group for group in get_type_hints(cls).values() if group is not Mode]
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Build the experiment, with the defaults that depend on other settings filled in."""
+        values = {**implied(values), **values}
+        if values.get("norm_layer") == ("batch" if values["model"] == "resnet18" else "none"):
+            del values["norm_layer"]  # Naming the model's own default is the same experiment.
+        return cls(*(group.pick(values) for group in get_type_hints(cls).values()))
+
+    def lr_in(self, number: int) -> float:
+        steps = max(number - 1, 0) // self.schedule.lr_decay_every
+        return self.training.lr * self.schedule.lr_decay**steps
+
+    @property
+    def min_clients(self) -> int:
+        return self.schedule.min_clients or 1
+
+    def flat(self, *, changed_only: bool = False) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for group in fields(self):
+            values |= getattr(self, group.name).model_dump(
+                mode="json", exclude_none=True, exclude_defaults=changed_only
+            )
+        return values
+
+    def folder_name(self) -> str:
+        # Hashing only what differs from the defaults keeps a run's name when a later release
+        # adds a setting.
+        identity = self.flat(changed_only=True)
+        identity.pop("rounds", None)
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        data, schedule = self.data, self.schedule
+        split = f"a{data.alpha:g}" if data.partition == "dirichlet" else data.partition
+        split = "baseline" if self.mode.centralised else split
+        name = re.sub(r"[^\w-]+", "-", Path(data.dataset).name)[:40] or "folder"
+        start = name if data.dataset == PRIVATE else f"{name}_{split}"
+        return (
+            f"{start}_f{schedule.fraction:g}_lr{self.training.lr:g}_s{schedule.seed}_{digest[:6]}"
+        )

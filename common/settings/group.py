@@ -1,0 +1,25 @@
+"""What all groups of settings share: their base class, and kinds of value."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+OWN = "own"  # as a model, a strategy or a data set: each machine has its own copy
+
+# No shell expands a ~ that stands in a config file.
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Build the group from those of `values` that belong to it."""
+        return cls(**{name: values[name] for name in cls.model_fields if name in values})

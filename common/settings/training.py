@@ -1,0 +1,30 @@
+"""Settings of a client's local training."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from .group import Count, Group
+
+
+class TrainingSettings(Group):
+    """Local training"""
+
+    local_epochs: Count = 1
+    """Passes over its shard that a client makes in a round."""
+    batch_size: Count = 64
+    """Samples in one step of SGD."""
+    lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
+    """The clients' learning rate."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The clients' SGD momentum, which starts from zero each round."""
+    weight_decay: Annotated[float, Field(ge=0, le=1e30)] = 0.0
+    """The L2 penalty in the clients' SGD."""
+    grad_clip: Annotated[float, Field(gt=0)] | None = None
+    """Scale each step's gradient down to at most this L2 norm. Unset: no clipping."""
+    augment: bool = False
+    """Crop at random from a reflection-padded image, and flip half of the images."""
+    normalize: bool = True
+    """Give each channel mean 0 and deviation 1. Otherwise pixels run from 0 to 1."""
+    shuffle: bool = True
+    """Draw a new order of samples for each epoch."""

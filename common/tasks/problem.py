@@ -1,0 +1,97 @@
+"""What the server knows of the thing being learnt, and how it gets that from the settings."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import safetensors.numpy
+
+from ..data.catalog import Dataset, OnProgress
+from ..data.images import ImageSource
+from ..data.partition import WITHHELD, Partition, partition
+from ..data.source import Source, find_dataset, read_folder, whole
+from ..data.store import load_images
+from ..settings import PRIVATE, Experiment, Machine
+from .own_code import OwnCode
+from .task import Shard, Task
+
+
+@dataclass(frozen=True)
+class Problem:
+    task: Task
+    test: Shard | None
+    counts: Mapping[str, Sequence[int]]  # for each class, its samples in each shard
+    partition_hash: str
+    classes: Sequence[str] = ()
+    of_images: bool = False  # whether fedloom reads the images, and so can predict from files
+    told: bool = False  # whether the counts are unknown until clients tell them
+    split: Partition | None = None
+    export: Callable[[int], bytes] | None = None  # a shard's data, if that is public
+    withheld: Shard | None = None  # training data that no client has, to recalibrate BatchNorm
+
+
+def load_problem(
+    experiment: Experiment,
+    machine: Machine,
+    on_progress: OnProgress = lambda *_: None,
+    parts: OwnCode | None = None,
+    split: Partition | None = None,
+) -> Problem:
+    """`split` is for `parts.train`, if that is not to be split as the settings say."""
+    parts, data, files = parts or OwnCode(), experiment.data, experiment.files
+    private = data.dataset == PRIVATE
+    own_objects = parts.build_model and not (files.test_data or files.classes)
+    in_python = private and (parts.train or own_objects)
+    dataset = None if in_python else find_dataset(experiment)
+
+    # The training pixels are only mapped. The server reads them if it is asked to share them.
+    train: Source | None = parts.train
+    if dataset and not private:
+        train = ImageSource(dataset, load_images(dataset, "train", machine, on_progress))
+    test = parts.test or load_test(experiment, dataset, machine, on_progress)
+    classes = dataset.classes if dataset else train.classes if train else ()
+    task = parts.task(experiment, dataset, classes or (test.classes if test else ()))
+    columns = classes or ["samples"]
+    problem = Problem(
+        task=task,
+        test=whole(test, experiment) if test else None,
+        counts={name: [0] * data.clients for name in columns},
+        partition_hash=hashlib.sha256(json.dumps(classes).encode()).hexdigest()[:16],
+        classes=classes,
+        of_images=dataset is not None,
+        told=True,
+    )
+    if not train:
+        return problem
+
+    if not train.classes:  # There are no labels to skew.
+        data = data.model_copy(update={"partition": "iid", "min_classes": 1})
+    split = split or partition(train.labels, len(columns), data, experiment.schedule.seed)
+    return replace(
+        problem,
+        counts=dict(zip(columns, split.counts.tolist(), strict=True)),
+        partition_hash=split.fingerprint(train.fingerprint),
+        told=False,
+        split=split,
+        export=partial(_export, train, split) if isinstance(train, ImageSource) else None,
+        withheld=train.shard(split.rows(WITHHELD), experiment),
+    )
+
+
+def load_test(
+    experiment: Experiment, dataset: Dataset | None, machine: Machine, on_progress: OnProgress
+) -> Source | None:
+    if dataset and (folder := experiment.files.test_data):
+        return read_folder(dataset, folder, on_progress)
+    if dataset and experiment.data.dataset != PRIVATE:
+        return ImageSource(dataset, load_images(dataset, "test", machine, on_progress))
+    return None
+
+
+def _export(train: ImageSource, split: Partition, shard: int) -> bytes:
+    rows = split.rows(shard)
+    return safetensors.numpy.save(
+        {"images": train.images.pixels[rows], "labels": train.labels[rows]}
+    )

@@ -1,0 +1,47 @@
+"""The default optimiser: PyTorch's SGD function, without torch.optim.SGD around it.
+
+That class imports PyTorch's compiler, which costs each process as much as importing torch did.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from ..settings import TrainingSettings
+
+
+class SGD:
+    def __init__(self, parameters: Sequence[nn.Parameter], settings: TrainingSettings) -> None:
+        self.parameters, self.settings = parameters, settings
+        self.param_groups: list[dict[str, Any]] = [{"lr": settings.lr}]
+        self.state: dict[Tensor, dict[str, Tensor]] = {
+            p: {"momentum_buffer": torch.zeros_like(p)} if settings.momentum else {}
+            for p in parameters
+        }
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        grads = {p: p.grad for p in self.parameters if p.grad is not None}
+        sgd(
+            list(grads),
+            list(grads.values()),
+            [self.state[parameter].get("momentum_buffer") for parameter in grads],
+            foreach=False,
+            fused=all(g.dtype == torch.float32 and not g.is_sparse for g in grads.values()),
+            lr=self.param_groups[0]["lr"],
+            momentum=self.settings.momentum,
+            weight_decay=self.settings.weight_decay,
+            dampening=0,
+            nesterov=False,
+            maximize=False,
+        )
+
+
+Optimizer: TypeAlias = SGD | torch.optim.Optimizer

@@ -1,0 +1,81 @@
+"""All that trainer and evaluator know about a problem: a task, and shards of its data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import seeds
+from ..settings import TrainingSettings
+from .sgd import SGD, Optimizer
+
+EVALUATION_BATCH = 128
+
+Metrics = Callable[[Tensor, Tensor], dict[str, float]]  # from a whole set's outputs and targets
+
+
+class Shard(Protocol):
+    def __len__(self) -> int: ...
+
+    def batches(
+        self, size: int, device: torch.device, rng: np.random.RandomState | None = None
+    ) -> Iterator[tuple[Any, Tensor]]:
+        """One pass of (inputs, targets): for training with `rng`, else in the stored order."""
+
+
+def no_metrics(outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    return {}
+
+
+def _answers(
+    model: nn.Module, batches: Iterator[tuple[Any, Tensor]], lanes: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    @torch.no_grad()
+    def answer(batch: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
+        return model(batch[0]), batch[1]
+
+    with ThreadPoolExecutor(lanes) as threads:
+        while some := list(islice(batches, 4 * lanes)):
+            yield from (threads.map if lanes > 1 else map)(answer, some)
+
+
+@dataclass(frozen=True)
+class Task:
+    build_model: Callable[[], nn.Module]
+    loss: Callable[[Tensor, Tensor], Tensor]  # the mean over a batch
+    metrics: Metrics = no_metrics
+    build_optimizer: Callable[[Sequence[nn.Parameter], TrainingSettings], Optimizer] = SGD
+    details: Metrics = no_metrics  # more of them, which a client would not share
+
+    def initial_model(self, seed: int) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seeds.derive(seed, "initial model"))
+            return self.build_model()
+
+    @torch.no_grad()
+    def score(
+        self,
+        model: nn.Module,
+        data: Shard,
+        device: torch.device,
+        on_step: Callable[[float], None] = lambda done: None,
+        *,
+        detailed: bool = False,
+        lanes: int = 1,
+    ) -> dict[str, float]:
+        """`lanes` batches are scored at once. Each is on its own, so the scores do not change."""
+        model.eval()
+        batches = []
+        for answered in _answers(model, data.batches(EVALUATION_BATCH, device), lanes):
+            batches.append(answered)
+            on_step(min(len(batches) * EVALUATION_BATCH / len(data), 1))
+        outputs, targets = (torch.cat(column) for column in zip(*batches, strict=True))
+        scores = {"loss": self.loss(outputs, targets).item()}
+        outputs, targets = outputs.cpu(), targets.cpu()
+        scores |= self.metrics(outputs, targets)
+        return scores | (self.details(outputs, targets) if detailed else {})

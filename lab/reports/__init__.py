@@ -1,0 +1,1 @@
+"""Stored runs: comparing them, drawing them, and using their models."""

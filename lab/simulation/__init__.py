@@ -1,0 +1,1 @@
+"""Virtual clients, whose turns are jobs on a pool of workers."""

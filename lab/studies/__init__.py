@@ -1,0 +1,1 @@
+"""Experiments: a simulated run, its centralised baseline, and sweeps of many."""

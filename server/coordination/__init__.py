@@ -1,0 +1,1 @@
+"""Who is there, who is asked, and what happens: membership, exchanges, schedules and events."""

@@ -1,0 +1,39 @@
+"""How many samples each shard has: known from the split, or told by clients with private data."""
+
+from collections.abc import Mapping, Sequence
+
+from ...common.data.source import held_out
+from ...common.tasks.problem import Problem
+from ...common.text import plain
+from ...proto import federation_pb2 as pb
+
+MOST_SAMPLES = 10**9
+
+
+class Census:
+    def __init__(
+        self, problem: Problem, holdout: float, saved: Mapping[str, Sequence[int]]
+    ) -> None:
+        self._problem = problem
+        counts = saved if saved and problem.told else problem.counts
+        self.counts = {name: list(row) for name, row in counts.items()}  # by class, then by shard
+        sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
+        self.samples = [size - held_out(size, holdout) for size in sizes]  # to train on, by shard
+
+    def enrol(self, shard: int, ready: pb.Ready) -> str | None:
+        """Take a client's word for its shard, or say why not."""
+        if not self._problem.told:
+            ours = self._problem.partition_hash, self.samples[shard]
+            if (ready.partition_hash, ready.samples) == ours:
+                return None
+            return (
+                f"its copy of the data differs: partition_hash {plain(ready.partition_hash, 64)} "
+                f"with {ready.samples:,} samples, against the server's {ours[0]} with {ours[1]:,}"
+            )
+        if not 0 < ready.samples <= MOST_SAMPLES or sum(ready.class_counts) > MOST_SAMPLES:
+            return f"a client may have from 1 to {MOST_SAMPLES:,} samples"
+        self.samples[shard] = ready.samples
+        told = list(ready.class_counts) if self._problem.classes else [ready.samples]
+        for label, row in enumerate(self.counts.values()):
+            row[shard] = told[label] if label < len(told) else 0
+        return None

@@ -1,0 +1,52 @@
+"""The live dashboard: a read-only page, to which the run's state is pushed."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from typing import Any
+
+from ....common.invite import Address
+from ....common.settings import Board
+from ...run import Run
+from .state import Timeline, page_state
+from .web import Site
+
+REFRESH_SECONDS = 0.5
+
+
+async def shown(run: Run, board: Board, work: Coroutine[Any, Any, None]) -> None:
+    """Do `work` with the dashboard up. Whatever goes wrong with the page, the work goes on."""
+    showing = asyncio.create_task(_show(run, board)) if board.dashboard else None
+    try:
+        await asyncio.sleep(0)  # so that its address is the first thing said
+        await work
+    finally:
+        if showing:
+            showing.cancel()
+            await asyncio.gather(showing, return_exceptions=True)
+
+
+async def _show(run: Run, board: Board) -> None:
+    try:
+        timeline = Timeline(run.folder.stored_events())
+        run.events.listeners.append(timeline.note)
+        site = Site.open(board.dashboard_host, board.dashboard_port)
+        address = Address(board.dashboard_host.strip("[]"), site.server_port)
+        local = Address("127.0.0.1", address.port) if address.is_wildcard else address
+        run.events.say("dashboard", f"Dashboard: http://{local}")
+
+        def publish() -> None:
+            if site.viewers:
+                site.publish(json.dumps(page_state(run, timeline), allow_nan=False))
+
+        try:
+            while True:
+                publish()
+                await asyncio.sleep(REFRESH_SECONDS)
+        except asyncio.CancelledError:
+            publish()  # The page keeps this last state when the server has gone.
+        finally:
+            await asyncio.to_thread(site.close)
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or repr(error)
+        run.events.say("warning", f"There is no dashboard ({cause}). Training goes on.")

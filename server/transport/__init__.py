@@ -1,0 +1,1 @@
+"""gRPC: the port, who may call it, and each client's stream."""

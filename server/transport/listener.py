@@ -1,0 +1,134 @@
+"""Opening the port: in plain text on loopback, and with TLS and a token beyond it."""
+
+import asyncio
+import errno
+import os
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from ...common import wire
+from ...common.errors import InputError
+from ...common.files import replace
+from ...common.invite import Address, Invite
+from ...common.settings import Access, Listen
+from ..monitoring import status
+from ..run import Run
+from .identity import lan_hosts, load_identity
+from .service import LAST_WORD_SECONDS, Service, TokenCheck
+
+SERVER_OPTIONS = [
+    *wire.CHANNEL_OPTIONS,
+    ("grpc.so_reuseport", 0),  # Or a second server binds the port and takes half the clients.
+    ("grpc.http2.min_ping_interval_without_data_ms", 2000),
+    # A connection that never makes a call does not keep its socket.
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_connection_idle_ms", 10_000),
+    ("grpc.max_concurrent_streams", 8),
+]
+
+
+@dataclass(frozen=True)
+class Door:
+    """How a listening server is reached."""
+
+    invites: list[Invite]  # for other machines, the likeliest first
+    local: Invite  # for this one
+
+
+def check_address(listen: Listen) -> None:
+    """Refuse an address that cannot be bound. gRPC would not say why, nor until data is loaded."""
+    address = Address(listen.host.strip("[]"), listen.port)
+    if listen.advertise and Address.parse(listen.advertise).is_wildcard:
+        raise InputError(f"advertise is {listen.advertise}, which no client can dial.")
+    try:
+        family, _, _, _, where = socket.getaddrinfo(address.host, address.port)[0]
+        with socket.socket(family) as probe:
+            if os.name == "posix":  # as gRPC does, to ignore the last server's closed connections
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(where)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {address.port} is in use. Stop what is using it, or choose another --port."
+            ) from error
+        cause = getattr(error, "strerror", "it is not a host name")
+        raise InputError(f"Cannot listen on {address}: {cause}. Check --host.") from error
+
+
+async def serve(
+    run: Run, listen: Listen, access: Access, on_open: Callable[[Door], None], linger: float = 0
+) -> None:
+    """Carry `run` over gRPC to its end."""
+    address = Address(listen.host.strip("[]"), listen.port)
+    secure = not (address.is_loopback or access.insecure)
+    identity = load_identity(listen.state_dir, listen.new_invite) if secure else None
+    code = identity.code if identity else None
+    _allow_many_sockets()
+
+    service = Service(run, listen.share_data)
+    guards = [TokenCheck(code, run)] if code else []
+    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=guards)
+    service.add_to(server)
+    try:
+        if identity:
+            pair = identity.key.encode(), identity.certificate.encode()
+            port = server.add_secure_port(str(address), grpc.ssl_server_credentials([pair]))
+        else:
+            port = server.add_insecure_port(str(address))
+    except RuntimeError as error:
+        raise InputError(f"Cannot listen on {address}. Is the port in use?") from error
+
+    local = Address("127.0.0.1" if address.is_wildcard else address.host, port)
+    if listen.advertise:
+        addresses = [Address.parse(listen.advertise, port)]
+    else:
+        addresses = [Address(host, port) for host in lan_hosts() if address.is_wildcard] or [local]
+    door = Door([Invite(each, code) for each in addresses], Invite(local, code))
+    if not address.is_loopback:
+        _write_invite(run.folder.path / "invite", door.invites[0])
+    if access.invite_file:
+        _write_invite(access.invite_file, door.invites[0])
+
+    await server.start()
+    try:
+        if not (secure or address.is_loopback):
+            run.events.say(
+                "warning",
+                "Warning: with --insecure, anyone who can reach this port can join, read the "
+                "model and change it, and nothing is encrypted.",
+            )
+        on_open(door)
+        await run.train()
+        service.finish()
+        run.events.say("finish", status.result(run))
+        await asyncio.sleep(linger)
+    except Exception as error:
+        service.stop(f"it stopped. {error}")
+        raise
+    finally:
+        service.stop("it is stopping")
+        await server.stop(LAST_WORD_SECONDS)
+
+
+def _write_invite(path: Path, invite: Invite) -> None:
+    try:
+        replace(path, f"{invite.spell()}\n".encode(), 0o600)
+    except OSError as error:
+        raise InputError(f"Cannot write the invite to {path}: {error.strerror}.") from error
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit, 256 on macOS and 1,024 on Linux, is soon used up by idle strangers."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            most = 10_240 if hard == resource.RLIM_INFINITY else hard
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -1,0 +1,146 @@
+"""The gRPC service: who may call it, and the life of each call."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1 import health_pb2
+
+from ...common import wire
+from ...common.invite import Code
+from ...common.text import plain
+from ...proto import federation_pb2 as pb
+from ..monitoring import status
+from ..run import Run
+from .stream import Stream, packed
+
+SERVICE = "fedloom.Federation"
+FIRST_MESSAGE_SECONDS = 10
+LAST_WORD_SECONDS = 2
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Service:
+    def __init__(self, run: Run, share_data: bool) -> None:
+        self.run = run
+        self._export = run.problem.export if share_data else None
+        self._streams: set[Stream] = set()
+        self._last_word: pb.ServerMessage | None = None
+        if run.finished:
+            self.finish()
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        # Join has no serialiser, as a stream writes bytes.
+        join: Any = grpc.stream_stream_rpc_method_handler(self.Join, pb.ClientMessage.FromString)
+        status = grpc.unary_unary_rpc_method_handler(
+            self.Status, pb.StatusRequest.FromString, pb.Snapshot.SerializeToString
+        )
+        # On the wire a unary call is a stream of one. Reading it as a stream allows a deadline.
+        check = grpc.stream_unary_rpc_method_handler(
+            self._check,
+            health_pb2.HealthCheckRequest.FromString,
+            health_pb2.HealthCheckResponse.SerializeToString,
+        )
+        federation = grpc.method_handlers_generic_handler(SERVICE, {"Join": join, "Status": status})
+        health = grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": check})
+        server.add_generic_rpc_handlers([federation, health])
+
+    def finish(self) -> None:
+        finished = pb.Finished(run=self.run.checkpoint.run, result=status.result(self.run))
+        self._end_all(pb.ServerMessage(finished=finished))
+
+    def stop(self, reason: str) -> None:
+        self._end_all(pb.ServerMessage(goodbye=pb.Goodbye(reason=plain(reason))))
+
+    def _end_all(self, last_word: pb.ServerMessage) -> None:
+        self._last_word = self._last_word or last_word
+        for stream in self._streams:
+            stream.end(self._last_word)
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.Snapshot:
+        return status.snapshot(self.run)
+
+    async def Join(self, messages: AsyncIterator[pb.ClientMessage], context: Context) -> None:
+        hello = (await _first(context)).hello
+        if hello.protocol_version != wire.PROTOCOL_VERSION:
+            older = "client" if hello.protocol_version < wire.PROTOCOL_VERSION else "server"
+            reason = (
+                f"The server speaks protocol version {wire.PROTOCOL_VERSION} and the client "
+                f"version {hello.protocol_version}. Upgrade fedloom on the {older}."
+            )
+            self.run.events.say("rejection", f"Turned away {plain(hello.name, 64)}. {reason}")
+            goodbye = pb.Goodbye(cause=pb.Goodbye.PROTOCOL, reason=reason)
+            await context.write(packed(goodbye=goodbye))
+        elif len(hello.lease) < 16:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
+        elif self._last_word:
+            await context.write(self._last_word.SerializeToString())
+        else:
+            await self._converse(Stream(self.run, hello, self._export), context)
+
+    async def _converse(self, stream: Stream, context: Context) -> None:
+        async def read() -> None:
+            while isinstance(message := await context.read(), pb.ClientMessage):
+                await stream.receive(message)
+
+        writer = asyncio.create_task(stream.outbox.drain(context.write))
+        tasks = [writer, asyncio.create_task(read()), asyncio.create_task(stream.ended.wait())]
+        self._streams.add(stream)
+        try:
+            self.run.driver.join(stream.client, stream)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if stream.ended.is_set():
+                await asyncio.wait([writer], timeout=LAST_WORD_SECONDS)
+        finally:
+            self._streams.remove(stream)
+            for task in tasks:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # A failed read or write is a departure like any other.
+            if not self._last_word:
+                self.run.driver.leave(stream.client, "its connection closed or went silent")
+
+    async def _check(self, requests: object, context: Context) -> Any:
+        if (await _first(context)).service not in ("", SERVICE):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "No such service.")
+        return health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING)
+
+
+async def _first(context: Context) -> Any:
+    message = None
+    with suppress(TimeoutError):
+        message = await asyncio.wait_for(context.read(), FIRST_MESSAGE_SECONDS)
+    if not isinstance(message, Message):
+        await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "No first message came.")
+    return message
+
+
+class TokenCheck(grpc.aio.ServerInterceptor):
+    """Turns a call without the token away on its headers, before any message is read."""
+
+    def __init__(self, code: Code, run: Run) -> None:
+        self._key, self._expected = code.metadata
+        self._events = run.events
+        self._quiet_until = 0.0
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        given = str(dict(handler_call_details.invocation_metadata).get(self._key, ""))
+        invited = hmac.compare_digest(given.encode(), self._expected.encode())
+        if invited or handler_call_details.method == "/grpc.health.v1.Health/Check":
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(self._turn_away)
+
+    async def _turn_away(self, messages: object, context: Context) -> None:
+        if time.monotonic() >= self._quiet_until:  # Strangers must not be able to fill the log.
+            self._quiet_until = time.monotonic() + 10
+            self._events.say("rejection", f"Turned away {context.peer()}: its token is wrong.")
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is wrong.")

@@ -1,0 +1,143 @@
+"""One client's gRPC stream: its messages become calls on the driver, and back."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from ...common import wire
+from ...common.text import plain
+from ...common.updates.layout import first_difference
+from ...proto import federation_pb2 as pb
+from ..coordination.coordinator import Client, State
+from ..run import Run
+
+
+def packed(**kind: Any) -> bytes:
+    """Given a message, gRPC would keep it beside its bytes for as long as a write waits."""
+    return pb.ServerMessage(**kind).SerializeToString()
+
+
+class Stream:
+    """The driver's Link to one client."""
+
+    def __init__(self, run: Run, hello: pb.Hello, export: Callable[[int], bytes] | None) -> None:
+        self.run, self.driver, self._export = run, run.driver, export
+        self.client = Client(
+            lease=hashlib.sha256(hello.lease).hexdigest(),
+            name=plain(hello.name, 64) or "client",
+            pid=hello.pid,
+            wanted=hello.shard if hello.HasField("shard") else None,
+        )
+        self.outbox: wire.Outbox[bytes] = wire.Outbox()
+        self.ended = asyncio.Event()
+        self._asked = ""  # the exchange whose payload may still be going out
+        self._reply = pb.Reply()
+        self._upload: wire.Assembly | None = None
+
+    # From the client
+
+    async def receive(self, message: pb.ClientMessage) -> None:
+        match message.WhichOneof("kind"):
+            case "progress" if self.client.state is not State.UPLOADING:  # Then only chunks count.
+                done = message.progress.done
+                self.driver.progress(self.client, done if 0 <= done <= 1 else 0)
+            case "ready":
+                self._on_ready(message.ready)
+            case "reply":
+                self._on_reply(message.reply)
+            case "chunk":
+                self._on_chunk(message.chunk)
+            case "shard_request":
+                await self._share()
+
+    def _on_ready(self, ready: pb.Ready) -> None:
+        shard, loading = self.client.shard, self.client.state is State.LOADING
+        if shard is None or not (loading and self.driver.coordinator.is_present(self.client)):
+            return
+        tensors = ready.tensors or self.run.signature  # Each update is checked in any case.
+        if difference := first_difference(self.run.signature, tensors, "the server's"):
+            self._turn_away(pb.Goodbye.MODEL, f"its model differs: {plain(difference)}")
+        elif objection := self.run.census.enrol(shard, ready):
+            self._turn_away(pb.Goodbye.DATA, objection)
+        else:
+            self.driver.loaded(self.client)
+
+    def _turn_away(self, cause: pb.Goodbye.Cause, reason: str) -> None:
+        self.end(pb.ServerMessage(goodbye=pb.Goodbye(cause=cause, reason=reason)))
+        self.driver.leave(self.client, reason)
+
+    def _on_reply(self, reply: pb.Reply) -> None:
+        if self._upload:
+            self.driver.refuse(self.client, "it is cut short by another reply")
+        self.driver.offer(self.client, reply, keep=partial(setattr, self, "_reply", reply))
+
+    def _on_chunk(self, chunk: pb.Chunk) -> None:
+        self.driver.bytes_up += len(chunk.data)
+        if not (upload := self._upload):
+            return  # It was on its way when its exchange was cancelled.
+        try:
+            payload = upload.add(chunk)
+        except ValueError as error:
+            self.driver.refuse(self.client, str(error))
+            return
+        self.driver.progress(self.client, upload.received / upload.size)
+        if payload is not None:
+            self._upload = None
+            self.driver.deliver(self.client, self._reply, payload)
+
+    async def _share(self) -> None:
+        if self._export and self.client.shard is not None and self.client.state is State.LOADING:
+            export, self._export = self._export, None
+            payload = await self.driver.compute(partial(export, self.client.shard))
+            self.outbox.post(packed(shard_data=pb.ShardData(size=len(payload))))
+            self.outbox.post_all(wire.chunks(payload, packed))
+
+    # To the client
+
+    def welcome(self, shard: int) -> None:
+        welcome = wire.describe(self.run.experiment)
+        welcome.run, welcome.shard = self.run.checkpoint.run, shard
+        welcome.partition_hash = self.run.problem.partition_hash
+        welcome.classes.extend(self.run.problem.classes)
+        welcome.shares_data = self._export is not None
+        self.outbox.post(packed(welcome=welcome))
+
+    def ask(self, request: pb.Request, payload: bytes) -> None:
+        def messages() -> Iterator[bytes]:
+            yield packed(request=request)
+            left = len(payload)
+            for message in wire.chunks(payload, packed):
+                if self._asked != request.exchange:
+                    return
+                self.driver.bytes_down += min(left, wire.CHUNK_BYTES)
+                left -= wire.CHUNK_BYTES
+                yield message
+
+        self._asked = request.exchange
+        self.outbox.post_all(messages())
+
+    def proceed(self, exchange: str) -> None:
+        if not self._reply.size:
+            self.driver.deliver(self.client, self._reply, b"")
+            return
+        self._upload = wire.Assembly(self._reply.size)
+        self.outbox.post(packed(proceed=pb.Proceed(exchange=exchange)))
+
+    def cancel(self, exchange: str, reason: str) -> None:
+        self._asked, self._upload = "", None
+        self.outbox.post(packed(cancel=pb.Cancel(exchange=exchange, reason=plain(reason))))
+
+    def notify(self, text: str) -> None:
+        self.outbox.post(packed(notice=pb.Notice(text=text)))
+
+    def drop(self, reason: str) -> None:
+        self.end(pb.ServerMessage(goodbye=pb.Goodbye(reason=reason)))
+
+    def end(self, last_word: pb.ServerMessage) -> None:
+        if not self.ended.is_set():
+            self._asked, self._upload = "", None
+            self.outbox.post(last_word.SerializeToString())
+            self.outbox.close()
+            self.ended.set()

@@ -1,0 +1,195 @@
+"""The run folder: resuming, extending, and never losing or overwriting a round."""
+
+import asyncio
+import contextlib
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from fedloom.common.errors import FedloomError, InputError
+from fedloom.common.settings import Experiment, StrategySettings
+from fedloom.common.strategies.fedavg import FedAvg
+from fedloom.common.updates.weights import checksum
+from fedloom.server.storage.run_folder import CHECKPOINT, RunFolder, load_checkpoint
+from support import ROOT, events, hashes, lacking, metrics
+from support.federation import Federation, federate, until
+
+
+class Counting(FedAvg):
+    """State on both sides: each client counts its rounds, and the server sums what they say."""
+
+    def extras(self, parameters):
+        return {"rounds": 1}
+
+    def finish(self, local, delta):
+        state = {"rounds": (local.state or {}).get("rounds", torch.zeros(1)) + 1}
+        return state, state
+
+    def step(self, state, average):
+        total = state.get("total", 0) + average.extras["rounds"]
+        return average.delta / total, {"total": total}
+
+
+COUNTING = Counting(StrategySettings())
+
+
+def contents(folder):
+    return {p.name: p.read_bytes() for p in folder.iterdir() if p.is_file() and p.name[0] != "."}
+
+
+async def test_raising_rounds_extends_a_run_to_the_same_bits(tmp_path):
+    await federate(tmp_path / "whole", rounds=5, fraction=0.7)
+    await federate(tmp_path / "parts", rounds=2, fraction=0.7)
+    await federate(tmp_path / "parts", rounds=5, fraction=0.7, stall_timeout=99)
+    assert hashes(tmp_path / "parts") == hashes(tmp_path / "whole")
+    assert [row["round"] for row in metrics(tmp_path / "parts")] == list("012345")
+    assert tomllib.loads((tmp_path / "parts/config.toml").read_text())["rounds"] == 5
+    model = safetensors.torch.load_file(tmp_path / "parts/model.safetensors")
+    assert checksum(model) == hashes(tmp_path / "parts")[-1]
+
+
+async def test_a_strategys_state_is_checkpointed(tmp_path):
+    await federate(tmp_path, rounds=3, custom=COUNTING)
+    checkpoint = await federate(tmp_path, rounds=4, custom=COUNTING)
+    assert checkpoint.state.strategy["total"].item() == 1 + 2 + 3 + 1  # The clients are new.
+
+
+async def test_a_clients_state_rolls_back_when_its_try_does_not_count(tmp_path):
+    async with Federation(tmp_path, rounds=3, min_clients=3, custom=COUNTING) as federation:
+        faults = iter([False, True])  # in round 2, once
+
+        def fail_once():
+            if next(faults, False):
+                raise MemoryError
+
+        federation.shards[0].before_batch = fail_once
+        await federation.clients(3)
+        checkpoint = await federation.finish()
+    assert len(federation.texts("retry")) == 1
+    assert checkpoint.state.strategy["total"].item() == 1 + 2 + 3
+
+
+async def test_a_changed_experiment_is_refused_by_name_and_nothing_is_touched(tmp_path):
+    await federate(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"lr was 0.01 and is now 0.1; seed was 42 and is now 1"):
+        await federate(tmp_path, lr=0.1, seed=1)
+    folder = RunFolder(tmp_path)
+    with pytest.raises(InputError, match="trained on other data"):
+        folder.resume(Experiment.pick({"clients": 3, "fraction": 1}), "another hash")
+    folder.close()
+    assert contents(tmp_path) == before
+
+
+async def test_fewer_rounds_than_are_done_loses_none(tmp_path):
+    await federate(tmp_path, rounds=3)
+    before = contents(tmp_path)
+    async with Federation(tmp_path, rounds=1) as federation:
+        await federation.finish()
+    assert "already finished" in federation.texts("resume")[0]
+    for name in "metrics.csv", "model.safetensors", "config.toml":
+        assert contents(tmp_path)[name] == before[name]
+
+
+async def test_results_without_a_checkpoint_are_not_overwritten(tmp_path):
+    (tmp_path / "metrics.csv").write_text("mine")
+    with pytest.raises(InputError, match=r"has a metrics.csv and no checkpoint"):
+        await federate(tmp_path)
+    assert contents(tmp_path) == {"metrics.csv": b"mine"}
+
+
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "cut": lambda data: data[:-10],
+    "flipped": lambda data: data[:-5] + bytes([data[-5] ^ 1]) + data[-4:],
+    "renamed": lambda data: data.replace(b"weights/bias", b"weights/bies"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_damaged_checkpoint_is_a_clear_error_whose_cure_loses_no_round(tmp_path, damage):
+    await federate(tmp_path, rounds=2)
+    path, done = tmp_path / CHECKPOINT, hashes(tmp_path)
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"is damaged.*Delete it.*intact, at round 2"):
+        await federate(tmp_path, rounds=3)
+    assert contents(tmp_path) == before
+    path.unlink()
+    await federate(tmp_path, rounds=3)
+    assert hashes(tmp_path)[:3] == done and events(tmp_path, "resume")[0]["round"] == 2
+
+
+async def test_a_checkpoint_from_a_later_release_is_not_called_damaged(tmp_path):
+    await federate(tmp_path)
+    path = tmp_path / CHECKPOINT
+    path.write_bytes(path.read_bytes().replace(b'"format":"1"', b'"format":"9"'))
+    with pytest.raises(InputError, match=r"has format 9.*Upgrade"):
+        load_checkpoint(tmp_path)
+
+
+async def test_a_run_stored_in_format_1_opens_whole_and_goes_on(tmp_path):
+    stored = ROOT / "tests/stored" / "format-1"
+    shutil.copytree(stored, tmp_path / "run")
+    await federate(tmp_path / "run", rounds=3)
+    for old, new in zip(metrics(stored), metrics(tmp_path / "run")[:3], strict=True):
+        assert old.items() <= new.items()
+    assert len(metrics(tmp_path / "run")) == 4
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", tmp_path]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        lacking("mounting a small disk needs root on Linux")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+async def test_a_full_disk_is_a_clear_error_that_loses_no_round(small_disk):
+    out = small_disk / "run"
+    async with Federation(out, rounds=10_000) as federation:
+        await federation.clients(3)
+        await until(lambda: federation.run.checkpoint.state.round >= 2)
+        with (small_disk / "filler").open("wb", buffering=0) as filler:
+            while not federation.server.done():
+                with contextlib.suppress(OSError):
+                    filler.write(bytes(1 << 20))
+                await asyncio.sleep(0.01)
+        with pytest.raises(FedloomError, match=r"No space left.*Free some space"):
+            await federation.finish()
+    done = federation.run.checkpoint.state.round
+    assert load_checkpoint(out).state.round == done
+    (small_disk / "filler").unlink()
+    await federate(out, rounds=done + 1, join_timeout=1)
+    assert [int(row["round"]) for row in metrics(out)] == list(range(done + 2))
+
+
+async def test_a_locked_results_file_does_not_stop_training_and_catches_up(tmp_path, monkeypatch):
+    locked, replace = True, Path.replace
+
+    def as_on_windows(draft, target):
+        if locked and target.name == "metrics.csv":
+            raise PermissionError(13, "Access is denied")
+        return replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    async with Federation(tmp_path, (20,), rounds=2) as federation, federation.scripted() as client:
+        await client.upload(await client.request())
+        weights = await client.request()
+        assert not metrics(tmp_path)
+        locked = False
+        await client.upload(weights)
+        await federation.finish()
+    assert len(metrics(tmp_path)) == 3
+    assert ["Cannot write metrics.csv" in text for text in federation.texts("warning")] == [True]
+
+
+async def test_evaluation_every_k_rounds_includes_the_first_and_the_last(tmp_path):
+    await federate(tmp_path, rounds=7, eval_every=3)
+    assert [row["round"] for row in metrics(tmp_path) if row["test_loss"]] == list("0367")

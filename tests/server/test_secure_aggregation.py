@@ -1,0 +1,210 @@
+"""Secure aggregation: the same sum, whoever dies, and nothing but the sum."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from fedloom.client.privacy.masking import Masker
+from fedloom.common.errors import FedloomError, Refused
+from fedloom.common.privacy import masks
+from fedloom.common.updates.weights import decode, weights_of
+from fedloom.proto import federation_pb2 as pb
+from support import hashes, metrics
+from support.federation import REGRESSION, WIDE, Federation, federate, flat, until
+
+SIZES = 11, 200, 35, 4000, 60, 7, 90
+SECURE = {"secure_aggregation": True}
+START = weights_of(REGRESSION.initial_model(42))
+
+
+def plain_fedavg(shards):
+    """One full-batch step on each shard, and the mean of the results, in float64."""
+    start, total = flat(START), 0  # the bias, then the weights
+    for shard in shards:
+        inputs = torch.cat([torch.ones(len(shard), 1), shard.inputs], 1).double()
+        gradient = 2 * inputs.T @ (inputs @ start - shard.targets.view(-1)) / len(shard)
+        total += len(shard) * (start - 0.01 * gradient)
+    return total / sum(map(len, shards))
+
+
+@pytest.mark.parametrize(
+    "deaths",
+    [
+        {},
+        {1: "keys"},
+        {1: "shares"},
+        {3: "train"},
+        {3: "unmask"},
+        {0: "keys", 2: "train", 6: "unmask"},
+    ],
+    ids=str,
+)
+async def test_it_equals_plain_fedavg_whenever_a_client_dies(tmp_path, deaths):
+    async with Federation(tmp_path, SIZES, batch_size=4000, **SECURE) as federation:
+        federation.deaths = dict(deaths)
+        await federation.clients(len(SIZES))
+        checkpoint = await federation.finish()
+    assert not federation.deaths and not federation.texts("retry")
+    counted = [s for i, s in enumerate(federation.shards) if deaths.get(i, "unmask") == "unmask"]
+    assert (flat(checkpoint.state.weights) - plain_fedavg(counted)).abs().max() < 1e-6
+    row = checkpoint.metrics[1]
+    assert (row["participants"], row["dropped"]) == (len(counted), len(SIZES) - len(counted))
+
+
+async def test_what_the_server_receives_is_uniform_and_never_repeats(tmp_path):
+    uploads = []
+    for name in "ab":
+        async with Federation(tmp_path / name, task=WIDE, **SECURE) as federation:
+            await federation.clients(3)
+            await federation.finish()
+        [(reply, payload)] = [(r, p) for shard, _, r, p in federation.sent if p and shard == 0]
+        assert not reply.train.HasField("loss")
+        uploads.append(decode(payload)["masked"])
+        # Unmasked, all but four of its values would be zero.
+        for column in uploads[-1].numpy().view(np.uint8).reshape(-1, 8).T:
+            assert stats.chisquare(np.bincount(column, minlength=256)).pvalue > 1e-8
+    assert not (uploads[0] == uploads[1]).any()
+
+
+@pytest.mark.parametrize(
+    "sizes, deaths",
+    [
+        (SIZES[:3], {0: "keys"}),
+        (SIZES[:3], {0: "train"}),  # two are above the threshold, but fewer than three
+        (SIZES, dict.fromkeys(range(4), "shares")),
+        (SIZES, dict.fromkeys(range(4), "train")),  # three, but below the threshold of four
+    ],
+)
+async def test_too_few_survivors_reveal_nothing_and_fresh_keys_follow(tmp_path, sizes, deaths):
+    async with Federation(tmp_path, sizes, wait_for_all=True, **SECURE) as federation:
+        federation.deaths = dict(deaths)
+        await federation.clients(len(sizes))
+        await until(lambda: federation.texts("retry"))
+        first = federation.sent[: next(iter(retried(federation)), None)]
+        assert not any(request.HasField("unmask") for _, request, *_ in first)
+        assert "Nothing is unmasked" in federation.texts("abort")[0]
+        for _ in deaths:
+            federation.client()
+        assert (await federation.finish()).metrics[1]["participants"] >= 3
+    keys = [reply.keys.mask for _, _, reply, _ in federation.sent if reply.HasField("keys")]
+    assert len(set(keys)) == len(keys) > len(sizes)
+
+
+def retried(federation):
+    """The places at which a client answers a second request for keys."""
+    seen = set()
+    for place, (shard, request, *_) in enumerate(federation.sent):
+        if request.HasField("keys"):
+            if shard in seen:
+                yield place
+            seen.add(shard)
+
+
+async def test_too_few_helpers_forfeit_the_round(tmp_path):
+    async with Federation(tmp_path, SIZES, rounds=2, **SECURE) as federation:
+        federation.deaths = dict.fromkeys(range(4), "unmask")
+        await federation.clients(len(SIZES))
+        rows = (await federation.finish()).metrics
+    assert "3 clients helped to unmask, and it takes 4" in federation.texts("abort")[0]
+    assert rows[0]["model_sha256"] == rows[1]["model_sha256"] != rows[2]["model_sha256"]
+    assert [row["participants"] for row in rows] == [0, 0, 3]
+
+
+@pytest.mark.parametrize("deaths, participants", [({}, 4), ({0: "train"}, 0)])
+async def test_after_a_crash_a_round_is_unmasked_only_for_the_same_survivors(
+    tmp_path, deaths, participants
+):
+    async with Federation(tmp_path, SIZES[:4], **SECURE) as federation:
+        save = federation.run.folder.save
+
+        def crash_at_the_end(checkpoint):
+            if checkpoint.state.round:
+                raise FedloomError("crash")
+            save(checkpoint)
+
+        federation.run.folder.save = crash_at_the_end
+        await federation.clients(4)
+        with pytest.raises(FedloomError):
+            await federation.finish()
+    newcomers = {"join_timeout": 0.1, "wait_for_all": True}
+    async with Federation(tmp_path, SIZES[:4], **newcomers, **SECURE) as federation:
+        federation.deaths = dict(deaths)
+        await federation.clients(4)
+        assert (await federation.finish()).metrics[1]["participants"] == participants
+    assert sum(request.HasField("unmask") for _, request, *_ in federation.sent) == participants
+
+
+async def test_a_client_checks_its_own_update(tmp_path):
+    federation = Federation(tmp_path, SIZES[:4], batch_size=4000, **SECURE)
+    federation.shards[1].targets[0] = math.nan
+    async with federation:
+        await federation.clients(4)
+        weights = (await federation.finish()).state.weights
+    assert "is not finite" in federation.texts("refusal")[0]
+    healthy = [federation.shards[index] for index in (0, 2, 3)]
+    assert (flat(weights) - plain_fedavg(healthy)).abs().max() < 1e-6
+
+
+async def test_a_useless_key_costs_only_its_sender(tmp_path):
+    async with Federation(tmp_path, SIZES[:4], **SECURE) as federation:
+        await federation.clients(3)
+        async with federation.scripted() as client:
+            keys = pb.PublicKeys(mask=bytes(32), seal=bytes(32))
+            exchange = (await client.next("request")).exchange
+            await client.send(reply=pb.Reply(exchange=exchange, keys=keys))
+            assert (await federation.finish()).metrics[1]["participants"] == 3
+
+
+async def test_masks_that_do_not_cancel_leave_the_model_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(masks, "combine", lambda shares, holders: bytes(16))
+    rows = (await federate(tmp_path, **SECURE)).metrics
+    assert rows[1]["model_sha256"] == rows[0]["model_sha256"]
+
+
+async def test_it_carries_local_noise(tmp_path):
+    noisy = {"dp": "local", "dp_noise_multiplier": 3, "task": WIDE}
+    checkpoint = await federate(tmp_path, **SECURE, **noisy)
+    assert checkpoint.state.weights["idle"].std() == pytest.approx(3 / math.sqrt(3), rel=0.03)
+
+
+def up_to_unmasking(maskers):
+    asked = pb.KeyRequest(round=1)
+    keys = {shard: masker.advertise(asked, shard) for shard, masker in enumerate(maskers)}
+    shares = [masker.share(pb.ShareRequest(round=1, keys=keys)) for masker in maskers]
+    for shard, masker in enumerate(maskers):
+        masking = pb.Masking(sealed={sender: s.sealed[shard] for sender, s in enumerate(shares)})
+        train = pb.TrainRequest(round=1, masking=masking)
+        masker.mask(train, torch.zeros(5, dtype=torch.int64))
+    return train
+
+
+def test_a_client_helps_to_unmask_one_set_of_survivors_a_round():
+    maskers = [Masker() for _ in range(5)]
+    train = up_to_unmasking(maskers)
+    with pytest.raises(Refused, match="done this one"):
+        maskers[4].mask(train, torch.zeros(5, dtype=torch.int64))
+    with pytest.raises(Refused, match="too few"):
+        maskers[1].reveal(pb.UnmaskRequest(round=1, survivors=[0, 1, 1]))
+    everyone, fewer = (pb.UnmaskRequest(round=1, survivors=range(n)) for n in (5, 4))
+    assert len(maskers[0].reveal(everyone).shares) == 5
+    with pytest.raises(Refused, match="missed a stage"):  # It would be the other share of 4.
+        maskers[0].reveal(fewer)
+    up_to_unmasking(maskers)
+    with pytest.raises(Refused, match="other survivors"):
+        maskers[0].reveal(fewer)
+
+
+def test_run_and_simulate_give_the_bits_of_a_plain_run(fedloom, tmp_path):
+    flags = "--dataset digits --clients 4 --fraction 1 --rounds 2 --norm-layer batch"
+    flags += " --strategy scaffold"
+    commands = {"plain": "simulate", "run": "run --secure-aggregation"}
+    commands["simulate"] = "simulate --secure-aggregation"
+    for process in [fedloom.start(f"{c} {flags} --out {out}") for out, c in commands.items()]:
+        process.wait()
+    assert hashes(tmp_path / "plain") == hashes(tmp_path / "run") == hashes(tmp_path / "simulate")
+    plain, masked = (metrics(tmp_path / name)[2] for name in ("plain", "run"))
+    assert float(masked["train_loss"]) == pytest.approx(float(plain["train_loss"]), abs=1e-6)
+    assert "client_drift" not in masked
