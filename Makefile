@@ -5,13 +5,16 @@ TREE := build/tree
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I $(TREE) fedloom/proto/federation.proto
 SITE := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test lint proto docs chaos bench tree
+.PHONY: run test test-all lint proto docs chaos bench tree
 
 run: .venv/installed
 	$(BIN)/fedloom run $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
+
+test-all: test
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 chaos: .venv/installed-dev
 	FEDLOOM_TESTS_CHAOS=long $(BIN)/pytest -v -s --timeout 1200 tests/test_chaos.py

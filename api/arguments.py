@@ -1,4 +1,4 @@
-"""Checking the arguments of the Python functions, and turning them into settings and parts."""
+"""Checking the arguments of the Python functions, and turning them into settings and code."""
 
 import copy
 import itertools
@@ -39,27 +39,27 @@ def describe(
     settings: Mapping[str, Any],
     model: Model | None,
     strategy: FedAvg | str | None,
-    parts: OwnCode,
+    code: OwnCode,
     *,
     private: bool,
 ) -> dict[str, Any]:
-    """The settings of a run that has these parts."""
+    """The settings of a run that has this code."""
     given = dict(settings)
-    given["model"] = OWN if parts.build_model else model
-    given["strategy"] = OWN if parts.own_strategy else strategy
+    given["model"] = OWN if code.build_model else model
+    given["strategy"] = OWN if code.own_strategy else strategy
     if private:
         if given.setdefault("dataset", PRIVATE) != PRIVATE:
             raise InputError("Both train and dataset are given. Leave one out.")
-        if parts.test:
+        if code.test:
             given.setdefault("holdout", 0)
-    if parts.train and given.get("augment"):
+    if code.train and given.get("augment"):
         raise InputError("augment is for fedloom's own images. Transform them in your Dataset.")
-    if parts.optimizer:
+    if code.optimizer:
         if clash := [name for name in ("lr", "momentum", "weight_decay") if name in given]:
             raise InputError(f"{clash[0]} is for the default optimiser. Set it in your own.")
         if given.get("centralised"):
             raise InputError("centralised trains only with the default optimiser.")
-        given["lr"] = parts.optimizer([nn.Parameter(nn.Linear(1, 1).weight)]).param_groups[0]["lr"]
+        given["lr"] = code.optimizer([nn.Parameter(nn.Linear(1, 1).weight)]).param_groups[0]["lr"]
     values = check_settings(groups, given)
     # A setting cannot tell that a model or data set has changed, so each call starts afresh.
     name = Experiment.pick(values).folder_name()
@@ -71,7 +71,7 @@ def _new_folder(name: str) -> Path:
     return next(path for path in candidates if not path.exists())
 
 
-def make_parts(
+def own_code(
     model: Model | None,
     loss: Loss | None,
     optimizer: OptimizerBuilder | None,

@@ -8,10 +8,12 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
-from .arguments import Model, check_settings, describe, join_shards, make_parts
+from .arguments import Model, check_settings, describe, join_shards, own_code
+from .client.home import Home
 from .client.transport import join as joining
 from .client.transport.worker import Worker, loader_for
 from .common.data.pairs import PairSource
+from .common.data.source import whole
 from .common.errors import FedloomError, InputError
 from .common.settings import (
     CLIENT,
@@ -32,15 +34,18 @@ from .common.settings import (
     Workers,
 )
 from .common.strategies.fedavg import FedAvg
+from .common.tasks.origin import content_key
 from .common.tasks.own_code import Loss, Metric, OptimizerBuilder
 from .common.tasks.problem import load_problem
 from .common.updates.weights import load_weights
 from .guest import as_guest, complete, say
-from .lab.simulation import virtual_clients as simulation
-from .lab.simulation.pool import open_own_pool
+from .lab.simulation.virtual_clients import patient
+from .lab.simulation.workers import open_own_pool
+from .lab.studies.baseline import simulate_or_centralise
 from .server.monitoring import status
 from .server.monitoring.dashboard import shown
 from .server.run import Run
+from .server.setup import open_run
 from .server.transport import listener
 
 
@@ -88,17 +93,19 @@ def simulate(
     if split and settings.setdefault("clients", len(split.counts.T)) != len(split.counts.T):
         raise InputError(f"clients is {settings['clients']}, but train has {len(split.counts.T)}.")
     with as_guest():
-        parts = make_parts(model, loss, optimizer, metrics, strategy, source, test)
-        values = describe(SIMULATION, settings, model, strategy, parts, private=source is not None)
+        code = own_code(model, loss, optimizer, metrics, strategy, source, test)
+        values = describe(SIMULATION, settings, model, strategy, code, private=source is not None)
         experiment, machine = Experiment.pick(values), Machine.pick(values)
-        problem = load_problem(experiment, machine, parts=parts, split=split)
-        limits, output = simulation.patient(Checks.pick(values)), Output.pick(values)
+        problem = load_problem(experiment, machine, code=code, split=split)
+        limits, output = patient(Checks.pick(values)), Output.pick(values)
         with (
-            open_own_pool(Workers.pick(values), experiment, machine, parts) as (pool, setup),
-            Run(experiment, problem, limits, machine, output, parts.strategy(experiment)) as run,
+            open_own_pool(Workers.pick(values), experiment, machine, code) as (pool, setup),
+            open_run(
+                experiment, problem, limits, machine, output, code.strategy(experiment)
+            ) as run,
         ):
             _narrate(run, verbose)
-            complete(simulation.simulate(run, pool, setup))
+            complete(simulate_or_centralise(run, pool, setup))
         return _result(run)
 
 
@@ -117,13 +124,13 @@ def serve(
     The arguments are those of `simulate`. Clients bring their own data, unless `dataset` is set.
     """
     with as_guest():
-        parts = make_parts(model, loss, None, metrics, strategy, None, test)
+        code = own_code(model, loss, None, metrics, strategy, None, test)
         private = "dataset" not in settings
-        values = describe(SERVER, settings, model, strategy, parts, private=private)
+        values = describe(SERVER, settings, model, strategy, code, private=private)
         experiment, machine = Experiment.pick(values), Machine.pick(values)
         listen, access = Listen.pick(values), Access.pick(values)
         listener.check_address(listen)
-        problem = load_problem(experiment, machine, parts=parts)
+        problem = load_problem(experiment, machine, code=code)
         limits, output = Limits.pick(values), Output.pick(values)
 
         def announce(door: listener.Door) -> None:
@@ -131,7 +138,9 @@ def serve(
                 for invite in door.invites:
                     say(f'A client joins with fedloom.join("{invite.spell()}", model, data)')
 
-        with Run(experiment, problem, limits, machine, output, parts.strategy(experiment)) as run:
+        with open_run(
+            experiment, problem, limits, machine, output, code.strategy(experiment)
+        ) as run:
             _narrate(run, verbose)
             work = listener.serve(run, listen, access, announce, listen.linger)
             complete(shown(run, Board.pick(values), work))
@@ -159,29 +168,34 @@ def join(
     values = check_settings(CLIENT, named | settings)
     with as_guest():
         source = None if data is None else PairSource(data, "data")
-        parts = make_parts(model, loss, optimizer, metrics, strategy, source, None)
-        loader = loader_for(Belongings.pick(values), Protection.pick(values), parts)
-        worker = Worker(Machine.pick(values), lambda *_: None, loader)
-        groups = Target.pick(values), Access.pick(values), Stay.pick(values)
+        code = own_code(model, loss, optimizer, metrics, strategy, source, None)
+        own, stay = Belongings.pick(values), Stay.pick(values)
+        key = content_key(whole(source, Experiment.pick({}))) if source else None
+        loader, home = (
+            loader_for(own, Protection.pick(values), code),
+            Home(stay.state_dir, own, key),
+        )
+        worker = Worker(Machine.pick(values), loader, home, say if verbose else lambda _: None)
         try:
-            complete(joining.join(*groups, worker, say if verbose else lambda _: None))
+            complete(joining.join(Target.pick(values), Access.pick(values), stay, worker))
         finally:
             worker.close()
 
 
 def _narrate(run: Run, verbose: bool) -> None:
     if verbose:
-        say(f"{status.introduction(run)}\nRun folder: {run.folder.path}")
+        say(status.introduction(run))
+        say(f"Run folder: {run.record.folder.path}")
         run.events.listeners.append(lambda e: say(e.text) if e.kind != "error" else None)
 
 
 def _result(run: Run) -> Result:
-    if run.output.report:
+    if run.record.output.report:
         from .lab.reports.report import write_report
 
         try:
-            write_report([run.folder.path], run.folder.path)
+            write_report([run.record.folder.path], run.record.folder.path)
         except FedloomError as error:  # A picture is not worth losing the result for.
             say(str(error))
-    load_weights(run.model, run.checkpoint.state.weights)
-    return Result(run.model.cpu().eval(), list(run.checkpoint.metrics), run.folder.path)
+    load_weights(model := run.evaluator.model, run.checkpoint.state.weights)
+    return Result(model.cpu().eval(), list(run.checkpoint.metrics), run.record.folder.path)

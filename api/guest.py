@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from .common.text import printable
+
 
 def say(text: str) -> None:
-    print(text, flush=True)
+    print(printable(text), flush=True)
 
 
 @contextmanager

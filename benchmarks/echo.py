@@ -25,7 +25,7 @@ def _server(parameters, clients, rounds, folder, pipe):
     from fedloom.common.settings import Access, Experiment, Limits, Listen, Machine, Output
     from fedloom.common.tasks.problem import Problem
     from fedloom.common.tasks.task import Task
-    from fedloom.server.run import Run
+    from fedloom.server.setup import open_run
     from fedloom.server.transport.listener import serve
 
     keep_freed_memory()
@@ -41,7 +41,7 @@ def _server(parameters, clients, rounds, folder, pipe):
     problem = Problem(task, OneRow(), {"all": [10] * clients}, "hash")
     experiment = Experiment.pick({"clients": clients, "fraction": 1, "rounds": rounds})
     limits = Limits(wait_for_all=clients > 4)
-    with Run(experiment, problem, limits, Machine(device="cpu"), Output(out=folder)) as run:
+    with open_run(experiment, problem, limits, Machine(device="cpu"), Output(out=folder)) as run:
         asyncio.run(
             serve(run, Listen(port=0), Access(), lambda d: pipe.send(str(d.local.address)), 1)
         )

@@ -11,10 +11,11 @@ GROUPS = CLIENT
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    from ..client.home import Home
     from ..client.transport.join import join
     from ..client.transport.worker import Worker, loader_for
 
-    loader = loader_for(Belongings.pick(values), Protection.pick(values))
-    worker = Worker(Machine.pick(values), terminal.show_progress, loader)
-    settings = Target.pick(values), Access.pick(values), Stay.pick(values)
-    asyncio.run(join(*settings, worker, terminal.say))
+    own, stay = Belongings.pick(values), Stay.pick(values)
+    loader, home = loader_for(own, Protection.pick(values)), Home(stay.state_dir, own)
+    worker = Worker(Machine.pick(values), loader, home, terminal.say, terminal.show_progress)
+    asyncio.run(join(Target.pick(values), Access.pick(values), stay, worker))

@@ -3,7 +3,8 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..common.settings import Access, Experiment, Limits, Machine, Output
@@ -14,20 +15,25 @@ if TYPE_CHECKING:
     from ..server.transport.listener import Door
 
 
-def open_run(values: Mapping[str, Any], limits: Limits, *, keep_leases: bool = False) -> "Run":
+@contextmanager
+def open_run(
+    values: Mapping[str, Any], limits: Limits, *, keep_leases: bool = False
+) -> Iterator["Run"]:
+    """Load the data, open the run's folder, and say what is about to be trained."""
     from ..common.device import choose_device
     from ..common.tasks.problem import load_problem
+    from ..server import setup
     from ..server.monitoring import status
-    from ..server.run import Run
 
     experiment, machine = Experiment.pick(values), Machine.pick(values)
     choose_device(machine)  # A wrong one should not wait for a download.
     with terminal.live_display():
         problem = load_problem(experiment, machine, terminal.show_progress)
-    run = Run(experiment, problem, limits, machine, Output.pick(values), keep_leases=keep_leases)
-    terminal.say(status.introduction(run), "bold")
-    terminal.say(f"Run folder: {run.folder.path}")
-    return run
+    settings = experiment, problem, limits, machine, Output.pick(values)
+    with setup.open_run(*settings, keep_leases=keep_leases) as run:
+        terminal.say(status.introduction(run), "bold")
+        terminal.say(f"Run folder: {run.record.folder.path}")
+        yield run
 
 
 def say_how_to_join(door: "Door", access: Access) -> None:

@@ -1,9 +1,9 @@
 """What `evaluate` and `predict` share: naming a run, and one of its models."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..common.files import user_path
 from ..common.settings import Machine, config
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
+    parser.add_argument("run", type=user_path, metavar="RUN", help="A run folder.")
     parser.add_argument(
         "--round", default="last", help="last, best, or a round that was kept. (default: last)"
     )

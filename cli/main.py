@@ -16,7 +16,7 @@ from .. import __version__
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
 from ..common.settings import Group, config
-from ..common.text import nearest
+from ..common.text import nearest, printable
 from . import terminal
 
 # Each is a module with a docstring, GROUPS and main(values, arguments); some add `arguments`.
@@ -47,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         module, values, arguments = parse(sys.argv[1:] if argv is None else argv)
         module.main(values, arguments)
     except FedloomError as error:
-        _exit(error.exit_status, f"fedloom: {error}")
+        notes = [line for note in getattr(error, "__notes__", ()) for line in note.splitlines()]
+        _exit(error.exit_status, "\n".join([*map(printable, notes), f"fedloom: {error}"]))
     _exit(0)
 
 

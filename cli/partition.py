@@ -6,9 +6,9 @@ from typing import Any
 
 from rich.table import Table
 
-from ..common.errors import InputError
-from ..common.settings import PRIVATE, DataSettings, Experiment, Seed, Storage
-from ..common.text import count
+from ..common.files import user_path
+from ..common.settings import DataSettings, Experiment, Seed, Storage
+from ..common.text import count, printable
 from . import terminal
 
 GROUPS = [DataSettings, Seed, Storage]
@@ -17,20 +17,18 @@ MOST_ROWS = 50
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--out", type=Path, metavar="FOLDER", help="For partition.csv and partition.png."
+        "--out", type=user_path, metavar="FOLDER", help="For partition.csv and partition.png."
     )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.data.partition import partition
-    from ..common.data.source import find_dataset
     from ..common.data.store import load_images
+    from ..common.tasks.origin import origin_of
     from ..lab.reports.report import write_partition
 
     data, seed = DataSettings.pick(values), Seed.pick(values).seed
-    if data.dataset == PRIVATE:
-        raise InputError("Private data is not split. Name a data set or a folder with --dataset.")
-    dataset = find_dataset(Experiment.pick(values))
+    dataset = origin_of(Experiment.pick(values)).dataset_to_split()
     with terminal.live_display():
         train = load_images(dataset, "train", Storage.pick(values), terminal.show_progress)
     split = partition(train.labels, len(dataset.classes), data, seed)
@@ -39,7 +37,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     terminal.say(f"{dataset.name} ({data.split_name}), seed {seed}, partition_hash {name}", "bold")
     table = Table(box=None, header_style="bold", pad_edge=False, collapse_padding=True)
     for header in "shard", *dataset.classes, "total":
-        table.add_column(header, justify="right")
+        table.add_column(printable(header), justify="right")
     for shard, row in enumerate(split.counts.T[:MOST_ROWS]):
         table.add_row(*map(str, (shard, *row, row.sum())))
     terminal.print_table(table)

@@ -2,10 +2,10 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError
+from ..common.files import user_path
 from ..common.settings import Machine
 from ..common.text import plain
 from . import kept, terminal
@@ -16,7 +16,7 @@ GROUPS = [Machine]
 def add_arguments(parser: ArgumentParser) -> None:
     kept.add_arguments(parser)
     parser.add_argument(
-        "images", nargs="+", type=Path, metavar="IMAGE", help="An image, or a folder of them."
+        "images", nargs="+", type=user_path, metavar="IMAGE", help="An image, or a folder of them."
     )
     parser.add_argument("--top", type=int, default=3, help="How many classes. (default: 3)")
 

@@ -7,7 +7,9 @@ from typing import Any
 from rich.table import Table
 
 from ..common.errors import InputError
+from ..common.files import user_path
 from ..common.settings import Group
+from ..common.text import printable
 from . import terminal
 
 GROUPS: list[type[Group]] = []
@@ -15,11 +17,11 @@ GROUPS: list[type[Group]] = []
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="A run folder, or a folder of them."
+        "runs", nargs="+", type=user_path, metavar="RUN", help="A run folder, or a folder of them."
     )
     parser.add_argument(
         "--out",
-        type=Path,
+        type=user_path,
         metavar="FOLDER",
         help="Unset: the one folder given, or runs/comparison for several.",
     )
@@ -47,7 +49,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 def print_summary(rows: list[list[str]]) -> None:
     table = Table(box=None, header_style="bold", pad_edge=False)
     for index, header in enumerate(rows[0]):
-        table.add_column(header, justify="right" if index else "left")
+        table.add_column(printable(header), justify="right" if index else "left")
     for row in rows[1:]:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     terminal.print_table(table)

@@ -1,6 +1,7 @@
 """Run a server and its client processes on this machine."""
 
 from argparse import Namespace
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ..common.settings import Access, Belongings, Board, Experiment, Launch, Limits, Listen, Machine
@@ -14,6 +15,7 @@ MOST_CLIENTS = 256
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    from ..client.state import CLIENTS
     from ..common.data.download import Unreachable
     from ..common.errors import InputError
     from ..lab.launcher import LocalClients
@@ -33,24 +35,26 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             f"clients is {number:,}, and run starts at most {MOST_CLIENTS} processes. Use simulate."
         )
     check_address(listen)
-    with LocalClients(number, Launch.pick(values), machine, Belongings.pick(values)) as clients:
+    launch, own = Launch.pick(values), Belongings.pick(values)
+    with LocalClients(number, launch, machine, own) as clients, ExitStack() as stack:
         try:
-            run = open_run(values, limits)
+            run = stack.enter_context(open_run(values, limits))
         except Unreachable as error:
             if "dataset" in values:
                 raise
             terminal.say(str(error), "yellow")
             terminal.say("Training on digits instead, a built-in set of 8x8 images.", "yellow")
             # At the usual batch size, its small shards would take too few steps to learn.
-            run = open_run({"batch_size": 8} | values | {"dataset": "digits"}, limits)
+            digits = {"batch_size": 8} | values | {"dataset": "digits"}
+            run = stack.enter_context(open_run(digits, limits))
 
         def start_clients(door: "Door") -> None:
             if not run.finished:
                 pids = " ".join(str(process.pid) for process in clients.processes)
                 terminal.say(f"Client process ids (kill one to see what happens): {pids}")
                 say_how_to_join(door, access)
-                clients.release(door.local, access.insecure)
+                clients.release(door.local, access.insecure, run.record.folder.path / CLIENTS)
 
-        with run:
-            work = serve(run, listen, access, start_clients)
-            watch(run, shown(run, Board.pick(values), work))
+        run.play = clients.failures.explaining(run.play)
+        work = serve(run, listen, access, start_clients)
+        watch(run, shown(run, Board.pick(values), work))

@@ -10,8 +10,9 @@ GROUPS = SIMULATION
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.simulation.jobs import Setup
-    from ..lab.simulation.pool import open_pool
-    from ..lab.simulation.virtual_clients import patient, simulate
+    from ..lab.simulation.virtual_clients import patient
+    from ..lab.simulation.workers import open_pool
+    from ..lab.studies.baseline import simulate_or_centralise
     from .hosting import open_run
     from .view import watch
 
@@ -21,4 +22,4 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         open_pool(Workers.pick(values), setup.machine, most) as pool,
         open_run(values, patient(Checks.pick(values))) as run,
     ):
-        watch(run, simulate(run, pool, setup), with_clients=False)
+        watch(run, simulate_or_centralise(run, pool, setup), with_clients=False)

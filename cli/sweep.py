@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..common.errors import FedloomError
+from ..common.files import user_path
 from ..common.settings import Machine, Output, Workers
 from ..common.text import count, duration
 from . import simulate, terminal
@@ -19,7 +20,9 @@ GROUPS = simulate.GROUPS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE.toml", help="Flags override its settings.")
+    parser.add_argument(
+        "file", type=user_path, metavar="FILE.toml", help="Flags override its settings."
+    )
     parser.add_argument("--dry-run", action="store_true", help="Only list and time the runs.")
 
 
@@ -28,7 +31,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.device import choose_device
     from ..lab.reports.comparison import write_summary
     from ..lab.simulation.jobs import Setup
-    from ..lab.simulation.pool import open_pool
+    from ..lab.simulation.workers import open_pool
     from ..lab.studies.sweep import Sweep, read_sweep
     from .report import print_summary
     from .view import draw_report

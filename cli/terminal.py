@@ -11,6 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ..common.text import printable
+
 if isinstance(sys.stdout, io.TextIOWrapper):
     sys.stdout.reconfigure(errors="replace")  # A client's name may not fit a Windows code page.
 
@@ -22,7 +24,8 @@ _last_step = "", -1
 
 
 def say(text: str, style: str = "") -> None:
-    console.print(Text(text, style), soft_wrap=True)
+    """One line. Whatever names it quotes, it cannot drive the terminal."""
+    console.print(Text(printable(text), style), soft_wrap=True)
 
 
 def show(display: RenderableType) -> None:
@@ -52,7 +55,7 @@ def live_display() -> Iterator[None]:
 
 def bar(label: str, share: float, note: str) -> Table:
     line = Table.grid(padding=(0, 2))
-    line.add_row(label, ProgressBar(1, share, width=24), note)
+    line.add_row(printable(label), ProgressBar(1, share, width=24), note)
     return line
 
 

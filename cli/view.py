@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 EVENT_STYLES = dict.fromkeys(("leave", "refusal", "retry", "warning", "rejection"), "yellow") | {
     "coverage": "yellow",
+    "lost_state": "yellow",
+    "bug": "red",
     "abort": "yellow",
     "budget": "yellow",
     "hint": "cyan",
@@ -43,7 +45,8 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
         text = event.text
         if event.kind == "round" and not live and (left := status.seconds_left(run)):
             text += f", about {duration(left)} left"
-        terminal.say(text, EVENT_STYLES.get(event.kind, ""))
+        for line in text, *event.facts.get("traceback", "").splitlines():
+            terminal.say(line, EVENT_STYLES.get(event.kind, ""))
         if event.kind == "finish":
             terminal.restore()
 
@@ -66,9 +69,9 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
     terminal.after_interrupt = "Run the same command to resume."
     with terminal.live_display():
         asyncio.run(both())
-    terminal.say(f"The model and metrics are in {run.folder.path}")
-    if run.output.report:
-        draw_report([run.folder.path], run.folder.path)
+    terminal.say(f"The model and metrics are in {run.record.folder.path}")
+    if run.record.output.report:
+        draw_report([run.record.folder.path], run.record.folder.path)
 
 
 def draw_report(folders: Sequence[Path], out: Path) -> None:

@@ -1,142 +1,164 @@
-"""What a client works with, and how it answers a request: the same over gRPC and simulated."""
+"""How a client answers a request: the same over gRPC and simulated.
 
-import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+    global model -> trainer -> transforms -> codec -> upload
+
+It reads no disk and no network. The state from the client's last turn comes in with the request,
+and the next state goes out with the answer. `setup.py` chooses the parts.
+"""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
-
-from ..common.errors import Refused
-from ..common.settings import PRIVATE
-from ..common.strategies.fedavg import Vectors
-from ..common.tasks.task import Shard
-from ..common.updates.layout import attach_extras
-from ..common.updates.weights import decode, encode, weights_of
+from ..common import seeds
+from ..common.data.shard import Shard
+from ..common.device import seeded
+from ..common.errors import BudgetSpent, FedloomError, InputError, Refused
+from ..common.tasks.origin import origin_of
+from ..common.updates.codecs.codec import Codec
+from ..common.updates.transforms import Transform
+from ..common.updates.turn import Trained, Turn
 from ..proto import federation_pb2 as pb
-from . import upload
-from .privacy.ledger import Ledger
+from .memory import Memory
+from .privacy.disclosure import Disclosure
 from .privacy.masking import Masker
-from .trainer import Trainer
-
-OnStep = Callable[[float], None]
+from .trainer import OnStep, Trainer
 
 
-class Memory:
-    """What a client keeps between requests. Work that the server did not count is rolled back.
+@dataclass(frozen=True)
+class Holding:
+    """The data that a client has."""
 
-    It holds bytes and not tensors, so that a simulation can pass it between processes.
-    """
+    index: int  # its shard's number
+    shard: Shard
+    holdout: Shard | None = None
+    partition_hash: str = ""
+    class_counts: Sequence[int] = ()  # only of private data, which the server cannot count
 
-    def __init__(self) -> None:
-        self._states = {"": encode({})}  # by the exchange that made each
-        self.masker = Masker()
 
-    def recall(self, last_counted: str) -> Vectors | None:
-        """None if it was another process that last trained this shard."""
-        self._states = {name: kept for name, kept in self._states.items() if name == last_counted}
-        return decode(self._states[last_counted]) if self._states else None
+@dataclass(frozen=True)
+class Ask:
+    """A request, and what comes with it."""
 
-    def keep(self, exchange: str, state: Vectors) -> None:
-        self._states[exchange] = encode({name: t.contiguous() for name, t in state.items()})
+    request: pb.Request
+    payload: bytes = b""  # the global model
+    state: bytes | None = b""  # from the client's last turn that counted; None if that is lost
+    features: frozenset[str] = frozenset()  # that both it and the server have
+    on_step: OnStep = lambda done: None
+
+
+@dataclass(frozen=True)
+class Answer:
+    reply: pb.Reply
+    upload: bytes = b""
+    state: bytes = b""  # to store before the reply leaves, if the client has trained
+    # If its code has raised. They might quote the data, so they are never sent.
+    cause: str = ""
+    traceback: str = ""
 
 
 @dataclass(frozen=True)
 class Workload:
+    data: Holding
     trainer: Trainer
-    index: int
-    shard: Shard
-    partition_hash: str = ""
-    holdout: Shard | None = None
-    class_counts: Sequence[int] = ()  # only of private data, which the server cannot count
-    memory: Memory = field(default_factory=Memory)
-    ledger: Ledger | None = None
-
-    def ready(self) -> pb.Ready:
-        experiment = self.trainer.experiment
-        discreet = experiment.privacy.dp != "none" or experiment.privacy.secure_aggregation
-        return pb.Ready(
-            # The server knows the size of a shard that it has dealt.
-            samples=self._weight if experiment.data.dataset == PRIVATE else len(self.shard),
-            partition_hash=self.partition_hash,
-            tensors=self.trainer.layout.signature(weights_of(self.trainer.model)),
-            class_counts=() if discreet else self.class_counts,
-        )
-
-    def answer(
-        self, request: pb.Request, payload: bytes, on_step: OnStep = lambda done: None
-    ) -> tuple[pb.Reply, bytes]:
-        reply, sent, masker = pb.Reply(exchange=request.exchange), b"", self.memory.masker
-        try:
-            match request.WhichOneof("work"):
-                case "train":
-                    response, sent = self._train(request, payload, on_step)
-                    reply.train.CopyFrom(response)
-                case "evaluate":
-                    reply.evaluate.CopyFrom(self._evaluate(request.evaluate, payload, on_step))
-                case "keys":
-                    reply.keys.CopyFrom(masker.advertise(request.keys, self.index))
-                case "shares":
-                    reply.shares.CopyFrom(masker.share(request.shares))
-                case "unmask":
-                    reply.revealed.CopyFrom(masker.reveal(request.unmask))
-                case _:
-                    raise Refused("it does not know this kind of request, and needs an upgrade")
-        except Refused as refusal:
-            reply.failure = str(refusal)
-        reply.size = len(sent)
-        return reply, sent
-
-    def _train(
-        self, request: pb.Request, payload: bytes, on_step: OnStep
-    ) -> tuple[pb.TrainResponse, bytes]:
-        experiment, layout, train = self.trainer.experiment, self.trainer.layout, request.train
-        privacy, response = experiment.privacy, pb.TrainResponse(samples=self._weight)
-        if self.ledger:
-            self.ledger.afford(upload.noise_multiplier(train, self.ledger))
-        state = self.memory.recall(request.last_counted)
-        residual = state.pop(upload.RESIDUAL, None) if state else None
-        # The share that is done would give away the number of batches.
-        report = on_step if privacy.dp == "none" else lambda done: on_step(0)
-        update = self.trainer.train(train, payload, self.shard, self._key, state, report)
-
-        if privacy.dp == "local":
-            update = upload.privatised(update, layout, experiment, train, self._key, self.ledger)
-        tensors, kept = attach_extras(update.new, update.extras), update.state
-        if privacy.secure_aggregation:
-            tensors = upload.masked(update, layout, self._weight, train, self.memory.masker)
-        elif experiment.compression.compress != "none":
-            tensors, lost = upload.compressed(update, layout, experiment.compression, residual)
-            kept = kept | lost
-        self.memory.keep(request.exchange, kept)
-        if privacy.dp == "none" and not privacy.secure_aggregation:
-            response.loss = update.loss
-        return response, encode(tensors)
-
-    def _evaluate(
-        self, request: pb.EvaluateRequest, payload: bytes, on_step: OnStep
-    ) -> pb.EvaluateResponse:
-        trainer, privacy = self.trainer, self.trainer.experiment.privacy
-        if privacy.dp != "none" or privacy.secure_aggregation:
-            raise Refused("it tells no scores under dp or secure aggregation")
-        trainer.load(payload, request.model_sha256)
-        if not self.holdout:
-            return pb.EvaluateResponse()
-        scores = trainer.task.score(trainer.model, self.holdout, trainer.device, on_step)
-        return pb.EvaluateResponse(samples=len(self.holdout), scores=scores)
-
-    @property
-    def _weight(self) -> int:
-        return len(self.shard) if self.trainer.experiment.privacy.dp == "none" else 1
+    transforms: Sequence[Transform]
+    codec: Codec
+    disclosure: Disclosure
+    masker: Masker
 
     @cached_property
-    def _key(self) -> int:
-        """What this client's randomness derives from. With private data, the shard's number
-        depends on who joined first, so the data's own first batch stands in for it."""
-        if self.trainer.experiment.data.dataset != PRIVATE:
-            return self.index
-        torch.manual_seed(0)  # for a data set that transforms at random
-        batch = next(self.shard.batches(8, torch.device("cpu")))
-        tensors = (part.reshape(-1) for part in batch if isinstance(part, torch.Tensor))
-        content = b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in tensors)
-        return int.from_bytes(hashlib.sha256(content).digest()[:8]) + len(self.shard)
+    def key(self) -> int:
+        """What its randomness derives from, with the seed and the round."""
+        return origin_of(self.trainer.experiment).key(self.data.index, self.data.shard)
+
+    @property
+    def weight(self) -> int:
+        """Of its update in the mean."""
+        return len(self.data.shard) if self.disclosure.in_sums else 1
+
+    def answer(self, ask: Ask) -> Answer:
+        """An exception in training or scoring costs this one reply, and no more."""
+        try:
+            answer = self._work(ask)
+        except (BudgetSpent, InputError):  # No later round would go any better.
+            raise
+        except Refused as refusal:
+            answer = Answer(pb.Reply(failure=str(refusal), fault=refusal.fault))
+        except FedloomError as error:
+            answer = Answer(pb.Reply(failure=str(error)))
+        except Exception as error:
+            reply = pb.Reply(failure=f"training raised {type(error).__name__}", fault="raised")
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(". :")
+            answer = Answer(reply, cause=cause, traceback=traceback.format_exc())
+        answer.reply.exchange, answer.reply.size = ask.request.exchange, len(answer.upload)
+        return answer
+
+    def _work(self, ask: Ask) -> Answer:
+        request = ask.request
+        match request.WhichOneof("work"):
+            case "train":
+                return self._train(ask)
+            case "evaluate":
+                return Answer(pb.Reply(evaluate=self._evaluate(ask)))
+            case "keys":
+                return Answer(pb.Reply(keys=self.masker.advertise(request.keys, self.data.index)))
+            case "shares":
+                return Answer(pb.Reply(shares=self.masker.share(request.shares)))
+            case "unmask":
+                return Answer(pb.Reply(revealed=self.masker.reveal(request.unmask)))
+        raise Refused("it does not know this kind of request, and needs an upgrade")
+
+    def _train(self, ask: Ask) -> Answer:
+        request, state = ask.request, ask.state
+        for transform in self.transforms:
+            transform.admit(request.train)
+        may, model, memory = self.disclosure, self.trainer.model, Memory.decode(state or b"")
+        turn = Turn(
+            request.train,
+            self.key,
+            self.weight,
+            ask.features,
+            state=None if state is None else memory.strategy,
+            state_round=request.last_counted_round or None,
+            kept=memory.codec,
+        )
+        model.attributes.restore(memory.attributes)
+
+        report = ask.on_step if may.in_sums else lambda done: ask.on_step(0)
+        trained = self.trainer.train(turn, ask.payload, self.data.shard, report)
+        trained = self._transformed(trained if may.in_sums else replace(trained, loss=0.0), turn)
+        upload, kept = self.codec.encode(trained, turn)
+
+        memory = Memory(trained.state, kept, model.attributes.changes())
+        following = memory.encode() if may.remembers else b""
+        response = pb.TrainResponse(
+            samples=self.weight,
+            loss=trained.loss if may.by_name else None,
+            keeps_nothing=not following,
+            lost_state=state is None,
+        )
+        return Answer(pb.Reply(train=response), upload, following)
+
+    def _transformed(self, trained: Trained, turn: Turn) -> Trained:
+        if not self.transforms:  # old + (new - old) may differ in the last bit.
+            return trained
+        layout = self.trainer.model.layout
+        delta = layout.delta(trained.new, trained.old)
+        for transform in self.transforms:
+            delta = transform.apply(delta, turn)
+        return replace(trained, new=layout.add(trained.old, delta))
+
+    def _evaluate(self, ask: Ask) -> pb.EvaluateResponse:
+        request = ask.request.evaluate
+        trainer, model, holdout = self.trainer, self.trainer.model, self.data.holdout
+        if not self.disclosure.by_name:
+            raise Refused("it tells no scores under dp or secure aggregation")
+        model.attributes.restore(b"")
+        model.load(ask.payload, request.model_sha256)
+        if not holdout:
+            return pb.EvaluateResponse()
+        seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", request.round, self.key)
+        with seeded(seed, trainer.device):
+            scores = trainer.task.score(model.module, holdout, trainer.device, ask.on_step)
+        return pb.EvaluateResponse(samples=len(holdout), scores=scores)

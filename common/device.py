@@ -1,11 +1,20 @@
-"""Choosing the device, and the one thread on which a process does its PyTorch work."""
+"""The device, its random generators, and the one thread on which a process does PyTorch work."""
 
+import random
+import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from .errors import InputError
 from .settings import Machine
+
+CPU = torch.device("cpu")
+# The generators belong to the whole process, in which a sweep has several runs at once.
+GENERATORS = threading.RLock()
 
 
 def choose_device(machine: Machine) -> torch.device:
@@ -27,6 +36,21 @@ def choose_device(machine: Machine) -> torch.device:
 def seed_device(device: torch.device, seed: int) -> None:
     """torch.manual_seed also prepares every absent accelerator, and records a stack for each."""
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Whatever the block draws from PyTorch, NumPy or `random` follows from `seed`."""
+    with GENERATORS, torch.random.fork_rng(devices=[]):
+        python, numpy = random.getstate(), np.random.get_state()
+        seed_device(device, seed)
+        random.seed(seed)
+        np.random.seed(divmod(seed, 2**32))
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 def worker_thread(machine: Machine) -> ThreadPoolExecutor:

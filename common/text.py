@@ -1,7 +1,11 @@
 """Words for people: counts, durations, and text that came from another machine."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Control codes, line breaks, changes of writing direction, and bytes that were no text.
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -9,9 +13,19 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
+def printable(text: str) -> str:
+    """One line that cannot drive a terminal, whatever names it quotes."""
+    return CONTROLS.sub("?", text)
+
+
 def plain(text: str, limit: int = 400) -> str:
-    """Make a peer's text one line with no control codes, so it cannot drive a terminal."""
+    """A peer's text, as one line of bounded length with nothing invisible in it."""
     return "".join(char if char.isprintable() else "?" for char in text[:limit])
+
+
+def listed(items: Iterable[object], most: int = 10) -> str:
+    words = list(map(str, items))
+    return ", ".join(words[:most]) + (", ..." if len(words) > most else "")
 
 
 def count(number: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """What both ends of a stream must agree on: channel options, chunks, and settings as messages."""
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -8,11 +9,13 @@ from google.protobuf.message import Message as ProtoMessage
 from pydantic import ValidationError
 
 from ..proto import federation_pb2 as pb
+from . import features
 from .errors import FedloomError
-from .settings import DATASET_NAMES, MODEL_NAMES, OWN, PRIVATE, Experiment
+from .settings import OWN, SAYABLE, Experiment
 
 PROTOCOL_VERSION = 1
 CHUNK_BYTES = 1 << 20
+MOST_CLAIMS = 256  # in a Hello
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", CHUNK_BYTES + 1024),
@@ -28,8 +31,6 @@ CHANNEL_OPTIONS = [
 ]
 
 SENT_GROUPS = ("data", "model", "training", "strategy", "privacy", "compression")
-# A path or a function is never sent, and never taken from a server.
-SAYABLE = {"dataset": (*DATASET_NAMES, PRIVATE, OWN), "model": (*MODEL_NAMES, OWN)}
 
 Message = TypeVar("Message")
 
@@ -39,6 +40,7 @@ def describe(experiment: Experiment) -> pb.Welcome:
     groups = {name: getattr(experiment, name) for name in SENT_GROUPS}
     welcome = pb.Welcome(
         seed=experiment.schedule.seed,
+        features=features.OURS,
         changed_settings=[n for g in groups.values() for n in g.model_dump(exclude_defaults=True)],
         **{name: group.model_dump(exclude_none=True) for name, group in groups.items()},
     )
@@ -68,6 +70,11 @@ def experiment_of(welcome: pb.Welcome) -> Experiment:
     raise FedloomError(
         f"The server's experiment uses {unknown[0]}, which this fedloom lacks. Upgrade this client."
     )
+
+
+def run_tag(run: str) -> str:
+    """Stands for a run in a claim and in a folder's name, for which a server's text is unfit."""
+    return hashlib.sha256(run.encode()).hexdigest()[:16]
 
 
 def as_dict(message: ProtoMessage) -> dict[str, Any]:

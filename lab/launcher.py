@@ -1,24 +1,27 @@
 """Real client processes on this machine, for `fedloom run`."""
 
 import asyncio
-import gc
 import multiprocessing
 import os
-import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from types import ModuleType
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
+from ..client.home import Lodging
 from ..client.transport.join import join
-from ..client.transport.worker import Worker, loader_for
+from ..client.transport.worker import Meter, Worker, loader_for
 from ..common.errors import FedloomError
-from ..common.host import keep_freed_memory
 from ..common.invite import Invite
 from ..common.settings import Access, Belongings, Launch, Machine, Protection, Stay, Target
+from ..proto import federation_pb2 as pb
+from .children import follow_parent, preload, sheltered
+from .failures import Failures
+
+if TYPE_CHECKING:
+    from ..client.workload import Answer
 
 
 class LocalClients:
@@ -31,10 +34,11 @@ class LocalClients:
         context: Any = multiprocessing.get_context(launch.method)
         if launch.method == "fork":
             preload()
+        self.failures = Failures()
         self.processes: list[multiprocessing.Process] = []
         self._pipes: list[Connection] = []
         for index in range(number):
-            theirs, ours = context.Pipe(duplex=False)
+            theirs, ours = context.Pipe()
             process = context.Process(
                 target=_client, args=(theirs, index, machine, own), daemon=True
             )
@@ -44,66 +48,51 @@ class LocalClients:
             self.processes.append(process)
             self._pipes.append(ours)
 
-    def release(self, invite: Invite, insecure: bool) -> None:
+    def release(self, invite: Invite, insecure: bool, states: Path) -> None:
+        """`states` is the folder for the clients' state."""
         # Through a pipe, since other users can read a command line.
-        for pipe in self._pipes:
+        for index, pipe in enumerate(self._pipes):
             with suppress(OSError):  # It has been killed already.
-                pipe.send((invite.spell(), insecure))
+                pipe.send((invite.spell(), insecure, states))
+            threading.Thread(target=self._listen, args=(index, pipe), daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         for process in self.processes:
-            process.kill()  # A client keeps nothing on the disk, and may be frozen.
+            process.kill()  # What a client stores is safe against that, and it may be frozen.
         for process in self.processes:
             process.join()
 
-
-def preload() -> None:
-    """Import once what every client needs. Forked children then share that memory."""
-    from ..client import setup as loading  # noqa: F401
-
-    gc.freeze()  # The collector would write to every object, and so copy every page.
+    def _listen(self, index: int, pipe: Connection) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self.failures.note(index, *pipe.recv())
 
 
-@contextmanager
-def sheltered(method: str) -> Iterator[None]:
-    """A child spawned in this block is born ignoring Ctrl-C, for its seconds of importing. Nor
-    does it run the user's script again, which may have no `if __name__ == "__main__"`."""
-    with ExitStack() as stack:
-        if method == "spawn":
-            stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-            sys.modules["__main__"] = ModuleType("__main__")
-            if threading.current_thread() is threading.main_thread():
-                handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-                stack.callback(signal.signal, signal.SIGINT, handler)
-        yield
+class _Telling(Worker):
+    """Tells the launcher how each turn went. A traceback is not for the network."""
 
+    pipe: Connection
 
-def follow_parent() -> None:
-    """In a child: leave Ctrl-C to the parent, and never outlive it, however it dies."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    keep_freed_memory()
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    async def answer(self, request: pb.Request, payload: bytes, meter: Meter) -> "Answer":
+        answer = await super().answer(request, payload, meter)
+        if request.HasField("train"):
+            self.pipe.send((answer.cause, answer.traceback))
+        return answer
 
 
 def _client(pipe: Connection, index: int, machine: Machine, own: Belongings) -> None:
     follow_parent()
     name, status = f"client-{index + 1}", 0
-    with suppress(EOFError):
-        invite, insecure = pipe.recv()
-        worker = Worker(machine, lambda *_: None, loader_for(own, Protection()))
+    with suppress(EOFError, ConnectionError):
+        invite, insecure, states = pipe.recv()
+        worker = _Telling(machine, loader_for(own, Protection()), Lodging(states), lambda _: None)
+        worker.pipe = pipe
         settings = Target(invite=invite), Access(insecure=insecure), Stay(name=name)
         try:
-            asyncio.run(join(*settings, worker, say=lambda _: None))
+            asyncio.run(join(*settings, worker))
         except FedloomError as error:
             print(f"{name}: {error}", file=sys.__stderr__, flush=True)
             status = error.exit_status

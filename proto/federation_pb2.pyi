@@ -46,21 +46,33 @@ class ServerMessage(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shard_data: _Optional[_Union[ShardData, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "lease", "shard", "name", "pid")
+    __slots__ = ("protocol_version", "lease", "shard", "name", "pid", "features", "claims")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     lease: bytes
     shard: int
     name: str
     pid: int
-    def __init__(self, protocol_version: _Optional[int] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    def __init__(self, protocol_version: _Optional[int] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("run", "shard")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    shard: int
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression")
+    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +86,7 @@ class Welcome(_message.Message):
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     PRIVACY_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     seed: int
@@ -87,7 +100,8 @@ class Welcome(_message.Message):
     classes: _containers.RepeatedScalarFieldContainer[str]
     privacy: PrivacySettings
     compression: CompressionSettings
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: _Optional[bool] = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: _Optional[bool] = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DataSettings(_message.Message):
     __slots__ = ("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio", "recalibration_samples", "holdout", "image_size", "grey")
@@ -202,7 +216,7 @@ class ShardData(_message.Message):
     def __init__(self, size: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("samples", "partition_hash", "tensors", "class_counts")
+    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -214,11 +228,15 @@ class Ready(_message.Message):
     PARTITION_HASH_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     CLASS_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_SHA256_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
     samples: int
     partition_hash: str
     tensors: _containers.ScalarMap[str, str]
     class_counts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ...) -> None: ...
+    frozen_sha256: str
+    site: str
+    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("done",)
@@ -227,16 +245,19 @@ class Progress(_message.Message):
     def __init__(self, done: _Optional[float] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("text",)
+    __slots__ = ("text", "run")
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     text: str
-    def __init__(self, text: _Optional[str] = ...) -> None: ...
+    run: str
+    def __init__(self, text: _Optional[str] = ..., run: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("exchange", "size", "last_counted", "train", "evaluate", "keys", "shares", "unmask")
+    __slots__ = ("exchange", "size", "last_counted", "last_counted_round", "train", "evaluate", "keys", "shares", "unmask")
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LAST_COUNTED_FIELD_NUMBER: _ClassVar[int]
+    LAST_COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -245,12 +266,13 @@ class Request(_message.Message):
     exchange: str
     size: int
     last_counted: str
+    last_counted_round: int
     train: TrainRequest
     evaluate: EvaluateRequest
     keys: KeyRequest
     shares: ShareRequest
     unmask: UnmaskRequest
-    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., last_counted: _Optional[str] = ..., train: _Optional[_Union[TrainRequest, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateRequest, _Mapping]] = ..., keys: _Optional[_Union[KeyRequest, _Mapping]] = ..., shares: _Optional[_Union[ShareRequest, _Mapping]] = ..., unmask: _Optional[_Union[UnmaskRequest, _Mapping]] = ...) -> None: ...
+    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., last_counted: _Optional[str] = ..., last_counted_round: _Optional[int] = ..., train: _Optional[_Union[TrainRequest, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateRequest, _Mapping]] = ..., keys: _Optional[_Union[KeyRequest, _Mapping]] = ..., shares: _Optional[_Union[ShareRequest, _Mapping]] = ..., unmask: _Optional[_Union[UnmaskRequest, _Mapping]] = ...) -> None: ...
 
 class TrainRequest(_message.Message):
     __slots__ = ("round", "lr", "model_sha256", "noise_multiplier", "masking")
@@ -275,7 +297,7 @@ class EvaluateRequest(_message.Message):
     def __init__(self, round: _Optional[int] = ..., model_sha256: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("exchange", "size", "failure", "train", "evaluate", "keys", "shares", "revealed")
+    __slots__ = ("exchange", "size", "failure", "train", "evaluate", "keys", "shares", "revealed", "fault")
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -284,6 +306,7 @@ class Reply(_message.Message):
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
     REVEALED_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
     exchange: str
     size: int
     failure: str
@@ -292,15 +315,20 @@ class Reply(_message.Message):
     keys: PublicKeys
     shares: SealedShares
     revealed: RevealedShares
-    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., failure: _Optional[str] = ..., train: _Optional[_Union[TrainResponse, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateResponse, _Mapping]] = ..., keys: _Optional[_Union[PublicKeys, _Mapping]] = ..., shares: _Optional[_Union[SealedShares, _Mapping]] = ..., revealed: _Optional[_Union[RevealedShares, _Mapping]] = ...) -> None: ...
+    fault: str
+    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., failure: _Optional[str] = ..., train: _Optional[_Union[TrainResponse, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateResponse, _Mapping]] = ..., keys: _Optional[_Union[PublicKeys, _Mapping]] = ..., shares: _Optional[_Union[SealedShares, _Mapping]] = ..., revealed: _Optional[_Union[RevealedShares, _Mapping]] = ..., fault: _Optional[str] = ...) -> None: ...
 
 class TrainResponse(_message.Message):
-    __slots__ = ("samples", "loss")
+    __slots__ = ("samples", "loss", "keeps_nothing", "lost_state")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_NOTHING_FIELD_NUMBER: _ClassVar[int]
+    LOST_STATE_FIELD_NUMBER: _ClassVar[int]
     samples: int
     loss: float
-    def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ...) -> None: ...
+    keeps_nothing: bool
+    lost_state: bool
+    def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ..., keeps_nothing: _Optional[bool] = ..., lost_state: _Optional[bool] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
     __slots__ = ("samples", "scores")
@@ -433,10 +461,12 @@ class Goodbye(_message.Message):
         PROTOCOL: _ClassVar[Goodbye.Cause]
         DATA: _ClassVar[Goodbye.Cause]
         MODEL: _ClassVar[Goodbye.Cause]
+        BUG: _ClassVar[Goodbye.Cause]
     TEMPORARY: Goodbye.Cause
     PROTOCOL: Goodbye.Cause
     DATA: Goodbye.Cause
     MODEL: Goodbye.Cause
+    BUG: Goodbye.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     cause: Goodbye.Cause

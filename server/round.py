@@ -1,194 +1,134 @@
-"""One round: sample clients, send the global model, average what comes back, take a step."""
+"""One round: choose clients, send them the global model, average their updates, take a step.
 
-import math
-from collections.abc import Sequence
+Read `run_round` first. An *exchange* is one request to each of some clients, and their replies.
+The *driver* carries it, over gRPC or to a simulation's workers. A client is known by the number of
+its *shard*, its part of the data. `client/workload.py` and `client/trainer.py` are its half.
+"""
+
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TypedDict
 
-from torch import Tensor
-
-from ..common.errors import FedloomError, Refused
+from ..common import seeds
+from ..common.device import seeded
+from ..common.errors import Refused
 from ..common.settings import Experiment
-from ..common.strategies.fedavg import Average, FedAvg, Vectors
-from ..common.updates.checks import Bounds, checked_delta
-from ..common.updates.codecs import compression
-from ..common.updates.layout import Layout, attach_extras
-from ..common.updates.weights import Weights, checksum, decode, encode
+from ..common.strategies.fedavg import Average, FedAvg
+from ..common.updates.checks import Bounds
+from ..common.updates.codecs.codec import Codec
+from ..common.updates.frozen import Frozen
+from ..common.updates.layout import Layout
 from ..proto import federation_pb2 as pb
-from .aggregation.mean import WeightedSum
+from .aggregation.aggregator import Aggregator, Plan, Update
+from .coordination.broadcast import Broadcast
 from .coordination.coordinator import Exchange
 from .coordination.driver import Driver, Question
-from .coordination.sampling import sample, survivors
-from .evaluation.hints import Drift
-from .evaluation.scores import Row
-from .privacy.budget import Budget
-from .storage.journal import Journal
+from .coordination.schedule import Schedule
+from .state import Counted, GlobalState, Row
 
-TRIES = 3
+Collect = Callable[[Driver, "Attempt"], Awaitable[Exchange]]
 
 
 @dataclass(frozen=True)
-class GlobalState:
-    """All that one round hands to the next."""
-
-    round: int
-    weights: Weights
-    strategy: Vectors = field(default_factory=dict)
-    counted: dict[int, str] = field(default_factory=dict)  # each shard's last exchange that counted
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What stays the same in every round."""
+class Parts:
+    """What every round of a run is made of. `setup.py` chooses them from the settings."""
 
     experiment: Experiment
+    layout: Layout  # of an update as one flat vector
+    frozen: Frozen
+    schedule: Schedule
+    codec: Codec
+    aggregator: Callable[[Plan], Aggregator]
     strategy: FedAvg
-    layout: Layout
-    samples: Sequence[int]  # by shard
-    max_weight: float
-    budget: Budget
-    journal: Journal
-
-    def weight(self, shard: int) -> int:
-        """Under differential privacy all weigh the same: a count, too, tells of the data."""
-        return self.samples[shard] if self.experiment.privacy.dp == "none" else 1
+    collect: Collect  # `collect` below, perhaps with further exchanges around it
+    weight: Callable[[int], int]  # of a shard in the mean: as a rule, its samples
+    bounds: Bounds
+    request: pb.TrainRequest = field(default_factory=pb.TrainRequest)  # what every request says
 
 
-class Broadcast(TypedDict):
-    payload: bytes
-    first_payload: bytes
+async def run_round(driver: Driver, parts: Parts, state: GlobalState) -> tuple[GlobalState, Row]:
+    """The next state, and the round's figures. An attempt that does not close changes nothing."""
+    tries: list[Exchange] = []
+    while not (tries and parts.schedule.closes(state, tries)):
+        draw = await parts.schedule.draw(state, tries)
+        attempt = Attempt(parts, state, draw.shards)
+        tries.append(await parts.collect(driver, attempt))
+
+    answered = sorted(tries[-1].answered)
+    return await driver.compute(lambda: attempt.step(tries[-1])), {
+        **await driver.compute(attempt.aggregator.figures),
+        "participants": len(answered),
+        "dropped": draw.sampled - len(answered),
+        "shards": answered,  # for the round's event, and not a column
+    }
 
 
-def broadcast(layout: Layout, weights: Weights, extras: Vectors) -> Broadcast:
-    """The global model as it is sent. Frozen parameters go to each client only once."""
-    tensors = attach_extras(weights, extras)
-    whole = encode(tensors) if layout.frozen else b""
-    return {"payload": encode(layout.moving(tensors)), "first_payload": whole}
+async def collect(driver: Driver, attempt: "Attempt") -> Exchange:
+    """Ask each of the attempt's clients to train, and give each update to its aggregator."""
+    broadcast = await driver.compute(attempt.broadcast)
+    question = Question(attempt.request, attempt.objection, attempt.accept, broadcast)
+    return await driver.exchange(attempt.round, attempt.shards, question)
 
 
-def decoded(payload: bytes) -> Weights:
-    try:
-        return decode(payload)
-    except ValueError as error:
-        raise Refused(str(error)) from error
+class Attempt:
+    """One try at a round. Its methods stand in the order in which they are called."""
 
+    def __init__(self, parts: Parts, state: GlobalState, shards: list[int]) -> None:
+        self.parts, self.state, self.shards, self.round = parts, state, shards, state.round + 1
+        samples = sum(map(parts.weight, shards))
+        self.aggregator = parts.aggregator(Plan(parts.experiment, parts.layout, self.round))
+        self.bounds = parts.bounds.for_sum_of(samples)
+        self.additions: dict[int, pb.TrainRequest] = {}  # what one shard is told besides
+        self._accepted: dict[int, pb.TrainResponse] = {}
 
-class Updates:
-    """One try at a round: the request that goes out, and the sum of what comes back."""
+    def broadcast(self) -> Broadcast:
+        parts, state = self.parts, self.state
+        with seeded(self._seed("broadcast")):
+            extras = parts.strategy.broadcast(state.strategy)
+        return Broadcast(parts.layout, parts.frozen, state.weights, extras)
 
-    def __init__(self, rules: Rules, state: GlobalState, shards: list[int]) -> None:
-        self.rules, self.state, self.shards = rules, state, shards
-        self.sum = WeightedSum(rules.layout.size, sum(map(rules.weight, shards)))
-        self.drift = Drift(rules.layout.parameters)
-        self.losses: list[float] = []
-        self.most_bytes = rules.layout.max_bytes
-        self.bounds = Bounds(rules.max_weight, self.sum.max_change)
-        if rules.experiment.compression.compress != "none":
-            self.most_bytes += compression.OVERHEAD
-        if deviation := rules.budget.noise_multiplier * rules.experiment.privacy.dp_clip:
-            # Noise piles up in the weights through no client's fault, so judge only the change.
-            self.bounds = Bounds(
-                math.inf, min(rules.max_weight + 9 * deviation, self.bounds.change)
-            )
-
-    async def collect(self, driver: Driver) -> Exchange:
-        number = self.state.round + 1
-        if self.rules.experiment.privacy.dp == "local":  # An upload is a release, counted or not.
-            await self.rules.budget.spend(number, self.shards)
-        return await driver.exchange(number, self.shards, await driver.compute(self.question))
-
-    def question(self) -> Question:
-        rules, state = self.rules, self.state
-        train = pb.TrainRequest(
-            round=state.round + 1,
-            lr=rules.experiment.lr_in(state.round + 1),
-            model_sha256=checksum(state.weights),
-            noise_multiplier=rules.budget.noise_multiplier,
-        )
-        return Question(
-            request=lambda shard: self.request(shard, train),
-            objection=self.objection,
-            accept=self.accept,
-            **broadcast(rules.layout, state.weights, rules.strategy.broadcast(state.strategy)),
-        )
-
-    def request(self, shard: int, train: pb.TrainRequest) -> pb.Request:
-        return pb.Request(train=train, last_counted=self.state.counted.get(shard))
+    def request(self, shard: int) -> pb.Request:
+        train = pb.TrainRequest(round=self.round, lr=self.parts.experiment.lr_in(self.round))
+        train.MergeFrom(self.parts.request)
+        train.MergeFrom(self.additions.get(shard, pb.TrainRequest()))
+        exchange, number = self.state.counted.get(shard, (None, None))
+        return pb.Request(train=train, last_counted=exchange, last_counted_round=number)
 
     def objection(self, shard: int, reply: pb.Reply) -> str | None:
-        if reply.train.samples != (samples := self.rules.weight(shard)):
+        """A reason not to read this client's upload, if its announcement gives one."""
+        if reply.train.samples != (samples := self.parts.weight(shard)):
             return f"it claims {reply.train.samples:,} samples, and its shard has {samples:,}"
-        if not 0 < reply.size <= self.most_bytes:
-            return f"it has {reply.size:,} bytes, and the model has at most {self.most_bytes:,}"
+        if not 0 < reply.size <= (most := self.parts.codec.most_bytes):
+            return f"it has {reply.size:,} bytes, and the model has at most {most:,}"
         return None
 
-    def accept(self, shard: int, reply: pb.Reply, payload: bytes) -> None:
-        old, layout = self.state.weights, self.rules.layout
-        new = compression.expand(decoded(payload), old, layout, self.rules.experiment.compression)
-        self.add(checked_delta(new, old, layout, self.bounds), reply.train)
+    def accept(self, shard: int, reply: pb.Reply, upload: bytes) -> None:
+        """Check an update, add it to the round's sum, and forget it."""
+        delta = self.parts.codec.decode(upload, self.state.weights, self.bounds)
+        if not abs(reply.train.loss) < 1e100:
+            raise Refused("its loss is not finite", "exploded")
+        self.aggregator.add(Update(shard, reply.train.samples, reply.train.loss, delta))
+        self._accepted[shard] = reply.train
 
-    def add(self, delta: Tensor, response: pb.TrainResponse) -> None:
-        if not abs(response.loss) < 1e100:
-            raise Refused("its loss is not finite")
-        self.sum.add(delta, response.samples)
-        self.drift.add(delta[: self.rules.layout.parameters])
-        self.losses.append(response.samples * response.loss)
-
-    def mean(self) -> tuple[Tensor, float]:
-        """The mean update, and the share of the federation that is behind it."""
-        everyone = sum(map(self.rules.weight, range(len(self.rules.samples))))
-        return self.sum.mean(), self.sum.samples / everyone
-
-    def step(self) -> tuple[Weights, Vectors]:
-        layout, (mean, share) = self.rules.layout, self.mean()
-        # Only parameters go through the strategy. Buffers, such as BatchNorm's statistics, are
-        # not gradients: momentum could make a variance negative.
+    def step(self, exchange: Exchange) -> GlobalState:
+        """w <- w + strategy.step(mean update)"""
+        parts, layout, mean = self.parts, self.parts.layout, self.aggregator.result()
+        # Only parameters go through the strategy. Buffers, such as BatchNorm's statistics, take
+        # the mean as it is: they are not gradients, and momentum could make a variance negative.
         delta = mean[: layout.parameters]
-        average = Average(delta, layout.extras(mean), share)
-        step, state = self.rules.strategy.step(self.state.strategy, average)
-        state = {name: vector.clone() for name, vector in state.items()}  # One may be `delta`.
+        population = sum(map(parts.weight, range(parts.experiment.data.clients)))
+        share = parts.schedule.share(self.round, sum(map(parts.weight, self._accepted)), population)
+        average = Average(delta, layout.extras(mean), share, self.round, population)
+        with seeded(self._seed("step")):
+            step, kept = parts.strategy.step(self.state.strategy, average)
+        kept = {name: vector.clone() for name, vector in kept.items()}  # One may be `delta` itself.
         delta.copy_(step)
-        return layout.add(self.state.weights, mean), state
+        weights = layout.add(self.state.weights, mean)
+        return GlobalState(self.round, weights, kept, self._counted(exchange))
 
-    def figures(self) -> Row:
-        """Those that the server can know."""
-        privacy, samples = self.rules.experiment.privacy, self.sum.samples
-        row: Row = {} if privacy.secure_aggregation else {"client_drift": self.drift.value()}
-        if privacy.dp == "none":
-            row |= {"train_loss": math.fsum(self.losses) / samples, "samples": samples}
-        return row
+    def _counted(self, exchange: Exchange) -> dict[int, Counted]:
+        earlier = {s: last for s, last in self.state.counted.items() if s not in self._accepted}
+        keeping = (shard for shard, reply in self._accepted.items() if not reply.keeps_nothing)
+        return earlier | dict.fromkeys(keeping, Counted(exchange.id, self.round))
 
-
-async def run_round(
-    driver: Driver, rules: Rules, state: GlobalState, kind: type[Updates] = Updates
-) -> tuple[GlobalState, Row]:
-    """The next state, and the round's figures. A try with too few updates changes nothing."""
-    number, needed = state.round + 1, rules.experiment.min_clients
-    failed: set[int] = set()
-    lost_tries = 0
-    while True:
-        sampled = sample(await driver.quorum(), number, rules.experiment, avoid=failed)
-        updates = kind(rules, state, survivors(sampled, number, rules.experiment))
-        exchange = await updates.collect(driver)
-        if len(exchange.answered) >= needed:
-            break
-        # A death is nobody's fault, but training that was refused or late may well be so again.
-        if faulty := {shard for shard, miss in exchange.missing.items() if miss != "left"}:
-            failed |= faulty
-            lost_tries += 1
-        got = f"Round {number} got {len(exchange.answered)} of the {needed} valid updates it needs"
-        if lost_tries == TRIES:
-            raise FedloomError(
-                f"{got}, and has lost {TRIES} tries to the refusals logged above. If weights "
-                "exploded, lower --lr; if clients were late, raise the timeout. The run can resume."
-            )
-        driver.events.say("retry", f"{got}. Trying again.", round=number, missing=exchange.missing)
-
-    weights, strategy_state = await driver.compute(updates.step)
-    counted = state.counted | dict.fromkeys(exchange.answered, exchange.id)
-    return GlobalState(number, weights, strategy_state, counted), {
-        **await driver.compute(updates.figures),
-        "participants": len(exchange.answered),
-        "dropped": len(sampled) - len(exchange.answered),
-        "shards": sorted(exchange.answered),  # for the round's event, and not a column
-    }
+    def _seed(self, purpose: str) -> int:
+        return seeds.derive(self.parts.experiment.schedule.seed, purpose, self.round)

@@ -11,6 +11,7 @@ from support import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
 
 
+@pytest.mark.slow
 def test_the_comparison_runs_and_goes_on_where_it_was(fedloom, tmp_path):
     done = {"key": [0, "cifar", "run", False], "seconds": [123.0], "accuracy": [], "memory": []}
     (results := tmp_path / "results").write_text(json.dumps(done | {"launch": []}) + "\n")
@@ -21,11 +22,13 @@ def test_the_comparison_runs_and_goes_on_where_it_was(fedloom, tmp_path):
     assert [len(trial["seconds"]) for trial in trials if "seconds" in trial] == [1, 2, 1]
 
 
+@pytest.mark.slow
 def test_many_connections_are_timed(fedloom):
     output = fedloom.execute(sys.executable, ROOT / "benchmarks/connections.py", 20).wait()
     assert "20 clients: " in output
 
 
+@pytest.mark.slow
 def test_our_balanced_dirichlet_is_as_skewed_as_niid_benchs(fedloom):
     output = fedloom.execute(sys.executable, ROOT / "benchmarks/niid_shards.py").wait()
     theirs, ours = map(float, re.findall(r"([\d.]+) bits on average", output))

@@ -40,6 +40,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("command", commands(ROOT / "docs/tutorial.md"))
+@pytest.mark.slow
 def test_the_tutorials_commands_run(fedloom, tmp_path, command):
     shortened = "" if command.startswith("partition") else "--rounds 1 --local-epochs 1"
     shortened += " --clients 2" * ("resnet18" in command)

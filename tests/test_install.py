@@ -8,6 +8,7 @@ from support.install import install, pip
 
 
 @pytest.mark.parametrize(("source", "method"), [("wheel", "fork"), ("git", "spawn")])
+@pytest.mark.slow
 def test_it_runs_when_installed_beside_a_users_own_server_py(fedloom, tmp_path, source, method):
     copy = tmp_path / "source"
     untracked = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")

@@ -14,11 +14,11 @@ WORK = json.loads(os.environ["BENCH"])
 play_round = Run._round
 
 
-async def timed_round(run, play):
+async def timed_round(run):
     """From the first request to the stored checkpoint."""
     await run.driver.quorum()
     began, launched = time.monotonic(), time.time() - WORK["launched"]
-    await play_round(run, play)
+    await play_round(run)
     row = {"seconds": time.monotonic() - began, "launch": launched}
     row["accuracy"] = run.checkpoint.metrics[-1].get("test_accuracy")
     with Path(WORK["log"]).open("a") as log:

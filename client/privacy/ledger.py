@@ -4,21 +4,23 @@ The record is a file that no server names. It outlives runs, servers and this pr
 """
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import filelock
+from torch import Tensor
 
-from ...common.errors import InputError
-from ...common.files import replace
-from ...common.privacy import accounting
+from ...common.errors import BudgetSpent, InputError
+from ...common.files import read_small, replace
+from ...common.privacy import accounting, noise
 from ...common.settings import Protection
+from ...common.updates.transforms import LocalNoise
+from ...common.updates.turn import Turn
+from ...proto import federation_pb2 as pb
 
 FORMAT = 1
-
-
-class BudgetSpent(Exception):
-    """The client has given all that it was allowed to. The message says how much."""
 
 
 class Ledger:
@@ -26,6 +28,7 @@ class Ledger:
         self.terms, self._path = terms, terms.ledger_path
 
     def afford(self, noise_multiplier: float) -> None:
+        """Raises BudgetSpent if one more upload with this noise would be too many."""
         with self._turn():
             self._after(noise_multiplier)
 
@@ -51,10 +54,10 @@ class Ledger:
         if not self._path.exists():
             return 0, 0.0
         try:
-            record = json.loads(self._path.read_bytes())
+            record = json.loads(read_small(self._path))
             if record["format"] == FORMAT and 0 <= record["cost"] < float("inf"):
-                return int(record["uploads"]), record["cost"]
-        except (ValueError, KeyError, TypeError):
+                return int(record["uploads"]), float(record["cost"])
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             pass
         raise InputError(
             f"The privacy ledger {self._path} is damaged, or from a newer fedloom, so what this "
@@ -72,3 +75,22 @@ class Ledger:
                 f"Cannot keep the privacy ledger {self._path}: {error.strerror}. Nothing is "
                 "uploaded without it. Choose another --dp-ledger."
             ) from error
+
+
+@dataclass(frozen=True)
+class NoiseOnOwnTerms(LocalNoise):
+    """Local noise that is at least the client's own floor, and is paid for in its ledger."""
+
+    ledger: Ledger
+
+    def admit(self, request: pb.TrainRequest) -> None:
+        super().admit(request)
+        self.ledger.afford(self._multiplier(request))
+
+    def apply(self, delta: Tensor, turn: Turn) -> Tensor:
+        self.ledger.spend(multiplier := self._multiplier(turn.request))
+        # A server's wish for seeded noise would void this client's terms.
+        return delta + noise.gaussian(len(delta), multiplier * self.privacy.dp_clip, os.urandom)
+
+    def _multiplier(self, request: pb.TrainRequest) -> float:
+        return max(request.noise_multiplier, self.ledger.terms.dp_floor or 0)

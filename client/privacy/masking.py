@@ -1,4 +1,4 @@
-"""A client's half of secure aggregation. `server/unmasking.py` tells the four stages."""
+"""A client's half of secure aggregation. `server/privacy/unmasking.py` tells the four stages."""
 
 import os
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ class Attempt:
     round: int
     shard: int
     stage: int = 1
+    model: str = ""  # the checksum of the parameters that its update was trained from
     mask_seed: bytes = field(default_factory=_secret, repr=False)  # of the pairwise masks' key
     seal_seed: bytes = field(default_factory=_secret, repr=False)  # of the key that seals shares
     self_seed: bytes = field(default_factory=_secret, repr=False)
@@ -34,9 +35,11 @@ class Attempt:
 
 
 class Masker:
+    """Its methods are the four stages, in their order."""
+
     def __init__(self) -> None:
         self._attempt: Attempt | None = None
-        self._unmasked: dict[int, frozenset[int]] = {}  # by round, the survivors that it helped
+        self._unmasked = "", frozenset[int]()  # the last sum that it helped with: model, survivors
 
     def advertise(self, request: pb.KeyRequest, shard: int) -> pb.PublicKeys:
         self._attempt = Attempt(request.round, shard)
@@ -57,8 +60,9 @@ class Masker:
             }
         )
 
-    def mask(self, request: pb.TrainRequest, vector: Tensor) -> None:
+    def mask(self, request: pb.TrainRequest, vector: Tensor, model: str) -> None:
         own = self._advance(request.round, 3)
+        own.model = model
         try:
             own.held = {
                 peer: masks.unseal(own.seal_seed, own.keys[peer][1], peer, sealed)
@@ -77,9 +81,10 @@ class Masker:
         if own.shard not in survivors or not survivors <= own.held.keys():
             raise Refused("the survivors are not clients that it has masked with")
         _need_enough(own, len(survivors))
-        # Training is deterministic, so a second sum without one client would be that client's.
-        if self._unmasked.setdefault(request.round, survivors) != survivors:
-            raise Refused("it has helped to unmask this round for other survivors")
+        # Training can repeat exactly, and then two sums would differ by single clients' updates.
+        if self._unmasked[0] == own.model and self._unmasked[1] != survivors:
+            raise Refused("it has helped to unmask a sum from this model for other survivors")
+        self._unmasked = own.model, survivors
         cut = masks.SEED_BYTES
         shares = {p: both[:cut] if p in survivors else both[cut:] for p, both in own.held.items()}
         return pb.RevealedShares(shares=shares)

@@ -18,6 +18,7 @@ import grpc
 
 from ...common import wire
 from ...common.errors import FedloomError, InputError
+from ...common.files import read_small
 from ...common.invite import CERTIFICATE_NAME, DEFAULT_PORT, Address, Invite, fingerprint
 from ...common.settings import Access, Target
 from ...common.text import plain
@@ -56,7 +57,7 @@ def read_invite(target: Target, access: Access) -> Invite:
 
 def _read(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_small(path).decode("utf-8-sig")
     except FileNotFoundError as error:
         raise Unavailable(f"The invite file {path} does not exist yet.") from error
     except OSError as error:

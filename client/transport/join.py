@@ -6,38 +6,40 @@ import random
 import secrets
 import socket
 import time
-from collections.abc import Callable
 
-from ...common import wire
-from ...common.errors import FedloomError, InputError
+from ...common import features, wire
+from ...common.errors import BudgetSpent, FedloomError, InputError
 from ...common.settings import Access, Stay, Target
 from ...common.text import duration, plain
 from ...proto import federation_pb2 as pb
 from ...proto.federation_pb2_grpc import FederationStub
-from ..privacy.ledger import BudgetSpent
 from .dial import Unavailable, connect, read_invite
+from .loyalty import Loyalty
 from .session import Session
 from .worker import Worker
 
 MAX_PAUSE = 1.0  # seconds between dials; a finished server lingers for longer than this
 
 
-async def join(
-    target: Target, access: Access, stay: Stay, worker: Worker, say: Callable[[str], None]
-) -> None:
+async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> None:
+    say, loyalty = worker.say, Loyalty(stay.stay)
     hello = pb.Hello(
         protocol_version=wire.PROTOCOL_VERSION,
         lease=secrets.token_bytes(32),
         name=plain(stay.name or socket.gethostname(), 64),
         pid=os.getpid(),
+        features=features.OURS,
     )
     if access.insecure:
         say("Warning: with --insecure, others on the network can read and change the updates.")
     contact, pause, said, between_runs = time.monotonic(), 0.1, "", False
     while True:
-        session = Session(worker, say)
+        session = Session(worker, loyalty)
+        del hello.claims[:]
         if worker.welcome:
             hello.shard = worker.welcome.shard
+            hello.claims.add(run=wire.run_tag(worker.welcome.run), shard=hello.shard)
+        hello.claims.extend(await asyncio.to_thread(worker.home.claims))
         try:
             finished = await _dial(target, access, session, hello)
         except BudgetSpent as spent:

@@ -14,16 +14,16 @@ from ...common.data.store import has_copy
 from ...common.errors import FedloomError, InputError
 from ...common.text import count, duration, plain
 from ...proto import federation_pb2 as pb
-from ..privacy.ledger import BudgetSpent
 from .dial import Unavailable
+from .loyalty import Loyalty
 from .worker import Meter, Worker
 
 PROGRESS_SECONDS = 0.25
 
 
 class Session:
-    def __init__(self, worker: Worker, say: Callable[[str], None]) -> None:
-        self.worker, self.say = worker, say
+    def __init__(self, worker: Worker, loyalty: Loyalty) -> None:
+        self.worker, self.say, self._loyalty = worker, worker.say, loyalty
         self.answered = False  # whether the server has said anything
         self._outbox: wire.Outbox[pb.ClientMessage] = wire.Outbox()
         self._meter = Meter()
@@ -58,6 +58,7 @@ class Session:
             while isinstance(message := await call.read(), pb.ServerMessage):
                 self.answered = True
                 if message.HasField("finished"):
+                    self._loyalty.check(message.finished.run)
                     self._end.set_result(message.finished)
                     return
                 self._receive(message)
@@ -86,6 +87,7 @@ class Session:
     def _receive(self, message: pb.ServerMessage) -> None:
         match message.WhichOneof("kind"):
             case "notice":
+                self._loyalty.check(message.notice.run)
                 self.say(plain(message.notice.text))
             case "welcome":
                 self._on_welcome(message.welcome)
@@ -105,6 +107,7 @@ class Session:
                 raise _error_for(message.goodbye)
 
     def _on_welcome(self, welcome: pb.Welcome) -> None:
+        self._loyalty.check(welcome.run, welcome.privacy)
         self._welcome = welcome
         dataset = DATASETS.get(wire.experiment_of(welcome).data.dataset)
         of = f" of {dataset.name}" if dataset else ""
@@ -136,19 +139,13 @@ class Session:
             begin(b"")
 
     async def _answer(self, request: pb.Request, payload: bytes) -> None:
-        began, reply = time.monotonic(), pb.Reply(exchange=request.exchange)
-        number, cause = getattr(request, request.WhichOneof("work") or "train").round, ""
-        try:
-            reply, self._upload = await self.worker.answer(request, payload, self._meter)
-        except (BudgetSpent, InputError):  # No later round would go any better.
-            raise
-        except Exception as error:  # Out of memory, say. It costs this update and no more.
-            known = isinstance(error, FedloomError)
-            cause = str(error) if known else repr(error)
-            # Another library's message might quote the data, so only its type leaves this machine.
-            reply.failure = str(error) if known else f"training raised {type(error).__name__}"
+        began, work = time.monotonic(), request.WhichOneof("work") or "train"
+        number = getattr(request, work).round
+        answer = await self.worker.answer(request, payload, self._meter)
+        reply, self._upload = answer.reply, answer.upload
         if reply.HasField("failure"):
-            self.say(f"Round {number} failed: {cause or reply.failure}.")
+            cause = answer.cause or reply.failure
+            self.say(f"Round {number} failed: {cause}.")
         elif reply.HasField("train"):
             loss = f", loss {reply.train.loss:.3f}" if reply.train.HasField("loss") else ""
             self.say(f"Round {number}: trained in {duration(time.monotonic() - began)}{loss}.")

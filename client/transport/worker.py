@@ -1,7 +1,7 @@
 """The client's slow half: loading and training on one thread, while the stream stays attended.
 
-It outlives connections, so a client that dials again keeps its shard and its strategy's state.
-PyTorch is imported on that thread, after the first Welcome: a wrong invite is reported at once.
+It outlives connections, so a client that dials again need not load its shard again. PyTorch is
+imported on that thread, after the first Welcome: a wrong invite is reported at once.
 """
 
 import asyncio
@@ -12,30 +12,31 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from ...common.data.catalog import OnProgress
+from ...common.errors import Abandoned
 from ...common.settings import Belongings, Machine, Protection
 from ...proto import federation_pb2 as pb
+from ..home import Lodging
 
 if TYPE_CHECKING:
     from ...common.tasks.own_code import OwnCode
-    from ..workload import Workload
+    from ..seat import Seat
+    from ..workload import Answer, Workload
 
 T = TypeVar("T")
 Loader = Callable[[pb.Welcome, Machine, bytes | None, OnProgress], "Workload"]
 
 
-def loader_for(own: Belongings, terms: Protection, parts: "OwnCode | None" = None) -> Loader:
+def loader_for(own: Belongings, terms: Protection, code: "OwnCode | None" = None) -> Loader:
+    """`setup.load_workload`, which is imported only when it is called."""
+
     def load(
         welcome: pb.Welcome, machine: Machine, shared: bytes | None, on_progress: OnProgress
     ) -> "Workload":
         from ..setup import load_workload
 
-        return load_workload(welcome, machine, shared, on_progress, own, terms, parts)
+        return load_workload(welcome, machine, shared, on_progress, own, terms, code)
 
     return load
-
-
-class Abandoned(BaseException):
-    """Raised inside the work that nobody waits for any more. No `except Exception` stops it."""
 
 
 @dataclass
@@ -53,16 +54,27 @@ class Meter:
 
 
 class Worker:
-    def __init__(self, machine: Machine, on_progress: OnProgress, loader: Loader) -> None:
-        self.machine, self._on_progress, self._loader = machine, on_progress, loader
-        self.welcome: pb.Welcome | None = None  # the one that `_workload` answers
-        self._workload: Workload | None = None
+    def __init__(
+        self,
+        machine: Machine,
+        loader: Loader,
+        home: Lodging,
+        say: Callable[[str], None],
+        on_progress: OnProgress = lambda *_: None,
+    ) -> None:
+        self.machine, self.home, self.say = machine, home, say
+        self._loader, self._on_progress = loader, on_progress
+        self.welcome: pb.Welcome | None = None  # the one that `_seat` answers
+        self._seat: Seat | None = None
         self._thread = ThreadPoolExecutor(1, "fedloom-work")
+        self._has_shown_traceback = False
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+        self.home.close()
 
     def holds(self, welcome: pb.Welcome) -> bool:
+        """Whether it has loaded this shard of this run."""
         held = self.welcome
         return held is not None and (held.run, held.shard) == (welcome.run, welcome.shard)
 
@@ -73,25 +85,30 @@ class Worker:
             meter.ticks, meter.done = meter.ticks + 1, done / total if total else 0
 
         def work() -> pb.Ready:
-            if not (self._workload and self.holds(welcome)):
-                self.welcome = self._workload = None
+            if not (self._seat and self.holds(welcome)):
+                self.welcome = self._seat = None
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
+                from ..seat import Seat
+
                 report("", 0, 0)
-                self._workload = self._loader(welcome, self.machine, shared, report)
-                self.welcome = welcome
-            return self._workload.ready()
+                workload = self._loader(welcome, self.machine, shared, report)
+                self._seat, self.welcome = Seat(welcome, workload, self.home, self.say), welcome
+            return self._seat.ready(welcome)
 
         # Always through the thread: a client whose training hangs must not say that it is ready.
         return await self._run(work, meter)
 
-    async def answer(
-        self, request: pb.Request, payload: bytes, meter: Meter
-    ) -> tuple[pb.Reply, bytes]:
-        def work() -> tuple[pb.Reply, bytes]:
-            assert self._workload, "a Request comes only after Ready"
-            return self._workload.answer(request, payload, meter.advance)
+    async def answer(self, request: pb.Request, payload: bytes, meter: Meter) -> "Answer":
+        def work() -> "Answer":
+            assert self._seat, "a Request comes only after Ready"
+            return self._seat.answer(request, payload, meter.advance)
 
-        return await self._run(work, meter)
+        answer = await self._run(work, meter)
+        if answer.traceback and not self._has_shown_traceback:
+            self._has_shown_traceback = True
+            for line in answer.traceback.splitlines():
+                self.say(line)
+        return answer
 
     async def _run(self, work: Callable[[], T], meter: Meter) -> T:
         try:

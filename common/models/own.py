@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..files import user_path
 from ..settings import OWN
 from ..text import nearest
 from ..updates.layout import first_difference
@@ -50,7 +51,7 @@ def _import(place: str) -> ModuleType:
     if not place.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(place)
-    path = Path(place).expanduser().resolve()
+    path = user_path(place).resolve()
     if not path.is_file():
         raise InputError(f"The model's file {place} does not exist. Name it with --model.")
     sys.path.append(str(path.parent))

@@ -10,6 +10,8 @@ from ..settings import NOISE_RANGE
 # The tight accountant works on a grid that grows with epsilon. Beyond this nothing is guaranteed
 # in practice, and the quick bounds will do.
 TIGHT_BELOW = 50
+# Its rounding adds up over the rounds. Beyond these it gains nothing, and takes minutes.
+TIGHT_ROUNDS = 1_000_000
 
 
 def library() -> Any:
@@ -45,7 +47,7 @@ def central_epsilon(rounds: Mapping[float, int], noise_multiplier: float, delta:
     )
     orders = [*range(2, 64), 128, 256, 1024]  # Whole ones have a closed form, which cannot fail.
     bound = min(unsampled, float(dp.rdp.RdpAccountant(orders).compose(event).get_epsilon(delta)))
-    if not 0 < bound < TIGHT_BELOW:
+    if not 0 < bound < TIGHT_BELOW or sum(rounds.values()) > TIGHT_ROUNDS:
         return bound
     tight = dp.pld.PLDAccountant(value_discretization_interval=2e-4 * bound)
     return min(bound, float(tight.compose(event).get_epsilon(delta)))

@@ -20,8 +20,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
 from ..settings import FEWEST_MASKED
-from ..updates.checks import BLOCK
 
+BLOCK = 1 << 18  # values masked at a time
 SEED_BYTES = 16  # of every secret, and of a share of one
 SEALED_BYTES = 2 * SEED_BYTES + 16  # two shares and their tag
 

@@ -16,9 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import seeds
-from ..errors import InputError
 from ..settings import PrivacySettings
-from ..updates.layout import Layout
 
 Entropy = Callable[[int], bytes]  # that many random bytes
 
@@ -43,14 +41,3 @@ def clip(delta: Tensor, bound: float) -> Tensor:
     """An update that has no length, because training blew up, becomes zero."""
     norm = torch.linalg.vector_norm(delta).item()
     return delta * (bound / max(norm, bound)) if norm < float("inf") else torch.zeros_like(delta)
-
-
-def refuse_uncovered(layout: Layout) -> None:
-    """Whatever else travelled with the parameters would tell of the data, without noise."""
-    if buffer := next(layout.only("buffer"), None):
-        raise InputError(
-            f"dp cannot protect the buffer {buffer.name}: noise would ruin statistics such as "
-            "BatchNorm's. Use --norm-layer group, or register a constant with persistent=False."
-        )
-    if next(layout.only("extra"), None):
-        raise InputError("dp cannot protect the extras that this strategy uploads. Use another.")

@@ -5,11 +5,12 @@ its help. `Experiment` holds the groups that decide the result: the server owns 
 fixed when a run resumes. The other groups may change on resume and are never sent.
 """
 
+from .aggregation import AggregationSettings
 from .client import Belongings, Stay
 from .commands import CLIENT, GROUPS, SERVER, SIMULATION
 from .compression import CompressionSettings
 from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
-from .experiment import Experiment, implied
+from .experiment import SAYABLE, Experiment, implied
 from .group import OWN, Group
 from .limits import Checks, Limits
 from .machine import Launch, Machine, Storage, Workers
@@ -31,9 +32,11 @@ __all__ = [
     "NOISE_RANGE",
     "OWN",
     "PRIVATE",
+    "SAYABLE",
     "SERVER",
     "SIMULATION",
     "Access",
+    "AggregationSettings",
     "Belongings",
     "Board",
     "Checks",

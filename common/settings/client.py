@@ -2,10 +2,11 @@
 
 from .data import DatasetName
 from .group import Group, Seconds, UserPath
+from .machine import Keeping
 from .model import ModelName
 
 
-class Stay(Group):
+class Stay(Keeping):
     """Client"""
 
     name: str | None = None

@@ -163,6 +163,11 @@ def _of_privacy(
             "keep. Use int8.",
         ),
         (
+            s["aggregator"] != "mean" and (masked or s["dp"] == "central"),
+            "Central dp and secure_aggregation give the server only a sum, and aggregator is "
+            "{aggregator}. Use mean.",
+        ),
+        (
             masked and packed,
             "A masked update is random, so compress cannot shrink it. Leave one out.",
         ),

@@ -8,14 +8,18 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
+from .aggregation import AggregationSettings
 from .compression import CompressionSettings
-from .data import PRIVATE, DataSettings, Files
-from .group import Group
-from .model import ModelSettings
+from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
+from .group import OWN, Group
+from .model import MODEL_NAMES, ModelSettings
 from .privacy import FEWEST_MASKED, PrivacySettings
 from .schedule import Mode, Schedule
 from .strategy import StrategySettings
 from .training import TrainingSettings
+
+# What a server may tell its clients. A path or a function is never sent, and never taken.
+SAYABLE = {"dataset": (*DATASET_NAMES, PRIVATE, OWN), "model": (*MODEL_NAMES, OWN)}
 
 
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +38,8 @@ def implied(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Experiment:
+    """The groups of settings that decide a run's result."""
+
     data: DataSettings = field(default_factory=DataSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
@@ -43,6 +49,7 @@ class Experiment:
     files: Files = field(default_factory=Files)
     privacy: PrivacySettings = field(default_factory=PrivacySettings)
     compression: CompressionSettings = field(default_factory=CompressionSettings)
+    aggregation: AggregationSettings = field(default_factory=AggregationSettings)
 
     @classmethod
     def groups(cls) -> list[type[Group]]:
@@ -66,6 +73,7 @@ class Experiment:
         return self.schedule.min_clients or 1
 
     def flat(self, *, changed_only: bool = False) -> dict[str, Any]:
+        """The settings by name, as `config.toml` has them."""
         values: dict[str, Any] = {}
         for group in fields(self):
             values |= getattr(self, group.name).model_dump(

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from ..files import user_path
+
 OWN = "own"  # as a model, a strategy or a data set: each machine has its own copy
 
-# No shell expands a ~ that stands in a config file.
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(user_path)]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 

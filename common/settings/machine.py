@@ -29,6 +29,13 @@ class Machine(Storage):
     """PyTorch threads in each process. Another number gives slightly different weights."""
 
 
+class Keeping(Group):
+    """State on this machine"""
+
+    state_dir: UserPath = STATE_DIR
+    """Where a server keeps its certificate and token, and a client its state between rounds."""
+
+
 class Launch(Group):
     """Local processes"""
 

@@ -5,10 +5,10 @@ from typing import Annotated
 from pydantic import Field
 
 from .group import Group, UserPath
-from .machine import STATE_DIR
+from .machine import Keeping
 
 
-class Listen(Group):
+class Listen(Keeping):
     """Listening"""
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
@@ -19,8 +19,6 @@ class Listen(Group):
     """The HOST or HOST:PORT in the invite. Unset: each LAN address of this machine."""
     new_invite: bool = False
     """Replace this machine's certificate and token, so that earlier invites stop working."""
-    state_dir: UserPath = STATE_DIR
-    """Where this machine's certificate and token are kept."""
     share_data: bool = False
     """Send a client that has no copy of the data set its shard."""
     linger: Annotated[float, Field(ge=0, le=1e9)] = 3

@@ -27,6 +27,7 @@ class LocalRound:
     settings: TrainingSettings  # with this round's learning rate
     steps: int
     sizes: tuple[int, ...] = ()  # of the tensors: `vector.split(sizes)` gives a view of each
+    state_round: int | None = None  # the round that `state` is from, if the server tells
 
     @property
     def effective_steps(self) -> float:
@@ -45,6 +46,8 @@ class Average:
     delta: Tensor
     extras: Vectors
     share: float  # of the federation's samples, how much took part
+    round: int = 0
+    population: int = 1  # the federation's samples, which grow when a client brings its own
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,10 @@ class FedAvg:
 
     def extras(self, parameters: int) -> dict[str, int]:
         """The name and length of each vector that a client uploads beside its weights."""
+        return {}
+
+    def derived_extras(self, delta: Tensor, extras: Vectors) -> Vectors:
+        """Those extras that follow from `delta` and the others, and so need not travel."""
         return {}
 
     # The client's half

@@ -17,6 +17,9 @@ class FedNova(FedAvg):
     def extras(self, parameters: int) -> dict[str, int]:
         return {"per_step": parameters, "steps": 1}
 
+    def derived_extras(self, delta: Tensor, extras: Vectors) -> Vectors:
+        return {"per_step": delta / extras["steps"]}
+
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
         steps = local.effective_steps
         return {"per_step": delta / steps, "steps": torch.tensor([steps])}, {}

@@ -25,6 +25,8 @@ OptimizerBuilder = Callable[[Any], torch.optim.Optimizer]
 
 @dataclass(frozen=True)
 class OwnCode:
+    """What a Python program has given. Each that is None comes from the settings."""
+
     build_model: Callable[[], nn.Module] | None = None
     loss: Loss | None = None
     optimizer: OptimizerBuilder | None = None

@@ -11,11 +11,12 @@ import safetensors.numpy
 from ..data.catalog import Dataset, OnProgress
 from ..data.images import ImageSource
 from ..data.partition import WITHHELD, Partition, partition
-from ..data.source import Source, find_dataset, read_folder, whole
-from ..data.store import load_images
-from ..settings import PRIVATE, Experiment, Machine
+from ..data.shard import Shard
+from ..data.source import Source, read_folder, whole
+from ..settings import Experiment, Machine
+from .origin import origin_of
 from .own_code import OwnCode
-from .task import Shard, Task
+from .task import Task
 
 
 @dataclass(frozen=True)
@@ -36,23 +37,19 @@ def load_problem(
     experiment: Experiment,
     machine: Machine,
     on_progress: OnProgress = lambda *_: None,
-    parts: OwnCode | None = None,
+    code: OwnCode | None = None,
     split: Partition | None = None,
 ) -> Problem:
-    """`split` is for `parts.train`, if that is not to be split as the settings say."""
-    parts, data, files = parts or OwnCode(), experiment.data, experiment.files
-    private = data.dataset == PRIVATE
-    own_objects = parts.build_model and not (files.test_data or files.classes)
-    in_python = private and (parts.train or own_objects)
-    dataset = None if in_python else find_dataset(experiment)
-
+    """`split` is for `code.train`, if that is not to be split as the settings say."""
+    code, data, origin = code or OwnCode(), experiment.data, origin_of(experiment)
+    dataset = origin.server_dataset(code)
     # The training pixels are only mapped. The server reads them if it is asked to share them.
-    train: Source | None = parts.train
-    if dataset and not private:
-        train = ImageSource(dataset, load_images(dataset, "train", machine, on_progress))
-    test = parts.test or load_test(experiment, dataset, machine, on_progress)
+    train = code.train or (
+        origin.images(dataset, "train", machine, on_progress) if dataset else None
+    )
+    test = code.test or load_test(experiment, dataset, machine, on_progress)
     classes = dataset.classes if dataset else train.classes if train else ()
-    task = parts.task(experiment, dataset, classes or (test.classes if test else ()))
+    task = code.task(experiment, dataset, classes or (test.classes if test else ()))
     columns = classes or ["samples"]
     problem = Problem(
         task=task,
@@ -85,9 +82,7 @@ def load_test(
 ) -> Source | None:
     if dataset and (folder := experiment.files.test_data):
         return read_folder(dataset, folder, on_progress)
-    if dataset and experiment.data.dataset != PRIVATE:
-        return ImageSource(dataset, load_images(dataset, "test", machine, on_progress))
-    return None
+    return origin_of(experiment).images(dataset, "test", machine, on_progress) if dataset else None
 
 
 def _export(train: ImageSource, split: Partition, shard: int) -> bytes:

@@ -1,31 +1,23 @@
-"""All that trainer and evaluator know about a problem: a task, and shards of its data."""
+"""All that trainer and evaluator know about what is learnt: a model, a loss and scores."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .. import seeds
+from ..data.shard import Shard
+from ..device import GENERATORS
 from ..settings import TrainingSettings
 from .sgd import SGD, Optimizer
 
 EVALUATION_BATCH = 128
 
 Metrics = Callable[[Tensor, Tensor], dict[str, float]]  # from a whole set's outputs and targets
-
-
-class Shard(Protocol):
-    def __len__(self) -> int: ...
-
-    def batches(
-        self, size: int, device: torch.device, rng: np.random.RandomState | None = None
-    ) -> Iterator[tuple[Any, Tensor]]:
-        """One pass of (inputs, targets): for training with `rng`, else in the stored order."""
 
 
 def no_metrics(outputs: Tensor, targets: Tensor) -> dict[str, float]:
@@ -53,7 +45,8 @@ class Task:
     details: Metrics = no_metrics  # more of them, which a client would not share
 
     def initial_model(self, seed: int) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):
+        """A new model, whose weights follow from the run's seed."""
+        with GENERATORS, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeds.derive(seed, "initial model"))
             return self.build_model()
 

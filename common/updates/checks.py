@@ -1,11 +1,11 @@
-"""What an update must be before it joins a sum: within bounds, and in fixed point."""
+"""What an update must be before it joins a sum, and a global model before it is stored."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..errors import Refused
+from ..errors import InputError, Refused
 from .layout import Layout
 from .weights import Weights
 
@@ -15,11 +15,18 @@ BLOCK = 1 << 18  # values handled at a time, so that no temporary is as large as
 
 @dataclass(frozen=True)
 class Bounds:
+    """The largest magnitudes that an update may have."""
+
     weight: float  # of a trainable weight
     change: float  # of any value
 
+    def for_sum_of(self, samples: int) -> "Bounds":
+        """Tight enough that a fixed-point sum over this many samples stays within int64."""
+        return Bounds(self.weight, min(self.change, 2**62 / SCALE / max(samples, 1)))
+
 
 def fixed_point(delta: Tensor, samples: int) -> Tensor:
+    """rint(samples * delta * 2^24)"""
     return (delta * float(samples * SCALE)).round_().long()
 
 
@@ -31,13 +38,35 @@ def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) ->
     for entry in layout.entries:
         change = magnitude(delta[entry.span])
         if not change < float("inf"):
-            raise Refused(f"tensor {entry.name} is not finite")
+            raise Refused(f"tensor {entry.name} is not finite", "exploded")
         if entry.kind == "parameter" and magnitude(new[entry.name]) > bounds.weight:
             limit = f"max_weight ({bounds.weight:g})"
-            raise Refused(f"tensor {entry.name} has a weight beyond {limit}")
+            raise Refused(f"tensor {entry.name} has a weight beyond {limit}", "exploded")
         if change > bounds.change:
             raise Refused(f"tensor {entry.name} changed by more than {bounds.change:.3g}")
     return delta
+
+
+def newly_not_finite(new: Weights, old: Weights) -> str | None:
+    """The first tensor that has gained an infinity or a NaN. A buffer may have had some before."""
+
+    def finite(tensor: Tensor) -> Tensor:
+        return (tensor if tensor.is_complex() else tensor.double()).isfinite()
+
+    changed = (name for name in new if new[name] is not old[name])
+    suspect = (name for name in changed if not magnitude(new[name]) < float("inf"))
+    return next((name for name in suspect if (finite(old[name]) & ~finite(new[name])).any()), None)
+
+
+def refuse_uncovered(layout: Layout) -> None:
+    """Under dp, whatever else travelled with the parameters would tell of the data."""
+    if buffer := next(layout.only("buffer"), None):
+        raise InputError(
+            f"dp cannot protect the buffer {buffer.name}: noise would ruin statistics such as "
+            "BatchNorm's. Use --norm-layer group, or register a constant with persistent=False."
+        )
+    if next(layout.only("extra"), None):
+        raise InputError("dp cannot protect the extras that this strategy uploads. Use another.")
 
 
 def magnitude(tensor: Tensor) -> float:

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from .weights import Weights, weights_of
+from .weights import Weights, same_bits, weights_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
 EXTRA = ".extra."
@@ -17,6 +17,8 @@ EXTRA = ".extra."
 
 @dataclass(frozen=True)
 class Entry:
+    """One tensor of an update."""
+
     name: str
     kind: Literal["parameter", "buffer", "extra"]
     shape: tuple[int, ...]
@@ -26,6 +28,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where each of a model's tensors lies in the flat vector."""
+
     entries: tuple[Entry, ...] = ()
     frozen: frozenset[str] = frozenset()  # parameters that never change, and are in no update
     tied: tuple[tuple[str, str], ...] = ()  # a parameter's further name, and its first
@@ -34,17 +38,18 @@ class Layout:
     def of(cls, model: nn.Module) -> "Layout":
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
-        frozen = frozenset(named.keys() - trainable)
+        weights = weights_of(model)
+        frozen = frozenset(weights.keys() & named.keys() - trainable)
         layout: list[Entry] = []
         start = 0
-        for name, tensor in sorted(weights_of(model).items(), key=lambda x: x[0] not in trainable):
+        for name, tensor in sorted(weights.items(), key=lambda x: x[0] not in trainable):
             if name in frozen:
                 continue
             span = slice(start, start := start + _numbers(tensor).numel())
             kind: Literal["parameter", "buffer"] = "parameter" if name in trainable else "buffer"
             layout.append(Entry(name, kind, tuple(tensor.shape), tensor.dtype, span))
         first = {id(parameter): name for name, parameter in model.named_parameters()}
-        names = ((e.name, first[id(named[e.name])]) for e in layout if e.kind == "parameter")
+        names = ((name, first[id(named[name])]) for name in weights if name in named)
         return cls(tuple(layout), frozen, tuple(pair for pair in names if pair[0] != pair[1]))
 
     def with_extras(self, sizes: Mapping[str, int]) -> "Layout":
@@ -56,6 +61,18 @@ class Layout:
 
     def moving(self, weights: Weights) -> Weights:
         return {name: tensor for name, tensor in weights.items() if name not in self.frozen}
+
+    def trainable(self, weights: Weights) -> Weights:
+        return {entry.name: weights[entry.name] for entry in self.only("parameter")}
+
+    def once(self, tensors: Weights) -> Weights:
+        """Without the further names of tied tensors. `in_full` is the reverse."""
+        pairs = ((alias, name) for alias, name in self.tied if {alias, name} <= tensors.keys())
+        doubles = {alias for alias, name in pairs if same_bits(tensors[alias], tensors[name])}
+        return {name: tensor for name, tensor in tensors.items() if name not in doubles}
+
+    def in_full(self, tensors: Weights) -> Weights:
+        return {alias: tensors[name] for alias, name in self.tied if name in tensors} | tensors
 
     def signature(self, weights: Weights) -> dict[str, str]:
         """What two copies of a model must agree on, in words."""
@@ -131,7 +148,7 @@ class Layout:
             new[entry.name] = torch.empty(entry.shape, dtype=entry.dtype)
             _numbers(new[entry.name]).copy_(after)
         # Noise and compression treat each name on its own, but a model has room for one value.
-        return new | {alias: new[name].clone() for alias, name in self.tied}
+        return new | {a: new[name].clone() for a, name in self.tied if name not in self.frozen}
 
     def flatten(self, weights: Weights) -> Tensor:
         """The parameters as one float32 vector, which is how a client's strategy sees them."""
@@ -145,6 +162,7 @@ class Layout:
         return parts
 
     def extras(self, vector: Tensor) -> Weights:
+        """The strategy's vectors, as views of the flat one."""
         return {entry.name.removeprefix(EXTRA): vector[entry.span] for entry in self.only("extra")}
 
 

@@ -1,7 +1,7 @@
 """A model's state_dict as plain tensors: taking it out, putting it back, bytes and checksum."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import safetensors.torch
 import torch
@@ -12,14 +12,14 @@ from ..errors import InputError
 Weights = dict[str, Tensor]
 
 
-def weights_of(model: nn.Module) -> Weights:
+def weights_of(model: nn.Module, without: Container[str] = ()) -> Weights:
     """A copy of the model's tensors: dense, contiguous, on the CPU and sharing no memory.
 
     Entries that are not tensors (a module's extra state) stay with each copy of the model.
     """
     weights = {}
     for name, value in model.state_dict().items():
-        if not isinstance(value, Tensor):
+        if name in without or not isinstance(value, Tensor):
             continue
         if nn.parameter.is_lazy(value):
             raise InputError(f"Tensor {name} has no shape yet. Run one batch through the model.")
@@ -59,11 +59,21 @@ def decode(payload: bytes) -> Weights:
         raise ValueError("it is not valid safetensors") from error
 
 
-def checksum(weights: Mapping[str, Tensor]) -> str:
+def checksum(weights: Mapping[str, Tensor], prefix: str = "") -> str:
     """SHA-256 of names, types, shapes and values, whichever library version stored them."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(prefix.encode())
     for name, tensor in sorted(weights.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
         if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(_bytes(tensor).numpy().data)
     return digest.hexdigest()
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Stricter than ==, which takes -0 for 0, and kinder to NaN."""
+    alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return alike and (not a.numel() or torch.equal(_bytes(a), _bytes(b)))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)

@@ -12,8 +12,10 @@ from ...common.errors import FedloomError, InputError
 from ...common.files import replace
 from ...common.settings import Experiment, StrategySettings
 from ...common.settings.combinations import has_effect
-from ...server.evaluation.scores import Row, best_row, score
-from ...server.storage.run_folder import csv_bytes, load_checkpoint
+from ...server.evaluation.scores import best_row, score
+from ...server.state import Row
+from ...server.storage.checkpoint import load_checkpoint
+from ...server.storage.tables import csv_bytes
 
 
 @dataclass(frozen=True)

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from ...common.data.catalog import DATASETS, Dataset, OnProgress, Pixels
-from ...common.data.folders import own_dataset
 from ...common.data.images import ImageSource
 from ...common.data.source import whole
 from ...common.data.store import Images
 from ...common.device import choose_device
 from ...common.errors import InputError
-from ...common.settings import PRIVATE, Experiment, Machine
+from ...common.settings import Experiment, Machine
+from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
 from ...common.tasks.problem import load_test
 from ...common.tasks.task import EVALUATION_BATCH, Task
+from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, first_difference
-from ...common.updates.weights import Weights, checksum, decode, load_weights, weights_of
+from ...common.updates.weights import Weights, decode, load_weights, weights_of
 from ...server.evaluation.scores import best_row
-from ...server.storage.checkpoint import Checkpoint
-from ...server.storage.run_folder import load_checkpoint
+from ...server.storage.checkpoint import Checkpoint, load_checkpoint
 from .comparison import find_runs
 
 
@@ -63,8 +63,7 @@ def open_kept(path: Path, which: str, overrides: Mapping[str, Any], machine: Mac
         raise InputError(
             f"{folder} was not trained on a folder of images. Use its model in Python."
         )
-    root = None if name == PRIVATE else Path(name).expanduser()
-    dataset = DATASETS.get(name) or own_dataset(name, classes, experiment.data, root)
+    dataset = origin_of(experiment).dataset(classes)
 
     torch.set_num_threads(machine.threads)
     task = OwnCode().task(experiment, dataset, dataset.classes)
@@ -86,16 +85,20 @@ def _weights(folder: Path, checkpoint: Checkpoint, which: str) -> tuple[int, Wei
     best = best_row(checkpoint.metrics).get("round")
     files = {best: folder / "models/best.safetensors"} if best is not None else {}
     files |= {int(p.stem[6:]): p for p in folder.glob("models/round-*") if p.stem[6:].isdecimal()}
-    number = best if which == "best" else int(which) if which.isdecimal() else None
+    is_number = which.isdecimal() and len(which) < 20
+    number = best if which == "best" else int(which) if is_number else None
     if number is None or number not in files or number > last:
         kept = ", ".join(map(str, sorted({*files, last})))
         raise InputError(
-            f"--round is {which}, and {folder} has kept round {kept}. --keep-every keeps more."
+            f"--round is {which[:40]}, and {folder} has kept round {kept}. --keep-every keeps more."
         )
     try:
         weights = decode(files[number].read_bytes())
-        if checksum(weights) != checkpoint.metrics[number]["model_sha256"]:
+        if (
+            Frozen.of(weights, checkpoint.hashed_apart).checksum(weights)
+            != checkpoint.metrics[number]["model_sha256"]
+        ):
             raise ValueError("its checksum is wrong")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError) as error:
         raise InputError(f"{files[number]} is missing or damaged.") from error
     return number, weights

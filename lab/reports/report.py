@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from ...common.errors import InputError
 from ...common.files import replace
-from ...server.storage.run_folder import partition_csv
+from ...server.storage.tables import partition_csv
 from . import plots
 from .comparison import (
     StoredRun,

@@ -10,20 +10,23 @@ from typing import Protocol, TypeVar
 import numpy as np
 import torch
 
-from ...client.trainer import Trainer
-from ...client.workload import Memory, Workload
+from ...client.privacy.masking import Masker
+from ...client.setup import make_trainer, make_workload
+from ...client.trainer import OnStep, Trainer
+from ...client.workload import Answer, Ask, Holding
+from ...common import features
 from ...common.data.catalog import Dataset, Labels
 from ...common.data.images import ImageSource
-from ...common.data.source import Source, cut, find_dataset
+from ...common.data.source import Source, cut
 from ...common.data.store import load_images
-from ...common.device import choose_device
-from ...common.errors import InputError
-from ...common.settings import PRIVATE, Experiment, Machine
+from ...common.settings import Experiment, Machine
+from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
-from ...common.updates.weights import checksum, decode, encode, load_weights, weights_of
+from ...common.updates.weights import decode, encode
 from ...proto import federation_pb2 as pb
 
 MOST_TRAINERS = 16
+FEATURES = frozenset(features.OURS)
 
 Result = TypeVar("Result", covariant=True)
 
@@ -39,12 +42,7 @@ class Setup:
 
     @classmethod
     def of(cls, experiment: Experiment, machine: Machine) -> "Setup":
-        if experiment.data.dataset == PRIVATE:
-            raise InputError(
-                "Private data is with its owners, so this command cannot train on it. Use "
-                "`fedloom server` and `fedloom client --local-data`, or split one --dataset FOLDER."
-            )
-        return cls(experiment, machine, find_dataset(experiment))
+        return cls(experiment, machine, origin_of(experiment).dataset_to_split())
 
     def material(self) -> "Material":
         return _material(self.dataset, self.machine, self.parcel)
@@ -52,16 +50,19 @@ class Setup:
 
 @dataclass(frozen=True)
 class Material:
+    """The data and the code that jobs work with."""
+
     source: Source
-    parts: OwnCode
+    code: OwnCode
+    on_step: OnStep = lambda done: None  # A pool that cannot kill its worker stops it here.
 
     @classmethod
-    def of(cls, dataset: Dataset | None, machine: Machine, parts: OwnCode) -> "Material":
+    def of(cls, dataset: Dataset | None, machine: Machine, code: OwnCode) -> "Material":
         """Images are mapped from the cache, so all processes of a machine share one copy."""
         if dataset:
-            return cls(ImageSource(dataset, load_images(dataset, "train", machine)), parts)
-        assert parts.train
-        return cls(parts.train, parts)
+            return cls(ImageSource(dataset, load_images(dataset, "train", machine)), code)
+        assert code.train
+        return cls(code.train, code)
 
 
 @lru_cache(maxsize=4)
@@ -79,15 +80,13 @@ class Job(Protocol[Result]):
 _trainers: dict[Setup, Trainer] = {}
 
 
-def trainer_for(setup: Setup, parts: OwnCode) -> Trainer:
+def trainer_for(setup: Setup, code: OwnCode) -> Trainer:
+    """The one that all of this worker's jobs for the run share."""
     if setup not in _trainers:
         if len(_trainers) == MOST_TRAINERS:
             del _trainers[next(iter(_trainers))]
-        experiment, dataset = setup.experiment, setup.dataset
         torch.set_num_threads(setup.machine.threads)
-        task = parts.task(experiment, dataset, dataset.classes if dataset else ())
-        device = choose_device(setup.machine)
-        _trainers[setup] = Trainer(task, experiment, parts.strategy(experiment), device)
+        _trainers[setup] = make_trainer(setup.experiment, setup.machine, setup.dataset, code)
     return _trainers[setup]
 
 
@@ -99,26 +98,29 @@ def forget(setup: Setup) -> None:
 
 @dataclass(frozen=True)
 class ClientTurn:
-    """One virtual client answers one request. Tensors and messages travel as bytes: a pickled
-    tensor would go through shared memory, and keep a file open for as long as it lives."""
+    """One virtual client answers one request. Tensors travel as bytes: a pickled tensor would go
+    through shared memory, and keep a file open for as long as it lives."""
 
     setup: Setup
     shard: int
     rows: Labels
-    request: bytes
+    request: pb.Request
     payload: bytes
-    frozen: bytes  # the parameters that a real client would still have from its first round
-    memory: Memory
+    state: bytes | None
+    masker: Masker
+    frozen_sha256: str  # of the frozen parameters that the request takes it to hold, if any
+    frozen: bytes = b""  # those themselves, for a worker that has others
 
-    def __call__(self, material: Material) -> tuple[bytes, bytes, Memory]:
-        """The Reply, its payload, and what the client remembers afterwards."""
-        trainer = trainer_for(self.setup, material.parts)
+    def __call__(self, material: Material) -> tuple[Answer, Masker] | None:
+        """None if this worker needs `frozen`."""
+        trainer = trainer_for(self.setup, material.code)
         if self.frozen:
-            load_weights(trainer.model, decode(self.frozen))
-        shard, holdout = cut(material.source, self.rows, self.setup.experiment)
-        workload = Workload(trainer, self.shard, shard, holdout=holdout, memory=self.memory)
-        reply, upload = workload.answer(pb.Request.FromString(self.request), self.payload)
-        return reply.SerializeToString(), upload, self.memory
+            trainer.model.put(decode(self.frozen))
+        elif self.frozen_sha256 and self.frozen_sha256 != trainer.model.frozen.sha256:
+            return None
+        data = Holding(self.shard, *cut(material.source, self.rows, self.setup.experiment))
+        ask = Ask(self.request, self.payload, self.state, FEATURES, material.on_step)
+        return make_workload(trainer, data, self.masker).answer(ask), self.masker
 
 
 @dataclass(frozen=True)
@@ -128,8 +130,8 @@ class Stopwatch:
     setup: Setup
 
     def __call__(self, material: Material) -> tuple[float, float]:
-        experiment, trainer = self.setup.experiment, trainer_for(self.setup, material.parts)
-        size = experiment.training.batch_size
+        experiment, trainer = self.setup.experiment, trainer_for(self.setup, material.code)
+        size, model = experiment.training.batch_size, trainer.model
         shard = material.source.shard(np.arange(min(6 * size, len(material.source))), experiment)
         optimizer = trainer.new_optimizer(experiment.training.lr)
         for _ in range(2):  # The first pass only warms up.
@@ -137,7 +139,7 @@ class Stopwatch:
             trainer.descend(
                 shard.batches(size, trainer.device, np.random.RandomState(0)), optimizer
             )
-            trained, weights = time.perf_counter(), weights_of(trainer.model)
-            trainer.load(encode(weights), checksum(weights))
+            trained, weights = time.perf_counter(), model.weights()
+            model.load(encode(weights), model.frozen.checksum(weights))
         # The pipes, the server's checks and its sums take about three times as long again.
         return (trained - began) / len(shard), 4 * (time.perf_counter() - trained)

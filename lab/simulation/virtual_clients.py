@@ -1,19 +1,21 @@
-"""Virtual clients: the same driver as over gRPC, with each client's round a job in a pool."""
+"""Virtual clients: the same driver as over gRPC, with each client's turn a job in a pool."""
 
 import asyncio
 import heapq
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from ...client.workload import Memory
-from ...common.data.partition import Partition
+from ...client.privacy.masking import Masker
+from ...client.state import CLIENTS, StateStore
+from ...client.workload import Answer
 from ...common.settings import Checks, Limits
 from ...common.updates.weights import encode
 from ...proto import federation_pb2 as pb
 from ...server.coordination.coordinator import Client
 from ...server.monitoring import status
 from ...server.run import Run
-from ..studies.baseline import centralised_round
-from .jobs import ClientTurn, Setup
+from ..failures import Failures
+from .jobs import FEATURES, ClientTurn, Setup
 from .pool import Pool
 
 
@@ -23,17 +25,14 @@ def patient(checks: Checks) -> Limits:
 
 
 async def simulate(run: Run, pool: Pool, setup: Setup) -> None:
-    experiment, split = setup.experiment, run.problem.split
-    assert split, "a simulation has all the data"
-    simulation = Simulation(run, pool, setup, split)
+    """Carry `run` to its end, with a virtual client for each shard."""
+    simulation = Simulation(run, pool, setup)
+    run.play = simulation.failures.explaining(run.play)
     # One more than the pool runs, so that a worker's next job is waiting when it finishes one.
     tasks = [run.driver.spawn(simulation.work()) for _ in range(pool.size + 1)]
     try:
-        if experiment.mode.centralised:
-            await run.train(centralised_round(pool, setup, split))
-        else:
-            await run.train()
-        run.events.say("finish", status.result(run))
+        await run.train()
+        status.announce_result(run)
     finally:
         for task in tasks:
             task.cancel()
@@ -41,12 +40,12 @@ async def simulate(run: Run, pool: Pool, setup: Setup) -> None:
 
 @dataclass(eq=False)
 class VirtualClient:
-    """The driver's Link to a client that exists only as a shard number and a strategy's state."""
+    """The driver's Link to a client that is little more than a shard's number."""
 
     simulation: "Simulation"
     client: Client
     shard: int
-    memory: Memory = field(default_factory=Memory)
+    masker: Masker = field(default_factory=Masker)
     wanted: asyncio.Future[bool] | None = None
 
     def ask(self, request: pb.Request, payload: bytes) -> None:
@@ -73,18 +72,20 @@ class VirtualClient:
 
 
 class Simulation:
-    def __init__(self, run: Run, pool: Pool, setup: Setup, split: Partition) -> None:
-        self.driver, self.pool, self.setup, self.split = run.driver, pool, setup, split
-        self._samples = run.rules.samples
-        weights, frozen = run.checkpoint.state.weights, run.rules.layout.frozen
-        self._frozen = encode({n: t for n, t in weights.items() if n in frozen}) if frozen else b""
+    def __init__(self, run: Run, pool: Pool, setup: Setup) -> None:
+        assert run.problem.split, "a simulation has all the data"
+        self.failures = Failures()
+        self._run, self._pool, self._setup, self._split = run, pool, setup, run.problem.split
+        self._samples = run.sample_counts.samples
         self._queue: list[tuple[int, int, VirtualClient, pb.Request, bytes]] = []
         self._waiting = asyncio.Semaphore(0)
+        # A real client builds the same frozen parameters, unless the server's are from a file.
+        held = "" if setup.experiment.files.init else run.parts.frozen.sha256
         with run.events.muted():  # Ten thousand joins are no news.
             for shard in range(len(self._samples)):
-                client = Client(lease=str(shard), name="virtual client")
-                self.driver.join(client, VirtualClient(self, client, shard))
-                self.driver.loaded(client)
+                client = Client(str(shard), "virtual client", features=FEATURES, frozen=held)
+                run.driver.join(client, VirtualClient(self, client, shard))
+                run.driver.loaded(client)
 
     def enqueue(self, virtual: VirtualClient, request: pb.Request, payload: bytes) -> None:
         # Longest job first: a large shard that started last would leave the other workers idle.
@@ -93,19 +94,50 @@ class Simulation:
         self._waiting.release()
 
     async def work(self) -> None:
+        """Answer requests one after another, until cancelled."""
         while await self._waiting.acquire():
-            await self._answer(*heapq.heappop(self._queue)[2:])
+            virtual, request, payload = heapq.heappop(self._queue)[2:]
+            self._run.driver.bytes_down += len(payload)
+            await self._upload(virtual, await self._turn(virtual, request, payload))
 
-    async def _answer(self, virtual: VirtualClient, request: pb.Request, payload: bytes) -> None:
-        driver, shard = self.driver, virtual.shard
-        asked, rows = request.SerializeToString(), self.split.rows(shard)
-        job = ClientTurn(self.setup, shard, rows, asked, payload, self._frozen, virtual.memory)
-        answer, update, virtual.memory = await self.pool.run(job)
-        driver.bytes_down += len(payload)
+    async def _turn(self, virtual: VirtualClient, request: pb.Request, payload: bytes) -> Answer:
+        shard = virtual.shard
+        state: bytes | None = b""
+        if request.last_counted:
+            state = await asyncio.to_thread(self._store(shard).recall, request)
+        job = ClientTurn(
+            self._setup,
+            shard,
+            self._split.rows(shard),
+            request,
+            payload,
+            state,
+            virtual.masker,
+            virtual.client.frozen if payload else "",
+        )
+        done = await self._pool.run(job) or await self._pool.run(replace(job, frozen=self._frozen))
+        assert done
+        answer, virtual.masker = done
+        if request.HasField("train"):
+            self.failures.note(shard, answer.cause, answer.traceback)
+        if answer.state:
+            with self._run.record.folder.writing(CLIENTS):
+                await asyncio.to_thread(self._store(shard).keep, request, answer.state)
+        return answer
 
-        reply = pb.Reply.FromString(answer)
+    async def _upload(self, virtual: VirtualClient, answer: Answer) -> None:
+        driver = self._run.driver
         virtual.wanted = asyncio.get_running_loop().create_future()
-        driver.offer(virtual.client, reply, keep=lambda: None)
+        driver.offer(virtual.client, answer.reply, keep=lambda: None)
         if await virtual.wanted:
-            driver.bytes_up += len(update)
-            driver.deliver(virtual.client, reply, update)
+            driver.bytes_up += len(answer.upload)
+            driver.deliver(virtual.client, answer.reply, answer.upload)
+
+    def _store(self, shard: int) -> StateStore:
+        """The same files as under `fedloom run`, so either command can resume the other's run."""
+        folder, run = self._run.record.folder, self._run.checkpoint.run
+        return StateStore(folder.path / CLIENTS, run, shard, key=shard)
+
+    @cached_property
+    def _frozen(self) -> bytes:
+        return encode(self._run.parts.frozen.among(self._run.checkpoint.state.weights))

@@ -11,35 +11,50 @@ import torch
 
 from ...common import seeds
 from ...common.data.catalog import Labels
-from ...common.data.partition import WITHHELD, Partition
+from ...common.data.partition import WITHHELD
 from ...common.device import seed_device
 from ...common.errors import FedloomError
 from ...common.updates.layout import attach_extras, detach_extras
-from ...common.updates.weights import decode, encode, load_weights, weights_of
+from ...common.updates.weights import decode, encode, weights_of
 from ...server.coordination.driver import Driver
 from ...server.coordination.sampling import planned_samples
-from ...server.evaluation.scores import Row
-from ...server.round import GlobalState, Rules
-from ...server.run import Play
+from ...server.round import Parts
+from ...server.run import Play, Run
+from ...server.state import GlobalState, Row
 from ..simulation.jobs import Material, Setup, trainer_for
 from ..simulation.pool import Pool
+from ..simulation.virtual_clients import simulate
+
+ATTRIBUTES = ".attributes"  # No parameter's name begins with a dot.
 
 
-def centralised_round(pool: Pool, setup: Setup, split: Partition) -> Play:
-    rows, experiment = np.flatnonzero(split.owner != WITHHELD), setup.experiment
+async def simulate_or_centralise(run: Run, pool: Pool, setup: Setup) -> None:
+    """Carry `run` to its end on the pool: federated, or in one place if its settings say so."""
+    if setup.experiment.mode.centralised:
+        run.play = _centralised_round(run, pool, setup)
+    await simulate(run, pool, setup)
 
-    async def play(driver: Driver, rules: Rules, state: GlobalState) -> tuple[GlobalState, Row]:
+
+def _centralised_round(run: Run, pool: Pool, setup: Setup) -> Play:
+    assert run.problem.split, "a simulation has all the data"
+    rows, experiment = np.flatnonzero(run.problem.split.owner != WITHHELD), setup.experiment
+
+    async def play(driver: Driver, parts: Parts, state: GlobalState) -> tuple[GlobalState, Row]:
         number, momentum = state.round + 1, dict(state.strategy)
         start = int(momentum.pop("seen", 0))
-        samples = planned_samples(rules.samples, number, experiment)
+        attributes = momentum.pop(ATTRIBUTES, torch.empty(0)).numpy().tobytes()
+        samples = planned_samples(run.sample_counts.samples, number, experiment)
         span = range(start, start + samples * experiment.training.local_epochs)
         payload = encode(attach_extras(state.weights, momentum))
-        loss, payload = await pool.run(Stretch(setup, rows, number, span, payload))
+        stretch = Stretch(setup, rows, number, span, payload, attributes)
+        loss, payload, attributes = await pool.run(stretch)
         if not math.isfinite(loss):
             raise FedloomError(
                 f"Training exploded in round {number}. Lower --lr, or set --grad-clip."
             )
         weights, momentum = detach_extras(decode(payload))
+        if attributes:
+            momentum[ATTRIBUTES] = torch.frombuffer(bytearray(attributes), dtype=torch.uint8)
         after = GlobalState(number, weights, momentum | {"seen": torch.tensor(span.stop)})
         return after, {"train_loss": loss, "participants": 1, "dropped": 0, "samples": samples}
 
@@ -55,15 +70,17 @@ class Stretch:
     round: int
     span: range
     payload: bytes  # the weights and their momentum
+    attributes: bytes  # the model's, outside its state_dict
 
-    def __call__(self, material: Material) -> tuple[float, bytes]:
-        experiment, trainer = self.setup.experiment, trainer_for(self.setup, material.parts)
+    def __call__(self, material: Material) -> tuple[float, bytes, bytes]:
+        experiment, trainer = self.setup.experiment, trainer_for(self.setup, material.code)
         settings = experiment.training
         weights, momentum = detach_extras(decode(self.payload))
-        load_weights(trainer.model, weights)
+        trainer.model.put(weights)
+        trainer.model.attributes.restore(self.attributes)
         optimizer = trainer.new_optimizer(experiment.lr_in(self.round))
         for name, values in momentum.items():
-            parameter = trainer.parameters[name]
+            parameter = trainer.model.parameters[name]
             optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(
                 values
             )
@@ -81,14 +98,15 @@ class Stretch:
         shard = material.source.shard(self.rows, experiment)
         parts = _even_batches(order, settings.batch_size)
         batches = (b for part in parts for b in shard.batches_in(*part, trainer.device, rng))
-        loss = trainer.descend(batches, optimizer)
+        loss = trainer.descend(batches, optimizer, on_step=material.on_step)
 
         momentum = {
             name: optimizer.state[parameter]["momentum_buffer"].contiguous()
-            for name, parameter in trainer.parameters.items()
+            for name, parameter in trainer.model.parameters.items()
             if "momentum_buffer" in optimizer.state[parameter]
         }
-        return loss, encode(attach_extras(weights_of(trainer.model), momentum))
+        payload = encode(attach_extras(weights_of(trainer.model.module), momentum))
+        return loss, payload, trainer.model.attributes.changes()
 
 
 def _even_batches(order: Labels, most: int) -> list[tuple[Labels, int]]:

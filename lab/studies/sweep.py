@@ -21,11 +21,12 @@ from ...common.tasks.problem import load_problem
 from ...common.text import nearest
 from ...server.coordination.sampling import participation
 from ...server.monitoring import status
-from ...server.run import Run
-from ...server.storage.run_folder import load_checkpoint
+from ...server.setup import open_run
+from ...server.storage.checkpoint import load_checkpoint
 from ..simulation.jobs import Setup, Stopwatch
 from ..simulation.pool import Pool
-from ..simulation.virtual_clients import patient, simulate
+from ..simulation.virtual_clients import patient
+from .baseline import simulate_or_centralise
 
 MOST_RUNS = 10_000
 SWEPT = {name for group in Experiment.groups() for name in group.model_fields} | {
@@ -140,12 +141,13 @@ class Sweep:
             Output.pick({**self.values, "out": cell.folder}),
             patient(Checks.pick(self.values)),
         )
-        with Run(cell.experiment, problem, limits, self.machine, output, keep_leases=False) as run:
+        settings = cell.experiment, problem, limits, self.machine, output
+        with open_run(*settings, keep_leases=False) as run:
 
             def on_event(event: Any) -> None:
                 cell.done = run.checkpoint.state.round
                 on_change(cell, "")
 
             run.events.listeners.append(on_event)
-            await simulate(run, pool, setup)
+            await simulate_or_centralise(run, pool, setup)
             return status.result(run)

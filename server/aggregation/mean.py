@@ -2,29 +2,36 @@
 
     mean = sum_k rint(n_k * delta_k * 2^24) / (2^24 * sum_k n_k)
 
-Integer addition is associative and floating-point addition is not. So the order in which updates
-arrive cannot change a bit of the result, and each can be forgotten as soon as it is added.
+Integer addition is associative and floating-point addition is not. So neither the order in which
+updates arrive nor their grouping into partial sums can change a bit of the result, and each can be
+forgotten as soon as it is added.
 """
+
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...common.updates.checks import BLOCK, SCALE, fixed_point
+from .aggregator import Aggregator, Plan, Update
 
 
-class WeightedSum:
-    def __init__(self, size: int, most_samples: int) -> None:
+class ExactMean(Aggregator):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.total = torch.zeros(plan.layout.size, dtype=torch.int64)
         self.samples = 0
-        # If no value of any delta is beyond this, the sum stays within int64.
-        self.max_change = 2**62 / SCALE / max(most_samples, 1)
-        self.total = torch.zeros(size, dtype=torch.int64)
 
-    def add(self, delta: Tensor, samples: int) -> None:
-        for start in range(0, len(delta), BLOCK):
+    def add(self, update: Update) -> None:
+        for start in range(0, len(update.delta), BLOCK):
             block = slice(start, start + BLOCK)
-            self.total[block].add_(fixed_point(delta[block], samples))
-        self.samples += samples
+            self.total[block].add_(fixed_point(update.delta[block], update.samples))
+        self.samples += update.samples
 
-    def mean(self) -> Tensor:
+    def merge(self, other: Self) -> None:
+        self.total.add_(other.total)
+        self.samples += other.samples
+
+    def result(self) -> Tensor:
         # Dividing by the samples of those who answered, not of all, keeps the weights' sum at one.
         return self.total.double().div_(float(self.samples * SCALE))

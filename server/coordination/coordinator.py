@@ -1,7 +1,8 @@
 """Membership and deadlines, with no I/O: events and the time go in, and `actions` come out.
 
 The coordinator knows one operation, the exchange: ask some shards, collect their replies, and
-report who is missing. It never sees what is asked or answered. A client moves like this:
+report who is missing. It never sees what is asked or answered. Several exchanges may be open, and a
+client is in one at a time. It moves like this:
 
     standby -> loading -> idle -> training -> queued -> uploading -> checking -> idle
 
@@ -13,10 +14,11 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from ...common.errors import Refused
 from ...common.settings import Limits
-from ...common.text import count, duration, plain
+from ...common.text import count, duration, listed, plain
 from .events import Event
 from .leases import Leases
 
@@ -38,7 +40,12 @@ class Client:
     lease: str
     name: str
     pid: int = 0
-    wanted: int | None = None
+    wanted: int | None = None  # the shard that it has loaded already
+    claims: tuple[int, ...] = ()  # those that it held before it was restarted
+    features: frozenset[str] = frozenset()  # that both it and the server have
+    frozen: str = ""  # the checksum of the frozen parameters that it holds
+    site: str = ""  # a lasting name for its own data, if it brings any
+    exchange: "Exchange | None" = field(default=None, repr=False)  # the last that it was asked in
     shard: int | None = None
     state: State = State.STANDBY
     progressed: float = 0.0  # when it last did
@@ -54,6 +61,8 @@ Miss = Literal["left", "refused", "late"]
 
 @dataclass
 class Exchange:
+    """One request to each of some shards. Each ends in `answered` or in `missing`."""
+
     id: str
     round: int
     deadline: float
@@ -63,8 +72,18 @@ class Exchange:
     missing: dict[int, Miss] = field(default_factory=dict)
 
 
+class Wait(NamedTuple):
+    """Why nothing is happening."""
+
+    on: Literal["clients", "replies", "itself"]
+    text: str  # to follow "Waiting for"
+    facts: dict[str, object]
+
+
 @dataclass(frozen=True)
 class Action:
+    """Something for the driver to tell a client."""
+
     verb: Literal["welcome", "ask", "proceed", "cancel", "drop"]
     client: Client
     exchange: str = ""
@@ -90,12 +109,12 @@ class Coordinator:
         self.leases = Leases(shards, reserved or {})
         self.clients: dict[str, Client] = {}  # by lease, oldest first
         self.ready: dict[int, Client] = {}  # by shard
-        self.exchange: Exchange | None = None
+        self.exchanges: dict[str, Exchange] = {}  # those that are open, by id
         self.actions: list[Action | Event] = []
         self._standby: list[Client] = []
         self._queue: list[Client] = []
         self._uploads: set[Client] = set()  # being received or checked
-        self._boot, self._exchanges, self._begun = boot, 0, begun
+        self._boot, self._opened, self._begun = boot, 0, begun
         self._gathering = True
         self._expected = set(self.leases.reserved.values()) if begun else set()
         self._started = self._last_arrival = self._last_progress = now
@@ -144,10 +163,11 @@ class Coordinator:
             if _owes_progress(client) and now - client.progressed >= stall:
                 reason = f"no progress for {duration(stall)} while {client.state} (stall_timeout)"
                 self.leave(client, reason, now, "late")
-        if self.exchange and now >= self.exchange.deadline:
-            self._queue.clear()
-            for client in [c for c in self.exchange.pending if c.state is not State.CHECKING]:
-                self.refuse(client, "it is late (round_timeout passed)", now, "late")
+        overdue = [exchange for exchange in self.exchanges.values() if now >= exchange.deadline]
+        late = [c for each in overdue for c in each.pending if c.state is not State.CHECKING]
+        self._queue = [client for client in self._queue if client not in late]
+        for client in late:
+            self.refuse(client, Refused("it is late (round_timeout passed)", "late"), now)
 
     # Whether a round can start
 
@@ -166,57 +186,62 @@ class Coordinator:
 
     def out_of_patience(self, now: float) -> bool:
         about_to_start = len(self.ready) >= self.min_clients and not self.limits.wait_for_all
-        idle = now - self._last_progress
-        return self._begun and not about_to_start and idle >= self.limits.wait_timeout
+        return self._begun and not about_to_start and self.is_stuck(now)
 
-    def waiting_for(self) -> str:
+    def is_stuck(self, now: float) -> bool:
+        """Whether `wait_timeout` has passed since any client made progress."""
+        return now - self._last_progress >= self.limits.wait_timeout
+
+    def waiting_for(self) -> Wait | None:
         """The reason for the present wait. It changes only when something happens."""
-        if self.exchange and self.exchange.pending:
-            shards = sorted(self.exchange.pending.values())
-            listed = ", ".join(map(str, shards[:10])) + (", ..." if len(shards) > 10 else "")
-            replies = count(len(shards), self.exchange.noun)
-            return f"{replies} in round {self.exchange.round} (shard {listed})"
+        if oldest := next(iter(self.exchanges.values()), None):
+            shards = sorted(oldest.pending.values())
+            text = f"{count(len(shards), oldest.noun)} in round {oldest.round}"
+            return Wait("replies", f"{text} (shard {listed(shards)})", {"shards": shards})
         if not self._gathering or len(self.ready) == self.shards:
-            return ""
-        text = (
-            f"clients: {len(self.leases.held)} of {self.shards} connected, {len(self.ready)} ready"
-        )
+            return None
+        connected, ready = len(self.leases.held), len(self.ready)
+        text = f"clients: {connected} of {self.shards} connected, {ready} ready"
         needed = self.shards if self.limits.wait_for_all else self.min_clients
-        if len(self.ready) >= needed:
-            return f"{text}; starting when none has come for {duration(self.limits.join_timeout)}"
-        text += f", {needed} needed"
-        if self._begun:
-            text += f"; stopping after {duration(self.limits.wait_timeout)} without progress"
-        return text
+        if ready >= needed:
+            text += f"; starting when none has come for {duration(self.limits.join_timeout)}"
+        else:
+            text += f", {needed} needed"
+            if self._begun:
+                text += f"; stopping after {duration(self.limits.wait_timeout)} without progress"
+        return Wait("clients", text, {"connected": connected, "ready": ready, "needed": needed})
 
     # An exchange
 
     def open(
         self, round_number: int, shards: Iterable[int], now: float, noun: str = "update"
     ) -> Exchange:
-        """Begin an exchange. It is over when nothing is `pending`."""
-        assert not (self.exchange and self.exchange.pending), "one exchange at a time"
-        self._exchanges += 1
+        """Begin an exchange with shards that are in no other. It is over when none is `pending`."""
+        self._opened += 1
         self._begun, self._last_progress, self._expected = True, now, set(self.ready)
         deadline = now + (self.limits.round_timeout or math.inf)
-        self.exchange = Exchange(f"{self._boot}-{self._exchanges}", round_number, deadline, noun)
+        exchange = Exchange(f"{self._boot}-{self._opened}", round_number, deadline, noun)
         for shard in shards:
             if client := self.ready.get(shard):
-                self.exchange.pending[client] = shard
+                assert client.state is State.IDLE, "a client is in one exchange at a time"
+                exchange.pending[client], client.exchange = shard, exchange
                 client.state, client.progressed, client.done = State.TRAINING, now, 0
-                self.actions.append(Action("ask", client, self.exchange.id))
+                self.actions.append(Action("ask", client, exchange.id))
             else:
-                self.exchange.missing[shard] = "left"
-        return self.exchange
+                exchange.missing[shard] = "left"
+        if exchange.pending:
+            self.exchanges[exchange.id] = exchange
+        return exchange
 
-    def offer(self, client: Client, exchange_id: str, problem: str | None, now: float) -> bool:
+    def offer(self, client: Client, exchange_id: str, problem: Refused | None, now: float) -> bool:
         """A client has a reply to upload. True if it is queued for that."""
-        if not (self.exchange and self.is_present(client)):
+        if not (client.exchange and self.is_present(client)):
             return False
-        current = exchange_id == self.exchange.id
+        current = exchange_id == client.exchange.id
         if not (current and client.state is State.TRAINING):
-            doubled = current and client.shard not in self.exchange.missing
-            self._note_refusal(client, "it is doubled or unasked" if doubled else "it is late")
+            doubled = current and client.shard not in client.exchange.missing
+            late = Refused("it is late", "late")
+            self._note_refusal(client, Refused("it is doubled or unasked") if doubled else late)
             return False
         if problem:
             self.refuse(client, problem, now)
@@ -233,27 +258,31 @@ class Coordinator:
         client.state = State.CHECKING
         return True
 
-    def settle(self, client: Client, refusal: str | None, now: float) -> None:
+    def settle(self, client: Client, refusal: Refused | None, now: float) -> None:
+        """The reply has been checked. Unless there is a refusal, it counts."""
         if refusal:
             self.refuse(client, refusal, now)
         else:
             self._resolve(client, None, now)
 
-    def refuse(self, client: Client, reason: str, now: float, miss: Miss = "refused") -> None:
-        if self.exchange and client in self.exchange.pending:
-            reason = plain(reason)  # It may quote the client, or a tensor that the client named.
-            self._note_refusal(client, reason)
+    def refuse(self, client: Client, refusal: Refused, now: float) -> None:
+        if client.exchange and client in client.exchange.pending:
+            self._note_refusal(client, refusal)
             if self.is_present(client):
-                self.actions.append(Action("cancel", client, self.exchange.id, reason))
-            self._resolve(client, miss, now)
+                reason = plain(str(refusal))
+                self.actions.append(Action("cancel", client, client.exchange.id, reason))
+            self._resolve(client, "late" if refusal.fault == "late" else "refused", now)
 
     def _resolve(self, client: Client, miss: Miss | None, now: float) -> None:
-        assert self.exchange
-        shard = self.exchange.pending.pop(client)
+        exchange = client.exchange
+        assert exchange
+        shard = exchange.pending.pop(client)
         if miss:
-            self.exchange.missing[shard] = miss
+            exchange.missing[shard] = miss
         else:
-            self.exchange.answered.append(shard)
+            exchange.answered.append(shard)
+        if not exchange.pending:
+            del self.exchanges[exchange.id]
         if client in self._queue:
             self._queue.remove(client)
         self._uploads.discard(client)
@@ -261,14 +290,15 @@ class Coordinator:
         self._admit(now)
 
     def _admit(self, now: float) -> None:
-        while self.exchange and self._queue and len(self._uploads) < self.upload_slots:
+        while self._queue and len(self._uploads) < self.upload_slots:
             client = self._queue.pop(0)
+            assert client.exchange
             self._uploads.add(client)
             client.state, client.progressed, client.done = State.UPLOADING, now, 0
-            self.actions.append(Action("proceed", client, self.exchange.id))
+            self.actions.append(Action("proceed", client, client.exchange.id))
 
     def _lease(self, client: Client, now: float) -> bool:
-        client.shard = self.leases.acquire(client.lease, client.wanted)
+        client.shard = self.leases.acquire(client.lease, client.wanted, client.claims)
         if client.shard is not None:
             client.state, client.progressed = State.LOADING, now
             self._last_arrival = now
@@ -289,13 +319,16 @@ class Coordinator:
             self.ready.pop(client.shard, None)
         self.actions.append(Action("drop", client, reason=reason))
         self._note("leave", client, f"{client} left: {reason}.", cause=reason)
-        if self.exchange and client in self.exchange.pending and client.state is not State.CHECKING:
+        asked = client.exchange and client in client.exchange.pending
+        if asked and client.state is not State.CHECKING:
             self._resolve(client, miss, now)
 
-    def _note_refusal(self, client: Client, cause: str) -> None:
-        number, noun = (self.exchange.round, self.exchange.noun) if self.exchange else (0, "update")
+    def _note_refusal(self, client: Client, refusal: Refused) -> None:
+        assert client.exchange
+        number, noun = client.exchange.round, client.exchange.noun
+        cause = plain(str(refusal))  # It may quote the client, or a tensor that the client named.
         text = f"Round {number}: refused the {noun} of {client}: {cause}."
-        self._note("refusal", client, text, round=number, cause=cause)
+        self._note("refusal", client, text, round=number, cause=cause, fault=refusal.fault)
 
     def _note(self, kind: str, client: Client, text: str, **facts: object) -> None:
         who = {"client": client.name, "pid": client.pid, "shard": client.shard}

@@ -6,7 +6,7 @@ Every method here is called on the loop. Checking and adding replies happens on 
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -14,7 +14,8 @@ from typing import Any, Protocol, TypeVar
 from ...common.errors import FedloomError, Refused
 from ...common.text import duration
 from ...proto import federation_pb2 as pb
-from .coordinator import Action, Client, Coordinator, Exchange
+from .broadcast import Broadcast
+from .coordinator import Action, Client, Coordinator, Exchange, Wait
 from .events import Event, Events
 
 TICK_SECONDS = 0.25  # how exactly deadlines are kept; nothing else waits for a tick
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 
 class Link(Protocol):
+    """How the driver speaks to one client. No method blocks."""
+
     def welcome(self, shard: int) -> None: ...
     def ask(self, request: pb.Request, payload: bytes) -> None: ...
     def proceed(self, exchange: str) -> None: ...
@@ -38,9 +41,8 @@ class Question:
     request: Callable[[int], pb.Request]  # for a shard
     objection: Callable[[int, pb.Reply], str | None]  # asked before a byte of the reply is read
     accept: Callable[[int, pb.Reply, bytes], None]  # raises Refused, or makes the reply count
-    payload: bytes = b""  # the same for all
-    first_payload: bytes = b""  # if any, for a client that has not yet answered one like it
-    noun: str = "update"
+    broadcast: Broadcast | None = None  # the model that goes with each request
+    noun: str = "update"  # what people call a reply
 
 
 class Driver:
@@ -49,15 +51,15 @@ class Driver:
         coordinator: Coordinator,
         events: Events,
         worker: Executor,
-        screen: Callable[[str], str],
+        screen: Callable[[Wait], Wait],
     ) -> None:
         """`screen` turns the reason for a wait into what may be said of it."""
         self.coordinator, self.events, self._worker = coordinator, events, worker
         self._screen = screen
         self.bytes_up = self.bytes_down = 0  # of requests and replies; carriers add their payloads
         self._links: dict[Client, Link] = {}
-        self._initiated: set[Client] = set()  # those that have had a `first_payload`
-        self._question: Question | None = None
+        self._questions: dict[str, Question] = {}  # by exchange
+        self._hold: Wait | None = None
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -67,6 +69,7 @@ class Driver:
     # For the round
 
     async def compute(self, work: Callable[[], T]) -> T:
+        """Do slow work on the worker thread, so that the loop goes on attending to clients."""
         return await asyncio.get_running_loop().run_in_executor(self._worker, work)
 
     async def quorum(self) -> list[int]:
@@ -82,16 +85,36 @@ class Driver:
             await self._next_change()
         return sorted(coordinator.ready)
 
-    async def exchange(self, number: int, shards: Iterable[int], question: Question) -> Exchange:
-        self._question = question
+    async def hold(self, obstacle: Callable[[], Wait | None]) -> Wait | None:
+        """Wait while there is an obstacle. Returns the one that outlasts `wait_timeout`, if any."""
+        try:
+            while (wait := obstacle()) and not self.coordinator.is_stuck(time.monotonic()):
+                self._hold = wait
+                await self._next_change()
+        finally:
+            self._hold = None
+        return wait
+
+    async def exchange(self, number: int, shards: Sequence[int], question: Question) -> Exchange:
+        """Ask these shards in round `number`, and wait until each has answered or is missing."""
+        if broadcast := question.broadcast:  # Encoding the model takes too long for the loop.
+            asked = [client for shard in shards if (client := self.coordinator.ready.get(shard))]
+            await self.compute(lambda: list(map(broadcast.to, asked)))
         exchange = self.coordinator.open(number, shards, time.monotonic(), question.noun)
+        self._questions[exchange.id] = question
         self._act()
         while exchange.pending:
             await self._next_change()
-        self._question = None
+        del self._questions[exchange.id]
         return exchange
 
+    def waiting_for(self) -> Wait | None:
+        """As much as may be said of why nothing is happening."""
+        wait = self._hold or self.coordinator.waiting_for()
+        return self._screen(wait) if wait else None
+
     async def keep_time(self) -> None:
+        """Apply the deadlines, until cancelled."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.coordinator.tick(time.monotonic())
@@ -131,40 +154,53 @@ class Driver:
 
     def offer(self, client: Client, reply: pb.Reply, keep: Callable[[], None]) -> None:
         """If the reply is wanted, `keep` is called, and `Link.proceed` when its turn comes."""
-        problem = None
+        problem, question = None, self._questions.get(reply.exchange)
         self.bytes_up += reply.ByteSize()
         if reply.WhichOneof("result") == "failure":
-            problem = f"the client reports that {reply.failure}"
-        elif self._question and client.shard is not None:
-            problem = self._question.objection(client.shard, reply)
+            fault = reply.fault if reply.fault in ("exploded", "raised") else "invalid"
+            problem = Refused(f"the client reports that {reply.failure}", fault)
+        elif question and client.shard is not None:
+            objection = question.objection(client.shard, reply)
+            problem = Refused(objection) if objection else None
         if self.coordinator.offer(client, reply.exchange, problem, time.monotonic()):
             keep()
         self._act()
 
     def refuse(self, client: Client, reason: str) -> None:
-        self.coordinator.refuse(client, reason, time.monotonic())
+        self.coordinator.refuse(client, Refused(reason), time.monotonic())
         self._act()
 
     def deliver(self, client: Client, reply: pb.Reply, payload: bytes) -> None:
-        if not (self._question and client.shard is not None and self.coordinator.uploaded(client)):
+        """The reply's upload is here, whole."""
+        question, shard = self._questions.get(reply.exchange), client.shard
+        if not (question and shard is not None and self.coordinator.uploaded(client)):
             return
-        accept, shard = self._question.accept, client.shard
-        if self._question.first_payload:
-            self._initiated.add(client)
+        if question.broadcast:  # To answer, it must have loaded them.
+            client.frozen = question.broadcast.frozen.sha256
 
-        def check() -> str | None:
+        def check() -> Refused | None:
             try:
-                accept(shard, reply, payload)
+                question.accept(shard, reply, payload)
             except Refused as refusal:
-                return str(refusal)
+                return refusal
             return None
 
         async def settle() -> None:
             refusal = await self.compute(check)
+            if reply.train.lost_state and not refusal:
+                self._mention_lost_state(client)
             self.coordinator.settle(client, refusal, time.monotonic())
             self._act()
 
         self.spawn(settle())
+
+    def _mention_lost_state(self, client: Client) -> None:
+        assert client.exchange
+        text = (
+            f"Round {client.exchange.round}: {client} lacks the state that its shard had from "
+            "earlier rounds, so the result will differ from an unbroken run's."
+        )
+        self.events.say("lost_state", text, round=client.exchange.round, shard=client.shard)
 
     async def _next_change(self) -> None:
         if not self._failure:
@@ -189,10 +225,11 @@ class Driver:
             case "welcome":
                 link.welcome(shard)
             case "ask":
-                assert self._question
-                request = self._question.request(shard)
-                first = b"" if action.client in self._initiated else self._question.first_payload
-                payload = first or self._question.payload
+                question, payload = self._questions[action.exchange], b""
+                request = question.request(shard)
+                if question.broadcast:
+                    work = request.train if request.HasField("train") else request.evaluate
+                    payload, work.model_sha256 = question.broadcast.to(action.client)
                 request.exchange, request.size = action.exchange, len(payload)
                 self.bytes_down += request.ByteSize()
                 link.ask(request, payload)
@@ -202,14 +239,14 @@ class Driver:
                 link.cancel(action.exchange, action.reason)
             case "drop":
                 del self._links[action.client]
-                self._initiated.discard(action.client)
                 link.drop(action.reason)
 
     def _announce(self) -> None:
         """Tell both sides why nothing is happening, whenever the reason changes."""
-        reason = "" if self._question else self._screen(self.coordinator.waiting_for())
-        if reason and reason != self._announced:
-            self.events.say("waiting", f"Waiting for {reason}.")
+        wait = None if self._questions else self.waiting_for()
+        reason = wait.text if wait else ""
+        if wait and reason != self._announced:
+            self.events.say("waiting", f"Waiting for {reason}.", on=wait.on, **wait.facts)
         self._announced = reason
         waiting = reason and f"The server is waiting for {reason}."
         standby = f"Standing by: all {self.coordinator.shards} shards are taken"

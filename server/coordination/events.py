@@ -9,6 +9,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Event:
+    """Something that has happened. A reader that wants a value takes it from `facts`."""
+
     kind: str
     text: str  # one line for people
     facts: dict[str, Any] = field(default_factory=dict)  # the same for programs
@@ -17,6 +19,7 @@ class Event:
 
 class Events:
     def __init__(self, screen: Callable[[Event], Event | None] = lambda event: event) -> None:
+        """`screen` turns an event into what may be told of it."""
         self._screen = screen
         self.listeners: list[Callable[[Event], None]] = []
 

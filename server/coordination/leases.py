@@ -1,7 +1,7 @@
 """Which client may hold which shard. A lease is known here only by the hash of its secret."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 class Leases:
@@ -10,13 +10,21 @@ class Leases:
         self.reserved = dict(reserved)  # for the clients of before a restart
         self._free = sorted(set(range(shards)) - set(reserved.values()))  # a heap
 
-    def acquire(self, lease: str, wanted: int | None) -> int | None:
-        """The shard reserved for this lease, else the wanted one if free, else the lowest free."""
+    def acquire(self, lease: str, wanted: int | None, claims: Sequence[int] = ()) -> int | None:
+        """The shard reserved for this lease, else one that it wants or claims, else the first free.
+
+        A restarted client has a new lease. So its claim also takes a shard that is reserved.
+        """
+        holders = {shard: old for old, shard in self.reserved.items()} if claims else {}
+        asked = [wanted] if wanted is not None and wanted in self._free else []
+        asked += [shard for shard in claims if shard in holders or shard in self._free]
         if lease in self.reserved:
             shard = self.reserved.pop(lease)
-        elif wanted is not None and wanted in self._free:
-            shard = wanted
-            self._free = sorted(free for free in self._free if free != wanted)
+        elif asked and asked[0] in holders:
+            shard = self.reserved.pop(holders[asked[0]])
+        elif asked:
+            shard = asked[0]
+            self._free = sorted(free for free in self._free if free != shard)
         elif self._free:
             shard = heapq.heappop(self._free)
         else:

@@ -6,19 +6,22 @@ from ...common.data.source import held_out
 from ...common.tasks.problem import Problem
 from ...common.text import plain
 from ...proto import federation_pb2 as pb
+from .events import Events
 
 MOST_SAMPLES = 10**9
 
 
-class Census:
+class SampleCounts:
     def __init__(
         self, problem: Problem, holdout: float, saved: Mapping[str, Sequence[int]]
     ) -> None:
+        """`saved` are the counts that clients had told before a restart."""
         self._problem = problem
         counts = saved if saved and problem.told else problem.counts
         self.counts = {name: list(row) for name, row in counts.items()}  # by class, then by shard
         sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
         self.samples = [size - held_out(size, holdout) for size in sizes]  # to train on, by shard
+        self._covered = len(self.samples)
 
     def enrol(self, shard: int, ready: pb.Ready) -> str | None:
         """Take a client's word for its shard, or say why not."""
@@ -37,3 +40,17 @@ class Census:
         for label, row in enumerate(self.counts.values()):
             row[shard] = told[label] if label < len(told) else 0
         return None
+
+    def mention_coverage(self, ready: Sequence[int], events: Events) -> None:
+        """Say so when shards are without a client, and again when their number changes."""
+        shards, before, self._covered = len(self.samples), self._covered, len(ready)
+        if len(ready) in (before, shards):
+            return
+        share = sum(self.samples[shard] for shard in ready) / sum(self.samples)
+        text = (
+            f"Training on {len(ready)} of {shards} shards, {share:.0%} of the data. "
+            f"Start more clients, or set FEDLOOM_CLIENTS={len(ready)} to use it all."
+        )
+        if self._problem.told:
+            text = f"Training with {len(ready)} of {shards} clients. Others may join."
+        events.say("coverage", text, ready=len(ready), clients=shards, share=share)

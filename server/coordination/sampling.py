@@ -1,4 +1,4 @@
-"""Which clients take part in a round."""
+"""The draws that decide which clients take part in a round. Each follows from the seed."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -1,38 +1,89 @@
 """The server's own passes over data: scoring the global model, and recalibrating BatchNorm."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
+from ...common import seeds
+from ...common.device import seeded
+from ...common.errors import Abandoned
 from ...common.host import cores
 from ...common.settings import MODEL_NAMES, Experiment, Machine
-from ...common.tasks.task import EVALUATION_BATCH, Shard, Task
-from ...common.updates.weights import Weights, load_weights, weights_of
+from ...common.tasks.problem import Problem
+from ...common.tasks.task import EVALUATION_BATCH
+from ...common.updates.checks import magnitude
+from ...common.updates.layout import Layout
+from ...common.updates.weights import load_weights, weights_of
+from ..state import GlobalState, Row
 
 MOST_LANES = 8  # each holds a batch's activations
 
 
-def lanes_for(experiment: Experiment, machine: Machine, device: torch.device) -> int:
-    """Clients wait during evaluation, so it may use every core: but not with a user's model,
-    which may not be safe to call from two threads."""
-    shareable = device.type == "cpu" and experiment.model.model in MODEL_NAMES
-    return min(max(cores() // machine.threads, 1), MOST_LANES) if shareable else 1
+class Evaluator:
+    def __init__(
+        self,
+        experiment: Experiment,
+        problem: Problem,
+        model: nn.Module,
+        layout: Layout,
+        machine: Machine,
+        device: torch.device,
+    ) -> None:
+        """`model` already has the run's frozen parameters."""
+        self.model, self.device = model.to(device), device
+        self._schedule, self._problem, self._layout = experiment.schedule, problem, layout
+        # Clients wait during evaluation, so it may use every core: but not with a user's model,
+        # which may not be safe to call from two threads.
+        shareable = device.type == "cpu" and experiment.model.model in MODEL_NAMES
+        self._lanes = min(max(cores() // machine.threads, 1), MOST_LANES) if shareable else 1
+        self._closed = False
 
+    def close(self) -> None:
+        """Ends a pass that is under way, after its present batch."""
+        self._closed = True
 
-def evaluate(
-    task: Task, model: nn.Module, weights: Weights, test: Shard, device: torch.device, lanes: int
-) -> dict[str, float]:
-    load_weights(model, weights)
-    scores = task.score(model, test, device, detailed=True, lanes=lanes)
-    return {f"test_{name}": score for name, score in scores.items()}
+    def is_due(self, number: int) -> bool:
+        """Whether this round's model is scored."""
+        return number % self._schedule.eval_every == 0 or number >= self._schedule.rounds
 
+    def measure(self, state: GlobalState, scored: bool) -> Row:
+        """The columns that follow from the global model, with its test scores if `scored`."""
+        task, test = self._problem.task, self._problem.test
+        trainable = self._layout.trainable(state.weights).values()
+        row: Row = {"largest_weight": max(map(magnitude, trainable))}
+        if test is None or not scored:
+            return row
+        load_weights(self.model, self._layout.moving(state.weights))
+        with seeded(seeds.derive(self._schedule.seed, "scoring", state.round), self.device):
+            scores = task.score(
+                self.model, test, self.device, self._go_on, detailed=True, lanes=self._lanes
+            )
+        return row | {f"test_{name}": score for name, score in scores.items()}
 
-def recalibrate(model: nn.Module, weights: Weights, data: Shard, device: torch.device) -> Weights:
-    """Measure BatchNorm's statistics afresh: the clients' mean describes their models, not this."""
-    load_weights(model, weights)
-    # The batches weigh the same, so they are made about the same size.
-    size = math.ceil(len(data) / math.ceil(len(data) / EVALUATION_BATCH))
-    torch.optim.swa_utils.update_bn(data.batches(size, device), model)
-    statistics = ("running_mean", "running_var")
-    return weights | {n: t for n, t in weights_of(model).items() if n.endswith(statistics)}
+    def recalibrate(self, state: GlobalState) -> GlobalState:
+        """Measure BatchNorm's statistics afresh, if data is withheld for that. The clients' mean
+        describes their models, and not this one."""
+        if not (data := self._problem.withheld):
+            return state
+
+        def batches() -> Iterator[Any]:
+            # The batches weigh the same, so they are made about the same size.
+            size = math.ceil(len(data) / math.ceil(len(data) / EVALUATION_BATCH))
+            for batch in data.batches(size, self.device):
+                self._go_on()
+                yield batch
+
+        load_weights(self.model, self._layout.moving(state.weights))
+        with seeded(seeds.derive(self._schedule.seed, "recalibration", state.round), self.device):
+            torch.optim.swa_utils.update_bn(batches(), self.model)
+        measured = weights_of(self.model, without=self._layout.frozen)
+        fresh = {n: t for n, t in measured.items() if n.endswith(("running_mean", "running_var"))}
+        return replace(state, weights=state.weights | fresh)
+
+    def _go_on(self, done: float = 0) -> None:
+        if self._closed:
+            raise Abandoned

@@ -1,53 +1,14 @@
-"""Signs of trouble in training: measuring them, and naming the setting to try."""
+"""Signs of trouble in training, each with the setting to try."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ...common.settings import Experiment
-from ...common.updates.checks import BLOCK, SCALE, magnitude
-from ...common.updates.layout import Layout
-from ...common.updates.weights import Weights
 from ..coordination.events import Event, Events
 
 PATIENCE = 5  # rounds for which a symptom must last; the first ones are always poor
 NOISE_CURE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
-
-
-class Drift:
-    """The root-mean-square L2 distance between the round's K client models, without keeping them.
-
-    sum_{i<j} |d_i - d_j|^2 = K sum_i |d_i|^2 - |sum_i d_i|^2
-    """
-
-    def __init__(self, size: int) -> None:
-        # Whole numbers, which float64 adds exactly, and so in any order.
-        self._total = torch.zeros(size, dtype=torch.float64)
-        self._squares: list[float] = []
-        self._models = 0
-
-    def add(self, delta: Tensor) -> None:
-        for total, part in zip(_blocks(self._total), _blocks(delta), strict=True):
-            rounded = (part * SCALE).round_()
-            total.add_(rounded)
-            self._squares.append(rounded.dot(rounded).item())
-        self._models += 1
-
-    def value(self) -> float:
-        total = math.fsum(part.dot(part).item() for part in _blocks(self._total))
-        spread, pairs = self._models * math.fsum(self._squares) - total, math.comb(self._models, 2)
-        return math.sqrt(max(spread, 0) / pairs) / SCALE if pairs else 0.0
-
-
-def _blocks(vector: Tensor) -> Sequence[Tensor]:
-    return torch.split(vector, BLOCK)
-
-
-def largest_weight(weights: Weights, layout: Layout) -> float:
-    return max((magnitude(weights[entry.name]) for entry in layout.only("parameter")), default=0)
 
 
 class Hints:
@@ -59,6 +20,7 @@ class Hints:
         events.listeners.append(self._on_event)
 
     def review(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Look at the first and the latest rounds."""
         first, last = rows[0], rows[-1]
         if not last["largest_weight"] < 100 * max(first.get("largest_weight", 1), 1) or (
             not last.get("test_loss", 0) < 100 * max(first.get("test_loss", 1), 1)
@@ -93,8 +55,7 @@ class Hints:
             )
 
     def _on_event(self, event: Event) -> None:
-        cause = event.facts.get("cause", "")
-        if event.kind == "refusal" and ("not finite" in cause or "max_weight" in cause):
+        if event.facts.get("fault") == "exploded":
             self._explosion()
 
     def _explosion(self) -> None:

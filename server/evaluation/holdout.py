@@ -3,35 +3,34 @@
 import math
 import re
 
-from ...common.updates.weights import checksum
+from ...common.updates.frozen import Frozen
+from ...common.updates.layout import Layout
 from ...proto import federation_pb2 as pb
+from ..coordination.broadcast import Broadcast
 from ..coordination.driver import Driver, Question
 from ..coordination.sample_counts import MOST_SAMPLES
-from ..round import GlobalState, Rules, broadcast
+from ..state import GlobalState
 
 MOST_SCORES = 32
 NAME = re.compile(r"\w{1,40}")  # A score's name becomes a column's.
 
 
-async def score_on_clients(driver: Driver, rules: Rules, state: GlobalState) -> dict[str, float]:
+async def score_on_clients(
+    driver: Driver, layout: Layout, frozen: Frozen, state: GlobalState
+) -> dict[str, float]:
     """Each score's mean over all held-out samples, and its deviation between clients.
 
     There is no quorum: a client that fails is only left out.
     """
     replies: dict[int, pb.EvaluateResponse] = {}
-
-    def question() -> Question:
-        ask = pb.EvaluateRequest(round=state.round, model_sha256=checksum(state.weights))
-        return Question(
-            request=lambda shard: pb.Request(evaluate=ask),
-            objection=_objection,
-            accept=lambda shard, reply, _: replies.update({shard: reply.evaluate}),
-            noun="score",
-            **broadcast(rules.layout, state.weights, {}),
-        )
-
-    shards = sorted(driver.coordinator.ready)
-    await driver.exchange(state.round, shards, await driver.compute(question))
+    question = Question(
+        request=lambda shard: pb.Request(evaluate=pb.EvaluateRequest(round=state.round)),
+        objection=_objection,
+        accept=lambda shard, reply, _: replies.update({shard: reply.evaluate}),
+        broadcast=Broadcast(layout, frozen, state.weights, {}),
+        noun="score",
+    )
+    await driver.exchange(state.round, sorted(driver.coordinator.ready), question)
     scored = [reply for reply in replies.values() if reply.samples]
     figures: dict[str, float] = {"holdout_clients": len(scored)}
     for name in sorted({name for reply in scored for name in reply.scores})[:MOST_SCORES]:

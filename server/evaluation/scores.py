@@ -1,14 +1,20 @@
 """Reading a row of metrics. The server's test set speaks first, and else the clients' holdouts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.text import count, duration
+from ..state import Row
 
-Row = dict[str, Any]
+HEADLINE = (
+    *("round", "test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss", "train_loss"),
+    *("epsilon", "participants", "dropped", "seconds"),
+)
 
 
 def score(row: Mapping[str, Any], name: str) -> float | None:
+    """The figure that speaks for a metric, such as "accuracy"."""
     value: float | None = row.get(f"test_{name}", row.get(f"holdout_{name}"))
     return value
 
@@ -25,6 +31,11 @@ def best_row(rows: Sequence[Row]) -> Row:
         return -(score(row, "loss") or 0) if accuracy is None else accuracy
 
     return max((row for row in rows if score(row, "loss") is not None), key=merit, default={})
+
+
+def headline(row: Row) -> Row:
+    """The figures that `describe_round` puts into words, for an event. JSON has no NaN."""
+    return {name: row[name] for name in HEADLINE if math.isfinite(row.get(name, math.nan))}
 
 
 def describe_scores(row: Row) -> list[str]:

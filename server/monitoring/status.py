@@ -1,97 +1,97 @@
 """How a run stands, for people: what it is, how far it has come, and who is there."""
 
 import statistics
-from typing import TYPE_CHECKING
 
-from ...common.settings import PRIVATE
+from ...common.tasks.origin import origin_of
 from ...common.text import count
 from ...proto import federation_pb2 as pb
-from ..coordination.coordinator import Client, State
-from ..evaluation.scores import describe_scores, last_scored, score
-
-if TYPE_CHECKING:
-    from ..run import Run
+from ..coordination.coordinator import Client, State, Wait
+from ..evaluation.scores import describe_scores, headline, last_scored, score
+from ..run import Run
 
 
-def introduction(run: "Run") -> str:
-    experiment, problem = run.experiment, run.problem
-    data = experiment.data
-    if data.dataset == PRIVATE:
-        classes = f", {len(problem.classes)} classes" if problem.classes else ""
-        where = f"Own data on {count(data.clients, 'client')}{classes}"
-    else:
-        shards = f"{count(data.clients, 'shard')} ({data.split_name})"
-        where = f"{data.dataset}: {count(sum(run.rules.samples), 'sample')} in "
-        where += "one place" if experiment.mode.centralised else shards
-    held = f"; a client holds out {data.holdout:.0%} to score on" if data.holdout else ""
-    parameters = count(run.rules.layout.parameters, "parameter")
-    model = f"{experiment.model.model}: {parameters}, on {run.device}"
+def introduction(run: Run) -> str:
+    """What is trained, on what, and under which protections."""
+    experiment, samples = run.experiment, sum(run.sample_counts.samples)
+    where = origin_of(experiment).describe(samples, len(run.problem.classes))
+    holdout = experiment.data.holdout
+    held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
+    parameters = count(run.parts.layout.parameters, "parameter")
+    model = f"{experiment.model.model}: {parameters}, on {run.evaluator.device}"
     return f"{where}{held}. {model}.{_protections(run)}"
 
 
-def _protections(run: "Run") -> str:
+def _protections(run: Run) -> str:
     privacy, text = run.experiment.privacy, ""
     if privacy.dp != "none":
-        noise = f"noise multiplier {run.rules.budget.noise_multiplier:.4g}"
+        noise = f"noise multiplier {run.budget.columns()['noise_multiplier']:.4g}"
         text += f" {privacy.dp.title()} differential privacy: clip {privacy.dp_clip:g}, {noise}."
     text += " Secure aggregation is on." * privacy.secure_aggregation
     return text + _caveat(run)
 
 
-def _caveat(run: "Run") -> str:
+def _caveat(run: Run) -> str:
     return " The noise is seeded, so it guarantees nothing." * run.experiment.privacy.dp_seeded
 
 
-def result(run: "Run") -> str:
+def result(run: Run) -> str:
+    """The last word of a finished run."""
     row, privacy = last_scored(run.checkpoint.metrics), run.experiment.privacy
     why = ", at the target accuracy" if run.on_target(row) else ""
     why = ", at the privacy budget" if run.exhausted else why
     parts = describe_scores(row)
-    if privacy.dp != "none":
-        parts += [f"epsilon {run.rules.budget.epsilon:,.3f} at delta {privacy.dp_delta:g}"]
+    if spent := run.budget.columns():
+        parts += [f"epsilon {spent['epsilon']:,.3f} at delta {privacy.dp_delta:g}"]
     scores = f": {', '.join(parts)}" if parts else ""
     return f"Finished {count(run.checkpoint.state.round, 'round')}{why}{scores}.{_caveat(run)}"
 
 
-def seconds_left(run: "Run") -> float | None:
+def announce_result(run: Run) -> None:
+    facts = headline(last_scored(run.checkpoint.metrics)) | {"round": run.checkpoint.state.round}
+    run.events.say("finish", result(run), **facts)
+
+
+def seconds_left(run: Run) -> float | None:
     rows = run.checkpoint.metrics[-10:]
     recent = [row["seconds"] for row in rows if row["round"] and "seconds" in row]
     rounds = run.experiment.schedule.rounds - run.checkpoint.state.round
     return statistics.fmean(recent) * rounds if recent and not run.finished else None
 
 
-def snapshot(run: "Run", *, with_clients: bool = True) -> pb.Snapshot:
+def snapshot(run: Run, *, with_clients: bool = True) -> pb.Snapshot:
+    """What `fedloom status`, the terminal and the dashboard show."""
     coordinator = run.driver.coordinator
+    wait = run.driver.waiting_for() or run.disclosure.wait(Wait("itself", "its own evaluation", {}))
     clients = sorted(
         coordinator.clients.values() if with_clients else (),
         key=lambda c: (c.shard is None, c.shard),
     )
     whole = pb.Snapshot(
-        run=run.folder.path.resolve().name,
+        run=run.record.folder.path.resolve().name,
         round=run.checkpoint.state.round,
         rounds=run.checkpoint.settings["rounds"],
         shards=coordinator.shards,
         finished=run.finished,
-        waiting_for="" if run.finished else coordinator.waiting_for() or "its own evaluation",
+        waiting_for="" if run.finished else wait.text,
         test_accuracy=score(last_scored(run.checkpoint.metrics), "accuracy"),
-        epsilon=None if run.experiment.privacy.dp == "none" else run.rules.budget.epsilon,
+        epsilon=run.budget.columns().get("epsilon"),
         seconds_left=seconds_left(run),
         clients=[
             pb.Snapshot.Client(
                 name=client.name,
                 pid=client.pid,
                 shard=client.shard,
-                state=_activity(run, client),
+                state=_activity(client),
                 done=client.done,
-                samples=0 if client.shard is None else run.rules.samples[client.shard],
+                samples=0 if client.shard is None else run.sample_counts.samples[client.shard],
             )
             for client in clients
         ],
     )
-    return run.curtain.snapshot(whole)
+    return run.disclosure.snapshot(whole)
 
 
-def _activity(run: "Run", client: Client) -> str:
-    exchange = run.driver.coordinator.exchange
+def _activity(client: Client) -> str:
+    exchange = client.exchange
     scoring = exchange and exchange.noun == "score" and client.state is State.TRAINING
     return "evaluating" if scoring else client.state.value

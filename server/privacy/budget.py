@@ -1,29 +1,33 @@
-"""The run's privacy budget: how much noise it calls for, and how much of it is spent."""
+"""The run's privacy budget: how much noise it calls for, and how much of it is spent.
+
+Spending is recorded before the release, so a crash can waste budget but never hide its use.
+"""
 
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
 
 from ...common.privacy import accounting
-from ...common.settings import PRIVATE, Experiment
+from ...common.settings import Experiment
+from ...common.tasks.origin import origin_of
+from ..coordination.coordinator import Exchange
+from ..coordination.driver import Driver
 from ..coordination.sampling import participation
+from ..round import Attempt, collect
+from ..run import Budget, Exhausted
+from ..state import Row
 from ..storage.journal import Journal
 
 
-class Exhausted(Exception):
-    """One more release would pass `dp_epsilon`."""
-
-
-class Budget:
-    """Releases are counted by account: each sampling rate under central DP, each shard under local.
-
-    Without `dp`, nothing is counted.
-    """
+class PrivacyBudget(Budget):
+    """Counts releases by account. Each kind of dp says what an account is, and what they cost."""
 
     def __init__(self, experiment: Experiment, journal: Journal) -> None:
+        accounting.library()  # A missing extra is reported before any client starts.
         self._experiment, self._privacy, self._journal = experiment, experiment.privacy, journal
         self._releases: Counter[str] = Counter(journal.notes.get("releases"))
         self._quoted = Counter[str](), 0.0
+        self.limited = bool(self._privacy.dp_epsilon)
         # The noise stays as it was first calibrated, so added rounds find the budget spent.
         self.noise_multiplier: float = (
             journal.notes.get("noise_multiplier") or self._privacy.dp_noise_multiplier or 0.0
@@ -35,28 +39,35 @@ class Budget:
             )
         self.epsilon = self._epsilon(self._releases, self.noise_multiplier)
 
-    async def afford(self, number: int, shards: Iterable[int]) -> tuple[Counter[str], float]:
+    def columns(self) -> Row:
+        return {"epsilon": self.epsilon, "noise_multiplier": self.noise_multiplier}
+
+    async def afford(self, number: int) -> None:
+        await self._quote(number, range(self._experiment.data.clients))
+
+    async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
+        """The round's own `collect`, and the payment for it."""
+        raise NotImplementedError
+
+    def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
+        raise NotImplementedError
+
+    def _epsilon(self, releases: Counter[str], noise_multiplier: float) -> float:
+        raise NotImplementedError
+
+    async def _spend(self, attempt: Attempt) -> None:
+        self._releases, self.epsilon = await self._quote(attempt.round, attempt.shards)
+        await self._journal.write(noise_multiplier=self.noise_multiplier, releases=self._releases)
+
+    async def _quote(self, number: int, shards: Iterable[int]) -> tuple[Counter[str], float]:
         """The releases and epsilon after one more round. Raises Exhausted if that is too much."""
         releases = self._releases + Counter(self._accounts(number, shards))
         if releases != self._quoted[0]:
             epsilon = await asyncio.to_thread(self._epsilon, releases, self.noise_multiplier)
             self._quoted = releases, epsilon
-        if self._privacy.dp_epsilon and self._quoted[1] > self._privacy.dp_epsilon:
-            raise Exhausted
+        if (limit := self._privacy.dp_epsilon) and self._quoted[1] > limit:
+            raise Exhausted(f"one more round would take epsilon past {limit:g}")
         return self._quoted
-
-    async def spend(self, number: int, shards: Iterable[int]) -> None:
-        """Call this before the release, so that a crash can waste budget but never hide it."""
-        self._releases, self.epsilon = await self.afford(number, shards)
-        await self._journal.write(noise_multiplier=self.noise_multiplier, releases=self._releases)
-
-    def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
-        if self._privacy.dp == "central":
-            return [str(participation(number, self._experiment))]
-        if self._privacy.dp == "none":
-            return []
-        # A client with its own data may come back as another shard, so all share one account.
-        return ["any"] if self._experiment.data.dataset == PRIVATE else list(map(str, shards))
 
     def _plan(self) -> Counter[str]:
         """All the planned rounds. Under local DP, some client may be sampled in each of them."""
@@ -67,13 +78,33 @@ class Budget:
             done = last
         return +plan
 
+
+class CentralBudget(PrivacyBudget):
+    """Each new global model is a release. There is an account for each sampling rate."""
+
+    async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
+        exchange = await collect(driver, attempt)
+        await self._spend(attempt)
+        return exchange
+
+    def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
+        return [str(participation(number, self._experiment))]
+
     def _epsilon(self, releases: Counter[str], noise_multiplier: float) -> float:
-        delta = self._privacy.dp_delta
-        if self._privacy.dp == "central":
-            rounds = {float(rate): number for rate, number in releases.items()}
-            return accounting.central_epsilon(rounds, noise_multiplier, delta)
-        if self._privacy.dp == "none":
-            return 0.0
-        accounting.library()  # A missing extra is reported before any client starts.
-        busiest = max(releases.values(), default=0)
-        return accounting.gaussian_epsilon(busiest * accounting.local_cost(noise_multiplier), delta)
+        rounds = {float(rate): number for rate, number in releases.items()}
+        return accounting.central_epsilon(rounds, noise_multiplier, self._privacy.dp_delta)
+
+
+class LocalBudget(PrivacyBudget):
+    """Each upload is a release, whether it counts or not. There is an account for each client."""
+
+    async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
+        await self._spend(attempt)
+        return await collect(driver, attempt)
+
+    def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(map(origin_of(self._experiment).account, shards)))
+
+    def _epsilon(self, releases: Counter[str], noise_multiplier: float) -> float:
+        cost = max(releases.values(), default=0) * accounting.local_cost(noise_multiplier)
+        return accounting.gaussian_epsilon(cost, self._privacy.dp_delta)

@@ -1,4 +1,4 @@
-"""A round under central differential privacy (McMahan et al., 2018).
+"""Central differential privacy (McMahan et al., 2018): its schedule and its aggregator.
 
     w <- w + (sum_k clip(delta_k, S) + N(0, (z S)^2)) / (q N)
 
@@ -6,44 +6,50 @@ Each of the N clients is sampled on its own, with probability q. Nothing else ma
 answered: every client weighs the same, the divisor is fixed, and there is no quorum and no retry.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ...common.privacy import noise
 from ...common.updates.checks import SCALE
-from ...proto import federation_pb2 as pb
-from ..coordination.driver import Driver
+from ..aggregation.aggregator import Plan, Update
+from ..aggregation.mean import ExactMean
+from ..coordination.coordinator import Exchange
 from ..coordination.sampling import participation
-from ..evaluation.scores import Row
-from ..round import GlobalState, Rules, Updates
+from ..coordination.schedule import Draw, Schedule
+from ..state import GlobalState
 
 
-async def central_round(
-    driver: Driver, rules: Rules, state: GlobalState
-) -> tuple[GlobalState, Row]:
-    number, experiment = state.round + 1, rules.experiment
-    source = noise.entropy(experiment.privacy, experiment.schedule.seed, "sample", number)
-    chance = participation(number, experiment) * (1 - experiment.schedule.client_dropout)
-    shards = (noise.uniform(experiment.data.clients, source) < chance).nonzero().view(-1).tolist()
+class Poisson(Schedule):
+    async def draw(self, state: GlobalState, tries: Sequence[Exchange]) -> Draw:
+        number, experiment = state.round + 1, self.experiment
+        source = noise.entropy(experiment.privacy, experiment.schedule.seed, "sample", number)
+        chance = participation(number, experiment) * (1 - experiment.schedule.client_dropout)
+        chosen = noise.uniform(experiment.data.clients, source) < chance
+        return Draw(chosen.nonzero().view(-1).tolist(), int(chosen.sum()))
 
-    updates = ClippedUpdates(rules, state, shards)
-    await updates.collect(driver)
-    await rules.budget.spend(number, shards)
-    return GlobalState(number, *await driver.compute(updates.step)), {}
+    def closes(self, state: GlobalState, tries: Sequence[Exchange]) -> bool:
+        return True
+
+    def share(self, number: int, samples: int, population: int) -> float:
+        return participation(number, self.experiment)
 
 
-class ClippedUpdates(Updates):
-    def add(self, delta: Tensor, response: pb.TrainResponse) -> None:
+class NoisedMean(ExactMean):
+    def __init__(self, noise_multiplier: float, plan: Plan) -> None:
+        super().__init__(plan)
+        self._noise_multiplier = noise_multiplier
+
+    def add(self, update: Update) -> None:
         # The server clips, so the bound holds whatever a client sends. Cutting towards zero,
         # unlike rounding, cannot make the update any longer.
-        clipped = noise.clip(delta, self.rules.experiment.privacy.dp_clip)
-        self.sum.total.add_(clipped.mul_(SCALE).long())
+        clipped = noise.clip(update.delta, self.plan.experiment.privacy.dp_clip)
+        self.total.add_(clipped.mul_(SCALE).long())
 
-    def mean(self) -> tuple[Tensor, float]:
-        experiment, number = self.rules.experiment, self.state.round + 1
-        privacy, rate = experiment.privacy, participation(number, experiment)
-        source = noise.entropy(privacy, experiment.schedule.seed, "noise", number)
-        deviation = self.rules.budget.noise_multiplier * privacy.dp_clip
-        total = noise.gaussian(self.rules.layout.size, deviation, source)
-        return total.add_(self.sum.total.double() / SCALE).div_(
-            rate * experiment.data.clients
-        ), rate
+    def result(self) -> Tensor:
+        experiment, number = self.plan.experiment, self.plan.round
+        source = noise.entropy(experiment.privacy, experiment.schedule.seed, "noise", number)
+        deviation = self._noise_multiplier * experiment.privacy.dp_clip
+        total = noise.gaussian(len(self.total), deviation, source)
+        expected = participation(number, experiment) * experiment.data.clients
+        return total.add_(self.total.double() / SCALE).div_(expected)

@@ -1,15 +1,17 @@
-"""What a run shows and stores under central differential privacy: the one place that decides.
+"""What a run shows and stores under differential privacy.
 
-The guarantee covers the global models, and so whatever is computed from them. It does not cover who
-took part, nor losses, counts and traffic, nor durations, which betray how many took part. What may
-pass is listed, so that whatever is added later stays behind the curtain until it is listed too.
+The central guarantee covers the global models, and so whatever is computed from them. It does not
+cover who took part, nor losses, counts and traffic, nor durations, which betray how many took part.
+What may pass is listed, so that whatever is added later is withheld until it is listed too.
 """
 
 from dataclasses import replace
 
 from ...proto import federation_pb2 as pb
+from ..coordination.coordinator import Wait
 from ..coordination.events import Event
-from ..evaluation.scores import Row
+from ..disclosure import Disclosure
+from ..state import Row
 from ..storage.checkpoint import Checkpoint
 
 COLUMNS = (
@@ -18,44 +20,42 @@ COLUMNS = (
 )
 EVENTS = (
     *("start", "resume", "waiting", "round", "budget", "finish"),
-    *("hint", "warning", "error", "dashboard"),
+    *("hint", "warning", "error", "bug", "dashboard"),
 )
-FACTS = ("round", "symptom")
-SNAPSHOT = ("run", "round", "rounds", "shards", "finished", "test_accuracy", "epsilon")
+FACTS = ("rounds", "finished", "on", "symptom", "about", "files", "error", "place", "url")
+SNAPSHOT = (
+    *("run", "round", "rounds", "shards", "finished"),
+    *("waiting_for", "test_accuracy", "epsilon"),
+)
 
 
-class Curtain:
-    """Unless it is `drawn`, everything passes."""
-
-    def __init__(self, drawn: bool) -> None:
-        self.drawn = drawn
-
+class CentralDisclosure(Disclosure):
     def row(self, row: Row) -> Row:
-        if not self.drawn:
-            return row
         return {n: value for n, value in row.items() if n in COLUMNS or n.startswith("test_")}
 
     def event(self, event: Event) -> Event | None:
-        if not self.drawn:
-            return event
-        facts = {name: value for name, value in event.facts.items() if name in FACTS}
+        facts = self.row(event.facts) | {n: v for n, v in event.facts.items() if n in FACTS}
         return replace(event, facts=facts, time=0) if event.kind in EVENTS else None
 
-    def reason(self, waiting_for: str) -> str:
-        if not (self.drawn and waiting_for):
-            return waiting_for
-        return "clients to connect" if waiting_for.startswith("clients") else "the round to end"
+    def wait(self, wait: Wait) -> Wait:
+        text = "clients to connect" if wait.on == "clients" else "the round to end"
+        return Wait(wait.on, text, {})
 
     def counts(self, counts: dict[str, list[int]]) -> dict[str, list[int]]:
-        return {} if self.drawn else {name: row.copy() for name, row in counts.items()}
+        return {}
 
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        if not self.drawn:
-            return checkpoint
-        return replace(checkpoint, state=replace(checkpoint.state, counted={}), leases={})
+        state = replace(checkpoint.state, counted={})
+        return replace(checkpoint, state=state, leases={}, counts={})
 
     def snapshot(self, snapshot: pb.Snapshot) -> pb.Snapshot:
-        if not self.drawn:
-            return snapshot
         shown = {field.name: v for field, v in snapshot.ListFields() if field.name in SNAPSHOT}
-        return pb.Snapshot(**shown, waiting_for=self.reason(snapshot.waiting_for), withheld=True)
+        return pb.Snapshot(**shown, withheld=True)
+
+
+class LocalDisclosure(Disclosure):
+    """Clients tell neither their loss nor their size, so what stands in for those is not shown."""
+
+    def row(self, row: Row) -> Row:
+        untold = ("train_loss", "samples") if row.get("participants") else ()
+        return {name: value for name, value in row.items() if name not in untold}

@@ -11,115 +11,152 @@ round is tried again. `common/privacy/masks.py` has the mathematics.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
-from ...common.errors import Refused
 from ...common.privacy import masks
 from ...common.updates.checks import SCALE, magnitude
+from ...common.updates.codecs.masks import TAIL
 from ...proto import federation_pb2 as pb
-from ..aggregation.mean import WeightedSum
+from ..aggregation.aggregator import Plan, Update
+from ..aggregation.mean import ExactMean
 from ..coordination.coordinator import Exchange, Miss
 from ..coordination.driver import Driver, Question
-from ..evaluation.scores import Row
-from ..round import GlobalState, Rules, Updates, decoded, run_round
-
-TAIL = 2  # after the update come the weighted loss, and a 1 that counts the client
+from ..round import Attempt, Collect, Parts, run_round
+from ..state import GlobalState, Row
+from .unmasked_sums import Member, UnmaskedSums
 
 
 class Forfeit(Exception):
-    """The round cannot be tried again: two sums that differ by one client would reveal it."""
+    """Shares have been revealed, and no sum has come of them."""
+
+    def __init__(self, cause: str, sampled: int) -> None:
+        self.cause, self.sampled = cause, sampled
 
 
-async def secure_round(driver: Driver, rules: Rules, state: GlobalState) -> tuple[GlobalState, Row]:
+class TooFew(Exception):
+    """Nothing has been revealed, and the round is tried again. The message says what it lacks."""
+
+
+async def secure_round(driver: Driver, parts: Parts, state: GlobalState) -> tuple[GlobalState, Row]:
+    """The usual round. If it is forfeited, it leaves the model as it was."""
     try:
-        return await run_round(driver, rules, state, MaskedUpdates)
+        return await run_round(driver, parts, state)
     except Forfeit as forfeit:
-        (reason, sampled), number = forfeit.args, state.round + 1
-        text = f"Round {number} is aborted, and leaves the model as it was: {reason}."
-        driver.events.say("abort", text, round=number)
-        return replace(state, round=number), {"participants": 0, "dropped": sampled, "samples": 0}
+        number = state.round + 1
+        text = f"Round {number} is aborted, and leaves the model as it was: {forfeit.cause}."
+        driver.events.say("abort", text, round=number, cause=forfeit.cause, forfeited=True)
+        figures = {"participants": 0, "dropped": forfeit.sampled, "samples": 0}
+        return replace(state, round=number), figures
 
 
-class MaskedUpdates(Updates):
-    def __init__(self, rules: Rules, state: GlobalState, shards: list[int]) -> None:
-        super().__init__(rules, state, shards)
-        self.sum = WeightedSum(rules.layout.size + TAIL, sum(map(rules.weight, shards)))
-        self.most_bytes = 8 * len(self.sum.total) + 256
-        self._keys: dict[int, pb.PublicKeys] = {}
-        self._sealed: dict[int, pb.SealedShares] = {}  # by sender
-        self._missing: dict[int, Miss] = {}
+class MaskedMean(ExactMean):
+    """The exact mean, of updates that arrive in fixed point already, and under masks."""
 
-    async def collect(self, driver: Driver) -> Exchange:
-        number = self.state.round + 1
-        aborted = Exchange("", number, 0, missing=self._missing)
-        ask = pb.Request(keys=pb.KeyRequest(round=number))
-        replies = await self._ask(driver, "key", self.shards, ask, _bad_keys)
-        self._keys = {shard: reply.keys for shard, reply in replies.items()}
-        if self._too_few(driver, len(self._keys)):
-            return aborted
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.total = torch.zeros(plan.layout.size + TAIL, dtype=torch.int64)
 
-        ask = pb.Request(shares=pb.ShareRequest(round=number, keys=self._keys))
-        replies = await self._ask(driver, "share", self._keys, ask, self._bad_shares)
-        self._sealed = {shard: reply.shares for shard, reply in replies.items()}
-        if self._too_few(driver, len(self._sealed)):
-            return aborted
+    def add(self, update: Update) -> None:
+        self.total.add_(update.delta)
+        self.samples += update.samples
 
-        sampled, self.shards = len(self.shards), sorted(self._sealed)
-        exchange = await super().collect(driver)
-        self._missing |= exchange.missing
-        survivors = sorted(exchange.answered)
-        if self._too_few(driver, len(survivors)):
-            return aborted
+    def result(self) -> Tensor:
+        return super().result()[:-TAIL]
 
-        earlier = self.rules.journal.notes.get("unmasked", [0])
-        if earlier[0] == number and earlier[1:] != survivors:
-            raise Forfeit("it was unmasked for other clients before the restart", sampled)
-        await self.rules.journal.write(unmasked=[number, *survivors])
-        ask = pb.Request(unmask=pb.UnmaskRequest(round=number, survivors=survivors))
-        replies = await self._ask(driver, "share", survivors, ask, self._bad_reveal)
-        if len(replies) < (needed := masks.threshold(len(self._keys))):
-            raise Forfeit(
-                f"{len(replies)} clients helped to unmask, and it takes {needed}", sampled
-            )
-        if not await driver.compute(lambda: self._unmask(survivors, replies)):
-            raise Forfeit("the masks did not cancel, so some client broke the protocol", sampled)
+    def figures(self) -> Row:
+        loss = self.total[-TAIL].item() / SCALE
+        return {"train_loss": loss / self.samples, "samples": self.samples}
+
+
+@dataclass(frozen=True)
+class Masked:
+    """Wraps a round's `collect`, which is stage 3, in the other stages."""
+
+    collect: Collect
+    sums: UnmaskedSums
+
+    async def __call__(self, driver: Driver, attempt: Attempt) -> Exchange:
+        stages = Stages(driver, attempt)
+        try:
+            await stages.agree_on_masks()
+            exchange = await self.collect(driver, attempt)
+            survivors = stages.survivors(exchange)
+            if not await self.sums.admit(attempt.state, survivors):
+                raise TooFew("has only some of the clients of an earlier sum from this model")
+        except TooFew as lack:
+            text = f"Round {attempt.round}: secure aggregation {lack}. Nothing is unmasked."
+            driver.events.say("abort", text, round=attempt.round, cause=str(lack), forfeited=False)
+            return Exchange("", attempt.round, 0, missing=stages.missing)
+        await stages.unmask(list(survivors))
         return exchange
 
-    def request(self, shard: int, train: pb.TrainRequest) -> pb.Request:
-        request = super().request(shard, train)
-        masking = request.train.masking
-        masking.max_weight, masking.max_change = self.bounds.weight, self.bounds.change
-        for sender, shares in self._sealed.items():
-            masking.sealed[sender] = shares.sealed[shard]
-        return request
 
-    def accept(self, shard: int, reply: pb.Reply, payload: bytes) -> None:
-        masked, total = decoded(payload).get("masked"), self.sum.total
-        if masked is None or (masked.dtype, masked.shape) != (torch.int64, total.shape):
-            raise Refused("it is not a masked vector of the model's size")
-        total.add_(masked)
-        self.sum.samples += reply.train.samples
+class Stages:
+    """The messages of one attempt."""
 
-    def _unmask(self, survivors: list[int], replies: dict[int, pb.Reply]) -> bool:
-        total = self.sum.total
+    def __init__(self, driver: Driver, attempt: Attempt) -> None:
+        self.missing: dict[int, Miss] = {}
+        self._driver, self._attempt, self._sampled = driver, attempt, len(attempt.shards)
+        self._members = Member.among(driver.coordinator.ready)
+        self._keys: dict[int, pb.PublicKeys] = {}
+        self._sealed: dict[int, pb.SealedShares] = {}  # by sender
+
+    async def agree_on_masks(self) -> None:
+        """Stages 1 and 2. The attempt is left with those that have come through both."""
+        attempt = self._attempt
+        ask = pb.Request(keys=pb.KeyRequest(round=attempt.round))
+        replies = await self._ask("key", attempt.shards, ask, _bad_keys)
+        self._keys = {shard: reply.keys for shard, reply in replies.items()}
+        self._need_enough(len(self._keys))
+
+        ask = pb.Request(shares=pb.ShareRequest(round=attempt.round, keys=self._keys))
+        replies = await self._ask("share", self._keys, ask, self._bad_shares)
+        self._sealed = {shard: reply.shares for shard, reply in replies.items()}
+        self._need_enough(len(self._sealed))
+
+        attempt.shards, bounds = sorted(self._sealed), attempt.bounds
+        for shard in attempt.shards:
+            sealed = {sender: shares.sealed[shard] for sender, shares in self._sealed.items()}
+            masking = pb.Masking(sealed=sealed, max_weight=bounds.weight, max_change=bounds.change)
+            attempt.additions[shard] = pb.TrainRequest(masking=masking)
+
+    def survivors(self, exchange: Exchange) -> dict[int, Member]:
+        """Those whose updates are in the sum."""
+        self.missing |= exchange.missing
+        self._need_enough(len(exchange.answered))
+        return {shard: self._members[shard] for shard in sorted(exchange.answered)}
+
+    async def unmask(self, survivors: list[int]) -> None:
+        """Stage 4. Raises Forfeit if it fails."""
+        ask = pb.Request(unmask=pb.UnmaskRequest(round=self._attempt.round, survivors=survivors))
+        replies = await self._ask("share", survivors, ask, self._bad_reveal)
+        if len(replies) < (needed := masks.threshold(len(self._keys))):
+            cause = f"{len(replies)} clients helped to unmask, and it takes {needed}"
+            raise Forfeit(cause, self._sampled)
+        if not await self._driver.compute(lambda: self._remove_masks(survivors, replies)):
+            cause = "the masks did not cancel, so some client broke the protocol"
+            raise Forfeit(cause, self._sampled)
+
+    def _remove_masks(self, survivors: list[int], replies: dict[int, pb.Reply]) -> bool:
+        """True if what is left is plausible."""
+        mean = self._attempt.aggregator
+        assert isinstance(mean, MaskedMean)
         peers = {shard: self._keys[shard].mask for shard in survivors}
         for shard in self._sealed:
             shares = {holder: reply.revealed.shares[shard] for holder, reply in replies.items()}
             secret = masks.combine(shares, self._keys)
             if shard in peers:
-                masks.add_mask(total, secret, -1)
+                masks.add_mask(mean.total, secret, -1)
             else:  # Add the masks that it would have added, which cancel its peers'.
-                masks.add_pairwise_masks(total, shard, secret, peers)
-        loss, clients = total[-TAIL:].tolist()
-        self.sum.total = total[:-TAIL]
-        self.losses.append(loss / SCALE)
-        return clients == len(survivors) and magnitude(self.sum.mean()) <= self.bounds.change
+                masks.add_pairwise_masks(mean.total, shard, secret, peers)
+        all_counted = mean.total[-1].item() == len(survivors)
+        return all_counted and magnitude(mean.result()) <= self._attempt.bounds.change
 
     async def _ask(
         self,
-        driver: Driver,
         noun: str,
         shards: Iterable[int],
         request: pb.Request,
@@ -132,16 +169,14 @@ class MaskedUpdates(Updates):
             accept=lambda shard, reply, _: replies.update({shard: reply}),
             noun=noun,
         )
-        self._missing |= (await driver.exchange(self.state.round + 1, shards, question)).missing
+        exchange = await self._driver.exchange(self._attempt.round, list(shards), question)
+        self.missing |= exchange.missing
         return replies
 
-    def _too_few(self, driver: Driver, left: int) -> bool:
-        number = self.state.round + 1
-        needed = max(masks.fewest_survivors(len(self._keys)), self.rules.experiment.min_clients)
-        if left < needed:
-            text = f"Round {number}: secure aggregation has {left} of the {needed} clients it needs"
-            driver.events.say("abort", f"{text}. Nothing is unmasked.", round=number)
-        return left < needed
+    def _need_enough(self, left: int) -> None:
+        quorum = self._attempt.parts.experiment.min_clients
+        if left < (needed := max(masks.fewest_survivors(len(self._keys)), quorum)):
+            raise TooFew(f"has {left} of the {needed} clients it needs")
 
     def _bad_shares(self, reply: pb.Reply) -> bool:
         sizes = {shard: len(sealed) for shard, sealed in reply.shares.sealed.items()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...common.errors import InputError
-from ..evaluation.scores import Row
+from ..state import Row
 
 
 class TensorBoard:

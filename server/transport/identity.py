@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from ...common.errors import InputError
-from ...common.files import replace
+from ...common.files import read_small, replace
 from ...common.invite import CERTIFICATE_NAME, TOKEN_BYTES, Code, fingerprint
 
 VIRTUAL = ("docker", "br-", "veth", "virbr", "vmnet", "vbox", "tun", "utun", "bridge")
@@ -41,14 +41,14 @@ def load_identity(state_dir: Path, renew: bool) -> Identity:
         with filelock.FileLock(state_dir / "identity.lock"):
             if renew or not path.exists():
                 replace(path, json.dumps(asdict(_create())).encode(), 0o600)
-            identity = Identity(**json.loads(path.read_bytes()))
+            identity = Identity(**json.loads(read_small(path)))
         public = serialization.load_pem_private_key(identity.key.encode(), None).public_key()
         certificate = x509.load_pem_x509_certificate(identity.certificate.encode())
         if certificate.public_key() != public or len(identity.code.token) != TOKEN_BYTES:
             raise ValueError("the parts do not belong together")
     except OSError as error:
         raise InputError(f"Cannot use {path}: {error.strerror}. Set --state-dir.") from error
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged. Replace it with --new-invite.") from error
     return identity
 

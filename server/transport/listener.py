@@ -91,7 +91,7 @@ async def serve(
         addresses = [Address(host, port) for host in lan_hosts() if address.is_wildcard] or [local]
     door = Door([Invite(each, code) for each in addresses], Invite(local, code))
     if not address.is_loopback:
-        _write_invite(run.folder.path / "invite", door.invites[0])
+        _write_invite(run.record.folder.path / "invite", door.invites[0])
     if access.invite_file:
         _write_invite(access.invite_file, door.invites[0])
 
@@ -102,11 +102,12 @@ async def serve(
                 "warning",
                 "Warning: with --insecure, anyone who can reach this port can join, read the "
                 "model and change it, and nothing is encrypted.",
+                about="insecure",
             )
         on_open(door)
         await run.train()
         service.finish()
-        run.events.say("finish", status.result(run))
+        status.announce_result(run)
         await asyncio.sleep(linger)
     except Exception as error:
         service.stop(f"it stopped. {error}")

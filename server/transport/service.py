@@ -3,15 +3,17 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
-from ...common import wire
+from ...common import features, wire
 from ...common.invite import Code
 from ...common.text import plain
 from ...proto import federation_pb2 as pb
@@ -64,17 +66,17 @@ class Service:
             stream.end(self._last_word)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.Snapshot:
-        return status.snapshot(self.run)
+        try:
+            return status.snapshot(self.run)
+        except Exception as error:
+            await context.abort(grpc.StatusCode.INTERNAL, self._report_bug(error))
 
     async def Join(self, messages: AsyncIterator[pb.ClientMessage], context: Context) -> None:
         hello = (await _first(context)).hello
-        if hello.protocol_version != wire.PROTOCOL_VERSION:
-            older = "client" if hello.protocol_version < wire.PROTOCOL_VERSION else "server"
-            reason = (
-                f"The server speaks protocol version {wire.PROTOCOL_VERSION} and the client "
-                f"version {hello.protocol_version}. Upgrade fedloom on the {older}."
-            )
-            self.run.events.say("rejection", f"Turned away {plain(hello.name, 64)}. {reason}")
+        if reason := self._incompatibility(hello):
+            name = plain(hello.name, 64)
+            text = f"Turned away {name}. {reason}"
+            self.run.events.say("rejection", text, client=name, cause=reason)
             goodbye = pb.Goodbye(cause=pb.Goodbye.PROTOCOL, reason=reason)
             await context.write(packed(goodbye=goodbye))
         elif len(hello.lease) < 16:
@@ -84,16 +86,38 @@ class Service:
         else:
             await self._converse(Stream(self.run, hello, self._export), context)
 
+    def _incompatibility(self, hello: pb.Hello) -> str | None:
+        if hello.protocol_version != wire.PROTOCOL_VERSION:
+            older = "client" if hello.protocol_version < wire.PROTOCOL_VERSION else "server"
+            return (
+                f"The server speaks protocol version {wire.PROTOCOL_VERSION} and the client "
+                f"version {hello.protocol_version}. Upgrade fedloom on the {older}."
+            )
+        if lacking := features.lacking(hello.features, self.run.experiment):
+            return f"This run needs {', '.join(lacking)}. Upgrade fedloom on the client."
+        return None
+
     async def _converse(self, stream: Stream, context: Context) -> None:
+        @contextmanager
+        def bugs_reported() -> Iterator[None]:
+            try:
+                yield
+            except Exception as error:
+                goodbye = pb.Goodbye(cause=pb.Goodbye.BUG, reason=self._report_bug(error))
+                stream.end(pb.ServerMessage(goodbye=goodbye))
+                self.run.driver.leave(stream.client, "the server met a bug while serving it")
+
         async def read() -> None:
             while isinstance(message := await context.read(), pb.ClientMessage):
-                await stream.receive(message)
+                with bugs_reported():
+                    await stream.receive(message)
 
         writer = asyncio.create_task(stream.outbox.drain(context.write))
         tasks = [writer, asyncio.create_task(read()), asyncio.create_task(stream.ended.wait())]
         self._streams.add(stream)
         try:
-            self.run.driver.join(stream.client, stream)
+            with bugs_reported():
+                self.run.driver.join(stream.client, stream)
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if stream.ended.is_set():
                 await asyncio.wait([writer], timeout=LAST_WORD_SECONDS)
@@ -104,6 +128,15 @@ class Service:
                     task.exception()  # A failed read or write is a departure like any other.
             if not self._last_word:
                 self.run.driver.leave(stream.client, "its connection closed or went silent")
+
+    def _report_bug(self, error: Exception) -> str:
+        """Log an exception that gRPC would swallow. Returns what the caller may be told."""
+        frame, kind = traceback.extract_tb(error.__traceback__)[-1], type(error).__name__
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        text = f"The server met a bug of its own: {kind} at {place}."
+        whole = "".join(traceback.format_exception(error))
+        self.run.events.say("bug", text, error=kind, place=place, traceback=whole)
+        return f"{text} Its log has the traceback."
 
     async def _check(self, requests: object, context: Context) -> Any:
         if (await _first(context)).service not in ("", SERVICE):
@@ -142,5 +175,6 @@ class TokenCheck(grpc.aio.ServerInterceptor):
     async def _turn_away(self, messages: object, context: Context) -> None:
         if time.monotonic() >= self._quiet_until:  # Strangers must not be able to fill the log.
             self._quiet_until = time.monotonic() + 10
-            self._events.say("rejection", f"Turned away {context.peer()}: its token is wrong.")
+            peer, cause = context.peer(), "its token is wrong"
+            self._events.say("rejection", f"Turned away {peer}: {cause}.", peer=peer, cause=cause)
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is wrong.")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ...common import wire
+from ...common import features, wire
 from ...common.text import plain
 from ...common.updates.layout import first_difference
 from ...proto import federation_pb2 as pb
@@ -24,11 +24,14 @@ class Stream:
 
     def __init__(self, run: Run, hello: pb.Hello, export: Callable[[int], bytes] | None) -> None:
         self.run, self.driver, self._export = run, run.driver, export
+        this_run = wire.run_tag(run.checkpoint.run)
         self.client = Client(
             lease=hashlib.sha256(hello.lease).hexdigest(),
             name=plain(hello.name, 64) or "client",
             pid=hello.pid,
             wanted=hello.shard if hello.HasField("shard") else None,
+            claims=tuple(c.shard for c in hello.claims[: wire.MOST_CLAIMS] if c.run == this_run),
+            features=features.shared(hello.features),
         )
         self.outbox: wire.Outbox[bytes] = wire.Outbox()
         self.ended = asyncio.Event()
@@ -56,12 +59,15 @@ class Stream:
         shard, loading = self.client.shard, self.client.state is State.LOADING
         if shard is None or not (loading and self.driver.coordinator.is_present(self.client)):
             return
-        tensors = ready.tensors or self.run.signature  # Each update is checked in any case.
-        if difference := first_difference(self.run.signature, tensors, "the server's"):
+        ours = self.run.parts.layout.signature(self.run.checkpoint.state.weights)
+        tensors = ready.tensors or ours  # Each update is checked in any case.
+        if difference := first_difference(ours, tensors, "the server's"):
             self._turn_away(pb.Goodbye.MODEL, f"its model differs: {plain(difference)}")
-        elif objection := self.run.census.enrol(shard, ready):
+        elif objection := self.run.sample_counts.enrol(shard, ready):
             self._turn_away(pb.Goodbye.DATA, objection)
         else:
+            self.client.frozen = ready.frozen_sha256
+            self.client.site = plain(ready.site, 64) if self.run.problem.told else ""
             self.driver.loaded(self.client)
 
     def _turn_away(self, cause: pb.Goodbye.Cause, reason: str) -> None:
@@ -130,7 +136,7 @@ class Stream:
         self.outbox.post(packed(cancel=pb.Cancel(exchange=exchange, reason=plain(reason))))
 
     def notify(self, text: str) -> None:
-        self.outbox.post(packed(notice=pb.Notice(text=text)))
+        self.outbox.post(packed(notice=pb.Notice(text=text, run=self.run.checkpoint.run)))
 
     def drop(self, reason: str) -> None:
         self.end(pb.ServerMessage(goodbye=pb.Goodbye(reason=reason)))

@@ -53,6 +53,7 @@ def line(samples=40):
         ("strategy", r"Accuracy: ([\d.]+)", 0.8, 1),
     ],
 )
+@pytest.mark.slow
 def test_each_example_learns(fedloom, name, pattern, low, high):
     output = fedloom.execute(sys.executable, EXAMPLES / f"{name}.py").wait()
     assert low < float(re.search(pattern, output)[1]) <= high
@@ -69,6 +70,7 @@ def test_serve_and_join_give_the_bits_of_simulate(fedloom, tmp_path):
     assert served["holdout_loss"] == simulated["holdout_loss"] != ""
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_a_class_that_is_defined_in_a_cell(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     cells = [

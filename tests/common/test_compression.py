@@ -9,12 +9,19 @@ from hypothesis import strategies as st
 
 from fedloom.common.errors import Refused
 from fedloom.common.settings import CompressionSettings
-from fedloom.common.updates.codecs.compression import STEPS, VALUES, pack, unpack
+from fedloom.common.strategies.fedavg import FedAvg
+from fedloom.common.updates.codecs import build_codec
+from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import encode
 from support import hashes, metrics
 from support.federation import Federation, federate, flat
 
-TOPK = CompressionSettings(compress="topk")
+
+def codec(kind, **settings):
+    return build_codec(Layout(), CompressionSettings(compress=kind, **settings), FedAvg())
+
+
+TOPK = codec("topk")
 
 
 def values(size, seed=0):
@@ -23,7 +30,7 @@ def values(size, seed=0):
 
 @pytest.mark.parametrize("kind, ratio", [("fp16", 1.99), ("int8", 3.9), ("topk", 10)])
 def test_even_noise_shrinks(kind, ratio):
-    packed = pack(values(100_000), CompressionSettings(compress=kind))
+    packed = codec(kind).pack(values(100_000))
     assert 400_000 / len(encode(packed)) > ratio
 
 
@@ -31,23 +38,23 @@ def test_even_noise_shrinks(kind, ratio):
 def test_each_value_comes_back_within_half_a_step(size, seed, scale):
     delta = scale * values(size, seed)
     for kind, error in ("fp16", 1 / 2048), ("int8", 1 / 254), ("topk", 1 / 14):
-        settings = CompressionSettings(compress=kind, topk_ratio=1)
-        back = unpack(pack(delta, settings), size, settings)
+        both = codec(kind, topk_ratio=1)
+        back = both.unpack(both.pack(delta), size)
         assert (back - delta).abs().max() <= 1.001 * error * delta.abs().max() + 3e-8
 
 
 def test_topk_keeps_the_largest():
     delta = torch.tensor([0.5, -7, 1, 3.2, 0, -1.5, 2, 0.1, -4.6, 1])
-    assert unpack(pack(delta, TOPK), 10, TOPK).tolist() == [0, -7, 0, 3, 0, 0, 0, 0, -5, 0]
+    assert TOPK.unpack(TOPK.pack(delta), 10).tolist() == [0, -7, 0, 3, 0, 0, 0, 0, -5, 0]
 
 
 @pytest.mark.parametrize(
     "stream", [b"", b"no zlib", zlib.compress(bytes(9)), zlib.compress(bytes(10**7))], ids=len
 )
 def test_a_stream_of_the_wrong_length_is_refused(stream):
-    packed = {VALUES: torch.tensor(list(stream), dtype=torch.uint8), STEPS: torch.ones(1)}
+    packed = {"values": torch.tensor(list(stream), dtype=torch.uint8), "steps": torch.ones(1)}
     with pytest.raises(Refused):
-        unpack(packed, 10, TOPK)
+        TOPK.unpack(packed, 10)
 
 
 async def test_what_topk_leaves_out_is_sent_later(tmp_path):

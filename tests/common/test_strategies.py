@@ -1,17 +1,20 @@
 """Each strategy against its formula, worked by hand."""
 
 import asyncio
+import itertools
 
 import pytest
 import torch
 from torch import nn
 
 from fedloom.common.settings import StrategySettings, TrainingSettings
-from fedloom.common.strategies import STRATEGIES, build_strategy
+from fedloom.common.strategies import build_strategy
 from fedloom.common.strategies.fedavg import Average, LocalRound
 from fedloom.common.tasks.task import Task
-from support import EXAMPLES, free_port, hashes, metrics
+from support import EXAMPLES, free_port, hashes, metrics, wait_until
 from support.federation import Federation, Table, until
+
+STRATEGIES = "fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fednova", "scaffold"
 
 
 class Point(nn.Module):
@@ -103,10 +106,30 @@ async def test_scaffold_reaches_the_true_optimum_though_a_client_is_replaced(tmp
         await until(lambda: federation.run.checkpoint.state.round >= 3)
         first.cancel()
         await until(lambda: federation.texts("leave"))
-        await federation.clients(1)
+        await federation.clients(1, state_dir=tmp_path / "another disk")
         state = (await federation.finish()).state
-    assert state.strategy["generation"].item() == 1
+    assert state.strategy["generation"].item() == len(federation.texts("lost_state")) == 1
     assert state.weights["w"].item() == pytest.approx(0, abs=1e-4)
+
+
+async def test_scaffold_reaches_the_true_optimum_though_private_data_joins_late(tmp_path):
+    """The first client is still far from its own optimum then, so its variate is not zero."""
+    settings = {"strategy": "scaffold", "rounds": 10**6, "min_clients": 1, "join_timeout": 0.1}
+    async with two_points(tmp_path, dataset="private", **settings) as federation:
+        coordinator, asked = federation.run.driver.coordinator, itertools.count(1)
+
+        def linger_in_round_2():
+            if next(asked) == 2:
+                wait_until(lambda: len(coordinator.ready) == 2)
+
+        federation.shards[0].before_batch = lambda: coordinator.ready and linger_in_round_2()
+        await federation.clients(1)
+        await until(lambda: federation.run.checkpoint.state.round == 1)
+        await federation.clients(1)
+        await until(lambda: sum(shard for shard, *_ in federation.sent) > 40)
+        state = federation.run.checkpoint.state
+    assert state.weights["w"].item() == pytest.approx(0, abs=1e-4)
+    assert "generation" not in state.strategy
 
 
 async def test_buffers_do_not_go_through_a_server_optimiser(tmp_path):
@@ -137,13 +160,14 @@ async def test_each_resumes_exactly_when_its_server_restarts(tmp_path, name):
         await until(lambda: first.run.checkpoint.state.round >= 3)
         first.server.cancel()
         await asyncio.wait([first.server])
-        first.run.__exit__()
+        first.close()
         async with Federation(tmp_path / "parts", **settings) as second:
             await second.finish()
     assert "Resuming" in second.texts("resume")[0]
     assert hashes(tmp_path / "parts") == hashes(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_each_learns_at_its_defaults(fedloom, tmp_path):
     fedloom.start(
         "sweep --dataset digits --batch-size 8 --rounds 20", EXAMPLES / "strategies.toml"

@@ -18,7 +18,6 @@ from fedloom.common.settings import GROUPS, Experiment, TrainingSettings
 from fedloom.common.settings.config import gather
 from fedloom.common.updates.weights import checksum
 from fedloom.server.coordination.sampling import sample, survivors
-from fedloom.server.evaluation.hints import Drift
 from support import events, hashes, metrics
 from support.federation import CPU
 
@@ -147,14 +146,6 @@ def test_a_run_stops_at_its_target_and_keeps_its_models(fedloom, tmp_path):
     assert float(metrics(tmp_path / "run")[-1]["largest_weight"]) == largest
     assert events(tmp_path / "run", "hint") == []
     assert "already finished" in fedloom.start(command, "--rounds", 200).wait()
-
-
-def test_drift_is_the_root_mean_square_distance_between_models():
-    drift = Drift(2)
-    assert drift.value() == 0
-    for corner in (1, 1), (4, 1), (1, 5):  # a triangle with sides of 3, 4 and 5
-        drift.add(torch.tensor(corner, dtype=torch.float64))
-    assert drift.value() == pytest.approx((50 / 3) ** 0.5)
 
 
 SKEWED = "--partition sorted --clients-per-round 2 --batch-size 8"

@@ -1,21 +1,21 @@
 """Any state_dict survives the trip and averages sensibly."""
 
-import itertools
+import math
 import shutil
 
 import psutil
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 from fedloom.common.errors import InputError, Refused
+from fedloom.common.settings import Experiment
 from fedloom.common.tasks.task import Task
 from fedloom.common.updates.checks import Bounds, checked_delta
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode, encode, load_weights, weights_of
-from fedloom.server.aggregation.mean import WeightedSum
+from fedloom.server.aggregation.aggregator import Plan, Update
+from fedloom.server.aggregation.mean import ExactMean
 from support.federation import federate
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
@@ -34,14 +34,13 @@ def holder(**buffers):
 def average(start, *updates):
     """Take (samples, module) pairs through the server's whole path, into `start`."""
     layout, old = Layout.of(start), weights_of(start)
-    total = WeightedSum(layout.size, sum(samples for samples, _ in updates))
+    total = ExactMean(Plan(Experiment.pick({}), layout, 1))
+    bounds = Bounds(1e4, math.inf).for_sum_of(sum(samples for samples, _ in updates))
     for samples, module in updates:
         payload = encode(weights_of(module))
         assert len(payload) <= layout.max_bytes
-        total.add(
-            checked_delta(decode(payload), old, layout, Bounds(1e4, total.max_change)), samples
-        )
-    new = decode(encode(layout.add(old, total.mean())))
+        total.add(Update(0, samples, 0, checked_delta(decode(payload), old, layout, bounds)))
+    new = decode(encode(layout.add(old, total.result())))
     load_weights(start, new)
     assert checksum(weights_of(start)) == checksum(new)
     return start
@@ -109,20 +108,6 @@ def test_a_model_that_cannot_be_sent_is_refused_by_name():
         weights_of(nn.LazyLinear(3))
 
 
-@given(st.lists(st.integers(1, 100_000), min_size=1, max_size=4), st.sampled_from([1e-6, 1, 1e3]))
-def test_the_mean_is_float64s_within_a_millionth_in_every_order(samples, scale):
-    generator = torch.Generator().manual_seed(sum(samples))
-    updates = [(n, torch.randn(50, generator=generator).double() * scale) for n in samples]
-    means = []
-    for order in itertools.permutations(updates):
-        total = WeightedSum(50, sum(samples))
-        for n, delta in order:
-            total.add(delta, n)
-        means.append(total.mean())
-    assert all(torch.equal(mean, means[0]) for mean in means)
-    assert (means[0] - sum(n * delta for n, delta in updates) / sum(samples)).abs().max() < 1e-6
-
-
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
@@ -162,6 +147,7 @@ class Huge(nn.Module):
         return x[:, :1] * 0 + self.table[-1]
 
 
+@pytest.mark.slow
 async def test_a_500_mb_model_trains_over_grpc(tmp_path):
     if psutil.virtual_memory().available < 12e9:
         pytest.skip("server and client together need 12 GB of free memory")

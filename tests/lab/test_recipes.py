@@ -19,12 +19,14 @@ def before_and_after(fedloom, tmp_path, script, *more):
     return [safetensors.torch.load_file(path)["fc1.weight"] for path in kept]
 
 
+@pytest.mark.slow
 def test_clipped_weights_shrinks_each_tensor_and_adds_fixed_noise(fedloom, tmp_path):
     before, after = before_and_after(fedloom, tmp_path, "clipped_weights.py", "deviation=0.002")
     assert before.norm() > 2
     assert (after - before / before.norm()).std() == pytest.approx(0.002, rel=0.03)
 
 
+@pytest.mark.slow
 def test_scaled_noise_follows_each_tensors_spread(fedloom, tmp_path):
     before, after = before_and_after(fedloom, tmp_path, "scaled_noise.py")
     # sqrt(2 ln 125,000) / 10 is 0.4845, and the mean of four clients halves it.

@@ -17,7 +17,7 @@ from fedloom.common.settings import Checks, Experiment, Output
 from fedloom.common.tasks.problem import load_problem
 from fedloom.lab.simulation.jobs import Setup
 from fedloom.lab.simulation.virtual_clients import patient, simulate
-from fedloom.server.run import Run
+from fedloom.server.setup import open_run
 from support import free_port, hashes, metrics, wait_until
 from support.plain import SmoothMlp, digits, first_model
 from support.processes import is_running
@@ -63,9 +63,9 @@ async def test_the_longest_job_goes_first(tmp_path, machine):
 
     experiment = Experiment.pick({"dataset": "digits", "fraction": 1, "rounds": 1})
     problem = load_problem(experiment, machine)
-    with Run(experiment, problem, patient(Checks()), machine, Output(out=tmp_path)) as run:
+    with open_run(experiment, problem, patient(Checks()), machine, Output(out=tmp_path)) as run:
         await simulate(run, Inline(), Setup.of(experiment, machine))
-    assert sizes == sorted(run.rules.samples, reverse=True) != run.rules.samples
+    assert sizes == sorted(run.sample_counts.samples, reverse=True) != run.sample_counts.samples
 
 
 def test_a_killed_worker_and_ctrl_c_change_no_bit(fedloom, tmp_path):
@@ -86,6 +86,7 @@ def test_a_killed_worker_and_ctrl_c_change_no_bit(fedloom, tmp_path):
     assert hashes(tmp_path / "run") == hashes(tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_ten_thousand_clients_of_mnist(fedloom, tmp_path, real_data):
     settings = "--clients 10000 --clients-per-round 100 --min-samples 6 --rounds 2 --eval-every 2"
     fedloom.start(f"simulate --dataset mnist {settings} --out run --data-dir", real_data).wait()
@@ -127,6 +128,7 @@ def short_folder():
         yield folder
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_bits_though_a_worker_node_is_lost(
     short_folder, lan, fedloom, tmp_path, monkeypatch
 ):

@@ -7,6 +7,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedloom.common.errors import Refused
 from fedloom.common.settings import Limits
 from fedloom.server.coordination.coordinator import Action, Client, Coordinator, State
 
@@ -16,8 +17,8 @@ def coordinator(shards=3, needed=2, reserved=None, slots=4, **limits):
     return Coordinator(shards, needed, Limits(**limits), 0, boot="a", **options)
 
 
-def join(c, lease, now=0, ready=True, wanted=None):
-    client = Client(lease, lease, wanted=wanted)
+def join(c, lease, now=0, ready=True, **hello):
+    client = Client(lease, lease, **hello)
     c.join(client, now)
     if ready:
         c.loaded(client, now)
@@ -25,7 +26,7 @@ def join(c, lease, now=0, ready=True, wanted=None):
 
 
 def answer(c, client, now):
-    assert c.offer(client, c.exchange.id, None, now) and c.uploaded(client)
+    assert c.offer(client, client.exchange.id, None, now) and c.uploaded(client)
     c.settle(client, None, now)
 
 
@@ -61,11 +62,34 @@ def test_after_a_restart_shards_are_kept_for_their_clients_until_join_timeout():
     assert newcomer.shard == 0
 
 
+def test_a_restarted_client_claims_its_shard_though_it_is_reserved_but_never_a_live_one():
+    c = coordinator(4, reserved={"a": 0, "b": 1, "c": 2})
+    assert join(c, "b").shard == 1
+    assert join(c, "c restarted", claims=(1, 99, 2, 0)).shard == 2
+    assert join(c, "late", claims=(2,)).shard == 3
+    assert join(c, "a").shard == 0
+
+
+def test_several_exchanges_are_open_at_once_and_each_ends_on_its_own():
+    c = coordinator(4, slots=1, round_timeout=60)
+    a, b, slow, d = (join(c, lease) for lease in "abcd")
+    first, second = c.open(1, [0, 2], 0), c.open(2, [1, 3], 30)
+    assert not c.offer(b, first.id, None, 31)
+    answer(c, a, 31), answer(c, b, 32)
+    third = c.open(3, [0], 40)
+    c.tick(60)
+    assert (first.answered, first.missing, told(c, "cancel")) == ([0], {2: "late"}, [slow])
+    assert list(c.exchanges.values()) == [second, third]
+    answer(c, a, 61), c.leave(d, "killed", 62)
+    assert (second.answered, second.missing, third.answered) == ([1], {3: "left"}, [0])
+    assert not c.exchanges
+
+
 def test_training_starts_at_once_when_all_shards_are_ready():
     c = coordinator()
     join(c, "a"), join(c, "b")
     assert not c.can_start(1)
-    assert "2 of 3 connected" in c.waiting_for()
+    assert "2 of 3 connected" in c.waiting_for().text
     join(c, "c")
     assert c.can_start(1)
 
@@ -101,7 +125,9 @@ def test_with_every_client_dead_it_says_so_and_gives_up_after_wait_timeout():
         c.leave(client, "killed", 100)
     assert (exchange.pending, exchange.missing) == ({}, {0: "left", 1: "left"})
     assert not c.can_start(100)
-    assert "0 of 2 connected" in c.waiting_for() and "stopping after 10 min" in c.waiting_for()
+    wait = c.waiting_for()
+    assert "stopping after 10 min" in wait.text
+    assert wait.facts == {"connected": 0, "ready": 0, "needed": 2}
     assert not c.out_of_patience(699) and c.out_of_patience(700)
 
 
@@ -177,7 +203,8 @@ class World:
         self.live, self.exchange = [], None
 
     def connect(self, lease=None, wanted=None):
-        client = Client(lease or next(self.names), "c", wanted=wanted)
+        claims = tuple(self.rng.sample(range(6), self.rng.randrange(3)))
+        client = Client(lease or next(self.names), "c", wanted=wanted, claims=claims)
         self.streams.append(client), self.live.append(client)
         self.c.join(client, self.now)
 
@@ -215,7 +242,7 @@ class World:
             case "repeat" if self.sent:
                 c.offer(*rng.choice(self.sent), None, self.now)
             case "refuse" if self.checking:
-                c.settle(self.checking.pop(), "not finite", self.now)
+                c.settle(self.checking.pop(), Refused("not finite"), self.now)
             case "restart":
                 self.restart()
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from torch import nn
 
 from fedloom.common.models import MODELS
@@ -24,6 +25,7 @@ def enlarge_the_model():
     )
 
 
+@pytest.mark.slow
 def test_three_invited_clients_finish_through_loss_delay_and_a_cut(lan, tmp_path):
     for number, host in enumerate(["server", "a", "b", "c"], 1):
         lan.add(host, f"10.77.0.{number}")
@@ -57,6 +59,7 @@ def test_three_invited_clients_finish_through_loss_delay_and_a_cut(lan, tmp_path
     assert hashes(tmp_path / "run") == hashes(tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_not_a_dead_one(lan, tmp_path):
     lan.add("server", SERVER), lan.add("a", "10.77.0.2")
     lan.throttle("a", "2mbit")

@@ -146,6 +146,7 @@ def test_models_fit_the_data(settings, parameters):
     assert model(torch.zeros(2, channels, height, width)).shape == (2, 10)
 
 
+@pytest.mark.slow
 def test_real_cifar10_is_learnt(fedloom, tmp_path, real_data):
     fedloom.start("run --clients 4 --alpha 100 --rounds 1 --out run --data-dir", real_data).wait()
     assert float(metrics(tmp_path / "run")[-1]["test_accuracy"]) > 0.35

@@ -10,8 +10,8 @@ import torch
 from scipy import stats
 from torch import nn
 
-from fedloom.client.privacy.ledger import BudgetSpent, Ledger
-from fedloom.common.errors import FedloomError, InputError
+from fedloom.client.privacy.ledger import Ledger
+from fedloom.common.errors import BudgetSpent, FedloomError, InputError
 from fedloom.common.privacy import accounting
 from fedloom.common.settings import Protection
 from fedloom.common.settings.combinations import refuse_combinations
@@ -19,7 +19,7 @@ from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import decode, weights_of
 from fedloom.server.monitoring import status
 from fedloom.server.monitoring.dashboard.state import Timeline, page_state
-from fedloom.server.storage.run_folder import load_checkpoint
+from fedloom.server.storage.checkpoint import load_checkpoint
 from support import free_port, hashes, metrics
 from support.federation import REGRESSION, WIDE, Federation, Table, federate, flat, until
 
@@ -49,6 +49,13 @@ def test_epsilon_is_the_published_accountants(rate, noise, rounds, epsilon):
 
 def test_hardly_any_noise_gets_a_huge_epsilon_and_no_huge_computation():
     assert 1e5 < accounting.central_epsilon({0.5: 20}, 0.005, 1e-5) < 5e5
+
+
+def test_noise_can_be_calibrated_for_a_billion_rounds():
+    def epsilon(noise):
+        return accounting.central_epsilon({0.5: 10**9}, noise, 1e-5)
+
+    assert 0.99 < epsilon(accounting.calibrate(epsilon, 1)) <= 1
 
 
 @pytest.mark.parametrize("dp, sensitivity", [("central", 1), ("local", 2)])
@@ -143,14 +150,14 @@ async def test_added_rounds_at_a_fixed_noise_add_to_epsilon(tmp_path):
 async def test_a_round_lost_in_a_crash_stays_spent(tmp_path, dp):
     settings = {"dp": dp, "dp_epsilon": 4, "rounds": 3, "eval_every": 3}
     async with Federation(tmp_path, **settings) as federation:
-        save = federation.run.folder.save
+        save = federation.run.record.folder.save
 
         def crash_at_the_end_of_round_2(checkpoint):
             if checkpoint.state.round == 2:
                 raise FedloomError("crash")
             save(checkpoint)
 
-        federation.run.folder.save = crash_at_the_end_of_round_2
+        federation.run.record.folder.save = crash_at_the_end_of_round_2
         await federation.clients(3)
         with pytest.raises(FedloomError):
             await federation.finish()
@@ -233,7 +240,9 @@ async def test_no_server_lowers_a_clients_floor_or_seeds_its_noise(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", ["", "{}", "[1]", '{"format": 1, "uploads": 1, "cost": -1}', '{"format": 2}']
+    "content",
+    ["", "{}", "[1]", '{"format": 1, "uploads": 1, "cost": -1}', '{"format": 2}', "[" * 9999],
+    ids=len,
 )
 def test_a_damaged_ledger_is_never_read_as_zero(tmp_path, content):
     (path := tmp_path / "ledger").write_text(content)

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from fedloom.client import trainer
+from fedloom.client import model
 from fedloom.common import wire
 from fedloom.common.errors import FedloomError
 from fedloom.common.settings import Experiment
@@ -98,7 +98,7 @@ async def test_a_retry_prefers_clients_that_were_not_refused(tmp_path):
 
 
 async def test_a_client_that_loads_other_weights_than_were_sent_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "load_weights", lambda model, weights: None)
+    monkeypatch.setattr(model, "load_weights", lambda model, weights: None)
     with pytest.raises(FedloomError, match="Round 2 got 0"):
         await federate(tmp_path, rounds=2)
     assert "do not match the server's checksum" in events(tmp_path, "refusal")[0]["cause"]
@@ -185,6 +185,21 @@ async def test_a_ready_with_another_sample_count_is_refused(tmp_path):
         assert (await odd.next("goodbye")).cause == pb.Goodbye.DATA
 
 
+async def test_a_bug_in_a_handler_is_logged_and_named_to_the_client(tmp_path):
+    async with Federation(tmp_path, sizes=(20,)) as federation:
+        enrol, federation.run.sample_counts.enrol = (
+            federation.run.sample_counts.enrol,
+            {}.__getitem__,
+        )
+        with pytest.raises(FedloomError, match=r"bug of its own: TypeError at stream.py:\d+"):
+            await federation.client()
+        federation.run.sample_counts.enrol = enrol
+        await federation.clients(1)
+        await federation.finish()
+    [bug] = events(tmp_path, "bug")
+    assert bug["error"] == "TypeError" and "in _on_ready" in bug["traceback"]
+
+
 def test_every_setting_that_a_client_needs_crosses_the_wire():
     experiment = Experiment.pick({"dataset": "mnist", "alpha": 0.1, "momentum": 0, "seed": 2**62})
     welcome = pb.Welcome.FromString(wire.describe(experiment).SerializeToString())
@@ -193,6 +208,7 @@ def test_every_setting_that_a_client_needs_crosses_the_wire():
         "schedule",
         "mode",
         "files",
+        "aggregation",
     }:
         on_the_wire = getattr(welcome, group).DESCRIPTOR.fields_by_name
         assert set(on_the_wire) == set(type(getattr(experiment, group)).model_fields)

@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 
 from fedloom.common.errors import FedloomError, InputError
-from fedloom.common.settings import Experiment, StrategySettings
+from fedloom.common.settings import StrategySettings
 from fedloom.common.strategies.fedavg import FedAvg
 from fedloom.common.updates.weights import checksum
-from fedloom.server.storage.run_folder import CHECKPOINT, RunFolder, load_checkpoint
+from fedloom.server.storage.checkpoint import CHECKPOINT, load_checkpoint
 from support import ROOT, events, hashes, lacking, metrics
 from support.federation import Federation, federate, until
 
@@ -53,10 +53,10 @@ async def test_raising_rounds_extends_a_run_to_the_same_bits(tmp_path):
     assert checksum(model) == hashes(tmp_path / "parts")[-1]
 
 
-async def test_a_strategys_state_is_checkpointed(tmp_path):
+async def test_a_strategys_state_outlives_its_server_and_its_clients(tmp_path):
     await federate(tmp_path, rounds=3, custom=COUNTING)
     checkpoint = await federate(tmp_path, rounds=4, custom=COUNTING)
-    assert checkpoint.state.strategy["total"].item() == 1 + 2 + 3 + 1  # The clients are new.
+    assert checkpoint.state.strategy["total"].item() == 1 + 2 + 3 + 4
 
 
 async def test_a_clients_state_rolls_back_when_its_try_does_not_count(tmp_path):
@@ -79,10 +79,8 @@ async def test_a_changed_experiment_is_refused_by_name_and_nothing_is_touched(tm
     before = contents(tmp_path)
     with pytest.raises(InputError, match=r"lr was 0.01 and is now 0.1; seed was 42 and is now 1"):
         await federate(tmp_path, lr=0.1, seed=1)
-    folder = RunFolder(tmp_path)
     with pytest.raises(InputError, match="trained on other data"):
-        folder.resume(Experiment.pick({"clients": 3, "fraction": 1}), "another hash")
-    folder.close()
+        await federate(tmp_path, partition_hash="another")
     assert contents(tmp_path) == before
 
 
@@ -128,18 +126,74 @@ async def test_a_damaged_checkpoint_is_a_clear_error_whose_cure_loses_no_round(t
 async def test_a_checkpoint_from_a_later_release_is_not_called_damaged(tmp_path):
     await federate(tmp_path)
     path = tmp_path / CHECKPOINT
-    path.write_bytes(path.read_bytes().replace(b'"format":"1"', b'"format":"9"'))
+    path.write_bytes(path.read_bytes().replace(b'"format":"2"', b'"format":"9"'))
     with pytest.raises(InputError, match=r"has format 9.*Upgrade"):
         load_checkpoint(tmp_path)
 
 
-async def test_a_run_stored_in_format_1_opens_whole_and_goes_on(tmp_path):
-    stored = ROOT / "tests/stored" / "format-1"
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+async def test_a_stored_run_opens_whole_and_goes_on(tmp_path, name):
+    stored = ROOT / "tests/stored" / name
     shutil.copytree(stored, tmp_path / "run")
-    await federate(tmp_path / "run", rounds=3)
+    before = contents(tmp_path / "run")
+    rows = load_checkpoint(tmp_path / "run").metrics
+    assert [row["model_sha256"] for row in rows] == hashes(stored)
+    assert contents(tmp_path / "run") == before
+    assert (await federate(tmp_path / "run", rounds=3)).metrics[:3] == rows
     for old, new in zip(metrics(stored), metrics(tmp_path / "run")[:3], strict=True):
         assert old.items() <= new.items()
-    assert len(metrics(tmp_path / "run")) == 4
+    assert len(load_checkpoint(tmp_path / "run").metrics) == 4
+
+
+async def test_a_round_appends_its_row_and_rewrites_none(tmp_path):
+    def marks():
+        grown = ("history.jsonl", "history.spare.jsonl", "metrics.csv")
+        return [(tmp_path / name).stat().st_ino for name in grown], len(
+            contents(tmp_path)[CHECKPOINT]
+        )
+
+    async with Federation(tmp_path, (20,), rounds=40) as federation:
+        seen = {}
+        federation.run.events.listeners.append(
+            lambda event: event.kind == "round" and seen.update({event.facts["round"]: marks()})
+        )
+        await federation.clients(1)
+        await federation.finish()
+    assert all(seen[number][0] == seen[2][0] for number in range(3, 40))
+    assert seen[39][1] < seen[2][1] + 100
+
+
+async def test_history_beyond_the_checkpoint_is_ignored_and_damage_within_it_is_not(tmp_path):
+    await federate(tmp_path, rounds=3)
+    with (path := tmp_path / "history.jsonl").open("ab") as file:
+        file.write(b'{"round": 3, "model_sha256": "from a crash"}\n{"rou')
+    rows = (await federate(tmp_path, rounds=5)).metrics
+    assert load_checkpoint(tmp_path).metrics == rows and len(rows) == 6
+
+    path.write_bytes(path.read_bytes().replace(b'"participants": 3', b'"participants": 2', 1))
+    with pytest.raises(
+        InputError, match=r"history.jsonl is damaged.*history.spare.jsonl is intact"
+    ):
+        load_checkpoint(tmp_path)
+    path.unlink()
+    assert (await federate(tmp_path, rounds=6)).metrics[:6] == rows
+
+
+@pytest.mark.parametrize("clients", [0, 3], ids=["waiting", "training"])
+async def test_a_server_whose_folder_is_deleted_stops_and_spares_the_next_run_there(
+    tmp_path, clients
+):
+    out = tmp_path / "run"
+    async with Federation(out, rounds=10**6) as first:
+        await first.clients(clients)
+        await until(lambda: first.run.checkpoint.metrics[bool(clients) :])
+        out.rename(tmp_path / "bin")
+        await federate(out, rounds=2, lr=0.1)
+        finished = contents(out)
+        with pytest.raises(FedloomError, match="has been deleted or moved") as error:
+            await first.finish()
+    assert "No completed round is lost" not in str(error.value)
+    assert contents(out) == finished and len(metrics(out)) == 3
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from fedloom.common.errors import FedloomError, Refused
 from fedloom.common.privacy import masks
 from fedloom.common.updates.weights import decode, weights_of
 from fedloom.proto import federation_pb2 as pb
-from support import hashes, metrics
+from fedloom.server.coordination.sampling import sample
+from support import events, hashes, metrics
 from support.federation import REGRESSION, WIDE, Federation, federate, flat, until
 
 SIZES = 11, 200, 35, 4000, 60, 7, 90
@@ -103,38 +104,68 @@ def retried(federation):
             seen.add(shard)
 
 
-async def test_too_few_helpers_forfeit_the_round(tmp_path):
-    async with Federation(tmp_path, SIZES, rounds=2, **SECURE) as federation:
-        federation.deaths = dict.fromkeys(range(4), "unmask")
-        await federation.clients(len(SIZES))
+def unmasked_for(federation):
+    """Each set of survivors that some client has helped to unmask, in order."""
+    helped = (request for _, request, reply, _ in federation.sent if reply.HasField("revealed"))
+    return list(dict.fromkeys(tuple(request.unmask.survivors) for request in helped))
+
+
+async def test_after_a_forfeit_it_waits_for_the_same_clients_and_then_stops_resumably(tmp_path):
+    """With one batch a shard, a sum over fewer would give away the missing clients' updates."""
+    settings = SECURE | {"rounds": 2, "batch_size": 4000, "wait_timeout": 3}
+    async with Federation(tmp_path, SIZES[:5], **settings) as federation:
+        federation.deaths = dict.fromkeys(range(3), "unmask")
+        await federation.clients(5)
+        await until(lambda: federation.texts("abort"))
+        await federation.clients(2)
+        [absent] = set(range(5)) - set(federation.run.driver.coordinator.leases.held.values())
+        with pytest.raises(FedloomError, match=rf"for shard {absent} \(\S+\) to return.*to resume"):
+            await federation.finish()
+    assert "2 clients helped to unmask, and it takes 3" in federation.texts("abort")[0]
+    assert unmasked_for(federation) == [(0, 1, 2, 3, 4)]
+    assert events(tmp_path, "waiting")[-1]["shards"] == [absent]
+
+    checkpoint = await federate(tmp_path, sizes=SIZES[:5], **settings | {"wait_timeout": 99})
+    assert [row["participants"] for row in checkpoint.metrics] == [0, 0, 5]
+    assert checkpoint.metrics[0]["model_sha256"] == checkpoint.metrics[1]["model_sha256"]
+    assert (flat(checkpoint.state.weights) - plain_fedavg(federation.shards)).abs().max() < 1e-6
+
+
+async def test_after_a_forfeit_wholly_other_clients_may_go_on(tmp_path):
+    settings = SECURE | {"rounds": 2, "clients_per_round": 3, "join_timeout": 0.5}
+    async with Federation(tmp_path, SIZES, wait_for_all=True, **settings) as federation:
+        first = sample(range(7), 1, federation.experiment)
+        federation.deaths = dict.fromkeys(first[:2], "unmask")
+        await federation.clients(7)
         rows = (await federation.finish()).metrics
-    assert "3 clients helped to unmask, and it takes 4" in federation.texts("abort")[0]
-    assert rows[0]["model_sha256"] == rows[1]["model_sha256"] != rows[2]["model_sha256"]
+    forfeited, second = unmasked_for(federation)
+    assert list(forfeited) == first and set(second).isdisjoint(first)
     assert [row["participants"] for row in rows] == [0, 0, 3]
 
 
-@pytest.mark.parametrize("deaths, participants", [({}, 4), ({0: "train"}, 0)])
-async def test_after_a_crash_a_round_is_unmasked_only_for_the_same_survivors(
-    tmp_path, deaths, participants
-):
+@pytest.mark.parametrize("deaths", [{}, {0: "train"}], ids=str)
+async def test_after_a_crash_a_model_is_unmasked_only_for_the_same_survivors(tmp_path, deaths):
     async with Federation(tmp_path, SIZES[:4], **SECURE) as federation:
-        save = federation.run.folder.save
+        save = federation.run.record.folder.save
 
         def crash_at_the_end(checkpoint):
             if checkpoint.state.round:
                 raise FedloomError("crash")
             save(checkpoint)
 
-        federation.run.folder.save = crash_at_the_end
+        federation.run.record.folder.save = crash_at_the_end
         await federation.clients(4)
         with pytest.raises(FedloomError):
             await federation.finish()
-    newcomers = {"join_timeout": 0.1, "wait_for_all": True}
-    async with Federation(tmp_path, SIZES[:4], **newcomers, **SECURE) as federation:
+    async with Federation(tmp_path, SIZES[:4], **SECURE) as federation:
         federation.deaths = dict(deaths)
         await federation.clients(4)
-        assert (await federation.finish()).metrics[1]["participants"] == participants
-    assert sum(request.HasField("unmask") for _, request, *_ in federation.sent) == participants
+        if deaths:
+            await until(lambda: any("shard 0" in text for text in federation.texts("waiting")))
+            assert not unmasked_for(federation)
+            federation.client()
+        assert (await federation.finish()).metrics[1]["participants"] == 4
+    assert unmasked_for(federation) == [(0, 1, 2, 3)]
 
 
 async def test_a_client_checks_its_own_update(tmp_path):
@@ -170,31 +201,36 @@ async def test_it_carries_local_noise(tmp_path):
     assert checkpoint.state.weights["idle"].std() == pytest.approx(3 / math.sqrt(3), rel=0.03)
 
 
-def up_to_unmasking(maskers):
-    asked = pb.KeyRequest(round=1)
+def up_to_unmasking(maskers, number, model):
+    asked = pb.KeyRequest(round=number)
     keys = {shard: masker.advertise(asked, shard) for shard, masker in enumerate(maskers)}
-    shares = [masker.share(pb.ShareRequest(round=1, keys=keys)) for masker in maskers]
+    shares = [masker.share(pb.ShareRequest(round=number, keys=keys)) for masker in maskers]
     for shard, masker in enumerate(maskers):
         masking = pb.Masking(sealed={sender: s.sealed[shard] for sender, s in enumerate(shares)})
-        train = pb.TrainRequest(round=1, masking=masking)
-        masker.mask(train, torch.zeros(5, dtype=torch.int64))
+        train = pb.TrainRequest(round=number, masking=masking)
+        masker.mask(train, torch.zeros(5, dtype=torch.int64), model)
     return train
 
 
-def test_a_client_helps_to_unmask_one_set_of_survivors_a_round():
+def test_a_client_helps_to_unmask_one_set_of_survivors_from_one_model():
+    def reveal(shard, number, survivors):
+        return maskers[shard].reveal(pb.UnmaskRequest(round=number, survivors=survivors))
+
     maskers = [Masker() for _ in range(5)]
-    train = up_to_unmasking(maskers)
+    train = up_to_unmasking(maskers, 1, "a")
     with pytest.raises(Refused, match="done this one"):
-        maskers[4].mask(train, torch.zeros(5, dtype=torch.int64))
+        maskers[4].mask(train, torch.zeros(5, dtype=torch.int64), "a")
     with pytest.raises(Refused, match="too few"):
-        maskers[1].reveal(pb.UnmaskRequest(round=1, survivors=[0, 1, 1]))
-    everyone, fewer = (pb.UnmaskRequest(round=1, survivors=range(n)) for n in (5, 4))
-    assert len(maskers[0].reveal(everyone).shares) == 5
+        reveal(1, 1, [0, 1, 1])
+    assert len(reveal(0, 1, range(5)).shares) == 5
     with pytest.raises(Refused, match="missed a stage"):  # It would be the other share of 4.
-        maskers[0].reveal(fewer)
-    up_to_unmasking(maskers)
-    with pytest.raises(Refused, match="other survivors"):
-        maskers[0].reveal(fewer)
+        reveal(0, 1, range(4))
+    for number in 1, 2:
+        up_to_unmasking(maskers, number, "a")
+        with pytest.raises(Refused, match="other survivors"):
+            reveal(0, number, range(4))
+    up_to_unmasking(maskers, 3, "b")
+    assert len(reveal(0, 3, range(4)).shares) == 5
 
 
 def test_run_and_simulate_give_the_bits_of_a_plain_run(fedloom, tmp_path):

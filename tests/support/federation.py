@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import time
 
@@ -10,13 +11,18 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedloom.client.home import Home
+from fedloom.client.privacy.masking import Masker
+from fedloom.client.setup import make_workload
 from fedloom.client.trainer import Trainer
 from fedloom.client.transport.join import join
-from fedloom.client.transport.worker import Abandoned, Worker
-from fedloom.client.workload import Workload
+from fedloom.client.transport.worker import Worker
+from fedloom.client.workload import Holding, Workload
 from fedloom.common import wire
+from fedloom.common.errors import Abandoned
 from fedloom.common.settings import (
     Access,
+    Belongings,
     Experiment,
     Limits,
     Listen,
@@ -31,7 +37,7 @@ from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import decode, encode
 from fedloom.proto import federation_pb2 as pb
 from fedloom.proto.federation_pb2_grpc import FederationStub
-from fedloom.server.run import Run
+from fedloom.server.setup import open_run
 from fedloom.server.transport.listener import serve
 
 CPU = torch.device("cpu")
@@ -88,6 +94,7 @@ class Federation:
         self.values = {"clients": len(sizes), "fraction": 1, "rounds": 1, "port": 0} | settings
         self.experiment = Experiment.pick(self.values)
         self.out, self.task = out, task
+        self.state_dir = out.with_name(f"{out.name}-clients")  # the disk that all clients share
         self.strategy = custom or build_strategy(self.experiment.strategy)
         self.shards = [line(size, seed) for seed, size in enumerate(sizes)]
         self.test = line(50, 99)
@@ -96,19 +103,27 @@ class Federation:
         self.ledgers = {}  # by shard
         self.deaths = {}  # by shard, the kind of request at which its client dies
         self.sent = []  # each (shard, request, reply, payload) that a client has answered with
+        self.received = []  # each (shard, payload) that came with those requests
 
     async def __aenter__(self):
-        problem = Problem(self.task, self.test, {"all": list(map(len, self.shards))}, "hash")
+        counts = {"all": list(map(len, self.shards))}
+        problem = Problem(self.task, self.test, counts, self.values.get("partition_hash", "hash"))
+        if self.values.get("dataset") == "private":
+            problem = dataclasses.replace(
+                problem, told=True, counts={"all": [0] * len(self.shards)}
+            )
         output = Output.pick(self.values | {"out": self.out})
         limits, machine = Limits.pick(self.values), Machine(device="cpu")
-        self.run = Run(self.experiment, problem, limits, machine, output, strategy=self.strategy)
+        self._stack = contextlib.ExitStack()
+        opening = open_run(self.experiment, problem, limits, machine, output, self.strategy)
+        self.run, self.close = self._stack.enter_context(opening), self._stack.close
         self.run.events.listeners.append(self.events.append)
         opened = asyncio.get_running_loop().create_future()
         settings = Listen.pick(self.values), Access.pick(self.values)
         self.server = self._spawn(serve(self.run, *settings, opened.set_result))
         await asyncio.wait([opened, self.server], return_when=asyncio.FIRST_COMPLETED)
         if not opened.done():
-            with self.run:
+            with self._stack:
                 await self.server
         self.invite = opened.result().local
         return self
@@ -117,7 +132,7 @@ class Federation:
         for task in reversed(self._tasks):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self.run.__exit__()
+        self.close()
 
     def _spawn(self, work):
         self._tasks.append(asyncio.create_task(work))
@@ -128,30 +143,34 @@ class Federation:
         shard, federation = welcome.shard, self
 
         class Watched(Workload):
-            def answer(self, request, *rest):
-                if federation.deaths.get(shard) == request.WhichOneof("work"):
+            def answer(self, ask):
+                if federation.deaths.get(shard) == ask.request.WhichOneof("work"):
                     del federation.deaths[shard]
                     task = federation.by_shard[shard]
                     task.get_loop().call_soon_threadsafe(task.cancel)
                     raise Abandoned
-                federation.sent.append((shard, request, *(sent := super().answer(request, *rest))))
-                return sent
+                answer = super().answer(ask)
+                federation.sent.append((shard, ask.request, answer.reply, answer.upload))
+                federation.received.append((shard, ask.payload))
+                return answer
 
-        return Watched(trainer, shard, self.shards[shard], "hash", ledger=self.ledgers.get(shard))
+        data = Holding(shard, self.shards[shard], partition_hash="hash")
+        return Watched(**vars(make_workload(trainer, data, Masker(), self.ledgers.get(shard))))
 
     def client(self, invite=None, **settings):
-        worker = Worker(Machine(device="cpu"), lambda *_: None, self.load)
+        home = Home(settings.get("state_dir", self.state_dir), Belongings())
+        worker = Worker(Machine(device="cpu"), self.load, home, self.said.append)
         target = Target(invite=invite or self.invite.spell())
-        return self._spawn(
-            join(target, Access.pick(settings), Stay.pick(settings), worker, self.said.append)
-        )
+        task = self._spawn(join(target, Access.pick(settings), Stay.pick(settings), worker))
+        task.add_done_callback(lambda _: worker.close())
+        return task
 
-    async def clients(self, number):
+    async def clients(self, number, **settings):
         """Start clients one by one, so that their shards are known."""
         tasks, leases = [], self.run.driver.coordinator.leases.held
         for _ in range(number):
             before = set(leases)
-            tasks.append(self.client())
+            tasks.append(self.client(**settings))
             await until(lambda before=before: leases.keys() - before)
             self.by_shard[leases[min(leases.keys() - before)]] = tasks[-1]
         return tasks

@@ -18,7 +18,7 @@ from . import wait_until
 
 if sys.platform == "linux":
     CONTEXT = multiprocessing.get_context("forkserver")
-    CONTEXT.set_forkserver_preload(["fedloom.server.run", "fedloom.lab.launcher"])
+    CONTEXT.set_forkserver_preload(["fedloom.server.setup", "fedloom.lab.simulation.workers"])
 else:
     CONTEXT = multiprocessing.get_context("spawn")
 
@@ -59,13 +59,13 @@ class Process:
             print(self.output)
             raise
 
-    def wait(self, status=0, timeout=180):
+    def wait(self, status=0, timeout=180, traceback=False):
         try:
             wait_until(lambda: self.poll() is not None, "the process to end", timeout)
         finally:
             print(self.output[-3000:])
         assert self.poll() == status
-        assert "Traceback" not in self.output
+        assert ("Traceback" in self.output) == traceback
         return self.output
 
     def send(self, number):

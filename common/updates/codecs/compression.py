@@ -1,83 +1,66 @@
-"""Smaller uploads. What is compressed is the change to the parameters, which is small and centred
-on zero. Buffers and a strategy's extras travel as they are.
+"""The base of the codecs that shrink an upload. Each says only how to pack and unpack a vector.
 
-    fp16    half precision
-    int8    each block of 256 values as multiples of a 127th of its largest
-    topk    only the largest values, as multiples of a 7th of their block's largest, deflated
+That vector is the change to the parameters, which is small and centred on zero. Buffers and a
+strategy's extras travel as they are.
 
-topk spends its bytes on many coarse values rather than on few exact ones with their indices. It
-still loses much, so a client adds what was lost to its next update: error feedback (Karimireddy et
-al., 2019, "Error Feedback Fixes SignSGD and other Gradient Compression Schemes"). The other two
-lose too little to be worth keeping.
+A codec that loses much sets `feedback`, and a client then adds what was lost to its next update
+(Karimireddy et al., 2019, "Error Feedback Fixes SignSGD and other Gradient Compression Schemes").
 """
 
 import math
-import zlib
+from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...errors import Refused
-from ...settings import CompressionSettings
-from ..layout import Layout
-from ..weights import Weights
+from ...strategies.fedavg import Vectors
+from ..checks import Bounds, checked_delta
+from ..layout import attach_extras
+from ..turn import Trained, Turn
+from ..weights import Weights, encode
+from .codec import Codec, tensors_in
 
-VALUES, STEPS = ".packed.values", ".packed.steps"
-BLOCK = 256
+PACKED = ".packed."
 OVERHEAD = 1024  # bytes by which a tiny model can grow from being packed
 
 
-def pack(delta: Tensor, settings: CompressionSettings) -> Weights:
-    if settings.compress == "fp16":
-        return {VALUES: delta.half()}
-    if settings.compress == "int8":
-        return _quantise(delta, 127)
-    size, dropped = delta.abs(), len(delta) - math.ceil(settings.topk_ratio * len(delta))
-    least = float(np.partition(size.numpy(), dropped)[dropped])
-    packed = _quantise(delta * (size >= least), 7)
-    # The zeros mark the places, and cost about a bit each or, in long runs, far less.
-    deflater = zlib.compressobj(strategy=zlib.Z_RLE)
-    stream = deflater.compress(packed[VALUES].numpy().tobytes()) + deflater.flush()
-    return packed | {VALUES: torch.frombuffer(bytearray(stream), dtype=torch.uint8)}
+class Compression(Codec):
+    feedback: ClassVar[bool] = False
+
+    def pack(self, delta: Tensor) -> Weights:
+        """The tensors that travel in place of `delta`, a float32 vector."""
+        raise NotImplementedError
+
+    def unpack(self, packed: Weights, size: int) -> Tensor:
+        """The float32 vector again. `packed` comes from the network: read it through `take`."""
+        raise NotImplementedError
+
+    @property
+    def most_bytes(self) -> int:
+        return self.layout.max_bytes + OVERHEAD
+
+    def encode(self, trained: Trained, turn: Turn) -> tuple[bytes, Vectors]:
+        layout, whole = self.layout, attach_extras(trained.new, trained.extras)
+        checked_delta(whole, trained.old, layout, Bounds(math.inf, math.inf))  # Packing hides NaN.
+        delta = layout.flatten(trained.new) - layout.flatten(trained.old)
+        if "residual" in turn.kept:
+            delta += turn.kept["residual"]
+        packed = self.pack(delta)
+        kept = {"residual": delta - self.unpack(packed, len(delta))} if self.feedback else {}
+        rest = {entry.name: whole[entry.name] for entry in layout.only("buffer", "extra")}
+        return encode({PACKED + name: tensor for name, tensor in packed.items()} | rest), kept
+
+    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Tensor:
+        layout, rest = self.layout, tensors_in(upload)
+        packed = {n.removeprefix(PACKED): rest.pop(n) for n in list(rest) if n.startswith(PACKED)}
+        new = layout.unflatten(layout.flatten(old) + self.unpack(packed, layout.parameters))
+        return checked_delta(rest | new, old, layout, bounds)
 
 
-def unpack(packed: Weights, size: int, settings: CompressionSettings) -> Tensor:
-    if settings.compress == "fp16":
-        return _take(packed, VALUES, torch.float16, size).float()
-    if settings.compress == "topk":
-        stream = _take(packed, VALUES, torch.uint8, None).numpy().tobytes()
-        try:  # The limit keeps a small upload from inflating to any size.
-            codes = zlib.decompressobj().decompress(stream, size + 1)
-        except zlib.error as error:
-            raise Refused("its compressed values are damaged") from error
-        packed = packed | {VALUES: torch.tensor(np.frombuffer(codes, np.int8))}
-    steps = _take(packed, STEPS, torch.float32, math.ceil(size / BLOCK))
-    return (_blocks(_take(packed, VALUES, torch.int8, size)) * steps[:, None]).view(-1)[:size]
-
-
-def expand(upload: Weights, old: Weights, layout: Layout, settings: CompressionSettings) -> Weights:
-    """The server's half: the upload as it would have been without compression."""
-    if settings.compress == "none":
-        return upload
-    delta = unpack(upload, layout.parameters, settings)
-    rest = {name: tensor for name, tensor in upload.items() if name not in (VALUES, STEPS)}
-    return rest | layout.unflatten(layout.flatten(old) + delta)
-
-
-def _quantise(values: Tensor, levels: int) -> Weights:
-    blocks = _blocks(values)
-    steps = blocks.abs().amax(1) / levels
-    codes = (blocks / steps.clamp(min=1e-30)[:, None]).round_().to(torch.int8)
-    return {VALUES: codes.view(-1)[: len(values)], STEPS: steps}
-
-
-def _blocks(values: Tensor) -> Tensor:
-    return torch.nn.functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
-
-
-def _take(packed: Weights, name: str, dtype: torch.dtype, size: int | None) -> Tensor:
+def take(packed: Weights, name: str, dtype: torch.dtype, size: int | None) -> Tensor:
+    """The vector `name`, if it has this type and, unless that is None, this size."""
     tensor = packed.get(name)
     if tensor is None or tensor.dtype != dtype or tensor.shape != (size or tensor.numel(),):
-        raise Refused(f"tensor {name} is missing or misshapen")
+        raise Refused(f"tensor {PACKED}{name} is missing or misshapen")
     return tensor

@@ -28,12 +28,12 @@ async def shown(run: Run, board: Board, work: Coroutine[Any, Any, None]) -> None
 
 async def _show(run: Run, board: Board) -> None:
     try:
-        timeline = Timeline(run.folder.stored_events())
+        timeline = Timeline(run.record.log.stored())
         run.events.listeners.append(timeline.note)
         site = Site.open(board.dashboard_host, board.dashboard_port)
         address = Address(board.dashboard_host.strip("[]"), site.server_port)
         local = Address("127.0.0.1", address.port) if address.is_wildcard else address
-        run.events.say("dashboard", f"Dashboard: http://{local}")
+        run.events.say("dashboard", f"Dashboard: http://{local}", url=f"http://{local}")
 
         def publish() -> None:
             if site.viewers:
@@ -49,4 +49,5 @@ async def _show(run: Run, board: Board) -> None:
             await asyncio.to_thread(site.close)
     except Exception as error:
         cause = getattr(error, "strerror", None) or repr(error)
-        run.events.say("warning", f"There is no dashboard ({cause}). Training goes on.")
+        text = f"There is no dashboard ({cause}). Training goes on."
+        run.events.say("warning", text, about="dashboard", cause=cause)

@@ -58,7 +58,7 @@ def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
     snapshot["clients"] = list(clients)[: 2 * MOST_SHARDS]
     scored = [row for row in rows if "test_loss" in row or "holdout_loss" in row] or rows
     points = scored[:: -math.ceil(len(scored) / MOST_POINTS) or -1][::-1]  # keeps the last
-    counts = list(run.curtain.counts(run.census.counts).items())[:MOST_CLASSES]
+    counts = list(run.disclosure.counts(run.sample_counts.counts).items())[:MOST_CLASSES]
     return snapshot | {
         "about": status.introduction(run),
         "result": status.result(run) if run.finished else "",

@@ -1,0 +1,67 @@
+"""A client's copy of the model: taking on the global weights, and giving back its own."""
+
+import torch
+from torch import nn
+
+from ..common.errors import FedloomError
+from ..common.strategies.fedavg import Vectors
+from ..common.updates.frozen import Frozen
+from ..common.updates.layout import Layout, detach_extras
+from ..common.updates.weights import Weights, checksum, decode, load_weights, weights_of
+from .attributes import Attributes
+
+PROBES = 16  # values that are looked at in each frozen tensor
+
+
+class LocalModel:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self.module, self.layout = module.to(device), Layout.of(module)
+        self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        self.attributes = Attributes(module, device)
+        self._frozen: Frozen | None = None
+        self._marks = self._look()
+
+    @property
+    def frozen(self) -> Frozen:
+        """The frozen parameters that it holds. They are hashed again only if they have changed."""
+        if (marks := self._look()) != self._marks or self._frozen is None:
+            moving = {entry.name for entry in self.layout.entries}
+            tensors = weights_of(self.module, without=moving)
+            self._frozen, self._marks = Frozen.of(tensors, self.layout.frozen), marks
+        return self._frozen
+
+    def weights(self) -> Weights:
+        """A copy of those that are not frozen."""
+        return weights_of(self.module, without=self.layout.frozen)
+
+    def put(self, weights: Weights) -> None:
+        """Load these tensors, and leave the others as they are."""
+        if self._look() != self._marks or not self.layout.frozen.isdisjoint(weights):
+            self._frozen = None
+        load_weights(self.module, weights)
+        self._marks = self._look()
+
+    def load(self, payload: bytes, sha256: str) -> tuple[Weights, Vectors]:
+        """Take on the global model. Returns its moving tensors, and the strategy's vectors."""
+        sent, received = detach_extras(decode(payload))
+        weights = self.layout.in_full(sent)
+        moving = self.layout.moving(weights)
+        if difference := self.layout.difference(moving):
+            raise FedloomError(f"the server's model is not the client's: {difference}")
+        self.put(weights)
+        # Read back from the model itself: a broken broadcast would only look like slow learning.
+        # A server without the feature frozen-hash takes its checksum over every tensor.
+        read_back = self.frozen.checksum(self.weights())
+        if sha256 != read_back and sha256 != checksum(weights_of(self.module)):
+            raise FedloomError("the weights that it loaded do not match the server's checksum")
+        return moving, received
+
+    def _look(self) -> list[tuple[int, str]]:
+        """A cheap sign of any write to a frozen parameter. One through `.data` has no version."""
+        marks = []
+        for parameter in self.module.parameters() if self.layout.frozen else ():
+            if not parameter.requires_grad and (size := parameter.numel()):
+                places = torch.arange(0, size, -(-size // PROBES), device=parameter.device)
+                values = parameter.to_dense().take(places)
+                marks.append((parameter._version, str(values.tolist())))
+        return marks

@@ -1,0 +1,55 @@
+"""A real client in one run, with one shard: its workload, and its state on its own disk."""
+
+from collections.abc import Callable
+
+from ..common import features
+from ..common.tasks.origin import origin_of
+from ..common.updates.weights import weights_of
+from ..proto import federation_pb2 as pb
+from .home import Lodging
+from .state import StateStore
+from .trainer import OnStep
+from .workload import Answer, Ask, Workload
+
+
+class Seat:
+    def __init__(
+        self, welcome: pb.Welcome, workload: Workload, home: Lodging, say: Callable[[str], None]
+    ) -> None:
+        self._workload, self._say, self._warned = workload, say, False
+        self._store = StateStore(home.root, welcome.run, welcome.shard, workload.key)
+        home.occupy(self._store.folder)
+        self._site = home.site(welcome.run, workload.key)
+        self._features: frozenset[str] = frozenset()
+
+    def ready(self, welcome: pb.Welcome) -> pb.Ready:
+        """The answer to each Welcome. A server that is restarted may have been upgraded."""
+        self._features = features.shared(welcome.features)
+        workload, data, model = self._workload, self._workload.data, self._workload.trainer.model
+        origin = origin_of(workload.trainer.experiment)
+        return pb.Ready(
+            samples=origin.declared_size(len(data.shard), workload.weight),
+            partition_hash=data.partition_hash,
+            tensors=model.layout.signature(weights_of(model.module)),
+            class_counts=data.class_counts if workload.disclosure.by_name else (),
+            frozen_sha256=model.frozen.sha256,
+            site=self._site,
+        )
+
+    def answer(self, request: pb.Request, payload: bytes, on_step: OnStep) -> Answer:
+        state = self._store.recall(request)
+        answer = self._workload.answer(Ask(request, payload, state, self._features, on_step))
+        if answer.reply.HasField("train"):
+            try:
+                self._store.keep(request, answer.state)
+            except OSError as error:
+                self._warn(error)
+        return answer
+
+    def _warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            self._say(
+                f"Warning: cannot write to {self._store.folder}: {error.strerror}. This client "
+                "keeps its state in memory, and a restart would lose it. Check --state-dir."
+            )

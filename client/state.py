@@ -1,0 +1,75 @@
+"""A shard's state on a disk: the last version that counted, and those that may yet count.
+
+A client cannot know whether its update went into the global model until its next request names the
+last exchange that counted. So it stores each new state before it replies, in a file of its own:
+
+    clients/RUN-SHARD/ROUND-EXCHANGE-CHECKSUM.safetensors
+"""
+
+import hashlib
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from ..common import wire
+from ..common.files import replace
+from ..proto import federation_pb2 as pb
+
+CLIENTS = "clients"
+NAME = re.compile(r"[0-9]+-\w{16}-\w{16}\.safetensors")
+
+
+class StateStore:
+    def __init__(self, root: Path, run: str, shard: int, key: int) -> None:
+        """`key` stands for the data, so that no client with other data takes this state."""
+        self.folder, self._key = root / f"{wire.run_tag(run)}-{shard}", key
+        self._unwritten: dict[str, bytes] = {}  # by name: empty states, and any that failed
+
+    def recall(self, request: pb.Request) -> bytes | None:
+        """The state to go on from, which is empty at first. None if it is lost or damaged."""
+        if not request.last_counted:
+            return b""
+        wanted = self._tag(request.last_counted)
+        for name in [*self._unwritten, *self._files()]:
+            with suppress(OSError):
+                if name.split("-")[1] == wanted:
+                    held = self._unwritten.get(name)
+                    content = (self.folder / name).read_bytes() if held is None else held
+                    if name.endswith(f"-{_digest(content)}.safetensors"):
+                        return content
+        return None
+
+    def keep(self, request: pb.Request, content: bytes) -> None:
+        """Store the state that this request has led to. After an OSError, it is in memory only."""
+        number, counted = request.train.round, self._tag(request.last_counted)
+
+        def is_needed(name: str) -> bool:
+            """Any try at this round may be the one that a checkpoint, or its spare, has counted."""
+            made_in, exchange, _ = name.split("-")
+            return int(made_in) >= number or exchange == counted
+
+        name = f"{number}-{self._tag(request.exchange)}-{_digest(content)}.safetensors"
+        self._unwritten = {n: held for n, held in self._unwritten.items() if is_needed(n)}
+        self._unwritten[name] = content
+        if content:
+            for folder in self.folder.parent, self.folder:  # A deleted run folder stays deleted.
+                folder.mkdir(0o700, exist_ok=True)
+            for draft in self.folder.glob(".*.tmp"):  # of a client that was killed as it wrote
+                draft.unlink(missing_ok=True)
+            replace(self.folder / name, content, 0o600)
+            del self._unwritten[name]
+        for old in self._files():
+            if not is_needed(old):
+                (self.folder / old).unlink(missing_ok=True)
+
+    def _files(self) -> list[str]:
+        with suppress(OSError):
+            return [path.name for path in self.folder.iterdir() if NAME.fullmatch(path.name)]
+        return []
+
+    def _tag(self, exchange: str) -> str:
+        return _digest(f"{self._key} {exchange}".encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,37 @@
+"""What each side states that it can do when a client joins. `federation.proto` explains each."""
+
+from collections.abc import Collection
+from typing import get_args
+
+from .settings import CompressionSettings, Experiment, Group, PrivacySettings, StrategySettings
+
+SENT_ONCE, FROZEN_HASH = "sent-once", "frozen-hash"
+# The settings that name a part of which the client has a half.
+PARTS: dict[str, type[Group]] = {
+    "strategy": StrategySettings,
+    "compress": CompressionSettings,
+    "dp": PrivacySettings,
+}
+
+OURS = (
+    SENT_ONCE,
+    FROZEN_HASH,
+    *(f"{n}={v}" for n, group in PARTS.items() for v in get_args(group.model_fields[n].annotation)),
+)
+# Those of a peer that states none.
+FIRST_RELEASE = (
+    *(f"strategy=fed{name}" for name in ("avg", "prox", "avgm", "adam", "yogi", "nova")),
+    *("strategy=scaffold", "strategy=own", "dp=none", "dp=central", "dp=local"),
+    *("compress=none", "compress=fp16", "compress=int8", "compress=topk"),
+)
+
+
+def shared(stated: Collection[str]) -> frozenset[str]:
+    """The features that both this side and its peer have."""
+    return frozenset(OURS).intersection(stated or FIRST_RELEASE)
+
+
+def lacking(stated: Collection[str], experiment: Experiment) -> list[str]:
+    """The features that the experiment needs, and that a client does not have."""
+    settings, has = experiment.flat(), stated or FIRST_RELEASE
+    return [feature for name in PARTS if (feature := f"{name}={settings[name]}") not in has]

@@ -1,0 +1,39 @@
+"""Only the largest values, as multiples of a 7th of their block's largest, deflated.
+
+It spends its bytes on many coarse values rather than on few exact ones with their indices.
+"""
+
+import math
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import Refused
+from ..weights import Weights
+from .compression import take
+from .int8 import Int8
+
+
+class TopK(Int8):
+    levels = 7
+    feedback = True
+
+    def pack(self, delta: Tensor) -> Weights:
+        size, dropped = delta.abs(), len(delta) - math.ceil(self.settings.topk_ratio * len(delta))
+        least = float(np.partition(size.numpy(), dropped)[dropped])
+        packed = super().pack(delta * (size >= least))
+        # The zeros mark the places, and cost about a bit each or, in long runs, far less.
+        deflater = zlib.compressobj(strategy=zlib.Z_RLE)
+        stream = deflater.compress(packed["values"].numpy().tobytes()) + deflater.flush()
+        return packed | {"values": torch.frombuffer(bytearray(stream), dtype=torch.uint8)}
+
+    def unpack(self, packed: Weights, size: int) -> Tensor:
+        stream = take(packed, "values", torch.uint8, None).numpy().tobytes()
+        try:  # The limit keeps a small upload from inflating to any size.
+            codes = zlib.decompressobj().decompress(stream, size + 1)
+        except zlib.error as error:
+            raise Refused("its compressed values are damaged") from error
+        values = torch.tensor(np.frombuffer(codes, np.int8))
+        return super().unpack(packed | {"values": values}, size)

@@ -1,0 +1,32 @@
+"""What a client has in hand between its training and its upload."""
+
+from dataclasses import dataclass, field
+
+from ...proto import federation_pb2 as pb
+from ..strategies.fedavg import Vectors
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One client's part in one round."""
+
+    request: pb.TrainRequest
+    key: int  # what this client's randomness derives from, with the seed and the round
+    weight: int  # of its update in the mean
+    features: frozenset[str] = frozenset()  # that both it and the server have
+    # From its last turn that counted:
+    state: Vectors | None = field(default_factory=dict)  # the strategy's; None if that is lost
+    state_round: int | None = None  # which round that was, if the server tells
+    kept: Vectors = field(default_factory=dict)  # the codec's
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The outcome of local training. Neither model has its frozen parameters."""
+
+    old: Weights  # the global model
+    new: Weights
+    extras: Vectors  # for the server's half of the strategy
+    state: Vectors  # for the client's half to have in its next turn, if this one counts
+    loss: float

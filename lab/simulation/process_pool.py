@@ -1,0 +1,111 @@
+"""Jobs on worker processes of this machine, any of which may be killed at any moment.
+
+Each worker has pipes of its own. The standard library's pools share one, in which half an answer
+from a killed worker blocks every reader for ever.
+"""
+
+import asyncio
+import multiprocessing
+import pickle
+import queue
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from ...common.errors import Abandoned, FedloomError
+from ..children import follow_parent, preload, sheltered
+from .jobs import Job
+from .pool import TRIES
+
+T = TypeVar("T")
+
+
+class ProcessPool:
+    def __init__(self, size: int, method: str) -> None:
+        if method == "fork":
+            preload()
+        self.size, self._closed, self._changing = size, False, threading.Lock()
+        self._workers = [_Worker(method) for _ in range(size)]
+        self._idle = queue.SimpleQueue[int]()
+        for place in range(size):
+            self._idle.put(place)
+        self._threads = ThreadPoolExecutor(size, "fedloom-pipe")
+
+    async def run(self, job: Job[T]) -> T:
+        succeeded, outcome = await asyncio.wrap_future(self._threads.submit(self._run, job))
+        if not succeeded:
+            raise outcome
+        result: T = outcome
+        return result
+
+    def close(self) -> None:
+        with self._changing:
+            self._closed = True
+            for worker in self._workers:
+                worker.process.kill()
+            for worker in self._workers:
+                worker.process.join()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, job: Job[Any]) -> Any:
+        place = self._idle.get()
+        try:
+            for _ in range(TRIES):
+                with suppress(EOFError, OSError):
+                    return self._workers[place].ask(job)
+                self._replace(place)
+        finally:
+            self._idle.put(place)
+        raise FedloomError(
+            f"A worker process died {TRIES} times in a row. If memory ran out, lower --workers. "
+            "Run the same command to resume."
+        )
+
+    def _replace(self, place: int) -> None:
+        with self._changing:
+            if self._closed:
+                raise Abandoned
+            self._workers[place].process.kill()
+            self._workers[place].process.join()
+            self._workers[place] = _Worker("spawn")  # It is too late to fork safely.
+
+
+class _Worker:
+    def __init__(self, method: str) -> None:
+        context: Any = multiprocessing.get_context(method)
+        (their_jobs, self._jobs), (self._answers, their_answers) = (
+            context.Pipe(duplex=False) for _ in range(2)
+        )
+        self.process = context.Process(target=_work, args=(their_jobs, their_answers))
+        with sheltered(method):
+            self.process.start()
+        their_jobs.close()  # Only then does its death close the pipes.
+        their_answers.close()
+
+    def ask(self, job: Job[Any]) -> Any:
+        """Raises EOFError or OSError if the worker is dead, or dies."""
+        self._jobs.send(job)
+        return self._answers.recv()
+
+
+def _work(jobs: Connection, answers: Connection) -> None:
+    follow_parent()
+    with suppress(EOFError, OSError):
+        while True:
+            answers.send(_outcome(jobs.recv()))
+
+
+def _outcome(job: Job[Any]) -> tuple[bool, Any]:
+    try:
+        return True, job(job.setup.material())
+    except FedloomError as error:
+        return False, error
+    except Exception as error:
+        portable: Exception = RuntimeError(repr(error))
+        with suppress(Exception):
+            portable = pickle.loads(pickle.dumps(error))
+        portable.add_note(f"In a worker:\n{traceback.format_exc()}")
+        return False, portable

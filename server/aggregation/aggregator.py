@@ -1,0 +1,51 @@
+"""What every aggregator does. Updates arrive in any order, which must not change its result."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from ...common.settings import Experiment
+from ...common.updates.layout import Layout
+from ..state import Row
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is known of a round before its first update."""
+
+    experiment: Experiment
+    layout: Layout
+    round: int
+
+
+@dataclass(frozen=True)
+class Update:
+    """One client's update, decoded and checked."""
+
+    shard: int
+    samples: int  # its weight
+    loss: float
+    delta: Tensor  # `layout.size` values: the change to parameters and buffers, then the extras
+
+
+class Aggregator:
+    """One is made for each attempt at a round."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def add(self, update: Update) -> None:
+        raise NotImplementedError
+
+    def merge(self, other: Self) -> None:
+        """Take in all that `other` was given. One that needs single updates leaves this out."""
+        raise NotImplementedError(f"{type(self).__name__} needs single updates")
+
+    def result(self) -> Tensor:
+        """A new float64 vector of `layout.size` values, which stands for all the updates."""
+        raise NotImplementedError
+
+    def figures(self) -> Row:
+        """Columns for the round's row."""
+        return {}

@@ -1,0 +1,190 @@
+"""From the settings to a run's parts: the one place on the server that asks which mode is on."""
+
+import math
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ..common.device import choose_device, worker_thread
+from ..common.errors import InputError
+from ..common.models.own import load_saved
+from ..common.parts import find_part
+from ..common.settings import Experiment, Limits, Machine, Output
+from ..common.strategies import build_strategy
+from ..common.strategies.fedavg import FedAvg
+from ..common.tasks.problem import Problem
+from ..common.updates.checks import Bounds, refuse_uncovered
+from ..common.updates.codecs import build_codec
+from ..common.updates.codecs.masks import Masks
+from ..common.updates.layout import Layout
+from ..common.updates.weights import load_weights, weights_of
+from ..proto import federation_pb2 as pb
+from . import aggregation
+from .aggregation.aggregator import Aggregator
+from .aggregation.measured import Measured
+from .coordination.coordinator import Coordinator
+from .coordination.driver import Driver
+from .coordination.events import Events
+from .coordination.sample_counts import SampleCounts
+from .coordination.schedule import Schedule
+from .disclosure import Disclosure
+from .evaluation.evaluator import Evaluator
+from .evaluation.hints import Hints
+from .privacy.budget import CentralBudget, LocalBudget, PrivacyBudget
+from .privacy.central import NoisedMean, Poisson
+from .privacy.disclosure import CentralDisclosure, LocalDisclosure
+from .privacy.unmasked_sums import SameOrDisjoint, UnmaskedSums
+from .privacy.unmasking import Masked, MaskedMean, secure_round
+from .round import Parts, collect, run_round
+from .run import Budget, Play, Run
+from .storage.checkpoint import Checkpoint, has_run
+from .storage.record import Record
+from .storage.resuming import first_checkpoint
+from .storage.run_folder import RunFolder
+
+UPLOAD_BUDGET = 64 << 20  # bytes of uploads in flight, though never fewer than two uploads
+DISCLOSURES = {"none": Disclosure, "central": CentralDisclosure, "local": LocalDisclosure}
+
+
+@contextmanager
+def open_run(
+    experiment: Experiment,
+    problem: Problem,
+    limits: Limits,
+    machine: Machine,
+    output: Output,
+    strategy: FedAvg | None = None,
+    *,
+    keep_leases: bool = True,
+) -> Iterator[Run]:
+    """The run in the folder that `output` names, new or to resume, and locked meanwhile.
+
+    Without `keep_leases`, no shard is reserved for the clients of before a restart.
+    """
+    device, strategy = choose_device(machine), strategy or build_strategy(experiment.strategy)
+    model = problem.task.initial_model(experiment.schedule.seed)
+    layout = Layout.of(model)
+    layout = layout.with_extras(strategy.extras(layout.parameters))
+    _refuse_unsound(experiment, layout, strategy)
+    path, init = output.out or Path("runs", experiment.folder_name()), experiment.files.init
+    if init and (init.exists() or not has_run(path)):  # A resumed run can do without it.
+        load_saved(model, init)
+
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(RunFolder(path)))
+        checkpoint = first_checkpoint(folder, experiment, problem, layout, weights_of(model))
+        checkpoint = checkpoint if keep_leases else replace(checkpoint, leases={})
+        load_weights(model, checkpoint.state.weights)
+
+        disclosure = DISCLOSURES[experiment.privacy.dp]()
+        events, worker = Events(disclosure.event), worker_thread(machine)
+        coordinator = Coordinator(
+            experiment.data.clients,
+            experiment.min_clients,
+            limits,
+            time.monotonic(),
+            boot=secrets.token_hex(8),
+            upload_slots=max(2, UPLOAD_BUDGET // layout.max_bytes),
+            reserved=checkpoint.leases,
+            begun=checkpoint.state.round > 0,
+        )
+        driver = Driver(coordinator, events, worker, disclosure.wait)
+        counts = SampleCounts(problem, experiment.data.holdout, checkpoint.counts)
+
+        def to_store(checkpoint: Checkpoint) -> Checkpoint:
+            copied = {name: row.copy() for name, row in counts.counts.items()}
+            return disclosure.checkpoint(replace(checkpoint, counts=copied))
+
+        record = stack.enter_context(closing(Record(folder, checkpoint, output, driver, to_store)))
+        stack.callback(worker.shutdown, cancel_futures=True)
+        evaluator = Evaluator(experiment, problem, model, layout, machine, device)
+        stack.callback(evaluator.close)
+        stack.callback(events.listeners.clear)
+
+        plain = Parts(
+            experiment=experiment,
+            layout=layout,
+            frozen=checkpoint.frozen,
+            schedule=Schedule(experiment, driver),
+            codec=build_codec(layout, experiment.compression, strategy),
+            aggregator=partial(Measured, _aggregator(experiment)),
+            strategy=strategy,
+            collect=collect,
+            weight=counts.samples.__getitem__,
+            bounds=Bounds(limits.max_weight, math.inf),
+        )
+        noised, budget = _with_noise(plain, driver, record)
+        parts, play = _with_masks(noised, driver, record)
+        yield Run(
+            experiment=experiment,
+            problem=problem,
+            parts=parts,
+            play=play,
+            driver=driver,
+            events=events,
+            record=record,
+            evaluator=evaluator,
+            hints=Hints(experiment, len(problem.classes), events),
+            sample_counts=counts,
+            budget=budget,
+            disclosure=disclosure,
+        )
+
+
+def _aggregator(experiment: Experiment) -> type[Aggregator]:
+    return find_part(aggregation.__name__, experiment.aggregation.aggregator, Aggregator)
+
+
+def _with_noise(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Budget]:
+    """What differential privacy changes."""
+    experiment, privacy = parts.experiment, parts.experiment.privacy
+    budget: PrivacyBudget
+    if privacy.dp == "central":
+        budget = CentralBudget(experiment, record.journal)
+        mean = partial(NoisedMean, budget.noise_multiplier)
+        parts = replace(parts, schedule=Poisson(experiment, driver), aggregator=mean)
+    elif privacy.dp == "local":
+        budget = LocalBudget(experiment, record.journal)
+    else:
+        return parts, Budget()
+    deviation = budget.noise_multiplier * privacy.dp_clip
+    return replace(
+        parts,
+        collect=budget.collect,
+        weight=lambda shard: 1,  # A count, too, tells of the data.
+        # Noise piles up in the weights through no client's fault, so judge only the change.
+        bounds=Bounds(math.inf, parts.bounds.weight + 9 * deviation),
+        request=pb.TrainRequest(noise_multiplier=budget.noise_multiplier),
+    ), budget
+
+
+def _with_masks(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Play]:
+    """What secure aggregation changes."""
+    experiment = parts.experiment
+    if not experiment.privacy.secure_aggregation:
+        return parts, run_round
+    sums = UnmaskedSums(record.journal, parts.layout, record.checkpoint.state)
+    return replace(
+        parts,
+        schedule=SameOrDisjoint(experiment, driver, sums),
+        codec=Masks(parts.layout, experiment.compression, parts.strategy),
+        aggregator=MaskedMean,
+        collect=Masked(parts.collect, sums),
+    ), secure_round
+
+
+def _refuse_unsound(experiment: Experiment, layout: Layout, strategy: FedAvg) -> None:
+    """What the table of combinations cannot know, since it depends on the user's own code."""
+    if not layout.parameters:
+        raise InputError("The model has no parameter to train: all are frozen.")
+    if experiment.privacy.dp != "none":
+        refuse_uncovered(layout)
+    if experiment.privacy.dp == "central" and type(strategy).finish is not FedAvg.finish:
+        raise InputError(
+            f"{type(strategy).__name__} overrides finish, which keeps state on clients. Such state "
+            "would record who took part, and central dp must not. Use --dp local, or leave it out."
+        )

@@ -1,0 +1,61 @@
+"""The files that people use, all derived from the checkpoint.
+
+One that cannot be written, as when Excel has it open, is written at the next chance, or when the
+run is started again.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import tomli_w
+
+from ...common.files import replace
+from ...common.updates.weights import encode
+from ..evaluation.scores import best_row
+from ..state import Row
+from .checkpoint import MODEL, Checkpoint
+from .run_folder import DISK_FULL, RunFolder
+from .tables import MetricsTable, partition_csv
+
+RESULTS = ("config.toml", "metrics.csv", "partition.csv", MODEL)
+
+
+class Results:
+    def __init__(self, folder: RunFolder, checkpoint: Checkpoint, keep_every: int | None) -> None:
+        self._folder, self._keep_every = folder, keep_every
+        self._table = MetricsTable(folder.path / "metrics.csv")
+        self._counts: dict[str, list[int]] = {}
+        self._best: Row = best_row(checkpoint.metrics)
+        self._unwritten: dict[str, Callable[[], None]] = {}
+        self._queue("config.toml", tomli_w.dumps(checkpoint.settings).encode())
+
+    def publish(self, checkpoint: Checkpoint) -> list[str]:
+        """Write those that change with each round. Returns the files that lag behind."""
+        self._unwritten["metrics.csv"] = partial(self._table.write, checkpoint.metrics)
+        if checkpoint.counts != self._counts:  # With private data they change as clients join.
+            self._counts = checkpoint.counts
+            self._queue("partition.csv", partition_csv(checkpoint.counts))
+        number, model = checkpoint.state.round, encode(checkpoint.state.weights)
+        self._queue(MODEL, model)
+        self._best = best_row([self._best, checkpoint.metrics[-1]])
+        if self._best.get("round") == number:
+            self._queue("models/best.safetensors", model)
+        if self._keep_every and number % self._keep_every == 0:
+            self._queue(f"models/round-{number:04}.safetensors", model)
+        return self.catch_up()
+
+    def catch_up(self) -> list[str]:
+        """Try again those that lag behind, and return those that still do."""
+        for name in list(self._unwritten):
+            self._folder.check()
+            try:
+                (self._folder.path / name).parent.mkdir(exist_ok=True)
+                self._unwritten[name]()
+                del self._unwritten[name]
+            except OSError as error:
+                if error.errno in DISK_FULL:
+                    raise self._folder.cannot_write(name, error) from error
+        return sorted(self._unwritten)
+
+    def _queue(self, name: str, content: bytes) -> None:
+        self._unwritten[name] = partial(replace, self._folder.path / name, content)

@@ -1,0 +1,69 @@
+"""Aggregators: their result is the same in any order, and however the updates are grouped."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from fedloom.common.settings import Experiment
+from fedloom.common.updates.layout import Layout
+from fedloom.server.aggregation.aggregator import Aggregator, Plan, Update
+from fedloom.server.aggregation.mean import ExactMean
+from fedloom.server.aggregation.measured import Drift, Measured
+from fedloom.server.privacy.central import NoisedMean
+
+SEEDED = Experiment.pick({"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True})
+PLAN = Plan(SEEDED, Layout.of(nn.Linear(49, 1)), 1)
+SAMPLES = st.lists(st.integers(1, 100_000), min_size=1, max_size=4)
+
+
+def updates_of(samples, scale=1):
+    generator = torch.Generator().manual_seed(sum(samples))
+    deltas = (torch.randn(50, generator=generator).double() * scale for _ in samples)
+    return [Update(k, n, 1 / n, d) for k, (n, d) in enumerate(zip(samples, deltas, strict=True))]
+
+
+def given_all(kind, updates):
+    aggregator = kind(PLAN)
+    for update in updates:
+        aggregator.add(update)
+    return aggregator
+
+
+@given(SAMPLES, st.sampled_from([1e-6, 1, 1e3]))
+def test_the_mean_is_float64s_within_a_millionth_in_every_order(samples, scale):
+    updates = updates_of(samples, scale)
+    means = [given_all(ExactMean, order).result() for order in itertools.permutations(updates)]
+    assert all(torch.equal(mean, means[0]) for mean in means)
+    exact = sum(update.samples * update.delta for update in updates) / sum(samples)
+    assert (means[0] - exact).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("kind", [ExactMean, partial(Measured, ExactMean), partial(NoisedMean, 1)])
+@given(SAMPLES, st.integers(0, 4))
+def test_partial_sums_merge_to_the_bits_of_one_sum(kind, samples, cut):
+    updates = updates_of(samples)
+    whole, merged = given_all(kind, updates), given_all(kind, updates[cut:])
+    merged.merge(given_all(kind, updates[:cut]))
+    assert torch.equal(merged.result(), whole.result())
+    assert merged.figures() == whole.figures()
+
+
+def test_an_aggregator_that_needs_single_updates_says_so():
+    class Median(Aggregator):
+        pass
+
+    with pytest.raises(NotImplementedError, match="Median needs single updates"):
+        Median(PLAN).merge(Median(PLAN))
+
+
+def test_drift_is_the_root_mean_square_distance_between_models():
+    drift = Drift(2)
+    assert drift.value() == 0
+    for corner in (1, 1), (4, 1), (1, 5):  # a triangle with sides of 3, 4 and 5
+        drift.add(torch.tensor(corner, dtype=torch.float64))
+    assert drift.value() == pytest.approx((50 / 3) ** 0.5)

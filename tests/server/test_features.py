@@ -1,0 +1,86 @@
+"""What each side states on joining, and what is then left unsent."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from fedloom.common import features
+from fedloom.common.tasks.task import Task
+from fedloom.common.updates.weights import checksum, decode
+from fedloom.proto import federation_pb2 as pb
+from fedloom.server.storage.checkpoint import load_checkpoint
+from support import events, hashes
+from support.federation import WIDE, Federation, federate, until
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(3, 99), nn.Linear(99, 99), nn.Linear(99, 99), nn.Linear(99, 1))
+    model[2].weight = model[1].weight
+    return model
+
+
+def frozen():
+    return nn.Sequential(nn.Linear(3, 20_000).requires_grad_(False), nn.Linear(20_000, 1))
+
+
+FROZEN = {"task": Task(frozen, nn.functional.mse_loss), "lr": 1e-5}
+
+
+async def test_a_run_turns_away_a_client_that_lacks_one_of_its_parts_by_name(tmp_path):
+    stated = [feature for feature in features.OURS if feature != "compress=int8"]
+    async with Federation(tmp_path, compress="int8") as federation:
+        async with federation.scripted(ready=False, features=stated) as lacking:
+            goodbye = await lacking.next("goodbye")
+        async with federation.scripted(ready=False) as released:
+            assert tuple((await released.next("welcome")).features) == features.OURS
+    assert goodbye.cause == pb.Goodbye.PROTOCOL and "needs compress=int8" in goodbye.reason
+    assert events(tmp_path, "rejection")[0]["cause"] == goodbye.reason
+
+
+@pytest.mark.parametrize(
+    "settings, down",
+    [
+        ({"task": Task(tied, nn.functional.mse_loss)}, 0.55),
+        ({"task": WIDE, "strategy": "fednova"}, 1),
+    ],
+    ids=["tied", "fednova"],
+)
+async def test_nothing_travels_twice_and_no_bit_changes(tmp_path, monkeypatch, settings, down):
+    once = (await federate(tmp_path / "once", rounds=2, batch_size=7, **settings)).metrics[2]
+    monkeypatch.setattr(features, "OURS", features.FIRST_RELEASE)
+    twice = (await federate(tmp_path / "twice", rounds=2, batch_size=7, **settings)).metrics[2]
+    assert hashes(tmp_path / "once") == hashes(tmp_path / "twice")
+    assert once["bytes_up"] < 0.55 * twice["bytes_up"]
+    assert once["bytes_down"] <= down * twice["bytes_down"]
+
+
+async def test_frozen_tensors_go_only_to_a_client_that_lacks_them_and_only_once(tmp_path):
+    def names(shard):
+        return [set(decode(payload)) for s, payload in federation.received if s == shard]
+
+    async with Federation(tmp_path, (20, 30), rounds=2, **FROZEN) as federation:
+        await federation.clients(1)
+        await until(lambda: federation.run.driver.coordinator.ready)
+        federation.task = replace(federation.task, build_model=lambda: (torch.rand(1), frozen())[1])
+        await federation.clients(1)
+        await federation.finish()
+    moving = {"1.weight", "1.bias"}
+    assert names(0) == [moving, moving]
+    assert names(1) == [moving | {"0.weight", "0.bias"}, moving]
+
+
+async def test_frozen_tensors_are_stored_once_and_stand_in_the_checksum_by_their_hash(tmp_path):
+    await federate(tmp_path, **FROZEN)
+    [blob] = tmp_path.glob("frozen-*")
+    written = blob.stat().st_mtime_ns
+    await federate(tmp_path, rounds=3, **FROZEN)
+    assert blob.stat().st_mtime_ns == written
+    assert (tmp_path / "checkpoint.safetensors").stat().st_size < 90_000 < blob.stat().st_size
+
+    whole, base = decode((tmp_path / "model.safetensors").read_bytes()), decode(blob.read_bytes())
+    moving = {name: tensor for name, tensor in whole.items() if name not in base}
+    assert hashes(tmp_path)[-1] == checksum(moving, prefix=checksum(base))
+    blob.unlink()  # The model's file is its spare.
+    assert checksum(load_checkpoint(tmp_path).state.weights) == checksum(whole)
