@@ -30,6 +30,7 @@ build/peers/installed: .venv/installed
 bench: build/peers/installed
 	$(BIN)/python benchmarks/compare.py --peers build/peers $(ARGS)
 	$(BIN)/python benchmarks/connections.py
+	$(BIN)/python benchmarks/history.py
 
 lint: tree
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ PAGE = Path(__file__).with_name("settings.md")
 OPENING = """\
 # Settings
 
-<!-- Written by `make docs` from common/settings.py. -->
+<!-- Written by `make docs` from common/settings/. -->
 
 Each setting is a flag, a variable and a key in a TOML file. A flag beats a variable, which beats
 the file.

@@ -95,9 +95,10 @@ class Attempt:
 
     def objection(self, shard: int, reply: pb.Reply) -> str | None:
         """A reason not to read this client's upload, if its announcement gives one."""
-        if reply.train.samples != (samples := self.parts.weight(shard)):
+        samples, most = self.parts.weight(shard), self.parts.codec.most_bytes
+        if reply.train.samples != samples:
             return f"it claims {reply.train.samples:,} samples, and its shard has {samples:,}"
-        if not 0 < reply.size <= (most := self.parts.codec.most_bytes):
+        if not 0 < reply.size <= most:
             return f"it has {reply.size:,} bytes, and the model has at most {most:,}"
         return None
 

@@ -29,6 +29,12 @@ def test_many_connections_are_timed(fedloom):
 
 
 @pytest.mark.slow
+def test_a_long_history_is_timed(fedloom):
+    output = fedloom.execute(sys.executable, ROOT / "benchmarks/history.py", 50).wait()
+    assert "After 50 rounds: " in output
+
+
+@pytest.mark.slow
 def test_our_balanced_dirichlet_is_as_skewed_as_niid_benchs(fedloom):
     output = fedloom.execute(sys.executable, ROOT / "benchmarks/niid_shards.py").wait()
     theirs, ours = map(float, re.findall(r"([\d.]+) bits on average", output))

@@ -118,7 +118,7 @@ def engine(fedloom, tmp_path):
 @pytest.mark.slow
 def test_up_with_too_many_clients_then_again_then_with_too_few(engine):
     shell = {"DATASET": "digits", "CLIENTS": "2", "ROUNDS": "2", "PORT": str(free_port())}
-    shell = {f"FEDLOOM_{name}": value for name, value in (shell | {"LINGER": "8"}).items()}
+    shell = {f"FEDLOOM_{name}": value for name, value in (shell | {"LINGER": "20"}).items()}
     logs = engine.up(3, **shell)
     assert "Dashboard: http://127.0.0.1:" in logs[0]
     [folder] = (engine.project / "runs").iterdir()

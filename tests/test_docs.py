@@ -1,14 +1,17 @@
 """The manual says what the product does."""
 
+import os
 import re
 import runpy
 import shlex
+import shutil
+import sys
 
 import pytest
 
 from fedloom.cli.main import parse
 from fedloom.lab.studies.sweep import read_sweep
-from support import ROOT
+from support import ROOT, metrics
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -50,10 +53,45 @@ def test_the_tutorials_commands_run(fedloom, tmp_path, command):
 
 def test_every_command_in_the_manual_is_accepted(monkeypatch):
     monkeypatch.chdir(ROOT)
-    found = [command for page in PAGES for command in commands(page)]
+    pages = [page for page in PAGES if page.name != "architecture.md"]  # It adds parts first.
+    found = [command for page in pages for command in commands(page)]
     assert len(found) > 20
     for command in found:
         parse(shlex.split(command))
+
+
+def test_each_recipe_for_a_new_part_takes_one_file_and_one_name(fedloom, tmp_path):
+    page, package = ROOT / "docs/architecture.md", tmp_path / "copy/fedloom"
+    shutil.copytree(ROOT / "api", package)
+    for folder in "cli", "client", "common", "lab", "proto", "server":
+        shutil.copytree(ROOT / folder, package / folder)
+    text = page.read_text("utf-8")
+    for path, code in re.findall(r"```python\n# (\S+)\n(.*?)```", text, re.S):
+        (package / path).write_text(code)
+    for name, setting, path in re.findall(r'`("\w+")` to `(\w+)`\s+in `(\S+)`', text):
+        before = (package / path).read_text()
+        (package / path).write_text(
+            before.replace(f"{setting}: Literal[", f"{setting}: Literal[{name},")
+        )
+
+    flags = [word for command in commands(page) for word in command.split()[3:]]
+    assert flags[::2] == ["--strategy", "--compress", "--aggregator"]
+    words = [
+        "-m",
+        "fedloom",
+        "run",
+        "--dataset",
+        "digits",
+        "--clients",
+        "3",
+        "--batch-size",
+        "16",
+        "--out",
+        "run",
+    ]
+    path = {"PYTHONPATH": str(package.parent)}
+    fedloom.execute(sys.executable, *words, *flags, env=os.environ | path).wait()
+    assert float(metrics(tmp_path / "run")[-1]["test_accuracy"]) > 0.6
 
 
 def test_each_study_states_its_time_and_has_a_short_variant_that_is_shorter():

@@ -13,7 +13,7 @@ from fedloom.common.models.own import load_saved, own_model
 from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import checksum
 from fedloom.proto import federation_pb2 as pb
-from fedloom.server.storage.run_folder import csv_bytes
+from fedloom.server.storage.tables import csv_bytes
 from support import ROOT, events, free_port, hashes, metrics
 from support.federation import Federation, federate
 from support.install import install
@@ -158,7 +158,7 @@ async def test_frozen_parameters_from_init_go_down_once_and_never_up(tmp_path):
     torch.save(start := backbone_and_head().state_dict(), init := tmp_path / "start.pt")
     settings = {"task": Task(backbone_and_head, nn.functional.mse_loss), "init": init, "lr": 1e-5}
     checkpoint = await federate(tmp_path / "run", rounds=3, **settings)
-    assert checkpoint.metrics[0]["model_sha256"] == checksum(start)
+    assert checkpoint.metrics[0]["model_sha256"] == checkpoint.checksum(start)
     assert torch.equal(checkpoint.state.weights["0.weight"], start["0.weight"])
     head, backbone = 3 * 4 * 5001, 3 * 4 * 20_000  # bytes, for three clients
     for row, down in zip(checkpoint.metrics[1:], [head + backbone, head, head], strict=True):

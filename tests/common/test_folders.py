@@ -8,10 +8,11 @@ import pytest
 from PIL import Image
 
 from fedloom.common.data import folders
-from fedloom.common.data.source import cut, find_dataset, read_folder
+from fedloom.common.data.source import cut, read_folder
 from fedloom.common.data.store import load_images
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
+from fedloom.common.tasks.origin import origin_of
 from support.pictures import fill
 
 # Dark at the top and light at the bottom, so that a turn shows.
@@ -19,7 +20,7 @@ UPRIGHT = Image.fromarray(np.repeat([[40], [200]], 24, 0).repeat(48, 1).astype(n
 
 
 def dataset(**values):
-    return find_dataset(Experiment.pick({"image_size": 4} | values))
+    return origin_of(Experiment.pick({"image_size": 4} | values)).dataset()
 
 
 def read(folder, classes="cat,dog"):

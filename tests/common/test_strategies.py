@@ -1,7 +1,6 @@
 """Each strategy against its formula, worked by hand."""
 
 import asyncio
-import itertools
 
 import pytest
 import torch
@@ -37,7 +36,7 @@ def two_points(out, **settings):
     federation.shards = [
         Table(torch.zeros(n), torch.full((n,), t)) for n, t in ((1, 4.0), (2, -2.0))
     ]
-    federation.test = federation.shards[0]
+    federation.test = Table(torch.zeros(1), torch.zeros(1))
     return federation
 
 
@@ -116,13 +115,13 @@ async def test_scaffold_reaches_the_true_optimum_though_private_data_joins_late(
     """The first client is still far from its own optimum then, so its variate is not zero."""
     settings = {"strategy": "scaffold", "rounds": 10**6, "min_clients": 1, "join_timeout": 0.1}
     async with two_points(tmp_path, dataset="private", **settings) as federation:
-        coordinator, asked = federation.run.driver.coordinator, itertools.count(1)
+        coordinator = federation.run.driver.coordinator
 
         def linger_in_round_2():
-            if next(asked) == 2:
+            if federation.sent:
                 wait_until(lambda: len(coordinator.ready) == 2)
 
-        federation.shards[0].before_batch = lambda: coordinator.ready and linger_in_round_2()
+        federation.shards[0].before_batch = linger_in_round_2
         await federation.clients(1)
         await until(lambda: federation.run.checkpoint.state.round == 1)
         await federation.clients(1)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import socket
+from pathlib import Path
 
 import grpc
 import pytest
@@ -11,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedloom.client.home import Lodging
 from fedloom.client.transport import dial
 from fedloom.client.transport.join import join
 from fedloom.client.transport.worker import Worker
@@ -157,7 +159,7 @@ async def give_up_on(invite):
     said = []
     settings = Target(invite=invite), Access(), Stay(reconnect_timeout=1.5)
     with pytest.raises(FedloomError, match=r"Giving up after 1.5 s") as caught:
-        await join(*settings, Worker(Machine(), print, print), said.append)
+        await join(*settings, Worker(Machine(), print, Lodging(Path()), said.append))
     [line] = said  # once, however often it dials
     assert "Trying again for up to 1.5 s" in line
     return str(caught.value)
@@ -185,9 +187,10 @@ async def test_proxy_variables_do_not_capture_the_connection(secure, monkeypatch
 async def test_a_staying_client_follows_the_invite_file_to_the_next_run(secure, tmp_path):
     file = tmp_path / "invite.txt"
     async with secure("first", sizes=(20,), invite_file=file) as first:
-        worker, said = Worker(Machine(), lambda *_: None, first.load), []
+        said = []
+        worker = Worker(Machine(), first.load, Lodging(tmp_path), said.append)
         settings = Target(), Access(invite_file=file), Stay(stay=True, reconnect_timeout=0.5)
-        client = asyncio.create_task(join(*settings, worker, said.append))
+        client = asyncio.create_task(join(*settings, worker))
         await first.finish()
     await asyncio.sleep(1.5)  # longer than reconnect_timeout, which does not hold between runs
     async with secure("second", sizes=(20,), invite_file=file, new_invite=True, lr=0.1) as second:
