@@ -35,7 +35,7 @@ def make_workload(
     """The parts that the trainer's experiment calls for, on a real client or a virtual one."""
     experiment, strategy, layout = trainer.experiment, trainer.strategy, trainer.model.layout
     privacy, seed = experiment.privacy, experiment.schedule.seed
-    layout = layout.with_extras(strategy.extras(layout.parameters))
+    layout = layout.with_extras(strategy.extras(layout.parameter_count))
 
     transforms: list[Transform] = []
     codec, disclosure = build_codec(layout, experiment.compression, strategy), Disclosure()

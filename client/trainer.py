@@ -27,12 +27,15 @@ class Trainer:
         self.task, self.experiment, self.strategy, self.device = task, experiment, strategy, device
         self.model = LocalModel(task.initial_model(experiment.schedule.seed), device)
 
-    def train(self, turn: Turn, payload: bytes, shard: Shard, on_step: OnStep) -> Trained:
-        """`payload` is the global model, as the server has sent it."""
+    def train(self, turn: Turn, payload: bytes, data: Shard, on_step: OnStep) -> Trained:
+        """Train the global model, which is in `payload`, and give it before and after.
+
+        `workload.py` calls this and encodes the result. It is the server that takes the difference.
+        """
         request, layout = turn.request, self.model.layout
         old, received = self.model.load(payload, request.model_sha256)
         settings = self.experiment.training.model_copy(update={"lr": request.lr})
-        steps = settings.local_epochs * math.ceil(len(shard) / settings.batch_size)
+        steps = settings.local_epochs * math.ceil(len(data) / settings.batch_size)
         sizes = tuple(entry.span.stop - entry.span.start for entry in layout.only("parameter"))
         start = layout.flatten(old)
         local = LocalRound(start, received, turn.state, settings, steps, sizes, turn.state_round)
@@ -42,19 +45,21 @@ class Trainer:
         correct = self._corrector(self.strategy.correction(local))
         seed_device(self.device, seeds.derive(seed, "dropout", *place))
         rng, epochs = seeds.generator(seed, "batches", *place), range(settings.local_epochs)
-        batches = (b for _ in epochs for b in shard.batches(settings.batch_size, self.device, rng))
+        batches = (b for _ in epochs for b in data.batches(settings.batch_size, self.device, rng))
         # A fresh optimiser: last round's momentum points from weights that no longer exist.
         optimizer = self.new_optimizer(request.lr)
         loss = self.descend(batches, optimizer, correct, lambda step: on_step(step / steps))
 
-        new, hooks = self.model.weights(), type(self.strategy)
-        if (hooks.revise, hooks.finish) == (FedAvg.revise, FedAvg.finish):
-            return Trained(old, new, {}, {}, loss)
+        new, kind = self.model.weights(), type(self.strategy)
+        revises, finishes = kind.revise is not FedAvg.revise, kind.finish is not FedAvg.finish
+        if not (revises or finishes):  # No hook wants the change, so it is not worked out.
+            return Trained(old, new, extras={}, state={}, loss=loss)
         delta = layout.flatten(new) - start
-        if hooks.revise is not FedAvg.revise:  # start + (new - start) may differ in the last bit.
+        if revises:  # Only then, as start + (new - start) may differ from new in the last bit.
             delta = self.strategy.revise(local, delta)
             new |= layout.unflatten(start + delta)
-        return Trained(old, new, *self.strategy.finish(local, delta), loss)
+        extras, state = self.strategy.finish(local, delta)
+        return Trained(old, new, extras, state, loss)
 
     def new_optimizer(self, lr: float) -> Optimizer:
         """The task's optimiser, at this round's learning rate."""

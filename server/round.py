@@ -33,33 +33,37 @@ class Parts:
     """What every round of a run is made of. `setup.py` chooses them from the settings."""
 
     experiment: Experiment
-    layout: Layout  # of an update as one flat vector
-    frozen: Frozen
-    schedule: Schedule
-    codec: Codec
-    aggregator: Callable[[Plan], Aggregator]
-    strategy: FedAvg
+    layout: Layout  # where each tensor lies when an update is one flat vector
+    frozen: Frozen  # the parameters that never change, and so are in no update
+    schedule: Schedule  # who trains, and when the round closes
+    codec: Codec  # from an upload's bytes to that vector
+    aggregator: Callable[[Plan], Aggregator]  # from the updates to their mean
+    strategy: FedAvg  # from the mean to a step
     collect: Collect  # `collect` below, perhaps with further exchanges around it
-    weight: Callable[[int], int]  # of a shard in the mean: as a rule, its samples
-    bounds: Bounds
+    shard_weight: Callable[[int], int]  # in the mean: as a rule, the shard's number of samples
+    bounds: Bounds  # an update with larger values is refused
     request: pb.TrainRequest = field(default_factory=pb.TrainRequest)  # what every request says
 
 
 async def run_round(driver: Driver, parts: Parts, state: GlobalState) -> tuple[GlobalState, Row]:
-    """The next state, and the round's figures. An attempt that does not close changes nothing."""
+    """The next state, and the round's figures.
+
+    If too few clients answer, the attempt is thrown away and another is made. The schedule raises
+    TooFewUpdates when it gives up. `driver.compute` only moves slow work to another thread.
+    """
     tries: list[Exchange] = []
-    while not (tries and parts.schedule.closes(state, tries)):
+    while True:
         draw = await parts.schedule.draw(state, tries)
         attempt = Attempt(parts, state, draw.shards)
-        tries.append(await parts.collect(driver, attempt))
+        exchange = await parts.collect(driver, attempt)
+        tries.append(exchange)
+        if parts.schedule.closes(state, tries):
+            break
+    next_state = await driver.compute(lambda: attempt.step(exchange))
 
-    answered = sorted(tries[-1].answered)
-    return await driver.compute(lambda: attempt.step(tries[-1])), {
-        **await driver.compute(attempt.aggregator.figures),
-        "participants": len(answered),
-        "dropped": draw.sampled - len(answered),
-        "shards": answered,  # for the round's event, and not a column
-    }
+    figures, answered = await driver.compute(attempt.aggregator.figures), sorted(exchange.answered)
+    figures |= {"participants": len(answered), "dropped": draw.sampled - len(answered)}
+    return next_state, figures | {"shards": answered}  # for the round's event, and not a column
 
 
 async def collect(driver: Driver, attempt: "Attempt") -> Exchange:
@@ -74,28 +78,30 @@ class Attempt:
 
     def __init__(self, parts: Parts, state: GlobalState, shards: list[int]) -> None:
         self.parts, self.state, self.shards, self.round = parts, state, shards, state.round + 1
-        samples = sum(map(parts.weight, shards))
+        samples = sum(map(parts.shard_weight, shards))
         self.aggregator = parts.aggregator(Plan(parts.experiment, parts.layout, self.round))
         self.bounds = parts.bounds.for_sum_of(samples)
         self.additions: dict[int, pb.TrainRequest] = {}  # what one shard is told besides
         self._accepted: dict[int, pb.TrainResponse] = {}
 
     def broadcast(self) -> Broadcast:
+        """What is to go with each request: the global model, and what the strategy adds."""
         parts, state = self.parts, self.state
         with seeded(self._seed("broadcast")):
             extras = parts.strategy.broadcast(state.strategy)
         return Broadcast(parts.layout, parts.frozen, state.weights, extras)
 
     def request(self, shard: int) -> pb.Request:
+        """What this client is asked to do, and from which version of its own state, if any."""
         train = pb.TrainRequest(round=self.round, lr=self.parts.experiment.lr_in(self.round))
         train.MergeFrom(self.parts.request)
         train.MergeFrom(self.additions.get(shard, pb.TrainRequest()))
-        exchange, number = self.state.counted.get(shard, (None, None))
-        return pb.Request(train=train, last_counted=exchange, last_counted_round=number)
+        exchange_id, number = self.state.counted.get(shard, (None, None))
+        return pb.Request(train=train, last_counted=exchange_id, last_counted_round=number)
 
     def objection(self, shard: int, reply: pb.Reply) -> str | None:
-        """A reason not to read this client's upload, if its announcement gives one."""
-        samples, most = self.parts.weight(shard), self.parts.codec.most_bytes
+        """A small reply announces each upload. This is the reason not to read it, if any."""
+        samples, most = self.parts.shard_weight(shard), self.parts.codec.most_bytes
         if reply.train.samples != samples:
             return f"it claims {reply.train.samples:,} samples, and its shard has {samples:,}"
         if not 0 < reply.size <= most:
@@ -113,20 +119,24 @@ class Attempt:
     def step(self, exchange: Exchange) -> GlobalState:
         """w <- w + strategy.step(mean update)"""
         parts, layout, mean = self.parts, self.parts.layout, self.aggregator.result()
+        population = sum(map(parts.shard_weight, range(parts.experiment.data.clients)))
+        samples = sum(map(parts.shard_weight, self._accepted))
+        share = parts.schedule.share(self.round, samples, population)
         # Only parameters go through the strategy. Buffers, such as BatchNorm's statistics, take
         # the mean as it is: they are not gradients, and momentum could make a variance negative.
-        delta = mean[: layout.parameters]
-        population = sum(map(parts.weight, range(parts.experiment.data.clients)))
-        share = parts.schedule.share(self.round, sum(map(parts.weight, self._accepted)), population)
-        average = Average(delta, layout.extras(mean), share, self.round, population)
+        parameters = slice(layout.parameter_count)
+        average = Average(mean[parameters], layout.extras(mean), share, self.round, population)
         with seeded(self._seed("step")):
-            step, kept = parts.strategy.step(self.state.strategy, average)
-        kept = {name: vector.clone() for name, vector in kept.items()}  # One may be `delta` itself.
-        delta.copy_(step)
+            step, strategy_state = parts.strategy.step(self.state.strategy, average)
+        # Copies, since a strategy may have kept a view of `mean`, which the step now overwrites.
+        strategy_state = {name: vector.clone() for name, vector in strategy_state.items()}
+        mean[parameters].copy_(step)
         weights = layout.add(self.state.weights, mean)
-        return GlobalState(self.round, weights, kept, self._counted(exchange))
+        return GlobalState(self.round, weights, strategy_state, self._counted(exchange))
 
     def _counted(self, exchange: Exchange) -> dict[int, Counted]:
+        """For each client that keeps state, its last update that went into the model. It drops
+        whatever state it has made since. Under plain FedAvg there is none."""
         earlier = {s: last for s, last in self.state.counted.items() if s not in self._accepted}
         keeping = (shard for shard, reply in self._accepted.items() if not reply.keeps_nothing)
         return earlier | dict.fromkeys(keeping, Counted(exchange.id, self.round))

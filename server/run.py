@@ -1,7 +1,7 @@
 """A run from its first round to its last: train, evaluate, store, and again.
 
-Nothing here knows how clients are reached: a carrier attaches them to `Run.driver`. Nor does it
-choose any part, which is `setup.py`'s job.
+Read `Run.train` first. Nothing here knows how clients are reached: the gRPC service or a simulation
+attaches them to `Run.driver`. Nor does it choose any part, which is `setup.py`'s job.
 """
 
 import time
@@ -49,18 +49,20 @@ class Budget:
 
 @dataclass
 class Run:
-    experiment: Experiment
-    problem: Problem
+    """All that a server works with. `setup.open_run` makes one."""
+
+    experiment: Experiment  # the settings that decide the result
+    problem: Problem  # the model's builder, the test set, and how the data is split
     parts: Parts
     play: Play  # `round.run_round`, or something in its place
     driver: Driver
-    events: Events
-    record: Record
+    events: Events  # for the terminal, the dashboard and the log
+    record: Record  # the run folder
     evaluator: Evaluator
-    hints: Hints
+    hints: Hints  # advice for a user whose training goes badly
     sample_counts: SampleCounts
     budget: Budget
-    disclosure: Disclosure
+    disclosure: Disclosure  # what may be shown and stored
     exhausted: bool = False
 
     @property
@@ -74,6 +76,7 @@ class Run:
         return self.exhausted or (bool(rows) and self._is_last(rows[-1]))
 
     def on_target(self, row: Row) -> bool:
+        """Whether this round has reached `target_accuracy`."""
         target = self.experiment.schedule.target_accuracy
         return bool(target and (score(row, "accuracy") or 0) >= target)
 
@@ -120,7 +123,8 @@ class Run:
         began, up, down = time.monotonic(), driver.bytes_up, driver.bytes_down
 
         state, figures = await self.play(driver, parts, before)
-        if state.weights is not before.weights:
+        if state.weights is not before.weights:  # A round that is given up leaves them alone.
+            # If the server has data for it, BatchNorm's statistics are measured again.
             state = await driver.compute(lambda: self.evaluator.recalibrate(state))
         if name := await driver.compute(lambda: newly_not_finite(state.weights, before.weights)):
             raise FedloomError(
@@ -147,6 +151,7 @@ class Run:
             "seed": experiment.schedule.seed,
             "partition_hash": self.problem.partition_hash,
         }
+        # Stored with the round: which client holds which shard, to keep it for them in a restart.
         row, leases = self.disclosure.row(row), self.driver.coordinator.leases
         held = {} if self._is_last(row) else leases.reserved | leases.held  # At the end, all exit.
         metrics = (*self.checkpoint.metrics, row)

@@ -68,7 +68,7 @@ def open_run(
     device, strategy = choose_device(machine), strategy or build_strategy(experiment.strategy)
     model = problem.task.initial_model(experiment.schedule.seed)
     layout = Layout.of(model)
-    layout = layout.with_extras(strategy.extras(layout.parameters))
+    layout = layout.with_extras(strategy.extras(layout.parameter_count))
     _refuse_unsound(experiment, layout, strategy)
     path, init = output.out or Path("runs", experiment.folder_name()), experiment.files.init
     if init and (init.exists() or not has_run(path)):  # A resumed run can do without it.
@@ -114,7 +114,7 @@ def open_run(
             aggregator=partial(Measured, _aggregator(experiment)),
             strategy=strategy,
             collect=collect,
-            weight=counts.samples.__getitem__,
+            shard_weight=counts.samples.__getitem__,
             bounds=Bounds(limits.max_weight, math.inf),
         )
         noised, budget = _with_noise(plain, driver, record)
@@ -155,7 +155,7 @@ def _with_noise(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Bu
     return replace(
         parts,
         collect=budget.collect,
-        weight=lambda shard: 1,  # A count, too, tells of the data.
+        shard_weight=lambda shard: 1,  # A count, too, tells of the data.
         # Noise piles up in the weights through no client's fault, so judge only the change.
         bounds=Bounds(math.inf, parts.bounds.weight + 9 * deviation),
         request=pb.TrainRequest(noise_multiplier=budget.noise_multiplier),
@@ -179,7 +179,7 @@ def _with_masks(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Pl
 
 def _refuse_unsound(experiment: Experiment, layout: Layout, strategy: FedAvg) -> None:
     """What the table of combinations cannot know, since it depends on the user's own code."""
-    if not layout.parameters:
+    if not layout.parameter_count:
         raise InputError("The model has no parameter to train: all are frozen.")
     if experiment.privacy.dp != "none":
         refuse_uncovered(layout)

@@ -90,7 +90,7 @@ class Layout:
         return self.entries[-1].span.stop if self.entries else 0
 
     @property
-    def parameters(self) -> int:
+    def parameter_count(self) -> int:
         """The length of the vector's first part, the only one that a strategy may change."""
         return max((entry.span.stop for entry in self.only("parameter")), default=0)
 

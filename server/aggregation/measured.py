@@ -17,12 +17,12 @@ class Measured(Aggregator):
 
     def __init__(self, kind: type[Aggregator], plan: Plan) -> None:
         super().__init__(plan)
-        self._inner, self._drift = kind(plan), Drift(plan.layout.parameters)
+        self._inner, self._drift = kind(plan), Drift(plan.layout.parameter_count)
         self._losses: list[float] = []
         self._samples = 0
 
     def add(self, update: Update) -> None:
-        self._drift.add(update.delta[: self.plan.layout.parameters])
+        self._drift.add(update.delta[: self.plan.layout.parameter_count])
         self._losses.append(update.samples * update.loss)
         self._samples += update.samples
         self._inner.add(update)

@@ -16,7 +16,7 @@ def introduction(run: Run) -> str:
     where = origin_of(experiment).describe(samples, len(run.problem.classes))
     holdout = experiment.data.holdout
     held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
-    parameters = count(run.parts.layout.parameters, "parameter")
+    parameters = count(run.parts.layout.parameter_count, "parameter")
     model = f"{experiment.model.model}: {parameters}, on {run.evaluator.device}"
     return f"{where}{held}. {model}.{_protections(run)}"
 

@@ -54,7 +54,7 @@ class Compression(Codec):
     def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Tensor:
         layout, rest = self.layout, tensors_in(upload)
         packed = {n.removeprefix(PACKED): rest.pop(n) for n in list(rest) if n.startswith(PACKED)}
-        new = layout.unflatten(layout.flatten(old) + self.unpack(packed, layout.parameters))
+        new = layout.unflatten(layout.flatten(old) + self.unpack(packed, layout.parameter_count))
         return checked_delta(rest | new, old, layout, bounds)
 
 
