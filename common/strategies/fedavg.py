@@ -3,9 +3,9 @@ Decentralized Data"), and the hooks through which every other strategy departs f
 
     w <- w + sum_k (n_k / n) (w_k - w)      over this round's participants k, with n = sum_k n_k
 
-A round calls the hooks in this order: broadcast, correction, revise, finish, step. Vectors are flat,
-and cover the trainable parameters only. *Extras* are further vectors that a client uploads, and
-that are averaged like its update.
+A round calls the hooks in this order: broadcast, correction, revise, finish, step. Vectors are
+flat, and cover the trainable parameters only. *Extras* are further vectors that a client uploads,
+and that are averaged like its update.
 
 A strategy keeps nothing on `self` but its settings. State goes in and out of the hooks, so that
 the server's can be checkpointed, and a client's rolled back if its update does not *count*: if it
