@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from .. import __version__
+from ..common.compose import reworded
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
 from ..common.settings import Group, config
@@ -48,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         module.main(values, arguments)
     except FedloomError as error:
         notes = [line for note in getattr(error, "__notes__", ()) for line in note.splitlines()]
-        _exit(error.exit_status, "\n".join([*map(printable, notes), f"fedloom: {error}"]))
+        lines = [*map(printable, notes), f"fedloom: {reworded(str(error))}"]
+        _exit(error.exit_status, "\n".join(lines))
     _exit(0)
 
 

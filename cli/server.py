@@ -1,10 +1,15 @@
 """Run the server, for clients that are started separately."""
 
 from argparse import Namespace
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..common.settings import SERVER, Access, Board, Limits, Listen
+from ..common.text import duration
+from . import terminal
+from .keyboard import has_keyboard, heeding_enter
+
+if TYPE_CHECKING:
+    from ..server.transport.listener import Door
 
 GROUPS = SERVER
 
@@ -18,6 +23,15 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     listen, access = Listen.pick(values), Access.pick(values)
     check_address(listen)
     with open_run(values, Limits.pick(values), keep_leases=True) as run:
-        announce = (lambda _: None) if run.finished else partial(say_how_to_join, access=access)
-        work = serve(run, listen, access, announce, listen.linger)
-        watch(run, shown(run, Board.pick(values), work))
+
+        def announce(door: "Door") -> None:
+            if not run.finished:
+                say_how_to_join(door, access)
+                if has_keyboard():
+                    terminal.say("Press Enter to start with whoever is there.")
+
+        work = heeding_enter(run, serve(run, listen, access, announce, listen.linger))
+        staying = (
+            f"Staying for {duration(listen.linger)}, to tell late clients that it is finished."
+        )
+        watch(run, shown(run, Board.pick(values), work), last_line=staying * bool(listen.linger))

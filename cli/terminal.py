@@ -11,6 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ..common.compose import reworded
 from ..common.text import printable
 
 if isinstance(sys.stdout, io.TextIOWrapper):
@@ -25,7 +26,7 @@ _last_step = "", -1
 
 def say(text: str, style: str = "") -> None:
     """One line. Whatever names it quotes, it cannot drive the terminal."""
-    console.print(Text(printable(text), style), soft_wrap=True)
+    console.print(Text(printable(reworded(text)), style), soft_wrap=True)
 
 
 def show(display: RenderableType) -> None:

@@ -33,9 +33,15 @@ EVENT_STYLES = dict.fromkeys(("leave", "refusal", "retry", "warning", "rejection
 STATE_STYLES = {"training": "green", "uploading": "cyan", "idle": "dim", "standby": "dim"}
 
 
-def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = True) -> None:
-    """Do `work`, which trains `run`, show how it goes, and draw the report."""
-    live = terminal.console.is_interactive
+def watch(
+    run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = True, last_line: str = ""
+) -> None:
+    """Do `work`, which trains `run`, show how it goes, and draw the report.
+
+    `last_line` says what `work` still does once the run is finished. The report is drawn meanwhile.
+    """
+    live, folder = terminal.console.is_interactive, run.record.folder.path
+    drawing: list[asyncio.Future[None]] = []
     # The live display has the joins and waits, and an error is printed on the way out.
     quiet = {"error", "join", "waiting"} if live else {"error"}
 
@@ -49,6 +55,13 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
             terminal.say(line, EVENT_STYLES.get(event.kind, ""))
         if event.kind == "finish":
             terminal.restore()
+            terminal.say(f"The model and metrics are in {folder}")
+            if last_line:
+                terminal.say(last_line)
+            if run.record.output.report:
+                drawing.append(
+                    asyncio.ensure_future(asyncio.to_thread(draw_report, [folder], folder))
+                )
 
     async def refresh() -> None:
         while live and not run.finished:
@@ -62,6 +75,7 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
         refresher = asyncio.create_task(refresh())
         try:
             await work
+            await asyncio.gather(*drawing)
         finally:
             refresher.cancel()
 
@@ -69,9 +83,6 @@ def watch(run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = T
     terminal.after_interrupt = "Run the same command to resume."
     with terminal.live_display():
         asyncio.run(both())
-    terminal.say(f"The model and metrics are in {run.record.folder.path}")
-    if run.record.output.report:
-        draw_report([run.record.folder.path], run.record.folder.path)
 
 
 def draw_report(folders: Sequence[Path], out: Path) -> None:
@@ -126,7 +137,7 @@ def client_table(snapshot: pb.Snapshot, rows: int | None = None) -> Table | Text
             state.append(f" {client.done:.0%}")
         leased = client.HasField("shard")
         shard, samples = (str(client.shard), f"{client.samples:,}") if leased else ("", "")
-        cells = shard, Text(plain(client.name)), str(client.pid), samples, state
+        cells = shard, Text(plain(client.name)), str(client.pid or ""), samples, state
         lines.append((client.shard if leased else float("inf"), cells))
     for _, line in sorted(lines, key=lambda line: line[0])[:rows]:
         table.add_row(*line)

@@ -6,10 +6,33 @@ root for good before the command starts.
 """
 
 import os
+import re
+import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 IMAGE_USER = 1000
+DOCKERS_DNS = "127.0.0.11", 53
+
+
+def compose_name(address: str, dns: tuple[str, int] = DOCKERS_DNS) -> str:
+    """What Compose calls the container at `address`, such as client-2. Empty if that is unknown.
+
+    Only Docker's DNS tells. The system's resolver would answer from /etc/hosts, with the id.
+    """
+    labels = [*reversed(address.split(".")), "in-addr", "arpa", ""]
+    question = b"".join(bytes([len(label)]) + label.encode() for label in labels)
+    header, pointer_record = bytes.fromhex("000101000001000000000000"), bytes.fromhex("000c0001")
+    with socket.socket(type=socket.SOCK_DGRAM) as connection:
+        connection.settimeout(2)
+        connection.connect(dns)
+        connection.send(header + question + pointer_record)
+        reply = connection.recv(512)
+    # The answer's name, its type, class and lifetime, and its length come before the first label.
+    answer = reply[len(header + question + pointer_record) :].partition(pointer_record)[2][6:]
+    found = re.search(rb"client-\d+$", answer[1 : 1 + answer[0]] if answer else b"")
+    return found[0].decode() if found else ""
 
 
 def main() -> None:
@@ -29,6 +52,9 @@ def main() -> None:
         os.setgroups([])
         os.setgid(gid)
         os.setuid(uid)
+    if sys.argv[1:3] == ["fedloom", "client"] and not os.environ.get("FEDLOOM_NAME"):
+        with suppress(OSError):
+            os.environ["FEDLOOM_NAME"] = compose_name(socket.gethostbyname(socket.gethostname()))
     os.execvp(sys.argv[1], sys.argv[1:])
 
 

@@ -1,12 +1,17 @@
-"""Write settings.md from the settings' own declarations: `make docs`."""
+"""Write settings.md, and Compose's list of variables, from the settings themselves: `make docs`."""
 
 import importlib
 from pathlib import Path
 
 from fedloom.cli.main import COMMANDS, choices
-from fedloom.common.settings import GROUPS, Experiment, Group, Mode
+from fedloom.common.settings import CLIENT, GROUPS, SERVER, Experiment, Group, Mode
+from fedloom.common.settings.config import variable
 
 PAGE = Path(__file__).with_name("settings.md")
+VARIABLES = Path(__file__).parents[1] / "docker/variables.env"
+# docker-compose.yml sets these itself, and a client's invite comes through a volume.
+FIXED = {"host", "advertise", "invite", "invite_file", "state_dir", "data_dir", "cache_dir"}
+FIXED |= {"dashboard_host", "linger"}
 OPENING = """\
 # Settings
 
@@ -61,5 +66,12 @@ def page() -> str:
     return "\n".join(lines)
 
 
+def variables() -> str:
+    names = sorted({name for group in SERVER + CLIENT for name in group.model_fields} - FIXED)
+    comment = "# Written by `make docs`. Each of these passes from the shell to the containers."
+    return "\n".join([comment, "HF_ENDPOINT", "HF_TOKEN", *map(variable, ["config", *names]), ""])
+
+
 if __name__ == "__main__":
+    VARIABLES.write_text(variables(), encoding="utf-8", newline="\n")
     PAGE.write_text(page(), encoding="utf-8", newline="\n")

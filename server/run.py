@@ -4,8 +4,9 @@ Read `Run.train` first. Nothing here knows how clients are reached: the gRPC ser
 attaches them to `Run.driver`. Nor does it choose any part, which is `setup.py`'s job.
 """
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..common.errors import FedloomError
@@ -22,6 +23,7 @@ from .evaluation.evaluator import Evaluator
 from .evaluation.hints import Hints
 from .evaluation.holdout import score_on_clients
 from .evaluation.scores import describe_round, headline, score
+from .evaluation.stopping import early_stop
 from .round import Parts
 from .state import GlobalState, Row
 from .storage.checkpoint import Checkpoint
@@ -72,8 +74,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        rows = self.checkpoint.metrics
-        return self.exhausted or (bool(rows) and self._is_last(rows[-1]))
+        return self.exhausted or self._ends_with(self.checkpoint.metrics)
 
     def on_target(self, row: Row) -> bool:
         """Whether this round has reached `target_accuracy`."""
@@ -110,7 +111,9 @@ class Run:
         text = f"Resuming after round {state.round} of {rounds}."
         if self.finished:
             text = "This run is already finished. "
-            if not (self.on_target(self.checkpoint.metrics[-1]) or self.budget.limited):
+            if not (
+                early_stop(self.experiment.schedule, self.checkpoint.metrics) or self.budget.limited
+            ):
                 text += f"Raise --rounds above {state.round} to extend it. "
             text += "To run afresh, choose another --out or delete its folder."
         self.events.say("resume", text, round=state.round, rounds=rounds, finished=self.finished)
@@ -119,7 +122,8 @@ class Run:
     async def _round(self) -> None:
         driver, parts, before = self.driver, self.parts, self.checkpoint.state
         await self.budget.afford(before.round + 1)
-        self.sample_counts.mention_coverage(await parts.schedule.wait(before), self.events)
+        ready, connected = await parts.schedule.wait(before), len(driver.coordinator.leases.held)
+        self.sample_counts.mention_coverage(ready, connected, before.round + 1, self.events)
         began, up, down = time.monotonic(), driver.bytes_up, driver.bytes_down
 
         state, figures = await self.play(driver, parts, before)
@@ -136,6 +140,8 @@ class Run:
             figures |= await score_on_clients(driver, parts.layout, parts.frozen, state)
         traffic = {"bytes_up": driver.bytes_up - up, "bytes_down": driver.bytes_down - down}
         await self._complete(state, figures | traffic, began)
+        if not self.finished:
+            await asyncio.sleep(self.record.output.round_pause)
 
     async def _complete(self, state: GlobalState, figures: Row, began: float) -> None:
         """Score the new model, store it with its row, and tell everyone."""
@@ -153,8 +159,8 @@ class Run:
         }
         # Stored with the round: which client holds which shard, to keep it for them in a restart.
         row, leases = self.disclosure.row(row), self.driver.coordinator.leases
-        held = {} if self._is_last(row) else leases.reserved | leases.held  # At the end, all exit.
         metrics = (*self.checkpoint.metrics, row)
+        held = {} if self._ends_with(metrics) else leases.reserved | leases.held
         await self.record.store(replace(self.checkpoint, state=state, metrics=metrics, leases=held))
         text = describe_round(row, experiment.schedule.rounds)
         self.events.say("round", text, **headline(row), shards=shards)
@@ -174,5 +180,6 @@ class Run:
         first = {"model_sha256": sha256, "largest_weight": row["largest_weight"]}
         return first | self.budget.columns() | row
 
-    def _is_last(self, row: Row) -> bool:
-        return bool(row["round"] >= self.experiment.schedule.rounds) or self.on_target(row)
+    def _ends_with(self, rows: Sequence[Row]) -> bool:
+        schedule = self.experiment.schedule
+        return bool(rows and (rows[-1]["round"] >= schedule.rounds or early_stop(schedule, rows)))

@@ -69,7 +69,7 @@ def open_run(
     model = problem.task.initial_model(experiment.schedule.seed)
     layout = Layout.of(model)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
-    _refuse_unsound(experiment, layout, strategy)
+    _refuse_unsound(experiment, problem, layout, strategy)
     path, init = output.out or Path("runs", experiment.folder_name()), experiment.files.init
     if init and (init.exists() or not has_run(path)):  # A resumed run can do without it.
         load_saved(model, init)
@@ -177,8 +177,12 @@ def _with_masks(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Pl
     ), secure_round
 
 
-def _refuse_unsound(experiment: Experiment, layout: Layout, strategy: FedAvg) -> None:
+def _refuse_unsound(
+    experiment: Experiment, problem: Problem, layout: Layout, strategy: FedAvg
+) -> None:
     """What the table of combinations cannot know, since it depends on the user's own code."""
+    if experiment.schedule.patience and problem.test is None and not experiment.data.holdout:
+        raise InputError("patience needs scores, and this run has no test set and no holdout.")
     if not layout.parameter_count:
         raise InputError("The model has no parameter to train: all are frozen.")
     if experiment.privacy.dp != "none":

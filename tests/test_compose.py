@@ -6,12 +6,16 @@ Folders stand in for volumes, and loopback for the network.
 import json
 import os
 import re
+import runpy
 import shutil
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from fedloom.cli import client, server
+from fedloom.common.compose import reworded
 from fedloom.common.settings.config import variable
 from support import ROOT, events, free_port, lacking, metrics, wait_until
 from support.install import install
@@ -35,6 +39,45 @@ def test_every_setting_passes_from_the_shell_but_those_that_the_file_must_fix():
     shell = {variable(name): "7" for name in names - fixed | {"config"}} | {"HF_ENDPOINT": "7"}
     for service in config(**shell).values():
         assert shell.items() <= service["environment"].items()
+
+
+def test_the_list_of_variables_is_current_and_an_unset_one_stays_unset():
+    written = runpy.run_path(str(ROOT / "docs/write_settings.py"))["variables"]()
+    assert (ROOT / "docker/variables.env").read_text() == written, "run `make docs`"
+    assert not config()["server"]["environment"].get("FEDLOOM_ALPHA")
+
+
+@pytest.mark.parametrize(
+    "message, expected",
+    [
+        ("Try --lr 0.001, or --grad-clip 5.", "Try FEDLOOM_LR=0.001, or FEDLOOM_GRAD_CLIP=5."),
+        (
+            "Raise --rounds above 2, or choose --out.",
+            "Raise FEDLOOM_ROUNDS above 2, or choose FEDLOOM_OUT.",
+        ),
+        ("Use --dp local, or --no-report.", "Use FEDLOOM_DP=local, or FEDLOOM_REPORT=0."),
+        ("With --stay a client stays", "With FEDLOOM_STAY=1 a client stays"),
+        ("with --config runs/a/config.toml.", "with FEDLOOM_CONFIG=runs/a/config.toml."),
+        ("Use `fedloom client --local-data`, my--lr or --round 3.", None),
+    ],
+)
+def test_under_compose_a_message_names_variables(monkeypatch, message, expected):
+    assert reworded(message) == message
+    monkeypatch.setenv("FEDLOOM_IN_COMPOSE", "1")
+    assert reworded(message) == (expected or message)
+
+
+def test_a_container_learns_its_compose_name_from_dockers_dns():
+    compose_name = runpy.run_path(str(ROOT / "docker/entrypoint.py"))["compose_name"]
+    with socket.socket(type=socket.SOCK_DGRAM) as dns, ThreadPoolExecutor(1) as thread:
+        dns.bind(("127.0.0.1", 0))
+        name = thread.submit(compose_name, "172.18.0.5", dns.getsockname())
+        query, asker = dns.recvfrom(512)
+        assert query[12:] == b"\x015\x010\x0218\x03172\x07in-addr\x04arpa\0\0\x0c\0\x01"
+        # The second label has 50 characters, and so its length looks like one more digit.
+        answer = b"\x15my-client-1-client-12" + b"2" + b"n" * 50 + b"\0"
+        dns.sendto(query + b"\xc0\x0c\0\x0c\0\x01\0\0\x02\x58\0\x4a" + answer, asker)
+        assert name.result() == "client-12"
 
 
 def test_clients_scale_and_a_host_folder_of_data_is_mounted():
@@ -69,6 +112,7 @@ class Engine:
             place.mkdir(parents=True, exist_ok=True)
             place.chmod(0o777)
         shutil.copy(ROOT / "docker-compose.yml", self.project)
+        shutil.copytree(ROOT / "docker", self.project / "docker")
         os.chown(self.project, OWNER, OWNER)
         (self.project / "runs").mkdir()  # as Docker would: owned by root
 
@@ -90,7 +134,7 @@ class Engine:
         words = map(self._place, command)
         return self.processes.execute("setpriv", *keep, *words, env=environment, cwd=self.project)
 
-    def up(self, scale, **shell):
+    def up(self, scale, late=0, **shell):
         services = config(self.project, **shell)
         entrypoint = json.loads(re.search("^ENTRYPOINT (.+)", DOCKERFILE, re.M)[1])
         server, client = services["server"], services["client"]
@@ -105,6 +149,8 @@ class Engine:
         assert client["depends_on"]["server"]["condition"] == "service_healthy"
         wait_until(healthy)
         started += [self.execute(client, entrypoint + client["command"]) for _ in range(scale)]
+        started[0].wait()
+        started += [self.execute(client, entrypoint + client["command"]) for _ in range(late)]
         return [process.wait() for process in started]
 
 
@@ -118,7 +164,7 @@ def engine(fedloom, tmp_path):
 @pytest.mark.slow
 def test_up_with_too_many_clients_then_again_then_with_too_few(engine):
     shell = {"DATASET": "digits", "CLIENTS": "2", "ROUNDS": "2", "PORT": str(free_port())}
-    shell = {f"FEDLOOM_{name}": value for name, value in (shell | {"LINGER": "20"}).items()}
+    shell = {f"FEDLOOM_{name}": value for name, value in (shell | {"LINGER": "3"}).items()}
     logs = engine.up(3, **shell)
     assert "Dashboard: http://127.0.0.1:" in logs[0]
     [folder] = (engine.project / "runs").iterdir()
@@ -127,7 +173,11 @@ def test_up_with_too_many_clients_then_again_then_with_too_few(engine):
     code = (folder / "invite").read_text().strip().split("/")[1]
     assert not any(code in log for log in logs)
 
-    assert "already finished" in engine.up(2, **shell)[0]
+    assert not re.search(r"pid \d", logs[0])
+
+    server, *clients = engine.up(1, late=1, **shell)
+    assert "already finished. Raise FEDLOOM_ROUNDS above 2" in server
+    assert all("Finished 2 rounds" in log for log in clients)
 
     fewer = {"FEDLOOM_CLIENTS": "3", "FEDLOOM_JOIN_TIMEOUT": "2", "FEDLOOM_LINGER": "0"}
     engine.up(2, **shell | fewer)

@@ -7,7 +7,8 @@ import secrets
 import socket
 import time
 
-from ...common import features, wire
+from ...common import farewell, features, wire
+from ...common.compose import in_compose
 from ...common.errors import BudgetSpent, FedloomError, InputError
 from ...common.settings import Access, Stay, Target
 from ...common.text import duration, plain
@@ -26,8 +27,9 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
     hello = pb.Hello(
         protocol_version=wire.PROTOCOL_VERSION,
         lease=secrets.token_bytes(32),
-        name=plain(stay.name or socket.gethostname(), 64),
-        pid=os.getpid(),
+        # A host may have several clients, and a room several hosts of one name.
+        name=plain(stay.name or f"{socket.gethostname()[:59]}-{secrets.token_hex(2)}", 64),
+        pid=0 if in_compose() else os.getpid(),  # In a container it is the same for all.
         features=features.OURS,
     )
     if access.insecure:
@@ -41,7 +43,7 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
             hello.claims.add(run=wire.run_tag(worker.welcome.run), shard=hello.shard)
         hello.claims.extend(await asyncio.to_thread(worker.home.claims))
         try:
-            finished = await _dial(target, access, session, hello)
+            finished = await _dial_or_read(target, access, session, hello, loyalty)
         except BudgetSpent as spent:
             say(str(spent))
             return
@@ -64,6 +66,20 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
             said, between_runs = finished.run, True
         await asyncio.sleep(pause * random.uniform(0.5, 1))  # so that clients do not dial in step
         pause = min(2 * pause, MAX_PAUSE)
+
+
+async def _dial_or_read(
+    target: Target, access: Access, session: Session, hello: pb.Hello, loyalty: Loyalty
+) -> pb.Finished:
+    """A server that has gone may have left a note. It counts only if it is of this client's run,
+    since an earlier run's lies there until the next server starts. Compose starts that first."""
+    try:
+        return await _dial(target, access, session, hello)
+    except Unavailable:
+        note = farewell.read(access.invite_file) if access.invite_file else None
+        if note and (note.run == loyalty.run or in_compose()):
+            return note
+        raise
 
 
 async def _dial(target: Target, access: Access, session: Session, hello: pb.Hello) -> pb.Finished:

@@ -14,6 +14,8 @@ class Output(Group):
     """The run folder. Unset: a folder under runs/ that is named after the experiment."""
     keep_every: Count | None = None
     """Keep the global model of every this many rounds, in models/. The best is always kept."""
+    round_pause: Annotated[float, Field(ge=0, le=86_400)] = 0
+    """Seconds to wait after each round, so that quick rounds can be watched."""
     report: bool = True
     """Draw the pictures and report.html at the end."""
     tensorboard: bool = False

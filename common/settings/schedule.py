@@ -51,6 +51,9 @@ class Schedule(Seed):
     """Rounds between two steps of `lr_decay`."""
     target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
     """Finish as soon as the test accuracy reaches this share of 1."""
+    patience: Count | None = None
+    """Finish after this many evaluated rounds in a row without a better accuracy, or, for a task
+    that has none, a lower loss."""
     eval_every: Count = 1
     """Evaluate every this many rounds. The first and the last are always evaluated."""
 

@@ -53,7 +53,7 @@ class Client:
 
     def __str__(self) -> str:
         where = "standing by" if self.shard is None else f"shard {self.shard}"
-        return f"{self.name} (pid {self.pid}, {where})"
+        return f"{self.name} (pid {self.pid}, {where})" if self.pid else f"{self.name} ({where})"
 
 
 Miss = Literal["left", "refused", "late"]
@@ -130,7 +130,8 @@ class Coordinator:
         self._last_arrival = now
         if not self._lease(client, now):
             self._standby.append(client)
-            self._note("standby", client, f"{client.name} (pid {client.pid}) stands by.")
+            pid = f" (pid {client.pid})" if client.pid else ""
+            self._note("standby", client, f"{client.name}{pid} stands by.")
 
     def loaded(self, client: Client, now: float) -> None:
         if self.is_present(client) and client.state is State.LOADING and client.shard is not None:
@@ -183,6 +184,12 @@ class Coordinator:
             if quiet or (all_back and len(self.leases.held) == len(self.ready)):
                 self._gathering = False
         return not self._gathering
+
+    def start_now(self) -> bool:
+        """Stop waiting for the missing clients. False if too few are ready for a round."""
+        if enough := len(self.ready) >= self.min_clients:
+            self._gathering = False
+        return enough
 
     def out_of_patience(self, now: float) -> bool:
         about_to_start = len(self.ready) >= self.min_clients and not self.limits.wait_for_all

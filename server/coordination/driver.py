@@ -134,6 +134,11 @@ class Driver:
         task.add_done_callback(on_done)
         return task
 
+    def start_now(self) -> bool:
+        """Start with the clients that are ready. False if they are too few for a round."""
+        self._changed.set()
+        return self.coordinator.start_now()
+
     # For carriers
 
     def join(self, client: Client, link: Link) -> None:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from ...common.compose import reworded
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Events:
 
     def publish(self, event: Event) -> None:
         if shown := self._screen(event):
+            shown = replace(shown, text=reworded(shown.text))
             for listener in self.listeners:
                 listener(shown)
 

@@ -41,16 +41,27 @@ class SampleCounts:
             row[shard] = told[label] if label < len(told) else 0
         return None
 
-    def mention_coverage(self, ready: Sequence[int], events: Events) -> None:
-        """Say so when shards are without a client, and again when their number changes."""
+    def mention_coverage(
+        self, ready: Sequence[int], connected: int, number: int, events: Events
+    ) -> None:
+        """Before round `number`, say so if shards are without a client, or no longer are."""
         shards, before, self._covered = len(self.samples), self._covered, len(ready)
-        if len(ready) in (before, shards):
+        if len(ready) == before:
+            return
+        if len(ready) == shards:
+            events.say("covered", "Every shard now has a client.", clients=shards)
             return
         share = sum(self.samples[shard] for shard in ready) / sum(self.samples)
-        text = (
-            f"Training on {len(ready)} of {shards} shards, {share:.0%} of the data. "
-            f"Start more clients, or set FEDLOOM_CLIENTS={len(ready)} to use it all."
-        )
+        text = f"Training on {len(ready)} of {shards} shards, {share:.0%} of the data"
         if self._problem.told:
             text = f"Training with {len(ready)} of {shards} clients. Others may join."
+        elif connected == shards:
+            text += ", until the other clients have loaded theirs."
+        elif number > 1:  # Another number of shards would be another run, from round 0.
+            text += ". A client that is started now takes a free shard."
+        else:
+            text += (
+                f". Start more clients, or set FEDLOOM_CLIENTS={connected} for a run that deals "
+                "all the data to these."
+            )
         events.say("coverage", text, ready=len(ready), clients=shards, share=share)

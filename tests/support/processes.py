@@ -38,6 +38,12 @@ def _fedloom(argv, folder, environment, log, prepare):
     main(argv)
 
 
+def read_from(terminal):
+    """For `prepare`: the process gets a keyboard."""
+    os.dup2(os.open(terminal, os.O_RDONLY), 0)
+    sys.stdin = os.fdopen(0)
+
+
 class Process:
     def __init__(self, pid, poll, log):
         self.pid, self.poll, self.log = pid, poll, log
