@@ -2,8 +2,8 @@ FROM python:3.12-slim
 
 ENV PYTHONUNBUFFERED=1 HOME=/tmp USER=fedloom
 
-# PyPI's torch for Linux is the CUDA build, over 5 GB.
-RUN pip install --no-cache-dir torch --index-url https://download.pytorch.org/whl/cpu
+# PyPI's torch for Linux is the CUDA build, over 5 GB. torchvision must be of the same build.
+RUN pip install --no-cache-dir torch torchvision --index-url https://download.pytorch.org/whl/cpu
 
 WORKDIR /src
 COPY pyproject.toml README.md ./

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The folders as they install: fedloom/server and so on. protoc, mypy and import-linter read this.
 TREE := build/tree
-PROTOC = $(BIN)/python -m grpc_tools.protoc -I $(TREE) fedloom/proto/federation.proto
+PROTOC = build/protoc/bin/python -m grpc_tools.protoc -I $(TREE) fedloom/proto/federation.proto
 SITE := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: run test test-all lint proto docs chaos bench tree
@@ -32,7 +32,7 @@ bench: build/peers/installed
 	$(BIN)/python benchmarks/connections.py
 	$(BIN)/python benchmarks/history.py
 
-lint: tree
+lint: tree build/protoc/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p fedloom
@@ -44,7 +44,14 @@ lint: tree
 		cmp $$stub proto/$${stub##*/} || { echo "The stubs are stale: run 'make proto'."; exit 1; }; \
 	done
 
-proto: tree
+# The stubs need a protobuf and a grpcio at least as new as their generator, so this pin sets the
+# floors in pyproject.toml. In .venv it would hold protobuf back, and the releases need a newer one.
+build/protoc/installed: Makefile | $(BIN)/pip
+	$(BIN)/python -m venv --clear build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.71.0
+	@touch $@
+
+proto: tree build/protoc/installed
 	$(PROTOC) --python_out=$(TREE) --pyi_out=$(TREE) --grpc_python_out=$(TREE)
 
 docs: .venv/installed

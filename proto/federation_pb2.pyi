@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -101,7 +100,7 @@ class Welcome(_message.Message):
     privacy: PrivacySettings
     compression: CompressionSettings
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: _Optional[bool] = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DataSettings(_message.Message):
     __slots__ = ("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio", "recalibration_samples", "holdout", "image_size", "grey")
@@ -129,7 +128,7 @@ class DataSettings(_message.Message):
     holdout: float
     image_size: int
     grey: bool
-    def __init__(self, dataset: _Optional[str] = ..., clients: _Optional[int] = ..., partition: _Optional[str] = ..., alpha: _Optional[float] = ..., min_classes: _Optional[int] = ..., min_samples: _Optional[int] = ..., slices_per_client: _Optional[int] = ..., noniid_ratio: _Optional[float] = ..., recalibration_samples: _Optional[int] = ..., holdout: _Optional[float] = ..., image_size: _Optional[int] = ..., grey: _Optional[bool] = ...) -> None: ...
+    def __init__(self, dataset: _Optional[str] = ..., clients: _Optional[int] = ..., partition: _Optional[str] = ..., alpha: _Optional[float] = ..., min_classes: _Optional[int] = ..., min_samples: _Optional[int] = ..., slices_per_client: _Optional[int] = ..., noniid_ratio: _Optional[float] = ..., recalibration_samples: _Optional[int] = ..., holdout: _Optional[float] = ..., image_size: _Optional[int] = ..., grey: bool = ...) -> None: ...
 
 class ModelSettings(_message.Message):
     __slots__ = ("model", "activation", "norm_layer")
@@ -161,7 +160,7 @@ class TrainingSettings(_message.Message):
     augment: bool
     normalize: bool
     shuffle: bool
-    def __init__(self, local_epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., grad_clip: _Optional[float] = ..., augment: _Optional[bool] = ..., normalize: _Optional[bool] = ..., shuffle: _Optional[bool] = ...) -> None: ...
+    def __init__(self, local_epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., grad_clip: _Optional[float] = ..., augment: bool = ..., normalize: bool = ..., shuffle: bool = ...) -> None: ...
 
 class StrategySettings(_message.Message):
     __slots__ = ("strategy", "mu", "server_lr", "server_momentum", "server_beta2", "server_tau")
@@ -195,7 +194,7 @@ class PrivacySettings(_message.Message):
     dp_delta: float
     dp_seeded: bool
     secure_aggregation: bool
-    def __init__(self, dp: _Optional[str] = ..., dp_clip: _Optional[float] = ..., dp_noise_multiplier: _Optional[float] = ..., dp_epsilon: _Optional[float] = ..., dp_delta: _Optional[float] = ..., dp_seeded: _Optional[bool] = ..., secure_aggregation: _Optional[bool] = ...) -> None: ...
+    def __init__(self, dp: _Optional[str] = ..., dp_clip: _Optional[float] = ..., dp_noise_multiplier: _Optional[float] = ..., dp_epsilon: _Optional[float] = ..., dp_delta: _Optional[float] = ..., dp_seeded: bool = ..., secure_aggregation: bool = ...) -> None: ...
 
 class CompressionSettings(_message.Message):
     __slots__ = ("compress", "topk_ratio")
@@ -328,7 +327,7 @@ class TrainResponse(_message.Message):
     loss: float
     keeps_nothing: bool
     lost_state: bool
-    def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ..., keeps_nothing: _Optional[bool] = ..., lost_state: _Optional[bool] = ...) -> None: ...
+    def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ..., keeps_nothing: bool = ..., lost_state: bool = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
     __slots__ = ("samples", "scores")
@@ -516,4 +515,4 @@ class Snapshot(_message.Message):
     finished: bool
     epsilon: float
     withheld: bool
-    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[Snapshot.Client, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: _Optional[bool] = ..., epsilon: _Optional[float] = ..., withheld: _Optional[bool] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[Snapshot.Client, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ...) -> None: ...
