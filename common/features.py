@@ -4,8 +4,10 @@ from collections.abc import Collection
 from typing import get_args
 
 from .settings import CompressionSettings, Experiment, Group, PrivacySettings, StrategySettings
+from .settings.model import is_torchvision
 
 SENT_ONCE, FROZEN_HASH = "sent-once", "frozen-hash"
+TORCHVISION_MODELS = "model=torchvision"
 # The settings that name a part of which the client has a half.
 PARTS: dict[str, type[Group]] = {
     "strategy": StrategySettings,
@@ -16,6 +18,7 @@ PARTS: dict[str, type[Group]] = {
 OURS = (
     SENT_ONCE,
     FROZEN_HASH,
+    TORCHVISION_MODELS,
     *(f"{n}={v}" for n, group in PARTS.items() for v in get_args(group.model_fields[n].annotation)),
 )
 # Those of a peer that states none.
@@ -34,4 +37,7 @@ def shared(stated: Collection[str]) -> frozenset[str]:
 def lacking(stated: Collection[str], experiment: Experiment) -> list[str]:
     """The features that the experiment needs, and that a client does not have."""
     settings, has = experiment.flat(), stated or FIRST_RELEASE
-    return [feature for name in PARTS if (feature := f"{name}={settings[name]}") not in has]
+    needed = [f"{name}={settings[name]}" for name in PARTS]
+    if is_torchvision(experiment.model.model):
+        needed.append(TORCHVISION_MODELS)
+    return [feature for feature in needed if feature not in has]

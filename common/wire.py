@@ -44,9 +44,9 @@ def describe(experiment: Experiment) -> pb.Welcome:
         changed_settings=[n for g in groups.values() for n in g.model_dump(exclude_defaults=True)],
         **{name: group.model_dump(exclude_none=True) for name, group in groups.items()},
     )
-    if welcome.data.dataset not in SAYABLE["dataset"]:
+    if not SAYABLE["dataset"](welcome.data.dataset):
         welcome.data.dataset = OWN
-    if welcome.model.model not in SAYABLE["model"]:
+    if not SAYABLE["model"](welcome.model.model):
         welcome.model.model = OWN
     return welcome
 
@@ -59,8 +59,8 @@ def experiment_of(welcome: pb.Welcome) -> Experiment:
     unknown = [name for name in welcome.changed_settings if name not in values]
     unknown += [
         f"{name} = {values[name]!r}"
-        for name, known in SAYABLE.items()
-        if name in values and values[name] not in known
+        for name, is_sayable in SAYABLE.items()
+        if name in values and not is_sayable(values[name])
     ]
     try:
         if not unknown:

@@ -1,13 +1,15 @@
-"""The models that a setting can name: built-in ones, fitted to the data, or a user's own."""
+"""The models that a setting can name: built-in ones, torchvision's, or a user's own."""
 
 import torch
 from torch import nn
 
 from ..settings import ModelSettings
+from ..settings.model import is_torchvision
 from .layers import Shape
 from .own import own_model
 from .plain import lenet, mlp, simple_cnn, small_cnn
 from .resnet import resnet18
+from .vision import torchvision_model
 
 MODELS = {
     "small-cnn": small_cnn,
@@ -19,6 +21,8 @@ MODELS = {
 
 
 def build_model(settings: ModelSettings, shape: Shape, classes: int) -> nn.Module:
+    if is_torchvision(settings.model):
+        return torchvision_model(shape, classes, settings)
     if settings.model not in MODELS:
         return own_model(str(settings.model), shape, classes)
     model: nn.Module = MODELS[str(settings.model)](shape, classes, settings)

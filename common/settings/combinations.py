@@ -7,7 +7,7 @@ from ..errors import InputError
 from .commands import GROUPS
 from .data import DATASET_NAMES, PRIVATE
 from .experiment import implied
-from .model import MODEL_NAMES
+from .model import MODEL_NAMES, WITH_CONSTANT_BUFFERS, default_norm, is_provided, is_torchvision
 from .privacy import FEWEST_MASKED, MOST_MASKED
 from .schedule import Schedule
 
@@ -35,7 +35,7 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
     defaults = {name: info.default for g in GROUPS for name, info in g.model_fields.items()}
     s = defaults | implied(given) | dict(given)
     built_in = s["dataset"] in DATASET_NAMES
-    norm = s["norm_layer"] or ("batch" if s["model"] == "resnet18" else "none")
+    norm = s["norm_layer"] or default_norm(s["model"])
     table = [
         *(
             (
@@ -45,12 +45,24 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             for name, (other, values) in NEEDS.items()
         ),
         *_of_privacy(s, defaults, norm),
+        (
+            s["activation"] != defaults["activation"] and s["model"] not in MODEL_NAMES,
+            "activation changes only the built-in models, and model is {model}. Leave it out.",
+        ),
+        (
+            s["norm_layer"] and not is_provided(s["model"]),
+            "norm_layer changes only the built-in models and torchvision's, and model is {model}. "
+            "Leave it out.",
+        ),
         *(
             (
-                s[name] != defaults[name] and s["model"] not in MODEL_NAMES,
-                f"{name} changes only the built-in models, and model is {{model}}. Leave it out.",
+                is_set and is_torchvision(s["model"]) and default_norm(s["model"]) == "none",
+                f"{name} has no effect with {{model}}, which has no BatchNorm. Leave it out.",
             )
-            for name in ("activation", "norm_layer")
+            for name, is_set in (
+                ("norm_layer", norm != "none"),
+                ("recalibration_samples", s["recalibration_samples"]),
+            )
         ),
         *(
             (
@@ -79,7 +91,7 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             s["recalibration_samples"]
             and norm != "batch"
             and "norm_layer" in in_use
-            and s["model"] in MODEL_NAMES,
+            and is_provided(s["model"]),
             "recalibration_samples is for BatchNorm's statistics. Set norm_layer to batch.",
         ),
         (
@@ -141,6 +153,11 @@ def _of_privacy(
         (
             dp and s["strategy"] in ("scaffold", "fednova"),
             "dp covers only the update, and {strategy} uploads more. Choose another strategy.",
+        ),
+        (
+            dp and is_torchvision(s["model"], WITH_CONSTANT_BUFFERS),
+            "dp cannot protect buffers, and {model} keeps its position tables in some. Choose "
+            "another model.",
         ),
         (
             dp and norm == "batch",

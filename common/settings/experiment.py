@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self, get_type_hints
@@ -12,14 +12,17 @@ from .aggregation import AggregationSettings
 from .compression import CompressionSettings
 from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
 from .group import OWN, Group
-from .model import MODEL_NAMES, ModelSettings
+from .model import ModelSettings, default_norm, is_provided
 from .privacy import FEWEST_MASKED, PrivacySettings
 from .schedule import Mode, Schedule
 from .strategy import StrategySettings
 from .training import TrainingSettings
 
 # What a server may tell its clients. A path or a function is never sent, and never taken.
-SAYABLE = {"dataset": (*DATASET_NAMES, PRIVATE, OWN), "model": (*MODEL_NAMES, OWN)}
+SAYABLE: dict[str, Callable[[str], bool]] = {
+    "dataset": lambda name: name in (*DATASET_NAMES, PRIVATE, OWN),
+    "model": lambda name: name == OWN or is_provided(name),
+}
 
 
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +63,7 @@ class Experiment:
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Build the experiment, with the defaults that depend on other settings filled in."""
         values = {**implied(values), **values}
-        if values.get("norm_layer") == ("batch" if values["model"] == "resnet18" else "none"):
+        if values.get("norm_layer") == default_norm(values["model"]):
             del values["norm_layer"]  # Naming the model's own default is the same experiment.
         return cls(*(group.pick(values) for group in get_type_hints(cls).values()))
 

@@ -8,12 +8,34 @@ from pydantic import AfterValidator
 from .group import OWN, Group
 
 MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", "resnet18", "mlp")
+TORCHVISION = "torchvision/"  # before the name of one of its classifiers
+# Known by name, so that settings are checked without importing torchvision.
+WITHOUT_BATCH_NORM = r"alexnet|vgg\d+|(convnext|squeezenet|swin|vit).*"
+WITH_CONSTANT_BUFFERS = r"(maxvit|swin).*"
+
+
+def is_torchvision(model: str | None, names: str = r"\w{1,60}") -> bool:
+    return bool(re.fullmatch(f"{TORCHVISION}({names})", model or "", re.ASCII))
+
+
+def is_provided(model: str | None) -> bool:
+    """Whether every installation can build this model from its name, with no code of a user's."""
+    return model in MODEL_NAMES or is_torchvision(model)
+
+
+def default_norm(model: str | None) -> str:
+    if is_torchvision(model):
+        return "none" if is_torchvision(model, WITHOUT_BATCH_NORM) else "batch"
+    return "batch" if model == "resnet18" else "none"
 
 
 def _model(text: str) -> str:
-    if text in (*MODEL_NAMES, OWN) or re.fullmatch(r"(.+\.py|[\w.]+):\w+", text):
+    if is_provided(text) or text == OWN or re.fullmatch(r"(.+\.py|[\w.]+):\w+", text):
         return text
-    raise ValueError(f"should be {', '.join(MODEL_NAMES)}, or a function as in my_net.py:build")
+    raise ValueError(
+        f"should be {', '.join(MODEL_NAMES)}, {TORCHVISION}NAME, or a function as in "
+        "my_net.py:build"
+    )
 
 
 ModelName = Annotated[str, AfterValidator(_model)]
@@ -23,9 +45,11 @@ class ModelSettings(Group):
     """Model"""
 
     model: ModelName | None = None
-    """small-cnn, simple-cnn, lenet, resnet18, mlp, or your function as in my_net.py:build. Unset:
-    simple-cnn for mnist and fashion-mnist, otherwise small-cnn."""
+    """small-cnn, simple-cnn, lenet, resnet18, mlp, a classifier as in torchvision/resnet50, or your
+    function as in my_net.py:build. Unset: simple-cnn for mnist and fashion-mnist, otherwise
+    small-cnn."""
     activation: Literal["relu", "gelu"] = "relu"
     """The activation function."""
     norm_layer: Literal["none", "batch", "group"] | None = None
-    """The normalisation after each convolution. Unset: batch for resnet18, otherwise none."""
+    """The normalisation after each convolution. Unset: batch for resnet18, a torchvision
+    classifier's own, otherwise none."""

@@ -12,7 +12,8 @@ from ...common import seeds
 from ...common.device import seeded
 from ...common.errors import Abandoned
 from ...common.host import cores
-from ...common.settings import MODEL_NAMES, Experiment, Machine
+from ...common.settings import Experiment, Machine
+from ...common.settings.model import is_provided
 from ...common.tasks.problem import Problem
 from ...common.tasks.task import EVALUATION_BATCH
 from ...common.updates.checks import magnitude
@@ -38,7 +39,7 @@ class Evaluator:
         self._schedule, self._problem, self._layout = experiment.schedule, problem, layout
         # Clients wait during evaluation, so it may use every core: but not with a user's model,
         # which may not be safe to call from two threads.
-        shareable = device.type == "cpu" and experiment.model.model in MODEL_NAMES
+        shareable = device.type == "cpu" and is_provided(experiment.model.model)
         self._lanes = min(max(cores() // machine.threads, 1), MOST_LANES) if shareable else 1
         self._closed = False
 
