@@ -13,11 +13,19 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
-test-all: test
+test-all: test build/lowest/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 chaos: .venv/installed-dev
 	FEDLOOM_TESTS_CHAOS=long $(BIN)/pytest -v -s --timeout 1200 tests/test_chaos.py
+
+# The oldest gRPC and protobuf that pyproject.toml allows, for tests/test_lowest_versions.py. All
+# else is borrowed from .venv, fedloom included, for which that folder's own .pth files must be read.
+build/lowest/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv --clear build/lowest
+	build/lowest/bin/pip install --quiet $$(sed -nE 's/^ *"((grpcio|protobuf).*)>=(.*)",$$/\1==\3/p' pyproject.toml)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" > $$(build/lowest/bin/python -c $(SITE))/borrowed.pth
+	@touch $@
 
 # Flower and pfl pin other versions of gRPC and protobuf, so they get an environment of their own.
 # It borrows PyTorch from .venv, so that all contenders run the same build.
@@ -36,7 +44,7 @@ lint: tree build/protoc/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p fedloom
-	$(BIN)/mypy --cache-dir build/mypy-docker docker
+	$(BIN)/mypy --cache-dir build/mypy-docker docker scripts
 	PYTHONPATH=$(TREE) $(BIN)/lint-imports --no-cache
 	rm -rf build/stubs && mkdir build/stubs
 	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
@@ -68,6 +76,7 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing fedloom and PyTorch into .venv. This takes a few minutes, once."
+	$(BIN)/python scripts/install_torch.py
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
