@@ -2,14 +2,21 @@
 
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from .errors import InputError
 
 SMALL_BYTES = 1 << 20
+WINDOWS = sys.platform == "win32"
+LOCK_SECONDS, LOCK_PAUSE = 10.0, 0.05  # how long a locked file is waited for, and between tries
+
+T = TypeVar("T")
 
 
 def user_path(text: str | Path) -> Path:
@@ -36,31 +43,71 @@ def read_small(path: Path) -> bytes:
     return content
 
 
+def when_unlocked(action: Callable[[], T], patience: float = LOCK_SECONDS) -> T:
+    """Do something to a file, waiting up to `patience` seconds if Windows says that it is in use.
+
+    Virus scanners and indexers open each new file for a moment, and meanwhile it cannot be renamed,
+    deleted or written. On other systems a PermissionError does not pass with time.
+    """
+    for _ in range(round(patience / LOCK_PAUSE) if WINDOWS else 0):
+        with suppress(PermissionError):
+            return action()
+        time.sleep(LOCK_PAUSE)
+    return action()
+
+
+def sync(descriptor: int) -> None:
+    """Return once what was written would survive a power cut."""
+    if sys.platform == "darwin":  # There, fsync leaves it in the drive's own cache.
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:  # Some file systems, such as network shares, have only fsync.
+            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL):
+                raise
+    os.fsync(descriptor)
+
+
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+def replacing(path: Path, mode: int = 0o666, patience: float = LOCK_SECONDS) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once it is whole and on the disk.
 
     The draft has a fixed name, so killed writers leave at most one behind. In return, the caller
     must be the only writer of `path`.
     """
     draft = path.with_name(f".{path.name}.tmp")
-    draft.unlink(missing_ok=True)
+
+    def create() -> BinaryIO:
+        draft.unlink(missing_ok=True)
+        return open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with when_unlocked(create, patience) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+            sync(file.fileno())
+        when_unlocked(partial(draft.replace, path), patience)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # If it is locked, the next writer removes it.
+            draft.unlink()
     if os.name == "posix":  # The rename lives in the folder, which has to reach the disk too.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            sync(folder)
         finally:
             os.close(folder)
 
 
-def replace(path: Path, content: bytes, mode: int = 0o666) -> None:
-    with replacing(path, mode) as file:
+def replace(path: Path, content: bytes, mode: int = 0o666, patience: float = LOCK_SECONDS) -> None:
+    with replacing(path, mode, patience) as file:
         file.write(content)
+
+
+def append(path: Path, content: bytes) -> None:
+    """It is on the disk once this returns. A crash may leave a part of it."""
+    with when_unlocked(lambda: path.open("ab")) as file:
+        file.write(content)
+        file.flush()
+        sync(file.fileno())

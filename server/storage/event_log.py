@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from ...common.files import when_unlocked
 from ..coordination.events import Event
 from .run_folder import RunFolder
 
@@ -19,7 +20,7 @@ class EventLog:
 
     def close(self) -> None:
         self._scribe.shutdown()
-        self._flush()
+        self._flush(patience=2)  # No later event will bring another try.
 
     def record(self, event: Event) -> None:
         """Another thread writes it, so this can be called on the event loop."""
@@ -39,11 +40,11 @@ class EventLog:
                     when = datetime.fromisoformat(stamp).timestamp() if stamp else 0
                     yield Event(facts.pop("event"), facts.pop("message"), facts, when)
 
-    def _flush(self) -> None:
+    def _flush(self, patience: float = 0) -> None:
         if not ((lines := self._lines[:]) and self._folder.is_ours()):
             return
         try:
-            with self._path.open("ab+", buffering=0) as file:
+            with when_unlocked(lambda: self._path.open("ab+", buffering=0), patience) as file:
                 # A crash or a full disk may have left half a line.
                 file.seek(max(0, file.tell() - 1))
                 gap = b"" if file.read(1) in (b"", b"\n") else b"\n"

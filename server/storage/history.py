@@ -5,12 +5,11 @@ A crash may leave a line beyond those that the checkpoint vouches for. It is nev
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...common.files import replace
+from ...common.files import append, replace
 from ..state import Row
 
 HISTORIES = "history.jsonl", "history.spare.jsonl"
@@ -35,10 +34,7 @@ class History:
             if not (path.exists() and self._sizes.get(name) == path.stat().st_size == before):
                 replace(path, b"".join(self._lines))
             elif new:
-                with path.open("ab") as file:
-                    file.write(new)
-                    file.flush()
-                    os.fsync(file.fileno())
+                append(path, new)
             self._sizes[name] = self._size
         return {"size": self._size, "sha256": self._digest.hexdigest()}
 

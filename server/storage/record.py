@@ -15,6 +15,7 @@ from .run_folder import RunFolder
 from .tensorboard import TensorBoard
 
 WATCH_SECONDS = 1
+LAST_TRY_SECONDS = 2  # for each locked file, once training is over
 
 
 class Record:
@@ -54,7 +55,7 @@ class Record:
 
     async def catch_up(self) -> None:
         """A last try at the results that lag behind."""
-        if lagging := await self._driver.compute(self._results.catch_up):
+        if lagging := await self._driver.compute(partial(self._results.catch_up, LAST_TRY_SECONDS)):
             text = f"Still cannot write {', '.join(lagging)}. Run the same command to catch up."
             self._driver.events.say("warning", text, about="results", files=lagging)
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import tomli_w
 
-from ...common.files import replace
+from ...common.files import replace, when_unlocked
 from ...common.updates.weights import encode
 from ..evaluation.scores import best_row
 from ..state import Row
@@ -44,13 +44,16 @@ class Results:
             self._queue(f"models/round-{number:04}.safetensors", model)
         return self.catch_up()
 
-    def catch_up(self) -> list[str]:
-        """Try again those that lag behind, and return those that still do."""
+    def catch_up(self, patience: float = 0) -> list[str]:
+        """Try again those that lag behind, and return those that still do.
+
+        Between rounds there is no `patience` for a lock: a spreadsheet may hold one for hours.
+        """
         for name in list(self._unwritten):
             self._folder.check()
             try:
                 (self._folder.path / name).parent.mkdir(exist_ok=True)
-                self._unwritten[name]()
+                when_unlocked(self._unwritten[name], patience)
                 del self._unwritten[name]
             except OSError as error:
                 if error.errno in DISK_FULL:
@@ -58,4 +61,4 @@ class Results:
         return sorted(self._unwritten)
 
     def _queue(self, name: str, content: bytes) -> None:
-        self._unwritten[name] = partial(replace, self._folder.path / name, content)
+        self._unwritten[name] = partial(replace, self._folder.path / name, content, patience=0)

@@ -10,13 +10,14 @@ import json
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from ...common.errors import FedloomError, InputError
-from ...common.files import replace
+from ...common.files import replace, when_unlocked
 from ...common.updates.weights import encode
 from .checkpoint import CHECKPOINT, SPARE, Checkpoint, frozen_file
 from .history import HISTORIES, History
@@ -83,7 +84,7 @@ class RunFolder:
             with self.writing(".begun") as path:
                 for stale in path, *self.path.glob(f"frozen-{'[0-9a-f]' * 16}.safetensors"):
                     if stale.name != blob:
-                        stale.unlink(missing_ok=True)
+                        when_unlocked(partial(stale.unlink, missing_ok=True))
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:

@@ -33,7 +33,7 @@ class MetricsTable:
         if untouched and width == len(self._columns) and new[0] is self._last:
             self._append(_lines(self._cells(new[1:])))
         else:
-            replace(self._path, csv_bytes(list(self._columns), self._cells(rows)))
+            replace(self._path, csv_bytes(list(self._columns), self._cells(rows)), patience=0)
         self._written, self._last, self._stamp = len(rows), rows[-1], self._look()
 
     def _append(self, lines: bytes) -> None:

@@ -5,12 +5,15 @@ import contextlib
 import shutil
 import subprocess
 import tomllib
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
 
+from fedloom.common import files
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.settings import StrategySettings
 from fedloom.common.strategies.fedavg import FedAvg
@@ -224,7 +227,43 @@ async def test_a_full_disk_is_a_clear_error_that_loses_no_round(small_disk):
     assert [int(row["round"]) for row in metrics(out)] == list(range(done + 2))
 
 
-async def test_a_locked_results_file_does_not_stop_training_and_catches_up(tmp_path, monkeypatch):
+@pytest.fixture
+def pauses(monkeypatch):
+    """As on Windows. The waits for a locked file are noted, and take no time."""
+    monkeypatch.setattr(files, "WINDOWS", True)
+    monkeypatch.setattr(files, "time", SimpleNamespace(sleep=(noted := []).append))
+    return noted
+
+
+async def test_a_virus_scanner_that_locks_each_file_for_a_while_costs_nothing(
+    tmp_path, monkeypatch, pauses
+):
+    await federate(tmp_path / "calm", rounds=3)
+    tries, replace, open_ = Counter(), Path.replace, Path.open
+
+    def scan(path):
+        tries[path.name] += 1
+        if tries[path.name] % 3:
+            raise PermissionError(13, "The file is being used by another process")
+
+    def scanned_open(path, mode="r", *more, **options):
+        if mode.startswith("a"):
+            scan(path)
+        return open_(path, mode, *more, **options)
+
+    monkeypatch.setattr(Path, "replace", lambda draft, path: scan(path) or replace(draft, path))
+    monkeypatch.setattr(Path, "open", scanned_open)
+    await federate(tmp_path / "scanned", rounds=3)
+    assert tries[CHECKPOINT] >= 12 and tries["history.jsonl"] >= 12
+    assert hashes(tmp_path / "scanned") == hashes(tmp_path / "calm")
+    assert len(load_checkpoint(tmp_path / "scanned").metrics) == 4
+    for name in "model.safetensors", "config.toml":
+        assert (tmp_path / "scanned" / name).read_bytes() == (tmp_path / "calm" / name).read_bytes()
+
+
+async def test_a_locked_results_file_does_not_slow_training_and_catches_up(
+    tmp_path, monkeypatch, pauses
+):
     locked, replace = True, Path.replace
 
     def as_on_windows(draft, target):
@@ -240,7 +279,7 @@ async def test_a_locked_results_file_does_not_stop_training_and_catches_up(tmp_p
         locked = False
         await client.upload(weights)
         await federation.finish()
-    assert len(metrics(tmp_path)) == 3
+    assert len(metrics(tmp_path)) == 3 and not pauses
     assert ["Cannot write metrics.csv" in text for text in federation.texts("warning")] == [True]
 
 
