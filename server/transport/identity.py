@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import re
 import secrets
 import socket
 import ssl
@@ -19,7 +20,16 @@ from ...common.errors import InputError
 from ...common.files import read_small, replace
 from ...common.invite import CERTIFICATE_NAME, TOKEN_BYTES, Code, fingerprint
 
-VIRTUAL = ("docker", "br-", "veth", "virbr", "vmnet", "vbox", "tun", "utun", "bridge")
+# Adapters to containers, virtual machines or a VPN, as Linux, macOS and Windows name them.
+VIRTUAL_NAMES = re.compile(
+    r"^(br-|bridge|veth(?!ernet)|virbr|vmnet|vbox|vnic|lx[cd]br|podman|cni|flannel|u?tun|tap|wg|zt)"
+    r"|docker|tailscale|vmware|virtualbox|zerotier|wireguard|hamachi|vpn|wsl|default switch",
+    re.IGNORECASE,
+)
+# Windows may call one just "Ethernet 2". These are the host's side of VirtualBox and VMware, and
+# not a guest's, whose adapter is its only way to the LAN.
+VIRTUAL_MACS = ("0a:00:27", "00:50:56:c0")
+SHARED_RANGE = ipaddress.ip_network("100.64.0.0/10")  # RFC 6598, where Tailscale's addresses lie
 
 
 @dataclass(frozen=True)
@@ -79,11 +89,19 @@ def _create() -> Identity:
 def lan_hosts() -> list[str]:
     """This machine's IPv4 addresses, the likeliest first: virtual and self-assigned ones last."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    found = [
-        (interface.lower().startswith(VIRTUAL), ip.is_link_local, str(ip))
-        for interface, addresses in psutil.net_if_addrs().items()
-        for address in addresses
-        if interface in up and address.family == socket.AF_INET
-        if not (ip := ipaddress.ip_address(address.address)).is_loopback
-    ]
+    found = []
+    for interface, addresses in psutil.net_if_addrs().items():
+        macs = [each.address for each in addresses if each.family == psutil.AF_LINK]
+        for address in addresses:
+            if interface not in up or address.family != socket.AF_INET:
+                continue
+            if not (ip := ipaddress.ip_address(address.address)).is_loopback:
+                # Some LANs use that range too, and Hyper-V's external switch carries the real one.
+                doubtful = ip in SHARED_RANGE or interface.startswith("vEthernet")
+                found.append((_is_virtual(interface, macs), ip.is_link_local, doubtful, str(ip)))
     return [host for *_, host in sorted(found)]
+
+
+def _is_virtual(interface: str, macs: list[str]) -> bool:
+    by_mac = any(mac.lower().replace("-", ":").startswith(VIRTUAL_MACS) for mac in macs)
+    return by_mac or bool(VIRTUAL_NAMES.search(interface))

@@ -22,6 +22,7 @@ from ..run import Run
 from .identity import lan_hosts, load_identity
 from .service import LAST_WORD_SECONDS, Service, TokenCheck
 
+WSAEACCES = 10013  # Windows' error for a port that is reserved, even if nothing listens on it
 SERVER_OPTIONS = [
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or a second server binds the port and takes half the clients.
@@ -53,12 +54,23 @@ def check_address(listen: Listen) -> None:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(where)
     except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise InputError(
-                f"Port {address.port} is in use. Stop what is using it, or choose another --port."
-            ) from error
-        cause = getattr(error, "strerror", "it is not a host name")
-        raise InputError(f"Cannot listen on {address}: {cause}. Check --host.") from error
+        raise InputError(_why_not_bound(address, error)) from error
+
+
+def _why_not_bound(address: Address, error: OSError | UnicodeError) -> str:
+    if not isinstance(error, OSError):
+        return f"Cannot listen on {address}: it is not a host name. Check --host."
+    if getattr(error, "winerror", None) == WSAEACCES:
+        return (
+            f"Windows has reserved port {address.port}, usually for Hyper-V, WSL or Docker. Choose "
+            "another --port, such as 15051, outside the ranges that `netsh interface ipv4 show "
+            "excludedportrange protocol=tcp` lists."
+        )
+    if error.errno == errno.EADDRINUSE:
+        return f"Port {address.port} is in use. Stop what is using it, or choose another --port."
+    if error.errno == errno.EACCES and 0 < address.port < 1024:
+        return f"Port {address.port} needs an administrator's rights. Choose a --port from 1024 up."
+    return f"Cannot listen on {address}: {error.strerror}. Check --host."
 
 
 async def serve(
