@@ -1,8 +1,10 @@
 """A client's copy of the model: taking on the global weights, and giving back its own."""
 
+import numpy as np
 import torch
 from torch import nn
 
+from ..common.device import move_model
 from ..common.errors import FedloomError
 from ..common.strategies.fedavg import Vectors
 from ..common.updates.frozen import Frozen
@@ -15,7 +17,7 @@ PROBES = 16  # values that are looked at in each frozen tensor
 
 class LocalModel:
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module, self.layout = module.to(device), Layout.of(module)
+        self.module, self.layout = move_model(module, device), Layout.of(module)
         self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
         self.attributes = Attributes(module, device)
         self._frozen: Frozen | None = None
@@ -61,7 +63,8 @@ class LocalModel:
         marks = []
         for parameter in self.module.parameters() if self.layout.frozen else ():
             if not parameter.requires_grad and (size := parameter.numel()):
-                places = torch.arange(0, size, -(-size // PROBES), device=parameter.device)
-                values = parameter.to_dense().take(places)
+                dense = torch.atleast_1d(parameter.to_dense())  # type: ignore[no-untyped-call]
+                places = np.unravel_index(np.arange(0, size, -(-size // PROBES)), dense.shape)
+                values = dense[places]  # Not `take`, which MPS lacks.
                 marks.append((parameter._version, str(values.tolist())))
         return marks

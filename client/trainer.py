@@ -26,6 +26,7 @@ class Trainer:
     ) -> None:
         self.task, self.experiment, self.strategy, self.device = task, experiment, strategy, device
         self.model = LocalModel(task.initial_model(experiment.schedule.seed), device)
+        self.loss = task.loss_on(device)
 
     def train(self, turn: Turn, payload: bytes, data: Shard, on_step: OnStep) -> Trained:
         """Train the global model, which is in `payload`, and give it before and after.
@@ -82,7 +83,7 @@ class Trainer:
         total_loss, samples = torch.zeros((), device=self.device), 0
         for step, (inputs, targets) in enumerate(batches, 1):
             optimizer.zero_grad()
-            loss = self.task.loss(model(inputs), targets)
+            loss = self.loss(model(inputs), targets)
             loss.backward()  # type: ignore[no-untyped-call]
             if clip := self.experiment.training.grad_clip:
                 torch.nn.utils.clip_grad_norm_(self.model.parameters.values(), clip)

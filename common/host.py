@@ -1,4 +1,4 @@
-"""This machine's cores and its allocator."""
+"""This machine's cores, its allocator, and this process's place on it."""
 
 import ctypes
 import os
@@ -6,6 +6,9 @@ import platform
 import sys
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
+
+# In a worker or a client of `run`: its number among them, by which they share out the GPUs.
+place: int | None = None
 
 
 def cores() -> int:

@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
-from ..common.host import keep_freed_memory
+from ..common import host
 
 
 def preload() -> None:
@@ -34,11 +35,17 @@ def sheltered(method: str) -> Iterator[None]:
         yield
 
 
-def follow_parent() -> None:
-    """In a child: leave Ctrl-C to the parent, and never outlive it, however it dies."""
+def follow_parent(place: int | None = None) -> None:
+    """In a child: leave Ctrl-C to the parent, and never outlive it, however it dies.
+
+    `place` is its number among the children that train.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    keep_freed_memory()
+    host.keep_freed_memory()
+    host.place = place
+    # PyTorch says at length which GPUs it cannot use. Once, in the parent, is enough.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.cuda$")
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():

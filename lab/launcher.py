@@ -84,7 +84,7 @@ class _Telling(Worker):
 
 
 def _client(pipe: Connection, index: int, machine: Machine, own: Belongings) -> None:
-    follow_parent()
+    follow_parent(index)
     name, status = f"client-{index + 1}", 0
     with suppress(EOFError, ConnectionError):
         invite, insecure, states = pipe.recv()

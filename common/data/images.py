@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..device import allows_channels_last
 from ..settings import MODEL_NAMES, Experiment, TrainingSettings
 from .catalog import Dataset, Labels, Pixels
 from .store import Images
@@ -93,7 +94,7 @@ class ImageShard:
                 images = self.pixels.index_select(0, rows[batch])
             # Only the strides change: this is PyTorch's channels_last layout.
             inputs = images.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
-            if not self.channels_last:
+            if not (self.channels_last and allows_channels_last(device)):
                 inputs = inputs.clone(memory_format=torch.contiguous_format)
             yield inputs, self.labels[rows[batch]]
 

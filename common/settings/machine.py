@@ -24,7 +24,7 @@ class Machine(Storage):
     """This machine"""
 
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps. auto takes a GPU if there is one."""
+    """cpu, cuda, cuda:N or mps. auto takes CUDA if PyTorch supports the GPU, and else the CPU."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """PyTorch threads in each process. Another number gives slightly different weights."""
 
@@ -51,6 +51,6 @@ class Workers(Launch):
     """Workers"""
 
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """How many clients train at once. Unset: the number of cores, divided by `threads`."""
+    """How many clients train at once. Unset: cores divided by `threads`, and at most 2 a GPU."""
     ray_address: str | None = None
-    """Train on the Ray cluster that runs at this HOST:PORT or ray://HOST:PORT."""
+    """A running Ray cluster: HOST:PORT from one of its nodes, or ray://HOST:PORT from anywhere."""

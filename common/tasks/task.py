@@ -1,8 +1,10 @@
 """All that trainer and evaluator know about what is learnt: a model, a loss and scores."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import seeds
 from ..data.shard import Shard
-from ..device import GENERATORS
+from ..device import GENERATORS, check_type
 from ..settings import TrainingSettings
 from .sgd import SGD, Optimizer
 
@@ -36,6 +38,16 @@ def _answers(
             yield from (threads.map if lanes > 1 else map)(answer, some)
 
 
+def _tensors_in(loss: object) -> list[Tensor]:
+    held: list[object] = []
+    if isinstance(loss, nn.Module):
+        attributes = (value for module in loss.modules() for value in vars(module).values())
+        held = [*loss.parameters(), *loss.buffers(), *attributes]
+    elif isinstance(loss, partial):
+        held = [*loss.args, *loss.keywords.values()]
+    return [value for value in held if isinstance(value, Tensor)]
+
+
 @dataclass(frozen=True)
 class Task:
     build_model: Callable[[], nn.Module]
@@ -49,6 +61,19 @@ class Task:
         with GENERATORS, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeds.derive(seed, "initial model"))
             return self.build_model()
+
+    def loss_on(self, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+        """The loss itself or, if it holds tensors elsewhere, a copy that has them on `device`.
+
+        `Module.to` would change the user's own object, and miss a tensor that is a plain attribute.
+        """
+        moved: dict[int, Tensor] = {}
+        for tensor in _tensors_in(self.loss):
+            if tensor.device != device:
+                check_type("A tensor of the loss", tensor, device)
+                moved[id(tensor)] = tensor.detach().to(device)
+        # What deepcopy finds under an object's id in its second argument is that object's copy.
+        return copy.deepcopy(self.loss, moved) if moved else self.loss
 
     @torch.no_grad()
     def score(
@@ -68,7 +93,7 @@ class Task:
             batches.append(answered)
             on_step(min(len(batches) * EVALUATION_BATCH / len(data), 1))
         outputs, targets = (torch.cat(column) for column in zip(*batches, strict=True))
-        scores = {"loss": self.loss(outputs, targets).item()}
+        scores = {"loss": self.loss_on(device)(outputs, targets).item()}
         outputs, targets = outputs.cpu(), targets.cpu()
         scores |= self.metrics(outputs, targets)
         return scores | (self.details(outputs, targets) if detailed else {})

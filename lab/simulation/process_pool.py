@@ -28,7 +28,7 @@ class ProcessPool:
         if method == "fork":
             preload()
         self.size, self._closed, self._changing = size, False, threading.Lock()
-        self._workers = [_Worker(method) for _ in range(size)]
+        self._workers = [_Worker(method, place) for place in range(size)]
         self._idle = queue.SimpleQueue[int]()
         for place in range(size):
             self._idle.put(place)
@@ -70,16 +70,16 @@ class ProcessPool:
                 raise Abandoned
             self._workers[place].process.kill()
             self._workers[place].process.join()
-            self._workers[place] = _Worker("spawn")  # It is too late to fork safely.
+            self._workers[place] = _Worker("spawn", place)  # It is too late to fork safely.
 
 
 class _Worker:
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, place: int) -> None:
         context: Any = multiprocessing.get_context(method)
         (their_jobs, self._jobs), (self._answers, their_answers) = (
             context.Pipe(duplex=False) for _ in range(2)
         )
-        self.process = context.Process(target=_work, args=(their_jobs, their_answers))
+        self.process = context.Process(target=_work, args=(their_jobs, their_answers, place))
         with sheltered(method):
             self.process.start()
         their_jobs.close()  # Only then does its death close the pipes.
@@ -91,8 +91,8 @@ class _Worker:
         return self._answers.recv()
 
 
-def _work(jobs: Connection, answers: Connection) -> None:
-    follow_parent()
+def _work(jobs: Connection, answers: Connection, place: int) -> None:
+    follow_parent(place)
     with suppress(EOFError, OSError):
         while True:
             answers.send(_outcome(jobs.recv()))
