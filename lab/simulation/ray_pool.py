@@ -1,58 +1,57 @@
 """Jobs on a Ray cluster that is already running. Its nodes need fedloom, but not the data."""
 
+import io
 import logging
+import pickle
 import socket
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
+from ...common.data.images import ImageSource
 from ...common.errors import FedloomError, InputError
 from ...common.invite import Address
 from ...common.settings import Machine
 from .jobs import Job, Material
 from .pool import TRIES
 
+CLIENT, CLIENT_PORT, NODE_PORT = "ray://", 10001, 6379  # the ports are Ray's defaults
+WHICH_ADDRESS = (
+    f"Give HOST:{NODE_PORT} on a machine that is one of the cluster's nodes, and "
+    f"{CLIENT}HOST:{CLIENT_PORT} on any other."
+)
+
 T = TypeVar("T")
 
 
 class RayPool:
     def __init__(self, address: str, size: int | None, machine: Machine) -> None:
-        where = Address.parse(address.removeprefix("ray://"))
-        try:  # Ray itself would go on trying for many minutes.
-            socket.create_connection((where.host, where.port), timeout=5).close()
-        except OSError as error:
-            raise FedloomError(
-                f"No Ray cluster answers at {address}. Start one with `ray start --head`."
-            ) from error
-        try:
-            import ray
-        except ImportError as error:
-            raise InputError("ray_address needs the ray extra: pip install '.[ray]'.") from error
-        try:
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-        except Exception as error:
-            raise FedloomError(
-                f"Cannot use the Ray cluster at {address}: {_gist(error)}"
-            ) from error
-
-        self._ray, self._data = ray, dict[object, Any]()
-        needs = {"num_cpus": machine.threads, "num_gpus": int(machine.device.startswith("cuda"))}
+        self._ray, self._data = _connect(address), dict[object, Any]()
         # Not cluster_resources(), which is empty for a moment after a cluster has started.
-        room = sum(
-            min(node["Resources"].get(name[4:-1].upper(), 0) // n for name, n in needs.items() if n)
-            for node in ray.nodes()
-            if node["Alive"]
-        )
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        cpus = machine.threads
+        on_gpu = sum(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) // 1) for node in nodes)
+        if machine.device.startswith("cuda") or (machine.device == "auto" and on_gpu):
+            # A job sees only the GPU that Ray gives it, so a number as in cuda:1 does not apply.
+            gpus, room, self._device = 1, on_gpu, machine.device.partition(":")[0]
+        else:  # Ray does not hide the GPUs from a job that has reserved none.
+            gpus, room = 0, sum(node.get("CPU", 0) // cpus for node in nodes)
+            self._device = "cpu" if machine.device == "auto" else machine.device
+        needs = {"num_cpus": cpus, "num_gpus": gpus}
         if not room:
+            self.close()
             raise InputError(f"The Ray cluster has no room for a job that needs {needs}.")
         self.size = size or int(room)
         # A job is a pure function, so Ray may run it again when its worker or its node is lost.
-        self._work = ray.remote(max_retries=TRIES, max_calls=0, **needs)(_work)
+        # Without max_calls=0, each job on a GPU would start a new process and import PyTorch.
+        self._work = self._ray.remote(max_retries=TRIES, max_calls=0, **needs)(_work)
 
     async def run(self, job: Job[T]) -> T:
         name = job.setup.dataset, job.setup.parcel
         if name not in self._data:  # Ray keeps one copy on each node, which its workers share.
-            self._data[name] = self._ray.put(job.setup.material())
+            self._data[name] = self._ray.put(_without_folder(job.setup.material()))
         try:
-            result: T = await self._work.remote(job, self._data[name])
+            result: T = await self._work.remote(_pack(job, self._device), self._data[name])
         except self._ray.exceptions.RayError as error:
             raise FedloomError(f"A job failed on the Ray cluster: {_gist(error)}") from error
         return result
@@ -61,8 +60,61 @@ class RayPool:
         self._ray.shutdown()
 
 
-def _work(job: Job[T], material: Material) -> T:
-    return job(material)
+def _connect(address: str) -> Any:
+    """Returns the module `ray`.
+
+    With a bare HOST:PORT, Ray attaches to a node on this machine. With ray:// it goes through the
+    Ray Client server, which has a port of its own.
+    """
+    scheme = CLIENT if address.startswith(CLIENT) else ""
+    try:
+        where = Address.parse(address.removeprefix(scheme), CLIENT_PORT if scheme else NODE_PORT)
+    except InputError:
+        raise InputError(f"ray_address is {address!r}. {WHICH_ADDRESS}") from None
+    address = f"{scheme}{where}"
+    try:  # Ray itself would go on trying for many minutes.
+        socket.create_connection((where.host, where.port), timeout=5).close()
+    except OSError as error:
+        raise FedloomError(
+            f"No Ray cluster answers at {address}. Start one with `ray start --head`."
+        ) from error
+    try:
+        import ray
+    except ImportError as error:
+        raise InputError("ray_address needs the ray extra: pip install '.[ray]'.") from error
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        advice = f" {WHICH_ADDRESS}" if type(error) is ConnectionError else ""
+        raise FedloomError(
+            f"Cannot use the Ray cluster at {address}: {_gist(error).rstrip('.')}.{advice}"
+        ) from error
+    return ray
+
+
+class _PortablePickler(pickle.Pickler):
+    """A path is pickled as a WindowsPath or a PosixPath, and neither loads on the other system."""
+
+    def reducer_override(self, value: object) -> Any:
+        return (Path, (value.as_posix(),)) if isinstance(value, Path) else NotImplemented
+
+
+def _pack(job: Any, device: str) -> bytes:
+    machine = job.setup.machine.model_copy(update={"device": device})
+    file = io.BytesIO()
+    _PortablePickler(file).dump(replace(job, setup=replace(job.setup, machine=machine)))
+    return file.getvalue()
+
+
+def _without_folder(material: Material) -> Material:
+    """Ray pickles this one itself, and no job needs the path that the images came from."""
+    if not isinstance(source := material.source, ImageSource):
+        return material
+    return replace(material, source=replace(source, dataset=replace(source.dataset, root=None)))
+
+
+def _work(job: bytes, material: Material) -> Any:
+    return pickle.loads(job)(material)
 
 
 def _gist(error: Exception) -> str:

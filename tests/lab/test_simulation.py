@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -49,6 +50,17 @@ def test_simulate_gives_runs_bits_and_figures_with_every_option_on(fedloom, tmp_
     ]
     assert [int(row["participants"]) + int(row["dropped"]) for row in rows] == [0, 3, 3, 5, 5]
     assert any(row["dropped"] != "0" for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["simulate --workers 2", "run"])
+def test_spawned_processes_leave_no_warning_behind(command, tmp_path):
+    settings = "--dataset digits --clients 2 --rounds 1 --start-method spawn"
+    # The pipe stays open until Python's resource tracker, which would warn, has ended too.
+    argv = [sys.executable, "-m", "fedloom", *f"{command} {settings}".split()]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "Finished" in done.stdout
+    assert "leaked" not in done.stderr
 
 
 async def test_the_longest_job_goes_first(tmp_path, machine):
@@ -168,3 +180,7 @@ def test_ray_gives_the_same_bits_though_a_worker_node_is_lost(
     process.wait()
     fedloom.start(f"{command} local").wait()
     assert hashes(tmp_path / "ray") == hashes(tmp_path / "local")
+
+    lan.add("laptop", "10.77.0.3")
+    lan.start("laptop", f"{command} client --rounds 2 --ray-address ray://10.77.0.1").wait()
+    assert hashes(tmp_path / "client") == hashes(tmp_path / "local")[:3]
