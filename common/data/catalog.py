@@ -1,6 +1,5 @@
 """What is known of a data set of images before any of it is read."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,13 +29,9 @@ class Dataset:
     mean: tuple[float, ...]  # of the training pixels, per channel, on a scale of 0 to 1
     std: tuple[float, ...]
     folders: tuple[str, ...] = ()  # where other tools put it, below a data folder
-    source: str = ""  # the URL of the folder that holds `files`
+    source: str = ""  # the URL of the folder that holds `files`; {hub} stands for the Hub's
     files: dict[Split, tuple[Remote, ...]] = field(default_factory=dict, compare=False)
     root: Path | None = None  # a user's folder of images by class, if that is what it is
-
-    def url(self, remote: Remote) -> str:
-        hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-        return f"{self.source.format(hub=hub.rstrip('/'))}/{remote.name}"
 
 
 def _idx_files(*md5: str) -> dict[Split, tuple[Remote, ...]]:

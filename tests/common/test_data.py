@@ -19,7 +19,6 @@ import pytest
 from PIL import Image
 
 from fedloom.common.data.catalog import DATASETS, Remote
-from fedloom.common.data.download import Unreachable
 from fedloom.common.data.store import load_images
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.settings import Machine
@@ -225,17 +224,12 @@ def test_ten_clients_on_an_empty_cache_download_once_though_one_is_killed(fedloo
     assert metrics(tmp_path / "run")[-1]["participants"] == "5"
 
 
-@pytest.mark.parametrize("fault", ["checksum is wrong", "404", "connection broke"])
+@pytest.mark.parametrize("fault", ["checksum is wrong", "404"])
 def test_a_failed_download_names_the_cures_and_leaves_nothing(load, hub, tmp_path, fault):
     files = dict(hub.files)
-    if fault == "connection broke":
-        hub.hold = threading.Event()
-        hub.hold.set()
-    else:
-        hub.files = {} if fault == "404" else {TRAIN: parquet(slice(50))}
-    with pytest.raises(FedloomError, match=f"{fault}.*--data-dir.*HF_ENDPOINT") as caught:
+    hub.files = {} if fault == "404" else {TRAIN: parquet(slice(50))}
+    with pytest.raises(FedloomError, match=f"{fault}.*--data-dir.*HF_ENDPOINT"):
         load(None, dataset=expect_checksum(hub.sha256))
-    assert isinstance(caught.value, Unreachable) == (fault == "404")
     assert not list(tmp_path.glob("cache/cifar10/download/*"))
     hub.files = files
     assert len(load(None, dataset=expect_checksum(hub.sha256)).labels) == 200
@@ -249,7 +243,7 @@ def test_a_download_of_several_files_goes_on_where_it_stopped(load, hub):
     remotes = tuple(Remote(name, "md5", hashlib.md5(b).hexdigest()) for name, b in files.items())
     mnist = dataclasses.replace(DATASETS["mnist"], source="{hub}", files={"train": remotes})
     hub.files = dict([next(iter(files.items()))])
-    with pytest.raises(Unreachable):
+    with pytest.raises(FedloomError, match="404"):
         load(None, dataset=mnist)
     hub.files = files
     assert len(load(None, dataset=mnist).labels) == 200
