@@ -184,6 +184,8 @@ def join(
 
 def _narrate(run: Run, verbose: bool) -> None:
     if verbose:
+        for line in run.problem.findings:
+            say(line)
         say(status.introduction(run))
         say(f"Run folder: {run.record.folder.path}")
         run.events.listeners.append(lambda e: say(e.text) if e.kind != "error" else None)

@@ -29,6 +29,8 @@ def open_run(
     choose_device(machine)  # A wrong one should not wait for a download.
     with terminal.live_display():
         problem = load_problem(experiment, machine, terminal.show_progress)
+    for line in problem.findings:
+        terminal.say(line)
     settings = experiment, problem, limits, machine, Output.pick(values)
     with setup.open_run(*settings, keep_leases=keep_leases) as run:
         terminal.say(status.introduction(run), "bold")

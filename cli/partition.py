@@ -31,6 +31,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     dataset = origin_of(Experiment.pick(values)).dataset_to_split()
     with terminal.live_display():
         train = load_images(dataset, "train", Storage.pick(values), terminal.show_progress)
+    for line in train.notes:
+        terminal.say(line)
     split = partition(train.labels, len(dataset.classes), data, seed)
     name = split.fingerprint(train.fingerprint)
 

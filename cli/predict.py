@@ -22,7 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..common.data.folders import images_in, read_images
+    from ..common.data.folder_layout import images_in
+    from ..common.data.folders import scale_for
+    from ..common.data.image_files import read_images
 
     if arguments.top < 1:
         raise InputError(f"--top is {arguments.top}, and should be 1 or more.")
@@ -31,14 +33,18 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         raise InputError(f"There is no image in {arguments.images[0]}.")
     model = kept.open_model(values, arguments)
     classes = model.dataset.classes
+    scale = scale_for(files, model.dataset.root or model.experiment.files.test_data)
+    pixels = read_images(files, model.dataset.shape, scale)
     answers = [
         dict(sorted(zip(classes, row, strict=True), key=lambda pair: -pair[1])[: arguments.top])
-        for row in model.probabilities(read_images(files, model.dataset)).tolist()
+        for row in model.probabilities(pixels).tolist()
     ]
     if arguments.json:
         pairs = zip(files, answers, strict=True)
         print(json.dumps([{"image": str(f), "probabilities": a} for f, a in pairs], indent=2))
         return
+    for line in scale.notes:
+        terminal.say(line)
     for file, answer in zip(files, answers, strict=True):
         listed = ", ".join(f"{plain(name)} {chance:.1%}" for name, chance in answer.items())
         terminal.say(f"{plain(str(file))}: {listed}")

@@ -7,6 +7,7 @@ from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
 from ..proto import federation_pb2 as pb
 from .home import Lodging
+from .setup import OwnImages
 from .state import StateStore
 from .trainer import OnStep
 from .workload import Answer, Ask, Workload
@@ -21,6 +22,9 @@ class Seat:
         home.occupy(self._store.folder)
         self._site = home.site(welcome.run, workload.key)
         self._features: frozenset[str] = frozenset()
+        if isinstance(workload.data, OwnImages):
+            for line in workload.data.findings:
+                say(line)
 
     def ready(self, welcome: pb.Welcome) -> pb.Ready:
         """The answer to each Welcome. A server that is restarted may have been upgraded."""

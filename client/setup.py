@@ -1,6 +1,7 @@
 """From the settings to a workload: the one place on a client that asks which mode is on."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import safetensors.numpy
@@ -9,7 +10,7 @@ from ..common import wire
 from ..common.data.catalog import Dataset, OnProgress
 from ..common.data.images import ImageSource
 from ..common.data.partition import partition
-from ..common.data.source import Source, cut, read_folder
+from ..common.data.source import Source, cut, findings, read_folder
 from ..common.data.store import Images, load_images
 from ..common.device import choose_device
 from ..common.errors import InputError
@@ -27,6 +28,13 @@ from .privacy.ledger import Ledger, NoiseOnOwnTerms
 from .privacy.masking import Masker
 from .trainer import Trainer
 from .workload import Holding, Workload
+
+
+@dataclass(frozen=True)
+class OwnImages(Holding):
+    """A client's own folder."""
+
+    findings: Sequence[str] = ()  # lines on what it holds, for this client's terminal only
 
 
 def make_workload(
@@ -99,5 +107,6 @@ def load_workload(
         source = ImageSource(dataset, load_images(dataset, "train", machine, on_progress))
         split = partition(source.labels, len(dataset.classes), experiment.data, welcome.seed)
         rows, partition_hash = split.rows(welcome.shard), split.fingerprint(source.fingerprint)
-    data = Holding(welcome.shard, *cut(source, rows, experiment), partition_hash, counts)
+    held = welcome.shard, *cut(source, rows, experiment), partition_hash, counts
+    data = OwnImages(*held, findings({"image": source})) if own.local_data else Holding(*held)
     return make_workload(trainer, data, Masker(), Ledger(terms) if terms.in_force else None)

@@ -1,9 +1,7 @@
 """A user's folder of images by class: FOLDER/cat/anything.jpg, FOLDER/dog/2024/anything.PNG."""
 
-import os
-import unicodedata
 from collections.abc import Sequence
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from zlib import crc32
 
@@ -11,16 +9,16 @@ import numpy as np
 
 from ..errors import InputError
 from ..settings import DataSettings
-from ..text import count, nearest, plain
-from .catalog import Dataset, OnProgress, Pixels, Split
+from ..text import count, listed, nearest, plain
+from .catalog import Dataset, Labels, OnProgress, Split
+from .folder_layout import ByClass, by_class, class_key, class_name, layout_of, passed_over
 from .formats import Copy, Rows
+from .image_files import Scale, read_images
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-SUFFIXES |= {".heic", ".heif", ".avif", ".ppm", ".pgm"}
-SYSTEM_NAMES = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # thumbnails, forks and deleted files
-MOST_PIXELS = 170_000_000  # in one file; Pillow refuses a little above this
 MOST_BYTES = 16 << 30  # of a folder's images once decoded
+MOST_CLASSES_SHOWN = 30
 TEST_EVERY = 5
+READER = 2  # Raise it when the same files come to give other pixels: that empties the cache.
 
 
 def own_dataset(
@@ -35,153 +33,106 @@ def own_dataset(
 
 
 def classes_in(folder: Path) -> list[str]:
-    parts = _parts(folder)
-    names = {_key(name): name for part in parts.values() or [folder] for name in _by_class(part)}
-    if len(names) < 2:
+    layout = layout_of(folder)
+    found = {class_key(class_name(path)): path for path in (*layout.train, *layout.test)}
+    if len(found) < 2:
+        [only] = found.values()
         raise InputError(
-            f"{folder} has images of one class, {plain(next(iter(names.values())))}. Give it a "
-            "folder for each class, or list them with --classes."
+            f"{folder} has images of one class, {class_name(only)}. Give it a folder for each "
+            f"class, or list them with --classes. If the classes are inside {only}, name that."
         )
-    return [plain(unicodedata.normalize("NFC", names[key].strip())) for key in sorted(names)]
+    # This order numbers the labels, so it must not depend on how odd bytes are spelt out.
+    order = sorted(found, key=lambda key: (class_key(found[key].name), key))
+    return [class_name(found[key]) for key in order]
 
 
 def folder_copy(dataset: Dataset, folder: Path, split: Split) -> Copy:
     """One split of a folder: its train/ or test/, or else every fifth image is a test image."""
-    if parts := _parts(folder):
-        return whole_copy(dataset, parts[split])
-    files, labels = _labelled(dataset, folder)
-    # By content, and not by file name: two copies of a folder must come apart in the same way.
-    return Copy(tuple(files), partial(_read_part, dataset, labels))
+    layout = layout_of(folder)
+    files, labels = _labelled(dataset, (split == "test" and layout.test) or layout.train)
+    scale = Scale(layout.files)
+
+    def read(copy: Copy, split: Split, on_progress: OnProgress) -> Rows:
+        rows = read_images(files, dataset.shape, scale, on_progress), labels
+        return rows if layout.test else _share(dataset, rows, split)
+
+    notes = [] if layout.test else ["Every fifth image of each class is a test image."]
+    notes += _strays(folder, {**layout.train, **layout.test})
+    recipe = f"{READER} {len(files)} {crc32(labels.data)} {notes}"
+    # The files of both parts, since they share one scale.
+    return Copy(tuple(layout.files), read, recipe, lambda: [*notes, *scale.notes])
 
 
 def whole_copy(dataset: Dataset, folder: Path) -> Copy:
-    files, labels = _labelled(dataset, folder)
-    return Copy(tuple(files), partial(_read, dataset, labels))
+    found = by_class(folder)
+    files, labels = _labelled(dataset, found)
+    scale, notes = scale_for(files, dataset.root), _strays(folder, found)
+
+    def read(copy: Copy, split: Split, on_progress: OnProgress) -> Rows:
+        return read_images(files, dataset.shape, scale, on_progress), labels
+
+    return Copy(tuple(files), read, notes=lambda: [*notes, *scale.notes])
 
 
-def _parts(folder: Path) -> dict[Split, Path]:
-    found = {path.name.lower(): path for path in _visible(folder) if path.is_dir()}
-    test = next((found[n] for n in ("test", "val", "valid", "validation") if n in found), None)
-    return {"train": found["train"], "test": test} if test and "train" in found else {}
+def scale_for(files: Sequence[Path], trained_on: Path | None) -> Scale:
+    """Further images are read on the scale of the run's own folder, while that is at hand."""
+    with suppress(InputError):
+        if trained_on:
+            return Scale([*files, *layout_of(trained_on).files])
+    return Scale(files)
 
 
-def _key(name: str) -> str:
-    """Cat is cat, and macOS spells an accent as two characters."""
-    return unicodedata.normalize("NFC", plain(name.strip())).casefold()
+def describe_classes(what: str, classes: Sequence[str], labels: Labels) -> str:
+    counts = np.bincount(labels, minlength=len(classes))
+    each = (f"{name} {number:,}" for name, number in zip(classes, counts, strict=True))
+    return (
+        f"Found {count(len(labels), what)} in {np.count_nonzero(counts)} of {len(classes)} "
+        f"classes: {listed(each, MOST_CLASSES_SHOWN)}"
+    )
 
 
-def _visible(folder: Path) -> list[Path]:
-    try:
-        return sorted(p for p in folder.iterdir() if not p.name.startswith(SYSTEM_NAMES))
-    except OSError as error:
-        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+def _strays(folder: Path, used: ByClass) -> list[str]:
+    names = passed_over(folder, used)
+    return [f"Passed over: {listed(map(plain, names), 5)}"] if names else []
 
 
-def images_in(folder: Path, above: frozenset[str] = frozenset()) -> list[Path]:
-    if (real := os.path.realpath(folder)) in above:  # a link back to where we came from
-        return []
-    found = []
-    for path in _visible(folder):
-        if path.is_dir():
-            found += images_in(path, above | {real})
-        elif path.suffix.lower() in SUFFIXES:
-            found.append(path)
-    return found
-
-
-def _by_class(folder: Path) -> dict[str, list[Path]]:
-    above = frozenset([os.path.realpath(folder)])
-    found = {path.name: images_in(path, above) for path in _visible(folder) if path.is_dir()}
-    if not any(found.values()):
-        raise InputError(
-            f"{folder} has no images by class. Put them in a folder for each class, as in "
-            f"{folder / 'cat' / '1.jpg'}."
-        )
-    return {name: files for name, files in found.items() if files}
-
-
-def _labelled(dataset: Dataset, folder: Path) -> tuple[list[Path], list[int]]:
+def _labelled(dataset: Dataset, found: ByClass) -> tuple[list[Path], Labels]:
     """Classes are matched by name, so a folder that lacks one does not shift the others."""
-    known = {_key(name): label for label, name in enumerate(dataset.classes)}
-    files: list[Path] = []
-    labels: list[int] = []
-    for name, images in _by_class(folder).items():
-        if _key(name) not in known:
+    known = {class_key(name): label for label, name in enumerate(dataset.classes)}
+    folders: dict[int, Path] = {}
+    for folder in found:
+        key = class_key(class_name(folder))
+        # A run of release 0.1 has a ? for each byte of a name that is not UTF-8.
+        label = known.get(key, known.get(class_key(folder.name)))
+        if label is None or label in folders:
             raise InputError(
-                f"{plain(str(folder / name))} is not a class of this run, which has "
-                f"{plain(', '.join(dataset.classes))}. Rename it, or move it away."
-                f"{nearest(_key(name), known)}"
+                f"{folder} is not a class of this run, which has "
+                f"{plain(', '.join(dataset.classes))}. Rename it, or move it away; if the classes "
+                f"are inside it, name it instead.{nearest(key, known)}"
             )
-        files += images
-        labels += [known[_key(name)]] * len(images)
+        folders[label] = folder
+    files = [file for folder in folders.values() for file in found[folder]]
     if (size := len(files) * int(np.prod(dataset.shape))) > MOST_BYTES:
         raise InputError(
-            f"The {len(files):,} images in {folder} would take {size / 2**30:.0f} GB at "
-            f"{dataset.shape[0]} pixels a side, and the limit is {MOST_BYTES >> 30}. "
-            "Lower --image-size."
+            f"The {len(files):,} images in {next(iter(found)).parent} would take "
+            f"{size / 2**30:.0f} GB at {dataset.shape[0]} pixels a side, and the limit is "
+            f"{MOST_BYTES >> 30}. Lower --image-size."
         )
-    return files, labels
+    labels = [label for label, folder in folders.items() for _ in found[folder]]
+    return files, np.array(labels, np.int64)
 
 
-def _read(
-    dataset: Dataset, labels: list[int], copy: Copy, split: Split, on_progress: OnProgress
-) -> Rows:
-    return read_images(copy.files, dataset, on_progress), np.array(labels, np.int64)
-
-
-def _read_part(
-    dataset: Dataset, labels: list[int], copy: Copy, split: Split, on_progress: OnProgress
-) -> Rows:
-    pixels, classes = _read(dataset, labels, copy, split, on_progress)
-    digests, is_test = (
-        np.array([crc32(image.data) for image in pixels]),
-        np.zeros(len(labels), bool),
-    )
-    for label in np.unique(classes):  # Copies of one image share a digest, and so stay together.
-        mine = classes == label
+def _share(dataset: Dataset, rows: Rows, split: Split) -> Rows:
+    """By content, and not by file name: two copies of a folder must come apart in the same way."""
+    pixels, labels = rows
+    digests = np.array([crc32(image.data) for image in pixels])
+    is_test = np.zeros(len(labels), bool)
+    for label in np.unique(labels):  # Copies of one image share a digest, and so stay together.
+        mine = labels == label
         is_test |= mine & np.isin(digests, np.unique(digests[mine])[TEST_EVERY - 1 :: TEST_EVERY])
     if not is_test.any():
-        raise InputError(f"{dataset.root} has too few images: no class has {TEST_EVERY}.")
-    rows = is_test == (split == "test")
-    return pixels[rows], classes[rows]
-
-
-def read_images(
-    files: Sequence[Path], dataset: Dataset, on_progress: OnProgress = lambda *_: None
-) -> Pixels:
-    """All damaged files are named at once, so that they can be mended in one go."""
-    import pi_heif
-
-    pi_heif.register_heif_opener()  # what iPhones save
-    pixels, damaged = np.empty((len(files), *dataset.shape), np.uint8), []
-    for index, path in enumerate(files):
-        try:
-            pixels[index] = _read_image(path, dataset.shape)
-        except Exception as error:  # Pillow's decoders raise nearly every kind.
-            cause = getattr(error, "strerror", None) or str(error).partition(" file '")[0]
-            damaged.append(plain(f"{path} ({cause})"))
-        on_progress("Reading images", index + 1, len(files))
-    if damaged:
-        more = f", and {len(damaged) - 10:,} more" if len(damaged) > 10 else ""
         raise InputError(
-            f"Cannot read {count(len(damaged), 'image')}: {', '.join(damaged[:10])}{more}. "
-            "Replace or remove each."
+            f"{dataset.root} has too few images: no class has {TEST_EVERY} different ones."
         )
-    return pixels
-
-
-def _read_image(path: Path, shape: tuple[int, int, int]) -> Pixels:
-    from PIL import Image, ImageOps
-
-    height, width, channels = shape
-    with Image.open(path) as file:
-        if file.width * file.height > MOST_PIXELS:
-            raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
-        file.draft(None, (4 * width, 4 * height))  # A JPEG decodes much faster at a smaller scale.
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # on white, as viewers show it
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height))
-    return np.asarray(image).reshape(shape)
+    chosen = is_test == (split == "test")
+    return pixels[chosen], labels[chosen]

@@ -24,6 +24,8 @@ class Copy:
 
     files: tuple[Path, ...]
     read: Callable[["Copy", Split, OnProgress], Rows]
+    recipe: str = ""  # whatever else than the files' content decides what is read
+    notes: Callable[[], list[str]] = list  # what the user should know, once it is read
 
 
 def find_copy(dataset: Dataset, split: Split, data_dir: Path) -> Copy | None:

@@ -1,5 +1,6 @@
 """From rows of data to a client's shard and holdout."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from .. import seeds
 from ..settings import Experiment
 from .catalog import Dataset, Labels, OnProgress
-from .folders import whole_copy
+from .folders import describe_classes, whole_copy
 from .images import ImageSource
 from .pairs import PairSource
 from .shard import Shard
@@ -19,6 +20,17 @@ Source = ImageSource | PairSource
 def read_folder(dataset: Dataset, folder: Path, on_progress: OnProgress) -> ImageSource:
     """Into memory, and past the cache: private images leave no second copy on the disk."""
     return ImageSource(dataset, decode(dataset, "train", whole_copy(dataset, folder), on_progress))
+
+
+def findings(sources: Mapping[str, Source | None]) -> list[str]:
+    """What was found in a user's folders. It is for their terminal, and is never sent or stored."""
+    counts: list[str] = []
+    notes: list[str] = []
+    for what, source in sources.items():
+        if isinstance(source, ImageSource):
+            counts.append(describe_classes(what, source.classes, source.labels))
+            notes += source.images.notes
+    return [*counts, *dict.fromkeys(notes)]
 
 
 def whole(source: Source, experiment: Experiment) -> Shard:

@@ -6,6 +6,7 @@ at a time downloads and decodes, under a lock that the system releases if that p
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ class Images:
     pixels: Pixels
     labels: Labels
     fingerprint: str  # of pixels and labels, whatever the files' format and order
+    notes: tuple[str, ...] = ()  # for the user, on how a folder was understood
 
 
 def has_copy(dataset: Dataset, split: Split, machine: Storage) -> bool:
@@ -47,7 +49,7 @@ def load_images(
     try:
         with _turn(entry, on_progress) as report:
             copy = _obtain(dataset, split, data_dir, report)
-            stamp = [[str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns] for p in copy.files]
+            stamp = _stamp(copy)
             with suppress(OSError, EOFError, ValueError, KeyError):  # not cached, or damaged
                 return _open(entry, stamp)
             _save(entry, stamp, decode(dataset, split, copy, report))
@@ -57,6 +59,18 @@ def load_images(
             f"Cannot prepare {dataset.name} in {error.filename or entry}: {error.strerror}. "
             "Choose another --data-dir or --cache-dir."
         ) from error
+
+
+def _stamp(copy: Copy) -> list[object]:
+    """While this stays the same, so do the decoded images."""
+    stamp: list[object] = [copy.recipe] if copy.recipe else []
+    for path in copy.files:
+        try:
+            status = path.stat()
+            stamp.append([os.path.realpath(path), status.st_size, status.st_mtime_ns])
+        except OSError:  # such as a broken link, which the reader then names
+            stamp.append(None)
+    return stamp
 
 
 def _obtain(dataset: Dataset, split: Split, data_dir: Path, on_progress: OnProgress) -> Copy:
@@ -125,7 +139,7 @@ def decode(dataset: Dataset, split: Split, copy: Copy, on_progress: OnProgress) 
     ]
     order = sorted(range(len(digests)), key=digests.__getitem__)
     fingerprint = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
-    return Images(np.ascontiguousarray(pixels[order]), labels[order], fingerprint)
+    return Images(np.ascontiguousarray(pixels[order]), labels[order], fingerprint, (*copy.notes(),))
 
 
 def _save(entry: Path, stamp: object, images: Images) -> None:
@@ -133,7 +147,7 @@ def _save(entry: Path, stamp: object, images: Images) -> None:
     for name, array in ("pixels", images.pixels), ("labels", images.labels):
         with replacing(entry / f"{name}.npy") as file:
             np.save(file, array)
-    about = {"stamp": stamp, "fingerprint": images.fingerprint}
+    about = {"stamp": stamp, "fingerprint": images.fingerprint, "notes": images.notes}
     replace(entry / "about.json", json.dumps(about).encode())
 
 
@@ -142,4 +156,5 @@ def _open(entry: Path, stamp: object) -> Images:
     if about["stamp"] != stamp:
         raise ValueError("the files have changed since they were decoded")
     pixels = np.asarray(np.load(entry / "pixels.npy", mmap_mode="r"))  # still mapped
-    return Images(pixels, np.load(entry / "labels.npy"), about["fingerprint"])
+    notes = tuple(about.get("notes", ()))
+    return Images(pixels, np.load(entry / "labels.npy"), about["fingerprint"], notes)

@@ -8,11 +8,11 @@ from functools import partial
 
 import safetensors.numpy
 
-from ..data.catalog import Dataset, OnProgress
+from ..data.catalog import DATASETS, Dataset, OnProgress
 from ..data.images import ImageSource
 from ..data.partition import WITHHELD, Partition, partition
 from ..data.shard import Shard
-from ..data.source import Source, read_folder, whole
+from ..data.source import Source, findings, read_folder, whole
 from ..settings import Experiment, Machine
 from .origin import origin_of
 from .own_code import OwnCode
@@ -31,6 +31,7 @@ class Problem:
     split: Partition | None = None
     export: Callable[[int], bytes] | None = None  # a shard's data, if that is public
     withheld: Shard | None = None  # training data that no client has, to recalibrate BatchNorm
+    findings: Sequence[str] = ()  # lines on what the user's folders hold, for the terminal only
 
 
 def load_problem(
@@ -51,6 +52,11 @@ def load_problem(
     classes = dataset.classes if dataset else train.classes if train else ()
     task = code.task(experiment, dataset, classes or (test.classes if test else ()))
     columns = classes or ["samples"]
+    built_in = data.dataset in DATASETS
+    from_folders = {
+        "training image": None if built_in else train,
+        "test image": None if built_in and not experiment.files.test_data else test,
+    }
     problem = Problem(
         task=task,
         test=whole(test, experiment) if test else None,
@@ -59,6 +65,7 @@ def load_problem(
         classes=classes,
         of_images=dataset is not None,
         told=True,
+        findings=findings(from_folders),
     )
     if not train:
         return problem
