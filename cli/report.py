@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
@@ -11,6 +11,9 @@ from ..common.files import user_path
 from ..common.settings import Group
 from ..common.text import printable
 from . import terminal
+
+if TYPE_CHECKING:
+    from ..lab.reports.summary import Summary
 
 GROUPS: list[type[Group]] = []
 
@@ -29,27 +32,36 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--target",
         type=float,
         metavar="ACCURACY",
-        help="Count the rounds to this share of 1. Unset: nine tenths of the median result.",
+        help="Count the rounds to this share of 1. Unset: the runs' target_accuracy, if any.",
     )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..lab.reports.comparison import find_runs, write_summary
-    from ..lab.reports.report import write_report
+    from ..lab.reports.comparison import early_endings, read_runs
+    from ..lab.reports.report import write_page
+    from ..lab.reports.summary import summarise, write_summary
 
     given, target = arguments.runs, arguments.target
     if target is not None and not 0 < target <= 1:
         raise InputError(f"--target is {target:g}, and should be a share of 1, such as 0.6.")
-    folders = find_runs(given)
+    runs = read_runs(given)
     out = arguments.out or (given[0] if len(given) == 1 else Path("runs", "comparison"))
-    print_summary(write_summary(folders, [], out, target))
-    terminal.say(f"The pictures are in {write_report(folders, out, target)}")
+    write_summary(summary := summarise(runs, target), out)
+    print_summary(summary)
+    for name, outcome in early_endings(runs):
+        terminal.say(printable(f"{name}: {outcome}"), "yellow")
+    terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
 
 
-def print_summary(rows: list[list[str]]) -> None:
+def print_summary(summary: "Summary") -> None:
+    from ..lab.reports.summary import readable
+
+    rows = readable(summary)
     table = Table(box=None, header_style="bold", pad_edge=False)
     for index, header in enumerate(rows[0]):
         table.add_column(printable(header), justify="right" if index else "left")
     for row in rows[1:]:
         table.add_row(*map(printable, row))
     terminal.print_table(table)
+    for note in summary.notes:
+        terminal.say(note)

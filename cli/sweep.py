@@ -29,12 +29,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.data.store import load_images
     from ..common.device import choose_device
-    from ..lab.reports.comparison import write_summary
+    from ..lab.reports.summary import summarise, write_summary
     from ..lab.simulation.jobs import Setup
     from ..lab.simulation.workers import open_pool
     from ..lab.studies.sweep import Sweep, read_sweep
     from .report import print_summary
-    from .view import draw_report
 
     output, machine = Output.pick(values), Machine.pick(values)
     out = output.out or Path("runs", arguments.file.stem)
@@ -50,15 +49,19 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         asyncio.run(_run(sweep, pool, arguments.dry_run))
     if arguments.dry_run:
         return
-    failed = [cell.experiment for cell in sweep.cells if cell.error]
-    folders = [cell.folder for cell in sweep.cells if cell.finished]
-    if folders:
-        print_summary(write_summary(folders, failed, out))
-        terminal.say(f"The table is in {out / 'summary.csv'}")
-        if output.report:
-            draw_report(folders, out)
-    if failed:
-        raise FedloomError(f"{len(failed)} of {count(len(experiments), 'run')} failed; see above.")
+    runs = [cell.stored() for cell in sweep.cells]
+    write_summary(summary := summarise(runs), out)
+    print_summary(summary)
+    terminal.say(f"The table is in {out / 'summary.csv'}")
+    if output.report:
+        from ..lab.reports.report import write_page
+
+        try:
+            terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
+        except FedloomError as error:  # After training, that is a pity and not a failure.
+            terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
+    if failed := sum(bool(cell.error) for cell in sweep.cells):
+        raise FedloomError(f"{failed} of {count(len(experiments), 'run')} failed; see above.")
 
 
 async def _run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:

@@ -1,10 +1,12 @@
 """Reading stored runs, and setting them side by side: seeds pooled, named by what differs."""
 
+import json
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +14,35 @@ from ...common.errors import FedloomError, InputError
 from ...common.files import replace
 from ...common.settings import Experiment, StrategySettings
 from ...common.settings.combinations import has_effect
-from ...server.evaluation.scores import best_row, score
+from ...server.evaluation.scores import score
 from ...server.state import Row
-from ...server.storage.checkpoint import load_checkpoint
-from ...server.storage.tables import csv_bytes
+from ...server.storage.checkpoint import has_run, load_checkpoint
+from .effective import effective_settings
+from .ending import Ending, ending_of
+from .log import read_events
+
+FAILURE = "failure.json"  # in the folder of a sweep's run that failed before its first checkpoint
+CLASS_SCORE = "test_accuracy_"  # and then the class's name, as a column
 
 
 @dataclass(frozen=True)
 class StoredRun:
     folder: Path
     experiment: Experiment
-    rows: tuple[Row, ...]
-    layers: dict[str, tuple[float, float]]  # the mean and variance of each layer's weights
-    counts: dict[str, list[int]]  # by class, then by shard
+    ending: Ending
+    rows: tuple[Row, ...] = ()
+    # The mean and variance of each layer's weights.
+    layers: dict[str, tuple[float, float]] = field(default_factory=dict)
+    counts: dict[str, list[int]] = field(default_factory=dict)  # by class, then by shard
+
+    @property
+    def outcome(self) -> str:
+        return self.ending.describe(self.experiment.schedule.rounds)
+
+    @property
+    def classes(self) -> list[str]:
+        columns = [name for row in self.rows[:1] for name in row if name.startswith(CLASS_SCORE)]
+        return list(dict.fromkeys([*self.counts, *(n.removeprefix(CLASS_SCORE) for n in columns)]))
 
     def series(self, column: str) -> dict[int, float]:
         return {row["round"]: row[column] for row in self.rows if column in row}
@@ -66,7 +84,38 @@ def read_run(folder: Path) -> StoredRun:
         if name.endswith("weight") and tensor.ndim > 1 and tensor.numel() > 1
     }
     experiment = Experiment.pick(checkpoint.settings)
-    return StoredRun(folder, experiment, checkpoint.metrics, layers, checkpoint.counts)
+    ending = ending_of(experiment, checkpoint.metrics, read_events(folder))
+    return StoredRun(folder, experiment, ending, checkpoint.metrics, layers, checkpoint.counts)
+
+
+def read_runs(paths: Sequence[Path]) -> list[StoredRun]:
+    """The runs in or just below `paths`, with those that failed before they had a checkpoint."""
+    runs: dict[Path, StoredRun] = {}
+    for path in paths:
+        notes = [*path.glob(FAILURE)] or sorted(path.glob(f"*/{FAILURE}"))
+        notes = [note for note in notes if not has_run(note.parent)]
+        if not notes or any(path.glob("*/checkpoint.*")):
+            runs |= {folder.resolve(): read_run(folder) for folder in find_runs([path])}
+        runs |= {note.parent.resolve(): _read_failure(note) for note in notes}
+    return list(runs.values())
+
+
+def note_failure(folder: Path, experiment: Experiment, error: str) -> None:
+    """Without a checkpoint, nothing else would tell a later report that this run was tried."""
+    with suppress(OSError):  # The failure itself may be that the folder cannot be written.
+        if not has_run(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            note = {"settings": experiment.flat(), "error": error}
+            replace(folder / FAILURE, json.dumps(note).encode())
+
+
+def _read_failure(path: Path) -> StoredRun:
+    try:
+        note = json.loads(path.read_bytes())
+        ending = Ending("failed", 0, str(note["error"]))
+        return StoredRun(path.parent, Experiment.pick(note["settings"]), ending)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it, or run the sweep again.") from error
 
 
 def labels(experiments: Sequence[Experiment], *, with_seed: bool = False) -> dict[Experiment, str]:
@@ -84,14 +133,22 @@ def labels(experiments: Sequence[Experiment], *, with_seed: bool = False) -> dic
         return len(own) > 1 or bool(other and not own & other)
 
     varied = {side: [key for key in keys if differs(key, side)] for side in (False, True)}
-    names = {}
-    for experiment, flat in flats.items():
-        parts = ["centralised"] * flat["centralised"]
-        shown = [k for k in varied[flat["centralised"]] if k in flat and has_effect(k, flat)]
-        parts += [_setting(key, flat[key]) for key in shown]
-        seed = [f"seed {flat['seed']}"] * with_seed
-        names[experiment] = ", ".join((parts or ["federated"]) + seed)
-    return names
+
+    def name(experiment: Experiment, used: Container[str]) -> str:
+        flat = flats[experiment]
+        shown = [k for k in varied[flat["centralised"]] if k in used and has_effect(k, flat)]
+        parts = ["centralised"] * flat["centralised"] + [_setting(k, flat[k]) for k in shown]
+        return ", ".join(parts or ["federated"])
+
+    short = {experiment: name(experiment, effective_settings(experiment)) for experiment in flats}
+    full = {experiment: name(experiment, flat) for experiment, flat in flats.items()}
+    # Runs that differ only in an unused setting are copies, and must not be pooled as seeds.
+    meanings = Counter(label for label, _ in {(short[each], full[each]) for each in flats})
+    return {
+        each: (short if meanings[short[each]] == 1 else full)[each]
+        + f", seed {each.schedule.seed}" * with_seed
+        for each in flats
+    }
 
 
 def _setting(key: str, value: Any) -> str:
@@ -102,19 +159,18 @@ def _setting(key: str, value: Any) -> str:
     return f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}"
 
 
-def by_label(
-    runs: Sequence[StoredRun], failed: Sequence[Experiment] = ()
-) -> dict[str, list[StoredRun]]:
-    names = labels([*(run.experiment for run in runs), *failed])
+def by_label(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
+    names = labels([run.experiment for run in runs])
     groups: dict[str, list[StoredRun]] = {name: [] for name in names.values()}
     for run in runs:
         groups[names[run.experiment]].append(run)
     return groups
 
 
-def default_target(runs: Sequence[StoredRun]) -> float:
-    finals = [final for run in runs if math.isfinite(final := run.last("accuracy"))]
-    return math.floor(90 * statistics.median(finals or [1])) / 100
+def early_endings(runs: Sequence[StoredRun]) -> list[tuple[str, str]]:
+    """Each run that has fewer rounds than were planned: its name, and what happened."""
+    names = labels([run.experiment for run in runs], with_seed=True)
+    return [(names[run.experiment], run.outcome) for run in runs if run.ending.kind != "finished"]
 
 
 def mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:
@@ -122,63 +178,6 @@ def mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None
     values = [value for value in values if math.isfinite(value)]
     mean = statistics.fmean(values) if values else None
     return mean, statistics.stdev(values) if len(values) > 1 else None
-
-
-def summarise(runs: Sequence[StoredRun], failed: Sequence[Experiment], target: float) -> list[Row]:
-    names = labels([*(run.experiment for run in runs), *failed])
-    rows = []
-    for label, group in by_label(runs, failed).items():
-        row: Row = {"settings": label, "runs": len(group)}
-        row["failed"] = sum(names[experiment] == label for experiment in failed)
-        reached = [n for run in group if (n := run.rounds_to(target)) is not None]
-        for name, values in {
-            "accuracy": [run.last("accuracy") for run in group],
-            "best_accuracy": [
-                best_row(run.rows).get(run.column("accuracy"), math.nan) for run in group
-            ],
-            "loss": [run.last("loss") for run in group],
-            "rounds_to_target": reached,
-            "epsilon": [run.rows[-1].get("epsilon", math.nan) for run in group],
-            "upload_bytes": [run.upload_bytes for run in group],
-        }.items():
-            row[f"{name}_mean"], row[f"{name}_std"] = mean_and_spread(values)
-        rows.append(row | {"target": target, "reached_target": len(reached)})
-    return rows
-
-
-def readable(summary: Sequence[Row]) -> list[list[str]]:
-    """The summary as people read it, with its header."""
-
-    def figure(row: Row, name: str, scale: int, digits: int) -> str:
-        values = row[f"{name}_mean"], row[f"{name}_std"]
-        return " ± ".join(f"{v * scale:.{digits}f}" for v in values if v is not None) or "-"
-
-    target = f"rounds to {summary[0]['target'] * 100:g}%"
-    table = [["settings", "runs", "accuracy, %", "best, %", "loss", target]]
-    for row in summary:
-        runs = f"{row['runs']}" + (f", {row['failed']} failed" if row["failed"] else "")
-        rounds = figure(row, "rounds_to_target", 1, 1)
-        if 0 < row["reached_target"] < row["runs"]:
-            rounds += f" ({row['reached_target']} of {row['runs']})"
-        scores = [figure(row, name, 100, 1) for name in ("accuracy", "best_accuracy")]
-        table.append([row["settings"], runs, *scores, figure(row, "loss", 1, 3), rounds])
-    for name, title, scale in ("epsilon", "epsilon", 1), ("upload_bytes", "upload, kB", 1e-3):
-        means = [row[f"{name}_mean"] for row in summary]
-        known = [mean for mean in means if mean is not None]
-        if known and (name == "epsilon" or max(known) > 1.5 * min(known)):
-            cells = ["-" if mean is None else f"{mean * scale:,.2f}" for mean in means]
-            table = [[*line, cell] for line, cell in zip(table, [title, *cells], strict=True)]
-    return table
-
-
-def write_summary(
-    folders: Sequence[Path], failed: Sequence[Experiment], out: Path, target: float | None = None
-) -> list[list[str]]:
-    runs = [read_run(folder) for folder in folders]
-    summary = summarise(runs, failed, target or default_target(runs))
-    with writing_to(out):
-        replace(out / "summary.csv", csv_bytes(list(summary[0]), ([*r.values()] for r in summary)))
-    return readable(summary)
 
 
 @contextmanager

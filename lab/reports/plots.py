@@ -1,22 +1,38 @@
-"""The pictures. Each is a function from results to a matplotlib figure."""
+"""The pictures. Each is a function from results to a matplotlib figure.
+
+A figure's label says in words what it shows, and becomes its alt text. All are narrow, so that
+their text is still 11 pixels high when a phone shows one at its own width.
+"""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from .comparison import StoredRun, mean_and_spread
+from ...common.text import count, listed
+from .comparison import CLASS_SCORE, StoredRun, mean_and_spread
+from .fonts import can_draw
+from .log import Attendance
 
 Groups = Mapping[str, Sequence[StoredRun]]
 
 MOST_BARS = 100
 MOST_NAMES = 20  # of classes, in one picture
+WIDTH, HEIGHT, LINE = 5, 3.8, 0.25  # in inches: a figure, and a line of its text
+LETTERS = 44  # that fit across a figure
 STYLE: Any = {
+    "font.size": 12,
+    "axes.titlesize": 12,
+    "legend.columnspacing": 1,
+    "legend.handlelength": 1.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
@@ -26,11 +42,44 @@ STYLE: Any = {
 }
 
 
+def _figure(title: str) -> Figure:
+    figure = Figure(figsize=(WIDTH, HEIGHT), layout="constrained")
+    figure.suptitle(textwrap.fill(title, LETTERS), x=0.02, ha="left", fontsize=13)
+    return figure
+
+
 def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
-    axes = figure.add_subplot(title=title, xlabel=x, ylabel=y)
-    axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    figure = _figure(title)
+    axes = figure.add_subplot(xlabel=x, ylabel=y)
+    axes.xaxis.set_major_locator(_whole_numbers())
     return figure, axes
+
+
+def _whole_numbers() -> MaxNLocator:
+    return MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+
+
+def class_label(name: str, number: int) -> str:
+    if not can_draw(name):
+        return f"class {number}"
+    # Both ends are kept, since long names often begin alike.
+    return name if len(name) <= 15 else f"{name[:8]}…{name[-6:]}"
+
+
+def _wrapped(label: str, letters: int) -> str:
+    return textwrap.fill(label if can_draw(label) else ascii(label)[1:-1], letters)
+
+
+def _course(column: str, series: Mapping[int, float]) -> str:
+    """A curve in words: where it begins and ends."""
+    form = ".1%" if column.endswith("accuracy") else ".3g"
+    ends = (f"{series[n]:{form}} in round {n}" for n in sorted({min(series), max(series)}))
+    return " to ".join(ends)
+
+
+def _courses(run: StoredRun, *columns: str) -> str:
+    told = (f"{c.replace('_', ' ')} {_course(c, s)}" for c in columns if (s := run.series(c)))
+    return "; ".join(told) or "nothing was measured"
 
 
 def _line(axes: Axes, series: Mapping[int, float], **style: Any) -> None:
@@ -38,7 +87,8 @@ def _line(axes: Axes, series: Mapping[int, float], **style: Any) -> None:
 
 
 def _from_zero(axes: Axes) -> None:
-    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    low, high = axes.get_ylim()  # A user's own loss may be negative.
+    axes.set_ylim(low if axes.dataLim.ymin < 0 else 0, max(1.05 * high, 0))
 
 
 def _as_percent(axes: Axes) -> None:
@@ -61,7 +111,8 @@ def curves(run: StoredRun) -> Figure:
     right.set_ylabel("loss")
     _from_zero(right)
     if right.lines:
-        figure.legend(loc="outside lower center", ncols=3)
+        figure.legend(loc="outside lower center", ncols=2)
+    figure.set_label(f"Curves by round: {_courses(run, accuracy, loss, 'train_loss')}.")
     return figure
 
 
@@ -70,6 +121,7 @@ def holdout(run: StoredRun) -> Figure | None:
     if not (means := run.series(f"holdout_{name}")):
         return None
     figure, axes = _axes("On the clients' own data: mean ± deviation over clients", "round", name)
+    figure.set_label(f"On the clients' own data: {_courses(run, f'holdout_{name}')}.")
     mean, spread = (np.array([*s.values()]) for s in (means, run.series(f"holdout_{name}_std")))
     _line(axes, means, label="holdouts", color="C0", linewidth=2)
     axes.fill_between(list(means), mean - spread, mean + spread, color="C0", alpha=0.15, lw=0)
@@ -88,29 +140,43 @@ def class_distribution(counts: Mapping[str, Sequence[int]]) -> Figure:
     some = f" ({len(shown)} of {shards:,} shown)" if len(shown) < shards else ""
     figure, axes = _axes(f"Classes by shard{some}", "shard", "samples")
     bottom, width = np.zeros(len(shown)), 0.85 * shards / len(shown)
-    for row in counts.values():
+    colours = matplotlib.colormaps["tab10" if len(counts) <= 10 else "tab20"]
+    for number, row in enumerate(counts.values()):
         heights = np.array(row)[shown]
-        axes.bar(shown, heights, width, bottom=bottom)
+        axes.bar(shown, heights, width, bottom=bottom, color=colours(number % colours.N))
         bottom += heights
     axes.set_ylim(0, 1.05 * bottom.max())
-    if shards <= 20:
+    if shards <= 10:
         axes.set_xticks(shown)
     if 1 < len(counts) <= MOST_NAMES:
         bars = [container[0] for container in axes.containers]
-        figure.legend(bars, list(counts), loc="outside right center", reverse=True)
+        names = [class_label(name, number) for number, name in enumerate(counts)]
+        figure.set_figheight(max(HEIGHT, 1 + 1.05 * LINE * len(names)))
+        figure.legend(bars, names, loc="outside right center", reverse=True, handlelength=0.8)
+    sizes = np.sum(list(counts.values()), axis=0)
+    figure.set_label(
+        f"Stacked bars of the classes {listed(counts)} in {count(shards, 'shard')}, which hold "
+        f"from {sizes.min():,} to {sizes.max():,} samples."
+    )
     return figure
 
 
 def class_accuracy(run: StoredRun) -> Figure | None:
-    prefix, rounds = "test_accuracy_", list(run.series("test_accuracy"))
-    if not (columns := [name for name in run.rows[0] if name.startswith(prefix)]):
+    rounds = list(run.series("test_accuracy"))
+    if not (columns := [name for name in run.rows[0] if name.startswith(CLASS_SCORE)]):
         return None
     figure, axes = _axes("Accuracy by class", "round", "")
     scores = [list(run.series(name).values()) for name in columns]
     mesh = axes.pcolormesh(rounds, range(len(columns)), scores, vmin=0, vmax=1, shading="nearest")
-    names = [
-        f"{n.removeprefix(prefix)} ({row[-1]:.0%})" for n, row in zip(columns, scores, strict=True)
-    ]
+    last = {c.removeprefix(CLASS_SCORE): row[-1] for c, row in zip(columns, scores, strict=True)}
+    numbers = {name: number for number, name in enumerate(run.classes)}
+    names = [f"{class_label(name, numbers[name])} ({value:.0%})" for name, value in last.items()]
+    figure.set_figheight(max(HEIGHT, 1.2 + LINE * min(len(names), MOST_NAMES)))
+    worst, best = min(last, key=last.__getitem__), max(last, key=last.__getitem__)
+    figure.set_label(
+        f"Accuracy of each class by round. It ends between {last[worst]:.0%} for {worst} and "
+        f"{last[best]:.0%} for {best}."
+    )
     step = math.ceil(len(names) / MOST_NAMES)
     axes.set_yticks(range(0, len(names), step), names[::step])
     axes.set_ylabel("class, and its last accuracy")
@@ -128,9 +194,38 @@ def participation(run: StoredRun) -> Figure | None:
     sampled = counted + [row["dropped"] for row in rows]
     axes.stairs(sampled, edges, fill=True, color="C3", label="dropped")
     axes.stairs(counted, edges, fill=True, color="C0", label="counted")
-    axes.yaxis.set_major_locator(MaxNLocator(steps=[1, 2, 5, 10], integer=True))
-    axes.set_ylim(0, 1.2 * sampled.max())
+    axes.yaxis.set_major_locator(_whole_numbers())
+    axes.set_ylim(0, 1.2 * max(sampled.max(), 1))
     figure.legend(loc="outside lower center", ncols=2, reverse=True)
+    figure.set_label(
+        f"Clients in each round: between {counted.min()} and {counted.max()} counted, and "
+        f"{(sampled - counted).sum()} dropped in all."
+    )
+    return figure
+
+
+def shards_by_round(run: StoredRun, who: Attendance) -> Figure | None:
+    if not who.counted:
+        return None
+    shards, rounds = run.experiment.data.clients, run.ending.round
+    shown = min(shards, MOST_BARS)
+    some = f" (the first {shown} of {shards:,} shards)" if shown < shards else ""
+    figure, axes = _axes(f"Whose update counted{some}", "round", "shard")
+    kinds = {"not counted": "#e8ebef", "counted": "C0", "not logged": "C1"}
+    grid = np.full((shown, rounds), 2)
+    for number, counted in who.counted.items():
+        grid[:, number - 1] = [shard in counted for shard in range(shown)]
+    edges = np.arange(rounds + 1) + 0.5, np.arange(shown + 1) - 0.5
+    gaps: dict[str, Any] = {"edgecolors": "white", "lw": 0.5} if max(grid.shape) <= 60 else {}
+    axes.pcolormesh(*edges, grid, cmap=ListedColormap([*kinds.values()]), vmin=0, vmax=2, **gaps)
+    axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    axes.invert_yaxis()
+    keys = [Patch(color=colour, label=name) for name, colour in kinds.items()]
+    figure.legend(handles=keys[: 2 + (grid == 2).any().item()], loc="outside lower center", ncols=3)
+    figure.set_label(
+        f"A grid of {count(shown, 'shard')} by {count(rounds, 'round')}, marked where an update "
+        "counted. The table under Who took part lists them."
+    )
     return figure
 
 
@@ -141,16 +236,16 @@ def _styles(groups: Groups) -> dict[str, dict[str, Any]]:
     for index, label in enumerate(groups):
         dashes = "--" if label in baselines else ("-", "-.", ":")[index // 10 % 3]
         color = "black" if baselines[:1] == [label] else f"C{index % 10}"
-        styles[label] = {"color": color, "linestyle": dashes, "label": label}
+        styles[label] = {"color": color, "linestyle": dashes, "label": _wrapped(label, LETTERS)}
     return styles
 
 
 def _legend(figure: Figure, groups: Groups) -> None:
-    columns = max(1, min(len(groups), 85 // (max(map(len, groups)) + 8)))
-    figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(groups) / columns))
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=columns
-    )
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    columns = max(1, min(len(groups), LETTERS // (max(map(len, groups)) + 5)))
+    lines = sum(name.count("\n") + 1 for name in names)
+    figure.set_figheight(figure.get_figheight() + LINE * math.ceil(lines / columns))
+    figure.legend(handles, names, loc="outside lower center", ncols=columns)
 
 
 def bands(groups: Groups, column: str, title: str) -> Figure | None:
@@ -159,13 +254,15 @@ def bands(groups: Groups, column: str, title: str) -> Figure | None:
         return None
     seeds = ": mean ± deviation over seeds" if any(len(r) > 1 for r in groups.values()) else ""
     figure, axes = _axes(title + seeds, "round", column.replace("_", " "))
+    told = []
     for label, style in _styles(groups).items():
         series = [run.series(column) for run in groups[label]]
         if not (rounds := [n for n in series[0] if all(n in other for other in series)]):
             continue
         values = np.array([[each[n] for n in rounds] for each in series])
         mean = values.mean(0)
-        _line(axes, dict(zip(rounds, mean, strict=True)), **style)
+        _line(axes, means := dict(zip(rounds, mean, strict=True)), **style)
+        told.append(f"{label}: " * (len(groups) > 1) + _course(column, means))
         if len(series) > 1:
             spread = values.std(0, ddof=1)
             axes.fill_between(
@@ -177,12 +274,21 @@ def bands(groups: Groups, column: str, title: str) -> Figure | None:
         _from_zero(axes)
     if len(groups) > 1:
         _legend(figure, groups)
+    figure.set_label(f"{title}, by round: {'; '.join(told)}.")
     return figure
+
+
+def privacy_spent(groups: Groups) -> Figure | None:
+    """The picture travels without its page, so it carries the warning itself."""
+    seeded = any(run.experiment.privacy.dp_seeded for runs in groups.values() for run in runs)
+    return bands(groups, "epsilon", "Privacy spent" + " (seeded noise guarantees nothing)" * seeded)
 
 
 def rounds_to_target(groups: Groups, target: float) -> Figure:
     figure, axes = _axes(f"Rounds to {target * 100:g}% accuracy", "rounds", "")
-    figure.set_figheight(1.4 + 0.4 * len(groups))
+    names, told = [_wrapped(label, LETTERS // 2) for label in groups], []
+    lines = max(name.count("\n") + 1 for name in names)
+    figure.set_figheight(1.4 + (0.15 + LINE * lines) * len(groups))
     for place, (label, style) in enumerate(_styles(groups).items()):
         runs = groups[label]
         reached = [n for run in runs if (n := run.rounds_to(target)) is not None]
@@ -191,8 +297,10 @@ def rounds_to_target(groups: Groups, target: float) -> Figure:
         note += f" ({len(reached)} of {len(runs)} runs)" if 0 < len(reached) < len(runs) else ""
         bars = axes.barh(place, mean or 0, xerr=spread, color=style["color"], ecolor="grey")
         axes.bar_label(bars, [note], padding=4)
-    axes.set_yticks(range(len(groups)), list(groups))
-    axes.set_xlim(0, 1.25 * max(axes.get_xlim()[1], 1))
+        told.append(f"{label}: {note}")
+    figure.set_label(f"Bars of the rounds to {target * 100:g}% accuracy: {'; '.join(told)}.")
+    axes.set_yticks(range(len(groups)), names)
+    axes.set_xlim(0, 1.5 * max(axes.get_xlim()[1], 1))
     axes.invert_yaxis()
     return figure
 
@@ -201,17 +309,21 @@ def layer_statistics(groups: Groups) -> Figure | None:
     runs = [run for group in groups.values() for run in group]
     if not (layers := list(dict.fromkeys(name for run in runs for name in run.layers))):
         return None
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
-    for index, title in enumerate(("Mean of each layer's weights", "Their variance")):
-        axes = figure.add_subplot(1, 2, index + 1, title=title)
+    figure = _figure("Each layer's weights")
+    figure.set_label(f"The mean and variance of the final weights in the layers {listed(layers)}.")
+    many, step = len(layers) > 5, math.ceil(len(layers) / 15)
+    names = [_wrapped(name, 2 * LETTERS)[-22:] for name in layers[::step]]
+    figure.set_figheight(HEIGHT + 0.6 + 0.1 * max(map(len, names)) * many)
+    for index, title in enumerate(("mean", "variance")):
+        axes = figure.add_subplot(2, 1, index + 1, ylabel=title)
         for label, style in _styles(groups).items():
             values = [
                 [run.layers.get(name, (math.nan, math.nan))[index] for name in layers]
                 for run in groups[label]
             ]
             axes.plot(np.mean(values, axis=0), marker="o", markersize=4, **style)
-        many = len(layers) > 6
-        axes.set_xticks(range(len(layers)), layers, rotation=90 * many, fontsize=7 if many else 10)
+        axes.set_xticks(range(0, len(layers), step), names, rotation=90 * many)
+        axes.label_outer()
         axes.grid(axis="y", alpha=0.3)
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter("{x:g}")

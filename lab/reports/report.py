@@ -2,8 +2,9 @@
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import matplotlib
@@ -11,106 +12,180 @@ from matplotlib.figure import Figure
 
 from ...common.errors import InputError
 from ...common.files import replace
+from ...common.text import count, listed
+from ...server.evaluation.scores import describe_scores, last_scored
 from ...server.storage.tables import partition_csv
-from . import plots
-from .comparison import (
-    StoredRun,
-    by_label,
-    default_target,
-    read_run,
-    readable,
-    summarise,
-    writing_to,
-)
+from . import fonts, page, plots
+from .comparison import StoredRun, by_label, early_endings, read_run, writing_to
+from .effective import effective_settings
+from .log import Attendance, attendance, read_events
+from .summary import SEEDED, Summary, readable, summarise
 
-PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
-<style>
-body {{ font: 16px/1.5 sans-serif; max-width: 54rem; margin: 2rem auto; padding: 0 1rem; }}
-h1 {{ font-size: 1.4rem; overflow-wrap: anywhere; }}
-img {{ display: block; max-width: 100%; margin: 2rem 0; }}
-table {{ display: block; overflow-x: auto; border-collapse: collapse; }}
-th, td {{ padding: .2rem 1.2rem .2rem 0; text-align: left; border-bottom: 1px solid #ddd; }}
-</style>
-<h1>{title}</h1>
-{summary}
-{pictures}
-<h2>{settings_title}</h2>
-{settings}
-</html>
-"""
+Figures = dict[str, Figure | None]  # by the name of the file
+
+DRIFT = "Distance between the clients' models"
+PICTURES = {
+    *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
+    *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon"),
+}
 
 
 def write_report(folders: Sequence[Path], out: Path, target: float | None = None) -> Path:
     runs = [read_run(folder) for folder in folders]
-    target, groups, alone = target or default_target(runs), by_label(runs), len(runs) == 1
-    with matplotlib.rc_context(plots.STYLE):
-        drift = plots.bands(groups, "client_drift", "Distance between the clients' models")
-        if alone:
-            figures = {
-                "curves": plots.curves(runs[0]),
-                "holdout": plots.holdout(runs[0]),
-                "partition": _partition(runs[0]),
-                "class-accuracy": plots.class_accuracy(runs[0]),
-                "drift": drift,
-                "participation": plots.participation(runs[0]),
-                "epsilon": plots.bands(groups, "epsilon", "Privacy spent"),
-            }
-        else:
-            figures = {
-                "accuracy": plots.bands(groups, runs[0].column("accuracy"), "Accuracy"),
-                "loss": plots.bands(groups, runs[0].column("loss"), "Loss"),
-                "rounds-to-target": plots.rounds_to_target(groups, target),
-                "drift": drift,
-                "epsilon": plots.bands(groups, "epsilon", "Privacy spent"),
-                "layers": plots.layer_statistics(groups),
-            }
-        pictures = {name: _png(figure) for name, figure in figures.items() if figure}
+    return write_page(runs, summarise(runs, target), out)
 
-    flats = [run.experiment.flat() for run in runs]
-    shared = [(k, v) for k, v in flats[0].items() if all(flat.get(k) == v for flat in flats)]
-    page = PAGE.format(
-        title=escape(folders[0].resolve().name if alone else f"{len(runs)} runs compared"),
-        summary=_table(readable(summarise(runs, [], target))),
-        pictures="\n".join(
-            f'<img alt="{name}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-            for name, png in pictures.items()
-        ),
-        settings_title="Settings" if alone else "Settings that all share",
-        settings=_table([("setting", "value"), *shared]),
-    )
+
+def write_page(runs: Sequence[StoredRun], summary: Summary, out: Path) -> Path:
+    first, alone = runs[0], len(runs) == 1
+    with _drawing([*first.classes, *by_label(runs)]):
+        figures, above, below = _of_one(first, summary) if alone else _of_several(runs, summary)
+        pictures = {name: (str(f.get_label()), _png(f)) for name, f in figures.items() if f}
+    title = first.folder.resolve().name if alone else f"{len(runs)} runs compared"
+    parts = [*above, page.gallery(pictures.values()), *below, *_settings(runs)]
     with writing_to(out):
-        for name, png in pictures.items():
+        _remove_outdated(out, keep=pictures)
+        for name, (_, png) in pictures.items():
             replace(out / f"{name}.png", png)
-        replace(out / "report.html", page.encode(errors="replace"))
+        replace(out / "report.html", page.document(title, parts))
     return out / "report.html"
 
 
 def write_partition(counts: Mapping[str, Sequence[int]], out: Path) -> None:
     if any(out.glob("checkpoint.*")):
         raise InputError(f"{out} holds a run, with its own partition.csv. Choose another --out.")
-    with matplotlib.rc_context(plots.STYLE), writing_to(out):
+    with _drawing(counts), writing_to(out):
         replace(out / "partition.csv", partition_csv(counts))
         replace(out / "partition.png", _png(plots.class_distribution(counts)))
 
 
-def _partition(run: StoredRun) -> Figure | None:
-    if run.experiment.mode.centralised or not any(map(any, run.counts.values())):
-        return None
-    return plots.class_distribution(run.counts)
+def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[str]]:
+    """The figures, and what stands above and below them."""
+    experiment, is_result = run.experiment, run.ending.is_result
+    above = [page.paragraph(run.outcome, warning=not is_result)]
+    if is_result:
+        above.append(page.table([row[2:] for row in readable(summary)]))
+    elif scores := describe_scores(row := last_scored(run.rows)):
+        above.append(page.paragraph(f"Last scored in round {row['round']}: {', '.join(scores)}."))
+    above += [page.paragraph(SEEDED, warning=True)] * experiment.privacy.dp_seeded
+    if not run.rows:
+        return {}, above, []
+
+    federated, groups = not experiment.mode.centralised, by_label([run])
+    has_split = federated and any(map(any, run.counts.values()))
+    figures: Figures = {
+        "curves": plots.curves(run),
+        "holdout": plots.holdout(run),
+        "partition": plots.class_distribution(run.counts) if has_split else None,
+        "class-accuracy": plots.class_accuracy(run),
+        "drift": plots.bands(groups, "client_drift", DRIFT),
+        "epsilon": plots.privacy_spent(groups),
+        "participation": plots.participation(run),
+    }
+    below = []
+    if federated and run.ending.round:
+        below.append(page.heading("Who took part"))
+        if experiment.privacy.dp == "central":
+            below.append(page.paragraph("Under central differential privacy, this is not shown."))
+        else:
+            who = attendance(read_events(run.folder), run.ending.round)
+            figures["shards-by-round"] = plots.shards_by_round(run, who)
+            below += _who_took_part(run, who)
+    return figures, above, below + _classes(run)
+
+
+def _of_several(
+    runs: Sequence[StoredRun], summary: Summary
+) -> tuple[Figures, list[str], list[str]]:
+    winners = [place for place, row in enumerate(summary.rows) if row["winner"]]
+    above = [page.table(readable(summary), winners)]
+    above += [page.paragraph(note, warning=note == SEEDED) for note in summary.notes]
+    below = []
+    if endings := early_endings(runs):
+        below = [page.heading("Runs that ended early"), page.table([("run", "ending"), *endings])]
+
+    results = {
+        label: kept
+        for label, group in by_label(runs).items()
+        if (kept := [run for run in group if run.ending.is_result])
+    }
+    if not results:
+        return {}, above, below
+    first, target = next(iter(results.values()))[0], summary.target
+    figures = {
+        "accuracy": plots.bands(results, first.column("accuracy"), "Accuracy"),
+        "loss": plots.bands(results, first.column("loss"), "Loss"),
+        "rounds-to-target": plots.rounds_to_target(results, target) if target else None,
+        "drift": plots.bands(results, "client_drift", DRIFT),
+        "epsilon": plots.privacy_spent(results),
+        "layers": plots.layer_statistics(results),
+    }
+    return figures, above, below
+
+
+def _who_took_part(run: StoredRun, who: Attendance) -> list[str]:
+    parts, shards = [], run.experiment.data.clients
+    if unknown := [n for n in range(1, run.ending.round + 1) if n not in who.counted]:
+        parts.append(page.paragraph(f"Rounds that events.jsonl does not have: {_spans(unknown)}."))
+    if not who.counted:
+        return parts
+    rows = [["shard", "held by", "rounds in which its update counted"]] + [
+        [str(shard), listed(who.holders.get(shard, ())), _spans(who.rounds_of(shard)) or "none"]
+        for shard in range(min(shards, plots.MOST_BARS))
+    ]
+    parts.append(page.table(rows if who.holders else [row[::2] for row in rows]))
+    if (more := shards - plots.MOST_BARS) > 0:
+        parts.append(page.paragraph(f"events.jsonl has the other {count(more, 'shard')}."))
+    return parts
+
+
+def _spans(numbers: Iterable[int]) -> str:
+    """1, 2, 3 and 7 become "1-3, 7"."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in group] for _, group in groups)
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else f"{span[0]}" for span in spans)
+
+
+def _classes(run: StoredRun) -> list[str]:
+    """The browser may have a font for a name that the pictures can only number."""
+    if all(map(fonts.can_draw, run.classes)):
+        return []
+    names = [(plots.class_label(name, n), name) for n, name in enumerate(run.classes)]
+    return [
+        page.heading("Classes"),
+        page.paragraph("No font that is installed has all their letters, so some are numbered."),
+        page.table([("in the pictures", "name"), *names]),
+    ]
+
+
+def _settings(runs: Sequence[StoredRun]) -> list[str]:
+    flats = [run.experiment.flat() for run in runs]
+    used = {name for run in runs for name in effective_settings(run.experiment)}
+    shared = [
+        (name, value)
+        for name, value in flats[0].items()
+        if name in used and all(flat.get(name) == value for flat in flats)
+    ]
+    rows = [("rounds planned" if name == "rounds" else name, value) for name, value in shared]
+    title = "Settings" if len(runs) == 1 else "Settings that all share"
+    return [page.heading(title), page.table([("setting", "value"), *rows])]
+
+
+def _remove_outdated(out: Path, keep: Iterable[str]) -> None:
+    """Pictures of the previous report that this one lacks. A user's own are not in that page."""
+    if not (out / "report.html").is_file():
+        return
+    previous = (out / "report.html").read_bytes()
+    for path in (out / f"{name}.png" for name in PICTURES.difference(keep)):
+        if path.is_file() and base64.b64encode(path.read_bytes()) in previous:
+            path.unlink()
+
+
+@contextmanager
+def _drawing(names: Iterable[str]) -> Iterator[None]:
+    with matplotlib.rc_context(plots.STYLE | {"font.family": fonts.families_for(names)}):
+        yield
 
 
 def _png(figure: Figure) -> bytes:
-    figure.savefig(file := io.BytesIO(), format="png", dpi=110)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=180)
     return file.getvalue()
-
-
-def _table(rows: Iterable[Sequence[object]]) -> str:
-    lines = [
-        "<tr>" + "".join(f"<t{'d' if index else 'h'}>{escape(str(cell))}" for cell in row)
-        for index, row in enumerate(rows)
-    ]
-    return "<table>\n" + "\n".join(lines) + "\n</table>"

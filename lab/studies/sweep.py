@@ -23,6 +23,8 @@ from ...server.coordination.sampling import participation
 from ...server.monitoring import status
 from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
+from ..reports.comparison import FAILURE, StoredRun, note_failure, read_run
+from ..reports.ending import Ending
 from ..simulation.jobs import Setup, Stopwatch
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import patient
@@ -77,6 +79,12 @@ class Cell:
     error: str = ""
     finished: bool = False
 
+    def stored(self) -> StoredRun:
+        """For the report. The folder of a cell that has failed may be unreadable, or another's."""
+        if self.error:
+            return StoredRun(self.folder, self.experiment, Ending("failed", self.done, self.error))
+        return read_run(self.folder)
+
 
 class Sweep:
     def __init__(self, experiments: list[Experiment], out: Path, values: Mapping[str, Any]) -> None:
@@ -130,6 +138,7 @@ class Sweep:
                 except Exception as error:  # One cell's failure is a result like any other.
                     cell.error = str(error) if isinstance(error, FedloomError) else repr(error)
                     result = f"Failed: {cell.error}"
+                    note_failure(cell.folder, cell.experiment, cell.error)
                 on_change(cell, result)
 
         await asyncio.gather(*map(attempt, self.cells))
@@ -143,6 +152,7 @@ class Sweep:
         )
         settings = cell.experiment, problem, limits, self.machine, output
         with open_run(*settings, keep_leases=False) as run:
+            (cell.folder / FAILURE).unlink(missing_ok=True)
 
             def on_event(event: Any) -> None:
                 cell.done = run.checkpoint.state.round

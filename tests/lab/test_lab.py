@@ -33,13 +33,15 @@ centralised = true\r
 def pictures_in(folder):
     """The page holds each PNG of the folder, and refers to nothing outside itself."""
     page = (folder / "report.html").read_text()
-    embedded = dict(re.findall(r'<img alt="(.+?)" src="data:image/png;base64,(.+?)">', page))
+    embedded = re.findall(r'<img alt="(.+?)" src="data:image/png;base64,(.+?)">', page)
     assert page.count("src=") == len(embedded) and "href=" not in page and "<script" not in page
-    for name, content in embedded.items():
-        assert base64.b64decode(content) == (folder / f"{name}.png").read_bytes()
-        with Image.open(folder / f"{name}.png") as image:
+    files = {path.read_bytes(): path for path in folder.glob("*.png")}
+    assert files.keys() == {base64.b64decode(content) for _, content in embedded}
+    assert all(len(alt.split()) > 5 for alt, _ in embedded)
+    for path in files.values():
+        with Image.open(path) as image:
             assert len(image.convert("RGB").getcolors(1 << 24)) > 20
-    return set(embedded)
+    return {path.stem for path in files.values()}
 
 
 def test_a_sweep_resumes_outlives_a_failing_cell_and_summarises(fedloom, tmp_path):
@@ -69,7 +71,8 @@ def test_a_sweep_resumes_outlives_a_failing_cell_and_summarises(fedloom, tmp_pat
     finals, row = [curve[-1] for curve in curves], rows["lr 0.01"]
     assert float(row["accuracy_mean"]) == pytest.approx(statistics.mean(finals))
     assert float(row["accuracy_std"]) == pytest.approx(abs(finals[0] - finals[1]) / 2**0.5)
-    assert pictures_in(out) == {"accuracy", "loss", "rounds-to-target", "drift", "layers"}
+    assert pictures_in(out) == {"accuracy", "loss", "drift", "layers"}
+    assert "0, 2 failed" in (out / "report.html").read_text()
 
     table = fedloom.start("report --target 0.3 --out both", *good).wait()
     firsts = [next(n for n, score in enumerate(curve) if score >= 0.3) for curve in curves]
@@ -133,6 +136,10 @@ def test_runs_are_labelled_by_the_settings_that_differ():
     assert names({}, {"strategy": "fedprox", "mu": 0.1}) == ["fedavg", "fedprox, mu 0.1"]
     assert names({}, {"compress": "topk", "topk_ratio": 0.5})[0] == "compress none"
     assert names({}, {"dp": "local", "dp_epsilon": 3, "dp_clip": 2})[0] == "dp none"
+    iid = {"partition": "iid"}
+    assert names({"alpha": 0.1}, iid) == ["dirichlet, alpha 0.1", "iid"]
+    # But copies of one run are not pooled as if they were seeds.
+    assert names(iid | {"alpha": 0.1}, iid) == ["alpha 0.1", "alpha 0.5"]
 
 
 def test_every_run_ends_in_a_report_in_which_names_stay_text(fedloom, tmp_path):
@@ -144,6 +151,7 @@ def test_every_run_ends_in_a_report_in_which_names_stay_text(fedloom, tmp_path):
         "class-accuracy",
         "drift",
         "participation",
+        "shards-by-round",
     }
     assert "<h1>&lt;b&gt;&amp;</h1>" in (folder / "report.html").read_text()
     (folder / "partition.csv").write_text("shard;0\n0;5\n")  # as a spreadsheet might save it

@@ -1,0 +1,34 @@
+"""Which of a run's settings had any effect on it."""
+
+from typing import Any
+
+from ...common.settings import (
+    DATASET_NAMES,
+    MODEL_NAMES,
+    OWN,
+    PRIVATE,
+    Experiment,
+    StrategySettings,
+)
+from ...common.settings.combinations import has_effect
+
+SPLIT = ("partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio")
+UPLOADS = ("dp", "secure_aggregation", "compress", "aggregator", *StrategySettings.model_fields)
+
+
+def effective_settings(experiment: Experiment) -> dict[str, Any]:
+    s = experiment.flat()
+    unused_if: list[tuple[object, tuple[str, ...]]] = [
+        (s["dataset"] == PRIVATE, SPLIT),
+        (s["dataset"] in (*DATASET_NAMES, OWN), ("image_size", "grey")),
+        (s["dataset"] == OWN, ("augment", "normalize")),
+        (not s["partition"].endswith("dirichlet"), ("alpha",)),
+        (s["partition"] == "iid", ("noniid_ratio",)),
+        (s["noniid_ratio"] == 0, ("partition", "alpha", "slices_per_client")),
+        (s["model"] not in MODEL_NAMES, ("activation", "norm_layer")),
+        (s.get("clients_per_round"), ("fraction",)),
+        (s["lr_decay"] == 1, ("lr_decay_every",)),
+        (s["centralised"], UPLOADS),
+    ]
+    unused = {name for applies, names in unused_if if applies for name in names}
+    return {name: value for name, value in s.items() if name not in unused and has_effect(name, s)}

@@ -1,0 +1,70 @@
+"""The pieces of report.html. Every text is escaped here, so a user's name cannot become markup."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from html import escape
+
+STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 66rem; margin: 1.5rem auto;
+  padding: 0 .75rem; overflow-wrap: anywhere; }
+h1 { font-size: 1.4rem; }
+h2 { font-size: 1.15rem; margin-top: 2rem; }
+.warning { padding: .4rem .7rem; border-left: 4px solid #b45309; background: #fff4e0; }
+.pictures { display: grid; gap: 2rem; margin: 2rem 0; align-items: start;
+  grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr)); }
+img { width: 100%; }
+table { border-collapse: collapse; }
+th, td { padding: .2rem 1.2rem .2rem 0; text-align: left; vertical-align: top; }
+tr { border-bottom: 1px solid #ddd; }
+th, td:not(:first-child, :last-child) { overflow-wrap: break-word; }
+td:first-child { min-width: 4rem; }
+.winner { font-weight: bold; background: #e7f5ea; }
+/* A table of many columns becomes one block for each row. */
+@media (max-width: 48rem) {
+  .wide, .wide :is(tbody, tr) { display: block; }
+  .wide thead { display: none; }
+  .wide tr { padding: .5rem .3rem; }
+  .wide td { display: grid; grid-template-columns: 8rem minmax(0, 1fr); padding: 0; }
+  .wide td::before { content: attr(data-label); color: #555; font-weight: normal; }
+}
+"""
+
+
+def document(title: str, parts: Iterable[str]) -> bytes:
+    lines = [
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{escape(title)}</title>\n<style>{STYLE}</style>\n<h1>{escape(title)}</h1>",
+        *parts,
+        "</html>\n",
+    ]
+    return "\n".join(lines).encode(errors="replace")
+
+
+def heading(text: str) -> str:
+    return f"<h2>{escape(text)}</h2>"
+
+
+def paragraph(text: str, *, warning: bool = False) -> str:
+    opening = '<p class="warning">' if warning else "<p>"
+    return f"{opening}{escape(text)}</p>"
+
+
+def gallery(pictures: Iterable[tuple[str, bytes]]) -> str:
+    """Each is a description, for those who cannot see it, and a PNG."""
+    images = (
+        f'<img alt="{escape(text)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        for text, png in pictures
+    )
+    return "\n".join(['<div class="pictures">', *images, "</div>"])
+
+
+def table(rows: Sequence[Sequence[object]], winners: Sequence[int] = ()) -> str:
+    """The first row is the header. `winners` are places among the others."""
+    header, *body = ([escape(str(cell)) for cell in row] for row in rows)
+    lines = ['<table class="wide">' if len(header) > 3 else "<table>"]
+    lines += ["<thead><tr>" + "".join(f"<th>{name}" for name in header), "<tbody>"]
+    for place, row in enumerate(body):
+        cells = (f'<td data-label="{name}">{cell}' for name, cell in zip(header, row, strict=True))
+        lines.append(('<tr class="winner">' if place in winners else "<tr>") + "".join(cells))
+    return "\n".join([*lines, "</table>"])

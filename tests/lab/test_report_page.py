@@ -1,0 +1,224 @@
+"""What the report says of a run, and how it reads in a browser."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from matplotlib import font_manager
+
+from fedloom.common.settings import Experiment
+from fedloom.lab.reports import plots
+from fedloom.lab.reports.comparison import StoredRun, by_label, read_run
+from fedloom.lab.reports.effective import effective_settings
+from fedloom.lab.reports.ending import ending_of
+from fedloom.lab.reports.log import attendance, read_events
+from fedloom.lab.reports.report import write_page, write_report
+from fedloom.lab.reports.summary import readable, summarise
+from fedloom.server.coordination.events import Event
+from support import ROOT, events, lacking, metrics
+from support.browser import open_page
+
+DIGITS = "--dataset digits --model mlp --workers 1"
+
+
+def run_of(accuracies, *log, row=None, **settings):
+    """A stored run with these accuracies from round 0 on, and these kinds of event."""
+    experiment = Experiment.pick({"rounds": 2} | settings)
+    rows = tuple(
+        {"round": n, "test_accuracy": accuracy, "test_loss": 1 - accuracy} | (row or {})
+        for n, accuracy in enumerate(accuracies)
+    )
+    ending = ending_of(experiment, rows, [Event(kind, "Disk full.") for kind in log])
+    return StoredRun(Path("run"), experiment, ending, rows)
+
+
+def page_of(runs, out):
+    return write_page(runs, summarise(runs), out).read_text(encoding="utf-8")
+
+
+def summary_in(folder):
+    lines = (folder / "summary.csv").read_text().splitlines()
+    return {row["settings"]: row for row in csv.DictReader(lines)}
+
+
+@pytest.mark.parametrize(
+    ("log", "settings", "outcome"),
+    [
+        ("", {"rounds": 1}, "Finished 1 round."),
+        ("start error resume", {"rounds": 1}, "Finished 1 round."),
+        (
+            "",
+            {"target_accuracy": 0.5},
+            "Stopped early after 1 of 2 rounds, at the target accuracy.",
+        ),
+        ("start budget resume", {}, "Stopped early after 1 of 2 rounds, at the privacy budget."),
+        ("start error", {"target_accuracy": 0.6}, "Failed after 1 of 2 rounds: Disk full."),
+        ("start error resume", {}, "Interrupted after 1 of 2 rounds, or still running."),
+        ("start finish resume", {}, "Interrupted after 1 of 2 rounds, or still running."),
+        ("", {}, "Interrupted after 1 of 2 rounds, or still running."),
+    ],
+)
+def test_a_stored_run_tells_how_it_ended(log, settings, outcome):
+    assert run_of([0.1, 0.5], *log.split(), **settings).outcome == outcome
+
+
+def test_only_runs_that_ended_as_planned_are_results():
+    aim = {"target_accuracy": 0.8}
+    runs = [
+        run_of([0.1, 0.5, 0.7], seed=1, **aim),
+        run_of([0.1, 0.9], seed=2, **aim),
+        run_of([0.1, 0.2], seed=3, **aim),
+        run_of([0.1], "error", seed=4, **aim),
+    ]
+    [row] = (summary := summarise(runs)).rows
+    assert [row[name] for name in ("runs", "stopped_early", "interrupted", "failed")] == [
+        2,
+        1,
+        1,
+        1,
+    ]
+    assert (row["accuracy_mean"], row["rounds_mean"]) == pytest.approx((0.8, 1.5))
+    cells = dict(zip(*readable(summary), strict=True))
+    assert cells["runs"] == "2, 1 failed, 1 interrupted"
+    assert cells["rounds to 80%"] == "1.0 (1 of 2)"
+    assert "rounds to 40%" in readable(summarise(runs, 0.4))[0]
+
+
+def test_no_page_shows_a_target_that_nobody_set(tmp_path):
+    runs = [run_of([0.1, 0.2, 0.5]), run_of([0.1, 0.5, 0.5], lr=1)]
+    write_page(runs, summarise(runs, 0.3), tmp_path)
+    assert (tmp_path / "rounds-to-target.png").exists()
+    (tmp_path / "partition.png").write_bytes(b"the user's own")
+    assert "rounds to" not in page_of(runs, tmp_path).lower()
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"accuracy", "loss", "partition"}
+    row = summarise(runs).rows[0]
+    assert (row["target"], row["target_source"]) == (0.45, "nine tenths of the median result")
+
+
+def test_the_winner_is_the_best_federation_that_finished():
+    def winners(*runs):
+        return [row["settings"] for row in summarise(runs).rows if row["winner"]]
+
+    slow, quick = run_of([0.1, 0.8, 0.5], lr=1), run_of([0.1, 0.2, 0.6], lr=2)
+    others = run_of([0.1, 0.99], lr=3), run_of([0.1, 0.2, 0.9], centralised=True)
+    assert winners(slow, quick, *others) == ["lr 2"]
+    assert winners(slow, *others) == []
+    assert winners(slow, run_of([0.1, 0.2, 0.6], dataset="mnist")) == []
+    assert readable(summarise([slow, quick]))[2][0] == "lr 2 (winner)"
+
+
+@pytest.mark.parametrize("seeded", [True, False])
+def test_a_seeded_epsilon_comes_with_its_warning(tmp_path, seeded):
+    run = run_of([0.1, 0.2, 0.3], row={"epsilon": 3.0}, dp="local", dp_epsilon=3, dp_seeded=seeded)
+    for runs in [run], [run, run_of([0.1, 0.2, 0.4])]:
+        page = page_of(runs, tmp_path)
+        assert ("epsilon guarantees nothing" in page) == ("3.00 (no guarantee)" in page) == seeded
+    assert ("seeded" in plots.privacy_spent(by_label([run])).get_suptitle()) == seeded
+
+
+@pytest.mark.parametrize(
+    ("name", "unused", "used"),
+    [
+        ("mu", {}, {"strategy": "fedprox"}),
+        ("dp_clip", {}, {"dp": "local"}),
+        ("alpha", {"partition": "iid"}, {}),
+        ("partition", {"dataset": "private"}, {}),
+        ("image_size", {}, {"dataset": "photos"}),
+        ("activation", {"model": "net.py:build"}, {}),
+        ("fraction", {"clients_per_round": 3}, {}),
+        ("lr_decay_every", {}, {"lr_decay": 0.5}),
+        ("strategy", {"centralised": True}, {}),
+    ],
+)
+def test_a_setting_is_listed_only_where_it_has_an_effect(name, unused, used):
+    assert name in effective_settings(Experiment.pick(used))
+    assert name not in effective_settings(Experiment.pick(unused))
+
+
+def test_who_took_part_survives_a_crash_and_is_withheld_under_central_dp(tmp_path):
+    log = [{"event": "join", "client": "<b>ann", "shard": 0}] + [
+        {"event": "round", "round": number, "shards": shards}
+        for number, shards in [(1, [0]), (2, [1]), (2, [0]), (4, [0, 1]), (5, [2])]
+    ]
+    lines = [json.dumps(event | {"message": ""}) for event in log]
+    (tmp_path / "events.jsonl").write_text("\n".join(['{"event": "rou', *lines]))
+    run = replace(run_of([0.1] * 5, rounds=4, clients=3), folder=tmp_path)
+    page = page_of([run], tmp_path)
+    assert re.findall(r'update counted">(.*)', page) == ["1-2, 4", "4", "none"]
+    assert "does not have: 3." in page and 'held by">&lt;b&gt;ann' in page
+    mesh = plots.shards_by_round(run, attendance(read_events(tmp_path), 4)).axes[0].collections[0]
+    assert mesh.get_array().tolist() == [[1, 1, 2, 1], [0, 0, 2, 1], [0, 0, 2, 0]]
+
+    central = Experiment.pick({"rounds": 4, "clients": 3, "dp": "central", "dp_epsilon": 3})
+    page = page_of([replace(run, experiment=central)], tmp_path)
+    assert "update counted" not in page and "gt;ann" not in page
+    assert not (tmp_path / "shards-by-round.png").exists()
+
+
+@pytest.mark.parametrize("has_font", [True, False])
+def test_chinese_class_names_are_drawn_or_else_numbered(tmp_path, monkeypatch, has_font):
+    if not has_font:
+        monkeypatch.setattr(font_manager, "findSystemFonts", list)
+    elif not (shutil.which("fc-list") and subprocess.check_output(["fc-list", ":lang=zh"])):
+        lacking("no font for Chinese is installed")
+    run = run_of([0.1, 0.2, 0.3], row={"test_accuracy_猫": 0.5, "test_accuracy_dog": 0.1})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        page = page_of([replace(run, counts={"猫": [1, 2], "dog": [3, 4]})], tmp_path)
+    assert ('class 0<td data-label="name">猫' in page) != has_font
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_run_of_an_earlier_release_reports(tmp_path, name):
+    page = write_report([ROOT / "tests/stored" / name], tmp_path).read_text(encoding="utf-8")
+    assert "Finished 2 rounds." in page and "19.014" in page and "does not have: 1-2." in page
+
+
+@pytest.mark.slow
+def test_a_killed_run_is_reported_with_the_rounds_that_it_had(fedloom, tmp_path):
+    process = fedloom.start(f"simulate {DIGITS} --clients 4 --rounds 100000 --out run")
+    process.expect("Round 3/")
+    process.kill()
+    done = read_run(folder := tmp_path / "run").rows[-1]["round"]
+    outcome = f"Interrupted after {done} of 100,000 rounds"
+    assert outcome in fedloom.start("report run").wait()
+    page = (folder / "report.html").read_text()
+    assert outcome in page and ">mu<" not in page and ">momentum<" in page
+    [row] = summary_in(folder).values()
+    assert (row["runs"], row["interrupted"], row["accuracy_mean"]) == ("0", "1", "")
+    counted = attendance(read_events(folder), done).counted
+    assert len(counted[1]) == int(metrics(folder)[1]["participants"]) == 2
+    assert counted[2] == set(events(folder, "round")[2]["shards"])
+
+
+@pytest.mark.slow
+def test_a_sweeps_failures_outlast_a_second_report_which_reads_on_a_phone(fedloom, tmp_path):
+    # One cell explodes in round 1, and one cannot even be split.
+    cells = "cell = [{lr = 0.001}, {lr = 0.1}, {lr = 1e9}, {min_samples = 5000}]"
+    (tmp_path / "study.toml").write_text(cells)
+    fedloom.start(f"sweep study.toml {DIGITS} --rounds 3 --target-accuracy 0.99").wait(1)
+    before = summary_in(out := tmp_path / "runs/study")
+    assert [(row["failed"], row["winner"]) for row in before.values()] == [
+        ("0", "0"),
+        ("0", "1"),
+        ("1", "0"),
+        ("1", "0"),
+    ]
+    fedloom.start("report", out).wait()
+    assert summary_in(out) == before
+
+    with open_page() as (page, expect):
+        page.set_viewport_size({"width": 360, "height": 800})
+        page.goto((out / "report.html").as_uri())
+        expect(page.locator(".winner")).to_contain_text("lr 0.1 (winner)")
+        expect(page.get_by_text("Failed after 0 of 3 rounds")).to_have_count(2)
+        edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
+        assert max(page.locator("td, img").evaluate_all(edges)) <= 360
+        pixels_per_point = page.locator("img").first.bounding_box()["width"] / plots.WIDTH / 72
+        assert plots.STYLE["font.size"] * pixels_per_point >= 11
