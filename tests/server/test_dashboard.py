@@ -1,27 +1,44 @@
 """The dashboard, in real Chromium."""
 
 import http.client
-import os
-import shutil
+import signal
 import socket
 
 import pytest
 
 from fedloom.common.settings import Board
 from fedloom.server.monitoring import dashboard
-from support import free_port, lacking, metrics
+from support import free_port, metrics
+from support.browser import open_page
 from support.federation import Federation, until
 
 HOSTILE = "<img src=x onerror=alert(1)>[red]"
-OFFLINE = [
-    "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
-]
+DIGITS = "--dataset digits --model mlp --out run"
 
 
-def browse(fedloom, tmp_path, page, expect):
+@pytest.fixture
+def browser():
+    with open_page() as page_and_expect:
+        yield page_and_expect
+
+
+def figures(page):
+    names, values = (page.locator(f"#figures {tag}").all_text_contents() for tag in ("dt", "dd"))
+    return dict(zip(names, values, strict=True))
+
+
+def serve(fedloom, page, settings):
+    """A server with the page open on it, and the command for a client."""
+    port = free_port()
+    server = fedloom.start(f"server {DIGITS} --port {port} --linger 0 {settings}")
+    page.goto(server.expect(r"Dashboard: (\S+)")[1])
+    return server, f"client 127.0.0.1:{port}"
+
+
+def test_the_page_shows_a_kill_and_a_rejoin_and_follows_a_restart(fedloom, tmp_path, browser):
+    page, expect = browser
     port, board = free_port(), free_port()
-    command = f"server --dataset digits --clients 3 --fraction 1 --out run --port {port}"
+    command = f"server {DIGITS} --clients 3 --fraction 1 --port {port}"
     command += f" --dashboard-port {board} --linger 0 --rounds"
     server = fedloom.start(command, 100_000)
     page.goto(server.expect(r"Dashboard: (\S+)")[1])
@@ -50,28 +67,106 @@ def browse(fedloom, tmp_path, page, expect):
     expect(page.locator("#figures")).to_contain_text(f"{accuracy:.1%}")
     curve = page.locator("[data-column=test_accuracy]").get_attribute("points")
     assert float(curve.rpartition(",")[2]) == pytest.approx(150 - 140 * accuracy)
+    expect(page.locator("#results")).to_contain_text(str((tmp_path / "run").resolve()))
     for width in 1400, 360:
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_the_page_shows_a_kill_and_a_rejoin_and_follows_a_restart(fedloom, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := os.environ.get("FEDLOOM_TESTS_CHROMIUM") or shutil.which("chromium")):
-        lacking("chromium is not installed")
-    playwright.expect.set_options(timeout=60_000)
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium, args=OFFLINE).new_page()
-        faults, asked = [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda request: asked.append(request.url))
-        browse(fedloom, tmp_path, page, playwright.expect)
-    assert faults == [] and all(url.startswith("http://127.0.0.1:") for url in asked)
+@pytest.mark.slow
+def test_a_silent_server_is_not_shown_as_training(fedloom, browser):
+    page, expect = browser
+    server, client = serve(fedloom, page, "--clients 2 --rounds 100000")
+    expect(page.locator("#charts")).to_contain_text("Accuracy")
+    assert not {"undefined", "NaN"} & set(page.locator("body").inner_text().split())
+    fedloom.start(client), fedloom.start(client)
+    states = page.locator("#clients td:nth-child(3)")
+    for silence in signal.SIGSTOP, signal.SIGKILL:
+        expect(page.locator("#figures")).to_contain_text("Time left")
+        server.send(silence)
+        expect(page.locator("#status")).to_contain_text("not answering")
+        assert states.all_text_contents() == ["unknown", "unknown"]
+        assert list(figures(page)) == ["Rounds", "Accuracy", "Loss", "Received", "Sent"]
+        if silence == signal.SIGSTOP:
+            server.send(signal.SIGCONT)
+
+
+def test_a_server_that_stops_itself_leaves_the_cause(fedloom, tmp_path, browser):
+    page, expect = browser
+    server, _ = serve(fedloom, page, "--clients 2")
+    expect(page.locator("#charts")).to_contain_text("Accuracy")
+    (tmp_path / "run").rename(tmp_path / "moved")
+    server.wait(1)
+    # Wait for a redial, after which the page knows that the server has gone.
+    page.wait_for_event("requestfailed")
+    expect(page.locator("#status")).to_contain_text("The server has stopped. The run folder")
+
+
+@pytest.mark.slow
+def test_epsilon_is_current_between_evaluations_and_a_seeded_one_is_flagged(
+    fedloom, tmp_path, browser
+):
+    page, expect = browser
+    private = "--dp local --dp-noise-multiplier 2 --dp-seeded --eval-every 100000"
+    server, client = serve(fedloom, page, f"--clients 2 --rounds 100000 {private}")
+    leaver, _ = fedloom.start(client), fedloom.start(client)
+    server.expect("Round 3/")
+    leaver.kill()
+    expect(page.locator("#announcement")).to_have_text("Waiting for clients.")
+    expect(page.locator("#figures")).to_contain_text("Accuracy in round 0")
+    spent = float(metrics(tmp_path / "run")[3]["epsilon"])
+    assert float(figures(page)["Epsilon (no guarantee)"].replace(",", "")) > 0.99 * spent > 0
+    assert len(page.locator("[data-column=epsilon]").get_attribute("points").split()) > 3
+
+
+@pytest.mark.slow
+def test_a_live_page_can_be_read_selected_and_pointed_at(fedloom, tmp_path, browser):
+    page, expect = browser
+    server, client = serve(fedloom, page, "--clients 2 --rounds 100000")
+    clients = [fedloom.start(client), fedloom.start(client)]
+    expect(page.locator("#announcement")).to_have_text("Training.")
+    page.evaluate("""() => {
+      window.heard = 0;
+      new MutationObserver(() => heard++).observe(document.querySelector("[role=status]"),
+        { childList: true, characterData: true, subtree: true });
+    }""")
+    for selector in "#about", "#log li:last-child", "#clients td:nth-child(2) >> nth=0":
+        page.locator(selector).select_text()
+        selected = page.evaluate("getSelection().toString()")
+        for _ in range(2):
+            expect(page).not_to_have_title(page.title())
+        assert page.evaluate("getSelection().toString()") == selected != ""
+    assert page.evaluate("heard") == 0
+
+    server.expect("Round 61/")
+    clients[0].kill()
+    expect(page.locator("#announcement")).to_have_text("Waiting for clients.")
+    fedloom.start(client)
+    server.expect(r"left(?s:.*)joined(?s:.*)Round \d+/")
+    clients[1].kill()
+    joined = page.locator("#timeline .join.counted").last
+    expect(joined).to_be_attached()
+    expect(page.locator("#announcement")).to_have_text("Waiting for clients.")
+    fill = "node => getComputedStyle(node).backgroundColor"
+    assert joined.evaluate(fill) == page.locator(".legend .counted").evaluate(fill)
+
+    rows = metrics(tmp_path / "run")
+    assert float(figures(page)["Loss"]) == pytest.approx(float(rows[-1]["test_loss"]), rel=0.01)
+    picture = page.locator("#charts svg").first
+    picture.hover(position={"x": 5, "y": 50})
+    first = f"{float(rows[0]['test_accuracy']):.1%}"
+    assert page.locator(".values div").all_text_contents() == ["round 0", f"test set: {first}"]
+    dashes = "node => getComputedStyle(node).strokeDasharray"
+    assert page.locator("[data-column=bytes_down]").evaluate(dashes) != "none"
+
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.locator("#timeline").evaluate("node => node.parentNode.scrollLeft += 9999") > 0
+    assert 0 < page.locator("#timeline tbody th").first.bounding_box()["x"] < 50
 
 
 def test_a_busy_port_moves_the_page_and_it_only_reads(fedloom):
     with socket.create_server(("127.0.0.1", taken := free_port())):
-        server = fedloom.start(f"server --dataset digits --port 0 --dashboard-port {taken}")
+        server = fedloom.start(f"server {DIGITS} --port 0 --dashboard-port {taken}")
         port = int(server.expect(r"Dashboard: http://127.0.0.1:(\d+)")[1])
     assert taken < port < taken + 20
 

@@ -1,13 +1,16 @@
 """What the page is told. It is bounded, however many rounds and clients a run has."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ....common.wire import as_dict
 from ...coordination.events import Event
+from ...evaluation.scores import last_scored, score
 from ...run import Run
+from ...state import Row
 from .. import status
 
 MOST_POINTS, MOST_SHARDS, MOST_CLASSES, MOST_ROUNDS, MOST_LINES = 400, 100, 100, 60, 30
@@ -25,9 +28,11 @@ class Timeline:
         self.rounds: deque[dict[str, Any]] = deque(maxlen=MOST_ROUNDS)
         self.lines: deque[dict[str, Any]] = deque(maxlen=MOST_LINES)
         self._connected: set[int] = set()
+        self._numbers = itertools.count()  # by which the page knows a line that it already has
         self._open(1)
         for event in earlier:
             self.note(event)
+        self.failure = ""  # why this server has stopped, whatever an earlier one ran into
 
     def _open(self, number: int) -> None:
         marks: dict[str, list[int]] = {"counted": [], "join": [], "leave": [], "refusal": []}
@@ -39,6 +44,8 @@ class Timeline:
             now["round"] = number
             now["counted"] = [s for s in event.facts.get("shards", ()) if s < MOST_SHARDS]
             self._open(number + 1)
+        elif event.kind == "error":
+            self.failure = event.text or event.facts.get("error", "")
         elif event.kind == "resume":
             self._connected.clear()
             now |= {"restart": True, "connected": []}
@@ -48,7 +55,22 @@ class Timeline:
                 (self._connected.add if event.kind == "join" else self._connected.discard)(shard)
                 now["connected"] = sorted(self._connected)
         if event.kind not in UNLOGGED:
-            self.lines.append({"time": event.time, "kind": event.kind, "text": event.text})
+            line = {"time": event.time, "kind": event.kind, "text": event.text}
+            self.lines.append(line | {"number": next(self._numbers)})
+
+
+def _points(rows: Sequence[Row]) -> list[Row]:
+    """Epsilon and traffic are known in every round, and the scores perhaps only in some."""
+    scored = [row for row in rows if score(row, "loss") is not None]
+    kept = {
+        row["round"]: row
+        for some in (rows, scored)
+        for row in some[:: -math.ceil(len(some) / MOST_POINTS) or -1]  # keeps the last
+    }
+    return [
+        {name: row[name] for name in CURVES if math.isfinite(row.get(name, math.nan))}
+        for _, row in sorted(kept.items())
+    ]
 
 
 def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
@@ -56,16 +78,20 @@ def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
     snapshot["connected"] = sum(client["shard"] is not None for client in snapshot["clients"])
     clients = (c for c in snapshot["clients"] if (c["shard"] or 0) < MOST_SHARDS)
     snapshot["clients"] = list(clients)[: 2 * MOST_SHARDS]
-    scored = [row for row in rows if "test_loss" in row or "holdout_loss" in row] or rows
-    points = scored[:: -math.ceil(len(scored) / MOST_POINTS) or -1][::-1]  # keeps the last
+    scored, wait = last_scored(rows), run.driver.waiting_for()
+    loss = score(scored, "loss")
     counts = list(run.disclosure.counts(run.sample_counts.counts).items())[:MOST_CLASSES]
     return snapshot | {
         "about": status.introduction(run),
         "result": status.result(run) if run.finished else "",
-        "points": [
-            {name: row[name] for name in CURVES if math.isfinite(row.get(name, math.nan))}
-            for row in points
-        ],
+        "failure": timeline.failure,
+        "lacks_clients": bool(wait and wait.on == "clients"),
+        "folder": str(run.record.folder.path.resolve()),
+        "has_report": run.record.output.report,
+        "seeded": run.experiment.privacy.dp_seeded,
+        "loss": loss if loss is not None and math.isfinite(loss) else None,
+        "scored_round": scored.get("round"),
+        "points": _points(rows),
         "totals": {
             name: sum(row[name] for row in rows)
             for name in ("bytes_up", "bytes_down")

@@ -1,4 +1,4 @@
-"""The dashboard's HTTP server: three files and one event stream, on threads of their own."""
+"""The dashboard's HTTP server: the page's files and one event stream, on threads of their own."""
 
 import errno
 import ipaddress
@@ -16,6 +16,8 @@ FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+    "/elements.js": ("elements.js", "text/javascript"),
 }
 PORTS_TRIED = 20
 MOST_CONNECTIONS = 200
@@ -27,6 +29,7 @@ class Site(ThreadingHTTPServer):
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.viewers, self.state, self.closed = 0, "", False
+        self.published = 0  # how often, whether or not the state was new
         self.changed = threading.Condition()
         self.names = {"localhost", host.lower(), (own := socket.gethostname().lower())}
         self.names |= {f"{own}.local"}
@@ -49,7 +52,7 @@ class Site(ThreadingHTTPServer):
 
     def publish(self, state: str) -> None:
         with self.changed:
-            self.state = state
+            self.state, self.published = state, self.published + 1
             self.changed.notify_all()
 
     def close(self) -> None:
@@ -115,15 +118,22 @@ class Handler(BaseHTTPRequestHandler):
         site, sent = self.server, ""
         with site.changed:
             site.viewers += 1
+            seen = site.published  # What was published before may be long out of date.
         try:
             self.wfile.write(b"retry: 1000\n\n")
-            while not (site.closed and sent == site.state):
+            while not (site.closed and seen == site.published):
                 with site.changed:
-                    if sent == site.state and not site.closed:
+                    if seen == site.published and not site.closed:
                         site.changed.wait(5)
-                    fresh, sent = sent != site.state, site.state
-                # The empty comment is how a tab that has closed comes to light.
-                self.wfile.write(f"data: {sent}\n\n".encode() if fresh else b":\n\n")
+                    state, alive, seen = site.state, seen != site.published, site.published
+                # Only the run's own loop vouches for it: this thread would outlast a hung one.
+                if not alive:
+                    message = ":"  # A write is how a tab that has closed comes to light.
+                elif state == sent:
+                    message = "event: alive\ndata:"
+                else:
+                    message, sent = f"data: {state}", state
+                self.wfile.write(f"{message}\n\n".encode())
         finally:
             with site.changed:
                 site.viewers -= 1
