@@ -14,6 +14,13 @@ from fedloom.lab.studies.sweep import read_sweep
 from support import ROOT, metrics
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# "Target" may still mean a label or an accuracy to stop at, and a request may be "met".
+GOAL_WORDS = re.compile(
+    r"\bgoals?\b|\bwe miss\b|\bfalls? short\b|(?<!does )(?<!do )(?<!will )\bnot run\b"
+    r"|\b(?:our|the|its) targets?\b(?! accuracy)|[#|] targets?\b(?! accuracy)"
+    r"|[|*] ?(?:met|missed)\b|\b(?:is|was|are|were) (?:met|missed)\b",
+    re.I,
+)
 
 
 def commands(page):
@@ -42,11 +49,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("command", commands(ROOT / "docs/tutorial.md"))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_states_no_goals(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.S)
+    assert not GOAL_WORDS.findall(" ".join(prose.split()))
+
+
+@pytest.mark.parametrize(  # test_tutorial.py runs the simulations, in full.
+    "command", [c for c in commands(ROOT / "docs/tutorial.md") if not c.startswith("simulate")]
+)
 @pytest.mark.slow
 def test_the_tutorials_commands_run(fedloom, tmp_path, command):
-    shortened = "" if command.startswith("partition") else "--rounds 1 --local-epochs 1"
-    shortened += " --clients 2" * ("resnet18" in command)
+    shortened = "" if command.startswith("partition") else "--rounds 1"
     fedloom.start(f"{command} {shortened}").wait()
     assert list(tmp_path.glob("runs/*/*.csv"))
 
