@@ -55,12 +55,12 @@ class StateStore:
             for folder in self.folder.parent, self.folder:  # A deleted run folder stays deleted.
                 folder.mkdir(0o700, exist_ok=True)
             for draft in self.folder.glob(".*.tmp"):  # of a client that was killed as it wrote
-                draft.unlink(missing_ok=True)
+                _delete(draft)
             replace(self.folder / name, content, 0o600)
             del self._unwritten[name]
         for old in self._files():
             if not is_needed(old):
-                (self.folder / old).unlink(missing_ok=True)
+                _delete(self.folder / old)
 
     def _files(self) -> list[str]:
         with suppress(OSError):
@@ -69,6 +69,11 @@ class StateStore:
 
     def _tag(self, exchange: str) -> str:
         return _digest(f"{self._key} {exchange}".encode())
+
+
+def _delete(path: Path) -> None:
+    with suppress(OSError):  # A virus scanner may have it open. The next turn tries again.
+        path.unlink()
 
 
 def _digest(content: bytes) -> str:

@@ -22,7 +22,7 @@ from .disclosure import Disclosure
 from .evaluation.evaluator import Evaluator
 from .evaluation.hints import Hints
 from .evaluation.holdout import score_on_clients
-from .evaluation.scores import describe_round, headline, score
+from .evaluation.scores import describe_round, headline
 from .evaluation.stopping import early_stop
 from .round import Parts
 from .state import GlobalState, Row
@@ -75,11 +75,6 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.exhausted or self._ends_with(self.checkpoint.metrics)
-
-    def on_target(self, row: Row) -> bool:
-        """Whether this round has reached `target_accuracy`."""
-        target = self.experiment.schedule.target_accuracy
-        return bool(target and (score(row, "accuracy") or 0) >= target)
 
     async def train(self) -> None:
         """Run the rounds that are left. Whatever it raises, the run can resume."""

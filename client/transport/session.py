@@ -33,6 +33,7 @@ class Session:
         self._end: asyncio.Future[pb.Finished] = asyncio.get_running_loop().create_future()
 
     async def run(self, call: grpc.aio.StreamStreamCall[Any, Any], hello: pb.Hello) -> pb.Finished:
+        self._name = hello.name
         self._outbox.post(pb.ClientMessage(hello=hello))
         tasks = [
             self._spawn(work) for work in (self._read(call), self._write(call), self._report())
@@ -111,7 +112,9 @@ class Session:
         self._welcome = welcome
         dataset = DATASETS.get(wire.experiment_of(welcome).data.dataset)
         of = f" of {dataset.name}" if dataset else ""
-        self.say(f"Joined with shard {welcome.shard} (of {welcome.data.clients}){of}.")
+        self.say(
+            f"Joined with shard {welcome.shard} (of {welcome.data.clients}){of}, as {self._name}."
+        )
         needs_data = welcome.shares_data and not self.worker.holds(welcome)
         if dataset and needs_data and not has_copy(dataset, "train", self.worker.machine):
             self.say("There is no copy on this machine, so the shard comes from the server.")

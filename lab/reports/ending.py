@@ -7,7 +7,7 @@ from typing import Literal
 from ...common.settings import Experiment
 from ...common.text import count
 from ...server.coordination.events import Event
-from ...server.evaluation.scores import score
+from ...server.evaluation.stopping import early_stop
 from ...server.state import Row
 
 
@@ -34,12 +34,11 @@ class Ending:
 
 def ending_of(experiment: Experiment, rows: Sequence[Row], events: Iterable[Event]) -> Ending:
     """The rows are asked first, since the log may be missing or lag behind them."""
-    schedule, last = experiment.schedule, rows[-1]
-    done = last["round"]
+    schedule, done = experiment.schedule, rows[-1]["round"]
     if done >= schedule.rounds:
         return Ending("finished", done)
-    if schedule.target_accuracy and (score(last, "accuracy") or 0) >= schedule.target_accuracy:
-        return Ending("stopped early", done, "at the target accuracy")
+    if cause := early_stop(schedule, rows):
+        return Ending("stopped early", done, cause)
 
     ending = Ending("interrupted", done)
     for event in events:

@@ -13,7 +13,7 @@ from ...common.data.catalog import DATASETS, Dataset, OnProgress, Pixels
 from ...common.data.images import ImageSource
 from ...common.data.source import whole
 from ...common.data.store import Images
-from ...common.device import choose_device
+from ...common.device import choose_device, move_model
 from ...common.errors import InputError
 from ...common.settings import Experiment, Machine
 from ...common.tasks.origin import origin_of
@@ -74,7 +74,7 @@ def open_kept(path: Path, which: str, overrides: Mapping[str, Any], machine: Mac
     ):
         raise InputError(f"{experiment.model.model} is not this run's model: {difference}.")
     load_weights(model, weights)
-    model.to(choose_device(machine)).eval()
+    move_model(model, choose_device(machine)).eval()
     return KeptModel(number, experiment, dataset, task, model, machine)
 
 
@@ -100,5 +100,7 @@ def _weights(folder: Path, checkpoint: Checkpoint, which: str) -> tuple[int, Wei
         ):
             raise ValueError("its checksum is wrong")
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{files[number]} is missing or damaged.") from error
+        raise InputError(
+            f"{files[number]} is missing or damaged. Restore it, or use --round last."
+        ) from error
     return number, weights

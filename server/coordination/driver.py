@@ -203,7 +203,8 @@ class Driver:
         assert client.exchange
         text = (
             f"Round {client.exchange.round}: {client} lacks the state that its shard had from "
-            "earlier rounds, so the result will differ from an unbroken run's."
+            "earlier rounds: its file in clients/ is damaged, gone, or on another machine. The "
+            "result will differ from an unbroken run's."
         )
         self.events.say("lost_state", text, round=client.exchange.round, shard=client.shard)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ...common import seeds
-from ...common.device import seeded
+from ...common.device import move_model, seeded
 from ...common.errors import Abandoned
 from ...common.host import cores
 from ...common.settings import Experiment, Machine
@@ -35,7 +35,7 @@ class Evaluator:
         device: torch.device,
     ) -> None:
         """`model` already has the run's frozen parameters."""
-        self.model, self.device = model.to(device), device
+        self.model, self.device = move_model(model, device), device
         self._schedule, self._problem, self._layout = experiment.schedule, problem, layout
         # Clients wait during evaluation, so it may use every core: but not with a user's model,
         # which may not be safe to call from two threads.

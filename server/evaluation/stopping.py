@@ -19,7 +19,5 @@ def early_stop(schedule: Schedule, rows: Sequence[Row]) -> str:
         scored = (row for row in reversed(rows) if score(row, "loss") is not None)
         latest = list(islice(scored, patience + 1))[::-1]
         if len(latest) > patience and best_row(latest) is latest[0]:
-            return (
-                f"after {count(patience, 'evaluation')} with no gain on round {latest[0]['round']}"
-            )
+            return f"with no gain on round {latest[0]['round']} in {count(patience, 'evaluation')}"
     return ""

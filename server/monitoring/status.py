@@ -7,6 +7,7 @@ from ...common.text import count
 from ...proto import federation_pb2 as pb
 from ..coordination.coordinator import Client, State, Wait
 from ..evaluation.scores import describe_scores, headline, last_scored, score
+from ..evaluation.stopping import early_stop
 from ..run import Run
 
 
@@ -16,9 +17,15 @@ def introduction(run: Run) -> str:
     where = origin_of(experiment).describe(samples, len(run.problem.classes))
     holdout = experiment.data.holdout
     held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
-    parameters = count(run.parts.layout.parameter_count, "parameter")
-    model = f"{experiment.model.model}: {parameters}, on {run.evaluator.device}"
+    model = f"{experiment.model.model}: {_size(run)}, on {run.evaluator.device}"
     return f"{where}{held}. {model}.{_protections(run)}"
+
+
+def _size(run: Run) -> str:
+    parameters = list(run.evaluator.model.parameters())  # which has a tied one once
+    frozen = sum(each.numel() for each in parameters if not each.requires_grad)
+    whole = count(sum(each.numel() for each in parameters), "parameter")
+    return f"{whole}, {frozen:,} of them frozen" if frozen else whole
 
 
 def _protections(run: Run) -> str:
@@ -37,8 +44,8 @@ def _caveat(run: Run) -> str:
 def result(run: Run) -> str:
     """The last word of a finished run."""
     row, privacy = last_scored(run.checkpoint.metrics), run.experiment.privacy
-    why = ", at the target accuracy" if run.on_target(row) else ""
-    why = ", at the privacy budget" if run.exhausted else why
+    early = early_stop(run.experiment.schedule, run.checkpoint.metrics)
+    why = ", at the privacy budget" if run.exhausted else early and f", {early}"
     parts = describe_scores(row)
     if spent := run.budget.columns():
         parts += [f"epsilon {spent['epsilon']:,.3f} at delta {privacy.dp_delta:g}"]
@@ -55,13 +62,17 @@ def seconds_left(run: Run) -> float | None:
     rows = run.checkpoint.metrics[-10:]
     recent = [row["seconds"] for row in rows if row["round"] and "seconds" in row]
     rounds = run.experiment.schedule.rounds - run.checkpoint.state.round
-    return statistics.fmean(recent) * rounds if recent and not run.finished else None
+    pause = run.record.output.round_pause
+    return (statistics.fmean(recent) + pause) * rounds if recent and not run.finished else None
 
 
 def snapshot(run: Run, *, with_clients: bool = True) -> pb.Snapshot:
     """What `fedloom status`, the terminal and the dashboard show."""
     coordinator = run.driver.coordinator
-    wait = run.driver.waiting_for() or run.disclosure.wait(Wait("itself", "its own evaluation", {}))
+    busy = "its own evaluation" + ", and the pause between rounds" * bool(
+        run.record.output.round_pause
+    )
+    wait = run.driver.waiting_for() or run.disclosure.wait(Wait("itself", busy, {}))
     clients = sorted(
         coordinator.clients.values() if with_clients else (),
         key=lambda c: (c.shard is None, c.shard),

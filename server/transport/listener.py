@@ -12,7 +12,7 @@ from pathlib import Path
 
 import grpc
 
-from ...common import wire
+from ...common import farewell, wire
 from ...common.errors import InputError
 from ...common.files import replace
 from ...common.invite import Address, Invite
@@ -105,6 +105,7 @@ async def serve(
     if not address.is_loopback:
         _write_invite(run.record.folder.path / "invite", door.invites[0])
     if access.invite_file:
+        farewell.remove(access.invite_file)
         _write_invite(access.invite_file, door.invites[0])
 
     await server.start()
@@ -118,7 +119,9 @@ async def serve(
             )
         on_open(door)
         await run.train()
-        service.finish()
+        finished = service.finish()
+        if access.invite_file:
+            farewell.leave(access.invite_file, finished)
         status.announce_result(run)
         await asyncio.sleep(linger)
     except Exception as error:

@@ -53,9 +53,11 @@ class Service:
         health = grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": check})
         server.add_generic_rpc_handlers([federation, health])
 
-    def finish(self) -> None:
+    def finish(self) -> pb.Finished:
+        """Tell every client, now and from now on, that the run is finished."""
         finished = pb.Finished(run=self.run.checkpoint.run, result=status.result(self.run))
         self._end_all(pb.ServerMessage(finished=finished))
+        return finished
 
     def stop(self, reason: str) -> None:
         self._end_all(pb.ServerMessage(goodbye=pb.Goodbye(reason=plain(reason))))

@@ -73,7 +73,11 @@ def test_a_run_that_no_longer_improves_stops_and_stays_stopped(fedloom, tmp_path
     output = fedloom.start(command, 500).wait()
     scores = [float(row["test_accuracy"]) for row in metrics(tmp_path / "run")]
     best = scores.index(max(scores))
-    assert len(scores) == best + 3 and f"2 evaluations with no gain on round {best}" in output
+    assert len(scores) == best + 3 and f"no gain on round {best} in 2 evaluations" in output
+    assert (
+        "Stopped early after"
+        in fedloom.start("report run").wait() + (tmp_path / "run/report.html").read_text()
+    )
     again = fedloom.start(command, 600).wait()
     assert "already finished" in again and "Raise --rounds" not in again
 
