@@ -1,14 +1,17 @@
 """Running inside someone else's program, which has its own event loop and its own random state."""
 
 import asyncio
+import queue
 import threading
-from collections.abc import Coroutine, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
+from .common.device import generators_kept
+from .common.errors import Abandoned
 from .common.text import printable
 
 
@@ -18,18 +21,42 @@ def say(text: str) -> None:
 
 @contextmanager
 def as_guest() -> Iterator[None]:
-    """Leave PyTorch's generator and its switches as they were."""
+    """Leave the random generators and PyTorch's switches as they were."""
     cudnn = torch.backends.cudnn
     threads, switches = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with generators_kept():
             yield
     finally:
         torch.set_num_threads(threads)
         cudnn.deterministic, cudnn.benchmark = switches
 
 
-def complete(work: Coroutine[Any, Any, None]) -> None:
+class Host:
+    """The thread that has called fedloom. MLflow, for one, knows its run only on that thread."""
+
+    def __init__(self) -> None:
+        self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.gone = False
+
+    def call(self, function: Callable[[Any], object], argument: Any) -> object:
+        """From another thread, while this one waits in `complete`."""
+        outcome: Future[object] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(function(argument))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self.calls.put(run)
+        while not wait([outcome], 0.2).done:
+            if self.gone:
+                raise Abandoned
+        return outcome.result()
+
+
+def complete(work: Coroutine[Any, Any, None], host: Host | None = None) -> None:
     """Wait for `work`. It runs on another thread, since a notebook's own already has a loop."""
     begun: Future[asyncio.Task[None]] = Future()
     ended: Future[None] = Future()
@@ -46,13 +73,15 @@ def complete(work: Coroutine[Any, Any, None]) -> None:
         else:
             ended.set_result(None)
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+    host = host or Host()
+    ended.add_done_callback(lambda _: host.calls.put(lambda: None))
+    threading.Thread(target=run, daemon=True).start()
     try:
         while not ended.done():
-            thread.join(0.2)  # On Windows, Ctrl-C does not end a wait that has no limit.
-    except KeyboardInterrupt:
-        task = begun.result()
+            with suppress(queue.Empty):  # On Windows, Ctrl-C does not end a wait without a limit.
+                host.calls.get(timeout=0.2)()
+    except (KeyboardInterrupt, SystemExit):
+        task, host.gone = begun.result(), True
         with suppress(RuntimeError):  # It has just ended.
             task.get_loop().call_soon_threadsafe(task.cancel)
         ended.exception()

@@ -22,6 +22,7 @@ OWN_CONNECTION = [*CLIENT_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
 def _server(parameters, clients, rounds, folder, pipe):
     import torch
 
+    from fedloom.common.data.shard import Batch
     from fedloom.common.settings import Access, Experiment, Limits, Listen, Machine, Output
     from fedloom.common.tasks.problem import Problem
     from fedloom.common.tasks.task import Task
@@ -35,7 +36,7 @@ def _server(parameters, clients, rounds, folder, pipe):
             return 1
 
         def batches(self, size, device, rng=None):
-            yield torch.zeros(1, parameters // 1000), torch.zeros(1, 1000)
+            yield Batch((torch.zeros(1, parameters // 1000), torch.zeros(1, 1000)), 1)
 
     task = Task(lambda: torch.nn.Linear(parameters // 1000, 1000), torch.nn.functional.mse_loss)
     problem = Problem(task, OneRow(), {"all": [10] * clients}, "hash")

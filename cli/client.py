@@ -1,21 +1,40 @@
 """Join a server, and train on one shard until the run is finished."""
 
 import asyncio
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from ..common.files import user_path
 from ..common.settings import CLIENT, Access, Belongings, Machine, Protection, Stay, Target
 from . import terminal
 
 GROUPS = CLIENT
 
 
+def add_arguments(parser: ArgumentParser) -> None:
+    # Flags only: the variables and the config keys of these names are the server's.
+    parser.add_argument(
+        "--out",
+        type=user_path,
+        metavar="FOLDER",
+        help="Keep the final model and this client's own scores here.",
+    )
+    parser.add_argument(
+        "--test-data",
+        type=user_path,
+        metavar="PATH",
+        help="This client's own test set, of the kind that it trains on. Its scores stay here.",
+    )
+
+
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.home import Home
     from ..client.transport.join import join
-    from ..client.transport.worker import Worker, loader_for
+    from ..client.transport.worker import Wishes, Worker, is_untimed, loader_for
 
-    own, stay = Belongings.pick(values), Stay.pick(values)
-    loader, home = loader_for(own, Protection.pick(values)), Home(stay.state_dir, own)
-    worker = Worker(Machine.pick(values), loader, home, terminal.say, terminal.show_progress)
+    own, stay, test = Belongings.pick(values), Stay.pick(values), arguments.test_data
+    loader, home = loader_for(own, Protection.pick(values), None, test), Home(stay.state_dir, own)
+    wishes = Wishes(bool(arguments.out or test or own.local_data), arguments.out, is_untimed(own))
+    machine = Machine.pick(values)
+    worker = Worker(machine, loader, home, terminal.say, terminal.show_progress, wishes)
     asyncio.run(join(Target.pick(values), Access.pick(values), stay, worker))

@@ -18,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="FILE.py:FUNCTION", help="Your own model, if it is elsewhere by now."
     )
+    parser.add_argument("--task", metavar="FILE.py", help="Your task, if it is elsewhere by now.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
 
 
@@ -26,7 +27,7 @@ def open_model(values: dict[str, Any], arguments: Namespace) -> "KeptModel":
 
     overrides = {
         name: config.check(name, value, config.flag(name))
-        for name in ("model", "test_data")
+        for name in ("model", "task", "test_data")
         if (value := getattr(arguments, name, None))
     }
     return open_kept(arguments.run, arguments.round, overrides, Machine.pick(values))

@@ -32,6 +32,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     if not files:
         raise InputError(f"There is no image in {arguments.images[0]}.")
     model = kept.open_model(values, arguments)
+    if not model.dataset:
+        raise InputError("This run's task reads its own data. Use its model in Python.")
     classes = model.dataset.classes
     scale = scale_for(files, model.dataset.root or model.experiment.files.test_data)
     pixels = read_images(files, model.dataset.shape, scale)

@@ -1,7 +1,8 @@
 """Run a server and its client processes on this machine."""
 
+import asyncio
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from ..common.settings import Access, Belongings, Board, Experiment, Launch, Limits, Listen, Machine
@@ -18,13 +19,17 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.state import CLIENTS
     from ..common.data.download import Unreachable
     from ..common.errors import InputError
+    from ..common.tasks.own_settings import with_task
     from ..lab.launcher import LocalClients
     from ..lab.simulation.jobs import Setup
+    from ..lab.simulation.pool import ThreadPool
+    from ..lab.simulation.trials import try_all
     from ..server.monitoring.dashboard import shown
     from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
     from .view import watch
 
+    values = with_task(values, deals=True)
     listen, access = Listen.pick({"port": 0} | values), Access.pick(values)
     limits = Limits.pick(values)
     experiment, machine = Experiment.pick(values), Machine.pick(values)
@@ -55,6 +60,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
                 say_how_to_join(door, access)
                 clients.release(door.local, access.insecure, run.record.folder.path / CLIENTS)
 
+        if run.problem.task.is_own:  # Were too many clients to fail theirs, it would wait for ever.
+            setup = Setup.of(run.experiment, machine)
+            with closing(ThreadPool(setup.material())) as pool:
+                asyncio.run(try_all(run, pool, setup))
         run.play = clients.failures.explaining(run.play)
         work = serve(run, listen, access, start_clients)
         watch(run, shown(run, Board.pick(values), work))

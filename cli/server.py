@@ -15,6 +15,7 @@ GROUPS = SERVER
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    from ..common.tasks.own_settings import with_task
     from ..server.monitoring.dashboard import shown
     from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
@@ -22,7 +23,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
     listen, access = Listen.pick(values), Access.pick(values)
     check_address(listen)
-    with open_run(values, Limits.pick(values), keep_leases=True) as run:
+    with open_run(with_task(values, deals=False), Limits.pick(values), keep_leases=True) as run:
 
         def announce(door: "Door") -> None:
             if not run.finished:

@@ -9,6 +9,7 @@ GROUPS = SIMULATION
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    from ..common.tasks.own_settings import with_task
     from ..lab.simulation.jobs import Setup
     from ..lab.simulation.virtual_clients import patient
     from ..lab.simulation.workers import open_pool
@@ -16,6 +17,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from .hosting import open_run
     from .view import watch
 
+    values = with_task(values, deals=True)
     setup = Setup.of(Experiment.pick(values), Machine.pick(values))
     most = 1 if setup.experiment.mode.centralised else setup.experiment.data.clients
     with (

@@ -40,12 +40,14 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     experiments = read_sweep(arguments.file, values)
     sweep = Sweep(experiments, out, values)
     terminal.after_interrupt = "Run the same command to resume."
+    if any(each.files.task for each in experiments):  # Its threads would not survive a fork.
+        values = {"start_method": "spawn"} | values
     with open_pool(Workers.pick(values), machine) as pool, terminal.live_display():
         choose_device(machine)
         for dataset in dict.fromkeys(Setup.of(each, machine).dataset for each in experiments):
-            assert dataset
-            load_images(dataset, "train", machine, terminal.show_progress)
-            load_images(dataset, "test", machine, terminal.show_progress)
+            if dataset:
+                load_images(dataset, "train", machine, terminal.show_progress)
+                load_images(dataset, "test", machine, terminal.show_progress)
         asyncio.run(_run(sweep, pool, arguments.dry_run))
     if arguments.dry_run:
         return
@@ -70,7 +72,9 @@ async def _run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
     await sweep.estimate(pool)
     cells, work = sweep.cells, sweep.work_left()
     estimate = f"about {duration(work / pool.size)} on {count(pool.size, 'worker')}"
-    terminal.say(f"{count(len(cells), 'run')}: {estimate}, judging by a few batches.", "bold")
+    is_known = any(cell.seconds_per_round for cell in cells)
+    estimate = f": {estimate}, judging by a few batches" * is_known
+    terminal.say(f"{count(len(cells), 'run')}{estimate}.", "bold")
     names = labels([cell.experiment for cell in cells], with_seed=True)
     if dry_run:
         for cell in cells:

@@ -6,6 +6,7 @@ from torch import nn
 
 from ..common.device import move_model
 from ..common.errors import FedloomError
+from ..common.models.modes import Modes
 from ..common.strategies.fedavg import Vectors
 from ..common.updates.frozen import Frozen
 from ..common.updates.layout import Layout, detach_extras
@@ -20,6 +21,7 @@ class LocalModel:
         self.module, self.layout = move_model(module, device), Layout.of(module)
         self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
         self.attributes = Attributes(module, device)
+        self._modes = Modes(module)
         self._frozen: Frozen | None = None
         self._marks = self._look()
 
@@ -31,6 +33,18 @@ class LocalModel:
             tensors = weights_of(self.module, without=moving)
             self._frozen, self._marks = Frozen.of(tensors, self.layout.frozen), marks
         return self._frozen
+
+    def for_training(self) -> nn.Module:
+        """In training mode, and with no gradient left from another turn."""
+        self._modes.train()
+        self.module.zero_grad()
+        return self.module
+
+    def make_gradients_dense(self) -> None:
+        """An embedding's may be sparse, which few operations take."""
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
 
     def weights(self) -> Weights:
         """A copy of those that are not frozen."""

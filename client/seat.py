@@ -7,7 +7,7 @@ from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
 from ..proto import federation_pb2 as pb
 from .home import Lodging
-from .setup import OwnImages
+from .outcome import Row, columns
 from .state import StateStore
 from .trainer import OnStep
 from .workload import Answer, Ask, Workload
@@ -17,19 +17,20 @@ class Seat:
     def __init__(
         self, welcome: pb.Welcome, workload: Workload, home: Lodging, say: Callable[[str], None]
     ) -> None:
-        self._workload, self._say, self._warned = workload, say, False
-        self._store = StateStore(home.root, welcome.run, welcome.shard, workload.key)
+        self.workload, self._say, self._warned = workload, say, False
+        self.history: list[Row] = []  # its scores on its holdout
+        owner = origin_of(workload.trainer.experiment).owner(welcome.shard, workload.key)
+        self._store = StateStore(home.root, welcome.run, welcome.shard, owner)
         home.occupy(self._store.folder)
         self._site = home.site(welcome.run, workload.key)
         self._features: frozenset[str] = frozenset()
-        if isinstance(workload.data, OwnImages):
-            for line in workload.data.findings:
-                say(line)
+        for line in workload.data.findings:
+            say(line)
 
     def ready(self, welcome: pb.Welcome) -> pb.Ready:
         """The answer to each Welcome. A server that is restarted may have been upgraded."""
         self._features = features.shared(welcome.features)
-        workload, data, model = self._workload, self._workload.data, self._workload.trainer.model
+        workload, data, model = self.workload, self.workload.data, self.workload.trainer.model
         origin = origin_of(workload.trainer.experiment)
         return pb.Ready(
             samples=origin.declared_size(len(data.shard), workload.weight),
@@ -38,16 +39,22 @@ class Seat:
             class_counts=data.class_counts if workload.disclosure.by_name else (),
             frozen_sha256=model.frozen.sha256,
             site=self._site,
+            numbering=data.numbering if workload.disclosure.by_name else {},
         )
 
     def answer(self, request: pb.Request, payload: bytes, on_step: OnStep) -> Answer:
         state = self._store.recall(request)
-        answer = self._workload.answer(Ask(request, payload, state, self._features, on_step))
+        answer = self.workload.answer(Ask(request, payload, state, self._features, on_step))
         if answer.reply.HasField("train"):
             try:
                 self._store.keep(request, answer.state)
             except OSError as error:
                 self._warn(error)
+        elif samples := answer.reply.evaluate.samples:
+            scores = dict(sorted(answer.reply.evaluate.scores.items()))
+            self.history += [
+                {"round": request.evaluate.round} | columns("holdout", samples, scores)
+            ]
         return answer
 
     def _warn(self, error: OSError) -> None:

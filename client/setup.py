@@ -1,7 +1,7 @@
 """From the settings to a workload: the one place on a client that asks which mode is on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -9,32 +9,31 @@ import safetensors.numpy
 from ..common import wire
 from ..common.data.catalog import Dataset, OnProgress
 from ..common.data.images import ImageSource
-from ..common.data.partition import partition
-from ..common.data.source import Source, cut, findings, read_folder
+from ..common.data.items import ItemSource
+from ..common.data.labels import RENUMBER, clash
+from ..common.data.shard import Shard
+from ..common.data.source import Source, cut, deal, findings, read_folder, whole
 from ..common.data.store import Images, load_images
 from ..common.device import choose_device
-from ..common.errors import InputError
-from ..common.settings import MODEL_NAMES, OWN, Belongings, Experiment, Machine, Protection
+from ..common.errors import InputError, Unfit
+from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
 from ..common.tasks.origin import origin_of
 from ..common.tasks.own_code import OwnCode
+from ..common.tasks.task import Task
+from ..common.tasks.task_file import clients_code
 from ..common.text import plain
 from ..common.updates.checks import refuse_uncovered
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
 from ..common.updates.transforms import Clip, LocalNoise, Transform
 from ..proto import federation_pb2 as pb
+from .fitting import Fitter
 from .privacy.disclosure import Disclosure
 from .privacy.ledger import Ledger, NoiseOnOwnTerms
 from .privacy.masking import Masker
 from .trainer import Trainer
+from .trial import try_out
 from .workload import Holding, Workload
-
-
-@dataclass(frozen=True)
-class OwnImages(Holding):
-    """A client's own folder."""
-
-    findings: Sequence[str] = ()  # lines on what it holds, for this client's terminal only
 
 
 def make_workload(
@@ -63,7 +62,8 @@ def make_trainer(
     experiment: Experiment, machine: Machine, dataset: Dataset | None, code: OwnCode
 ) -> Trainer:
     task = code.task(experiment, dataset, dataset.classes if dataset else ())
-    return Trainer(task, experiment, code.strategy(experiment), choose_device(machine))
+    kind = Fitter if task.fit else Trainer
+    return kind(task, experiment, code.strategy(experiment), choose_device(machine))
 
 
 def load_workload(
@@ -74,10 +74,14 @@ def load_workload(
     own: Belongings,
     terms: Protection,
     code: OwnCode | None = None,
+    test_data: Path | None = None,
 ) -> Workload:
     """A real client's, from this machine's data and model. `shared` is its shard, if the server
-    has sent that."""
-    experiment, code = wire.experiment_of(welcome), code or OwnCode()
+    has sent that. Raises Unfit if its trial fails."""
+    experiment = wire.experiment_of(welcome)
+    code = clients_code(own, experiment, test_data) if own.task else code or OwnCode()
+    if welcome.has_task and not code.is_given:
+        raise InputError("This run has a task. Name this machine's copy, as in --task task.py.")
     if code.build_model or own.model not in (None, *MODEL_NAMES):
         model = experiment.model.model_copy(update={"model": own.model or OWN})
         experiment = replace(experiment, model=model)
@@ -90,23 +94,64 @@ def load_workload(
     dataset = origin_of(experiment).client_dataset(classes, own, code)
     trainer = make_trainer(experiment, machine, dataset, code)
 
-    source: Source
-    partition_hash, counts = welcome.partition_hash, []
-    if not dataset:
-        assert code.train
-        source, rows = code.train, np.arange(len(code.train))
-    elif own.local_data:
-        source = read_folder(dataset, own.local_data, on_progress)
-        rows = np.arange(len(source))
+    data, sources = Holding(welcome.shard, Shard()), dict[str, Source | None]()
+    if code.train:
+        data = _own_items(welcome, experiment, code.train)
+    elif dataset and own.local_data:
+        sources["image"] = source = read_folder(dataset, own.local_data, on_progress)
         counts = np.bincount(source.labels, minlength=len(dataset.classes)).tolist()
-    elif shared:
+        parts = cut(source, np.arange(len(source)), experiment)
+        data = Holding(welcome.shard, *parts, welcome.partition_hash, counts)
+    elif dataset and not welcome.is_over:
+        data = _dealt_images(welcome, experiment, dataset, machine, shared, on_progress)
+    if dataset and test_data:
+        sources["test image"] = read_folder(dataset, test_data, on_progress)
+    test = code.test or sources.get("test image")
+    scored = whole(test, experiment) if test else None
+    data = replace(data, test=scored, findings=findings(sources))
+
+    if difference := clash(welcome.numbering, data.numbering):
+        cause = "it numbers its classes otherwise"
+        raise Unfit(f"{cause}: {plain(difference)}. {RENUMBER}", cause)
+    if needs_trial(trainer.task) and not welcome.is_over:
+        try_out(
+            make_trainer(experiment, machine, dataset, code), data.shard, data.holdout, data.test
+        )
+    return make_workload(trainer, data, Masker(), Ledger(terms) if terms.in_force else None)
+
+
+def needs_trial(task: Task) -> bool:
+    """Of `fit`, there is no telling what one batch is."""
+    return task.is_own and not task.fit
+
+
+def _own_items(welcome: pb.Welcome, experiment: Experiment, source: ItemSource) -> Holding:
+    rows, partition_hash = np.arange(len(source)), welcome.partition_hash
+    if experiment.data.dataset != PRIVATE:
+        if welcome.is_over:
+            return Holding(welcome.shard, Shard())
+        split = deal(source, experiment, partition_hash)[1]
+        rows, partition_hash = split.rows(welcome.shard), split.fingerprint(source.fingerprint)
+        if not len(rows):
+            raise InputError(f"This machine's copy of the data has no shard {welcome.shard}.")
+    parts, numbering = cut(source, rows, experiment), source.locate(rows[0])[0].numbering
+    return Holding(welcome.shard, *parts, partition_hash, numbering=numbering)
+
+
+def _dealt_images(
+    welcome: pb.Welcome,
+    experiment: Experiment,
+    dataset: Dataset,
+    machine: Machine,
+    shared: bytes | None,
+    on_progress: OnProgress,
+) -> Holding:
+    if shared:
         arrays = safetensors.numpy.load(shared)
         source = ImageSource(dataset, Images(arrays["images"], arrays["labels"], ""))
-        rows = np.arange(len(source))
+        rows, partition_hash = np.arange(len(source)), welcome.partition_hash
     else:
         source = ImageSource(dataset, load_images(dataset, "train", machine, on_progress))
-        split = partition(source.labels, len(dataset.classes), experiment.data, welcome.seed)
+        split = deal(source, experiment, welcome.partition_hash)[1]
         rows, partition_hash = split.rows(welcome.shard), split.fingerprint(source.fingerprint)
-    held = welcome.shard, *cut(source, rows, experiment), partition_hash, counts
-    data = OwnImages(*held, findings({"image": source})) if own.local_data else Holding(*held)
-    return make_workload(trainer, data, Masker(), Ledger(terms) if terms.in_force else None)
+    return Holding(welcome.shard, *cut(source, rows, experiment), partition_hash)

@@ -1,23 +1,27 @@
 """A client's part of a round: some epochs of SGD on its shard, from the global model."""
 
-import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..common import seeds
-from ..common.data.shard import Shard
+from ..common.data.shard import Batch, Shard
 from ..common.device import seed_device
+from ..common.errors import Refused
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Correction, FedAvg, LocalRound
+from ..common.tasks.figures import Means
+from ..common.tasks.objective import Objective
 from ..common.tasks.sgd import Optimizer
 from ..common.tasks.task import Task
+from ..common.updates.checks import checked_vectors
 from ..common.updates.turn import Trained, Turn
 from .model import LocalModel
 
 OnStep = Callable[[float], None]  # hears the share that is done, and may raise to abandon the work
+Descent = tuple[dict[str, float], int]  # the mean loss and other figures, and the steps taken
 
 
 class Trainer:
@@ -26,7 +30,7 @@ class Trainer:
     ) -> None:
         self.task, self.experiment, self.strategy, self.device = task, experiment, strategy, device
         self.model = LocalModel(task.initial_model(experiment.schedule.seed), device)
-        self.loss = task.loss_on(device)
+        self.objective = Objective(task.loss).on(device)
 
     def train(self, turn: Turn, payload: bytes, data: Shard, on_step: OnStep) -> Trained:
         """Train the global model, which is in `payload`, and give it before and after.
@@ -36,65 +40,74 @@ class Trainer:
         request, layout = turn.request, self.model.layout
         old, received = self.model.load(payload, request.model_sha256)
         settings = self.experiment.training.model_copy(update={"lr": request.lr})
-        steps = settings.local_epochs * math.ceil(len(data) / settings.batch_size)
+        steps = settings.local_epochs * data.steps(settings.batch_size)
         sizes = tuple(entry.span.stop - entry.span.start for entry in layout.only("parameter"))
         start = layout.flatten(old)
         local = LocalRound(start, received, turn.state, settings, steps, sizes, turn.state_round)
+        local = replace(local, round=request.round, client=turn.shard, device=self.device)
+        local = replace(local, progress=on_step, store=turn.store)
 
-        seed, place = self.experiment.schedule.seed, (request.round, turn.key)
-        seed_device(self.device, seeds.derive(seed, "correction", *place))
-        correct = self._corrector(self.strategy.correction(local))
-        seed_device(self.device, seeds.derive(seed, "dropout", *place))
-        rng, epochs = seeds.generator(seed, "batches", *place), range(settings.local_epochs)
-        batches = (b for _ in epochs for b in data.batches(settings.batch_size, self.device, rng))
-        # A fresh optimiser: last round's momentum points from weights that no longer exist.
-        optimizer = self.new_optimizer(request.lr)
-        loss = self.descend(batches, optimizer, correct, lambda step: on_step(step / steps))
+        figures, steps = self.train_locally(local, data, turn.key)
 
         new, kind = self.model.weights(), type(self.strategy)
         revises, finishes = kind.revise is not FedAvg.revise, kind.finish is not FedAvg.finish
         if not (revises or finishes):  # No hook wants the change, so it is not worked out.
-            return Trained(old, new, extras={}, state={}, loss=loss)
-        delta = layout.flatten(new) - start
+            return Trained(old, new, extras={}, state={}, figures=figures)
+        delta, local = layout.flatten(new) - start, replace(local, steps=steps)
         if revises:  # Only then, as start + (new - start) may differ from new in the last bit.
             delta = self.strategy.revise(local, delta)
             new |= layout.unflatten(start + delta)
-        extras, state = self.strategy.finish(local, delta)
-        return Trained(old, new, extras, state, loss)
+        extras, state = (checked_vectors(v, "finish") for v in self.strategy.finish(local, delta))
+        return Trained(old, new, extras, state, figures)
+
+    def train_locally(self, local: LocalRound, data: Shard, key: int) -> Descent:
+        """All randomness follows from the seed, the round and the client's `key`."""
+        seed, settings, place = self.experiment.schedule.seed, local.settings, (local.round, key)
+        seed_device(self.device, seeds.derive(seed, "correction", *place))
+        correct = self.corrector(self.strategy.correction(local))
+        seed_device(self.device, seeds.derive(seed, "dropout", *place))
+        rng, epochs = seeds.generator(seed, "batches", *place), range(settings.local_epochs)
+        batches = (b for _ in epochs for b in data.batches(settings.batch_size, self.device, rng))
+        # A fresh optimiser: last round's momentum points from weights that no longer exist.
+        optimizer = self.new_optimizer(settings.lr)
+        return self.descend(batches, optimizer, correct, lambda n: local.progress(n / local.steps))
 
     def new_optimizer(self, lr: float) -> Optimizer:
         """The task's optimiser, at this round's learning rate."""
         settings = self.experiment.training
         optimizer = self.task.build_optimizer(list(self.model.parameters.values()), settings)
         for group in optimizer.param_groups:  # A user's optimiser has a rate of its own to decay.
-            group["lr"] *= lr / settings.lr
+            if group.get("lr"):
+                group["lr"] *= lr / settings.lr
         return optimizer
 
     def descend(
         self,
-        batches: Iterable[tuple[Any, Tensor]],
+        batches: Iterable[Batch],
         optimizer: Optimizer,
         correct: Callable[[], None] = lambda: None,
         on_step: Callable[[int], None] = lambda step: None,
-    ) -> float:
-        """One step of SGD for each batch. Returns the mean loss."""
-        model = self.model.module
-        model.train()
-        total_loss, samples = torch.zeros((), device=self.device), 0
-        for step, (inputs, targets) in enumerate(batches, 1):
+    ) -> Descent:
+        """One step of SGD for each batch."""
+        model, means, steps = self.model.for_training(), Means(), 0
+        for batch in batches:
             optimizer.zero_grad()
-            loss = self.loss(model(inputs), targets)
-            loss.backward()  # type: ignore[no-untyped-call]
+            if (figures := self.task.step(model, batch, self.objective)) is None:
+                continue
+            figures["loss"].backward()
             if clip := self.experiment.training.grad_clip:
+                self.model.make_gradients_dense()
                 torch.nn.utils.clip_grad_norm_(self.model.parameters.values(), clip)
             correct()
             optimizer.step()
-            total_loss.add_(loss.detach(), alpha=len(targets))  # .item() would make a GPU wait
-            samples += len(targets)
-            on_step(step)
-        return total_loss.item() / samples
+            means.add(figures, batch.size)
+            on_step(steps := steps + 1)
+        if not steps:
+            raise Refused("it has no batch that the model can train on")
+        # A batch whose labels are all ignored has a loss of NaN, and does no harm.
+        return means.result(skip_nan=True), steps
 
-    def _corrector(self, correction: Correction | None) -> Callable[[], None]:
+    def corrector(self, correction: Correction | None) -> Callable[[], None]:
         """A function that adds the strategy's term to the gradients."""
         if not correction:
             return lambda: None
@@ -106,6 +119,7 @@ class Trainer:
 
         @torch.no_grad()
         def correct() -> None:
+            self.model.make_gradients_dense()
             for parameter, offset in offsets:
                 if parameter.grad is not None:
                     parameter.grad += offset

@@ -6,9 +6,10 @@ It reads no disk and no network. The state from the client's last turn comes in 
 and the next state goes out with the answer. `setup.py` chooses the parts.
 """
 
+import math
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..common import seeds
@@ -35,6 +36,9 @@ class Holding:
     holdout: Shard | None = None
     partition_hash: str = ""
     class_counts: Sequence[int] = ()  # only of private data, which the server cannot count
+    test: Shard | None = None  # its own, whose scores it never sends
+    numbering: Mapping[str, int] = field(default_factory=dict)  # each class's label, if known
+    findings: Sequence[str] = ()  # lines on what it holds, for this client's terminal only
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,8 @@ class Workload:
     @cached_property
     def key(self) -> int:
         """What its randomness derives from, with the seed and the round."""
-        return origin_of(self.trainer.experiment).key(self.data.index, self.data.shard)
+        index, shard = self.data.index, self.data.shard
+        return origin_of(self.trainer.experiment).key(index, shard) if shard else index
 
     @property
     def weight(self) -> int:
@@ -80,7 +85,8 @@ class Workload:
     def answer(self, ask: Ask) -> Answer:
         """An exception in training or scoring costs this one reply, and no more."""
         try:
-            answer = self._work(ask)
+            with self.trainer.task.alone():
+                answer = self._work(ask)
         except (BudgetSpent, InputError):  # No later round would go any better.
             raise
         except Refused as refusal:
@@ -88,7 +94,8 @@ class Workload:
         except FedloomError as error:
             answer = Answer(pb.Reply(failure=str(error)))
         except Exception as error:
-            reply = pb.Reply(failure=f"training raised {type(error).__name__}", fault="raised")
+            work = "scoring" if ask.request.HasField("evaluate") else "training"
+            reply = pb.Reply(failure=f"{work} raised {type(error).__name__}", fault="raised")
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(". :")
             answer = Answer(reply, cause=cause, traceback=traceback.format_exc())
         answer.reply.exchange, answer.reply.size = ask.request.exchange, len(answer.upload)
@@ -119,22 +126,31 @@ class Workload:
             self.key,
             self.weight,
             ask.features,
+            self.data.index,
             state=None if state is None else memory.strategy,
             state_round=request.last_counted_round or None,
             kept=memory.codec,
+            store=memory.store,
         )
         model.attributes.restore(memory.attributes)
 
         report = ask.on_step if may.in_sums else lambda done: ask.on_step(0)
         trained = self.trainer.train(turn, ask.payload, self.data.shard, report)
-        trained = self._transformed(trained if may.in_sums else replace(trained, loss=0.0), turn)
+        trained = self._transformed(trained if may.in_sums else replace(trained, figures={}), turn)
         upload, kept = self.codec.encode(trained, turn)
 
-        memory = Memory(trained.state, kept, model.attributes.changes())
+        memory = Memory(trained.state, kept, model.attributes.changes(), turn.store)
+        if turn.store and not may.remembers:
+            raise InputError(
+                "local.store would record who took part, and central dp must not. Use --dp local, "
+                "or store nothing."
+            )
         following = memory.encode() if may.remembers else b""
+        told = dict(trained.figures) if may.by_name else {}
         response = pb.TrainResponse(
             samples=self.weight,
-            loss=trained.loss if may.by_name else None,
+            loss=told.pop("loss", None),
+            figures=told,
             keeps_nothing=not following,
             lost_state=state is None,
         )
@@ -150,15 +166,26 @@ class Workload:
         return replace(trained, new=layout.add(trained.old, delta))
 
     def _evaluate(self, ask: Ask) -> pb.EvaluateResponse:
-        request = ask.request.evaluate
-        trainer, model, holdout = self.trainer, self.trainer.model, self.data.holdout
+        request, holdout = ask.request.evaluate, self.data.holdout
         if not self.disclosure.by_name:
             raise Refused("it tells no scores under dp or secure aggregation")
-        model.attributes.restore(b"")
-        model.load(ask.payload, request.model_sha256)
+        self.take_on(ask.payload, request.model_sha256)
         if not holdout:
             return pb.EvaluateResponse()
-        seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", request.round, self.key)
+        scores = self.score(holdout, request.round, ask.on_step)
+        return pb.EvaluateResponse(
+            samples=len(holdout),
+            scores={name: score for name, score in scores.items() if math.isfinite(score)},
+            undefined=[name for name, score in scores.items() if not math.isfinite(score)],
+        )
+
+    def take_on(self, payload: bytes, sha256: str) -> None:
+        """Load the global model, to score it."""
+        self.trainer.model.attributes.restore(b"")
+        self.trainer.model.load(payload, sha256)
+
+    def score(self, data: Shard, number: int, on_step: OnStep) -> dict[str, float]:
+        trainer = self.trainer
+        seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", number, self.key)
         with seeded(seed, trainer.device):
-            scores = trainer.task.score(model.module, holdout, trainer.device, ask.on_step)
-        return pb.EvaluateResponse(samples=len(holdout), scores=scores)
+            return trainer.task.score(trainer.model.module, data, trainer.device, on_step)

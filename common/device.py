@@ -104,23 +104,31 @@ def check_type(what: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """torch.manual_seed also prepares every absent accelerator, and records a stack for each."""
+    """Whatever is now drawn from PyTorch, NumPy or `random` follows from `seed`."""
+    # torch.manual_seed also prepares every absent accelerator, and records a stack for each.
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Leave the process's generators as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Whatever the block draws from PyTorch, NumPy or `random` follows from `seed`."""
-    with GENERATORS, torch.random.fork_rng(devices=[]):
-        python, numpy = random.getstate(), np.random.get_state()
+    """`seed_device` for this block alone, in which no other thread's block runs."""
+    with GENERATORS, generators_kept():
         seed_device(device, seed)
-        random.seed(seed)
-        np.random.seed(divmod(seed, 2**32))
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+        yield
 
 
 def worker_thread(machine: Machine) -> ThreadPoolExecutor:

@@ -2,6 +2,8 @@
 
 from .text import printable
 
+BAD_ROW = "row"  # the fault of a refusal that one row of data has caused
+
 
 class FedloomError(Exception):
     """Something failed for a reason that the message gives in one line."""
@@ -22,9 +24,21 @@ class Refused(Exception):
     """One client's reply cannot be used. The message names the cause, and none of its values."""
 
     def __init__(self, cause: str, fault: str = "invalid") -> None:
-        """`fault` is the kind of cause, for programs: invalid, exploded, raised or late."""
+        """`fault` is its kind, for programs: invalid, exploded, oversized, raised or late."""
         super().__init__(cause)
         self.fault = fault
+
+
+class Unfit(InputError):
+    """A site has failed its trial. The message may quote its data, and `cause` does not."""
+
+    def __init__(self, message: str, cause: str = "", of_a_row: bool = False) -> None:
+        super().__init__(message)
+        self.cause, self.of_a_row = cause, of_a_row
+
+
+class NeverCounted(FedloomError):
+    """A run is finished, and each of this client's updates was refused."""
 
 
 class BudgetSpent(Exception):

@@ -7,7 +7,7 @@ from .settings import CompressionSettings, Experiment, Group, PrivacySettings, S
 from .settings.model import is_torchvision
 
 SENT_ONCE, FROZEN_HASH = "sent-once", "frozen-hash"
-TORCHVISION_MODELS = "model=torchvision"
+TORCHVISION_MODELS, TASK_FILES = "model=torchvision", "task=file"
 # The settings that name a part of which the client has a half.
 PARTS: dict[str, type[Group]] = {
     "strategy": StrategySettings,
@@ -19,6 +19,7 @@ OURS = (
     SENT_ONCE,
     FROZEN_HASH,
     TORCHVISION_MODELS,
+    TASK_FILES,
     *(f"{n}={v}" for n, group in PARTS.items() for v in get_args(group.model_fields[n].annotation)),
 )
 # Those of a peer that states none.
@@ -40,4 +41,6 @@ def lacking(stated: Collection[str], experiment: Experiment) -> list[str]:
     needed = [f"{name}={settings[name]}" for name in PARTS]
     if is_torchvision(experiment.model.model):
         needed.append(TORCHVISION_MODELS)
+    if experiment.files.task:
+        needed.append(TASK_FILES)
     return [feature for feature in needed if feature not in has]

@@ -41,6 +41,7 @@ def describe(experiment: Experiment) -> pb.Welcome:
     welcome = pb.Welcome(
         seed=experiment.schedule.seed,
         features=features.OURS,
+        has_task=experiment.files.task is not None,
         changed_settings=[n for g in groups.values() for n in g.model_dump(exclude_defaults=True)],
         **{name: group.model_dump(exclude_none=True) for name, group in groups.items()},
     )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..client.home import Lodging
 from ..client.transport.join import join
-from ..client.transport.worker import Meter, Worker, loader_for
+from ..client.transport.worker import Meter, Wishes, Worker, is_untimed, loader_for
 from ..common.errors import FedloomError
 from ..common.invite import Invite
 from ..common.settings import Access, Belongings, Launch, Machine, Protection, Stay, Target
@@ -39,9 +39,8 @@ class LocalClients:
         self._pipes: list[Connection] = []
         for index in range(number):
             theirs, ours = context.Pipe()
-            process = context.Process(
-                target=_client, args=(theirs, index, machine, own), daemon=True
-            )
+            # No daemon, as that could not start the workers of a user's DataLoader.
+            process = context.Process(target=_client, args=(theirs, index, machine, own))
             with sheltered(launch.method):
                 process.start()
             theirs.close()
@@ -88,7 +87,8 @@ def _client(pipe: Connection, index: int, machine: Machine, own: Belongings) -> 
     name, status = f"client-{index + 1}", 0
     with suppress(EOFError, ConnectionError):
         invite, insecure, states = pipe.recv()
-        worker = _Telling(machine, loader_for(own, Protection()), Lodging(states), lambda _: None)
+        loader, wishes = loader_for(own, Protection()), Wishes(untimed=is_untimed(own))
+        worker = _Telling(machine, loader, Lodging(states), lambda _: None, wishes=wishes)
         worker.pipe = pipe
         settings = Target(invite=invite), Access(insecure=insecure), Stay(name=name)
         try:

@@ -23,7 +23,7 @@ class ClientMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., shard_request: _Optional[_Union[ShardRequest, _Mapping]] = ...) -> None: ...
 
 class ServerMessage(_message.Message):
-    __slots__ = ("welcome", "notice", "request", "chunk", "proceed", "cancel", "finished", "goodbye", "shard_data")
+    __slots__ = ("welcome", "notice", "request", "chunk", "proceed", "cancel", "finished", "goodbye", "shard_data", "final_model")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,7 @@ class ServerMessage(_message.Message):
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     SHARD_DATA_FIELD_NUMBER: _ClassVar[int]
+    FINAL_MODEL_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     notice: Notice
     request: Request
@@ -42,10 +43,11 @@ class ServerMessage(_message.Message):
     finished: Finished
     goodbye: Goodbye
     shard_data: ShardData
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shard_data: _Optional[_Union[ShardData, _Mapping]] = ...) -> None: ...
+    final_model: FinalModel
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shard_data: _Optional[_Union[ShardData, _Mapping]] = ..., final_model: _Optional[_Union[FinalModel, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "lease", "shard", "name", "pid", "features", "claims")
+    __slots__ = ("protocol_version", "lease", "shard", "name", "pid", "features", "claims", "wants_model", "has_model_of", "untimed")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +55,9 @@ class Hello(_message.Message):
     PID_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_MODEL_FIELD_NUMBER: _ClassVar[int]
+    HAS_MODEL_OF_FIELD_NUMBER: _ClassVar[int]
+    UNTIMED_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     lease: bytes
     shard: int
@@ -60,7 +65,10 @@ class Hello(_message.Message):
     pid: int
     features: _containers.RepeatedScalarFieldContainer[str]
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
-    def __init__(self, protocol_version: _Optional[int] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+    wants_model: bool
+    has_model_of: str
+    untimed: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., wants_model: bool = ..., has_model_of: _Optional[str] = ..., untimed: bool = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("run", "shard")
@@ -71,7 +79,14 @@ class Claim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features")
+    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over")
+    class NumberingEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     RUN_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +101,9 @@ class Welcome(_message.Message):
     PRIVACY_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    HAS_TASK_FIELD_NUMBER: _ClassVar[int]
+    NUMBERING_FIELD_NUMBER: _ClassVar[int]
+    IS_OVER_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     seed: int
@@ -100,7 +118,10 @@ class Welcome(_message.Message):
     privacy: PrivacySettings
     compression: CompressionSettings
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    has_task: bool
+    numbering: _containers.ScalarMap[str, int]
+    is_over: bool
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ...) -> None: ...
 
 class DataSettings(_message.Message):
     __slots__ = ("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio", "recalibration_samples", "holdout", "image_size", "grey")
@@ -215,7 +236,7 @@ class ShardData(_message.Message):
     def __init__(self, size: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site")
+    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site", "numbering", "failure")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -223,19 +244,30 @@ class Ready(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class NumberingEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PARTITION_HASH_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     CLASS_COUNTS_FIELD_NUMBER: _ClassVar[int]
     FROZEN_SHA256_FIELD_NUMBER: _ClassVar[int]
     SITE_FIELD_NUMBER: _ClassVar[int]
+    NUMBERING_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     samples: int
     partition_hash: str
     tensors: _containers.ScalarMap[str, str]
     class_counts: _containers.RepeatedScalarFieldContainer[int]
     frozen_sha256: str
     site: str
-    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ...) -> None: ...
+    numbering: _containers.ScalarMap[str, int]
+    failure: str
+    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("done",)
@@ -318,19 +350,28 @@ class Reply(_message.Message):
     def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., failure: _Optional[str] = ..., train: _Optional[_Union[TrainResponse, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateResponse, _Mapping]] = ..., keys: _Optional[_Union[PublicKeys, _Mapping]] = ..., shares: _Optional[_Union[SealedShares, _Mapping]] = ..., revealed: _Optional[_Union[RevealedShares, _Mapping]] = ..., fault: _Optional[str] = ...) -> None: ...
 
 class TrainResponse(_message.Message):
-    __slots__ = ("samples", "loss", "keeps_nothing", "lost_state")
+    __slots__ = ("samples", "loss", "keeps_nothing", "lost_state", "figures")
+    class FiguresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     KEEPS_NOTHING_FIELD_NUMBER: _ClassVar[int]
     LOST_STATE_FIELD_NUMBER: _ClassVar[int]
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
     samples: int
     loss: float
     keeps_nothing: bool
     lost_state: bool
-    def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ..., keeps_nothing: bool = ..., lost_state: bool = ...) -> None: ...
+    figures: _containers.ScalarMap[str, float]
+    def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ..., keeps_nothing: bool = ..., lost_state: bool = ..., figures: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
-    __slots__ = ("samples", "scores")
+    __slots__ = ("samples", "scores", "undefined")
     class ScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -340,9 +381,11 @@ class EvaluateResponse(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    UNDEFINED_FIELD_NUMBER: _ClassVar[int]
     samples: int
     scores: _containers.ScalarMap[str, float]
-    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    undefined: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Proceed(_message.Message):
     __slots__ = ("exchange",)
@@ -444,13 +487,27 @@ class RevealedShares(_message.Message):
     shares: _containers.ScalarMap[int, bytes]
     def __init__(self, shares: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
+class FinalModel(_message.Message):
+    __slots__ = ("round", "size", "model_sha256", "welcome")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_SHA256_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    size: int
+    model_sha256: str
+    welcome: Welcome
+    def __init__(self, round: _Optional[int] = ..., size: _Optional[int] = ..., model_sha256: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
+
 class Finished(_message.Message):
-    __slots__ = ("run", "result")
+    __slots__ = ("run", "result", "never_counted")
     RUN_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    NEVER_COUNTED_FIELD_NUMBER: _ClassVar[int]
     run: str
     result: str
-    def __init__(self, run: _Optional[str] = ..., result: _Optional[str] = ...) -> None: ...
+    never_counted: str
+    def __init__(self, run: _Optional[str] = ..., result: _Optional[str] = ..., never_counted: _Optional[str] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("cause", "reason")
@@ -461,11 +518,13 @@ class Goodbye(_message.Message):
         DATA: _ClassVar[Goodbye.Cause]
         MODEL: _ClassVar[Goodbye.Cause]
         BUG: _ClassVar[Goodbye.Cause]
+        TRIAL: _ClassVar[Goodbye.Cause]
     TEMPORARY: Goodbye.Cause
     PROTOCOL: Goodbye.Cause
     DATA: Goodbye.Cause
     MODEL: Goodbye.Cause
     BUG: Goodbye.Cause
+    TRIAL: Goodbye.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     cause: Goodbye.Cause

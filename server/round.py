@@ -13,7 +13,7 @@ from ..common.device import seeded
 from ..common.errors import Refused
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Average, FedAvg
-from ..common.updates.checks import Bounds
+from ..common.updates.checks import Bounds, checked_vectors
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.frozen import Frozen
 from ..common.updates.layout import Layout
@@ -88,7 +88,7 @@ class Attempt:
         """What is to go with each request: the global model, and what the strategy adds."""
         parts, state = self.parts, self.state
         with seeded(self._seed("broadcast")):
-            extras = parts.strategy.broadcast(state.strategy)
+            extras = checked_vectors(parts.strategy.broadcast(state.strategy), "broadcast")
         return Broadcast(parts.layout, parts.frozen, state.weights, extras)
 
     def request(self, shard: int) -> pb.Request:
@@ -113,8 +113,9 @@ class Attempt:
         delta = self.parts.codec.decode(upload, self.state.weights, self.bounds)
         if not abs(reply.train.loss) < 1e100:
             raise Refused("its loss is not finite", "exploded")
-        self.aggregator.add(Update(shard, reply.train.samples, reply.train.loss, delta))
-        self._accepted[shard] = reply.train
+        told = self._accepted[shard] = reply.train
+        loss = told.loss if told.HasField("loss") else None
+        self.aggregator.add(Update(shard, told.samples, loss, delta, told.figures))
 
     def step(self, exchange: Exchange) -> GlobalState:
         """w <- w + strategy.step(mean update)"""
@@ -129,7 +130,7 @@ class Attempt:
         with seeded(self._seed("step")):
             step, strategy_state = parts.strategy.step(self.state.strategy, average)
         # Copies, since a strategy may have kept a view of `mean`, which the step now overwrites.
-        strategy_state = {name: vector.clone() for name, vector in strategy_state.items()}
+        strategy_state = checked_vectors(strategy_state, "step")
         mean[parameters].copy_(step)
         weights = layout.add(self.state.weights, mean)
         return GlobalState(self.round, weights, strategy_state, self._counted(exchange))

@@ -8,12 +8,14 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..common.errors import FedloomError
 from ..common.settings import Experiment
 from ..common.tasks.problem import Problem
 from ..common.text import count
 from ..common.updates.checks import newly_not_finite
+from .coordination.absentees import Absentees
 from .coordination.driver import Driver
 from .coordination.events import Events
 from .coordination.sample_counts import SampleCounts
@@ -23,7 +25,7 @@ from .evaluation.evaluator import Evaluator
 from .evaluation.hints import Hints
 from .evaluation.holdout import score_on_clients
 from .evaluation.scores import describe_round, headline
-from .evaluation.stopping import early_stop
+from .evaluation.stopping import asks_to_stop, early_stop
 from .round import Parts
 from .state import GlobalState, Row
 from .storage.checkpoint import Checkpoint
@@ -32,8 +34,10 @@ from .storage.record import Record
 Play = Callable[[Driver, Parts, GlobalState], Awaitable[tuple[GlobalState, Row]]]
 
 
-class Exhausted(Exception):
-    """The budget ends the run. The message says why."""
+class Stop(Exception):
+    """Something ends the run before its last round. The message says why."""
+
+    event, ending = "stop", "as on_round asked"  # the latter to follow "Finished"
 
 
 class Budget:
@@ -42,7 +46,7 @@ class Budget:
     limited = False
 
     async def afford(self, number: int) -> None:
-        """Raises Exhausted if round `number` must not be run."""
+        """Raises Stop if round `number` must not be run."""
 
     def columns(self) -> Row:
         """How much is used, for the round's row."""
@@ -65,7 +69,8 @@ class Run:
     sample_counts: SampleCounts
     budget: Budget
     disclosure: Disclosure  # what may be shown and stored
-    exhausted: bool = False
+    absentees: Absentees
+    stopped: Stop | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -74,7 +79,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return self.exhausted or self._ends_with(self.checkpoint.metrics)
+        return bool(self.stopped) or self._ends_with(self.checkpoint.metrics)
 
     async def train(self) -> None:
         """Run the rounds that are left. Whatever it raises, the run can resume."""
@@ -82,12 +87,12 @@ class Run:
             self.driver.spawn(work) for work in (self.driver.keep_time(), self.record.watch())
         ]
         try:
-            await self._begin()
-            while not self.finished:
-                try:
+            try:
+                await self._begin()
+                while not self.finished:
                     await self._round()
-                except Exhausted as reason:
-                    await self._stop_early(str(reason))
+            except Stop as stop:
+                await self._stop_early(stop)
             await self.record.catch_up()
         except Exception as error:
             self.events.say("error", str(error), error=type(error).__name__)
@@ -131,8 +136,8 @@ class Run:
                 f"stops with the model of round {before.round}. Check the strategy's step, or "
                 "lower --server-lr or --lr."
             )
-        if self.experiment.data.holdout and self.evaluator.is_due(state.round):
-            figures |= await score_on_clients(driver, parts.layout, parts.frozen, state)
+        if self.experiment.hears_scores and self.evaluator.is_due(state.round):
+            figures |= await score_on_clients(driver, parts, state, self.hints)
         traffic = {"bytes_up": driver.bytes_up - up, "bytes_down": driver.bytes_down - down}
         await self._complete(state, figures | traffic, began)
         if not self.finished:
@@ -160,14 +165,17 @@ class Run:
         text = describe_round(row, experiment.schedule.rounds)
         self.events.say("round", text, **headline(row), shards=shards)
         self.hints.review(metrics)
+        hear, compute = self.problem.on_round, self.driver.compute
+        if hear and await compute(partial(asks_to_stop, hear, row)) and not self.finished:
+            raise Stop("on_round has returned True")
 
-    async def _stop_early(self, reason: str) -> None:
+    async def _stop_early(self, stop: Stop) -> None:
         """The last row gets its scores, and any spending that a crash or a retry has wasted."""
         *earlier, last = self.checkpoint.metrics
         last = last | self.disclosure.row(await self._measure(self.checkpoint.state, scored=True))
         await self.record.store(replace(self.checkpoint, metrics=(*earlier, last), leases={}))
-        self.exhausted = True
-        self.events.say("budget", f"Stopping: {reason}.", **headline(last))
+        self.stopped = stop
+        self.events.say(stop.event, f"Stopping: {stop}.", **headline(last))
 
     async def _measure(self, state: GlobalState, scored: bool) -> Row:
         sha256 = await self.driver.compute(lambda: self.checkpoint.checksum(state.weights))

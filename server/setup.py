@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..common.device import choose_device, worker_thread
 from ..common.errors import InputError
-from ..common.models.own import load_saved
+from ..common.models.saved import load_saved
 from ..common.parts import find_part
 from ..common.settings import Experiment, Limits, Machine, Output
 from ..common.strategies import build_strategy
@@ -26,6 +26,7 @@ from ..proto import federation_pb2 as pb
 from . import aggregation
 from .aggregation.aggregator import Aggregator
 from .aggregation.measured import Measured
+from .coordination.absentees import Absentees
 from .coordination.coordinator import Coordinator
 from .coordination.driver import Driver
 from .coordination.events import Events
@@ -104,6 +105,9 @@ def open_run(
         evaluator = Evaluator(experiment, problem, model, layout, machine, device)
         stack.callback(evaluator.close)
         stack.callback(events.listeners.clear)
+        own_data = problem.told or bool(problem.sites)
+        absentees = Absentees(experiment.data.clients, own_data, record.log.stored(whole=True))
+        events.listeners.append(absentees.hear)
 
         plain = Parts(
             experiment=experiment,
@@ -115,7 +119,7 @@ def open_run(
             strategy=strategy,
             collect=collect,
             shard_weight=counts.samples.__getitem__,
-            bounds=Bounds(limits.max_weight, math.inf),
+            bounds=Bounds(_max_weight(limits, problem), math.inf),
         )
         noised, budget = _with_noise(plain, driver, record)
         parts, play = _with_masks(noised, driver, record)
@@ -128,11 +132,18 @@ def open_run(
             events=events,
             record=record,
             evaluator=evaluator,
-            hints=Hints(experiment, len(problem.classes), events),
+            hints=Hints(experiment, problem, events),
             sample_counts=counts,
             budget=budget,
             disclosure=disclosure,
+            absentees=absentees,
         )
+
+
+def _max_weight(limits: Limits, problem: Problem) -> float:
+    """Unless it is set, it leaves room for the weights that the targets call for."""
+    is_set = "max_weight" in limits.model_fields_set
+    return limits.max_weight if is_set else max(limits.max_weight, 100 * problem.largest_target)
 
 
 def _aggregator(experiment: Experiment) -> type[Aggregator]:
@@ -181,7 +192,7 @@ def _refuse_unsound(
     experiment: Experiment, problem: Problem, layout: Layout, strategy: FedAvg
 ) -> None:
     """What the table of combinations cannot know, since it depends on the user's own code."""
-    if experiment.schedule.patience and problem.test is None and not experiment.data.holdout:
+    if experiment.schedule.patience and problem.test is None and not experiment.hears_scores:
         raise InputError("patience needs scores, and this run has no test set and no holdout.")
     if not layout.parameter_count:
         raise InputError("The model has no parameter to train: all are frozen.")

@@ -9,7 +9,7 @@ import time
 
 from ...common import farewell, features, wire
 from ...common.compose import in_compose
-from ...common.errors import BudgetSpent, FedloomError, InputError
+from ...common.errors import BudgetSpent, FedloomError, InputError, NeverCounted
 from ...common.settings import Access, Stay, Target
 from ...common.text import duration, plain
 from ...proto import federation_pb2 as pb
@@ -31,6 +31,8 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
         name=plain(stay.name or f"{socket.gethostname()[:59]}-{secrets.token_hex(2)}", 64),
         pid=0 if in_compose() else os.getpid(),  # In a container it is the same for all.
         features=features.OURS,
+        wants_model=worker.wishes.model,
+        untimed=worker.wishes.untimed,
     )
     if access.insecure:
         say("Warning: with --insecure, others on the network can read and change the updates.")
@@ -46,6 +48,8 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
             finished = await _dial_or_read(target, access, session, hello, loyalty)
         except BudgetSpent as spent:
             say(str(spent))
+            if worker.wishes.model and worker.welcome:
+                await worker.conclude(worker.welcome.run, None)
             return
         except Unavailable as error:
             if session.answered:
@@ -61,7 +65,15 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
         else:
             if not (between_runs and said == finished.run):
                 say(plain(finished.result) + (" Staying for the next run." if stay.stay else ""))
+                if worker.wishes.model:
+                    await worker.conclude(finished.run, session.final)
+                    hello.has_model_of = finished.run
             if not stay.stay:
+                if finished.never_counted:
+                    raise NeverCounted(
+                        "None of this client's updates went into the model: "
+                        f"{plain(finished.never_counted)}."
+                    )
                 return
             said, between_runs = finished.run, True
         await asyncio.sleep(pause * random.uniform(0.5, 1))  # so that clients do not dial in step

@@ -11,7 +11,7 @@ import grpc
 from ...common import wire
 from ...common.data.catalog import DATASETS
 from ...common.data.store import has_copy
-from ...common.errors import FedloomError, InputError
+from ...common.errors import FedloomError, InputError, Unfit
 from ...common.text import count, duration, plain
 from ...proto import federation_pb2 as pb
 from .dial import Unavailable
@@ -25,6 +25,8 @@ class Session:
     def __init__(self, worker: Worker, loyalty: Loyalty) -> None:
         self.worker, self.say, self._loyalty = worker, worker.say, loyalty
         self.answered = False  # whether the server has said anything
+        self.final: tuple[pb.FinalModel, bytes] | None = None
+        self._unfit: Unfit | None = None
         self._outbox: wire.Outbox[pb.ClientMessage] = wire.Outbox()
         self._meter = Meter()
         self._job: asyncio.Task[None] | None = None
@@ -40,6 +42,8 @@ class Session:
         ]
         try:
             return await self._end
+        except FedloomError as error:  # Its own account has more than the server's goodbye.
+            raise self._unfit or error from error.__cause__
         finally:
             self._drop_work()
             for task in tasks:
@@ -96,6 +100,8 @@ class Session:
                 self._expect(message.shard_data.size, lambda data: self._load(self._welcome, data))
             case "request":
                 self._on_request(message.request)
+            case "final_model":
+                self._on_final_model(message.final_model)
             case "chunk":
                 self._on_chunk(message.chunk)
             case "proceed" if message.proceed.exchange == self._exchange:
@@ -124,11 +130,25 @@ class Session:
 
     def _load(self, welcome: pb.Welcome, shared: bytes | None) -> None:
         async def load() -> None:
-            ready = await self.worker.load(welcome, shared, self._meter)
+            try:
+                ready = await self.worker.load(welcome, shared, self._meter)
+            except Unfit as unfit:
+                self._unfit = Unfit(f"This client is left out, as {unfit}")
+                for note in getattr(unfit, "__notes__", ()):
+                    self._unfit.add_note(note)
+                is_open = welcome.privacy.dp in ("", "none")  # Even a cause tells of the data.
+                failure = unfit.cause if is_open else "under dp, only its own terminal says why"
+                self._outbox.post(pb.ClientMessage(ready=pb.Ready(failure=failure)))
+                return
             self._outbox.post(pb.ClientMessage(ready=ready))
             self.say(f"Ready, with {count(ready.samples, 'sample')}.")
 
         self._job = self._spawn(load())
+
+    def _on_final_model(self, final: pb.FinalModel) -> None:
+        self._loyalty.check(final.welcome.run, final.welcome.privacy)
+        self._drop_work()
+        self._expect(final.size, lambda payload: setattr(self, "final", (final, payload)))
 
     def _on_request(self, request: pb.Request) -> None:
         def begin(payload: bytes) -> None:
@@ -190,6 +210,8 @@ def _error_for(goodbye: pb.Goodbye) -> FedloomError:
     reason = plain(goodbye.reason).rstrip(".")
     if goodbye.cause == pb.Goodbye.TEMPORARY:
         return Unavailable(f"The server closed the connection: {reason}.")
+    if goodbye.cause == pb.Goodbye.TRIAL:
+        return InputError(f"This client is left out, as {reason}.")
     if goodbye.cause in (pb.Goodbye.DATA, pb.Goodbye.MODEL):
         cure = "--model" if goodbye.cause == pb.Goodbye.MODEL else "--data-dir, or your own folder"
         return InputError(f"The server refused this client, as {reason}. Check {cure}.")

@@ -6,19 +6,22 @@ imported on that thread, after the first Welcome: a wrong invite is reported at 
 
 import asyncio
 import importlib
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ...common.data.catalog import OnProgress
-from ...common.errors import Abandoned
+from ...common.errors import Abandoned, InputError
 from ...common.settings import Belongings, Machine, Protection
 from ...proto import federation_pb2 as pb
 from ..home import Lodging
 
 if TYPE_CHECKING:
     from ...common.tasks.own_code import OwnCode
+    from ..outcome import Outcome
     from ..seat import Seat
     from ..workload import Answer, Workload
 
@@ -26,7 +29,12 @@ T = TypeVar("T")
 Loader = Callable[[pb.Welcome, Machine, bytes | None, OnProgress], "Workload"]
 
 
-def loader_for(own: Belongings, terms: Protection, code: "OwnCode | None" = None) -> Loader:
+def loader_for(
+    own: Belongings,
+    terms: Protection,
+    code: "OwnCode | None" = None,
+    test_data: Path | None = None,
+) -> Loader:
     """`setup.load_workload`, which is imported only when it is called."""
 
     def load(
@@ -34,9 +42,39 @@ def loader_for(own: Belongings, terms: Protection, code: "OwnCode | None" = None
     ) -> "Workload":
         from ..setup import load_workload
 
-        return load_workload(welcome, machine, shared, on_progress, own, terms, code)
+        return load_workload(welcome, machine, shared, on_progress, own, terms, code, test_data)
 
     return load
+
+
+def is_untimed(own: Belongings) -> bool:
+    """Of this client's task. Reading that now also finds its faults before any dial."""
+    if not own.task:
+        return False
+    from ...common.tasks.task_file import read_task
+
+    return read_task(own.task).is_untimed
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What a client asks of its server."""
+
+    model: bool = False  # the final one, when the run is finished
+    out: Path | None = None  # a folder for it, and for its own scores
+    untimed: bool = False  # not to be dropped for showing no progress
+
+    def __post_init__(self) -> None:
+        """A folder that will not do is better found now than after the last round."""
+        if self.out is None:
+            return
+        if (self.out / ".owner").exists():
+            raise InputError(f"{self.out} is a server's run folder. Choose another --out.")
+        try:
+            self.out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.out).close()
+        except OSError as error:
+            raise InputError(f"Cannot write results to {self.out}: {error.strerror}.") from error
 
 
 @dataclass
@@ -61,8 +99,12 @@ class Worker:
         home: Lodging,
         say: Callable[[str], None],
         on_progress: OnProgress = lambda *_: None,
+        wishes: Wishes | None = None,
     ) -> None:
-        self.machine, self.home, self.say = machine, home, say
+        self.machine, self.home, self.say, self.wishes = machine, home, say, wishes or Wishes()
+        self.outcome: Outcome | None = None
+        self.warnings: list[str] = []  # for a program that does not listen to `say`
+        self._last_seen: tuple[int, bytes, str] | None = None  # of the global models
         self._loader, self._on_progress = loader, on_progress
         self.welcome: pb.Welcome | None = None  # the one that `_seat` answers
         self._seat: Seat | None = None
@@ -86,7 +128,7 @@ class Worker:
 
         def work() -> pb.Ready:
             if not (self._seat and self.holds(welcome)):
-                self.welcome = self._seat = None
+                self.welcome = self._seat = self._last_seen = None
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
                 from ..seat import Seat
 
@@ -101,6 +143,10 @@ class Worker:
     async def answer(self, request: pb.Request, payload: bytes, meter: Meter) -> "Answer":
         def work() -> "Answer":
             assert self._seat, "a Request comes only after Ready"
+            if payload and self.wishes.model:
+                train, evaluate = request.train, request.evaluate
+                number = train.round - 1 if request.HasField("train") else evaluate.round
+                self._last_seen = number, payload, train.model_sha256 or evaluate.model_sha256
             return self._seat.answer(request, payload, meter.advance)
 
         answer = await self._run(work, meter)
@@ -109,6 +155,40 @@ class Worker:
             for line in answer.traceback.splitlines():
                 self.say(line)
         return answer
+
+    async def conclude(self, run: str, final: tuple[pb.FinalModel, bytes] | None) -> None:
+        """Score and keep the final model or, if none has come, the last one that did."""
+
+        def work() -> None:
+            from ..outcome import Sent, conclude, describe, write
+
+            seat = self._seat if self.welcome and self.welcome.run == run else None
+            if final:
+                sent = Sent(final[0].round, final[1], final[0].model_sha256)
+            elif seat and self._last_seen:
+                sent = Sent(*self._last_seen)
+                self.warn(f"The server sent no final model. This is that of round {sent.round}.")
+            else:
+                self.warn("The server sent no final model. It is in the server's run folder.")
+                return
+            if seat:
+                workload = seat.workload
+            else:
+                assert final
+                importlib.import_module("torch").set_num_threads(self.machine.threads)
+                workload = self._loader(final[0].welcome, self.machine, None, self._on_progress)
+            self.outcome = conclude(workload, sent, seat.history if seat else [], self.warn)
+            for line in describe(self.outcome.history[-1]):
+                self.say(line)
+            if out := self.wishes.out:
+                write(self.outcome, out, run)
+                self.say(f"The model and this client's scores are in {out}")
+
+        await self._run(work, Meter())
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        self.say(f"Warning: {text}")
 
     async def _run(self, work: Callable[[], T], meter: Meter) -> T:
         try:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch.utils.data import TensorDataset
 
-from ..device import allows_channels_last
+from ..device import CPU, allows_channels_last
 from ..settings import MODEL_NAMES, Experiment, TrainingSettings
 from .catalog import Dataset, Labels, Pixels
+from .shard import Batch, Shard
 from .store import Images
 
 
@@ -34,14 +35,14 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def shard(self, rows: Labels, experiment: Experiment) -> "ImageShard":
+    def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> "ImageShard":
         # A user's model may call .view(), which fails on tensors that are not in the usual layout.
         tuned = experiment.model.model in MODEL_NAMES
         pixels, labels = self.images.pixels[rows], self.labels[rows]
         return ImageShard(self.dataset, pixels, labels, experiment.training, channels_last=tuned)
 
 
-class ImageShard:
+class ImageShard(Shard):
     """Images stay uint8, a quarter the size of floats, and are normalised a batch at a time."""
 
     def __init__(
@@ -64,9 +65,13 @@ class ImageShard:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def as_given(self) -> TensorDataset:
+        [((images, labels), _)] = self.batches(len(self), CPU)
+        return TensorDataset(images.contiguous(), labels)
+
     def batches(
         self, size: int, device: torch.device, rng: np.random.RandomState | None = None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    ) -> Iterator[Batch]:
         order = (
             rng.permutation(len(self)) if rng and self.settings.shuffle else np.arange(len(self))
         )
@@ -74,7 +79,7 @@ class ImageShard:
 
     def batches_in(
         self, order: Labels, size: int, device: torch.device, rng: np.random.RandomState | None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    ) -> Iterator[Batch]:
         self.pixels, self.labels = self.pixels.to(device), self.labels.to(device)
         mean, std, rows = self.mean.to(device), self.std.to(device), torch.tensor(order).to(device)
         crops = None
@@ -96,7 +101,7 @@ class ImageShard:
             inputs = images.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
             if not (self.channels_last and allows_channels_last(device)):
                 inputs = inputs.clone(memory_format=torch.contiguous_format)
-            yield inputs, self.labels[rows[batch]]
+            yield Batch((inputs, self.labels[rows[batch]]), len(inputs))
 
 
 def _crops(side: int, number: int, rng: np.random.RandomState) -> Labels:

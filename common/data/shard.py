@@ -1,17 +1,39 @@
 """All that training and scoring know about data."""
 
+import math
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 
-class Shard(Protocol):
-    def __len__(self) -> int: ...
+class Batch(NamedTuple):
+    content: Any  # as a DataLoader would yield it: as a rule, (inputs, targets)
+    size: int  # in samples, which the content need not show
+
+
+class Shard:
+    """Some samples. This base has none."""
+
+    def __len__(self) -> int:
+        return 0
 
     def batches(
         self, size: int, device: torch.device, rng: np.random.RandomState | None = None
-    ) -> Iterator[tuple[Any, Tensor]]:
-        """One pass of (inputs, targets): for training with `rng`, else in the stored order."""
+    ) -> Iterator[Batch]:
+        """One pass: for training with `rng`, else in the stored order."""
+        return iter(())
+
+    def steps(self, size: int) -> int:
+        """The number of batches in a pass for training."""
+        return math.ceil(len(self) / size)
+
+    def content(self) -> bytes:
+        """That of the first few samples, to tell this data from other data."""
+        batch = next(self.batches(8, torch.device("cpu"))).content
+        return b"".join(part.reshape(-1).view(torch.uint8).numpy().tobytes() for part in batch)
+
+    def as_given(self) -> Any:
+        """The samples as the object that a user's `fit` or `evaluate` takes."""
+        raise NotImplementedError

@@ -1,6 +1,6 @@
 """From rows of data to a client's shard and holdout."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,14 @@ from ..settings import Experiment
 from .catalog import Dataset, Labels, OnProgress
 from .folders import describe_classes, whole_copy
 from .images import ImageSource
-from .pairs import PairSource
+from .items import ItemSource
+from .labels import strata
+from .partition import Partition, partition
 from .shard import Shard
 from .store import decode
 
-Source = ImageSource | PairSource
+Source = ImageSource | ItemSource
+ALL = ["samples"]  # the one group of data that has no classes
 
 
 def read_folder(dataset: Dataset, folder: Path, on_progress: OnProgress) -> ImageSource:
@@ -34,7 +37,36 @@ def findings(sources: Mapping[str, Source | None]) -> list[str]:
 
 
 def whole(source: Source, experiment: Experiment) -> Shard:
-    return source.shard(np.arange(len(source)), experiment)
+    """All of it, to score on."""
+    return source.shard(np.arange(len(source)), experiment, to_score=True)
+
+
+def deal(source: Source, experiment: Experiment, known: str) -> tuple[Sequence[str], Partition]:
+    """The split into shards, and the names of the groups that it counts: as a rule, the classes.
+
+    `known` is the split's fingerprint, if the run has begun. Such a run keeps its shards, even if
+    they were dealt as though there were no classes.
+    """
+    data, seed = experiment.data, experiment.schedule.seed
+    if isinstance(source, ImageSource):
+        return source.classes, partition(source.labels, len(source.classes), data, seed)
+
+    def split(names: Sequence[str], labels: Labels) -> tuple[Sequence[str], Partition]:
+        if not source.is_split:
+            evenly = data.model_copy(update={"partition": "iid", "min_classes": 1})
+            return names, partition(labels, len(names), data if names != ALL else evenly, seed)
+        owner = np.repeat(np.arange(len(source.sites)), np.diff(source.starts))
+        counts = np.zeros((len(names), len(source.sites)), np.int64)
+        np.add.at(counts, (labels, owner), 1)
+        return names, Partition(owner, counts)
+
+    ungrouped = ALL, np.zeros(len(source), np.int64)
+    if known and not source.is_split:
+        found = split(*ungrouped)
+        if found[1].fingerprint(source.fingerprint) == known:
+            return found
+    asked = bool(known or experiment.files.task or {"alpha", "partition"} & data.model_fields_set)
+    return split(*(strata(source.survey.labels, of_any_kind=asked) or ungrouped))
 
 
 def held_out(samples: int, share: float) -> int:
@@ -46,4 +78,5 @@ def cut(source: Source, rows: Labels, experiment: Experiment) -> tuple[Shard, Sh
     if not (held := held_out(len(rows), experiment.data.holdout)):
         return source.shard(rows, experiment), None
     rows = seeds.generator(experiment.schedule.seed, "holdout").permutation(rows)
-    return source.shard(np.sort(rows[held:]), experiment), source.shard(rows[:held], experiment)
+    holdout = source.shard(rows[:held], experiment, to_score=True)
+    return source.shard(np.sort(rows[held:]), experiment), holdout

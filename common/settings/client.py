@@ -1,6 +1,6 @@
 """Settings of a client: its stay, and its own files."""
 
-from .data import DatasetName
+from .data import DatasetName, TaskFile
 from .group import Group, Seconds, UserPath
 from .machine import Keeping
 from .model import ModelName
@@ -21,7 +21,10 @@ class Belongings(Group):
     """Your own files, on a client"""
 
     local_data: UserPath | None = None
-    """A folder of images by class, to train on. They never leave this machine."""
+    """A folder of images by class to train on, or a path for the task's `data`. The data never
+    leaves this machine."""
+    task: TaskFile | None = None
+    """This machine's copy of the server's task, as in task.py."""
     model: ModelName | None = None
     """This machine's copy of the server's own model, as in my_net.py:build."""
     dataset: DatasetName | None = None

@@ -165,7 +165,7 @@ def _of_privacy(
             "group.",
         ),
         (
-            s["holdout"] and (dp or masked),
+            s["holdout"] and (dp or masked) and s["dataset"] != PRIVATE,
             "holdout sends each client's scores in the clear, which dp and secure_aggregation do "
             "not cover. Give the server --test-data instead.",
         ),

@@ -1,8 +1,9 @@
 """Settings of the data: the data set, its shards, and the user's own files."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from .group import Count, Group, UserPath
 
@@ -10,6 +11,15 @@ DATASET_NAMES = ("cifar10", "mnist", "fashion-mnist", "digits")
 PRIVATE = "private"  # as a data set: each client brings its own
 
 DatasetName = Annotated[str, Field(min_length=1)]
+
+
+def _python_file(path: Path) -> Path:
+    if path.suffix != ".py":
+        raise ValueError("should be a Python file, as in task.py")
+    return path
+
+
+TaskFile = Annotated[UserPath, AfterValidator(_python_file)]
 
 
 def _classes(names: object) -> str:
@@ -24,7 +34,8 @@ class DataSettings(Group):
     """Data and shards"""
 
     dataset: DatasetName = "cifar10"
-    """cifar10, mnist, fashion-mnist, digits, or a folder of images by class, to split."""
+    """cifar10, mnist, fashion-mnist, digits, or a folder of images by class, to split. With
+    `task`, any path that its `data` reads."""
     clients: Annotated[int, Field(ge=1, le=100_000)] = 10
     """How many shards the training set is split into, one for each client."""
     partition: Literal["dirichlet", "balanced-dirichlet", "sorted", "iid"] = "dirichlet"
@@ -57,9 +68,13 @@ class DataSettings(Group):
 class Files(Group):
     """Your own files, on the server"""
 
+    task: TaskFile | None = None
+    """A Python file with your own model, data or training, as functions. Each machine names its
+    own copy."""
     init: UserPath | None = None
     """Start from these weights: a state_dict saved by safetensors or torch.save."""
     test_data: UserPath | None = None
-    """A folder of test images by class. Without `dataset`, each client brings its own data."""
+    """A folder of test images by class, or a path for the task's `data`. Without `dataset`, each
+    client brings its own data."""
     classes: Annotated[str, BeforeValidator(_classes)] | None = None
     """The classes, as in cat,dog. Without `dataset`, each client brings its own data."""

@@ -25,12 +25,16 @@ SAYABLE: dict[str, Callable[[str], bool]] = {
 }
 
 
+def _may_tell_scores(given: Mapping[str, Any]) -> bool:
+    return given.get("dp", "none") == "none" and not given.get("secure_aggregation")
+
+
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that depend on other settings."""
     own_test = given.get("test_data") or given.get("classes")
     dataset = given.get("dataset", PRIVATE if own_test else "cifar10")
     masked = given.get("secure_aggregation")
-    may_score = given.get("dp", "none") == "none" and not masked  # A score is a client's secret.
+    may_score = _may_tell_scores(given)
     return {
         "dataset": dataset,
         "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
@@ -74,6 +78,11 @@ class Experiment:
     @property
     def min_clients(self) -> int:
         return self.schedule.min_clients or 1
+
+    @property
+    def hears_scores(self) -> bool:
+        """Whether clients tell the server their scores on their holdouts."""
+        return bool(self.data.holdout) and _may_tell_scores(self.flat())
 
     def flat(self, *, changed_only: bool = False) -> dict[str, Any]:
         """The settings by name, as `config.toml` has them."""

@@ -11,7 +11,8 @@ class Checks(Group):
     """Refusing updates"""
 
     max_weight: Annotated[float, Field(gt=0)] = 1e4
-    """Refuse an update that has a trainable weight of greater magnitude."""
+    """Refuse an update that has a trainable weight of greater magnitude. Unless set, it rises to
+    100 times the largest target that the server knows of."""
 
 
 class Limits(Checks):

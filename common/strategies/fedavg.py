@@ -12,8 +12,11 @@ the server's can be checkpointed, and a client's rolled back if its update does 
 is refused, or its round is tried again.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..settings import StrategySettings, TrainingSettings
@@ -32,6 +35,11 @@ class LocalRound:
     steps: int
     sizes: tuple[int, ...] = ()  # of the tensors: `vector.split(sizes)` gives a view of each
     state_round: int | None = None  # the round that `state` is from, if the server tells
+    round: int = 0
+    client: int = 0  # its shard's number
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    progress: Callable[[float], None] = lambda share: None  # shows how much is done, from 0 to 1
+    store: dict[str, Any] = field(default_factory=dict)  # as its last round that counted left it
 
     @property
     def effective_steps(self) -> float:

@@ -9,18 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from ..data.catalog import DATASETS, Dataset, OnProgress, Split
 from ..data.folders import classes_in, own_dataset
 from ..data.images import ImageSource
+from ..data.items import ItemShard
 from ..data.shard import Shard
 from ..data.source import Source
 from ..data.store import load_images
-from ..device import CPU, seeded
 from ..errors import InputError
 from ..files import user_path
-from ..settings import DATASET_NAMES, PRIVATE, Belongings, Experiment, Storage
+from ..settings import DATASET_NAMES, OWN, PRIVATE, Belongings, Experiment, Storage
 from ..text import count, nearest, plain
 from .own_code import OwnCode
 
@@ -55,22 +53,24 @@ class Origin:
         return own_dataset(name, classes, self.experiment.data, root)
 
     def dataset_to_split(self) -> Dataset:
-        """For a command that needs all the training data on this machine."""
+        """For a command that needs all the training images on this machine."""
         return self.dataset()
 
     def server_dataset(self, code: OwnCode) -> Dataset | None:
         """None if the data is not images that fedloom reads."""
-        return self.dataset()
+        return None if code.data else self.dataset()
 
     def client_dataset(
         self, classes: Sequence[str], own: Belongings, code: OwnCode
     ) -> Dataset | None:
         """The same on a client, which knows of the server's files only the `classes`."""
-        if own.local_data or code.train:
+        if own.local_data or (code.train and not code.data):
             raise InputError(
                 "This client brings its own data, and the server splits a data set instead. Start "
                 "the server with --test-data FOLDER or --classes, and no --dataset."
             )
+        if code.data:
+            return None
         if dataset := DATASETS.get(self.experiment.data.dataset):
             return dataset
         _need_classes(classes)
@@ -88,6 +88,10 @@ class Origin:
 
     def key(self, index: int, shard: Shard) -> int:
         """What tells this client's data from the others'. Its randomness derives from it."""
+        return content_key(shard) if isinstance(shard, ItemShard) else index
+
+    def owner(self, index: int, key: int) -> int:
+        """What its stored state is filed under."""
         return index
 
     def declared_size(self, size: int, weight: int) -> int:
@@ -98,11 +102,12 @@ class Origin:
         """The name under which a shard's uploads are counted against a privacy budget."""
         return str(index)
 
-    def describe(self, samples: int, classes: int) -> str:
+    def describe(self, samples: int, classes: int, by_site: bool) -> str:
         data = self.experiment.data
-        shards = f"{count(data.clients, 'shard')} ({data.split_name})"
+        shards = f"{count(data.clients, 'shard')} ({'as given' if by_site else data.split_name})"
         where = "one place" if self.experiment.mode.centralised else shards
-        return f"{data.dataset}: {count(samples, 'sample')} in {where}"
+        name = "The task's data" if data.dataset == OWN else data.dataset
+        return f"{name}: {count(samples, 'sample')} in {where}"
 
     def _root(self) -> Path | None:
         return user_path(self.experiment.data.dataset)
@@ -119,8 +124,8 @@ class Brought(Origin):
 
     def server_dataset(self, code: OwnCode) -> Dataset | None:
         files = self.experiment.files
-        in_python = code.train or (code.build_model and not (files.test_data or files.classes))
-        return None if in_python else self.dataset()
+        no_images = code.build_model and not (files.test_data or files.classes)
+        return None if code.train or code.data or no_images else self.dataset()
 
     def client_dataset(
         self, classes: Sequence[str], own: Belongings, code: OwnCode
@@ -143,13 +148,16 @@ class Brought(Origin):
     def key(self, index: int, shard: Shard) -> int:
         return content_key(shard)
 
+    def owner(self, index: int, key: int) -> int:
+        return key
+
     def declared_size(self, size: int, weight: int) -> int:
         return weight
 
     def account(self, index: int) -> str:
         return "any"  # A client may come back as another shard.
 
-    def describe(self, samples: int, classes: int) -> str:
+    def describe(self, samples: int, classes: int, by_site: bool) -> str:
         clients = count(self.experiment.data.clients, "client")
         return f"Own data on {clients}" + (f", {classes} classes" if classes else "")
 
@@ -159,13 +167,11 @@ class Brought(Origin):
 
 def content_key(shard: Shard) -> int:
     """A number that follows from the data's size and its first batch."""
-    with seeded(0):  # for a data set that transforms at random
-        batch = next(shard.batches(8, CPU))
-    tensors = (part.reshape(-1) for part in batch if isinstance(part, torch.Tensor))
-    content = b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in tensors)
-    return int.from_bytes(hashlib.sha256(content).digest()[:8]) + len(shard)
+    return int.from_bytes(hashlib.sha256(shard.content()).digest()[:8]) + len(shard)
 
 
 def _need_classes(classes: Sequence[str]) -> None:
     if not classes:
-        raise InputError("This run's data is no folder of images. Join it with fedloom.join.")
+        raise InputError(
+            "This run's data is no folder of images. Join it with --task, or with fedloom.join."
+        )

@@ -3,20 +3,25 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
 import safetensors.numpy
 
 from ..data.catalog import DATASETS, Dataset, OnProgress
 from ..data.images import ImageSource
-from ..data.partition import WITHHELD, Partition, partition
+from ..data.items import ItemSource
+from ..data.labels import RENUMBER, clash
+from ..data.partition import WITHHELD, Partition
 from ..data.shard import Shard
-from ..data.source import Source, findings, read_folder, whole
+from ..data.source import ALL, Source, deal, findings, read_folder, whole
+from ..errors import InputError
 from ..settings import Experiment, Machine
 from .origin import origin_of
-from .own_code import OwnCode
+from .own_code import OnRound, OwnCode
 from .task import Task
+from .task_file import names_in, servers_code
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,14 @@ class Problem:
     split: Partition | None = None
     export: Callable[[int], bytes] | None = None  # a shard's data, if that is public
     withheld: Shard | None = None  # training data that no client has, to recalibrate BatchNorm
-    findings: Sequence[str] = ()  # lines on what the user's folders hold, for the terminal only
+    findings: Sequence[str] = ()  # lines on what the user's files hold, for the terminal only
+    # Of a user's own code and data:
+    sites: Sequence[str] = ()  # the shards' names, if each was given as a data set
+    suspects: Sequence[int] = ()  # the training rows that a trial must not miss
+    numbering: Mapping[str, int] = field(default_factory=dict)  # each class's label, if known
+    largest_target: float = 0.0  # in magnitude, unless the targets are classes
+    on_round: OnRound | None = None
+    undefined: dict[str, str] = field(default_factory=dict)  # why a metric had no value on `test`
 
 
 def load_problem(
@@ -39,10 +51,10 @@ def load_problem(
     machine: Machine,
     on_progress: OnProgress = lambda *_: None,
     code: OwnCode | None = None,
-    split: Partition | None = None,
+    known_split: str = "",
 ) -> Problem:
-    """`split` is for `code.train`, if that is not to be split as the settings say."""
-    code, data, origin = code or OwnCode(), experiment.data, origin_of(experiment)
+    """`known_split` is the partition_hash of a run that has begun."""
+    code, data, origin = code or servers_code(experiment), experiment.data, origin_of(experiment)
     dataset = origin.server_dataset(code)
     # The training pixels are only mapped. The server reads them if it is asked to share them.
     train = code.train or (
@@ -50,29 +62,35 @@ def load_problem(
     )
     test = code.test or load_test(experiment, dataset, machine, on_progress)
     classes = dataset.classes if dataset else train.classes if train else ()
-    task = code.task(experiment, dataset, classes or (test.classes if test else ()))
-    columns = classes or ["samples"]
-    built_in = data.dataset in DATASETS
+    built_in, own = data.dataset in DATASETS, [each for each in (code.train, code.test) if each]
     from_folders = {
         "training image": None if built_in else train,
         "test image": None if built_in and not experiment.files.test_data else test,
     }
+    file = experiment.files.task
+    lines = [f"{file} defines {', '.join(names_in(file))}."] if file else []
     problem = Problem(
-        task=task,
+        task=code.task(experiment, dataset, classes or (test.classes if test else ())),
         test=whole(test, experiment) if test else None,
-        counts={name: [0] * data.clients for name in columns},
+        counts={name: [0] * data.clients for name in classes or ALL},
         partition_hash=hashlib.sha256(json.dumps(classes).encode()).hexdigest()[:16],
         classes=classes,
         of_images=dataset is not None,
         told=True,
-        findings=findings(from_folders),
+        findings=[*lines, *findings(from_folders)],
+        numbering=_common_numbering(own),
+        largest_target=max(map(_largest_target, own), default=0),
+        on_round=code.on_round,
     )
     if not train:
         return problem
 
-    if not train.classes:  # There are no labels to skew.
-        data = data.model_copy(update={"partition": "iid", "min_classes": 1})
-    split = split or partition(train.labels, len(columns), data, experiment.schedule.seed)
+    columns, split = deal(train, experiment, known_split)
+    sites = [site.name for site in code.train.sites] if code.train and code.train.is_split else []
+    suspects = code.train.survey.suspects(np.arange(len(train))) if code.train else ()
+    if columns == ALL and not sites and data.partition != "iid":
+        line = "The targets are not classes, so the shards are IID, and alpha has no effect."
+        problem = replace(problem, findings=[*problem.findings, line])
     return replace(
         problem,
         counts=dict(zip(columns, split.counts.tolist(), strict=True)),
@@ -81,6 +99,8 @@ def load_problem(
         split=split,
         export=partial(_export, train, split) if isinstance(train, ImageSource) else None,
         withheld=train.shard(split.rows(WITHHELD), experiment),
+        sites=sites,
+        suspects=[suspect.row for suspect in suspects],
     )
 
 
@@ -90,6 +110,20 @@ def load_test(
     if dataset and (folder := experiment.files.test_data):
         return read_folder(dataset, folder, on_progress)
     return origin_of(experiment).images(dataset, "test", machine, on_progress) if dataset else None
+
+
+def _common_numbering(sources: Sequence[ItemSource]) -> dict[str, int]:
+    numbering: dict[str, int] = {}
+    for site in (site for source in sources for site in source.sites):
+        if difference := clash(numbering, site.numbering):
+            raise InputError(f"{site.name} numbers its classes otherwise: {difference}. {RENUMBER}")
+        numbering |= site.numbering
+    return numbering
+
+
+def _largest_target(source: ItemSource) -> float:
+    bounds = np.nan_to_num([source.survey.low, source.survey.high])
+    return 0.0 if source.classes else float(np.abs(bounds).max())
 
 
 def _export(train: ImageSource, split: Partition, shard: int) -> bytes:

@@ -21,6 +21,10 @@ class SGD:
             p: {"momentum_buffer": torch.zeros_like(p)} if settings.momentum else {}
             for p in parameters
         }
+        # The fused kernel walks through memory, and is silently wrong on a slice with gaps.
+        self._fusable = all(
+            p.is_contiguous() or p.stride() == torch.empty_like(p).stride() for p in parameters
+        )
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -29,12 +33,15 @@ class SGD:
     @torch.no_grad()
     def step(self) -> None:
         grads = {p: p.grad for p in self.parameters if p.grad is not None}
+        if self.settings.weight_decay:  # It reaches every row of a sparse embedding.
+            grads = {p: grad.to_dense() for p, grad in grads.items()}
+        plain = all(g.dtype == torch.float32 and not g.is_sparse for g in grads.values())
         sgd(
             list(grads),
             list(grads.values()),
             [self.state[parameter].get("momentum_buffer") for parameter in grads],
             foreach=False,
-            fused=all(g.dtype == torch.float32 and not g.is_sparse for g in grads.values()),
+            fused=self._fusable and plain and bool(grads),
             lr=self.param_groups[0]["lr"],
             momentum=self.settings.momentum,
             weight_decay=self.settings.weight_decay,

@@ -1,81 +1,95 @@
 """All that trainer and evaluator know about what is learnt: a model, a loss and scores."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import seeds
-from ..data.shard import Shard
-from ..device import GENERATORS, check_type
+from ..data.containers import leaves
+from ..data.shard import Batch, Shard
+from ..device import GENERATORS
+from ..errors import InputError, Refused
+from ..models.outputs import named
+from ..models.shapes import give_shapes
 from ..settings import TrainingSettings
+from ..strategies.fedavg import LocalRound
+from .figures import Means, numbers_in, returned
+from .forward import Answer, forward
+from .objective import Loss, Objective
+from .scoring import Hits, Losses, Metric, Whole, in_lanes
 from .sgd import SGD, Optimizer
 
 EVALUATION_BATCH = 128
 
-Metrics = Callable[[Tensor, Tensor], dict[str, float]]  # from a whole set's outputs and targets
-
-
-def no_metrics(outputs: Tensor, targets: Tensor) -> dict[str, float]:
-    return {}
-
-
-def _answers(
-    model: nn.Module, batches: Iterator[tuple[Any, Tensor]], lanes: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    @torch.no_grad()
-    def answer(batch: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
-        return model(batch[0]), batch[1]
-
-    with ThreadPoolExecutor(lanes) as threads:
-        while some := list(islice(batches, 4 * lanes)):
-            yield from (threads.map if lanes > 1 else map)(answer, some)
-
-
-def _tensors_in(loss: object) -> list[Tensor]:
-    held: list[object] = []
-    if isinstance(loss, nn.Module):
-        attributes = (value for module in loss.modules() for value in vars(module).values())
-        held = [*loss.parameters(), *loss.buffers(), *attributes]
-    elif isinstance(loss, partial):
-        held = [*loss.args, *loss.keywords.values()]
-    return [value for value in held if isinstance(value, Tensor)]
+Figures = dict[str, Any]  # "loss", and whatever else a batch tells
+TrainingStep = Callable[[nn.Module, Any], Tensor | Mapping[str, Any] | None]
+Fit = Callable[[nn.Module, Any, LocalRound], Mapping[str, Any] | None]
+Evaluate = Callable[[nn.Module, Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Task:
     build_model: Callable[[], nn.Module]
-    loss: Callable[[Tensor, Tensor], Tensor]  # the mean over a batch
-    metrics: Metrics = no_metrics
+    loss: Loss | None = None  # the mean over a batch; by default, see `Objective`
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
     build_optimizer: Callable[[Sequence[nn.Parameter], TrainingSettings], Optimizer] = SGD
-    details: Metrics = no_metrics  # more of them, which a client would not share
+    classes: Sequence[str] = ()
+    # A user's functions, in place of the forward pass and loss, all training, and all scoring
+    training_step: TrainingStep | None = None
+    fit: Fit | None = None
+    evaluate: Evaluate | None = None
+    example: Callable[[], Batch] | None = None  # for layers that take their shapes from a batch
+    is_own: bool = False  # whether a Python program or a task's file has given any of this
 
     def initial_model(self, seed: int) -> nn.Module:
         """A new model, whose weights follow from the run's seed."""
         with GENERATORS, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeds.derive(seed, "initial model"))
-            return self.build_model()
+            if not isinstance(model := self.build_model(), nn.Module):
+                raise InputError(f"model returns a {type(model).__name__}, and not an nn.Module.")
+            give_shapes(model, self._pass_example if self.example else None)
+        return model
 
-    def loss_on(self, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
-        """The loss itself or, if it holds tensors elsewhere, a copy that has them on `device`.
+    def alone(self) -> AbstractContextManager[object]:
+        """A user's code draws from the process's generators, so clients that are threads of one
+        process take turns."""
+        return GENERATORS if self.is_own else nullcontext()
 
-        `Module.to` would change the user's own object, and miss a tensor that is a plain attribute.
-        """
-        moved: dict[int, Tensor] = {}
-        for tensor in _tensors_in(self.loss):
-            if tensor.device != device:
-                check_type("A tensor of the loss", tensor, device)
-                moved[id(tensor)] = tensor.detach().to(device)
-        # What deepcopy finds under an object's id in its second argument is that object's copy.
-        return copy.deepcopy(self.loss, moved) if moved else self.loss
+    def _pass_example(self, model: nn.Module) -> None:
+        assert self.example
+        (self.training_step or forward)(model, self.example().content)
 
-    @torch.no_grad()
+    def step(self, model: nn.Module, batch: Batch, objective: Objective) -> Figures | None:
+        """A batch's loss, ready for the backward pass. None if the batch is to be passed over."""
+        before = [(b, b.clone()) for b in model.buffers()] if batch.size == 1 else []
+        try:
+            if not self.training_step:
+                return {"loss": objective(forward(model, batch.content))}
+            return self._own_step(model, batch)
+        except ValueError as error:
+            if batch.size > 1 or "more than 1 value per channel" not in str(error):
+                raise
+        # One sample has no variance for BatchNorm. This is what drop_last would have done.
+        for buffer, values in before:
+            buffer.copy_(values)
+        return None
+
+    def _own_step(self, model: nn.Module, batch: Batch) -> Figures | None:
+        assert self.training_step
+        if (result := self.training_step(model, batch.content)) is None:
+            return None
+        loss = result if isinstance(result, Tensor) else named(result, "loss")
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+            raise Refused(
+                "training_step should return the batch's loss as a tensor of one number, or a dict "
+                'that has it as "loss"'
+            )
+        return (numbers_in(result) if isinstance(result, Mapping) else {}) | {"loss": loss}
+
     def score(
         self,
         model: nn.Module,
@@ -85,15 +99,46 @@ class Task:
         *,
         detailed: bool = False,
         lanes: int = 1,
+        undefined: dict[str, str] | None = None,
     ) -> dict[str, float]:
-        """`lanes` batches are scored at once. Each is on its own, so the scores do not change."""
+        """`detailed` adds those that a client would not share. `undefined` gains the reason for
+        each metric that has no value."""
         model.eval()
-        batches = []
-        for answered in _answers(model, data.batches(EVALUATION_BATCH, device), lanes):
-            batches.append(answered)
-            on_step(min(len(batches) * EVALUATION_BATCH / len(data), 1))
-        outputs, targets = (torch.cat(column) for column in zip(*batches, strict=True))
-        scores = {"loss": self.loss_on(device)(outputs, targets).item()}
-        outputs, targets = outputs.cpu(), targets.cpu()
-        scores |= self.metrics(outputs, targets)
-        return scores | (self.details(outputs, targets) if detailed else {})
+        if self.evaluate:
+            return returned(self.evaluate(model, data.as_given()), "evaluate")
+        objective, means, done = Objective(self.loss).on(device), Means(), 0
+        losses, hits, whole = Losses(objective, means), Hits(objective.ignored), Whole(self.metrics)
+
+        @torch.no_grad()
+        def work(batch: Batch) -> tuple[int, Answer | None]:
+            if not self.training_step:
+                return batch.size, forward(model, batch.content)
+            with torch.enable_grad():  # A loss may hold a gradient.
+                means.add(self._own_step(model, batch) or {}, batch.size)
+            return batch.size, self._beside_own_step(model, batch)
+
+        with torch.no_grad():
+            for size, answer in in_lanes(work, data.batches(EVALUATION_BATCH, device), lanes):
+                if answer:
+                    hits.add(answer)
+                    whole.add(answer)
+                    if not self.training_step:
+                        losses.add(answer, size)
+                on_step(min((done := done + size) / len(data), 1))
+            losses.flush()
+            own = whole.result({} if undefined is None else undefined)
+        scores = means.result()
+        scores |= hits.overall() | scores | own
+        return scores | (hits.by_class(self.classes) if detailed else {})
+
+    def _beside_own_step(self, model: nn.Module, batch: Batch) -> Answer | None:
+        """The plain answer, if a metric needs it or it is clearly a classifier's."""
+        if self.metrics:
+            return forward(model, batch.content)
+        with suppress(Exception):
+            answer, first = forward(model, batch.content), next(leaves(batch.content))
+            outputs = answer.outputs
+            scores = outputs if isinstance(outputs, Tensor) else named(outputs, "logits")
+            if scores.numel() != first.numel() or not first.is_floating_point():  # no autoencoder
+                return answer
+        return None

@@ -1,5 +1,6 @@
 """What an update must be before it joins a sum, and a global model before it is stored."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -41,7 +42,7 @@ def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) ->
             raise Refused(f"tensor {entry.name} is not finite", "exploded")
         if entry.kind == "parameter" and magnitude(new[entry.name]) > bounds.weight:
             limit = f"max_weight ({bounds.weight:g})"
-            raise Refused(f"tensor {entry.name} has a weight beyond {limit}", "exploded")
+            raise Refused(f"tensor {entry.name} has a weight beyond {limit}", "oversized")
         if change > bounds.change:
             raise Refused(f"tensor {entry.name} changed by more than {bounds.change:.3g}")
     return delta
@@ -56,6 +57,19 @@ def newly_not_finite(new: Weights, old: Weights) -> str | None:
     changed = (name for name in new if new[name] is not old[name])
     suspect = (name for name in changed if not magnitude(new[name]) < float("inf"))
     return next((name for name in suspect if (finite(old[name]) & ~finite(new[name])).any()), None)
+
+
+def checked_vectors(vectors: object, hook: str) -> Weights:
+    """Copies of the state or the extras that a strategy's hook has returned."""
+    if not isinstance(vectors, Mapping):
+        raise InputError(f"The strategy's {hook} should return a dict of tensors as its state.")
+    for name, value in vectors.items():
+        if not (isinstance(name, str) and isinstance(value, Tensor)):
+            raise InputError(
+                f"The strategy's {hook} returns {name!r} as {type(value).__name__}. State is "
+                "tensors by name, so that it can be stored: write torch.tensor(value)."
+            )
+    return {name: value.detach().clone() for name, value in vectors.items()}
 
 
 def refuse_uncovered(layout: Layout) -> None:

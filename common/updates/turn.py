@@ -1,6 +1,7 @@
 """What a client has in hand between its training and its upload."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...proto import federation_pb2 as pb
 from ..strategies.fedavg import Vectors
@@ -15,10 +16,12 @@ class Turn:
     key: int  # what this client's randomness derives from, with the seed and the round
     weight: int  # of its update in the mean
     features: frozenset[str] = frozenset()  # that both it and the server have
+    shard: int = 0
     # From its last turn that counted:
     state: Vectors | None = field(default_factory=dict)  # the strategy's; None if that is lost
     state_round: int | None = None  # which round that was, if the server tells
     kept: Vectors = field(default_factory=dict)  # the codec's
+    store: dict[str, Any] = field(default_factory=dict)  # the user's, which training changes
 
 
 @dataclass(frozen=True)
@@ -29,4 +32,4 @@ class Trained:
     new: Weights
     extras: Vectors  # for the server's half of the strategy
     state: Vectors  # for the client's half to have in its next turn, if this one counts
-    loss: float
+    figures: dict[str, float]  # of the training: as a rule, its mean "loss"

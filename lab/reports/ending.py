@@ -8,6 +8,7 @@ from ...common.settings import Experiment
 from ...common.text import count
 from ...server.coordination.events import Event
 from ...server.evaluation.stopping import early_stop
+from ...server.run import Stop
 from ...server.state import Row
 
 
@@ -44,7 +45,9 @@ def ending_of(experiment: Experiment, rows: Sequence[Row], events: Iterable[Even
     for event in events:
         if event.kind == "budget":
             return Ending("stopped early", done, "at the privacy budget")  # It stays spent.
-        if event.kind == "error":
+        if event.kind == "stop":
+            ending = Ending("stopped early", done, Stop.ending)
+        elif event.kind == "error":
             ending = Ending("failed", done, event.text or event.facts.get("error", ""))
         elif event.kind in ("start", "resume"):  # An earlier attempt's failure is over.
             ending = Ending("interrupted", done)

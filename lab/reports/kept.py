@@ -1,7 +1,7 @@
 """A model that a run has kept, ready to score or to answer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...common import seeds
 from ...common.data.catalog import DATASETS, Dataset, OnProgress, Pixels
 from ...common.data.images import ImageSource
 from ...common.data.source import whole
 from ...common.data.store import Images
-from ...common.device import choose_device, move_model
-from ...common.errors import InputError
-from ...common.settings import Experiment, Machine
+from ...common.device import choose_device, move_model, seeded
+from ...common.errors import FedloomError, InputError
+from ...common.models.outputs import scores_in
+from ...common.settings import PRIVATE, Experiment, Machine
 from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
 from ...common.tasks.problem import load_test
 from ...common.tasks.task import EVALUATION_BATCH, Task
+from ...common.tasks.task_file import servers_code
 from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, first_difference
 from ...common.updates.weights import Weights, decode, load_weights, weights_of
+from ...server.evaluation.evaluator import scoring_error
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import Checkpoint, load_checkpoint
 from .comparison import find_runs
@@ -32,24 +36,34 @@ from .comparison import find_runs
 class KeptModel:
     round: int
     experiment: Experiment
-    dataset: Dataset
+    dataset: Dataset | None  # None if the data is the task's own
+    code: OwnCode
     task: Task
     model: nn.Module
     machine: Machine
 
     def evaluate(self, on_progress: OnProgress) -> tuple[int, dict[str, float]]:
-        """The number of test images, and the scores on them."""
-        if not (test := load_test(self.experiment, self.dataset, self.machine, on_progress)):
-            raise InputError("This run has no test set. Name a folder of images with --test-data.")
+        """The number of test samples, and the scores on them."""
+        test = self.code.test or load_test(self.experiment, self.dataset, self.machine, on_progress)
+        if not test:
+            raise InputError("This run has no test set. Name one with --test-data.")
         shard, device = whole(test, self.experiment), choose_device(self.machine)
-        return len(test), self.task.score(self.model, shard, device, detailed=True)
+        with seeded(seeds.derive(self.experiment.schedule.seed, "scoring", self.round), device):
+            try:
+                return len(test), self.task.score(self.model, shard, device, detailed=True)
+            except FedloomError:
+                raise
+            except Exception as error:
+                raise scoring_error(error, self.round, self.task) from error
 
     @torch.no_grad()
     def probabilities(self, pixels: Pixels) -> Tensor:
+        assert self.dataset
         source = ImageSource(self.dataset, Images(pixels, np.zeros(len(pixels), np.int64), ""))
         shard = whole(source, self.experiment)
         batches = shard.batches(EVALUATION_BATCH, choose_device(self.machine))
-        return torch.cat([self.model(inputs).softmax(1).cpu() for inputs, _ in batches])
+        answers = [scores_in(self.model(batch.content[0])) for batch in batches]
+        return torch.cat([scores.softmax(1).cpu() for scores in answers if scores is not None])
 
 
 def open_kept(path: Path, which: str, overrides: Mapping[str, Any], machine: Machine) -> KeptModel:
@@ -59,23 +73,31 @@ def open_kept(path: Path, which: str, overrides: Mapping[str, Any], machine: Mac
         raise InputError(f"{path} is not one run's folder. Name one, such as {folder}.")
     experiment = Experiment.pick(checkpoint.settings | dict(overrides))
     name, classes = experiment.data.dataset, checkpoint.classes
-    if name not in DATASETS and not classes:
+    # With a test set of its own, it need not read the training data, which may be gone by now.
+    elsewhere = experiment.files.test_data and name not in DATASETS
+    apart = replace(experiment, data=experiment.data.model_copy(update={"dataset": PRIVATE}))
+    code = servers_code(apart if elsewhere else experiment)
+    if name not in DATASETS and not (classes or code.data):
         raise InputError(
-            f"{folder} was not trained on a folder of images. Use its model in Python."
+            f"{folder} was not trained on a folder of images. Name a --task that reads its data, "
+            "or use its model in Python."
         )
-    dataset = origin_of(experiment).dataset(classes)
+    dataset = None if code.data else origin_of(experiment).dataset(classes)
 
     torch.set_num_threads(machine.threads)
-    task = OwnCode().task(experiment, dataset, dataset.classes)
-    model, (number, weights) = task.build_model(), _weights(folder, checkpoint, which)
+    known = dataset or code.test
+    task = code.task(experiment, dataset, known.classes if known else ())
+    model = task.initial_model(experiment.schedule.seed)
+    number, weights = _weights(folder, checkpoint, which)
     signature = Layout().signature
     if difference := first_difference(
         signature(weights), signature(weights_of(model)), "the run's"
     ):
-        raise InputError(f"{experiment.model.model} is not this run's model: {difference}.")
+        named = experiment.files.task or experiment.model.model
+        raise InputError(f"{named} is not this run's model: {difference}.")
     load_weights(model, weights)
     move_model(model, choose_device(machine)).eval()
-    return KeptModel(number, experiment, dataset, task, model, machine)
+    return KeptModel(number, experiment, dataset, code, task, model, machine)
 
 
 def _weights(folder: Path, checkpoint: Checkpoint, which: str) -> tuple[int, Weights]:

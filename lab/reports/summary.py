@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.files import replace
+from ...common.tables import csv_bytes
 from ...common.text import count
 from ...server.evaluation.scores import best_row
 from ...server.state import Row
-from ...server.storage.tables import csv_bytes
 from .comparison import StoredRun, by_label, mean_and_spread, writing_to
 
 SEEDED = "The noise is seeded, so its epsilon guarantees nothing."

@@ -13,15 +13,19 @@ import torch
 from ...client.privacy.masking import Masker
 from ...client.setup import make_trainer, make_workload
 from ...client.trainer import OnStep, Trainer
+from ...client.trial import try_out
 from ...client.workload import Answer, Ask, Holding
 from ...common import features
 from ...common.data.catalog import Dataset, Labels
 from ...common.data.images import ImageSource
+from ...common.data.items import ItemSource
 from ...common.data.source import Source, cut
 from ...common.data.store import load_images
+from ...common.errors import Unfit
 from ...common.settings import Experiment, Machine
 from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
+from ...common.tasks.task_file import servers_code
 from ...common.updates.weights import decode, encode
 from ...proto import federation_pb2 as pb
 
@@ -41,10 +45,14 @@ class Setup:
     parcel: Path | None = None  # the pickled OwnCode of the user's own Python program
 
     @classmethod
-    def of(cls, experiment: Experiment, machine: Machine) -> "Setup":
-        return cls(experiment, machine, origin_of(experiment).dataset_to_split())
+    def of(cls, experiment: Experiment, machine: Machine, code: OwnCode | None = None) -> "Setup":
+        has_items = (code or servers_code(experiment)).train
+        dataset = None if has_items else origin_of(experiment).dataset_to_split()
+        return cls(experiment, machine, dataset)
 
     def material(self) -> "Material":
+        if self.experiment.files.task:
+            return Material.of(self.dataset, self.machine, servers_code(self.experiment))
         return _material(self.dataset, self.machine, self.parcel)
 
 
@@ -124,15 +132,57 @@ class ClientTurn:
 
 
 @dataclass(frozen=True)
+class Trials:
+    """Some virtual clients' trials, with the failures by shard."""
+
+    setup: Setup
+    rows: dict[int, Labels]  # by shard
+
+    def __call__(self, material: Material) -> dict[int, Unfit]:
+        setup, failures, trainer = self.setup, {}, None
+        torch.set_num_threads(setup.machine.threads)
+        for shard, rows in self.rows.items():
+            material.on_step(0)
+            trainer = trainer or make_trainer(
+                setup.experiment, setup.machine, setup.dataset, material.code
+            )
+            try:
+                try_out(trainer, *cut(material.source, rows, setup.experiment))
+            except Unfit as unfit:
+                failures[shard], trainer = unfit, None  # There is no telling what it has left.
+        return failures
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Whether a worker has the user's data as it is here: that of its first items."""
+
+    setup: Setup
+
+    def __call__(self, material: Material) -> bytes:
+        rows = np.arange(_first_size(material.source))[:8]
+        return material.source.shard(rows, self.setup.experiment).content()
+
+
+def _first_size(source: Source) -> int:
+    """Of the first site, if there are several."""
+    return source.starts[1] if isinstance(source, ItemSource) else len(source)
+
+
+@dataclass(frozen=True)
 class Stopwatch:
     """Seconds per training sample, from a few batches, and seconds to pass on one update."""
 
     setup: Setup
 
     def __call__(self, material: Material) -> tuple[float, float]:
+        if material.code.fit:  # There is no telling.
+            return 0, 0
         experiment, trainer = self.setup.experiment, trainer_for(self.setup, material.code)
         size, model = experiment.training.batch_size, trainer.model
-        shard = material.source.shard(np.arange(min(6 * size, len(material.source))), experiment)
+        shard = material.source.shard(
+            np.arange(min(6 * size, _first_size(material.source))), experiment
+        )
         optimizer = trainer.new_optimizer(experiment.training.lr)
         for _ in range(2):  # The first pass only warms up.
             began = time.perf_counter()

@@ -41,6 +41,12 @@ class ProcessPool:
         result: T = outcome
         return result
 
+    def can(self, job: Job[T], expected: T) -> bool:
+        """Whether a worker does this job, with that result."""
+        with suppress(EOFError, OSError):
+            return bool(self._workers[0].ask(job) == (True, expected))
+        return False
+
     def close(self) -> None:
         with self._changing:
             self._closed = True

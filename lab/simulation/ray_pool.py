@@ -4,6 +4,7 @@ import io
 import logging
 import pickle
 import socket
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from ...common.data.images import ImageSource
 from ...common.errors import FedloomError, InputError
 from ...common.invite import Address
+from ...common.models.files import PREFIX
 from ...common.settings import Machine
 from .jobs import Job, Material
 from .pool import TRIES
@@ -47,9 +49,13 @@ class RayPool:
         self._work = self._ray.remote(max_retries=TRIES, max_calls=0, **needs)(_work)
 
     async def run(self, job: Job[T]) -> T:
-        name = job.setup.dataset, job.setup.parcel
+        experiment = job.setup.experiment
+        name = job.setup.dataset, job.setup.parcel, experiment.files.task, experiment.data.dataset
         if name not in self._data:  # Ray keeps one copy on each node, which its workers share.
-            self._data[name] = self._ray.put(_without_folder(job.setup.material()))
+            material = _without_folder(job.setup.material())
+            for module in [m for n, m in sys.modules.items() if n.startswith(PREFIX)]:
+                self._ray.cloudpickle.register_pickle_by_value(module)  # No node can import it.
+            self._data[name] = self._ray.put(material)
         try:
             result: T = await self._work.remote(_pack(job, self._device), self._data[name])
         except self._ray.exceptions.RayError as error:

@@ -2,31 +2,39 @@
 
 import asyncio
 import heapq
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ...client.privacy.masking import Masker
 from ...client.state import CLIENTS, StateStore
 from ...client.workload import Answer
-from ...common.settings import Checks, Limits
+from ...common.errors import Unfit
+from ...common.settings import PRIVATE, Checks, Limits
+from ...common.text import plain
 from ...common.updates.weights import encode
 from ...proto import federation_pb2 as pb
-from ...server.coordination.coordinator import Client
+from ...server.coordination.absentees import trial_failed
+from ...server.coordination.coordinator import Client, State
 from ...server.monitoring import status
 from ...server.run import Run
 from ..failures import Failures
 from .jobs import FEATURES, ClientTurn, Setup
 from .pool import Pool
+from .trials import try_all
+
+MOST_NAMED = 100  # sites whose joining is announced
 
 
 def patient(checks: Checks) -> Limits:
     """A virtual client that waits for a worker is not stalling."""
-    return Limits(max_weight=checks.max_weight, stall_timeout=1e9)
+    return Limits(**checks.model_dump(exclude_unset=True), stall_timeout=1e9)
 
 
 async def simulate(run: Run, pool: Pool, setup: Setup) -> None:
     """Carry `run` to its end, with a virtual client for each shard."""
-    simulation = Simulation(run, pool, setup)
+    simulation = Simulation(run, pool, setup, await try_all(run, pool, setup))
     run.play = simulation.failures.explaining(run.play)
     # One more than the pool runs, so that a worker's next job is waiting when it finishes one.
     tasks = [run.driver.spawn(simulation.work()) for _ in range(pool.size + 1)]
@@ -65,14 +73,14 @@ class VirtualClient:
         assert shard == self.shard, "virtual clients join in order"
 
     def drop(self, reason: str) -> None:
-        raise AssertionError(f"a virtual client never leaves, but: {reason}")
+        assert self.client.state is State.LOADING, f"a virtual client left: {reason}"
 
     def notify(self, text: str) -> None:
         """Nobody is there to read it."""
 
 
 class Simulation:
-    def __init__(self, run: Run, pool: Pool, setup: Setup) -> None:
+    def __init__(self, run: Run, pool: Pool, setup: Setup, unfit: Mapping[int, Unfit]) -> None:
         assert run.problem.split, "a simulation has all the data"
         self.failures = Failures()
         self._run, self._pool, self._setup, self._split = run, pool, setup, run.problem.split
@@ -81,11 +89,26 @@ class Simulation:
         self._waiting = asyncio.Semaphore(0)
         # A real client builds the same frozen parameters, unless the server's are from a file.
         held = "" if setup.experiment.files.init else run.parts.frozen.sha256
-        with run.events.muted():  # Ten thousand joins are no news.
-            for shard in range(len(self._samples)):
-                client = Client(str(shard), "virtual client", features=FEATURES, frozen=held)
+        names = run.problem.sites or ["virtual client"] * len(self._samples)
+        clients = [
+            Client(str(shard), plain(name, 64), features=FEATURES, frozen=held)
+            for shard, name in enumerate(names)
+        ]
+        # Ten thousand joins are no news.
+        with nullcontext() if 0 < len(run.problem.sites) <= MOST_NAMED else run.events.muted():
+            for shard, client in enumerate(clients):
                 run.driver.join(client, VirtualClient(self, client, shard))
+        for shard, client in enumerate(clients):
+            if shard not in unfit:
                 run.driver.loaded(client)
+                continue
+            if not run.problem.sites:
+                client.name = f"virtual client {shard}"
+            run.driver.leave(client, trial_failed(str(unfit[shard])), "refused")
+            if setup.experiment.data.dataset == PRIVATE:  # A server would never have heard of it.
+                self._samples[shard] = 0
+        run.sample_counts.covered -= len(unfit)
+        run.driver.start_now()
 
     def enqueue(self, virtual: VirtualClient, request: pb.Request, payload: bytes) -> None:
         # Longest job first: a large shard that started last would leave the other workers idle.

@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,7 +18,7 @@ from ...common.host import cores
 from ...common.settings import Experiment, Machine, Workers
 from ...common.tasks.own_code import OwnCode
 from ..children import follow_parent
-from .jobs import Material, Setup, forget
+from .jobs import Material, Probe, Setup, forget
 from .pool import Pool, ThreadPool
 from .process_pool import ProcessPool
 from .ray_pool import RayPool
@@ -44,35 +44,52 @@ def open_pool(workers: Workers, machine: Machine, most: int = sys.maxsize) -> It
 def open_own_pool(
     workers: Workers, experiment: Experiment, machine: Machine, code: OwnCode
 ) -> Iterator[tuple[Pool, Setup]]:
-    """A pool for a Python program's own model and data, and the setup for jobs on it."""
-    setup = Setup(experiment, machine, None) if code.train else Setup.of(experiment, machine)
+    """A pool for a Python program's own model and data, and the setup for jobs on it. Unless
+    workers are asked for, what cannot be sent to any stays in this process."""
+    setup = Setup.of(experiment, machine, code)
     most = 1 if experiment.mode.centralised else experiment.data.clients
     # The program may have used threads or a GPU already, so it is too late to fork.
     workers = workers.model_copy(update={"start_method": workers.start_method or "spawn"})
-    with tempfile.TemporaryDirectory(prefix="fedloom-") as folder:
-        setup = replace(setup, parcel=Path(folder, "code"))
-        assert setup.parcel
-        try:
-            if not workers.ray_address and min(_size(workers, machine), most) == 1:
-                with closing(ThreadPool(Material.of(setup.dataset, machine, code))) as thread:
-                    yield thread, setup
-                return
-            _pack(replace(code, test=None), setup.parcel)
-            with open_pool(workers, machine, most) as pool:
-                yield pool, setup
-        finally:
-            forget(setup)
+    material = Material.of(setup.dataset, machine, code)
+    is_asked = workers.workers or workers.ray_address
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedloom-"))
+        setup, pool = replace(setup, parcel=Path(folder, "code")), None
+        stack.callback(forget, setup)
+        if workers.ray_address or min(_size(workers, machine), most) > 1:
+            obstacle = _pack(code, setup)
+            if obstacle and is_asked:
+                raise InputError(
+                    f"The model or data cannot be sent to worker processes ({obstacle}). With "
+                    "workers=1, or without workers, they stay in this one."
+                )
+            if not obstacle:
+                pool = stack.enter_context(open_pool(workers, machine, most))
+        if isinstance(pool, ProcessPool) and not (is_asked or _arrives(pool, setup, material)):
+            pool.close()
+            pool = None
+        yield pool or stack.enter_context(closing(ThreadPool(material))), setup
 
 
-def _pack(code: OwnCode, parcel: Path) -> None:
-    """cloudpickle carries even a class from a notebook's cell, to the user's own workers only."""
+def _pack(code: OwnCode, setup: Setup) -> str | None:
+    """cloudpickle carries even a class from a notebook's cell, to the user's own workers only.
+    Returns what keeps it from that, if anything."""
+    assert setup.parcel
     try:
-        parcel.write_bytes(cloudpickle.dumps(code))
+        if not setup.experiment.files.task:  # Each worker reads that for itself.
+            setup.parcel.write_bytes(cloudpickle.dumps(replace(code, test=None, on_round=None)))
     except Exception as error:
-        raise InputError(
-            f"The model or data cannot be sent to worker processes ({error}). With workers=1 they "
-            "stay in this one."
-        ) from error
+        return str(error)
+    return None
+
+
+def _arrives(pool: ProcessPool, setup: Setup, material: Material) -> bool:
+    """What can be pickled may still fail to load, or lean on a global that only this process has
+    set."""
+    try:
+        return pool.can(Probe(setup), Probe(setup)(material))
+    except Exception:  # The trial says what is wrong with the data.
+        return False
 
 
 def _size(workers: Workers, machine: Machine) -> int:

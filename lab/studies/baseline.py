@@ -98,7 +98,8 @@ class Stretch:
         shard = material.source.shard(self.rows, experiment)
         parts = _even_batches(order, settings.batch_size)
         batches = (b for part in parts for b in shard.batches_in(*part, trainer.device, rng))
-        loss = trainer.descend(batches, optimizer, on_step=material.on_step)
+        with trainer.task.alone():
+            loss = trainer.descend(batches, optimizer, on_step=material.on_step)[0]["loss"]
 
         momentum = {
             name: optimizer.state[parameter]["momentum_buffer"].contiguous()

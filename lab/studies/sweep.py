@@ -17,6 +17,7 @@ from typing import Any
 from ...common.errors import FedloomError, InputError
 from ...common.settings import Checks, Experiment, Machine, Mode, Output, config
 from ...common.settings.combinations import refuse_combinations
+from ...common.tasks.own_settings import with_task
 from ...common.tasks.problem import load_problem
 from ...common.text import nearest
 from ...server.coordination.sampling import participation
@@ -66,7 +67,7 @@ def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
                 f"{local[0]} in {path} is no experiment setting. Use {config.flag(local[0])}."
             )
         refuse_combinations(values := values | dict(overrides), SWEPT)
-        experiments.append(Experiment.pick(values))
+        experiments.append(Experiment.pick(with_task(values, deals=True)))
     return list(dict.fromkeys(experiments))
 
 
@@ -105,11 +106,12 @@ class Sweep:
                 saved = load_checkpoint(cell.folder)
                 cell.done = saved.state.round if saved else 0
                 setup = Setup.of(experiment, self.machine)
-                kind = setup.dataset, experiment.model, training.batch_size, training.augment
+                code = experiment.model, experiment.files.task
+                kind = setup.dataset, code, training.batch_size, training.augment
                 if kind not in rates:
                     rates[kind] = await pool.run(Stopwatch(setup))
                 size = len(setup.material().source)
-            except FedloomError:
+            except Exception:
                 continue  # The cell itself reports it.
             share = participation(experiment.schedule.rounds // 2, experiment)
             # A test set is about a fifth of the size, and a forward pass a third of the work.

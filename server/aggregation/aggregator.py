@@ -1,6 +1,7 @@
 """What every aggregator does. Updates arrive in any order, which must not change its result."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from torch import Tensor
@@ -25,8 +26,9 @@ class Update:
 
     shard: int
     samples: int  # its weight
-    loss: float
+    loss: float | None  # if its client tells
     delta: Tensor  # `layout.size` values: the change to parameters and buffers, then the extras
+    figures: Mapping[str, float] = field(default_factory=dict)  # of its training, beside the loss
 
 
 class Aggregator:

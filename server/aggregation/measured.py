@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ...common.tasks.figures import MOST_FIGURES, is_name
 from ...common.updates.checks import BLOCK, SCALE
 from ..state import Row
 from .aggregator import Aggregator, Plan, Update
@@ -18,27 +19,32 @@ class Measured(Aggregator):
     def __init__(self, kind: type[Aggregator], plan: Plan) -> None:
         super().__init__(plan)
         self._inner, self._drift = kind(plan), Drift(plan.layout.parameter_count)
-        self._losses: list[float] = []
+        self._told: list[tuple[str, int, float]] = []  # a figure's name, its weight and its value
         self._samples = 0
 
     def add(self, update: Update) -> None:
         self._drift.add(update.delta[: self.plan.layout.parameter_count])
-        self._losses.append(update.samples * update.loss)
+        told = {n: v for n, v in update.figures.items() if is_name(n) and abs(v) < 1e100}
+        told = dict(sorted(told.items())[:MOST_FIGURES])
+        told |= {} if update.loss is None else {"loss": update.loss}
+        self._told += [(name, update.samples, value) for name, value in told.items()]
         self._samples += update.samples
         self._inner.add(update)
 
     def merge(self, other: Self) -> None:
         self._inner.merge(other._inner)
         self._drift.merge(other._drift)
-        self._losses += other._losses
+        self._told += other._told
         self._samples += other._samples
 
     def result(self) -> Tensor:
         return self._inner.result()
 
     def figures(self) -> Row:
-        loss = math.fsum(self._losses) / self._samples
-        row = {"client_drift": self._drift.value(), "train_loss": loss, "samples": self._samples}
+        row = {"client_drift": self._drift.value(), "samples": self._samples}
+        for name in sorted({name for name, _, _ in self._told})[: MOST_FIGURES + 1]:
+            pairs = [(n, value) for each, n, value in self._told if each == name]
+            row[f"train_{name}"] = math.fsum(n * v for n, v in pairs) / sum(n for n, _ in pairs)
         return row | self._inner.figures()
 
 

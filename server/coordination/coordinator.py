@@ -45,6 +45,7 @@ class Client:
     features: frozenset[str] = frozenset()  # that both it and the server have
     frozen: str = ""  # the checksum of the frozen parameters that it holds
     site: str = ""  # a lasting name for its own data, if it brings any
+    untimed: bool = False  # whether it may load and train for long with no sign of progress
     exchange: "Exchange | None" = field(default=None, repr=False)  # the last that it was asked in
     shard: int | None = None
     state: State = State.STANDBY
@@ -70,6 +71,7 @@ class Exchange:
     pending: dict[Client, int] = field(default_factory=dict)  # with their shards
     answered: list[int] = field(default_factory=list)
     missing: dict[int, Miss] = field(default_factory=dict)
+    refusal: str = ""  # the latest, in words
 
 
 class Wait(NamedTuple):
@@ -161,7 +163,8 @@ class Coordinator:
             self._promote(now)
         stall = self.limits.stall_timeout
         for client in list(self.clients.values()):
-            if _owes_progress(client) and now - client.progressed >= stall:
+            is_timed = not client.untimed or client.state is State.UPLOADING
+            if is_timed and _owes_progress(client) and now - client.progressed >= stall:
                 reason = f"no progress for {duration(stall)} while {client.state} (stall_timeout)"
                 self.leave(client, reason, now, "late")
         overdue = [exchange for exchange in self.exchanges.values() if now >= exchange.deadline]
@@ -325,7 +328,7 @@ class Coordinator:
         else:
             self.ready.pop(client.shard, None)
         self.actions.append(Action("drop", client, reason=reason))
-        self._note("leave", client, f"{client} left: {reason}.", cause=reason)
+        self._note("leave", client, f"{client} left: {reason}.", cause=reason, miss=miss)
         asked = client.exchange and client in client.exchange.pending
         if asked and client.state is not State.CHECKING:
             self._resolve(client, miss, now)
@@ -335,7 +338,9 @@ class Coordinator:
         number, noun = client.exchange.round, client.exchange.noun
         cause = plain(str(refusal))  # It may quote the client, or a tensor that the client named.
         text = f"Round {number}: refused the {noun} of {client}: {cause}."
-        self._note("refusal", client, text, round=number, cause=cause, fault=refusal.fault)
+        client.exchange.refusal = f"that of {client}: {cause}"
+        facts = {"round": number, "of": noun, "cause": cause, "fault": refusal.fault}
+        self._note("refusal", client, text, **facts)
 
     def _note(self, kind: str, client: Client, text: str, **facts: object) -> None:
         who = {"client": client.name, "pid": client.pid, "shard": client.shard}

@@ -15,7 +15,7 @@ from ...common.errors import FedloomError, Refused
 from ...common.text import duration
 from ...proto import federation_pb2 as pb
 from .broadcast import Broadcast
-from .coordinator import Action, Client, Coordinator, Exchange, Wait
+from .coordinator import Action, Client, Coordinator, Exchange, Miss, Wait
 from .events import Event, Events
 
 TICK_SECONDS = 0.25  # how exactly deadlines are kept; nothing else waits for a tick
@@ -153,8 +153,8 @@ class Driver:
     def progress(self, client: Client, done: float) -> None:
         self.coordinator.progress(client, done, time.monotonic())
 
-    def leave(self, client: Client, reason: str) -> None:
-        self.coordinator.leave(client, reason, time.monotonic())
+    def leave(self, client: Client, reason: str, miss: Miss = "left") -> None:
+        self.coordinator.leave(client, reason, time.monotonic(), miss)
         self._act()
 
     def offer(self, client: Client, reply: pb.Reply, keep: Callable[[], None]) -> None:
@@ -162,7 +162,7 @@ class Driver:
         problem, question = None, self._questions.get(reply.exchange)
         self.bytes_up += reply.ByteSize()
         if reply.WhichOneof("result") == "failure":
-            fault = reply.fault if reply.fault in ("exploded", "raised") else "invalid"
+            fault = reply.fault if reply.fault in ("exploded", "oversized", "raised") else "invalid"
             problem = Refused(f"the client reports that {reply.failure}", fault)
         elif question and client.shard is not None:
             objection = question.objection(client.shard, reply)

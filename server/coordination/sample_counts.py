@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ...common.data.labels import RENUMBER, clash
 from ...common.data.source import held_out
 from ...common.tasks.problem import Problem
 from ...common.text import plain
@@ -21,7 +22,8 @@ class SampleCounts:
         self.counts = {name: list(row) for name, row in counts.items()}  # by class, then by shard
         sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
         self.samples = [size - held_out(size, holdout) for size in sizes]  # to train on, by shard
-        self._covered = len(self.samples)
+        self.covered = len(self.samples)  # how many shards had a client when that was last said
+        self._numbering = dict(problem.numbering)
 
     def enrol(self, shard: int, ready: pb.Ready) -> str | None:
         """Take a client's word for its shard, or say why not."""
@@ -35,6 +37,9 @@ class SampleCounts:
             )
         if not 0 < ready.samples <= MOST_SAMPLES or sum(ready.class_counts) > MOST_SAMPLES:
             return f"a client may have from 1 to {MOST_SAMPLES:,} samples"
+        if difference := clash(self._numbering, ready.numbering):
+            return f"it numbers its classes otherwise: {plain(difference, 180)}. {RENUMBER[:-1]}"
+        self._numbering |= ready.numbering
         self.samples[shard] = ready.samples
         told = list(ready.class_counts) if self._problem.classes else [ready.samples]
         for label, row in enumerate(self.counts.values()):
@@ -45,7 +50,7 @@ class SampleCounts:
         self, ready: Sequence[int], connected: int, number: int, events: Events
     ) -> None:
         """Before round `number`, say so if shards are without a client, or no longer are."""
-        shards, before, self._covered = len(self.samples), self._covered, len(ready)
+        shards, before, self.covered = len(self.samples), self.covered, len(ready)
         if len(ready) == before:
             return
         if len(ready) == shards:

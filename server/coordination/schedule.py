@@ -49,9 +49,10 @@ class Schedule:
             return True
         got = f"Round {number} got {len(last.answered)} of the {needed} valid updates it needs"
         if sum(bool(_at_fault(exchange)) for exchange in tries) == TRIES:
+            refusal = next((each.refusal for each in reversed(tries) if each.refusal), "")
+            latest = f" The last update refused was {refusal}." if refusal else ""
             raise TooFewUpdates(
-                f"{got}, and has lost {TRIES} tries to the refusals logged above. "
-                f"{self.cure(state)} The run can resume."
+                f"{got}, and has lost {TRIES} tries.{latest} {self.cure(state)} The run can resume."
             )
         facts = {"answered": len(last.answered), "needed": needed, "missing": last.missing}
         self.driver.events.say("retry", f"{got}. Trying again.", round=number, **facts)
@@ -59,7 +60,10 @@ class Schedule:
 
     def cure(self, state: GlobalState) -> str:
         """What to tell a user whose round cannot close."""
-        return "If weights exploded, lower --lr; if clients were late, raise the timeout."
+        return (
+            "If weights must be that large, as for targets such as prices, raise --max-weight; if "
+            "they exploded, lower --lr; if clients were late, raise the timeout."
+        )
 
     def share(self, number: int, samples: int, population: int) -> float:
         """How much of the federation is behind this round's result."""

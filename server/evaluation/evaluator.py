@@ -1,6 +1,7 @@
 """The server's own passes over data: scoring the global model, and recalibrating BatchNorm."""
 
 import math
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,14 @@ import torch
 from torch import nn
 
 from ...common import seeds
+from ...common.data.items import ItemShard
 from ...common.device import move_model, seeded
-from ...common.errors import Abandoned
+from ...common.errors import Abandoned, FedloomError, InputError, Refused
 from ...common.host import cores
 from ...common.settings import Experiment, Machine
 from ...common.settings.model import is_provided
 from ...common.tasks.problem import Problem
-from ...common.tasks.task import EVALUATION_BATCH
+from ...common.tasks.task import EVALUATION_BATCH, Task
 from ...common.updates.checks import magnitude
 from ...common.updates.layout import Layout
 from ...common.updates.weights import load_weights, weights_of
@@ -40,6 +42,7 @@ class Evaluator:
         # Clients wait during evaluation, so it may use every core: but not with a user's model,
         # which may not be safe to call from two threads.
         shareable = device.type == "cpu" and is_provided(experiment.model.model)
+        shareable &= not problem.task.training_step
         self._lanes = min(max(cores() // machine.threads, 1), MOST_LANES) if shareable else 1
         self._closed = False
 
@@ -60,9 +63,24 @@ class Evaluator:
             return row
         load_weights(self.model, self._layout.moving(state.weights))
         with seeded(seeds.derive(self._schedule.seed, "scoring", state.round), self.device):
-            scores = task.score(
-                self.model, test, self.device, self._go_on, detailed=True, lanes=self._lanes
-            )
+            try:
+                scores = task.score(
+                    self.model,
+                    test,
+                    self.device,
+                    self._go_on,
+                    detailed=True,
+                    lanes=self._lanes,
+                    undefined=self._problem.undefined,
+                )
+            except FedloomError:
+                raise
+            except Exception as error:
+                raise scoring_error(error, state.round, task) from error
+        if not state.round and math.isnan(scores.get("loss", 0)) and isinstance(test, ItemShard):
+            suspects = test.source.survey.suspects(test.rows)
+            if rows := [test.source.locate(row)[1] for row, why in suspects if why == "nan"]:
+                raise InputError(f"Row {min(rows):,} of test has a NaN or an infinity.")
         return row | {f"test_{name}": score for name, score in scores.items()}
 
     def recalibrate(self, state: GlobalState) -> GlobalState:
@@ -76,7 +94,7 @@ class Evaluator:
             size = math.ceil(len(data) / math.ceil(len(data) / EVALUATION_BATCH))
             for batch in data.batches(size, self.device):
                 self._go_on()
-                yield batch
+                yield batch.content
 
         load_weights(self.model, self._layout.moving(state.weights))
         with seeded(seeds.derive(self._schedule.seed, "recalibration", state.round), self.device):
@@ -88,3 +106,16 @@ class Evaluator:
     def _go_on(self, done: float = 0) -> None:
         if self._closed:
             raise Abandoned
+
+
+def scoring_error(error: Exception, number: int, task: Task) -> FedloomError:
+    """If even the new model cannot be scored, an argument is wrong."""
+    words = " ".join(str(error).split())[:400].rstrip(".")
+    cause = words if isinstance(error, Refused) else f"{type(error).__name__}: {words}"
+    cure = " To score in your own way, give evaluate." * (task.is_own and not task.evaluate)
+    explained = (FedloomError if number else InputError)(
+        f"Cannot score the model of round {number} on the test set: {cause}.{cure}"
+    )
+    if not isinstance(error, Refused):
+        explained.add_note("".join(traceback.format_exception(error)).rstrip())
+    return explained

@@ -5,27 +5,36 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.settings import Experiment
+from ...common.tasks.problem import Problem
+from ...common.text import count
 from ..coordination.events import Event, Events
+from .scores import names_in
 
 PATIENCE = 5  # rounds for which a symptom must last; the first ones are always poor
 NOISE_CURE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
+SCORING_CURE = "Give it a test set, or let each site score for itself on a test set of its own."
 
 
 class Hints:
     """Each hint is given once."""
 
-    def __init__(self, experiment: Experiment, classes: int, events: Events) -> None:
-        self._experiment, self._classes, self._events = experiment, classes, events
+    def __init__(self, experiment: Experiment, problem: Problem, events: Events) -> None:
+        self._experiment, self._problem, self._events = experiment, problem, events
+        self._classes = len(problem.classes)
         self._given: set[str] = set()
         events.listeners.append(self._on_event)
 
     def review(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Look at the first and the latest rounds."""
         first, last = rows[0], rows[-1]
-        if not last["largest_weight"] < 100 * max(first.get("largest_weight", 1), 1) or (
-            not last.get("test_loss", 0) < 100 * max(first.get("test_loss", 1), 1)
-        ):
+        # Large targets need large weights. Those are no fault while the loss is lower than it was.
+        earliest = rows[min(1, len(rows) - 1)].get("train_loss", 0)
+        learns = not self._classes and last.get("train_loss", math.inf) <= earliest
+        grown = not last["largest_weight"] < 100 * max(first.get("largest_weight", 1), 1)
+        most = 100 * max(abs(first.get("test_loss", 1)), 1)
+        if (grown and not learns) or not (last.get("test_loss", 0) < most or math.isnan(most)):
             self._explosion()
+        self._review_own_code(rows)
         recent = [row for row in rows[-PATIENCE:] if "test_accuracy" in row]
         if last["round"] < PATIENCE or not (recent and self._classes):
             return
@@ -54,8 +63,57 @@ class Hints:
                 "may hold them: try a higher --fraction or --alpha, or more --local-epochs.",
             )
 
+    def review_holdouts(self, defined: Mapping[str, int], sites: int) -> None:
+        """`defined` says of each score that a site has named how many sites had a value for it."""
+        for name, number in defined.items():
+            if number < sites:
+                lacking = f"{sites - number:,} of {count(sites, 'site')}"
+                self._warn(
+                    f"undefined {name}",
+                    f"{name} has no value on the holdout of {lacking}, which may have one class. "
+                    f"holdout_{name} is the mean over the others, and all other scores count.",
+                )
+        for name in self._problem.task.metrics if sites and not self._problem.test else ():
+            if name not in defined:
+                self._unused(
+                    name, "Name it in each site's metrics too, or give the server a test set."
+                )
+
+    def _review_own_code(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        problem, last = self._problem, rows[-1]
+        if not (problem.test or self._experiment.hears_scores):
+            self._warn("unscored", f"nobody scores the model for the server. {SCORING_CURE}")
+            for name in problem.task.metrics:
+                self._unused(name, "Give the server a test set.")
+        for name in names_in(last) if problem.task.is_own else ():
+            if name.startswith("test_") and math.isnan(last[name]):
+                why = problem.undefined.get(name.removeprefix("test_"), "it is NaN").rstrip(".")
+                self._warn(name, f"{name} has no value in round {last['round']}: {why}.")
+        if (
+            len(rows) == 2
+            and last["model_sha256"] == rows[0]["model_sha256"]
+            and last.get("samples")
+        ):
+            cure = "If you give fit, it must change the model that it is given, in place."
+            self._warn("idle", f"round 1 has not changed the model. {cure}")
+
+    def _unused(self, metric: str, cure: str) -> None:
+        self._warn(f"unused {metric}", f"nobody computes the server's metric {metric}. {cure}")
+
+    def _warn(self, symptom: str, text: str) -> None:
+        if symptom not in self._given:
+            self._given.add(symptom)
+            self._events.say("warning", f"Warning: {text}", about="scores", symptom=symptom)
+
     def _on_event(self, event: Event) -> None:
-        if event.facts.get("fault") == "exploded":
+        fault = event.facts.get("fault")
+        if fault == "oversized" and not self._classes and self._experiment.privacy.dp == "none":
+            self._give(
+                "oversized",
+                "a weight has passed max_weight. Large targets, such as prices, need large "
+                "weights: divide the targets, or raise --max-weight.",
+            )
+        elif fault in ("exploded", "oversized"):
             self._explosion()
 
     def _explosion(self) -> None:

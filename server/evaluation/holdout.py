@@ -1,53 +1,54 @@
 """Federated evaluation: each client scores the global model on data that it did not train on."""
 
 import math
-import re
 
-from ...common.updates.frozen import Frozen
-from ...common.updates.layout import Layout
+from ...common.tasks.figures import MOST_FIGURES, is_name
 from ...proto import federation_pb2 as pb
 from ..coordination.broadcast import Broadcast
 from ..coordination.driver import Driver, Question
 from ..coordination.sample_counts import MOST_SAMPLES
+from ..round import Parts
 from ..state import GlobalState
-
-MOST_SCORES = 32
-NAME = re.compile(r"\w{1,40}")  # A score's name becomes a column's.
+from .hints import Hints
 
 
 async def score_on_clients(
-    driver: Driver, layout: Layout, frozen: Frozen, state: GlobalState
+    driver: Driver, parts: Parts, state: GlobalState, hints: Hints
 ) -> dict[str, float]:
     """Each score's mean over all held-out samples, and its deviation between clients.
 
-    There is no quorum: a client that fails is only left out.
+    There is no quorum: a client that fails is only left out, and so is a score that has no value.
     """
     replies: dict[int, pb.EvaluateResponse] = {}
     question = Question(
         request=lambda shard: pb.Request(evaluate=pb.EvaluateRequest(round=state.round)),
         objection=_objection,
         accept=lambda shard, reply, _: replies.update({shard: reply.evaluate}),
-        broadcast=Broadcast(layout, frozen, state.weights, {}),
+        broadcast=Broadcast(parts.layout, parts.frozen, state.weights, {}),
         noun="score",
     )
     await driver.exchange(state.round, sorted(driver.coordinator.ready), question)
     scored = [reply for reply in replies.values() if reply.samples]
     figures: dict[str, float] = {"holdout_clients": len(scored)}
-    for name in sorted({name for reply in scored for name in reply.scores})[:MOST_SCORES]:
-        pairs = [(reply.samples, reply.scores[name]) for reply in scored if name in reply.scores]
-        total = sum(n for n, _ in pairs)
-        mean = math.fsum(n * score for n, score in pairs) / total
-        variance = math.fsum(n * (score - mean) ** 2 for n, score in pairs) / total
-        figures |= {f"holdout_{name}": mean, f"holdout_{name}_std": math.sqrt(variance)}
+    values: dict[str, list[tuple[int, float]]] = {}
+    for reply in scored:
+        for name in *reply.scores, *reply.undefined:
+            pairs, score = values.setdefault(name, []), reply.scores.get(name, math.nan)
+            pairs += [(reply.samples, score)] if abs(score) < 1e100 else []
+    values = dict(sorted(values.items())[:MOST_FIGURES])
+    hints.review_holdouts({name: len(pairs) for name, pairs in values.items()}, len(scored))
+    for name, pairs in values.items():
+        if total := sum(n for n, _ in pairs):
+            mean = math.fsum(n * score for n, score in pairs) / total
+            variance = math.fsum(n * (score - mean) ** 2 for n, score in pairs) / total
+            figures |= {f"holdout_{name}": mean, f"holdout_{name}_std": math.sqrt(variance)}
     return figures
 
 
 def _objection(shard: int, reply: pb.Reply) -> str | None:
-    scores = reply.evaluate.scores
+    names = [*reply.evaluate.scores, *reply.evaluate.undefined]
     if reply.size or not reply.HasField("evaluate") or reply.evaluate.samples > MOST_SAMPLES:
         return "it is not a set of scores"
-    if len(scores) > MOST_SCORES or not all(NAME.fullmatch(n) and n != "clients" for n in scores):
-        return f"it may have {MOST_SCORES} scores, each named by up to 40 letters and digits"
-    if not all(abs(score) < 1e100 for score in scores.values()):
-        return "a score is not finite"
+    if len(names) > MOST_FIGURES or not all(map(is_name, names)):
+        return f"it may have {MOST_FIGURES} scores, each named by up to 40 letters and digits"
     return None

@@ -20,7 +20,20 @@ def score(row: Mapping[str, Any], name: str) -> float | None:
 
 
 def last_scored(rows: Sequence[Row]) -> Row:
-    return next((row for row in reversed(rows) if score(row, "loss") is not None), {})
+    return next((row for row in reversed(rows) if names_in(row)), {})
+
+
+def names_in(row: Mapping[str, Any]) -> list[str]:
+    """Its columns that are scores, and no spread, count or share of one."""
+    names = (name for name in row if name.startswith(("test_", "holdout_")))
+    details = ("test_accuracy_", "test_classes_never_predicted", "holdout_clients")
+    spreads = {f"{name}_std" for name in row if name.startswith("holdout_")}
+    return [name for name in names if not (name.startswith(details) or name in spreads)]
+
+
+def is_ranked(row: Row) -> bool:
+    """Of a user's other scores, nobody knows whether more is better."""
+    return score(row, "loss") is not None or score(row, "accuracy") is not None
 
 
 def best_row(rows: Sequence[Row]) -> Row:
@@ -30,7 +43,7 @@ def best_row(rows: Sequence[Row]) -> Row:
         accuracy = score(row, "accuracy")
         return -(score(row, "loss") or 0) if accuracy is None else accuracy
 
-    return max((row for row in rows if score(row, "loss") is not None), key=merit, default={})
+    return max(filter(is_ranked, rows), key=merit, default={})
 
 
 def headline(row: Row) -> Row:
@@ -49,7 +62,9 @@ def describe_scores(row: Row) -> list[str]:
         parts += [f"holdout accuracy {row['holdout_accuracy']:.2%} ± {spread:.1f}"]
     elif "holdout_loss" in row:
         parts += [f"holdout loss {row['holdout_loss']:.3f} ± {row['holdout_loss_std']:.3f}"]
-    return parts
+    own = [name for name in names_in(row) if name.partition("_")[2] not in ("accuracy", "loss")]
+    shown = [name for name in own if math.isfinite(row[name])][:3]
+    return parts + [f"{name.replace('_', ' ', 1)} {row[name]:.4g}" for name in shown]
 
 
 def describe_round(row: Row, rounds: int) -> str:

@@ -1,12 +1,18 @@
 """Whether a run's scores end it before its last round."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from ...common.settings import Schedule
 from ...common.text import count
 from ..state import Row
-from .scores import best_row, score
+from .scores import best_row, is_ranked, score
+
+
+def asks_to_stop(on_round: Callable[[Row], object], row: Row) -> bool:
+    """Only True does, and not any true value: a logger's call may return a handle."""
+    answer = on_round(dict(row))
+    return getattr(answer, "tolist", lambda: answer)() is True  # NumPy's and PyTorch's too
 
 
 def early_stop(schedule: Schedule, rows: Sequence[Row]) -> str:
@@ -16,7 +22,7 @@ def early_stop(schedule: Schedule, rows: Sequence[Row]) -> str:
         return "at the target accuracy"
     if patience:
         # The best of all is among these, or the run would have ended before.
-        scored = (row for row in reversed(rows) if score(row, "loss") is not None)
+        scored = (row for row in reversed(rows) if is_ranked(row))
         latest = list(islice(scored, patience + 1))[::-1]
         if len(latest) > patience and best_row(latest) is latest[0]:
             return f"with no gain on round {latest[0]['round']} in {count(patience, 'evaluation')}"

@@ -1,10 +1,12 @@
 """How a run stands, for people: what it is, how far it has come, and who is there."""
 
 import statistics
+from itertools import islice
 
 from ...common.tasks.origin import origin_of
 from ...common.text import count
 from ...proto import federation_pb2 as pb
+from ..coordination import absentees
 from ..coordination.coordinator import Client, State, Wait
 from ..evaluation.scores import describe_scores, headline, last_scored, score
 from ..evaluation.stopping import early_stop
@@ -14,7 +16,9 @@ from ..run import Run
 def introduction(run: Run) -> str:
     """What is trained, on what, and under which protections."""
     experiment, samples = run.experiment, sum(run.sample_counts.samples)
-    where = origin_of(experiment).describe(samples, len(run.problem.classes))
+    where = origin_of(experiment).describe(
+        samples, len(run.problem.classes), bool(run.problem.sites)
+    )
     holdout = experiment.data.holdout
     held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
     model = f"{experiment.model.model}: {_size(run)}, on {run.evaluator.device}"
@@ -45,17 +49,20 @@ def result(run: Run) -> str:
     """The last word of a finished run."""
     row, privacy = last_scored(run.checkpoint.metrics), run.experiment.privacy
     early = early_stop(run.experiment.schedule, run.checkpoint.metrics)
-    why = ", at the privacy budget" if run.exhausted else early and f", {early}"
+    why = f", {run.stopped.ending}" if run.stopped else early and f", {early}"
     parts = describe_scores(row)
     if spent := run.budget.columns():
         parts += [f"epsilon {spent['epsilon']:,.3f} at delta {privacy.dp_delta:g}"]
     scores = f": {', '.join(parts)}" if parts else ""
-    return f"Finished {count(run.checkpoint.state.round, 'round')}{why}{scores}.{_caveat(run)}"
+    rest = " Nobody has scored the model for the server." * (not row) + _caveat(run)
+    return f"Finished {count(run.checkpoint.state.round, 'round')}{why}{scores}.{rest}"
 
 
 def announce_result(run: Run) -> None:
     facts = headline(last_scored(run.checkpoint.metrics)) | {"round": run.checkpoint.state.round}
-    run.events.say("finish", result(run), **facts)
+    absent = run.absentees.after(run.checkpoint.state.round)
+    text = f"{result(run)} {absentees.describe(absent)}".strip()
+    run.events.say("finish", text, **facts, never_counted=dict(islice(absent.items(), 100)))
 
 
 def seconds_left(run: Run) -> float | None:

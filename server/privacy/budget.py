@@ -14,9 +14,13 @@ from ..coordination.coordinator import Exchange
 from ..coordination.driver import Driver
 from ..coordination.sampling import participation
 from ..round import Attempt, collect
-from ..run import Budget, Exhausted
+from ..run import Budget, Stop
 from ..state import Row
 from ..storage.journal import Journal
+
+
+class Exhausted(Stop):
+    event, ending = "budget", "at the privacy budget"
 
 
 class PrivacyBudget(Budget):

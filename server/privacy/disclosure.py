@@ -19,7 +19,7 @@ COLUMNS = (
     *("lr", "local_epochs", "fraction", "alpha", "seed", "partition_hash"),
 )
 EVENTS = (
-    *("start", "resume", "waiting", "round", "budget", "finish"),
+    *("start", "resume", "waiting", "round", "budget", "stop", "finish"),
     *("hint", "warning", "error", "bug", "dashboard"),
 )
 FACTS = ("rounds", "finished", "on", "symptom", "about", "files", "error", "place", "url")

@@ -68,7 +68,8 @@ class MaskedMean(ExactMean):
 
     def figures(self) -> Row:
         loss = self.total[-TAIL].item() / SCALE
-        return {"train_loss": loss / self.samples, "samples": self.samples}
+        told = {"train_loss": loss / self.samples} if loss else {}  # A user's fit may tell none.
+        return told | {"samples": self.samples}
 
 
 @dataclass(frozen=True)

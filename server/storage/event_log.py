@@ -29,10 +29,10 @@ class EventLog:
         self._lines.append(json.dumps(line | event.facts) + "\n")
         self._scribe.submit(self._flush)
 
-    def stored(self) -> Iterator[Event]:
-        """The last few thousand, without any line that a crash has cut short."""
+    def stored(self, *, whole: bool = False) -> Iterator[Event]:
+        """All, or the last few thousand, without any line that a crash has cut short."""
         with suppress(OSError), self._path.open("rb") as file:
-            file.seek(max(0, file.seek(0, io.SEEK_END) - (1 << 20)))
+            file.seek(0 if whole else max(0, file.seek(0, io.SEEK_END) - (1 << 20)))
             for line in file:
                 with suppress(ValueError, KeyError, AttributeError):
                     facts = json.loads(line)

@@ -1,11 +1,10 @@
-"""The run's CSV files, which people open in spreadsheets."""
+"""The run's CSV files."""
 
-import csv
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...common.files import replace
+from ...common.tables import csv_bytes, csv_lines
 from ..state import Row
 
 COLUMNS = (
@@ -31,7 +30,7 @@ class MetricsTable:
         stamp, self._stamp = self._stamp, None  # If this fails, the next call starts afresh.
         untouched = stamp and self._path.exists() and stamp == self._look()
         if untouched and width == len(self._columns) and new[0] is self._last:
-            self._append(_lines(self._cells(new[1:])))
+            self._append(csv_lines(self._cells(new[1:])))
         else:
             replace(self._path, csv_bytes(list(self._columns), self._cells(rows)), patience=0)
         self._written, self._last, self._stamp = len(rows), rows[-1], self._look()
@@ -57,18 +56,3 @@ class MetricsTable:
 def partition_csv(counts: Mapping[str, Sequence[int]]) -> bytes:
     rows = ([shard, *row] for shard, row in enumerate(zip(*counts.values(), strict=True)))
     return csv_bytes(["shard", *counts], rows)
-
-
-def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    return _lines([header, *rows])
-
-
-def _lines(rows: Iterable[Sequence[object]]) -> bytes:
-    def inert(cell: object) -> object:
-        """A spreadsheet would run a class or a folder that is called =cmd() as a formula."""
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
-    return text.getvalue().encode(errors="replace")

@@ -124,6 +124,7 @@ async def serve(
             farewell.leave(access.invite_file, finished)
         status.announce_result(run)
         await asyncio.sleep(linger)
+        await service.delivered()
     except Exception as error:
         service.stop(f"it stopped. {error}")
         raise

@@ -17,6 +17,7 @@ from ...common import features, wire
 from ...common.invite import Code
 from ...common.text import plain
 from ...proto import federation_pb2 as pb
+from ..coordination.broadcast import Broadcast
 from ..monitoring import status
 from ..run import Run
 from .stream import Stream, packed
@@ -24,6 +25,7 @@ from .stream import Stream, packed
 SERVICE = "fedloom.Federation"
 FIRST_MESSAGE_SECONDS = 10
 LAST_WORD_SECONDS = 2
+SLOWEST_LINK = 100_000  # bytes a second, at which the final model still arrives
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -33,7 +35,7 @@ class Service:
         self.run = run
         self._export = run.problem.export if share_data else None
         self._streams: set[Stream] = set()
-        self._last_word: pb.ServerMessage | None = None
+        self._last_word: Callable[[Stream], None] | None = None
         if run.finished:
             self.finish()
 
@@ -56,16 +58,24 @@ class Service:
     def finish(self) -> pb.Finished:
         """Tell every client, now and from now on, that the run is finished."""
         finished = pb.Finished(run=self.run.checkpoint.run, result=status.result(self.run))
-        self._end_all(pb.ServerMessage(finished=finished))
+        parts = self.run.parts
+        model = Broadcast(parts.layout, parts.frozen, self.run.checkpoint.state.weights, {})
+        self._end_all(lambda stream: stream.finish(finished, model))
         return finished
 
-    def stop(self, reason: str) -> None:
-        self._end_all(pb.ServerMessage(goodbye=pb.Goodbye(reason=plain(reason))))
+    async def delivered(self) -> None:
+        """Wait for the clients to which the final model is on its way."""
+        while stream := next((each for each in self._streams if each.parting), None):
+            await stream.closed.wait()
 
-    def _end_all(self, last_word: pb.ServerMessage) -> None:
+    def stop(self, reason: str) -> None:
+        goodbye = pb.ServerMessage(goodbye=pb.Goodbye(reason=plain(reason)))
+        self._end_all(lambda stream: stream.end(goodbye))
+
+    def _end_all(self, last_word: Callable[[Stream], None]) -> None:
         self._last_word = self._last_word or last_word
         for stream in self._streams:
-            stream.end(self._last_word)
+            self._last_word(stream)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.Snapshot:
         try:
@@ -83,8 +93,6 @@ class Service:
             await context.write(packed(goodbye=goodbye))
         elif len(hello.lease) < 16:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
-        elif self._last_word:
-            await context.write(self._last_word.SerializeToString())
         else:
             await self._converse(Stream(self.run, hello, self._export), context)
 
@@ -115,16 +123,24 @@ class Service:
                     await stream.receive(message)
 
         writer = asyncio.create_task(stream.outbox.drain(context.write))
-        tasks = [writer, asyncio.create_task(read()), asyncio.create_task(stream.ended.wait())]
+        reader = asyncio.create_task(read())
+        tasks = [writer, reader, asyncio.create_task(stream.ended.wait())]
         self._streams.add(stream)
         try:
             with bugs_reported():
-                self.run.driver.join(stream.client, stream)
+                if self._last_word:
+                    self._last_word(stream)
+                else:
+                    self.run.driver.join(stream.client, stream)
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if stream.ended.is_set():
+            if stream.parting:  # It has the model when it closes the stream.
+                patience = self.run.driver.coordinator.limits.stall_timeout
+                await asyncio.wait([reader], timeout=patience + stream.parting / SLOWEST_LINK)
+            elif stream.ended.is_set():
                 await asyncio.wait([writer], timeout=LAST_WORD_SECONDS)
         finally:
             self._streams.remove(stream)
+            stream.closed.set()
             for task in tasks:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # A failed read or write is a departure like any other.

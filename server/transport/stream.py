@@ -10,6 +10,8 @@ from ...common import features, wire
 from ...common.text import plain
 from ...common.updates.layout import first_difference
 from ...proto import federation_pb2 as pb
+from ..coordination.absentees import trial_failed
+from ..coordination.broadcast import Broadcast
 from ..coordination.coordinator import Client, State
 from ..run import Run
 
@@ -32,9 +34,12 @@ class Stream:
             wanted=hello.shard if hello.HasField("shard") else None,
             claims=tuple(c.shard for c in hello.claims[: wire.MOST_CLAIMS] if c.run == this_run),
             features=features.shared(hello.features),
+            untimed=hello.untimed,
         )
+        self.wants_model = hello.wants_model and hello.has_model_of != run.checkpoint.run
+        self.parting = 0  # the bytes of the final model, once that is on its way
         self.outbox: wire.Outbox[bytes] = wire.Outbox()
-        self.ended = asyncio.Event()
+        self.ended, self.closed = asyncio.Event(), asyncio.Event()
         self._asked = ""  # the exchange whose payload may still be going out
         self._reply = pb.Reply()
         self._upload: wire.Assembly | None = None
@@ -61,7 +66,9 @@ class Stream:
             return
         ours = self.run.parts.layout.signature(self.run.checkpoint.state.weights)
         tensors = ready.tensors or ours  # Each update is checked in any case.
-        if difference := first_difference(ours, tensors, "the server's"):
+        if ready.failure:
+            self._turn_away(pb.Goodbye.TRIAL, trial_failed(plain(ready.failure, 300)))
+        elif difference := first_difference(ours, tensors, "the server's"):
             self._turn_away(pb.Goodbye.MODEL, f"its model differs: {plain(difference)}")
         elif objection := self.run.sample_counts.enrol(shard, ready):
             self._turn_away(pb.Goodbye.DATA, objection)
@@ -72,7 +79,7 @@ class Stream:
 
     def _turn_away(self, cause: pb.Goodbye.Cause, reason: str) -> None:
         self.end(pb.ServerMessage(goodbye=pb.Goodbye(cause=cause, reason=reason)))
-        self.driver.leave(self.client, reason)
+        self.driver.leave(self.client, reason, "refused")
 
     def _on_reply(self, reply: pb.Reply) -> None:
         if self._upload:
@@ -103,12 +110,16 @@ class Stream:
     # To the client
 
     def welcome(self, shard: int) -> None:
+        self.outbox.post(packed(welcome=self._welcome(shard)))
+
+    def _welcome(self, shard: int) -> pb.Welcome:
         welcome = wire.describe(self.run.experiment)
         welcome.run, welcome.shard = self.run.checkpoint.run, shard
         welcome.partition_hash = self.run.problem.partition_hash
         welcome.classes.extend(self.run.problem.classes)
         welcome.shares_data = self._export is not None
-        self.outbox.post(packed(welcome=welcome))
+        welcome.numbering.update(self.run.problem.numbering)
+        return welcome
 
     def ask(self, request: pb.Request, payload: bytes) -> None:
         def messages() -> Iterator[bytes]:
@@ -140,6 +151,21 @@ class Stream:
 
     def drop(self, reason: str) -> None:
         self.end(pb.ServerMessage(goodbye=pb.Goodbye(reason=reason)))
+
+    def finish(self, finished: pb.Finished, model: Broadcast) -> None:
+        """End with the final model, if the client wants that."""
+        if self.wants_model and not self.ended.is_set():
+            (payload, sha256), welcome = model.to(self.client), self._welcome(0)
+            self._asked, self.parting, welcome.is_over = "", len(payload), True
+            number = self.run.checkpoint.state.round
+            final = pb.FinalModel(
+                round=number, size=len(payload), model_sha256=sha256, welcome=welcome
+            )
+            self.outbox.post(packed(final_model=final))
+            self.outbox.post_all(wire.chunks(payload, packed))
+        own = pb.Finished(never_counted=self.run.absentees.refusal_of(self.client.shard))
+        own.MergeFrom(finished)
+        self.end(pb.ServerMessage(finished=own))
 
     def end(self, last_word: pb.ServerMessage) -> None:
         if not self.ended.is_set():

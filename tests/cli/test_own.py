@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from fedloom.common.errors import InputError
-from fedloom.common.models.own import load_saved, own_model
+from fedloom.common.models.own import own_model
+from fedloom.common.models.saved import load_saved
+from fedloom.common.tables import csv_bytes
 from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import checksum
 from fedloom.proto import federation_pb2 as pb
-from fedloom.server.storage.tables import csv_bytes
 from support import ROOT, events, free_port, hashes, metrics
 from support.federation import Federation, federate
 from support.install import install

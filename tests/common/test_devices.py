@@ -14,10 +14,12 @@ from fedloom.client.trainer import Trainer
 from fedloom.common import host
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.images import ImageShard
+from fedloom.common.data.shard import Batch
 from fedloom.common.device import CPU, choose_device, move_model
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment, Machine, TrainingSettings, Workers
 from fedloom.common.strategies.fedavg import FedAvg
+from fedloom.common.tasks.objective import Objective
 from fedloom.common.tasks.task import Task
 from fedloom.lab.simulation import workers
 
@@ -148,7 +150,7 @@ def test_mps_gets_neither_weights_nor_images_with_channels_last(monkeypatch):
     shard = ImageShard(DATASETS["cifar10"], pixels, np.arange(2), TrainingSettings())
     for device in CPU, MPS:
         model = move_model(nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), device)
-        images, _ = next(shard.batches(2, device))
+        images, _ = next(shard.batches(2, device)).content
         assert model.weight.is_contiguous() == images.is_contiguous() == (device == MPS)
 
 
@@ -157,7 +159,7 @@ def test_mps_refuses_float64_by_name():
         move_model(nn.Linear(1, 1).double(), MPS)
     loss = nn.CrossEntropyLoss(torch.ones(3, dtype=torch.float64))
     with pytest.raises(InputError, match=r"the loss is torch\.float64"):
-        Task(nn.Identity, loss).loss_on(MPS)
+        Objective(loss).on(MPS)
 
 
 class Weighted(nn.Module):
@@ -179,10 +181,10 @@ class Weighted(nn.Module):
     ],
 )
 def test_a_loss_follows_the_model_and_the_users_own_stays_where_it_is(make, weight_of):
-    task = Task(lambda: nn.Linear(2, 3), loss := make(torch.ones(3)))
-    assert weight_of(task.loss_on(META)).device == META
+    objective = Objective(loss := make(torch.ones(3)))
+    assert weight_of(objective.on(META).loss).device == META
     assert weight_of(loss).device == CPU
-    assert task.loss_on(CPU) is loss
+    assert objective.on(CPU).loss is loss
 
 
 def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
@@ -194,12 +196,12 @@ def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
             raise Seen(self.weight.device)  # A meta tensor has no value to go on with.
 
     def local_model(module, device):  # The real one reads the weights back.
-        return SimpleNamespace(module=module.to(device), parameters={})
+        return SimpleNamespace(module=module.to(device), parameters={}, for_training=lambda: module)
 
     monkeypatch.setattr("fedloom.client.trainer.LocalModel", local_model)
     task, experiment = Task(lambda: nn.Linear(2, 3), Telling(torch.ones(3))), Experiment.pick({})
     trainer = Trainer(task, experiment, FedAvg(experiment.strategy), META)
-    batch = torch.ones(4, 2, device=META), torch.ones(4, device=META)
+    batch = Batch((torch.ones(4, 2, device=META), torch.ones(4, device=META)), 4)
 
     class OneBatch(list):
         def batches(self, size, device):

@@ -27,7 +27,7 @@ PIXELS = np.random.RandomState(0).randint(0, 256, (600, 32, 32, 3), np.uint8)
 def one_batch(rng, **settings):
     shard = ImageShard(DATASETS["cifar10"], PIXELS, np.arange(600), TrainingSettings(**settings))
     [batch] = shard.batches(600, CPU, rng)
-    return batch
+    return batch.content
 
 
 def test_shuffling_and_normalisation_can_be_turned_off():

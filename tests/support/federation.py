@@ -19,6 +19,7 @@ from fedloom.client.transport.join import join
 from fedloom.client.transport.worker import Worker
 from fedloom.client.workload import Holding, Workload
 from fedloom.common import wire
+from fedloom.common.data.shard import Batch, Shard
 from fedloom.common.errors import Abandoned
 from fedloom.common.settings import (
     Access,
@@ -43,7 +44,7 @@ from fedloom.server.transport.listener import serve
 CPU = torch.device("cpu")
 
 
-class Table:
+class Table(Shard):
     """A shard of plain tensors."""
 
     def __init__(self, inputs, targets, before_batch=lambda: None):
@@ -56,7 +57,7 @@ class Table:
         order = rng.permutation(len(self)) if rng else np.arange(len(self))
         for rows in torch.from_numpy(order).split(size):
             self.before_batch()
-            yield self.inputs[rows], self.targets[rows]
+            yield Batch((self.inputs[rows], self.targets[rows]), len(rows))
 
 
 def line(samples, seed):

@@ -37,10 +37,10 @@ class Masks(Codec):
         masking, whole = turn.request.masking, attach_extras(trained.new, trained.extras)
         bounds = Bounds(masking.max_weight, masking.max_change)
         delta = checked_delta(whole, trained.old, self.layout, bounds)
-        if not math.isfinite(trained.loss):
+        if not math.isfinite(own := trained.figures.get("loss", 0.0)):
             raise Refused("its loss is not finite", "exploded")
         most = 2**38 / turn.weight / max(len(masking.sealed), 1)  # so that the sum cannot wrap
-        loss = torch.tensor([trained.loss], dtype=torch.float64).clamp_(-most, most)
+        loss = torch.tensor([own], dtype=torch.float64).clamp_(-most, most)
         weighted = [fixed_point(part, turn.weight) for part in (delta, loss)]
         vector = torch.cat([*weighted, torch.tensor([1])])
         self.mask(turn.request, vector, checksum(self.layout.trainable(trained.old)))

@@ -1,0 +1,86 @@
+"""What a site keeps of a run: the final model, and its own scores, which need never leave it."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..common import wire
+from ..common.errors import FedloomError
+from ..common.files import read_small, replace
+from ..common.tables import csv_bytes
+from ..common.updates.weights import encode, weights_of
+from .workload import Workload
+
+MODEL, METRICS, RUN = "model.safetensors", "metrics.csv", ".run"
+
+Row = dict[str, Any]
+
+
+class Sent(NamedTuple):
+    """A global model, as it came from the server."""
+
+    round: int  # after which it is
+    payload: bytes
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: nn.Module
+    history: list[Row]  # a row for each round that it has scored, and one for the last
+
+
+def conclude(
+    workload: Workload, sent: Sent, earlier: list[Row], warn: Callable[[str], None]
+) -> Outcome:
+    """Take on the model and score it. A score is not worth losing the model for."""
+    row: Row = {"round": sent.round}
+    for name, data in ("holdout", workload.data.holdout), ("test", workload.data.test):
+        if data:
+            workload.take_on(sent.payload, sent.sha256)
+            try:
+                scores = workload.score(data, sent.round, lambda done: None)
+            except Exception as error:
+                warn(f"Cannot score on this client's {name}: {type(error).__name__}: {error}")
+            else:
+                row |= columns(name, len(data), scores)
+    workload.take_on(sent.payload, sent.sha256)
+    rows = {each["round"]: each for each in earlier if each["round"] < sent.round}
+    return Outcome(workload.trainer.model.module.eval(), [*rows.values(), row])
+
+
+def columns(name: str, samples: int, scores: dict[str, float]) -> Row:
+    return {f"{name}_{n}": score for n, score in scores.items()} | {f"{name}_samples": samples}
+
+
+def describe(row: Row) -> list[str]:
+    lines = []
+    for name, noun in ("holdout", "holdout"), ("test", "test set"):
+        scores = {n.removeprefix(f"{name}_"): v for n, v in row.items() if n.startswith(name)}
+        if samples := scores.pop("samples", 0):
+            shown = (f"{n} {v:.4g}" if math.isfinite(v) else f"no {n}" for n, v in scores.items())
+            lines.append(f"On this client's {noun} of {samples:,}: {', '.join(shown)}.")
+    return lines or ["This client has no holdout and no test set to score the model on."]
+
+
+def write(outcome: Outcome, out: Path, run: str) -> None:
+    """Another run's results in `out` move to a folder of their own."""
+    names, tag = list(dict.fromkeys(itertools.chain(*outcome.history))), wire.run_tag(run).encode()
+    table = csv_bytes(names, ([row.get(name) for name in names] for row in outcome.history))
+    try:
+        is_ours = (out / RUN).exists() and read_small(out / RUN) == tag
+        if not is_ours and (old := [n for n in (MODEL, METRICS) if (out / n).exists()]):
+            aside = next(p for n in itertools.count(1) if not (p := out / f"earlier-{n}").exists())
+            aside.mkdir()
+            for name in old:
+                (out / name).rename(aside / name)
+        replace(out / RUN, tag)
+        replace(out / MODEL, encode(weights_of(outcome.model)))
+        replace(out / METRICS, table)
+    except OSError as error:
+        raise FedloomError(f"Cannot write the results to {out}: {error.strerror}.") from error

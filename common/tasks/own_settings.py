@@ -1,0 +1,81 @@
+"""The settings that follow from a user's own code, and those that it leaves no room for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..compose import in_compose
+from ..errors import InputError
+from ..settings import OWN, PRIVATE, Experiment, TrainingSettings, implied
+from ..settings.combinations import refuse_combinations
+from .origin import origin_of
+from .own_code import OwnCode
+from .task_file import read_task, servers_code
+
+OF_SGD = ("lr", "momentum", "weight_decay")
+
+
+def refuse_unused(given: Mapping[str, Any], code: OwnCode) -> None:
+    if (code.train or code.data or code.fit) and given.get("augment"):
+        raise InputError("augment is for fedloom's own images. Transform them in your Dataset.")
+    if code.data and given.get("classes"):
+        raise InputError("classes is for folders of images, and the task reads its own data.")
+    if code.optimizer and (clash := [name for name in OF_SGD if name in given]):
+        raise InputError(f"{clash[0]} is for the default optimiser. Set it in your own.")
+    if given.get("centralised"):
+        if code.optimizer or code.fit:
+            raise InputError("centralised trains only with the default optimiser, and not by fit.")
+        if code.train and any(site.loader is not None for site in code.train.sites):
+            raise InputError("centralised makes its own batches. Give the DataLoader's .dataset.")
+
+
+def with_sites(given: Mapping[str, Any], code: OwnCode) -> dict[str, Any]:
+    """A data set for each client says how many there are."""
+    if not (code.train and code.train.is_split):
+        return dict(given)
+    if given.get("clients", sites := len(code.train.sites)) != sites:
+        raise InputError(f"clients is {given['clients']}, but train has {sites}.")
+    return {**given, "clients": sites}
+
+
+def with_own_rate(values: Mapping[str, Any], code: OwnCode) -> dict[str, Any]:
+    """`lr` becomes that of the user's optimiser, as it is built for the real model."""
+    if not code.optimizer:
+        return dict(values)
+    experiment = Experiment.pick(values)
+    dataset = origin_of(experiment).server_dataset(code)
+    task = code.task(experiment, dataset, dataset.classes if dataset else ())
+    model = task.initial_model(experiment.schedule.seed)
+    try:
+        parameters = [each for each in model.parameters() if each.requires_grad]
+        rate = task.build_optimizer(parameters, experiment.training).param_groups[0].get("lr")
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"optimizer fails on the list of the model's parameters: {type(error).__name__}: "
+            f"{error}. For one that needs their names, give fit."
+        ) from error
+    return {**values, "lr": float(rate)} if rate else dict(values)
+
+
+def with_task(values: Mapping[str, Any], *, deals: bool) -> dict[str, Any]:
+    """The settings of a run with `--task`. A command that `deals` has all the clients' data."""
+    if not (file := values.get("task")):
+        return dict(values)
+    # A process that has run a user's code may have threads, which do not survive a fork.
+    given, code = {"start_method": "spawn", **values}, read_task(file)
+    if code.build_model and given.setdefault("model", OWN) != OWN:
+        raise InputError(f"model is {given['model']}, and {file} defines one. Leave one out.")
+    if code.data:  # Compose's clients are all alike, so none of them has data of its own.
+        given.setdefault("dataset", OWN if deals or in_compose() else PRIVATE)
+    code = servers_code(Experiment.pick(given))
+    if code.train and not (code.test or given.get("centralised")):
+        given.setdefault("holdout", implied(given | {"dataset": PRIVATE})["holdout"])
+    elif code.test:
+        given.setdefault("holdout", 0)
+    settled = with_own_rate(with_sites(given, code), code)
+    # A run's config.toml has these too, and must repeat the run.
+    unchanged = TrainingSettings(**{"lr": settled["lr"]} if "lr" in settled else {}).model_dump()
+    refuse_unused({n: v for n, v in given.items() if unchanged.get(n) != v}, code)
+    refuse_combinations(settled, settled)
+    return settled
