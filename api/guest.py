@@ -5,12 +5,12 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
-from .common.device import generators_kept
+from .common.device import GENERATORS, generators_kept
 from .common.errors import Abandoned
 from .common.text import printable
 
@@ -25,8 +25,9 @@ def as_guest() -> Iterator[None]:
     cudnn = torch.backends.cudnn
     threads, switches = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark)
     try:
-        with generators_kept():
+        with ExitStack() as last, generators_kept():
             yield
+            last.enter_context(GENERATORS)  # Not while another thread's call is drawing.
     finally:
         torch.set_num_threads(threads)
         cudnn.deterministic, cudnn.benchmark = switches

@@ -17,6 +17,7 @@ from ..models.outputs import loss_in, scores_in
 from .forward import USE_A_STEP, Answer
 
 Loss = Callable[[Any, Any], Tensor]
+ANOTHER_LOSS = "give another loss, such as nn.MSELoss()"
 OF_CLASSES = (functional.cross_entropy, functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
 
 
@@ -79,7 +80,7 @@ class Objective:
         if classes == 1 or (chances and ((targets < 0) | (targets > 1)).any()):
             raise Refused(
                 "the loss is cross-entropy, which needs a score for each of two or more classes, "
-                "and class numbers: give another loss, such as nn.MSELoss()"
+                f"and class numbers: {ANOTHER_LOSS}"
             )
         if (
             not chances
@@ -130,7 +131,7 @@ def class_numbers(scores: Tensor, targets: Tensor) -> Tensor:
     if targets.ndim == scores.ndim > 1 and targets.shape[1] == 1:
         targets = targets.squeeze(1)
     if targets.is_floating_point() and not torch.equal(targets, targets.round()):
-        raise Refused("its targets are not whole numbers, and the loss needs class numbers")
+        raise Refused(f"its targets are not class numbers, as cross-entropy needs: {ANOTHER_LOSS}")
     return targets.long()
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 import fedloom as api
 from support import EXAMPLES, free_port, hashes, metrics
@@ -33,11 +33,6 @@ elif role == "simulate":
 else:
     fedloom.join(f"127.0.0.1:{port}", model, globals()[role], optimizer=adam, **shared)
 """
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def line(samples=40):
@@ -145,8 +140,11 @@ def test_a_stream_of_nested_inputs_with_no_scores_at_all_trains_and_reports():
     [
         ({"round": 3}, "Did you mean rounds"),
         ({"fraction": 2}, "fraction is 2"),
-        ({"train": DataLoader(line())}, "Give its .dataset"),
-        ({"train": TensorDataset(torch.zeros(3))}, "should be a pair"),
+        ({"train": TensorDataset(torch.zeros(200, 1))}, "no targets.*training_step"),
+        ({"train": (torch.zeros(3), torch.zeros(4))}, "differ in length"),
+        ({"fit": print, "optimizer": torch.optim.Adam}, "fit takes the place of optimizer"),
+        ({"on_round": 3}, "on_round should be a function"),
+        ({"optimizer": torch.optim.LBFGS}, "For LBFGS.*give fit"),
         ({"train": [line(), []]}, r"train\[1\] should be a Dataset"),
         ({"train": [line(), line()], "clients": 3}, "train has 2"),
         ({"dataset": "mnist"}, "Both train and dataset"),
