@@ -24,6 +24,12 @@ FROM_PLAIN = {  # what each prints, and the range of a model that has learnt
 }
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """On a busy machine, PyTorch's threads spend their time waiting for each other."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 def source(name):
     return (EXAMPLES / f"{name}.py").read_text(encoding="utf-8")
 
