@@ -47,14 +47,15 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     runs = read_runs(given)
     out = arguments.out or (given[0] if len(given) == 1 else Path("runs", "comparison"))
     write_summary(summary := summarise(runs, target), out)
-    print_summary(summary)
     for name, outcome in early_endings(runs):
         terminal.say(printable(f"{name}: {outcome}"), "yellow")
+    print_summary(summary)
     terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
 
 
 def print_summary(summary: "Summary") -> None:
     from ..lab.reports.summary import readable
+    from ..server.coordination.absentees import describe
 
     rows = readable(summary)
     table = Table(box=None, header_style="bold", pad_edge=False)
@@ -62,6 +63,11 @@ def print_summary(summary: "Summary") -> None:
         table.add_column(printable(header), justify="right" if index else "left")
     for row in rows[1:]:
         table.add_row(*map(printable, row))
-    terminal.print_table(table)
+    if len(summary.rows) > 1 or summary.rows[0]["runs"]:  # or else it would hold only dashes
+        terminal.print_table(table)
     for note in summary.notes:
-        terminal.say(note)
+        terminal.say(printable(note))
+    for doubt in summary.doubts:
+        terminal.say(printable(doubt), "yellow")
+    if summary.never_counted:
+        terminal.say(printable(describe(dict(summary.never_counted))), "yellow")

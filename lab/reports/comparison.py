@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from ...common.errors import FedloomError, InputError
 from ...common.files import replace
 from ...common.settings import Experiment, StrategySettings
 from ...common.settings.combinations import has_effect
-from ...server.evaluation.scores import score
+from ...server.evaluation.scores import describe_scores, names_in, score
+from ...server.monitoring.dashboard.figures import figures_in, has_value, is_by_class
 from ...server.state import Row
 from ...server.storage.checkpoint import has_run, load_checkpoint
 from .effective import effective_settings
 from .ending import Ending, ending_of
-from .log import read_events
+from .log import never_counted, read_events, warnings_in
 
 FAILURE = "failure.json"  # in the folder of a sweep's run that failed before its first checkpoint
 CLASS_SCORE = "test_accuracy_"  # and then the class's name, as a column
@@ -34,25 +36,58 @@ class StoredRun:
     # The mean and variance of each layer's weights.
     layers: dict[str, tuple[float, float]] = field(default_factory=dict)
     counts: dict[str, list[int]] = field(default_factory=dict)  # by class, then by shard
+    warnings: dict[str, str] = field(default_factory=dict)  # about its scores, by symptom
+    never_counted: dict[str, str] = field(default_factory=dict)  # each such site's cause
 
     @property
     def outcome(self) -> str:
         return self.ending.describe(self.experiment.schedule.rounds)
 
     @property
+    def last_word(self) -> str:
+        """Its last scores, for a run that has no final ones."""
+        for row in reversed(self.rows):
+            values = {name: row[name] for name in row if name.startswith(("test_", "holdout_"))}
+            if scores := describe_scores({n: v for n, v in values.items() if has_value(row, n)}):
+                return f"Last scored in round {row['round']}: {', '.join(scores)}."
+        return ""
+
+    @property
+    def doubts(self) -> list[str]:
+        """What makes its scores less than they seem."""
+        sources = {columns[0].partition("_")[0] for columns in self.figures.values()}
+        is_scored = sources - {"train"} or any(map(names_in, self.rows)) or not self.rows
+        unscored = {} if is_scored else {"unscored": "Nobody has scored the model for the server."}
+        return list((unscored | self.warnings).values())
+
+    @cached_property
+    def figures(self) -> dict[str, list[str]]:
+        return figures_in(self.rows)
+
+    @property
+    def class_columns(self) -> list[str]:
+        first = self.rows[0] if self.rows and is_by_class(self.rows[0]) else {}
+        return [name for name in first if name.startswith(CLASS_SCORE)]
+
+    @property
     def classes(self) -> list[str]:
-        columns = [name for row in self.rows[:1] for name in row if name.startswith(CLASS_SCORE)]
-        return list(dict.fromkeys([*self.counts, *(n.removeprefix(CLASS_SCORE) for n in columns)]))
+        scored = (name.removeprefix(CLASS_SCORE) for name in self.class_columns)
+        return list(dict.fromkeys([*self.counts, *scored]))
 
     def series(self, column: str) -> dict[int, float]:
-        return {row["round"]: row[column] for row in self.rows if column in row}
+        return {row["round"]: row[column] for row in self.rows if has_value(row, column)}
 
     def column(self, name: str) -> str:
         """The column that speaks for a score: the test set's, or else the holdouts'."""
-        return f"test_{name}" if self.series("test_loss") else f"holdout_{name}"
+        return f"test_{name}" if self.series(f"test_{name}") else f"holdout_{name}"
 
     def last(self, name: str) -> float:
-        return next(reversed(self.series(self.column(name)).values()), math.nan)
+        return self.final(self.column(name))
+
+    def final(self, column: str) -> float:
+        """NaN if it had no value when it was last measured: an earlier one is no result."""
+        row = next((row for row in reversed(self.rows) if column in row), {})
+        return row[column] if has_value(row, column) else math.nan
 
     @property
     def upload_bytes(self) -> float:
@@ -85,7 +120,16 @@ def read_run(folder: Path) -> StoredRun:
     }
     experiment = Experiment.pick(checkpoint.settings)
     ending = ending_of(experiment, checkpoint.metrics, read_events(folder))
-    return StoredRun(folder, experiment, ending, checkpoint.metrics, layers, checkpoint.counts)
+    return StoredRun(
+        folder,
+        experiment,
+        ending,
+        checkpoint.metrics,
+        layers,
+        checkpoint.counts,
+        warnings_in(read_events(folder)),
+        never_counted(read_events(folder), experiment.data.clients, ending.round),
+    )
 
 
 def read_runs(paths: Sequence[Path]) -> list[StoredRun]:
@@ -159,18 +203,27 @@ def _setting(key: str, value: Any) -> str:
     return f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}"
 
 
+def names_of(runs: Sequence[StoredRun], *, with_seed: bool = False) -> list[str]:
+    """By settings, or else by folder. Runs with equal settings and seed may differ in their code,
+    which is not stored, so they are not pooled."""
+    if len(runs) == 1:
+        return [runs[0].folder.resolve().name]
+    experiments = [run.experiment for run in runs]
+    names, times = labels(experiments, with_seed=with_seed), Counter(experiments)
+    return [names[r.experiment] if times[r.experiment] == 1 else str(r.folder) for r in runs]
+
+
 def by_label(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
-    names = labels([run.experiment for run in runs])
-    groups: dict[str, list[StoredRun]] = {name: [] for name in names.values()}
-    for run in runs:
-        groups[names[run.experiment]].append(run)
+    groups: dict[str, list[StoredRun]] = {}
+    for name, run in zip(names_of(runs), runs, strict=True):
+        groups.setdefault(name, []).append(run)
     return groups
 
 
 def early_endings(runs: Sequence[StoredRun]) -> list[tuple[str, str]]:
     """Each run that has fewer rounds than were planned: its name, and what happened."""
-    names = labels([run.experiment for run in runs], with_seed=True)
-    return [(names[run.experiment], run.outcome) for run in runs if run.ending.kind != "finished"]
+    named = zip(names_of(runs, with_seed=True), runs, strict=True)
+    return [(name, run.outcome) for name, run in named if run.ending.kind != "finished"]
 
 
 def mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:

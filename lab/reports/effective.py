@@ -9,11 +9,19 @@ from ...common.settings import (
     PRIVATE,
     Experiment,
     StrategySettings,
+    TrainingSettings,
 )
 from ...common.settings.combinations import has_effect
 
 SPLIT = ("partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio")
 UPLOADS = ("dp", "secure_aggregation", "compress", "aggregator", *StrategySettings.model_fields)
+
+
+def in_doubt(experiment: Experiment) -> tuple[str, ...]:
+    """Those that a user's fit, optimiser or sites may leave unused. No run stores if it had any."""
+    task, own_data = experiment.files.task, experiment.data.dataset not in DATASET_NAMES
+    of_loop = (*TrainingSettings.model_fields, "lr_decay", "lr_decay_every")
+    return of_loop * bool(task or experiment.model.model == OWN) + SPLIT * bool(task and own_data)
 
 
 def effective_settings(experiment: Experiment) -> dict[str, Any]:

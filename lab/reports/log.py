@@ -1,4 +1,4 @@
-"""What a stored run's events.jsonl tells: its events, and who took part in which round."""
+"""What a stored run's events.jsonl tells: its events, who took part, and what casts doubt."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...server.coordination.absentees import Absentees
 from ...server.coordination.events import Event
 
 
@@ -18,10 +19,32 @@ def read_events(folder: Path) -> Iterator[Event]:
                 yield Event(facts.pop("event"), facts.pop("message"), facts, time=0)
 
 
+def warnings_in(events: Iterable[Event]) -> dict[str, str]:
+    """Those about scores, by symptom. Each attempt repeats them."""
+    about_scores = (event for event in events if event.facts.get("about") == "scores")
+    return {event.facts.get("symptom", ""): event.text for event in about_scores}
+
+
+def never_counted(events: Iterable[Event], shards: int, last_round: int) -> dict[str, str]:
+    """Each site's cause. A run that has not said so at its end has at least logged refusals."""
+    absentees, said = Absentees(shards, False, ()), None
+    for event in events:
+        absentees.hear(event)
+        if event.kind in ("finish", "round"):
+            said = event.facts.get("never_counted")
+    return absentees.after(last_round) | (said or {})
+
+
 @dataclass(frozen=True)
 class Attendance:
     counted: dict[int, frozenset[int]]  # the shards, for each round that the log has
     holders: dict[int, list[str]]  # by shard, the names of the clients that have held it
+    turned_away: dict[tuple[object, object], str]  # the cause, by shard and name
+
+    def held_by(self, shard: int) -> Iterator[str]:
+        for name in self.holders.get(shard, ()):
+            cause = self.turned_away.get((shard, name))
+            yield f"{name} (turned away: {cause})" if cause else name
 
     def rounds_of(self, shard: int) -> list[int]:
         return [number for number, shards in sorted(self.counted.items()) if shard in shards]
@@ -31,12 +54,16 @@ def attendance(events: Iterable[Event], last_round: int) -> Attendance:
     """A round that was run again after a crash counts as it was run last."""
     counted: dict[int, frozenset[int]] = {}
     holders: dict[int, list[str]] = {}
+    turned_away: dict[tuple[object, object], str] = {}
     for event in events:
         facts = event.facts
         if event.kind == "round" and "shards" in facts and 0 < facts.get("round", 0) <= last_round:
             counted[facts["round"]] = frozenset(facts["shards"])
         elif event.kind == "join" and facts.get("shard") is not None and facts.get("client"):
             names = holders.setdefault(facts["shard"], [])
+            turned_away.pop((facts["shard"], facts["client"]), None)
             if facts["client"] not in names:
                 names.append(facts["client"])
-    return Attendance(counted, holders)
+        elif event.kind == "leave" and facts.get("miss") == "refused":
+            turned_away[facts.get("shard"), facts.get("client")] = facts.get("cause", "")
+    return Attendance(counted, holders, turned_away)

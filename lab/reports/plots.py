@@ -60,8 +60,10 @@ def _whole_numbers() -> MaxNLocator:
 
 
 def class_label(name: str, number: int) -> str:
-    if not can_draw(name):
-        return f"class {number}"
+    return _short(name) if can_draw(name) else f"class {number}"
+
+
+def _short(name: str) -> str:
     # Both ends are kept, since long names often begin alike.
     return name if len(name) <= 15 else f"{name[:8]}…{name[-6:]}"
 
@@ -70,16 +72,20 @@ def _wrapped(label: str, letters: int) -> str:
     return textwrap.fill(label if can_draw(label) else ascii(label)[1:-1], letters)
 
 
+def _is_accuracy(column: str) -> bool:
+    return column.partition("_")[2] == "accuracy"
+
+
 def _course(column: str, series: Mapping[int, float]) -> str:
     """A curve in words: where it begins and ends."""
-    form = ".1%" if column.endswith("accuracy") else ".3g"
+    form = ".1%" if _is_accuracy(column) else ".3g"
     ends = (f"{series[n]:{form}} in round {n}" for n in sorted({min(series), max(series)}))
     return " to ".join(ends)
 
 
 def _courses(run: StoredRun, *columns: str) -> str:
-    told = (f"{c.replace('_', ' ')} {_course(c, s)}" for c in columns if (s := run.series(c)))
-    return "; ".join(told) or "nothing was measured"
+    told = (f"{c.replace('_', ' ', 1)} {_course(c, s)}" for c in columns if (s := run.series(c)))
+    return "; ".join(told)
 
 
 def _line(axes: Axes, series: Mapping[int, float], **style: Any) -> None:
@@ -96,41 +102,68 @@ def _as_percent(axes: Axes) -> None:
     axes.grid(axis="y", alpha=0.3)
 
 
-def curves(run: StoredRun) -> Figure:
-    accuracy, loss = run.column("accuracy"), run.column("loss")
-    figure, right = _axes("Accuracy and loss" if run.series(accuracy) else "Loss", "round", "")
-    if scores := run.series(accuracy):
-        left, right = right, right.twinx()
-        _line(left, scores, label=accuracy.replace("_", " "), color="C0", linewidth=2)
-        left.set(ylim=(0, 1), ylabel="accuracy")
-        _as_percent(left)
-        right.spines["right"].set_visible(True)
-    for column, dashes in (loss, "-"), ("train_loss", ":"):
-        if losses := run.series(column):
-            _line(right, losses, label=column.replace("_", " "), color="C1", linestyle=dashes)
-    right.set_ylabel("loss")
-    _from_zero(right)
-    if right.lines:
-        figure.legend(loc="outside lower center", ncols=2)
-    figure.set_label(f"Curves by round: {_courses(run, accuracy, loss, 'train_loss')}.")
+def curves(run: StoredRun) -> Figure | None:
+    drawn = {
+        name: columns
+        for name in ("accuracy", "loss")
+        if (columns := [c for c in (run.column(name), f"train_{name}") if run.series(c)])
+    }
+    if not drawn:
+        return None
+    figure, axes = _axes(" and ".join(drawn).capitalize(), "round", "")
+    for name, columns in drawn.items():
+        if axes.lines:
+            axes = axes.twinx()
+            axes.spines["right"].set_visible(True)
+        look = {"color": "C0", "linewidth": 2} if name == "accuracy" else {"color": "C1"}
+        for column in columns:
+            dashes = ":" if column.startswith("train_") else "-"
+            _line(axes, run.series(column), label=column.replace("_", " "), ls=dashes, **look)
+        axes.set_ylabel(name)
+        _scale(axes, name)
+    figure.legend(loc="outside lower center", ncols=2)
+    columns = [column for each in drawn.values() for column in each]
+    figure.set_label(f"Curves by round: {_courses(run, *columns)}.")
     return figure
+
+
+def _scale(axes: Axes, name: str) -> None:
+    _from_zero(axes)
+    if name == "accuracy":
+        axes.set_ylim(0, 1.02 * max(1, axes.dataLim.ymax))
+        _as_percent(axes)
 
 
 def holdout(run: StoredRun) -> Figure | None:
     name = "accuracy" if run.series("holdout_accuracy") else "loss"
-    if not (means := run.series(f"holdout_{name}")):
+    if not run.series(f"holdout_{name}"):
         return None
-    figure, axes = _axes("On the clients' own data: mean ± deviation over clients", "round", name)
-    figure.set_label(f"On the clients' own data: {_courses(run, f'holdout_{name}')}.")
-    mean, spread = (np.array([*s.values()]) for s in (means, run.series(f"holdout_{name}_std")))
-    _line(axes, means, label="holdouts", color="C0", linewidth=2)
-    axes.fill_between(list(means), mean - spread, mean + spread, color="C0", alpha=0.15, lw=0)
-    if test := run.series(f"test_{name}"):
-        _line(axes, test, label="the server's test set", color="black", linestyle="--")
-        figure.legend(loc="outside lower center", ncols=2)
-    if name == "accuracy":
-        axes.set_ylim(0, 1.02)
-        _as_percent(axes)
+    title = "On the clients' own data: mean ± deviation over clients"
+    return _by_source(run, name, title, ("holdout", "test"))
+
+
+def own_figure(run: StoredRun, name: str) -> Figure:
+    spread = ": mean ± deviation over clients" * (run.figures[name] == [f"holdout_{name}"])
+    return _by_source(run, name, _wrapped(name, LETTERS) + spread, ("holdout", "test", "train"))
+
+
+def _by_source(run: StoredRun, name: str, title: str, sources: Sequence[str]) -> Figure:
+    looks: dict[str, dict[str, Any]] = {
+        "holdout": {"label": "holdouts", "color": "C0", "linewidth": 2},
+        "test": {"label": "the server's test set", "color": "black", "linestyle": "--"},
+        "train": {"label": "training", "color": "C1", "linestyle": ":"},
+    }
+    figure, axes = _axes(title, "round", _wrapped(name, LETTERS // 2))
+    for source in sources:
+        if series := run.series(f"{source}_{name}"):
+            _line(axes, series, **looks[source])
+    if means := run.series(f"holdout_{name}"):
+        spreads = run.series(f"holdout_{name}_std")
+        mean, spread = np.array([(value, spreads.get(n, 0)) for n, value in means.items()]).T
+        axes.fill_between(list(means), mean - spread, mean + spread, color="C0", alpha=0.15, lw=0)
+    _scale(axes, name)
+    figure.legend(loc="outside lower center", ncols=2)
+    figure.set_label(f"{title}, by round: {_courses(run, *(f'{s}_{name}' for s in sources))}.")
     return figure
 
 
@@ -138,7 +171,8 @@ def class_distribution(counts: Mapping[str, Sequence[int]]) -> Figure:
     shards = len(next(iter(counts.values())))
     shown = np.unique(np.linspace(0, shards - 1, min(shards, MOST_BARS)).round().astype(int))
     some = f" ({len(shown)} of {shards:,} shown)" if len(shown) < shards else ""
-    figure, axes = _axes(f"Classes by shard{some}", "shard", "samples")
+    what = "Classes" if len(counts) > 1 else "Samples"
+    figure, axes = _axes(f"{what} by shard{some}", "shard", "samples")
     bottom, width = np.zeros(len(shown)), 0.85 * shards / len(shown)
     colours = matplotlib.colormaps["tab10" if len(counts) <= 10 else "tab20"]
     for number, row in enumerate(counts.values()):
@@ -162,12 +196,14 @@ def class_distribution(counts: Mapping[str, Sequence[int]]) -> Figure:
 
 
 def class_accuracy(run: StoredRun) -> Figure | None:
-    rounds = list(run.series("test_accuracy"))
-    if not (columns := [name for name in run.rows[0] if name.startswith(CLASS_SCORE)]):
+    if not (columns := run.class_columns):
         return None
     figure, axes = _axes("Accuracy by class", "round", "")
+    rounds = np.array(list(run.series(columns[0])))
     scores = [list(run.series(name).values()) for name in columns]
-    mesh = axes.pcolormesh(rounds, range(len(columns)), scores, vmin=0, vmax=1, shading="nearest")
+    # Given only their centres, a lone round or class would have no width.
+    across = [rounds[0] - 0.5, *(rounds[1:] + rounds[:-1]) / 2, rounds[-1] + 0.5]
+    mesh = axes.pcolormesh(across, np.arange(len(columns) + 1) - 0.5, scores, vmin=0, vmax=1)
     last = {c.removeprefix(CLASS_SCORE): row[-1] for c, row in zip(columns, scores, strict=True)}
     numbers = {name: number for number, name in enumerate(run.classes)}
     names = [f"{class_label(name, numbers[name])} ({value:.0%})" for name, value in last.items()]
@@ -219,6 +255,11 @@ def shards_by_round(run: StoredRun, who: Attendance) -> Figure | None:
     gaps: dict[str, Any] = {"edgecolors": "white", "lw": 0.5} if max(grid.shape) <= 60 else {}
     axes.pcolormesh(*edges, grid, cmap=ListedColormap([*kinds.values()]), vmin=0, vmax=2, **gaps)
     axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    names = [", ".join(who.holders.get(shard, ())) for shard in range(shown)]
+    if shown <= MOST_NAMES and any(names):
+        ticks = (f"{n}: {_short(s)}" if s and can_draw(s) else f"{n}" for n, s in enumerate(names))
+        axes.set_yticks(range(shown), list(ticks))
+        figure.set_figheight(max(HEIGHT, 1.5 + LINE * shown))
     axes.invert_yaxis()
     keys = [Patch(color=colour, label=name) for name, colour in kinds.items()]
     figure.legend(handles=keys[: 2 + (grid == 2).any().item()], loc="outside lower center", ncols=3)
@@ -248,12 +289,12 @@ def _legend(figure: Figure, groups: Groups) -> None:
     figure.legend(handles, names, loc="outside lower center", ncols=columns)
 
 
-def bands(groups: Groups, column: str, title: str) -> Figure | None:
+def bands(groups: Groups, column: str, title: str = "") -> Figure | None:
     """The mean over seeds, within one standard deviation, at the rounds that all seeds have."""
-    if not any(run.series(column) for runs in groups.values() for run in runs):
-        return None
     seeds = ": mean ± deviation over seeds" if any(len(r) > 1 for r in groups.values()) else ""
-    figure, axes = _axes(title + seeds, "round", column.replace("_", " "))
+    name = _wrapped(column.replace("_", " ", 1), LETTERS)
+    title = title or name
+    figure, axes = _axes(title + seeds, "round", name)
     told = []
     for label, style in _styles(groups).items():
         series = [run.series(column) for run in groups[label]]
@@ -268,7 +309,9 @@ def bands(groups: Groups, column: str, title: str) -> Figure | None:
             axes.fill_between(
                 rounds, mean - spread, mean + spread, color=style["color"], alpha=0.15, lw=0
             )
-    if column.endswith("_accuracy"):
+    if not told:
+        return None
+    if _is_accuracy(column):
         _as_percent(axes)
     else:
         _from_zero(axes)

@@ -13,13 +13,13 @@ from matplotlib.figure import Figure
 from ...common.errors import InputError
 from ...common.files import replace
 from ...common.text import count, listed
-from ...server.evaluation.scores import describe_scores, last_scored
+from ...server.monitoring.dashboard.figures import MOST_OWN, own_among
 from ...server.storage.tables import partition_csv
 from . import fonts, page, plots
 from .comparison import StoredRun, by_label, early_endings, read_run, writing_to
-from .effective import effective_settings
+from .effective import effective_settings, in_doubt
 from .log import Attendance, attendance, read_events
-from .summary import SEEDED, Summary, readable, summarise
+from .summary import Summary, readable, summarise
 
 Figures = dict[str, Figure | None]  # by the name of the file
 
@@ -27,7 +27,12 @@ DRIFT = "Distance between the clients' models"
 PICTURES = {
     *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
     *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon"),
+    *(f"figure-{number + 1}" for number in range(MOST_OWN)),
 }
+IN_DOUBT = (
+    "Your own optimizer ignores momentum and weight_decay, your own fit uses only the settings "
+    "that it reads, and data that comes as sites is not split. A run does not record which it had."
+)
 
 
 def write_report(folders: Sequence[Path], out: Path, target: float | None = None) -> Path:
@@ -37,11 +42,19 @@ def write_report(folders: Sequence[Path], out: Path, target: float | None = None
 
 def write_page(runs: Sequence[StoredRun], summary: Summary, out: Path) -> Path:
     first, alone = runs[0], len(runs) == 1
-    with _drawing([*first.classes, *by_label(runs)]):
+    with _drawing([*first.classes, *by_label(runs), *summary.others]):
         figures, above, below = _of_one(first, summary) if alone else _of_several(runs, summary)
         pictures = {name: (str(f.get_label()), _png(f)) for name, f in figures.items() if f}
     title = first.folder.resolve().name if alone else f"{len(runs)} runs compared"
-    parts = [*above, page.gallery(pictures.values()), *below, *_settings(runs)]
+    above += [page.paragraph(note) for note in summary.notes]
+    above += [page.paragraph(doubt, warning=True) for doubt in summary.doubts]
+    parts = [
+        *above,
+        *_never_counted(summary.never_counted),
+        page.gallery(pictures.values()),
+        *below,
+        *_settings(runs),
+    ]
     with writing_to(out):
         _remove_outdated(out, keep=pictures)
         for name, (_, png) in pictures.items():
@@ -64,9 +77,6 @@ def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[
     above = [page.paragraph(run.outcome, warning=not is_result)]
     if is_result:
         above.append(page.table([row[2:] for row in readable(summary)]))
-    elif scores := describe_scores(row := last_scored(run.rows)):
-        above.append(page.paragraph(f"Last scored in round {row['round']}: {', '.join(scores)}."))
-    above += [page.paragraph(SEEDED, warning=True)] * experiment.privacy.dp_seeded
     if not run.rows:
         return {}, above, []
 
@@ -75,6 +85,7 @@ def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[
     figures: Figures = {
         "curves": plots.curves(run),
         "holdout": plots.holdout(run),
+        **_numbered(plots.own_figure(run, name) for name in own_among(run.figures)),
         "partition": plots.class_distribution(run.counts) if has_split else None,
         "class-accuracy": plots.class_accuracy(run),
         "drift": plots.bands(groups, "client_drift", DRIFT),
@@ -98,7 +109,6 @@ def _of_several(
 ) -> tuple[Figures, list[str], list[str]]:
     winners = [place for place, row in enumerate(summary.rows) if row["winner"]]
     above = [page.table(readable(summary), winners)]
-    above += [page.paragraph(note, warning=note == SEEDED) for note in summary.notes]
     below = []
     if endings := early_endings(runs):
         below = [page.heading("Runs that ended early"), page.table([("run", "ending"), *endings])]
@@ -114,12 +124,25 @@ def _of_several(
     figures = {
         "accuracy": plots.bands(results, first.column("accuracy"), "Accuracy"),
         "loss": plots.bands(results, first.column("loss"), "Loss"),
+        **_numbered(plots.bands(results, column) for column in summary.others[:MOST_OWN]),
         "rounds-to-target": plots.rounds_to_target(results, target) if target else None,
         "drift": plots.bands(results, "client_drift", DRIFT),
         "epsilon": plots.privacy_spent(results),
         "layers": plots.layer_statistics(results),
     }
     return figures, above, below
+
+
+def _numbered(figures: Iterable[Figure | None]) -> Figures:
+    """A user's name for a figure may not suit a file."""
+    return {f"figure-{number}": figure for number, figure in enumerate(figures, 1)}
+
+
+def _never_counted(sites: Sequence[tuple[str, str]]) -> list[str]:
+    text = "Never counted: nothing of these sites is in the model."
+    text += f" The first {plots.MOST_BARS} are listed." * (len(sites) > plots.MOST_BARS)
+    rows = [("site", "cause"), *sites[: plots.MOST_BARS]]
+    return [page.paragraph(text, warning=True), page.table(rows)] if sites else []
 
 
 def _who_took_part(run: StoredRun, who: Attendance) -> list[str]:
@@ -129,7 +152,7 @@ def _who_took_part(run: StoredRun, who: Attendance) -> list[str]:
     if not who.counted:
         return parts
     rows = [["shard", "held by", "rounds in which its update counted"]] + [
-        [str(shard), listed(who.holders.get(shard, ())), _spans(who.rounds_of(shard)) or "none"]
+        [str(shard), listed(who.held_by(shard)), _spans(who.rounds_of(shard)) or "none"]
         for shard in range(min(shards, plots.MOST_BARS))
     ]
     parts.append(page.table(rows if who.holders else [row[::2] for row in rows]))
@@ -166,8 +189,16 @@ def _settings(runs: Sequence[StoredRun]) -> list[str]:
         if name in used and all(flat.get(name) == value for flat in flats)
     ]
     rows = [("rounds planned" if name == "rounds" else name, value) for name, value in shared]
+    unsure, header = (
+        {name for run in runs for name in in_doubt(run.experiment)},
+        ("setting", "value"),
+    )
     title = "Settings" if len(runs) == 1 else "Settings that all share"
-    return [page.heading(title), page.table([("setting", "value"), *rows])]
+    parts = [page.heading(title), page.table([header, *(r for r in rows if r[0] not in unsure)])]
+    if rows := [row for row in rows if row[0] in unsure]:
+        title = "Settings that may have had no effect"
+        parts += [page.heading(title), page.paragraph(IN_DOUBT), page.table([header, *rows])]
+    return parts
 
 
 def _remove_outdated(out: Path, keep: Iterable[str]) -> None:

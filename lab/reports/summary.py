@@ -2,19 +2,21 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.files import replace
 from ...common.tables import csv_bytes
-from ...common.text import count
-from ...server.evaluation.scores import best_row
+from ...common.text import count, listed
+from ...server.monitoring.dashboard.figures import MOST_OWN, USUAL
 from ...server.state import Row
-from .comparison import StoredRun, by_label, mean_and_spread, writing_to
+from .comparison import StoredRun, by_label, mean_and_spread, names_of, writing_to
 
 SEEDED = "The noise is seeded, so its epsilon guarantees nothing."
 FROM_MEDIAN = "nine tenths of the median result"
+MOST_DOUBTS = 20
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Summary:
     rows: list[Row]  # one for each label, as in summary.csv
     target: float | None  # the accuracy that the user has asked for
     notes: list[str]  # what a reader of the figures must know
+    doubts: list[str]  # what makes the figures less than they seem
+    others: list[str]  # the columns that are tabulated beside accuracy and loss, as "test_fid"
+    never_counted: list[tuple[str, str]]  # each such site, and the cause
 
 
 def summarise(runs: Sequence[StoredRun], given: float | None = None) -> Summary:
@@ -34,17 +39,52 @@ def summarise(runs: Sequence[StoredRun], given: float | None = None) -> Summary:
     threshold, groups = target or _near_median(runs), by_label(runs)
     rows = [_row(label, group, threshold) for label, group in groups.items()]
     ranked, measure = _ranking(rows, groups)
-    for row in rows:
+    others = _others(runs)
+    for row, group in zip(rows, groups.values(), strict=True):
         wins = row in ranked and row[f"{measure}_mean"] == ranked[0][f"{measure}_mean"]
         row |= {"winner": int(wins), "target_source": source}
+        for column in others:
+            finals = [run.final(column) for run in group if run.ending.is_result]
+            row[f"{column}_mean"], row[f"{column}_std"] = mean_and_spread(finals)
 
     notes = [_verdict(ranked, measure)] if ranked else []
-    if left_out := sum(not run.ending.is_result for run in runs):
+    scores = [column.replace("_", " ", 1) for column in others if not column.startswith("train_")]
+    if len(rows) > 1 and scores and all(row[f"{measure}_mean"] is None for row in rows):
+        notes += [f"There is no winner: only you know which way is better for {listed(scores, 3)}."]
+    if len(runs) == 1 and not runs[0].ending.is_result:
+        notes += filter(None, [runs[0].last_word])
+    elif left_out := sum(not run.ending.is_result for run in runs):
         notes += [f"The table leaves out {count(left_out, 'run')} that did not finish."]
-    if any(run.experiment.privacy.dp_seeded for run in runs):
-        notes += [SEEDED]
+    if (more := len(others) - MOST_OWN) > 0:
+        notes += [f"Each run's metrics.csv has {count(more, 'more figure')}."]
     has_accuracy = any(math.isfinite(run.last("accuracy")) for run in runs)
-    return Summary(rows, target if has_accuracy else None, notes)
+    target = target if has_accuracy else None
+    return Summary(rows, target, notes, _doubts(runs), others, _never_counted(runs))
+
+
+def _others(runs: Sequence[StoredRun]) -> list[str]:
+    """The column that speaks for each figure. That is the training loss if no loss is scored."""
+    speakers = dict.fromkeys(columns[0] for run in runs for columns in run.figures.values())
+    usual = {f"{source}_{name}" for source in ("test", "holdout") for name in USUAL}
+    return sorted((c for c in speakers if c not in usual), key=lambda c: c.startswith("train_"))
+
+
+def _doubts(runs: Sequence[StoredRun]) -> list[str]:
+    times = Counter(text for run in runs for text in run.doubts)
+    texts = [text + f" ({n} of {len(runs)} runs)" * (n < len(runs)) for text, n in times.items()]
+    return texts[:MOST_DOUBTS] + [SEEDED] * any(run.experiment.privacy.dp_seeded for run in runs)
+
+
+def _never_counted(runs: Sequence[StoredRun]) -> list[tuple[str, str]]:
+    """The runs are named, unless it is the same in all."""
+    where: dict[tuple[str, str], list[str]] = {}
+    for name, run in zip(names_of(runs, with_seed=True), runs, strict=True):
+        for absentee in run.never_counted.items():
+            where.setdefault(absentee, []).append(f"[{name}]")
+    return [
+        (site, cause + f", in {listed(names, 3)}" * (len(names) < len(runs)))
+        for (site, cause), names in where.items()
+    ]
 
 
 def _near_median(runs: Sequence[StoredRun]) -> float:
@@ -60,7 +100,7 @@ def _row(label: str, group: Sequence[StoredRun], target: float) -> Row:
     for name, values in {
         "accuracy": [run.last("accuracy") for run in results],
         "best_accuracy": [
-            best_row(run.rows).get(run.column("accuracy"), math.nan) for run in results
+            max(run.series(run.column("accuracy")).values(), default=math.nan) for run in results
         ],
         "loss": [run.last("loss") for run in results],
         "rounds_to_target": reached,
@@ -106,10 +146,15 @@ def readable(summary: Summary) -> list[list[str]]:
         "settings": [row["settings"] + " (winner)" * row["winner"] for row in rows],
         "runs": [_runs(row) for row in rows],
         "rounds": [_rounds(row) for row in rows],
-        "accuracy, %": [_figure(row, "accuracy", 100, 1) for row in rows],
-        "best, %": [_figure(row, "best_accuracy", 100, 1) for row in rows],
-        "loss": [_figure(row, "loss", 1, 3) for row in rows],
     }
+    figures = {
+        "accuracy, %": [_figure(row, "accuracy", ".1f", 100) for row in rows],
+        "best, %": [_figure(row, "best_accuracy", ".1f", 100) for row in rows],
+        "loss": [_figure(row, "loss", _loss_form(row["loss_mean"])) for row in rows],
+    }
+    columns |= {name: cells for name, cells in figures.items() if set(cells) != {"-"}}
+    for column in summary.others[:MOST_OWN]:
+        columns[column.replace("_", " ", 1)] = [_figure(row, column, ".4g") for row in rows]
     if summary.target:
         columns[f"rounds to {summary.target * 100:g}%"] = [_reached(row) for row in rows]
     if any(row["epsilon_mean"] is not None for row in rows):
@@ -120,9 +165,14 @@ def readable(summary: Summary) -> list[list[str]]:
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
-def _figure(row: Row, name: str, scale: int, digits: int) -> str:
+def _figure(row: Row, name: str, form: str, scale: int = 1) -> str:
     values = row[f"{name}_mean"], row[f"{name}_std"]
-    return " ± ".join(f"{v * scale:.{digits}f}" for v in values if v is not None) or "-"
+    return " ± ".join(f"{v * scale:{form}}" for v in values if v is not None) or "-"
+
+
+def _loss_form(loss: float | None) -> str:
+    """A user's own may be so small that three decimals would call it 0."""
+    return ".3f" if not loss or 0.001 <= abs(loss) < 1e6 else ".3g"
 
 
 def _runs(row: Row) -> str:
@@ -132,7 +182,7 @@ def _runs(row: Row) -> str:
 
 def _rounds(row: Row) -> str:
     if row["rounds_std"]:
-        return _figure(row, "rounds", 1, 1)
+        return _figure(row, "rounds", ".1f")
     return f"{row['rounds_mean']:.0f}" if row["runs"] else "-"
 
 
@@ -142,7 +192,7 @@ def _reached(row: Row) -> str:
     some = f" ({row['reached_target']} of {row['runs']})" * bool(
         row["reached_target"] < row["runs"]
     )
-    return _figure(row, "rounds_to_target", 1, 1) + some
+    return _figure(row, "rounds_to_target", ".1f") + some
 
 
 def _epsilon(row: Row) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -10,14 +11,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from matplotlib import font_manager
+from torch import nn
+from torch.utils.data import TensorDataset
 
+from fedloom import simulate
+from fedloom.cli.report import print_summary
 from fedloom.common.settings import Experiment
 from fedloom.lab.reports import plots
 from fedloom.lab.reports.comparison import StoredRun, by_label, read_run
 from fedloom.lab.reports.effective import effective_settings
 from fedloom.lab.reports.ending import ending_of
-from fedloom.lab.reports.log import attendance, read_events
+from fedloom.lab.reports.log import attendance, never_counted, read_events
 from fedloom.lab.reports.report import write_page, write_report
 from fedloom.lab.reports.summary import readable, summarise
 from fedloom.server.coordination.events import Event
@@ -222,3 +228,104 @@ def test_a_sweeps_failures_outlast_a_second_report_which_reads_on_a_phone(fedloo
         assert max(page.locator("td, img").evaluate_all(edges)) <= 360
         pixels_per_point = page.locator("img").first.bounding_box()["width"] / plots.WIDTH / 72
         assert plots.STYLE["font.size"] * pixels_per_point >= 11
+
+
+def own_run(column, values, **settings):
+    """A finished run whose only figure is this one."""
+    rows = tuple({"round": n, column: value} for n, value in enumerate(values))
+    return replace(run_of([0] * len(rows), rounds=len(rows) - 1, **settings), rows=rows)
+
+
+def words_of(page):
+    return re.sub(r"base64,[^\"]+", "", page)
+
+
+def test_an_own_figure_is_tabulated_and_drawn_and_names_no_winner(tmp_path):
+    runs = [
+        own_run("test_fid", [90, math.nan, 30], lr=1, seed=1),
+        own_run("test_fid", [90, 60, 50], lr=1, seed=2),
+        own_run("test_fid", [90, 20, math.nan], lr=2),
+    ]
+    assert readable(summary := summarise(runs)) == [
+        ["settings", "runs", "rounds", "test fid"],
+        ["lr 1", "2", "2", "40 ± 14.14"],
+        ["lr 2", "1", "2", "-"],
+    ]
+    assert [(row["test_fid_mean"], row["winner"]) for row in summary.rows] == [(40, 0), (None, 0)]
+    page = words_of(page_of(runs, tmp_path))
+    assert "There is no winner" in page and "lr 1: 90 in round 0 to 40 in round 2" in page
+    assert [path.name for path in tmp_path.glob("*.png")] == ["figure-1.png"] and "nan" not in page
+
+
+def test_a_page_has_room_for_eight_own_figures_and_the_csv_for_all():
+    summary = summarise([run_of([0.1, 0.2, 0.3], row={f"train_f{n}": n for n in range(11)})])
+    assert readable(summary)[0][-1] == "train f7" and summary.rows[0]["train_f10_mean"] == 10
+    assert summary.notes == ["Each run's metrics.csv has 3 more figures."]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "header", "cell"),
+    [
+        ("test_loss", 2e-5, "loss", "2e-05"),
+        ("test_accuracy", 0.5, "accuracy, %", "50.0"),
+        ("test_accuracy_top5", 0.5, "test accuracy_top5", "0.5"),
+        ("holdout_r2", -3, "holdout r2", "-3"),
+        ("train_loss", 2, "train loss", "2"),
+    ],
+)
+def test_any_one_figure_is_enough_for_a_result(column, value, header, cell):
+    run = own_run(column, [math.nan, value])
+    cells = dict(zip(*readable(summary := summarise([run])), strict=True))
+    assert cells[header] == cell and "-" not in cells.values()
+    assert bool(summary.doubts) == (column == "train_loss") and not plots.class_accuracy(run)
+
+
+def test_a_run_that_nobody_scores_says_so_and_has_no_empty_picture(tmp_path):
+    page = page_of([own_run("largest_weight", [1, 2])], tmp_path)
+    assert "Nobody has scored the model" in page and "<img" not in page
+
+
+def test_runs_that_only_their_code_could_tell_apart_are_not_pooled():
+    runs = [replace(run_of([0.1, 0.2, 0.3]), folder=Path(name)) for name in ("adam", "fit")]
+    assert list(by_label(runs)) == ["adam", "fit"]
+
+
+def test_a_lone_interrupted_run_prints_its_name_and_its_last_score(capsys):
+    print_summary(summary := summarise([run_of([0.1, 0.5, math.nan], rounds=9)]))
+    assert capsys.readouterr().out == "Last scored in round 1: accuracy 50.00%, test loss 0.500.\n"
+    assert summary.rows[0]["settings"] == "run"
+
+
+def test_round_0_alone_has_a_heat_map():
+    run = run_of([0.1], row={"test_accuracy_cat": 0.5, "test_classes_never_predicted": 0})
+    corners = plots.class_accuracy(run).axes[0].collections[0].get_coordinates()
+    assert (corners[0, 0].tolist(), corners[-1, -1].tolist()) == ([-0.5, -0.5], [0.5, 0.5])
+
+
+def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_path):
+    def fit(model, data, local):
+        if len(data) == 3:
+            raise ValueError
+        model.bias.data += 1
+
+    def evaluate(model, data):
+        return {"fid": 10 - model.bias.item(), "auc": math.nan}
+
+    def site(size):
+        return TensorDataset(torch.ones(size, 1), torch.ones(size, 1))
+
+    nn.init.zeros_((model := nn.Linear(1, 1)).bias)
+    sites = {"north": site(4), "south": site(4), "<b>east": site(3)}
+    code = {"fit": fit, "evaluate": evaluate, "on_round": lambda row: row["round"] == 2}
+    settings = {"rounds": 9, "fraction": 1, "workers": 1, "out": tmp_path}
+    simulate(model, sites, site(4), **code, **settings)
+    text = words_of((tmp_path / "report.html").read_text())
+    assert "Stopped early after 2 of 9 rounds, as on_round asked." in text
+    assert 'test fid">8\n' in text and "test_auc has no value" in text and 'by">north' in text
+    assert re.search(r'site">&lt;b&gt;east \(shard 2\)<.*training raised ValueError', text)
+    assert "<b>" not in text and "nan" not in text
+    assert text.index("may have had no effect") < text.index(">momentum<")
+
+    log = list(read_events(tmp_path))
+    killed = [event for event in log if event.kind != "finish"]
+    assert never_counted(killed, 3, 2) == log[-1].facts["never_counted"] != {}

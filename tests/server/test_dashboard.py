@@ -1,16 +1,20 @@
 """The dashboard, in real Chromium."""
 
 import http.client
+import json
+import math
 import signal
 import socket
+from dataclasses import replace
 
 import pytest
 
 from fedloom.common.settings import Board
 from fedloom.server.monitoring import dashboard
+from fedloom.server.monitoring.dashboard.state import Timeline, page_state
 from support import free_port, metrics
 from support.browser import open_page
-from support.federation import Federation, until
+from support.federation import REGRESSION, Federation, until
 
 HOSTILE = "<img src=x onerror=alert(1)>[red]"
 DIGITS = "--dataset digits --model mlp --out run"
@@ -188,3 +192,84 @@ async def test_training_outlives_a_broken_dashboard(tmp_path, monkeypatch, broke
         await dashboard.shown(federation.run, Board(dashboard_port=0), federation.finish())
         await until(lambda: federation.texts("finish"))
     assert "There is no dashboard" in federation.texts("warning")[0]
+
+
+async def test_scores_without_a_value_are_not_sent_to_the_page(tmp_path):
+    scores = {"accuracy": math.nan, "loss": math.inf} | {f"f{n}": n for n in range(10)}
+    task = replace(REGRESSION, evaluate=lambda model, data: scores)
+    federation = Federation(tmp_path, task=task)
+    federation.test.as_given = list
+    async with federation:
+        await until(lambda: federation.run.checkpoint.metrics)
+        state = page_state(federation.run, Timeline([]))
+    assert (state["figures"], state["more_figures"]) == ([f"f{n}" for n in range(8)], 2)
+    assert "test_accuracy" not in json.dumps(state, allow_nan=False)
+
+
+OWN_TASK = """
+import math, torch
+from torch.utils.data import TensorDataset
+
+def model():
+    layer = torch.nn.Linear(1, 1)
+    torch.nn.init.zeros_(layer.bias)
+    return layer
+
+def data(path):
+    rows = torch.ones(20, 2 if str(path) == "wide" else 1)
+    return TensorDataset(rows, rows)
+
+def optimizer(parameters):
+    return torch.optim.SGD(parameters, lr=1)
+
+def training_step(model, batch):
+    model(batch[0])
+    return {"loss": -model.bias.sum(), "Rounds": -2}  # A round's one step adds 1 to the bias.
+
+def evaluate(model, data):
+    bias = model.bias.item()
+    return {"fid": 10 - bias, "auc": math.nan if bias > 1 else 0.5, "accuracy": math.nan}
+
+def on_round(row):
+    return row["round"] == 2
+"""
+
+
+@pytest.mark.slow
+def test_own_figures_a_failed_trial_and_an_early_stop_are_shown(fedloom, tmp_path, browser):
+    page, expect = browser
+    (tmp_path / "task.py").write_text(OWN_TASK)
+    for name in "wide", "many":
+        (tmp_path / name).touch()
+    port, settings = free_port(), "--clients 2 --min-clients 1 --fraction 1 --join-timeout 1"
+    server = fedloom.start(
+        f"server --task task.py --test-data many --rounds 9 --port {port} --linger 0 {settings}"
+    )
+    client = f"client 127.0.0.1:{port} --task task.py --local-data"
+    fedloom.start(client, "wide", "--name", HOSTILE)
+    page.goto(server.expect(r"Dashboard: (\S+)")[1])
+    expect(page.locator("#absent-section")).to_contain_text("Not counted so far")
+    fedloom.start(client, "many", "--name", "north")
+
+    expect(page.locator("#status")).to_contain_text("Stopped early after 2 of 9 rounds, as on_")
+    expect(page.locator("#absent-title")).to_have_text("Never counted")
+    absent = page.locator("#absent").inner_text()
+    assert absent.startswith(f"{HOSTILE}: it has failed its trial")
+    assert page.locator("img").count() == 0
+    assert list(figures(page).items())[:5] == [
+        ("Rounds", "2 of 9"),
+        ("Loss (training)", "-1"),
+        ("fid", "8"),
+        ("auc in round 1", "0.5"),
+        ("Rounds (training)", "-2"),
+    ]
+    titles = page.locator("#charts h2").all_text_contents()
+    assert titles == ["Loss", "fid", "auc", "Rounds", "Traffic in a round"]
+    assert len(page.locator("[data-column=test_fid]").get_attribute("points").split()) == 3
+    assert "NaN" not in page.locator("#charts").inner_html()
+    expect(page.locator("#doubts")).to_contain_text("test_auc has no value in round 2")
+    assert page.locator("#timeline tr > :first-child").all_text_contents()[1:] == [
+        "shard",
+        "0",
+        "1",
+    ]

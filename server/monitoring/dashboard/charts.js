@@ -2,16 +2,29 @@
 
 import { html, svg } from "./elements.js";
 
-export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+export function number(value) {
+  const isLong = value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e6);
+  const notation = isLong ? "scientific" : "standard";
+  return value.toLocaleString("en", { maximumSignificantDigits: 3, notation });
+}
 export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 export function bytes(size) {
   const power = Math.min(Math.floor(Math.log10(Math.max(size, 1)) / 3), 4);
   return `${number(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
+// A figure's title, its format, and the columns that may hold it. The first speaks for it.
+export function figure(name) {
+  const usual = { accuracy: "Accuracy", loss: "Loss" };
+  const sources = { test: "test set", holdout: "clients' holdouts", train: "training" };
+  return [
+    Object.hasOwn(usual, name) ? usual[name] : name,
+    name === "accuracy" ? percent : number,
+    Object.fromEntries(Object.entries(sources).map(([from, text]) => [`${from}_${name}`, text])),
+  ];
+}
+
 const CHARTS = [
-  ["Accuracy", percent, { test_accuracy: "test set", holdout_accuracy: "clients' holdouts" }],
-  ["Loss", number, { test_loss: "test set", holdout_loss: "holdouts", train_loss: "training" }],
   ["Traffic in a round", bytes, { bytes_up: "to the server", bytes_down: "to the clients" }],
   ["Privacy spent", number, { epsilon: "epsilon" }],
 ];
@@ -31,9 +44,10 @@ function chart(state, pointer, title, format, names) {
     .map((column) => [column, known.filter((point) => column in point)])
     .filter(([, points]) => points.length);
   if (!series.length) return [];
+  const [key] = Object.keys(names); // A user's figure may have the title of another chart.
   const values = series.flatMap(([column, points]) => points.map((p) => p[column]));
   const [lowest, highest] = [Math.min(...values), Math.max(...values, format === bytes ? 4 : 0)];
-  const top = format === percent ? 1 : roundUp(highest);
+  const top = format === percent && highest <= 1 ? 1 : lowest < 0 && !highest ? 0 : roundUp(highest);
   const bottom = lowest < 0 ? -roundUp(-lowest) : 0; // A user's own loss may be negative.
   // A run that is meant to go on for very long would leave its curve in a corner.
   const end = Math.min(state.rounds, Math.max(50, roundUp(state.round)));
@@ -69,7 +83,7 @@ function chart(state, pointer, title, format, names) {
     ...series.filter(([c]) => c in point).map(([c]) => `${names[c]}: ${format(point[c], 1)}`),
   ];
   const box = [];
-  if (pointer?.title === title) {
+  if (pointer?.key === key) {
     const distance = (point) => Math.abs(x(point.round) - pointer.x);
     const nearest = drawn.reduce((a, b) => (distance(b) < distance(a) ? b : a));
     const at = x(nearest.round);
@@ -79,7 +93,7 @@ function chart(state, pointer, title, format, names) {
   }
   const label = `${title}, ${told(drawn.at(-1)).join(", ")}`;
   return html(
-    "section", { "data-key": title },
+    "section", { "data-key": key },
     html("h2", {}, title),
     svg("svg", { viewBox: "0 0 360 172", role: "img", "aria-label": label }, parts),
     html("ul", { class: "legend" }, legend),
@@ -87,7 +101,8 @@ function chart(state, pointer, title, format, names) {
   );
 }
 
-export const charts = (state, pointer) => CHARTS.flatMap((kind) => chart(state, pointer, ...kind));
+export const charts = (state, pointer) =>
+  [...state.figures.map(figure), ...CHARTS].flatMap((kind) => chart(state, pointer, ...kind));
 
 // Which chart a mouse or a finger is on, and where in that picture's own units.
 export function pointerOf(event) {
@@ -95,5 +110,5 @@ export function pointerOf(event) {
   if (!picture) return null;
   const point = new DOMPoint(event.clientX, event.clientY);
   const { x } = point.matrixTransform(picture.getScreenCTM().inverse());
-  return { title: picture.parentNode.dataset.key, x };
+  return { key: picture.parentNode.dataset.key, x };
 }

@@ -1,6 +1,6 @@
 // Draws each state that the server pushes, and says so when no more come.
 
-import { bytes, charts, number, percent, pointerOf } from "./charts.js";
+import { bytes, charts, figure, number, percent, pointerOf } from "./charts.js";
 import { html, update, write } from "./elements.js";
 
 const SILENCE_MS = 5000; // A running server gives a sign of life twice a second.
@@ -12,15 +12,23 @@ const range = (length) => Array.from({ length }, (_, index) => index);
 const duration = (s) =>
   s < 120 ? `${Math.round(s)} s` : s < 7200 ? `${Math.round(s / 60)} min` : `${number(s / 3600)} h`;
 
+// A figure's last value. It says so if that is from training, or from an earlier round.
+function latest(state, name) {
+  const [title, format, sources] = figure(name);
+  const column = Object.keys(sources).find((each) => state.points.some((point) => each in point));
+  const point = state.points.findLast((each) => column in each);
+  const when = point.round === state.round ? "" : ` in round ${point.round}`;
+  const where = column.startsWith("train_") ? " (training)" : "";
+  return [title + where + when, format(point[column], 1), column];
+}
+
 // `live` is whether the run is known to be going on. Only then is anything said of the present.
 function figures(state, live) {
   const { bytes_up: up, bytes_down: down } = state.totals;
-  const when = state.scored_round === state.round ? "" : ` in round ${state.scored_round}`;
   const epsilon = state.seeded ? "Epsilon (no guarantee)" : "Epsilon";
   return [
     ["Rounds", `${state.round} of ${state.rounds}`],
-    [`Accuracy${when}`, state.test_accuracy != null && percent(state.test_accuracy, 1)],
-    [`Loss${when}`, state.loss != null && number(state.loss)],
+    ...state.figures.map((name) => latest(state, name)),
     [epsilon, state.epsilon != null && number(state.epsilon)],
     ["Clients", live && !state.withheld && `${state.connected} of ${state.shards}`],
     ["Time left", live && state.seconds_left && duration(state.seconds_left)],
@@ -28,9 +36,14 @@ function figures(state, live) {
     ["Sent", down != null && bytes(down)],
   ]
     .filter(([, value]) => value)
-    .map(([name, value]) =>
-      html("div", { "data-key": name.split(" ")[0] }, html("dt", {}, name), html("dd", {}, value)),
+    .map(([name, value, key = name]) =>
+      html("div", { "data-key": key }, html("dt", {}, name), html("dd", {}, value)),
     );
+}
+
+function neverCounted({ never_counted: sites, more_never_counted: more }) {
+  const lines = sites.map(([name, cause]) => html("li", {}, html("b", {}, name), `: ${cause}`));
+  return more ? [...lines, html("li", {}, `and ${more} more`)] : lines;
 }
 
 const PALETTE = "4e79a7 f28e2b e15759 76b7b2 59a14f edc948 b07aa1 ff9da7 9c755f bab0ac".split(" ");
@@ -88,7 +101,11 @@ function timelineRows(state) {
   const row = (shard) =>
     html("tr", {}, html("th", {}, shard), state.timeline.map((round) => cell(round, shard)));
   return [
-    html("thead", {}, html("tr", {}, html("th", {}, "round"), state.timeline.map(label))),
+    html(
+      "thead", {},
+      html("tr", {}, html("th", {}), html("th", { colspan: state.timeline.length || 1 }, html("span", {}, "round"))),
+      html("tr", {}, html("th", {}, "shard"), state.timeline.map(label)),
+    ),
     html("tbody", {}, range(state.shards_shown).map(row)),
   ];
 }
@@ -135,7 +152,13 @@ function draw() {
   $("results").hidden = !$("results").textContent;
   $("progress").value = state.round / state.rounds;
   update($("figures"), figures(state, live));
+  update($("doubts"), state.doubts.map((text) => html("p", { class: "warning" }, text)));
+  $("absent-section").hidden = !state.never_counted.length;
+  write($("absent-title"), state.finished ? "Never counted" : "Not counted so far");
+  update($("absent"), neverCounted(state));
   drawCharts();
+  $("more-figures").hidden = !state.more_figures;
+  write($("more-figures"), `Further figures are in metrics.csv: ${state.more_figures} more.`);
   $("withheld").hidden = !state.withheld;
   $("clients-section").hidden = $("timeline-section").hidden = Boolean(state.withheld);
   update($("clients"), clientRows(state, live));

@@ -6,18 +6,16 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ....common.text import count
 from ....common.wire import as_dict
 from ...coordination.events import Event
-from ...evaluation.scores import last_scored, score
 from ...run import Run
 from ...state import Row
 from .. import status
+from .figures import USUAL, figures_in, has_value, own_among
 
 MOST_POINTS, MOST_SHARDS, MOST_CLASSES, MOST_ROUNDS, MOST_LINES = 400, 100, 100, 60, 30
-CURVES = (
-    *("round", "test_accuracy", "test_loss", "train_loss", "epsilon", "bytes_up", "bytes_down"),
-    *("holdout_accuracy", "holdout_accuracy_std", "holdout_loss"),
-)
+CURVES = ("round", "epsilon", "bytes_up", "bytes_down")  # beside those of the figures
 UNLOGGED = ("round", "waiting", "dashboard")
 
 
@@ -27,6 +25,7 @@ class Timeline:
     def __init__(self, earlier: Iterable[Event]) -> None:
         self.rounds: deque[dict[str, Any]] = deque(maxlen=MOST_ROUNDS)
         self.lines: deque[dict[str, Any]] = deque(maxlen=MOST_LINES)
+        self.doubts: dict[str, str] = {}  # the warnings about scores, by symptom
         self._connected: set[int] = set()
         self._numbers = itertools.count()  # by which the page knows a line that it already has
         self._open(1)
@@ -46,6 +45,8 @@ class Timeline:
             self._open(number + 1)
         elif event.kind == "error":
             self.failure = event.text or event.facts.get("error", "")
+        elif event.facts.get("about") == "scores":
+            self.doubts[event.facts.get("symptom", "")] = event.text
         elif event.kind == "resume":
             self._connected.clear()
             now |= {"restart": True, "connected": []}
@@ -59,18 +60,30 @@ class Timeline:
             self.lines.append(line | {"number": next(self._numbers)})
 
 
-def _points(rows: Sequence[Row]) -> list[Row]:
+def _curves(rows: Sequence[Row], eval_every: int) -> dict[str, Any]:
     """Epsilon and traffic are known in every round, and the scores perhaps only in some."""
-    scored = [row for row in rows if score(row, "loss") is not None]
-    kept = {
+    thinned = {
         row["round"]: row
-        for some in (rows, scored)
+        for some in (rows, rows[::eval_every])
         for row in some[:: -math.ceil(len(some) / MOST_POINTS) or -1]  # keeps the last
     }
-    return [
-        {name: row[name] for name in CURVES if math.isfinite(row.get(name, math.nan))}
-        for _, row in sorted(kept.items())
-    ]
+    kept = [row for _, row in sorted(thinned.items())]
+    figures = figures_in(kept)
+    names = [name for name in USUAL if name in figures] + own_among(figures)
+    columns = [*CURVES, *(column for name in names for column in figures[name])]
+    columns += [f"holdout_{name}_std" for name in names]
+    return {
+        "figures": names,
+        "more_figures": len(figures) - len(names),
+        "points": [{c: row[c] for c in columns if has_value(row, c)} for row in kept],
+    }
+
+
+def _result(run: Run) -> str:
+    """In the report's words, if the run has fewer rounds than were planned."""
+    done, planned = run.checkpoint.state.round, run.checkpoint.settings["rounds"]
+    text, early = status.result(run), f"Stopped early after {done:,} of {count(planned, 'round')}"
+    return text.replace(f"Finished {count(done, 'round')}", early, 1) if done < planned else text
 
 
 def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
@@ -78,20 +91,23 @@ def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
     snapshot["connected"] = sum(client["shard"] is not None for client in snapshot["clients"])
     clients = (c for c in snapshot["clients"] if (c["shard"] or 0) < MOST_SHARDS)
     snapshot["clients"] = list(clients)[: 2 * MOST_SHARDS]
-    scored, wait = last_scored(rows), run.driver.waiting_for()
-    loss = score(scored, "loss")
+    snapshot.pop("test_accuracy", None)  # It may be NaN, and the points have it.
+    snapshot |= _curves(rows, run.experiment.schedule.eval_every)
+    wait = run.driver.waiting_for()
+    # While a round is still to come, nobody is missed merely for not having been sampled.
+    absent = run.absentees.after(run.checkpoint.state.round + (not run.finished))
     counts = list(run.disclosure.counts(run.sample_counts.counts).items())[:MOST_CLASSES]
     return snapshot | {
         "about": status.introduction(run),
-        "result": status.result(run) if run.finished else "",
+        "result": _result(run) if run.finished else "",
         "failure": timeline.failure,
         "lacks_clients": bool(wait and wait.on == "clients"),
         "folder": str(run.record.folder.path.resolve()),
         "has_report": run.record.output.report,
         "seeded": run.experiment.privacy.dp_seeded,
-        "loss": loss if loss is not None and math.isfinite(loss) else None,
-        "scored_round": scored.get("round"),
-        "points": _points(rows),
+        "doubts": list(timeline.doubts.values())[:MOST_LINES],
+        "never_counted": list(absent.items())[:MOST_SHARDS],
+        "more_never_counted": max(len(absent) - MOST_SHARDS, 0),
         "totals": {
             name: sum(row[name] for row in rows)
             for name in ("bytes_up", "bytes_down")
