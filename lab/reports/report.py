@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from ...common.errors import InputError
 from ...common.files import replace
 from ...common.text import count, listed
+from ...server.evaluation.scores import is_ranked
 from ...server.monitoring.dashboard.figures import MOST_OWN, own_among
 from ...server.storage.tables import partition_csv
 from . import fonts, page, plots
@@ -120,7 +121,9 @@ def _of_several(
     }
     if not results:
         return {}, above, below
-    first, target = next(iter(results.values()))[0], summary.target
+    # The first run may be one that nobody has scored.
+    first = max(itertools.chain(*results.values()), key=lambda run: any(map(is_ranked, run.rows)))
+    target = summary.target
     figures = {
         "accuracy": plots.bands(results, first.column("accuracy"), "Accuracy"),
         "loss": plots.bands(results, first.column("loss"), "Loss"),
