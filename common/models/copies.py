@@ -3,6 +3,7 @@
 - a computed tensor that a layer keeps, as after weight_norm or pruning;
 - a lock, an open file or a generator among its attributes;
 - parameters that share their memory, which it would set apart;
+- lazy buffers, and TorchScript's parameters, which it would leave tied to the original's;
 - a lambda or a hook that has captured a layer, and would go on using the original's.
 """
 
@@ -58,6 +59,9 @@ def _copy(model: nn.Module, memo: Memo) -> nn.Module:
             values = copy.deepcopy(parameter.detach(), memo)
             memo[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
         twin = copy.deepcopy(model, memo)
+    for parameter in twin.parameters():
+        if not parameter.is_leaf:
+            parameter.detach_().requires_grad_()
     for module in twin.modules():
         for holder in vars(module), *vars(module).values():
             _rebind_in(holder, memo)
@@ -79,6 +83,8 @@ class _Detaching(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is Tensor.__deepcopy__ and isinstance(args[0], nn.UninitializedBuffer):
+            return nn.UninitializedBuffer(device=args[0].device, dtype=args[0].dtype)
         if function is Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return function(*args, **(kwargs or {}))

@@ -10,7 +10,7 @@ class Stay(Keeping):
     """Client"""
 
     name: str | None = None
-    """What the server calls this client. Unset: the host name."""
+    """What the server calls this client. Unset: the host name and a random ending."""
     stay: bool = False
     """When the run ends, wait without limit for the server's next run."""
     reconnect_timeout: Seconds = 600

@@ -51,9 +51,7 @@ class Schedule:
         if sum(bool(_at_fault(exchange)) for exchange in tries) == TRIES:
             refusal = next((each.refusal for each in reversed(tries) if each.refusal), "")
             latest = f" The last update refused was {refusal}." if refusal else ""
-            raise TooFewUpdates(
-                f"{got}, and has lost {TRIES} tries.{latest} {self.cure(state)} The run can resume."
-            )
+            raise TooFewUpdates(f"{got}, and has lost {TRIES} tries.{latest} {self.cure(state)}")
         facts = {"answered": len(last.answered), "needed": needed, "missing": last.missing}
         self.driver.events.say("retry", f"{got}. Trying again.", round=number, **facts)
         return False
@@ -61,8 +59,9 @@ class Schedule:
     def cure(self, state: GlobalState) -> str:
         """What to tell a user whose round cannot close."""
         return (
-            "If weights must be that large, as for targets such as prices, raise --max-weight; if "
-            "they exploded, lower --lr; if clients were late, raise the timeout."
+            "If clients were late, raise the timeout; if weights must be that large, as for "
+            "prices, raise --max-weight. The run can resume with either. If they exploded, start "
+            "a new run with a lower --lr."
         )
 
     def share(self, number: int, samples: int, population: int) -> float:

@@ -121,7 +121,7 @@ class Hints:
             self._give("stall", f"the weights are running away. {NOISE_CURE}")
             return
         lr = self._experiment.training.lr / 10
-        self._give("explosion", f"updates are exploding. Try --lr {lr:g}, or --grad-clip 5.")
+        self._give("explosion", f"updates are exploding. Try --lr {lr:g} or less.")
 
     def _give(self, symptom: str, text: str) -> None:
         if symptom not in self._given:

@@ -15,8 +15,8 @@ HEADLINE = (
 
 def score(row: Mapping[str, Any], name: str) -> float | None:
     """The figure that speaks for a metric, such as "accuracy"."""
-    value: float | None = row.get(f"test_{name}", row.get(f"holdout_{name}"))
-    return value
+    values = (row.get(f"{source}_{name}", math.nan) for source in ("test", "holdout"))
+    return next((value for value in values if not math.isnan(value)), None)
 
 
 def last_scored(rows: Sequence[Row]) -> Row:
@@ -53,7 +53,7 @@ def headline(row: Row) -> Row:
 
 def describe_scores(row: Row) -> list[str]:
     parts = []
-    if "test_accuracy" in row:
+    if math.isfinite(row.get("test_accuracy", math.nan)):
         parts += [f"accuracy {row['test_accuracy']:.2%}"]
     if "test_loss" in row:
         parts += [f"test loss {row['test_loss']:.3f}"]

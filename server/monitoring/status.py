@@ -8,7 +8,7 @@ from ...common.text import count
 from ...proto import federation_pb2 as pb
 from ..coordination import absentees
 from ..coordination.coordinator import Client, State, Wait
-from ..evaluation.scores import describe_scores, headline, last_scored, score
+from ..evaluation.scores import best_row, describe_scores, headline, last_scored, score
 from ..evaluation.stopping import early_stop
 from ..run import Run
 
@@ -55,6 +55,8 @@ def result(run: Run) -> str:
         parts += [f"epsilon {spent['epsilon']:,.3f} at delta {privacy.dp_delta:g}"]
     scores = f": {', '.join(parts)}" if parts else ""
     rest = " Nobody has scored the model for the server." * (not row) + _caveat(run)
+    if early and (best := best_row(run.checkpoint.metrics)) is not row:
+        rest += f" models/best.safetensors has round {best['round']}: {describe_scores(best)[0]}."
     return f"Finished {count(run.checkpoint.state.round, 'round')}{why}{scores}.{rest}"
 
 
@@ -76,7 +78,7 @@ def seconds_left(run: Run) -> float | None:
 def snapshot(run: Run, *, with_clients: bool = True) -> pb.Snapshot:
     """What `fedloom status`, the terminal and the dashboard show."""
     coordinator = run.driver.coordinator
-    busy = "its own evaluation" + ", and the pause between rounds" * bool(
+    busy = "the server's evaluation" + ", and the pause between rounds" * bool(
         run.record.output.round_pause
     )
     wait = run.driver.waiting_for() or run.disclosure.wait(Wait("itself", busy, {}))

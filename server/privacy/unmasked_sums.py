@@ -113,7 +113,10 @@ class SameOrDisjoint(Schedule):
     def cure(self, state: GlobalState) -> str:
         if not (sums := self._sums.of(state)):
             return super().cure(state)
-        return f"Secure aggregation needs all of {_names(sums[0])}, or only other clients."
+        return (
+            f"Secure aggregation needs all of {_names(sums[0])}, or only other clients. The run "
+            "can resume."
+        )
 
     def _choices(self, state: GlobalState) -> tuple[list[list[int]], list[int]]:
         """The earlier sums whose clients are all ready, and the clients in none, if enough."""

@@ -145,7 +145,7 @@ class Service:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # A failed read or write is a departure like any other.
             if not self._last_word:
-                self.run.driver.leave(stream.client, "its connection closed or went silent")
+                self.run.driver.leave(stream.client, stream.why_gone())
 
     def _report_bug(self, error: Exception) -> str:
         """Log an exception that gRPC would swallow. Returns what the caller may be told."""

@@ -107,6 +107,12 @@ class Stream:
             self.outbox.post(packed(shard_data=pb.ShardData(size=len(payload))))
             self.outbox.post_all(wire.chunks(payload, packed))
 
+    def why_gone(self) -> str:
+        client = self.client
+        if client.state is State.LOADING and client.wanted is not None and not client.claims:
+            return "its connection closed, as that of an earlier run's client does without --stay"
+        return "its connection closed or went silent"
+
     # To the client
 
     def welcome(self, shard: int) -> None:

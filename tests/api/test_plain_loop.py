@@ -222,17 +222,9 @@ HEAVY = {
     ),
 }
 
-MISCOPIED = {
-    "lazy layers": "the copy of a lazy BatchNorm has plain tensors for its lazy buffers",
-    "TorchScript": "the trial takes a copied script's parameters for another model's",
-}
-
 
 def marked(name):
-    marks = [pytest.mark.slow] if name in HEAVY else []
-    if name in MISCOPIED:
-        marks += [pytest.mark.xfail(reason=MISCOPIED[name], raises=fedloom.InputError, strict=True)]
-    return pytest.param(name, marks=marks)
+    return pytest.param(name, marks=[pytest.mark.slow] if name in HEAVY else [])
 
 
 def seeded(make):
