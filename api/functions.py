@@ -280,8 +280,9 @@ def _narrated(run: Run, verbose: bool) -> Iterator[None]:
 
     def hear(event: Event) -> None:
         if verbose and event.kind != "error":
-            say(event.text)
-        elif event.facts.get("about") == "scores":
+            for line in event.text, *event.facts.get("traceback", "").splitlines():
+                say(line)
+        elif event.facts.get("about") == "scores" or event.kind == "raised":
             doubts.append(event.text.removeprefix("Warning: "))
         elif absent := event.facts.get("never_counted"):
             doubts.append(absentees.describe(absent))

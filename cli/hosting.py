@@ -38,13 +38,14 @@ def open_run(
         yield run
 
 
-def say_how_to_join(door: "Door", access: Access) -> None:
+def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> None:
     """The one place where the invite is printed. It is no event, so it reaches no log."""
     if access.invite_file:
         words = [["--invite-file", str(access.invite_file)]]
     else:
         words = [[invite.spell()] for invite in door.invites]
     extra = ["--insecure"] if access.insecure and not door.invites[0].address.is_loopback else []
+    extra += ["--task", task.name] if (task := experiment.files.task) else []
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
     terminal.say("A client joins with" + (" one of:" if len(words) > 1 else ":"))
     for line in words:

@@ -57,7 +57,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             if not run.finished:
                 pids = " ".join(str(process.pid) for process in clients.processes)
                 terminal.say(f"Client process ids (kill one to see what happens): {pids}")
-                say_how_to_join(door, access)
+                say_how_to_join(door, access, run.experiment)
                 clients.release(door.local, access.insecure, run.record.folder.path / CLIENTS)
 
         if run.problem.task.is_own:  # Were too many clients to fail theirs, it would wait for ever.

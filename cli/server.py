@@ -27,7 +27,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
         def announce(door: "Door") -> None:
             if not run.finished:
-                say_how_to_join(door, access)
+                say_how_to_join(door, access, run.experiment)
                 if has_keyboard():
                     terminal.say("Press Enter to start with whoever is there.")
 

@@ -24,6 +24,7 @@ EVENT_STYLES = dict.fromkeys(("leave", "refusal", "retry", "warning", "rejection
     "coverage": "yellow",
     "lost_state": "yellow",
     "bug": "red",
+    "raised": "yellow",
     "abort": "yellow",
     "budget": "yellow",
     "hint": "cyan",

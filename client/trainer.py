@@ -104,8 +104,7 @@ class Trainer:
             on_step(steps := steps + 1)
         if not steps:
             raise Refused("it has no batch that the model can train on")
-        # A batch whose labels are all ignored has a loss of NaN, and does no harm.
-        return means.result(skip_nan=True), steps
+        return means.of_training(), steps
 
     def corrector(self, correction: Correction | None) -> Callable[[], None]:
         """A function that adds the strategy's term to the gradients."""

@@ -53,6 +53,12 @@ def copied(model: nn.Module) -> nn.Module:
         ) from error
 
 
+def detached(nest: Any) -> Any:
+    """A copy in which no tensor has a history."""
+    with _Detaching():
+        return copy.deepcopy(nest)
+
+
 def _copy(model: nn.Module, memo: Memo) -> nn.Module:
     with _Detaching():
         for parameter in _sharing(model):  # The copy of a plain tensor keeps what it shares.

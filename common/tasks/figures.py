@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..errors import InputError
@@ -56,13 +57,25 @@ class Means:
                 (value.detach() if isinstance(value, Tensor) else value, weight)
             )
 
-    def result(self, *, skip_nan: bool = False) -> dict[str, float]:
+    def result(self) -> dict[str, float]:
         means = {}
         for name, pairs in self._pairs.items():
-            values = ((_number(value), weight) for value, weight in pairs if weight)
-            kept = [(v, weight) for v, weight in values if not (skip_nan and math.isnan(v))]
+            kept = [(_number(value), weight) for value, weight in pairs if weight]
             total = sum(weight for _, weight in kept)
             means[name] = sum(v * (weight / total) for v, weight in kept) if kept else math.nan
+        return means
+
+    def of_training(self) -> dict[str, float]:
+        """A batch whose labels are all ignored has a loss of NaN, does no harm, and is left out.
+        The sum is a running one in float32, as in a plain loop: stored runs repeat by that."""
+        means = {}
+        for name, pairs in self._pairs.items():
+            total, samples = torch.zeros(()), 0.0
+            for value, weight in pairs:
+                if not math.isnan(number := _number(value)):
+                    total.add_(torch.tensor(number), alpha=weight)
+                    samples += weight
+            means[name] = total.item() / samples if samples else math.nan
         return means
 
 

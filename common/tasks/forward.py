@@ -54,6 +54,14 @@ def forward(model: nn.Module, batch: Any) -> Answer:
     return Answer(model(*arguments), targets)
 
 
+def targets_in(batch: Any) -> Any:
+    """Those of `forward`'s answer."""
+    if isinstance(batch, Mapping):
+        return batch[key] if (key := target_key(batch)) else batch
+    has_parts = type(batch) in (tuple, list) or hasattr(batch, "_fields")
+    return batch[-1] if has_parts and not hasattr(batch, "batch_sizes") else batch
+
+
 def _accepts(model: nn.Module, /, *arguments: Any, **named: Any) -> bool:
     try:
         with suppress(ValueError):  # Compiled code may have no signature.

@@ -82,6 +82,11 @@ class Objective:
                 "the loss is cross-entropy, which needs a score for each of two or more classes, "
                 f"and class numbers: {ANOTHER_LOSS}"
             )
+        if chances and not self.loss and ((targets.sum(1) - 1).abs() > 0.01).any():
+            raise Refused(
+                "the loss is cross-entropy, and its samples do not have one class each: give "
+                "another loss, such as nn.BCEWithLogitsLoss()"
+            )
         if (
             not chances
             and ((targets != self.ignored) & ((targets < 0) | (targets >= classes))).any()

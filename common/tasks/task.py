@@ -1,7 +1,7 @@
 """All that trainer and evaluator know about what is learnt: a model, a loss and scores."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import seeds
-from ..data.containers import leaves
 from ..data.shard import Batch, Shard
 from ..device import GENERATORS
 from ..errors import InputError, Refused
@@ -22,6 +21,7 @@ from .forward import Answer, forward
 from .objective import Loss, Objective
 from .scoring import Hits, Losses, Metric, Whole, in_lanes
 from .sgd import SGD, Optimizer
+from .watching import watching
 
 EVALUATION_BATCH = 128
 
@@ -113,32 +113,25 @@ class Task:
         def work(batch: Batch) -> tuple[int, Answer | None]:
             if not self.training_step:
                 return batch.size, forward(model, batch.content)
-            with torch.enable_grad():  # A loss may hold a gradient.
-                means.add(self._own_step(model, batch) or {}, batch.size)
-            return batch.size, self._beside_own_step(model, batch)
+            with torch.enable_grad(), watching(model) as watch:  # A loss may hold a gradient.
+                figures = self._own_step(model, batch)
+            if figures:
+                means.add(figures, batch.size)
+                if "accuracy" not in figures and (classified := watch.classified()):
+                    hits.add(classified)
+                if self.metrics:
+                    whole.add(watch.answer(model, batch.content))
+            return batch.size, None
 
         with torch.no_grad():
             for size, answer in in_lanes(work, data.batches(EVALUATION_BATCH, device), lanes):
                 if answer:
+                    losses.add(answer, size)
                     hits.add(answer)
                     whole.add(answer)
-                    if not self.training_step:
-                        losses.add(answer, size)
                 on_step(min((done := done + size) / len(data), 1))
             losses.flush()
             own = whole.result({} if undefined is None else undefined)
         scores = means.result()
         scores |= hits.overall() | scores | own
         return scores | (hits.by_class(self.classes) if detailed else {})
-
-    def _beside_own_step(self, model: nn.Module, batch: Batch) -> Answer | None:
-        """The plain answer, if a metric needs it or it is clearly a classifier's."""
-        if self.metrics:
-            return forward(model, batch.content)
-        with suppress(Exception):
-            answer, first = forward(model, batch.content), next(leaves(batch.content))
-            outputs = answer.outputs
-            scores = outputs if isinstance(outputs, Tensor) else named(outputs, "logits")
-            if scores.numel() != first.numel() or not first.is_floating_point():  # no autoencoder
-                return answer
-        return None

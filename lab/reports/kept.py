@@ -26,7 +26,7 @@ from ...common.tasks.task_file import servers_code
 from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, first_difference
 from ...common.updates.weights import Weights, decode, load_weights, weights_of
-from ...server.evaluation.evaluator import scoring_error
+from ...server.evaluation.evaluator import refuse_nan, scoring_error
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import Checkpoint, load_checkpoint
 from .comparison import find_runs
@@ -50,11 +50,13 @@ class KeptModel:
         shard, device = whole(test, self.experiment), choose_device(self.machine)
         with seeded(seeds.derive(self.experiment.schedule.seed, "scoring", self.round), device):
             try:
-                return len(test), self.task.score(self.model, shard, device, detailed=True)
+                scores = self.task.score(self.model, shard, device, detailed=True)
             except FedloomError:
                 raise
             except Exception as error:
                 raise scoring_error(error, self.round, self.task) from error
+        refuse_nan(shard, scores)
+        return len(test), scores
 
     @torch.no_grad()
     def probabilities(self, pixels: Pixels) -> Tensor:

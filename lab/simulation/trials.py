@@ -31,7 +31,7 @@ async def try_all(run: Run, pool: Pool, setup: Setup) -> dict[int, Unfit]:
     if fatal or too_few or (failures and experiment.mode.centralised):
         unfit = failures[shard := min(fatal or failures)]
         who = problem.sites[shard] if problem.sites else "The data" if fatal else f"Shard {shard}"
-        others = f" So have {len(failures) - 1:,} more." if len(failures) > 1 and not fatal else ""
+        others = f" In all, {len(failures):,} have failed." * (len(failures) > 1 and not fatal)
         error = InputError(f"{who} has failed its trial: {unfit}{others}")
         for note in getattr(unfit, "__notes__", ()):
             error.add_note(note)

@@ -82,7 +82,7 @@ class VirtualClient:
 class Simulation:
     def __init__(self, run: Run, pool: Pool, setup: Setup, unfit: Mapping[int, Unfit]) -> None:
         assert run.problem.split, "a simulation has all the data"
-        self.failures = Failures()
+        self.failures, self._has_raised = Failures(), False
         self._run, self._pool, self._setup, self._split = run, pool, setup, run.problem.split
         self._samples = run.sample_counts.samples
         self._queue: list[tuple[int, int, VirtualClient, pb.Request, bytes]] = []
@@ -143,6 +143,9 @@ class Simulation:
         answer, virtual.masker = done
         if request.HasField("train"):
             self.failures.note(shard, answer.cause, answer.traceback)
+        if answer.cause and not self._has_raised:  # A real client would print this itself.
+            self._has_raised, text = True, f"{virtual.client} raised {answer.cause}."
+            self._run.events.say("raised", text, shard=shard, traceback=answer.traceback)
         if answer.state:
             with self._run.record.folder.writing(CLIENTS):
                 await asyncio.to_thread(self._store(shard).keep, request, answer.state)

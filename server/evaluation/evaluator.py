@@ -11,6 +11,7 @@ from torch import nn
 
 from ...common import seeds
 from ...common.data.items import ItemShard
+from ...common.data.shard import Shard
 from ...common.device import move_model, seeded
 from ...common.errors import Abandoned, FedloomError, InputError, Refused
 from ...common.host import cores
@@ -77,10 +78,8 @@ class Evaluator:
                 raise
             except Exception as error:
                 raise scoring_error(error, state.round, task) from error
-        if not state.round and math.isnan(scores.get("loss", 0)) and isinstance(test, ItemShard):
-            suspects = test.source.survey.suspects(test.rows)
-            if rows := [test.source.locate(row)[1] for row, why in suspects if why == "nan"]:
-                raise InputError(f"Row {min(rows):,} of test has a NaN or an infinity.")
+        if not state.round:
+            refuse_nan(test, scores)
         return row | {f"test_{name}": score for name, score in scores.items()}
 
     def recalibrate(self, state: GlobalState) -> GlobalState:
@@ -106,6 +105,14 @@ class Evaluator:
     def _go_on(self, done: float = 0) -> None:
         if self._closed:
             raise Abandoned
+
+
+def refuse_nan(test: Shard, scores: Row) -> None:
+    """A model may expect a NaN, so one is a fault only if it reaches the loss."""
+    if math.isnan(scores.get("loss", 0)) and isinstance(test, ItemShard):
+        suspects = test.source.survey.suspects(test.rows)
+        if rows := [test.source.locate(row)[1] for row, why in suspects if why == "nan"]:
+            raise InputError(f"Row {min(rows):,} of test has a NaN or an infinity.")
 
 
 def scoring_error(error: Exception, number: int, task: Task) -> FedloomError:

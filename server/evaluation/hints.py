@@ -70,7 +70,7 @@ class Hints:
                 lacking = f"{sites - number:,} of {count(sites, 'site')}"
                 self._warn(
                     f"undefined {name}",
-                    f"{name} has no value on the holdout of {lacking}, which may have one class. "
+                    f"{name} has no value on the holdout of {lacking}, which may have one class, or a NaN. "
                     f"holdout_{name} is the mean over the others, and all other scores count.",
                 )
         for name in self._problem.task.metrics if sites and not self._problem.test else ():
@@ -85,6 +85,14 @@ class Hints:
             self._warn("unscored", f"nobody scores the model for the server. {SCORING_CURE}")
             for name in problem.task.metrics:
                 self._unused(name, "Give the server a test set.")
+        elif problem.task.fit and not (
+            problem.task.evaluate or problem.task.training_step or problem.task.loss
+        ):
+            self._warn(
+                "plain scores",
+                "the scores are those of the model on the data as it is, with the default loss. If "
+                "fit does anything else to a batch, give evaluate.",
+            )
         for name in names_in(last) if problem.task.is_own else ():
             if name.startswith("test_") and math.isnan(last[name]):
                 why = problem.undefined.get(name.removeprefix("test_"), "it is NaN").rstrip(".")
@@ -120,8 +128,10 @@ class Hints:
         if self._experiment.privacy.dp != "none":  # Clipped updates cannot explode.
             self._give("stall", f"the weights are running away. {NOISE_CURE}")
             return
-        lr = self._experiment.training.lr / 10
-        self._give("explosion", f"updates are exploding. Try --lr {lr:g} or less.")
+        cure = f"Try --lr {self._experiment.training.lr / 10:g} or less."
+        if self._problem.task.fit:
+            cure = "Look for a NaN in that site's data, or lower the learning rate in fit."
+        self._give("explosion", f"updates are exploding. {cure}")
 
     def _give(self, symptom: str, text: str) -> None:
         if symptom not in self._given:

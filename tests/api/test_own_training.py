@@ -253,3 +253,36 @@ def test_a_copy_keeps_what_the_model_shares_and_captures():
     assert twin.up.weight[1, 0] == 5 != model.up.weight[1, 0]
     assert twin.up.bias.grad is not None and model.up.bias.grad is None
     assert hasattr(twin, "seen") and not hasattr(model, "seen")
+
+
+def test_the_accuracy_of_a_step_is_that_of_the_inputs_and_labels_that_it_uses(tmp_path):
+    labels = torch.arange(64) % 2
+    inputs = 100 + 15 * (torch.eye(2)[labels] + 0.1 * torch.randn(64, 2))
+    data = list(zip(inputs, labels + 1, strict=True))
+
+    def step(model, batch):
+        return torch.nn.functional.cross_entropy(model((batch[0] - 100) / 15), batch[1] - 1)
+
+    def hits(outputs, targets):
+        return (outputs.argmax(1) == targets).sum()
+
+    settings = {"rounds": 2, "batch_size": 4, "lr": 0.1, "workers": 1, "report": False}
+    own = {"training_step": step, "metrics": {"hits": hits}, "out": tmp_path}
+    last = fedloom.simulate(torch.nn.Linear(2, 2), [data], data, **own, **settings).history[-1]
+    assert (last["test_accuracy"], last["test_hits"]) == (1, 64)
+
+
+def test_fit_without_evaluate_is_told_how_it_is_scored_and_several_labels_are_refused(tmp_path):
+    def run(targets, out):
+        data, settings = [(torch.ones(2), targets)] * 4, {"rounds": 1, "report": False}
+
+        def fit(model, data, local):
+            model.bias.data += 1
+
+        model = torch.nn.Linear(2, 2)
+        fedloom.simulate(model, [data], data, fit=fit, verbose=False, out=out, **settings)
+
+    with pytest.warns(UserWarning, match="give evaluate"):
+        run(1, tmp_path / "one")
+    with pytest.raises(fedloom.InputError, match="BCEWithLogitsLoss"):
+        run(torch.ones(2), tmp_path / "several")

@@ -201,7 +201,7 @@ def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
     monkeypatch.setattr("fedloom.client.trainer.LocalModel", local_model)
     task, experiment = Task(lambda: nn.Linear(2, 3), Telling(torch.ones(3))), Experiment.pick({})
     trainer = Trainer(task, experiment, FedAvg(experiment.strategy), META)
-    batch = Batch((torch.ones(4, 2, device=META), torch.ones(4, device=META)), 4)
+    batch = Batch((torch.ones(4, 2, device=META), torch.ones(4, 3, device=META)), 4)
 
     class OneBatch(list):
         def batches(self, size, device):

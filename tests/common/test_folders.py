@@ -117,7 +117,7 @@ def test_a_folder_comes_apart_by_content_or_as_its_train_and_test(tmp_path, mach
 
 def test_a_holdout_is_disjoint_from_what_is_trained_on():
     class Rows:
-        def shard(self, rows, experiment):
+        def shard(self, rows, experiment, to_score=False):
             return set(rows.tolist())
 
     train, held = cut(Rows(), np.arange(100, 140), Experiment.pick({"holdout": 0.25}))

@@ -280,7 +280,7 @@ async def test_a_locked_results_file_does_not_slow_training_and_catches_up(
         await client.upload(weights)
         await federation.finish()
     assert len(metrics(tmp_path)) == 3 and not pauses
-    assert ["Cannot write metrics.csv" in text for text in federation.texts("warning")] == [True]
+    assert sum("Cannot write metrics.csv" in text for text in federation.texts("warning")) == 1
 
 
 async def test_evaluation_every_k_rounds_includes_the_first_and_the_last(tmp_path):
