@@ -166,7 +166,8 @@ class Run:
         self.events.say("round", text, **headline(row), shards=shards)
         self.hints.review(metrics)
         hear, compute = self.problem.on_round, self.driver.compute
-        if hear and await compute(partial(asks_to_stop, hear, row)) and not self.finished:
+        stops = await compute(partial(asks_to_stop, hear, row)) if hear else False
+        if stops and not self.finished:
             raise Stop("on_round has returned True")
 
     async def _stop_early(self, stop: Stop) -> None:

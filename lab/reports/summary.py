@@ -97,7 +97,7 @@ def _row(label: str, group: Sequence[StoredRun], target: float) -> Row:
     results = [run for run in group if run.ending.is_result]
     row: Row = {"settings": label, "runs": len(results), "failed": kinds.count("failed")}
     reached = [n for run in results if (n := run.rounds_to(target)) is not None]
-    for name, values in {
+    figures: dict[str, Sequence[float]] = {
         "accuracy": [run.last("accuracy") for run in results],
         "best_accuracy": [
             max(run.series(run.column("accuracy")).values(), default=math.nan) for run in results
@@ -106,7 +106,8 @@ def _row(label: str, group: Sequence[StoredRun], target: float) -> Row:
         "rounds_to_target": reached,
         "epsilon": [run.rows[-1].get("epsilon", math.nan) for run in results],
         "upload_bytes": [run.upload_bytes for run in results],
-    }.items():
+    }
+    for name, values in figures.items():
         row[f"{name}_mean"], row[f"{name}_std"] = mean_and_spread(values)
     row |= {"target": target, "reached_target": len(reached)}
     # New columns go last, for programs that read them by position.

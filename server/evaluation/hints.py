@@ -70,8 +70,9 @@ class Hints:
                 lacking = f"{sites - number:,} of {count(sites, 'site')}"
                 self._warn(
                     f"undefined {name}",
-                    f"{name} has no value on the holdout of {lacking}, which may have one class, or a NaN. "
-                    f"holdout_{name} is the mean over the others, and all other scores count.",
+                    f"{name} has no value on the holdout of {lacking}, which may have one class, "
+                    f"or a NaN. holdout_{name} is the mean over the others, and all other scores "
+                    "count.",
                 )
         for name in self._problem.task.metrics if sites and not self._problem.test else ():
             if name not in defined:

@@ -34,8 +34,9 @@ FLAGS = "--dataset digits --model net.py:build --clients 3 --fraction 1 --rounds
 
 def test_one_clients_exception_costs_its_update_under_run_and_simulate_alike(fedloom, tmp_path):
     (tmp_path / "net.py").write_text(NET.format("len(x) == 537"))
-    for process in [fedloom.start(f"{c} {FLAGS} --out {c}") for c in ("run", "simulate")]:
-        process.wait()
+    real, virtual = (fedloom.start(f"{c} {FLAGS} --out {c}") for c in ("run", "simulate"))
+    real.wait()
+    assert virtual.wait(traceback=True).count('net.py", line 7, in forward') == 1
     assert hashes(tmp_path / "run") == hashes(tmp_path / "simulate")
     assert [row["dropped"] for row in metrics(tmp_path / "simulate")] == ["0", "1", "1"]
     assert {event["fault"] for event in events(tmp_path / "simulate", "refusal")} == {"raised"}
