@@ -90,7 +90,8 @@ class _Detaching(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is Tensor.__deepcopy__ and isinstance(args[0], nn.UninitializedBuffer):
-            return type(args[0])(False, args[0].device, args[0].dtype)
+            lazy: Any = args[0]
+            return type(lazy)(device=lazy.device, dtype=lazy.dtype)
         if function is Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return function(*args, **(kwargs or {}))
