@@ -12,7 +12,7 @@ from torch import nn
 from ..common import wire
 from ..common.errors import FedloomError
 from ..common.files import read_small, replace
-from ..common.tables import csv_bytes
+from ..common.spreadsheets import csv_bytes
 from ..common.updates.weights import encode, weights_of
 from .workload import Workload
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.files import replace
-from ...common.tables import csv_bytes
+from ...common.spreadsheets import csv_bytes
 from ...common.text import count, listed
 from ...server.monitoring.dashboard.figures import MOST_OWN, USUAL
 from ...server.state import Row

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...common.files import replace
-from ...common.tables import csv_bytes, csv_lines
+from ...common.spreadsheets import csv_bytes, csv_lines
 from ..state import Row
 
 COLUMNS = (

@@ -11,7 +11,7 @@ from torch import nn
 from fedloom.common.errors import InputError
 from fedloom.common.models.own import own_model
 from fedloom.common.models.saved import load_saved
-from fedloom.common.tables import csv_bytes
+from fedloom.common.spreadsheets import csv_bytes
 from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import checksum
 from fedloom.proto import federation_pb2 as pb

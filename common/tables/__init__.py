@@ -1,0 +1,1 @@
+"""Tables: reading them, agreeing on their schema, and turning their rows into features."""
