@@ -8,6 +8,7 @@ from .settings.model import is_torchvision
 
 SENT_ONCE, FROZEN_HASH = "sent-once", "frozen-hash"
 TORCHVISION_MODELS, TASK_FILES = "model=torchvision", "task=file"
+TABLES, COMPARE_ALONE = "task=table", "compare-alone"
 # The settings that name a part of which the client has a half.
 PARTS: dict[str, type[Group]] = {
     "strategy": StrategySettings,
@@ -20,6 +21,8 @@ OURS = (
     FROZEN_HASH,
     TORCHVISION_MODELS,
     TASK_FILES,
+    TABLES,
+    COMPARE_ALONE,
     *(f"{n}={v}" for n, group in PARTS.items() for v in get_args(group.model_fields[n].annotation)),
 )
 # Those of a peer that states none.
@@ -39,8 +42,11 @@ def lacking(stated: Collection[str], experiment: Experiment) -> list[str]:
     """The features that the experiment needs, and that a client does not have."""
     settings, has = experiment.flat(), stated or FIRST_RELEASE
     needed = [f"{name}={settings[name]}" for name in PARTS]
-    if is_torchvision(experiment.model.model):
-        needed.append(TORCHVISION_MODELS)
-    if experiment.files.task:
-        needed.append(TASK_FILES)
+    others = {
+        TORCHVISION_MODELS: is_torchvision(experiment.model.model),
+        TASK_FILES: experiment.files.task,
+        TABLES: experiment.is_table,
+        COMPARE_ALONE: experiment.schedule.compare_alone,
+    }
+    needed += [feature for feature, is_used in others.items() if is_used]
     return [feature for feature in needed if feature not in has]

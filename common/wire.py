@@ -30,7 +30,7 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
 ]
 
-SENT_GROUPS = ("data", "model", "training", "strategy", "privacy", "compression")
+SENT_GROUPS = ("data", "table", "model", "training", "strategy", "privacy", "compression")
 
 Message = TypeVar("Message")
 

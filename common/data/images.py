@@ -1,5 +1,6 @@
 """Images as shards: decoded once, and augmented and normalised a batch at a time."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,11 @@ class ImageShard(Shard):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def part(self, places: Labels) -> "ImageShard":
+        part = copy.copy(self)
+        part.pixels, part.labels = self.pixels[places], self.labels[places]
+        return part
 
     def as_given(self) -> TensorDataset:
         [((images, labels), _)] = self.batches(len(self), CPU)

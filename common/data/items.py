@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -146,6 +146,9 @@ class ItemShard(Shard):
     @property
     def site(self) -> Site:
         return self.source.locate(self.rows[0])[0]
+
+    def part(self, places: Labels) -> "ItemShard":
+        return replace(self, rows=self.rows[places])
 
     def as_given(self) -> Any:
         return self.site.part(self._own_rows(), to_score=self.to_score)

@@ -57,6 +57,18 @@ def partition(labels: Labels, classes: int, settings: DataSettings, seed: int) -
     return Partition(owner, counts)
 
 
+def held_out(samples: int, share: float) -> int:
+    return min(round(samples * share), max(samples - 1, 0))
+
+
+def hold_apart(rows: Labels, share: float, seed: int) -> tuple[Labels, Labels]:
+    """A shard's rows to train on, and those to hold out."""
+    if not (held := held_out(len(rows), share)):
+        return rows, rows[:0]
+    rows = seeds.generator(seed, "holdout").permutation(rows)
+    return np.sort(rows[held:]), rows[:held]
+
+
 def _iid(totals: Counts, shards: int, settings: DataSettings, rng: RandomState) -> Counts:
     """Shuffle, then deal like cards."""
     return _tally(totals, shards, np.argsort(rng.permutation(totals.sum())) % shards)

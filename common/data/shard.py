@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .catalog import Labels
+
 
 class Batch(NamedTuple):
     content: Any  # as a DataLoader would yield it: as a rule, (inputs, targets)
@@ -24,6 +26,16 @@ class Shard:
     ) -> Iterator[Batch]:
         """One pass: for training with `rng`, else in the stored order."""
         return iter(())
+
+    def batches_in(
+        self, order: Labels, size: int, device: torch.device, rng: np.random.RandomState | None
+    ) -> Iterator[Batch]:
+        """The samples at these places."""
+        raise NotImplementedError
+
+    def part(self, places: Labels) -> "Shard":
+        """The samples at these places, as a shard of their own."""
+        raise NotImplementedError
 
     def steps(self, size: int) -> int:
         """The number of batches in a pass for training."""

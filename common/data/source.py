@@ -2,22 +2,35 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from .. import seeds
 from ..settings import Experiment
 from .catalog import Dataset, Labels, OnProgress
 from .folders import describe_classes, whole_copy
 from .images import ImageSource
 from .items import ItemSource
 from .labels import strata
-from .partition import Partition, partition
+from .partition import Partition, hold_apart, partition
 from .shard import Shard
 from .store import decode
 
-Source = ImageSource | ItemSource
 ALL = ["samples"]  # the one group of data that has no classes
+
+
+class Source(Protocol):
+    """Images, a user's items or a table's rows."""
+
+    @property
+    def classes(self) -> Sequence[str]: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> Shard: ...
 
 
 def read_folder(dataset: Dataset, folder: Path, on_progress: OnProgress) -> ImageSource:
@@ -50,6 +63,7 @@ def deal(source: Source, experiment: Experiment, known: str) -> tuple[Sequence[s
     data, seed = experiment.data, experiment.schedule.seed
     if isinstance(source, ImageSource):
         return source.classes, partition(source.labels, len(source.classes), data, seed)
+    assert isinstance(source, ItemSource)
 
     def split(names: Sequence[str], labels: Labels) -> tuple[Sequence[str], Partition]:
         if not source.is_split:
@@ -69,14 +83,8 @@ def deal(source: Source, experiment: Experiment, known: str) -> tuple[Sequence[s
     return split(*(strata(source.survey.labels, of_any_kind=asked) or ungrouped))
 
 
-def held_out(samples: int, share: float) -> int:
-    return min(round(samples * share), max(samples - 1, 0))
-
-
 def cut(source: Source, rows: Labels, experiment: Experiment) -> tuple[Shard, Shard | None]:
     """A client's rows as the part that it trains on, and the part that it only scores on."""
-    if not (held := held_out(len(rows), experiment.data.holdout)):
-        return source.shard(rows, experiment), None
-    rows = seeds.generator(experiment.schedule.seed, "holdout").permutation(rows)
-    holdout = source.shard(rows[:held], experiment, to_score=True)
-    return source.shard(np.sort(rows[held:]), experiment), holdout
+    trained, held = hold_apart(rows, experiment.data.holdout, experiment.schedule.seed)
+    holdout = source.shard(held, experiment, to_score=True) if len(held) else None
+    return source.shard(trained, experiment), holdout

@@ -7,7 +7,7 @@ from ..settings import ModelSettings
 from ..settings.model import is_torchvision
 from .layers import Shape
 from .own import own_model
-from .plain import lenet, mlp, simple_cnn, small_cnn
+from .plain import lenet, linear, mlp, simple_cnn, small_cnn
 from .resnet import resnet18
 from .vision import torchvision_model
 
@@ -17,6 +17,7 @@ MODELS = {
     "lenet": lenet,
     "resnet18": resnet18,
     "mlp": mlp,
+    "linear": linear,
 }
 
 

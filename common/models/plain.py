@@ -32,6 +32,10 @@ def mlp(shape: Shape, classes: int, settings: ModelSettings) -> nn.Module:
     return nn.Sequential(_dense(settings, math.prod(shape), 200, 200, classes))
 
 
+def linear(shape: Shape, classes: int, settings: ModelSettings) -> nn.Module:
+    return nn.Sequential(_dense(settings, math.prod(shape), classes))
+
+
 def _convolutions(
     shape: Shape, settings: ModelSettings, widths: tuple[int, int], kernel: int, padding: int
 ) -> tuple[Layers, int]:

@@ -20,6 +20,7 @@ from .output import Board, Output
 from .privacy import FEWEST_MASKED, MOST_MASKED, NOISE_RANGE, PrivacySettings, Protection
 from .schedule import Mode, Schedule, Seed
 from .strategy import StrategySettings
+from .table import TableSettings
 from .training import TrainingSettings
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "Stay",
     "Storage",
     "StrategySettings",
+    "TableSettings",
     "Target",
     "TrainingSettings",
     "Workers",

@@ -4,6 +4,7 @@ from .data import DatasetName, TaskFile
 from .group import Group, Seconds, UserPath
 from .machine import Keeping
 from .model import ModelName
+from .table import Names
 
 
 class Stay(Keeping):
@@ -21,11 +22,13 @@ class Belongings(Group):
     """Your own files, on a client"""
 
     local_data: UserPath | None = None
-    """A folder of images by class to train on, or a path for the task's `data`. The data never
-    leaves this machine."""
+    """A table or a folder of images by class to train on, or a path for the task's `data`. The
+    data never leaves this machine."""
+    columns: Names | None = None
+    """The names of the table's columns, in order, if it has no header. Unset: the server's."""
     task: TaskFile | None = None
     """This machine's copy of the server's task, as in task.py."""
     model: ModelName | None = None
     """This machine's copy of the server's own model, as in my_net.py:build."""
     dataset: DatasetName | None = None
-    """This machine's copy of the folder that the server splits."""
+    """This machine's copy of the folder or table that the server splits."""

@@ -10,6 +10,7 @@ from .experiment import implied
 from .model import MODEL_NAMES, WITH_CONSTANT_BUFFERS, default_norm, is_provided, is_torchvision
 from .privacy import FEWEST_MASKED, MOST_MASKED
 from .schedule import Schedule
+from .table import TABLE_MODELS
 
 # Settings that count only while another has one of these values.
 NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -45,6 +46,15 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             for name, (other, values) in NEEDS.items()
         ),
         *_of_privacy(s, defaults, norm),
+        *(_of_tables(s, defaults) if "target" in in_use else ()),
+        (
+            s["compare_alone"] and s["centralised"],
+            "compare_alone is for sites, and a baseline has none. Leave it out.",
+        ),
+        (
+            s["compare_alone"] and not s["holdout"],
+            "compare_alone scores both models on each site's holdout, and holdout is 0. Try 0.2.",
+        ),
         (
             s["activation"] != defaults["activation"] and s["model"] not in MODEL_NAMES,
             "activation changes only the built-in models, and model is {model}. Leave it out.",
@@ -84,8 +94,8 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             "holdout is for clients to score the model on, and a baseline has none. Leave it out.",
         ),
         (
-            s["model"] == "mlp" and norm != "none",
-            "norm_layer is {norm_layer}, but mlp has no convolutions. Choose another model.",
+            s["model"] in ("mlp", "linear") and norm != "none",
+            "norm_layer is {norm_layer}, but {model} has no convolutions. Choose another model.",
         ),
         (
             s["recalibration_samples"]
@@ -131,12 +141,44 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             raise InputError(reason.format_map(s))
 
 
+def _of_tables(s: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[tuple[Any, str]]:
+    if not (s["target"] or s["schema"]):
+        return [
+            (s[name], f"{name} is for a table. Name the column to predict with --target.")
+            for name in ("site_column", "ignore", "categorical", "columns")
+        ]
+    of_images = "image_size grey augment normalize activation recalibration_samples share_data"
+    return [
+        *(
+            (s[name] != defaults[name], f"{name} is for images, and not for a table. Leave it out.")
+            for name in of_images.split()
+        ),
+        (s["task"], "target and schema are for fedloom's own tables, and a task reads its own."),
+        (s["dataset"] in DATASET_NAMES, "target is for a table, and {dataset} has images."),
+        (s["model"] not in TABLE_MODELS, "model is {model}, and a table takes linear or mlp."),
+        (
+            s["site_column"] and s["dataset"] == PRIVATE,
+            "site_column splits one file. Name it with --dataset.",
+        ),
+        (
+            s["dp"] != "none" and not (s["schema"] or s["test_data"]),
+            "Under dp, sites tell nothing of their columns. Give --schema, or a table of public "
+            "rows as --test-data.",
+        ),
+        (
+            s["init"] and not s["schema"],
+            "A table's weights fit only their own schema. Give init's schema.toml as --schema.",
+        ),
+    ]
+
+
 def _of_privacy(
     s: Mapping[str, Any], defaults: Mapping[str, Any], norm: str
 ) -> list[tuple[Any, str]]:
     dp, masked, packed = s["dp"] != "none", s["secure_aggregation"], s["compress"] != "none"
     fractions = [s["fraction"], *(fraction for _, fraction in Schedule.pick(s).fraction_changes)]
     sampled = max(s["min_clients"], s["clients_per_round"] or int(max(fractions) * s["clients"]))
+    keeps_scores = s["dataset"] == PRIVATE or s["compare_alone"] or s["target"] or s["schema"]
     return [
         (
             dp and bool(s["dp_noise_multiplier"]) == bool(s["dp_epsilon"]),
@@ -165,7 +207,7 @@ def _of_privacy(
             "group.",
         ),
         (
-            s["holdout"] and (dp or masked) and s["dataset"] != PRIVATE,
+            s["holdout"] and (dp or masked) and not keeps_scores,
             "holdout sends each client's scores in the clear, which dp and secure_aggregation do "
             "not cover. Give the server --test-data instead.",
         ),

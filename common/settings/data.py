@@ -1,5 +1,6 @@
 """Settings of the data: the data set, its shards, and the user's own files."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -35,7 +36,8 @@ class DataSettings(Group):
 
     dataset: DatasetName = "cifar10"
     """cifar10, mnist, fashion-mnist, digits, or a folder of images by class, to split. With
-    `task`, any path that its `data` reads."""
+    `target`, a table or a folder with one for each site. With `task`, any path that its `data`
+    reads."""
     clients: Annotated[int, Field(ge=1, le=100_000)] = 10
     """How many shards the training set is split into, one for each client."""
     partition: Literal["dirichlet", "balanced-dirichlet", "sorted", "iid"] = "dirichlet"
@@ -65,6 +67,10 @@ class DataSettings(Group):
         return f"{self.partition}, alpha {self.alpha:g}" if skewed else self.partition
 
 
+# pydantic's models have an outdated method of this name.
+warnings.filterwarnings("ignore", 'Field name "schema" in "Files" shadows')
+
+
 class Files(Group):
     """Your own files, on the server"""
 
@@ -74,7 +80,10 @@ class Files(Group):
     init: UserPath | None = None
     """Start from these weights: a state_dict saved by safetensors or torch.save."""
     test_data: UserPath | None = None
-    """A folder of test images by class, or a path for the task's `data`. Without `dataset`, each
-    client brings its own data."""
+    """A folder of test images by class, a table, or a path for the task's `data`. Without
+    `dataset`, each client brings its own data."""
+    schema: UserPath | None = None  # type: ignore[assignment]
+    """A table's columns, categories and scales, as in a run's schema.toml. The sites are then
+    asked for none."""
     classes: Annotated[str, BeforeValidator(_classes)] | None = None
     """The classes, as in cat,dog. Without `dataset`, each client brings its own data."""

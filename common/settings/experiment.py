@@ -16,6 +16,7 @@ from .model import ModelSettings, default_norm, is_provided
 from .privacy import FEWEST_MASKED, PrivacySettings
 from .schedule import Mode, Schedule
 from .strategy import StrategySettings
+from .table import TableSettings
 from .training import TrainingSettings
 
 # What a server may tell its clients. A path or a function is never sent, and never taken.
@@ -24,6 +25,8 @@ SAYABLE: dict[str, Callable[[str], bool]] = {
     "model": lambda name: name == OWN or is_provided(name),
 }
 
+TABLE_DEFAULTS = {"model": "linear", "batch_size": 16}  # for a few hundred rows
+
 
 def _may_tell_scores(given: Mapping[str, Any]) -> bool:
     return given.get("dp", "none") == "none" and not given.get("secure_aggregation")
@@ -31,16 +34,18 @@ def _may_tell_scores(given: Mapping[str, Any]) -> bool:
 
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that depend on other settings."""
-    own_test = given.get("test_data") or given.get("classes")
-    dataset = given.get("dataset", PRIVATE if own_test else "cifar10")
+    is_table = given.get("target") or given.get("schema")
+    own_data = is_table or given.get("test_data") or given.get("classes")
+    dataset = given.get("dataset", PRIVATE if own_data else "cifar10")
     masked = given.get("secure_aggregation")
-    may_score = _may_tell_scores(given)
+    has_no_test = (dataset == PRIVATE or is_table) and not given.get("test_data")
+    scores = has_no_test and _may_tell_scores(given) and not given.get("centralised")
     return {
         "dataset": dataset,
         "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
         "min_clients": FEWEST_MASKED if masked else min(2, given.get("clients", 2)),
-        "holdout": 0.2 if dataset == PRIVATE and may_score and not given.get("test_data") else 0.0,
-    }
+        "holdout": 0.2 if scores or given.get("compare_alone") else 0.0,
+    } | (TABLE_DEFAULTS if is_table else {})
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Experiment:
     """The groups of settings that decide a run's result."""
 
     data: DataSettings = field(default_factory=DataSettings)
+    table: TableSettings = field(default_factory=TableSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
     strategy: StrategySettings = field(default_factory=StrategySettings)
@@ -78,6 +84,10 @@ class Experiment:
     @property
     def min_clients(self) -> int:
         return self.schedule.min_clients or 1
+
+    @property
+    def is_table(self) -> bool:
+        return self.table.target is not None
 
     @property
     def hears_scores(self) -> bool:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator
 
 from .group import OWN, Group
 
-MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", "resnet18", "mlp")
+MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", "resnet18", "mlp", "linear")
 TORCHVISION = "torchvision/"  # before the name of one of its classifiers
 # Known by name, so that settings are checked without importing torchvision.
 WITHOUT_BATCH_NORM = r"alexnet|vgg\d+|(convnext|squeezenet|swin|vit).*"
@@ -45,9 +45,9 @@ class ModelSettings(Group):
     """Model"""
 
     model: ModelName | None = None
-    """small-cnn, simple-cnn, lenet, resnet18, mlp, a classifier as in torchvision/resnet50, or your
-    function as in my_net.py:build. Unset: simple-cnn for mnist and fashion-mnist, otherwise
-    small-cnn."""
+    """small-cnn, simple-cnn, lenet, resnet18, mlp, linear, a classifier as in torchvision/resnet50,
+    or your function as in my_net.py:build. A table takes linear or mlp. Unset: linear for a table,
+    simple-cnn for mnist and fashion-mnist, otherwise small-cnn."""
     activation: Literal["relu", "gelu"] = "relu"
     """The activation function."""
     norm_layer: Literal["none", "batch", "group"] | None = None

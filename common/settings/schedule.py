@@ -35,7 +35,8 @@ class Schedule(Seed):
     rounds: Count = 20
     """Rounds to train. Raise it to extend a finished run."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """The share of the ready clients that is sampled in each round."""
+    """The share of the ready clients that is sampled in each round. For sites with a table each,
+    the default is 1."""
     fraction_after: Annotated[str, AfterValidator(_spell_changes)] | None = None
     """Change `fraction` on the way: 50:0.6 means 0.6 after round 50. Commas separate several."""
     clients_per_round: Count | None = None
@@ -56,6 +57,9 @@ class Schedule(Seed):
     that has none, a lower loss."""
     eval_every: Count = 1
     """Evaluate every this many rounds. The first and the last are always evaluated."""
+    compare_alone: bool = False
+    """At the end, each client trains a model on its own data alone, and scores both models on its
+    holdout."""
 
     @property
     def fraction_changes(self) -> list[tuple[int, float]]:

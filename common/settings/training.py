@@ -13,7 +13,7 @@ class TrainingSettings(Group):
     local_epochs: Count = 1
     """Passes over its shard that a client makes in a round."""
     batch_size: Count = 64
-    """Samples in one step of SGD."""
+    """Samples in one step of SGD. For a table the default is 16."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
     """The clients' learning rate."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ...common.data.labels import RENUMBER, clash
-from ...common.data.source import held_out
+from ...common.data.partition import held_out
 from ...common.tasks.problem import Problem
 from ...common.text import plain
 from ...proto import federation_pb2 as pb

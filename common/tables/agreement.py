@@ -1,0 +1,150 @@
+"""From the sites' outlines and sums to the schema. The order of the sites makes no difference."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...proto import federation_pb2 as pb
+from ..errors import InputError
+from ..settings import Experiment
+from ..settings.table import names_in
+from ..text import listed, nearest, plain
+from .profile import MOST_CODES, Profile
+from .schema import FEWEST_ROWS, MOST_CATEGORIES, NUMBER, Schema, category_key
+from .sums import SIZE, from_sums, scaling
+from .table import fold
+
+Told = list[tuple[str, pb.Outline.Column]]  # one column, as each site that has it describes it
+REASONS = {
+    "ignored": "as the settings say",
+    "identifier": "looks like an identifier",
+    "text": "too many different values, as of names, dates or free text",
+}
+
+
+@dataclass
+class Draft:
+    """A schema but for its scales."""
+
+    target: dict[str, Any]
+    columns: list[dict[str, Any]] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def numbers(self) -> list[str]:
+        """The columns whose sums it needs."""
+        return [each["name"] for each in (*self.columns, self.target) if each["kind"] == "number"]
+
+    def schema(self, total: Sequence[int]) -> Schema:
+        """`total` is the sum of the sites' sums."""
+        moments = (from_sums(total[SIZE * n : SIZE * (n + 1)]) for n in range(len(self.numbers)))
+        scales = dict(zip(self.numbers, map(scaling, moments), strict=True))
+        *columns, target = (f | scales.get(f["name"], {}) for f in (*self.columns, self.target))
+        content = {"target": target, "columns": columns, "left_out": self.left_out}
+        return Schema.of(content, "The sites' schema")
+
+
+def agree(sites: Sequence[tuple[str, Profile]], experiment: Experiment) -> tuple[Schema, list[str]]:
+    """The schema and the warnings, where all sites are on one machine."""
+    first = draft([(name, profile.outline) for name, profile in sites], experiment)
+    sums = (profile.sums(first.numbers) for _, profile in sites)
+    return first.schema([*map(sum, zip(*sums, strict=True))]), first.warnings
+
+
+def draft(outlines: Sequence[tuple[str, pb.Outline]], experiment: Experiment) -> Draft:
+    """Each outline comes with its site's name."""
+    settings, by_key = experiment.table, dict[str, Told]()
+    for site, outline in sorted(outlines, key=lambda pair: pair[0]):
+        for column in outline.columns:
+            by_key.setdefault(fold(column.name), []).append((site, column))
+    for setting in "target", "ignore", "categorical":
+        given = getattr(settings, setting)
+        for name in [given] if setting == "target" else names_in(given):
+            if fold(name) not in by_key:
+                raise InputError(
+                    f"{setting} names {name}, and no site has that column.{nearest(name, by_key)}"
+                )
+
+    target = by_key.pop(fold(settings.target or ""))
+    result = Draft(_target(target, experiment.files.classes))
+    result.warnings += _disagreements(target)
+    for _, told in sorted(by_key.items()):
+        name, kinds = _name(told), {column.kind for _, column in told}
+        if reasons := [reason for kind, reason in REASONS.items() if kind in kinds]:
+            result.left_out[name] = reasons[0]
+        elif len(told) < len(outlines):
+            result.left_out[name] = "not at every site"
+            lacking = sorted({site for site, _ in outlines} - {site for site, _ in told})
+            result.warnings.append(f"{name} is left out, as {listed(lacking)} has no such column.")
+        elif _has_numbers(told):
+            result.columns.append({"name": name, "kind": "number"})
+        elif 0 < len(categories := _categories(told)) <= MOST_CATEGORIES:
+            result.columns.append({"name": name, "kind": "category", "categories": categories})
+            result.warnings += _disagreements(told)
+        else:
+            rare = f"no site has {FEWEST_ROWS} values or {FEWEST_ROWS} rows of one category"
+            result.left_out[name] = REASONS["text"] if categories else rare
+    if not result.columns:
+        causes = listed(f"{name} ({reason})" for name, reason in result.left_out.items())
+        raise InputError(f"No column is left to predict from. {causes}".strip())
+    return result
+
+
+def _target(told: Told, classes: str | None) -> dict[str, Any]:
+    name, kinds = _name(told), {column.kind for _, column in told} - {"sparse"}
+    if "ignored" in kinds:
+        raise InputError(f"{name} is the target, and cannot also be ignored or name the sites.")
+    if classes:
+        return {"name": name, "kind": "category", "categories": classes.split(",")}
+    has_numbers, found = _has_numbers(told), _categories(told)
+    if has_numbers and ("number" in kinds or not 0 < len(found) <= MOST_CODES):
+        return {"name": name, "kind": "number"}
+    if len(found) < 2:
+        raise InputError(
+            f"{name} needs two classes with {FEWEST_ROWS} rows at some site, and has "
+            f"{f'only {found[0]}' if found else 'none'}. Name its classes with --classes."
+        )
+    return {"name": name, "kind": "category", "categories": found}
+
+
+def _has_numbers(told: Told) -> bool:
+    numbers = [site for site, column in told if column.kind in ("number", "code")]
+    words = [site for site, column in told if column.kind == "category"]
+    if numbers and words:
+        raise InputError(
+            f"{_name(told)} has numbers at {listed(numbers)} and words at {listed(words)}. Write "
+            "it in one way at all sites, or leave it out with --ignore."
+        )
+    return bool(numbers)
+
+
+def _categories(told: Told) -> list[str]:
+    """Numbers by their size, and then words by the alphabet."""
+    spellings: dict[str, list[str]] = {}
+    for name in (name for _, column in told for name in column.categories):
+        spellings.setdefault(category_key(name), []).append(name)
+    order = sorted(spellings, key=lambda k: (0, float(k), "") if NUMBER.fullmatch(k) else (1, 0, k))
+    return [_usual(spellings[key]) for key in order]
+
+
+def _disagreements(told: Told) -> list[str]:
+    """As when one site writes m and f, and the others male and female."""
+    keys = [{*map(category_key, column.categories)} for _, column in told]
+    sites = Counter(key for each in keys for key in each)
+    return [
+        f"{_name(told)} has {plain(listed(column.categories, 4))} at {site}, and none of these at "
+        "any other site. If they mean the same as others, write them alike."
+        for (site, column), own in zip(told, keys, strict=True)
+        if 1 < len(own) < len(sites) and all(sites[key] == 1 for key in own)
+    ][:3]
+
+
+def _name(told: Told) -> str:
+    return _usual(column.name for _, column in told)
+
+
+def _usual(spellings: Iterable[str]) -> str:
+    counts = Counter(spellings)
+    return min(counts, key=lambda spelling: (-counts[spelling], spelling))

@@ -1,0 +1,95 @@
+"""From a table's cells to the model's inputs and targets, as the schema says.
+
+A row is kept as one value for each column: a standardised number, or a category's place. It is
+spread into features only a block at a time, since one-hot columns would take far more memory.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data.catalog import Labels
+from ..errors import InputError
+from ..text import count, listed, plain
+from .profile import as_categories, key_in, refuse_words
+from .schema import FEWEST_ROWS, Field, Schema, category_key
+from .table import Column, Table
+
+Values = NDArray[np.float32]  # NaN where a cell is missing
+UNKNOWN = -1  # the place of a category that the schema lacks, which gives only zeros
+FARTHEST = 1e6  # A standardised number is cut off here, so that it stays finite.
+
+
+def encode(table: Table, schema: Schema) -> Values:
+    """Rows by the schema's columns."""
+    cure = "The schema needs it. If it has no values, add it as an empty column."
+    keys = [key_in(table, field.name, cure) for field in schema.columns]
+    values = np.empty((len(keys), len(table)), np.float32)
+    for place, field in enumerate(schema.columns):
+        values[place] = _values(table, field, table.column(field.key))
+    return values.T
+
+
+def encode_targets(table: Table, schema: Schema) -> Values:
+    field = schema.target
+    column = table.column(key_in(table, field.name))
+    values = _values(table, field, column)
+    if schema.classes and len(rows := np.flatnonzero(values == UNKNOWN)):
+        names, codes = as_categories(column)
+        raise InputError(
+            f"{table.place(int(rows[0]), field.key)}: {plain(names[codes[rows[0]]], 60)!r} is none "
+            f"of the run's classes, {plain(listed(schema.classes))}. Correct it. If it is a class "
+            f"with fewer than {FEWEST_ROWS} rows at each site, start the run with all of them in "
+            "--classes."
+        )
+    return values
+
+
+def features(values: Values, schema: Schema) -> Values:
+    """For each column in turn: its number or a 1 for its category, and then a 1 if it is missing."""
+    widths = np.array([field.width for field in schema.columns])
+    starts, missing = widths.cumsum() - widths, np.isnan(values)
+    are_numbers = np.array([field.kind == "number" for field in schema.columns])
+    result = np.zeros((len(values), widths.sum()), np.float32)
+    result[:, starts + widths - 1] = missing
+    result[:, starts[are_numbers]] = np.where(missing, 0, values)[:, are_numbers]
+    rows, columns = np.nonzero(~are_numbers & (values >= 0))
+    result[rows, starts[columns] + values[rows, columns].astype(np.int64)] = 1
+    return result
+
+
+def oddities(values: Values, schema: Schema, rows: Labels) -> list[str]:
+    """Where these rows are unlike those that the schema was made from, as in other units."""
+    lines, some = [], values[rows[:: len(rows) // 10_000 + 1]]
+    for field, column in zip(schema.columns, some.T, strict=True):
+        if len(known := column[~np.isnan(column)].astype(np.float64)) < FEWEST_ROWS:
+            continue
+        if field.kind == "category":
+            if (share := np.mean(known == UNKNOWN)) > 0.5:
+                lines.append(
+                    f"{share:.0%} of {field.name} is none of the schema's categories, "
+                    f"{listed(field.categories, 5)}, and so counts for nothing."
+                )
+            continue
+        own, spread = known * field.scale + field.mean, known.std()
+        is_flag = 0 <= field.mean <= 1 and np.isin(own.round(3), (0, 1)).all()
+        # One odd site widens the pooled scale, so its own spread is the better yardstick.
+        is_far = abs(known.mean()) > 2 * np.clip(spread, 0.25, 1)
+        if not is_flag and (is_far or spread > 10 or 1e-6 < spread < 0.05):
+            lines.append(
+                f"{field.name} is about {own.mean():.4g} ± {own.std():.2g} here, and "
+                f"{field.mean:.4g} ± {field.scale:.2g} in the schema. Is it in other units, or "
+                "does a number stand for a missing value?"
+            )
+    more = [f"So it is with {count(len(lines) - 10, 'more column')}."] * (len(lines) > 10)
+    return lines[:10] + more
+
+
+def _values(table: Table, field: Field, column: Column) -> Values:
+    if field.kind == "number":
+        refuse_words(table, field.key, column, "The schema has numbers in that column.")
+        scaled = np.clip((column.numbers - field.mean) / field.scale, -FARTHEST, FARTHEST)
+        return scaled.astype(np.float32)
+    places = {category_key(name): place for place, name in enumerate(field.categories)}
+    names, codes = as_categories(column)
+    lookup = [*(places.get(category_key(name), UNKNOWN) for name in names), np.nan]
+    return np.array(lookup, np.float32)[codes]

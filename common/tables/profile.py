@@ -1,0 +1,135 @@
+"""All that a site tells of its table: an outline of names and kinds, and sums. `agreement.py` makes
+the schema of these. Only rows that it trains on count, and only where there are five of them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...proto import federation_pb2 as pb
+from ..data.catalog import Labels
+from ..errors import InputError
+from ..settings.table import TableSettings, names_in
+from ..text import listed, nearest, plain
+from .schema import FEWEST_ROWS, LONGEST_NAME, MOST_BYTES, MOST_CATEGORIES, spell
+from .sums import Moments, as_sums
+from .table import Column, Table, fold
+
+MOST_CODES = 10  # A target with no more whole numbers than this has classes.
+FEW = 20  # different values, which tell nothing of whether a column is an identifier
+ID_NAME = re.compile(r"(.*[\W_])?(id|uuid|guid|mrn|ssn)([\W_].*)?|index|unnamed: \d+")
+ID_ENDING = re.compile(r".*(id|no|nr|number|code|key)\.?")
+
+
+@dataclass
+class Profile:
+    outline: pb.Outline = field(default_factory=pb.Outline)
+    moments: dict[str, Moments] = field(default_factory=dict)  # by key, of columns of numbers
+
+    def sums(self, columns: Sequence[str]) -> list[int]:
+        found = (self.moments.get(fold(name), Moments()) for name in columns)
+        return [value for moments in found for value in as_sums(moments)] + [1]
+
+
+def key_in(table: Table, name: str, cure: str = "") -> str:
+    if (key := fold(name)) not in table.names:
+        names = [plain(each, 60) for each in table.names.values()]
+        guess = nearest(name, names) or f" It has {listed(names, 20)}."
+        raise InputError(f"{table.path} has no column {plain(name)}.{guess} {cure}".strip())
+    return key
+
+
+def is_present(column: Column) -> NDArray[np.bool_]:
+    return ~np.isnan(column.numbers) | (column.codes >= 0)
+
+
+def as_categories(column: Column) -> tuple[list[str], Labels]:
+    """Its different values, numbers too, and each row's place among them: -1 where missing."""
+    is_number = ~np.isnan(column.numbers)
+    numbers, places = np.unique(column.numbers[is_number], return_inverse=True)
+    codes = column.codes.astype(np.int64)
+    codes[is_number] = places + len(column.words)
+    return [*column.words, *map(spell, numbers.tolist())], codes
+
+
+def refuse_words(table: Table, key: str, column: Column, cure: str) -> None:
+    if len(rows := np.flatnonzero(column.codes >= 0)):
+        word = plain(column.words[column.codes[rows[0]]], 60)
+        raise InputError(f"{table.place(int(rows[0]), key)}: {word!r} is no number. {cure}")
+
+
+def profiles(table: Table, sites: Sequence[Labels], settings: TableSettings) -> list[Profile]:
+    """One for each of these sets of rows."""
+    found, target = [Profile() for _ in sites], key_in(table, settings.target or "")
+    ignored = {*map(fold, [*names_in(settings.ignore), settings.site_column or ""])}
+    categorical = {*map(fold, names_in(settings.categorical))}
+    for key, name in table.names.items():
+        if len(name) > LONGEST_NAME:
+            raise InputError(f"{table.path} has a column's name of over {LONGEST_NAME} letters.")
+        is_wanted = key == target or key in categorical
+        if key in ignored or (ID_NAME.fullmatch(key) and not is_wanted):
+            for profile in found:
+                profile.outline.columns.add(name=name, kind="ignored" if key in ignored else "identifier")
+            continue
+        column = table.column(key)
+        has_numbers = 2 * np.count_nonzero(column.codes >= 0) <= np.count_nonzero(is_present(column))
+        if has_numbers and key not in categorical:
+            cure = "Correct it, or have the server name the column in --categorical or --ignore."
+            refuse_words(table, key, column, f"Most of that column is. {cure}")
+            for profile, rows in zip(found, sites, strict=True):
+                _add_numbers(profile, name, column.numbers[rows], is_target=key == target)
+            continue
+        names, codes = as_categories(column)
+        for profile, rows in zip(found, sites, strict=True):
+            if not _add_categories(profile, name, names, codes[rows], is_wanted):
+                raise InputError(
+                    f"{table.path}: {name} has over {MOST_CATEGORIES} different values, or one of "
+                    f"over {LONGEST_NAME} letters. That is past the limit for categories."
+                )
+    if any(profile.outline.ByteSize() > MOST_BYTES for profile in found):
+        raise InputError(f"{table.path} has too many categories. Leave out columns with --ignore.")
+    return found
+
+
+def _add_numbers(profile: Profile, name: str, values: NDArray[np.float64], is_target: bool) -> None:
+    told = profile.outline.columns.add(name=name, kind="number")
+    if len(values := values[~np.isnan(values)]) < FEWEST_ROWS:
+        told.kind = "sparse"
+    elif not is_target and _are_identifiers(fold(name), values):
+        told.kind = "identifier"
+    else:
+        profile.moments[fold(name)] = Moments(len(values), float(values.mean()), float(values.var()))
+    if is_target and told.kind == "number" and not (values % 1).any():
+        codes, counts = np.unique(values, return_counts=True)
+        if len(codes) <= MOST_CODES:
+            told.kind = "code"
+            told.categories.extend(map(spell, codes[counts >= FEWEST_ROWS].tolist()))
+
+
+def _are_identifiers(key: str, values: NDArray[np.float64]) -> bool:
+    """Whole and all different, and with one more sign: prices may be that much too."""
+    for some in values[:2000], values:  # The first few settle most columns.
+        if len(some) <= FEW or (some % 1).any() or len(np.unique(some)) < len(some):
+            return False
+    low, high = values.min(), values.max()
+    are_long = low >= 1e6 and len(spell(low)) == len(spell(high)) and (values % 10).any()
+    are_counted = high - low < 2 * len(values) or (np.diff(values) > 0).all()
+    return bool(ID_ENDING.fullmatch(key) or are_counted or are_long)
+
+
+def _add_categories(
+    profile: Profile, name: str, names: list[str], codes: Labels, is_wanted: bool
+) -> bool:
+    """False if the column is wanted as categories, and is past their limits."""
+    used, counts = np.unique(codes[codes >= 0], return_counts=True)
+    told = profile.outline.columns.add(name=name, kind="category")
+    fits = len(used) <= MOST_CATEGORIES and all(len(names[n]) <= LONGEST_NAME for n in used)
+    if counts.sum() < FEWEST_ROWS:
+        told.kind = "sparse"
+    elif not fits or (len(used) > max(FEW, counts.sum() / 2) and not is_wanted):
+        told.kind = "text"
+    else:
+        told.categories.extend(names[code] for code in used[counts >= FEWEST_ROWS])
+    return fits or not is_wanted
