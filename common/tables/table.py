@@ -1,0 +1,90 @@
+"""A table as the rest of the program sees it, whatever kind of file it came from."""
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow
+
+MAX_ROWS = 10_000_000
+MAX_COLUMNS = 1_000
+MAX_CELLS = 200_000_000  # A table is held in memory, at about 10 bytes a cell.
+MAX_MAGNITUDE = 1e30
+
+INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
+
+
+def fold(text: str) -> str:
+    """The key of a column's name or of a word: the same however it was typed."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text.translate(INVISIBLE))
+        text = unicodedata.normalize("NFKC", text.casefold())
+    return " ".join(text.casefold().split())
+
+
+def check_size(path: Path, rows: int, columns: int) -> None:
+    for found, most, noun, cure in (
+        (columns, MAX_COLUMNS, "columns", "Leave out those that the model does not need"),
+        (rows, MAX_ROWS, "rows", "Keep a sample of them"),
+        (rows * columns, MAX_CELLS, "cells", "Keep fewer rows or fewer columns"),
+    ):
+        if found > most:
+            raise InputError(f"{path.name} has more than {most:,} {noun}, the limit. {cure}.")
+
+
+class BadCell(Exception):
+    """A cell cannot be read. The table adds its place to the message."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+@dataclass(frozen=True)
+class Column:
+    """Each cell is a number, a word or missing."""
+
+    numbers: NDArray[np.float64]  # NaN where the cell is missing or a word; never infinite or -0.0
+    codes: NDArray[np.int32]  # an index into `words`; -1 where the cell is missing or a number
+    words: Sequence[str]  # one for each fold, in its most common spelling; sorted by fold
+
+
+class Table:
+    """The data rows of one file. A column is converted when it is asked for, and not kept."""
+
+    def __init__(
+        self,
+        path: Path,
+        cells: "pyarrow.Table",
+        convert: Callable[[int], Column],
+        shown_row: Callable[[int], int],
+    ) -> None:
+        """`convert` takes a column's index, and `shown_row` that of a data row."""
+        self.path = path
+        self.names: dict[str, str] = {fold(name): name for name in cells.column_names}
+        self._cells, self._convert, self._shown_row = cells, convert, shown_row
+
+    def __len__(self) -> int:
+        return int(self._cells.num_rows)
+
+    def column(self, key: str) -> Column:
+        try:
+            return self._convert(self._cells.column_names.index(self.names[key]))
+        except BadCell as bad:
+            raise InputError(f"{self.place(bad.row, key)}: {bad}") from None
+
+    def place(self, row: int, key: str) -> str:
+        """Where a user finds a cell. It may read the file again, so it is for errors only."""
+        return f"{self.path.name}, row {self._shown_row(int(row))}, column {self.names[key]}"
+
+    def cells(self) -> "pyarrow.Table":
+        """The data rows as the file has them."""
+        return self._cells
