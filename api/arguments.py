@@ -13,7 +13,13 @@ from .common.errors import InputError
 from .common.settings import OWN, PRIVATE, Experiment, Group, config
 from .common.settings.combinations import refuse_combinations
 from .common.tasks.own_code import OwnCode
-from .common.tasks.own_settings import refuse_unused, with_own_rate, with_sites, with_task
+from .common.tasks.own_settings import (
+    refuse_beside_table,
+    refuse_unused,
+    with_own_rate,
+    with_sites,
+    with_task,
+)
 from .common.tasks.task_file import servers_code
 from .common.text import nearest
 from .server.storage.checkpoint import has_run
@@ -45,10 +51,16 @@ def describe(
     if given.get("task"):
         values = with_task(check_settings(groups, given, code), deals=deals)
         return values, servers_code(Experiment.pick(values))
+    if given.get("target") or given.get("schema"):
+        refuse_beside_table(code)
+        refuse_unused(given, code)
+        return with_own_rate(
+            with_task(check_settings(groups, given, code), deals=deals), code
+        ), code
     if code.train or not (deals or "dataset" in given):
         if given.setdefault("dataset", PRIVATE) != PRIVATE:
             raise InputError("Both train and dataset are given. Leave one out.")
-        if code.test:
+        if code.test and not given.get("compare_alone"):
             given.setdefault("holdout", 0)
     refuse_unused(given, code)
     return with_own_rate(check_settings(groups, with_sites(given, code), code), code), code

@@ -71,6 +71,8 @@ class Result:
     """The run folder; at a site, its `out`."""
     never_counted: dict[str, str] = field(default_factory=dict)
     """The sites of which nothing is in the model, each with the cause."""
+    sites: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """With `compare_alone`, the rows of sites.csv; at a site, its own."""
 
 
 def simulate(
@@ -260,7 +262,7 @@ def join(
     for text in worker.warnings if not verbose else ():
         warnings.warn(text, stacklevel=2)
     kept = worker.outcome
-    return Result(kept.model.cpu(), kept.history, folder, refused) if kept else None
+    return Result(kept.model.cpu(), kept.history, folder, refused, kept.sites) if kept else None
 
 
 def _problem(values: Mapping[str, Any], code: OwnCode, host: Host) -> Problem:
@@ -269,8 +271,8 @@ def _problem(values: Mapping[str, Any], code: OwnCode, host: Host) -> Problem:
         (Experiment.pick(values), Machine.pick(values)),
         saved and saved.partition_hash,
     )
-    problem = load_problem(*settings, code=code, known_split=known or "")
-    return replace(problem, on_round=code.on_round and partial(host.call, code.on_round))
+    code = replace(code, on_round=code.on_round and partial(host.call, code.on_round))
+    return load_problem(*settings, code=code, known_split=known or "")
 
 
 @contextmanager
@@ -308,4 +310,5 @@ def _result(run: Run) -> Result:
             say(str(error))
     load_weights(model := run.evaluator.model, state.weights)
     absent = run.absentees.after(state.round)
-    return Result(model.cpu().eval(), list(run.checkpoint.metrics), folder, absent)
+    rows, sites = list(run.checkpoint.metrics), run.checkpoint.sites
+    return Result(model.cpu().eval(), rows, folder, absent, sites)

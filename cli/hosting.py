@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ..common.settings import Access, Experiment, Limits, Machine, Output
+from ..common.settings import PRIVATE, Access, Experiment, Limits, Machine, Output
 from . import terminal
 
 if TYPE_CHECKING:
@@ -50,3 +50,5 @@ def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> Non
     terminal.say("A client joins with" + (" one of:" if len(words) > 1 else ":"))
     for line in words:
         terminal.say("  " + quote(["fedloom", "client", *line, *extra]), "bold cyan")
+    if experiment.is_table and experiment.data.dataset == PRIVATE:
+        terminal.say("Each adds its own table and a folder: --local-data FILE --out results")

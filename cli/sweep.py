@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    from ..common.data.catalog import Dataset
     from ..common.data.store import load_images
     from ..common.device import choose_device
     from ..lab.reports.summary import summarise, write_summary
@@ -40,12 +41,14 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     experiments = read_sweep(arguments.file, values)
     sweep = Sweep(experiments, out, values)
     terminal.after_interrupt = "Run the same command to resume."
-    if any(each.files.task for each in experiments):  # Its threads would not survive a fork.
+    if any(
+        each.files.task or each.is_table for each in experiments
+    ):  # Threads would not survive a fork.
         values = {"start_method": "spawn"} | values
     with open_pool(Workers.pick(values), machine) as pool, terminal.live_display():
         choose_device(machine)
         for dataset in dict.fromkeys(Setup.of(each, machine).dataset for each in experiments):
-            if dataset:
+            if isinstance(dataset, Dataset):
                 load_images(dataset, "train", machine, terminal.show_progress)
                 load_images(dataset, "test", machine, terminal.show_progress)
         asyncio.run(_run(sweep, pool, arguments.dry_run))

@@ -28,6 +28,7 @@ EVENT_STYLES = dict.fromkeys(("leave", "refusal", "retry", "warning", "rejection
     "abort": "yellow",
     "budget": "yellow",
     "hint": "cyan",
+    "comparison": "cyan",
     "dashboard": "bold cyan",
     "finish": "bold green",
 }

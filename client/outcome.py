@@ -3,20 +3,23 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..common import wire
+from ..common import comparison, wire
 from ..common.errors import FedloomError
 from ..common.files import read_small, replace
 from ..common.spreadsheets import csv_bytes
+from ..common.tables import schema
+from ..common.tables.schema import Schema
 from ..common.updates.weights import encode, weights_of
 from .workload import Workload
 
 MODEL, METRICS, RUN = "model.safetensors", "metrics.csv", ".run"
+FILES = (MODEL, METRICS, schema.FILE, comparison.FILE)
 
 Row = dict[str, Any]
 
@@ -33,10 +36,16 @@ class Sent(NamedTuple):
 class Outcome:
     model: nn.Module
     history: list[Row]  # a row for each round that it has scored, and one for the last
+    schema: Schema | None = None
+    sites: list[Row] = field(default_factory=list)  # its row of sites.csv, if it has compared
 
 
 def conclude(
-    workload: Workload, sent: Sent, earlier: list[Row], warn: Callable[[str], None]
+    workload: Workload,
+    sent: Sent,
+    earlier: list[Row],
+    sites: list[Row],
+    warn: Callable[[str], None],
 ) -> Outcome:
     """Take on the model and score it. A score is not worth losing the model for."""
     row: Row = {"round": sent.round}
@@ -51,7 +60,9 @@ def conclude(
                 row |= columns(name, len(data), scores)
     workload.take_on(sent.payload, sent.sha256)
     rows = {each["round"]: each for each in earlier if each["round"] < sent.round}
-    return Outcome(workload.trainer.model.module.eval(), [*rows.values(), row])
+    return Outcome(
+        workload.trainer.model.module.eval(), [*rows.values(), row], workload.data.schema, sites
+    )
 
 
 def columns(name: str, samples: int, scores: dict[str, float]) -> Row:
@@ -74,7 +85,7 @@ def write(outcome: Outcome, out: Path, run: str) -> None:
     table = csv_bytes(names, ([row.get(name) for name in names] for row in outcome.history))
     try:
         is_ours = (out / RUN).exists() and read_small(out / RUN) == tag
-        if not is_ours and (old := [n for n in (MODEL, METRICS) if (out / n).exists()]):
+        if not is_ours and (old := [n for n in FILES if (out / n).exists()]):
             aside = next(p for n in itertools.count(1) if not (p := out / f"earlier-{n}").exists())
             aside.mkdir()
             for name in old:
@@ -82,5 +93,9 @@ def write(outcome: Outcome, out: Path, run: str) -> None:
         replace(out / RUN, tag)
         replace(out / MODEL, encode(weights_of(outcome.model)))
         replace(out / METRICS, table)
+        if outcome.schema:
+            replace(out / schema.FILE, outcome.schema.text.encode())
+        if outcome.sites:
+            replace(out / comparison.FILE, comparison.as_csv(outcome.sites))
     except OSError as error:
         raise FedloomError(f"Cannot write the results to {out}: {error.strerror}.") from error

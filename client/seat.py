@@ -1,16 +1,28 @@
 """A real client in one run, with one shard: its workload, and its state on its own disk."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
-from ..common import features
+from ..common import comparison, features
 from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
 from ..proto import federation_pb2 as pb
 from .home import Lodging
 from .outcome import Row, columns
 from .state import StateStore
+from .table import Informant
 from .trainer import OnStep
 from .workload import Answer, Ask, Workload
+
+
+def seated(
+    welcome: pb.Welcome, loaded: Workload | Informant, home: Lodging, say: Callable[[str], None]
+) -> "Seat | Informant":
+    if isinstance(loaded, Workload):
+        return Seat(welcome, loaded, home, say)
+    say(loaded.finding)
+    return replace(loaded, say=say)
 
 
 class Seat:
@@ -19,6 +31,7 @@ class Seat:
     ) -> None:
         self.workload, self._say, self._warned = workload, say, False
         self.history: list[Row] = []  # its scores on its holdout
+        self.sites: list[Row] = []  # its row of sites.csv, once it has compared
         owner = origin_of(workload.trainer.experiment).owner(welcome.shard, workload.key)
         self._store = StateStore(home.root, welcome.run, welcome.shard, owner)
         home.occupy(self._store.folder)
@@ -50,6 +63,12 @@ class Seat:
                 self._store.keep(request, answer.state)
             except OSError as error:
                 self._warn(error)
+        elif answer.comparison:
+            self.sites = [row := comparison.row_of("this site", answer.comparison)]
+            for line in comparison.in_full(row):
+                self._say(line)
+            with suppress(OSError):
+                self._store.keep_file(comparison.FILE, comparison.as_csv(self.sites))
         elif samples := answer.reply.evaluate.samples:
             scores = dict(sorted(answer.reply.evaluate.scores.items()))
             self.history += [

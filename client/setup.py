@@ -17,8 +17,10 @@ from ..common.data.store import Images, load_images
 from ..common.device import choose_device
 from ..common.errors import InputError, Unfit
 from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
+from ..common.tables.schema import Schema
 from ..common.tasks.origin import origin_of
 from ..common.tasks.own_code import OwnCode
+from ..common.tasks.own_settings import refuse_beside_table
 from ..common.tasks.task import Task
 from ..common.tasks.task_file import clients_code
 from ..common.text import plain
@@ -31,6 +33,7 @@ from .fitting import Fitter
 from .privacy.disclosure import Disclosure
 from .privacy.ledger import Ledger, NoiseOnOwnTerms
 from .privacy.masking import Masker
+from .table import Informant, informant, table_holding, with_own_columns
 from .trainer import Trainer
 from .trial import try_out
 from .workload import Holding, Workload
@@ -59,7 +62,7 @@ def make_workload(
 
 
 def make_trainer(
-    experiment: Experiment, machine: Machine, dataset: Dataset | None, code: OwnCode
+    experiment: Experiment, machine: Machine, dataset: Dataset | Schema | None, code: OwnCode
 ) -> Trainer:
     task = code.task(experiment, dataset, dataset.classes if dataset else ())
     kind = Fitter if task.fit else Trainer
@@ -75,7 +78,7 @@ def load_workload(
     terms: Protection,
     code: OwnCode | None = None,
     test_data: Path | None = None,
-) -> Workload:
+) -> Workload | Informant:
     """A real client's, from this machine's data and model. `shared` is its shard, if the server
     has sent that. Raises Unfit if its trial fails."""
     experiment = wire.experiment_of(welcome)
@@ -90,6 +93,15 @@ def load_workload(
             "This client takes part only under local differential privacy, and the server's run "
             "has none. Start the server with --dp local."
         )
+    ledger = Ledger(terms) if terms.in_force else None
+    if experiment.is_table:
+        refuse_beside_table(code)
+        experiment = with_own_columns(wire.experiment_of(welcome), own)
+        if not welcome.schema:
+            return informant(welcome, experiment, own)
+        data = table_holding(welcome, experiment, own, test_data)
+        trainer = make_trainer(experiment, machine, data.schema, code)
+        return make_workload(trainer, data, Masker(), ledger)
     classes = [plain(name) for name in welcome.classes]
     dataset = origin_of(experiment).client_dataset(classes, own, code)
     trainer = make_trainer(experiment, machine, dataset, code)
@@ -117,7 +129,7 @@ def load_workload(
         try_out(
             make_trainer(experiment, machine, dataset, code), data.shard, data.holdout, data.test
         )
-    return make_workload(trainer, data, Masker(), Ledger(terms) if terms.in_force else None)
+    return make_workload(trainer, data, Masker(), ledger)
 
 
 def needs_trial(task: Task) -> bool:

@@ -52,15 +52,18 @@ class StateStore:
         self._unwritten = {n: held for n, held in self._unwritten.items() if is_needed(n)}
         self._unwritten[name] = content
         if content:
-            for folder in self.folder.parent, self.folder:  # A deleted run folder stays deleted.
-                folder.mkdir(0o700, exist_ok=True)
-            for draft in self.folder.glob(".*.tmp"):  # of a client that was killed as it wrote
-                _delete(draft)
-            replace(self.folder / name, content, 0o600)
+            self.keep_file(name, content)
             del self._unwritten[name]
         for old in self._files():
             if not is_needed(old):
                 _delete(self.folder / old)
+
+    def keep_file(self, name: str, content: bytes) -> None:
+        for folder in self.folder.parent, self.folder:  # A deleted run folder stays deleted.
+            folder.mkdir(0o700, exist_ok=True)
+        for draft in self.folder.glob(".*.tmp"):  # of a client that was killed as it wrote
+            _delete(draft)
+        replace(self.folder / name, content, 0o600)
 
     def _files(self) -> list[str]:
         with suppress(OSError):

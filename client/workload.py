@@ -10,17 +10,20 @@ import math
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ..common import seeds
 from ..common.data.shard import Shard
 from ..common.device import seeded
 from ..common.errors import BudgetSpent, FedloomError, InputError, Refused
+from ..common.tables.schema import Schema
 from ..common.tasks.origin import origin_of
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.transforms import Transform
 from ..common.updates.turn import Trained, Turn
+from ..common.updates.weights import decode
 from ..proto import federation_pb2 as pb
+from .alone import compared, resampled, train_alone
 from .memory import Memory
 from .privacy.disclosure import Disclosure
 from .privacy.masking import Masker
@@ -38,6 +41,7 @@ class Holding:
     class_counts: Sequence[int] = ()  # only of private data, which the server cannot count
     test: Shard | None = None  # its own, whose scores it never sends
     numbering: Mapping[str, int] = field(default_factory=dict)  # each class's label, if known
+    schema: Schema | None = None  # of a table
     findings: Sequence[str] = ()  # lines on what it holds, for this client's terminal only
 
 
@@ -60,6 +64,7 @@ class Answer:
     # If its code has raised. They might quote the data, so they are never sent.
     cause: str = ""
     traceback: str = ""
+    comparison: pb.Comparison | None = None  # for itself, whether or not the reply has it
 
 
 @dataclass(frozen=True)
@@ -108,13 +113,11 @@ class Workload:
                 return self._train(ask)
             case "evaluate":
                 return Answer(pb.Reply(evaluate=self._evaluate(ask)))
-            case "keys":
-                return Answer(pb.Reply(keys=self.masker.advertise(request.keys, self.data.index)))
-            case "shares":
-                return Answer(pb.Reply(shares=self.masker.share(request.shares)))
-            case "unmask":
-                return Answer(pb.Reply(revealed=self.masker.reveal(request.unmask)))
-        raise Refused("it does not know this kind of request, and needs an upgrade")
+            case "compare":
+                found = self._compare(ask)
+                told = found if self.disclosure.by_name else pb.Comparison()
+                return Answer(pb.Reply(comparison=told), comparison=found)
+        return Answer(self.masker.answer(request, self.data.index))
 
     def _train(self, ask: Ask) -> Answer:
         request, state = ask.request, ask.state
@@ -173,10 +176,26 @@ class Workload:
         if not holdout:
             return pb.EvaluateResponse()
         scores = self.score(holdout, request.round, ask.on_step)
+        trainer, pooling = self.trainer, self.trainer.task.pooling
         return pb.EvaluateResponse(
             samples=len(holdout),
+            tally=pooling.tally(trainer.model.module, holdout, trainer.device) if pooling else (),
             scores={name: score for name, score in scores.items() if math.isfinite(score)},
             undefined=[name for name, score in scores.items() if not math.isfinite(score)],
+        )
+
+    def _compare(self, ask: Ask) -> pb.Comparison:
+        request, data = ask.request.compare, self.data
+        cut = len(ask.payload) - request.start_size
+        self.take_on(ask.payload[:cut], request.model_sha256)
+        if not data.holdout:
+            return pb.Comparison(samples=len(data.shard))
+        report = ask.on_step if self.disclosure.in_sums else lambda done: ask.on_step(0)
+        score = partial(self.score, number=request.round, on_step=lambda done: ask.on_step(0))
+        together = resampled(score, data.holdout)
+        train_alone(self.trainer, decode(ask.payload[cut:]), request, data.shard, self.key, report)
+        return compared(
+            together, resampled(score, data.holdout), len(data.shard), len(data.holdout)
         )
 
     def take_on(self, payload: bytes, sha256: str) -> None:

@@ -79,7 +79,7 @@ class Claim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over")
+    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over", "table", "schema")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,8 @@ class Welcome(_message.Message):
     HAS_TASK_FIELD_NUMBER: _ClassVar[int]
     NUMBERING_FIELD_NUMBER: _ClassVar[int]
     IS_OVER_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     seed: int
@@ -121,7 +123,9 @@ class Welcome(_message.Message):
     has_task: bool
     numbering: _containers.ScalarMap[str, int]
     is_over: bool
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ...) -> None: ...
+    table: TableSettings
+    schema: str
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., table: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[str] = ...) -> None: ...
 
 class DataSettings(_message.Message):
     __slots__ = ("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio", "recalibration_samples", "holdout", "image_size", "grey")
@@ -150,6 +154,20 @@ class DataSettings(_message.Message):
     image_size: int
     grey: bool
     def __init__(self, dataset: _Optional[str] = ..., clients: _Optional[int] = ..., partition: _Optional[str] = ..., alpha: _Optional[float] = ..., min_classes: _Optional[int] = ..., min_samples: _Optional[int] = ..., slices_per_client: _Optional[int] = ..., noniid_ratio: _Optional[float] = ..., recalibration_samples: _Optional[int] = ..., holdout: _Optional[float] = ..., image_size: _Optional[int] = ..., grey: bool = ...) -> None: ...
+
+class TableSettings(_message.Message):
+    __slots__ = ("target", "site_column", "ignore", "categorical", "columns")
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    SITE_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_FIELD_NUMBER: _ClassVar[int]
+    CATEGORICAL_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    target: str
+    site_column: str
+    ignore: str
+    categorical: str
+    columns: str
+    def __init__(self, target: _Optional[str] = ..., site_column: _Optional[str] = ..., ignore: _Optional[str] = ..., categorical: _Optional[str] = ..., columns: _Optional[str] = ...) -> None: ...
 
 class ModelSettings(_message.Message):
     __slots__ = ("model", "activation", "norm_layer")
@@ -284,7 +302,7 @@ class Notice(_message.Message):
     def __init__(self, text: _Optional[str] = ..., run: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("exchange", "size", "last_counted", "last_counted_round", "train", "evaluate", "keys", "shares", "unmask")
+    __slots__ = ("exchange", "size", "last_counted", "last_counted_round", "train", "evaluate", "keys", "shares", "unmask", "outline", "sums", "compare")
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LAST_COUNTED_FIELD_NUMBER: _ClassVar[int]
@@ -294,6 +312,9 @@ class Request(_message.Message):
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
     UNMASK_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
+    COMPARE_FIELD_NUMBER: _ClassVar[int]
     exchange: str
     size: int
     last_counted: str
@@ -303,7 +324,10 @@ class Request(_message.Message):
     keys: KeyRequest
     shares: ShareRequest
     unmask: UnmaskRequest
-    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., last_counted: _Optional[str] = ..., last_counted_round: _Optional[int] = ..., train: _Optional[_Union[TrainRequest, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateRequest, _Mapping]] = ..., keys: _Optional[_Union[KeyRequest, _Mapping]] = ..., shares: _Optional[_Union[ShareRequest, _Mapping]] = ..., unmask: _Optional[_Union[UnmaskRequest, _Mapping]] = ...) -> None: ...
+    outline: OutlineRequest
+    sums: SumsRequest
+    compare: CompareRequest
+    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., last_counted: _Optional[str] = ..., last_counted_round: _Optional[int] = ..., train: _Optional[_Union[TrainRequest, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateRequest, _Mapping]] = ..., keys: _Optional[_Union[KeyRequest, _Mapping]] = ..., shares: _Optional[_Union[ShareRequest, _Mapping]] = ..., unmask: _Optional[_Union[UnmaskRequest, _Mapping]] = ..., outline: _Optional[_Union[OutlineRequest, _Mapping]] = ..., sums: _Optional[_Union[SumsRequest, _Mapping]] = ..., compare: _Optional[_Union[CompareRequest, _Mapping]] = ...) -> None: ...
 
 class TrainRequest(_message.Message):
     __slots__ = ("round", "lr", "model_sha256", "noise_multiplier", "masking")
@@ -328,7 +352,7 @@ class EvaluateRequest(_message.Message):
     def __init__(self, round: _Optional[int] = ..., model_sha256: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("exchange", "size", "failure", "train", "evaluate", "keys", "shares", "revealed", "fault")
+    __slots__ = ("exchange", "size", "failure", "train", "evaluate", "keys", "shares", "revealed", "outline", "sums", "comparison", "fault")
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -337,6 +361,9 @@ class Reply(_message.Message):
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
     REVEALED_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
+    COMPARISON_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
     exchange: str
     size: int
@@ -346,8 +373,11 @@ class Reply(_message.Message):
     keys: PublicKeys
     shares: SealedShares
     revealed: RevealedShares
+    outline: Outline
+    sums: Sums
+    comparison: Comparison
     fault: str
-    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., failure: _Optional[str] = ..., train: _Optional[_Union[TrainResponse, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateResponse, _Mapping]] = ..., keys: _Optional[_Union[PublicKeys, _Mapping]] = ..., shares: _Optional[_Union[SealedShares, _Mapping]] = ..., revealed: _Optional[_Union[RevealedShares, _Mapping]] = ..., fault: _Optional[str] = ...) -> None: ...
+    def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., failure: _Optional[str] = ..., train: _Optional[_Union[TrainResponse, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateResponse, _Mapping]] = ..., keys: _Optional[_Union[PublicKeys, _Mapping]] = ..., shares: _Optional[_Union[SealedShares, _Mapping]] = ..., revealed: _Optional[_Union[RevealedShares, _Mapping]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., sums: _Optional[_Union[Sums, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., fault: _Optional[str] = ...) -> None: ...
 
 class TrainResponse(_message.Message):
     __slots__ = ("samples", "loss", "keeps_nothing", "lost_state", "figures")
@@ -371,7 +401,7 @@ class TrainResponse(_message.Message):
     def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ..., keeps_nothing: bool = ..., lost_state: bool = ..., figures: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
-    __slots__ = ("samples", "scores", "undefined")
+    __slots__ = ("samples", "scores", "undefined", "tally")
     class ScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -382,10 +412,65 @@ class EvaluateResponse(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     UNDEFINED_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
     samples: int
     scores: _containers.ScalarMap[str, float]
     undefined: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ...) -> None: ...
+    tally: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ..., tally: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class CompareRequest(_message.Message):
+    __slots__ = ("round", "model_sha256", "start_size", "lr_decay", "lr_decay_every")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    MODEL_SHA256_FIELD_NUMBER: _ClassVar[int]
+    START_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LR_DECAY_FIELD_NUMBER: _ClassVar[int]
+    LR_DECAY_EVERY_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    model_sha256: str
+    start_size: int
+    lr_decay: float
+    lr_decay_every: int
+    def __init__(self, round: _Optional[int] = ..., model_sha256: _Optional[str] = ..., start_size: _Optional[int] = ..., lr_decay: _Optional[float] = ..., lr_decay_every: _Optional[int] = ...) -> None: ...
+
+class Comparison(_message.Message):
+    __slots__ = ("samples", "holdout_samples", "together", "alone", "judged_by", "gain")
+    class Score(_message.Message):
+        __slots__ = ("value", "low", "high")
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        LOW_FIELD_NUMBER: _ClassVar[int]
+        HIGH_FIELD_NUMBER: _ClassVar[int]
+        value: float
+        low: float
+        high: float
+        def __init__(self, value: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+    class TogetherEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Comparison.Score
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Comparison.Score, _Mapping]] = ...) -> None: ...
+    class AloneEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Comparison.Score
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Comparison.Score, _Mapping]] = ...) -> None: ...
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    HOLDOUT_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOGETHER_FIELD_NUMBER: _ClassVar[int]
+    ALONE_FIELD_NUMBER: _ClassVar[int]
+    JUDGED_BY_FIELD_NUMBER: _ClassVar[int]
+    GAIN_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    holdout_samples: int
+    together: _containers.MessageMap[str, Comparison.Score]
+    alone: _containers.MessageMap[str, Comparison.Score]
+    judged_by: str
+    gain: Comparison.Score
+    def __init__(self, samples: _Optional[int] = ..., holdout_samples: _Optional[int] = ..., together: _Optional[_Mapping[str, Comparison.Score]] = ..., alone: _Optional[_Mapping[str, Comparison.Score]] = ..., judged_by: _Optional[str] = ..., gain: _Optional[_Union[Comparison.Score, _Mapping]] = ...) -> None: ...
 
 class Proceed(_message.Message):
     __slots__ = ("exchange",)
@@ -406,6 +491,39 @@ class Chunk(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class OutlineRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Outline(_message.Message):
+    __slots__ = ("columns",)
+    class Column(_message.Message):
+        __slots__ = ("name", "kind", "categories")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        kind: str
+        categories: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Outline.Column]
+    def __init__(self, columns: _Optional[_Iterable[_Union[Outline.Column, _Mapping]]] = ...) -> None: ...
+
+class SumsRequest(_message.Message):
+    __slots__ = ("columns", "masking")
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    MASKING_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    masking: Masking
+    def __init__(self, columns: _Optional[_Iterable[str]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ...) -> None: ...
+
+class Sums(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, values: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class KeyRequest(_message.Message):
     __slots__ = ("round",)

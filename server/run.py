@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from ..common.errors import FedloomError
 from ..common.settings import Experiment
@@ -53,6 +54,13 @@ class Budget:
         return {}
 
 
+class Epilogue(Protocol):
+    """Work that the clients still have to do after the last round."""
+
+    def is_due(self, run: "Run") -> bool: ...
+    async def __call__(self, run: "Run") -> None: ...
+
+
 @dataclass
 class Run:
     """All that a server works with. `setup.open_run` makes one."""
@@ -70,6 +78,8 @@ class Run:
     budget: Budget
     disclosure: Disclosure  # what may be shown and stored
     absentees: Absentees
+    prologue: Callable[["Run"], Awaitable[None]] | None = None  # what must precede round 0
+    epilogue: Epilogue | None = None
     stopped: Stop | None = None
 
     @property
@@ -78,8 +88,12 @@ class Run:
         return self.record.checkpoint
 
     @property
-    def finished(self) -> bool:
+    def trained(self) -> bool:
         return bool(self.stopped) or self._ends_with(self.checkpoint.metrics)
+
+    @property
+    def finished(self) -> bool:
+        return self.trained and not (self.epilogue and self.epilogue.is_due(self))
 
     async def train(self) -> None:
         """Run the rounds that are left. Whatever it raises, the run can resume."""
@@ -89,10 +103,12 @@ class Run:
         try:
             try:
                 await self._begin()
-                while not self.finished:
+                while not self.trained:
                     await self._round()
             except Stop as stop:
                 await self._stop_early(stop)
+            if self.epilogue and not self.finished:
+                await self.epilogue(self)
             await self.record.catch_up()
         except Exception as error:
             self.events.say("error", str(error), error=type(error).__name__)
@@ -105,8 +121,10 @@ class Run:
         state, rounds = self.checkpoint.state, self.experiment.schedule.rounds
         if not self.checkpoint.metrics:  # Round 0 is the untrained model.
             self.events.say("start", f"Starting a run of {count(rounds, 'round')}.", rounds=rounds)
+            if self.prologue:
+                await self.prologue(self)
             nothing = ("participants", "dropped", "samples", "bytes_up", "bytes_down")
-            await self._complete(state, dict.fromkeys(nothing, 0), time.monotonic())
+            await self._complete(self.checkpoint.state, dict.fromkeys(nothing, 0), time.monotonic())
             return
         text = f"Resuming after round {state.round} of {rounds}."
         if self.finished:
@@ -137,10 +155,10 @@ class Run:
                 "lower --server-lr or --lr."
             )
         if self.experiment.hears_scores and self.evaluator.is_due(state.round):
-            figures |= await score_on_clients(driver, parts, state, self.hints)
+            figures |= await score_on_clients(driver, parts, state, self.problem.task, self.hints)
         traffic = {"bytes_up": driver.bytes_up - up, "bytes_down": driver.bytes_down - down}
         await self._complete(state, figures | traffic, began)
-        if not self.finished:
+        if not self.trained:
             await asyncio.sleep(self.record.output.round_pause)
 
     async def _complete(self, state: GlobalState, figures: Row, began: float) -> None:
@@ -167,7 +185,7 @@ class Run:
         self.hints.review(metrics)
         hear, compute = self.problem.on_round, self.driver.compute
         stops = await compute(partial(asks_to_stop, hear, row)) if hear else False
-        if stops and not self.finished:
+        if stops and not self.trained:
             raise Stop("on_round has returned True")
 
     async def _stop_early(self, stop: Stop) -> None:

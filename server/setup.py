@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from torch import nn
+
 from ..common.device import choose_device, worker_thread
 from ..common.errors import InputError
 from ..common.models.saved import load_saved
@@ -16,16 +18,18 @@ from ..common.parts import find_part
 from ..common.settings import Experiment, Limits, Machine, Output
 from ..common.strategies import build_strategy
 from ..common.strategies.fedavg import FedAvg
+from ..common.tables.schema import Schema
 from ..common.tasks.problem import Problem
 from ..common.updates.checks import Bounds, refuse_uncovered
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
 from ..common.updates.layout import Layout
-from ..common.updates.weights import load_weights, weights_of
+from ..common.updates.weights import Weights, load_weights, weights_of
 from ..proto import federation_pb2 as pb
 from . import aggregation
 from .aggregation.aggregator import Aggregator
 from .aggregation.measured import Measured
+from .alone import CompareAlone
 from .coordination.absentees import Absentees
 from .coordination.coordinator import Coordinator
 from .coordination.driver import Driver
@@ -42,7 +46,8 @@ from .privacy.unmasked_sums import SameOrDisjoint, UnmaskedSums
 from .privacy.unmasking import Masked, MaskedMean, secure_round
 from .round import Parts, collect, run_round
 from .run import Budget, Play, Run
-from .storage.checkpoint import Checkpoint, has_run
+from .schema import agree_on_schema
+from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
 from .storage.record import Record
 from .storage.resuming import first_checkpoint
 from .storage.run_folder import RunFolder
@@ -67,17 +72,14 @@ def open_run(
     Without `keep_leases`, no shard is reserved for the clients of before a restart.
     """
     device, strategy = choose_device(machine), strategy or build_strategy(experiment.strategy)
-    model = problem.task.initial_model(experiment.schedule.seed)
-    layout = Layout.of(model)
-    layout = layout.with_extras(strategy.extras(layout.parameter_count))
-    _refuse_unsound(experiment, problem, layout, strategy)
-    path, init = output.out or Path("runs", experiment.folder_name()), experiment.files.init
-    if init and (init.exists() or not has_run(path)):  # A resumed run can do without it.
-        load_saved(model, init)
+    path = output.out or Path("runs", experiment.folder_name())
+    if problem.with_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
+        problem = problem.with_schema(Schema.parse(saved.notes["schema"]))
+    model, layout = _first_model(experiment, problem, strategy, path)
 
     with ExitStack() as stack:
-        folder = stack.enter_context(closing(RunFolder(path)))
-        checkpoint = first_checkpoint(folder, experiment, problem, layout, weights_of(model))
+        folder, first = stack.enter_context(closing(RunFolder(path))), weights_of(model)
+        checkpoint = first_checkpoint(folder, experiment, problem, layout, first)
         checkpoint = checkpoint if keep_leases else replace(checkpoint, leases={})
         load_weights(model, checkpoint.state.weights)
 
@@ -89,55 +91,87 @@ def open_run(
             limits,
             time.monotonic(),
             boot=secrets.token_hex(8),
-            upload_slots=max(2, UPLOAD_BUDGET // layout.max_bytes),
             reserved=checkpoint.leases,
             begun=checkpoint.state.round > 0,
         )
         driver = Driver(coordinator, events, worker, disclosure.wait)
-        counts = SampleCounts(problem, experiment.data.holdout, checkpoint.counts)
 
         def to_store(checkpoint: Checkpoint) -> Checkpoint:
-            copied = {name: row.copy() for name, row in counts.counts.items()}
+            copied = {name: row.copy() for name, row in run.sample_counts.counts.items()}
             return disclosure.checkpoint(replace(checkpoint, counts=copied))
 
         record = stack.enter_context(closing(Record(folder, checkpoint, output, driver, to_store)))
         stack.callback(worker.shutdown, cancel_futures=True)
-        evaluator = Evaluator(experiment, problem, model, layout, machine, device)
-        stack.callback(evaluator.close)
         stack.callback(events.listeners.clear)
         own_data = problem.told or bool(problem.sites)
         absentees = Absentees(experiment.data.clients, own_data, record.log.stored(whole=True))
-        events.listeners.append(absentees.hear)
 
-        plain = Parts(
-            experiment=experiment,
-            layout=layout,
-            frozen=checkpoint.frozen,
-            schedule=Schedule(experiment, driver),
-            codec=build_codec(layout, experiment.compression, strategy),
-            aggregator=partial(Measured, _aggregator(experiment)),
-            strategy=strategy,
-            collect=collect,
-            shard_weight=counts.samples.__getitem__,
-            bounds=Bounds(_max_weight(limits, problem), math.inf),
-        )
-        noised, budget = _with_noise(plain, driver, record)
-        parts, play = _with_masks(noised, driver, record)
-        yield Run(
-            experiment=experiment,
-            problem=problem,
-            parts=parts,
-            play=play,
-            driver=driver,
-            events=events,
-            record=record,
-            evaluator=evaluator,
-            hints=Hints(experiment, problem, events),
-            sample_counts=counts,
-            budget=budget,
-            disclosure=disclosure,
-            absentees=absentees,
-        )
+        def assemble(problem: Problem, model: nn.Module, layout: Layout, first: Weights) -> Run:
+            coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
+            counts = SampleCounts(problem, experiment.data.holdout, record.checkpoint.counts)
+            plain = Parts(
+                experiment=experiment,
+                layout=layout,
+                frozen=record.checkpoint.frozen,
+                schedule=Schedule(experiment, driver),
+                codec=build_codec(layout, experiment.compression, strategy),
+                aggregator=partial(Measured, _aggregator(experiment)),
+                strategy=strategy,
+                collect=collect,
+                shard_weight=counts.samples.__getitem__,
+                bounds=Bounds(_max_weight(limits, problem), math.inf),
+            )
+            noised, budget = _with_noise(plain, driver, record)
+            parts, play = _with_masks(noised, driver, record)
+            evaluator = Evaluator(experiment, problem, model, layout, machine, device)
+            stack.callback(evaluator.close)
+            return Run(
+                experiment=experiment,
+                problem=problem,
+                parts=parts,
+                play=play,
+                driver=driver,
+                events=events,
+                record=record,
+                evaluator=evaluator,
+                hints=Hints(experiment, problem, events),
+                sample_counts=counts,
+                budget=budget,
+                disclosure=disclosure,
+                absentees=absentees,
+                prologue=start_with_schema if problem.with_schema else None,
+                epilogue=CompareAlone(first) if experiment.schedule.compare_alone else None,
+            )
+
+        async def start_with_schema(run: Run) -> None:
+            """The model's shape follows from the schema, so the run's parts are made again."""
+            assert run.problem.with_schema
+            problem = run.problem.with_schema(await agree_on_schema(driver, experiment))
+            model, layout = _first_model(experiment, problem, strategy, path)
+            first = weights_of(model)
+            record.checkpoint = first_checkpoint(folder, experiment, problem, layout, first)
+            record.journal.notes = record.checkpoint.notes
+            vars(run).update(vars(assemble(problem, model, layout, first)))
+            await record.journal.write()  # Clients must not meet another schema after a crash.
+            driver.welcome_again()
+
+        run = assemble(problem, model, layout, first)
+        del first
+        events.listeners += [absentees.hear, lambda event: run.hints.hear(event)]
+        yield run
+
+
+def _first_model(
+    experiment: Experiment, problem: Problem, strategy: FedAvg, path: Path
+) -> tuple[nn.Module, Layout]:
+    model, init = problem.task.initial_model(experiment.schedule.seed), experiment.files.init
+    layout = Layout.of(model)
+    layout = layout.with_extras(strategy.extras(layout.parameter_count))
+    _refuse_unsound(experiment, problem, layout, strategy)
+    # A resumed run can do without it, unless sites are still to train alone from it.
+    if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
+        load_saved(model, init)
+    return model, layout
 
 
 def _max_weight(limits: Limits, problem: Problem) -> float:
@@ -192,7 +226,8 @@ def _refuse_unsound(
     experiment: Experiment, problem: Problem, layout: Layout, strategy: FedAvg
 ) -> None:
     """What the table of combinations cannot know, since it depends on the user's own code."""
-    if experiment.schedule.patience and problem.test is None and not experiment.hears_scores:
+    has_test = problem.test is not None or experiment.files.test_data
+    if experiment.schedule.patience and not (has_test or experiment.hears_scores):
         raise InputError("patience needs scores, and this run has no test set and no holdout.")
     if not layout.parameter_count:
         raise InputError("The model has no parameter to train: all are frozen.")

@@ -41,6 +41,17 @@ class Masker:
         self._attempt: Attempt | None = None
         self._unmasked = "", frozenset[int]()  # the last sum that it helped with: model, survivors
 
+    def answer(self, request: pb.Request, shard: int) -> pb.Reply:
+        """To any stage but the third, which is part of other work."""
+        match request.WhichOneof("work"):
+            case "keys":
+                return pb.Reply(keys=self.advertise(request.keys, shard))
+            case "shares":
+                return pb.Reply(shares=self.share(request.shares))
+            case "unmask":
+                return pb.Reply(revealed=self.reveal(request.unmask))
+        raise Refused("it does not know this kind of request, and needs an upgrade")
+
     def advertise(self, request: pb.KeyRequest, shard: int) -> pb.PublicKeys:
         self._attempt = Attempt(request.round, shard)
         mask, seal = self._attempt.public_keys

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -27,6 +28,7 @@ class Session:
         self.answered = False  # whether the server has said anything
         self.final: tuple[pb.FinalModel, bytes] | None = None
         self._unfit: Unfit | None = None
+        self._welcome: pb.Welcome | None = None
         self._outbox: wire.Outbox[pb.ClientMessage] = wire.Outbox()
         self._meter = Meter()
         self._job: asyncio.Task[None] | None = None
@@ -96,8 +98,8 @@ class Session:
                 self.say(plain(message.notice.text))
             case "welcome":
                 self._on_welcome(message.welcome)
-            case "shard_data":
-                self._expect(message.shard_data.size, lambda data: self._load(self._welcome, data))
+            case "shard_data" if self._welcome:
+                self._expect(message.shard_data.size, partial(self._load, self._welcome))
             case "request":
                 self._on_request(message.request)
             case "final_model":
@@ -115,12 +117,14 @@ class Session:
 
     def _on_welcome(self, welcome: pb.Welcome) -> None:
         self._loyalty.check(welcome.run, welcome.privacy)
-        self._welcome = welcome
+        self._drop_work()
+        is_again, self._welcome = self._welcome is not None, welcome
         dataset = DATASETS.get(wire.experiment_of(welcome).data.dataset)
         of = f" of {dataset.name}" if dataset else ""
-        self.say(
+        joined = (
             f"Joined with shard {welcome.shard} (of {welcome.data.clients}){of}, as {self._name}."
         )
+        self.say("The sites have agreed on the schema." if is_again else joined)
         needs_data = welcome.shares_data and not self.worker.holds(welcome)
         if dataset and needs_data and not has_copy(dataset, "train", self.worker.machine):
             self.say("There is no copy on this machine, so the shard comes from the server.")
@@ -163,7 +167,9 @@ class Session:
 
     async def _answer(self, request: pb.Request, payload: bytes) -> None:
         began, work = time.monotonic(), request.WhichOneof("work") or "train"
-        number = getattr(request, work).round
+        number = getattr(getattr(request, work), "round", 0)
+        if work == "compare":
+            self.say(f"Training alone for {count(number, 'round')}, to compare.")
         answer = await self.worker.answer(request, payload, self._meter)
         reply, self._upload = answer.reply, answer.upload
         if reply.HasField("failure"):

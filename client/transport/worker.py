@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from ...common.tasks.own_code import OwnCode
     from ..outcome import Outcome
     from ..seat import Seat
+    from ..table import Informant
     from ..workload import Answer, Workload
 
 T = TypeVar("T")
-Loader = Callable[[pb.Welcome, Machine, bytes | None, OnProgress], "Workload"]
+Loader = Callable[[pb.Welcome, Machine, bytes | None, OnProgress], "Workload | Informant"]
 
 
 def loader_for(
@@ -39,7 +40,7 @@ def loader_for(
 
     def load(
         welcome: pb.Welcome, machine: Machine, shared: bytes | None, on_progress: OnProgress
-    ) -> "Workload":
+    ) -> "Workload | Informant":
         from ..setup import load_workload
 
         return load_workload(welcome, machine, shared, on_progress, own, terms, code, test_data)
@@ -107,7 +108,7 @@ class Worker:
         self._last_seen: tuple[int, bytes, str] | None = None  # of the global models
         self._loader, self._on_progress = loader, on_progress
         self.welcome: pb.Welcome | None = None  # the one that `_seat` answers
-        self._seat: Seat | None = None
+        self._seat: Seat | Informant | None = None
         self._thread = ThreadPoolExecutor(1, "fedloom-work")
         self._has_shown_traceback = False
 
@@ -118,7 +119,8 @@ class Worker:
     def holds(self, welcome: pb.Welcome) -> bool:
         """Whether it has loaded this shard of this run."""
         held = self.welcome
-        return held is not None and (held.run, held.shard) == (welcome.run, welcome.shard)
+        same = ("run", "shard", "schema")
+        return held is not None and all(getattr(held, n) == getattr(welcome, n) for n in same)
 
     async def load(self, welcome: pb.Welcome, shared: bytes | None, meter: Meter) -> pb.Ready:
         def report(step: str, done: int, total: int) -> None:
@@ -130,11 +132,11 @@ class Worker:
             if not (self._seat and self.holds(welcome)):
                 self.welcome = self._seat = self._last_seen = None
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
-                from ..seat import Seat
+                from ..seat import seated
 
                 report("", 0, 0)
-                workload = self._loader(welcome, self.machine, shared, report)
-                self._seat, self.welcome = Seat(welcome, workload, self.home, self.say), welcome
+                loaded = self._loader(welcome, self.machine, shared, report)
+                self._seat, self.welcome = seated(welcome, loaded, self.home, self.say), welcome
             return self._seat.ready(welcome)
 
         # Always through the thread: a client whose training hangs must not say that it is ready.
@@ -143,7 +145,7 @@ class Worker:
     async def answer(self, request: pb.Request, payload: bytes, meter: Meter) -> "Answer":
         def work() -> "Answer":
             assert self._seat, "a Request comes only after Ready"
-            if payload and self.wishes.model:
+            if payload and self.wishes.model and not request.HasField("compare"):
                 train, evaluate = request.train, request.evaluate
                 number = train.round - 1 if request.HasField("train") else evaluate.round
                 self._last_seen = number, payload, train.model_sha256 or evaluate.model_sha256
@@ -161,8 +163,11 @@ class Worker:
 
         def work() -> None:
             from ..outcome import Sent, conclude, describe, write
+            from ..seat import Seat
+            from ..workload import Workload
 
-            seat = self._seat if self.welcome and self.welcome.run == run else None
+            is_ours = self.welcome and self.welcome.run == run
+            seat = self._seat if is_ours and isinstance(self._seat, Seat) else None
             if final:
                 sent = Sent(final[0].round, final[1], final[0].model_sha256)
             elif seat and self._last_seen:
@@ -172,12 +177,14 @@ class Worker:
                 self.warn("The server sent no final model. It is in the server's run folder.")
                 return
             if seat:
-                workload = seat.workload
+                workload: Workload | Informant = seat.workload
             else:
                 assert final
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
                 workload = self._loader(final[0].welcome, self.machine, None, self._on_progress)
-            self.outcome = conclude(workload, sent, seat.history if seat else [], self.warn)
+            assert isinstance(workload, Workload), "a finished run has its schema"
+            earlier = (seat.history, seat.sites) if seat else ([], [])
+            self.outcome = conclude(workload, sent, *earlier, self.warn)
             for line in describe(self.outcome.history[-1]):
                 self.say(line)
             if out := self.wishes.out:

@@ -23,4 +23,6 @@ def table_model(name: str, schema: Schema) -> nn.Sequential:
     hidden = nn.Linear(schema.width, HIDDEN)
     # A flag that is never raised in training keeps its first weights, which must then do nothing.
     hidden.weight[:, [end - 1 for end in accumulate(f.width for f in schema.columns)]] = 0
-    return nn.Sequential(OrderedDict(hidden=hidden, relu=nn.ReLU(), output=nn.Linear(HIDDEN, outputs)))
+    return nn.Sequential(
+        OrderedDict(hidden=hidden, relu=nn.ReLU(), output=nn.Linear(HIDDEN, outputs))
+    )

@@ -45,7 +45,7 @@ def encode_targets(table: Table, schema: Schema) -> Values:
 
 
 def features(values: Values, schema: Schema) -> Values:
-    """For each column in turn: its number or a 1 for its category, and then a 1 if it is missing."""
+    """For each column in turn: its number or a 1 for its category, then a 1 if it is missing."""
     widths = np.array([field.width for field in schema.columns])
     starts, missing = widths.cumsum() - widths, np.isnan(values)
     are_numbers = np.array([field.kind == "number" for field in schema.columns])

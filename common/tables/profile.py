@@ -71,10 +71,14 @@ def profiles(table: Table, sites: Sequence[Labels], settings: TableSettings) -> 
         is_wanted = key == target or key in categorical
         if key in ignored or (ID_NAME.fullmatch(key) and not is_wanted):
             for profile in found:
-                profile.outline.columns.add(name=name, kind="ignored" if key in ignored else "identifier")
+                profile.outline.columns.add(
+                    name=name, kind="ignored" if key in ignored else "identifier"
+                )
             continue
         column = table.column(key)
-        has_numbers = 2 * np.count_nonzero(column.codes >= 0) <= np.count_nonzero(is_present(column))
+        has_numbers = 2 * np.count_nonzero(column.codes >= 0) <= np.count_nonzero(
+            is_present(column)
+        )
         if has_numbers and key not in categorical:
             cure = "Correct it, or have the server name the column in --categorical or --ignore."
             refuse_words(table, key, column, f"Most of that column is. {cure}")
@@ -100,7 +104,9 @@ def _add_numbers(profile: Profile, name: str, values: NDArray[np.float64], is_ta
     elif not is_target and _are_identifiers(fold(name), values):
         told.kind = "identifier"
     else:
-        profile.moments[fold(name)] = Moments(len(values), float(values.mean()), float(values.var()))
+        profile.moments[fold(name)] = Moments(
+            len(values), float(values.mean()), float(values.var())
+        )
     if is_target and told.kind == "number" and not (values % 1).any():
         codes, counts = np.unique(values, return_counts=True)
         if len(codes) <= MOST_CODES:

@@ -57,7 +57,9 @@ class Field(Part):
     def _check(self) -> Self:
         needed = {"mean", "scale"} if self.kind == "number" else {"categories"}
         if self.model_fields_set - {"name", "kind"} != needed:
-            raise ValueError(f"{self.name} is a {self.kind}: give just {' and '.join(sorted(needed))}")
+            raise ValueError(
+                f"{self.name} is a {self.kind}: give just {' and '.join(sorted(needed))}"
+            )
         if len(set(map(category_key, self.categories))) < len(self.categories):
             raise ValueError(f"{self.name} has a category twice")
         return self
@@ -102,7 +104,9 @@ class Schema(Part):
             problem = error.errors()[0]
             parts = (f"no. {p + 1}" if isinstance(p, int) else p for p in problem["loc"])
             where, cause = " ".join(parts), problem["msg"].removeprefix("Value error, ")
-            raise InputError(plain(f"{what} will not do: {where and f'{where}: '}{cause}.")) from None
+            raise InputError(
+                plain(f"{what} will not do: {where and f'{where}: '}{cause}.")
+            ) from None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -145,7 +149,11 @@ class Schema(Part):
 
     def describe(self) -> list[str]:
         name, kinds = self.target.name, [field.kind for field in self.columns]
-        what = f"the class in {name} ({listed(self.classes)})" if self.classes else f"the number in {name}"
+        what = (
+            f"the class in {name} ({listed(self.classes)})"
+            if self.classes
+            else f"the number in {name}"
+        )
         lines = [
             f"Predicting {what} from {count(len(kinds), 'column')}: {kinds.count('number')} of "
             f"numbers and {kinds.count('category')} of categories."
@@ -153,4 +161,6 @@ class Schema(Part):
         by_reason: dict[str, list[str]] = {}
         for column, reason in self.left_out:
             by_reason.setdefault(reason, []).append(column)
-        return lines + [f"Left out ({why}): {listed(names, 50)}." for why, names in by_reason.items()]
+        return lines + [
+            f"Left out ({why}): {listed(names, 50)}." for why, names in by_reason.items()
+        ]

@@ -44,7 +44,9 @@ class Labelled:
     def describe(self) -> str:
         table, unused = self.table, len(self.table) - len(self.rows)
         rest = f" {count(unused, 'row')} with no target will not be used." * bool(unused)
-        return f"{table.path}: {count(len(table), 'row')}, {count(len(table.names), 'column')}.{rest}"
+        return (
+            f"{table.path}: {count(len(table), 'row')}, {count(len(table.names), 'column')}.{rest}"
+        )
 
     def profile(self, experiment: Experiment) -> Profile:
         """Of the rows that it trains on, if it is one site's."""
@@ -77,7 +79,9 @@ class Dealt:
 def sites_of(path: Path, settings: TableSettings) -> Sites:
     files = tables_in(path) if path.is_dir() else [path]
     if not 0 < len(files) <= MOST_SITES:
-        raise InputError(f"{path} should hold from 1 to {MOST_SITES:,} tables, and has {len(files):,}.")
+        raise InputError(
+            f"{path} should hold from 1 to {MOST_SITES:,} tables, and has {len(files):,}."
+        )
     if settings.site_column and path.is_dir():
         raise InputError(f"site_column splits one file, and {path} has a file for each site.")
     # A program may change a file between two runs.
@@ -100,7 +104,9 @@ def _sites(paths: tuple[Path, ...], _: object, is_folder: bool, settings: TableS
         raise InputError(f"{table.place(int(nowhere[0]), key)}: it names no site.")
     used, owner = np.unique(codes[rows], return_inverse=True)
     if len(used) > MOST_SITES:
-        raise InputError(f"{table.names[key]} names {len(used):,} sites. The limit is {MOST_SITES:,}.")
+        raise InputError(
+            f"{table.names[key]} names {len(used):,} sites. The limit is {MOST_SITES:,}."
+        )
     return Sites(files, [plain(names[code], 64) for code in used], owner)
 
 
@@ -119,7 +125,9 @@ def given_schema(experiment: Experiment) -> Schema | None:
     return agree([("the test set", profile)], replace(experiment, table=settings))[0]
 
 
-def deal(experiment: Experiment, path: Path | None = None, schema: Schema | None = None) -> Dealt:
+def deal_table(
+    experiment: Experiment, path: Path | None = None, schema: Schema | None = None
+) -> Dealt:
     """All the sites. A client gives its own `path` to the data, and the server's `schema`."""
     sites = sites_of(path or user_path(experiment.data.dataset), experiment.table)
     return _deal(sites, experiment, schema or given_schema(experiment))

@@ -19,6 +19,8 @@ from ..data.store import load_images
 from ..errors import InputError
 from ..files import user_path
 from ..settings import DATASET_NAMES, OWN, PRIVATE, Belongings, Experiment, Storage
+from ..tables.reading import SUFFIXES, tables_in
+from ..tables.shards import TableShard
 from ..text import count, nearest, plain
 from .own_code import OwnCode
 
@@ -39,6 +41,11 @@ class Origin:
         if name in DATASETS:
             return DATASETS[name]
         root = self._root()
+        for path in () if classes else filter(None, (root, files.test_data)):
+            if _holds_tables(path):
+                raise InputError(
+                    f"For the table in {path}, name the column to predict with --target."
+                )
         if root and not (classes or root.is_dir()):
             raise InputError(
                 f"dataset is {name!r}, which is no folder and none of {', '.join(DATASET_NAMES)}."
@@ -88,7 +95,7 @@ class Origin:
 
     def key(self, index: int, shard: Shard) -> int:
         """What tells this client's data from the others'. Its randomness derives from it."""
-        return content_key(shard) if isinstance(shard, ItemShard) else index
+        return content_key(shard) if isinstance(shard, ItemShard | TableShard) else index
 
     def owner(self, index: int, key: int) -> int:
         """What its stored state is filed under."""
@@ -168,6 +175,12 @@ class Brought(Origin):
 def content_key(shard: Shard) -> int:
     """A number that follows from the data's size and its first batch."""
     return int.from_bytes(hashlib.sha256(shard.content()).digest()[:8]) + len(shard)
+
+
+def _holds_tables(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix.lower() in SUFFIXES
+    return bool(tables_in(path)) and not any(each.is_dir() for each in path.iterdir())
 
 
 def _need_classes(classes: Sequence[str]) -> None:

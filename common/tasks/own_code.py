@@ -16,13 +16,16 @@ from ..device import CPU, seeded
 from ..errors import InputError
 from ..models import build_model
 from ..models.copies import Copier
+from ..models.tabular import table_model
 from ..settings import Experiment, TrainingSettings
 from ..strategies import build_strategy
 from ..strategies.fedavg import FedAvg
+from ..tables.schema import Schema
 from .figures import is_name
 from .objective import Loss
 from .scoring import Metric
 from .sgd import SGD
+from .table_scores import TableScores
 from .task import Evaluate, Fit, Task, TrainingStep
 
 OptimizerBuilder = Callable[[Any], torch.optim.Optimizer]
@@ -80,8 +83,15 @@ class OwnCode:
 
         return replace(self, train=source(train, name), test=source(test, "test"))
 
-    def task(self, experiment: Experiment, dataset: Dataset | None, classes: Sequence[str]) -> Task:
+    def task(
+        self, experiment: Experiment, dataset: Dataset | Schema | None, classes: Sequence[str]
+    ) -> Task:
         build = self.build_model
+        optimizer = partial(own_optimizer, self.optimizer) if self.optimizer else SGD
+        if isinstance(dataset, Schema):
+            build = partial(table_model, str(experiment.model.model), dataset)
+            loss, scores = None if classes else nn.MSELoss(), TableScores(dataset)
+            return Task(build, loss, scores.metrics, optimizer, classes, pooling=scores)
         if not build:
             if not dataset:
                 raise InputError("With your own Dataset, give your own model too.")
@@ -93,7 +103,7 @@ class OwnCode:
             build_model=build,
             loss=self.loss,
             metrics=self.metrics or {},
-            build_optimizer=partial(_own_optimizer, self.optimizer) if self.optimizer else SGD,
+            build_optimizer=optimizer,
             classes=classes,
             training_step=self.training_step,
             fit=self.fit,
@@ -146,7 +156,7 @@ def _check(functions: Mapping[str, Any]) -> None:
             raise InputError(f"{wider} takes the place of {narrower}. Leave one out.")
 
 
-def _own_optimizer(
+def own_optimizer(
     build: OptimizerBuilder, parameters: Sequence[nn.Parameter], settings: TrainingSettings
 ) -> torch.optim.Optimizer:
     optimizer = build(parameters)

@@ -1,17 +1,34 @@
 """The settings that follow from a user's own code, and those that it leaves no room for."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from ..compose import in_compose
 from ..errors import InputError
-from ..settings import OWN, PRIVATE, Experiment, TrainingSettings, implied
+from ..files import user_path
+from ..settings import OWN, PRIVATE, DataSettings, Experiment, TrainingSettings, implied
 from ..settings.combinations import refuse_combinations
+from ..settings.table import names_in
+from ..tables.schema import Schema, category_key
+from ..tables.sites import sites_of
+from ..tables.table import fold
+from ..text import count
 from .origin import origin_of
-from .own_code import OwnCode
+from .own_code import OwnCode, own_optimizer
 from .task_file import read_task, servers_code
 
 OF_SGD = ("lr", "momentum", "weight_decay")
+
+
+def refuse_beside_table(code: OwnCode) -> None:
+    if replace(code, on_round=None, own_strategy=None, optimizer=None).is_given:
+        raise InputError(
+            "A run with a target reads its tables itself, and has its own models and scores. Of "
+            "your own code it takes only on_round, strategy and optimizer."
+        )
 
 
 def refuse_unused(given: Mapping[str, Any], code: OwnCode) -> None:
@@ -42,12 +59,16 @@ def with_own_rate(values: Mapping[str, Any], code: OwnCode) -> dict[str, Any]:
     if not code.optimizer:
         return dict(values)
     experiment = Experiment.pick(values)
-    dataset = origin_of(experiment).server_dataset(code)
-    task = code.task(experiment, dataset, dataset.classes if dataset else ())
-    model = task.initial_model(experiment.schedule.seed)
+    model: nn.Module = nn.Linear(1, 1)  # A table's own must wait for the schema.
+    if not experiment.is_table:
+        dataset = origin_of(experiment).server_dataset(code)
+        task = code.task(experiment, dataset, dataset.classes if dataset else ())
+        model = task.initial_model(experiment.schedule.seed)
     try:
         parameters = [each for each in model.parameters() if each.requires_grad]
-        rate = task.build_optimizer(parameters, experiment.training).param_groups[0].get("lr")
+        rate = (
+            own_optimizer(code.optimizer, parameters, experiment.training).param_groups[0].get("lr")
+        )
     except InputError:
         raise
     except Exception as error:
@@ -58,8 +79,52 @@ def with_own_rate(values: Mapping[str, Any], code: OwnCode) -> dict[str, Any]:
     return {**values, "lr": float(rate)} if rate else dict(values)
 
 
+def with_table(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that follow from a table's schema and from its sites."""
+    given = dict(values)
+    if path := given.get("schema"):
+        schema = Schema.read(path)
+        given.setdefault("target", schema.target.name)
+        _refuse_against(schema, given)
+    experiment = Experiment.pick(given)
+    if (dataset := experiment.data.dataset) == PRIVATE:
+        given.setdefault("fraction", 1.0)
+    elif sites := len(sites_of(user_path(dataset), experiment.table).names):
+        if given.setdefault("clients", sites) != sites:
+            raise InputError(
+                f"clients is {given['clients']}, but {dataset} has {count(sites, 'site')}."
+            )
+        given.setdefault("fraction", 1.0)
+        usual = DataSettings()
+        for name in "partition", "alpha", "noniid_ratio":
+            if getattr(experiment.data, name) != getattr(usual, name):
+                raise InputError(f"{name} splits one file, and {dataset} has its sites already.")
+    refuse_combinations(given, given)
+    return {"start_method": "spawn"} | given  # The readers' threads would not survive a fork.
+
+
+def _refuse_against(schema: Schema, given: Mapping[str, Any]) -> None:
+    kinds = {field.key: field.kind for field in schema.fields}
+    classes = [*map(category_key, given.get("classes", "").split(","))]
+    clashes = {
+        "target": fold(given["target"]) != schema.target.key,
+        "ignore": any(fold(name) in kinds for name in names_in(given.get("ignore"))),
+        "site_column": fold(given.get("site_column", "")) in kinds,
+        "categorical": any(
+            kinds.get(fold(n)) == "number" for n in names_in(given.get("categorical"))
+        ),
+        "classes": "classes" in given and classes != [*map(category_key, schema.classes)],
+    }
+    if name := next((name for name, clash in clashes.items() if clash), None):
+        raise InputError(
+            f"{name} is {given[name]}, and {given['schema']} says otherwise. Edit that."
+        )
+
+
 def with_task(values: Mapping[str, Any], *, deals: bool) -> dict[str, Any]:
-    """The settings of a run with `--task`. A command that `deals` has all the clients' data."""
+    """The settings of a run with `--task` or a table. A command that `deals` has all the data."""
+    if values.get("target") or values.get("schema"):
+        return with_table(values)
     if not (file := values.get("task")):
         return dict(values)
     # A process that has run a user's code may have threads, which do not survive a fork.
@@ -71,7 +136,7 @@ def with_task(values: Mapping[str, Any], *, deals: bool) -> dict[str, Any]:
     code = servers_code(Experiment.pick(given))
     if code.train and not (code.test or given.get("centralised")):
         given.setdefault("holdout", implied(given | {"dataset": PRIVATE})["holdout"])
-    elif code.test:
+    elif code.test and not given.get("compare_alone"):
         given.setdefault("holdout", 0)
     settled = with_own_rate(with_sites(given, code), code)
     # A run's config.toml has these too, and must repeat the run.

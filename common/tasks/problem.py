@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import safetensors.numpy
+from torch import nn
 
 from ..data.catalog import DATASETS, Dataset, OnProgress
 from ..data.images import ImageSource
@@ -17,7 +18,9 @@ from ..data.partition import WITHHELD, Partition
 from ..data.shard import Shard
 from ..data.source import ALL, Source, deal, findings, read_folder, whole
 from ..errors import InputError
-from ..settings import Experiment, Machine
+from ..settings import PRIVATE, Experiment, Machine
+from ..tables.schema import Schema
+from ..tables.sites import Labelled, deal_table, given_schema
 from .origin import origin_of
 from .own_code import OnRound, OwnCode
 from .task import Task
@@ -44,6 +47,10 @@ class Problem:
     largest_target: float = 0.0  # in magnitude, unless the targets are classes
     on_round: OnRound | None = None
     undefined: dict[str, str] = field(default_factory=dict)  # why a metric had no value on `test`
+    # Of a table:
+    schema: Schema | None = None
+    # Set while the sites are still to agree on one. All else in this problem then only stands in.
+    with_schema: Callable[[Schema], "Problem"] | None = None
 
 
 def load_problem(
@@ -55,6 +62,8 @@ def load_problem(
 ) -> Problem:
     """`known_split` is the partition_hash of a run that has begun."""
     code, data, origin = code or servers_code(experiment), experiment.data, origin_of(experiment)
+    if experiment.is_table:
+        return _table_problem(experiment, code)
     dataset = origin.server_dataset(code)
     # The training pixels are only mapped. The server reads them if it is asked to share them.
     train = code.train or (
@@ -102,6 +111,41 @@ def load_problem(
         sites=sites,
         suspects=[suspect.row for suspect in suspects],
     )
+
+
+def _table_problem(experiment: Experiment, code: OwnCode) -> Problem:
+    clients, path = experiment.data.clients, experiment.files.test_data
+    test = Labelled.read(path, experiment.table) if path else None
+
+    def with_schema(schema: Schema) -> Problem:
+        return Problem(
+            task=code.task(experiment, schema, schema.classes),
+            test=whole(test.source(schema), experiment) if test else None,
+            counts={name: [0] * clients for name in schema.classes or ALL},
+            partition_hash=schema.fingerprint,
+            classes=schema.classes,
+            told=True,
+            findings=schema.describe(),
+            on_round=code.on_round,
+            schema=schema,
+        )
+
+    if experiment.data.dataset != PRIVATE:
+        dealt = deal_table(experiment)
+        problem = with_schema(dealt.source.schema)
+        return replace(
+            problem,
+            counts=dict(zip(problem.counts, dealt.split.counts.tolist(), strict=True)),
+            partition_hash=dealt.split.fingerprint(dealt.source.fingerprint),
+            told=False,
+            split=dealt.split,
+            findings=dealt.findings,
+            sites=dealt.names,
+        )
+    if schema := given_schema(experiment):
+        return with_schema(schema)
+    task, counts = Task(partial(nn.Linear, 1, 1)), {ALL[0]: [0] * clients}
+    return Problem(task, None, counts, "", told=True, with_schema=with_schema)
 
 
 def load_test(

@@ -21,6 +21,7 @@ from .forward import Answer, forward
 from .objective import Loss, Objective
 from .scoring import Hits, Losses, Metric, Whole, in_lanes
 from .sgd import SGD, Optimizer
+from .table_scores import TableScores
 from .watching import watching
 
 EVALUATION_BATCH = 128
@@ -43,6 +44,7 @@ class Task:
     fit: Fit | None = None
     evaluate: Evaluate | None = None
     example: Callable[[], Batch] | None = None  # for layers that take their shapes from a batch
+    pooling: TableScores | None = None  # for scores that are no mean over the clients
     is_own: bool = False  # whether a Python program or a task's file has given any of this
 
     def initial_model(self, seed: int) -> nn.Module:

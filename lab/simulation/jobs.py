@@ -22,7 +22,9 @@ from ...common.data.items import ItemSource
 from ...common.data.source import Source, cut
 from ...common.data.store import load_images
 from ...common.errors import Unfit
-from ...common.settings import Experiment, Machine
+from ...common.settings import PRIVATE, Experiment, Machine
+from ...common.tables.schema import Schema
+from ...common.tables.sites import deal_table
 from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
 from ...common.tasks.task_file import servers_code
@@ -41,19 +43,28 @@ class Setup:
 
     experiment: Experiment
     machine: Machine
-    dataset: Dataset | None
+    dataset: Dataset | Schema | None
     parcel: Path | None = None  # the pickled OwnCode of the user's own Python program
 
     @classmethod
     def of(cls, experiment: Experiment, machine: Machine, code: OwnCode | None = None) -> "Setup":
+        if experiment.is_table and experiment.data.dataset != PRIVATE:
+            return cls(experiment, machine, deal_table(experiment).source.schema)
         has_items = (code or servers_code(experiment)).train
         dataset = None if has_items else origin_of(experiment).dataset_to_split()
         return cls(experiment, machine, dataset)
 
     def material(self) -> "Material":
-        if self.experiment.files.task:
-            return Material.of(self.dataset, self.machine, servers_code(self.experiment))
-        return _material(self.dataset, self.machine, self.parcel)
+        return _material(self)
+
+    def with_code(self, code: OwnCode) -> "Material":
+        """Images are mapped from the cache, so all processes of a machine share one copy."""
+        if isinstance(dataset := self.dataset, Schema):
+            return Material(deal_table(self.experiment).source, code)
+        if dataset:
+            return Material(ImageSource(dataset, load_images(dataset, "train", self.machine)), code)
+        assert code.train
+        return Material(code.train, code)
 
 
 @dataclass(frozen=True)
@@ -64,18 +75,12 @@ class Material:
     code: OwnCode
     on_step: OnStep = lambda done: None  # A pool that cannot kill its worker stops it here.
 
-    @classmethod
-    def of(cls, dataset: Dataset | None, machine: Machine, code: OwnCode) -> "Material":
-        """Images are mapped from the cache, so all processes of a machine share one copy."""
-        if dataset:
-            return cls(ImageSource(dataset, load_images(dataset, "train", machine)), code)
-        assert code.train
-        return cls(code.train, code)
 
-
-@lru_cache(maxsize=4)
-def _material(dataset: Dataset | None, machine: Machine, parcel: Path | None) -> Material:
-    return Material.of(dataset, machine, pickle.loads(parcel.read_bytes()) if parcel else OwnCode())
+@lru_cache(maxsize=16)
+def _material(setup: Setup) -> Material:
+    if setup.parcel and not setup.experiment.files.task:
+        return setup.with_code(pickle.loads(setup.parcel.read_bytes()))
+    return setup.with_code(servers_code(setup.experiment))
 
 
 class Job(Protocol[Result]):

@@ -10,6 +10,7 @@ from functools import cached_property
 from ...client.privacy.masking import Masker
 from ...client.state import CLIENTS, StateStore
 from ...client.workload import Answer
+from ...common import comparison
 from ...common.errors import Unfit
 from ...common.settings import PRIVATE, Checks, Limits
 from ...common.text import plain
@@ -146,6 +147,10 @@ class Simulation:
         if answer.cause and not self._has_raised:  # A real client would print this itself.
             self._has_raised, text = True, f"{virtual.client} raised {answer.cause}."
             self._run.events.say("raised", text, shard=shard, traceback=answer.traceback)
+        if answer.comparison and not self._run.experiment.hears_scores:
+            table = comparison.as_csv([comparison.row_of(virtual.client.name, answer.comparison)])
+            with self._run.record.folder.writing(CLIENTS):
+                self._store(shard).keep_file(comparison.FILE, table)
         if answer.state:
             with self._run.record.folder.writing(CLIENTS):
                 await asyncio.to_thread(self._store(shard).keep, request, answer.state)

@@ -26,6 +26,7 @@ from .ray_pool import RayPool
 # Each worker has a context and a model in its GPU's memory. A second one keeps the GPU busy while
 # the first prepares its next turn.
 WORKERS_PER_GPU = 2
+SMALL_TABLE = 50_000  # rows, which train in less time than workers take to start
 
 
 @contextmanager
@@ -44,14 +45,16 @@ def open_pool(workers: Workers, machine: Machine, most: int = sys.maxsize) -> It
 def open_own_pool(
     workers: Workers, experiment: Experiment, machine: Machine, code: OwnCode
 ) -> Iterator[tuple[Pool, Setup]]:
-    """A pool for a Python program's own model and data, and the setup for jobs on it. Unless
+    """A pool for a Python program's own code or for a table, and the setup for jobs on it. Unless
     workers are asked for, what cannot be sent to any stays in this process."""
     setup = Setup.of(experiment, machine, code)
     most = 1 if experiment.mode.centralised else experiment.data.clients
     # The program may have used threads or a GPU already, so it is too late to fork.
     workers = workers.model_copy(update={"start_method": workers.start_method or "spawn"})
-    material = Material.of(setup.dataset, machine, code)
+    material = setup.with_code(code)
     is_asked = workers.workers or workers.ray_address
+    if experiment.is_table and len(material.source) < SMALL_TABLE and not is_asked:
+        most = 1
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedloom-"))
         setup, pool = replace(setup, parcel=Path(folder, "code")), None

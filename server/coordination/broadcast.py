@@ -19,7 +19,11 @@ class Form(NamedTuple):
 
 
 class Broadcast:
-    def __init__(self, layout: Layout, frozen: Frozen, weights: Weights, extras: Vectors) -> None:
+    def __init__(
+        self, layout: Layout, frozen: Frozen, weights: Weights, extras: Vectors, tail: bytes = b""
+    ) -> None:
+        """`tail` follows the model in each payload."""
+        self._tail = tail
         self.frozen, self._layout, self._weights, self._extras = frozen, layout, weights, extras
         self._made: dict[Form, tuple[bytes, str]] = {}
 
@@ -35,5 +39,5 @@ class Broadcast:
             tensors = weights if form.with_frozen else layout.moving(weights)
             tensors = layout.once(tensors) if form.tied_once else tensors
             sha256 = frozen.checksum(weights) if form.frozen_hash else checksum(weights)
-            self._made[form] = encode(attach_extras(tensors, self._extras)), sha256
+            self._made[form] = encode(attach_extras(tensors, self._extras)) + self._tail, sha256
         return self._made[form]

@@ -141,6 +141,15 @@ class Coordinator:
             client.state = State.IDLE
             self.ready[client.shard] = client
 
+    def welcome_again(self, now: float) -> None:
+        """Between exchanges: every client is to load anew."""
+        self.ready.clear()
+        self._gathering, self._last_arrival = True, now
+        for client in self.clients.values():
+            if client.shard is not None:
+                client.state, client.progressed = State.LOADING, now
+                self.actions.append(Action("welcome", client))
+
     def progress(self, client: Client, done: float, now: float) -> None:
         if self.is_present(client) and _owes_progress(client):
             client.progressed = self._last_progress = now
@@ -224,12 +233,17 @@ class Coordinator:
     # An exchange
 
     def open(
-        self, round_number: int, shards: Iterable[int], now: float, noun: str = "update"
+        self,
+        round_number: int,
+        shards: Iterable[int],
+        now: float,
+        noun: str = "update",
+        rounds: int = 1,
     ) -> Exchange:
         """Begin an exchange with shards that are in no other. It is over when none is `pending`."""
         self._opened += 1
         self._begun, self._last_progress, self._expected = True, now, set(self.ready)
-        deadline = now + (self.limits.round_timeout or math.inf)
+        deadline = now + rounds * (self.limits.round_timeout or math.inf)
         exchange = Exchange(f"{self._boot}-{self._opened}", round_number, deadline, noun)
         for shard in shards:
             if client := self.ready.get(shard):

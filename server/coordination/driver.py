@@ -6,7 +6,7 @@ Every method here is called on the loop. Checking and adding replies happens on 
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -43,6 +43,7 @@ class Question:
     accept: Callable[[int, pb.Reply, bytes], None]  # raises Refused, or makes the reply count
     broadcast: Broadcast | None = None  # the model that goes with each request
     noun: str = "update"  # what people call a reply
+    rounds: int = 1  # how many rounds' time it may take
 
 
 class Driver:
@@ -95,12 +96,39 @@ class Driver:
             self._hold = None
         return wait
 
+    async def gather(
+        self,
+        number: int,
+        noun: str,
+        requests: Mapping[int, pb.Request],
+        is_bad: Callable[[pb.Reply], bool],
+        missing: dict[int, Miss] | None = None,
+    ) -> dict[int, pb.Reply]:
+        """An exchange of small messages, by shard. `missing` gains those that have not answered."""
+        replies: dict[int, pb.Reply] = {}
+        question = Question(
+            request=lambda shard: pb.Request.FromString(requests[shard].SerializeToString()),
+            objection=lambda _, reply: "it is misshapen" if reply.size or is_bad(reply) else None,
+            accept=lambda shard, reply, _: replies.update({shard: reply}),
+            noun=noun,
+        )
+        exchange = await self.exchange(number, list(requests), question)
+        if missing is not None:
+            missing |= exchange.missing
+        return replies
+
+    def welcome_again(self) -> None:
+        self.coordinator.welcome_again(time.monotonic())
+        self._act()
+
     async def exchange(self, number: int, shards: Sequence[int], question: Question) -> Exchange:
         """Ask these shards in round `number`, and wait until each has answered or is missing."""
         if broadcast := question.broadcast:  # Encoding the model takes too long for the loop.
             asked = [client for shard in shards if (client := self.coordinator.ready.get(shard))]
             await self.compute(lambda: list(map(broadcast.to, asked)))
-        exchange = self.coordinator.open(number, shards, time.monotonic(), question.noun)
+        exchange = self.coordinator.open(
+            number, shards, time.monotonic(), question.noun, question.rounds
+        )
         self._questions[exchange.id] = question
         self._act()
         while exchange.pending:
@@ -234,7 +262,7 @@ class Driver:
                 question, payload = self._questions[action.exchange], b""
                 request = question.request(shard)
                 if question.broadcast:
-                    work = request.train if request.HasField("train") else request.evaluate
+                    work = getattr(request, request.WhichOneof("work") or "")
                     payload, work.model_sha256 = question.broadcast.to(action.client)
                 request.exchange, request.size = action.exchange, len(payload)
                 self.bytes_down += request.ByteSize()

@@ -22,7 +22,6 @@ class Hints:
         self._experiment, self._problem, self._events = experiment, problem, events
         self._classes = len(problem.classes)
         self._given: set[str] = set()
-        events.listeners.append(self._on_event)
 
     def review(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Look at the first and the latest rounds."""
@@ -84,7 +83,7 @@ class Hints:
         problem, last = self._problem, rows[-1]
         if not (problem.test or self._experiment.hears_scores):
             self._warn("unscored", f"nobody scores the model for the server. {SCORING_CURE}")
-            for name in problem.task.metrics:
+            for name in problem.task.metrics if problem.task.is_own else ():
                 self._unused(name, "Give the server a test set.")
         elif problem.task.fit and not (
             problem.task.evaluate or problem.task.training_step or problem.task.loss
@@ -114,7 +113,7 @@ class Hints:
             self._given.add(symptom)
             self._events.say("warning", f"Warning: {text}", about="scores", symptom=symptom)
 
-    def _on_event(self, event: Event) -> None:
+    def hear(self, event: Event) -> None:
         fault = event.facts.get("fault")
         if fault == "oversized" and not self._classes and self._experiment.privacy.dp == "none":
             self._give(

@@ -3,6 +3,8 @@
 import math
 
 from ...common.tasks.figures import MOST_FIGURES, is_name
+from ...common.tasks.table_scores import TableScores
+from ...common.tasks.task import Task
 from ...proto import federation_pb2 as pb
 from ..coordination.broadcast import Broadcast
 from ..coordination.driver import Driver, Question
@@ -13,7 +15,7 @@ from .hints import Hints
 
 
 async def score_on_clients(
-    driver: Driver, parts: Parts, state: GlobalState, hints: Hints
+    driver: Driver, parts: Parts, state: GlobalState, task: Task, hints: Hints
 ) -> dict[str, float]:
     """Each score's mean over all held-out samples, and its deviation between clients.
 
@@ -28,7 +30,7 @@ async def score_on_clients(
         noun="score",
     )
     await driver.exchange(state.round, sorted(driver.coordinator.ready), question)
-    scored = [reply for reply in replies.values() if reply.samples]
+    scored = [reply for _, reply in sorted(replies.items()) if reply.samples]
     figures: dict[str, float] = {"holdout_clients": len(scored)}
     values: dict[str, list[tuple[int, float]]] = {}
     for reply in scored:
@@ -36,13 +38,21 @@ async def score_on_clients(
             pairs, score = values.setdefault(name, []), reply.scores.get(name, math.nan)
             pairs += [(reply.samples, score)] if abs(score) < 1e100 else []
     values = dict(sorted(values.items())[:MOST_FIGURES])
-    hints.review_holdouts({name: len(pairs) for name, pairs in values.items()}, len(scored))
+    pooled = _pooled(scored, task.pooling) if task.pooling else {}
+    defined = {name: len(scored if name in pooled else pairs) for name, pairs in values.items()}
+    hints.review_holdouts(defined, len(scored))
     for name, pairs in values.items():
         if total := sum(n for n, _ in pairs):
             mean = math.fsum(n * score for n, score in pairs) / total
             variance = math.fsum(n * (score - mean) ** 2 for n, score in pairs) / total
             figures |= {f"holdout_{name}": mean, f"holdout_{name}_std": math.sqrt(variance)}
-    return figures
+    return figures | {f"holdout_{name}": score for name, score in pooled.items()}
+
+
+def _pooled(replies: list[pb.EvaluateResponse], pooling: TableScores) -> dict[str, float]:
+    sound = (reply.tally for reply in replies if all(abs(each) < 1e100 for each in reply.tally))
+    tallies = [tally for tally in sound if len(tally) == pooling.size]
+    return pooling.pooled([*map(math.fsum, zip(*tallies, strict=True))]) if tallies else {}
 
 
 def _objection(shard: int, reply: pb.Reply) -> str | None:

@@ -20,7 +20,7 @@ COLUMNS = (
 )
 EVENTS = (
     *("start", "resume", "waiting", "round", "budget", "stop", "finish"),
-    *("hint", "warning", "error", "bug", "dashboard"),
+    *("hint", "warning", "error", "bug", "dashboard", "comparing", "comparison"),
 )
 FACTS = ("rounds", "finished", "on", "symptom", "about", "files", "error", "place", "url")
 SNAPSHOT = (

@@ -10,7 +10,7 @@ Clients may die anywhere. If too few are left before stage 4, nothing has been r
 round is tried again. `common/privacy/masks.py` has the mathematics.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,7 +23,7 @@ from ...proto import federation_pb2 as pb
 from ..aggregation.aggregator import Plan, Update
 from ..aggregation.mean import ExactMean
 from ..coordination.coordinator import Exchange, Miss
-from ..coordination.driver import Driver, Question
+from ..coordination.driver import Driver
 from ..round import Attempt, Collect, Parts, run_round
 from ..state import GlobalState, Row
 from .unmasked_sums import Member, UnmaskedSums
@@ -80,9 +80,14 @@ class Masked:
     sums: UnmaskedSums
 
     async def __call__(self, driver: Driver, attempt: Attempt) -> Exchange:
-        stages = Stages(driver, attempt)
+        quorum, bounds = attempt.parts.experiment.min_clients, attempt.bounds
+        stages = Stages(driver, attempt.round, attempt.shards, quorum)
         try:
-            await stages.agree_on_masks()
+            maskings = await stages.agree_on_masks()
+            attempt.shards = list(maskings)
+            for shard, masking in maskings.items():
+                masking.max_weight, masking.max_change = bounds.weight, bounds.change
+                attempt.additions[shard] = pb.TrainRequest(masking=masking)
             exchange = await self.collect(driver, attempt)
             survivors = stages.survivors(exchange)
             if not await self.sums.admit(attempt.state, survivors):
@@ -91,38 +96,41 @@ class Masked:
             text = f"Round {attempt.round}: secure aggregation {lack}. Nothing is unmasked."
             driver.events.say("abort", text, round=attempt.round, cause=str(lack), forfeited=False)
             return Exchange("", attempt.round, 0, missing=stages.missing)
-        await stages.unmask(list(survivors))
+        mean = attempt.aggregator
+        assert isinstance(mean, MaskedMean)
+        await stages.unmask(
+            list(survivors), mean.total, lambda: magnitude(mean.result()) <= bounds.change
+        )
         return exchange
 
 
 class Stages:
-    """The messages of one attempt."""
+    """The messages around one masked sum."""
 
-    def __init__(self, driver: Driver, attempt: Attempt) -> None:
+    def __init__(self, driver: Driver, number: int, shards: Sequence[int], quorum: int) -> None:
         self.missing: dict[int, Miss] = {}
-        self._driver, self._attempt, self._sampled = driver, attempt, len(attempt.shards)
+        self._driver, self._round, self._shards, self._quorum = driver, number, shards, quorum
         self._members = Member.among(driver.coordinator.ready)
         self._keys: dict[int, pb.PublicKeys] = {}
         self._sealed: dict[int, pb.SealedShares] = {}  # by sender
 
-    async def agree_on_masks(self) -> None:
-        """Stages 1 and 2. The attempt is left with those that have come through both."""
-        attempt = self._attempt
-        ask = pb.Request(keys=pb.KeyRequest(round=attempt.round))
-        replies = await self._ask("key", attempt.shards, ask, _bad_keys)
+    async def agree_on_masks(self) -> dict[int, pb.Masking]:
+        """Stages 1 and 2, and what each shard that has come through both needs for stage 3."""
+        ask = pb.Request(keys=pb.KeyRequest(round=self._round))
+        replies = await self._ask("key", self._shards, ask, _bad_keys)
         self._keys = {shard: reply.keys for shard, reply in replies.items()}
         self._need_enough(len(self._keys))
 
-        ask = pb.Request(shares=pb.ShareRequest(round=attempt.round, keys=self._keys))
+        ask = pb.Request(shares=pb.ShareRequest(round=self._round, keys=self._keys))
         replies = await self._ask("share", self._keys, ask, self._bad_shares)
         self._sealed = {shard: reply.shares for shard, reply in replies.items()}
         self._need_enough(len(self._sealed))
-
-        attempt.shards, bounds = sorted(self._sealed), attempt.bounds
-        for shard in attempt.shards:
-            sealed = {sender: shares.sealed[shard] for sender, shares in self._sealed.items()}
-            masking = pb.Masking(sealed=sealed, max_weight=bounds.weight, max_change=bounds.change)
-            attempt.additions[shard] = pb.TrainRequest(masking=masking)
+        return {
+            shard: pb.Masking(
+                sealed={sender: s.sealed[shard] for sender, s in self._sealed.items()}
+            )
+            for shard in sorted(self._sealed)
+        }
 
     def survivors(self, exchange: Exchange) -> dict[int, Member]:
         """Those whose updates are in the sum."""
@@ -130,31 +138,31 @@ class Stages:
         self._need_enough(len(exchange.answered))
         return {shard: self._members[shard] for shard in sorted(exchange.answered)}
 
-    async def unmask(self, survivors: list[int]) -> None:
-        """Stage 4. Raises Forfeit if it fails."""
-        ask = pb.Request(unmask=pb.UnmaskRequest(round=self._attempt.round, survivors=survivors))
+    async def unmask(
+        self, survivors: list[int], total: Tensor, is_plausible: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Stage 4, in place. The last of `total` counts the clients. Raises Forfeit if it fails."""
+        ask = pb.Request(unmask=pb.UnmaskRequest(round=self._round, survivors=survivors))
         replies = await self._ask("share", survivors, ask, self._bad_reveal)
         if len(replies) < (needed := masks.threshold(len(self._keys))):
             cause = f"{len(replies)} clients helped to unmask, and it takes {needed}"
-            raise Forfeit(cause, self._sampled)
-        if not await self._driver.compute(lambda: self._remove_masks(survivors, replies)):
+            raise Forfeit(cause, len(self._shards))
+        await self._driver.compute(lambda: self._remove_masks(survivors, replies, total))
+        if total[-1].item() != len(survivors) or not await self._driver.compute(is_plausible):
             cause = "the masks did not cancel, so some client broke the protocol"
-            raise Forfeit(cause, self._sampled)
+            raise Forfeit(cause, len(self._shards))
 
-    def _remove_masks(self, survivors: list[int], replies: dict[int, pb.Reply]) -> bool:
-        """True if what is left is plausible."""
-        mean = self._attempt.aggregator
-        assert isinstance(mean, MaskedMean)
+    def _remove_masks(
+        self, survivors: list[int], replies: dict[int, pb.Reply], total: Tensor
+    ) -> None:
         peers = {shard: self._keys[shard].mask for shard in survivors}
         for shard in self._sealed:
             shares = {holder: reply.revealed.shares[shard] for holder, reply in replies.items()}
             secret = masks.combine(shares, self._keys)
             if shard in peers:
-                masks.add_mask(mean.total, secret, -1)
+                masks.add_mask(total, secret, -1)
             else:  # Add the masks that it would have added, which cancel its peers'.
-                masks.add_pairwise_masks(mean.total, shard, secret, peers)
-        all_counted = mean.total[-1].item() == len(survivors)
-        return all_counted and magnitude(mean.result()) <= self._attempt.bounds.change
+                masks.add_pairwise_masks(total, shard, secret, peers)
 
     async def _ask(
         self,
@@ -163,20 +171,11 @@ class Stages:
         request: pb.Request,
         is_bad: Callable[[pb.Reply], bool],
     ) -> dict[int, pb.Reply]:
-        replies: dict[int, pb.Reply] = {}
-        question = Question(
-            request=lambda shard: pb.Request.FromString(request.SerializeToString()),
-            objection=lambda _, reply: "it is misshapen" if reply.size or is_bad(reply) else None,
-            accept=lambda shard, reply, _: replies.update({shard: reply}),
-            noun=noun,
-        )
-        exchange = await self._driver.exchange(self._attempt.round, list(shards), question)
-        self.missing |= exchange.missing
-        return replies
+        requests = dict.fromkeys(shards, request)
+        return await self._driver.gather(self._round, noun, requests, is_bad, self.missing)
 
     def _need_enough(self, left: int) -> None:
-        quorum = self._attempt.parts.experiment.min_clients
-        if left < (needed := max(masks.fewest_survivors(len(self._keys)), quorum)):
+        if left < (needed := max(masks.fewest_survivors(len(self._keys)), self._quorum)):
             raise TooFew(f"has {left} of the {needed} clients it needs")
 
     def _bad_shares(self, reply: pb.Reply) -> bool:

@@ -51,6 +51,12 @@ class Checkpoint:
     # began, and none if it began in format 1.
     hashed_apart: list[str] = field(default_factory=list)
 
+    @property
+    def sites(self) -> list[Row]:
+        """The rows of sites.csv, unless the run has gone on since they were made."""
+        compared = self.notes.get("compared", {})
+        return list(compared["rows"]) if compared.get("round") == self.state.round else []
+
     def checksum(self, weights: Weights) -> str:
         """The `model_sha256` of a model that has this run's frozen parameters."""
         if self.frozen.names == set(self.hashed_apart):

@@ -9,7 +9,9 @@ from functools import partial
 
 import tomli_w
 
+from ...common import comparison
 from ...common.files import replace, when_unlocked
+from ...common.tables import schema
 from ...common.updates.weights import encode
 from ..evaluation.scores import best_row
 from ..state import Row
@@ -25,6 +27,8 @@ class Results:
         self._folder, self._keep_every = folder, keep_every
         self._table = MetricsTable(folder.path / "metrics.csv")
         self._counts: dict[str, list[int]] = {}
+        self._sites: list[Row] = []
+        self._schema: str | None = None
         self._best: Row = best_row(checkpoint.metrics)
         self._unwritten: dict[str, Callable[[], None]] = {}
         self._queue("config.toml", tomli_w.dumps(checkpoint.settings).encode())
@@ -35,6 +39,15 @@ class Results:
         if checkpoint.counts != self._counts:  # With private data they change as clients join.
             self._counts = checkpoint.counts
             self._queue("partition.csv", partition_csv(checkpoint.counts))
+        if checkpoint.sites != self._sites:
+            self._sites = checkpoint.sites
+            self._queue(comparison.FILE, comparison.as_csv(self._sites))
+        if "compared" in checkpoint.notes and not self._sites:  # It is of an earlier round.
+            stale = self._folder.path / comparison.FILE
+            self._unwritten[comparison.FILE] = partial(stale.unlink, missing_ok=True)
+        if (text := checkpoint.notes.get("schema")) != self._schema:
+            self._schema = text
+            self._queue(schema.FILE, str(text).encode())
         number, model = checkpoint.state.round, encode(checkpoint.state.weights)
         self._queue(MODEL, model)
         self._best = best_row([self._best, checkpoint.metrics[-1]])

@@ -31,6 +31,7 @@ def first_checkpoint(
             partition_hash=problem.partition_hash,
             state=GlobalState(0, first),
             classes=classes,
+            notes={"schema": problem.schema.text} if problem.schema else {},
             frozen=Frozen.of(first, layout.frozen),
             hashed_apart=sorted(layout.frozen),
         )
@@ -59,9 +60,10 @@ def _refuse_another_experiment(
             f"--out, or resume it with --config {folder.path / 'config.toml'}."
         )
     if saved.partition_hash != partition_hash:
+        cure = "Choose another --out" if experiment.is_table else "Check --data-dir"
         raise InputError(
             f"{folder.path} was trained on other data: partition_hash was "
-            f"{saved.partition_hash} and is now {partition_hash}. Check --data-dir."
+            f"{saved.partition_hash} and is now {partition_hash}. {cure}."
         )
 
 

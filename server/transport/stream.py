@@ -64,6 +64,8 @@ class Stream:
         shard, loading = self.client.shard, self.client.state is State.LOADING
         if shard is None or not (loading and self.driver.coordinator.is_present(self.client)):
             return
+        if self.run.problem.schema and not (ready.tensors or ready.failure):
+            return  # It answers the Welcome from before the schema.
         ours = self.run.parts.layout.signature(self.run.checkpoint.state.weights)
         tensors = ready.tensors or ours  # Each update is checked in any case.
         if ready.failure:
@@ -125,6 +127,7 @@ class Stream:
         welcome.classes.extend(self.run.problem.classes)
         welcome.shares_data = self._export is not None
         welcome.numbering.update(self.run.problem.numbering)
+        welcome.schema = schema.text if (schema := self.run.problem.schema) else ""
         return welcome
 
     def ask(self, request: pb.Request, payload: bytes) -> None:
