@@ -97,7 +97,7 @@ def _interval(name: str, values: list[float], held: int) -> pb.Comparison.Score:
         elif math.isnan(spread):
             low, high = 0, 1
         low, high = max(min(low, centre - half), 0), min(max(high, centre + half), 1)
-    elif name in ("mae", "rmse"):
+    elif name in ("mae", "rmse", "loss") and value >= 0:
         low = max(low, 0)
     elif name == "r2":
         high = min(high, 1)

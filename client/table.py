@@ -16,7 +16,7 @@ from ..common.settings import PRIVATE, Belongings, Experiment
 from ..common.tables.features import oddities
 from ..common.tables.profile import Profile
 from ..common.tables.schema import FEWEST_ROWS, Schema
-from ..common.tables.sites import Labelled, deal_table, sites_of
+from ..common.tables.sites import Labelled, deal_table, forget_files, sites_of
 from ..common.text import count, plain
 from ..proto import federation_pb2 as pb
 from .privacy.masking import Masker
@@ -85,6 +85,7 @@ def table_holding(
         file = _own_file(experiment, own)
         source = file.source(schema)
         rows = np.arange(len(source))
+        forget_files()
         counts = [n * (n >= FEWEST_ROWS) for n in source.class_counts(rows)]
         data = Holding(welcome.shard, *cut(source, rows, experiment), schema.fingerprint, counts)
         odd = oddities(source.values, schema, rows)

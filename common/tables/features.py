@@ -4,6 +4,8 @@ A row is kept as one value for each column: a standardised number, or a category
 spread into features only a block at a time, since one-hot columns would take far more memory.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -70,8 +72,9 @@ def oddities(values: Values, schema: Schema, rows: Labels) -> list[str]:
                     f"{listed(field.categories, 5)}, and so counts for nothing."
                 )
             continue
-        own, spread = known * field.scale + field.mean, known.std()
-        is_flag = 0 <= field.mean <= 1 and np.isin(own.round(3), (0, 1)).all()
+        digits = 3 - math.floor(math.log10(field.scale))  # float32 has not kept many more
+        own, spread = (known * field.scale + field.mean).round(digits) + 0.0, known.std()
+        is_flag = 0 <= field.mean <= 1 and np.isin(own, (0, 1)).all()
         # One odd site widens the pooled scale, so its own spread is the better yardstick.
         is_far = abs(known.mean()) > 2 * np.clip(spread, 0.25, 1)
         if not is_flag and (is_far or spread > 10 or 1e-6 < spread < 0.05):

@@ -110,6 +110,11 @@ def _sites(paths: tuple[Path, ...], _: object, is_folder: bool, settings: TableS
     return Sites(files, [plain(names[code], 64) for code in used], owner)
 
 
+def forget_files() -> None:
+    """For a client that has its features, and need not hold the cells too."""
+    _sites.cache_clear()
+
+
 def given_schema(experiment: Experiment) -> Schema | None:
     """The schema, unless it is for the sites to agree on."""
     if path := experiment.files.schema:

@@ -1,0 +1,62 @@
+"""The time and memory that a site takes to be ready with a table of 50 columns.
+
+    python benchmarks/large_table.py
+
+Ready means all of a client's work on its file: reading it, its outline and sums, and its features.
+DuckDB's reading of the same file stands beside it. Each trial is a process of its own, and neither
+time nor memory includes the imports.
+"""
+
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+TRIALS = 3
+
+
+def write(path, rows):
+    import pyarrow
+    import pyarrow.csv
+
+    rng = np.random.RandomState(0)
+    columns = {f"x{n}": rng.normal(50, 10, rows).round(3) for n in range(40)}
+    columns |= {f"n{n}": rng.randint(100, size=rows) for n in range(4)}
+    columns |= {f"c{n}": rng.choice(["north", "south", "east", "west"], rows) for n in range(5)}
+    columns = {n: pyarrow.array(v, mask=rng.rand(rows) < 0.02) for n, v in columns.items()}
+    pyarrow.csv.write_csv(pyarrow.table(columns | {"y": rng.randint(2, size=rows)}), path)
+
+
+def trial(path, is_whole):
+    import duckdb
+    import pyarrow.compute  # noqa: F401
+
+    from fedloom.client.table import informant, table_holding
+    from fedloom.common.settings import Belongings, Experiment
+    from fedloom.common.tables.agreement import agree
+    from fedloom.proto.federation_pb2 import Welcome
+
+    experiment, own = Experiment.pick({"target": "y"}), Belongings(local_data=path)
+    began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if is_whole:
+        schema = agree([("", informant(Welcome(), experiment, own).profile)], experiment)[0]
+        table_holding(Welcome(schema=schema.text), experiment, own, None)
+    else:
+        duckdb.read_csv(str(path)).to_arrow_table()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return time.perf_counter() - began, peak / 1024  # Linux counts kilobytes.
+
+
+if __name__ == "__main__":
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, spawn.Pool(1, maxtasksperchild=1) as pool:
+        for rows in 100_000, 1_000_000:
+            pool.apply(write, (path := Path(folder, "table.csv"), rows))
+            for name, is_whole in ("DuckDB alone", False), ("ready", True):
+                found = [pool.apply(trial, (path, is_whole)) for _ in range(TRIALS)]
+                seconds, memory = map(statistics.median, zip(*found, strict=True))
+                print(f"{rows:>9,} rows, {name}: {seconds:.2f} s, {memory:,.0f} MB")

@@ -1,0 +1,45 @@
+"""Small made-up tables."""
+
+import csv
+
+import numpy as np
+
+import fedloom
+
+QUIET = {"report": False, "verbose": False, "device": "cpu"}
+
+
+def patients(rows, seed):
+    """By column. Illness follows age and smoking, and the cost is 1,000 for each year."""
+    rng = np.random.RandomState(seed)
+    age, smokes = rng.randint(20, 80, rows), rng.rand(rows) < 0.4
+    ill = (age - 50) / 6 + 2 * smokes + rng.logistic(size=rows) > 0.8
+    return {
+        "age": age.tolist(),
+        "weight": [round(w, 1) if w > 62 else "" for w in rng.normal(75, 10, rows)],
+        "smokes": np.where(smokes, "Yes", "No").tolist(),
+        "cost": (300_000 + 1000 * age + rng.normal(0, 3000, rows)).round(2).tolist(),
+        "ill": np.where(ill, "Ill", "Well").tolist(),
+    }
+
+
+def save(path, columns, **dialect):
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **dialect).writerows([columns, *zip(*columns.values(), strict=True)])
+    return path
+
+
+def clinics(folder, sizes=(90, 60, 50)):
+    for seed, (name, size) in enumerate(zip("abcd", sizes, strict=False)):
+        save(folder / f"{name}.csv", patients(size, seed))
+    return folder
+
+
+def simulate(dataset, out, **more):
+    settings = QUIET | {"target": "ill", "rounds": 2} | more
+    return fedloom.simulate(dataset=str(dataset), out=out, **settings)
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
