@@ -15,7 +15,8 @@ from .spelling import is_number, is_word
 from .table import Table, check_size, fold
 from .values import Values
 
-TOTALS = {"total", "totals", "grand total", "sum", "average", "mean", "summe", "gesamt"}
+TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
+MEANS = {"average", "mean", "median"}  # They may be classes too, so only among numbers.
 
 
 def make_table(
@@ -26,11 +27,15 @@ def make_table(
     shown_row: Callable[[int], int],
     point_is_usual: bool,
     values: pa.Table | None = None,
+    is_typed: bool = False,
 ) -> Table:
-    """`values` are the cells to convert, where they differ from those to write out again."""
+    """`values` are the cells to convert, where they differ from those to write out again.
+
+    A file that `is_typed` was written by a program, and has no notes among its rows.
+    """
     filled = ~_empty_rows(cells)
     if not filled.any():
-        raise InputError(f"{path.name} has no rows of data. Add them under the header.")
+        raise no_rows(path)
     names = _names(path, cells, header, columns)
     check_size(path, int(filled.sum()), len(names))
 
@@ -42,11 +47,19 @@ def make_table(
         return shown_row(int(np.flatnonzero(filled)[row]))
 
     cells = tidy(cells)
-    if path.suffix.lower() not in {".parquet", ".pq"}:
+    if not is_typed and cells.num_columns > 1:
         _check_second_header(path, cells, shown)
-        _check_footer(path, cells, shown)
+        ends = np.flatnonzero(filled)[[0, 1, -2, -1]] if cells.num_rows > 2 else None
+        if ends is not None:
+            _check_note(path, cells, cells.num_rows - 1, ends[3] - ends[2] > 1, shown)
+        if ends is not None and header is None:
+            _check_note(path, cells, 0, ends[1] - ends[0] > 1, shown)
     converter = Values(cells if values is None else tidy(values), point_is_usual)
     return Table(path, cells, converter.column, shown)
+
+
+def no_rows(path: Path) -> InputError:
+    return InputError(f"{path.name} has no rows of data. Add them under the header.")
 
 
 def _keep(table: pa.Table, rows: NDArray[np.bool_]) -> pa.Table:
@@ -108,42 +121,45 @@ def _names(
     return names
 
 
-def _texts(cells: pa.Table, row: int) -> list[str]:
-    found = (column[row].as_py() for column in cells.columns)
-    return ["" if cell is None else str(cell).strip() for cell in found]
+def _texts(cells: pa.Table) -> list[list[str]]:
+    rows = zip(*(column.to_pylist() for column in cells.columns), strict=True)
+    return [["" if cell is None else str(cell).strip() for cell in row] for row in rows]
 
 
 def _check_second_header(path: Path, cells: pa.Table, shown: Callable[[int], int]) -> None:
     """Files that were joined end to end keep their headers."""
     first, name = cells.column(0), cells.column_names[0]
-    if cells.num_columns < 2 or not pa.types.is_string(first.type):
+    if not pa.types.is_string(first.type):
         return
     keys = list(map(fold, cells.column_names))
     found = pc.indices_nonzero(pc.is_in(first, pa.array([name, f"\ufeff{name}"])))
     for row in found[:100].to_pylist():
-        if list(map(fold, _texts(cells, row))) == keys:
+        if list(map(fold, _texts(cells.slice(row, 1))[0])) == keys:
             raise InputError(f"{path.name}, row {shown(row)} repeats the header. Delete the row.")
 
 
-def _check_footer(path: Path, cells: pa.Table, shown: Callable[[int], int]) -> None:
-    """A total or a note under the table would be trained on, and only its owner may drop it."""
-    last = cells.num_rows - 1
-    if last < 2 or cells.num_columns < 2:
+def _check_note(
+    path: Path, cells: pa.Table, index: int, is_apart: bool, shown: Callable[[int], int]
+) -> None:
+    """A total or a note at the table's edge would be trained on. Only its owner may drop it."""
+    near = _texts(cells.slice(max(0, index - 30), 31))
+    row = near.pop(min(index, 30))
+    column, text = next(((i, text) for i, text in enumerate(row) if text), (0, ""))
+    if not is_word(text) or fold(text) == "none":
         return
-    row = _texts(cells, last)
-    index, text = next((index, text) for index, text in enumerate(row) if text)
-    if not is_word(text):
-        return
-    column = cells.column(index)
-    above = [str(cell) for cell in column.slice(max(0, last - 30))[:-1].drop_null().to_pylist()]
-    is_total = fold(text).rstrip(":") in TOTALS and not any(map(is_word, row[index + 1 :]))
-    is_alone = index == 0 and not any(row[1:])
-    is_note = is_alone and (
-        (any(map(is_number, above)) and not any(map(is_word, above)))
-        or text.count(" ") > max((cell.strip().count(" ") for cell in above), default=0) + 1
-    )
-    if (is_total or is_note) and pc.index(column, column[last]).as_py() == last:
+    others, rest = [other[column] for other in near], row[column + 1 :]
+    among_words = any(map(is_word, others))
+    key = fold(text).rstrip(":")
+    if any(rest):
+        is_total = key in TOTALS or (key in MEANS and not among_words)
+        is_odd = is_total and any(map(is_number, rest)) and not any(map(is_word, rest))
+    else:
+        is_longer = text.count(" ") > max(other.count(" ") for other in others) + 1
+        is_odd = all(any(other[column + 1 :]) for other in near) and (
+            is_apart or is_longer or not among_words
+        )
+    if is_odd and pc.sum(pc.equal(cells[column], cells[column][index])).as_py() == 1:
         raise InputError(
-            f"{path.name}, row {shown(last)} looks like a total or a note, not data: "
+            f"{path.name}, row {shown(index)} looks like a total or a note, not data: "
             f"{plain(text, 40)}. Delete the row."
         )

@@ -28,4 +28,6 @@ def read_parquet(path: Path) -> Table:
                 f"{path.name} cannot be read as Parquet ({plain(str(error), 80)}). Write it again."
             ) from None
     header = Row(0, cells.column_names)
-    return make_table(path, cells, header, (), lambda row: row + 1, point_is_usual=True)
+    return make_table(
+        path, cells, header, (), lambda row: row + 1, point_is_usual=True, is_typed=True
+    )

@@ -6,11 +6,14 @@ from .table import fold
 
 MISSING = frozenset(
     {"", "?", "??", ".", "..", "-", "--", "---", "\u2013", "\u2014", "\u2212"}
-    | {"na", "n/a", "n.a.", "n.a", "n. a.", "#n/a", "#na", "<na>", "#nv", "#n/d"}
-    | {"nan", "-nan", "+nan", "null", "(null)", "<null>", "#null!", "\\n", "(blank)"}
+    | {"na", "n/a", "n.a.", "n.a", "n. a.", "#n/a", "#na", "<na>", "#nv", "#n/d", "(blank)"}
+    | {"nan", "-nan", "+nan", "null", "(null)", "<null>", "\\n"}
 )
 INFINITE = re.compile("[-+\u2212]?(inf|infinity|\u221e)")
-EXCEL_ERROR = re.compile(r"#(div/0!|value!|ref!|name\?|num!|spill!|calc!|error!|wert!|###+)")
+NOT_CALCULATED = "#FORMULA!"  # stands for a formula that was saved without its result
+EXCEL_ERROR = re.compile(
+    r"#(div/0!|value!|ref!|null!|name\?|num!|spill!|calc!|error!|formula!|wert!|###+)"
+)
 
 GAPS = " \u00a0\u2009\u202f'\u2019"  # These can only stand between thousands.
 SIGN = "[-+\u2212\u2013]?"
@@ -18,12 +21,12 @@ EXPONENT = "([eE][-+\u2212]?[0-9]+)?"
 
 
 def _number(decimal: str, thousands: str) -> str:
-    whole = (
-        "[0-9]+"
-        f"|[1-9][0-9]{{0,2}}(([{thousands}][0-9]{{3}})+|([{GAPS}][0-9]{{3}})+)"
-        + ("|[1-9][0-9]?(,[0-9]{2})+,[0-9]{3}" if thousands == "," else "")  # India's 1,23,456
-    )
-    return f"^{SIGN}(({whole})([{decimal}][0-9]*)?|[{decimal}][0-9]+){EXPONENT}$"
+    fraction = f"[{decimal}][0-9]+"
+    bare = f"([0-9]+({fraction}|[.])?|{fraction}){EXPONENT}"
+    grouped = f"[1-9][0-9]{{0,2}}(([{thousands}][0-9]{{3}})+|([{GAPS}][0-9]{{3}})+)"
+    if thousands == ",":
+        grouped += "|[1-9][0-9]?(,[0-9]{2})+,[0-9]{3}"  # India's 1,23,456
+    return f"^{SIGN}({bare}|({grouped})({fraction})?)$"
 
 
 # By decimal mark. 12 and 1,234 match both patterns, and only the latter differs in value.

@@ -17,24 +17,24 @@ if TYPE_CHECKING:
 MAX_ROWS = 10_000_000
 MAX_COLUMNS = 1_000
 MAX_CELLS = 200_000_000  # A table is held in memory, at about 10 bytes a cell.
+MAX_SHEET_CELLS = 60_000_000  # A workbook takes about ten times as much while it is read.
 MAX_MAGNITUDE = 1e30
 
-INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
+INVISIBLE = "\x00\u00ad\u200b\u200e\u200f\u2060\ufeff"
+_UNSEEN = dict.fromkeys(map(ord, INVISIBLE))
 
 
 def fold(text: str) -> str:
     """The key of a column's name or of a word: the same however it was typed."""
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text.translate(INVISIBLE))
-        text = unicodedata.normalize("NFKC", text.casefold())
-    return " ".join(text.casefold().split())
+    text = unicodedata.normalize("NFKC", text.translate(_UNSEEN))
+    return " ".join(unicodedata.normalize("NFKC", text.casefold()).split())
 
 
-def check_size(path: Path, rows: int, columns: int) -> None:
+def check_size(path: Path, rows: int, columns: int, most_cells: int = MAX_CELLS) -> None:
     for found, most, noun, cure in (
         (columns, MAX_COLUMNS, "columns", "Leave out those that the model does not need"),
         (rows, MAX_ROWS, "rows", "Keep a sample of them"),
-        (rows * columns, MAX_CELLS, "cells", "Keep fewer rows or fewer columns"),
+        (rows * columns, most_cells, "cells", "Keep fewer rows or fewer columns"),
     ):
         if found > most:
             raise InputError(f"{path.name} has more than {most:,} {noun}, the limit. {cure}.")

@@ -1,7 +1,5 @@
 """Turning a column of cells into numbers and words, with no loop over its rows."""
 
-import datetime
-from collections import Counter, defaultdict
 from functools import cached_property
 
 import numpy as np
@@ -10,10 +8,23 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..text import plain
-from .spelling import AMBIGUOUS, EXCEL_ERROR, GAPS, INFINITE, MISSING, NUMBER, marks_shown
-from .table import MAX_MAGNITUDE, BadCell, Column, fold
+from .spelling import (
+    AMBIGUOUS,
+    EXCEL_ERROR,
+    GAPS,
+    INFINITE,
+    MISSING,
+    NOT_CALCULATED,
+    NUMBER,
+    is_word,
+    marks_shown,
+)
+from .table import INVISIBLE, MAX_MAGNITUDE, BadCell, Column, fold
 
-SAMPLE = 300  # cells that choose the quickest way through a column; they never change its values
+SAMPLE = 300  # how many cells show what a column is like
+BLANKS = INVISIBLE + "".join(filter(str.isspace, map(chr, range(0x3001))))
+USUAL_MISSING = sorted({*MISSING, *map(str.upper, MISSING), *map(str.title, MISSING), "NaN"})
+FULL_WIDTH = {chr(ord(char) + 0xFEE0): char for char in "0123456789.,+-"}
 Numbers = NDArray[np.float64]
 
 
@@ -49,7 +60,10 @@ class Values:
         """Read each distinct cell once."""
         encoded = cells.fill_null("").dictionary_encode().combine_chunks()
         indices = encoded.indices.to_numpy()
-        distinct = pc.utf8_trim_whitespace(encoded.dictionary)
+        distinct = _trimmed(encoded.dictionary)
+        if not distinct.equals(encoded.dictionary):
+            encoded = distinct.dictionary_encode()
+            distinct, indices = encoded.dictionary, encoded.indices.to_numpy().take(indices)
         try:
             numbers = self._numbers(distinct)
             codes, words = _words(distinct, numbers, indices)
@@ -58,20 +72,17 @@ class Values:
         return Column((numbers + 0.0).take(indices), codes.take(indices), words)
 
     def _numbers(self, text: pa.Array) -> Numbers:
+        text = _replaced(text, FULL_WIDTH)
         fits = {mark: _matches(text, pattern) for mark, pattern in NUMBER.items()}
         if (doubtful := _matches(text, AMBIGUOUS)).any():
-            shown = {mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other]).any()}
+            shown = _proved(fits)
             for mark in {".", ","} - {self._decimal_mark(text, doubtful, shown)}:
                 fits[mark] &= ~doubtful
         fits[","] &= ~fits["."]
         numbers = np.full(len(text), np.nan)
         for mark, other in ".,", ",.":
-            digits = text.filter(fits[mark])
-            changes = {mark: ".", "\u2212": "-", "\u2013": "-"}
-            present = _bytes(digits)
-            for old, new in (dict.fromkeys(other + GAPS, "") | changes).items():
-                if old != new and old.encode() in present:
-                    digits = pc.replace_substring(digits, old, new)
+            changes = dict.fromkeys(other + GAPS, "") | {",": "." if mark == "," else ""}
+            digits = _replaced(text.filter(fits[mark]), changes | {"\u2212": "-", "\u2013": "-"})
             numbers[fits[mark]] = digits.cast(pa.float64()).to_numpy()
         return numbers
 
@@ -95,60 +106,67 @@ class Values:
 
     @cached_property
     def _marks(self) -> set[str]:
-        """The decimal marks that any cell of the file proves."""
+        """The decimal marks that the file's columns of numbers prove. Codes prove nothing."""
         marks: set[str] = set()
         for cells in self.cells.columns:
-            for chunk in cells.chunks if _is_text(cells.type) else ():
+            if not _is_text(cells.type):
+                continue
+            if any(is_word(cell) and fold(cell) != "none" for cell in _sample(cells)):
+                continue
+            for chunk in cells.chunks:
                 present = _bytes(chunk)
-                for mark, other in ".,", ",.":
-                    if mark in marks or not (b"." in present or b"," in present):
-                        continue
-                    if mark.encode() not in present:  # Only 1.234.567 could still prove it.
-                        twice = pc.greater(pc.count_substring(chunk, other), 1)
-                        text = pc.utf8_trim_whitespace(chunk.filter(twice))
-                    else:
-                        text = pc.utf8_trim_whitespace(chunk.drop_null())
-                    if (_matches(text, NUMBER[mark]) & ~_matches(text, NUMBER[other])).any():
-                        marks.add(mark)
+                if b"," in present or (b"." in present and "." not in marks):
+                    text = _trimmed(chunk.drop_null().unique())
+                    marks |= _proved({mark: _matches(text, NUMBER[mark]) for mark in NUMBER})
         return marks
+
+
+def _proved(fits: dict[str, NDArray[np.bool_]]) -> set[str]:
+    """The marks without which some cell is no number."""
+    return {mark for mark in fits if (fits[mark] & (fits["."] != fits[","])).any()}
 
 
 def _words(
     distinct: pa.Array, numbers: Numbers, indices: NDArray[np.int32]
 ) -> tuple[NDArray[np.int32], list[str]]:
     """The code of each distinct cell, and the words. A written infinity goes into `numbers`."""
+    codes = np.full(len(numbers), -1, np.int32)
     others = np.flatnonzero(np.isnan(numbers))
-    spellings = distinct.take(others).to_pylist()
-    keys = list(map(fold, spellings))
-    kept = set(keys) - MISSING
-    if errors := {key for key in kept if key[0] == "#" and EXCEL_ERROR.fullmatch(key)}:
-        first = next(int(index) for index, key in zip(others, keys, strict=True) if key in errors)
+    spellings = distinct.take(others)
+    found = pa.table({"index": others, "word": spellings, "key": _folded(spellings)})
+    found = found.filter(pc.invert(pc.is_in(found["key"], pa.array(sorted(MISSING)))))
+    if not found.num_rows:
+        return codes, []
+    others, keys = found["index"].to_numpy(), found["key"]
+    if (errors := _matches(keys, f"^{EXCEL_ERROR.pattern}$")).any():
+        first = int(others[errors][0])
+        if distinct[first].as_py() == NOT_CALCULATED:
+            raise BadCell(first, "its formula has no result. Open the file in Excel and save it.")
         raise BadCell(
             first,
-            f"{_quoted(distinct[first])} is a spreadsheet's error. "
+            f"the spreadsheet has {_quoted(distinct[first])} here, not a value. "
             "Correct its formula, or leave the cell empty.",
         )
     # Among other words, "none" and "inf" may be classes.
-    if len(others) < len(numbers) and kept == {"none"}:
-        kept = set()
-    if all(key == "none" or INFINITE.fullmatch(key) for key in kept):
-        numbers[others[[key in kept and key != "none" for key in keys]]] = np.inf
-    code_of = {key: code for code, key in enumerate(sorted(kept))}
-    codes = np.full(len(numbers), -1, np.int32)
-    codes[others] = [code_of.get(key, -1) for key in keys]
+    none = np.asarray(pc.equal(keys, "none"))
+    if (none | _matches(keys, f"^{INFINITE.pattern}$")).all():
+        numbers[others[~none]] = np.inf
+        if not np.isnan(numbers).all():
+            return codes, []
 
-    spelling_of = dict(zip(keys, spellings, strict=True))
-    if rivals := {
-        key for key, word in zip(keys, spellings, strict=True) if spelling_of[key] != word
-    }:
-        counts = np.bincount(indices, minlength=len(numbers))
-        tallies: dict[str, Counter[str]] = defaultdict(Counter)
-        for index, key, word in zip(others, keys, spellings, strict=True):
-            if key in rivals:
-                tallies[key][word] += int(counts[index])
-        for key, tally in tallies.items():
-            spelling_of[key] = min((-times, word) for word, times in tally.items())[1]
-    return codes, [spelling_of[key] for key in code_of]
+    found = found.append_column("times", pa.array(np.bincount(indices)[others]))
+    found = found.sort_by([("key", "ascending"), ("times", "descending"), ("word", "ascending")])
+    keys = found["key"].combine_chunks()
+    leads = np.append(True, pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False))
+    codes[found["index"].to_numpy()] = np.cumsum(leads) - 1
+    return codes, found["word"].filter(leads).to_pylist()
+
+
+def _folded(text: pa.Array) -> pa.Array:
+    """`fold` of each trimmed cell. Most need no more than lower case."""
+    odd = _matches(text, "[^ -~]|  ")
+    keys = pa.array(list(map(fold, text.filter(odd).to_pylist())), text.type)
+    return pc.replace_with_mask(pc.ascii_lower(text), pa.array(odd), keys)
 
 
 def _stored_numbers(cells: pa.ChunkedArray) -> Numbers | None:
@@ -164,23 +182,48 @@ def _stored_numbers(cells: pa.ChunkedArray) -> Numbers | None:
 
 def _plain_numbers(cells: pa.ChunkedArray) -> Numbers | None:
     """The quick way through many different numbers, all plainly written. None if they are not."""
-    sample = set(cells.slice(0, SAMPLE).drop_null().to_pylist())
-    gaps = [cell for cell in sample if fold(cell) in MISSING]
-    if len(sample) < SAMPLE // 2:
+    sample = _sample(cells)
+    if len(sample) < SAMPLE // 2 or any(map(is_word, sample)):
         return None
     shown = set().union(*map(marks_shown, sample))
-    if gaps:
-        cells = pc.if_else(pc.is_in(cells, pa.array(gaps, cells.type)), None, cells)
     if shown != {"."} and any(b"." in _bytes(chunk) for chunk in cells.chunks):
         return None
+    if any(cell != cell.strip() for cell in sample):
+        cells = pc.ascii_trim_whitespace(cells)
     if shown == {","}:
-        cells = pc.replace_substring(cells, ",", ".")
+        cells = pa.chunked_array(map(_with_points, cells.chunks))
+    numbers = np.empty(len(cells))
+    end, gaps = 0, False
+    for chunk in cells.chunks:
+        part = None if gaps else _cast(chunk)
+        if part is None:
+            gaps = True
+            part = _cast(pc.if_else(pc.is_in(chunk, pa.array(USUAL_MISSING)), None, chunk))
+        if part is None:
+            return None
+        numbers[end : (end := end + len(part))] = part
+    return numbers
+
+
+def _with_points(text: pa.Array) -> pa.Array:
+    """A point for each comma. No cell changes its length, so one pass over the bytes does it."""
+    data = pa.py_buffer(_bytes(text).replace(b",", b"."))
+    return pa.Array.from_buffers(text.type, len(text), [*text.buffers()[:2], data], -1, text.offset)
+
+
+def _cast(text: pa.Array) -> Numbers | None:
     try:
-        numbers = np.asarray(cells.cast(pa.float64()).to_numpy())
+        numbers = np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
     except pa.ArrowInvalid:
         return None
     # Arrow also takes the likes of "nan(1)" for a number.
-    return numbers if np.count_nonzero(np.isnan(numbers)) == cells.null_count else None
+    return numbers if np.count_nonzero(np.isnan(numbers)) == text.null_count else None
+
+
+def _sample(cells: pa.ChunkedArray) -> set[str]:
+    """The distinct cells of a few stretches, as a file may be sorted."""
+    starts = {len(cells) * part // 3 for part in range(3)}
+    return {cell for at in starts for cell in cells.slice(at, SAMPLE // 3).drop_null().to_pylist()}
 
 
 def _as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -189,7 +232,7 @@ def _as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     try:
         if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type):
             text = pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+($|[-+Z])", r"\1")
-            return pc.replace_substring_regex(text, f" {datetime.time()}$", "")
+            return pc.replace_substring_regex(text, " 00:00:00$", "")
         if not pa.types.is_duration(cells.type):  # Its count would hide its unit.
             return cells.cast(pa.large_string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -203,13 +246,28 @@ def _is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
+def _trimmed(text: pa.Array) -> pa.Array:
+    """Without blanks around it, and without the quotes that the space in `1, "a"` has hidden."""
+    if b' "' in _bytes(text):
+        text = pc.replace_substring_regex(text, '^ +"([^"]*)" *$', r"\1")
+    return pc.utf8_trim(text, BLANKS)
+
+
+def _replaced(text: pa.Array, changes: dict[str, str]) -> pa.Array:
+    present = _bytes(text)
+    for old, new in changes.items():
+        if old.encode()[:1] in present and old.encode() in present:
+            text = pc.replace_substring(text, old, new)
+    return text
+
+
 def _bytes(text: pa.Array) -> bytes:
     """All the text at once, and perhaps more: what is not in it is in no cell."""
     return b"" if (buffer := text.buffers()[2]) is None else bytes(buffer.to_pybytes())
 
 
 def _matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    return np.asarray(pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False))
+    return np.array(pc.match_substring_regex(text, pattern), bool)
 
 
 def _quoted(cell: pa.Scalar) -> str:
