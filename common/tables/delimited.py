@@ -23,7 +23,7 @@ from ..text import count, plain
 from .grid import make_table, no_rows
 from .header import FIRST_ROWS, MAX_TITLE_ROWS, Row, find_start
 from .spelling import is_number, is_word
-from .table import Table, check_size, fold
+from .table import MAX_CELLS, MAX_ROWS, Table, check_size, fold
 
 NO_SEPARATOR = "\x1f"  # for a file of one column
 SEPARATORS = "\t;|,"  # Of two that fit alike the earlier wins, as commas also stand in numbers.
@@ -43,7 +43,7 @@ def _read(path: Path, columns: Sequence[str], expected: Collection[str]) -> Tabl
         lines = file.readlines(BLOCK // 2)
     if lines and (lines[0].count("\0") > len(lines[0]) / 4):
         raise _not_text(path)
-    separator, rows = _first_rows(path, lines, {*expected, *map(fold, columns)})
+    separator, rows = _first_rows(path, lines, columns, expected)
     check_size(path, 0, max((len(row.filled) for row in rows), default=0))
     if any(map(_spans_lines, rows[: MAX_TITLE_ROWS + 1])):  # An open quote may hide the header.
         for _ in islice(_Body(path, separator, rows[0].number, 0).rows(), MAX_TITLE_ROWS + 1):
@@ -81,20 +81,27 @@ def _split(
         raise (_unclosed(path, number) if strict else _too_long(path)) from None
 
 
-def _first_rows(path: Path, lines: list[str], keys: Collection[str]) -> tuple[str, list[Row]]:
+def _first_rows(
+    path: Path, lines: list[str], columns: Sequence[str], expected: Collection[str]
+) -> tuple[str, list[Row]]:
     """The separator, and the first rows that are not empty."""
+    keys = {*expected, *map(fold, columns)}
 
     def split(separator: str, top: int = 1) -> list[Row]:
         rows = _split(path, lines, separator, top, strict=False)
         found = islice((row for row in rows if "".join(row.cells).strip()), FIRST_ROWS)
         return [Row(row.number, list(map(_unquoted, row.cells))) for row in found]
 
-    def fit(rows: list[Row]) -> tuple[int, int]:
-        """The names that are found, and the rows of the usual width less those that are not."""
+    def fit(rows: list[Row]) -> tuple[int, int, bool, float]:
+        """A good separator shows the names, gives rows of one width, and sets numbers free."""
         width = _usual_width(rows)
         fits = [len(row.cells) == width for row in rows]
-        hits = max(row.hits(keys) for row in rows[: MAX_TITLE_ROWS + 1])
-        return hits, 2 * sum(fits) - len(fits[fits.index(True) :])
+        return (
+            max(row.hits(keys) for row in rows[: MAX_TITLE_ROWS + 1]),
+            sum(fits) - fits[fits.index(True) :].count(False),
+            width == len(columns),
+            sum(is_number(cell) for row in rows[-5:] for cell in row.cells) / width,
+        )
 
     if lines and (stated := STATED.fullmatch(lines[0])):
         return stated[1], split(stated[1], top=2)
@@ -148,7 +155,13 @@ class _Body:
     def cells(self) -> pa.Table:
         with self.path.open(encoding="utf-8", newline="") as text:
             offset = sum(len(line.encode()) for line in islice(text, self.top - 1))
-        has_quotes = self._survey(offset)
+        lines, has_quotes = 0, False
+        for block in self._blocks(offset):
+            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            has_quotes = has_quotes or b'"' in block
+            if lines > min(MAX_ROWS, MAX_CELLS / self.width):
+                has_quotes = self._check_rows(offset)
+                break
         try:
             cells = self._parse(offset, has_quotes, None)
         except pa.ArrowInvalid:
@@ -183,26 +196,28 @@ class _Body:
             )
         raise _too_long(self.path)
 
-    def _survey(self, offset: int) -> bool:
-        """Refuse a file past the limits before it is parsed. Say whether it holds any quote."""
-        rows = quotes = 0
+    def _blocks(self, offset: int) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             file.seek(offset)
             while block := file.read(1 << 20):
-                data = np.frombuffer(block, np.uint8)
-                ends = np.flatnonzero(data == ord("\n"))
-                if b'"' in block or quotes % 2:
-                    marks = np.flatnonzero(data == ord('"'))
-                    ends = ends[(quotes + np.searchsorted(marks, ends)) % 2 == 0]
-                    quotes += len(marks)
-                lengths = np.diff(ends) - (data[ends[1:] - 1] == ord("\r"))
-                rows += int(np.count_nonzero(lengths > self.width))  # more than separators
-                check_size(self.path, rows, self.width - 1)  # The last column may be empty.
+                yield block
+
+    def _check_rows(self, offset: int) -> bool:
+        """Refuse a file past the limits before it is parsed. Say whether it holds any quote."""
+        rows = quotes = 0
+        for block in self._blocks(offset):
+            data = np.frombuffer(block, np.uint8)
+            ends, marks = (np.flatnonzero(data == ord(char)) for char in '\n"')
+            ends = ends[(quotes + np.searchsorted(marks, ends)) % 2 == 0]  # those outside quotes
+            quotes += len(marks)
+            lengths = np.diff(ends) - (data[ends[1:] - 1] == ord("\r"))
+            rows += int(np.count_nonzero(lengths > self.width))  # more than separators
+            check_size(self.path, rows, self.width - 1)  # The last column may be empty.
         return quotes > 0
 
     def _parse(self, offset: int, has_quotes: bool, on_misfit: Any) -> pa.Table:
         names = list(map(str, range(self.width)))
-        with pa.OSFile(str(self.path)) as file:
+        with pa.OSFile(bytes(self.path)) as file:
             file.seek(offset)
             return pyarrow.csv.read_csv(
                 file,
@@ -241,7 +256,7 @@ class _Body:
         """Match the whole file against the grammar of CSV, far quicker than `rows` reads it."""
         ends = f"\\r\\n\\x{ord(self.separator):02x}"
         cell = f'(?:"(?:[^"]|"")*"|(?:[^"{ends}][^{ends}]*)?)'
-        with pa.memory_map(str(self.path)) as file:
+        with pa.memory_map(bytes(self.path)) as file:
             data = file.read_buffer()
             span = pa.py_buffer(np.array([offset, data.size], np.int64))
             whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, span, data])
@@ -260,7 +275,10 @@ def _not_text(path: Path) -> InputError:
 
 
 def _too_long(path: Path) -> InputError:
-    return InputError(f"{path.name} has a row of more than {BLOCK >> 20} MB. Shorten its text.")
+    return InputError(
+        f"{path.name} cannot be split into rows of up to {BLOCK >> 20} MB. "
+        "Check that it is a table, and shorten its longest text."
+    )
 
 
 def _unclosed(path: Path, number: int) -> InputError:

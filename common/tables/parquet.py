@@ -16,7 +16,7 @@ PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # An index with a name is a c
 
 
 def read_parquet(path: Path) -> Table:
-    with path.open("rb") as file:
+    with pa.OSFile(bytes(path)) as file:
         try:
             parquet = pyarrow.parquet.ParquetFile(file)
             names = parquet.schema_arrow.names
@@ -27,6 +27,9 @@ def read_parquet(path: Path) -> Table:
             raise InputError(
                 f"{path.name} cannot be read as Parquet ({plain(str(error), 80)}). Write it again."
             ) from None
+    for index, field in enumerate(cells.schema):
+        if pa.types.is_string_view(field.type):  # Few of Arrow's functions take it.
+            cells = cells.set_column(index, field.name, cells[index].cast(pa.large_string()))
     header = Row(0, cells.column_names)
     return make_table(
         path, cells, header, (), lambda row: row + 1, point_is_usual=True, is_typed=True

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..text import plain
+from .singles import widen
 from .spelling import (
     AMBIGUOUS,
     EXCEL_ERROR,
@@ -72,6 +73,9 @@ class Values:
         return Column((numbers + 0.0).take(indices), codes.take(indices), words)
 
     def _numbers(self, text: pa.Array) -> Numbers:
+        numbers = np.full(len(text), np.nan)
+        if _matches(text, "^[A-Za-z?]|^$").all():
+            return numbers
         text = _replaced(text, FULL_WIDTH)
         fits = {mark: _matches(text, pattern) for mark, pattern in NUMBER.items()}
         if (doubtful := _matches(text, AMBIGUOUS)).any():
@@ -79,7 +83,6 @@ class Values:
             for mark in {".", ","} - {self._decimal_mark(text, doubtful, shown)}:
                 fits[mark] &= ~doubtful
         fits[","] &= ~fits["."]
-        numbers = np.full(len(text), np.nan)
         for mark, other in ".,", ",.":
             changes = dict.fromkeys(other + GAPS, "") | {",": "." if mark == "," else ""}
             digits = _replaced(text.filter(fits[mark]), changes | {"\u2212": "-", "\u2013": "-"})
@@ -138,8 +141,9 @@ def _words(
     if not found.num_rows:
         return codes, []
     others, keys = found["index"].to_numpy(), found["key"]
-    if (errors := _matches(keys, f"^{EXCEL_ERROR.pattern}$")).any():
-        first = int(others[errors][0])
+    marked = np.flatnonzero(np.asarray(pc.starts_with(keys, "#")))
+    if len(errors := marked[_matches(keys.take(marked), f"^{EXCEL_ERROR.pattern}$")]):
+        first = int(others[errors[0]])
         if distinct[first].as_py() == NOT_CALCULATED:
             raise BadCell(first, "its formula has no result. Open the file in Excel and save it.")
         raise BadCell(
@@ -149,7 +153,7 @@ def _words(
         )
     # Among other words, "none" and "inf" may be classes.
     none = np.asarray(pc.equal(keys, "none"))
-    if (none | _matches(keys, f"^{INFINITE.pattern}$")).all():
+    if len(keys) < SAMPLE and (none | _matches(keys, f"^{INFINITE.pattern}$")).all():
         numbers[others[~none]] = np.inf
         if not np.isnan(numbers).all():
             return codes, []
@@ -173,8 +177,10 @@ def _stored_numbers(cells: pa.ChunkedArray) -> Numbers | None:
     kind = cells.type
     if pa.types.is_float16(kind):
         return np.asarray(cells.to_numpy().astype(str), np.float64)
-    if pa.types.is_float32(kind) or pa.types.is_decimal(kind):
-        cells = cells.cast(pa.string())  # A float32 of 0.1 is to give 0.1, as its CSV does.
+    if pa.types.is_float32(kind):
+        return widen(cells.to_numpy())
+    if pa.types.is_decimal(kind):
+        cells = cells.cast(pa.string())  # Arrow's direct cast may miss the nearest float.
     elif not (pa.types.is_integer(kind) or pa.types.is_float64(kind) or pa.types.is_null(kind)):
         return None
     return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy())

@@ -16,7 +16,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedloom.common.errors import InputError
-from fedloom.common.tables import table as limits
 from fedloom.common.tables.reading import read_table, tables_in
 from fedloom.common.tables.table import fold
 
@@ -139,6 +138,7 @@ def test_given_names_serve_a_file_with_no_header(text, above):
         ('a,b\n"x,\n""y""",1\n5" z,2\n', {}, {"a": ['x, "y"', '5" z'], "b": [1, 2]}),
         ("a,b\ngood,1\nbad,2\naverage,3\n", {}, {"b": [1, 2, 3]}),
         ("a,b\nx,\ny,\nsome much longer text,\n", {}, {"b": [None] * 3}),
+        ("1.5,x;y\n", {"columns": "ab"}, {"a": [1.5], "b": ["x;y"]}),
         ("Site:,7\n\na,b\n1,2\n", {}, {"a": [1], "b": [2]}),
     ],
 )
@@ -384,6 +384,19 @@ def test_parquet_gives_the_values_of_its_csv(parquet):
     }
 
 
+def test_a_float32_gives_the_number_that_numpy_prints(tmp_path):
+    draw = np.random.default_rng(0)
+    bits = draw.integers(0, 2**32, 20_000, np.uint32).view(np.float32)
+    usual = draw.normal(0, 100, 20_000)
+    singles = np.concatenate(
+        [bits[np.abs(bits) < 1e29], usual, usual.round(2), 2.0 ** np.arange(-90, 90), [0]],
+        dtype=np.float32,
+    )
+    pq.write_table(pa.table({"x": singles}), tmp_path / "t.parquet")
+    found = read_table(tmp_path / "t.parquet").column("x").numbers
+    np.testing.assert_array_equal(found, singles.astype(str).astype(float))
+
+
 def test_what_parquet_holds_besides_numbers_and_words_is_refused(parquet):
     table = parquet(a=[1.0, float("inf")], b=[[1], [2]])
     with pytest.raises(InputError, match="row 2, column a: inf is infinite"):
@@ -413,7 +426,8 @@ def test_tables_past_the_limits_are_refused(text, workbook, parquet, monkeypatch
         workbook(ROWS, change=lambda book: book["S0"].cell(1_048_576, 16_384, "stray"))
     with pytest.raises(InputError, match="more than 60,000,000 cells"):
         workbook(ROWS, change=lambda book: book["S0"].cell(1_048_576, 900, "stray"))
-    monkeypatch.setattr(limits, "MAX_ROWS", 3)
+    for module in "table", "delimited":
+        monkeypatch.setattr(f"fedloom.common.tables.{module}.MAX_ROWS", 3)
     assert len(text(CLEAN + ",,\n" * 9)) == len(text("a,b\n" + '1,"x\ny\nz"\n' * 3)) == 3
     with pytest.raises(InputError, match="more than 3 rows"):
         text(CLEAN + BODY + "a ragged row that is never parsed")
