@@ -23,7 +23,8 @@ def read_parquet(path: Path) -> Table:
             kept = [index for index, name in enumerate(names) if not PANDAS_INDEX.fullmatch(name)]
             check_size(path, parquet.metadata.num_rows, len(kept))
             cells = parquet.read().select(kept).replace_schema_metadata()
-        except (pa.ArrowException, OSError) as error:
+            cells.validate(full=True)  # Reading alone lets text pass that is not UTF-8.
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise InputError(
                 f"{path.name} cannot be read as Parquet ({plain(str(error), 80)}). Write it again."
             ) from None

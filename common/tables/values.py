@@ -151,7 +151,7 @@ def _words(
             f"the spreadsheet has {_quoted(distinct[first])} here, not a value. "
             "Correct its formula, or leave the cell empty.",
         )
-    # Among other words, "none" and "inf" may be classes.
+    # Among other words, "none" and "inf" may be classes. Many spellings show that there are some.
     none = np.asarray(pc.equal(keys, "none"))
     if len(keys) < SAMPLE and (none | _matches(keys, f"^{INFINITE.pattern}$")).all():
         numbers[others[~none]] = np.inf

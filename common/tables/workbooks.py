@@ -20,6 +20,7 @@ from .table import MAX_SHEET_CELLS, Table, check_size, fold
 from .xlsx import Faults, survey
 
 Grid = list[list[Any]]
+DAMAGED = CalamineError, BadZipFile, EOFError, KeyError, ParseError, RuntimeError, zlib.error
 
 
 def read_workbook(path: Path, columns: Sequence[str], expected: Collection[str]) -> Table:
@@ -28,7 +29,7 @@ def read_workbook(path: Path, columns: Sequence[str], expected: Collection[str])
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
             sheets = {name: book.get_sheet_by_name(name) for name in shown}
-    except (CalamineError, BadZipFile, KeyError, ParseError, zlib.error) as error:
+    except DAMAGED as error:
         raise InputError(
             f"{path.name} cannot be read as a workbook ({plain(str(error), 80)}). "
             "Save it again as .xlsx with no password, or name it .csv if it is text."

@@ -397,6 +397,11 @@ def test_a_float32_gives_the_number_that_numpy_prints(tmp_path):
     np.testing.assert_array_equal(found, singles.astype(str).astype(float))
 
 
+def test_parquet_with_text_that_is_not_utf_8_is_refused(parquet):
+    with pytest.raises(InputError, match="cannot be read as Parquet"):
+        parquet(a=pa.array([b"caf\xe9"]).view(pa.string()))
+
+
 def test_what_parquet_holds_besides_numbers_and_words_is_refused(parquet):
     table = parquet(a=[1.0, float("inf")], b=[[1], [2]])
     with pytest.raises(InputError, match="row 2, column a: inf is infinite"):
