@@ -3,8 +3,8 @@
     python benchmarks/large_table.py
 
 Ready means all of a client's work on its file: reading it, its outline and sums, and its features.
-DuckDB's reading of the same file stands beside it. Each trial is a process of its own, and neither
-time nor memory includes the imports.
+Beside it stand fedloom's reader alone, which gives numbers and words, and pyarrow's, on which that
+is built. Each trial is a process of its own, and neither time nor memory includes the imports.
 """
 
 import multiprocessing
@@ -31,22 +31,27 @@ def write(path, rows):
     pyarrow.csv.write_csv(pyarrow.table(columns | {"y": rng.randint(2, size=rows)}), path)
 
 
-def trial(path, is_whole):
-    import duckdb
-    import pyarrow.compute  # noqa: F401
+def trial(path, work):
+    import pyarrow.compute
+    import pyarrow.csv
 
     from fedloom.client.table import informant, table_holding
     from fedloom.common.settings import Belongings, Experiment
     from fedloom.common.tables.agreement import agree
+    from fedloom.common.tables.reading import read_table
     from fedloom.proto.federation_pb2 import Welcome
 
     experiment, own = Experiment.pick({"target": "y"}), Belongings(local_data=path)
     began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    if is_whole:
+    if work == "ready":
         schema = agree([("", informant(Welcome(), experiment, own).profile)], experiment)[0]
         table_holding(Welcome(schema=schema.text), experiment, own, None)
+    elif work == "reader":
+        table = read_table(path)
+        for key in table.names:
+            table.column(key)
     else:
-        duckdb.read_csv(str(path)).to_arrow_table()
+        pyarrow.csv.read_csv(path)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return time.perf_counter() - began, peak / 1024  # Linux counts kilobytes.
 
@@ -56,7 +61,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, spawn.Pool(1, maxtasksperchild=1) as pool:
         for rows in 100_000, 1_000_000:
             pool.apply(write, (path := Path(folder, "table.csv"), rows))
-            for name, is_whole in ("DuckDB alone", False), ("ready", True):
-                found = [pool.apply(trial, (path, is_whole)) for _ in range(TRIALS)]
+            for name in "pyarrow", "reader", "ready":
+                found = [pool.apply(trial, (path, name)) for _ in range(TRIALS)]
                 seconds, memory = map(statistics.median, zip(*found, strict=True))
                 print(f"{rows:>9,} rows, {name}: {seconds:.2f} s, {memory:,.0f} MB")

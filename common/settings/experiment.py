@@ -25,7 +25,8 @@ SAYABLE: dict[str, Callable[[str], bool]] = {
     "model": lambda name: name == OWN or is_provided(name),
 }
 
-TABLE_DEFAULTS = {"model": "linear", "batch_size": 16}  # for a few hundred rows
+# A few hundred rows give few steps, which must be long. Clipping keeps them safe on any columns.
+TABLE_DEFAULTS = {"model": "linear", "batch_size": 16, "lr": 0.05, "grad_clip": 1.0}
 
 
 def _may_tell_scores(given: Mapping[str, Any]) -> bool:

@@ -15,13 +15,13 @@ class TrainingSettings(Group):
     batch_size: Count = 64
     """Samples in one step of SGD. For a table the default is 16."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
-    """The clients' learning rate."""
+    """The clients' learning rate. For a table the default is 0.05."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """The clients' SGD momentum, which starts from zero each round."""
     weight_decay: Annotated[float, Field(ge=0, le=1e30)] = 0.0
     """The L2 penalty in the clients' SGD."""
     grad_clip: Annotated[float, Field(gt=0)] | None = None
-    """Scale each step's gradient down to at most this L2 norm. Unset: no clipping."""
+    """Scale each step's gradient down to at most this L2 norm. Unset: none, or 1 for a table."""
     augment: bool = False
     """Crop at random from a reflection-padded image, and flip half of the images."""
     normalize: bool = True

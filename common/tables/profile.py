@@ -20,6 +20,7 @@ from .table import Column, Table, fold
 MOST_CODES = 10  # A target with no more whole numbers than this has classes.
 FEW = 20  # different values, which tell nothing of whether a column is an identifier
 ID_NAME = re.compile(r"(.*[\W_])?(id|uuid|guid|mrn|ssn)([\W_].*)?|index|unnamed: \d+")
+AMOUNT = re.compile(r"[-+]?([$€£¥] ?-?\d[\d.,' ]*|\d[\d.,' ]*[$€£¥%])")  # a number, with a unit
 ID_ENDING = re.compile(r".*(id|no|nr|number|code|key)\.?")
 
 
@@ -75,13 +76,16 @@ def profiles(table: Table, sites: Sequence[Labels], settings: TableSettings) -> 
                     name=name, kind="ignored" if key in ignored else "identifier"
                 )
             continue
-        column = table.column(key)
+        column = table.column(key, keep=True)
         has_numbers = 2 * np.count_nonzero(column.codes >= 0) <= np.count_nonzero(
             is_present(column)
         )
+        has_numbers |= bool(column.words) and all(map(AMOUNT.fullmatch, column.words[:100]))
         if has_numbers and key not in categorical:
-            cure = "Correct it, or have the server name the column in --categorical or --ignore."
-            refuse_words(table, key, column, f"Most of that column is. {cure}")
+            cure = (
+                "Write a plain one, or name the column in the server's --categorical or --ignore."
+            )
+            refuse_words(table, key, column, cure)
             for profile, rows in zip(found, sites, strict=True):
                 _add_numbers(profile, name, column.numbers[rows], is_target=key == target)
             continue
@@ -107,7 +111,7 @@ def _add_numbers(profile: Profile, name: str, values: NDArray[np.float64], is_ta
         profile.moments[fold(name)] = Moments(
             len(values), float(values.mean()), float(values.var())
         )
-    if is_target and told.kind == "number" and not (values % 1).any():
+    if is_target and told.kind == "number" and (values == np.rint(values)).all():
         codes, counts = np.unique(values, return_counts=True)
         if len(codes) <= MOST_CODES:
             told.kind = "code"

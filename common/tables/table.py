@@ -58,7 +58,7 @@ class Column:
 
 
 class Table:
-    """The data rows of one file. A column is converted when it is asked for, and not kept."""
+    """The data rows of one file. A column is converted when it is asked for."""
 
     def __init__(
         self,
@@ -71,15 +71,20 @@ class Table:
         self.path = path
         self.names: dict[str, str] = {fold(name): name for name in cells.column_names}
         self._cells, self._convert, self._shown_row = cells, convert, shown_row
+        self._kept: dict[str, Column] = {}
 
     def __len__(self) -> int:
         return int(self._cells.num_rows)
 
-    def column(self, key: str) -> Column:
+    def column(self, key: str, *, keep: bool = False) -> Column:
+        """With `keep`, it is kept for the next call."""
+        place = self._cells.column_names.index(self.names[key])
         try:
-            return self._convert(self._cells.column_names.index(self.names[key]))
+            column = self._kept.pop(key, None) or self._convert(place)
         except BadCell as bad:
             raise InputError(f"{self.place(bad.row, key)}: {bad}") from None
+        self._kept |= {key: column} if keep else {}
+        return column
 
     def place(self, row: int, key: str) -> str:
         """Where a user finds a cell. It may read the file again, so it is for errors only."""

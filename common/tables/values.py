@@ -46,7 +46,8 @@ class Values:
         if numbers is None:
             column = self._mixed(cells)
         else:
-            column = Column(numbers + 0.0, np.full(len(cells), -1, np.int32), ())  # -0.0 + 0 is 0
+            # -0.0 + 0 is 0
+            column = Column(numbers + 0.0, np.broadcast_to(np.int32(-1), len(cells)), ())
         found = column.numbers
         if max(np.fmax.reduce(found), -np.fmin.reduce(found)) > MAX_MAGNITUDE:
             row = int(np.argmax(np.abs(found) > MAX_MAGNITUDE))

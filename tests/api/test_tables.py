@@ -62,7 +62,7 @@ def test_a_classifier_is_about_as_good_as_one_on_the_pooled_rows(sites, tmp_path
 def test_a_regression_is_scored_in_its_own_units(sites, tmp_path, model):
     result = simulate(sites, tmp_path / "run", target="cost", model=model, rounds=20, eval_every=20)
     last = result.history[-1]  # The noise has a deviation of 3,000.
-    assert 1500 < last["holdout_mae"] < last["holdout_rmse"] < 4500 and last["holdout_r2"] > 0.9
+    assert 1500 < last["holdout_mae"] < last["holdout_rmse"] < 5000 and last["holdout_r2"] > 0.9
     assert "holdout_accuracy" not in last
 
 

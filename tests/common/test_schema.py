@@ -128,6 +128,7 @@ def test_the_target_decides_between_classes_and_a_number(agreed, values, setting
     ("change", "settings", "message"),
     [
         ({"age": [40] * 29 + ["<18"]}, {}, r"1.csv, row 31, column age: '<18' is no number"),
+        ({"cost": [f"${n}" for n in range(30)]}, {}, r"row 2, column cost: '\$0' is no number"),
         ({"smokes": [0, 1] * 15}, {}, "smokes has numbers at site 1 and words at site 0"),
         ({}, {"ignore": "wieght"}, "no site has that column. Did you mean weight"),
         ({}, {"target": "il"}, "has no column il. Did you mean ill"),
