@@ -1,5 +1,6 @@
 """The dashboard, in real Chromium."""
 
+import csv
 import http.client
 import json
 import math
@@ -10,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from fedloom.common.settings import Board
+from fedloom.server.coordination.events import Event
 from fedloom.server.monitoring import dashboard
 from fedloom.server.monitoring.dashboard.state import Timeline, page_state
 from support import free_port, metrics
@@ -259,17 +261,58 @@ def test_own_figures_a_failed_trial_and_an_early_stop_are_shown(fedloom, tmp_pat
     assert list(figures(page).items())[:5] == [
         ("Rounds", "2 of 9"),
         ("Loss (training)", "-1"),
+        ("AUC in round 1", "0.5"),
         ("fid", "8"),
-        ("auc in round 1", "0.5"),
         ("Rounds (training)", "-2"),
     ]
     titles = page.locator("#charts h2").all_text_contents()
-    assert titles == ["Loss", "fid", "auc", "Rounds", "Traffic in a round"]
+    assert titles == ["Loss", "AUC", "fid", "Rounds", "Traffic in a round"]
     assert len(page.locator("[data-column=test_fid]").get_attribute("points").split()) == 3
     assert "NaN" not in page.locator("#charts").inner_html()
     expect(page.locator("#doubts")).to_contain_text("test_auc has no value in round 2")
-    assert page.locator("#timeline tr > :first-child").all_text_contents()[1:] == [
-        "shard",
-        "0",
-        "1",
-    ]
+    labels = page.locator("#timeline tbody th").all_text_contents()
+    assert len(labels) == 2 and any(label.endswith(": north") for label in labels)
+
+
+@pytest.mark.slow
+def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, tmp_path, browser):
+    page, expect = browser
+    for name, extra in ("a", "<i>only here"), ("b", "other"):
+        rows = "".join(f"{n % 7},{n % 3},{'<b>yes' if n % 7 > 2 else 'no'}\n" for n in range(100))
+        (tmp_path / f"{name}.csv").write_text(f"<u>dose,{extra},ill\n{rows}")
+    port, settings = free_port(), "--clients 2 --rounds 2 --compare-alone --linger 0 --no-report"
+    server = fedloom.start(f"server --target ill {settings} --port {port} --out run")
+    page.goto(server.expect(r"Dashboard: (\S+)")[1])
+    expect(page.locator("#columns")).to_have_text("The sites are still to agree on them.")
+    expect(page.locator("#together")).to_contain_text("no answer yet")
+    for file, name in ("a.csv", HOSTILE), ("b.csv", "north"):
+        fedloom.start(f"client 127.0.0.1:{port} --local-data {file} --name", name)
+
+    expect(page.locator("#status")).to_contain_text("Finished 2 rounds")
+    expect(page.locator("#columns")).to_contain_text("ill, one of 2 classes: <b>yes, no")
+    expect(page.locator("#columns")).to_contain_text("<i>only here")
+    assert page.locator("img, u, #columns :is(b, i)").count() == 0
+    last = metrics(tmp_path / "run")[-1]
+    assert figures(page)["Balanced accuracy"] == f"{float(last['holdout_balanced_accuracy']):.1%}"
+    assert float(figures(page)["AUC"]) == pytest.approx(float(last["holdout_auc"]), abs=1e-3)
+    sites = list(csv.DictReader((tmp_path / "run/sites.csv").read_text().splitlines()))
+    assert {site["site"] for site in sites} == {HOSTILE, "north"}
+    for row, site in zip(page.locator("#sites tbody tr").all(), sites, strict=True):
+        assert row.locator("th div").all_text_contents() == [site["site"], "20 of 100 held out"]
+        shown = row.locator("[data-label=Accuracy] div").all_text_contents()
+        expected = [f"{float(site[f'accuracy_{way}']):.1%}" for way in ("together", "alone")]
+        assert [text.split()[0] for text in shown] == expected
+    for width in 1400, 360:
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+async def test_the_page_is_told_of_schema_warnings_and_of_why_it_has_no_rows(tmp_path):
+    settings = {"target": "ill", "dataset": "private", "compare_alone": True}
+    async with Federation(tmp_path, secure_aggregation=True, **settings) as federation:
+        warning = Event("warning", "Warning: dose differs.", {"about": "schema"})
+        joined = Event("join", "", {"client": "north", "shard": 1})
+        state = page_state(federation.run, Timeline([warning, joined, warning]))
+    assert state["columns"] == {"terms": [], "warnings": ["Warning: dose differs."]}
+    assert state["names"] == ["", "north", ""] and state["together"]["rows"] == []
+    assert state["together"]["text"].startswith("Under secure aggregation only a site sees")

@@ -14,12 +14,12 @@ export function bytes(size) {
 }
 
 // A figure's title, its format, and the columns that may hold it. The first speaks for it.
-export function figure(name) {
-  const usual = { accuracy: "Accuracy", loss: "Loss" };
-  const sources = { test: "test set", holdout: "clients' holdouts", train: "training" };
+export function figure(state, name) {
+  const holdout = state.pooled.includes(name) ? "all holdouts pooled" : "clients' holdouts";
+  const sources = { test: "test set", holdout, train: "training" };
   return [
-    Object.hasOwn(usual, name) ? usual[name] : name,
-    name === "accuracy" ? percent : number,
+    state.titles[state.figures.indexOf(name)],
+    state.shares.includes(name) ? percent : number,
     Object.fromEntries(Object.entries(sources).map(([from, text]) => [`${from}_${name}`, text])),
   ];
 }
@@ -102,7 +102,9 @@ function chart(state, pointer, title, format, names) {
 }
 
 export const charts = (state, pointer) =>
-  [...state.figures.map(figure), ...CHARTS].flatMap((kind) => chart(state, pointer, ...kind));
+  [...state.figures.map((name) => figure(state, name)), ...CHARTS].flatMap((kind) =>
+    chart(state, pointer, ...kind),
+  );
 
 // Which chart a mouse or a finger is on, and where in that picture's own units.
 export function pointerOf(event) {

@@ -9,6 +9,28 @@ from ...state import Row
 SOURCES = ("test", "holdout", "train")  # The first that has a figure speaks for it.
 USUAL = ("accuracy", "loss")
 MOST_OWN = 8  # of a user's figures, on one page
+POOLED = ("balanced_accuracy", "auc", "rmse", "r2")  # of a table: no means of the sites' scores
+TITLES = {
+    "accuracy": "Accuracy",
+    "loss": "Loss",
+    "balanced_accuracy": "Balanced accuracy",
+    "auc": "AUC",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
+
+
+def title_of(name: str, *, capital: bool = True) -> str:
+    """A name that fedloom does not know stays as the user wrote it."""
+    title = TITLES.get(name, name)
+    return title.lower() if name in TITLES and not (capital or title.isupper()) else title
+
+
+def column_title(column: str) -> str:
+    """holdout_auc becomes "holdout AUC"."""
+    source, _, name = column.partition("_")
+    return f"{source} {title_of(name, capital=False)}".strip()
 
 
 def has_value(row: Row, column: str) -> bool:
@@ -22,13 +44,14 @@ def is_by_class(row: Row) -> bool:
 
 
 def figures_in(rows: Iterable[Row]) -> dict[str, list[str]]:
-    """By name, the columns that ever have a value. Scores come before figures of training."""
+    """By name, the columns that ever have a value. Those with titles come first, and of the
+    others, scores come before figures of training."""
     found: dict[str, None] = {}
     for row in rows:
         others = ("train_",) if is_by_class(row) else ("train_", "test_accuracy_")
         columns = *names_in(row), *(column for column in row if column.startswith(others))
         found |= {column: None for column in columns if has_value(row, column)}
-    figures: dict[str, list[str]] = {name: [] for name in USUAL}
+    figures: dict[str, list[str]] = {name: [] for name in TITLES}
     for column in sorted(found, key=lambda column: SOURCES.index(column.partition("_")[0])):
         figures.setdefault(column.partition("_")[2], []).append(column)
     return {name: columns for name, columns in figures.items() if columns}

@@ -2,6 +2,7 @@
 
 import { bytes, charts, figure, number, percent, pointerOf } from "./charts.js";
 import { html, update, write } from "./elements.js";
+import { columns, together } from "./sites.js";
 
 const SILENCE_MS = 5000; // A running server gives a sign of life twice a second.
 const LOST = "The server is not answering. This page goes on when it is back.";
@@ -14,7 +15,7 @@ const duration = (s) =>
 
 // A figure's last value. It says so if that is from training, or from an earlier round.
 function latest(state, name) {
-  const [title, format, sources] = figure(name);
+  const [title, format, sources] = figure(state, name);
   const column = Object.keys(sources).find((each) => state.points.some((point) => each in point));
   const point = state.points.findLast((each) => column in each);
   const when = point.round === state.round ? "" : ` in round ${point.round}`;
@@ -54,6 +55,8 @@ function swatch(label, title) {
   return node;
 }
 
+const hasClasses = (state) => state.classes.length > 1; // or else one stands for all samples
+
 function clientRows(state, live) {
   const size = (shard) => state.classes.reduce((sum, { counts }) => sum + counts[shard], 0);
   const largest = Math.max(1, ...range(state.shards_shown).map(size));
@@ -65,10 +68,11 @@ function clientRows(state, live) {
       part.style.width = `${(100 * (counts[shard] ?? 0)) / largest}%`;
       return part;
     });
+    const who = [...new Set([state.names[shard], client?.name])].filter(Boolean).join(" · ");
     return html(
       "tr", {},
       html("td", {}, shard ?? ""),
-      html("td", { title: client ? `${client.name}, pid ${client.pid}` : "" }, client?.name ?? ""),
+      html("td", { title: client ? `${who}, pid ${client.pid}` : who }, who),
       live
         ? html("td", { class: client?.state ?? "absent" }, activity)
         : html("td", { class: "unknown" }, state.finished || state.failure ? "" : "unknown"),
@@ -76,7 +80,9 @@ function clientRows(state, live) {
       html("td", {}, html("div", { class: "bar" }, classes)),
     );
   };
-  const headers = ["shard", "client", "state", "samples", "classes"];
+  const holder = state.names.length ? "site" : "client";
+  const bar = hasClasses(state) ? "classes" : "size";
+  const headers = ["shard", holder, "state", "samples", bar];
   const more = state.shards - state.shards_shown;
   return [
     html("tr", {}, headers.map((name) => html("th", {}, name))),
@@ -98,12 +104,14 @@ function timelineRows(state) {
     return html("td", { class: look, title }, text);
   };
   const label = ({ round }) => html("th", {}, round % 5 && round !== 1 ? "" : round);
+  const colspan = state.timeline.length || 1;
+  const name = (shard) => (state.names[shard] ? `${shard}: ${state.names[shard]}` : shard);
   const row = (shard) =>
-    html("tr", {}, html("th", {}, shard), state.timeline.map((round) => cell(round, shard)));
+    html("tr", {}, html("th", {}, name(shard)), state.timeline.map((round) => cell(round, shard)));
   return [
     html(
       "thead", {},
-      html("tr", {}, html("th", {}), html("th", { colspan: state.timeline.length || 1 }, html("span", {}, "round"))),
+      html("tr", {}, html("th", {}), html("th", { colspan }, html("span", {}, "round"))),
       html("tr", {}, html("th", {}, "shard"), state.timeline.map(label)),
     ),
     html("tbody", {}, range(state.shards_shown).map(row)),
@@ -115,8 +123,13 @@ function logLine({ number: key, time, kind, text }) {
   return html("li", { class: kind, "data-key": key }, clock, text);
 }
 
-function whereResultsAre({ finished, failure, folder, has_report: report }) {
-  const files = `model.safetensors${report ? ", report.html" : ""} and metrics.csv`;
+function whereResultsAre({ finished, failure, folder, ...state }) {
+  const others = [
+    state.has_report && "report.html",
+    state.together?.rows.length && "sites.csv",
+    state.columns && "schema.toml",
+  ];
+  const files = `${["model.safetensors", ...others].filter(Boolean).join(", ")} and metrics.csv`;
   if (finished) return `The results are on the server, in ${folder}: ${files}.`;
   return failure ? `The run's folder on the server is ${folder}.` : "";
 }
@@ -131,9 +144,14 @@ function drawStatus() {
   $("status").className = failure || (lost && !state?.result) ? "lost" : "";
   write($("status"), ending || `Waiting for ${state.waiting_for}.`);
   // A screen reader hears of a change of phase, and not of every round.
-  const phase = state?.lacks_clients ? "Waiting for clients." : "Training.";
-  write($("announcement"), ending || phase);
+  write($("announcement"), ending || phase());
   return !ending;
+}
+
+function phase() {
+  if (state.lacks_clients) return "Waiting for clients.";
+  if (state.columns?.terms.length === 0) return "Agreeing on the columns.";
+  return state.has_trained && state.together ? "Each site trains alone." : "Training.";
 }
 
 function drawCharts() {
@@ -156,12 +174,17 @@ function draw() {
   $("absent-section").hidden = !state.never_counted.length;
   write($("absent-title"), state.finished ? "Never counted" : "Not counted so far");
   update($("absent"), neverCounted(state));
+  $("together-section").hidden = !state.together;
+  if (state.together) update($("together"), together(state.together));
+  $("columns-section").hidden = !state.columns;
+  if (state.columns) update($("columns"), columns(state.columns));
   drawCharts();
   $("more-figures").hidden = !state.more_figures;
   write($("more-figures"), `Further figures are in metrics.csv: ${state.more_figures} more.`);
   $("withheld").hidden = !state.withheld;
   $("clients-section").hidden = $("timeline-section").hidden = Boolean(state.withheld);
   update($("clients"), clientRows(state, live));
+  $("classes").hidden = !hasClasses(state);
   update(
     $("classes"),
     state.classes.slice(0, 20).map(({ name }, i) => html("li", {}, swatch(i, name), name)),

@@ -4,15 +4,19 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from ....common.text import count
+from ....common.comparison import SHARES
+from ....common.text import count, plain
 from ....common.wire import as_dict
 from ...coordination.events import Event
 from ...run import Run
 from ...state import Row
 from .. import status
-from .figures import USUAL, figures_in, has_value, own_among
+from .columns import MOST_WARNINGS, in_short
+from .figures import POOLED, USUAL, figures_in, has_value, own_among, title_of
+from .together import answer, sites_in
 
 MOST_POINTS, MOST_SHARDS, MOST_CLASSES, MOST_ROUNDS, MOST_LINES = 400, 100, 100, 60, 30
 CURVES = ("round", "epsilon", "bytes_up", "bytes_down")  # beside those of the figures
@@ -26,6 +30,8 @@ class Timeline:
         self.rounds: deque[dict[str, Any]] = deque(maxlen=MOST_ROUNDS)
         self.lines: deque[dict[str, Any]] = deque(maxlen=MOST_LINES)
         self.doubts: dict[str, str] = {}  # the warnings about scores, by symptom
+        self.of_schema: dict[str, None] = {}  # the warnings about it, each once
+        self.holders: dict[int, str] = {}  # by shard, the name of the last client to join
         self._connected: set[int] = set()
         self._numbers = itertools.count()  # by which the page knows a line that it already has
         self._open(1)
@@ -47,11 +53,15 @@ class Timeline:
             self.failure = event.text or event.facts.get("error", "")
         elif event.facts.get("about") == "scores":
             self.doubts[event.facts.get("symptom", "")] = event.text
+        elif event.facts.get("about") == "schema":
+            self.of_schema[event.text] = None
         elif event.kind == "resume":
             self._connected.clear()
             now |= {"restart": True, "connected": []}
         elif event.kind in ("join", "leave", "refusal") and shard in range(MOST_SHARDS):
             now[event.kind] = sorted({*now[event.kind], shard})
+            if event.kind == "join":
+                self.holders[shard] = event.facts.get("client", "")
             if event.kind != "refusal":
                 (self._connected.add if event.kind == "join" else self._connected.discard)(shard)
                 now["connected"] = sorted(self._connected)
@@ -74,6 +84,8 @@ def _curves(rows: Sequence[Row], eval_every: int) -> dict[str, Any]:
     columns += [f"holdout_{name}_std" for name in names]
     return {
         "figures": names,
+        "titles": [title_of(name) for name in names],
+        "shares": SHARES,
         "more_figures": len(figures) - len(names),
         "points": [{c: row[c] for c in columns if has_value(row, c)} for row in kept],
     }
@@ -86,6 +98,25 @@ def _result(run: Run) -> str:
     return text.replace(f"Finished {count(done, 'round')}", early, 1) if done < planned else text
 
 
+def _of_sites(run: Run, timeline: Timeline, *, with_names: bool) -> dict[str, Any]:
+    """Their names, their table's columns, and how they do alone."""
+    problem, shards = run.problem, range(min(run.experiment.data.clients, MOST_SHARDS))
+    # A client that is dealt a shard is no site, but one that brings its data is.
+    names = problem.sites or [timeline.holders.get(shard, "") for shard in shards if problem.told]
+    columns = {
+        "terms": in_short(problem.schema) if problem.schema else [],
+        "warnings": list(timeline.of_schema)[:MOST_WARNINGS],
+    }
+    together = answer(run.experiment, sites_in(run.checkpoint))
+    return {
+        "names": [plain(name, 64) for name in names[:MOST_SHARDS] if with_names],
+        "columns": columns if run.experiment.is_table else None,
+        "pooled": POOLED if problem.task.pooling else (),
+        "together": together and asdict(together),
+        "has_trained": run.trained,
+    }
+
+
 def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
     snapshot, rows = as_dict(status.snapshot(run)), run.checkpoint.metrics
     snapshot["connected"] = sum(client["shard"] is not None for client in snapshot["clients"])
@@ -93,6 +124,7 @@ def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
     snapshot["clients"] = list(clients)[: 2 * MOST_SHARDS]
     snapshot.pop("test_accuracy", None)  # It may be NaN, and the points have it.
     snapshot |= _curves(rows, run.experiment.schedule.eval_every)
+    snapshot |= _of_sites(run, timeline, with_names=not snapshot.get("withheld"))
     wait = run.driver.waiting_for()
     # While a round is still to come, nobody is missed merely for not having been sampled.
     absent = run.absentees.after(run.checkpoint.state.round + (not run.finished))

@@ -17,6 +17,7 @@ FILES = {
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
+    "/sites.js": ("sites.js", "text/javascript"),
     "/elements.js": ("elements.js", "text/javascript"),
 }
 PORTS_TRIED = 20
