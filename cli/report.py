@@ -13,6 +13,7 @@ from ..common.text import printable
 from . import terminal
 
 if TYPE_CHECKING:
+    from ..lab.reports.comparison import StoredRun
     from ..lab.reports.summary import Summary
 
 GROUPS: list[type[Group]] = []
@@ -50,7 +51,20 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     for name, outcome in early_endings(runs):
         terminal.say(printable(f"{name}: {outcome}"), "yellow")
     print_summary(summary)
+    if len(runs) == 1:
+        _print_sites(runs[0])
     terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
+
+
+def _print_sites(run: "StoredRun") -> None:
+    from ..common.comparison import describe
+    from ..server.alone import MOST_LINES
+    from ..server.monitoring.dashboard.together import answer, chosen
+
+    if found := answer(run.experiment, run.sites):
+        lines = map(describe, chosen(run.sites or (), MOST_LINES))
+        for line in *lines, found.text, *found.notes[:1]:
+            terminal.say(printable(line), "cyan")
 
 
 def print_summary(summary: "Summary") -> None:

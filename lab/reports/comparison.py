@@ -13,15 +13,17 @@ from typing import Any
 
 from ...common.errors import FedloomError, InputError
 from ...common.files import replace
-from ...common.settings import Experiment, StrategySettings
+from ...common.settings import DATASET_NAMES, Experiment, StrategySettings
 from ...common.settings.combinations import has_effect
+from ...common.tables.schema import Schema
 from ...server.evaluation.scores import describe_scores, names_in, score
 from ...server.monitoring.dashboard.figures import figures_in, has_value, is_by_class
+from ...server.monitoring.dashboard.together import sites_in
 from ...server.state import Row
 from ...server.storage.checkpoint import has_run, load_checkpoint
-from .effective import effective_settings
+from .effective import OF_IMAGES, SPLIT, effective_settings, has_own_sites
 from .ending import Ending, ending_of
-from .log import never_counted, read_events, warnings_in
+from .log import attendance, never_counted, read_events, schema_warnings, warnings_in
 
 FAILURE = "failure.json"  # in the folder of a sweep's run that failed before its first checkpoint
 CLASS_SCORE = "test_accuracy_"  # and then the class's name, as a column
@@ -38,6 +40,29 @@ class StoredRun:
     counts: dict[str, list[int]] = field(default_factory=dict)  # by class, then by shard
     warnings: dict[str, str] = field(default_factory=dict)  # about its scores, by symptom
     never_counted: dict[str, str] = field(default_factory=dict)  # each such site's cause
+    of_images: bool = True  # whether fedloom has read its data as images
+    schema: Schema | None = None
+    schema_warnings: Sequence[str] = ()
+    sites: Sequence[Row] | None = None  # the rows of sites.csv, once the sites have been asked
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that had an effect. What the run has stored rules out more than settings can."""
+        unused = set() if self.of_images else set(OF_IMAGES)
+        if self.schema and not self.schema.classes:  # Without classes, shards are IID.
+            unused |= set(SPLIT) - {"min_samples"}
+        return {n: v for n, v in effective_settings(self.experiment).items() if n not in unused}
+
+    @cached_property
+    def site_names(self) -> list[str]:
+        """By shard, if the data came as sites. A name that the run does not know is empty."""
+        if not has_own_sites(self.experiment):
+            return []
+        shards = self.experiment.data.clients
+        if self.sites and len(self.sites) == shards:
+            return [row["site"] for row in self.sites]
+        who = attendance(read_events(self.folder), self.ending.round)
+        return [who.name_of(shard) for shard in range(shards)]
 
     @property
     def outcome(self) -> str:
@@ -129,6 +154,10 @@ def read_run(folder: Path) -> StoredRun:
         checkpoint.counts,
         warnings_in(read_events(folder)),
         never_counted(read_events(folder), experiment.data.clients, ending.round),
+        of_images=experiment.data.dataset in DATASET_NAMES or bool(checkpoint.classes),
+        schema=Schema.parse(text) if (text := checkpoint.notes.get("schema")) else None,
+        schema_warnings=schema_warnings(read_events(folder)),
+        sites=sites_in(checkpoint),
     )
 
 
@@ -166,6 +195,10 @@ def labels(experiments: Sequence[Experiment], *, with_seed: bool = False) -> dic
     """Name each by the settings that differ. A baseline shows only what sets it apart."""
     flats = {experiment: experiment.flat() for experiment in experiments}
     keys = dict.fromkeys(key for flat in flats.values() for key in flat)
+
+    # Comparing changes no score, so it names only runs that nothing else tells apart.
+    if len({json.dumps(flat | {"compare_alone": False}) for flat in flats.values()}) == len(flats):
+        keys.pop("compare_alone", None)
 
     def values(key: str, centralised: bool) -> set[Any]:
         return {flat.get(key) for flat in flats.values() if flat["centralised"] == centralised}

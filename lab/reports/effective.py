@@ -1,5 +1,6 @@
 """Which of a run's settings had any effect on it."""
 
+from pathlib import Path
 from typing import Any
 
 from ...common.settings import (
@@ -12,9 +13,22 @@ from ...common.settings import (
     TrainingSettings,
 )
 from ...common.settings.combinations import has_effect
+from ...common.tables.reading import SUFFIXES
 
 SPLIT = ("partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio")
+OF_IMAGES = ("image_size", "grey", "augment", "normalize")
 UPLOADS = ("dp", "secure_aggregation", "compress", "aggregator", *StrategySettings.model_fields)
+
+
+def has_own_sites(experiment: Experiment) -> bool:
+    """Whether the data comes as sites, so that fedloom has split nothing."""
+    dataset = experiment.data.dataset
+    if dataset == PRIVATE or not experiment.is_table:
+        return dataset == PRIVATE
+    # By the time of a report the data may be gone, and then only its name tells a file.
+    path = Path(dataset)
+    is_file = path.is_file() if path.exists() else path.suffix.lower() in SUFFIXES
+    return bool(experiment.table.site_column) or not is_file
 
 
 def in_doubt(experiment: Experiment) -> tuple[str, ...]:
@@ -27,16 +41,18 @@ def in_doubt(experiment: Experiment) -> tuple[str, ...]:
 def effective_settings(experiment: Experiment) -> dict[str, Any]:
     s = experiment.flat()
     unused_if: list[tuple[object, tuple[str, ...]]] = [
-        (s["dataset"] == PRIVATE, SPLIT),
+        (has_own_sites(experiment), SPLIT),
+        (experiment.is_table, (*OF_IMAGES, "activation", "norm_layer")),
         (s["dataset"] in (*DATASET_NAMES, OWN), ("image_size", "grey")),
         (s["dataset"] == OWN, ("augment", "normalize")),
+        (not s["recalibration_samples"], ("recalibration_samples",)),
         (not s["partition"].endswith("dirichlet"), ("alpha",)),
         (s["partition"] == "iid", ("noniid_ratio",)),
         (s["noniid_ratio"] == 0, ("partition", "alpha", "slices_per_client")),
         (s["model"] not in MODEL_NAMES, ("activation", "norm_layer")),
         (s.get("clients_per_round"), ("fraction",)),
         (s["lr_decay"] == 1, ("lr_decay_every",)),
-        (s["centralised"], UPLOADS),
+        (s["centralised"], (*UPLOADS, "compare_alone")),
     ]
     unused = {name for applies, names in unused_if if applies for name in names}
     return {name: value for name, value in s.items() if name not in unused and has_effect(name, s)}

@@ -35,10 +35,11 @@ class Ending:
 
 def ending_of(experiment: Experiment, rows: Sequence[Row], events: Iterable[Event]) -> Ending:
     """The rows are asked first, since the log may be missing or lag behind them."""
-    schedule, done = experiment.schedule, rows[-1]["round"]
+    # A table's run is first stored when its sites have agreed on the schema, before round 0.
+    schedule, done = experiment.schedule, rows[-1]["round"] if rows else 0
     if done >= schedule.rounds:
         return Ending("finished", done)
-    if cause := early_stop(schedule, rows):
+    if rows and (cause := early_stop(schedule, rows)):
         return Ending("stopped early", done, cause)
 
     ending = Ending("interrupted", done)

@@ -25,6 +25,10 @@ def warnings_in(events: Iterable[Event]) -> dict[str, str]:
     return {event.facts.get("symptom", ""): event.text for event in about_scores}
 
 
+def schema_warnings(events: Iterable[Event]) -> list[str]:
+    return list(dict.fromkeys(e.text for e in events if e.facts.get("about") == "schema"))
+
+
 def never_counted(events: Iterable[Event], shards: int, last_round: int) -> dict[str, str]:
     """Each site's cause. A run that has not said so at its end has at least logged refusals."""
     absentees, said = Absentees(shards, False, ()), None
@@ -45,6 +49,11 @@ class Attendance:
         for name in self.holders.get(shard, ()):
             cause = self.turned_away.get((shard, name))
             yield f"{name} (turned away: {cause})" if cause else name
+
+    def name_of(self, shard: int) -> str:
+        """The last client to hold it that was not turned away."""
+        names = reversed(self.holders.get(shard, ()))
+        return next((name for name in names if (shard, name) not in self.turned_away), "")
 
     def rounds_of(self, shard: int) -> list[int]:
         return [number for number, shards in sorted(self.counted.items()) if shard in shards]

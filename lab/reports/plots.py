@@ -1,11 +1,9 @@
 """The pictures. Each is a function from results to a matplotlib figure.
 
-A figure's label says in words what it shows, and becomes its alt text. All are narrow, so that
-their text is still 11 pixels high when a phone shows one at its own width.
+A figure's label says in words what it shows, and becomes its alt text.
 """
 
 import math
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,74 +15,43 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ...common.comparison import SHARES
 from ...common.text import count, listed
+from ...server.monitoring.dashboard.figures import POOLED, column_title, title_of
 from .comparison import CLASS_SCORE, StoredRun, mean_and_spread
-from .fonts import can_draw
+from .drawing import (
+    HEIGHT,
+    LETTERS,
+    LINE,
+    MOST_BARS,
+    MOST_NAMES,
+    class_label,
+    new_axes,
+    new_figure,
+    shard_label,
+    whole_numbers,
+    wrapped,
+)
 from .log import Attendance
 
 Groups = Mapping[str, Sequence[StoredRun]]
 
-MOST_BARS = 100
-MOST_NAMES = 20  # of classes, in one picture
-WIDTH, HEIGHT, LINE = 5, 3.8, 0.25  # in inches: a figure, and a line of its text
-LETTERS = 44  # that fit across a figure
-STYLE: Any = {
-    "font.size": 12,
-    "axes.titlesize": 12,
-    "legend.columnspacing": 1,
-    "legend.handlelength": 1.6,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "legend.frameon": False,
-    "text.parse_math": False,  # A class or a setting with a $ in its name stays text.
-    "axes.formatter.use_mathtext": False,
-}
+UNITS = {"loss": ", standardised"} | dict.fromkeys(("mae", "rmse"), ", in the target's units")
 
 
-def _figure(title: str) -> Figure:
-    figure = Figure(figsize=(WIDTH, HEIGHT), layout="constrained")
-    figure.suptitle(textwrap.fill(title, LETTERS), x=0.02, ha="left", fontsize=13)
-    return figure
-
-
-def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
-    figure = _figure(title)
-    axes = figure.add_subplot(xlabel=x, ylabel=y)
-    axes.xaxis.set_major_locator(_whole_numbers())
-    return figure, axes
-
-
-def _whole_numbers() -> MaxNLocator:
-    return MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
-
-
-def class_label(name: str, number: int) -> str:
-    return _short(name) if can_draw(name) else f"class {number}"
-
-
-def _short(name: str) -> str:
-    # Both ends are kept, since long names often begin alike.
-    return name if len(name) <= 15 else f"{name[:8]}…{name[-6:]}"
-
-
-def _wrapped(label: str, letters: int) -> str:
-    return textwrap.fill(label if can_draw(label) else ascii(label)[1:-1], letters)
-
-
-def _is_accuracy(column: str) -> bool:
-    return column.partition("_")[2] == "accuracy"
+def _is_share(column: str) -> bool:
+    return column.partition("_")[2] in SHARES
 
 
 def _course(column: str, series: Mapping[int, float]) -> str:
     """A curve in words: where it begins and ends."""
-    form = ".1%" if _is_accuracy(column) else ".3g"
+    form = ".1%" if _is_share(column) else ".3g"
     ends = (f"{series[n]:{form}} in round {n}" for n in sorted({min(series), max(series)}))
     return " to ".join(ends)
 
 
 def _courses(run: StoredRun, *columns: str) -> str:
-    told = (f"{c.replace('_', ' ', 1)} {_course(c, s)}" for c in columns if (s := run.series(c)))
+    told = (f"{column_title(c)} {_course(c, s)}" for c in columns if (s := run.series(c)))
     return "; ".join(told)
 
 
@@ -110,7 +77,7 @@ def curves(run: StoredRun) -> Figure | None:
     }
     if not drawn:
         return None
-    figure, axes = _axes(" and ".join(drawn).capitalize(), "round", "")
+    figure, axes = new_axes(" and ".join(drawn).capitalize(), "round", "")
     for name, columns in drawn.items():
         if axes.lines:
             axes = axes.twinx()
@@ -119,7 +86,7 @@ def curves(run: StoredRun) -> Figure | None:
         for column in columns:
             dashes = ":" if column.startswith("train_") else "-"
             _line(axes, run.series(column), label=column.replace("_", " "), ls=dashes, **look)
-        axes.set_ylabel(name)
+        axes.set_ylabel(_axis(run, name))
         _scale(axes, name)
     figure.legend(loc="outside lower center", ncols=2)
     columns = [column for each in drawn.values() for column in each]
@@ -129,8 +96,9 @@ def curves(run: StoredRun) -> Figure | None:
 
 def _scale(axes: Axes, name: str) -> None:
     _from_zero(axes)
-    if name == "accuracy":
+    if name in (*SHARES, "auc"):
         axes.set_ylim(0, 1.02 * max(1, axes.dataLim.ymax))
+    if name in SHARES:
         _as_percent(axes)
 
 
@@ -143,8 +111,16 @@ def holdout(run: StoredRun) -> Figure | None:
 
 
 def own_figure(run: StoredRun, name: str) -> Figure:
-    spread = ": mean ± deviation over clients" * (run.figures[name] == [f"holdout_{name}"])
-    return _by_source(run, name, _wrapped(name, LETTERS) + spread, ("holdout", "test", "train"))
+    title = wrapped(title_of(name), LETTERS)
+    if run.figures[name] == [f"holdout_{name}"]:
+        title += " of all holdouts pooled" if run.schema and name in POOLED else ": mean"
+        title += " ± deviation over clients" * bool(run.series(f"holdout_{name}_std"))
+    return _by_source(run, name, title, ("holdout", "test", "train"))
+
+
+def _axis(run: StoredRun, name: str) -> str:
+    units = UNITS.get(name, "") if run.schema and not run.schema.classes else ""
+    return wrapped(title_of(name, capital=False), LETTERS // 2) + units
 
 
 def _by_source(run: StoredRun, name: str, title: str, sources: Sequence[str]) -> Figure:
@@ -153,7 +129,7 @@ def _by_source(run: StoredRun, name: str, title: str, sources: Sequence[str]) ->
         "test": {"label": "the server's test set", "color": "black", "linestyle": "--"},
         "train": {"label": "training", "color": "C1", "linestyle": ":"},
     }
-    figure, axes = _axes(title, "round", _wrapped(name, LETTERS // 2))
+    figure, axes = new_axes(title, "round", _axis(run, name))
     for source in sources:
         if series := run.series(f"{source}_{name}"):
             _line(axes, series, **looks[source])
@@ -167,12 +143,13 @@ def _by_source(run: StoredRun, name: str, title: str, sources: Sequence[str]) ->
     return figure
 
 
-def class_distribution(counts: Mapping[str, Sequence[int]]) -> Figure:
+def class_distribution(counts: Mapping[str, Sequence[int]], sites: Sequence[str] = ()) -> Figure:
     shards = len(next(iter(counts.values())))
     shown = np.unique(np.linspace(0, shards - 1, min(shards, MOST_BARS)).round().astype(int))
     some = f" ({len(shown)} of {shards:,} shown)" if len(shown) < shards else ""
     what = "Classes" if len(counts) > 1 else "Samples"
-    figure, axes = _axes(f"{what} by shard{some}", "shard", "samples")
+    unit = "site" if any(sites) else "shard"
+    figure, axes = new_axes(f"{what} by {unit}{some}", unit, "samples")
     bottom, width = np.zeros(len(shown)), 0.85 * shards / len(shown)
     colours = matplotlib.colormaps["tab10" if len(counts) <= 10 else "tab20"]
     for number, row in enumerate(counts.values()):
@@ -180,7 +157,10 @@ def class_distribution(counts: Mapping[str, Sequence[int]]) -> Figure:
         axes.bar(shown, heights, width, bottom=bottom, color=colours(number % colours.N))
         bottom += heights
     axes.set_ylim(0, 1.05 * bottom.max())
-    if shards <= 10:
+    if any(sites) and shards <= 12:
+        ticks = [shard_label(name, shard) for shard, name in enumerate(sites)]
+        axes.set_xticks(shown, ticks, rotation=50, ha="right", rotation_mode="anchor")
+    elif shards <= 10:
         axes.set_xticks(shown)
     if 1 < len(counts) <= MOST_NAMES:
         bars = [container[0] for container in axes.containers]
@@ -188,8 +168,9 @@ def class_distribution(counts: Mapping[str, Sequence[int]]) -> Figure:
         figure.set_figheight(max(HEIGHT, 1 + 1.05 * LINE * len(names)))
         figure.legend(bars, names, loc="outside right center", reverse=True, handlelength=0.8)
     sizes = np.sum(list(counts.values()), axis=0)
+    kind = f"Stacked bars of the classes {listed(counts)}" if len(counts) > 1 else "Bars of samples"
     figure.set_label(
-        f"Stacked bars of the classes {listed(counts)} in {count(shards, 'shard')}, which hold "
+        f"{kind} in {count(shards, unit)}, which hold "
         f"from {sizes.min():,} to {sizes.max():,} samples."
     )
     return figure
@@ -198,7 +179,7 @@ def class_distribution(counts: Mapping[str, Sequence[int]]) -> Figure:
 def class_accuracy(run: StoredRun) -> Figure | None:
     if not (columns := run.class_columns):
         return None
-    figure, axes = _axes("Accuracy by class", "round", "")
+    figure, axes = new_axes("Accuracy by class", "round", "")
     rounds = np.array(list(run.series(columns[0])))
     scores = [list(run.series(name).values()) for name in columns]
     # Given only their centres, a lone round or class would have no width.
@@ -225,12 +206,14 @@ def participation(run: StoredRun) -> Figure | None:
     rows = run.rows[1:]
     if run.experiment.mode.centralised or not rows or "participants" not in rows[0]:
         return None
-    figure, axes = _axes("Participation", "round", f"clients, of {run.experiment.data.clients:,}")
+    figure, axes = new_axes(
+        "Participation", "round", f"clients, of {run.experiment.data.clients:,}"
+    )
     edges, counted = np.arange(len(rows) + 1) + 0.5, np.array([row["participants"] for row in rows])
     sampled = counted + [row["dropped"] for row in rows]
     axes.stairs(sampled, edges, fill=True, color="C3", label="dropped")
     axes.stairs(counted, edges, fill=True, color="C0", label="counted")
-    axes.yaxis.set_major_locator(_whole_numbers())
+    axes.yaxis.set_major_locator(whole_numbers())
     axes.set_ylim(0, 1.2 * max(sampled.max(), 1))
     figure.legend(loc="outside lower center", ncols=2, reverse=True)
     figure.set_label(
@@ -246,7 +229,7 @@ def shards_by_round(run: StoredRun, who: Attendance) -> Figure | None:
     shards, rounds = run.experiment.data.clients, run.ending.round
     shown = min(shards, MOST_BARS)
     some = f" (the first {shown} of {shards:,} shards)" if shown < shards else ""
-    figure, axes = _axes(f"Whose update counted{some}", "round", "shard")
+    figure, axes = new_axes(f"Whose update counted{some}", "round", "shard")
     kinds = {"not counted": "#e8ebef", "counted": "C0", "not logged": "C1"}
     grid = np.full((shown, rounds), 2)
     for number, counted in who.counted.items():
@@ -255,10 +238,9 @@ def shards_by_round(run: StoredRun, who: Attendance) -> Figure | None:
     gaps: dict[str, Any] = {"edgecolors": "white", "lw": 0.5} if max(grid.shape) <= 60 else {}
     axes.pcolormesh(*edges, grid, cmap=ListedColormap([*kinds.values()]), vmin=0, vmax=2, **gaps)
     axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
-    names = [", ".join(who.holders.get(shard, ())) for shard in range(shown)]
+    names = run.site_names or [", ".join(who.holders.get(shard, ())) for shard in range(shown)]
     if shown <= MOST_NAMES and any(names):
-        ticks = (f"{n}: {_short(s)}" if s and can_draw(s) else f"{n}" for n, s in enumerate(names))
-        axes.set_yticks(range(shown), list(ticks))
+        axes.set_yticks(range(shown), [shard_label(name, n) for n, name in enumerate(names)])
         figure.set_figheight(max(HEIGHT, 1.5 + LINE * shown))
     axes.invert_yaxis()
     keys = [Patch(color=colour, label=name) for name, colour in kinds.items()]
@@ -277,7 +259,7 @@ def _styles(groups: Groups) -> dict[str, dict[str, Any]]:
     for index, label in enumerate(groups):
         dashes = "--" if label in baselines else ("-", "-.", ":")[index // 10 % 3]
         color = "black" if baselines[:1] == [label] else f"C{index % 10}"
-        styles[label] = {"color": color, "linestyle": dashes, "label": _wrapped(label, LETTERS)}
+        styles[label] = {"color": color, "linestyle": dashes, "label": wrapped(label, LETTERS)}
     return styles
 
 
@@ -292,9 +274,9 @@ def _legend(figure: Figure, groups: Groups) -> None:
 def bands(groups: Groups, column: str, title: str = "") -> Figure | None:
     """The mean over seeds, within one standard deviation, at the rounds that all seeds have."""
     seeds = ": mean ± deviation over seeds" if any(len(r) > 1 for r in groups.values()) else ""
-    name = _wrapped(column.replace("_", " ", 1), LETTERS)
+    name = wrapped(column_title(column), LETTERS)
     title = title or name
-    figure, axes = _axes(title + seeds, "round", name)
+    figure, axes = new_axes(title + seeds, "round", name)
     told = []
     for label, style in _styles(groups).items():
         series = [run.series(column) for run in groups[label]]
@@ -311,7 +293,7 @@ def bands(groups: Groups, column: str, title: str = "") -> Figure | None:
             )
     if not told:
         return None
-    if _is_accuracy(column):
+    if _is_share(column):
         _as_percent(axes)
     else:
         _from_zero(axes)
@@ -328,8 +310,8 @@ def privacy_spent(groups: Groups) -> Figure | None:
 
 
 def rounds_to_target(groups: Groups, target: float) -> Figure:
-    figure, axes = _axes(f"Rounds to {target * 100:g}% accuracy", "rounds", "")
-    names, told = [_wrapped(label, LETTERS // 2) for label in groups], []
+    figure, axes = new_axes(f"Rounds to {target * 100:g}% accuracy", "rounds", "")
+    names, told = [wrapped(label, LETTERS // 2) for label in groups], []
     lines = max(name.count("\n") + 1 for name in names)
     figure.set_figheight(1.4 + (0.15 + LINE * lines) * len(groups))
     for place, (label, style) in enumerate(_styles(groups).items()):
@@ -352,10 +334,10 @@ def layer_statistics(groups: Groups) -> Figure | None:
     runs = [run for group in groups.values() for run in group]
     if not (layers := list(dict.fromkeys(name for run in runs for name in run.layers))):
         return None
-    figure = _figure("Each layer's weights")
+    figure = new_figure("Each layer's weights")
     figure.set_label(f"The mean and variance of the final weights in the layers {listed(layers)}.")
     many, step = len(layers) > 5, math.ceil(len(layers) / 15)
-    names = [_wrapped(name, 2 * LETTERS)[-22:] for name in layers[::step]]
+    names = [wrapped(name, 2 * LETTERS)[-22:] for name in layers[::step]]
     figure.set_figheight(HEIGHT + 0.6 + 0.1 * max(map(len, names)) * many)
     for index, title in enumerate(("mean", "variance")):
         axes = figure.add_subplot(2, 1, index + 1, ylabel=title)

@@ -15,10 +15,11 @@ from ...common.files import replace
 from ...common.text import count, listed
 from ...server.evaluation.scores import is_ranked
 from ...server.monitoring.dashboard.figures import MOST_OWN, own_among
+from ...server.monitoring.dashboard.together import answer
 from ...server.storage.tables import partition_csv
-from . import fonts, page, plots
+from . import fonts, page, plots, setup, together
 from .comparison import StoredRun, by_label, early_endings, read_run, writing_to
-from .effective import effective_settings, in_doubt
+from .drawing import MOST_BARS, STYLE, class_label
 from .log import Attendance, attendance, read_events
 from .summary import Summary, readable, summarise
 
@@ -27,13 +28,9 @@ Figures = dict[str, Figure | None]  # by the name of the file
 DRIFT = "Distance between the clients' models"
 PICTURES = {
     *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
-    *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon"),
+    *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon", "sites"),
     *(f"figure-{number + 1}" for number in range(MOST_OWN)),
 }
-IN_DOUBT = (
-    "Your own optimizer ignores momentum and weight_decay, your own fit uses only the settings "
-    "that it reads, and data that comes as sites is not split. A run does not record which it had."
-)
 
 
 def write_report(folders: Sequence[Path], out: Path, target: float | None = None) -> Path:
@@ -43,18 +40,24 @@ def write_report(folders: Sequence[Path], out: Path, target: float | None = None
 
 def write_page(runs: Sequence[StoredRun], summary: Summary, out: Path) -> Path:
     first, alone = runs[0], len(runs) == 1
-    with _drawing([*first.classes, *by_label(runs), *summary.others]):
+    sites = [*first.site_names, *(row["site"] for row in first.sites or ())]
+    with _drawing([*first.classes, *sites, *by_label(runs), *summary.others]):
         figures, above, below = _of_one(first, summary) if alone else _of_several(runs, summary)
         pictures = {name: (str(f.get_label()), _png(f)) for name, f in figures.items() if f}
     title = first.folder.resolve().name if alone else f"{len(runs)} runs compared"
     above += [page.paragraph(note) for note in summary.notes]
     above += [page.paragraph(doubt, warning=True) for doubt in summary.doubts]
+    verdict = answer(first.experiment, first.sites) if alone else None
+    sections = together.section(verdict, pictures.get("sites")) + setup.columns(runs)
+    gallery = [picture for name, picture in pictures.items() if name != "sites"]
     parts = [
         *above,
         *_never_counted(summary.never_counted),
-        page.gallery(pictures.values()),
+        *sections,
+        *[page.heading("Training")] * bool(sections and gallery),
+        page.gallery(gallery),
         *below,
-        *_settings(runs),
+        *setup.settings(runs),
     ]
     with writing_to(out):
         _remove_outdated(out, keep=pictures)
@@ -84,10 +87,11 @@ def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[
     federated, groups = not experiment.mode.centralised, by_label([run])
     has_split = federated and any(map(any, run.counts.values()))
     figures: Figures = {
+        "sites": together.picture(run.sites or ()),
         "curves": plots.curves(run),
         "holdout": plots.holdout(run),
         **_numbered(plots.own_figure(run, name) for name in own_among(run.figures)),
-        "partition": plots.class_distribution(run.counts) if has_split else None,
+        "partition": plots.class_distribution(run.counts, run.site_names) if has_split else None,
         "class-accuracy": plots.class_accuracy(run),
         "drift": plots.bands(groups, "client_drift", DRIFT),
         "epsilon": plots.privacy_spent(groups),
@@ -143,8 +147,8 @@ def _numbered(figures: Iterable[Figure | None]) -> Figures:
 
 def _never_counted(sites: Sequence[tuple[str, str]]) -> list[str]:
     text = "Never counted: nothing of these sites is in the model."
-    text += f" The first {plots.MOST_BARS} are listed." * (len(sites) > plots.MOST_BARS)
-    rows = [("site", "cause"), *sites[: plots.MOST_BARS]]
+    text += f" The first {MOST_BARS} are listed." * (len(sites) > MOST_BARS)
+    rows = [("site", "cause"), *sites[:MOST_BARS]]
     return [page.paragraph(text, warning=True), page.table(rows)] if sites else []
 
 
@@ -154,12 +158,18 @@ def _who_took_part(run: StoredRun, who: Attendance) -> list[str]:
         parts.append(page.paragraph(f"Rounds that events.jsonl does not have: {_spans(unknown)}."))
     if not who.counted:
         return parts
+
+    def label(shard: int) -> str:
+        """The site's name too, where a client of another name has held its data."""
+        name = run.site_names[shard] if run.site_names else ""
+        return f"{shard}: {name}" if name and name not in who.holders.get(shard, ()) else str(shard)
+
     rows = [["shard", "held by", "rounds in which its update counted"]] + [
-        [str(shard), listed(who.held_by(shard)), _spans(who.rounds_of(shard)) or "none"]
-        for shard in range(min(shards, plots.MOST_BARS))
+        [label(shard), listed(who.held_by(shard)), _spans(who.rounds_of(shard)) or "none"]
+        for shard in range(min(shards, MOST_BARS))
     ]
     parts.append(page.table(rows if who.holders else [row[::2] for row in rows]))
-    if (more := shards - plots.MOST_BARS) > 0:
+    if (more := shards - MOST_BARS) > 0:
         parts.append(page.paragraph(f"events.jsonl has the other {count(more, 'shard')}."))
     return parts
 
@@ -175,33 +185,12 @@ def _classes(run: StoredRun) -> list[str]:
     """The browser may have a font for a name that the pictures can only number."""
     if all(map(fonts.can_draw, run.classes)):
         return []
-    names = [(plots.class_label(name, n), name) for n, name in enumerate(run.classes)]
+    names = [(class_label(name, n), name) for n, name in enumerate(run.classes)]
     return [
         page.heading("Classes"),
         page.paragraph("No font that is installed has all their letters, so some are numbered."),
         page.table([("in the pictures", "name"), *names]),
     ]
-
-
-def _settings(runs: Sequence[StoredRun]) -> list[str]:
-    flats = [run.experiment.flat() for run in runs]
-    used = {name for run in runs for name in effective_settings(run.experiment)}
-    shared = [
-        (name, value)
-        for name, value in flats[0].items()
-        if name in used and all(flat.get(name) == value for flat in flats)
-    ]
-    rows = [("rounds planned" if name == "rounds" else name, value) for name, value in shared]
-    unsure, header = (
-        {name for run in runs for name in in_doubt(run.experiment)},
-        ("setting", "value"),
-    )
-    title = "Settings" if len(runs) == 1 else "Settings that all share"
-    parts = [page.heading(title), page.table([header, *(r for r in rows if r[0] not in unsure)])]
-    if rows := [row for row in rows if row[0] in unsure]:
-        title = "Settings that may have had no effect"
-        parts += [page.heading(title), page.paragraph(IN_DOUBT), page.table([header, *rows])]
-    return parts
 
 
 def _remove_outdated(out: Path, keep: Iterable[str]) -> None:
@@ -216,7 +205,7 @@ def _remove_outdated(out: Path, keep: Iterable[str]) -> None:
 
 @contextmanager
 def _drawing(names: Iterable[str]) -> Iterator[None]:
-    with matplotlib.rc_context(plots.STYLE | {"font.family": fonts.families_for(names)}):
+    with matplotlib.rc_context(STYLE | {"font.family": fonts.families_for(names)}):
         yield
 
 

@@ -7,16 +7,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...common.comparison import SHARES, WAYS
 from ...common.files import replace
 from ...common.spreadsheets import csv_bytes
+from ...common.tables.table import fold
 from ...common.text import count, listed
-from ...server.monitoring.dashboard.figures import MOST_OWN, USUAL
+from ...server.monitoring.dashboard.figures import MOST_OWN, USUAL, column_title, title_of
 from ...server.state import Row
 from .comparison import StoredRun, by_label, mean_and_spread, names_of, writing_to
 
 SEEDED = "The noise is seeded, so its epsilon guarantees nothing."
 FROM_MEDIAN = "nine tenths of the median result"
 MOST_DOUBTS = 20
+WITHHELD = "Under differential privacy or secure aggregation only a site sees how it does alone."
+OF_SITES = (
+    "Sites are counted by their scores with and without the others, even where the difference may "
+    "be chance. Each run's sites.csv has the intervals."
+)
 
 
 @dataclass(frozen=True)
@@ -38,19 +45,26 @@ def summarise(runs: Sequence[StoredRun], given: float | None = None) -> Summary:
     # Programs that read summary.csv expect a number in any case. No page shows that stand-in.
     threshold, groups = target or _near_median(runs), by_label(runs)
     rows = [_row(label, group, threshold) for label, group in groups.items()]
-    ranked, measure = _ranking(rows, groups)
-    others = _others(runs)
+    others, is_compared = _others(runs), len(runs) > 1 and any(run.sites for run in runs)
     for row, group in zip(rows, groups.values(), strict=True):
-        wins = row in ranked and row[f"{measure}_mean"] == ranked[0][f"{measure}_mean"]
-        row |= {"winner": int(wins), "target_source": source}
+        row |= {"winner": 0, "target_source": source}
         for column in others:
             finals = [run.final(column) for run in group if run.ending.is_result]
             row[f"{column}_mean"], row[f"{column}_std"] = mean_and_spread(finals)
+        row |= _better_off(group) if is_compared else {}
+    ranked, measure = _ranking(rows, groups)
+    for row in ranked:
+        row["winner"] = int(row[f"{measure}_mean"] == ranked[0][f"{measure}_mean"])
 
     notes = [_verdict(ranked, measure)] if ranked else []
-    scores = [column.replace("_", " ", 1) for column in others if not column.startswith("train_")]
+    scores = [column_title(column) for column in others if not column.startswith("train_")]
     if len(rows) > 1 and scores and all(row[f"{measure}_mean"] is None for row in rows):
         notes += [f"There is no winner: only you know which way is better for {listed(scores, 3)}."]
+    if len({_target(run) for run in runs}) > 1:
+        notes += ["There is no winner: the runs predict different columns."]
+    asking = [run.experiment for run in runs if run.experiment.schedule.compare_alone]
+    notes += [OF_SITES] * is_compared
+    notes += [WITHHELD] * (len(runs) > 1 and not all(each.hears_scores for each in asking))
     if len(runs) == 1 and not runs[0].ending.is_result:
         notes += filter(None, [runs[0].last_word])
     elif left_out := sum(not run.ending.is_result for run in runs):
@@ -67,6 +81,19 @@ def _others(runs: Sequence[StoredRun]) -> list[str]:
     speakers = dict.fromkeys(columns[0] for run in runs for columns in run.figures.values())
     usual = {f"{source}_{name}" for source in ("test", "holdout") for name in USUAL}
     return sorted((c for c in speakers if c not in usual), key=lambda c: c.startswith("train_"))
+
+
+def _better_off(group: Sequence[StoredRun]) -> Row:
+    """How many sites did better together, and how many alone."""
+    row: Row = {}
+    for way in WAYS:
+        counts = [sum(site["better"] == way for site in run.sites) for run in group if run.sites]
+        row[f"sites_better_{way}_mean"], row[f"sites_better_{way}_std"] = mean_and_spread(counts)
+    return row
+
+
+def _target(run: StoredRun) -> str:
+    return fold(run.experiment.table.target or "")
 
 
 def _doubts(runs: Sequence[StoredRun]) -> list[str]:
@@ -123,18 +150,25 @@ def _ranking(rows: Sequence[Row], groups: dict[str, list[StoredRun]]) -> tuple[l
     """The rows that compete, the best first, and the measure. A baseline is only a reference."""
     settings = {label: group[0].experiment for label, group in groups.items()}
     rivals = [row for row in rows if not settings[row["settings"]].mode.centralised] or rows
-    same_data = len({(e.data.dataset, e.files.test_data) for e in settings.values()}) == 1
-    measure = "accuracy" if any(row["accuracy_mean"] is not None for row in rivals) else "loss"
+    runs = [run for group in groups.values() for run in group]
+    data = {(r.experiment.data.dataset, r.experiment.files.test_data, _target(r)) for r in runs}
+    # A table's loss is in standardised units, which differ a little from one schema to the next.
+    errors = [run.column("mae") for run in runs if run.schema]
+    measure = next(
+        (m for m in ("accuracy", *errors) if any(r.get(f"{m}_mean") is not None for r in rivals)),
+        "loss",
+    )
     scored = [row for row in rivals if row[f"{measure}_mean"] is not None]
     scored.sort(key=lambda row: row[f"{measure}_mean"], reverse=measure == "accuracy")
-    return scored if same_data and len(scored) > 1 else [], measure
+    return scored if len(data) == 1 and len(scored) > 1 else [], measure
 
 
 def _verdict(ranked: Sequence[Row], measure: str) -> str:
     first, second = ranked[:2]
     lead = abs(first[f"{measure}_mean"] - second[f"{measure}_mean"])
     spreads = [row[f"{measure}_std"] for row in (first, second)]
-    text = f"The winner has the {'highest' if measure == 'accuracy' else 'lowest'} final {measure}."
+    name = title_of(measure.rpartition("_")[2], capital=False)
+    text = f"The winner has the {'highest' if measure == 'accuracy' else 'lowest'} final {name}."
     if None in spreads:
         return f"{text} With a single seed, its lead may be chance."
     return text + " Its lead is within the deviation over seeds." * bool(lead <= max(spreads))
@@ -155,7 +189,13 @@ def readable(summary: Summary) -> list[list[str]]:
     }
     columns |= {name: cells for name, cells in figures.items() if set(cells) != {"-"}}
     for column in summary.others[:MOST_OWN]:
-        columns[column.replace("_", " ", 1)] = [_figure(row, column, ".4g") for row in rows]
+        is_share = column.partition("_")[2] in SHARES
+        unit, form, scale = (", %", ".1f", 100) if is_share else ("", ".4g", 1)
+        columns[column_title(column) + unit] = [_figure(row, column, form, scale) for row in rows]
+    for way in WAYS if "sites_better_alone_mean" in rows[0] else ():
+        columns[f"sites better {way}"] = [
+            _figure(row, f"sites_better_{way}", ".3g") for row in rows
+        ]
     if summary.target:
         columns[f"rounds to {summary.target * 100:g}%"] = [_reached(row) for row in rows]
     if any(row["epsilon_mean"] is not None for row in rows):

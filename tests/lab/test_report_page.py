@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from fedloom import simulate
 from fedloom.cli.report import print_summary
 from fedloom.common.settings import Experiment
-from fedloom.lab.reports import plots
+from fedloom.lab.reports import drawing, plots
 from fedloom.lab.reports.comparison import StoredRun, by_label, read_run
 from fedloom.lab.reports.effective import effective_settings
 from fedloom.lab.reports.ending import ending_of
@@ -226,8 +226,8 @@ def test_a_sweeps_failures_outlast_a_second_report_which_reads_on_a_phone(fedloo
         expect(page.get_by_text("Failed after 0 of 3 rounds")).to_have_count(2)
         edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
         assert max(page.locator("td, img").evaluate_all(edges)) <= 360
-        pixels_per_point = page.locator("img").first.bounding_box()["width"] / plots.WIDTH / 72
-        assert plots.STYLE["font.size"] * pixels_per_point >= 11
+        pixels_per_point = page.locator("img").first.bounding_box()["width"] / drawing.WIDTH / 72
+        assert drawing.STYLE["font.size"] * pixels_per_point >= 11
 
 
 def own_run(column, values, **settings):
@@ -269,7 +269,8 @@ def test_a_page_has_room_for_eight_own_figures_and_the_csv_for_all():
         ("test_loss", 2e-5, "loss", "2e-05"),
         ("test_accuracy", 0.5, "accuracy, %", "50.0"),
         ("test_accuracy_top5", 0.5, "test accuracy_top5", "0.5"),
-        ("holdout_r2", -3, "holdout r2", "-3"),
+        ("holdout_r2", -3, "holdout R²", "-3"),
+        ("holdout_balanced_accuracy", 0.5, "holdout balanced accuracy, %", "50.0"),
         ("train_loss", 2, "train loss", "2"),
     ],
 )
