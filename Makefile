@@ -39,6 +39,7 @@ bench: build/peers/installed
 	$(BIN)/python benchmarks/compare.py --peers build/peers $(ARGS)
 	$(BIN)/python benchmarks/connections.py
 	$(BIN)/python benchmarks/history.py
+	$(BIN)/python benchmarks/large_table.py
 
 lint: tree build/protoc/installed
 	$(BIN)/ruff check .

@@ -284,7 +284,7 @@ def _narrated(run: Run, verbose: bool) -> Iterator[None]:
         if verbose and event.kind != "error":
             for line in event.text, *event.facts.get("traceback", "").splitlines():
                 say(line)
-        elif event.facts.get("about") == "scores" or event.kind == "raised":
+        elif event.facts.get("about") in ("scores", "schema") or event.kind == "raised":
             doubts.append(event.text.removeprefix("Warning: "))
         elif absent := event.facts.get("never_counted"):
             doubts.append(absentees.describe(absent))

@@ -121,6 +121,8 @@ class Run:
         state, rounds = self.checkpoint.state, self.experiment.schedule.rounds
         if not self.checkpoint.metrics:  # Round 0 is the untrained model.
             self.events.say("start", f"Starting a run of {count(rounds, 'round')}.", rounds=rounds)
+            for line in self.problem.warnings:
+                self.events.say("warning", line, about="schema")
             if self.prologue:
                 await self.prologue(self)
             nothing = ("participants", "dropped", "samples", "bytes_up", "bytes_down")

@@ -18,6 +18,7 @@ from fedloom.cli import client, server
 from fedloom.common.compose import reworded
 from fedloom.common.settings.config import variable
 from support import ROOT, events, free_port, lacking, metrics, wait_until
+from support.tables import clinics
 from support.install import install
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -183,3 +184,17 @@ def test_up_with_too_many_clients_then_again_then_with_too_few(engine):
     engine.up(2, **shell | fewer)
     [other] = set((engine.project / "runs").iterdir()) - {folder}
     assert "set FEDLOOM_CLIENTS=2" in events(other, "coverage")[0]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "given", [{"DATASET": "clinics", "TARGET": "ill", "COMPARE_ALONE": "1"}, {"TASK": "task.py"}]
+)
+def test_tables_and_tasks_come_from_the_checkout(engine, given):
+    clinics(engine.project / "clinics", (60, 50))
+    shutil.copy(ROOT / "examples/task.py", engine.project)
+    shell = given | {"CLIENTS": "2", "ROUNDS": "1", "PORT": str(free_port()), "LINGER": "0"}
+    engine.up(2, **{f"FEDLOOM_{name}": value for name, value in shell.items()})
+    [folder] = (engine.project / "runs").iterdir()
+    assert metrics(folder)[1]["participants"] == "2"
+    assert (folder / "sites.csv").exists() == ("TARGET" in given)

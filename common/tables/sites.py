@@ -74,6 +74,7 @@ class Dealt:
     split: Partition
     names: Sequence[str]
     findings: Sequence[str]
+    warnings: Sequence[str]
 
 
 def sites_of(path: Path, settings: TableSettings) -> Sites:
@@ -158,8 +159,8 @@ def _deal(sites: Sites, experiment: Experiment, schema: Schema | None) -> Dealt:
         warnings += [f"at {name}, {line}" for line in oddities(source.values, schema, rows)]
     counts = np.array([source.class_counts(rows) for rows in shards]).T
     findings = [*(file.describe() for file in sites.files[:20]), *schema.describe()]
-    findings += [f"Warning: {line}" for line in warnings[:20]]
-    return Dealt(source, Partition(owner, counts), sites.names, findings)
+    warnings = [f"Warning: {line}" for line in warnings[:20]]
+    return Dealt(source, Partition(owner, counts), sites.names, findings, warnings)
 
 
 def _profiles(

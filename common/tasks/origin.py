@@ -111,7 +111,8 @@ class Origin:
 
     def describe(self, samples: int, classes: int, by_site: bool) -> str:
         data = self.experiment.data
-        shards = f"{count(data.clients, 'shard')} ({'as given' if by_site else data.split_name})"
+        split = "iid" if self.experiment.is_table and not classes else data.split_name
+        shards = f"{count(data.clients, 'shard')} ({'as given' if by_site else split})"
         where = "one place" if self.experiment.mode.centralised else shards
         name = "The task's data" if data.dataset == OWN else data.dataset
         return f"{name}: {count(samples, 'sample')} in {where}"

@@ -49,6 +49,7 @@ class Problem:
     undefined: dict[str, str] = field(default_factory=dict)  # why a metric had no value on `test`
     # Of a table:
     schema: Schema | None = None
+    warnings: Sequence[str] = ()  # about it, which the run may store
     # Set while the sites are still to agree on one. All else in this problem then only stands in.
     with_schema: Callable[[Schema], "Problem"] | None = None
 
@@ -132,14 +133,16 @@ def _table_problem(experiment: Experiment, code: OwnCode) -> Problem:
 
     if experiment.data.dataset != PRIVATE:
         dealt = deal_table(experiment)
-        problem = with_schema(dealt.source.schema)
+        problem, privacy = with_schema(dealt.source.schema), experiment.privacy
+        is_guarded = privacy.dp != "none" or privacy.secure_aggregation  # A warning quotes a site.
         return replace(
             problem,
             counts=dict(zip(problem.counts, dealt.split.counts.tolist(), strict=True)),
             partition_hash=dealt.split.fingerprint(dealt.source.fingerprint),
             told=False,
             split=dealt.split,
-            findings=dealt.findings,
+            findings=[*dealt.findings, *(dealt.warnings if is_guarded else ())],
+            warnings=() if is_guarded else dealt.warnings,
             sites=dealt.names,
         )
     if schema := given_schema(experiment):

@@ -55,6 +55,9 @@ def test_through_kills_real_sites_reach_the_bits_of_a_simulation(fedloom, tmp_pa
         for file in "schema.toml", "model.safetensors":
             kept, served = (tmp_path / f / file for f in (f"kept-{name}", "simulated"))
             assert kept.read_bytes() == served.read_bytes()
+    fedloom.start("predict kept-a clinics/a.csv --out answers.csv").wait()
+    answers = rows_of(tmp_path / "answers.csv")
+    assert len(answers) == 90 and sum(row["prediction"] == row["ill"] for row in answers) > 70
 
 
 def test_masked_sums_give_the_same_schema_and_no_score_leaves(fedloom, tmp_path, port, client):

@@ -1,6 +1,7 @@
 """`simulate` and `baseline`, on a process pool and on Ray."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,8 @@ from fedloom.common.tasks.problem import load_problem
 from fedloom.lab.simulation.jobs import Setup
 from fedloom.lab.simulation.virtual_clients import patient, simulate
 from fedloom.server.setup import open_run
-from support import free_port, hashes, metrics, wait_until
+from support.tables import clinics
+from support import EXAMPLES, free_port, hashes, metrics, wait_until
 from support.plain import SmoothMlp, digits, first_model
 from support.processes import is_running
 
@@ -180,6 +182,14 @@ def test_ray_gives_the_same_bits_though_a_worker_node_is_lost(
     process.wait()
     fedloom.start(f"{command} local").wait()
     assert hashes(tmp_path / "ray") == hashes(tmp_path / "local")
+
+    clinics(tmp_path / "clinics")
+    shutil.copy(EXAMPLES / "task.py", tmp_path)
+    for n, own in enumerate(["--task task.py", "--dataset clinics --target ill --compare-alone"]):
+        given = f"simulate {own} --rounds 1 --out"
+        lan.start("head", f"{given} ray-{n} --ray-address 10.77.0.1:6379").wait()
+        fedloom.start(f"{given} local-{n}").wait()
+        assert hashes(tmp_path / f"ray-{n}") == hashes(tmp_path / f"local-{n}")
 
     lan.add("laptop", "10.77.0.3")
     lan.start("laptop", f"{command} client --rounds 2 --ray-address ray://10.77.0.1").wait()
