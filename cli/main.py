@@ -24,7 +24,7 @@ from . import terminal
 COMMANDS = (
     *("run", "server", "client", "status"),
     *("simulate", "baseline", "sweep", "partition", "report"),
-    *("evaluate", "predict"),
+    *("evaluate", "predict", "export"),
 )
 PRECEDENCE = (
     "Each setting is also a variable (--local-epochs is FEDLOOM_LOCAL_EPOCHS) and a key in the "

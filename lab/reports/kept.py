@@ -1,8 +1,7 @@
-"""A model that a run has kept, ready to score or to answer."""
+"""A model that a run on images or on a task has kept, ready to score or to answer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,13 +22,10 @@ from ...common.tasks.own_code import OwnCode
 from ...common.tasks.problem import load_test
 from ...common.tasks.task import EVALUATION_BATCH, Task
 from ...common.tasks.task_file import servers_code
-from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, first_difference
-from ...common.updates.weights import Weights, decode, load_weights, weights_of
+from ...common.updates.weights import load_weights, weights_of
 from ...server.evaluation.evaluator import refuse_nan, scoring_error
-from ...server.evaluation.scores import best_row
-from ...server.storage.checkpoint import Checkpoint, load_checkpoint
-from .comparison import find_runs
+from .stored import Stored
 
 
 @dataclass(frozen=True)
@@ -68,11 +64,15 @@ class KeptModel:
         return torch.cat([scores.softmax(1).cpu() for scores in answers if scores is not None])
 
 
-def open_kept(path: Path, which: str, overrides: Mapping[str, Any], machine: Machine) -> KeptModel:
-    """`which` is last, best or a round. `overrides` say where the user's files are by now."""
-    folder, *others = find_runs([path])
-    if others or not (checkpoint := load_checkpoint(folder)):
-        raise InputError(f"{path} is not one run's folder. Name one, such as {folder}.")
+def open_kept(stored: Stored, overrides: Mapping[str, Any], machine: Machine) -> KeptModel:
+    """`overrides` say where the user's files are by now."""
+    folder, checkpoint, weights = stored.folder, stored.checkpoint, stored.weights
+    if not checkpoint:
+        raise InputError(
+            f"{folder} holds no run, only weights: it has no checkpoint, and no schema.toml as a "
+            "table's model has. Name the server's folder, or load the weights in Python."
+        )
+    assert stored.round is not None
     experiment = Experiment.pick(checkpoint.settings | dict(overrides))
     name, classes = experiment.data.dataset, checkpoint.classes
     # With a test set of its own, it need not read the training data, which may be gone by now.
@@ -90,7 +90,6 @@ def open_kept(path: Path, which: str, overrides: Mapping[str, Any], machine: Mac
     known = dataset or code.test
     task = code.task(experiment, dataset, known.classes if known else ())
     model = task.initial_model(experiment.schedule.seed)
-    number, weights = _weights(folder, checkpoint, which)
     signature = Layout().signature
     if difference := first_difference(
         signature(weights), signature(weights_of(model)), "the run's"
@@ -99,32 +98,4 @@ def open_kept(path: Path, which: str, overrides: Mapping[str, Any], machine: Mac
         raise InputError(f"{named} is not this run's model: {difference}.")
     load_weights(model, weights)
     move_model(model, choose_device(machine)).eval()
-    return KeptModel(number, experiment, dataset, code, task, model, machine)
-
-
-def _weights(folder: Path, checkpoint: Checkpoint, which: str) -> tuple[int, Weights]:
-    last = checkpoint.state.round
-    if which in ("last", str(last)):
-        return last, checkpoint.state.weights
-    best = best_row(checkpoint.metrics).get("round")
-    files = {best: folder / "models/best.safetensors"} if best is not None else {}
-    files |= {int(p.stem[6:]): p for p in folder.glob("models/round-*") if p.stem[6:].isdecimal()}
-    is_number = which.isdecimal() and len(which) < 20
-    number = best if which == "best" else int(which) if is_number else None
-    if number is None or number not in files or number > last:
-        kept = ", ".join(map(str, sorted({*files, last})))
-        raise InputError(
-            f"--round is {which[:40]}, and {folder} has kept round {kept}. --keep-every keeps more."
-        )
-    try:
-        weights = decode(files[number].read_bytes())
-        if (
-            Frozen.of(weights, checkpoint.hashed_apart).checksum(weights)
-            != checkpoint.metrics[number]["model_sha256"]
-        ):
-            raise ValueError("its checksum is wrong")
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(
-            f"{files[number]} is missing or damaged. Restore it, or use --round last."
-        ) from error
-    return number, weights
+    return KeptModel(stored.round, experiment, dataset, code, task, model, machine)

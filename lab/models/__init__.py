@@ -1,0 +1,1 @@
+"""Using a trained model: its answers for a table, and files for other programs."""
