@@ -66,12 +66,12 @@ def _table(stored: "Stored", values: dict[str, Any], arguments: Namespace) -> No
     if arguments.out:
         save(cells, answers, path, arguments.out)
     if arguments.json:
-        _pour(block.encode() for block in json_blocks(answers))
+        _pour(json_blocks(answers))
     elif arguments.out:
         added = answers.beside(cells).column_names[cells.num_columns :]
         terminal.say(
-            f"Wrote {count(len(table), 'row')} to {arguments.out}. The answer of {stored} is in "
-            f"the column {added[0]}."
+            f"Wrote {count(len(table), 'row')} to {arguments.out}, with {stored}. The answers "
+            f"are in the column {added[0]}."
         )
     elif sys.stdout.isatty():
         for line in preview(cells, answers, terminal.console.width):
@@ -92,6 +92,7 @@ def _images(stored: "Stored", values: dict[str, Any], arguments: Namespace) -> N
     from ..common.data.folder_layout import images_in
     from ..common.data.folders import scale_for
     from ..common.data.image_files import read_images
+    from ..common.tables.reading import PARQUET, WORKBOOKS
 
     files = [f for path in arguments.inputs for f in (images_in(path) if path.is_dir() else [path])]
     if not files:
@@ -99,6 +100,8 @@ def _images(stored: "Stored", values: dict[str, Any], arguments: Namespace) -> N
     model = kept.open_model(stored, values, arguments)
     if not model.dataset:
         raise InputError("This run's task reads its own data. Use its model in Python.")
+    if tables := [f for f in files if f.suffix.lower() in {".csv", ".tsv", *PARQUET, *WORKBOOKS}]:
+        raise InputError(f"{tables[0]} is a table, and this run was trained on images. Name those.")
     classes, top = model.dataset.classes, arguments.top or TOP
     scale = scale_for(files, model.dataset.root or model.experiment.files.test_data)
     chances = model.probabilities(read_images(files, model.dataset.shape, scale))

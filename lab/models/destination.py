@@ -33,6 +33,10 @@ def writing(out: Path) -> Iterator[BinaryIO]:
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
         with replacing(out.resolve(), patience=1) as file:
             yield file
+    except (FileExistsError, NotADirectoryError) as error:
+        raise InputError(
+            f"Cannot write {out}: {out.parent} is no folder. Choose another --out."
+        ) from error
     except OSError as error:
         raise InputError(
             f"Cannot write {out}: {error.strerror or error}. Close it if another program has it "

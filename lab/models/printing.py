@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 from rich.cells import cell_len
 
 from ...common.text import count, plain
 from .answers import Answers, added_names
-from .cells import as_text, blocks
+from .cells import as_bytes, as_text, blocks, joined
 
 MOST_ROWS, LONGEST_CELL = 40, 24
 
@@ -38,18 +40,19 @@ def preview(cells: pa.Table, answers: Answers, width: int) -> list[str]:
     return lines
 
 
-def json_blocks(answers: Answers) -> Iterator[str]:
+def json_blocks(answers: Answers) -> Iterator[bytes]:
     """One list, with a line for each row. The first row of data is row 1."""
-    columns, done = answers.columns(), 0
-    for block in blocks(pa.table(columns, list(map(str, range(len(columns)))))):
-        lines = []
-        for prediction, *chances in zip(*(c.to_pylist() for c in block.columns), strict=True):
-            row = {"row": (done := done + 1), "prediction": prediction}
-            if chances:
-                row["probabilities"] = dict(zip(answers.classes, chances, strict=True))
-            lines.append(f"{'[' if done == 1 else ','}\n  {json.dumps(row)}")
-        yield "".join(lines)
-    yield "\n]\n"
+    names = [json.dumps(name) for name in answers.classes]
+    columns = [np.arange(len(answers.numbers)) + 1, *replace(answers, classes=names).columns()]
+    for index, block in enumerate(blocks(pa.table(columns, [""] * len(columns)))):
+        number, prediction, *chances = map(as_text, block.columns)
+        parts = [',\n  {"row": ', number, ', "prediction": ', prediction]
+        if chances:
+            pairs = (joined(name, ": ", each) for name, each in zip(names, chances, strict=True))
+            parts += [', "probabilities": {', joined(*pairs, by=", "), "}"]
+        lines = as_bytes(joined(*parts, "}"))
+        yield lines if index else b"[" + lines.removeprefix(b",")
+    yield b"\n]\n"
 
 
 def _padded(column: list[str]) -> list[str]:

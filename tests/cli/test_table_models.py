@@ -140,6 +140,16 @@ def test_a_regression_answers_in_the_targets_units(run, write, tmp_path):
     assert numbers(rows, "prediction") == [260, 100, 330, 170, 280]
 
 
+def test_rows_keep_their_order_across_blocks(run, site, write, monkeypatch):
+    monkeypatch.setattr("fedloom.lab.models.cells.BLOCK_CELLS", 10)
+    monkeypatch.setattr("fedloom.lab.models.table_model.BLOCK_VALUES", 12)
+    rows = parsed(run("predict", site, write(ROWS)).out)
+    assert numbers(rows, "probability_Yes") == pytest.approx(CHANCES, abs=1e-8)
+    rows = json.loads(run("predict", site, "new.csv", "--json").out)
+    found = {row["row"]: row["probabilities"]["Yes"] for row in rows}
+    assert found == pytest.approx(dict(enumerate(CHANCES, 1)), abs=1e-8)
+
+
 @pytest.mark.parametrize(
     ("text", "more"),
     [
@@ -372,6 +382,8 @@ def train_on_images(folder, model):
 def test_onnx_of_an_image_run_takes_plain_pixels(run, tmp_path):
     pixels = train_on_images(tmp_path, "small-cnn")
     run("predict", "run", "photos/a", "--out", "out.csv")
+    with pytest.raises(InputError, match="trained on images"):
+        run("predict", "run", "out.csv")
     run("export", "run", "--out", "m.onnx")
     rows, found = (
         parsed((tmp_path / "out.csv").read_text()),
