@@ -18,8 +18,8 @@ from fedloom.cli import client, server
 from fedloom.common.compose import reworded
 from fedloom.common.settings.config import variable
 from support import ROOT, events, free_port, lacking, metrics, wait_until
-from support.tables import clinics
 from support.install import install
+from support.tables import clinics
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 OWNER = 4321

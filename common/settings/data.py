@@ -11,7 +11,11 @@ from .group import Count, Group, UserPath
 DATASET_NAMES = ("cifar10", "mnist", "fashion-mnist", "digits")
 PRIVATE = "private"  # as a data set: each client brings its own
 
-DatasetName = Annotated[str, Field(min_length=1)]
+DatasetName = Annotated[
+    str,
+    BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name),
+    Field(min_length=1),
+]
 
 
 def _python_file(path: Path) -> Path:

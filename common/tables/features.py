@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..text import count, listed, plain
 from .profile import as_categories, key_in, refuse_words
 from .schema import FEWEST_ROWS, Field, Schema, category_key
-from .table import Column, Table
+from .table import Column, Table, fold
 
 Values = NDArray[np.float32]  # NaN where a cell is missing
 UNKNOWN = -1  # the place of a category that the schema lacks, which gives only zeros
@@ -89,7 +89,8 @@ def oddities(values: Values, schema: Schema, rows: Labels) -> list[str]:
 
 def _values(table: Table, field: Field, column: Column) -> Values:
     if field.kind == "number":
-        refuse_words(table, field.key, column, "The schema has numbers in that column.")
+        if [*map(fold, column.words)] != ["none"]:  # which is missing, where numbers are due
+            refuse_words(table, field.key, column, "The schema has numbers in that column.")
         scaled = np.clip((column.numbers - field.mean) / field.scale, -FARTHEST, FARTHEST)
         return scaled.astype(np.float32)
     places = {category_key(name): place for place, name in enumerate(field.categories)}

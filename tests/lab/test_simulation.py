@@ -20,10 +20,10 @@ from fedloom.common.tasks.problem import load_problem
 from fedloom.lab.simulation.jobs import Setup
 from fedloom.lab.simulation.virtual_clients import patient, simulate
 from fedloom.server.setup import open_run
-from support.tables import clinics
 from support import EXAMPLES, free_port, hashes, metrics, wait_until
 from support.plain import SmoothMlp, digits, first_model
 from support.processes import is_running
+from support.tables import clinics
 
 EVERYTHING = (
     "--dataset digits --clients 5 --rounds 4 --strategy scaffold --partition sorted "

@@ -38,7 +38,7 @@ def clinics(folder, sizes=(90, 60, 50)):
 
 def simulate(dataset, out, **more):
     settings = QUIET | {"target": "ill", "rounds": 2} | more
-    return fedloom.simulate(dataset=str(dataset), out=out, **settings)
+    return fedloom.simulate(dataset=dataset, out=out, **settings)
 
 
 def rows_of(path):
