@@ -156,7 +156,7 @@ SKEWED = "--partition sorted --clients-per-round 2 --batch-size 8"
     [
         ("--lr 1e-7", 0, "stalled near chance. The weights barely move: try --lr 1e-06"),
         ("--lr 1 --grad-clip 1 --batch-size 8", 0, "steps look too large: try --lr 0.1"),
-        ("--lr 1000", 1, "updates are exploding. Try --lr 100, or --grad-clip"),
+        ("--lr 1000", 1, "updates are exploding. Try --lr 100 or less"),
         (f"{SKEWED} --rounds 25", 0, "never predicted"),
     ],
 )
