@@ -14,7 +14,7 @@ from .common.settings import OWN, PRIVATE, Experiment, Group, config
 from .common.settings.combinations import refuse_combinations
 from .common.tasks.own_code import OwnCode
 from .common.tasks.own_settings import (
-    refuse_beside_table,
+    refuse_beside_built_in,
     refuse_unused,
     with_own_rate,
     with_sites,
@@ -51,8 +51,10 @@ def describe(
     if given.get("task"):
         values = with_task(check_settings(groups, given, code), deals=deals)
         return values, servers_code(Experiment.pick(values))
-    if given.get("target") or given.get("schema"):
-        refuse_beside_table(code)
+    if given.get("target") or given.get("schema") or given.get("pretrained"):
+        refuse_beside_built_in(code)
+        if not (deals or "dataset" in given):
+            given["dataset"] = PRIVATE
         refuse_unused(given, code)
         return with_own_rate(
             with_task(check_settings(groups, given, code), deals=deals), code

@@ -81,7 +81,7 @@ def simulate(
     test: Any = None,
     *,
     loss: Loss | None = None,
-    optimizer: OptimizerBuilder | None = None,
+    optimizer: OptimizerBuilder | str | None = None,
     metrics: Mapping[str, Metric] | None = None,
     strategy: FedAvg | str | None = None,
     collate: Collate | None = None,
@@ -102,7 +102,7 @@ def simulate(
         test: What the server scores the global model on. Without it, clients use a holdout.
         loss: From outputs and targets to a batch's mean loss. The default is the model's own
             `loss`, or else cross-entropy.
-        optimizer: From parameters to an optimiser, called anew in each round. The default is SGD.
+        optimizer: sgd, adam or adamw; or from parameters to an optimiser, called in each round.
         metrics: By name, functions from a whole set's outputs and targets to a number.
         strategy: A built-in one's name, or an instance of your subclass of `FedAvg`.
         collate: From a list of items to a batch.
@@ -128,6 +128,7 @@ def simulate(
             on_round=on_round,
         ).with_data(train, test)
         settings |= {"model": model, "strategy": strategy}
+        settings |= {"optimizer": optimizer} if isinstance(optimizer, str) else {}
         values, code = describe(SIMULATION, settings, code, deals=True)
         experiment, machine, host = Experiment.pick(values), Machine.pick(values), Host()
         problem, limits = _problem(values, code, host), patient(Checks.pick(values))

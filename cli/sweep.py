@@ -42,7 +42,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     sweep = Sweep(experiments, out, values)
     terminal.after_interrupt = "Run the same command to resume."
     if any(
-        each.files.task or each.is_table for each in experiments
+        each.files.task or each.is_table or each.model.pretrained for each in experiments
     ):  # Threads would not survive a fork.
         values = {"start_method": "spawn"} | values
     with open_pool(Workers.pick(values), machine) as pool, terminal.live_display():

@@ -23,7 +23,8 @@ class Fitter(Trainer):
                 parameter.requires_grad_(name in self.model.parameters)
         if self.model.frozen != frozen:
             raise InputError(
-                "fit has changed a parameter that the new model has frozen, and such a one is in "
-                "no update. Build the model with requires_grad=True for all that fit ever trains."
+                "fit has changed a parameter that the new model has frozen, or the statistics of a "
+                "frozen BatchNorm in eval(), and those are in no update. Build the model with "
+                "requires_grad=True and in train() for all that fit ever trains."
             )
         return {} if result is None or result is model else returned(result, "fit"), local.steps

@@ -1,12 +1,15 @@
 """A client's copy of the model: taking on the global weights, and giving back its own."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import nn
 
 from ..common.device import move_model
 from ..common.errors import FedloomError
-from ..common.models.modes import Modes
+from ..common.modes import Modes
 from ..common.strategies.fedavg import Vectors
 from ..common.updates.frozen import Frozen
 from ..common.updates.layout import Layout, detach_extras
@@ -72,11 +75,14 @@ class LocalModel:
             raise FedloomError("the weights that it loaded do not match the server's checksum")
         return moving, received
 
+    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return itertools.chain(self.module.named_parameters(), self.module.named_buffers())
+
     def _look(self) -> list[tuple[int, str]]:
         """A cheap sign of any write to a frozen parameter. One through `.data` has no version."""
         marks = []
-        for parameter in self.module.parameters() if self.layout.frozen else ():
-            if not parameter.requires_grad and (size := parameter.numel()):
+        for name, parameter in self._tensors() if self.layout.frozen else ():
+            if name in self.layout.frozen and (size := parameter.numel()):
                 dense = torch.atleast_1d(parameter.to_dense())  # type: ignore[no-untyped-call]
                 places = np.unravel_index(np.arange(0, size, -(-size // PROBES)), dense.shape)
                 values = dense[places]  # Not `take`, which MPS lacks.

@@ -12,6 +12,8 @@ from torch import nn
 from ..common import comparison, wire
 from ..common.errors import FedloomError
 from ..common.files import read_small, replace
+from ..common.pretrained import base
+from ..common.pretrained.base import Tuning
 from ..common.spreadsheets import csv_bytes
 from ..common.tables import schema
 from ..common.tables.schema import Schema
@@ -19,7 +21,7 @@ from ..common.updates.weights import encode, weights_of
 from .workload import Workload
 
 MODEL, METRICS, RUN = "model.safetensors", "metrics.csv", ".run"
-FILES = (MODEL, METRICS, schema.FILE, comparison.FILE)
+FILES = (MODEL, METRICS, schema.FILE, comparison.FILE, base.FILE)
 
 Row = dict[str, Any]
 
@@ -38,6 +40,7 @@ class Outcome:
     history: list[Row]  # a row for each round that it has scored, and one for the last
     schema: Schema | None = None
     sites: list[Row] = field(default_factory=list)  # its row of sites.csv, if it has compared
+    tuning: Tuning | None = None
 
 
 def conclude(
@@ -61,7 +64,11 @@ def conclude(
     workload.take_on(sent.payload, sent.sha256)
     rows = {each["round"]: each for each in earlier if each["round"] < sent.round}
     return Outcome(
-        workload.trainer.model.module.eval(), [*rows.values(), row], workload.data.schema, sites
+        workload.trainer.model.module.eval(),
+        [*rows.values(), row],
+        workload.data.schema,
+        sites,
+        workload.trainer.task.tuning,
     )
 
 
@@ -95,6 +102,8 @@ def write(outcome: Outcome, out: Path, run: str) -> None:
         replace(out / METRICS, table)
         if outcome.schema:
             replace(out / schema.FILE, outcome.schema.text.encode())
+        if outcome.tuning:
+            replace(out / base.FILE, outcome.tuning.encode())
         if outcome.sites:
             replace(out / comparison.FILE, comparison.as_csv(outcome.sites))
     except OSError as error:

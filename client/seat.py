@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ..common import comparison, features
 from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
 from ..proto import federation_pb2 as pb
+from .bases import keep_frozen, restore_frozen
 from .home import Lodging
 from .outcome import Row, columns
 from .state import StateStore
@@ -17,18 +19,29 @@ from .workload import Answer, Ask, Workload
 
 
 def seated(
-    welcome: pb.Welcome, loaded: Workload | Informant, home: Lodging, say: Callable[[str], None]
+    welcome: pb.Welcome,
+    loaded: Workload | Informant,
+    home: Lodging,
+    say: Callable[[str], None],
+    cache: Path,
 ) -> "Seat | Informant":
     if isinstance(loaded, Workload):
-        return Seat(welcome, loaded, home, say)
+        return Seat(welcome, loaded, home, say, cache)
     say(loaded.finding)
     return replace(loaded, say=say)
 
 
 class Seat:
     def __init__(
-        self, welcome: pb.Welcome, workload: Workload, home: Lodging, say: Callable[[str], None]
+        self,
+        welcome: pb.Welcome,
+        workload: Workload,
+        home: Lodging,
+        say: Callable[[str], None],
+        cache: Path,
     ) -> None:
+        restore_frozen(workload.trainer.model, welcome.frozen_key, cache)
+        self._cache, self._held = cache, workload.trainer.model.frozen.sha256
         self.workload, self._say, self._warned = workload, say, False
         self.history: list[Row] = []  # its scores on its holdout
         self.sites: list[Row] = []  # its row of sites.csv, once it has compared
@@ -58,6 +71,11 @@ class Seat:
     def answer(self, request: pb.Request, payload: bytes, on_step: OnStep) -> Answer:
         state = self._store.recall(request)
         answer = self.workload.answer(Ask(request, payload, state, self._features, on_step))
+        if payload and not answer.reply.HasField("failure"):
+            model = self.workload.trainer.model
+            if self._held != model.frozen.sha256:  # They have come with this request.
+                self._held = model.frozen.sha256
+                keep_frozen(model, self._cache)
         if answer.reply.HasField("train"):
             try:
                 self._store.keep(request, answer.state)

@@ -20,7 +20,7 @@ from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment,
 from ..common.tables.schema import Schema
 from ..common.tasks.origin import origin_of
 from ..common.tasks.own_code import OwnCode
-from ..common.tasks.own_settings import refuse_beside_table
+from ..common.tasks.own_settings import refuse_beside_built_in
 from ..common.tasks.task import Task
 from ..common.tasks.task_file import clients_code
 from ..common.text import plain
@@ -29,6 +29,7 @@ from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
 from ..common.updates.transforms import Clip, LocalNoise, Transform
 from ..proto import federation_pb2 as pb
+from .bases import base_for
 from .fitting import Fitter
 from .privacy.disclosure import Disclosure
 from .privacy.ledger import Ledger, NoiseOnOwnTerms
@@ -40,9 +41,17 @@ from .workload import Holding, Workload
 
 
 def make_workload(
-    trainer: Trainer, data: Holding, masker: Masker, ledger: Ledger | None = None
+    trainer: Trainer,
+    data: Holding,
+    masker: Masker,
+    ledger: Ledger | None = None,
+    on_progress: OnProgress = lambda *_: None,
+    scratch: Path | None = None,
 ) -> Workload:
-    """The parts that the trainer's experiment calls for, on a real client or a virtual one."""
+    """The parts that the trainer's experiment calls for, on a real client or a virtual one.
+
+    `scratch` is a folder for what a virtual client would otherwise compute again in each turn.
+    """
     experiment, strategy, layout = trainer.experiment, trainer.strategy, trainer.model.layout
     privacy, seed = experiment.privacy, experiment.schedule.seed
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
@@ -58,6 +67,13 @@ def make_workload(
     if privacy.secure_aggregation:
         codec = Masks(layout, experiment.compression, strategy, masker.mask)
         disclosure = replace(disclosure, by_name=False)
+    for name in "shard", "holdout", "test":
+        file = scratch and scratch / f"{name}-{data.index}.npz"
+        if part := getattr(data, name):
+            quick = trainer.task.quickest(
+                part, trainer.model.module, experiment.training, on_progress, file
+            )
+            data = replace(data, **{name: quick})  # type: ignore[arg-type]
     return Workload(data, trainer, transforms, codec, disclosure, masker)
 
 
@@ -94,14 +110,17 @@ def load_workload(
             "has none. Start the server with --dp local."
         )
     ledger = Ledger(terms) if terms.in_force else None
+    if experiment.is_table or experiment.model.pretrained:
+        refuse_beside_built_in(code)
+    if welcome.base_sha256:
+        code, shared = replace(code, base=base_for(welcome, shared, own, machine.cache_dir)), None
     if experiment.is_table:
-        refuse_beside_table(code)
         experiment = with_own_columns(wire.experiment_of(welcome), own)
         if not welcome.schema:
             return informant(welcome, experiment, own)
         data = table_holding(welcome, experiment, own, test_data)
         trainer = make_trainer(experiment, machine, data.schema, code)
-        return make_workload(trainer, data, Masker(), ledger)
+        return make_workload(trainer, data, Masker(), ledger, on_progress)
     classes = [plain(name) for name in welcome.classes]
     dataset = origin_of(experiment).client_dataset(classes, own, code)
     trainer = make_trainer(experiment, machine, dataset, code)
@@ -110,14 +129,14 @@ def load_workload(
     if code.train:
         data = _own_items(welcome, experiment, code.train)
     elif dataset and own.local_data:
-        sources["image"] = source = read_folder(dataset, own.local_data, on_progress)
+        sources["image"] = source = read_folder(dataset, own.local_data, on_progress, machine)
         counts = np.bincount(source.labels, minlength=len(dataset.classes)).tolist()
         parts = cut(source, np.arange(len(source)), experiment)
         data = Holding(welcome.shard, *parts, welcome.partition_hash, counts)
     elif dataset and not welcome.is_over:
         data = _dealt_images(welcome, experiment, dataset, machine, shared, on_progress)
     if dataset and test_data:
-        sources["test image"] = read_folder(dataset, test_data, on_progress)
+        sources["test image"] = read_folder(dataset, test_data, on_progress, machine)
     test = code.test or sources.get("test image")
     scored = whole(test, experiment) if test else None
     data = replace(data, test=scored, findings=findings(sources))
@@ -129,7 +148,7 @@ def load_workload(
         try_out(
             make_trainer(experiment, machine, dataset, code), data.shard, data.holdout, data.test
         )
-    return make_workload(trainer, data, Masker(), ledger)
+    return make_workload(trainer, data, Masker(), ledger, on_progress)
 
 
 def needs_trial(task: Task) -> bool:

@@ -39,6 +39,7 @@ class Trainer:
         """
         request, layout = turn.request, self.model.layout
         old, received = self.model.load(payload, request.model_sha256)
+        data.prepare(on_step)
         settings = self.experiment.training.model_copy(update={"lr": request.lr})
         steps = settings.local_epochs * data.steps(settings.batch_size)
         sizes = tuple(entry.span.stop - entry.span.start for entry in layout.only("parameter"))

@@ -175,11 +175,11 @@ class Workload:
         self.take_on(ask.payload, request.model_sha256)
         if not holdout:
             return pb.EvaluateResponse()
-        scores = self.score(holdout, request.round, ask.on_step)
-        trainer, pooling = self.trainer, self.trainer.task.pooling
+        tally: list[float] = []
+        scores = self.score(holdout, request.round, ask.on_step, tally)
         return pb.EvaluateResponse(
             samples=len(holdout),
-            tally=pooling.tally(trainer.model.module, holdout, trainer.device) if pooling else (),
+            tally=tally,
             scores={name: score for name, score in scores.items() if math.isfinite(score)},
             undefined=[name for name, score in scores.items() if not math.isfinite(score)],
         )
@@ -193,6 +193,7 @@ class Workload:
         report = ask.on_step if self.disclosure.in_sums else lambda done: ask.on_step(0)
         score = partial(self.score, number=request.round, on_step=lambda done: ask.on_step(0))
         together = resampled(score, data.holdout)
+        data.shard.prepare(report)
         train_alone(self.trainer, decode(ask.payload[cut:]), request, data.shard, self.key, report)
         return compared(
             together, resampled(score, data.holdout), len(data.shard), len(data.holdout)
@@ -203,8 +204,12 @@ class Workload:
         self.trainer.model.attributes.restore(b"")
         self.trainer.model.load(payload, sha256)
 
-    def score(self, data: Shard, number: int, on_step: OnStep) -> dict[str, float]:
+    def score(
+        self, data: Shard, number: int, on_step: OnStep, tally: list[float] | None = None
+    ) -> dict[str, float]:
         trainer = self.trainer
         seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", number, self.key)
         with seeded(seed, trainer.device):
-            return trainer.task.score(trainer.model.module, data, trainer.device, on_step)
+            return trainer.task.score(
+                trainer.model.module, data, trainer.device, on_step, tally=tally
+            )

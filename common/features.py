@@ -9,6 +9,7 @@ from .settings.model import is_torchvision
 SENT_ONCE, FROZEN_HASH = "sent-once", "frozen-hash"
 TORCHVISION_MODELS, TASK_FILES = "model=torchvision", "task=file"
 TABLES, COMPARE_ALONE = "task=table", "compare-alone"
+PRETRAINED = "model=pretrained"
 # The settings that name a part of which the client has a half.
 PARTS: dict[str, type[Group]] = {
     "strategy": StrategySettings,
@@ -23,6 +24,7 @@ OURS = (
     TASK_FILES,
     TABLES,
     COMPARE_ALONE,
+    PRETRAINED,
     *(f"{n}={v}" for n, group in PARTS.items() for v in get_args(group.model_fields[n].annotation)),
 )
 # Those of a peer that states none.
@@ -45,6 +47,7 @@ def lacking(stated: Collection[str], experiment: Experiment) -> list[str]:
     others = {
         TORCHVISION_MODELS: is_torchvision(experiment.model.model),
         TASK_FILES: experiment.files.task,
+        PRETRAINED: experiment.model.pretrained,
         TABLES: experiment.is_table,
         COMPARE_ALONE: experiment.schedule.compare_alone,
     }

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message as ProtoMessage
@@ -49,6 +50,10 @@ def describe(experiment: Experiment) -> pb.Welcome:
         welcome.data.dataset = OWN
     if not SAYABLE["model"](welcome.model.model):
         welcome.model.model = OWN
+    if (name := welcome.model.pretrained) and (
+        Path(name).exists() or not SAYABLE["pretrained"](name)
+    ):
+        welcome.model.pretrained = OWN
     return welcome
 
 

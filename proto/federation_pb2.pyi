@@ -79,7 +79,7 @@ class Claim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over", "table", "schema")
+    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over", "table", "schema", "base_sha256", "frozen_key")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +106,8 @@ class Welcome(_message.Message):
     IS_OVER_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    BASE_SHA256_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_KEY_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     seed: int
@@ -125,7 +127,9 @@ class Welcome(_message.Message):
     is_over: bool
     table: TableSettings
     schema: str
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., table: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[str] = ...) -> None: ...
+    base_sha256: str
+    frozen_key: str
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., table: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[str] = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ...) -> None: ...
 
 class DataSettings(_message.Message):
     __slots__ = ("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio", "recalibration_samples", "holdout", "image_size", "grey")
@@ -156,31 +160,41 @@ class DataSettings(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., clients: _Optional[int] = ..., partition: _Optional[str] = ..., alpha: _Optional[float] = ..., min_classes: _Optional[int] = ..., min_samples: _Optional[int] = ..., slices_per_client: _Optional[int] = ..., noniid_ratio: _Optional[float] = ..., recalibration_samples: _Optional[int] = ..., holdout: _Optional[float] = ..., image_size: _Optional[int] = ..., grey: bool = ...) -> None: ...
 
 class TableSettings(_message.Message):
-    __slots__ = ("target", "site_column", "ignore", "categorical", "columns")
+    __slots__ = ("target", "site_column", "ignore", "categorical", "columns", "text")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     SITE_COLUMN_FIELD_NUMBER: _ClassVar[int]
     IGNORE_FIELD_NUMBER: _ClassVar[int]
     CATEGORICAL_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     target: str
     site_column: str
     ignore: str
     categorical: str
     columns: str
-    def __init__(self, target: _Optional[str] = ..., site_column: _Optional[str] = ..., ignore: _Optional[str] = ..., categorical: _Optional[str] = ..., columns: _Optional[str] = ...) -> None: ...
+    text: str
+    def __init__(self, target: _Optional[str] = ..., site_column: _Optional[str] = ..., ignore: _Optional[str] = ..., categorical: _Optional[str] = ..., columns: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class ModelSettings(_message.Message):
-    __slots__ = ("model", "activation", "norm_layer")
+    __slots__ = ("model", "activation", "norm_layer", "pretrained", "tune", "lora_rank", "lora_freeze_a")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     NORM_LAYER_FIELD_NUMBER: _ClassVar[int]
+    PRETRAINED_FIELD_NUMBER: _ClassVar[int]
+    TUNE_FIELD_NUMBER: _ClassVar[int]
+    LORA_RANK_FIELD_NUMBER: _ClassVar[int]
+    LORA_FREEZE_A_FIELD_NUMBER: _ClassVar[int]
     model: str
     activation: str
     norm_layer: str
-    def __init__(self, model: _Optional[str] = ..., activation: _Optional[str] = ..., norm_layer: _Optional[str] = ...) -> None: ...
+    pretrained: str
+    tune: str
+    lora_rank: int
+    lora_freeze_a: bool
+    def __init__(self, model: _Optional[str] = ..., activation: _Optional[str] = ..., norm_layer: _Optional[str] = ..., pretrained: _Optional[str] = ..., tune: _Optional[str] = ..., lora_rank: _Optional[int] = ..., lora_freeze_a: bool = ...) -> None: ...
 
 class TrainingSettings(_message.Message):
-    __slots__ = ("local_epochs", "batch_size", "lr", "momentum", "weight_decay", "grad_clip", "augment", "normalize", "shuffle")
+    __slots__ = ("local_epochs", "batch_size", "lr", "momentum", "weight_decay", "grad_clip", "augment", "normalize", "shuffle", "optimizer")
     LOCAL_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +204,7 @@ class TrainingSettings(_message.Message):
     AUGMENT_FIELD_NUMBER: _ClassVar[int]
     NORMALIZE_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     local_epochs: int
     batch_size: int
     lr: float
@@ -199,7 +214,8 @@ class TrainingSettings(_message.Message):
     augment: bool
     normalize: bool
     shuffle: bool
-    def __init__(self, local_epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., grad_clip: _Optional[float] = ..., augment: bool = ..., normalize: bool = ..., shuffle: bool = ...) -> None: ...
+    optimizer: str
+    def __init__(self, local_epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., grad_clip: _Optional[float] = ..., augment: bool = ..., normalize: bool = ..., shuffle: bool = ..., optimizer: _Optional[str] = ...) -> None: ...
 
 class StrategySettings(_message.Message):
     __slots__ = ("strategy", "mu", "server_lr", "server_momentum", "server_beta2", "server_tau")
@@ -606,16 +622,18 @@ class RevealedShares(_message.Message):
     def __init__(self, shares: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class FinalModel(_message.Message):
-    __slots__ = ("round", "size", "model_sha256", "welcome")
+    __slots__ = ("round", "size", "model_sha256", "welcome", "base_size")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHA256_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
+    BASE_SIZE_FIELD_NUMBER: _ClassVar[int]
     round: int
     size: int
     model_sha256: str
     welcome: Welcome
-    def __init__(self, round: _Optional[int] = ..., size: _Optional[int] = ..., model_sha256: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
+    base_size: int
+    def __init__(self, round: _Optional[int] = ..., size: _Optional[int] = ..., model_sha256: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., base_size: _Optional[int] = ...) -> None: ...
 
 class Finished(_message.Message):
     __slots__ = ("run", "result", "never_counted")

@@ -18,7 +18,7 @@ MOST_LINES = 20
 
 @dataclass(frozen=True)
 class CompareAlone:
-    start: Weights
+    start: Weights  # the run's first, but for the frozen ones
 
     def is_due(self, run: Run) -> bool:
         checkpoint = run.checkpoint
@@ -28,7 +28,7 @@ class CompareAlone:
         state, parts, schedule = run.checkpoint.state, run.parts, run.experiment.schedule
         shards = await run.driver.quorum()
         names = {shard: run.driver.coordinator.ready[shard].name for shard in shards}
-        start = encode(parts.layout.moving(self.start))
+        start = encode(self.start)
         request = pb.CompareRequest(
             round=state.round,
             start_size=len(start),

@@ -16,6 +16,7 @@ from ..common.settings import Experiment
 from ..common.tasks.problem import Problem
 from ..common.text import count
 from ..common.updates.checks import newly_not_finite
+from .base import BaseOffer
 from .coordination.absentees import Absentees
 from .coordination.driver import Driver
 from .coordination.events import Events
@@ -78,6 +79,7 @@ class Run:
     budget: Budget
     disclosure: Disclosure  # what may be shown and stored
     absentees: Absentees
+    base: BaseOffer
     prologue: Callable[["Run"], Awaitable[None]] | None = None  # what must precede round 0
     epilogue: Epilogue | None = None
     stopped: Stop | None = None

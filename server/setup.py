@@ -11,10 +11,12 @@ from pathlib import Path
 
 from torch import nn
 
+from ..common import files
 from ..common.device import choose_device, worker_thread
 from ..common.errors import InputError
 from ..common.models.saved import load_saved
 from ..common.parts import find_part
+from ..common.pretrained import base
 from ..common.settings import Experiment, Limits, Machine, Output
 from ..common.strategies import build_strategy
 from ..common.strategies.fedavg import FedAvg
@@ -30,6 +32,7 @@ from . import aggregation
 from .aggregation.aggregator import Aggregator
 from .aggregation.measured import Measured
 from .alone import CompareAlone
+from .base import BaseOffer
 from .coordination.absentees import Absentees
 from .coordination.coordinator import Coordinator
 from .coordination.driver import Driver
@@ -125,6 +128,9 @@ def open_run(
             parts, play = _with_masks(noised, driver, record)
             evaluator = Evaluator(experiment, problem, model, layout, machine, device)
             stack.callback(evaluator.close)
+            if tuning := problem.task.tuning:
+                with folder.writing(base.FILE) as file:
+                    files.replace(file, tuning.encode())
             return Run(
                 experiment=experiment,
                 problem=problem,
@@ -139,8 +145,13 @@ def open_run(
                 budget=budget,
                 disclosure=disclosure,
                 absentees=absentees,
+                base=BaseOffer.of(
+                    tuning, record.checkpoint.frozen, record.checkpoint.state.weights
+                ),
                 prologue=start_with_schema if problem.with_schema else None,
-                epilogue=CompareAlone(first) if experiment.schedule.compare_alone else None,
+                epilogue=CompareAlone(layout.moving(first))
+                if experiment.schedule.compare_alone
+                else None,
             )
 
         async def start_with_schema(run: Run) -> None:
@@ -231,6 +242,8 @@ def _refuse_unsound(
         raise InputError("patience needs scores, and this run has no test set and no holdout.")
     if not layout.parameter_count:
         raise InputError("The model has no parameter to train: all are frozen.")
+    if problem.withheld and any(name.endswith("running_mean") for name in layout.frozen):
+        raise InputError("recalibration_samples would change a frozen BatchNorm. Leave it out.")
     if experiment.privacy.dp != "none":
         refuse_uncovered(layout)
     if experiment.privacy.dp == "central" and type(strategy).finish is not FedAvg.finish:

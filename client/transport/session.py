@@ -15,6 +15,7 @@ from ...common.data.store import has_copy
 from ...common.errors import FedloomError, InputError, Unfit
 from ...common.text import count, duration, plain
 from ...proto import federation_pb2 as pb
+from ..shelf import Shelf
 from .dial import Unavailable
 from .loyalty import Loyalty
 from .worker import Meter, Worker
@@ -126,7 +127,11 @@ class Session:
         )
         self.say("The sites have agreed on the schema." if is_again else joined)
         needs_data = welcome.shares_data and not self.worker.holds(welcome)
-        if dataset and needs_data and not has_copy(dataset, "train", self.worker.machine):
+        if welcome.base_sha256 and not Shelf(self.worker.machine.cache_dir).configuration(
+            welcome.base_sha256
+        ):
+            self._outbox.post(pb.ClientMessage(shard_request=pb.ShardRequest()))
+        elif dataset and needs_data and not has_copy(dataset, "train", self.worker.machine):
             self.say("There is no copy on this machine, so the shard comes from the server.")
             self._outbox.post(pb.ClientMessage(shard_request=pb.ShardRequest()))
         else:

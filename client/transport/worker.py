@@ -136,7 +136,10 @@ class Worker:
 
                 report("", 0, 0)
                 loaded = self._loader(welcome, self.machine, shared, report)
-                self._seat, self.welcome = seated(welcome, loaded, self.home, self.say), welcome
+                self._seat, self.welcome = (
+                    seated(welcome, loaded, self.home, self.say, self.machine.cache_dir),
+                    welcome,
+                )
             return self._seat.ready(welcome)
 
         # Always through the thread: a client whose training hangs must not say that it is ready.
@@ -169,7 +172,8 @@ class Worker:
             is_ours = self.welcome and self.welcome.run == run
             seat = self._seat if is_ours and isinstance(self._seat, Seat) else None
             if final:
-                sent = Sent(final[0].round, final[1], final[0].model_sha256)
+                cut = len(final[1]) - final[0].base_size
+                sent = Sent(final[0].round, final[1][:cut], final[0].model_sha256)
             elif seat and self._last_seen:
                 sent = Sent(*self._last_seen)
                 self.warn(f"The server sent no final model. This is that of round {sent.round}.")
@@ -181,7 +185,9 @@ class Worker:
             else:
                 assert final
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
-                workload = self._loader(final[0].welcome, self.machine, None, self._on_progress)
+                workload = self._loader(
+                    final[0].welcome, self.machine, final[1][cut:] or None, self._on_progress
+                )
             assert isinstance(workload, Workload), "a finished run has its schema"
             earlier = (seat.history, seat.sites) if seat else ([], [])
             self.outcome = conclude(workload, sent, *earlier, self.warn)

@@ -32,6 +32,7 @@ class Dataset:
     source: str = ""  # the URL of the folder that holds `files`; {hub} stands for the Hub's
     files: dict[Split, tuple[Remote, ...]] = field(default_factory=dict, compare=False)
     root: Path | None = None  # a user's folder of images by class, if that is what it is
+    may_be_huge: bool = False  # whether its shards are read from the disk, a batch at a time
 
 
 def _idx_files(*md5: str) -> dict[Split, tuple[Remote, ...]]:

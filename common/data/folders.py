@@ -14,6 +14,7 @@ from .catalog import Dataset, Labels, OnProgress, Split
 from .folder_layout import ByClass, by_class, class_key, class_name, layout_of, passed_over
 from .formats import Copy, Rows
 from .image_files import Scale, read_images
+from .room import taken
 
 MOST_BYTES = 16 << 30  # of a folder's images once decoded
 MOST_CLASSES_SHOWN = 30
@@ -46,15 +47,15 @@ def classes_in(folder: Path) -> list[str]:
     return [class_name(found[key]) for key in order]
 
 
-def folder_copy(dataset: Dataset, folder: Path, split: Split) -> Copy:
+def folder_copy(dataset: Dataset, folder: Path, split: Split, spill: Path | None = None) -> Copy:
     """One split of a folder: its train/ or test/, or else every fifth image is a test image."""
     layout = layout_of(folder)
     files, labels = _labelled(dataset, (split == "test" and layout.test) or layout.train)
     scale = Scale(layout.files)
 
     def read(copy: Copy, split: Split, on_progress: OnProgress) -> Rows:
-        rows = read_images(files, dataset.shape, scale, on_progress), labels
-        return rows if layout.test else _share(dataset, rows, split)
+        rows = read_images(files, dataset.shape, scale, on_progress, spill), labels
+        return rows if layout.test else _share(dataset, rows, split, spill)
 
     notes = [] if layout.test else ["Every fifth image of each class is a test image."]
     notes += _strays(folder, {**layout.train, **layout.test})
@@ -63,13 +64,13 @@ def folder_copy(dataset: Dataset, folder: Path, split: Split) -> Copy:
     return Copy(tuple(layout.files), read, recipe, lambda: [*notes, *scale.notes])
 
 
-def whole_copy(dataset: Dataset, folder: Path) -> Copy:
+def whole_copy(dataset: Dataset, folder: Path, spill: Path | None = None) -> Copy:
     found = by_class(folder)
     files, labels = _labelled(dataset, found)
     scale, notes = scale_for(files, dataset.root), _strays(folder, found)
 
     def read(copy: Copy, split: Split, on_progress: OnProgress) -> Rows:
-        return read_images(files, dataset.shape, scale, on_progress), labels
+        return read_images(files, dataset.shape, scale, on_progress, spill), labels
 
     return Copy(tuple(files), read, notes=lambda: [*notes, *scale.notes])
 
@@ -112,7 +113,7 @@ def _labelled(dataset: Dataset, found: ByClass) -> tuple[list[Path], Labels]:
             )
         folders[label] = folder
     files = [file for folder in folders.values() for file in found[folder]]
-    if (size := len(files) * int(np.prod(dataset.shape))) > MOST_BYTES:
+    if (size := len(files) * int(np.prod(dataset.shape))) > MOST_BYTES and not dataset.may_be_huge:
         raise InputError(
             f"The {len(files):,} images in {next(iter(found)).parent} would take "
             f"{size / 2**30:.0f} GB at {dataset.shape[0]} pixels a side, and the limit is "
@@ -122,7 +123,7 @@ def _labelled(dataset: Dataset, found: ByClass) -> tuple[list[Path], Labels]:
     return files, np.array(labels, np.int64)
 
 
-def _share(dataset: Dataset, rows: Rows, split: Split) -> Rows:
+def _share(dataset: Dataset, rows: Rows, split: Split, spill: Path | None) -> Rows:
     """By content, and not by file name: two copies of a folder must come apart in the same way."""
     pixels, labels = rows
     digests = np.array([crc32(image.data) for image in pixels])
@@ -134,5 +135,5 @@ def _share(dataset: Dataset, rows: Rows, split: Split) -> Rows:
         raise InputError(
             f"{dataset.root} has too few images: no class has {TEST_EVERY} different ones."
         )
-    chosen = is_test == (split == "test")
-    return pixels[chosen], labels[chosen]
+    chosen = np.flatnonzero(is_test == (split == "test"))
+    return taken(pixels, chosen, spill), labels[chosen]

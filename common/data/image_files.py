@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import InputError
 from ..text import count
 from .catalog import OnProgress, Pixels
+from .room import room_for
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -94,10 +95,11 @@ def read_images(
     shape: tuple[int, int, int],
     scale: Scale,
     on_progress: OnProgress = lambda *_: None,
+    spill: Path | None = None,
 ) -> Pixels:
     """All damaged files are named at once, so that they can be mended in one go."""
     _register_heic()
-    pixels, damaged = np.empty((len(files), *shape), np.uint8), []
+    pixels, damaged = room_for((len(files), *shape), spill), []
     for index, path in enumerate(files):
         try:
             pixels[index] = _read_image(path, shape, scale)

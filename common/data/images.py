@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -36,7 +36,9 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> "ImageShard":
+    def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> Shard:
+        if experiment.model.pretrained:
+            return MappedShard(self, rows, experiment.training)
         # A user's model may call .view(), which fails on tensors that are not in the usual layout.
         tuned = experiment.model.model in MODEL_NAMES
         pixels, labels = self.images.pixels[rows], self.labels[rows]
@@ -108,6 +110,38 @@ class ImageShard(Shard):
             if not (self.channels_last and allows_channels_last(device)):
                 inputs = inputs.clone(memory_format=torch.contiguous_format)
             yield Batch((inputs, self.labels[rows[batch]]), len(inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class MappedShard(Shard):
+    """Only a batch is ever copied, so the images may lie on the disk."""
+
+    source: ImageSource
+    rows: Labels
+    settings: TrainingSettings
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def part(self, places: Labels) -> "MappedShard":
+        return replace(self, rows=self.rows[places])
+
+    def batches(
+        self, size: int, device: torch.device, rng: np.random.RandomState | None = None
+    ) -> Iterator[Batch]:
+        shuffled = rng and self.settings.shuffle
+        order = rng.permutation(len(self)) if rng and shuffled else np.arange(len(self))
+        return self.batches_in(order, size, device, rng)
+
+    def batches_in(
+        self, order: Labels, size: int, device: torch.device, rng: np.random.RandomState | None
+    ) -> Iterator[Batch]:
+        source = self.source
+        for start in range(0, len(order), size):
+            rows = self.rows[order[start : start + size]]
+            arrays = source.images.pixels[rows], source.labels[rows]
+            some = ImageShard(source.dataset, *arrays, self.settings, channels_last=False)
+            yield from some.batches_in(np.arange(len(rows)), size, device, rng)
 
 
 def _crops(side: int, number: int, rng: np.random.RandomState) -> Labels:

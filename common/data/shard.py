@@ -1,7 +1,7 @@
 """All that training and scoring know about data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,9 @@ class Shard:
 
     def __len__(self) -> int:
         return 0
+
+    def prepare(self, on_step: Callable[[float], None]) -> None:
+        """Do any slow work that its first pass would need."""
 
     def batches(
         self, size: int, device: torch.device, rng: np.random.RandomState | None = None

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..settings import Experiment
+from ..settings import Experiment, Storage
 from .catalog import Dataset, Labels, OnProgress
 from .folders import describe_classes, whole_copy
 from .images import ImageSource
@@ -33,9 +33,13 @@ class Source(Protocol):
     def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> Shard: ...
 
 
-def read_folder(dataset: Dataset, folder: Path, on_progress: OnProgress) -> ImageSource:
-    """Into memory, and past the cache: private images leave no second copy on the disk."""
-    return ImageSource(dataset, decode(dataset, "train", whole_copy(dataset, folder), on_progress))
+def read_folder(
+    dataset: Dataset, folder: Path, on_progress: OnProgress, machine: Storage | None = None
+) -> ImageSource:
+    """Past the cache: private images leave no second copy on the disk."""
+    spill = machine.cache_dir if machine and dataset.may_be_huge else None
+    copy = whole_copy(dataset, folder, spill)
+    return ImageSource(dataset, decode(dataset, "train", copy, on_progress, spill))
 
 
 def findings(sources: Mapping[str, Source | None]) -> list[str]:

@@ -23,6 +23,7 @@ from .catalog import Dataset, Labels, OnProgress, Pixels, Split
 from .download import download, has_downloads
 from .folders import folder_copy
 from .formats import Copy, find_copy
+from .room import taken
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,12 @@ def load_images(
     entry = machine.cache_dir / "decoded" / f"{split}-{place}"
     try:
         with _turn(entry, on_progress) as report:
-            copy = _obtain(dataset, split, data_dir, report)
+            spill = machine.cache_dir if dataset.may_be_huge else None
+            copy = _obtain(dataset, split, data_dir, report, spill)
             stamp = _stamp(copy)
             with suppress(OSError, EOFError, ValueError, KeyError):  # not cached, or damaged
                 return _open(entry, stamp)
-            _save(entry, stamp, decode(dataset, split, copy, report))
+            _save(entry, stamp, decode(dataset, split, copy, report, spill))
             return _open(entry, stamp)
     except OSError as error:
         raise FedloomError(
@@ -73,9 +75,11 @@ def _stamp(copy: Copy) -> list[object]:
     return stamp
 
 
-def _obtain(dataset: Dataset, split: Split, data_dir: Path, on_progress: OnProgress) -> Copy:
+def _obtain(
+    dataset: Dataset, split: Split, data_dir: Path, on_progress: OnProgress, spill: Path | None
+) -> Copy:
     if dataset.root:
-        return folder_copy(dataset, dataset.root, split)
+        return folder_copy(dataset, dataset.root, split, spill)
     # An earlier download that was cut short goes on. A user's own copy that lacks a file is an
     # error, since a download would not be what they named.
     if not has_downloads(dataset, data_dir):
@@ -118,7 +122,9 @@ def _turn(entry: Path, on_progress: OnProgress) -> Iterator[OnProgress]:
         lock.release()
 
 
-def decode(dataset: Dataset, split: Split, copy: Copy, on_progress: OnProgress) -> Images:
+def decode(
+    dataset: Dataset, split: Split, copy: Copy, on_progress: OnProgress, spill: Path | None = None
+) -> Images:
     pixels, labels = copy.read(copy, split, on_progress)
     fits = (
         pixels.dtype == np.uint8
@@ -137,9 +143,9 @@ def decode(dataset: Dataset, split: Split, copy: Copy, on_progress: OnProgress) 
         hashlib.sha256(image.tobytes() + b"%d" % label).digest()
         for image, label in zip(pixels, labels, strict=True)
     ]
-    order = sorted(range(len(digests)), key=digests.__getitem__)
+    order = np.array(sorted(range(len(digests)), key=digests.__getitem__))
     fingerprint = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
-    return Images(np.ascontiguousarray(pixels[order]), labels[order], fingerprint, (*copy.notes(),))
+    return Images(taken(pixels, order, spill), labels[order], fingerprint, (*copy.notes(),))
 
 
 def _save(entry: Path, stamp: object, images: Images) -> None:

@@ -7,7 +7,14 @@ from ..errors import InputError
 from .commands import GROUPS
 from .data import DATASET_NAMES, PRIVATE
 from .experiment import implied
-from .model import MODEL_NAMES, WITH_CONSTANT_BUFFERS, default_norm, is_provided, is_torchvision
+from .model import (
+    MODEL_NAMES,
+    PRETRAINED,
+    WITH_CONSTANT_BUFFERS,
+    default_norm,
+    is_provided,
+    is_torchvision,
+)
 from .privacy import FEWEST_MASKED, MOST_MASKED
 from .schedule import Schedule
 from .table import TABLE_MODELS
@@ -20,6 +27,8 @@ NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "server_beta2": ("strategy", ("fedadam", "fedyogi")),
     "server_tau": ("strategy", ("fedadam", "fedyogi")),
     "slices_per_client": ("partition", ("sorted",)),
+    "momentum": ("optimizer", ("sgd",)),
+    **dict.fromkeys(("lora_rank", "lora_freeze_a"), ("tune", ("lora",))),
     "topk_ratio": ("compress", ("topk",)),
     **dict.fromkeys(
         ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded"),
@@ -46,7 +55,16 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             for name, (other, values) in NEEDS.items()
         ),
         *_of_privacy(s, defaults, norm),
+        *(_of_pretrained(s) if "tune" in in_use else ()),
         *(_of_tables(s, defaults) if "target" in in_use else ()),
+        (
+            s["optimizer"] != "sgd" and s["strategy"] in ("scaffold", "fednova"),
+            "{strategy}'s formulas hold only for SGD, and optimizer is {optimizer}. Set it to sgd.",
+        ),
+        (
+            s["optimizer"] != "sgd" and s["centralised"],
+            "A baseline trains only with sgd, and optimizer is {optimizer}. Try --clients 1.",
+        ),
         (
             s["compare_alone"] and s["centralised"],
             "compare_alone is for sites, and a baseline has none. Leave it out.",
@@ -141,11 +159,33 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             raise InputError(reason.format_map(s))
 
 
+def _of_pretrained(s: Mapping[str, Any]) -> list[tuple[Any, str]]:
+    if not s["pretrained"]:
+        unnamed = s["tune"] or s["model"] == PRETRAINED
+        return [(unnamed, "tune is for a pretrained model. Name one with --pretrained.")]
+    return [
+        (s["model"] != PRETRAINED, "Both model ({model}) and pretrained are given. Leave one out."),
+        (s["task"], "A task builds its own model. Load the pretrained one in its model()."),
+        (
+            s["share_data"],
+            "share_data does not go with pretrained. Let each client download the data.",
+        ),
+        (
+            s["normalize"] and not (s["target"] or s["schema"]),
+            "A pretrained model has its own normalisation. Leave out normalize.",
+        ),
+        (
+            s["recalibration_samples"],
+            "A pretrained model keeps its BatchNorm statistics. Leave out recalibration_samples.",
+        ),
+    ]
+
+
 def _of_tables(s: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[tuple[Any, str]]:
     if not (s["target"] or s["schema"]):
         return [
             (s[name], f"{name} is for a table. Name the column to predict with --target.")
-            for name in ("site_column", "ignore", "categorical", "columns")
+            for name in ("text", "site_column", "ignore", "categorical", "columns")
         ]
     of_images = "image_size grey augment normalize activation recalibration_samples share_data"
     return [
@@ -155,18 +195,35 @@ def _of_tables(s: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[tuple[
         ),
         (s["task"], "target and schema are for fedloom's own tables, and a task reads its own."),
         (s["dataset"] in DATASET_NAMES, "target is for a table, and {dataset} has images."),
-        (s["model"] not in TABLE_MODELS, "model is {model}, and a table takes linear or mlp."),
+        (
+            s["model"] not in TABLE_MODELS and not s["pretrained"],
+            "model is {model}, and a table takes linear or mlp.",
+        ),
+        (
+            s["text"] and not s["pretrained"],
+            "text needs a model that knows the language. Add --pretrained "
+            "sentence-transformers/all-MiniLM-L6-v2.",
+        ),
+        (
+            s["pretrained"] and not (s["text"] or s["schema"]),
+            "A pretrained model reads one column of a table. Name it with --text.",
+        ),
+        (
+            s["text"] and (s["ignore"] or s["categorical"]),
+            "With text, no other column is used. Leave out ignore and categorical.",
+        ),
         (
             s["site_column"] and s["dataset"] == PRIVATE,
             "site_column splits one file. Name it with --dataset.",
         ),
         (
-            s["dp"] != "none" and not (s["schema"] or s["test_data"]),
+            s["dp"] != "none"
+            and not (s["schema"] or s["test_data"] or (s["text"] and s["classes"])),
             "Under dp, sites tell nothing of their columns. Give --schema, or a table of public "
             "rows as --test-data.",
         ),
         (
-            s["init"] and not s["schema"],
+            s["init"] and not (s["schema"] or (s["text"] and s["classes"])),
             "A table's weights fit only their own schema. Give init's schema.toml as --schema.",
         ),
     ]

@@ -12,7 +12,7 @@ from .aggregation import AggregationSettings
 from .compression import CompressionSettings
 from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
 from .group import OWN, Group
-from .model import ModelSettings, default_norm, is_provided
+from .model import HUB_NAME, PRETRAINED, ModelSettings, default_norm, is_provided
 from .privacy import FEWEST_MASKED, PrivacySettings
 from .schedule import Mode, Schedule
 from .strategy import StrategySettings
@@ -22,11 +22,26 @@ from .training import TrainingSettings
 # What a server may tell its clients. A path or a function is never sent, and never taken.
 SAYABLE: dict[str, Callable[[str], bool]] = {
     "dataset": lambda name: name in (*DATASET_NAMES, PRIVATE, OWN),
-    "model": lambda name: name == OWN or is_provided(name),
+    "model": lambda name: name in (OWN, PRETRAINED) or is_provided(name),
+    "pretrained": lambda name: bool(HUB_NAME.fullmatch(name)),
 }
 
 # A few hundred rows give few steps, which must be long. Clipping keeps them safe on any columns.
 TABLE_DEFAULTS = {"model": "linear", "batch_size": 16, "lr": 0.05, "grad_clip": 1.0}
+TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
+    "head": {"lr": 3e-3, "batch_size": 32, "local_epochs": 5, "fraction": 1.0},  # Passes are cheap.
+    "lora": {"lr": 1e-3, "batch_size": 16},
+    "all": {"lr": 1e-4, "batch_size": 16},
+}
+
+
+def _of_tuning(given: Mapping[str, Any]) -> dict[str, Any]:
+    tune = given.get("tune") or "head"
+    defaults = {"model": PRETRAINED, "tune": tune, "optimizer": "adamw"} | TUNING_DEFAULTS[tune]
+    if given.get("optimizer") == "sgd":
+        defaults["lr"] = 0.003 if tune == "all" else 0.01
+    # The model normalises images itself.
+    return defaults | ({} if given.get("target") or given.get("schema") else {"normalize": False})
 
 
 def _may_tell_scores(given: Mapping[str, Any]) -> bool:
@@ -46,7 +61,7 @@ def implied(given: Mapping[str, Any]) -> dict[str, Any]:
         "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
         "min_clients": FEWEST_MASKED if masked else min(2, given.get("clients", 2)),
         "holdout": 0.2 if scores or given.get("compare_alone") else 0.0,
-    } | (TABLE_DEFAULTS if is_table else {})
+    } | (_of_tuning(given) if given.get("pretrained") else TABLE_DEFAULTS if is_table else {})
 
 
 @dataclass(frozen=True)

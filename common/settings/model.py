@@ -3,11 +3,14 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
+from .data import DatasetName
 from .group import OWN, Group
 
 MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", "resnet18", "mlp", "linear")
+PRETRAINED = "pretrained"  # as a model: the setting of that name says which
+HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 TORCHVISION = "torchvision/"  # before the name of one of its classifiers
 # Known by name, so that settings are checked without importing torchvision.
 WITHOUT_BATCH_NORM = r"alexnet|vgg\d+|(convnext|squeezenet|swin|vit).*"
@@ -30,7 +33,7 @@ def default_norm(model: str | None) -> str:
 
 
 def _model(text: str) -> str:
-    if is_provided(text) or text == OWN or re.fullmatch(r"(.+\.py|[\w.]+):\w+", text):
+    if is_provided(text) or text in (OWN, PRETRAINED) or re.fullmatch(r"(.+\.py|[\w.]+):\w+", text):
         return text
     raise ValueError(
         f"should be {', '.join(MODEL_NAMES)}, {TORCHVISION}NAME, or a function as in "
@@ -53,3 +56,13 @@ class ModelSettings(Group):
     norm_layer: Literal["none", "batch", "group"] | None = None
     """The normalisation after each convolution. Unset: batch for resnet18, a torchvision
     classifier's own, otherwise none."""
+    pretrained: DatasetName | None = None
+    """Start from a pretrained model with a new head: a name on the Hugging Face Hub as in
+    timm/resnet18.a1_in1k, torchvision/NAME, or a folder. Needs the pretrained extra."""
+    tune: Literal["head", "lora", "all"] | None = None
+    """What of a pretrained model is trained. Each has its own defaults for local training. Unset:
+    head."""
+    lora_rank: Annotated[int, Field(ge=1, le=256)] = 8
+    """The rank of LoRA's two matrices."""
+    lora_freeze_a: bool = False
+    """Keep LoRA's first matrix at its random start (FFA-LoRA), so that averaging is exact."""

@@ -34,6 +34,8 @@ class TableSettings(Group):
     target: Name | None = None
     """The column to predict. The data is then a table: a CSV, Excel or Parquet file. Without
     `dataset`, each client brings its own."""
+    text: Name | None = None
+    """The one column to predict from, which holds texts. It needs `pretrained`."""
     site_column: Name | None = None
     """Split the one file in `dataset` into a site for each value of this column."""
     ignore: Names | None = None

@@ -1,6 +1,6 @@
 """Settings of a client's local training."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -14,12 +14,15 @@ class TrainingSettings(Group):
     """Passes over its shard that a client makes in a round."""
     batch_size: Count = 64
     """Samples in one step of SGD. For a table the default is 16."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The clients' optimiser, which starts afresh each round. With `pretrained` the default is
+    adamw."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
     """The clients' learning rate. For a table the default is 0.05."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """The clients' SGD momentum, which starts from zero each round."""
     weight_decay: Annotated[float, Field(ge=0, le=1e30)] = 0.0
-    """The L2 penalty in the clients' SGD."""
+    """The L2 penalty in the clients' optimiser."""
     grad_clip: Annotated[float, Field(gt=0)] | None = None
     """Scale each step's gradient down to at most this L2 norm. Unset: none, or 1 for a table."""
     augment: bool = False

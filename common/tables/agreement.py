@@ -78,6 +78,8 @@ def draft(outlines: Sequence[tuple[str, pb.Outline]], experiment: Experiment) ->
             result.left_out[name] = "not at every site"
             lacking = sorted({site for site, _ in outlines} - {site for site, _ in told})
             result.warnings.append(f"{name} is left out, as {listed(lacking)} has no such column.")
+        elif kinds == {"prose"}:
+            result.columns.append({"name": name, "kind": "text"})
         elif _has_numbers(told):
             result.columns.append({"name": name, "kind": "number"})
         elif 0 < len(categories := _categories(told)) <= MOST_CATEGORIES:

@@ -5,6 +5,7 @@ spread into features only a block at a time, since one-hot columns would take fa
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,13 @@ def encode(table: Table, schema: Schema) -> Values:
     for place, field in enumerate(schema.columns):
         values[place] = _values(table, field, table.column(field.key))
     return values.T
+
+
+def texts_in(table: Table, name: str) -> NDArray[Any]:
+    """As they are written, as a column of strings: a tokeniser may care for letter case."""
+    cells = table.cells()[table.names[key_in(table, name)]].to_pylist()
+    texts = ("" if cell is None else str(cell).replace("\r\n", "\n").strip() for cell in cells)
+    return np.fromiter(texts, object, len(cells))[:, None]
 
 
 def encode_targets(table: Table, schema: Schema) -> Values:
@@ -61,6 +69,8 @@ def features(values: Values, schema: Schema) -> Values:
 
 def oddities(values: Values, schema: Schema, rows: Labels) -> list[str]:
     """Where these rows are unlike those that the schema was made from, as in other units."""
+    if schema.is_text:
+        return []
     lines, some = [], values[rows[:: len(rows) // 10_000 + 1]]
     for field, column in zip(schema.columns, some.T, strict=True):
         if len(known := column[~np.isnan(column)].astype(np.float64)) < FEWEST_ROWS:

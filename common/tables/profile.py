@@ -66,7 +66,14 @@ def profiles(table: Table, sites: Sequence[Labels], settings: TableSettings) -> 
     found, target = [Profile() for _ in sites], key_in(table, settings.target or "")
     ignored = {*map(fold, [*names_in(settings.ignore), settings.site_column or ""])}
     categorical = {*map(fold, names_in(settings.categorical))}
-    for key, name in table.names.items():
+    names_used = table.names
+    if settings.text:  # No other column matters, so not even its name is told.
+        if key_in(table, settings.text) == target:
+            raise InputError(f"Both text and target are {settings.text}. Name two columns.")
+        names_used, categorical = {target: table.names[target]}, {target}
+        for profile in found:
+            profile.outline.columns.add(name=table.names[fold(settings.text)], kind="prose")
+    for key, name in names_used.items():
         if len(name) > LONGEST_NAME:
             raise InputError(f"{table.path} has a column's name of over {LONGEST_NAME} letters.")
         is_wanted = key == target or key in categorical

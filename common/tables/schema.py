@@ -48,18 +48,17 @@ class Field(Part):
     """One column. A number becomes (value - mean) / scale, and a category one 1 among zeros."""
 
     name: Name
-    kind: Literal["number", "category"]
+    kind: Literal["number", "category", "text"]
     mean: float = 0.0
     scale: Annotated[float, Rule(gt=0)] = 1.0
     categories: Annotated[tuple[Name, ...], Rule(max_length=MOST_CATEGORIES)] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needed = {"mean", "scale"} if self.kind == "number" else {"categories"}
+        needed = {"number": {"mean", "scale"}, "category": {"categories"}}.get(self.kind, set())
         if self.model_fields_set - {"name", "kind"} != needed:
-            raise ValueError(
-                f"{self.name} is a {self.kind}: give just {' and '.join(sorted(needed))}"
-            )
+            keys = " and ".join(sorted(needed)) or "its name"
+            raise ValueError(f"{self.name} is a {self.kind}: give just {keys}")
         if len(set(map(category_key, self.categories))) < len(self.categories):
             raise ValueError(f"{self.name} has a category twice")
         return self
@@ -87,6 +86,9 @@ class Schema(Part):
     def _check(self) -> Self:
         if len({field.key for field in self.fields}) < len(self.fields):
             raise ValueError("it names a column twice")
+        has_text = any(field.kind == "text" for field in self.fields)
+        if has_text and not (self.is_text and self.classes):
+            raise ValueError("a text must be its only column, and its target a category")
         if self.target.kind == "category" and len(self.classes) < 2:
             raise ValueError(f"{self.target.name} needs two classes or more")
         if self.width > MOST_FEATURES or len(self.text.encode()) > MOST_BYTES:
@@ -133,6 +135,10 @@ class Schema(Part):
         return (*self.columns, self.target)
 
     @property
+    def is_text(self) -> bool:
+        return [field.kind for field in self.columns] == ["text"]
+
+    @property
     def classes(self) -> tuple[str, ...]:
         """Empty for a regression."""
         return self.target.categories
@@ -154,6 +160,8 @@ class Schema(Part):
             if self.classes
             else f"the number in {name}"
         )
+        if self.is_text:
+            return [f"Predicting {what} from the text in {self.columns[0].name}."]
         lines = [
             f"Predicting {what} from {count(len(kinds), 'column')}: {kinds.count('number')} of "
             f"numbers and {kinds.count('category')} of categories."

@@ -1,6 +1,7 @@
 """A table's rows as shards."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -45,6 +46,18 @@ class TableSource:
         return list(np.bincount(labels, minlength=len(self.classes) or 1).tolist())
 
 
+class TextSource(TableSource):
+    """Its values are one column of texts."""
+
+    @property
+    def fingerprint(self) -> str:
+        texts = json.dumps([self.schema.fingerprint, *self.values[:, 0]]).encode()
+        return hashlib.sha256(texts + self.targets.tobytes()).hexdigest()
+
+    def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> "TableShard":
+        return TextShard(self, rows, experiment.training.shuffle)
+
+
 @dataclass(frozen=True, eq=False)
 class TableShard(Shard):
     source: TableSource
@@ -76,3 +89,18 @@ class TableShard(Shard):
             for first in range(0, len(rows), size):
                 batch = inputs[first : first + size], targets[first : first + size]
                 yield Batch(batch, len(batch[0]))
+
+
+class TextShard(TableShard):
+    """A batch has its texts as a list. The model has the tokeniser."""
+
+    def content(self) -> bytes:
+        return json.dumps(self.source.values[self.rows[:8], 0].tolist()).encode()
+
+    def batches_in(
+        self, order: Labels, size: int, device: torch.device, rng: np.random.RandomState | None
+    ) -> Iterator[Batch]:
+        for start in range(0, len(order), size):
+            rows = self.rows[order[start : start + size]]
+            labels = torch.from_numpy(self.source.targets[rows]).long().to(device)
+            yield Batch((self.source.values[rows, 0].tolist(), labels), len(rows))

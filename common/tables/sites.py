@@ -16,11 +16,11 @@ from ..settings import Experiment, TableSettings
 from ..settings.table import names_in
 from ..text import count, plain
 from .agreement import agree
-from .features import encode, encode_targets, oddities
+from .features import encode, encode_targets, oddities, texts_in
 from .profile import MOST_CODES, Profile, as_categories, is_present, key_in, profiles
 from .reading import read_table, tables_in
 from .schema import Schema
-from .shards import TableSource
+from .shards import TableSource, TextSource
 from .table import Table, fold
 
 MOST_SITES = 1_000
@@ -36,7 +36,9 @@ class Labelled:
     @classmethod
     def read(cls, path: Path, settings: TableSettings) -> "Labelled":
         target = settings.target or ""
-        table = read_table(path, names_in(settings.columns), [fold(target)])
+        table = read_table(
+            path, names_in(settings.columns), [*map(fold, filter(None, (target, settings.text)))]
+        )
         if not len(rows := np.flatnonzero(is_present(table.column(key_in(table, target))))):
             raise InputError(f"{path} has no row with a value in {target}.")
         return cls(table, rows)
@@ -55,8 +57,10 @@ class Labelled:
 
     def source(self, schema: Schema) -> TableSource:
         rows = self.rows if len(self.rows) < len(self.table) else slice(None)
-        values, targets = encode(self.table, schema), encode_targets(self.table, schema)
-        return TableSource(schema, values[rows], targets[rows])
+        targets = encode_targets(self.table, schema)[rows]
+        if schema.is_text:
+            return TextSource(schema, texts_in(self.table, schema.columns[0].name)[rows], targets)
+        return TableSource(schema, encode(self.table, schema)[rows], targets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +124,13 @@ def given_schema(experiment: Experiment) -> Schema | None:
     """The schema, unless it is for the sites to agree on."""
     if path := experiment.files.schema:
         return Schema.read(path)
+    if (text := experiment.table.text) and (classes := experiment.files.classes):
+        target = {
+            "name": experiment.table.target,
+            "kind": "category",
+            "categories": classes.split(","),
+        }
+        return Schema.of({"target": target, "columns": [{"name": text, "kind": "text"}]}, "classes")
     if experiment.privacy.dp == "none":
         return None
     assert experiment.files.test_data
@@ -154,7 +165,7 @@ def _deal(sites: Sites, experiment: Experiment, schema: Schema | None) -> Dealt:
     source = parts[0]
     if parts[1:]:
         values, targets = zip(*((part.values, part.targets) for part in parts), strict=True)
-        source = TableSource(schema, np.concatenate(values), np.concatenate(targets))
+        source = replace(source, values=np.concatenate(values), targets=np.concatenate(targets))
     for name, rows in zip(sites.names, shards, strict=False):
         warnings += [f"at {name}, {line}" for line in oddities(source.values, schema, rows)]
     counts = np.array([source.class_counts(rows) for rows in shards]).T
@@ -181,7 +192,7 @@ def _split(file: Labelled, experiment: Experiment) -> Labels:
     data, settings = experiment.data, experiment.table
     column = file.table.column(key := fold(settings.target or ""))
     kinds, labels = np.unique(as_categories(column)[1][file.rows], return_inverse=True)
-    are_named = column.words or key in map(fold, names_in(settings.categorical))
+    are_named = column.words or settings.text or key in map(fold, names_in(settings.categorical))
     if len(kinds) > (1_000 if are_named else MOST_CODES) or len(kinds) == 1:
         kinds, labels = kinds[:1], np.zeros_like(labels)
         data = data.model_copy(update={"partition": "iid", "min_classes": 1})

@@ -6,7 +6,7 @@ client brings its own, and the number says only who joined first.
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..data.catalog import DATASETS, Dataset, OnProgress, Split
@@ -20,7 +20,6 @@ from ..errors import InputError
 from ..files import user_path
 from ..settings import DATASET_NAMES, OWN, PRIVATE, Belongings, Experiment, Storage
 from ..tables.reading import SUFFIXES, tables_in
-from ..tables.shards import TableShard
 from ..text import count, nearest, plain
 from .own_code import OwnCode
 
@@ -57,7 +56,7 @@ class Origin:
             classes = classes_in(folder)
         if not classes:
             raise InputError("With private data, the server needs --test-data FOLDER or --classes.")
-        return own_dataset(name, classes, self.experiment.data, root)
+        return self._of_folders(name, classes, root)
 
     def dataset_to_split(self) -> Dataset:
         """For a command that needs all the training images on this machine."""
@@ -85,7 +84,7 @@ class Origin:
             raise InputError(
                 "The server splits a folder. Name this machine's copy: --dataset FOLDER."
             )
-        return own_dataset(own.dataset, classes, self.experiment.data, user_path(own.dataset))
+        return self._of_folders(own.dataset, classes, user_path(own.dataset))
 
     def images(
         self, dataset: Dataset, split: Split, machine: Storage, on_progress: OnProgress
@@ -95,7 +94,11 @@ class Origin:
 
     def key(self, index: int, shard: Shard) -> int:
         """What tells this client's data from the others'. Its randomness derives from it."""
-        return content_key(shard) if isinstance(shard, ItemShard | TableShard) else index
+        return (
+            content_key(shard)
+            if isinstance(shard, ItemShard) or self.experiment.is_table
+            else index
+        )
 
     def owner(self, index: int, key: int) -> int:
         """What its stored state is filed under."""
@@ -116,6 +119,10 @@ class Origin:
         where = "one place" if self.experiment.mode.centralised else shards
         name = "The task's data" if data.dataset == OWN else data.dataset
         return f"{name}: {count(samples, 'sample')} in {where}"
+
+    def _of_folders(self, name: str, classes: Sequence[str], root: Path | None) -> Dataset:
+        dataset = own_dataset(name, classes, self.experiment.data, root)
+        return replace(dataset, may_be_huge=bool(self.experiment.model.pretrained))
 
     def _root(self) -> Path | None:
         return user_path(self.experiment.data.dataset)

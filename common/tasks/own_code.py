@@ -17,6 +17,8 @@ from ..errors import InputError
 from ..models import build_model
 from ..models.copies import Copier
 from ..models.tabular import table_model
+from ..pretrained.base import Base
+from ..pretrained.finding import find_base
 from ..settings import Experiment, TrainingSettings
 from ..strategies import build_strategy
 from ..strategies.fedavg import FedAvg
@@ -24,9 +26,10 @@ from ..tables.schema import Schema
 from .figures import is_name
 from .objective import Loss
 from .scoring import Metric
-from .sgd import SGD
+from .sgd import optimizer_for
 from .table_scores import TableScores
 from .task import Evaluate, Fit, Task, TrainingStep
+from .tuning import tuning_task
 
 OptimizerBuilder = Callable[[Any], torch.optim.Optimizer]
 OnRound = Callable[[dict[str, Any]], object]
@@ -52,14 +55,17 @@ class OwnCode:
     data: Callable[[Any], Any] | None = None  # of a task's file, from a path to what is there
     train: ItemSource | None = None
     test: ItemSource | None = None
+    base: Base | None = None  # the pretrained model, where it is not to be found by its name
 
     @classmethod
     def of(cls, model: object = None, strategy: object = None, **functions: Any) -> "OwnCode":
-        """From the user's own names for these. A model or a strategy may also be a setting."""
+        """By the user's own names. A model, an optimiser or a strategy may also be a setting."""
         if not isinstance(strategy, FedAvg | str | None):
             raise InputError("strategy should be a name, or an instance of a subclass of FedAvg.")
         if not (callable(model) or isinstance(model, str | None)):
             raise InputError("model should be an nn.Module, or a function that builds one.")
+        if isinstance(functions.get("optimizer"), str):
+            functions["optimizer"] = None
         _check(functions)
         build = Copier(model) if isinstance(model, nn.Module) else model
         own = strategy if isinstance(strategy, FedAvg) else None
@@ -67,7 +73,9 @@ class OwnCode:
 
     @property
     def is_given(self) -> bool:
-        return any(getattr(self, field.name) is not None for field in fields(self))
+        return any(
+            getattr(self, field.name) is not None for field in fields(self) if field.name != "base"
+        )
 
     @property
     def is_untimed(self) -> bool:
@@ -87,7 +95,10 @@ class OwnCode:
         self, experiment: Experiment, dataset: Dataset | Schema | None, classes: Sequence[str]
     ) -> Task:
         build = self.build_model
-        optimizer = partial(own_optimizer, self.optimizer) if self.optimizer else SGD
+        optimizer = partial(own_optimizer, self.optimizer) if self.optimizer else optimizer_for
+        if name := experiment.model.pretrained:
+            task = tuning_task(experiment, self.base or find_base(name), dataset, classes)
+            return replace(task, build_optimizer=optimizer) if self.optimizer else task
         if isinstance(dataset, Schema):
             build = partial(table_model, str(experiment.model.model), dataset)
             loss, scores = None if classes else nn.MSELoss(), TableScores(dataset)

@@ -9,7 +9,16 @@ from torch import nn
 from ..compose import in_compose
 from ..errors import InputError
 from ..files import user_path
-from ..settings import OWN, PRIVATE, DataSettings, Experiment, TrainingSettings, implied
+from ..pretrained.finding import find_base
+from ..settings import (
+    DATASET_NAMES,
+    OWN,
+    PRIVATE,
+    DataSettings,
+    Experiment,
+    TrainingSettings,
+    implied,
+)
 from ..settings.combinations import refuse_combinations
 from ..settings.table import names_in
 from ..tables.schema import Schema, category_key
@@ -19,14 +28,15 @@ from ..text import count
 from .origin import origin_of
 from .own_code import OwnCode, own_optimizer
 from .task_file import read_task, servers_code
+from .tuning import refuse_other_kind
 
-OF_SGD = ("lr", "momentum", "weight_decay")
+OF_SGD = ("lr", "momentum", "weight_decay", "optimizer")
 
 
-def refuse_beside_table(code: OwnCode) -> None:
+def refuse_beside_built_in(code: OwnCode) -> None:
     if replace(code, on_round=None, own_strategy=None, optimizer=None).is_given:
         raise InputError(
-            "A run with a target reads its tables itself, and has its own models and scores. Of "
+            "A run with target or pretrained reads its data itself, and builds its own model. Of "
             "your own code it takes only on_round, strategy and optimizer."
         )
 
@@ -60,7 +70,7 @@ def with_own_rate(values: Mapping[str, Any], code: OwnCode) -> dict[str, Any]:
         return dict(values)
     experiment = Experiment.pick(values)
     model: nn.Module = nn.Linear(1, 1)  # A table's own must wait for the schema.
-    if not experiment.is_table:
+    if not (experiment.is_table or experiment.model.pretrained):
         dataset = origin_of(experiment).server_dataset(code)
         task = code.task(experiment, dataset, dataset.classes if dataset else ())
         model = task.initial_model(experiment.schedule.seed)
@@ -85,6 +95,8 @@ def with_table(values: Mapping[str, Any]) -> dict[str, Any]:
     if path := given.get("schema"):
         schema = Schema.read(path)
         given.setdefault("target", schema.target.name)
+        if schema.is_text:
+            given.setdefault("text", schema.columns[0].name)
         _refuse_against(schema, given)
     experiment = Experiment.pick(given)
     if (dataset := experiment.data.dataset) == PRIVATE:
@@ -103,11 +115,25 @@ def with_table(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"start_method": "spawn"} | given  # The readers' threads would not survive a fork.
 
 
+def with_pretrained(values: Mapping[str, Any]) -> dict[str, Any]:
+    """It is fetched now, and a folder's images are read at its size."""
+    if not (name := values.get("pretrained")):
+        return dict(values)
+    base, experiment = find_base(name), Experiment.pick(values)
+    refuse_other_kind(name, base, experiment.is_table)
+    is_folder = not (experiment.is_table or experiment.data.dataset in DATASET_NAMES)
+    return (
+        {"start_method": "spawn"} | ({"image_size": base.side} if is_folder else {}) | dict(values)
+    )
+
+
 def _refuse_against(schema: Schema, given: Mapping[str, Any]) -> None:
     kinds = {field.key: field.kind for field in schema.fields}
     classes = [*map(category_key, given.get("classes", "").split(","))]
     clashes = {
         "target": fold(given["target"]) != schema.target.key,
+        "text": "text" in given and kinds.get(fold(given["text"])) != "text",
+        "pretrained": "pretrained" in given and not schema.is_text,
         "ignore": any(fold(name) in kinds for name in names_in(given.get("ignore"))),
         "site_column": fold(given.get("site_column", "")) in kinds,
         "categorical": any(
@@ -124,7 +150,9 @@ def _refuse_against(schema: Schema, given: Mapping[str, Any]) -> None:
 def with_task(values: Mapping[str, Any], *, deals: bool) -> dict[str, Any]:
     """The settings of a run with `--task` or a table. A command that `deals` has all the data."""
     if values.get("target") or values.get("schema"):
-        return with_table(values)
+        return with_pretrained(with_table(values))
+    if values.get("pretrained"):
+        return with_pretrained(values)
     if not (file := values.get("task")):
         return dict(values)
     # A process that has run a user's code may have threads, which do not survive a fork.

@@ -46,6 +46,7 @@ class Problem:
     numbering: Mapping[str, int] = field(default_factory=dict)  # each class's label, if known
     largest_target: float = 0.0  # in magnitude, unless the targets are classes
     on_round: OnRound | None = None
+    on_progress: OnProgress = lambda *_: None  # shows how far the server's own slow work is
     undefined: dict[str, str] = field(default_factory=dict)  # why a metric had no value on `test`
     # Of a table:
     schema: Schema | None = None
@@ -64,7 +65,7 @@ def load_problem(
     """`known_split` is the partition_hash of a run that has begun."""
     code, data, origin = code or servers_code(experiment), experiment.data, origin_of(experiment)
     if experiment.is_table:
-        return _table_problem(experiment, code)
+        return _table_problem(experiment, code, on_progress)
     dataset = origin.server_dataset(code)
     # The training pixels are only mapped. The server reads them if it is asked to share them.
     train = code.train or (
@@ -91,6 +92,7 @@ def load_problem(
         numbering=_common_numbering(own),
         largest_target=max(map(_largest_target, own), default=0),
         on_round=code.on_round,
+        on_progress=on_progress,
     )
     if not train:
         return problem
@@ -114,7 +116,7 @@ def load_problem(
     )
 
 
-def _table_problem(experiment: Experiment, code: OwnCode) -> Problem:
+def _table_problem(experiment: Experiment, code: OwnCode, on_progress: OnProgress) -> Problem:
     clients, path = experiment.data.clients, experiment.files.test_data
     test = Labelled.read(path, experiment.table) if path else None
 
@@ -128,6 +130,7 @@ def _table_problem(experiment: Experiment, code: OwnCode) -> Problem:
             told=True,
             findings=schema.describe(),
             on_round=code.on_round,
+            on_progress=on_progress,
             schema=schema,
         )
 
@@ -155,7 +158,7 @@ def load_test(
     experiment: Experiment, dataset: Dataset | None, machine: Machine, on_progress: OnProgress
 ) -> Source | None:
     if dataset and (folder := experiment.files.test_data):
-        return read_folder(dataset, folder, on_progress)
+        return read_folder(dataset, folder, on_progress, machine)
     return origin_of(experiment).images(dataset, "test", machine, on_progress) if dataset else None
 
 

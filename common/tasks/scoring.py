@@ -122,9 +122,13 @@ class Whole:
             outputs = logits if isinstance(logits, Tensor) else answer.outputs
             self._kept.append((moved(outputs, CPU), moved(answer.targets, CPU)))
 
+    def joined(self) -> Any:
+        """The whole set's outputs and targets."""
+        return _joined(self._kept) if self._kept else ()
+
     def result(self, undefined: dict[str, str]) -> dict[str, float]:
         """One that has no value for this data is NaN, with the reason in `undefined`."""
-        scores, whole = {}, _joined(self._kept) if self._kept else ()
+        scores, whole = {}, self.joined()
         for name, metric in self._metrics.items():
             try:
                 scores[name] = float(metric(*whole))

@@ -52,3 +52,16 @@ class SGD:
 
 
 Optimizer: TypeAlias = SGD | torch.optim.Optimizer
+
+
+def optimizer_for(
+    parameters: Sequence[nn.Parameter], settings: TrainingSettings, head_rate: float = 1
+) -> Optimizer:
+    """The one that the settings name. Under Adam, the last two tensors' rate is `head_rate` times
+    the others'."""
+    if settings.optimizer == "sgd":
+        return SGD(parameters, settings)
+    rates = (parameters[:-2], settings.lr), (parameters[-2:], settings.lr * head_rate)
+    groups = [{"params": list(some), "lr": lr} for some, lr in rates if some]
+    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return kind(groups, weight_decay=settings.weight_decay)

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..data.shard import Shard
 from ..tables.schema import FEWEST_ROWS, Schema
 from .scoring import Metric
 
@@ -37,14 +35,11 @@ class TableScores:
         classes = len(self.schema.classes)
         return 2 * classes + 2 * BINS * (classes == 2) if classes else 4
 
-    @torch.no_grad()
-    def tally(self, model: nn.Module, data: Shard, device: torch.device) -> list[float]:
+    def tally(self, outputs: Tensor, targets: Tensor) -> list[float]:
         """For each class its rows and its right answers, and with two, a histogram of each one's
         scores. For a number: the rows, and sums of targets, their squares and squared errors."""
-        if len(data) < FEWEST_ROWS:
+        if len(targets) < FEWEST_ROWS:
             return []
-        pairs = [(model(x).cpu(), y.cpu()) for (x, y), _ in data.batches(4096, device)]
-        outputs, targets = (torch.cat(column) for column in zip(*pairs, strict=True))
         if not (classes := len(self.schema.classes)):
             given, true = outputs.double(), targets.double()
             return [len(true), *(float(x.sum()) for x in (true, true**2, (given - true) ** 2))]

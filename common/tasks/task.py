@@ -3,24 +3,29 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import seeds
+from ..data.catalog import OnProgress
 from ..data.shard import Batch, Shard
 from ..device import GENERATORS
 from ..errors import InputError, Refused
 from ..models.outputs import named
 from ..models.shapes import give_shapes
+from ..pretrained.base import Tuning
+from ..pretrained.classifier import Classifier
+from ..pretrained.features import FeatureShard
 from ..settings import TrainingSettings
 from ..strategies.fedavg import LocalRound
 from .figures import Means, numbers_in, returned
 from .forward import Answer, forward
 from .objective import Loss, Objective
 from .scoring import Hits, Losses, Metric, Whole, in_lanes
-from .sgd import SGD, Optimizer
+from .sgd import Optimizer, optimizer_for
 from .table_scores import TableScores
 from .watching import watching
 
@@ -37,7 +42,7 @@ class Task:
     build_model: Callable[[], nn.Module]
     loss: Loss | None = None  # the mean over a batch; by default, see `Objective`
     metrics: Mapping[str, Metric] = field(default_factory=dict)
-    build_optimizer: Callable[[Sequence[nn.Parameter], TrainingSettings], Optimizer] = SGD
+    build_optimizer: Callable[[Sequence[nn.Parameter], TrainingSettings], Optimizer] = optimizer_for
     classes: Sequence[str] = ()
     # A user's functions, in place of the forward pass and loss, all training, and all scoring
     training_step: TrainingStep | None = None
@@ -45,6 +50,7 @@ class Task:
     evaluate: Evaluate | None = None
     example: Callable[[], Batch] | None = None  # for layers that take their shapes from a batch
     pooling: TableScores | None = None  # for scores that are no mean over the clients
+    tuning: Tuning | None = None  # of a pretrained model
     is_own: bool = False  # whether a Python program or a task's file has given any of this
 
     def initial_model(self, seed: int) -> nn.Module:
@@ -55,6 +61,21 @@ class Task:
                 raise InputError(f"model returns a {type(model).__name__}, and not an nn.Module.")
             give_shapes(model, self._pass_example if self.example else None)
         return model
+
+    def quickest(
+        self,
+        data: Shard,
+        model: nn.Module,
+        settings: TrainingSettings,
+        on_progress: OnProgress = lambda *_: None,
+        file: Path | None = None,
+    ) -> Shard:
+        """`data` or, if this model's body would answer alike in every pass, its answers."""
+        if not (data and self.tuning and self.tuning.tune == "head") or settings.augment:
+            return data
+        assert isinstance(model, Classifier)
+        device = model.head.weight.device
+        return FeatureShard(data, model, device, settings.shuffle, on_progress, file)
 
     def alone(self) -> AbstractContextManager[object]:
         """A user's code draws from the process's generators, so clients that are threads of one
@@ -102,10 +123,12 @@ class Task:
         detailed: bool = False,
         lanes: int = 1,
         undefined: dict[str, str] | None = None,
+        tally: list[float] | None = None,
     ) -> dict[str, float]:
         """`detailed` adds those that a client would not share. `undefined` gains the reason for
-        each metric that has no value."""
+        each metric that has no value, and `tally` that of `pooling`."""
         model.eval()
+        data.prepare(on_step)
         if self.evaluate:
             return returned(self.evaluate(model, data.as_given()), "evaluate")
         objective, means, done = Objective(self.loss).on(device), Means(), 0
@@ -134,6 +157,8 @@ class Task:
                 on_step(min((done := done + size) / len(data), 1))
             losses.flush()
             own = whole.result({} if undefined is None else undefined)
+        if self.pooling and tally is not None:
+            tally += self.pooling.tally(*whole.joined())
         scores = means.result()
         scores |= hits.overall() | scores | own
         return scores | (hits.by_class(self.classes) if detailed else {})

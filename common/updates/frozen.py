@@ -25,3 +25,12 @@ class Frozen:
         """Of a whole model, though only its moving tensors are read."""
         moving = {name: tensor for name, tensor in weights.items() if name not in self.names}
         return checksum(moving, prefix=self.sha256)
+
+
+def as_base(frozen: Weights) -> Weights:
+    """Frozen tensors as every run has them that begins from the same base, with or without LoRA."""
+    return {base_name(name): t for name, t in frozen.items() if ".lora_A." not in name}
+
+
+def base_name(name: str) -> str:
+    return name.replace(".base_layer.", ".")  # peft's wrapper

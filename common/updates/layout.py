@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from ..modes import constant_buffers
 from .weights import Weights, same_bits, weights_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
@@ -31,15 +32,15 @@ class Layout:
     """Where each of a model's tensors lies in the flat vector."""
 
     entries: tuple[Entry, ...] = ()
-    frozen: frozenset[str] = frozenset()  # parameters that never change, and are in no update
+    frozen: frozenset[str] = frozenset()  # tensors that never change, and are in no update
     tied: tuple[tuple[str, str], ...] = ()  # a parameter's further name, and its first
 
     @classmethod
     def of(cls, model: nn.Module) -> "Layout":
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
-        weights = weights_of(model)
-        frozen = frozenset(weights.keys() & named.keys() - trainable)
+        weights, constant = weights_of(model), constant_buffers(model)
+        frozen = frozenset(weights.keys() & (named.keys() - trainable | constant))
         layout: list[Entry] = []
         start = 0
         for name, tensor in sorted(weights.items(), key=lambda x: x[0] not in trainable):

@@ -92,7 +92,9 @@ def _weights(folder: Path, checkpoint: Checkpoint, which: str) -> tuple[int, Wei
             f"--round is {which[:40]}, and {folder} has kept round {kept}. --keep-every keeps more."
         )
     try:
-        weights = decode(files[number].read_bytes())
+        weights = checkpoint.frozen.among(checkpoint.state.weights) | decode(
+            files[number].read_bytes()
+        )
         if (
             Frozen.of(weights, checkpoint.hashed_apart).checksum(weights)
             != checkpoint.metrics[number]["model_sha256"]

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -22,6 +22,7 @@ from ...common.data.items import ItemSource
 from ...common.data.source import Source, cut
 from ...common.data.store import load_images
 from ...common.errors import Unfit
+from ...common.pretrained.finding import find_base
 from ...common.settings import PRIVATE, Experiment, Machine
 from ...common.tables.schema import Schema
 from ...common.tables.sites import deal_table
@@ -59,6 +60,8 @@ class Setup:
 
     def with_code(self, code: OwnCode) -> "Material":
         """Images are mapped from the cache, so all processes of a machine share one copy."""
+        if name := self.experiment.model.pretrained:  # A Ray node need not find it for itself.
+            code = replace(code, base=find_base(name))
         if isinstance(dataset := self.dataset, Schema):
             return Material(deal_table(self.experiment).source, code)
         if dataset:
@@ -133,7 +136,8 @@ class ClientTurn:
             return None
         data = Holding(self.shard, *cut(material.source, self.rows, self.setup.experiment))
         ask = Ask(self.request, self.payload, self.state, FEATURES, material.on_step)
-        return make_workload(trainer, data, self.masker).answer(ask), self.masker
+        scratch = self.setup.parcel and self.setup.parcel.parent
+        return make_workload(trainer, data, self.masker, scratch=scratch).answer(ask), self.masker
 
 
 @dataclass(frozen=True)

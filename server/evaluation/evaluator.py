@@ -46,6 +46,12 @@ class Evaluator:
         shareable &= not problem.task.training_step
         self._lanes = min(max(cores() // machine.threads, 1), MOST_LANES) if shareable else 1
         self._closed = False
+        self._test = problem.test and problem.task.quickest(
+            problem.test,
+            self.model,
+            experiment.training.model_copy(update={"augment": False}),
+            problem.on_progress,
+        )
 
     def close(self) -> None:
         """Ends a pass that is under way, after its present batch."""
@@ -57,7 +63,7 @@ class Evaluator:
 
     def measure(self, state: GlobalState, scored: bool) -> Row:
         """The columns that follow from the global model, with its test scores if `scored`."""
-        task, test = self._problem.task, self._problem.test
+        task, test = self._problem.task, self._test
         trainable = self._layout.trainable(state.weights).values()
         row: Row = {"largest_weight": max(map(magnitude, trainable))}
         if test is None or not scored:

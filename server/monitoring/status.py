@@ -21,9 +21,11 @@ def introduction(run: Run) -> str:
     )
     holdout = experiment.data.holdout
     held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
-    model = f"{experiment.model.model}: {_size(run)}, on {run.evaluator.device}"
+    tuned = f"{experiment.model.pretrained}, tuning {experiment.model.tune}"
+    name = tuned if experiment.model.pretrained else experiment.model.model
+    model = f"{name}: {_size(run)}, on {run.evaluator.device}"
     if run.problem.with_schema:
-        model = f"{experiment.model.model}, once the sites have agreed on the columns"
+        model = f"{name}, once the sites have agreed on the columns"
     return f"{where}{held}. {model}.{_protections(run)}"
 
 

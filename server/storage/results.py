@@ -12,10 +12,11 @@ import tomli_w
 from ...common import comparison
 from ...common.files import replace, when_unlocked
 from ...common.tables import schema
-from ...common.updates.weights import encode
+from ...common.updates.weights import Weights, encode
 from ..evaluation.scores import best_row
 from ..state import Row
 from .checkpoint import MODEL, Checkpoint
+from .model_file import ModelFile
 from .run_folder import DISK_FULL, RunFolder
 from .tables import MetricsTable, partition_csv
 
@@ -29,6 +30,7 @@ class Results:
         self._counts: dict[str, list[int]] = {}
         self._sites: list[Row] = []
         self._schema: str | None = None
+        self._models: dict[str, ModelFile] = {}
         self._best: Row = best_row(checkpoint.metrics)
         self._unwritten: dict[str, Callable[[], None]] = {}
         self._queue("config.toml", tomli_w.dumps(checkpoint.settings).encode())
@@ -48,13 +50,16 @@ class Results:
         if (text := checkpoint.notes.get("schema")) != self._schema:
             self._schema = text
             self._queue(schema.FILE, str(text).encode())
-        number, model = checkpoint.state.round, encode(checkpoint.state.weights)
-        self._queue(MODEL, model)
+        number, weights = checkpoint.state.round, checkpoint.state.weights
+        frozen, kept = checkpoint.frozen.names, weights
+        self._queue_model(MODEL, weights, frozen)
+        if "pretrained" in checkpoint.settings:  # The base is there twice already.
+            frozen, kept = frozenset(), {n: t for n, t in weights.items() if n not in frozen}
         self._best = best_row([self._best, checkpoint.metrics[-1]])
         if self._best.get("round") == number:
-            self._queue("models/best.safetensors", model)
+            self._queue_model("models/best.safetensors", kept, frozen)
         if self._keep_every and number % self._keep_every == 0:
-            self._queue(f"models/round-{number:04}.safetensors", model)
+            self._queue(f"models/round-{number:04}.safetensors", encode(kept))
         return self.catch_up()
 
     def catch_up(self, patience: float = 0) -> list[str]:
@@ -72,6 +77,10 @@ class Results:
                 if error.errno in DISK_FULL:
                     raise self._folder.cannot_write(name, error) from error
         return sorted(self._unwritten)
+
+    def _queue_model(self, name: str, weights: Weights, frozen: frozenset[str]) -> None:
+        file = self._models.setdefault(name, ModelFile(self._folder.path / name, frozen))
+        self._unwritten[name] = partial(file.write, weights)
 
     def _queue(self, name: str, content: bytes) -> None:
         self._unwritten[name] = partial(replace, self._folder.path / name, content, patience=0)

@@ -37,6 +37,7 @@ class Stream:
             untimed=hello.untimed,
         )
         self.wants_model = hello.wants_model and hello.has_model_of != run.checkpoint.run
+        self._has_shared = False
         self.parting = 0  # the bytes of the final model, once that is on its way
         self.outbox: wire.Outbox[bytes] = wire.Outbox()
         self.ended, self.closed = asyncio.Event(), asyncio.Event()
@@ -103,9 +104,12 @@ class Stream:
             self.driver.deliver(self.client, self._reply, payload)
 
     async def _share(self) -> None:
-        if self._export and self.client.shard is not None and self.client.state is State.LOADING:
-            export, self._export = self._export, None
-            payload = await self.driver.compute(partial(export, self.client.shard))
+        if self.client.shard is None or self.client.state is not State.LOADING or self._has_shared:
+            return
+        self._has_shared, payload = True, self.run.base.configuration
+        if self._export:
+            payload = await self.driver.compute(partial(self._export, self.client.shard))
+        if payload:
             self.outbox.post(packed(shard_data=pb.ShardData(size=len(payload))))
             self.outbox.post_all(wire.chunks(payload, packed))
 
@@ -127,6 +131,7 @@ class Stream:
         welcome.classes.extend(self.run.problem.classes)
         welcome.shares_data = self._export is not None
         welcome.numbering.update(self.run.problem.numbering)
+        welcome.base_sha256, welcome.frozen_key = self.run.base.sha256, self.run.base.frozen_key
         welcome.schema = schema.text if (schema := self.run.problem.schema) else ""
         return welcome
 
@@ -165,10 +170,19 @@ class Stream:
         """End with the final model, if the client wants that."""
         if self.wants_model and not self.ended.is_set():
             (payload, sha256), welcome = model.to(self.client), self._welcome(0)
+            # One that has never been ready may lack it.
+            tail = self.run.base.configuration * (
+                self.client.state in (State.STANDBY, State.LOADING)
+            )
+            payload += tail
             self._asked, self.parting, welcome.is_over = "", len(payload), True
             number = self.run.checkpoint.state.round
             final = pb.FinalModel(
-                round=number, size=len(payload), model_sha256=sha256, welcome=welcome
+                round=number,
+                size=len(payload),
+                model_sha256=sha256,
+                welcome=welcome,
+                base_size=len(tail),
             )
             self.outbox.post(packed(final_model=final))
             self.outbox.post_all(wire.chunks(payload, packed))

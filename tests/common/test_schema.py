@@ -202,9 +202,13 @@ def test_tallies_give_the_scores_of_the_pooled_rows_though_each_site_has_one_cla
     def model(x):
         return x[:, :1] if is_number else torch.stack([0 * x[:, 0], x[:, 0]], 1)
 
+    def tally(shard):
+        [((inputs, targets), _)] = shard.batches(400, "cpu")
+        return scores.tally(model(inputs), targets)
+
     scores, experiment = TableScores(schema), Experiment.pick({})
     shards = [source.shard(rows, experiment) for rows in np.split(np.arange(400), [300])]
-    found = scores.pooled(np.sum([scores.tally(model, s, "cpu") for s in shards], 0))
+    found = scores.pooled(np.sum([tally(s) for s in shards], 0))
     if is_number:
         rmse = 100 * metrics.root_mean_squared_error(true, given)
         assert found == pytest.approx({"rmse": rmse, "r2": metrics.r2_score(true, given)}, 1e-5)
@@ -212,4 +216,4 @@ def test_tallies_give_the_scores_of_the_pooled_rows_though_each_site_has_one_cla
         assert found["auc"] == pytest.approx(metrics.roc_auc_score(true, given), abs=0.003)
         balanced = metrics.balanced_accuracy_score(true, given > 0)
         assert found["balanced_accuracy"] == pytest.approx(balanced)
-    assert scores.tally(model, shards[0].part(np.arange(4)), "cpu") == []
+    assert tally(shards[0].part(np.arange(4))) == []

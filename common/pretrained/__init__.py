@@ -1,0 +1,1 @@
+"""Pretrained models: finding one, and making a classifier of it with a new head."""
