@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from ..modes import Modes
 from ..settings import OWN
 from ..text import nearest
 from .files import cause_in, import_own
 from .layers import Shape
-from .modes import Modes
 from .outputs import scores_in
 
 

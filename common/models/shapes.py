@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..errors import FedloomError, InputError, Refused
-from .modes import Modes
+from ..modes import Modes
 
 
 def give_shapes(model: nn.Module, pass_batch: Callable[[nn.Module], None] | None) -> None:
