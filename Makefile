@@ -5,7 +5,7 @@ TREE := build/tree
 PROTOC = build/protoc/bin/python -m grpc_tools.protoc -I $(TREE) fedloom/proto/federation.proto
 SITE := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-all lint proto docs chaos bench tree
+.PHONY: run test test-all lint proto docs chaos bench models tree
 
 run: .venv/installed
 	$(BIN)/fedloom run $(ARGS)
@@ -15,6 +15,9 @@ test: .venv/installed-dev
 
 test-all: test build/lowest/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+models: .venv/installed-dev
+	$(BIN)/python scripts/fetch_models.py
 
 chaos: .venv/installed-dev
 	FEDLOOM_TESTS_CHAOS=long $(BIN)/pytest -v -s --timeout 1200 tests/test_chaos.py

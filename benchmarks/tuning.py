@@ -1,8 +1,8 @@
 """Tuning pretrained models, with no flags but those that name the work.
 
-    python benchmarks/tuning.py texts FOLDER [FLAG ...]   Banking77's train.csv and test.csv
-    python benchmarks/tuning.py images                    2,000 of CIFAR-10's, in folders
-    python benchmarks/tuning.py frozen                    100 MB that the forward pass never reads
+python benchmarks/tuning.py texts FOLDER [FLAG ...]   Banking77's train.csv and test.csv
+python benchmarks/tuning.py images                    2,000 of CIFAR-10's, in folders
+python benchmarks/tuning.py frozen                    100 MB that the forward pass never reads
 """
 
 import csv
@@ -87,4 +87,6 @@ def frozen(scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        {"texts": texts, "images": images, "frozen": frozen}[sys.argv[1]](Path(folder), *sys.argv[2:])
+        {"texts": texts, "images": images, "frozen": frozen}[sys.argv[1]](
+            Path(folder), *sys.argv[2:]
+        )
