@@ -9,6 +9,7 @@ x-environment: &environment
   FEDLOOM_STATE_DIR: /state/fedloom
   FEDLOOM_DATA_DIR: /data
   FEDLOOM_CACHE_DIR: /cache
+  HF_HOME: /cache/huggingface
   FEDLOOM_DASHBOARD_HOST: 0.0.0.0
   XDG_STATE_HOME: /state # where clients keep the privacy ledger, which they share
   # Long enough for a finished run to turn healthy and tell the clients that then start.

@@ -17,6 +17,7 @@ from ..common.pretrained.base import Tuning
 from ..common.spreadsheets import csv_bytes
 from ..common.tables import schema
 from ..common.tables.schema import Schema
+from ..common.text import figure
 from ..common.updates.weights import encode, weights_of
 from .workload import Workload
 
@@ -81,7 +82,9 @@ def describe(row: Row) -> list[str]:
     for name, noun in ("holdout", "holdout"), ("test", "test set"):
         scores = {n.removeprefix(f"{name}_"): v for n, v in row.items() if n.startswith(name)}
         if samples := scores.pop("samples", 0):
-            shown = (f"{n} {v:.4g}" if math.isfinite(v) else f"no {n}" for n, v in scores.items())
+            shown = (
+                f"{n} {figure(v)}" if math.isfinite(v) else f"no {n}" for n, v in scores.items()
+            )
             lines.append(f"On this client's {noun} of {samples:,}: {', '.join(shown)}.")
     return lines or ["This client has no holdout and no test set to score the model on."]
 

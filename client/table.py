@@ -17,7 +17,7 @@ from ..common.tables.features import oddities
 from ..common.tables.profile import Profile
 from ..common.tables.schema import FEWEST_ROWS, Schema
 from ..common.tables.sites import Labelled, deal_table, forget_files, sites_of
-from ..common.text import count, plain
+from ..common.text import count, listed, plain
 from ..proto import federation_pb2 as pb
 from .privacy.masking import Masker
 from .trainer import OnStep
@@ -52,6 +52,8 @@ class Informant:
             columns = self.profile.outline.columns
             names = sum(len(column.categories) for column in columns)
             self.say(f"Sending the names of {len(columns):,} columns and {names:,} categories.")
+            for column in filter(lambda column: column.categories, columns):
+                self.say(plain(f"  {column.name}: {listed(column.categories)}"))
             return pb.Reply(outline=self.profile.outline)
         if not request.HasField("sums"):
             return self.masker.answer(request, self.shard)
@@ -88,7 +90,7 @@ def table_holding(
         forget_files()
         counts = [n * (n >= FEWEST_ROWS) for n in source.class_counts(rows)]
         data = Holding(welcome.shard, *cut(source, rows, experiment), schema.fingerprint, counts)
-        odd = oddities(source.values, schema, rows)
+        odd = oddities(source.values, schema, rows, source.targets)
         lines = [file.describe(), *lines, *(f"Warning: {line}" for line in odd)]
     elif own.local_data or not own.dataset:
         raise InputError(

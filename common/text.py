@@ -32,6 +32,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 10:
         return f"{round(seconds, 1):g} s"

@@ -1,5 +1,6 @@
 """After the last round: each site trains alone, and tells how that compares, if it may."""
 
+import time
 from dataclasses import dataclass
 
 from ..common import comparison
@@ -8,8 +9,8 @@ from ..common.text import count, listed
 from ..common.updates.weights import Weights, encode
 from ..proto import federation_pb2 as pb
 from .coordination.broadcast import Broadcast
+from .coordination.coordinator import State, Wait
 from .coordination.driver import Question
-from .coordination.events import Events
 from .run import Run
 from .state import Row
 
@@ -26,6 +27,7 @@ class CompareAlone:
 
     async def __call__(self, run: Run) -> None:
         state, parts, schedule = run.checkpoint.state, run.parts, run.experiment.schedule
+        await _wait_for_stragglers(run)
         shards = await run.driver.quorum()
         names = {shard: run.driver.coordinator.ready[shard].name for shard in shards}
         start = encode(self.start)
@@ -50,23 +52,39 @@ class CompareAlone:
         def name(shard: int) -> str:
             if run.problem.sites:
                 return run.problem.sites[shard]
-            return names[shard] if run.problem.told and shard in names else f"shard {shard}"
+            if not run.problem.told:
+                return f"shard {shard}"
+            return names.get(shard) or run.absentees.name(shard)
 
         may_hear = run.experiment.hears_scores
         rows = [comparison.row_of(name(s), told[s]) for s in sorted(told)] if may_hear else []
         run.record.journal.notes["compared"] = {"round": state.round, "rows": rows}
         await run.record.store(run.checkpoint)
         absent = [name(s) for s in range(run.experiment.data.clients) if s not in told]
-        _announce(run.events, rows, absent, may_hear)
+        _announce(run, rows, absent)
 
 
-def _announce(events: Events, rows: list[Row], absent: list[str], may_hear: bool) -> None:
-    if not may_hear:
-        text = (
-            "Under dp or secure aggregation only a site sees how it does alone. One on this "
-            "machine has its sites.csv below clients/ in the run folder."
-        )
-        events.say("comparison", text)
+async def _wait_for_stragglers(run: Run) -> None:
+    """A site that is being restarted would miss the very answer that it has come for."""
+    coordinator, counted = run.driver.coordinator, run.absentees.counted()
+    deadline = time.monotonic() + coordinator.limits.join_timeout
+
+    def obstacle() -> Wait | None:
+        loading = {c.shard for c in coordinator.clients.values() if c.state is State.LOADING}
+        gone = counted - coordinator.ready.keys() if time.monotonic() < deadline else set()
+        if not (awaited := len(loading | gone)):
+            return None
+        return Wait("clients", f"{count(awaited, 'site')} to return for the comparison", {})
+
+    await run.driver.hold(obstacle)
+
+
+def _announce(run: Run, rows: list[Row], absent: list[str]) -> None:
+    events = run.events
+    if not run.experiment.hears_scores:
+        text = "Under dp or secure aggregation only a site sees how it does alone."
+        where = " Those of run and simulate keep that below clients/ in the run folder."
+        events.say("comparison", text + where * (not run.problem.told))
         return
     for row in rows[:MOST_LINES]:
         events.say("comparison", comparison.describe(row))

@@ -18,8 +18,8 @@ from .table import fold
 Told = list[tuple[str, pb.Outline.Column]]  # one column, as each site that has it describes it
 REASONS = {
     "ignored": "as the settings say",
-    "identifier": "looks like an identifier",
-    "text": "too many different values, as of names, dates or free text",
+    "identifier": "looks like an identifier or a note",
+    "text": "dates, or too many different values",
 }
 
 
@@ -132,14 +132,20 @@ def _categories(told: Told) -> list[str]:
 
 
 def _disagreements(told: Told) -> list[str]:
-    """As when one site writes m and f, and the others male and female."""
+    """As when one site writes m and f, and the others male and female; or 1 and 2 for 0 and 1."""
     keys = [{*map(category_key, column.categories)} for _, column in told]
     sites = Counter(key for each in keys for key in each)
+
+    def is_odd(own: set[str]) -> bool:
+        alone = {key for key in own if sites[key] == 1}
+        lacks_usual = any(n == len(keys) - 1 > 1 and key not in own for key, n in sites.items())
+        return 1 < len(own) < len(sites) and (alone == own or (bool(alone) and lacks_usual))
+
     return [
-        f"{_name(told)} has {plain(listed(column.categories, 4))} at {site}, and none of these at "
-        "any other site. If they mean the same as others, write them alike."
+        f"{_name(told)} has {plain(listed(column.categories, 4))} at {site}, and other values "
+        "elsewhere. If they mean the same, write them alike."
         for (site, column), own in zip(told, keys, strict=True)
-        if 1 < len(own) < len(sites) and all(sites[key] == 1 for key in own)
+        if is_odd(own)
     ][:3]
 
 

@@ -22,13 +22,15 @@ UNKNOWN = -1  # the place of a category that the schema lacks, which gives only 
 FARTHEST = 1e6  # A standardised number is cut off here, so that it stays finite.
 
 
-def encode(table: Table, schema: Schema) -> Values:
-    """Rows by the schema's columns."""
+def encode(table: Table, schema: Schema, *, labelled: bool = False) -> Values:
+    """Rows by the schema's columns. `labelled` says that the last has a target, and so counts."""
     cure = "The schema needs it. If it has no values, add it as an empty column."
     keys = [key_in(table, field.name, cure) for field in schema.columns]
     values = np.empty((len(keys), len(table)), np.float32)
     for place, field in enumerate(schema.columns):
-        values[place] = _values(table, field, table.column(field.key))
+        values[place] = _values(table, field, column := table.column(field.key))
+        if labelled:
+            _refuse_total(table, field.key, column.numbers)
     return values.T
 
 
@@ -43,6 +45,8 @@ def encode_targets(table: Table, schema: Schema) -> Values:
     field = schema.target
     column = table.column(key_in(table, field.name))
     values = _values(table, field, column)
+    if not schema.classes:
+        _refuse_total(table, field.key, column.numbers)
     if schema.classes and len(rows := np.flatnonzero(values == UNKNOWN)):
         names, codes = as_categories(column)
         raise InputError(
@@ -67,12 +71,15 @@ def features(values: Values, schema: Schema) -> Values:
     return result
 
 
-def oddities(values: Values, schema: Schema, rows: Labels) -> list[str]:
+def oddities(
+    values: Values, schema: Schema, rows: Labels, targets: Values | None = None
+) -> list[str]:
     """Where these rows are unlike those that the schema was made from, as in other units."""
     if schema.is_text:
         return []
-    lines, some = [], values[rows[:: len(rows) // 10_000 + 1]]
-    for field, column in zip(schema.columns, some.T, strict=True):
+    lines, rows = [], rows[:: len(rows) // 10_000 + 1]
+    columns = [*values[rows].T, *([] if targets is None else [targets[rows]])]
+    for field, column in zip(schema.fields, columns, strict=False):
         if len(known := column[~np.isnan(column)].astype(np.float64)) < FEWEST_ROWS:
             continue
         if field.kind == "category":
@@ -87,14 +94,36 @@ def oddities(values: Values, schema: Schema, rows: Labels) -> list[str]:
         is_flag = 0 <= field.mean <= 1 and np.isin(own, (0, 1)).all()
         # One odd site widens the pooled scale, so its own spread is the better yardstick.
         is_far = abs(known.mean()) > 2 * np.clip(spread, 0.25, 1)
-        if not is_flag and (is_far or spread > 10 or 1e-6 < spread < 0.05):
+        if code := _code_in(own, field.scale):
+            lines.append(f"{field.name} has {code}. If that stands for a missing value, empty it.")
+        elif not is_flag and (is_far or spread > 10 or 1e-6 < spread < 0.05):
             lines.append(
                 f"{field.name} is about {own.mean():.4g} ± {own.std():.2g} here, and "
-                f"{field.mean:.4g} ± {field.scale:.2g} in the schema. Is it in other units, or "
-                "does a number stand for a missing value?"
+                f"{field.mean:.4g} ± {field.scale:.2g} in the schema. Does this site or another "
+                "use other units, or a number for a missing value?"
             )
     more = [f"So it is with {count(len(lines) - 10, 'more column')}."] * (len(lines) > 10)
     return lines[:10] + more
+
+
+def _code_in(numbers: NDArray[np.float64], scale: float) -> int:
+    """A lone extreme of nines, such as -999, or else 0."""
+    for extreme in numbers.min(), numbers.max():
+        code = int(math.copysign(10 ** round(math.log10(abs(extreme) + 1)) - 1, extreme))
+        rest = numbers[numbers != extreme]
+        is_nines = code not in (0, 9) and abs(code - extreme) <= 1e-3 * scale
+        if is_nines and len(rest) >= FEWEST_ROWS and abs(code - rest.mean()) > 6 * rest.std():
+            return code
+    return 0
+
+
+def _refuse_total(table: Table, key: str, numbers: NDArray[np.float64]) -> None:
+    last, rest = numbers[-1], numbers[:-1]
+    is_sum = math.isclose(last, np.nansum(rest), rel_tol=1e-4)
+    if is_sum and np.count_nonzero(rest > 0) >= 10 and last > np.nanmax(rest):
+        raise InputError(
+            f"{table.place(len(rest), key)}: this is the sum of the rows above. Delete the total."
+        )
 
 
 def _values(table: Table, field: Field, column: Column) -> Values:

@@ -19,7 +19,12 @@ from .table import Column, Table, fold
 
 MOST_CODES = 10  # A target with no more whole numbers than this has classes.
 FEW = 20  # different values, which tell nothing of whether a column is an identifier
-ID_NAME = re.compile(r"(.*[\W_])?(id|uuid|guid|mrn|ssn)([\W_].*)?|index|unnamed: \d+")
+# Five rows may be five visits of one person, so these are left out however often they repeat.
+PERSONAL = (
+    "id|uuid|guid|mrn|ssn|(first|last|sur|full|patient)?name|address|phone|e-?mail|notes?|comments?"
+)
+ID_NAME = re.compile(rf"(.*[\W_])?({PERSONAL})|id[\W_].*|index|unnamed: \d+")
+DATE = re.compile(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}\b.*")
 AMOUNT = re.compile(r"[-+]?([$€£¥] ?-?\d[\d.,' ]*|\d[\d.,' ]*[$€£¥%])")  # a number, with a unit
 ID_ENDING = re.compile(r".*(id|no|nr|number|code|key)\.?")
 
@@ -132,8 +137,14 @@ def _are_identifiers(key: str, values: NDArray[np.float64]) -> bool:
             return False
     low, high = values.min(), values.max()
     are_long = low >= 1e6 and len(spell(low)) == len(spell(high)) and (values % 10).any()
-    are_counted = high - low < 2 * len(values) or (np.diff(values) > 0).all()
+    are_counted = high - low < len(values) * (10 if (np.diff(values) > 0).all() else 2)
     return bool(ID_ENDING.fullmatch(key) or are_counted or are_long)
+
+
+def _is_free(values: list[str], rows: int) -> bool:
+    return len(values) > max(FEW, rows / 2) or 2 * sum(map(bool, map(DATE.match, values))) > len(
+        values
+    )
 
 
 def _add_categories(
@@ -145,7 +156,7 @@ def _add_categories(
     fits = len(used) <= MOST_CATEGORIES and all(len(names[n]) <= LONGEST_NAME for n in used)
     if counts.sum() < FEWEST_ROWS:
         told.kind = "sparse"
-    elif not fits or (len(used) > max(FEW, counts.sum() / 2) and not is_wanted):
+    elif not fits or (_is_free([names[n] for n in used], counts.sum()) and not is_wanted):
         told.kind = "text"
     else:
         told.categories.extend(names[code] for code in used[counts >= FEWEST_ROWS])

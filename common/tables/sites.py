@@ -60,7 +60,11 @@ class Labelled:
         targets = encode_targets(self.table, schema)[rows]
         if schema.is_text:
             return TextSource(schema, texts_in(self.table, schema.columns[0].name)[rows], targets)
-        return TableSource(schema, encode(self.table, schema)[rows], targets)
+        return TableSource(
+            schema,
+            encode(self.table, schema, labelled=self.rows[-1] == len(self.table) - 1)[rows],
+            targets,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +171,9 @@ def _deal(sites: Sites, experiment: Experiment, schema: Schema | None) -> Dealt:
         values, targets = zip(*((part.values, part.targets) for part in parts), strict=True)
         source = replace(source, values=np.concatenate(values), targets=np.concatenate(targets))
     for name, rows in zip(sites.names, shards, strict=False):
-        warnings += [f"at {name}, {line}" for line in oddities(source.values, schema, rows)]
+        warnings += [
+            f"at {name}, {line}" for line in oddities(source.values, schema, rows, source.targets)
+        ]
     counts = np.array([source.class_counts(rows) for rows in shards]).T
     findings = [*(file.describe() for file in sites.files[:20]), *schema.describe()]
     warnings = [f"Warning: {line}" for line in warnings[:20]]

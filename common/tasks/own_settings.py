@@ -143,7 +143,7 @@ def _refuse_against(schema: Schema, given: Mapping[str, Any]) -> None:
     }
     if name := next((name for name, clash in clashes.items() if clash), None):
         raise InputError(
-            f"{name} is {given[name]}, and {given['schema']} says otherwise. Edit that."
+            f"{name} is {given[name]}, and {given['schema']} says otherwise. Change one of them."
         )
 
 

@@ -45,12 +45,15 @@ class Absentees:
         found = dict(self._turned_away) if missing else {}
         for shard in missing:
             if cause := self._refusals.get(shard):
-                found[self._name(shard)] = cause
+                found[self.name(shard)] = cause
             elif is_sure and shard in self._names:
-                found[self._name(shard)] = "it was never sampled, or never answered"
+                found[self.name(shard)] = "it was never sampled, or never answered"
         return found
 
-    def _name(self, shard: int) -> str:
+    def counted(self) -> set[int]:
+        return set(self._counted)
+
+    def name(self, shard: int) -> str:
         return f"{self._names[shard]} (shard {shard})" if shard in self._names else f"shard {shard}"
 
 

@@ -8,7 +8,7 @@ from ...common.settings import Experiment
 from ...common.tasks.problem import Problem
 from ...common.text import count
 from ..coordination.events import Event, Events
-from .scores import names_in
+from .scores import names_in, score
 
 PATIENCE = 5  # rounds for which a symptom must last; the first ones are always poor
 NOISE_CURE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
@@ -34,6 +34,14 @@ class Hints:
         if (grown and not learns) or not (last.get("test_loss", 0) < most or math.isnan(most)):
             self._explosion()
         self._review_own_code(rows)
+        balanced = score(last, "balanced_accuracy") or 1
+        is_blind = self._classes and balanced < 1 / self._classes + 0.02
+        if is_blind and last["round"] > 1 and (score(last, "accuracy") or 0) > 0.8:
+            self._give(
+                "rare",
+                "the model nearly always answers the most common class, so its accuracy says "
+                "little. Go by AUC, and by the probabilities that predict gives.",
+            )
         recent = [row for row in rows[-PATIENCE:] if "test_accuracy" in row]
         if last["round"] < PATIENCE or not (recent and self._classes):
             return
@@ -82,7 +90,10 @@ class Hints:
     def _review_own_code(self, rows: Sequence[Mapping[str, Any]]) -> None:
         problem, last = self._problem, rows[-1]
         if not (problem.test or self._experiment.hears_scores):
-            self._warn("unscored", f"nobody scores the model for the server. {SCORING_CURE}")
+            cure = (
+                "Each site scores it for itself." if self._experiment.data.holdout else SCORING_CURE
+            )
+            self._warn("unscored", f"nobody scores the model for the server. {cure}")
             for name in problem.task.metrics if problem.task.is_own else ():
                 self._unused(name, "Give the server a test set.")
         elif problem.task.fit and not (

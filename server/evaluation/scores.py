@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...common.text import count, duration
+from ...common.text import count, duration, figure
 from ..state import Row
 
 HEADLINE = (
@@ -63,8 +63,8 @@ def describe_scores(row: Row) -> list[str]:
     elif "holdout_loss" in row:
         parts += [f"holdout loss {row['holdout_loss']:.3f} ± {row['holdout_loss_std']:.3f}"]
     own = [name for name in names_in(row) if name.partition("_")[2] not in ("accuracy", "loss")]
-    shown = [name for name in own if math.isfinite(row[name])][:3]
-    return parts + [f"{name.replace('_', ' ', 1)} {row[name]:.4g}" for name in shown]
+    finite = sorted((n for n in own if math.isfinite(row[n])), key=lambda n: n[0] != "t")
+    return parts + [f"{name.replace('_', ' ', 1)} {figure(row[name])}" for name in finite[:3]]
 
 
 def describe_round(row: Row, rounds: int) -> str:

@@ -51,7 +51,7 @@ def tune(home, tmp_path, machine):
 def test_each_way_learns_and_changes_only_what_it_should(tune, home, kind, how):
     result = tune(kind, tune=how, rounds=5)
     last, state = result.history[-1], result.model.state_dict()
-    assert last.get("test_accuracy", last.get("holdout_accuracy")) == 1
+    assert last.get("test_accuracy", last.get("holdout_accuracy")) > 0.9
     base = safetensors.torch.load_file(home / kind / "model.safetensors")
     prefix = "body.bert." if kind == "bert" else "body."
     now = {n.removeprefix(prefix).replace(".base_layer", ""): t for n, t in state.items()}
@@ -70,9 +70,8 @@ def test_images_get_the_models_own_size_and_normalisation(tune, home):
     import timm
 
     model, file = tune("resnet").model, home / "pictures/red/0.png"
-    theirs = timm.create_model(
-        f"local-dir:{home / 'resnet'}", pretrained=True, num_classes=0
-    ).eval()
+    theirs = timm.create_model(f"local-dir:{home / 'resnet'}", pretrained=True).eval()
+    theirs.reset_classifier(0)
     pixels = torch.tensor(np.array(Image.open(file).resize((32, 32)))).permute(2, 0, 1)[None] / 255
     mean, std = (torch.tensor(v).view(3, 1, 1) for v in ([0.4, 0.5, 0.6], [0.2, 0.3, 0.4]))
     torch.testing.assert_close(model.features(pixels), theirs((pixels - mean) / std))

@@ -94,6 +94,23 @@ def test_under_dp_the_schema_is_the_test_files(sites, tmp_path):
     assert age.mean == pytest.approx(np.mean(test["age"]))
 
 
+def test_a_total_under_any_label_is_refused_and_a_target_in_other_units_is_noticed(sites, tmp_path):
+    table = patients(50, 2)
+    total = {
+        "age": 50,
+        "weight": 75,
+        "smokes": "Gesamt Nord",
+        "cost": sum(table["cost"]),
+        "ill": "Ill",
+    }
+    save(sites / "c.csv", {name: [*values, total[name]] for name, values in table.items()})
+    with pytest.raises(fedloom.InputError, match="row 52, column cost: this is the sum"):
+        simulate(sites, tmp_path / "total", target="cost")
+    save(sites / "c.csv", table | {"cost": [cost / 1000 for cost in table["cost"]]})
+    with pytest.warns(UserWarning, match="at c, cost is about"):
+        simulate(sites, tmp_path / "units", target="cost")
+
+
 def test_a_class_outside_the_schema_is_an_error_until_it_is_named(sites, tmp_path):
     table = patients(50, 2)
     table["ill"][7] = "Dead"

@@ -84,7 +84,7 @@ def test_a_late_site_is_held_to_the_schema(fedloom, tmp_path, port, client):
     assert "row 2, column ill: 'Dead' is none of" in client("d").wait(2)
     assert "has no column age" in client("e").wait(2)
     late = client("c")
-    late.expect("age is about .* in other units")
+    late.expect("age is about .* other units")
     server.expect("3 clients, ")
     assert Schema.read(tmp_path / "run/schema.toml") == before and "Sending" not in late.output
 

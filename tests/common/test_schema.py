@@ -99,10 +99,13 @@ def test_identifiers_and_free_text_are_left_out_by_name_and_prices_are_not(agree
         "phone": 5_550_000_000 + rng.permutation(10**6)[:50],
         "note": [f"seen on day {n}" for n in range(50)],
         "price": 100_000 + rng.permutation(800_000)[:50],
+        "income": np.sort(20_000 + rng.permutation(80_000)[:50]),
+        "Last name": ["Smith", "Jones"] * 25,
+        "seen": ["01.02.2024", "03.02.2024"] * 25,
         "body mass index": rng.randint(18, 40, 50),
     }
     schema = agreed(patients(50, 0) | others)
-    assert dict(schema.left_out).keys() == others.keys() - {"price", "body mass index"}
+    assert dict(schema.left_out).keys() == others.keys() - {"price", "income", "body mass index"}
     assert b"seen on" not in agreed.profiles[0][1].outline.SerializeToString()
     forced = agreed(patients(50, 0) | others, categorical="patient id", ignore="Price")
     assert field(forced, "Patient ID").categories == ("3",) and "price" in dict(forced.left_out)
@@ -152,6 +155,17 @@ def test_a_missing_column_and_other_spellings_are_warned_of(agreed):
     schema = agreed(patients(30, 0), patients(30, 2), other)
     assert schema.left_out == (("weight", "not at every site"),)
     assert "n, y at site 2" in agreed.warnings[0] and "site 2 has no" in agreed.warnings[1]
+
+
+def test_a_site_that_codes_its_classes_otherwise_is_warned_of(agreed):
+    agreed(*(patients(30, n) | {"ill": [n // 2, n // 2 + 1] * 15} for n in range(3)))
+    assert [warning[:23] for warning in agreed.warnings] == ["ill has 1, 2 at site 2,"]
+
+
+def test_a_code_for_a_missing_value_is_noticed():
+    ages = np.r_[np.random.RandomState(0).normal(55, 8, 50), -999]
+    values = np.stack([(ages - 50) / 10, np.zeros(51)], 1).astype(np.float32)
+    assert oddities(values, Schema.parse(SCHEMA), np.arange(51))[0].startswith("Age has -999.")
 
 
 def test_numbers_are_standardised_categories_one_hot_and_missing_cells_flagged(tmp_path):
