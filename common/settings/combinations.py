@@ -38,7 +38,7 @@ NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def has_effect(name: str, settings: Mapping[str, Any]) -> bool:
-    return name not in NEEDS or settings[NEEDS[name][0]] in NEEDS[name][1]
+    return name not in NEEDS or settings.get(NEEDS[name][0]) in NEEDS[name][1]
 
 
 def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> None:

@@ -50,6 +50,7 @@ def effective_settings(experiment: Experiment) -> dict[str, Any]:
         (s["partition"] == "iid", ("noniid_ratio",)),
         (s["noniid_ratio"] == 0, ("partition", "alpha", "slices_per_client")),
         (s["model"] not in MODEL_NAMES, ("activation", "norm_layer")),
+        (s.get("pretrained"), ("model", "normalize")),
         (s.get("clients_per_round"), ("fraction",)),
         (s["lr_decay"] == 1, ("lr_decay_every",)),
         (s["centralised"], (*UPLOADS, "compare_alone")),
