@@ -26,7 +26,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         Workers.pick(values),
     )
     with ExitStack() as stack:
-        if experiment.is_table or experiment.model.pretrained:
+        if experiment.is_table:
             pool, setup = stack.enter_context(
                 open_own_pool(workers, experiment, machine, OwnCode())
             )

@@ -24,13 +24,16 @@ def constant_buffers(model: nn.Module) -> set[str]:
     names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
     if getattr(model, "has_constant_buffers", False):
         return set(names)
-    modes = Modes(model)
-    modes.train()
-    still = {
-        name
+    frozen = {
+        name: layer
         for name, layer in model.named_modules(remove_duplicate=False)
         if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        and not (layer.training or any(each.requires_grad for each in layer.parameters()))
+        and not any(each.requires_grad for each in layer.parameters())
     }
+    if not frozen:
+        return set()
+    modes = Modes(model)
+    modes.train()  # The model's own train() may be what keeps them in eval().
+    still = {name for name, layer in frozen.items() if not layer.training}
     modes.restore()
     return {name for name in names if name.rpartition(".")[0] in still}

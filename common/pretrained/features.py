@@ -64,7 +64,7 @@ class FeatureShard(Shard):
             self._on_progress("Computing features", done, len(self))
             on_step(done / len(self))
         self._whole, self._done = tuple(map(torch.cat, zip(*self._done, strict=True))), []
-        if self._file:
+        if self._file and self._file.parent.is_dir():  # Another machine has no such folder.
             np.savez(content := io.BytesIO(), *(each.numpy() for each in self._whole))
             with suppress(OSError), filelock.FileLock(f"{self._file}.lock"):
                 replace(self._file, content.getvalue())

@@ -126,6 +126,7 @@ class ClientTurn:
     masker: Masker
     frozen_sha256: str  # of the frozen parameters that the request takes it to hold, if any
     frozen: bytes = b""  # those themselves, for a worker that has others
+    scratch: Path | None = None  # a folder that the workers of this machine share
 
     def __call__(self, material: Material) -> tuple[Answer, Masker] | None:
         """None if this worker needs `frozen`."""
@@ -136,8 +137,7 @@ class ClientTurn:
             return None
         data = Holding(self.shard, *cut(material.source, self.rows, self.setup.experiment))
         ask = Ask(self.request, self.payload, self.state, FEATURES, material.on_step)
-        scratch = self.setup.parcel and self.setup.parcel.parent
-        return make_workload(trainer, data, self.masker, scratch=scratch).answer(ask), self.masker
+        return make_workload(trainer, data, self.masker, scratch=self.scratch).answer(ask), self.masker
 
 
 @dataclass(frozen=True)

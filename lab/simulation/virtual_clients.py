@@ -2,10 +2,12 @@
 
 import asyncio
 import heapq
+import shutil
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from ...client.privacy.masking import Masker
 from ...client.state import CLIENTS, StateStore
@@ -25,6 +27,7 @@ from .jobs import FEATURES, ClientTurn, Setup
 from .pool import Pool
 from .trials import try_all
 
+SCRATCH = ".features"
 MOST_NAMED = 100  # sites whose joining is announced
 
 
@@ -45,6 +48,8 @@ async def simulate(run: Run, pool: Pool, setup: Setup) -> None:
     finally:
         for task in tasks:
             task.cancel()
+        if simulation.scratch:
+            shutil.rmtree(simulation.scratch, ignore_errors=True)
 
 
 @dataclass(eq=False)
@@ -85,6 +90,12 @@ class Simulation:
         assert run.problem.split, "a simulation has all the data"
         self.failures, self._has_raised = Failures(), False
         self._run, self._pool, self._setup, self._split = run, pool, setup, run.problem.split
+        self.scratch: Path | None = None
+        if run.problem.task.tuning:
+            with run.record.folder.writing(SCRATCH) as folder:
+                shutil.rmtree(folder, ignore_errors=True)  # what a killed run has left
+                folder.mkdir(exist_ok=True)
+                self.scratch = folder.resolve()
         self._samples = run.sample_counts.samples
         self._queue: list[tuple[int, int, VirtualClient, pb.Request, bytes]] = []
         self._waiting = asyncio.Semaphore(0)
@@ -138,6 +149,7 @@ class Simulation:
             state,
             virtual.masker,
             virtual.client.frozen if payload else "",
+            scratch=self.scratch,
         )
         done = await self._pool.run(job) or await self._pool.run(replace(job, frozen=self._frozen))
         assert done

@@ -45,8 +45,8 @@ def open_pool(workers: Workers, machine: Machine, most: int = sys.maxsize) -> It
 def open_own_pool(
     workers: Workers, experiment: Experiment, machine: Machine, code: OwnCode
 ) -> Iterator[tuple[Pool, Setup]]:
-    """A pool for a Python program's own code, a table or a pretrained model, and the setup for jobs
-    on it. Unless workers are asked for, what cannot be sent to any stays in this process."""
+    """A pool for a Python program's own code or for a table, and the setup for jobs on it.
+    Unless workers are asked for, what cannot be sent to any stays in this process."""
     setup = Setup.of(experiment, machine, code)
     most = 1 if experiment.mode.centralised else experiment.data.clients
     # The program may have used threads or a GPU already, so it is too late to fork.

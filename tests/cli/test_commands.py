@@ -48,6 +48,7 @@ def test_a_run_ends_with_its_result_and_its_files_and_is_not_run_twice(fedloom, 
     assert metrics(folder) == rows
 
 
+@pytest.mark.slow
 def test_the_bits_are_the_same_under_fork_spawn_and_by_hand_in_any_order(fedloom, tmp_path):
     settings = "--dataset digits --clients 3 --fraction 0.7 --rounds 3"
     fedloom.start(f"run {settings} --out fork").wait()

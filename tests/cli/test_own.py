@@ -27,6 +27,7 @@ def net(tmp_path):
     return "my net.py:build"
 
 
+@pytest.mark.slow
 def test_three_private_folders_train_a_users_model_through_the_installed_package(
     fedloom, tmp_path, net
 ):

@@ -24,6 +24,7 @@ def client(fedloom, port):
     return start
 
 
+@pytest.mark.slow
 def test_through_kills_real_sites_reach_the_bits_of_a_simulation(fedloom, tmp_path, port, client):
     expected = simulate(tmp_path / "clinics", tmp_path / "simulated", rounds=3, compare_alone=True)
     serve = (

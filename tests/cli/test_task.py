@@ -75,6 +75,7 @@ def files(tmp_path):
 @pytest.mark.parametrize(
     "code", [pytest.param(STEP, marks=pytest.mark.slow), FIT], ids=["step", "fit"]
 )
+@pytest.mark.slow
 def test_simulated_and_over_grpc_through_kills_the_bits_are_the_same(fedloom, files, code):
     (files / "task.py").write_text(HEAD + code)
     fedloom.start(f"simulate {RUN} --dataset sites --out simulated --start-method fork").wait()
