@@ -6,6 +6,7 @@ The server averages A and B apart, and mean(B) mean(A) is not mean(B A). With A 
 (FFA-LoRA; Sun et al., 2024).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from .base import Base, Tuning, blaming, library
 from .libraries import native
 
 LORA_SCALE = 2
+SHORT = 12  # tokens, below which a pass of its own saves nothing
 ATTENTION = ("query", "value", "q_proj", "v_proj", "q_lin", "v_lin", "q", "v", "qkv", "c_attn")
 
 
@@ -51,7 +53,19 @@ class Classifier(nn.Module):
     def features(self, inputs: Tensor | Sequence[str]) -> Tensor:
         if isinstance(inputs, Tensor):
             return _logits(self.body(self.prepared(inputs)))
-        return self.pooled(*self.tokens(inputs))
+        ids, mask = self.tokens(inputs)
+        # Padding would be most of the work, so texts of like length pass together.
+        lengths, order = mask.sum(1).cpu().sort(stable=True)
+        sizes = (
+            lengths.clamp(min=SHORT)
+            .log()
+            .div(math.log(1.5))
+            .ceil()
+            .unique_consecutive(return_counts=True)[1]
+        )
+        groups = zip(torch.split(order, sizes.tolist()), lengths[sizes.cumsum(0) - 1], strict=True)
+        parts = [self.pooled(ids[rows, :longest], mask[rows, :longest]) for rows, longest in groups]
+        return torch.cat(parts)[order.argsort()]
 
     def prepared(self, images: Tensor) -> Tensor:
         if tuple(images.shape[2:]) != (size := (self._side, self._side)):

@@ -137,7 +137,9 @@ class ClientTurn:
             return None
         data = Holding(self.shard, *cut(material.source, self.rows, self.setup.experiment))
         ask = Ask(self.request, self.payload, self.state, FEATURES, material.on_step)
-        return make_workload(trainer, data, self.masker, scratch=self.scratch).answer(ask), self.masker
+        return make_workload(trainer, data, self.masker, scratch=self.scratch).answer(
+            ask
+        ), self.masker
 
 
 @dataclass(frozen=True)
