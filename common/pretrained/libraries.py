@@ -78,16 +78,18 @@ def torchvision_weights(name: str, *, download: bool) -> dict[str, torch.Tensor]
         ) from error
 
 
+def torchvision_options(name: str) -> dict[str, bool]:
+    """These two were trained on inputs of another scale, and their auxiliary heads are idle."""
+    old = {"aux_logits": False, "init_weights": False, "transform_input": True}
+    return old if name in ("googlenet", "inception_v3") else {}
+
+
 def _by_name(base: Base, classes: int) -> Any:
     name, options = str(base.config.get("architecture")), base.config.get("model_args", {})
     if base.library == "torchvision":
         models = library("torchvision.models")
         if name in models.list_models(module=models):
-            # These two were trained on inputs of another scale, and their auxiliary heads are idle.
-            old = {"aux_logits": False, "init_weights": False, "transform_input": True}
-            return models.get_model(
-                name, num_classes=classes, **old if name in ("googlenet", "inception_v3") else {}
-            )
+            return models.get_model(name, num_classes=classes, **torchvision_options(name))
     elif re.fullmatch(r"\w+", name) and (timm := library("timm")).is_model(name):
         if odd := [n for n, v in options.items() if not _is_plain(n, v)]:
             raise InputError(f"The pretrained model's argument {plain(odd[0])} is not a plain one.")
