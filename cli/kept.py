@@ -13,6 +13,7 @@ from ..common.text import printable
 
 if TYPE_CHECKING:
     from ..lab.models.table_model import TableModel
+    from ..lab.models.text_model import TextModel
     from ..lab.reports.kept import KeptModel
     from ..lab.reports.stored import Stored
 
@@ -41,7 +42,11 @@ def add_arguments(parser: ArgumentParser, reads_data: bool = True) -> None:
 def find(arguments: Namespace) -> "Stored":
     from ..lab.reports.stored import open_stored
 
-    return open_stored(arguments.run, arguments.round)
+    stored = open_stored(arguments.run, arguments.round)
+    for name in "model", "task":
+        if stored.tuning and getattr(arguments, name):
+            raise InputError(f"{stored.folder} has a pretrained model. Leave out --{name}.")
+    return stored
 
 
 def open_model(stored: "Stored", values: dict[str, Any], arguments: Namespace) -> "KeptModel":
@@ -61,11 +66,19 @@ def open_table_model(
 
     from ..lab.models.table_model import TableModel
 
+    if stored.tuning:
+        return open_text_model(stored, values)
     for name in "model", "task", "top":
         if getattr(arguments, name, None) is not None:
             raise InputError(f"{stored.folder} was trained on a table. Leave out --{name}.")
     torch.set_num_threads(Machine.pick(values).threads)
     return TableModel.of(stored)
+
+
+def open_text_model(stored: "Stored", values: dict[str, Any]) -> "TextModel":
+    from ..lab.models.text_model import open_text
+
+    return open_text(stored, Machine.pick(values))
 
 
 def given(arguments: Namespace, name: str) -> Any:

@@ -25,6 +25,14 @@ class Answers:
         chosen = pa.array(self.classes, pa.string()).take(self.numbers.argmax(1))
         return [chosen, *(pa.array(column.round(DECIMALS)) for column in self.numbers.T)]
 
+    def likeliest(self, top: int) -> list[dict[str, float]]:
+        """For each row, so many classes with their probabilities."""
+        places = np.argsort(-self.numbers, axis=1, kind="stable")[:, :top]
+        return [
+            {self.classes[place]: float(row[place]) for place in best}
+            for row, best in zip(self.numbers, places, strict=True)
+        ]
+
     def beside(self, cells: pa.Table) -> pa.Table:
         names = [*cells.column_names, *added_names(self.classes, cells.column_names)]
         return pa.table([*cells.columns, *self.columns()], names)

@@ -14,6 +14,7 @@ from ..reports.stored import Stored
 RUNS_FILES = (
     *("model.safetensors", "checkpoint.*", "frozen-*", "metrics.csv", "partition.csv", "sites.csv"),
     *("schema.toml", "config.toml", "*.jsonl", "report.html", "*.png", ".lock", ".owner", ".run"),
+    "pretrained.json",
 )
 MARKS = ("checkpoint.safetensors", "checkpoint.spare.safetensors", ".run")
 

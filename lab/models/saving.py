@@ -23,8 +23,8 @@ def check_format(out: Path) -> None:
         )
 
 
-def names_table(images: Sequence[Path]) -> pa.Table:
-    return pa.table({"image": [str(path).encode(errors="replace").decode() for path in images]})
+def names_table(names: Sequence[Path | str], column: str = "image") -> pa.Table:
+    return pa.table({column: [str(name).encode(errors="replace").decode() for name in names]})
 
 
 def save(cells: pa.Table, answers: Answers, source: Path | None, out: Path) -> None:

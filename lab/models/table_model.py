@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from ...common.data.source import whole
-from ...common.device import CPU
 from ...common.errors import InputError
 from ...common.models.tabular import table_model
 from ...common.settings import Experiment
@@ -23,6 +22,7 @@ from ...common.tables.shards import BLOCK_VALUES
 from ...common.tables.sites import Labelled
 from ...common.tables.table import Table
 from ...common.tasks.own_code import OwnCode
+from ...common.tasks.task import Task
 from ...common.text import count, plain
 from ...common.updates.layout import Layout, first_difference
 from ...common.updates.weights import load_weights, weights_of
@@ -35,7 +35,7 @@ from .rows import read_rows, remarks
 class TableModel:
     schema: Schema
     experiment: Experiment  # At a site it has only the target and the model.
-    network: nn.Sequential
+    network: nn.Module
 
     @classmethod
     def of(cls, stored: Stored) -> "TableModel":
@@ -77,10 +77,16 @@ class TableModel:
         if unused := len(table) - len(rows):
             notes.append(f"Left out: {count(unused, 'row')} with no {schema.target.name}.")
         shard = whole(Labelled(table, rows).source(schema), self.experiment)
-        task, undefined = OwnCode().task(self.experiment, schema, schema.classes), dict[str, str]()
-        scores = task.score(self.network, shard, CPU, detailed=True, undefined=undefined)
-        notes += remarks(table, encode(table, schema), schema)
+        device, undefined = next(self.network.parameters()).device, dict[str, str]()
+        scores = self._task().score(self.network, shard, device, detailed=True, undefined=undefined)
+        notes += self._remarks(table)
         return len(rows), scores, notes + [f"No {n}: {why}." for n, why in undefined.items()]
+
+    def _task(self) -> Task:
+        return OwnCode().task(self.experiment, self.schema, self.schema.classes)
+
+    def _remarks(self, table: Table) -> list[str]:
+        return remarks(table, encode(table, self.schema), self.schema)
 
     def _own_test(self) -> Path:
         if not (path := self.experiment.files.test_data):

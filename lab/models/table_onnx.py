@@ -26,7 +26,7 @@ def table_onnx(model: TableModel) -> bytes:
 
     parts = [(_number if f.kind == "number" else _category)(graph, f) for f in schema.columns]
     value = graph.node("Concat", *parts, axis=1)
-    for layer in model.network:
+    for layer in model.network.children():
         if isinstance(layer, nn.Linear):
             weights = (graph.constant(t.numpy(force=True), np.float32) for t in layer.parameters())
             value = graph.node("Gemm", value, *weights, transB=1)

@@ -16,7 +16,7 @@ from ...common.data.store import Images
 from ...common.device import choose_device, move_model, seeded
 from ...common.errors import FedloomError, InputError
 from ...common.models.outputs import scores_in
-from ...common.settings import PRIVATE, Experiment, Machine
+from ...common.settings import OWN, PRIVATE, Experiment, Machine
 from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
 from ...common.tasks.problem import load_test
@@ -26,6 +26,7 @@ from ...common.updates.layout import Layout, first_difference
 from ...common.updates.weights import load_weights, weights_of
 from ...server.evaluation.evaluator import refuse_nan, scoring_error
 from .stored import Stored
+from .tuned import tuned_model, tuned_task
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class KeptModel:
 def open_kept(stored: Stored, overrides: Mapping[str, Any], machine: Machine) -> KeptModel:
     """`overrides` say where the user's files are by now."""
     folder, checkpoint, weights = stored.folder, stored.checkpoint, stored.weights
+    if stored.tuning:
+        return _tuned(stored, overrides, machine)
     if not checkpoint:
         raise InputError(
             f"{folder} holds no run, only weights: it has no checkpoint, and no schema.toml as a "
@@ -99,3 +102,21 @@ def open_kept(stored: Stored, overrides: Mapping[str, Any], machine: Machine) ->
     load_weights(model, weights)
     move_model(model, choose_device(machine)).eval()
     return KeptModel(stored.round, experiment, dataset, code, task, model, machine)
+
+
+def _tuned(stored: Stored, overrides: Mapping[str, Any], machine: Machine) -> KeptModel:
+    """A site's folder has no settings, and pretrained.json says all that is needed of them."""
+    tuning, checkpoint = stored.tuning, stored.checkpoint
+    assert tuning
+    if not tuning.read_as:
+        raise InputError(
+            f"{stored.folder} was trained on a program's own data, and fedloom does not know how "
+            "that is read. Export it with --format safetensors, and use it in Python."
+        )
+    settings = checkpoint.settings if checkpoint else {"dataset": PRIVATE, "pretrained": OWN}
+    experiment = Experiment.pick(settings | dict(overrides))
+    dataset = replace(origin_of(experiment).dataset(tuning.classes), shape=tuning.read_as)
+    torch.set_num_threads(machine.threads)
+    model = move_model(tuned_model(stored), choose_device(machine))
+    task = tuned_task(stored)
+    return KeptModel(stored.round or 0, experiment, dataset, OwnCode(), task, model, machine)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.errors import InputError
+from ...common.pretrained import base
+from ...common.pretrained.base import Tuning
 from ...common.settings import Experiment
 from ...common.tables import schema
 from ...common.tables.schema import Schema
@@ -22,6 +24,7 @@ class Stored:
     weights: Weights
     schema: Schema | None  # of a run on a table
     checkpoint: Checkpoint | None  # A site has none.
+    tuning: Tuning | None = None  # of a pretrained model
 
     @property
     def experiment(self) -> Experiment | None:
@@ -42,7 +45,8 @@ def open_stored(path: Path, which: str) -> Stored:
     if checkpoint.settings.get("target") and not text:
         raise InputError(f"{folder} has no model yet: its sites have not joined. Resume the run.")
     number, weights = _weights(folder, checkpoint, which)
-    return Stored(folder, number, weights, Schema.parse(text) if text else None, checkpoint)
+    tuning = _tuning(folder) if checkpoint.settings.get("pretrained") else None
+    return Stored(folder, number, weights, Schema.parse(text) if text else None, checkpoint, tuning)
 
 
 def _is_a_sites(path: Path) -> bool:
@@ -65,7 +69,24 @@ def _of_a_site(folder: Path, which: str) -> Stored:
     except (OSError, ValueError) as error:
         raise InputError(f"{folder / MODEL} is damaged or cannot be read. Restore it.") from error
     file = folder / schema.FILE
-    return Stored(folder, number, weights, Schema.read(file) if file.exists() else None, None)
+    table = Schema.read(file) if file.exists() else None
+    is_tuned = table.is_text if table else (folder / base.FILE).exists()
+    return Stored(folder, number, weights, table, None, _tuning(folder) if is_tuned else None)
+
+
+def _tuning(folder: Path) -> Tuning:
+    """With no source for the base: the run has all the weights."""
+    file = folder / base.FILE
+    try:
+        tuning = Tuning.decode(file.read_bytes(), str(file))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {file}: {error.strerror}. Restore it, or copy it from another folder of "
+            "this run."
+        ) from error
+    if tuning.base.tokenizer and not (folder / schema.FILE).exists() and _is_a_sites(folder):
+        raise InputError(f"{folder} lacks {schema.FILE}, which names its columns. Restore it.")
+    return tuning.model_copy(update={"base": tuning.base.model_copy(update={"source": None})})
 
 
 def _last_round(folder: Path) -> int | None:
