@@ -72,9 +72,7 @@ def tiny_vit(folder):
 
 def tiny_torchvision(folder):
     model = torchvision.models.get_model("shufflenet_v2_x0_5", num_classes=5)
-    with torch.no_grad():
-        for _ in range(30):  # for BatchNorm's statistics
-            model(torch.randn(8, 3, 32, 32))
+    torch.optim.swa_utils.update_bn([torch.randn(16, 3, 32, 32)], model)
     folder.mkdir()
     save_file(model.state_dict(), folder / "model.safetensors")
     config = {"library": "torchvision", "architecture": "shufflenet_v2_x0_5"}
