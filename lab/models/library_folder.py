@@ -49,7 +49,7 @@ def _describe(own: Any, head: str, tuning: Tuning, folder: Path) -> None:
     """The layers, the class names, and how inputs are prepared."""
     base, classes = tuning.base, tuning.classes
     if base.library != "transformers":
-        config = base.config | {"num_classes": len(classes), "label_names": classes}
+        config: dict[str, Any] = base.config | {"num_classes": len(classes), "label_names": classes}
         if "num_classes" in (arguments := config.get("model_args", {})):  # timm would prefer it.
             config["model_args"] = arguments | {"num_classes": len(classes)}
         inputs = timm_inputs(tuning) | {"classifier": head}
