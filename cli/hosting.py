@@ -50,5 +50,7 @@ def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> Non
     terminal.say("A client joins with" + (" one of:" if len(words) > 1 else ":"))
     for line in words:
         terminal.say("  " + quote(["fedloom", "client", *line, *extra]), "bold cyan")
-    if experiment.is_table and experiment.data.dataset == PRIVATE:
-        terminal.say("Each adds its own table and a folder: --local-data FILE --out results")
+    if experiment.data.dataset == PRIVATE:
+        terminal.say(
+            "Each adds its own data, and a folder to keep: --local-data PATH --out results"
+        )

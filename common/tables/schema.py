@@ -161,7 +161,7 @@ class Schema(Part):
             else f"the number in {name}"
         )
         if self.is_text:
-            return [f"Predicting {what} from the text in {self.columns[0].name}."]
+            return [f"Predicting {what} from the column {self.columns[0].name}."]
         lines = [
             f"Predicting {what} from {count(len(kinds), 'column')}: {kinds.count('number')} of "
             f"numbers and {kinds.count('category')} of categories."

@@ -21,7 +21,7 @@ def introduction(run: Run) -> str:
     )
     holdout = experiment.data.holdout
     held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
-    tuned = f"{experiment.model.pretrained}, tuning {experiment.model.tune}"
+    tuned = f"{experiment.model.pretrained}, with --tune {experiment.model.tune}"
     name = tuned if experiment.model.pretrained else experiment.model.model
     model = f"{name}: {_size(run)}, on {run.evaluator.device}"
     if run.problem.with_schema:

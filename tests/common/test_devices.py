@@ -14,7 +14,7 @@ from fedloom.client.trainer import Trainer
 from fedloom.common import host
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.images import ImageShard
-from fedloom.common.data.shard import Batch
+from fedloom.common.data.shard import Batch, Shard
 from fedloom.common.device import CPU, choose_device, move_model
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment, Machine, TrainingSettings, Workers
@@ -203,7 +203,7 @@ def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
     trainer = Trainer(task, experiment, FedAvg(experiment.strategy), META)
     batch = Batch((torch.ones(4, 2, device=META), torch.ones(4, 3, device=META)), 4)
 
-    class OneBatch(list):
+    class OneBatch(list, Shard):
         def batches(self, size, device):
             return iter(self)
 
