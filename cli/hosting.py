@@ -52,5 +52,5 @@ def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> Non
         terminal.say("  " + quote(["fedloom", "client", *line, *extra]), "bold cyan")
     if experiment.data.dataset == PRIVATE:
         terminal.say(
-            "Each adds its own data, and a folder to keep: --local-data PATH --out results"
+            "Each adds its own data and a folder: --local-data PATH --out results"
         )

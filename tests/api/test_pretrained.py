@@ -49,7 +49,7 @@ def tune(home, tmp_path, machine):
 @pytest.mark.parametrize("kind", ["bert", "resnet"])
 @pytest.mark.parametrize("how", ["head", "lora", "all"])
 def test_each_way_learns_and_changes_only_what_it_should(tune, home, kind, how):
-    result = tune(kind, tune=how, rounds=5)
+    result = tune(kind, tune=how, rounds=8, batch_size=4)
     last, state = result.history[-1], result.model.state_dict()
     assert last.get("test_accuracy", last.get("holdout_accuracy")) > 0.9
     base = safetensors.torch.load_file(home / kind / "model.safetensors")
