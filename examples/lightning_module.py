@@ -56,7 +56,8 @@ model = Classifier()
 # Without fedloom:
 #     fit(model, train, epochs=5)
 # With fedloom:
-model = fedloom.simulate(model, train, test, fit=fit, clients=4, fraction=1, rounds=10).model
+own = {"fit": fit, "loss": nn.functional.cross_entropy}  # The loss is for the scores.
+model = fedloom.simulate(model, train, test, **own, clients=4, fraction=1, rounds=10).model
 
 images, labels = test[:]
 print(f"Accuracy: {(model(images).argmax(1) == labels).float().mean():.3f}")
