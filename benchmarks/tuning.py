@@ -45,7 +45,7 @@ def images(scratch):
     import timm
 
     dataset, machine = DATASETS["cifar10"], Machine.pick(config.gather([Machine], {}, None))
-    model = timm.create_model(IMAGES, pretrained=True, num_classes=0).eval()
+    model = timm.create_model(f"hf-hub:{IMAGES}", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     pooled = []
     for split, number in ("train", 2000), ("test", 1000):

@@ -51,6 +51,4 @@ def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> Non
     for line in words:
         terminal.say("  " + quote(["fedloom", "client", *line, *extra]), "bold cyan")
     if experiment.data.dataset == PRIVATE:
-        terminal.say(
-            "Each adds its own data and a folder: --local-data PATH --out results"
-        )
+        terminal.say("Each adds its own data and a folder: --local-data PATH --out results")
