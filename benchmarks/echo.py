@@ -22,7 +22,7 @@ OWN_CONNECTION = [*CLIENT_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
 def _server(parameters, clients, rounds, folder, pipe):
     import torch
 
-    from fedloom.common.data.shard import Batch
+    from fedloom.common.data.shard import Batch, Shard
     from fedloom.common.settings import Access, Experiment, Limits, Listen, Machine, Output
     from fedloom.common.tasks.problem import Problem
     from fedloom.common.tasks.task import Task
@@ -31,7 +31,7 @@ def _server(parameters, clients, rounds, folder, pipe):
 
     keep_freed_memory()
 
-    class OneRow:
+    class OneRow(Shard):
         def __len__(self):
             return 1
 

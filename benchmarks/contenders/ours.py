@@ -27,5 +27,5 @@ async def timed_round(run):
 
 Run._round = timed_round
 if not WORK["trains"]:
-    Trainer.descend = lambda *_: 0.0
+    Trainer.descend = lambda *_: ({"loss": 0.0}, 1)
 main(sys.argv[1:])
