@@ -56,13 +56,8 @@ class Classifier(nn.Module):
         ids, mask = self.tokens(inputs)
         # Padding would be most of the work, so texts of like length pass together.
         lengths, order = mask.sum(1).cpu().sort(stable=True)
-        sizes = (
-            lengths.clamp(min=SHORT)
-            .log()
-            .div(math.log(1.5))
-            .ceil()
-            .unique_consecutive(return_counts=True)[1]
-        )
+        bands = lengths.clamp(min=SHORT).log().div(math.log(1.5)).ceil()
+        sizes = torch.unique_consecutive(bands, return_counts=True)[1]
         groups = zip(torch.split(order, sizes.tolist()), lengths[sizes.cumsum(0) - 1], strict=True)
         parts = [self.pooled(ids[rows, :longest], mask[rows, :longest]) for rows, longest in groups]
         return torch.cat(parts)[order.argsort()]
