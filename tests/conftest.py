@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,12 @@ def own_environment(tmp_path_factory):
         patch.setenv("FEDLOOM_DEVICE", "cpu")
         patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_kept_bases(own_environment):
+    """Clients keep frozen tensors across runs, so one test could change what the next is sent."""
+    shutil.rmtree(Path(os.environ["FEDLOOM_CACHE_DIR"], "bases"), ignore_errors=True)
 
 
 @pytest.fixture

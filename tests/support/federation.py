@@ -114,7 +114,8 @@ class Federation:
                 problem, told=True, counts={"all": [0] * len(self.shards)}
             )
         output = Output.pick(self.values | {"out": self.out})
-        limits, machine = Limits.pick(self.values), Machine(device="cpu")
+        limits = Limits.pick(self.values)
+        machine = Machine(device="cpu", cache_dir=os.environ["FEDLOOM_CACHE_DIR"])
         self._stack = contextlib.ExitStack()
         opening = open_run(self.experiment, problem, limits, machine, output, self.strategy)
         self.run, self.close = self._stack.enter_context(opening), self._stack.close
@@ -159,8 +160,9 @@ class Federation:
         return Watched(**vars(make_workload(trainer, data, Masker(), self.ledgers.get(shard))))
 
     def client(self, invite=None, **settings):
-        home = Home(settings.get("state_dir", self.state_dir), Belongings())
-        worker = Worker(Machine(device="cpu"), self.load, home, self.said.append)
+        disk = settings.get("state_dir", self.state_dir)
+        machine = Machine(device="cpu", cache_dir=disk.with_name(f"{disk.name}-cache"))
+        worker = Worker(machine, self.load, Home(disk, Belongings()), self.said.append)
         target = Target(invite=invite or self.invite.spell())
         task = self._spawn(join(target, Access.pick(settings), Stay.pick(settings), worker))
         task.add_done_callback(lambda _: worker.close())
