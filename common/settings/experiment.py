@@ -38,10 +38,13 @@ TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
 def _of_tuning(given: Mapping[str, Any]) -> dict[str, Any]:
     tune = given.get("tune") or "head"
     defaults = {"model": PRETRAINED, "tune": tune, "optimizer": "adamw"} | TUNING_DEFAULTS[tune]
-    if given.get("optimizer") == "sgd":
+    if not (given.get("target") or given.get("schema")):
+        defaults["normalize"] = False  # The model normalises images itself.
+        if tune == "head":  # Adam takes full steps against the classes that a site lacks.
+            defaults["optimizer"] = "sgd"
+    if given.get("optimizer", defaults["optimizer"]) == "sgd":
         defaults["lr"] = 0.003 if tune == "all" else 0.01
-    # The model normalises images itself.
-    return defaults | ({} if given.get("target") or given.get("schema") else {"normalize": False})
+    return defaults
 
 
 def _may_tell_scores(given: Mapping[str, Any]) -> bool:

@@ -16,7 +16,7 @@ class TrainingSettings(Group):
     """Samples in one step of SGD. For a table the default is 16."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The clients' optimiser, which starts afresh each round. With `pretrained` the default is
-    adamw."""
+    adamw, but for the head of an image model."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
     """The clients' learning rate. For a table the default is 0.05."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
