@@ -10,12 +10,21 @@ from typing import TYPE_CHECKING
 from .common.errors import FedloomError, InputError
 
 if TYPE_CHECKING:
-    from .common.strategies.fedavg import Average, Correction, FedAvg, LocalRound
+    from .common.strategies.fedavg import (
+        Average,
+        ClientInfo,
+        ClientUpdate,
+        Correction,
+        FedAvg,
+        LocalRound,
+    )
     from .functions import Result, join, serve, simulate
 
 __version__ = version("fedloom")
 __all__ = [
     "Average",
+    "ClientInfo",
+    "ClientUpdate",
     "Correction",
     "FedAvg",
     "FedloomError",

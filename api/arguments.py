@@ -12,6 +12,7 @@ from torch import nn
 from .common.errors import InputError
 from .common.settings import OWN, PRIVATE, Experiment, Group, config
 from .common.settings.combinations import refuse_combinations
+from .common.settings.experiment import compares_alone
 from .common.tasks.own_code import OwnCode
 from .common.tasks.own_settings import (
     refuse_beside_built_in,
@@ -62,7 +63,7 @@ def describe(
     if code.train or not (deals or "dataset" in given):
         if given.setdefault("dataset", PRIVATE) != PRIVATE:
             raise InputError("Both train and dataset are given. Leave one out.")
-        if code.test and not given.get("compare_alone"):
+        if code.test and not compares_alone(given):
             given.setdefault("holdout", 0)
     refuse_unused(given, code)
     return with_own_rate(check_settings(groups, with_sites(given, code), code), code), code

@@ -1,5 +1,6 @@
 """`simulate`, `serve` and `join`: the commands, for scripts and notebooks."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,7 +17,7 @@ from .client.transport import join as joining
 from .client.transport.worker import Wishes, Worker, is_untimed, loader_for
 from .common.data.items import Collate
 from .common.data.source import whole
-from .common.errors import FedloomError, NeverCounted
+from .common.errors import FedloomError, InputError, NeverCounted
 from .common.files import user_path
 from .common.settings import (
     CLIENT,
@@ -45,6 +46,7 @@ from .common.tasks.scoring import Metric
 from .common.tasks.task import Evaluate, Fit, TrainingStep
 from .common.updates.weights import load_weights
 from .guest import Host, as_guest, complete, say
+from .lab.reports.personal import weights_of_client
 from .lab.simulation.virtual_clients import patient
 from .lab.simulation.workers import open_own_pool
 from .lab.studies.baseline import simulate_or_centralise
@@ -73,6 +75,14 @@ class Result:
     """The sites of which nothing is in the model, each with the cause."""
     sites: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """With `compare_alone`, the rows of sites.csv; at a site, its own."""
+
+    def model_of(self, client: int) -> nn.Module:
+        """After `simulate` with personal models: a copy of `model`, as this client has it."""
+        if not (self.folder and (checkpoint := load_checkpoint(self.folder))):
+            raise InputError("At a site, `model` is the site's own already.")
+        model = copy.deepcopy(self.model)
+        load_weights(model, weights_of_client(self.folder, checkpoint, client))
+        return model
 
 
 def simulate(
@@ -210,7 +220,7 @@ def join(
     loss: Loss | None = None,
     optimizer: OptimizerBuilder | None = None,
     metrics: Mapping[str, Metric] | None = None,
-    strategy: FedAvg | None = None,
+    strategy: FedAvg | str | None = None,
     collate: Collate | None = None,
     training_step: TrainingStep | None = None,
     fit: Fit | None = None,
@@ -239,6 +249,7 @@ def join(
             evaluate=evaluate,
         )
         named = {"invite": server, "model": model if isinstance(model, str) else None}
+        named |= {"strategy": strategy} if isinstance(strategy, str) else {}
         code = code.with_data(data, test, "data")
         values = check_settings(CLIENT, named | settings, code)
         own, stay = Belongings.pick(values), Stay.pick(values)

@@ -5,9 +5,11 @@ import shlex
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..common.settings import PRIVATE, Access, Experiment, Limits, Machine, Output
+from ..common.settings.strategy import is_own_class
 from . import terminal
 
 if TYPE_CHECKING:
@@ -46,6 +48,8 @@ def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> Non
         words = [[invite.spell()] for invite in door.invites]
     extra = ["--insecure"] if access.insecure and not door.invites[0].address.is_loopback else []
     extra += ["--task", task.name] if (task := experiment.files.task) else []
+    if is_own_class(strategy := experiment.strategy.strategy):
+        extra += ["--strategy", Path(strategy).name]
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
     terminal.say("A client joins with" + (" one of:" if len(words) > 1 else ":"))
     for line in words:

@@ -26,6 +26,9 @@ def add_arguments(parser: ArgumentParser, reads_data: bool = True) -> None:
         "--round", default="last", help="last, best, or a round that was kept. (default: last)"
     )
     parser.add_argument(
+        "--client", type=int, metavar="SHARD", help="With personal models: the one of this client."
+    )
+    parser.add_argument(
         "--model", metavar="FILE.py:FUNCTION", help="Your own model, if it is elsewhere by now."
     )
     parser.add_argument("--task", metavar="FILE.py", help="Your task, if it is elsewhere by now.")
@@ -42,7 +45,7 @@ def add_arguments(parser: ArgumentParser, reads_data: bool = True) -> None:
 def find(arguments: Namespace) -> "Stored":
     from ..lab.reports.stored import open_stored
 
-    stored = open_stored(arguments.run, arguments.round)
+    stored = open_stored(arguments.run, arguments.round, arguments.client)
     for name in "model", "task":
         if stored.tuning and getattr(arguments, name):
             raise InputError(f"{stored.folder} has a pretrained model. Leave out --{name}.")

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn
 
 from .. import __version__
 from ..common.compose import reworded
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
 from ..common.settings import Group, config
+from ..common.settings.group import choices
 from ..common.text import nearest, printable
 from . import terminal
 
@@ -101,12 +102,6 @@ def _declare(parser: argparse.ArgumentParser, module: ModuleType) -> None:
                 text += "" if field.default is None else f" (default: {field.default})"
                 metavar = "|".join(choices(field.annotation)) or name.split("_")[-1].upper()
                 section.add_argument(config.flag(name), metavar=metavar, help=text)
-
-
-def choices(annotation: object) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in choices(part)]
 
 
 def _interrupt(pid: int, number: int, frame: object) -> None:

@@ -49,7 +49,7 @@ def train_alone(
             round=done + 1,
             progress=partial(_report, on_step, done, request.round),
         )
-        trainer.train_locally(local, data, key)
+        trainer.train_locally(local, data, key, trainer.strategy.correction)
     model.attributes.restore(b"")  # as the global model is scored
 
 

@@ -9,7 +9,7 @@ from ..common.pretrained.base import Base
 from ..common.pretrained.finding import find_base, named_base
 from ..common.settings import OWN, Belongings
 from ..common.updates.frozen import as_base, base_name
-from ..common.updates.weights import checksum, decode, encode, weights_of
+from ..common.updates.weights import checksum, decode, encode
 from ..proto import federation_pb2 as pb
 from .model import LocalModel
 from .shelf import Shelf
@@ -44,6 +44,5 @@ def restore_frozen(model: LocalModel, key: str, cache: Path) -> None:
 
 
 def keep_frozen(model: LocalModel, cache: Path) -> None:
-    moving = {entry.name for entry in model.layout.entries}
-    tensors = as_base(weights_of(model.module, without=moving))
+    tensors = as_base(model.frozen_tensors())
     Shelf(cache).keep(checksum(tensors), ".safetensors", encode(tensors))

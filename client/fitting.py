@@ -6,11 +6,11 @@ from ..common.device import move_model, seed_device
 from ..common.errors import InputError
 from ..common.strategies.fedavg import LocalRound
 from ..common.tasks.figures import returned
-from .trainer import Descent, Trainer
+from .trainer import Corrects, Descent, Trainer
 
 
 class Fitter(Trainer):
-    def train_locally(self, local: LocalRound, data: Shard, key: int) -> Descent:
+    def train_locally(self, local: LocalRound, data: Shard, key: int, hook: Corrects) -> Descent:
         assert self.task.fit
         seed = seeds.derive(self.experiment.schedule.seed, "fit", local.round, key)
         seed_device(self.device, seed)

@@ -25,11 +25,13 @@ class Memory:
     codec: Vectors = field(default_factory=dict)  # such as what compression has lost so far
     attributes: bytes = b""  # the model's, outside its state_dict
     store: dict[str, Any] = field(default_factory=dict)  # the user's
+    personal: Vectors = field(default_factory=dict)  # tensors in place of the global model's
 
     def encode(self) -> bytes:
         """Empty if there is nothing to carry."""
         named = {f"strategy/{name}": vector for name, vector in self.strategy.items()}
         named |= {f"codec/{name}": vector for name, vector in self.codec.items()}
+        named |= {f"personal/{name}": tensor for name, tensor in self.personal.items()}
         for name, content in ("attributes", self.attributes), ("store", _packed(self.store)):
             if content:
                 named[name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
@@ -46,7 +48,7 @@ class Memory:
 
         attributes = named["attributes"].numpy().tobytes() if "attributes" in named else b""
         store = _unpacked(named["store"].numpy().tobytes()) if "store" in named else {}
-        return cls(below("strategy/"), below("codec/"), attributes, store)
+        return cls(below("strategy/"), below("codec/"), attributes, store, below("personal/"))
 
 
 def _packed(store: dict[str, Any]) -> bytes:

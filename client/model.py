@@ -20,11 +20,14 @@ PROBES = 16  # values that are looked at in each frozen tensor
 
 
 class LocalModel:
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module, self.layout = move_model(module, device), Layout.of(module)
+    def __init__(
+        self, module: nn.Module, device: torch.device, personal: str | None = None
+    ) -> None:
+        self.module, self.layout = move_model(module, device), Layout.of(module, personal)
         self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
         self.attributes = Attributes(module, device)
         self._modes = Modes(module)
+        self._first = self.personal()  # as the server has them, and as each client's begin
         self._frozen: Frozen | None = None
         self._marks = self._look()
 
@@ -32,10 +35,19 @@ class LocalModel:
     def frozen(self) -> Frozen:
         """The frozen parameters that it holds. They are hashed again only if they have changed."""
         if (marks := self._look()) != self._marks or self._frozen is None:
-            moving = {entry.name for entry in self.layout.entries}
-            tensors = weights_of(self.module, without=moving)
-            self._frozen, self._marks = Frozen.of(tensors, self.layout.frozen), marks
+            self._frozen, self._marks = Frozen.of(self.frozen_tensors(), self.layout.frozen), marks
         return self._frozen
+
+    def frozen_tensors(self) -> Weights:
+        moving = {entry.name for entry in self.layout.entries}
+        return weights_of(self.module, without=moving) | self._first
+
+    def personal(self) -> Weights:
+        """A copy of the personal tensors."""
+        if not self.layout.personal:
+            return {}
+        others = self.module.state_dict().keys() - self.layout.personal
+        return weights_of(self.module, without=others)
 
     def for_training(self) -> nn.Module:
         """In training mode, and with no gradient left from another turn."""
@@ -54,10 +66,19 @@ class LocalModel:
         return weights_of(self.module, without=self.layout.frozen)
 
     def put(self, weights: Weights) -> None:
-        """Load these tensors, and leave the others as they are."""
-        if self._look() != self._marks or not self.layout.frozen.isdisjoint(weights):
+        """Load these tensors of a global model, and leave the others as they are."""
+        if not self.layout.frozen.isdisjoint(weights):
             self._frozen = None
-        load_weights(self.module, weights)
+            self._first |= {name: weights[name] for name in self._first if name in weights}
+        self.wear(weights)
+
+    def wear(self, own: Weights) -> None:
+        """Load these tensors. Any other personal one becomes what it was at first."""
+        if not (own or self._first):
+            return
+        if self._look() != self._marks:
+            self._frozen = None
+        load_weights(self.module, self._first | own)
         self._marks = self._look()
 
     def load(self, payload: bytes, sha256: str) -> tuple[Weights, Vectors]:
@@ -82,7 +103,8 @@ class LocalModel:
         """A cheap sign of any write to a frozen parameter. One through `.data` has no version."""
         marks = []
         for name, parameter in self._tensors() if self.layout.frozen else ():
-            if name in self.layout.frozen and (size := parameter.numel()):
+            is_still = name in self.layout.frozen and name not in self.layout.personal
+            if is_still and (size := parameter.numel()):
                 dense = torch.atleast_1d(parameter.to_dense())  # type: ignore[no-untyped-call]
                 places = np.unravel_index(np.arange(0, size, -(-size // PROBES)), dense.shape)
                 values = dense[places]  # Not `take`, which MPS lacks.

@@ -33,6 +33,7 @@ class Sent(NamedTuple):
     round: int  # after which it is
     payload: bytes
     sha256: str
+    state: bytes | None = b""  # the client's own, which may have personal tensors
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,16 @@ def conclude(
     row: Row = {"round": sent.round}
     for name, data in ("holdout", workload.data.holdout), ("test", workload.data.test):
         if data:
-            workload.take_on(sent.payload, sent.sha256)
+            workload.take_on(sent.payload, sent.sha256, sent.state)
             try:
                 scores = workload.score(data, sent.round, lambda done: None)
             except Exception as error:
                 warn(f"Cannot score on this client's {name}: {type(error).__name__}: {error}")
             else:
                 row |= columns(name, len(data), scores)
-    workload.take_on(sent.payload, sent.sha256)
+    workload.take_on(sent.payload, sent.sha256, sent.state)
+    if workload.trainer.experiment.is_personal and not sent.state:
+        warn("This client has no personal tensors of this run, so the model is the global one.")
     rows = {each["round"]: each for each in earlier if each["round"] < sent.round}
     return Outcome(
         workload.trainer.model.module.eval(),

@@ -43,6 +43,7 @@ class Seat:
         restore_frozen(workload.trainer.model, welcome.frozen_key, cache)
         self._cache, self._held = cache, workload.trainer.model.frozen.sha256
         self.workload, self._say, self._warned = workload, say, False
+        self.state: bytes | None = b""  # the last that it knows to have counted
         self.history: list[Row] = []  # its scores on its holdout
         self.sites: list[Row] = []  # its row of sites.csv, once it has compared
         owner = origin_of(workload.trainer.experiment).owner(welcome.shard, workload.key)
@@ -69,7 +70,7 @@ class Seat:
         )
 
     def answer(self, request: pb.Request, payload: bytes, on_step: OnStep) -> Answer:
-        state = self._store.recall(request)
+        state = self.state = self._store.recall(request)
         answer = self.workload.answer(Ask(request, payload, state, self._features, on_step))
         if payload and not answer.reply.HasField("failure"):
             model = self.workload.trainer.model

@@ -17,6 +17,8 @@ from ..common.data.store import Images, load_images
 from ..common.device import choose_device
 from ..common.errors import InputError, Unfit
 from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
+from ..common.settings.strategy import is_own_class
+from ..common.strategies import build_strategy
 from ..common.tables.schema import Schema
 from ..common.tasks.origin import origin_of
 from ..common.tasks.own_code import OwnCode
@@ -24,6 +26,7 @@ from ..common.tasks.own_settings import refuse_beside_built_in
 from ..common.tasks.task import Task
 from ..common.tasks.task_file import clients_code
 from ..common.text import plain
+from ..common.updates import attacks
 from ..common.updates.checks import refuse_uncovered
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
@@ -74,7 +77,23 @@ def make_workload(
                 part, trainer.model.module, experiment.training, on_progress, file
             )
             data = replace(data, **{name: quick})  # type: ignore[arg-type]
-    return Workload(data, trainer, transforms, codec, disclosure, masker)
+    workload = Workload(data, trainer, transforms, codec, disclosure, masker)
+    return _hostile(workload) if experiment.attack.is_attacker(data.index) else workload
+
+
+def _hostile(honest: Workload) -> Workload:
+    """Its attack comes last: nobody can make a hostile client clip its update."""
+    data, trainer = honest.data, honest.trainer
+    attack, size = trainer.experiment.attack, trainer.model.layout.parameter_count
+    line = f"This client is one of the run's attackers ({attack.attack})."
+    data, transforms = replace(data, findings=[*data.findings, line]), [*honest.transforms]
+    if attack.attack == "label-flip":
+        data = replace(data, shard=attacks.FlippedLabels(data.shard, len(trainer.task.classes)))
+    elif attack.attack == "sign-flip":
+        transforms.append(attacks.SignFlip(attack.scale, size))
+    elif attack.attack == "noise":
+        transforms.append(attacks.Noise(attack.scale, size, trainer.experiment.schedule.seed))
+    return replace(honest, data=data, transforms=transforms)
 
 
 def make_trainer(
@@ -104,6 +123,9 @@ def load_workload(
     if code.build_model or own.model not in (None, *MODEL_NAMES):
         model = experiment.model.model_copy(update={"model": own.model or OWN})
         experiment = replace(experiment, model=model)
+    if experiment.strategy.strategy == OWN and is_own_class(own.strategy or ""):
+        named = experiment.strategy.model_copy(update={"strategy": own.strategy})
+        code = replace(code, own_strategy=build_strategy(named))
     if terms.in_force and experiment.privacy.dp != "local":
         raise InputError(
             "This client takes part only under local differential privacy, and the server's run "

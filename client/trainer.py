@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..common import seeds
 from ..common.data.shard import Batch, Shard
@@ -19,8 +20,10 @@ from ..common.tasks.task import Task
 from ..common.updates.checks import checked_vectors
 from ..common.updates.turn import Trained, Turn
 from .model import LocalModel
+from .spares import Spares
 
 OnStep = Callable[[float], None]  # hears the share that is done, and may raise to abandon the work
+Corrects = Callable[[LocalRound], Correction | None]
 Descent = tuple[dict[str, float], int]  # the mean loss and other figures, and the steps taken
 
 
@@ -29,16 +32,26 @@ class Trainer:
         self, task: Task, experiment: Experiment, strategy: FedAvg, device: torch.device
     ) -> None:
         self.task, self.experiment, self.strategy, self.device = task, experiment, strategy, device
-        self.model = LocalModel(task.initial_model(experiment.schedule.seed), device)
+        seed, personal = experiment.schedule.seed, experiment.strategy.personal
+        self.model = LocalModel(task.initial_model(seed), device, personal)
         self.objective = Objective(task.loss).on(device)
+        self._spares = Spares(
+            self.model, lambda: LocalModel(task.initial_model(seed), device, personal)
+        )
 
     def train(self, turn: Turn, payload: bytes, data: Shard, on_step: OnStep) -> Trained:
         """Train the global model, which is in `payload`, and give it before and after.
 
         `workload.py` calls this and encodes the result. It is the server that takes the difference.
         """
-        request, layout = turn.request, self.model.layout
-        old, received = self.model.load(payload, request.model_sha256)
+        request, model, layout, strategy = (
+            turn.request,
+            self.model,
+            self.model.layout,
+            self.strategy,
+        )
+        old, received = model.load(payload, request.model_sha256)
+        model.wear(own := {n: t for n, t in turn.personal.items() if n in layout.personal})
         data.prepare(on_step)
         settings = self.experiment.training.model_copy(update={"lr": request.lr})
         steps = settings.local_epochs * data.steps(settings.batch_size)
@@ -46,32 +59,41 @@ class Trainer:
         start = layout.flatten(old)
         local = LocalRound(start, received, turn.state, settings, steps, sizes, turn.state_round)
         local = replace(local, round=request.round, client=turn.shard, device=self.device)
-        local = replace(local, progress=on_step, store=turn.store)
+        local = replace(local, progress=on_step, store=turn.store, loss=self._loss)
+        local = replace(local, model_with=self._spares.for_turn(old, own))
 
-        figures, steps = self.train_locally(local, data, turn.key)
+        figures, steps = self.train_locally(local, data, turn.key, strategy.correction)
+        new, own = model.weights(), model.personal()
+        if strategy.overrides("personal"):  # A second model, which stays here.
+            model.wear(turn.personal or old)
+            self.train_locally(local, data, turn.key, strategy.personal)
+            own = model.weights() | model.personal()
 
-        new, kind = self.model.weights(), type(self.strategy)
-        revises, finishes = kind.revise is not FedAvg.revise, kind.finish is not FedAvg.finish
-        if not (revises or finishes):  # No hook wants the change, so it is not worked out.
-            return Trained(old, new, extras={}, state={}, figures=figures)
+        if not (strategy.overrides("revise") or strategy.overrides("finish")):
+            return Trained(old, new, {}, {}, figures, own)  # No hook wants the change worked out.
         delta, local = layout.flatten(new) - start, replace(local, steps=steps)
-        if revises:  # Only then, as start + (new - start) may differ from new in the last bit.
-            delta = self.strategy.revise(local, delta)
+        if strategy.overrides("revise"):  # Only then: start + (new - start) may differ from new.
+            delta = strategy.revise(local, delta)
             new |= layout.unflatten(start + delta)
-        extras, state = (checked_vectors(v, "finish") for v in self.strategy.finish(local, delta))
-        return Trained(old, new, extras, state, figures)
+        extras, state = (checked_vectors(v, "finish") for v in strategy.finish(local, delta))
+        return Trained(old, new, extras, state, figures, own)
 
-    def train_locally(self, local: LocalRound, data: Shard, key: int) -> Descent:
+    def train_locally(self, local: LocalRound, data: Shard, key: int, hook: Corrects) -> Descent:
         """All randomness follows from the seed, the round and the client's `key`."""
         seed, settings, place = self.experiment.schedule.seed, local.settings, (local.round, key)
         seed_device(self.device, seeds.derive(seed, "correction", *place))
-        correct = self.corrector(self.strategy.correction(local))
+        correct = self.corrector(hook(local))
         seed_device(self.device, seeds.derive(seed, "dropout", *place))
         rng, epochs = seeds.generator(seed, "batches", *place), range(settings.local_epochs)
         batches = (b for _ in epochs for b in data.batches(settings.batch_size, self.device, rng))
         # A fresh optimiser: last round's momentum points from weights that no longer exist.
-        optimizer = self.new_optimizer(settings.lr)
-        return self.descend(batches, optimizer, correct, lambda n: local.progress(n / local.steps))
+        return self.descend(
+            batches,
+            self.new_optimizer(settings.lr),
+            correct,
+            lambda step: local.progress(step / local.steps),
+            lambda model, batch: self.strategy.penalty(model, batch, local),
+        )
 
     def new_optimizer(self, lr: float) -> Optimizer:
         """The task's optimiser, at this round's learning rate."""
@@ -88,6 +110,7 @@ class Trainer:
         optimizer: Optimizer,
         correct: Callable[[], None] = lambda: None,
         on_step: Callable[[int], None] = lambda step: None,
+        penalty: Callable[[nn.Module, Any], Tensor | None] = lambda model, batch: None,
     ) -> Descent:
         """One step of SGD for each batch."""
         model, means, steps = self.model.for_training(), Means(), 0
@@ -95,7 +118,8 @@ class Trainer:
             optimizer.zero_grad()
             if (figures := self.task.step(model, batch, self.objective)) is None:
                 continue
-            figures["loss"].backward()
+            added = penalty(model, batch.content)
+            (figures["loss"] if added is None else figures["loss"] + added).backward()
             if clip := self.experiment.training.grad_clip:
                 self.model.make_gradients_dense()
                 torch.nn.utils.clip_grad_norm_(self.model.parameters.values(), clip)
@@ -114,7 +138,9 @@ class Trainer:
         parts = self.model.layout.unflatten(correction.offset)
         # Each offset takes its parameter's device and memory layout.
         offsets: list[tuple[Tensor, Tensor]] = [
-            (p, torch.empty_like(p).copy_(parts[name])) for name, p in self.model.parameters.items()
+            (p, torch.empty_like(p).copy_(parts[name]))
+            for name, p in self.model.parameters.items()
+            if name in parts
         ]
 
         @torch.no_grad()
@@ -127,3 +153,7 @@ class Trainer:
                         parameter.grad.add_(parameter, alpha=correction.pull)
 
         return correct
+
+    def _loss(self, model: nn.Module, batch: Any) -> Tensor:
+        figures = self.task.step(model, Batch(batch, 0), self.objective)
+        return figures["loss"] if figures else torch.zeros((), device=self.device)

@@ -134,6 +134,7 @@ class Workload:
             state_round=request.last_counted_round or None,
             kept=memory.codec,
             store=memory.store,
+            personal=memory.personal,
         )
         model.attributes.restore(memory.attributes)
 
@@ -142,7 +143,9 @@ class Workload:
         trained = self._transformed(trained if may.in_sums else replace(trained, figures={}), turn)
         upload, kept = self.codec.encode(trained, turn)
 
-        memory = Memory(trained.state, kept, model.attributes.changes(), turn.store)
+        memory = Memory(
+            trained.state, kept, model.attributes.changes(), turn.store, trained.personal
+        )
         if turn.store and not may.remembers:
             raise InputError(
                 "local.store would record who took part, and central dp must not. Use --dp local, "
@@ -172,7 +175,7 @@ class Workload:
         request, holdout = ask.request.evaluate, self.data.holdout
         if not self.disclosure.by_name:
             raise Refused("it tells no scores under dp or secure aggregation")
-        self.take_on(ask.payload, request.model_sha256)
+        self.take_on(ask.payload, request.model_sha256, ask.state)
         if not holdout:
             return pb.EvaluateResponse()
         tally: list[float] = []
@@ -187,7 +190,7 @@ class Workload:
     def _compare(self, ask: Ask) -> pb.Comparison:
         request, data = ask.request.compare, self.data
         cut = len(ask.payload) - request.start_size
-        self.take_on(ask.payload[:cut], request.model_sha256)
+        self.take_on(ask.payload[:cut], request.model_sha256, ask.state)
         if not data.holdout:
             return pb.Comparison(samples=len(data.shard))
         report = ask.on_step if self.disclosure.in_sums else lambda done: ask.on_step(0)
@@ -199,10 +202,11 @@ class Workload:
             together, resampled(score, data.holdout), len(data.shard), len(data.holdout)
         )
 
-    def take_on(self, payload: bytes, sha256: str) -> None:
-        """Load the global model, to score it."""
+    def take_on(self, payload: bytes, sha256: str, state: bytes | None) -> None:
+        """Load the global model, to score it, with this client's own tensors from `state`."""
         self.trainer.model.attributes.restore(b"")
         self.trainer.model.load(payload, sha256)
+        self.trainer.model.wear(Memory.decode(state or b"").personal)
 
     def score(
         self, data: Shard, number: int, on_step: OnStep, tally: list[float] | None = None

@@ -31,7 +31,7 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
 ]
 
-SENT_GROUPS = ("data", "table", "model", "training", "strategy", "privacy", "compression")
+SENT_GROUPS = ("data", "table", "model", "training", "strategy", "privacy", "compression", "attack")
 
 Message = TypeVar("Message")
 
@@ -50,6 +50,8 @@ def describe(experiment: Experiment) -> pb.Welcome:
         welcome.data.dataset = OWN
     if not SAYABLE["model"](welcome.model.model):
         welcome.model.model = OWN
+    if not SAYABLE["strategy"](welcome.strategy.strategy):
+        welcome.strategy.strategy = OWN
     if (name := welcome.model.pretrained) and (
         Path(name).exists() or not SAYABLE["pretrained"](name)
     ):

@@ -3,9 +3,10 @@
 import importlib
 from pathlib import Path
 
-from fedloom.cli.main import COMMANDS, choices
+from fedloom.cli.main import COMMANDS
 from fedloom.common.settings import CLIENT, GROUPS, SERVER, Experiment, Group, Mode
 from fedloom.common.settings.config import variable
+from fedloom.common.settings.group import choices
 
 PAGE = Path(__file__).with_name("settings.md")
 VARIABLES = Path(__file__).parents[1] / "docker/variables.env"

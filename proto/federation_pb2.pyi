@@ -79,7 +79,7 @@ class Claim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over", "table", "schema", "base_sha256", "frozen_key")
+    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over", "table", "schema", "base_sha256", "frozen_key", "attack")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +108,7 @@ class Welcome(_message.Message):
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     BASE_SHA256_FIELD_NUMBER: _ClassVar[int]
     FROZEN_KEY_FIELD_NUMBER: _ClassVar[int]
+    ATTACK_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     seed: int
@@ -129,7 +130,8 @@ class Welcome(_message.Message):
     schema: str
     base_sha256: str
     frozen_key: str
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., table: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[str] = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ...) -> None: ...
+    attack: AttackSettings
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., table: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[str] = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., attack: _Optional[_Union[AttackSettings, _Mapping]] = ...) -> None: ...
 
 class DataSettings(_message.Message):
     __slots__ = ("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio", "recalibration_samples", "holdout", "image_size", "grey")
@@ -218,20 +220,32 @@ class TrainingSettings(_message.Message):
     def __init__(self, local_epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., grad_clip: _Optional[float] = ..., augment: bool = ..., normalize: bool = ..., shuffle: bool = ..., optimizer: _Optional[str] = ...) -> None: ...
 
 class StrategySettings(_message.Message):
-    __slots__ = ("strategy", "mu", "server_lr", "server_momentum", "server_beta2", "server_tau")
+    __slots__ = ("strategy", "mu", "server_lr", "server_momentum", "server_beta2", "server_tau", "personal")
     STRATEGY_FIELD_NUMBER: _ClassVar[int]
     MU_FIELD_NUMBER: _ClassVar[int]
     SERVER_LR_FIELD_NUMBER: _ClassVar[int]
     SERVER_MOMENTUM_FIELD_NUMBER: _ClassVar[int]
     SERVER_BETA2_FIELD_NUMBER: _ClassVar[int]
     SERVER_TAU_FIELD_NUMBER: _ClassVar[int]
+    PERSONAL_FIELD_NUMBER: _ClassVar[int]
     strategy: str
     mu: float
     server_lr: float
     server_momentum: float
     server_beta2: float
     server_tau: float
-    def __init__(self, strategy: _Optional[str] = ..., mu: _Optional[float] = ..., server_lr: _Optional[float] = ..., server_momentum: _Optional[float] = ..., server_beta2: _Optional[float] = ..., server_tau: _Optional[float] = ...) -> None: ...
+    personal: str
+    def __init__(self, strategy: _Optional[str] = ..., mu: _Optional[float] = ..., server_lr: _Optional[float] = ..., server_momentum: _Optional[float] = ..., server_beta2: _Optional[float] = ..., server_tau: _Optional[float] = ..., personal: _Optional[str] = ...) -> None: ...
+
+class AttackSettings(_message.Message):
+    __slots__ = ("attack", "attackers", "attack_scale")
+    ATTACK_FIELD_NUMBER: _ClassVar[int]
+    ATTACKERS_FIELD_NUMBER: _ClassVar[int]
+    ATTACK_SCALE_FIELD_NUMBER: _ClassVar[int]
+    attack: str
+    attackers: int
+    attack_scale: float
+    def __init__(self, attack: _Optional[str] = ..., attackers: _Optional[int] = ..., attack_scale: _Optional[float] = ...) -> None: ...
 
 class PrivacySettings(_message.Message):
     __slots__ = ("dp", "dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded", "secure_aggregation")

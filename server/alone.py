@@ -27,6 +27,7 @@ class CompareAlone:
 
     async def __call__(self, run: Run) -> None:
         state, parts, schedule = run.checkpoint.state, run.parts, run.experiment.schedule
+        await run.driver.quiet()
         await _wait_for_stragglers(run)
         shards = await run.driver.quorum()
         names = {shard: run.driver.coordinator.ready[shard].name for shard in shards}
@@ -39,7 +40,7 @@ class CompareAlone:
         )
         told: dict[int, pb.Comparison] = {}
         question = Question(
-            request=lambda shard: pb.Request(compare=request),
+            request=lambda shard: state.request(shard, compare=request),
             objection=_objection,
             accept=lambda shard, reply, _: told.update({shard: reply.comparison}),
             broadcast=Broadcast(parts.layout, parts.frozen, state.weights, {}, start),

@@ -59,7 +59,7 @@ async def run_round(driver: Driver, parts: Parts, state: GlobalState) -> tuple[G
         tries.append(exchange)
         if parts.schedule.closes(state, tries):
             break
-    next_state = await driver.compute(lambda: attempt.step(exchange))
+    next_state = await driver.compute(attempt.step)
 
     figures, answered = await driver.compute(attempt.aggregator.figures), sorted(exchange.answered)
     figures |= {"participants": len(answered), "dropped": draw.sampled - len(answered)}
@@ -79,10 +79,11 @@ class Attempt:
     def __init__(self, parts: Parts, state: GlobalState, shards: list[int]) -> None:
         self.parts, self.state, self.shards, self.round = parts, state, shards, state.round + 1
         samples = sum(map(parts.shard_weight, shards))
-        self.aggregator = parts.aggregator(Plan(parts.experiment, parts.layout, self.round))
+        self.plan = Plan(parts.experiment, parts.layout, self.round, dict(state.strategy))
+        self.aggregator = parts.aggregator(self.plan)
         self.bounds = parts.bounds.for_sum_of(samples)
         self.additions: dict[int, pb.TrainRequest] = {}  # what one shard is told besides
-        self._accepted: dict[int, pb.TrainResponse] = {}
+        self.accepted: dict[int, pb.Reply] = {}
 
     def broadcast(self) -> Broadcast:
         """What is to go with each request: the global model, and what the strategy adds."""
@@ -92,12 +93,11 @@ class Attempt:
         return Broadcast(parts.layout, parts.frozen, state.weights, extras)
 
     def request(self, shard: int) -> pb.Request:
-        """What this client is asked to do, and from which version of its own state, if any."""
+        """What this client is asked to do."""
         train = pb.TrainRequest(round=self.round, lr=self.parts.experiment.lr_in(self.round))
         train.MergeFrom(self.parts.request)
         train.MergeFrom(self.additions.get(shard, pb.TrainRequest()))
-        exchange_id, number = self.state.counted.get(shard, (None, None))
-        return pb.Request(train=train, last_counted=exchange_id, last_counted_round=number)
+        return self.state.request(shard, train=train)
 
     def objection(self, shard: int, reply: pb.Reply) -> str | None:
         """A small reply announces each upload. This is the reason not to read it, if any."""
@@ -113,34 +113,37 @@ class Attempt:
         delta = self.parts.codec.decode(upload, self.state.weights, self.bounds)
         if not abs(reply.train.loss) < 1e100:
             raise Refused("its loss is not finite", "exploded")
-        told = self._accepted[shard] = reply.train
+        told, self.accepted[shard] = reply.train, reply
         loss = told.loss if told.HasField("loss") else None
         self.aggregator.add(Update(shard, told.samples, loss, delta, told.figures))
 
-    def step(self, exchange: Exchange) -> GlobalState:
+    def step(self) -> GlobalState:
         """w <- w + strategy.step(mean update)"""
         parts, layout, mean = self.parts, self.parts.layout, self.aggregator.result()
         population = sum(map(parts.shard_weight, range(parts.experiment.data.clients)))
-        samples = sum(map(parts.shard_weight, self._accepted))
+        samples = sum(map(parts.shard_weight, self.accepted))
         share = parts.schedule.share(self.round, samples, population)
         # Only parameters go through the strategy. Buffers, such as BatchNorm's statistics, take
         # the mean as it is: they are not gradients, and momentum could make a variance negative.
         parameters = slice(layout.parameter_count)
         average = Average(mean[parameters], layout.extras(mean), share, self.round, population)
         with seeded(self._seed("step")):
-            step, strategy_state = parts.strategy.step(self.state.strategy, average)
+            step, strategy_state = parts.strategy.step(self.plan.state, average)
         # Copies, since a strategy may have kept a view of `mean`, which the step now overwrites.
         strategy_state = checked_vectors(strategy_state, "step")
         mean[parameters].copy_(step)
         weights = layout.add(self.state.weights, mean)
-        return GlobalState(self.round, weights, strategy_state, self._counted(exchange))
+        notes = parts.schedule.notes(self.state, self.accepted)
+        return GlobalState(self.round, weights, strategy_state, self._counted(), notes)
 
-    def _counted(self, exchange: Exchange) -> dict[int, Counted]:
+    def _counted(self) -> dict[int, Counted]:
         """For each client that keeps state, its last update that went into the model. It drops
         whatever state it has made since. Under plain FedAvg there is none."""
-        earlier = {s: last for s, last in self.state.counted.items() if s not in self._accepted}
-        keeping = (shard for shard, reply in self._accepted.items() if not reply.keeps_nothing)
-        return earlier | dict.fromkeys(keeping, Counted(exchange.id, self.round))
+        earlier = {s: last for s, last in self.state.counted.items() if s not in self.accepted}
+        keeping = (
+            (s, reply) for s, reply in self.accepted.items() if not reply.train.keeps_nothing
+        )
+        return earlier | {shard: Counted(reply.exchange, self.round) for shard, reply in keeping}
 
     def _seed(self, purpose: str) -> int:
         return seeds.derive(self.parts.experiment.schedule.seed, purpose, self.round)

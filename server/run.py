@@ -99,12 +99,12 @@ class Run:
 
     async def train(self) -> None:
         """Run the rounds that are left. Whatever it raises, the run can resume."""
-        watches = [
-            self.driver.spawn(work) for work in (self.driver.keep_time(), self.record.watch())
-        ]
+        self.driver.spawn(self.driver.keep_time())
+        self.driver.spawn(self.record.watch())
         try:
             try:
                 await self._begin()
+                self.driver.take_traffic()
                 while not self.trained:
                     await self._round()
             except Stop as stop:
@@ -116,8 +116,7 @@ class Run:
             self.events.say("error", str(error), error=type(error).__name__)
             raise
         finally:
-            for watch in watches:
-                watch.cancel()
+            self.driver.cancel_tasks()
 
     async def _begin(self) -> None:
         state, rounds = self.checkpoint.state, self.experiment.schedule.rounds
@@ -146,7 +145,7 @@ class Run:
         await self.budget.afford(before.round + 1)
         ready, connected = await parts.schedule.wait(before), len(driver.coordinator.leases.held)
         self.sample_counts.mention_coverage(ready, connected, before.round + 1, self.events)
-        began, up, down = time.monotonic(), driver.bytes_up, driver.bytes_down
+        began = time.monotonic()
 
         state, figures = await self.play(driver, parts, before)
         if state.weights is not before.weights:  # A round that is given up leaves them alone.
@@ -160,14 +159,14 @@ class Run:
             )
         if self.experiment.hears_scores and self.evaluator.is_due(state.round):
             figures |= await score_on_clients(driver, parts, state, self.problem.task, self.hints)
-        traffic = {"bytes_up": driver.bytes_up - up, "bytes_down": driver.bytes_down - down}
-        await self._complete(state, figures | traffic, began)
+        await self._complete(state, figures | driver.take_traffic(), began)
         if not self.trained:
             await asyncio.sleep(self.record.output.round_pause)
 
     async def _complete(self, state: GlobalState, figures: Row, began: float) -> None:
         """Score the new model, store it with its row, and tell everyone."""
-        experiment, shards = self.experiment, figures.pop("shards", [])
+        experiment, facts = self.experiment, {"shards": figures.pop("shards", [])}
+        facts |= figures.pop("facts", {})  # of single clients: for the event, and not for columns
         row = figures | await self._measure(state, self.evaluator.is_due(state.round))
         row |= {
             "round": state.round,
@@ -185,7 +184,7 @@ class Run:
         held = {} if self._ends_with(metrics) else leases.reserved | leases.held
         await self.record.store(replace(self.checkpoint, state=state, metrics=metrics, leases=held))
         text = describe_round(row, experiment.schedule.rounds)
-        self.events.say("round", text, **headline(row), shards=shards)
+        self.events.say("round", text, **headline(row), **facts)
         self.hints.review(metrics)
         hear, compute = self.problem.on_round, self.driver.compute
         stops = await compute(partial(asks_to_stop, hear, row)) if hear else False

@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,32 +13,37 @@ from torch import nn
 
 from ..common import files
 from ..common.device import choose_device, worker_thread
-from ..common.errors import InputError
 from ..common.models.saved import load_saved
 from ..common.parts import find_part
 from ..common.pretrained import base
 from ..common.settings import Experiment, Limits, Machine, Output
+from ..common.settings.attack import COLLUDING
 from ..common.strategies import build_strategy
 from ..common.strategies.fedavg import FedAvg
 from ..common.tables.schema import Schema
 from ..common.tasks.problem import Problem
-from ..common.updates.checks import Bounds, refuse_uncovered
+from ..common.updates.checks import Bounds
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
 from ..common.updates.layout import Layout
 from ..common.updates.weights import Weights, load_weights, weights_of
 from ..proto import federation_pb2 as pb
 from . import aggregation
-from .aggregation.aggregator import Aggregator
+from .aggregation.aggregator import Aggregator, Plan
+from .aggregation.collusion import Collusion
+from .aggregation.held import Watched
+from .aggregation.hooked import Hooked
 from .aggregation.measured import Measured
 from .alone import CompareAlone
 from .base import BaseOffer
+from .buffered import Buffered
 from .coordination.absentees import Absentees
 from .coordination.coordinator import Coordinator
 from .coordination.driver import Driver
 from .coordination.events import Events
 from .coordination.sample_counts import SampleCounts
 from .coordination.schedule import Schedule
+from .coordination.selection import PowerOfChoice, Selective
 from .disclosure import Disclosure
 from .evaluation.evaluator import Evaluator
 from .evaluation.hints import Hints
@@ -50,6 +55,7 @@ from .privacy.unmasking import Masked, MaskedMean, secure_round
 from .round import Parts, collect, run_round
 from .run import Budget, Play, Run
 from .schema import agree_on_schema
+from .soundness import refuse_unsound
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
 from .storage.record import Record
 from .storage.resuming import first_checkpoint
@@ -78,7 +84,7 @@ def open_run(
     path = output.out or Path("runs", experiment.folder_name())
     if problem.with_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
         problem = problem.with_schema(Schema.parse(saved.notes["schema"]))
-    model, layout = _first_model(experiment, problem, strategy, path)
+    model, layout = _first_model(experiment, problem, strategy, limits, path)
 
     with ExitStack() as stack:
         folder, first = stack.enter_context(closing(RunFolder(path))), weights_of(model)
@@ -116,9 +122,9 @@ def open_run(
                 experiment=experiment,
                 layout=layout,
                 frozen=record.checkpoint.frozen,
-                schedule=Schedule(experiment, driver),
+                schedule=_schedule(experiment, driver, strategy, counts),
                 codec=build_codec(layout, experiment.compression, strategy),
-                aggregator=partial(Measured, _aggregator(experiment)),
+                aggregator=partial(Measured, _aggregator(experiment, strategy)),
                 strategy=strategy,
                 collect=collect,
                 shard_weight=counts.samples.__getitem__,
@@ -126,6 +132,7 @@ def open_run(
             )
             noised, budget = _with_noise(plain, driver, record)
             parts, play = _with_masks(noised, driver, record)
+            play = Buffered() if experiment.schedule.buffer else play
             evaluator = Evaluator(experiment, problem, model, layout, machine, device)
             stack.callback(evaluator.close)
             if tuning := problem.task.tuning:
@@ -158,7 +165,7 @@ def open_run(
             """The model's shape follows from the schema, so the run's parts are made again."""
             assert run.problem.with_schema
             problem = run.problem.with_schema(await agree_on_schema(driver, experiment))
-            model, layout = _first_model(experiment, problem, strategy, path)
+            model, layout = _first_model(experiment, problem, strategy, limits, path)
             first = weights_of(model)
             record.checkpoint = first_checkpoint(folder, experiment, problem, layout, first)
             record.journal.notes = record.checkpoint.notes
@@ -173,12 +180,12 @@ def open_run(
 
 
 def _first_model(
-    experiment: Experiment, problem: Problem, strategy: FedAvg, path: Path
+    experiment: Experiment, problem: Problem, strategy: FedAvg, limits: Limits, path: Path
 ) -> tuple[nn.Module, Layout]:
     model, init = problem.task.initial_model(experiment.schedule.seed), experiment.files.init
-    layout = Layout.of(model)
+    layout = Layout.of(model, experiment.strategy.personal)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
-    _refuse_unsound(experiment, problem, layout, strategy)
+    refuse_unsound(experiment, problem, layout, strategy, limits)
     # A resumed run can do without it, unless sites are still to train alone from it.
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
         load_saved(model, init)
@@ -191,8 +198,25 @@ def _max_weight(limits: Limits, problem: Problem) -> float:
     return limits.max_weight if is_set else max(limits.max_weight, 100 * problem.largest_target)
 
 
-def _aggregator(experiment: Experiment) -> type[Aggregator]:
-    return find_part(aggregation.__name__, experiment.aggregation.aggregator, Aggregator)
+def _schedule(
+    experiment: Experiment, driver: Driver, strategy: FedAvg, counts: SampleCounts
+) -> Schedule:
+    samples = counts.samples.__getitem__
+    if strategy.overrides("select"):
+        return Selective(experiment, driver, strategy.select, samples)
+    if experiment.schedule.select == "loss":
+        return Selective(experiment, driver, PowerOfChoice(experiment.schedule.seed), samples)
+    return Schedule(experiment, driver)
+
+
+def _aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Plan], Aggregator]:
+    name, attack = experiment.aggregation.aggregator, experiment.attack.attack
+    rule: Callable[[Plan], Aggregator] = find_part(aggregation.__name__, name, Aggregator)
+    if strategy.overrides("aggregate"):
+        rule = partial(Hooked, strategy)
+    elif name == "mean" and attack != "none":
+        rule = Watched
+    return partial(Collusion, rule) if attack in COLLUDING else rule
 
 
 def _with_noise(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Budget]:
@@ -231,23 +255,3 @@ def _with_masks(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Pl
         aggregator=MaskedMean,
         collect=Masked(parts.collect, sums),
     ), secure_round
-
-
-def _refuse_unsound(
-    experiment: Experiment, problem: Problem, layout: Layout, strategy: FedAvg
-) -> None:
-    """What the table of combinations cannot know, since it depends on the user's own code."""
-    has_test = problem.test is not None or experiment.files.test_data
-    if experiment.schedule.patience and not (has_test or experiment.hears_scores):
-        raise InputError("patience needs scores, and this run has no test set and no holdout.")
-    if not layout.parameter_count:
-        raise InputError("The model has no parameter to train: all are frozen.")
-    if problem.withheld and any(name.endswith("running_mean") for name in layout.frozen):
-        raise InputError("recalibration_samples would change a frozen BatchNorm. Leave it out.")
-    if experiment.privacy.dp != "none":
-        refuse_uncovered(layout)
-    if experiment.privacy.dp == "central" and type(strategy).finish is not FedAvg.finish:
-        raise InputError(
-            f"{type(strategy).__name__} overrides finish, which keeps state on clients. Such state "
-            "would record who took part, and central dp must not. Use --dp local, or leave it out."
-        )

@@ -182,6 +182,7 @@ class Worker:
                 return
             if seat:
                 workload: Workload | Informant = seat.workload
+                sent = sent._replace(state=seat.state)
             else:
                 assert final
                 importlib.import_module("torch").set_num_threads(self.machine.threads)

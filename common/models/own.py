@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from ..importing import cause_in, import_own
 from ..modes import Modes
 from ..settings import OWN
 from ..text import nearest
-from .files import cause_in, import_own
 from .layers import Shape
 from .outputs import scores_in
 

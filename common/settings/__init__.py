@@ -6,6 +6,7 @@ fixed when a run resumes. The other groups may change on resume and are never se
 """
 
 from .aggregation import AggregationSettings
+from .attack import AttackSettings
 from .client import Belongings, Stay
 from .commands import CLIENT, GROUPS, SERVER, SIMULATION
 from .compression import CompressionSettings
@@ -38,6 +39,7 @@ __all__ = [
     "SIMULATION",
     "Access",
     "AggregationSettings",
+    "AttackSettings",
     "Belongings",
     "Board",
     "Checks",

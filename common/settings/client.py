@@ -30,6 +30,8 @@ class Belongings(Group):
     """This machine's copy of the server's task, as in task.py."""
     model: ModelName | None = None
     """This machine's copy of the server's own model, as in my_net.py:build."""
+    strategy: str | None = None
+    """This machine's copy of the server's own strategy, as in method.py:Mine."""
     pretrained: DatasetName | None = None
     """This machine's copy of the server's pretrained model, which then need not be sent."""
     dataset: DatasetName | None = None

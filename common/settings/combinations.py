@@ -4,9 +4,11 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from ..errors import InputError
+from .aggregation import ROBUST, fewest_updates
+from .attack import COLLUDING, SCALES
 from .commands import GROUPS
 from .data import DATASET_NAMES, PRIVATE
-from .experiment import implied
+from .experiment import implied, is_personal
 from .model import (
     MODEL_NAMES,
     PRETRAINED,
@@ -17,11 +19,13 @@ from .model import (
 )
 from .privacy import FEWEST_MASKED, MOST_MASKED
 from .schedule import Schedule
+from .strategy import is_own_class
 from .table import TABLE_MODELS
 
+UPLOAD_MORE = ("scaffold", "fednova", "feddyn")  # than the update, for a mean over a whole round
 # Settings that count only while another has one of these values.
 NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "mu": ("strategy", ("fedprox",)),
+    "mu": ("strategy", ("fedprox", "feddyn", "moon", "ditto")),
     "server_lr": ("strategy", ("fedavgm", "fedadam", "fedyogi", "scaffold")),
     "server_momentum": ("strategy", ("fedavgm", "fedadam", "fedyogi")),
     "server_beta2": ("strategy", ("fedadam", "fedyogi")),
@@ -29,6 +33,9 @@ NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "slices_per_client": ("partition", ("sorted",)),
     "momentum": ("optimizer", ("sgd",)),
     **dict.fromkeys(("lora_rank", "lora_freeze_a"), ("tune", ("lora",))),
+    **dict.fromkeys(("tolerate", "mixing"), ("aggregator", ROBUST)),
+    "attackers": ("attack", (*SCALES, "label-flip")),
+    "attack_scale": ("attack", (*SCALES,)),
     "topk_ratio": ("compress", ("topk",)),
     **dict.fromkeys(
         ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded"),
@@ -38,7 +45,11 @@ NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def has_effect(name: str, settings: Mapping[str, Any]) -> bool:
-    return name not in NEEDS or settings.get(NEEDS[name][0]) in NEEDS[name][1]
+    if name not in NEEDS:
+        return True
+    other, values = NEEDS[name]
+    # A user's own class may read any of a strategy's settings.
+    return settings.get(other) in values or (other == "strategy" and is_own_class(settings[other]))
 
 
 def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> None:
@@ -55,6 +66,7 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             for name, (other, values) in NEEDS.items()
         ),
         *_of_privacy(s, defaults, norm),
+        *(_of_methods(s, is_real="host" in in_use) if "rounds" in in_use else ()),
         *(_of_pretrained(s) if "tune" in in_use else ()),
         *(_of_tables(s, defaults) if "target" in in_use else ()),
         (
@@ -159,6 +171,101 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
             raise InputError(reason.format_map(s))
 
 
+def _of_methods(s: Mapping[str, Any], is_real: bool) -> list[tuple[Any, str]]:
+    robust, dp, masked = s["aggregator"] in ROBUST, s["dp"] != "none", s["secure_aggregation"]
+    central, attacked, by_loss = s["dp"] == "central", s["attack"] != "none", s["select"] == "loss"
+    fewest, personal = fewest_updates(s["aggregator"], s["tolerate"] or 1), is_personal(s)
+    timed = s["speed_spread"] is not None
+    return [
+        (
+            s["centralised"]
+            and (robust or attacked or by_loss or timed or s["buffer"] or s["personal"]),
+            "A baseline has no clients for aggregator, attack, select, buffer, speed_spread or "
+            "personal to work on.",
+        ),
+        (
+            robust and min(s["min_clients"], s["clients"], s["buffer"] or fewest) < fewest,
+            f"To withstand {s['tolerate'] or 1} hostile, {{aggregator}} needs {fewest} updates in "
+            "a round. Raise clients, min_clients and any buffer to that, or lower tolerate.",
+        ),
+        (
+            robust and s["strategy"] in UPLOAD_MORE,
+            "{strategy}'s formulas hold only for the mean, and aggregator is {aggregator}. Choose "
+            "another strategy.",
+        ),
+        (
+            attacked and s["attackers"] >= s["clients"],
+            "attackers is {attackers}, which leaves no honest one of {clients} clients. Lower it.",
+        ),
+        (
+            s["attack"] in COLLUDING and is_real,
+            "{attack} needs the honest clients' updates, which no real client sees. Use simulate.",
+        ),
+        (
+            s["attack"] in COLLUDING and (central or masked),
+            "{attack} needs the honest clients' updates, and central dp and secure_aggregation "
+            "keep only a sum. Choose another attack.",
+        ),
+        (
+            s["personal"] and s["strategy"] == "ditto",
+            "Under ditto, each client's whole model is personal already. Leave out personal.",
+        ),
+        (
+            personal and not (s["compare_alone"] or s["centralised"]),
+            "Personal models are always shown beside training alone. Leave compare_alone on.",
+        ),
+        (
+            personal and not (s["holdout"] or s["centralised"]),
+            "A personal model is scored on its client's holdout, and holdout is 0. Try 0.2.",
+        ),
+        (
+            central and (personal or s["strategy"] == "moon"),
+            "A model that a client keeps would record who took part, and central dp must not. Use "
+            "--dp local.",
+        ),
+        (
+            s["personal"] and s["recalibration_samples"],
+            "With personal, the server has no whole model to recalibrate. Leave one out.",
+        ),
+        (
+            s["buffer"] and not s["min_clients"] <= s["buffer"] <= s["clients"],
+            "buffer is {buffer}, but must lie between min_clients ({min_clients}) and clients "
+            "({clients}).",
+        ),
+        (
+            s["buffer"] and masked,
+            "Masks cancel only among clients that begin a round together, and with buffer they do "
+            "not. Leave one out.",
+        ),
+        (
+            s["buffer"] and dp,
+            "dp's account is kept by whole rounds, and with buffer they overlap. Leave one out.",
+        ),
+        (
+            s["buffer"] and s["strategy"] in UPLOAD_MORE,
+            "{strategy}'s formulas need all of a round's updates to be of one model, and with "
+            "buffer they are not. Choose another strategy.",
+        ),
+        (
+            s["buffer"] and (by_loss or s["client_dropout"]),
+            "select and client_dropout work on a round's sample, and with buffer there is none. "
+            "Leave one out.",
+        ),
+        (
+            timed and is_real,
+            "speed_spread is for a simulation, and real clients have their own. Leave it out.",
+        ),
+        (
+            timed and central,
+            "The clock would tell who took part, and central dp must not. Leave out speed_spread.",
+        ),
+        (
+            by_loss and (dp or masked),
+            "select loss needs each client's loss, which dp and secure_aggregation withhold.",
+        ),
+    ]
+
+
 def _of_pretrained(s: Mapping[str, Any]) -> list[tuple[Any, str]]:
     if not s["pretrained"]:
         unnamed = s["tune"] or s["model"] == PRETRAINED
@@ -250,7 +357,7 @@ def _of_privacy(
             "A baseline has no uploads for dp, secure_aggregation or compress to work on.",
         ),
         (
-            dp and s["strategy"] in ("scaffold", "fednova"),
+            dp and s["strategy"] in UPLOAD_MORE,
             "dp covers only the update, and {strategy} uploads more. Choose another strategy.",
         ),
         (

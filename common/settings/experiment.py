@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
-from .aggregation import AggregationSettings
+from .aggregation import ROBUST, AggregationSettings, fewest_updates
+from .attack import AttackSettings
 from .compression import CompressionSettings
 from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
 from .group import OWN, Group
 from .model import HUB_NAME, PRETRAINED, ModelSettings, default_norm, is_provided
 from .privacy import FEWEST_MASKED, PrivacySettings
 from .schedule import Mode, Schedule
-from .strategy import StrategySettings
+from .strategy import MU, StrategySettings, is_own_class
 from .table import TableSettings
 from .training import TrainingSettings
 
@@ -24,6 +25,7 @@ SAYABLE: dict[str, Callable[[str], bool]] = {
     "dataset": lambda name: name in (*DATASET_NAMES, PRIVATE, OWN),
     "model": lambda name: name in (OWN, PRETRAINED) or is_provided(name),
     "pretrained": lambda name: bool(HUB_NAME.fullmatch(name)),
+    "strategy": lambda name: not is_own_class(name),
 }
 
 # A few hundred rows give few steps, which must be long. Clipping keeps them safe on any columns.
@@ -51,19 +53,38 @@ def _may_tell_scores(given: Mapping[str, Any]) -> bool:
     return given.get("dp", "none") == "none" and not given.get("secure_aggregation")
 
 
+def is_personal(given: Mapping[str, Any]) -> bool:
+    """Whether each client has a model of its own."""
+    return bool(given.get("personal")) or given.get("strategy") == "ditto"
+
+
+def compares_alone(given: Mapping[str, Any]) -> bool:
+    """Where clients differ much, training alone is nearly as good as any personal model."""
+    return bool(given.get("compare_alone", is_personal(given) and not given.get("centralised")))
+
+
+def _quorum(given: Mapping[str, Any]) -> int:
+    if given.get("secure_aggregation"):
+        return FEWEST_MASKED
+    if given.get("aggregator") in ROBUST:
+        return fewest_updates(given["aggregator"], given.get("tolerate") or 1)
+    return int(min(2, given.get("clients", 2), given.get("buffer") or 2))
+
+
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that depend on other settings."""
     is_table = given.get("target") or given.get("schema")
     own_data = is_table or given.get("test_data") or given.get("classes")
     dataset = given.get("dataset", PRIVATE if own_data else "cifar10")
-    masked = given.get("secure_aggregation")
     has_no_test = (dataset == PRIVATE or is_table) and not given.get("test_data")
     scores = has_no_test and _may_tell_scores(given) and not given.get("centralised")
     return {
         "dataset": dataset,
         "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
-        "min_clients": FEWEST_MASKED if masked else min(2, given.get("clients", 2)),
-        "holdout": 0.2 if scores or given.get("compare_alone") else 0.0,
+        "min_clients": _quorum(given),
+        "holdout": 0.2 if scores or compares_alone(given) else 0.0,
+        "compare_alone": compares_alone(given),
+        **({"mu": MU[given["strategy"]]} if given.get("strategy") in MU else {}),
     } | (_of_tuning(given) if given.get("pretrained") else TABLE_DEFAULTS if is_table else {})
 
 
@@ -82,6 +103,7 @@ class Experiment:
     privacy: PrivacySettings = field(default_factory=PrivacySettings)
     compression: CompressionSettings = field(default_factory=CompressionSettings)
     aggregation: AggregationSettings = field(default_factory=AggregationSettings)
+    attack: AttackSettings = field(default_factory=AttackSettings)
 
     @classmethod
     def groups(cls) -> list[type[Group]]:
@@ -107,6 +129,10 @@ class Experiment:
     @property
     def is_table(self) -> bool:
         return self.table.target is not None
+
+    @property
+    def is_personal(self) -> bool:
+        return is_personal(vars(self.strategy))
 
     @property
     def hears_scores(self) -> bool:

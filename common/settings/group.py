@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -24,3 +24,10 @@ class Group(BaseModel):
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Build the group from those of `values` that belong to it."""
         return cls(**{name: values[name] for name in cls.model_fields if name in values})
+
+
+def choices(annotation: object) -> list[str]:
+    """The values that a setting's type lists."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in choices(part)]

@@ -13,6 +13,8 @@ class Checks(Group):
     max_weight: Annotated[float, Field(gt=0)] = 1e4
     """Refuse an update that has a trainable weight of greater magnitude. Unless set, it rises to
     100 times the largest target that the server knows of."""
+    update_memory: Annotated[float, Field(gt=0)] = 4
+    """The gigabytes that single updates may take on the server, where a method needs them."""
 
 
 class Limits(Checks):

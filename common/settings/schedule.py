@@ -1,6 +1,6 @@
 """Settings of the rounds: how many, who takes part, and what changes on the way."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -43,9 +43,16 @@ class Schedule(Seed):
     """Sample this many clients in each round, whatever `fraction` is."""
     client_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The chance that a sampled client is treated as lost in a round."""
+    select: Literal["uniform", "loss"] = "uniform"
+    """Who is sampled. loss draws twice as many, and takes those whose last loss was highest."""
+    buffer: Count | None = None
+    """Wait for no slow client: a round ends with this many updates, and the others train on."""
+    speed_spread: Annotated[float, Field(ge=0, le=10)] | None = None
+    """In a simulation: the deviation of the logarithm of the clients' slowness. The run then keeps
+    a simulated clock."""
     min_clients: Count | None = None
     """The fewest valid updates that make a round. Unset: 2, or 1 in a run of one client, or 3
-    with secure aggregation."""
+    with secure aggregation, or what a robust aggregator needs."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Multiply `lr` by this, such as 0.8, after every `lr_decay_every` rounds."""
     lr_decay_every: Count = 20
@@ -59,7 +66,7 @@ class Schedule(Seed):
     """Evaluate every this many rounds. The first and the last are always evaluated."""
     compare_alone: bool = False
     """At the end, each client trains a model on its own data alone, and scores both models on its
-    holdout."""
+    holdout. It is on for personal models."""
 
     @property
     def fraction_changes(self) -> list[tuple[int, float]]:

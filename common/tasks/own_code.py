@@ -128,11 +128,16 @@ class OwnCode:
         strategy = self.own_strategy or build_strategy(experiment.strategy)
         if self.optimizer and name in ("scaffold", "fednova"):
             raise InputError(f"{name}'s formulas hold only for SGD. Leave out the optimizer.")
-        if self.fit and (name == "fednova" or type(strategy).correction is not FedAvg.correction):
+        in_loop = any(map(strategy.overrides, ("correction", "penalty", "personal")))
+        if self.fit and (name == "fednova" or in_loop):
             raise InputError(
                 f"{type(strategy).__name__ if self.own_strategy else name} works on each step of "
                 "fedloom's own loop, and fit takes that loop's place. Give training_step instead, "
                 "or choose fedavg, fedavgm, fedadam or fedyogi."
+            )
+        if self.fit and experiment.attack.attack == "label-flip":
+            raise InputError(
+                "label-flip changes the batches of fedloom's loop, and fit has its own."
             )
         return strategy
 

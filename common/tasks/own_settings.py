@@ -20,6 +20,7 @@ from ..settings import (
     implied,
 )
 from ..settings.combinations import refuse_combinations
+from ..settings.experiment import compares_alone
 from ..settings.table import names_in
 from ..tables.schema import Schema, category_key
 from ..tables.sites import sites_of
@@ -164,7 +165,7 @@ def with_task(values: Mapping[str, Any], *, deals: bool) -> dict[str, Any]:
     code = servers_code(Experiment.pick(given))
     if code.train and not (code.test or given.get("centralised")):
         given.setdefault("holdout", implied(given | {"dataset": PRIVATE})["holdout"])
-    elif code.test and not given.get("compare_alone"):
+    elif code.test and not compares_alone(given):
         given.setdefault("holdout", 0)
     settled = with_own_rate(with_sites(given, code), code)
     # A run's config.toml has these too, and must repeat the run.

@@ -19,7 +19,7 @@ from ..data.containers import columns_of, sites_in
 from ..device import CPU, generators_kept, seed_device, seeded
 from ..errors import FedloomError, InputError
 from ..files import user_path
-from ..models.files import cause_in, import_own
+from ..importing import cause_in, import_own
 from ..settings import DATASET_NAMES, OWN, PRIVATE, Belongings, Experiment
 from .own_code import OwnCode
 

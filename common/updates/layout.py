@@ -4,12 +4,16 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..modes import constant_buffers
+from ..settings.table import names_in
+from ..text import listed
 from .weights import Weights, same_bits, weights_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
@@ -34,13 +38,20 @@ class Layout:
     entries: tuple[Entry, ...] = ()
     frozen: frozenset[str] = frozenset()  # tensors that never change, and are in no update
     tied: tuple[tuple[str, str], ...] = ()  # a parameter's further name, and its first
+    # Those of `frozen` that each client trains for itself. To the server they never change.
+    personal: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Layout":
+    def of(cls, model: nn.Module, patterns: str | None = None) -> "Layout":
+        """`patterns` name the personal tensors."""
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
         weights, constant = weights_of(model), constant_buffers(model)
         frozen = frozenset(weights.keys() & (named.keys() - trainable | constant))
+        personal = _matching(patterns, [name for name in weights if name not in frozen])
+        shared = {id(named[name]) for name in personal & named.keys()}  # under any further name
+        personal |= {name for name in weights.keys() & named.keys() if id(named[name]) in shared}
+        frozen |= personal
         layout: list[Entry] = []
         start = 0
         for name, tensor in sorted(weights.items(), key=lambda x: x[0] not in trainable):
@@ -51,7 +62,7 @@ class Layout:
             layout.append(Entry(name, kind, tuple(tensor.shape), tensor.dtype, span))
         first = {id(parameter): name for name, parameter in model.named_parameters()}
         names = ((name, first[id(named[name])]) for name in weights if name in named)
-        return cls(tuple(layout), frozen, tuple(pair for pair in names if pair[0] != pair[1]))
+        return cls(tuple(layout), frozen, tuple(p for p in names if p[0] != p[1]), personal)
 
     def with_extras(self, sizes: Mapping[str, int]) -> "Layout":
         layout, start = list(self.entries), self.size
@@ -184,6 +195,19 @@ def detach_extras(tensors: Weights) -> tuple[Weights, Weights]:
     weights = {name: t for name, t in tensors.items() if not name.startswith(EXTRA)}
     extras = {name.removeprefix(EXTRA): t for name, t in tensors.items() if name not in weights}
     return weights, extras
+
+
+def _matching(patterns: str | None, names: list[str]) -> frozenset[str]:
+    """A layer's name stands for all its tensors."""
+    found: set[str] = set()
+    for each in names_in(patterns):
+        if not (some := [n for n in names if fnmatchcase(n, each) or fnmatchcase(n, f"{each}.*")]):
+            raise InputError(
+                f"personal has {each!r}, which matches no tensor that training changes. The last "
+                f"of those are {listed(names[-8:], 8)}."
+            )
+        found.update(some)
+    return frozenset(found)
 
 
 def _numbers(tensor: Tensor) -> Tensor:

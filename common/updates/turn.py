@@ -22,6 +22,7 @@ class Turn:
     state_round: int | None = None  # which round that was, if the server tells
     kept: Vectors = field(default_factory=dict)  # the codec's
     store: dict[str, Any] = field(default_factory=dict)  # the user's, which training changes
+    personal: Weights = field(default_factory=dict)  # the tensors that are its own
 
 
 @dataclass(frozen=True)
@@ -33,3 +34,4 @@ class Trained:
     extras: Vectors  # for the server's half of the strategy
     state: Vectors  # for the client's half to have in its next turn, if this one counts
     figures: dict[str, float]  # of the training: as a rule, its mean "loss"
+    personal: Weights = field(default_factory=dict)  # to keep, and to be scored with

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from dataclasses import replace as replace_in
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import FedloomError, InputError
 from ...common.files import replace
-from ...common.settings import DATASET_NAMES, Experiment, StrategySettings
+from ...common.settings import DATASET_NAMES, Experiment, StrategySettings, implied
 from ...common.settings.combinations import has_effect
 from ...common.tables.schema import Schema
 from ...server.evaluation.scores import describe_scores, names_in, score
@@ -104,7 +105,8 @@ class StoredRun:
 
     def column(self, name: str) -> str:
         """The column that speaks for a score: the test set's, or else the holdouts'."""
-        return f"test_{name}" if self.series(f"test_{name}") else f"holdout_{name}"
+        has_test = self.series(f"test_{name}") and not self.experiment.is_personal
+        return f"test_{name}" if has_test else f"holdout_{name}"
 
     def last(self, name: str) -> float:
         return self.final(self.column(name))
@@ -114,6 +116,12 @@ class StoredRun:
         row = next((row for row in reversed(self.rows) if column in row), {})
         return row[column] if has_value(row, column) else math.nan
 
+    def alone(self, name: str) -> float:
+        """This score of the models that the sites have trained alone, over all their holdouts."""
+        pairs = [(s["holdout_samples"], s.get(f"{name}_alone")) for s in self.sites or ()]
+        total = sum(n for n, value in pairs if value is not None)
+        return math.fsum(n * value for n, value in pairs if value) / total if total else math.nan
+
     @property
     def upload_bytes(self) -> float:
         """What the server received for each update that counted."""
@@ -122,6 +130,18 @@ class StoredRun:
 
     def rounds_to(self, target: float) -> int | None:
         return next((r["round"] for r in self.rows if (score(r, "accuracy") or 0) >= target), None)
+
+
+def on_equal_terms(runs: Sequence[StoredRun]) -> Sequence[StoredRun]:
+    """A personal model is scored only on its client's holdout, which is easier than a test set.
+    So beside one, no run goes by its test set."""
+    if len(runs) == 1 or not any(run.experiment.is_personal for run in runs):
+        return runs
+
+    def held_out(row: Row) -> Row:
+        return {name: value for name, value in row.items() if not name.startswith("test_")}
+
+    return [replace_in(run, rows=tuple(map(held_out, run.rows))) for run in runs]
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
@@ -200,6 +220,9 @@ def labels(experiments: Sequence[Experiment], *, with_seed: bool = False) -> dic
     if len({json.dumps(flat | {"compare_alone": False}) for flat in flats.values()}) == len(flats):
         keys.pop("compare_alone", None)
 
+    if all(flat["min_clients"] == implied(flat)["min_clients"] for flat in flats.values()):
+        keys.pop("min_clients", None)  # It only follows from the settings that do.
+
     def values(key: str, centralised: bool) -> set[Any]:
         return {flat.get(key) for flat in flats.values() if flat["centralised"] == centralised}
 
@@ -214,8 +237,11 @@ def labels(experiments: Sequence[Experiment], *, with_seed: bool = False) -> dic
     def name(experiment: Experiment, used: Container[str]) -> str:
         flat = flats[experiment]
         shown = [k for k in varied[flat["centralised"]] if k in used and has_effect(k, flat)]
+        unset = [
+            f"no {k}" for k in ("buffer",) if k in varied[flat["centralised"]] and k not in flat
+        ]
         parts = ["centralised"] * flat["centralised"] + [_setting(k, flat[k]) for k in shown]
-        return ", ".join(parts or ["federated"])
+        return ", ".join(parts + unset or ["federated"])
 
     short = {experiment: name(experiment, effective_settings(experiment)) for experiment in flats}
     full = {experiment: name(experiment, flat) for experiment, flat in flats.items()}
@@ -231,7 +257,7 @@ def labels(experiments: Sequence[Experiment], *, with_seed: bool = False) -> dic
 def _setting(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return key if value else f"no {key}"
-    if key in ("strategy", "partition", "model", "dataset", "activation"):
+    if key in ("strategy", "partition", "model", "dataset", "activation", "aggregator"):
         return str(value)
     return f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}"
 

@@ -53,7 +53,8 @@ def effective_settings(experiment: Experiment) -> dict[str, Any]:
         (s.get("pretrained"), ("model", "normalize")),
         (s.get("clients_per_round"), ("fraction",)),
         (s["lr_decay"] == 1, ("lr_decay_every",)),
-        (s["centralised"], (*UPLOADS, "compare_alone")),
+        (s["centralised"], (*UPLOADS, "compare_alone", "attack", "select")),
+        (s.get("buffer"), ("select", "client_dropout")),
     ]
     unused = {name for applies, names in unused_if if applies for name in names}
     return {name: value for name, value in s.items() if name not in unused and has_effect(name, s)}

@@ -252,18 +252,18 @@ def shards_by_round(run: StoredRun, who: Attendance) -> Figure | None:
     return figure
 
 
-def _styles(groups: Groups) -> dict[str, dict[str, Any]]:
+def styles(groups: Groups) -> dict[str, dict[str, Any]]:
     """One look for each label, in every picture. The first baseline is black."""
-    styles: dict[str, dict[str, Any]] = {}
+    looks: dict[str, dict[str, Any]] = {}
     baselines = [label for label, runs in groups.items() if runs[0].experiment.mode.centralised]
     for index, label in enumerate(groups):
         dashes = "--" if label in baselines else ("-", "-.", ":")[index // 10 % 3]
         color = "black" if baselines[:1] == [label] else f"C{index % 10}"
-        styles[label] = {"color": color, "linestyle": dashes, "label": wrapped(label, LETTERS)}
-    return styles
+        looks[label] = {"color": color, "linestyle": dashes, "label": wrapped(label, LETTERS)}
+    return looks
 
 
-def _legend(figure: Figure, groups: Groups) -> None:
+def legend(figure: Figure, groups: Groups) -> None:
     handles, names = figure.axes[0].get_legend_handles_labels()
     columns = max(1, min(len(groups), LETTERS // (max(map(len, groups)) + 5)))
     lines = sum(name.count("\n") + 1 for name in names)
@@ -278,7 +278,7 @@ def bands(groups: Groups, column: str, title: str = "") -> Figure | None:
     title = title or name
     figure, axes = new_axes(title + seeds, "round", name)
     told = []
-    for label, style in _styles(groups).items():
+    for label, style in styles(groups).items():
         series = [run.series(column) for run in groups[label]]
         if not (rounds := [n for n in series[0] if all(n in other for other in series)]):
             continue
@@ -298,7 +298,7 @@ def bands(groups: Groups, column: str, title: str = "") -> Figure | None:
     else:
         _from_zero(axes)
     if len(groups) > 1:
-        _legend(figure, groups)
+        legend(figure, groups)
     figure.set_label(f"{title}, by round: {'; '.join(told)}.")
     return figure
 
@@ -314,7 +314,7 @@ def rounds_to_target(groups: Groups, target: float) -> Figure:
     names, told = [wrapped(label, LETTERS // 2) for label in groups], []
     lines = max(name.count("\n") + 1 for name in names)
     figure.set_figheight(1.4 + (0.15 + LINE * lines) * len(groups))
-    for place, (label, style) in enumerate(_styles(groups).items()):
+    for place, (label, style) in enumerate(styles(groups).items()):
         runs = groups[label]
         reached = [n for run in runs if (n := run.rounds_to(target)) is not None]
         mean, spread = mean_and_spread(reached)
@@ -341,7 +341,7 @@ def layer_statistics(groups: Groups) -> Figure | None:
     figure.set_figheight(HEIGHT + 0.6 + 0.1 * max(map(len, names)) * many)
     for index, title in enumerate(("mean", "variance")):
         axes = figure.add_subplot(2, 1, index + 1, ylabel=title)
-        for label, style in _styles(groups).items():
+        for label, style in styles(groups).items():
             values = [
                 [run.layers.get(name, (math.nan, math.nan))[index] for name in layers]
                 for run in groups[label]
@@ -353,5 +353,5 @@ def layer_statistics(groups: Groups) -> Figure | None:
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
-    _legend(figure, groups)
+    legend(figure, groups)
     return figure

@@ -17,8 +17,8 @@ from ...server.evaluation.scores import is_ranked
 from ...server.monitoring.dashboard.figures import MOST_OWN, own_among
 from ...server.monitoring.dashboard.together import answer
 from ...server.storage.tables import partition_csv
-from . import fonts, page, plots, setup, together
-from .comparison import StoredRun, by_label, early_endings, read_run, writing_to
+from . import fonts, methods, page, plots, setup, together
+from .comparison import StoredRun, by_label, early_endings, on_equal_terms, read_run, writing_to
 from .drawing import MOST_BARS, STYLE, class_label
 from .log import Attendance, attendance, read_events
 from .summary import Summary, readable, summarise
@@ -29,6 +29,7 @@ DRIFT = "Distance between the clients' models"
 PICTURES = {
     *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
     *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon", "sites"),
+    *("distances", "rules", "clock", "personal"),
     *(f"figure-{number + 1}" for number in range(MOST_OWN)),
 }
 
@@ -39,6 +40,7 @@ def write_report(folders: Sequence[Path], out: Path, target: float | None = None
 
 
 def write_page(runs: Sequence[StoredRun], summary: Summary, out: Path) -> Path:
+    runs = on_equal_terms(runs)
     first, alone = runs[0], len(runs) == 1
     sites = [*first.site_names, *(row["site"] for row in first.sites or ())]
     with _drawing([*first.classes, *sites, *by_label(runs), *summary.others]):
@@ -85,6 +87,7 @@ def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[
         return {}, above, []
 
     federated, groups = not experiment.mode.centralised, by_label([run])
+    distances = methods.distances_in(read_events(run.folder), run.ending.round)
     has_split = federated and any(map(any, run.counts.values()))
     figures: Figures = {
         "sites": together.picture(run.sites or ()),
@@ -96,8 +99,10 @@ def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[
         "drift": plots.bands(groups, "client_drift", DRIFT),
         "epsilon": plots.privacy_spent(groups),
         "participation": plots.participation(run),
+        "clock": methods.by_clock(groups),
+        "distances": methods.distances(run, distances),
     }
-    below = []
+    below = methods.far_section(run, distances)
     if federated and run.ending.round:
         below.append(page.heading("Who took part"))
         if experiment.privacy.dp == "central":
@@ -129,6 +134,9 @@ def _of_several(
     first = max(itertools.chain(*results.values()), key=lambda run: any(map(is_ranked, run.rows)))
     target = summary.target
     figures = {
+        "rules": methods.rules_against_attacks(by_label(runs)),
+        "personal": methods.beside_alone(results),
+        "clock": methods.by_clock(results),
         "accuracy": plots.bands(results, first.column("accuracy"), "Accuracy"),
         "loss": plots.bands(results, first.column("loss"), "Loss"),
         **_numbered(plots.bands(results, column) for column in summary.others[:MOST_OWN]),

@@ -15,6 +15,7 @@ from ...common.updates.weights import Weights, decode
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import MODEL, Checkpoint, load_checkpoint
 from .comparison import find_runs
+from .personal import weights_of_client
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ class Stored:
         return "the model" if self.round is None else f"the model of round {self.round}"
 
 
-def open_stored(path: Path, which: str) -> Stored:
-    """`which` is last, best or a round."""
+def open_stored(path: Path, which: str, client: int | None = None) -> Stored:
+    """`which` is last, best or a round. With `client`, the model is that client's own."""
     if _is_a_sites(path):
+        if client is not None:
+            raise InputError(f"{path} is one site's folder, with its model. Leave out --client.")
         return _of_a_site(path, which)
     folder, *others = find_runs([path])
     if others or not (checkpoint := load_checkpoint(folder)):
@@ -45,6 +48,15 @@ def open_stored(path: Path, which: str) -> Stored:
     if checkpoint.settings.get("target") and not text:
         raise InputError(f"{folder} has no model yet: its sites have not joined. Resume the run.")
     number, weights = _weights(folder, checkpoint, which)
+    if client is not None:
+        if number != checkpoint.state.round:
+            raise InputError("A client keeps only its last model. Leave out --round.")
+        weights = weights_of_client(folder, checkpoint, client)
+    elif patterns := checkpoint.settings.get("personal"):
+        raise InputError(
+            f"In {folder} each client has its own {patterns}, and the global model has none that "
+            "is trained. Name a client, as in --client 0."
+        )
     tuning = _tuning(folder) if checkpoint.settings.get("pretrained") else None
     return Stored(folder, number, weights, Schema.parse(text) if text else None, checkpoint, tuning)
 

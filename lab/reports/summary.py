@@ -14,12 +14,16 @@ from ...common.tables.table import fold
 from ...common.text import count, listed
 from ...server.monitoring.dashboard.figures import MOST_OWN, USUAL, column_title, title_of
 from ...server.state import Row
-from .comparison import StoredRun, by_label, mean_and_spread, names_of, writing_to
+from .comparison import StoredRun, by_label, mean_and_spread, names_of, on_equal_terms, writing_to
 
 SEEDED = "The noise is seeded, so its epsilon guarantees nothing."
 FROM_MEDIAN = "nine tenths of the median result"
 MOST_DOUBTS = 20
 WITHHELD = "Under differential privacy or secure aggregation only a site sees how it does alone."
+OF_PERSONAL = (
+    "The scores are on the clients' holdouts, each with the client's own model if it has one. "
+    "Alone is what the same clients reach there with no federation."
+)
 OF_SITES = (
     "Sites are counted by their scores with and without the others, even where the difference may "
     "be chance. Each run's sites.csv has the intervals."
@@ -38,6 +42,7 @@ class Summary:
 
 def summarise(runs: Sequence[StoredRun], given: float | None = None) -> Summary:
     """Only runs that ended as planned count in the means."""
+    runs, is_personal = on_equal_terms(runs), any(run.experiment.is_personal for run in runs)
     # Of several targets, the lowest is the one before which no run stops.
     own = min(filter(None, (run.experiment.schedule.target_accuracy for run in runs)), default=None)
     target = given or own
@@ -52,6 +57,13 @@ def summarise(runs: Sequence[StoredRun], given: float | None = None) -> Summary:
             finals = [run.final(column) for run in group if run.ending.is_result]
             row[f"{column}_mean"], row[f"{column}_std"] = mean_and_spread(finals)
         row |= _better_off(group) if is_compared else {}
+        results = [run for run in group if run.ending.is_result]
+        for name in ("accuracy", "loss") if is_personal else ():
+            alone = mean_and_spread([run.alone(name) for run in results])
+            row[f"{name}_alone_mean"], row[f"{name}_alone_std"] = alone
+        if any(run.series("clock") for run in runs):
+            for name, spans in _clocks(results, threshold).items():
+                row[f"{name}_mean"], row[f"{name}_std"] = mean_and_spread(spans)
     ranked, measure = _ranking(rows, groups)
     for row in ranked:
         row["winner"] = int(row[f"{measure}_mean"] == ranked[0][f"{measure}_mean"])
@@ -63,6 +75,7 @@ def summarise(runs: Sequence[StoredRun], given: float | None = None) -> Summary:
     if len({_target(run) for run in runs}) > 1:
         notes += ["There is no winner: the runs predict different columns."]
     asking = [run.experiment for run in runs if run.experiment.schedule.compare_alone]
+    notes += [OF_PERSONAL] * is_personal
     notes += [OF_SITES] * is_compared
     notes += [WITHHELD] * (len(runs) > 1 and not all(each.hears_scores for each in asking))
     if len(runs) == 1 and not runs[0].ending.is_result:
@@ -90,6 +103,14 @@ def _better_off(group: Sequence[StoredRun]) -> Row:
         counts = [sum(site["better"] == way for site in run.sites) for run in group if run.sites]
         row[f"sites_better_{way}_mean"], row[f"sites_better_{way}_std"] = mean_and_spread(counts)
     return row
+
+
+def _clocks(runs: Sequence[StoredRun], target: float) -> dict[str, list[float]]:
+    reached = [(run, n) for run in runs if (n := run.rounds_to(target)) is not None]
+    return {
+        "clock": [run.final("clock") for run in runs],
+        "clock_to_target": [run.series("clock").get(n, math.nan) for run, n in reached],
+    }
 
 
 def _target(run: StoredRun) -> str:
@@ -187,6 +208,14 @@ def readable(summary: Summary) -> list[list[str]]:
         "best, %": [_figure(row, "best_accuracy", ".1f", 100) for row in rows],
         "loss": [_figure(row, "loss", _loss_form(row["loss_mean"])) for row in rows],
     }
+    if "accuracy_alone_mean" in rows[0]:
+        has_accuracy = any(row["accuracy_mean"] is not None for row in rows)
+        name, form = ("accuracy", (".1f", 100)) if has_accuracy else ("loss", (".4g", 1))
+        figures[f"{name} alone" + ", %" * has_accuracy] = [
+            _figure(row, f"{name}_alone", *form) for row in rows
+        ]
+    if "clock_mean" in rows[0]:
+        figures["clock"] = [_figure(row, "clock", ",.1f") for row in rows]
     columns |= {name: cells for name, cells in figures.items() if set(cells) != {"-"}}
     for column in summary.others[:MOST_OWN]:
         is_share = column.partition("_")[2] in SHARES
@@ -198,6 +227,9 @@ def readable(summary: Summary) -> list[list[str]]:
         ]
     if summary.target:
         columns[f"rounds to {summary.target * 100:g}%"] = [_reached(row) for row in rows]
+        if "clock_mean" in rows[0]:
+            cells = [_figure(row, "clock_to_target", ",.1f") for row in rows]
+            columns[f"clock to {summary.target * 100:g}%"] = cells
     if any(row["epsilon_mean"] is not None for row in rows):
         columns["epsilon"] = [_epsilon(row) for row in rows]
     sizes = [row["upload_bytes_mean"] for row in rows]

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from ...common.data.images import ImageSource
 from ...common.errors import FedloomError, InputError
+from ...common.importing import PREFIX
 from ...common.invite import Address
-from ...common.models.files import PREFIX
 from ...common.settings import Machine
 from .jobs import Job, Material
 from .pool import TRIES

@@ -23,6 +23,7 @@ from ...server.coordination.coordinator import Client, State
 from ...server.monitoring import status
 from ...server.run import Run
 from ..failures import Failures
+from .clock import on_the_clock
 from .jobs import FEATURES, ClientTurn, Setup
 from .pool import Pool
 from .trials import try_all
@@ -39,7 +40,8 @@ def patient(checks: Checks) -> Limits:
 async def simulate(run: Run, pool: Pool, setup: Setup) -> None:
     """Carry `run` to its end, with a virtual client for each shard."""
     simulation = Simulation(run, pool, setup, await try_all(run, pool, setup))
-    run.play = simulation.failures.explaining(run.play)
+    play = on_the_clock(run.play, run.experiment, run.sample_counts.samples)
+    run.play = simulation.failures.explaining(play)
     # One more than the pool runs, so that a worker's next job is waiting when it finishes one.
     tasks = [run.driver.spawn(simulation.work()) for _ in range(pool.size + 1)]
     try:
@@ -97,7 +99,7 @@ class Simulation:
                 folder.mkdir(exist_ok=True)
                 self.scratch = folder.resolve()
         self._samples = run.sample_counts.samples
-        self._queue: list[tuple[int, int, VirtualClient, pb.Request, bytes]] = []
+        self._queue: list[tuple[int, int, int, VirtualClient, pb.Request, bytes]] = []
         self._waiting = asyncio.Semaphore(0)
         # A real client builds the same frozen parameters, unless the server's are from a file.
         held = "" if setup.experiment.files.init else run.parts.frozen.sha256
@@ -123,15 +125,15 @@ class Simulation:
         run.driver.start_now()
 
     def enqueue(self, virtual: VirtualClient, request: pb.Request, payload: bytes) -> None:
-        # Longest job first: a large shard that started last would leave the other workers idle.
-        order = -self._samples[virtual.shard], virtual.shard
+        # Of a round's jobs the longest goes first: were it last, the other workers would idle.
+        order = request.train.round, -self._samples[virtual.shard], virtual.shard
         heapq.heappush(self._queue, (*order, virtual, request, payload))
         self._waiting.release()
 
     async def work(self) -> None:
         """Answer requests one after another, until cancelled."""
         while await self._waiting.acquire():
-            virtual, request, payload = heapq.heappop(self._queue)[2:]
+            virtual, request, payload = heapq.heappop(self._queue)[3:]
             self._run.driver.bytes_down += len(payload)
             await self._upload(virtual, await self._turn(virtual, request, payload))
 

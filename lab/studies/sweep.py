@@ -2,7 +2,7 @@
 
 seeds = [1, 2, 3]
 [settings]                  # for every cell
-[grid]                      # lists, of which every combination is a cell
+[grid]                      # lists, of which every combination is a cell; a value may be a table
 [[cell]]                    # further cells, one by one
 """
 
@@ -55,7 +55,10 @@ def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
     extra = file.get("cell", [])
     if (total := (math.prod(map(len, grid.values())) + len(extra)) * len(seeds or "-")) > MOST_RUNS:
         raise InputError(f"{path} asks for {total:,} runs, and a sweep takes {MOST_RUNS:,}.")
-    cells = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    axes = ([v if isinstance(v, dict) else {name: v} for v in grid[name]] for name in grid)
+    cells = [
+        {n: v for part in parts for n, v in part.items()} for parts in itertools.product(*axes)
+    ]
     cells = (cells if grid or not extra else []) + extra
 
     experiments = []

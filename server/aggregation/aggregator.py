@@ -18,6 +18,7 @@ class Plan:
     experiment: Experiment
     layout: Layout
     round: int
+    state: dict[str, Tensor] = field(default_factory=dict)  # the strategy's, as its step gets it
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the server measures of a round's updates as they pass: their loss, and their drift."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -16,7 +16,7 @@ from .aggregator import Aggregator, Plan, Update
 class Measured(Aggregator):
     """Another aggregator, with figures about the updates that it is given."""
 
-    def __init__(self, kind: type[Aggregator], plan: Plan) -> None:
+    def __init__(self, kind: Callable[[Plan], Aggregator], plan: Plan) -> None:
         super().__init__(plan)
         self._inner, self._drift = kind(plan), Drift(plan.layout.parameter_count)
         self._told: list[tuple[str, int, float]] = []  # a figure's name, its weight and its value

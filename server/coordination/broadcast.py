@@ -27,6 +27,10 @@ class Broadcast:
         self.frozen, self._layout, self._weights, self._extras = frozen, layout, weights, extras
         self._made: dict[Form, tuple[bytes, str]] = {}
 
+    def moving(self) -> Weights:
+        """All of it that differs from round to round."""
+        return attach_extras(self._layout.moving(self._weights), self._extras)
+
     def to(self, client: Client) -> tuple[bytes, str]:
         """The payload, and the checksum that the client's model must then have."""
         layout, frozen, weights = self._layout, self.frozen, self._weights

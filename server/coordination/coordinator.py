@@ -214,8 +214,9 @@ class Coordinator:
     def waiting_for(self) -> Wait | None:
         """The reason for the present wait. It changes only when something happens."""
         if oldest := next(iter(self.exchanges.values()), None):
-            shards = sorted(oldest.pending.values())
-            text = f"{count(len(shards), oldest.noun)} in round {oldest.round}"
+            shards = sorted(s for each in self.exchanges.values() for s in each.pending.values())
+            since = "in" if len(self.exchanges) == 1 else "since"
+            text = f"{count(len(shards), oldest.noun)} {since} round {oldest.round}"
             return Wait("replies", f"{text} (shard {listed(shards)})", {"shards": shards})
         if not self._gathering or len(self.ready) == self.shards:
             return None

@@ -60,6 +60,7 @@ class Driver:
         self.bytes_up = self.bytes_down = 0  # of requests and replies; carriers add their payloads
         self._links: dict[Client, Link] = {}
         self._questions: dict[str, Question] = {}  # by exchange
+        self._underway = 0  # exchanges, from before they open until they are over
         self._hold: Wait | None = None
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
@@ -86,10 +87,12 @@ class Driver:
             await self._next_change()
         return sorted(coordinator.ready)
 
-    async def hold(self, obstacle: Callable[[], Wait | None]) -> Wait | None:
+    async def hold(self, obstacle: Callable[[], Wait | None], timed: bool = True) -> Wait | None:
         """Wait while there is an obstacle. Returns the one that outlasts `wait_timeout`, if any."""
         try:
-            while (wait := obstacle()) and not self.coordinator.is_stuck(time.monotonic()):
+            while wait := obstacle():
+                if timed and self.coordinator.is_stuck(time.monotonic()):
+                    break
                 self._hold = wait
                 await self._next_change()
         finally:
@@ -123,6 +126,7 @@ class Driver:
 
     async def exchange(self, number: int, shards: Sequence[int], question: Question) -> Exchange:
         """Ask these shards in round `number`, and wait until each has answered or is missing."""
+        self._underway += 1
         if broadcast := question.broadcast:  # Encoding the model takes too long for the loop.
             asked = [client for shard in shards if (client := self.coordinator.ready.get(shard))]
             await self.compute(lambda: list(map(broadcast.to, asked)))
@@ -134,7 +138,20 @@ class Driver:
         while exchange.pending:
             await self._next_change()
         del self._questions[exchange.id]
+        self._underway -= 1
+        self._changed.set()
         return exchange
+
+    async def quiet(self) -> None:
+        """Wait until no exchange is under way, so that any client can be asked."""
+        while self._underway:
+            await self._next_change()
+
+    def take_traffic(self) -> dict[str, int]:
+        """The bytes since it was last taken."""
+        traffic = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
+        self.bytes_up = self.bytes_down = 0
+        return traffic
 
     def waiting_for(self) -> Wait | None:
         """As much as may be said of why nothing is happening."""
@@ -156,11 +173,15 @@ class Driver:
             self._tasks.remove(task)
             if not task.cancelled() and (error := task.exception()):
                 self._failure = error
-                self._changed.set()
+            self._changed.set()
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(on_done)
         return task
+
+    def cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
     def start_now(self) -> bool:
         """Start with the clients that are ready. False if they are too few for a round."""

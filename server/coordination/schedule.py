@@ -1,10 +1,12 @@
 """Who trains in a round, and when the round closes. `sampling.py` has the draws themselves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...common.errors import FedloomError
 from ...common.settings import Experiment
+from ...proto import federation_pb2 as pb
 from ..state import GlobalState
 from .coordinator import Exchange
 from .driver import Driver
@@ -38,8 +40,7 @@ class Schedule:
         return self.draw_among(await self.wait(state), state.round + 1, tries)
 
     def draw_among(self, ready: Sequence[int], number: int, tries: Sequence[Exchange]) -> Draw:
-        failed = {shard for exchange in tries for shard in _at_fault(exchange)}
-        sampled = sample(ready, number, self.experiment, avoid=failed)
+        sampled = sample(ready, number, self.experiment, avoid=failed_in(tries))
         return Draw(survivors(sampled, number, self.experiment), len(sampled))
 
     def closes(self, state: GlobalState, tries: Sequence[Exchange]) -> bool:
@@ -67,6 +68,14 @@ class Schedule:
     def share(self, number: int, samples: int, population: int) -> float:
         """How much of the federation is behind this round's result."""
         return samples / population
+
+    def notes(self, state: GlobalState, counted: Mapping[int, pb.Reply]) -> dict[str, Any]:
+        """What it remembers after a round with these replies, as the next state's `schedule`."""
+        return state.schedule
+
+
+def failed_in(tries: Sequence[Exchange]) -> set[int]:
+    return {shard for exchange in tries for shard in _at_fault(exchange)}
 
 
 def _at_fault(exchange: Exchange) -> list[int]:

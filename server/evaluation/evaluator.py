@@ -46,8 +46,9 @@ class Evaluator:
         shareable &= not problem.task.training_step
         self._lanes = min(max(cores() // machine.threads, 1), MOST_LANES) if shareable else 1
         self._closed = False
-        self._test = problem.test and problem.task.quickest(
-            problem.test,
+        test = None if layout.personal else problem.test  # Only a client has a whole model.
+        self._test = test and problem.task.quickest(
+            test,
             self.model,
             experiment.training.model_copy(update={"augment": False}),
             problem.on_progress,

@@ -23,12 +23,13 @@ async def score_on_clients(
     """
     replies: dict[int, pb.EvaluateResponse] = {}
     question = Question(
-        request=lambda shard: pb.Request(evaluate=pb.EvaluateRequest(round=state.round)),
+        request=lambda shard: state.request(shard, evaluate=pb.EvaluateRequest(round=state.round)),
         objection=_objection,
         accept=lambda shard, reply, _: replies.update({shard: reply.evaluate}),
         broadcast=Broadcast(parts.layout, parts.frozen, state.weights, {}),
         noun="score",
     )
+    await driver.quiet()
     await driver.exchange(state.round, sorted(driver.coordinator.ready), question)
     scored = [reply for _, reply in sorted(replies.items()) if reply.samples]
     figures: dict[str, float] = {"holdout_clients": len(scored)}

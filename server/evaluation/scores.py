@@ -9,7 +9,7 @@ from ..state import Row
 
 HEADLINE = (
     *("round", "test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss", "train_loss"),
-    *("epsilon", "participants", "dropped", "seconds"),
+    *("epsilon", "participants", "dropped", "seconds", "staleness", "clock"),
 )
 
 
@@ -76,5 +76,7 @@ def describe_round(row: Row, rounds: int) -> str:
     if row["round"] and "participants" in row:
         parts += [count(row["participants"], "client")]
         parts += [f"{row['dropped']} dropped"] if row["dropped"] else []
+        parts += [f"staleness {row['staleness']:.1f}"] if "staleness" in row else []
+        parts += [f"clock {row['clock']:,.1f}"] if "clock" in row else []
         parts += [duration(row["seconds"])]
     return f"Round {row['round']}/{rounds}: {', '.join(parts) or 'not evaluated'}"

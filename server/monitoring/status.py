@@ -4,7 +4,7 @@ import statistics
 from itertools import islice
 
 from ...common.tasks.origin import origin_of
-from ...common.text import count
+from ...common.text import count, listed
 from ...proto import federation_pb2 as pb
 from ..coordination import absentees
 from ..coordination.coordinator import Client, State, Wait
@@ -26,7 +26,30 @@ def introduction(run: Run) -> str:
     model = f"{name}: {_size(run)}, on {run.evaluator.device}"
     if run.problem.with_schema:
         model = f"{name}, once the sites have agreed on the columns"
-    return f"{where}{held}. {model}.{_protections(run)}"
+    return f"{where}{held}. {model}.{_methods(run)}{_protections(run)}"
+
+
+def _methods(run: Run) -> str:
+    experiment, sentences = run.experiment, []
+    rule, attack, schedule = experiment.aggregation, experiment.attack, experiment.schedule
+    if rule.aggregator != "mean":
+        sentences += [f"The aggregator is {rule.aggregator}" + ", after mixing" * rule.mixing]
+    if attack.attack != "none":
+        who = (
+            "Shard 0 attacks"
+            if attack.attackers == 1
+            else f"Shards 0 to {attack.attackers - 1} attack"
+        )
+        sentences += [f"{who} by {attack.attack}"]
+    if personal := run.parts.layout.personal:
+        sentences += [f"Each client keeps its own {listed(sorted(personal), 4)}"]
+    if personal or run.parts.strategy.overrides("personal"):
+        sentences += ["Holdout scores are those of each client's own model"]
+    if schedule.buffer:
+        sentences += [f"A round ends with {count(schedule.buffer, 'update')}, and others train on"]
+    if schedule.buffer and experiment.hears_scores and schedule.eval_every == 1:
+        sentences += ["Scoring on holdouts waits for them all: try --eval-every 10"]
+    return "".join(f" {sentence}." for sentence in sentences)
 
 
 def _size(run: Run) -> str:

@@ -1,7 +1,8 @@
 """The checkpoint's format: all that resuming needs, with little that a round must write again.
 
-    checkpoint.safetensors      `weights/NAME` for the moving tensors, `strategy/NAME`, and `run`,
-                                which is UTF-8 JSON. Its metadata has the format and a checksum
+    checkpoint.safetensors      `weights/NAME` for the moving tensors, `strategy/NAME`, any
+                                `earlier/ROUND/NAME`, and `run`, which is UTF-8 JSON. Its metadata
+                                has the format and a checksum
     history.jsonl               every row but the last, which may still change and is in `run`
     frozen-SHA256.safetensors   the frozen parameters, if there are any
 
@@ -67,7 +68,7 @@ class Checkpoint:
         """`history` says how much of the history's file is valid."""
         state, frozen = self.state, self.frozen
         record = vars(self) | {
-            "state": {"round": state.round, "counted": state.counted},
+            "state": {"round": state.round, "counted": state.counted, "schedule": state.schedule},
             "metrics": self.metrics[-1:],
             "history": history,
             "frozen": {"names": sorted(frozen.names), "sha256": frozen.sha256},
@@ -76,6 +77,12 @@ class Checkpoint:
             "run": torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8),
             **{f"weights/{n}": t for n, t in state.weights.items() if n not in frozen.names},
             **{f"strategy/{name}": tensor for name, tensor in state.strategy.items()},
+            # Copies, since safetensors refuses two names for the same memory.
+            **{
+                f"earlier/{number}/{name}": tensor.clone()
+                for number, weights in state.earlier.items()
+                for name, tensor in weights.items()
+            },
         }
         return safetensors.torch.save(tensors, {"format": str(FORMAT), "sha256": checksum(tensors)})
 
@@ -104,7 +111,9 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
     if frozen.names:  # The model's file holds them too, and so serves as their spare.
         weights |= _first_of(folder, (frozen_file(frozen), MODEL), partial(_read_frozen, frozen))
     counted = {int(shard): Counted(*last) for shard, last in record["state"]["counted"].items()}
-    state = GlobalState(record["state"]["round"], weights, below("strategy/"), counted)
+    earlier = {int(n): below(f"earlier/{n}/") for n in {n.split("/")[0] for n in below("earlier/")}}
+    number, schedule = record["state"]["round"], record["state"].get("schedule", {})
+    state = GlobalState(number, weights, below("strategy/"), counted, schedule, earlier)
     record.update(state=state, metrics=tuple(rows), frozen=frozen)
     return Checkpoint(**record)
 

@@ -6,7 +6,7 @@ To a server that has the feature, nothing is sent that it can work out, bit for 
 from torch import Tensor
 
 from ...features import SENT_ONCE
-from ...strategies.fedavg import FedAvg, Vectors
+from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta
 from ..layout import attach_extras, detach_extras
 from ..turn import Trained, Turn
@@ -30,7 +30,7 @@ class PlainWeights(Codec):
         return checked_delta(tensors, old, self.layout, bounds)
 
     def _derived(self, tensors: Weights, old: Weights) -> Weights:
-        if type(self.strategy).derived_extras is FedAvg.derived_extras:
+        if not self.strategy.overrides("derived_extras"):
             return {}
         new, extras = detach_extras(tensors)
         try:

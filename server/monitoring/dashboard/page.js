@@ -31,6 +31,7 @@ function figures(state, live) {
     ["Rounds", `${state.round} of ${state.rounds}`],
     ...state.figures.map((name) => latest(state, name)),
     [epsilon, state.epsilon != null && number(state.epsilon)],
+    ["Staleness in the last round", state.staleness != null && state.staleness.toFixed(1)],
     ["Clients", live && !state.withheld && `${state.connected} of ${state.shards}`],
     ["Time left", live && state.seconds_left && duration(state.seconds_left)],
     ["Received", up != null && bytes(up)],
@@ -94,10 +95,10 @@ function clientRows(state, live) {
 
 function timelineRows(state) {
   const cell = (round, shard) => {
-    const kinds = ["connected", "counted", "join", "refusal", "leave"].filter((kind) =>
+    const kinds = ["connected", "counted", "join", "refusal", "leave", "far"].filter((kind) =>
       round[kind].includes(shard),
     );
-    const marks = { leave: "✕", join: "▲", refusal: "!" };
+    const marks = { leave: "✕", join: "▲", refusal: "!", far: "◆" };
     const text = Object.keys(marks).filter((kind) => kinds.includes(kind)).map((k) => marks[k]);
     const title = `round ${round.round}, shard ${shard}: ${kinds.join(", ") || "no client"}`;
     const look = [...kinds, round.restart ? "restart" : ""].join(" ");

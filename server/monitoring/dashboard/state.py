@@ -10,6 +10,7 @@ from typing import Any
 from ....common.comparison import SHARES
 from ....common.text import count, plain
 from ....common.wire import as_dict
+from ...aggregation.held import FAR
 from ...coordination.events import Event
 from ...run import Run
 from ...state import Row
@@ -41,6 +42,7 @@ class Timeline:
 
     def _open(self, number: int) -> None:
         marks: dict[str, list[int]] = {"counted": [], "join": [], "leave": [], "refusal": []}
+        marks["far"] = []
         self.rounds.append({"round": number, "connected": sorted(self._connected), **marks})
 
     def note(self, event: Event) -> None:
@@ -48,6 +50,8 @@ class Timeline:
         if event.kind == "round" and (number := event.facts.get("round")):
             now["round"] = number
             now["counted"] = [s for s in event.facts.get("shards", ()) if s < MOST_SHARDS]
+            distances = event.facts.get("distances", ())
+            now["far"] = [s for s, distance in distances if distance > FAR and s < MOST_SHARDS]
             self._open(number + 1)
         elif event.kind == "error":
             self.failure = event.text or event.facts.get("error", "")
@@ -136,6 +140,7 @@ def page_state(run: Run, timeline: Timeline) -> dict[str, Any]:
         "lacks_clients": bool(wait and wait.on == "clients"),
         "folder": str(run.record.folder.path.resolve()),
         "has_report": run.record.output.report,
+        "staleness": rows[-1].get("staleness") if rows else None,
         "seeded": run.experiment.privacy.dp_seeded,
         "doubts": list(timeline.doubts.values())[:MOST_LINES],
         "never_counted": list(absent.items())[:MOST_SHARDS],

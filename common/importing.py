@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import InputError
-from ..files import user_path
+from .errors import InputError
+from .files import user_path
 
 PREFIX = "fedloom_own_"  # of such a file's name as a module
 

@@ -1,0 +1,51 @@
+"""Attacks for which the attackers know the round's honest updates, and all send the same vector.
+
+    alie    mean - scale * deviation    Baruch, Baruch and Goldberg, 2019, "A Little Is Enough"
+    ipm     -scale * mean               Xie, Koyejo and Gupta, 2019, "Fall of Empires"
+
+Both are of each weight, over the honest updates. No real client sees those, so a simulation plays
+the attackers' part here, just before the aggregator that is under study.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..state import Row
+from .aggregator import Aggregator, Plan, Update
+
+
+class Collusion(Aggregator):
+    def __init__(self, rule: Callable[[Plan], Aggregator], plan: Plan) -> None:
+        super().__init__(plan)
+        self._rule = rule(plan)
+        self._honest: dict[int, Tensor] = {}
+        self._hostile: list[Update] = []
+
+    def add(self, update: Update) -> None:
+        if self.plan.experiment.attack.is_attacker(update.shard):
+            self._hostile.append(replace(update, delta=update.delta.float()))
+        else:
+            self._honest[update.shard] = update.delta[: self.plan.layout.parameter_count].float()
+            self._rule.add(update)
+
+    def result(self) -> Tensor:
+        forged = self._forged() if self._honest else torch.empty(0)  # Alone, they know nothing.
+        while self._hostile:
+            update = self._hostile.pop()
+            update.delta[: len(forged)] = forged
+            self._rule.add(replace(update, delta=update.delta.double()))
+        return self._rule.result()
+
+    def figures(self) -> Row:
+        return self._rule.figures()
+
+    def _forged(self) -> Tensor:
+        attack = self.plan.experiment.attack
+        rows = torch.stack([self._honest.pop(shard) for shard in sorted(self._honest)])
+        mean = rows.mean(0)
+        if attack.attack == "ipm":
+            return -attack.scale * mean
+        return mean - attack.scale * rows.sub_(mean).square_().mean(0).sqrt()
