@@ -1,10 +1,12 @@
 """From the settings to a workload: the one place on a client that asks which mode is on."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import torch
 
 from ..common import wire
 from ..common.data.catalog import Dataset, OnProgress
@@ -14,12 +16,14 @@ from ..common.data.labels import RENUMBER, clash
 from ..common.data.shard import Shard
 from ..common.data.source import Source, cut, deal, findings, read_folder, whole
 from ..common.data.store import Images, load_images
-from ..common.device import choose_device
-from ..common.errors import InputError, Unfit
+from ..common.device import choose_device, seeded
+from ..common.errors import InputError, Refused, Unfit
+from ..common.models.outputs import scores_in
 from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
 from ..common.settings.strategy import is_own_class
 from ..common.strategies import build_strategy
 from ..common.tables.schema import Schema
+from ..common.tasks.forward import forward
 from ..common.tasks.origin import origin_of
 from ..common.tasks.own_code import OwnCode
 from ..common.tasks.own_settings import refuse_beside_built_in
@@ -88,12 +92,24 @@ def _hostile(honest: Workload) -> Workload:
     line = f"This client is one of the run's attackers ({attack.attack})."
     data, transforms = replace(data, findings=[*data.findings, line]), [*honest.transforms]
     if attack.attack == "label-flip":
-        data = replace(data, shard=attacks.FlippedLabels(data.shard, len(trainer.task.classes)))
+        data = replace(data, shard=attacks.FlippedLabels(data.shard, _classes(trainer, data.shard)))
     elif attack.attack == "sign-flip":
         transforms.append(attacks.SignFlip(attack.scale, size))
     elif attack.attack == "noise":
         transforms.append(attacks.Noise(attack.scale, size, trainer.experiment.schedule.seed))
     return replace(honest, data=data, transforms=transforms)
+
+
+@torch.no_grad()
+def _classes(trainer: Trainer, shard: Shard) -> int:
+    """A site's own data may lack some, so there the model's outputs tell how many there are."""
+    if trainer.task.classes or not shard:
+        return len(trainer.task.classes)
+    with suppress(Refused), seeded(0, trainer.device):
+        batch = next(shard.batches(2, trainer.device))
+        scores = scores_in(forward(trainer.model.module.eval(), batch.content).outputs)
+        return scores.shape[1] if scores is not None and scores.ndim > 1 else 0
+    return 0
 
 
 def make_trainer(

@@ -11,33 +11,11 @@ from fedloom.common.strategies import build_strategy
 from fedloom.common.strategies.fedavg import Average, LocalRound
 from fedloom.common.tasks.task import Task
 from support import EXAMPLES, free_port, hashes, metrics, wait_until
-from support.federation import Federation, Table, until
+from support.federation import Federation, until
+from support.points import two_points
 
 STRATEGIES = "fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fednova", "scaffold"
-
-
-class Point(nn.Module):
-    """One weight w, from 0. With the loss below, a shard with target t has the gradient w - t."""
-
-    def __init__(self):
-        super().__init__()
-        self.w = nn.Parameter(torch.zeros(()))
-
-    def forward(self, x):
-        return self.w.expand(len(x))
-
-
-POINT = Task(Point, lambda outputs, targets: (outputs - targets).square().mean() / 2)
-
-
-def two_points(out, **settings):
-    """A shard of one sample at 4, which takes one step, and one of two at -2, which takes two."""
-    federation = Federation(out, (1, 2), POINT, batch_size=1, lr=0.5, momentum=0, **settings)
-    federation.shards = [
-        Table(torch.zeros(n), torch.full((n,), t)) for n, t in ((1, 4.0), (2, -2.0))
-    ]
-    federation.test = Table(torch.zeros(1), torch.zeros(1))
-    return federation
+STRATEGIES += "feddyn", "moon"
 
 
 @pytest.mark.parametrize(
@@ -52,6 +30,10 @@ def two_points(out, **settings):
         # After round 1, w = -1/3, c_1 = -4, c_2 = 1.5 and c = -1/3. The corrections 11/3 and -11/6
         # move the targets to 1/3 and -1/6, so the clients reach 0 and -5/24.
         ({"strategy": "scaffold", "rounds": 2}, 2 / 3 * -5 / 24),
+        # Round 1 is FedProx's: deltas of 2 and -1.25, whose mean of -1/6 is added twice. With
+        # h = 2 the first then steps by -0.5 (-13/3 + 1) = 5/3. With h = -1.25 the second steps by
+        # -25/48, and then by -25/192. Their mean is 35/288, and the sum of all means -13/288.
+        ({"strategy": "feddyn", "mu": 0.5, "rounds": 2}, -1 / 3 + 35 / 288 - 13 / 288),
         # Gradients of -4, 2 and 1.5 are clipped to 1 in size: the clients reach 0.5 and -1.
         ({"grad_clip": 1}, 0.5 / 3 - 2 / 3),
         # The second's second gradient is 1 + 0.2 * -1, which takes it to -1.4.
@@ -111,6 +93,18 @@ async def test_scaffold_reaches_the_true_optimum_though_a_client_is_replaced(tmp
     assert state.weights["w"].item() == pytest.approx(0, abs=1e-4)
 
 
+async def test_feddyn_reaches_the_true_optimum_though_a_client_is_replaced(tmp_path):
+    async with two_points(tmp_path, strategy="feddyn", mu=0.5, rounds=50) as federation:
+        first, _ = await federation.clients(2)
+        await until(lambda: federation.run.checkpoint.state.round >= 3)
+        first.cancel()
+        await until(lambda: federation.texts("leave"))
+        await federation.clients(1, state_dir=tmp_path / "another disk")
+        state = (await federation.finish()).state
+    assert len(federation.texts("lost_state")) == 1
+    assert state.weights["w"].item() == pytest.approx(0, abs=1e-4)
+
+
 async def test_scaffold_reaches_the_true_optimum_though_private_data_joins_late(tmp_path):
     """The first client is still far from its own optimum then, so its variate is not zero."""
     settings = {"strategy": "scaffold", "rounds": 10**6, "min_clients": 1, "join_timeout": 0.1}
@@ -150,6 +144,7 @@ async def test_each_resumes_exactly_when_its_server_restarts(tmp_path, name):
         "fraction": 0.7,
         "batch_size": 8,
         "port": free_port(),
+        "task": Task(lambda: nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)), nn.MSELoss()),
     }
     async with Federation(tmp_path / "whole", **settings) as whole:
         await whole.clients(3)
@@ -169,7 +164,8 @@ async def test_each_resumes_exactly_when_its_server_restarts(tmp_path, name):
 @pytest.mark.slow
 def test_each_learns_at_its_defaults(fedloom, tmp_path):
     fedloom.start(
-        "sweep --dataset digits --batch-size 8 --rounds 20", EXAMPLES / "strategies.toml"
+        "sweep --dataset digits --model small-cnn --batch-size 8 --rounds 20 --seed 42",
+        EXAMPLES / "strategies.toml",
     ).wait()
     finals = [metrics(folder)[-1] for folder in tmp_path.glob("runs/strategies/digits*")]
     assert len({row["model_sha256"] for row in finals}) == len(STRATEGIES)
