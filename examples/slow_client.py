@@ -32,7 +32,7 @@ def seconds_to_finish(out, *flags):
         return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
 
     server = start("server", *SERVER.split(), "--no-dashboard", "--out", out, *flags)
-    clients = [start("client", f"127.0.0.1:{PORT}", pause=p) for p in (*[0.02] * 4, 0.25)]
+    clients = [start("client", f"127.0.0.1:{PORT}", pause=p) for p in (*[0.02] * 4, 0.28)]
     failed = server.wait()
     for client in clients:
         client.kill()
