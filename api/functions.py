@@ -194,6 +194,8 @@ def serve(
         problem, limits = _problem(values, code, host), Limits.pick(values)
 
         def announce(door: listener.Door) -> None:
+            if verbose and not door.invites:
+                say(listener.NAMED_ONLY)
             if verbose and not access.invite_file:
                 for invite in door.invites:
                     say(f'A client joins with fedloom.join("{invite.spell()}", model, data)')
@@ -254,14 +256,11 @@ def join(
         values = check_settings(CLIENT, named | settings, code)
         own, stay = Belongings.pick(values), Stay.pick(values)
         folder = None if out is None else user_path(out)
-        wishes = Wishes(True, folder, code.is_untimed or is_untimed(own))
+        wishes = Wishes(True, folder, code.is_untimed or is_untimed(own), Protection.pick(values))
         key = None
         with suppress(Exception):  # The trial says what is wrong with the data.
             key = content_key(whole(code.train, Experiment.pick({}))) if code.train else None
-        loader, home = (
-            loader_for(own, Protection.pick(values), code),
-            Home(stay.state_dir, own, key),
-        )
+        loader, home = loader_for(own, wishes.terms, code), Home(stay.state_dir, own, key)
         tell = say if verbose else lambda _: None
         worker, refused = Worker(Machine.pick(values), loader, home, tell, wishes=wishes), {}
         try:

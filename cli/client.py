@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out",
         type=user_path,
         metavar="FOLDER",
-        help="Keep the final model and this client's own scores here.",
+        help="Keep the final model, this client's own scores and its privacy statement here.",
     )
     parser.add_argument(
         "--test-data",
@@ -33,8 +33,9 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.transport.worker import Wishes, Worker, is_untimed, loader_for
 
     own, stay, test = Belongings.pick(values), Stay.pick(values), arguments.test_data
-    loader, home = loader_for(own, Protection.pick(values), None, test), Home(stay.state_dir, own)
-    wishes = Wishes(bool(arguments.out or test or own.local_data), arguments.out, is_untimed(own))
+    terms, wants_model = Protection.pick(values), bool(arguments.out or test or own.local_data)
+    loader, home = loader_for(own, terms, None, test), Home(stay.state_dir, own)
+    wishes = Wishes(wants_model, arguments.out, is_untimed(own), terms)
     machine = Machine.pick(values)
     worker = Worker(machine, loader, home, terminal.say, terminal.show_progress, wishes)
     asyncio.run(join(Target.pick(values), Access.pick(values), stay, worker))

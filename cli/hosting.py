@@ -42,6 +42,11 @@ def open_run(
 
 def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> None:
     """The one place where the invite is printed. It is no event, so it reaches no log."""
+    from ..server.transport.listener import NAMED_ONLY
+
+    if not door.invites:
+        terminal.say(NAMED_ONLY, "bold cyan")
+        return
     if access.invite_file:
         words = [["--invite-file", str(access.invite_file)]]
     else:

@@ -23,7 +23,7 @@ from . import terminal
 
 # Each is a module with a docstring, GROUPS and main(values, arguments); some add `arguments`.
 COMMANDS = (
-    *("run", "server", "client", "status"),
+    *("run", "server", "client", "status", "invite"),
     *("simulate", "baseline", "sweep", "partition", "report"),
     *("evaluate", "predict", "export"),
 )

@@ -139,7 +139,8 @@ def client_table(snapshot: pb.Snapshot, rows: int | None = None) -> Table | Text
             state.append(f" {client.done:.0%}")
         leased = client.HasField("shard")
         shard, samples = (str(client.shard), f"{client.samples:,}") if leased else ("", "")
-        cells = shard, Text(plain(client.name)), str(client.pid or ""), samples, state
+        who = Text(plain(client.name)).append(" (vouched for)" * client.vouched, "green")
+        cells = shard, who, str(client.pid or ""), samples, state
         lines.append((client.shard if leased else float("inf"), cells))
     for _, line in sorted(lines, key=lambda line: line[0])[:rows]:
         table.add_row(*line)

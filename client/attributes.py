@@ -43,6 +43,9 @@ class Attributes:
         changed = {k: v for k, v in self._changed().items() if self._table.dumps(v) is not None}
         return (changed and self._table.dumps(changed)) or b""
 
+    def changed_names(self) -> list[str]:
+        return [".".join(filter(None, key)) for key in self._changed()]
+
     def restore(self, changes: bytes) -> None:
         """Make them the new model's again, but for these `changes`."""
         gone = self._first.keys() - self._untracked - self._all().keys()

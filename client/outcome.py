@@ -14,6 +14,7 @@ from ..common.errors import FedloomError
 from ..common.files import read_small, replace
 from ..common.pretrained import base
 from ..common.pretrained.base import Tuning
+from ..common.privacy import statement
 from ..common.spreadsheets import csv_bytes
 from ..common.tables import schema
 from ..common.tables.schema import Schema
@@ -22,7 +23,7 @@ from ..common.updates.weights import encode, weights_of
 from .workload import Workload
 
 MODEL, METRICS, RUN = "model.safetensors", "metrics.csv", ".run"
-FILES = (MODEL, METRICS, schema.FILE, comparison.FILE, base.FILE)
+FILES = (MODEL, METRICS, schema.FILE, comparison.FILE, base.FILE, statement.FILE)
 
 Row = dict[str, Any]
 
@@ -92,8 +93,8 @@ def describe(row: Row) -> list[str]:
     return lines or ["This client has no holdout and no test set to score the model on."]
 
 
-def write(outcome: Outcome, out: Path, run: str) -> None:
-    """Another run's results in `out` move to a folder of their own."""
+def write(outcome: Outcome, out: Path, run: str, privacy: str) -> None:
+    """`privacy` is its statement. Another run's results in `out` move to a folder of their own."""
     names, tag = list(dict.fromkeys(itertools.chain(*outcome.history))), wire.run_tag(run).encode()
     table = csv_bytes(names, ([row.get(name) for name in names] for row in outcome.history))
     try:
@@ -106,6 +107,7 @@ def write(outcome: Outcome, out: Path, run: str) -> None:
         replace(out / RUN, tag)
         replace(out / MODEL, encode(weights_of(outcome.model)))
         replace(out / METRICS, table)
+        replace(out / statement.FILE, privacy.encode(errors="replace"))
         if outcome.schema:
             replace(out / schema.FILE, outcome.schema.text.encode())
         if outcome.tuning:

@@ -1,11 +1,13 @@
 """A real client in one run, with one shard: its workload, and its state on its own disk."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ..common import comparison, features
+from ..common.settings import PRIVATE
 from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
 from ..proto import federation_pb2 as pb
@@ -13,6 +15,7 @@ from .bases import keep_frozen, restore_frozen
 from .home import Lodging
 from .outcome import Row, columns
 from .state import StateStore
+from .statement import announcement
 from .table import Informant
 from .trainer import OnStep
 from .workload import Answer, Ask, Workload
@@ -51,7 +54,8 @@ class Seat:
         home.occupy(self._store.folder)
         self._site = home.site(welcome.run, workload.key)
         self._features: frozenset[str] = frozenset()
-        for line in workload.data.findings:
+        self._is_private = workload.trainer.experiment.data.dataset == PRIVATE
+        for line in *workload.data.findings, *(announcement(workload) if self._is_private else ()):
             say(line)
 
     def ready(self, welcome: pb.Welcome) -> pb.Ready:
@@ -59,6 +63,8 @@ class Seat:
         self._features = features.shared(welcome.features)
         workload, data, model = self.workload, self.workload.data, self.workload.trainer.model
         origin = origin_of(workload.trainer.experiment)
+        salted = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
+        tells_hash = self._is_private and workload.disclosure.by_name and data.digest
         return pb.Ready(
             samples=origin.declared_size(len(data.shard), workload.weight),
             partition_hash=data.partition_hash,
@@ -67,6 +73,7 @@ class Seat:
             frozen_sha256=model.frozen.sha256,
             site=self._site,
             numbering=data.numbering if workload.disclosure.by_name else {},
+            data_hash=salted if tells_hash else "",
         )
 
     def answer(self, request: pb.Request, payload: bytes, on_step: OnStep) -> Answer:

@@ -19,12 +19,13 @@ from ..common.data.store import Images, load_images
 from ..common.device import choose_device, seeded
 from ..common.errors import InputError, Refused, Unfit
 from ..common.models.outputs import scores_in
+from ..common.privacy.disclosure import Disclosure
 from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
 from ..common.settings.strategy import is_own_class
 from ..common.strategies import build_strategy
 from ..common.tables.schema import Schema
 from ..common.tasks.forward import forward
-from ..common.tasks.origin import origin_of
+from ..common.tasks.origin import content_key, origin_of
 from ..common.tasks.own_code import OwnCode
 from ..common.tasks.own_settings import refuse_beside_built_in
 from ..common.tasks.task import Task
@@ -38,9 +39,10 @@ from ..common.updates.transforms import Clip, LocalNoise, Transform
 from ..proto import federation_pb2 as pb
 from .bases import base_for
 from .fitting import Fitter
-from .privacy.disclosure import Disclosure
 from .privacy.ledger import Ledger, NoiseOnOwnTerms
 from .privacy.masking import Masker
+from .privacy.records import RecordTrainer
+from .privacy.terms import check_run
 from .table import Informant, informant, table_holding, with_own_columns
 from .trainer import Trainer
 from .trial import try_out
@@ -64,16 +66,17 @@ def make_workload(
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
 
     transforms: list[Transform] = []
-    codec, disclosure = build_codec(layout, experiment.compression, strategy), Disclosure()
+    codec = build_codec(layout, experiment.compression, strategy)
     if privacy.dp != "none":
         refuse_uncovered(layout)
-        disclosure = Disclosure(in_sums=False, by_name=False, remembers=privacy.dp != "central")
+    if privacy.dp == "record":
+        assert isinstance(trainer, RecordTrainer)
+        trainer.ledger = ledger
     if privacy.dp == "local":
         noise = NoiseOnOwnTerms(privacy, seed, ledger) if ledger else LocalNoise(privacy, seed)
         transforms += [Clip(privacy.dp_clip), noise]
     if privacy.secure_aggregation:
         codec = Masks(layout, experiment.compression, strategy, masker.mask)
-        disclosure = replace(disclosure, by_name=False)
     for name in "shard", "holdout", "test":
         file = scratch and scratch / f"{name}-{data.index}.npz"
         if part := getattr(data, name):
@@ -81,7 +84,7 @@ def make_workload(
                 part, trainer.model.module, experiment.training, on_progress, file
             )
             data = replace(data, **{name: quick})  # type: ignore[arg-type]
-    workload = Workload(data, trainer, transforms, codec, disclosure, masker)
+    workload = Workload(data, trainer, transforms, codec, Disclosure.under(privacy), masker, ledger)
     return _hostile(workload) if experiment.attack.is_attacker(data.index) else workload
 
 
@@ -116,8 +119,14 @@ def make_trainer(
     experiment: Experiment, machine: Machine, dataset: Dataset | Schema | None, code: OwnCode
 ) -> Trainer:
     task = code.task(experiment, dataset, dataset.classes if dataset else ())
-    kind = Fitter if task.fit else Trainer
-    return kind(task, experiment, code.strategy(experiment), choose_device(machine))
+    strategy = code.strategy(experiment)
+    return trainer_kind(task, experiment)(task, experiment, strategy, choose_device(machine))
+
+
+def trainer_kind(task: Task, experiment: Experiment) -> type[Trainer]:
+    if experiment.privacy.dp == "record":
+        return RecordTrainer
+    return Fitter if task.fit else Trainer
 
 
 def load_workload(
@@ -142,12 +151,8 @@ def load_workload(
     if experiment.strategy.strategy == OWN and is_own_class(own.strategy or ""):
         named = experiment.strategy.model_copy(update={"strategy": own.strategy})
         code = replace(code, own_strategy=build_strategy(named))
-    if terms.in_force and experiment.privacy.dp != "local":
-        raise InputError(
-            "This client takes part only under local differential privacy, and the server's run "
-            "has none. Start the server with --dp local."
-        )
-    ledger = Ledger(terms) if terms.in_force else None
+    check_run(terms, welcome.privacy)
+    ledger = _ledger(welcome, experiment, own, terms)
     if experiment.is_table or experiment.model.pretrained:
         refuse_beside_built_in(code)
     if welcome.base_sha256:
@@ -170,7 +175,9 @@ def load_workload(
         sources["image"] = source = read_folder(dataset, own.local_data, on_progress, machine)
         counts = np.bincount(source.labels, minlength=len(dataset.classes)).tolist()
         parts = cut(source, np.arange(len(source)), experiment)
-        data = Holding(welcome.shard, *parts, welcome.partition_hash, counts)
+        data = Holding(
+            welcome.shard, *parts, welcome.partition_hash, counts, digest=source.fingerprint
+        )
     elif dataset and not welcome.is_over:
         data = _dealt_images(welcome, experiment, dataset, machine, shared, on_progress)
     if dataset and test_data:
@@ -189,6 +196,17 @@ def load_workload(
     return make_workload(trainer, data, Masker(), ledger, on_progress)
 
 
+def _ledger(
+    welcome: pb.Welcome, experiment: Experiment, own: Belongings, terms: Protection
+) -> Ledger | None:
+    """Real records are always accounted for. Seeded noise has no epsilon to write down."""
+    privacy, is_private = experiment.privacy, experiment.data.dataset == PRIVATE
+    if terms.in_force or (privacy.dp == "record" and is_private and not privacy.dp_seeded):
+        place = own.local_data.resolve() if own.local_data else ""
+        return Ledger(terms, wire.run_tag(f"{welcome.run} {place!a}"))
+    return None
+
+
 def needs_trial(task: Task) -> bool:
     """Of `fit`, there is no telling what one batch is."""
     return task.is_own and not task.fit
@@ -204,7 +222,8 @@ def _own_items(welcome: pb.Welcome, experiment: Experiment, source: ItemSource) 
         if not len(rows):
             raise InputError(f"This machine's copy of the data has no shard {welcome.shard}.")
     parts, numbering = cut(source, rows, experiment), source.locate(rows[0])[0].numbering
-    return Holding(welcome.shard, *parts, partition_hash, numbering=numbering)
+    digest = source.fingerprint + str(content_key(parts[0]))  # The first is only of the targets.
+    return Holding(welcome.shard, *parts, partition_hash, numbering=numbering, digest=digest)
 
 
 def _dealt_images(

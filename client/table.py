@@ -90,6 +90,10 @@ def table_holding(
         forget_files()
         counts = [n * (n >= FEWEST_ROWS) for n in source.class_counts(rows)]
         data = Holding(welcome.shard, *cut(source, rows, experiment), schema.fingerprint, counts)
+        in_order = replace(
+            source, values=np.sort(source.values, 0), targets=np.sort(source.targets)
+        )
+        data = replace(data, digest=in_order.fingerprint)
         odd = oddities(source.values, schema, rows, source.targets)
         lines = [file.describe(), *lines, *(f"Warning: {line}" for line in odd)]
     elif own.local_data or not own.dataset:

@@ -62,7 +62,7 @@ class Trainer:
         local = replace(local, progress=on_step, store=turn.store, loss=self._loss)
         local = replace(local, model_with=self._spares.for_turn(old, own))
 
-        figures, steps = self.train_locally(local, data, turn.key, strategy.correction)
+        figures, steps = self.train_shared(local, data, turn)
         new, own = model.weights(), model.personal()
         if strategy.overrides("personal"):  # A second model, which stays here.
             model.wear(turn.personal or old)
@@ -77,6 +77,13 @@ class Trainer:
             new |= layout.unflatten(start + delta)
         extras, state = (checked_vectors(v, "finish") for v in strategy.finish(local, delta))
         return Trained(old, new, extras, state, figures, own)
+
+    def train_shared(self, local: LocalRound, data: Shard, turn: Turn) -> Descent:
+        """The training whose result is uploaded."""
+        return self.train_locally(local, data, turn.key, self.strategy.correction)
+
+    def rehearse(self, data: Shard) -> None:
+        """For a site's trial: raises if this kind of trainer cannot work with the data."""
 
     def train_locally(self, local: LocalRound, data: Shard, key: int, hook: Corrects) -> Descent:
         """All randomness follows from the seed, the round and the client's `key`."""

@@ -42,6 +42,9 @@ def try_out(trainer: Trainer, shard: Shard, *scored: Shard | None) -> None:
                 ours, now = map(model.layout.signature, (before, weights_of(model.module)))
                 if difference := first_difference(ours, now, "the new model"):
                     raise Refused(f"after a batch, {difference}: pass one through the model first")
+            with _blaming("a single record"):
+                model.attributes.restore(b"")
+                trainer.rehearse(shard)
             for data in others if not trainer.task.evaluate else ():
                 with _blaming("scoring", "Give evaluate, or set holdout to 0."):
                     first = next(data.batches(2, trainer.device))

@@ -16,6 +16,7 @@ from ..common import seeds
 from ..common.data.shard import Shard
 from ..common.device import seeded
 from ..common.errors import BudgetSpent, FedloomError, InputError, Refused
+from ..common.privacy.disclosure import Disclosure
 from ..common.tables.schema import Schema
 from ..common.tasks.origin import origin_of
 from ..common.updates.codecs.codec import Codec
@@ -25,7 +26,7 @@ from ..common.updates.weights import decode
 from ..proto import federation_pb2 as pb
 from .alone import compared, resampled, train_alone
 from .memory import Memory
-from .privacy.disclosure import Disclosure
+from .privacy.ledger import Ledger
 from .privacy.masking import Masker
 from .trainer import OnStep, Trainer
 
@@ -43,6 +44,7 @@ class Holding:
     numbering: Mapping[str, int] = field(default_factory=dict)  # each class's label, if known
     schema: Schema | None = None  # of a table
     findings: Sequence[str] = ()  # lines on what it holds, for this client's terminal only
+    digest: str = ""  # of private data, to tell it from other data
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Workload:
     codec: Codec
     disclosure: Disclosure
     masker: Masker
+    ledger: Ledger | None = None
 
     @cached_property
     def key(self) -> int:
@@ -85,7 +88,7 @@ class Workload:
     @property
     def weight(self) -> int:
         """Of its update in the mean."""
-        return len(self.data.shard) if self.disclosure.in_sums else 1
+        return len(self.data.shard) if self.disclosure.size else 1
 
     def answer(self, ask: Ask) -> Answer:
         """An exception in training or scoring costs this one reply, and no more."""
@@ -126,7 +129,7 @@ class Workload:
         may, model, memory = self.disclosure, self.trainer.model, Memory.decode(state or b"")
         turn = Turn(
             request.train,
-            self.key,
+            self.key if may.seeds_from_data else self.data.index,
             self.weight,
             ask.features,
             self.data.index,
@@ -138,7 +141,7 @@ class Workload:
         )
         model.attributes.restore(memory.attributes)
 
-        report = ask.on_step if may.in_sums else lambda done: ask.on_step(0)
+        report = ask.on_step if may.size else lambda done: ask.on_step(0)
         trained = self.trainer.train(turn, ask.payload, self.data.shard, report)
         trained = self._transformed(trained if may.in_sums else replace(trained, figures={}), turn)
         upload, kept = self.codec.encode(trained, turn)
@@ -193,7 +196,7 @@ class Workload:
         self.take_on(ask.payload[:cut], request.model_sha256, ask.state)
         if not data.holdout:
             return pb.Comparison(samples=len(data.shard))
-        report = ask.on_step if self.disclosure.in_sums else lambda done: ask.on_step(0)
+        report = ask.on_step if self.disclosure.size else lambda done: ask.on_step(0)
         score = partial(self.score, number=request.round, on_step=lambda done: ask.on_step(0))
         together = resampled(score, data.holdout)
         data.shard.prepare(report)

@@ -79,7 +79,7 @@ class Claim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over", "table", "schema", "base_sha256", "frozen_key", "attack")
+    __slots__ = ("run", "shard", "seed", "data", "model", "training", "strategy", "changed_settings", "partition_hash", "shares_data", "classes", "privacy", "compression", "features", "has_task", "numbering", "is_over", "table", "schema", "base_sha256", "frozen_key", "attack", "name")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,7 @@ class Welcome(_message.Message):
     BASE_SHA256_FIELD_NUMBER: _ClassVar[int]
     FROZEN_KEY_FIELD_NUMBER: _ClassVar[int]
     ATTACK_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     seed: int
@@ -131,7 +132,8 @@ class Welcome(_message.Message):
     base_sha256: str
     frozen_key: str
     attack: AttackSettings
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., table: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[str] = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., attack: _Optional[_Union[AttackSettings, _Mapping]] = ...) -> None: ...
+    name: str
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., seed: _Optional[int] = ..., data: _Optional[_Union[DataSettings, _Mapping]] = ..., model: _Optional[_Union[ModelSettings, _Mapping]] = ..., training: _Optional[_Union[TrainingSettings, _Mapping]] = ..., strategy: _Optional[_Union[StrategySettings, _Mapping]] = ..., changed_settings: _Optional[_Iterable[str]] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., privacy: _Optional[_Union[PrivacySettings, _Mapping]] = ..., compression: _Optional[_Union[CompressionSettings, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., table: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[str] = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., attack: _Optional[_Union[AttackSettings, _Mapping]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class DataSettings(_message.Message):
     __slots__ = ("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio", "recalibration_samples", "holdout", "image_size", "grey")
@@ -248,7 +250,7 @@ class AttackSettings(_message.Message):
     def __init__(self, attack: _Optional[str] = ..., attackers: _Optional[int] = ..., attack_scale: _Optional[float] = ...) -> None: ...
 
 class PrivacySettings(_message.Message):
-    __slots__ = ("dp", "dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded", "secure_aggregation")
+    __slots__ = ("dp", "dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded", "secure_aggregation", "dp_clip_quantile")
     DP_FIELD_NUMBER: _ClassVar[int]
     DP_CLIP_FIELD_NUMBER: _ClassVar[int]
     DP_NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
@@ -256,6 +258,7 @@ class PrivacySettings(_message.Message):
     DP_DELTA_FIELD_NUMBER: _ClassVar[int]
     DP_SEEDED_FIELD_NUMBER: _ClassVar[int]
     SECURE_AGGREGATION_FIELD_NUMBER: _ClassVar[int]
+    DP_CLIP_QUANTILE_FIELD_NUMBER: _ClassVar[int]
     dp: str
     dp_clip: float
     dp_noise_multiplier: float
@@ -263,7 +266,8 @@ class PrivacySettings(_message.Message):
     dp_delta: float
     dp_seeded: bool
     secure_aggregation: bool
-    def __init__(self, dp: _Optional[str] = ..., dp_clip: _Optional[float] = ..., dp_noise_multiplier: _Optional[float] = ..., dp_epsilon: _Optional[float] = ..., dp_delta: _Optional[float] = ..., dp_seeded: bool = ..., secure_aggregation: bool = ...) -> None: ...
+    dp_clip_quantile: float
+    def __init__(self, dp: _Optional[str] = ..., dp_clip: _Optional[float] = ..., dp_noise_multiplier: _Optional[float] = ..., dp_epsilon: _Optional[float] = ..., dp_delta: _Optional[float] = ..., dp_seeded: bool = ..., secure_aggregation: bool = ..., dp_clip_quantile: _Optional[float] = ...) -> None: ...
 
 class CompressionSettings(_message.Message):
     __slots__ = ("compress", "topk_ratio")
@@ -284,7 +288,7 @@ class ShardData(_message.Message):
     def __init__(self, size: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site", "numbering", "failure")
+    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site", "numbering", "failure", "data_hash")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +311,7 @@ class Ready(_message.Message):
     SITE_FIELD_NUMBER: _ClassVar[int]
     NUMBERING_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    DATA_HASH_FIELD_NUMBER: _ClassVar[int]
     samples: int
     partition_hash: str
     tensors: _containers.ScalarMap[str, str]
@@ -315,7 +320,8 @@ class Ready(_message.Message):
     site: str
     numbering: _containers.ScalarMap[str, int]
     failure: str
-    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ...) -> None: ...
+    data_hash: str
+    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ..., data_hash: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("done",)
@@ -360,18 +366,20 @@ class Request(_message.Message):
     def __init__(self, exchange: _Optional[str] = ..., size: _Optional[int] = ..., last_counted: _Optional[str] = ..., last_counted_round: _Optional[int] = ..., train: _Optional[_Union[TrainRequest, _Mapping]] = ..., evaluate: _Optional[_Union[EvaluateRequest, _Mapping]] = ..., keys: _Optional[_Union[KeyRequest, _Mapping]] = ..., shares: _Optional[_Union[ShareRequest, _Mapping]] = ..., unmask: _Optional[_Union[UnmaskRequest, _Mapping]] = ..., outline: _Optional[_Union[OutlineRequest, _Mapping]] = ..., sums: _Optional[_Union[SumsRequest, _Mapping]] = ..., compare: _Optional[_Union[CompareRequest, _Mapping]] = ...) -> None: ...
 
 class TrainRequest(_message.Message):
-    __slots__ = ("round", "lr", "model_sha256", "noise_multiplier", "masking")
+    __slots__ = ("round", "lr", "model_sha256", "noise_multiplier", "masking", "records")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHA256_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     MASKING_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     round: int
     lr: float
     model_sha256: str
     noise_multiplier: float
     masking: Masking
-    def __init__(self, round: _Optional[int] = ..., lr: _Optional[float] = ..., model_sha256: _Optional[str] = ..., noise_multiplier: _Optional[float] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ...) -> None: ...
+    records: int
+    def __init__(self, round: _Optional[int] = ..., lr: _Optional[float] = ..., model_sha256: _Optional[str] = ..., noise_multiplier: _Optional[float] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., records: _Optional[int] = ...) -> None: ...
 
 class EvaluateRequest(_message.Message):
     __slots__ = ("round", "model_sha256")
@@ -650,14 +658,16 @@ class FinalModel(_message.Message):
     def __init__(self, round: _Optional[int] = ..., size: _Optional[int] = ..., model_sha256: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., base_size: _Optional[int] = ...) -> None: ...
 
 class Finished(_message.Message):
-    __slots__ = ("run", "result", "never_counted")
+    __slots__ = ("run", "result", "never_counted", "epsilon")
     RUN_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     NEVER_COUNTED_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
     run: str
     result: str
     never_counted: str
-    def __init__(self, run: _Optional[str] = ..., result: _Optional[str] = ..., never_counted: _Optional[str] = ...) -> None: ...
+    epsilon: float
+    def __init__(self, run: _Optional[str] = ..., result: _Optional[str] = ..., never_counted: _Optional[str] = ..., epsilon: _Optional[float] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("cause", "reason")
@@ -669,12 +679,14 @@ class Goodbye(_message.Message):
         MODEL: _ClassVar[Goodbye.Cause]
         BUG: _ClassVar[Goodbye.Cause]
         TRIAL: _ClassVar[Goodbye.Cause]
+        INVITE: _ClassVar[Goodbye.Cause]
     TEMPORARY: Goodbye.Cause
     PROTOCOL: Goodbye.Cause
     DATA: Goodbye.Cause
     MODEL: Goodbye.Cause
     BUG: Goodbye.Cause
     TRIAL: Goodbye.Cause
+    INVITE: Goodbye.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     cause: Goodbye.Cause
@@ -688,20 +700,22 @@ class StatusRequest(_message.Message):
 class Snapshot(_message.Message):
     __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld")
     class Client(_message.Message):
-        __slots__ = ("name", "pid", "shard", "state", "samples", "done")
+        __slots__ = ("name", "pid", "shard", "state", "samples", "done", "vouched")
         NAME_FIELD_NUMBER: _ClassVar[int]
         PID_FIELD_NUMBER: _ClassVar[int]
         SHARD_FIELD_NUMBER: _ClassVar[int]
         STATE_FIELD_NUMBER: _ClassVar[int]
         SAMPLES_FIELD_NUMBER: _ClassVar[int]
         DONE_FIELD_NUMBER: _ClassVar[int]
+        VOUCHED_FIELD_NUMBER: _ClassVar[int]
         name: str
         pid: int
         shard: int
         state: str
         samples: int
         done: float
-        def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., shard: _Optional[int] = ..., state: _Optional[str] = ..., samples: _Optional[int] = ..., done: _Optional[float] = ...) -> None: ...
+        vouched: bool
+        def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., shard: _Optional[int] = ..., state: _Optional[str] = ..., samples: _Optional[int] = ..., done: _Optional[float] = ..., vouched: bool = ...) -> None: ...
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]

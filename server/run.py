@@ -54,6 +54,10 @@ class Budget:
         """How much is used, for the round's row."""
         return {}
 
+    def spending(self) -> list[str]:
+        """The same in words, for the privacy statement."""
+        return []
+
 
 class Epilogue(Protocol):
     """Work that the clients still have to do after the last round."""

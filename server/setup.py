@@ -16,6 +16,7 @@ from ..common.device import choose_device, worker_thread
 from ..common.models.saved import load_saved
 from ..common.parts import find_part
 from ..common.pretrained import base
+from ..common.privacy.records import refuse_coupling
 from ..common.settings import Experiment, Limits, Machine, Output
 from ..common.settings.attack import COLLUDING
 from ..common.strategies import build_strategy
@@ -47,9 +48,12 @@ from .coordination.selection import PowerOfChoice, Selective
 from .disclosure import Disclosure
 from .evaluation.evaluator import Evaluator
 from .evaluation.hints import Hints
+from .privacy.adaptive import AdaptiveMean
 from .privacy.budget import CentralBudget, LocalBudget, PrivacyBudget
 from .privacy.central import NoisedMean, Poisson
 from .privacy.disclosure import CentralDisclosure, LocalDisclosure
+from .privacy.records import RecordBudget
+from .privacy.statement import statement_of
 from .privacy.unmasked_sums import SameOrDisjoint, UnmaskedSums
 from .privacy.unmasking import Masked, MaskedMean, secure_round
 from .round import Parts, collect, run_round
@@ -62,7 +66,7 @@ from .storage.resuming import first_checkpoint
 from .storage.run_folder import RunFolder
 
 UPLOAD_BUDGET = 64 << 20  # bytes of uploads in flight, though never fewer than two uploads
-DISCLOSURES = {"none": Disclosure, "central": CentralDisclosure, "local": LocalDisclosure}
+DISCLOSURES = {"central": CentralDisclosure, "local": LocalDisclosure}
 
 
 @contextmanager
@@ -92,7 +96,7 @@ def open_run(
         checkpoint = checkpoint if keep_leases else replace(checkpoint, leases={})
         load_weights(model, checkpoint.state.weights)
 
-        disclosure = DISCLOSURES[experiment.privacy.dp]()
+        disclosure = DISCLOSURES.get(experiment.privacy.dp, Disclosure)()
         events, worker = Events(disclosure.event), worker_thread(machine)
         coordinator = Coordinator(
             experiment.data.clients,
@@ -107,7 +111,8 @@ def open_run(
 
         def to_store(checkpoint: Checkpoint) -> Checkpoint:
             copied = {name: row.copy() for name, row in run.sample_counts.counts.items()}
-            return disclosure.checkpoint(replace(checkpoint, counts=copied))
+            notes = checkpoint.notes | {"statement": statement_of(run)}
+            return disclosure.checkpoint(replace(checkpoint, counts=copied, notes=notes))
 
         record = stack.enter_context(closing(Record(folder, checkpoint, output, driver, to_store)))
         stack.callback(worker.shutdown, cancel_futures=True)
@@ -130,7 +135,7 @@ def open_run(
                 shard_weight=counts.samples.__getitem__,
                 bounds=Bounds(_max_weight(limits, problem), math.inf),
             )
-            noised, budget = _with_noise(plain, driver, record)
+            noised, budget = _with_noise(plain, problem, driver, record)
             parts, play = _with_masks(noised, driver, record)
             play = Buffered() if experiment.schedule.buffer else play
             evaluator = Evaluator(experiment, problem, model, layout, machine, device)
@@ -185,6 +190,8 @@ def _first_model(
     model, init = problem.task.initial_model(experiment.schedule.seed), experiment.files.init
     layout = Layout.of(model, experiment.strategy.personal)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
+    if experiment.privacy.dp == "record":
+        refuse_coupling(model, problem.task.loss, bool(problem.task.fit))
     refuse_unsound(experiment, problem, layout, strategy, limits)
     # A resumed run can do without it, unless sites are still to train alone from it.
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
@@ -219,13 +226,20 @@ def _aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Plan], Ag
     return partial(Collusion, rule) if attack in COLLUDING else rule
 
 
-def _with_noise(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Budget]:
+def _with_noise(
+    parts: Parts, problem: Problem, driver: Driver, record: Record
+) -> tuple[Parts, Budget]:
     """What differential privacy changes."""
     experiment, privacy = parts.experiment, parts.experiment.privacy
+    if privacy.dp == "record":
+        records = RecordBudget(experiment, record.journal, partial(_site_name, problem, driver))
+        return replace(parts, collect=records.collect), records
     budget: PrivacyBudget
     if privacy.dp == "central":
         budget = CentralBudget(experiment, record.journal)
-        mean = partial(NoisedMean, budget.noise_multiplier)
+        mean: Callable[[Plan], Aggregator] = partial(NoisedMean, budget.noise_multiplier)
+        if privacy.dp_clip_quantile:
+            mean = partial(AdaptiveMean, budget.noise_multiplier, record.journal)
         parts = replace(parts, schedule=Poisson(experiment, driver), aggregator=mean)
     elif privacy.dp == "local":
         budget = LocalBudget(experiment, record.journal)
@@ -240,6 +254,12 @@ def _with_noise(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Bu
         bounds=Bounds(math.inf, parts.bounds.weight + 9 * deviation),
         request=pb.TrainRequest(noise_multiplier=budget.noise_multiplier),
     ), budget
+
+
+def _site_name(problem: Problem, driver: Driver, shard: int) -> str:
+    client = driver.coordinator.ready.get(shard) if problem.told else None
+    name = client.name if client else problem.sites[shard] if problem.sites else ""
+    return f"{name} (shard {shard})" if name else f"Shard {shard}"
 
 
 def _with_masks(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Play]:

@@ -1,31 +1,66 @@
-"""A client's own terms for local differential privacy, and its record of what it has spent.
+"""A client's record of the privacy that it has spent, and the noise that it pays for there.
 
-The record is a file that no server names. It outlives runs, servers and this process.
+The record is a file that no server names. It outlives runs, servers and this process. It has two
+accounts, since an epsilon for the whole client and one for each record do not mean the same.
 """
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import filelock
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from ...common.errors import BudgetSpent, InputError
 from ...common.files import read_small, replace
 from ...common.privacy import accounting, noise
+from ...common.privacy.records import Steps
+from ...common.privacy.statement import spent
 from ...common.settings import Protection
+from ...common.settings.privacy import NoiseMultiplier
 from ...common.updates.transforms import LocalNoise
 from ...common.updates.turn import Turn
 from ...proto import federation_pb2 as pb
 
-FORMAT = 1
+
+class Entry(BaseModel):
+    """Steps of record dp that were alike."""
+
+    run: str
+    rate: Annotated[float, Field(gt=0, le=1)]
+    noise_multiplier: NoiseMultiplier
+    steps: Annotated[int, Field(ge=1, le=2**53)]
+
+
+class Accounts(BaseModel):
+    # It is 1 until there are `records`, which a reader of format 1 would drop when it next wrote.
+    format: Literal[1, 2]
+    uploads: int  # under local dp
+    cost: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]  # of those
+    records: list[Entry] = []
+
+    def of_client(self, delta: float) -> float:
+        return accounting.gaussian_epsilon(self.cost, delta)
+
+    def of_records(self, delta: float, run: str | None = None) -> float:
+        sums = Counter[tuple[float, float]]()
+        for entry in self.records:
+            if run in (None, entry.run):
+                sums[entry.rate, entry.noise_multiplier] += entry.steps
+        return accounting.sampled_epsilon(sums, delta)
 
 
 class Ledger:
-    def __init__(self, terms: Protection) -> None:
-        self.terms, self._path = terms, terms.ledger_path
+    """Spend before anything leaves: a crash may then waste budget, but cannot hide its use."""
+
+    def __init__(self, terms: Protection, run: str = "") -> None:
+        """`run` is a name for this site's part in the present run."""
+        self.terms, self._path, self._run = terms, terms.ledger_path, run
 
     def afford(self, noise_multiplier: float) -> None:
         """Raises BudgetSpent if one more upload with this noise would be too many."""
@@ -33,36 +68,70 @@ class Ledger:
             self._after(noise_multiplier)
 
     def spend(self, noise_multiplier: float) -> None:
-        """Call this before the upload: a crash may then waste budget, but cannot hide its use."""
+        """For one upload under local dp."""
         with self._turn():
-            replace(self._path, json.dumps(self._after(noise_multiplier)).encode(), 0o600)
+            self._write(self._after(noise_multiplier))
 
-    def _after(self, noise_multiplier: float) -> dict[str, float]:
-        uploads, before = self._read()
-        cost, delta = before + accounting.local_cost(noise_multiplier), self.terms.dp_budget_delta
-        epsilon = accounting.gaussian_epsilon(cost, delta)
-        if self.terms.dp_budget and epsilon > self.terms.dp_budget:
-            raise BudgetSpent(
-                f"Leaving: this client has spent epsilon "
-                f"{accounting.gaussian_epsilon(before, delta):.3g}, as {self._path} records. One "
-                f"more upload would make it {epsilon:.3g}, past dp_budget {self.terms.dp_budget:g}."
-            )
-        told = {"epsilon": epsilon, "delta": delta}  # for people; the cost is what counts
-        return {"format": FORMAT, "uploads": uploads + 1, "cost": cost, **told}
-
-    def _read(self) -> tuple[int, float]:
-        if not self._path.exists():
-            return 0, 0.0
-        try:
-            record = json.loads(read_small(self._path))
-            if record["format"] == FORMAT and 0 <= record["cost"] < float("inf"):
-                return int(record["uploads"]), float(record["cost"])
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            pass
-        raise InputError(
-            f"The privacy ledger {self._path} is damaged, or from a newer fedloom, so what this "
-            "client has spent is unknown. Restore it: deleting it would start the count afresh."
+    def spend_steps(self, steps: Steps, noise_multiplier: float) -> None:
+        """For one round under record dp."""
+        new = Entry(
+            run=self._run, rate=steps.rate, noise_multiplier=noise_multiplier, steps=steps.number
         )
+        with self._turn():
+            before, delta = self._read(), self.terms.dp_budget_delta
+            alike = [e for e in before.records if e.model_copy(update={"steps": new.steps}) == new]
+            new.steps += sum(entry.steps for entry in alike)
+            records = [*(entry for entry in before.records if entry not in alike), new]
+            after = before.model_copy(update={"format": 2, "records": records})
+            if (budget := self.terms.dp_budget) and (epsilon := after.of_records(delta)) > budget:
+                raise self._spent("each record", before.of_records(delta), "round", epsilon)
+            self._write(after)
+
+    def spending(self, delta: float) -> list[str]:
+        """Lines for a privacy statement. `delta` is the run's."""
+        with self._turn():
+            accounts, own = self._read(), self.terms.dp_budget_delta
+        found = [
+            ("Each record in this run", accounts.of_records(delta, self._run), delta),
+            ("Each record, over all runs with record dp", accounts.of_records(own), own),
+            ("The whole site, over all runs with local dp", accounts.of_client(own), own),
+        ]
+        lines = [spent(*each) for each in found if each[1]]
+        return lines and [*lines, f"These are from the site's own ledger, {self._path}."]
+
+    def _after(self, noise_multiplier: float) -> Accounts:
+        before, delta = self._read(), self.terms.dp_budget_delta
+        cost = before.cost + accounting.local_cost(noise_multiplier)
+        after = before.model_copy(update={"uploads": before.uploads + 1, "cost": cost})
+        if self.terms.dp_budget and after.of_client(delta) > self.terms.dp_budget:
+            raise self._spent("", before.of_client(delta), "upload", after.of_client(delta))
+        return after
+
+    def _spent(self, unit: str, before: float, work: str, after: float) -> BudgetSpent:
+        return BudgetSpent(
+            f"Leaving: this client has spent epsilon {before:.3g}{unit and f' for {unit}'}, as "
+            f"{self._path} records. One more {work} would make it {after:.3g}, past dp_budget "
+            f"{self.terms.dp_budget:g}."
+        )
+
+    def _write(self, accounts: Accounts) -> None:
+        delta = self.terms.dp_budget_delta
+        told = {"epsilon": accounts.of_client(delta), "delta": delta}  # only for people
+        told |= {"record_epsilon": accounts.of_records(delta)} if accounts.records else {}
+        content = accounts.model_dump(exclude_defaults=True) | told
+        replace(self._path, json.dumps(content).encode(), 0o600)
+
+    def _read(self) -> Accounts:
+        if not self._path.exists():
+            return Accounts(format=1, uploads=0, cost=0)
+        try:
+            return Accounts.model_validate(json.loads(read_small(self._path)))
+        except (ValueError, RecursionError):
+            raise InputError(
+                f"The privacy ledger {self._path} is damaged, or from a newer fedloom, so what "
+                "this client has spent is unknown. Restore it: deleting it would start the count "
+                "afresh."
+            ) from None
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

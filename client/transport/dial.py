@@ -108,7 +108,10 @@ async def connect(invite: Invite, insecure: bool) -> AsyncIterator[Connection]:
 async def _explain(error: grpc.aio.AioRpcError, invite: Invite) -> FedloomError:
     address = invite.address
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-        return InputError(f"{address} refused the invite's token. Ask for the current invite.")
+        return InputError(
+            f"{address} refused the invite's token: it is replaced or revoked, or the server "
+            "takes only named invites. Ask for the current invite."
+        )
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return InputError(f"{address} is a gRPC server, but not fedloom. Check the port.")
     if not invite.code and (await _probe(address, tls=True))[1]:

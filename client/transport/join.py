@@ -66,7 +66,8 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
             if not (between_runs and said == finished.run):
                 say(plain(finished.result) + (" Staying for the next run." if stay.stay else ""))
                 if worker.wishes.model:
-                    await worker.conclude(finished.run, session.final)
+                    epsilon = finished.epsilon if 0 < finished.epsilon < 1e300 else None
+                    await worker.conclude(finished.run, session.final, epsilon)
                     hello.has_model_of = finished.run
             if not stay.stay:
                 if finished.never_counted:

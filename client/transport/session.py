@@ -15,6 +15,7 @@ from ...common.data.store import has_copy
 from ...common.errors import FedloomError, InputError, Unfit
 from ...common.text import count, duration, plain
 from ...proto import federation_pb2 as pb
+from ..privacy.terms import check_request, check_run
 from ..shelf import Shelf
 from .dial import Unavailable
 from .loyalty import Loyalty
@@ -118,6 +119,8 @@ class Session:
 
     def _on_welcome(self, welcome: pb.Welcome) -> None:
         self._loyalty.check(welcome.run, welcome.privacy)
+        check_run(self.worker.wishes.terms, welcome.privacy)
+        self._name = plain(welcome.name, 80) or self._name
         self._drop_work()
         is_again, self._welcome = self._welcome is not None, welcome
         dataset = DATASETS.get(wire.experiment_of(welcome).data.dataset)
@@ -163,6 +166,7 @@ class Session:
         def begin(payload: bytes) -> None:
             self._job = self._spawn(self._answer(request, payload))
 
+        check_request(self.worker.wishes.terms, request)
         self._drop_work()
         self._exchange = request.exchange
         if request.size:

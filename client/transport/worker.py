@@ -9,13 +9,14 @@ import importlib
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ...common.data.catalog import OnProgress
 from ...common.errors import Abandoned, InputError
 from ...common.settings import Belongings, Machine, Protection
+from ...common.text import plain
 from ...proto import federation_pb2 as pb
 from ..home import Lodging
 
@@ -64,6 +65,7 @@ class Wishes:
     model: bool = False  # the final one, when the run is finished
     out: Path | None = None  # a folder for it, and for its own scores
     untimed: bool = False  # not to be dropped for showing no progress
+    terms: Protection = field(default_factory=Protection)
 
     def __post_init__(self) -> None:
         """A folder that will not do is better found now than after the last round."""
@@ -161,12 +163,15 @@ class Worker:
                 self.say(line)
         return answer
 
-    async def conclude(self, run: str, final: tuple[pb.FinalModel, bytes] | None) -> None:
+    async def conclude(
+        self, run: str, final: tuple[pb.FinalModel, bytes] | None, epsilon: float | None = None
+    ) -> None:
         """Score and keep the final model or, if none has come, the last one that did."""
 
         def work() -> None:
             from ..outcome import Sent, conclude, describe, write
             from ..seat import Seat
+            from ..statement import own_statement
             from ..workload import Workload
 
             is_ours = self.welcome and self.welcome.run == run
@@ -195,7 +200,7 @@ class Worker:
             for line in describe(self.outcome.history[-1]):
                 self.say(line)
             if out := self.wishes.out:
-                write(self.outcome, out, run)
+                write(self.outcome, out, run, own_statement(workload, plain(run, 64), epsilon))
                 self.say(f"The model and this client's scores are in {out}")
 
         await self._run(work, Meter())

@@ -1,5 +1,6 @@
 """What noise buys: epsilon, by Google's dp-accounting. Every figure is an upper bound."""
 
+import importlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,12 +15,11 @@ TIGHT_BELOW = 50
 TIGHT_ROUNDS = 1_000_000
 
 
-def library() -> Any:
+def library(name: str = "dp_accounting") -> Any:
     try:
-        import dp_accounting
+        return importlib.import_module(name)
     except ImportError as error:
         raise InputError("Differential privacy needs its extra: pip install '.[dp]'.") from error
-    return dp_accounting
 
 
 def local_cost(noise_multiplier: float) -> float:
@@ -37,17 +37,27 @@ def gaussian_epsilon(cost: float, delta: float) -> float:
 
 def central_epsilon(rounds: Mapping[float, int], noise_multiplier: float, delta: float) -> float:
     """For adding or removing one client. `rounds` counts the rounds at each sampling rate."""
+    return sampled_epsilon({(rate, noise_multiplier): n for rate, n in rounds.items()}, delta)
+
+
+def sampled_epsilon(sums: Mapping[tuple[float, float], int], delta: float) -> float:
+    """Of noised sums over Poisson samples, for adding or removing one member of the population.
+
+    `sums` counts them by their sampling rate and noise multiplier.
+    """
     dp = library()
-    unsampled = gaussian_epsilon(sum(rounds.values()) / noise_multiplier**2, delta)
-    if all(rate == 1 for rate in rounds):
+    unsampled = gaussian_epsilon(sum(n / z**2 for (_, z), n in sums.items()), delta)
+    if all(rate == 1 for rate, _ in sums):
         return unsampled
-    noise = dp.GaussianDpEvent(noise_multiplier)
     event = dp.ComposedDpEvent(
-        [dp.SelfComposedDpEvent(dp.PoissonSampledDpEvent(q, noise), n) for q, n in rounds.items()]
+        [
+            dp.SelfComposedDpEvent(dp.PoissonSampledDpEvent(q, dp.GaussianDpEvent(z)), n)
+            for (q, z), n in sums.items()
+        ]
     )
     orders = [*range(2, 64), 128, 256, 1024]  # Whole ones have a closed form, which cannot fail.
     bound = min(unsampled, float(dp.rdp.RdpAccountant(orders).compose(event).get_epsilon(delta)))
-    if not 0 < bound < TIGHT_BELOW or sum(rounds.values()) > TIGHT_ROUNDS:
+    if not 0 < bound < TIGHT_BELOW or sum(sums.values()) > TIGHT_ROUNDS:
         return bound
     tight = dp.pld.PLDAccountant(value_discretization_interval=2e-4 * bound)
     return min(bound, float(tight.compose(event).get_epsilon(delta)))

@@ -20,7 +20,7 @@ from .model import (
 from .privacy import FEWEST_MASKED, MOST_MASKED
 from .schedule import Schedule
 from .strategy import is_own_class
-from .table import TABLE_MODELS
+from .table import TABLE_MODELS, names_in
 
 UPLOAD_MORE = ("scaffold", "fednova", "feddyn")  # than the update, for a mean over a whole round
 # Settings that count only while another has one of these values.
@@ -39,8 +39,9 @@ NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "topk_ratio": ("compress", ("topk",)),
     **dict.fromkeys(
         ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded"),
-        ("dp", ("central", "local")),
+        ("dp", ("central", "local", "record")),
     ),
+    "dp_clip_quantile": ("dp", ("central",)),
 }
 
 
@@ -164,6 +165,15 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
         (
             s["insecure"] and s["new_invite"],
             "new_invite has no effect with insecure, which uses no invite. Leave one out.",
+        ),
+        (
+            s["named_only"] and s["insecure"],
+            "named_only admits by invite, and insecure admits anyone. Leave one out.",
+        ),
+        (
+            s["named_only"] and (s["invite_file"] or "start_method" in in_use),
+            "named_only turns off the shared invite, which invite_file, Compose and run hand to "
+            "their clients. Use `fedloom server` without invite_file.",
         ),
     ]
     for applies, reason in table:
@@ -351,6 +361,11 @@ def _of_privacy(
         (
             s["dp_budget_delta"] != defaults["dp_budget_delta"] and not s["dp_budget"],
             "dp_budget_delta has no effect without dp_budget.",
+        ),
+        (
+            "dp" in names_in(s["require"]) and not s["dp_budget"],
+            "require dp needs dp_budget, or a server could ask for next to no noise. Add the "
+            "epsilon that this client may spend over all runs, as in --dp-budget 8.",
         ),
         (
             s["centralised"] and (dp or masked or packed),

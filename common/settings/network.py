@@ -8,17 +8,24 @@ from .group import Group, UserPath
 from .machine import Keeping
 
 
-class Listen(Keeping):
-    """Listening"""
+class Inviting(Keeping):
+    """The server's address"""
 
-    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """The address to listen on. Beyond loopback, such as 0.0.0.0, clients need an invite."""
     port: Annotated[int, Field(ge=0, le=65535)] = 50051
     """The port to listen on. 0 takes a free one, as `run` does unless this is set."""
     advertise: str | None = None
     """The HOST or HOST:PORT in the invite. Unset: each LAN address of this machine."""
+
+
+class Listen(Inviting):
+    """Listening"""
+
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address to listen on. Beyond loopback, such as 0.0.0.0, clients need an invite."""
     new_invite: bool = False
     """Replace this machine's certificate and token, so that earlier invites stop working."""
+    named_only: bool = False
+    """Admit only clients with an invite of their own, from `fedloom invite add`."""
     share_data: bool = False
     """Send a client that has no copy of the data set its shard."""
     linger: Annotated[float, Field(ge=0, le=1e9)] = 3

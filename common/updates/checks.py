@@ -77,7 +77,8 @@ def refuse_uncovered(layout: Layout) -> None:
     if buffer := next(layout.only("buffer"), None):
         raise InputError(
             f"dp cannot protect the buffer {buffer.name}: noise would ruin statistics such as "
-            "BatchNorm's. Use --norm-layer group, or register a constant with persistent=False."
+            "BatchNorm's. Use --norm-layer group, or nn.GroupNorm in a model of your own. Register "
+            "a constant with persistent=False."
         )
     if next(layout.only("extra"), None):
         raise InputError("dp cannot protect the extras that this strategy uploads. Use another.")

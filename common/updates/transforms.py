@@ -7,6 +7,7 @@ from torch import Tensor
 from ...proto import federation_pb2 as pb
 from ..errors import Refused
 from ..privacy import noise
+from ..privacy.mechanisms import LOCAL
 from ..settings import NOISE_RANGE, PrivacySettings
 from .turn import Turn
 
@@ -33,6 +34,8 @@ class Clip(Transform):
 @dataclass(frozen=True)
 class LocalNoise(Transform):
     """Local differential privacy, after `Clip`. What a codec then does costs no more of it."""
+
+    mechanism = LOCAL
 
     privacy: PrivacySettings
     seed: int

@@ -45,6 +45,7 @@ class StoredRun:
     schema: Schema | None = None
     schema_warnings: Sequence[str] = ()
     sites: Sequence[Row] | None = None  # the rows of sites.csv, once the sites have been asked
+    statement: Sequence[tuple[str, list[str]]] = ()  # of its privacy
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -178,6 +179,7 @@ def read_run(folder: Path) -> StoredRun:
         schema=Schema.parse(text) if (text := checkpoint.notes.get("schema")) else None,
         schema_warnings=schema_warnings(read_events(folder)),
         sites=sites_in(checkpoint),
+        statement=checkpoint.notes.get("statement", ()),
     )
 
 

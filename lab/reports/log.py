@@ -44,11 +44,15 @@ class Attendance:
     counted: dict[int, frozenset[int]]  # the shards, for each round that the log has
     holders: dict[int, list[str]]  # by shard, the names of the clients that have held it
     turned_away: dict[tuple[object, object], str]  # the cause, by shard and name
+    vouched: dict[tuple[int, str], bool]  # whether each of its joins was with an invite of its own
 
     def held_by(self, shard: int) -> Iterator[str]:
         for name in self.holders.get(shard, ()):
             cause = self.turned_away.get((shard, name))
             yield f"{name} (turned away: {cause})" if cause else name
+
+    def vouched_for(self, shard: int) -> list[str]:
+        return [name for name in self.holders.get(shard, ()) if self.vouched[shard, name]]
 
     def name_of(self, shard: int) -> str:
         """The last client to hold it that was not turned away."""
@@ -64,15 +68,17 @@ def attendance(events: Iterable[Event], last_round: int) -> Attendance:
     counted: dict[int, frozenset[int]] = {}
     holders: dict[int, list[str]] = {}
     turned_away: dict[tuple[object, object], str] = {}
+    vouched: dict[tuple[int, str], bool] = {}
     for event in events:
         facts = event.facts
         if event.kind == "round" and "shards" in facts and 0 < facts.get("round", 0) <= last_round:
             counted[facts["round"]] = frozenset(facts["shards"])
         elif event.kind == "join" and facts.get("shard") is not None and facts.get("client"):
             names = holders.setdefault(facts["shard"], [])
-            turned_away.pop((facts["shard"], facts["client"]), None)
+            turned_away.pop(who := (facts["shard"], facts["client"]), None)
+            vouched[who] = vouched.get(who, True) and bool(facts.get("vouched"))
             if facts["client"] not in names:
                 names.append(facts["client"])
         elif event.kind == "leave" and facts.get("miss") == "refused":
             turned_away[facts.get("shard"), facts.get("client")] = facts.get("cause", "")
-    return Attendance(counted, holders, turned_away)
+    return Attendance(counted, holders, turned_away, vouched)

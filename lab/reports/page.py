@@ -14,6 +14,8 @@ body { font: 16px/1.5 system-ui, sans-serif; max-width: 66rem; margin: 1.5rem au
   padding: 0 .75rem; overflow-wrap: anywhere; }
 h1 { font-size: 1.4rem; }
 h2 { font-size: 1.15rem; margin-top: 2rem; }
+h3 { font-size: 1rem; margin-bottom: 0; }
+ul { margin-top: .2rem; padding-left: 1.2rem; }
 .warning { padding: .4rem .7rem; border-left: 4px solid #b45309; background: #fff4e0; }
 .pictures { display: grid; gap: 2rem; margin: 2rem 0; align-items: start;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr)); }
@@ -77,6 +79,13 @@ def paragraph(text: str, *, warning: bool = False) -> str:
 
 def terms(pairs: Iterable[tuple[str, str]]) -> str:
     return "\n".join(["<dl>", *(f"<dt>{escape(a)}<dd>{escape(b)}" for a, b in pairs), "</dl>"])
+
+
+def lists(sections: Iterable[tuple[str, Sequence[str]]]) -> str:
+    return "\n".join(
+        f"<h3>{escape(name)}</h3><ul>{''.join(f'<li>{escape(line)}' for line in lines)}</ul>"
+        for name, lines in sections
+    )
 
 
 def _image(picture: Picture) -> str:

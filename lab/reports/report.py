@@ -111,6 +111,8 @@ def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[
             who = attendance(read_events(run.folder), run.ending.round)
             figures["shards-by-round"] = plots.shards_by_round(run, who)
             below += _who_took_part(run, who)
+    if federated and run.statement:
+        below += [page.heading("Privacy statement"), page.lists(run.statement)]
     return figures, above, below + _classes(run)
 
 
@@ -176,6 +178,10 @@ def _who_took_part(run: StoredRun, who: Attendance) -> list[str]:
         [label(shard), listed(who.held_by(shard)), _spans(who.rounds_of(shard)) or "none"]
         for shard in range(min(shards, MOST_BARS))
     ]
+    if any(who.vouched.values()):
+        rows[0].insert(2, "vouched for by an invite")
+        for shard, row in enumerate(rows[1:]):
+            row.insert(2, listed(who.vouched_for(shard)) or "nobody")
     parts.append(page.table(rows if who.holders else [row[::2] for row in rows]))
     if (more := shards - MOST_BARS) > 0:
         parts.append(page.paragraph(f"events.jsonl has the other {count(more, 'shard')}."))

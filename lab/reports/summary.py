@@ -210,9 +210,9 @@ def readable(summary: Summary) -> list[list[str]]:
     }
     if "accuracy_alone_mean" in rows[0]:
         has_accuracy = any(row["accuracy_mean"] is not None for row in rows)
-        name, form = ("accuracy", (".1f", 100)) if has_accuracy else ("loss", (".4g", 1))
+        name, look = ("accuracy", (".1f", 100)) if has_accuracy else ("loss", (".4g", 1))
         figures[f"{name} alone" + ", %" * has_accuracy] = [
-            _figure(row, f"{name}_alone", *form) for row in rows
+            _figure(row, f"{name}_alone", *look) for row in rows
         ]
     if "clock_mean" in rows[0]:
         figures["clock"] = [_figure(row, "clock", ",.1f") for row in rows]

@@ -45,6 +45,8 @@ class Client:
     features: frozenset[str] = frozenset()  # that both it and the server have
     frozen: str = ""  # the checksum of the frozen parameters that it holds
     site: str = ""  # a lasting name for its own data, if it brings any
+    data_hash: str = ""  # of that data, if it may tell
+    vouched: bool = False  # whether its name is that of an invite of its own
     untimed: bool = False  # whether it may load and train for long with no sign of progress
     exchange: "Exchange | None" = field(default=None, repr=False)  # the last that it was asked in
     shard: int | None = None
@@ -54,6 +56,7 @@ class Client:
 
     def __str__(self) -> str:
         where = "standing by" if self.shard is None else f"shard {self.shard}"
+        where += ", vouched for" * self.vouched
         return f"{self.name} (pid {self.pid}, {where})" if self.pid else f"{self.name} ({where})"
 
 
@@ -359,6 +362,7 @@ class Coordinator:
 
     def _note(self, kind: str, client: Client, text: str, **facts: object) -> None:
         who = {"client": client.name, "pid": client.pid, "shard": client.shard}
+        who |= {"vouched": True} if client.vouched else {}
         self.actions.append(Event(kind, text, who | facts))
 
 

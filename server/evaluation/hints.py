@@ -12,6 +12,7 @@ from .scores import names_in, score
 
 PATIENCE = 5  # rounds for which a symptom must last; the first ones are always poor
 NOISE_CURE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
+RECORD_CURE = "Under record dp, try a larger --batch-size or --dp-epsilon, or another --lr."
 SCORING_CURE = "Give it a test set, or let each site score for itself on a test set of its own."
 
 
@@ -52,7 +53,7 @@ class Hints:
             lr = self._experiment.training.lr
             # Steps that are too large kill the units, and leave large weights behind.
             if self._experiment.privacy.dp != "none":
-                cure = NOISE_CURE
+                cure = self._noise_cure
             elif last["largest_weight"] > 2 * first.get("largest_weight", math.inf):
                 cure = f"The steps look too large: try --lr {lr / 10:g}."
             elif last.get("train_loss", math.inf) < recent[-1]["test_loss"] / 2:
@@ -137,12 +138,16 @@ class Hints:
 
     def _explosion(self) -> None:
         if self._experiment.privacy.dp != "none":  # Clipped updates cannot explode.
-            self._give("stall", f"the weights are running away. {NOISE_CURE}")
+            self._give("stall", f"the weights are running away. {self._noise_cure}")
             return
         cure = f"Try --lr {self._experiment.training.lr / 10:g} or less."
         if self._problem.task.fit:
             cure = "Look for a NaN in that site's data, or lower the learning rate in fit."
         self._give("explosion", f"updates are exploding. {cure}")
+
+    @property
+    def _noise_cure(self) -> str:
+        return RECORD_CURE if self._experiment.privacy.dp == "record" else NOISE_CURE
 
     def _give(self, symptom: str, text: str) -> None:
         if symptom not in self._given:

@@ -62,8 +62,11 @@ def _size(run: Run) -> str:
 def _protections(run: Run) -> str:
     privacy, text = run.experiment.privacy, ""
     if privacy.dp != "none":
-        noise = f"noise multiplier {run.budget.columns()['noise_multiplier']:.4g}"
-        text += f" {privacy.dp.title()} differential privacy: clip {privacy.dp_clip:g}, {noise}."
+        noise = f"noise multiplier {run.budget.columns().get('noise_multiplier', 0):.4g}"
+        if privacy.dp == "record":
+            noise = "noise for each site by its number of records, which is taken as public"
+        clip = f"clip {privacy.dp_clip:g}" + " at first" * bool(privacy.dp_clip_quantile)
+        text += f" {privacy.dp.title()} differential privacy: {clip}, {noise}."
     text += " Secure aggregation is on." * privacy.secure_aggregation
     return text + _caveat(run)
 
@@ -126,6 +129,7 @@ def snapshot(run: Run, *, with_clients: bool = True) -> pb.Snapshot:
         clients=[
             pb.Snapshot.Client(
                 name=client.name,
+                vouched=client.vouched,
                 pid=client.pid,
                 shard=client.shard,
                 state=_activity(client),

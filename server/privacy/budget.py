@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ...common.privacy import accounting
+from ...common.privacy.mechanisms import CENTRAL, LOCAL
+from ...common.privacy.statement import spent
 from ...common.settings import Experiment
 from ...common.tasks.origin import origin_of
 from ..coordination.coordinator import Exchange
@@ -45,6 +47,9 @@ class PrivacyBudget(Budget):
 
     def columns(self) -> Row:
         return {"epsilon": self.epsilon, "noise_multiplier": self.noise_multiplier}
+
+    def spending(self) -> list[str]:
+        return [spent("Each site, at most", self.epsilon, self._privacy.dp_delta)]
 
     async def afford(self, number: int) -> None:
         await self._quote(number, range(self._experiment.data.clients))
@@ -86,6 +91,8 @@ class PrivacyBudget(Budget):
 class CentralBudget(PrivacyBudget):
     """Each new global model is a release. There is an account for each sampling rate."""
 
+    mechanism = CENTRAL
+
     async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
         exchange = await collect(driver, attempt)
         await self._spend(attempt)
@@ -101,6 +108,8 @@ class CentralBudget(PrivacyBudget):
 
 class LocalBudget(PrivacyBudget):
     """Each upload is a release, whether it counts or not. There is an account for each client."""
+
+    mechanism = LOCAL
 
     async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
         await self._spend(attempt)

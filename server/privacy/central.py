@@ -38,18 +38,17 @@ class Poisson(Schedule):
 class NoisedMean(ExactMean):
     def __init__(self, noise_multiplier: float, plan: Plan) -> None:
         super().__init__(plan)
-        self._noise_multiplier = noise_multiplier
+        self.noise_multiplier, self.clip = noise_multiplier, plan.experiment.privacy.dp_clip
+        self.expected = participation(plan.round, plan.experiment) * plan.experiment.data.clients
 
     def add(self, update: Update) -> None:
         # The server clips, so the bound holds whatever a client sends. Cutting towards zero,
         # unlike rounding, cannot make the update any longer.
-        clipped = noise.clip(update.delta, self.plan.experiment.privacy.dp_clip)
+        clipped = noise.clip(update.delta, self.clip)
         self.total.add_(clipped.mul_(SCALE).long())
 
     def result(self) -> Tensor:
         experiment, number = self.plan.experiment, self.plan.round
         source = noise.entropy(experiment.privacy, experiment.schedule.seed, "noise", number)
-        deviation = self._noise_multiplier * experiment.privacy.dp_clip
-        total = noise.gaussian(len(self.total), deviation, source)
-        expected = participation(number, experiment) * experiment.data.clients
-        return total.add_(self.total.double() / SCALE).div_(expected)
+        total = noise.gaussian(len(self.total), self.noise_multiplier * self.clip, source)
+        return total.add_(self.total.double() / SCALE).div_(self.expected)

@@ -15,7 +15,7 @@ from ..state import Row
 from ..storage.checkpoint import Checkpoint
 
 COLUMNS = (
-    *("round", "model_sha256", "largest_weight", "epsilon", "noise_multiplier"),
+    *("round", "model_sha256", "largest_weight", "epsilon", "noise_multiplier", "dp_clip"),
     *("lr", "local_epochs", "fraction", "alpha", "seed", "partition_hash"),
 )
 EVENTS = (

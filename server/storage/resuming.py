@@ -39,7 +39,7 @@ def first_checkpoint(
     _refuse_another_experiment(folder, saved, experiment, problem.partition_hash)
     _refuse_another_model(folder, saved, experiment, layout, first)
     settings["rounds"] = max(experiment.schedule.rounds, saved.state.round)
-    if "noise_multiplier" in saved.notes and experiment.privacy.dp_epsilon:
+    if "releases" in saved.notes and experiment.privacy.dp_epsilon:
         settings["rounds"] = saved.settings["rounds"]  # those for which the noise was calibrated
     if saved.frozen.names != layout.frozen:
         saved = replace(saved, frozen=Frozen.of(saved.state.weights, layout.frozen))

@@ -19,10 +19,13 @@ from ...common.invite import Address, Invite
 from ...common.settings import Access, Listen
 from ..monitoring import status
 from ..run import Run
+from .gate import Gate
 from .identity import lan_hosts, load_identity
-from .service import LAST_WORD_SECONDS, Service, TokenCheck
+from .invites import Invites
+from .service import LAST_WORD_SECONDS, Service
 
 WSAEACCES = 10013  # Windows' error for a port that is reserved, even if nothing listens on it
+NAMED_ONLY = "Only clients with an invite of their own may join: fedloom invite add NAME"
 SERVER_OPTIONS = [
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or a second server binds the port and takes half the clients.
@@ -38,7 +41,7 @@ SERVER_OPTIONS = [
 class Door:
     """How a listening server is reached."""
 
-    invites: list[Invite]  # for other machines, the likeliest first
+    invites: list[Invite]  # for other machines, the likeliest first; none with named_only
     local: Invite  # for this one
 
 
@@ -78,14 +81,15 @@ async def serve(
 ) -> None:
     """Carry `run` over gRPC to its end."""
     address = Address(listen.host.strip("[]"), listen.port)
-    secure = not (address.is_loopback or access.insecure)
+    secure = listen.named_only or not (address.is_loopback or access.insecure)
     identity = load_identity(listen.state_dir, listen.new_invite) if secure else None
     code = identity.code if identity else None
     _allow_many_sockets()
 
-    service = Service(run, listen.share_data)
-    guards = [TokenCheck(code, run)] if code else []
-    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=guards)
+    invites = Invites(listen.state_dir)
+    gate = Gate(code, invites, listen.named_only, run.events) if code else None
+    service = Service(run, listen.share_data, gate)
+    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[gate] if gate else [])
     service.add_to(server)
     try:
         if identity:
@@ -101,14 +105,19 @@ async def serve(
         addresses = [Address.parse(listen.advertise, port)]
     else:
         addresses = [Address(host, port) for host in lan_hosts() if address.is_wildcard] or [local]
-    door = Door([Invite(each, code) for each in addresses], Invite(local, code))
-    if not address.is_loopback:
+    shared = [] if listen.named_only else [Invite(each, code) for each in addresses]
+    door = Door(shared, Invite(local, code))
+    if gate:
+        with invites.editing() as book:
+            book.addresses = list(map(str, addresses))
+    if shared and not address.is_loopback:
         _write_invite(run.record.folder.path / "invite", door.invites[0])
     if access.invite_file:
         farewell.remove(access.invite_file)
         _write_invite(access.invite_file, door.invites[0])
 
     await server.start()
+    review = asyncio.create_task(service.review_invites())
     try:
         if not (secure or address.is_loopback):
             run.events.say(
@@ -129,6 +138,7 @@ async def serve(
         service.stop(f"it stopped. {error}")
         raise
     finally:
+        review.cancel()
         service.stop("it is stopping")
         await server.stop(LAST_WORD_SECONDS)
 

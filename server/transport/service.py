@@ -1,10 +1,9 @@
 """The gRPC service: who may call it, and the life of each call."""
 
 import asyncio
-import hmac
 import time
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,25 +13,28 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
 from ...common import features, wire
-from ...common.invite import Code
 from ...common.text import plain
 from ...proto import federation_pb2 as pb
 from ..coordination.broadcast import Broadcast
 from ..monitoring import status
 from ..run import Run
+from .gate import Gate
 from .stream import Stream, packed
 
 SERVICE = "fedloom.Federation"
 FIRST_MESSAGE_SECONDS = 10
 LAST_WORD_SECONDS = 2
+REVIEW_SECONDS = 1  # between looks at which invites are revoked
+SEAT_SECONDS = 15  # for which a client waits for its invite: a cut link is noticed within 13
 SLOWEST_LINK = 100_000  # bytes a second, at which the final model still arrives
+REVOKED = "This client's invite is revoked"
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Service:
-    def __init__(self, run: Run, share_data: bool) -> None:
-        self.run = run
+    def __init__(self, run: Run, share_data: bool, gate: Gate | None = None) -> None:
+        self.run, self._gate = run, gate
         self._export = run.problem.export if share_data else None
         self._streams: set[Stream] = set()
         self._last_word: Callable[[Stream], None] | None = None
@@ -57,7 +59,11 @@ class Service:
 
     def finish(self) -> pb.Finished:
         """Tell every client, now and from now on, that the run is finished."""
-        finished = pb.Finished(run=self.run.checkpoint.run, result=status.result(self.run))
+        finished = pb.Finished(
+            run=self.run.checkpoint.run,
+            result=status.result(self.run),
+            epsilon=self.run.budget.columns().get("epsilon"),
+        )
         parts = self.run.parts
         model = Broadcast(parts.layout, parts.frozen, self.run.checkpoint.state.weights, {})
         self._end_all(lambda stream: stream.finish(finished, model))
@@ -94,7 +100,48 @@ class Service:
         elif len(hello.lease) < 16:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
         else:
-            await self._converse(Stream(self.run, hello, self._export), context)
+            stream = Stream(self.run, hello, self._export, context.invocation_metadata())
+            if reason := await self._vouch(stream, context):
+                text = f"Turned away {stream.client.name}. {reason}."
+                self.run.events.say("rejection", text, client=stream.client.name, cause=reason)
+                goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=reason)
+                await context.write(packed(goodbye=goodbye))
+            else:
+                await self._converse(stream, context)
+
+    async def _vouch(self, stream: Stream, context: Context) -> str | None:
+        """Give a client its invite's name. Returns the reason, if it cannot have that seat."""
+        gate, client = self._gate, stream.client
+        if not gate:
+            return None
+        if not (named := gate.named(stream.metadata)):
+            client.name = gate.unvouched(client.name)
+            return None if gate.admits(stream.metadata) else REVOKED
+        client.name, client.vouched = named.name, True
+        await gate.note_visit(named)
+
+        def is_taken() -> bool:
+            others = (s.client for s in self._streams if s.client.lease != client.lease)
+            return any(other.vouched and other.name == client.name for other in others)
+
+        deadline, in_use = time.monotonic() + SEAT_SECONDS, "Another client is using this invite"
+        if is_taken():
+            await context.write(packed(notice=pb.Notice(text=f"{in_use}. Waiting for it to go.")))
+        while is_taken():
+            if time.monotonic() > deadline:
+                return f"{in_use}, which is good for one at a time"
+            await asyncio.sleep(0.2)
+        return None if gate.admits(stream.metadata) else REVOKED
+
+    async def review_invites(self) -> None:
+        """Put out whoever has an invite that is revoked, until cancelled."""
+        while gate := self._gate:
+            await asyncio.sleep(REVIEW_SECONDS)
+            gate.refresh()
+            for stream in [s for s in self._streams if not gate.admits(s.metadata)]:
+                goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=REVOKED)
+                stream.end(pb.ServerMessage(goodbye=goodbye))
+                self.run.driver.leave(stream.client, "its invite is revoked")
 
     def _incompatibility(self, hello: pb.Hello) -> str | None:
         if hello.protocol_version != wire.PROTOCOL_VERSION:
@@ -169,30 +216,3 @@ async def _first(context: Context) -> Any:
     if not isinstance(message, Message):
         await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "No first message came.")
     return message
-
-
-class TokenCheck(grpc.aio.ServerInterceptor):
-    """Turns a call without the token away on its headers, before any message is read."""
-
-    def __init__(self, code: Code, run: Run) -> None:
-        self._key, self._expected = code.metadata
-        self._events = run.events
-        self._quiet_until = 0.0
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        given = str(dict(handler_call_details.invocation_metadata).get(self._key, ""))
-        invited = hmac.compare_digest(given.encode(), self._expected.encode())
-        if invited or handler_call_details.method == "/grpc.health.v1.Health/Check":
-            return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(self._turn_away)
-
-    async def _turn_away(self, messages: object, context: Context) -> None:
-        if time.monotonic() >= self._quiet_until:  # Strangers must not be able to fill the log.
-            self._quiet_until = time.monotonic() + 10
-            peer, cause = context.peer(), "its token is wrong"
-            self._events.say("rejection", f"Turned away {peer}: {cause}.", peer=peer, cause=cause)
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is wrong.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,8 +24,15 @@ def packed(**kind: Any) -> bytes:
 class Stream:
     """The driver's Link to one client."""
 
-    def __init__(self, run: Run, hello: pb.Hello, export: Callable[[int], bytes] | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        hello: pb.Hello,
+        export: Callable[[int], bytes] | None,
+        metadata: Iterable[Any] | None = None,
+    ) -> None:
         self.run, self.driver, self._export = run, run.driver, export
+        self.metadata = metadata  # of its call, with the invite's token
         this_run = wire.run_tag(run.checkpoint.run)
         self.client = Client(
             lease=hashlib.sha256(hello.lease).hexdigest(),
@@ -78,7 +85,18 @@ class Stream:
         else:
             self.client.frozen = ready.frozen_sha256
             self.client.site = plain(ready.site, 64) if self.run.problem.told else ""
+            self.client.data_hash = plain(ready.data_hash, 64)
+            self._warn_of_twin()
             self.driver.loaded(self.client)
+
+    def _warn_of_twin(self) -> None:
+        client = self.client
+        for other in self.driver.coordinator.ready.values() if client.data_hash else ():
+            if other.data_hash == client.data_hash:
+                text = f"Warning: {client} has the same data as {other}, so it counts twice."
+                symptom = f"twice {other.shard} {client.shard}"
+                self.run.events.say("warning", text, about="scores", symptom=symptom)
+                return
 
     def _turn_away(self, cause: pb.Goodbye.Cause, reason: str) -> None:
         self.end(pb.ServerMessage(goodbye=pb.Goodbye(cause=cause, reason=reason)))
@@ -127,6 +145,7 @@ class Stream:
     def _welcome(self, shard: int) -> pb.Welcome:
         welcome = wire.describe(self.run.experiment)
         welcome.run, welcome.shard = self.run.checkpoint.run, shard
+        welcome.name = self.client.name
         welcome.partition_hash = self.run.problem.partition_hash
         welcome.classes.extend(self.run.problem.classes)
         welcome.shares_data = self._export is not None

@@ -23,6 +23,7 @@ from fedloom.common.settings import Access, Machine, Stay, Target
 from fedloom.proto import federation_pb2 as pb
 from fedloom.proto.federation_pb2_grpc import FederationStub
 from fedloom.server.transport import service
+from fedloom.server.transport.gate import Gate
 from fedloom.server.transport.identity import load_identity
 from support import free_port
 from support.federation import Federation, until
@@ -131,13 +132,13 @@ async def test_each_permanent_fault_has_its_own_message_and_no_retry(secure, tmp
 
 
 async def test_the_token_is_not_sent_to_a_server_with_another_certificate(secure, monkeypatch):
-    calls, intercept = [], service.TokenCheck.intercept_service
+    calls, intercept = [], Gate.intercept_service
 
     async def watched(self, continuation, details):
         calls.append(details)
         return await intercept(self, continuation, details)
 
-    monkeypatch.setattr(service.TokenCheck, "intercept_service", watched)
+    monkeypatch.setattr(Gate, "intercept_service", watched)
     async with secure() as federation:
         with pytest.raises(InputError):
             await federation.client(with_code(federation.invite, fingerprint=bytes(10)))

@@ -13,10 +13,9 @@ from torch import nn
 
 from fedloom.client.home import Home
 from fedloom.client.privacy.masking import Masker
-from fedloom.client.setup import make_workload
-from fedloom.client.trainer import Trainer
+from fedloom.client.setup import make_workload, trainer_kind
 from fedloom.client.transport.join import join
-from fedloom.client.transport.worker import Worker
+from fedloom.client.transport.worker import Wishes, Worker
 from fedloom.client.workload import Holding, Workload
 from fedloom.common import wire
 from fedloom.common.data.shard import Batch, Shard
@@ -29,6 +28,7 @@ from fedloom.common.settings import (
     Listen,
     Machine,
     Output,
+    Protection,
     Stay,
     Target,
 )
@@ -55,6 +55,9 @@ class Table(Shard):
 
     def batches(self, size, device, rng=None):
         order = rng.permutation(len(self)) if rng else np.arange(len(self))
+        return self.batches_in(order, size, device, rng)
+
+    def batches_in(self, order, size, device, rng):
         for rows in torch.from_numpy(order).split(size):
             self.before_batch()
             yield Batch((self.inputs[rows], self.targets[rows]), len(rows))
@@ -141,7 +144,8 @@ class Federation:
         return self._tasks[-1]
 
     def load(self, welcome, *_):
-        trainer = Trainer(self.task, wire.experiment_of(welcome), self.strategy, CPU)
+        experiment = wire.experiment_of(welcome)
+        trainer = trainer_kind(self.task, experiment)(self.task, experiment, self.strategy, CPU)
         shard, federation = welcome.shard, self
 
         class Watched(Workload):
@@ -162,7 +166,13 @@ class Federation:
     def client(self, invite=None, **settings):
         disk = settings.get("state_dir", self.state_dir)
         machine = Machine(device="cpu", cache_dir=disk.with_name(f"{disk.name}-cache"))
-        worker = Worker(machine, self.load, Home(disk, Belongings()), self.said.append)
+        worker = Worker(
+            machine,
+            self.load,
+            Home(disk, Belongings()),
+            self.said.append,
+            wishes=Wishes(terms=Protection.pick(settings)),
+        )
         target = Target(invite=invite or self.invite.spell())
         task = self._spawn(join(target, Access.pick(settings), Stay.pick(settings), worker))
         task.add_done_callback(lambda _: worker.close())

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ....proto import federation_pb2 as pb
 from ...errors import Refused
+from ...privacy.mechanisms import MASKS
 from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta, fixed_point
 from ..layout import attach_extras
@@ -25,6 +26,8 @@ TAIL = 2  # after the update come the weighted loss, and a 1 that counts the cli
 
 @dataclass(frozen=True)
 class Masks(Codec):
+    mechanism = MASKS
+
     # On a client: masks a vector in place, given the checksum of the parameters trained from.
     mask: Callable[[pb.TrainRequest, Tensor, str], None] | None = None
 

@@ -1,0 +1,132 @@
+"""The privacy statement: what is protected, what has left the sites, and on whose word.
+
+It names no mode. It is put together from the mechanisms of the parts that ran, and from the same
+`Disclosure` by which a client decides what to send.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..settings import PRIVATE, Experiment
+from .disclosure import Disclosure
+from .mechanisms import Mechanism
+
+FILE = "privacy.txt"
+
+Statement = list[tuple[str, list[str]]]  # headings, each with its lines
+
+
+class Item(NamedTuple):
+    """Something that leaves a site."""
+
+    words: str
+    fields: str  # of the ClientMessage that carry it; the tests hold a site's traffic to these
+
+
+def leaving(experiment: Experiment, may: Disclosure, mechanisms: Sequence[Mechanism]) -> list[Item]:
+    is_private = experiment.data.dataset == PRIVATE
+    is_masked = experiment.privacy.secure_aggregation
+    changed = ", and ".join(each.update for each in mechanisms if each.update) or "as it is"
+    table: list[tuple[object, str, str]] = [
+        (
+            True,
+            f"In each of its rounds, its change to the model, {changed}.",
+            "chunk reply.exchange reply.size reply.train.keeps_nothing reply.train.lost_state",
+        ),
+        (
+            may.size or not is_private,
+            "Its number of records, and how far its work has come.",
+            "ready.samples reply.train.samples progress.done",
+        ),
+        (
+            may.by_name and is_private,
+            "Its classes with their counts, and a hash of its data that is salted for this run.",
+            "ready.class_counts ready.numbering ready.data_hash",
+        ),
+        (
+            may.by_name,
+            "Its training loss, and any other figure of its training.",
+            "reply.train.loss reply.train.figures",
+        ),
+        (may.in_sums and not may.by_name, "Its training loss, under masks.", "chunk"),
+        (
+            may.by_name and experiment.data.holdout,
+            "The size of its holdout and its scores there, also those of training alone if asked.",
+            "reply.evaluate reply.comparison",
+        ),
+        (
+            may.in_sums and is_private and experiment.is_table,
+            "Unless the server has a schema: the names of its columns and common categories, and "
+            f"each numeric column's count and sums{', under masks' * is_masked}.",
+            "reply.outline reply.sums",
+        ),
+        (
+            is_masked,
+            "Random keys, and shares of the secrets behind its masks.",
+            "reply.keys reply.shares reply.revealed",
+        ),
+        (
+            True,
+            "Its name and process id, what its fedloom can do, its model's shapes, checksums of "
+            "what the server has too, and random names by which it is known again.",
+            "hello shard_request ready.site ready.tensors ready.frozen_sha256 ready.partition_hash",
+        ),
+        (
+            True,
+            "If it fails: that it has, and the kind of fault.",
+            "ready.failure reply.failure reply.fault",
+        ),
+    ]
+    return [Item(words, fields) for applies, words, fields in table if applies]
+
+
+def statement(
+    experiment: Experiment,
+    may: Disclosure,
+    mechanisms: Sequence[Mechanism],
+    spending: Sequence[str],
+    is_seeded: bool,
+) -> Statement:
+    """`spending` has a line for each epsilon."""
+    has_epsilon = any(each.has_epsilon for each in mechanisms)
+    protected = [each.protects for each in mechanisms] or ["Nothing, but that no record is sent."]
+    if is_seeded:
+        protected = ["The noise is seeded, so its epsilon guarantees nothing.", *protected]
+    trusted: list[tuple[object, str]] = [
+        (not any(each.update for each in mechanisms), "The server, which sees each update."),
+        (is_seeded or not has_epsilon, "Whoever gets the model, every site included."),
+        *((True, line) for each in mechanisms for line in each.trusts),
+        (True, "Each site's own machine, and the code that it runs."),
+    ]
+    gaps: list[tuple[object, str]] = [
+        (not has_epsilon, "The model may give away what is in the data. No epsilon bounds that."),
+        *((True, line) for each in mechanisms for line in each.gaps),
+        (
+            experiment.data.dataset != PRIVATE,
+            "The server has split the data, and so has all of it.",
+        ),
+        (has_epsilon and experiment.is_table, "The schema, and the rows that it was made from."),
+        (has_epsilon, "The server's test set, and the scores and models that a site keeps."),
+        (has_epsilon, "Other runs on the same data. Each adds to epsilon."),
+        (has_epsilon, "How long a site takes, whether it fails, and the last bits of the noise."),
+        (True, "A dishonest site can spoil the model."),
+    ]
+    sections = [
+        ("What is protected", protected),
+        ("Epsilon and delta", [*spending]),
+        ("What leaves a site", [item.words for item in leaving(experiment, may, mechanisms)]),
+        ("Who is trusted", [line for applies, line in trusted if applies]),
+        ("What is not covered", [line for applies, line in gaps if applies]),
+    ]
+    return [(heading, lines) for heading, lines in sections if lines]
+
+
+def spent(who: str, epsilon: float, delta: float) -> str:
+    """Rounded up, since it is a bound."""
+    return f"{who}: epsilon {math.ceil(epsilon * 1000) / 1000:,.3f} at delta {delta:g}."
+
+
+def as_text(title: str, sections: Statement) -> str:
+    blocks = ("\n".join([name, *(f"- {line}" for line in lines)]) for name, lines in sections)
+    return "\n\n".join([title, *blocks]) + "\n"

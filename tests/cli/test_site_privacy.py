@@ -1,0 +1,163 @@
+"""Real sites with private tables: what leaves them, what they say of it, and their invites."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from fedloom.common import wire
+from fedloom.common.privacy.disclosure import Disclosure
+from fedloom.common.privacy.statement import leaving
+from fedloom.common.updates.weights import decode
+from fedloom.proto import federation_pb2 as pb
+from support import free_port, metrics
+from support.tables import clinics, patients, save
+
+SERVER = "server --target ill --clients 3 --fraction 1 --wait-for-all --no-dashboard --out run"
+
+
+class Proxy:
+    """Passes a client's stream on to the server, and keeps what went each way."""
+
+    def __init__(self, port):
+        self.up, self.down = [], []
+        channel = grpc.insecure_channel(f"127.0.0.1:{port}", wire.CHANNEL_OPTIONS)
+
+        def join(messages, context):
+            call = channel.stream_stream("/fedloom.Federation/Join")
+            for message in call((self.up.append(m) or m for m in messages), wait_for_ready=True):
+                self.down.append(pb.ServerMessage.FromString(message))
+                yield message
+
+        methods = {"Join": grpc.stream_stream_rpc_method_handler(join)}
+        options = [("grpc.http2.min_ping_interval_without_data_ms", 2000)]
+        self.server = grpc.server(ThreadPoolExecutor(4), options=options)
+        handler = grpc.method_handlers_generic_handler("fedloom.Federation", methods)
+        self.server.add_generic_rpc_handlers([handler])
+        self.port = self.server.add_insecure_port("127.0.0.1:0")
+        self.server.start()
+
+
+def filled(message, prefix=""):
+    """The fields that hold anything, by their paths."""
+    for field, value in message.ListFields():
+        if hasattr(value, "ListFields"):
+            yield from filled(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "told"),
+    [
+        ("", {"ready.samples", "reply.train.loss"}),
+        ("--secure-aggregation", {"ready.samples"}),
+        ("--dp record --dp-epsilon 3", {"ready.samples"}),
+        ("--dp record --dp-epsilon 3 --secure-aggregation", {"ready.samples"}),
+        ("--dp local --dp-epsilon 3", set()),
+        ("--dp central --dp-epsilon 3", set()),
+    ],
+)
+def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, told):
+    clinics(tmp_path / "sites"), save(tmp_path / "public.csv", patients(60, 9))
+    port, env = free_port(), {"XDG_STATE_HOME": str(tmp_path / "state")}
+    flags += " --test-data public.csv" * ("--dp" in flags)
+    server = fedloom.start(f"{SERVER} --rounds 2 --compare-alone --port {port} {flags}")
+    proxy = Proxy(port)
+    try:
+        site = fedloom.start(
+            f"client 127.0.0.1:{proxy.port} --local-data sites/a.csv --out a", env=env
+        )
+        for name in "bc":
+            fedloom.start(f"client 127.0.0.1:{port} --local-data sites/{name}.csv", env=env)
+        server.wait(), site.wait()
+    finally:
+        proxy.server.stop(0)
+
+    text = (tmp_path / "a/privacy.txt").read_text()
+    leaves = re.search(r"What leaves a site\n(.*?)\n\n", text, re.S)[1].splitlines()
+    experiment = wire.experiment_of(next(m.welcome for m in proxy.down if m.HasField("welcome")))
+    items = leaving(experiment, Disclosure.under(experiment.privacy), [])
+    assert [f"- {item.words}" for item in items[1:]] == leaves[1:]
+    before_any_update = site.output.partition("Round 1")[0]
+    assert all(line[2:] in before_any_update for line in leaves)
+
+    messages = [pb.ClientMessage.FromString(each) for each in proxy.up]
+    allowed = [field for item in items for field in item.fields.split()]
+    found = [(path, value) for message in messages for path, value in filled(message)]
+    found = {path for path, value in found if not (path.endswith(".samples") and value == 1)}
+    assert not {
+        path for path in found if not f"{path}.".startswith(tuple(f"{a}." for a in allowed))
+    }
+    assert found & {"ready.samples", "reply.train.loss"} == told
+    tensors = {"masked"} if "secure" in flags else {"output.weight", "output.bias"}
+    uploads = [decode(message.chunk.data) for message in messages if message.HasField("chunk")]
+    assert [set(upload) for upload in uploads] == [tensors] * 2
+    assert ("under masks." in leaves[0]) == ("secure" in flags)
+    assert ("The server, which sees each update" in text) == (
+        not re.search("record|local|sec", flags)
+    )
+    if "record" in flags:
+        assert re.search(r"Each record in this run: epsilon (2\.99\d|3\.000) at delta 1e-05", text)
+
+
+@pytest.mark.slow
+def test_named_sites_hold_their_terms_through_kills_and_a_revocation(fedloom, tmp_path):
+    clinics(tmp_path / "sites"), save(tmp_path / "public.csv", patients(60, 9))
+    port, env = free_port(), {"FEDLOOM_STATE_DIR": str(tmp_path / "state")}
+    command = f"{SERVER} --port {port} --named-only --rounds 12 --round-pause 0.7 --join-timeout 3"
+    command += " --no-wait-for-all --test-data public.csv --dp record --dp-noise-multiplier 4"
+    server = fedloom.start(command, env=env)
+    server.expect("fedloom invite add NAME")
+
+    def site(name):
+        own = f"--local-data sites/{name}.csv --dp-ledger {name}.json --out {name}"
+        return fedloom.start(f"{lines[name]} {own} --require dp --dp-budget 20")
+
+    said = {name: fedloom.start(f"invite add {name}", env=env).wait() for name in "abc"}
+    lines = {name: re.search(r"fedloom (client \S+)", text)[1] for name, text in said.items()}
+    a, b, c = map(site, "abc")
+    for each in a, b, c:
+        each.expect("trained in")
+    a.kill(), server.kill()
+    server, a = fedloom.start(command, env=env), site("a")
+    a.expect("trained in"), server.expect(r"c \(pid .* vouched for\) joined")
+    fedloom.start("invite revoke c", env=env).wait()
+    assert "invite is revoked" in c.wait(1)
+    server.wait(), a.wait(), b.wait()
+
+    listing = fedloom.start("invite list", env=env).wait()
+    assert re.search(r"a +good .* \d\d:\d\d +\S+ \d\d:\d\d", listing) and "revoked" in listing
+    assert not (tmp_path / "run/invite").exists()
+    ledger = json.loads((tmp_path / "b.json").read_text())
+    assert ledger["records"][0]["steps"] >= 4 * b.output.count("trained in") > 0
+    assert float(metrics(tmp_path / "run")[-1]["epsilon"]) >= ledger["record_epsilon"]
+
+
+def test_the_same_data_joining_twice_is_warned_of(fedloom, tmp_path):
+    clinics(tmp_path / "sites")
+    save(tmp_path / "copy.csv", {name: cells[::-1] for name, cells in patients(90, 0).items()})
+    server = fedloom.start(f"{SERVER} --rounds 1 --port {(port := free_port())}")
+    for name, file in ("a", "sites/a"), ("b", "sites/b"), ("twin", "copy"):
+        fedloom.start(f"client 127.0.0.1:{port} --local-data {file}.csv --name {name}")
+    [pair] = re.findall(r"Warning: (\w+) \(.*\) has the same data as (\w+)", server.wait())
+    assert set(pair) == {"a", "twin"}
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("client --require dp", "needs dp_budget"),
+        ("client --require masks", "should be dp or secure-aggregation"),
+        ("run --named-only", "Use `fedloom server`"),
+        ("server --named-only --insecure", "Leave one out"),
+        ("simulate --dp record --dp-epsilon 1 --dp-clip-quantile 0.5", "Use central"),
+        ("invite add", "with the site's name"),
+        ("invite revoke nobody", "has no invite for nobody"),
+    ],
+)
+def test_what_cannot_work_is_refused(fedloom, command, words):
+    assert words in fedloom.start(command).wait(2)
