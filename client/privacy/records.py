@@ -41,6 +41,11 @@ class RecordTrainer(Trainer):
     def train_shared(self, local: LocalRound, data: Shard, turn: Turn) -> Descent:
         experiment, multiplier = self.experiment, turn.request.noise_multiplier
         refuse_coupling(self.model.module, self.task.loss, bool(self.task.fit))
+        if self.model.layout.personal and self.strategy.overrides("personal"):
+            raise InputError(
+                "A personal model is trained without noise, and its personal tensors would then "
+                "shape the update. Under record dp, leave out personal."
+            )
         if not NOISE_RANGE[0] <= multiplier <= NOISE_RANGE[1] or turn.request.records != len(data):
             raise Refused("the request has no noise multiplier for its number of records")
         if self.ledger:  # Before the first step, since even a failure tells of the records.

@@ -262,6 +262,15 @@ def test_a_penalty_sees_one_record_and_may_store_nothing():
     assert sizes == {1}
 
 
+def test_tensors_that_were_trained_without_noise_never_shape_an_update():
+    class Second(fedloom.FedAvg):
+        def personal(self, local):
+            return None
+
+    with pytest.raises(fedloom.InputError, match="leave out personal"):
+        own.simulate(**RECORD, strategy=Second(), personal="2")
+
+
 def test_no_seed_derives_from_the_data():
     """The last weight's input is always 0, so only the noise moves it."""
 
