@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..errors import InputError
 from ..settings import NOISE_RANGE
 
@@ -32,7 +34,8 @@ def local_cost(noise_multiplier: float) -> float:
 
 def gaussian_epsilon(cost: float, delta: float) -> float:
     """Exact (Balle and Wang, 2018). The textbook's sqrt(2 ln(1.25/delta)) holds only below 1."""
-    return float(library().get_epsilon_gaussian(cost**-0.5, delta)) if cost else 0.0
+    with np.errstate(divide="ignore"):  # Its search may take the logarithm of a delta of 0.
+        return float(library().get_epsilon_gaussian(cost**-0.5, delta)) if cost else 0.0
 
 
 def central_epsilon(rounds: Mapping[float, int], noise_multiplier: float, delta: float) -> float:
