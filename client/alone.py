@@ -14,6 +14,7 @@ import numpy as np
 
 from ..common.comparison import SHARES
 from ..common.data.shard import Shard
+from ..common.settings import Schedule
 from ..common.strategies.fedavg import FedAvg, LocalRound
 from ..common.updates.weights import Weights
 from ..proto import federation_pb2 as pb
@@ -40,8 +41,13 @@ def train_alone(
     model.put(start)
     steps = usual.local_epochs * data.steps(usual.batch_size)
     local = LocalRound(model.layout.flatten(start), {}, {}, usual, steps, device=trainer.device)
+    schedule = Schedule.model_construct(
+        lr_decay=request.lr_decay,
+        lr_decay_every=max(request.lr_decay_every, 1),
+        lr_horizon=request.lr_horizon,
+    )
     for done in range(request.round):
-        lr = usual.lr * request.lr_decay ** (done // max(request.lr_decay_every, 1))
+        lr = usual.lr * schedule.decay_in(done + 1)
         local = replace(
             local,
             start=model.layout.flatten(model.weights()),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..common import comparison, features
+from ..common.device import precision_warnings
 from ..common.settings import PRIVATE
 from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
@@ -54,8 +55,14 @@ class Seat:
         home.occupy(self._store.folder)
         self._site = home.site(welcome.run, workload.key)
         self._features: frozenset[str] = frozenset()
-        self._is_private = workload.trainer.experiment.data.dataset == PRIVATE
-        for line in *workload.data.findings, *(announcement(workload) if self._is_private else ()):
+        trainer = workload.trainer
+        self._is_private = trainer.experiment.data.dataset == PRIVATE
+        slow = precision_warnings(trainer.experiment.training.precision, trainer.device)
+        for line in (
+            *workload.data.findings,
+            *slow,
+            *(announcement(workload) if self._is_private else ()),
+        ):
             say(line)
 
     def ready(self, welcome: pb.Welcome) -> pb.Ready:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..common import seeds
 from ..common.data.shard import Batch, Shard
-from ..common.device import seed_device
+from ..common.device import in_precision, seed_device
 from ..common.errors import Refused
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Correction, FedAvg, LocalRound
@@ -100,6 +100,7 @@ class Trainer:
             correct,
             lambda step: local.progress(step / local.steps),
             lambda model, batch: self.strategy.penalty(model, batch, local),
+            data.offsets(),
         )
 
     def new_optimizer(self, lr: float) -> Optimizer:
@@ -118,16 +119,19 @@ class Trainer:
         correct: Callable[[], None] = lambda: None,
         on_step: Callable[[int], None] = lambda step: None,
         penalty: Callable[[nn.Module, Any], Tensor | None] = lambda model, batch: None,
+        offsets: Tensor | None = None,
     ) -> Descent:
         """One step of SGD for each batch."""
         model, means, steps = self.model.for_training(), Means(), 0
+        objective, settings = replace(self.objective, offsets=offsets), self.experiment.training
         for batch in batches:
             optimizer.zero_grad()
-            if (figures := self.task.step(model, batch, self.objective)) is None:
-                continue
-            added = penalty(model, batch.content)
+            with in_precision(settings.precision, self.device):
+                if (figures := self.task.step(model, batch, objective)) is None:
+                    continue
+                added = penalty(model, batch.content)
             (figures["loss"] if added is None else figures["loss"] + added).backward()
-            if clip := self.experiment.training.grad_clip:
+            if clip := settings.grad_clip:
                 self.model.make_gradients_dense()
                 torch.nn.utils.clip_grad_norm_(self.model.parameters.values(), clip)
             correct()

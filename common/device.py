@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -101,6 +101,22 @@ def check_type(what: str, tensor: Tensor, device: torch.device) -> None:
             f"{what} is {tensor.dtype}, which mps does not have. Convert it to single precision, "
             "or use --device cpu."
         )
+
+
+def in_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+def precision_warnings(precision: str, device: torch.device) -> list[str]:
+    if precision != "bf16":
+        return []
+    if device.type == "cuda":
+        is_quick = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+        is_quick = any(has[name] for name in has if "bf16" in name)
+    slow = "has no bfloat16 instructions, so bf16 is slower here than --precision fp32"
+    return [] if is_quick else [f"Warning: this machine's {device.type} {slow}."]
 
 
 def seed_device(device: torch.device, seed: int) -> None:

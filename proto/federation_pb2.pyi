@@ -198,7 +198,7 @@ class ModelSettings(_message.Message):
     def __init__(self, model: _Optional[str] = ..., activation: _Optional[str] = ..., norm_layer: _Optional[str] = ..., pretrained: _Optional[str] = ..., tune: _Optional[str] = ..., lora_rank: _Optional[int] = ..., lora_freeze_a: bool = ...) -> None: ...
 
 class TrainingSettings(_message.Message):
-    __slots__ = ("local_epochs", "batch_size", "lr", "momentum", "weight_decay", "grad_clip", "augment", "normalize", "shuffle", "optimizer")
+    __slots__ = ("local_epochs", "batch_size", "lr", "momentum", "weight_decay", "grad_clip", "augment", "normalize", "shuffle", "optimizer", "flip", "shift", "even_batches", "adjust_logits", "precision")
     LOCAL_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +209,11 @@ class TrainingSettings(_message.Message):
     NORMALIZE_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    FLIP_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    EVEN_BATCHES_FIELD_NUMBER: _ClassVar[int]
+    ADJUST_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
     local_epochs: int
     batch_size: int
     lr: float
@@ -219,7 +224,12 @@ class TrainingSettings(_message.Message):
     normalize: bool
     shuffle: bool
     optimizer: str
-    def __init__(self, local_epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., grad_clip: _Optional[float] = ..., augment: bool = ..., normalize: bool = ..., shuffle: bool = ..., optimizer: _Optional[str] = ...) -> None: ...
+    flip: bool
+    shift: int
+    even_batches: bool
+    adjust_logits: bool
+    precision: str
+    def __init__(self, local_epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., grad_clip: _Optional[float] = ..., augment: bool = ..., normalize: bool = ..., shuffle: bool = ..., optimizer: _Optional[str] = ..., flip: bool = ..., shift: _Optional[int] = ..., even_batches: bool = ..., adjust_logits: bool = ..., precision: _Optional[str] = ...) -> None: ...
 
 class StrategySettings(_message.Message):
     __slots__ = ("strategy", "mu", "server_lr", "server_momentum", "server_beta2", "server_tau", "personal")
@@ -458,18 +468,20 @@ class EvaluateResponse(_message.Message):
     def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ..., tally: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class CompareRequest(_message.Message):
-    __slots__ = ("round", "model_sha256", "start_size", "lr_decay", "lr_decay_every")
+    __slots__ = ("round", "model_sha256", "start_size", "lr_decay", "lr_decay_every", "lr_horizon")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHA256_FIELD_NUMBER: _ClassVar[int]
     START_SIZE_FIELD_NUMBER: _ClassVar[int]
     LR_DECAY_FIELD_NUMBER: _ClassVar[int]
     LR_DECAY_EVERY_FIELD_NUMBER: _ClassVar[int]
+    LR_HORIZON_FIELD_NUMBER: _ClassVar[int]
     round: int
     model_sha256: str
     start_size: int
     lr_decay: float
     lr_decay_every: int
-    def __init__(self, round: _Optional[int] = ..., model_sha256: _Optional[str] = ..., start_size: _Optional[int] = ..., lr_decay: _Optional[float] = ..., lr_decay_every: _Optional[int] = ...) -> None: ...
+    lr_horizon: int
+    def __init__(self, round: _Optional[int] = ..., model_sha256: _Optional[str] = ..., start_size: _Optional[int] = ..., lr_decay: _Optional[float] = ..., lr_decay_every: _Optional[int] = ..., lr_horizon: _Optional[int] = ...) -> None: ...
 
 class Comparison(_message.Message):
     __slots__ = ("samples", "holdout_samples", "together", "alone", "judged_by", "gain")

@@ -37,6 +37,7 @@ class CompareAlone:
             start_size=len(start),
             lr_decay=schedule.lr_decay,
             lr_decay_every=schedule.lr_decay_every,
+            lr_horizon=schedule.lr_horizon,
         )
         told: dict[int, pb.Comparison] = {}
         question = Question(

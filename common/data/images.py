@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from ..device import CPU, allows_channels_last
 from ..settings import MODEL_NAMES, Experiment, TrainingSettings
 from .catalog import Dataset, Labels, Pixels
-from .shard import Batch, Shard
+from .shard import Batch, Shard, even_batches
 from .store import Images
 
 
@@ -61,6 +61,7 @@ class ImageShard(Shard):
         self.pixels = torch.from_numpy(pixels)
         self.labels = torch.tensor(labels)
         self.settings, self.channels_last = settings, channels_last
+        self._classes = len(dataset.classes)
         mean, std = (dataset.mean, dataset.std) if settings.normalize else ([0.0], [1.0])
         # Spelt out for a whole row of pixels: arithmetic on three values at a time is slow.
         self.mean, self.std = (255 * torch.tensor(v).expand(dataset.shape[1:]) for v in (mean, std))
@@ -83,7 +84,14 @@ class ImageShard(Shard):
         order = (
             rng.permutation(len(self)) if rng and self.settings.shuffle else np.arange(len(self))
         )
-        return self.batches_in(order, size, device, rng)
+        runs = even_batches(order, size) if rng and self.settings.even_batches else [(order, size)]
+        return (batch for run in runs for batch in self.batches_in(*run, device, rng))
+
+    def offsets(self) -> torch.Tensor | None:
+        """Logit adjustment (Menon et al., 2021). A class that it lacks counts as one image."""
+        if not self.settings.adjust_logits:
+            return None
+        return (self.labels.bincount(minlength=self._classes).clamp(min=1) / len(self)).log()
 
     def batches_in(
         self, order: Labels, size: int, device: torch.device, rng: np.random.RandomState | None
@@ -91,10 +99,11 @@ class ImageShard(Shard):
         self.pixels, self.labels = self.pixels.to(device), self.labels.to(device)
         mean, std, rows = self.mean.to(device), self.std.to(device), torch.tensor(order).to(device)
         crops = None
-        if rng and self.settings.augment:
+        if rng and self.settings.augments:
             height, width = self.pixels.shape[1:3]
-            ys, xs = (_crops(side, len(order), rng) for side in (height, width))
-            xs = np.where(rng.rand(len(order), 1) < 0.5, xs[:, ::-1], xs)
+            ys, xs = (_crops(side, len(order), self.settings, rng) for side in (height, width))
+            if self.settings.augment or self.settings.flip:
+                xs = np.where(rng.rand(len(order), 1) < 0.5, xs[:, ::-1], xs)
             starts = (order[:, None] * height + ys) * width  # of rows, among all the pixels
             crops = [torch.tensor(part).to(device) for part in (starts[:, :, None], xs[:, None])]
         for start in range(0, len(order), size):
@@ -144,8 +153,10 @@ class MappedShard(Shard):
             yield from some.batches_in(np.arange(len(rows)), size, device, rng)
 
 
-def _crops(side: int, number: int, rng: np.random.RandomState) -> Labels:
+def _crops(
+    side: int, number: int, settings: TrainingSettings, rng: np.random.RandomState
+) -> Labels:
     """For each image, which of its rows (or columns) a random crop of its padded self shows."""
-    pad = math.ceil(side / 8)  # 4 for CIFAR-10 and MNIST
+    pad = math.ceil(side / 8) if settings.augment else settings.shift  # 4 for CIFAR-10 and MNIST
     padded = np.pad(np.arange(side), pad, mode="reflect")
     return np.take(padded, rng.randint(2 * pad + 1, size=(number, 1)) + np.arange(side))

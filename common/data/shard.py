@@ -44,6 +44,10 @@ class Shard:
         """The number of batches in a pass for training."""
         return math.ceil(len(self) / size)
 
+    def offsets(self) -> torch.Tensor | None:
+        """What training adds to the model's score for each class, if anything."""
+        return None
+
     def content(self) -> bytes:
         """That of the first few samples, to tell this data from other data."""
         batch = next(self.batches(8, torch.device("cpu"))).content
@@ -52,3 +56,14 @@ class Shard:
     def as_given(self) -> Any:
         """The samples as the object that a user's `fit` or `evaluate` takes."""
         raise NotImplementedError
+
+
+def even_batches(order: Labels, most: int) -> list[tuple[Labels, int]]:
+    """Runs of `order`, each with its batch size. The sizes differ by one at most.
+
+    Were the remainder a batch of its own, training could end with a full step on one image, which
+    can cost ten points on CIFAR-10.
+    """
+    size, larger = divmod(len(order), math.ceil(len(order) / most))
+    cut = larger * (size + 1)
+    return [(part, n) for part, n in ((order[:cut], size + 1), (order[cut:], size)) if len(part)]

@@ -1,5 +1,7 @@
 """The models that a setting can name: built-in ones, torchvision's, or a user's own."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -7,14 +9,16 @@ from ..settings import ModelSettings
 from ..settings.model import is_torchvision
 from .layers import Shape
 from .own import own_model
-from .plain import lenet, linear, mlp, simple_cnn, small_cnn
+from .plain import all_cnn, all_cnn_wide, lenet, linear, mlp, simple_cnn, small_cnn
 from .resnet import resnet18
 from .vision import torchvision_model
 
-MODELS = {
+MODELS: dict[str, Callable[[Shape, int, ModelSettings], nn.Module]] = {
     "small-cnn": small_cnn,
     "simple-cnn": simple_cnn,
     "lenet": lenet,
+    "all-cnn": all_cnn,
+    "all-cnn-wide": all_cnn_wide,
     "resnet18": resnet18,
     "mlp": mlp,
     "linear": linear,

@@ -23,6 +23,7 @@ from .strategy import is_own_class
 from .table import TABLE_MODELS, names_in
 
 UPLOAD_MORE = ("scaffold", "fednova", "feddyn")  # than the update, for a mean over a whole round
+OF_IMAGES = ("recipe", "flip", "shift", "even_batches", "adjust_logits")  # that fedloom reads
 # Settings that count only while another has one of these values.
 NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "mu": ("strategy", ("fedprox", "feddyn", "moon", "ditto")),
@@ -36,6 +37,8 @@ NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
     **dict.fromkeys(("tolerate", "mixing"), ("aggregator", ROBUST)),
     "attackers": ("attack", (*SCALES, "label-flip")),
     "attack_scale": ("attack", (*SCALES,)),
+    **dict.fromkeys(("lr_decay", "lr_decay_every"), ("lr_schedule", ("step",))),
+    "lr_horizon": ("lr_schedule", ("cosine",)),
     "topk_ratio": ("compress", ("topk",)),
     **dict.fromkeys(
         ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded"),
@@ -68,6 +71,7 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
         ),
         *_of_privacy(s, defaults, norm),
         *(_of_methods(s, is_real="host" in in_use) if "rounds" in in_use else ()),
+        *(_of_training(s) if "rounds" in in_use else ()),
         *(_of_pretrained(s) if "tune" in in_use else ()),
         *(_of_tables(s, defaults) if "target" in in_use else ()),
         (
@@ -179,6 +183,39 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
     for applies, reason in table:
         if applies:
             raise InputError(reason.format_map(s))
+
+
+def _of_training(s: Mapping[str, Any]) -> list[tuple[Any, str]]:
+    is_table, by_record = s["target"] or s["schema"], s["dp"] == "record"
+    return [
+        *(
+            (s[name] and is_table, f"{name} is for images, and not for a table. Leave it out.")
+            for name in OF_IMAGES
+        ),
+        *(
+            (s[name] and s["pretrained"], f"{name} is not for a pretrained model. Leave it out.")
+            for name in ("recipe", "even_batches", "adjust_logits")
+        ),
+        (
+            s["augment"] and (s["flip"] or s["shift"]),
+            "augment flips and shifts already. Give it, or flip and shift.",
+        ),
+        (
+            s["lr_horizon"] and s["rounds"] > s["lr_horizon"],
+            "The cosine schedule ends with round {lr_horizon}, so a run cannot be extended to "
+            "{rounds}. For a new and longer run, raise lr_horizon too.",
+        ),
+        (
+            by_record and s["adjust_logits"],
+            "adjust_logits uses a site's class frequencies, which record dp does not cover. Leave "
+            "it out.",
+        ),
+        (
+            by_record and (s["even_batches"] or s["precision"] != "fp32"),
+            "Record dp draws its own batches, and needs exact norms. Leave out even_batches and "
+            "precision.",
+        ),
+    ]
 
 
 def _of_methods(s: Mapping[str, Any], is_real: bool) -> list[tuple[Any, str]]:

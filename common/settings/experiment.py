@@ -15,6 +15,7 @@ from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
 from .group import OWN, Group
 from .model import HUB_NAME, PRETRAINED, ModelSettings, default_norm, is_provided
 from .privacy import FEWEST_MASKED, PrivacySettings
+from .recipes import of_recipe
 from .schedule import Mode, Schedule
 from .strategy import MU, StrategySettings, is_own_class
 from .table import TableSettings
@@ -73,6 +74,14 @@ def _quorum(given: Mapping[str, Any]) -> int:
 
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that depend on other settings."""
+    recipe = of_recipe(given)
+    given = recipe | dict(given)
+    if given.get("lr_schedule") == "cosine":
+        recipe["lr_horizon"] = given.get("rounds", Schedule().rounds)
+    return _plainly_implied(given) | recipe
+
+
+def _plainly_implied(given: Mapping[str, Any]) -> dict[str, Any]:
     is_table = given.get("target") or given.get("schema")
     own_data = is_table or given.get("test_data") or given.get("classes")
     dataset = given.get("dataset", PRIVATE if own_data else "cifar10")
@@ -119,8 +128,7 @@ class Experiment:
         return cls(*(group.pick(values) for group in get_type_hints(cls).values()))
 
     def lr_in(self, number: int) -> float:
-        steps = max(number - 1, 0) // self.schedule.lr_decay_every
-        return self.training.lr * self.schedule.lr_decay**steps
+        return self.training.lr * self.schedule.decay_in(number)
 
     @property
     def min_clients(self) -> int:

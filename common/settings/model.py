@@ -8,7 +8,8 @@ from pydantic import AfterValidator, Field
 from .data import DatasetName
 from .group import OWN, Group
 
-MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", "resnet18", "mlp", "linear")
+WITH_BATCH_NORM = ("all-cnn", "all-cnn-wide", "resnet18")
+MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", *WITH_BATCH_NORM, "mlp", "linear")
 PRETRAINED = "pretrained"  # as a model: the setting of that name says which
 HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 TORCHVISION = "torchvision/"  # before the name of one of its classifiers
@@ -29,7 +30,7 @@ def is_provided(model: str | None) -> bool:
 def default_norm(model: str | None) -> str:
     if is_torchvision(model):
         return "none" if is_torchvision(model, WITHOUT_BATCH_NORM) else "batch"
-    return "batch" if model == "resnet18" else "none"
+    return "batch" if model in WITH_BATCH_NORM else "none"
 
 
 def _model(text: str) -> str:
@@ -48,14 +49,14 @@ class ModelSettings(Group):
     """Model"""
 
     model: ModelName | None = None
-    """small-cnn, simple-cnn, lenet, resnet18, mlp, linear, a classifier as in torchvision/resnet50,
-    or your function as in my_net.py:build. A table takes linear or mlp. Unset: linear for a table,
-    simple-cnn for mnist and fashion-mnist, otherwise small-cnn."""
+    """small-cnn, simple-cnn, lenet, all-cnn, all-cnn-wide, resnet18, mlp, linear, a classifier as
+    in torchvision/resnet50, or your function as in my_net.py:build. A table takes linear or mlp.
+    Unset: linear for a table, simple-cnn for mnist and fashion-mnist, otherwise small-cnn."""
     activation: Literal["relu", "gelu"] = "relu"
     """The activation function."""
     norm_layer: Literal["none", "batch", "group"] | None = None
-    """The normalisation after each convolution. Unset: batch for resnet18, a torchvision
-    classifier's own, otherwise none."""
+    """The normalisation after each convolution. Unset: batch for all-cnn and resnet18, a
+    torchvision classifier's own, otherwise none."""
     pretrained: DatasetName | None = None
     """Start from a pretrained model with a new head: a name on the Hugging Face Hub as in
     timm/resnet18.a1_in1k, torchvision/NAME, or a folder. Needs the pretrained extra."""

@@ -1,5 +1,6 @@
 """Settings of the rounds: how many, who takes part, and what changes on the way."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -32,6 +33,9 @@ class Seed(Group):
 class Schedule(Seed):
     """Rounds"""
 
+    recipe: Literal["fast", "best"] | None = None
+    """Other defaults, for images: fast learns more in the same time, and best takes far longer.
+    Any setting that you give beats the recipe's."""
     rounds: Count = 20
     """Rounds to train. Raise it to extend a finished run."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
@@ -53,6 +57,10 @@ class Schedule(Seed):
     min_clients: Count | None = None
     """The fewest valid updates that make a round. Unset: 2, or 1 in a run of one client, or 3
     with secure aggregation, or what a robust aggregator needs."""
+    lr_schedule: Literal["step", "cosine"] = "step"
+    """How `lr` falls from round to round: by `lr_decay`, or along half a cosine towards 0."""
+    lr_horizon: Count | None = None
+    """The rounds that the cosine spans. A run cannot be extended past them. Unset: `rounds`."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Multiply `lr` by this, such as 0.8, after every `lr_decay_every` rounds."""
     lr_decay_every: Count = 20
@@ -71,6 +79,13 @@ class Schedule(Seed):
     @property
     def fraction_changes(self) -> list[tuple[int, float]]:
         return _fraction_changes(self.fraction_after) if self.fraction_after else []
+
+    def decay_in(self, number: int) -> float:
+        """This round's learning rate, as a share of the first one's."""
+        done = max(number - 1, 0)
+        if self.lr_horizon:
+            return (1 + math.cos(math.pi * done / self.lr_horizon)) / 2
+        return self.lr_decay ** (done // self.lr_decay_every)
 
     def fraction_in(self, number: int) -> float:
         return [self.fraction, *(f for after, f in self.fraction_changes if number > after)][-1]

@@ -27,7 +27,22 @@ class TrainingSettings(Group):
     """Scale each step's gradient down to at most this L2 norm. Unset: none, or 1 for a table."""
     augment: bool = False
     """Crop at random from a reflection-padded image, and flip half of the images."""
+    flip: bool = False
+    """Only flip half of the images, from left to right."""
+    shift: Annotated[int, Field(ge=0, le=64)] = 0
+    """Only move each image at random, by up to this many pixels each way."""
     normalize: bool = True
     """Give each channel mean 0 and deviation 1. Otherwise pixels run from 0 to 1."""
     shuffle: bool = True
     """Draw a new order of samples for each epoch."""
+    even_batches: bool = False
+    """Cut an epoch of images into batches of one size, so that the last is not a tiny one."""
+    adjust_logits: bool = False
+    """In training on images, add the logarithm of the client's own class frequencies to the model's
+    scores, so that it need not learn them."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """bf16 trains under autocast. Weights, sums and scoring stay as they are."""
+
+    @property
+    def augments(self) -> bool:
+        return bool(self.augment or self.flip or self.shift)

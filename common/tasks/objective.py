@@ -24,6 +24,7 @@ OF_CLASSES = (functional.cross_entropy, functional.nll_loss, nn.CrossEntropyLoss
 @dataclass(frozen=True)
 class Objective:
     loss: Loss | None = None  # the mean over a batch
+    offsets: Tensor | None = None  # to add to the scores of the classes
 
     def on(self, device: torch.device) -> "Objective":
         """Itself or, if the loss holds tensors elsewhere, a copy that has them on `device`.
@@ -59,6 +60,7 @@ class Objective:
             raise Refused(f"its batches have no targets, and the model no loss: {USE_A_STEP}")
         if not isinstance(targets, Tensor):
             raise Refused("its targets are text or lists, and the loss needs class numbers")
+        scores = scores if self.offsets is None else scores + self.offsets.to(scores.device)
         return scores, class_numbers(scores, targets)
 
     def check(self, answer: Answer) -> None:

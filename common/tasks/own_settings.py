@@ -19,7 +19,7 @@ from ..settings import (
     TrainingSettings,
     implied,
 )
-from ..settings.combinations import refuse_combinations
+from ..settings.combinations import OF_IMAGES, refuse_combinations
 from ..settings.experiment import compares_alone
 from ..settings.table import names_in
 from ..tables.schema import Schema, category_key
@@ -45,6 +45,13 @@ def refuse_beside_built_in(code: OwnCode) -> None:
 def refuse_unused(given: Mapping[str, Any], code: OwnCode) -> None:
     if (code.train or code.data or code.fit) and given.get("augment"):
         raise InputError("augment is for fedloom's own images. Transform them in your Dataset.")
+    has_items = code.train or code.data or (code.build_model and _brings_items(given))
+    if (has_items or code.fit) and (name := next(filter(given.get, OF_IMAGES), None)):
+        raise InputError(f"{name} is for fedloom's own images and loop. Leave it out.")
+    if (code.loss or code.training_step) and (implied(given) | dict(given)).get("adjust_logits"):
+        raise InputError("adjust_logits is part of fedloom's own loss. Give --no-adjust-logits.")
+    if code.fit and given.get("precision", "fp32") != "fp32":
+        raise InputError("precision is for fedloom's own loop. Use torch.autocast in your fit.")
     if code.data and given.get("classes"):
         raise InputError("classes is for folders of images, and the task reads its own data.")
     if code.optimizer and (clash := [name for name in OF_SGD if name in given]):
@@ -54,6 +61,11 @@ def refuse_unused(given: Mapping[str, Any], code: OwnCode) -> None:
             raise InputError("centralised trains only with the default optimiser, and not by fit.")
         if code.train and any(site.loader is not None for site in code.train.sites):
             raise InputError("centralised makes its own batches. Give the DataLoader's .dataset.")
+
+
+def _brings_items(given: Mapping[str, Any]) -> bool:
+    """Whether a server's clients have data sets of their own, and no folders of images."""
+    return given.get("dataset") == PRIVATE and not (given.get("test_data") or given.get("classes"))
 
 
 def with_sites(given: Mapping[str, Any], code: OwnCode) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Task:
         file: Path | None = None,
     ) -> Shard:
         """`data` or, if this model's body would answer alike in every pass, its answers."""
-        if not (data and self.tuning and self.tuning.tune == "head") or settings.augment:
+        if not (data and self.tuning and self.tuning.tune == "head") or settings.augments:
             return data
         assert isinstance(model, Classifier)
         device = model.head.weight.device

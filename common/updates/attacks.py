@@ -65,6 +65,9 @@ class FlippedLabels(Shard):
     def steps(self, size: int) -> int:
         return self.shard.steps(size)
 
+    def offsets(self) -> Tensor | None:
+        return None if (offsets := self.shard.offsets()) is None else offsets.flip(0)
+
     def part(self, places: Labels) -> "FlippedLabels":
         return replace(self, shard=self.shard.part(places))
 

@@ -16,7 +16,8 @@ from ...common.settings.combinations import has_effect
 from ...common.tables.reading import SUFFIXES
 
 SPLIT = ("partition", "alpha", "min_classes", "min_samples", "slices_per_client", "noniid_ratio")
-OF_IMAGES = ("image_size", "grey", "augment", "normalize")
+OF_PIXELS = ("augment", "normalize", "flip", "shift", "even_batches", "adjust_logits")
+OF_IMAGES = ("image_size", "grey", *OF_PIXELS)
 UPLOADS = ("dp", "secure_aggregation", "compress", "aggregator", *StrategySettings.model_fields)
 
 
@@ -34,7 +35,7 @@ def has_own_sites(experiment: Experiment) -> bool:
 def in_doubt(experiment: Experiment) -> tuple[str, ...]:
     """Those that a user's fit, optimiser or sites may leave unused. No run stores if it had any."""
     task, own_data = experiment.files.task, experiment.data.dataset not in DATASET_NAMES
-    of_loop = (*TrainingSettings.model_fields, "lr_decay", "lr_decay_every")
+    of_loop = (*TrainingSettings.model_fields, "lr_schedule", "lr_decay", "lr_decay_every")
     return of_loop * bool(task or experiment.model.model == OWN) + SPLIT * bool(task and own_data)
 
 
@@ -44,7 +45,7 @@ def effective_settings(experiment: Experiment) -> dict[str, Any]:
         (has_own_sites(experiment), SPLIT),
         (experiment.is_table, (*OF_IMAGES, "activation", "norm_layer")),
         (s["dataset"] in (*DATASET_NAMES, OWN), ("image_size", "grey")),
-        (s["dataset"] == OWN, ("augment", "normalize")),
+        (s["dataset"] == OWN, OF_PIXELS),
         (not s["recalibration_samples"], ("recalibration_samples",)),
         (not s["partition"].endswith("dirichlet"), ("alpha",)),
         (s["partition"] == "iid", ("noniid_ratio",)),

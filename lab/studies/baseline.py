@@ -12,6 +12,7 @@ import torch
 from ...common import seeds
 from ...common.data.catalog import Labels
 from ...common.data.partition import WITHHELD
+from ...common.data.shard import even_batches
 from ...common.device import seed_device
 from ...common.errors import FedloomError
 from ...common.updates.layout import attach_extras, detach_extras
@@ -96,10 +97,12 @@ class Stretch:
         rng = seeds.generator(seed, "batches", self.round)
         seed_device(trainer.device, seeds.derive(seed, "dropout", self.round))
         shard = material.source.shard(self.rows, experiment)
-        parts = _even_batches(order, settings.batch_size)
+        parts = even_batches(order, settings.batch_size)  # A round ends anywhere.
         batches = (b for part in parts for b in shard.batches_in(*part, trainer.device, rng))
         with trainer.task.alone():
-            loss = trainer.descend(batches, optimizer, on_step=material.on_step)[0]["loss"]
+            descent = trainer.descend(
+                batches, optimizer, on_step=material.on_step, offsets=shard.offsets()
+            )
 
         momentum = {
             name: optimizer.state[parameter]["momentum_buffer"].contiguous()
@@ -107,15 +110,4 @@ class Stretch:
             if "momentum_buffer" in optimizer.state[parameter]
         }
         payload = encode(attach_extras(weights_of(trainer.model.module), momentum))
-        return loss, payload, trainer.model.attributes.changes()
-
-
-def _even_batches(order: Labels, most: int) -> list[tuple[Labels, int]]:
-    """Runs of `order`, each with its batch size. The sizes differ by one at most.
-
-    A round ends anywhere. Were the remainder a batch of its own, a full step on one image could
-    come just before evaluation, which can cost ten points on CIFAR-10.
-    """
-    size, larger = divmod(len(order), math.ceil(len(order) / most))
-    cut = larger * (size + 1)
-    return [(part, n) for part, n in ((order[:cut], size + 1), (order[cut:], size)) if len(part)]
+        return descent[0]["loss"], payload, trainer.model.attributes.changes()

@@ -110,7 +110,13 @@ class Sweep:
                 cell.done = saved.state.round if saved else 0
                 setup = Setup.of(experiment, self.machine)
                 code = experiment.model, experiment.files.task
-                kind = setup.dataset, code, training.batch_size, training.augment
+                kind = (
+                    setup.dataset,
+                    code,
+                    training.batch_size,
+                    training.augments,
+                    training.precision,
+                )
                 if kind not in rates:
                     rates[kind] = await pool.run(Stopwatch(setup))
                 size = len(setup.material().source)

@@ -50,7 +50,7 @@ class Evaluator:
         self._test = test and problem.task.quickest(
             test,
             self.model,
-            experiment.training.model_copy(update={"augment": False}),
+            experiment.training.model_copy(update={"augment": False, "flip": False, "shift": 0}),
             problem.on_progress,
         )
 

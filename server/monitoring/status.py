@@ -3,6 +3,7 @@
 import statistics
 from itertools import islice
 
+from ...common.device import precision_warnings
 from ...common.tasks.origin import origin_of
 from ...common.text import count, listed
 from ...proto import federation_pb2 as pb
@@ -26,12 +27,15 @@ def introduction(run: Run) -> str:
     model = f"{name}: {_size(run)}, on {run.evaluator.device}"
     if run.problem.with_schema:
         model = f"{name}, once the sites have agreed on the columns"
-    return f"{where}{held}. {model}.{_methods(run)}{_protections(run)}"
+    slow = precision_warnings(experiment.training.precision, run.evaluator.device)
+    return " ".join([f"{where}{held}. {model}.{_methods(run)}{_protections(run)}", *slow])
 
 
 def _methods(run: Run) -> str:
     experiment, sentences = run.experiment, []
     rule, attack, schedule = experiment.aggregation, experiment.attack, experiment.schedule
+    if schedule.recipe:
+        sentences += [f"The recipe is {schedule.recipe}"]
     if rule.aggregator != "mean":
         sentences += [f"The aggregator is {rule.aggregator}" + ", after mixing" * rule.mixing]
     if attack.attack != "none":

@@ -50,6 +50,11 @@ def _refuse_another_experiment(
     folder: RunFolder, saved: Checkpoint, experiment: Experiment, partition_hash: str
 ) -> None:
     before, now = Experiment.pick(saved.settings).flat(), experiment.flat()
+    if 0 < before.get("lr_horizon", 0) < experiment.schedule.rounds:
+        raise InputError(
+            f"{folder.path} has a cosine schedule that ends with round {before['lr_horizon']}, so "
+            "it cannot be extended past that. Choose another --out for a longer run."
+        )
     if changes := [
         f"{name} was {before.get(name, 'unset')} and is now {now.get(name, 'unset')}"
         for name in before | now
