@@ -44,6 +44,11 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     terminal.say(f"{name} joins with" + (" one of:" if addresses[1:] else ":"))
     for address in addresses:
         terminal.say(f"  fedloom client {Invite(address, code).spell()}", "bold cyan")
+    if not (settings.advertise or book.addresses):
+        terminal.say(
+            "No server has listened here yet, so the address is a guess. The code after the / "
+            "works with any address of this machine."
+        )
     terminal.say("It is shown only this once, and is good for one client at a time.")
 
 

@@ -74,6 +74,8 @@ def parse(argv: Sequence[str]) -> tuple[ModuleType, dict[str, Any], argparse.Nam
         known = [config.flag(name) for group in module.GROUPS for name in group.model_fields]
         word = unknown[0].partition("=")[0]  # Only a flag is echoed: the rest may be an invite.
         what = f"no option {word}." if word.startswith("-") else "no place for a bare argument."
+        if word == "--invite" and word in known:
+            raise InputError(f"Give the invite with no flag: fedloom {arguments.command} INVITE.")
         raise InputError(f"{arguments.command} has {what}{nearest(word, known)}")
     flags = vars(arguments)
     if "invite" in flags:

@@ -93,10 +93,9 @@ def describe(row: Row) -> list[str]:
     return lines or ["This client has no holdout and no test set to score the model on."]
 
 
-def write(outcome: Outcome, out: Path, run: str, privacy: str) -> None:
+def write(outcome: Outcome | None, out: Path, run: str, privacy: str) -> None:
     """`privacy` is its statement. Another run's results in `out` move to a folder of their own."""
-    names, tag = list(dict.fromkeys(itertools.chain(*outcome.history))), wire.run_tag(run).encode()
-    table = csv_bytes(names, ([row.get(name) for name in names] for row in outcome.history))
+    tag = wire.run_tag(run).encode()
     try:
         is_ours = (out / RUN).exists() and read_small(out / RUN) == tag
         if not is_ours and (old := [n for n in FILES if (out / n).exists()]):
@@ -105,14 +104,21 @@ def write(outcome: Outcome, out: Path, run: str, privacy: str) -> None:
             for name in old:
                 (out / name).rename(aside / name)
         replace(out / RUN, tag)
-        replace(out / MODEL, encode(weights_of(outcome.model)))
-        replace(out / METRICS, table)
         replace(out / statement.FILE, privacy.encode(errors="replace"))
-        if outcome.schema:
-            replace(out / schema.FILE, outcome.schema.text.encode())
-        if outcome.tuning:
-            replace(out / base.FILE, outcome.tuning.encode())
-        if outcome.sites:
-            replace(out / comparison.FILE, comparison.as_csv(outcome.sites))
+        if outcome:
+            _write_results(outcome, out)
     except OSError as error:
         raise FedloomError(f"Cannot write the results to {out}: {error.strerror}.") from error
+
+
+def _write_results(outcome: Outcome, out: Path) -> None:
+    names = list(dict.fromkeys(itertools.chain(*outcome.history)))
+    rows = ([row.get(name) for name in names] for row in outcome.history)
+    replace(out / MODEL, encode(weights_of(outcome.model)))
+    replace(out / METRICS, csv_bytes(names, rows))
+    if outcome.schema:
+        replace(out / schema.FILE, outcome.schema.text.encode())
+    if outcome.tuning:
+        replace(out / base.FILE, outcome.tuning.encode())
+    if outcome.sites:
+        replace(out / comparison.FILE, comparison.as_csv(outcome.sites))

@@ -83,6 +83,9 @@ class Seat:
             data_hash=salted if tells_hash else "",
         )
 
+    def recall(self, exchange: str) -> None:
+        self.state = self._store.recall(pb.Request(last_counted=exchange))
+
     def answer(self, request: pb.Request, payload: bytes, on_step: OnStep) -> Answer:
         state = self.state = self._store.recall(request)
         answer = self.workload.answer(Ask(request, payload, state, self._features, on_step))

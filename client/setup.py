@@ -203,7 +203,7 @@ def _ledger(
     privacy, is_private = experiment.privacy, experiment.data.dataset == PRIVATE
     if terms.in_force or (privacy.dp == "record" and is_private and not privacy.dp_seeded):
         place = own.local_data.resolve() if own.local_data else ""
-        return Ledger(terms, wire.run_tag(f"{welcome.run} {place!a}"))
+        return Ledger(terms, f"{plain(welcome.run, 64)} {wire.run_tag(ascii(place))[:8]}")
     return None
 
 

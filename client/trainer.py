@@ -17,7 +17,7 @@ from ..common.tasks.figures import Means
 from ..common.tasks.objective import Objective
 from ..common.tasks.sgd import Optimizer
 from ..common.tasks.task import Task
-from ..common.updates.checks import checked_vectors
+from ..common.updates.checks import checked_penalty, checked_vectors
 from ..common.updates.turn import Trained, Turn
 from .model import LocalModel
 from .spares import Spares
@@ -99,7 +99,7 @@ class Trainer:
             self.new_optimizer(settings.lr),
             correct,
             lambda step: local.progress(step / local.steps),
-            lambda model, batch: self.strategy.penalty(model, batch, local),
+            lambda model, batch: checked_penalty(self.strategy.penalty(model, batch, local)),
             data.offsets(),
         )
 

@@ -656,18 +656,20 @@ class RevealedShares(_message.Message):
     def __init__(self, shares: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class FinalModel(_message.Message):
-    __slots__ = ("round", "size", "model_sha256", "welcome", "base_size")
+    __slots__ = ("round", "size", "model_sha256", "welcome", "base_size", "last_counted")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHA256_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     BASE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAST_COUNTED_FIELD_NUMBER: _ClassVar[int]
     round: int
     size: int
     model_sha256: str
     welcome: Welcome
     base_size: int
-    def __init__(self, round: _Optional[int] = ..., size: _Optional[int] = ..., model_sha256: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., base_size: _Optional[int] = ...) -> None: ...
+    last_counted: str
+    def __init__(self, round: _Optional[int] = ..., size: _Optional[int] = ..., model_sha256: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., base_size: _Optional[int] = ..., last_counted: _Optional[str] = ...) -> None: ...
 
 class Finished(_message.Message):
     __slots__ = ("run", "result", "never_counted", "epsilon")

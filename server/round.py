@@ -13,7 +13,7 @@ from ..common.device import seeded
 from ..common.errors import Refused
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Average, FedAvg
-from ..common.updates.checks import Bounds, checked_vectors
+from ..common.updates.checks import Bounds, checked_step, checked_vectors
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.frozen import Frozen
 from ..common.updates.layout import Layout
@@ -128,9 +128,7 @@ class Attempt:
         parameters = slice(layout.parameter_count)
         average = Average(mean[parameters], layout.extras(mean), share, self.round, population)
         with seeded(self._seed("step")):
-            step, strategy_state = parts.strategy.step(self.plan.state, average)
-        # Copies, since a strategy may have kept a view of `mean`, which the step now overwrites.
-        strategy_state = checked_vectors(strategy_state, "step")
+            step, strategy_state = checked_step(parts.strategy.step(self.plan.state, average))
         mean[parameters].copy_(step)
         weights = layout.add(self.state.weights, mean)
         notes = parts.schedule.notes(self.state, self.accepted)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Protocol
 
 from ..common.errors import FedloomError
+from ..common.privacy.statement import Spent
 from ..common.settings import Experiment
 from ..common.tasks.problem import Problem
 from ..common.text import count
@@ -54,8 +55,8 @@ class Budget:
         """How much is used, for the round's row."""
         return {}
 
-    def spending(self) -> list[str]:
-        """The same in words, for the privacy statement."""
+    def spending(self) -> list[Spent]:
+        """The same for the privacy statement."""
         return []
 
 

@@ -191,7 +191,7 @@ def _first_model(
     layout = Layout.of(model, experiment.strategy.personal)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
     if experiment.privacy.dp == "record":
-        refuse_coupling(model, problem.task.loss, bool(problem.task.fit))
+        refuse_coupling(model, bool(problem.task.fit))
     refuse_unsound(experiment, problem, layout, strategy, limits)
     # A resumed run can do without it, unless sites are still to train alone from it.
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):

@@ -20,7 +20,7 @@ from ...common.errors import BudgetSpent, InputError
 from ...common.files import read_small, replace
 from ...common.privacy import accounting, noise
 from ...common.privacy.records import Steps
-from ...common.privacy.statement import spent
+from ...common.privacy.statement import Spent
 from ...common.settings import Protection
 from ...common.settings.privacy import NoiseMultiplier
 from ...common.updates.transforms import LocalNoise
@@ -87,8 +87,8 @@ class Ledger:
                 raise self._spent("each record", before.of_records(delta), "round", epsilon)
             self._write(after)
 
-    def spending(self, delta: float) -> list[str]:
-        """Lines for a privacy statement. `delta` is the run's."""
+    def spending(self, delta: float) -> list[Spent]:
+        """For a privacy statement. `delta` is the run's."""
         with self._turn():
             accounts, own = self._read(), self.terms.dp_budget_delta
         found = [
@@ -96,8 +96,12 @@ class Ledger:
             ("Each record, over all runs with record dp", accounts.of_records(own), own),
             ("The whole site, over all runs with local dp", accounts.of_client(own), own),
         ]
-        lines = [spent(*each) for each in found if each[1]]
-        return lines and [*lines, f"These are from the site's own ledger, {self._path}."]
+        return [Spent(f"{who}, by the ledger", used, at) for who, used, at in found if used]
+
+    def describe(self) -> str:
+        shared = ", which all of this user's clients on this machine share"
+        new = ". It is new, so its count starts from zero" * (not self._path.exists())
+        return f"The privacy ledger is {self._path}{shared * (not self.terms.dp_ledger)}{new}."
 
     def _after(self, noise_multiplier: float) -> Accounts:
         before, delta = self._read(), self.terms.dp_budget_delta
@@ -111,13 +115,15 @@ class Ledger:
         return BudgetSpent(
             f"Leaving: this client has spent epsilon {before:.3g}{unit and f' for {unit}'}, as "
             f"{self._path} records. One more {work} would make it {after:.3g}, past dp_budget "
-            f"{self.terms.dp_budget:g}."
+            f"{self.terms.dp_budget:g}, at a dp_budget_delta of {self.terms.dp_budget_delta:g}."
         )
 
     def _write(self, accounts: Accounts) -> None:
         delta = self.terms.dp_budget_delta
-        told = {"epsilon": accounts.of_client(delta), "delta": delta}  # only for people
-        told |= {"record_epsilon": accounts.of_records(delta)} if accounts.records else {}
+        told: dict[str, object] = {"epsilon": accounts.of_client(delta), "delta": delta}
+        if accounts.records:  # All of `told` is only for people.
+            told["record_epsilon"] = accounts.of_records(delta)
+            told["note"] = "uploads, cost and epsilon count only local dp"
         content = accounts.model_dump(exclude_defaults=True) | told
         replace(self._path, json.dumps(content).encode(), 0o600)
 

@@ -10,9 +10,12 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ...common import seeds
 from ...common.data import loaders
@@ -25,6 +28,7 @@ from ...common.privacy.mechanisms import RECORD
 from ...common.privacy.records import Steps, refuse_coupling
 from ...common.settings import MODEL_NAMES, NOISE_RANGE
 from ...common.strategies.fedavg import LocalRound
+from ...common.updates.checks import checked_penalty
 from ...common.updates.turn import Turn
 from ...common.updates.weights import same_bits
 from ..trainer import Corrects, Descent, Trainer
@@ -33,6 +37,26 @@ from .ledger import Ledger
 
 TRIED = 32  # records, of which a trial needs one to have a gradient
 
+CLASS_WEIGHTS: dict[object, str] = {
+    functional.cross_entropy: "weight",
+    functional.nll_loss: "weight",
+    functional.binary_cross_entropy_with_logits: "pos_weight",
+}
+
+
+class _NoClassWeights(TorchFunctionMode):
+    """Watches PyTorch's losses, from wherever a user's code calls them."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (kwargs or {}).get(CLASS_WEIGHTS.get(function)) is not None:
+            raise InputError(
+                "The loss has a weight for each class. Such weights come from a site's class "
+                "frequencies as a rule, which record dp does not cover. Leave them out."
+            )
+        return function(*args, **(kwargs or {}))
+
 
 class RecordTrainer(Trainer):
     mechanism = RECORD
@@ -40,7 +64,7 @@ class RecordTrainer(Trainer):
 
     def train_shared(self, local: LocalRound, data: Shard, turn: Turn) -> Descent:
         experiment, multiplier = self.experiment, turn.request.noise_multiplier
-        refuse_coupling(self.model.module, self.task.loss, bool(self.task.fit))
+        refuse_coupling(self.model.module, bool(self.task.fit))
         if self.model.layout.personal and self.strategy.overrides("personal"):
             raise InputError(
                 "A personal model is trained without noise, and its personal tensors would then "
@@ -61,7 +85,7 @@ class RecordTrainer(Trainer):
         return self._dp_sgd(local, data, hook, 0, rng.bytes)
 
     def rehearse(self, data: Shard) -> None:
-        refuse_coupling(self.model.module, self.task.loss, bool(self.task.fit))
+        refuse_coupling(self.model.module, bool(self.task.fit))
         loader = data.site.loader if isinstance(data, ItemShard) else None
         if loader is not None and not loaders.is_plain(loader):
             raise InputError(
@@ -69,7 +93,7 @@ class RecordTrainer(Trainer):
                 "sampler of its own, as for class frequencies. Give its data set instead."
             )
         gradients, rng = OneByOne(self, data), np.random.RandomState(0)
-        with self._unchanged({}):
+        with self._unchanged({}), _NoClassWeights():
             rows = np.arange(min(len(data), TRIED))
             learns = any(gradients.total(row, rng).any() for row in rows[:, None])
         if not learns:
@@ -95,7 +119,7 @@ class RecordTrainer(Trainer):
         gradients = (Together if self._keeps_records_apart else OneByOne)(
             self,
             data,
-            lambda model, record: self.strategy.penalty(model, record, local),
+            lambda model, record: checked_penalty(self.strategy.penalty(model, record, local)),
             lambda: local.progress(done / steps.number),
         )
         with gradients.prepared():

@@ -15,12 +15,12 @@ def check_run(terms: Protection, privacy: pb.PrivacySettings) -> None:
     if terms.requires("secure-aggregation") and not privacy.secure_aggregation:
         raise _unmet("secure-aggregation", "the run has none. The server needs that flag")
     if terms.in_force and not terms.requires("dp") and privacy.dp != "local":
-        cure = "Start the server with --dp local."
+        has = "none. Start the server with --dp local"
         if privacy.dp == "record":
-            cure = "To accept its record dp, give --require dp with --dp-budget."
+            has = "record dp instead. To accept that, give --require dp with --dp-budget"
         raise InputError(
             "This client takes part only under local differential privacy, and the server's run "
-            f"has none. {cure}"
+            f"has {has}."
         )
 
 

@@ -23,6 +23,15 @@ MAX_PAUSE = 1.0  # seconds between dials; a finished server lingers for longer t
 
 
 async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> None:
+    try:
+        await _take_part(target, access, stay, worker)
+    except FedloomError as error:
+        if not worker.outcome:
+            worker.break_off(error)
+        raise
+
+
+async def _take_part(target: Target, access: Access, stay: Stay, worker: Worker) -> None:
     say, loyalty = worker.say, Loyalty(stay.stay)
     hello = pb.Hello(
         protocol_version=wire.PROTOCOL_VERSION,
@@ -49,7 +58,7 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
         except BudgetSpent as spent:
             say(str(spent))
             if worker.wishes.model and worker.welcome:
-                await worker.conclude(worker.welcome.run, None)
+                await worker.conclude(worker.welcome.run, None, str(spent))
             return
         except Unavailable as error:
             if session.answered:
@@ -67,7 +76,7 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
                 say(plain(finished.result) + (" Staying for the next run." if stay.stay else ""))
                 if worker.wishes.model:
                     epsilon = finished.epsilon if 0 < finished.epsilon < 1e300 else None
-                    await worker.conclude(finished.run, session.final, epsilon)
+                    await worker.conclude(finished.run, session.final, epsilon=epsilon)
                     hello.has_model_of = finished.run
             if not stay.stay:
                 if finished.never_counted:

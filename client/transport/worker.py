@@ -9,14 +9,14 @@ import importlib
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ...common.data.catalog import OnProgress
-from ...common.errors import Abandoned, InputError
+from ...common.errors import Abandoned, FedloomError, InputError
 from ...common.settings import Belongings, Machine, Protection
-from ...common.text import plain
 from ...proto import federation_pb2 as pb
 from ..home import Lodging
 
@@ -132,7 +132,7 @@ class Worker:
 
         def work() -> pb.Ready:
             if not (self._seat and self.holds(welcome)):
-                self.welcome = self._seat = self._last_seen = None
+                self.welcome = self._seat = self._last_seen = self.outcome = None
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
                 from ..seat import seated
 
@@ -164,7 +164,11 @@ class Worker:
         return answer
 
     async def conclude(
-        self, run: str, final: tuple[pb.FinalModel, bytes] | None, epsilon: float | None = None
+        self,
+        run: str,
+        final: tuple[pb.FinalModel, bytes] | None,
+        ending: str = "The run is finished.",
+        epsilon: float | None = None,
     ) -> None:
         """Score and keep the final model or, if none has come, the last one that did."""
 
@@ -187,7 +191,6 @@ class Worker:
                 return
             if seat:
                 workload: Workload | Informant = seat.workload
-                sent = sent._replace(state=seat.state)
             else:
                 assert final
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
@@ -195,15 +198,39 @@ class Worker:
                     final[0].welcome, self.machine, final[1][cut:] or None, self._on_progress
                 )
             assert isinstance(workload, Workload), "a finished run has its schema"
+            if final and (counted := final[0].last_counted):
+                if not seat:
+                    welcome, cache = final[0].welcome, self.machine.cache_dir
+                    seat = Seat(welcome, workload, self.home, lambda line: None, cache)
+                    self.say(f"This client had shard {welcome.shard}, and takes its own model.")
+                seat.recall(counted)
+            sent = sent._replace(state=seat.state) if seat else sent
             earlier = (seat.history, seat.sites) if seat else ([], [])
             self.outcome = conclude(workload, sent, *earlier, self.warn)
             for line in describe(self.outcome.history[-1]):
                 self.say(line)
             if out := self.wishes.out:
-                write(self.outcome, out, run, own_statement(workload, plain(run, 64), epsilon))
+                told = final[0].welcome if final else self.welcome
+                assert told
+                text = own_statement(workload, told, self.wishes.terms, ending, epsilon)
+                write(self.outcome, out, run, text)
                 self.say(f"The model and this client's scores are in {out}")
 
         await self._run(work, Meter())
+
+    def break_off(self, cause: FedloomError) -> None:
+        """What has left this site is to be stated, even if the site gets no model."""
+        if not (self.wishes.out and self.welcome and self._last_seen):
+            return
+        from ..outcome import write
+        from ..seat import Seat
+        from ..statement import own_statement
+
+        with suppress(FedloomError):  # `cause` is the error to tell.
+            if isinstance(self._seat, Seat):
+                ending, terms = f"It has left before the end: {cause}", self.wishes.terms
+                text = own_statement(self._seat.workload, self.welcome, terms, ending, None)
+                write(None, self.wishes.out, self.welcome.run, text)
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)

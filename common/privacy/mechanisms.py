@@ -14,26 +14,27 @@ class Mechanism:
 
 
 CENTRAL = Mechanism(
-    "Central differential privacy protects all of one site's data from whoever sees the models.",
+    "All of one site's data, from whoever sees the models, by central differential privacy.",
     trusts=("The server, to draw the sites in secret and to add the noise.",),
     gaps=("Whoever watches the network learns who took part, which voids the gain from sampling.",),
 )
 LOCAL = Mechanism(
-    "Local differential privacy protects all of one site's data from everyone, the server too.",
+    "All of one site's data, from everyone, the server too, by local differential privacy.",
     update="clipped and noised as a whole",
 )
 RECORD = Mechanism(
-    "Record differential privacy protects each single record, such as a row or an image, from "
-    "everyone, the server too.",
+    "Each single record, such as a row or an image, from everyone, the server too, by record "
+    "differential privacy.",
     update="made of clipped gradients, with noise in each step",
     gaps=(
         "Each site's number of records is taken as public.",
-        "A person with several records is protected less, and a site as a whole is not.",
+        "A person with several records is protected less than epsilon says.",
+        "What holds for a site's records as a whole, such as how common a disease is there.",
         "Whatever a site's own code works out from several records, such as a column's mean.",
     ),
 )
 MASKS = Mechanism(
-    "Secure aggregation hides each site's update from the server, which learns their sum.",
+    "Each site's update, from the server, which by secure aggregation learns only their sum.",
     has_epsilon=False,
     update="under masks",
     trusts=(

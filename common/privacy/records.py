@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import InputError
 from ..settings import TrainingSettings
@@ -30,7 +30,7 @@ def epsilon_of(steps: Steps, rounds: int, noise_multiplier: float, delta: float)
     return accounting.sampled_epsilon(sums if rounds else {}, delta)
 
 
-def refuse_coupling(model: nn.Module, loss: object, has_fit: bool) -> None:
+def refuse_coupling(model: nn.Module, has_fit: bool) -> None:
     """What is plain to see. A site also watches what its model does while it trains."""
     accounting.library("opacus")
     if has_fit:
@@ -38,13 +38,6 @@ def refuse_coupling(model: nn.Module, loss: object, has_fit: bool) -> None:
             "Record dp clips each record's gradient in fedloom's own loop, and fit takes that "
             "loop's place. Give training_step instead."
         )
-    options = getattr(loss, "keywords", None) or {}
-    for name in "weight", "pos_weight":
-        if isinstance(options.get(name, getattr(loss, name, None)), Tensor):
-            raise InputError(
-                f"The loss has a {name} for each class. Such weights come from a site's class "
-                "frequencies as a rule, which record dp does not cover. Leave them out."
-            )
     for name, layer in model.named_modules():
         if isinstance(layer, BATCH_NORM) and not layer.track_running_stats:
             raise InputError(

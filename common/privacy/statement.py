@@ -17,6 +17,23 @@ FILE = "privacy.txt"
 Statement = list[tuple[str, list[str]]]  # headings, each with its lines
 
 
+WEAK, VOID = 10, 50  # epsilons
+MEANING = (
+    "What is protected makes no result more than e^epsilon times as likely, but for a slack in "
+    "probability of delta. An epsilon around 1 is strong, and around 10 weak."
+)
+
+
+class Spent(NamedTuple):
+    who: str
+    epsilon: float
+    delta: float
+
+    def __str__(self) -> str:
+        bound = math.ceil(self.epsilon * 1000) / 1000
+        return f"{self.who}: epsilon at most {bound:,.3f}, at delta {self.delta:g}."
+
+
 class Item(NamedTuple):
     """Something that leaves a site."""
 
@@ -68,13 +85,13 @@ def leaving(experiment: Experiment, may: Disclosure, mechanisms: Sequence[Mechan
         ),
         (
             True,
-            "Its name and process id, what its fedloom can do, its model's shapes, checksums of "
-            "what the server has too, and random names by which it is known again.",
+            "Its name, process id and software features, the shapes and checksums of the model and "
+            "of any data or schema that it got from the server, and random names for reconnecting.",
             "hello shard_request ready.site ready.tensors ready.frozen_sha256 ready.partition_hash",
         ),
         (
             True,
-            "If it fails: that it has, and the kind of fault.",
+            "If its training fails: that it has, and the kind of fault.",
             "ready.failure reply.failure reply.fault",
         ),
     ]
@@ -85,16 +102,34 @@ def statement(
     experiment: Experiment,
     may: Disclosure,
     mechanisms: Sequence[Mechanism],
-    spending: Sequence[str],
+    spending: Sequence[Spent],
     is_seeded: bool,
+    records: int = 0,
 ) -> Statement:
-    """`spending` has a line for each epsilon."""
+    """`records` is the size of the largest site, where records are what is protected."""
     has_epsilon = any(each.has_epsilon for each in mechanisms)
-    protected = [each.protects for each in mechanisms] or ["Nothing, but that no record is sent."]
-    if is_seeded:
-        protected = ["The noise is seeded, so its epsilon guarantees nothing.", *protected]
+    largest, delta = (
+        max((each.epsilon for each in spending), default=0),
+        experiment.privacy.dp_delta,
+    )
+    standing = [each for each in mechanisms if not (is_seeded and each.has_epsilon)]
+    protected: list[tuple[object, str]] = [
+        (not mechanisms, "Nothing, but that no record is sent."),
+        (is_seeded, "The noise is seeded, so it can be taken off again, and protects nothing."),
+        *((True, each.protects) for each in standing),
+        (
+            largest > WEAK and not is_seeded,
+            f"Warning: an epsilon of {largest:,.0f} is "
+            f"{'too large to promise anything' if largest > VOID else 'weak'}.",
+        ),
+        (
+            delta * records >= 1,
+            f"Warning: a delta of {delta:g} would allow one of {records:,} records to be given "
+            "away whole. It should be well below 1 / records.",
+        ),
+    ]
     trusted: list[tuple[object, str]] = [
-        (not any(each.update for each in mechanisms), "The server, which sees each update."),
+        (not any(each.update for each in standing), "The server, which sees each update."),
         (is_seeded or not has_epsilon, "Whoever gets the model, every site included."),
         *((True, line) for each in mechanisms for line in each.trusts),
         (True, "Each site's own machine, and the code that it runs."),
@@ -109,22 +144,18 @@ def statement(
         (has_epsilon and experiment.is_table, "The schema, and the rows that it was made from."),
         (has_epsilon, "The server's test set, and the scores and models that a site keeps."),
         (has_epsilon, "Other runs on the same data. Each adds to epsilon."),
-        (has_epsilon, "How long a site takes, whether it fails, and the last bits of the noise."),
+        (has_epsilon, "How long a site takes, and whether it fails."),
+        (has_epsilon, "Attacks on the rounding of floating-point noise."),
         (True, "A dishonest site can spoil the model."),
     ]
     sections = [
-        ("What is protected", protected),
-        ("Epsilon and delta", [*spending]),
+        ("What is protected", [line for applies, line in protected if applies]),
+        ("Epsilon and delta", [MEANING, *map(str, spending)] if has_epsilon else []),
         ("What leaves a site", [item.words for item in leaving(experiment, may, mechanisms)]),
         ("Who is trusted", [line for applies, line in trusted if applies]),
         ("What is not covered", [line for applies, line in gaps if applies]),
     ]
     return [(heading, lines) for heading, lines in sections if lines]
-
-
-def spent(who: str, epsilon: float, delta: float) -> str:
-    """Rounded up, since it is a bound."""
-    return f"{who}: epsilon {math.ceil(epsilon * 1000) / 1000:,.3f} at delta {delta:g}."
 
 
 def as_text(title: str, sections: Statement) -> str:

@@ -439,8 +439,8 @@ def _of_privacy(
         ),
         (
             s["aggregator"] != "mean" and (masked or s["dp"] == "central"),
-            "Central dp and secure_aggregation give the server only a sum, and aggregator is "
-            "{aggregator}. Use mean.",
+            f"Under {'secure_aggregation' if masked else 'central dp'} the server has only a sum, "
+            "and aggregator is {aggregator}. Use mean.",
         ),
         (
             masked and packed,

@@ -1,5 +1,7 @@
 """Federated algorithms, one file each, with both the client's half and the server's."""
 
+import difflib
+
 from ..errors import InputError
 from ..importing import cause_in, import_own
 from ..parts import find_part
@@ -29,6 +31,13 @@ def _own_strategy(settings: StrategySettings) -> FedAvg:
             raise InputError(f"{place} has no class {name}.{nearest(name, dir(module))}")
         if not (isinstance(kind, type) and issubclass(kind, FedAvg)):
             raise InputError(f"{settings.strategy} should be a subclass of fedloom.FedAvg.")
+        unused = [hook for hook in vars(FedAvg) if getattr(kind, hook) is getattr(FedAvg, hook)]
+        for own in (each for each in vars(kind) if not each.startswith("_")):
+            if hook := difflib.get_close_matches(own, unused, 1, 0.85):
+                raise InputError(
+                    f"{name}.{own} is no hook, so fedloom would never call it. Did you mean "
+                    f"{hook[0]}? If it is a helper, begin its name with _."
+                )
         return kind(settings)
     except InputError:
         raise

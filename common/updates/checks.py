@@ -72,6 +72,27 @@ def checked_vectors(vectors: object, hook: str) -> Weights:
     return {name: value.detach().clone() for name, value in vectors.items()}
 
 
+def checked_penalty(term: object) -> Tensor | None:
+    """A term without a gradient would change nothing, in silence."""
+    if isinstance(term, Tensor) and term.numel() != 1:
+        raise InputError("The strategy's penalty should return one number: take its mean.")
+    if isinstance(term, Tensor) and term.requires_grad:
+        return term
+    if term is not None and term != 0:
+        raise InputError(
+            "The strategy's penalty has no gradient, so it would change nothing. Build it from the "
+            "model's parameters or outputs, without .item(), .data or .detach()."
+        )
+    return None
+
+
+def checked_step(result: object) -> tuple[Tensor, Weights]:
+    """What a strategy's `step` has returned. The state is copied: it may be a view of the mean."""
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise InputError("The strategy's step should return a pair: the step, and its next state.")
+    return result[0], checked_vectors(result[1], "step")
+
+
 def refuse_uncovered(layout: Layout) -> None:
     """Under dp, whatever else travelled with the parameters would tell of the data."""
     if buffer := next(layout.only("buffer"), None):

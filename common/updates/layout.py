@@ -203,8 +203,8 @@ def _matching(patterns: str | None, names: list[str]) -> frozenset[str]:
     for each in names_in(patterns):
         if not (some := [n for n in names if fnmatchcase(n, each) or fnmatchcase(n, f"{each}.*")]):
             raise InputError(
-                f"personal has {each!r}, which matches no tensor that training changes. The last "
-                f"of those are {listed(names[-8:], 8)}."
+                f"personal has {each!r}, which matches no tensor that training changes. The model "
+                f"ends with {listed(names[-8:], 8)}."
             )
         found.update(some)
     return frozenset(found)

@@ -34,7 +34,9 @@ def distances(run: StoredRun, found: Distances) -> Figure | None:
     if not found:
         return None
     shards, rounds = min(run.experiment.data.clients, MOST_BARS), run.ending.round
-    figure, axes = new_axes("How far each update lay from the rest (usual: 1)", "round", "shard")
+    figure, axes = new_axes(
+        "How far each update lay from the rest (usual: 1)", "round (grey: took no part)", "shard"
+    )
     grid = [[found.get(s, {}).get(n + 1, math.nan) for n in range(rounds)] for s in range(shards)]
     edges = np.arange(rounds + 1) + 0.5, np.arange(shards + 1) - 0.5
     mesh = axes.pcolormesh(*edges, np.clip(grid, 0.1, 10), cmap="RdBu_r", norm=LogNorm(0.1, 10))
@@ -106,7 +108,7 @@ def rules_against_attacks(groups: Groups) -> Figure | None:
 
 def by_clock(groups: Groups) -> Figure | None:
     """A line for each run, since each has its own times."""
-    figure, axes = new_axes("Against the simulated clock", "clock", "")
+    figure, axes = new_axes("Against the simulated clock", "time, in a typical client's epochs", "")
     runs, told = [run for group in groups.values() for run in group], []
     name = "accuracy" if any(run.series(run.column("accuracy")) for run in runs) else "loss"
     for label, style in styles(groups).items():

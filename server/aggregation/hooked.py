@@ -31,7 +31,8 @@ class Hooked(Watched):
             plan.state.clear()
             plan.state.update(state)
         if not (isinstance(delta, Tensor) and delta.shape == (size,)):
-            got = list(delta.shape) if isinstance(delta, Tensor) else type(delta).__name__
+            got = f"an object of type {type(delta).__name__}"
+            got = f"a tensor of shape {list(delta.shape)}" if isinstance(delta, Tensor) else got
             raise InputError(
                 f"The strategy's aggregate returns {got}, and should return a vector of {size:,} "
                 "values, as each update's delta is."

@@ -59,6 +59,8 @@ class Schedule:
 
     def cure(self, state: GlobalState) -> str:
         """What to tell a user whose round cannot close."""
+        if self.experiment.attack.attack != "none":
+            return "The attack has probably ruined the model. Try a robust --aggregator."
         return (
             "If clients were late, raise the timeout; if weights must be that large, as for "
             "prices, raise --max-weight. The run can resume with either. If they exploded, start "

@@ -11,6 +11,7 @@ from ...common.device import seeded
 from ...common.errors import InputError
 from ...common.settings import Experiment
 from ...common.strategies.fedavg import ClientInfo
+from ...common.text import count
 from ...proto import federation_pb2 as pb
 from ..state import GlobalState
 from .coordinator import Exchange
@@ -52,18 +53,25 @@ class Selective(Schedule):
         with seeded(seeds.derive(self.experiment.schedule.seed, "select", number)):
             answer = self._select(number, clients)
             try:
-                chosen = {operator.index(getattr(each, "client", each)) for each in answer}  # type: ignore[arg-type]
+                chosen = set(map(_number, answer))
             except TypeError:
                 raise InputError(
-                    "select should return some of its clients, or their numbers."
+                    "select should return some of its clients, or their numbers, and no mask."
                 ) from None
         if strangers := chosen - {each.client for each in clients}:
             raise InputError(f"select has chosen client {min(strangers)}, which it was not given.")
         if len(chosen) < (needed := self.experiment.min_clients):
             raise InputError(
-                f"select has chosen {len(chosen)} in round {number}, and min_clients is {needed}."
+                f"select has chosen only {count(len(chosen), 'client')} in round {number}, and "
+                f"min_clients is {needed}. Choose more, or lower --min-clients."
             )
         return sorted(chosen)
+
+
+def _number(chosen: Any) -> int:
+    if isinstance(chosen, bool) or "bool" in str(getattr(chosen, "dtype", "")):
+        raise TypeError("it would pass for client 0 or 1")
+    return operator.index(getattr(chosen, "client", chosen))
 
 
 @dataclass(frozen=True)

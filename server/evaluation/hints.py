@@ -44,7 +44,8 @@ class Hints:
                 "little. Go by AUC, and by the probabilities that predict gives.",
             )
         recent = [row for row in rows[-PATIENCE:] if "test_accuracy" in row]
-        if last["round"] < PATIENCE or not (recent and self._classes):
+        searching = 2 * PATIENCE * bool(self._experiment.privacy.dp_clip_quantile)
+        if last["round"] < PATIENCE + searching or not (recent and self._classes):
             return
         accuracies = [row["test_accuracy"] for row in recent]
         near_chance = 1 / self._classes + 0.05
@@ -150,6 +151,8 @@ class Hints:
         return RECORD_CURE if self._experiment.privacy.dp == "record" else NOISE_CURE
 
     def _give(self, symptom: str, text: str) -> None:
+        if symptom in ("stall", "explosion") and self._experiment.attack.attack != "none":
+            symptom, text = "attack", "the attack is working. Try another --aggregator."
         if symptom not in self._given:
             self._given.add(symptom)
             self._events.say("hint", f"Hint: {text}", symptom=symptom)

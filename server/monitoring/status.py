@@ -69,7 +69,8 @@ def _protections(run: Run) -> str:
         noise = f"noise multiplier {run.budget.columns().get('noise_multiplier', 0):.4g}"
         if privacy.dp == "record":
             noise = "noise for each site by its number of records, which is taken as public"
-        clip = f"clip {privacy.dp_clip:g}" + " at first" * bool(privacy.dp_clip_quantile)
+        search = " (the first rounds search for a better one, and may leave the model as it is)"
+        clip = f"clip {privacy.dp_clip:g}" + search * bool(privacy.dp_clip_quantile)
         text += f" {privacy.dp.title()} differential privacy: {clip}, {noise}."
     text += " Secure aggregation is on." * privacy.secure_aggregation
     return text + _caveat(run)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from ...common.privacy import accounting
 from ...common.privacy.mechanisms import CENTRAL, LOCAL
-from ...common.privacy.statement import spent
+from ...common.privacy.statement import Spent
 from ...common.settings import Experiment
 from ...common.tasks.origin import origin_of
 from ..coordination.coordinator import Exchange
@@ -48,8 +48,8 @@ class PrivacyBudget(Budget):
     def columns(self) -> Row:
         return {"epsilon": self.epsilon, "noise_multiplier": self.noise_multiplier}
 
-    def spending(self) -> list[str]:
-        return [spent("Each site, at most", self.epsilon, self._privacy.dp_delta)]
+    def spending(self) -> list[Spent]:
+        return [Spent("Each site", self.epsilon, self._privacy.dp_delta)]
 
     async def afford(self, number: int) -> None:
         await self._quote(number, range(self._experiment.data.clients))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...common.privacy import accounting
 from ...common.privacy.mechanisms import RECORD
 from ...common.privacy.records import Steps, epsilon_of
-from ...common.privacy.statement import spent
+from ...common.privacy.statement import Spent
 from ...common.settings import Experiment
 from ...common.tasks.origin import origin_of
 from ...common.text import count
@@ -58,16 +58,17 @@ class RecordBudget(Budget):
         least = {"noise_multiplier": min(self._noise.values())} if self._noise else {}
         return {"epsilon": max(self._epsilons.values(), default=0.0)} | least
 
-    def spending(self) -> list[str]:
+    def spending(self) -> list[Spent]:
         lines, delta = [], self._privacy.dp_delta
         listed = sorted(self._epsilons)
         for site in listed[:MOST_LISTED]:
             who = f"{site.name}, with {count(site.records, 'record')}"
-            who += f" and a noise multiplier of {site.noise_multiplier:.4g}"
-            lines.append(spent(who, self._epsilons[site], delta))
+            who += f", charged for {count(self._asked[self._account(site.shard)], 'round')}"
+            who += f" at a noise multiplier of {site.noise_multiplier:.4g} or more"
+            lines.append(Spent(who, self._epsilons[site], delta))
         if rest := listed[MOST_LISTED:]:
-            who = f"Each of {count(len(rest), 'other site')}, at most"
-            lines.append(spent(who, max(self._epsilons[site] for site in rest), delta))
+            who = f"Each of {count(len(rest), 'other site')}"
+            lines.append(Spent(who, max(self._epsilons[site] for site in rest), delta))
         return lines
 
     async def afford(self, number: int) -> None:

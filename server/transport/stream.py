@@ -188,13 +188,15 @@ class Stream:
     def finish(self, finished: pb.Finished, model: Broadcast) -> None:
         """End with the final model, if the client wants that."""
         if self.wants_model and not self.ended.is_set():
-            (payload, sha256), welcome = model.to(self.client), self._welcome(0)
+            shard, counted = self._personal_state()
+            (payload, sha256), welcome = model.to(self.client), self._welcome(shard)
             # One that has never been ready may lack it.
             tail = self.run.base.configuration * (
                 self.client.state in (State.STANDBY, State.LOADING)
             )
             payload += tail
-            self._asked, self.parting, welcome.is_over = "", len(payload), True
+            self._asked, self.parting = "", len(payload)
+            welcome.is_over = not counted or welcome.shares_data
             number = self.run.checkpoint.state.round
             final = pb.FinalModel(
                 round=number,
@@ -202,12 +204,21 @@ class Stream:
                 model_sha256=sha256,
                 welcome=welcome,
                 base_size=len(tail),
+                last_counted=counted,
             )
             self.outbox.post(packed(final_model=final))
             self.outbox.post_all(wire.chunks(payload, packed))
         own = pb.Finished(never_counted=self.run.absentees.refusal_of(self.client.shard))
         own.MergeFrom(finished)
         self.end(pb.ServerMessage(finished=own))
+
+    def _personal_state(self) -> tuple[int, str]:
+        """The shard whose own model this client has on its disk, and the exchange that made it."""
+        run, client, counted = self.run, self.client, self.run.checkpoint.state.counted
+        is_personal = run.parts.layout.personal or run.parts.strategy.overrides("personal")
+        shards = [client.wanted, *client.claims] if client.shard is None else [client.shard]
+        held = ((s, counted[s].exchange) for s in shards if is_personal and s in counted)
+        return next(held, (0, ""))
 
     def end(self, last_word: pb.ServerMessage) -> None:
         if not self.ended.is_set():

@@ -153,6 +153,29 @@ def test_a_method_that_cannot_work_is_refused(settings, reason):
         simulate(**settings)
 
 
+@pytest.mark.parametrize(
+    ("hook", "body", "reason"),
+    [
+        ("select", lambda round, clients: [c.client > 0 for c in clients], "no mask"),
+        ("penalty", lambda model, batch, local: model[0].weight.sum().item(), "no gradient"),
+        ("penalty", lambda model, batch, local: model[0].weight.data.sum(), "no gradient"),
+        ("penalty", lambda model, batch, local: model(batch[0]).sum(1), "one number"),
+        ("step", lambda state, average: average.delta, "a pair"),
+    ],
+)
+def test_a_hook_that_returns_the_wrong_thing_is_named(hook, body, reason):
+    with pytest.raises(fedloom.InputError, match=f"{hook}.*{reason}"):
+        simulate(strategy=type("Slip", (fedloom.FedAvg,), {hook: staticmethod(body)})())
+
+
+def test_a_misspelt_hook_is_not_passed_over(tmp_path):
+    (file := tmp_path / "slip.py").write_text(
+        "import fedloom\nclass Slip(fedloom.FedAvg):\n    def agregate(self, s, u): pass"
+    )
+    with pytest.raises(fedloom.InputError, match="Did you mean aggregate"):
+        simulate(strategy=f"{file}:Slip")
+
+
 def test_the_plain_mean_pays_no_memory():
     assert simulate(update_memory=1e-9, rounds=1).history[-1]["participants"] == 3
 

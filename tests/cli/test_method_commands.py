@@ -66,6 +66,12 @@ def test_each_site_keeps_its_own_model_which_never_travels(fedloom, tmp_path):
     assert all(torch.equal(b[name], own[name]) for name in own)
     assert torch.equal(a["fc2.weight"], shared["fc2.weight"])
     assert not torch.equal(a["fc1.weight"], b["fc1.weight"])
+    again = fedloom.start(f"server {settings} --port {port} --out run --linger 60")
+    said = fedloom.start(f"client 127.0.0.1:{port} --out late").wait()
+    again.kill()
+    late = safetensors.torch.load_file(tmp_path / "late/model.safetensors")
+    own = a if "had shard 0" in said else b
+    assert torch.equal(late["fc1.weight"], own["fc1.weight"]) and "client's holdout" in said
     assert "as in --client 0" in fedloom.start("evaluate simulated").wait(2)
     assert "client --out" in fedloom.start("evaluate run --client 0").wait(2)
 

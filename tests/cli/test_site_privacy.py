@@ -101,7 +101,7 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
         not re.search("record|local|sec", flags)
     )
     if "record" in flags:
-        assert re.search(r"Each record in this run: epsilon (2\.99\d|3\.000) at delta 1e-05", text)
+        assert re.search(r"record in this run, by the ledger: epsilon at most (2\.99|3\.000)", text)
 
 
 @pytest.mark.slow
@@ -128,6 +128,8 @@ def test_named_sites_hold_their_terms_through_kills_and_a_revocation(fedloom, tm
     fedloom.start("invite revoke c", env=env).wait()
     assert "invite is revoked" in c.wait(1)
     server.wait(), a.wait(), b.wait()
+    text = (tmp_path / "c/privacy.txt").read_text()
+    assert "invite is revoked" in text and "Each record in this run" in text
 
     listing = fedloom.start("invite list", env=env).wait()
     assert re.search(r"a +good .* \d\d:\d\d +\S+ \d\d:\d\d", listing) and "revoked" in listing

@@ -227,6 +227,7 @@ def spread(outputs, targets):
     [
         ({"fit": lambda model, data, local: None}, "Give training_step"),
         ({"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}, "class frequencies"),
+        ({"loss": lambda o, y: functional.nll_loss(o, y, torch.ones(3))}, "class frequencies"),
         ({"train": [weighted(site) for site in own.sites()]}, "class frequencies"),
         ({"model": lambda: nn.Sequential(own.net(), nn.BatchNorm1d(3))}, r"1\.running.*GroupNorm"),
         (

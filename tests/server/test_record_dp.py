@@ -71,7 +71,7 @@ async def test_epsilon_covers_retries_and_a_crash_of_the_server(tmp_path, datase
     assert least <= checkpoint.metrics[-1]["epsilon"] <= least + 0.03
     assert least <= json.loads((tmp_path / "0.json").read_text())["record_epsilon"] <= least + 0.03
     lines = dict(checkpoint.notes["statement"])["Epsilon and delta"]
-    assert len(lines) == 3 and "50 records and a noise multiplier of 2: epsilon" in lines[2]
+    assert len(lines) == 4 and "50 records, charged for 5 rounds at a noise multiplier" in lines[3]
 
 
 async def test_a_site_past_its_budget_leaves_before_it_trains(tmp_path):
@@ -132,3 +132,9 @@ def test_a_table_learns_and_its_report_has_the_statement(tmp_path):
         "number of records is taken as public",
     ):
         assert words in page
+
+
+async def test_the_statement_warns_of_figures_that_promise_nothing(tmp_path):
+    checkpoint = await federate(tmp_path / "run", dp_noise_multiplier=0.05, dp_delta=0.02, **RECORD)
+    _, epsilon, delta = dict(checkpoint.notes["statement"])["What is protected"]
+    assert "too large to promise anything" in epsilon and "one of 50 records" in delta
