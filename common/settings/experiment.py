@@ -13,7 +13,7 @@ from .attack import AttackSettings
 from .compression import CompressionSettings
 from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
 from .group import OWN, Group
-from .model import HUB_NAME, PRETRAINED, ModelSettings, default_norm, is_provided
+from .model import HUB_NAME, MODEL_NAMES, PRETRAINED, ModelSettings, default_norm, is_provided
 from .privacy import FEWEST_MASKED, PrivacySettings
 from .recipes import of_recipe
 from .schedule import Mode, Schedule
@@ -31,6 +31,8 @@ SAYABLE: dict[str, Callable[[str], bool]] = {
 
 # A few hundred rows give few steps, which must be long. Clipping keeps them safe on any columns.
 TABLE_DEFAULTS = {"model": "linear", "batch_size": 16, "lr": 0.05, "grad_clip": 1.0}
+# Clipped gradients are short, and large batches bear the noise better.
+RECORD_DEFAULTS = {"batch_size": 256, "lr": 2.0, "momentum": 0.0}
 TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
     "head": {"lr": 3e-3, "batch_size": 32, "local_epochs": 5, "fraction": 1.0},  # Passes are cheap.
     "lora": {"lr": 1e-3, "batch_size": 16},
@@ -48,6 +50,18 @@ def _of_tuning(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("optimizer", defaults["optimizer"]) == "sgd":
         defaults["lr"] = 0.003 if tune == "all" else 0.01
     return defaults
+
+
+def _of_training(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    if given.get("pretrained"):
+        return _of_tuning(given)
+    if given.get("target") or given.get("schema"):
+        return TABLE_DEFAULTS
+    is_built_in = given.get("model", "mlp") in MODEL_NAMES and not given.get("task")
+    has_own_steps = any(name in given for name in ("lr", "momentum", "optimizer"))
+    return (
+        RECORD_DEFAULTS if given.get("dp") == "record" and is_built_in and not has_own_steps else {}
+    )
 
 
 def _may_tell_scores(given: Mapping[str, Any]) -> bool:
@@ -94,7 +108,8 @@ def _plainly_implied(given: Mapping[str, Any]) -> dict[str, Any]:
         "holdout": 0.2 if scores or compares_alone(given) else 0.0,
         "compare_alone": compares_alone(given),
         **({"mu": MU[given["strategy"]]} if given.get("strategy") in MU else {}),
-    } | (_of_tuning(given) if given.get("pretrained") else TABLE_DEFAULTS if is_table else {})
+        **_of_training(given),
+    }
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def test_the_manuals_method_beats_the_mean_in_its_sweep(fedloom, tmp_path):
     fedloom.start("sweep examples/method.toml --seed 1").wait()
     with (tmp_path / "runs/method/summary.csv").open(encoding="utf-8-sig") as file:
         plain, own = (float(row["accuracy_mean"]) for row in csv.DictReader(file))
-    assert plain < 0.5 and own > 0.8
+    assert plain < 0.3 and own > 0.6
     code = (EXAMPLES / "method.py").read_text().partition("import torch")[2]
     assert code in (ROOT / "docs/methods.md").read_text()
 

@@ -9,7 +9,7 @@ import torch
 from opacus.accountants import PRVAccountant
 
 from fedloom.client.privacy.ledger import Ledger
-from fedloom.common.settings import Protection
+from fedloom.common.settings import Experiment, Protection
 from support import own, tables
 from support.federation import Federation, federate, flat, until
 
@@ -138,3 +138,13 @@ async def test_the_statement_warns_of_figures_that_promise_nothing(tmp_path):
     checkpoint = await federate(tmp_path / "run", dp_noise_multiplier=0.05, dp_delta=0.02, **RECORD)
     _, epsilon, delta = dict(checkpoint.notes["statement"])["What is protected"]
     assert "too large to promise anything" in epsilon and "one of 50 records" in delta
+
+
+def test_only_fedlooms_image_models_get_other_steps_by_default():
+    def steps(**given):
+        training = Experiment.pick({"dp": "record"} | given).training
+        return training.batch_size, training.lr, training.momentum
+
+    assert steps() == (256, 2, 0)
+    assert steps(lr=0.01) == steps(model="own") == steps(dp="local") == (64, 0.01, 0.9)
+    assert steps(target="ill") == (16, 0.05, 0.9)
