@@ -12,7 +12,6 @@ from functools import partial
 from typing import Protocol
 
 from ..common.errors import FedloomError
-from ..common.privacy.statement import Spent
 from ..common.settings import Experiment
 from ..common.tasks.problem import Problem
 from ..common.text import count
@@ -54,10 +53,6 @@ class Budget:
     def columns(self) -> Row:
         """How much is used, for the round's row."""
         return {}
-
-    def spending(self) -> list[Spent]:
-        """The same for the privacy statement."""
-        return []
 
 
 class Epilogue(Protocol):

@@ -4,10 +4,13 @@ from ...common.privacy.disclosure import Disclosure
 from ...common.privacy.mechanisms import RECORD, mechanisms_of
 from ...common.privacy.statement import Statement, statement
 from ..run import Run
+from .budget import PrivacyBudget
+from .records import RecordBudget
 
 
 def statement_of(run: Run) -> Statement:
     experiment, mechanisms = run.experiment, mechanisms_of([run.budget, run.parts.codec])
     may, is_seeded = Disclosure.under(experiment.privacy), experiment.privacy.dp_seeded
+    spending = run.budget.spending() if isinstance(run.budget, PrivacyBudget | RecordBudget) else []
     records = max(run.sample_counts.samples) if RECORD in mechanisms else 0
-    return statement(experiment, may, mechanisms, run.budget.spending(), is_seeded, records)
+    return statement(experiment, may, mechanisms, spending, is_seeded, records)

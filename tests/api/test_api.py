@@ -55,6 +55,7 @@ def test_each_example_learns(fedloom, name, pattern, low, high):
     assert output.count("Run folder") == 1
 
 
+@pytest.mark.slow
 def test_serve_and_join_give_the_bits_of_simulate(fedloom, tmp_path):
     (tmp_path / "parties.py").write_text(PARTIES)
     port, roles = free_port(), ("serve", "b", "a", "simulate")

@@ -111,6 +111,7 @@ def test_killing_every_client_is_said_and_ends_the_run_resumably(fedloom, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_a_frozen_client_is_dropped_and_rejoins_by_itself(fedloom, tmp_path):
     run = fedloom.start(f"run {ENDLESS} --fraction 1")
     run.expect("Round 1/")

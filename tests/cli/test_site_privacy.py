@@ -139,6 +139,7 @@ def test_named_sites_hold_their_terms_through_kills_and_a_revocation(fedloom, tm
     assert float(metrics(tmp_path / "run")[-1]["epsilon"]) >= ledger["record_epsilon"]
 
 
+@pytest.mark.slow
 def test_the_same_data_joining_twice_is_warned_of(fedloom, tmp_path):
     clinics(tmp_path / "sites")
     save(tmp_path / "copy.csv", {name: cells[::-1] for name, cells in patients(90, 0).items()})

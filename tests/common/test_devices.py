@@ -195,7 +195,7 @@ def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
         def forward(self, outputs, targets):
             raise Seen(self.weight.device)  # A meta tensor has no value to go on with.
 
-    def local_model(module, device):  # The real one reads the weights back.
+    def local_model(module, device, personal):  # The real one reads the weights back.
         return SimpleNamespace(module=module.to(device), parameters={}, for_training=lambda: module)
 
     monkeypatch.setattr("fedloom.client.trainer.LocalModel", local_model)

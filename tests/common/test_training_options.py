@@ -116,6 +116,7 @@ def test_every_convolutional_model_takes_each_norm_and_gelu_on_a_batch_of_one(na
         assert kinds.count(kind) == (kinds.count(nn.Conv2d) if kind is layer else 0)
 
 
+@pytest.mark.slow
 def test_recalibration_measures_batchnorm_on_the_withheld_images(fedloom, tmp_path, machine):
     fedloom.start(
         "simulate --dataset digits --rounds 2 --norm-layer batch --recalibration-samples 100 "

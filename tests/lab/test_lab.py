@@ -44,6 +44,7 @@ def pictures_in(folder):
     return {path.stem for path in files.values()}
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_outlives_a_failing_cell_and_summarises(fedloom, tmp_path):
     (tmp_path / "study.toml").write_bytes(SWEEP.encode())
     first = fedloom.start("sweep study.toml")

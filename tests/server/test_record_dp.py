@@ -114,6 +114,7 @@ def test_it_learns_beside_other_features(tmp_path, more):
     assert last["epsilon"] > 0 and not any(name.startswith(("train_", "holdout_")) for name in last)
 
 
+@pytest.mark.slow
 def test_a_table_learns_and_its_report_has_the_statement(tmp_path):
     public = tables.save(tmp_path / "public.csv", tables.patients(200, 9))
     settings = {"dp": "record", "dp_epsilon": 8, "dp_seeded": True, "fraction": 1, "rounds": 5}
