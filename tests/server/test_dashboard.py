@@ -154,7 +154,7 @@ def test_a_live_page_can_be_read_selected_and_pointed_at(fedloom, tmp_path, brow
     expect(joined).to_be_attached()
     expect(page.locator("#announcement")).to_have_text("Waiting for clients.")
     fill = "node => getComputedStyle(node).backgroundColor"
-    assert joined.evaluate(fill) == page.locator(".legend .counted").evaluate(fill)
+    assert joined.evaluate(fill) == page.locator(".legend .counted").first.evaluate(fill)
 
     rows = metrics(tmp_path / "run")
     assert float(figures(page)["Loss"]) == pytest.approx(float(rows[-1]["test_loss"]), rel=0.01)
