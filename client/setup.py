@@ -19,6 +19,7 @@ from ..common.data.store import Images, load_images
 from ..common.device import choose_device, seeded
 from ..common.errors import InputError, Refused, Unfit
 from ..common.models.outputs import scores_in
+from ..common.privacy import accounting
 from ..common.privacy.disclosure import Disclosure
 from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
 from ..common.settings.strategy import is_own_class
@@ -71,6 +72,7 @@ def make_workload(
         refuse_uncovered(layout)
     if privacy.dp == "record":
         assert isinstance(trainer, RecordTrainer)
+        accounting.library("opacus")  # Now, since its import would look like a stall in round 1.
         trainer.ledger = ledger
     if privacy.dp == "local":
         noise = NoiseOnOwnTerms(privacy, seed, ledger) if ledger else LocalNoise(privacy, seed)

@@ -70,12 +70,12 @@ function clientRows(state, live) {
       return part;
     });
     const who = [...new Set([state.names[shard], client?.name])].filter(Boolean).join(" · ");
-    const mark = { class: "vouched", title: "Its name is that of an invite of its own" };
-    const vouched = client?.vouched ? html("span", mark, " (vouched for)") : "";
+    const mark = { class: "vouched", title: "Vouched for by an invite of its own" };
+    const vouched = client?.vouched ? html("span", mark, "✓ ") : "";
     return html(
       "tr", {},
       html("td", {}, shard ?? ""),
-      html("td", { title: client ? `${who}, pid ${client.pid}` : who }, who, vouched),
+      html("td", { title: client ? `${who}, pid ${client.pid}` : who }, vouched, who),
       live
         ? html("td", { class: client?.state ?? "absent" }, activity)
         : html("td", { class: "unknown" }, state.finished || state.failure ? "" : "unknown"),
