@@ -19,8 +19,8 @@ from ..common.data.store import Images, load_images
 from ..common.device import choose_device, seeded
 from ..common.errors import InputError, Refused, Unfit
 from ..common.models.outputs import scores_in
-from ..common.privacy import accounting
 from ..common.privacy.disclosure import Disclosure
+from ..common.privacy.records import refuse_coupling
 from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
 from ..common.settings.strategy import is_own_class
 from ..common.strategies import build_strategy
@@ -72,7 +72,8 @@ def make_workload(
         refuse_uncovered(layout)
     if privacy.dp == "record":
         assert isinstance(trainer, RecordTrainer)
-        accounting.library("opacus")  # Now, since its import would look like a stall in round 1.
+        # This also imports Opacus, which in round 1 would look like a stall.
+        refuse_coupling(trainer.model.module, bool(trainer.task.fit))
         trainer.ledger = ledger
     if privacy.dp == "local":
         noise = NoiseOnOwnTerms(privacy, seed, ledger) if ledger else LocalNoise(privacy, seed)

@@ -12,6 +12,7 @@ from ..common.data.shard import Shard
 from ..common.data.source import cut, whole
 from ..common.errors import InputError, Refused
 from ..common.files import user_path
+from ..common.privacy.disclosure import Disclosure
 from ..common.settings import PRIVATE, Belongings, Experiment
 from ..common.tables.features import oddities
 from ..common.tables.profile import Profile
@@ -90,10 +91,9 @@ def table_holding(
         forget_files()
         counts = [n * (n >= FEWEST_ROWS) for n in source.class_counts(rows)]
         data = Holding(welcome.shard, *cut(source, rows, experiment), schema.fingerprint, counts)
-        in_order = replace(
-            source, values=np.sort(source.values, 0), targets=np.sort(source.targets)
-        )
-        data = replace(data, digest=in_order.fingerprint)
+        if Disclosure.under(experiment.privacy).by_name:  # Otherwise it is never sent.
+            values, targets = np.sort(source.values, 0), np.sort(source.targets)
+            data = replace(data, digest=replace(source, values=values, targets=targets).fingerprint)
         odd = oddities(source.values, schema, rows, source.targets)
         lines = [file.describe(), *lines, *(f"Warning: {line}" for line in odd)]
     elif own.local_data or not own.dataset:

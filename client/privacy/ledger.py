@@ -70,7 +70,8 @@ class Ledger:
     def spend(self, noise_multiplier: float) -> None:
         """For one upload under local dp."""
         with self._turn():
-            self._write(self._after(noise_multiplier))
+            after = self._after(noise_multiplier)
+            self._write(after, after.of_records(self.terms.dp_budget_delta))
 
     def spend_steps(self, steps: Steps, noise_multiplier: float) -> None:
         """For one round under record dp."""
@@ -83,9 +84,10 @@ class Ledger:
             new.steps += sum(entry.steps for entry in alike)
             records = [*(entry for entry in before.records if entry not in alike), new]
             after = before.model_copy(update={"format": 2, "records": records})
-            if (budget := self.terms.dp_budget) and (epsilon := after.of_records(delta)) > budget:
+            epsilon = after.of_records(delta)
+            if self.terms.dp_budget and epsilon > self.terms.dp_budget:
                 raise self._spent("each record", before.of_records(delta), "round", epsilon)
-            self._write(after)
+            self._write(after, epsilon)
 
     def spending(self, delta: float) -> list[Spent]:
         """For a privacy statement. `delta` is the run's."""
@@ -118,11 +120,11 @@ class Ledger:
             f"{self.terms.dp_budget:g}, at a dp_budget_delta of {self.terms.dp_budget_delta:g}."
         )
 
-    def _write(self, accounts: Accounts) -> None:
+    def _write(self, accounts: Accounts, record_epsilon: float) -> None:
         delta = self.terms.dp_budget_delta
         told: dict[str, object] = {"epsilon": accounts.of_client(delta), "delta": delta}
         if accounts.records:  # All of `told` is only for people.
-            told["record_epsilon"] = accounts.of_records(delta)
+            told["record_epsilon"] = record_epsilon
             told["note"] = "uploads, cost and epsilon count only local dp"
         content = accounts.model_dump(exclude_defaults=True) | told
         replace(self._path, json.dumps(content).encode(), 0o600)

@@ -6,7 +6,6 @@ Each of the n records is in a step's batch with probability q, on its own. The d
 an empty batch still gets its noise. Whatever is then done with g costs no more privacy.
 """
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -64,7 +63,6 @@ class RecordTrainer(Trainer):
 
     def train_shared(self, local: LocalRound, data: Shard, turn: Turn) -> Descent:
         experiment, multiplier = self.experiment, turn.request.noise_multiplier
-        refuse_coupling(self.model.module, bool(self.task.fit))
         if self.model.layout.personal and self.strategy.overrides("personal"):
             raise InputError(
                 "A personal model is trained without noise, and its personal tensors would then "
@@ -139,10 +137,9 @@ class RecordTrainer(Trainer):
 
     def _set_gradients(self, vector: torch.Tensor) -> None:
         parameters = self.model.parameters.values()
-        ends = itertools.accumulate(parameter.numel() for parameter in parameters)
-        for parameter, end in zip(parameters, ends, strict=True):
-            own = vector[end - parameter.numel() : end].view(parameter.shape)
-            parameter.grad = torch.empty_like(parameter).copy_(own)
+        parts = torch.split(vector, [parameter.numel() for parameter in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
 
     @property
     def _keeps_records_apart(self) -> bool:

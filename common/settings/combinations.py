@@ -186,12 +186,8 @@ def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> Non
 
 
 def _of_training(s: Mapping[str, Any]) -> list[tuple[Any, str]]:
-    is_table, by_record = s["target"] or s["schema"], s["dp"] == "record"
+    by_record = s["dp"] == "record"
     return [
-        *(
-            (s[name] and is_table, f"{name} is for images, and not for a table. Leave it out.")
-            for name in OF_IMAGES
-        ),
         *(
             (s[name] and s["pretrained"], f"{name} is not for a pretrained model. Leave it out.")
             for name in ("recipe", "even_batches", "adjust_logits")
@@ -345,7 +341,7 @@ def _of_tables(s: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[tuple[
     return [
         *(
             (s[name] != defaults[name], f"{name} is for images, and not for a table. Leave it out.")
-            for name in of_images.split()
+            for name in (*OF_IMAGES, *of_images.split())
         ),
         (s["task"], "target and schema are for fedloom's own tables, and a task reads its own."),
         (s["dataset"] in DATASET_NAMES, "target is for a table, and {dataset} has images."),

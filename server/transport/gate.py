@@ -64,9 +64,10 @@ class Gate(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
+        if handler_call_details.method == "/grpc.health.v1.Health/Check":
+            return await continuation(handler_call_details)
         self.refresh()
-        is_check = handler_call_details.method == "/grpc.health.v1.Health/Check"
-        if is_check or self.admits(handler_call_details.invocation_metadata):
+        if self.admits(handler_call_details.invocation_metadata):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(self._turn_away)
 
