@@ -36,6 +36,7 @@ class Attributes:
         self._first = {key: self._table.dumps(value) for key, value in found.items()}
         self._untracked = {key for key, packed in self._first.items() if packed is None}
         self._first_whole = self._table.dumps(self._tracked())
+        self._fixed = {key: value for key, value in found.items() if _is_immutable(value)}
         self._table.closed = True
 
     def changes(self) -> bytes:
@@ -59,7 +60,9 @@ class Attributes:
 
     def _changed(self) -> dict[Key, Any]:
         dumps, now = self._table.dumps, self._tracked()
-        if dumps(now) == self._first_whole:  # as with most models
+        if all(value is self._fixed.get(key, self) for key, value in now.items()):
+            return {}  # as with most models
+        if dumps(now) == self._first_whole:
             return {}
         return {key: value for key, value in now.items() if dumps(value) != self._first.get(key, 0)}
 
@@ -79,6 +82,12 @@ class Attributes:
         for (path, name), value in values.items():
             module = self._modules[path]
             (module._buffers if name in module._buffers else vars(module))[name] = value
+
+
+def _is_immutable(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_immutable, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 class _Table:

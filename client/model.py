@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from ..common.errors import FedloomError
 from ..common.modes import Modes
 from ..common.strategies.fedavg import Vectors
 from ..common.updates.frozen import Frozen
+from ..common.updates.in_place import views_of
 from ..common.updates.layout import Layout, detach_extras
-from ..common.updates.weights import Weights, checksum, decode, load_weights, weights_of
+from ..common.updates.weights import Weights, checksum, load_weights, weights_of
 from .attributes import Attributes
 
 PROBES = 16  # values that are looked at in each frozen tensor
@@ -30,6 +32,8 @@ class LocalModel:
         self._first = self.personal()  # as the server has them, and as each client's begin
         self._frozen: Frozen | None = None
         self._marks = self._look()
+        self._shared: bytes | None = None  # a payload that several turns load
+        self._verified = ""  # the checksum that it has been found to have
 
     @property
     def frozen(self) -> Frozen:
@@ -69,7 +73,7 @@ class LocalModel:
         """Load these tensors of a global model, and leave the others as they are."""
         if not self.layout.frozen.isdisjoint(weights):
             self._frozen = None
-            self._first |= {name: weights[name] for name in self._first if name in weights}
+            self._first |= {n: weights[n].clone() for n in self._first if n in weights}
         self.wear(weights)
 
     def wear(self, own: Weights) -> None:
@@ -83,7 +87,7 @@ class LocalModel:
 
     def load(self, payload: bytes, sha256: str) -> tuple[Weights, Vectors]:
         """Take on the global model. Returns its moving tensors, and the strategy's vectors."""
-        sent, received = detach_extras(decode(payload))
+        sent, received = detach_extras(views_of(payload))
         weights = self.layout.in_full(sent)
         moving = self.layout.moving(weights)
         if difference := self.layout.difference(moving):
@@ -91,10 +95,21 @@ class LocalModel:
         self.put(weights)
         # Read back from the model itself: a broken broadcast would only look like slow learning.
         # A server without the feature frozen-hash takes its checksum over every tensor.
-        read_back = self.frozen.checksum(self.weights())
-        if sha256 != read_back and sha256 != checksum(weights_of(self.module)):
-            raise FedloomError("the weights that it loaded do not match the server's checksum")
-        return moving, received
+        if payload is not self._shared or self._verified != sha256 + self.frozen.sha256:
+            read_back = self.frozen.checksum(self.weights())
+            if sha256 != read_back and sha256 != checksum(weights_of(self.module)):
+                raise FedloomError("the weights that it loaded do not match the server's checksum")
+            self._verified = sha256 + self.frozen.sha256
+        return moving, {name: vector.clone() for name, vector in received.items()}
+
+    @contextmanager
+    def verifying_once(self, payload: bytes) -> Iterator[None]:
+        """In this block, only the first load of that very payload is read back."""
+        self._shared, self._verified = payload, ""
+        try:
+            yield
+        finally:
+            self._shared = None
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return itertools.chain(self.module.named_parameters(), self.module.named_buffers())

@@ -138,6 +138,7 @@ class Trainer:
             optimizer.step()
             means.add(figures, batch.size)
             on_step(steps := steps + 1)
+        optimizer.zero_grad()  # The gradients are as large as the model.
         if not steps:
             raise Refused("it has no batch that the model can train on")
         return means.of_training(), steps

@@ -21,7 +21,7 @@ from ..common.errors import BAD_ROW, FedloomError, Refused, Unfit
 from ..common.strategies.fedavg import Correction, FedAvg
 from ..common.tasks.forward import forward
 from ..common.updates.layout import first_difference
-from ..common.updates.weights import Weights, same_bits, weights_of
+from ..common.updates.weights import Weights, checksum, same_bits, weights_of
 from .trainer import Trainer
 
 MOST_STEPS = 32  # that an optimiser may take to warm up
@@ -114,11 +114,16 @@ def _try_step(trainer: Trainer, shard: Shard) -> None:
         )
     if type(trainer.strategy).correction is not FedAvg.correction:
         trainer.corrector(Correction(torch.zeros(local.layout.parameter_count)))()
-    start, pushed = local.weights(), any(gradient.any() for gradient in gradients.values())
+
+    def mark() -> str:  # A copy to compare with would be this client's peak of memory.
+        return checksum(
+            {name: local.parameters[name].detach().to_dense().cpu() for name in gradients}
+        )
+
+    start, pushed = mark(), any(gradient.any() for gradient in gradients.values())
     for _ in range(MOST_STEPS):
         optimizer.step()
-        now = local.weights()
-        if not (held and pushed) or any(not same_bits(start[n], now[n]) for n in gradients):
+        if not (held and pushed) or mark() != start:
             return
     raise Refused("its optimiser moves no parameter: check its learning rate")
 

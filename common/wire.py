@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from google.protobuf.message import Message as ProtoMessage
 from pydantic import ValidationError
@@ -16,6 +16,7 @@ from .settings import OWN, SAYABLE, Experiment
 
 PROTOCOL_VERSION = 1
 CHUNK_BYTES = 1 << 20
+ON_TRUST = 1 << 28  # bytes that are set aside for a payload that has only been announced
 MOST_CLAIMS = 256  # in a Hello
 
 CHANNEL_OPTIONS = [
@@ -34,6 +35,13 @@ CHANNEL_OPTIONS = [
 SENT_GROUPS = ("data", "table", "model", "training", "strategy", "privacy", "compression", "attack")
 
 Message = TypeVar("Message")
+
+
+class Payload(Protocol):
+    """Bytes, or something that gives them a slice at a time."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> bytes: ...
 
 
 def describe(experiment: Experiment) -> pb.Welcome:
@@ -98,7 +106,7 @@ def as_dict(message: ProtoMessage) -> dict[str, Any]:
     return result
 
 
-def chunks(payload: bytes, kind: Callable[..., Message]) -> Iterator[Message]:
+def chunks(payload: Payload, kind: Callable[..., Message]) -> Iterator[Message]:
     """Whole messages: a Chunk made first would be one more copy, held by each waiting stream."""
     for start in range(0, len(payload), CHUNK_BYTES):
         yield kind(chunk={"data": payload[start : start + CHUNK_BYTES]})
@@ -109,21 +117,19 @@ class Assembly:
 
     def __init__(self, size: int) -> None:
         self.size, self.received = size, 0
-        self._parts: list[bytes] = []
+        self._payload = bytearray(min(size, ON_TRUST))  # Beyond that, it grows as it comes.
 
     def add(self, chunk: pb.Chunk) -> bytes | None:
-        """The payload once it is whole. Raises ValueError for a chunk of the wrong size."""
+        """The payload once it is whole, as a bytearray, which `views_of` need not copy. Raises
+        ValueError for a chunk of the wrong size."""
         data, due = chunk.data, min(CHUNK_BYTES, self.size - self.received)
         if len(data) != due:
             fault = "is cut short" if len(data) < due else "runs over"
             got = self.received + len(data)
             raise ValueError(f"it {fault}, at {got:,} of {self.size:,} announced bytes")
-        self._parts.append(data)
+        self._payload[self.received : self.received + due] = data
         self.received += due
-        if self.received < self.size:
-            return None
-        parts, self._parts = self._parts, []
-        return b"".join(parts)
+        return cast(bytes, self._payload) if self.received == self.size else None
 
 
 class Outbox(Generic[Message]):

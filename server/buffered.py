@@ -20,14 +20,13 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..common import seeds
 from ..common.text import count
 from ..common.updates.layout import detach_extras
 from .aggregation.aggregator import Aggregator, Update
 from .coordination.broadcast import Broadcast
 from .coordination.coordinator import Exchange, Wait
 from .coordination.driver import Driver, Question
-from .coordination.sampling import sample
+from .coordination.sampling import first_by_lot, sample
 from .coordination.schedule import failed_in
 from .round import Attempt, Parts
 from .state import GlobalState, Row
@@ -93,19 +92,16 @@ class Buffered:
                 failures.append(flight.exchange)
                 dropped += 1
 
-        next_state = self._with_flights(await driver.compute(attempt.step))
-        figures, shards = await driver.compute(attempt.aggregator.figures), sorted(attempt.accepted)
+        (next_state, figures), shards = await driver.compute(attempt.step), sorted(attempt.accepted)
         figures |= {"participants": len(shards), "dropped": dropped, "shards": shards}
-        return next_state, figures | {"staleness": statistics.fmean(staleness)}
+        return self._with_flights(next_state), figures | {"staleness": statistics.fmean(staleness)}
 
     def _next_to_train(self, driver: Driver, attempt: Attempt, failed: set[int]) -> list[int]:
         """As many as it takes for a usual round's number to be training."""
         experiment, ready = attempt.parts.experiment, sorted(driver.coordinator.ready)
         room = len(sample(ready, attempt.round, experiment)) - len(self._flights)
         free = {*ready} - self._flights.keys() - attempt.accepted.keys() - failed
-        seed = experiment.schedule.seed
-        ranked = sorted(free, key=lambda shard: seeds.derive(seed, "sample", attempt.round, shard))
-        return ranked[: max(room, 0)]
+        return first_by_lot(list(free), max(room, 0), attempt.round, experiment)
 
     def _launch(
         self,
@@ -172,7 +168,7 @@ def _take(done: Attempt, attempt: Attempt) -> None:
         # that negative. So it becomes the way from the present model's to the client's.
         delta[buffers:] += layout.delta(done.state.weights, attempt.state.weights)[buffers:]
     delta /= math.sqrt(1 + attempt.round - done.round)
-    attempt.aggregator.add(update)
+    attempt.aggregator.add(replace(update, values=delta))
     attempt.accepted |= done.accepted
 
 

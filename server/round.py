@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 from ..common import seeds
 from ..common.device import seeded
-from ..common.errors import Refused
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Average, FedAvg
 from ..common.updates.checks import Bounds, checked_step, checked_vectors
@@ -18,11 +17,12 @@ from ..common.updates.codecs.codec import Codec
 from ..common.updates.frozen import Frozen
 from ..common.updates.layout import Layout
 from ..proto import federation_pb2 as pb
-from .aggregation.aggregator import Aggregator, Plan, Update
+from .aggregation.aggregator import Aggregator, Plan
 from .coordination.broadcast import Broadcast
 from .coordination.coordinator import Exchange
 from .coordination.driver import Driver, Question
 from .coordination.schedule import Schedule
+from .intake import Intake
 from .state import Counted, GlobalState, Row
 
 Collect = Callable[[Driver, "Attempt"], Awaitable[Exchange]]
@@ -59,9 +59,9 @@ async def run_round(driver: Driver, parts: Parts, state: GlobalState) -> tuple[G
         tries.append(exchange)
         if parts.schedule.closes(state, tries):
             break
-    next_state = await driver.compute(attempt.step)
+    next_state, figures = await driver.compute(attempt.step)
 
-    figures, answered = await driver.compute(attempt.aggregator.figures), sorted(exchange.answered)
+    answered = sorted(exchange.answered)
     figures |= {"participants": len(answered), "dropped": draw.sampled - len(answered)}
     return next_state, figures | {"shards": answered}  # for the round's event, and not a column
 
@@ -69,21 +69,23 @@ async def run_round(driver: Driver, parts: Parts, state: GlobalState) -> tuple[G
 async def collect(driver: Driver, attempt: "Attempt") -> Exchange:
     """Ask each of the attempt's clients to train, and give each update to its aggregator."""
     broadcast = await driver.compute(attempt.broadcast)
-    question = Question(attempt.request, attempt.objection, attempt.accept, broadcast)
+    question = Question(
+        attempt.request, attempt.objection, attempt.accept, broadcast, intake=attempt
+    )
     return await driver.exchange(attempt.round, attempt.shards, question)
 
 
-class Attempt:
-    """One try at a round. Its methods stand in the order in which they are called."""
+class Attempt(Intake):
+    """One try at a round. Its methods stand in the order in which they are called, and before
+    `step` the updates pass through those of `intake.py`."""
 
     def __init__(self, parts: Parts, state: GlobalState, shards: list[int]) -> None:
         self.parts, self.state, self.shards, self.round = parts, state, shards, state.round + 1
         samples = sum(map(parts.shard_weight, shards))
         self.plan = Plan(parts.experiment, parts.layout, self.round, dict(state.strategy))
-        self.aggregator = parts.aggregator(self.plan)
-        self.bounds = parts.bounds.for_sum_of(samples)
+        bounds, aggregator = parts.bounds.for_sum_of(samples), parts.aggregator(self.plan)
+        super().__init__(parts.codec, state.weights, parts.shard_weight, bounds, aggregator)
         self.additions: dict[int, pb.TrainRequest] = {}  # what one shard is told besides
-        self.accepted: dict[int, pb.Reply] = {}
 
     def broadcast(self) -> Broadcast:
         """What is to go with each request: the global model, and what the strategy adds."""
@@ -99,27 +101,11 @@ class Attempt:
         train.MergeFrom(self.additions.get(shard, pb.TrainRequest()))
         return self.state.request(shard, train=train)
 
-    def objection(self, shard: int, reply: pb.Reply) -> str | None:
-        """A small reply announces each upload. This is the reason not to read it, if any."""
-        samples, most = self.parts.shard_weight(shard), self.parts.codec.most_bytes
-        if reply.train.samples != samples:
-            return f"it claims {reply.train.samples:,} samples, and its shard has {samples:,}"
-        if not 0 < reply.size <= most:
-            return f"it has {reply.size:,} bytes, and the model has at most {most:,}"
-        return None
-
-    def accept(self, shard: int, reply: pb.Reply, upload: bytes) -> None:
-        """Check an update, add it to the round's sum, and forget it."""
-        delta = self.parts.codec.decode(upload, self.state.weights, self.bounds)
-        if not abs(reply.train.loss) < 1e100:
-            raise Refused("its loss is not finite", "exploded")
-        told, self.accepted[shard] = reply.train, reply
-        loss = told.loss if told.HasField("loss") else None
-        self.aggregator.add(Update(shard, told.samples, loss, delta, told.figures))
-
-    def step(self) -> GlobalState:
-        """w <- w + strategy.step(mean update)"""
-        parts, layout, mean = self.parts, self.parts.layout, self.aggregator.result()
+    def step(self) -> tuple[GlobalState, Row]:
+        """w <- w + strategy.step(mean update), and the figures of the updates."""
+        parts, layout = self.parts, self.parts.layout
+        mean, figures = self.aggregator.result(), self.aggregator.figures()
+        del self.aggregator  # Its sums take as much memory as three models.
         population = sum(map(parts.shard_weight, range(parts.experiment.data.clients)))
         samples = sum(map(parts.shard_weight, self.accepted))
         share = parts.schedule.share(self.round, samples, population)
@@ -132,7 +118,7 @@ class Attempt:
         mean[parameters].copy_(step)
         weights = layout.add(self.state.weights, mean)
         notes = parts.schedule.notes(self.state, self.accepted)
-        return GlobalState(self.round, weights, strategy_state, self._counted(), notes)
+        return GlobalState(self.round, weights, strategy_state, self._counted(), notes), figures
 
     def _counted(self) -> dict[int, Counted]:
         """For each client that keeps state, its last update that went into the model. It drops

@@ -181,7 +181,7 @@ class Run:
         # Stored with the round: which client holds which shard, to keep it for them in a restart.
         row, leases = self.disclosure.row(row), self.driver.coordinator.leases
         metrics = (*self.checkpoint.metrics, row)
-        held = {} if self._ends_with(metrics) else leases.reserved | leases.held
+        held = {} if self._ends_with(metrics) else leases.lasting()
         await self.record.store(replace(self.checkpoint, state=state, metrics=metrics, leases=held))
         text = describe_round(row, experiment.schedule.rounds)
         self.events.say("round", text, **headline(row), **facts)

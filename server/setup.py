@@ -82,7 +82,7 @@ def open_run(
 ) -> Iterator[Run]:
     """The run in the folder that `output` names, new or to resume, and locked meanwhile.
 
-    Without `keep_leases`, no shard is reserved for the clients of before a restart.
+    Without `keep_leases`, no shard is reserved across a restart: the clients end with the server.
     """
     device, strategy = choose_device(machine), strategy or build_strategy(experiment.strategy)
     path = output.out or Path("runs", experiment.folder_name())
@@ -93,7 +93,6 @@ def open_run(
     with ExitStack() as stack:
         folder, first = stack.enter_context(closing(RunFolder(path))), weights_of(model)
         checkpoint = first_checkpoint(folder, experiment, problem, layout, first)
-        checkpoint = checkpoint if keep_leases else replace(checkpoint, leases={})
         load_weights(model, checkpoint.state.weights)
 
         disclosure = DISCLOSURES.get(experiment.privacy.dp, Disclosure)()
@@ -104,7 +103,7 @@ def open_run(
             limits,
             time.monotonic(),
             boot=secrets.token_hex(8),
-            reserved=checkpoint.leases,
+            reserved=checkpoint.leases if keep_leases else None,
             begun=checkpoint.state.round > 0,
         )
         driver = Driver(coordinator, events, worker, disclosure.wait)
@@ -179,7 +178,7 @@ def open_run(
             driver.welcome_again()
 
         run = assemble(problem, model, layout, first)
-        del first
+        del first, checkpoint  # or their weights would stay in memory to the end
         events.listeners += [absentees.hear, lambda event: run.hints.hear(event)]
         yield run
 

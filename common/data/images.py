@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -41,8 +42,8 @@ class ImageSource:
             return MappedShard(self, rows, experiment.training)
         # A user's model may call .view(), which fails on tensors that are not in the usual layout.
         tuned = experiment.model.model in MODEL_NAMES
-        pixels, labels = self.images.pixels[rows], self.labels[rows]
-        return ImageShard(self.dataset, pixels, labels, experiment.training, channels_last=tuned)
+        arrays = self.images.pixels, self.labels
+        return ImageShard(self.dataset, *arrays, experiment.training, rows, channels_last=tuned)
 
 
 class ImageShard(Shard):
@@ -54,17 +55,23 @@ class ImageShard(Shard):
         pixels: Pixels,
         labels: Labels,
         settings: TrainingSettings,
+        rows: Labels | slice = slice(None),
         *,
         channels_last: bool = True,
     ) -> None:
-        pixels = np.require(pixels, requirements=["C", "W"])  # A copy only if they are mapped.
-        self.pixels = torch.from_numpy(pixels)
-        self.labels = torch.tensor(labels)
+        self._unread = pixels, rows
+        self.labels = torch.tensor(labels[rows])
         self.settings, self.channels_last = settings, channels_last
         self._classes = len(dataset.classes)
         mean, std = (dataset.mean, dataset.std) if settings.normalize else ([0.0], [1.0])
         # Spelt out for a whole row of pixels: arithmetic on three values at a time is slow.
         self.mean, self.std = (255 * torch.tensor(v).expand(dataset.shape[1:]) for v in (mean, std))
+
+    @cached_property
+    def pixels(self) -> torch.Tensor:
+        """Gathered when they are first used: a virtual client that only scores never does."""
+        pixels, rows = vars(self).pop("_unread")
+        return torch.from_numpy(np.require(pixels[rows], requirements=["C", "W"]))
 
     def __len__(self) -> int:
         return len(self.labels)

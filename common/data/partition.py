@@ -6,6 +6,7 @@ moving counts, and at last the samples are dealt out to match.
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.random import RandomState
@@ -26,7 +27,14 @@ class Partition:
     counts: Counts
 
     def rows(self, shard: int) -> NDArray[np.intp]:
-        return np.flatnonzero(self.owner == shard)
+        order, owners = self._by_shard
+        return order[owners.searchsorted(shard) : owners.searchsorted(shard, "right")].copy()
+
+    @cached_property
+    def _by_shard(self) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+        """All the rows, shard by shard, and their owners."""
+        order = np.argsort(self.owner, kind="stable")
+        return order, self.owner[order]
 
     def fingerprint(self, data_fingerprint: str) -> str:
         split = self.owner.astype("<i8").tobytes()

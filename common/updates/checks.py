@@ -1,5 +1,6 @@
 """What an update must be before it joins a sum, and a global model before it is stored."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, Refused
-from .layout import Layout
+from .layout import Difference, Layout, blocks
 from .weights import Weights
 
 SCALE = 2**24
-BLOCK = 1 << 18  # values handled at a time, so that no temporary is as large as the model
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,20 @@ def fixed_point(delta: Tensor, samples: int) -> Tensor:
     return (delta * float(samples * SCALE)).round_().long()
 
 
-def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) -> Tensor:
+def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) -> Difference:
     """Check all of an update: once in the sum, it cannot be taken out again."""
     if difference := layout.difference(new):
         raise Refused(difference)
-    delta = layout.delta(new, old)
+    delta = Difference(layout, new, old)
     for entry in layout.entries:
-        change = magnitude(delta[entry.span])
-        if not change < float("inf"):
+        size = magnitude(new[entry.name]) if entry.kind == "parameter" else 0
+        change = size + magnitude(old[entry.name]) if entry.kind == "parameter" else math.inf
+        if not change < bounds.change:  # As a rule that quick upper bound is enough.
+            parts = (magnitude(delta[part]) for part in blocks(entry.span.start, entry.span.stop))
+            change = magnitude(torch.tensor(list(parts), dtype=torch.float64))
+        if not change < math.inf:
             raise Refused(f"tensor {entry.name} is not finite", "exploded")
-        if entry.kind == "parameter" and magnitude(new[entry.name]) > bounds.weight:
+        if size > bounds.weight:
             limit = f"max_weight ({bounds.weight:g})"
             raise Refused(f"tensor {entry.name} has a weight beyond {limit}", "oversized")
         if change > bounds.change:
@@ -111,5 +115,5 @@ def magnitude(tensor: Tensor) -> float:
         return 0.0
     if tensor.dtype not in (torch.float32, torch.float64):
         tensor = tensor.abs() if tensor.is_complex() else tensor.float()
-    low, high = tensor.aminmax()
-    return torch.maximum(-low, high).item()
+    low, high = tensor.aminmax()  # If one is NaN, so is the other.
+    return max(-low.item(), high.item())

@@ -2,10 +2,12 @@
 
 import json
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
+from functools import cached_property
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ from .weights import Weights, same_bits, weights_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
 EXTRA = ".extra."
+BLOCK = 1 << 18  # values handled at a time, so that no temporary is as large as the model
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class Layout:
         """The length of the vector's first part, the only one that a strategy may change."""
         return max((entry.span.stop for entry in self.only("parameter")), default=0)
 
-    @property
+    @cached_property
     def max_bytes(self) -> int:
         """An upper bound on an encoded update: its values, and a header line for each tensor."""
         return 64 + sum(
@@ -128,37 +131,22 @@ class Layout:
         return f"tensor {min(unknown)} is not in the model" if unknown else None
 
     def delta(self, new: Mapping[str, Tensor], old: Weights) -> Tensor:
-        """`new` - `old`, followed by the extras that are in `new`."""
-        vector = torch.empty(self.size, dtype=torch.float64)
-        for entry in self.entries:
-            part, after = vector[entry.span], _numbers(new[entry.name])
-            if entry.kind == "extra":
-                part.copy_(after)
-                continue
-            before = _numbers(old[entry.name])
-            if not after.is_floating_point():  # float64 would round a large counter
-                part.copy_(after.long() - before.long())
-            elif entry.kind == "parameter":
-                part.copy_(after).sub_(before.double())
-            else:  # A buffer may hold infinities, as an attention mask does: unchanged is zero.
-                after, before = after.double(), before.double()
-                unchanged = torch.isclose(after, before, rtol=0, atol=0, equal_nan=True)
-                part.copy_((after - _finite(before)).masked_fill(unchanged, 0))
-        return vector
+        return Difference(self, new, old)[:]
 
     def add(self, old: Weights, step: Tensor) -> Weights:
         """`old` + `step`, in each tensor's own type. Integers and booleans take the nearest."""
         new = dict(old)
         for entry in self.only("parameter", "buffer"):
-            part, before = step[entry.span], _numbers(old[entry.name])
-            if not before.is_floating_point():
-                after = before.long() + part.round().long()
-            elif entry.kind == "parameter":
-                after = part + before.double()
-            else:
-                after = torch.where(part == 0, before.double(), _finite(before.double()) + part)
             new[entry.name] = torch.empty(entry.shape, dtype=entry.dtype)
-            _numbers(new[entry.name]).copy_(after)
+            for block in blocks(0, entry.span.stop - entry.span.start):
+                part, before = step[entry.span][block], _numbers(old[entry.name])[block]
+                if not before.is_floating_point():
+                    after = before.long() + part.round().long()
+                elif entry.kind == "parameter":
+                    after = part + before.double()
+                else:
+                    after = torch.where(part == 0, before.double(), _finite(before.double()) + part)
+                _numbers(new[entry.name])[block].copy_(after)
         # Noise and compression treat each name on its own, but a model has room for one value.
         return new | {a: new[name].clone() for a, name in self.tied if name not in self.frozen}
 
@@ -176,6 +164,49 @@ class Layout:
     def extras(self, vector: Tensor) -> Weights:
         """The strategy's vectors, as views of the flat one."""
         return {entry.name.removeprefix(EXTRA): vector[entry.span] for entry in self.only("extra")}
+
+
+class Flat(Protocol):
+    """An update's vector, or something that works out each slice of it when asked."""
+
+    def __getitem__(self, span: slice, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`new` - `old`, followed by the extras that are in `new`. In float64 the whole of it would
+    take as much memory as two models."""
+
+    layout: Layout
+    new: Mapping[str, Tensor]
+    old: Weights
+
+    def __getitem__(self, span: slice) -> Tensor:
+        entries, (start, stop, _) = self.layout.entries, span.indices(self.layout.size)
+        vector = torch.empty(stop - start, dtype=torch.float64)
+        for entry in entries[bisect_right(entries, start, key=lambda entry: entry.span.stop) :]:
+            if (at := entry.span.start) >= stop:
+                break
+            own = slice(max(start - at, 0), stop - at)
+            after = _numbers(self.new[entry.name])[own]
+            part = vector.narrow(0, max(at - start, 0), len(after))
+            if entry.kind == "extra":
+                part.copy_(after)
+                continue
+            before = _numbers(self.old[entry.name])[own]
+            if not after.is_floating_point():  # float64 would round a large counter
+                part.copy_(after.long() - before.long())
+            elif entry.kind == "parameter":
+                part.copy_(after).sub_(before.double())
+            else:  # A buffer may hold infinities, as an attention mask does: unchanged is zero.
+                after, before = after.double(), before.double()
+                unchanged = torch.isclose(after, before, rtol=0, atol=0, equal_nan=True)
+                part.copy_((after - _finite(before)).masked_fill(unchanged, 0))
+        return vector
+
+
+def blocks(start: int, stop: int) -> Iterator[slice]:
+    return (slice(at, min(at + BLOCK, stop)) for at in range(start, stop, BLOCK))
 
 
 def first_difference(own: Mapping[str, str], other: Mapping[str, str], whose: str) -> str | None:

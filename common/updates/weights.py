@@ -64,8 +64,7 @@ def checksum(weights: Mapping[str, Tensor], prefix: str = "") -> str:
     digest = hashlib.sha256(prefix.encode())
     for name, tensor in sorted(weights.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        if tensor.numel():
-            digest.update(_bytes(tensor).numpy().data)
+        digest.update(bytes_of(tensor))
     return digest.hexdigest()
 
 
@@ -73,6 +72,10 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     """Stricter than ==, which takes -0 for 0, and kinder to NaN."""
     alike = (a.dtype, a.shape) == (b.dtype, b.shape)
     return alike and (not a.numel() or torch.equal(_bytes(a), _bytes(b)))
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return _bytes(tensor).numpy().data if tensor.numel() else memoryview(b"")
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -10,12 +10,9 @@ from typing import Protocol, TypeVar
 import numpy as np
 import torch
 
-from ...client.privacy.masking import Masker
-from ...client.setup import make_trainer, make_workload
+from ...client.setup import make_trainer
 from ...client.trainer import OnStep, Trainer
 from ...client.trial import try_out
-from ...client.workload import Answer, Ask, Holding
-from ...common import features
 from ...common.data.catalog import Dataset, Labels
 from ...common.data.images import ImageSource
 from ...common.data.items import ItemSource
@@ -29,11 +26,9 @@ from ...common.tables.sites import deal_table
 from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
 from ...common.tasks.task_file import servers_code
-from ...common.updates.weights import decode, encode
-from ...proto import federation_pb2 as pb
+from ...common.updates.weights import encode
 
 MOST_TRAINERS = 16
-FEATURES = frozenset(features.OURS)
 
 Result = TypeVar("Result", covariant=True)
 
@@ -113,36 +108,6 @@ def forget(setup: Setup) -> None:
 
 
 @dataclass(frozen=True)
-class ClientTurn:
-    """One virtual client answers one request. Tensors travel as bytes: a pickled tensor would go
-    through shared memory, and keep a file open for as long as it lives."""
-
-    setup: Setup
-    shard: int
-    rows: Labels
-    request: pb.Request
-    payload: bytes
-    state: bytes | None
-    masker: Masker
-    frozen_sha256: str  # of the frozen parameters that the request takes it to hold, if any
-    frozen: bytes = b""  # those themselves, for a worker that has others
-    scratch: Path | None = None  # a folder that the workers of this machine share
-
-    def __call__(self, material: Material) -> tuple[Answer, Masker] | None:
-        """None if this worker needs `frozen`."""
-        trainer = trainer_for(self.setup, material.code)
-        if self.frozen:
-            trainer.model.put(decode(self.frozen))
-        elif self.frozen_sha256 and self.frozen_sha256 != trainer.model.frozen.sha256:
-            return None
-        data = Holding(self.shard, *cut(material.source, self.rows, self.setup.experiment))
-        ask = Ask(self.request, self.payload, self.state, FEATURES, material.on_step)
-        return make_workload(trainer, data, self.masker, scratch=self.scratch).answer(
-            ask
-        ), self.masker
-
-
-@dataclass(frozen=True)
 class Trials:
     """Some virtual clients' trials, with the failures by shard."""
 
@@ -202,5 +167,5 @@ class Stopwatch:
             )
             trained, weights = time.perf_counter(), model.weights()
             model.load(encode(weights), model.frozen.checksum(weights))
-        # The pipes, the server's checks and its sums take about three times as long again.
-        return (trained - began) / len(shard), 4 * (time.perf_counter() - trained)
+        # The checks and the sums take about as long again.
+        return (trained - began) / len(shard), 2 * (time.perf_counter() - trained)

@@ -1,6 +1,6 @@
 """Jobs on worker processes of this machine, any of which may be killed at any moment.
 
-Each worker has pipes of its own. The standard library's pools share one, in which half an answer
+Each worker has a line of its own. The standard library's pools share one, in which half an answer
 from a killed worker blocks every reader for ever.
 """
 
@@ -8,17 +8,22 @@ import asyncio
 import multiprocessing
 import pickle
 import queue
+import socket
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 from ...common.errors import Abandoned, FedloomError
 from ..children import follow_parent, preload, sheltered
 from .jobs import Job
 from .pool import TRIES
+
+BROKEN = (EOFError, OSError, pickle.UnpicklingError)
 
 T = TypeVar("T")
 
@@ -43,7 +48,7 @@ class ProcessPool:
 
     def can(self, job: Job[T], expected: T) -> bool:
         """Whether a worker does this job, with that result."""
-        with suppress(EOFError, OSError):
+        with suppress(*BROKEN):
             return bool(self._workers[0].ask(job) == (True, expected))
         return False
 
@@ -60,7 +65,7 @@ class ProcessPool:
         place = self._idle.get()
         try:
             for _ in range(TRIES):
-                with suppress(EOFError, OSError):
+                with suppress(*BROKEN):
                     return self._workers[place].ask(job)
                 self._replace(place)
         finally:
@@ -82,26 +87,47 @@ class ProcessPool:
 class _Worker:
     def __init__(self, method: str, place: int) -> None:
         context: Any = multiprocessing.get_context(method)
-        (their_jobs, self._jobs), (self._answers, their_answers) = (
-            context.Pipe(duplex=False) for _ in range(2)
-        )
-        self.process = context.Process(target=_work, args=(their_jobs, their_answers, place))
-        with sheltered(method):
-            self.process.start()
-        their_jobs.close()  # Only then does its death close the pipes.
-        their_answers.close()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:  # Only with their end closed here does its death close the line.
+            self.process, self._line = (
+                context.Process(target=_work, args=(theirs, place)),
+                _Line(ours),
+            )
+            with sheltered(method):
+                self.process.start()
 
     def ask(self, job: Job[Any]) -> Any:
-        """Raises EOFError or OSError if the worker is dead, or dies."""
-        self._jobs.send(job)
-        return self._answers.recv()
+        """Raises one of BROKEN if the worker is dead, or dies."""
+        self._line.send(job)
+        return self._line.receive()
 
 
-def _work(jobs: Connection, answers: Connection, place: int) -> None:
+class _Line:
+    """Pickles straight to and from a socket. multiprocessing's pipes would copy each answer
+    several times, and put its tensors in shared memory, with a file open for each."""
+
+    class _Pickler(pickle.Pickler):
+        def reducer_override(self, value: object) -> Any:
+            return (torch.from_numpy, (value.numpy(),)) if type(value) is Tensor else NotImplemented
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # whatever socket.setdefaulttimeout the user's program has called
+        self._file = end.makefile("rwb")
+
+    def send(self, value: object) -> None:
+        self._Pickler(self._file, pickle.HIGHEST_PROTOCOL).dump(value)
+        self._file.flush()
+
+    def receive(self) -> Any:
+        return pickle.load(self._file)
+
+
+def _work(end: socket.socket, place: int) -> None:
     follow_parent(place)
-    with suppress(EOFError, OSError):
+    line = _Line(end)
+    with suppress(*BROKEN):
         while True:
-            answers.send(_outcome(jobs.recv()))
+            line.send(_outcome(line.receive()))
 
 
 def _outcome(job: Job[Any]) -> tuple[bool, Any]:

@@ -1,34 +1,39 @@
-"""Virtual clients: the same driver as over gRPC, with each client's turn a job in a pool."""
+"""Virtual clients: the same driver as over gRPC, with the clients' turns as jobs in a pool."""
 
 import asyncio
-import heapq
 import shutil
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ...client.privacy.masking import Masker
 from ...client.state import CLIENTS, StateStore
-from ...client.workload import Answer
 from ...common import comparison
 from ...common.errors import Unfit
 from ...common.settings import PRIVATE, Checks, Limits
 from ...common.text import plain
 from ...common.updates.weights import encode
+from ...common.wire import Payload
 from ...proto import federation_pb2 as pb
 from ...server.coordination.absentees import trial_failed
 from ...server.coordination.coordinator import Client, State
+from ...server.intake import Intake
 from ...server.monitoring import status
 from ...server.run import Run
 from ..failures import Failures
 from .clock import on_the_clock
-from .jobs import FEATURES, ClientTurn, Setup
+from .dealing import deal
+from .jobs import Setup
 from .pool import Pool
 from .trials import try_all
+from .turns import FEATURES, MOST_STATE, ClientTurn, Result, Taken, Turns
 
 SCRATCH = ".features"
+TURN_COST = 10  # what a turn takes besides its training, as a number of samples
 MOST_NAMED = 100  # sites whose joining is announced
 
 
@@ -64,8 +69,8 @@ class VirtualClient:
     masker: Masker = field(default_factory=Masker)
     wanted: asyncio.Future[bool] | None = None
 
-    def ask(self, request: pb.Request, payload: bytes) -> None:
-        self.simulation.enqueue(self, request, payload)
+    def ask(self, request: pb.Request, payload: Payload) -> None:
+        self.simulation.enqueue(Asked(self, request, payload))
 
     def proceed(self, exchange: str) -> None:
         self._answer(True)
@@ -87,6 +92,12 @@ class VirtualClient:
         """Nobody is there to read it."""
 
 
+class Asked(NamedTuple):
+    virtual: VirtualClient
+    request: pb.Request
+    payload: Payload
+
+
 class Simulation:
     def __init__(self, run: Run, pool: Pool, setup: Setup, unfit: Mapping[int, Unfit]) -> None:
         assert run.problem.split, "a simulation has all the data"
@@ -99,8 +110,8 @@ class Simulation:
                 folder.mkdir(exist_ok=True)
                 self.scratch = folder.resolve()
         self._samples = run.sample_counts.samples
-        self._queue: list[tuple[int, int, int, VirtualClient, pb.Request, bytes]] = []
-        self._waiting = asyncio.Semaphore(0)
+        self._asked: list[Asked] = []  # and not yet dealt
+        self._hands = asyncio.PriorityQueue[tuple[int, int, int, list[Asked], Intake | None]]()
         # A real client builds the same frozen parameters, unless the server's are from a file.
         held = "" if setup.experiment.files.init else run.parts.frozen.sha256
         names = run.problem.sites or ["virtual client"] * len(self._samples)
@@ -124,41 +135,76 @@ class Simulation:
         run.sample_counts.covered -= len(unfit)
         run.driver.start_now()
 
-    def enqueue(self, virtual: VirtualClient, request: pb.Request, payload: bytes) -> None:
-        # Of a round's jobs the longest goes first: were it last, the other workers would idle.
-        order = request.train.round, -self._samples[virtual.shard], virtual.shard
-        heapq.heappush(self._queue, (*order, virtual, request, payload))
-        self._waiting.release()
+    def enqueue(self, asked: Asked) -> None:
+        if not self._asked:  # By then the driver has asked all the clients of an exchange.
+            asyncio.get_running_loop().call_soon(self._deal)
+        self._asked.append(asked)
+
+    def _deal(self) -> None:
+        """Uploads that the server needs singly come back singly, so that few are in memory."""
+        alike = defaultdict[tuple[str, Payload], dict[int, Asked]](dict)
+        for each in self._asked:
+            alike[each.request.exchange, each.payload][each.virtual.shard] = each
+        for (exchange, _), asked in alike.items():
+            costs = {shard: self._samples[shard] + TURN_COST for shard in asked}
+            request = next(iter(asked.values())).request
+            is_crowded = len(asked) > self._pool.size
+            intake = self._run.driver.intake_of(exchange) if is_crowded else None
+            in_one = intake or request.HasField("evaluate")
+            for hand in deal(costs, self._pool.size) if in_one else ([shard] for shard in asked):
+                # Of a round's jobs the longest goes first: were it last, other workers would idle.
+                order = request.train.round, -sum(costs[shard] for shard in hand), hand[0]
+                self._hands.put_nowait((*order, [asked[shard] for shard in hand], intake))
+        self._asked = []
 
     async def work(self) -> None:
-        """Answer requests one after another, until cancelled."""
-        while await self._waiting.acquire():
-            virtual, request, payload = heapq.heappop(self._queue)[3:]
-            self._run.driver.bytes_down += len(payload)
-            await self._upload(virtual, await self._turn(virtual, request, payload))
+        """Answer requests, a hand at a time, until cancelled."""
+        while True:
+            await self._play(*(await self._hands.get())[3:])
 
-    async def _turn(self, virtual: VirtualClient, request: pb.Request, payload: bytes) -> Answer:
-        shard = virtual.shard
-        state: bytes | None = b""
-        if request.last_counted:
-            state = await asyncio.to_thread(self._store(shard).recall, request)
-        job = ClientTurn(
+    async def _play(self, hand: Sequence[Asked], intake: Intake | None) -> None:
+        driver = self._run.driver
+        while hand:
+            result = await self._job(hand, intake)
+            done, hand = list(zip(hand, result.taken, strict=False)), hand[len(result.taken) :]
+            for asked, taken in done:
+                await self._keep(asked, taken)
+            if intake and result.partial_sum:
+                await driver.compute(partial(intake.merge, result.partial_sum, result.accepted))
+            del result  # before the round goes on
+            for asked, taken in done:
+                await self._answer(asked, taken, is_summed=bool(intake))
+
+    async def _job(self, hand: Sequence[Asked], intake: Intake | None) -> Result:
+        first, parts, room, turns = hand[0], self._run.parts, MOST_STATE, []
+        for virtual, request, _ in hand:
+            shard, rows = virtual.shard, self._split.rows(virtual.shard)
+            state: bytes | None = b""
+            if request.last_counted:
+                state = await asyncio.to_thread(self._store(shard).recall, request)
+            weight = parts.shard_weight(shard)
+            turns.append(ClientTurn(shard, rows, weight, request, state, virtual.masker))
+            if (room := room - len(state or b"")) <= 0:
+                break
+        job = Turns(
             self._setup,
-            shard,
-            self._split.rows(shard),
-            request,
-            payload,
-            state,
-            virtual.masker,
-            virtual.client.frozen if payload else "",
+            turns,
+            first.payload[:],
+            first.virtual.client.frozen if first.payload else "",
             scratch=self.scratch,
+            summing=(parts.aggregator, intake.bounds) if intake else None,
         )
         done = await self._pool.run(job) or await self._pool.run(replace(job, frozen=self._frozen))
         assert done
-        answer, virtual.masker = done
+        return done
+
+    async def _keep(self, asked: Asked, taken: Taken) -> None:
+        """What a real client would print or store before it replies."""
+        (virtual, request, _), answer = asked, taken.answer
+        shard, virtual.masker = virtual.shard, taken.masker
         if request.HasField("train"):
             self.failures.note(shard, answer.cause, answer.traceback)
-        if answer.cause and not self._has_raised:  # A real client would print this itself.
+        if answer.cause and not self._has_raised:
             self._has_raised, text = True, f"{virtual.client} raised {answer.cause}."
             self._run.events.say("raised", text, shard=shard, traceback=answer.traceback)
         if answer.comparison and not self._run.experiment.hears_scores:
@@ -168,15 +214,21 @@ class Simulation:
         if answer.state:
             with self._run.record.folder.writing(CLIENTS):
                 await asyncio.to_thread(self._store(shard).keep, request, answer.state)
-        return answer
 
-    async def _upload(self, virtual: VirtualClient, answer: Answer) -> None:
-        driver = self._run.driver
+    async def _answer(self, asked: Asked, taken: Taken, is_summed: bool) -> None:
+        driver, virtual, reply = self._run.driver, asked.virtual, taken.answer.reply
+        driver.bytes_down += len(asked.payload)
         virtual.wanted = asyncio.get_running_loop().create_future()
-        driver.offer(virtual.client, answer.reply, keep=lambda: None)
-        if await virtual.wanted:
-            driver.bytes_up += len(answer.upload)
-            driver.deliver(virtual.client, answer.reply, answer.upload)
+        driver.offer(virtual.client, reply, keep=lambda: None)
+        if not await virtual.wanted:
+            # A simulation has no deadline, and the worker has made the same objections.
+            assert not is_summed or taken.refusal or reply.HasField("failure"), "it is in the sum"
+            return
+        driver.bytes_up += reply.size
+        if is_summed:
+            driver.vouch(virtual.client, reply, taken.refusal)
+        else:
+            driver.deliver(virtual.client, reply, taken.answer.upload)
 
     def _store(self, shard: int) -> StateStore:
         """The same files as under `fedloom run`, so either command can resume the other's run."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from torch import Tensor
 
 from ...common.settings import Experiment
-from ...common.updates.layout import Layout
+from ...common.updates.layout import Flat, Layout
 from ..state import Row
 
 
@@ -28,8 +29,13 @@ class Update:
     shard: int
     samples: int  # its weight
     loss: float | None  # if its client tells
-    delta: Tensor  # `layout.size` values: the change to parameters and buffers, then the extras
+    values: Flat  # `layout.size` of them: the change to parameters and buffers, then the extras
     figures: Mapping[str, float] = field(default_factory=dict)  # of its training, beside the loss
+
+    @cached_property
+    def delta(self) -> Tensor:
+        """All the values at once, for an aggregator that cannot take them a block at a time."""
+        return self.values[:]
 
 
 class Aggregator:
@@ -40,6 +46,11 @@ class Aggregator:
 
     def add(self, update: Update) -> None:
         raise NotImplementedError
+
+    @property
+    def merges(self) -> bool:
+        """An inherited `merge` does not count: it knows nothing of what a subclass adds up."""
+        return "merge" in vars(type(self))
 
     def merge(self, other: Self) -> None:
         """Take in all that `other` was given. One that needs single updates leaves this out."""

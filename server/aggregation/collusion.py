@@ -26,7 +26,7 @@ class Collusion(Aggregator):
 
     def add(self, update: Update) -> None:
         if self.plan.experiment.attack.is_attacker(update.shard):
-            self._hostile.append(replace(update, delta=update.delta.float()))
+            self._hostile.append(replace(update, values=update.delta.float()))
         else:
             self._honest[update.shard] = update.delta[: self.plan.layout.parameter_count].float()
             self._rule.add(update)
@@ -36,7 +36,7 @@ class Collusion(Aggregator):
         while self._hostile:
             update = self._hostile.pop()
             update.delta[: len(forged)] = forged
-            self._rule.add(replace(update, delta=update.delta.double()))
+            self._rule.add(replace(update, values=update.delta.double()))
         return self._rule.result()
 
     def figures(self) -> Row:

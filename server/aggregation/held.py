@@ -23,7 +23,7 @@ class Held(Aggregator):
     def add(self, update: Update) -> None:
         delta = update.delta.float()
         digest = hashlib.sha256(delta.numpy().data).digest()
-        self._by_content.append((digest, update.shard, replace(update, delta=delta)))
+        self._by_content.append((digest, update.shard, replace(update, values=delta)))
 
     @cached_property
     def updates(self) -> list[Update]:

@@ -12,7 +12,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ...common.updates.checks import BLOCK, SCALE, fixed_point
+from ...common.updates.checks import SCALE, fixed_point
+from ...common.updates.layout import blocks
 from .aggregator import Aggregator, Plan, Update
 
 
@@ -23,9 +24,8 @@ class ExactMean(Aggregator):
         self.samples = 0
 
     def add(self, update: Update) -> None:
-        for start in range(0, len(update.delta), BLOCK):
-            block = slice(start, start + BLOCK)
-            self.total[block].add_(fixed_point(update.delta[block], update.samples))
+        for block in blocks(0, len(self.total)):
+            self.total[block].add_(fixed_point(update.values[block], update.samples))
         self.samples += update.samples
 
     def merge(self, other: Self) -> None:

@@ -1,16 +1,20 @@
 """What the server measures of a round's updates as they pass: their loss, and their drift."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...common.tasks.figures import MOST_FIGURES, is_name
-from ...common.updates.checks import BLOCK, SCALE
+from ...common.updates.checks import SCALE
+from ...common.updates.layout import Flat, blocks
 from ..state import Row
 from .aggregator import Aggregator, Plan, Update
+
+SMALL = 1 << 21  # values
 
 
 class Measured(Aggregator):
@@ -23,13 +27,19 @@ class Measured(Aggregator):
         self._samples = 0
 
     def add(self, update: Update) -> None:
-        self._drift.add(update.delta[: self.plan.layout.parameter_count])
+        if self.plan.layout.size <= SMALL:  # Both sums read them, so work them out only once.
+            update = replace(update, values=update.delta)
+        self._drift.add(update.values)
         told = {n: v for n, v in update.figures.items() if is_name(n) and abs(v) < 1e100}
         told = dict(sorted(told.items())[:MOST_FIGURES])
         told |= {} if update.loss is None else {"loss": update.loss}
         self._told += [(name, update.samples, value) for name, value in told.items()]
         self._samples += update.samples
         self._inner.add(update)
+
+    @property
+    def merges(self) -> bool:
+        return self._inner.merges
 
     def merge(self, other: Self) -> None:
         self._inner.merge(other._inner)
@@ -55,28 +65,35 @@ class Drift:
     """
 
     def __init__(self, size: int) -> None:
-        # Whole numbers, which float64 adds exactly, and so in any order.
-        self._total = torch.zeros(size, dtype=torch.float64)
+        # Whole numbers, which add exactly, and so in any order.
+        self._blocks = list(blocks(0, size))
+        whole = torch.zeros(size, dtype=torch.int32)  # In one piece, it is given back when freed.
+        self._totals = [whole[block] for block in self._blocks]
+        self._reach = [0.0] * len(self._blocks)  # no total in that block is larger
         self._squares: list[float] = []
         self._models = 0
 
-    def add(self, delta: Tensor) -> None:
-        for total, part in zip(_blocks(self._total), _blocks(delta), strict=True):
-            rounded = (part * SCALE).round_()
-            total.add_(rounded)
+    def add(self, delta: Flat) -> None:
+        for index, block in enumerate(self._blocks):
+            rounded = (delta[block] * SCALE).round_()
             self._squares.append(rounded.dot(rounded).item())
+            self._add_to(index, rounded, math.sqrt(self._squares[-1]))
         self._models += 1
 
     def merge(self, other: Self) -> None:
-        self._total.add_(other._total)
+        for index, total in enumerate(other._totals):
+            self._add_to(index, total, other._reach[index])
         self._squares += other._squares
         self._models += other._models
 
     def value(self) -> float:
-        total = math.fsum(part.dot(part).item() for part in _blocks(self._total))
+        total = math.fsum(part.dot(part).item() for part in map(Tensor.double, self._totals))
         spread, pairs = self._models * math.fsum(self._squares) - total, math.comb(self._models, 2)
         return math.sqrt(max(spread, 0) / pairs) / SCALE if pairs else 0.0
 
-
-def _blocks(vector: Tensor) -> Sequence[Tensor]:
-    return torch.split(vector, BLOCK)
+    def _add_to(self, index: int, part: Tensor, reach: float) -> None:
+        """A block takes half the memory for as long as 32 bits are sure to hold it."""
+        self._reach[index] += reach
+        if self._reach[index] > 2**30:
+            self._totals[index] = self._totals[index].double()
+        self._totals[index].add_(part.to(self._totals[index].dtype))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from ...common.features import FROZEN_HASH, SENT_ONCE
 from ...common.strategies.fedavg import Vectors
 from ...common.updates.frozen import Frozen
+from ...common.updates.in_place import Encoded
 from ...common.updates.layout import Layout, attach_extras
-from ...common.updates.weights import Weights, checksum, encode
+from ...common.updates.weights import Weights, checksum
 from .coordinator import Client
 
 
@@ -25,13 +26,13 @@ class Broadcast:
         """`tail` follows the model in each payload."""
         self._tail = tail
         self.frozen, self._layout, self._weights, self._extras = frozen, layout, weights, extras
-        self._made: dict[Form, tuple[bytes, str]] = {}
+        self._made: dict[Form, tuple[Encoded, str]] = {}
 
     def moving(self) -> Weights:
         """All of it that differs from round to round."""
         return attach_extras(self._layout.moving(self._weights), self._extras)
 
-    def to(self, client: Client) -> tuple[bytes, str]:
+    def to(self, client: Client) -> tuple[Encoded, str]:
         """The payload, and the checksum that the client's model must then have."""
         layout, frozen, weights = self._layout, self.frozen, self._weights
         form = Form(
@@ -43,5 +44,8 @@ class Broadcast:
             tensors = weights if form.with_frozen else layout.moving(weights)
             tensors = layout.once(tensors) if form.tied_once else tensors
             sha256 = frozen.checksum(weights) if form.frozen_hash else checksum(weights)
-            self._made[form] = encode(attach_extras(tensors, self._extras)) + self._tail, sha256
+            self._made[form] = (
+                Encoded(attach_extras(tensors, self._extras), tail=self._tail),
+                sha256,
+            )
         return self._made[form]

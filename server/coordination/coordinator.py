@@ -108,15 +108,16 @@ class Coordinator:
         reserved: Mapping[str, int] | None = None,
         begun: bool = False,
     ) -> None:
-        """`boot` differs at each start of the server. `begun` says that a round has been run."""
+        """`boot` differs at each start of the server. `begun` says that a round has been run.
+        `reserved` is None if the clients end with the server."""
         self.shards, self.min_clients, self.limits = shards, min_clients, limits
         self.upload_slots = upload_slots
-        self.leases = Leases(shards, reserved or {})
+        self.leases = Leases(shards, reserved)
         self.clients: dict[str, Client] = {}  # by lease, oldest first
         self.ready: dict[int, Client] = {}  # by shard
         self.exchanges: dict[str, Exchange] = {}  # those that are open, by id
         self.actions: list[Action | Event] = []
-        self._standby: list[Client] = []
+        self.standby: list[Client] = []
         self._queue: list[Client] = []
         self._uploads: set[Client] = set()  # being received or checked
         self._boot, self._opened, self._begun = boot, 0, begun
@@ -134,7 +135,7 @@ class Coordinator:
         self.clients[client.lease] = client
         self._last_arrival = now
         if not self._lease(client, now):
-            self._standby.append(client)
+            self.standby.append(client)
             pid = f" (pid {client.pid})" if client.pid else ""
             self._note("standby", client, f"{client.name}{pid} stands by.")
 
@@ -174,7 +175,9 @@ class Coordinator:
             self.leases.end_reservations()
             self._promote(now)
         stall = self.limits.stall_timeout
-        for client in list(self.clients.values()):
+        asked = (client for each in self.exchanges.values() for client in each.pending)
+        is_loading = len(self.ready) < len(self.leases.held)
+        for client in list(self.clients.values() if is_loading else asked):  # Most may be idle.
             is_timed = not client.untimed or client.state is State.UPLOADING
             if is_timed and _owes_progress(client) and now - client.progressed >= stall:
                 reason = f"no progress for {duration(stall)} while {client.state} (stall_timeout)"
@@ -246,7 +249,9 @@ class Coordinator:
     ) -> Exchange:
         """Begin an exchange with shards that are in no other. It is over when none is `pending`."""
         self._opened += 1
-        self._begun, self._last_progress, self._expected = True, now, set(self.ready)
+        self._begun, self._last_progress = True, now
+        # With every shard ready, the next round needs no list of them to know when all are back.
+        self._expected = set(self.ready) if len(self.ready) < self.shards else set()
         deadline = now + rounds * (self.limits.round_timeout or math.inf)
         exchange = Exchange(f"{self._boot}-{self._opened}", round_number, deadline, noun)
         for shard in shards:
@@ -335,14 +340,14 @@ class Coordinator:
         return client.shard is not None
 
     def _promote(self, now: float) -> None:
-        while self._standby and self._lease(self._standby[0], now):
-            self._standby.pop(0)
+        while self.standby and self._lease(self.standby[0], now):
+            self.standby.pop(0)
 
     def _remove(self, client: Client, miss: Miss, reason: str, now: float) -> None:
         del self.clients[client.lease]
         self.leases.release(client.lease)
         if client.shard is None:
-            self._standby.remove(client)
+            self.standby.remove(client)
         else:
             self.ready.pop(client.shard, None)
         self.actions.append(Action("drop", client, reason=reason))

@@ -13,7 +13,9 @@ from typing import Any, Protocol, TypeVar
 
 from ...common.errors import FedloomError, Refused
 from ...common.text import duration
+from ...common.wire import Payload
 from ...proto import federation_pb2 as pb
+from ..intake import Intake
 from .broadcast import Broadcast
 from .coordinator import Action, Client, Coordinator, Exchange, Miss, Wait
 from .events import Event, Events
@@ -27,7 +29,7 @@ class Link(Protocol):
     """How the driver speaks to one client. No method blocks."""
 
     def welcome(self, shard: int) -> None: ...
-    def ask(self, request: pb.Request, payload: bytes) -> None: ...
+    def ask(self, request: pb.Request, payload: Payload) -> None: ...
     def proceed(self, exchange: str) -> None: ...
     def cancel(self, exchange: str, reason: str) -> None: ...
     def drop(self, reason: str) -> None: ...
@@ -44,6 +46,7 @@ class Question:
     broadcast: Broadcast | None = None  # the model that goes with each request
     noun: str = "update"  # what people call a reply
     rounds: int = 1  # how many rounds' time it may take
+    intake: Intake | None = None  # whose `accept` that is, if a carrier may take over its work
 
 
 class Driver:
@@ -74,7 +77,7 @@ class Driver:
         """Do slow work on the worker thread, so that the loop goes on attending to clients."""
         return await asyncio.get_running_loop().run_in_executor(self._worker, work)
 
-    async def quorum(self) -> list[int]:
+    async def quorum(self) -> Sequence[int]:
         """Wait until a round can start, and return the ready shards."""
         coordinator = self.coordinator
         while not coordinator.can_start(time.monotonic()):
@@ -85,7 +88,8 @@ class Driver:
                     "(wait_timeout). Start the clients and run the same command to resume."
                 )
             await self._next_change()
-        return sorted(coordinator.ready)
+        is_everyone = len(coordinator.ready) == coordinator.shards
+        return range(coordinator.shards) if is_everyone else sorted(coordinator.ready)
 
     async def hold(self, obstacle: Callable[[], Wait | None], timed: bool = True) -> Wait | None:
         """Wait while there is an obstacle. Returns the one that outlasts `wait_timeout`, if any."""
@@ -226,13 +230,10 @@ class Driver:
 
     def deliver(self, client: Client, reply: pb.Reply, payload: bytes) -> None:
         """The reply's upload is here, whole."""
-        question, shard = self._questions.get(reply.exchange), client.shard
-        if not (question and shard is not None and self.coordinator.uploaded(client)):
-            return
-        if question.broadcast:  # To answer, it must have loaded them.
-            client.frozen = question.broadcast.frozen.sha256
+        shard, question = client.shard, self._receive(client, reply)
 
         def check() -> Refused | None:
+            assert question and shard is not None
             try:
                 question.accept(shard, reply, payload)
             except Refused as refusal:
@@ -240,13 +241,34 @@ class Driver:
             return None
 
         async def settle() -> None:
-            refusal = await self.compute(check)
-            if reply.train.lost_state and not refusal:
-                self._mention_lost_state(client)
-            self.coordinator.settle(client, refusal, time.monotonic())
-            self._act()
+            self._settle(client, reply, await self.compute(check))
 
-        self.spawn(settle())
+        if question:
+            self.spawn(settle())
+
+    def intake_of(self, exchange: str) -> Intake | None:
+        """If this exchange's updates may be checked and added elsewhere, and merged into it."""
+        intake = self._questions[exchange].intake
+        return intake if intake and intake.aggregator.merges else None
+
+    def vouch(self, client: Client, reply: pb.Reply, refusal: Refused | None) -> None:
+        """In place of `deliver`: the upload was refused elsewhere, or is merged already."""
+        if self._receive(client, reply):
+            self._settle(client, reply, refusal)
+
+    def _receive(self, client: Client, reply: pb.Reply) -> Question | None:
+        question = self._questions.get(reply.exchange)
+        if not (question and self.coordinator.uploaded(client)):
+            return None
+        if question.broadcast:  # To answer, it must have loaded them.
+            client.frozen = question.broadcast.frozen.sha256
+        return question
+
+    def _settle(self, client: Client, reply: pb.Reply, refusal: Refused | None) -> None:
+        if reply.train.lost_state and not refusal:
+            self._mention_lost_state(client)
+        self.coordinator.settle(client, refusal, time.monotonic())
+        self._act()
 
     def _mention_lost_state(self, client: Client) -> None:
         assert client.exchange
@@ -280,7 +302,8 @@ class Driver:
             case "welcome":
                 link.welcome(shard)
             case "ask":
-                question, payload = self._questions[action.exchange], b""
+                question = self._questions[action.exchange]
+                payload: Payload = b""
                 request = question.request(shard)
                 if question.broadcast:
                     work = getattr(request, request.WhichOneof("work") or "")
@@ -310,7 +333,7 @@ class Driver:
             standby += f", or kept for up to {limit} for the clients from before a restart"
         standby += ". This client gets the next free one."
         told, self._told = self._told, {}
-        for client, link in self._links.items():
+        for client in self._links if waiting else self.coordinator.standby:
             self._told[client] = text = standby if client.shard is None else waiting
-            if text and text != told.get(client):
-                link.notify(text)
+            if text != told.get(client):
+                self._links[client].notify(text)

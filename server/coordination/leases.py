@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 
 class Leases:
-    def __init__(self, shards: int, reserved: Mapping[str, int]) -> None:
+    def __init__(self, shards: int, reserved: Mapping[str, int] | None) -> None:
         self.held: dict[str, int] = {}
-        self.reserved = dict(reserved)  # for the clients of before a restart
-        self._free = sorted(set(range(shards)) - set(reserved.values()))  # a heap
+        self.reserved = dict(reserved or {})  # for the clients of before a restart
+        self._free = sorted(set(range(shards)) - set(self.reserved.values()))  # a heap
+        self._outlast = reserved is not None
 
     def acquire(self, lease: str, wanted: int | None, claims: Sequence[int] = ()) -> int | None:
         """The shard reserved for this lease, else one that it wants or claims, else the first free.
@@ -31,6 +32,10 @@ class Leases:
             return None
         self.held[lease] = shard
         return shard
+
+    def lasting(self) -> dict[str, int]:
+        """Those that a restarted server is to reserve."""
+        return self.reserved | self.held if self._outlast else {}
 
     def release(self, lease: str) -> None:
         if lease in self.held:

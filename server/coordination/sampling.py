@@ -4,24 +4,56 @@ import math
 from collections.abc import Collection, Sequence
 from fractions import Fraction
 
+import numpy as np
+
 from ...common import seeds
 from ...common.errors import InputError
 from ...common.settings import Experiment
 
 MOST_DRAWS = 1000
+CROWD, SCORERS = 10_000, 1000
 
 
 def sample(
     ready: Sequence[int], number: int, experiment: Experiment, avoid: Collection[int] = ()
 ) -> list[int]:
-    """Rank shards by a hash, so that one client's absence does not reshuffle the others."""
     schedule = experiment.schedule
     fraction = Fraction(str(schedule.fraction_in(number)))  # As floats, 0.29 * 100 is 28.999...
     size = max(
         experiment.min_clients, schedule.clients_per_round or math.floor(fraction * len(ready))
     )
-    rank = {s: (s in avoid, seeds.derive(schedule.seed, "sample", number, s)) for s in ready}
-    return sorted(sorted(ready, key=rank.__getitem__)[:size])
+    return sorted(first_by_lot(ready, size, number, experiment, avoid))
+
+
+def first_by_lot(
+    shards: Sequence[int],
+    size: int,
+    number: int,
+    experiment: Experiment,
+    last: Collection[int] = (),
+) -> list[int]:
+    """Each shard has its own lot in a round, so one client's absence does not reshuffle others."""
+    seed, clients = experiment.schedule.seed, experiment.data.clients
+    among = np.arange(clients) if shards == range(clients) else np.array(shards, np.int64)
+    if is_crowd(experiment):
+        draw = seeds.generator(seed, "sample", number).randint
+        lots = draw(2**63, size=clients, dtype=np.uint64)[among]
+    else:
+        lots = np.array([seeds.derive(seed, "sample", number, s) for s in shards], np.uint64)
+    lots[np.isin(among, list(last))] += 2**63
+    places = lots.argpartition(size)[:size] if size < len(lots) else np.arange(len(lots))
+    return list(among[places[lots[places].argsort()]].tolist())
+
+
+def scorers(ready: Sequence[int], experiment: Experiment) -> list[int]:
+    """Who scores the global model. Of a crowd, the same few in every round."""
+    return sorted(first_by_lot(ready, SCORERS, 0, experiment) if is_crowd(experiment) else ready)
+
+
+def is_crowd(experiment: Experiment) -> bool:
+    """Whether a round must do nothing for each single shard, not even a hash. Only on a table:
+    stored runs on other data have drawn by hash at any size, and must go on alike."""
+    return experiment.is_table and experiment.data.clients > CROWD
 
 
 def survivors(sampled: list[int], number: int, experiment: Experiment) -> list[int]:

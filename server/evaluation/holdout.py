@@ -9,6 +9,7 @@ from ...proto import federation_pb2 as pb
 from ..coordination.broadcast import Broadcast
 from ..coordination.driver import Driver, Question
 from ..coordination.sample_counts import MOST_SAMPLES
+from ..coordination.sampling import scorers
 from ..round import Parts
 from ..state import GlobalState
 from .hints import Hints
@@ -30,7 +31,8 @@ async def score_on_clients(
         noun="score",
     )
     await driver.quiet()
-    await driver.exchange(state.round, sorted(driver.coordinator.ready), question)
+    shards = scorers(list(driver.coordinator.ready), parts.experiment)
+    await driver.exchange(state.round, shards, question)
     scored = [reply for _, reply in sorted(replies.items()) if reply.samples]
     figures: dict[str, float] = {"holdout_clients": len(scored)}
     values: dict[str, list[tuple[int, float]]] = {}

@@ -47,6 +47,8 @@ class NoisedMean(ExactMean):
         clipped = noise.clip(update.delta, self.clip)
         self.total.add_(clipped.mul_(SCALE).long())
 
+    merge = ExactMean.merge
+
     def result(self) -> Tensor:
         experiment, number = self.plan.experiment, self.plan.round
         source = noise.entropy(experiment.privacy, experiment.schedule.seed, "noise", number)

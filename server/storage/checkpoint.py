@@ -13,7 +13,7 @@ costs no round. A damaged file is reported and left as it is: the disk may be fa
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,8 +73,10 @@ class Checkpoint:
             "history": history,
             "frozen": {"names": sorted(frozen.names), "sha256": frozen.sha256},
         }
+        counts = _as_json(tuple((name, tuple(row)) for name, row in record.pop("counts").items()))
+        text = f'{{"counts": {counts}, {json.dumps(record)[1:]}'
         tensors = {
-            "run": torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8),
+            "run": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),
             **{f"weights/{n}": t for n, t in state.weights.items() if n not in frozen.names},
             **{f"strategy/{name}": tensor for name, tensor in state.strategy.items()},
             # Copies, since safetensors refuses two names for the same memory.
@@ -85,6 +87,12 @@ class Checkpoint:
             },
         }
         return safetensors.torch.save(tensors, {"format": str(FORMAT), "sha256": checksum(tensors)})
+
+
+@lru_cache(maxsize=1)
+def _as_json(counts: tuple[tuple[str, tuple[int, ...]], ...]) -> str:
+    """They hardly ever change, and with many shards are most of the work."""
+    return json.dumps(dict(counts))
 
 
 def frozen_file(frozen: Frozen) -> str:

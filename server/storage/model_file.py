@@ -5,13 +5,11 @@ Replacing the file would be safer still, but would cost each round the whole bas
 """
 
 import itertools
-import json
 from pathlib import Path
 
-import torch
-
-from ...common.files import replace, replacing, sync
-from ...common.updates.weights import Weights, encode
+from ...common.files import replacing, sync
+from ...common.updates.in_place import Encoded
+from ...common.updates.weights import Weights, bytes_of
 
 WORTH_IT = 1 << 20  # frozen bytes
 
@@ -26,16 +24,17 @@ class ModelFile:
         """Raises OSError."""
         still = sum(weights[name].nbytes for name in self._frozen)
         stamp, self._stamp = self._stamp, None  # If this fails, the next call starts afresh.
-        if still < WORTH_IT or 2 * still < sum(tensor.nbytes for tensor in weights.values()):
-            replace(self._path, encode(weights), patience=0)
-        elif stamp and self._path.exists() and stamp == self._look():
+        pays = still >= WORTH_IT and 2 * still >= sum(t.nbytes for t in weights.values())
+        if pays and stamp and self._path.exists() and stamp == self._look():
             self._overwrite(weights)
         else:
             self._write_whole(weights)
         self._stamp = self._look()
 
     def _overwrite(self, weights: Weights) -> None:
-        parts = [(at, b"".join(_bytes(weights[n]) for n in names)) for at, names in self._stretches]
+        parts = [
+            (at, b"".join(bytes_of(weights[n]) for n in names)) for at, names in self._stretches
+        ]
         with self._path.open("r+b") as file:
             for offset, content in parts:
                 file.seek(offset)
@@ -47,31 +46,12 @@ class ModelFile:
         def group(name: str) -> tuple[int, bool]:  # The widest come first, so that all are aligned.
             return -weights[name].itemsize, name in self._frozen
 
-        order = sorted(sorted(weights), key=group)
-        ends = itertools.accumulate(weights[name].nbytes for name in order)
-        spans = {n: [end - weights[n].nbytes, end] for n, end in zip(order, ends, strict=True)}
-        types = {dtype: _type_name(dtype) for dtype in {t.dtype for t in weights.values()}}
-        header = json.dumps(
-            {
-                n: {"dtype": types[weights[n].dtype], "shape": weights[n].shape, "data_offsets": at}
-                for n, at in spans.items()
-            }
-        ).encode()
-        header += b" " * (-len(header) % 8)
+        encoded = Encoded(weights, order := sorted(sorted(weights), key=group))
         with replacing(self._path, patience=0) as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            file.writelines(_bytes(weights[name]) for name in order)
+            file.writelines(encoded.pieces)
         moving = (list(names) for key, names in itertools.groupby(order, group) if not key[1])
-        self._stretches = [(8 + len(header) + spans[names[0]][0], names) for names in moving]
+        self._stretches = [(encoded.offsets[names[0]], names) for names in moving]
 
     def _look(self) -> object:
         found = self._path.stat()  # A further link to it may be someone's backup.
         return found.st_size, found.st_mtime_ns, found.st_ino, found.st_nlink
-
-
-def _bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
-
-
-def _type_name(dtype: torch.dtype) -> str:
-    return str(json.loads(encode({"x": torch.empty(0, dtype=dtype)})[8:])["x"]["dtype"])

@@ -154,7 +154,7 @@ class Stream:
         welcome.schema = schema.text if (schema := self.run.problem.schema) else ""
         return welcome
 
-    def ask(self, request: pb.Request, payload: bytes) -> None:
+    def ask(self, request: pb.Request, payload: wire.Payload) -> None:
         def messages() -> Iterator[bytes]:
             yield packed(request=request)
             left = len(payload)
@@ -189,12 +189,12 @@ class Stream:
         """End with the final model, if the client wants that."""
         if self.wants_model and not self.ended.is_set():
             shard, counted = self._personal_state()
-            (payload, sha256), welcome = model.to(self.client), self._welcome(shard)
+            (encoded, sha256), welcome = model.to(self.client), self._welcome(shard)
             # One that has never been ready may lack it.
             tail = self.run.base.configuration * (
                 self.client.state in (State.STANDBY, State.LOADING)
             )
-            payload += tail
+            payload = encoded[:] + tail if tail else encoded
             self._asked, self.parting = "", len(payload)
             welcome.is_over = not counted or welcome.shares_data
             number = self.run.checkpoint.state.round

@@ -157,6 +157,7 @@ def backbone_and_head():
 
 
 async def test_frozen_parameters_from_init_go_down_once_and_never_up(tmp_path):
+    torch.manual_seed(0)  # An earlier test's clients may have left the state that these will leave.
     torch.save(start := backbone_and_head().state_dict(), init := tmp_path / "start.pt")
     settings = {"task": Task(backbone_and_head, nn.functional.mse_loss), "init": init, "lr": 1e-5}
     checkpoint = await federate(tmp_path / "run", rounds=3, **settings)

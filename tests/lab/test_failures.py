@@ -2,9 +2,9 @@
 
 import os
 import signal
+import socket
 import sys
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -79,17 +79,17 @@ class DiesWhileAnswering:
         return None
 
     def __call__(self, material):
-        def half(connection, content):
-            os.write(connection.fileno(), len(content).to_bytes(4) + bytes(content[:100]))
+        def half(stream, content):
+            os.write(stream.fileno(), content[:100])
             os.kill(os.getpid(), signal.SIGKILL)
 
         if (number := len(list(self.marks.iterdir()))) < self.deaths:
             (self.marks / str(number)).touch()
-            Connection._send_bytes = half
+            socket.SocketIO.write = half
         return bytes(1000)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it writes to a pipe by its number")
+@pytest.mark.skipif(sys.platform == "win32", reason="it writes to a socket by its number")
 async def test_a_worker_that_is_killed_while_it_answers_is_replaced(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     pool = ProcessPool(1, "spawn")

@@ -15,11 +15,6 @@ import safetensors.torch
 import torch
 
 from fedloom.common import seeds
-from fedloom.common.settings import Checks, Experiment, Output
-from fedloom.common.tasks.problem import load_problem
-from fedloom.lab.simulation.jobs import Setup
-from fedloom.lab.simulation.virtual_clients import patient, simulate
-from fedloom.server.setup import open_run
 from support import EXAMPLES, free_port, hashes, metrics, wait_until
 from support.plain import SmoothMlp, digits, first_model
 from support.processes import is_running
@@ -63,23 +58,6 @@ def test_spawned_processes_leave_no_warning_behind(command, tmp_path):
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "Finished" in done.stdout
     assert "leaked" not in done.stderr
-
-
-async def test_the_longest_job_goes_first(tmp_path, machine):
-    sizes = []
-
-    class Inline:
-        size = 1
-
-        async def run(self, job):
-            sizes.append(len(job.rows))
-            return job(job.setup.material())
-
-    experiment = Experiment.pick({"dataset": "digits", "fraction": 1, "rounds": 1})
-    problem = load_problem(experiment, machine)
-    with open_run(experiment, problem, patient(Checks()), machine, Output(out=tmp_path)) as run:
-        await simulate(run, Inline(), Setup.of(experiment, machine))
-    assert sizes == sorted(run.sample_counts.samples, reverse=True) != run.sample_counts.samples
 
 
 def test_a_killed_worker_and_ctrl_c_change_no_bit(fedloom, tmp_path):

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from ...errors import Refused
 from ...settings import CompressionSettings
 from ...strategies.fedavg import FedAvg, Vectors
 from ..checks import Bounds
-from ..layout import Layout
+from ..in_place import views_of
+from ..layout import Flat, Layout
 from ..turn import Trained, Turn
-from ..weights import Weights, decode
+from ..weights import Weights
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,13 @@ class Codec:
         """The upload, and what to have as `turn.kept` next time, if this update counts."""
         raise NotImplementedError
 
-    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Tensor:
+    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Flat:
         """The update as a flat vector: its change to `old`, then its extras. Raises Refused."""
         raise NotImplementedError
 
 
 def tensors_in(upload: bytes) -> Weights:
     try:
-        return decode(upload)
+        return views_of(upload)
     except ValueError as error:
         raise Refused(str(error)) from error

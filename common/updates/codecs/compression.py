@@ -16,7 +16,7 @@ from torch import Tensor
 from ...errors import Refused
 from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta
-from ..layout import attach_extras
+from ..layout import Flat, attach_extras
 from ..turn import Trained, Turn
 from ..weights import Weights, encode
 from .codec import Codec, tensors_in
@@ -51,7 +51,7 @@ class Compression(Codec):
         rest = {entry.name: whole[entry.name] for entry in layout.only("buffer", "extra")}
         return encode({PACKED + name: tensor for name, tensor in packed.items()} | rest), kept
 
-    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Tensor:
+    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Flat:
         layout, rest = self.layout, tensors_in(upload)
         packed = {n.removeprefix(PACKED): rest.pop(n) for n in list(rest) if n.startswith(PACKED)}
         new = layout.unflatten(layout.flatten(old) + self.unpack(packed, layout.parameter_count))

@@ -39,7 +39,7 @@ class Masks(Codec):
         assert self.mask, "only a client encodes"
         masking, whole = turn.request.masking, attach_extras(trained.new, trained.extras)
         bounds = Bounds(masking.max_weight, masking.max_change)
-        delta = checked_delta(whole, trained.old, self.layout, bounds)
+        delta = checked_delta(whole, trained.old, self.layout, bounds)[:]
         if not math.isfinite(own := trained.figures.get("loss", 0.0)):
             raise Refused("its loss is not finite", "exploded")
         most = 2**38 / turn.weight / max(len(masking.sealed), 1)  # so that the sum cannot wrap

@@ -3,14 +3,13 @@
 To a server that has the feature, nothing is sent that it can work out, bit for bit, from the rest.
 """
 
-from torch import Tensor
-
 from ...features import SENT_ONCE
 from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta
-from ..layout import attach_extras, detach_extras
+from ..in_place import Encoded
+from ..layout import Flat, attach_extras, detach_extras
 from ..turn import Trained, Turn
-from ..weights import Weights, encode, same_bits
+from ..weights import Weights, same_bits
 from .codec import Codec, tensors_in
 
 
@@ -21,9 +20,9 @@ class PlainWeights(Codec):
             derived = self._derived(tensors, trained.old)
             doubles = {n for n, t in derived.items() if n in tensors and same_bits(t, tensors[n])}
             tensors = self.layout.once({n: t for n, t in tensors.items() if n not in doubles})
-        return encode(tensors), {}
+        return Encoded(tensors)[:], {}
 
-    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Tensor:
+    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Flat:
         tensors = self.layout.in_full(tensors_in(upload))
         if self.layout.difference(tensors):
             tensors = self._derived(tensors, old) | tensors
