@@ -41,6 +41,8 @@ build/peers/installed: .venv/installed
 bench: build/peers/installed
 	$(BIN)/python benchmarks/compare.py --peers build/peers $(ARGS)
 	$(BIN)/python benchmarks/connections.py
+	$(BIN)/python benchmarks/copies.py
+	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/history.py
 	$(BIN)/python benchmarks/large_table.py
 

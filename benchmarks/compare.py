@@ -4,6 +4,7 @@ Each trial is added to a file as it ends, so the same command goes on after an i
 """
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -57,9 +58,11 @@ class Work:
     settings: dict = field(default_factory=dict)
     trains: bool = True
     evaluates: bool = True  # in each round; otherwise the last round, which does, is not timed
+    learns: bool = False  # whether the whole run counts, with another seed in each trial
 
 
 SECURE = ("run", "run --secure-aggregation")
+FAST, SEEDS = "simulate --recipe fast", (42, *range(1, 100))
 FLOWERS = ("flower-simulated", "flower-deployed")
 MANY = {"clients": 1000, "clients_per_round": 50, "batch_size": 10, "partition": "iid"}
 WORKS = {
@@ -69,7 +72,7 @@ WORKS = {
     ),
     "empty": Work(
         "10 clients, no training or evaluation",
-        *(21, ("run",), FLOWERS, {"fraction": 1}),
+        *(21, ("run", "simulate"), FLOWERS, {"fraction": 1}),
         trains=False,
         evaluates=False,
     ),
@@ -78,6 +81,8 @@ WORKS = {
         *(8, ("simulate",), ("pfl-simulated", "pfl-simulated on each core"), MANY),
         evaluates=False,
     ),
+    "recipe": Work("The default shards and participants", 20, ("simulate", FAST), learns=True),
+    "bf16": Work("The same, in two precisions", 2, (FAST, f"{FAST} --precision bf16")),
     "secure": Work("The default recipe", 3, SECURE),
     "secure-empty": Work(
         "The default recipe, no training or evaluation", 21, SECURE, trains=False, evaluates=False
@@ -99,14 +104,17 @@ def export_shards(settings, machine, folder):
     torch.save(weights_of(model), folder / "model.pt")
 
 
-def trial(work, contender, tuned, shards, options):
+def trial(work, contender, tuned, shards, repeat, options):
     """The rounds' seconds, the last accuracy, and the peak memory of all its processes."""
-    rounds = options.rounds if work.evaluates and options.rounds else work.rounds
+    rounds = (
+        options.rounds if work.evaluates and options.rounds and not work.learns else work.rounds
+    )
     if contender == "flower-deployed" and not work.trains:
         rounds = 2  # Each takes a minute.
     given = {"clients": 10, "batch_size": 64, **work.settings, **(TINY if options.tiny else {})}
     given |= {"rounds": min(rounds, 2) if options.tiny else rounds}
     given |= {"eval_every": 1 if work.evaluates else rounds}
+    given |= {"seed": SEEDS[repeat]} if work.learns else {}
     program, *words = contender.split()
     with tempfile.TemporaryDirectory() as folder:
         log, output = Path(folder, "rounds"), Path(folder, "output")
@@ -146,6 +154,8 @@ def trial(work, contender, tuned, shards, options):
         "accuracy": [rows[-1]["accuracy"]] * work.trains,
         "memory": [peak / 1e6] * work.evaluates,
         "launch": [rows[0]["launch"]] if "launch" in rows[0] else [],
+        "curve": [row["accuracy"] for row in rows] * work.learns,
+        "training": [row["training"] / row["seconds"] for row in rows[:-1] if "training" in row],
     }
 
 
@@ -192,19 +202,26 @@ def report(trials, tiny):
         return [value for each in same for value in each[name]]
 
     for name, work in WORKS.items():
-        if not (base := pooled(name, work.ours[0], False, "seconds")):
+        bases = [pooled(name, command, False, "seconds") for command in work.ours]
+        if not all(bases):
             continue
+        against = " and ".join(f"`{command}`'s" for command in work.ours)
         print(f"\n{work.title}. Median (least to most).\n")
-        print(f"| | Seconds a round | Times `{work.ours[0]}`'s | Accuracy, % | Peak PSS, MB |")
+        print(f"| | Seconds a round | Times {against} | Accuracy, % | Peak PSS, MB |")
         print("| --- | --- | --- | --- | --- |")
         for contender, tuned in entrants(work, with_peers=True):
             if seconds := pooled(name, contender, tuned, "seconds"):
                 who = f"fedloom {contender}" if contender in work.ours else contender
-                ratio = statistics.median(seconds) / statistics.median(base)
+                ratios = (statistics.median(seconds) / statistics.median(base) for base in bases)
+                ratio = ", ".join(f"{each:.2f}" for each in ratios)
                 score = figure([100 * a for a in pooled(name, contender, tuned, "accuracy")])
                 memory = figure(pooled(name, contender, tuned, "memory"), 5)
-                cells = who + ", tuned" * tuned, figure(seconds), f"{ratio:.2f}", score, memory
+                cells = who + ", tuned" * tuned, figure(seconds), ratio, score, memory
                 print(f"| {' | '.join(cells)} |")
+        if work.learns:
+            report_learning(*([t for t in trials if t["key"][1:3] == [name, c]] for c in work.ours))
+    if shares := pooled("many", "simulate", False, "training"):
+        print(f"\nWith many clients, a worker trains for {figure(shares, 2)} of its time.")
     print(f"\nimport torch: {figure(pooled('machine', '', False, 'import'))} s.")
     if launches := pooled("cifar", "run", False, "launch"):
         print(f"fedloom run, from launch to the first request: {figure(launches)} s.")
@@ -219,6 +236,19 @@ def report(trials, tiny):
     print(f"{processor}, {cores()} cores, Python {python}, torch {version('torch')}.")
 
 
+def report_learning(plains, recipes):
+    print()
+    for seed, plain, recipe in zip(SEEDS, plains, recipes, strict=False):
+        whole, mark = sum(plain["seconds"]), plain["curve"][-1]
+        clock = list(itertools.accumulate(recipe["seconds"]))
+        there = [at for at, score in zip(clock, recipe["curve"], strict=True) if score >= mark]
+        sooner = f"{whole / there[0]:.1f} times sooner" if there else "never"
+        print(
+            f"Seed {seed}: {recipe['curve'][-1]:.2%} in {clock[-1] / whole:.2f} of the defaults' "
+            f"{whole:.0f} s. It has their {mark:.2%} {sooner}."
+        )
+
+
 def entrants(work, with_peers):
     kinds = (False, True) if work.trains else (False,)
     peers = [(peer, tuned) for peer in work.peers for tuned in kinds] if with_peers else []
@@ -229,6 +259,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", help=f"Any of {', '.join(WORKS)}. Unset: all.")
     parser.add_argument("--peers", type=Path, help="The environment that has Flower and pfl.")
+    parser.add_argument("--without", nargs="*", default=[], help="Contenders to leave out.")
     parser.add_argument("--data-dir", type=lambda text: Path(text).resolve())
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rounds", type=int, help="In a trial that evaluates each round.")
@@ -260,9 +291,9 @@ def main():
             once([repeat, "machine", "", False], yardsticks)
             for name, work in works.items():
                 for entrant in entrants(work, options.peers):
-                    once(
-                        [repeat, name, *entrant], trial, work, *entrant, Path(folder, name), options
-                    )
+                    if entrant[0] not in options.without:
+                        about = work, *entrant, Path(folder, name), repeat, options
+                        once([repeat, name, *entrant], trial, *about)
     report(trials, options.tiny)
 
 

@@ -101,7 +101,8 @@ class Session:
             case "welcome":
                 self._on_welcome(message.welcome)
             case "shard_data" if self._welcome:
-                self._expect(message.shard_data.size, partial(self._load, self._welcome))
+                load = partial(self._load, self._welcome)
+                self._expect(message.shard_data.size, lambda shared: load(bytes(shared)))
             case "request":
                 self._on_request(message.request)
             case "final_model":
@@ -160,7 +161,7 @@ class Session:
     def _on_final_model(self, final: pb.FinalModel) -> None:
         self._loyalty.check(final.welcome.run, final.welcome.privacy)
         self._drop_work()
-        self._expect(final.size, lambda payload: setattr(self, "final", (final, payload)))
+        self._expect(final.size, lambda payload: setattr(self, "final", (final, bytes(payload))))
 
     def _on_request(self, request: pb.Request) -> None:
         def begin(payload: bytes) -> None:

@@ -7,9 +7,10 @@ from torch import nn
 
 from ..settings import ModelSettings
 from ..settings.model import is_torchvision
+from .all_cnn import all_cnn, all_cnn_wide
 from .layers import Shape
 from .own import own_model
-from .plain import all_cnn, all_cnn_wide, lenet, linear, mlp, simple_cnn, small_cnn
+from .plain import lenet, linear, mlp, simple_cnn, small_cnn
 from .resnet import resnet18
 from .vision import torchvision_model
 

@@ -28,27 +28,6 @@ def lenet(shape: Shape, classes: int, settings: ModelSettings) -> nn.Module:
     return nn.Sequential(layers | _dense(settings, features, 120, 84, classes))
 
 
-def all_cnn(
-    shape: Shape, classes: int, settings: ModelSettings, widths: tuple[int, int, int] = (24, 48, 96)
-) -> nn.Module:
-    """Five convolutions and a global mean. The first halves each side, which pays for the depth."""
-    layers, channels, (narrow, middle, wide) = Layers(), shape[2], widths
-    kind = settings.norm_layer or "batch"
-    for index, out in enumerate((narrow, middle, middle, wide, wide), 1):
-        kernel, stride = (4, 2) if index == 1 else (3, 1)
-        layers[f"conv{index}"] = nn.Conv2d(channels, out, kernel, stride, 1, bias=kind == "none")
-        layers[f"norm{index}"] = norm(kind, out)
-        if index in (2, 4):
-            layers[f"pool{index}"] = nn.MaxPool2d(2, ceil_mode=True)
-        layers[f"act{index}"], channels = activation(settings), out
-    layers["mean"] = nn.AdaptiveAvgPool2d(1)
-    return nn.Sequential(layers | _dense(settings, channels, classes))
-
-
-def all_cnn_wide(shape: Shape, classes: int, settings: ModelSettings) -> nn.Module:
-    return all_cnn(shape, classes, settings, widths=(32, 64, 128))
-
-
 def mlp(shape: Shape, classes: int, settings: ModelSettings) -> nn.Module:
     return nn.Sequential(_dense(settings, math.prod(shape), 200, 200, classes))
 

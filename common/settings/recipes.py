@@ -12,9 +12,10 @@ FAST = {
     "even_batches": True,
     "adjust_logits": True,
     "strategy": "fedavgm",
-    "server_momentum": 0.3,
+    "server_lr": 1.3,
+    "server_momentum": 0.4,
 }
-BEST = FAST | {"model": "all-cnn-wide", "rounds": 120, "shift": 2, "precision": "bf16"}
+BEST = FAST | {"model": "all-cnn-wide", "rounds": 80, "shift": 2}
 RECIPES = {"fast": FAST, "best": BEST}
 
 
@@ -23,10 +24,10 @@ def of_recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     unfit_if = [
         (given.get("dataset") in ("mnist", "digits"), ("flip",)),  # A mirrored digit is none.
         (given.get("augment"), ("flip", "shift")),
-        (given.get("strategy", "fedavgm") != "fedavgm", ("server_momentum",)),
+        (given.get("strategy", "fedavgm") != "fedavgm", ("server_lr", "server_momentum")),
         (given.get("optimizer", "sgd") != "sgd", ("lr",)),
-        (given.get("centralised"), ("strategy", "server_momentum")),
-        (given.get("dp") == "record", ("adjust_logits", "even_batches", "precision")),
+        (given.get("centralised"), ("strategy", "server_lr", "server_momentum")),
+        (given.get("dp") == "record", ("adjust_logits", "even_batches")),
     ]
     unfit = {name for applies, names in unfit_if if applies for name in names}
     return {n: v for n, v in RECIPES.get(given.get("recipe") or "", {}).items() if n not in unfit}

@@ -54,7 +54,7 @@ def encode(weights: Weights) -> bytes:
 def decode(payload: bytes) -> Weights:
     """Raises ValueError unless the bytes are safetensors. Nothing is ever unpickled."""
     try:
-        return safetensors.torch.load(payload)
+        return safetensors.torch.load(bytes(payload))  # It may be a bytearray.
     except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
         raise ValueError("it is not valid safetensors") from error
 

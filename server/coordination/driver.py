@@ -77,7 +77,7 @@ class Driver:
         """Do slow work on the worker thread, so that the loop goes on attending to clients."""
         return await asyncio.get_running_loop().run_in_executor(self._worker, work)
 
-    async def quorum(self) -> Sequence[int]:
+    async def quorum(self) -> list[int]:
         """Wait until a round can start, and return the ready shards."""
         coordinator = self.coordinator
         while not coordinator.can_start(time.monotonic()):
@@ -88,8 +88,7 @@ class Driver:
                     "(wait_timeout). Start the clients and run the same command to resume."
                 )
             await self._next_change()
-        is_everyone = len(coordinator.ready) == coordinator.shards
-        return range(coordinator.shards) if is_everyone else sorted(coordinator.ready)
+        return sorted(coordinator.ready)
 
     async def hold(self, obstacle: Callable[[], Wait | None], timed: bool = True) -> Wait | None:
         """Wait while there is an obstacle. Returns the one that outlasts `wait_timeout`, if any."""
@@ -231,13 +230,14 @@ class Driver:
     def deliver(self, client: Client, reply: pb.Reply, payload: bytes) -> None:
         """The reply's upload is here, whole."""
         shard, question = client.shard, self._receive(client, reply)
+        unread = [payload]  # It must be freed before the next upload is let in.
 
         def check() -> Refused | None:
             assert question and shard is not None
             try:
-                question.accept(shard, reply, payload)
+                question.accept(shard, reply, unread.pop())
             except Refused as refusal:
-                return refusal
+                return refusal.with_traceback(None)
             return None
 
         async def settle() -> None:

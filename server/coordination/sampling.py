@@ -34,7 +34,7 @@ def first_by_lot(
 ) -> list[int]:
     """Each shard has its own lot in a round, so one client's absence does not reshuffle others."""
     seed, clients = experiment.schedule.seed, experiment.data.clients
-    among = np.arange(clients) if shards == range(clients) else np.array(shards, np.int64)
+    among = np.arange(clients) if len(shards) == clients else np.array(shards, np.int64)
     if is_crowd(experiment):
         draw = seeds.generator(seed, "sample", number).randint
         lots = draw(2**63, size=clients, dtype=np.uint64)[among]

@@ -31,7 +31,7 @@ class Schedule:
     def __init__(self, experiment: Experiment, driver: Driver) -> None:
         self.experiment, self.driver = experiment, driver
 
-    async def wait(self, state: GlobalState) -> Sequence[int]:
+    async def wait(self, state: GlobalState) -> list[int]:
         """Wait until the next round can start, and return the ready shards."""
         return await self.driver.quorum()
 

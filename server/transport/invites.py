@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from ...common.errors import InputError
 from ...common.files import read_small, replace
 from ...common.invite import TOKEN_BYTES, Code
+from ...common.tables.table import fold
 from ...common.text import nearest, plain
 
 MOST, LONGEST_NAME = 1_000, 48
@@ -39,7 +40,7 @@ class Book(BaseModel):
     addresses: list[str] = []  # at which the last server could be reached
 
     def find(self, name: str) -> Named | None:
-        return next((each for each in self.invites if _fold(each.name) == _fold(name)), None)
+        return next((each for each in self.invites if fold(each.name) == fold(name)), None)
 
 
 class Invites:
@@ -103,7 +104,3 @@ def token_hash(authorization: str) -> str:
 
 def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
-
-
-def _fold(name: str) -> str:
-    return " ".join(name.split()).casefold()

@@ -12,7 +12,8 @@ from fedloom.client.setup import make_trainer
 from fedloom.common import device
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.images import ImageShard
-from fedloom.common.settings import Experiment, Machine, TrainingSettings
+from fedloom.common.models.all_cnn import all_cnn, all_cnn_wide, cosine_filters
+from fedloom.common.settings import Experiment, Machine, ModelSettings, TrainingSettings
 from fedloom.common.strategies.fedavg import LocalRound
 from fedloom.common.tasks.own_code import OwnCode
 from support import metrics, own
@@ -50,6 +51,21 @@ def test_a_cosine_run_resumes_within_its_horizon_and_not_past_it(tmp_path):
     for more in {}, {"lr_horizon": 4}:
         with pytest.raises(fedloom.InputError, match="ends with round 4"):
             fedloom.simulate(**settings, rounds=5, **more)
+
+
+def test_the_recipes_net_begins_with_an_orthonormal_transform_and_passes_it_on():
+    filters = cosine_filters(3).flatten(1)
+    torch.testing.assert_close(filters @ filters.T, torch.eye(48), atol=1e-6, rtol=0)
+    torch.testing.assert_close(filters[0], torch.full([48], 48**-0.5))
+    model, maps = all_cnn((32, 32, 3), 10, ModelSettings()), torch.randn(2, 24, 16, 16)
+    assert torch.equal(model.conv1.weight[12:], -model.conv1.weight[:12])
+    torch.testing.assert_close(model.conv2(maps)[:, :24], maps)
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 1), (28, 28, 1), (9, 50, 3), (75, 41, 3)])
+def test_the_recipes_net_takes_images_of_any_size(shape):
+    model = all_cnn_wide(shape, 7, ModelSettings())
+    assert model(torch.randn(2, shape[2], *shape[:2])).shape == (2, 7)
 
 
 def test_flips_and_shifts_each_do_only_their_own():
