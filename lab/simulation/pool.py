@@ -1,16 +1,20 @@
 """What a pool of workers does, and the simplest one. `workers.py` chooses among them."""
 
 import asyncio
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+import torch
 
 from ...common.errors import Abandoned
 from .jobs import Job, Material
 
 TRIES = 4  # for a job whose worker dies
 PATIENCE = 2  # seconds to wait for a batch to end, when a thread is told to stop
+SUMS = (torch.int32, torch.int64, torch.float64)
 
 T = TypeVar("T")
 
@@ -22,6 +26,16 @@ class Pool(Protocol):
 
     def close(self) -> None:
         """End the jobs that are under way, without waiting for them."""
+
+
+class SumPickler(pickle.Pickler):
+    """Sends a partial sum's tensors as arrays. PyTorch would send all the memory that each is a
+    part of, and copy it on the way."""
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is torch.Tensor and value.dtype in SUMS and value.is_cpu:
+            return torch.from_numpy, (value.detach().numpy(),)
+        return NotImplemented
 
 
 class ThreadPool:

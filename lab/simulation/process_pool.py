@@ -15,13 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
 from ...common.errors import Abandoned, FedloomError
 from ..children import follow_parent, preload, sheltered
 from .jobs import Job
-from .pool import TRIES
+from .pool import TRIES, SumPickler
 
 BROKEN = (EOFError, OSError, pickle.UnpicklingError)
 
@@ -106,16 +103,12 @@ class _Line:
     """Pickles straight to and from a socket. multiprocessing's pipes would copy each answer
     several times, and put its tensors in shared memory, with a file open for each."""
 
-    class _Pickler(pickle.Pickler):
-        def reducer_override(self, value: object) -> Any:
-            return (torch.from_numpy, (value.numpy(),)) if type(value) is Tensor else NotImplemented
-
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # whatever socket.setdefaulttimeout the user's program has called
         self._file = end.makefile("rwb")
 
     def send(self, value: object) -> None:
-        self._Pickler(self._file, pickle.HIGHEST_PROTOCOL).dump(value)
+        SumPickler(self._file, pickle.HIGHEST_PROTOCOL).dump(value)
         self._file.flush()
 
     def receive(self) -> Any:

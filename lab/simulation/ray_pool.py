@@ -15,7 +15,7 @@ from ...common.importing import PREFIX
 from ...common.invite import Address
 from ...common.settings import Machine
 from .jobs import Job, Material
-from .pool import TRIES
+from .pool import TRIES, SumPickler
 
 CLIENT, CLIENT_PORT, NODE_PORT = "ray://", 10001, 6379  # the ports are Ray's defaults
 WHICH_ADDRESS = (
@@ -57,9 +57,10 @@ class RayPool:
                 self._ray.cloudpickle.register_pickle_by_value(module)  # No node can import it.
             self._data[name] = self._ray.put(material)
         try:
-            result: T = await self._work.remote(_pack(job, self._device), self._data[name])
+            answer = await self._work.remote(_pack(job, self._device), self._data[name])
         except self._ray.exceptions.RayError as error:
             raise FedloomError(f"A job failed on the Ray cluster: {_gist(error)}") from error
+        result: T = pickle.loads(answer)
         return result
 
     def close(self) -> None:
@@ -119,8 +120,9 @@ def _without_folder(material: Material) -> Material:
     return replace(material, source=replace(source, dataset=replace(source.dataset, root=None)))
 
 
-def _work(job: bytes, material: Material) -> Any:
-    return pickle.loads(job)(material)
+def _work(job: bytes, material: Material) -> bytes:
+    SumPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(pickle.loads(job)(material))
+    return file.getvalue()
 
 
 def _gist(error: Exception) -> str:

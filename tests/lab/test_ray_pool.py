@@ -8,11 +8,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.settings import Experiment, Machine
+from fedloom.common.updates.layout import BLOCK
 from fedloom.lab.simulation.jobs import Setup
 from fedloom.lab.simulation.ray_pool import RayPool
+from fedloom.server.aggregation.measured import Drift
 
 ADDRESS = "127.0.0.1:6379"
 MIXED = [{"CPU": 8.0}, {"CPU": 4.0, "GPU": 2.0}]
@@ -37,7 +40,8 @@ class FakeRay:
 
         async def call(function, job, material):
             self.sent.append(pickle.dumps(job))
-            return function(job, material)
+            self.answered = function(job, material)
+            return self.answered
 
         return lambda function: SimpleNamespace(remote=lambda *given: call(function, *given))
 
@@ -124,3 +128,19 @@ async def test_no_path_of_one_system_is_sent_to_the_nodes(ray, machine, monkeypa
     native = type(Path()).__name__.encode()
     assert native in pickle.dumps(setup)
     assert [native in message for message in ray.sent] == [False, False]
+
+
+@dataclass
+class Summing(Echo):
+    def __call__(self, material):
+        drift = Drift(8 * BLOCK)
+        drift.add(torch.ones(8 * BLOCK, dtype=torch.float64) / 2**20)
+        return drift
+
+
+async def test_a_partial_sum_comes_back_at_its_own_size(ray, machine):
+    job = Summing(Setup.of(Experiment.pick({"dataset": "digits"}), machine))
+    drift = await RayPool(ADDRESS, None, machine).run(job)
+    assert len(ray.answered) == pytest.approx(4 * 8 * BLOCK, rel=0.01)
+    drift.add(torch.zeros(8 * BLOCK, dtype=torch.float64))
+    assert drift.value() == pytest.approx((8 * BLOCK) ** 0.5 / 2**20)
