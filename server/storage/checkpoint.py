@@ -73,7 +73,8 @@ class Checkpoint:
             "history": history,
             "frozen": {"names": sorted(frozen.names), "sha256": frozen.sha256},
         }
-        counts = _as_json(tuple((name, tuple(row)) for name, row in record.pop("counts").items()))
+        counts = _as_json(tuple((name, tuple(row)) for name, row in self.counts.items()))
+        del record["counts"]
         text = f'{{"counts": {counts}, {json.dumps(record)[1:]}'
         tensors = {
             "run": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),
