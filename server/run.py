@@ -132,9 +132,9 @@ class Run:
         text = f"Resuming after round {state.round} of {rounds}."
         if self.finished:
             text = "This run is already finished. "
-            if not (
-                early_stop(self.experiment.schedule, self.checkpoint.metrics) or self.budget.limited
-            ):
+            schedule = self.experiment.schedule
+            is_over = early_stop(schedule, self.checkpoint.metrics) or rounds == schedule.lr_horizon
+            if not (is_over or self.budget.limited):
                 text += f"Raise --rounds above {state.round} to extend it. "
             text += "To run afresh, choose another --out or delete its folder."
         self.events.say("resume", text, round=state.round, rounds=rounds, finished=self.finished)

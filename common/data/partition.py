@@ -145,8 +145,8 @@ def _refuse_impossible(totals: Counts, settings: DataSettings) -> None:
     if (most := np.minimum(totals, clients).sum() // clients) < settings.min_classes:
         raise InputError(
             f"min_classes is {settings.min_classes}, but {totals.sum():,} samples of "
-            f"{np.count_nonzero(totals)} classes give {clients:,} clients at most {most} each. "
-            "Lower min_classes or clients."
+            f"{np.count_nonzero(totals)} classes give {clients:,} clients at most {most} each, "
+            f"as the rarest has {totals[totals > 0].min():,} samples. Lower min_classes or clients."
         )
 
 

@@ -23,6 +23,7 @@ def of_recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     """Without the ingredients that the user's own choices leave no room for."""
     unfit_if = [
         (given.get("dataset") in ("mnist", "digits"), ("flip",)),  # A mirrored digit is none.
+        (given.get("dataset") == "digits", ("shift",)),  # It is only 8 pixels wide.
         (given.get("augment"), ("flip", "shift")),
         (given.get("strategy", "fedavgm") != "fedavgm", ("server_lr", "server_momentum")),
         (given.get("optimizer", "sgd") != "sgd", ("lr",)),

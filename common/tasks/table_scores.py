@@ -18,6 +18,7 @@ from .scoring import Metric
 
 EDGES = np.linspace(-8, 8, 101)[1:-1]  # between 100 bins of log-odds
 BINS = len(EDGES) + 1
+POOLED = ("balanced_accuracy", "auc", "rmse", "r2")  # never the mean of the sites' scores
 
 
 @dataclass(frozen=True)

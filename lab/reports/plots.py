@@ -16,8 +16,9 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ...common.comparison import SHARES
+from ...common.tasks.table_scores import POOLED
 from ...common.text import count, listed
-from ...server.monitoring.dashboard.figures import POOLED, column_title, title_of
+from ...server.monitoring.dashboard.figures import column_title, title_of
 from .comparison import CLASS_SCORE, StoredRun, mean_and_spread
 from .drawing import (
     HEIGHT,
@@ -97,7 +98,8 @@ def curves(run: StoredRun) -> Figure | None:
 def _scale(axes: Axes, name: str) -> None:
     _from_zero(axes)
     if name in (*SHARES, "auc"):
-        axes.set_ylim(0, 1.02 * max(1, axes.dataLim.ymax))
+        tops = (np.nanmax(np.asarray(line.get_ydata(), float), initial=1) for line in axes.lines)
+        axes.set_ylim(0, 1.02 * max(tops, default=1))  # A band may reach further, and is cut off.
     if name in SHARES:
         _as_percent(axes)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.settings import Experiment
+from ...common.tables.schema import FEWEST_ROWS
 from ...common.tasks.problem import Problem
 from ...common.text import count
 from ..coordination.events import Event, Events
@@ -89,6 +90,15 @@ class Hints:
                     name, "Name it in each site's metrics too, or give the server a test set."
                 )
 
+    def review_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
+        """Counts from so few rows would give those rows away, so a site sends none."""
+        self._warn(
+            "small holdouts",
+            f"{small:,} of {count(sites, 'site')} hold out fewer than {FEWEST_ROWS} rows, and so "
+            f"are left out of the holdouts' {' and '.join(names)}. Raise --holdout, or give "
+            "--test-data.",
+        )
+
     def _review_own_code(self, rows: Sequence[Mapping[str, Any]]) -> None:
         problem, last = self._problem, rows[-1]
         if not (problem.test or self._experiment.hears_scores):
@@ -151,7 +161,10 @@ class Hints:
         return RECORD_CURE if self._experiment.privacy.dp == "record" else NOISE_CURE
 
     def _give(self, symptom: str, text: str) -> None:
-        if symptom in ("stall", "explosion") and self._experiment.attack.attack != "none":
+        if (
+            symptom in ("stall", "explosion", "classes")
+            and self._experiment.attack.attack != "none"
+        ):
             symptom, text = "attack", "the attack is working. Try another --aggregator."
         if symptom not in self._given:
             self._given.add(symptom)

@@ -3,7 +3,7 @@
 import math
 
 from ...common.tasks.figures import MOST_FIGURES, is_name
-from ...common.tasks.table_scores import TableScores
+from ...common.tasks.table_scores import POOLED, TableScores
 from ...common.tasks.task import Task
 from ...proto import federation_pb2 as pb
 from ..coordination.broadcast import Broadcast
@@ -43,6 +43,11 @@ async def score_on_clients(
     values = dict(sorted(values.items())[:MOST_FIGURES])
     pooled = _pooled(scored, task.pooling) if task.pooling else {}
     defined = {name: len(scored if name in pooled else pairs) for name, pairs in values.items()}
+    if task.pooling:
+        values = {n: pairs for n, pairs in values.items() if n in pooled or n not in POOLED}
+        if too_small := sum(not reply.tally for reply in scored):
+            hints.review_small_holdouts([n for n in POOLED if n in defined], too_small, len(scored))
+            defined = {name: len(scored) if name in POOLED else n for name, n in defined.items()}
     hints.review_holdouts(defined, len(scored))
     for name, pairs in values.items():
         if total := sum(n for n, _ in pairs):

@@ -40,7 +40,7 @@ def test_a_recipe_lies_beneath_every_setting_and_leaves_split_and_sampling_alone
     assert not Experiment.pick({"recipe": "fast", "dataset": "mnist"}).training.flip
 
 
-def test_a_cosine_run_resumes_within_its_horizon_and_not_past_it(tmp_path):
+def test_a_cosine_run_resumes_within_its_horizon_and_not_past_it(tmp_path, capsys):
     settings = DIGITS | {"model": "linear", "lr": 0.2, "lr_schedule": "cosine"}
     whole = fedloom.simulate(**settings, rounds=4)
     rates = [0.2, 0.1 + 0.1 / math.sqrt(2), 0.1, 0.1 - 0.1 / math.sqrt(2)]
@@ -48,6 +48,8 @@ def test_a_cosine_run_resumes_within_its_horizon_and_not_past_it(tmp_path):
     settings["out"] = tmp_path / "run"
     fedloom.simulate(**settings, rounds=2, lr_horizon=4)
     assert own.bits(fedloom.simulate(**settings, rounds=4)) == own.bits(whole)
+    fedloom.simulate(**settings | {"verbose": True}, rounds=4)
+    assert "already finished. To run afresh" in capsys.readouterr().out
     for more in {}, {"lr_horizon": 4}:
         with pytest.raises(fedloom.InputError, match="ends with round 4"):
             fedloom.simulate(**settings, rounds=5, **more)

@@ -9,7 +9,6 @@ from ...state import Row
 SOURCES = ("test", "holdout", "train")  # The first that has a figure speaks for it.
 USUAL = ("accuracy", "loss")
 MOST_OWN = 8  # of a user's figures, on one page
-POOLED = ("balanced_accuracy", "auc", "rmse", "r2")  # of a table: no means of the sites' scores
 TITLES = {
     "accuracy": "Accuracy",
     "loss": "Loss",

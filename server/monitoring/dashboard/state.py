@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ....common.comparison import SHARES
+from ....common.tasks.table_scores import POOLED
 from ....common.text import count, plain
 from ....common.wire import as_dict
 from ...aggregation.held import FAR
@@ -16,7 +17,7 @@ from ...run import Run
 from ...state import Row
 from .. import status
 from .columns import MOST_WARNINGS, in_short
-from .figures import POOLED, USUAL, figures_in, has_value, own_among, title_of
+from .figures import USUAL, figures_in, has_value, own_among, title_of
 from .together import answer, sites_in
 
 MOST_POINTS, MOST_SHARDS, MOST_CLASSES, MOST_ROUNDS, MOST_LINES = 400, 100, 100, 60, 30
