@@ -39,7 +39,9 @@ def first_by_lot(
         draw = seeds.generator(seed, "sample", number).randint
         lots = draw(2**63, size=clients, dtype=np.uint64)[among]
     else:
-        lots = np.array([seeds.derive(seed, "sample", number, s) for s in shards], np.uint64)
+        lots = np.array(
+            [seeds.derive(seed, "sample", number, s) for s in among.tolist()], np.uint64
+        )
     lots[np.isin(among, list(last))] += 2**63
     places = lots.argpartition(size)[:size] if size < len(lots) else np.arange(len(lots))
     return list(among[places[lots[places].argsort()]].tolist())

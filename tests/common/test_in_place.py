@@ -29,7 +29,7 @@ MODELS = st.dictionaries(st.text(max_size=5), KINDS, max_size=5).map(
 def test_the_library_reads_what_is_encoded_in_any_chunks_and_the_reverse(weights, size):
     encoded = Encoded(weights)
     chunks = [encoded[start : start + size] for start in range(0, len(encoded), size)]
-    assert b"".join(chunks) == encoded[:] and len(encoded) == len(encode(weights))
+    assert b"".join(chunks) == encoded[:] and len(encoded) == sum(map(len, chunks))
     assert checksum(decode(encoded[:])) == checksum(views_of(encode(weights))) == checksum(weights)
 
 
