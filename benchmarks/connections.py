@@ -3,6 +3,7 @@
     python benchmarks/connections.py [CLIENTS ...]
 
 The model has 10,000 weights, so that it is the connections that are measured and not the bytes.
+The last line is the server's processor time for each update of a model as large as `small-cnn`.
 """
 
 import itertools
@@ -11,23 +12,31 @@ import statistics
 import sys
 import time
 
+import psutil
+
 import echo
 
 
-def seconds_per_client(clients):
+def processor_time(server):
+    return sum(server.cpu_times()[:2])
+
+
+def for_each_client(weights, clients, clock):
+    """Milliseconds on a clock that is read at the start of each round, given the server."""
     starts = {}
-    with echo.server(9000, clients, rounds=7) as (address, _):
-        echo.take_part(address, clients, lambda number: starts.setdefault(number, time.monotonic()))
-    return [(end - start) / clients for start, end in itertools.pairwise(starts.values())]
+    with echo.server(weights, clients, rounds=7) as (address, pid):
+        server = psutil.Process(pid)
+        echo.take_part(address, clients, lambda n: n in starts or starts.update({n: clock(server)}))
+    times = [1000 * (end - start) / clients for start, end in itertools.pairwise(starts.values())]
+    return f"{statistics.median(times):.2f} ms for each ({min(times):.2f} to {max(times):.2f})"
 
 
 def main():
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 10_240), most))
     for clients in map(int, sys.argv[1:] or (100, 1000)):
-        times = [1000 * seconds for seconds in seconds_per_client(clients)]
-        spread = f"{min(times):.2f} to {max(times):.2f}"
-        print(f"{clients:,} clients: {statistics.median(times):.2f} ms for each ({spread}).")
+        print(f"{clients:,} clients: {for_each_client(9000, clients, lambda _: time.monotonic())}.")
+    print(f"Updates of 2.2 MB, in the server: {for_each_client(545_000, 100, processor_time)}.")
 
 
 if __name__ == "__main__":
