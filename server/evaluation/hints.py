@@ -90,6 +90,14 @@ class Hints:
                     name, "Name it in each site's metrics too, or give the server a test set."
                 )
 
+    def review_scorers(self, asked: int, ready: int) -> None:
+        if asked < ready:
+            self._warn(
+                "few scorers",
+                f"only the same {asked:,} of {ready:,} clients score the model, so the holdouts' "
+                "figures are those of a sample.",
+            )
+
     def review_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
         """Counts from so few rows would give those rows away, so a site sends none."""
         self._warn(

@@ -31,7 +31,8 @@ async def score_on_clients(
         noun="score",
     )
     await driver.quiet()
-    shards = scorers(list(driver.coordinator.ready), parts.experiment)
+    shards = scorers(ready := list(driver.coordinator.ready), parts.experiment)
+    hints.review_scorers(len(shards), len(ready))
     await driver.exchange(state.round, shards, question)
     scored = [reply for _, reply in sorted(replies.items()) if reply.samples]
     figures: dict[str, float] = {"holdout_clients": len(scored)}

@@ -32,7 +32,7 @@ def test_in_a_crowd_one_absence_changes_one_place_and_all_have_the_same_chance()
 
 
 @pytest.mark.slow
-def test_a_hundred_thousand_clients_learn_from_a_table_and_resume(tmp_path):
+def test_a_hundred_thousand_clients_learn_from_a_table_and_resume(tmp_path, capsys):
     inputs = np.random.RandomState(0).randn(500_000, 2)
     table = np.column_stack([inputs, inputs.sum(1) > 0])
     np.savetxt(tmp_path / "rows.csv", table, "%.3g", ",", header="a,b,y", comments="")
@@ -43,3 +43,4 @@ def test_a_hundred_thousand_clients_learn_from_a_table_and_resume(tmp_path):
     row = (checkpoint := load_checkpoint(tmp_path / "run")).metrics[3]
     assert (row["participants"], row["holdout_clients"], checkpoint.leases) == (100, 1000, {})
     assert row["holdout_accuracy"] > 0.9
+    assert capsys.readouterr().out.count("only the same 1,000 of 100,000 clients score") == 2
