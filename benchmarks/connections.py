@@ -26,7 +26,12 @@ def for_each_client(weights, clients, clock):
     starts = {}
     with echo.server(weights, clients, rounds=7) as (address, pid):
         server = psutil.Process(pid)
-        echo.take_part(address, clients, lambda n: n in starts or starts.update({n: clock(server)}))
+
+        def note_start(number):
+            if number not in starts:  # Every client calls this, and reading a clock can be slow.
+                starts[number] = clock(server)
+
+        echo.take_part(address, clients, note_start)
     times = [1000 * (end - start) / clients for start, end in itertools.pairwise(starts.values())]
     return f"{statistics.median(times):.2f} ms for each ({min(times):.2f} to {max(times):.2f})"
 

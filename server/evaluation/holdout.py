@@ -31,7 +31,8 @@ async def score_on_clients(
         noun="score",
     )
     await driver.quiet()
-    shards = scorers(ready := list(driver.coordinator.ready), parts.experiment)
+    ready = list(driver.coordinator.ready)
+    shards = scorers(ready, parts.experiment)
     hints.review_scorers(len(shards), len(ready))
     await driver.exchange(state.round, shards, question)
     scored = [reply for _, reply in sorted(replies.items()) if reply.samples]
