@@ -1,5 +1,7 @@
 """The dashboard, in real Chromium."""
 
+import asyncio
+import contextlib
 import csv
 import http.client
 import json
@@ -62,8 +64,10 @@ def test_the_page_shows_a_kill_and_a_rejoin_and_follows_a_restart(fedloom, tmp_p
     server.kill()
     expect(page.locator("#status")).to_contain_text("not answering")
     rounds = len(metrics(tmp_path / "run")) + 2
+    server = fedloom.start(command, rounds, "--wait-for-all", "--join-timeout", 2)
+    expect(page.locator("#status")).to_contain_text("2 of 3 connected")
     fedloom.start(f"client 127.0.0.1:{port} --name d")
-    fedloom.start(command, rounds, "--wait-for-all", "--join-timeout", 2).wait()
+    server.wait()
 
     expect(page.locator("#status")).to_contain_text(f"Finished {rounds} rounds")
     row = page.locator("#timeline tbody tr").nth(shard)
@@ -194,6 +198,33 @@ async def test_training_outlives_a_broken_dashboard(tmp_path, monkeypatch, broke
         await dashboard.shown(federation.run, Board(dashboard_port=0), federation.finish())
         await until(lambda: federation.texts("finish"))
     assert "There is no dashboard" in federation.texts("warning")[0]
+
+
+async def test_only_a_resumed_run_stays_for_a_page_that_is_still_to_redial(tmp_path, monkeypatch):
+    monkeypatch.setattr(dashboard, "REDIAL_SECONDS", 1e6)
+    board = Board(dashboard_port=free_port())
+
+    async def train(federation):
+        await federation.clients(3)
+        await federation.finish()
+
+    def first_state():
+        connection = http.client.HTTPConnection("127.0.0.1", board.dashboard_port, timeout=60)
+        with contextlib.closing(connection):
+            connection.request("GET", "/state")
+            with connection.getresponse() as lines:
+                return next(json.loads(line[5:]) for line in lines if line.startswith(b"data: "))
+
+    async with Federation(tmp_path) as federation:
+        await asyncio.wait_for(dashboard.shown(federation.run, board, train(federation)), 60)
+    async with Federation(tmp_path, rounds=2) as federation:
+        staying = asyncio.create_task(dashboard.shown(federation.run, board, train(federation)))
+        await federation.finish()
+        assert (await asyncio.wait([staying], timeout=0.5))[1] == {staying}
+        state = await asyncio.to_thread(first_state)
+        staying.cancel()
+        await asyncio.wait([staying])
+    assert state["result"].startswith("Finished 2 rounds")
 
 
 async def test_scores_without_a_value_are_not_sent_to_the_page(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Coroutine
 from typing import Any
 
@@ -12,14 +13,20 @@ from .state import Timeline, page_state
 from .web import Site
 
 REFRESH_SECONDS = 0.5
+REDIAL_SECONDS = 2  # for a page that has lost its server, and dials once a second, to be back
 
 
 async def shown(run: Run, board: Board, work: Coroutine[Any, Any, None]) -> None:
     """Do `work` with the dashboard up. Whatever goes wrong with the page, the work goes on."""
     showing = asyncio.create_task(_show(run, board)) if board.dashboard else None
+    # A page may be open from before a restart, and a few last rounds can fit between its dials.
+    awaited = bool(run.checkpoint.metrics and board.dashboard_port)
+    earliest_end = time.monotonic() + REDIAL_SECONDS
     try:
         await asyncio.sleep(0)  # so that its address is the first thing said
         await work
+        if showing and awaited:
+            await asyncio.wait([showing], timeout=earliest_end - time.monotonic())
     finally:
         if showing:
             showing.cancel()
