@@ -1,4 +1,8 @@
-"""All randomness derives from (seed, purpose, round, shard): no join order can change it."""
+"""Reproducible random seeds.
+
+Every random draw is derived from the run's seed, a purpose, the round and the shard. The order in
+which clients join or reply therefore cannot change a result.
+"""
 
 import hashlib
 
@@ -6,7 +10,10 @@ import numpy as np
 
 
 def derive(seed: int, purpose: str, round_number: int = 0, shard: int = 0) -> int:
-    """A 63-bit number that is the same on every host, and unrelated for any other arguments."""
+    """Hash the arguments into a 63-bit seed that is the same on every machine.
+
+    Seeds for different arguments are unrelated to each other.
+    """
     digest = hashlib.sha256(f"{seed}/{purpose}/{round_number}/{shard}".encode()).digest()
     return int.from_bytes(digest[:8]) >> 1
 
@@ -14,5 +21,6 @@ def derive(seed: int, purpose: str, round_number: int = 0, shard: int = 0) -> in
 def generator(
     seed: int, purpose: str, round_number: int = 0, shard: int = 0
 ) -> np.random.RandomState:
-    # NumPy freezes RandomState's streams across its versions, and does not freeze Generator's.
+    """Return a NumPy random generator whose seed is derived from the arguments."""
+    # NumPy keeps the streams of RandomState the same across versions, but not those of Generator.
     return np.random.RandomState(divmod(derive(seed, purpose, round_number, shard), 2**32))

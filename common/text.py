@@ -1,42 +1,52 @@
-"""Words for people: counts, durations, and text that came from another machine."""
+"""Helpers that format counts, lists and durations for messages, and sanitize untrusted text."""
 
 import difflib
 import re
 from collections.abc import Iterable
 
-# Control codes, line breaks, changes of writing direction, and bytes that were no text.
-CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control codes, line breaks, changes of writing direction, and bytes that could not be decoded.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the known word closest to `word`, or "" if none is close."""
     matches = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def printable(text: str) -> str:
-    """One line that cannot drive a terminal, whatever names it quotes."""
-    return CONTROLS.sub("?", text)
+def replace_controls(text: str) -> str:
+    """Replace control characters with "?", so that the text is one line and is safe to print.
+
+    A message may quote a file name, which could otherwise send escape codes to the terminal.
+    """
+    return CONTROL_CHARACTERS.sub("?", text)
 
 
-def plain(text: str, limit: int = 400) -> str:
-    """A peer's text, as one line of bounded length with nothing invisible in it."""
+def sanitize(text: str, limit: int = 400) -> str:
+    """Cut untrusted text to `limit` characters, and replace each unprintable one with "?"."""
     return "".join(char if char.isprintable() else "?" for char in text[:limit])
 
 
-def listed(items: Iterable[object], most: int = 10) -> str:
-    words = list(map(str, items))
-    return ", ".join(words[:most]) + (", ..." if len(words) > most else "")
+def format_list(items: Iterable[object], limit: int = 10) -> str:
+    """Join the first `limit` items with commas, and end with "..." if there are more."""
+    words = [str(item) for item in items]
+    if len(words) > limit:
+        words = [*words[:limit], "..."]
+    return ", ".join(words)
 
 
-def count(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 row" or "2,000 rows"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
+    """Format a number to four significant digits, or as a whole number from 1,000 up to 1e12."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
+    """Format a duration in seconds, minutes or hours, whichever suits its length."""
     if seconds < 10:
         return f"{round(seconds, 1):g} s"
     if seconds < 120:
@@ -44,3 +54,12 @@ def duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h"
+
+
+from .text import did_you_mean as nearest  # noqa  # shim
+from .text import replace_controls as printable  # noqa  # shim
+from .text import sanitize as plain  # noqa  # shim
+from .text import format_list as listed  # noqa  # shim
+from .text import pluralize as count  # noqa  # shim
+from .text import format_number as figure  # noqa  # shim
+from .text import format_duration as duration  # noqa  # shim
