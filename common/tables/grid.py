@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..text import count, plain
 from .header import Row
 from .spelling import is_number, is_word
-from .table import Table, check_size, fold
+from .table import ColumnNamesError, Table, check_size, fold
 from .values import Values
 
 TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
@@ -103,7 +103,7 @@ def _names(
         while end - first > len(columns) and not used(first):
             first += 1
         if end - first != len(columns):
-            raise InputError(
+            raise ColumnNamesError(
                 f"{path.name} has {count(end - first, 'column')}, but --columns gives "
                 f"{count(len(columns), 'name')}. Give one name for each column, in order."
             )

@@ -10,7 +10,7 @@ from functools import cached_property
 from ..errors import InputError
 from ..text import listed, plain
 from .spelling import is_number, is_word
-from .table import fold
+from .table import ColumnNamesError, fold
 
 MAX_TITLE_ROWS = 50
 FIRST_ROWS = 150  # how many rows that are not empty decide the layout
@@ -55,7 +55,7 @@ def find_start(
         named = _named(rows, expected, least=1)
         index = _by_shape(rows) if named is None else named
         if _is_data(rows, index, named is not None):
-            raise InputError(
+            raise ColumnNamesError(
                 f"{file} seems to have no header: row {rows[index].number} holds {rows[index]}. "
                 "Name its columns with --columns, or add a header."
             )
@@ -80,7 +80,7 @@ def _first_data(file: str, rows: Sequence[Row], columns: Sequence[str]) -> int:
     if (has_a_name and not _recurring(rows, index)) or (
         len(_over_numbers(rows, index)) > len(numeric) / 2 and not any(map(is_number, row.cells))
     ):
-        raise InputError(
+        raise ColumnNamesError(
             f"{file}, row {row.number} looks like a header ({row}), but not with the names of "
             f"--columns ({listed(columns, 4)}). Make the names agree, or delete the row."
         )

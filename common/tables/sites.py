@@ -27,14 +27,14 @@ MOST_SITES = 1_000
 
 
 @dataclass(frozen=True, eq=False)
-class Labelled:
+class LabeledTable:
     """A table, and those of its rows that have a target."""
 
     table: Table
     rows: Labels
 
     @classmethod
-    def read(cls, path: Path, settings: TableSettings) -> "Labelled":
+    def read(cls, path: Path, settings: TableSettings) -> "LabeledTable":
         target = settings.target or ""
         table = read_table(
             path, names_in(settings.columns), [*map(fold, filter(None, (target, settings.text)))]
@@ -68,16 +68,16 @@ class Labelled:
 
 
 @dataclass(frozen=True, eq=False)
-class Sites:
+class SiteTables:
     """The tables that `dataset` names, as they were read."""
 
-    files: Sequence[Labelled]
+    files: Sequence[LabeledTable]
     names: Sequence[str]  # empty if there is one file, which `partition` is to split
     owner: Labels  # by row, through all the files
 
 
 @dataclass(frozen=True, eq=False)
-class Dealt:
+class PartitionedTable:
     source: TableSource
     split: Partition
     names: Sequence[str]
@@ -85,7 +85,7 @@ class Dealt:
     warnings: Sequence[str]
 
 
-def sites_of(path: Path, settings: TableSettings) -> Sites:
+def read_sites(path: Path, settings: TableSettings) -> SiteTables:
     files = tables_in(path) if path.is_dir() else [path]
     if not 0 < len(files) <= MOST_SITES:
         raise InputError(
@@ -99,14 +99,16 @@ def sites_of(path: Path, settings: TableSettings) -> Sites:
 
 
 @lru_cache(maxsize=2)
-def _sites(paths: tuple[Path, ...], _: object, is_folder: bool, settings: TableSettings) -> Sites:
-    files = [Labelled.read(path, settings) for path in paths]
+def _sites(
+    paths: tuple[Path, ...], _: object, is_folder: bool, settings: TableSettings
+) -> SiteTables:
+    files = [LabeledTable.read(path, settings) for path in paths]
     if not settings.site_column:
         owner = np.repeat(np.arange(len(files)), [len(file.rows) for file in files])
         stems = [path.stem for path in paths]
         if twice := [path for path in paths if stems.count(path.stem) > 1]:
             raise InputError(f"{twice[0]} and {twice[1].name} would be two sites of one name.")
-        return Sites(files, stems if is_folder else [], owner)
+        return SiteTables(files, stems if is_folder else [], owner)
     table, rows = files[0].table, files[0].rows
     names, codes = as_categories(table.column(key := key_in(table, settings.site_column)))
     if len(nowhere := rows[codes[rows] < 0]):
@@ -116,15 +118,15 @@ def _sites(paths: tuple[Path, ...], _: object, is_folder: bool, settings: TableS
         raise InputError(
             f"{table.names[key]} names {len(used):,} sites. The limit is {MOST_SITES:,}."
         )
-    return Sites(files, [plain(names[code], 64) for code in used], owner)
+    return SiteTables(files, [plain(names[code], 64) for code in used], owner)
 
 
-def forget_files() -> None:
+def clear_table_cache() -> None:
     """For a client that has its features, and need not hold the cells too."""
     _sites.cache_clear()
 
 
-def given_schema(experiment: Experiment) -> Schema | None:
+def predefined_schema(experiment: Experiment) -> Schema | None:
     """The schema, unless it is for the sites to agree on."""
     if path := experiment.files.schema:
         return Schema.read(path)
@@ -138,7 +140,7 @@ def given_schema(experiment: Experiment) -> Schema | None:
     if experiment.privacy.dp == "none":
         return None
     assert experiment.files.test_data
-    test = Labelled.read(experiment.files.test_data, experiment.table)
+    test = LabeledTable.read(experiment.files.test_data, experiment.table)
     # The sites' own files may have columns to ignore that this one lacks.
     ignored = [name for name in names_in(experiment.table.ignore) if fold(name) in test.table.names]
     settings = TableSettings.pick(experiment.table.model_dump() | {"ignore": ignored or None})
@@ -146,16 +148,16 @@ def given_schema(experiment: Experiment) -> Schema | None:
     return agree([("the test set", profile)], replace(experiment, table=settings))[0]
 
 
-def deal_table(
+def partition_table(
     experiment: Experiment, path: Path | None = None, schema: Schema | None = None
-) -> Dealt:
+) -> PartitionedTable:
     """All the sites. A client gives its own `path` to the data, and the server's `schema`."""
-    sites = sites_of(path or user_path(experiment.data.dataset), experiment.table)
-    return _deal(sites, experiment, schema or given_schema(experiment))
+    sites = read_sites(path or user_path(experiment.data.dataset), experiment.table)
+    return _deal(sites, experiment, schema or predefined_schema(experiment))
 
 
 @lru_cache(maxsize=4)
-def _deal(sites: Sites, experiment: Experiment, schema: Schema | None) -> Dealt:
+def _deal(sites: SiteTables, experiment: Experiment, schema: Schema | None) -> PartitionedTable:
     data, seed, warnings = experiment.data, experiment.schedule.seed, list[str]()
     if sites.names and len(sites.names) != data.clients:
         raise InputError(f"clients is {data.clients}, but the data has {len(sites.names)} sites.")
@@ -177,11 +179,11 @@ def _deal(sites: Sites, experiment: Experiment, schema: Schema | None) -> Dealt:
     counts = np.array([source.class_counts(rows) for rows in shards]).T
     findings = [*(file.describe() for file in sites.files[:20]), *schema.describe()]
     warnings = [f"Warning: {line}" for line in warnings[:20]]
-    return Dealt(source, Partition(owner, counts), sites.names, findings, warnings)
+    return PartitionedTable(source, Partition(owner, counts), sites.names, findings, warnings)
 
 
 def _profiles(
-    sites: Sites, trained: list[Labels], experiment: Experiment
+    sites: SiteTables, trained: list[Labels], experiment: Experiment
 ) -> list[tuple[str, Profile]]:
     if sites.files[1:]:
         found = [file.profile(experiment) for file in sites.files]
@@ -193,7 +195,7 @@ def _profiles(
     return list(zip(sites.names or itertools.repeat(table.path.name), found, strict=False))
 
 
-def _split(file: Labelled, experiment: Experiment) -> Labels:
+def _split(file: LabeledTable, experiment: Experiment) -> Labels:
     """By the target's own values: the schema's classes depend on which rows are held out."""
     data, settings = experiment.data, experiment.table
     column = file.table.column(key := fold(settings.target or ""))
@@ -203,3 +205,11 @@ def _split(file: Labelled, experiment: Experiment) -> Labels:
         kinds, labels = kinds[:1], np.zeros_like(labels)
         data = data.model_copy(update={"partition": "iid", "min_classes": 1})
     return partition(labels, len(kinds), data, experiment.schedule.seed).owner
+
+
+from .sites import LabeledTable as Labelled  # noqa  # shim
+from .sites import PartitionedTable as Dealt  # noqa  # shim
+from .sites import clear_table_cache as forget_files  # noqa  # shim
+from .sites import partition_table as deal_table  # noqa  # shim
+from .sites import predefined_schema as given_schema  # noqa  # shim
+from .sites import read_sites as sites_of  # noqa  # shim

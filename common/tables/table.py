@@ -40,6 +40,10 @@ def check_size(path: Path, rows: int, columns: int, most_cells: int = MAX_CELLS)
             raise InputError(f"{path.name} has more than {most:,} {noun}, the limit. {cure}.")
 
 
+class ColumnNamesError(InputError):
+    """A table has no header, or its columns do not match the names given with --columns."""
+
+
 class BadCell(Exception):
     """A cell cannot be read. The table adds its place to the message."""
 
