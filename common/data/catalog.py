@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Split = Literal["train", "test"]
 Pixels = NDArray[np.uint8]  # N x height x width x channels
 Labels = NDArray[np.int64]
+Indices = NDArray[np.int64]
 OnProgress = Callable[[str, int, int], None]  # the step, how much of it is done, of how much
 
 

@@ -1,69 +1,163 @@
-"""All that training and scoring know about data."""
+"""A shard: the samples of one client, and all that training and scoring know about data.
 
+Every kind of data uses the same class. A shard holds row numbers and decides their order. The kind
+of data supplies `fetch`, a function that turns row numbers into batches.
+"""
+
+import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.random import RandomState
+from torch import Tensor
+from torch.utils.data import TensorDataset
 
-from .catalog import Labels
+from ..device import CPU
+from .catalog import Indices
+
+IDENTIFYING_SAMPLES = 8  # The number of samples whose bytes tell one shard from another.
 
 
 class Batch(NamedTuple):
-    content: Any  # as a DataLoader would yield it: as a rule, (inputs, targets)
-    size: int  # in samples, which the content need not show
+    """One batch, together with its number of samples."""
+
+    content: Any  # As a DataLoader would yield it, which is usually (inputs, targets).
+    size: int  # The number of samples, which the content need not show.
+
+
+# fetch(rows, batch_size, device, rng) yields the rows in batches, in the given order. `rng` is for
+# random augmentation, and is None when the batches are for scoring.
+Fetch = Callable[[Indices, int, torch.device, RandomState | None], Iterator[Batch]]
+OnStep = Callable[[float], None]  # Receives the fraction of the work that is done.
+
+
+def _fetch_nothing(*_: object) -> Iterator[Batch]:
+    return iter(())
 
 
 class Shard:
-    """Some samples. This base has none."""
+    """Some rows of a data set, and a function that fetches them. `Shard()` is empty.
+
+    Args:
+        rows: The row numbers, in whatever numbering `fetch` uses.
+        fetch: A function that yields batches of the rows that it is given. See `Fetch`.
+        shuffle: Whether each training epoch takes the rows in a new random order.
+        even_batches: Whether the batches of a training epoch differ in size by at most one.
+        logit_offsets: A value for each class, which training adds to the model's logits.
+        prepare: A function that does any slow work that `fetch` needs, and reports its progress.
+        rows_to_bytes: A function that returns the content of some rows as bytes. It is needed only
+            if a batch is not a tuple of tensors that identify the samples.
+    """
+
+    # Defaults for subclasses that do not call __init__.
+    _even_batches = False
+    _logit_offsets: Tensor | None = None
+    _prepare: Callable[[OnStep], None] | None = None
+    _rows_to_bytes: Callable[[Indices], bytes] | None = None
+    _transform: Callable[[Batch], Batch] | None = None
+
+    def __init__(
+        self,
+        rows: Indices | None = None,
+        fetch: Fetch = _fetch_nothing,
+        *,
+        shuffle: bool = True,
+        even_batches: bool = False,
+        logit_offsets: Tensor | None = None,
+        prepare: Callable[[OnStep], None] | None = None,
+        rows_to_bytes: Callable[[Indices], bytes] | None = None,
+    ) -> None:
+        self.rows = np.arange(0) if rows is None else rows
+        self._fetch = fetch
+        self._shuffle = shuffle
+        self._even_batches = even_batches
+        self._logit_offsets = logit_offsets
+        self._prepare = prepare
+        self._rows_to_bytes = rows_to_bytes
+        self._transform = None
 
     def __len__(self) -> int:
-        return 0
+        return len(self.rows)
 
-    def prepare(self, on_step: Callable[[float], None]) -> None:
-        """Do any slow work that its first pass would need."""
+    def prepare(self, on_step: OnStep) -> None:
+        """Do any slow work that the first epoch would need, such as computing features."""
+        if self._prepare:
+            self._prepare(on_step)
 
     def batches(
-        self, size: int, device: torch.device, rng: np.random.RandomState | None = None
+        self, size: int, device: torch.device, rng: RandomState | None = None
     ) -> Iterator[Batch]:
-        """One pass: for training with `rng`, else in the stored order."""
-        return iter(())
+        """Return the batches of one epoch: for training if `rng` is given, else in stored order."""
+        order = rng.permutation(len(self)) if rng and self._shuffle else np.arange(len(self))
+        if not (rng and self._even_batches):
+            return self.batches_in(order, size, device, rng)
+        return (
+            batch
+            for positions, even_size in even_batches(order, size)
+            for batch in self.batches_in(positions, even_size, device, rng)
+        )
 
     def batches_in(
-        self, order: Labels, size: int, device: torch.device, rng: np.random.RandomState | None
+        self, order: Indices, size: int, device: torch.device, rng: RandomState | None
     ) -> Iterator[Batch]:
-        """The samples at these places."""
-        raise NotImplementedError
-
-    def part(self, places: Labels) -> "Shard":
-        """The samples at these places, as a shard of their own."""
-        raise NotImplementedError
+        """Return batches of the samples at the positions in `order`, which count from 0."""
+        return self._transformed(self._fetch(self.rows[order], size, device, rng))
 
     def steps(self, size: int) -> int:
-        """The number of batches in a pass for training."""
+        """Return the number of batches in one training epoch with this batch size."""
         return math.ceil(len(self) / size)
 
-    def offsets(self) -> torch.Tensor | None:
-        """What training adds to the model's score for each class, if anything."""
-        return None
+    def offsets(self) -> Tensor | None:
+        """Return the values that training adds to the model's logits, or None if there are none."""
+        return self._logit_offsets
+
+    def part(self, places: Indices) -> Self:
+        """Return a shard of the samples at these positions, which count from 0."""
+        subset = copy.copy(self)
+        subset.rows = self.rows[places]
+        return subset
+
+    def with_transform(
+        self, transform: Callable[[Batch], Batch], *, logit_offsets: Tensor | None
+    ) -> Self:
+        """Return a copy of this shard that passes every batch through `transform`.
+
+        The transform may change the labels, so the caller also gives the copy's `logit_offsets`.
+        """
+        transformed = copy.copy(self)
+        transformed._transform = transform
+        transformed._logit_offsets = logit_offsets
+        return transformed
 
     def content(self) -> bytes:
-        """That of the first few samples, to tell this data from other data."""
-        batch = next(self.batches(8, torch.device("cpu"))).content
-        return b"".join(part.reshape(-1).view(torch.uint8).numpy().tobytes() for part in batch)
+        """Return the bytes of the first few samples, which tell this data from other data."""
+        if self._rows_to_bytes:
+            return self._rows_to_bytes(self.rows[:IDENTIFYING_SAMPLES])
+        untransformed = copy.copy(self)
+        untransformed._transform = None
+        tensors = next(untransformed.batches(IDENTIFYING_SAMPLES, CPU)).content
+        return b"".join(each.reshape(-1).view(torch.uint8).numpy().tobytes() for each in tensors)
 
     def as_given(self) -> Any:
-        """The samples as the object that a user's `fit` or `evaluate` takes."""
-        raise NotImplementedError
+        """Return the samples as the object that a user's `fit` or `evaluate` function receives."""
+        [batch] = self.batches(len(self), CPU)
+        return TensorDataset(*(tensor.contiguous() for tensor in batch.content))
+
+    def _transformed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return map(self._transform, batches) if self._transform else batches
 
 
-def even_batches(order: Labels, most: int) -> list[tuple[Labels, int]]:
-    """Runs of `order`, each with its batch size. The sizes differ by one at most.
+def even_batches(order: Indices, max_size: int) -> list[tuple[Indices, int]]:
+    """Split `order` into at most two parts, and return each with the batch size to use for it.
 
-    Were the remainder a batch of its own, training could end with a full step on one image, which
-    can cost ten points on CIFAR-10.
+    The batch sizes differ by at most one. If the remainder were a batch of its own, training could
+    end with a full step on one image, which can cost ten points of accuracy on CIFAR-10.
     """
-    size, larger = divmod(len(order), math.ceil(len(order) / most))
-    cut = larger * (size + 1)
-    return [(part, n) for part, n in ((order[:cut], size + 1), (order[cut:], size)) if len(part)]
+    num_batches = math.ceil(len(order) / max_size)
+    size, num_larger = divmod(len(order), num_batches)
+    boundary = num_larger * (size + 1)
+    parts = (order[:boundary], size + 1), (order[boundary:], size)
+    return [(positions, batch_size) for positions, batch_size in parts if len(positions)]
