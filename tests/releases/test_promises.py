@@ -1,7 +1,9 @@
-"""The two promises to users, with each release running beside today's code on this machine.
+"""Two promises to users, checked by running each release beside today's code on this machine.
 
-1. A program written against a release keeps working, to the same bits, and so does its protocol.
-2. What a release has stored opens whole, and goes on.
+1. A program written against a release keeps working, and gives the same bits.
+2. A run that a release has stored opens whole, and can be extended.
+
+`test_stored.py` checks the second promise on files that are kept in the repository.
 """
 
 import io
@@ -15,29 +17,45 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from cases import CASES
+from cases import FORMAT_1_CASES, FORMAT_2_CASES, PRETRAINED_CASES, PRIVATE_CASES, SITES
 from fedloom.common.updates.weights import checksum
-from support import ROOT, free_ports, lacking, metrics
+from support import ROOT, free_ports, hashes, lacking, metrics
+from support.pretrained import pictures, questions, tiny_bert, tiny_timm
+from support.tables import clinics, patients, save
 
-RELEASES = {"format-1": "4b26842"}
+FIRST, SECOND = "4b26842", "9f1aa05"  # They write checkpoints of format 1 and 2.
 PROGRAM = Path(__file__).with_name("cases.py")
-# A simulation of format 1 passed a model's attributes on from client to client.
-SIMULATED = [name for name in CASES if name != "attributes"]
-NETWORKED = [
-    *("fedavg", "fednova", "scaffold", "topk", "central", "local-masks", "batchnorm"),
-    *("tied-fednova", "frozen", "attributes"),
-]
+
+# A simulation of the first release passed a model's attributes on from client to client.
+FIRST_SIMULATED = [name for name in FORMAT_1_CASES if name != "attributes"]
+SIMULATED = {
+    "first": (FIRST, FIRST_SIMULATED),
+    "second": (SECOND, [*FORMAT_1_CASES, *FORMAT_2_CASES]),
+    "pretrained": (SECOND, [*PRETRAINED_CASES]),
+}
+NETWORKED = {
+    FIRST: [
+        *("fedavg", "fednova", "scaffold", "topk", "central", "local-masks", "batchnorm"),
+        *("tied-fednova", "frozen", "attributes"),
+    ],
+    SECOND: ["masks", "frozen", "record", "median", "personal", "task-file", *PRIVATE_CASES],
+}
 
 
 class Version:
+    """One version of fedloom, in which a test can start Python programs."""
+
     def __init__(self, processes, package):
         self.processes, self.package = processes, package
 
-    def start(self, *words):
+    def python(self, *words):
         path = {} if self.package == ROOT / "api" else {"PYTHONPATH": str(self.package.parent)}
-        process = self.processes.execute(sys.executable, "-u", *words, env=os.environ | path)
-        if words[0] == PROGRAM:
-            assert process.expect(r"(?m)^(/.+)\n")[1] == str(self.package)
+        return self.processes.execute(sys.executable, "-u", *words, env=os.environ | path)
+
+    def start(self, *words):
+        """Start `cases.py`, and check that it has imported this version."""
+        process = self.python(PROGRAM, *words)
+        assert process.expect(r"(?m)^(/.+)\n")[1] == str(self.package)
         return process
 
 
@@ -46,10 +64,10 @@ def today(fedloom):
     return Version(fedloom, ROOT / "api")
 
 
-@pytest.fixture(params=RELEASES)
-def release(request, fedloom, tmp_path):
-    """The release's folders, arranged as they install."""
-    commit, package = RELEASES[request.param], tmp_path / "release/fedloom"
+@pytest.fixture
+def release(commit, fedloom, tmp_path):
+    """The code of the released `commit`, with its folders arranged as they install."""
+    package = tmp_path / "release/fedloom"
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
         lacking(f"this checkout lacks the released commit {commit}: fetch its whole history")
@@ -60,18 +78,54 @@ def release(request, fedloom, tmp_path):
     return Version(fedloom, package)
 
 
-def results(folder, names):
-    """For each case and round: the model's hash, taken from its file, and the row's figures."""
+def write_inputs(folder, names):
+    """Write the files that the named cases read."""
+    clinics(folder / "clinics")
+    save(folder / "public.csv", patients(60, seed=9))
+    pictures(folder / "pictures")
+    shutil.copy(PROGRAM.with_name("user_task.py"), folder / "task.py")
+    if PRETRAINED_CASES.keys() & names:
+        tiny_bert(folder / "bert")
+        tiny_timm(folder / "resnet")
+        for seed, site in enumerate(SITES):
+            questions(folder / f"questions/{site}.csv", seed=seed)
 
-    def result(name, row):
+
+def results(folder, names, commit, count_bytes=False):
+    """Return what must not change in each case: each round's model and row, and the tables."""
+
+    def of_round(name, row):
         file = folder / name / f"models/round-{int(row['round']):04}.safetensors"
-        hashed = checksum(safetensors.torch.load_file(file))
-        free = ["seconds", "bytes_up", "bytes_down"] + ["model_sha256"] * ("frozen" in name)
-        return {"file": hashed} | {column: row[column] for column in row if column not in free}
+        kept = {column: row[column] for column in row if column != "seconds"}
+        # In buffered rounds, timing decides in which row a transfer is counted.
+        if not count_bytes or name == "buffered":
+            del kept["bytes_up"], kept["bytes_down"]
+        if commit == FIRST and "frozen" in name:
+            del kept["model_sha256"]  # Format 2 hashes frozen tensors separately.
+        return {"file": checksum(safetensors.torch.load_file(file))} | kept
 
-    found = {name: [result(name, row) for row in metrics(folder / name)] for name in names}
-    assert all(len({row["file"] for row in rows}) > 2 for rows in found.values())
+    found = {}
+    for name in names:
+        rows = [of_round(name, row) for row in metrics(folder / name)]
+        assert len({row["file"] for row in rows}) > 2, f"{name} has not trained"
+        found |= {(name, int(row["round"])): row for row in rows}
+        for table in "partition.csv", "schema.toml", "sites.csv":
+            if (folder / name / table).exists():
+                found[name, table] = (folder / name / table).read_text()
     return found
+
+
+def site_results(folder, names):
+    """Return the model and the scores that each site with a private table has kept."""
+    kept = [f"{name}-{site}" for name in names if name in PRIVATE_CASES for site in SITES]
+    return {
+        name: (
+            checksum(safetensors.torch.load_file(folder / name / "model.safetensors")),
+            (folder / name / "metrics.csv").read_text(),
+            (folder / name / "sites.csv").read_text(),
+        )
+        for name in kept
+    }
 
 
 def together(*processes):
@@ -79,41 +133,52 @@ def together(*processes):
         process.wait(timeout=360)
 
 
-def test_a_released_program_gives_the_same_bits_and_its_runs_go_on(release, today, tmp_path):
+def federate(version, folder, names):
+    """Run each named case with a server and three clients, as processes on this machine."""
+    port = free_ports(len(names))
     together(
-        release.start(PROGRAM, "simulate", "old", 3, *SIMULATED),
-        today.start(PROGRAM, "simulate", "new", 3, *SIMULATED),
+        version.start("serve", folder, port, *names),
+        *(version.start("join", folder, port, site, *names) for site in SITES),
     )
-    assert results(tmp_path / "new", SIMULATED) == results(tmp_path / "old", SIMULATED)
 
-    stored = {name: metrics(tmp_path / "old" / name) for name in SIMULATED}
+
+@pytest.mark.parametrize(("commit", "names"), SIMULATED.values(), ids=SIMULATED)
+def test_a_released_program_gives_the_same_bits_and_its_runs_go_on(
+    release, today, tmp_path, commit, names
+):
+    def results_in(side):
+        # The first release sent tied and frozen tensors that no later one sends.
+        return results(tmp_path / side, names, commit, count_bytes=commit != FIRST)
+
+    write_inputs(tmp_path, names)
+    together(release.start("simulate", "old", 3, *names), today.start("simulate", "new", 3, *names))
+    assert results_in("new") == results_in("old")
+
+    stored = {name: metrics(tmp_path / "old" / name) for name in names}
     shutil.copytree(tmp_path / "old", tmp_path / "migrated")
     together(
-        release.start(PROGRAM, "simulate", "old", 4, *SIMULATED),
-        today.start(PROGRAM, "simulate", "migrated", 4, *SIMULATED),
+        release.start("simulate", "old", 4, *names), today.start("simulate", "migrated", 4, *names)
     )
-    assert results(tmp_path / "migrated", SIMULATED) == results(tmp_path / "old", SIMULATED)
+    assert results_in("migrated") == results_in("old")
     for name, rows in stored.items():
         extended = metrics(tmp_path / "migrated" / name)
         assert extended[:4] == rows and len(extended) == (4 if "budget" in name else 5)
-    old, new = (metrics(tmp_path / side / "frozen")[4] for side in ("old", "migrated"))
-    assert old["model_sha256"] == new["model_sha256"]
+        assert hashes(tmp_path / "migrated" / name) == hashes(tmp_path / "old" / name)
 
 
 @pytest.mark.slow
-def test_released_and_todays_peers_train_together_to_the_same_bits(release, today, tmp_path):
-    federations = {
-        "released": (release, [release] * 3),
-        "new-server": (today, [release, release, today]),
-        "old-server": (release, [today, today, release]),
-    }
-    for folder, (server, clients) in federations.items():
-        arguments = folder, free_ports(len(NETWORKED)), *NETWORKED
-        together(
-            server.start(PROGRAM, "serve", *arguments),
-            *(client.start(PROGRAM, "join", *arguments) for client in clients),
-        )
-    today.start(PROGRAM, "simulate", "simulated", 3, *NETWORKED).wait()
-    expected = results(tmp_path / "released", NETWORKED)
-    for folder in "new-server", "old-server", "simulated":
-        assert results(tmp_path / folder, NETWORKED) == expected, folder
+@pytest.mark.parametrize("commit", NETWORKED)
+def test_a_federation_gives_the_same_bits_as_a_released_one_and_as_a_simulation(
+    release, today, tmp_path, commit
+):
+    names = NETWORKED[commit]
+    write_inputs(tmp_path, names)
+    federate(release, "old", names)
+    federate(today, "new", names)
+    assert results(tmp_path / "new", names, commit) == results(tmp_path / "old", names, commit)
+    assert site_results(tmp_path / "new", names) == site_results(tmp_path / "old", names)
+
+    names = [name for name in names if name not in PRIVATE_CASES]
+    today.start("simulate", "simulated", 3, *names).wait()
+    expected = results(tmp_path / "old", names, commit)
+    assert results(tmp_path / "simulated", names, commit) == expected
