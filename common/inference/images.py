@@ -1,0 +1,135 @@
+"""Classify image files with a trained model, and export an image classifier to ONNX."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.catalog import Dataset, Pixels
+from ..data.folder_layout import images_in
+from ..data.folders import scale_for
+from ..data.image_files import read_images
+from ..data.images import ImageSource
+from ..data.source import whole
+from ..data.store import Images
+from ..device import choose_device, move_model
+from ..errors import InputError
+from ..files import user_path
+from ..models.outputs import scores_in
+from ..pretrained.base import Tuning
+from ..settings import MODEL_NAMES, Experiment
+from ..settings.model import is_torchvision
+from ..tables.reading import PARQUET, WORKBOOKS
+from .loading_code import image_onnx_instructions
+from .onnx_export import ROWS, check_trace, finish_classifier, import_onnx, trace
+from .predictions import InferenceRequest, OnnxExport, Predictions
+from .pretrained_export import merge_lora
+
+BATCH_SIZE = 128
+INPUT_NAME = "image"
+TABLE_SUFFIXES = {".csv", ".tsv", *PARQUET, *WORKBOOKS}
+
+
+def predict_images(
+    model: nn.Module, dataset: Dataset, experiment: Experiment, request: InferenceRequest
+) -> Predictions:
+    """Classify the image files, and the images in the folders, that `request` names."""
+    request.refuse_columns()
+    files = _find_images(request.inputs)
+    scale = scale_for(files, dataset.root or experiment.files.test_data)
+    spill_dir = request.machine.cache_dir if dataset.may_be_huge else None
+    pixels = read_images(files, dataset.shape, scale, spill=spill_dir)
+    device = choose_device(request.machine)
+    probabilities = _classify(move_model(model, device), pixels, dataset, experiment, device)
+    names = [str(file) for file in files]
+    return Predictions.for_items(
+        "image", names, dataset.classes, probabilities.double().numpy(), notes=scale.notes
+    )
+
+
+def _find_images(arguments: Sequence[str]) -> list[Path]:
+    """Return the files that the command's arguments name, with folders replaced by their images."""
+    files: list[Path] = []
+    for path in map(user_path, arguments):
+        files += images_in(path) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"There is no image in {user_path(arguments[0])}.")
+    for file in files:
+        if file.suffix.lower() in TABLE_SUFFIXES:
+            raise InputError(f"{file} is a table, and this run was trained on images. Name those.")
+    return files
+
+
+@torch.no_grad()
+def _classify(
+    model: nn.Module, pixels: Pixels, dataset: Dataset, experiment: Experiment, device: torch.device
+) -> Tensor:
+    """Return the class probabilities of each image, which is prepared as a test image would be."""
+    unused_labels = np.zeros(len(pixels), np.int64)
+    shard = whole(ImageSource(dataset, Images(pixels, unused_labels, "")), experiment)
+    batch_scores = [
+        scores_in(model(batch.content[0])) for batch in shard.batches(BATCH_SIZE, device)
+    ]
+    return torch.cat([scores.softmax(1).cpu() for scores in batch_scores if scores is not None])
+
+
+class RawPixelClassifier(nn.Module):
+    """Wraps an image classifier so that it takes uint8 pixels, and normalizes them as the run did.
+
+    The input has the shape [rows, height, width, channels].
+    """
+
+    def __init__(self, model: nn.Module, dataset: Dataset, normalize: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.mean = 255 * torch.tensor(dataset.mean if normalize else [0.0])
+        self.std = 255 * torch.tensor(dataset.std if normalize else [1.0])
+
+    def forward(self, pixels: Tensor) -> Tensor | None:
+        """Return the class scores for a batch of raw images."""
+        inputs = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
+        return scores_in(self.model(inputs.contiguous()))
+
+
+def image_onnx(
+    model: nn.Module,
+    dataset: Dataset,
+    experiment: Experiment,
+    out: Path,
+    *,
+    tuning: Tuning | None = None,
+    is_custom_model: bool = False,
+) -> OnnxExport:
+    """Export an image classifier to ONNX, from raw pixels to the predicted class.
+
+    `tuning` is given for a pretrained model. `is_custom_model` says that a task file built the
+    model. `out` is only quoted in the instructions.
+    """
+    import_onnx()
+    if tuning:
+        merge_lora(model)
+    wrapped = RawPixelClassifier(model, dataset, experiment.training.normalize).eval()
+    example = {INPUT_NAME: torch.zeros(2, *dataset.shape, dtype=torch.uint8)}
+    traced, tracer_warnings = trace(wrapped, example, {0: ROWS})
+
+    # A trace keeps only the branches that the example took. The models that fedloom provides do not
+    # branch on anything that can change, but a user's model may.
+    name = experiment.model.model
+    is_provided = tuning or name in MODEL_NAMES or is_torchvision(name)
+    if tracer_warnings and (is_custom_model or not is_provided):
+        first = tracer_warnings[0]
+        raise InputError(
+            f"{first.filename}, line {first.lineno} turns a tensor into a Python value, which ONNX "
+            "would keep as a constant. Write x.shape[0] for len(x), and torch.where for an if. Or "
+            "use --format safetensors."
+        )
+
+    height, width, channels = dataset.shape
+    instructions = [f"Its input is image: uint8, of shape [rows, {height}, {width}, {channels}]."]
+    if tuning:
+        other_batch = torch.randint(256, (3, *dataset.shape), dtype=torch.uint8)
+        check_trace(traced, wrapped, {INPUT_NAME: other_batch})
+        instructions += image_onnx_instructions(out)
+    return OnnxExport(finish_classifier(traced, dataset.classes, {}), instructions)

@@ -1,0 +1,199 @@
+"""The Python code that `fedloom export` prints, which loads a pretrained model without fedloom.
+
+Each public function returns the lines to print for one export format. `out` is the exported path.
+"""
+
+from pathlib import Path
+
+from ..pretrained.base import Tuning
+from ..pretrained.classifier import Classifier
+from ..pretrained.libraries import torchvision_options
+from ..settings import OWN
+from ..settings.model import HUB_NAME, TORCHVISION
+
+# Printed in place of the server's --pretrained folder, whose path a site is not told.
+BASE_PLACEHOLDER = "BASE"
+IMPORT_LOAD_FILE = "from safetensors.torch import load_file"
+
+
+def model_folder_instructions(tuning: Tuning, out: Path) -> list[str]:
+    """Return the lines that show how to load a whole exported model with its own library."""
+    code = [f"import {_modules(tuning)}"]
+    if tuning.base.library == "transformers":
+        code.append(f"model = transformers.{_auto_class(tuning)}.from_pretrained({str(out)!r})")
+    elif tuning.base.library == "timm":
+        code.append(f"model = timm.create_model({f'local-dir:{out}'!r}, pretrained=True).eval()")
+    else:
+        code += [
+            IMPORT_LOAD_FILE,
+            f"model = {_torchvision_call(tuning, str(len(tuning.classes)))}.eval()",
+            f"model.load_state_dict(load_file({str(out / 'model.safetensors')!r}))",
+        ]
+    return _code_block(code + _usage_code(tuning, out)) + _resizing_notes(tuning)
+
+
+def adapter_instructions(tuning: Tuning, model: Classifier, out: Path) -> list[str]:
+    """Return the lines that show how to load an exported LoRA adapter with peft."""
+    lines = _code_block(
+        [
+            f"import peft, {_modules(tuning)}",
+            *_base_model_code(tuning, model, out),
+            f"model = peft.PeftModel.from_pretrained(base, {str(out)!r}).eval()",
+            *_usage_code(tuning, out),
+        ]
+    )
+    if tuning.name == OWN:
+        lines.append(
+            f"For {BASE_PLACEHOLDER}, write the folder that the server was given as --pretrained."
+        )
+    return lines + _resizing_notes(tuning)
+
+
+def image_onnx_instructions(out: Path) -> list[str]:
+    """Return the lines that show how to run an exported image classifier in onnxruntime."""
+    return _code_block(
+        [
+            "import onnxruntime",
+            f"session = onnxruntime.InferenceSession({str(out)!r})",
+            "# The classes of images: session.run(['prediction'], {'image': pixels})",
+        ]
+    )
+
+
+def text_onnx_instructions(out: Path) -> list[str]:
+    """Return the lines that show how to run an exported text classifier in onnxruntime."""
+    return _code_block(
+        [
+            "import onnxruntime, tokenizers",
+            f"session = onnxruntime.InferenceSession({str(out)!r})",
+            "notes = session.get_modelmeta().custom_metadata_map",
+            "tokenizer = tokenizers.Tokenizer.from_str(notes['tokenizer'])",
+            "rows = tokenizer.encode_batch(['A text', 'And another'])",
+            "ids, mask = [row.ids for row in rows], [row.attention_mask for row in rows]",
+            "print(session.run(['prediction'], {'input_ids': ids, 'attention_mask': mask}))",
+        ]
+    )
+
+
+def weights_file_instructions(out: Path) -> list[str]:
+    """Return the lines that show how to read a pretrained model's weights from one file."""
+    return [
+        *_code_block([IMPORT_LOAD_FILE, f"weights = load_file({str(out)!r})"]),
+        "They have fedloom's names. For a model that its library loads, name a folder as --out.",
+    ]
+
+
+def _base_model_code(tuning: Tuning, model: Classifier, out: Path) -> list[str]:
+    """Return code that loads the original model as `base`, with a head of the adapter's size."""
+    name = BASE_PLACEHOLDER if tuning.name == OWN else tuning.name
+    is_folder = tuning.name == OWN or Path(name).is_dir() or not HUB_NAME.fullmatch(name)
+    if tuning.base.library == "transformers":
+        return [
+            f"config = transformers.AutoConfig.from_pretrained({str(out)!r})",
+            f"base = transformers.{_auto_class(tuning)}.from_pretrained({name!r}, config=config, "
+            "ignore_mismatched_sizes=True)",
+        ]
+
+    if tuning.base.library == "timm":
+        source = f"local-dir:{name}" if is_folder else f"hf-hub:{name}"
+        arguments = str(len(tuning.classes))
+        # reset_classifier() also resets the pooling, so a model's own choice has to be repeated.
+        if pooling := tuning.base.config.get("model_args", {}).get("global_pool"):
+            arguments += f", {pooling!r}"
+        return [
+            f"base = timm.create_model({source!r}, pretrained=True)",
+            f"base.reset_classifier({arguments})",
+        ]
+
+    code = ["import torch"]
+    if name.startswith(TORCHVISION) and not is_folder:
+        architecture = name.removeprefix(TORCHVISION)
+        code.append(f"base = torchvision.models.get_model({architecture!r}, weights='DEFAULT')")
+        if architecture == "inception_v3":  # peft would mistake AuxLogits.fc for the head.
+            code.append("base.AuxLogits = None")
+    else:
+        bias_name = f"{model.head_name}.bias"
+        code += [
+            IMPORT_LOAD_FILE,
+            f"weights = load_file({str(Path(name, 'model.safetensors'))!r})",
+            f"base = {_torchvision_call(tuning, f'len(weights[{bias_name!r}])')}",
+            "base.load_state_dict(weights)",
+        ]
+    head = f"torch.nn.Linear({model.head.in_features}, {model.head.out_features})"
+    return [*code, f"base.set_submodule({model.head_name!r}, {head})"]
+
+
+def _usage_code(tuning: Tuning, out: Path) -> list[str]:
+    """Return code that defines `prepare` and `classes`, and a comment on how to call the model."""
+    base = tuning.base
+    if base.library == "transformers":
+        if base.tokenizer:
+            processor = "AutoTokenizer"
+            pooling = "[:, 0]" if base.pooling == "first" else ".mean(1)"
+            call = f"model(**prepare(text, truncation=True, return_tensors='pt')).logits{pooling}"
+            comment = f"# The scores of one text: {call}"
+        else:
+            processor = "AutoImageProcessor"
+            call = "model(**prepare(image, return_tensors='pt')).logits"
+            comment = f"# The scores of an image: {call}"
+        return [
+            f"prepare = transformers.{processor}.from_pretrained({str(out)!r})",
+            "classes = model.config.id2label",
+            comment,
+        ]
+
+    if base.library == "timm":
+        prepare = [
+            "prepare = timm.data.create_transform("
+            "**timm.data.resolve_data_config(config['pretrained_cfg']))"
+        ]
+    else:
+        prepare = [
+            "from torchvision import transforms as T",
+            f"prepare = T.Compose([T.Resize({tuning.side}, T.InterpolationMode.BICUBIC), "
+            f"T.CenterCrop({tuning.side}), T.ToTensor(), T.Normalize({base.mean}, {base.std})])",
+        ]
+    return [
+        f"config = json.load(open({str(out / 'config.json')!r}))",
+        *prepare,
+        "classes = config['label_names']",
+        "# The scores of an image: model(prepare(image.convert('RGB'))[None])",
+    ]
+
+
+def _resizing_notes(tuning: Tuning) -> list[str]:
+    """Return a warning if the run read its images in another shape than the model takes."""
+    if not tuning.read_as or tuning.read_as == (tuning.side, tuning.side, 3):
+        return []
+    height, width, channels = tuning.read_as
+    form = f"{width} by {height} pixels"
+    if channels == 1:
+        form += " and grey"
+    return [
+        f"The run first made each image {form}. Do that too, or use --format onnx, which gives "
+        "exactly the run's answers."
+    ]
+
+
+def _modules(tuning: Tuning) -> str:
+    """Return the names of the modules that the printed code has to import."""
+    library = tuning.base.library
+    return library if library == "transformers" else f"{library}, json"
+
+
+def _auto_class(tuning: Tuning) -> str:
+    """Return the name of the transformers class that loads the exported model."""
+    if tuning.base.tokenizer:
+        return "AutoModelForTokenClassification"
+    return "AutoModelForImageClassification"
+
+
+def _torchvision_call(tuning: Tuning, num_classes: str) -> str:
+    """Return a Python expression that builds the torchvision model with untrained weights."""
+    name = tuning.base.config["architecture"]
+    options = "".join(f", {key}={value}" for key, value in torchvision_options(name).items())
+    return f"torchvision.models.get_model({name!r}, num_classes={num_classes}{options})"
+
+
+def _code_block(code: list[str]) -> list[str]:
+    return ["To load it:", *(f"  {line}" for line in code)]

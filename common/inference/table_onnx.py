@@ -1,0 +1,125 @@
+"""Build the ONNX graph of a table's model by hand, from the raw cells to the prediction.
+
+The graph must prepare its inputs exactly as `common/tables/features.py` does.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import nn
+
+from ..tables.features import FARTHEST, UNKNOWN
+from ..tables.schema import NUMBER, Field, Schema, category_key, spell
+from ..tables.spelling import MISSING
+from ..tables.table import fold
+from ..text import format_list, pluralize
+from .onnx_export import GraphBuilder, import_onnx
+from .predictions import OnnxExport, output_names
+
+OPSET = 13  # released in 2020
+
+
+def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
+    """Export a table's linear model or MLP to ONNX, with one input for each column."""
+    helper = import_onnx().helper
+    inputs = [field.name for field in schema.columns]
+    outputs = output_names(schema.classes, inputs)
+    empty_graph = helper.make_graph([], "table", [], [])
+    onnx_model = helper.make_model(empty_graph, opset_imports=[helper.make_opsetid("", OPSET)])
+    graph = GraphBuilder(onnx_model, reserved_names=inputs + outputs)
+
+    features = [
+        _number_features(graph, field)
+        if field.kind == "number"
+        else _category_features(graph, field)
+        for field in schema.columns
+    ]
+    scores = _add_layers(graph, model, graph.node("Concat", *features, axis=1))
+    if schema.classes:
+        graph.add_classifier_outputs(scores, schema.classes, outputs)
+    else:
+        scale = graph.constant(schema.target.scale, float)
+        mean = graph.constant(schema.target.mean, float)
+        scaled = graph.node("Mul", graph.cast(graph.column(scores, 0), "DOUBLE"), scale)
+        graph.add_output(graph.node("Add", scaled, mean, output=outputs[0]), "DOUBLE")
+
+    instructions = (
+        f"It has {pluralize(len(inputs), 'input')} ({format_list(inputs)}). Numbers are doubles, "
+        "NaN if missing. Categories are strings, empty if missing."
+    )
+    return OnnxExport(graph.serialize({"schema": schema.text}), [instructions])
+
+
+def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:
+    """Add the model's Linear and ReLU layers after `value`, and return the last one's output."""
+    for layer in model.children():
+        if isinstance(layer, nn.Linear):
+            weight = graph.constant(layer.weight.numpy(force=True), np.float32)
+            bias = graph.constant(layer.bias.numpy(force=True), np.float32)
+            value = graph.node("Gemm", value, weight, bias, transB=1)
+        else:
+            assert isinstance(layer, nn.ReLU)
+            value = graph.node("Relu", value)
+    return value
+
+
+def _number_features(graph: GraphBuilder, field: Field) -> str:
+    """Add a numeric column's two features: its standardized value, and a flag for a missing value.
+
+    A missing value is replaced by 0.
+    """
+    cells = _as_column(graph, graph.add_input(field.name, "DOUBLE"))
+    centered = graph.node("Sub", cells, graph.constant(field.mean, float))
+    # Older runtimes have IsNaN and Where only for float32.
+    scaled = graph.cast(graph.node("Div", centered, graph.constant(field.scale, float)), "FLOAT")
+    low = graph.constant(-FARTHEST, np.float32)
+    zero = graph.constant(0, np.float32)
+    high = graph.constant(FARTHEST, np.float32)
+    is_missing = graph.node("IsNaN", scaled)
+    number = graph.node("Clip", graph.node("Where", is_missing, zero, scaled), low, high)
+    return graph.node("Concat", number, graph.cast(is_missing, "FLOAT"), axis=1)
+
+
+def _category_features(graph: GraphBuilder, field: Field) -> str:
+    """Add a categorical column's one-hot features, of which the last stands for a missing value.
+
+    An unknown category gives only zeros.
+    """
+    cells = graph.add_input(field.name, "STRING")
+    # "C" is the one locale that every machine has. It changes the case of A to Z only.
+    lowercase = graph.node("StringNormalizer", cells, case_change_action="LOWER", locale="C")
+    indices: dict[str, int] = {}
+    for index, category in enumerate(field.categories):
+        indices |= dict.fromkeys(_spellings(category), index)
+    for missing_mark in sorted(MISSING):
+        indices |= dict.fromkeys(_spellings(missing_mark), len(field.categories))
+    encoded = graph.node(
+        "LabelEncoder",
+        lowercase,
+        keys_strings=list(indices),
+        values_int64s=list(indices.values()),
+        default_int64=UNKNOWN,
+    )
+    all_indices = graph.constant(range(field.width), np.int64)
+    return graph.cast(graph.node("Equal", _as_column(graph, encoded), all_indices), "FLOAT")
+
+
+def _as_column(graph: GraphBuilder, vector: str) -> str:
+    """Add a node that reshapes a vector from [rows] to [rows, 1]."""
+    return graph.node("Unsqueeze", vector, graph.constant([1], np.int64))
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """Yield the common ways to write a category's name, with A to Z in lowercase.
+
+    ONNX cannot trim text or parse numbers, so the graph has to list each spelling that it accepts.
+    """
+    forms = [name, fold(name), name.lower(), name.upper(), name.title(), name.capitalize()]
+    if NUMBER.fullmatch(name.strip()):
+        number = float(name)
+        forms += [spell(number), f"{number:.1f}", f"{number:.2f}"]
+        forms += [spell(number).zfill(digits) for digits in range(2, 6)]
+    for form in forms:
+        if category_key(form) == category_key(name):
+            lowercase = form.encode().lower().decode()  # bytes.lower() changes only A to Z.
+            yield from (lowercase, f" {lowercase}", f"{lowercase} ", f" {lowercase} ")

@@ -1,0 +1,206 @@
+"""Read a new table for a trained model, and predict its rows or prepare them for scoring.
+
+The table is read as in training. The user is told where it differs from the run's tables: missing
+values, unknown categories, and columns that seem to be in other units.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ..errors import InputError
+from ..files import user_path
+from ..settings import Experiment
+from ..settings.table import names_in
+from ..tables.features import UNKNOWN, Values, encode, features, oddities
+from ..tables.profile import as_categories, is_present, key_in
+from ..tables.reading import read_table
+from ..tables.schema import Schema
+from ..tables.shards import BLOCK_VALUES
+from ..tables.sites import LabeledTable
+from ..tables.table import ColumnNamesError, Table, fold
+from ..text import format_list, pluralize, sanitize
+from .predictions import DECIMALS, InferenceRequest, Predictions, TestSet
+
+MAX_CATEGORY_WARNINGS = 10
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic")
+EMPTY_COLUMN_ADVICE = "If there are no values, add the name over empty cells."
+
+
+def predict_table(
+    model: nn.Module, schema: Schema, experiment: Experiment, request: InferenceRequest
+) -> Predictions:
+    """Predict the target for each row of the table file that `request` names."""
+    table, notes = read_input_table(schema, experiment, request)
+    values = encode(table, schema)
+    outputs = _predict_rows(model, values, schema)
+    notes += _value_warnings(table, values, schema)
+    return Predictions.for_rows(table, schema.classes, outputs, notes=notes)
+
+
+def read_test_table(
+    schema: Schema,
+    experiment: Experiment,
+    request: InferenceRequest,
+    find_warnings: Callable[[Table, Schema], list[str]] | None = None,
+) -> TestSet:
+    """Read the table that the `test_data` setting names, and keep the rows that have a target.
+
+    `find_warnings` replaces the default checks of the table's numbers and categories.
+    """
+    path = experiment.files.test_data
+    if not path:
+        raise InputError("This folder names no test table. Name one with --test-data.")
+    if not path.exists():
+        raise InputError(f"The test table {path} does not exist. Name it with --test-data.")
+    table, notes = _read_for_model(path, schema, experiment, request.columns)
+
+    target = schema.target.name
+    target_key = key_in(table, target, "Scoring needs it, and predict does not.")
+    labeled_rows = np.flatnonzero(is_present(table.column(target_key)))
+    if not len(labeled_rows):
+        raise InputError(f"{path} has no value in {sanitize(target)} to score by.")
+    if unlabeled := len(table) - len(labeled_rows):
+        notes.append(f"Left out: {pluralize(unlabeled, 'row')} with no {target}.")
+
+    source = LabeledTable(table, labeled_rows).source(schema)
+    if find_warnings:
+        notes += find_warnings(table, schema)
+    else:
+        notes += _value_warnings(table, encode(table, schema), schema)
+    return TestSet(source, "row", notes)
+
+
+def read_input_table(
+    schema: Schema, experiment: Experiment, request: InferenceRequest
+) -> tuple[Table, list[str]]:
+    """Read the one table file that predict was given. Return it with notes on how it was read."""
+    if len(request.inputs) > 1:
+        raise InputError(
+            f"predict takes one table, and got {len(request.inputs)}. Run it for each."
+        )
+    return _read_for_model(user_path(request.inputs[0]), schema, experiment, request.columns)
+
+
+@torch.no_grad()
+def _predict_rows(model: nn.Module, values: Values, schema: Schema) -> NDArray[np.float64]:
+    """Return each row's class probabilities, or its predicted number in the target's units."""
+    # In float32, a row's last digits would depend on which other rows are in its batch.
+    model = copy.deepcopy(model).double()
+    outputs = np.empty((len(values), len(schema.classes) or 1))
+    batch_size = max(BLOCK_VALUES // schema.width, 1)
+    for start in range(0, len(values), batch_size):
+        rows = slice(start, start + batch_size)
+        scores = model(torch.from_numpy(features(values[rows], schema)).double())
+        outputs[rows] = scores.softmax(1) if schema.classes else scores
+    if schema.classes:
+        return outputs
+    target = schema.target
+    decimals = DECIMALS - math.ceil(math.log10(target.scale))
+    return (outputs * target.scale + target.mean).round(decimals)
+
+
+def _read_for_model(
+    path: Path, schema: Schema, experiment: Experiment, columns: Sequence[str]
+) -> tuple[Table, list[str]]:
+    """Read a table that must have every input column of `schema`. Return it with notes.
+
+    `columns` are the names in --columns. If there are none, those of the run's own --columns
+    setting are tried.
+    """
+    if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
+        raise InputError(
+            f"This model was trained on a table, and {path} is not one. "
+            "Name one CSV, Excel or Parquet file."
+        )
+    run_columns = names_in(experiment.table.columns)
+    if run_columns and not columns:
+        table, notes = _read_with_run_columns(path, schema, run_columns)
+    else:
+        table = read_table(path, columns, {field.key for field in schema.fields})
+        notes = []
+
+    missing = [field.name for field in schema.columns if field.key not in table.names]
+    if len(missing) > 1:
+        needed = sanitize(format_list(missing, 20))
+        present = sanitize(format_list(table.names.values(), 20))
+        raise InputError(
+            f"{path} lacks {len(missing):,} columns that the model needs: {needed}. "
+            f"It has {present}. Add or rename them. {EMPTY_COLUMN_ADVICE}"
+        )
+    if missing:  # This call raises an error that suggests the closest name in the table.
+        key_in(table, missing[0], f"The model needs it. {EMPTY_COLUMN_ADVICE}")
+    return table, notes
+
+
+def _read_with_run_columns(
+    path: Path, schema: Schema, run_columns: Sequence[str]
+) -> tuple[Table, list[str]]:
+    """Read a table for a run whose own files had no header. Return it with notes.
+
+    The new table may have a header. If it has none, it must have the run's columns, with or without
+    the target.
+    """
+    keys = {field.key for field in schema.fields}
+    # An error that is not about the header is raised again by the attempts below.
+    with suppress(InputError):
+        table = read_table(path, (), keys)
+        if 2 * len(keys & table.names.keys()) >= len(keys):
+            return table, []
+
+    without_target = [name for name in run_columns if fold(name) != schema.target.key]
+    other_errors = []
+    for names in run_columns, without_target:
+        try:
+            table = read_table(path, names, keys)
+        except ColumnNamesError:
+            continue
+        except InputError as error:
+            other_errors.append(error)
+        else:
+            return table, [f"{path.name} is read with the columns {format_list(names, 30)}."]
+    if other_errors:
+        raise other_errors[0]
+    raise InputError(
+        f"{path.name} has no header that names the model's columns, and does not have the run's "
+        f"{len(run_columns):,} columns, with or without {sanitize(schema.target.name)}: "
+        f"{sanitize(format_list(run_columns, 20))}. Add a header, or name its columns with "
+        "--columns."
+    )
+
+
+def _value_warnings(table: Table, values: Values, schema: Schema) -> list[str]:
+    """Describe missing values, unknown categories, and columns that seem to be in other units."""
+    lines = []
+    is_missing = np.isnan(values)
+    if incomplete_rows := int(np.count_nonzero(is_missing.any(1))):
+        names = [schema.columns[index].name for index in np.flatnonzero(is_missing.any(0))]
+        lines.append(
+            f"Values are missing in {pluralize(incomplete_rows, 'row')}, in {format_list(names)}."
+        )
+
+    unknown = [
+        (field, rows)
+        for field, column in zip(schema.columns, values.T, strict=True)
+        if field.kind == "category" and len(rows := np.flatnonzero(column == UNKNOWN))
+    ]
+    for field, rows in unknown[:MAX_CATEGORY_WARNINGS]:
+        categories, codes = as_categories(table.column(field.key))
+        examples = (sanitize(categories[code], 40) for code in np.unique(codes[rows])[:6])
+        lines.append(
+            f"Warning: {field.name} has an unknown category in {pluralize(len(rows), 'row')} "
+            f"({format_list(examples, 5)}), where the model answers from the other columns."
+        )
+    if unlisted := unknown[MAX_CATEGORY_WARNINGS:]:
+        more_columns = pluralize(len(unlisted), "more column")
+        lines.append(f"Warning: there are unknown categories in {more_columns}.")
+
+    all_rows = np.arange(len(values))
+    return lines + [f"Warning: {line}" for line in oddities(values, schema, all_rows)]

@@ -1,0 +1,311 @@
+"""Load a trained model from a server's run folder, or from the result folder of a site.
+
+    saved = load(folder).select(round="best")
+    task, model = saved.build(machine)
+
+`load` reads only the files that fedloom wrote, so a report can use it without the user's code or
+data. `build` recreates the run's Task, which may import the user's files.
+"""
+
+import csv
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ...client.memory import Memory
+from ...client.state import CLIENTS, StateStore
+from ...common.errors import InputError
+from ...common.pretrained.base import FILE as PRETRAINED_FILE
+from ...common.pretrained.base import Tuning
+from ...common.settings import OWN, PRIVATE, Experiment
+from ...common.tables.schema import FILE as SCHEMA_FILE
+from ...common.tables.schema import Schema
+from ...common.updates.frozen import Frozen
+from ...common.updates.layout import Layout, first_difference
+from ...common.updates.weights import Weights, decode, load_weights, weights_of
+from ...server.evaluation.scores import best_row
+from ...server.storage.checkpoint import MODEL, Checkpoint, load_checkpoint
+
+MAX_ROUND_DIGITS = 19
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """The weights of one round of a run, and the stored files that describe their model."""
+
+    folder: Path
+    round: int | None  # None if a site's folder does not record it
+    weights: Weights
+    checkpoint: Checkpoint | None  # None for a site's folder
+    # Settings that replace the stored ones, for files that have moved: model, task and test_data.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "the model" if self.round is None else f"the model of round {self.round}"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        """Return the schema of the run's table, or None if the run has none."""
+        if self.checkpoint:
+            text = self.checkpoint.notes.get("schema")
+            return Schema.parse(text) if text else None
+        file = self.folder / SCHEMA_FILE
+        return Schema.read(file) if file.exists() else None
+
+    @cached_property
+    def tuning(self) -> Tuning | None:
+        """Return the content of pretrained.json, or None if the model is not a pretrained one."""
+        if self.checkpoint:
+            is_pretrained = bool(self.checkpoint.settings.get("pretrained"))
+        elif self.schema:
+            is_pretrained = self.schema.is_text
+        else:
+            is_pretrained = (self.folder / PRETRAINED_FILE).exists()
+        if not is_pretrained:
+            return None
+        tuning = _read_tuning(self.folder / PRETRAINED_FILE)
+        if tuning.base.tokenizer and not (self.checkpoint or self.schema):
+            raise InputError(
+                f"{self.folder} lacks {SCHEMA_FILE}, which names its columns. Restore it."
+            )
+        return tuning
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        """Return the run's settings, with the overrides applied."""
+        settings = self.checkpoint.settings if self.checkpoint else self._infer_site_settings()
+        return Experiment.pick(settings | dict(self.overrides))
+
+    def select(self, round: str = "last", client: int | None = None) -> "SavedModel":
+        """Return the model of another round or of one client, and check that it can be used.
+
+        `round` is "last", "best" or a round's number. With `client`, the result is that client's
+        personal model.
+        """
+        if self.checkpoint:
+            selected = self._select_in_run(self.checkpoint, round, client)
+        else:
+            self._check_site_selection(round, client)
+            selected = self
+        for name in "model", "task":
+            if selected.tuning and name in self.overrides:
+                raise InputError(f"{self.folder} has a pretrained model. Leave out --{name}.")
+            if selected.schema and name in self.overrides:
+                raise InputError(f"{self.folder} was trained on a table. Leave out --{name}.")
+        return selected
+
+    def load_into(self, model: nn.Module) -> None:
+        """Copy the saved weights into a new model, and put the model in evaluation mode.
+
+        Raises InputError if the model's tensors have other names, types or shapes.
+        """
+        signature = Layout().signature
+        saved, built = signature(self.weights), signature(weights_of(model))
+        if self.tuning and (difference := first_difference(built, saved, "that")):
+            raise InputError(
+                f"The model in {self.folder} does not fit its {PRETRAINED_FILE}: {difference}. "
+                "Restore both as one run wrote them, and use the libraries' versions that the run "
+                "had."
+            )
+        if self.schema and (difference := first_difference(built, saved, "the schema's")):
+            raise InputError(
+                f"The model in {self.folder} does not fit its schema: {difference}. "
+                f"Restore {MODEL} and {SCHEMA_FILE} as one run wrote them."
+            )
+        if difference := first_difference(saved, built, "the run's"):
+            model_source = self.experiment.files.task or self.experiment.model.model
+            raise InputError(f"{model_source} is not this run's model: {difference}.")
+
+        load_weights(model, self.weights)
+        model.eval()
+        # A user's own model may hold an infinity on purpose, so only these two kinds are checked.
+        must_be_finite = self.tuning or self.schema
+        if must_be_finite and not all(each.isfinite().all() for each in model.parameters()):
+            raise InputError(
+                f"The model in {self.folder} has weights that are not finite. "
+                "Choose an earlier --round, or train with a lower --lr."
+            )
+
+    def _infer_site_settings(self) -> dict[str, Any]:
+        """Return the settings that a site's model needs. Its folder does not store the run's."""
+        schema = self.schema
+        if schema and self.tuning:
+            return {"target": schema.target.name, "text": schema.columns[0].name, "pretrained": OWN}
+        if schema:
+            model = "mlp" if "hidden.weight" in self.weights else "linear"
+            return {"target": schema.target.name, "model": model}
+        if self.tuning:
+            return {"dataset": PRIVATE, "pretrained": OWN}
+        raise InputError(
+            f"{self.folder} holds no run, only weights: it has no checkpoint, and no {SCHEMA_FILE} "
+            "as a table's model has. Name the server's folder, or load the weights in Python."
+        )
+
+    def _select_in_run(
+        self, checkpoint: Checkpoint, round: str, client: int | None
+    ) -> "SavedModel":
+        if checkpoint.settings.get("target") and not self.schema:
+            raise InputError(
+                f"{self.folder} has no model yet: its sites have not joined. Resume the run."
+            )
+        number, weights = _read_round(self.folder, checkpoint, round)
+        if client is not None:
+            if number != checkpoint.state.round:
+                raise InputError("A client keeps only its last model. Leave out --round.")
+            weights = personal_weights(self.folder, checkpoint, client)
+        elif patterns := checkpoint.settings.get("personal"):
+            raise InputError(
+                f"In {self.folder} each client has its own {patterns}, and the global model has "
+                "none that is trained. Name a client, as in --client 0."
+            )
+        return replace(self, round=number, weights=weights)
+
+    def _check_site_selection(self, round: str, client: int | None) -> None:
+        if client is not None:
+            raise InputError(
+                f"{self.folder} is one site's folder, with its model. Leave out --client."
+            )
+        if round not in ("last", str(self.round)):
+            raise InputError(
+                f"--round is {round[:40]}, and a site's folder such as {self.folder} keeps only "
+                "the last model. Leave out --round, or name the server's folder."
+            )
+
+
+def load(path: Path, overrides: Mapping[str, Any] | None = None) -> SavedModel:
+    """Return the last model in a server's run folder or in a site's result folder.
+
+    Any run that has a checkpoint loads, even if it has no usable global model. Call
+    `SavedModel.select` before using the weights.
+    """
+    overrides = overrides or {}
+    if _is_site_folder(path):
+        try:
+            weights = decode((path / MODEL).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path / MODEL} is damaged or cannot be read. Restore it.") from error
+        return SavedModel(path, _last_round_of_site(path), weights, None, overrides)
+
+    folder, *other_runs = find_runs([path])
+    if other_runs:
+        raise InputError(f"{path} is not one run's folder. Name one, such as {folder}.")
+    checkpoint = load_checkpoint(folder)
+    if not checkpoint:
+        raise InputError(f"{folder} holds no run: there is no checkpoint in it.")
+    state = checkpoint.state
+    return SavedModel(folder, state.round, state.weights, checkpoint, overrides)
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
+    """Return each run folder that is one of `paths` or is directly inside one, without repeats."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        files = list(path.glob("checkpoint.*")) or sorted(path.glob("*/checkpoint.*"))
+        if not files:
+            raise InputError(f"{path} holds no run: there is no checkpoint in it or just below it.")
+        folders |= {file.parent.resolve(): file.parent for file in files}
+    return list(folders.values())
+
+
+def personal_weights(folder: Path, checkpoint: Checkpoint, client: int) -> Weights:
+    """Return the last global weights, with one client's personal tensors in place of theirs.
+
+    A run folder has its clients' state only if the clients ran on the server's machine.
+    """
+    num_clients = checkpoint.settings["clients"]
+    if not 0 <= client < num_clients:
+        raise InputError(
+            f"There is no client {client}: they are numbered from 0 to {num_clients - 1}."
+        )
+    store = StateStore(folder / CLIENTS, checkpoint.run, client, client)
+    encoded_state = store.recall(checkpoint.state.request(client))
+    if encoded_state is None:
+        raise InputError(
+            f"{folder} does not have client {client}'s state. One that was started by hand keeps "
+            "its model for itself, with `fedloom client --out`."
+        )
+    personal = Memory.decode(encoded_state).personal
+    if not personal:
+        raise InputError(
+            f"Client {client} has no model of its own: the run has no personal models, or none of "
+            "this client's updates has counted."
+        )
+    return checkpoint.state.weights | personal
+
+
+def _is_site_folder(path: Path) -> bool:
+    """Return whether `path` was written by `fedloom client --out`: a model with no checkpoint."""
+    try:
+        if not (path / MODEL).is_file() or any(path.glob("checkpoint.*")):
+            return False
+        return (path / SCHEMA_FILE).exists() or not any(path.glob("*/checkpoint.*"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def _last_round_of_site(folder: Path) -> int | None:
+    """Return the last round in a site's metrics.csv, or None if that file cannot be read."""
+    # A spreadsheet may have saved the file in another form, which does not harm the model.
+    try:
+        with (folder / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
+            return max(int(row["round"]) for row in csv.DictReader(file))
+    except (OSError, ValueError, KeyError, TypeError, csv.Error):
+        return None
+
+
+def _read_tuning(file: Path) -> Tuning:
+    """Read pretrained.json, so that the model is built without its original pretrained weights."""
+    try:
+        tuning = Tuning.decode(file.read_bytes(), str(file))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {file}: {error.strerror}. Restore it, or copy it from another folder of "
+            "this run."
+        ) from error
+    # The run's folder has every weight, so the originals are neither read nor downloaded.
+    base = tuning.base.model_copy(update={"source": None})
+    return tuning.model_copy(update={"base": base})
+
+
+def _read_round(folder: Path, checkpoint: Checkpoint, choice: str) -> tuple[int, Weights]:
+    """Return the number and the weights of the round that --round names."""
+    last = checkpoint.state.round
+    if choice in ("last", str(last)):
+        return last, checkpoint.state.weights
+
+    files: dict[int, Path] = {}
+    best = best_row(checkpoint.metrics).get("round")
+    if best is not None:
+        files[best] = folder / "models/best.safetensors"
+    for file in folder.glob("models/round-*"):
+        if (digits := file.stem.removeprefix("round-")).isdecimal():
+            files[int(digits)] = file
+
+    number = None
+    if choice == "best":
+        number = best
+    elif choice.isdecimal() and len(choice) <= MAX_ROUND_DIGITS:
+        number = int(choice)
+    if number is None or number not in files or number > last:
+        available = ", ".join(map(str, sorted({*files, last})))
+        raise InputError(
+            f"--round is {choice[:40]}, and {folder} has kept round {available}. "
+            "--keep-every keeps more."
+        )
+
+    try:
+        # The files in models/ leave out the frozen tensors, which are the same in every round.
+        frozen_weights = checkpoint.frozen.among(checkpoint.state.weights)
+        weights = frozen_weights | decode(files[number].read_bytes())
+        checksum = Frozen.of(weights, checkpoint.hashed_apart).checksum(weights)
+        if checksum != checkpoint.metrics[number]["model_sha256"]:
+            raise ValueError("its checksum is wrong")
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"{files[number]} is missing or damaged. Restore it, or use --round last."
+        ) from error
+    return number, weights
