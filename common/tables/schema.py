@@ -1,4 +1,7 @@
-"""A table's schema: how each column becomes features. It is the same at every site."""
+"""A table's schema, which says how each column becomes features. All sites use the same one.
+
+The schema is stored and sent as TOML, and users may edit it and pass it with --schema.
+"""
 
 import hashlib
 import re
@@ -6,58 +9,73 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import pydantic
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic import Field as Rule
 
 from ..errors import InputError
 from ..settings.config import read_toml
-from ..text import count, listed, plain
-from .table import fold
+from ..text import format_list, pluralize, sanitize
+from .cell_syntax import normalize_key, number_to_text
 
 FILE = "schema.toml"
-FEWEST_ROWS = 5  # behind anything that a site tells of a column
-MOST_CATEGORIES, MOST_FEATURES, LONGEST_NAME = 200, 10_000, 200
-MOST_BYTES = 900_000  # of a schema or an outline, which travels as one message
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-
-
-def spell(number: float) -> str:
-    """A number as the name of a category: 1.0 is 1."""
-    return repr(float(number) + 0.0).removesuffix(".0")
+# A site reveals a statistic or a category's name only if at least this many rows contribute to it.
+MIN_ROWS_TO_SHARE = 5
+MAX_CATEGORIES = 200
+MAX_FEATURES = 10_000
+MAX_NAME_LENGTH = 200
+MAX_SCHEMA_BYTES = 900_000  # A schema, or a site's outline of its columns, must fit in one message.
+# A number as a program writes it, with a decimal point and no thousands separators.
+PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def category_key(name: str) -> str:
-    return spell(float(name)) if NUMBER.fullmatch(name.strip()) else fold(name)
+    """Return the form in which categories are compared, so "2.0" equals "2" and "Yes" "yes"."""
+    if PLAIN_NUMBER.fullmatch(name.strip()):
+        return number_to_text(float(name))
+    return normalize_key(name)
 
 
-def _as_text(value: object) -> object:
+def _toml_value_to_text(value: object) -> object:
+    """Convert a number or boolean to text, since a user may write a category without quotes."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
 
 
-Name = Annotated[str, BeforeValidator(_as_text), Rule(min_length=1, max_length=LONGEST_NAME)]
+def _dict_to_pairs(value: object) -> object:
+    """Convert a TOML table to a tuple of pairs, which keeps the schema hashable."""
+    return tuple(value.items()) if isinstance(value, dict) else value
 
 
-class Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+Name = Annotated[
+    str,
+    BeforeValidator(_toml_value_to_text),
+    pydantic.Field(min_length=1, max_length=MAX_NAME_LENGTH),
+]
+STRICT_AND_FROZEN = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Field(Part):
-    """One column. A number becomes (value - mean) / scale, and a category one 1 among zeros."""
+class ColumnSchema(BaseModel):
+    """The rule that turns one column of a table into features.
+
+    A number becomes (value - mean) / scale, and a category becomes a one-hot vector. A text is
+    passed unchanged to a pretrained model's tokenizer.
+    """
+
+    model_config = STRICT_AND_FROZEN
 
     name: Name
     kind: Literal["number", "category", "text"]
     mean: float = 0.0
-    scale: Annotated[float, Rule(gt=0)] = 1.0
-    categories: Annotated[tuple[Name, ...], Rule(max_length=MOST_CATEGORIES)] = ()
+    scale: Annotated[float, pydantic.Field(gt=0)] = 1.0
+    categories: Annotated[tuple[Name, ...], pydantic.Field(max_length=MAX_CATEGORIES)] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needed = {"number": {"mean", "scale"}, "category": {"categories"}}.get(self.kind, set())
-        if self.model_fields_set - {"name", "kind"} != needed:
-            keys = " and ".join(sorted(needed)) or "its name"
+        required = {"number": {"mean", "scale"}, "category": {"categories"}}.get(self.kind, set())
+        if self.model_fields_set - {"name", "kind"} != required:
+            keys = " and ".join(sorted(required)) or "its name"
             raise ValueError(f"{self.name} is a {self.kind}: give just {keys}")
         if len(set(map(category_key, self.categories))) < len(self.categories):
             raise ValueError(f"{self.name} has a category twice")
@@ -65,110 +83,138 @@ class Field(Part):
 
     @property
     def key(self) -> str:
-        return fold(self.name)
+        """The column's name in the normalized form by which a `Table` looks it up."""
+        return normalize_key(self.name)
 
     @property
     def width(self) -> int:
-        """Its features. The last is 1 where the cell is missing."""
+        """The number of features for this column, including a last one that flags missing cells."""
         return (1 if self.kind == "number" else len(self.categories)) + 1
 
 
-class Schema(Part):
-    target: Field
-    columns: Annotated[tuple[Field, ...], Rule(min_length=1)]
-    # Each with the reason. They are only for people to read.
-    left_out: Annotated[
-        tuple[tuple[str, str], ...],
-        BeforeValidator(lambda given: tuple(given.items()) if isinstance(given, dict) else given),
-    ] = ()
+class Schema(BaseModel):
+    """The column that a table's model predicts, and the columns that it predicts from.
+
+    Attributes:
+        target: The column to predict.
+        columns: The input columns, in the order of their features.
+        left_out: The name of each unused column, with the reason. It is only for people to read.
+    """
+
+    model_config = STRICT_AND_FROZEN
+
+    target: ColumnSchema
+    columns: Annotated[tuple[ColumnSchema, ...], pydantic.Field(min_length=1)]
+    left_out: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_dict_to_pairs)] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len({field.key for field in self.fields}) < len(self.fields):
+        if len({column.key for column in self.fields}) < len(self.fields):
             raise ValueError("it names a column twice")
-        has_text = any(field.kind == "text" for field in self.fields)
+        has_text = any(column.kind == "text" for column in self.fields)
         if has_text and not (self.is_text and self.classes):
-            raise ValueError("a text must be its only column, and its target a category")
+            raise ValueError("a text column must be the only input, and the target a category")
         if self.target.kind == "category" and len(self.classes) < 2:
             raise ValueError(f"{self.target.name} needs two classes or more")
-        if self.width > MOST_FEATURES or len(self.text.encode()) > MOST_BYTES:
+        if self.width > MAX_FEATURES or len(self.text.encode()) > MAX_SCHEMA_BYTES:
             raise ValueError(
-                f"it has {self.width:,} features, and the limit is {MOST_FEATURES:,} or "
-                f"{MOST_BYTES:,} bytes of names: leave out columns with many categories"
+                f"it has {self.width:,} features, and the limit is {MAX_FEATURES:,} or "
+                f"{MAX_SCHEMA_BYTES:,} bytes of names: leave out columns with many categories"
             )
         return self
 
     @classmethod
-    def of(cls, content: dict[str, Any], what: str) -> Self:
+    def of(cls, content: dict[str, Any], source: str) -> Self:
+        """Validate a schema's content. `source` names where it came from, for the error message."""
         try:
             return cls(**content)
         except ValidationError as error:
             problem = error.errors()[0]
-            parts = (f"no. {p + 1}" if isinstance(p, int) else p for p in problem["loc"])
-            where, cause = " ".join(parts), problem["msg"].removeprefix("Value error, ")
-            raise InputError(
-                plain(f"{what} will not do: {where and f'{where}: '}{cause}.")
-            ) from None
+            cause = problem["msg"].removeprefix("Value error, ")
+            location = " ".join(
+                f"no. {part + 1}" if isinstance(part, int) else part for part in problem["loc"]
+            )
+            if location:
+                cause = f"{location}: {cause}"
+            raise InputError(sanitize(f"{source} is not valid: {cause}.")) from None
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read a schema from a TOML file."""
         return cls.of(read_toml(path), str(path))
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """What a server has sent or stored."""
+        """Parse a schema from the TOML text that a server sent or stored."""
         try:
             return cls.of(tomllib.loads(text), "The run's schema")
         except tomllib.TOMLDecodeError as error:
-            raise InputError(f"The run's schema is garbled: {error}.") from error
+            raise InputError(f"The run's schema is not valid TOML: {error}.") from error
 
     @property
     def text(self) -> str:
-        content = self.model_dump(exclude_unset=True) | {"left_out": dict(self.left_out)}
-        parts = [("[target]", content["target"])]
-        parts += [("[[columns]]", column) for column in content["columns"]]
-        parts += [("[left_out]", content["left_out"])] * bool(self.left_out)
-        return "\n".join(f"{title}\n{tomli_w.dumps(values)}" for title, values in parts)
+        """The schema as TOML, in the form that schema.toml holds."""
+        content = self.model_dump(exclude_unset=True)
+        sections = [("[target]", content["target"])]
+        sections += [("[[columns]]", column) for column in content["columns"]]
+        if self.left_out:
+            sections.append(("[left_out]", dict(self.left_out)))
+        return "\n".join(f"{title}\n{tomli_w.dumps(values)}" for title, values in sections)
 
     @property
-    def fields(self) -> tuple[Field, ...]:
+    def fields(self) -> tuple[ColumnSchema, ...]:
+        """The input columns, followed by the target column."""
         return (*self.columns, self.target)
 
     @property
     def is_text(self) -> bool:
-        return [field.kind for field in self.columns] == ["text"]
+        """True if the only input is a column of texts, for a pretrained text model."""
+        return [column.kind for column in self.columns] == ["text"]
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Empty for a regression."""
+        """The names of the target's classes. The tuple is empty for a regression."""
         return self.target.categories
 
     @property
     def width(self) -> int:
-        return sum(field.width for field in self.columns)
+        """The number of input features that the model receives."""
+        return sum(column.width for column in self.columns)
 
     @property
     def fingerprint(self) -> str:
-        """Of all that decides the features, which spelling does not."""
-        parts = [(f.key, f.mean, f.scale, *map(category_key, f.categories)) for f in self.fields]
+        """A hash of everything in the schema that affects the features, ignoring spelling."""
+        parts = [
+            (column.key, column.mean, column.scale, *map(category_key, column.categories))
+            for column in self.fields
+        ]
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
     def describe(self) -> list[str]:
-        name, kinds = self.target.name, [field.kind for field in self.columns]
-        what = (
-            f"the class in {name} ({listed(self.classes)})"
-            if self.classes
-            else f"the number in {name}"
-        )
+        """Return sentences that say what is predicted, from which columns, and what is left out."""
+        if self.classes:
+            target = f"the class in {self.target.name} ({format_list(self.classes)})"
+        else:
+            target = f"the number in {self.target.name}"
         if self.is_text:
-            return [f"Predicting {what} from the column {self.columns[0].name}."]
+            return [f"Predicting {target} from the column {self.columns[0].name}."]
+        kinds = [column.kind for column in self.columns]
         lines = [
-            f"Predicting {what} from {count(len(kinds), 'column')}: {kinds.count('number')} of "
-            f"numbers and {kinds.count('category')} of categories."
+            f"Predicting {target} from {pluralize(len(kinds), 'column')}: "
+            f"{kinds.count('number')} of numbers and {kinds.count('category')} of categories."
         ]
-        by_reason: dict[str, list[str]] = {}
-        for column, reason in self.left_out:
-            by_reason.setdefault(reason, []).append(column)
-        return lines + [
-            f"Left out ({why}): {listed(names, 50)}." for why, names in by_reason.items()
-        ]
+        names_by_reason: dict[str, list[str]] = {}
+        for name, reason in self.left_out:
+            names_by_reason.setdefault(reason, []).append(name)
+        for reason, names in names_by_reason.items():
+            lines.append(f"Left out ({reason}): {format_list(names, 50)}.")
+        return lines
+
+
+from .cell_syntax import number_to_text as spell  # noqa  # shim
+from .schema import MAX_CATEGORIES as MOST_CATEGORIES  # noqa  # shim
+from .schema import MAX_NAME_LENGTH as LONGEST_NAME  # noqa  # shim
+from .schema import MAX_SCHEMA_BYTES as MOST_BYTES  # noqa  # shim
+from .schema import MIN_ROWS_TO_SHARE as FEWEST_ROWS  # noqa  # shim
+from .schema import PLAIN_NUMBER as NUMBER  # noqa  # shim
+from .schema import ColumnSchema as Field  # noqa  # shim

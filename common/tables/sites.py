@@ -1,6 +1,9 @@
-"""From files to sites: one site's own table, or all the sites of a run on one machine."""
+"""Reads the tables that `dataset` names, and assigns their rows to sites.
 
-import itertools
+The sites are the files of a folder, or the values in one file's `site_column`. A single file
+without a site column is partitioned among the clients, like any other data set.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,76 +11,54 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.catalog import Labels
+from ..data.catalog import Indices
 from ..data.partition import Partition, hold_apart, partition
 from ..errors import InputError
 from ..files import user_path
 from ..settings import Experiment, TableSettings
 from ..settings.table import names_in
-from ..text import count, plain
-from .agreement import agree
-from .features import encode, encode_targets, oddities, texts_in
-from .profile import MOST_CODES, Profile, as_categories, is_present, key_in, profiles
-from .reading import read_table, tables_in
+from ..text import sanitize
+from .cell_syntax import normalize_key
+from .feature_encoding import distribution_warnings
+from .reading import find_tables
 from .schema import Schema
-from .shards import TableSource, TextSource
-from .table import Table, fold
+from .schema_agreement import schema_from_summaries
+from .site_summary import MAX_INTEGER_CLASSES, SiteSummary, summarize_table
+from .source import LabeledTable, TableSource
+from .table import as_categories, require_column
 
-MOST_SITES = 1_000
-
-
-@dataclass(frozen=True, eq=False)
-class LabeledTable:
-    """A table, and those of its rows that have a target."""
-
-    table: Table
-    rows: Labels
-
-    @classmethod
-    def read(cls, path: Path, settings: TableSettings) -> "LabeledTable":
-        target = settings.target or ""
-        table = read_table(
-            path, names_in(settings.columns), [*map(fold, filter(None, (target, settings.text)))]
-        )
-        if not len(rows := np.flatnonzero(is_present(table.column(key_in(table, target))))):
-            raise InputError(f"{path} has no row with a value in {target}.")
-        return cls(table, rows)
-
-    def describe(self) -> str:
-        table, unused = self.table, len(self.table) - len(self.rows)
-        rest = f" {count(unused, 'row')} with no target will not be used." * bool(unused)
-        return (
-            f"{table.path}: {count(len(table), 'row')}, {count(len(table.names), 'column')}.{rest}"
-        )
-
-    def profile(self, experiment: Experiment) -> Profile:
-        """Of the rows that it trains on, if it is one site's."""
-        rows = hold_apart(self.rows, experiment.data.holdout, experiment.schedule.seed)[0]
-        return profiles(self.table, [rows], experiment.table)[0]
-
-    def source(self, schema: Schema) -> TableSource:
-        rows = self.rows if len(self.rows) < len(self.table) else slice(None)
-        targets = encode_targets(self.table, schema)[rows]
-        if schema.is_text:
-            return TextSource(schema, texts_in(self.table, schema.columns[0].name)[rows], targets)
-        return TableSource(
-            schema,
-            encode(self.table, schema, labelled=self.rows[-1] == len(self.table) - 1)[rows],
-            targets,
-        )
+MAX_SITES = 1_000
+MAX_PARTITION_CLASSES = 1_000  # A target with more classes than this is partitioned at random.
+MAX_LINES = 20  # The most files that are described, and the most warnings that are shown.
 
 
 @dataclass(frozen=True, eq=False)
 class SiteTables:
-    """The tables that `dataset` names, as they were read."""
+    """The table files of a run, and the site that each of their labeled rows belongs to.
+
+    Attributes:
+        files: The tables, as they were read.
+        names: The sites' names. It is empty for a single file that has yet to be partitioned.
+        site_of_row: The index of each labeled row's site, counting rows through all the files.
+    """
 
     files: Sequence[LabeledTable]
-    names: Sequence[str]  # empty if there is one file, which `partition` is to split
-    owner: Labels  # by row, through all the files
+    names: Sequence[str]
+    site_of_row: Indices
 
 
 @dataclass(frozen=True, eq=False)
 class PartitionedTable:
+    """The encoded rows of all sites on one machine, and the shard that each row belongs to.
+
+    Attributes:
+        source: The rows of all files, encoded by one schema.
+        split: The assignment of those rows to shards.
+        names: The sites' names. It is empty if fedloom partitioned a single file.
+        findings: Lines for the user that describe the files and the schema.
+        warnings: Lines for the user about columns that differ between sites.
+    """
+
     source: TableSource
     split: Partition
     names: Sequence[str]
@@ -86,130 +67,194 @@ class PartitionedTable:
 
 
 def read_sites(path: Path, settings: TableSettings) -> SiteTables:
-    files = tables_in(path) if path.is_dir() else [path]
-    if not 0 < len(files) <= MOST_SITES:
+    """Read a table file or a folder of them. The result is cached until a file changes."""
+    paths = find_tables(path) if path.is_dir() else [path]
+    if not 0 < len(paths) <= MAX_SITES:
         raise InputError(
-            f"{path} should hold from 1 to {MOST_SITES:,} tables, and has {len(files):,}."
+            f"{path} should hold from 1 to {MAX_SITES:,} tables, and has {len(paths):,}."
         )
     if settings.site_column and path.is_dir():
         raise InputError(f"site_column splits one file, and {path} has a file for each site.")
-    # A program may change a file between two runs.
-    stamps = tuple((f.resolve(), f.is_file() and f.stat().st_mtime_ns) for f in files)
-    return _sites(tuple(files), stamps, path.is_dir(), settings)
-
-
-@lru_cache(maxsize=2)
-def _sites(
-    paths: tuple[Path, ...], _: object, is_folder: bool, settings: TableSettings
-) -> SiteTables:
-    files = [LabeledTable.read(path, settings) for path in paths]
-    if not settings.site_column:
-        owner = np.repeat(np.arange(len(files)), [len(file.rows) for file in files])
-        stems = [path.stem for path in paths]
-        if twice := [path for path in paths if stems.count(path.stem) > 1]:
-            raise InputError(f"{twice[0]} and {twice[1].name} would be two sites of one name.")
-        return SiteTables(files, stems if is_folder else [], owner)
-    table, rows = files[0].table, files[0].rows
-    names, codes = as_categories(table.column(key := key_in(table, settings.site_column)))
-    if len(nowhere := rows[codes[rows] < 0]):
-        raise InputError(f"{table.place(int(nowhere[0]), key)}: it names no site.")
-    used, owner = np.unique(codes[rows], return_inverse=True)
-    if len(used) > MOST_SITES:
-        raise InputError(
-            f"{table.names[key]} names {len(used):,} sites. The limit is {MOST_SITES:,}."
-        )
-    return SiteTables(files, [plain(names[code], 64) for code in used], owner)
+    versions = tuple((each.resolve(), each.is_file() and each.stat().st_mtime_ns) for each in paths)
+    return _read_sites(tuple(paths), versions, path.is_dir(), settings)
 
 
 def clear_table_cache() -> None:
-    """For a client that has its features, and need not hold the cells too."""
-    _sites.cache_clear()
+    """Free the tables that `read_sites` has cached. A client does so once its rows are encoded."""
+    _read_sites.cache_clear()
+
+
+@lru_cache(maxsize=2)
+def _read_sites(
+    paths: tuple[Path, ...], versions: object, is_folder: bool, settings: TableSettings
+) -> SiteTables:
+    """Read the files. `versions` is only a cache key, as a file may change between two runs."""
+    files = [LabeledTable.read(path, settings) for path in paths]
+    if settings.site_column:
+        return _split_by_site_column(files[0], settings.site_column)
+    stems = [path.stem for path in paths]
+    if clashing := [path for path in paths if stems.count(path.stem) > 1]:
+        raise InputError(
+            f"{clashing[0]} and {clashing[1].name} would be two sites with the same name. "
+            "Rename or remove one."
+        )
+    site_of_row = np.repeat(np.arange(len(files)), [len(file.rows) for file in files])
+    return SiteTables(files, stems if is_folder else [], site_of_row)
+
+
+def _split_by_site_column(file: LabeledTable, site_column: str) -> SiteTables:
+    """Make one site of each value that a file's labeled rows have in the site column."""
+    table = file.table
+    key = require_column(table, site_column)
+    names, codes = as_categories(table.column(key))
+    without_site = file.rows[codes[file.rows] < 0]
+    if len(without_site):
+        raise InputError(
+            f"{table.place(int(without_site[0]), key)}: the site's name is missing. "
+            "Fill it in, or delete the row."
+        )
+    site_codes, site_of_row = np.unique(codes[file.rows], return_inverse=True)
+    if len(site_codes) > MAX_SITES:
+        raise InputError(
+            f"{table.names[key]} names {len(site_codes):,} sites. The limit is {MAX_SITES:,}."
+        )
+    return SiteTables([file], [sanitize(names[code], 64) for code in site_codes], site_of_row)
 
 
 def predefined_schema(experiment: Experiment) -> Schema | None:
-    """The schema, unless it is for the sites to agree on."""
-    if path := experiment.files.schema:
-        return Schema.read(path)
-    if (text := experiment.table.text) and (classes := experiment.files.classes):
-        target = {
-            "name": experiment.table.target,
-            "kind": "category",
-            "categories": classes.split(","),
+    """Return the schema if the settings determine it, or None if the sites must agree on one.
+
+    It comes from --schema, or from --text with --classes. Under differential privacy the sites
+    may reveal nothing, so it is otherwise derived from the public table in --test-data.
+    """
+    files, table_settings = experiment.files, experiment.table
+    if files.schema:
+        return Schema.read(files.schema)
+    if table_settings.text and files.classes:
+        classes = files.classes.split(",")
+        content = {
+            "target": {"name": table_settings.target, "kind": "category", "categories": classes},
+            "columns": [{"name": table_settings.text, "kind": "text"}],
         }
-        return Schema.of({"target": target, "columns": [{"name": text, "kind": "text"}]}, "classes")
+        return Schema.of(content, "classes")
     if experiment.privacy.dp == "none":
         return None
-    assert experiment.files.test_data
-    test = LabeledTable.read(experiment.files.test_data, experiment.table)
-    # The sites' own files may have columns to ignore that this one lacks.
-    ignored = [name for name in names_in(experiment.table.ignore) if fold(name) in test.table.names]
-    settings = TableSettings.pick(experiment.table.model_dump() | {"ignore": ignored or None})
-    profile = profiles(test.table, [test.rows], settings)[0]
-    return agree([("the test set", profile)], replace(experiment, table=settings))[0]
+    assert files.test_data
+    test = LabeledTable.read(files.test_data, table_settings)
+    # --ignore may name columns that only the sites' own files have.
+    ignored = [
+        name for name in names_in(table_settings.ignore) if normalize_key(name) in test.table.names
+    ]
+    test_settings = TableSettings.pick(table_settings.model_dump() | {"ignore": ignored or None})
+    [summary] = summarize_table(test.table, [test.rows], test_settings)
+    schema, _ = schema_from_summaries(
+        [("the test set", summary)], replace(experiment, table=test_settings)
+    )
+    return schema
 
 
 def partition_table(
     experiment: Experiment, path: Path | None = None, schema: Schema | None = None
 ) -> PartitionedTable:
-    """All the sites. A client gives its own `path` to the data, and the server's `schema`."""
+    """Read and encode the tables of all sites, and assign each row to a shard.
+
+    The server and a simulation take the path from `experiment`. A real client passes the `path`
+    of its own copy of the data, and the `schema` that the server sent.
+    """
     sites = read_sites(path or user_path(experiment.data.dataset), experiment.table)
-    return _deal(sites, experiment, schema or predefined_schema(experiment))
+    return _partition_table(sites, experiment, schema or predefined_schema(experiment))
 
 
 @lru_cache(maxsize=4)
-def _deal(sites: SiteTables, experiment: Experiment, schema: Schema | None) -> PartitionedTable:
-    data, seed, warnings = experiment.data, experiment.schedule.seed, list[str]()
+def _partition_table(
+    sites: SiteTables, experiment: Experiment, schema: Schema | None
+) -> PartitionedTable:
+    """Do the work of `partition_table`. It is cached, because many clients share one process."""
+    data = experiment.data
     if sites.names and len(sites.names) != data.clients:
         raise InputError(f"clients is {data.clients}, but the data has {len(sites.names)} sites.")
-    owner = sites.owner if sites.names else _split(sites.files[0], experiment)
-    order = np.argsort(owner, kind="stable")
-    shards = np.split(order, np.bincount(owner, minlength=data.clients).cumsum()[:-1])
+    shard_of_row = sites.site_of_row if sites.names else _partition_rows(sites.files[0], experiment)
+    shard_ends = np.bincount(shard_of_row, minlength=data.clients).cumsum()
+    shards = np.split(np.argsort(shard_of_row, kind="stable"), shard_ends[:-1])
+
+    warnings: list[str] = []
     if not schema:
-        trained = [hold_apart(rows, data.holdout, seed)[0] for rows in shards]
-        schema, warnings = agree(_profiles(sites, trained, experiment), experiment)
-    parts = [file.source(schema) for file in sites.files]
-    source = parts[0]
-    if parts[1:]:
-        values, targets = zip(*((part.values, part.targets) for part in parts), strict=True)
-        source = replace(source, values=np.concatenate(values), targets=np.concatenate(targets))
+        schema, warnings = schema_from_summaries(
+            _summarize_sites(sites, shards, experiment), experiment
+        )
+    source = _concatenate([file.source(schema) for file in sites.files])
     for name, rows in zip(sites.names, shards, strict=False):
-        warnings += [
-            f"at {name}, {line}" for line in oddities(source.values, schema, rows, source.targets)
-        ]
-    counts = np.array([source.class_counts(rows) for rows in shards]).T
-    findings = [*(file.describe() for file in sites.files[:20]), *schema.describe()]
-    warnings = [f"Warning: {line}" for line in warnings[:20]]
-    return PartitionedTable(source, Partition(owner, counts), sites.names, findings, warnings)
+        lines = distribution_warnings(source.values, schema, rows, source.targets)
+        warnings += [f"at {name}, {line}" for line in lines]
+    class_counts = np.array([source.class_counts(rows) for rows in shards]).T
+    return PartitionedTable(
+        source,
+        Partition(shard_of_row, class_counts),
+        sites.names,
+        [*(file.describe() for file in sites.files[:MAX_LINES]), *schema.describe()],
+        warnings=[f"Warning: {line}" for line in warnings[:MAX_LINES]],
+    )
 
 
-def _profiles(
-    sites: SiteTables, trained: list[Labels], experiment: Experiment
-) -> list[tuple[str, Profile]]:
-    if sites.files[1:]:
-        found = [file.profile(experiment) for file in sites.files]
-        return list(zip(sites.names, found, strict=True))
-    # Shards that fedloom has cut are no sites, and have nothing to keep from each other.
-    groups = trained if sites.names else [np.sort(np.concatenate(trained))]
-    table, rows = sites.files[0].table, sites.files[0].rows
-    found = profiles(table, [rows[group] for group in groups], experiment.table)
-    return list(zip(sites.names or itertools.repeat(table.path.name), found, strict=False))
+def _concatenate(sources: Sequence[TableSource]) -> TableSource:
+    """Join the rows of several data sets that have the same schema."""
+    if len(sources) == 1:
+        return sources[0]
+    return replace(
+        sources[0],
+        values=np.concatenate([source.values for source in sources]),
+        targets=np.concatenate([source.targets for source in sources]),
+    )
 
 
-def _split(file: LabeledTable, experiment: Experiment) -> Labels:
-    """By the target's own values: the schema's classes depend on which rows are held out."""
+def _summarize_sites(
+    sites: SiteTables, shards: Sequence[Indices], experiment: Experiment
+) -> list[tuple[str, SiteSummary]]:
+    """Return each site's name and the summary of its training rows, as real sites would send."""
+    if len(sites.files) > 1:
+        summaries = [file.summarize(experiment) for file in sites.files]
+        return list(zip(sites.names, summaries, strict=True))
+    [file] = sites.files
+    names = sites.names
+    holdout, seed = experiment.data.holdout, experiment.schedule.seed
+    groups = [hold_apart(rows, holdout, seed)[0] for rows in shards]
+    if not names:
+        # Shards that fedloom made from one file have no secrets from each other, so they are
+        # summarized as a single site.
+        names = [file.table.path.name]
+        groups = [np.sort(np.concatenate(groups))]
+    summaries = summarize_table(
+        file.table, [file.rows[group] for group in groups], experiment.table
+    )
+    return list(zip(names, summaries, strict=True))
+
+
+def _partition_rows(file: LabeledTable, experiment: Experiment) -> Indices:
+    """Return the shard of each labeled row of a single file, following the `partition` setting.
+
+    The labels are the target column's own values. The schema's classes cannot be used, because
+    they depend on which rows are held out, and so on this partition.
+    """
     data, settings = experiment.data, experiment.table
-    column = file.table.column(key := fold(settings.target or ""))
-    kinds, labels = np.unique(as_categories(column)[1][file.rows], return_inverse=True)
-    are_named = column.words or settings.text or key in map(fold, names_in(settings.categorical))
-    if len(kinds) > (1_000 if are_named else MOST_CODES) or len(kinds) == 1:
-        kinds, labels = kinds[:1], np.zeros_like(labels)
+    target = normalize_key(settings.target or "")
+    column = file.table.column(target)
+    _, codes = as_categories(column)
+    distinct, labels = np.unique(codes[file.rows], return_inverse=True)
+    num_classes = len(distinct)
+    categorical = set(map(normalize_key, names_in(settings.categorical)))
+    is_categorical = bool(column.words or settings.text) or target in categorical
+    max_classes = MAX_PARTITION_CLASSES if is_categorical else MAX_INTEGER_CLASSES
+    if num_classes > max_classes or num_classes == 1:
+        # There are no classes to partition by, as in a regression, so rows are assigned at random.
+        num_classes = 1
+        labels = np.zeros_like(labels)
         data = data.model_copy(update={"partition": "iid", "min_classes": 1})
-    return partition(labels, len(kinds), data, experiment.schedule.seed).owner
+    return partition(labels, num_classes, data, experiment.schedule.seed).owner
 
 
-from .sites import LabeledTable as Labelled  # noqa  # shim
 from .sites import PartitionedTable as Dealt  # noqa  # shim
 from .sites import clear_table_cache as forget_files  # noqa  # shim
 from .sites import partition_table as deal_table  # noqa  # shim
 from .sites import predefined_schema as given_schema  # noqa  # shim
 from .sites import read_sites as sites_of  # noqa  # shim
+from .source import LabeledTable as Labelled  # noqa  # shim

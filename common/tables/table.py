@@ -1,6 +1,5 @@
-"""A table as the rest of the program sees it, whatever kind of file it came from."""
+"""The in-memory form of a table, which is the same for every file format, and its size limits."""
 
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
+from ..text import did_you_mean, format_list, sanitize
+from .cell_syntax import normalize_key, number_to_text
 
 if TYPE_CHECKING:
     import pyarrow
@@ -17,35 +18,16 @@ if TYPE_CHECKING:
 MAX_ROWS = 10_000_000
 MAX_COLUMNS = 1_000
 MAX_CELLS = 200_000_000  # A table is held in memory, at about 10 bytes a cell.
-MAX_SHEET_CELLS = 60_000_000  # A workbook takes about ten times as much while it is read.
+MAX_SHEET_CELLS = 60_000_000  # Reading a workbook takes about ten times as much for each cell.
 MAX_MAGNITUDE = 1e30
-
-INVISIBLE = "\x00\u00ad\u200b\u200e\u200f\u2060\ufeff"
-_UNSEEN = dict.fromkeys(map(ord, INVISIBLE))
-
-
-def fold(text: str) -> str:
-    """The key of a column's name or of a word: the same however it was typed."""
-    text = unicodedata.normalize("NFKC", text.translate(_UNSEEN))
-    return " ".join(unicodedata.normalize("NFKC", text.casefold()).split())
-
-
-def check_size(path: Path, rows: int, columns: int, most_cells: int = MAX_CELLS) -> None:
-    for found, most, noun, cure in (
-        (columns, MAX_COLUMNS, "columns", "Leave out those that the model does not need"),
-        (rows, MAX_ROWS, "rows", "Keep a sample of them"),
-        (rows * columns, most_cells, "cells", "Keep fewer rows or fewer columns"),
-    ):
-        if found > most:
-            raise InputError(f"{path.name} has more than {most:,} {noun}, the limit. {cure}.")
 
 
 class ColumnNamesError(InputError):
     """A table has no header, or its columns do not match the names given with --columns."""
 
 
-class BadCell(Exception):
-    """A cell cannot be read. The table adds its place to the message."""
+class CellError(Exception):
+    """A cell cannot be parsed. `Table.column` adds the file, row and column to the message."""
 
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
@@ -54,46 +36,130 @@ class BadCell(Exception):
 
 @dataclass(frozen=True)
 class Column:
-    """Each cell is a number, a word or missing."""
+    """A parsed column of a table, in which each cell is a number, a word or missing.
 
-    numbers: NDArray[np.float64]  # NaN where the cell is missing or a word; never infinite or -0.0
-    codes: NDArray[np.int32]  # an index into `words`; -1 where the cell is missing or a number
-    words: Sequence[str]  # one for each fold, in its most common spelling; sorted by fold
+    Attributes:
+        numbers: Each cell's number, or NaN if the cell is a word or missing. No number is
+            infinite or -0.0.
+        codes: Each cell's index into `words`, or -1 if the cell is a number or missing.
+        words: The distinct words, sorted by `normalize_key`. Words with the same key appear once,
+            in their most common spelling.
+    """
+
+    numbers: NDArray[np.float64]
+    codes: NDArray[np.int32]
+    words: Sequence[str]
 
 
 class Table:
-    """The data rows of one file. A column is converted when it is asked for."""
+    """The data rows of one table file. Each column is parsed only when it is requested.
+
+    A bad cell is therefore an error only in a column that is used. `names` maps each column's
+    key, as `normalize_key` returns it, to the name that the file gives the column.
+
+    Args:
+        path: The file that the table was read from.
+        cells: The unparsed data rows, with the names of the columns.
+        parse_column: A function that parses the column with a given index.
+        row_number: A function from a data row's index to the row number that an editor shows.
+    """
 
     def __init__(
         self,
         path: Path,
         cells: "pyarrow.Table",
-        convert: Callable[[int], Column],
-        shown_row: Callable[[int], int],
+        parse_column: Callable[[int], Column],
+        row_number: Callable[[int], int],
     ) -> None:
-        """`convert` takes a column's index, and `shown_row` that of a data row."""
         self.path = path
-        self.names: dict[str, str] = {fold(name): name for name in cells.column_names}
-        self._cells, self._convert, self._shown_row = cells, convert, shown_row
-        self._kept: dict[str, Column] = {}
+        self.names: dict[str, str] = {normalize_key(name): name for name in cells.column_names}
+        self._cells = cells
+        self._parse_column = parse_column
+        self._row_number = row_number
+        self._cache: dict[str, Column] = {}
 
     def __len__(self) -> int:
         return int(self._cells.num_rows)
 
     def column(self, key: str, *, keep: bool = False) -> Column:
-        """With `keep`, it is kept for the next call."""
-        place = self._cells.column_names.index(self.names[key])
+        """Parse and return the column with this key. With `keep`, cache it for the next call."""
+        index = self._cells.column_names.index(self.names[key])
         try:
-            column = self._kept.pop(key, None) or self._convert(place)
-        except BadCell as bad:
-            raise InputError(f"{self.place(bad.row, key)}: {bad}") from None
-        self._kept |= {key: column} if keep else {}
+            column = self._cache.pop(key, None) or self._parse_column(index)
+        except CellError as error:
+            raise InputError(f"{self.place(error.row, key)}: {error}") from None
+        if keep:
+            self._cache[key] = column
         return column
 
     def place(self, row: int, key: str) -> str:
-        """Where a user finds a cell. It may read the file again, so it is for errors only."""
-        return f"{self.path.name}, row {self._shown_row(int(row))}, column {self.names[key]}"
+        """Return a cell's file name, row number and column name, for an error message.
+
+        Finding the row number may read the whole file again.
+        """
+        return f"{self.path.name}, row {self._row_number(int(row))}, column {self.names[key]}"
 
     def cells(self) -> "pyarrow.Table":
-        """The data rows as the file has them."""
+        """Return the data rows unparsed, as the file has them."""
         return self._cells
+
+
+def require_column(table: Table, name: str, advice: str = "") -> str:
+    """Return the key of the named column, or raise an InputError that ends with `advice`."""
+    key = normalize_key(name)
+    if key not in table.names:
+        names = [sanitize(each, 60) for each in table.names.values()]
+        hint = did_you_mean(name, names) or f" It has {format_list(names, 20)}."
+        raise InputError(f"{table.path} has no column {sanitize(name)}.{hint} {advice}".strip())
+    return key
+
+
+def require_numbers(table: Table, key: str, column: Column, advice: str) -> None:
+    """Raise an InputError that names the first word in a column, if the column has any word."""
+    word_rows = np.flatnonzero(column.codes >= 0)
+    if len(word_rows):
+        row = int(word_rows[0])
+        word = sanitize(column.words[column.codes[row]], 60)
+        raise InputError(f"{table.place(row, key)}: {word!r} is no number. {advice}")
+
+
+def is_present(column: Column) -> NDArray[np.bool_]:
+    """Return a mask of the column's cells that are not missing."""
+    return ~np.isnan(column.numbers) | (column.codes >= 0)
+
+
+def as_categories(column: Column) -> tuple[list[str], NDArray[np.int64]]:
+    """Treat a column as categorical, counting each distinct number as a category too.
+
+    Returns:
+        The names of the categories, and each row's index into them, or -1 if it is missing.
+    """
+    has_number = ~np.isnan(column.numbers)
+    numbers, number_codes = np.unique(column.numbers[has_number], return_inverse=True)
+    codes = column.codes.astype(np.int64)
+    codes[has_number] = number_codes + len(column.words)
+    return [*column.words, *map(number_to_text, numbers.tolist())], codes
+
+
+def check_size(path: Path, rows: int, columns: int, max_cells: int = MAX_CELLS) -> None:
+    """Raise InputError if a table has more columns, rows or cells than the limits allow."""
+    for size, limit, noun, advice in (
+        (columns, MAX_COLUMNS, "columns", "Leave out those that the model does not need"),
+        (rows, MAX_ROWS, "rows", "Keep a sample of them"),
+        (rows * columns, max_cells, "cells", "Keep fewer rows or fewer columns"),
+    ):
+        if size > limit:
+            raise InputError(f"{path.name} has more than {limit:,} {noun}, the limit. {advice}.")
+
+
+def empty_file_error(path: Path) -> InputError:
+    """Return the error for a table file that holds nothing at all."""
+    return InputError(f"{path.name} is empty. It needs a header and rows of data.")
+
+
+def no_rows_error(path: Path) -> InputError:
+    """Return the error for a table file that has a header but no data."""
+    return InputError(f"{path.name} has no rows of data. Add them under the header.")
+
+
+from .cell_syntax import normalize_key as fold  # noqa  # shim

@@ -1,4 +1,4 @@
-"""Simulated runs on tables."""
+"""Tests of simulated runs on tables."""
 
 import runpy
 

@@ -1,4 +1,4 @@
-"""Tables at real clients."""
+"""Tests of runs on tables in which each site is a real client process."""
 
 import pytest
 

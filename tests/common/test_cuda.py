@@ -1,4 +1,4 @@
-"""The CUDA path. These skip on a machine without it."""
+"""Tests of training on a CUDA device. They are skipped on a machine that has none."""
 
 import pytest
 import safetensors.torch

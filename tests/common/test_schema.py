@@ -1,4 +1,4 @@
-"""From the sites' tables to a schema, and from that to features."""
+"""Tests of how sites agree on a schema, and of how the schema turns rows into features."""
 
 import math
 
@@ -12,13 +12,21 @@ from sklearn import metrics
 from fedloom.common.data.partition import hold_apart
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
-from fedloom.common.tables.agreement import agree
-from fedloom.common.tables.features import encode, features, oddities
+from fedloom.common.tables.feature_encoding import (
+    distribution_warnings,
+    encode_columns,
+    expand_features,
+)
 from fedloom.common.tables.reading import read_table
 from fedloom.common.tables.schema import Schema
-from fedloom.common.tables.shards import TableSource
-from fedloom.common.tables.sites import Labelled
-from fedloom.common.tables.sums import SIZE, Moments, as_sums, from_sums
+from fedloom.common.tables.schema_agreement import schema_from_summaries
+from fedloom.common.tables.site_summary import (
+    INTEGERS_PER_COLUMN,
+    Moments,
+    decode_moments,
+    encode_moments,
+)
+from fedloom.common.tables.source import LabeledTable, TableSource
 from fedloom.common.tasks.table_scores import TableScores
 from support.tables import patients, save
 
@@ -46,9 +54,9 @@ def agreed(tmp_path):
     def agreed(*sites, **settings):
         experiment = Experiment.pick({"target": "ill", "holdout": 0} | settings)
         paths = [save(tmp_path / f"{n}.csv", site) for n, site in enumerate(sites)]
-        files = [Labelled.read(path, experiment.table) for path in paths]
-        agreed.profiles = [(f"site {n}", file.profile(experiment)) for n, file in enumerate(files)]
-        schema, agreed.warnings = agree(agreed.profiles, experiment)
+        files = [LabeledTable.read(path, experiment.table) for path in paths]
+        agreed.summaries = [(f"site {n}", f.summarize(experiment)) for n, f in enumerate(files)]
+        schema, agreed.warnings = schema_from_summaries(agreed.summaries, experiment)
         return schema
 
     return agreed
@@ -60,9 +68,9 @@ def field(schema, name):
 
 @given(st.lists(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=5), min_size=1, max_size=4))
 def test_sums_of_any_size_add_up_to_the_pooled_moments(sites):
-    sums = [as_sums(Moments(len(site), np.mean(site), np.var(site))) for site in sites]
+    sums = [encode_moments(Moments(len(site), np.mean(site), np.var(site))) for site in sites]
     total, whole = torch.tensor(sums).sum(0).tolist(), np.concatenate(sites)
-    found, size = from_sums(total), np.abs(whole).max() + 1e-9
+    found, size = decode_moments(total), np.abs(whole).max() + 1e-9
     assert found.rows == len(whole) and found.mean == pytest.approx(whole.mean(), abs=1e-12 * size)
     assert math.sqrt(found.variance) == pytest.approx(whole.std(), abs=1e-7 * size)
 
@@ -79,15 +87,15 @@ def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed):
     assert Schema.parse(schema.text) == schema
 
 
-def test_what_fewer_than_five_rows_stand_behind_does_not_leave_a_site(agreed):
+def test_a_site_reveals_nothing_that_is_based_on_fewer_than_five_rows(agreed):
     few = {"ca": [7, 8, 9, 9] + [""] * 16, "job": ["Astronaut"] * 4 + ["Clerk"] * 5 + [""] * 11}
     many = {"ca": [0, 2] * 10, "job": ["Cook"] * 20}
     schema = agreed(patients(20, 0) | few, patients(20, 1) | many)
     assert (field(schema, "ca").mean, field(schema, "ca").scale) == (1, 1)
     assert field(schema, "job").categories == ("Clerk", "Cook")
-    profile = agreed.profiles[0][1]
-    assert b"Astronaut" not in profile.outline.SerializeToString()
-    assert profile.sums(["ca"]) == [0] * SIZE + [1]
+    summary = agreed.summaries[0][1]
+    assert "Astronaut" not in repr(summary) and "Clerk" in repr(summary)
+    assert summary.sums(["ca"]) == [0] * INTEGERS_PER_COLUMN + [1]
 
 
 def test_identifiers_and_free_text_are_left_out_by_name_and_prices_are_not(agreed):
@@ -106,7 +114,7 @@ def test_identifiers_and_free_text_are_left_out_by_name_and_prices_are_not(agree
     }
     schema = agreed(patients(50, 0) | others)
     assert dict(schema.left_out).keys() == others.keys() - {"price", "income", "body mass index"}
-    assert b"seen on" not in agreed.profiles[0][1].outline.SerializeToString()
+    assert "seen on" not in repr(agreed.summaries[0][1])
     forced = agreed(patients(50, 0) | others, categorical="patient id", ignore="Price")
     assert field(forced, "Patient ID").categories == ("3",) and "price" in dict(forced.left_out)
 
@@ -149,6 +157,13 @@ def test_too_many_classes_are_refused(agreed):
         agreed(patients(300, 0) | {"ill": [f"c{n}" for n in range(300)]})
 
 
+def test_an_outline_that_would_not_fit_in_a_message_is_refused(agreed):
+    long_words = [f"{'w' * 190}{n}" for n in range(200)] * 5
+    columns = {f"c{n}": long_words for n in range(25)}
+    with pytest.raises(InputError, match="has too many categories"):
+        agreed(patients(1000, 0) | columns)
+
+
 def test_a_missing_column_and_other_spellings_are_warned_of(agreed):
     other = patients(30, 1) | {"smokes": ["y", "n"] * 15}
     del other["weight"]
@@ -165,7 +180,9 @@ def test_a_site_that_codes_its_classes_otherwise_is_warned_of(agreed):
 def test_a_code_for_a_missing_value_is_noticed():
     ages = np.r_[np.random.RandomState(0).normal(55, 8, 50), -999]
     values = np.stack([(ages - 50) / 10, np.zeros(51)], 1).astype(np.float32)
-    assert oddities(values, Schema.parse(SCHEMA), np.arange(51))[0].startswith("Age has -999.")
+    assert distribution_warnings(values, Schema.parse(SCHEMA), np.arange(51))[0].startswith(
+        "Age has -999."
+    )
 
 
 def test_numbers_are_standardised_categories_one_hot_and_missing_cells_flagged(tmp_path):
@@ -173,8 +190,8 @@ def test_numbers_are_standardised_categories_one_hot_and_missing_cells_flagged(t
         Schema.parse(SCHEMA),
         {"WARD": ["north", "2.0", "?", "x"], "age": [60, "", 45, 50]},
     )
-    values = encode(read_table(save(tmp_path / "new.csv", rows)), schema)
-    assert features(values, schema).tolist() == [
+    values = encode_columns(read_table(save(tmp_path / "new.csv", rows)), schema)
+    assert expand_features(values, schema).tolist() == [
         [1, 0, 1, 0, 0],
         [0, 1, 0, 1, 0],
         [-0.5, 0, 0, 0, 1],
@@ -182,11 +199,11 @@ def test_numbers_are_standardised_categories_one_hot_and_missing_cells_flagged(t
     ]
 
 
-@pytest.mark.parametrize(("factor", "said"), [(1, 0), (12, 1), (0.1, 1), (0, 1)])
-def test_a_column_in_other_units_is_noticed(factor, said):
+@pytest.mark.parametrize(("factor", "warnings"), [(1, 0), (12, 1), (0.1, 1), (0, 1)])
+def test_a_column_in_other_units_is_noticed(factor, warnings):
     ages = factor * np.random.RandomState(0).normal(55, 8, 50)
     values = np.stack([(ages - 50) / 10, np.zeros(50)], 1).astype(np.float32)
-    assert len(oddities(values, Schema.parse(SCHEMA), np.arange(50))) == said
+    assert len(distribution_warnings(values, Schema.parse(SCHEMA), np.arange(50))) == warnings
 
 
 @pytest.mark.parametrize(

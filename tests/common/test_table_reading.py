@@ -1,4 +1,4 @@
-"""However a site saves its table, it reads as the clean file does, or a message names the place."""
+"""Tests that each way of saving a table gives the same values, or an error that says where."""
 
 import csv
 import datetime
@@ -16,8 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedloom.common.errors import InputError
-from fedloom.common.tables.reading import read_table, tables_in
-from fedloom.common.tables.table import fold
+from fedloom.common.tables.cell_syntax import normalize_key
+from fedloom.common.tables.reading import find_tables, read_table
+from fedloom.common.tables.table import ColumnNamesError
 
 CLEAN = "age,weight,ill\n63,70.5,yes\n41,,no\n58,1200.25,yes\n"
 VALUES = {"age": [63, 41, 58], "weight": [70.5, None, 1200.25], "ill": ["yes", "no", "yes"]}
@@ -30,7 +31,7 @@ def cells(table, key):
     assert (column.numbers.dtype, column.codes.dtype) == (np.float64, np.int32)
     assert len(column.numbers) == len(column.codes) == len(table)
     return [
-        fold(column.words[code]) if code >= 0 else None if np.isnan(number) else number
+        normalize_key(column.words[code]) if code >= 0 else None if np.isnan(number) else number
         for number, code in zip(column.numbers.tolist(), column.codes, strict=True)
     ]
 
@@ -186,9 +187,12 @@ def test_small_and_odd_tables_lose_no_row(text, content, options, found):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_doubtful_layout_is_refused_with_its_place(text, content, options, message):
-    with pytest.raises(InputError, match=message):
+def test_an_ambiguous_layout_is_refused_with_the_row_that_causes_it(
+    text, content, options, message
+):
+    with pytest.raises(InputError, match=message) as raised:
         text(content, **options)
+    assert isinstance(raised.value, ColumnNamesError) == ("--columns" in str(raised.value))
 
 
 @pytest.mark.parametrize(
@@ -265,10 +269,10 @@ def test_a_word_keeps_its_most_common_spelling(column):
     found = column("yes", "Yes ", " Yes", "no", "No", "Straße", "STRASSE", "a  b").column("x")
     assert list(found.words) == ["a  b", "No", "STRASSE", "Yes"]
     assert found.codes.tolist() == [3, 3, 3, 1, 1, 2, 2, 0]
-    assert fold(" Zu\u0308RICH\u00a0 West") == "zürich west"
+    assert normalize_key(" Zu\u0308RICH\u00a0 West") == "zürich west"
 
 
-def test_a_place_is_the_line_that_an_editor_shows(text):
+def test_a_cell_is_located_by_the_line_that_an_editor_shows(text):
     table = text('Title\n\nNote,Age\n"two\nlines",1\n\n,\n \nx,2\n', name="a [1]*.CSV")
     assert table.names == {"note": "Note", "age": "Age"}
     assert table.place(0, "age") == "a [1]*.CSV, row 4, column Age"
@@ -431,7 +435,7 @@ def test_tables_past_the_limits_are_refused(text, workbook, parquet, monkeypatch
         workbook(ROWS, change=lambda book: book["S0"].cell(1_048_576, 16_384, "stray"))
     with pytest.raises(InputError, match="more than 60,000,000 cells"):
         workbook(ROWS, change=lambda book: book["S0"].cell(1_048_576, 900, "stray"))
-    for module in "table", "delimited":
+    for module in "table", "csv_reader":
         monkeypatch.setattr(f"fedloom.common.tables.{module}.MAX_ROWS", 3)
     assert len(text(CLEAN + ",,\n" * 9)) == len(text("a,b\n" + '1,"x\ny\nz"\n' * 3)) == 3
     with pytest.raises(InputError, match="more than 3 rows"):
@@ -445,7 +449,7 @@ def test_only_tables_are_found_in_a_folder(tmp_path):
     for name in *tables, ".a.csv", "~$b.xlsx", "README.txt", "LICENSE.TXT", "c.names":
         (tmp_path / name).touch()
     (tmp_path / "folder.csv").mkdir()
-    assert [path.name for path in tables_in(tmp_path)] == tables
+    assert [path.name for path in find_tables(tmp_path)] == tables
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Small made-up tables."""
+"""Helpers that make small synthetic tables of patients, and simulate runs on them."""
 
 import csv
 
@@ -10,7 +10,7 @@ QUIET = {"report": False, "verbose": False, "device": "cpu"}
 
 
 def patients(rows, seed):
-    """By column. Illness follows age and smoking, and the cost is 1,000 for each year."""
+    """Return a table as a dict of columns. Illness depends on age and smoking, and cost on age."""
     rng = np.random.RandomState(seed)
     age, smokes = rng.randint(20, 80, rows), rng.rand(rows) < 0.4
     ill = (age - 50) / 6 + 2 * smokes + rng.logistic(size=rows) > 0.8
@@ -24,6 +24,7 @@ def patients(rows, seed):
 
 
 def save(path, columns, **dialect):
+    """Write a dict of columns as a CSV file, and return its path."""
     path.parent.mkdir(exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, **dialect).writerows([columns, *zip(*columns.values(), strict=True)])
@@ -31,15 +32,18 @@ def save(path, columns, **dialect):
 
 
 def clinics(folder, sizes=(90, 60, 50)):
+    """Write one table of patients for each size, as a.csv, b.csv and so on in `folder`."""
     for seed, (name, size) in enumerate(zip("abcd", sizes, strict=False)):
         save(folder / f"{name}.csv", patients(size, seed))
     return folder
 
 
 def simulate(dataset, out, **more):
+    """Simulate two quiet rounds that predict the column `ill`, unless `more` says otherwise."""
     settings = QUIET | {"target": "ill", "rounds": 2} | more
     return fedloom.simulate(dataset=dataset, out=out, **settings)
 
 
 def rows_of(path):
+    """Read a CSV file as a list of dicts."""
     return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))

@@ -1,0 +1,183 @@
+"""Encodes a table's cells as the model's inputs and targets, following the schema.
+
+Encoding has two steps. `encode_columns` stores one float32 for each cell: a standardized number,
+or a category's index. `expand_features` turns those into one-hot features, and is applied to one
+block of rows at a time, because the features of a whole table would take far more memory.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data.catalog import Indices
+from ..errors import InputError
+from ..text import format_list, pluralize, sanitize
+from .cell_syntax import normalize_key
+from .schema import MIN_ROWS_TO_SHARE, ColumnSchema, Schema, category_key
+from .table import Column, Table, as_categories, require_column, require_numbers
+
+EncodedValues = NDArray[np.float32]  # NaN marks a missing cell.
+UNKNOWN_CATEGORY = -1  # The index of a category that the schema lacks. Its features are all zero.
+MAX_STANDARDIZED = 1e6  # Standardized numbers are clipped to this magnitude, to stay finite.
+MAX_WARNINGS = 10
+
+
+def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) -> EncodedValues:
+    """Encode a table's input columns as an array of shape (rows, columns of the schema).
+
+    With `refuse_total`, raise InputError if the last row holds the sum of the rows above. Set it
+    when that row has a target, since the row would then be trained on or scored.
+    """
+    advice = "The schema needs it. If it has no values, add it as an empty column."
+    for spec in schema.columns:
+        require_column(table, spec.name, advice)
+    values = np.empty((len(schema.columns), len(table)), np.float32)
+    for index, spec in enumerate(schema.columns):
+        column = table.column(spec.key)
+        values[index] = _encode_column(table, spec, column)
+        if refuse_total:
+            _refuse_total_row(table, spec.key, column.numbers)
+    return values.T
+
+
+def encode_targets(table: Table, schema: Schema) -> EncodedValues:
+    """Encode a table's target column as class indices, or as standardized numbers."""
+    spec = schema.target
+    column = table.column(require_column(table, spec.name))
+    values = _encode_column(table, spec, column)
+    if not schema.classes:
+        _refuse_total_row(table, spec.key, column.numbers)
+    elif len(unknown_rows := np.flatnonzero(values == UNKNOWN_CATEGORY)):
+        row = int(unknown_rows[0])
+        names, codes = as_categories(column)
+        raise InputError(
+            f"{table.place(row, spec.key)}: {sanitize(names[codes[row]], 60)!r} is none of the "
+            f"run's classes, {sanitize(format_list(schema.classes))}. Correct it. If it is a class "
+            f"with fewer than {MIN_ROWS_TO_SHARE} rows at each site, start the run with all of "
+            "them in --classes."
+        )
+    return values
+
+
+def read_texts(table: Table, name: str) -> NDArray[Any]:
+    """Return a table's text column as an array of strings with shape (rows, 1).
+
+    The texts are not normalized like other words, because a tokenizer may use letter case.
+    """
+    cells = table.cells()[table.names[require_column(table, name)]].to_pylist()
+    texts = ("" if cell is None else str(cell).replace("\r\n", "\n").strip() for cell in cells)
+    return np.fromiter(texts, object, len(cells))[:, None]
+
+
+def expand_features(values: EncodedValues, schema: Schema) -> NDArray[np.float32]:
+    """Expand the output of `encode_columns` into the model's input features.
+
+    Each column gives its number or its one-hot vector, followed by a flag that is 1 if the cell
+    is missing. A missing number becomes 0, which is the column's mean.
+    """
+    widths = np.array([spec.width for spec in schema.columns])
+    starts = widths.cumsum() - widths
+    is_numeric = np.array([spec.kind == "number" for spec in schema.columns])
+    is_missing = np.isnan(values)
+    features = np.zeros((len(values), widths.sum()), np.float32)
+    features[:, starts + widths - 1] = is_missing
+    features[:, starts[is_numeric]] = np.where(is_missing, 0, values)[:, is_numeric]
+    rows, columns = np.nonzero(~is_numeric & (values >= 0))
+    features[rows, starts[columns] + values[rows, columns].astype(np.int64)] = 1
+    return features
+
+
+def _encode_column(table: Table, spec: ColumnSchema, column: Column) -> EncodedValues:
+    """Encode one parsed column as standardized numbers or as indices into its categories."""
+    if spec.kind == "number":
+        # In a numeric column, the word "none" is a missing value.
+        if [normalize_key(word) for word in column.words] != ["none"]:
+            require_numbers(table, spec.key, column, "The schema has numbers in that column.")
+        standardized = (column.numbers - spec.mean) / spec.scale
+        return np.clip(standardized, -MAX_STANDARDIZED, MAX_STANDARDIZED).astype(np.float32)
+    schema_index = {category_key(name): index for index, name in enumerate(spec.categories)}
+    names, codes = as_categories(column)
+    indices = [schema_index.get(category_key(name), UNKNOWN_CATEGORY) for name in names]
+    return np.array([*indices, np.nan], np.float32)[codes]  # Code -1, for missing, picks the NaN.
+
+
+def _refuse_total_row(table: Table, key: str, numbers: NDArray[np.float64]) -> None:
+    """Raise InputError if a column's last number is the sum of the numbers above it."""
+    last, above = numbers[-1], numbers[:-1]
+    is_sum = math.isclose(last, np.nansum(above), rel_tol=1e-4)
+    if is_sum and np.count_nonzero(above > 0) >= 10 and last > np.nanmax(above):
+        raise InputError(
+            f"{table.place(len(above), key)}: this is the sum of the rows above. Delete the total."
+        )
+
+
+def distribution_warnings(
+    values: EncodedValues, schema: Schema, rows: Indices, targets: EncodedValues | None = None
+) -> list[str]:
+    """Warn of columns whose values in `rows` differ greatly from those that the schema describes.
+
+    Typical causes are other units, other names for categories, and a code such as -999 for a
+    missing value. At most 10,000 evenly spaced rows are checked.
+    """
+    if schema.is_text:
+        return []
+    sample = rows[:: len(rows) // 10_000 + 1]
+    columns = list(zip(schema.columns, values[sample].T, strict=True))
+    if targets is not None:
+        columns.append((schema.target, targets[sample]))
+    warnings = []
+    for spec, column in columns:
+        present = column[~np.isnan(column)].astype(np.float64)
+        check = _category_warning if spec.kind == "category" else _number_warning
+        if len(present) >= MIN_ROWS_TO_SHARE and (warning := check(spec, present)):
+            warnings.append(warning)
+    if len(warnings) > MAX_WARNINGS:
+        more = pluralize(len(warnings) - MAX_WARNINGS, "more column")
+        return [*warnings[:MAX_WARNINGS], f"Similar warnings apply to {more}."]
+    return warnings
+
+
+def _category_warning(spec: ColumnSchema, indices: NDArray[np.float64]) -> str | None:
+    """Return a warning if most of a column's cells hold categories that the schema lacks."""
+    unknown_share = np.mean(indices == UNKNOWN_CATEGORY)
+    if unknown_share <= 0.5:
+        return None
+    return (
+        f"{unknown_share:.0%} of {spec.name} is none of the schema's categories, "
+        f"{format_list(spec.categories, 5)}, so the model ignores those cells."
+    )
+
+
+def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> str | None:
+    """Return a warning if a numeric column seems to have other units or a missing-value code."""
+    decimals = 3 - math.floor(math.log10(spec.scale))  # float32 has not kept many more digits.
+    original = (standardized * spec.scale + spec.mean).round(decimals) + 0.0
+    if code := _find_missing_value_code(original, spec.scale):
+        return f"{spec.name} has {code}. If that stands for a missing value, empty it."
+    if 0 <= spec.mean <= 1 and np.isin(original, (0, 1)).all():
+        return None  # A yes-or-no column has no units, and its mean may well differ by site.
+    # One unusual site widens the pooled scale, so the shift is measured by these rows' own spread.
+    spread = standardized.std()
+    is_shifted = abs(standardized.mean()) > 2 * np.clip(spread, 0.25, 1)
+    is_rescaled = spread > 10 or 1e-6 < spread < 0.05
+    if not (is_shifted or is_rescaled):
+        return None
+    return (
+        f"{spec.name} is about {original.mean():.4g} ± {original.std():.2g} here, and "
+        f"{spec.mean:.4g} ± {spec.scale:.2g} in the schema. Does this site or another "
+        "use other units, or a number for a missing value?"
+    )
+
+
+def _find_missing_value_code(numbers: NDArray[np.float64], scale: float) -> int | None:
+    """Return a column's minimum or maximum if it is an outlier made of nines, such as -999."""
+    for extreme in numbers.min(), numbers.max():
+        code = int(math.copysign(10 ** round(math.log10(abs(extreme) + 1)) - 1, extreme))
+        is_nines = code not in (0, 9) and abs(code - extreme) <= 1e-3 * scale
+        others = numbers[numbers != extreme]
+        has_enough_others = len(others) >= MIN_ROWS_TO_SHARE
+        if is_nines and has_enough_others and abs(code - others.mean()) > 6 * others.std():
+            return code
+    return None

@@ -1,0 +1,231 @@
+"""Combines the sites' summaries of their tables into one schema.
+
+It takes two steps. The sites' outlines give a draft, which fixes the columns and their categories.
+The sum of the sites' column sums then gives each numeric column its mean and scale. The order of
+the sites does not affect the result.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import InputError
+from ..settings import Experiment, TableSettings
+from ..settings.table import names_in
+from ..text import did_you_mean, format_list, sanitize
+from .cell_syntax import normalize_key
+from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, PLAIN_NUMBER, Schema, category_key
+from .site_summary import (
+    INTEGERS_PER_COLUMN,
+    MAX_INTEGER_CLASSES,
+    ColumnOutline,
+    Moments,
+    SiteSummary,
+    decode_moments,
+)
+
+# One column as each site that has it reports it: pairs of the site's name and its outline.
+ColumnBySite = list[tuple[str, ColumnOutline]]
+
+# If any site reports one of these kinds, the column is left out, with the first reason that fits.
+LEFT_OUT_REASONS = {
+    "ignored": "as the settings say",
+    "identifier": "looks like an identifier or a note",
+    "text": "dates, or too many different values",
+}
+
+
+@dataclass
+class SchemaDraft:
+    """A schema whose numeric columns do not yet have their means and scales.
+
+    `target`, `columns` and `left_out` have the form of the sections in schema.toml. `warnings`
+    tells the user where the sites' tables disagree.
+    """
+
+    target: dict[str, Any]
+    columns: list[dict[str, Any]] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def numeric_columns(self) -> list[str]:
+        """The names of the numeric columns, whose sums the sites must send."""
+        return [each["name"] for each in (*self.columns, self.target) if each["kind"] == "number"]
+
+    def complete(self, total: Sequence[int]) -> Schema:
+        """Return the finished schema, given the sum over all sites of `SiteSummary.sums`."""
+        scaling = {}
+        for index, name in enumerate(self.numeric_columns):
+            start = index * INTEGERS_PER_COLUMN
+            moments = decode_moments(total[start : start + INTEGERS_PER_COLUMN])
+            scaling[name] = _mean_and_scale(moments)
+        content = {
+            "target": self.target | scaling.get(self.target["name"], {}),
+            "columns": [column | scaling.get(column["name"], {}) for column in self.columns],
+            "left_out": self.left_out,
+        }
+        return Schema.of(content, "The sites' schema")
+
+
+def schema_from_summaries(
+    sites: Sequence[tuple[str, SiteSummary]], experiment: Experiment
+) -> tuple[Schema, list[str]]:
+    """Return the schema and its warnings, given each site's name and summary on one machine."""
+    draft = draft_schema([(name, summary.outline) for name, summary in sites], experiment)
+    sums = [summary.sums(draft.numeric_columns) for _, summary in sites]
+    total = [sum(values) for values in zip(*sums, strict=True)]
+    return draft.complete(total), draft.warnings
+
+
+def draft_schema(
+    outlines: Sequence[tuple[str, Sequence[ColumnOutline]]], experiment: Experiment
+) -> SchemaDraft:
+    """Decide which columns the model uses and their kinds, given each site's name and outline."""
+    columns: dict[str, ColumnBySite] = {}
+    for site, outline in sorted(outlines, key=lambda pair: pair[0]):
+        for each in outline:
+            columns.setdefault(normalize_key(each.name), []).append((site, each))
+    _check_named_columns_exist(experiment.table, columns)
+
+    target = columns.pop(normalize_key(experiment.table.target or ""))
+    draft = SchemaDraft(_draft_target(target, experiment.files.classes))
+    draft.warnings += _category_warnings(target)
+    for _, column in sorted(columns.items()):
+        name = _column_name(column)
+        kinds = {each.kind for _, each in column}
+        if reasons := [reason for kind, reason in LEFT_OUT_REASONS.items() if kind in kinds]:
+            draft.left_out[name] = reasons[0]
+        elif len(column) < len(outlines):
+            draft.left_out[name] = "not at every site"
+            lacking = sorted({site for site, _ in outlines} - {site for site, _ in column})
+            draft.warnings.append(
+                f"{name} is left out, as {format_list(lacking)} has no such column."
+            )
+        elif kinds == {"prose"}:
+            draft.columns.append({"name": name, "kind": "text"})
+        elif _is_numeric(column):
+            draft.columns.append({"name": name, "kind": "number"})
+        elif not (categories := _merge_categories(column)):
+            draft.left_out[name] = (
+                f"no site has {MIN_ROWS_TO_SHARE} values or {MIN_ROWS_TO_SHARE} rows of one "
+                "category"
+            )
+        elif len(categories) > MAX_CATEGORIES:
+            draft.left_out[name] = LEFT_OUT_REASONS["text"]
+        else:
+            draft.columns.append({"name": name, "kind": "category", "categories": categories})
+            draft.warnings += _category_warnings(column)
+    if not draft.columns:
+        causes = format_list(f"{name} ({reason})" for name, reason in draft.left_out.items())
+        raise InputError(f"No column is left to predict from. {causes}".strip())
+    return draft
+
+
+def _check_named_columns_exist(settings: TableSettings, columns: dict[str, ColumnBySite]) -> None:
+    """Raise InputError if --target, --ignore or --categorical names a column that no site has."""
+    named = {
+        "target": [settings.target or ""],
+        "ignore": names_in(settings.ignore),
+        "categorical": names_in(settings.categorical),
+    }
+    for setting, names in named.items():
+        for name in names:
+            if normalize_key(name) not in columns:
+                hint = did_you_mean(name, columns)
+                raise InputError(f"{setting} names {name}, and no site has that column.{hint}")
+
+
+def _draft_target(column: ColumnBySite, classes: str | None) -> dict[str, Any]:
+    """Decide whether the target is a number or a class. `classes` is the value of --classes."""
+    name = _column_name(column)
+    kinds = {each.kind for _, each in column}
+    if "ignored" in kinds:
+        raise InputError(f"{name} is the target, and cannot also be ignored or name the sites.")
+    if classes:
+        return {"name": name, "kind": "category", "categories": classes.split(",")}
+    categories = _merge_categories(column)
+    has_integer_classes = "number" not in kinds and 0 < len(categories) <= MAX_INTEGER_CLASSES
+    if _is_numeric(column) and not has_integer_classes:
+        return {"name": name, "kind": "number"}
+    if len(categories) < 2:
+        found = f"only {categories[0]}" if categories else "none"
+        raise InputError(
+            f"{name} needs two classes with {MIN_ROWS_TO_SHARE} rows at some site, and has "
+            f"{found}. Name its classes with --classes."
+        )
+    return {"name": name, "kind": "category", "categories": categories}
+
+
+def _is_numeric(column: ColumnBySite) -> bool:
+    """Return whether any site has numbers in a column. It is an error if another has words."""
+    with_numbers = [site for site, each in column if each.kind in ("number", "code")]
+    with_words = [site for site, each in column if each.kind == "category"]
+    if with_numbers and with_words:
+        raise InputError(
+            f"{_column_name(column)} has numbers at {format_list(with_numbers)} and words at "
+            f"{format_list(with_words)}. Write it in one way at all sites, or leave it out with "
+            "--ignore."
+        )
+    return bool(with_numbers)
+
+
+def _merge_categories(column: ColumnBySite) -> list[str]:
+    """Return all sites' categories of a column: numbers in ascending order, then sorted words."""
+    spellings: dict[str, list[str]] = {}
+    for _, each in column:
+        for name in each.categories:
+            spellings.setdefault(category_key(name), []).append(name)
+    numbers = sorted((key for key in spellings if PLAIN_NUMBER.fullmatch(key)), key=float)
+    words = sorted(key for key in spellings if not PLAIN_NUMBER.fullmatch(key))
+    return [_most_common_spelling(spellings[key]) for key in (*numbers, *words)]
+
+
+def _category_warnings(column: ColumnBySite) -> list[str]:
+    """Warn of up to three sites that seem to name a column's categories differently from the rest.
+
+    For example, one site writes m and f where the others write male and female, or it writes 1
+    and 2 where they write 0 and 1.
+    """
+    keys_by_site = [set(map(category_key, each.categories)) for _, each in column]
+    num_sites_with = Counter(key for keys in keys_by_site for key in keys)
+    num_others = len(column) - 1
+    warnings = []
+    for (site, outline), keys in zip(column, keys_by_site, strict=True):
+        if not 1 < len(keys) < len(num_sites_with):
+            continue
+        only_here = {key for key in keys if num_sites_with[key] == 1}
+        lacks_common_category = num_others > 1 and any(
+            count == num_others and key not in keys for key, count in num_sites_with.items()
+        )
+        if only_here == keys or (only_here and lacks_common_category):
+            warnings.append(
+                f"{_column_name(column)} has {sanitize(format_list(outline.categories, 4))} at "
+                f"{site}, and other values elsewhere. If they mean the same, write them alike."
+            )
+    return warnings[:3]
+
+
+def _mean_and_scale(moments: Moments) -> dict[str, float]:
+    """Return a column's mean and standard deviation, rounded so that people can read the schema.
+
+    Both are rounded at the sixth significant digit of the standard deviation.
+    """
+    scale = math.sqrt(moments.variance)
+    if scale <= max(1e-12 * abs(moments.mean), 1e-20):  # The column is constant.
+        scale = max(abs(moments.mean), 1)
+    decimals = 5 - math.floor(math.log10(scale))
+    return {"mean": round(moments.mean, decimals) + 0.0, "scale": float(round(scale, decimals))}
+
+
+def _column_name(column: ColumnBySite) -> str:
+    """Return a column's name in the spelling that most sites use."""
+    return _most_common_spelling(each.name for _, each in column)
+
+
+def _most_common_spelling(spellings: Iterable[str]) -> str:
+    """Return the most frequent of several strings. A tie goes to the one that sorts first."""
+    counts = Counter(spellings)
+    return min(counts, key=lambda spelling: (-counts[spelling], spelling))

@@ -1,0 +1,270 @@
+"""Computes what a site reveals about its table so that the sites can agree on a schema.
+
+A site's summary has two parts. The *outline* gives each column's name, its kind and the names of
+its categories. The *sums* give each numeric column's count, sum and sum of squares. Only training
+rows are summarized, and a sum or a category is included only if at least five rows contribute to
+it. `schema_agreement.py` combines the summaries of all sites.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data.catalog import Indices
+from ..errors import InputError
+from ..settings.table import TableSettings, names_in
+from .cell_syntax import normalize_key, number_to_text
+from .schema import MAX_CATEGORIES, MAX_NAME_LENGTH, MAX_SCHEMA_BYTES, MIN_ROWS_TO_SHARE
+from .table import Column, Table, as_categories, is_present, require_column, require_numbers
+
+# A target with at most this many distinct whole numbers is treated as classes.
+MAX_INTEGER_CLASSES = 10
+# This many distinct values or fewer are no evidence that a column is an identifier or free text.
+FEW_VALUES = 20
+
+# Columns with these names are left out however often their values repeat, because five rows with
+# one value may be five visits of the same person.
+_PERSONAL_NAMES = (
+    "id|uuid|guid|mrn|ssn|(first|last|sur|full|patient)?name|address|phone|e-?mail|notes?|comments?"
+)
+IDENTIFIER_NAME = re.compile(rf"(.*[\W_])?({_PERSONAL_NAMES})|id[\W_].*|index|unnamed: \d+")
+# A name with one of these endings marks an identifier only if all the values are distinct.
+IDENTIFIER_SUFFIX = re.compile(r".*(id|no|nr|number|code|key)\.?")
+DATE = re.compile(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}\b.*")
+NUMBER_WITH_UNIT = re.compile(r"[-+]?([$€£¥] ?-?\d[\d.,' ]*|\d[\d.,' ]*[$€£¥%])")
+
+# A sum is sent as a fixed-point integer, so that sums add up exactly in any order and under masks.
+# The integer is split into digits of 40 bits, which cannot overflow an int64 when they are added.
+# Ten digits, or 400 bits, hold the squares of ten million numbers up to 1e30.
+DIGIT_BITS = 40
+DIGITS_PER_SUM = 10
+FIXED_POINT_ONE = 1 << 160
+INTEGERS_PER_COLUMN = 1 + 2 * DIGITS_PER_SUM  # The count, the sum and the sum of squares.
+
+
+@dataclass(frozen=True)
+class ColumnOutline:
+    """The name, kind and categories that a site reports for one column of its table.
+
+    `kind` is sent to the server, and is one of these:
+
+        number      Numbers.
+        code        A target with a few distinct whole numbers, which may be classes.
+        category    Words, or any column named in --categorical.
+        prose       The column named in --text, which a pretrained model reads.
+        sparse      Too few values to reveal anything.
+        identifier  Its name or its values look like an identifier or a personal note.
+        text        Dates, or too many distinct words to be categories.
+        ignored     It is named in --ignore or --site-column.
+    """
+
+    name: str
+    kind: str
+    categories: tuple[str, ...] = ()
+
+
+class Moments(NamedTuple):
+    """The count, mean and variance of the numbers in one column."""
+
+    rows: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+
+@dataclass
+class SiteSummary:
+    """Everything that one site may reveal about its table's columns before training.
+
+    Attributes:
+        outline: The name, kind and categories of each column.
+        moments: The count, mean and variance of each numeric column, by the column's key.
+    """
+
+    outline: list[ColumnOutline] = field(default_factory=list)
+    moments: dict[str, Moments] = field(default_factory=dict)
+
+    def sums(self, columns: Sequence[str]) -> list[int]:
+        """Return the encoded moments of the named columns, and a final 1 that counts this site.
+
+        A column that the site reveals nothing about gives zeros.
+        """
+        integers = []
+        for name in columns:
+            integers += encode_moments(self.moments.get(normalize_key(name), Moments()))
+        return [*integers, 1]
+
+
+def encode_moments(moments: Moments) -> list[int]:
+    """Encode a column's count, sum and sum of squares as integers that can be added over sites."""
+    mean = Fraction(moments.mean)
+    total = moments.rows * mean
+    total_of_squares = moments.rows * (Fraction(moments.variance) + mean**2)
+    return [moments.rows, *_to_digits(total), *_to_digits(total_of_squares)]
+
+
+def decode_moments(integers: Sequence[int]) -> Moments:
+    """Return the pooled moments of a column, given the sum of the sites' `encode_moments`."""
+    rows = integers[0]
+    if rows <= 0:
+        return Moments()
+    mean = _from_digits(integers[1 : 1 + DIGITS_PER_SUM]) / rows
+    mean_square = _from_digits(integers[1 + DIGITS_PER_SUM : INTEGERS_PER_COLUMN]) / rows
+    return Moments(rows, float(mean), float(max(mean_square - mean**2, Fraction(0))))
+
+
+def _to_digits(value: Fraction) -> list[int]:
+    """Round a value to fixed point and split it into digits, lowest first. The last is signed."""
+    remainder = round(value * FIXED_POINT_ONE)
+    digits = []
+    for _ in range(DIGITS_PER_SUM - 1):
+        remainder, digit = divmod(remainder, 1 << DIGIT_BITS)
+        digits.append(digit)
+    return [*digits, remainder]
+
+
+def _from_digits(digits: Sequence[int]) -> Fraction:
+    """Invert `_to_digits`. The digits may be sums over sites, and so exceed 40 bits."""
+    integer = sum(digit << (DIGIT_BITS * position) for position, digit in enumerate(digits))
+    return Fraction(integer, FIXED_POINT_ONE)
+
+
+def summarize_table(
+    table: Table, sites: Sequence[Indices], settings: TableSettings
+) -> list[SiteSummary]:
+    """Summarize a table once for each site, where `sites` gives each site's row indices."""
+    summaries = [SiteSummary() for _ in sites]
+    target = require_column(table, settings.target or "")
+    ignored = set(map(normalize_key, [*names_in(settings.ignore), settings.site_column or ""]))
+    categorical = set(map(normalize_key, names_in(settings.categorical)))
+    keys = list(table.names)
+    if settings.text:
+        text = require_column(table, settings.text)
+        if text == target:
+            raise InputError(f"Both text and target are {settings.text}. Name two columns.")
+        for summary in summaries:
+            summary.outline.append(ColumnOutline(table.names[text], "prose"))
+        keys = [target]  # A text model uses no other column, so not even their names are revealed.
+        categorical = {target}
+
+    for key in keys:
+        name = table.names[key]
+        if len(name) > MAX_NAME_LENGTH:
+            raise InputError(f"{table.path} has a column name of over {MAX_NAME_LENGTH} letters.")
+        is_required = key == target or key in categorical
+        if key in ignored or (IDENTIFIER_NAME.fullmatch(key) and not is_required):
+            for summary in summaries:
+                summary.outline.append(
+                    ColumnOutline(name, "ignored" if key in ignored else "identifier")
+                )
+            continue
+        column = table.column(key, keep=True)  # Encoding the rows will need the column again.
+        if _is_numeric(column) and key not in categorical:
+            advice = (
+                "Write a plain number, or name the column in the server's --categorical or "
+                "--ignore."
+            )
+            require_numbers(table, key, column, advice)
+            for summary, rows in zip(summaries, sites, strict=True):
+                _add_numeric_column(summary, name, column.numbers[rows], is_target=key == target)
+            continue
+        categories, codes = as_categories(column)
+        for summary, rows in zip(summaries, sites, strict=True):
+            outline = _outline_categories(table, name, categories, codes[rows], is_required)
+            summary.outline.append(outline)
+    if any(_outline_bytes(summary.outline) > MAX_SCHEMA_BYTES for summary in summaries):
+        raise InputError(f"{table.path} has too many categories. Leave out columns with --ignore.")
+    return summaries
+
+
+def _is_numeric(column: Column) -> bool:
+    """Return whether a column is meant to hold numbers, in which case a word in it is an error.
+
+    That is so if at least half of its values are numbers, or if its words are amounts such as $5.
+    """
+    num_words = np.count_nonzero(column.codes >= 0)
+    if 2 * num_words <= np.count_nonzero(is_present(column)):
+        return True
+    return all(map(NUMBER_WITH_UNIT.fullmatch, column.words[:100]))
+
+
+def _add_numeric_column(
+    summary: SiteSummary, name: str, numbers: NDArray[np.float64], is_target: bool
+) -> None:
+    """Add a numeric column's outline to a site's summary, and its moments if they may be shared."""
+    key = normalize_key(name)
+    numbers = numbers[~np.isnan(numbers)]
+    if len(numbers) < MIN_ROWS_TO_SHARE:
+        summary.outline.append(ColumnOutline(name, "sparse"))
+        return
+    if not is_target and _are_identifiers(key, numbers):
+        summary.outline.append(ColumnOutline(name, "identifier"))
+        return
+    summary.moments[key] = Moments(len(numbers), float(numbers.mean()), float(numbers.var()))
+    outline = ColumnOutline(name, "number")
+    if is_target and (numbers == np.rint(numbers)).all():
+        distinct, counts = np.unique(numbers, return_counts=True)
+        if len(distinct) <= MAX_INTEGER_CLASSES:
+            classes = distinct[counts >= MIN_ROWS_TO_SHARE].tolist()
+            outline = ColumnOutline(name, "code", tuple(map(number_to_text, classes)))
+    summary.outline.append(outline)
+
+
+def _are_identifiers(key: str, numbers: NDArray[np.float64]) -> bool:
+    """Return whether a numeric column looks like row numbers, IDs or phone numbers.
+
+    The numbers must be whole and all distinct. Prices can be that too, so one more sign is needed:
+    the column's name, a nearly consecutive range, or long numbers that all have the same length.
+    """
+    for part in numbers[:2000], numbers:  # The first rows rule out most columns cheaply.
+        if len(part) <= FEW_VALUES or (part % 1).any() or len(np.unique(part)) < len(part):
+            return False
+    low, high = numbers.min(), numbers.max()
+    have_same_length = len(number_to_text(low)) == len(number_to_text(high))
+    are_long = low >= 1e6 and have_same_length and (numbers % 10).any()
+    max_average_gap = 10 if (np.diff(numbers) > 0).all() else 2
+    are_nearly_consecutive = high - low < len(numbers) * max_average_gap
+    return bool(IDENTIFIER_SUFFIX.fullmatch(key) or are_nearly_consecutive or are_long)
+
+
+def _outline_categories(
+    table: Table, name: str, categories: Sequence[str], codes: Indices, is_required: bool
+) -> ColumnOutline:
+    """Return one site's outline of a categorical column.
+
+    `codes` holds each of the site's rows as an index into `categories`, or -1 if it is missing.
+    A column that `is_required` is never left out as free text, so past the limits it is an error.
+    """
+    used_codes, counts = np.unique(codes[codes >= 0], return_counts=True)
+    exceeds_limits = len(used_codes) > MAX_CATEGORIES or any(
+        len(categories[code]) > MAX_NAME_LENGTH for code in used_codes
+    )
+    if exceeds_limits and is_required:
+        raise InputError(
+            f"{table.path}: {name} has over {MAX_CATEGORIES} different values, or one of "
+            f"over {MAX_NAME_LENGTH} letters. That is past the limit for categories."
+        )
+    if counts.sum() < MIN_ROWS_TO_SHARE:
+        return ColumnOutline(name, "sparse")
+    if not is_required and (
+        exceeds_limits or _is_free_text([categories[code] for code in used_codes], counts.sum())
+    ):
+        return ColumnOutline(name, "text")
+    frequent = used_codes[counts >= MIN_ROWS_TO_SHARE]
+    return ColumnOutline(name, "category", tuple(categories[code] for code in frequent))
+
+
+def _is_free_text(distinct: Sequence[str], rows: int) -> bool:
+    """Return whether a column's distinct values are too many for its rows, or are mostly dates."""
+    num_dates = sum(DATE.match(value) is not None for value in distinct)
+    return len(distinct) > max(FEW_VALUES, rows / 2) or 2 * num_dates > len(distinct)
+
+
+def _outline_bytes(outline: Sequence[ColumnOutline]) -> int:
+    """Return an upper bound on an outline's size as a message, with 5 bytes of framing a string."""
+    strings = (text for each in outline for text in (each.name, each.kind, *each.categories))
+    return sum(len(text.encode()) + 5 for text in strings)

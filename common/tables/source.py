@@ -1,0 +1,177 @@
+"""A table as a data set: its rows that have a target, their encoded values, and their batches."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.random import RandomState
+
+from ..data.catalog import Indices
+from ..data.partition import hold_apart
+from ..data.shard import Batch, Shard
+from ..errors import InputError
+from ..settings import Experiment, TableSettings
+from ..settings.table import names_in
+from ..text import pluralize
+from .cell_syntax import normalize_key
+from .feature_encoding import (
+    EncodedValues,
+    encode_columns,
+    encode_targets,
+    expand_features,
+    read_texts,
+)
+from .profile import Profile, profiles
+from .reading import read_table
+from .schema import Schema
+from .site_summary import SiteSummary, summarize_table
+from .table import Table, is_present, require_column
+
+FEATURES_PER_BLOCK = 1 << 18  # Rows are expanded in blocks of about this many feature values.
+
+
+@dataclass(frozen=True, eq=False)
+class TableSource:
+    """A table's encoded rows and targets, from which shards fetch batches of features.
+
+    Attributes:
+        schema: The schema by which the rows were encoded.
+        values: The result of `encode_columns`, with one row for each sample.
+        targets: Each sample's class index, or its standardized number for a regression.
+    """
+
+    schema: Schema
+    values: EncodedValues
+    targets: EncodedValues
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """The names of the target's classes. The sequence is empty for a regression."""
+        return self.schema.classes
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the schema and of all encoded values, which identifies this data."""
+        digest = hashlib.sha256(self.schema.fingerprint.encode())
+        for column in *self.values.T, self.targets:
+            # NaN has many bit patterns, so it is hashed as infinity, which never occurs.
+            digest.update(np.where(np.isnan(column), np.float32("inf"), column).tobytes())
+        return digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def shard(self, rows: Indices, experiment: Experiment, to_score: bool = False) -> Shard:
+        """Return a shard of these rows. A table's rows are the same for training and scoring."""
+        return Shard(rows, self._fetch, shuffle=experiment.training.shuffle)
+
+    def class_counts(self, rows: Indices) -> list[int]:
+        """Count these rows by class. For a regression, the list holds only the number of rows."""
+        if not self.classes:
+            return [len(rows)]
+        labels = self.targets[rows].astype(np.int64)
+        return list(np.bincount(labels, minlength=len(self.classes)).tolist())
+
+    def _fetch(
+        self, rows: Indices, batch_size: int, device: torch.device, rng: RandomState | None
+    ) -> Iterator[Batch]:
+        """Yield batches of (features, targets), expanding the features one block at a time."""
+        batches_per_block = max(FEATURES_PER_BLOCK // (self.schema.width * batch_size), 1)
+        block_size = batch_size * batches_per_block
+        for block_start in range(0, len(rows), block_size):
+            block = rows[block_start : block_start + block_size]
+            inputs = torch.from_numpy(expand_features(self.values[block], self.schema)).to(device)
+            targets = torch.from_numpy(self.targets[block]).to(device)
+            targets = targets.long() if self.classes else targets[:, None]
+            for start in range(0, len(block), batch_size):
+                batch = inputs[start : start + batch_size], targets[start : start + batch_size]
+                yield Batch(batch, len(batch[0]))
+
+
+class TextSource(TableSource):
+    """A table's column of texts and their classes, for a pretrained text model.
+
+    `values` is one column of strings. A batch holds them as a list, which the model tokenizes.
+    """
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the schema, the texts and their classes, which identifies this data."""
+        texts = json.dumps([self.schema.fingerprint, *self.values[:, 0]]).encode()
+        return hashlib.sha256(texts + self.targets.tobytes()).hexdigest()
+
+    def shard(self, rows: Indices, experiment: Experiment, to_score: bool = False) -> Shard:
+        """Return a shard of these rows. The texts are the same for training and scoring."""
+        return Shard(
+            rows,
+            self._fetch,
+            shuffle=experiment.training.shuffle,
+            rows_to_bytes=self._texts_to_bytes,
+        )
+
+    def _fetch(
+        self, rows: Indices, batch_size: int, device: torch.device, rng: RandomState | None
+    ) -> Iterator[Batch]:
+        """Yield batches of (list of texts, class indices)."""
+        for start in range(0, len(rows), batch_size):
+            batch_rows = rows[start : start + batch_size]
+            labels = torch.from_numpy(self.targets[batch_rows]).long().to(device)
+            yield Batch((self.values[batch_rows, 0].tolist(), labels), len(batch_rows))
+
+    def _texts_to_bytes(self, rows: Indices) -> bytes:
+        """Return the texts of these rows as JSON, by which one shard is told from another."""
+        return json.dumps(self.values[rows, 0].tolist()).encode()
+
+
+@dataclass(frozen=True, eq=False)
+class LabeledTable:
+    """A table, together with the indices of its rows that have a value in the target column."""
+
+    table: Table
+    rows: Indices
+
+    @classmethod
+    def read(cls, path: Path, settings: TableSettings) -> "LabeledTable":
+        """Read a table file, and raise InputError unless at least one row has a target."""
+        target = settings.target or ""
+        expected = [normalize_key(name) for name in (target, settings.text) if name]
+        table = read_table(path, names_in(settings.columns), expected)
+        rows = np.flatnonzero(is_present(table.column(require_column(table, target))))
+        if not len(rows):
+            raise InputError(f"{path} has no row with a value in {target}.")
+        return cls(table, rows)
+
+    def describe(self) -> str:
+        """Return one line with the file's path, its size, and how many rows lack a target."""
+        table = self.table
+        size = f"{pluralize(len(table), 'row')}, {pluralize(len(table.names), 'column')}"
+        line = f"{table.path}: {size}."
+        if unlabeled := len(table) - len(self.rows):
+            line += f" {pluralize(unlabeled, 'row')} with no target will not be used."
+        return line
+
+    def summarize(self, experiment: Experiment) -> SiteSummary:
+        """Summarize the table's columns as one site's data, leaving out the holdout rows."""
+        training_rows, _ = hold_apart(self.rows, experiment.data.holdout, experiment.schedule.seed)
+        [summary] = summarize_table(self.table, [training_rows], experiment.table)
+        return summary
+
+    def profile(self, experiment: Experiment) -> Profile:
+        """Return the same as `summarize`, with the outline as a message."""
+        training_rows, _ = hold_apart(self.rows, experiment.data.holdout, experiment.schedule.seed)
+        return profiles(self.table, [training_rows], experiment.table)[0]
+
+    def source(self, schema: Schema) -> TableSource:
+        """Encode the rows that have a target, and return them as a data set."""
+        # A slice avoids a copy when every row has a target.
+        rows = self.rows if len(self.rows) < len(self.table) else slice(None)
+        targets = encode_targets(self.table, schema)[rows]
+        if schema.is_text:
+            return TextSource(schema, read_texts(self.table, schema.columns[0].name)[rows], targets)
+        last_row_is_used = self.rows[-1] == len(self.table) - 1
+        values = encode_columns(self.table, schema, refuse_total=last_row_is_used)
+        return TableSource(schema, values[rows], targets)
