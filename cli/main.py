@@ -13,12 +13,13 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..common.compatibility import check_settings
 from ..common.compose import reworded
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
-from ..common.settings import Group, config
+from ..common.settings import SettingsGroup, config, setting_names
 from ..common.settings.group import choices
-from ..common.text import nearest, printable
+from ..common.text import did_you_mean, replace_controls
 from . import terminal
 
 # Each is a module with a docstring, GROUPS and main(values, arguments); some add `arguments`.
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         module.main(values, arguments)
     except FedloomError as error:
         notes = [line for note in getattr(error, "__notes__", ()) for line in note.splitlines()]
-        lines = [*map(printable, notes), f"fedloom: {reworded(str(error))}"]
+        lines = [*map(replace_controls, notes), f"fedloom: {reworded(str(error))}"]
         _exit(error.exit_status, "\n".join(lines))
     _exit(0)
 
@@ -76,21 +77,23 @@ def parse(argv: Sequence[str]) -> tuple[ModuleType, dict[str, Any], argparse.Nam
         what = f"no option {word}." if word.startswith("-") else "no place for a bare argument."
         if word == "--invite" and word in known:
             raise InputError(f"Give the invite with no flag: fedloom {arguments.command} INVITE.")
-        raise InputError(f"{arguments.command} has {what}{nearest(word, known)}")
+        raise InputError(f"{arguments.command} has {what}{did_you_mean(word, known)}")
     flags = vars(arguments)
     if "invite" in flags:
         flags["invite"] = " ".join(flags["invite"]) or None
     file = arguments.config or os.environ.get("FEDLOOM_CONFIG")
-    return module, config.gather(module.GROUPS, flags, Path(file) if file else None), arguments
+    values = config.gather(module.GROUPS, flags, Path(file) if file else None)
+    check_settings(values, setting_names(module.GROUPS))
+    return module, values, arguments
 
 
 def _declare(parser: argparse.ArgumentParser, module: ModuleType) -> None:
     parser.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
     if hasattr(module, "add_arguments"):
         module.add_arguments(parser)
-    groups: list[type[Group]] = module.GROUPS
+    groups: list[type[SettingsGroup]] = module.GROUPS
     for group in groups:
-        section = parser.add_argument_group(group.__doc__)
+        section = parser.add_argument_group(group.title)
         for name, field in group.model_fields.items():
             text = str(field.description).replace("%", "%%")
             if name == "invite":

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..common.errors import FedloomError
 from ..common.files import user_path
-from ..common.settings import Machine, Output, Workers
-from ..common.text import count, duration
+from ..common.settings import MachineSettings, OutputSettings, WorkerSettings
+from ..common.text import format_duration, pluralize
 from . import simulate, terminal
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.studies.sweep import Sweep, read_sweep
     from .report import print_summary
 
-    output, machine = Output.pick(values), Machine.pick(values)
+    output, machine = OutputSettings.pick(values), MachineSettings.pick(values)
     out = output.out or Path("runs", arguments.file.stem)
     experiments = read_sweep(arguments.file, values)
     sweep = Sweep(experiments, out, values)
@@ -45,7 +45,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         each.files.task or each.is_table or each.model.pretrained for each in experiments
     ):  # Threads would not survive a fork.
         values = {"start_method": "spawn"} | values
-    with open_pool(Workers.pick(values), machine) as pool, terminal.live_display():
+    with open_pool(WorkerSettings.pick(values), machine) as pool, terminal.live_display():
         choose_device(machine)
         for dataset in dict.fromkeys(Setup.of(each, machine).dataset for each in experiments):
             if isinstance(dataset, Dataset):
@@ -66,7 +66,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         except FedloomError as error:  # After training, that is a pity and not a failure.
             terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
     if failed := sum(bool(cell.error) for cell in sweep.cells):
-        raise FedloomError(f"{failed} of {count(len(experiments), 'run')} failed; see above.")
+        raise FedloomError(f"{failed} of {pluralize(len(experiments), 'run')} failed; see above.")
 
 
 async def _run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
@@ -74,21 +74,21 @@ async def _run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
 
     await sweep.estimate(pool)
     cells, work = sweep.cells, sweep.work_left()
-    estimate = f"about {duration(work / pool.size)} on {count(pool.size, 'worker')}"
+    estimate = f"about {format_duration(work / pool.size)} on {pluralize(pool.size, 'worker')}"
     is_known = any(cell.seconds_per_round for cell in cells)
     estimate = f": {estimate}, judging by a few batches" * is_known
-    terminal.say(f"{count(len(cells), 'run')}{estimate}.", "bold")
+    terminal.say(f"{pluralize(len(cells), 'run')}{estimate}.", "bold")
     names = labels([cell.experiment for cell in cells], with_seed=True)
     if dry_run:
         for cell in cells:
-            terminal.say(f"  {names[cell.experiment]}: {count(cell.done, 'round')} done")
+            terminal.say(f"  {names[cell.experiment]}: {pluralize(cell.done, 'round')} done")
         return
     began = time.monotonic()
 
     def on_change(cell: "Cell", result: str) -> None:
         done = 1 - sweep.work_left() / work if work else 1
         left = (
-            f"about {duration((time.monotonic() - began) * (1 - done) / done)} left"
+            f"about {format_duration((time.monotonic() - began) * (1 - done) / done)} left"
             if 0 < done < 1
             else ""
         )

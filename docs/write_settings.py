@@ -4,7 +4,14 @@ import importlib
 from pathlib import Path
 
 from fedloom.cli.main import COMMANDS
-from fedloom.common.settings import CLIENT, GROUPS, SERVER, Experiment, Group, Mode
+from fedloom.common.settings import (
+    ALL_GROUPS,
+    CLIENT_GROUPS,
+    SERVER_GROUPS,
+    BaselineSettings,
+    Experiment,
+    SettingsGroup,
+)
 from fedloom.common.settings.config import variable
 from fedloom.common.settings.group import choices
 
@@ -37,20 +44,22 @@ Exit status: 0 done, 2 wrong settings or input, 130 interrupted, 1 anything else
 """
 
 
-def own_fields(group: type[Group]) -> list[str]:
+def own_fields(group: type[SettingsGroup]) -> list[str]:
     """Without those that it inherits, which are listed under their own group."""
     return [name for name in group.model_fields if name in group.__annotations__]
 
 
 def page() -> str:
     commands = {name: importlib.import_module(f"fedloom.cli.{name}").GROUPS for name in COMMANDS}
-    groups = dict.fromkeys(g for top in GROUPS for g in reversed(top.mro()) if g not in Group.mro())
+    groups = dict.fromkeys(
+        g for top in ALL_GROUPS for g in reversed(top.mro()) if g not in SettingsGroup.mro()
+    )
     lines = [OPENING]
     for group in groups:
         users = [f"`{c}`" for c, own in commands.items() if any(issubclass(g, group) for g in own)]
-        fixed = any(issubclass(g, group) for g in [*Experiment.groups(), Mode])
+        fixed = any(issubclass(g, group) for g in [*Experiment.groups(), BaselineSettings])
         lines += [
-            f"## {group.__doc__}\n",
+            f"## {group.title}\n",
             f"{'**Experiment.** ' * fixed}For {', '.join(users)}.\n",
             "| Setting | Default | Meaning |\n| --- | --- | --- |",
         ]
@@ -68,7 +77,9 @@ def page() -> str:
 
 
 def variables() -> str:
-    names = sorted({name for group in SERVER + CLIENT for name in group.model_fields} - FIXED)
+    names = sorted(
+        {name for group in SERVER_GROUPS + CLIENT_GROUPS for name in group.model_fields} - FIXED
+    )
     comment = "# Written by `make docs`. Each of these passes from the shell to the containers."
     return "\n".join([comment, "HF_ENDPOINT", "HF_TOKEN", *map(variable, ["config", *names]), ""])
 

@@ -1,70 +1,121 @@
-"""Every setting, declared once, in small frozen groups, with a file for each subject.
+"""Every setting, declared once, in small immutable groups.
 
-A field is at once a flag, a FEDLOOM_ variable and a key of a config file, and its docstring is
-its help. `Experiment` holds the groups that decide the result: the server owns them, and they are
-fixed when a run resumes. The other groups may change on resume and are never sent.
+A field of a group is at once a flag, a FEDLOOM_ variable, a key of a config file and a Python
+argument, and its docstring is its help. `Experiment` holds the groups that decide the result: the
+server owns them, and they are fixed when a run resumes. The groups in `runtime.py` may change on
+resume, and are never sent.
 """
 
-from .aggregation import AggregationSettings
-from .attack import AttackSettings
-from .client import Belongings, Stay
-from .commands import CLIENT, GROUPS, SERVER, SIMULATION
-from .compression import CompressionSettings
-from .data import DATASET_NAMES, PRIVATE, DataSettings, Files
-from .experiment import SAYABLE, Experiment, implied
-from .group import OWN, Group
-from .limits import Checks, Limits
-from .machine import Launch, Machine, Storage, Workers
+from .config import ALL_GROUPS, CLIENT_GROUPS, SERVER_GROUPS, SIMULATION_GROUPS
+from .data import DATASET_NAMES, PRIVATE, DataSettings, ServerFiles, TableSettings
+from .defaults import implied_defaults
+from .experiment import IS_SENDABLE, Experiment
+from .group import CUSTOM, SettingsGroup, setting_names
+from .methods import (
+    AggregationSettings,
+    AttackSettings,
+    BaselineSettings,
+    CompressionSettings,
+    StrategySettings,
+)
 from .model import MODEL_NAMES, ModelSettings
-from .network import Access, Listen, Target
-from .output import Board, Output
-from .privacy import FEWEST_MASKED, MOST_MASKED, NOISE_RANGE, PrivacySettings, Protection
-from .schedule import Mode, Schedule, Seed
-from .strategy import StrategySettings
-from .table import TableSettings
-from .training import TrainingSettings
+from .privacy import (
+    MAX_MASKED_CLIENTS,
+    MIN_MASKED_CLIENTS,
+    NOISE_RANGE,
+    PrivacySettings,
+    PrivacyTerms,
+)
+from .runtime import (
+    AccessSettings,
+    AdvertiseSettings,
+    CacheSettings,
+    ClientFiles,
+    ConnectionSettings,
+    DashboardSettings,
+    ListenSettings,
+    MachineSettings,
+    OutputSettings,
+    ProcessSettings,
+    ServerAddressSettings,
+    ServerLimits,
+    UpdateLimits,
+    WorkerSettings,
+)
+from .training import RoundSettings, SeedSettings, TrainingSettings
 
 __all__ = [
-    "CLIENT",
+    "ALL_GROUPS",
+    "CLIENT_GROUPS",
+    "CUSTOM",
     "DATASET_NAMES",
-    "FEWEST_MASKED",
-    "GROUPS",
+    "IS_SENDABLE",
+    "MAX_MASKED_CLIENTS",
+    "MIN_MASKED_CLIENTS",
     "MODEL_NAMES",
-    "MOST_MASKED",
     "NOISE_RANGE",
-    "OWN",
     "PRIVATE",
-    "SAYABLE",
-    "SERVER",
-    "SIMULATION",
-    "Access",
+    "SERVER_GROUPS",
+    "SIMULATION_GROUPS",
+    "AccessSettings",
+    "AdvertiseSettings",
     "AggregationSettings",
     "AttackSettings",
-    "Belongings",
-    "Board",
-    "Checks",
+    "BaselineSettings",
+    "CacheSettings",
+    "ClientFiles",
     "CompressionSettings",
+    "ConnectionSettings",
+    "DashboardSettings",
     "DataSettings",
     "Experiment",
-    "Files",
-    "Group",
-    "Launch",
-    "Limits",
-    "Listen",
-    "Machine",
-    "Mode",
+    "ListenSettings",
+    "MachineSettings",
     "ModelSettings",
-    "Output",
+    "OutputSettings",
     "PrivacySettings",
-    "Protection",
-    "Schedule",
-    "Seed",
-    "Stay",
-    "Storage",
+    "PrivacyTerms",
+    "ProcessSettings",
+    "RoundSettings",
+    "SeedSettings",
+    "ServerAddressSettings",
+    "ServerFiles",
+    "ServerLimits",
+    "SettingsGroup",
     "StrategySettings",
     "TableSettings",
-    "Target",
     "TrainingSettings",
-    "Workers",
-    "implied",
+    "UpdateLimits",
+    "WorkerSettings",
+    "implied_defaults",
+    "setting_names",
 ]
+
+from . import ClientFiles as Belongings  # noqa  # shim
+from . import ConnectionSettings as Stay  # noqa  # shim
+from . import PrivacyTerms as Protection  # noqa  # shim
+from . import DashboardSettings as Board  # noqa  # shim
+from . import UpdateLimits as Checks  # noqa  # shim
+from . import ServerLimits as Limits  # noqa  # shim
+from . import BaselineSettings as Mode  # noqa  # shim
+from . import ServerFiles as Files  # noqa  # shim
+from . import ServerAddressSettings as Target  # noqa  # shim
+from . import ProcessSettings as Launch  # noqa  # shim
+from . import WorkerSettings as Workers  # noqa  # shim
+from . import RoundSettings as Schedule  # noqa  # shim
+from . import SeedSettings as Seed  # noqa  # shim
+from . import ListenSettings as Listen  # noqa  # shim
+from . import AccessSettings as Access  # noqa  # shim
+from . import MachineSettings as Machine  # noqa  # shim
+from . import CacheSettings as Storage  # noqa  # shim
+from . import OutputSettings as Output  # noqa  # shim
+from . import SettingsGroup as Group  # noqa  # shim
+from . import CUSTOM as OWN  # noqa  # shim
+from . import IS_SENDABLE as SAYABLE  # noqa  # shim
+from . import MIN_MASKED_CLIENTS as FEWEST_MASKED  # noqa  # shim
+from . import MAX_MASKED_CLIENTS as MOST_MASKED  # noqa  # shim
+from . import implied_defaults as implied  # noqa  # shim
+from . import SERVER_GROUPS as SERVER  # noqa  # shim
+from . import CLIENT_GROUPS as CLIENT  # noqa  # shim
+from . import SIMULATION_GROUPS as SIMULATION  # noqa  # shim
+from . import ALL_GROUPS as GROUPS  # noqa  # shim

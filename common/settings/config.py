@@ -1,4 +1,7 @@
-"""Gathering settings from flags, FEDLOOM_ variables and a TOML file, in that precedence."""
+"""Which settings each command takes, and reading them from flags, variables and a TOML file.
+
+A flag overrides a FEDLOOM_ environment variable, which overrides the file.
+"""
 
 import os
 import re
@@ -11,30 +14,141 @@ from pydantic import ValidationError
 
 from ..errors import InputError
 from ..files import read_small, user_path
-from ..text import nearest
-from .combinations import refuse_combinations
-from .commands import GROUPS
-from .group import Group
+from ..text import did_you_mean
+from .experiment import Experiment
+from .group import SettingsGroup, setting_names
+from .methods import BaselineSettings
+from .privacy import PrivacyTerms
+from .runtime import (
+    AccessSettings,
+    ClientFiles,
+    ConnectionSettings,
+    DashboardSettings,
+    ListenSettings,
+    MachineSettings,
+    OutputSettings,
+    ServerAddressSettings,
+    ServerLimits,
+    UpdateLimits,
+    WorkerSettings,
+)
 
-OWNER = {name: group for group in GROUPS for name in group.model_fields}
-# A key of more than 32 parts, as in a.b.c
+SERVER_GROUPS: list[type[SettingsGroup]] = [
+    *Experiment.groups(),
+    OutputSettings,
+    DashboardSettings,
+    ServerLimits,
+    ListenSettings,
+    AccessSettings,
+    MachineSettings,
+]
+CLIENT_GROUPS: list[type[SettingsGroup]] = [
+    ServerAddressSettings,
+    AccessSettings,
+    ConnectionSettings,
+    ClientFiles,
+    PrivacyTerms,
+    MachineSettings,
+]
+SIMULATION_GROUPS: list[type[SettingsGroup]] = [
+    *Experiment.groups(),
+    BaselineSettings,
+    OutputSettings,
+    UpdateLimits,
+    WorkerSettings,
+    MachineSettings,
+]
+# Where two groups have a setting of the same name, the later group's type and default hold.
+ALL_GROUPS: list[type[SettingsGroup]] = [
+    ClientFiles,
+    *Experiment.groups(),
+    BaselineSettings,
+    ServerLimits,
+    OutputSettings,
+    DashboardSettings,
+    ListenSettings,
+    AccessSettings,
+    ServerAddressSettings,
+    ConnectionSettings,
+    PrivacyTerms,
+    MachineSettings,
+    WorkerSettings,
+]
+GROUP_OF_SETTING = {name: group for group in ALL_GROUPS for name in group.model_fields}
+
+# Matches a dotted TOML key, as in a.b.c, that has more than 32 parts.
 DEEP_KEY = re.compile(
     r"""(?:^[ \t\[]*+|[{,][ \t]*+)(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){32}""", re.M
 )
 
 
 def flag(name: str) -> str:
+    """Return a setting's command-line flag, such as --local-epochs."""
     return "--" + name.replace("_", "-")
 
 
 def variable(name: str) -> str:
+    """Return a setting's environment variable, such as FEDLOOM_LOCAL_EPOCHS."""
     return "FEDLOOM_" + name.upper()
 
 
+def gather(
+    groups: Iterable[type[SettingsGroup]], flags: Mapping[str, Any], config: Path | None
+) -> dict[str, Any]:
+    """Return the values that the user gave for the settings of `groups`, without any defaults.
+
+    Each value is validated on its own. Settings of other groups are skipped, so that one file or
+    one environment can serve every command.
+    """
+    wanted = setting_names(groups)
+    given: dict[str, tuple[Any, str]] = {}  # Each value, and where the user wrote it.
+    if config:
+        for name, value in read_toml(config).items():
+            if name in wanted or name not in GROUP_OF_SETTING:  # `check` refuses unknown names.
+                given[name] = value, f"{name} in {config}"
+    for name in wanted:
+        if flags.get(name) is not None:
+            given[name] = flags[name], flag(name)
+        elif value := os.environ.get(variable(name), "").strip():
+            given[name] = value, variable(name)
+    return {name: check(name, value, source) for name, (value, source) in given.items()}
+
+
+def check(name: str, value: Any, source: str) -> Any:
+    """Validate one setting's value, and return it converted to the setting's type.
+
+    `source` says where the user wrote the value, for the error message.
+    """
+    if name not in GROUP_OF_SETTING:
+        suggestion = did_you_mean(name[:99].lower(), GROUP_OF_SETTING)
+        raise InputError(f"{source[:300]} is not a setting.{suggestion}")
+    group = GROUP_OF_SETTING[name]
+    field = group.model_fields[name]
+    if isinstance(value, bool) and field.annotation is not bool:
+        problem = ", but it is not a switch"
+    else:
+        try:
+            return getattr(group(**{name: value}), name)
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            problem = f": {cause}"
+    shown = f" is {_short_repr(value)}" if field.repr else ""
+    raise InputError(f"{source}{shown}{problem}.")
+
+
+def _short_repr(value: object) -> str:
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # A number with thousands of digits, or deep nesting.
+        return "too large to show"
+    return text if len(text) <= 200 else f"{text[:60]}..."
+
+
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a user's TOML file, and raise a one-line InputError if anything is wrong with it."""
     try:
         text = read_small(user_path(path)).decode("utf-8-sig")
-        if DEEP_KEY.search(text):  # The parser's time and memory would grow as its square.
+        if DEEP_KEY.search(text):  # The parser's time and memory grow as the square of the depth.
             raise RecursionError
         return tomllib.loads(text)
     except OSError as error:
@@ -52,49 +166,4 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has a number with thousands of digits.") from None
 
 
-def check(name: str, value: Any, source: str) -> Any:
-    """One setting's value in its proper type. `source` says where the user wrote it."""
-    if name not in OWNER:
-        raise InputError(f"{source[:300]} is not a setting.{nearest(name[:99].lower(), OWNER)}")
-    group = OWNER[name]
-    try:
-        if isinstance(value, bool) and group.model_fields[name].annotation is not bool:
-            problem = ", but it is not a switch"
-        else:
-            return getattr(group(**{name: value}), name)
-    except ValidationError as error:
-        cause = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
-        problem = f": {cause}"
-    shown = f" is {_briefly(value)}" if group.model_fields[name].repr else ""
-    raise InputError(f"{source}{shown}{problem}.")
-
-
-def _briefly(value: object) -> str:
-    try:
-        text = repr(value)
-    except (ValueError, RecursionError):  # a number of thousands of digits, or a deep nest
-        return "too large to show"
-    return text if len(text) <= 200 else f"{text[:60]}..."
-
-
-def gather(
-    groups: Iterable[type[Group]], flags: Mapping[str, Any], config: Path | None
-) -> dict[str, Any]:
-    """The checked values that the user gave for these groups, without any defaults.
-
-    One file or environment can serve every command: settings of other groups are passed over.
-    """
-    wanted = [name for group in groups for name in group.model_fields]
-    given: dict[str, tuple[Any, str]] = {}
-    if config:
-        for name, value in read_toml(config).items():
-            if name in wanted or name not in OWNER:
-                given[name] = value, f"{name} in {config}"
-    for name in wanted:
-        if flags.get(name) is not None:
-            given[name] = flags[name], flag(name)
-        elif value := os.environ.get(variable(name), "").strip():
-            given[name] = value, variable(name)
-    values = {name: check(name, value, source) for name, (value, source) in given.items()}
-    refuse_combinations(values, wanted)
-    return values
+from .config import GROUP_OF_SETTING as OWNER  # noqa  # shim

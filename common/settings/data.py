@@ -1,93 +1,197 @@
-"""Settings of the data: the data set, its shards, and the user's own files."""
+"""Settings of the data: the data set and its shards, tables, and the server's input files."""
 
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
-from .group import Count, Group, UserPath
+from ..traits import Part
+from .group import (
+    CUSTOM,
+    Count,
+    NameList,
+    NameOrPath,
+    SettingsGroup,
+    UserPath,
+    ignored_unless,
+)
 
 DATASET_NAMES = ("cifar10", "mnist", "fashion-mnist", "digits")
-PRIVATE = "private"  # as a data set: each client brings its own
+PRIVATE = "private"  # The value of `dataset` when each client has its own data.
 
-DatasetName = Annotated[
-    str,
-    BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name),
-    Field(min_length=1),
-]
+# The settings that say how one data set is split into shards.
+PARTITION_SETTINGS = (
+    "partition",
+    "alpha",
+    "min_classes",
+    "min_samples",
+    "slices_per_client",
+    "noniid_ratio",
+)
+# The settings that apply only to images that fedloom itself reads and batches.
+IMAGE_SETTINGS = (
+    "image_size",
+    "grey",
+    "augment",
+    "normalize",
+    "flip",
+    "shift",
+    "even_batches",
+    "adjust_logits",
+)
 
 
-def _python_file(path: Path) -> Path:
+def _check_python_file(path: Path) -> Path:
     if path.suffix != ".py":
         raise ValueError("should be a Python file, as in task.py")
     return path
 
 
-TaskFile = Annotated[UserPath, AfterValidator(_python_file)]
-
-
-def _classes(names: object) -> str:
-    parts = names if isinstance(names, list | tuple) else str(names).split(",")
-    cleaned = [name for part in parts if (name := str(part).strip())]
-    if len({name.casefold() for name in cleaned}) < max(2, len(cleaned)) or "," in "".join(cleaned):
+def _join_class_names(given: object) -> str:
+    """Normalize a list of class names, or a comma-separated string, to "cat,dog"."""
+    entries = given if isinstance(given, list | tuple) else str(given).split(",")
+    names = [name for entry in entries if (name := str(entry).strip())]
+    are_distinct = len({name.casefold() for name in names}) == len(names)
+    if len(names) < 2 or not are_distinct or any("," in name for name in names):
         raise ValueError("should be two or more different names, with commas between")
-    return ",".join(cleaned)
+    return ",".join(names)
 
 
-class DataSettings(Group):
-    """Data and shards"""
+TaskFile = Annotated[UserPath, AfterValidator(_check_python_file)]
+ColumnName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
-    dataset: DatasetName = "cifar10"
-    """cifar10, mnist, fashion-mnist, digits, or a folder of images by class, to split. With
-    `target`, a table or a folder with one for each site. With `task`, any path that its `data`
-    reads."""
+
+class DataSettings(SettingsGroup):
+    """Settings that choose the data set and split it into one shard for each client."""
+
+    title = "Data and shards"
+
+    dataset: NameOrPath = "cifar10"
+    """The data to split: cifar10, mnist, fashion-mnist, digits, or a folder with a subfolder of
+    images for each class. With `target`, a table, or a folder with one table for each site. With
+    `task`, any path that the task's `data` function reads."""
     clients: Annotated[int, Field(ge=1, le=100_000)] = 10
     """How many shards the training set is split into, one for each client."""
     partition: Literal["dirichlet", "balanced-dirichlet", "sorted", "iid"] = "dirichlet"
-    """How samples are dealt to shards."""
+    """How the samples are assigned to shards."""
     alpha: Annotated[float, Field(gt=0)] = 0.5
-    """Dirichlet concentration: 0.1 is very skewed, 100 almost IID."""
+    """The Dirichlet concentration: 0.1 is very skewed, and 100 is almost IID."""
     min_classes: Count = 2
-    """The fewest classes in a shard."""
+    """The minimum number of classes in a shard."""
     min_samples: Count = 10
-    """The fewest samples in a shard."""
+    """The minimum number of samples in a shard."""
     slices_per_client: Count = 2
     """With the sorted partition: how many slices of the label-sorted data a shard gets."""
     noniid_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The share of the shards that follow `partition`. The others are IID."""
     recalibration_samples: Annotated[int, Field(ge=0, le=1_000_000_000)] = 0
-    """Training images withheld from the clients, to recompute BatchNorm's statistics on."""
+    """How many training images the server keeps for itself, to recompute BatchNorm's statistics
+    after each round."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of its data that a client only scores the model on. 0.2 if there is no test set."""
+    """The share of its data that each client sets aside to score the model. The default is 0.2 if
+    there is no test set."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
-    """Your own images are cropped to a square and scaled to this many pixels a side."""
+    """Crop your own images to a square, and scale them to this many pixels a side."""
     grey: bool = False
-    """Your own images get one channel instead of three."""
+    """Read your own images with one channel instead of three."""
 
     @property
     def split_name(self) -> str:
-        skewed = self.partition.endswith("dirichlet")
-        return f"{self.partition}, alpha {self.alpha:g}" if skewed else self.partition
+        """Return the partition's name for display, such as "dirichlet, alpha 0.5"."""
+        if self.partition.endswith("dirichlet"):
+            return f"{self.partition}, alpha {self.alpha:g}"
+        return self.partition
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declarations of the data set and of its partition."""
+        yield self._dataset_part()
+        yield self._partition_part()
+        if not self.recalibration_samples:
+            yield Part("no recalibration", tolerates=["recalibration_samples"])
+
+    def _dataset_part(self) -> Part:
+        name = f"dataset {self.dataset}"
+        if self.dataset in DATASET_NAMES:
+            reasons = {
+                setting: f"{setting} is for your own images. Leave it out."
+                for setting in ("image_size", "grey", "classes")
+            }
+            return Part(name, ignores=reasons)
+        reasons = {"share_data": "It sends only a built-in, public data set. Leave it out."}
+        if self.dataset == PRIVATE:
+            reasons["recalibration_samples"] = (
+                "It needs training images on the server, and the data is private. Leave it out."
+            )
+            reasons["site_column"] = "site_column splits one file. Name it with --dataset."
+        return Part(
+            name, ignores=reasons, tolerates=IMAGE_SETTINGS if self.dataset == CUSTOM else ()
+        )
+
+    def _partition_part(self) -> Part:
+        unused = []
+        if not self.partition.endswith("dirichlet"):
+            unused.append("alpha")
+        if self.partition == "iid":
+            unused.append("noniid_ratio")
+        if self.noniid_ratio == 0:  # Every shard is IID.
+            unused += ["partition", "alpha", "slices_per_client"]
+        return Part(
+            f"partition {self.partition}",
+            ignores=ignored_unless(self.partition, {"slices_per_client": ["sorted"]}),
+            tolerates=unused,
+        )
 
 
-# pydantic's models have an outdated method of this name.
-warnings.filterwarnings("ignore", 'Field name "schema" in "Files" shadows')
+class TableSettings(SettingsGroup):
+    """Settings that say which column of a table to predict, and how to read the others."""
+
+    title = "Tables"
+
+    target: ColumnName | None = None
+    """The column to predict. The data is then a table: a CSV, Excel or Parquet file. Without
+    `dataset`, each client brings its own."""
+    text: ColumnName | None = None
+    """A column of texts, which is then the model's only input. It needs `pretrained`."""
+    site_column: ColumnName | None = None
+    """Split the one file in `dataset` into a site for each value of this column."""
+    ignore: NameList | None = None
+    """Columns to leave out, as in name,address."""
+    categorical: NameList | None = None
+    """Columns whose values are categories, even if they are numbers or look like identifiers."""
+    columns: NameList | None = None
+    """The names of the columns, in order, for files that have no header."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declaration of the text column, if there is one."""
+        if self.text:
+            reason = "With text, no other column is used. Leave out ignore and categorical."
+            yield Part(
+                f"text {self.text}", ignores=dict.fromkeys(("ignore", "categorical"), reason)
+            )
 
 
-class Files(Group):
-    """Your own files, on the server"""
+# pydantic warns about the field `schema`, because its models have a deprecated method of that name.
+warnings.filterwarnings("ignore", 'Field name "schema" in "ServerFiles" shadows')
+
+
+class ServerFiles(SettingsGroup):
+    """Settings that name the user's own code, weights and test data on the server."""
+
+    title = "Your own files, on the server"
 
     task: TaskFile | None = None
-    """A Python file with your own model, data or training, as functions. Each machine names its
+    """A Python file whose functions give your own model, data or training. Each machine names its
     own copy."""
     init: UserPath | None = None
     """Start from these weights: a state_dict saved by safetensors or torch.save."""
     test_data: UserPath | None = None
-    """A folder of test images by class, a table, or a path for the task's `data`. Without
-    `dataset`, each client brings its own data."""
+    """The test set: a folder with a subfolder of images for each class, a table, or a path for the
+    task's `data` function. Without `dataset`, each client brings its own training data."""
     schema: UserPath | None = None  # type: ignore[assignment]
-    """A table's columns, categories and scales, as in a run's schema.toml. The sites are then
-    asked for none."""
-    classes: Annotated[str, BeforeValidator(_classes)] | None = None
-    """The classes, as in cat,dog. Without `dataset`, each client brings its own data."""
+    """A file with a table's columns, categories and scales, such as a run's schema.toml. The sites
+    are then not asked to describe their columns."""
+    classes: Annotated[str, BeforeValidator(_join_class_names)] | None = None
+    """The names of the classes, as in cat,dog. Without `dataset`, each client brings its own
+    data."""

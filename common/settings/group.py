@@ -1,33 +1,89 @@
-"""What all groups of settings share: their base class, and kinds of value."""
+"""The base class of all groups of settings, and the value types that several groups use."""
 
-from collections.abc import Mapping
+import csv
+import io
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..files import user_path
+from ..traits import Part
 
-OWN = "own"  # as a model, a strategy or a data set: each machine has its own copy
-
-UserPath = Annotated[Path, AfterValidator(user_path)]
-Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
-Seconds = Annotated[float, Field(gt=0, le=1e9)]
+# The value of `model`, `strategy` or `dataset` when the user supplies it on each machine.
+CUSTOM = "own"
 
 
-class Group(BaseModel):
+class SettingsGroup(BaseModel):
+    """An immutable, validated group of related settings.
+
+    Each field is one setting, and the field's docstring is its help text.
+    """
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
 
+    title: ClassVar[str]  # The group's heading in --help and in the manual.
+
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
-        """Build the group from those of `values` that belong to it."""
+        """Build the group from the entries of `values` that belong to it, and skip the others."""
         return cls(**{name: values[name] for name in cls.model_fields if name in values})
+
+    def parts(self) -> Iterable[Part]:
+        """Return the parts of a run that these settings select, each with its traits."""
+        return ()
+
+
+def setting_names(groups: Iterable[type[SettingsGroup]]) -> list[str]:
+    """Return the names of all settings in the given groups."""
+    return [name for group in groups for name in group.model_fields]
 
 
 def choices(annotation: object) -> list[str]:
-    """The values that a setting's type lists."""
+    """Return the literal values that a setting's type annotation allows."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in choices(part)]
+    return [choice for member in get_args(annotation) for choice in choices(member)]
+
+
+def ignored_unless(value: object, readers: Mapping[str, Collection[str]]) -> dict[str, str]:
+    """Return the settings that one choice does not read, with advice, as `Part.ignores`.
+
+    Args:
+        value: The chosen value, such as "int8" for `compress`.
+        readers: For each dependent setting, the values that read it: {"topk_ratio": ["topk"]}.
+    """
+    return {
+        name: f"Use {' or '.join(values)}."
+        for name, values in readers.items()
+        if value not in values
+    }
+
+
+def split_names(text: str | None) -> list[str]:
+    """Split a comma-separated list of names. A name that has a comma is in double quotes."""
+    one_line = " ".join((text or "").split())
+    cells = next(csv.reader([one_line], skipinitialspace=True), [])
+    return [name for cell in cells if (name := cell.strip())]
+
+
+def _join_names(given: object) -> str:
+    """Normalize a list of names, or a comma-separated string, to one line of CSV."""
+    names = given if isinstance(given, list | tuple) else split_names(str(given)[:100_000])
+    text = io.StringIO()
+    csv.writer(text).writerow(names)
+    return text.getvalue().strip()
+
+
+UserPath = Annotated[Path, AfterValidator(user_path)]
+Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+NameList = Annotated[str, BeforeValidator(_join_names), Field(min_length=1, max_length=50_000)]
+NameOrPath = Annotated[
+    str,
+    BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name),
+    Field(min_length=1),
+]

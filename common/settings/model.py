@@ -1,52 +1,63 @@
-"""Settings of the model."""
+"""Settings of the model, and what can be known about a model from its name alone.
+
+Nothing here imports torch or torchvision, so the settings can be checked before either is loaded.
+"""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from .data import DatasetName
-from .group import OWN, Group
+from ..traits import Part, Trait
+from .group import CUSTOM, NameOrPath, SettingsGroup, ignored_unless
 
-WITH_BATCH_NORM = ("all-cnn", "all-cnn-wide", "resnet18")
-MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", *WITH_BATCH_NORM, "mlp", "linear")
-PRETRAINED = "pretrained"  # as a model: the setting of that name says which
+BATCH_NORM_MODELS = ("all-cnn", "all-cnn-wide", "resnet18")
+TABLE_MODELS = ("linear", "mlp")
+MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", *BATCH_NORM_MODELS, "mlp", "linear")
+PRETRAINED = "pretrained"  # The value of `model` when the setting `pretrained` names the model.
 HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-TORCHVISION = "torchvision/"  # before the name of one of its classifiers
-# Known by name, so that settings are checked without importing torchvision.
+
+TORCHVISION = "torchvision/"  # The prefix of a torchvision classifier's name.
+# Patterns of the names that follow that prefix.
 WITHOUT_BATCH_NORM = r"alexnet|vgg\d+|(convnext|squeezenet|swin|vit).*"
 WITH_CONSTANT_BUFFERS = r"(maxvit|swin).*"
 
 
 def is_torchvision(model: str | None, names: str = r"\w{1,60}") -> bool:
+    """Return whether `model` is torchvision/NAME, with a NAME that matches the pattern `names`."""
     return bool(re.fullmatch(f"{TORCHVISION}({names})", model or "", re.ASCII))
 
 
-def is_provided(model: str | None) -> bool:
-    """Whether every installation can build this model from its name, with no code of a user's."""
+def is_standard_model(model: str | None) -> bool:
+    """Return whether the model is built in or from torchvision, and so needs no user code."""
     return model in MODEL_NAMES or is_torchvision(model)
 
 
 def default_norm(model: str | None) -> str:
+    """Return the normalization layer that the model has by default: "batch" or "none"."""
     if is_torchvision(model):
         return "none" if is_torchvision(model, WITHOUT_BATCH_NORM) else "batch"
-    return "batch" if model in WITH_BATCH_NORM else "none"
+    return "batch" if model in BATCH_NORM_MODELS else "none"
 
 
-def _model(text: str) -> str:
-    if is_provided(text) or text in (OWN, PRETRAINED) or re.fullmatch(r"(.+\.py|[\w.]+):\w+", text):
-        return text
+def _check_model_name(name: str) -> str:
+    is_function = re.fullmatch(r"(.+\.py|[\w.]+):\w+", name)
+    if is_standard_model(name) or name in (CUSTOM, PRETRAINED) or is_function:
+        return name
     raise ValueError(
         f"should be {', '.join(MODEL_NAMES)}, {TORCHVISION}NAME, or a function as in "
         "my_net.py:build"
     )
 
 
-ModelName = Annotated[str, AfterValidator(_model)]
+ModelName = Annotated[str, AfterValidator(_check_model_name)]
 
 
-class ModelSettings(Group):
-    """Model"""
+class ModelSettings(SettingsGroup):
+    """Settings that choose the model's architecture, or a pretrained model and how to tune it."""
+
+    title = "Model"
 
     model: ModelName | None = None
     """small-cnn, simple-cnn, lenet, all-cnn, all-cnn-wide, resnet18, mlp, linear, a classifier as
@@ -55,15 +66,79 @@ class ModelSettings(Group):
     activation: Literal["relu", "gelu"] = "relu"
     """The activation function."""
     norm_layer: Literal["none", "batch", "group"] | None = None
-    """The normalisation after each convolution. Unset: batch for all-cnn and resnet18, a
-    torchvision classifier's own, otherwise none."""
-    pretrained: DatasetName | None = None
+    """The normalization layer after each convolution. Unset: batch for all-cnn and resnet18, the
+    original layer for a torchvision classifier, otherwise none."""
+    pretrained: NameOrPath | None = None
     """Start from a pretrained model with a new head: a name on the Hugging Face Hub as in
     timm/resnet18.a1_in1k, torchvision/NAME, or a folder. Needs the pretrained extra."""
     tune: Literal["head", "lora", "all"] | None = None
-    """What of a pretrained model is trained. Each has its own defaults for local training. Unset:
-    head."""
+    """Which part of a pretrained model is trained. Each choice has its own defaults for local
+    training. Unset: head."""
     lora_rank: Annotated[int, Field(ge=1, le=256)] = 8
     """The rank of LoRA's two matrices."""
     lora_freeze_a: bool = False
-    """Keep LoRA's first matrix at its random start (FFA-LoRA), so that averaging is exact."""
+    """Freeze LoRA's first matrix at its random initial values (FFA-LoRA), so that averaging is
+    exact."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declarations of the model, as far as they follow from its name."""
+        yield self._pretrained_part()
+        lora_settings = {"lora_rank": ["lora"], "lora_freeze_a": ["lora"]}
+        yield Part(f"tune {self.tune or 'unset'}", ignores=ignored_unless(self.tune, lora_settings))
+
+        name = f"model {self.model}"
+        yield Part(name, ignores=self._ignored_by_architecture())
+        if is_torchvision(self.model, WITH_CONSTANT_BUFFERS):
+            yield Part(f"{name}, with its position tables,", traits={Trait.UPLOADS_BUFFERS})
+        if self._norm == "batch":
+            yield Part(f"{name}, with BatchNorm,", traits={Trait.UPLOADS_BUFFERS})
+
+    @property
+    def _norm(self) -> str:
+        return self.norm_layer or default_norm(self.model)
+
+    def _pretrained_part(self) -> Part:
+        if not self.pretrained:
+            advice = "tune is for a pretrained model. Name one with --pretrained."
+            return Part(f"model {self.model}", ignores={"tune": advice})
+        reasons = {
+            setting: f"{setting} is not for a pretrained model. Leave it out."
+            for setting in ("recipe", "even_batches", "adjust_logits")
+        }
+        reasons["share_data"] = "Let each client download the data."
+        reasons["recalibration_samples"] = (
+            "A pretrained model keeps its BatchNorm statistics. Leave it out."
+        )
+        return Part(
+            f"pretrained {self.pretrained}", ignores=reasons, tolerates=["model", "normalize"]
+        )
+
+    def _ignored_by_architecture(self) -> dict[str, str]:
+        """Return the settings about layers that this model does not have, with the reasons."""
+        reasons = {}
+        if self.model not in MODEL_NAMES:
+            reasons["activation"] = "It changes only the built-in models. Leave it out."
+        if not is_standard_model(self.model):
+            reasons["norm_layer"] = (
+                "It changes only the built-in models and torchvision's. Leave it out."
+            )
+        elif lack := self._reason_for_no_norm():
+            reasons["recalibration_samples"] = lack
+            if self._norm != "none":  # To ask for no normalization layer is harmless.
+                reasons["norm_layer"] = lack
+        elif self._norm != "batch":
+            reasons["recalibration_samples"] = (
+                "It is for BatchNorm's statistics. Set norm_layer to batch."
+            )
+        return reasons
+
+    def _reason_for_no_norm(self) -> str:
+        """Return why the model has no place for a normalization layer, or "" if it has one."""
+        if is_torchvision(self.model, WITHOUT_BATCH_NORM):
+            return f"{self.model} has no BatchNorm. Leave it out."
+        if self.model in TABLE_MODELS:
+            return f"{self.model} has no convolutions. Choose another model."
+        return ""
+
+
+from .model import is_standard_model as is_provided  # noqa  # shim

@@ -1,79 +1,151 @@
-"""Settings of privacy: the run's, and those on which a client insists."""
+"""Settings of privacy: the mechanisms that a run uses, and the terms on which a client insists."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from .group import Group, UserPath
-from .machine import STATE_DIR
-from .table import Names, names_in
+from ..traits import Part, Trait
+from .group import NameList, SettingsGroup, UserPath, ignored_unless, split_names
+from .runtime import DEFAULT_STATE_DIR
 
-NOISE_RANGE = 1e-6, 1e6  # of a noise multiplier
+NOISE_RANGE = 1e-6, 1e6  # The smallest and the largest noise multiplier.
 CLIP_RANGE = 1e-4, 1e6
-FEWEST_MASKED = 3  # clients in a secure sum; of two, each could subtract its own update
-MOST_MASKED = 100  # in one round, since rebuilding their secrets takes time as the cube of this
+MIN_MASKED_CLIENTS = 3  # In a sum of two, each client could subtract its own update.
+MAX_MASKED_CLIENTS = 100  # The time to rebuild a round's secrets grows as the cube of its clients.
+REQUIREMENTS = ("dp", "secure-aggregation")
 
 NoiseMultiplier = Annotated[float, Field(ge=NOISE_RANGE[0], le=NOISE_RANGE[1])]
 Epsilon = Annotated[float, Field(ge=1e-3, le=1e9)]
 Delta = Annotated[float, Field(ge=1e-12, lt=1)]
-REQUIREMENTS = ("dp", "secure-aggregation")
+
+# What each privacy mechanism forbids in the other parts of a run, and why.
+LOCAL_DP_FORBIDS = {
+    Trait.UPLOADS_EXTRAS: "dp covers only the update, not the extras. Choose another strategy.",
+    Trait.UPLOADS_BUFFERS: (
+        "dp cannot protect buffers, as noise would ruin statistics such as BatchNorm's. Use "
+        "--norm-layer group or another model. In your own model, use nn.GroupNorm, and register a "
+        "constant with persistent=False."
+    ),
+    Trait.UPLOADS_SCORES: "dp does not cover scores. Give the server --test-data instead.",
+    Trait.OVERLAPS_ROUNDS: "the privacy budget is counted in whole rounds. Leave one out.",
+    Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
+}
+CENTRAL_DP_FORBIDS = LOCAL_DP_FORBIDS | {
+    Trait.MASKS_UPDATES: "the server must clip each update, and masks hide it. Use --dp local.",
+    Trait.KEEPS_CLIENT_STATE: (
+        "such state would record who took part, and central dp must not. Use --dp local, or leave "
+        "one out."
+    ),
+    Trait.RECORDS_CLIENT_TIMES: "the clock would tell who took part. Leave out speed_spread.",
+    Trait.NEEDS_SINGLE_UPDATES: "the server keeps only a sum. Leave one out.",
+    Trait.CHOOSES_CLIENTS: "central dp needs its own random draw of clients. Leave one out.",
+}
+RECORD_DP_FORBIDS = LOCAL_DP_FORBIDS | {
+    Trait.USES_CLASS_FREQUENCIES: "record dp does not cover them. Leave out adjust_logits.",
+    Trait.SETS_BATCH_SIZES: "record dp draws its own batches. Leave out even_batches.",
+    Trait.REDUCED_PRECISION: "record dp needs exact norms. Leave out precision.",
+}
+SECURE_AGGREGATION_FORBIDS = {
+    Trait.NEEDS_SINGLE_UPDATES: "the server sees only a sum. Leave one out.",
+    Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
+    Trait.CHOOSES_CLIENTS: "secure aggregation needs its own draw of clients. Leave one out.",
+    Trait.OVERLAPS_ROUNDS: (
+        "masks cancel only among clients that begin a round together. Leave one out."
+    ),
+    Trait.COMPRESSES_UPDATES: "a masked update is random, and cannot be shrunk. Leave one out.",
+    Trait.UPLOADS_SCORES: "masks do not cover scores. Give the server --test-data instead.",
+}
 
 
-def _requirements(text: str) -> str:
-    names = [name.lower().replace("_", "-") for name in names_in(text)]
+class PrivacySettings(SettingsGroup):
+    """Settings that turn on differential privacy (DP) and secure aggregation for a run."""
+
+    title = "Privacy"
+
+    dp: Literal["none", "central", "local", "record"] = "none"
+    """Differential privacy. central adds noise to the server's sum, local to each update before it
+    is sent, and record to each training step. The first two protect whole clients, and the last
+    protects single records."""
+    dp_clip: Annotated[float, Field(ge=CLIP_RANGE[0], le=CLIP_RANGE[1])] = 1.0
+    """Clip each client's update to at most this L2 norm. Under record dp, clip each record's
+    gradient."""
+    dp_clip_quantile: Annotated[float, Field(ge=0.1, le=0.9)] | None = None
+    """Under central dp, adapt the clipping norm to this quantile of the updates' norms, such as
+    0.5. `dp_clip` is then its initial value."""
+    dp_noise_multiplier: NoiseMultiplier | None = None
+    """The noise's standard deviation, as a multiple of `dp_clip`. Give this or `dp_epsilon`."""
+    dp_epsilon: Epsilon | None = None
+    """The privacy budget for the whole run. The noise is calibrated to spend it over `rounds`."""
+    dp_delta: Delta = 1e-5
+    """The delta of (epsilon, delta)-differential privacy. Keep it well below 1 / clients, or
+    under record dp 1 / records."""
+    dp_seeded: bool = False
+    """Derive the noise and the sampling from `seed`, to repeat an experiment. The run then has no
+    privacy guarantee."""
+    secure_aggregation: bool = False
+    """Clients mask their updates, so that the server learns only the weighted sum."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declarations of the privacy mechanisms that are turned on."""
+        name = f"dp {self.dp}"
+        dp_settings = ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded")
+        readers = {setting: ["central", "local", "record"] for setting in dp_settings}
+        readers["dp_clip_quantile"] = ["central"]
+        yield Part(name, ignores=ignored_unless(self.dp, readers))
+
+        if self.dp == "central":
+            yield Part(name, forbids=CENTRAL_DP_FORBIDS)
+        elif self.dp == "local":
+            yield Part(name, forbids=LOCAL_DP_FORBIDS)
+        elif self.dp == "record":
+            yield Part(name, traits={Trait.CHANGES_TRAINING_STEP}, forbids=RECORD_DP_FORBIDS)
+        if self.secure_aggregation:
+            yield Part(
+                "secure_aggregation",
+                traits={Trait.MASKS_UPDATES},
+                forbids=SECURE_AGGREGATION_FORBIDS,
+            )
+
+
+def _normalize_requirements(text: str) -> str:
+    names = [name.lower().replace("_", "-") for name in split_names(text)]
     if not set(names) <= set(REQUIREMENTS):
         raise ValueError(f"should be {' or '.join(REQUIREMENTS)}, or both with a comma between")
     return ",".join(names)
 
 
-class PrivacySettings(Group):
-    """Privacy"""
+class PrivacyTerms(SettingsGroup):
+    """The privacy that a client demands for itself, whatever the server asks for."""
 
-    dp: Literal["none", "central", "local", "record"] = "none"
-    """Differential privacy: noise on the server's sum, on each update before it leaves, or on
-    each step of training. The first two protect whole clients, and the last single records."""
-    dp_clip: Annotated[float, Field(ge=CLIP_RANGE[0], le=CLIP_RANGE[1])] = 1.0
-    """A client's whole update, or under record dp each record's gradient, is scaled down to at
-    most this L2 norm."""
-    dp_clip_quantile: Annotated[float, Field(ge=0.1, le=0.9)] | None = None
-    """Under central dp, let the clip follow this quantile of the updates' norms, such as 0.5.
-    `dp_clip` is then only where it starts."""
-    dp_noise_multiplier: NoiseMultiplier | None = None
-    """The noise's deviation, as a multiple of `dp_clip`. Give this or `dp_epsilon`."""
-    dp_epsilon: Epsilon | None = None
-    """The budget for the whole run. The noise is calibrated to spend it over `rounds`."""
-    dp_delta: Delta = 1e-5
-    """The delta of (epsilon, delta)-differential privacy. Keep it well below 1 / clients, or
-    under record dp 1 / records."""
-    dp_seeded: bool = False
-    """Derive noise and sampling from `seed`, to repeat an experiment. It guarantees nothing."""
-    secure_aggregation: bool = False
-    """Clients mask their updates, so that the server learns only the weighted sum."""
+    title = "This client's own privacy"
 
-
-class Protection(Group):
-    """This client's own privacy"""
-
-    require: Annotated[Names, AfterValidator(_requirements)] | None = None
-    """Leave a run that lacks these: dp, secure-aggregation, or both. dp is unseeded noise that this
-    client adds itself, local or record, and needs `dp_budget`."""
+    require: Annotated[NameList, AfterValidator(_normalize_requirements)] | None = None
+    """Refuse to take part in a run that lacks these: dp, secure-aggregation, or both. Here dp means
+    unseeded local or record dp, whose noise this client adds itself. It needs `dp_budget`."""
     dp_floor: NoiseMultiplier | None = None
-    """Never add noise with a multiplier below this. It demands local DP, or `require` dp."""
+    """Never use a noise multiplier below this. The run must use local dp, or record dp if `require`
+    includes dp."""
     dp_budget: Epsilon | None = None
-    """Leave before epsilon, over all runs, passes this. It demands local DP, or `require` dp."""
+    """Leave before this client's epsilon, summed over all runs, exceeds this. The run must use
+    local dp, or record dp if `require` includes dp."""
     dp_budget_delta: Delta = 1e-5
     """The delta at which `dp_budget` holds."""
     dp_ledger: UserPath | None = None
-    """The file that records this client's spending. Unset: one for this user on this machine."""
+    """The file that records the privacy budget that this client has spent. Unset: one file for
+    this user on this machine."""
 
     def requires(self, name: str) -> bool:
-        return name in names_in(self.require)
+        """Return whether `require` lists `name`, which is "dp" or "secure-aggregation"."""
+        return name in split_names(self.require)
 
     @property
     def in_force(self) -> bool:
+        """Return whether the client has asked for a noise floor, a budget or a ledger."""
         return bool(self.dp_floor or self.dp_budget or self.dp_ledger)
 
     @property
     def ledger_path(self) -> Path:
-        return self.dp_ledger or STATE_DIR / "privacy-ledger.json"
+        """Return `dp_ledger`, or the default file in the user's state folder."""
+        return self.dp_ledger or DEFAULT_STATE_DIR / "privacy-ledger.json"

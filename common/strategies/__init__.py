@@ -1,46 +1,118 @@
-"""Federated algorithms, one file each, with both the client's half and the server's."""
+"""Federated algorithms, one file each, with both the client's half and the server's.
+
+This module builds the strategy that the settings name, and derives its traits from its hooks.
+"""
 
 import difflib
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ..errors import InputError
-from ..importing import cause_in, import_own
 from ..parts import find_part
-from ..settings import OWN, StrategySettings
-from ..settings.strategy import is_own_class
-from ..text import nearest
+from ..settings import CUSTOM, StrategySettings
+from ..settings.group import choices, ignored_unless
+from ..settings.methods import is_strategy_path
+from ..text import did_you_mean
+from ..traits import Part, Trait
+from ..user_modules import describe_user_error, import_user_module
 from .fedavg import FedAvg
+
+# What a strategy declares by overriding a hook. Each part here is named after its hook.
+HOOK_PARTS = (
+    Part("extras", traits={Trait.UPLOADS_EXTRAS}),
+    Part("correction", traits={Trait.CHANGES_TRAINING_STEP}),
+    Part("penalty", traits={Trait.CHANGES_TRAINING_STEP}),
+    Part(
+        "personal",
+        traits={Trait.PERSONAL_MODELS, Trait.KEEPS_CLIENT_STATE, Trait.CHANGES_TRAINING_STEP},
+    ),
+    Part("finish", traits={Trait.KEEPS_CLIENT_STATE}),
+    Part(
+        "select",
+        traits={Trait.CHOOSES_CLIENTS},
+        forbids={Trait.CHOOSES_CLIENTS: "only one of them can choose. Leave one out."},
+    ),
+    Part(
+        "aggregate",
+        traits={Trait.NEEDS_SINGLE_UPDATES},
+        forbids={Trait.REPLACES_MEAN: "the hook takes the place of aggregator. Leave one out."},
+    ),
+)
 
 
 def build_strategy(settings: StrategySettings) -> FedAvg:
-    if settings.strategy == OWN:
+    """Build the strategy that the settings name: a built-in one, or a class in a user's file."""
+    if settings.strategy == CUSTOM:
         raise InputError(
             "This run's strategy is its author's own. Give it in Python, as the strategy of "
             "fedloom.simulate, fedloom.serve or fedloom.join, or name this machine's copy, as in "
             "--strategy method.py:Mine."
         )
-    if is_own_class(settings.strategy):
-        return _own_strategy(settings)
+    if is_strategy_path(settings.strategy):
+        return _build_user_strategy(settings)
     return find_part(__name__, settings.strategy, FedAvg)(settings)
 
 
-def _own_strategy(settings: StrategySettings) -> FedAvg:
-    place, _, name = settings.strategy.rpartition(":")
+def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Iterator[Part]:
+    """Yield the declarations of a strategy. A user's code is never imported for this.
+
+    Args:
+        name: The value of the setting `strategy`.
+        strategy_class: The strategy's class, if it has been loaded. Without it, the traits of a
+            user's strategy are unknown, and are left out.
+    """
+    built_in = _built_in_strategies()
+    if not is_strategy_path(name):  # A class that gets the run's settings may read any of them.
+        readers: dict[str, list[str]] = {}
+        for reader, reader_class in built_in.items():
+            for setting in reader_class.settings_read:
+                readers.setdefault(setting, []).append(reader)
+        yield Part(f"strategy {name}", ignores=ignored_unless(name, readers))
+
+    strategy_class = strategy_class or built_in.get(name)
+    if strategy_class is None:
+        return
+    label = f"strategy {name if name in built_in else strategy_class.__name__}"
+    yield Part(label, forbids=strategy_class.forbids)
+    for hook in HOOK_PARTS:
+        if strategy_class.overrides(hook.name):
+            yield replace(hook, name=f"{label} (which overrides {hook.name})")
+
+
+def _built_in_strategies() -> dict[str, type[FedAvg]]:
+    names = choices(StrategySettings.model_fields["strategy"].annotation)
+    return {name: find_part(__name__, name, FedAvg) for name in names if name != CUSTOM}
+
+
+def _build_user_strategy(settings: StrategySettings) -> FedAvg:
+    """Import and build a class that is named as in method.py:Mine or package.module:Mine."""
+    source, _, class_name = settings.strategy.rpartition(":")
     try:
-        module = import_own(place, "strategy")
-        if (kind := getattr(module, name, None)) is None:
-            raise InputError(f"{place} has no class {name}.{nearest(name, dir(module))}")
-        if not (isinstance(kind, type) and issubclass(kind, FedAvg)):
+        module = import_user_module(source, "strategy")
+        strategy_class = getattr(module, class_name, None)
+        if strategy_class is None:
+            suggestion = did_you_mean(class_name, dir(module))
+            raise InputError(f"{source} has no class {class_name}.{suggestion}")
+        if not (isinstance(strategy_class, type) and issubclass(strategy_class, FedAvg)):
             raise InputError(f"{settings.strategy} should be a subclass of fedloom.FedAvg.")
-        unused = [hook for hook in vars(FedAvg) if getattr(kind, hook) is getattr(FedAvg, hook)]
-        for own in (each for each in vars(kind) if not each.startswith("_")):
-            if hook := difflib.get_close_matches(own, unused, 1, 0.85):
-                raise InputError(
-                    f"{name}.{own} is no hook, so fedloom would never call it. Did you mean "
-                    f"{hook[0]}? If it is a helper, begin its name with _."
-                )
-        return kind(settings)
+        _refuse_misspelled_hooks(strategy_class, class_name)
+        return strategy_class(settings)
     except InputError:
         raise
     except Exception as error:
-        cause = cause_in(place, error)
+        cause = describe_user_error(source, error)
         raise InputError(f"Cannot build the strategy {settings.strategy}: {cause}") from error
+
+
+def _refuse_misspelled_hooks(strategy_class: type[FedAvg], class_name: str) -> None:
+    """Refuse a public attribute whose name is nearly that of a hook that is not overridden."""
+    hooks = [name for name, value in vars(FedAvg).items() if callable(value)]
+    inherited = [hook for hook in hooks if not strategy_class.overrides(hook)]
+    for name in vars(strategy_class):
+        if name.startswith("_"):
+            continue
+        if similar := difflib.get_close_matches(name, inherited, n=1, cutoff=0.85):
+            raise InputError(
+                f"{class_name}.{name} is no hook, so fedloom would never call it. Did you mean "
+                f"{similar[0]}? If it is a helper, begin its name with _."
+            )

@@ -1,5 +1,5 @@
 """FedAvg (McMahan et al., 2017, "Communication-Efficient Learning of Deep Networks from
-Decentralized Data"), and the hooks through which every other strategy departs from it.
+Decentralized Data"), and the hooks that every other strategy overrides.
 
     w <- w + sum_k (n_k / n) (w_k - w)      over this round's participants k, with n = sum_k n_k
 
@@ -7,57 +7,65 @@ A round calls the hooks in this order: select, broadcast, correction, penalty, p
 finish, aggregate, step. Vectors are flat, and cover the trainable parameters only. *Extras* are
 further vectors that a client uploads, and that are averaged like its update.
 
-A strategy keeps nothing on `self` but its settings. State goes in and out of the hooks, so that
-the server's can be checkpointed, and a client's rolled back if its update does not *count*: if it
-is refused, or its round is tried again.
+A strategy keeps nothing on `self` but its settings. State is passed into the hooks and returned
+from them, so that the server's state can be checkpointed, and a client's can be rolled back if its
+update does not *count*. An update does not count if it is refused, or if its round is tried again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ..settings import StrategySettings, TrainingSettings
+from ..traits import Trait
 
 Vectors = dict[str, Tensor]
 
 
 def _not_in_a_round(*arguments: object) -> Any:
+    """Stand in for the functions of a LocalRound that was built by hand, without a model."""
     raise TypeError("only the LocalRound of a real round has a model")
 
 
 @dataclass(frozen=True)
 class LocalRound:
-    """What a client knows when it begins a round."""
+    """Everything that a client knows about the current round, as passed to its hooks."""
 
-    start: Tensor  # the global parameters
-    received: Vectors  # from `broadcast`
-    state: Vectors | None  # from its last `finish` that counted; None if that died with a client
-    settings: TrainingSettings  # with this round's learning rate
-    steps: int
-    sizes: tuple[int, ...] = ()  # of the tensors: `vector.split(sizes)` gives a view of each
-    state_round: int | None = None  # the round that `state` is from, if the server tells
+    start: Tensor  # The global parameters at the start of the round.
+    received: Vectors  # What the server's `broadcast` returned.
+    # The state from this client's last `finish` whose update counted. It is None if that state
+    # was lost, for example with the disk of the client that held this shard before.
+    state: Vectors | None
+    settings: TrainingSettings  # `lr` is this round's learning rate.
+    steps: int  # The number of training steps in this round.
+    sizes: tuple[int, ...] = ()  # `vector.split(sizes)` gives a view of each parameter tensor.
+    state_round: int | None = None  # The round that `state` is from, if the server reports it.
     round: int = 0
-    client: int = 0  # its shard's number
+    client: int = 0  # The number of this client's shard.
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    progress: Callable[[float], None] = lambda share: None  # shows how much is done, from 0 to 1
-    store: dict[str, Any] = field(default_factory=dict)  # as its last round that counted left it
-    # A copy of the model with these parameters, in eval() and without gradients. Asked again for
-    # the same tensor, it is the same copy.
+    progress: Callable[[float], None] = lambda share: None  # Reports progress, from 0 to 1.
+    # Free storage across rounds, as this client left it in its last round that counted.
+    store: dict[str, Any] = field(default_factory=dict)
+    # Returns a copy of the model with the given parameters, in eval() mode and without gradients.
+    # Another call with the same tensor returns the same copy.
     model_with: Callable[[Tensor], nn.Module] = _not_in_a_round
-    loss: Callable[[nn.Module, Any], Tensor] = _not_in_a_round  # the task's, of a model on a batch
+    # Returns the task's loss for a model and a batch.
+    loss: Callable[[nn.Module, Any], Tensor] = _not_in_a_round
 
     @property
     def global_model(self) -> nn.Module:
+        """Return a frozen copy of the global model at the start of the round."""
         return self.model_with(self.start)
 
     @property
     def effective_steps(self) -> float:
-        """How far a constant gradient of 1 moves a weight, in learning rates.
+        """Return the number of training steps, adjusted for momentum.
 
-        With momentum rho, step t moves it by 1 + rho + ... + rho^(t-1). This is the sum over t.
+        This is how far a constant gradient of 1 would move a weight, in units of the learning rate.
+        With momentum rho, step t moves it by 1 + rho + ... + rho^(t-1). This sums over t.
         """
         rho = self.settings.momentum
         return (self.steps - rho * (1 - rho**self.steps) / (1 - rho)) / (1 - rho)
@@ -65,22 +73,22 @@ class LocalRound:
 
 @dataclass(frozen=True)
 class ClientInfo:
-    """What the server knows of a client that is ready."""
+    """What the server knows about one ready client, as passed to `select`."""
 
-    client: int  # its shard's number
+    client: int  # The number of the client's shard.
     samples: int
-    sampled: bool  # whether the usual draw would take it in this round
-    updates: int = 0  # that have counted
-    last_round: int | None = None  # in which one did
-    loss: float | None = None  # of its training in that round, if it tells
+    sampled: bool  # Whether the default random sampling would choose it in this round.
+    updates: int = 0  # How many of its updates have counted so far.
+    last_round: int | None = None  # The last round in which its update counted.
+    loss: float | None = None  # Its training loss in that round, if it reported one.
 
 
 @dataclass(frozen=True)
 class ClientUpdate:
-    """One client's update, as `aggregate` sees it."""
+    """One client's update, as passed to `aggregate`."""
 
     client: int
-    samples: int  # as the client claims
+    samples: int  # As reported by the client. The server cannot verify it.
     loss: float | None
     delta: Tensor
     extras: Vectors
@@ -88,13 +96,13 @@ class ClientUpdate:
 
 @dataclass(frozen=True)
 class Average:
-    """A round's updates, weighted by sample count."""
+    """The mean of a round's updates, weighted by sample count, as passed to `step`."""
 
     delta: Tensor
     extras: Vectors
-    share: float  # of the federation's samples, how much took part
+    share: float  # The share of the federation's samples that took part in the round.
     round: int = 0
-    population: int = 1  # the federation's samples, which grow when a client brings its own
+    population: int = 1  # All samples. It grows when a client with private data joins.
 
 
 @dataclass(frozen=True)
@@ -107,62 +115,85 @@ class Correction:
 
 @dataclass(frozen=True)
 class FedAvg:
-    """The base of every strategy. Override the hooks in which yours differs."""
+    """Federated averaging, and the base class of every strategy.
+
+    Override the hooks in which your method differs. Which other settings a strategy can be combined
+    with follows from the hooks that it overrides.
+    """
+
+    # The fields of `settings` that a built-in strategy reads. Changing any other one is refused.
+    settings_read: ClassVar[tuple[str, ...]] = ()
+    # Traits of other parts for which the method's formulas do not hold, each with the reason.
+    forbids: ClassVar[Mapping[Trait, str]] = {}
 
     settings: StrategySettings = field(default_factory=StrategySettings)
 
-    def overrides(self, hook: str) -> bool:
-        """A hook that is left alone costs nothing."""
-        return getattr(type(self), hook) is not getattr(FedAvg, hook)
+    @classmethod
+    def overrides(cls, hook: str) -> bool:
+        """Return whether this strategy overrides the named hook. Callers skip the other hooks."""
+        return getattr(cls, hook) is not getattr(FedAvg, hook)
 
     def extras(self, parameters: int) -> dict[str, int]:
-        """The name and length of each vector that a client uploads beside its weights."""
+        """Return the name and length of each vector that a client uploads beside its update."""
         return {}
 
     def derived_extras(self, delta: Tensor, extras: Vectors) -> Vectors:
-        """Those extras that follow from `delta` and the others, and so need not travel."""
+        """Return the extras that can be computed from `delta` and the other extras.
+
+        These need not be uploaded, since the server computes them itself.
+        """
         return {}
 
     # The client's half
 
     def correction(self, local: LocalRound) -> Correction | None:
-        """What to add to the gradient at each local step."""
+        """Return the term to add to the gradient at each local step, if any."""
         return None
 
     def penalty(self, model: nn.Module, batch: Any, local: LocalRound) -> Tensor | None:
-        """What to add to the loss at each local step."""
+        """Return the term to add to the loss at each local step, if any."""
         return None
 
     def personal(self, local: LocalRound) -> Correction | None:
-        """If there is one, the client also trains a model of its own, and adds this to that
-        model's gradient. It keeps that model, and is scored with it."""
+        """Return the term to add to the gradient of the client's personal model, if it has one.
+
+        If this returns a Correction, the client trains a second model. It keeps that model between
+        rounds, never uploads it, and is scored with it.
+        """
         return None
 
     def revise(self, local: LocalRound, delta: Tensor) -> Tensor:
-        """After training: the change to the parameters that is uploaded in place of `delta`."""
+        """Return the update to upload, given `delta`, the change that local training made."""
         return delta
 
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
-        """After training: the extras to upload, and the state to keep."""
+        """Return the extras to upload and the client state to keep, after local training."""
         return {}, {}
 
     # The server's half
 
     def select(self, round: int, clients: Sequence[ClientInfo]) -> Sequence[ClientInfo | int]:
-        """Who trains in this round."""
+        """Return the clients that train in this round, or the numbers of their shards."""
         return [client for client in clients if client.sampled]
 
     def broadcast(self, state: Vectors) -> Vectors:
-        """What is sent beside the global model."""
+        """Return the vectors that the server sends to the clients beside the global model."""
         return {}
 
     def aggregate(
         self, state: Vectors, updates: Sequence[ClientUpdate]
     ) -> Tensor | tuple[Tensor, Vectors]:
-        """What `step` gets as the average's `delta`; perhaps with the state that it gets."""
+        """Combine the round's updates into the `delta` that `step` receives.
+
+        An override may also return a pair: that vector, and the state that `step` receives.
+        """
         total = sum(update.samples for update in updates)
-        return torch.stack([u.delta * (u.samples / total) for u in updates]).sum(0)
+        weighted = [update.delta * (update.samples / total) for update in updates]
+        return torch.stack(weighted).sum(0)
 
     def step(self, state: Vectors, average: Average) -> tuple[Tensor, Vectors]:
-        """What to add to the global parameters, and the next state. The first state is empty."""
+        """Return the change to the global parameters, and the server's next state.
+
+        In the first round, `state` is empty.
+        """
         return average.delta, state

@@ -1,14 +1,14 @@
 """FedDyn (Acar et al., 2021, "Federated Learning Based on Dynamic Regularization"), with clients
 weighted by their samples.
 
-Client k minimises its loss plus mu <h_k, w> + (mu / 2) |w - w_global|^2, where h_k is the sum of
-all its updates so far. The linear term moves its own optimum to the federation's. Then:
+Client k minimizes its loss plus mu <h_k, w> + (mu / 2) |w - w_global|^2, where h_k is the sum of
+all its updates so far. The linear term moves the client's optimum to the global one. Then:
 
     h_k <- h_k + delta_k
     w   <- w + mean(delta_k) + sum_k (n_k / N) h_k        over all clients, with N samples
 
 The server keeps only that last sum. It cannot take out an h_k that is lost with its client's disk,
-so that client says so, and all sums start again from zero.
+so the client reports the loss of its state, and all sums are reset to zero.
 """
 
 import torch
@@ -18,21 +18,30 @@ from .fedavg import Average, Correction, FedAvg, LocalRound, Vectors
 
 
 class FedDyn(FedAvg):
+    """FedAvg with a dynamic regularizer that aligns each client's optimum with the global one."""
+
+    settings_read = ("mu",)
+
     def extras(self, parameters: int) -> dict[str, int]:
+        """Declare one extra: a flag that says that the client's h_k was lost."""
         return {"lost": 1}
 
     def correction(self, local: LocalRound) -> Correction:
+        """Return the gradient of the regularizer, mu (h_k + w - w_global)."""
         mu = self.settings.mu
-        return Correction(pull=mu, offset=mu * (_own_sum(local) - local.start))
+        return Correction(pull=mu, offset=mu * (_update_sum(local) - local.start))
 
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
+        """Add the update to h_k, and report whether the previous h_k was lost."""
         lost = local.state is None and _is_current(local)
-        return {"lost": torch.tensor([float(lost)])}, {"h": _own_sum(local) + delta}
+        return {"lost": torch.tensor([float(lost)])}, {"h": _update_sum(local) + delta}
 
     def broadcast(self, state: Vectors) -> Vectors:
+        """Send the last round in which all sums were reset to zero."""
         return {"since": state.get("since", torch.zeros(1))}
 
     def step(self, state: Vectors, average: Average) -> tuple[Tensor, Vectors]:
+        """Apply the mean update plus the weighted mean of all h_k, or reset if one was lost."""
         if average.extras["lost"] > 0:
             return average.delta, {"since": torch.tensor([average.round])}
         total = state.get("total", 0) + average.share * average.population * average.delta
@@ -40,9 +49,10 @@ class FedDyn(FedAvg):
 
 
 def _is_current(local: LocalRound) -> bool:
-    """Whether its state is from after the last fresh start."""
+    """Return whether the client's state is from after the last reset of all sums."""
     return bool((local.state_round or 0) > local.received["since"])
 
 
-def _own_sum(local: LocalRound) -> Tensor:
+def _update_sum(local: LocalRound) -> Tensor:
+    """Return h_k, the sum of this client's updates since the last reset."""
     return local.state["h"] if local.state and _is_current(local) else torch.zeros_like(local.start)

@@ -1,12 +1,17 @@
 """FedProx (Li et al., 2020, "Federated Optimization in Heterogeneous Networks").
 
-A client minimises its loss plus (mu / 2) |w - w_global|^2, which keeps it near the global model.
+A client minimizes its loss plus (mu / 2) |w - w_global|^2, which keeps it near the global model.
 """
 
 from .fedavg import Correction, FedAvg, LocalRound
 
 
 class FedProx(FedAvg):
+    """FedAvg with a proximal term that keeps each client near the global model."""
+
+    settings_read = ("mu",)
+
     def correction(self, local: LocalRound) -> Correction:
+        """Return the gradient of the proximal term, mu (w - w_global)."""
         mu = self.settings.mu
-        return Correction(pull=mu, offset=-mu * local.start)  # the gradient, mu (w - w_global)
+        return Correction(pull=mu, offset=-mu * local.start)

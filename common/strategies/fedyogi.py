@@ -11,5 +11,8 @@ from .fedadam import FedAdam
 
 
 class FedYogi(FedAdam):
+    """FedAvg with the Yogi optimizer on the server."""
+
     def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
+        """Move the second moment v towards the square of the mean update by an additive step."""
         return v - (1 - self.settings.server_beta2) * square * (v - square).sign()

@@ -12,32 +12,47 @@ its client's disk. The server cannot take out of c what it never stored, so the 
 it missing says so, and all variates start a new generation, from zero.
 """
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
+from ..traits import Trait
 from .fedavg import Average, Correction, FedAvg, LocalRound, Vectors
 
 
 class Scaffold(FedAvg):
+    """FedAvg with control variates that correct each client's drift."""
+
+    settings_read = ("server_lr",)
+    forbids: ClassVar = {
+        Trait.NON_SGD_OPTIMIZER: "its formulas hold only for SGD. Leave out the optimizer."
+    }
+
     def extras(self, parameters: int) -> dict[str, int]:
+        """Declare two extras: the change of c_k, and a flag that says that c_k was lost."""
         return {"change": parameters, "lost": 1}
 
     def correction(self, local: LocalRound) -> Correction | None:
-        if _lost(local):
+        """Return c - c_k, or nothing if this client's c_k was lost."""
+        if _is_lost(local):
             return None
-        own, overall = _variates(local)
-        return Correction(offset=overall - own)
+        client_c, server_c = _variates(local)
+        return Correction(offset=server_c - client_c)
 
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
-        own, overall = _variates(local)
-        change = -overall - delta / (local.settings.lr * local.effective_steps)
-        extras = {"change": change, "lost": torch.tensor([float(_lost(local))])}
-        return extras, {"c": own + change, "generation": _generation(local.received)}
+        """Compute the change of c_k, upload it, and keep the new c_k."""
+        client_c, server_c = _variates(local)
+        change = -server_c - delta / (local.settings.lr * local.effective_steps)
+        extras = {"change": change, "lost": torch.tensor([float(_is_lost(local))])}
+        return extras, {"c": client_c + change, "generation": _generation(local.received)}
 
     def broadcast(self, state: Vectors) -> Vectors:
+        """Send the server's control variate c, with its generation."""
         return {name: vector for name, vector in state.items() if name != "N"}
 
     def step(self, state: Vectors, average: Average) -> tuple[Tensor, Vectors]:
+        """Apply the mean update and update c, or start a new generation if a c_k was lost."""
         if average.extras["lost"] > 0:
             state = {"generation": _generation(state) + 1, "since": torch.tensor([average.round])}
         else:
@@ -48,18 +63,19 @@ class Scaffold(FedAvg):
 
 
 def _generation(vectors: Vectors) -> Tensor:
+    """Return how many times all control variates have been reset to zero."""
     return vectors.get("generation", torch.zeros(1))
 
 
-def _lost(local: LocalRound) -> bool:
-    """Whether c_k is missing and is part of c. One from before this generation is not."""
+def _is_lost(local: LocalRound) -> bool:
+    """Return whether c_k is missing although c includes it, as it is from this generation."""
     outdated = local.state_round is not None and local.state_round <= local.received.get("since", 0)
     return local.state is None and not outdated
 
 
 def _variates(local: LocalRound) -> tuple[Tensor, Tensor]:
-    """c_k and c."""
-    own = zero = torch.zeros_like(local.start)
+    """Return the client's control variate c_k and the server's c."""
+    client_c = zero = torch.zeros_like(local.start)
     if local.state and _generation(local.state) == _generation(local.received):
-        own = local.state["c"]
-    return own, local.received.get("c", zero)
+        client_c = local.state["c"]
+    return client_c, local.received.get("c", zero)

@@ -14,12 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...common.compatibility import check_settings
 from ...common.errors import FedloomError, InputError
-from ...common.settings import Checks, Experiment, Machine, Mode, Output, config
-from ...common.settings.combinations import refuse_combinations
+from ...common.settings import (
+    BaselineSettings,
+    Experiment,
+    MachineSettings,
+    OutputSettings,
+    UpdateLimits,
+    config,
+)
 from ...common.tasks.own_settings import with_task
 from ...common.tasks.problem import load_problem
-from ...common.text import nearest
+from ...common.text import did_you_mean
 from ...server.coordination.sampling import participation
 from ...server.monitoring import status
 from ...server.setup import open_run
@@ -33,7 +40,7 @@ from .baseline import simulate_or_centralise
 
 MOST_RUNS = 10_000
 SWEPT = {name for group in Experiment.groups() for name in group.model_fields} | {
-    *Mode.model_fields
+    *BaselineSettings.model_fields
 }
 
 
@@ -43,7 +50,7 @@ def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
     kinds = {"seeds": list, "settings": dict, "grid": dict, "cell": list}
     for key, value in file.items():
         if key not in kinds:
-            cure = " Put it under [settings]." if key in SWEPT else nearest(key, kinds)
+            cure = " Put it under [settings]." if key in SWEPT else did_you_mean(key, kinds)
             raise InputError(f"{path} has {key}, and a sweep has only {', '.join(kinds)}.{cure}")
         if not isinstance(value, kinds[key]) or (key == "cell" and {*map(type, value)} != {dict}):
             raise InputError(f"In {path}, write seeds = [1, 2], [settings], [grid] and [[cell]].")
@@ -69,7 +76,8 @@ def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
             raise InputError(
                 f"{local[0]} in {path} is no experiment setting. Use {config.flag(local[0])}."
             )
-        refuse_combinations(values := values | dict(overrides), SWEPT)
+        values |= overrides
+        check_settings(values, SWEPT)
         experiments.append(Experiment.pick(with_task(values, deals=True)))
     return list(dict.fromkeys(experiments))
 
@@ -92,7 +100,7 @@ class Cell:
 
 class Sweep:
     def __init__(self, experiments: list[Experiment], out: Path, values: Mapping[str, Any]) -> None:
-        self.values, self.machine = values, Machine.pick(values)
+        self.values, self.machine = values, MachineSettings.pick(values)
         # Cells that differ only in rounds must not share a folder.
         several = len({experiment.schedule.rounds for experiment in experiments}) > 1
         self.cells = [
@@ -158,8 +166,8 @@ class Sweep:
         setup = Setup.of(cell.experiment, self.machine)
         problem = load_problem(cell.experiment, self.machine)
         output, limits = (
-            Output.pick({**self.values, "out": cell.folder}),
-            patient(Checks.pick(self.values)),
+            OutputSettings.pick({**self.values, "out": cell.folder}),
+            patient(UpdateLimits.pick(self.values)),
         )
         settings = cell.experiment, problem, limits, self.machine, output
         with open_run(*settings, keep_leases=False) as run:

@@ -6,7 +6,7 @@ from PIL import Image
 from fedloom.cli.main import parse
 from fedloom.client.transport.dial import read_invite
 from fedloom.common.errors import InputError
-from fedloom.common.settings import Access, Target
+from fedloom.common.settings import AccessSettings, ServerAddressSettings
 
 CONFIGS = {
     "nested too deeply": "lr = " + "[" * 5000 + "]" * 5000,
@@ -53,7 +53,7 @@ def test_a_huge_invite_file_is_not_read(tmp_path):
     with (path := tmp_path / "huge").open("wb") as file:
         file.truncate(1 << 30)
     with pytest.raises(InputError, match="larger than 1 MiB"):
-        read_invite(Target(), Access(invite_file=path))
+        read_invite(ServerAddressSettings(), AccessSettings(invite_file=path))
 
 
 def test_no_command_prints_an_escape_code_from_a_folders_name(fedloom, tmp_path):

@@ -6,13 +6,16 @@ import sys
 
 import pytest
 
+from fedloom.common.compatibility import check_settings
 from fedloom.common.errors import InputError
-from fedloom.common.settings import GROUPS, Experiment, config
+from fedloom.common.settings import ALL_GROUPS, Experiment, config
 
 
 def gather(tmp_path, content, **flags):
     (file := tmp_path / "réglages.toml").write_bytes(content)
-    return config.gather(GROUPS, flags, file)
+    values = config.gather(ALL_GROUPS, flags, file)
+    check_settings(values)
+    return values
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):

@@ -1,0 +1,174 @@
+"""The one check of whether a run's settings and parts can work together.
+
+The command line, the Python API, the server and the client all use it, in two stages:
+
+1. `check_settings` runs before any data is loaded, on what the settings alone show.
+2. `check_parts` runs again when the user's code or the model is known, and adds their traits.
+
+No pair of parts is listed here. Each part declares its own traits (see `traits.py`), and this
+module collects the declarations. The same declarations say which settings have no effect in a run,
+both to refuse such a setting and to leave it out of the report.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError
+from .parts import find_part
+from .settings import PRIVATE, Experiment
+from .settings.config import GROUP_OF_SETTING
+from .settings.data import IMAGE_SETTINGS
+from .settings.validation import validate_experiment, validate_runtime
+from .traits import Part, Trait, refuse_conflicts
+
+if TYPE_CHECKING:
+    from .strategies.fedavg import FedAvg
+    from .updates.layout import Layout
+
+REAL_NETWORK = Part(
+    "real clients",
+    forbids={
+        Trait.SIMULATION_ONLY: (
+            "a real client has its own speed, and sees no other client's update. Use simulate, or "
+            "leave it out."
+        )
+    },
+)
+
+
+def check_settings(
+    values: Mapping[str, Any], accepted: Collection[str] = (), parts: Iterable[Part] = ()
+) -> None:
+    """Raise an InputError if the settings cannot work together. No data or user code is loaded.
+
+    Args:
+        values: The settings that the user gave, by name, each already validated on its own.
+        accepted: The names of all settings that the command takes, which show what the command
+            does. Without them, the values are checked as those of any training run.
+        parts: Further parts of the run, such as those that the user's task declares.
+    """
+    validate_runtime(values, accepted)
+    if accepted and "clients" not in accepted:
+        return  # The command has no experiment. A client, for example, gets it from its server.
+
+    experiment = Experiment.pick(values)
+    validate_experiment(experiment)
+
+    only_splits_data = accepted and "model" not in accepted
+    if only_splits_data:
+        all_parts = [*experiment.data.parts()]
+    else:
+        all_parts = [*parts, *_experiment_parts(experiment), *_server_parts(experiment)]
+    if "host" in accepted:
+        all_parts.append(REAL_NETWORK)
+
+    _refuse_ignored_settings({**values, **experiment.flat()}, all_parts)
+    refuse_conflicts(all_parts)
+
+
+def check_parts(
+    experiment: Experiment,
+    strategy: "FedAvg",
+    parts: Iterable[Part] = (),
+    *,
+    on_client: bool = False,
+) -> None:
+    """Raise an InputError if the strategy or the further parts conflict with the rest of the run.
+
+    Args:
+        experiment: The run's settings.
+        strategy: The run's strategy, built-in or the user's.
+        parts: The parts that settings cannot show, such as a task's `fit` or a model's buffers.
+        on_client: Leave out the parts that depend on settings that a client is never sent.
+    """
+    all_parts = [*parts, *_experiment_parts(experiment, type(strategy))]
+    if not on_client:
+        all_parts += _server_parts(experiment)
+    refuse_conflicts(all_parts)
+
+
+def model_parts(layout: "Layout") -> list[Part]:
+    """Return the declarations that follow from the tensors of a model that has been built."""
+    if buffer := next(layout.only("buffer"), None):
+        return [Part(f"The model, with its buffer {buffer.name},", traits={Trait.UPLOADS_BUFFERS})]
+    return []
+
+
+def ignored_settings(experiment: Experiment) -> set[str]:
+    """Return the settings that have no effect in this run, and must be left at their defaults."""
+    return {name for part in _experiment_parts(experiment) for name in part.ignores}
+
+
+def unused_settings(experiment: Experiment) -> set[str]:
+    """Return all settings that have no effect in this run, also those that may have any value."""
+    parts = _experiment_parts(experiment)
+    return {name for part in parts for name in (*part.ignores, *part.tolerates)}
+
+
+def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[Part]) -> None:
+    """Refuse a setting that differs from its default although nothing in the run reads it."""
+    for part in parts:
+        for name, reason in part.ignores.items():
+            default = GROUP_OF_SETTING[name].model_fields[name].default
+            if values.get(name, default) != default:
+                raise InputError(f"{name} has no effect with {part.name}. {reason}")
+
+
+def _experiment_parts(
+    experiment: Experiment, strategy_class: "type[FedAvg] | None" = None
+) -> Iterator[Part]:
+    """Yield the parts that follow from the settings that both the server and its clients have."""
+    # These import torch, for which `fedloom --help` and a client that is connecting must not wait.
+    from .strategies import strategy_parts
+    from .updates import codecs
+    from .updates.codecs.codec import Codec
+
+    yield _data_kind_part(experiment)
+    yield from experiment.parts()
+    yield from strategy_parts(experiment.strategy.strategy, strategy_class)
+
+    compress = experiment.compression.compress
+    if compress != "none" and getattr(
+        find_part(codecs.__name__, compress, Codec), "feedback", False
+    ):
+        yield Part(f"compress {compress}, with error feedback,", traits={Trait.KEEPS_CLIENT_STATE})
+
+
+def _data_kind_part(experiment: Experiment) -> Part:
+    """Return the declaration that a table reads no image settings, or the other way round."""
+    if experiment.is_table or experiment.files.schema:
+        names = (*IMAGE_SETTINGS, "recipe", "activation", "recalibration_samples", "share_data")
+        reasons = {
+            name: f"{name} is for images, and not for a table. Leave it out." for name in names
+        }
+        return Part("a table", ignores=reasons)
+    reasons = {
+        name: f"{name} is for a table. Name the column to predict with --target."
+        for name in ("text", "site_column", "ignore", "categorical", "columns")
+    }
+    return Part("data that is not a table", ignores=reasons)
+
+
+def _server_parts(experiment: Experiment) -> Iterator[Part]:
+    """Yield the parts about scoring, which depend on settings that only the server has."""
+    compare_alone = experiment.schedule.compare_alone
+    if not (compare_alone or experiment.mode.centralised):
+        reason = "personal models are always shown beside training alone. Add --compare-alone."
+        yield Part("compare_alone off", forbids={Trait.PERSONAL_MODELS: reason})
+
+    # In these runs a holdout is useful even if its scores must stay on the clients.
+    sites_keep_scores = (
+        experiment.data.dataset == PRIVATE
+        or compare_alone
+        or experiment.is_table
+        or experiment.files.schema
+    )
+    if experiment.data.holdout and not sites_keep_scores:
+        yield Part("holdout", traits={Trait.UPLOADS_SCORES})
+
+    if experiment.strategy.personal and not experiment.hears_scores:
+        reason = (
+            "the server has no whole model to score on a test set, and under dp or "
+            "secure_aggregation the clients withhold their own scores. Leave out patience."
+        )
+        yield Part("personal", forbids={Trait.NEEDS_SCORES: reason})

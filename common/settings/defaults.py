@@ -1,0 +1,148 @@
+"""Defaults that depend on other settings: on the recipe, the kind of data, the strategy or privacy.
+
+Each function takes the settings that the user gave, by name. A setting that the user gave always
+overrides a default from here.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .data import PRIVATE
+from .methods import ROBUST_AGGREGATORS, min_robust_updates
+from .model import MODEL_NAMES, PRETRAINED
+from .privacy import MIN_MASKED_CLIENTS
+from .training import RoundSettings
+
+FAST_RECIPE = {
+    "model": "all-cnn",
+    "lr": 0.1,
+    "lr_schedule": "cosine",
+    "weight_decay": 5e-4,
+    "flip": True,
+    "even_batches": True,
+    "adjust_logits": True,
+    "strategy": "fedavgm",
+    "server_lr": 1.3,
+    "server_momentum": 0.4,
+}
+BEST_RECIPE = FAST_RECIPE | {"model": "all-cnn-wide", "rounds": 80, "shift": 2}
+RECIPES = {"fast": FAST_RECIPE, "best": BEST_RECIPE}
+
+# A table of a few hundred rows gives few steps, so the learning rate is high. Gradient clipping
+# keeps such steps safe on any columns.
+TABLE_DEFAULTS = {"model": "linear", "batch_size": 16, "lr": 0.05, "grad_clip": 1.0}
+# Clipped gradients are small, and a large batch averages out more of the noise.
+RECORD_DP_DEFAULTS = {"batch_size": 256, "lr": 2.0, "momentum": 0.0}
+TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
+    # An epoch that trains only the head is cheap.
+    "head": {"lr": 3e-3, "batch_size": 32, "local_epochs": 5, "fraction": 1.0},
+    "lora": {"lr": 1e-3, "batch_size": 16},
+    "all": {"lr": 1e-4, "batch_size": 16},
+}
+# These are not in the strategies' own files, because a client reads its settings without torch.
+STRATEGY_DEFAULTS: dict[str, dict[str, Any]] = {"moon": {"mu": 1.0}, "ditto": {"mu": 0.1}}
+
+
+def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that follow from the given settings."""
+    recipe = _recipe_defaults(given)
+    given = recipe | dict(given)
+
+    has_private_data = is_table(given) or given.get("test_data") or given.get("classes")
+    dataset = given.get("dataset", PRIVATE if has_private_data else "cifar10")
+    lacks_test_set = (dataset == PRIVATE or is_table(given)) and not given.get("test_data")
+    needs_holdout = lacks_test_set and may_send_scores(given) and not given.get("centralised")
+    defaults = {
+        "dataset": dataset,
+        "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
+        "min_clients": _default_min_clients(given),
+        "holdout": 0.2 if needs_holdout or compares_alone(given) else 0.0,
+        "compare_alone": compares_alone(given),
+    }
+    defaults |= STRATEGY_DEFAULTS.get(given.get("strategy", ""), {})
+    defaults |= _training_defaults(given)
+    defaults |= recipe
+    if given.get("lr_schedule") == "cosine":
+        defaults["lr_horizon"] = given.get("rounds", RoundSettings().rounds)
+    return defaults
+
+
+def is_table(given: Mapping[str, Any]) -> bool:
+    """Return whether the data is a table. A schema file may stand in for `target`."""
+    return bool(given.get("target") or given.get("schema"))
+
+
+def may_send_scores(given: Mapping[str, Any]) -> bool:
+    """Return whether the privacy settings let clients send their holdout scores to the server."""
+    return given.get("dp", "none") == "none" and not given.get("secure_aggregation")
+
+
+def has_personal_models(given: Mapping[str, Any]) -> bool:
+    """Return whether the settings alone show that each client has a model of its own."""
+    return bool(given.get("personal")) or given.get("strategy") == "ditto"
+
+
+def compares_alone(given: Mapping[str, Any]) -> bool:
+    """Return the value of `compare_alone`, which is on by default for personal models.
+
+    When clients differ much, training alone is nearly as good as any personal model, so a personal
+    model's score means little without that comparison.
+    """
+    default = has_personal_models(given) and not given.get("centralised")
+    return bool(given.get("compare_alone", default))
+
+
+def _recipe_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the recipe's settings, except those that conflict with the user's own choices."""
+    dropped = set()
+    if given.get("dataset") in ("mnist", "digits"):
+        dropped.add("flip")  # A mirrored digit is not a digit.
+    if given.get("dataset") == "digits":
+        dropped.add("shift")  # These images are only 8 pixels wide.
+    if given.get("augment"):
+        dropped |= {"flip", "shift"}
+    if given.get("strategy", "fedavgm") != "fedavgm":
+        dropped |= {"server_lr", "server_momentum"}
+    if given.get("optimizer", "sgd") != "sgd":
+        dropped.add("lr")
+    if given.get("centralised"):
+        dropped |= {"strategy", "server_lr", "server_momentum"}
+    if given.get("dp") == "record":
+        dropped |= {"adjust_logits", "even_batches"}
+    recipe = RECIPES.get(given.get("recipe") or "", {})
+    return {name: value for name, value in recipe.items() if name not in dropped}
+
+
+def _default_min_clients(given: Mapping[str, Any]) -> int:
+    if given.get("secure_aggregation"):
+        return MIN_MASKED_CLIENTS
+    if given.get("aggregator") in ROBUST_AGGREGATORS:
+        return min_robust_updates(given["aggregator"], given.get("tolerate") or 1)
+    return int(min(2, given.get("clients", 2), given.get("buffer") or 2))
+
+
+def _training_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the defaults of local training for a pretrained model, a table or record DP."""
+    if given.get("pretrained"):
+        return _tuning_defaults(given)
+    if is_table(given):
+        return TABLE_DEFAULTS
+    has_built_in_model = given.get("model", "mlp") in MODEL_NAMES and not given.get("task")
+    sets_optimizer = any(name in given for name in ("lr", "momentum", "optimizer"))
+    if given.get("dp") == "record" and has_built_in_model and not sets_optimizer:
+        return RECORD_DP_DEFAULTS
+    return {}
+
+
+def _tuning_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults for fine-tuning a pretrained model."""
+    tune = given.get("tune") or "head"
+    defaults = {"model": PRETRAINED, "tune": tune, "optimizer": "adamw"} | TUNING_DEFAULTS[tune]
+    if not is_table(given):
+        defaults["normalize"] = False  # The model normalizes images itself.
+        if tune == "head":
+            # Adam would take full-size steps against the classes that a site lacks.
+            defaults["optimizer"] = "sgd"
+    if given.get("optimizer", defaults["optimizer"]) == "sgd":
+        defaults["lr"] = 0.003 if tune == "all" else 0.01
+    return defaults

@@ -1,0 +1,186 @@
+"""Settings of the federated method: strategy, compression, aggregation, attack and baseline."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..traits import Part, Trait
+from .group import Count, NameList, SettingsGroup, ignored_unless
+
+ROBUST_AGGREGATORS = ("median", "trimmed-mean", "krum", "geometric-median")
+COLLUDING_ATTACKS = ("alie", "ipm")  # These are computed from all the honest updates.
+DEFAULT_ATTACK_SCALES = {"sign-flip": 1.0, "noise": 0.1, "alie": 1.5, "ipm": 2.0}
+
+ClassName = Annotated[str, Field(pattern=r"^(.+\.py|[\w.]+):\w+$")]
+
+
+def is_strategy_path(strategy: str) -> bool:
+    """Return whether `strategy` names a user's class, as in method.py:Mine."""
+    return ":" in strategy
+
+
+class StrategySettings(SettingsGroup):
+    """Settings that choose the federated algorithm and its hyperparameters.
+
+    A strategy's traits are not declared here. They follow from the hooks that its class overrides.
+    """
+
+    title = "Strategy"
+
+    strategy: Literal[
+        "fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fednova", "scaffold",
+        "feddyn", "moon", "ditto", "own",
+    ] | ClassName = "fedavg"  # fmt: skip
+    """The federated algorithm, or your class as in method.py:Mine. The value own stands for a
+    strategy object that is given in Python."""
+    mu: Annotated[float, Field(ge=0, le=1e30)] = 0.01
+    """For fedprox, feddyn, moon and ditto: how strongly a client is pulled towards the global
+    model. The default is 1 for moon, and 0.1 for ditto."""
+    server_lr: Annotated[float, Field(gt=0)] | None = None
+    """The server's learning rate. Unset: 1 for fedavgm and scaffold, 0.01 for fedadam and
+    fedyogi."""
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """For fedavgm, fedadam and fedyogi: the decay rate of the server's momentum."""
+    server_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """For fedadam and fedyogi: the decay rate of the second moment."""
+    server_tau: Annotated[float, Field(gt=0, le=1e30)] = 1e-3
+    """For fedadam and fedyogi: the term that is added to the square root of the second moment,
+    like Adam's eps."""
+    personal: NameList | None = None
+    """Tensors that each client trains for itself and never sends, as patterns such as 'head.*'.
+    Separate several patterns with commas."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declaration of the personal layers, if there are any."""
+        if self.personal:
+            yield Part(
+                "personal",
+                traits={Trait.PERSONAL_LAYERS, Trait.PERSONAL_MODELS, Trait.KEEPS_CLIENT_STATE},
+                ignores={
+                    "recalibration_samples": (
+                        "The server has no whole model to recalibrate. Leave one out."
+                    )
+                },
+            )
+
+
+class CompressionSettings(SettingsGroup):
+    """Settings that choose the codec with which clients compress their updates."""
+
+    title = "Compression"
+
+    compress: Literal["none", "fp16", "int8", "topk"] = "none"
+    """Compress the uploads: fp16 to a half, int8 to a quarter, and topk to less than a tenth."""
+    topk_ratio: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """With topk: the share of an update's values that is sent."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declaration of the codec, as far as it follows from its name."""
+        yield Part(
+            f"compress {self.compress}",
+            traits=() if self.compress == "none" else {Trait.COMPRESSES_UPDATES},
+            ignores=ignored_unless(self.compress, {"topk_ratio": ["topk"]}),
+        )
+
+
+def min_robust_updates(aggregator: str, hostile: int) -> int:
+    """Return how many updates a robust aggregator needs to withstand `hostile` hostile ones."""
+    return 2 * hostile + (3 if aggregator == "krum" else 1)
+
+
+class AggregationSettings(SettingsGroup):
+    """Settings that choose how the server combines the updates of a round."""
+
+    title = "Aggregation"
+
+    aggregator: Literal["mean", "median", "trimmed-mean", "krum", "geometric-median"] = "mean"
+    """How a round's updates are combined. mean weights each update by its number of samples. The
+    others withstand some hostile clients, and give all updates the same weight."""
+    tolerate: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """How many hostile updates in a round the aggregator must withstand. Unset: a quarter."""
+    mixing: bool = False
+    """Before a robust aggregator runs, replace each update by the mean of its nearest neighbors."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declaration of the aggregator. Only the mean can work from a sum."""
+        name = f"aggregator {self.aggregator}"
+        readers = {"tolerate": ROBUST_AGGREGATORS, "mixing": ROBUST_AGGREGATORS}
+        yield Part(name, ignores=ignored_unless(self.aggregator, readers))
+        if self.aggregator != "mean":
+            reason = "formulas with extras hold only for the mean. Leave one out."
+            yield Part(
+                name,
+                traits={Trait.NEEDS_SINGLE_UPDATES, Trait.REPLACES_MEAN},
+                forbids={Trait.UPLOADS_EXTRAS: reason},
+            )
+
+
+class AttackSettings(SettingsGroup):
+    """Settings that make some clients hostile, in order to study robust aggregation."""
+
+    title = "Attacks, for studies"
+
+    attack: Literal["none", "sign-flip", "label-flip", "noise", "alie", "ipm"] = "none"
+    """What the attackers do. alie and ipm work only in a simulation."""
+    attackers: Count = 1
+    """How many clients attack. They are the ones with the lowest shard numbers."""
+    attack_scale: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """The attack's strength. Unset: 1 for sign-flip, 0.1 for noise, 1.5 for alie, 2 for ipm."""
+
+    @property
+    def scale(self) -> float:
+        """Return `attack_scale`, or this attack's default strength."""
+        return self.attack_scale or DEFAULT_ATTACK_SCALES[self.attack]
+
+    def is_attacker(self, shard: int) -> bool:
+        """Return whether the client that holds this shard is hostile."""
+        return self.attack != "none" and shard < self.attackers
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declaration of the attack."""
+        traits = set()
+        if self.attack in COLLUDING_ATTACKS:  # No real client sees the others' updates.
+            traits = {Trait.NEEDS_SINGLE_UPDATES, Trait.SIMULATION_ONLY}
+        elif self.attack == "label-flip":
+            traits = {Trait.CHANGES_TRAINING_STEP, Trait.NEEDS_CLASS_LABELS}
+        scaled = list(DEFAULT_ATTACK_SCALES)
+        readers = {"attackers": [*scaled, "label-flip"], "attack_scale": scaled}
+        yield Part(f"attack {self.attack}", traits, ignores=ignored_unless(self.attack, readers))
+
+
+class BaselineSettings(SettingsGroup):
+    """The setting that turns a simulation into centralized training, for comparison."""
+
+    title = "Baseline"
+
+    centralised: bool = False
+    """Train on all the data in one place, as `fedloom baseline` does."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the declaration of the baseline, if this run is one."""
+        if not self.centralised:
+            return
+        for_clients = (
+            "aggregator",
+            "attack",
+            "select",
+            "buffer",
+            "speed_spread",
+            "personal",
+            "compare_alone",
+            "holdout",
+        )
+        for_uploads = ("dp", "secure_aggregation", "compress")
+        reason = "centralised trains only with the default optimizer, sgd, and not by fit."
+        yield Part(
+            "centralised",
+            forbids=dict.fromkeys(
+                (Trait.NON_SGD_OPTIMIZER, Trait.CUSTOM_TRAINING_LOOP), f"{reason} Try --clients 1."
+            ),
+            ignores=(
+                dict.fromkeys(for_clients, "A baseline has no clients. Leave it out.")
+                | dict.fromkeys(for_uploads, "A baseline has no uploads. Leave it out.")
+            ),
+            tolerates=list(StrategySettings.model_fields),
+        )
