@@ -8,18 +8,20 @@ from rich.table import Table
 
 from ..common.errors import InputError
 from ..common.files import user_path
-from ..common.settings import Group
-from ..common.text import printable
+from ..common.settings import SettingsGroup
+from ..common.text import replace_controls
 from . import terminal
 
 if TYPE_CHECKING:
-    from ..lab.reports.comparison import StoredRun
-    from ..lab.reports.summary import Summary
+    from ..lab.reports.summary import ResultsSummary
+    from ..server.monitoring.view import RunView
 
-GROUPS: list[type[Group]] = []
+GROUPS: list[type[SettingsGroup]] = []
+MAX_SITES_PRINTED = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `fedloom report`."""
     parser.add_argument(
         "runs", nargs="+", type=user_path, metavar="RUN", help="A run folder, or a folder of them."
     )
@@ -38,50 +40,54 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..lab.reports.comparison import early_endings, read_runs
+    """Write summary.csv and report.html for the given runs, and print the summary."""
     from ..lab.reports.report import write_page
-    from ..lab.reports.summary import summarise, write_summary
+    from ..lab.reports.runs import read_runs, runs_ended_early
+    from ..lab.reports.summary import summarize, write_summary
 
-    given, target = arguments.runs, arguments.target
+    paths = arguments.runs
+    target = arguments.target
     if target is not None and not 0 < target <= 1:
         raise InputError(f"--target is {target:g}, and should be a share of 1, such as 0.6.")
-    runs = read_runs(given)
-    out = arguments.out or (given[0] if len(given) == 1 else Path("runs", "comparison"))
-    write_summary(summary := summarise(runs, target), out)
-    for name, outcome in early_endings(runs):
-        terminal.say(printable(f"{name}: {outcome}"), "yellow")
+    runs = read_runs(paths)
+    out = arguments.out or (paths[0] if len(paths) == 1 else Path("runs", "comparison"))
+    summary = summarize(runs, target)
+    write_summary(summary, out)
+    for label, outcome in runs_ended_early(runs):
+        terminal.say(f"{label}: {outcome}", "yellow")
     print_summary(summary)
     if len(runs) == 1:
-        _print_sites(runs[0])
+        _print_site_comparison(runs[0])
     terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
 
 
-def _print_sites(run: "StoredRun") -> None:
-    from ..common.comparison import describe
-    from ..server.alone import MOST_LINES
-    from ..server.monitoring.dashboard.together import answer, chosen
+def print_summary(summary: "ResultsSummary") -> None:
+    """Print the table of results, followed by its notes and warnings."""
+    from ..lab.reports.summary import format_summary
+    from ..server.coordination.event_summary import describe_never_counted
 
-    if found := answer(run.experiment, run.sites):
-        lines = map(describe, chosen(run.sites or (), MOST_LINES))
-        for line in *lines, found.text, *found.notes[:1]:
-            terminal.say(printable(line), "cyan")
-
-
-def print_summary(summary: "Summary") -> None:
-    from ..lab.reports.summary import readable
-    from ..server.coordination.absentees import describe
-
-    rows = readable(summary)
+    header, *rows = format_summary(summary)
     table = Table(box=None, header_style="bold", pad_edge=False)
-    for index, header in enumerate(rows[0]):
-        table.add_column(printable(header), justify="right" if index else "left")
-    for row in rows[1:]:
-        table.add_row(*map(printable, row))
-    if len(summary.rows) > 1 or summary.rows[0]["runs"]:  # or else it would hold only dashes
+    for index, name in enumerate(header):
+        table.add_column(replace_controls(name), justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*map(replace_controls, row))
+    # The table of a single unfinished run would hold only dashes.
+    if len(summary.rows) > 1 or summary.rows[0]["runs"]:
         terminal.print_table(table)
     for note in summary.notes:
-        terminal.say(printable(note))
-    for doubt in summary.doubts:
-        terminal.say(printable(doubt), "yellow")
+        terminal.say(note)
+    for warning in summary.warnings:
+        terminal.say(warning, "yellow")
     if summary.never_counted:
-        terminal.say(printable(describe(dict(summary.never_counted))), "yellow")
+        terminal.say(describe_never_counted(dict(summary.never_counted)), "yellow")
+
+
+def _print_site_comparison(run: "RunView") -> None:
+    from ..common.comparison import describe
+    from ..server.monitoring.site_comparison import select_sites
+
+    if comparison := run.site_comparison:
+        sites = select_sites(run.comparison_rows or (), MAX_SITES_PRINTED)
+        for line in *map(describe, sites), comparison.text, *comparison.notes[:1]:
+            terminal.say(line, "cyan")

@@ -1,4 +1,7 @@
-"""The terminal: lines that stay, and below them one live display, or only lines when piped."""
+"""Write to the terminal: permanent lines, and below them one live display that is redrawn.
+
+When the output is piped, there is no live display.
+"""
 
 import io
 import sys
@@ -11,26 +14,32 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..common.compose import reworded
-from ..common.text import printable
+from ..common.compose import flags_to_variables
+from ..common.text import replace_controls
 
 if isinstance(sys.stdout, io.TextIOWrapper):
     sys.stdout.reconfigure(errors="replace")  # A client's name may not fit a Windows code page.
 
-# With no markup, a client that is called "[red]" stays text.
+# Markup is off, so that a client called "[red]" is printed as plain text.
 console = Console(markup=False, emoji=False, highlight=False)
-after_interrupt = ""  # what to tell a user who presses Ctrl-C now
+after_interrupt = ""  # The advice to print if the user presses Ctrl-C now.
 _live: Live | None = None
-_last_step = "", -1
+_last_progress = "", -1  # The step and the position that `show_progress` last showed.
 
 
 def say(text: str, style: str = "") -> None:
-    """One line. Whatever names it quotes, it cannot drive the terminal."""
-    console.print(Text(printable(reworded(text)), style), soft_wrap=True)
+    """Print one line. Control characters are replaced, so a quoted name cannot send commands."""
+    console.print(Text(replace_controls(flags_to_variables(text)), style), soft_wrap=True)
+
+
+def print_table(table: Table) -> None:
+    """Print a table at its full width, so that a narrow terminal wraps lines but cuts no number."""
+    table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
+    console.print(table, crop=False)
 
 
 def show(display: RenderableType) -> None:
-    """Replace the live display. It does nothing when the output is piped."""
+    """Replace the content of the live display. This does nothing when the output is piped."""
     global _live
     if console.is_interactive:
         if not _live:
@@ -40,14 +49,16 @@ def show(display: RenderableType) -> None:
 
 
 def restore() -> None:
+    """Remove the live display, if there is one, and show the cursor again."""
     global _live
-    if _live:
-        live, _live = _live, None
+    if live := _live:
+        _live = None
         live.stop()
 
 
 @contextmanager
 def live_display() -> Iterator[None]:
+    """Remove any live display when the block ends."""
     try:
         yield
     finally:
@@ -55,28 +66,23 @@ def live_display() -> Iterator[None]:
 
 
 def bar(label: str, share: float, note: str) -> Table:
+    """Return a progress bar, filled to `share` of 1, between a label and a note."""
     line = Table.grid(padding=(0, 2))
-    line.add_row(printable(label), ProgressBar(1, share, width=24), note)
+    line.add_row(replace_controls(label), ProgressBar(1, share, width=24), note)
     return line
 
 
 def show_progress(step: str, done: int, total: int) -> None:
-    """A bar for downloading and decoding; when piped, a line for each quarter."""
-    global _last_step
+    """Show a progress bar for a step such as a download. When piped, print a line per quarter."""
+    global _last_progress
     share = done / total if total else 0
-    mark = step, int(share * (200 if console.is_interactive else 4))
-    if not step or mark == _last_step:
+    progress = step, int(share * (200 if console.is_interactive else 4))
+    if not step or progress == _last_progress:
         return
-    _last_step = mark
+    _last_progress = progress
     if not console.is_interactive:
         say(f"{step}: {share:.0%}")
     elif share < 1:
         show(bar(step, share, f"{share:.0%}"))
     else:
         restore()
-
-
-def print_table(table: Table) -> None:
-    """At its full width: a narrow terminal may wrap a line, but must not cut a number."""
-    table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
-    console.print(table, crop=False)

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fedloom.cli import client, server
-from fedloom.common.compose import reworded
+from fedloom.common.compose import flags_to_variables
 from fedloom.common.settings.config import variable
 from support import ROOT, events, free_port, lacking, metrics, wait_until
 from support.install import install
@@ -63,9 +63,9 @@ def test_the_list_of_variables_is_current_and_an_unset_one_stays_unset():
     ],
 )
 def test_under_compose_a_message_names_variables(monkeypatch, message, expected):
-    assert reworded(message) == message
+    assert flags_to_variables(message) == message
     monkeypatch.setenv("FEDLOOM_IN_COMPOSE", "1")
-    assert reworded(message) == (expected or message)
+    assert flags_to_variables(message) == (expected or message)
 
 
 def test_a_container_learns_its_compose_name_from_dockers_dns():

@@ -1,1 +1,1 @@
-"""Stored runs: comparing them, drawing them, and using their models."""
+"""Reports on stored runs: the summary table, the plots and the HTML page."""

@@ -1,228 +1,308 @@
-"""The report: each picture as a PNG, and all of them in one page that needs no other file."""
+"""Write a report: each plot as a PNG file, and all of them in a self-contained report.html.
+
+This module decides which plots and tables a report has. `report.html.jinja` lays them out.
+"""
 
 import base64
-import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import statistics
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import matplotlib
+import jinja2
 from matplotlib.figure import Figure
 
+from ...common import files
 from ...common.errors import InputError
-from ...common.files import replace
-from ...common.text import count, listed
-from ...server.evaluation.scores import is_ranked
-from ...server.monitoring.dashboard.figures import MOST_OWN, own_among
-from ...server.monitoring.dashboard.together import answer
+from ...common.text import format_list, pluralize
+from ...server.aggregation.held import FAR
+from ...server.coordination.event_summary import MAX_SHARDS_SHOWN
+from ...server.evaluation.scores import MAX_EXTRA_METRICS, can_rank, extra_metrics
+from ...server.monitoring.view import MAX_SCHEMA_WARNINGS, RunView, describe_schema
 from ...server.storage.tables import partition_csv
-from . import fonts, methods, page, plots, setup, together
-from .comparison import StoredRun, by_label, early_endings, on_equal_terms, read_run, writing_to
-from .drawing import MOST_BARS, STYLE, class_label
-from .log import Attendance, attendance, read_events
-from .summary import Summary, readable, summarise
+from . import charts, comparison_plots, run_plots
+from .effective import possibly_unused_settings
+from .runs import (
+    completed,
+    group_by_label,
+    make_comparable,
+    read_run,
+    runs_ended_early,
+    used_settings,
+    writing_to,
+)
+from .summary import ResultsSummary, format_summary, summarize
 
-Figures = dict[str, Figure | None]  # by the name of the file
+Figures = dict[str, Figure | None]  # By the name of the PNG file, without its suffix.
+Table = list[list[str]]  # The first row is the header.
 
-DRIFT = "Distance between the clients' models"
-PICTURES = {
+# The names of all the PNG files that a report may write.
+PLOT_NAMES = {
     *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
     *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon", "sites"),
     *("distances", "rules", "clock", "personal"),
-    *(f"figure-{number + 1}" for number in range(MOST_OWN)),
+    *(f"figure-{number + 1}" for number in range(MAX_EXTRA_METRICS)),
 }
 
 
+@dataclass(frozen=True)
+class RenderedPlot:
+    """A plot as a PNG image, with a description for readers who cannot see it."""
+
+    description: str
+    png: bytes
+
+    @property
+    def base64(self) -> str:
+        """The image in the encoding that embeds it in an HTML page."""
+        return base64.b64encode(self.png).decode()
+
+
 def write_report(folders: Sequence[Path], out: Path, target: float | None = None) -> Path:
+    """Read run folders, write their report into `out`, and return the path of report.html."""
     runs = [read_run(folder) for folder in folders]
-    return write_page(runs, summarise(runs, target), out)
+    return write_page(runs, summarize(runs, target), out)
 
 
-def write_page(runs: Sequence[StoredRun], summary: Summary, out: Path) -> Path:
-    runs = on_equal_terms(runs)
-    first, alone = runs[0], len(runs) == 1
-    sites = [*first.site_names, *(row["site"] for row in first.sites or ())]
-    with _drawing([*first.classes, *sites, *by_label(runs), *summary.others]):
-        figures, above, below = _of_one(first, summary) if alone else _of_several(runs, summary)
-        pictures = {name: (str(f.get_label()), _png(f)) for name, f in figures.items() if f}
-    title = first.folder.resolve().name if alone else f"{len(runs)} runs compared"
-    above += [page.paragraph(note) for note in summary.notes]
-    above += [page.paragraph(doubt, warning=True) for doubt in summary.doubts]
-    verdict = answer(first.experiment, first.sites) if alone else None
-    sections = together.section(verdict, pictures.get("sites")) + setup.columns(runs)
-    gallery = [picture for name, picture in pictures.items() if name != "sites"]
-    parts = [
-        *above,
-        *_never_counted(summary.never_counted),
-        *sections,
-        *[page.heading("Training")] * bool(sections and gallery),
-        page.gallery(gallery),
-        *below,
-        *setup.settings(runs),
-    ]
+def write_page(runs: Sequence[RunView], summary: ResultsSummary, out: Path) -> Path:
+    """Write the plots and report.html of runs that are already read, and return the page's path."""
+    runs = make_comparable(runs)
+    first = runs[0]
+    site_names = [*first.site_names, *(row["site"] for row in first.comparison_rows or ())]
+    names_to_draw = [*first.classes, *site_names, *group_by_label(runs), *summary.extra_columns]
+    with charts.report_style(names_to_draw):
+        if len(runs) == 1:
+            figures = _run_figures(first)
+            context = _run_context(first, summary)
+        else:
+            figures = _comparison_figures(runs, summary)
+            context = _comparison_context(runs, summary)
+        plots = {
+            name: RenderedPlot(str(figure.get_label()), charts.to_png(figure))
+            for name, figure in figures.items()
+            if figure
+        }
+    page = _template().render(
+        summary=summary,
+        comparison_plot=plots.get("sites"),
+        plots=[plot for name, plot in plots.items() if name != "sites"],
+        columns=_shared_columns(runs),
+        max_rows=MAX_SHARDS_SHOWN,
+        **_shared_settings(runs),
+        **context,
+    )
     with writing_to(out):
-        _remove_outdated(out, keep=pictures)
-        for name, (_, png) in pictures.items():
-            replace(out / f"{name}.png", png)
-        replace(out / "report.html", page.document(title, parts))
+        _remove_outdated_plots(out, keep=plots)
+        for name, plot in plots.items():
+            files.replace(out / f"{name}.png", plot.png)
+        files.replace(out / "report.html", page.encode(errors="replace"))
     return out / "report.html"
 
 
 def write_partition(counts: Mapping[str, Sequence[int]], out: Path) -> None:
+    """Write partition.csv and partition.png. `counts` has the samples by class, then by shard."""
     if any(out.glob("checkpoint.*")):
         raise InputError(f"{out} holds a run, with its own partition.csv. Choose another --out.")
-    with _drawing(counts), writing_to(out):
-        replace(out / "partition.csv", partition_csv(counts))
-        replace(out / "partition.png", _png(plots.class_distribution(counts)))
+    with charts.report_style(counts), writing_to(out):
+        files.replace(out / "partition.csv", partition_csv(counts))
+        files.replace(out / "partition.png", charts.to_png(run_plots.plot_partition(counts)))
 
 
-def _of_one(run: StoredRun, summary: Summary) -> tuple[Figures, list[str], list[str]]:
-    """The figures, and what stands above and below them."""
-    experiment, is_result = run.experiment, run.ending.is_result
-    above = [page.paragraph(run.outcome, warning=not is_result)]
-    if is_result:
-        above.append(page.table([row[2:] for row in readable(summary)]))
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["pluralize"] = pluralize
+    return environment.get_template("report.html.jinja")
+
+
+def _run_figures(run: RunView) -> Figures:
     if not run.rows:
-        return {}, above, []
-
-    federated, groups = not experiment.mode.centralised, by_label([run])
-    distances = methods.distances_in(read_events(run.folder), run.ending.round)
-    has_split = federated and any(map(any, run.counts.values()))
-    figures: Figures = {
-        "sites": together.picture(run.sites or ()),
-        "curves": plots.curves(run),
-        "holdout": plots.holdout(run),
-        **_numbered(plots.own_figure(run, name) for name in own_among(run.figures)),
-        "partition": plots.class_distribution(run.counts, run.site_names) if has_split else None,
-        "class-accuracy": plots.class_accuracy(run),
-        "drift": plots.bands(groups, "client_drift", DRIFT),
-        "epsilon": plots.privacy_spent(groups),
-        "participation": plots.participation(run),
-        "clock": methods.by_clock(groups),
-        "distances": methods.distances(run, distances),
+        return {}
+    groups = group_by_label([run])
+    has_partition = not run.is_centralized and any(map(any, run.counts.values()))
+    return {
+        "sites": run_plots.plot_site_comparison(run.comparison_rows or ()),
+        "curves": run_plots.plot_learning_curves(run),
+        "holdout": run_plots.plot_holdout_score(run),
+        **_numbered(run_plots.plot_metric(run, metric) for metric in extra_metrics(run.metrics)),
+        "partition": run_plots.plot_partition(run.counts, run.site_names)
+        if has_partition
+        else None,
+        "class-accuracy": run_plots.plot_class_accuracy(run),
+        "drift": comparison_plots.plot_client_drift(groups),
+        "epsilon": comparison_plots.plot_privacy_spent(groups),
+        "participation": run_plots.plot_participant_counts(run),
+        "clock": comparison_plots.plot_score_by_time(groups),
+        "distances": run_plots.plot_update_distances(run),
+        "shards-by-round": run_plots.plot_counted_shards(run),
     }
-    below = methods.far_section(run, distances)
-    if federated and run.ending.round:
-        below.append(page.heading("Who took part"))
-        if experiment.privacy.dp == "central":
-            below.append(page.paragraph("Under central differential privacy, this is not shown."))
-        else:
-            who = attendance(read_events(run.folder), run.ending.round)
-            figures["shards-by-round"] = plots.shards_by_round(run, who)
-            below += _who_took_part(run, who)
-    if federated and run.statement:
-        below += [page.heading("Privacy statement"), page.lists(run.statement)]
-    return figures, above, below + _classes(run)
 
 
-def _of_several(
-    runs: Sequence[StoredRun], summary: Summary
-) -> tuple[Figures, list[str], list[str]]:
-    winners = [place for place, row in enumerate(summary.rows) if row["winner"]]
-    above = [page.table(readable(summary), winners)]
-    below = []
-    if endings := early_endings(runs):
-        below = [page.heading("Runs that ended early"), page.table([("run", "ending"), *endings])]
-
-    results = {
-        label: kept
-        for label, group in by_label(runs).items()
-        if (kept := [run for run in group if run.ending.is_result])
+def _comparison_figures(runs: Sequence[RunView], summary: ResultsSummary) -> Figures:
+    all_groups = group_by_label(runs)
+    groups = {label: completed(group) for label, group in all_groups.items() if completed(group)}
+    if not groups:
+        return {}
+    # The first run that has been scored decides whether test or holdout scores are plotted.
+    scored = max(itertools.chain(*groups.values()), key=lambda run: any(map(can_rank, run.rows)))
+    plot_mean_curves = comparison_plots.plot_mean_curves
+    extra_columns = summary.extra_columns[:MAX_EXTRA_METRICS]
+    rounds_to_target = None
+    if summary.target:
+        rounds_to_target = comparison_plots.plot_rounds_to_target(groups, summary.target)
+    return {
+        "rules": comparison_plots.plot_aggregators_by_attack(all_groups),
+        "personal": comparison_plots.plot_personal_accuracy(groups),
+        "clock": comparison_plots.plot_score_by_time(groups),
+        "accuracy": plot_mean_curves(groups, scored.score_column("accuracy"), "Accuracy"),
+        "loss": plot_mean_curves(groups, scored.score_column("loss"), "Loss"),
+        **_numbered(plot_mean_curves(groups, column) for column in extra_columns),
+        "rounds-to-target": rounds_to_target,
+        "drift": comparison_plots.plot_client_drift(groups),
+        "epsilon": comparison_plots.plot_privacy_spent(groups),
+        "layers": comparison_plots.plot_layer_statistics(groups),
     }
-    if not results:
-        return {}, above, below
-    # The first run may be one that nobody has scored.
-    first = max(itertools.chain(*results.values()), key=lambda run: any(map(is_ranked, run.rows)))
-    target = summary.target
-    figures = {
-        "rules": methods.rules_against_attacks(by_label(runs)),
-        "personal": methods.beside_alone(results),
-        "clock": methods.by_clock(results),
-        "accuracy": plots.bands(results, first.column("accuracy"), "Accuracy"),
-        "loss": plots.bands(results, first.column("loss"), "Loss"),
-        **_numbered(plots.bands(results, column) for column in summary.others[:MOST_OWN]),
-        "rounds-to-target": plots.rounds_to_target(results, target) if target else None,
-        "drift": plots.bands(results, "client_drift", DRIFT),
-        "epsilon": plots.privacy_spent(results),
-        "layers": plots.layer_statistics(results),
-    }
-    return figures, above, below
 
 
 def _numbered(figures: Iterable[Figure | None]) -> Figures:
-    """A user's name for a figure may not suit a file."""
+    """Name the figures by number, because a user's metric name may not be a valid file name."""
     return {f"figure-{number}": figure for number, figure in enumerate(figures, 1)}
 
 
-def _never_counted(sites: Sequence[tuple[str, str]]) -> list[str]:
-    text = "Never counted: nothing of these sites is in the model."
-    text += f" The first {MOST_BARS} are listed." * (len(sites) > MOST_BARS)
-    rows = [("site", "cause"), *sites[:MOST_BARS]]
-    return [page.paragraph(text, warning=True), page.table(rows)] if sites else []
+def _run_context(run: RunView, summary: ResultsSummary) -> dict[str, Any]:
+    """Return the template variables for the report of a single run."""
+    context: dict[str, Any] = {
+        "title": run.name,
+        "run": run,
+        # The first two columns, the label and the number of runs, say nothing about one run.
+        "results": [row[2:] for row in format_summary(summary)],
+        "comparison": run.site_comparison,
+    }
+    if run.update_distances:
+        context |= {"outliers": _outlier_table(run), "outlier_distance": FAR}
+    if run.outcome.round and not run.is_centralized:
+        context["participants"] = _participants(run)
+    if run.rows and not run.is_centralized:
+        context["privacy_statement"] = run.privacy_statement
+    if run.rows and not all(map(charts.can_draw, run.classes)):
+        # The browser may have a font for a class name that the plots can only number.
+        context["class_labels"] = [
+            (charts.class_label(name, index), name) for index, name in enumerate(run.classes)
+        ]
+    return context
 
 
-def _who_took_part(run: StoredRun, who: Attendance) -> list[str]:
-    parts, shards = [], run.experiment.data.clients
-    if unknown := [n for n in range(1, run.ending.round + 1) if n not in who.counted]:
-        parts.append(page.paragraph(f"Rounds that events.jsonl does not have: {_spans(unknown)}."))
-    if not who.counted:
-        return parts
-
-    def label(shard: int) -> str:
-        """The site's name too, where a client of another name has held its data."""
-        name = run.site_names[shard] if run.site_names else ""
-        return f"{shard}: {name}" if name and name not in who.holders.get(shard, ()) else str(shard)
-
-    rows = [["shard", "held by", "rounds in which its update counted"]] + [
-        [label(shard), listed(who.held_by(shard)), _spans(who.rounds_of(shard)) or "none"]
-        for shard in range(min(shards, MOST_BARS))
-    ]
-    if any(who.vouched.values()):
-        rows[0].insert(2, "vouched for by an invite")
-        for shard, row in enumerate(rows[1:]):
-            row.insert(2, listed(who.vouched_for(shard)) or "nobody")
-    parts.append(page.table(rows if who.holders else [row[::2] for row in rows]))
-    if (more := shards - MOST_BARS) > 0:
-        parts.append(page.paragraph(f"events.jsonl has the other {count(more, 'shard')}."))
-    return parts
+def _comparison_context(runs: Sequence[RunView], summary: ResultsSummary) -> dict[str, Any]:
+    """Return the template variables for a report that compares several runs."""
+    return {
+        "title": f"{len(runs)} runs compared",
+        "results": format_summary(summary),
+        "winners": [index for index, row in enumerate(summary.rows) if row["winner"]],
+        "ended_early": runs_ended_early(runs),
+    }
 
 
-def _spans(numbers: Iterable[int]) -> str:
-    """1, 2, 3 and 7 become "1-3, 7"."""
+def _outlier_table(run: RunView) -> Table:
+    attack = run.experiment.attack
+    table = [["shard", "far in", "median distance", "attacks in this study"]]
+    for shard, times in list(run.outlier_counts.items())[:MAX_SHARDS_SHOWN]:
+        distances = run.update_distances[shard]
+        table.append(
+            [
+                str(shard),
+                f"{times} of {pluralize(len(distances), 'round')}",
+                f"{statistics.median(distances.values()):.3g}",
+                "yes" if attack.is_attacker(shard) else "no",
+            ]
+        )
+    return [row[:-1] for row in table] if attack.attack == "none" else table
+
+
+def _participants(run: RunView) -> dict[str, Any]:
+    """Return the template variables for the section on who took part."""
+    rounds = range(1, run.outcome.round + 1)
+    return {
+        "unlogged_rounds": _format_ranges(n for n in rounds if n not in run.counted_by_round),
+        "table": _participant_table(run) if run.counted_by_round else None,
+        "omitted_shards": max(run.experiment.data.clients - MAX_SHARDS_SHOWN, 0),
+    }
+
+
+def _participant_table(run: RunView) -> Table:
+    events = run.events
+    rows = []
+    for shard in range(min(run.experiment.data.clients, MAX_SHARDS_SHOWN)):
+        clients = events.client_names.get(shard, [])
+        site = run.site_names[shard] if run.site_names else ""
+        # The site is named too if its data was held by a client of another name.
+        row = {"shard": f"{shard}: {site}" if site and site not in clients else str(shard)}
+        if events.client_names:
+            row["held by"] = format_list(
+                f"{name} (turned away: {cause})"
+                if (cause := events.rejections.get((shard, name)))
+                else name
+                for name in clients
+            )
+        if any(events.vouched.values()):
+            vouched = (name for name in clients if events.vouched[shard, name])
+            row["vouched for by an invite"] = format_list(vouched) or "nobody"
+        rounds = (number for number, counted in run.counted_by_round.items() if shard in counted)
+        row["rounds in which its update counted"] = _format_ranges(rounds) or "none"
+        rows.append(row)
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def _format_ranges(numbers: Iterable[int]) -> str:
+    """Format ascending numbers as ranges: 1, 2, 3 and 7 become "1-3, 7"."""
+    # Within a range, the difference between a number and its index is constant.
     groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in group] for _, group in groups)
-    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else f"{span[0]}" for span in spans)
+    ranges = ([number for _, number in group] for _, group in groups)
+    return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else f"{r[0]}" for r in ranges)
 
 
-def _classes(run: StoredRun) -> list[str]:
-    """The browser may have a font for a name that the pictures can only number."""
-    if all(map(fonts.can_draw, run.classes)):
-        return []
-    names = [(class_label(name, n), name) for n, name in enumerate(run.classes)]
-    return [
-        page.heading("Classes"),
-        page.paragraph("No font that is installed has all their letters, so some are numbered."),
-        page.table([("in the pictures", "name"), *names]),
+def _shared_columns(runs: Sequence[RunView]) -> dict[str, Any] | None:
+    """Return what the runs' table schemas have in common, or None if no run is on a table."""
+    if not (schemas := [describe_schema(run.schema) for run in runs if run.schema]):
+        return None
+    shared = [entry for entry in schemas[0] if all(entry in other for other in schemas)]
+    warnings = dict.fromkeys(text for run in runs for text in run.events.schema_warnings)
+    return {
+        "shared": shared,
+        "differ": any(len(entries) > len(shared) for entries in schemas),
+        "warnings": list(warnings)[:MAX_SCHEMA_WARNINGS],
+    }
+
+
+def _shared_settings(runs: Sequence[RunView]) -> dict[str, list[tuple[str, Any]]]:
+    """Return the settings that all runs share, apart from those that a user's code may ignore."""
+    all_values = [run.experiment.flat() for run in runs]
+    used = {name for run in runs for name in used_settings(run)}
+    uncertain = {name for run in runs for name in possibly_unused_settings(run.experiment)}
+    shared = [
+        ("rounds planned" if name == "rounds" else name, value)
+        for name, value in all_values[0].items()
+        if name in used and all(values.get(name) == value for values in all_values)
     ]
+    return {
+        "settings": [(name, value) for name, value in shared if name not in uncertain],
+        "uncertain_settings": [(name, value) for name, value in shared if name in uncertain],
+    }
 
 
-def _remove_outdated(out: Path, keep: Iterable[str]) -> None:
-    """Pictures of the previous report that this one lacks. A user's own are not in that page."""
+def _remove_outdated_plots(out: Path, keep: Container[str]) -> None:
+    """Delete the PNG files of the previous report that this report does not have.
+
+    Only a file that is embedded in the previous page is deleted, so a user's own files are safe.
+    """
     if not (out / "report.html").is_file():
         return
-    previous = (out / "report.html").read_bytes()
-    for path in (out / f"{name}.png" for name in PICTURES.difference(keep)):
-        if path.is_file() and base64.b64encode(path.read_bytes()) in previous:
+    previous_page = (out / "report.html").read_bytes()
+    for path in (out / f"{name}.png" for name in PLOT_NAMES if name not in keep):
+        if path.is_file() and base64.b64encode(path.read_bytes()) in previous_page:
             path.unlink()
-
-
-@contextmanager
-def _drawing(names: Iterable[str]) -> Iterator[None]:
-    with matplotlib.rc_context(STYLE | {"font.family": fonts.families_for(names)}):
-        yield
-
-
-def _png(figure: Figure) -> bytes:
-    figure.savefig(file := io.BytesIO(), format="png", dpi=180)
-    return file.getvalue()

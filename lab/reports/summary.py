@@ -1,4 +1,4 @@
-"""The table of results, with seeds pooled: as summary.csv, and as people read it."""
+"""Build the table of results, averaged over seeds, as summary.csv and as text for people."""
 
 import math
 import statistics
@@ -7,274 +7,360 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...common import files
 from ...common.comparison import SHARES, WAYS
-from ...common.files import replace
 from ...common.spreadsheets import csv_bytes
-from ...common.tables.table import fold
-from ...common.text import count, listed
-from ...server.monitoring.dashboard.figures import MOST_OWN, USUAL, column_title, title_of
+from ...common.tables.cell_syntax import normalize_key
+from ...common.text import format_list, pluralize
+from ...server.evaluation.scores import (
+    MAX_EXTRA_METRICS,
+    STANDARD_METRICS,
+    column_title,
+    metric_of,
+    metric_title,
+)
+from ...server.monitoring.view import RunView
 from ...server.state import Row
-from .comparison import StoredRun, by_label, mean_and_spread, names_of, on_equal_terms, writing_to
+from .runs import (
+    RunGroups,
+    completed,
+    group_by_label,
+    make_comparable,
+    mean_and_std,
+    run_labels,
+    writing_to,
+)
 
-SEEDED = "The noise is seeded, so its epsilon guarantees nothing."
-FROM_MEDIAN = "nine tenths of the median result"
-MOST_DOUBTS = 20
-WITHHELD = "Under differential privacy or secure aggregation only a site sees how it does alone."
-OF_PERSONAL = (
+MAX_WARNINGS = 20
+SEEDED_NOISE_WARNING = "The noise is seeded, so its epsilon guarantees nothing."
+WITHHELD_NOTE = (
+    "Under differential privacy or secure aggregation only a site sees how it does alone."
+)
+PERSONAL_MODELS_NOTE = (
     "The scores are on the clients' holdouts, each with the client's own model if it has one. "
     "Alone is what the same clients reach there with no federation."
 )
-OF_SITES = (
+SITE_COUNTS_NOTE = (
     "Sites are counted by their scores with and without the others, even where the difference may "
     "be chance. Each run's sites.csv has the intervals."
 )
 
 
 @dataclass(frozen=True)
-class Summary:
-    rows: list[Row]  # one for each label, as in summary.csv
-    target: float | None  # the accuracy that the user has asked for
-    notes: list[str]  # what a reader of the figures must know
-    doubts: list[str]  # what makes the figures less than they seem
-    others: list[str]  # the columns that are tabulated beside accuracy and loss, as "test_fid"
-    never_counted: list[tuple[str, str]]  # each such site, and the cause
+class ResultsSummary:
+    """The final scores of one or more runs, with the notes and warnings that go with them."""
+
+    rows: list[Row]  # The rows of summary.csv: one for each group of runs that differ in seed only.
+    target: float | None  # The accuracy that the user asked to count the rounds to.
+    notes: list[str]  # What a reader needs in order to interpret the table.
+    warnings: list[str]  # Why the scores may mean less than they seem to.
+    extra_columns: list[str]  # The metrics besides accuracy and loss, such as "test_fid".
+    never_counted: list[tuple[str, str]]  # Each site that contributed nothing, and the cause.
 
 
-def summarise(runs: Sequence[StoredRun], given: float | None = None) -> Summary:
-    """Only runs that ended as planned count in the means."""
-    runs, is_personal = on_equal_terms(runs), any(run.experiment.is_personal for run in runs)
-    # Of several targets, the lowest is the one before which no run stops.
-    own = min(filter(None, (run.experiment.schedule.target_accuracy for run in runs)), default=None)
-    target = given or own
-    source = "target" if given else "target_accuracy" if own else FROM_MEDIAN
-    # Programs that read summary.csv expect a number in any case. No page shows that stand-in.
-    threshold, groups = target or _near_median(runs), by_label(runs)
-    rows = [_row(label, group, threshold) for label, group in groups.items()]
-    others, is_compared = _others(runs), len(runs) > 1 and any(run.sites for run in runs)
-    for row, group in zip(rows, groups.values(), strict=True):
-        row |= {"winner": 0, "target_source": source}
-        for column in others:
-            finals = [run.final(column) for run in group if run.ending.is_result]
-            row[f"{column}_mean"], row[f"{column}_std"] = mean_and_spread(finals)
-        row |= _better_off(group) if is_compared else {}
-        results = [run for run in group if run.ending.is_result]
-        for name in ("accuracy", "loss") if is_personal else ():
-            alone = mean_and_spread([run.alone(name) for run in results])
-            row[f"{name}_alone_mean"], row[f"{name}_alone_std"] = alone
-        if any(run.series("clock") for run in runs):
-            for name, spans in _clocks(results, threshold).items():
-                row[f"{name}_mean"], row[f"{name}_std"] = mean_and_spread(spans)
-    ranked, measure = _ranking(rows, groups)
+def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSummary:
+    """Average the results of runs over seeds, and pick a winner. Failed runs are only counted.
+
+    Args:
+        runs: The runs to summarize.
+        target: The accuracy to count the rounds to. The default is the runs' `target_accuracy`.
+    """
+    runs = make_comparable(runs)
+    groups = group_by_label(runs)
+    extra_columns = _extra_columns(runs)
+    target_source = "target"
+    if not target:
+        # No run stops before the lowest of their targets, so all can be compared at that one.
+        targets = (run.experiment.schedule.target_accuracy for run in runs)
+        target = min(filter(None, targets), default=None)
+        target_source = "target_accuracy" if target else "nine tenths of the median result"
+    # Programs that read summary.csv expect a target in any case. No page shows the fallback.
+    threshold = target or _fallback_target(runs)
+
+    rows = [
+        _standard_cells(label, group, threshold)
+        | {"winner": 0, "target_source": target_source}
+        | _optional_cells(group, runs, extra_columns, threshold)
+        for label, group in groups.items()
+    ]
+    ranked, metric = _rank(rows, groups)
     for row in ranked:
-        row["winner"] = int(row[f"{measure}_mean"] == ranked[0][f"{measure}_mean"])
+        row["winner"] = int(row[f"{metric}_mean"] == ranked[0][f"{metric}_mean"])
 
-    notes = [_verdict(ranked, measure)] if ranked else []
-    scores = [column_title(column) for column in others if not column.startswith("train_")]
-    if len(rows) > 1 and scores and all(row[f"{measure}_mean"] is None for row in rows):
-        notes += [f"There is no winner: only you know which way is better for {listed(scores, 3)}."]
-    if len({_target(run) for run in runs}) > 1:
-        notes += ["There is no winner: the runs predict different columns."]
-    asking = [run.experiment for run in runs if run.experiment.schedule.compare_alone]
-    notes += [OF_PERSONAL] * is_personal
-    notes += [OF_SITES] * is_compared
-    notes += [WITHHELD] * (len(runs) > 1 and not all(each.hears_scores for each in asking))
-    if len(runs) == 1 and not runs[0].ending.is_result:
-        notes += filter(None, [runs[0].last_word])
-    elif left_out := sum(not run.ending.is_result for run in runs):
-        notes += [f"The table leaves out {count(left_out, 'run')} that did not finish."]
-    if (more := len(others) - MOST_OWN) > 0:
-        notes += [f"Each run's metrics.csv has {count(more, 'more figure')}."]
-    has_accuracy = any(math.isfinite(run.last("accuracy")) for run in runs)
-    target = target if has_accuracy else None
-    return Summary(rows, target, notes, _doubts(runs), others, _never_counted(runs))
+    notes = [_describe_winner(ranked, metric)] if ranked else []
+    scores = [column_title(column) for column in extra_columns if not column.startswith("train_")]
+    if len(rows) > 1 and scores and all(row[f"{metric}_mean"] is None for row in rows):
+        names = format_list(scores, 3)
+        notes.append(f"There is no winner: only you know which way is better for {names}.")
+    has_accuracy = any(math.isfinite(run.final_score("accuracy")) for run in runs)
+    return ResultsSummary(
+        rows=rows,
+        target=target if has_accuracy else None,
+        notes=notes + _notes(runs, extra_columns),
+        warnings=_warnings(runs),
+        extra_columns=extra_columns,
+        never_counted=_never_counted(runs),
+    )
 
 
-def _others(runs: Sequence[StoredRun]) -> list[str]:
-    """The column that speaks for each figure. That is the training loss if no loss is scored."""
-    speakers = dict.fromkeys(columns[0] for run in runs for columns in run.figures.values())
-    usual = {f"{source}_{name}" for source in ("test", "holdout") for name in USUAL}
-    return sorted((c for c in speakers if c not in usual), key=lambda c: c.startswith("train_"))
+def write_summary(summary: ResultsSummary, out: Path) -> None:
+    """Write summary.csv into the folder `out`."""
+    cells = ([*row.values()] for row in summary.rows)
+    with writing_to(out):
+        files.replace(out / "summary.csv", csv_bytes(list(summary.rows[0]), cells))
 
 
-def _better_off(group: Sequence[StoredRun]) -> Row:
-    """How many sites did better together, and how many alone."""
-    row: Row = {}
-    for way in WAYS:
-        counts = [sum(site["better"] == way for site in run.sites) for run in group if run.sites]
-        row[f"sites_better_{way}_mean"], row[f"sites_better_{way}_std"] = mean_and_spread(counts)
-    return row
+def _extra_columns(runs: Sequence[RunView]) -> list[str]:
+    """Return each other metric's preferred column. If no loss is scored, train_loss is one."""
+    preferred = dict.fromkeys(columns[0] for run in runs for columns in run.metrics.values())
+    standard = {f"{source}_{name}" for source in ("test", "holdout") for name in STANDARD_METRICS}
+    extra = (column for column in preferred if column not in standard)
+    return sorted(extra, key=lambda column: column.startswith("train_"))
 
 
-def _clocks(runs: Sequence[StoredRun], target: float) -> dict[str, list[float]]:
-    reached = [(run, n) for run in runs if (n := run.rounds_to(target)) is not None]
+def _fallback_target(runs: Sequence[RunView]) -> float:
+    """Return nine tenths of the median final accuracy, rounded down to a whole percent."""
+    accuracies = [run.final_score("accuracy") for run in completed(runs)]
+    median = statistics.median([*filter(math.isfinite, accuracies)] or [1])
+    return math.floor(90 * median) / 100
+
+
+def _statistics(name: str, values: Sequence[float]) -> Row:
+    mean, std = mean_and_std(values)
+    return {f"{name}_mean": mean, f"{name}_std": std}
+
+
+def _standard_cells(label: str, group: Sequence[RunView], target: float) -> Row:
+    """Return the cells that every summary.csv has, for one group of runs."""
+    kinds = [run.outcome.kind for run in group]
+    runs = completed(group)
+    rounds_to_target = [n for run in runs if (n := run.rounds_to(target)) is not None]
+    best = [max(run.score_series("accuracy").values(), default=math.nan) for run in runs]
+    # Programs may read the columns by position, so a new column goes last.
     return {
-        "clock": [run.final("clock") for run in runs],
-        "clock_to_target": [run.series("clock").get(n, math.nan) for run, n in reached],
+        "settings": label,
+        "runs": len(runs),
+        "failed": kinds.count("failed"),
+        **_statistics("accuracy", [run.final_score("accuracy") for run in runs]),
+        **_statistics("best_accuracy", best),
+        **_statistics("loss", [run.final_score("loss") for run in runs]),
+        **_statistics("rounds_to_target", rounds_to_target),
+        **_statistics("epsilon", [run.rows[-1].get("epsilon", math.nan) for run in runs]),
+        **_statistics("upload_bytes", [run.bytes_per_update() for run in runs]),
+        "target": target,
+        "reached_target": len(rounds_to_target),
+        "interrupted": kinds.count("interrupted"),
+        "stopped_early": kinds.count("stopped early"),
+        **_statistics("rounds", [run.outcome.round for run in runs]),
+        "dp_seeded": int(any(run.experiment.privacy.dp_seeded for run in group)),
     }
 
 
-def _target(run: StoredRun) -> str:
-    return fold(run.experiment.table.target or "")
+def _optional_cells(
+    group: Sequence[RunView],
+    all_runs: Sequence[RunView],
+    extra_columns: Sequence[str],
+    target: float,
+) -> Row:
+    """Return one group's cells in the columns that exist only if some run has a use for them."""
+    runs = completed(group)
+    cells: Row = {}
+    for column in extra_columns:
+        cells |= _statistics(column, [run.final_value(column) for run in runs])
+    if _compares_sites(all_runs):
+        tables = [run.comparison_rows for run in group if run.comparison_rows]
+        for way in WAYS:
+            counts = [sum(site["better"] == way for site in table) for table in tables]
+            cells |= _statistics(f"sites_better_{way}", counts)
+    if any(run.is_personal for run in all_runs):
+        for metric in STANDARD_METRICS:
+            cells |= _statistics(f"{metric}_alone", [run.score_alone(metric) for run in runs])
+    if any(run.series("clock") for run in all_runs):
+        times_to_target = [
+            run.series("clock").get(number, math.nan)
+            for run in runs
+            if (number := run.rounds_to(target)) is not None
+        ]
+        cells |= _statistics("clock", [run.final_value("clock") for run in runs])
+        cells |= _statistics("clock_to_target", times_to_target)
+    return cells
 
 
-def _doubts(runs: Sequence[StoredRun]) -> list[str]:
-    times = Counter(text for run in runs for text in run.doubts)
-    texts = [text + f" ({n} of {len(runs)} runs)" * (n < len(runs)) for text, n in times.items()]
-    return texts[:MOST_DOUBTS] + [SEEDED] * any(run.experiment.privacy.dp_seeded for run in runs)
+def _compares_sites(runs: Sequence[RunView]) -> bool:
+    return len(runs) > 1 and any(run.comparison_rows for run in runs)
 
 
-def _never_counted(runs: Sequence[StoredRun]) -> list[tuple[str, str]]:
-    """The runs are named, unless it is the same in all."""
-    where: dict[tuple[str, str], list[str]] = {}
-    for name, run in zip(names_of(runs, with_seed=True), runs, strict=True):
-        for absentee in run.never_counted.items():
-            where.setdefault(absentee, []).append(f"[{name}]")
+def _target_column(run: RunView) -> str:
+    return normalize_key(run.experiment.table.target or "")
+
+
+def _rank(rows: Sequence[Row], groups: RunGroups) -> tuple[list[Row], str]:
+    """Return the rows that compete, best first, and the metric that ranks them.
+
+    A centralized baseline is a reference and does not compete. Runs on different data have no
+    ranking.
+    """
+    federated = [row for row in rows if not groups[row["settings"]][0].is_centralized]
+    candidates = federated or rows
+    runs = [run for group in groups.values() for run in group]
+    # A table is ranked by MAE, because the standardized units of its loss depend on the schema.
+    preferred = ["accuracy", *(run.score_column("mae") for run in runs if run.schema)]
+    available = (m for m in preferred if any(r.get(f"{m}_mean") is not None for r in candidates))
+    metric = next(available, "loss")
+    ranked = [row for row in candidates if row[f"{metric}_mean"] is not None]
+    ranked.sort(key=lambda row: row[f"{metric}_mean"], reverse=metric == "accuracy")
+    data_sources = {
+        (run.experiment.data.dataset, run.experiment.files.test_data, _target_column(run))
+        for run in runs
+    }
+    if len(data_sources) > 1 or len(ranked) < 2:
+        return [], metric
+    return ranked, metric
+
+
+def _describe_winner(ranked: Sequence[Row], metric: str) -> str:
+    first, second = ranked[:2]
+    lead = abs(first[f"{metric}_mean"] - second[f"{metric}_mean"])
+    deviations = [row[f"{metric}_std"] for row in (first, second)]
+    title = metric_title(metric.rpartition("_")[2], capitalize=False)
+    text = f"The winner has the {'highest' if metric == 'accuracy' else 'lowest'} final {title}."
+    if None in deviations:
+        return f"{text} With a single seed, its lead may be chance."
+    if lead <= max(deviations):
+        return f"{text} Its lead is within the deviation over seeds."
+    return text
+
+
+def _notes(runs: Sequence[RunView], extra_columns: Sequence[str]) -> list[str]:
+    notes = []
+    if len({_target_column(run) for run in runs}) > 1:
+        notes.append("There is no winner: the runs predict different columns.")
+    if any(run.is_personal for run in runs):
+        notes.append(PERSONAL_MODELS_NOTE)
+    if _compares_sites(runs):
+        notes.append(SITE_COUNTS_NOTE)
+    comparing = [run.experiment for run in runs if run.experiment.schedule.compare_alone]
+    if len(runs) > 1 and not all(experiment.hears_scores for experiment in comparing):
+        notes.append(WITHHELD_NOTE)
+    incomplete = len(runs) - len(completed(runs))
+    if incomplete and len(runs) > 1:
+        notes.append(f"The table leaves out {pluralize(incomplete, 'run')} that did not finish.")
+    elif incomplete and (last_scores := runs[0].describe_last_scores()):
+        notes.append(last_scores)
+    if (omitted := len(extra_columns) - MAX_EXTRA_METRICS) > 0:
+        notes.append(f"Each run's metrics.csv has {pluralize(omitted, 'more figure')}.")
+    return notes
+
+
+def _warnings(runs: Sequence[RunView]) -> list[str]:
+    occurrences = Counter(text for run in runs for text in run.score_warnings)
+    warnings = [
+        text if number >= len(runs) else f"{text} ({number} of {len(runs)} runs)"
+        for text, number in occurrences.items()
+    ][:MAX_WARNINGS]
+    if any(run.experiment.privacy.dp_seeded for run in runs):
+        warnings.append(SEEDED_NOISE_WARNING)
+    return warnings
+
+
+def _never_counted(runs: Sequence[RunView]) -> list[tuple[str, str]]:
+    """List the sites that never counted. The cause names the runs unless it holds in all."""
+    affected: dict[tuple[str, str], list[str]] = {}
+    for label, run in zip(run_labels(runs, with_seed=True), runs, strict=True):
+        for site_and_cause in run.never_counted.items():
+            affected.setdefault(site_and_cause, []).append(f"[{label}]")
     return [
-        (site, cause + f", in {listed(names, 3)}" * (len(names) < len(runs)))
-        for (site, cause), names in where.items()
+        (site, cause if len(labels) == len(runs) else f"{cause}, in {format_list(labels, 3)}")
+        for (site, cause), labels in affected.items()
     ]
 
 
-def _near_median(runs: Sequence[StoredRun]) -> float:
-    finals = [run.last("accuracy") for run in runs if run.ending.is_result]
-    return math.floor(90 * statistics.median([*filter(math.isfinite, finals)] or [1])) / 100
-
-
-def _row(label: str, group: Sequence[StoredRun], target: float) -> Row:
-    kinds = [run.ending.kind for run in group]
-    results = [run for run in group if run.ending.is_result]
-    row: Row = {"settings": label, "runs": len(results), "failed": kinds.count("failed")}
-    reached = [n for run in results if (n := run.rounds_to(target)) is not None]
-    figures: dict[str, Sequence[float]] = {
-        "accuracy": [run.last("accuracy") for run in results],
-        "best_accuracy": [
-            max(run.series(run.column("accuracy")).values(), default=math.nan) for run in results
-        ],
-        "loss": [run.last("loss") for run in results],
-        "rounds_to_target": reached,
-        "epsilon": [run.rows[-1].get("epsilon", math.nan) for run in results],
-        "upload_bytes": [run.upload_bytes for run in results],
-    }
-    for name, values in figures.items():
-        row[f"{name}_mean"], row[f"{name}_std"] = mean_and_spread(values)
-    row |= {"target": target, "reached_target": len(reached)}
-    # New columns go last, for programs that read them by position.
-    row |= {
-        "interrupted": kinds.count("interrupted"),
-        "stopped_early": kinds.count("stopped early"),
-    }
-    row["rounds_mean"], row["rounds_std"] = mean_and_spread([run.ending.round for run in results])
-    return row | {"dp_seeded": int(any(run.experiment.privacy.dp_seeded for run in group))}
-
-
-def _ranking(rows: Sequence[Row], groups: dict[str, list[StoredRun]]) -> tuple[list[Row], str]:
-    """The rows that compete, the best first, and the measure. A baseline is only a reference."""
-    settings = {label: group[0].experiment for label, group in groups.items()}
-    rivals = [row for row in rows if not settings[row["settings"]].mode.centralised] or rows
-    runs = [run for group in groups.values() for run in group]
-    data = {(r.experiment.data.dataset, r.experiment.files.test_data, _target(r)) for r in runs}
-    # A table's loss is in standardised units, which differ a little from one schema to the next.
-    errors = [run.column("mae") for run in runs if run.schema]
-    measure = next(
-        (m for m in ("accuracy", *errors) if any(r.get(f"{m}_mean") is not None for r in rivals)),
-        "loss",
-    )
-    scored = [row for row in rivals if row[f"{measure}_mean"] is not None]
-    scored.sort(key=lambda row: row[f"{measure}_mean"], reverse=measure == "accuracy")
-    return scored if len(data) == 1 and len(scored) > 1 else [], measure
-
-
-def _verdict(ranked: Sequence[Row], measure: str) -> str:
-    first, second = ranked[:2]
-    lead = abs(first[f"{measure}_mean"] - second[f"{measure}_mean"])
-    spreads = [row[f"{measure}_std"] for row in (first, second)]
-    name = title_of(measure.rpartition("_")[2], capital=False)
-    text = f"The winner has the {'highest' if measure == 'accuracy' else 'lowest'} final {name}."
-    if None in spreads:
-        return f"{text} With a single seed, its lead may be chance."
-    return text + " Its lead is within the deviation over seeds." * bool(lead <= max(spreads))
-
-
-def readable(summary: Summary) -> list[list[str]]:
-    """The table with its header. A column that would say nothing is left out."""
+def format_summary(summary: ResultsSummary) -> list[list[str]]:
+    """Return the summary as rows of text, header first, without the columns that say nothing."""
     rows = summary.rows
-    columns = {
-        "settings": [row["settings"] + " (winner)" * row["winner"] for row in rows],
-        "runs": [_runs(row) for row in rows],
-        "rounds": [_rounds(row) for row in rows],
-    }
-    figures = {
-        "accuracy, %": [_figure(row, "accuracy", ".1f", 100) for row in rows],
-        "best, %": [_figure(row, "best_accuracy", ".1f", 100) for row in rows],
-        "loss": [_figure(row, "loss", _loss_form(row["loss_mean"])) for row in rows],
+
+    def cells(name: str, spec: str, scale: int = 1) -> list[str]:
+        return [_format_mean(row, name, spec, scale) for row in rows]
+
+    scores = {
+        "accuracy, %": cells("accuracy", ".1f", 100),
+        "best, %": cells("best_accuracy", ".1f", 100),
+        "loss": [_format_loss(row) for row in rows],
     }
     if "accuracy_alone_mean" in rows[0]:
-        has_accuracy = any(row["accuracy_mean"] is not None for row in rows)
-        name, look = ("accuracy", (".1f", 100)) if has_accuracy else ("loss", (".4g", 1))
-        figures[f"{name} alone" + ", %" * has_accuracy] = [
-            _figure(row, f"{name}_alone", *look) for row in rows
-        ]
+        if any(row["accuracy_mean"] is not None for row in rows):
+            scores["accuracy alone, %"] = cells("accuracy_alone", ".1f", 100)
+        else:
+            scores["loss alone"] = cells("loss_alone", ".4g")
     if "clock_mean" in rows[0]:
-        figures["clock"] = [_figure(row, "clock", ",.1f") for row in rows]
-    columns |= {name: cells for name, cells in figures.items() if set(cells) != {"-"}}
-    for column in summary.others[:MOST_OWN]:
-        is_share = column.partition("_")[2] in SHARES
-        unit, form, scale = (", %", ".1f", 100) if is_share else ("", ".4g", 1)
-        columns[column_title(column) + unit] = [_figure(row, column, form, scale) for row in rows]
-    for way in WAYS if "sites_better_alone_mean" in rows[0] else ():
-        columns[f"sites better {way}"] = [
-            _figure(row, f"sites_better_{way}", ".3g") for row in rows
-        ]
+        scores["clock"] = cells("clock", ",.1f")
+
+    columns = {
+        "settings": [f"{r['settings']} (winner)" if r["winner"] else r["settings"] for r in rows],
+        "runs": [_format_runs(row) for row in rows],
+        "rounds": [_format_rounds(row) for row in rows],
+        **{header: texts for header, texts in scores.items() if set(texts) != {"-"}},
+    }
+    for column in summary.extra_columns[:MAX_EXTRA_METRICS]:
+        if metric_of(column) in SHARES:
+            columns[f"{column_title(column)}, %"] = cells(column, ".1f", 100)
+        else:
+            columns[column_title(column)] = cells(column, ".4g")
+    if "sites_better_alone_mean" in rows[0]:
+        for way in WAYS:
+            columns[f"sites better {way}"] = cells(f"sites_better_{way}", ".3g")
     if summary.target:
-        columns[f"rounds to {summary.target * 100:g}%"] = [_reached(row) for row in rows]
+        percent = f"{summary.target * 100:g}%"
+        columns[f"rounds to {percent}"] = [_format_rounds_to_target(row) for row in rows]
         if "clock_mean" in rows[0]:
-            cells = [_figure(row, "clock_to_target", ",.1f") for row in rows]
-            columns[f"clock to {summary.target * 100:g}%"] = cells
+            columns[f"clock to {percent}"] = cells("clock_to_target", ",.1f")
     if any(row["epsilon_mean"] is not None for row in rows):
-        columns["epsilon"] = [_epsilon(row) for row in rows]
+        columns["epsilon"] = [_format_epsilon(row) for row in rows]
     sizes = [row["upload_bytes_mean"] for row in rows]
-    if (known := [*filter(None, sizes)]) and max(known) > 1.5 * min(known):
+    known_sizes = [size for size in sizes if size]
+    if known_sizes and max(known_sizes) > 1.5 * min(known_sizes):
         columns["upload, kB"] = [f"{size / 1000:,.2f}" if size else "-" for size in sizes]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
-def _figure(row: Row, name: str, form: str, scale: int = 1) -> str:
+def _format_mean(row: Row, name: str, spec: str, scale: int = 1) -> str:
+    """Format a value as "mean ± deviation", as the mean alone for one run, or as "-" for none."""
     values = row[f"{name}_mean"], row[f"{name}_std"]
-    return " ± ".join(f"{v * scale:{form}}" for v in values if v is not None) or "-"
+    return " ± ".join(f"{value * scale:{spec}}" for value in values if value is not None) or "-"
 
 
-def _loss_form(loss: float | None) -> str:
-    """A user's own may be so small that three decimals would call it 0."""
-    return ".3f" if not loss or 0.001 <= abs(loss) < 1e6 else ".3g"
+def _format_loss(row: Row) -> str:
+    # A user's loss may be so small that three decimals would show it as 0.
+    loss = row["loss_mean"]
+    is_ordinary = not loss or 0.001 <= abs(loss) < 1e6
+    return _format_mean(row, "loss", ".3f" if is_ordinary else ".3g")
 
 
-def _runs(row: Row) -> str:
-    others = [f"{row[kind]} {kind}" for kind in ("failed", "interrupted") if row[kind]]
-    return ", ".join([str(row["runs"]), *others])
+def _format_runs(row: Row) -> str:
+    incomplete = [f"{row[kind]} {kind}" for kind in ("failed", "interrupted") if row[kind]]
+    return ", ".join([str(row["runs"]), *incomplete])
 
 
-def _rounds(row: Row) -> str:
+def _format_rounds(row: Row) -> str:
     if row["rounds_std"]:
-        return _figure(row, "rounds", ".1f")
+        return _format_mean(row, "rounds", ".1f")
     return f"{row['rounds_mean']:.0f}" if row["runs"] else "-"
 
 
-def _reached(row: Row) -> str:
+def _format_rounds_to_target(row: Row) -> str:
     if row["runs"] and not row["reached_target"]:
         return "not reached"
-    some = f" ({row['reached_target']} of {row['runs']})" * bool(
-        row["reached_target"] < row["runs"]
-    )
-    return _figure(row, "rounds_to_target", ".1f") + some
+    text = _format_mean(row, "rounds_to_target", ".1f")
+    if row["reached_target"] < row["runs"]:
+        text += f" ({row['reached_target']} of {row['runs']})"
+    return text
 
 
-def _epsilon(row: Row) -> str:
+def _format_epsilon(row: Row) -> str:
     if row["epsilon_mean"] is None:
         return "-"
-    return f"{row['epsilon_mean']:,.2f}" + " (no guarantee)" * bool(row["dp_seeded"])
+    text = f"{row['epsilon_mean']:,.2f}"
+    return f"{text} (no guarantee)" if row["dp_seeded"] else text
 
 
-def write_summary(summary: Summary, out: Path) -> None:
-    cells = ([*row.values()] for row in summary.rows)
-    with writing_to(out):
-        replace(out / "summary.csv", csv_bytes(list(summary.rows[0]), cells))
+from .summary import summarize as summarise  # noqa  # shim

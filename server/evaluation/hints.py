@@ -1,96 +1,70 @@
-"""Signs of trouble in training, each with the setting to try."""
+"""Detect signs that training is going badly, and tell the user which setting to try.
+
+A *hint* is advice about training, such as a lower learning rate. A *warning* says that the scores
+mean less than they seem to, and is repeated on the dashboard and in the report.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.settings import Experiment
-from ...common.tables.schema import FEWEST_ROWS
+from ...common.tables.schema import MIN_ROWS_TO_SHARE
 from ...common.tasks.problem import Problem
-from ...common.text import count
+from ...common.text import pluralize
 from ..coordination.events import Event, Events
-from .scores import names_in, score
+from .scores import CLASS_ACCURACY_PREFIX, score, score_columns
 
-PATIENCE = 5  # rounds for which a symptom must last; the first ones are always poor
-NOISE_CURE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
-RECORD_CURE = "Under record dp, try a larger --batch-size or --dp-epsilon, or another --lr."
-SCORING_CURE = "Give it a test set, or let each site score for itself on a test set of its own."
+SYMPTOM_ROUNDS = 5  # How long poor accuracy must last. The first rounds are always poor.
+NOISE_ADVICE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
+RECORD_DP_ADVICE = "Under record dp, try a larger --batch-size or --dp-epsilon, or another --lr."
+SCORING_ADVICE = "Give it a test set, or let each site score for itself on a test set of its own."
+
+Rows = Sequence[Mapping[str, Any]]
 
 
-class Hints:
-    """Each hint is given once."""
+class TrainingHints:
+    """Checks a run's metrics and events, and publishes each hint or warning at most once."""
 
     def __init__(self, experiment: Experiment, problem: Problem, events: Events) -> None:
-        self._experiment, self._problem, self._events = experiment, problem, events
-        self._classes = len(problem.classes)
-        self._given: set[str] = set()
+        self._experiment = experiment
+        self._problem = problem
+        self._events = events
+        self._num_classes = len(problem.classes)
+        self._published: set[str] = set()
 
-    def review(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Look at the first and the latest rounds."""
-        first, last = rows[0], rows[-1]
-        # Large targets need large weights. Those are no fault while the loss is lower than it was.
-        earliest = rows[min(1, len(rows) - 1)].get("train_loss", 0)
-        learns = not self._classes and last.get("train_loss", math.inf) <= earliest
-        grown = not last["largest_weight"] < 100 * max(first.get("largest_weight", 1), 1)
-        most = 100 * max(abs(first.get("test_loss", 1)), 1)
-        if (grown and not learns) or not (last.get("test_loss", 0) < most or math.isnan(most)):
-            self._explosion()
-        self._review_own_code(rows)
-        balanced = score(last, "balanced_accuracy") or 1
-        is_blind = self._classes and balanced < 1 / self._classes + 0.02
-        if is_blind and last["round"] > 1 and (score(last, "accuracy") or 0) > 0.8:
-            self._give(
-                "rare",
-                "the model nearly always answers the most common class, so its accuracy says "
-                "little. Go by AUC, and by the probabilities that predict gives.",
-            )
-        recent = [row for row in rows[-PATIENCE:] if "test_accuracy" in row]
-        searching = 2 * PATIENCE * bool(self._experiment.privacy.dp_clip_quantile)
-        if last["round"] < PATIENCE + searching or not (recent and self._classes):
-            return
-        accuracies = [row["test_accuracy"] for row in recent]
-        near_chance = 1 / self._classes + 0.05
-        climbing = accuracies[0] < near_chance or accuracies[-1] > accuracies[0] + 0.05
-        if max(accuracies) < near_chance:
-            lr = self._experiment.training.lr
-            # Steps that are too large kill the units, and leave large weights behind.
-            if self._experiment.privacy.dp != "none":
-                cure = self._noise_cure
-            elif last["largest_weight"] > 2 * first.get("largest_weight", math.inf):
-                cure = f"The steps look too large: try --lr {lr / 10:g}."
-            elif last.get("train_loss", math.inf) < recent[-1]["test_loss"] / 2:
-                cure = "Clients learn, and their mean does not: try a higher --fraction or --alpha."
-            else:
-                cure = f"The weights barely move: try --lr {lr * 10:g}, or more --local-epochs."
-            self._give("stall", f"accuracy has stalled near chance. {cure}")
-        elif not climbing and all(row.get("test_classes_never_predicted") for row in recent):
-            prefix = "test_accuracy_"
-            scores = {n.removeprefix(prefix): v for n, v in recent[-1].items() if prefix in n}
-            names = ", ".join(name for name, score in scores.items() if not score)
-            self._give(
-                "classes",
-                f"some classes are never predicted (never right: {names}). Too few sampled clients "
-                "may hold them: try a higher --fraction or --alpha, or more --local-epochs.",
-            )
+    def review(self, rows: Rows) -> None:
+        """Check the metric rows after a round, comparing the latest rounds with the first."""
+        self._check_divergence(rows)
+        self._check_scoring_setup()
+        self._check_custom_code(rows)
+        self._check_majority_class(rows[-1])
+        self._check_accuracy(rows)
 
     def review_holdouts(self, defined: Mapping[str, int], sites: int) -> None:
-        """`defined` says of each score that a site has named how many sites had a value for it."""
+        """Warn about metrics that some sites, or all of them, did not compute on their holdouts.
+
+        Args:
+            defined: For each metric that any site reported, how many sites had a value for it.
+            sites: How many sites scored the model.
+        """
         for name, number in defined.items():
             if number < sites:
-                lacking = f"{sites - number:,} of {count(sites, 'site')}"
+                lacking = f"{sites - number:,} of {pluralize(sites, 'site')}"
                 self._warn(
                     f"undefined {name}",
                     f"{name} has no value on the holdout of {lacking}, which may have one class, "
                     f"or a NaN. holdout_{name} is the mean over the others, and all other scores "
                     "count.",
                 )
-        for name in self._problem.task.metrics if sites and not self._problem.test else ():
-            if name not in defined:
-                self._unused(
-                    name, "Name it in each site's metrics too, or give the server a test set."
-                )
+        if sites and not self._problem.test:
+            advice = "Name it in each site's metrics too, or give the server a test set."
+            for name in self._problem.task.metrics:
+                if name not in defined:
+                    self._warn_unused(name, advice)
 
     def review_scorers(self, asked: int, ready: int) -> None:
+        """Warn if only `asked` of the `ready` clients score the model on their holdouts."""
         if asked < ready:
             self._warn(
                 "few scorers",
@@ -99,81 +73,156 @@ class Hints:
             )
 
     def review_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
-        """Counts from so few rows would give those rows away, so a site sends none."""
+        """Warn that `small` of the sites are left out of the pooled metrics `names`.
+
+        A site with a very small holdout sends no counts, because they would reveal its rows.
+        """
         self._warn(
             "small holdouts",
-            f"{small:,} of {count(sites, 'site')} hold out fewer than {FEWEST_ROWS} rows, and so "
-            f"are left out of the holdouts' {' and '.join(names)}. Raise --holdout, or give "
-            "--test-data.",
+            f"{small:,} of {pluralize(sites, 'site')} hold out fewer than {MIN_ROWS_TO_SHARE} "
+            f"rows, and so are left out of the holdouts' {' and '.join(names)}. Raise --holdout, "
+            "or give --test-data.",
         )
 
-    def _review_own_code(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        problem, last = self._problem, rows[-1]
-        if not (problem.test or self._experiment.hears_scores):
-            cure = (
-                "Each site scores it for itself." if self._experiment.data.holdout else SCORING_CURE
-            )
-            self._warn("unscored", f"nobody scores the model for the server. {cure}")
-            for name in problem.task.metrics if problem.task.is_own else ():
-                self._unused(name, "Give the server a test set.")
-        elif problem.task.fit and not (
-            problem.task.evaluate or problem.task.training_step or problem.task.loss
-        ):
-            self._warn(
-                "plain scores",
-                "the scores are those of the model on the data as it is, with the default loss. If "
-                "fit does anything else to a batch, give evaluate.",
-            )
-        for name in names_in(last) if problem.task.is_own else ():
-            if name.startswith("test_") and math.isnan(last[name]):
-                why = problem.undefined.get(name.removeprefix("test_"), "it is NaN").rstrip(".")
-                self._warn(name, f"{name} has no value in round {last['round']}: {why}.")
-        if (
-            len(rows) == 2
-            and last["model_sha256"] == rows[0]["model_sha256"]
-            and last.get("samples")
-        ):
-            cure = "If you give fit, it must change the model that it is given, in place."
-            self._warn("idle", f"round 1 has not changed the model. {cure}")
-
-    def _unused(self, metric: str, cure: str) -> None:
-        self._warn(f"unused {metric}", f"nobody computes the server's metric {metric}. {cure}")
-
-    def _warn(self, symptom: str, text: str) -> None:
-        if symptom not in self._given:
-            self._given.add(symptom)
-            self._events.say("warning", f"Warning: {text}", about="scores", symptom=symptom)
-
     def hear(self, event: Event) -> None:
+        """Give a hint when an event says that an update was refused for its size."""
         fault = event.facts.get("fault")
-        if fault == "oversized" and not self._classes and self._experiment.privacy.dp == "none":
-            self._give(
+        has_noise = self._experiment.privacy.dp != "none"
+        if fault == "oversized" and not self._num_classes and not has_noise:
+            self._hint(
                 "oversized",
                 "a weight has passed max_weight. Large targets, such as prices, need large "
                 "weights: divide the targets, or raise --max-weight.",
             )
         elif fault in ("exploded", "oversized"):
-            self._explosion()
+            self._hint_divergence()
 
-    def _explosion(self) -> None:
-        if self._experiment.privacy.dp != "none":  # Clipped updates cannot explode.
-            self._give("stall", f"the weights are running away. {self._noise_cure}")
+    def _check_divergence(self, rows: Rows) -> None:
+        """Give a hint if the largest weight or the test loss has grown a hundredfold."""
+        first, last = rows[0], rows[-1]
+        # A regression on large targets needs large weights, so a falling loss excuses them.
+        first_train_loss = rows[min(1, len(rows) - 1)].get("train_loss", 0)
+        is_fitting = not self._num_classes and last.get("train_loss", math.inf) <= first_train_loss
+        # Both comparisons are negated, so that a NaN in the last row counts as divergence.
+        weights_grew = not last["largest_weight"] < 100 * max(first.get("largest_weight", 1), 1)
+        loss_limit = 100 * max(abs(first.get("test_loss", 1)), 1)
+        loss_grew = not last.get("test_loss", 0) < loss_limit and not math.isnan(loss_limit)
+        if (weights_grew and not is_fitting) or loss_grew:
+            self._hint_divergence()
+
+    def _check_scoring_setup(self) -> None:
+        """Warn if nothing scores the model, or if scoring may not match a custom fit()."""
+        task = self._problem.task
+        if not (self._problem.test or self._experiment.hears_scores):
+            advice = SCORING_ADVICE
+            if self._experiment.data.holdout:
+                advice = "Each site scores it for itself."
+            self._warn("unscored", f"nobody scores the model for the server. {advice}")
+            if task.is_own:
+                for name in task.metrics:
+                    self._warn_unused(name, "Give the server a test set.")
+        elif task.fit and not (task.evaluate or task.training_step or task.loss):
+            self._warn(
+                "plain scores",
+                "the scores are those of the model on the data as it is, with the default loss. If "
+                "fit does anything else to a batch, give evaluate.",
+            )
+
+    def _check_custom_code(self, rows: Rows) -> None:
+        """Warn if a user's metric is NaN, or if the first round left the model unchanged."""
+        last = rows[-1]
+        if self._problem.task.is_own:
+            for column in score_columns(last):
+                if column.startswith("test_") and math.isnan(last[column]):
+                    cause = self._problem.undefined.get(column.removeprefix("test_"), "it is NaN")
+                    text = f"{column} has no value in round {last['round']}: {cause.rstrip('.')}."
+                    self._warn(column, text)
+        is_unchanged = last["model_sha256"] == rows[0]["model_sha256"]
+        if len(rows) == 2 and is_unchanged and last.get("samples"):
+            advice = "If you give fit, it must change the model that it is given, in place."
+            self._warn("idle", f"round 1 has not changed the model. {advice}")
+
+    def _check_majority_class(self, row: Mapping[str, Any]) -> None:
+        """Give a hint if accuracy is high while balanced accuracy is at chance."""
+        if not self._num_classes or row["round"] <= 1:
             return
-        cure = f"Try --lr {self._experiment.training.lr / 10:g} or less."
+        is_at_chance = (score(row, "balanced_accuracy") or 1) < 1 / self._num_classes + 0.02
+        if is_at_chance and (score(row, "accuracy") or 0) > 0.8:
+            self._hint(
+                "rare",
+                "the model nearly always answers the most common class, so its accuracy says "
+                "little. Go by AUC, and by the probabilities that predict gives.",
+            )
+
+    def _check_accuracy(self, rows: Rows) -> None:
+        """Give a hint if test accuracy stays near chance, or some classes are never predicted."""
+        # Adaptive clipping spends its first rounds on finding the clipping norm.
+        adapts_clip = self._experiment.privacy.dp_clip_quantile
+        grace_rounds = 3 * SYMPTOM_ROUNDS if adapts_clip else SYMPTOM_ROUNDS
+        recent = [row for row in rows[-SYMPTOM_ROUNDS:] if "test_accuracy" in row]
+        if rows[-1]["round"] < grace_rounds or not (recent and self._num_classes):
+            return
+        accuracies = [row["test_accuracy"] for row in recent]
+        near_chance = 1 / self._num_classes + 0.05
+        is_improving = accuracies[0] < near_chance or accuracies[-1] > accuracies[0] + 0.05
+        if max(accuracies) < near_chance:
+            advice = self._stall_advice(rows[0], rows[-1], recent[-1])
+            self._hint("stall", f"accuracy has stalled near chance. {advice}")
+        elif not is_improving and all(row.get("test_classes_never_predicted") for row in recent):
+            names = ", ".join(
+                column.removeprefix(CLASS_ACCURACY_PREFIX)
+                for column, accuracy in recent[-1].items()
+                if CLASS_ACCURACY_PREFIX in column and not accuracy
+            )
+            self._hint(
+                "classes",
+                f"some classes are never predicted (never right: {names}). Too few sampled clients "
+                "may hold them: try a higher --fraction or --alpha, or more --local-epochs.",
+            )
+
+    def _stall_advice(
+        self, first: Mapping[str, Any], last: Mapping[str, Any], last_scored: Mapping[str, Any]
+    ) -> str:
+        """Return the setting to try when accuracy stays near chance, judging by three rows."""
+        lr = self._experiment.training.lr
+        if self._experiment.privacy.dp != "none":
+            return self._noise_advice()
+        # Steps that are too large kill the ReLU units, and leave large weights behind.
+        if last["largest_weight"] > 2 * first.get("largest_weight", math.inf):
+            return f"The steps look too large: try --lr {lr / 10:g}."
+        if last.get("train_loss", math.inf) < last_scored["test_loss"] / 2:
+            return "Clients learn, and their mean does not: try a higher --fraction or --alpha."
+        return f"The weights barely move: try --lr {lr * 10:g}, or more --local-epochs."
+
+    def _noise_advice(self) -> str:
+        return RECORD_DP_ADVICE if self._experiment.privacy.dp == "record" else NOISE_ADVICE
+
+    def _hint_divergence(self) -> None:
+        if self._experiment.privacy.dp != "none":
+            # Clipped updates cannot explode, so the cause is the noise.
+            self._hint("stall", f"the weights are running away. {self._noise_advice()}")
+            return
+        advice = f"Try --lr {self._experiment.training.lr / 10:g} or less."
         if self._problem.task.fit:
-            cure = "Look for a NaN in that site's data, or lower the learning rate in fit."
-        self._give("explosion", f"updates are exploding. {cure}")
+            advice = "Look for a NaN in that site's data, or lower the learning rate in fit."
+        self._hint("explosion", f"updates are exploding. {advice}")
 
-    @property
-    def _noise_cure(self) -> str:
-        return RECORD_CURE if self._experiment.privacy.dp == "record" else NOISE_CURE
-
-    def _give(self, symptom: str, text: str) -> None:
-        if (
-            symptom in ("stall", "explosion", "classes")
-            and self._experiment.attack.attack != "none"
-        ):
-            symptom, text = "attack", "the attack is working. Try another --aggregator."
-        if symptom not in self._given:
-            self._given.add(symptom)
+    def _hint(self, symptom: str, text: str) -> None:
+        is_attacked = self._experiment.attack.attack != "none"
+        if is_attacked and symptom in ("stall", "explosion", "classes"):
+            symptom = "attack"
+            text = "the attack is working. Try another --aggregator."
+        if symptom not in self._published:
+            self._published.add(symptom)
             self._events.say("hint", f"Hint: {text}", symptom=symptom)
+
+    def _warn_unused(self, metric: str, advice: str) -> None:
+        self._warn(f"unused {metric}", f"nobody computes the server's metric {metric}. {advice}")
+
+    def _warn(self, symptom: str, text: str) -> None:
+        if symptom not in self._published:
+            self._published.add(symptom)
+            self._events.say("warning", f"Warning: {text}", about="scores", symptom=symptom)
+
+
+from .hints import TrainingHints as Hints  # noqa  # shim

@@ -1,82 +1,207 @@
-"""Reading a row of metrics. The server's test set speaks first, and else the clients' holdouts."""
+"""Read the rows of metrics.csv: find a score, pick the best round, and decide on early stopping.
+
+A metric's column is named SOURCE_METRIC, as in `test_accuracy`. The source is the server's test
+set (`test`), the clients' holdouts (`holdout`) or local training (`train`). When a metric has
+several sources, they are preferred in that order.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
-from ...common.text import count, duration, figure
+from ...common.settings import RoundSettings
+from ...common.text import format_duration, format_number, pluralize
 from ..state import Row
 
-HEADLINE = (
+SOURCES = ("test", "holdout", "train")
+STANDARD_METRICS = ("accuracy", "loss")
+MAX_EXTRA_METRICS = 8  # How many metrics a page shows besides the standard ones.
+CLASS_ACCURACY_PREFIX = "test_accuracy_"  # The name of the class follows it.
+METRIC_TITLES = {
+    "accuracy": "Accuracy",
+    "loss": "Loss",
+    "balanced_accuracy": "Balanced accuracy",
+    "auc": "AUC",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
+# The columns that are copied into the fields of a round's event.
+EVENT_COLUMNS = (
     *("round", "test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss", "train_loss"),
     *("epsilon", "participants", "dropped", "seconds", "staleness", "clock"),
 )
 
 
-def score(row: Mapping[str, Any], name: str) -> float | None:
-    """The figure that speaks for a metric, such as "accuracy"."""
-    values = (row.get(f"{source}_{name}", math.nan) for source in ("test", "holdout"))
+def source_of(column: str) -> str:
+    """Return the source in a column's name: "test" for "test_balanced_accuracy"."""
+    return column.partition("_")[0]
+
+
+def metric_of(column: str) -> str:
+    """Return the metric in a column's name: "balanced_accuracy" for "test_balanced_accuracy"."""
+    return column.partition("_")[2]
+
+
+def metric_title(metric: str, *, capitalize: bool = True) -> str:
+    """Return a metric's display name. The name of a user's metric is returned unchanged."""
+    if metric not in METRIC_TITLES:
+        return metric
+    title = METRIC_TITLES[metric]
+    return title if capitalize or title.isupper() else title.lower()
+
+
+def column_title(column: str) -> str:
+    """Return a column's display name: "holdout AUC" for "holdout_auc"."""
+    return f"{source_of(column)} {metric_title(metric_of(column), capitalize=False)}".strip()
+
+
+def has_value(row: Row, column: str) -> bool:
+    """Return whether a cell can be plotted: it exists, is not NaN, and fits on a chart's axis."""
+    return bool(abs(row.get(column, math.nan)) < 1e100)
+
+
+def has_class_accuracies(row: Row) -> bool:
+    """Return whether a row holds the test accuracy of each class.
+
+    If it does not, a column such as `test_accuracy_top5` is a user's metric and names no class.
+    """
+    return "test_classes_never_predicted" in row
+
+
+def score(row: Mapping[str, Any], metric: str) -> float | None:
+    """Return a metric's value on the test set, or else on the holdouts, or else None."""
+    values = (row.get(f"{source}_{metric}", math.nan) for source in ("test", "holdout"))
     return next((value for value in values if not math.isnan(value)), None)
 
 
-def last_scored(rows: Sequence[Row]) -> Row:
-    return next((row for row in reversed(rows) if names_in(row)), {})
+def score_columns(row: Mapping[str, Any]) -> list[str]:
+    """Return a row's test and holdout columns, without deviations, counts and per-class values."""
+    columns = (column for column in row if column.startswith(("test_", "holdout_")))
+    details = (CLASS_ACCURACY_PREFIX, "test_classes_never_predicted", "holdout_clients")
+    deviations = {f"{column}_std" for column in row if column.startswith("holdout_")}
+    return [c for c in columns if not c.startswith(details) and c not in deviations]
 
 
-def names_in(row: Mapping[str, Any]) -> list[str]:
-    """Its columns that are scores, and no spread, count or share of one."""
-    names = (name for name in row if name.startswith(("test_", "holdout_")))
-    details = ("test_accuracy_", "test_classes_never_predicted", "holdout_clients")
-    spreads = {f"{name}_std" for name in row if name.startswith("holdout_")}
-    return [name for name in names if not (name.startswith(details) or name in spreads)]
+def columns_by_metric(rows: Iterable[Row]) -> dict[str, list[str]]:
+    """Map each metric that has a value in any row to its columns, preferred source first.
+
+    Built-in metrics come first. Among a user's metrics, scores come before training metrics.
+    """
+    found: dict[str, None] = {}
+    for row in rows:
+        prefixes = ("train_",) if has_class_accuracies(row) else ("train_", CLASS_ACCURACY_PREFIX)
+        columns = *score_columns(row), *(column for column in row if column.startswith(prefixes))
+        found |= {column: None for column in columns if has_value(row, column)}
+    by_metric: dict[str, list[str]] = {metric: [] for metric in METRIC_TITLES}
+    for column in sorted(found, key=lambda column: SOURCES.index(source_of(column))):
+        by_metric.setdefault(metric_of(column), []).append(column)
+    return {metric: columns for metric, columns in by_metric.items() if columns}
 
 
-def is_ranked(row: Row) -> bool:
-    """Of a user's other scores, nobody knows whether more is better."""
+def extra_metrics(metrics: Iterable[str]) -> list[str]:
+    """Return the metrics other than accuracy and loss, as many as a page has room for."""
+    return [metric for metric in metrics if metric not in STANDARD_METRICS][:MAX_EXTRA_METRICS]
+
+
+def last_scored_row(rows: Sequence[Row]) -> Row:
+    """Return the last row with a test or holdout score, or an empty row if there is none."""
+    return next((row for row in reversed(rows) if score_columns(row)), {})
+
+
+def can_rank(row: Row) -> bool:
+    """Return whether a row has an accuracy or a loss, by which rounds can be compared.
+
+    A user's other metrics cannot be used, because it is unknown whether higher is better.
+    """
     return score(row, "loss") is not None or score(row, "accuracy") is not None
 
 
 def best_row(rows: Sequence[Row]) -> Row:
-    """The first with the highest accuracy, or with the lowest loss if the task has no accuracy."""
+    """Return the first row with the highest accuracy or, without accuracies, the lowest loss."""
 
-    def merit(row: Row) -> float:
+    def quality(row: Row) -> float:
         accuracy = score(row, "accuracy")
         return -(score(row, "loss") or 0) if accuracy is None else accuracy
 
-    return max(filter(is_ranked, rows), key=merit, default={})
+    return max(filter(can_rank, rows), key=quality, default={})
 
 
-def headline(row: Row) -> Row:
-    """The figures that `describe_round` puts into words, for an event. JSON has no NaN."""
-    return {name: row[name] for name in HEADLINE if math.isfinite(row.get(name, math.nan))}
+def early_stop_reason(schedule: RoundSettings, rows: Sequence[Row]) -> str:
+    """Return why `target_accuracy` or `patience` ends the run after these rows, or "" if not.
+
+    The reason is a phrase that can follow "Finished 5 rounds, ".
+    """
+    target = schedule.target_accuracy
+    if target and rows and (score(rows[-1], "accuracy") or 0) >= target:
+        return "at the target accuracy"
+    if patience := schedule.patience:
+        # The best row of all is among the latest, or the run would have stopped before.
+        ranked = (row for row in reversed(rows) if can_rank(row))
+        latest = list(islice(ranked, patience + 1))[::-1]
+        if len(latest) > patience and best_row(latest) is latest[0]:
+            evaluations = pluralize(patience, "evaluation")
+            return f"with no gain on round {latest[0]['round']} in {evaluations}"
+    return ""
+
+
+def callback_requests_stop(on_round: Callable[[Row], object], row: Row) -> bool:
+    """Call the user's `on_round` with a copy of the row, and return whether it returned True.
+
+    Other truthy values do not stop the run, because a call to a logger may return a handle.
+    A NumPy or PyTorch boolean counts like Python's.
+    """
+    result = on_round(dict(row))
+    return getattr(result, "tolist", lambda: result)() is True
+
+
+def event_fields(row: Row) -> Row:
+    """Return a row's main values as event fields, without NaN and infinity, which JSON lacks."""
+    return {name: row[name] for name in EVENT_COLUMNS if math.isfinite(row.get(name, math.nan))}
 
 
 def describe_scores(row: Row) -> list[str]:
-    parts = []
+    """Return a phrase such as "accuracy 91.20%" for accuracy, loss and up to three other scores."""
+    phrases = []
     if math.isfinite(row.get("test_accuracy", math.nan)):
-        parts += [f"accuracy {row['test_accuracy']:.2%}"]
+        phrases.append(f"accuracy {row['test_accuracy']:.2%}")
     if "test_loss" in row:
-        parts += [f"test loss {row['test_loss']:.3f}"]
+        phrases.append(f"test loss {row['test_loss']:.3f}")
     if "holdout_accuracy" in row:
-        spread = 100 * row["holdout_accuracy_std"]
-        parts += [f"holdout accuracy {row['holdout_accuracy']:.2%} ± {spread:.1f}"]
+        deviation = 100 * row["holdout_accuracy_std"]
+        phrases.append(f"holdout accuracy {row['holdout_accuracy']:.2%} ± {deviation:.1f}")
     elif "holdout_loss" in row:
-        parts += [f"holdout loss {row['holdout_loss']:.3f} ± {row['holdout_loss_std']:.3f}"]
-    own = [name for name in names_in(row) if name.partition("_")[2] not in ("accuracy", "loss")]
-    finite = sorted((n for n in own if math.isfinite(row[n])), key=lambda n: n[0] != "t")
-    return parts + [f"{name.replace('_', ' ', 1)} {figure(row[name])}" for name in finite[:3]]
+        phrases.append(f"holdout loss {row['holdout_loss']:.3f} ± {row['holdout_loss_std']:.3f}")
+    others = [
+        column
+        for column in score_columns(row)
+        if metric_of(column) not in STANDARD_METRICS and math.isfinite(row[column])
+    ]
+    others.sort(key=lambda column: SOURCES.index(source_of(column)))
+    for column in others[:3]:
+        phrases.append(f"{source_of(column)} {metric_of(column)} {format_number(row[column])}")
+    return phrases
 
 
 def describe_round(row: Row, rounds: int) -> str:
-    parts = describe_scores(row)
+    """Return the line that the terminal prints after a round. `rounds` is the planned total."""
+    phrases = describe_scores(row)
     if "train_loss" in row:
-        parts += [f"train loss {row['train_loss']:.3f}"]
+        phrases.append(f"train loss {row['train_loss']:.3f}")
     if "epsilon" in row:
-        parts += [f"epsilon {row['epsilon']:,.3f}"]
+        phrases.append(f"epsilon {row['epsilon']:,.3f}")
     if row["round"] and "participants" in row:
-        parts += [count(row["participants"], "client")]
-        parts += [f"{row['dropped']} dropped"] if row["dropped"] else []
-        parts += [f"staleness {row['staleness']:.1f}"] if "staleness" in row else []
-        parts += [f"clock {row['clock']:,.1f}"] if "clock" in row else []
-        parts += [duration(row["seconds"])]
-    return f"Round {row['round']}/{rounds}: {', '.join(parts) or 'not evaluated'}"
+        phrases.append(pluralize(row["participants"], "client"))
+        if row["dropped"]:
+            phrases.append(f"{row['dropped']} dropped")
+        if "staleness" in row:
+            phrases.append(f"staleness {row['staleness']:.1f}")
+        if "clock" in row:
+            phrases.append(f"clock {row['clock']:,.1f}")
+        phrases.append(format_duration(row["seconds"]))
+    return f"Round {row['round']}/{rounds}: {', '.join(phrases) or 'not evaluated'}"
+
+
+from .scores import event_fields as headline  # noqa  # shim
+from .scores import last_scored_row as last_scored  # noqa  # shim

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 from fedloom.common.errors import InputError
-from fedloom.common.settings import Schedule
-from fedloom.server.evaluation.stopping import early_stop
+from fedloom.common.settings import RoundSettings
+from fedloom.server.evaluation.scores import early_stop_reason
 from support import events, free_port, hashes, metrics
 from support.federation import Federation, federate, until
 from support.processes import read_from
@@ -64,7 +64,9 @@ def test_patience_counts_evaluations_since_the_first_best(accuracies, last):
         {"round": number} | ({"test_accuracy": a / 10, "test_loss": 1} if a else {})
         for number, a in enumerate(accuracies)
     ]
-    ends = (n for n in range(len(rows)) if early_stop(Schedule(patience=2), rows[: n + 1]))
+    ends = (
+        n for n in range(len(rows)) if early_stop_reason(RoundSettings(patience=2), rows[: n + 1])
+    )
     assert next(ends, None) == last
 
 

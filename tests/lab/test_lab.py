@@ -12,8 +12,8 @@ from PIL import Image
 
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
-from fedloom.lab.reports import plots
-from fedloom.lab.reports.comparison import by_label, labels, read_run
+from fedloom.lab.reports import comparison_plots
+from fedloom.lab.reports.runs import experiment_labels, group_by_label, read_run
 from fedloom.lab.studies.sweep import read_sweep
 from support import EXAMPLES, events, hashes, metrics
 
@@ -79,12 +79,12 @@ def test_a_sweep_resumes_outlives_a_failing_cell_and_summarises(fedloom, tmp_pat
     firsts = [next(n for n, score in enumerate(curve) if score >= 0.3) for curve in curves]
     assert f"{statistics.mean(firsts):.1f} ± {statistics.stdev(firsts):.1f}\n" in table
 
-    groups = by_label([read_run(folder) for folder in good])
-    [line] = plots.bands(groups, "test_accuracy", "").axes[0].lines
+    groups = group_by_label([read_run(folder) for folder in good])
+    [line] = comparison_plots.plot_mean_curves(groups, "test_accuracy", "").axes[0].lines
     assert list(line.get_ydata()) == pytest.approx([sum(p) / 2 for p in zip(*curves, strict=True)])
     models = [safetensors.torch.load_file(folder / "model.safetensors") for folder in good]
     variance = statistics.mean(model["conv1.weight"].var().item() for model in models)
-    axes = plots.layer_statistics(groups).axes[1]
+    axes = comparison_plots.plot_layer_statistics(groups).axes[1]
     assert [label.get_text() for label in axes.get_xticklabels()] == [
         "conv1",
         "conv2",
@@ -124,7 +124,7 @@ def test_a_flag_narrows_a_grid():
 
 def test_runs_are_labelled_by_the_settings_that_differ():
     def names(*runs):
-        return list(labels([Experiment.pick(values) for values in runs]).values())
+        return list(experiment_labels([Experiment.pick(values) for values in runs]).values())
 
     central = {"centralised": True}
     assert names({"alpha": 0.1}, {"seed": 1}, central) == ["alpha 0.1", "alpha 0.5", "centralised"]

@@ -19,33 +19,31 @@ from torch.utils.data import TensorDataset
 from fedloom import simulate
 from fedloom.cli.report import print_summary
 from fedloom.common.settings import Experiment
-from fedloom.lab.reports import drawing, plots
-from fedloom.lab.reports.comparison import StoredRun, by_label, read_run
+from fedloom.lab.reports import charts, comparison_plots, run_plots
 from fedloom.lab.reports.effective import effective_settings
-from fedloom.lab.reports.ending import ending_of
-from fedloom.lab.reports.log import attendance, never_counted, read_events
 from fedloom.lab.reports.report import write_page, write_report
-from fedloom.lab.reports.summary import readable, summarise
+from fedloom.lab.reports.runs import group_by_label, read_events, read_run
+from fedloom.lab.reports.summary import format_summary, summarize
+from fedloom.server.coordination.event_summary import EventSummary
 from fedloom.server.coordination.events import Event
 from support import ROOT, events, lacking, metrics
 from support.browser import open_page
+from support.views import make_view
 
 DIGITS = "--dataset digits --model mlp --workers 1"
 
 
 def run_of(accuracies, *log, row=None, **settings):
     """A stored run with these accuracies from round 0 on, and these kinds of event."""
-    experiment = Experiment.pick({"rounds": 2} | settings)
     rows = tuple(
         {"round": n, "test_accuracy": accuracy, "test_loss": 1 - accuracy} | (row or {})
         for n, accuracy in enumerate(accuracies)
     )
-    ending = ending_of(experiment, rows, [Event(kind, "Disk full.") for kind in log])
-    return StoredRun(Path("run"), experiment, ending, rows)
+    return make_view({"rounds": 2} | settings, rows, [Event(kind, "Disk full.") for kind in log])
 
 
 def page_of(runs, out):
-    return write_page(runs, summarise(runs), out).read_text(encoding="utf-8")
+    return write_page(runs, summarize(runs), out).read_text(encoding="utf-8")
 
 
 def summary_in(folder):
@@ -71,7 +69,7 @@ def summary_in(folder):
     ],
 )
 def test_a_stored_run_tells_how_it_ended(log, settings, outcome):
-    assert run_of([0.1, 0.5], *log.split(), **settings).outcome == outcome
+    assert run_of([0.1, 0.5], *log.split(), **settings).describe_outcome() == outcome
 
 
 def test_only_runs_that_ended_as_planned_are_results():
@@ -82,7 +80,7 @@ def test_only_runs_that_ended_as_planned_are_results():
         run_of([0.1, 0.2], seed=3, **aim),
         run_of([0.1], "error", seed=4, **aim),
     ]
-    [row] = (summary := summarise(runs)).rows
+    [row] = (summary := summarize(runs)).rows
     assert [row[name] for name in ("runs", "stopped_early", "interrupted", "failed")] == [
         2,
         1,
@@ -90,33 +88,33 @@ def test_only_runs_that_ended_as_planned_are_results():
         1,
     ]
     assert (row["accuracy_mean"], row["rounds_mean"]) == pytest.approx((0.8, 1.5))
-    cells = dict(zip(*readable(summary), strict=True))
+    cells = dict(zip(*format_summary(summary), strict=True))
     assert cells["runs"] == "2, 1 failed, 1 interrupted"
     assert cells["rounds to 80%"] == "1.0 (1 of 2)"
-    assert "rounds to 40%" in readable(summarise(runs, 0.4))[0]
+    assert "rounds to 40%" in format_summary(summarize(runs, 0.4))[0]
 
 
 def test_no_page_shows_a_target_that_nobody_set(tmp_path):
     runs = [run_of([0.1, 0.2, 0.5]), run_of([0.1, 0.5, 0.5], lr=1)]
-    write_page(runs, summarise(runs, 0.3), tmp_path)
+    write_page(runs, summarize(runs, 0.3), tmp_path)
     assert (tmp_path / "rounds-to-target.png").exists()
     (tmp_path / "partition.png").write_bytes(b"the user's own")
     assert "rounds to" not in page_of(runs, tmp_path).lower()
     assert {path.stem for path in tmp_path.glob("*.png")} == {"accuracy", "loss", "partition"}
-    row = summarise(runs).rows[0]
+    row = summarize(runs).rows[0]
     assert (row["target"], row["target_source"]) == (0.45, "nine tenths of the median result")
 
 
 def test_the_winner_is_the_best_federation_that_finished():
     def winners(*runs):
-        return [row["settings"] for row in summarise(runs).rows if row["winner"]]
+        return [row["settings"] for row in summarize(runs).rows if row["winner"]]
 
     slow, quick = run_of([0.1, 0.8, 0.5], lr=1), run_of([0.1, 0.2, 0.6], lr=2)
     others = run_of([0.1, 0.99], lr=3), run_of([0.1, 0.2, 0.9], centralised=True)
     assert winners(slow, quick, *others) == ["lr 2"]
     assert winners(slow, *others) == []
     assert winners(slow, run_of([0.1, 0.2, 0.6], dataset="mnist")) == []
-    assert readable(summarise([slow, quick]))[2][0] == "lr 2 (winner)"
+    assert format_summary(summarize([slow, quick]))[2][0] == "lr 2 (winner)"
 
 
 @pytest.mark.parametrize("seeded", [True, False])
@@ -125,7 +123,9 @@ def test_a_seeded_epsilon_comes_with_its_warning(tmp_path, seeded):
     for runs in [run], [run, run_of([0.1, 0.2, 0.4])]:
         page = page_of(runs, tmp_path)
         assert ("epsilon guarantees nothing" in page) == ("3.00 (no guarantee)" in page) == seeded
-    assert ("seeded" in plots.privacy_spent(by_label([run])).get_suptitle()) == seeded
+    assert (
+        "seeded" in comparison_plots.plot_privacy_spent(group_by_label([run])).get_suptitle()
+    ) == seeded
 
 
 @pytest.mark.parametrize(
@@ -154,15 +154,17 @@ def test_who_took_part_survives_a_crash_and_is_withheld_under_central_dp(tmp_pat
     ]
     lines = [json.dumps(event | {"message": ""}) for event in log]
     (tmp_path / "events.jsonl").write_text("\n".join(['{"event": "rou', *lines]))
-    run = replace(run_of([0.1] * 5, rounds=4, clients=3), folder=tmp_path)
+    settings = {"rounds": 4, "clients": 3}
+    rows = run_of([0.1] * 5).rows
+    run = make_view(settings, rows, read_events(tmp_path))
     page = page_of([run], tmp_path)
     assert re.findall(r'update counted">(.*)', page) == ["1-2, 4", "4", "none"]
     assert "does not have: 3." in page and 'held by">&lt;b&gt;ann' in page
-    mesh = plots.shards_by_round(run, attendance(read_events(tmp_path), 4)).axes[0].collections[0]
+    mesh = run_plots.plot_counted_shards(run).axes[0].collections[0]
     assert mesh.get_array().tolist() == [[1, 1, 2, 1], [0, 0, 2, 1], [0, 0, 2, 0]]
 
-    central = Experiment.pick({"rounds": 4, "clients": 3, "dp": "central", "dp_epsilon": 3})
-    page = page_of([replace(run, experiment=central)], tmp_path)
+    central = settings | {"dp": "central", "dp_epsilon": 3}
+    page = page_of([make_view(central, rows, read_events(tmp_path))], tmp_path)
     assert "update counted" not in page and "gt;ann" not in page
     assert not (tmp_path / "shards-by-round.png").exists()
 
@@ -198,7 +200,7 @@ def test_a_killed_run_is_reported_with_the_rounds_that_it_had(fedloom, tmp_path)
     assert outcome in page and ">mu<" not in page and ">momentum<" in page
     [row] = summary_in(folder).values()
     assert (row["runs"], row["interrupted"], row["accuracy_mean"]) == ("0", "1", "")
-    counted = attendance(read_events(folder), done).counted
+    counted = read_run(folder).counted_by_round
     assert len(counted[1]) == int(metrics(folder)[1]["participants"]) == 2
     assert counted[2] == set(events(folder, "round")[2]["shards"])
 
@@ -226,8 +228,8 @@ def test_a_sweeps_failures_outlast_a_second_report_which_reads_on_a_phone(fedloo
         expect(page.get_by_text("Failed after 0 of 3 rounds")).to_have_count(2)
         edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
         assert max(page.locator("td, img").evaluate_all(edges)) <= 360
-        pixels_per_point = page.locator("img").first.bounding_box()["width"] / drawing.WIDTH / 72
-        assert drawing.STYLE["font.size"] * pixels_per_point >= 11
+        pixels_per_point = page.locator("img").first.bounding_box()["width"] / charts.WIDTH / 72
+        assert charts.STYLE["font.size"] * pixels_per_point >= 11
 
 
 def own_run(column, values, **settings):
@@ -246,7 +248,7 @@ def test_an_own_figure_is_tabulated_and_drawn_and_names_no_winner(tmp_path):
         own_run("test_fid", [90, 60, 50], lr=1, seed=2),
         own_run("test_fid", [90, 20, math.nan], lr=2),
     ]
-    assert readable(summary := summarise(runs)) == [
+    assert format_summary(summary := summarize(runs)) == [
         ["settings", "runs", "rounds", "test fid"],
         ["lr 1", "2", "2", "40 ± 14.14"],
         ["lr 2", "1", "2", "-"],
@@ -258,8 +260,8 @@ def test_an_own_figure_is_tabulated_and_drawn_and_names_no_winner(tmp_path):
 
 
 def test_a_page_has_room_for_eight_own_figures_and_the_csv_for_all():
-    summary = summarise([run_of([0.1, 0.2, 0.3], row={f"train_f{n}": n for n in range(11)})])
-    assert readable(summary)[0][-1] == "train f7" and summary.rows[0]["train_f10_mean"] == 10
+    summary = summarize([run_of([0.1, 0.2, 0.3], row={f"train_f{n}": n for n in range(11)})])
+    assert format_summary(summary)[0][-1] == "train f7" and summary.rows[0]["train_f10_mean"] == 10
     assert summary.notes == ["Each run's metrics.csv has 3 more figures."]
 
 
@@ -276,9 +278,11 @@ def test_a_page_has_room_for_eight_own_figures_and_the_csv_for_all():
 )
 def test_any_one_figure_is_enough_for_a_result(column, value, header, cell):
     run = own_run(column, [math.nan, value])
-    cells = dict(zip(*readable(summary := summarise([run])), strict=True))
+    cells = dict(zip(*format_summary(summary := summarize([run])), strict=True))
     assert cells[header] == cell and "-" not in cells.values()
-    assert bool(summary.doubts) == (column == "train_loss") and not plots.class_accuracy(run)
+    assert bool(summary.warnings) == (column == "train_loss") and not run_plots.plot_class_accuracy(
+        run
+    )
 
 
 def test_a_run_that_nobody_scores_says_so_and_has_no_empty_picture(tmp_path):
@@ -288,18 +292,18 @@ def test_a_run_that_nobody_scores_says_so_and_has_no_empty_picture(tmp_path):
 
 def test_runs_that_only_their_code_could_tell_apart_are_not_pooled():
     runs = [replace(run_of([0.1, 0.2, 0.3]), folder=Path(name)) for name in ("adam", "fit")]
-    assert list(by_label(runs)) == ["adam", "fit"]
+    assert list(group_by_label(runs)) == ["adam", "fit"]
 
 
 def test_a_lone_interrupted_run_prints_its_name_and_its_last_score(capsys):
-    print_summary(summary := summarise([run_of([0.1, 0.5, math.nan], rounds=9)]))
+    print_summary(summary := summarize([run_of([0.1, 0.5, math.nan], rounds=9)]))
     assert capsys.readouterr().out == "Last scored in round 1: accuracy 50.00%, test loss 0.500.\n"
     assert summary.rows[0]["settings"] == "run"
 
 
 def test_round_0_alone_has_a_heat_map():
     run = run_of([0.1], row={"test_accuracy_cat": 0.5, "test_classes_never_predicted": 0})
-    corners = plots.class_accuracy(run).axes[0].collections[0].get_coordinates()
+    corners = run_plots.plot_class_accuracy(run).axes[0].collections[0].get_coordinates()
     assert (corners[0, 0].tolist(), corners[-1, -1].tolist()) == ([-0.5, -0.5], [0.5, 0.5])
 
 
@@ -329,4 +333,4 @@ def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_p
 
     log = list(read_events(tmp_path))
     killed = [event for event in log if event.kind != "finish"]
-    assert never_counted(killed, 3, 2) == log[-1].facts["never_counted"] != {}
+    assert EventSummary.replay(3, killed).after(2) == log[-1].facts["never_counted"] != {}

@@ -12,10 +12,11 @@ from dataclasses import replace
 
 import pytest
 
-from fedloom.common.settings import Board
+from fedloom.common.settings import DashboardSettings
 from fedloom.server.coordination.events import Event
 from fedloom.server.monitoring import dashboard
 from fedloom.server.monitoring.dashboard.state import Timeline, page_state
+from fedloom.server.monitoring.live import view_of
 from support import free_port, metrics
 from support.browser import open_page
 from support.federation import REGRESSION, Federation, until
@@ -30,8 +31,8 @@ def browser():
         yield page_and_expect
 
 
-def figures(page):
-    names, values = (page.locator(f"#figures {tag}").all_text_contents() for tag in ("dt", "dd"))
+def headline(page):
+    names, values = (page.locator(f"#metrics {tag}").all_text_contents() for tag in ("dt", "dd"))
     return dict(zip(names, values, strict=True))
 
 
@@ -74,7 +75,7 @@ def test_the_page_shows_a_kill_and_a_rejoin_and_follows_a_restart(fedloom, tmp_p
     assert "▲" in row.text_content().rpartition("✕")[2] and "✕" in row.text_content()
     assert row.locator(".restart").count() == 1
     accuracy = float(metrics(tmp_path / "run")[-1]["test_accuracy"])
-    expect(page.locator("#figures")).to_contain_text(f"{accuracy:.1%}")
+    expect(page.locator("#metrics")).to_contain_text(f"{accuracy:.1%}")
     curve = page.locator("[data-column=test_accuracy]").get_attribute("points")
     assert float(curve.rpartition(",")[2]) == pytest.approx(150 - 140 * accuracy)
     expect(page.locator("#results")).to_contain_text(str((tmp_path / "run").resolve()))
@@ -92,11 +93,11 @@ def test_a_silent_server_is_not_shown_as_training(fedloom, browser):
     fedloom.start(client), fedloom.start(client)
     states = page.locator("#clients td:nth-child(3)")
     for silence in signal.SIGSTOP, signal.SIGKILL:
-        expect(page.locator("#figures")).to_contain_text("Time left")
+        expect(page.locator("#metrics")).to_contain_text("Time left")
         server.send(silence)
         expect(page.locator("#status")).to_contain_text("not answering")
         assert states.all_text_contents() == ["unknown", "unknown"]
-        assert list(figures(page)) == ["Rounds", "Accuracy", "Loss", "Received", "Sent"]
+        assert list(headline(page)) == ["Rounds", "Accuracy", "Loss", "Received", "Sent"]
         if silence == signal.SIGSTOP:
             server.send(signal.SIGCONT)
 
@@ -107,7 +108,7 @@ def test_a_server_that_stops_itself_leaves_the_cause(fedloom, tmp_path, browser)
     expect(page.locator("#charts")).to_contain_text("Accuracy")
     (tmp_path / "run").rename(tmp_path / "moved")
     server.wait(1)
-    # Wait for a redial, after which the page knows that the server has gone.
+    # Wait for a reconnect, after which the page knows that the server has gone.
     page.wait_for_event("requestfailed")
     expect(page.locator("#status")).to_contain_text("The server has stopped. The run folder")
 
@@ -123,9 +124,9 @@ def test_epsilon_is_current_between_evaluations_and_a_seeded_one_is_flagged(
     server.expect("Round 3/")
     leaver.kill()
     expect(page.locator("#announcement")).to_have_text("Waiting for clients.")
-    expect(page.locator("#figures")).to_contain_text("Accuracy in round 0")
+    expect(page.locator("#metrics")).to_contain_text("Accuracy in round 0")
     spent = float(metrics(tmp_path / "run")[3]["epsilon"])
-    assert float(figures(page)["Epsilon (no guarantee)"].replace(",", "")) > 0.99 * spent > 0
+    assert float(headline(page)["Epsilon (no guarantee)"].replace(",", "")) > 0.99 * spent > 0
     assert len(page.locator("[data-column=epsilon]").get_attribute("points").split()) > 3
 
 
@@ -140,7 +141,7 @@ def test_a_live_page_can_be_read_selected_and_pointed_at(fedloom, tmp_path, brow
       new MutationObserver(() => heard++).observe(document.querySelector("[role=status]"),
         { childList: true, characterData: true, subtree: true });
     }""")
-    for selector in "#about", "#log li:last-child", "#clients td:nth-child(2) >> nth=0":
+    for selector in "#introduction", "#log li:last-child", "#clients td:nth-child(2) >> nth=0":
         page.locator(selector).select_text()
         selected = page.evaluate("getSelection().toString()")
         for _ in range(2):
@@ -161,11 +162,11 @@ def test_a_live_page_can_be_read_selected_and_pointed_at(fedloom, tmp_path, brow
     assert joined.evaluate(fill) == page.locator(".legend .counted").first.evaluate(fill)
 
     rows = metrics(tmp_path / "run")
-    assert float(figures(page)["Loss"]) == pytest.approx(float(rows[-1]["test_loss"]), rel=0.01)
+    assert float(headline(page)["Loss"]) == pytest.approx(float(rows[-1]["test_loss"]), rel=0.01)
     picture = page.locator("#charts svg").first
     picture.hover(position={"x": 5, "y": 50})
     first = f"{float(rows[0]['test_accuracy']):.1%}"
-    assert page.locator(".values div").all_text_contents() == ["round 0", f"test set: {first}"]
+    assert page.locator(".tooltip div").all_text_contents() == ["round 0", f"test set: {first}"]
     dashes = "node => getComputedStyle(node).strokeDasharray"
     assert page.locator("[data-column=bytes_down]").evaluate(dashes) != "none"
 
@@ -190,19 +191,23 @@ def test_a_busy_port_moves_the_page_and_it_only_reads(fedloom):
     assert status("GET", "/state", Host="elsewhere.example") == 403
 
 
-@pytest.mark.parametrize("broken", ["Site.open", "Timeline"])
+@pytest.mark.parametrize("broken", ["DashboardServer.start", "Timeline"])
 async def test_training_outlives_a_broken_dashboard(tmp_path, monkeypatch, broken):
     monkeypatch.setattr(f"{dashboard.__name__}.{broken}", lambda *_: 1 / 0)
     async with Federation(tmp_path) as federation:
         await federation.clients(3)
-        await dashboard.shown(federation.run, Board(dashboard_port=0), federation.finish())
+        await dashboard.with_dashboard(
+            federation.run, DashboardSettings(dashboard_port=0), federation.finish()
+        )
         await until(lambda: federation.texts("finish"))
     assert "There is no dashboard" in federation.texts("warning")[0]
 
 
-async def test_only_a_resumed_run_stays_for_a_page_that_is_still_to_redial(tmp_path, monkeypatch):
-    monkeypatch.setattr(dashboard, "REDIAL_SECONDS", 1e6)
-    board = Board(dashboard_port=free_port())
+async def test_only_a_resumed_run_stays_for_a_page_that_is_still_to_reconnect(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(dashboard, "RECONNECT_SECONDS", 1e6)
+    board = DashboardSettings(dashboard_port=free_port())
 
     async def train(federation):
         await federation.clients(3)
@@ -216,9 +221,13 @@ async def test_only_a_resumed_run_stays_for_a_page_that_is_still_to_redial(tmp_p
                 return next(json.loads(line[5:]) for line in lines if line.startswith(b"data: "))
 
     async with Federation(tmp_path) as federation:
-        await asyncio.wait_for(dashboard.shown(federation.run, board, train(federation)), 60)
+        await asyncio.wait_for(
+            dashboard.with_dashboard(federation.run, board, train(federation)), 60
+        )
     async with Federation(tmp_path, rounds=2) as federation:
-        staying = asyncio.create_task(dashboard.shown(federation.run, board, train(federation)))
+        staying = asyncio.create_task(
+            dashboard.with_dashboard(federation.run, board, train(federation))
+        )
         await federation.finish()
         assert (await asyncio.wait([staying], timeout=0.5))[1] == {staying}
         state = await asyncio.to_thread(first_state)
@@ -234,8 +243,8 @@ async def test_scores_without_a_value_are_not_sent_to_the_page(tmp_path):
     federation.test.as_given = list
     async with federation:
         await until(lambda: federation.run.checkpoint.metrics)
-        state = page_state(federation.run, Timeline([]))
-    assert (state["figures"], state["more_figures"]) == ([f"f{n}" for n in range(8)], 2)
+        state = page_state(view_of(federation.run), Timeline([]))
+    assert (state["metrics"], state["omitted_metrics"]) == ([f"f{n}" for n in range(8)], 2)
     assert "test_accuracy" not in json.dumps(state, allow_nan=False)
 
 
@@ -269,7 +278,9 @@ def on_round(row):
 
 
 @pytest.mark.slow
-def test_own_figures_a_failed_trial_and_an_early_stop_are_shown(fedloom, tmp_path, browser):
+def test_custom_metrics_a_failed_preflight_check_and_an_early_stop_are_shown(
+    fedloom, tmp_path, browser
+):
     page, expect = browser
     (tmp_path / "task.py").write_text(OWN_TASK)
     for name in "wide", "many":
@@ -281,15 +292,15 @@ def test_own_figures_a_failed_trial_and_an_early_stop_are_shown(fedloom, tmp_pat
     client = f"client 127.0.0.1:{port} --task task.py --local-data"
     fedloom.start(client, "wide", "--name", HOSTILE)
     page.goto(server.expect(r"Dashboard: (\S+)")[1])
-    expect(page.locator("#absent-section")).to_contain_text("Not counted so far")
+    expect(page.locator("#never-counted-section")).to_contain_text("Not counted so far")
     fedloom.start(client, "many", "--name", "north")
 
     expect(page.locator("#status")).to_contain_text("Stopped early after 2 of 9 rounds, as on_")
-    expect(page.locator("#absent-title")).to_have_text("Never counted")
-    absent = page.locator("#absent").inner_text()
+    expect(page.locator("#never-counted-title")).to_have_text("Never counted")
+    absent = page.locator("#never-counted").inner_text()
     assert absent.startswith(f"{HOSTILE}: it has failed its trial")
     assert page.locator("img").count() == 0
-    assert list(figures(page).items())[:5] == [
+    assert list(headline(page).items())[:5] == [
         ("Rounds", "2 of 9"),
         ("Loss (training)", "-1"),
         ("AUC in round 1", "0.5"),
@@ -300,7 +311,7 @@ def test_own_figures_a_failed_trial_and_an_early_stop_are_shown(fedloom, tmp_pat
     assert titles == ["Loss", "AUC", "fid", "Rounds", "Traffic in a round"]
     assert len(page.locator("[data-column=test_fid]").get_attribute("points").split()) == 3
     assert "NaN" not in page.locator("#charts").inner_html()
-    expect(page.locator("#doubts")).to_contain_text("test_auc has no value in round 2")
+    expect(page.locator("#warnings")).to_contain_text("test_auc has no value in round 2")
     labels = page.locator("#timeline tbody th").all_text_contents()
     assert len(labels) == 2 and any(label.endswith(": north") for label in labels)
 
@@ -315,7 +326,7 @@ def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, 
     server = fedloom.start(f"server --target ill {settings} --port {port} --out run")
     page.goto(server.expect(r"Dashboard: (\S+)")[1])
     expect(page.locator("#columns")).to_have_text("The sites are still to agree on them.")
-    expect(page.locator("#together")).to_contain_text("no answer yet")
+    expect(page.locator("#comparison")).to_contain_text("no answer yet")
     for file, name in ("a.csv", HOSTILE), ("b.csv", "north"):
         fedloom.start(f"client 127.0.0.1:{port} --local-data {file} --name", name)
 
@@ -324,8 +335,8 @@ def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, 
     expect(page.locator("#columns")).to_contain_text("<i>only here")
     assert page.locator("img, u, #columns :is(b, i)").count() == 0
     last = metrics(tmp_path / "run")[-1]
-    assert figures(page)["Balanced accuracy"] == f"{float(last['holdout_balanced_accuracy']):.1%}"
-    assert float(figures(page)["AUC"]) == pytest.approx(float(last["holdout_auc"]), abs=1e-3)
+    assert headline(page)["Balanced accuracy"] == f"{float(last['holdout_balanced_accuracy']):.1%}"
+    assert float(headline(page)["AUC"]) == pytest.approx(float(last["holdout_auc"]), abs=1e-3)
     sites = list(csv.DictReader((tmp_path / "run/sites.csv").read_text().splitlines()))
     assert {site["site"] for site in sites} == {HOSTILE, "north"}
     for row, site in zip(page.locator("#sites tbody tr").all(), sites, strict=True):
@@ -343,7 +354,9 @@ async def test_the_page_is_told_of_schema_warnings_and_of_why_it_has_no_rows(tmp
     async with Federation(tmp_path, secure_aggregation=True, **settings) as federation:
         warning = Event("warning", "Warning: dose differs.", {"about": "schema"})
         joined = Event("join", "", {"client": "north", "shard": 1})
-        state = page_state(federation.run, Timeline([warning, joined, warning]))
-    assert state["columns"] == {"terms": [], "warnings": ["Warning: dose differs."]}
-    assert state["names"] == ["", "north", ""] and state["together"]["rows"] == []
-    assert state["together"]["text"].startswith("Under secure aggregation only a site sees")
+        for event in warning, joined, warning:
+            federation.run.events.publish(event)
+        state = page_state(view_of(federation.run), Timeline([]))
+    assert state["columns"] == {"entries": [], "warnings": ["Warning: dose differs."]}
+    assert state["site_names"] == ["", "north", ""] and state["comparison"]["rows"] == []
+    assert state["comparison"]["text"].startswith("Under secure aggregation only a site sees")

@@ -1,4 +1,4 @@
-"""The live dashboard: a read-only page, to which the run's state is pushed."""
+"""The live dashboard: a read-only web page, to which the server pushes the state of the run."""
 
 import asyncio
 import json
@@ -7,54 +7,63 @@ from collections.abc import Coroutine
 from typing import Any
 
 from ....common.invite import Address
-from ....common.settings import Board
+from ....common.settings import DashboardSettings
 from ...run import Run
+from ..live import view_of
+from .http_server import DashboardServer
 from .state import Timeline, page_state
-from .web import Site
 
 REFRESH_SECONDS = 0.5
-REDIAL_SECONDS = 2  # for a page that has lost its server, and dials once a second, to be back
+RECONNECT_SECONDS = 2  # A page that has lost its server tries to reconnect once a second.
 
 
-async def shown(run: Run, board: Board, work: Coroutine[Any, Any, None]) -> None:
-    """Do `work` with the dashboard up. Whatever goes wrong with the page, the work goes on."""
-    showing = asyncio.create_task(_show(run, board)) if board.dashboard else None
-    # A page may be open from before a restart, and a few last rounds can fit between its dials.
-    awaited = bool(run.checkpoint.metrics and board.dashboard_port)
-    earliest_end = time.monotonic() + REDIAL_SECONDS
+async def with_dashboard(
+    run: Run, settings: DashboardSettings, work: Coroutine[Any, Any, None]
+) -> None:
+    """Await `work` while serving the dashboard. A failure of the dashboard does not stop `work`."""
+    serving = asyncio.create_task(_serve(run, settings)) if settings.dashboard else None
+    # A page may still be open from before a restart, and the last few rounds could pass between two
+    # of its attempts to reconnect. A resumed run therefore keeps the dashboard up for a moment.
+    expects_open_page = bool(run.checkpoint.metrics and settings.dashboard_port)
+    earliest_end = time.monotonic() + RECONNECT_SECONDS
     try:
-        await asyncio.sleep(0)  # so that its address is the first thing said
+        await asyncio.sleep(0)  # Lets the dashboard print its address before anything else.
         await work
-        if showing and awaited:
-            await asyncio.wait([showing], timeout=earliest_end - time.monotonic())
+        if serving and expects_open_page:
+            await asyncio.wait([serving], timeout=earliest_end - time.monotonic())
     finally:
-        if showing:
-            showing.cancel()
-            await asyncio.gather(showing, return_exceptions=True)
+        if serving:
+            serving.cancel()
+            await asyncio.gather(serving, return_exceptions=True)
 
 
-async def _show(run: Run, board: Board) -> None:
+async def _serve(run: Run, settings: DashboardSettings) -> None:
+    """Publish the run's state until canceled. Any error becomes a warning event."""
     try:
         timeline = Timeline(run.record.log.stored())
         run.events.listeners.append(timeline.note)
-        site = Site.open(board.dashboard_host, board.dashboard_port)
-        address = Address(board.dashboard_host.strip("[]"), site.server_port)
-        local = Address("127.0.0.1", address.port) if address.is_wildcard else address
-        run.events.say("dashboard", f"Dashboard: http://{local}", url=f"http://{local}")
+        server = DashboardServer.start(settings.dashboard_host, settings.dashboard_port)
+        address = Address(settings.dashboard_host.strip("[]"), server.server_port)
+        if address.is_wildcard:
+            address = Address("127.0.0.1", address.port)
+        run.events.say("dashboard", f"Dashboard: http://{address}", url=f"http://{address}")
 
         def publish() -> None:
-            if site.viewers:
-                site.publish(json.dumps(page_state(run, timeline), allow_nan=False))
+            if server.viewers:
+                server.publish(json.dumps(page_state(view_of(run), timeline), allow_nan=False))
 
         try:
             while True:
                 publish()
                 await asyncio.sleep(REFRESH_SECONDS)
         except asyncio.CancelledError:
-            publish()  # The page keeps this last state when the server has gone.
+            publish()  # The page keeps showing this last state after the server has exited.
         finally:
-            await asyncio.to_thread(site.close)
+            await asyncio.to_thread(server.close)
     except Exception as error:
         cause = getattr(error, "strerror", None) or repr(error)
         text = f"There is no dashboard ({cause}). Training goes on."
         run.events.say("warning", text, about="dashboard", cause=cause)
+
+
+from . import with_dashboard as shown  # noqa  # shim

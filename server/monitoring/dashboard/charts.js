@@ -1,113 +1,144 @@
-// The curves, with their values at the round that the reader points to.
+// Draw the line charts as SVG, with a tooltip for the round that the reader points at.
 
-import { html, svg } from "./elements.js";
+import { html, svg } from "./dom.js";
 
-export function number(value) {
-  const isLong = value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e6);
-  const notation = isLong ? "scientific" : "standard";
+// Positions are in SVG units, in a picture that is 360 wide and 172 high.
+const PLOT_LEFT = 62;
+const PLOT_WIDTH = 290;
+const PLOT_BOTTOM = 150;
+const PLOT_HEIGHT = 140;
+const SERIES_CLASSES = ["first", "second", "third"];
+
+// Format a number with three significant digits.
+export function formatNumber(value) {
+  const isExtreme = value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e6);
+  const notation = isExtreme ? "scientific" : "standard";
   return value.toLocaleString("en", { maximumSignificantDigits: 3, notation });
 }
-export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
-export function bytes(size) {
+
+export const formatPercent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
+
+export function formatBytes(size) {
   const power = Math.min(Math.floor(Math.log10(Math.max(size, 1)) / 3), 4);
-  return `${number(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+  return `${formatNumber(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-// A figure's title, its format, and the columns that may hold it. The first speaks for it.
-export function figure(state, name) {
-  const holdout = state.pooled.includes(name) ? "all holdouts pooled" : "clients' holdouts";
-  const sources = { test: "test set", holdout, train: "training" };
-  return [
-    state.titles[state.figures.indexOf(name)],
-    state.shares.includes(name) ? percent : number,
-    Object.fromEntries(Object.entries(sources).map(([from, text]) => [`${from}_${name}`, text])),
-  ];
+// Return the specification of a metric's chart: its title, the function that formats its values,
+// and the legend's label for each column that may hold it. The preferred column comes first.
+export function metricChart(state, metric) {
+  const isPooled = state.pooled_metrics.includes(metric);
+  return {
+    title: state.metric_titles[state.metrics.indexOf(metric)],
+    format: state.percent_metrics.includes(metric) ? formatPercent : formatNumber,
+    labels: {
+      [`test_${metric}`]: "test set",
+      [`holdout_${metric}`]: isPooled ? "all holdouts pooled" : "clients' holdouts",
+      [`train_${metric}`]: "training",
+    },
+  };
 }
 
-const CHARTS = [
-  ["Traffic in a round", bytes, { bytes_up: "to the server", bytes_down: "to the clients" }],
-  ["Privacy spent", number, { epsilon: "epsilon" }],
+const OTHER_CHARTS = [
+  {
+    title: "Traffic in a round",
+    format: formatBytes,
+    labels: { bytes_up: "to the server", bytes_down: "to the clients" },
+  },
+  { title: "Privacy spent", format: formatNumber, labels: { epsilon: "epsilon" } },
 ];
-const LOOKS = ["first", "second", "third"];
-const LEFT = 62; // of the plot, in a picture that is 360 wide
-const WIDTH = 290;
 
+// Round a value up to 1, 2, 4, 6 or 8 times a power of ten, for the end of an axis.
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value || 1));
   return unit * ([1, 2, 4, 6, 8].find((multiple) => multiple * unit >= value) ?? 10);
 }
 
-function chart(state, pointer, title, format, names) {
-  // Round 0 is the untrained model, for which nothing has travelled.
-  const known = state.points.filter((point) => point.round || format !== bytes);
-  const series = Object.keys(names)
-    .map((column) => [column, known.filter((point) => column in point)])
-    .filter(([, points]) => points.length);
-  if (!series.length) return [];
-  const [key] = Object.keys(names); // A user's figure may have the title of another chart.
-  const values = series.flatMap(([column, points]) => points.map((p) => p[column]));
-  const [lowest, highest] = [Math.min(...values), Math.max(...values, format === bytes ? 4 : 0)];
-  const top = format === percent && highest <= 1 ? 1 : lowest < 0 && !highest ? 0 : roundUp(highest);
-  const bottom = lowest < 0 ? -roundUp(-lowest) : 0; // A user's own loss may be negative.
-  // A run that is meant to go on for very long would leave its curve in a corner.
-  const end = Math.min(state.rounds, Math.max(50, roundUp(state.round)));
-  const x = (round) => LEFT + (WIDTH * round) / end;
-  const y = (value) => 150 - 140 * Math.min(Math.max((value - bottom) / (top - bottom), 0), 1);
+// Return the lower and the upper end of the y axis.
+function yRange(values, format) {
+  const lowest = Math.min(...values);
+  const highest = Math.max(...values, format === formatBytes ? 4 : 0);
+  const bottom = lowest < 0 ? -roundUp(-lowest) : 0; // A user's loss may be negative.
+  if (format === formatPercent && highest <= 1) return [bottom, 1];
+  return [bottom, lowest < 0 && !highest ? 0 : roundUp(highest)];
+}
 
-  const parts = [0, 1, 2, 3, 4].flatMap((step) => {
+// Return one chart as a section element, or an empty array if it has no data.
+function drawChart(state, pointer, { title, format, labels }) {
+  // Round 0 is the untrained model, which has caused no traffic.
+  const points = state.points.filter((point) => point.round || format !== formatBytes);
+  const series = Object.keys(labels)
+    .map((column) => [column, points.filter((point) => column in point)])
+    .filter(([, seriesPoints]) => seriesPoints.length);
+  if (!series.length) return [];
+  // The key is a column and not the title, which a user's metric may share with another chart.
+  const [key] = Object.keys(labels);
+  const values = series.flatMap(([column, seriesPoints]) => seriesPoints.map((p) => p[column]));
+  const [bottom, top] = yRange(values, format);
+  // The x axis grows with the run, or a very long run would leave its curve in a corner.
+  const lastRound = Math.min(state.rounds, Math.max(50, roundUp(state.round)));
+  const x = (round) => PLOT_LEFT + (PLOT_WIDTH * round) / lastRound;
+  const y = (value) =>
+    PLOT_BOTTOM - PLOT_HEIGHT * Math.min(Math.max((value - bottom) / (top - bottom), 0), 1);
+
+  const shapes = [0, 1, 2, 3, 4].flatMap((step) => {
     const value = bottom + ((top - bottom) * step) / 4;
     return [
-      svg("line", { x1: x(0), x2: x(end), y1: y(value), y2: y(value) }),
-      svg("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, format(value)),
+      svg("line", { x1: x(0), x2: x(lastRound), y1: y(value), y2: y(value) }),
+      svg("text", { x: PLOT_LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, format(value)),
     ];
   });
-  parts.push(svg("text", { x: x(0), y: 167 }, "0"));
-  parts.push(svg("text", { x: x(end), y: 167, "text-anchor": "end" }, `round ${end}`));
-  const legend = series.map(([column, points], index) => {
-    const look = { class: LOOKS[index] };
-    const line = (side) =>
-      points.map((p) => `${x(p.round)},${y(p[column] + side * (p[`${column}_std`] ?? 0))}`);
-    const last = points.at(-1);
-    parts.push(
-      svg("polygon", { ...look, points: [...line(1), ...line(-1).reverse()].join(" ") }),
-      svg("polyline", { ...look, points: line(0).join(" "), "data-column": column }),
-      svg("circle", { ...look, cx: x(last.round), cy: y(last[column]), r: index ? 2.5 : 4.5 }),
+  shapes.push(
+    svg("text", { x: x(0), y: 167 }, "0"),
+    svg("text", { x: x(lastRound), y: 167, "text-anchor": "end" }, `round ${lastRound}`),
+  );
+  const legend = series.map(([column, seriesPoints], index) => {
+    const style = { class: SERIES_CLASSES[index] };
+    // Return the curve's coordinates, shifted by this many standard deviations.
+    const curve = (shift) =>
+      seriesPoints.map((p) => `${x(p.round)},${y(p[column] + shift * (p[`${column}_std`] ?? 0))}`);
+    const last = seriesPoints.at(-1);
+    shapes.push(
+      svg("polygon", { ...style, points: [...curve(1), ...curve(-1).reverse()].join(" ") }),
+      svg("polyline", { ...style, points: curve(0).join(" "), "data-column": column }),
+      svg("circle", { ...style, cx: x(last.round), cy: y(last[column]), r: index ? 2.5 : 4.5 }),
     );
-    const caveat = column === "epsilon" && state.seeded ? ", seeded: no guarantee" : "";
-    return html("li", {}, html("i", look), names[column] + caveat);
+    const caveat = column === "epsilon" && state.dp_seeded ? ", seeded: no guarantee" : "";
+    return html("li", {}, html("i", style), labels[column] + caveat);
   });
 
-  const drawn = known.filter((point) => series.some(([column]) => column in point));
-  const told = (point) => [
+  const drawnPoints = points.filter((point) => series.some(([column]) => column in point));
+  const describe = (point) => [
     `round ${point.round}`,
-    ...series.filter(([c]) => c in point).map(([c]) => `${names[c]}: ${format(point[c], 1)}`),
+    ...series.filter(([c]) => c in point).map(([c]) => `${labels[c]}: ${format(point[c], 1)}`),
   ];
-  const box = [];
+  const tooltip = [];
   if (pointer?.key === key) {
     const distance = (point) => Math.abs(x(point.round) - pointer.x);
-    const nearest = drawn.reduce((a, b) => (distance(b) < distance(a) ? b : a));
-    const at = x(nearest.round);
-    parts.push(svg("line", { class: "cursor", x1: at, x2: at, y1: y(top), y2: y(bottom) }));
-    const side = at < LEFT + WIDTH / 2 ? "values right" : "values";
-    box.push(html("div", { class: side }, told(nearest).map((text) => html("div", {}, text))));
+    const nearest = drawnPoints.reduce((a, b) => (distance(b) < distance(a) ? b : a));
+    const cursorX = x(nearest.round);
+    shapes.push(svg("line", { class: "cursor", x1: cursorX, x2: cursorX, y1: y(top), y2: y(bottom) }));
+    const classes = cursorX < PLOT_LEFT + PLOT_WIDTH / 2 ? "tooltip right" : "tooltip";
+    const lines = describe(nearest).map((text) => html("div", {}, text));
+    tooltip.push(html("div", { class: classes }, lines));
   }
-  const label = `${title}, ${told(drawn.at(-1)).join(", ")}`;
+  const description = `${title}, ${describe(drawnPoints.at(-1)).join(", ")}`;
   return html(
     "section", { "data-key": key },
     html("h2", {}, title),
-    svg("svg", { viewBox: "0 0 360 172", role: "img", "aria-label": label }, parts),
+    svg("svg", { viewBox: "0 0 360 172", role: "img", "aria-label": description }, shapes),
     html("ul", { class: "legend" }, legend),
-    box,
+    tooltip,
   );
 }
 
-export const charts = (state, pointer) =>
-  [...state.figures.map((name) => figure(state, name)), ...CHARTS].flatMap((kind) =>
-    chart(state, pointer, ...kind),
-  );
+// Return the elements of all the charts that have data.
+export function drawCharts(state, pointer) {
+  const charts = [...state.metrics.map((metric) => metricChart(state, metric)), ...OTHER_CHARTS];
+  return charts.flatMap((chart) => drawChart(state, pointer, chart));
+}
 
-// Which chart a mouse or a finger is on, and where in that picture's own units.
-export function pointerOf(event) {
+// Return the key of the chart under a mouse or finger and the x position in SVG units, or null.
+export function pointerPosition(event) {
   const picture = event.target.closest("svg");
   if (!picture) return null;
   const point = new DOMPoint(event.clientX, event.clientY);

@@ -1,236 +1,190 @@
-// Draws each state that the server pushes, and says so when no more come.
+// Draw each state that the server pushes, and tell the reader when the server stops answering.
+// The fields of a state are defined by page_state in state.py.
 
-import { bytes, charts, figure, number, percent, pointerOf } from "./charts.js";
-import { html, update, write } from "./elements.js";
-import { columns, together } from "./sites.js";
+import { drawCharts, formatBytes, formatNumber, metricChart, pointerPosition } from "./charts.js";
+import { html, setChildren, setText } from "./dom.js";
+import {
+  classSwatch, clientRows, columnList, hasClasses, paragraphs, siteComparison, timelineTable,
+} from "./tables.js";
 
-const SILENCE_MS = 5000; // A running server gives a sign of life twice a second.
-const LOST = "The server is not answering. This page goes on when it is back.";
+const TIMEOUT_MS = 5000; // A running server sends a message twice a second.
+const DISCONNECTED = "The server is not answering. This page goes on when it is back.";
 
 const $ = (id) => document.getElementById(id);
-const range = (length) => Array.from({ length }, (_, index) => index);
 
-const duration = (s) =>
-  s < 120 ? `${Math.round(s)} s` : s < 7200 ? `${Math.round(s / 60)} min` : `${number(s / 3600)} h`;
+let state = null; // The last state that the server sent.
+let isDisconnected = false;
+let pointer = null; // The chart and the position that the reader points at.
 
-// A figure's last value. It says so if that is from training, or from an earlier round.
-function latest(state, name) {
-  const [title, format, sources] = figure(state, name);
-  const column = Object.keys(sources).find((each) => state.points.some((point) => each in point));
-  const point = state.points.findLast((each) => column in each);
-  const when = point.round === state.round ? "" : ` in round ${point.round}`;
-  const where = column.startsWith("train_") ? " (training)" : "";
-  return [title + where + when, format(point[column], 1), column];
+function formatDuration(seconds) {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return `${formatNumber(seconds / 3600)} h`;
 }
 
-// `live` is whether the run is known to be going on. Only then is anything said of the present.
-function figures(state, live) {
-  const { bytes_up: up, bytes_down: down } = state.totals;
-  const epsilon = state.seeded ? "Epsilon (no guarantee)" : "Epsilon";
+// Return a metric's label, its latest value and its column. The label says so if the value is from
+// training or from an earlier round.
+function latestValue(metric) {
+  const { title, format, labels } = metricChart(state, metric);
+  const column = Object.keys(labels).find((name) => state.points.some((point) => name in point));
+  const point = state.points.findLast((candidate) => column in candidate);
+  const source = column.startsWith("train_") ? " (training)" : "";
+  const round = point.round === state.round ? "" : ` in round ${point.round}`;
+  return [title + source + round, format(point[column], 1), column];
+}
+
+// Return the large numbers at the top of the page. Those that describe the present moment are
+// shown only if `isLive`, which means that the run is known to be going on.
+function headlineMetrics(isLive) {
+  const { bytes_up: received, bytes_down: sent } = state.totals;
+  const epsilonLabel = state.dp_seeded ? "Epsilon (no guarantee)" : "Epsilon";
   return [
     ["Rounds", `${state.round} of ${state.rounds}`],
-    ...state.figures.map((name) => latest(state, name)),
-    [epsilon, state.epsilon != null && number(state.epsilon)],
+    ...state.metrics.map(latestValue),
+    [epsilonLabel, state.epsilon != null && formatNumber(state.epsilon)],
     ["Staleness in the last round", state.staleness != null && state.staleness.toFixed(1)],
-    ["Clients", live && !state.withheld && `${state.connected} of ${state.shards}`],
-    ["Time left", live && state.seconds_left && duration(state.seconds_left)],
-    ["Received", up != null && bytes(up)],
-    ["Sent", down != null && bytes(down)],
+    ["Clients", isLive && !state.withheld && `${state.connected} of ${state.shards}`],
+    ["Time left", isLive && state.seconds_left && formatDuration(state.seconds_left)],
+    ["Received", received != null && formatBytes(received)],
+    ["Sent", sent != null && formatBytes(sent)],
   ]
     .filter(([, value]) => value)
-    .map(([name, value, key = name]) =>
-      html("div", { "data-key": key }, html("dt", {}, name), html("dd", {}, value)),
+    .map(([label, value, key = label]) =>
+      html("div", { "data-key": key }, html("dt", {}, label), html("dd", {}, value)),
     );
 }
 
-function neverCounted({ never_counted: sites, more_never_counted: more }) {
-  const lines = sites.map(([name, cause]) => html("li", {}, html("b", {}, name), `: ${cause}`));
-  return more ? [...lines, html("li", {}, `and ${more} more`)] : lines;
+function neverCountedItems() {
+  const items = state.never_counted.map(([site, cause]) =>
+    html("li", {}, html("b", {}, site), `: ${cause}`),
+  );
+  const omitted = state.omitted_never_counted;
+  return omitted ? [...items, html("li", {}, `and ${omitted} more`)] : items;
 }
 
-const PALETTE = "4e79a7 f28e2b e15759 76b7b2 59a14f edc948 b07aa1 ff9da7 9c755f bab0ac".split(" ");
-
-function swatch(label, title) {
-  const node = html("i", { title });
-  node.style.background = PALETTE[label] ? `#${PALETTE[label]}` : `hsl(${label * 137} 50% 55%)`;
-  return node;
-}
-
-const hasClasses = (state) => state.classes.length > 1; // or else one stands for all samples
-
-function clientRows(state, live) {
-  const size = (shard) => state.classes.reduce((sum, { counts }) => sum + counts[shard], 0);
-  const largest = Math.max(1, ...range(state.shards_shown).map(size));
-  const row = (shard, client) => {
-    const busy = ["training", "evaluating", "uploading"].includes(client?.state);
-    const activity = client ? client.state + (busy ? ` ${percent(client.done)}` : "") : "no client";
-    const classes = state.classes.map(({ name, counts }, label) => {
-      const part = swatch(label, `${name}: ${counts[shard] ?? 0}`);
-      part.style.width = `${(100 * (counts[shard] ?? 0)) / largest}%`;
-      return part;
-    });
-    const who = [...new Set([state.names[shard], client?.name])].filter(Boolean).join(" · ");
-    const mark = { class: "vouched", title: "Vouched for by an invite of its own" };
-    const vouched = client?.vouched ? html("span", mark, "✓ ") : "";
-    return html(
-      "tr", {},
-      html("td", {}, shard ?? ""),
-      html("td", { title: client ? `${who}, pid ${client.pid}` : who }, vouched, who),
-      live
-        ? html("td", { class: client?.state ?? "absent" }, activity)
-        : html("td", { class: "unknown" }, state.finished || state.failure ? "" : "unknown"),
-      html("td", {}, (client?.samples || size(shard) || "").toLocaleString("en")),
-      html("td", {}, html("div", { class: "bar" }, classes)),
-    );
-  };
-  const holder = state.names.length ? "site" : "client";
-  const bar = hasClasses(state) ? "classes" : "size";
-  const headers = ["shard", holder, "state", "samples", bar];
-  const more = state.shards - state.shards_shown;
-  return [
-    html("tr", {}, headers.map((name) => html("th", {}, name))),
-    ...range(state.shards_shown).map((s) => row(s, state.clients.find((c) => c.shard === s))),
-    ...state.clients.filter((client) => client.shard === null).map((client) => row(null, client)),
-    ...(more ? [html("tr", {}, html("td", { colspan: 5 }, `and ${more} more shards`))] : []),
-  ];
-}
-
-function timelineRows(state) {
-  const cell = (round, shard) => {
-    const kinds = ["connected", "counted", "join", "refusal", "leave", "far"].filter((kind) =>
-      round[kind].includes(shard),
-    );
-    const marks = { leave: "✕", join: "▲", refusal: "!", far: "◆" };
-    const text = Object.keys(marks).filter((kind) => kinds.includes(kind)).map((k) => marks[k]);
-    const title = `round ${round.round}, shard ${shard}: ${kinds.join(", ") || "no client"}`;
-    const look = [...kinds, round.restart ? "restart" : ""].join(" ");
-    return html("td", { class: look, title }, text);
-  };
-  const label = ({ round }) => html("th", {}, round % 5 && round !== 1 ? "" : round);
-  const colspan = state.timeline.length || 1;
-  const name = (shard) => (state.names[shard] ? `${shard}: ${state.names[shard]}` : shard);
-  const row = (shard) =>
-    html("tr", {}, html("th", {}, name(shard)), state.timeline.map((round) => cell(round, shard)));
-  return [
-    html(
-      "thead", {},
-      html("tr", {}, html("th", {}), html("th", { colspan }, html("span", {}, "round"))),
-      html("tr", {}, html("th", {}, "shard"), state.timeline.map(label)),
-    ),
-    html("tbody", {}, range(state.shards_shown).map(row)),
-  ];
-}
-
-function logLine({ number: key, time, kind, text }) {
+function logItem({ id, time, kind, text }) {
   const clock = time ? html("time", {}, new Date(1000 * time).toLocaleTimeString("en-GB")) : "";
-  return html("li", { class: kind, "data-key": key }, clock, text);
+  return html("li", { class: kind, "data-key": id }, clock, text);
 }
 
-function whereResultsAre({ finished, failure, folder, ...state }) {
-  const others = [
-    state.has_report && "report.html",
-    state.together?.rows.length && "sites.csv",
+// Return a sentence that says where the run's files are, or "" while the run is going on.
+function describeFolder() {
+  if (!state.finished) {
+    return state.failure ? `The run's folder on the server is ${state.folder}.` : "";
+  }
+  const files = [
+    "model.safetensors",
+    state.writes_report && "report.html",
+    state.comparison?.rows.length && "sites.csv",
     state.columns && "schema.toml",
-  ];
-  const files = `${["model.safetensors", ...others].filter(Boolean).join(", ")} and metrics.csv`;
-  if (finished) return `The results are on the server, in ${folder}: ${files}.`;
-  return failure ? `The run's folder on the server is ${folder}.` : "";
+  ].filter(Boolean);
+  return `The results are on the server, in ${state.folder}: ${files.join(", ")} and metrics.csv.`;
 }
 
-let state = null; // the last that the server has sent
-let lost = false;
-let pointer = null;
+function describePhase() {
+  if (state.lacks_clients) return "Waiting for clients.";
+  if (state.columns?.entries.length === 0) return "Agreeing on the columns.";
+  return state.is_trained && state.comparison ? "Each site trains alone." : "Training.";
+}
 
-function drawStatus() {
+// Update the status line, and return whether the run is known to be going on.
+function updateStatus() {
   const failure = state?.failure && `The server has stopped. ${state.failure}`;
-  const ending = failure || state?.result || (lost && LOST);
-  $("status").className = failure || (lost && !state?.result) ? "lost" : "";
-  write($("status"), ending || `Waiting for ${state.waiting_for}.`);
-  // A screen reader hears of a change of phase, and not of every round.
-  write($("announcement"), ending || phase());
+  const ending = failure || state?.result || (isDisconnected && DISCONNECTED);
+  $("status").className = failure || (isDisconnected && !state?.result) ? "error" : "";
+  setText($("status"), ending || `Waiting for ${state.waiting_for}.`);
+  // A screen reader announces only a change of phase, and not every round.
+  setText($("announcement"), ending || describePhase());
   return !ending;
 }
 
-function phase() {
-  if (state.lacks_clients) return "Waiting for clients.";
-  if (state.columns?.terms.length === 0) return "Agreeing on the columns.";
-  return state.has_trained && state.together ? "Each site trains alone." : "Training.";
-}
-
-function drawCharts() {
-  if (state) update($("charts"), charts(state, pointer));
-}
-
-function draw() {
-  const live = drawStatus();
-  if (!state) return;
-  const trouble = state.failure ? " stopped" : live || state.finished ? "" : " no answer";
+function updateHeader(isLive) {
+  let trouble = "";
+  if (state.failure) trouble = " stopped";
+  else if (!isLive && !state.finished) trouble = " no answer";
   const title = `${state.round}/${state.rounds}${trouble} · fedloom`;
   if (document.title !== title) document.title = title;
-  write($("run"), state.run);
-  write($("about"), state.about);
-  write($("results"), whereResultsAre(state));
+  setText($("run"), state.run);
+  setText($("introduction"), state.introduction);
+  setText($("results"), describeFolder());
   $("results").hidden = !$("results").textContent;
   $("progress").value = state.round / state.rounds;
-  update($("figures"), figures(state, live));
-  update($("doubts"), state.doubts.map((text) => html("p", { class: "warning" }, text)));
-  $("absent-section").hidden = !state.never_counted.length;
-  write($("absent-title"), state.finished ? "Never counted" : "Not counted so far");
-  update($("absent"), neverCounted(state));
-  $("together-section").hidden = !state.together;
-  if (state.together) update($("together"), together(state.together));
-  $("columns-section").hidden = !state.columns;
-  if (state.columns) update($("columns"), columns(state.columns));
-  drawCharts();
-  $("more-figures").hidden = !state.more_figures;
-  write($("more-figures"), `Further figures are in metrics.csv: ${state.more_figures} more.`);
+  setChildren($("metrics"), headlineMetrics(isLive));
+  setChildren($("warnings"), paragraphs(state.warnings, "warning"));
+}
+
+function updateCharts() {
+  if (state) setChildren($("charts"), drawCharts(state, pointer));
+}
+
+function updateClients(isLive) {
   $("withheld").hidden = !state.withheld;
   $("clients-section").hidden = $("timeline-section").hidden = Boolean(state.withheld);
-  update($("clients"), clientRows(state, live));
+  setChildren($("clients"), clientRows(state, isLive));
   $("classes").hidden = !hasClasses(state);
-  update(
-    $("classes"),
-    state.classes.slice(0, 20).map(({ name }, i) => html("li", {}, swatch(i, name), name)),
-  );
+  const legend = state.classes
+    .slice(0, 20)
+    .map(({ name }, index) => html("li", {}, classSwatch(index, name), name));
+  setChildren($("classes"), legend);
   // The timeline follows the newest round, unless the reader has scrolled back.
-  const strip = $("timeline").parentNode;
-  const following = strip.scrollLeft + strip.clientWidth >= strip.scrollWidth - 5;
-  update($("timeline"), timelineRows(state));
-  if (following) strip.scrollLeft = strip.scrollWidth;
-  update($("log"), state.lines.map(logLine).reverse());
+  const scroller = $("timeline").parentNode;
+  const isAtEnd = scroller.scrollLeft + scroller.clientWidth >= scroller.scrollWidth - 5;
+  setChildren($("timeline"), timelineTable(state));
+  if (isAtEnd) scroller.scrollLeft = scroller.scrollWidth;
 }
 
-// A killed server closes the stream, but a frozen one, or a cut network, only falls silent.
-function listen() {
+function updatePage() {
+  const isLive = updateStatus();
+  if (!state) return;
+  updateHeader(isLive);
+  $("never-counted-section").hidden = !state.never_counted.length;
+  setText($("never-counted-title"), state.finished ? "Never counted" : "Not counted so far");
+  setChildren($("never-counted"), neverCountedItems());
+  $("comparison-section").hidden = !state.comparison;
+  if (state.comparison) setChildren($("comparison"), siteComparison(state.comparison));
+  $("columns-section").hidden = !state.columns;
+  if (state.columns) setChildren($("columns"), columnList(state.columns));
+  updateCharts();
+  const omitted = state.omitted_metrics;
+  $("omitted-metrics").hidden = !omitted;
+  setText($("omitted-metrics"), `Further figures are in metrics.csv: ${omitted} more.`);
+  updateClients(isLive);
+  setChildren($("log"), state.log.map(logItem).reverse());
+}
+
+// Open the stream of states, and reopen it whenever it fails. A killed server closes the stream,
+// but a frozen server or a cut network only goes silent, so there is a timeout too.
+function connect() {
   const source = new EventSource("state");
-  let watchdog;
-  function giveUp() {
-    clearTimeout(watchdog);
+  let timer;
+  function reconnect() {
+    clearTimeout(timer);
     source.close();
-    setTimeout(listen, 1000);
-    lost = true;
-    draw();
+    setTimeout(connect, 1000);
+    isDisconnected = true;
+    updatePage();
   }
-  function keepWaiting() {
-    clearTimeout(watchdog);
-    watchdog = setTimeout(giveUp, SILENCE_MS);
+  function resetTimeout() {
+    clearTimeout(timer);
+    timer = setTimeout(reconnect, TIMEOUT_MS);
   }
-  source.onerror = giveUp;
-  source.addEventListener("alive", keepWaiting);
+  source.onerror = reconnect;
+  source.addEventListener("alive", resetTimeout);
   source.onmessage = (message) => {
-    keepWaiting();
-    [state, lost] = [JSON.parse(message.data), false];
-    draw();
+    resetTimeout();
+    state = JSON.parse(message.data);
+    isDisconnected = false;
+    updatePage();
   };
-  keepWaiting();
+  resetTimeout();
 }
 
-for (const kind of ["pointermove", "pointerdown", "pointerleave"]) {
-  $("charts").addEventListener(kind, (event) => {
-    // A finger leaves when it is lifted, which is when its owner can first see the values.
-    if (kind === "pointerleave" && event.pointerType === "touch") return;
-    pointer = pointerOf(event);
-    drawCharts();
+for (const type of ["pointermove", "pointerdown", "pointerleave"]) {
+  $("charts").addEventListener(type, (event) => {
+    // Lifting a finger fires pointerleave, but only then can the reader see the tooltip.
+    if (type === "pointerleave" && event.pointerType === "touch") return;
+    pointer = pointerPosition(event);
+    updateCharts();
   });
 }
-listen();
+connect();

@@ -1,0 +1,251 @@
+"""Read run folders, and name runs by the settings in which they differ.
+
+Runs that differ only in their seed get the same name, and a report averages over them.
+"""
+
+import json
+import math
+import statistics
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...common import files
+from ...common.compatibility import ignored_settings
+from ...common.errors import FedloomError, InputError
+from ...common.settings import Experiment, StrategySettings, implied_defaults
+from ...common.settings.data import IMAGE_SETTINGS, PARTITION_SETTINGS
+from ...common.updates.weights import Weights
+from ...server.coordination.event_summary import EventSummary
+from ...server.coordination.events import Event
+from ...server.monitoring.view import RunOutcome, RunView
+from ...server.state import Row
+from ...server.storage.checkpoint import has_run
+from ..inference.load import find_runs, load
+from .effective import comes_as_sites, effective_settings
+
+# A sweep writes this file into the folder of a run that failed before its first checkpoint.
+FAILURE_FILE = "failure.json"
+# The value of these settings is clear without the name: "fedprox", not "strategy fedprox".
+SELF_EXPLANATORY = ("strategy", "partition", "model", "dataset", "activation", "aggregator")
+
+RunGroups = Mapping[str, Sequence[RunView]]  # By label, runs that differ only in their seed.
+
+
+def read_run(folder: Path) -> RunView:
+    """Return the view of a stored run.
+
+    The metrics come from the checkpoint, because a spreadsheet may have rewritten metrics.csv.
+    """
+    saved = load(folder)
+    if not saved.checkpoint:
+        raise InputError(f"{folder} holds no run: there is no checkpoint in it.")
+    experiment = saved.experiment
+    view = RunView.build(
+        folder,
+        experiment,
+        saved.checkpoint,
+        EventSummary.replay(experiment.data.clients, read_events(folder)),
+        schema=saved.schema,
+        has_sites=comes_as_sites(experiment),
+    )
+    return replace(view, layer_statistics=_layer_statistics(saved.weights))
+
+
+def read_events(folder: Path) -> Iterator[Event]:
+    """Yield the events in a run's log, if it has one, skipping lines that a crash cut short."""
+    with suppress(OSError), (folder / "events.jsonl").open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, AttributeError, TypeError):
+                fields = json.loads(line)
+                yield Event(fields.pop("event"), fields.pop("message"), fields, time=0)
+
+
+def _layer_statistics(weights: Weights) -> dict[str, tuple[float, float]]:
+    return {
+        name.removesuffix(".weight"): (tensor.double().mean().item(), tensor.double().var().item())
+        for name, tensor in weights.items()
+        if name.endswith("weight") and tensor.ndim > 1 and tensor.numel() > 1
+    }
+
+
+def read_runs(paths: Sequence[Path]) -> list[RunView]:
+    """Read the runs in or just below `paths`, including those that failed without a checkpoint."""
+    runs: dict[Path, RunView] = {}
+    for path in paths:
+        failures = [*path.glob(FAILURE_FILE)] or sorted(path.glob(f"*/{FAILURE_FILE}"))
+        failures = [file for file in failures if not has_run(file.parent)]
+        if not failures or any(path.glob("*/checkpoint.*")):
+            runs |= {folder.resolve(): read_run(folder) for folder in find_runs([path])}
+        runs |= {file.parent.resolve(): _read_failure(file) for file in failures}
+    return list(runs.values())
+
+
+def failed_run(folder: Path, experiment: Experiment, error: str, rounds_done: int = 0) -> RunView:
+    """Return the view of a run that failed, without reading its folder."""
+    return RunView(folder, experiment, RunOutcome("failed", rounds_done, error))
+
+
+def record_failure(folder: Path, experiment: Experiment, error: str) -> None:
+    """Write failure.json for a run without a checkpoint, so that later reports list the run."""
+    with suppress(OSError):  # The failure itself may be that the folder cannot be written.
+        if not has_run(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            failure = {"settings": experiment.flat(), "error": error}
+            files.replace(folder / FAILURE_FILE, json.dumps(failure).encode())
+
+
+def _read_failure(path: Path) -> RunView:
+    try:
+        failure = json.loads(path.read_bytes())
+        return failed_run(path.parent, Experiment.pick(failure["settings"]), str(failure["error"]))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it, or run the sweep again.") from error
+
+
+def used_settings(run: RunView) -> dict[str, Any]:
+    """Return the settings that affected a run. Its stored data rules out more than settings do."""
+    unused = set() if run.has_images else set(IMAGE_SETTINGS)
+    if run.schema and not run.schema.classes:  # Without classes, the partition is always IID.
+        unused |= set(PARTITION_SETTINGS) - {"min_samples"}
+    settings = effective_settings(run.experiment)
+    return {name: value for name, value in settings.items() if name not in unused}
+
+
+def make_comparable(runs: Sequence[RunView]) -> Sequence[RunView]:
+    """Remove every run's test scores if any of the compared runs has personal models.
+
+    A personal model is scored only on its client's holdout, which is easier than a test set.
+    """
+    if len(runs) == 1 or not any(run.is_personal for run in runs):
+        return runs
+
+    def without_test_scores(row: Row) -> Row:
+        return {column: value for column, value in row.items() if not column.startswith("test_")}
+
+    return [replace(run, rows=tuple(map(without_test_scores, run.rows))) for run in runs]
+
+
+def experiment_labels(
+    experiments: Sequence[Experiment], *, with_seed: bool = False
+) -> dict[Experiment, str]:
+    """Label each experiment with the settings in which it differs from the others.
+
+    A centralized baseline is labeled only with the settings that set it apart.
+    """
+    settings = {experiment: experiment.flat() for experiment in experiments}
+    varied = {side: _varied_settings(list(settings.values()), side) for side in (False, True)}
+
+    def label(experiment: Experiment, used: Container[str]) -> str:
+        values = settings[experiment]
+        names = varied[values["centralised"]]
+        ignored = ignored_settings(experiment)
+        parts = ["centralised"] if values["centralised"] else []
+        parts += [
+            _format_setting(name, values[name])
+            for name in names
+            if name in used and name not in ignored
+        ]
+        if "buffer" in names and "buffer" not in values:
+            parts.append("no buffer")
+        return ", ".join(parts) or "federated"
+
+    short = {
+        experiment: label(experiment, effective_settings(experiment)) for experiment in settings
+    }
+    full = {experiment: label(experiment, values) for experiment, values in settings.items()}
+    # Runs that differ only in an unused setting are copies, and must not be averaged like seeds.
+    # They would share a short label, so they get the full one.
+    distinct = {(short[experiment], full[experiment]) for experiment in settings}
+    uses = Counter(short_label for short_label, _ in distinct)
+    labels = {}
+    for experiment in settings:
+        text = short[experiment] if uses[short[experiment]] == 1 else full[experiment]
+        labels[experiment] = f"{text}, seed {experiment.schedule.seed}" if with_seed else text
+    return labels
+
+
+def _varied_settings(settings: Sequence[dict[str, Any]], centralized: bool) -> list[str]:
+    """Return the names of the settings that label the centralized runs, or the federated ones."""
+    ignored = {"seed", "centralised"}
+    if centralized:
+        ignored |= StrategySettings.model_fields.keys()
+    # compare_alone changes no score, so it labels only runs that nothing else tells apart.
+    if len({json.dumps(values | {"compare_alone": False}) for values in settings}) == len(settings):
+        ignored.add("compare_alone")
+    if all(values["min_clients"] == implied_defaults(values)["min_clients"] for values in settings):
+        ignored.add("min_clients")  # It only follows from other settings.
+
+    def differs(name: str) -> bool:
+        these = {values.get(name) for values in settings if values["centralised"] == centralized}
+        others = {values.get(name) for values in settings if values["centralised"] != centralized}
+        return len(these) > 1 or bool(others and not these & others)
+
+    names = dict.fromkeys(name for values in settings for name in values)
+    return [name for name in names if name not in ignored and differs(name)]
+
+
+def _format_setting(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return name if value else f"no {name}"
+    if name in SELF_EXPLANATORY:
+        return str(value)
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
+
+
+def run_labels(runs: Sequence[RunView], *, with_seed: bool = False) -> list[str]:
+    """Label each run by its settings, or by its folder if another run has the same settings.
+
+    Runs with equal settings and seed may differ in the user's code, so they are not averaged.
+    """
+    if len(runs) == 1:
+        return [runs[0].name]
+    experiments = [run.experiment for run in runs]
+    labels = experiment_labels(experiments, with_seed=with_seed)
+    copies = Counter(experiments)
+    return [
+        labels[run.experiment] if copies[run.experiment] == 1 else str(run.folder) for run in runs
+    ]
+
+
+def group_by_label(runs: Sequence[RunView]) -> dict[str, list[RunView]]:
+    """Group the runs that differ only in their seed, by their common label."""
+    groups: dict[str, list[RunView]] = {}
+    for label, run in zip(run_labels(runs), runs, strict=True):
+        groups.setdefault(label, []).append(run)
+    return groups
+
+
+def completed(runs: Sequence[RunView]) -> list[RunView]:
+    """Return the runs that finished or stopped early, and not those that failed or were killed."""
+    return [run for run in runs if run.outcome.is_complete]
+
+
+def runs_ended_early(runs: Sequence[RunView]) -> list[tuple[str, str]]:
+    """Return the label of each run with fewer rounds than planned, and what happened to it."""
+    labeled = zip(run_labels(runs, with_seed=True), runs, strict=True)
+    return [
+        (label, run.describe_outcome()) for label, run in labeled if run.outcome.kind != "finished"
+    ]
+
+
+def mean_and_std(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """Return the mean and sample standard deviation of the finite values, or None if undefined."""
+    finite = [value for value in values if math.isfinite(value)]
+    mean = statistics.fmean(finite) if finite else None
+    std = statistics.stdev(finite) if len(finite) > 1 else None
+    return mean, std
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Create an output folder, and turn an OSError inside the block into a one-line error."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        path = error.filename2 or error.filename or folder
+        raise FedloomError(f"Cannot write {path}: {error.strerror}.") from error

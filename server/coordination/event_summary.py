@@ -1,0 +1,179 @@
+"""Collect what a run's events say: who took part, what was warned of, and how the run stopped.
+
+A live run feeds each event to an `EventSummary` as it happens, and a report feeds it the lines of
+events.jsonl. It reads only events, so it knows nothing that the privacy settings withhold.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from .events import Event
+
+MAX_SHARDS_SHOWN = 100  # Pages list only this many shards, round by round.
+# By the kind of event, why the run stopped. Each phrase can follow "Finished 5 rounds, ".
+STOP_REASONS = {"budget": "at the privacy budget", "stop": "as on_round asked"}
+
+
+class EventSummary:
+    """The participants, warnings and stop reason of a run, accumulated from its events.
+
+    When a round is repeated after a crash, its last repetition is the one that is recorded.
+    """
+
+    def __init__(
+        self, shards: int = 0, own_data: bool = False, stored: Iterable[Event] = ()
+    ) -> None:
+        """Start the summary of a server that is starting or resuming.
+
+        Args:
+            shards: The number of shards.
+            own_data: Whether each shard is a site's own data. If so, a site that was never sampled
+                is listed as never counted too.
+            stored: The events from before this server started.
+        """
+        self._shards = shards
+        self._own_data = own_data
+
+        # For each logged round, those of the first MAX_SHARDS_SHOWN shards whose update counted.
+        self.counted_by_round: dict[int, frozenset[int]] = {}
+        # For each round, pairs of a shard and its update's relative distance from the others.
+        self.distances_by_round: dict[int, Sequence[tuple[int, float]]] = {}
+        # For each shard, the names of the clients that have held it, in order of first joining.
+        self.client_names: dict[int, list[str]] = {}
+        # By shard and client name, whether that client always joined with a personal invite.
+        self.vouched: dict[tuple[int, str], bool] = {}
+        # By shard and client name, why the server turned that client away.
+        self.rejections: dict[tuple[int, str], str] = {}
+        self._counted: set[int] = set()
+        self._current_names: dict[int, str] = {}
+        self._last_refusals: dict[int, str] = {}  # Why each shard's update was last refused.
+        self._rejected_clients: dict[str, str] = {}  # Those that have not joined again, by name.
+
+        # Each restart repeats the warnings, so both are keyed to hold a warning only once.
+        self.score_warnings: dict[str, str] = {}
+        self.schema_warnings: dict[str, None] = {}
+
+        self.budget_spent = False  # A spent privacy budget stays spent across restarts.
+        self.stop_reason = ""
+        self.error: str | None = None
+        self._reported_never_counted: Mapping[str, str] = {}
+
+        for event in stored:
+            self.hear(event)
+        self._forget_last_stop()
+
+    @classmethod
+    def replay(cls, shards: int, events: Iterable[Event]) -> Self:
+        """Summarize a stored log, including how the last server that wrote to it stopped."""
+        summary = cls(shards)
+        for event in events:
+            summary.hear(event)
+        return summary
+
+    def hear(self, event: Event) -> None:
+        """Update the summary with one event. Fields that an earlier release lacked are optional."""
+        fields = event.facts
+        if event.kind == "round":
+            self._on_round(fields)
+        elif event.kind in ("join", "leave", "refusal") and fields.get("shard") is not None:
+            self._on_client_event(event.kind, fields)
+        elif event.kind in ("start", "resume"):
+            self.stop_reason = ""
+            self.error = None
+        elif event.kind in STOP_REASONS:
+            self.stop_reason = STOP_REASONS[event.kind]
+            self.budget_spent |= event.kind == "budget"
+        elif event.kind == "error":
+            self.error = event.text or fields.get("error", "")
+        elif event.kind == "finish":
+            self._reported_never_counted = fields.get("never_counted") or {}
+        elif fields.get("about") == "scores":
+            self.score_warnings[fields.get("symptom", "")] = event.text
+        elif fields.get("about") == "schema":
+            self.schema_warnings[event.text] = None
+
+    def _forget_last_stop(self) -> None:
+        self.stop_reason = ""
+        self.error = None
+        self._reported_never_counted = {}
+
+    def _on_round(self, fields: Mapping[str, Any]) -> None:
+        self._reported_never_counted = {}  # The run was extended after it had finished.
+        number = fields.get("round")
+        if number and "shards" in fields:
+            self._counted.update(fields["shards"])
+            shown = (shard for shard in fields["shards"] if shard < MAX_SHARDS_SHOWN)
+            self.counted_by_round[number] = frozenset(shown)
+        if number and "distances" in fields:
+            self.distances_by_round[number] = fields["distances"]
+
+    def _on_client_event(self, kind: str, fields: Mapping[str, Any]) -> None:
+        shard = fields["shard"]
+        name = fields.get("client", "")
+        cause = fields.get("cause", "")
+        if kind == "join" and name:
+            self._current_names[shard] = name
+            names = self.client_names.setdefault(shard, [])
+            if name not in names:
+                names.append(name)
+            always_vouched = self.vouched.get((shard, name), True)
+            self.vouched[shard, name] = always_vouched and bool(fields.get("vouched"))
+            self.rejections.pop((shard, name), None)
+            self._rejected_clients.pop(name, None)
+        elif kind == "refusal" and fields.get("of") != "score":
+            self._last_refusals[shard] = cause
+        elif kind == "leave" and fields.get("miss") == "refused":
+            self.rejections[shard, name] = cause
+            self._rejected_clients[name] = cause
+            self._current_names.pop(shard, None)
+
+    def counted(self) -> set[int]:
+        """Return the shards whose update has counted in at least one round."""
+        return set(self._counted)
+
+    def client_name(self, shard: int) -> str:
+        """Return the name of the last client on a shard that was not turned away, or ""."""
+        earlier = reversed(self.client_names.get(shard, ()))
+        accepted = (name for name in earlier if (shard, name) not in self.rejections)
+        return self._current_names.get(shard) or next(accepted, "")
+
+    def name(self, shard: int) -> str:
+        """Return a label for messages: "north (shard 2)", or "shard 2" if the name is unknown."""
+        if shard in self._current_names:
+            return f"{self._current_names[shard]} (shard {shard})"
+        return f"shard {shard}"
+
+    def refusal_of(self, shard: int | None) -> str:
+        """Return why a shard's last update was refused, or "" if any of its updates counted."""
+        if shard is None or shard in self._counted:
+            return ""
+        return self._last_refusals.get(shard, "")
+
+    def after(self, rounds: int) -> dict[str, str]:
+        """Map each site that contributed nothing in the first `rounds` rounds to the cause."""
+        missing = [shard for shard in range(self._shards) if shard not in self._counted]
+        # A kill may have cost the log a round, in which any shard may have counted.
+        is_log_complete = all(n in self.counted_by_round for n in range(1, rounds + 1))
+        causes = dict(self._rejected_clients) if missing else {}
+        for shard in missing:
+            if cause := self._last_refusals.get(shard):
+                causes[self.name(shard)] = cause
+            elif self._own_data and is_log_complete and shard in self._current_names:
+                causes[self.name(shard)] = "it was never sampled, or never answered"
+        # A stored log does not say whether the data came as sites, but its last event lists them.
+        return causes | dict(self._reported_never_counted)
+
+
+def describe_preflight_failure(cause: str) -> str:
+    """Return the reason that is logged when a client is turned away by its preflight check."""
+    return f"it has failed its trial: {cause.rstrip('.')}"
+
+
+def describe_never_counted(causes: Mapping[str, str], limit: int = 5) -> str:
+    """Return a sentence that lists up to `limit` sites that never counted, or "" if all did."""
+    if not causes:
+        return ""
+    entries = [f"{site}: {cause}" for site, cause in causes.items()][:limit]
+    if len(causes) > limit:
+        entries.append(f"and {len(causes) - limit:,} more")
+    return f"Never counted: {'; '.join(entries)}."

@@ -1,0 +1,380 @@
+"""The one view of a run that the terminal, the dashboard and the report are drawn from.
+
+A `RunView` is built from the settings, the checkpoint's metric rows and the fields of the events,
+in the same way for a live run (`status.py`) and for a stored folder (`lab/reports/runs.py`).
+`RunView.redact` then removes what the privacy settings withhold, so no page has to.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from ...common.settings import DATASET_NAMES, Experiment
+from ...common.tables.schema import Schema
+from ...common.text import format_list, pluralize
+from ..aggregation.held import FAR
+from ..coordination.event_summary import STOP_REASONS, EventSummary
+from ..evaluation.scores import (
+    CLASS_ACCURACY_PREFIX,
+    best_row,
+    columns_by_metric,
+    describe_scores,
+    early_stop_reason,
+    has_class_accuracies,
+    has_value,
+    last_scored_row,
+    score,
+    score_columns,
+    source_of,
+)
+from ..state import Row
+from ..storage.checkpoint import Checkpoint
+from .site_comparison import SiteComparison, compare_sites
+
+MAX_SCHEMA_NAMES = 50
+MAX_SCHEMA_REASONS = 20
+MAX_SCHEMA_WARNINGS = 20
+UNSCORED_WARNING = "Nobody has scored the model for the server."
+SEEDED_NOISE_NOTE = "The noise is seeded, so it guarantees nothing."
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    """How a run ended, and after which round. A run that is still going counts as interrupted."""
+
+    kind: Literal["finished", "stopped early", "interrupted", "failed"]
+    round: int  # The last complete round.
+    cause: str = ""  # Why the run stopped early, as in "at the target accuracy", or its error.
+
+    @classmethod
+    def of(cls, experiment: Experiment, rows: Sequence[Row], events: EventSummary) -> Self:
+        """Determine the outcome. The rows come first, as the log may be missing or lag behind."""
+        # A run on a table is first stored when its sites agree on the schema, before round 0.
+        done = rows[-1]["round"] if rows else 0
+        if done >= experiment.schedule.rounds:
+            return cls("finished", done)
+        if reason := early_stop_reason(experiment.schedule, rows):
+            return cls("stopped early", done, reason)
+        if events.budget_spent:
+            return cls("stopped early", done, STOP_REASONS["budget"])
+        if events.error is not None:
+            return cls("failed", done, events.error)
+        if events.stop_reason:
+            return cls("stopped early", done, events.stop_reason)
+        return cls("interrupted", done)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run ended as planned, so that its final scores are a result."""
+        return self.kind in ("finished", "stopped early")
+
+
+@dataclass(frozen=True)
+class LiveState:
+    """The part of a run's view that only a running server knows."""
+
+    snapshot: Any  # The progress and the connected clients, as `fedloom status` gets them.
+    introduction: str  # What is trained, on which data, and with which privacy protections.
+    is_trained: bool  # Whether the last round is done. The site comparison may still follow.
+    lacks_clients: bool  # Whether the run is waiting for clients to connect.
+    writes_report: bool
+    pooled_metrics: Sequence[str]  # The metrics that are computed over all holdouts together.
+
+
+@dataclass(frozen=True)
+class RunView:
+    """Everything that is shown of a run, whether it is live or stored."""
+
+    folder: Path
+    experiment: Experiment
+    outcome: RunOutcome
+    rows: tuple[Row, ...] = ()  # The rows of metrics.csv.
+    events: EventSummary = field(default_factory=EventSummary)
+    counts: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By class, then by shard.
+    schema: Schema | None = None
+    has_images: bool = True  # Whether fedloom read the data as images.
+    has_sites: bool = False  # Whether the data came as sites, and was not partitioned by fedloom.
+    given_site_names: Sequence[str] = ()  # The sites' names, if the server has all their data.
+    has_personal_models: bool = False  # Whether the run recorded that clients have own models.
+    comparison_rows: Sequence[Row] | None = None  # sites.csv, or None until the sites are asked.
+    privacy_statement: Sequence[tuple[str, list[str]]] = ()  # Headings, each with its lines.
+    withheld: bool = False  # Whether the privacy settings hide who took part.
+    live: LiveState | None = None
+    # The mean and variance of each layer's final weights. Only reports fill it in.
+    layer_statistics: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    @classmethod
+    def build(
+        cls,
+        folder: Path,
+        experiment: Experiment,
+        checkpoint: Checkpoint,
+        events: EventSummary,
+        *,
+        schema: Schema | None,
+        has_sites: bool,
+        given_site_names: Sequence[str] = (),
+        counts: Mapping[str, Sequence[int]] | None = None,
+        live: LiveState | None = None,
+    ) -> Self:
+        """Build the redacted view of a run from its checkpoint and its events.
+
+        A live run passes `counts` if they are newer than those in the checkpoint.
+        """
+        notes = checkpoint.notes
+        has_compared = notes.get("compared", {}).get("round") == checkpoint.state.round
+        view = cls(
+            folder=folder,
+            experiment=experiment,
+            outcome=RunOutcome.of(experiment, checkpoint.metrics, events),
+            rows=checkpoint.metrics,
+            events=events,
+            counts=checkpoint.counts if counts is None else counts,
+            schema=schema,
+            has_images=experiment.data.dataset in DATASET_NAMES or bool(checkpoint.classes),
+            has_sites=has_sites,
+            given_site_names=given_site_names,
+            has_personal_models=bool(notes.get("personal")),
+            comparison_rows=checkpoint.sites if has_compared else None,
+            privacy_statement=notes.get("statement", ()),
+            live=live,
+        )
+        return view.redact()
+
+    def redact(self) -> Self:
+        """Return the view without what the privacy settings withhold.
+
+        The rows and events were already filtered when the run recorded them.
+        """
+        if self.experiment.privacy.dp != "central":
+            return self
+        return replace(self, withheld=True, counts={}, has_sites=False, given_site_names=())
+
+    @property
+    def name(self) -> str:
+        """The name of the run's folder."""
+        return self.folder.resolve().name
+
+    @property
+    def is_centralized(self) -> bool:
+        """Whether the run is a baseline that trains on all the data in one place."""
+        return self.experiment.mode.centralised
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether the run is judged by each client's own model, on that client's holdout."""
+        # If the server gets no holdout scores, a custom strategy has only the global model's.
+        is_scored = self.has_personal_models and self.experiment.hears_scores
+        return is_scored or self.experiment.is_personal
+
+    # Metrics
+
+    @cached_property
+    def metrics(self) -> dict[str, list[str]]:
+        """The columns of each metric that has a value in some round, preferred source first."""
+        return columns_by_metric(self.rows)
+
+    @property
+    def class_columns(self) -> list[str]:
+        """The columns that hold the test accuracy of one class each."""
+        if not (self.rows and has_class_accuracies(self.rows[0])):
+            return []
+        return [column for column in self.rows[0] if column.startswith(CLASS_ACCURACY_PREFIX)]
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes in the training data and in the test set."""
+        tested = (column.removeprefix(CLASS_ACCURACY_PREFIX) for column in self.class_columns)
+        return list(dict.fromkeys([*self.counts, *tested]))
+
+    def series(self, column: str) -> dict[int, float]:
+        """Return a column's values by round, without the rounds in which it has none."""
+        return {row["round"]: row[column] for row in self.rows if has_value(row, column)}
+
+    def score_column(self, metric: str) -> str:
+        """Return the column by which the run is judged: the test set's, or else the holdouts'."""
+        uses_test_set = self.series(f"test_{metric}") and not self.is_personal
+        return f"test_{metric}" if uses_test_set else f"holdout_{metric}"
+
+    def score_series(self, metric: str) -> dict[int, float]:
+        """Return a metric's values by round, from the column by which the run is judged."""
+        return self.series(self.score_column(metric))
+
+    def final_value(self, column: str) -> float:
+        """Return a column's last measurement. If that is NaN, an earlier one is not used."""
+        row = next((row for row in reversed(self.rows) if column in row), {})
+        return row[column] if has_value(row, column) else math.nan
+
+    def final_score(self, metric: str) -> float:
+        """Return a metric's last measurement, from the column by which the run is judged."""
+        return self.final_value(self.score_column(metric))
+
+    def score_alone(self, metric: str) -> float:
+        """Return a metric for the models that sites trained alone, weighted by holdout size."""
+        scores = [
+            (site["holdout_samples"], value)
+            for site in self.comparison_rows or ()
+            if (value := site.get(f"{metric}_alone")) is not None
+        ]
+        total = sum(size for size, _ in scores)
+        return math.fsum(size * value for size, value in scores) / total if total else math.nan
+
+    def bytes_per_update(self) -> float:
+        """Return the mean number of bytes that the server received for each counted update."""
+        updates = sum(self.series("participants").values())
+        received = sum(self.series("bytes_up").values())
+        return received / updates if received and updates else math.nan
+
+    def rounds_to(self, target: float) -> int | None:
+        """Return the first round whose accuracy reaches `target`, or None if none does."""
+        reached = (row for row in self.rows if (score(row, "accuracy") or 0) >= target)
+        return next((row["round"] for row in reached), None)
+
+    # Sites and clients
+
+    @cached_property
+    def site_names(self) -> list[str]:
+        """Each shard's site name, with "" for an unknown one. Empty if the data has no sites."""
+        if not self.has_sites:
+            return []
+        shards = self.experiment.data.clients
+        if self.given_site_names:
+            return list(self.given_site_names)
+        if self.comparison_rows and len(self.comparison_rows) == shards:
+            return [row["site"] for row in self.comparison_rows]
+        return [self.events.client_name(shard) for shard in range(shards)]
+
+    @cached_property
+    def site_comparison(self) -> SiteComparison | None:
+        """How the sites do together and alone, or None if the run has no --compare-alone."""
+        return compare_sites(self.experiment, self.comparison_rows)
+
+    @cached_property
+    def never_counted(self) -> dict[str, str]:
+        """The sites that have contributed nothing to the model, each with the cause."""
+        if self.is_centralized or self.withheld:
+            return {}  # A baseline trains on every site's data without asking any client.
+        rounds = self.outcome.round
+        if self.live and not self.live.snapshot.finished:
+            rounds += 1  # A site that has not been sampled yet may be in the next round.
+        return self.events.after(rounds)
+
+    @cached_property
+    def counted_by_round(self) -> dict[int, frozenset[int]]:
+        """The shards whose update counted, for each complete round that the log has."""
+        if self.is_centralized or self.withheld:
+            return {}
+        logged = sorted(self.events.counted_by_round.items())
+        return {number: shards for number, shards in logged if number <= self.outcome.round}
+
+    @cached_property
+    def update_distances(self) -> dict[int, dict[int, float]]:
+        """Each update's distance from the others, by shard and then by round. 1 is typical."""
+        distances: dict[int, dict[int, float]] = {}
+        for number, pairs in sorted(self.events.distances_by_round.items()):
+            if number <= self.outcome.round:
+                for shard, distance in pairs:
+                    distances.setdefault(shard, {})[number] = distance
+        return dict(sorted(distances.items()))
+
+    @property
+    def outlier_counts(self) -> dict[int, int]:
+        """For each shard whose update was ever far from the others, in how many rounds it was."""
+        counts = {
+            shard: sum(distance > FAR for distance in by_round.values())
+            for shard, by_round in self.update_distances.items()
+        }
+        return {shard: count for shard, count in counts.items() if count}
+
+    # Sentences
+
+    @property
+    def score_warnings(self) -> list[str]:
+        """The warnings that the run's scores mean less than they seem to."""
+        sources = {source_of(columns[0]) for columns in self.metrics.values()}
+        is_scored = sources - {"train"} or any(map(score_columns, self.rows)) or not self.rows
+        unscored = {} if is_scored else {"unscored": UNSCORED_WARNING}
+        return list((unscored | self.events.score_warnings).values())
+
+    def describe_outcome(self) -> str:
+        """Return a sentence that says how the run ended, and after how many of its rounds."""
+        outcome = self.outcome
+        progress = self._describe_progress()
+        return {
+            "finished": f"Finished {pluralize(outcome.round, 'round')}.",
+            "stopped early": f"Stopped early after {progress}, {outcome.cause}.",
+            # Neither Ctrl-C nor a kill leaves a trace, so the folder looks like a live run's.
+            "interrupted": f"Interrupted after {progress}, or still running.",
+            "failed": f"Failed after {progress}: {outcome.cause}",
+        }[outcome.kind]
+
+    def describe_result(self, *, with_planned_rounds: bool = False) -> str:
+        """Return the closing line of a finished run, with its final scores and its epsilon.
+
+        With `with_planned_rounds`, a run that stopped early opens with "Stopped early after 2 of
+        9 rounds" instead of "Finished 2 rounds".
+        """
+        text = f"Finished {pluralize(self.outcome.round, 'round')}"
+        if with_planned_rounds and self.outcome.kind == "stopped early":
+            text = f"Stopped early after {self._describe_progress()}"
+        early_stop = early_stop_reason(self.experiment.schedule, self.rows)
+        if reason := self.events.stop_reason or early_stop:
+            text += f", {reason}"
+
+        last = last_scored_row(self.rows)
+        phrases = describe_scores(last)
+        privacy = self.experiment.privacy
+        # After a crash, a running server may know of spending that the last row lacks.
+        epsilon = self.live.snapshot.epsilon if self.live else self.final_value("epsilon")
+        if privacy.dp != "none":
+            phrases.append(f"epsilon {epsilon:,.3f} at delta {privacy.dp_delta:g}")
+        sentences = [f"{text}: {', '.join(phrases)}." if phrases else f"{text}."]
+        if not last:
+            sentences.append(UNSCORED_WARNING)
+        if privacy.dp_seeded:
+            sentences.append(SEEDED_NOISE_NOTE)
+        if early_stop and (best := best_row(self.rows)) is not last:
+            best_score = describe_scores(best)[0]
+            sentences.append(f"models/best.safetensors has round {best['round']}: {best_score}.")
+        return " ".join(sentences)
+
+    def describe_last_scores(self) -> str:
+        """Return a sentence with the latest scores of an unfinished run, or "" if it has none."""
+        for row in reversed(self.rows):
+            columns = (column for column in row if column.startswith(("test_", "holdout_")))
+            if phrases := describe_scores({c: row[c] for c in columns if has_value(row, c)}):
+                return f"Last scored in round {row['round']}: {', '.join(phrases)}."
+        return ""
+
+    def _describe_progress(self) -> str:
+        return f"{self.outcome.round:,} of {pluralize(self.experiment.schedule.rounds, 'round')}"
+
+
+def describe_schema(schema: Schema) -> list[tuple[str, str]]:
+    """Summarize a table's columns as pairs of a heading and a text. Long lists are shortened."""
+    if schema.classes:
+        target = f"one of {len(schema.classes)} classes: {format_list(schema.classes)}"
+    else:
+        target = "a number. MAE and RMSE are in its units, and the loss is in standardised ones."
+    entries = [("Target", f"{schema.target.name}, {target}")]
+
+    numbers = [column.name for column in schema.columns if column.kind == "number"]
+    categories = [
+        f"{column.name} ({format_list(column.categories, 4)})"
+        for column in schema.columns
+        if column.kind == "category"
+    ]
+    for kind, names in ("Numbers", numbers), ("Categories", categories):
+        if names:
+            entries.append((f"{kind} ({len(names):,})", format_list(names, MAX_SCHEMA_NAMES)))
+
+    left_out: dict[str, list[str]] = {}
+    for name, reason in schema.left_out:
+        left_out.setdefault(reason, []).append(name)
+    for reason, names in list(left_out.items())[:MAX_SCHEMA_REASONS]:
+        text = f"{format_list(names, MAX_SCHEMA_NAMES)}: {reason}"
+        entries.append((f"Left out ({len(names):,})", text))
+    return entries

@@ -1,0 +1,15 @@
+"""Views of runs that never took place, made from rows and events."""
+
+from pathlib import Path
+
+from fedloom.common.settings import Experiment
+from fedloom.server.coordination.event_summary import EventSummary
+from fedloom.server.monitoring.view import RunOutcome, RunView
+
+
+def make_view(settings, rows, log=(), **fields):
+    """Return the view of a stored run with these settings, metric rows and events."""
+    experiment = Experiment.pick(settings)
+    events = EventSummary.replay(experiment.data.clients, log)
+    outcome = RunOutcome.of(experiment, rows, events)
+    return RunView(Path("run"), experiment, outcome, tuple(rows), events, **fields).redact()
