@@ -1,1 +1,1 @@
-"""The built-in data sets, and their split into shards."""
+"""Reading built-in data sets, image folders and users' own data, and splitting them into shards."""

@@ -1,236 +1,287 @@
-"""Downloading a split's files, which appear under their names only whole and verified.
+"""Download the files of a built-in data set, and verify their checksums.
 
-What has arrived stays in a hidden file, and the next attempt asks only for the rest. urllib3's
-`Retry` counts the attempts and times the pauses. It is called from here and not mounted on the
-session, where it would neither see a transfer break halfway nor let us say why nothing moves.
+huggingface_hub does the transfer, with its retries, resuming and proxies. A file grows under a
+hidden name, which lets a later process resume it, and gets its real name only once it is verified.
+
+Two more obvious functions do not fit. `hf_hub_download` retries for over 20 seconds on a machine
+that is offline, and starts again after a kill. torchvision's `download_url` has no timeout, does
+not resume, and reports no progress to its caller.
 """
 
 import hashlib
+import logging
 import os
 import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from ..errors import FedloomError, InputError
 from ..files import replacing
-from ..text import duration
-from .catalog import Dataset, OnProgress, Remote, Split
+from .catalog import ImageDatasetSpec, OnProgress, RemoteFile, Split
 
-if TYPE_CHECKING:
-    from requests import PreparedRequest, RequestException, Response
-
-HUB = "https://huggingface.co"
-TIMEOUT = (4, 20)  # seconds to connect, and seconds of silence afterwards
-RETRIES = 5  # in a row that bring nothing new
-BACKOFF = 1.0  # Without a Retry-After, the pauses are 0, 2, 4, 8 and 16 times this, in seconds.
-LONGEST_PAUSE = 300
-BUSY = (408, 429, 500, 502, 503, 504)
+HUB_URL = "https://huggingface.co"
+TIMEOUT = (4, 20)  # Seconds to connect, and then seconds to wait for the first answer.
+MAX_RETRY_AFTER = 300  # A server that asks for a longer pause, in seconds, is not waited for.
+BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
-class Unreachable(FedloomError):
-    """The data set is not on disk, and its source is out of this machine's reach."""
+class DatasetUnreachableError(FedloomError):
+    """The data set is not on the disk, and this machine cannot reach its download server."""
 
 
-def has_downloads(dataset: Dataset, data_dir: Path) -> bool:
+def has_downloads(dataset: ImageDatasetSpec, data_dir: Path) -> bool:
+    """Return whether at least one file of the data set has been downloaded completely."""
     return any((data_dir / dataset.name / "download").glob("[!.]*"))
 
 
-def download(dataset: Dataset, split: Split, data_dir: Path, on_progress: OnProgress) -> None:
-    """The caller holds the lock on this split."""
+def download(
+    dataset: ImageDatasetSpec, split: Split, data_dir: Path, on_progress: OnProgress
+) -> None:
+    """Download the missing files of one split. The caller must hold the lock on that split."""
     folder = data_dir / dataset.name / "download"
     folder.mkdir(parents=True, exist_ok=True)
-    for remote in dataset.files[split]:
-        if not (folder / remote.name).exists():
-            _Download(dataset, remote, folder, on_progress).run()
+    for file in dataset.files[split]:
+        if not (folder / file.name).exists():
+            _FileDownload(dataset, file, folder, on_progress).run()
 
 
-class _Download:
+class _FileDownload:
+    """The download of one file, and the error messages that explain its failure."""
+
     def __init__(
-        self, dataset: Dataset, remote: Remote, folder: Path, on_progress: OnProgress
+        self, dataset: ImageDatasetSpec, file: RemoteFile, folder: Path, on_progress: OnProgress
     ) -> None:
-        self.dataset, self.remote, self.on_progress = dataset, remote, on_progress
-        self.target, self.part = folder / remote.name, folder / f".{remote.name}.part"
-        on_hub = "{hub}" in dataset.source
-        self.mirror = _mirror() if on_hub else ""
-        self.token = _token() if on_hub else ""
-        self.url = f"{dataset.source.format(hub=self.mirror or HUB)}/{remote.name}"
-        self.answered = False  # whether the server has, so that we know this machine is online
-        self.total = 0
-
-    @property
-    def done(self) -> int:
-        return self.part.stat().st_size if self.part.exists() else 0
+        self.dataset = dataset
+        self.file = file
+        self.on_progress = on_progress
+        self.path = folder / file.name
+        self.partial_path = folder / f".{file.name}.part"
+        self.is_on_hub = "{hub}" in dataset.url
+        self.mirror = _hub_mirror() if self.is_on_hub else ""
+        self.token = _hub_token() if self.is_on_hub else ""
+        self.url = f"{dataset.url.format(hub=self.mirror or HUB_URL)}/{file.name}"
+        self.is_online = False  # Whether the server has answered at least once.
 
     def run(self) -> None:
-        resumed = self.done > 0
-        self._complete()
-        if resumed and not self._is_intact():  # The fault may lie in what an earlier process left.
-            self.part.unlink()
-            self._complete()
-        if not self._is_intact():
-            self.part.unlink()
-            raise FedloomError(self._message(f"its {self.remote.algorithm} checksum is wrong"))
-        with self.part.open("rb") as whole, replacing(self.target) as file:
-            shutil.copyfileobj(whole, file)
-        self.part.unlink()
+        """Download and verify the file, and move it into place."""
+        is_resumed = self.partial_path.exists()
+        try:
+            with _hub_warnings_silenced():
+                self._wait_for_server()
+                is_intact = self._transfer()
+                if is_resumed and not is_intact:  # An earlier process may have left bad bytes.
+                    is_intact = self._transfer()
+        except Exception as error:  # The HTTP library, and so its errors, depend on the version.
+            if isinstance(error, OSError) and error.errno:  # The caller explains a full disk.
+                raise
+            raise self._explain(error) from error
+        if not is_intact:
+            raise FedloomError(self._message(f"its {self.file.algorithm} checksum is wrong"))
+        with self.partial_path.open("rb") as source, replacing(self.path) as destination:
+            shutil.copyfileobj(source, destination)
+        self.partial_path.unlink()
 
-    def _is_intact(self) -> bool:
-        digest = hashlib.new(self.remote.algorithm, usedforsecurity=False)
-        with self.part.open("rb") as file:
-            return hashlib.file_digest(file, lambda: digest).hexdigest() == self.remote.digest
+    @property
+    def _headers(self) -> dict[str, str]:
+        # A range counts the bytes as they are sent, so they must not be compressed on the way.
+        headers = {"Accept-Encoding": "identity"}
+        if self.token:  # The HTTP client drops this header on a redirect to another host or port.
+            headers["Authorization"] = f"Bearer {self.token}"
+        return headers
 
-    def _complete(self) -> None:
-        import requests
-        from urllib3.exceptions import InvalidHeader, MaxRetryError
-        from urllib3.util import Retry
+    def _wait_for_server(self) -> None:
+        """Ask for the file's headers, so that an offline machine fails at once and not on retry."""
+        from huggingface_hub.utils import hf_raise_for_status, http_backoff
 
-        retry = fresh = Retry(RETRIES, backoff_factor=BACKOFF)
-        furthest = self.done
-        while True:
-            try:
-                return self._attempt()
-            except requests.RequestException as error:
-                if self.done > furthest:
-                    retry, furthest = fresh, self.done
-                if not self._may_pass(error, first=not retry.history):
-                    raise self._failure(error) from error
-                try:
-                    retry = retry.increment("GET", self.url)
-                except MaxRetryError:
-                    raise self._failure(error) from error
-                answer = None if error.response is None else error.response.raw
-                try:
-                    asked = retry.get_retry_after(answer) if answer else None
-                except InvalidHeader:
-                    answer = asked = None
-                if asked and asked > LONGEST_PAUSE:
-                    pause = f", and asks for a pause of {duration(asked)} or more"
-                    raise self._failure(error, pause) from error
-                if seconds := asked or retry.get_backoff_time():
-                    step = f"Waiting {duration(seconds)}, as {self._cause(error)}"
-                    self.on_progress(step, self.done, self.total)
-                retry.sleep(answer)
-
-    def _attempt(self) -> None:
-        import requests
-
-        done = self.done
-        # A range counts the bytes as they are sent, so those must not be compressed on the way.
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
-        auth = self._authorise if self.token else None
-        with requests.get(
-            self.url, headers=headers, auth=auth, stream=True, timeout=TIMEOUT
-        ) as response:
-            self.answered = True
-            if response.status_code == 401 and self.token:
-                self.token = ""  # The data is public, so an expired token need not stop it.
-                self.on_progress("HF_TOKEN was refused; trying without it", done, self.total)
-                return self._attempt()
-            if response.status_code == 416 and done:  # There is nothing beyond what we have.
-                return None
-            response.raise_for_status()
-            return self._receive(response, done if response.status_code == 206 else 0)
-
-    def _authorise(self, request: "PreparedRequest") -> "PreparedRequest":
-        """requests takes this header off again when it is redirected to another host or port."""
-        request.headers["Authorization"] = f"Bearer {self.token}"
-        return request
-
-    def _receive(self, response: "Response", done: int) -> None:
-        length = response.headers.get("content-length", "")
-        self.total = done + int(length) if length.isdecimal() else 0
-        with self.part.open("ab" if done else "wb") as file:
-            for block in response.iter_content(1 << 16):
-                done += file.write(block)
-                self.on_progress(f"Downloading {self.remote.name}", done, self.total)
-
-    def _may_pass(self, error: "RequestException", first: bool) -> bool:
-        from requests import exceptions
-
-        if isinstance(error, exceptions.HTTPError):
-            return _status(error) in BUSY
-        if isinstance(error, ValueError | exceptions.TooManyRedirects):  # a malformed address
-            return False
-        # A machine that is offline gets one more try, and only if the first cost no time.
-        return self.answered or (first and not isinstance(error, exceptions.Timeout))
-
-    def _cause(self, error: "RequestException") -> str:
-        from requests import exceptions
-
-        if status := _status(error):
-            return f"the server answered {status} {getattr(error.response, 'reason', '')}".strip()
-        if isinstance(error, exceptions.SSLError):
-            return "the TLS connection failed (REQUESTS_CA_BUNDLE names certificates to trust)"
-        if isinstance(error, exceptions.TooManyRedirects):
-            return "the server redirects without end"
-        cause = "the connection broke" if self.answered else "the server cannot be reached"
-        return f"{cause} ({type(error).__name__})"  # Its text may quote a proxy's password.
-
-    def _failure(self, error: "RequestException", more: str = "") -> FedloomError:
-        from requests import exceptions, utils
-
-        cause, status = self._cause(error) + more, _status(error)
-        proxy = utils.select_proxy(self.url, utils.get_environ_proxies(self.url)) or ""
-        kind = "SOCKS proxy" if proxy.lower().startswith("socks") else "proxy"
-        names = sorted(n for n, v in os.environ.items() if v == proxy and "_PROXY" in n.upper())
-        route = f"the {kind} in {' and '.join(names) or 'the settings of the system'}"
-        if proxy and isinstance(error, exceptions.InvalidSchema) and kind == "SOCKS proxy":
-            cure = 'Run `pip install "requests[socks]"`, or unset it.'
-            return InputError(self._message(f"{route} needs a further package", cure))
-        if proxy and isinstance(error, ValueError):
-            return InputError(self._message(f"{route} has no valid address", "Correct it."))
-        if status == 429:
-            can_sign_in = "{hub}" in self.dataset.source and not self.token
-            cure = "Try again later" + ", or set HF_TOKEN for a higher limit" * can_sign_in
-            return FedloomError(self._message(cause, f"{cure}."))
-        if status in BUSY or (self.answered and not status):
-            return FedloomError(self._message(cause, "Try again: what has arrived is kept."))
-        if proxy and not self.answered:
-            cause += f", through {route}"
-        # A mirror that answers and lacks the file is a mistake to mend, and no network's fault.
-        return (FedloomError if self.mirror and status else Unreachable)(self._message(cause))
-
-    def _message(self, cause: str, cure: str = "") -> str:
-        host = urlsplit(self.url).netloc.rpartition("@")[2]
-        if self.mirror and not cure:
-            cure = f"Check HF_ENDPOINT, which names {host}."
-        other_way = "Name a copy with --data-dir" if not cure else "Or name a copy with --data-dir"
-        if "{hub}" in self.dataset.source:
-            other_way += (
-                f", or {'another' if self.mirror else 'a'} mirror of the Hub in HF_ENDPOINT"
+        def ask(max_retries: int) -> Any:
+            return http_backoff(
+                "HEAD",
+                self.url,
+                headers=self._headers,
+                timeout=TIMEOUT,
+                follow_redirects=False,
+                max_retries=max_retries,
+                retry_on_exceptions=(),
+                retry_on_status_codes=BUSY_STATUSES if max_retries else (),
             )
+
+        try:
+            response = ask(max_retries=0)
+        except Exception as error:  # One more try is worthwhile only if the first cost no time.
+            if "Timeout" in type(error).__name__:
+                raise
+            response = ask(max_retries=0)
+        self.is_online = True
+        if response.status_code == 401 and self.token:
+            self.token = ""  # The data is public, so an expired token need not stop the download.
+            self.on_progress("HF_TOKEN was refused; trying without it", 0, 0)
+            response = ask(max_retries=0)
+        retry_after = response.headers.get("Retry-After", "")
+        pause = int(retry_after) if retry_after.isdecimal() else 0
+        if response.status_code in BUSY_STATUSES and pause <= MAX_RETRY_AFTER:
+            self.on_progress(f"Waiting, as the server answered {_status_line(response)}", 0, 0)
+            time.sleep(pause)
+            response = ask(max_retries=4)
+        if response.is_error:
+            hf_raise_for_status(response)
+
+    def _transfer(self) -> bool:
+        """Fetch the rest of the partial file. Return True if it is intact, or else delete it."""
+        from huggingface_hub.file_download import http_get
+
+        progress: Any = _ProgressAdapter(f"Downloading {self.file.name}", self.on_progress)
+        with self.partial_path.open("ab") as file:
+            try:
+                http_get(
+                    self.url,
+                    file,
+                    resume_size=file.tell(),
+                    headers=self._headers,
+                    tqdm_class=progress,
+                )
+            except Exception as error:
+                if _status_code(error) != 416:  # 416 means that there are no further bytes.
+                    raise
+        digest = hashlib.new(self.file.algorithm, usedforsecurity=False)
+        with self.partial_path.open("rb") as file:
+            is_intact = hashlib.file_digest(file, lambda: digest).hexdigest() == self.file.digest
+        if not is_intact:
+            self.partial_path.unlink()
+        return is_intact
+
+    def _explain(self, error: Exception) -> FedloomError:
+        """Return the error to show. Only `DatasetUnreachableError` allows a fallback to digits."""
+        if status := _status_code(error):
+            cause = f"the server answered {_status_line(vars(error)['response'])}"
+            if status == 429 and self.is_on_hub and not self.token:
+                advice = "Try again later, or set HF_TOKEN for a higher limit."
+                return FedloomError(self._message(cause, advice))
+            if status in BUSY_STATUSES:
+                return FedloomError(self._message(cause, "Try again later."))
+            if self.mirror:  # A mirror that lacks the file is a wrong setting, and not an outage.
+                return FedloomError(self._message(cause))
+            return DatasetUnreachableError(self._message(cause))
+
+        error_name = type(error).__name__  # The error's text may quote a proxy's password.
+        if self.is_online:
+            cause = f"the connection broke ({error_name})"
+            return FedloomError(self._message(cause, "Try again: what has arrived is kept."))
+        proxy = _describe_proxy(self.url)
+        if proxy and isinstance(error, ImportError):
+            advice = "Run `pip install socksio`, or unset it."
+            return InputError(self._message(f"{proxy} needs a further package", advice))
+        if proxy and (isinstance(error, ValueError) or error_name == "InvalidURL"):
+            return InputError(self._message(f"{proxy} has no valid address", "Correct it."))
+        cause = f"the server cannot be reached ({error_name})"
+        if "SSL" in str(error):
+            cause = "the TLS connection failed (SSL_CERT_FILE names the certificates to trust)"
+        if proxy:
+            cause += f", through {proxy}"
+        return DatasetUnreachableError(self._message(cause))
+
+    def _message(self, cause: str, advice: str = "") -> str:
+        host = urlsplit(self.url).netloc.rpartition("@")[2]
+        if self.mirror and not advice:
+            advice = f"Check HF_ENDPOINT, which names {host}."
+        advice = f"{advice} Or name" if advice else "Name"
+        advice += " a copy with --data-dir"
+        if self.is_on_hub:
+            advice += f", or {'another' if self.mirror else 'a'} mirror of the Hub in HF_ENDPOINT"
         return (
-            f"{self.dataset.name} is not in {self.target.parents[2]}, and downloading "
-            f"{self.remote.name} from {host} failed: {cause}. {f'{cure} {other_way}'.strip()}."
+            f"{self.dataset.name} is not in {self.path.parents[2]}, and downloading "
+            f"{self.file.name} from {host} failed: {cause}. {advice}."
         )
 
 
-def _status(error: "RequestException") -> int:
-    """The status of an HTTP error, and 0 for any other failure."""
-    response = error.response
-    return 0 if response is None or response.ok else response.status_code
+class _ProgressAdapter:
+    """Acts as huggingface_hub's tqdm progress bar, and passes the progress to a callback."""
 
+    def __init__(self, description: str, on_progress: OnProgress) -> None:
+        self._description = description
+        self._on_progress = on_progress
+        self._done = 0
+        self._total = 0
 
-def _mirror() -> str:
-    from urllib3.util import parse_url
+    def __call__(self, *, initial: int, total: int | None, **_: object) -> Self:
+        self._total = total or 0
+        self.update(initial)
+        return self
 
-    if not (mirror := os.environ.get("HF_ENDPOINT", "").strip().rstrip("/")):
-        return ""
-    try:
-        address = parse_url(mirror)
-        if address.scheme in ("http", "https") and address.host and " " not in address.host:
-            return mirror
-    except ValueError:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         pass
+
+    def update(self, num_bytes: int) -> None:
+        """Report that this many more bytes have arrived."""
+        self._done += num_bytes
+        self._on_progress(self._description, self._done, self._total)
+
+
+@contextmanager
+def _hub_warnings_silenced() -> Iterator[None]:
+    """Hide huggingface_hub's warnings about retries, which quote the URL with any password."""
+    from huggingface_hub.utils import logging as hub_logging
+
+    level = hub_logging.get_verbosity()
+    hub_logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        hub_logging.set_verbosity(level)
+
+
+def _status_code(error: Exception) -> int:
+    """Return the status of an HTTP error, or 0 for any other failure."""
+    return int(getattr(getattr(error, "response", None), "status_code", 0))
+
+
+def _status_line(response: Any) -> str:
+    return f"{response.status_code} {response.reason_phrase}".strip()
+
+
+def _describe_proxy(url: str) -> str:
+    """Return a phrase that names the proxy's variable but not its value, or "" without a proxy."""
+    from urllib.request import getproxies
+
+    proxies = getproxies()
+    proxy = proxies.get(urlsplit(url).scheme) or proxies.get("all")
+    if not proxy:
+        return ""
+    kind = "SOCKS proxy" if proxy.lower().startswith("socks") else "proxy"
+    variables = sorted(
+        name for name, value in os.environ.items() if value == proxy and "_PROXY" in name.upper()
+    )
+    return f"the {kind} in {' and '.join(variables) or 'the settings of the system'}"
+
+
+def _hub_mirror() -> str:
+    """Return the address in HF_ENDPOINT, or "" if it is not set."""
+    mirror = os.environ.get("HF_ENDPOINT", "").strip().rstrip("/")
+    if not mirror:
+        return ""
+    with suppress(ValueError):  # urlsplit raises it for a port that is not a number.
+        address = urlsplit(mirror)
+        has_host = address.hostname and " " not in address.hostname
+        if address.scheme in ("http", "https") and has_host and address.port != 0:
+            return mirror
     raise InputError(
-        f"HF_ENDPOINT is {mirror.rpartition('@')[2]!r}, and should be an address such as {HUB}. "
-        "Correct it, or unset it."
+        f"HF_ENDPOINT is {mirror.rpartition('@')[2]!r}, and should be an address such as "
+        f"{HUB_URL}. Correct it, or unset it."
     )
 
 
-def _token() -> str:
+def _hub_token() -> str:
+    """Return the token in HF_TOKEN, or "" if it is not set."""
     token = os.environ.get("HF_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
         raise InputError("HF_TOKEN has a character that no token has. Correct it, or unset it.")
     return token
+
+
+from .download import DatasetUnreachableError as Unreachable  # noqa  # shim

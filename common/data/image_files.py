@@ -1,6 +1,9 @@
-"""Image files of any format, size and depth, as bytes of one shape."""
+"""Read image files of any format, size and bit depth into one uint8 array."""
 
+import math
 import re
+import shutil
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -10,131 +13,193 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from ..errors import InputError
-from ..text import count
-from .catalog import OnProgress, Pixels
-from .room import room_for
+from ..text import pluralize
+from .catalog import Indices, OnProgress, Pixels
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
-MOST_PIXELS = 170_000_000  # in one file; Pillow refuses a little above this
-DARK = 16  # of 255. A whole folder that stays below it is on another scale.
-OVERSHOOT = 0.1  # Resampling leaves floats a little outside their range.
+MAX_PIXELS = 170_000_000  # In one file. Pillow's own limit is a little higher.
+MAX_BYTES_IN_MEMORY = 256 << 20  # A larger array goes to the disk, where that is allowed.
+MAX_DAMAGED_SHOWN = 10
+DARK = 16  # Out of 255. If a whole folder stays below this value, it uses another scale.
+OVERSHOOT = 0.1  # Resampling leaves floats up to this fraction outside their range.
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
-Kind = Literal["bytes", "deep grey", "deep colour", "floats"]
+PixelFormat = Literal["8-bit", "16-bit gray", "16-bit color", "float"]
 
 
-class Scale:
-    """Which value is white in files of more than 8 bits.
+class BitDepthConverter:
+    """Converts 16-bit and floating-point images to 8 bits, with one scale for a set of files.
 
-    A 16-bit file does not say that its sensor filled only 10 of them. One picture cannot tell
-    either, since it may just be dark, so the brightest pixel in all the `files` decides.
+    A 16-bit file does not say whether its sensor filled only 10 of the bits. One image cannot tell
+    either, because it may just be dark. So the brightest pixel in all the `files` sets the scale.
     """
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._files = files
-        self._brightest: dict[Kind, float] = {}
+        self._brightest: dict[PixelFormat, float] = {}
 
     @property
     def notes(self) -> list[str]:
-        """For the user, once the images are read."""
-        if "deep grey" not in self._brightest or (bits := self._bits()) == 16:
+        """Remarks for the user on the scale that was used. Read them after the images."""
+        if "16-bit gray" not in self._brightest or (bits := self._used_bits()) == 16:
             return []
         return [f"The 16-bit images have no value above {2**bits - 1}, and are read as {bits}-bit."]
 
-    def to_bytes(self, image: "Image", kind: Kind) -> "Image":
+    def to_8_bits(self, image: "Image", pixel_format: PixelFormat) -> "Image":
+        """Return the image with values from 0 to 255. Raise ValueError if its scale is unclear."""
         from PIL import Image
 
-        if kind == "bytes":
+        if pixel_format == "8-bit":
             return image
-        if kind == "deep colour":  # Pillow keeps only the upper byte of each value.
-            if self._peak(kind, DARK) < DARK:
+        if pixel_format == "16-bit color":  # Pillow keeps only the upper byte of each value.
+            if self._brightest_value(pixel_format, stop_at=DARK) < DARK:
                 raise ValueError(
                     "it has 16-bit colour, and only the lowest 12 bits are used: save it with 8"
                 )
             return image
         values = np.asarray(image)
-        low, high = values.min(), values.max()  # NaN fails every comparison below.
-        if kind == "deep grey":
+        low, high = values.min(), values.max()  # A NaN fails every comparison below.
+        if pixel_format == "16-bit gray":
             if low < 0 or high >= 1 << 16:
                 raise ValueError(f"its values run from {low} to {high}: scale them to 8 or 16 bits")
-            return Image.fromarray((values >> (self._bits() - 8)).astype(np.uint8))
+            return Image.fromarray((values >> (self._used_bits() - 8)).astype(np.uint8))
         if low >= -OVERSHOOT and high <= 1 + OVERSHOOT:
             return Image.fromarray(np.rint(values.clip(0, 1) * 255).astype(np.uint8))
-        fits = low >= -OVERSHOOT * high and high <= 255 * (1 + OVERSHOOT)
-        if not fits or self._peak(kind, DARK) < DARK:
+        is_within_255 = low >= -OVERSHOOT * high and high <= 255 * (1 + OVERSHOOT)
+        if not is_within_255 or self._brightest_value(pixel_format, stop_at=DARK) < DARK:
             raise ValueError(f"its floats run from {low:g} to {high:g}: scale them to 0-1")
         return image
 
-    def _bits(self) -> int:
-        """14 bits are read as 16. They keep 64 levels, and look just like a dim 16-bit folder."""
-        peak = self._peak("deep grey", 1 << 12)
-        return next((bits for bits in (8, 10, 12) if peak < 1 << bits), 16)
+    def _used_bits(self) -> int:
+        """Return how many bits the 16-bit gray images use: 8, 10, 12 or 16.
 
-    def _peak(self, kind: Kind, enough: int) -> float:
+        14-bit images count as 16-bit. They look just like dim 16-bit ones, and keep 64 levels.
+        """
+        brightest = self._brightest_value("16-bit gray", stop_at=1 << 12)
+        return next((bits for bits in (8, 10, 12) if brightest < 1 << bits), 16)
+
+    def _brightest_value(self, pixel_format: PixelFormat, stop_at: int) -> float:
+        """Return the highest value in the files of this format, or the first to reach `stop_at`."""
         from PIL import Image
 
-        if kind not in self._brightest:
-            peak = 0.0
+        if pixel_format not in self._brightest:
+            brightest = 0.0
             for path in filter(Path.is_file, self._files):
-                # A damaged file is named when its own turn comes.
+                # `read_images` reports a damaged file when it gets to it.
                 with suppress(Exception), Image.open(path) as file:
-                    if _kind(file) == kind:
-                        values = np.asarray(file.convert("RGB") if kind == "deep colour" else file)
-                        peak = max(peak, float(values.max()))
-                if peak >= enough:
+                    if _pixel_format(file) == pixel_format:
+                        image = file.convert("RGB") if pixel_format == "16-bit color" else file
+                        brightest = max(brightest, float(np.asarray(image).max()))
+                if brightest >= stop_at:
                     break
-            self._brightest[kind] = peak
-        return self._brightest[kind]
+            self._brightest[pixel_format] = brightest
+        return self._brightest[pixel_format]
 
 
 def read_images(
     files: Sequence[Path],
     shape: tuple[int, int, int],
-    scale: Scale,
+    converter: BitDepthConverter,
     on_progress: OnProgress = lambda *_: None,
     spill: Path | None = None,
 ) -> Pixels:
-    """All damaged files are named at once, so that they can be mended in one go."""
+    """Read the files, and crop and resize each image to `shape` (height, width, channels).
+
+    If `spill` names a folder, a large result goes into a temporary file there and not into memory.
+
+    Raises:
+        InputError: If any file is damaged. It lists them together, so that they can be fixed
+            together.
+    """
     _register_heic()
-    pixels, damaged = room_for((len(files), *shape), spill), []
+    pixels = _allocate_images((len(files), *shape), spill)
+    damaged = []
     for index, path in enumerate(files):
         try:
-            pixels[index] = _read_image(path, shape, scale)
-        except Exception as error:  # Pillow's decoders raise nearly every kind.
-            damaged.append(f"{path} ({_cause(path, error)})")
+            pixels[index] = _read_image(path, shape, converter)
+        except Exception as error:  # Pillow's decoders raise nearly every kind of error.
+            damaged.append(f"{path} ({_describe_read_error(path, error)})")
         on_progress("Reading images", index + 1, len(files))
     if damaged:
-        more = f", and {len(damaged) - 10:,} more" if len(damaged) > 10 else ""
+        shown = ", ".join(damaged[:MAX_DAMAGED_SHOWN])
+        if len(damaged) > MAX_DAMAGED_SHOWN:
+            shown += f", and {len(damaged) - MAX_DAMAGED_SHOWN:,} more"
         raise InputError(
-            f"Cannot read {count(len(damaged), 'image')}: {', '.join(damaged[:10])}{more}. "
-            "Replace or remove each."
+            f"Cannot read {pluralize(len(damaged), 'image')}: {shown}. Replace or remove each."
         )
     return pixels
 
 
+def select_images(pixels: Pixels, rows: Indices, spill_dir: Path | None) -> Pixels:
+    """Return `pixels[rows]`. A large result goes into a temporary file in `spill_dir`, if given."""
+    selected = _allocate_images((len(rows), *pixels.shape[1:]), spill_dir)
+    for start in range(0, len(rows), 256):
+        selected[start : start + 256] = pixels[rows[start : start + 256]]
+    return selected
+
+
+def _allocate_images(shape: tuple[int, ...], spill_dir: Path | None) -> Pixels:
+    """Return an empty array, which is memory-mapped if it is large and `spill_dir` is given.
+
+    The mapped file has no name, so it disappears with the array, even after a crash.
+    """
+    size = math.prod(shape)
+    if spill_dir is None or size <= MAX_BYTES_IN_MEMORY:
+        return np.empty(shape, np.uint8)
+    spill_dir.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(spill_dir).free < 2 * size:  # A mapped file cannot report a full disk.
+        raise InputError(
+            f"The images take {size / 1e9:.1f} GB, and {spill_dir} needs room for twice that. "
+            "Choose another --cache-dir, or lower --image-size."
+        )
+    with tempfile.TemporaryFile(dir=spill_dir) as file:
+        return np.asarray(np.memmap(file, np.uint8, "w+", shape=shape))
+
+
+def _read_image(path: Path, shape: tuple[int, int, int], converter: BitDepthConverter) -> Pixels:
+    from PIL import Image, ImageOps
+
+    height, width, channels = shape
+    if path.exists() and not path.is_file():  # Opening a pipe would block forever.
+        raise ValueError("it is not a regular file")
+    with Image.open(path) as file:
+        if file.width * file.height > MAX_PIXELS:
+            raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+        pixel_format = _pixel_format(file)
+        file.draft(None, (4 * width, 4 * height))  # A JPEG decodes much faster at a smaller scale.
+        image = converter.to_8_bits(ImageOps.exif_transpose(file), pixel_format)
+    if image.has_transparency_data:  # Put it on a white background, as image viewers do.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height))
+    return np.asarray(image).reshape(shape)
+
+
+def _pixel_format(file: "ImageFile") -> PixelFormat:
+    """Return how a file stores its values. Call this before loading it, which drops that record."""
+    if file.mode == "F":
+        return "float"
+    if file.mode.startswith("I"):
+        return "16-bit gray"
+    is_16_bit = file.tile and re.search(";16[BLN]", str(file.tile[0].args))
+    return "16-bit color" if is_16_bit else "8-bit"
+
+
 @cache
 def _register_heic() -> bool:
-    """HEIC is what iPhones save. Its decoder is not installed where it has no wheel."""
+    """Let Pillow open HEIC, which iPhones save. Return False if the decoder is not installed."""
     try:
-        import pillow_heif
+        import pillow_heif  # It is left out on platforms for which it has no wheel.
     except ImportError:
         return False
     pillow_heif.register_heif_opener()
     return True
 
 
-def _cause(path: Path, error: Exception) -> str:
-    if not _register_heic() and _is_heic(path):
-        return "HEIC needs a decoder: run `pip install pillow-heif`, or convert it to JPEG"
-    cause = getattr(error, "strerror", None) or str(error).partition(" file '")[0]
-    return " ".join(cause.split())[:200] or type(error).__name__
-
-
 def _is_heic(path: Path) -> bool:
-    """By content, since a phone's picture is often just renamed to .jpg."""
+    """Detect HEIC by content, because a phone's picture is often just renamed to .jpg."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -143,29 +208,11 @@ def _is_heic(path: Path) -> bool:
     return False
 
 
-def _kind(file: "ImageFile") -> Kind:
-    """Only before the file is loaded, which drops the record of how its values are stored."""
-    if file.mode == "F":
-        return "floats"
-    if file.mode.startswith("I"):
-        return "deep grey"
-    is_deep = file.tile and re.search(";16[BLN]", str(file.tile[0].args))
-    return "deep colour" if is_deep else "bytes"
+def _describe_read_error(path: Path, error: Exception) -> str:
+    if not _register_heic() and _is_heic(path):
+        return "HEIC needs a decoder: run `pip install pillow-heif`, or convert it to JPEG"
+    cause = getattr(error, "strerror", None) or str(error).partition(" file '")[0]
+    return " ".join(cause.split())[:200] or type(error).__name__
 
 
-def _read_image(path: Path, shape: tuple[int, int, int], scale: Scale) -> Pixels:
-    from PIL import Image, ImageOps
-
-    height, width, channels = shape
-    if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
-        raise ValueError("it is not a regular file")
-    with Image.open(path) as file:
-        if file.width * file.height > MOST_PIXELS:
-            raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
-        kind = _kind(file)
-        file.draft(None, (4 * width, 4 * height))  # A JPEG decodes much faster at a smaller scale.
-        image = scale.to_bytes(ImageOps.exif_transpose(file), kind)
-    if image.has_transparency_data:  # on white, as viewers show it
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height))
-    return np.asarray(image).reshape(shape)
+from .image_files import BitDepthConverter as Scale  # noqa  # shim

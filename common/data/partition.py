@@ -1,7 +1,8 @@
-"""Splitting a training set into disjoint shards that together hold all of it.
+"""Split a training set into disjoint shards that together hold all of it.
 
-A scheme only decides how many samples of each class a shard gets. The minimums are then met by
-moving counts, and at last the samples are dealt out to match.
+There are three steps. A scheme, such as Dirichlet, decides how many samples of each class each
+shard gets. Counts are then moved between shards until the minimums are met. Finally, samples are
+assigned at random to match the counts.
 """
 
 import hashlib
@@ -15,177 +16,211 @@ from numpy.typing import NDArray
 from .. import seeds
 from ..errors import InputError
 from ..settings import DataSettings
-from .catalog import Labels
+from .catalog import Indices, Labels
 
-Counts = NDArray[np.int64]  # classes x shards
-WITHHELD = -1  # the owner of the samples that the server keeps, to recalibrate BatchNorm
+Counts = NDArray[np.int64]  # Numbers of samples: for each class, or classes x shards.
+WITHHELD = -1  # In place of a shard, for the samples that the server keeps to recalibrate BatchNorm
 
 
 @dataclass(frozen=True)
 class Partition:
-    owner: NDArray[np.int64]  # each sample's shard, or WITHHELD
-    counts: Counts
+    """An assignment of every training sample to a shard."""
+
+    owner: NDArray[np.int64]  # The shard of each sample, or WITHHELD.
+    counts: Counts  # classes x shards
 
     def rows(self, shard: int) -> NDArray[np.intp]:
-        order, owners = self._by_shard
-        return order[owners.searchsorted(shard) : owners.searchsorted(shard, "right")].copy()
+        """Return the row numbers of one shard's samples, in ascending order."""
+        rows, owners = self._sorted_by_shard
+        return rows[owners.searchsorted(shard) : owners.searchsorted(shard, "right")].copy()
 
     @cached_property
-    def _by_shard(self) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-        """All the rows, shard by shard, and their owners."""
-        order = np.argsort(self.owner, kind="stable")
-        return order, self.owner[order]
+    def _sorted_by_shard(self) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+        """All the row numbers sorted by their shard, and the shard of each."""
+        rows = np.argsort(self.owner, kind="stable")
+        return rows, self.owner[rows]
 
     def fingerprint(self, data_fingerprint: str) -> str:
-        split = self.owner.astype("<i8").tobytes()
-        return hashlib.sha256(data_fingerprint.encode() + split).hexdigest()[:16]
+        """Return a short hash of the data and of its assignment to shards."""
+        assignment = self.owner.astype("<i8").tobytes()
+        return hashlib.sha256(data_fingerprint.encode() + assignment).hexdigest()[:16]
 
 
 def partition(labels: Labels, classes: int, settings: DataSettings, seed: int) -> Partition:
-    dealt = seeds.generator(seed, "withheld").permutation(len(labels))
-    dealt = np.sort(dealt[settings.recalibration_samples :])
-    totals = np.bincount(labels[dealt], minlength=classes)
+    """Assign each sample to one of `settings.clients` shards, given the number of classes."""
+    shuffled = seeds.generator(seed, "withheld").permutation(len(labels))
+    rows = np.sort(shuffled[settings.recalibration_samples :])
+    totals = np.bincount(labels[rows], minlength=classes)
     _refuse_impossible(totals, settings)
     rng = seeds.generator(seed, "partition")
 
-    # The first shards are skewed, and share their part of each class. The others are IID.
-    skewed = int(settings.noniid_ratio * settings.clients + 0.5)
-    theirs = totals * skewed // settings.clients
-    parts = (
-        (settings.partition, theirs, skewed),
-        ("iid", totals - theirs, settings.clients - skewed),
+    # The first shards follow the scheme, and share their part of each class. The others are IID.
+    num_skewed = int(settings.noniid_ratio * settings.clients + 0.5)
+    skewed_totals = totals * num_skewed // settings.clients
+    groups = (
+        (SCHEMES[settings.partition], skewed_totals, num_skewed),
+        (_iid, totals - skewed_totals, settings.clients - num_skewed),
     )
-    counts = np.hstack([SCHEMES[name](pool, n, settings, rng) for name, pool, n in parts if n])
+    counts = np.hstack(
+        [scheme(pool, shards, settings, rng) for scheme, pool, shards in groups if shards]
+    )
     _meet_minimums(counts, settings, rng)
 
     owner = np.full(len(labels), WITHHELD, np.int64)
-    for label, row in enumerate(counts):
-        shards = np.repeat(np.arange(settings.clients), row)
-        owner[dealt[labels[dealt] == label]] = rng.permutation(shards)
+    for label, class_counts in enumerate(counts):
+        owners = np.repeat(np.arange(settings.clients), class_counts)
+        owner[rows[labels[rows] == label]] = rng.permutation(owners)
     return Partition(owner, counts)
 
 
-def held_out(samples: int, share: float) -> int:
+def holdout_size(samples: int, share: float) -> int:
+    """Return how many of a shard's samples are held out. At least one is left for training."""
     return min(round(samples * share), max(samples - 1, 0))
 
 
-def hold_apart(rows: Labels, share: float, seed: int) -> tuple[Labels, Labels]:
-    """A shard's rows to train on, and those to hold out."""
-    if not (held := held_out(len(rows), share)):
+def split_holdout(rows: Indices, share: float, seed: int) -> tuple[Indices, Indices]:
+    """Split a shard's rows at random, and return the training rows and the holdout rows."""
+    size = holdout_size(len(rows), share)
+    if not size:
         return rows, rows[:0]
-    rows = seeds.generator(seed, "holdout").permutation(rows)
-    return np.sort(rows[held:]), rows[:held]
+    shuffled = seeds.generator(seed, "holdout").permutation(rows)
+    return np.sort(shuffled[size:]), shuffled[:size]
 
 
 def _iid(totals: Counts, shards: int, settings: DataSettings, rng: RandomState) -> Counts:
-    """Shuffle, then deal like cards."""
-    return _tally(totals, shards, np.argsort(rng.permutation(totals.sum())) % shards)
+    """Shuffle the samples, and assign them to the shards in turn."""
+    return _count_by_class(totals, shards, np.argsort(rng.permutation(totals.sum())) % shards)
 
 
 def _sorted(totals: Counts, shards: int, settings: DataSettings, rng: RandomState) -> Counts:
-    """Sort by label, cut into equal slices, and deal the slices (McMahan et al., 2017)."""
-    slices, samples = shards * settings.slices_per_client, totals.sum()
-    slice_of_sample = np.arange(samples) * slices // max(samples, 1)
-    return _tally(totals, shards, rng.permutation(slices)[slice_of_sample] % shards)
-
-
-def _tally(totals: Counts, shards: int, owner_in_label_order: NDArray[np.int64]) -> Counts:
-    counts = np.zeros((len(totals), shards), np.int64)
-    np.add.at(counts, (np.repeat(np.arange(len(totals)), totals), owner_in_label_order), 1)
-    return counts
+    """Sort by label, cut into equal slices, and assign those at random (McMahan et al., 2017)."""
+    num_slices = shards * settings.slices_per_client
+    num_samples = totals.sum()
+    slice_of_sample = np.arange(num_samples) * num_slices // max(num_samples, 1)
+    return _count_by_class(totals, shards, rng.permutation(num_slices)[slice_of_sample] % shards)
 
 
 def _dirichlet(totals: Counts, shards: int, settings: DataSettings, rng: RandomState) -> Counts:
-    """Each class is spread over the shards in proportions drawn from Dir(alpha)."""
-    return np.stack([_apportion(n, _log_gammas(settings.alpha, shards, rng)) for n in totals])
+    """Spread each class over the shards in proportions that are drawn from Dir(alpha)."""
+    return np.stack(
+        [_apportion(total, _log_gammas(settings.alpha, shards, rng)) for total in totals]
+    )
 
 
-def _balanced(totals: Counts, shards: int, settings: DataSettings, rng: RandomState) -> Counts:
-    """NIID-Bench's Dirichlet: a shard that has reached the mean size gets no further class."""
+def _balanced_dirichlet(
+    totals: Counts, shards: int, settings: DataSettings, rng: RandomState
+) -> Counts:
+    """Draw as NIID-Bench does: a shard that has reached the mean size gets no further class."""
     counts = np.zeros((len(totals), shards), np.int64)
     for label in np.flatnonzero(totals):
         has_room = counts.sum(0) * shards < totals.sum()
-        weights = _log_gammas(settings.alpha, shards, rng)
-        counts[label, has_room] = _apportion(totals[label], weights[has_room])
+        log_weights = _log_gammas(settings.alpha, shards, rng)
+        counts[label, has_room] = _apportion(totals[label], log_weights[has_room])
+    return counts
+
+
+SCHEMES = {
+    "iid": _iid,
+    "sorted": _sorted,
+    "dirichlet": _dirichlet,
+    "balanced-dirichlet": _balanced_dirichlet,
+}
+
+
+def _count_by_class(totals: Counts, shards: int, owners: NDArray[np.int64]) -> Counts:
+    """Count each shard's samples of each class. `owners` lists the samples sorted by label."""
+    counts = np.zeros((len(totals), shards), np.int64)
+    np.add.at(counts, (np.repeat(np.arange(len(totals)), totals), owners), 1)
     return counts
 
 
 def _log_gammas(alpha: float, size: int, rng: RandomState) -> NDArray[np.float64]:
-    """Logarithms of Gamma(alpha) draws, which normalise to a Dirichlet draw.
+    """Return the logarithms of Gamma(alpha) draws. Normalized, the draws are a Dirichlet draw.
 
-    For a small alpha the draws themselves all underflow to zero. Gamma(alpha) is
-    Gamma(alpha + 1) * U^(1 / alpha), whose logarithm does not.
+    For a small alpha, the draws themselves all underflow to zero. Gamma(alpha) equals
+    Gamma(alpha + 1) * U^(1 / alpha) for a uniform U, and the logarithm of that does not underflow.
     """
     alpha = max(alpha, 1e-300)
     return np.log(rng.standard_gamma(alpha + 1, size)) - rng.standard_exponential(size) / alpha
 
 
 def _apportion(total: int, log_weights: NDArray[np.float64]) -> Counts:
+    """Split `total` into whole numbers that are proportional to exp(log_weights)."""
     edges = np.exp(log_weights - log_weights.max()).cumsum()
     counts: Counts = np.diff(np.rint(edges / edges[-1] * total).astype(np.int64), prepend=0)
     return counts
 
 
-SCHEMES = {"iid": _iid, "sorted": _sorted, "dirichlet": _dirichlet, "balanced-dirichlet": _balanced}
-
-
 def _refuse_impossible(totals: Counts, settings: DataSettings) -> None:
+    """Raise InputError if no partition of these class totals can satisfy the settings."""
     clients = settings.clients
-    if (needed := clients * settings.min_samples) > totals.sum():
+    needed = clients * settings.min_samples
+    if needed > totals.sum():
         raise InputError(
             f"{clients:,} clients with min_samples {settings.min_samples:,} need {needed:,} "
-            f"samples, but the data has {totals.sum():,} to deal out. Lower one of the two."
+            f"samples, but the data has {totals.sum():,} to partition. Lower one of the two."
         )
     if settings.partition == "sorted" and clients * settings.slices_per_client > totals.sum():
         raise InputError(
             f"{totals.sum():,} samples cannot be cut into {settings.slices_per_client:,} slices "
             f"for each of {clients:,} clients. Lower slices_per_client."
         )
-    # A class can appear in no more shards than it has samples.
-    if (most := np.minimum(totals, clients).sum() // clients) < settings.min_classes:
+    # A class cannot appear in more shards than it has samples.
+    max_classes = np.minimum(totals, clients).sum() // clients
+    if max_classes < settings.min_classes:
         raise InputError(
             f"min_classes is {settings.min_classes}, but {totals.sum():,} samples of "
-            f"{np.count_nonzero(totals)} classes give {clients:,} clients at most {most} each, "
-            f"as the rarest has {totals[totals > 0].min():,} samples. Lower min_classes or clients."
+            f"{np.count_nonzero(totals)} classes give {clients:,} clients at most {max_classes} "
+            f"each, as the rarest has {totals[totals > 0].min():,} samples. Lower min_classes or "
+            "clients."
         )
 
 
 def _meet_minimums(counts: Counts, settings: DataSettings, rng: RandomState) -> None:
-    """Move few samples, in place, until every shard has its classes and its samples."""
-    sizes, held = counts.sum(0), np.count_nonzero(counts, 0)
-    least = settings.min_classes
+    """Move a few samples, in place, until every shard has `min_classes` and `min_samples`."""
+    sizes = counts.sum(0)
+    num_classes = np.count_nonzero(counts, 0)
+    min_classes, min_samples = settings.min_classes, settings.min_samples
 
-    def move(label: int, donor: int, taker: int, number: int) -> None:
-        for shard, change in (donor, -number), (taker, number):
-            had = counts[label, shard] > 0
-            counts[label, shard] += change
-            sizes[shard] += change
-            held[shard] += int(counts[label, shard] > 0) - int(had)
+    def add(label: int, shard: int, change: int) -> None:
+        had_class = counts[label, shard] > 0
+        counts[label, shard] += change
+        sizes[shard] += change
+        num_classes[shard] += int(counts[label, shard] > 0) - int(had_class)
 
-    def take(label: int, taker: int, wanted: int, floor: int) -> bool:
-        """Take from the shard that can best spare it: it keeps its classes and `floor` samples."""
-        spare = np.minimum(counts[label] - (held <= least), sizes - floor)
+    def give(label: int, receiver: int, wanted: int, min_donor_size: int) -> bool:
+        """Move samples of a class from the shard that can best spare them. Return False if none."""
+        must_keep_one = num_classes <= min_classes
+        spare = np.minimum(counts[label] - must_keep_one, sizes - min_donor_size)
         donor = int(spare.argmax())
-        if spare[donor] > 0:
-            move(label, donor, taker, min(wanted, spare[donor]))
-        return bool(spare[donor] > 0)
+        if spare[donor] <= 0:
+            return False
+        moved = min(wanted, spare[donor])
+        add(label, donor, -moved)
+        add(label, receiver, moved)
+        return True
 
-    for shard in np.flatnonzero(held < least).tolist():
+    for shard in np.flatnonzero(num_classes < min_classes).tolist():
         for label in rng.permutation(len(counts)):
-            if held[shard] < least and not counts[label, shard]:
-                take(label, shard, 1, floor=0)
+            if num_classes[shard] < min_classes and not counts[label, shard]:
+                give(label, shard, 1, min_donor_size=0)
 
-    # A shard that is still short lacks only classes that nobody can spare. Then a third shard
-    # takes a class that can be spared, and passes on one of its own.
-    for shard in np.flatnonzero(held < least).tolist():
-        while held[shard] < least:
-            lacking = np.flatnonzero(counts[:, shard] == 0).tolist()
-            if not any(take(label, shard, 1, floor=0) for label in lacking):
+    # A shard that is still short lacks only classes that no other shard can spare. So a third
+    # shard first takes a class that can be spared, and can then pass on one of its own.
+    for shard in np.flatnonzero(num_classes < min_classes).tolist():
+        while num_classes[shard] < min_classes:
+            missing = np.flatnonzero(counts[:, shard] == 0).tolist()
+            if not any(give(label, shard, 1, min_donor_size=0) for label in missing):
                 label = int(np.flatnonzero((counts.max(1) > 1) & (counts.min(1) == 0))[0])
-                take(label, int(counts[label].argmin()), 1, floor=0)
+                give(label, int(counts[label].argmin()), 1, min_donor_size=0)
 
-    for shard in np.flatnonzero(sizes < settings.min_samples).tolist():
-        for label in np.argsort(-counts[:, shard], kind="stable"):  # its own classes keep the skew
-            while (short := settings.min_samples - sizes[shard]) > 0:
-                if not take(label, shard, short, floor=settings.min_samples):
+    for shard in np.flatnonzero(sizes < min_samples).tolist():
+        # A small shard gets more of its largest classes first, which preserves the skew.
+        for label in np.argsort(-counts[:, shard], kind="stable"):
+            while (shortfall := min_samples - sizes[shard]) > 0:
+                if not give(label, shard, shortfall, min_donor_size=min_samples):
                     break
+
+
+from .partition import holdout_size as held_out  # noqa  # shim
+from .partition import split_holdout as hold_apart  # noqa  # shim

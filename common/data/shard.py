@@ -121,7 +121,7 @@ class Shard:
         return subset
 
     def with_transform(
-        self, transform: Callable[[Batch], Batch], *, logit_offsets: Tensor | None
+        self, transform: Callable[[Batch], Batch] | None, *, logit_offsets: Tensor | None
     ) -> Self:
         """Return a copy of this shard that passes every batch through `transform`.
 
@@ -136,8 +136,7 @@ class Shard:
         """Return the bytes of the first few samples, which tell this data from other data."""
         if self._rows_to_bytes:
             return self._rows_to_bytes(self.rows[:IDENTIFYING_SAMPLES])
-        untransformed = copy.copy(self)
-        untransformed._transform = None
+        untransformed = self.with_transform(None, logit_offsets=None) if self._transform else self
         tensors = next(untransformed.batches(IDENTIFYING_SAMPLES, CPU)).content
         return b"".join(each.reshape(-1).view(torch.uint8).numpy().tobytes() for each in tensors)
 

@@ -1,1 +1,1 @@
-"""Pretrained models: finding one, and making a classifier of it with a new head."""
+"""Find a pretrained model, and turn it into a classifier with a new head."""

@@ -1,9 +1,11 @@
-"""A pretrained body with a new head, and LoRA (Hu et al., 2022) in between.
+"""A classifier made of a pretrained backbone and a new head, optionally with LoRA adapters.
 
-    W x  ->  W x + 2 B A x,   with W frozen, A of r rows, and B zero at first
+LoRA (Hu et al., 2022) replaces a layer's output W x with
 
-The server averages A and B apart, and mean(B) mean(A) is not mean(B A). With A frozen it is
-(FFA-LoRA; Sun et al., 2024).
+    W x + 2 B A x,   where W is frozen, A has r rows, and B starts at zero.
+
+The server averages A and B separately, and mean(B) mean(A) differs from mean(B A). The two are
+equal if A is frozen (FFA-LoRA; Sun et al., 2024).
 """
 
 import math
@@ -14,141 +16,173 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from .base import Base, Tuning, blaming, library
-from .libraries import native
+from .library_models import build_library_model
+from .specs import FineTuningSpec, PretrainedSpec, import_library, one_line_errors
 
 LORA_SCALE = 2
-SHORT = 12  # tokens, below which a pass of its own saves nothing
-ATTENTION = ("query", "value", "q_proj", "v_proj", "q_lin", "v_lin", "q", "v", "qkv", "c_attn")
+MIN_BUCKET_TOKENS = 12  # Shorter texts gain nothing from a forward pass of their own.
+BUCKET_RATIO = 1.5  # The texts in one forward pass differ in length by at most this factor.
+# What the libraries call the layers that project attention's queries and values.
+LORA_TARGETS = ("query", "value", "q_proj", "v_proj", "q_lin", "v_lin", "q", "v", "qkv", "c_attn")
 
 
-class Classifier(nn.Module):
-    """It takes texts, images from 0 to 1, or the rows that `features` has made of those."""
+class PretrainedClassifier(nn.Module):
+    """A pretrained backbone, `body`, followed by a new linear layer, `head`.
+
+    Its input is a list of texts, a batch of images with values from 0 to 1, or the features that
+    the method `features` has computed from either.
+    """
 
     has_constant_buffers = True
 
-    def __init__(self, tuning: Tuning) -> None:
+    def __init__(self, spec: FineTuningSpec) -> None:
         super().__init__()
-        seed, base = torch.initial_seed(), tuning.base
-        with blaming("Cannot build the pretrained model"):
-            body, self.head_name = native(base, len(tuning.classes))
-            self._tokenize = _tokenizer(base) if base.tokenizer else None
-            self._side, self._pooling, self._tune = tuning.side, base.pooling, tuning.tune
-            self._colours = base.mean, base.std
-            self.body = body.requires_grad_(tuning.tune == "all")
-            width, used = self._cut_off_head()
-            torch.default_generator.manual_seed(seed)  # The same, however the body was loaded.
-            if tuning.tune == "lora":
-                self._add_lora(tuning, used)
-        self.head = nn.Linear(width, len(tuning.classes))
+        seed = torch.initial_seed()
+        self._side = spec.side
+        self._mean, self._std = spec.base.mean, spec.base.std
+        self._pooling = spec.base.pooling
+        self._tune = spec.tune
+        with one_line_errors("Cannot build the pretrained model"):
+            body, self.head_name = build_library_model(spec.base, len(spec.classes))
+            self._tokenize = _build_tokenizer(spec.base) if spec.base.tokenizer else None
+            self.body = body.requires_grad_(spec.tune == "all")
+            num_features, called_layers = self._remove_original_head()
+            # The adapters must start alike, however many random numbers loading the body drew.
+            torch.default_generator.manual_seed(seed)
+            if spec.tune == "lora":
+                self._add_lora(spec, called_layers)
+        self.head = nn.Linear(num_features, len(spec.classes))
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
         self.train()
 
     def forward(self, inputs: Tensor | Sequence[str]) -> Tensor:
+        """Return the logits for texts, images, or features that were computed earlier."""
         are_features = isinstance(inputs, Tensor) and inputs.ndim == 2
-        scores: Tensor = self.head(inputs if are_features else self.features(inputs))
-        return scores
+        logits: Tensor = self.head(inputs if are_features else self.features(inputs))
+        return logits
 
     def features(self, inputs: Tensor | Sequence[str]) -> Tensor:
+        """Return the backbone's feature vector for each image or text."""
         if isinstance(inputs, Tensor):
-            return _logits(self.body(self.prepared(inputs)))
+            return _output_tensor(self.body(self._preprocess_images(inputs)))
         ids, mask = self.tokens(inputs)
-        # Padding would be most of the work, so texts of like length pass together.
+        # Padding would be most of the work, so each bucket of similar lengths has its own pass.
         lengths, order = mask.sum(1).cpu().sort(stable=True)
-        bands = lengths.clamp(min=SHORT).log().div(math.log(1.5)).ceil()
-        sizes = torch.unique_consecutive(bands, return_counts=True)[1]
-        groups = zip(torch.split(order, sizes.tolist()), lengths[sizes.cumsum(0) - 1], strict=True)
-        parts = [self.pooled(ids[rows, :longest], mask[rows, :longest]) for rows, longest in groups]
-        return torch.cat(parts)[order.argsort()]
-
-    def prepared(self, images: Tensor) -> Tensor:
-        if tuple(images.shape[2:]) != (size := (self._side, self._side)):
-            images = nn.functional.interpolate(images, size, mode="bicubic").clamp(0, 1)
-        mean, std = (images.new_tensor(values).view(3, 1, 1) for values in self._colours)
-        return (images - mean) / std  # This also makes three colours of grey.
+        buckets = lengths.clamp(min=MIN_BUCKET_TOKENS).log().div(math.log(BUCKET_RATIO)).ceil()
+        bucket_sizes = torch.unique_consecutive(buckets, return_counts=True)[1]
+        bucket_rows = torch.split(order, bucket_sizes.tolist())
+        max_lengths = lengths[bucket_sizes.cumsum(0) - 1]
+        features = [
+            self.pooled(ids[rows, :length], mask[rows, :length])
+            for rows, length in zip(bucket_rows, max_lengths, strict=True)
+        ]
+        return torch.cat(features)[order.argsort()]
 
     def tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Their numbers, padded to the longest, and a mask that is 1 where there is a token."""
+        """Return the texts' token ids, padded to one length, and the attention mask."""
         assert self._tokenize
         ids, mask = self._tokenize(texts)
         device = next(self.parameters()).device
         return ids.to(device), mask.to(device)
 
     def pooled(self, ids: Tensor, mask: Tensor) -> Tensor:
-        states = _logits(self.body(input_ids=ids, attention_mask=mask))
+        """Return one feature vector for each tokenized text: its first token's, or the mean."""
+        states = _output_tensor(self.body(input_ids=ids, attention_mask=mask))
         if self._pooling == "first":
             return states[:, 0]
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
     def train(self, mode: bool = True) -> Self:
-        """BatchNorm keeps the statistics that the weights go with: a site's rows have others."""
+        """Set the training mode. BatchNorm, and a backbone that is frozen, stay in eval mode.
+
+        The pretrained weights go with the pretrained statistics, and a site's data has others.
+        """
         super().train(mode)
         for module in self.body.modules():
             if self._tune == "head" or hasattr(module, "running_mean"):
                 module.training = False
         return self
 
+    def _preprocess_images(self, images: Tensor) -> Tensor:
+        """Resize and normalize images as the backbone expects."""
+        size = self._side, self._side
+        if tuple(images.shape[2:]) != size:
+            images = nn.functional.interpolate(images, size, mode="bicubic").clamp(0, 1)
+        mean = images.new_tensor(self._mean).view(3, 1, 1)
+        std = images.new_tensor(self._std).view(3, 1, 1)
+        return (images - mean) / std  # Broadcasting also turns a gray channel into three.
+
     @torch.no_grad()
-    def _cut_off_head(self) -> tuple[int, list[str]]:
-        """The body then gives features. Returns their number, and the layers that a pass calls."""
-        used: list[str] = []
+    def _remove_original_head(self) -> tuple[int, list[str]]:
+        """Remove the backbone's last layer, so that the backbone outputs features.
+
+        Returns:
+            The number of features, and the names of the layers that a forward pass calls.
+        """
+        called: list[str] = []
         hooks = [
-            layer.register_forward_hook(lambda *_, name=name: used.append(name))
+            layer.register_forward_hook(lambda *_, name=name: called.append(name))
             for name, layer in self.body.named_modules()
         ]
         example: Any = ["a"] if self._tokenize else torch.rand(1, 3, self._side, self._side)
-        whole, head = self.features(example), self.body.get_submodule(self.head_name)
+        logits = self.features(example)
         for hook in hooks:
             hook.remove()
+        head = self.body.get_submodule(self.head_name)
         self.body.set_submodule(self.head_name, nn.Identity())
         features = self.features(example)
-        if features.ndim != 2 or not torch.allclose(head(features), whole, rtol=1e-3, atol=1e-3):
+        if features.ndim != 2 or not torch.allclose(head(features), logits, rtol=1e-3, atol=1e-3):
             raise InputError(
                 "This pretrained model does not end in one linear layer. Choose another."
             )
-        return features.shape[1], used
+        return features.shape[1], called
 
-    def _add_lora(self, tuning: Tuning, used: list[str]) -> None:
-        """To attention's queries and values or, where there are none, to every plain layer."""
-        peft, layers = library("peft"), {name: self.body.get_submodule(name) for name in used}
-        plain = [
+    def _add_lora(self, spec: FineTuningSpec, called_layers: list[str]) -> None:
+        """Add adapters to attention's queries and values, or else to all suitable layers."""
+        peft = import_library("peft")
+        layers = {name: self.body.get_submodule(name) for name in called_layers}
+        suitable = [
             name
             for name, layer in layers.items()
             if (isinstance(layer, nn.Linear | nn.Conv2d) and getattr(layer, "groups", 1) == 1)
-            or type(layer).__name__ == "Conv1D"
+            or type(layer).__name__ == "Conv1D"  # GPT-2's linear layer, with a transposed weight.
         ]
-        targets = [name for name in plain if name.rpartition(".")[2] in ATTENTION] or plain
+        targets = [name for name in suitable if name.rpartition(".")[2] in LORA_TARGETS] or suitable
         config = peft.LoraConfig(
-            r=tuning.lora_rank,
-            lora_alpha=LORA_SCALE * tuning.lora_rank,
+            r=spec.lora_rank,
+            lora_alpha=LORA_SCALE * spec.lora_rank,
             target_modules="|".join(name.replace(".", r"\.") for name in targets),
             fan_in_fan_out=type(layers[targets[0]]).__name__ == "Conv1D",
         )
         peft.inject_adapter_in_model(config, self.body)
         for name, parameter in self.body.named_parameters():
-            parameter.requires_grad_(
-                "lora_B" in name or ("lora_A" in name and not tuning.lora_freeze_a)
-            )
+            is_trained = "lora_B" in name or ("lora_A" in name and not spec.lora_freeze_a)
+            parameter.requires_grad_(is_trained)
 
 
-def _logits(answer: Any) -> Tensor:
-    scores: Tensor = getattr(answer, "logits", answer)
-    return scores
+def _output_tensor(output: Any) -> Tensor:
+    """Return the tensor in a backbone's output, which transformers wraps in an object."""
+    tensor: Tensor = getattr(output, "logits", output)
+    return tensor
 
 
-def _tokenizer(base: Base) -> Callable[[Sequence[str]], tuple[Tensor, Tensor]]:
-    tokenizer = library("tokenizers").Tokenizer.from_str(base.tokenizer)
+def _build_tokenizer(base: PretrainedSpec) -> Callable[[Sequence[str]], tuple[Tensor, Tensor]]:
+    """Return a function from texts to their padded token ids and their attention mask."""
+    tokenizer = import_library("tokenizers").Tokenizer.from_str(base.tokenizer)
     tokenizer.no_padding()
     tokenizer.enable_truncation(base.most_tokens)
-    padding = base.config.get("pad_token_id") or 0
+    pad_id = base.config.get("pad_token_id") or 0
+    max_characters = 100 * base.most_tokens  # Truncation would drop the rest anyway.
 
     def tokenize(texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        cut = (
-            text[: 100 * base.most_tokens] for text in texts
-        )  # The rest would be dropped anyway.
-        rows = [torch.tensor(tokenizer.encode(text).ids or [padding]) for text in cut]
-        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=padding)
-        return ids, (torch.arange(ids.shape[1]) < torch.tensor([[len(r)] for r in rows])).long()
+        encodings = (tokenizer.encode(text[:max_characters]) for text in texts)
+        rows = [torch.tensor(encoding.ids or [pad_id]) for encoding in encodings]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=pad_id)
+        lengths = torch.tensor([[len(row)] for row in rows])
+        return ids, (torch.arange(ids.shape[1]) < lengths).long()
 
     return tokenize
+
+
+from .classifier import PretrainedClassifier as Classifier  # noqa  # shim

@@ -21,8 +21,8 @@ from torch.utils.data import (
 
 import fedloom
 from fedloom.common.data import containers
-from fedloom.common.data.items import ItemSource
 from fedloom.common.data.source import cut
+from fedloom.common.data.user_data import UserDataSource
 from fedloom.common.settings import Experiment
 from support import events
 from support.own import DATA, X, Y, bits, net, simulate, sites
@@ -111,7 +111,7 @@ def test_ragged_items_need_collate_and_metrics_get_their_samples():
     ],
 )
 def test_a_loaders_holdout_is_never_trained_on(loader, size):
-    source = ItemSource(loader, "data")
+    source = UserDataSource(loader, "data")
     train, holdout = cut(source, np.arange(len(source)), Experiment.pick({"holdout": 0.25}))
     batches = [b.content for b in train.batches(64, torch.device("cpu"), np.random.RandomState(0))]
     held = {int(n) for b in holdout.batches(64, torch.device("cpu")) for n in b.content}
@@ -127,7 +127,7 @@ def test_a_loaders_own_generator_does_not_carry_over_between_calls():
 
 
 def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr(containers, "MOST_STREAMED", 1000)
+    monkeypatch.setattr(containers, "MAX_STREAMED_ITEMS", 1000)
     with pytest.raises(fedloom.InputError, match="a stream of more than 1,000 items"):
         simulate(train=Rows(iter(lambda: DATA[0], None)))
 

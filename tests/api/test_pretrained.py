@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 import fedloom
-from fedloom.common.data import room
-from fedloom.common.pretrained.classifier import Classifier
-from fedloom.common.pretrained.finding import find_base
-from fedloom.common.pretrained.libraries import native
+from fedloom.common.data import image_files
+from fedloom.common.pretrained.classifier import PretrainedClassifier
+from fedloom.common.pretrained.library_models import build_library_model
+from fedloom.common.pretrained.lookup import find_pretrained
 from fedloom.common.updates.weights import checksum
 from support import EXAMPLES, ROOT, free_port, hashes, metrics, own, wait_until
 from support.pretrained import need, pictures, questions, tiny_bert, tiny_timm
@@ -78,8 +78,10 @@ def test_images_get_the_models_own_size_and_normalisation(tune, home):
 
 
 def test_features_are_computed_once_and_give_the_result_of_whole_passes(tune, monkeypatch):
-    seen, features = [], Classifier.features
-    monkeypatch.setattr(Classifier, "features", lambda m, x: seen.append(len(x)) or features(m, x))
+    seen, features = [], PretrainedClassifier.features
+    monkeypatch.setattr(
+        PretrainedClassifier, "features", lambda m, x: seen.append(len(x)) or features(m, x)
+    )
     tune("resnet", "one", rounds=1, holdout=0.2)
     first, seen[:] = sum(seen), []
     quick = tune("resnet", "three", rounds=3, holdout=0.2, compare_alone=True)
@@ -93,8 +95,8 @@ def test_features_are_computed_once_and_give_the_result_of_whole_passes(tune, mo
 
 def test_images_on_the_disk_give_the_same_bits(tune, tmp_path, monkeypatch):
     usual = tune("resnet", "usual", augment=True, rounds=1)
-    monkeypatch.setattr(room, "MOST_IN_MEMORY", 0)
-    assert isinstance(room.room_for((2, 2), tmp_path).base, np.memmap)
+    monkeypatch.setattr(image_files, "MAX_BYTES_IN_MEMORY", 0)
+    assert isinstance(image_files._allocate_images((2, 2), tmp_path).base, np.memmap)
     mapped = tune("resnet", "mapped", augment=True, rounds=1, cache_dir=tmp_path / "cache")
     assert own.bits(mapped) == own.bits(usual)
 
@@ -169,19 +171,19 @@ def test_a_configuration_cannot_name_code_or_a_file(home, tmp_path):
     config["auto_map"] = {"AutoConfig": "evil.A", "AutoModelForTokenClassification": "evil.B"}
     config["attn_implementation"] = "someone/kernel"
     (folder / "config.json").write_text(json.dumps(config))
-    base = find_base(str(folder))
+    base = find_pretrained(str(folder))
     for each in base, base.model_copy(update={"source": None, "config": config}):
-        assert type(native(each, 2)[0]).__name__ == "BertForTokenClassification"
+        assert type(build_library_model(each, 2)[0]).__name__ == "BertForTokenClassification"
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "evil"}))
     with pytest.raises(fedloom.InputError, match="never runs a model's own code"):
-        find_base(str(folder))
+        find_pretrained(str(folder))
     assert not (tmp_path / "ran").exists()
 
-    base = find_base(str(home / "resnet"))
+    base = find_pretrained(str(home / "resnet"))
     arguments = {"architecture": "resnet18", "model_args": {"checkpoint_path": "x.pt"}}
     for config in {"architecture": "hf-hub:some/one"}, arguments:
         with pytest.raises(fedloom.InputError, match=r"has no hf-hub|not a plain one"):
-            native(base.model_copy(update={"config": config}), 2)
+            build_library_model(base.model_copy(update={"config": config}), 2)
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from fedloom.common.data.catalog import DATASETS, Remote
-from fedloom.common.data.store import load_images
+from fedloom.common.data.catalog import DATASETS, RemoteFile
+from fedloom.common.data.image_cache import load_images
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.settings import Machine
 from support import free_port, hashes, lacking, metrics
@@ -66,8 +66,8 @@ def batches():
 def load(tmp_path):
     def load(data_dir, name="cifar10", split="train", dataset=None):
         machine = Machine(data_dir=data_dir, cache_dir=tmp_path / "cache")
-        # With no source, a test that goes wrong cannot reach for the real one.
-        closed = dataclasses.replace(DATASETS[name], source=f"http://127.0.0.1:{free_port()}")
+        # With a closed port as its URL, a test that goes wrong cannot reach the real one.
+        closed = dataclasses.replace(DATASETS[name], url=f"http://127.0.0.1:{free_port()}")
         return load_images(dataset or closed, split, machine)
 
     return load
@@ -161,12 +161,14 @@ def test_real_idx_data_has_its_known_size_and_statistics(request, load, name):
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(200 if self.path.rsplit("/", 1)[1] in self.server.files else 404)
+        self.end_headers()
+
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
-        if (content := hub.files.get(self.path.rsplit("/", 1)[1])) is None:
-            self.send_error(404)
-            return
+        content = hub.files[self.path.rsplit("/", 1)[1]]
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -192,7 +194,7 @@ def hub(monkeypatch):
 
 
 def expect_checksum(sha256):
-    files = {s: (Remote(n, "sha256", sha256),) for s, n in (("train", TRAIN), ("test", TEST))}
+    files = {s: (RemoteFile(n, "sha256", sha256),) for s, n in (("train", TRAIN), ("test", TEST))}
     return dataclasses.replace(DATASETS["cifar10"], files=files)
 
 
@@ -225,7 +227,7 @@ def test_ten_clients_on_an_empty_cache_download_once_though_one_is_killed(fedloo
 
 
 @pytest.mark.parametrize("fault", ["checksum is wrong", "404"])
-def test_a_failed_download_names_the_cures_and_leaves_nothing(load, hub, tmp_path, fault):
+def test_a_failed_download_gives_advice_and_leaves_nothing(load, hub, tmp_path, fault):
     files = dict(hub.files)
     hub.files = {} if fault == "404" else {TRAIN: parquet(slice(50))}
     with pytest.raises(FedloomError, match=f"{fault}.*--data-dir.*HF_ENDPOINT"):
@@ -240,8 +242,10 @@ def test_a_download_of_several_files_goes_on_where_it_stopped(load, hub):
         f"{IMAGES}.gz": gzip.compress(idx(GREY)),
         f"{ITS_LABELS}.gz": gzip.compress(idx(LABELS)),
     }
-    remotes = tuple(Remote(name, "md5", hashlib.md5(b).hexdigest()) for name, b in files.items())
-    mnist = dataclasses.replace(DATASETS["mnist"], source="{hub}", files={"train": remotes})
+    remotes = tuple(
+        RemoteFile(name, "md5", hashlib.md5(b).hexdigest()) for name, b in files.items()
+    )
+    mnist = dataclasses.replace(DATASETS["mnist"], url="{hub}", files={"train": remotes})
     hub.files = dict([next(iter(files.items()))])
     with pytest.raises(FedloomError, match="404"):
         load(None, dataset=mnist)

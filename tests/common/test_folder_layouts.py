@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedloom.common.data.image_cache import load_images
 from fedloom.common.data.source import read_folder
-from fedloom.common.data.store import load_images
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment, Machine
 from fedloom.common.tasks.origin import origin_of

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedloom.common.data import folders
+from fedloom.common.data import image_folders
+from fedloom.common.data.image_cache import load_images
 from fedloom.common.data.source import cut, read_folder
-from fedloom.common.data.store import load_images
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.common.tasks.origin import origin_of
@@ -90,7 +90,7 @@ def test_an_unknown_class_and_every_damaged_image_are_named(tmp_path, monkeypatc
         read(tmp_path / "dogs")
     with pytest.raises(InputError, match=r"Cannot read the folder .*nowhere"):
         read(tmp_path / "nowhere")
-    monkeypatch.setattr(folders, "MOST_BYTES", 100)
+    monkeypatch.setattr(image_folders, "MAX_DECODED_BYTES", 100)
     with pytest.raises(InputError, match="Lower --image-size"):
         read(tmp_path, "cat,dogs")
 

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from fedloom.common.data import image_files
-from fedloom.common.data.folders import scale_for
-from fedloom.common.data.image_files import Scale, read_images
-from fedloom.common.data.store import load_images
+from fedloom.common.data.image_cache import load_images
+from fedloom.common.data.image_files import BitDepthConverter, read_images
+from fedloom.common.data.image_folders import bit_depth_converter
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.common.tasks.origin import origin_of
@@ -25,7 +25,7 @@ def save(path, value, dtype):
 
 
 def greys(files, scale=None):
-    return read_images(files, (4, 4, 1), scale or Scale(files))[:, 0, 0, 0].tolist()
+    return read_images(files, (4, 4, 1), scale or BitDepthConverter(files))[:, 0, 0, 0].tolist()
 
 
 def splits(root, machine):
@@ -81,7 +81,7 @@ def test_both_parts_and_later_images_have_the_scale_of_the_whole_folder(tmp_path
     assert (train.pixels.max(), test.pixels.max()) == (250, 50)
     assert "read as 10-bit" in train.notes[0]
     new = [save(tmp_path / "new.png", 200, "uint16")]
-    assert greys(new, scale_for(new, root)) == [50]
+    assert greys(new, bit_depth_converter(new, root)) == [50]
     save(root / "test/a/2.png", 64000, "uint16")
     assert splits(root, machine)[0].pixels.max() == 3
 

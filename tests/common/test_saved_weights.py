@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from fedloom.common.errors import InputError
-from fedloom.common.models.saved import load_saved
+from fedloom.common.models.initial_weights import load_initial_weights
 
 
 def net():
@@ -45,7 +45,7 @@ def weights():
 def load(tmp_path):
     def save_and_load(checkpoint, model=None, **options):
         torch.save(checkpoint, tmp_path / "saved.pt", **options)
-        load_saved(model := net() if model is None else model, tmp_path / "saved.pt")
+        load_initial_weights(model := net() if model is None else model, tmp_path / "saved.pt")
         return model
 
     return save_and_load
@@ -118,7 +118,7 @@ def test_a_class_need_not_be_importable(tmp_path, weights, monkeypatch):
         patch.setitem(sys.modules, "elsewhere", module := ModuleType("elsewhere"))
         module.Config = type("Config", (), {"__module__": "elsewhere"})
         torch.save({"config": module.Config(), "net": weights}, tmp_path / "saved.pt")
-    load_saved(model := net(), tmp_path / "saved.pt")
+    load_initial_weights(model := net(), tmp_path / "saved.pt")
     assert holds(model, weights)
 
 
@@ -145,15 +145,15 @@ def test_safetensors_load_without_tied_names_by_any_name_or_folder(tmp_path, fil
         return model
 
     safetensors.torch.save_model(saved := tied(), tmp_path / file)
-    load_saved(model := tied(), tmp_path / given)
+    load_initial_weights(model := tied(), tmp_path / given)
     assert holds(model, saved.state_dict())
     with pytest.raises(InputError, match="weight is missing"):
-        load_saved(nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5)), tmp_path / given)
+        load_initial_weights(nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5)), tmp_path / given)
 
 
 def test_a_folder_without_weights_names_the_file_it_lacks(tmp_path):
     with pytest.raises(InputError, match=r"model\.safetensors: No such file"):
-        load_saved(net(), tmp_path)
+        load_initial_weights(net(), tmp_path)
 
 
 @pytest.mark.parametrize("prefix", ["", "_orig_mod."])
@@ -230,4 +230,4 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, weights, size):
     torch.save(weights, file := tmp_path / "saved.pt")
     file.write_bytes(file.read_bytes()[:size])
     with pytest.raises(InputError, match="is damaged"):
-        load_saved(net(), file)
+        load_initial_weights(net(), file)

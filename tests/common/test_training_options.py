@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from fedloom.common.data.catalog import DATASETS
-from fedloom.common.data.images import ImageShard
+from fedloom.common.data.image_batches import image_shard
+from fedloom.common.data.image_cache import load_images
 from fedloom.common.data.partition import WITHHELD, partition
-from fedloom.common.data.store import load_images
 from fedloom.common.errors import InputError
 from fedloom.common.models import build_model
 from fedloom.common.settings import GROUPS, Experiment, TrainingSettings
@@ -25,7 +25,7 @@ PIXELS = np.random.RandomState(0).randint(0, 256, (600, 32, 32, 3), np.uint8)
 
 
 def one_batch(rng, **settings):
-    shard = ImageShard(DATASETS["cifar10"], PIXELS, np.arange(600), TrainingSettings(**settings))
+    shard = image_shard(DATASETS["cifar10"], PIXELS, np.arange(600), TrainingSettings(**settings))
     [batch] = shard.batches(600, CPU, rng)
     return batch.content
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from fedloom.common import seeds
 from fedloom.common.data.catalog import DATASETS
-from fedloom.common.data.store import load_images
+from fedloom.common.data.image_cache import load_images
 
 
 class PlainCnn(nn.Module):

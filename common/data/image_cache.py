@@ -1,0 +1,199 @@
+"""Load a split of an image data set. It is decoded once on each machine, and then cached.
+
+The cache holds plain arrays, which every process maps into memory. One process at a time downloads
+and decodes, under a lock that the operating system releases if that process is killed.
+"""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from ..errors import FedloomError, InputError
+from ..files import replace, replacing
+from ..settings import Storage
+from .catalog import ImageDatasetSpec, Labels, OnProgress, Pixels, Split
+from .dataset_formats import SplitFiles, find_split_files
+from .download import download, has_downloads
+from .image_files import select_images
+from .image_folders import folder_split_files
+
+
+@dataclass(frozen=True)
+class DecodedImages:
+    """The images and labels of one split, in an order that is the same for every copy of it."""
+
+    pixels: Pixels
+    labels: Labels
+    fingerprint: str  # A hash of the pixels and labels, independent of file format and order.
+    notes: tuple[str, ...] = ()  # Remarks for the user on how a folder was interpreted.
+
+
+def has_local_copy(dataset: ImageDatasetSpec, split: Split, machine: Storage) -> bool:
+    """Return whether this machine has the files of a built-in data set's split."""
+    return find_split_files(dataset, split, machine.data_dir or machine.cache_dir) is not None
+
+
+def load_images(
+    dataset: ImageDatasetSpec,
+    split: Split,
+    machine: Storage,
+    on_progress: OnProgress = lambda *_: None,
+) -> DecodedImages:
+    """Return one split of an image data set, after downloading and decoding it if necessary."""
+    data_dir = machine.data_dir or machine.cache_dir
+    if machine.data_dir and dataset.files and not data_dir.exists():
+        raise InputError(f"data_dir {data_dir} does not exist. Correct it, or create the folder.")
+    identity = dataset.name, (dataset.root or data_dir).resolve(), dataset.shape, dataset.classes
+    identity_hash = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]
+    entry = machine.cache_dir / "decoded" / f"{split}-{identity_hash}"
+    spill_dir = machine.cache_dir if dataset.may_be_huge else None
+    try:
+        with _lock_entry(entry, on_progress) as report:
+            files = _find_or_download(dataset, split, data_dir, report, spill_dir)
+            stamp = _file_stamp(files)
+            with suppress(OSError, EOFError, ValueError, KeyError):  # Not cached, or damaged.
+                return _read_entry(entry, stamp)
+            _write_entry(entry, stamp, decode_images(dataset, files, report, spill_dir))
+            return _read_entry(entry, stamp)
+    except OSError as error:
+        raise FedloomError(
+            f"Cannot prepare {dataset.name} in {error.filename or entry}: {error.strerror}. "
+            "Choose another --data-dir or --cache-dir."
+        ) from error
+
+
+def decode_images(
+    dataset: ImageDatasetSpec,
+    files: SplitFiles,
+    on_progress: OnProgress,
+    spill_dir: Path | None = None,
+) -> DecodedImages:
+    """Read and check the images, and sort them by their hashes. The cache is not used.
+
+    The sorting makes every copy of a data set give the same shards. Images that are too large for
+    memory go into a temporary file in `spill_dir`, if one is given.
+    """
+    pixels, labels = files.read(on_progress)
+    matches_dataset = (
+        pixels.dtype == np.uint8
+        and pixels.shape == (len(labels), *dataset.shape)
+        and len(labels) > 0
+        and 0 <= labels.min() <= labels.max() < len(dataset.classes)
+    )
+    if not matches_dataset:
+        raise InputError(
+            f"The files in {files.files[0].parent} are not {dataset.name}: it has images of "
+            f"{dataset.shape} with labels below {len(dataset.classes)}, and they have images of "
+            f"{pixels.shape} with {len(labels)} labels up to {labels.max(initial=0)}."
+        )
+    digests = [
+        hashlib.sha256(image.tobytes() + b"%d" % label).digest()
+        for image, label in zip(pixels, labels, strict=True)
+    ]
+    order = np.array(sorted(range(len(digests)), key=digests.__getitem__))
+    return DecodedImages(
+        pixels=select_images(pixels, order, spill_dir),
+        labels=labels[order],
+        fingerprint=hashlib.sha256(b"".join(sorted(digests))).hexdigest(),
+        notes=tuple(files.notes()),
+    )
+
+
+def _find_or_download(
+    dataset: ImageDatasetSpec,
+    split: Split,
+    data_dir: Path,
+    on_progress: OnProgress,
+    spill_dir: Path | None,
+) -> SplitFiles:
+    if dataset.root:
+        return folder_split_files(dataset, dataset.root, split, spill_dir)
+    # An interrupted download is resumed. But if the user's own copy lacks a file, that is an
+    # error, because a download would not be the data that they named.
+    if not has_downloads(dataset, data_dir):
+        if files := find_split_files(dataset, split, data_dir):
+            return files
+        other_split: Split = "test" if split == "train" else "train"
+        if other_files := find_split_files(dataset, other_split, data_dir):
+            folder = other_files.files[0].parent
+            raise InputError(f"The {split} files of {dataset.name} are missing from {folder}.")
+    download(dataset, split, data_dir, on_progress)
+    files = find_split_files(dataset, split, data_dir)
+    assert files, "a download goes to the folder that is searched first"
+    return files
+
+
+def _file_stamp(files: SplitFiles) -> list[object]:
+    """Return the files' paths, sizes and times. A cache entry is valid until these change."""
+    stamp: list[object] = [files.cache_key] if files.cache_key else []
+    for path in files.files:
+        try:
+            status = path.stat()
+            stamp.append([os.path.realpath(path), status.st_size, status.st_mtime_ns])
+        except OSError:  # For example a broken link, which the reader then reports by name.
+            stamp.append(None)
+    return stamp
+
+
+@contextmanager
+def _lock_entry(entry: Path, on_progress: OnProgress) -> Iterator[OnProgress]:
+    """Hold a cache entry's lock, and yield the function with which to report progress.
+
+    The progress also goes into a file, so that processes that wait for the lock can show it.
+    """
+    entry.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(entry / "lock")
+    progress_file = entry / "progress"
+    last_shown = None
+    while True:
+        with suppress(filelock.Timeout):
+            lock.acquire(timeout=0.3)
+            break
+        with suppress(OSError, ValueError):
+            latest = json.loads(progress_file.read_bytes())
+            if latest != last_shown:
+                last_shown = latest
+                on_progress(*latest)
+    last_written = 0.0
+
+    def report(description: str, done: int, total: int) -> None:
+        nonlocal last_written
+        on_progress(description, done, total)
+        if time.monotonic() - last_written > 0.2:
+            last_written = time.monotonic()
+            progress_file.write_text(json.dumps([description, done, total]), encoding="ascii")
+
+    try:
+        yield report
+    finally:
+        lock.release()
+
+
+def _write_entry(entry: Path, stamp: object, images: DecodedImages) -> None:
+    # about.json is removed first and written last, so its presence means a complete entry.
+    (entry / "about.json").unlink(missing_ok=True)
+    for name, array in ("pixels", images.pixels), ("labels", images.labels):
+        with replacing(entry / f"{name}.npy") as file:
+            np.save(file, array)
+    about = {"stamp": stamp, "fingerprint": images.fingerprint, "notes": images.notes}
+    replace(entry / "about.json", json.dumps(about).encode())
+
+
+def _read_entry(entry: Path, stamp: object) -> DecodedImages:
+    about = json.loads((entry / "about.json").read_bytes())
+    if about["stamp"] != stamp:
+        raise ValueError("the files have changed since they were decoded")
+    return DecodedImages(
+        pixels=np.asarray(np.load(entry / "pixels.npy", mmap_mode="r")),  # asarray does not copy.
+        labels=np.load(entry / "labels.npy"),
+        fingerprint=about["fingerprint"],
+        notes=tuple(about.get("notes", ())),
+    )

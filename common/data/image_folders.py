@@ -1,0 +1,337 @@
+"""Read a user's folder of images, which has a subfolder for each class.
+
+    FOLDER/cat/anything.jpg              FOLDER/train/cat/anything.jpg
+    FOLDER/dog/2024/anything.PNG   or    FOLDER/test/cat/anything.jpg
+
+The first half of this file turns such a folder into a data set. The second half works out, from
+names alone, which subfolders are splits and which are classes. `image_files.py` opens the files.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from zlib import crc32
+
+import numpy as np
+
+from ..errors import InputError
+from ..settings import DataSettings
+from ..text import did_you_mean, format_list, pluralize, sanitize
+from .catalog import ImageDatasetSpec, Labels, OnProgress, Split
+from .dataset_formats import LabeledPixels, SplitFiles
+from .image_files import BitDepthConverter, read_images, select_images
+
+MAX_DECODED_BYTES = 16 << 30
+MAX_CLASSES_SHOWN = 30
+TEST_EVERY = 5  # Without a test folder, every fifth image of a class is a test image.
+READER_VERSION = 2  # Raise it if the same files start to give other pixels, to expire the caches.
+
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES |= {".heic", ".heif", ".avif", ".ppm", ".pgm"}
+# Operating systems keep thumbnails, resource forks and deleted files under these names.
+HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+# If several folders match, the one with the earliest word is used.
+TRAIN_WORDS = ("train", "training")
+TEST_WORDS = ("test", "val", "valid", "validation", "testing", "eval", "evaluation", "holdout")
+# Endings that mean nothing in a folder's name, as in trainset or test_data.
+FILLER_WORDS = re.compile(r"(data|set|images?|imgs?|dir|folder|split)*$")
+
+ImagesByFolder = dict[Path, list[Path]]
+
+
+@dataclass(frozen=True)
+class FolderLayout:
+    """The image files of each class in a user's folder, for training and for testing."""
+
+    train: ImagesByFolder
+    test: ImagesByFolder  # Empty if the folder has no labeled test images.
+
+    @property
+    def files(self) -> list[Path]:
+        """All the image files, with those for training first."""
+        classes = [*self.train.values(), *self.test.values()]
+        return [file for files in classes for file in files]
+
+
+def folder_dataset_spec(
+    name: str, classes: Sequence[str], data: DataSettings, root: Path | None
+) -> ImageDatasetSpec:
+    """Describe a user's image folder. `root` is None if the images are on other machines."""
+    # The statistics of private images cannot be measured. Use ImageNet's, as pretrained models do.
+    mean = (0.449,) if data.grey else (0.485, 0.456, 0.406)
+    std = (0.226,) if data.grey else (0.229, 0.224, 0.225)
+    shape = data.image_size, data.image_size, len(mean)
+    return ImageDatasetSpec(name, shape, tuple(classes), mean, std, root=root)
+
+
+def find_classes(folder: Path) -> list[str]:
+    """Return the class names of an image folder, in the order that gives them their labels."""
+    layout = _find_layout(folder)
+    folders = {_folder_key(path): path for path in (*layout.train, *layout.test)}
+    if len(folders) < 2:
+        [only] = folders.values()
+        raise InputError(
+            f"{folder} has images of one class, {_class_name(only)}. Give it a folder for each "
+            f"class, or list them with --classes. If the classes are inside {only}, name that."
+        )
+    # This order numbers the labels, so it must not depend on how non-UTF-8 bytes are escaped.
+    order = sorted(folders, key=lambda key: (_name_key(folders[key].name), key))
+    return [_class_name(folders[key]) for key in order]
+
+
+def folder_split_files(
+    dataset: ImageDatasetSpec, folder: Path, split: Split, spill_dir: Path | None = None
+) -> SplitFiles:
+    """Return one split of an image folder: train/ or test/, or else a fixed share of the images."""
+    layout = _find_layout(folder)
+    classes = layout.test if split == "test" and layout.test else layout.train
+    files, labels = _label_files(dataset, classes)
+    converter = BitDepthConverter(layout.files)
+
+    def read(on_progress: OnProgress) -> LabeledPixels:
+        pixels = read_images(files, dataset.shape, converter, on_progress, spill_dir)
+        if layout.test:
+            return pixels, labels
+        return _select_split(dataset, (pixels, labels), split, spill_dir)
+
+    notes = [] if layout.test else ["Every fifth image of each class is a test image."]
+    notes += _notes_on_skipped(folder, [*layout.train, *layout.test])
+    return SplitFiles(
+        files=tuple(layout.files),  # Both splits' files, because they share one bit depth.
+        read=read,
+        cache_key=f"{READER_VERSION} {len(files)} {crc32(labels.data)} {notes}",
+        notes=lambda: [*notes, *converter.notes],
+    )
+
+
+def whole_folder_files(
+    dataset: ImageDatasetSpec, folder: Path, spill_dir: Path | None = None
+) -> SplitFiles:
+    """Return all the images of a folder whose subfolders are classes, as a single split."""
+    classes = _class_folders(folder)
+    files, labels = _label_files(dataset, classes)
+    converter = bit_depth_converter(files, dataset.root)
+    notes = _notes_on_skipped(folder, classes)
+
+    def read(on_progress: OnProgress) -> LabeledPixels:
+        return read_images(files, dataset.shape, converter, on_progress, spill_dir), labels
+
+    return SplitFiles(tuple(files), read, notes=lambda: [*notes, *converter.notes])
+
+
+def bit_depth_converter(files: Sequence[Path], trained_on: Path | None) -> BitDepthConverter:
+    """Return a converter that reads new images on the scale of the training folder, if present."""
+    with suppress(InputError):
+        if trained_on:
+            return BitDepthConverter([*files, *_find_layout(trained_on).files])
+    return BitDepthConverter(files)
+
+
+def describe_classes(noun: str, classes: Sequence[str], labels: Labels) -> str:
+    """Return a sentence that counts the images of each class. `noun` says what one image is."""
+    counts = np.bincount(labels, minlength=len(classes))
+    entries = (f"{name} {count:,}" for name, count in zip(classes, counts, strict=True))
+    return (
+        f"Found {pluralize(len(labels), noun)} in {np.count_nonzero(counts)} of {len(classes)} "
+        f"classes: {format_list(entries, MAX_CLASSES_SHOWN)}"
+    )
+
+
+def find_images(folder: Path, ancestors: frozenset[str] = frozenset()) -> list[Path]:
+    """Return the image files in a folder, at any depth. Links to `ancestors` are not followed."""
+    real_path = os.path.realpath(folder)
+    if real_path in ancestors:
+        return []
+    images = []
+    for path, is_folder in _visible_entries(folder):
+        if is_folder:
+            images += find_images(path, ancestors | {real_path})
+        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            images.append(path)
+    return images
+
+
+def _label_files(dataset: ImageDatasetSpec, classes: ImagesByFolder) -> tuple[list[Path], Labels]:
+    """Return the files and their labels. Classes match by name, so a missing one shifts none."""
+    known = {_name_key(name): label for label, name in enumerate(dataset.classes)}
+    folders: dict[int, Path] = {}
+    for folder in classes:
+        key = _folder_key(folder)
+        # A run of release 0.1 stores a ? for each byte of a name that is not UTF-8.
+        label = known.get(key, known.get(_name_key(folder.name)))
+        if label is None or label in folders:
+            raise InputError(
+                f"{folder} is not a class of this run, which has "
+                f"{sanitize(', '.join(dataset.classes))}. Rename it, or move it away; if the "
+                f"classes are inside it, name it instead.{did_you_mean(key, known)}"
+            )
+        folders[label] = folder
+    files = [file for folder in folders.values() for file in classes[folder]]
+    size = len(files) * int(np.prod(dataset.shape))
+    if size > MAX_DECODED_BYTES and not dataset.may_be_huge:
+        raise InputError(
+            f"The {len(files):,} images in {next(iter(classes)).parent} would take "
+            f"{size / 2**30:.0f} GB at {dataset.shape[0]} pixels a side, and the limit is "
+            f"{MAX_DECODED_BYTES >> 30}. Lower --image-size."
+        )
+    labels = [label for label, folder in folders.items() for _ in classes[folder]]
+    return files, np.array(labels, np.int64)
+
+
+def _select_split(
+    dataset: ImageDatasetSpec, images: LabeledPixels, split: Split, spill_dir: Path | None
+) -> LabeledPixels:
+    """Return the training or the test images of a folder that has no test subfolder.
+
+    The choice follows from the pixels and not from the file names. So two copies of a folder are
+    split in the same way, and duplicates of an image end up in the same split.
+    """
+    pixels, labels = images
+    digests = np.array([crc32(image.data) for image in pixels])
+    is_test = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        in_class = labels == label
+        test_digests = np.unique(digests[in_class])[TEST_EVERY - 1 :: TEST_EVERY]
+        is_test |= in_class & np.isin(digests, test_digests)
+    if not is_test.any():
+        raise InputError(
+            f"{dataset.root} has too few images: no class has {TEST_EVERY} different ones."
+        )
+    rows = np.flatnonzero(is_test if split == "test" else ~is_test)
+    return select_images(pixels, rows, spill_dir), labels[rows]
+
+
+def _notes_on_skipped(folder: Path, class_folders: Iterable[Path]) -> list[str]:
+    """Return a note that lists the folders and images below `folder` that belong to no class."""
+    used = {path for start in class_folders for path in (start, *start.parents)}
+    parents = {path.parent for path in used if folder in path.parents}
+    skipped = sorted(
+        path.relative_to(folder).as_posix() + ("/" if is_folder else "")
+        for parent in parents
+        for path, is_folder in _visible_entries(parent)
+        if path not in used and (is_folder or path.suffix.lower() in IMAGE_SUFFIXES)
+    )
+    return [f"Passed over: {format_list(map(sanitize, skipped), 5)}"] if skipped else []
+
+
+def _find_layout(folder: Path) -> FolderLayout:
+    """Recognize FOLDER/CLASS, or FOLDER/train/CLASS with or without FOLDER/test/CLASS."""
+    subfolders = _subfolders_with_images(folder)
+    test_candidates = _folders_named(subfolders, TEST_WORDS)
+    for train, train_words in _folders_named(subfolders, TRAIN_WORDS):
+        # The rest of the two names must agree, because train_station and test_tube are classes.
+        tests = [path for path, words in test_candidates if words == train_words]
+        has_only_splits = len(subfolders) == 1 + len(tests)
+        # Next to other folders, train/ may be a class with pictures of trains.
+        if has_only_splits or (tests and _subfolders_with_images(train)):
+            _refuse_ambiguous_names([train, *tests], subfolders)
+            classes = _class_folders(_skip_wrapper_folder(train))
+            return FolderLayout(train=classes, test=_find_test_classes(tests, classes))
+    _check_class_folders(folder, subfolders)
+    return FolderLayout(train=subfolders, test={})
+
+
+def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesByFolder:
+    """Return the classes of the first candidate folder that has labeled images, if any does.
+
+    A competition's test images have no labels. They lie loose, or in one folder such as unknown/.
+    """
+    for test in map(_skip_wrapper_folder, candidates):
+        classes = _subfolders_with_images(test)
+        if set(map(_folder_key, classes)) & set(map(_folder_key, train)):
+            _check_class_folders(test, classes)
+            return classes
+        if len(classes) > 1:
+            train_class, test_class = next(iter(train)), next(iter(classes))
+            raise InputError(
+                f"{test} and {train_class.parent} have no class in common: one has "
+                f"{_class_name(test_class)}, and the other {_class_name(train_class)}. Name each "
+                "class's folder alike in both."
+            )
+    return {}
+
+
+def _folders_named(folders: Iterable[Path], words: tuple[str, ...]) -> list[tuple[Path, list[str]]]:
+    """Return the folders with one of `words` in their name, best first, with their other words."""
+    ranked = []
+    for path in folders:
+        spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", path.name).lower()
+        stems = (FILLER_WORDS.sub("", word) for word in re.findall(r"[^\W\d_]+|\d+", spaced))
+        name_words = [stem for stem in stems if stem]
+        if match := next((word for word in words if word in name_words), None):
+            rank = path.name.lower() != match, words.index(match)
+            ranked.append((rank, path, [word for word in name_words if word != match]))
+    return [(path, other_words) for _, path, other_words in sorted(ranked)]
+
+
+def _skip_wrapper_folder(folder: Path) -> Path:
+    """Return train/train in place of train, because unpacking train.zip often nests them."""
+    inside = list(_subfolders_with_images(folder))
+    has_same_name = len(inside) == 1 and _folder_key(inside[0]) == _folder_key(folder)
+    return inside[0] if has_same_name and _subfolders_with_images(inside[0]) else folder
+
+
+def _class_folders(folder: Path) -> ImagesByFolder:
+    classes = _subfolders_with_images(folder)
+    _check_class_folders(folder, classes)
+    return classes
+
+
+def _check_class_folders(folder: Path, classes: ImagesByFolder) -> None:
+    if not classes:
+        raise InputError(
+            f"{folder} has no images by class. Put them in a folder for each class, as in "
+            f"{folder / 'cat' / '1.jpg'}."
+        )
+    _refuse_ambiguous_names(classes, classes)
+
+
+def _refuse_ambiguous_names(chosen: Iterable[Path], siblings: Iterable[Path]) -> None:
+    """Refuse folders whose names differ only in case, which some file systems cannot tell apart."""
+    by_key: dict[str, list[Path]] = {}
+    for path in siblings:
+        by_key.setdefault(_folder_key(path), []).append(path)
+    for path in chosen:
+        alike = by_key[_folder_key(path)]
+        if len(alike) > 1:
+            raise InputError(
+                f"{alike[0].parent} has the folders {alike[0].name!r} and {alike[1].name!r}, whose "
+                "names differ only in case or in invisible characters. Rename one, or merge them."
+            )
+
+
+def _subfolders_with_images(folder: Path) -> ImagesByFolder:
+    """Return each subfolder that has images at any depth, together with those images."""
+    ancestors = frozenset([os.path.realpath(folder)])
+    subfolders = [path for path, is_folder in _visible_entries(folder) if is_folder]
+    images = {path: find_images(path, ancestors) for path in subfolders}
+    return {path: files for path, files in images.items() if files}
+
+
+def _visible_entries(folder: Path) -> list[tuple[Path, bool]]:
+    """Return each entry of a folder that is not hidden, and whether that entry is a folder."""
+    try:
+        paths = [path for path in folder.iterdir() if not path.name.startswith(HIDDEN_PREFIXES)]
+        return [(path, path.is_dir()) for path in sorted(paths)]
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+
+
+def _class_name(folder: Path) -> str:
+    """Return a folder's name as a class name. Non-UTF-8 bytes are escaped, to keep names apart."""
+    name = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", folder.name)
+    return sanitize(unicodedata.normalize("NFC", name.strip()))
+
+
+def _name_key(name: str) -> str:
+    """Return a key to compare class names by. It ignores case, and how macOS encodes accents."""
+    return unicodedata.normalize("NFC", sanitize(name.strip())).casefold()
+
+
+def _folder_key(folder: Path) -> str:
+    return _name_key(_class_name(folder))

@@ -1,0 +1,186 @@
+"""Build a pretrained model with its own library: timm, torchvision or transformers.
+
+The configuration may come from an untrusted server, so nothing in it is allowed to name code, a
+file or a download.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..text import format_list, sanitize
+from .specs import PretrainedSpec, import_library
+
+UNSAFE_CONFIG_KEYS = re.compile(
+    r"_.*|auto_map|custom_pipelines|quantization_config|.*implementation.*|.*backbone.*"
+    r"|transformers_weights|.*kernel(s|_config)|id2label|label2id|num_labels|problem_type|.*dtype"
+)
+TIMM_STRING_ARGUMENTS = ("global_pool", "act_layer", "norm_layer")  # No other may be a string.
+# torchvision's DenseNet weights have names such as norm.1, where the model has norm1.
+DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|relu|conv))\.([12]\.)")
+
+
+def build_library_model(base: PretrainedSpec, classes: int) -> tuple[nn.Module, str]:
+    """Build the library's own classifier, and return it with the name of its last layer.
+
+    The caller must replace the last layer's weights. The other layers have the pretrained weights
+    if this machine has them, and random ones otherwise.
+    """
+    source = base.source
+    if isinstance(source, Path) and not source.is_dir():  # The folder is on another machine.
+        source = None
+    model: nn.Module
+    if base.library == "transformers":
+        model, missing = _build_transformers_model(base, source, classes)
+        head_name = _find_head(model, classes)
+    else:
+        model = _build_by_architecture(base, classes)
+        head_name = _find_head(model, classes)
+        missing = _load_backbone_weights(model, source, head_name) if source else []
+    missing = [name for name in missing if not name.startswith(f"{head_name}.")]
+    if missing:
+        names = format_list(sorted(missing), 3)
+        raise InputError(f"The pretrained model has no weights for {names}.")
+    return model.eval(), head_name
+
+
+def safe_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a transformers configuration without the keys that could name code or a download.
+
+    The keys for the original labels and dtype are dropped too, because a run sets its own.
+    """
+    return {
+        key: safe_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not UNSAFE_CONFIG_KEYS.fullmatch(key)
+    }
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Stop transformers from drawing progress bars, and from warning that the head is new."""
+    logging = import_library("transformers").utils.logging
+    level = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_progress_bars:
+            logging.enable_progress_bar()
+
+
+def torchvision_weights(name: str, *, download: bool) -> dict[str, Tensor]:
+    """Return a torchvision classifier's default weights, downloading them only if allowed."""
+    weights = import_library("torchvision.models").get_model_weights(name).DEFAULT
+    file = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(weights.url).path).name)
+    if not (download or file.exists()):
+        raise InputError(f"This machine has no copy of torchvision/{name}.")
+    try:
+        return dict(weights.get_state_dict(check_hash=True, weights_only=True, map_location="cpu"))
+    except Exception as error:
+        raise InputError(
+            f"Cannot get torchvision/{name} ({type(error).__name__}). Check the network, or save "
+            f"{weights.url} as {file}."
+        ) from error
+
+
+def torchvision_options(name: str) -> dict[str, bool]:
+    """Return the arguments that a torchvision classifier needs to match its pretrained weights."""
+    if name in ("googlenet", "inception_v3"):
+        # These were trained on inputs of another scale, and their auxiliary heads are not used.
+        return {"aux_logits": False, "init_weights": False, "transform_input": True}
+    return {}
+
+
+def _build_by_architecture(base: PretrainedSpec, classes: int) -> Any:
+    """Build an untrained timm or torchvision model from the name of its architecture."""
+    name = str(base.config.get("architecture"))
+    arguments = base.config.get("model_args", {})
+    if base.library == "torchvision":
+        models = import_library("torchvision.models")
+        if name in models.list_models(module=models):
+            return models.get_model(name, num_classes=classes, **torchvision_options(name))
+    elif re.fullmatch(r"\w+", name) and (timm := import_library("timm")).is_model(name):
+        for key, value in arguments.items():
+            if not _is_safe_timm_argument(key, value):
+                raise InputError(
+                    f"The pretrained model's argument {sanitize(key)} is not a plain one."
+                )
+        return timm.create_model(name, **arguments | {"num_classes": classes})
+    raise InputError(f"The {base.library} on this machine has no {sanitize(name)}. Upgrade it.")
+
+
+def _is_safe_timm_argument(key: str, value: object) -> bool:
+    """Return whether an argument of `timm.create_model` cannot name a file or start a download."""
+    if isinstance(value, list):
+        return all(_is_safe_timm_argument(key, each) for each in value)
+    if isinstance(value, str):
+        return key in TIMM_STRING_ARGUMENTS
+    return isinstance(value, int | float | None) and not key.startswith("pretrained")
+
+
+def _build_transformers_model(
+    base: PretrainedSpec, source: Path | str | None, classes: int
+) -> tuple[Any, list[str]]:
+    """Build a transformers classifier, and return it with the names of the weights not loaded.
+
+    A text model is built as a token classifier. Its head is linear, so the mean of the tokens'
+    logits equals the logits of the tokens' mean. This lets transformers itself load an exported
+    model that pools by the mean.
+    """
+    transformers = import_library("transformers")
+    if base.tokenizer:
+        auto_model = transformers.AutoModelForTokenClassification
+    else:
+        auto_model = transformers.AutoModelForImageClassification
+    config = transformers.AutoConfig.for_model(**safe_config(base.config))
+    config.num_labels = classes
+    config.use_cache = False
+    options = {"trust_remote_code": False, "dtype": torch.float32}
+    with quiet_transformers():
+        if not source:
+            return auto_model.from_config(config, **options), []
+        model, report = auto_model.from_pretrained(
+            source,
+            config=config,
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    return model, [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+
+
+def _find_head(model: nn.Module, classes: int) -> str:
+    """Return the name of the model's last linear layer, which must have one output per class."""
+    layers = [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+    if not layers or layers[-1][1].out_features != classes:
+        raise InputError("This pretrained model does not end in one linear layer. Choose another.")
+    return str(layers[-1][0])
+
+
+def _load_backbone_weights(model: nn.Module, source: Path | str, head_name: str) -> list[str]:
+    """Load all weights but the head's, and return the names of those that were not loaded."""
+    if isinstance(source, Path):
+        weights = safetensors.torch.load_file(source / "model.safetensors")
+    else:
+        weights = torchvision_weights(source, download=False)
+    backbone = {
+        DENSENET_LAYER.sub(r"\1\2", name): tensor
+        for name, tensor in weights.items()
+        if not name.startswith(f"{head_name}.")
+    }
+    missing = model.load_state_dict(backbone, strict=False).missing_keys
+    return [name for name in missing if not name.endswith("num_batches_tracked")]
