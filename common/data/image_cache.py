@@ -18,7 +18,7 @@ import numpy as np
 
 from ..errors import FedloomError, InputError
 from ..files import replace, replacing
-from ..settings import Storage
+from ..settings import CacheSettings
 from .catalog import ImageDatasetSpec, Labels, OnProgress, Pixels, Split
 from .dataset_formats import SplitFiles, find_split_files
 from .download import download, has_downloads
@@ -36,7 +36,7 @@ class DecodedImages:
     notes: tuple[str, ...] = ()  # Remarks for the user on how a folder was interpreted.
 
 
-def has_local_copy(dataset: ImageDatasetSpec, split: Split, machine: Storage) -> bool:
+def has_local_copy(dataset: ImageDatasetSpec, split: Split, machine: CacheSettings) -> bool:
     """Return whether this machine has the files of a built-in data set's split."""
     return find_split_files(dataset, split, machine.data_dir or machine.cache_dir) is not None
 
@@ -44,7 +44,7 @@ def has_local_copy(dataset: ImageDatasetSpec, split: Split, machine: Storage) ->
 def load_images(
     dataset: ImageDatasetSpec,
     split: Split,
-    machine: Storage,
+    machine: CacheSettings,
     on_progress: OnProgress = lambda *_: None,
 ) -> DecodedImages:
     """Return one split of an image data set, after downloading and decoding it if necessary."""

@@ -21,7 +21,7 @@ from PIL import Image
 from fedloom.common.data.catalog import DATASETS, RemoteFile
 from fedloom.common.data.image_cache import load_images
 from fedloom.common.errors import FedloomError, InputError
-from fedloom.common.settings import Machine
+from fedloom.common.settings import MachineSettings
 from support import free_port, hashes, lacking, metrics
 
 RNG = np.random.RandomState(0)
@@ -65,7 +65,7 @@ def batches():
 @pytest.fixture
 def load(tmp_path):
     def load(data_dir, name="cifar10", split="train", dataset=None):
-        machine = Machine(data_dir=data_dir, cache_dir=tmp_path / "cache")
+        machine = MachineSettings(data_dir=data_dir, cache_dir=tmp_path / "cache")
         # With a closed port as its URL, a test that goes wrong cannot reach the real one.
         closed = dataclasses.replace(DATASETS[name], url=f"http://127.0.0.1:{free_port()}")
         return load_images(dataset or closed, split, machine)

@@ -11,7 +11,7 @@ from PIL import Image
 from fedloom.common.data.image_cache import load_images
 from fedloom.common.data.source import read_folder
 from fedloom.common.errors import InputError
-from fedloom.common.settings import Experiment, Machine
+from fedloom.common.settings import Experiment, MachineSettings
 from fedloom.common.tasks.origin import origin_of
 from fedloom.common.tasks.problem import load_problem
 from support import free_port
@@ -129,13 +129,16 @@ def test_names_that_are_not_utf8_stay_apart_also_between_machines(tmp_path, mach
 
 
 def test_the_cache_follows_the_layout_and_is_not_trusted_from_an_earlier_reader(tmp_path):
-    root, machine = make(tmp_path / "p", "train/a:10 train/b:10"), Machine(cache_dir=tmp_path / "c")
+    root, machine = (
+        make(tmp_path / "p", "train/a:10 train/b:10"),
+        MachineSettings(cache_dir=tmp_path / "c"),
+    )
     assert found(root, machine)["a"] == (8, 2)
     assert found(make(root, "val/a:3"), machine)["a"] == (10, 3)
 
     make(flat := tmp_path / "flat", "a:5 b:5")
     dataset = origin_of(experiment(dataset=str(flat))).dataset()
-    machine = Machine(cache_dir=tmp_path / "old")
+    machine = MachineSettings(cache_dir=tmp_path / "old")
     right = load_images(dataset, "train", machine).fingerprint
     files = sorted(flat.resolve().glob("*/*"))
     stamp = [[str(p), p.stat().st_size, p.stat().st_mtime_ns] for p in files]  # as 0.1 writes it

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from fedloom.common import features, wire
+from fedloom.common.compatibility import check_settings
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.models import build_model
 from fedloom.common.settings import Experiment
-from fedloom.common.settings.combinations import refuse_combinations
 from fedloom.common.settings.model import WITH_CONSTANT_BUFFERS, default_norm, is_torchvision
 from support import free_port, hashes
 from support.pictures import fill
@@ -54,7 +54,7 @@ def test_plain_torchvision_loads_the_weights_and_answers_the_same():
 
 
 def test_group_norm_leaves_no_buffer_and_so_allows_dp():
-    refuse_combinations({"model": SMALL, "norm_layer": "group", **DP}, {"norm_layer"})
+    check_settings({"model": SMALL, "norm_layer": "group", **DP})
     model = build(SMALL, norm_layer="group")
     assert not list(model.buffers()) and model(torch.zeros(1, 1, 8, 8)).shape == (1, 7)
 
@@ -80,7 +80,7 @@ def test_only_classifiers_are_built_and_the_nearest_is_suggested(name, hint):
 )
 def test_settings_that_would_do_nothing_or_harm_are_refused(name, settings, reason):
     with pytest.raises(InputError, match=reason):
-        refuse_combinations({"model": f"torchvision/{name}", **settings}, {"norm_layer"})
+        check_settings({"model": f"torchvision/{name}", **settings})
 
 
 def test_the_name_travels_but_code_behind_the_prefix_does_not():

@@ -14,7 +14,7 @@ from fedloom.common.data.image_cache import load_images
 from fedloom.common.data.partition import WITHHELD, partition
 from fedloom.common.errors import InputError
 from fedloom.common.models import build_model
-from fedloom.common.settings import GROUPS, Experiment, TrainingSettings
+from fedloom.common.settings import ALL_GROUPS, Experiment, TrainingSettings
 from fedloom.common.settings.config import gather
 from fedloom.common.updates.weights import checksum
 from fedloom.server.coordination.sampling import sample, survivors
@@ -91,7 +91,7 @@ def test_dropout_loses_its_share_and_always_leaves_min_clients():
 )
 def test_a_meaningless_combination_is_refused_with_its_reason(flags, message):
     with pytest.raises(InputError, match=message):
-        gather(GROUPS, flags, None)
+        gather(ALL_GROUPS, flags, None)
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("lenet", 62_006), ("resnet18", 11_173_962)])
