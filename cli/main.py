@@ -1,4 +1,4 @@
-"""The `fedloom` command: flags made from the settings, exit statuses, and Ctrl-C."""
+"""The `fedloom` command: parsing its arguments, running a subcommand, and exiting."""
 
 import argparse
 import importlib
@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -22,33 +22,48 @@ from ..common.settings.group import choices
 from ..common.text import did_you_mean, replace_controls
 from . import terminal
 
-# Each is a module with a docstring, GROUPS and main(values, arguments); some add `arguments`.
+# Each command is a module in this folder. It has a docstring, which is its help, a list GROUPS of
+# the settings that it takes, main(values, arguments), and optionally add_arguments(parser).
 COMMANDS = (
-    *("run", "server", "client", "status", "invite"),
-    *("simulate", "baseline", "sweep", "partition", "report"),
-    *("evaluate", "predict", "export"),
+    "run",
+    "server",
+    "client",
+    "status",
+    "invite",
+    "simulate",
+    "baseline",
+    "sweep",
+    "partition",
+    "report",
+    "evaluate",
+    "predict",
+    "export",
 )
-PRECEDENCE = (
+HELP_EPILOG = (
     "Each setting is also a variable (--local-epochs is FEDLOOM_LOCAL_EPOCHS) and a key in the "
-    "--config file (local_epochs). A flag beats a variable, which beats the file."
+    "--config file (local_epochs). A flag overrides a variable, which overrides the file."
 )
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
+    """An argument parser that raises a one-line InputError instead of printing its usage."""
+
     def error(self, message: str) -> NoReturn:
+        """Raise an InputError that points to the command's help."""
         raise InputError(f"{message}. See {self.prog} --help.")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    # gRPC's own log lines would only repeat, obscurely, what fedloom explains.
+    """Run the command that `argv` names, and exit the process with its status."""
+    # gRPC's own log lines would only repeat, less clearly, what fedloom explains.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Nothing forks once gRPC has started.
     keep_freed_memory()
     for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, partial(_interrupt, os.getpid()))
+        signal.signal(number, partial(_exit_on_signal, os.getpid()))
     try:
-        module, values, arguments = parse(sys.argv[1:] if argv is None else argv)
-        module.main(values, arguments)
+        command, values, arguments = parse(sys.argv[1:] if argv is None else argv)
+        command.main(values, arguments)
     except FedloomError as error:
         notes = [line for note in getattr(error, "__notes__", ()) for line in note.splitlines()]
         lines = [*map(replace_controls, notes), f"fedloom: {reworded(str(error))}"]
@@ -57,65 +72,85 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def parse(argv: Sequence[str]) -> tuple[ModuleType, dict[str, Any], argparse.Namespace]:
-    """The command, its checked settings, and its other arguments."""
-    parser = Parser(prog="fedloom", description="Federated learning with PyTorch, over gRPC.")
-    parser.add_argument("--version", action="version", version=f"fedloom {__version__}")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    modules = {name: importlib.import_module(f".{name}", __package__) for name in COMMANDS}
-    for name, module in modules.items():
-        summary = str(module.__doc__).splitlines()[0]
-        options: dict[str, Any] = {"epilog": PRECEDENCE, "allow_abbrev": False}
-        _declare(subparsers.add_parser(name, help=summary, description=summary, **options), module)
+    """Return the command's module, its checked settings, and its other arguments."""
+    commands = {name: importlib.import_module(f".{name}", __package__) for name in COMMANDS}
+    parser = _build_parser(commands)
     arguments, unknown = parser.parse_known_args(argv)
     if not arguments.command:
         parser.print_help()
         sys.exit(2)
-    module = modules[arguments.command]
+    command = commands[arguments.command]
+    accepted = setting_names(command.GROUPS)
     if unknown:
-        known = [config.flag(name) for group in module.GROUPS for name in group.model_fields]
-        word = unknown[0].partition("=")[0]  # Only a flag is echoed: the rest may be an invite.
-        what = f"no option {word}." if word.startswith("-") else "no place for a bare argument."
-        if word == "--invite" and word in known:
-            raise InputError(f"Give the invite with no flag: fedloom {arguments.command} INVITE.")
-        raise InputError(f"{arguments.command} has {what}{did_you_mean(word, known)}")
+        _refuse_unknown_argument(unknown[0], arguments.command, accepted)
+
     flags = vars(arguments)
     if "invite" in flags:
         flags["invite"] = " ".join(flags["invite"]) or None
-    file = arguments.config or os.environ.get("FEDLOOM_CONFIG")
-    values = config.gather(module.GROUPS, flags, Path(file) if file else None)
-    check_settings(values, setting_names(module.GROUPS))
-    return module, values, arguments
+    config_file = arguments.config or os.environ.get("FEDLOOM_CONFIG")
+    values = config.gather(command.GROUPS, flags, Path(config_file) if config_file else None)
+    check_settings(values, accepted)
+    return command, values, arguments
 
 
-def _declare(parser: argparse.ArgumentParser, module: ModuleType) -> None:
-    parser.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
-    if hasattr(module, "add_arguments"):
-        module.add_arguments(parser)
-    groups: list[type[SettingsGroup]] = module.GROUPS
-    for group in groups:
-        section = parser.add_argument_group(group.title)
-        for name, field in group.model_fields.items():
-            text = str(field.description).replace("%", "%%")
-            if name == "invite":
-                section.add_argument(name, nargs="*", metavar="HOST:PORT | INVITE", help=text)
-            elif field.annotation is bool:
-                text += " (default: on)" if field.default else ""
-                section.add_argument(
-                    config.flag(name), action=argparse.BooleanOptionalAction, help=text
-                )
-            else:
-                text += "" if field.default is None else f" (default: {field.default})"
-                metavar = "|".join(choices(field.annotation)) or name.split("_")[-1].upper()
-                section.add_argument(config.flag(name), metavar=metavar, help=text)
+def _build_parser(commands: Mapping[str, ModuleType]) -> CommandParser:
+    """Build the parser, with a subcommand for each module and a flag for each of its settings."""
+    parser = CommandParser(
+        prog="fedloom", description="Federated learning with PyTorch, over gRPC."
+    )
+    parser.add_argument("--version", action="version", version=f"fedloom {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, command in commands.items():
+        summary = str(command.__doc__).splitlines()[0]
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, epilog=HELP_EPILOG, allow_abbrev=False
+        )
+        subparser.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
+        if hasattr(command, "add_arguments"):
+            command.add_arguments(subparser)
+        for group in command.GROUPS:
+            _add_settings(subparser, group)
+    return parser
 
 
-def _interrupt(pid: int, number: int, frame: object) -> None:
-    """Every file is safe against SIGKILL, so the quickest way out is also a clean one."""
-    if os.getpid() == pid:  # and not a child that was forked a moment ago
+def _add_settings(parser: argparse.ArgumentParser, group: type[SettingsGroup]) -> None:
+    """Add a section to the parser with one flag for each setting of the group."""
+    section = parser.add_argument_group(group.title)
+    for name, field in group.model_fields.items():
+        text = str(field.description).replace("%", "%%")
+        if name == "invite":
+            section.add_argument(name, nargs="*", metavar="HOST:PORT | INVITE", help=text)
+        elif field.annotation is bool:
+            if field.default:
+                text += " (default: on)"
+            section.add_argument(
+                config.flag(name), action=argparse.BooleanOptionalAction, help=text
+            )
+        else:
+            if field.default is not None:
+                text += f" (default: {field.default})"
+            metavar = "|".join(choices(field.annotation)) or name.split("_")[-1].upper()
+            section.add_argument(config.flag(name), metavar=metavar, help=text)
+
+
+def _refuse_unknown_argument(argument: str, command: str, accepted: Sequence[str]) -> NoReturn:
+    """Raise an InputError that suggests a similar flag. Values may be invites, so none is shown."""
+    flags = [config.flag(name) for name in accepted]
+    option = argument.partition("=")[0]
+    if option == "--invite" and option in flags:
+        raise InputError(f"Give the invite with no flag: fedloom {command} INVITE.")
+    problem = f"no option {option}" if option.startswith("-") else "no place for a bare argument"
+    raise InputError(f"{command} has {problem}.{did_you_mean(option, flags)}")
+
+
+def _exit_on_signal(pid: int, number: int, frame: object) -> None:
+    """Exit at once on Ctrl-C or SIGTERM. That is clean, as every file is safe against SIGKILL."""
+    if os.getpid() == pid:  # A child that was forked a moment ago still has this handler.
         _exit(130, f"Interrupted. {terminal.after_interrupt}".strip())
 
 
 def _exit(status: int, message: str = "") -> NoReturn:
+    """Kill the child processes, restore the terminal, print the message, and exit."""
     try:
         children = multiprocessing.active_children()
         for child in children:

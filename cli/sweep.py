@@ -1,4 +1,4 @@
-"""Simulate every combination of settings and seeds in a file, and summarise the results."""
+"""Simulate every combination of settings and seeds in a file, and summarize the results."""
 
 import asyncio
 import time
@@ -14,12 +14,13 @@ from . import simulate, terminal
 
 if TYPE_CHECKING:
     from ..lab.simulation.pool import Pool
-    from ..lab.studies.sweep import Cell, Sweep
+    from ..lab.studies.sweep import Sweep, SweepRun
 
 GROUPS = simulate.GROUPS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of this command that are not settings."""
     parser.add_argument(
         "file", type=user_path, metavar="FILE.toml", help="Flags override its settings."
     )
@@ -27,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    """Run or resume the sweep, and then write its summary and its report."""
     from ..common.data.catalog import Dataset
     from ..common.data.store import load_images
     from ..common.device import choose_device
@@ -36,14 +38,14 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.studies.sweep import Sweep, read_sweep
     from .report import print_summary
 
-    output, machine = OutputSettings.pick(values), MachineSettings.pick(values)
+    output = OutputSettings.pick(values)
+    machine = MachineSettings.pick(values)
     out = output.out or Path("runs", arguments.file.stem)
     experiments = read_sweep(arguments.file, values)
     sweep = Sweep(experiments, out, values)
     terminal.after_interrupt = "Run the same command to resume."
-    if any(
-        each.files.task or each.is_table or each.model.pretrained for each in experiments
-    ):  # Threads would not survive a fork.
+    if any(each.files.task or each.is_table or each.model.pretrained for each in experiments):
+        # Reading these has started threads, which would not survive a fork.
         values = {"start_method": "spawn"} | values
     with open_pool(WorkerSettings.pick(values), machine) as pool, terminal.live_display():
         choose_device(machine)
@@ -51,11 +53,12 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             if isinstance(dataset, Dataset):
                 load_images(dataset, "train", machine, terminal.show_progress)
                 load_images(dataset, "test", machine, terminal.show_progress)
-        asyncio.run(_run(sweep, pool, arguments.dry_run))
+        asyncio.run(_run_with_progress(sweep, pool, arguments.dry_run))
     if arguments.dry_run:
         return
-    runs = [cell.stored() for cell in sweep.cells]
-    write_summary(summary := summarise(runs), out)
+    runs = [run.read_result() for run in sweep.runs]
+    summary = summarise(runs)
+    write_summary(summary, out)
     print_summary(summary)
     terminal.say(f"The table is in {out / 'summary.csv'}")
     if output.report:
@@ -63,39 +66,45 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
         try:
             terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
-        except FedloomError as error:  # After training, that is a pity and not a failure.
+        except FedloomError as error:  # The results are saved, so this is only a warning.
             terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
-    if failed := sum(bool(cell.error) for cell in sweep.cells):
+    if failed := sum(bool(run.error) for run in sweep.runs):
         raise FedloomError(f"{failed} of {pluralize(len(experiments), 'run')} failed; see above.")
 
 
-async def _run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
+async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
+    """Print the estimated time, and run the sweep with a progress bar. A dry run only lists it."""
     from ..lab.reports.comparison import labels
 
     await sweep.estimate(pool)
-    cells, work = sweep.cells, sweep.work_left()
-    estimate = f"about {format_duration(work / pool.size)} on {pluralize(pool.size, 'worker')}"
-    is_known = any(cell.seconds_per_round for cell in cells)
-    estimate = f": {estimate}, judging by a few batches" * is_known
-    terminal.say(f"{pluralize(len(cells), 'run')}{estimate}.", "bold")
-    names = labels([cell.experiment for cell in cells], with_seed=True)
+    runs = sweep.runs
+    total_seconds = sweep.seconds_left()
+    heading = pluralize(len(runs), "run")
+    if any(run.seconds_per_round for run in runs):
+        duration = format_duration(total_seconds / pool.size)
+        workers = pluralize(pool.size, "worker")
+        heading += f": about {duration} on {workers}, judging by a few batches"
+    terminal.say(f"{heading}.", "bold")
+
+    names = labels([run.experiment for run in runs], with_seed=True)
     if dry_run:
-        for cell in cells:
-            terminal.say(f"  {names[cell.experiment]}: {pluralize(cell.done, 'round')} done")
+        for run in runs:
+            terminal.say(f"  {names[run.experiment]}: {pluralize(run.rounds_done, 'round')} done")
         return
-    began = time.monotonic()
+    start_time = time.monotonic()
 
-    def on_change(cell: "Cell", result: str) -> None:
-        done = 1 - sweep.work_left() / work if work else 1
-        left = (
-            f"about {format_duration((time.monotonic() - began) * (1 - done) / done)} left"
-            if 0 < done < 1
-            else ""
-        )
-        ended = f"{sum(cell.finished or bool(cell.error) for cell in cells)}/{len(cells)}"
+    def show_progress(run: "SweepRun", result: str) -> None:
+        share_done = 1 - sweep.seconds_left() / total_seconds if total_seconds else 1
+        time_left = ""
+        if 0 < share_done < 1:
+            elapsed = time.monotonic() - start_time
+            time_left = f"about {format_duration(elapsed * (1 - share_done) / share_done)} left"
+        ended = f"{sum(each.has_ended for each in runs)}/{len(runs)}"
         if result:
-            line = f"[{ended}] {names[cell.experiment]}: {result}" + (left and f" ({left})")
-            terminal.say(line, "yellow" if cell.error else "")
-        terminal.show(terminal.bar(f"{ended} runs", done, left))
+            line = f"[{ended}] {names[run.experiment]}: {result}"
+            if time_left:
+                line += f" ({time_left})"
+            terminal.say(line, "yellow" if run.error else "")
+        terminal.show(terminal.bar(f"{ended} runs", share_done, time_left))
 
-    await sweep.run(pool, on_change)
+    await sweep.run_all(pool, show_progress)

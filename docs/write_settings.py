@@ -3,6 +3,8 @@
 import importlib
 from pathlib import Path
 
+from pydantic.fields import FieldInfo
+
 from fedloom.cli.main import COMMANDS
 from fedloom.common.settings import (
     ALL_GROUPS,
@@ -13,20 +15,28 @@ from fedloom.common.settings import (
     SettingsGroup,
 )
 from fedloom.common.settings.config import variable
-from fedloom.common.settings.group import choices
+from fedloom.common.settings.group import choices, setting_names
 
 PAGE = Path(__file__).with_name("settings.md")
 VARIABLES = Path(__file__).parents[1] / "docker/variables.env"
 # docker-compose.yml sets these itself, and a client's invite comes through a volume.
-FIXED = {"host", "advertise", "invite", "invite_file", "state_dir", "data_dir", "cache_dir"}
-FIXED |= {"dashboard_host", "linger"}
+SET_BY_COMPOSE = {
+    "host",
+    "advertise",
+    "invite",
+    "invite_file",
+    "state_dir",
+    "data_dir",
+    "cache_dir",
+}
+SET_BY_COMPOSE |= {"dashboard_host", "linger"}
 OPENING = """\
 # Settings
 
 <!-- Written by `make docs` from common/settings/. -->
 
-Each setting is a flag, a variable and a key in a TOML file. A flag beats a variable, which beats
-the file.
+Each setting is a flag, a variable and a key in a TOML file. A flag overrides a variable, which
+overrides the file.
 
 | Flag | Variable | Key |
 | --- | --- | --- |
@@ -34,7 +44,7 @@ the file.
 | `--augment`, `--no-augment` | `FEDLOOM_AUGMENT=1`, `=0` | `augment = true` |
 
 `--config FILE` or `FEDLOOM_CONFIG` names the file, which is UTF-8. Put a Windows path in single
-quotes. A command passes over the settings of other commands, so one file serves them all. A run's
+quotes. A command skips the settings of other commands, so one file serves them all. A run's
 own `config.toml` repeats the run.
 
 Settings marked **experiment** decide the result. The server owns them and tells its clients, and
@@ -44,42 +54,54 @@ Exit status: 0 done, 2 wrong settings or input, 130 interrupted, 1 anything else
 """
 
 
-def own_fields(group: type[SettingsGroup]) -> list[str]:
-    """Without those that it inherits, which are listed under their own group."""
-    return [name for name in group.model_fields if name in group.__annotations__]
-
-
 def page() -> str:
+    """Return the text of settings.md, with one section for each group of settings."""
     commands = {name: importlib.import_module(f"fedloom.cli.{name}").GROUPS for name in COMMANDS}
+    experiment_groups = [*Experiment.groups(), BaselineSettings]
+    # A group's base classes get sections of their own, before it.
     groups = dict.fromkeys(
-        g for top in ALL_GROUPS for g in reversed(top.mro()) if g not in SettingsGroup.mro()
+        base
+        for group in ALL_GROUPS
+        for base in reversed(group.mro())
+        if base not in SettingsGroup.mro()
     )
     lines = [OPENING]
     for group in groups:
-        users = [f"`{c}`" for c, own in commands.items() if any(issubclass(g, group) for g in own)]
-        fixed = any(issubclass(g, group) for g in [*Experiment.groups(), BaselineSettings])
+        users = [f"`{name}`" for name, taken in commands.items() if _includes(taken, group)]
+        mark = "**Experiment.** " if _includes(experiment_groups, group) else ""
         lines += [
             f"## {group.title}\n",
-            f"{'**Experiment.** ' * fixed}For {', '.join(users)}.\n",
+            f"{mark}For {', '.join(users)}.\n",
             "| Setting | Default | Meaning |\n| --- | --- | --- |",
         ]
-        for name in own_fields(group):
-            field = group.model_fields[name]
-            default = "unset" if field.default is None else f"`{str(field.default).lower()}`"
-            if isinstance(field.default, Path):
-                default = "in the user's profile"
-            options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-            meaning = " ".join(str(field.description).split())
-            meaning += f" One of {options}." if options else ""
-            lines.append(f"| `{name}` | {default} | {meaning} |")
+        for name, field in group.model_fields.items():
+            if name in group.__annotations__:  # The others are inherited.
+                lines.append(_table_row(name, field))
         lines.append("")
     return "\n".join(lines)
 
 
+def _includes(groups: list[type[SettingsGroup]], group: type[SettingsGroup]) -> bool:
+    """Return whether one of `groups` is `group` or inherits its settings."""
+    return any(issubclass(each, group) for each in groups)
+
+
+def _table_row(name: str, field: FieldInfo) -> str:
+    if field.default is None:
+        default = "unset"
+    elif isinstance(field.default, Path):
+        default = "in the user's profile"
+    else:
+        default = f"`{str(field.default).lower()}`"
+    meaning = " ".join(str(field.description).split())
+    if options := ", ".join(f"`{choice}`" for choice in choices(field.annotation)):
+        meaning += f" One of {options}."
+    return f"| `{name}` | {default} | {meaning} |"
+
+
 def variables() -> str:
-    names = sorted(
-        {name for group in SERVER_GROUPS + CLIENT_GROUPS for name in group.model_fields} - FIXED
-    )
+    """Return the text of variables.env: the variables that Compose passes to its containers."""
+    names = sorted(set(setting_names(SERVER_GROUPS + CLIENT_GROUPS)) - SET_BY_COMPOSE)
     comment = "# Written by `make docs`. Each of these passes from the shell to the containers."
     return "\n".join([comment, "HF_ENDPOINT", "HF_TOKEN", *map(variable, ["config", *names]), ""])
 

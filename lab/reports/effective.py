@@ -10,7 +10,7 @@ from typing import Any
 from ...common.compatibility import unused_settings
 from ...common.settings import CUSTOM, DATASET_NAMES, PRIVATE, Experiment, TrainingSettings
 from ...common.settings.data import PARTITION_SETTINGS
-from ...common.tables.reading import SUFFIXES
+from ...common.tables.reading import TABLE_SUFFIXES
 
 
 def effective_settings(experiment: Experiment) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def comes_as_sites(experiment: Experiment) -> bool:
         return False
     # When the report is written the data may be gone. Then only its suffix shows that it is a file.
     path = Path(dataset)
-    is_file = path.is_file() if path.exists() else path.suffix.lower() in SUFFIXES
+    is_file = path.is_file() if path.exists() else path.suffix.lower() in TABLE_SUFFIXES
     return bool(experiment.table.site_column) or not is_file
 
 

@@ -1,9 +1,11 @@
-"""A sweep: many experiments from one file, sharing one pool of workers.
+"""A sweep: many experiments from one TOML file, which share one pool of workers.
 
-seeds = [1, 2, 3]
-[settings]                  # for every cell
-[grid]                      # lists, of which every combination is a cell; a value may be a table
-[[cell]]                    # further cells, one by one
+A *cell* is one combination of settings. Each cell is run once for each seed. The file has:
+
+    seeds = [1, 2, 3]
+    [settings]   # Settings for every cell.
+    [grid]       # Lists of values. Each combination is a cell. A value may be a table of settings.
+    [[cell]]     # One further cell. There may be any number of these.
 """
 
 import asyncio
@@ -23,6 +25,7 @@ from ...common.settings import (
     OutputSettings,
     UpdateLimits,
     config,
+    setting_names,
 )
 from ...common.tasks.own_settings import with_task
 from ...common.tasks.problem import load_problem
@@ -38,144 +41,193 @@ from ..simulation.pool import Pool
 from ..simulation.virtual_clients import patient
 from .baseline import simulate_or_centralise
 
-MOST_RUNS = 10_000
-SWEPT = {name for group in Experiment.groups() for name in group.model_fields} | {
-    *BaselineSettings.model_fields
-}
+MAX_RUNS = 10_000
+SWEEPABLE_SETTINGS = frozenset(setting_names([*Experiment.groups(), BaselineSettings]))
+SECTION_TYPES = {"seeds": list, "settings": dict, "grid": dict, "cell": list}
 
 
 def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
-    """Each run that the file asks for, once. `overrides`, from flags and variables, beat it."""
-    file = config.read_toml(path)
-    kinds = {"seeds": list, "settings": dict, "grid": dict, "cell": list}
-    for key, value in file.items():
-        if key not in kinds:
-            cure = " Put it under [settings]." if key in SWEPT else did_you_mean(key, kinds)
-            raise InputError(f"{path} has {key}, and a sweep has only {', '.join(kinds)}.{cure}")
-        if not isinstance(value, kinds[key]) or (key == "cell" and {*map(type, value)} != {dict}):
-            raise InputError(f"In {path}, write seeds = [1, 2], [settings], [grid] and [[cell]].")
+    """Return the distinct experiments that a sweep's file asks for, each of them checked.
 
-    grid, seeds = file.get("grid", {}), file.get("seeds")
-    for name, values in (grid | ({} if seeds is None else {"seeds": seeds})).items():
-        if not (isinstance(values, list) and values):
-            raise InputError(f"{name} in {path} should be a list of values, like [1, 2].")
-    extra = file.get("cell", [])
-    if (total := (math.prod(map(len, grid.values())) + len(extra)) * len(seeds or "-")) > MOST_RUNS:
-        raise InputError(f"{path} asks for {total:,} runs, and a sweep takes {MOST_RUNS:,}.")
-    axes = ([v if isinstance(v, dict) else {name: v} for v in grid[name]] for name in grid)
-    cells = [
-        {n: v for part in parts for n, v in part.items()} for parts in itertools.product(*axes)
-    ]
-    cells = (cells if grid or not extra else []) + extra
+    `overrides` holds the settings from flags and variables, which override those of the file.
+    """
+    file = config.read_toml(path)
+    _check_sections(file, path)
+    seeds = [{"seed": seed} for seed in file.get("seeds", ())] or [{}]
+    grid = file.get("grid", {})
+    listed_cells = file.get("cell", [])
+    total = (math.prod(map(len, grid.values())) + len(listed_cells)) * len(seeds)
+    if total > MAX_RUNS:
+        raise InputError(f"{path} asks for {total:,} runs, and a sweep takes {MAX_RUNS:,}.")
+    # An empty grid has one cell, the plain [settings]. It is not wanted beside listed cells.
+    cells = listed_cells if listed_cells and not grid else _grid_cells(grid) + listed_cells
 
     experiments = []
-    for cell, seed in itertools.product(cells, [{"seed": seed} for seed in seeds or ()] or [{}]):
+    for cell, seed in itertools.product(cells, seeds):
         given = file.get("settings", {}) | seed | cell
-        values = {name: config.check(name, v, f"{name} in {path}") for name, v in given.items()}
-        if local := sorted(values.keys() - SWEPT):
+        values = {
+            name: config.check(name, value, f"{name} in {path}") for name, value in given.items()
+        }
+        if others := sorted(values.keys() - SWEEPABLE_SETTINGS):
             raise InputError(
-                f"{local[0]} in {path} is no experiment setting. Use {config.flag(local[0])}."
+                f"{others[0]} in {path} is no experiment setting. Use {config.flag(others[0])}."
             )
         values |= overrides
-        check_settings(values, SWEPT)
+        check_settings(values, SWEEPABLE_SETTINGS)
         experiments.append(Experiment.pick(with_task(values, deals=True)))
     return list(dict.fromkeys(experiments))
 
 
+def _check_sections(file: Mapping[str, Any], path: Path) -> None:
+    """Refuse a sweep's file that has an unknown section, or a section of the wrong type."""
+    for key, value in file.items():
+        if key not in SECTION_TYPES:
+            if key in SWEEPABLE_SETTINGS:
+                advice = " Put it under [settings]."
+            else:
+                advice = did_you_mean(key, SECTION_TYPES)
+            sections = ", ".join(SECTION_TYPES)
+            raise InputError(f"{path} has {key}, and a sweep has only {sections}.{advice}")
+        has_right_type = isinstance(value, SECTION_TYPES[key])
+        if not has_right_type or (key == "cell" and {*map(type, value)} != {dict}):
+            raise InputError(f"In {path}, write seeds = [1, 2], [settings], [grid] and [[cell]].")
+
+    lists = dict(file.get("grid", {}))
+    if "seeds" in file:
+        lists["seeds"] = file["seeds"]
+    for name, values in lists.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"{name} in {path} should be a list of values, like [1, 2].")
+
+
+def _grid_cells(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """Return the settings of every combination of the grid's values."""
+    axes = [
+        [value if isinstance(value, dict) else {name: value} for value in values]
+        for name, values in grid.items()
+    ]
+    return [
+        {name: value for settings in combination for name, value in settings.items()}
+        for combination in itertools.product(*axes)
+    ]
+
+
 @dataclass
-class Cell:
+class SweepRun:
+    """One run of a sweep, which is one cell with one seed, and how far it has come."""
+
     experiment: Experiment
     folder: Path
-    done: int = 0  # rounds
-    seconds_per_round: float = 0.0  # on one worker, estimated
+    rounds_done: int = 0
+    seconds_per_round: float = 0.0  # An estimate for one worker, or 0 if there is none.
     error: str = ""
     finished: bool = False
 
-    def stored(self) -> StoredRun:
-        """For the report. The folder of a cell that has failed may be unreadable, or another's."""
+    @property
+    def has_ended(self) -> bool:
+        """Return whether the run has finished or failed."""
+        return self.finished or bool(self.error)
+
+    def read_result(self) -> StoredRun:
+        """Read the run for the report.
+
+        A failed run's folder is not read, since it may be damaged or belong to another run.
+        """
         if self.error:
-            return StoredRun(self.folder, self.experiment, Ending("failed", self.done, self.error))
+            ending = Ending("failed", self.rounds_done, self.error)
+            return StoredRun(self.folder, self.experiment, ending)
         return read_run(self.folder)
 
 
 class Sweep:
+    """Simulates a list of experiments on one pool of workers, each in its own run folder."""
+
     def __init__(self, experiments: list[Experiment], out: Path, values: Mapping[str, Any]) -> None:
-        self.values, self.machine = values, MachineSettings.pick(values)
-        # Cells that differ only in rounds must not share a folder.
-        several = len({experiment.schedule.rounds for experiment in experiments}) > 1
-        self.cells = [
-            Cell(e, out / (e.folder_name() + (f"_r{e.schedule.rounds}" if several else "")))
-            for e in experiments
-        ]
+        """`values` holds the command's settings, such as those of the machine and the output."""
+        self.values = values
+        self.machine = MachineSettings.pick(values)
+        # A folder's name ignores `rounds`, but runs that differ only in that need a folder each.
+        rounds_vary = len({experiment.schedule.rounds for experiment in experiments}) > 1
+        self.runs = []
+        for experiment in experiments:
+            suffix = f"_r{experiment.schedule.rounds}" if rounds_vary else ""
+            self.runs.append(SweepRun(experiment, out / (experiment.folder_name() + suffix)))
 
     async def estimate(self, pool: Pool) -> None:
-        """Time a few batches of each model, and see how far each cell has come."""
-        rates: dict[object, tuple[float, float]] = {}
-        for cell in self.cells:
-            experiment, training = cell.experiment, cell.experiment.training
+        """Read how many rounds each run has done, and estimate its speed from a few batches."""
+        timings: dict[object, tuple[float, float]] = {}
+        for run in self.runs:
+            experiment = run.experiment
+            training = experiment.training
             try:
-                saved = load_checkpoint(cell.folder)
-                cell.done = saved.state.round if saved else 0
+                checkpoint = load_checkpoint(run.folder)
+                run.rounds_done = checkpoint.state.round if checkpoint else 0
                 setup = Setup.of(experiment, self.machine)
-                code = experiment.model, experiment.files.task
-                kind = (
+                # Runs that agree in all of this train at the same speed.
+                key = (
                     setup.dataset,
-                    code,
+                    experiment.model,
+                    experiment.files.task,
                     training.batch_size,
                     training.augments,
                     training.precision,
                 )
-                if kind not in rates:
-                    rates[kind] = await pool.run(Stopwatch(setup))
-                size = len(setup.material().source)
+                if key not in timings:
+                    timings[key] = await pool.run(Stopwatch(setup))
+                samples = len(setup.material().source)
             except Exception:
-                continue  # The cell itself reports it.
+                continue  # The same error is reported when this run starts.
             share = participation(experiment.schedule.rounds // 2, experiment)
             # A test set is about a fifth of the size, and a forward pass a third of the work.
             passes = share * training.local_epochs + 1 / 15 / experiment.schedule.eval_every
-            per_sample, per_update = rates[kind]
             updates = share * experiment.data.clients
-            cell.seconds_per_round = per_sample * size * passes + per_update * updates
+            per_sample, per_update = timings[key]
+            run.seconds_per_round = per_sample * samples * passes + per_update * updates
 
-    def work_left(self) -> float:
-        """In seconds of one worker."""
+    def seconds_left(self) -> float:
+        """Return the estimated time that one worker would need for all remaining rounds."""
         return sum(
-            max(cell.experiment.schedule.rounds - cell.done, 0) * cell.seconds_per_round
-            for cell in self.cells
-            if not (cell.finished or cell.error)
+            max(run.experiment.schedule.rounds - run.rounds_done, 0) * run.seconds_per_round
+            for run in self.runs
+            if not run.has_ended
         )
 
-    async def run(self, pool: Pool, on_change: Callable[[Cell, str], None]) -> None:
-        """Several cells run at once, so that workers stay busy while one cell waits."""
-        room = asyncio.Semaphore(max(2, pool.size))
+    async def run_all(self, pool: Pool, on_progress: Callable[[SweepRun, str], None]) -> None:
+        """Simulate all runs, several at once, so that the workers stay busy while one run waits.
 
-        async def attempt(cell: Cell) -> None:
-            async with room:
+        `on_progress` is called with a run and its result when it ends, and with an empty string
+        after each of its events before that.
+        """
+        slots = asyncio.Semaphore(max(2, pool.size))
+
+        async def attempt(run: SweepRun) -> None:
+            async with slots:
                 try:
-                    result = await self._run(cell, pool, on_change)
-                    cell.finished = True
-                except Exception as error:  # One cell's failure is a result like any other.
-                    cell.error = str(error) if isinstance(error, FedloomError) else repr(error)
-                    result = f"Failed: {cell.error}"
-                    note_failure(cell.folder, cell.experiment, cell.error)
-                on_change(cell, result)
+                    result = await self._simulate(run, pool, on_progress)
+                    run.finished = True
+                except Exception as error:  # One run's failure must not stop the others.
+                    run.error = str(error) if isinstance(error, FedloomError) else repr(error)
+                    result = f"Failed: {run.error}"
+                    note_failure(run.folder, run.experiment, run.error)
+                on_progress(run, result)
 
-        await asyncio.gather(*map(attempt, self.cells))
+        await asyncio.gather(*map(attempt, self.runs))
 
-    async def _run(self, cell: Cell, pool: Pool, on_change: Callable[[Cell, str], None]) -> str:
-        setup = Setup.of(cell.experiment, self.machine)
-        problem = load_problem(cell.experiment, self.machine)
-        output, limits = (
-            OutputSettings.pick({**self.values, "out": cell.folder}),
-            patient(UpdateLimits.pick(self.values)),
-        )
-        settings = cell.experiment, problem, limits, self.machine, output
-        with open_run(*settings, keep_leases=False) as run:
-            (cell.folder / FAILURE).unlink(missing_ok=True)
+    async def _simulate(
+        self, sweep_run: SweepRun, pool: Pool, on_progress: Callable[[SweepRun, str], None]
+    ) -> str:
+        """Simulate or resume one run, and return its result as a line of text."""
+        experiment = sweep_run.experiment
+        setup = Setup.of(experiment, self.machine)
+        problem = load_problem(experiment, self.machine)
+        output = OutputSettings.pick({**self.values, "out": sweep_run.folder})
+        limits = patient(UpdateLimits.pick(self.values))
+        with open_run(experiment, problem, limits, self.machine, output, keep_leases=False) as run:
+            (sweep_run.folder / FAILURE).unlink(missing_ok=True)
 
             def on_event(event: Any) -> None:
-                cell.done = run.checkpoint.state.round
-                on_change(cell, "")
+                sweep_run.rounds_done = run.checkpoint.state.round
+                on_progress(sweep_run, "")
 
             run.events.listeners.append(on_event)
             await simulate_or_centralise(run, pool, setup)
