@@ -23,8 +23,8 @@ import numpy as np
 import psutil
 import torch
 
-from fedloom.common.host import cores
-from fedloom.common.settings import Experiment, Machine
+from fedloom.common.host import cpu_count
+from fedloom.common.settings import Experiment, MachineSettings
 from fedloom.common.settings.config import flag
 from fedloom.common.tasks.problem import load_problem
 from fedloom.common.updates.weights import weights_of
@@ -140,7 +140,9 @@ def trial(work, contender, tuned, shards, repeat, options):
             env |= {"PATH": f"{programs}:{env['PATH']}", "FLWR_HOME": f"{folder}/flower"}
             env |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": folder}  # and no cluster that it finds
             env |= {"PYTHONPATH": str(CONTENDERS), "CUDA_VISIBLE_DEVICES": ""}
-            spread = ["-m", "torch.distributed.run", f"--nproc-per-node={cores()}"] if words else []
+            spread = (
+                ["-m", "torch.distributed.run", f"--nproc-per-node={cpu_count()}"] if words else []
+            )
             spread += ["--master-addr=127.0.0.1", "--master-port=29500"] if words else []
             command = [*ISOLATED, programs / "python", *spread, CONTENDERS / f"{program}.py"]
         with output.open("wb") as file:
@@ -181,7 +183,7 @@ def yardsticks():
     began = time.monotonic()
     subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
     importing, matrix, rates = time.monotonic() - began, torch.randn(1024, 1024), []
-    torch.set_num_threads(cores())
+    torch.set_num_threads(cpu_count())
     for _ in range(20):
         began = time.perf_counter()
         matrix @ matrix
@@ -233,7 +235,7 @@ def report(trials, tiny):
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     processor, python = next(names, platform.machine()), platform.python_version()
-    print(f"{processor}, {cores()} cores, Python {python}, torch {version('torch')}.")
+    print(f"{processor}, {cpu_count()} cores, Python {python}, torch {version('torch')}.")
 
 
 def report_learning(plains, recipes):
@@ -281,7 +283,7 @@ def main():
             with options.results.open("a") as file:
                 print(json.dumps(trials[-1]), file=file)
 
-    machine = Machine(data_dir=options.data_dir or os.environ.get("FEDLOOM_DATA_DIR"))
+    machine = MachineSettings(data_dir=options.data_dir or os.environ.get("FEDLOOM_DATA_DIR"))
     with tempfile.TemporaryDirectory() as folder:
         works = {name: WORKS[name] for name in options.works or WORKS}
         for name, work in works.items():

@@ -24,14 +24,14 @@ def processor_time(server):
 def for_each_client(weights, clients, clock):
     """Milliseconds on a clock that is read at the start of each round, given the server."""
     starts = {}
-    with echo.server(weights, clients, rounds=7) as (address, pid):
-        server = psutil.Process(pid)
+    with echo.server(weights, clients, rounds=7) as echoing:
+        server = psutil.Process(echoing.pid)
 
         def note_start(number):
             if number not in starts:  # Every client calls this, and reading a clock can be slow.
                 starts[number] = clock(server)
 
-        echo.take_part(address, clients, note_start)
+        echo.take_part(echoing, clients, note_start)
     times = [1000 * (end - start) / clients for start, end in itertools.pairwise(starts.values())]
     return f"{statistics.median(times):.2f} ms for each ({min(times):.2f} to {max(times):.2f})"
 

@@ -6,6 +6,7 @@ import os
 import random
 import tempfile
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 
@@ -20,10 +21,18 @@ OWN_CONNECTION = [*CLIENT_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
 
 
 def _server(parameters, clients, rounds, folder, pipe):
+    import numpy as np
     import torch
 
     from fedloom.common.data.shard import Batch, Shard
-    from fedloom.common.settings import Access, Experiment, Limits, Listen, Machine, Output
+    from fedloom.common.settings import (
+        AccessSettings,
+        Experiment,
+        ListenSettings,
+        MachineSettings,
+        OutputSettings,
+        ServerLimits,
+    )
     from fedloom.common.tasks.problem import Problem
     from fedloom.common.tasks.task import Task
     from fedloom.server.setup import open_run
@@ -31,24 +40,27 @@ def _server(parameters, clients, rounds, folder, pipe):
 
     keep_freed_memory()
 
-    class OneRow(Shard):
-        def __len__(self):
-            return 1
-
-        def batches(self, size, device, rng=None):
-            yield Batch((torch.zeros(1, parameters // 1000), torch.zeros(1, 1000)), 1)
-
+    row = Batch((torch.zeros(1, parameters // 1000), torch.zeros(1, 1000)), 1)
+    test = Shard(np.arange(1), lambda *_: iter([row]))
     task = Task(lambda: torch.nn.Linear(parameters // 1000, 1000), torch.nn.functional.mse_loss)
-    problem = Problem(task, OneRow(), {"all": [10] * clients}, "hash")
+    problem = Problem(task, test, {"all": [10] * clients}, "hash")
     experiment = Experiment.pick({"clients": clients, "fraction": 1, "rounds": rounds})
-    limits = Limits(wait_for_all=clients > 4)
-    with open_run(experiment, problem, limits, Machine(device="cpu"), Output(out=folder)) as run:
+    limits = ServerLimits(wait_for_all=clients > 4)
+    with open_run(
+        experiment, problem, limits, MachineSettings(device="cpu"), OutputSettings(out=folder)
+    ) as run:
         asyncio.run(
-            serve(run, Listen(port=0), Access(), lambda d: pipe.send(str(d.local.address)), 1)
+            serve(
+                run,
+                ListenSettings(port=0),
+                AccessSettings(),
+                lambda d: pipe.send(str(d.local.address)),
+                1,
+            )
         )
 
 
-async def visit(address, churn, on_round):
+async def visit(address, tensors, churn, on_round):
     """One connection. True once the run is finished; with chance `churn` it dies in a round."""
     async with grpc.aio.insecure_channel(address, OWN_CONNECTION) as channel:
         call = FederationStub(channel).Join()
@@ -59,7 +71,7 @@ async def visit(address, churn, on_round):
         await send(hello=pb.Hello(protocol_version=wire.PROTOCOL_VERSION, lease=os.urandom(32)))
         while (kind := (message := await call.read()).WhichOneof("kind")) != "finished":
             if kind == "welcome":
-                await send(ready=pb.Ready(samples=10, partition_hash="hash"))
+                await send(ready=pb.Ready(samples=10, partition_hash="hash", tensors=tensors))
             elif kind == "request":
                 request, chunks = message.request, []
                 on_round(request.train.round)
@@ -81,20 +93,20 @@ async def visit(address, churn, on_round):
 
 @contextmanager
 def server(parameters, clients, rounds):
-    """Its address and its process id."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = context.Pipe()
         arguments = parameters, clients, rounds, folder, theirs
         process = context.Process(target=_server, args=arguments, daemon=True)
         process.start()
-        yield ours.recv(), process.pid
+        tensors = {"weight": f"float32 [1000, {parameters // 1000}]", "bias": "float32 [1000]"}
+        yield SimpleNamespace(address=ours.recv(), pid=process.pid, tensors=tensors)
         process.join()
 
 
-def take_part(address, clients, on_round, churn=0.0):
+def take_part(server, clients, on_round, churn=0.0):
     async def client():
-        while not await visit(address, churn, on_round):
+        while not await visit(server.address, server.tensors, churn, on_round):
             pass
 
     async def everyone():

@@ -36,12 +36,12 @@ def trial(path, work):
     import pyarrow.csv
 
     from fedloom.client.table import informant, table_holding
-    from fedloom.common.settings import Belongings, Experiment
+    from fedloom.common.settings import ClientFiles, Experiment
     from fedloom.common.tables.agreement import agree
     from fedloom.common.tables.reading import read_table
     from fedloom.proto.federation_pb2 import Welcome
 
-    experiment, own = Experiment.pick({"target": "y"}), Belongings(local_data=path)
+    experiment, own = Experiment.pick({"target": "y"}), ClientFiles(local_data=path)
     began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if work == "ready":
         schema = agree([("", informant(Welcome(), experiment, own).profile)], experiment)[0]

@@ -20,17 +20,17 @@ PARAMETERS = 5_000_000
 def measure(clients, rounds, churn=0.0):
     """The server's peak resident memory in each round, in MB, sampled every 5 ms."""
     peaks, now, done = {}, {"round": 0}, threading.Event()
-    with echo.server(PARAMETERS, clients, rounds) as (address, pid):
+    with echo.server(PARAMETERS, clients, rounds) as server:
 
         def watch():
-            process = psutil.Process(pid)
+            process = psutil.Process(server.pid)
             while not done.wait(0.005):
                 number = now["round"]
                 peaks[number] = max(peaks.get(number, 0), process.memory_info().rss / 1e6)
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
-        echo.take_part(address, clients, lambda number: now.update(round=number), churn)
+        echo.take_part(server, clients, lambda number: now.update(round=number), churn)
         done.set()
         watcher.join()
     return [peaks[number] for number in range(1, rounds + 1)]

@@ -22,7 +22,7 @@ from sklearn.linear_model import LogisticRegression
 import fedloom
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.store import load_images
-from fedloom.common.settings import Machine, config
+from fedloom.common.settings import MachineSettings, config
 
 TEXTS = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGES = "timm/resnet18.a1_in1k"
@@ -44,7 +44,10 @@ def texts(scratch, folder, *flags):
 def images(scratch):
     import timm
 
-    dataset, machine = DATASETS["cifar10"], Machine.pick(config.gather([Machine], {}, None))
+    dataset, machine = (
+        DATASETS["cifar10"],
+        MachineSettings.pick(config.gather([MachineSettings], {}, None)),
+    )
     model = timm.create_model(f"hf-hub:{IMAGES}", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     pooled = []

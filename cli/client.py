@@ -5,10 +5,18 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from ..common.files import user_path
-from ..common.settings import CLIENT, Access, Belongings, Machine, Protection, Stay, Target
+from ..common.settings import (
+    CLIENT_GROUPS,
+    AccessSettings,
+    ClientFiles,
+    ConnectionSettings,
+    MachineSettings,
+    PrivacyTerms,
+    ServerAddressSettings,
+)
 from . import terminal
 
-GROUPS = CLIENT
+GROUPS = CLIENT_GROUPS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,10 +40,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.transport.join import join
     from ..client.transport.worker import Wishes, Worker, is_untimed, loader_for
 
-    own, stay, test = Belongings.pick(values), Stay.pick(values), arguments.test_data
-    terms, wants_model = Protection.pick(values), bool(arguments.out or test or own.local_data)
+    own, stay, test = ClientFiles.pick(values), ConnectionSettings.pick(values), arguments.test_data
+    terms, wants_model = PrivacyTerms.pick(values), bool(arguments.out or test or own.local_data)
     loader, home = loader_for(own, terms, None, test), Home(stay.state_dir, own)
     wishes = Wishes(wants_model, arguments.out, is_untimed(own), terms)
-    machine = Machine.pick(values)
+    machine = MachineSettings.pick(values)
     worker = Worker(machine, loader, home, terminal.say, terminal.show_progress, wishes)
-    asyncio.run(join(Target.pick(values), Access.pick(values), stay, worker))
+    asyncio.run(join(ServerAddressSettings.pick(values), AccessSettings.pick(values), stay, worker))

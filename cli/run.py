@@ -5,13 +5,22 @@ from argparse import Namespace
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
-from ..common.settings import Access, Belongings, Board, Experiment, Launch, Limits, Listen, Machine
+from ..common.settings import (
+    AccessSettings,
+    ClientFiles,
+    DashboardSettings,
+    Experiment,
+    ListenSettings,
+    MachineSettings,
+    ProcessSettings,
+    ServerLimits,
+)
 from . import server, terminal
 
 if TYPE_CHECKING:
     from ..server.transport.listener import Door
 
-GROUPS = [*server.GROUPS, Launch]
+GROUPS = [*server.GROUPS, ProcessSettings]
 MOST_CLIENTS = 256
 
 
@@ -30,9 +39,9 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from .view import watch
 
     values = with_task(values, deals=True)
-    listen, access = Listen.pick({"port": 0} | values), Access.pick(values)
-    limits = Limits.pick(values)
-    experiment, machine = Experiment.pick(values), Machine.pick(values)
+    listen, access = ListenSettings.pick({"port": 0} | values), AccessSettings.pick(values)
+    limits = ServerLimits.pick(values)
+    experiment, machine = Experiment.pick(values), MachineSettings.pick(values)
     Setup.of(experiment, machine)  # It refuses data that this machine does not have.
     number = experiment.data.clients
     if number > MOST_CLIENTS:
@@ -40,7 +49,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             f"clients is {number:,}, and run starts at most {MOST_CLIENTS} processes. Use simulate."
         )
     check_address(listen)
-    launch, own = Launch.pick(values), Belongings.pick(values)
+    launch, own = ProcessSettings.pick(values), ClientFiles.pick(values)
     with LocalClients(number, launch, machine, own) as clients, ExitStack() as stack:
         try:
             run = stack.enter_context(open_run(values, limits))
@@ -58,12 +67,16 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
                 pids = " ".join(str(process.pid) for process in clients.processes)
                 terminal.say(f"Client process ids (kill one to see what happens): {pids}")
                 say_how_to_join(door, access, run.experiment)
-                clients.release(door.local, access.insecure, run.record.folder.path / CLIENTS)
+                clients.release(
+                    door.local,
+                    access.insecure,
+                    run.record.folder.path / CLIENTS,
+                    run.client_errors.record,
+                )
 
         if run.problem.task.is_own:  # Were too many clients to fail theirs, it would wait for ever.
             setup = Setup.of(run.experiment, machine)
             with closing(ThreadPool(setup.material())) as pool:
                 asyncio.run(try_all(run, pool, setup))
-        run.play = clients.failures.explaining(run.play)
         work = serve(run, listen, access, start_clients)
-        watch(run, shown(run, Board.pick(values), work))
+        watch(run, shown(run, DashboardSettings.pick(values), work))

@@ -1,15 +1,16 @@
 """Show a running server's round, its clients, and what it is waiting for."""
 
 import asyncio
+import dataclasses
 import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from ..common.settings import Access, Target
-from ..common.text import plain
+from ..common.settings import AccessSettings, ServerAddressSettings
+from ..common.text import sanitize
 from . import terminal
 
-GROUPS = [Target, Access]
+GROUPS = [ServerAddressSettings, AccessSettings]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,18 +21,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.transport.status import fetch_health, fetch_snapshot
-    from ..common.wire import as_dict
     from . import view
 
-    target, access = Target.pick(values), Access.pick(values)
+    target, access = ServerAddressSettings.pick(values), AccessSettings.pick(values)
     if arguments.health:
         terminal.say(asyncio.run(fetch_health(target, access)))
         return
     snapshot = asyncio.run(fetch_snapshot(target, access))
     if arguments.json:
-        print(json.dumps(as_dict(snapshot), indent=2))
+        print(json.dumps(dataclasses.asdict(snapshot), indent=2))
         return
-    score = f", accuracy {snapshot.test_accuracy:.2%}" if snapshot.HasField("test_accuracy") else ""
-    terminal.say(f"{plain(snapshot.run)}: {view.headline(snapshot)}{score}.", "bold")
+    score = f", accuracy {snapshot.test_accuracy:.2%}" if snapshot.test_accuracy is not None else ""
+    terminal.say(f"{sanitize(snapshot.run)}: {view.headline(snapshot)}{score}.", "bold")
     terminal.console.print(view.client_table(snapshot))
     terminal.say(view.waiting(snapshot))

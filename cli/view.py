@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..common.errors import FedloomError
-from ..common.text import duration, plain
-from ..proto import federation_pb2 as pb
-from ..server.coordination.events import Event
+from ..common.events import Event
+from ..common.messages import Snapshot
+from ..common.text import format_duration, sanitize
 from ..server.evaluation.scores import score
 from ..server.monitoring import status
 from . import terminal
@@ -52,7 +52,7 @@ def watch(
             return
         text = event.text
         if event.kind == "round" and not live and (left := status.seconds_left(run)):
-            text += f", about {duration(left)} left"
+            text += f", about {format_duration(left)} left"
         for line in text, *event.facts.get("traceback", "").splitlines():
             terminal.say(line, EVENT_STYLES.get(event.kind, ""))
         if event.kind == "finish":
@@ -97,7 +97,7 @@ def draw_report(folders: Sequence[Path], out: Path) -> None:
         terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
 
 
-def display(snapshot: pb.Snapshot, accuracies: Sequence[float], rows: int) -> RenderableType:
+def display(snapshot: Snapshot, accuracies: Sequence[float], rows: int) -> RenderableType:
     parts: list[RenderableType] = [Text()]
     parts.append(terminal.bar(headline(snapshot), snapshot.round / snapshot.rounds, ""))
     if accuracies:
@@ -111,37 +111,37 @@ def display(snapshot: pb.Snapshot, accuracies: Sequence[float], rows: int) -> Re
     return Group(*parts)
 
 
-def headline(snapshot: pb.Snapshot) -> str:
-    left = f", about {duration(snapshot.seconds_left)} left" if snapshot.seconds_left else ""
-    spent = f", epsilon {snapshot.epsilon:,.3f}" if snapshot.HasField("epsilon") else ""
+def headline(snapshot: Snapshot) -> str:
+    left = f", about {format_duration(snapshot.seconds_left)} left" if snapshot.seconds_left else ""
+    spent = f", epsilon {snapshot.epsilon:,.3f}" if snapshot.epsilon is not None else ""
     return f"{snapshot.round} of {snapshot.rounds} rounds done{spent}{left}"
 
 
-def waiting(snapshot: pb.Snapshot) -> str:
-    return "Finished." if snapshot.finished else f"Waiting for {plain(snapshot.waiting_for)}."
+def waiting(snapshot: Snapshot) -> str:
+    return "Finished." if snapshot.finished else f"Waiting for {sanitize(snapshot.waiting_for)}."
 
 
-def client_table(snapshot: pb.Snapshot, rows: int | None = None) -> Table | Text:
+def client_table(snapshot: Snapshot, rows: int | None = None) -> Table | Text:
     if snapshot.withheld:
         return Text("Under central differential privacy, who takes part is not shown.", "dim")
     table = Table(box=None, header_style="bold", pad_edge=False)
     for name in "shard", "client", "pid", "samples", "state":
         table.add_column(name, justify="left" if name in ("client", "state") else "right")
-    held = {client.shard for client in snapshot.clients if client.HasField("shard")}
+    held = {client.shard for client in snapshot.clients if client.shard is not None}
     lines: list[tuple[float, tuple[str | Text, ...]]] = [
         (shard, (str(shard), "", "", "", Text("no client", "yellow")))
         for shard in range(snapshot.shards)
         if shard not in held
     ]
     for client in snapshot.clients:
-        state = Text(plain(client.state), STATE_STYLES.get(client.state, ""))
+        state = Text(sanitize(client.state), STATE_STYLES.get(client.state, ""))
         if client.state in ("training", "evaluating", "uploading"):
             state.append(f" {client.done:.0%}")
-        leased = client.HasField("shard")
+        leased = client.shard is not None
         shard, samples = (str(client.shard), f"{client.samples:,}") if leased else ("", "")
-        who = Text(plain(client.name)).append(" (vouched for)" * client.vouched, "green")
+        who = Text(sanitize(client.name)).append(" (vouched for)" * client.vouched, "green")
         cells = shard, who, str(client.pid or ""), samples, state
-        lines.append((client.shard if leased else float("inf"), cells))
+        lines.append((float("inf") if client.shard is None else client.shard, cells))
     for _, line in sorted(lines, key=lambda line: line[0])[:rows]:
         table.add_row(*line)
     if rows and len(lines) > rows:

@@ -14,10 +14,10 @@ import numpy as np
 
 from ..common.comparison import SHARES
 from ..common.data.shard import Shard
-from ..common.settings import Schedule
+from ..common.messages import CompareRequest, Comparison, ScoreInterval
+from ..common.settings import RoundSettings
 from ..common.strategies.fedavg import FedAvg, LocalRound
 from ..common.updates.weights import Weights
-from ..proto import federation_pb2 as pb
 from .trainer import OnStep, Trainer
 
 GROUPS, Z = 10, 1.959964
@@ -29,7 +29,7 @@ Scores = dict[str, list[float]]  # on the whole holdout, and then without each g
 def train_alone(
     trainer: Trainer,
     start: Weights,
-    request: pb.CompareRequest,
+    request: CompareRequest,
     data: Shard,
     key: int,
     on_step: OnStep,
@@ -41,7 +41,7 @@ def train_alone(
     model.put(start)
     steps = usual.local_epochs * data.steps(usual.batch_size)
     local = LocalRound(model.layout.flatten(start), {}, {}, usual, steps, device=trainer.device)
-    schedule = Schedule.model_construct(
+    schedule = RoundSettings.model_construct(
         lr_decay=request.lr_decay,
         lr_decay_every=max(request.lr_decay_every, 1),
         lr_horizon=request.lr_horizon,
@@ -71,8 +71,8 @@ def resampled(score: Callable[[Shard], dict[str, float]], holdout: Shard) -> Sco
     return {name: [each.get(name, math.nan) for each in (whole, *rest)] for name in whole}
 
 
-def compared(together: Scores, alone: Scores, samples: int, held: int) -> pb.Comparison:
-    result = pb.Comparison(
+def compared(together: Scores, alone: Scores, samples: int, held: int) -> Comparison:
+    result = Comparison(
         samples=samples,
         holdout_samples=held,
         together={name: _interval(name, values, held) for name, values in together.items()},
@@ -80,12 +80,11 @@ def compared(together: Scores, alone: Scores, samples: int, held: int) -> pb.Com
     )
     if name := next((name for name in JUDGES if name in together and name in alone), ""):
         gains = JUDGES[name] * np.subtract(together[name], alone[name])
-        result.judged_by = name
-        result.gain.CopyFrom(_interval("", gains.tolist(), held))
+        result = replace(result, judged_by=name, gain=_interval("", gains.tolist(), held))
     return result
 
 
-def _interval(name: str, values: list[float], held: int) -> pb.Comparison.Score:
+def _interval(name: str, values: list[float], held: int) -> ScoreInterval:
     from scipy.special import stdtrit
 
     value, *rest = values
@@ -107,4 +106,4 @@ def _interval(name: str, values: list[float], held: int) -> pb.Comparison.Score:
         low = max(low, 0)
     elif name == "r2":
         high = min(high, 1)
-    return pb.Comparison.Score(value=value, low=low, high=high)
+    return ScoreInterval(float(value), float(low), float(high))

@@ -5,17 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import InputError
+from ..common.messages import Welcome
 from ..common.pretrained.base import Base
 from ..common.pretrained.finding import find_base, named_base
-from ..common.settings import OWN, Belongings
+from ..common.settings import CUSTOM, ClientFiles
 from ..common.updates.frozen import as_base, base_name
 from ..common.updates.weights import checksum, decode, encode
-from ..proto import federation_pb2 as pb
 from .model import LocalModel
 from .shelf import Shelf
 
 
-def base_for(welcome: pb.Welcome, sent: bytes | None, own: Belongings, cache: Path) -> Base:
+def base_for(welcome: Welcome, sent: bytes | None, own: ClientFiles, cache: Path) -> Base:
     """The server's configuration, with this machine's weights if it has some. They are never
     downloaded: if they are not the server's, the first request brings those."""
     shelf = Shelf(cache)
@@ -29,9 +29,9 @@ def base_for(welcome: pb.Welcome, sent: bytes | None, own: Belongings, cache: Pa
         update={"source": None}
     )
     local = find_base(own.pretrained, download=False) if own.pretrained else None
-    if not local and welcome.model.pretrained != OWN:
+    if not local and (name := welcome.experiment.model.pretrained) and name != CUSTOM:
         with suppress(InputError):
-            local = named_base(welcome.model.pretrained, download=False)
+            local = named_base(name, download=False)
     is_alike = local and (local.library, local.config) == (base.library, base.config)
     return base.model_copy(update={"source": local.source}) if local and is_alike else base
 

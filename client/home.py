@@ -15,10 +15,9 @@ from pathlib import Path
 
 import filelock
 
-from ..common import wire
 from ..common.files import read_small, replace
-from ..common.settings import Belongings
-from ..proto import federation_pb2 as pb
+from ..common.messages import MAX_CLAIMS, Claim
+from ..common.settings import ClientFiles
 from .state import CLIENTS
 
 SHARD = re.compile(r"([0-9a-f]{16})-([0-9]{1,9})")
@@ -31,7 +30,7 @@ class Lodging:
     def __init__(self, root: Path) -> None:
         self.root, self._secret = root, secrets.token_bytes(32)
 
-    def claims(self) -> list[pb.Claim]:
+    def claims(self) -> list[Claim]:
         """The shards that clients here have held, and that none holds now, the latest first."""
         return []
 
@@ -47,7 +46,7 @@ class Lodging:
 
 
 class Home(Lodging):
-    def __init__(self, state_dir: Path, own: Belongings, data_key: int | None = None) -> None:
+    def __init__(self, state_dir: Path, own: ClientFiles, data_key: int | None = None) -> None:
         """Each set of private data has a home of its own. `data_key` stands for one in Python."""
         owner = os.fsencode(own.local_data.resolve()) if own.local_data else b""
         owner = owner if data_key is None else str(data_key).encode()
@@ -55,16 +54,16 @@ class Home(Lodging):
         super().__init__(state_dir / name)
         self._held: filelock.BaseFileLock | None = None
 
-    def claims(self) -> list[pb.Claim]:
+    def claims(self) -> list[Claim]:
         found = []
         with suppress(OSError), self._turn():
             folders = [path for path in self.root.iterdir() if SHARD.fullmatch(path.name)]
             for place, folder in enumerate(sorted(folders, key=lambda f: -f.stat().st_mtime)):
                 with suppress(OSError):
                     _lock(folder).release()
-                    if place < wire.MOST_CLAIMS:
+                    if place < MAX_CLAIMS:
                         run, shard = folder.name.split("-")
-                        found.append(pb.Claim(run=run, shard=int(shard)))
+                        found.append(Claim(run=run, shard=int(shard)))
                     elif not any(folder.glob("*.safetensors")):
                         shutil.rmtree(folder)
                         folder.with_suffix(".lock").unlink(missing_ok=True)

@@ -10,12 +10,12 @@ from torch import nn
 
 from ..common.device import move_model
 from ..common.errors import FedloomError
-from ..common.modes import Modes
+from ..common.messages import GlobalModel
 from ..common.strategies.fedavg import Vectors
+from ..common.train_modes import TrainModeSnapshot
 from ..common.updates.frozen import Frozen
-from ..common.updates.in_place import views_of
 from ..common.updates.layout import Layout, detach_extras
-from ..common.updates.weights import Weights, checksum, load_weights, weights_of
+from ..common.updates.weights import Weights, load_weights, weights_of
 from .attributes import Attributes
 
 PROBES = 16  # values that are looked at in each frozen tensor
@@ -28,11 +28,11 @@ class LocalModel:
         self.module, self.layout = move_model(module, device), Layout.of(module, personal)
         self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
         self.attributes = Attributes(module, device)
-        self._modes = Modes(module)
+        self._modes = TrainModeSnapshot(module)
         self._first = self.personal()  # as the server has them, and as each client's begin
         self._frozen: Frozen | None = None
         self._marks = self._look()
-        self._shared: bytes | None = None  # a payload that several turns load
+        self._shared: GlobalModel | None = None  # a model that several turns load
         self._verified = ""  # the checksum that it has been found to have
 
     @property
@@ -85,27 +85,25 @@ class LocalModel:
         load_weights(self.module, self._first | own)
         self._marks = self._look()
 
-    def load(self, payload: bytes, sha256: str) -> tuple[Weights, Vectors]:
+    def load(self, model: GlobalModel) -> tuple[Weights, Vectors]:
         """Take on the global model. Returns its moving tensors, and the strategy's vectors."""
-        sent, received = detach_extras(views_of(payload))
+        sent, received = detach_extras(model.tensors)
         weights = self.layout.in_full(sent)
         moving = self.layout.moving(weights)
         if difference := self.layout.difference(moving):
             raise FedloomError(f"the server's model is not the client's: {difference}")
         self.put(weights)
         # Read back from the model itself: a broken broadcast would only look like slow learning.
-        # A server without the feature frozen-hash takes its checksum over every tensor.
-        if payload is not self._shared or self._verified != sha256 + self.frozen.sha256:
-            read_back = self.frozen.checksum(self.weights())
-            if sha256 != read_back and sha256 != checksum(weights_of(self.module)):
+        if model is not self._shared or self._verified != model.sha256 + self.frozen.sha256:
+            if model.sha256 != self.frozen.checksum(self.weights()):
                 raise FedloomError("the weights that it loaded do not match the server's checksum")
-            self._verified = sha256 + self.frozen.sha256
+            self._verified = model.sha256 + self.frozen.sha256
         return moving, {name: vector.clone() for name, vector in received.items()}
 
     @contextmanager
-    def verifying_once(self, payload: bytes) -> Iterator[None]:
-        """In this block, only the first load of that very payload is read back."""
-        self._shared, self._verified = payload, ""
+    def verifying_once(self, model: GlobalModel | None) -> Iterator[None]:
+        """In this block, only the first load of that very model is read back."""
+        self._shared, self._verified = model, ""
         try:
             yield
         finally:

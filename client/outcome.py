@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..common import comparison, wire
+from ..common import comparison
 from ..common.errors import FedloomError
 from ..common.files import read_small, replace
+from ..common.messages import GlobalModel, run_tag
 from ..common.pretrained import base
 from ..common.pretrained.base import Tuning
 from ..common.privacy import statement
 from ..common.spreadsheets import csv_bytes
 from ..common.tables import schema
 from ..common.tables.schema import Schema
-from ..common.text import figure
+from ..common.text import format_number
 from ..common.updates.weights import encode, weights_of
 from .workload import Workload
 
@@ -32,8 +33,7 @@ class Sent(NamedTuple):
     """A global model, as it came from the server."""
 
     round: int  # after which it is
-    payload: bytes
-    sha256: str
+    model: GlobalModel
     state: bytes | None = b""  # the client's own, which may have personal tensors
 
 
@@ -57,14 +57,14 @@ def conclude(
     row: Row = {"round": sent.round}
     for name, data in ("holdout", workload.data.holdout), ("test", workload.data.test):
         if data:
-            workload.take_on(sent.payload, sent.sha256, sent.state)
+            workload.take_on(sent.model, sent.state)
             try:
                 scores = workload.score(data, sent.round, lambda done: None)
             except Exception as error:
                 warn(f"Cannot score on this client's {name}: {type(error).__name__}: {error}")
             else:
                 row |= columns(name, len(data), scores)
-    workload.take_on(sent.payload, sent.sha256, sent.state)
+    workload.take_on(sent.model, sent.state)
     if workload.trainer.experiment.is_personal and not sent.state:
         warn("This client has no personal tensors of this run, so the model is the global one.")
     rows = {each["round"]: each for each in earlier if each["round"] < sent.round}
@@ -87,7 +87,8 @@ def describe(row: Row) -> list[str]:
         scores = {n.removeprefix(f"{name}_"): v for n, v in row.items() if n.startswith(name)}
         if samples := scores.pop("samples", 0):
             shown = (
-                f"{n} {figure(v)}" if math.isfinite(v) else f"no {n}" for n, v in scores.items()
+                f"{n} {format_number(v)}" if math.isfinite(v) else f"no {n}"
+                for n, v in scores.items()
             )
             lines.append(f"On this client's {noun} of {samples:,}: {', '.join(shown)}.")
     return lines or ["This client has no holdout and no test set to score the model on."]
@@ -95,7 +96,7 @@ def describe(row: Row) -> list[str]:
 
 def write(outcome: Outcome | None, out: Path, run: str, privacy: str) -> None:
     """`privacy` is its statement. Another run's results in `out` move to a folder of their own."""
-    tag = wire.run_tag(run).encode()
+    tag = run_tag(run).encode()
     try:
         is_ours = (out / RUN).exists() and read_small(out / RUN) == tag
         if not is_ours and (old := [n for n in FILES if (out / n).exists()]):

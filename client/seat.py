@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..common import comparison, features
+from ..common import comparison
 from ..common.device import precision_warnings
+from ..common.messages import EvaluateResponse, Failure, Ready, Request, TrainResponse, Welcome
 from ..common.settings import PRIVATE
 from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
-from ..proto import federation_pb2 as pb
 from .bases import keep_frozen, restore_frozen
 from .home import Lodging
 from .outcome import Row, columns
@@ -19,11 +19,11 @@ from .state import StateStore
 from .statement import announcement
 from .table import Informant
 from .trainer import OnStep
-from .workload import Answer, Ask, Workload
+from .workload import Answer, Workload
 
 
 def seated(
-    welcome: pb.Welcome,
+    welcome: Welcome,
     loaded: Workload | Informant,
     home: Lodging,
     say: Callable[[str], None],
@@ -38,7 +38,7 @@ def seated(
 class Seat:
     def __init__(
         self,
-        welcome: pb.Welcome,
+        welcome: Welcome,
         workload: Workload,
         home: Lodging,
         say: Callable[[str], None],
@@ -54,7 +54,6 @@ class Seat:
         self._store = StateStore(home.root, welcome.run, welcome.shard, owner)
         home.occupy(self._store.folder)
         self._site = home.site(welcome.run, workload.key)
-        self._features: frozenset[str] = frozenset()
         trainer = workload.trainer
         self._is_private = trainer.experiment.data.dataset == PRIVATE
         slow = precision_warnings(trainer.experiment.training.precision, trainer.device)
@@ -65,36 +64,36 @@ class Seat:
         ):
             say(line)
 
-    def ready(self, welcome: pb.Welcome) -> pb.Ready:
-        """The answer to each Welcome. A server that is restarted may have been upgraded."""
-        self._features = features.shared(welcome.features)
+    def ready(self, welcome: Welcome) -> Ready:
+        """The answer to each Welcome."""
         workload, data, model = self.workload, self.workload.data, self.workload.trainer.model
         origin = origin_of(workload.trainer.experiment)
         salted = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
         tells_hash = self._is_private and workload.disclosure.by_name and data.digest
-        return pb.Ready(
+        return Ready(
             samples=origin.declared_size(len(data.shard), workload.weight),
             partition_hash=data.partition_hash,
             tensors=model.layout.signature(weights_of(model.module)),
-            class_counts=data.class_counts if workload.disclosure.by_name else (),
+            class_counts=list(data.class_counts) if workload.disclosure.by_name else [],
             frozen_sha256=model.frozen.sha256,
             site=self._site,
-            numbering=data.numbering if workload.disclosure.by_name else {},
+            numbering=dict(data.numbering) if workload.disclosure.by_name else {},
             data_hash=salted if tells_hash else "",
         )
 
     def recall(self, exchange: str) -> None:
-        self.state = self._store.recall(pb.Request(last_counted=exchange))
+        self.state = self._store.recall(Request(last_counted=exchange))
 
-    def answer(self, request: pb.Request, payload: bytes, on_step: OnStep) -> Answer:
+    def answer(self, request: Request, on_step: OnStep) -> Answer:
         state = self.state = self._store.recall(request)
-        answer = self.workload.answer(Ask(request, payload, state, self._features, on_step))
-        if payload and not answer.reply.HasField("failure"):
+        answer = self.workload.answer(request, state, on_step)
+        result = answer.reply.result
+        if request.model and not isinstance(result, Failure):
             model = self.workload.trainer.model
             if self._held != model.frozen.sha256:  # They have come with this request.
                 self._held = model.frozen.sha256
                 keep_frozen(model, self._cache)
-        if answer.reply.HasField("train"):
+        if isinstance(result, TrainResponse):
             try:
                 self._store.keep(request, answer.state)
             except OSError as error:
@@ -105,10 +104,9 @@ class Seat:
                 self._say(line)
             with suppress(OSError):
                 self._store.keep_file(comparison.FILE, comparison.as_csv(self.sites))
-        elif samples := answer.reply.evaluate.samples:
-            scores = dict(sorted(answer.reply.evaluate.scores.items()))
+        elif isinstance(result, EvaluateResponse) and result.samples:
             self.history += [
-                {"round": request.evaluate.round} | columns("holdout", samples, scores)
+                {"round": request.round} | columns("holdout", result.samples, result.scores)
             ]
         return answer
 

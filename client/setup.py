@@ -8,7 +8,6 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from ..common import wire
 from ..common.data.catalog import Dataset, OnProgress
 from ..common.data.images import ImageSource
 from ..common.data.items import ItemSource
@@ -18,11 +17,20 @@ from ..common.data.source import Source, cut, deal, findings, read_folder, whole
 from ..common.data.store import Images, load_images
 from ..common.device import choose_device, seeded
 from ..common.errors import InputError, Refused, Unfit
+from ..common.messages import Welcome, run_tag
 from ..common.models.outputs import scores_in
 from ..common.privacy.disclosure import Disclosure
 from ..common.privacy.records import refuse_coupling
-from ..common.settings import MODEL_NAMES, OWN, PRIVATE, Belongings, Experiment, Machine, Protection
-from ..common.settings.strategy import is_own_class
+from ..common.settings import (
+    CUSTOM,
+    MODEL_NAMES,
+    PRIVATE,
+    ClientFiles,
+    Experiment,
+    MachineSettings,
+    PrivacyTerms,
+)
+from ..common.settings.methods import is_strategy_path
 from ..common.strategies import build_strategy
 from ..common.tables.schema import Schema
 from ..common.tasks.forward import forward
@@ -31,13 +39,12 @@ from ..common.tasks.own_code import OwnCode
 from ..common.tasks.own_settings import refuse_beside_built_in
 from ..common.tasks.task import Task
 from ..common.tasks.task_file import clients_code
-from ..common.text import plain
+from ..common.text import sanitize
 from ..common.updates import attacks
 from ..common.updates.checks import refuse_uncovered
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
 from ..common.updates.transforms import Clip, LocalNoise, Transform
-from ..proto import federation_pb2 as pb
 from .bases import base_for
 from .fitting import Fitter
 from .privacy.ledger import Ledger, NoiseOnOwnTerms
@@ -119,7 +126,10 @@ def _classes(trainer: Trainer, shard: Shard) -> int:
 
 
 def make_trainer(
-    experiment: Experiment, machine: Machine, dataset: Dataset | Schema | None, code: OwnCode
+    experiment: Experiment,
+    machine: MachineSettings,
+    dataset: Dataset | Schema | None,
+    code: OwnCode,
 ) -> Trainer:
     task = code.task(experiment, dataset, dataset.classes if dataset else ())
     strategy = code.strategy(experiment)
@@ -133,41 +143,41 @@ def trainer_kind(task: Task, experiment: Experiment) -> type[Trainer]:
 
 
 def load_workload(
-    welcome: pb.Welcome,
-    machine: Machine,
+    welcome: Welcome,
+    machine: MachineSettings,
     shared: bytes | None,
     on_progress: OnProgress,
-    own: Belongings,
-    terms: Protection,
+    own: ClientFiles,
+    terms: PrivacyTerms,
     code: OwnCode | None = None,
     test_data: Path | None = None,
 ) -> Workload | Informant:
     """A real client's, from this machine's data and model. `shared` is its shard, if the server
     has sent that. Raises Unfit if its trial fails."""
-    experiment = wire.experiment_of(welcome)
+    experiment = welcome.experiment
     code = clients_code(own, experiment, test_data) if own.task else code or OwnCode()
     if welcome.has_task and not code.is_given:
         raise InputError("This run has a task. Name this machine's copy, as in --task task.py.")
     if code.build_model or own.model not in (None, *MODEL_NAMES):
-        model = experiment.model.model_copy(update={"model": own.model or OWN})
+        model = experiment.model.model_copy(update={"model": own.model or CUSTOM})
         experiment = replace(experiment, model=model)
-    if experiment.strategy.strategy == OWN and is_own_class(own.strategy or ""):
+    if experiment.strategy.strategy == CUSTOM and is_strategy_path(own.strategy or ""):
         named = experiment.strategy.model_copy(update={"strategy": own.strategy})
         code = replace(code, own_strategy=build_strategy(named))
-    check_run(terms, welcome.privacy)
+    check_run(terms, experiment.privacy)
     ledger = _ledger(welcome, experiment, own, terms)
     if experiment.is_table or experiment.model.pretrained:
         refuse_beside_built_in(code)
     if welcome.base_sha256:
         code, shared = replace(code, base=base_for(welcome, shared, own, machine.cache_dir)), None
     if experiment.is_table:
-        experiment = with_own_columns(wire.experiment_of(welcome), own)
+        experiment = with_own_columns(welcome.experiment, own)
         if not welcome.schema:
             return informant(welcome, experiment, own)
         data = table_holding(welcome, experiment, own, test_data)
         trainer = make_trainer(experiment, machine, data.schema, code)
         return make_workload(trainer, data, Masker(), ledger, on_progress)
-    classes = [plain(name) for name in welcome.classes]
+    classes = [sanitize(name) for name in welcome.classes]
     dataset = origin_of(experiment).client_dataset(classes, own, code)
     trainer = make_trainer(experiment, machine, dataset, code)
 
@@ -191,7 +201,7 @@ def load_workload(
 
     if difference := clash(welcome.numbering, data.numbering):
         cause = "it numbers its classes otherwise"
-        raise Unfit(f"{cause}: {plain(difference)}. {RENUMBER}", cause)
+        raise Unfit(f"{cause}: {sanitize(difference)}. {RENUMBER}", cause)
     if needs_trial(trainer.task) and not welcome.is_over:
         try_out(
             make_trainer(experiment, machine, dataset, code), data.shard, data.holdout, data.test
@@ -200,13 +210,13 @@ def load_workload(
 
 
 def _ledger(
-    welcome: pb.Welcome, experiment: Experiment, own: Belongings, terms: Protection
+    welcome: Welcome, experiment: Experiment, own: ClientFiles, terms: PrivacyTerms
 ) -> Ledger | None:
     """Real records are always accounted for. Seeded noise has no epsilon to write down."""
     privacy, is_private = experiment.privacy, experiment.data.dataset == PRIVATE
     if terms.in_force or (privacy.dp == "record" and is_private and not privacy.dp_seeded):
         place = own.local_data.resolve() if own.local_data else ""
-        return Ledger(terms, f"{plain(welcome.run, 64)} {wire.run_tag(ascii(place))[:8]}")
+        return Ledger(terms, f"{sanitize(welcome.run, 64)} {run_tag(ascii(place))[:8]}")
     return None
 
 
@@ -215,7 +225,7 @@ def needs_trial(task: Task) -> bool:
     return task.is_own and not task.fit
 
 
-def _own_items(welcome: pb.Welcome, experiment: Experiment, source: ItemSource) -> Holding:
+def _own_items(welcome: Welcome, experiment: Experiment, source: ItemSource) -> Holding:
     rows, partition_hash = np.arange(len(source)), welcome.partition_hash
     if experiment.data.dataset != PRIVATE:
         if welcome.is_over:
@@ -230,10 +240,10 @@ def _own_items(welcome: pb.Welcome, experiment: Experiment, source: ItemSource) 
 
 
 def _dealt_images(
-    welcome: pb.Welcome,
+    welcome: Welcome,
     experiment: Experiment,
     dataset: Dataset,
-    machine: Machine,
+    machine: MachineSettings,
     shared: bytes | None,
     on_progress: OnProgress,
 ) -> Holding:

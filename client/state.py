@@ -11,9 +11,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..common import wire
 from ..common.files import replace
-from ..proto import federation_pb2 as pb
+from ..common.messages import Request, run_tag
 
 CLIENTS = "clients"
 NAME = re.compile(r"[0-9]+-\w{16}-\w{16}\.safetensors")
@@ -22,10 +21,10 @@ NAME = re.compile(r"[0-9]+-\w{16}-\w{16}\.safetensors")
 class StateStore:
     def __init__(self, root: Path, run: str, shard: int, key: int) -> None:
         """`key` stands for the data, so that no client with other data takes this state."""
-        self.folder, self._key = root / f"{wire.run_tag(run)}-{shard}", key
+        self.folder, self._key = root / f"{run_tag(run)}-{shard}", key
         self._unwritten: dict[str, bytes] = {}  # by name: empty states, and any that failed
 
-    def recall(self, request: pb.Request) -> bytes | None:
+    def recall(self, request: Request) -> bytes | None:
         """The state to go on from, which is empty at first. None if it is lost or damaged."""
         if not request.last_counted:
             return b""
@@ -39,9 +38,9 @@ class StateStore:
                         return content
         return None
 
-    def keep(self, request: pb.Request, content: bytes) -> None:
+    def keep(self, request: Request, content: bytes) -> None:
         """Store the state that this request has led to. After an OSError, it is in memory only."""
-        number, counted = request.train.round, self._tag(request.last_counted)
+        number, counted = request.round, self._tag(request.last_counted)
 
         def is_needed(name: str) -> bool:
             """Any try at this round may be the one that a checkpoint, or its spare, has counted."""

@@ -2,11 +2,11 @@
 
 from datetime import date
 
+from ..common.messages import Welcome
 from ..common.privacy import statement
 from ..common.privacy.mechanisms import RECORD, Mechanism, mechanisms_of
-from ..common.settings import PrivacySettings, Protection
-from ..common.text import count, plain
-from ..proto import federation_pb2 as pb
+from ..common.settings import PrivacySettings, PrivacyTerms
+from ..common.text import pluralize, sanitize
 from .workload import Workload
 
 
@@ -18,7 +18,7 @@ def announcement(workload: Workload) -> list[str]:
 
 
 def own_statement(
-    workload: Workload, welcome: pb.Welcome, terms: Protection, ending: str, told: float | None
+    workload: Workload, welcome: Welcome, terms: PrivacyTerms, ending: str, told: float | None
 ) -> str:
     """`ending` says how its part has ended. `told` is the server's epsilon, if it has named one."""
     experiment, ledger, found = workload.trainer.experiment, workload.ledger, _mechanisms(workload)
@@ -29,7 +29,7 @@ def own_statement(
         spending.append(statement.Spent(who, told, privacy.dp_delta))
     own_terms = terms.model_dump(exclude_defaults=True, exclude={"dp_ledger"})
     about = [
-        f"{plain(welcome.name, 80) or 'It'} has {count(records, 'record')} to train on.",
+        f"{sanitize(welcome.name, 80) or 'It'} has {pluralize(records, 'record')} to train on.",
         f"Its own terms: {', '.join(f'{n} {v}' for n, v in own_terms.items()) or 'none'}.",
         *_arrangements(workload),
         ending,
@@ -38,7 +38,7 @@ def own_statement(
     rest = statement.statement(
         experiment, workload.disclosure, found, spending, is_seeded, at_stake
     )
-    title = f"Privacy statement for the run {plain(welcome.run, 64)}, written on {date.today()}"
+    title = f"Privacy statement for the run {sanitize(welcome.run, 64)}, written on {date.today()}"
     return statement.as_text(title, [("This site", about), *rest])
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..common import seeds
 from ..common.data.shard import Batch, Shard
-from ..common.device import in_precision, seed_device
+from ..common.device import autocast_for, seed_everything
 from ..common.errors import Refused
+from ..common.messages import GlobalModel
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Correction, FedAvg, LocalRound
 from ..common.tasks.figures import Means
@@ -39,8 +40,8 @@ class Trainer:
             self.model, lambda: LocalModel(task.initial_model(seed), device, personal)
         )
 
-    def train(self, turn: Turn, payload: bytes, data: Shard, on_step: OnStep) -> Trained:
-        """Train the global model, which is in `payload`, and give it before and after.
+    def train(self, turn: Turn, global_model: GlobalModel, data: Shard, on_step: OnStep) -> Trained:
+        """Train the global model, and give it before and after.
 
         `workload.py` calls this and encodes the result. It is the server that takes the difference.
         """
@@ -50,7 +51,7 @@ class Trainer:
             self.model.layout,
             self.strategy,
         )
-        old, received = model.load(payload, request.model_sha256)
+        old, received = model.load(global_model)
         model.wear(own := {n: t for n, t in turn.personal.items() if n in layout.personal})
         data.prepare(on_step)
         settings = self.experiment.training.model_copy(update={"lr": request.lr})
@@ -88,9 +89,9 @@ class Trainer:
     def train_locally(self, local: LocalRound, data: Shard, key: int, hook: Corrects) -> Descent:
         """All randomness follows from the seed, the round and the client's `key`."""
         seed, settings, place = self.experiment.schedule.seed, local.settings, (local.round, key)
-        seed_device(self.device, seeds.derive(seed, "correction", *place))
+        seed_everything(self.device, seeds.derive(seed, "correction", *place))
         correct = self.corrector(hook(local))
-        seed_device(self.device, seeds.derive(seed, "dropout", *place))
+        seed_everything(self.device, seeds.derive(seed, "dropout", *place))
         rng, epochs = seeds.generator(seed, "batches", *place), range(settings.local_epochs)
         batches = (b for _ in epochs for b in data.batches(settings.batch_size, self.device, rng))
         # A fresh optimiser: last round's momentum points from weights that no longer exist.
@@ -126,7 +127,7 @@ class Trainer:
         objective, settings = replace(self.objective, offsets=offsets), self.experiment.training
         for batch in batches:
             optimizer.zero_grad()
-            with in_precision(settings.precision, self.device):
+            with autocast_for(settings.precision, self.device):
                 if (figures := self.task.step(model, batch, objective)) is None:
                     continue
                 added = penalty(model, batch.content)

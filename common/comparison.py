@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..proto import federation_pb2 as pb
+from .messages import Comparison
 from .spreadsheets import csv_bytes
 
 FILE = "sites.csv"
@@ -19,7 +19,7 @@ CAVEAT = (
 Row = dict[str, Any]
 
 
-def row_of(site: str, told: pb.Comparison) -> Row:
+def row_of(site: str, told: Comparison) -> Row:
     """A cell that has no value is None."""
     both = told.together.keys() & told.alone.keys()
     names = [*(name for name in ORDER if name in both), *sorted(both - {*ORDER})]

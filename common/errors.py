@@ -1,6 +1,6 @@
 """Errors whose message is meant for the user, and the exit status that each stands for."""
 
-from .text import printable
+from .text import replace_controls
 
 BAD_ROW = "row"  # the fault of a refusal that one row of data has caused
 
@@ -11,7 +11,7 @@ class FedloomError(Exception):
     exit_status = 1
 
     def __str__(self) -> str:
-        return printable(super().__str__())  # It may quote a file's name, or a key in one.
+        return replace_controls(super().__str__())  # It may quote a file's name, or a key in one.
 
 
 class InputError(FedloomError):

@@ -1,160 +1,230 @@
-"""What both ends of a stream must agree on: channel options, chunks, and settings as messages."""
+"""Conversion between messages and protobuf, and what else both ends of a gRPC stream share.
+
+Only this module and the two `transport/` folders know about protobuf and about bytes on a network.
+PyTorch is imported inside the functions that need it, so that a client can connect without it.
+"""
 
 import asyncio
-import hashlib
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, cast
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 from google.protobuf.message import Message as ProtoMessage
-from pydantic import ValidationError
 
 from ..proto import federation_pb2 as pb
-from . import features
-from .errors import FedloomError
-from .settings import OWN, SAYABLE, Experiment
+from . import messages
+from .messages import GlobalModel, Request
+from .text import sanitize
 
-PROTOCOL_VERSION = 1
+if TYPE_CHECKING:
+    from .updates.weights import Weights
+
+PROTOCOL_VERSION = 2
+VERSION = version("fedloom")
 CHUNK_BYTES = 1 << 20
-ON_TRUST = 1 << 28  # bytes that are set aside for a payload that has only been announced
-MOST_CLAIMS = 256  # in a Hello
+# A peer can announce any size, so no more than this is allocated before the bytes have arrived.
+MAX_PREALLOCATED_BYTES = 1 << 28
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", CHUNK_BYTES + 1024),
     # A frozen peer or a cut link is noticed in at most 5 + 8 s. gRPC's own threads answer pings,
-    # so a process that is busy training answers too. Newer cores read the second timeout.
+    # so a process that is busy training answers too. Newer gRPC cores read the second timeout.
     ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 8000),
     ("grpc.http2.ping_timeout_ms", 8000),
     ("grpc.http2.max_pings_without_data", 0),
     # Bandwidth probing widens the window until pings queue behind data on a slow link, which
-    # then looks dead. It also lets gRPC buffer what nobody has asked to read.
+    # then looks dead. It also lets gRPC buffer data that nobody has asked to read.
     ("grpc.http2.bdp_probe", 0),
 ]
 
-SENT_GROUPS = ("data", "table", "model", "training", "strategy", "privacy", "compression", "attack")
-
-Message = TypeVar("Message")
+T = TypeVar("T")
 
 
 class Payload(Protocol):
-    """Bytes, or something that gives them a slice at a time."""
+    """Bytes to send in chunks, or an object that produces them one slice at a time."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, span: slice, /) -> bytes: ...
 
 
-def describe(experiment: Experiment) -> pb.Welcome:
-    """The part of a Welcome that tells a client the experiment."""
-    groups = {name: getattr(experiment, name) for name in SENT_GROUPS}
-    welcome = pb.Welcome(
-        seed=experiment.schedule.seed,
-        features=features.OURS,
-        has_task=experiment.files.task is not None,
-        changed_settings=[n for g in groups.values() for n in g.model_dump(exclude_defaults=True)],
-        **{name: group.model_dump(exclude_none=True) for name, group in groups.items()},
-    )
-    if not SAYABLE["dataset"](welcome.data.dataset):
-        welcome.data.dataset = OWN
-    if not SAYABLE["model"](welcome.model.model):
-        welcome.model.model = OWN
-    if not SAYABLE["strategy"](welcome.strategy.strategy):
-        welcome.strategy.strategy = OWN
-    if (name := welcome.model.pretrained) and (
-        Path(name).exists() or not SAYABLE["pretrained"](name)
-    ):
-        welcome.model.pretrained = OWN
-    return welcome
+def describe_mismatch(server: pb.Goodbye, client: pb.Hello) -> str:
+    """Return the line that tells the user that two peers have different protocol versions."""
 
+    def describe(peer: pb.Goodbye | pb.Hello) -> str:
+        # Version 0.1.0 did not state its version, and its server did not state its protocol.
+        name = sanitize(peer.version, 40) or "0.1.0"
+        return f"fedloom {name} (protocol {peer.protocol_version or 1})"
 
-def experiment_of(welcome: pb.Welcome) -> Experiment:
-    """The experiment as far as a client knows it: of the schedule, only the seed."""
-    values: dict[str, Any] = {"seed": welcome.seed}
-    for name in SENT_GROUPS:
-        values |= {field.name: value for field, value in getattr(welcome, name).ListFields()}
-    unknown = [name for name in welcome.changed_settings if name not in values]
-    unknown += [
-        f"{name} = {values[name]!r}"
-        for name, is_sayable in SAYABLE.items()
-        if name in values and not is_sayable(values[name])
-    ]
-    try:
-        if not unknown:
-            return Experiment.pick(values)
-    except ValidationError as error:
-        unknown = [f"{problem['loc'][0]} = {problem['input']!r}" for problem in error.errors()]
-    raise FedloomError(
-        f"The server's experiment uses {unknown[0]}, which this fedloom lacks. Upgrade this client."
+    return (
+        f"The server runs {describe(server)} and the client runs {describe(client)}. "
+        f"{messages.SAME_VERSION_ADVICE}"
     )
 
 
-def run_tag(run: str) -> str:
-    """Stands for a run in a claim and in a folder's name, for which a server's text is unfit."""
-    return hashlib.sha256(run.encode()).hexdigest()[:16]
+def to_proto(message: Any) -> Any:
+    """Convert a dataclass of `messages.py` to the protobuf message of the same name."""
+    proto_class = getattr(pb, type(message).__name__)
+    descriptor = proto_class.DESCRIPTOR
+    values = {}
+    for field in dataclasses.fields(message):
+        name = field.name
+        value = getattr(message, name)
+        if value is None or isinstance(value, GlobalModel):  # A model follows in chunks.
+            continue
+        if oneof := descriptor.oneofs_by_name.get(name):
+            name = next(f.name for f in oneof.fields if f.message_type.name == type(value).__name__)
+        values[name] = _value_to_proto(value)
+    return proto_class(**values)
 
 
-def as_dict(message: ProtoMessage) -> dict[str, Any]:
-    """Unlike protobuf's own JSON, counts stay numbers, and an absent field is null."""
-    result: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.message_type:
-            value = [as_dict(item) for item in value]
-        elif field.has_presence and not message.HasField(field.name):
-            value = None
-        result[field.name] = value
-    return result
+def from_proto(kind: type[T], proto: ProtoMessage) -> T:
+    """Convert a protobuf message to `kind`, the dataclass of the same name."""
+    names = {field.name for field in dataclasses.fields(cast(Any, kind))}
+    values = {}
+    for field, value in proto.ListFields():
+        oneof = field.containing_oneof
+        name = oneof.name if oneof and oneof.name in names else field.name
+        if name in names:
+            values[name] = _value_from_proto(value)
+    return kind(**values)
 
 
-def chunks(payload: Payload, kind: Callable[..., Message]) -> Iterator[Message]:
-    """Whole messages: a Chunk made first would be one more copy, held by each waiting stream."""
+def _value_to_proto(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _value_to_proto(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_value_to_proto(item) for item in value]
+    return to_proto(value) if dataclasses.is_dataclass(value) else value
+
+
+def _value_from_proto(value: Any) -> Any:
+    if isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, ProtoMessage):
+        return from_proto(getattr(messages, value.DESCRIPTOR.name), value)
+    if isinstance(value, Mapping):  # Protobuf's maps have no order of their own.
+        return {key: _value_from_proto(value[key]) for key in sorted(value)}
+    return [_value_from_proto(item) for item in value]
+
+
+# Many clients are sent the same model, and they share one header.
+_model_payloads: "WeakKeyDictionary[GlobalModel, Payload]" = WeakKeyDictionary()
+
+
+def encode_tensors(tensors: "Weights") -> Payload:
+    """Return tensors as a safetensors payload, which reads their memory without copying it."""
+    from .updates.in_place import Encoded
+
+    return Encoded(tensors) if tensors else b""
+
+
+def decode_tensors(payload: bytes) -> "Weights":
+    """Return the tensors in a payload. Raises ValueError if it is not valid safetensors."""
+    from .updates.in_place import views_of
+
+    return views_of(payload) if payload else {}
+
+
+def encode_model(model: GlobalModel) -> Payload:
+    """Return the payload for a global model."""
+    if model not in _model_payloads:
+        _model_payloads[model] = encode_tensors(model.tensors)
+    return _model_payloads[model]
+
+
+def encode_request(request: Request) -> tuple[pb.Request, Payload]:
+    """Return the protobuf message for a request, and the payload that follows it in chunks."""
+    proto = to_proto(request)
+    if not request.model:
+        return proto, b""
+    payload = encode_model(request.model)
+    proto.size = len(payload)
+    proto.model_sha256 = request.model.sha256
+    return proto, payload
+
+
+def decode_request(proto: pb.Request, payload: bytes) -> Request:
+    """Return the request that `encode_request` encoded. Raises ValueError for a bad payload."""
+    model = GlobalModel(decode_tensors(payload), proto.model_sha256) if payload else None
+    return dataclasses.replace(from_proto(Request, proto), model=model)
+
+
+def network_size(message: Request | messages.Reply) -> int:
+    """Return how many bytes a message would take on a network, for a simulation's metrics.
+
+    The size of a request includes its model. That of a reply does not include its upload.
+    """
+    if isinstance(message, Request):
+        proto, payload = encode_request(message)
+        return proto.ByteSize() + len(payload)
+    return int(to_proto(message).ByteSize())
+
+
+def chunks(payload: Payload, make_message: Callable[..., T]) -> Iterator[T]:
+    """Yield the messages that carry a payload, each built only when it is needed."""
     for start in range(0, len(payload), CHUNK_BYTES):
-        yield kind(chunk={"data": payload[start : start + CHUNK_BYTES]})
+        # A Chunk object built first would be one more copy, held by each waiting stream.
+        yield make_message(chunk={"data": payload[start : start + CHUNK_BYTES]})
 
 
-class Assembly:
-    """A payload of an announced size, on its way in."""
+class ChunkBuffer:
+    """A buffer that collects the chunks of a payload whose size has been announced."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.received = size, 0
-        self._payload = bytearray(min(size, ON_TRUST))  # Beyond that, it grows as it comes.
+        self.size = size
+        self.received = 0
+        self._payload = bytearray(min(size, MAX_PREALLOCATED_BYTES))
 
     def add(self, chunk: pb.Chunk) -> bytes | None:
-        """The payload once it is whole, as a bytearray, which `views_of` need not copy. Raises
-        ValueError for a chunk of the wrong size."""
-        data, due = chunk.data, min(CHUNK_BYTES, self.size - self.received)
-        if len(data) != due:
-            fault = "is cut short" if len(data) < due else "runs over"
-            got = self.received + len(data)
-            raise ValueError(f"it {fault}, at {got:,} of {self.size:,} announced bytes")
-        self._payload[self.received : self.received + due] = data
-        self.received += due
+        """Append a chunk, and return the payload if it is now complete.
+
+        The payload is a bytearray, so that tensors can use its memory without a copy. Raises
+        ValueError for a chunk of the wrong size.
+        """
+        data = chunk.data
+        expected = min(CHUNK_BYTES, self.size - self.received)
+        if len(data) != expected:
+            fault = "is cut short" if len(data) < expected else "runs over"
+            total = self.received + len(data)
+            raise ValueError(f"it {fault}, at {total:,} of {self.size:,} announced bytes")
+        self._payload[self.received : self.received + expected] = data
+        self.received += expected
         return cast(bytes, self._payload) if self.received == self.size else None
 
 
-class Outbox(Generic[Message]):
-    """A stream's one writer. Posting never blocks, so a frozen peer holds up only itself."""
+class SendQueue(Generic[T]):
+    """The outgoing messages of one stream. Adding never blocks, so a frozen peer delays nobody."""
 
     def __init__(self) -> None:
-        self._queue: asyncio.Queue[Iterable[Message] | None] = asyncio.Queue()
+        self._queue: asyncio.Queue[Iterable[T] | None] = asyncio.Queue()
 
-    def post(self, message: Message) -> None:
+    def put(self, message: T) -> None:
+        """Queue one message."""
         self._queue.put_nowait([message])
 
-    def post_all(self, messages: Iterable[Message]) -> None:
-        """`messages` may be a generator: each is made only when the one before it has left."""
-        self._queue.put_nowait(messages)
+    def put_all(self, batch: Iterable[T]) -> None:
+        """Queue several messages. A generator yields each only after the last has been sent."""
+        self._queue.put_nowait(batch)
 
     def close(self) -> None:
+        """Make `drain` return once it has written the messages that are queued."""
         self._queue.put_nowait(None)
 
-    async def drain(self, write: Callable[[Message], Awaitable[object]]) -> None:
-        """Write what is posted, until `close`."""
+    async def drain(self, write: Callable[[T], Awaitable[object]]) -> None:
+        """Write the queued messages in order, until the queue is closed."""
         while await self._write_next(write):
             pass
 
-    async def _write_next(self, write: Callable[[Message], Awaitable[object]]) -> bool:
-        messages = await self._queue.get()
-        for message in messages or ():
+    async def _write_next(self, write: Callable[[T], Awaitable[object]]) -> bool:
+        # This is a function of its own so that a payload is freed before the next wait.
+        batch = await self._queue.get()
+        for message in batch or ():
             await write(message)
-        return messages is not None
+        return batch is not None
+
+
+as_dict = dataclasses.asdict  # TEMPORARY
+from .messages import run_tag  # noqa  # shim

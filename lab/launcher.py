@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,13 +16,23 @@ from ..client.transport.join import join
 from ..client.transport.worker import Meter, Wishes, Worker, is_untimed, loader_for
 from ..common.errors import FedloomError
 from ..common.invite import Invite
-from ..common.settings import Access, Belongings, Launch, Machine, Protection, Stay, Target
-from ..proto import federation_pb2 as pb
+from ..common.messages import Request, TrainRequest
+from ..common.settings import (
+    AccessSettings,
+    ClientFiles,
+    ConnectionSettings,
+    MachineSettings,
+    PrivacyTerms,
+    ProcessSettings,
+    ServerAddressSettings,
+)
 from .children import follow_parent, preload, sheltered
-from .failures import Failures
 
 if TYPE_CHECKING:
     from ..client.workload import Answer
+
+# Receives a client's index, and the cause and traceback of its exception if its training raised.
+OnTrained = Callable[[int, str, str], None]
 
 
 class LocalClients:
@@ -30,11 +41,12 @@ class LocalClients:
     Create them before this process uses gRPC, a GPU or threads: none of those survives a fork.
     """
 
-    def __init__(self, number: int, launch: Launch, machine: Machine, own: Belongings) -> None:
+    def __init__(
+        self, number: int, launch: ProcessSettings, machine: MachineSettings, own: ClientFiles
+    ) -> None:
         context: Any = multiprocessing.get_context(launch.method)
         if launch.method == "fork":
             preload()
-        self.failures = Failures()
         self.processes: list[multiprocessing.Process] = []
         self._pipes: list[Connection] = []
         for index in range(number):
@@ -47,13 +59,15 @@ class LocalClients:
             self.processes.append(process)
             self._pipes.append(ours)
 
-    def release(self, invite: Invite, insecure: bool, states: Path) -> None:
-        """`states` is the folder for the clients' state."""
+    def release(self, invite: Invite, insecure: bool, states: Path, on_trained: OnTrained) -> None:
+        """Tell the clients where the server is, and the folder for their state."""
         # Through a pipe, since other users can read a command line.
         for index, pipe in enumerate(self._pipes):
             with suppress(OSError):  # It has been killed already.
                 pipe.send((invite.spell(), insecure, states))
-            threading.Thread(target=self._listen, args=(index, pipe), daemon=True).start()
+            threading.Thread(
+                target=self._listen, args=(index, pipe, on_trained), daemon=True
+            ).start()
 
     def __enter__(self) -> Self:
         return self
@@ -64,10 +78,10 @@ class LocalClients:
         for process in self.processes:
             process.join()
 
-    def _listen(self, index: int, pipe: Connection) -> None:
+    def _listen(self, index: int, pipe: Connection, on_trained: OnTrained) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self.failures.note(index, *pipe.recv())
+                on_trained(index, *pipe.recv())
 
 
 class _Telling(Worker):
@@ -75,22 +89,26 @@ class _Telling(Worker):
 
     pipe: Connection
 
-    async def answer(self, request: pb.Request, payload: bytes, meter: Meter) -> "Answer":
-        answer = await super().answer(request, payload, meter)
-        if request.HasField("train"):
+    async def answer(self, request: Request, meter: Meter) -> "Answer":
+        answer = await super().answer(request, meter)
+        if isinstance(request.work, TrainRequest):
             self.pipe.send((answer.cause, answer.traceback))
         return answer
 
 
-def _client(pipe: Connection, index: int, machine: Machine, own: Belongings) -> None:
+def _client(pipe: Connection, index: int, machine: MachineSettings, own: ClientFiles) -> None:
     follow_parent(index)
     name, status = f"client-{index + 1}", 0
     with suppress(EOFError, ConnectionError):
         invite, insecure, states = pipe.recv()
-        loader, wishes = loader_for(own, Protection()), Wishes(untimed=is_untimed(own))
+        loader, wishes = loader_for(own, PrivacyTerms()), Wishes(untimed=is_untimed(own))
         worker = _Telling(machine, loader, Lodging(states), lambda _: None, wishes=wishes)
         worker.pipe = pipe
-        settings = Target(invite=invite), Access(insecure=insecure), Stay(name=name)
+        settings = (
+            ServerAddressSettings(invite=invite),
+            AccessSettings(insecure=insecure),
+            ConnectionSettings(name=name),
+        )
         try:
             asyncio.run(join(*settings, worker))
         except FedloomError as error:

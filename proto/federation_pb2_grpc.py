@@ -50,7 +50,7 @@ class FederationServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Join(self, request_iterator, context):
-        """A client's whole stay. The end of this stream is its departure.
+        """One stream for as long as a client is connected. The client has left when the stream ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

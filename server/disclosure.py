@@ -1,9 +1,9 @@
 """What a run may show and store. Every row, event, wait, checkpoint and status passes through."""
 
-from ..proto import federation_pb2 as pb
+from ..common.events import Event
+from ..common.job import Row
+from ..common.messages import Snapshot
 from .coordination.coordinator import Wait
-from .coordination.events import Event
-from .state import Row
 from .storage.checkpoint import Checkpoint
 
 
@@ -26,5 +26,5 @@ class Disclosure:
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
 
-    def snapshot(self, snapshot: pb.Snapshot) -> pb.Snapshot:
+    def snapshot(self, snapshot: Snapshot) -> Snapshot:
         return snapshot

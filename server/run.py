@@ -1,116 +1,84 @@
-"""A run from its first round to its last: train, evaluate, store, and again.
+"""A run on the server: a list of jobs, with a checkpoint after each step.
 
-Read `Run.train` first. Nothing here knows how clients are reached: the gRPC service or a simulation
-attaches them to `Run.driver`. Nor does it choose any part, which is `setup.py`'s job.
+Read `Run.execute` first. Nothing here knows how clients are reached: the gRPC service or a
+simulation attaches them to `Run.driver`. The jobs and their parts are chosen in `setup.py`.
 """
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
 
-from ..common.errors import FedloomError
+from ..common.events import Events
+from ..common.federation import Federation
+from ..common.job import Job, RunState
 from ..common.settings import Experiment
+from ..common.tables.schema import Schema
 from ..common.tasks.problem import Problem
-from ..common.text import count
-from ..common.updates.checks import newly_not_finite
-from .base import BaseOffer
+from ..common.text import pluralize
 from .coordination.absentees import Absentees
 from .coordination.driver import Driver
-from .coordination.events import Events
 from .coordination.sample_counts import SampleCounts
-from .coordination.sampling import participation
 from .disclosure import Disclosure
-from .evaluation.evaluator import Evaluator
-from .evaluation.hints import Hints
-from .evaluation.holdout import score_on_clients
-from .evaluation.scores import describe_round, headline
-from .evaluation.stopping import asks_to_stop, early_stop
-from .round import Parts
-from .state import GlobalState, Row
+from .evaluation.stopping import early_stop
+from .jobs.client_errors import ClientErrors
+from .jobs.schema import SchemaJob
+from .jobs.training import Budget, StopTraining, TrainingContext, TrainingJob
 from .storage.checkpoint import Checkpoint
 from .storage.record import Record
 
-Play = Callable[[Driver, Parts, GlobalState], Awaitable[tuple[GlobalState, Row]]]
+
+@dataclass(frozen=True)
+class PretrainedInfo:
+    """What clients are told about the pretrained or frozen part of the model."""
+
+    configuration: bytes = b""  # A pretrained model's configuration, with its tokenizer.
+    sha256: str = ""  # The checksum of that configuration.
+    frozen_key: str = ""  # The name under which a client may have cached the frozen tensors.
 
 
-class Stop(Exception):
-    """Something ends the run before its last round. The message says why."""
+@dataclass(frozen=True)
+class RunPlan:
+    """The data, the model and the jobs of a run. A table has no model until it has a schema."""
 
-    event, ending = "stop", "as on_round asked"  # the latter to follow "Finished"
-
-
-class Budget:
-    """Something that rounds use up, and that may end a run early. This one never does."""
-
-    limited = False
-
-    async def afford(self, number: int) -> None:
-        """Raises Stop if round `number` must not be run."""
-
-    def columns(self) -> Row:
-        """How much is used, for the round's row."""
-        return {}
-
-
-class Epilogue(Protocol):
-    """Work that the clients still have to do after the last round."""
-
-    def is_due(self, run: "Run") -> bool: ...
-    async def __call__(self, run: "Run") -> None: ...
+    problem: Problem
+    sample_counts: SampleCounts
+    federation: Federation  # The driver, or a wrapper around it.
+    budget: Budget
+    context: TrainingContext | None = None
+    jobs: tuple[Job, ...] = ()
+    pretrained: PretrainedInfo = PretrainedInfo()
 
 
 @dataclass
 class Run:
-    """All that a server works with. `setup.open_run` makes one."""
+    """One run on the server, new or resumed. `setup.open_run` creates it."""
 
-    experiment: Experiment  # the settings that decide the result
-    problem: Problem  # the model's builder, the test set, and how the data is split
-    parts: Parts
-    play: Play  # `round.run_round`, or something in its place
+    experiment: Experiment  # The settings that decide the result.
     driver: Driver
-    events: Events  # for the terminal, the dashboard and the log
-    record: Record  # the run folder
-    evaluator: Evaluator
-    hints: Hints  # advice for a user whose training goes badly
-    sample_counts: SampleCounts
-    budget: Budget
-    disclosure: Disclosure  # what may be shown and stored
+    events: Events
+    record: Record
+    disclosure: Disclosure
     absentees: Absentees
-    base: BaseOffer
-    prologue: Callable[["Run"], Awaitable[None]] | None = None  # what must precede round 0
-    epilogue: Epilogue | None = None
-    stopped: Stop | None = None
+    client_errors: ClientErrors
+    plan: RunPlan
+    plan_with_schema: Callable[[Schema], RunPlan]
 
-    @property
-    def checkpoint(self) -> Checkpoint:
-        """The run as it stands after its last complete round."""
-        return self.record.checkpoint
+    async def execute(self, training_job: TrainingJob | None = None) -> None:
+        """Run the steps that are left. Whatever this raises, the run can be resumed.
 
-    @property
-    def trained(self) -> bool:
-        return bool(self.stopped) or self._ends_with(self.checkpoint.metrics)
-
-    @property
-    def finished(self) -> bool:
-        return self.trained and not (self.epilogue and self.epilogue.is_due(self))
-
-    async def train(self) -> None:
-        """Run the rounds that are left. Whatever it raises, the run can resume."""
-        self.driver.spawn(self.driver.keep_time())
+        Args:
+            training_job: A job to use in place of the default one, such as a centralized baseline.
+        """
+        if training_job:
+            jobs = (training_job if job is self.training_job else job for job in self.plan.jobs)
+            self.plan = replace(self.plan, jobs=tuple(jobs))
+        self.driver.spawn(self.driver.enforce_deadlines())
         self.driver.spawn(self.record.watch())
         try:
-            try:
-                await self._begin()
-                self.driver.take_traffic()
-                while not self.trained:
-                    await self._round()
-            except Stop as stop:
-                await self._stop_early(stop)
-            if self.epilogue and not self.finished:
-                await self.epilogue(self)
+            await self._announce_start()
+            while job := self._next_job():
+                state = await job.step(self.plan.federation, self.state)
+                await self._save(state, job)
+                await job.report(self.state, self.events)
             await self.record.catch_up()
         except Exception as error:
             self.events.say("error", str(error), error=type(error).__name__)
@@ -118,93 +86,105 @@ class Run:
         finally:
             self.driver.cancel_tasks()
 
-    async def _begin(self) -> None:
-        state, rounds = self.checkpoint.state, self.experiment.schedule.rounds
-        if not self.checkpoint.metrics:  # Round 0 is the untrained model.
-            self.events.say("start", f"Starting a run of {count(rounds, 'round')}.", rounds=rounds)
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The checkpoint of the last complete step."""
+        return self.record.checkpoint
+
+    @property
+    def state(self) -> RunState:
+        """What the jobs have produced up to the last complete step."""
+        checkpoint = self.checkpoint
+        return RunState(checkpoint.state, checkpoint.metrics, checkpoint.notes)
+
+    @property
+    def problem(self) -> Problem:
+        return self.plan.problem
+
+    @property
+    def sample_counts(self) -> SampleCounts:
+        """The number of samples in each shard."""
+        return self.plan.sample_counts
+
+    @property
+    def budget(self) -> Budget:
+        """What the rounds use up, which is unlimited by default."""
+        return self.plan.budget
+
+    @property
+    def context(self) -> TrainingContext:
+        """The parts of the rounds and the evaluator. The run must have a model."""
+        assert self.plan.context, "the sites have not agreed on a schema yet"
+        return self.plan.context
+
+    @property
+    def training_job(self) -> TrainingJob | None:
+        """The job that trains the model, or None while there is no model."""
+        return next((job for job in self.plan.jobs if isinstance(job, TrainingJob)), None)
+
+    @property
+    def trained(self) -> bool:
+        """Whether the last round is done. Other jobs may still follow."""
+        return bool(self.training_job and self.training_job.is_done(self.state))
+
+    @property
+    def stopped(self) -> StopTraining | None:
+        """Why `on_round` or a budget has ended the training early, if it has."""
+        return self.training_job.stopped if self.training_job else None
+
+    @property
+    def finished(self) -> bool:
+        """Whether every job is done."""
+        return self._next_job() is None
+
+    def _next_job(self) -> Job | None:
+        if not self.plan.context:
+            return SchemaJob(self.experiment, self.driver, self._initialize)
+        state = self.state
+        return next((job for job in self.plan.jobs if not job.is_done(state)), None)
+
+    def _initialize(self, schema: Schema) -> RunState:
+        self.plan = self.plan_with_schema(schema)
+        return self.state
+
+    async def _save(self, state: RunState, job: Job) -> None:
+        # The journal may have gained notes during the step, so only the job's changes are taken.
+        before = self.checkpoint.notes
+        changed = {name: v for name, v in state.results.items() if v is not before.get(name)}
+        if not state.metrics:  # Before round 0 there are no result files to write.
+            await self.record.journal.write(**changed)
+            return
+        self.record.journal.notes = self.record.journal.notes | changed
+        # The leases let a restarted server keep each shard for the client that had it.
+        leases = {} if job.is_done(state) else self.driver.coordinator.leases.to_reserve()
+        await self.record.store(
+            replace(self.checkpoint, state=state.model, metrics=state.metrics, leases=leases)
+        )
+
+    async def _announce_start(self) -> None:
+        schedule = self.experiment.schedule
+        rounds = schedule.rounds
+        if not self.checkpoint.metrics:
+            self.events.say(
+                "start", f"Starting a run of {pluralize(rounds, 'round')}.", rounds=rounds
+            )
             for line in self.problem.warnings:
                 self.events.say("warning", line, about="schema")
-            if self.prologue:
-                await self.prologue(self)
-            nothing = ("participants", "dropped", "samples", "bytes_up", "bytes_down")
-            await self._complete(self.checkpoint.state, dict.fromkeys(nothing, 0), time.monotonic())
             return
-        text = f"Resuming after round {state.round} of {rounds}."
+        number = self.checkpoint.state.round
+        text = f"Resuming after round {number} of {rounds}."
         if self.finished:
             text = "This run is already finished. "
-            schedule = self.experiment.schedule
             is_over = early_stop(schedule, self.checkpoint.metrics) or rounds == schedule.lr_horizon
             if not (is_over or self.budget.limited):
-                text += f"Raise --rounds above {state.round} to extend it. "
+                text += f"Raise --rounds above {number} to extend it. "
             text += "To run afresh, choose another --out or delete its folder."
-        self.events.say("resume", text, round=state.round, rounds=rounds, finished=self.finished)
+        self.events.say("resume", text, round=number, rounds=rounds, finished=self.finished)
         await self.record.store(self.checkpoint)
 
-    async def _round(self) -> None:
-        driver, parts, before = self.driver, self.parts, self.checkpoint.state
-        await self.budget.afford(before.round + 1)
-        ready, connected = await parts.schedule.wait(before), len(driver.coordinator.leases.held)
-        self.sample_counts.mention_coverage(ready, connected, before.round + 1, self.events)
-        began = time.monotonic()
+    @property
+    def evaluator(self):  # type: ignore  # TEMPORARY
+        return self.context.evaluator
 
-        state, figures = await self.play(driver, parts, before)
-        if state.weights is not before.weights:  # A round that is given up leaves them alone.
-            # If the server has data for it, BatchNorm's statistics are measured again.
-            state = await driver.compute(lambda: self.evaluator.recalibrate(state))
-        if name := await driver.compute(lambda: newly_not_finite(state.weights, before.weights)):
-            raise FedloomError(
-                f"Round {state.round} made the global model's {name} infinite or NaN, so the run "
-                f"stops with the model of round {before.round}. Check the strategy's step, or "
-                "lower --server-lr or --lr."
-            )
-        if self.experiment.hears_scores and self.evaluator.is_due(state.round):
-            figures |= await score_on_clients(driver, parts, state, self.problem.task, self.hints)
-        await self._complete(state, figures | driver.take_traffic(), began)
-        if not self.trained:
-            await asyncio.sleep(self.record.output.round_pause)
 
-    async def _complete(self, state: GlobalState, figures: Row, began: float) -> None:
-        """Score the new model, store it with its row, and tell everyone."""
-        experiment, facts = self.experiment, {"shards": figures.pop("shards", [])}
-        facts |= figures.pop("facts", {})  # of single clients: for the event, and not for columns
-        row = figures | await self._measure(state, self.evaluator.is_due(state.round))
-        row |= {
-            "round": state.round,
-            "seconds": round(time.monotonic() - began, 3),
-            "lr": experiment.lr_in(state.round),
-            "local_epochs": experiment.training.local_epochs,
-            "fraction": participation(state.round, experiment),
-            "alpha": experiment.data.alpha,
-            "seed": experiment.schedule.seed,
-            "partition_hash": self.problem.partition_hash,
-        }
-        # Stored with the round: which client holds which shard, to keep it for them in a restart.
-        row, leases = self.disclosure.row(row), self.driver.coordinator.leases
-        metrics = (*self.checkpoint.metrics, row)
-        held = {} if self._ends_with(metrics) else leases.lasting()
-        await self.record.store(replace(self.checkpoint, state=state, metrics=metrics, leases=held))
-        text = describe_round(row, experiment.schedule.rounds)
-        self.events.say("round", text, **headline(row), **facts)
-        self.hints.review(metrics)
-        hear, compute = self.problem.on_round, self.driver.compute
-        stops = await compute(partial(asks_to_stop, hear, row)) if hear else False
-        if stops and not self.trained:
-            raise Stop("on_round has returned True")
-
-    async def _stop_early(self, stop: Stop) -> None:
-        """The last row gets its scores, and any spending that a crash or a retry has wasted."""
-        *earlier, last = self.checkpoint.metrics
-        last = last | self.disclosure.row(await self._measure(self.checkpoint.state, scored=True))
-        await self.record.store(replace(self.checkpoint, metrics=(*earlier, last), leases={}))
-        self.stopped = stop
-        self.events.say(stop.event, f"Stopping: {stop}.", **headline(last))
-
-    async def _measure(self, state: GlobalState, scored: bool) -> Row:
-        sha256 = await self.driver.compute(lambda: self.checkpoint.checksum(state.weights))
-        row = await self.driver.compute(lambda: self.evaluator.measure(state, scored))
-        first = {"model_sha256": sha256, "largest_weight": row["largest_weight"]}
-        return first | self.budget.columns() | row
-
-    def _ends_with(self, rows: Sequence[Row]) -> bool:
-        schedule = self.experiment.schedule
-        return bool(rows and (rows[-1]["round"] >= schedule.rounds or early_stop(schedule, rows)))
+from .jobs.training import StopTraining as Stop  # noqa  # shim

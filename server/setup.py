@@ -1,11 +1,11 @@
-"""From the settings to a run's parts: the one place on the server that asks which mode is on."""
+"""Building a run from its settings. This is where the server chooses its jobs and their parts."""
 
 import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +13,16 @@ from torch import nn
 
 from ..common import files
 from ..common.device import choose_device, worker_thread
+from ..common.events import Events
+from ..common.federation import Federation
+from ..common.job import Job
 from ..common.models.saved import load_saved
 from ..common.parts import find_part
 from ..common.pretrained import base
+from ..common.pretrained.base import Tuning
 from ..common.privacy.records import refuse_coupling
-from ..common.settings import Experiment, Limits, Machine, Output
-from ..common.settings.attack import COLLUDING
+from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
+from ..common.settings.methods import COLLUDING_ATTACKS
 from ..common.strategies import build_strategy
 from ..common.strategies.fedavg import FedAvg
 from ..common.tables.schema import Schema
@@ -26,28 +30,27 @@ from ..common.tasks.problem import Problem
 from ..common.updates.checks import Bounds
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
+from ..common.updates.frozen import as_base
 from ..common.updates.layout import Layout
-from ..common.updates.weights import Weights, load_weights, weights_of
-from ..proto import federation_pb2 as pb
+from ..common.updates.weights import Weights, checksum, load_weights, weights_of
 from . import aggregation
 from .aggregation.aggregator import Aggregator, Plan
-from .aggregation.collusion import Collusion
-from .aggregation.held import Watched
-from .aggregation.hooked import Hooked
-from .aggregation.measured import Measured
-from .alone import CompareAlone
-from .base import BaseOffer
-from .buffered import Buffered
+from .aggregation.collusion import CollusionAttack
+from .aggregation.robust import MeanWithDistances, StrategyAggregator
+from .aggregation.update_metrics import WithUpdateMetrics
 from .coordination.absentees import Absentees
 from .coordination.coordinator import Coordinator
 from .coordination.driver import Driver
-from .coordination.events import Events
 from .coordination.sample_counts import SampleCounts
-from .coordination.schedule import Schedule
-from .coordination.selection import PowerOfChoice, Selective
+from .coordination.schedule import PowerOfChoice, Schedule, SelectionSchedule
 from .disclosure import Disclosure
 from .evaluation.evaluator import Evaluator
 from .evaluation.hints import Hints
+from .jobs.buffered import BufferedTrainingJob
+from .jobs.client_errors import ClientErrors
+from .jobs.comparison import ComparisonJob
+from .jobs.round import RoundComponents
+from .jobs.training import Budget, TrainingContext, TrainingJob
 from .privacy.adaptive import AdaptiveMean
 from .privacy.budget import CentralBudget, LocalBudget, PrivacyBudget
 from .privacy.central import NoisedMean, Poisson
@@ -55,17 +58,15 @@ from .privacy.disclosure import CentralDisclosure, LocalDisclosure
 from .privacy.records import RecordBudget
 from .privacy.statement import statement_of
 from .privacy.unmasked_sums import SameOrDisjoint, UnmaskedSums
-from .privacy.unmasking import Masked, MaskedMean, secure_round
-from .round import Parts, collect, run_round
-from .run import Budget, Play, Run
-from .schema import agree_on_schema
+from .privacy.unmasking import MaskedFederation, MaskedMean
+from .run import PretrainedInfo, Run, RunPlan
 from .soundness import refuse_unsound
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
 from .storage.record import Record
 from .storage.resuming import first_checkpoint
 from .storage.run_folder import RunFolder
 
-UPLOAD_BUDGET = 64 << 20  # bytes of uploads in flight, though never fewer than two uploads
+UPLOAD_BUDGET = 64 << 20  # Bytes of uploads in progress at once, but always at least two uploads.
 DISCLOSURES = {"central": CentralDisclosure, "local": LocalDisclosure}
 
 
@@ -73,30 +74,30 @@ DISCLOSURES = {"central": CentralDisclosure, "local": LocalDisclosure}
 def open_run(
     experiment: Experiment,
     problem: Problem,
-    limits: Limits,
-    machine: Machine,
-    output: Output,
+    limits: ServerLimits,
+    machine: MachineSettings,
+    output: OutputSettings,
     strategy: FedAvg | None = None,
     *,
     keep_leases: bool = True,
 ) -> Iterator[Run]:
-    """The run in the folder that `output` names, new or to resume, and locked meanwhile.
+    """Create or resume the run in the folder that `output` names, and lock it for the block.
 
     Without `keep_leases`, no shard is reserved across a restart: the clients end with the server.
     """
-    device, strategy = choose_device(machine), strategy or build_strategy(experiment.strategy)
+    strategy = strategy or build_strategy(experiment.strategy)
     path = output.out or Path("runs", experiment.folder_name())
     if problem.with_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
         problem = problem.with_schema(Schema.parse(saved.notes["schema"]))
-    model, layout = _first_model(experiment, problem, strategy, limits, path)
+    # A model that cannot be used is refused before the folder is created.
+    initial = _initial_model(experiment, problem, strategy, limits, path)
 
     with ExitStack() as stack:
-        folder, first = stack.enter_context(closing(RunFolder(path))), weights_of(model)
-        checkpoint = first_checkpoint(folder, experiment, problem, layout, first)
-        load_weights(model, checkpoint.state.weights)
-
+        folder = stack.enter_context(closing(RunFolder(path)))
+        checkpoint = first_checkpoint(folder, experiment, problem, initial.layout, initial.weights)
         disclosure = DISCLOSURES.get(experiment.privacy.dp, Disclosure)()
-        events, worker = Events(disclosure.event), worker_thread(machine)
+        events = Events(disclosure.event)
+        worker = worker_thread(machine)
         coordinator = Coordinator(
             experiment.data.clients,
             experiment.min_clients,
@@ -109,168 +110,238 @@ def open_run(
         driver = Driver(coordinator, events, worker, disclosure.wait)
 
         def to_store(checkpoint: Checkpoint) -> Checkpoint:
-            copied = {name: row.copy() for name, row in run.sample_counts.counts.items()}
+            counts = {name: row.copy() for name, row in run.sample_counts.counts.items()}
             notes = checkpoint.notes | {"statement": statement_of(run)}
-            return disclosure.checkpoint(replace(checkpoint, counts=copied, notes=notes))
+            if run.context.components.layout.personal or strategy.overrides("personal"):
+                notes["personal"] = True
+            return disclosure.checkpoint(replace(checkpoint, counts=counts, notes=notes))
 
         record = stack.enter_context(closing(Record(folder, checkpoint, output, driver, to_store)))
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(events.listeners.clear)
-        own_data = problem.told or bool(problem.sites)
-        absentees = Absentees(experiment.data.clients, own_data, record.log.stored(whole=True))
-
-        def assemble(problem: Problem, model: nn.Module, layout: Layout, first: Weights) -> Run:
-            coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
-            counts = SampleCounts(problem, experiment.data.holdout, record.checkpoint.counts)
-            plain = Parts(
-                experiment=experiment,
-                layout=layout,
-                frozen=record.checkpoint.frozen,
-                schedule=_schedule(experiment, driver, strategy, counts),
-                codec=build_codec(layout, experiment.compression, strategy),
-                aggregator=partial(Measured, _aggregator(experiment, strategy)),
-                strategy=strategy,
-                collect=collect,
-                shard_weight=counts.samples.__getitem__,
-                bounds=Bounds(_max_weight(limits, problem), math.inf),
-            )
-            noised, budget = _with_noise(plain, problem, driver, record)
-            parts, play = _with_masks(noised, driver, record)
-            play = Buffered() if experiment.schedule.buffer else play
-            evaluator = Evaluator(experiment, problem, model, layout, machine, device)
-            stack.callback(evaluator.close)
-            if tuning := problem.task.tuning:
-                with folder.writing(base.FILE) as file:
-                    files.replace(file, tuning.encode())
-            return Run(
-                experiment=experiment,
-                problem=problem,
-                parts=parts,
-                play=play,
-                driver=driver,
-                events=events,
-                record=record,
-                evaluator=evaluator,
-                hints=Hints(experiment, problem, events),
-                sample_counts=counts,
-                budget=budget,
-                disclosure=disclosure,
-                absentees=absentees,
-                base=BaseOffer.of(
-                    tuning, record.checkpoint.frozen, record.checkpoint.state.weights
-                ),
-                prologue=start_with_schema if problem.with_schema else None,
-                epilogue=CompareAlone(layout.moving(first))
-                if experiment.schedule.compare_alone
-                else None,
-            )
-
-        async def start_with_schema(run: Run) -> None:
-            """The model's shape follows from the schema, so the run's parts are made again."""
-            assert run.problem.with_schema
-            problem = run.problem.with_schema(await agree_on_schema(driver, experiment))
-            model, layout = _first_model(experiment, problem, strategy, limits, path)
-            first = weights_of(model)
-            record.checkpoint = first_checkpoint(folder, experiment, problem, layout, first)
-            record.journal.notes = record.checkpoint.notes
-            vars(run).update(vars(assemble(problem, model, layout, first)))
-            await record.journal.write()  # Clients must not meet another schema after a crash.
-            driver.welcome_again()
-
-        run = assemble(problem, model, layout, first)
-        del first, checkpoint  # or their weights would stay in memory to the end
-        events.listeners += [absentees.hear, lambda event: run.hints.hear(event)]
+        has_sites = (problem.told or bool(problem.sites)) and not experiment.mode.centralised
+        planner = _Planner(
+            experiment=experiment,
+            strategy=strategy,
+            limits=limits,
+            machine=machine,
+            driver=driver,
+            record=record,
+            disclosure=disclosure,
+            absentees=Absentees(experiment.data.clients, has_sites, record.log.stored(whole=True)),
+            client_errors=ClientErrors(experiment),
+            stack=stack,
+        )
+        events.listeners.append(planner.absentees.hear)
+        run = Run(
+            experiment=experiment,
+            driver=driver,
+            events=events,
+            record=record,
+            disclosure=disclosure,
+            absentees=planner.absentees,
+            client_errors=planner.client_errors,
+            plan=planner.plan(problem, initial),
+            plan_with_schema=partial(planner.plan_with_schema, problem),
+        )
+        del initial, checkpoint  # Otherwise their weights would stay in memory until the end.
         yield run
 
 
-def _first_model(
-    experiment: Experiment, problem: Problem, strategy: FedAvg, limits: Limits, path: Path
-) -> tuple[nn.Module, Layout]:
-    model, init = problem.task.initial_model(experiment.schedule.seed), experiment.files.init
-    layout = Layout.of(model, experiment.strategy.personal)
+@dataclass(frozen=True)
+class _InitialModel:
+    """The model that a new run starts from. It is empty while a table has no schema."""
+
+    module: nn.Module | None
+    layout: Layout
+    weights: Weights
+
+
+def _initial_model(
+    experiment: Experiment, problem: Problem, strategy: FedAvg, limits: ServerLimits, path: Path
+) -> _InitialModel:
+    if problem.with_schema:
+        return _InitialModel(None, Layout(), {})
+    module = problem.task.initial_model(experiment.schedule.seed)
+    layout = Layout.of(module, experiment.strategy.personal)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
     if experiment.privacy.dp == "record":
-        refuse_coupling(model, bool(problem.task.fit))
+        refuse_coupling(module, bool(problem.task.fit))
     refuse_unsound(experiment, problem, layout, strategy, limits)
-    # A resumed run can do without it, unless sites are still to train alone from it.
+    # A resumed run does not need the file, unless sites are still to train alone from it.
+    init = experiment.files.init
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
-        load_saved(model, init)
-    return model, layout
+        load_saved(module, init)
+    return _InitialModel(module, layout, weights_of(module))
 
 
-def _max_weight(limits: Limits, problem: Problem) -> float:
-    """Unless it is set, it leaves room for the weights that the targets call for."""
-    is_set = "max_weight" in limits.model_fields_set
-    return limits.max_weight if is_set else max(limits.max_weight, 100 * problem.largest_target)
+@dataclass(frozen=True)
+class _Planner:
+    """Chooses a run's jobs and their parts, at the start or once a table has its schema."""
+
+    experiment: Experiment
+    strategy: FedAvg
+    limits: ServerLimits
+    machine: MachineSettings
+    driver: Driver
+    record: Record
+    disclosure: Disclosure
+    absentees: Absentees
+    client_errors: ClientErrors
+    stack: ExitStack
+
+    def plan(self, problem: Problem, initial: _InitialModel) -> RunPlan:
+        """Return the plan of a run with this data and this model."""
+        experiment = self.experiment
+        checkpoint = self.record.checkpoint
+        counts = SampleCounts(problem, experiment.data.holdout, checkpoint.counts)
+        if initial.module is None:
+            federation: Federation = self.driver
+            if experiment.privacy.secure_aggregation:
+                federation = MaskedFederation(federation, self.driver, None)
+            return RunPlan(problem, counts, federation, Budget())
+
+        load_weights(initial.module, checkpoint.state.weights)
+        layout = initial.layout
+        self.driver.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
+        components = self._round_components(problem, layout, counts)
+        components, federation, budget = _with_privacy(
+            components, problem, self.driver, self.record
+        )
+        device = choose_device(self.machine)
+        evaluator = Evaluator(experiment, problem, initial.module, layout, self.machine, device)
+        self.stack.callback(evaluator.close)
+        hints = Hints(experiment, problem, self.driver.events)
+        self.driver.events.listeners.append(hints.hear)
+        context = TrainingContext(
+            components=components,
+            problem=problem,
+            driver=self.driver,
+            evaluator=evaluator,
+            hints=hints,
+            sample_counts=counts,
+            budget=budget,
+            client_errors=self.client_errors,
+            checksum=lambda weights: self.record.checkpoint.checksum(weights),
+            redact_row=self.disclosure.row,
+            round_pause=self.record.output.round_pause,
+        )
+
+        is_buffered = bool(experiment.schedule.buffer)
+        jobs: list[Job] = [BufferedTrainingJob(context) if is_buffered else TrainingJob(context)]
+        if experiment.schedule.compare_alone:
+            jobs.append(ComparisonJob(context, layout.moving(initial.weights), self.absentees))
+        pretrained = self._publish_pretrained(problem.task.tuning)
+        return RunPlan(problem, counts, federation, budget, context, tuple(jobs), pretrained)
+
+    def plan_with_schema(self, problem: Problem, schema: Schema) -> RunPlan:
+        """Build the model for a table's schema, and return the plan of the run that trains it."""
+        assert problem.with_schema
+        problem = problem.with_schema(schema)
+        record = self.record
+        path = record.folder.path
+        initial = _initial_model(self.experiment, problem, self.strategy, self.limits, path)
+        record.checkpoint = first_checkpoint(
+            record.folder, self.experiment, problem, initial.layout, initial.weights
+        )
+        record.journal.notes = record.checkpoint.notes
+        return self.plan(problem, initial)
+
+    def _round_components(
+        self, problem: Problem, layout: Layout, counts: SampleCounts
+    ) -> RoundComponents:
+        experiment = self.experiment
+        max_weight = self.limits.max_weight
+        if "max_weight" not in self.limits.model_fields_set:
+            # A regression on large targets needs large weights.
+            max_weight = max(max_weight, 100 * problem.largest_target)
+        return RoundComponents(
+            experiment=experiment,
+            layout=layout,
+            frozen=self.record.checkpoint.frozen,
+            schedule=self._schedule(counts.samples.__getitem__),
+            codec=build_codec(layout, experiment.compression, self.strategy),
+            aggregator=partial(WithUpdateMetrics, choose_aggregator(experiment, self.strategy)),
+            strategy=self.strategy,
+            shard_weight=counts.samples.__getitem__,
+            bounds=Bounds(max_weight, math.inf),
+            compute=self.driver.compute,
+        )
+
+    def _schedule(self, samples: Callable[[int], int]) -> Schedule:
+        experiment = self.experiment
+        if self.strategy.overrides("select"):
+            return SelectionSchedule(experiment, self.driver, self.strategy.select, samples)
+        if experiment.schedule.select == "loss":
+            select = PowerOfChoice(experiment.schedule.seed)
+            return SelectionSchedule(experiment, self.driver, select, samples)
+        return Schedule(experiment, self.driver)
+
+    def _publish_pretrained(self, tuning: Tuning | None) -> PretrainedInfo:
+        """Store a pretrained model's configuration, and return what clients are told about it."""
+        checkpoint = self.record.checkpoint
+        frozen = checkpoint.frozen
+        tensors = as_base(frozen.among(checkpoint.state.weights))
+        key = frozen.sha256 if tensors.keys() == frozen.names else checksum(tensors)
+        if not tuning:
+            return PretrainedInfo(frozen_key=key)
+        with self.record.folder.writing(base.FILE) as file:
+            files.replace(file, tuning.encode())
+        return PretrainedInfo(tuning.base.encode(), tuning.base.sha256, key)
 
 
-def _schedule(
-    experiment: Experiment, driver: Driver, strategy: FedAvg, counts: SampleCounts
-) -> Schedule:
-    samples = counts.samples.__getitem__
-    if strategy.overrides("select"):
-        return Selective(experiment, driver, strategy.select, samples)
-    if experiment.schedule.select == "loss":
-        return Selective(experiment, driver, PowerOfChoice(experiment.schedule.seed), samples)
-    return Schedule(experiment, driver)
-
-
-def _aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Plan], Aggregator]:
-    name, attack = experiment.aggregation.aggregator, experiment.attack.attack
-    rule: Callable[[Plan], Aggregator] = find_part(aggregation.__name__, name, Aggregator)
+def choose_aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Plan], Aggregator]:
+    """Return the constructor of the aggregator that the settings and the strategy call for."""
+    name = experiment.aggregation.aggregator
+    attack = experiment.attack.attack
+    build: Callable[[Plan], Aggregator] = find_part(aggregation.__name__, name, Aggregator)
     if strategy.overrides("aggregate"):
-        rule = partial(Hooked, strategy)
+        build = partial(StrategyAggregator, strategy)
     elif name == "mean" and attack != "none":
-        rule = Watched
-    return partial(Collusion, rule) if attack in COLLUDING else rule
+        build = MeanWithDistances
+    return partial(CollusionAttack, build) if attack in COLLUDING_ATTACKS else build
 
 
-def _with_noise(
-    parts: Parts, problem: Problem, driver: Driver, record: Record
-) -> tuple[Parts, Budget]:
-    """What differential privacy changes."""
-    experiment, privacy = parts.experiment, parts.experiment.privacy
+def _with_privacy(
+    components: RoundComponents, problem: Problem, driver: Driver, record: Record
+) -> tuple[RoundComponents, Federation, Budget]:
+    experiment = components.experiment
+    privacy = experiment.privacy
+    federation: Federation = driver
+    budget = Budget()
     if privacy.dp == "record":
-        records = RecordBudget(experiment, record.journal, partial(_site_name, problem, driver))
-        return replace(parts, collect=records.collect), records
-    budget: PrivacyBudget
-    if privacy.dp == "central":
-        budget = CentralBudget(experiment, record.journal)
-        mean: Callable[[Plan], Aggregator] = partial(NoisedMean, budget.noise_multiplier)
-        if privacy.dp_clip_quantile:
-            mean = partial(AdaptiveMean, budget.noise_multiplier, record.journal)
-        parts = replace(parts, schedule=Poisson(experiment, driver), aggregator=mean)
-    elif privacy.dp == "local":
-        budget = LocalBudget(experiment, record.journal)
-    else:
-        return parts, Budget()
-    deviation = budget.noise_multiplier * privacy.dp_clip
-    return replace(
-        parts,
-        collect=budget.collect,
-        shard_weight=lambda shard: 1,  # A count, too, tells of the data.
-        # Noise piles up in the weights through no client's fault, so judge only the change.
-        bounds=Bounds(math.inf, parts.bounds.weight + 9 * deviation),
-        request=pb.TrainRequest(noise_multiplier=budget.noise_multiplier),
-    ), budget
+        name = partial(_site_name, problem, driver)
+        budget = RecordBudget(experiment, record.journal, name, components.shard_weight)
+        federation = budget.wrap(federation)
+    elif privacy.dp != "none":
+        kind = CentralBudget if privacy.dp == "central" else LocalBudget
+        noised: PrivacyBudget = kind(experiment, record.journal)
+        if privacy.dp == "central":
+            mean: Callable[[Plan], Aggregator] = partial(NoisedMean, noised.noise_multiplier)
+            if privacy.dp_clip_quantile:
+                mean = partial(AdaptiveMean, noised.noise_multiplier, record.journal)
+            components = replace(components, schedule=Poisson(experiment, driver), aggregator=mean)
+        deviation = noised.noise_multiplier * privacy.dp_clip
+        components = replace(
+            components,
+            shard_weight=lambda shard: 1,  # A sample count also reveals something about the data.
+            # Noise piles up in the weights through no client's fault, so limit only the change.
+            bounds=Bounds(math.inf, components.bounds.weight + 9 * deviation),
+        )
+        budget, federation = noised, noised.wrap(federation)
+    if privacy.secure_aggregation:
+        sums = UnmaskedSums(record.journal, components.layout, record.checkpoint.state)
+        components = replace(
+            components,
+            schedule=SameOrDisjoint(experiment, driver, sums),
+            codec=Masks(components.layout, experiment.compression, components.strategy),
+            aggregator=MaskedMean,
+        )
+        federation = MaskedFederation(federation, driver, sums)
+    return components, federation, budget
 
 
 def _site_name(problem: Problem, driver: Driver, shard: int) -> str:
     client = driver.coordinator.ready.get(shard) if problem.told else None
     name = client.name if client else problem.sites[shard] if problem.sites else ""
     return f"{name} (shard {shard})" if name else f"Shard {shard}"
-
-
-def _with_masks(parts: Parts, driver: Driver, record: Record) -> tuple[Parts, Play]:
-    """What secure aggregation changes."""
-    experiment = parts.experiment
-    if not experiment.privacy.secure_aggregation:
-        return parts, run_round
-    sums = UnmaskedSums(record.journal, parts.layout, record.checkpoint.state)
-    return replace(
-        parts,
-        schedule=SameOrDisjoint(experiment, driver, sums),
-        codec=Masks(parts.layout, experiment.compression, parts.strategy),
-        aggregator=MaskedMean,
-        collect=Masked(parts.collect, sums),
-    ), secure_round

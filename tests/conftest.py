@@ -70,9 +70,9 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def machine(own_environment):
-    from fedloom.common.settings import Machine
+    from fedloom.common.settings import MachineSettings
 
-    return Machine(cache_dir=os.environ["FEDLOOM_CACHE_DIR"], device="cpu")
+    return MachineSettings(cache_dir=os.environ["FEDLOOM_CACHE_DIR"], device="cpu")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedloom.cli.main import main
 from fedloom.client.trainer import Trainer
-from fedloom.common.host import cores
+from fedloom.common.host import cpu_count
 from fedloom.server.run import Run
 
 WORK = json.loads(os.environ["BENCH"])
@@ -31,7 +31,7 @@ async def timed_round(run):
     await play_round(run)
     row = {"seconds": time.monotonic() - began, "launch": launched}
     row["accuracy"] = run.checkpoint.metrics[-1].get("test_accuracy")
-    row["training"], training.value = training.value / cores(), 0
+    row["training"], training.value = training.value / cpu_count(), 0
     with Path(WORK["log"]).open("a") as log:
         print(json.dumps(row), file=log)
 

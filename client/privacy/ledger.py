@@ -18,14 +18,14 @@ from torch import Tensor
 
 from ...common.errors import BudgetSpent, InputError
 from ...common.files import read_small, replace
+from ...common.messages import TrainRequest
 from ...common.privacy import accounting, noise
 from ...common.privacy.records import Steps
 from ...common.privacy.statement import Spent
-from ...common.settings import Protection
+from ...common.settings import PrivacyTerms
 from ...common.settings.privacy import NoiseMultiplier
 from ...common.updates.transforms import LocalNoise
 from ...common.updates.turn import Turn
-from ...proto import federation_pb2 as pb
 
 
 class Entry(BaseModel):
@@ -58,7 +58,7 @@ class Accounts(BaseModel):
 class Ledger:
     """Spend before anything leaves: a crash may then waste budget, but cannot hide its use."""
 
-    def __init__(self, terms: Protection, run: str = "") -> None:
+    def __init__(self, terms: PrivacyTerms, run: str = "") -> None:
         """`run` is a name for this site's part in the present run."""
         self.terms, self._path, self._run = terms, terms.ledger_path, run
 
@@ -160,7 +160,7 @@ class NoiseOnOwnTerms(LocalNoise):
 
     ledger: Ledger
 
-    def admit(self, request: pb.TrainRequest) -> None:
+    def admit(self, request: TrainRequest) -> None:
         super().admit(request)
         self.ledger.afford(self._multiplier(request))
 
@@ -169,5 +169,5 @@ class NoiseOnOwnTerms(LocalNoise):
         # A server's wish for seeded noise would void this client's terms.
         return delta + noise.gaussian(len(delta), multiplier * self.privacy.dp_clip, os.urandom)
 
-    def _multiplier(self, request: pb.TrainRequest) -> float:
+    def _multiplier(self, request: TrainRequest) -> float:
         return max(request.noise_multiplier, self.ledger.terms.dp_floor or 0)

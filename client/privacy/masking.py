@@ -7,8 +7,18 @@ from cryptography.exceptions import InvalidTag
 from torch import Tensor
 
 from ...common.errors import Refused
+from ...common.messages import (
+    KeyRequest,
+    Masking,
+    PublicKeys,
+    Result,
+    RevealedShares,
+    SealedShares,
+    ShareRequest,
+    UnmaskRequest,
+    Work,
+)
 from ...common.privacy import masks
-from ...proto import federation_pb2 as pb
 
 
 def _secret() -> bytes:
@@ -41,43 +51,45 @@ class Masker:
         self._attempt: Attempt | None = None
         self._unmasked = "", frozenset[int]()  # the last sum that it helped with: model, survivors
 
-    def answer(self, request: pb.Request, shard: int) -> pb.Reply:
+    def answer(self, work: Work | None, shard: int) -> Result:
         """To any stage but the third, which is part of other work."""
-        match request.WhichOneof("work"):
-            case "keys":
-                return pb.Reply(keys=self.advertise(request.keys, shard))
-            case "shares":
-                return pb.Reply(shares=self.share(request.shares))
-            case "unmask":
-                return pb.Reply(revealed=self.reveal(request.unmask))
-        raise Refused("it does not know this kind of request, and needs an upgrade")
+        match work:
+            case KeyRequest():
+                return self.advertise(work, shard)
+            case ShareRequest():
+                return self.share(work)
+            case UnmaskRequest():
+                return self.reveal(work)
+        raise Refused("it cannot answer this kind of request")
 
-    def advertise(self, request: pb.KeyRequest, shard: int) -> pb.PublicKeys:
+    def advertise(self, request: KeyRequest, shard: int) -> PublicKeys:
         self._attempt = Attempt(request.round, shard)
         mask, seal = self._attempt.public_keys
-        return pb.PublicKeys(mask=mask, seal=seal)
+        return PublicKeys(mask=mask, seal=seal)
 
-    def share(self, request: pb.ShareRequest) -> pb.SealedShares:
+    def share(self, request: ShareRequest) -> SealedShares:
         own = self._advance(request.round, 2)
         own.keys = {shard: (keys.mask, keys.seal) for shard, keys in request.keys.items()}
         if own.keys.get(own.shard) != own.public_keys:
             raise Refused("the list of keys lacks its own")
         _need_enough(own, len(own.keys))
         of_self, of_key = (masks.split(seed, own.keys) for seed in (own.self_seed, own.mask_seed))
-        return pb.SealedShares(
+        return SealedShares(
             sealed={
                 peer: masks.seal(own.seal_seed, seal, own.shard, of_self[peer] + of_key[peer])
                 for peer, (_, seal) in own.keys.items()
             }
         )
 
-    def mask(self, request: pb.TrainRequest, vector: Tensor, model: str) -> None:
-        own = self._advance(request.round, 3)
+    def mask(self, masking: Masking | None, vector: Tensor, model: str) -> None:
+        if not masking:
+            raise Refused("the request has no masks, and this run needs them")
+        own = self._advance(masking.round, 3)
         own.model = model
         try:
             own.held = {
                 peer: masks.unseal(own.seal_seed, own.keys[peer][1], peer, sealed)
-                for peer, sealed in request.masking.sealed.items()
+                for peer, sealed in masking.sealed.items()
             }
         except (KeyError, InvalidTag) as error:
             raise Refused("a peer's shares do not open") from error
@@ -86,7 +98,7 @@ class Masker:
         peers = {peer: own.keys[peer][0] for peer in own.held}
         masks.add_pairwise_masks(vector, own.shard, own.mask_seed, peers)
 
-    def reveal(self, request: pb.UnmaskRequest) -> pb.RevealedShares:
+    def reveal(self, request: UnmaskRequest) -> RevealedShares:
         own, survivors = self._advance(request.round, 4), frozenset(request.survivors)
         self._attempt = None
         if own.shard not in survivors or not survivors <= own.held.keys():
@@ -98,7 +110,7 @@ class Masker:
         self._unmasked = own.model, survivors
         cut = masks.SEED_BYTES
         shares = {p: both[:cut] if p in survivors else both[cut:] for p, both in own.held.items()}
-        return pb.RevealedShares(shares=shares)
+        return RevealedShares(shares=shares)
 
     def _advance(self, number: int, stage: int) -> Attempt:
         own = self._attempt

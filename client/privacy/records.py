@@ -20,7 +20,7 @@ from ...common import seeds
 from ...common.data import loaders
 from ...common.data.items import ItemShard
 from ...common.data.shard import Shard
-from ...common.device import seed_device
+from ...common.device import seed_everything
 from ...common.errors import InputError, Refused
 from ...common.privacy import noise
 from ...common.privacy.mechanisms import RECORD
@@ -110,7 +110,7 @@ class RecordTrainer(Trainer):
     ) -> Descent:
         steps = Steps.of(len(data), local.settings)
         local = replace(local, steps=steps.number)
-        seed_device(self.device, int.from_bytes(source(7)))
+        seed_everything(self.device, int.from_bytes(source(7)))
         rng = np.random.RandomState(np.frombuffer(source(16), "<u4"))  # for augmentation
         correct, optimizer = self.corrector(hook(local)), self.new_optimizer(local.settings.lr)
         done = 0

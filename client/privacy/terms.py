@@ -1,11 +1,18 @@
 """A site's own terms, to which it holds a run on joining, and then each of its requests."""
 
 from ...common.errors import FedloomError, InputError
-from ...common.settings import FEWEST_MASKED, NOISE_RANGE, Protection
-from ...proto import federation_pb2 as pb
+from ...common.messages import (
+    ColumnSumsRequest,
+    EvaluateRequest,
+    OutlineRequest,
+    Request,
+    StatisticRequest,
+    TrainRequest,
+)
+from ...common.settings import MIN_MASKED_CLIENTS, NOISE_RANGE, PrivacySettings, PrivacyTerms
 
 
-def check_run(terms: Protection, privacy: pb.PrivacySettings) -> None:
+def check_run(terms: PrivacyTerms, privacy: PrivacySettings) -> None:
     if terms.requires("dp"):
         if privacy.dp not in ("local", "record"):
             has = "only the server's own" if privacy.dp == "central" else "none"
@@ -24,17 +31,21 @@ def check_run(terms: Protection, privacy: pb.PrivacySettings) -> None:
         )
 
 
-def check_request(terms: Protection, request: pb.Request) -> None:
-    work = request.WhichOneof("work")
+def check_request(terms: PrivacyTerms, request: Request) -> None:
+    work = request.work
     if terms.requires("dp"):
-        if work in ("evaluate", "outline", "sums"):
+        if isinstance(
+            work, EvaluateRequest | OutlineRequest | ColumnSumsRequest | StatisticRequest
+        ):
             raise _unmet("dp", "the server has asked for figures without noise")
-        if work == "train" and not NOISE_RANGE[0] <= request.train.noise_multiplier:
+        if isinstance(work, TrainRequest) and not NOISE_RANGE[0] <= work.noise_multiplier:
             raise _unmet("dp", "the server has asked for an update without noise")
     if terms.requires("secure-aggregation"):
-        if work == "evaluate":
+        if isinstance(work, EvaluateRequest):
             raise _unmet("secure-aggregation", "the server has asked for its scores unmasked")
-        if work in ("train", "sums") and len(getattr(request, work).masking.sealed) < FEWEST_MASKED:
+        peers = len(request.masking.sealed) if request.masking else 0
+        has_upload = isinstance(work, TrainRequest | ColumnSumsRequest | StatisticRequest)
+        if has_upload and peers < MIN_MASKED_CLIENTS:
             raise _unmet("secure-aggregation", "the server has asked for an upload without masks")
 
 

@@ -20,8 +20,8 @@ from ...common import wire
 from ...common.errors import FedloomError, InputError
 from ...common.files import read_small
 from ...common.invite import CERTIFICATE_NAME, DEFAULT_PORT, Address, Invite, fingerprint
-from ...common.settings import Access, Target
-from ...common.text import plain
+from ...common.settings import AccessSettings, ServerAddressSettings
+from ...common.text import sanitize
 
 CONNECT_SECONDS = 6
 
@@ -44,7 +44,7 @@ class Connection:
     address: Address
 
 
-def read_invite(target: Target, access: Access) -> Invite:
+def read_invite(target: ServerAddressSettings, access: AccessSettings) -> Invite:
     text = _read(access.invite_file) if access.invite_file else target.invite
     invite = Invite.parse(text or f"127.0.0.1:{DEFAULT_PORT}")
     if invite.address.is_wildcard:
@@ -118,7 +118,7 @@ async def _explain(error: grpc.aio.AioRpcError, invite: Invite) -> FedloomError:
         return _needs_invite(address)
     return Unavailable(
         f"{address} accepts connections, but no fedloom server answered "
-        f"({plain(error.code().name.lower())}). If this goes on, check the port."
+        f"({sanitize(error.code().name.lower())}). If this goes on, check the port."
     )
 
 

@@ -7,22 +7,25 @@ import secrets
 import socket
 import time
 
-from ...common import farewell, features, wire
+from ...common import wire
 from ...common.compose import in_compose
 from ...common.errors import BudgetSpent, FedloomError, InputError, NeverCounted
-from ...common.settings import Access, Stay, Target
-from ...common.text import duration, plain
+from ...common.finished_marker import read_finished_marker
+from ...common.messages import Finished, run_tag
+from ...common.settings import AccessSettings, ConnectionSettings, ServerAddressSettings
+from ...common.text import format_duration, sanitize
 from ...proto import federation_pb2 as pb
 from ...proto.federation_pb2_grpc import FederationStub
 from .dial import Unavailable, connect, read_invite
-from .loyalty import Loyalty
-from .session import Session
+from .session import Loyalty, Session
 from .worker import Worker
 
 MAX_PAUSE = 1.0  # seconds between dials; a finished server lingers for longer than this
 
 
-async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> None:
+async def join(
+    target: ServerAddressSettings, access: AccessSettings, stay: ConnectionSettings, worker: Worker
+) -> None:
     try:
         await _take_part(target, access, stay, worker)
     except FedloomError as error:
@@ -31,15 +34,17 @@ async def join(target: Target, access: Access, stay: Stay, worker: Worker) -> No
         raise
 
 
-async def _take_part(target: Target, access: Access, stay: Stay, worker: Worker) -> None:
+async def _take_part(
+    target: ServerAddressSettings, access: AccessSettings, stay: ConnectionSettings, worker: Worker
+) -> None:
     say, loyalty = worker.say, Loyalty(stay.stay)
     hello = pb.Hello(
         protocol_version=wire.PROTOCOL_VERSION,
         lease=secrets.token_bytes(32),
         # A host may have several clients, and a room several hosts of one name.
-        name=plain(stay.name or f"{socket.gethostname()[:59]}-{secrets.token_hex(2)}", 64),
+        name=sanitize(stay.name or f"{socket.gethostname()[:59]}-{secrets.token_hex(2)}", 64),
         pid=0 if in_compose() else os.getpid(),  # In a container it is the same for all.
-        features=features.OURS,
+        version=wire.VERSION,
         wants_model=worker.wishes.model,
         untimed=worker.wishes.untimed,
     )
@@ -51,8 +56,8 @@ async def _take_part(target: Target, access: Access, stay: Stay, worker: Worker)
         del hello.claims[:]
         if worker.welcome:
             hello.shard = worker.welcome.shard
-            hello.claims.add(run=wire.run_tag(worker.welcome.run), shard=hello.shard)
-        hello.claims.extend(await asyncio.to_thread(worker.home.claims))
+            hello.claims.add(run=run_tag(worker.welcome.run), shard=hello.shard)
+        hello.claims.extend(map(wire.to_proto, await asyncio.to_thread(worker.home.claims)))
         try:
             finished = await _dial_or_read(target, access, session, hello, loyalty)
         except BudgetSpent as spent:
@@ -63,7 +68,7 @@ async def _take_part(target: Target, access: Access, stay: Stay, worker: Worker)
         except Unavailable as error:
             if session.answered:
                 contact, pause, said, between_runs = time.monotonic(), 0.1, "", False
-            limit = duration(stay.reconnect_timeout)
+            limit = format_duration(stay.reconnect_timeout)
             if not between_runs and time.monotonic() - contact >= stay.reconnect_timeout:
                 raise FedloomError(
                     f"Giving up after {limit} without the server. {error}"
@@ -73,16 +78,16 @@ async def _take_part(target: Target, access: Access, stay: Stay, worker: Worker)
                 said = str(error)
         else:
             if not (between_runs and said == finished.run):
-                say(plain(finished.result) + (" Staying for the next run." if stay.stay else ""))
+                say(sanitize(finished.result) + (" Staying for the next run." if stay.stay else ""))
                 if worker.wishes.model:
-                    epsilon = finished.epsilon if 0 < finished.epsilon < 1e300 else None
+                    epsilon = finished.epsilon if 0 < (finished.epsilon or 0) < 1e300 else None
                     await worker.conclude(finished.run, session.final, epsilon=epsilon)
                     hello.has_model_of = finished.run
             if not stay.stay:
                 if finished.never_counted:
                     raise NeverCounted(
                         "None of this client's updates went into the model: "
-                        f"{plain(finished.never_counted)}."
+                        f"{sanitize(finished.never_counted)}."
                     )
                 return
             said, between_runs = finished.run, True
@@ -91,20 +96,26 @@ async def _take_part(target: Target, access: Access, stay: Stay, worker: Worker)
 
 
 async def _dial_or_read(
-    target: Target, access: Access, session: Session, hello: pb.Hello, loyalty: Loyalty
-) -> pb.Finished:
+    target: ServerAddressSettings,
+    access: AccessSettings,
+    session: Session,
+    hello: pb.Hello,
+    loyalty: Loyalty,
+) -> Finished:
     """A server that has gone may have left a note. It counts only if it is of this client's run,
     since an earlier run's lies there until the next server starts. Compose starts that first."""
     try:
         return await _dial(target, access, session, hello)
     except Unavailable:
-        note = farewell.read(access.invite_file) if access.invite_file else None
+        note = read_finished_marker(access.invite_file) if access.invite_file else None
         if note and (note.run == loyalty.run or in_compose()):
             return note
         raise
 
 
-async def _dial(target: Target, access: Access, session: Session, hello: pb.Hello) -> pb.Finished:
+async def _dial(
+    target: ServerAddressSettings, access: AccessSettings, session: Session, hello: pb.Hello
+) -> Finished:
     invite = read_invite(target, access)
     try:
         async with connect(invite, access.insecure) as connection:

@@ -14,9 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from ...common import wire
 from ...common.data.catalog import OnProgress
 from ...common.errors import Abandoned, FedloomError, InputError
-from ...common.settings import Belongings, Machine, Protection
+from ...common.messages import EvaluateRequest, GlobalModel, Ready, Request, TrainRequest, Welcome
+from ...common.settings import ClientFiles, MachineSettings, PrivacyTerms
 from ...proto import federation_pb2 as pb
 from ..home import Lodging
 
@@ -28,19 +30,19 @@ if TYPE_CHECKING:
     from ..workload import Answer, Workload
 
 T = TypeVar("T")
-Loader = Callable[[pb.Welcome, Machine, bytes | None, OnProgress], "Workload | Informant"]
+Loader = Callable[[Welcome, MachineSettings, bytes | None, OnProgress], "Workload | Informant"]
 
 
 def loader_for(
-    own: Belongings,
-    terms: Protection,
+    own: ClientFiles,
+    terms: PrivacyTerms,
     code: "OwnCode | None" = None,
     test_data: Path | None = None,
 ) -> Loader:
     """`setup.load_workload`, which is imported only when it is called."""
 
     def load(
-        welcome: pb.Welcome, machine: Machine, shared: bytes | None, on_progress: OnProgress
+        welcome: Welcome, machine: MachineSettings, shared: bytes | None, on_progress: OnProgress
     ) -> "Workload | Informant":
         from ..setup import load_workload
 
@@ -49,7 +51,7 @@ def loader_for(
     return load
 
 
-def is_untimed(own: Belongings) -> bool:
+def is_untimed(own: ClientFiles) -> bool:
     """Of this client's task. Reading that now also finds its faults before any dial."""
     if not own.task:
         return False
@@ -65,7 +67,7 @@ class Wishes:
     model: bool = False  # the final one, when the run is finished
     out: Path | None = None  # a folder for it, and for its own scores
     untimed: bool = False  # not to be dropped for showing no progress
-    terms: Protection = field(default_factory=Protection)
+    terms: PrivacyTerms = field(default_factory=PrivacyTerms)
 
     def __post_init__(self) -> None:
         """A folder that will not do is better found now than after the last round."""
@@ -97,7 +99,7 @@ class Meter:
 class Worker:
     def __init__(
         self,
-        machine: Machine,
+        machine: MachineSettings,
         loader: Loader,
         home: Lodging,
         say: Callable[[str], None],
@@ -107,9 +109,9 @@ class Worker:
         self.machine, self.home, self.say, self.wishes = machine, home, say, wishes or Wishes()
         self.outcome: Outcome | None = None
         self.warnings: list[str] = []  # for a program that does not listen to `say`
-        self._last_seen: tuple[int, bytes, str] | None = None  # of the global models
+        self._last_seen: tuple[int, GlobalModel] | None = None  # of the global models
         self._loader, self._on_progress = loader, on_progress
-        self.welcome: pb.Welcome | None = None  # the one that `_seat` answers
+        self.welcome: Welcome | None = None  # the one that `_seat` answers
         self._seat: Seat | Informant | None = None
         self._thread = ThreadPoolExecutor(1, "fedloom-work")
         self._has_shown_traceback = False
@@ -118,19 +120,19 @@ class Worker:
         self._thread.shutdown(wait=False, cancel_futures=True)
         self.home.close()
 
-    def holds(self, welcome: pb.Welcome) -> bool:
+    def holds(self, welcome: Welcome) -> bool:
         """Whether it has loaded this shard of this run."""
         held = self.welcome
         same = ("run", "shard", "schema")
         return held is not None and all(getattr(held, n) == getattr(welcome, n) for n in same)
 
-    async def load(self, welcome: pb.Welcome, shared: bytes | None, meter: Meter) -> pb.Ready:
+    async def load(self, welcome: Welcome, shared: bytes | None, meter: Meter) -> Ready:
         def report(step: str, done: int, total: int) -> None:
             self._on_progress(step, done, total)
             # Not `advance`: a download is worth finishing even if this connection is lost.
             meter.ticks, meter.done = meter.ticks + 1, done / total if total else 0
 
-        def work() -> pb.Ready:
+        def work() -> Ready:
             if not (self._seat and self.holds(welcome)):
                 self.welcome = self._seat = self._last_seen = self.outcome = None
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
@@ -147,14 +149,15 @@ class Worker:
         # Always through the thread: a client whose training hangs must not say that it is ready.
         return await self._run(work, meter)
 
-    async def answer(self, request: pb.Request, payload: bytes, meter: Meter) -> "Answer":
+    async def answer(self, request: Request, meter: Meter) -> "Answer":
         def work() -> "Answer":
             assert self._seat, "a Request comes only after Ready"
-            if payload and self.wishes.model and not request.HasField("compare"):
-                train, evaluate = request.train, request.evaluate
-                number = train.round - 1 if request.HasField("train") else evaluate.round
-                self._last_seen = number, payload, train.model_sha256 or evaluate.model_sha256
-            return self._seat.answer(request, payload, meter.advance)
+            if request.model and self.wishes.model:
+                if isinstance(request.work, TrainRequest):
+                    self._last_seen = request.round - 1, request.model
+                elif isinstance(request.work, EvaluateRequest):
+                    self._last_seen = request.round, request.model
+            return self._seat.answer(request, meter.advance)
 
         answer = await self._run(work, meter)
         if answer.traceback and not self._has_shown_traceback:
@@ -180,27 +183,32 @@ class Worker:
 
             is_ours = self.welcome and self.welcome.run == run
             seat = self._seat if is_ours and isinstance(self._seat, Seat) else None
+            told = wire.from_proto(Welcome, final[0].welcome) if final else self.welcome
             if final:
                 cut = len(final[1]) - final[0].base_size
-                sent = Sent(final[0].round, final[1][:cut], final[0].model_sha256)
+                sent = Sent(
+                    final[0].round,
+                    GlobalModel(wire.decode_tensors(final[1][:cut]), final[0].model_sha256),
+                )
             elif seat and self._last_seen:
                 sent = Sent(*self._last_seen)
                 self.warn(f"The server sent no final model. This is that of round {sent.round}.")
             else:
                 self.warn("The server sent no final model. It is in the server's run folder.")
                 return
+            assert told
             if seat:
                 workload: Workload | Informant = seat.workload
             else:
                 assert final
                 importlib.import_module("torch").set_num_threads(self.machine.threads)
                 workload = self._loader(
-                    final[0].welcome, self.machine, final[1][cut:] or None, self._on_progress
+                    told, self.machine, final[1][cut:] or None, self._on_progress
                 )
             assert isinstance(workload, Workload), "a finished run has its schema"
             if final and (counted := final[0].last_counted):
                 if not seat:
-                    welcome, cache = final[0].welcome, self.machine.cache_dir
+                    welcome, cache = told, self.machine.cache_dir
                     seat = Seat(welcome, workload, self.home, lambda line: None, cache)
                     self.say(f"This client had shard {welcome.shard}, and takes its own model.")
                 seat.recall(counted)
@@ -210,8 +218,6 @@ class Worker:
             for line in describe(self.outcome.history[-1]):
                 self.say(line)
             if out := self.wishes.out:
-                told = final[0].welcome if final else self.welcome
-                assert told
                 text = own_statement(workload, told, self.wishes.terms, ending, epsilon)
                 write(self.outcome, out, run, text)
                 self.say(f"The model and this client's scores are in {out}")

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
-from ..settings import FEWEST_MASKED
+from ..settings import MIN_MASKED_CLIENTS
 
 BLOCK = 1 << 18  # values masked at a time
 SEED_BYTES = 16  # of every secret, and of a share of one
@@ -32,7 +32,7 @@ def threshold(clients: int) -> int:
 
 
 def fewest_survivors(clients: int) -> int:
-    return max(threshold(clients), FEWEST_MASKED)
+    return max(threshold(clients), MIN_MASKED_CLIENTS)
 
 
 def public_key(seed: bytes) -> bytes:

@@ -64,7 +64,7 @@ def leaving(experiment: Experiment, may: Disclosure, mechanisms: Sequence[Mechan
         (
             may.by_name,
             "Its training loss, and any other figure of its training.",
-            "reply.train.loss reply.train.figures",
+            "reply.train.loss reply.train.metrics",
         ),
         (may.in_sums and not may.by_name, "Its training loss, under masks.", "chunk"),
         (
@@ -76,7 +76,7 @@ def leaving(experiment: Experiment, may: Disclosure, mechanisms: Sequence[Mechan
             may.in_sums and is_private and experiment.is_table,
             "Unless the server has a schema: the names of its columns and common categories, and "
             f"each numeric column's count and sums{', under masks' * is_masked}.",
-            "reply.outline reply.sums",
+            "reply.outline reply.vector",
         ),
         (
             is_masked,
@@ -85,14 +85,14 @@ def leaving(experiment: Experiment, may: Disclosure, mechanisms: Sequence[Mechan
         ),
         (
             True,
-            "Its name, process id and software features, the shapes and checksums of the model and "
+            "Its name, process id and fedloom version, the shapes and checksums of the model and "
             "of any data or schema that it got from the server, and random names for reconnecting.",
             "hello shard_request ready.site ready.tensors ready.frozen_sha256 ready.partition_hash",
         ),
         (
             True,
             "If its training fails: that it has, and the kind of fault.",
-            "ready.failure reply.failure reply.fault",
+            "ready.failure reply.failure",
         ),
     ]
     return [Item(words, fields) for applies, words, fields in table if applies]

@@ -5,17 +5,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...proto import federation_pb2 as pb
 from ..errors import InputError
+from ..messages import ColumnOutline, Outline
 from ..settings import Experiment
-from ..settings.table import names_in
-from ..text import listed, nearest, plain
+from ..settings.group import split_names
+from ..text import did_you_mean, format_list, sanitize
+from .cell_syntax import normalize_key
 from .profile import MOST_CODES, Profile
-from .schema import FEWEST_ROWS, MOST_CATEGORIES, NUMBER, Schema, category_key
-from .sums import SIZE, from_sums, scaling
-from .table import fold
+from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, PLAIN_NUMBER, Schema, category_key
+from .schema_agreement import _mean_and_scale
+from .site_summary import INTEGERS_PER_COLUMN, decode_moments
 
-Told = list[tuple[str, pb.Outline.Column]]  # one column, as each site that has it describes it
+Told = list[tuple[str, ColumnOutline]]  # one column, as each site that has it describes it
 REASONS = {
     "ignored": "as the settings say",
     "identifier": "looks like an identifier or a note",
@@ -39,8 +40,11 @@ class Draft:
 
     def schema(self, total: Sequence[int]) -> Schema:
         """`total` is the sum of the sites' sums."""
-        moments = (from_sums(total[SIZE * n : SIZE * (n + 1)]) for n in range(len(self.numbers)))
-        scales = dict(zip(self.numbers, map(scaling, moments), strict=True))
+        moments = (
+            decode_moments(total[INTEGERS_PER_COLUMN * n : INTEGERS_PER_COLUMN * (n + 1)])
+            for n in range(len(self.numbers))
+        )
+        scales = dict(zip(self.numbers, map(_mean_and_scale, moments), strict=True))
         *columns, target = (f | scales.get(f["name"], {}) for f in (*self.columns, self.target))
         content = {"target": target, "columns": columns, "left_out": self.left_out}
         return Schema.of(content, "The sites' schema")
@@ -53,21 +57,21 @@ def agree(sites: Sequence[tuple[str, Profile]], experiment: Experiment) -> tuple
     return first.schema([*map(sum, zip(*sums, strict=True))]), first.warnings
 
 
-def draft(outlines: Sequence[tuple[str, pb.Outline]], experiment: Experiment) -> Draft:
+def draft(outlines: Sequence[tuple[str, Outline]], experiment: Experiment) -> Draft:
     """Each outline comes with its site's name."""
     settings, by_key = experiment.table, dict[str, Told]()
     for site, outline in sorted(outlines, key=lambda pair: pair[0]):
         for column in outline.columns:
-            by_key.setdefault(fold(column.name), []).append((site, column))
+            by_key.setdefault(normalize_key(column.name), []).append((site, column))
     for setting in "target", "ignore", "categorical":
         given = getattr(settings, setting)
-        for name in [given] if setting == "target" else names_in(given):
-            if fold(name) not in by_key:
+        for name in [given] if setting == "target" else split_names(given):
+            if normalize_key(name) not in by_key:
                 raise InputError(
-                    f"{setting} names {name}, and no site has that column.{nearest(name, by_key)}"
+                    f"{setting} names {name}, and no site has that column.{did_you_mean(name, by_key)}"
                 )
 
-    target = by_key.pop(fold(settings.target or ""))
+    target = by_key.pop(normalize_key(settings.target or ""))
     result = Draft(_target(target, experiment.files.classes))
     result.warnings += _disagreements(target)
     for _, told in sorted(by_key.items()):
@@ -77,19 +81,21 @@ def draft(outlines: Sequence[tuple[str, pb.Outline]], experiment: Experiment) ->
         elif len(told) < len(outlines):
             result.left_out[name] = "not at every site"
             lacking = sorted({site for site, _ in outlines} - {site for site, _ in told})
-            result.warnings.append(f"{name} is left out, as {listed(lacking)} has no such column.")
+            result.warnings.append(
+                f"{name} is left out, as {format_list(lacking)} has no such column."
+            )
         elif kinds == {"prose"}:
             result.columns.append({"name": name, "kind": "text"})
         elif _has_numbers(told):
             result.columns.append({"name": name, "kind": "number"})
-        elif 0 < len(categories := _categories(told)) <= MOST_CATEGORIES:
+        elif 0 < len(categories := _categories(told)) <= MAX_CATEGORIES:
             result.columns.append({"name": name, "kind": "category", "categories": categories})
             result.warnings += _disagreements(told)
         else:
-            rare = f"no site has {FEWEST_ROWS} values or {FEWEST_ROWS} rows of one category"
+            rare = f"no site has {MIN_ROWS_TO_SHARE} values or {MIN_ROWS_TO_SHARE} rows of one category"
             result.left_out[name] = REASONS["text"] if categories else rare
     if not result.columns:
-        causes = listed(f"{name} ({reason})" for name, reason in result.left_out.items())
+        causes = format_list(f"{name} ({reason})" for name, reason in result.left_out.items())
         raise InputError(f"No column is left to predict from. {causes}".strip())
     return result
 
@@ -105,7 +111,7 @@ def _target(told: Told, classes: str | None) -> dict[str, Any]:
         return {"name": name, "kind": "number"}
     if len(found) < 2:
         raise InputError(
-            f"{name} needs two classes with {FEWEST_ROWS} rows at some site, and has "
+            f"{name} needs two classes with {MIN_ROWS_TO_SHARE} rows at some site, and has "
             f"{f'only {found[0]}' if found else 'none'}. Name its classes with --classes."
         )
     return {"name": name, "kind": "category", "categories": found}
@@ -116,7 +122,7 @@ def _has_numbers(told: Told) -> bool:
     words = [site for site, column in told if column.kind == "category"]
     if numbers and words:
         raise InputError(
-            f"{_name(told)} has numbers at {listed(numbers)} and words at {listed(words)}. Write "
+            f"{_name(told)} has numbers at {format_list(numbers)} and words at {format_list(words)}. Write "
             "it in one way at all sites, or leave it out with --ignore."
         )
     return bool(numbers)
@@ -127,7 +133,9 @@ def _categories(told: Told) -> list[str]:
     spellings: dict[str, list[str]] = {}
     for name in (name for _, column in told for name in column.categories):
         spellings.setdefault(category_key(name), []).append(name)
-    order = sorted(spellings, key=lambda k: (0, float(k), "") if NUMBER.fullmatch(k) else (1, 0, k))
+    order = sorted(
+        spellings, key=lambda k: (0, float(k), "") if PLAIN_NUMBER.fullmatch(k) else (1, 0, k)
+    )
     return [_usual(spellings[key]) for key in order]
 
 
@@ -142,7 +150,7 @@ def _disagreements(told: Told) -> list[str]:
         return 1 < len(own) < len(sites) and (alone == own or (bool(alone) and lacks_usual))
 
     return [
-        f"{_name(told)} has {plain(listed(column.categories, 4))} at {site}, and other values "
+        f"{_name(told)} has {sanitize(format_list(column.categories, 4))} at {site}, and other values "
         "elsewhere. If they mean the same, write them alike."
         for (site, column), own in zip(told, keys, strict=True)
         if is_odd(own)

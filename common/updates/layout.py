@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..modes import constant_buffers
-from ..settings.table import names_in
-from ..text import listed
+from ..settings.group import split_names
+from ..text import format_list
+from ..train_modes import constant_buffers
 from .weights import Weights, same_bits, weights_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
@@ -219,7 +219,9 @@ def first_difference(own: Mapping[str, str], other: Mapping[str, str], whose: st
 
 
 def attach_extras(weights: Weights, extras: Weights) -> Weights:
-    return weights | {EXTRA + name: vector.float().cpu() for name, vector in extras.items()}
+    return weights | {
+        EXTRA + name: vector.float().cpu().contiguous() for name, vector in extras.items()
+    }
 
 
 def detach_extras(tensors: Weights) -> tuple[Weights, Weights]:
@@ -231,11 +233,11 @@ def detach_extras(tensors: Weights) -> tuple[Weights, Weights]:
 def _matching(patterns: str | None, names: list[str]) -> frozenset[str]:
     """A layer's name stands for all its tensors."""
     found: set[str] = set()
-    for each in names_in(patterns):
+    for each in split_names(patterns):
         if not (some := [n for n in names if fnmatchcase(n, each) or fnmatchcase(n, f"{each}.*")]):
             raise InputError(
                 f"personal has {each!r}, which matches no tensor that training changes. The model "
-                f"ends with {listed(names[-8:], 8)}."
+                f"ends with {format_list(names[-8:], 8)}."
             )
         found.update(some)
     return frozenset(found)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...proto import federation_pb2 as pb
 from ..errors import Refused
+from ..messages import TrainRequest
 from ..privacy import noise
 from ..privacy.mechanisms import LOCAL
 from ..settings import NOISE_RANGE, PrivacySettings
@@ -13,7 +13,7 @@ from .turn import Turn
 
 
 class Transform:
-    def admit(self, request: pb.TrainRequest) -> None:
+    def admit(self, request: TrainRequest) -> None:
         """Called before any training. Raises if the client must not take this turn."""
 
     def apply(self, delta: Tensor, turn: Turn) -> Tensor:
@@ -40,7 +40,7 @@ class LocalNoise(Transform):
     privacy: PrivacySettings
     seed: int
 
-    def admit(self, request: pb.TrainRequest) -> None:
+    def admit(self, request: TrainRequest) -> None:
         if not NOISE_RANGE[0] <= request.noise_multiplier <= NOISE_RANGE[1]:
             raise Refused("the request has no usable noise multiplier")
 

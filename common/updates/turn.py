@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...proto import federation_pb2 as pb
+from ..messages import Masking, TrainRequest
 from ..strategies.fedavg import Vectors
 from .weights import Weights
 
@@ -12,11 +12,11 @@ from .weights import Weights
 class Turn:
     """One client's part in one round."""
 
-    request: pb.TrainRequest
+    request: TrainRequest
     key: int  # what this client's randomness derives from, with the seed and the round
     weight: int  # of its update in the mean
-    features: frozenset[str] = frozenset()  # that both it and the server have
     shard: int = 0
+    masking: Masking | None = None
     # From its last turn that counted:
     state: Vectors | None = field(default_factory=dict)  # the strategy's; None if that is lost
     state_round: int | None = None  # which round that was, if the server tells

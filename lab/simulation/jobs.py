@@ -19,14 +19,14 @@ from ...common.data.items import ItemSource
 from ...common.data.source import Source, cut
 from ...common.data.store import load_images
 from ...common.errors import Unfit
+from ...common.messages import GlobalModel
 from ...common.pretrained.finding import find_base
-from ...common.settings import PRIVATE, Experiment, Machine
+from ...common.settings import PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import Schema
-from ...common.tables.sites import deal_table
+from ...common.tables.sites import partition_table
 from ...common.tasks.origin import origin_of
 from ...common.tasks.own_code import OwnCode
 from ...common.tasks.task_file import servers_code
-from ...common.updates.weights import encode
 
 MOST_TRAINERS = 16
 
@@ -38,14 +38,16 @@ class Setup:
     """Small enough to go with each job. Its `material` is fetched once for each worker."""
 
     experiment: Experiment
-    machine: Machine
+    machine: MachineSettings
     dataset: Dataset | Schema | None
     parcel: Path | None = None  # the pickled OwnCode of the user's own Python program
 
     @classmethod
-    def of(cls, experiment: Experiment, machine: Machine, code: OwnCode | None = None) -> "Setup":
+    def of(
+        cls, experiment: Experiment, machine: MachineSettings, code: OwnCode | None = None
+    ) -> "Setup":
         if experiment.is_table and experiment.data.dataset != PRIVATE:
-            return cls(experiment, machine, deal_table(experiment).source.schema)
+            return cls(experiment, machine, partition_table(experiment).source.schema)
         has_items = (code or servers_code(experiment)).train
         dataset = None if has_items else origin_of(experiment).dataset_to_split()
         return cls(experiment, machine, dataset)
@@ -58,7 +60,7 @@ class Setup:
         if name := self.experiment.model.pretrained:  # A Ray node need not find it for itself.
             code = replace(code, base=find_base(name))
         if isinstance(dataset := self.dataset, Schema):
-            return Material(deal_table(self.experiment).source, code)
+            return Material(partition_table(self.experiment).source, code)
         if dataset:
             return Material(ImageSource(dataset, load_images(dataset, "train", self.machine)), code)
         assert code.train
@@ -166,6 +168,6 @@ class Stopwatch:
                 shard.batches(size, trainer.device, np.random.RandomState(0)), optimizer
             )
             trained, weights = time.perf_counter(), model.weights()
-            model.load(encode(weights), model.frozen.checksum(weights))
+            model.load(GlobalModel(weights, model.frozen.checksum(weights)))
         # The checks and the sums take about as long again.
         return (trained - began) / len(shard), 2 * (time.perf_counter() - trained)

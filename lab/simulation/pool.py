@@ -10,11 +10,11 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from ...common.errors import Abandoned
+from ...common.updates.weights import bytes_of
 from .jobs import Job, Material
 
 TRIES = 4  # for a job whose worker dies
 PATIENCE = 2  # seconds to wait for a batch to end, when a thread is told to stop
-SUMS = (torch.int32, torch.int64, torch.float64)
 
 T = TypeVar("T")
 
@@ -28,14 +28,23 @@ class Pool(Protocol):
         """End the jobs that are under way, without waiting for them."""
 
 
-class SumPickler(pickle.Pickler):
-    """Sends a partial sum's tensors as arrays. PyTorch would send all the memory that each is a
-    part of, and copy it on the way."""
+class TensorPickler(pickle.Pickler):
+    """A pickler that writes a tensor's values straight from its memory.
+
+    PyTorch's own pickling would copy them, along with all the storage that the tensor is a view of.
+    """
 
     def reducer_override(self, value: object) -> Any:
-        if type(value) is torch.Tensor and value.dtype in SUMS and value.is_cpu:
-            return torch.from_numpy, (value.detach().numpy(),)
+        if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+            values = pickle.PickleBuffer(bytes_of(value.detach().resolve_conj().contiguous()))
+            return _rebuild_tensor, (values, value.dtype, tuple(value.shape))
         return NotImplemented
+
+
+def _rebuild_tensor(values: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    if not values:
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(values, dtype=dtype).view(shape)
 
 
 class ThreadPool:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from ...common.errors import Abandoned, FedloomError
 from ..children import follow_parent, preload, sheltered
 from .jobs import Job
-from .pool import TRIES, SumPickler
+from .pool import TRIES, TensorPickler
 
 BROKEN = (EOFError, OSError, pickle.UnpicklingError)
 
@@ -108,7 +108,7 @@ class _Line:
         self._file = end.makefile("rwb")
 
     def send(self, value: object) -> None:
-        SumPickler(self._file, pickle.HIGHEST_PROTOCOL).dump(value)
+        TensorPickler(self._file, pickle.HIGHEST_PROTOCOL).dump(value)
         self._file.flush()
 
     def receive(self) -> Any:

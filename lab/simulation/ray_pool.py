@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from ...common.data.images import ImageSource
 from ...common.errors import FedloomError, InputError
-from ...common.importing import PREFIX
 from ...common.invite import Address
-from ...common.settings import Machine
+from ...common.settings import MachineSettings
+from ...common.user_modules import USER_MODULE_PREFIX
 from .jobs import Job, Material
-from .pool import TRIES, SumPickler
+from .pool import TRIES, TensorPickler
 
 CLIENT, CLIENT_PORT, NODE_PORT = "ray://", 10001, 6379  # the ports are Ray's defaults
 WHICH_ADDRESS = (
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class RayPool:
-    def __init__(self, address: str, size: int | None, machine: Machine) -> None:
+    def __init__(self, address: str, size: int | None, machine: MachineSettings) -> None:
         self._ray, self._data = _connect(address), dict[object, Any]()
         # Not cluster_resources(), which is empty for a moment after a cluster has started.
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
@@ -53,7 +53,7 @@ class RayPool:
         name = job.setup.dataset, job.setup.parcel, experiment.files.task, experiment.data.dataset
         if name not in self._data:  # Ray keeps one copy on each node, which its workers share.
             material = _without_folder(job.setup.material())
-            for module in [m for n, m in sys.modules.items() if n.startswith(PREFIX)]:
+            for module in [m for n, m in sys.modules.items() if n.startswith(USER_MODULE_PREFIX)]:
                 self._ray.cloudpickle.register_pickle_by_value(module)  # No node can import it.
             self._data[name] = self._ray.put(material)
         try:
@@ -99,17 +99,23 @@ def _connect(address: str) -> Any:
     return ray
 
 
-class _PortablePickler(pickle.Pickler):
+class _PortablePickler(TensorPickler):
     """A path is pickled as a WindowsPath or a PosixPath, and neither loads on the other system."""
 
     def reducer_override(self, value: object) -> Any:
-        return (Path, (value.as_posix(),)) if isinstance(value, Path) else NotImplemented
+        return (
+            (Path, (value.as_posix(),))
+            if isinstance(value, Path)
+            else super().reducer_override(value)
+        )
 
 
 def _pack(job: Any, device: str) -> bytes:
     machine = job.setup.machine.model_copy(update={"device": device})
     file = io.BytesIO()
-    _PortablePickler(file).dump(replace(job, setup=replace(job.setup, machine=machine)))
+    _PortablePickler(file, pickle.HIGHEST_PROTOCOL).dump(
+        replace(job, setup=replace(job.setup, machine=machine))
+    )
     return file.getvalue()
 
 
@@ -121,7 +127,7 @@ def _without_folder(material: Material) -> Material:
 
 
 def _work(job: bytes, material: Material) -> bytes:
-    SumPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(pickle.loads(job)(material))
+    TensorPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(pickle.loads(job)(material))
     return file.getvalue()
 
 

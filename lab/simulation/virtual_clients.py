@@ -1,4 +1,7 @@
-"""Virtual clients: the same driver as over gRPC, with the clients' turns as jobs in a pool."""
+"""The transport of a simulation: virtual clients, whose requests are answered by a worker pool.
+
+They connect to the same driver as real clients do, so the server's jobs cannot tell them apart.
+"""
 
 import asyncio
 import shutil
@@ -6,51 +9,57 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ...client.privacy.masking import Masker
 from ...client.state import CLIENTS, StateStore
-from ...common import comparison
+from ...common import comparison, wire
 from ...common.errors import Unfit
-from ...common.settings import PRIVATE, Checks, Limits
-from ...common.text import plain
-from ...common.updates.weights import encode
-from ...common.wire import Payload
-from ...proto import federation_pb2 as pb
+from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainRequest
+from ...common.settings import PRIVATE, ServerLimits, UpdateLimits
+from ...common.text import sanitize
 from ...server.coordination.absentees import trial_failed
 from ...server.coordination.coordinator import Client, State
-from ...server.intake import Intake
+from ...server.jobs.round import UpdateAccumulator
+from ...server.jobs.training import TrainingJob
 from ...server.monitoring import status
 from ...server.run import Run
-from ..failures import Failures
-from .clock import on_the_clock
-from .dealing import deal
+from .client_rounds import (
+    MAX_STATE_BYTES,
+    ClientGroup,
+    ClientInput,
+    ClientOutput,
+    GroupOutput,
+    SumSettings,
+)
 from .jobs import Setup
 from .pool import Pool
+from .timing import assign_to_workers, job_with_clock
 from .trials import try_all
-from .turns import FEATURES, MOST_STATE, ClientTurn, Result, Taken, Turns
 
-SCRATCH = ".features"
-TURN_COST = 10  # what a turn takes besides its training, as a number of samples
-MOST_NAMED = 100  # sites whose joining is announced
-
-
-def patient(checks: Checks) -> Limits:
-    """A virtual client that waits for a worker is not stalling."""
-    return Limits(**checks.model_dump(exclude_unset=True), stall_timeout=1e9)
+FEATURE_CACHE = (
+    ".features"  # A temporary folder in the run folder, for a frozen backbone's outputs.
+)
+OVERHEAD_SAMPLES = 10  # A client's fixed cost in a round, as a number of training samples.
+MAX_ANNOUNCED_SITES = 100  # With more sites than this, their joining is not announced.
 
 
-async def simulate(run: Run, pool: Pool, setup: Setup) -> None:
-    """Carry `run` to its end, with a virtual client for each shard."""
+def simulation_limits(checks: UpdateLimits) -> ServerLimits:
+    """Return limits with no stall timeout, since a virtual client may wait long for a worker."""
+    return ServerLimits(**checks.model_dump(exclude_unset=True), stall_timeout=1e9)
+
+
+async def simulate(
+    run: Run, pool: Pool, setup: Setup, training_job: TrainingJob | None = None
+) -> None:
+    """Execute a run to its end, with a virtual client for each shard."""
     simulation = Simulation(run, pool, setup, await try_all(run, pool, setup))
-    play = on_the_clock(run.play, run.experiment, run.sample_counts.samples)
-    run.play = simulation.failures.explaining(play)
-    # One more than the pool runs, so that a worker's next job is waiting when it finishes one.
-    tasks = [run.driver.spawn(simulation.work()) for _ in range(pool.size + 1)]
+    # One more than the pool runs, so that a worker's next item is waiting when it finishes one.
+    tasks = [run.driver.spawn(simulation.feed_pool()) for _ in range(pool.size + 1)]
     try:
-        await run.train()
+        await run.execute(training_job or job_with_clock(run.context))
         status.announce_result(run)
     finally:
         for task in tasks:
@@ -61,26 +70,22 @@ async def simulate(run: Run, pool: Pool, setup: Setup) -> None:
 
 @dataclass(eq=False)
 class VirtualClient:
-    """The driver's Link to a client that is little more than a shard's number."""
+    """The driver's connection to a simulated client, which passes its requests to the pool."""
 
     simulation: "Simulation"
     client: Client
     shard: int
     masker: Masker = field(default_factory=Masker)
-    wanted: asyncio.Future[bool] | None = None
+    upload_wanted: asyncio.Future[bool] | None = None
 
-    def ask(self, request: pb.Request, payload: Payload) -> None:
-        self.simulation.enqueue(Asked(self, request, payload))
+    def ask(self, request: Request) -> None:
+        self.simulation.enqueue(_PendingRequest(self, request))
 
     def proceed(self, exchange: str) -> None:
-        self._answer(True)
+        self._set_upload_wanted(True)
 
     def cancel(self, exchange: str, reason: str) -> None:
-        self._answer(False)
-
-    def _answer(self, wanted: bool) -> None:
-        if self.wanted and not self.wanted.done():
-            self.wanted.set_result(wanted)
+        self._set_upload_wanted(False)
 
     def welcome(self, shard: int) -> None:
         assert shard == self.shard, "virtual clients join in order"
@@ -89,152 +94,197 @@ class VirtualClient:
         assert self.client.state is State.LOADING, f"a virtual client left: {reason}"
 
     def notify(self, text: str) -> None:
-        """Nobody is there to read it."""
+        """Ignore the notice, since a virtual client has no terminal."""
+
+    def _set_upload_wanted(self, wanted: bool) -> None:
+        if self.upload_wanted and not self.upload_wanted.done():
+            self.upload_wanted.set_result(wanted)
 
 
-class Asked(NamedTuple):
+class _PendingRequest(NamedTuple):
     virtual: VirtualClient
-    request: pb.Request
-    payload: Payload
+    request: Request
+
+
+@dataclass(order=True)
+class _QueuedGroup:
+    priority: tuple[int, int, int]
+    requests: list[_PendingRequest] = field(compare=False)
+    accumulator: UpdateAccumulator | None = field(compare=False)  # If the worker is to add them.
 
 
 class Simulation:
-    def __init__(self, run: Run, pool: Pool, setup: Setup, unfit: Mapping[int, Unfit]) -> None:
+    """Groups the virtual clients' requests into work items, and gives the driver their replies."""
+
+    def __init__(self, run: Run, pool: Pool, setup: Setup, failed: Mapping[int, Unfit]) -> None:
+        """`failed` has the error of each shard that has failed its preflight check."""
         assert run.problem.split, "a simulation has all the data"
-        self.failures, self._has_raised = Failures(), False
-        self._run, self._pool, self._setup, self._split = run, pool, setup, run.problem.split
+        self._run = run
+        self._pool = pool
+        self._setup = setup
+        self._partition = run.problem.split
+        self._samples = run.sample_counts.samples
+        self._ungrouped: list[_PendingRequest] = []
+        self._groups = asyncio.PriorityQueue[_QueuedGroup]()
+        self._has_shown_error = False
         self.scratch: Path | None = None
         if run.problem.task.tuning:
-            with run.record.folder.writing(SCRATCH) as folder:
-                shutil.rmtree(folder, ignore_errors=True)  # what a killed run has left
+            with run.record.folder.writing(FEATURE_CACHE) as folder:
+                shutil.rmtree(folder, ignore_errors=True)  # A killed run may have left one.
                 folder.mkdir(exist_ok=True)
                 self.scratch = folder.resolve()
-        self._samples = run.sample_counts.samples
-        self._asked: list[Asked] = []  # and not yet dealt
-        self._hands = asyncio.PriorityQueue[tuple[int, int, int, list[Asked], Intake | None]]()
-        # A real client builds the same frozen parameters, unless the server's are from a file.
-        held = "" if setup.experiment.files.init else run.parts.frozen.sha256
-        names = run.problem.sites or ["virtual client"] * len(self._samples)
+        self._connect_clients(failed)
+
+    def _connect_clients(self, failed: Mapping[int, Unfit]) -> None:
+        run = self._run
+        # A client builds the same frozen tensors as the server, unless those come from a file.
+        frozen = "" if run.experiment.files.init else run.checkpoint.frozen.sha256
+        site_names = run.problem.sites
+        names = site_names or ["virtual client"] * len(self._samples)
         clients = [
-            Client(str(shard), plain(name, 64), features=FEATURES, frozen=held)
+            Client(lease=str(shard), name=sanitize(name, 64), frozen=frozen)
             for shard, name in enumerate(names)
         ]
-        # Ten thousand joins are no news.
-        with nullcontext() if 0 < len(run.problem.sites) <= MOST_NAMED else run.events.muted():
+        with nullcontext() if 0 < len(site_names) <= MAX_ANNOUNCED_SITES else run.events.muted():
             for shard, client in enumerate(clients):
                 run.driver.join(client, VirtualClient(self, client, shard))
         for shard, client in enumerate(clients):
-            if shard not in unfit:
+            if shard not in failed:
                 run.driver.loaded(client)
                 continue
-            if not run.problem.sites:
+            if not site_names:
                 client.name = f"virtual client {shard}"
-            run.driver.leave(client, trial_failed(str(unfit[shard])), "refused")
-            if setup.experiment.data.dataset == PRIVATE:  # A server would never have heard of it.
+            run.driver.leave(client, trial_failed(str(failed[shard])), "refused")
+            if run.experiment.data.dataset == PRIVATE:  # A real server would never learn its size.
                 self._samples[shard] = 0
-        run.sample_counts.covered -= len(unfit)
+        run.sample_counts.covered -= len(failed)
         run.driver.start_now()
 
-    def enqueue(self, asked: Asked) -> None:
-        if not self._asked:  # By then the driver has asked all the clients of an exchange.
-            asyncio.get_running_loop().call_soon(self._deal)
-        self._asked.append(asked)
+    def enqueue(self, pending: _PendingRequest) -> None:
+        """Queue a request. It is grouped with the others once the driver has sent them all."""
+        if not self._ungrouped:
+            asyncio.get_running_loop().call_soon(self._group_requests)
+        self._ungrouped.append(pending)
 
-    def _deal(self) -> None:
-        """Uploads that the server needs singly come back singly, so that few are in memory."""
-        alike = defaultdict[tuple[str, Payload], dict[int, Asked]](dict)
-        for each in self._asked:
-            alike[each.request.exchange, each.payload][each.virtual.shard] = each
-        for (exchange, _), asked in alike.items():
-            costs = {shard: self._samples[shard] + TURN_COST for shard in asked}
-            request = next(iter(asked.values())).request
-            is_crowded = len(asked) > self._pool.size
-            intake = self._run.driver.intake_of(exchange) if is_crowded else None
-            in_one = intake or request.HasField("evaluate")
-            for hand in deal(costs, self._pool.size) if in_one else ([shard] for shard in asked):
-                # Of a round's jobs the longest goes first: were it last, other workers would idle.
-                order = request.train.round, -sum(costs[shard] for shard in hand), hand[0]
-                self._hands.put_nowait((*order, [asked[shard] for shard in hand], intake))
-        self._asked = []
-
-    async def work(self) -> None:
-        """Answer requests, a hand at a time, until cancelled."""
+    async def feed_pool(self) -> None:
+        """Run queued groups on the pool, one at a time, until this task is cancelled."""
         while True:
-            await self._play(*(await self._hands.get())[3:])
+            await self._run_group(await self._groups.get())
 
-    async def _play(self, hand: Sequence[Asked], intake: Intake | None) -> None:
-        driver = self._run.driver
-        while hand:
-            result = await self._job(hand, intake)
-            done, hand = list(zip(hand, result.taken, strict=False)), hand[len(result.taken) :]
-            for asked, taken in done:
-                await self._keep(asked, taken)
-            if intake and result.partial_sum:
-                await driver.compute(partial(intake.merge, result.partial_sum, result.accepted))
-            del result  # before the round goes on
-            for asked, taken in done:
-                await self._answer(asked, taken, is_summed=bool(intake))
+    def _group_requests(self) -> None:
+        alike = defaultdict[tuple[str, GlobalModel | None], dict[int, _PendingRequest]](dict)
+        for pending in self._ungrouped:
+            alike[pending.request.exchange, pending.request.model][pending.virtual.shard] = pending
+        self._ungrouped = []
 
-    async def _job(self, hand: Sequence[Asked], intake: Intake | None) -> Result:
-        first, parts, room, turns = hand[0], self._run.parts, MOST_STATE, []
-        for virtual, request, _ in hand:
-            shard, rows = virtual.shard, self._split.rows(virtual.shard)
+        workers = self._pool.size
+        for (exchange, _), by_shard in alike.items():
+            costs = {shard: self._samples[shard] + OVERHEAD_SAMPLES for shard in by_shard}
+            request = next(iter(by_shard.values())).request
+            accumulator = self._run.driver.sum_accumulator(exchange)
+            if len(by_shard) <= workers or not isinstance(accumulator, UpdateAccumulator):
+                accumulator = None
+            if accumulator or isinstance(request.work, EvaluateRequest):
+                groups = assign_to_workers(costs, workers)
+            else:  # Uploads that the server must see come back singly, so few are in memory.
+                groups = [[shard] for shard in by_shard]
+            for group in groups:
+                # The longest group of a round goes first. Were it last, other workers would idle.
+                priority = request.round, -sum(costs[shard] for shard in group), group[0]
+                requests = [by_shard[shard] for shard in group]
+                self._groups.put_nowait(_QueuedGroup(priority, requests, accumulator))
+
+    async def _run_group(self, group: _QueuedGroup) -> None:
+        accumulator = group.accumulator
+        remaining = group.requests
+        while remaining:
+            result = await self._run_on_pool(remaining, accumulator)
+            done = list(zip(remaining, result.outputs, strict=False))
+            remaining = remaining[len(done) :]
+            for pending, output in done:
+                await self._store_output(pending, output)
+            if accumulator and result.partial_sum:
+                await self._run.driver.compute(partial(accumulator.total.add, result.partial_sum))
+            del result  # Free the partial sum before the round goes on.
+            for pending, output in done:
+                await self._reply(pending, output, is_summed=bool(accumulator))
+
+    async def _run_on_pool(
+        self, requests: Sequence[_PendingRequest], accumulator: UpdateAccumulator | None
+    ) -> GroupOutput:
+        clients = []
+        state_bytes = 0
+        for virtual, request in requests:
+            shard = virtual.shard
             state: bytes | None = b""
             if request.last_counted:
-                state = await asyncio.to_thread(self._store(shard).recall, request)
-            weight = parts.shard_weight(shard)
-            turns.append(ClientTurn(shard, rows, weight, request, state, virtual.masker))
-            if (room := room - len(state or b"")) <= 0:
+                state = await asyncio.to_thread(self._state_store(shard).recall, request)
+            rows = self._partition.rows(shard)
+            clients.append(ClientInput(shard, rows, request, state, virtual.masker))
+            state_bytes += len(state or b"")
+            if state_bytes >= MAX_STATE_BYTES:
                 break
-        job = Turns(
-            self._setup,
-            turns,
-            first.payload[:],
-            first.virtual.client.frozen if first.payload else "",
+
+        first = requests[0]
+        aggregator = self._run.context.components.aggregator
+        item = ClientGroup(
+            setup=self._setup,
+            clients=clients,
+            model=first.request.model,
+            frozen_sha256=first.virtual.client.frozen if first.request.model else "",
             scratch=self.scratch,
-            summing=(parts.aggregator, intake.bounds) if intake else None,
+            sum_settings=SumSettings(aggregator, accumulator.bounds) if accumulator else None,
         )
-        done = await self._pool.run(job) or await self._pool.run(replace(job, frozen=self._frozen))
-        assert done
-        return done
+        if not (result := await self._pool.run(item)):
+            checkpoint = self._run.checkpoint
+            frozen = checkpoint.frozen.among(checkpoint.state.weights)
+            result = await self._pool.run(replace(item, frozen=frozen))
+        assert result
+        return result
 
-    async def _keep(self, asked: Asked, taken: Taken) -> None:
-        """What a real client would print or store before it replies."""
-        (virtual, request, _), answer = asked, taken.answer
-        shard, virtual.masker = virtual.shard, taken.masker
-        if request.HasField("train"):
-            self.failures.note(shard, answer.cause, answer.traceback)
-        if answer.cause and not self._has_raised:
-            self._has_raised, text = True, f"{virtual.client} raised {answer.cause}."
-            self._run.events.say("raised", text, shard=shard, traceback=answer.traceback)
-        if answer.comparison and not self._run.experiment.hears_scores:
+    async def _store_output(self, pending: _PendingRequest, output: ClientOutput) -> None:
+        """Print and store what a real client would before it replies."""
+        run = self._run
+        virtual, request = pending
+        shard = virtual.shard
+        answer = output.answer
+        virtual.masker = output.masker
+        if isinstance(request.work, TrainRequest):
+            run.client_errors.record(shard, answer.cause, answer.traceback)
+        if answer.cause and not self._has_shown_error:
+            self._has_shown_error = True
+            text = f"{virtual.client} raised {answer.cause}."
+            run.events.say("raised", text, shard=shard, traceback=answer.traceback)
+        if answer.comparison and not run.experiment.hears_scores:
             table = comparison.as_csv([comparison.row_of(virtual.client.name, answer.comparison)])
-            with self._run.record.folder.writing(CLIENTS):
-                self._store(shard).keep_file(comparison.FILE, table)
+            with run.record.folder.writing(CLIENTS):
+                self._state_store(shard).keep_file(comparison.FILE, table)
         if answer.state:
-            with self._run.record.folder.writing(CLIENTS):
-                await asyncio.to_thread(self._store(shard).keep, request, answer.state)
+            with run.record.folder.writing(CLIENTS):
+                await asyncio.to_thread(self._state_store(shard).keep, request, answer.state)
 
-    async def _answer(self, asked: Asked, taken: Taken, is_summed: bool) -> None:
-        driver, virtual, reply = self._run.driver, asked.virtual, taken.answer.reply
-        driver.bytes_down += len(asked.payload)
-        virtual.wanted = asyncio.get_running_loop().create_future()
-        driver.offer(virtual.client, reply, keep=lambda: None)
-        if not await virtual.wanted:
+    async def _reply(self, pending: _PendingRequest, output: ClientOutput, is_summed: bool) -> None:
+        driver = self._run.driver
+        virtual = pending.virtual
+        reply = output.answer.reply
+        driver.bytes_down += wire.network_size(pending.request)
+        driver.bytes_up += wire.network_size(reply)
+        virtual.upload_wanted = asyncio.get_running_loop().create_future()
+        driver.offer(virtual.client, reply, on_queued=lambda: None)
+        if not await virtual.upload_wanted:
             # A simulation has no deadline, and the worker has made the same objections.
-            assert not is_summed or taken.refusal or reply.HasField("failure"), "it is in the sum"
+            assert not (is_summed and reply.size) or output.refusal, "it is in the sum"
             return
         driver.bytes_up += reply.size
         if is_summed:
-            driver.vouch(virtual.client, reply, taken.refusal)
+            driver.deliver_verdict(virtual.client, reply, output.refusal)
         else:
-            driver.deliver(virtual.client, reply, taken.answer.upload)
+            driver.deliver(virtual.client, reply, lambda: output.answer.upload)
 
-    def _store(self, shard: int) -> StateStore:
-        """The same files as under `fedloom run`, so either command can resume the other's run."""
-        folder, run = self._run.record.folder, self._run.checkpoint.run
-        return StateStore(folder.path / CLIENTS, run, shard, key=shard)
+    def _state_store(self, shard: int) -> StateStore:
+        """Return a client's state files. `fedloom run` uses the same, so either can resume."""
+        root = self._run.record.folder.path / CLIENTS
+        return StateStore(root, self._run.checkpoint.run, shard, key=shard)
 
-    @cached_property
-    def _frozen(self) -> bytes:
-        return encode(self._run.parts.frozen.among(self._run.checkpoint.state.weights))
+
+patient = simulation_limits  # TEMPORARY

@@ -1,6 +1,7 @@
-"""Centralised training, cut into rounds that see as many samples as the federation's would.
+"""The centralized baseline: training on all the data in one place, for comparison.
 
-It is one unbroken run of SGD: momentum carries over, and an epoch goes on into the next round.
+It is one unbroken run of SGD, cut into rounds that see as many samples as the federation's rounds
+would. Momentum carries over, and an epoch continues into the next round.
 """
 
 import math
@@ -13,101 +14,124 @@ from ...common import seeds
 from ...common.data.catalog import Labels
 from ...common.data.partition import WITHHELD
 from ...common.data.shard import even_batches
-from ...common.device import seed_device
+from ...common.device import seed_everything
 from ...common.errors import FedloomError
-from ...common.updates.layout import attach_extras, detach_extras
-from ...common.updates.weights import decode, encode, weights_of
-from ...server.coordination.driver import Driver
+from ...common.federation import Federation
+from ...common.job import GlobalState, Row
+from ...common.updates.weights import Weights, weights_of
 from ...server.coordination.sampling import planned_samples
-from ...server.round import Parts
-from ...server.run import Play, Run
-from ...server.state import GlobalState, Row
+from ...server.jobs.training import TrainingContext, TrainingJob
+from ...server.run import Run
 from ..simulation.jobs import Material, Setup, trainer_for
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import simulate
 
-ATTRIBUTES = ".attributes"  # No parameter's name begins with a dot.
+# The checkpoint keeps each parameter's momentum under its name, and these two beside them.
+ATTRIBUTES = ".attributes"
+SAMPLES_SEEN = "seen"
 
 
 async def simulate_or_centralise(run: Run, pool: Pool, setup: Setup) -> None:
-    """Carry `run` to its end on the pool: federated, or in one place if its settings say so."""
-    if setup.experiment.mode.centralised:
-        run.play = _centralised_round(run, pool, setup)
-    await simulate(run, pool, setup)
+    """Execute a run on the pool: federated, or centralized if its settings say so."""
+    is_baseline = run.experiment.mode.centralised
+    await simulate(run, pool, setup, BaselineJob(run.context, pool, setup) if is_baseline else None)
 
 
-def _centralised_round(run: Run, pool: Pool, setup: Setup) -> Play:
-    assert run.problem.split, "a simulation has all the data"
-    rows, experiment = np.flatnonzero(run.problem.split.owner != WITHHELD), setup.experiment
+class BaselineJob(TrainingJob):
+    """Trains on the pooled data of all shards, without asking any client."""
 
-    async def play(driver: Driver, parts: Parts, state: GlobalState) -> tuple[GlobalState, Row]:
-        number, momentum = state.round + 1, dict(state.strategy)
-        start = int(momentum.pop("seen", 0))
+    def __init__(self, context: TrainingContext, pool: Pool, setup: Setup) -> None:
+        super().__init__(context)
+        assert context.problem.split, "a simulation has all the data"
+        self._rows = np.flatnonzero(context.problem.split.owner != WITHHELD)
+        self._pool = pool
+        self._setup = setup
+
+    async def train_round(
+        self, federation: Federation, state: GlobalState
+    ) -> tuple[GlobalState, Row]:
+        """Train on as many samples as the federation's next round would."""
+        number = state.round + 1
+        momentum = dict(state.strategy)
+        start = int(momentum.pop(SAMPLES_SEEN, 0))
         attributes = momentum.pop(ATTRIBUTES, torch.empty(0)).numpy().tobytes()
-        samples = planned_samples(run.sample_counts.samples, number, experiment)
-        span = range(start, start + samples * experiment.training.local_epochs)
-        payload = encode(attach_extras(state.weights, momentum))
-        stretch = Stretch(setup, rows, number, span, payload, attributes)
-        loss, payload, attributes = await pool.run(stretch)
+        samples = planned_samples(self.context.sample_counts.samples, number, self.experiment)
+        span = range(start, start + samples * self.experiment.training.local_epochs)
+        before = SgdState(state.weights, momentum, attributes)
+        item = CentralizedRound(self._setup, self._rows, number, span, before)
+        loss, after = await self._pool.run(item)
         if not math.isfinite(loss):
             raise FedloomError(
                 f"Training exploded in round {number}. Lower --lr, or set --grad-clip."
             )
-        weights, momentum = detach_extras(decode(payload))
-        if attributes:
-            momentum[ATTRIBUTES] = torch.frombuffer(bytearray(attributes), dtype=torch.uint8)
-        after = GlobalState(number, weights, momentum | {"seen": torch.tensor(span.stop)})
-        return after, {"train_loss": loss, "participants": 1, "dropped": 0, "samples": samples}
 
-    return play
+        saved = after.momentum | {SAMPLES_SEEN: torch.tensor(span.stop)}
+        if after.attributes:
+            saved[ATTRIBUTES] = torch.frombuffer(bytearray(after.attributes), dtype=torch.uint8)
+        metrics = {"train_loss": loss, "participants": 1, "dropped": 0, "samples": samples}
+        return GlobalState(number, after.weights, saved), metrics
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Training on the positions `span` of an endless sequence of epochs over `rows`."""
+class SgdState:
+    """What centralized training carries from one round to the next."""
+
+    weights: Weights
+    momentum: Weights
+    attributes: bytes  # The model's attributes outside its state_dict.
+
+
+@dataclass(frozen=True)
+class CentralizedRound:
+    """A work item that trains on the positions `span` of an endless sequence of epochs."""
 
     setup: Setup
     rows: Labels
     round: int
     span: range
-    payload: bytes  # the weights and their momentum
-    attributes: bytes  # the model's, outside its state_dict
+    state: SgdState
 
-    def __call__(self, material: Material) -> tuple[float, bytes, bytes]:
-        experiment, trainer = self.setup.experiment, trainer_for(self.setup, material.code)
-        settings = experiment.training
-        weights, momentum = detach_extras(decode(self.payload))
-        trainer.model.put(weights)
-        trainer.model.attributes.restore(self.attributes)
+    def __call__(self, material: Material) -> tuple[float, SgdState]:
+        """Train, and return the mean loss and the new state."""
+        experiment = self.setup.experiment
+        trainer = trainer_for(self.setup, material.code)
+        model = trainer.model
+        model.put(self.state.weights)
+        model.attributes.restore(self.state.attributes)
         optimizer = trainer.new_optimizer(experiment.lr_in(self.round))
-        for name, values in momentum.items():
-            parameter = trainer.model.parameters[name]
-            optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(
-                values
-            )
+        for name, values in self.state.momentum.items():
+            parameter = model.parameters[name]
+            buffer = torch.empty_like(parameter).copy_(values)
+            optimizer.state[parameter]["momentum_buffer"] = buffer
 
-        seed, size = experiment.schedule.seed, len(self.rows)
-        epochs = [
-            seeds.generator(seed, "epoch", epoch).permutation(size)
-            if settings.shuffle
-            else np.arange(size)
-            for epoch in range(self.span.start // size, math.ceil(self.span.stop / size))
-        ]
-        order = np.concatenate(epochs)[self.span.start % size :][: len(self.span)]
+        seed = experiment.schedule.seed
         rng = seeds.generator(seed, "batches", self.round)
-        seed_device(trainer.device, seeds.derive(seed, "dropout", self.round))
+        seed_everything(trainer.device, seeds.derive(seed, "dropout", self.round))
         shard = material.source.shard(self.rows, experiment)
-        parts = even_batches(order, settings.batch_size)  # A round ends anywhere.
+        # A round can end anywhere, so the batches are made even and none is left tiny.
+        parts = even_batches(self._order(), experiment.training.batch_size)
         batches = (b for part in parts for b in shard.batches_in(*part, trainer.device, rng))
         with trainer.task.alone():
-            descent = trainer.descend(
+            metrics, _ = trainer.descend(
                 batches, optimizer, on_step=material.on_step, offsets=shard.offsets()
             )
 
         momentum = {
-            name: optimizer.state[parameter]["momentum_buffer"].contiguous()
-            for name, parameter in trainer.model.parameters.items()
+            name: optimizer.state[parameter]["momentum_buffer"].float().cpu().contiguous()
+            for name, parameter in model.parameters.items()
             if "momentum_buffer" in optimizer.state[parameter]
         }
-        payload = encode(attach_extras(weights_of(trainer.model.module), momentum))
-        return descent[0]["loss"], payload, trainer.model.attributes.changes()
+        state = SgdState(weights_of(model.module), momentum, model.attributes.changes())
+        return metrics["loss"], state
+
+    def _order(self) -> Labels:
+        """Return the positions among `rows` of the samples that this round trains on."""
+        experiment = self.setup.experiment
+        size = len(self.rows)
+        epochs = [
+            seeds.generator(experiment.schedule.seed, "epoch", epoch).permutation(size)
+            if experiment.training.shuffle
+            else np.arange(size)
+            for epoch in range(self.span.start // size, math.ceil(self.span.stop / size))
+        ]
+        return np.concatenate(epochs)[self.span.start % size :][: len(self.span)]

@@ -1,1 +1,1 @@
-"""Aggregators: each takes a round's updates one by one, and gives the round's result."""
+"""Aggregators, which combine the clients' updates of one round into a single update."""

@@ -1,25 +1,25 @@
-"""What every aggregator does. Updates arrive in any order, which must not change its result."""
+"""The base class of aggregators. Updates arrive in any order, which must not change the result."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
 
 from torch import Tensor
 
+from ...common.federation import PartialSum
+from ...common.job import Row
 from ...common.settings import Experiment
 from ...common.updates.layout import Flat, Layout
-from ..state import Row
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What is known of a round before its first update."""
+    """What an aggregator knows about a round before the first update arrives."""
 
     experiment: Experiment
     layout: Layout
     round: int
-    state: dict[str, Tensor] = field(default_factory=dict)  # the strategy's, as its step gets it
+    state: dict[str, Tensor] = field(default_factory=dict)  # The strategy's state on the server.
 
 
 @dataclass(frozen=True)
@@ -27,39 +27,36 @@ class Update:
     """One client's update, decoded and checked."""
 
     shard: int
-    samples: int  # its weight
-    loss: float | None  # if its client tells
-    values: Flat  # `layout.size` of them: the change to parameters and buffers, then the extras
-    figures: Mapping[str, float] = field(default_factory=dict)  # of its training, beside the loss
+    samples: int  # Its weight in the mean.
+    loss: float | None  # None if the client does not report it.
+    values: Flat  # The change to the parameters and buffers, then the strategy's extras.
+    metrics: Mapping[str, float] = field(default_factory=dict)  # Training metrics besides the loss.
 
     @cached_property
     def delta(self) -> Tensor:
-        """All the values at once, for an aggregator that cannot take them a block at a time."""
+        """All the values as one float64 vector, for an aggregator that cannot work in blocks."""
         return self.values[:]
 
 
 class Aggregator:
-    """One is made for each attempt at a round."""
+    """Combines the updates of one attempt at a round. A new one is built for each attempt."""
+
+    # True if `add` changes nothing but `total`. The server then needs only the sum of the updates,
+    # and a simulation's workers can each add up their own clients.
+    is_additive = False
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.total = PartialSum()
 
     def add(self, update: Update) -> None:
+        """Take in one client's update."""
         raise NotImplementedError
-
-    @property
-    def merges(self) -> bool:
-        """An inherited `merge` does not count: it knows nothing of what a subclass adds up."""
-        return "merge" in vars(type(self))
-
-    def merge(self, other: Self) -> None:
-        """Take in all that `other` was given. One that needs single updates leaves this out."""
-        raise NotImplementedError(f"{type(self).__name__} needs single updates")
 
     def result(self) -> Tensor:
-        """A new float64 vector of `layout.size` values, which stands for all the updates."""
+        """Return the combined update, as a new float64 vector of `layout.size` values."""
         raise NotImplementedError
 
-    def figures(self) -> Row:
-        """Columns for the round's row."""
+    def metrics(self) -> Row:
+        """Return the columns that this aggregator adds to the round's row of metrics."""
         return {}

@@ -3,8 +3,8 @@
     alie    mean - scale * deviation    Baruch, Baruch and Goldberg, 2019, "A Little Is Enough"
     ipm     -scale * mean               Xie, Koyejo and Gupta, 2019, "Fall of Empires"
 
-Both are of each weight, over the honest updates. No real client sees those, so a simulation plays
-the attackers' part here, just before the aggregator that is under study.
+The mean and the standard deviation are taken for each weight, over the honest updates. No real
+client sees those, so a simulation forges the attackers' updates here, before they are aggregated.
 """
 
 from collections.abc import Callable
@@ -13,11 +13,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..state import Row
+from ...common.job import Row
 from .aggregator import Aggregator, Plan, Update
 
 
-class Collusion(Aggregator):
+class CollusionAttack(Aggregator):
+    """A wrapper around an aggregator that replaces the attackers' updates by a forged one."""
+
     def __init__(self, rule: Callable[[Plan], Aggregator], plan: Plan) -> None:
         super().__init__(plan)
         self._rule = rule(plan)
@@ -32,15 +34,16 @@ class Collusion(Aggregator):
             self._rule.add(update)
 
     def result(self) -> Tensor:
-        forged = self._forged() if self._honest else torch.empty(0)  # Alone, they know nothing.
+        # Without any honest update to forge from, the attackers send their own.
+        forged = self._forged() if self._honest else torch.empty(0)
         while self._hostile:
             update = self._hostile.pop()
             update.delta[: len(forged)] = forged
             self._rule.add(replace(update, values=update.delta.double()))
         return self._rule.result()
 
-    def figures(self) -> Row:
-        return self._rule.figures()
+    def metrics(self) -> Row:
+        return self._rule.metrics()
 
     def _forged(self) -> Tensor:
         attack = self.plan.experiment.attack

@@ -8,19 +8,20 @@ needs only the updates' squared distances D from each other, since |x_i - z|^2 =
 import torch
 from torch import Tensor
 
-from .held import COLUMNS, squared_distances
-from .robust import Robust
+from .robust import BLOCK_COLUMNS, RobustAggregator, pairwise_squared_distances
 
-STEPS = 200
-NEAREST = 1e-9  # An update that lies closer to z than this weighs no more.
+ITERATIONS = 200
+MIN_DISTANCE = 1e-9  # A smaller distance to z is raised to this, to keep the weights finite.
 
 
-class GeometricMedian(Robust):
+class GeometricMedian(RobustAggregator):
+    """Finds the point with the least sum of distances to the updates."""
+
     def rule(self, rows: Tensor, f: int) -> Tensor:
-        squares = squared_distances(rows)
+        squares = pairwise_squared_distances(rows)
         w = torch.full_like(squares[0], 1 / len(rows))
-        for _ in range(STEPS):
+        for _ in range(ITERATIONS):
             to_all = squares @ w
-            w = (to_all - w @ to_all / 2).clamp(min=NEAREST**2).rsqrt()
+            w = (to_all - w @ to_all / 2).clamp(min=MIN_DISTANCE**2).rsqrt()
             w /= w.sum()
-        return torch.cat([w @ block.double() for block in torch.split(rows, COLUMNS, 1)])
+        return torch.cat([w @ block.double() for block in torch.split(rows, BLOCK_COLUMNS, 1)])

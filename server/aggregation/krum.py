@@ -4,11 +4,13 @@ n - f - 2 nearest neighbours have the least sum."""
 
 from torch import Tensor
 
-from .held import squared_distances
-from .robust import Robust
+from .robust import RobustAggregator, pairwise_squared_distances
 
 
-class Krum(Robust):
+class Krum(RobustAggregator):
+    """Selects the one update that is closest to its nearest neighbors."""
+
     def rule(self, rows: Tensor, f: int) -> Tensor:
-        nearest = squared_distances(rows).sort().values[:, 1 : len(rows) - f - 1]  # 0 is itself.
+        # Each sorted row begins with the distance of an update to itself.
+        nearest = pairwise_squared_distances(rows).sort().values[:, 1 : len(rows) - f - 1]
         return rows[nearest.sum(1).argmin()]

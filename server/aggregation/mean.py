@@ -3,35 +3,34 @@
     mean = sum_k rint(n_k * delta_k * 2^24) / (2^24 * sum_k n_k)
 
 Integer addition is associative and floating-point addition is not. So neither the order in which
-updates arrive nor their grouping into partial sums can change a bit of the result, and each can be
-forgotten as soon as it is added.
+updates arrive nor their grouping into partial sums can change a bit of the result, and each update
+can be freed as soon as it is added.
 """
-
-from typing import Self
 
 import torch
 from torch import Tensor
 
+from ...common.federation import VECTOR
 from ...common.updates.checks import SCALE, fixed_point
 from ...common.updates.layout import blocks
 from .aggregator import Aggregator, Plan, Update
 
 
 class ExactMean(Aggregator):
+    """The mean of the updates, weighted by their sample counts and summed without rounding."""
+
+    is_additive = True
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.total = torch.zeros(plan.layout.size, dtype=torch.int64)
-        self.samples = 0
+        self.total.totals[VECTOR] = torch.zeros(plan.layout.size, dtype=torch.int64)
 
     def add(self, update: Update) -> None:
-        for block in blocks(0, len(self.total)):
-            self.total[block].add_(fixed_point(update.values[block], update.samples))
-        self.samples += update.samples
-
-    def merge(self, other: Self) -> None:
-        self.total.add_(other.total)
-        self.samples += other.samples
+        vector = self.total.totals[VECTOR]
+        for block in blocks(0, len(vector)):
+            vector[block].add_(fixed_point(update.values[block], update.samples))
+        self.total.weight += update.samples
 
     def result(self) -> Tensor:
-        # Dividing by the samples of those who answered, not of all, keeps the weights' sum at one.
-        return self.total.double().div_(float(self.samples * SCALE))
+        # Dividing by the samples of the clients that answered keeps the sum of the weights at one.
+        return self.total.totals[VECTOR].double().div_(float(self.total.weight * SCALE))

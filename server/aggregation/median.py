@@ -3,9 +3,11 @@ Distributed Learning: Towards Optimal Statistical Rates")."""
 
 from torch import Tensor
 
-from .robust import Robust, trimmed_mean
+from .robust import RobustAggregator, trimmed_mean
 
 
-class Median(Robust):
+class Median(RobustAggregator):
+    """Takes the median of the updates, separately for each weight."""
+
     def rule(self, rows: Tensor, f: int) -> Tensor:
-        return trimmed_mean(rows, (len(rows) - 1) // 2)  # That leaves the middle one, or two.
+        return trimmed_mean(rows, (len(rows) - 1) // 2)  # This leaves one or two middle values.

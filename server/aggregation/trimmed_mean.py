@@ -1,11 +1,13 @@
-"""The trimmed mean (Yin et al., 2018, as for the median): for each weight, the mean of the updates
-without the f highest and the f lowest."""
+"""The trimmed mean (Yin et al., 2018, "Byzantine-Robust Distributed Learning: Towards Optimal
+Statistical Rates")."""
 
 from torch import Tensor
 
-from .robust import Robust, trimmed_mean
+from .robust import RobustAggregator, trimmed_mean
 
 
-class TrimmedMean(Robust):
+class TrimmedMean(RobustAggregator):
+    """Averages each weight without its f highest and f lowest values."""
+
     def rule(self, rows: Tensor, f: int) -> Tensor:
         return trimmed_mean(rows, f)

@@ -1,29 +1,33 @@
-"""Membership and deadlines, with no I/O: events and the time go in, and `actions` come out.
+"""The state machine that tracks which clients are connected, and what each one is doing.
 
-The coordinator knows one operation, the exchange: ask some shards, collect their replies, and
-report who is missing. It never sees what is asked or answered. Several exchanges may be open, and a
-client is in one at a time. It moves like this:
+The coordinator does no I/O. Its methods take an event and the current time, and append to
+`actions` what should be sent. Its one operation is the *exchange*: ask some shards, collect their
+replies, and record who is missing. It never sees what is asked or answered. Several exchanges may
+be open, but a client is in one at a time. A client goes through these states:
 
     standby -> loading -> idle -> training -> queued -> uploading -> checking -> idle
 
-It may leave at any point. While loading, training and uploading it owes progress, and is dropped
-after `stall_timeout` without any. While queued or being checked, it is the server that is slow.
+A client may leave at any point. While it is loading, training or uploading, it is dropped after
+`stall_timeout` without progress. While it is queued or being checked, it waits for the server.
 """
 
+import heapq
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
 from ...common.errors import Refused
-from ...common.settings import Limits
-from ...common.text import count, duration, listed, plain
-from .events import Event
-from .leases import Leases
+from ...common.events import Event
+from ...common.federation import MissReason
+from ...common.settings import ServerLimits
+from ...common.text import format_duration, format_list, pluralize, sanitize
 
 
 class State(StrEnum):
+    """What a connected client is doing."""
+
     STANDBY = auto()
     LOADING = auto()
     IDLE = auto()
@@ -35,59 +39,57 @@ class State(StrEnum):
 
 @dataclass(eq=False)
 class Client:
-    """One connection. A process that dials again is a new Client with the same lease."""
+    """The server's record of one connection. A client that reconnects gets a new record."""
 
-    lease: str
+    lease: str  # The hash of the secret by which the client holds its shard.
     name: str
     pid: int = 0
-    wanted: int | None = None  # the shard that it has loaded already
-    claims: tuple[int, ...] = ()  # those that it held before it was restarted
-    features: frozenset[str] = frozenset()  # that both it and the server have
-    frozen: str = ""  # the checksum of the frozen parameters that it holds
-    site: str = ""  # a lasting name for its own data, if it brings any
-    data_hash: str = ""  # of that data, if it may tell
-    vouched: bool = False  # whether its name is that of an invite of its own
-    untimed: bool = False  # whether it may load and train for long with no sign of progress
-    exchange: "Exchange | None" = field(default=None, repr=False)  # the last that it was asked in
+    wanted: int | None = None  # The shard that the client has already loaded.
+    claims: tuple[int, ...] = ()  # The shards that it held before it was restarted.
+    frozen: str = ""  # The checksum of the frozen tensors that it has.
+    site: str = ""  # With private data, a name for that data which survives a restart.
+    data_hash: str = ""  # The hash of that data, if the run's privacy allows it to be sent.
+    vouched: bool = False  # Whether its name comes from a personal invite.
+    untimed: bool = False  # Whether it may load and train without reporting progress.
+    exchange: "Exchange | None" = field(default=None, repr=False)  # The last one that it was in.
     shard: int | None = None
     state: State = State.STANDBY
-    progressed: float = 0.0  # when it last did
-    done: float = 0.0
+    last_progress: float = 0.0  # The time at which it last made progress.
+    done: float = 0.0  # The share of its current step that is done.
 
     def __str__(self) -> str:
-        where = "standing by" if self.shard is None else f"shard {self.shard}"
-        where += ", vouched for" * self.vouched
-        return f"{self.name} (pid {self.pid}, {where})" if self.pid else f"{self.name} ({where})"
-
-
-Miss = Literal["left", "refused", "late"]
+        details = [f"pid {self.pid}"] if self.pid else []
+        details.append("standing by" if self.shard is None else f"shard {self.shard}")
+        if self.vouched:
+            details.append("vouched for")
+        return f"{self.name} ({', '.join(details)})"
 
 
 @dataclass
 class Exchange:
-    """One request to each of some shards. Each ends in `answered` or in `missing`."""
+    """One request to each of some shards, and which of them have answered or are missing."""
 
     id: str
     round: int
     deadline: float
-    noun: str = "update"  # what people call a reply to it
-    pending: dict[Client, int] = field(default_factory=dict)  # with their shards
+    noun: str = "update"  # The word for a reply in messages to the user.
+    pending: dict[Client, int] = field(default_factory=dict)  # The clients yet to answer.
     answered: list[int] = field(default_factory=list)
-    missing: dict[int, Miss] = field(default_factory=dict)
-    refusal: str = ""  # the latest, in words
+    missing: dict[int, MissReason] = field(default_factory=dict)
+    refusal: str = ""  # Whose reply was last refused, and why.
 
 
 class Wait(NamedTuple):
-    """Why nothing is happening."""
+    """What the server is waiting for."""
 
     on: Literal["clients", "replies", "itself"]
-    text: str  # to follow "Waiting for"
+    text: str  # The words that follow "Waiting for".
     facts: dict[str, object]
 
 
 @dataclass(frozen=True)
 class Action:
-    """Something for the driver to tell a client."""
+    """A message that the coordinator wants sent to a client."""
 
     verb: Literal["welcome", "ask", "proceed", "cancel", "drop"]
     client: Client
@@ -95,12 +97,62 @@ class Action:
     reason: str = ""
 
 
+class Leases:
+    """The assignment of shards to clients. A client is known by the hash of its lease secret."""
+
+    def __init__(self, shards: int, reserved: Mapping[str, int] | None) -> None:
+        """`reserved` has the leases from before a restart, or is None if none outlives one."""
+        self.held: dict[str, int] = {}
+        self.reserved = dict(reserved or {})
+        self._free = sorted(set(range(shards)) - set(self.reserved.values()))  # A heap.
+        self._survive_restart = reserved is not None
+
+    def acquire(self, lease: str, wanted: int | None, claims: Sequence[int] = ()) -> int | None:
+        """Assign a shard to a lease and return it, or return None if all are taken.
+
+        The lease gets its reserved shard, else one that it wants or claims, else the first free
+        one. A restarted client has a new lease, so its claim can also take a reserved shard.
+        """
+        holders = {shard: old for old, shard in self.reserved.items()} if claims else {}
+        asked = [wanted] if wanted is not None and wanted in self._free else []
+        asked += [shard for shard in claims if shard in holders or shard in self._free]
+        if lease in self.reserved:
+            shard = self.reserved.pop(lease)
+        elif asked and asked[0] in holders:
+            shard = self.reserved.pop(holders[asked[0]])
+        elif asked:
+            shard = asked[0]
+            self._free = sorted(free for free in self._free if free != shard)
+        elif self._free:
+            shard = heapq.heappop(self._free)
+        else:
+            return None
+        self.held[lease] = shard
+        return shard
+
+    def to_reserve(self) -> dict[str, int]:
+        """Return the leases that the server should reserve if it is restarted."""
+        return self.reserved | self.held if self._survive_restart else {}
+
+    def release(self, lease: str) -> None:
+        """Free the shard of a client that has left."""
+        if lease in self.held:
+            heapq.heappush(self._free, self.held.pop(lease))
+
+    def end_reservations(self) -> None:
+        """Free the shards that were reserved for clients which have not come back."""
+        while self.reserved:
+            heapq.heappush(self._free, self.reserved.popitem()[1])
+
+
 class Coordinator:
+    """Tracks the connected clients, their shards, the open exchanges and all deadlines."""
+
     def __init__(
         self,
         shards: int,
         min_clients: int,
-        limits: Limits,
+        limits: ServerLimits,
         now: float,
         *,
         boot: str,
@@ -108,79 +160,99 @@ class Coordinator:
         reserved: Mapping[str, int] | None = None,
         begun: bool = False,
     ) -> None:
-        """`boot` differs at each start of the server. `begun` says that a round has been run.
-        `reserved` is None if the clients end with the server."""
-        self.shards, self.min_clients, self.limits = shards, min_clients, limits
+        """Start with no clients.
+
+        Args:
+            boot: A text that differs at each start of the server, to make exchange ids unique.
+            upload_slots: How many uploads may be received or checked at once.
+            reserved: The leases from before a restart, or None if clients end with the server.
+            begun: Whether a round has already been run.
+        """
+        self.shards = shards
+        self.min_clients = min_clients
+        self.limits = limits
         self.upload_slots = upload_slots
         self.leases = Leases(shards, reserved)
-        self.clients: dict[str, Client] = {}  # by lease, oldest first
-        self.ready: dict[int, Client] = {}  # by shard
-        self.exchanges: dict[str, Exchange] = {}  # those that are open, by id
+        self.clients: dict[str, Client] = {}  # By lease, oldest first.
+        self.ready: dict[int, Client] = {}  # By shard.
+        self.exchanges: dict[str, Exchange] = {}  # The open ones, by id.
         self.actions: list[Action | Event] = []
         self.standby: list[Client] = []
         self._queue: list[Client] = []
-        self._uploads: set[Client] = set()  # being received or checked
-        self._boot, self._opened, self._begun = boot, 0, begun
-        self._gathering = True
+        self._uploads: set[Client] = set()  # Being received or checked.
+        self._boot = boot
+        self._exchange_count = 0
+        self._has_begun = begun
+        self._awaiting_clients = True
         self._expected = set(self.leases.reserved.values()) if begun else set()
         self._started = self._last_arrival = self._last_progress = now
 
     # Membership
 
     def join(self, client: Client, now: float) -> None:
+        """Add a client, and give it a shard or put it on standby."""
         if older := self.clients.get(client.lease):
             # Only the same process knows the lease, so the older stream is half-open.
             client.wanted = older.shard
             self._remove(older, "left", "it dialled again", now)
         self.clients[client.lease] = client
         self._last_arrival = now
-        if not self._lease(client, now):
+        if not self._assign_shard(client, now):
             self.standby.append(client)
             pid = f" (pid {client.pid})" if client.pid else ""
-            self._note("standby", client, f"{client.name}{pid} stands by.")
+            self._report("standby", client, f"{client.name}{pid} stands by.")
 
     def loaded(self, client: Client, now: float) -> None:
+        """Mark a client as ready, now that it has loaded its data."""
         if self.is_present(client) and client.state is State.LOADING and client.shard is not None:
             self.progress(client, 1, now)
             client.state = State.IDLE
             self.ready[client.shard] = client
 
     def welcome_again(self, now: float) -> None:
-        """Between exchanges: every client is to load anew."""
+        """Send every client back to loading. No exchange may be open."""
         self.ready.clear()
-        self._gathering, self._last_arrival = True, now
+        self._awaiting_clients = True
+        self._last_arrival = now
         for client in self.clients.values():
             if client.shard is not None:
-                client.state, client.progressed = State.LOADING, now
+                client.state = State.LOADING
+                client.last_progress = now
                 self.actions.append(Action("welcome", client))
 
     def progress(self, client: Client, done: float, now: float) -> None:
-        if self.is_present(client) and _owes_progress(client):
-            client.progressed = self._last_progress = now
+        """Record that a client has advanced to the share `done` of its current step."""
+        if self.is_present(client) and _must_show_progress(client):
+            client.last_progress = self._last_progress = now
             client.done = done
             if client.state is State.LOADING:
                 self._last_arrival = now
 
-    def leave(self, client: Client, reason: str, now: float, miss: Miss = "left") -> None:
+    def leave(self, client: Client, reason: str, now: float, miss: MissReason = "left") -> None:
+        """Remove a client, and give its shard to one on standby."""
         if self.is_present(client):
             self._remove(client, miss, reason, now)
-            self._promote(now)
+            self._promote_standby(now)
 
     def is_present(self, client: Client) -> bool:
+        """Return whether a client is connected, and has not been replaced by a newer stream."""
         return self.clients.get(client.lease) is client
 
     def tick(self, now: float) -> None:
-        """Apply the deadlines."""
+        """End expired reservations, drop stalled clients and refuse late replies."""
         if self.leases.reserved and now - self._started >= self.limits.join_timeout:
             self.leases.end_reservations()
-            self._promote(now)
+            self._promote_standby(now)
         stall = self.limits.stall_timeout
         asked = (client for each in self.exchanges.values() for client in each.pending)
         is_loading = len(self.ready) < len(self.leases.held)
-        for client in list(self.clients.values() if is_loading else asked):  # Most may be idle.
+        # Most clients may be idle, so all are looked at only while some are loading.
+        for client in list(self.clients.values() if is_loading else asked):
             is_timed = not client.untimed or client.state is State.UPLOADING
-            if is_timed and _owes_progress(client) and now - client.progressed >= stall:
-                reason = f"no progress for {duration(stall)} while {client.state} (stall_timeout)"
+            if is_timed and _must_show_progress(client) and now - client.last_progress >= stall:
+                reason = (
+                    f"no progress for {format_duration(stall)} while {client.state} (stall_timeout)"
+                )
                 self.leave(client, reason, now, "late")
         overdue = [exchange for exchange in self.exchanges.values() if now >= exchange.deadline]
         late = [c for each in overdue for c in each.pending if c.state is not State.CHECKING]
@@ -191,50 +263,57 @@ class Coordinator:
     # Whether a round can start
 
     def can_start(self, now: float) -> bool:
-        """At the start, and after losing the quorum, give the missing clients time to come."""
+        """Return whether a round can start.
+
+        At the start of a run, and after too many clients have left, the missing clients are given
+        `join_timeout` to connect.
+        """
         if len(self.ready) < self.min_clients:
-            self._gathering = True
+            self._awaiting_clients = True
         elif len(self.ready) == self.shards:
-            self._gathering = False
+            self._awaiting_clients = False
         elif not self.limits.wait_for_all:
             all_back = bool(self._expected) and self._expected == self.ready.keys()
             quiet = now - self._last_arrival >= self.limits.join_timeout
             if quiet or (all_back and len(self.leases.held) == len(self.ready)):
-                self._gathering = False
-        return not self._gathering
+                self._awaiting_clients = False
+        return not self._awaiting_clients
 
     def start_now(self) -> bool:
-        """Stop waiting for the missing clients. False if too few are ready for a round."""
+        """Stop waiting for missing clients. Returns False if too few are ready for a round."""
         if enough := len(self.ready) >= self.min_clients:
-            self._gathering = False
+            self._awaiting_clients = False
         return enough
 
-    def out_of_patience(self, now: float) -> bool:
+    def should_give_up(self, now: float) -> bool:
+        """Return whether a run that has begun has waited too long for its clients to return."""
         about_to_start = len(self.ready) >= self.min_clients and not self.limits.wait_for_all
-        return self._begun and not about_to_start and self.is_stuck(now)
+        return self._has_begun and not about_to_start and self.is_stuck(now)
 
     def is_stuck(self, now: float) -> bool:
-        """Whether `wait_timeout` has passed since any client made progress."""
+        """Return whether `wait_timeout` has passed since any client made progress."""
         return now - self._last_progress >= self.limits.wait_timeout
 
     def waiting_for(self) -> Wait | None:
-        """The reason for the present wait. It changes only when something happens."""
+        """Return the replies or the clients that the server is waiting for, if any."""
         if oldest := next(iter(self.exchanges.values()), None):
             shards = sorted(s for each in self.exchanges.values() for s in each.pending.values())
             since = "in" if len(self.exchanges) == 1 else "since"
-            text = f"{count(len(shards), oldest.noun)} {since} round {oldest.round}"
-            return Wait("replies", f"{text} (shard {listed(shards)})", {"shards": shards})
-        if not self._gathering or len(self.ready) == self.shards:
+            text = f"{pluralize(len(shards), oldest.noun)} {since} round {oldest.round}"
+            return Wait("replies", f"{text} (shard {format_list(shards)})", {"shards": shards})
+        if not self._awaiting_clients or len(self.ready) == self.shards:
             return None
         connected, ready = len(self.leases.held), len(self.ready)
         text = f"clients: {connected} of {self.shards} connected, {ready} ready"
         needed = self.shards if self.limits.wait_for_all else self.min_clients
         if ready >= needed:
-            text += f"; starting when none has come for {duration(self.limits.join_timeout)}"
+            text += f"; starting when none has come for {format_duration(self.limits.join_timeout)}"
         else:
             text += f", {needed} needed"
-            if self._begun:
-                text += f"; stopping after {duration(self.limits.wait_timeout)} without progress"
+            if self._has_begun:
+                text += (
+                    f"; stopping after {format_duration(self.limits.wait_timeout)} without progress"
+                )
         return Wait("clients", text, {"connected": connected, "ready": ready, "needed": needed})
 
     # An exchange
@@ -247,18 +326,20 @@ class Coordinator:
         noun: str = "update",
         rounds: int = 1,
     ) -> Exchange:
-        """Begin an exchange with shards that are in no other. It is over when none is `pending`."""
-        self._opened += 1
-        self._begun, self._last_progress = True, now
-        # With every shard ready, the next round needs no list of them to know when all are back.
+        """Begin an exchange with idle shards. It is over when none of them is `pending`."""
+        self._exchange_count += 1
+        self._has_begun = True
+        self._last_progress = now
+        # If every shard is ready, counting them is enough to know when all are back.
         self._expected = set(self.ready) if len(self.ready) < self.shards else set()
         deadline = now + rounds * (self.limits.round_timeout or math.inf)
-        exchange = Exchange(f"{self._boot}-{self._opened}", round_number, deadline, noun)
+        exchange = Exchange(f"{self._boot}-{self._exchange_count}", round_number, deadline, noun)
         for shard in shards:
             if client := self.ready.get(shard):
                 assert client.state is State.IDLE, "a client is in one exchange at a time"
-                exchange.pending[client], client.exchange = shard, exchange
-                client.state, client.progressed, client.done = State.TRAINING, now, 0
+                exchange.pending[client] = shard
+                client.exchange = exchange
+                _begin_step(client, State.TRAINING, now)
                 self.actions.append(Action("ask", client, exchange.id))
             else:
                 exchange.missing[shard] = "left"
@@ -266,47 +347,51 @@ class Coordinator:
             self.exchanges[exchange.id] = exchange
         return exchange
 
-    def offer(self, client: Client, exchange_id: str, problem: Refused | None, now: float) -> bool:
-        """A client has a reply to upload. True if it is queued for that."""
+    def offer(self, client: Client, exchange_id: str, refusal: Refused | None, now: float) -> bool:
+        """Handle a client's reply, and return whether it is queued for its upload."""
         if not (client.exchange and self.is_present(client)):
             return False
         current = exchange_id == client.exchange.id
         if not (current and client.state is State.TRAINING):
             doubled = current and client.shard not in client.exchange.missing
             late = Refused("it is late", "late")
-            self._note_refusal(client, Refused("it is doubled or unasked") if doubled else late)
+            self._report_refusal(client, Refused("it is doubled or unasked") if doubled else late)
             return False
-        if problem:
-            self.refuse(client, problem, now)
+        if refusal:
+            self.refuse(client, refusal, now)
             return False
         client.state = State.QUEUED
         self._queue.append(client)
-        self._admit(now)
+        self._admit_uploads(now)
         return True
 
     def uploaded(self, client: Client) -> bool:
-        """The reply is here, whole. If True, `settle` must follow, even if the client leaves."""
+        """Record that a client's upload is complete, and return whether it is still wanted.
+
+        If it is, `settle` must be called afterwards, even if the client leaves.
+        """
         if client.state is not State.UPLOADING:
             return False
         client.state = State.CHECKING
         return True
 
     def settle(self, client: Client, refusal: Refused | None, now: float) -> None:
-        """The reply has been checked. Unless there is a refusal, it counts."""
+        """Count a checked reply as answered, unless there is a refusal."""
         if refusal:
             self.refuse(client, refusal, now)
         else:
             self._resolve(client, None, now)
 
     def refuse(self, client: Client, refusal: Refused, now: float) -> None:
+        """Refuse a client's reply to its current exchange, and tell the client why."""
         if client.exchange and client in client.exchange.pending:
-            self._note_refusal(client, refusal)
+            self._report_refusal(client, refusal)
             if self.is_present(client):
-                reason = plain(str(refusal))
+                reason = sanitize(str(refusal))
                 self.actions.append(Action("cancel", client, client.exchange.id, reason))
             self._resolve(client, "late" if refusal.fault == "late" else "refused", now)
 
-    def _resolve(self, client: Client, miss: Miss | None, now: float) -> None:
+    def _resolve(self, client: Client, miss: MissReason | None, now: float) -> None:
         exchange = client.exchange
         assert exchange
         shard = exchange.pending.pop(client)
@@ -320,30 +405,31 @@ class Coordinator:
             self._queue.remove(client)
         self._uploads.discard(client)
         client.state = State.IDLE
-        self._admit(now)
+        self._admit_uploads(now)
 
-    def _admit(self, now: float) -> None:
+    def _admit_uploads(self, now: float) -> None:
         while self._queue and len(self._uploads) < self.upload_slots:
             client = self._queue.pop(0)
             assert client.exchange
             self._uploads.add(client)
-            client.state, client.progressed, client.done = State.UPLOADING, now, 0
+            _begin_step(client, State.UPLOADING, now)
             self.actions.append(Action("proceed", client, client.exchange.id))
 
-    def _lease(self, client: Client, now: float) -> bool:
+    def _assign_shard(self, client: Client, now: float) -> bool:
         client.shard = self.leases.acquire(client.lease, client.wanted, client.claims)
         if client.shard is not None:
-            client.state, client.progressed = State.LOADING, now
+            client.state = State.LOADING
+            client.last_progress = now
             self._last_arrival = now
             self.actions.append(Action("welcome", client))
-            self._note("join", client, f"{client} joined.")
+            self._report("join", client, f"{client} joined.")
         return client.shard is not None
 
-    def _promote(self, now: float) -> None:
-        while self.standby and self._lease(self.standby[0], now):
+    def _promote_standby(self, now: float) -> None:
+        while self.standby and self._assign_shard(self.standby[0], now):
             self.standby.pop(0)
 
-    def _remove(self, client: Client, miss: Miss, reason: str, now: float) -> None:
+    def _remove(self, client: Client, miss: MissReason, reason: str, now: float) -> None:
         del self.clients[client.lease]
         self.leases.release(client.lease)
         if client.shard is None:
@@ -351,25 +437,35 @@ class Coordinator:
         else:
             self.ready.pop(client.shard, None)
         self.actions.append(Action("drop", client, reason=reason))
-        self._note("leave", client, f"{client} left: {reason}.", cause=reason, miss=miss)
+        self._report("leave", client, f"{client} left: {reason}.", cause=reason, miss=miss)
         asked = client.exchange and client in client.exchange.pending
         if asked and client.state is not State.CHECKING:
             self._resolve(client, miss, now)
 
-    def _note_refusal(self, client: Client, refusal: Refused) -> None:
+    def _report_refusal(self, client: Client, refusal: Refused) -> None:
         assert client.exchange
-        number, noun = client.exchange.round, client.exchange.noun
-        cause = plain(str(refusal))  # It may quote the client, or a tensor that the client named.
+        number = client.exchange.round
+        noun = client.exchange.noun
+        cause = sanitize(
+            str(refusal)
+        )  # It may quote the client, or a tensor that the client named.
         text = f"Round {number}: refused the {noun} of {client}: {cause}."
         client.exchange.refusal = f"that of {client}: {cause}"
-        facts = {"round": number, "of": noun, "cause": cause, "fault": refusal.fault}
-        self._note("refusal", client, text, **facts)
+        fields = {"round": number, "of": noun, "cause": cause, "fault": refusal.fault}
+        self._report("refusal", client, text, **fields)
 
-    def _note(self, kind: str, client: Client, text: str, **facts: object) -> None:
+    def _report(self, kind: str, client: Client, text: str, **fields: object) -> None:
         who = {"client": client.name, "pid": client.pid, "shard": client.shard}
-        who |= {"vouched": True} if client.vouched else {}
-        self.actions.append(Event(kind, text, who | facts))
+        if client.vouched:
+            who["vouched"] = True
+        self.actions.append(Event(kind, text, who | fields))
 
 
-def _owes_progress(client: Client) -> bool:
+def _begin_step(client: Client, state: State, now: float) -> None:
+    client.state = state
+    client.last_progress = now
+    client.done = 0
+
+
+def _must_show_progress(client: Client) -> bool:
     return client.state in (State.LOADING, State.TRAINING, State.UPLOADING)

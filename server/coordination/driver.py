@@ -1,176 +1,186 @@
-"""Runs the coordinator on an event loop, and makes an exchange something that a round can await.
+"""The server's `Federation`: it runs the coordinator on an event loop, so that jobs can await it.
 
-A carrier, such as the gRPC service, gives each client a Link and reports what that client says.
-Every method here is called on the loop. Checking and adding replies happens on the worker thread.
+A transport, which is the gRPC service or a simulation, gives the driver a connection for each
+client and reports what that client sends. Every method here is called on the event loop. Uploads
+are checked and added on a worker thread.
 """
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from ...common.errors import FedloomError, Refused
-from ...common.text import duration
-from ...common.wire import Payload
-from ...proto import federation_pb2 as pb
-from ..intake import Intake
-from .broadcast import Broadcast
-from .coordinator import Action, Client, Coordinator, Exchange, Miss, Wait
-from .events import Event, Events
+from ...common.events import Event, Events
+from ...common.federation import Accumulator, MissReason, PartialSum, Query, Replies
+from ...common.messages import Failure, Reply, Request, TrainResponse
+from ...common.text import format_duration
+from ...common.updates.weights import Weights
+from .coordinator import Action, Client, Coordinator, Wait
 
-TICK_SECONDS = 0.25  # how exactly deadlines are kept; nothing else waits for a tick
+TICK_SECONDS = 0.25  # How often deadlines are checked. Nothing else waits for a tick.
+REPORTED_FAULTS = ("exploded", "oversized", "raised")
 
 T = TypeVar("T")
 
 
-class Link(Protocol):
-    """How the driver speaks to one client. No method blocks."""
+class Connection(Protocol):
+    """The driver's way of sending to one client. No method blocks."""
 
-    def welcome(self, shard: int) -> None: ...
-    def ask(self, request: pb.Request, payload: Payload) -> None: ...
-    def proceed(self, exchange: str) -> None: ...
-    def cancel(self, exchange: str, reason: str) -> None: ...
-    def drop(self, reason: str) -> None: ...
-    def notify(self, text: str) -> None: ...
+    def welcome(self, shard: int) -> None:
+        """Tell the client which shard it has, so that it loads its data."""
+
+    def ask(self, request: Request) -> None:
+        """Send the client a request."""
+
+    def proceed(self, exchange: str) -> None:
+        """Tell the client that the server is ready for its upload."""
+
+    def cancel(self, exchange: str, reason: str) -> None:
+        """Tell the client that its reply is refused, or no longer wanted."""
+
+    def drop(self, reason: str) -> None:
+        """Close the connection."""
+
+    def notify(self, text: str) -> None:
+        """Tell the client's user what the server is waiting for."""
 
 
-@dataclass(frozen=True)
-class Question:
-    """What an exchange asks, and what it does with each reply."""
-
-    request: Callable[[int], pb.Request]  # for a shard
-    objection: Callable[[int, pb.Reply], str | None]  # asked before a byte of the reply is read
-    accept: Callable[[int, pb.Reply, bytes], None]  # raises Refused, or makes the reply count
-    broadcast: Broadcast | None = None  # the model that goes with each request
-    noun: str = "update"  # what people call a reply
-    rounds: int = 1  # how many rounds' time it may take
-    intake: Intake | None = None  # whose `accept` that is, if a carrier may take over its work
+@dataclass
+class _OpenQuery:
+    query: Query
+    is_sum: bool
+    accepted: dict[int, Reply] = field(default_factory=dict)
 
 
 class Driver:
+    """Sends queries to the connected clients, and collects their replies."""
+
     def __init__(
         self,
         coordinator: Coordinator,
         events: Events,
         worker: Executor,
-        screen: Callable[[Wait], Wait],
+        redact: Callable[[Wait], Wait],
     ) -> None:
-        """`screen` turns the reason for a wait into what may be said of it."""
-        self.coordinator, self.events, self._worker = coordinator, events, worker
-        self._screen = screen
-        self.bytes_up = self.bytes_down = 0  # of requests and replies; carriers add their payloads
-        self._links: dict[Client, Link] = {}
-        self._questions: dict[str, Question] = {}  # by exchange
-        self._underway = 0  # exchanges, from before they open until they are over
-        self._hold: Wait | None = None
+        """`redact` removes from the reason for a wait what the run must not show."""
+        self.coordinator = coordinator
+        self.events = events
+        self.bytes_up = 0  # The transport adds to these two.
+        self.bytes_down = 0
+        self._worker = worker
+        self._redact = redact
+        self._connections: dict[Client, Connection] = {}
+        self._queries: dict[str, _OpenQuery] = {}  # By exchange.
+        self._active_queries = 0  # This includes those whose exchange has not opened yet.
+        self._custom_wait: Wait | None = None
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._announced = ""
-        self._told: dict[Client, str] = {}
+        self._announced_wait = ""
+        self._notices: dict[Client, str] = {}  # The last one that each client was sent.
 
-    # For the round
+    # The Federation interface
 
-    async def compute(self, work: Callable[[], T]) -> T:
-        """Do slow work on the worker thread, so that the loop goes on attending to clients."""
-        return await asyncio.get_running_loop().run_in_executor(self._worker, work)
-
-    async def quorum(self) -> list[int]:
-        """Wait until a round can start, and return the ready shards."""
+    async def wait_for_clients(self) -> list[int]:
+        """Wait until enough clients are ready for a round, and return their shards."""
         coordinator = self.coordinator
         while not coordinator.can_start(time.monotonic()):
-            if coordinator.out_of_patience(time.monotonic()):
+            if coordinator.should_give_up(time.monotonic()):
                 raise FedloomError(
-                    "Too few clients are ready, and "
-                    f"nobody has made progress for {duration(coordinator.limits.wait_timeout)} "
+                    "Too few clients are ready, and nobody has made progress for "
+                    f"{format_duration(coordinator.limits.wait_timeout)} "
                     "(wait_timeout). Start the clients and run the same command to resume."
                 )
             await self._next_change()
         return sorted(coordinator.ready)
 
-    async def hold(self, obstacle: Callable[[], Wait | None], timed: bool = True) -> Wait | None:
-        """Wait while there is an obstacle. Returns the one that outlasts `wait_timeout`, if any."""
-        try:
-            while wait := obstacle():
-                if timed and self.coordinator.is_stuck(time.monotonic()):
-                    break
-                self._hold = wait
-                await self._next_change()
-        finally:
-            self._hold = None
-        return wait
+    async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
+        """Ask these clients, and return the sum of their uploads."""
+        assert query.accumulator, "a sum needs uploads"
+        total = query.accumulator.total
+        total.replies = await self._exchange(_OpenQuery(query, is_sum=True), shards)
+        return total
 
-    async def gather(
-        self,
-        number: int,
-        noun: str,
-        requests: Mapping[int, pb.Request],
-        is_bad: Callable[[pb.Reply], bool],
-        missing: dict[int, Miss] | None = None,
-    ) -> dict[int, pb.Reply]:
-        """An exchange of small messages, by shard. `missing` gains those that have not answered."""
-        replies: dict[int, pb.Reply] = {}
-        question = Question(
-            request=lambda shard: pb.Request.FromString(requests[shard].SerializeToString()),
-            objection=lambda _, reply: "it is misshapen" if reply.size or is_bad(reply) else None,
-            accept=lambda shard, reply, _: replies.update({shard: reply}),
-            noun=noun,
-        )
-        exchange = await self.exchange(number, list(requests), question)
-        if missing is not None:
-            missing |= exchange.missing
-        return replies
+    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+        """Ask these clients, and receive each one's reply on the server."""
+        return await self._exchange(_OpenQuery(query, is_sum=False), shards)
 
-    def welcome_again(self) -> None:
-        self.coordinator.welcome_again(time.monotonic())
-        self._act()
-
-    async def exchange(self, number: int, shards: Sequence[int], question: Question) -> Exchange:
-        """Ask these shards in round `number`, and wait until each has answered or is missing."""
-        self._underway += 1
-        if broadcast := question.broadcast:  # Encoding the model takes too long for the loop.
-            asked = [client for shard in shards if (client := self.coordinator.ready.get(shard))]
-            await self.compute(lambda: list(map(broadcast.to, asked)))
+    async def _exchange(self, open_query: _OpenQuery, shards: Sequence[int]) -> Replies:
+        query = open_query.query
+        self._active_queries += 1
+        if broadcast := query.broadcast:  # Hashing the model would block the event loop.
+            ready = self.coordinator.ready
+            checksums = {ready[shard].frozen for shard in shards if shard in ready}
+            await self.compute(lambda: list(map(broadcast.for_client, checksums)))
         exchange = self.coordinator.open(
-            number, shards, time.monotonic(), question.noun, question.rounds
+            query.round, shards, time.monotonic(), query.noun, query.timeout_rounds
         )
-        self._questions[exchange.id] = question
-        self._act()
+        self._queries[exchange.id] = open_query
+        self._perform_actions()
         while exchange.pending:
             await self._next_change()
-        del self._questions[exchange.id]
-        self._underway -= 1
+        del self._queries[exchange.id]
+        self._active_queries -= 1
         self._changed.set()
-        return exchange
+        return Replies(open_query.accepted, exchange.missing, exchange.refusal)
 
-    async def quiet(self) -> None:
-        """Wait until no exchange is under way, so that any client can be asked."""
-        while self._underway:
+    # For jobs and for the run
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Run slow work on the worker thread, so that the event loop keeps serving clients."""
+        return await asyncio.get_running_loop().run_in_executor(self._worker, work)
+
+    async def wait_while(
+        self, reason: Callable[[], Wait | None], *, timed: bool = True
+    ) -> Wait | None:
+        """Wait for as long as `reason` returns one, and show it to the user.
+
+        Returns None, or the reason that still holds when `wait_timeout` has passed.
+        """
+        try:
+            while wait := reason():
+                if timed and self.coordinator.is_stuck(time.monotonic()):
+                    break
+                self._custom_wait = wait
+                await self._next_change()
+        finally:
+            self._custom_wait = None
+        return wait
+
+    async def wait_until_idle(self) -> None:
+        """Wait until no query is open, so that any client can be asked."""
+        while self._active_queries:
             await self._next_change()
 
+    def welcome_again(self) -> None:
+        """Make every client load its data and model again, as it must once there is a schema."""
+        self.coordinator.welcome_again(time.monotonic())
+        self._perform_actions()
+
     def take_traffic(self) -> dict[str, int]:
-        """The bytes since it was last taken."""
+        """Return the bytes sent each way since the last call, and reset the counts."""
         traffic = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
         self.bytes_up = self.bytes_down = 0
         return traffic
 
     def waiting_for(self) -> Wait | None:
-        """As much as may be said of why nothing is happening."""
-        wait = self._hold or self.coordinator.waiting_for()
-        return self._screen(wait) if wait else None
+        """Return what the server is waiting for, without what the run must not show."""
+        wait = self._custom_wait or self.coordinator.waiting_for()
+        return self._redact(wait) if wait else None
 
-    async def keep_time(self) -> None:
-        """Apply the deadlines, until cancelled."""
+    async def enforce_deadlines(self) -> None:
+        """Drop stalled clients and refuse late replies, until this task is cancelled."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.coordinator.tick(time.monotonic())
-            self._act()
-            self._announce()
+            self._perform_actions()
+            self._announce_wait()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A background task whose failure ends the run, where asyncio would only log it."""
+        """Start a background task whose failure ends the run, where asyncio would only log it."""
 
         def on_done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
@@ -178,106 +188,129 @@ class Driver:
                 self._failure = error
             self._changed.set()
 
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(on_done)
         return task
 
     def cancel_tasks(self) -> None:
+        """Cancel every background task that `spawn` has started."""
         for task in self._tasks:
             task.cancel()
 
     def start_now(self) -> bool:
-        """Start with the clients that are ready. False if they are too few for a round."""
+        """Stop waiting for missing clients. Returns False if too few are ready for a round."""
         self._changed.set()
         return self.coordinator.start_now()
 
-    # For carriers
+    # For transports
 
-    def join(self, client: Client, link: Link) -> None:
-        self._links[client] = link
+    def join(self, client: Client, connection: Connection) -> None:
+        """Register a client that has connected."""
+        self._connections[client] = connection
         self.coordinator.join(client, time.monotonic())
-        self._act()
+        self._perform_actions()
 
     def loaded(self, client: Client) -> None:
+        """Mark a client as ready, now that it has loaded its data."""
         self.coordinator.loaded(client, time.monotonic())
-        self._act()
+        self._perform_actions()
 
     def progress(self, client: Client, done: float) -> None:
+        """Record that a client has advanced to the share `done` of its current step."""
         self.coordinator.progress(client, done, time.monotonic())
 
-    def leave(self, client: Client, reason: str, miss: Miss = "left") -> None:
+    def leave(self, client: Client, reason: str, miss: MissReason = "left") -> None:
+        """Remove a client that has disconnected or been turned away."""
         self.coordinator.leave(client, reason, time.monotonic(), miss)
-        self._act()
+        self._perform_actions()
 
-    def offer(self, client: Client, reply: pb.Reply, keep: Callable[[], None]) -> None:
-        """If the reply is wanted, `keep` is called, and `Link.proceed` when its turn comes."""
-        problem, question = None, self._questions.get(reply.exchange)
-        self.bytes_up += reply.ByteSize()
-        if reply.WhichOneof("result") == "failure":
-            fault = reply.fault if reply.fault in ("exploded", "oversized", "raised") else "invalid"
-            problem = Refused(f"the client reports that {reply.failure}", fault)
-        elif question and client.shard is not None:
-            objection = question.objection(client.shard, reply)
-            problem = Refused(objection) if objection else None
-        if self.coordinator.offer(client, reply.exchange, problem, time.monotonic()):
-            keep()
-        self._act()
+    def offer(self, client: Client, reply: Reply, on_queued: Callable[[], None]) -> None:
+        """Check a client's reply, and queue its upload.
+
+        If the reply is wanted, `on_queued` is called, and later `Connection.proceed`.
+        """
+        refusal = None
+        open_query = self._queries.get(reply.exchange)
+        if isinstance(failure := reply.result, Failure):
+            fault = failure.fault if failure.fault in REPORTED_FAULTS else "invalid"
+            refusal = Refused(f"the client reports that {failure.reason}", fault)
+        elif open_query and client.shard is not None:
+            objection = open_query.query.objection(client.shard, reply)
+            refusal = Refused(objection) if objection else None
+        if self.coordinator.offer(client, reply.exchange, refusal, time.monotonic()):
+            on_queued()
+        self._perform_actions()
 
     def refuse(self, client: Client, reason: str) -> None:
+        """Refuse the reply that a client is sending."""
         self.coordinator.refuse(client, Refused(reason), time.monotonic())
-        self._act()
+        self._perform_actions()
 
-    def deliver(self, client: Client, reply: pb.Reply, payload: bytes) -> None:
-        """The reply's upload is here, whole."""
-        shard, question = client.shard, self._receive(client, reply)
-        unread = [payload]  # It must be freed before the next upload is let in.
+    def deliver(self, client: Client, reply: Reply, take_upload: Callable[[], Weights]) -> None:
+        """Pass a complete upload to its query's accumulator, on the worker thread.
 
-        def check() -> Refused | None:
-            assert question and shard is not None
+        `take_upload` may raise Refused. It should keep no reference to the tensors, so that they
+        are freed before the next upload is let in.
+        """
+        shard = client.shard
+        if shard is None or not (open_query := self._begin_checking(client, reply)):
+            return
+
+        def accumulate() -> Refused | None:
             try:
-                question.accept(shard, reply, unread.pop())
+                if accumulator := open_query.query.accumulator:
+                    accumulator.add(shard, reply, take_upload())
             except Refused as refusal:
                 return refusal.with_traceback(None)
             return None
 
-        async def settle() -> None:
-            self._settle(client, reply, await self.compute(check))
+        async def check() -> None:
+            self._settle(open_query, client, shard, reply, await self.compute(accumulate))
 
-        if question:
-            self.spawn(settle())
+        self.spawn(check())
 
-    def intake_of(self, exchange: str) -> Intake | None:
-        """If this exchange's updates may be checked and added elsewhere, and merged into it."""
-        intake = self._questions[exchange].intake
-        return intake if intake and intake.aggregator.merges else None
+    def sum_accumulator(self, exchange: str) -> Accumulator | None:
+        """Return the accumulator of an exchange if workers may add up its uploads, else None."""
+        open_query = self._queries[exchange]
+        return open_query.query.accumulator if open_query.is_sum else None
 
-    def vouch(self, client: Client, reply: pb.Reply, refusal: Refused | None) -> None:
-        """In place of `deliver`: the upload was refused elsewhere, or is merged already."""
-        if self._receive(client, reply):
-            self._settle(client, reply, refusal)
+    def deliver_verdict(self, client: Client, reply: Reply, refusal: Refused | None) -> None:
+        """Complete a reply whose upload a worker has already refused or added to the sum."""
+        if client.shard is not None and (open_query := self._begin_checking(client, reply)):
+            self._settle(open_query, client, client.shard, reply, refusal)
 
-    def _receive(self, client: Client, reply: pb.Reply) -> Question | None:
-        question = self._questions.get(reply.exchange)
-        if not (question and self.coordinator.uploaded(client)):
+    def _begin_checking(self, client: Client, reply: Reply) -> _OpenQuery | None:
+        open_query = self._queries.get(reply.exchange)
+        if not (open_query and self.coordinator.uploaded(client)):
             return None
-        if question.broadcast:  # To answer, it must have loaded them.
-            client.frozen = question.broadcast.frozen.sha256
-        return question
+        if broadcast := open_query.query.broadcast:
+            # The client could only reply after loading the frozen tensors.
+            client.frozen = broadcast.frozen.sha256
+        return open_query
 
-    def _settle(self, client: Client, reply: pb.Reply, refusal: Refused | None) -> None:
-        if reply.train.lost_state and not refusal:
-            self._mention_lost_state(client)
+    def _settle(
+        self,
+        open_query: _OpenQuery,
+        client: Client,
+        shard: int,
+        reply: Reply,
+        refusal: Refused | None,
+    ) -> None:
+        if not refusal:
+            open_query.accepted[shard] = reply
+            if isinstance(reply.result, TrainResponse) and reply.result.lost_state:
+                self._warn_of_lost_state(client, open_query.query.round)
         self.coordinator.settle(client, refusal, time.monotonic())
-        self._act()
+        self._perform_actions()
 
-    def _mention_lost_state(self, client: Client) -> None:
-        assert client.exchange
+    def _warn_of_lost_state(self, client: Client, round_number: int) -> None:
         text = (
-            f"Round {client.exchange.round}: {client} lacks the state that its shard had from "
-            "earlier rounds: its file in clients/ is damaged, gone, or on another machine. The "
-            "result will differ from an unbroken run's."
+            f"Round {round_number}: {client} lacks the state that its shard had from earlier "
+            "rounds: its file in clients/ is damaged, gone, or on another machine. The result "
+            "will differ from an unbroken run's."
         )
-        self.events.say("lost_state", text, round=client.exchange.round, shard=client.shard)
+        self.events.say("lost_state", text, round=round_number, shard=client.shard)
 
     async def _next_change(self) -> None:
         if not self._failure:
@@ -286,54 +319,53 @@ class Driver:
         if self._failure:
             raise self._failure
 
-    def _act(self) -> None:
-        actions: Sequence[Action | Event] = self.coordinator.actions
+    def _perform_actions(self) -> None:
+        actions = self.coordinator.actions
         self.coordinator.actions = []
         for action in actions:
             if isinstance(action, Event):
                 self.events.publish(action)
             else:
-                self._perform(action, self._links[action.client])
+                self._perform(action)
         self._changed.set()
 
-    def _perform(self, action: Action, link: Link) -> None:
-        shard = action.client.shard or 0
+    def _perform(self, action: Action) -> None:
+        client = action.client
+        connection = self._connections[client]
         match action.verb:
             case "welcome":
-                link.welcome(shard)
+                connection.welcome(client.shard or 0)
             case "ask":
-                question = self._questions[action.exchange]
-                payload: Payload = b""
-                request = question.request(shard)
-                if question.broadcast:
-                    work = getattr(request, request.WhichOneof("work") or "")
-                    payload, work.model_sha256 = question.broadcast.to(action.client)
-                request.exchange, request.size = action.exchange, len(payload)
-                self.bytes_down += request.ByteSize()
-                link.ask(request, payload)
+                query = self._queries[action.exchange].query
+                model = query.broadcast.for_client(client.frozen) if query.broadcast else None
+                request = query.request(client.shard or 0)
+                connection.ask(replace(request, exchange=action.exchange, model=model))
             case "proceed":
-                link.proceed(action.exchange)
+                connection.proceed(action.exchange)
             case "cancel":
-                link.cancel(action.exchange, action.reason)
+                connection.cancel(action.exchange, action.reason)
             case "drop":
-                del self._links[action.client]
-                link.drop(action.reason)
+                del self._connections[client]
+                connection.drop(action.reason)
 
-    def _announce(self) -> None:
-        """Tell both sides why nothing is happening, whenever the reason changes."""
-        wait = None if self._questions else self.waiting_for()
+    def _announce_wait(self) -> None:
+        """Tell the server's user and the clients what is awaited, whenever that changes."""
+        wait = None if self._queries else self.waiting_for()
         reason = wait.text if wait else ""
-        if wait and reason != self._announced:
+        if wait and reason != self._announced_wait:
             self.events.say("waiting", f"Waiting for {reason}.", on=wait.on, **wait.facts)
-        self._announced = reason
-        waiting = reason and f"The server is waiting for {reason}."
+        self._announced_wait = reason
+
         standby = f"Standing by: all {self.coordinator.shards} shards are taken"
         if self.coordinator.leases.reserved:
-            limit = duration(self.coordinator.limits.join_timeout)
+            limit = format_duration(self.coordinator.limits.join_timeout)
             standby += f", or kept for up to {limit} for the clients from before a restart"
         standby += ". This client gets the next free one."
-        told, self._told = self._told, {}
-        for client in self._links if waiting else self.coordinator.standby:
-            self._told[client] = text = standby if client.shard is None else waiting
-            if text != told.get(client):
-                self._links[client].notify(text)
+
+        previous = self._notices
+        self._notices = {}
+        for client in self._connections if wait else self.coordinator.standby:
+            text = standby if client.shard is None else f"The server is waiting for {reason}."
+            self._notices[client] = text
+            if text != previous.get(client):
+                self._connections[client].notify(text)

@@ -1,4 +1,4 @@
-"""The draws that decide which clients take part in a round. Each follows from the seed."""
+"""The random draws that decide which clients take part in a round. All derive from the seed."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,63 +10,78 @@ from ...common import seeds
 from ...common.errors import InputError
 from ...common.settings import Experiment
 
-MOST_DRAWS = 1000
-CROWD, SCORERS = 10_000, 1000
+MAX_DROPOUT_DRAWS = 1000
+LARGE_POPULATION = 10_000  # Above this many clients, a round does no work for each single one.
+MAX_SCORERS = 1000  # The number of clients that score the model in a large population.
 
 
 def sample(
     ready: Sequence[int], number: int, experiment: Experiment, avoid: Collection[int] = ()
 ) -> list[int]:
+    """Sample the clients for a round among the ready ones, taking those in `avoid` last."""
     schedule = experiment.schedule
     fraction = Fraction(str(schedule.fraction_in(number)))  # As floats, 0.29 * 100 is 28.999...
-    size = max(
-        experiment.min_clients, schedule.clients_per_round or math.floor(fraction * len(ready))
-    )
-    return sorted(first_by_lot(ready, size, number, experiment, avoid))
+    wanted = schedule.clients_per_round or math.floor(fraction * len(ready))
+    size = max(experiment.min_clients, wanted)
+    return sorted(first_by_priority(ready, size, number, experiment, avoid))
 
 
-def first_by_lot(
+def first_by_priority(
     shards: Sequence[int],
     size: int,
     number: int,
     experiment: Experiment,
     last: Collection[int] = (),
 ) -> list[int]:
-    """Each shard has its own lot in a round, so one client's absence does not reshuffle others."""
-    seed, clients = experiment.schedule.seed, experiment.data.clients
-    among = np.arange(clients) if len(shards) == clients else np.array(shards, np.int64)
-    if is_crowd(experiment):
-        draw = seeds.generator(seed, "sample", number).randint
-        lots = draw(2**63, size=clients, dtype=np.uint64)[among]
+    """Return the `size` shards that come first in the random order of round `number`.
+
+    Each shard draws its own priority, so one client's absence does not reorder the others.
+    """
+    seed = experiment.schedule.seed
+    clients = experiment.data.clients
+    candidates = np.arange(clients) if len(shards) == clients else np.array(shards, np.int64)
+    if is_large_population(experiment):
+        generator = seeds.generator(seed, "sample", number)
+        priorities = generator.randint(2**63, size=clients, dtype=np.uint64)[candidates]
     else:
-        lots = np.array(
-            [seeds.derive(seed, "sample", number, s) for s in among.tolist()], np.uint64
-        )
-    lots[np.isin(among, list(last))] += 2**63
-    places = lots.argpartition(size)[:size] if size < len(lots) else np.arange(len(lots))
-    return list(among[places[lots[places].argsort()]].tolist())
+        hashes = [seeds.derive(seed, "sample", number, shard) for shard in candidates.tolist()]
+        priorities = np.array(hashes, np.uint64)
+    priorities[np.isin(candidates, list(last))] += 2**63
+    if size < len(priorities):
+        chosen = priorities.argpartition(size)[:size]
+    else:
+        chosen = np.arange(len(priorities))
+    return list(candidates[chosen[priorities[chosen].argsort()]].tolist())
 
 
-def scorers(ready: Sequence[int], experiment: Experiment) -> list[int]:
-    """Who scores the global model. Of a crowd, the same few in every round."""
-    return sorted(first_by_lot(ready, SCORERS, 0, experiment) if is_crowd(experiment) else ready)
+def choose_scorers(ready: Sequence[int], experiment: Experiment) -> list[int]:
+    """Choose the clients that score the global model: all, or a fixed sample of very many."""
+    if is_large_population(experiment):
+        return sorted(first_by_priority(ready, MAX_SCORERS, 0, experiment))
+    return sorted(ready)
 
 
-def is_crowd(experiment: Experiment) -> bool:
-    """Whether a round must do nothing for each single shard, not even a hash. Only on a table:
-    stored runs on other data have drawn by hash at any size, and must go on alike."""
-    return experiment.is_table and experiment.data.clients > CROWD
+def is_large_population(experiment: Experiment) -> bool:
+    """Return whether the run has too many clients to compute a hash for each in every round.
+
+    This holds only for tables. Stored runs on other data sampled by hash at any size, and must
+    resume with the same draws.
+    """
+    return experiment.is_table and experiment.data.clients > LARGE_POPULATION
 
 
-def survivors(sampled: list[int], number: int, experiment: Experiment) -> list[int]:
-    """Those that `client_dropout` spares. A draw that leaves too few is a lost try: draw again."""
-    seed, chance = experiment.schedule.seed, experiment.schedule.client_dropout
-    for draw in range(MOST_DRAWS):
-        left = [
-            s for s in sampled if seeds.derive(seed, f"lost {draw}", number, s) >= chance * 2**63
+def apply_dropout(sampled: list[int], number: int, experiment: Experiment) -> list[int]:
+    """Return the sampled clients that `client_dropout` leaves, redrawing if they are too few."""
+    seed = experiment.schedule.seed
+    chance = experiment.schedule.client_dropout
+    for draw in range(MAX_DROPOUT_DRAWS):
+        remaining = [
+            shard
+            for shard in sampled
+            if seeds.derive(seed, f"lost {draw}", number, shard) >= chance * 2**63
         ]
-        if len(left) >= experiment.min_clients:
-            return left
+        if len(remaining) >= experiment.min_clients:
+            return remaining
     raise InputError(
         f"client_dropout {chance:g} hardly ever leaves {experiment.min_clients} of "
         f"{len(sampled)} sampled clients. Lower it, or lower min_clients."
@@ -74,12 +89,15 @@ def survivors(sampled: list[int], number: int, experiment: Experiment) -> list[i
 
 
 def participation(number: int, experiment: Experiment) -> float:
-    """The share of the clients that the settings ask for in this round."""
+    """Return the share of the clients that the settings ask for in round `number`."""
     wanted = experiment.schedule.clients_per_round
     return wanted / experiment.data.clients if wanted else experiment.schedule.fraction_in(number)
 
 
 def planned_samples(samples: Sequence[int], number: int, experiment: Experiment) -> int:
-    """The samples that take part in this round if every shard has a client and none fails."""
+    """Count the samples in a round in which every shard has a client and no client fails."""
     sampled = sample(range(len(samples)), number, experiment)
-    return sum(samples[shard] for shard in survivors(sampled, number, experiment))
+    return sum(samples[shard] for shard in apply_dropout(sampled, number, experiment))
+
+
+survivors = apply_dropout  # TEMPORARY

@@ -1,64 +1,88 @@
-"""Who trains in a round, and when the round closes. `sampling.py` has the draws themselves."""
+"""Schedules, which decide who trains in a round and whether the round has enough updates."""
 
-from collections.abc import Mapping, Sequence
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...common.errors import FedloomError
+from ...common import seeds
+from ...common.device import seeded
+from ...common.errors import FedloomError, InputError
+from ...common.federation import Replies
+from ...common.job import GlobalState
+from ...common.messages import TrainResponse
 from ...common.settings import Experiment
-from ...proto import federation_pb2 as pb
-from ..state import GlobalState
-from .coordinator import Exchange
+from ...common.strategies.fedavg import ClientInfo
+from ...common.text import pluralize
 from .driver import Driver
-from .sampling import sample, survivors
+from .sampling import apply_dropout, sample
 
-TRIES = 3
+MAX_ATTEMPTS = 3  # At one round, counting only those in which an update was refused or late.
+
+Select = Callable[[int, Sequence[ClientInfo]], Sequence[ClientInfo | int]]
 
 
 class TooFewUpdates(FedloomError):
-    """A round has been tried often enough, and its clients keep failing."""
+    """A round was attempted several times, and never got enough valid updates."""
 
 
 @dataclass(frozen=True)
-class Draw:
-    shards: list[int]  # to ask
-    sampled: int  # how many were chosen, before `client_dropout` took some
+class Cohort:
+    """The clients that are asked to train in one attempt at a round."""
+
+    shards: list[int]
+    sampled: int  # How many were chosen, before `client_dropout` removed some.
 
 
 class Schedule:
-    """The usual one: sample among the ready clients, and try again until a quorum has answered."""
+    """The default schedule: sample the ready clients, and retry until `min_clients` answer."""
 
     def __init__(self, experiment: Experiment, driver: Driver) -> None:
-        self.experiment, self.driver = experiment, driver
+        self.experiment = experiment
+        self.driver = driver
 
     async def wait(self, state: GlobalState) -> list[int]:
         """Wait until the next round can start, and return the ready shards."""
-        return await self.driver.quorum()
+        return await self.driver.wait_for_clients()
 
-    async def draw(self, state: GlobalState, tries: Sequence[Exchange]) -> Draw:
-        """Who is asked next. `tries` are this round's earlier ones."""
-        return self.draw_among(await self.wait(state), state.round + 1, tries)
+    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
+        """Choose the clients to ask, given the outcomes of this round's earlier attempts."""
+        return self.sample_among(await self.wait(state), state.round + 1, attempts)
 
-    def draw_among(self, ready: Sequence[int], number: int, tries: Sequence[Exchange]) -> Draw:
-        sampled = sample(ready, number, self.experiment, avoid=failed_in(tries))
-        return Draw(survivors(sampled, number, self.experiment), len(sampled))
+    def sample_among(
+        self, ready: Sequence[int], number: int, attempts: Sequence[Replies]
+    ) -> Cohort:
+        """Sample a cohort, preferring clients that have not failed in an earlier attempt."""
+        sampled = sample(ready, number, self.experiment, avoid=failed_shards(attempts))
+        return Cohort(apply_dropout(sampled, number, self.experiment), len(sampled))
 
-    def closes(self, state: GlobalState, tries: Sequence[Exchange]) -> bool:
-        """Whether the last try makes the round. Raises TooFewUpdates if no further one would."""
-        number, needed, last = state.round + 1, self.experiment.min_clients, tries[-1]
-        if len(last.answered) >= needed:
+    def is_complete(self, state: GlobalState, attempts: Sequence[Replies]) -> bool:
+        """Return whether the last attempt has enough updates. Raises TooFewUpdates to give up."""
+        number = state.round + 1
+        needed = self.experiment.min_clients
+        answered = len(attempts[-1].accepted)
+        if answered >= needed:
             return True
-        got = f"Round {number} got {len(last.answered)} of the {needed} valid updates it needs"
-        if sum(bool(_at_fault(exchange)) for exchange in tries) == TRIES:
-            refusal = next((each.refusal for each in reversed(tries) if each.refusal), "")
-            latest = f" The last update refused was {refusal}." if refusal else ""
-            raise TooFewUpdates(f"{got}, and has lost {TRIES} tries.{latest} {self.cure(state)}")
-        facts = {"answered": len(last.answered), "needed": needed, "missing": last.missing}
-        self.driver.events.say("retry", f"{got}. Trying again.", round=number, **facts)
+        shortfall = f"Round {number} got {answered} of the {needed} valid updates it needs"
+        if sum(bool(failed_shards([attempt])) for attempt in attempts) == MAX_ATTEMPTS:
+            refusals = [attempt.last_refusal for attempt in attempts if attempt.last_refusal]
+            cause = f" The last update refused was {refusals[-1]}." if refusals else ""
+            raise TooFewUpdates(
+                f"{shortfall}, and has lost {MAX_ATTEMPTS} tries.{cause} {self.advice(state)}"
+            )
+        self.driver.events.say(
+            "retry",
+            f"{shortfall}. Trying again.",
+            round=number,
+            answered=answered,
+            needed=needed,
+            missing=attempts[-1].missing,
+        )
         return False
 
-    def cure(self, state: GlobalState) -> str:
-        """What to tell a user whose round cannot close."""
+    def advice(self, state: GlobalState) -> str:
+        """Return what the user can do about a round that keeps failing."""
         if self.experiment.attack.attack != "none":
             return "The attack has probably ruined the model. Try a robust --aggregator."
         return (
@@ -68,18 +92,108 @@ class Schedule:
         )
 
     def share(self, number: int, samples: int, population: int) -> float:
-        """How much of the federation is behind this round's result."""
+        """Return the share of all clients' samples that took part in a round."""
         return samples / population
 
-    def notes(self, state: GlobalState, counted: Mapping[int, pb.Reply]) -> dict[str, Any]:
-        """What it remembers after a round with these replies, as the next state's `schedule`."""
+    def next_state(
+        self, state: GlobalState, responses: Mapping[int, TrainResponse]
+    ) -> dict[str, Any]:
+        """Return what this schedule keeps for later rounds, given a round's accepted responses."""
         return state.schedule
 
 
-def failed_in(tries: Sequence[Exchange]) -> set[int]:
-    return {shard for exchange in tries for shard in _at_fault(exchange)}
+def failed_shards(attempts: Sequence[Replies]) -> set[int]:
+    """Return the shards whose updates were refused or late, and so may well fail again.
+
+    A client that died is not among them, since its replacement has as good a chance as any.
+    """
+    return {
+        shard for attempt in attempts for shard, why in attempt.missing.items() if why != "left"
+    }
 
 
-def _at_fault(exchange: Exchange) -> list[int]:
-    """A death is nobody's fault, but training that was refused or late may well be so again."""
-    return [shard for shard, miss in exchange.missing.items() if miss != "left"]
+class SelectionSchedule(Schedule):
+    """A schedule in which a function selects the clients, by their sizes and last losses."""
+
+    def __init__(
+        self, experiment: Experiment, driver: Driver, select: Select, samples: Callable[[int], int]
+    ) -> None:
+        super().__init__(experiment, driver)
+        self._select = select
+        self._samples = samples
+
+    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
+        """Pass the ready clients and their histories to the selection function."""
+        ready = await self.wait(state)
+        number = state.round + 1
+        not_failed = sorted(set(ready) - failed_shards(attempts))
+        if len(not_failed) >= self.experiment.min_clients:
+            ready = not_failed
+        sampled = set(sample(ready, number, self.experiment))
+        history = state.schedule.get("known", {})
+        clients = [
+            ClientInfo(shard, self._samples(shard), shard in sampled, *history.get(str(shard), ()))
+            for shard in ready
+        ]
+        chosen = await self.driver.compute(lambda: self._call_select(number, clients))
+        return Cohort(apply_dropout(chosen, number, self.experiment), len(chosen))
+
+    def next_state(
+        self, state: GlobalState, responses: Mapping[int, TrainResponse]
+    ) -> dict[str, Any]:
+        """Record for each client how often it has trained, its last round and its last loss."""
+        history = dict(state.schedule.get("known", {}))
+        for shard, response in sorted(responses.items()):
+            times_trained = history.get(str(shard), [0])[0] + 1
+            history[str(shard)] = [times_trained, state.round + 1, response.loss]
+        return state.schedule | {"known": history}
+
+    def _call_select(self, number: int, clients: list[ClientInfo]) -> list[int]:
+        with seeded(seeds.derive(self.experiment.schedule.seed, "select", number)):
+            selection = self._select(number, clients)
+            try:
+                chosen = set(map(_client_number, selection))
+            except TypeError:
+                raise InputError(
+                    "select should return some of its clients, or their numbers, and no mask."
+                ) from None
+        if unknown := chosen - {info.client for info in clients}:
+            raise InputError(f"select has chosen client {min(unknown)}, which it was not given.")
+        if len(chosen) < (needed := self.experiment.min_clients):
+            raise InputError(
+                f"select has chosen only {pluralize(len(chosen), 'client')} in round {number}, and "
+                f"min_clients is {needed}. Choose more, or lower --min-clients."
+            )
+        return sorted(chosen)
+
+
+def _client_number(chosen: Any) -> int:
+    if isinstance(chosen, bool) or "bool" in str(getattr(chosen, "dtype", "")):
+        raise TypeError("a boolean would be mistaken for client 0 or 1")
+    return operator.index(getattr(chosen, "client", chosen))
+
+
+@dataclass(frozen=True)
+class PowerOfChoice:
+    """Client selection that prefers the clients whose last training loss was highest.
+
+    To select m clients, draw 2m candidates with probabilities in proportion to their samples, and
+    take the m with the highest loss. A client with no known loss comes first. This is rpow-d of
+    Cho, Wang and Joshi, 2020, "Client Selection in Federated Learning: Convergence Analysis and
+    Power-of-Choice Selection Strategies".
+    """
+
+    seed: int
+
+    def __call__(self, number: int, clients: Sequence[ClientInfo]) -> list[ClientInfo]:
+        def priority(info: ClientInfo) -> float:
+            # Taking the smallest of these exponential variables samples in proportion to size.
+            uniform = (seeds.derive(self.seed, "candidates", number, info.client) + 1) / 2**63
+            return -math.log(uniform) / max(info.samples, 1)
+
+        def negative_loss(info: ClientInfo) -> float:
+            return -math.inf if info.loss is None else -info.loss
+
+        wanted = sum(info.sampled for info in clients)
+        candidates = sorted(clients, key=priority)[: 2 * wanted]
+        return sorted(candidates, key=negative_loss)[:wanted]

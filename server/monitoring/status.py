@@ -4,9 +4,9 @@ import statistics
 from itertools import islice
 
 from ...common.device import precision_warnings
+from ...common.messages import ClientStatus, Snapshot
 from ...common.tasks.origin import origin_of
-from ...common.text import count, listed
-from ...proto import federation_pb2 as pb
+from ...common.text import format_list, pluralize
 from ..coordination import absentees
 from ..coordination.coordinator import Client, State, Wait
 from ..evaluation.scores import best_row, describe_scores, headline, last_scored, score
@@ -24,10 +24,10 @@ def introduction(run: Run) -> str:
     held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
     tuned = f"{experiment.model.pretrained}, with --tune {experiment.model.tune}"
     name = tuned if experiment.model.pretrained else experiment.model.model
-    model = f"{name}: {_size(run)}, on {run.evaluator.device}"
-    if run.problem.with_schema:
-        model = f"{name}, once the sites have agreed on the columns"
-    slow = precision_warnings(experiment.training.precision, run.evaluator.device)
+    model, slow = f"{name}, once the sites have agreed on the columns", list[str]()
+    if context := run.plan.context:
+        model = f"{name}: {_size(run)}, on {context.evaluator.device}"
+        slow = precision_warnings(experiment.training.precision, context.evaluator.device)
     return " ".join([f"{where}{held}. {model}.{_methods(run)}{_protections(run)}", *slow])
 
 
@@ -45,21 +45,24 @@ def _methods(run: Run) -> str:
             else f"Shards 0 to {attack.attackers - 1} attack"
         )
         sentences += [f"{who} by {attack.attack}"]
-    if personal := run.parts.layout.personal:
-        sentences += [f"Each client keeps its own {listed(sorted(personal), 4)}"]
-    if personal or run.parts.strategy.overrides("personal"):
+    components = run.plan.context and run.plan.context.components
+    if personal := components and components.layout.personal:
+        sentences += [f"Each client keeps its own {format_list(sorted(personal), 4)}"]
+    if personal or (components and components.strategy.overrides("personal")):
         sentences += ["Holdout scores are those of each client's own model"]
     if schedule.buffer:
-        sentences += [f"A round ends with {count(schedule.buffer, 'update')}, and others train on"]
+        sentences += [
+            f"A round ends with {pluralize(schedule.buffer, 'update')}, and others train on"
+        ]
     if schedule.buffer and experiment.hears_scores and schedule.eval_every == 1:
         sentences += ["Scoring on holdouts waits for them all: try --eval-every 10"]
     return "".join(f" {sentence}." for sentence in sentences)
 
 
 def _size(run: Run) -> str:
-    parameters = list(run.evaluator.model.parameters())  # which has a tied one once
+    parameters = list(run.context.evaluator.model.parameters())  # which has a tied one once
     frozen = sum(each.numel() for each in parameters if not each.requires_grad)
-    whole = count(sum(each.numel() for each in parameters), "parameter")
+    whole = pluralize(sum(each.numel() for each in parameters), "parameter")
     return f"{whole}, {frozen:,} of them frozen" if frozen else whole
 
 
@@ -92,7 +95,7 @@ def result(run: Run) -> str:
     rest = " Nobody has scored the model for the server." * (not row) + _caveat(run)
     if early and (best := best_row(run.checkpoint.metrics)) is not row:
         rest += f" models/best.safetensors has round {best['round']}: {describe_scores(best)[0]}."
-    return f"Finished {count(run.checkpoint.state.round, 'round')}{why}{scores}.{rest}"
+    return f"Finished {pluralize(run.checkpoint.state.round, 'round')}{why}{scores}.{rest}"
 
 
 def announce_result(run: Run) -> None:
@@ -110,7 +113,7 @@ def seconds_left(run: Run) -> float | None:
     return (statistics.fmean(recent) + pause) * rounds if recent and not run.finished else None
 
 
-def snapshot(run: Run, *, with_clients: bool = True) -> pb.Snapshot:
+def snapshot(run: Run, *, with_clients: bool = True) -> Snapshot:
     """What `fedloom status`, the terminal and the dashboard show."""
     coordinator = run.driver.coordinator
     busy = "the server's evaluation" + ", and the pause between rounds" * bool(
@@ -121,7 +124,7 @@ def snapshot(run: Run, *, with_clients: bool = True) -> pb.Snapshot:
         coordinator.clients.values() if with_clients else (),
         key=lambda c: (c.shard is None, c.shard),
     )
-    whole = pb.Snapshot(
+    whole = Snapshot(
         run=run.record.folder.path.resolve().name,
         round=run.checkpoint.state.round,
         rounds=run.checkpoint.settings["rounds"],
@@ -132,7 +135,7 @@ def snapshot(run: Run, *, with_clients: bool = True) -> pb.Snapshot:
         epsilon=run.budget.columns().get("epsilon"),
         seconds_left=seconds_left(run),
         clients=[
-            pb.Snapshot.Client(
+            ClientStatus(
                 name=client.name,
                 vouched=client.vouched,
                 pid=client.pid,

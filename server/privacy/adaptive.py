@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...common.job import Row
 from ...common.privacy import noise
 from ...common.settings.privacy import CLIP_RANGE
 from ..aggregation.aggregator import Plan, Update
-from ..state import Row
 from ..storage.journal import Journal
 from .central import NoisedMean
 
@@ -44,6 +44,8 @@ class Search(NamedTuple):
 
 
 class AdaptiveMean(NoisedMean):
+    is_additive = False
+
     def __init__(self, noise_multiplier: float, journal: Journal, plan: Plan) -> None:
         super().__init__(noise_multiplier, plan)
         stored: Any = journal.notes.get("clip_search", [self.clip])
@@ -67,5 +69,5 @@ class AdaptiveMean(NoisedMean):
         mean = super().result()
         return mean.zero_() if search.pace > SETTLED and search.excess > 0 else mean
 
-    def figures(self) -> Row:
+    def metrics(self) -> Row:
         return {"dp_clip": self.clip}

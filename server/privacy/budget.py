@@ -5,24 +5,56 @@ Spending is recorded before the release, so a crash can waste budget but never h
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, replace
 
+from ...common.federation import Federation, PartialSum, Query, Replies
+from ...common.job import Row
+from ...common.messages import Request, TrainRequest, TrainResponse
 from ...common.privacy import accounting
 from ...common.privacy.mechanisms import CENTRAL, LOCAL
 from ...common.privacy.statement import Spent
 from ...common.settings import Experiment
 from ...common.tasks.origin import origin_of
-from ..coordination.coordinator import Exchange
-from ..coordination.driver import Driver
 from ..coordination.sampling import participation
-from ..round import Attempt, collect
-from ..run import Budget, Stop
-from ..state import Row
+from ..jobs.training import Budget, StopTraining
 from ..storage.journal import Journal
 
 
-class Exhausted(Stop):
+class Exhausted(StopTraining):
     event, ending = "budget", "at the privacy budget"
+
+
+@dataclass(frozen=True)
+class ChargedFederation:
+    """A federation that charges a privacy budget for each query that asks clients to train."""
+
+    inner: Federation
+    # Charges for a training query around its block, and yields the query with its noise level.
+    charge: Callable[[Query, Sequence[int]], AbstractAsyncContextManager[Query]]
+
+    async def wait_for_clients(self) -> list[int]:
+        return await self.inner.wait_for_clients()
+
+    async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
+        if query.result_type is not TrainResponse:
+            return await self.inner.sum(query, shards)
+        async with self.charge(query, shards) as charged:
+            return await self.inner.sum(charged, shards)
+
+    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+        if query.result_type is not TrainResponse:
+            return await self.inner.each(query, shards)
+        async with self.charge(query, shards) as charged:
+            return await self.inner.each(charged, shards)
+
+
+def with_noise(request: Request, noise_multiplier: float, records: int = 0) -> Request:
+    """Return a training request that also names the noise that the client must add."""
+    assert isinstance(request.work, TrainRequest)
+    work = replace(request.work, noise_multiplier=noise_multiplier, records=records)
+    return replace(request, work=work)
 
 
 class PrivacyBudget(Budget):
@@ -54,9 +86,14 @@ class PrivacyBudget(Budget):
     async def afford(self, number: int) -> None:
         await self._quote(number, range(self._experiment.data.clients))
 
-    async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
-        """The round's own `collect`, and the payment for it."""
+    def wrap(self, federation: Federation) -> Federation:
+        return ChargedFederation(federation, self._charge)
+
+    def _charge(self, query: Query, shards: Sequence[int]) -> AbstractAsyncContextManager[Query]:
         raise NotImplementedError
+
+    def _noised(self, query: Query) -> Query:
+        return query.with_requests(lambda _, request: with_noise(request, self.noise_multiplier))
 
     def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
         raise NotImplementedError
@@ -64,8 +101,8 @@ class PrivacyBudget(Budget):
     def _epsilon(self, releases: Counter[str], noise_multiplier: float) -> float:
         raise NotImplementedError
 
-    async def _spend(self, attempt: Attempt) -> None:
-        self._releases, self.epsilon = await self._quote(attempt.round, attempt.shards)
+    async def _spend(self, number: int, shards: Iterable[int]) -> None:
+        self._releases, self.epsilon = await self._quote(number, shards)
         await self._journal.write(noise_multiplier=self.noise_multiplier, releases=self._releases)
 
     async def _quote(self, number: int, shards: Iterable[int]) -> tuple[Counter[str], float]:
@@ -93,10 +130,10 @@ class CentralBudget(PrivacyBudget):
 
     mechanism = CENTRAL
 
-    async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
-        exchange = await collect(driver, attempt)
-        await self._spend(attempt)
-        return exchange
+    @asynccontextmanager
+    async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
+        yield self._noised(query)
+        await self._spend(query.round, shards)
 
     def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
         return [str(participation(number, self._experiment))]
@@ -111,9 +148,10 @@ class LocalBudget(PrivacyBudget):
 
     mechanism = LOCAL
 
-    async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
-        await self._spend(attempt)
-        return await collect(driver, attempt)
+    @asynccontextmanager
+    async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
+        await self._spend(query.round, shards)
+        yield self._noised(query)
 
     def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(map(origin_of(self._experiment).account, shards)))

@@ -10,25 +10,25 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...common.federation import VECTOR, Replies
+from ...common.job import GlobalState
 from ...common.privacy import noise
 from ...common.updates.checks import SCALE
 from ..aggregation.aggregator import Plan, Update
 from ..aggregation.mean import ExactMean
-from ..coordination.coordinator import Exchange
 from ..coordination.sampling import participation
-from ..coordination.schedule import Draw, Schedule
-from ..state import GlobalState
+from ..coordination.schedule import Cohort, Schedule
 
 
 class Poisson(Schedule):
-    async def draw(self, state: GlobalState, tries: Sequence[Exchange]) -> Draw:
+    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
         number, experiment = state.round + 1, self.experiment
         source = noise.entropy(experiment.privacy, experiment.schedule.seed, "sample", number)
         chance = participation(number, experiment) * (1 - experiment.schedule.client_dropout)
         chosen = noise.uniform(experiment.data.clients, source) < chance
-        return Draw(chosen.nonzero().view(-1).tolist(), int(chosen.sum()))
+        return Cohort(chosen.nonzero().view(-1).tolist(), int(chosen.sum()))
 
-    def closes(self, state: GlobalState, tries: Sequence[Exchange]) -> bool:
+    def is_complete(self, state: GlobalState, attempts: Sequence[Replies]) -> bool:
         return True
 
     def share(self, number: int, samples: int, population: int) -> float:
@@ -45,12 +45,11 @@ class NoisedMean(ExactMean):
         # The server clips, so the bound holds whatever a client sends. Cutting towards zero,
         # unlike rounding, cannot make the update any longer.
         clipped = noise.clip(update.delta, self.clip)
-        self.total.add_(clipped.mul_(SCALE).long())
-
-    merge = ExactMean.merge
+        self.total.totals[VECTOR].add_(clipped.mul_(SCALE).long())
 
     def result(self) -> Tensor:
         experiment, number = self.plan.experiment, self.plan.round
         source = noise.entropy(experiment.privacy, experiment.schedule.seed, "noise", number)
-        total = noise.gaussian(len(self.total), self.noise_multiplier * self.clip, source)
-        return total.add_(self.total.double() / SCALE).div_(self.expected)
+        vector = self.total.totals[VECTOR]
+        total = noise.gaussian(len(vector), self.noise_multiplier * self.clip, source)
+        return total.add_(vector.double() / SCALE).div_(self.expected)

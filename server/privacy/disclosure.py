@@ -7,11 +7,11 @@ What may pass is listed, so that whatever is added later is withheld until it is
 
 from dataclasses import replace
 
-from ...proto import federation_pb2 as pb
+from ...common.events import Event
+from ...common.job import Row
+from ...common.messages import Snapshot
 from ..coordination.coordinator import Wait
-from ..coordination.events import Event
 from ..disclosure import Disclosure
-from ..state import Row
 from ..storage.checkpoint import Checkpoint
 
 COLUMNS = (
@@ -48,9 +48,9 @@ class CentralDisclosure(Disclosure):
         state = replace(checkpoint.state, counted={})
         return replace(checkpoint, state=state, leases={}, counts={})
 
-    def snapshot(self, snapshot: pb.Snapshot) -> pb.Snapshot:
-        shown = {field.name: v for field, v in snapshot.ListFields() if field.name in SNAPSHOT}
-        return pb.Snapshot(**shown, withheld=True)
+    def snapshot(self, snapshot: Snapshot) -> Snapshot:
+        shown = {name: getattr(snapshot, name) for name in SNAPSHOT}
+        return Snapshot(**shown, withheld=True)
 
 
 class LocalDisclosure(Disclosure):

@@ -6,24 +6,22 @@ update came. `client/privacy/records.py` adds the noise.
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from ...common.federation import Federation, Query
+from ...common.job import Row
 from ...common.privacy import accounting
 from ...common.privacy.mechanisms import RECORD
 from ...common.privacy.records import Steps, epsilon_of
 from ...common.privacy.statement import Spent
 from ...common.settings import Experiment
 from ...common.tasks.origin import origin_of
-from ...common.text import count
-from ...proto import federation_pb2 as pb
-from ..coordination.coordinator import Exchange
-from ..coordination.driver import Driver
-from ..round import Attempt, collect
-from ..run import Budget
-from ..state import Row
+from ...common.text import pluralize
+from ..jobs.training import Budget
 from ..storage.journal import Journal
-from .budget import Exhausted
+from .budget import ChargedFederation, Exhausted, with_noise
 
 MOST_LISTED = 100
 
@@ -39,12 +37,17 @@ class RecordBudget(Budget):
     mechanism = RECORD
 
     def __init__(
-        self, experiment: Experiment, journal: Journal, name: Callable[[int], str]
+        self,
+        experiment: Experiment,
+        journal: Journal,
+        name: Callable[[int], str],
+        records: Callable[[int], int],
     ) -> None:
         """`name` gives that of the site which holds a shard."""
         accounting.library()
         self._experiment, self._privacy, self._journal = experiment, experiment.privacy, journal
         self._name, self._account = name, origin_of(experiment).account
+        self._records = records
         self.limited = bool(self._privacy.dp_epsilon)
         # The noise stays calibrated for the first length, so added rounds find the budget spent.
         self._planned: int = journal.notes.get("planned_rounds", experiment.schedule.rounds)
@@ -62,12 +65,12 @@ class RecordBudget(Budget):
         lines, delta = [], self._privacy.dp_delta
         listed = sorted(self._epsilons)
         for site in listed[:MOST_LISTED]:
-            who = f"{site.name}, with {count(site.records, 'record')}"
-            who += f", charged for {count(self._asked[self._account(site.shard)], 'round')}"
+            who = f"{site.name}, with {pluralize(site.records, 'record')}"
+            who += f", charged for {pluralize(self._asked[self._account(site.shard)], 'round')}"
             who += f" at a noise multiplier of {site.noise_multiplier:.4g} or more"
             lines.append(Spent(who, self._epsilons[site], delta))
         if rest := listed[MOST_LISTED:]:
-            who = f"Each of {count(len(rest), 'other site')}"
+            who = f"Each of {pluralize(len(rest), 'other site')}"
             lines.append(Spent(who, max(self._epsilons[site] for site in rest), delta))
         return lines
 
@@ -75,22 +78,27 @@ class RecordBudget(Budget):
         if self.limited and max(self._asked.values(), default=0) >= self._planned:
             raise Exhausted(f"one more round would take epsilon past {self._privacy.dp_epsilon:g}")
 
-    async def collect(self, driver: Driver, attempt: Attempt) -> Exchange:
-        """The round's own `collect`, after each site is given its noise and charged for it."""
-        await self.afford(attempt.round)
-        held = [(s, attempt.parts.shard_weight(s), self._name(s)) for s in attempt.shards]
+    def wrap(self, federation: Federation) -> Federation:
+        return ChargedFederation(federation, self._charge)
+
+    @asynccontextmanager
+    async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
+        """Give each site its noise level, and charge it before it is asked."""
+        await self.afford(query.round)
+        sizes = {shard: self._records(shard) for shard in shards}
+        held = [(shard, sizes[shard], self._name(shard)) for shard in shards]
         for shard, records, name in held:
             if records not in self._noise:
                 self._noise[records] = await asyncio.to_thread(self._noise_for, records)
             self._sites[shard, records] = Site(shard, records, self._noise[records], name)
-            request = attempt.additions.setdefault(shard, pb.TrainRequest())
-            request.records, request.noise_multiplier = records, self._noise[records]
-        self._asked = self._asked + Counter(set(map(self._account, attempt.shards)))
+        self._asked = self._asked + Counter(set(map(self._account, shards)))
         self._epsilons = await asyncio.to_thread(self._reckon)
         await self._journal.write(
             planned_rounds=self._planned, releases=self._asked, sites=list(self._sites.values())
         )
-        return await collect(driver, attempt)
+        yield query.with_requests(
+            lambda shard, request: with_noise(request, self._noise[sizes[shard]], sizes[shard])
+        )
 
     def _noise_for(self, records: int) -> float:
         """For a site that is in every round."""

@@ -9,7 +9,10 @@ from .records import RecordBudget
 
 
 def statement_of(run: Run) -> Statement:
-    experiment, mechanisms = run.experiment, mechanisms_of([run.budget, run.parts.codec])
+    experiment, mechanisms = (
+        run.experiment,
+        mechanisms_of([run.budget, run.context.components.codec]),
+    )
     may, is_seeded = Disclosure.under(experiment.privacy), experiment.privacy.dp_seeded
     spending = run.budget.spending() if isinstance(run.budget, PrivacyBudget | RecordBudget) else []
     records = max(run.sample_counts.samples) if RECORD in mechanisms else 0

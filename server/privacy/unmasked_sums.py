@@ -9,14 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...common.errors import FedloomError
+from ...common.federation import Replies
+from ...common.job import GlobalState
 from ...common.settings import Experiment
-from ...common.text import duration
+from ...common.text import format_duration
 from ...common.updates.layout import Layout
 from ...common.updates.weights import checksum
-from ..coordination.coordinator import Client, Exchange, Wait
+from ..coordination.coordinator import Client, Wait
 from ..coordination.driver import Driver
-from ..coordination.schedule import Draw, Schedule
-from ..state import GlobalState
+from ..coordination.schedule import Cohort, Schedule
 from ..storage.journal import Journal
 
 
@@ -88,8 +89,8 @@ class SameOrDisjoint(Schedule):
     async def wait(self, state: GlobalState) -> list[int]:
         await self.driver.compute(lambda: self._sums.model(state))
         while True:
-            if obstacle := await self.driver.hold(lambda: self._obstacle(state)):
-                limit = duration(self.driver.coordinator.limits.wait_timeout)
+            if obstacle := await self.driver.wait_while(lambda: self._obstacle(state)):
+                limit = format_duration(self.driver.coordinator.limits.wait_timeout)
                 raise FedloomError(
                     f"Waited {limit} (wait_timeout) for {obstacle.text}. Start them, and run the "
                     "same command to resume."
@@ -98,23 +99,23 @@ class SameOrDisjoint(Schedule):
             if not self._obstacle(state):
                 return ready
 
-    async def draw(self, state: GlobalState, tries: Sequence[Exchange]) -> Draw:
+    async def choose(self, state: GlobalState, tries: Sequence[Replies]) -> Cohort:
         ready = await self.wait(state)
         if not self._sums.of(state):
-            return self.draw_among(ready, state.round + 1, tries)
+            return self.sample_among(ready, state.round + 1, tries)
         same, others = self._choices(state)
-        draws = [Draw(shards, len(shards)) for shards in same]
+        draws = [Cohort(shards, len(shards)) for shards in same]
         if others:  # After a crash the same clients give the same bits. Else one may be broken.
             place = len(draws) if self._sums.was_interrupted(state) else 0
-            draws.insert(place, self.draw_among(others, state.round + 1, tries))
+            draws.insert(place, self.sample_among(others, state.round + 1, tries))
         missed = {shard for exchange in tries for shard in exchange.missing}
         return min(draws, key=lambda draw: bool(missed.intersection(draw.shards)))
 
-    def cure(self, state: GlobalState) -> str:
+    def advice(self, state: GlobalState) -> str:
         if not (sums := self._sums.of(state)):
-            return super().cure(state)
+            return super().advice(state)
         return (
-            f"Secure aggregation needs all of {_names(sums[0])}, or only other clients. The run "
+            f"Seadvice aggregation needs all of {_names(sums[0])}, or only other clients. The run "
             "can resume."
         )
 

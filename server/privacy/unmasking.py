@@ -1,13 +1,13 @@
-"""The server's half of secure aggregation: four exchanges, from which it learns only a sum.
+"""The server's side of secure aggregation: four queries, from which it learns only a sum.
 
-    1. keys      each client makes two fresh key pairs, and the server passes the public halves on
-    2. shares    each splits its two secrets among all, sealed so that the server cannot read them
-    3. updates   each trains, and uploads its weighted update under masks
-    4. unmask    for every peer, each reveals one share: of its self mask if its update is in the
-                 sum, and otherwise of its pairwise key
+    1. keys      each client makes two fresh key pairs, and the server passes on the public keys
+    2. shares    each splits its two secrets among all, encrypted for their recipients
+    3. uploads   each answers the actual query, and uploads its answer under masks
+    4. unmask    for every peer, each reveals one share: of the peer's self mask if its upload is
+                 in the sum, and otherwise of its pairwise key
 
-Clients may die anywhere. If too few are left before stage 4, nothing has been revealed, and the
-round is tried again. `common/privacy/masks.py` has the mathematics.
+Clients may die at any point. If too few are left before stage 4, nothing has been revealed, and the
+query can be repeated. `common/privacy/masks.py` has the mathematics.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,182 +16,226 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...common.federation import (
+    VECTOR,
+    Federation,
+    MissReason,
+    PartialSum,
+    Query,
+    R,
+    Replies,
+    SumLost,
+)
+from ...common.job import GlobalState, Row
+from ...common.messages import (
+    KeyRequest,
+    Masking,
+    PublicKeys,
+    Request,
+    RevealedShares,
+    SealedShares,
+    ShareRequest,
+    TrainRequest,
+    UnmaskRequest,
+    Work,
+)
 from ...common.privacy import masks
 from ...common.updates.checks import SCALE, magnitude
 from ...common.updates.codecs.masks import TAIL
-from ...proto import federation_pb2 as pb
 from ..aggregation.aggregator import Plan, Update
 from ..aggregation.mean import ExactMean
-from ..coordination.coordinator import Exchange, Miss
 from ..coordination.driver import Driver
-from ..round import Attempt, Collect, Parts, run_round
-from ..state import GlobalState, Row
+from ..jobs.round import UpdateAccumulator
 from .unmasked_sums import Member, UnmaskedSums
 
 
-class Forfeit(Exception):
-    """Shares have been revealed, and no sum has come of them."""
-
-    def __init__(self, cause: str, sampled: int) -> None:
-        self.cause, self.sampled = cause, sampled
-
-
-class TooFew(Exception):
-    """Nothing has been revealed, and the round is tried again. The message says what it lacks."""
-
-
-async def secure_round(driver: Driver, parts: Parts, state: GlobalState) -> tuple[GlobalState, Row]:
-    """The usual round. If it is forfeited, it leaves the model as it was."""
-    try:
-        return await run_round(driver, parts, state)
-    except Forfeit as forfeit:
-        number = state.round + 1
-        text = f"Round {number} is aborted, and leaves the model as it was: {forfeit.cause}."
-        driver.events.say("abort", text, round=number, cause=forfeit.cause, forfeited=True)
-        figures = {"participants": 0, "dropped": forfeit.sampled, "samples": 0}
-        return replace(state, round=number), figures
+class TooFewToUnmask(Exception):
+    """Too few clients are left for a masked sum, and nothing has been revealed."""
 
 
 class MaskedMean(ExactMean):
-    """The exact mean, of updates that arrive in fixed point already, and under masks."""
+    """The exact mean of updates that arrive masked, and already in fixed point."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.total = torch.zeros(plan.layout.size + TAIL, dtype=torch.int64)
+        self.total.totals[VECTOR] = torch.zeros(plan.layout.size + TAIL, dtype=torch.int64)
 
     def add(self, update: Update) -> None:
-        self.total.add_(update.delta)
-        self.samples += update.samples
+        self.total.totals[VECTOR].add_(update.delta)
+        self.total.weight += update.samples
 
     def result(self) -> Tensor:
         return super().result()[:-TAIL]
 
-    def figures(self) -> Row:
-        loss = self.total[-TAIL].item() / SCALE
-        told = {"train_loss": loss / self.samples} if loss else {}  # A user's fit may tell none.
-        return told | {"samples": self.samples}
+    def metrics(self) -> Row:
+        samples = self.total.weight
+        loss = self.total.totals[VECTOR][-TAIL].item() / SCALE
+        # A user's fit() may report no loss.
+        return ({"train_loss": loss / samples} if loss else {}) | {"samples": samples}
 
 
 @dataclass(frozen=True)
-class Masked:
-    """Wraps a round's `collect`, which is stage 3, in the other stages."""
+class MaskedFederation:
+    """A federation whose sums use secure aggregation, so the server sees no single upload."""
 
-    collect: Collect
-    sums: UnmaskedSums
+    inner: Federation
+    driver: Driver
+    unmasked_sums: UnmaskedSums | None  # None while the run has no model.
 
-    async def __call__(self, driver: Driver, attempt: Attempt) -> Exchange:
-        quorum, bounds = attempt.parts.experiment.min_clients, attempt.bounds
-        stages = Stages(driver, attempt.round, attempt.shards, quorum)
+    async def wait_for_clients(self) -> list[int]:
+        return await self.inner.wait_for_clients()
+
+    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+        return await self.inner.each(query, shards)
+
+    async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
+        """Return the unmasked sum, or an empty one if too few clients are left to unmask it."""
+        protocol = _MaskedSum(self.inner, self.driver, query, shards)
+        updates = query.accumulator if isinstance(query.accumulator, UpdateAccumulator) else None
         try:
-            maskings = await stages.agree_on_masks()
-            attempt.shards = list(maskings)
-            for shard, masking in maskings.items():
-                masking.max_weight, masking.max_change = bounds.weight, bounds.change
-                attempt.additions[shard] = pb.TrainRequest(masking=masking)
-            exchange = await self.collect(driver, attempt)
-            survivors = stages.survivors(exchange)
-            if not await self.sums.admit(attempt.state, survivors):
-                raise TooFew("has only some of the clients of an earlier sum from this model")
-        except TooFew as lack:
-            text = f"Round {attempt.round}: secure aggregation {lack}. Nothing is unmasked."
-            driver.events.say("abort", text, round=attempt.round, cause=str(lack), forfeited=False)
-            return Exchange("", attempt.round, 0, missing=stages.missing)
-        mean = attempt.aggregator
-        assert isinstance(mean, MaskedMean)
-        await stages.unmask(
-            list(survivors), mean.total, lambda: magnitude(mean.result()) <= bounds.change
-        )
-        return exchange
+            maskings = await protocol.agree_on_masks()
+
+            def add_masking(shard: int, request: Request) -> Request:
+                work = request.work
+                if updates and isinstance(work, TrainRequest):
+                    bounds = updates.bounds
+                    work = replace(work, max_weight=bounds.weight, max_change=bounds.change)
+                return replace(request, work=work, masking=maskings[shard])
+
+            total = await self.inner.sum(query.with_requests(add_masking), list(maskings))
+            survivors = protocol.survivors(total.replies)
+            if updates:
+                assert self.unmasked_sums
+                state = GlobalState(query.round - 1, updates.old)
+                if not await self.unmasked_sums.admit(state, survivors):
+                    raise TooFewToUnmask(
+                        "has only some of the clients of an earlier sum from this model"
+                    )
+        except TooFewToUnmask as lack:
+            text = f"Round {query.round}: secure aggregation {lack}. Nothing is unmasked."
+            events = self.driver.events
+            events.say("abort", text, round=query.round, cause=str(lack), forfeited=False)
+            return PartialSum(replies=Replies(missing=protocol.missing))
+
+        def is_plausible() -> bool:
+            return not updates or magnitude(updates.aggregator.result()) <= updates.bounds.change
+
+        await protocol.unmask(list(survivors), total.totals[VECTOR], is_plausible)
+        return total
 
 
-class Stages:
-    """The messages around one masked sum."""
+class _MaskedSum:
+    """The stages before and after the uploads of one masked sum."""
 
-    def __init__(self, driver: Driver, number: int, shards: Sequence[int], quorum: int) -> None:
-        self.missing: dict[int, Miss] = {}
-        self._driver, self._round, self._shards, self._quorum = driver, number, shards, quorum
+    def __init__(
+        self, federation: Federation, driver: Driver, query: Query, shards: Sequence[int]
+    ) -> None:
+        self.missing: dict[int, MissReason] = {}
+        self._federation = federation
+        self._driver = driver
+        self._round = query.round
+        self._min_replies = query.min_replies
+        self._shards = shards
         self._members = Member.among(driver.coordinator.ready)
-        self._keys: dict[int, pb.PublicKeys] = {}
-        self._sealed: dict[int, pb.SealedShares] = {}  # by sender
+        self._keys: dict[int, PublicKeys] = {}
+        self._sealed: dict[int, SealedShares] = {}  # By sender.
 
-    async def agree_on_masks(self) -> dict[int, pb.Masking]:
-        """Stages 1 and 2, and what each shard that has come through both needs for stage 3."""
-        ask = pb.Request(keys=pb.KeyRequest(round=self._round))
-        replies = await self._ask("key", self._shards, ask, _bad_keys)
-        self._keys = {shard: reply.keys for shard, reply in replies.items()}
-        self._need_enough(len(self._keys))
+    async def agree_on_masks(self) -> dict[int, Masking]:
+        """Run stages 1 and 2, and return what each remaining client needs to mask its upload."""
+        request = KeyRequest(self._round)
+        self._keys = await self._ask("key", self._shards, request, PublicKeys, _are_usable)
+        self._require_enough(len(self._keys))
 
-        ask = pb.Request(shares=pb.ShareRequest(round=self._round, keys=self._keys))
-        replies = await self._ask("share", self._keys, ask, self._bad_shares)
-        self._sealed = {shard: reply.shares for shard, reply in replies.items()}
-        self._need_enough(len(self._sealed))
+        def are_complete(shares: SealedShares) -> bool:
+            return _sizes(shares.sealed) == dict.fromkeys(self._keys, masks.SEALED_BYTES)
+
+        share_request = ShareRequest(self._round, self._keys)
+        self._sealed = await self._ask(
+            "share", self._keys, share_request, SealedShares, are_complete
+        )
+        self._require_enough(len(self._sealed))
         return {
-            shard: pb.Masking(
-                sealed={sender: s.sealed[shard] for sender, s in self._sealed.items()}
+            shard: Masking(
+                self._round, {sender: own.sealed[shard] for sender, own in self._sealed.items()}
             )
-            for shard in sorted(self._sealed)
+            for shard in self._sealed
         }
 
-    def survivors(self, exchange: Exchange) -> dict[int, Member]:
-        """Those whose updates are in the sum."""
-        self.missing |= exchange.missing
-        self._need_enough(len(exchange.answered))
-        return {shard: self._members[shard] for shard in sorted(exchange.answered)}
+    def survivors(self, replies: Replies) -> dict[int, Member]:
+        """Return the clients whose uploads are in the sum. Raises TooFewToUnmask."""
+        self.missing |= replies.missing
+        self._require_enough(len(replies.accepted))
+        return {shard: self._members[shard] for shard in sorted(replies.accepted)}
 
     async def unmask(
-        self, survivors: list[int], total: Tensor, is_plausible: Callable[[], bool] = lambda: True
+        self, survivors: list[int], total: Tensor, is_plausible: Callable[[], bool]
     ) -> None:
-        """Stage 4, in place. The last of `total` counts the clients. Raises Forfeit if it fails."""
-        ask = pb.Request(unmask=pb.UnmaskRequest(round=self._round, survivors=survivors))
-        replies = await self._ask("share", survivors, ask, self._bad_reveal)
-        if len(replies) < (needed := masks.threshold(len(self._keys))):
-            cause = f"{len(replies)} clients helped to unmask, and it takes {needed}"
-            raise Forfeit(cause, len(self._shards))
-        await self._driver.compute(lambda: self._remove_masks(survivors, replies, total))
+        """Run stage 4, and remove the masks from `total` in place. Raises SumLost."""
+
+        def are_complete(revealed: RevealedShares) -> bool:
+            return _sizes(revealed.shares) == dict.fromkeys(self._sealed, masks.SEED_BYTES)
+
+        request = UnmaskRequest(self._round, survivors)
+        revealed = await self._ask("share", survivors, request, RevealedShares, are_complete)
+        if len(revealed) < (needed := masks.threshold(len(self._keys))):
+            cause = f"{len(revealed)} clients helped to unmask, and it takes {needed}"
+            raise SumLost(cause, len(self._shards))
+        await self._driver.compute(lambda: self._remove_masks(survivors, revealed, total))
+        # Each client ends its vector with a 1, so the last value must count the survivors.
         if total[-1].item() != len(survivors) or not await self._driver.compute(is_plausible):
             cause = "the masks did not cancel, so some client broke the protocol"
-            raise Forfeit(cause, len(self._shards))
+            raise SumLost(cause, len(self._shards))
 
     def _remove_masks(
-        self, survivors: list[int], replies: dict[int, pb.Reply], total: Tensor
+        self, survivors: list[int], revealed: dict[int, RevealedShares], total: Tensor
     ) -> None:
         peers = {shard: self._keys[shard].mask for shard in survivors}
         for shard in self._sealed:
-            shares = {holder: reply.revealed.shares[shard] for holder, reply in replies.items()}
+            shares = {holder: held.shares[shard] for holder, held in revealed.items()}
             secret = masks.combine(shares, self._keys)
             if shard in peers:
                 masks.add_mask(total, secret, -1)
-            else:  # Add the masks that it would have added, which cancel its peers'.
+            else:  # Add the masks that the dropout would have added, which cancel its peers'.
                 masks.add_pairwise_masks(total, shard, secret, peers)
 
     async def _ask(
         self,
         noun: str,
         shards: Iterable[int],
-        request: pb.Request,
-        is_bad: Callable[[pb.Reply], bool],
-    ) -> dict[int, pb.Reply]:
-        requests = dict.fromkeys(shards, request)
-        return await self._driver.gather(self._round, noun, requests, is_bad, self.missing)
+        work: Work,
+        result_type: type[R],
+        is_valid: Callable[[R], bool],
+    ) -> dict[int, R]:
+        query = Query(
+            noun=noun,
+            round=self._round,
+            request=lambda shard: Request(work),
+            result_type=result_type,
+            check=lambda shard, reply: (
+                None
+                if isinstance(reply.result, result_type) and is_valid(reply.result)
+                else "it is malformed"
+            ),
+        )
+        replies = await self._federation.each(query, list(shards))
+        self.missing |= replies.missing
+        return replies.results(result_type)
 
-    def _need_enough(self, left: int) -> None:
-        if left < (needed := max(masks.fewest_survivors(len(self._keys)), self._quorum)):
-            raise TooFew(f"has {left} of the {needed} clients it needs")
-
-    def _bad_shares(self, reply: pb.Reply) -> bool:
-        sizes = {shard: len(sealed) for shard, sealed in reply.shares.sealed.items()}
-        return sizes != dict.fromkeys(self._keys, masks.SEALED_BYTES)
-
-    def _bad_reveal(self, reply: pb.Reply) -> bool:
-        sizes = {shard: len(share) for shard, share in reply.revealed.shares.items()}
-        return sizes != dict.fromkeys(self._sealed, masks.SEED_BYTES)
+    def _require_enough(self, remaining: int) -> None:
+        needed = max(masks.fewest_survivors(len(self._keys)), self._min_replies)
+        if remaining < needed:
+            raise TooFewToUnmask(f"has {remaining} of the {needed} clients it needs")
 
 
-def _bad_keys(reply: pb.Reply) -> bool:
-    """One unusable key would otherwise make every other client fail."""
+def _sizes(shares: dict[int, bytes]) -> dict[int, int]:
+    return {shard: len(share) for shard, share in shares.items()}
+
+
+def _are_usable(keys: PublicKeys) -> bool:
+    """Check a client's public keys, since one bad key would make every other client fail."""
     try:
-        for key in reply.keys.mask, reply.keys.seal:
+        for key in keys.mask, keys.seal:
             masks.agree(bytes(masks.SEED_BYTES), key)
     except ValueError:
-        return True
-    return False
+        return False
+    return True

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import grpc
 
-from ...common import farewell, wire
+from ...common import wire
 from ...common.errors import InputError
 from ...common.files import replace
+from ...common.finished_marker import remove_finished_marker, write_finished_marker
 from ...common.invite import Address, Invite
-from ...common.settings import Access, Listen
+from ...common.settings import AccessSettings, ListenSettings
 from ..monitoring import status
 from ..run import Run
 from .gate import Gate
@@ -45,7 +46,7 @@ class Door:
     local: Invite  # for this one
 
 
-def check_address(listen: Listen) -> None:
+def check_address(listen: ListenSettings) -> None:
     """Refuse an address that cannot be bound. gRPC would not say why, nor until data is loaded."""
     address = Address(listen.host.strip("[]"), listen.port)
     if listen.advertise and Address.parse(listen.advertise).is_wildcard:
@@ -77,7 +78,11 @@ def _why_not_bound(address: Address, error: OSError | UnicodeError) -> str:
 
 
 async def serve(
-    run: Run, listen: Listen, access: Access, on_open: Callable[[Door], None], linger: float = 0
+    run: Run,
+    listen: ListenSettings,
+    access: AccessSettings,
+    on_open: Callable[[Door], None],
+    linger: float = 0,
 ) -> None:
     """Carry `run` over gRPC to its end."""
     address = Address(listen.host.strip("[]"), listen.port)
@@ -113,7 +118,7 @@ async def serve(
     if shared and not address.is_loopback:
         _write_invite(run.record.folder.path / "invite", door.invites[0])
     if access.invite_file:
-        farewell.remove(access.invite_file)
+        remove_finished_marker(access.invite_file)
         _write_invite(access.invite_file, door.invites[0])
 
     await server.start()
@@ -127,10 +132,10 @@ async def serve(
                 about="insecure",
             )
         on_open(door)
-        await run.train()
+        await run.execute()
         finished = service.finish()
         if access.invite_file:
-            farewell.leave(access.invite_file, finished)
+            write_finished_marker(access.invite_file, finished)
         status.announce_result(run)
         await asyncio.sleep(linger)
         await service.delivered()

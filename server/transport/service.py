@@ -12,14 +12,15 @@ import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
-from ...common import features, wire
-from ...common.text import plain
+from ...common import wire
+from ...common.federation import Broadcast
+from ...common.messages import Finished
+from ...common.text import sanitize
 from ...proto import federation_pb2 as pb
-from ..coordination.broadcast import Broadcast
 from ..monitoring import status
 from ..run import Run
 from .gate import Gate
-from .stream import Stream, packed
+from .stream import ClientStream, serialize
 
 SERVICE = "fedloom.Federation"
 FIRST_MESSAGE_SECONDS = 10
@@ -36,8 +37,8 @@ class Service:
     def __init__(self, run: Run, share_data: bool, gate: Gate | None = None) -> None:
         self.run, self._gate = run, gate
         self._export = run.problem.export if share_data else None
-        self._streams: set[Stream] = set()
-        self._last_word: Callable[[Stream], None] | None = None
+        self._streams: set[ClientStream] = set()
+        self._last_word: Callable[[ClientStream], None] | None = None
         if run.finished:
             self.finish()
 
@@ -57,59 +58,65 @@ class Service:
         health = grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": check})
         server.add_generic_rpc_handlers([federation, health])
 
-    def finish(self) -> pb.Finished:
+    def finish(self) -> Finished:
         """Tell every client, now and from now on, that the run is finished."""
-        finished = pb.Finished(
+        finished = Finished(
             run=self.run.checkpoint.run,
             result=status.result(self.run),
             epsilon=self.run.budget.columns().get("epsilon"),
         )
-        parts = self.run.parts
+        parts = self.run.context.components
         model = Broadcast(parts.layout, parts.frozen, self.run.checkpoint.state.weights, {})
         self._end_all(lambda stream: stream.finish(finished, model))
         return finished
 
     async def delivered(self) -> None:
         """Wait for the clients to which the final model is on its way."""
-        while stream := next((each for each in self._streams if each.parting), None):
+        while stream := next((each for each in self._streams if each.final_model_bytes), None):
             await stream.closed.wait()
 
     def stop(self, reason: str) -> None:
-        goodbye = pb.ServerMessage(goodbye=pb.Goodbye(reason=plain(reason)))
-        self._end_all(lambda stream: stream.end(goodbye))
+        goodbye = pb.Goodbye(reason=sanitize(reason))
+        self._end_all(lambda stream: stream.end(goodbye=goodbye))
 
-    def _end_all(self, last_word: Callable[[Stream], None]) -> None:
+    def _end_all(self, last_word: Callable[[ClientStream], None]) -> None:
         self._last_word = self._last_word or last_word
         for stream in self._streams:
             self._last_word(stream)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.Snapshot:
         try:
-            return status.snapshot(self.run)
+            snapshot: pb.Snapshot = wire.to_proto(status.snapshot(self.run))
+            return snapshot
         except Exception as error:
             await context.abort(grpc.StatusCode.INTERNAL, self._report_bug(error))
 
     async def Join(self, messages: AsyncIterator[pb.ClientMessage], context: Context) -> None:
         hello = (await _first(context)).hello
-        if reason := self._incompatibility(hello):
-            name = plain(hello.name, 64)
-            text = f"Turned away {name}. {reason}"
-            self.run.events.say("rejection", text, client=name, cause=reason)
-            goodbye = pb.Goodbye(cause=pb.Goodbye.PROTOCOL, reason=reason)
-            await context.write(packed(goodbye=goodbye))
+        if hello.protocol_version != wire.PROTOCOL_VERSION:
+            goodbye = pb.Goodbye(
+                cause=pb.Goodbye.PROTOCOL,
+                protocol_version=wire.PROTOCOL_VERSION,
+                version=wire.VERSION,
+            )
+            goodbye.reason = wire.describe_mismatch(goodbye, hello)
+            name = sanitize(hello.name, 64)
+            text = f"Turned away {name}. {goodbye.reason}"
+            self.run.events.say("rejection", text, client=name, cause=goodbye.reason)
+            await context.write(serialize(goodbye=goodbye))
         elif len(hello.lease) < 16:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
         else:
-            stream = Stream(self.run, hello, self._export, context.invocation_metadata())
+            stream = ClientStream(self.run, hello, self._export, context.invocation_metadata())
             if reason := await self._vouch(stream, context):
                 text = f"Turned away {stream.client.name}. {reason}."
                 self.run.events.say("rejection", text, client=stream.client.name, cause=reason)
                 goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=reason)
-                await context.write(packed(goodbye=goodbye))
+                await context.write(serialize(goodbye=goodbye))
             else:
                 await self._converse(stream, context)
 
-    async def _vouch(self, stream: Stream, context: Context) -> str | None:
+    async def _vouch(self, stream: ClientStream, context: Context) -> str | None:
         """Give a client its invite's name. Returns the reason, if it cannot have that seat."""
         gate, client = self._gate, stream.client
         if not gate:
@@ -126,7 +133,9 @@ class Service:
 
         deadline, in_use = time.monotonic() + SEAT_SECONDS, "Another client is using this invite"
         if is_taken():
-            await context.write(packed(notice=pb.Notice(text=f"{in_use}. Waiting for it to go.")))
+            await context.write(
+                serialize(notice=pb.Notice(text=f"{in_use}. Waiting for it to go."))
+            )
         while is_taken():
             if time.monotonic() > deadline:
                 return f"{in_use}, which is good for one at a time"
@@ -140,28 +149,17 @@ class Service:
             gate.refresh()
             for stream in [s for s in self._streams if not gate.admits(s.metadata)]:
                 goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=REVOKED)
-                stream.end(pb.ServerMessage(goodbye=goodbye))
+                stream.end(goodbye=goodbye)
                 self.run.driver.leave(stream.client, "its invite is revoked")
 
-    def _incompatibility(self, hello: pb.Hello) -> str | None:
-        if hello.protocol_version != wire.PROTOCOL_VERSION:
-            older = "client" if hello.protocol_version < wire.PROTOCOL_VERSION else "server"
-            return (
-                f"The server speaks protocol version {wire.PROTOCOL_VERSION} and the client "
-                f"version {hello.protocol_version}. Upgrade fedloom on the {older}."
-            )
-        if lacking := features.lacking(hello.features, self.run.experiment):
-            return f"This run needs {', '.join(lacking)}. Upgrade fedloom on the client."
-        return None
-
-    async def _converse(self, stream: Stream, context: Context) -> None:
+    async def _converse(self, stream: ClientStream, context: Context) -> None:
         @contextmanager
         def bugs_reported() -> Iterator[None]:
             try:
                 yield
             except Exception as error:
                 goodbye = pb.Goodbye(cause=pb.Goodbye.BUG, reason=self._report_bug(error))
-                stream.end(pb.ServerMessage(goodbye=goodbye))
+                stream.end(goodbye=goodbye)
                 self.run.driver.leave(stream.client, "the server met a bug while serving it")
 
         async def read() -> None:
@@ -180,9 +178,11 @@ class Service:
                 else:
                     self.run.driver.join(stream.client, stream)
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if stream.parting:  # It has the model when it closes the stream.
+            if stream.final_model_bytes:  # It has the model when it closes the stream.
                 patience = self.run.driver.coordinator.limits.stall_timeout
-                await asyncio.wait([reader], timeout=patience + stream.parting / SLOWEST_LINK)
+                await asyncio.wait(
+                    [reader], timeout=patience + stream.final_model_bytes / SLOWEST_LINK
+                )
             elif stream.ended.is_set():
                 await asyncio.wait([writer], timeout=LAST_WORD_SECONDS)
         finally:
@@ -192,7 +192,7 @@ class Service:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # A failed read or write is a departure like any other.
             if not self._last_word:
-                self.run.driver.leave(stream.client, stream.why_gone())
+                self.run.driver.leave(stream.client, stream.disconnect_reason())
 
     def _report_bug(self, error: Exception) -> str:
         """Log an exception that gRPC would swallow. Returns what the caller may be told."""

@@ -1,95 +1,119 @@
-"""One client's gRPC stream: its messages become calls on the driver, and back."""
+"""One client's gRPC stream on the server: it turns messages into calls on the driver, and back."""
 
 import asyncio
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...common import features, wire
-from ...common.text import plain
+from ...common import wire
+from ...common.errors import Refused
+from ...common.federation import Broadcast
+from ...common.messages import (
+    MAX_CLAIMS,
+    Finished,
+    Ready,
+    Reply,
+    Request,
+    Welcome,
+    encode_settings,
+    run_tag,
+)
+from ...common.text import sanitize
 from ...common.updates.layout import first_difference
+from ...common.updates.weights import Weights
 from ...proto import federation_pb2 as pb
 from ..coordination.absentees import trial_failed
-from ..coordination.broadcast import Broadcast
 from ..coordination.coordinator import Client, State
 from ..run import Run
 
 
-def packed(**kind: Any) -> bytes:
-    """Given a message, gRPC would keep it beside its bytes for as long as a write waits."""
+def serialize(**kind: Any) -> bytes:
+    """Build and serialize a ServerMessage.
+
+    Given the message object, gRPC would keep it beside its bytes for as long as a write waits.
+    """
     return pb.ServerMessage(**kind).SerializeToString()
 
 
-class Stream:
-    """The driver's Link to one client."""
+class ClientStream:
+    """The server's end of one client's gRPC stream. It is the driver's `Connection`."""
 
     def __init__(
         self,
         run: Run,
         hello: pb.Hello,
-        export: Callable[[int], bytes] | None,
+        encode_shard: Callable[[int], bytes] | None,
         metadata: Iterable[Any] | None = None,
     ) -> None:
-        self.run, self.driver, self._export = run, run.driver, export
-        self.metadata = metadata  # of its call, with the invite's token
-        this_run = wire.run_tag(run.checkpoint.run)
+        """`encode_shard` gives a shard's data, if the server shares it with its clients."""
+        self.run = run
+        self.driver = run.driver
+        self.metadata = metadata  # The call's metadata, which holds the invite's token.
+        this_run = run_tag(run.checkpoint.run)
         self.client = Client(
             lease=hashlib.sha256(hello.lease).hexdigest(),
-            name=plain(hello.name, 64) or "client",
+            name=sanitize(hello.name, 64) or "client",
             pid=hello.pid,
             wanted=hello.shard if hello.HasField("shard") else None,
-            claims=tuple(c.shard for c in hello.claims[: wire.MOST_CLAIMS] if c.run == this_run),
-            features=features.shared(hello.features),
+            claims=tuple(c.shard for c in hello.claims[:MAX_CLAIMS] if c.run == this_run),
             untimed=hello.untimed,
         )
-        self.wants_model = hello.wants_model and hello.has_model_of != run.checkpoint.run
-        self._has_shared = False
-        self.parting = 0  # the bytes of the final model, once that is on its way
-        self.outbox: wire.Outbox[bytes] = wire.Outbox()
-        self.ended, self.closed = asyncio.Event(), asyncio.Event()
-        self._asked = ""  # the exchange whose payload may still be going out
-        self._reply = pb.Reply()
-        self._upload: wire.Assembly | None = None
+        self.final_model_bytes = 0  # The size of the final model, once that is being sent.
+        self.outbox: wire.SendQueue[bytes] = wire.SendQueue()
+        self.ended = asyncio.Event()  # Set when the last message is queued.
+        self.closed = asyncio.Event()  # Set when the call is over.
+        self._wants_model = hello.wants_model and hello.has_model_of != run.checkpoint.run
+        self._encode_shard = encode_shard
+        self._has_sent_shard = False
+        self._current_exchange = ""  # The exchange whose model may still be going out.
+        self._reply = Reply()
+        self._upload: wire.ChunkBuffer | None = None
 
     # From the client
 
     async def receive(self, message: pb.ClientMessage) -> None:
+        """Handle one message from the client."""
         match message.WhichOneof("kind"):
-            case "progress" if self.client.state is not State.UPLOADING:  # Then only chunks count.
+            # During an upload, only its chunks count as progress.
+            case "progress" if self.client.state is not State.UPLOADING:
                 done = message.progress.done
                 self.driver.progress(self.client, done if 0 <= done <= 1 else 0)
             case "ready":
-                self._on_ready(message.ready)
+                self._on_ready(wire.from_proto(Ready, message.ready))
             case "reply":
-                self._on_reply(message.reply)
+                self.driver.bytes_up += message.reply.ByteSize()
+                self._on_reply(wire.from_proto(Reply, message.reply))
             case "chunk":
                 self._on_chunk(message.chunk)
             case "shard_request":
-                await self._share()
+                await self._send_shard()
 
-    def _on_ready(self, ready: pb.Ready) -> None:
-        shard, loading = self.client.shard, self.client.state is State.LOADING
-        if shard is None or not (loading and self.driver.coordinator.is_present(self.client)):
+    def _on_ready(self, ready: Ready) -> None:
+        client = self.client
+        is_loading = client.state is State.LOADING and self.driver.coordinator.is_present(client)
+        if client.shard is None or not is_loading:
             return
-        if self.run.problem.schema and not (ready.tensors or ready.failure):
-            return  # It answers the Welcome from before the schema.
-        ours = self.run.parts.layout.signature(self.run.checkpoint.state.weights)
-        tensors = ready.tensors or ours  # Each update is checked in any case.
+        context = self.run.plan.context
+        if context and self.run.problem.schema and not (ready.tensors or ready.failure):
+            return  # This answers the first Welcome, which had no schema yet.
+        weights = self.run.checkpoint.state.weights
+        signature = context.components.layout.signature(weights) if context else {}
         if ready.failure:
-            self._turn_away(pb.Goodbye.TRIAL, trial_failed(plain(ready.failure, 300)))
-        elif difference := first_difference(ours, tensors, "the server's"):
-            self._turn_away(pb.Goodbye.MODEL, f"its model differs: {plain(difference)}")
-        elif objection := self.run.sample_counts.enrol(shard, ready):
+            self._turn_away(pb.Goodbye.PREFLIGHT, trial_failed(sanitize(ready.failure, 300)))
+        elif difference := first_difference(signature, ready.tensors, "the server's"):
+            self._turn_away(pb.Goodbye.MODEL, f"its model differs: {sanitize(difference)}")
+        elif objection := self.run.sample_counts.register(client.shard, ready):
             self._turn_away(pb.Goodbye.DATA, objection)
         else:
-            self.client.frozen = ready.frozen_sha256
-            self.client.site = plain(ready.site, 64) if self.run.problem.told else ""
-            self.client.data_hash = plain(ready.data_hash, 64)
-            self._warn_of_twin()
-            self.driver.loaded(self.client)
+            client.frozen = ready.frozen_sha256
+            client.site = sanitize(ready.site, 64) if self.run.problem.told else ""
+            client.data_hash = sanitize(ready.data_hash, 64)
+            self._warn_of_duplicate_data()
+            self.driver.loaded(client)
 
-    def _warn_of_twin(self) -> None:
+    def _warn_of_duplicate_data(self) -> None:
         client = self.client
         for other in self.driver.coordinator.ready.values() if client.data_hash else ():
             if other.data_hash == client.data_hash:
@@ -99,18 +123,21 @@ class Stream:
                 return
 
     def _turn_away(self, cause: pb.Goodbye.Cause, reason: str) -> None:
-        self.end(pb.ServerMessage(goodbye=pb.Goodbye(cause=cause, reason=reason)))
+        self.end(goodbye=pb.Goodbye(cause=cause, reason=reason))
         self.driver.leave(self.client, reason, "refused")
 
-    def _on_reply(self, reply: pb.Reply) -> None:
+    def _on_reply(self, reply: Reply) -> None:
+        def keep_reply() -> None:
+            self._reply = reply
+
         if self._upload:
             self.driver.refuse(self.client, "it is cut short by another reply")
-        self.driver.offer(self.client, reply, keep=partial(setattr, self, "_reply", reply))
+        self.driver.offer(self.client, reply, on_queued=keep_reply)
 
     def _on_chunk(self, chunk: pb.Chunk) -> None:
         self.driver.bytes_up += len(chunk.data)
         if not (upload := self._upload):
-            return  # It was on its way when its exchange was cancelled.
+            return  # This chunk was already in transit when its exchange was cancelled.
         try:
             payload = upload.add(chunk)
         except ValueError as error:
@@ -119,19 +146,22 @@ class Stream:
         self.driver.progress(self.client, upload.received / upload.size)
         if payload is not None:
             self._upload = None
-            self.driver.deliver(self.client, self._reply, payload)
+            self.driver.deliver(self.client, self._reply, partial(_take_tensors, [payload]))
 
-    async def _share(self) -> None:
-        if self.client.shard is None or self.client.state is not State.LOADING or self._has_shared:
+    async def _send_shard(self) -> None:
+        shard = self.client.shard
+        if shard is None or self.client.state is not State.LOADING or self._has_sent_shard:
             return
-        self._has_shared, payload = True, self.run.base.configuration
-        if self._export:
-            payload = await self.driver.compute(partial(self._export, self.client.shard))
+        self._has_sent_shard = True
+        payload = self.run.plan.pretrained.configuration
+        if self._encode_shard:
+            payload = await self.driver.compute(partial(self._encode_shard, shard))
         if payload:
-            self.outbox.post(packed(shard_data=pb.ShardData(size=len(payload))))
-            self.outbox.post_all(wire.chunks(payload, packed))
+            self.outbox.put(serialize(shard_data=pb.ShardData(size=len(payload))))
+            self.outbox.put_all(wire.chunks(payload, serialize))
 
-    def why_gone(self) -> str:
+    def disconnect_reason(self) -> str:
+        """Return the likely reason why the client's stream has ended."""
         client = self.client
         if client.state is State.LOADING and client.wanted is not None and not client.claims:
             return "its connection closed, as that of an earlier run's client does without --stay"
@@ -140,89 +170,120 @@ class Stream:
     # To the client
 
     def welcome(self, shard: int) -> None:
-        self.outbox.post(packed(welcome=self._welcome(shard)))
+        self.outbox.put(serialize(welcome=wire.to_proto(self._welcome(shard))))
 
-    def _welcome(self, shard: int) -> pb.Welcome:
-        welcome = wire.describe(self.run.experiment)
-        welcome.run, welcome.shard = self.run.checkpoint.run, shard
-        welcome.name = self.client.name
-        welcome.partition_hash = self.run.problem.partition_hash
-        welcome.classes.extend(self.run.problem.classes)
-        welcome.shares_data = self._export is not None
-        welcome.numbering.update(self.run.problem.numbering)
-        welcome.base_sha256, welcome.frozen_key = self.run.base.sha256, self.run.base.frozen_key
-        welcome.schema = schema.text if (schema := self.run.problem.schema) else ""
-        return welcome
+    def _welcome(self, shard: int) -> Welcome:
+        run = self.run
+        problem = run.problem
+        return Welcome(
+            run=run.checkpoint.run,
+            shard=shard,
+            name=self.client.name,
+            settings=encode_settings(run.experiment),
+            partition_hash=problem.partition_hash,
+            shares_data=self._encode_shard is not None,
+            classes=list(problem.classes),
+            has_task=run.experiment.files.task is not None,
+            numbering=dict(problem.numbering),
+            schema=problem.schema.text if problem.schema else "",
+            base_sha256=run.plan.pretrained.sha256,
+            frozen_key=run.plan.pretrained.frozen_key,
+        )
 
-    def ask(self, request: pb.Request, payload: wire.Payload) -> None:
-        def messages() -> Iterator[bytes]:
-            yield packed(request=request)
-            left = len(payload)
-            for message in wire.chunks(payload, packed):
-                if self._asked != request.exchange:
+    def ask(self, request: Request) -> None:
+        proto, payload = wire.encode_request(request)
+        self.driver.bytes_down += proto.ByteSize()
+
+        def request_and_chunks() -> Iterator[bytes]:
+            yield serialize(request=proto)
+            remaining = len(payload)
+            for message in wire.chunks(payload, serialize):
+                if self._current_exchange != proto.exchange:
                     return
-                self.driver.bytes_down += min(left, wire.CHUNK_BYTES)
-                left -= wire.CHUNK_BYTES
+                self.driver.bytes_down += min(remaining, wire.CHUNK_BYTES)
+                remaining -= wire.CHUNK_BYTES
                 yield message
 
-        self._asked = request.exchange
-        self.outbox.post_all(messages())
+        self._current_exchange = request.exchange
+        self.outbox.put_all(request_and_chunks())
 
     def proceed(self, exchange: str) -> None:
         if not self._reply.size:
-            self.driver.deliver(self.client, self._reply, b"")
+            self.driver.deliver(self.client, self._reply, dict)
             return
-        self._upload = wire.Assembly(self._reply.size)
-        self.outbox.post(packed(proceed=pb.Proceed(exchange=exchange)))
+        self._upload = wire.ChunkBuffer(self._reply.size)
+        self.outbox.put(serialize(proceed=pb.Proceed(exchange=exchange)))
 
     def cancel(self, exchange: str, reason: str) -> None:
-        self._asked, self._upload = "", None
-        self.outbox.post(packed(cancel=pb.Cancel(exchange=exchange, reason=plain(reason))))
+        self._abandon_exchange()
+        self.outbox.put(serialize(cancel=pb.Cancel(exchange=exchange, reason=sanitize(reason))))
 
     def notify(self, text: str) -> None:
-        self.outbox.post(packed(notice=pb.Notice(text=text, run=self.run.checkpoint.run)))
+        self.outbox.put(serialize(notice=pb.Notice(text=text, run=self.run.checkpoint.run)))
 
     def drop(self, reason: str) -> None:
-        self.end(pb.ServerMessage(goodbye=pb.Goodbye(reason=reason)))
+        self.end(goodbye=pb.Goodbye(reason=reason))
 
-    def finish(self, finished: pb.Finished, model: Broadcast) -> None:
-        """End with the final model, if the client wants that."""
-        if self.wants_model and not self.ended.is_set():
-            shard, counted = self._personal_state()
-            (encoded, sha256), welcome = model.to(self.client), self._welcome(shard)
-            # One that has never been ready may lack it.
-            tail = self.run.base.configuration * (
-                self.client.state in (State.STANDBY, State.LOADING)
-            )
-            payload = encoded[:] + tail if tail else encoded
-            self._asked, self.parting = "", len(payload)
-            welcome.is_over = not counted or welcome.shares_data
-            number = self.run.checkpoint.state.round
-            final = pb.FinalModel(
-                round=number,
-                size=len(payload),
-                model_sha256=sha256,
-                welcome=welcome,
-                base_size=len(tail),
-                last_counted=counted,
-            )
-            self.outbox.post(packed(final_model=final))
-            self.outbox.post_all(wire.chunks(payload, packed))
-        own = pb.Finished(never_counted=self.run.absentees.refusal_of(self.client.shard))
-        own.MergeFrom(finished)
-        self.end(pb.ServerMessage(finished=own))
+    def finish(self, finished: Finished, model: Broadcast) -> None:
+        """Send the final model if the client wants it, and then say that the run has finished."""
+        if self._wants_model and not self.ended.is_set():
+            self._send_final_model(model)
+        never_counted = self.run.absentees.refusal_of(self.client.shard)
+        self.end(finished=wire.to_proto(replace(finished, never_counted=never_counted)))
 
-    def _personal_state(self) -> tuple[int, str]:
-        """The shard whose own model this client has on its disk, and the exchange that made it."""
-        run, client, counted = self.run, self.client, self.run.checkpoint.state.counted
-        is_personal = run.parts.layout.personal or run.parts.strategy.overrides("personal")
-        shards = [client.wanted, *client.claims] if client.shard is None else [client.shard]
-        held = ((s, counted[s].exchange) for s in shards if is_personal and s in counted)
-        return next(held, (0, ""))
-
-    def end(self, last_word: pb.ServerMessage) -> None:
+    def end(self, **last_message: Any) -> None:
+        """Send a last message and close the stream, unless it has already ended."""
         if not self.ended.is_set():
-            self._asked, self._upload = "", None
-            self.outbox.post(last_word.SerializeToString())
+            self._abandon_exchange()
+            self.outbox.put(serialize(**last_message))
             self.outbox.close()
             self.ended.set()
+
+    def _abandon_exchange(self) -> None:
+        self._current_exchange = ""
+        self._upload = None
+
+    def _send_final_model(self, broadcast: Broadcast) -> None:
+        model = broadcast.for_client(self.client.frozen)
+        payload = wire.encode_model(model)
+        configuration = b""
+        if self.client.state in (State.STANDBY, State.LOADING):  # It may not have fetched this.
+            configuration = self.run.plan.pretrained.configuration
+        if configuration:
+            payload = payload[:] + configuration
+
+        shard, last_counted = self._personal_state()
+        welcome = self._welcome(shard)
+        welcome = replace(welcome, is_over=not last_counted or welcome.shares_data)
+        final = pb.FinalModel(
+            round=self.run.checkpoint.state.round,
+            size=len(payload),
+            model_sha256=model.sha256,
+            welcome=wire.to_proto(welcome),
+            base_size=len(configuration),
+            last_counted=last_counted,
+        )
+        self._abandon_exchange()
+        self.final_model_bytes = len(payload)
+        self.outbox.put(serialize(final_model=final))
+        self.outbox.put_all(wire.chunks(payload, serialize))
+
+    def _personal_state(self) -> tuple[int, str]:
+        """Return the shard whose personal model this client has, and the exchange that made it."""
+        client = self.client
+        components = self.run.context.components
+        if components.layout.personal or components.strategy.overrides("personal"):
+            counted = self.run.checkpoint.state.counted
+            shards = [client.wanted, *client.claims] if client.shard is None else [client.shard]
+            for shard in shards:
+                if shard in counted:
+                    return shard, counted[shard].exchange
+        return 0, ""
+
+
+def _take_tensors(holder: list[bytes]) -> Weights:
+    """Decode the payload in `holder` and remove it, so that it is freed with its tensors."""
+    try:
+        return wire.decode_tensors(holder.pop())
+    except ValueError as error:
+        raise Refused(str(error)) from error

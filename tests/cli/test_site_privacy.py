@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from fedloom.common import wire
+from fedloom.common.messages import decode_settings
 from fedloom.common.privacy.disclosure import Disclosure
 from fedloom.common.privacy.statement import leaving
 from fedloom.common.updates.weights import decode
@@ -79,7 +80,9 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
 
     text = (tmp_path / "a/privacy.txt").read_text()
     leaves = re.search(r"What leaves a site\n(.*?)\n\n", text, re.S)[1].splitlines()
-    experiment = wire.experiment_of(next(m.welcome for m in proxy.down if m.HasField("welcome")))
+    experiment = decode_settings(
+        next(m.welcome for m in proxy.down if m.HasField("welcome")).settings
+    )
     items = leaving(experiment, Disclosure.under(experiment.privacy), [])
     assert [f"- {item.words}" for item in items[1:]] == leaves[1:]
     before_any_update = site.output.partition("Round 1")[0]
@@ -93,7 +96,7 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
         path for path in found if not f"{path}.".startswith(tuple(f"{a}." for a in allowed))
     }
     assert found & {"ready.samples", "reply.train.loss"} == told
-    tensors = {"masked"} if "secure" in flags else {"output.weight", "output.bias"}
+    tensors = {"vector"} if "secure" in flags else {"output.weight", "output.bias"}
     uploads = [decode(message.chunk.data) for message in messages if message.HasField("chunk")]
     assert [set(upload) for upload in uploads] == [tensors] * 2
     assert ("under masks." in leaves[0]) == ("secure" in flags)

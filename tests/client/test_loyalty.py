@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from fedloom.client.transport.loyalty import Loyalty
+from fedloom.client.transport.session import Loyalty
 from fedloom.common.errors import FedloomError
-from fedloom.proto import federation_pb2 as pb
+from fedloom.common.settings import PrivacySettings
 from support import free_port
 from support.federation import Federation, until
 
@@ -25,14 +25,14 @@ async def test_a_client_of_a_private_run_meets_a_plain_one_on_the_same_port(tmp_
                 return
             with pytest.raises(FedloomError, match=r"now has another run.*--stay"):
                 await asyncio.wait_for(client, 60)
-    assert all(request.train.noise_multiplier for _, request, *_ in first.sent)
+    assert all(request.work.noise_multiplier for _, request, *_ in first.sent)
     assert second.run.checkpoint.state.round == 0
 
 
 def test_the_same_id_with_less_privacy_is_another_run():
     loyalty = Loyalty(stay=False)
-    for privacy in None, pb.PrivacySettings(dp="local"), None, pb.PrivacySettings(dp="local"):
+    for privacy in None, PrivacySettings(dp="local"), None, PrivacySettings(dp="local"):
         loyalty.check("run", privacy)
-    loyalty.check("")  # a Notice of the first release
+    loyalty.check("")  # a Notice that names no run
     with pytest.raises(FedloomError):
-        loyalty.check("run", pb.PrivacySettings())
+        loyalty.check("run", PrivacySettings())

@@ -20,14 +20,14 @@ from fedloom.client.setup import make_trainer
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.images import ImageShard
 from fedloom.common.errors import BudgetSpent
+from fedloom.common.messages import TrainRequest
 from fedloom.common.privacy.records import Steps
-from fedloom.common.settings import MODEL_NAMES, Experiment, Machine, Protection
+from fedloom.common.settings import MODEL_NAMES, Experiment, MachineSettings, PrivacyTerms
 from fedloom.common.strategies.fedavg import FedAvg, LocalRound
-from fedloom.common.tables.sites import deal_table
+from fedloom.common.tables.sites import partition_table
 from fedloom.common.tasks.own_code import OwnCode
 from fedloom.common.tasks.task import Task
 from fedloom.common.updates.turn import Turn
-from fedloom.proto import federation_pb2 as pb
 from support import own, tables
 from support.federation import CPU, Table
 from support.pretrained import questions, tiny_bert, tiny_timm
@@ -38,7 +38,7 @@ RECORD = {"dp": "record", "dp_noise_multiplier": 1, "dp_clip": CLIP}
 
 def trainer_of(dataset, /, **settings):
     experiment = Experiment.pick(RECORD | settings)
-    trainer = make_trainer(experiment, Machine(device="cpu"), dataset, OwnCode())
+    trainer = make_trainer(experiment, MachineSettings(device="cpu"), dataset, OwnCode())
     for parameter in trainer.model.parameters.values():  # Some begin at zero, which hides others.
         parameter.data += 0.05 * torch.randn(parameter.shape)
     return trainer
@@ -88,7 +88,7 @@ def test_one_image_moves_a_step_by_at_most_twice_the_clip(model):
 def test_one_row_moves_a_step_by_at_most_twice_the_clip(tmp_path, model, target):
     torch.manual_seed(0)
     settings = {"dataset": str(tables.clinics(tmp_path / "sites")), "target": target, "clients": 3}
-    source = deal_table(Experiment.pick(settings)).source
+    source = partition_table(Experiment.pick(settings)).source
     trainer = trainer_of(source.schema, model=model, **settings)
     shard = source.shard(np.arange(6), trainer.experiment)
     other = source.shard(np.array([0, 1, 9, 3, 4, 5]), trainer.experiment)
@@ -109,7 +109,7 @@ def test_one_record_moves_a_pretrained_models_step_by_at_most_twice_the_clip(tmp
         tiny_bert(tmp_path / "base"), questions(tmp_path / "all.csv")
         settings = {"dataset": str(tmp_path / "all.csv"), "text": "question", "target": "topic"}
         settings |= {"pretrained": str(tmp_path / "base"), "tune": tune, "clients": 2}
-        source = deal_table(Experiment.pick(settings)).source
+        source = partition_table(Experiment.pick(settings)).source
         trainer = trainer_of(source.schema, **settings)
         unlike = int(np.flatnonzero(source.targets != source.targets[2])[-1])
         rows = [0, 1, 2, 3], [0, 1, unlike, 3]
@@ -157,7 +157,7 @@ def turn_of(trainer, data, multiplier):
     """The change that one round makes."""
     start = trainer.model.layout.flatten(trainer.model.weights())
     local = LocalRound(start, {}, {}, trainer.experiment.training, 0, round=1)
-    request = pb.TrainRequest(round=1, noise_multiplier=multiplier, records=len(data))
+    request = TrainRequest(round=1, noise_multiplier=multiplier, records=len(data))
     trainer.train_shared(local, data, Turn(request, 0, len(data)))
     return trainer.model.layout.flatten(trainer.model.weights()) - start
 
@@ -286,7 +286,7 @@ def test_no_seed_derives_from_the_data():
 def test_the_ledger_keeps_records_and_whole_clients_apart(tmp_path):
     released = {"format": 1, "uploads": 2, "cost": 0.5, "epsilon": 2.94, "delta": 1e-5}
     (path := tmp_path / "ledger").write_text(json.dumps(released))
-    terms = Protection(dp_budget=3, dp_ledger=path)
+    terms = PrivacyTerms(dp_budget=3, dp_ledger=path)
     for run, steps, multiplier in ("a", 10, 2), ("a", 10, 2), ("b", 30, 3):
         Ledger(terms, run).spend_steps(Steps(0.1, steps), multiplier)
 

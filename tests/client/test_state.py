@@ -7,15 +7,14 @@ import pytest
 
 from fedloom.client.home import Home
 from fedloom.client.state import StateStore
-from fedloom.common import wire
-from fedloom.common.settings import Belongings
-from fedloom.proto import federation_pb2 as pb
+from fedloom.common.messages import Request, TrainRequest, run_tag
+from fedloom.common.settings import ClientFiles
 from support import hashes
 from support.federation import Federation, federate, until
 
 
 def request(number, exchange, counted=""):
-    return pb.Request(exchange=exchange, last_counted=counted, train={"round": number})
+    return Request(TrainRequest(number), exchange, last_counted=counted)
 
 
 def test_a_new_process_goes_on_from_whichever_state_has_counted(tmp_path):
@@ -38,7 +37,7 @@ def test_a_new_process_goes_on_from_whichever_state_has_counted(tmp_path):
 
 def test_a_home_claims_the_shards_that_no_live_client_holds_the_latest_first(tmp_path):
     def home(data=None):
-        return Home(tmp_path, Belongings(local_data=data))
+        return Home(tmp_path, ClientFiles(local_data=data))
 
     def claimed(home):
         return [(claim.run, claim.shard) for claim in home.claims()]
@@ -49,7 +48,7 @@ def test_a_home_claims_the_shards_that_no_live_client_holds_the_latest_first(tmp
         os.utime(folder, (shard, shard))
     assert claimed(home()) == []
     homes[0].close(), homes[2].close()
-    assert claimed(home()) == [(wire.run_tag("run"), 2), (wire.run_tag("run"), 0)]
+    assert claimed(home()) == [(run_tag("run"), 2), (run_tag("run"), 0)]
     assert claimed(home(tmp_path / "private")) == []
     assert homes[0].site("run", 1) == homes[1].site("run", 1) != homes[1].site("other", 1)
 

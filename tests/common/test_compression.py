@@ -1,12 +1,14 @@
 """Compressed uploads: their size, their error, and what becomes of the error."""
 
 import zlib
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedloom.common import wire
 from fedloom.common.errors import Refused
 from fedloom.common.settings import CompressionSettings
 from fedloom.common.strategies.fedavg import FedAvg
@@ -77,7 +79,8 @@ async def test_an_update_that_is_not_finite_is_refused(tmp_path, kind):
         await federation.clients(3)
         row = (await federation.finish()).metrics[1]
     assert row["participants"] == 2 and "not finite" in federation.texts("refusal")[0]
-    sent = sum(reply.ByteSize() + len(payload) for *_, reply, payload in federation.sent)
+    replies = [replace(r, size=len(wire.encode_tensors(u))) for *_, r, u in federation.sent]
+    sent = sum(wire.network_size(reply) + reply.size for reply in replies)
     assert row["bytes_up"] == sent
 
 

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedloom.common.errors import Refused
+from fedloom.common.federation import PartialSum
 from fedloom.common.updates import layout as layouts
 from fedloom.common.updates.checks import Bounds, checked_delta
 from fedloom.common.updates.in_place import TYPES, Encoded, views_of
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode, encode, weights_of
-from fedloom.server.aggregation.measured import Drift
+from fedloom.server.aggregation.update_metrics import add_to_drift, client_drift
 
 KINDS = st.tuples(st.sampled_from(list(TYPES.values())), st.lists(st.integers(0, 3), max_size=3))
 MODELS = st.dictionaries(st.text(max_size=5), KINDS, max_size=5).map(
@@ -102,8 +103,8 @@ def test_the_size_of_a_block_changes_no_value_and_no_verdict(monkeypatch, block)
 
 
 def test_drift_stays_right_when_its_sums_outgrow_32_bits():
-    drift, other = Drift(1), Drift(1)
+    drift, other = PartialSum(), PartialSum()
     for each, value in (drift, 60.0), (drift, 63.0), (other, 61.0), (other, 62.0):
-        each.add(torch.tensor([value], dtype=torch.float64))
-    drift.merge(other)
-    assert drift.value() == pytest.approx(((9 + 1 + 4 + 4 + 1 + 1) / 6) ** 0.5)
+        add_to_drift(each, torch.tensor([value], dtype=torch.float64), 1)
+    drift.add(other)
+    assert client_drift(drift) == pytest.approx(((9 + 1 + 4 + 4 + 1 + 1) / 6) ** 0.5)

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from fedloom.common.errors import FedloomError, InputError
-from fedloom.common.settings import Experiment, Machine
+from fedloom.common.federation import PartialSum
+from fedloom.common.settings import Experiment, MachineSettings
 from fedloom.common.updates.layout import BLOCK
 from fedloom.lab.simulation.jobs import Setup
 from fedloom.lab.simulation.ray_pool import RayPool
-from fedloom.server.aggregation.measured import Drift
+from fedloom.server.aggregation.update_metrics import add_to_drift, client_drift
 
 ADDRESS = "127.0.0.1:6379"
 MIXED = [{"CPU": 8.0}, {"CPU": 4.0, "GPU": 2.0}]
@@ -90,7 +91,7 @@ async def test_a_job_reserves_the_gpu_that_it_uses(
 
 def test_a_cluster_without_gpus_is_refused_for_cuda_and_left(ray):
     with pytest.raises(InputError, match="no room"):
-        RayPool(ADDRESS, None, Machine(device="cuda"))
+        RayPool(ADDRESS, None, MachineSettings(device="cuda"))
     assert ray.address is None
 
 
@@ -103,7 +104,7 @@ def test_a_cluster_without_gpus_is_refused_for_cuda_and_left(ray):
     ],
 )
 def test_addresses_have_rays_own_default_port(ray, given, passed, port):
-    RayPool(given, None, Machine())
+    RayPool(given, None, MachineSettings())
     assert (ray.address, ray.dialled) == (passed, [("127.0.0.1", port)])
 
 
@@ -114,7 +115,7 @@ def test_the_wrong_kind_of_address_is_told_the_right_ones(ray):
     ray.init = no_node_here
     for address in ADDRESS, "http://127.0.0.1:8265":
         with pytest.raises(FedloomError, match="ray://HOST:10001 on any other"):
-            RayPool(address, None, Machine())
+            RayPool(address, None, MachineSettings())
 
 
 async def test_no_path_of_one_system_is_sent_to_the_nodes(ray, machine, monkeypatch):
@@ -133,8 +134,8 @@ async def test_no_path_of_one_system_is_sent_to_the_nodes(ray, machine, monkeypa
 @dataclass
 class Summing(Echo):
     def __call__(self, material):
-        drift = Drift(8 * BLOCK)
-        drift.add(torch.ones(8 * BLOCK, dtype=torch.float64) / 2**20)
+        drift = PartialSum()
+        add_to_drift(drift, torch.ones(8 * BLOCK, dtype=torch.float64) / 2**20, 8 * BLOCK)
         return drift
 
 
@@ -142,5 +143,5 @@ async def test_a_partial_sum_comes_back_at_its_own_size(ray, machine):
     job = Summing(Setup.of(Experiment.pick({"dataset": "digits"}), machine))
     drift = await RayPool(ADDRESS, None, machine).run(job)
     assert len(ray.answered) == pytest.approx(4 * 8 * BLOCK, rel=0.01)
-    drift.add(torch.zeros(8 * BLOCK, dtype=torch.float64))
-    assert drift.value() == pytest.approx((8 * BLOCK) ** 0.5 / 2**20)
+    add_to_drift(drift, torch.zeros(8 * BLOCK, dtype=torch.float64), 8 * BLOCK)
+    assert client_drift(drift) == pytest.approx((8 * BLOCK) ** 0.5 / 2**20)

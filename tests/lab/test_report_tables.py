@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from fedloom.common.comparison import row_of
+from fedloom.common.messages import Comparison, ScoreInterval
 from fedloom.common.settings import Experiment
 from fedloom.common.tables.schema import Schema
 from fedloom.lab.reports import plots, together
@@ -17,7 +18,6 @@ from fedloom.lab.reports.comparison import StoredRun, by_label, labels, read_run
 from fedloom.lab.reports.ending import Ending, ending_of
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.summary import readable, summarise
-from fedloom.proto import federation_pb2 as pb
 from fedloom.server.monitoring.dashboard.columns import in_short
 from fedloom.server.monitoring.dashboard.together import answer
 from support import metrics
@@ -34,12 +34,9 @@ SCHEMA = Schema(
 
 def site(name, both=(5, 6), gain=(1, -1, 3), metric="mae"):
     """Each score's interval reaches 1 below it and 2 above. `gain` is a value with its interval."""
-    Score = pb.Comparison.Score
+    Score = ScoreInterval
     together, alone = ({metric: Score(value=v, low=v - 1, high=v + 2)} for v in both)
-    told = pb.Comparison(samples=160, holdout_samples=40, together=together, alone=alone)
-    told.judged_by = metric
-    told.gain.value, told.gain.low, told.gain.high = gain
-    return row_of(name, told)
+    return row_of(name, Comparison(160, 40, together, alone, metric, Score(*gain)))
 
 
 LOSER = site(ODD, (9, 4), (-5, -6, -4))

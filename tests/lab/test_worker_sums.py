@@ -10,12 +10,14 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedloom
-from fedloom.common.settings import Checks, Experiment, Output
+from fedloom.common.settings import Experiment, OutputSettings, UpdateLimits
 from fedloom.common.tasks.problem import load_problem
-from fedloom.lab.simulation import turns, virtual_clients
-from fedloom.lab.simulation.dealing import deal
+from fedloom.common.updates import in_place
+from fedloom.common.updates.in_place import Encoded
+from fedloom.lab.simulation import client_rounds, virtual_clients
 from fedloom.lab.simulation.jobs import Setup
-from fedloom.lab.simulation.virtual_clients import patient, simulate
+from fedloom.lab.simulation.timing import assign_to_workers
+from fedloom.lab.simulation.virtual_clients import simulate, simulation_limits
 from fedloom.server.coordination.driver import Driver
 from fedloom.server.setup import open_run
 from support import events, metrics
@@ -34,7 +36,9 @@ class Inline:
 async def simulated(out, machine, workers, **settings):
     experiment = Experiment.pick({"dataset": "digits", "fraction": 1, "rounds": 2} | settings)
     problem, pool = load_problem(experiment, machine), Inline(workers)
-    with open_run(experiment, problem, patient(Checks()), machine, Output(out=out)) as run:
+    with open_run(
+        experiment, problem, simulation_limits(UpdateLimits()), machine, OutputSettings(out=out)
+    ) as run:
         await simulate(run, pool, Setup.of(experiment, machine))
     return pool, [row | {"seconds": None} for row in metrics(out)]
 
@@ -43,8 +47,8 @@ async def test_a_worker_gets_the_model_once_a_round_and_sends_no_update(tmp_path
     pool, rows = await simulated(tmp_path, machine, 3)
     assert len(pool.jobs) == 2 * 3 and rows[-1]["participants"] == "10"
     assert all(result.partial_sum for result in pool.results)
-    assert not any(taken.answer.upload for result in pool.results for taken in result.taken)
-    samples = [sum(len(turn.rows) for turn in job.turns) for job in pool.jobs]
+    assert not any(output.answer.upload for result in pool.results for output in result.outputs)
+    samples = [sum(len(turn.rows) for turn in job.clients) for job in pool.jobs]
     assert max(samples) < 1.15 * min(samples)
 
 
@@ -63,7 +67,7 @@ CENTRAL = {"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True}
 )
 async def test_partial_sums_change_no_bit_and_no_figure(tmp_path, machine, monkeypatch, settings):
     summed, rows = await simulated(tmp_path / "summed", machine, 2, **settings)
-    monkeypatch.setattr(Driver, "intake_of", lambda *_: None)
+    monkeypatch.setattr(Driver, "sum_accumulator", lambda *_: None)
     single, same = await simulated(tmp_path / "single", machine, 2, **settings)
     assert rows == same and len(summed.jobs) < len(single.jobs)
 
@@ -73,18 +77,26 @@ async def test_partial_sums_change_no_bit_and_no_figure(tmp_path, machine, monke
 )
 async def test_updates_that_are_needed_singly_come_so_longest_first(tmp_path, machine, settings):
     pool, _ = await simulated(tmp_path, machine, 1, rounds=1, **settings)
-    sizes = [[len(turn.rows) for turn in job.turns] for job in pool.jobs]
+    sizes = [[len(turn.rows) for turn in job.clients] for job in pool.jobs]
     assert len(sizes) == 10 and sizes == sorted(sizes, reverse=True)
     assert not any(result.partial_sum for result in pool.results)
 
 
+async def test_a_simulation_encodes_no_tensor(tmp_path, machine, monkeypatch):
+    monkeypatch.delattr(Encoded, "__getitem__")
+    monkeypatch.delattr(in_place, "views_of")
+    pool, rows = await simulated(tmp_path, machine, 2, holdout=0.2, compare_alone=True, rounds=1)
+    assert rows[-1]["participants"] == "10" and int(rows[-1]["bytes_up"]) > 0
+    assert all(isinstance(t, torch.Tensor) for job in pool.jobs for t in job.model.tensors.values())
+
+
 async def test_a_job_carries_a_bounded_share_of_the_clients_state(tmp_path, machine, monkeypatch):
     _, rows = await simulated(tmp_path / "all", machine, 1, strategy="scaffold")
-    for module in turns, virtual_clients:
-        monkeypatch.setattr(module, "MOST_STATE", 1)
+    for module in client_rounds, virtual_clients:
+        monkeypatch.setattr(module, "MAX_STATE_BYTES", 1)
     pool, same = await simulated(tmp_path / "few", machine, 1, strategy="scaffold")
-    assert rows == same and {len(result.taken) for result in pool.results} == {1}
-    assert {len(job.turns) for job in pool.jobs[10:]} == {1}
+    assert rows == same and {len(result.outputs) for result in pool.results} == {1}
+    assert {len(job.clients) for job in pool.jobs[10:]} == {1}
 
 
 def test_a_refused_update_is_in_no_partial_sum(tmp_path):
@@ -102,12 +114,15 @@ def test_a_refused_update_is_in_no_partial_sum(tmp_path):
 
 
 def test_the_deal_finds_an_even_split_that_longest_first_misses():
-    assert sorted(map(sorted, deal(dict(enumerate([7, 6, 5, 4, 4])), 2))) == [[0, 1], [2, 3, 4]]
+    assert sorted(map(sorted, assign_to_workers(dict(enumerate([7, 6, 5, 4, 4])), 2))) == [
+        [0, 1],
+        [2, 3, 4],
+    ]
 
 
 @given(st.lists(st.integers(1, 5000), min_size=1, max_size=40), st.integers(1, 6))
 def test_each_turn_is_dealt_once_and_no_hand_leads_by_more_than_a_turn(costs, workers):
-    hands = deal(dict(enumerate(costs)), workers)
+    hands = assign_to_workers(dict(enumerate(costs)), workers)
     assert sorted(itertools.chain(*hands)) == list(range(len(costs)))
     totals = [sum(costs[shard] for shard in hand) for hand in hands]
     assert len(hands) == min(workers, len(costs)) and totals == sorted(totals, reverse=True)

@@ -19,7 +19,12 @@ from fedloom.client.transport.worker import Worker
 from fedloom.common import wire
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.invite import Address, Code, Invite
-from fedloom.common.settings import Access, Machine, Stay, Target
+from fedloom.common.settings import (
+    AccessSettings,
+    ConnectionSettings,
+    MachineSettings,
+    ServerAddressSettings,
+)
 from fedloom.proto import federation_pb2 as pb
 from fedloom.proto.federation_pb2_grpc import FederationStub
 from fedloom.server.transport import service
@@ -147,20 +152,26 @@ async def test_the_token_is_not_sent_to_a_server_with_another_certificate(secure
         assert calls
 
 
-async def test_another_protocol_version_says_which_side_to_upgrade(tmp_path, monkeypatch):
+async def test_another_protocol_version_says_to_install_the_same_version(tmp_path, monkeypatch):
     hello = pb.Hello
-    monkeypatch.setattr(pb, "Hello", lambda **f: hello(**f | {"protocol_version": 2}))
+    monkeypatch.setattr(pb, "Hello", lambda **f: hello(**f | {"protocol_version": 3}))
     async with Federation(tmp_path) as federation:
-        with pytest.raises(FedloomError, match=r"version 1 .* version 2. Upgrade .* the server"):
+        with pytest.raises(
+            FedloomError, match=r"\(protocol 2\) .* \(protocol 3\). Install the same"
+        ):
             await federation.client()
-    assert federation.said == [] and wire.PROTOCOL_VERSION == 1
+    assert federation.said == [] and wire.PROTOCOL_VERSION == 2
 
 
 async def give_up_on(invite):
     said = []
-    settings = Target(invite=invite), Access(), Stay(reconnect_timeout=1.5)
+    settings = (
+        ServerAddressSettings(invite=invite),
+        AccessSettings(),
+        ConnectionSettings(reconnect_timeout=1.5),
+    )
     with pytest.raises(FedloomError, match=r"Giving up after 1.5 s") as caught:
-        await join(*settings, Worker(Machine(), print, Lodging(Path()), said.append))
+        await join(*settings, Worker(MachineSettings(), print, Lodging(Path()), said.append))
     [line] = said  # once, however often it dials
     assert "Trying again for up to 1.5 s" in line
     return str(caught.value)
@@ -189,8 +200,12 @@ async def test_a_staying_client_follows_the_invite_file_to_the_next_run(secure, 
     file = tmp_path / "invite.txt"
     async with secure("first", sizes=(20,), invite_file=file) as first:
         said = []
-        worker = Worker(Machine(), first.load, Lodging(tmp_path), said.append)
-        settings = Target(), Access(invite_file=file), Stay(stay=True, reconnect_timeout=0.5)
+        worker = Worker(MachineSettings(), first.load, Lodging(tmp_path), said.append)
+        settings = (
+            ServerAddressSettings(),
+            AccessSettings(invite_file=file),
+            ConnectionSettings(stay=True, reconnect_timeout=0.5),
+        )
         client = asyncio.create_task(join(*settings, worker))
         await first.finish()
     await asyncio.sleep(1.5)  # longer than reconnect_timeout, which does not hold between runs

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from fedloom.common.federation import PartialSum
 from fedloom.common.settings import Experiment
 from fedloom.common.updates.layout import Layout
 from fedloom.server.aggregation.aggregator import Aggregator, Plan, Update
 from fedloom.server.aggregation.mean import ExactMean
-from fedloom.server.aggregation.measured import Drift, Measured
+from fedloom.server.aggregation.update_metrics import WithUpdateMetrics, add_to_drift, client_drift
 from fedloom.server.privacy.central import NoisedMean
 
 SEEDED = Experiment.pick({"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True})
@@ -43,27 +44,29 @@ def test_the_mean_is_float64s_within_a_millionth_in_every_order(samples, scale):
     assert (means[0] - exact).abs().max() < 1e-6
 
 
-@pytest.mark.parametrize("kind", [ExactMean, partial(Measured, ExactMean), partial(NoisedMean, 1)])
+@pytest.mark.parametrize(
+    "kind", [ExactMean, partial(WithUpdateMetrics, ExactMean), partial(NoisedMean, 1)]
+)
 @given(SAMPLES, st.integers(0, 4))
 def test_partial_sums_merge_to_the_bits_of_one_sum(kind, samples, cut):
     updates = updates_of(samples)
     whole, merged = given_all(kind, updates), given_all(kind, updates[cut:])
-    merged.merge(given_all(kind, updates[:cut]))
+    assert merged.is_additive
+    merged.total.add(given_all(kind, updates[:cut]).total)
     assert torch.equal(merged.result(), whole.result())
-    assert merged.figures() == whole.figures()
+    assert merged.metrics() == whole.metrics()
 
 
 def test_an_aggregator_that_needs_single_updates_says_so():
     class Median(Aggregator):
         pass
 
-    with pytest.raises(NotImplementedError, match="Median needs single updates"):
-        Median(PLAN).merge(Median(PLAN))
+    assert not Median(PLAN).is_additive and not WithUpdateMetrics(Median, PLAN).is_additive
 
 
 def test_drift_is_the_root_mean_square_distance_between_models():
-    drift = Drift(2)
-    assert drift.value() == 0
+    drift = PartialSum()
+    assert client_drift(drift) == 0
     for corner in (1, 1), (4, 1), (1, 5):  # a triangle with sides of 3, 4 and 5
-        drift.add(torch.tensor(corner, dtype=torch.float64))
-    assert drift.value() == pytest.approx((50 / 3) ** 0.5)
+        add_to_drift(drift, torch.tensor(corner, dtype=torch.float64), 2)
+    assert client_drift(drift) == pytest.approx((50 / 3) ** 0.5)

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedloom.common.errors import Refused
-from fedloom.common.settings import Limits
+from fedloom.common.settings import ServerLimits
 from fedloom.server.coordination.coordinator import Action, Client, Coordinator, State
 
 
 def coordinator(shards=3, needed=2, reserved=None, slots=4, **limits):
     options = {"upload_slots": slots, "reserved": reserved, "begun": bool(reserved)}
-    return Coordinator(shards, needed, Limits(**limits), 0, boot="a", **options)
+    return Coordinator(shards, needed, ServerLimits(**limits), 0, boot="a", **options)
 
 
 def join(c, lease, now=0, ready=True, **hello):
@@ -105,7 +105,7 @@ def test_a_client_that_is_loading_holds_back_the_start_while_it_progresses():
 def test_wait_for_all_waits_and_before_round_one_without_limit():
     c = coordinator(wait_for_all=True)
     join(c, "a"), join(c, "b")
-    assert not c.can_start(1e6) and not c.out_of_patience(1e6)
+    assert not c.can_start(1e6) and not c.should_give_up(1e6)
 
 
 def test_a_resumed_run_goes_on_as_soon_as_its_clients_are_back():
@@ -128,7 +128,7 @@ def test_with_every_client_dead_it_says_so_and_gives_up_after_wait_timeout():
     wait = c.waiting_for()
     assert "stopping after 10 min" in wait.text
     assert wait.facts == {"connected": 0, "ready": 0, "needed": 2}
-    assert not c.out_of_patience(699) and c.out_of_patience(700)
+    assert not c.should_give_up(699) and c.should_give_up(700)
 
 
 def test_an_hour_of_progress_counts_and_five_silent_minutes_do_not():
@@ -189,7 +189,7 @@ class World:
         self.rng, self.now, self.rounds = rng, 0, 0
         self.shards = rng.randint(1, 5)
         self.needed = rng.randint(1, self.shards)
-        self.limits = Limits(stall_timeout=50, round_timeout=rng.choice([None, 80]))
+        self.limits = ServerLimits(stall_timeout=50, round_timeout=rng.choice([None, 80]))
         self.names, self.saved, self.ids = map(str, itertools.count()), {}, set()
         self.streams, self.sent, self.added = [], [], Counter()
         self.restart()

@@ -8,7 +8,7 @@ import pytest
 import fedloom
 from fedloom.common import seeds
 from fedloom.common.settings import Experiment
-from fedloom.server.coordination.sampling import sample, scorers
+from fedloom.server.coordination.sampling import choose_scorers, sample
 from fedloom.server.storage.checkpoint import load_checkpoint
 
 MANY = {"clients": 20_000, "clients_per_round": 100}
@@ -19,7 +19,7 @@ def test_images_are_sampled_by_hash_at_any_size_and_all_score():
     ranked = sorted(range(20_000), key=lambda shard: seeds.derive(42, "sample", 3, shard))
     assert sample(range(20_000), 3, images := Experiment.pick(MANY)) == sorted(ranked[:100])
     assert sample(range(20_000), 3, images, avoid=ranked[:5]) == sorted(ranked[5:105])
-    assert len(scorers(range(20_000), images)) == 20_000
+    assert len(choose_scorers(range(20_000), images)) == 20_000
 
 
 def test_in_a_crowd_one_absence_changes_one_place_and_all_have_the_same_chance():

@@ -6,9 +6,11 @@ import dataclasses
 import pytest
 
 from fedloom.client.privacy.terms import check_request
+from fedloom.common import wire
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.invite import Invite
-from fedloom.common.settings import Protection
+from fedloom.common.messages import Request
+from fedloom.common.settings import PrivacyTerms
 from fedloom.lab.reports.report import write_report
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.transport import service
@@ -143,7 +145,7 @@ async def test_a_site_leaves_a_run_that_misses_its_terms(tmp_path, run, terms, s
 async def test_a_site_leaves_when_a_request_breaks_what_the_welcome_promised(tmp_path):
     settings = {"dp": "local", "rounds": 5, "min_clients": 3, **NOISED}
     async with Federation(tmp_path / "run", **settings) as federation:
-        federation.run.parts.request.noise_multiplier = 0
+        federation.run.budget._noised = lambda query: query
         clients = await federation.clients(3, require="dp", dp_budget=8)
         with pytest.raises(FedloomError, match="an update without noise"):
             await asyncio.wait_for(clients[0], 30)
@@ -155,14 +157,16 @@ async def test_a_site_leaves_when_a_request_breaks_what_the_welcome_promised(tmp
     [
         ("dp", {"outline": {}}),
         ("dp", {"sums": {}}),
+        ("dp", {"statistic": {}}),
         ("dp", {"evaluate": {}}),
         ("dp", {"train": {"noise_multiplier": float("nan")}}),
         ("secure-aggregation", {"evaluate": {}}),
         ("secure-aggregation", {"sums": {}}),
-        ("secure-aggregation", {"train": {"masking": {"sealed": {0: b"", 1: b""}}}}),
+        ("secure-aggregation", {"statistic": {}}),
+        ("secure-aggregation", {"train": {}, "masking": {"sealed": {0: b"", 1: b""}}}),
     ],
 )
 def test_each_kind_of_request_is_held_to_the_terms(term, work):
-    check_request(Protection(), pb.Request(**work))
+    check_request(PrivacyTerms(), wire.from_proto(Request, pb.Request(**work)))
     with pytest.raises(FedloomError, match=f"requires {term}"):
-        check_request(Protection(require=term), pb.Request(**work))
+        check_request(PrivacyTerms(require=term), wire.from_proto(Request, pb.Request(**work)))

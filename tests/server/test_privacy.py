@@ -11,14 +11,15 @@ from scipy import stats
 from torch import nn
 
 from fedloom.client.privacy.ledger import Ledger
+from fedloom.common.compatibility import check_settings
 from fedloom.common.errors import BudgetSpent, FedloomError, InputError
 from fedloom.common.privacy import accounting
-from fedloom.common.settings import Protection
-from fedloom.common.settings.combinations import refuse_combinations
+from fedloom.common.settings import PrivacyTerms
 from fedloom.common.tasks.task import Task
-from fedloom.common.updates.weights import decode, weights_of
+from fedloom.common.updates.weights import weights_of
 from fedloom.server.monitoring import status
 from fedloom.server.monitoring.dashboard.state import Timeline, page_state
+from fedloom.server.monitoring.live import view_of
 from fedloom.server.storage.checkpoint import load_checkpoint
 from support import free_port, hashes, metrics
 from support.federation import REGRESSION, WIDE, Federation, Table, federate, flat, until
@@ -96,7 +97,7 @@ async def test_each_client_is_sampled_on_its_own(tmp_path):
     async with Federation(tmp_path, (9,) * 6, fraction=0.5, rounds=60, **settings) as federation:
         await federation.clients(6)
         await federation.finish()
-    rounds = [request.train.round for _, request, *_ in federation.sent]
+    rounds = [request.round for _, request, *_ in federation.sent]
     sizes = [rounds.count(number) for number in range(1, 61)]
     assert statistics.mean(sizes) == pytest.approx(3, abs=0.5)
     assert statistics.variance(sizes) == pytest.approx(1.5, abs=0.8)
@@ -187,7 +188,7 @@ async def test_central_dp_shows_and_stores_nothing_of_the_clients(tmp_path):
         snapshot = status.snapshot(run)
         await federation.clients(1)
         await federation.finish()
-        page = page_state(run, timeline)
+        page = page_state(view_of(run), timeline)
     assert not snapshot.clients and snapshot.waiting_for == "clients to connect"
     assert not (page["clients"] or page["classes"] or page["totals"] or page["seconds_left"])
     assert not any(r[k] for r in page["timeline"] for k in ("connected", "counted", "leave"))
@@ -213,8 +214,8 @@ async def test_a_local_update_is_noised_before_it_leaves_and_nothing_goes_with_i
     assert rows[3]["participants"] == 3 and not federation.texts("refusal")
     assert not {"train_loss", "samples"} & rows[3].keys()
     for _, _, reply, payload in federation.sent[:3]:
-        assert is_normal(decode(payload)["idle"], 2 * 0.5)
-        assert reply.train.samples == 1 and not reply.train.HasField("loss")
+        assert is_normal(payload["idle"], 2 * 0.5)
+        assert reply.result.samples == 1 and reply.result.loss is None
 
 
 async def test_an_update_beyond_the_configured_noise_is_still_refused(tmp_path):
@@ -228,10 +229,10 @@ async def test_no_server_lowers_a_clients_floor_or_seeds_its_noise(tmp_path):
     noises = []
     for name in "ab":
         async with Federation(tmp_path / name, task=WIDE, dp_seeded=True, **LOCAL) as federation:
-            federation.ledgers[0] = Ledger(Protection(dp_floor=6, dp_ledger=tmp_path / "ledger"))
+            federation.ledgers[0] = Ledger(PrivacyTerms(dp_floor=6, dp_ledger=tmp_path / "ledger"))
             await federation.clients(3)
             await federation.finish()
-        noises.append({shard: decode(sent)["idle"] for shard, *_, sent in federation.sent})
+        noises.append({shard: sent["idle"] for shard, *_, sent in federation.sent})
         assert is_normal(noises[-1][0], 6 * 0.5) and is_normal(noises[-1][1], 2 * 0.5)
     assert torch.equal(noises[0][1], noises[1][1]) and not torch.equal(noises[0][0], noises[1][0])
     record = json.loads((tmp_path / "ledger").read_text())
@@ -247,13 +248,13 @@ async def test_no_server_lowers_a_clients_floor_or_seeds_its_noise(tmp_path):
 def test_a_damaged_ledger_is_never_read_as_zero(tmp_path, content):
     (path := tmp_path / "ledger").write_text(content)
     with pytest.raises(InputError, match="damaged"):
-        Ledger(Protection(dp_budget=5, dp_ledger=path)).spend(10)
+        Ledger(PrivacyTerms(dp_budget=5, dp_ledger=path)).spend(10)
     assert path.read_text() == content
 
 
 def test_an_upload_past_the_budget_is_not_made_or_recorded(tmp_path):
     with pytest.raises(BudgetSpent):
-        Ledger(Protection(dp_budget=1, dp_ledger=tmp_path / "ledger")).spend(1)
+        Ledger(PrivacyTerms(dp_budget=1, dp_ledger=tmp_path / "ledger")).spend(1)
     assert not (tmp_path / "ledger").exists()
 
 
@@ -331,4 +332,4 @@ async def test_a_model_with_buffers_is_refused(tmp_path):
 )
 def test_unsound_combinations_are_refused_with_the_reason(settings, reason):
     with pytest.raises(InputError, match=reason):
-        refuse_combinations(settings, settings)
+        check_settings(settings)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 import threading
 import time
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from fedloom.client import model
-from fedloom.common import wire
+from fedloom.common import messages, wire
 from fedloom.common.errors import FedloomError
 from fedloom.common.settings import Experiment
 from fedloom.common.updates.weights import encode
@@ -181,19 +182,40 @@ async def test_a_client_on_standby_says_so_and_takes_over_from_a_dead_one(tmp_pa
 async def test_a_ready_with_another_sample_count_is_refused(tmp_path):
     async with Federation(tmp_path) as federation, federation.scripted(ready=False) as odd:
         await odd.next("welcome")
-        await odd.send(ready=pb.Ready(samples=21, partition_hash="hash"))
+        await odd.send(ready=federation.ready(21))
         assert (await odd.next("goodbye")).cause == pb.Goodbye.DATA
+
+
+async def test_a_ready_that_names_no_tensors_is_refused(tmp_path):
+    async with Federation(tmp_path) as federation, federation.scripted(ready=False) as odd:
+        await odd.next("welcome")
+        await odd.send(ready=pb.Ready(samples=20, partition_hash="hash"))
+        goodbye = await odd.next("goodbye")
+    assert goodbye.cause == pb.Goodbye.MODEL and "tensor weight is missing" in goodbye.reason
+
+
+@pytest.mark.parametrize("protocol", [1, wire.PROTOCOL_VERSION + 1])
+async def test_a_client_with_another_protocol_is_turned_away_in_one_line(tmp_path, protocol):
+    hello = {"protocol_version": protocol, "version": "9.9"}
+    async with Federation(tmp_path) as federation, federation.scripted(False, **hello) as other:
+        goodbye = await other.next("goodbye")
+    assert goodbye.cause == pb.Goodbye.PROTOCOL
+    assert goodbye.reason == (
+        f"The server runs fedloom {wire.VERSION} (protocol {wire.PROTOCOL_VERSION}) and the client "
+        f"runs fedloom 9.9 (protocol {protocol}). Install the same version of fedloom on both."
+    )
+    assert events(tmp_path, "rejection")[0]["cause"] == goodbye.reason
 
 
 async def test_a_bug_in_a_handler_is_logged_and_named_to_the_client(tmp_path):
     async with Federation(tmp_path, sizes=(20,)) as federation:
-        enrol, federation.run.sample_counts.enrol = (
-            federation.run.sample_counts.enrol,
+        register, federation.run.sample_counts.register = (
+            federation.run.sample_counts.register,
             {}.__getitem__,
         )
         with pytest.raises(FedloomError, match=r"bug of its own: TypeError at stream.py:\d+"):
             await federation.client()
-        federation.run.sample_counts.enrol = enrol
+        federation.run.sample_counts.register = register
         await federation.clients(1)
         await federation.finish()
     [bug] = events(tmp_path, "bug")
@@ -202,26 +224,39 @@ async def test_a_bug_in_a_handler_is_logged_and_named_to_the_client(tmp_path):
 
 def test_every_setting_that_a_client_needs_crosses_the_wire():
     experiment = Experiment.pick({"dataset": "mnist", "alpha": 0.1, "momentum": 0, "seed": 2**62})
-    welcome = pb.Welcome.FromString(wire.describe(experiment).SerializeToString())
-    assert wire.experiment_of(welcome) == experiment
-    for group in {field.name for field in dataclasses.fields(experiment)} - {
-        "schedule",
-        "mode",
-        "files",
-        "aggregation",
-    }:
-        on_the_wire = getattr(welcome, group).DESCRIPTOR.fields_by_name
-        assert set(on_the_wire) == set(type(getattr(experiment, group)).model_fields)
+    sent = wire.to_proto(messages.Welcome(settings=messages.encode_settings(experiment)))
+    welcome = wire.from_proto(messages.Welcome, pb.Welcome.FromString(sent.SerializeToString()))
+    assert welcome.experiment == experiment
+    groups = {field.name for field in dataclasses.fields(experiment)}
+    assert groups - {"schedule", "mode", "files", "aggregation"} == set(messages.SHARED_GROUPS)
 
 
 @pytest.mark.parametrize(
-    ("welcome", "message"),
+    ("settings", "message"),
     [
-        (pb.Welcome(changed_settings=["teleport"]), "uses teleport"),
-        (pb.Welcome(model=pb.ModelSettings(model="os:getcwd")), "uses model = 'os:getcwd'"),
-        (pb.Welcome(data=pb.DataSettings(dataset="/home")), "uses dataset = '/home'"),
+        ({"teleport": True}, "uses teleport"),
+        ({"init": "weights.pt"}, "uses init"),
+        ({"model": "os:getcwd"}, "uses model = 'os:getcwd'"),
+        ({"dataset": "/home"}, "uses dataset = '/home'"),
+        ({"dataset": ["mnist"]}, "uses dataset"),
+        ({"lr": "fast"}, "uses lr = 'fast'"),
+        (7, "not valid"),
     ],
 )
-def test_a_client_leaves_an_experiment_that_it_does_not_understand(welcome, message):
+def test_a_client_leaves_an_experiment_that_it_does_not_understand(settings, message):
     with pytest.raises(FedloomError, match=message):
-        wire.experiment_of(welcome)
+        messages.decode_settings(json.dumps(settings))
+
+
+def test_each_message_has_the_fields_and_the_defaults_of_its_protobuf_form():
+    kinds = [kind for kind in vars(messages).values() if dataclasses.is_dataclass(kind)]
+    kinds = [kind for kind in kinds if hasattr(pb, kind.__name__)]
+    assert len(kinds) > 25
+    for kind in kinds:
+        proto = getattr(pb, kind.__name__)
+        names = {field.name for field in dataclasses.fields(kind)} - {"model"}
+        assert names <= {*proto.DESCRIPTOR.fields_by_name, *proto.DESCRIPTOR.oneofs_by_name}
+        assert wire.from_proto(kind, wire.to_proto(kind())) == kind()
+        for field in dataclasses.fields(kind):
+            if isinstance(field.default, int | float | bytes):
+                assert field.default == getattr(proto(), field.name)

@@ -9,9 +9,9 @@ import torch
 from opacus.accountants import PRVAccountant
 
 from fedloom.client.privacy.ledger import Ledger
-from fedloom.common.settings import Experiment, Protection
+from fedloom.common.settings import Experiment, PrivacyTerms
 from support import own, tables
-from support.federation import Federation, federate, flat, until
+from support.federation import Federation, federate, flat, kind_of, until
 
 RECORD = {"dp": "record", "batch_size": 10, "momentum": 0}
 SIZES = 20, 30, 50
@@ -26,7 +26,7 @@ def independent(records, turns, multiplier):
 
 def trainings(*federations):
     sent = (each for federation in federations for each in federation.sent)
-    return [(shard, ask.train, reply.train) for shard, ask, reply, _ in sent if reply.train.samples]
+    return [(s, ask.work, reply.result) for s, ask, reply, _ in sent if kind_of(reply) == "train"]
 
 
 async def test_each_site_gets_the_noise_for_its_size_and_weighs_by_it(tmp_path):
@@ -36,7 +36,7 @@ async def test_each_site_gets_the_noise_for_its_size_and_weighs_by_it(tmp_path):
     for shard, request, response in trainings(federation):
         assert 1.97 < independent(SIZES[shard], 3, request.noise_multiplier) <= 2
         assert response.samples == SIZES[shard]
-        assert not (response.HasField("loss") or response.figures)
+        assert response.loss is None and not response.metrics
     spent = [row["epsilon"] for row in checkpoint.metrics]
     assert spent[0] == 0 and spent == sorted(spent) and 1.99 < spent[-1] <= 2
     assert checkpoint.metrics[-1]["samples"] == 100 and "train_loss" not in checkpoint.metrics[-1]
@@ -50,7 +50,7 @@ async def test_each_site_gets_the_noise_for_its_size_and_weighs_by_it(tmp_path):
 async def test_epsilon_covers_retries_and_a_crash_of_the_server(tmp_path, dataset):
     settings = RECORD | {"rounds": 3, "dp_noise_multiplier": 2, "min_clients": 3}
     settings |= {"dataset": dataset}
-    ledgers = {s: Ledger(Protection(dp_ledger=tmp_path / f"{s}.json")) for s in range(3)}
+    ledgers = {s: Ledger(PrivacyTerms(dp_ledger=tmp_path / f"{s}.json")) for s in range(3)}
     async with Federation(tmp_path / "run", **settings) as first:
         first.ledgers, first.deaths = ledgers, {2: "train"}
         await first.clients(3)
@@ -78,7 +78,9 @@ async def test_a_site_past_its_budget_leaves_before_it_trains(tmp_path):
     settings = RECORD | {"rounds": 4, "dp_noise_multiplier": 2}
     async with Federation(tmp_path / "run", **settings) as federation:
         budget = independent(20, 2, 2) + 0.1
-        federation.ledgers[0] = Ledger(Protection(dp_budget=budget, dp_ledger=tmp_path / "ledger"))
+        federation.ledgers[0] = Ledger(
+            PrivacyTerms(dp_budget=budget, dp_ledger=tmp_path / "ledger")
+        )
         first, *_ = await federation.clients(3)
         await federation.finish()
         await asyncio.wait_for(first, 10)

@@ -9,22 +9,28 @@ import scipy.stats
 import torch
 from torch import nn
 
+from fedloom.common.compatibility import check_settings
 from fedloom.common.errors import InputError
-from fedloom.common.settings import SERVER, SIMULATION, Experiment, config
-from fedloom.common.settings.aggregation import ROBUST
+from fedloom.common.settings import SERVER_GROUPS, SIMULATION_GROUPS, Experiment, config
+from fedloom.common.settings.group import setting_names
+from fedloom.common.settings.methods import ROBUST_AGGREGATORS
 from fedloom.common.strategies.fedavg import FedAvg
 from fedloom.common.updates.layout import Layout
 from fedloom.server.aggregation.aggregator import Plan, Update
-from fedloom.server.setup import _aggregator
+from fedloom.server.setup import choose_aggregator
 
 ROWS = np.random.RandomState(0).randn(9, 6).astype(np.float32).astype(float)
 ROWS[:2] *= 50
 
 
+def check(groups, flags):
+    check_settings(config.gather(groups, flags, None), setting_names(groups))
+
+
 def given(rows, model=None, order=None, samples=lambda shard: 1, **settings):
     experiment = Experiment.pick(settings)
     layout = Layout.of(model or nn.Linear(len(rows[0]), 1, bias=False))
-    aggregator = _aggregator(experiment, FedAvg())(Plan(experiment, layout, 1))
+    aggregator = choose_aggregator(experiment, FedAvg())(Plan(experiment, layout, 1))
     for shard in order or range(len(rows)):
         delta = torch.tensor(rows[shard], dtype=torch.float64)
         aggregator.add(Update(int(shard), samples(shard), None, delta))
@@ -57,20 +63,22 @@ INDEPENDENT = {
 }
 
 
-@pytest.mark.parametrize("rule", ROBUST)
+@pytest.mark.parametrize("rule", ROBUST_AGGREGATORS)
 @pytest.mark.parametrize("rows", [ROWS, ROWS[:8]])
 def test_each_rule_is_the_independent_one(rule, rows):
     assert result(rows, aggregator=rule) == pytest.approx(INDEPENDENT[rule](rows), abs=1e-4)
 
 
-@pytest.mark.parametrize("rule", ROBUST)
+@pytest.mark.parametrize("rule", ROBUST_AGGREGATORS)
 def test_mixing_puts_the_mean_of_its_neighbours_in_each_updates_place(rule):
     nearest = [sorted(ROWS, key=lambda other, row=row: np.linalg.norm(row - other)) for row in ROWS]
     expected = INDEPENDENT[rule](np.array(nearest)[:, :7].mean(1))
     assert result(ROWS, aggregator=rule, mixing=True) == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(("rule", "mixing"), [*itertools.product(ROBUST, [False, True])])
+@pytest.mark.parametrize(
+    ("rule", "mixing"), [*itertools.product(ROBUST_AGGREGATORS, [False, True])]
+)
 def test_neither_order_nor_numbering_nor_claimed_samples_change_a_bit(rule, mixing):
     settings = {"aggregator": rule, "mixing": mixing}
     shuffled = result(
@@ -97,8 +105,8 @@ def test_colluders_send_what_follows_from_the_honest_updates(attack, forged):
 
 def test_the_distances_are_in_units_of_the_usual_one():
     """The second nearest of the others lies 2, 1, 1, 2 and 98 away."""
-    figures = given([[0.0], [1], [2], [3], [100]], aggregator="median").figures()
-    assert figures["facts"]["distances"] == [[0, 1], [1, 0.5], [2, 0.5], [3, 1], [4, 49]]
+    figures = given([[0.0], [1], [2], [3], [100]], aggregator="median").metrics()
+    assert figures["event_fields"]["distances"] == [[0, 1], [1, 0.5], [2, 0.5], [3, 1], [4, 49]]
 
 
 @pytest.mark.parametrize(
@@ -127,11 +135,11 @@ def test_the_distances_are_in_units_of_the_usual_one():
 )
 def test_what_cannot_combine_is_refused_with_its_reason(flags, reason):
     with pytest.raises(InputError, match=reason):
-        config.gather(SIMULATION, flags, None)
+        check(SIMULATION_GROUPS, flags)
 
 
 @pytest.mark.parametrize("flags", [{"attack": "alie"}, {"speed_spread": 1}])
 def test_what_only_a_simulation_can_do_is_refused_on_a_server(flags):
-    assert config.gather(SIMULATION, flags, None)
+    check(SIMULATION_GROUPS, flags)
     with pytest.raises(InputError, match="real client"):
-        config.gather(SERVER, flags, None)
+        check(SERVER_GROUPS, flags)

@@ -18,7 +18,12 @@ from support import ROOT, events, hashes
 from support.federation import Federation, federate, until
 
 CORE = (
-    *("server/round.py", "server/intake.py", "server/run.py", "server/aggregation/mean.py"),
+    *(
+        "server/jobs/round.py",
+        "server/jobs/training.py",
+        "server/run.py",
+        "server/aggregation/mean.py",
+    ),
     *("common/strategies/fedavg.py", "client/trainer.py"),
 )
 

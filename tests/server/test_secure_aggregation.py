@@ -9,12 +9,13 @@ from scipy import stats
 
 from fedloom.client.privacy.masking import Masker
 from fedloom.common.errors import FedloomError, Refused
+from fedloom.common.messages import KeyRequest, Masking, ShareRequest, UnmaskRequest
 from fedloom.common.privacy import masks
-from fedloom.common.updates.weights import decode, weights_of
+from fedloom.common.updates.weights import weights_of
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.coordination.sampling import sample
 from support import events, hashes, metrics
-from support.federation import REGRESSION, WIDE, Federation, federate, flat, until
+from support.federation import REGRESSION, WIDE, Federation, federate, flat, kind_of, until
 
 SIZES = 11, 200, 35, 4000, 60, 7, 90
 SECURE = {"secure_aggregation": True}
@@ -62,8 +63,8 @@ async def test_what_the_server_receives_is_uniform_and_never_repeats(tmp_path):
             await federation.clients(3)
             await federation.finish()
         [(reply, payload)] = [(r, p) for shard, _, r, p in federation.sent if p and shard == 0]
-        assert not reply.train.HasField("loss")
-        uploads.append(decode(payload)["masked"])
+        assert reply.result.loss is None
+        uploads.append(payload["vector"])
         # Unmasked, all but four of its values would be zero.
         for column in uploads[-1].numpy().view(np.uint8).reshape(-1, 8).T:
             assert stats.chisquare(np.bincount(column, minlength=256)).pvalue > 1e-8
@@ -85,12 +86,12 @@ async def test_too_few_survivors_reveal_nothing_and_fresh_keys_follow(tmp_path, 
         await federation.clients(len(sizes))
         await until(lambda: federation.texts("retry"))
         first = federation.sent[: next(iter(retried(federation)), None)]
-        assert not any(request.HasField("unmask") for _, request, *_ in first)
+        assert not any(kind_of(request) == "unmask" for _, request, *_ in first)
         assert "Nothing is unmasked" in federation.texts("abort")[0]
         for _ in deaths:
             federation.client()
         assert (await federation.finish()).metrics[1]["participants"] >= 3
-    keys = [reply.keys.mask for _, _, reply, _ in federation.sent if reply.HasField("keys")]
+    keys = [reply.result.mask for _, _, reply, _ in federation.sent if kind_of(reply) == "keys"]
     assert len(set(keys)) == len(keys) > len(sizes)
 
 
@@ -98,7 +99,7 @@ def retried(federation):
     """The places at which a client answers a second request for keys."""
     seen = set()
     for place, (shard, request, *_) in enumerate(federation.sent):
-        if request.HasField("keys"):
+        if kind_of(request) == "keys":
             if shard in seen:
                 yield place
             seen.add(shard)
@@ -106,8 +107,8 @@ def retried(federation):
 
 def unmasked_for(federation):
     """Each set of survivors that some client has helped to unmask, in order."""
-    helped = (request for _, request, reply, _ in federation.sent if reply.HasField("revealed"))
-    return list(dict.fromkeys(tuple(request.unmask.survivors) for request in helped))
+    helped = (request for _, request, reply, _ in federation.sent if kind_of(reply) == "revealed")
+    return list(dict.fromkeys(tuple(request.work.survivors) for request in helped))
 
 
 async def test_after_a_forfeit_it_waits_for_the_same_clients_and_then_stops_resumably(tmp_path):
@@ -202,24 +203,23 @@ async def test_it_carries_local_noise(tmp_path):
 
 
 def up_to_unmasking(maskers, number, model):
-    asked = pb.KeyRequest(round=number)
+    asked = KeyRequest(round=number)
     keys = {shard: masker.advertise(asked, shard) for shard, masker in enumerate(maskers)}
-    shares = [masker.share(pb.ShareRequest(round=number, keys=keys)) for masker in maskers]
+    shares = [masker.share(ShareRequest(round=number, keys=keys)) for masker in maskers]
     for shard, masker in enumerate(maskers):
-        masking = pb.Masking(sealed={sender: s.sealed[shard] for sender, s in enumerate(shares)})
-        train = pb.TrainRequest(round=number, masking=masking)
-        masker.mask(train, torch.zeros(5, dtype=torch.int64), model)
-    return train
+        masking = Masking(number, {sender: s.sealed[shard] for sender, s in enumerate(shares)})
+        masker.mask(masking, torch.zeros(5, dtype=torch.int64), model)
+    return masking
 
 
 def test_a_client_helps_to_unmask_one_set_of_survivors_from_one_model():
     def reveal(shard, number, survivors):
-        return maskers[shard].reveal(pb.UnmaskRequest(round=number, survivors=survivors))
+        return maskers[shard].reveal(UnmaskRequest(round=number, survivors=survivors))
 
     maskers = [Masker() for _ in range(5)]
-    train = up_to_unmasking(maskers, 1, "a")
+    masking = up_to_unmasking(maskers, 1, "a")
     with pytest.raises(Refused, match="done this one"):
-        maskers[4].mask(train, torch.zeros(5, dtype=torch.int64), "a")
+        maskers[4].mask(masking, torch.zeros(5, dtype=torch.int64), "a")
     with pytest.raises(Refused, match="too few"):
         reveal(1, 1, [0, 1, 1])
     assert len(reveal(0, 1, range(5)).shares) == 5

@@ -21,16 +21,16 @@ from fedloom.common import wire
 from fedloom.common.data.shard import Batch, Shard
 from fedloom.common.errors import Abandoned
 from fedloom.common.settings import (
-    Access,
-    Belongings,
+    AccessSettings,
+    ClientFiles,
+    ConnectionSettings,
     Experiment,
-    Limits,
-    Listen,
-    Machine,
-    Output,
-    Protection,
-    Stay,
-    Target,
+    ListenSettings,
+    MachineSettings,
+    OutputSettings,
+    PrivacyTerms,
+    ServerAddressSettings,
+    ServerLimits,
 )
 from fedloom.common.strategies import build_strategy
 from fedloom.common.tasks.problem import Problem
@@ -48,16 +48,10 @@ class Table(Shard):
     """A shard of plain tensors."""
 
     def __init__(self, inputs, targets, before_batch=lambda: None):
+        super().__init__(np.arange(len(targets)), self._fetch_rows)
         self.inputs, self.targets, self.before_batch = inputs, targets, before_batch
 
-    def __len__(self):
-        return len(self.targets)
-
-    def batches(self, size, device, rng=None):
-        order = rng.permutation(len(self)) if rng else np.arange(len(self))
-        return self.batches_in(order, size, device, rng)
-
-    def batches_in(self, order, size, device, rng):
+    def _fetch_rows(self, order, size, device, rng):
         for rows in torch.from_numpy(order).split(size):
             self.before_batch()
             yield Batch((self.inputs[rows], self.targets[rows]), len(rows))
@@ -79,6 +73,11 @@ def _wide():
 
 
 WIDE = Task(_wide, nn.functional.mse_loss)
+
+
+def kind_of(message):
+    """The name of a request's or a reply's content in the protocol, such as "train"."""
+    return wire.to_proto(message).WhichOneof("work" if hasattr(message, "work") else "result")
 
 
 def flat(weights):
@@ -106,8 +105,7 @@ class Federation:
         self.by_shard = {}  # the clients' tasks
         self.ledgers = {}  # by shard
         self.deaths = {}  # by shard, the kind of request at which its client dies
-        self.sent = []  # each (shard, request, reply, payload) that a client has answered with
-        self.received = []  # each (shard, payload) that came with those requests
+        self.sent = []  # each (shard, request, reply, upload) that a client has answered with
 
     async def __aenter__(self):
         counts = {"all": list(map(len, self.shards))}
@@ -116,15 +114,15 @@ class Federation:
             problem = dataclasses.replace(
                 problem, told=True, counts={"all": [0] * len(self.shards)}
             )
-        output = Output.pick(self.values | {"out": self.out})
-        limits = Limits.pick(self.values)
-        machine = Machine(device="cpu", cache_dir=os.environ["FEDLOOM_CACHE_DIR"])
+        output = OutputSettings.pick(self.values | {"out": self.out})
+        limits = ServerLimits.pick(self.values)
+        machine = MachineSettings(device="cpu", cache_dir=os.environ["FEDLOOM_CACHE_DIR"])
         self._stack = contextlib.ExitStack()
         opening = open_run(self.experiment, problem, limits, machine, output, self.strategy)
         self.run, self.close = self._stack.enter_context(opening), self._stack.close
         self.run.events.listeners.append(self.events.append)
         opened = asyncio.get_running_loop().create_future()
-        settings = Listen.pick(self.values), Access.pick(self.values)
+        settings = ListenSettings.pick(self.values), AccessSettings.pick(self.values)
         self.server = self._spawn(serve(self.run, *settings, opened.set_result))
         await asyncio.wait([opened, self.server], return_when=asyncio.FIRST_COMPLETED)
         if not opened.done():
@@ -144,20 +142,19 @@ class Federation:
         return self._tasks[-1]
 
     def load(self, welcome, *_):
-        experiment = wire.experiment_of(welcome)
+        experiment = welcome.experiment
         trainer = trainer_kind(self.task, experiment)(self.task, experiment, self.strategy, CPU)
         shard, federation = welcome.shard, self
 
         class Watched(Workload):
-            def answer(self, ask):
-                if federation.deaths.get(shard) == ask.request.WhichOneof("work"):
+            def answer(self, request, *rest):
+                if federation.deaths.get(shard) == kind_of(request):
                     del federation.deaths[shard]
                     task = federation.by_shard[shard]
                     task.get_loop().call_soon_threadsafe(task.cancel)
                     raise Abandoned
-                answer = super().answer(ask)
-                federation.sent.append((shard, ask.request, answer.reply, answer.upload))
-                federation.received.append((shard, ask.payload))
+                answer = super().answer(request, *rest)
+                federation.sent.append((shard, request, answer.reply, answer.upload))
                 return answer
 
         data = Holding(shard, self.shards[shard], partition_hash="hash")
@@ -165,16 +162,18 @@ class Federation:
 
     def client(self, invite=None, **settings):
         disk = settings.get("state_dir", self.state_dir)
-        machine = Machine(device="cpu", cache_dir=disk.with_name(f"{disk.name}-cache"))
+        machine = MachineSettings(device="cpu", cache_dir=disk.with_name(f"{disk.name}-cache"))
         worker = Worker(
             machine,
             self.load,
-            Home(disk, Belongings()),
+            Home(disk, ClientFiles()),
             self.said.append,
-            wishes=Wishes(terms=Protection.pick(settings)),
+            wishes=Wishes(terms=PrivacyTerms.pick(settings)),
         )
-        target = Target(invite=invite or self.invite.spell())
-        task = self._spawn(join(target, Access.pick(settings), Stay.pick(settings), worker))
+        target = ServerAddressSettings(invite=invite or self.invite.spell())
+        task = self._spawn(
+            join(target, AccessSettings.pick(settings), ConnectionSettings.pick(settings), worker)
+        )
         task.add_done_callback(lambda _: worker.close())
         return task
 
@@ -195,17 +194,25 @@ class Federation:
     def texts(self, kind):
         return [event.text for event in self.events if event.kind == kind]
 
+    def ready(self, samples):
+        tensors = self.run.context.components.layout.signature(self.run.checkpoint.state.weights)
+        return pb.Ready(samples=samples, partition_hash="hash", tensors=tensors)
+
     @contextlib.asynccontextmanager
     async def scripted(self, ready=True, **hello):
         """A client that says exactly what the test tells it to."""
         async with grpc.aio.insecure_channel(str(self.invite.address)) as channel:
             script = Script(FederationStub(channel).Join())
-            hello = {"protocol_version": 1, "lease": os.urandom(32), "name": "odd"} | hello
+            hello = {
+                "protocol_version": wire.PROTOCOL_VERSION,
+                "lease": os.urandom(32),
+                "name": "odd",
+            } | hello
             await script.send(hello=pb.Hello(**hello))
             if ready:
                 script.shard = (await script.next("welcome")).shard
                 script.samples = len(self.shards[script.shard])
-                await script.send(ready=pb.Ready(samples=script.samples, partition_hash="hash"))
+                await script.send(ready=self.ready(script.samples))
             yield script
 
 

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from ...errors import Refused
 from ...settings import CompressionSettings
 from ...strategies.fedavg import FedAvg, Vectors
 from ..checks import Bounds
-from ..in_place import views_of
 from ..layout import Flat, Layout
 from ..turn import Trained, Turn
 from ..weights import Weights
@@ -19,21 +17,14 @@ class Codec:
     strategy: FedAvg
 
     @property
-    def most_bytes(self) -> int:
+    def max_upload_bytes(self) -> int:
         """A larger upload is refused before a byte of it is read."""
         return self.layout.max_bytes
 
-    def encode(self, trained: Trained, turn: Turn) -> tuple[bytes, Vectors]:
+    def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
         """The upload, and what to have as `turn.kept` next time, if this update counts."""
         raise NotImplementedError
 
-    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Flat:
+    def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Flat:
         """The update as a flat vector: its change to `old`, then its extras. Raises Refused."""
         raise NotImplementedError
-
-
-def tensors_in(upload: bytes) -> Weights:
-    try:
-        return views_of(upload)
-    except ValueError as error:
-        raise Refused(str(error)) from error

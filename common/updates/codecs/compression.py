@@ -18,8 +18,8 @@ from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta
 from ..layout import Flat, attach_extras
 from ..turn import Trained, Turn
-from ..weights import Weights, encode
-from .codec import Codec, tensors_in
+from ..weights import Weights
+from .codec import Codec
 
 PACKED = ".packed."
 OVERHEAD = 1024  # bytes by which a tiny model can grow from being packed
@@ -37,10 +37,10 @@ class Compression(Codec):
         raise NotImplementedError
 
     @property
-    def most_bytes(self) -> int:
+    def max_upload_bytes(self) -> int:
         return self.layout.max_bytes + OVERHEAD
 
-    def encode(self, trained: Trained, turn: Turn) -> tuple[bytes, Vectors]:
+    def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
         layout, whole = self.layout, attach_extras(trained.new, trained.extras)
         checked_delta(whole, trained.old, layout, Bounds(math.inf, math.inf))  # Packing hides NaN.
         delta = layout.flatten(trained.new) - layout.flatten(trained.old)
@@ -49,10 +49,10 @@ class Compression(Codec):
         packed = self.pack(delta)
         kept = {"residual": delta - self.unpack(packed, len(delta))} if self.feedback else {}
         rest = {entry.name: whole[entry.name] for entry in layout.only("buffer", "extra")}
-        return encode({PACKED + name: tensor for name, tensor in packed.items()} | rest), kept
+        return {PACKED + name: tensor for name, tensor in packed.items()} | rest, kept
 
-    def decode(self, upload: bytes, old: Weights, bounds: Bounds) -> Flat:
-        layout, rest = self.layout, tensors_in(upload)
+    def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Flat:
+        layout, rest = self.layout, dict(upload)
         packed = {n.removeprefix(PACKED): rest.pop(n) for n in list(rest) if n.startswith(PACKED)}
         new = layout.unflatten(layout.flatten(old) + self.unpack(packed, layout.parameter_count))
         return checked_delta(rest | new, old, layout, bounds)

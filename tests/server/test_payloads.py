@@ -1,4 +1,4 @@
-"""What each side states on joining, and what is then left unsent."""
+"""Tied, frozen and derived tensors are not sent twice."""
 
 from dataclasses import replace
 
@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from fedloom.common import features
+from fedloom.common.strategies.fednova import FedNova
 from fedloom.common.tasks.task import Task
+from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode
-from fedloom.proto import federation_pb2 as pb
 from fedloom.server.storage.checkpoint import load_checkpoint
-from support import events, hashes
+from support import hashes
 from support.federation import WIDE, Federation, federate, until
 
 
@@ -28,17 +28,6 @@ def frozen():
 FROZEN = {"task": Task(frozen, nn.functional.mse_loss), "lr": 1e-5}
 
 
-async def test_a_run_turns_away_a_client_that_lacks_one_of_its_parts_by_name(tmp_path):
-    stated = [feature for feature in features.OURS if feature != "compress=int8"]
-    async with Federation(tmp_path, compress="int8") as federation:
-        async with federation.scripted(ready=False, features=stated) as lacking:
-            goodbye = await lacking.next("goodbye")
-        async with federation.scripted(ready=False) as released:
-            assert tuple((await released.next("welcome")).features) == features.OURS
-    assert goodbye.cause == pb.Goodbye.PROTOCOL and "needs compress=int8" in goodbye.reason
-    assert events(tmp_path, "rejection")[0]["cause"] == goodbye.reason
-
-
 @pytest.mark.parametrize(
     "settings, down",
     [
@@ -49,7 +38,8 @@ async def test_a_run_turns_away_a_client_that_lacks_one_of_its_parts_by_name(tmp
 )
 async def test_nothing_travels_twice_and_no_bit_changes(tmp_path, monkeypatch, settings, down):
     once = (await federate(tmp_path / "once", rounds=2, batch_size=7, **settings)).metrics[2]
-    monkeypatch.setattr(features, "OURS", features.FIRST_RELEASE)
+    monkeypatch.setattr(Layout, "once", lambda layout, tensors: tensors)
+    monkeypatch.delattr(FedNova, "derived_extras")
     twice = (await federate(tmp_path / "twice", rounds=2, batch_size=7, **settings)).metrics[2]
     assert hashes(tmp_path / "once") == hashes(tmp_path / "twice")
     assert once["bytes_up"] < 0.55 * twice["bytes_up"]
@@ -58,7 +48,7 @@ async def test_nothing_travels_twice_and_no_bit_changes(tmp_path, monkeypatch, s
 
 async def test_frozen_tensors_go_only_to_a_client_that_lacks_them_and_only_once(tmp_path):
     def names(shard):
-        return [set(decode(payload)) for s, payload in federation.received if s == shard]
+        return [set(request.model.tensors) for s, request, *_ in federation.sent if s == shard]
 
     async with Federation(tmp_path, (20, 30), rounds=2, **FROZEN) as federation:
         await federation.clients(1)

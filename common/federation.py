@@ -1,0 +1,205 @@
+"""The one operation of federated learning: send clients a query, and add up their answers.
+
+A round sums weight updates, and agreeing on a table's schema sums column moments. The sums are of
+integers, so they do not depend on the order of the answers, they can be masked, and a simulation's
+worker can add up its own clients before it reports.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from .errors import Refused
+from .messages import GlobalModel, Reply, Request, Result, VectorResponse, Work
+from .updates.frozen import Frozen
+from .updates.layout import Layout
+from .updates.weights import Weights
+
+VECTOR = "vector"  # The name of the int64 vector in an upload of sums, and in their total.
+HEADER_BYTES = 256  # An upper bound on the size of an upload's header, if it has one tensor.
+
+MissReason = Literal["left", "refused", "late"]
+R = TypeVar("R", bound=Result)
+
+
+class SumLost(Exception):
+    """The clients have answered, but their sum cannot be recovered. The message says why."""
+
+    def __init__(self, cause: str, asked: int) -> None:
+        super().__init__(cause)
+        self.asked = asked  # The number of clients that were asked.
+
+
+@dataclass
+class Replies:
+    """The outcome of one query: the accepted replies, and why the other clients are missing."""
+
+    accepted: dict[int, Reply] = field(default_factory=dict)  # By shard, as are the missing.
+    missing: dict[int, MissReason] = field(default_factory=dict)
+    last_refusal: str = ""  # Whose reply was last refused, and why.
+
+    def results(self, kind: type[R]) -> dict[int, R]:
+        """Return the accepted results of the given type, in the order of their shards."""
+        replies = sorted(self.accepted.items())
+        return {shard: reply.result for shard, reply in replies if isinstance(reply.result, kind)}
+
+
+@dataclass
+class PartialSum:
+    """The sum of some clients' answers. Partial sums add up exactly, and so in any order."""
+
+    totals: dict[str, Tensor] = field(default_factory=dict)  # Integer tensors, by name.
+    scalars: dict[str, Fraction] = field(default_factory=dict)  # Exact numbers, by name.
+    weight: int = 0  # The number of samples behind the answers.
+    replies: Replies = field(default_factory=Replies)
+
+    def add_scalar(self, name: str, value: float | Fraction) -> None:
+        """Add a number to the scalar of this name, without rounding."""
+        self.scalars[name] = self.scalars.get(name, 0) + Fraction(value)
+
+    def add(self, other: "PartialSum") -> None:
+        """Add the totals, the scalars and the weight of another partial sum to this one."""
+        for name, tensor in other.totals.items():
+            total = self.totals.get(name)
+            # An int32 total saves memory, but the sum of two may not fit in one.
+            self.totals[name] = tensor if total is None else total.long().add_(tensor)
+        for name, value in other.scalars.items():
+            self.add_scalar(name, value)
+        self.weight += other.weight
+
+
+class Accumulator(Protocol):
+    """The receiver of a query's uploads, which checks each one and adds it to a total."""
+
+    @property
+    def total(self) -> PartialSum:
+        """The sum of the uploads so far."""
+
+    @property
+    def max_upload_bytes(self) -> int:
+        """The size above which an upload is refused without being read."""
+
+    def add(self, shard: int, reply: Reply, upload: Weights) -> None:
+        """Add one client's upload, or raise Refused and leave the total as it was."""
+
+
+class Broadcast:
+    """The global model to send with a query. Each client gets only the tensors that it lacks."""
+
+    def __init__(self, layout: Layout, frozen: Frozen, weights: Weights, extras: Weights) -> None:
+        """`extras` are further tensors to send, whose names begin with a dot."""
+        self.frozen = frozen
+        self._layout = layout
+        self._weights = weights
+        self._extras = extras
+        self._models: dict[bool, GlobalModel] = {}
+
+    def non_frozen(self) -> Weights:
+        """Return the tensors that differ from round to round, with the extras."""
+        return self._layout.moving(self._weights) | self._extras
+
+    def for_client(self, frozen_sha256: str) -> GlobalModel:
+        """Return the model for a client whose frozen tensors have this checksum."""
+        lacks_frozen = bool(self.frozen.names) and frozen_sha256 != self.frozen.sha256
+        if lacks_frozen not in self._models:
+            tensors = self._weights if lacks_frozen else self._layout.moving(self._weights)
+            self._models[lacks_frozen] = GlobalModel(
+                tensors=self._layout.once(tensors) | self._extras,
+                sha256=self.frozen.checksum(self._weights),
+            )
+        return self._models[lacks_frozen]
+
+
+@dataclass(frozen=True)
+class Query:
+    """What to ask each client, and what to do with its reply."""
+
+    noun: str  # The word for a reply in messages to the user, such as "update" or "score".
+    request: Callable[[int], Request]  # Builds the request for a shard.
+    result_type: type
+    # Returns the reason to refuse a shard's reply, if any. It runs before the upload is read.
+    check: Callable[[int, Reply], str | None] = lambda shard, reply: None
+    accumulator: Accumulator | None = None  # Without one, a reply must have no upload.
+    broadcast: Broadcast | None = None
+    round: int = 0
+    min_replies: int = 1  # A masked sum over fewer clients is not unmasked.
+    timeout_rounds: int = 1  # How many times `round_timeout` the clients may take.
+
+    def with_requests(self, edit: Callable[[int, Request], Request]) -> "Query":
+        """Return a copy of this query in which each shard's request passes through `edit`."""
+        return replace(self, request=lambda shard: edit(shard, self.request(shard)))
+
+    def objection(self, shard: int, reply: Reply) -> str | None:
+        """Return the reason to refuse a reply without reading its upload, if there is one."""
+        if not isinstance(reply.result, self.result_type):
+            return "it is not the kind of reply that was requested"
+        if objection := self.check(shard, reply):
+            return objection
+        if not self.accumulator:
+            return "it has an upload, and none was requested" if reply.size else None
+        limit = self.accumulator.max_upload_bytes
+        if not 0 < reply.size <= limit:
+            return f"it has {reply.size:,} bytes, and should have from 1 to {limit:,}"
+        return None
+
+
+class Federation(Protocol):
+    """The clients of a run, whether they are reached over gRPC or simulated on workers.
+
+    A client is identified by the number of its shard. One that dies, is late or sends a bad reply
+    is listed as missing, and never makes a query fail.
+    """
+
+    async def wait_for_clients(self) -> list[int]:
+        """Wait until enough clients are ready, and return their shards."""
+
+    async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
+        """Ask these clients, and return the sum of their uploads. Raises SumLost.
+
+        The server may never see a single upload: they can be masked, or added on workers.
+        """
+
+    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+        """Ask these clients, and receive each one's reply and upload on the server."""
+
+
+@dataclass
+class VectorSum:
+    """An accumulator for uploads that are one int64 vector of a known length."""
+
+    length: int
+    total: PartialSum = field(default_factory=PartialSum)
+
+    @property
+    def max_upload_bytes(self) -> int:
+        return 8 * self.length + HEADER_BYTES
+
+    def add(self, shard: int, reply: Reply, upload: Weights) -> None:
+        """Add one client's vector to the total."""
+        self.total.add(PartialSum({VECTOR: read_vector(upload, self.length).clone()}))
+
+
+def read_vector(upload: Weights, length: int) -> Tensor:
+    """Return the int64 vector in an upload. Raises Refused if it has another type or length."""
+    vector = upload.get(VECTOR)
+    if vector is None or vector.dtype != torch.int64 or vector.shape != (length,):
+        raise Refused(f"it is not a vector of {length:,} integers")
+    return vector
+
+
+def vector_query(noun: str, work: Work, length: int, min_replies: int) -> Query:
+    """Build a query whose answers are vectors of `length` integers.
+
+    Each client appends a 1 to its vector, so the last value of the total counts the clients.
+    """
+    return Query(
+        noun=noun,
+        request=lambda shard: Request(work),
+        result_type=VectorResponse,
+        accumulator=VectorSum(length + 1),
+        min_replies=min_replies,
+    )

@@ -1,0 +1,34 @@
+"""A file beside the invite file that says the run has finished, for clients that come too late."""
+
+import dataclasses
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from .files import read_small, replace
+from .messages import Finished
+
+
+def write_finished_marker(invite_file: Path, finished: Finished) -> None:
+    """Write the marker. If that fails, late clients give up after `reconnect_timeout`."""
+    with suppress(OSError):
+        replace(_path(invite_file), json.dumps(dataclasses.asdict(finished)).encode(), 0o600)
+
+
+def remove_finished_marker(invite_file: Path) -> None:
+    """Remove the marker of an earlier run, if there is one."""
+    with suppress(OSError):
+        _path(invite_file).unlink()
+
+
+def read_finished_marker(invite_file: Path) -> Finished | None:
+    """Return the message in the marker, or None if there is no valid marker."""
+    with suppress(OSError, ValueError):
+        return TypeAdapter(Finished).validate_json(read_small(_path(invite_file)))
+    return None
+
+
+def _path(invite_file: Path) -> Path:
+    return Path(f"{invite_file}.finished")

@@ -1,0 +1,64 @@
+"""The interface of a job, and the state that jobs pass from step to step.
+
+A run is a list of jobs, such as agreeing on a schema, training in rounds, and comparing with
+training alone. The server stores a checkpoint after each step, and resumes from the last one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from .events import Events
+from .federation import Federation
+from .messages import Request, Work
+from .updates.weights import Weights
+
+Row = dict[str, Any]  # One round's metrics, by the names of their columns in metrics.csv.
+
+
+class Counted(NamedTuple):
+    """The exchange and round in which a client's update last went into the global model."""
+
+    exchange: str
+    round: int
+
+
+@dataclass(frozen=True)
+class GlobalState:
+    """The global model after a round, with all else that the next round starts from."""
+
+    round: int  # The last round that is complete.
+    weights: Weights  # Empty until the run has a model.
+    strategy: Weights = field(default_factory=dict)  # The strategy's state on the server.
+    # By shard. This tells a client which version of its own state to continue from.
+    counted: dict[int, Counted] = field(default_factory=dict)
+    schedule: dict[str, Any] = field(default_factory=dict)  # The schedule's state, as JSON values.
+    # By round: older global models, from which clients in buffered rounds are still training.
+    earlier: dict[int, Weights] = field(default_factory=dict)
+
+    def request(self, shard: int, work: Work | None = None) -> Request:
+        """Build a request that also names the version of the client's state to continue from."""
+        if counted := self.counted.get(shard):
+            return Request(work, last_counted=counted.exchange, last_counted_round=counted.round)
+        return Request(work)
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Everything that the jobs of a run have produced so far."""
+
+    model: GlobalState
+    metrics: tuple[Row, ...] = ()  # A row for each round, from round 0.
+    results: dict[str, Any] = field(default_factory=dict)  # Other results, as JSON values by name.
+
+
+class Job(Protocol):
+    """One stage of a run, which advances in steps by querying the clients."""
+
+    def is_done(self, state: RunState) -> bool:
+        """Return whether this job has no step left. A resumed run skips jobs that are done."""
+
+    async def step(self, federation: Federation, state: RunState) -> RunState:
+        """Do the next step and return the new state. A crash makes the step run again."""
+
+    async def report(self, state: RunState, events: Events) -> None:
+        """Announce the result of the last step, which is now in the checkpoint."""

@@ -1,0 +1,433 @@
+"""The messages between a server and its clients, as plain dataclasses.
+
+A simulation passes these objects as they are. For a network, `wire.py` converts each one to the
+protobuf message of the same name, so a field's default here must be protobuf's: zero, empty or
+None. This module does not import PyTorch, which a client loads only after it has connected.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from .errors import FedloomError
+from .settings import CUSTOM, IS_SENDABLE, Experiment
+
+if TYPE_CHECKING:
+    from .updates.weights import Weights
+
+MAX_CLAIMS = 256  # The number of earlier shards that a restarted client may claim.
+# The groups of settings that a server sends to its clients.
+SHARED_GROUPS = (
+    *("data", "table", "model", "training"),
+    *("strategy", "privacy", "compression", "attack"),
+)
+SAME_VERSION_ADVICE = "Install the same version of fedloom on both."
+# In the model of a CompareRequest, the run's initial weights have this prefix.
+INITIAL_PREFIX = ".initial."
+
+
+# Joining and leaving
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A shard that a client held before it was restarted, and wants back."""
+
+    run: str = ""  # The `run_tag` of the run.
+    shard: int = 0
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """The server's first message to a client: which shard it has, and what the run trains."""
+
+    run: str = ""  # The run's id, which stays the same across restarts.
+    shard: int = 0
+    name: str = ""  # The server's name for this client. A personal invite decides it.
+    settings: str = "{}"  # JSON, from `encode_settings`.
+    partition_hash: str = ""  # A fingerprint of the training data and its split.
+    shares_data: bool = False  # Whether the server sends a client its shard on request.
+    classes: list[str] = field(default_factory=list)  # In the order of their labels.
+    has_task: bool = False  # Whether the run has a task file, of which a client needs a copy.
+    # The label of each class in a user's data set, as far as the server's data shows.
+    numbering: dict[str, int] = field(default_factory=dict)
+    is_over: bool = False  # Whether the run has finished, so that the shard need not be loaded.
+    # The text of a table's schema.toml. It is empty until the sites have agreed on one, and they
+    # are then welcomed a second time.
+    schema: str = ""
+    base_sha256: str = ""  # The checksum of a pretrained model's configuration and tokenizer.
+    frozen_key: str = ""  # A name for the frozen tensors that is the same in every run.
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        """The run's settings as far as a client knows them. Of the schedule, that is the seed."""
+        return decode_settings(self.settings)
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A client's answer to a Welcome, once it has loaded its data and built its model."""
+
+    # The number of training samples. With private data under central or local DP, it is 1.
+    samples: int = 0
+    partition_hash: str = ""
+    tensors: dict[str, str] = field(default_factory=dict)  # The model's `Layout.signature`.
+    frozen_sha256: str = ""  # The checksum of the frozen tensors that the client has.
+    # With private data: a random name for that data, which survives a restart and differs by run.
+    site: str = ""
+    # Why the preflight check failed, in words that quote no data. No other field is then set.
+    failure: str = ""
+    # The remaining fields describe private data, and are empty under DP or secure aggregation.
+    class_counts: list[int] = field(default_factory=list)
+    numbering: dict[str, int] = field(default_factory=dict)  # The label of each class.
+    data_hash: str = ""  # Salted with the run's id.
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The server's last message to a client, when the run has finished."""
+
+    run: str = ""
+    result: str = ""  # A sentence with the final scores.
+    never_counted: str = ""  # The last reason for refusing this client, if no update was accepted.
+    epsilon: float | None = None  # Under DP, the most that any client has spent.
+
+
+# Training and scoring
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalModel:
+    """The tensors that the server sends with a request. A client must not modify them.
+
+    Frozen tensors are included only for a client that lacks them, and tied tensors only once.
+    """
+
+    tensors: "Weights"
+    sha256: str  # The checksum that the client's model must have after loading the tensors.
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    """A request to train the global model on the client's shard, and to upload the update."""
+
+    round: int = 0
+    lr: float = 0.0
+    noise_multiplier: float = 0.0  # Under local or record DP. A client may use more.
+    records: int = 0  # Under record DP, the number of records for which that noise is meant.
+    # The server cannot check a masked update, so the client checks it against these limits.
+    max_weight: float = 0.0
+    max_change: float = 0.0
+
+
+@dataclass(frozen=True)
+class TrainResponse:
+    """The answer to a TrainRequest. The update follows as an upload, in the codec's form."""
+
+    samples: int = 0  # The update's weight in the mean, which is 1 under central or local DP.
+    # The loss and the metrics are left out under DP and secure aggregation.
+    loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    is_stateless: bool = False  # Whether the client has no state to keep for its next round.
+    lost_state: bool = False  # Whether it trained without the state that the request named.
+
+
+@dataclass(frozen=True)
+class EvaluateRequest:
+    """A request to score the global model on the client's holdout."""
+
+    round: int = 0
+
+
+@dataclass(frozen=True)
+class EvaluateResponse:
+    """The scores of the global model on one client's holdout."""
+
+    samples: int = 0
+    scores: dict[str, float] = field(default_factory=dict)  # "loss", and the task's metrics.
+    undefined: list[str] = field(default_factory=list)  # Metrics with no finite value here.
+    # For a table: counts and sums that add up to the scores on all holdouts together.
+    tally: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CompareRequest:
+    """A request to train alone for `round` rounds, and to score that model and the global one."""
+
+    round: int = 0
+    lr_decay: float = 0.0
+    lr_decay_every: int = 0
+    lr_horizon: int = 0  # Unless it is 0, the learning rate follows a cosine of this many rounds.
+
+
+@dataclass(frozen=True)
+class ScoreInterval:
+    """A score with its 95% confidence interval. An undefined value is NaN."""
+
+    value: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One site's scores with the global model and with a model trained on its data alone.
+
+    Under DP and secure aggregation, the site sends an empty one.
+    """
+
+    samples: int = 0
+    holdout_samples: int = 0
+    together: dict[str, ScoreInterval] = field(default_factory=dict)
+    alone: dict[str, ScoreInterval] = field(default_factory=dict)
+    judged_by: str = ""  # The metric that decides which model is better, if there is one.
+    gain: ScoreInterval = ScoreInterval()  # How much better `together` is at that metric.
+
+
+# A table's schema, and other sums
+
+
+@dataclass(frozen=True)
+class OutlineRequest:
+    """A request for the names and kinds of the columns in the client's table."""
+
+
+@dataclass
+class ColumnOutline:
+    """The name and kind of one column in a site's table, and its common categories."""
+
+    name: str = ""
+    # One of number, code (a target with a few whole numbers), category, identifier, text, ignored,
+    # sparse (fewer than five values) and prose (the column that the setting `text` names).
+    kind: str = ""
+    categories: list[str] = field(default_factory=list)  # Those that five rows or more have.
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The columns of one site's table, judged by the rows that the site trains on."""
+
+    columns: list[ColumnOutline] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ColumnSumsRequest:
+    """A request for the count, the sum and the sum of squares of some numeric columns."""
+
+    columns: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StatisticRequest:
+    """A request to compute a `Statistic` on the client's training data."""
+
+    name: str = ""  # The statistic's module in common/statistics.
+    arguments: str = "{}"  # Its fields, as JSON.
+
+
+@dataclass(frozen=True)
+class VectorResponse:
+    """The answer to a request for sums. They follow as an upload, in one int64 vector."""
+
+
+# Secure aggregation. Every dict is by shard.
+
+
+@dataclass(frozen=True)
+class KeyRequest:
+    """A request for fresh public keys, which is the first stage of secure aggregation."""
+
+    round: int = 0
+
+
+@dataclass(frozen=True)
+class PublicKeys:
+    """A client's two X25519 public keys for one masked sum."""
+
+    mask: bytes = b""  # For agreeing on pairwise masks.
+    seal: bytes = b""  # For encrypting secret shares.
+
+
+@dataclass(frozen=True)
+class ShareRequest:
+    """A request to split the client's two mask secrets among the clients with these keys."""
+
+    round: int = 0
+    keys: dict[int, PublicKeys] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SealedShares:
+    """A client's secret shares, each encrypted with AES-GCM for the client that is to hold it."""
+
+    sealed: dict[int, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Masking:
+    """The part of a request that tells a client to mask its upload, and with which peers."""
+
+    round: int = 0
+    sealed: dict[int, bytes] = field(default_factory=dict)  # Each peer's shares for this client.
+
+
+@dataclass(frozen=True)
+class UnmaskRequest:
+    """A request for the secret shares that remove the masks from a sum over `survivors`."""
+
+    round: int = 0
+    survivors: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RevealedShares:
+    """One decrypted share for each peer: of a survivor's self mask, or of a dropout's mask key."""
+
+    shares: dict[int, bytes] = field(default_factory=dict)
+
+
+# Requests and replies
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The answer of a client that could not do what was requested."""
+
+    reason: str = ""
+    fault: str = ""  # "exploded" (not finite), "oversized" or "raised", if it is one of these.
+
+
+Work = (
+    TrainRequest
+    | EvaluateRequest
+    | CompareRequest
+    | OutlineRequest
+    | ColumnSumsRequest
+    | StatisticRequest
+    | KeyRequest
+    | ShareRequest
+    | UnmaskRequest
+)
+Result = (
+    Failure
+    | TrainResponse
+    | EvaluateResponse
+    | Comparison
+    | Outline
+    | VectorResponse
+    | PublicKeys
+    | SealedShares
+    | RevealedShares
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One request from the server to one client."""
+
+    work: Work | None = None
+    exchange: str = ""  # An id that is never used twice, across retries and restarts.
+    model: GlobalModel | None = None
+    # The last exchange in which this shard's update was accepted, and its round. The client
+    # discards any state that it has made since. It is empty if the client keeps no state.
+    last_counted: str = ""
+    last_counted_round: int | None = None
+    masking: Masking | None = None
+
+    @property
+    def round(self) -> int:
+        """The round that this request belongs to, or 0 if it belongs to none."""
+        return getattr(self.work, "round", 0)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One client's reply to a request."""
+
+    result: Result | None = None
+    exchange: str = ""
+    size: int = 0  # The number of bytes in the upload that follows, if there is one.
+
+
+# Status
+
+
+@dataclass(frozen=True)
+class ClientStatus:
+    """One connected client, as `fedloom status` shows it."""
+
+    name: str = ""
+    pid: int = 0
+    shard: int | None = None  # None while the client waits for a free shard.
+    # One of standby, loading, idle, training, evaluating, queued, uploading and checking.
+    state: str = ""
+    samples: int = 0
+    done: float = 0.0  # The share of its current step that is done.
+    vouched: bool = False  # Whether its name comes from a personal invite.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The progress of a running server and its clients, as `fedloom status` shows it."""
+
+    run: str = ""
+    round: int = 0  # The number of completed rounds.
+    rounds: int = 0
+    shards: int = 0
+    waiting_for: str = ""
+    clients: list[ClientStatus] = field(default_factory=list)
+    test_accuracy: float | None = None
+    seconds_left: float | None = None
+    finished: bool = False
+    epsilon: float | None = None
+    withheld: bool = False  # Whether the clients and the time left are hidden, under central DP.
+
+
+def encode_settings(experiment: Experiment) -> str:
+    """Return the settings that clients need, as JSON. A path or code is replaced by "own"."""
+    values: dict[str, Any] = {"seed": experiment.schedule.seed}
+    for group in SHARED_GROUPS:
+        values |= getattr(experiment, group).model_dump(exclude_none=True)
+    for name, is_shareable in IS_SENDABLE.items():
+        if name in values and not is_shareable(values[name]):
+            values[name] = CUSTOM
+    # A local folder's name can look like that of a model on the Hub.
+    if "pretrained" in values and Path(values["pretrained"]).exists():
+        values["pretrained"] = CUSTOM
+    return json.dumps(values)
+
+
+def decode_settings(text: str) -> Experiment:
+    """Parse the settings from a server, refusing any that could make a client open a file."""
+    defaults = Experiment()
+    allowed = {"seed"}
+    for group in SHARED_GROUPS:
+        allowed |= type(getattr(defaults, group)).model_fields.keys()
+    try:
+        values = dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise FedloomError(f"The server's settings are not valid. {SAME_VERSION_ADVICE}") from error
+
+    unknown = [name for name in values if name not in allowed]
+    for name, is_shareable in IS_SENDABLE.items():
+        if name in values and not (isinstance(values[name], str) and is_shareable(values[name])):
+            unknown.append(f"{name} = {values[name]!r}")
+    if not unknown:
+        try:
+            return Experiment.pick(values)
+        except ValidationError as error:
+            unknown = [f"{problem['loc'][0]} = {problem['input']!r}" for problem in error.errors()]
+    raise FedloomError(
+        f"The server's experiment uses {unknown[0]}, which this client does not accept. "
+        f"{SAME_VERSION_ADVICE}"
+    )
+
+
+def run_tag(run: str) -> str:
+    """Hash a run's id to 16 hex digits, which are safe in a file name whatever the server sent."""
+    return hashlib.sha256(run.encode()).hexdigest()[:16]

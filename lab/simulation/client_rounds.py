@@ -1,0 +1,128 @@
+"""The work item in which several virtual clients answer a request, in turn, on one worker.
+
+The model goes to the worker once for all of them, as tensors. For a sum, the worker checks and adds
+their updates with the server's own code, and returns a verdict for each and one partial sum.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...client.privacy.masking import Masker
+from ...client.setup import make_workload
+from ...client.workload import Answer, Holding
+from ...common import wire
+from ...common.data.catalog import Labels
+from ...common.data.source import cut
+from ...common.errors import Refused
+from ...common.federation import PartialSum
+from ...common.messages import GlobalModel, Request, TrainResponse
+from ...common.updates.checks import Bounds
+from ...common.updates.codecs.codec import Codec
+from ...common.updates.weights import Weights
+from ...server.aggregation.aggregator import Aggregator, Plan
+from ...server.jobs.round import UpdateAccumulator
+from .jobs import Material, Setup, trainer_for
+
+# A work item ends early once it carries this many bytes of client state in either direction.
+MAX_STATE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class ClientInput:
+    """What a worker needs in order to answer one request as a virtual client."""
+
+    shard: int
+    rows: Labels  # The client's rows of the training data.
+    request: Request
+    state: bytes | None  # From its last accepted round, or None if that is lost.
+    masker: Masker
+
+
+@dataclass(frozen=True)
+class ClientOutput:
+    """One virtual client's answer, and the verdict on it if the worker has checked it."""
+
+    answer: Answer  # Without its upload, if the worker has checked that.
+    masker: Masker
+    refusal: Refused | None = None
+
+
+@dataclass(frozen=True)
+class GroupOutput:
+    """The answers of a group of virtual clients. It may cover only the first of them."""
+
+    outputs: list[ClientOutput] = field(default_factory=list)
+    partial_sum: PartialSum | None = None
+
+
+@dataclass(frozen=True)
+class SumSettings:
+    """What a worker needs in order to check and add updates as the server would."""
+
+    aggregator: Callable[[Plan], Aggregator]
+    bounds: Bounds
+
+
+@dataclass(frozen=True)
+class ClientGroup:
+    """A work item in which some virtual clients answer the same query, one after another."""
+
+    setup: Setup
+    clients: Sequence[ClientInput]
+    model: GlobalModel | None  # The one in each client's request.
+    frozen_sha256: str  # The checksum of the frozen tensors that the model leaves out, if any.
+    frozen: Weights | None = None  # Those tensors, for a worker that has others.
+    scratch: Path | None = None  # A folder that the workers of this machine share.
+    sum_settings: SumSettings | None = None
+
+    def __call__(self, material: Material) -> GroupOutput | None:
+        """Answer the requests. Returns None if this worker must first be sent `frozen`."""
+        trainer = trainer_for(self.setup, material.code)
+        outputs: list[ClientOutput] = []
+        accumulator = None
+        state_bytes = 0
+        with trainer.model.verifying_once(self.model):
+            for client in self.clients:
+                # Check before each client, since the user's code may have changed the tensors.
+                if self.frozen_sha256 and self.frozen_sha256 != trainer.model.frozen.sha256:
+                    if not self.frozen:
+                        break
+                    trainer.model.put(self.frozen)
+                parts = cut(material.source, client.rows, self.setup.experiment)
+                data = Holding(client.shard, *parts)
+                handler = make_workload(trainer, data, client.masker, scratch=self.scratch)
+                answer = handler.answer(client.request, client.state, material.on_step)
+                # Nothing is encoded. The size is what a real client's upload would have.
+                size = len(wire.encode_tensors(answer.upload))
+                answer = replace(answer, reply=replace(answer.reply, size=size))
+
+                refusal = None
+                if self.sum_settings and isinstance(answer.reply.result, TrainResponse):
+                    accumulator = accumulator or self._accumulator(handler.codec)
+                    refusal = _add_update(accumulator, client.shard, answer)
+                    answer = replace(answer, upload={})
+                outputs.append(ClientOutput(answer, client.masker, refusal))
+                state_bytes += len(answer.state)
+                if state_bytes >= MAX_STATE_BYTES:
+                    break
+        if not outputs:
+            return None
+        return GroupOutput(outputs, accumulator.total if accumulator else None)
+
+    def _accumulator(self, codec: Codec) -> UpdateAccumulator:
+        assert self.sum_settings and self.model
+        plan = Plan(self.setup.experiment, codec.layout, self.clients[0].request.round)
+        old = codec.layout.in_full(self.model.tensors)
+        aggregator = self.sum_settings.aggregator(plan)
+        return UpdateAccumulator(codec, old, self.sum_settings.bounds, aggregator)
+
+
+def _add_update(accumulator: UpdateAccumulator, shard: int, answer: Answer) -> Refused | None:
+    if answer.reply.size > accumulator.max_upload_bytes:
+        return Refused("it is too large")  # The server refuses the reply for this too.
+    try:
+        accumulator.add(shard, answer.reply, answer.upload)
+    except Refused as refusal:
+        return refusal.with_traceback(None)
+    return None

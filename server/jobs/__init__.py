@@ -1,0 +1,1 @@
+"""The jobs that make up a run. Start reading at round.py."""

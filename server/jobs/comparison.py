@@ -1,0 +1,135 @@
+"""The job after the last round, in which each site compares the model with training alone."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...common import comparison
+from ...common.events import Events
+from ...common.federation import Broadcast, Federation, Query
+from ...common.job import RunState
+from ...common.messages import INITIAL_PREFIX, CompareRequest, Comparison, Reply
+from ...common.tasks.figures import MOST_FIGURES, is_name
+from ...common.text import format_list, pluralize
+from ...common.updates.weights import Weights
+from ..coordination.absentees import Absentees
+from ..coordination.coordinator import State, Wait
+from .training import TrainingContext
+
+MAX_SITES_SHOWN = 20
+
+
+class ComparisonJob:
+    """Has each site train a model on its own data, and score it beside the federated model."""
+
+    def __init__(self, context: TrainingContext, initial: Weights, absentees: Absentees) -> None:
+        """`initial` are the run's first weights, without the frozen ones."""
+        self._context = context
+        self._experiment = context.components.experiment
+        self._initial = {INITIAL_PREFIX + name: tensor for name, tensor in initial.items()}
+        self._absentees = absentees
+        self._absent: list[str] = []  # The sites that did not answer.
+
+    def is_done(self, state: RunState) -> bool:
+        """Return whether the sites have compared the current global model."""
+        return bool(state.results.get("compared", {}).get("round", 0) == state.model.round)
+
+    async def step(self, federation: Federation, state: RunState) -> RunState:
+        """Ask every site for its comparison, and store the rows of sites.csv."""
+        driver = self._context.driver
+        number = state.model.round
+        await driver.wait_until_idle()
+        await self._wait_for_restarting_sites()
+        shards = await federation.wait_for_clients()
+        name_of = self._site_names(shards)
+
+        driver.events.say("comparing", f"Each site trains alone for {pluralize(number, 'round')}.")
+        results = (await federation.each(self._query(state), shards)).results(Comparison)
+        rows = []
+        if self._experiment.hears_scores:
+            rows = [comparison.row_of(name_of(shard), result) for shard, result in results.items()]
+        all_shards = range(self._experiment.data.clients)
+        self._absent = [name_of(shard) for shard in all_shards if shard not in results]
+        return replace(state, results=state.results | {"compared": {"round": number, "rows": rows}})
+
+    async def report(self, state: RunState, events: Events) -> None:
+        """Announce each site's result, and which sites did not answer."""
+        if not self._experiment.hears_scores:
+            text = "Under dp or secure aggregation only a site sees how it does alone."
+            if not self._context.problem.told:
+                text += " Those of run and simulate keep that below clients/ in the run folder."
+            events.say("comparison", text)
+            return
+        rows = state.results["compared"]["rows"]
+        for row in rows[:MAX_SITES_SHOWN]:
+            events.say("comparison", comparison.describe(row))
+        together, alone = (sum(row["better"] == way for row in rows) for way in comparison.WAYS)
+        events.say(
+            "comparison",
+            f"Of {pluralize(len(rows), 'site')}, {together:,} did better together and {alone:,} "
+            f"alone: see {comparison.FILE}. {comparison.CAVEAT}",
+        )
+        if self._absent:
+            names = format_list(self._absent)
+            text = f"Warning: {comparison.FILE} lacks {names}, which did not answer."
+            events.say("warning", text, about="scores", symptom="not compared")
+
+    def _query(self, state: RunState) -> Query:
+        components = self._context.components
+        schedule = self._experiment.schedule
+        model = state.model
+        work = CompareRequest(
+            round=model.round,
+            lr_decay=schedule.lr_decay,
+            lr_decay_every=schedule.lr_decay_every,
+            lr_horizon=schedule.lr_horizon or 0,
+        )
+        return Query(
+            noun="comparison",
+            round=model.round,
+            request=lambda shard: model.request(shard, work),
+            result_type=Comparison,
+            check=_check_metric_names,
+            broadcast=Broadcast(components.layout, components.frozen, model.weights, self._initial),
+            timeout_rounds=model.round + 1,
+        )
+
+    def _site_names(self, shards: list[int]) -> Callable[[int], str]:
+        """Return a function that names a site, and still does after its client has left."""
+        problem = self._context.problem
+        connected = {shard: self._context.driver.coordinator.ready[shard].name for shard in shards}
+
+        def name_of(shard: int) -> str:
+            if problem.sites:
+                return problem.sites[shard]
+            if not problem.told:
+                return f"shard {shard}"
+            return connected.get(shard) or self._absentees.name(shard)
+
+        return name_of
+
+    async def _wait_for_restarting_sites(self) -> None:
+        """Give a site that took part `join_timeout` to return, so that it gets its comparison."""
+        coordinator = self._context.driver.coordinator
+        participants = self._absentees.counted()
+        deadline = time.monotonic() + coordinator.limits.join_timeout
+
+        def reason() -> Wait | None:
+            clients = coordinator.clients.values()
+            awaited = {client.shard for client in clients if client.state is State.LOADING}
+            if time.monotonic() < deadline:
+                awaited |= participants - coordinator.ready.keys()
+            if not awaited:
+                return None
+            text = f"{pluralize(len(awaited), 'site')} to return for the comparison"
+            return Wait("clients", text, {})
+
+        await self._context.driver.wait_while(reason)
+
+
+def _check_metric_names(shard: int, reply: Reply) -> str | None:
+    assert isinstance(reply.result, Comparison)
+    names = {*reply.result.together, *reply.result.alone}
+    if len(names) > MOST_FIGURES or not all(map(is_name, names)):
+        return f"it may have {MOST_FIGURES} scores, each named by up to 40 letters and digits"
+    return None

@@ -1,0 +1,99 @@
+"""Federated evaluation: each client scores the global model on data that it did not train on."""
+
+import math
+from collections.abc import Sequence
+
+from ...common.federation import Broadcast, Federation, Query
+from ...common.job import GlobalState, Row
+from ...common.messages import EvaluateRequest, EvaluateResponse, Reply
+from ...common.tasks.figures import MOST_FIGURES, is_name
+from ...common.tasks.table_scores import POOLED, TableScores
+from ...common.tasks.task import Task
+from ..coordination.sample_counts import MAX_SAMPLES
+from ..coordination.sampling import choose_scorers
+from ..evaluation.hints import Hints
+from .round import RoundComponents
+
+
+async def score_on_clients(
+    federation: Federation,
+    *,
+    ready: Sequence[int],
+    components: RoundComponents,
+    state: GlobalState,
+    task: Task,
+    hints: Hints,
+) -> Row:
+    """Score the global model on the clients' holdouts.
+
+    Returns each score's mean over all held-out samples, and its standard deviation between
+    clients. A client that fails is left out, and so is a score that has no value.
+    """
+    shards = choose_scorers(ready, components.experiment)
+    hints.review_scorers(len(shards), len(ready))
+    query = Query(
+        noun="score",
+        round=state.round,
+        request=lambda shard: state.request(shard, EvaluateRequest(state.round)),
+        result_type=EvaluateResponse,
+        check=_check_scores,
+        broadcast=Broadcast(components.layout, components.frozen, state.weights, {}),
+    )
+    results = (await federation.each(query, shards)).results(EvaluateResponse)
+    return _combine([result for result in results.values() if result.samples], task, hints)
+
+
+def _combine(responses: list[EvaluateResponse], task: Task, hints: Hints) -> Row:
+    scores = _scores_by_name(responses)
+    pooled = _pooled_scores(responses, task.pooling) if task.pooling else {}
+    # For each metric, the number of clients that its value covers.
+    coverage = {name: len(responses if name in pooled else pairs) for name, pairs in scores.items()}
+    if task.pooling:
+        # A mean over the clients must not pass for a metric, such as AUC, that is no such mean.
+        scores = {n: pairs for n, pairs in scores.items() if n in pooled or n not in POOLED}
+        if too_small := sum(not response.tally for response in responses):
+            affected = [name for name in POOLED if name in coverage]
+            hints.review_small_holdouts(affected, too_small, len(responses))
+            coverage |= dict.fromkeys(affected, len(responses))
+    hints.review_holdouts(coverage, len(responses))
+
+    row: Row = {"holdout_clients": len(responses)}
+    for name, pairs in scores.items():
+        if total := sum(samples for samples, _ in pairs):
+            mean = math.fsum(samples * score for samples, score in pairs) / total
+            variance = math.fsum(samples * (score - mean) ** 2 for samples, score in pairs) / total
+            row[f"holdout_{name}"] = mean
+            row[f"holdout_{name}_std"] = math.sqrt(variance)
+    return row | {f"holdout_{name}": score for name, score in pooled.items()}
+
+
+def _scores_by_name(responses: list[EvaluateResponse]) -> dict[str, list[tuple[int, float]]]:
+    """Return for each metric the sample count and the score of every client that has a value."""
+    scores: dict[str, list[tuple[int, float]]] = {}
+    for response in responses:
+        for name in *response.scores, *response.undefined:
+            pairs = scores.setdefault(name, [])
+            if abs(score := response.scores.get(name, math.nan)) < 1e100:
+                pairs.append((response.samples, score))
+    return dict(sorted(scores.items())[:MOST_FIGURES])
+
+
+def _pooled_scores(responses: list[EvaluateResponse], pooling: TableScores) -> dict[str, float]:
+    """Compute a table's metrics on all holdouts together, from the sum of the clients' tallies."""
+    tallies = [
+        response.tally
+        for response in responses
+        if len(response.tally) == pooling.size and all(abs(n) < 1e100 for n in response.tally)
+    ]
+    return pooling.pooled([*map(math.fsum, zip(*tallies, strict=True))]) if tallies else {}
+
+
+def _check_scores(shard: int, reply: Reply) -> str | None:
+    response = reply.result
+    assert isinstance(response, EvaluateResponse)
+    if response.samples > MAX_SAMPLES:
+        return "it is not a set of scores"
+    names = [*response.scores, *response.undefined]
+    if len(names) > MOST_FIGURES or not all(map(is_name, names)):
+        return f"it may have {MOST_FIGURES} scores, each named by up to 40 letters and digits"
+    return None

@@ -1,0 +1,182 @@
+"""One round: choose clients, send them the global model, average their updates and take a step.
+
+Read `run_round` first. A client is identified by the number of its *shard*, its part of the data.
+The client's side of a round is in `client/workload.py` and `client/trainer.py`.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...common import seeds
+from ...common.device import seeded
+from ...common.errors import Refused
+from ...common.federation import Broadcast, Federation, PartialSum, Query, Replies
+from ...common.job import Counted, GlobalState, Row
+from ...common.messages import Reply, TrainRequest, TrainResponse
+from ...common.settings import Experiment
+from ...common.strategies.fedavg import Average, FedAvg
+from ...common.updates.checks import Bounds, checked_step, checked_vectors
+from ...common.updates.codecs.codec import Codec
+from ...common.updates.frozen import Frozen
+from ...common.updates.layout import Layout, attach_extras
+from ...common.updates.weights import Weights
+from ..aggregation.aggregator import Aggregator, Plan, Update
+from ..coordination.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class RoundComponents:
+    """The parts that every round of a run uses. `setup.py` chooses them from the settings."""
+
+    experiment: Experiment
+    layout: Layout  # Where each tensor lies when an update is one flat vector.
+    frozen: Frozen  # The parameters that never change, and so are in no update.
+    schedule: Schedule  # Decides who trains, and whether there are enough updates.
+    codec: Codec  # Decodes an upload to that vector.
+    aggregator: Callable[[Plan], Aggregator]  # Combines the updates, as a rule to their mean.
+    strategy: FedAvg  # Turns the mean into a step.
+    shard_weight: Callable[[int], int]  # A shard's weight in the mean: usually its sample count.
+    bounds: Bounds  # An update with larger values is refused.
+    # Runs slow work on another thread, so that the server keeps serving its clients.
+    compute: Callable[[Callable[[], Any]], Awaitable[Any]]
+
+
+async def run_round(
+    federation: Federation, components: RoundComponents, state: GlobalState
+) -> tuple[GlobalState, Row]:
+    """Run the round after `state`, and return the new state and the round's metrics.
+
+    If too few clients answer, the attempt is discarded and another is made. The schedule raises
+    TooFewUpdates when it gives up.
+    """
+    outcomes: list[Replies] = []
+    while True:
+        cohort = await components.schedule.choose(state, outcomes)
+        attempt = RoundAttempt(components, state, cohort.shards)
+        query = attempt.query(await components.compute(attempt.broadcast))
+        if attempt.aggregator.is_additive:
+            replies = (await federation.sum(query, cohort.shards)).replies
+        else:
+            replies = await federation.each(query, cohort.shards)
+        outcomes.append(replies)
+        if components.schedule.is_complete(state, outcomes):
+            break
+    next_state, metrics = await components.compute(lambda: attempt.step(replies))
+
+    shards = sorted(replies.accepted)
+    metrics |= {"participants": len(shards), "dropped": cohort.sampled - len(shards)}
+    return next_state, metrics | {"shards": shards}
+
+
+@dataclass(frozen=True)
+class UpdateAccumulator:
+    """Decodes and checks each client's upload, and passes the update to the aggregator."""
+
+    codec: Codec
+    old: Weights  # The global model that the clients trained from.
+    bounds: Bounds
+    aggregator: Aggregator
+
+    @property
+    def total(self) -> PartialSum:
+        return self.aggregator.total
+
+    @property
+    def max_upload_bytes(self) -> int:
+        return self.codec.max_upload_bytes
+
+    def add(self, shard: int, reply: Reply, upload: Weights) -> None:
+        """Add one client's update to the aggregator, or raise Refused."""
+        response = reply.result
+        assert isinstance(response, TrainResponse)
+        delta = self.codec.decode(upload, self.old, self.bounds)
+        if not abs(response.loss or 0) < 1e100:
+            raise Refused("its loss is not finite", "exploded")
+        self.aggregator.add(Update(shard, response.samples, response.loss, delta, response.metrics))
+
+
+class RoundAttempt:
+    """One attempt at a round. Its methods are listed in the order in which they are called."""
+
+    def __init__(self, components: RoundComponents, state: GlobalState, shards: list[int]) -> None:
+        self.components = components
+        self.state = state
+        self.round = state.round + 1
+        self.plan = Plan(components.experiment, components.layout, self.round, dict(state.strategy))
+        self.aggregator = components.aggregator(self.plan)
+        self.bounds = components.bounds.for_sum_of(sum(map(components.shard_weight, shards)))
+
+    def broadcast(self) -> Broadcast:
+        """Return the global model to send, with any vectors that the strategy adds to it."""
+        components = self.components
+        with seeded(self._seed("broadcast")):
+            vectors = components.strategy.broadcast(self.state.strategy)
+        extras = attach_extras({}, checked_vectors(vectors, "broadcast"))
+        return Broadcast(components.layout, components.frozen, self.state.weights, extras)
+
+    def query(self, broadcast: Broadcast) -> Query:
+        """Build the query that asks clients to train, and feeds their updates to the aggregator."""
+        components = self.components
+        experiment = components.experiment
+        work = TrainRequest(round=self.round, lr=experiment.lr_in(self.round))
+        return Query(
+            noun="update",
+            round=self.round,
+            request=lambda shard: self.state.request(shard, work),
+            result_type=TrainResponse,
+            check=self._check_samples,
+            broadcast=broadcast,
+            accumulator=UpdateAccumulator(
+                components.codec, self.state.weights, self.bounds, self.aggregator
+            ),
+            min_replies=experiment.min_clients,
+        )
+
+    def step(self, replies: Replies) -> tuple[GlobalState, Row]:
+        """Compute w <- w + strategy.step(mean update), and return it with the updates' metrics."""
+        components = self.components
+        layout = components.layout
+        mean = self.aggregator.result()
+        metrics = self.aggregator.metrics()
+        self.aggregator.total.totals.clear()  # These sums take as much memory as three models.
+
+        population = sum(map(components.shard_weight, range(components.experiment.data.clients)))
+        samples = sum(map(components.shard_weight, replies.accepted))
+        share = components.schedule.share(self.round, samples, population)
+        # Only parameters go through the strategy. Buffers, such as BatchNorm's statistics, take
+        # the mean as it is: they are not gradients, and momentum could make a variance negative.
+        parameters = slice(layout.parameter_count)
+        average = Average(mean[parameters], layout.extras(mean), share, self.round, population)
+        with seeded(self._seed("step")):
+            step, strategy_state = checked_step(components.strategy.step(self.plan.state, average))
+        mean[parameters].copy_(step)
+
+        next_state = GlobalState(
+            round=self.round,
+            weights=layout.add(self.state.weights, mean),
+            strategy=strategy_state,
+            counted=self._counted(replies),
+            schedule=components.schedule.next_state(self.state, replies.results(TrainResponse)),
+        )
+        return next_state, metrics
+
+    def _check_samples(self, shard: int, reply: Reply) -> str | None:
+        assert isinstance(reply.result, TrainResponse)
+        expected = self.components.shard_weight(shard)
+        if reply.result.samples != expected:
+            return f"it claims {reply.result.samples:,} samples, and its shard has {expected:,}"
+        return None
+
+    def _counted(self, replies: Replies) -> dict[int, Counted]:
+        """Return the last accepted update of each client that keeps state between rounds."""
+        counted = dict(self.state.counted)
+        for shard, response in replies.results(TrainResponse).items():
+            if response.is_stateless:
+                counted.pop(shard, None)
+            else:
+                counted[shard] = Counted(replies.accepted[shard].exchange, self.round)
+        return counted
+
+    def _seed(self, purpose: str) -> int:
+        return seeds.derive(self.components.experiment.schedule.seed, purpose, self.round)

@@ -1,0 +1,103 @@
+"""The job in which sites with private tables agree on a schema, before there is a model.
+
+It makes two queries:
+
+    1. outlines   each site's column names, their kinds, and the names of its categories
+    2. sums       of the columns that are numeric at every site; masked, if the run uses masks
+
+The sites' answers and the rules that turn them into a schema are in `common/tables/`.
+"""
+
+from collections.abc import Callable
+
+from ...common.errors import FedloomError
+from ...common.events import Events
+from ...common.federation import VECTOR, Federation, Query, SumLost, vector_query
+from ...common.job import RunState
+from ...common.messages import ColumnSumsRequest, Outline, OutlineRequest, Reply, Request
+from ...common.settings import Experiment
+from ...common.tables.agreement import draft
+from ...common.tables.cell_syntax import normalize_key
+from ...common.tables.schema import Schema
+from ...common.tables.site_summary import INTEGERS_PER_COLUMN
+from ...common.text import pluralize, sanitize
+from ..coordination.driver import Driver
+
+MAX_ATTEMPTS = 3
+MAX_WARNINGS = 20
+
+
+class SchemaJob:
+    """Asks the sites about their columns, and derives the schema that decides the model's shape."""
+
+    def __init__(
+        self, experiment: Experiment, driver: Driver, initialize: Callable[[Schema], RunState]
+    ) -> None:
+        """`initialize` builds the model for a schema, and returns the run's first state."""
+        self._experiment = experiment
+        self._driver = driver
+        self._initialize = initialize
+
+    def is_done(self, state: RunState) -> bool:
+        """Return whether the run has a schema."""
+        return "schema" in state.results
+
+    async def step(self, federation: Federation, state: RunState) -> RunState:
+        """Agree on the schema. If a site drops out, all sites are asked again."""
+        for _ in range(MAX_ATTEMPTS):
+            if schema := await self._agree(federation):
+                return self._initialize(schema)
+            text = "A site has not answered on its columns. Asking again."
+            self._driver.events.say("retry", text)
+        raise FedloomError(
+            f"The sites have not agreed on a schema in {MAX_ATTEMPTS} tries. Start the server and "
+            "all clients again, or give --schema."
+        )
+
+    async def report(self, state: RunState, events: Events) -> None:
+        """Send the schema to the sites. It is stored by now, so a crash cannot change it."""
+        self._driver.welcome_again()
+
+    async def _agree(self, federation: Federation) -> Schema | None:
+        """Return the schema, or None unless the same sites have answered both queries."""
+        shards = await federation.wait_for_clients()
+        names = {shard: self._driver.coordinator.ready[shard].name for shard in shards}
+        query = Query(
+            noun="outline",
+            request=lambda shard: Request(OutlineRequest()),
+            result_type=Outline,
+            check=_check_outline,
+        )
+        outlines = (await federation.each(query, shards)).results(Outline)
+        if len(outlines) < len(shards):
+            return None
+        proposal = draft([(names[shard], outlines[shard]) for shard in shards], self._experiment)
+
+        request = ColumnSumsRequest(list(proposal.numbers))
+        query = vector_query(
+            "sum", request, INTEGERS_PER_COLUMN * len(request.columns), min_replies=len(shards)
+        )
+        try:
+            total = await federation.sum(query, shards)
+        except SumLost:
+            return None
+        if len(total.replies.accepted) < len(shards):
+            return None
+        schema = proposal.schema(total.totals[VECTOR].tolist())
+
+        events = self._driver.events
+        text = (
+            f"{pluralize(len(shards), 'site')} agreed on the schema. {' '.join(schema.describe())}"
+        )
+        events.say("schema", sanitize(text, 4000), shards=shards)
+        for line in proposal.warnings[:MAX_WARNINGS]:
+            events.say("warning", f"Warning: {sanitize(line)}", about="schema")
+        return schema
+
+
+def _check_outline(shard: int, reply: Reply) -> str | None:
+    assert isinstance(reply.result, Outline)
+    keys = [normalize_key(column.name) for column in reply.result.columns]
+    if not keys or len(set(keys)) < len(keys):
+        return "it has no columns, or two of the same name"
+    return None

@@ -1,0 +1,192 @@
+"""The job that trains the model. Each step runs one round, scores the new model and adds a row."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ...common.errors import FedloomError
+from ...common.events import Events
+from ...common.federation import Federation, SumLost
+from ...common.job import GlobalState, Row, RunState
+from ...common.tasks.problem import Problem
+from ...common.updates.checks import newly_not_finite
+from ...common.updates.weights import Weights
+from ..coordination.driver import Driver
+from ..coordination.sample_counts import SampleCounts
+from ..coordination.sampling import participation
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.hints import Hints
+from ..evaluation.scores import describe_round, headline
+from ..evaluation.stopping import asks_to_stop, early_stop
+from .client_errors import ClientErrors
+from .holdout import score_on_clients
+from .round import RoundComponents, run_round
+
+
+class StopTraining(Exception):
+    """Training must end before its last round. The message says why."""
+
+    event = "stop"  # The kind of event that announces it.
+    ending = "as on_round asked"  # The words that follow "Finished 3 rounds,".
+
+
+class Budget:
+    """A resource that rounds use up, and whose end stops the run. This one is unlimited."""
+
+    limited = False
+
+    async def afford(self, number: int) -> None:
+        """Raise StopTraining if there is too little left for round `number`."""
+
+    def columns(self) -> Row:
+        """Return how much has been used, as columns for a round's row of metrics."""
+        return {}
+
+
+@dataclass(frozen=True)
+class TrainingContext:
+    """Everything on the server that the training job works with, once the run has a model."""
+
+    components: RoundComponents
+    problem: Problem
+    driver: Driver
+    evaluator: Evaluator  # Scores the global model on the server's test set.
+    hints: Hints  # Advises a user whose training goes badly.
+    sample_counts: SampleCounts
+    budget: Budget
+    client_errors: ClientErrors
+    checksum: Callable[[Weights], str]  # Computes the column model_sha256.
+    redact_row: Callable[[Row], Row]  # Removes the columns that the run must not show.
+    round_pause: float  # Seconds to wait between rounds.
+
+
+class TrainingJob:
+    """Trains the global model in synchronous rounds. Subclasses override `train_round`."""
+
+    def __init__(self, context: TrainingContext) -> None:
+        self.context = context
+        self.experiment = context.components.experiment
+        self.stopped: StopTraining | None = None  # Why training has ended early, if it has.
+        self._stop_requested = False
+        self._event_fields: Row = {}  # Details of the last round that are not columns.
+
+    def is_done(self, state: RunState) -> bool:
+        """Return whether the last round has been run, or training has stopped early."""
+        return bool(self.stopped) or self._is_last(state.metrics)
+
+    async def step(self, federation: Federation, state: RunState) -> RunState:
+        """Run the next round. The first step only scores the untrained model, as round 0."""
+        if not state.metrics:
+            self.context.driver.take_traffic()  # What earlier jobs have sent is in no round.
+            zeros = dict.fromkeys(
+                ("participants", "dropped", "samples", "bytes_up", "bytes_down"), 0
+            )
+            return await self._add_row(state, state.model, zeros, time.monotonic())
+        try:
+            if self._stop_requested:
+                raise StopTraining("on_round has returned True")
+            return await self._run_and_score(federation, state)
+        except StopTraining as stop:
+            return await self._stop_early(state, stop)
+
+    async def report(self, state: RunState, events: Events) -> None:
+        """Announce the last round, and pass its row to the user's `on_round`."""
+        context = self.context
+        row = state.metrics[-1]
+        if self.stopped:
+            events.say(self.stopped.event, f"Stopping: {self.stopped}.", **headline(row))
+            return
+        text = describe_round(row, self.experiment.schedule.rounds)
+        events.say("round", text, **headline(row), **self._event_fields)
+        context.hints.review(state.metrics)
+        if on_round := context.problem.on_round:
+            self._stop_requested = await context.driver.compute(
+                partial(asks_to_stop, on_round, row)
+            )
+        if row["round"] and not (self._stop_requested or self.is_done(state)):
+            await asyncio.sleep(context.round_pause)
+
+    async def train_round(
+        self, federation: Federation, state: GlobalState
+    ) -> tuple[GlobalState, Row]:
+        """Return the global model after one more round, and that round's training metrics."""
+        try:
+            return await run_round(federation, self.context.components, state)
+        except SumLost as lost:
+            number = state.round + 1
+            text = f"Round {number} is aborted, and leaves the model as it was: {lost}."
+            events = self.context.driver.events
+            events.say("abort", text, round=number, cause=str(lost), forfeited=True)
+            metrics = {"participants": 0, "dropped": lost.asked, "samples": 0}
+            return replace(state, round=number), metrics
+
+    async def _run_and_score(self, federation: Federation, state: RunState) -> RunState:
+        context = self.context
+        driver = context.driver
+        before = state.model
+        await context.budget.afford(before.round + 1)
+        ready = await context.components.schedule.wait(before)
+        connected = len(driver.coordinator.leases.held)
+        context.sample_counts.report_coverage(ready, connected, before.round + 1, driver.events)
+        began = time.monotonic()
+
+        with context.client_errors.explain_round(before.round + 1):
+            model, metrics = await self.train_round(federation, before)
+        if model.weights is not before.weights:  # An aborted round leaves the weights alone.
+            # If the server has data for it, BatchNorm's statistics are measured again.
+            model = await driver.compute(partial(context.evaluator.recalibrate, model))
+        if name := await driver.compute(partial(newly_not_finite, model.weights, before.weights)):
+            raise FedloomError(
+                f"Round {model.round} made the global model's {name} infinite or NaN, so the run "
+                f"stops with the model of round {before.round}. Check the strategy's step, or "
+                "lower --server-lr or --lr."
+            )
+        if self.experiment.hears_scores and context.evaluator.is_due(model.round):
+            await driver.wait_until_idle()
+            metrics |= await score_on_clients(
+                federation,
+                ready=list(driver.coordinator.ready),
+                components=context.components,
+                state=model,
+                task=context.problem.task,
+                hints=context.hints,
+            )
+        return await self._add_row(state, model, metrics | driver.take_traffic(), began)
+
+    async def _add_row(
+        self, state: RunState, model: GlobalState, metrics: Row, began: float
+    ) -> RunState:
+        experiment = self.experiment
+        self._event_fields = {"shards": metrics.pop("shards", [])} | metrics.pop("event_fields", {})
+        row = metrics | await self._measure(model, self.context.evaluator.is_due(model.round))
+        row |= {
+            "round": model.round,
+            "seconds": round(time.monotonic() - began, 3),
+            "lr": experiment.lr_in(model.round),
+            "local_epochs": experiment.training.local_epochs,
+            "fraction": participation(model.round, experiment),
+            "alpha": experiment.data.alpha,
+            "seed": experiment.schedule.seed,
+            "partition_hash": self.context.problem.partition_hash,
+        }
+        return replace(state, model=model, metrics=(*state.metrics, self.context.redact_row(row)))
+
+    async def _stop_early(self, state: RunState, stop: StopTraining) -> RunState:
+        """Score the last round, and add to its row any budget that a crash or retry has wasted."""
+        *earlier, last = state.metrics
+        last = last | self.context.redact_row(await self._measure(state.model, scored=True))
+        self.stopped = stop
+        return replace(state, metrics=(*earlier, last))
+
+    async def _measure(self, model: GlobalState, scored: bool) -> Row:
+        context = self.context
+        sha256 = await context.driver.compute(partial(context.checksum, model.weights))
+        row = await context.driver.compute(partial(context.evaluator.measure, model, scored))
+        first_columns = {"model_sha256": sha256, "largest_weight": row["largest_weight"]}
+        return first_columns | context.budget.columns() | row
+
+    def _is_last(self, rows: Sequence[Row]) -> bool:
+        schedule = self.experiment.schedule
+        return bool(rows and (rows[-1]["round"] >= schedule.rounds or early_stop(schedule, rows)))
