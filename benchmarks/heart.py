@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import fedloom
-from fedloom.common.data.partition import hold_apart
+from fedloom.common.data.partition import split_holdout
 
 COLUMNS = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,disease"
 SEEDS, HOLDOUT = range(1, 6), 1 / 3
@@ -44,7 +44,7 @@ def trials(source, scratch):
             report=False,
         )
         parts = [
-            [rows[p] for p in hold_apart(np.arange(len(rows)), HOLDOUT, seed)] for rows in sites
+            [rows[p] for p in split_holdout(np.arange(len(rows)), HOLDOUT, seed)] for rows in sites
         ]
         train, test = (np.concatenate(part) for part in zip(*parts, strict=True))
         steps = SimpleImputer(add_indicator=True), StandardScaler(), LogisticRegression()

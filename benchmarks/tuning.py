@@ -21,7 +21,7 @@ from sklearn.linear_model import LogisticRegression
 
 import fedloom
 from fedloom.common.data.catalog import DATASETS
-from fedloom.common.data.store import load_images
+from fedloom.common.data.image_cache import load_images
 from fedloom.common.settings import MachineSettings, config
 
 TEXTS = "sentence-transformers/all-MiniLM-L6-v2"

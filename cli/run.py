@@ -26,14 +26,14 @@ MOST_CLIENTS = 256
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.state import CLIENTS
-    from ..common.data.download import Unreachable
+    from ..common.data.download import DatasetUnreachableError
     from ..common.errors import InputError
     from ..common.tasks.own_settings import with_task
     from ..lab.launcher import LocalClients
     from ..lab.simulation.jobs import Setup
     from ..lab.simulation.pool import ThreadPool
     from ..lab.simulation.trials import try_all
-    from ..server.monitoring.dashboard import shown
+    from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
     from .view import watch
@@ -53,7 +53,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     with LocalClients(number, launch, machine, own) as clients, ExitStack() as stack:
         try:
             run = stack.enter_context(open_run(values, limits))
-        except Unreachable as error:
+        except DatasetUnreachableError as error:
             if "dataset" in values:
                 raise
             terminal.say(str(error), "yellow")
@@ -79,4 +79,4 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             with closing(ThreadPool(setup.material())) as pool:
                 asyncio.run(try_all(run, pool, setup))
         work = serve(run, listen, access, start_clients)
-        watch(run, shown(run, DashboardSettings.pick(values), work))
+        watch(run, with_dashboard(run, DashboardSettings.pick(values), work))

@@ -14,7 +14,7 @@ from ..common.errors import FedloomError
 from ..common.files import read_small, replace
 from ..common.messages import GlobalModel, run_tag
 from ..common.pretrained import base
-from ..common.pretrained.base import Tuning
+from ..common.pretrained.specs import FineTuningSpec
 from ..common.privacy import statement
 from ..common.spreadsheets import csv_bytes
 from ..common.tables import schema
@@ -43,7 +43,7 @@ class Outcome:
     history: list[Row]  # a row for each round that it has scored, and one for the last
     schema: Schema | None = None
     sites: list[Row] = field(default_factory=list)  # its row of sites.csv, if it has compared
-    tuning: Tuning | None = None
+    tuning: FineTuningSpec | None = None
 
 
 def conclude(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .compose import reworded
+from .compose import flags_to_variables
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Events:
     def publish(self, event: Event) -> None:
         """Redact an event, and pass it to every listener."""
         if shown := self._redact(event):
-            shown = replace(shown, text=reworded(shown.text))
+            shown = replace(shown, text=flags_to_variables(shown.text))
             for listener in self.listeners:
                 listener(shown)
 

@@ -14,11 +14,11 @@ from ..common.settings import Experiment
 from ..common.tables.schema import Schema
 from ..common.tasks.problem import Problem
 from ..common.text import pluralize
-from .coordination.absentees import Absentees
 from .coordination.driver import Driver
+from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
 from .disclosure import Disclosure
-from .evaluation.stopping import early_stop
+from .evaluation.scores import early_stop_reason
 from .jobs.client_errors import ClientErrors
 from .jobs.schema import SchemaJob
 from .jobs.training import Budget, StopTraining, TrainingContext, TrainingJob
@@ -57,7 +57,7 @@ class Run:
     events: Events
     record: Record
     disclosure: Disclosure
-    absentees: Absentees
+    absentees: EventSummary
     client_errors: ClientErrors
     plan: RunPlan
     plan_with_schema: Callable[[Schema], RunPlan]
@@ -175,7 +175,10 @@ class Run:
         text = f"Resuming after round {number} of {rounds}."
         if self.finished:
             text = "This run is already finished. "
-            is_over = early_stop(schedule, self.checkpoint.metrics) or rounds == schedule.lr_horizon
+            is_over = (
+                early_stop_reason(schedule, self.checkpoint.metrics)
+                or rounds == schedule.lr_horizon
+            )
             if not (is_over or self.budget.limited):
                 text += f"Raise --rounds above {number} to extend it. "
             text += "To run afresh, choose another --out or delete its folder."

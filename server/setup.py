@@ -16,10 +16,10 @@ from ..common.device import choose_device, worker_thread
 from ..common.events import Events
 from ..common.federation import Federation
 from ..common.job import Job
-from ..common.models.saved import load_saved
+from ..common.models.initial_weights import load_initial_weights
 from ..common.parts import find_part
 from ..common.pretrained import base
-from ..common.pretrained.base import Tuning
+from ..common.pretrained.specs import FineTuningSpec
 from ..common.privacy.records import refuse_coupling
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
 from ..common.settings.methods import COLLUDING_ATTACKS
@@ -38,14 +38,14 @@ from .aggregation.aggregator import Aggregator, Plan
 from .aggregation.collusion import CollusionAttack
 from .aggregation.robust import MeanWithDistances, StrategyAggregator
 from .aggregation.update_metrics import WithUpdateMetrics
-from .coordination.absentees import Absentees
 from .coordination.coordinator import Coordinator
 from .coordination.driver import Driver
+from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
 from .coordination.schedule import PowerOfChoice, Schedule, SelectionSchedule
 from .disclosure import Disclosure
 from .evaluation.evaluator import Evaluator
-from .evaluation.hints import Hints
+from .evaluation.hints import TrainingHints
 from .jobs.buffered import BufferedTrainingJob
 from .jobs.client_errors import ClientErrors
 from .jobs.comparison import ComparisonJob
@@ -128,7 +128,9 @@ def open_run(
             driver=driver,
             record=record,
             disclosure=disclosure,
-            absentees=Absentees(experiment.data.clients, has_sites, record.log.stored(whole=True)),
+            absentees=EventSummary(
+                experiment.data.clients, has_sites, record.log.stored(whole=True)
+            ),
             client_errors=ClientErrors(experiment),
             stack=stack,
         )
@@ -171,7 +173,7 @@ def _initial_model(
     # A resumed run does not need the file, unless sites are still to train alone from it.
     init = experiment.files.init
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
-        load_saved(module, init)
+        load_initial_weights(module, init)
     return _InitialModel(module, layout, weights_of(module))
 
 
@@ -186,7 +188,7 @@ class _Planner:
     driver: Driver
     record: Record
     disclosure: Disclosure
-    absentees: Absentees
+    absentees: EventSummary
     client_errors: ClientErrors
     stack: ExitStack
 
@@ -211,7 +213,7 @@ class _Planner:
         device = choose_device(self.machine)
         evaluator = Evaluator(experiment, problem, initial.module, layout, self.machine, device)
         self.stack.callback(evaluator.close)
-        hints = Hints(experiment, problem, self.driver.events)
+        hints = TrainingHints(experiment, problem, self.driver.events)
         self.driver.events.listeners.append(hints.hear)
         context = TrainingContext(
             components=components,
@@ -277,7 +279,7 @@ class _Planner:
             return SelectionSchedule(experiment, self.driver, select, samples)
         return Schedule(experiment, self.driver)
 
-    def _publish_pretrained(self, tuning: Tuning | None) -> PretrainedInfo:
+    def _publish_pretrained(self, tuning: FineTuningSpec | None) -> PretrainedInfo:
         """Store a pretrained model's configuration, and return what clients are told about it."""
         checkpoint = self.record.checkpoint
         frozen = checkpoint.frozen

@@ -12,7 +12,7 @@ import grpc
 
 from ...common import wire
 from ...common.data.catalog import DATASETS
-from ...common.data.store import has_copy
+from ...common.data.image_cache import has_local_copy
 from ...common.errors import FedloomError, InputError, Unfit
 from ...common.messages import (
     CompareRequest,
@@ -168,7 +168,7 @@ class Session:
             welcome.base_sha256
         ):
             self._outbox.put(pb.ClientMessage(shard_request=pb.ShardRequest()))
-        elif dataset and needs_data and not has_copy(dataset, "train", self.worker.machine):
+        elif dataset and needs_data and not has_local_copy(dataset, "train", self.worker.machine):
             self.say("There is no copy on this machine, so the shard comes from the server.")
             self._outbox.put(pb.ClientMessage(shard_request=pb.ShardRequest()))
         else:

@@ -4,17 +4,16 @@ Only parameters are attacked. A BatchNorm variance with its sign flipped would m
 NaN, which tells nothing of an aggregator.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import seeds
-from ..data.catalog import Labels
+from ..data.item_stats import target_key, target_of
 from ..data.shard import Batch, Shard
-from ..data.survey import target_key, target_of
 from ..errors import InputError
 from .transforms import Transform
 from .turn import Turn
@@ -46,47 +45,22 @@ class Noise(Transform):
         return delta
 
 
-@dataclass(frozen=True, eq=False)
-class FlippedLabels(Shard):
-    """y <- classes - 1 - y"""
+def flip_labels(shard: Shard, num_classes: int) -> Shard:
+    """Return a copy of the shard in which each label y becomes num_classes - 1 - y."""
+    offsets = shard.offsets()
+    flipped_offsets = None if offsets is None else offsets.flip(0)
+    return shard.with_transform(partial(_flip_batch, num_classes), logit_offsets=flipped_offsets)
 
-    shard: Shard
-    classes: int
 
-    def __len__(self) -> int:
-        return len(self.shard)
+def _flip_batch(num_classes: int, batch: Batch) -> Batch:
+    content = batch.content
+    if not (num_classes and isinstance(labels := target_of(content), Tensor)):
+        raise InputError("label-flip needs labels that are classes. Choose another attack.")
+    flipped = torch.where(labels < 0, labels, num_classes - 1 - labels)
+    if isinstance(content, Mapping):
+        return Batch({**content, target_key(content): flipped}, batch.size)
+    parts = *content[:-1], flipped
+    return Batch(content._make(parts) if hasattr(content, "_make") else parts, batch.size)
 
-    def content(self) -> bytes:
-        return self.shard.content()
 
-    def prepare(self, on_step: Callable[[float], None]) -> None:
-        self.shard.prepare(on_step)
-
-    def steps(self, size: int) -> int:
-        return self.shard.steps(size)
-
-    def offsets(self) -> Tensor | None:
-        return None if (offsets := self.shard.offsets()) is None else offsets.flip(0)
-
-    def part(self, places: Labels) -> "FlippedLabels":
-        return replace(self, shard=self.shard.part(places))
-
-    def batches(
-        self, size: int, device: torch.device, rng: np.random.RandomState | None = None
-    ) -> Iterator[Batch]:
-        return map(self._flipped, self.shard.batches(size, device, rng))
-
-    def batches_in(
-        self, order: Labels, size: int, device: torch.device, rng: np.random.RandomState | None
-    ) -> Iterator[Batch]:
-        return map(self._flipped, self.shard.batches_in(order, size, device, rng))
-
-    def _flipped(self, batch: Batch) -> Batch:
-        content = batch.content
-        if not (self.classes and isinstance(labels := target_of(content), Tensor)):
-            raise InputError("label-flip needs labels that are classes. Choose another attack.")
-        flipped = torch.where(labels < 0, labels, self.classes - 1 - labels)
-        if isinstance(content, Mapping):
-            return Batch({**content, target_key(content): flipped}, batch.size)
-        parts = *content[:-1], flipped
-        return Batch(content._make(parts) if hasattr(content, "_make") else parts, batch.size)
+FlippedLabels = flip_labels  # TEMPORARY

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...common.data.images import ImageSource
+from ...common.data.image_batches import ImageSource
 from ...common.errors import FedloomError, InputError
 from ...common.invite import Address
 from ...common.settings import MachineSettings

@@ -20,8 +20,8 @@ from ...common.errors import Unfit
 from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainRequest
 from ...common.settings import PRIVATE, ServerLimits, UpdateLimits
 from ...common.text import sanitize
-from ...server.coordination.absentees import trial_failed
 from ...server.coordination.coordinator import Client, State
+from ...server.coordination.event_summary import describe_preflight_failure
 from ...server.jobs.round import UpdateAccumulator
 from ...server.jobs.training import TrainingJob
 from ...server.monitoring import status
@@ -154,7 +154,7 @@ class Simulation:
                 continue
             if not site_names:
                 client.name = f"virtual client {shard}"
-            run.driver.leave(client, trial_failed(str(failed[shard])), "refused")
+            run.driver.leave(client, describe_preflight_failure(str(failed[shard])), "refused")
             if run.experiment.data.dataset == PRIVATE:  # A real server would never learn its size.
                 self._samples[shard] = 0
         run.sample_counts.covered -= len(failed)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...common.data.labels import RENUMBER, clash
-from ...common.data.partition import held_out
+from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
+from ...common.data.partition import holdout_size
 from ...common.events import Events
 from ...common.messages import Ready
 from ...common.tasks.problem import Problem
@@ -23,7 +23,9 @@ class SampleCounts:
         counts = saved if saved and problem.told else problem.counts
         self.counts = {name: list(row) for name, row in counts.items()}  # By class, then by shard.
         sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
-        self.samples = [size - held_out(size, holdout) for size in sizes]  # Without the holdout.
+        self.samples = [
+            size - holdout_size(size, holdout) for size in sizes
+        ]  # Without the holdout.
         self.covered = len(self.samples)  # How many shards had a client at the last report.
         self._numbering = dict(problem.numbering)
 
@@ -44,8 +46,8 @@ class SampleCounts:
             )
         if not 0 < ready.samples <= MAX_SAMPLES or sum(ready.class_counts) > MAX_SAMPLES:
             return f"a client may have from 1 to {MAX_SAMPLES:,} samples"
-        if difference := clash(self._numbering, ready.numbering):
-            return f"it numbers its classes otherwise: {sanitize(difference, 180)}. {RENUMBER[:-1]}"
+        if difference := numbering_conflict(self._numbering, ready.numbering):
+            return f"it numbers its classes otherwise: {sanitize(difference, 180)}. {RENUMBER_ADVICE[:-1]}"
         self._numbering |= ready.numbering
         self.samples[shard] = ready.samples
         reported = ready.class_counts if problem.classes else [ready.samples]

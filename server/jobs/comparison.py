@@ -12,8 +12,8 @@ from ...common.messages import INITIAL_PREFIX, CompareRequest, Comparison, Reply
 from ...common.tasks.figures import MOST_FIGURES, is_name
 from ...common.text import format_list, pluralize
 from ...common.updates.weights import Weights
-from ..coordination.absentees import Absentees
 from ..coordination.coordinator import State, Wait
+from ..coordination.event_summary import EventSummary
 from .training import TrainingContext
 
 MAX_SITES_SHOWN = 20
@@ -22,7 +22,7 @@ MAX_SITES_SHOWN = 20
 class ComparisonJob:
     """Has each site train a model on its own data, and score it beside the federated model."""
 
-    def __init__(self, context: TrainingContext, initial: Weights, absentees: Absentees) -> None:
+    def __init__(self, context: TrainingContext, initial: Weights, absentees: EventSummary) -> None:
         """`initial` are the run's first weights, without the frozen ones."""
         self._context = context
         self._experiment = context.components.experiment

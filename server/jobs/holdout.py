@@ -11,7 +11,7 @@ from ...common.tasks.table_scores import POOLED, TableScores
 from ...common.tasks.task import Task
 from ..coordination.sample_counts import MAX_SAMPLES
 from ..coordination.sampling import choose_scorers
-from ..evaluation.hints import Hints
+from ..evaluation.hints import TrainingHints
 from .round import RoundComponents
 
 
@@ -22,7 +22,7 @@ async def score_on_clients(
     components: RoundComponents,
     state: GlobalState,
     task: Task,
-    hints: Hints,
+    hints: TrainingHints,
 ) -> Row:
     """Score the global model on the clients' holdouts.
 
@@ -43,7 +43,7 @@ async def score_on_clients(
     return _combine([result for result in results.values() if result.samples], task, hints)
 
 
-def _combine(responses: list[EvaluateResponse], task: Task, hints: Hints) -> Row:
+def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints) -> Row:
     scores = _scores_by_name(responses)
     pooled = _pooled_scores(responses, task.pooling) if task.pooling else {}
     # For each metric, the number of clients that its value covers.

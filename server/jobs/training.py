@@ -17,9 +17,13 @@ from ..coordination.driver import Driver
 from ..coordination.sample_counts import SampleCounts
 from ..coordination.sampling import participation
 from ..evaluation.evaluator import Evaluator
-from ..evaluation.hints import Hints
-from ..evaluation.scores import describe_round, headline
-from ..evaluation.stopping import asks_to_stop, early_stop
+from ..evaluation.hints import TrainingHints
+from ..evaluation.scores import (
+    callback_requests_stop,
+    describe_round,
+    early_stop_reason,
+    event_fields,
+)
 from .client_errors import ClientErrors
 from .holdout import score_on_clients
 from .round import RoundComponents, run_round
@@ -53,7 +57,7 @@ class TrainingContext:
     problem: Problem
     driver: Driver
     evaluator: Evaluator  # Scores the global model on the server's test set.
-    hints: Hints  # Advises a user whose training goes badly.
+    hints: TrainingHints  # Advises a user whose training goes badly.
     sample_counts: SampleCounts
     budget: Budget
     client_errors: ClientErrors
@@ -96,14 +100,14 @@ class TrainingJob:
         context = self.context
         row = state.metrics[-1]
         if self.stopped:
-            events.say(self.stopped.event, f"Stopping: {self.stopped}.", **headline(row))
+            events.say(self.stopped.event, f"Stopping: {self.stopped}.", **event_fields(row))
             return
         text = describe_round(row, self.experiment.schedule.rounds)
-        events.say("round", text, **headline(row), **self._event_fields)
+        events.say("round", text, **event_fields(row), **self._event_fields)
         context.hints.review(state.metrics)
         if on_round := context.problem.on_round:
             self._stop_requested = await context.driver.compute(
-                partial(asks_to_stop, on_round, row)
+                partial(callback_requests_stop, on_round, row)
             )
         if row["round"] and not (self._stop_requested or self.is_done(state)):
             await asyncio.sleep(context.round_pause)
@@ -189,4 +193,6 @@ class TrainingJob:
 
     def _is_last(self, rows: Sequence[Row]) -> bool:
         schedule = self.experiment.schedule
-        return bool(rows and (rows[-1]["round"] >= schedule.rounds or early_stop(schedule, rows)))
+        return bool(
+            rows and (rows[-1]["round"] >= schedule.rounds or early_stop_reason(schedule, rows))
+        )

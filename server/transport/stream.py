@@ -24,8 +24,8 @@ from ...common.text import sanitize
 from ...common.updates.layout import first_difference
 from ...common.updates.weights import Weights
 from ...proto import federation_pb2 as pb
-from ..coordination.absentees import trial_failed
 from ..coordination.coordinator import Client, State
+from ..coordination.event_summary import describe_preflight_failure
 from ..run import Run
 
 
@@ -101,7 +101,9 @@ class ClientStream:
         weights = self.run.checkpoint.state.weights
         signature = context.components.layout.signature(weights) if context else {}
         if ready.failure:
-            self._turn_away(pb.Goodbye.PREFLIGHT, trial_failed(sanitize(ready.failure, 300)))
+            self._turn_away(
+                pb.Goodbye.PREFLIGHT, describe_preflight_failure(sanitize(ready.failure, 300))
+            )
         elif difference := first_difference(signature, ready.tensors, "the server's"):
             self._turn_away(pb.Goodbye.MODEL, f"its model differs: {sanitize(difference)}")
         elif objection := self.run.sample_counts.register(client.shard, ready):

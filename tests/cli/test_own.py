@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from fedloom.common.errors import InputError
-from fedloom.common.models.own import own_model
-from fedloom.common.models.saved import load_saved
+from fedloom.common.models.initial_weights import load_initial_weights
+from fedloom.common.models.user_models import build_user_model
 from fedloom.common.spreadsheets import csv_bytes
 from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import checksum
@@ -125,14 +125,14 @@ def test_one_folder_is_split_alike_by_run_and_simulate_and_any_kept_round_is_sco
 def test_a_wrong_model_file_is_explained(tmp_path, source, message):
     (tmp_path / "net.py").write_text(f"{source}\nfrom torch import nn")
     with pytest.raises(InputError, match=message):
-        own_model(f"{tmp_path}/net.py:build", (8, 8, 3), 4)
+        build_user_model(f"{tmp_path}/net.py:build", (8, 8, 3), 4)
 
 
 def test_a_model_comes_from_a_package_in_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "my_nets").mkdir()
     (tmp_path / "my_nets/small.py").write_text(NET.format(width=2))
     monkeypatch.chdir(tmp_path)
-    assert own_model("my_nets.small:build", (8, 8, 3), 4).conv.out_channels == 2
+    assert build_user_model("my_nets.small:build", (8, 8, 3), 4).conv.out_channels == 2
 
 
 def test_saved_weights_load_as_people_save_them(tmp_path):
@@ -143,13 +143,13 @@ def test_saved_weights_load_as_people_save_them(tmp_path):
         {"epoch": 3, "state_dict": {f"module.{n}": t for n, t in saved.items()}}, tmp_path / "c"
     )
     for file in tmp_path.iterdir():
-        load_saved(model := nn.Linear(3, 1), file)
+        load_initial_weights(model := nn.Linear(3, 1), file)
         assert checksum(model.state_dict()) == checksum(saved)
     with pytest.raises(InputError, match=r"weight is \[1, 3\], where the model has \[1, 4\]"):
-        load_saved(nn.Linear(4, 1), tmp_path / "b.pt")
+        load_initial_weights(nn.Linear(4, 1), tmp_path / "b.pt")
     torch.save(nn.Linear(3, 1), tmp_path / "whole.pt")
     with pytest.raises(InputError, match="holds more than weights"):
-        load_saved(model, tmp_path / "whole.pt")
+        load_initial_weights(model, tmp_path / "whole.pt")
 
 
 def backbone_and_head():
