@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..common.compatibility import check_settings
-from ..common.compose import reworded
+from ..common.compose import flags_to_variables
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
 from ..common.settings import SettingsGroup, config, setting_names
@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         command.main(values, arguments)
     except FedloomError as error:
         notes = [line for note in getattr(error, "__notes__", ()) for line in note.splitlines()]
-        lines = [*map(replace_controls, notes), f"fedloom: {reworded(str(error))}"]
+        lines = [*map(replace_controls, notes), f"fedloom: {flags_to_variables(str(error))}"]
         _exit(error.exit_status, "\n".join(lines))
     _exit(0)
 

@@ -29,10 +29,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Run or resume the sweep, and then write its summary and its report."""
-    from ..common.data.catalog import Dataset
-    from ..common.data.store import load_images
+    from ..common.data.catalog import ImageDatasetSpec
+    from ..common.data.image_cache import load_images
     from ..common.device import choose_device
-    from ..lab.reports.summary import summarise, write_summary
+    from ..lab.reports.summary import summarize, write_summary
     from ..lab.simulation.jobs import Setup
     from ..lab.simulation.workers import open_pool
     from ..lab.studies.sweep import Sweep, read_sweep
@@ -50,14 +50,14 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     with open_pool(WorkerSettings.pick(values), machine) as pool, terminal.live_display():
         choose_device(machine)
         for dataset in dict.fromkeys(Setup.of(each, machine).dataset for each in experiments):
-            if isinstance(dataset, Dataset):
+            if isinstance(dataset, ImageDatasetSpec):
                 load_images(dataset, "train", machine, terminal.show_progress)
                 load_images(dataset, "test", machine, terminal.show_progress)
         asyncio.run(_run_with_progress(sweep, pool, arguments.dry_run))
     if arguments.dry_run:
         return
     runs = [run.read_result() for run in sweep.runs]
-    summary = summarise(runs)
+    summary = summarize(runs)
     write_summary(summary, out)
     print_summary(summary)
     terminal.say(f"The table is in {out / 'summary.csv'}")
@@ -74,7 +74,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
     """Print the estimated time, and run the sweep with a progress bar. A dry run only lists it."""
-    from ..lab.reports.comparison import labels
+    from ..lab.reports.runs import experiment_labels
 
     await sweep.estimate(pool)
     runs = sweep.runs
@@ -86,7 +86,7 @@ async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> Non
         heading += f": about {duration} on {workers}, judging by a few batches"
     terminal.say(f"{heading}.", "bold")
 
-    names = labels([run.experiment for run in runs], with_seed=True)
+    names = experiment_labels([run.experiment for run in runs], with_seed=True)
     if dry_run:
         for run in runs:
             terminal.say(f"  {names[run.experiment]}: {pluralize(run.rounds_done, 'round')} done")

@@ -3,14 +3,9 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from ..compatibility import check_settings, ignored_settings
-from .experiment import Experiment
+from ..compatibility import check_settings
 
 OF_IMAGES = ("recipe", "flip", "shift", "even_batches", "adjust_logits")
-
-
-def has_effect(name: str, settings: Mapping[str, Any]) -> bool:
-    return name not in ignored_settings(Experiment.pick(settings))
 
 
 def refuse_combinations(given: Mapping[str, Any], in_use: Container[str]) -> None:

@@ -6,6 +6,7 @@ This module builds the strategy that the settings name, and derives its traits f
 import difflib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from ..errors import InputError
 from ..parts import find_part
@@ -79,7 +80,9 @@ def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Ite
             yield replace(hook, name=f"{label} (which overrides {hook.name})")
 
 
+@cache
 def _built_in_strategies() -> dict[str, type[FedAvg]]:
+    """Return the class of each strategy that the setting `strategy` lists, by name."""
     names = choices(StrategySettings.model_fields["strategy"].annotation)
     return {name: find_part(__name__, name, FedAvg) for name in names if name != CUSTOM}
 

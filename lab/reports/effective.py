@@ -46,9 +46,3 @@ def comes_as_sites(experiment: Experiment) -> bool:
     path = Path(dataset)
     is_file = path.is_file() if path.exists() else path.suffix.lower() in TABLE_SUFFIXES
     return bool(experiment.table.site_column) or not is_file
-
-
-from ...common.settings.data import IMAGE_SETTINGS as OF_IMAGES  # noqa  # shim
-from ...common.settings.data import PARTITION_SETTINGS as SPLIT  # noqa  # shim
-from .effective import comes_as_sites as has_own_sites  # noqa  # shim
-from .effective import possibly_unused_settings as in_doubt  # noqa  # shim

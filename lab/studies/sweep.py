@@ -32,10 +32,10 @@ from ...common.tasks.problem import load_problem
 from ...common.text import did_you_mean
 from ...server.coordination.sampling import participation
 from ...server.monitoring import status
+from ...server.monitoring.view import RunView
 from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
-from ..reports.comparison import FAILURE, StoredRun, note_failure, read_run
-from ..reports.ending import Ending
+from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..simulation.jobs import Setup, Stopwatch
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import patient
@@ -128,14 +128,13 @@ class SweepRun:
         """Return whether the run has finished or failed."""
         return self.finished or bool(self.error)
 
-    def read_result(self) -> StoredRun:
+    def read_result(self) -> RunView:
         """Read the run for the report.
 
         A failed run's folder is not read, since it may be damaged or belong to another run.
         """
         if self.error:
-            ending = Ending("failed", self.rounds_done, self.error)
-            return StoredRun(self.folder, self.experiment, ending)
+            return failed_run(self.folder, self.experiment, self.error, self.rounds_done)
         return read_run(self.folder)
 
 
@@ -208,7 +207,7 @@ class Sweep:
                 except Exception as error:  # One run's failure must not stop the others.
                     run.error = str(error) if isinstance(error, FedloomError) else repr(error)
                     result = f"Failed: {run.error}"
-                    note_failure(run.folder, run.experiment, run.error)
+                    record_failure(run.folder, run.experiment, run.error)
                 on_progress(run, result)
 
         await asyncio.gather(*map(attempt, self.runs))
@@ -223,7 +222,7 @@ class Sweep:
         output = OutputSettings.pick({**self.values, "out": sweep_run.folder})
         limits = patient(UpdateLimits.pick(self.values))
         with open_run(experiment, problem, limits, self.machine, output, keep_leases=False) as run:
-            (sweep_run.folder / FAILURE).unlink(missing_ok=True)
+            (sweep_run.folder / FAILURE_FILE).unlink(missing_ok=True)
 
             def on_event(event: Any) -> None:
                 sweep_run.rounds_done = run.checkpoint.state.round

@@ -15,6 +15,7 @@ from fedloom.common.settings import (
     setting_names,
 )
 from fedloom.common.traits import Part, Trait, refuse_conflicts
+from fedloom.lab.reports.runs import read_run
 from support.own import simulate
 
 LOCAL_DP = {"dp": "local", "dp_epsilon": 1}
@@ -195,3 +196,13 @@ def test_a_server_refuses_fit_with_a_strategy_that_changes_each_step(fedloom, tm
     output = fedloom.start("server --task task.py --strategy fedprox --port 0").wait(2)
     assert "fedprox" in output and "fedloom's own loop" in output
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_run_records_that_a_users_strategy_trains_personal_models():
+    class Mine(fedloom.FedAvg):
+        def personal(self, local):
+            return fedloom.Correction(offset=-0.1 * local.start, pull=0.1)
+
+    result = simulate(strategy=Mine(), compare_alone=True)
+    assert read_run(result.folder).is_personal
+    assert not read_run(simulate(compare_alone=True).folder).is_personal
