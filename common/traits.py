@@ -38,7 +38,7 @@ class Trait(Enum):
     PERSONAL_LAYERS = "keeps some layers on each client"
 
     # What a client uploads
-    UPLOADS_EXTRAS = "uploads more than the update (its extras)"
+    UPLOADS_EXTRAS = "uploads more than the update"
     UPLOADS_BUFFERS = "has buffers that are uploaded with the update"
     UPLOADS_SCORES = "sends each client's scores in the clear"
     COMPRESSES_UPDATES = "compresses the updates"

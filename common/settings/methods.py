@@ -108,11 +108,13 @@ class AggregationSettings(SettingsGroup):
         readers = {"tolerate": ROBUST_AGGREGATORS, "mixing": ROBUST_AGGREGATORS}
         yield Part(name, ignores=ignored_unless(self.aggregator, readers))
         if self.aggregator != "mean":
-            reason = "formulas with extras hold only for the mean. Leave one out."
             yield Part(
                 name,
-                traits={Trait.NEEDS_SINGLE_UPDATES, Trait.REPLACES_MEAN},
-                forbids={Trait.UPLOADS_EXTRAS: reason},
+                traits={Trait.NEEDS_SINGLE_UPDATES},
+                forbids={
+                    Trait.UPLOADS_EXTRAS: "its formulas hold only for the mean. Leave one out.",
+                    Trait.REPLACES_MEAN: "only one of them can combine the updates. Leave one out.",
+                },
             )
 
 

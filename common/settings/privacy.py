@@ -24,7 +24,7 @@ Delta = Annotated[float, Field(ge=1e-12, lt=1)]
 LOCAL_DP_FORBIDS = {
     Trait.UPLOADS_EXTRAS: "dp covers only the update, not the extras. Choose another strategy.",
     Trait.UPLOADS_BUFFERS: (
-        "dp cannot protect buffers, as noise would ruin statistics such as BatchNorm's. Use "
+        "dp cannot protect the buffers, as noise would ruin statistics such as BatchNorm's. Use "
         "--norm-layer group or another model. In your own model, use nn.GroupNorm, and register a "
         "constant with persistent=False."
     ),

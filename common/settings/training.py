@@ -184,7 +184,11 @@ class RoundSettings(SeedSettings):
                 tolerates=["fraction"],
             )
         if self.select == "loss":
-            yield Part("select loss", traits={Trait.CHOOSES_CLIENTS, Trait.NEEDS_CLIENT_LOSSES})
+            yield Part(
+                "select loss",
+                traits={Trait.CHOOSES_CLIENTS, Trait.NEEDS_CLIENT_LOSSES},
+                forbids={Trait.CHOOSES_CLIENTS: "only one of them can choose. Leave one out."},
+            )
         if self.buffer:
             yield BUFFERED_ROUNDS
         if self.speed_spread is not None:

@@ -5,7 +5,6 @@ This module builds the strategy that the settings name, and derives its traits f
 
 import difflib
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 
 from ..errors import InputError
@@ -18,27 +17,16 @@ from ..traits import Part, Trait
 from ..user_modules import describe_user_error, import_user_module
 from .fedavg import FedAvg
 
-# What a strategy declares by overriding a hook. Each part here is named after its hook.
-HOOK_PARTS = (
-    Part("extras", traits={Trait.UPLOADS_EXTRAS}),
-    Part("correction", traits={Trait.CHANGES_TRAINING_STEP}),
-    Part("penalty", traits={Trait.CHANGES_TRAINING_STEP}),
-    Part(
-        "personal",
-        traits={Trait.PERSONAL_MODELS, Trait.KEEPS_CLIENT_STATE, Trait.CHANGES_TRAINING_STEP},
-    ),
-    Part("finish", traits={Trait.KEEPS_CLIENT_STATE}),
-    Part(
-        "select",
-        traits={Trait.CHOOSES_CLIENTS},
-        forbids={Trait.CHOOSES_CLIENTS: "only one of them can choose. Leave one out."},
-    ),
-    Part(
-        "aggregate",
-        traits={Trait.NEEDS_SINGLE_UPDATES},
-        forbids={Trait.REPLACES_MEAN: "the hook takes the place of aggregator. Leave one out."},
-    ),
-)
+# The traits that a strategy gets by overriding each hook. The other hooks give none.
+HOOK_TRAITS = {
+    "extras": {Trait.UPLOADS_EXTRAS},
+    "correction": {Trait.CHANGES_TRAINING_STEP},
+    "penalty": {Trait.CHANGES_TRAINING_STEP},
+    "personal": {Trait.PERSONAL_MODELS, Trait.KEEPS_CLIENT_STATE, Trait.CHANGES_TRAINING_STEP},
+    "finish": {Trait.KEEPS_CLIENT_STATE},
+    "select": {Trait.CHOOSES_CLIENTS},
+    "aggregate": {Trait.NEEDS_SINGLE_UPDATES, Trait.REPLACES_MEAN},
+}
 
 
 def build_strategy(settings: StrategySettings) -> FedAvg:
@@ -75,9 +63,9 @@ def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Ite
         return
     label = f"strategy {name if name in built_in else strategy_class.__name__}"
     yield Part(label, forbids=strategy_class.forbids)
-    for hook in HOOK_PARTS:
-        if strategy_class.overrides(hook.name):
-            yield replace(hook, name=f"{label} (which overrides {hook.name})")
+    for hook, traits in HOOK_TRAITS.items():
+        if strategy_class.overrides(hook):
+            yield Part(f"{label} overrides {hook}, and so", traits)
 
 
 @cache

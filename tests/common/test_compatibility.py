@@ -118,7 +118,7 @@ def test_a_refusal_names_both_parts_the_reason_and_what_to_do():
     with pytest.raises(InputError) as error:
         check_settings({"strategy": "scaffold", **LOCAL_DP})
     assert str(error.value) == (
-        "strategy scaffold (which overrides extras) uploads more than the update (its extras), "
+        "strategy scaffold overrides extras, and so uploads more than the update, "
         "which is not possible with dp local: dp covers only the update, not the extras. Choose "
         "another strategy."
     )
