@@ -61,7 +61,8 @@ def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Ite
     strategy_class = strategy_class or built_in.get(name)
     if strategy_class is None:
         return
-    label = f"strategy {name if name in built_in else strategy_class.__name__}"
+    is_built_in = strategy_class is built_in.get(name)
+    label = f"strategy {name if is_built_in else strategy_class.__name__}"
     yield Part(label, forbids=strategy_class.forbids)
     for hook, traits in HOOK_TRAITS.items():
         if strategy_class.overrides(hook):
