@@ -102,7 +102,7 @@ class Average:
     extras: Vectors
     share: float  # The share of the federation's samples that took part in the round.
     round: int = 0
-    population: int = 1  # All samples. It grows when a client with private data joins.
+    population: int = 1  # All samples. It grows when a client with its own data joins.
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ from ...server.storage.checkpoint import load_checkpoint
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..simulation.jobs import Setup, Stopwatch
 from ..simulation.pool import Pool
-from ..simulation.virtual_clients import patient
+from ..simulation.virtual_clients import simulation_limits
 from .baseline import simulate_or_centralise
 
 MAX_RUNS = 10_000
@@ -220,7 +220,7 @@ class Sweep:
         setup = Setup.of(experiment, self.machine)
         problem = load_problem(experiment, self.machine)
         output = OutputSettings.pick({**self.values, "out": sweep_run.folder})
-        limits = patient(UpdateLimits.pick(self.values))
+        limits = simulation_limits(UpdateLimits.pick(self.values))
         with open_run(experiment, problem, limits, self.machine, output, keep_leases=False) as run:
             (sweep_run.folder / FAILURE_FILE).unlink(missing_ok=True)
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 import fedloom
 from fedloom.common import seeds
 from fedloom.common.strategies.fedavg import ClientInfo
-from fedloom.server.coordination.selection import PowerOfChoice
+from fedloom.server.coordination.schedule import PowerOfChoice
 from support import events
 from support.own import X, Y, bits, net, simulate, sites
 
