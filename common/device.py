@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from . import host
 from .errors import InputError
-from .settings import Machine
+from .settings import MachineSettings
 
 CPU = torch.device("cpu")
 # Guards the global random generators. A sweep has several runs in one process, which share them.
 RNG_LOCK = threading.RLock()
 
 
-def choose_device(machine: Machine) -> torch.device:
+def choose_device(machine: MachineSettings) -> torch.device:
     """Return the device that this process should use, and make cuDNN deterministic.
 
     This may initialize CUDA, after which a forked child process cannot use a GPU.
@@ -35,7 +35,7 @@ def choose_device(machine: Machine) -> torch.device:
     return device
 
 
-def usable_devices(machine: Machine) -> list[torch.device]:
+def usable_devices(machine: MachineSettings) -> list[torch.device]:
     """Return the devices that the `device` setting allows. Each process uses one of them."""
     name = machine.device
     if name == "cpu":
@@ -173,7 +173,7 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         yield
 
 
-def worker_thread(machine: Machine) -> ThreadPoolExecutor:
+def worker_thread(machine: MachineSettings) -> ThreadPoolExecutor:
     """Return an executor with one thread, which keeps PyTorch work off the event loop."""
     # OpenMP's thread count belongs to the calling thread, so it must be set inside the executor.
     return ThreadPoolExecutor(

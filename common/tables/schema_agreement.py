@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..settings import Experiment, TableSettings
-from ..settings.table import names_in
+from ..settings.group import split_names
 from ..text import did_you_mean, format_list, sanitize
 from .cell_syntax import normalize_key
 from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, PLAIN_NUMBER, Schema, category_key
@@ -128,8 +128,8 @@ def _check_named_columns_exist(settings: TableSettings, columns: dict[str, Colum
     """Raise InputError if --target, --ignore or --categorical names a column that no site has."""
     named = {
         "target": [settings.target or ""],
-        "ignore": names_in(settings.ignore),
-        "categorical": names_in(settings.categorical),
+        "ignore": split_names(settings.ignore),
+        "categorical": split_names(settings.categorical),
     }
     for setting, names in named.items():
         for name in names:

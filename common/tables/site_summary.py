@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from ..data.catalog import Indices
 from ..errors import InputError
-from ..settings.table import TableSettings, names_in
+from ..settings import TableSettings
+from ..settings.group import split_names
 from .cell_syntax import normalize_key, number_to_text
 from .schema import MAX_CATEGORIES, MAX_NAME_LENGTH, MAX_SCHEMA_BYTES, MIN_ROWS_TO_SHARE
 from .table import Column, Table, as_categories, is_present, require_column, require_numbers
@@ -139,8 +140,8 @@ def summarize_table(
     """Summarize a table once for each site, where `sites` gives each site's row indices."""
     summaries = [SiteSummary() for _ in sites]
     target = require_column(table, settings.target or "")
-    ignored = set(map(normalize_key, [*names_in(settings.ignore), settings.site_column or ""]))
-    categorical = set(map(normalize_key, names_in(settings.categorical)))
+    ignored = set(map(normalize_key, [*split_names(settings.ignore), settings.site_column or ""]))
+    categorical = set(map(normalize_key, split_names(settings.categorical)))
     keys = list(table.names)
     if settings.text:
         text = require_column(table, settings.text)

@@ -16,7 +16,7 @@ from ..data.partition import Partition, hold_apart, partition
 from ..errors import InputError
 from ..files import user_path
 from ..settings import Experiment, TableSettings
-from ..settings.table import names_in
+from ..settings.group import split_names
 from ..text import sanitize
 from .cell_syntax import normalize_key
 from .feature_encoding import distribution_warnings
@@ -143,7 +143,9 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
     test = LabeledTable.read(files.test_data, table_settings)
     # --ignore may name columns that only the sites' own files have.
     ignored = [
-        name for name in names_in(table_settings.ignore) if normalize_key(name) in test.table.names
+        name
+        for name in split_names(table_settings.ignore)
+        if normalize_key(name) in test.table.names
     ]
     test_settings = TableSettings.pick(table_settings.model_dump() | {"ignore": ignored or None})
     [summary] = summarize_table(test.table, [test.rows], test_settings)
@@ -241,7 +243,7 @@ def _partition_rows(file: LabeledTable, experiment: Experiment) -> Indices:
     _, codes = as_categories(column)
     distinct, labels = np.unique(codes[file.rows], return_inverse=True)
     num_classes = len(distinct)
-    categorical = set(map(normalize_key, names_in(settings.categorical)))
+    categorical = set(map(normalize_key, split_names(settings.categorical)))
     is_categorical = bool(column.words or settings.text) or target in categorical
     max_classes = MAX_PARTITION_CLASSES if is_categorical else MAX_INTEGER_CLASSES
     if num_classes > max_classes or num_classes == 1:

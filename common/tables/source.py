@@ -15,7 +15,7 @@ from ..data.partition import hold_apart
 from ..data.shard import Batch, Shard
 from ..errors import InputError
 from ..settings import Experiment, TableSettings
-from ..settings.table import names_in
+from ..settings.group import split_names
 from ..text import pluralize
 from .cell_syntax import normalize_key
 from .feature_encoding import (
@@ -139,7 +139,7 @@ class LabeledTable:
         """Read a table file, and raise InputError unless at least one row has a target."""
         target = settings.target or ""
         expected = [normalize_key(name) for name in (target, settings.text) if name]
-        table = read_table(path, names_in(settings.columns), expected)
+        table = read_table(path, split_names(settings.columns), expected)
         rows = np.flatnonzero(is_present(table.column(require_column(table, target))))
         if not len(rows):
             raise InputError(f"{path} has no row with a value in {target}.")
