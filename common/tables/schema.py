@@ -124,7 +124,7 @@ class Schema(BaseModel):
         return self
 
     @classmethod
-    def of(cls, content: dict[str, Any], source: str) -> Self:
+    def from_dict(cls, content: dict[str, Any], source: str) -> Self:
         """Validate a schema's content. `source` names where it came from, for the error message."""
         try:
             return cls(**content)
@@ -141,13 +141,13 @@ class Schema(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read a schema from a TOML file."""
-        return cls.of(read_toml(path), str(path))
+        return cls.from_dict(read_toml(path), str(path))
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """Parse a schema from the TOML text that a server sent or stored."""
         try:
-            return cls.of(tomllib.loads(text), "The run's schema")
+            return cls.from_dict(tomllib.loads(text), "The run's schema")
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"The run's schema is not valid TOML: {error}.") from error
 

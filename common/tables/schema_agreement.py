@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import InputError
+from ..messages import ColumnOutline, Outline
 from ..settings import Experiment, TableSettings
 from ..settings.group import split_names
 from ..text import did_you_mean, format_list, sanitize
@@ -20,7 +21,6 @@ from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, PLAIN_NUMBER, Schema, cat
 from .site_summary import (
     INTEGERS_PER_COLUMN,
     MAX_INTEGER_CLASSES,
-    ColumnOutline,
     Moments,
     SiteSummary,
     decode_moments,
@@ -51,14 +51,14 @@ class SchemaDraft:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def numeric_columns(self) -> list[str]:
+    def numbers(self) -> list[str]:
         """The names of the numeric columns, whose sums the sites must send."""
         return [each["name"] for each in (*self.columns, self.target) if each["kind"] == "number"]
 
-    def complete(self, total: Sequence[int]) -> Schema:
+    def schema(self, total: Sequence[int]) -> Schema:
         """Return the finished schema, given the sum over all sites of `SiteSummary.sums`."""
         scaling = {}
-        for index, name in enumerate(self.numeric_columns):
+        for index, name in enumerate(self.numbers):
             start = index * INTEGERS_PER_COLUMN
             moments = decode_moments(total[start : start + INTEGERS_PER_COLUMN])
             scaling[name] = _mean_and_scale(moments)
@@ -67,7 +67,7 @@ class SchemaDraft:
             "columns": [column | scaling.get(column["name"], {}) for column in self.columns],
             "left_out": self.left_out,
         }
-        return Schema.of(content, "The sites' schema")
+        return Schema.from_dict(content, "The sites' schema")
 
 
 def schema_from_summaries(
@@ -75,18 +75,16 @@ def schema_from_summaries(
 ) -> tuple[Schema, list[str]]:
     """Return the schema and its warnings, given each site's name and summary on one machine."""
     draft = draft_schema([(name, summary.outline) for name, summary in sites], experiment)
-    sums = [summary.sums(draft.numeric_columns) for _, summary in sites]
+    sums = [summary.sums(draft.numbers) for _, summary in sites]
     total = [sum(values) for values in zip(*sums, strict=True)]
-    return draft.complete(total), draft.warnings
+    return draft.schema(total), draft.warnings
 
 
-def draft_schema(
-    outlines: Sequence[tuple[str, Sequence[ColumnOutline]]], experiment: Experiment
-) -> SchemaDraft:
+def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment) -> SchemaDraft:
     """Decide which columns the model uses and their kinds, given each site's name and outline."""
     columns: dict[str, ColumnBySite] = {}
     for site, outline in sorted(outlines, key=lambda pair: pair[0]):
-        for each in outline:
+        for each in outline.columns:
             columns.setdefault(normalize_key(each.name), []).append((site, each))
     _check_named_columns_exist(experiment.table, columns)
 

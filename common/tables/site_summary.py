@@ -4,6 +4,17 @@ A site's summary has two parts. The *outline* gives each column's name, its kind
 its categories. The *sums* give each numeric column's count, sum and sum of squares. Only training
 rows are summarized, and a sum or a category is included only if at least five rows contribute to
 it. `schema_agreement.py` combines the summaries of all sites.
+
+In an outline, each column has one of these kinds:
+
+    number      Numbers.
+    code        A target with a few distinct whole numbers, which may be classes.
+    category    Words, or any column named in --categorical.
+    prose       The column named in --text, which a pretrained model reads.
+    sparse      Too few values to reveal anything.
+    identifier  Its name or its values look like an identifier or a personal note.
+    text        Dates, or too many distinct words to be categories.
+    ignored     It is named in --ignore or --site-column.
 """
 
 import re
@@ -17,6 +28,7 @@ from numpy.typing import NDArray
 
 from ..data.catalog import Indices
 from ..errors import InputError
+from ..messages import ColumnOutline, Outline
 from ..settings import TableSettings
 from ..settings.group import split_names
 from .cell_syntax import normalize_key, number_to_text
@@ -48,27 +60,6 @@ FIXED_POINT_ONE = 1 << 160
 INTEGERS_PER_COLUMN = 1 + 2 * DIGITS_PER_SUM  # The count, the sum and the sum of squares.
 
 
-@dataclass(frozen=True)
-class ColumnOutline:
-    """The name, kind and categories that a site reports for one column of its table.
-
-    `kind` is sent to the server, and is one of these:
-
-        number      Numbers.
-        code        A target with a few distinct whole numbers, which may be classes.
-        category    Words, or any column named in --categorical.
-        prose       The column named in --text, which a pretrained model reads.
-        sparse      Too few values to reveal anything.
-        identifier  Its name or its values look like an identifier or a personal note.
-        text        Dates, or too many distinct words to be categories.
-        ignored     It is named in --ignore or --site-column.
-    """
-
-    name: str
-    kind: str
-    categories: tuple[str, ...] = ()
-
-
 class Moments(NamedTuple):
     """The count, mean and variance of the numbers in one column."""
 
@@ -86,7 +77,7 @@ class SiteSummary:
         moments: The count, mean and variance of each numeric column, by the column's key.
     """
 
-    outline: list[ColumnOutline] = field(default_factory=list)
+    outline: Outline = field(default_factory=Outline)
     moments: dict[str, Moments] = field(default_factory=dict)
 
     def sums(self, columns: Sequence[str]) -> list[int]:
@@ -148,7 +139,7 @@ def summarize_table(
         if text == target:
             raise InputError(f"Both text and target are {settings.text}. Name two columns.")
         for summary in summaries:
-            summary.outline.append(ColumnOutline(table.names[text], "prose"))
+            summary.outline.columns.append(ColumnOutline(table.names[text], "prose"))
         keys = [target]  # A text model uses no other column, so not even their names are revealed.
         categorical = {target}
 
@@ -159,11 +150,11 @@ def summarize_table(
         is_required = key == target or key in categorical
         if key in ignored or (IDENTIFIER_NAME.fullmatch(key) and not is_required):
             for summary in summaries:
-                summary.outline.append(
+                summary.outline.columns.append(
                     ColumnOutline(name, "ignored" if key in ignored else "identifier")
                 )
             continue
-        column = table.column(key, keep=True)  # Encoding the rows will need the column again.
+        column = table.column(key, cache=True)  # Encoding the rows will need the column again.
         if _is_numeric(column) and key not in categorical:
             advice = (
                 "Write a plain number, or name the column in the server's --categorical or "
@@ -176,8 +167,8 @@ def summarize_table(
         categories, codes = as_categories(column)
         for summary, rows in zip(summaries, sites, strict=True):
             outline = _outline_categories(table, name, categories, codes[rows], is_required)
-            summary.outline.append(outline)
-    if any(_outline_bytes(summary.outline) > MAX_SCHEMA_BYTES for summary in summaries):
+            summary.outline.columns.append(outline)
+    if any(_outline_bytes(summary.outline.columns) > MAX_SCHEMA_BYTES for summary in summaries):
         raise InputError(f"{table.path} has too many categories. Leave out columns with --ignore.")
     return summaries
 
@@ -200,10 +191,10 @@ def _add_numeric_column(
     key = normalize_key(name)
     numbers = numbers[~np.isnan(numbers)]
     if len(numbers) < MIN_ROWS_TO_SHARE:
-        summary.outline.append(ColumnOutline(name, "sparse"))
+        summary.outline.columns.append(ColumnOutline(name, "sparse"))
         return
     if not is_target and _are_identifiers(key, numbers):
-        summary.outline.append(ColumnOutline(name, "identifier"))
+        summary.outline.columns.append(ColumnOutline(name, "identifier"))
         return
     summary.moments[key] = Moments(len(numbers), float(numbers.mean()), float(numbers.var()))
     outline = ColumnOutline(name, "number")
@@ -211,8 +202,8 @@ def _add_numeric_column(
         distinct, counts = np.unique(numbers, return_counts=True)
         if len(distinct) <= MAX_INTEGER_CLASSES:
             classes = distinct[counts >= MIN_ROWS_TO_SHARE].tolist()
-            outline = ColumnOutline(name, "code", tuple(map(number_to_text, classes)))
-    summary.outline.append(outline)
+            outline = ColumnOutline(name, "code", list(map(number_to_text, classes)))
+    summary.outline.columns.append(outline)
 
 
 def _are_identifiers(key: str, numbers: NDArray[np.float64]) -> bool:
@@ -256,7 +247,7 @@ def _outline_categories(
     ):
         return ColumnOutline(name, "text")
     frequent = used_codes[counts >= MIN_ROWS_TO_SHARE]
-    return ColumnOutline(name, "category", tuple(categories[code] for code in frequent))
+    return ColumnOutline(name, "category", [categories[code] for code in frequent])
 
 
 def _is_free_text(distinct: Sequence[str], rows: int) -> bool:
@@ -265,7 +256,7 @@ def _is_free_text(distinct: Sequence[str], rows: int) -> bool:
     return len(distinct) > max(FEW_VALUES, rows / 2) or 2 * num_dates > len(distinct)
 
 
-def _outline_bytes(outline: Sequence[ColumnOutline]) -> int:
+def _outline_bytes(columns: Sequence[ColumnOutline]) -> int:
     """Return an upper bound on an outline's size as a message, with 5 bytes of framing a string."""
-    strings = (text for each in outline for text in (each.name, each.kind, *each.categories))
+    strings = (text for each in columns for text in (each.name, each.kind, *each.categories))
     return sum(len(text.encode()) + 5 for text in strings)

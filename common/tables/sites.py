@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data.catalog import Indices
-from ..data.partition import Partition, hold_apart, partition
+from ..data.partition import Partition, partition, split_holdout
 from ..errors import InputError
 from ..files import user_path
 from ..settings import Experiment, TableSettings
@@ -136,7 +136,7 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
             "target": {"name": table_settings.target, "kind": "category", "categories": classes},
             "columns": [{"name": table_settings.text, "kind": "text"}],
         }
-        return Schema.of(content, "classes")
+        return Schema.from_dict(content, "classes")
     if experiment.privacy.dp == "none":
         return None
     assert files.test_data
@@ -214,12 +214,12 @@ def _summarize_sites(
 ) -> list[tuple[str, SiteSummary]]:
     """Return each site's name and the summary of its training rows, as real sites would send."""
     if len(sites.files) > 1:
-        summaries = [file.summarize(experiment) for file in sites.files]
+        summaries = [file.profile(experiment) for file in sites.files]
         return list(zip(sites.names, summaries, strict=True))
     [file] = sites.files
     names = sites.names
     holdout, seed = experiment.data.holdout, experiment.schedule.seed
-    groups = [hold_apart(rows, holdout, seed)[0] for rows in shards]
+    groups = [split_holdout(rows, holdout, seed)[0] for rows in shards]
     if not names:
         # Shards that fedloom made from one file have no secrets from each other, so they are
         # summarized as a single site.

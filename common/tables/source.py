@@ -11,7 +11,7 @@ import torch
 from numpy.random import RandomState
 
 from ..data.catalog import Indices
-from ..data.partition import hold_apart
+from ..data.partition import split_holdout
 from ..data.shard import Batch, Shard
 from ..errors import InputError
 from ..settings import Experiment, TableSettings
@@ -25,7 +25,6 @@ from .feature_encoding import (
     expand_features,
     read_texts,
 )
-from .profile import Profile, profiles
 from .reading import read_table
 from .schema import Schema
 from .site_summary import SiteSummary, summarize_table
@@ -154,16 +153,13 @@ class LabeledTable:
             line += f" {pluralize(unlabeled, 'row')} with no target will not be used."
         return line
 
-    def summarize(self, experiment: Experiment) -> SiteSummary:
+    def profile(self, experiment: Experiment) -> SiteSummary:
         """Summarize the table's columns as one site's data, leaving out the holdout rows."""
-        training_rows, _ = hold_apart(self.rows, experiment.data.holdout, experiment.schedule.seed)
+        training_rows, _ = split_holdout(
+            self.rows, experiment.data.holdout, experiment.schedule.seed
+        )
         [summary] = summarize_table(self.table, [training_rows], experiment.table)
         return summary
-
-    def profile(self, experiment: Experiment) -> Profile:
-        """Return the same as `summarize`, with the outline as a message."""
-        training_rows, _ = hold_apart(self.rows, experiment.data.holdout, experiment.schedule.seed)
-        return profiles(self.table, [training_rows], experiment.table)[0]
 
     def source(self, schema: Schema) -> TableSource:
         """Encode the rows that have a target, and return them as a data set."""

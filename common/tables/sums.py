@@ -1,4 +1,3 @@
-from .schema_agreement import _mean_and_scale as scaling  # noqa  # shim
 from .site_summary import INTEGERS_PER_COLUMN as SIZE  # noqa  # shim
 from .site_summary import Moments  # noqa  # shim
 from .site_summary import decode_moments as from_sums  # noqa  # shim

@@ -81,14 +81,14 @@ class Table:
     def __len__(self) -> int:
         return int(self._cells.num_rows)
 
-    def column(self, key: str, *, keep: bool = False) -> Column:
-        """Parse and return the column with this key. With `keep`, cache it for the next call."""
+    def column(self, key: str, *, cache: bool = False) -> Column:
+        """Parse and return the column with this key. With `cache`, keep it for the next call."""
         index = self._cells.column_names.index(self.names[key])
         try:
             column = self._cache.pop(key, None) or self._parse_column(index)
         except CellError as error:
             raise InputError(f"{self.place(error.row, key)}: {error}") from None
-        if keep:
+        if cache:
             self._cache[key] = column
         return column
 

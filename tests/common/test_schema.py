@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from fedloom.common.data.partition import hold_apart
+from fedloom.common.data.partition import split_holdout
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.common.tables.feature_encoding import (
@@ -55,7 +55,7 @@ def agreed(tmp_path):
         experiment = Experiment.pick({"target": "ill", "holdout": 0} | settings)
         paths = [save(tmp_path / f"{n}.csv", site) for n, site in enumerate(sites)]
         files = [LabeledTable.read(path, experiment.table) for path in paths]
-        agreed.summaries = [(f"site {n}", f.summarize(experiment)) for n, f in enumerate(files)]
+        agreed.summaries = [(f"site {n}", f.profile(experiment)) for n, f in enumerate(files)]
         schema, agreed.warnings = schema_from_summaries(agreed.summaries, experiment)
         return schema
 
@@ -77,11 +77,11 @@ def test_sums_of_any_size_add_up_to_the_pooled_moments(sites):
 
 def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed):
     sites = patients(40, 0), patients(60, 1)
-    kept = [np.array(s["age"])[hold_apart(np.arange(len(s["age"])), 0.25, 42)[0]] for s in sites]
+    kept = [np.array(s["age"])[split_holdout(np.arange(len(s["age"])), 0.25, 42)[0]] for s in sites]
     schema, ages = agreed(*sites, holdout=0.25), np.concatenate(kept)
     age = field(schema, "age")
     assert (age.mean, age.scale) == pytest.approx((ages.mean(), ages.std()), abs=1e-4)
-    for row in hold_apart(np.arange(40), 0.25, 42)[1]:
+    for row in split_holdout(np.arange(40), 0.25, 42)[1]:
         sites[0]["age"][row], sites[0]["smokes"][row] = 10**6, "Pipe"
     assert agreed(*sites, holdout=0.25) == schema == agreed(*sites[::-1], holdout=0.25)
     assert Schema.parse(schema.text) == schema
