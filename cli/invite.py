@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..common.errors import InputError
 from ..common.invite import DEFAULT_PORT, Address, Invite
-from ..common.settings.network import Inviting
+from ..common.settings import AdvertiseSettings
 from . import terminal
 
 if TYPE_CHECKING:
     from ..server.transport.invites import Book
 
-GROUPS = [Inviting]
+GROUPS = [AdvertiseSettings]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..server.transport.identity import load_identity
     from ..server.transport.invites import Invites
 
-    settings, action, name = Inviting.pick(values), arguments.action, arguments.site
+    settings, action, name = AdvertiseSettings.pick(values), arguments.action, arguments.site
     if (action == "list") != (name is None):
         raise InputError("Write `fedloom invite list`, or add or revoke with the site's name.")
     invites = Invites(settings.state_dir)
@@ -52,7 +52,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     terminal.say("It is shown only this once, and is good for one client at a time.")
 
 
-def _addresses(settings: Inviting, book: "Book") -> list[Address]:
+def _addresses(settings: AdvertiseSettings, book: "Book") -> list[Address]:
     """Unless the settings say otherwise, those of this machine's last server."""
     from ..server.transport.identity import lan_hosts
 

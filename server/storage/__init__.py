@@ -1,1 +1,1 @@
-"""The run folder: the checkpoint, its history, and the results that are derived from them."""
+"""A run's folder on disk: the checkpoint, the result files derived from it, and the event log."""

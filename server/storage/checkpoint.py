@@ -1,17 +1,24 @@
-"""The checkpoint's format: all that resuming needs, with little that a round must write again.
+"""The checkpoint: everything that is needed to resume a run, and its format on disk.
 
-    checkpoint.safetensors      `weights/NAME` for the moving tensors, `strategy/NAME`, any
-                                `earlier/ROUND/NAME`, and `run`, which is UTF-8 JSON. Its metadata
-                                has the format and a checksum
-    history.jsonl               every row but the last, which may still change and is in `run`
-    frozen-SHA256.safetensors   the frozen parameters, if there are any
+A checkpoint is split over three files, so that a round has little to write again:
 
-`run` names the other two by their checksums. The first two have a spare, so damage to one file
-costs no round. A damaged file is reported and left as it is: the disk may be failing.
+    checkpoint.safetensors      `weights/NAME` for the non-frozen tensors, `strategy/NAME`, any
+                                `earlier/ROUND/NAME`, and `run`, which is UTF-8 JSON. The file's
+                                metadata has the format number and a checksum
+    history.jsonl               every row of metrics but the last, which may still change and is
+                                stored in `run`
+    frozen-SHA256.safetensors   the frozen tensors, if there are any
+
+`run` holds the checksums of the other two files. The first two files each have a spare copy, so
+damage to one file costs no round. A damaged file is reported and not repaired, because the disk may
+be failing.
+
+To change the format, raise `FORMAT` and add a step to `migration.py`.
 """
 
+import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
@@ -20,15 +27,18 @@ from typing import Any, TypeVar
 import safetensors.torch
 import torch
 
+from ...common import files
 from ...common.errors import InputError
+from ...common.job import Counted, GlobalState, Row
 from ...common.updates.frozen import Frozen
 from ...common.updates.weights import Weights, checksum
-from ..state import Counted, GlobalState, Row
-from .history import HISTORIES, read_history
-from .migration import from_format_1
+from . import migration
 
 FORMAT = 2
-CHECKPOINT, SPARE = "checkpoint.safetensors", "checkpoint.spare.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+SPARE_CHECKPOINT = "checkpoint.spare.safetensors"
+HISTORY = "history.jsonl"
+SPARE_HISTORY = "history.spare.jsonl"
 MODEL = "model.safetensors"
 
 T = TypeVar("T")
@@ -36,150 +46,252 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run after its last complete round."""
+    """The state of a run after its last complete round.
 
-    run: str  # an id, which stays the same across restarts
+    The names of the fields are the keys of the stored JSON, so renaming one changes the format.
+    Until the sites of a run on private tables have agreed on a schema, there are no weights.
+    """
+
+    run: str  # the run's ID, which stays the same across restarts
     settings: dict[str, Any]
     partition_hash: str
     state: GlobalState
-    metrics: tuple[Row, ...] = ()
-    leases: dict[str, int] = field(default_factory=dict)  # the hash of each secret, and its shard
-    counts: dict[str, list[int]] = field(default_factory=dict)  # by class, then by shard
+    metrics: tuple[Row, ...] = ()  # one row for each round, from round 0
+    leases: dict[str, int] = field(default_factory=dict)  # from a lease's hash to its shard
+    counts: dict[str, list[int]] = field(default_factory=dict)  # samples by class, then by shard
     classes: list[str] = field(default_factory=list)  # of images, in the order of their labels
-    notes: dict[str, Any] = field(default_factory=dict)  # the journal's
+    notes: dict[str, Any] = field(default_factory=dict)  # see `Journal`
     frozen: Frozen = field(default_factory=Frozen)
-    # The tensors for which one hash stands in `model_sha256`: those that were frozen when the run
-    # began, and none if it began in format 1.
+    # The tensors that enter `model_sha256` as a single precomputed hash: those that were frozen
+    # when the run began, or none if it began in format 1.
     hashed_apart: list[str] = field(default_factory=list)
 
     @property
     def sites(self) -> list[Row]:
-        """The rows of sites.csv, unless the run has gone on since they were made."""
-        compared = self.notes.get("compared", {})
-        return list(compared["rows"]) if compared.get("round") == self.state.round else []
+        """Return the rows of sites.csv, or none if more rounds have been trained since."""
+        comparison = self.notes.get("compared", {})
+        return list(comparison["rows"]) if comparison.get("round") == self.state.round else []
 
     def checksum(self, weights: Weights) -> str:
-        """The `model_sha256` of a model that has this run's frozen parameters."""
+        """Return the `model_sha256` of weights that include this run's frozen tensors."""
         if self.frozen.names == set(self.hashed_apart):
             return self.frozen.checksum(weights)
         return Frozen.of(weights, self.hashed_apart).checksum(weights)
 
-    def encode(self, history: dict[str, Any]) -> bytes:
-        """`history` says how much of the history's file is valid."""
-        state, frozen = self.state, self.frozen
-        record = vars(self) | {
-            "state": {"round": state.round, "counted": state.counted, "schedule": state.schedule},
-            "metrics": self.metrics[-1:],
-            "history": history,
-            "frozen": {"names": sorted(frozen.names), "sha256": frozen.sha256},
-        }
-        counts = _as_json(tuple((name, tuple(row)) for name, row in self.counts.items()))
-        del record["counts"]
-        text = f'{{"counts": {counts}, {json.dumps(record)[1:]}'
-        tensors = {
-            "run": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),
-            **{f"weights/{n}": t for n, t in state.weights.items() if n not in frozen.names},
-            **{f"strategy/{name}": tensor for name, tensor in state.strategy.items()},
-            # Copies, since safetensors refuses two names for the same memory.
-            **{
-                f"earlier/{number}/{name}": tensor.clone()
-                for number, weights in state.earlier.items()
-                for name, tensor in weights.items()
-            },
-        }
-        return safetensors.torch.save(tensors, {"format": str(FORMAT), "sha256": checksum(tensors)})
+
+class Journal:
+    """Notes that are saved in the checkpoint before the action that they describe is taken.
+
+    A round that is lost in a crash is simply run again, but whatever it revealed stays revealed.
+    So privacy spending, for example, is written ahead with `write`. A change that is made directly
+    to `notes` is saved with the next checkpoint.
+    """
+
+    def __init__(self, notes: Mapping[str, Any], save: Callable[[], Awaitable[None]]) -> None:
+        self.notes = dict(notes)
+        self._save = save
+
+    async def write(self, **notes: Any) -> None:
+        """Add or replace the given notes, and return once all notes are on disk."""
+        self.notes = self.notes | notes
+        await self._save()
+
+
+class HistoryWriter:
+    """Appends the metrics of past rounds to history.jsonl and its spare, one line for each round.
+
+    A crash may leave a line beyond the size that the checkpoint records. Such a line is never read.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lines: list[bytes] = []
+        self._digest = hashlib.sha256()
+        self._size = 0
+        self._written_sizes: dict[str, int] = {}  # by file name, as this process left them
+
+    def write(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Write those of the rows that are new, and return the history's `size` and `sha256`."""
+        new_lines = [json.dumps(row).encode() + b"\n" for row in rows[len(self._lines) :]]
+        appended = b"".join(new_lines)
+        old_size = self._size
+        self._lines += new_lines
+        self._digest.update(appended)
+        self._size += len(appended)
+        for name in HISTORY, SPARE_HISTORY:
+            path = self._folder / name
+            size_on_disk = path.stat().st_size if path.exists() else None
+            if not (size_on_disk == self._written_sizes.get(name) == old_size):
+                files.replace(path, b"".join(self._lines))
+            elif appended:
+                files.append(path, appended)
+            self._written_sizes[name] = self._size
+        return {"size": self._size, "sha256": self._digest.hexdigest()}
+
+
+def encode_checkpoint(checkpoint: Checkpoint, history: dict[str, Any]) -> bytes:
+    """Return the content of checkpoint.safetensors, given the result of `HistoryWriter.write`."""
+    state = checkpoint.state
+    frozen = checkpoint.frozen
+    fields = vars(checkpoint) | {
+        "state": {"round": state.round, "counted": state.counted, "schedule": state.schedule},
+        "metrics": checkpoint.metrics[-1:],
+        "history": history,
+        "frozen": {"names": sorted(frozen.names), "sha256": frozen.sha256},
+    }
+    # The counts are encoded separately, so that their JSON can be cached, and then spliced in.
+    del fields["counts"]
+    counts = _encode_counts(tuple((name, tuple(row)) for name, row in checkpoint.counts.items()))
+    text = f'{{"counts": {counts}, {json.dumps(fields)[1:]}'
+
+    tensors = {"run": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+    for name, tensor in state.weights.items():
+        if name not in frozen.names:
+            tensors[f"weights/{name}"] = tensor
+    for name, tensor in state.strategy.items():
+        tensors[f"strategy/{name}"] = tensor
+    for round_number, weights in state.earlier.items():
+        for name, tensor in weights.items():
+            # Copy the tensor, because safetensors refuses two names for the same memory.
+            tensors[f"earlier/{round_number}/{name}"] = tensor.clone()
+    return safetensors.torch.save(tensors, {"format": str(FORMAT), "sha256": checksum(tensors)})
 
 
 @lru_cache(maxsize=1)
-def _as_json(counts: tuple[tuple[str, tuple[int, ...]], ...]) -> str:
-    """They hardly ever change, and with many shards are most of the work."""
+def _encode_counts(counts: tuple[tuple[str, tuple[int, ...]], ...]) -> str:
+    """Encode the sample counts as JSON. They rarely change, and with many shards are slow."""
     return json.dumps(dict(counts))
 
 
-def frozen_file(frozen: Frozen) -> str:
+def frozen_file_name(frozen: Frozen) -> str:
+    """Return the name of the file that holds the given frozen tensors."""
     return f"frozen-{frozen.sha256[:16]}.safetensors"
 
 
 def has_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (CHECKPOINT, SPARE))
+    """Return whether a folder holds a checkpoint, without reading the checkpoint."""
+    return (folder / CHECKPOINT).exists() or (folder / SPARE_CHECKPOINT).exists()
 
 
 def load_checkpoint(folder: Path) -> Checkpoint | None:
-    """Of any format. Nothing is written: an older one is replaced when the run next saves."""
+    """Read the checkpoint in a run folder, or return None if the folder has none.
+
+    A checkpoint of an older format is converted in memory only. Its files are replaced when the run
+    next saves. Raises InputError if a file is missing or damaged, or of a newer format.
+    """
     if not has_run(folder):
         return None
-    record, tensors = _first_of(folder, (CHECKPOINT, SPARE), _read_main, _at_round)
+    fields, tensors = _read_with_spare(
+        folder,
+        CHECKPOINT,
+        SPARE_CHECKPOINT,
+        _read_main_file,
+        describe=lambda content: f", at round {content[0]['state']['round']}",
+    )
 
-    def below(prefix: str) -> Weights:
-        return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+    rows = fields["metrics"]
+    history = fields.pop("history")
+    if history["size"]:
+        read_history = partial(_read_history, **history)
+        rows = _read_with_spare(folder, HISTORY, SPARE_HISTORY, read_history) + rows
 
-    weights, rows = below("weights/"), record["metrics"]
-    if (history := record.pop("history"))["size"]:
-        rows = _first_of(folder, HISTORIES, partial(read_history, **history)) + rows
-    frozen = Frozen(frozenset(record["frozen"]["names"]), record["frozen"]["sha256"])
-    if frozen.names:  # The model's file holds them too, and so serves as their spare.
-        weights |= _first_of(folder, (frozen_file(frozen), MODEL), partial(_read_frozen, frozen))
-    counted = {int(shard): Counted(*last) for shard, last in record["state"]["counted"].items()}
-    earlier = {int(n): below(f"earlier/{n}/") for n in {n.split("/")[0] for n in below("earlier/")}}
-    number, schedule = record["state"]["round"], record["state"].get("schedule", {})
-    state = GlobalState(number, weights, below("strategy/"), counted, schedule, earlier)
-    record.update(state=state, metrics=tuple(rows), frozen=frozen)
-    return Checkpoint(**record)
+    weights = _strip_prefix(tensors, "weights/")
+    frozen = Frozen(frozenset(fields["frozen"]["names"]), fields["frozen"]["sha256"])
+    if frozen.names:  # model.safetensors has the frozen tensors too, and serves as their spare.
+        read_frozen = partial(_read_frozen, frozen)
+        weights |= _read_with_spare(folder, frozen_file_name(frozen), MODEL, read_frozen)
+
+    earlier_rounds = {name.split("/")[0] for name in _strip_prefix(tensors, "earlier/")}
+    state = GlobalState(
+        round=fields["state"]["round"],
+        weights=weights,
+        strategy=_strip_prefix(tensors, "strategy/"),
+        counted={int(shard): Counted(*last) for shard, last in fields["state"]["counted"].items()},
+        schedule=fields["state"].get("schedule", {}),
+        earlier={int(n): _strip_prefix(tensors, f"earlier/{n}/") for n in earlier_rounds},
+    )
+    fields.update(state=state, metrics=tuple(rows), frozen=frozen)
+    return Checkpoint(**fields)
 
 
-def _first_of(
+def _strip_prefix(tensors: Weights, prefix: str) -> Weights:
+    """Return the tensors whose names start with `prefix`, under their names without it."""
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
+
+
+def _read_with_spare(
     folder: Path,
-    names: Sequence[str],
+    name: str,
+    spare_name: str,
     read: Callable[[Path], T],
     describe: Callable[[T], str] = lambda _: "",
 ) -> T:
-    """Read a file, or its spare if it is gone. `read` raises ValueError for a damaged one."""
-    if not (found := [folder / name for name in names if (folder / name).exists()]):
+    """Read one file of a checkpoint, or its spare if the file is missing.
+
+    `read` raises ValueError for a damaged file. The InputError that follows says whether the spare
+    is intact, and adds what `describe` returns for the spare's content.
+    """
+    existing = [path for path in (folder / name, folder / spare_name) if path.exists()]
+    if not existing:
         raise InputError(
-            f"{folder / names[0]} is missing, and it is part of the checkpoint. Restore it from a "
+            f"{folder / name} is missing, and it is part of the checkpoint. Restore it from a "
             "backup, or choose another --out."
         )
     try:
-        return read(found[0])
+        return read(existing[0])
     except (ValueError, OSError) as error:
         try:
-            about = describe(read(found[1]))
-            cure = f"Delete it and run the same command: {names[1]} is intact{about}."
+            detail = describe(read(existing[1]))
+            advice = f"Delete it and run the same command: {spare_name} is intact{detail}."
         except (ValueError, OSError, IndexError):
-            cure = "There is no intact spare. Restore it from a backup, or choose another --out."
-        raise InputError(f"The checkpoint's file {found[0]} is damaged: {error}. {cure}") from error
+            advice = "There is no intact spare. Restore it from a backup, or choose another --out."
+        raise InputError(
+            f"The checkpoint's file {existing[0]} is damaged: {error}. {advice}"
+        ) from error
 
 
-def _read_main(path: Path) -> tuple[dict[str, Any], Weights]:
+def _read_main_file(path: Path) -> tuple[dict[str, Any], Weights]:
+    """Return the JSON fields of checkpoint.safetensors in the current format, and its tensors."""
     metadata, tensors = _read_tensors(path)
-    if (version := int(metadata.get("format", 0))) > FORMAT:
+    version = int(metadata.get("format", 0))
+    if version > FORMAT:
         raise InputError(
             f"{path} has format {version}, and this fedloom reads up to {FORMAT}. Upgrade fedloom."
         )
     if metadata.get("sha256") != checksum(tensors):
         raise ValueError("its checksum is wrong")
-    record = json.loads(tensors["run"].numpy().tobytes())
-    if version != (2 if "history" in record else 1):  # The checksum does not cover the number.
-        raise ValueError("its format is wrong")
-    return from_format_1(record) if version == 1 else record, tensors
+    fields = json.loads(tensors["run"].numpy().tobytes())
+    return migration.upgrade_fields(fields, version), tensors
 
 
-def _at_round(content: tuple[dict[str, Any], Weights]) -> str:
-    return f", at round {content[0]['state']['round']}"
+def _read_history(path: Path, size: int, sha256: str) -> list[Row]:
+    """Return the rows in the first `size` bytes of a history file, after checking their hash."""
+    with path.open("rb") as file:
+        content = file.read(size)
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise ValueError("its checksum is wrong")
+    return [json.loads(line) for line in content.splitlines()]
 
 
 def _read_frozen(frozen: Frozen, path: Path) -> Weights:
-    tensors = {name: t for name, t in _read_tensors(path)[1].items() if name in frozen.names}
+    """Return the frozen tensors in a safetensors file, after checking their hash."""
+    _, tensors = _read_tensors(path)
+    tensors = {name: tensor for name, tensor in tensors.items() if name in frozen.names}
     if checksum(tensors) != frozen.sha256:
         raise ValueError("its checksum is wrong")
     return tensors
 
 
 def _read_tensors(path: Path) -> tuple[dict[str, str], Weights]:
+    """Return the metadata and the tensors of a safetensors file."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            # Copies, since a file that is mapped cannot be replaced on Windows.
-            return metadata, {name: file.get_tensor(name).clone() for name in names}
+            names = file.keys()
+            # Copy the tensors, because Windows cannot replace a file that is mapped into memory.
+            return file.metadata() or {}, {name: file.get_tensor(name).clone() for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError("it is cut short or garbled") from error

@@ -1,54 +1,74 @@
-"""events.jsonl: each event as a line of JSON, with its facts beside its message."""
+"""The file events.jsonl, which holds each event of a run as one line of JSON.
+
+A line has the event's `time`, its kind as `event`, its text as `message`, and then its fields.
+"""
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
+from ...common.events import Event
 from ...common.files import when_unlocked
-from ..coordination.events import Event
-from .run_folder import RunFolder
+
+EVENTS = "events.jsonl"
+TAIL_BYTES = 1 << 20  # a few thousand events
+CLOSE_TIMEOUT = 2  # seconds to wait for a locked file when the log is closed
 
 
 class EventLog:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._path = folder, folder.path / "events.jsonl"
-        self._lines: list[str] = []
-        self._scribe = ThreadPoolExecutor(1)
+    """Appends a run's events to events.jsonl on a background thread, and reads them back."""
+
+    def __init__(self, folder: Path, may_write: Callable[[], bool]) -> None:
+        """Open the log in `folder`. Events stay queued while `may_write` returns False."""
+        self._path = folder / EVENTS
+        self._may_write = may_write
+        self._queued_lines: list[str] = []
+        self._thread = ThreadPoolExecutor(1)
 
     def close(self) -> None:
-        self._scribe.shutdown()
-        self._flush(patience=2)  # No later event will bring another try.
+        """Write the events that are still queued, and stop the background thread."""
+        self._thread.shutdown()
+        self._flush(CLOSE_TIMEOUT)
 
-    def record(self, event: Event) -> None:
-        """Another thread writes it, so this can be called on the event loop."""
-        when = datetime.fromtimestamp(event.time, UTC).isoformat(timespec="milliseconds")
-        line = {"time": when if event.time else None, "event": event.kind, "message": event.text}
-        self._lines.append(json.dumps(line | event.facts) + "\n")
-        self._scribe.submit(self._flush)
+    def append(self, event: Event) -> None:
+        """Queue an event for writing. This does not block, so the event loop may call it."""
+        timestamp = None
+        if event.time:
+            timestamp = datetime.fromtimestamp(event.time, UTC).isoformat(timespec="milliseconds")
+        line = {"time": timestamp, "event": event.kind, "message": event.text}
+        self._queued_lines.append(json.dumps(line | event.facts) + "\n")
+        self._thread.submit(self._flush)
 
     def stored(self, *, whole: bool = False) -> Iterator[Event]:
-        """All, or the last few thousand, without any line that a crash has cut short."""
+        """Yield the last few thousand events in the file, or all of them if `whole` is set.
+
+        A line that a crash has cut short is skipped.
+        """
         with suppress(OSError), self._path.open("rb") as file:
-            file.seek(0 if whole else max(0, file.seek(0, io.SEEK_END) - (1 << 20)))
+            size = file.seek(0, io.SEEK_END)
+            file.seek(0 if whole else max(0, size - TAIL_BYTES))
             for line in file:
                 with suppress(ValueError, KeyError, AttributeError):
-                    facts = json.loads(line)
-                    stamp = facts.pop("time")
-                    when = datetime.fromisoformat(stamp).timestamp() if stamp else 0
-                    yield Event(facts.pop("event"), facts.pop("message"), facts, when)
+                    fields = json.loads(line)
+                    timestamp = fields.pop("time")
+                    seconds = datetime.fromisoformat(timestamp).timestamp() if timestamp else 0
+                    yield Event(fields.pop("event"), fields.pop("message"), fields, seconds)
 
-    def _flush(self, patience: float = 0) -> None:
-        if not ((lines := self._lines[:]) and self._folder.is_ours()):
+    def _flush(self, timeout: float = 0) -> None:
+        """Append the queued lines to the file. If that fails, they stay queued for the next try."""
+        lines = self._queued_lines[:]
+        if not (lines and self._may_write()):
             return
         try:
-            with when_unlocked(lambda: self._path.open("ab+", buffering=0), patience) as file:
-                # A crash or a full disk may have left half a line.
+            with when_unlocked(lambda: self._path.open("ab+", buffering=0), timeout) as file:
+                # A crash or a full disk may have left half a line, which must be ended first.
                 file.seek(max(0, file.tell() - 1))
-                gap = b"" if file.read(1) in (b"", b"\n") else b"\n"
-                file.write(gap + "".join(lines).encode())
+                newline = b"" if file.read(1) in (b"", b"\n") else b"\n"
+                file.write(newline + "".join(lines).encode())
         except OSError:
-            return  # They stay queued. It is the checkpoint that reports a full disk.
-        del self._lines[: len(lines)]
+            return  # A full disk is reported when the next checkpoint is saved.
+        del self._queued_lines[: len(lines)]

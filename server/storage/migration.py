@@ -1,27 +1,64 @@
-"""Reading a checkpoint of an earlier format as one of today's."""
+"""Conversion of checkpoints that earlier releases wrote to the current format.
+
+Format 1 was a single file that held every row of metrics and every tensor. Format 2 is described in
+`checkpoint.py`. `tests/stored/` keeps a run folder of each format.
+"""
 
 from typing import Any
 
+from ...common.updates.layout import Layout
+from ...common.updates.weights import Weights, checksum
 
-def from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 was one file, with every row and every tensor in it."""
-    number, settings = record["state"]["round"], record["settings"]
-    # It noted every shard's last exchange, though few methods keep state, and not its round.
-    stateful = settings["strategy"] in ("scaffold", "own") or settings.get("compress") == "topk"
-    last = record["state"]["counted"] if stateful else {}
-    return record | {
-        "state": {"round": number, "counted": {shard: [last[shard], number] for shard in last}},
+
+def upgrade_fields(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    """Convert the JSON fields of a checkpoint from format `version` to the current format.
+
+    Raises ValueError if the fields are not of that format. The checkpoint's checksum does not cover
+    the format number, so this is how damage to the number shows.
+    """
+    if version != (2 if "history" in fields else 1):
+        raise ValueError("its format is wrong")
+    return _from_format_1(fields) if version == 1 else fields
+
+
+def upgrade_notes(notes: dict[str, Any], layout: Layout, weights: Weights) -> dict[str, Any]:
+    """Finish the conversion of a checkpoint's notes, in the step that needs the model's layout.
+
+    Format 1 did not record the model from which a masked sum was unmasked. It was the model in the
+    checkpoint, whose `weights` are given.
+    """
+    unmasked = notes.get("unmasked")
+    if not unmasked or "model" in unmasked:
+        return notes
+    return notes | {"unmasked": unmasked | {"model": checksum(layout.trainable(weights))}}
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Convert the JSON fields of a checkpoint from format 1 to format 2."""
+    round_number = fields["state"]["round"]
+    settings = fields["settings"]
+    # Format 1 stored each shard's last exchange without its round. It did so in every run, although
+    # only methods whose clients keep state need it.
+    keeps_state = settings["strategy"] in ("scaffold", "own") or settings.get("compress") == "topk"
+    last_exchanges = fields["state"]["counted"] if keeps_state else {}
+    counted = {shard: [exchange, round_number] for shard, exchange in last_exchanges.items()}
+    return fields | {
+        "state": {"round": round_number, "counted": counted},
         "history": {"size": 0},
         "frozen": {"names": [], "sha256": ""},
-        "notes": _notes(record.get("notes", {}), record["metrics"]),
+        "notes": _notes_from_format_1(fields.get("notes", {}), fields["metrics"]),
     }
 
 
-def _notes(notes: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """`unmasked` was a round and its survivors. It still binds unless a round has closed since."""
+def _notes_from_format_1(notes: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Convert the `unmasked` note of format 1, a list of a round and the shards in its sum.
+
+    The note is dropped if a round with participants has been completed since, because the unmasked
+    sum then came from an older model.
+    """
     notes = dict(notes)
     if unmasked := notes.pop("unmasked", None):
-        number, *shards = unmasked
-        if not any(row["participants"] for row in rows[number:]):
-            notes["unmasked"] = {"round": number, "sums": [[[shard] for shard in shards]]}
+        round_number, *shards = unmasked
+        if not any(row["participants"] for row in rows[round_number:]):
+            notes["unmasked"] = {"round": round_number, "sums": [[[shard] for shard in shards]]}
     return notes

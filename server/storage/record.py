@@ -1,71 +1,38 @@
-"""The run as it stands, kept in step with its folder. The checkpoint is the truth."""
+"""Temporary: the old names for the members of `RunFolder`."""
 
-import asyncio
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from typing import Any
 
-from ...common.settings import Output
-from ..coordination.driver import Driver
 from .checkpoint import Checkpoint
-from .event_log import EventLog
-from .journal import Journal
-from .results import Results
+from .result_files import TensorBoardWriter
 from .run_folder import RunFolder
-from .tensorboard import TensorBoard
-
-WATCH_SECONDS = 1
-LAST_TRY_SECONDS = 2  # for each locked file, once training is over
 
 
 class Record:
     def __init__(
         self,
         folder: RunFolder,
-        checkpoint: Checkpoint,
-        output: Output,
-        driver: Driver,
-        to_store: Callable[[Checkpoint], Checkpoint],
+        checkpoint: Any = None,
+        output: Any = None,
+        driver: Any = None,
+        to_store: Any = None,
     ) -> None:
-        """`to_store` turns a checkpoint into the one that goes to the disk."""
-        self.folder, self.checkpoint, self.output = folder, checkpoint, output
-        self._driver, self._to_store = driver, to_store
-        self.journal = Journal(checkpoint.notes, lambda: self._save(self.checkpoint))
-        self._results = Results(folder, checkpoint, output.keep_every)
-        self._board = TensorBoard(folder.path / "tensorboard") if output.tensorboard else None
-        self._lagging: list[str] = []
-        self.log = EventLog(folder)
-        driver.events.listeners.append(self.log.record)
+        if driver:
+            folder.output, folder._before_save = output, to_store
+            folder._events, folder._worker = driver.events, driver._worker
+            driver.events.listeners.append(folder.event_log.append)
+            if output.tensorboard:
+                folder._tensorboard = TensorBoardWriter(folder.path / "tensorboard")
+        self.folder, self.output, self.journal = folder, folder.output, folder.journal
+        self.log, self.store = folder.event_log, folder.commit
+        self.catch_up, self.watch = folder.flush, folder.watch
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.folder.checkpoint
+
+    @checkpoint.setter
+    def checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.folder.checkpoint = checkpoint
 
     def close(self) -> None:
-        self.log.close()
-        if self._board:
-            self._board.close()
-
-    async def store(self, checkpoint: Checkpoint) -> None:
-        """Make this the run's checkpoint, and then bring the results up to date."""
-        await self._save(checkpoint)
-        lagging = await self._driver.compute(partial(self._results.publish, self.checkpoint))
-        for name in set(lagging) - set(self._lagging):
-            text = f"Cannot write {name}; is it open in another program? It will catch up."
-            self._driver.events.say("warning", text, about="results", files=[name])
-        self._lagging = lagging
-        if self._board:
-            await self._driver.compute(partial(self._board.catch_up, checkpoint.metrics))
-
-    async def catch_up(self) -> None:
-        """A last try at the results that lag behind."""
-        if lagging := await self._driver.compute(partial(self._results.catch_up, LAST_TRY_SECONDS)):
-            text = f"Still cannot write {', '.join(lagging)}. Run the same command to catch up."
-            self._driver.events.say("warning", text, about="results", files=lagging)
-
-    async def watch(self) -> None:
-        """Raises FedloomError when the folder is deleted, even if no round is under way."""
-        while True:
-            await asyncio.sleep(WATCH_SECONDS)
-            await asyncio.to_thread(self.folder.check)
-
-    async def _save(self, checkpoint: Checkpoint) -> None:
-        checkpoint = self._to_store(replace(checkpoint, notes=self.journal.notes))
-        await self._driver.compute(partial(self.folder.save, checkpoint))
-        self.checkpoint = checkpoint
+        pass

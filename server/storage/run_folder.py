@@ -1,58 +1,380 @@
-"""The run folder: holding it against other servers, and putting a checkpoint on its disk.
+"""The run folder, through which a server writes everything that it keeps on disk.
 
-A lock keeps others out only while the folder exists. If it is deleted, another run may take its
-place. So a server also leaves a token in it, and writes only while that token is there.
+The checkpoint is the source of truth: a round is complete once its checkpoint is saved, and a run
+stops if that fails. The *result files*, such as metrics.csv and model.safetensors, are derived from
+the checkpoint. One that cannot be written, as when Excel has it open, is tried again after the next
+round, at the end of the run, and when the run is started again.
+
+A lock keeps other servers out only while the folder exists. If the folder is deleted, another run
+may take its place. So a server also leaves a random token in the folder, and writes only while that
+token is there.
 """
 
+import asyncio
 import errno
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import filelock
+import tomli_w
 
+from ...common import comparison, files
 from ...common.errors import FedloomError, InputError
-from ...common.files import replace, when_unlocked
-from ...common.updates.weights import encode
-from .checkpoint import CHECKPOINT, SPARE, Checkpoint, frozen_file
-from .history import HISTORIES, History
+from ...common.events import Events
+from ...common.job import GlobalState, Row
+from ...common.settings import Experiment, OutputSettings
+from ...common.tables.schema import FILE as SCHEMA
+from ...common.updates.frozen import Frozen
+from ...common.updates.layout import Layout
+from ...common.updates.weights import Weights, encode
+from ..evaluation.scores import best_row
+from . import resume
+from .checkpoint import (
+    CHECKPOINT,
+    HISTORY,
+    MODEL,
+    SPARE_CHECKPOINT,
+    Checkpoint,
+    HistoryWriter,
+    Journal,
+    encode_checkpoint,
+    frozen_file_name,
+    load_checkpoint,
+)
+from .event_log import EventLog
+from .result_files import (
+    LatestModelWriter,
+    MetricsCsvWriter,
+    TensorBoardWriter,
+    partition_csv,
+    write_model,
+)
+
+CONFIG = "config.toml"
+METRICS = "metrics.csv"
+PARTITION = "partition.csv"
+OWNER_TOKEN = ".owner"
+RUN_ID_SEED = ".begun"  # exists only until the first checkpoint is saved
 
 DISK_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
+WATCH_INTERVAL = 1  # seconds
+FINAL_LOCK_TIMEOUT = 2  # seconds to wait for each locked result file once training is over
+
+T = TypeVar("T")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        """Create the folder if need be, and keep other servers out of it until `close`."""
-        self.path, self._token = path, secrets.token_bytes(16)
-        self._history, self._frozen = History(path), ""
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = filelock.FileLock(path / ".lock", thread_local=False)
-            self._lock.acquire(blocking=False)
-            (path / ".owner").write_bytes(self._token)
-        except filelock.Timeout:
-            raise InputError(
-                f"Another server is using {path}. Stop it, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot use {path} as the run folder: {error.strerror}.") from error
+    """A locked run folder, which saves checkpoints and keeps the result files up to date.
+
+    Call `start` to load or create the checkpoint, `commit` after each round, and `flush` last.
+
+    Args:
+        path: The folder. It is created if necessary, and other servers are locked out of it.
+        output: The settings that say which optional files to write.
+        events: The run's events. They are logged to events.jsonl, and get this folder's warnings.
+        worker: A single thread on which to write, so that the event loop is not blocked.
+        before_save: Turns a checkpoint into the one that is saved, for example by removing what a
+            privacy mechanism forbids storing.
+    """
+
+    checkpoint: Checkpoint  # the run after its last complete round; set by `start`
+
+    def __init__(
+        self,
+        path: Path,
+        output: OutputSettings | None = None,
+        events: Events | None = None,
+        worker: Executor | None = None,
+        before_save: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
+    ) -> None:
+        self.path = path
+        self.output = output or OutputSettings()
+        self._events = events or Events()
+        self._worker = worker
+        self._before_save = before_save
+        self._token = secrets.token_bytes(16)
+        self._lock = self._take_ownership()
+
+        self.journal = Journal({}, save=lambda: self._save_with_notes(self.checkpoint))
+        self.event_log = EventLog(path, may_write=self.is_ours)
+        self._events.listeners.append(self.event_log.append)
+        self._history = HistoryWriter(path)
+        self._has_saved = False
+
+        self._metrics_csv = MetricsCsvWriter(path / METRICS)
+        self._latest_model = LatestModelWriter(path / MODEL)
+        self._tensorboard: TensorBoardWriter | None = None
+        self._best_row = Row()
+        self._pending: dict[str, Callable[[], None]] = {}  # result files to write, by name
+        self._sources: dict[str, object] = {}  # what each rarely changing result file was made of
+        self._unwritable: list[str] = []  # result files that the user has been warned of
 
     def close(self) -> None:
-        self._lock.release()
+        """Finish the logs and any postponed write of the model, and unlock the folder."""
+        try:
+            if MODEL in self._pending:
+                with suppress(OSError, FedloomError):  # Resuming the run writes it too.
+                    self._check_ownership()
+                    self._pending.pop(MODEL)()
+            self.event_log.close()
+            if self._tensorboard:
+                self._tensorboard.close()
+        finally:
+            self._lock.release()
+
+    # Starting and resuming
+
+    def start(
+        self,
+        experiment: Experiment,
+        *,
+        partition_hash: str = "",
+        classes: Sequence[str] = (),
+        schema: str | None = None,
+        layout: Layout | None = None,
+        weights: Weights | None = None,
+    ) -> Checkpoint:
+        """Set `checkpoint` to the folder's saved run, or to round 0 of a new run, and return it.
+
+        A run on private tables has no model until its sites agree on a schema. It calls this method
+        first with only the experiment, and again once it has a model. The run keeps its ID.
+        No checkpoint is saved here. Raises InputError if the folder holds a different run.
+
+        Args:
+            experiment: The run's settings.
+            partition_hash: The hash that identifies the data and its shards.
+            classes: The names of an image data set's classes, in the order of their labels.
+            schema: The text of schema.toml, in a run on a table.
+            layout: The layout of the model's tensors.
+            weights: The weights with which a new run begins.
+        """
+        saved = load_checkpoint(self.path)
+        if saved and (saved.metrics or "schema" in saved.notes):
+            checkpoint = resume.resume_settings(self.path, saved, experiment)
+            if layout is not None and weights is not None:
+                resume.check_same_data(self.path, saved, experiment, partition_hash)
+                checkpoint = resume.resume_model(self.path, checkpoint, experiment, layout, weights)
+                checkpoint = replace(checkpoint, classes=list(classes))
+        else:
+            # A saved run that has neither a round nor a schema has no model yet. Another experiment
+            # may replace it, and the same experiment keeps what its clients already know.
+            if saved and resume.changed_settings(saved, experiment):
+                saved = None
+            self._refuse_foreign_results()
+            frozen = Frozen.of(weights or {}, layout.frozen if layout else ())
+            checkpoint = Checkpoint(
+                run=saved.run if saved else self._new_run_id(experiment),
+                settings=experiment.flat(),
+                partition_hash=partition_hash,
+                state=GlobalState(0, weights or {}),
+                leases=saved.leases if saved else {},
+                classes=list(classes),
+                notes=(saved.notes if saved else {}) | ({"schema": schema} if schema else {}),
+                frozen=frozen,
+                hashed_apart=sorted(frozen.names),
+            )
+
+        self.checkpoint = checkpoint
+        self.journal.notes = dict(checkpoint.notes)
+        self._best_row = best_row(checkpoint.metrics)
+        if self.output.tensorboard and not self._tensorboard:
+            self._tensorboard = TensorBoardWriter(self.path / "tensorboard")
+        return checkpoint
+
+    def _refuse_foreign_results(self) -> None:
+        """Raise InputError if a new run would overwrite result files that it did not write."""
+        for name in CONFIG, METRICS, PARTITION, MODEL:
+            if (self.path / name).exists():
+                raise InputError(
+                    f"{self.path} has a {name} and no checkpoint to resume from. "
+                    "Choose another --out, so that it is not overwritten."
+                )
+
+    def _new_run_id(self, experiment: Experiment) -> str:
+        """Return the ID for a new run, from its settings and a random seed that is kept on disk.
+
+        Clients may join before the first checkpoint is saved, and must recognize the run even if
+        the server crashes in between.
+        """
+        with self.writing(RUN_ID_SEED) as path:
+            if not path.exists():
+                files.replace(path, secrets.token_bytes(16))
+            seed = path.read_bytes()
+        settings = json.dumps(dict(experiment.flat(), rounds=0))
+        return hashlib.sha256(seed + settings.encode()).hexdigest()[:16]
+
+    # Saving checkpoints
+
+    async def commit(self, checkpoint: Checkpoint) -> None:
+        """Save a checkpoint, with the journal's notes, and then update the result files."""
+        await self._save_with_notes(checkpoint)
+        if not checkpoint.metrics:  # There are no results before round 0.
+            return
+        unwritable = await self._in_worker(partial(self._update_results, self.checkpoint))
+        for name in set(unwritable) - set(self._unwritable):
+            text = f"Cannot write {name}; is it open in another program? It will catch up."
+            self._events.say("warning", text, about="results", files=[name])
+        self._unwritable = unwritable
+        if self._tensorboard:
+            await self._in_worker(partial(self._tensorboard.write, checkpoint.metrics))
+
+    async def _save_with_notes(self, checkpoint: Checkpoint) -> None:
+        checkpoint = self._before_save(replace(checkpoint, notes=self.journal.notes))
+        await self._in_worker(partial(self.save, checkpoint))
+        self.checkpoint = checkpoint
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write a checkpoint's files, and block until they are on disk.
+
+        The main file is written last, so it never refers to content that a crash has lost.
+        """
+        frozen = checkpoint.frozen
+        frozen_file = frozen_file_name(frozen)
+        if frozen.names and not (self.path / frozen_file).exists():
+            self.write_file(frozen_file, encode(frozen.among(checkpoint.state.weights)))
+        with self.writing(HISTORY):
+            history = self._history.write(checkpoint.metrics[:-1])
+        content = encode_checkpoint(checkpoint, history)
+        self.write_file(SPARE_CHECKPOINT, content)
+        self.write_file(CHECKPOINT, content)
+        if not self._has_saved:
+            self._has_saved = True
+            self._delete_unused_files(keep=frozen_file)
+
+    def _delete_unused_files(self, keep: str) -> None:
+        """Delete the seed of the run's ID, and every file of frozen tensors except `keep`."""
+        with self.writing(RUN_ID_SEED) as seed_file:
+            for path in seed_file, *self.path.glob(f"frozen-{'[0-9a-f]' * 16}.safetensors"):
+                if path.name != keep:
+                    files.when_unlocked(partial(path.unlink, missing_ok=True))
+
+    def write_file(self, name: str, content: bytes) -> None:
+        """Atomically write a file that the run cannot continue without, or raise FedloomError."""
+        with self.writing(name) as path:
+            files.replace(path, content)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yield the path of a file that the run cannot continue without, for the caller to write.
+
+        An OSError in the block becomes a FedloomError that tells the user what to do.
+        """
+        self._check_ownership()
+        try:
+            yield self.path / name
+        except OSError as error:
+            raise self._write_error(name, error) from error
+
+    def _write_error(self, name: str, error: OSError) -> FedloomError:
+        self._check_ownership()  # A deleted folder is the better explanation.
+        advice = "Free some space" if error.errno in DISK_FULL else "Put that right"
+        return FedloomError(
+            f"Cannot write {self.path / name}: {error.strerror}. No completed round is lost. "
+            f"{advice}, and run the same command to resume."
+        )
+
+    async def _in_worker(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._worker, work)
+
+    # Result files
+
+    async def flush(self) -> None:
+        """Write every result file that is out of date, and warn of any that is still locked."""
+        if unwritable := await self._in_worker(partial(self._write_pending, final=True)):
+            text = f"Still cannot write {', '.join(unwritable)}. Run the same command to catch up."
+            self._events.say("warning", text, about="results", files=unwritable)
+
+    def _update_results(self, checkpoint: Checkpoint) -> list[str]:
+        """Derive the result files from a checkpoint. Return the names of those that failed."""
+        self._queue_if_changed(CONFIG, checkpoint.settings, lambda s: tomli_w.dumps(s).encode())
+        self._pending[METRICS] = partial(self._metrics_csv.write, checkpoint.metrics)
+        # With private data, the counts change as clients join.
+        self._queue_if_changed(PARTITION, checkpoint.counts, partition_csv)
+        self._queue_if_changed(SCHEMA, checkpoint.notes.get("schema", ""), str.encode)
+        self._queue_if_changed(comparison.FILE, checkpoint.sites, comparison.as_csv)
+        if "compared" in checkpoint.notes and not checkpoint.sites:  # It is of an earlier round.
+            outdated = self.path / comparison.FILE
+            self._pending[comparison.FILE] = partial(outdated.unlink, missing_ok=True)
+        self._queue_models(checkpoint)
+        return self._write_pending()
+
+    def _queue_if_changed(self, name: str, source: T, to_bytes: Callable[[T], bytes]) -> None:
+        """Queue a result file, unless what it is made of is empty or the same as last time."""
+        if source and source != self._sources.get(name):
+            self._sources[name] = source
+            content = to_bytes(source)
+            self._pending[name] = partial(files.replace, self.path / name, content, patience=0)
+
+    def _queue_models(self, checkpoint: Checkpoint) -> None:
+        """Queue model.safetensors and, if this round is to be kept, its files in models/."""
+        round_number = checkpoint.state.round
+        weights = checkpoint.state.weights
+        frozen_names = checkpoint.frozen.names
+        self._pending[MODEL] = partial(self._latest_model.write, weights, frozen_names)
+
+        names = []
+        self._best_row = best_row([self._best_row, checkpoint.metrics[-1]])
+        if self._best_row.get("round") == round_number:
+            names.append("models/best.safetensors")
+        if self.output.keep_every and round_number % self.output.keep_every == 0:
+            names.append(f"models/round-{round_number:04}.safetensors")
+        if "pretrained" in checkpoint.settings:  # The folder has two copies of the base already.
+            weights = {name: tensor for name, tensor in weights.items() if name not in frozen_names}
+        for name in names:
+            self._pending[name] = partial(write_model, self.path / name, weights)
+
+    def _write_pending(self, final: bool = False) -> list[str]:
+        """Write the queued result files, and return the names of those that failed.
+
+        Only the `final` try waits for a locked file, because a spreadsheet may hold one for hours.
+        """
+        failed = []
+        for name in list(self._pending):
+            if name == MODEL and not (final or self._latest_model.is_due):
+                continue
+            self._check_ownership()
+            try:
+                (self.path / name).parent.mkdir(exist_ok=True)
+                files.when_unlocked(self._pending[name], FINAL_LOCK_TIMEOUT if final else 0)
+                del self._pending[name]
+            except OSError as error:
+                if error.errno in DISK_FULL:
+                    raise self._write_error(name, error) from error
+                failed.append(name)
+        return sorted(failed)
+
+    # Ownership
+
+    async def watch(self) -> None:
+        """Attend to the folder between checkpoints, until this task is cancelled.
+
+        Raises FedloomError when the folder is deleted, even if no round is under way. Also writes
+        model.safetensors when a postponed write becomes due.
+        """
+        while True:
+            await asyncio.sleep(WATCH_INTERVAL)
+            await asyncio.to_thread(self._check_ownership)
+            is_postponed = MODEL in self._pending and MODEL not in self._unwritable
+            if is_postponed and self._latest_model.is_due:
+                await self._in_worker(self._write_pending)
 
     def is_ours(self) -> bool:
+        """Return whether the folder still holds this server's token."""
         try:
-            return (self.path / ".owner").read_bytes() == self._token
-        except OSError as error:  # Any other error is for the write that follows to report.
+            return (self.path / OWNER_TOKEN).read_bytes() == self._token
+        except OSError as error:  # Any other error is reported by the write that follows.
             return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
-    def check(self) -> None:
-        """Raises FedloomError if the folder is no longer this run's."""
+    def _check_ownership(self) -> None:
+        """Raise FedloomError if the folder has been deleted, moved or taken by another run."""
         if not self.is_ours():
             raise FedloomError(
                 f"The run folder {self.path} has been deleted or moved, and this run's rounds with "
@@ -60,45 +382,19 @@ class RunFolder:
                 "--out and its new place."
             )
 
-    def new_run_id(self, settings: Mapping[str, Any]) -> str:
-        """Clients may join before the first checkpoint, and must know the run after a crash too."""
-        with self.writing(".begun") as path:
-            if not path.exists():
-                replace(path, secrets.token_bytes(16))
-            identity = path.read_bytes() + json.dumps(dict(settings, rounds=0)).encode()
-        return hashlib.sha256(identity).hexdigest()[:16]
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        """A round is complete once this returns. What the checkpoint names is written first."""
-        frozen, blob = checkpoint.frozen, frozen_file(checkpoint.frozen)
-        with self.writing(blob) as path:
-            if frozen.names and not path.exists():
-                replace(path, encode(frozen.among(checkpoint.state.weights)))
-        with self.writing(HISTORIES[0]):
-            content = checkpoint.encode(self._history.extend_to(checkpoint.metrics[:-1]))
-        for name in SPARE, CHECKPOINT:
-            with self.writing(name) as path:
-                replace(path, content)
-        if self._frozen != blob:  # once, after the first save
-            self._frozen = blob
-            with self.writing(".begun") as path:
-                for stale in path, *self.path.glob(f"frozen-{'[0-9a-f]' * 16}.safetensors"):
-                    if stale.name != blob:
-                        when_unlocked(partial(stale.unlink, missing_ok=True))
-
-    @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
-        """The path of a file that the run cannot go on without. An OSError is explained."""
-        self.check()
+    def _take_ownership(self) -> filelock.BaseFileLock:
+        """Create and lock the folder, and leave this server's token in it. Return the lock."""
         try:
-            yield self.path / name
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+            lock.acquire(blocking=False)
+            (self.path / OWNER_TOKEN).write_bytes(self._token)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another server is using {self.path}. Stop it, or choose another --out."
+            ) from None
         except OSError as error:
-            raise self.cannot_write(name, error) from error
-
-    def cannot_write(self, name: str, error: OSError) -> FedloomError:
-        self.check()
-        cure = "Free some space" if error.errno in DISK_FULL else "Put that right"
-        return FedloomError(
-            f"Cannot write {self.path / name}: {error.strerror}. No completed round is lost. "
-            f"{cure}, and run the same command to resume."
-        )
+            raise InputError(
+                f"Cannot use {self.path} as the run folder: {error.strerror}."
+            ) from error
+        return lock

@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from ...common.errors import InputError
+from ...common.events import Events
 from ...common.invite import Code
-from ..coordination.events import Events
 from .invites import Book, Invites, Named, now, token_hash
 
 

@@ -16,8 +16,8 @@ from pydantic import BaseModel
 from ...common.errors import InputError
 from ...common.files import read_small, replace
 from ...common.invite import TOKEN_BYTES, Code
-from ...common.tables.table import fold
-from ...common.text import nearest, plain
+from ...common.tables.cell_syntax import normalize_key
+from ...common.text import did_you_mean, sanitize
 
 MOST, LONGEST_NAME = 1_000, 48
 PATIENCE = 5  # seconds to wait for another writer
@@ -40,7 +40,9 @@ class Book(BaseModel):
     addresses: list[str] = []  # at which the last server could be reached
 
     def find(self, name: str) -> Named | None:
-        return next((each for each in self.invites if fold(each.name) == fold(name)), None)
+        return next(
+            (each for each in self.invites if normalize_key(each.name) == normalize_key(name)), None
+        )
 
 
 class Invites:
@@ -61,7 +63,7 @@ class Invites:
 
     def add(self, name: str, fingerprint: bytes) -> Code:
         name, code = " ".join(name.split()), Code(fingerprint, secrets.token_bytes(TOKEN_BYTES))
-        if not name or plain(name, LONGEST_NAME) != name:
+        if not name or sanitize(name, LONGEST_NAME) != name:
             raise InputError(f"A name has from 1 to {LONGEST_NAME} printable characters.")
         with self.editing() as book:
             if (old := book.find(name)) and old.is_good_for(fingerprint):
@@ -81,8 +83,8 @@ class Invites:
         """Returns the name as it was added."""
         with self.editing() as book:
             if not (named := book.find(name)):
-                hint = nearest(name, [each.name for each in book.invites])
-                raise InputError(f"{self.path} has no invite for {plain(name, 64)}.{hint}")
+                hint = did_you_mean(name, [each.name for each in book.invites])
+                raise InputError(f"{self.path} has no invite for {sanitize(name, 64)}.{hint}")
             named.revoked = named.revoked or now()
         return named.name
 

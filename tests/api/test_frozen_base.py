@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import safetensors.torch
@@ -10,7 +11,8 @@ from torch import nn
 
 import fedloom
 from fedloom.common.updates.weights import checksum
-from fedloom.server.storage.model_file import ModelFile
+from fedloom.server.storage import result_files
+from fedloom.server.storage.checkpoint import load_checkpoint
 from support import free_port, own
 
 
@@ -26,26 +28,52 @@ def test_a_frozen_batch_norm_in_eval_keeps_its_statistics_even_under_dp(tmp_path
     assert checksum(result.model[0].state_dict()) == checksum(model[0].state_dict())
     saved = safetensors.torch.load_file(tmp_path / "run/model.safetensors")
     assert checksum(saved) == checksum(result.model.state_dict()) != checksum(model.state_dict())
-    with pytest.raises(fedloom.InputError, match="dp cannot protect the buffer"):
+    with pytest.raises(fedloom.InputError, match=r"running_mean.*dp cannot protect buffers"):
         own.simulate(model.train(), out=tmp_path / "training", **noise)
 
 
-def test_the_models_file_is_current_after_each_write_and_its_base_is_written_once(tmp_path):
-    still = {"base": torch.randn(300_001), "count": torch.tensor(3), "flag": torch.tensor([True])}
-    file = ModelFile(path := tmp_path / "model.safetensors", frozenset(still))
+def test_the_models_file_is_replaced_whole_so_a_reader_keeps_the_model_that_it_opened(tmp_path):
+    base = {"base": torch.randn(300_001), "count": torch.tensor(3), "flag": torch.tensor([True])}
+    writer = result_files.LatestModelWriter(path := tmp_path / "model.safetensors")
 
     def write(n):
-        moving = {"a": torch.randn(3), "steps": torch.tensor(n), "z": torch.randn(2, 2).half()}
-        file.write(weights := still | moving | {"empty": torch.zeros(0)})
+        head = {"a": torch.randn(3), "steps": torch.tensor(n), "z": torch.randn(2, 2).half()}
+        writer.write(weights := base | head | {"empty": torch.zeros(0)}, frozenset(base))
         assert checksum(safetensors.torch.load_file(path)) == checksum(weights)
-        return path.stat().st_ino
+        assert writer.is_due
+        return checksum(weights)
 
-    assert write(1) == write(2) == write(3)
+    write(1)
+    opened = write(2)
+    with path.open("rb", buffering=0) as reader:
+        first_half = reader.read(path.stat().st_size // 2)
+        write(3)
+        assert checksum(safetensors.torch.load(first_half + reader.read())) == opened
     os.link(path, backup := tmp_path / "backup")
     write(4)
     assert safetensors.torch.load_file(backup)["steps"] == 3
     path.write_bytes(b"damaged")
     write(5)
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["finished", "failed"])
+def test_a_large_base_is_not_written_in_every_round_and_the_last_model_is(
+    tmp_path, monkeypatch, fails
+):
+    monkeypatch.setattr(result_files, "LARGE_FROZEN_BYTES", 1 << 20)
+    monkeypatch.setattr(result_files, "MAX_WRITING_SHARE", 1e-9)
+    path, seen = tmp_path / "run/model.safetensors", []
+
+    def on_round(row):
+        seen.append(checksum(safetensors.torch.load_file(path)))
+        if fails and row["round"] == 2:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        own.simulate(based(), out=tmp_path / "run", rounds=3, on_round=on_round)
+    assert len(seen) > 1 and len(set(seen)) == 1
+    last = checksum(load_checkpoint(tmp_path / "run").state.weights)
+    assert checksum(safetensors.torch.load_file(path)) == last != seen[0]
 
 
 def test_a_client_keeps_a_base_across_runs_and_does_without_a_damaged_one(tmp_path):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from fedloom.common.errors import InputError
-from fedloom.common.settings import Listen
+from fedloom.common.settings import ListenSettings
 from fedloom.server.transport.identity import lan_hosts
 from fedloom.server.transport.listener import check_address
 
@@ -57,4 +57,4 @@ def test_a_forbidden_port_is_not_blamed_on_the_host(monkeypatch, port, winerror,
 
     monkeypatch.setattr(socket.socket, "bind", bind)
     with pytest.raises(InputError, match=advice):
-        check_address(Listen(port=port))
+        check_address(ListenSettings(port=port))

@@ -12,13 +12,16 @@ from types import SimpleNamespace
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
 
 from fedloom.common import files
 from fedloom.common.errors import FedloomError, InputError
-from fedloom.common.settings import StrategySettings
+from fedloom.common.settings import Experiment, StrategySettings
 from fedloom.common.strategies.fedavg import FedAvg
-from fedloom.common.updates.weights import checksum
+from fedloom.common.updates.layout import Layout
+from fedloom.common.updates.weights import checksum, weights_of
 from fedloom.server.storage.checkpoint import CHECKPOINT, load_checkpoint
+from fedloom.server.storage.run_folder import RunFolder
 from support import ROOT, events, hashes, lacking, metrics
 from support.federation import Federation, federate, until
 
@@ -104,6 +107,33 @@ async def test_results_without_a_checkpoint_are_not_overwritten(tmp_path):
     assert contents(tmp_path) == {"metrics.csv": b"mine"}
 
 
+@pytest.mark.parametrize("saved", ["nothing", "no weights", "dummy weights"])
+async def test_a_run_without_a_schema_gets_its_first_model_under_the_same_id(tmp_path, saved):
+    def start(model=None, schema=None, **settings):
+        experiment = Experiment.pick({"target": "ill", "dataset": "private"} | settings)
+        parts = {"layout": Layout.of(model), "weights": weights_of(model)} if model else {}
+        return folder.start(experiment, schema=schema, **parts)
+
+    with contextlib.closing(folder := RunFolder(tmp_path)):
+        first = start(nn.Linear(1, 1) if saved == "dummy weights" else None)
+        if saved != "nothing":
+            await folder.commit(first)
+            assert load_checkpoint(tmp_path).state.weights.keys() == first.state.weights.keys()
+
+    with contextlib.closing(folder := RunFolder(tmp_path)):
+        assert start(target="cost").run != first.run  # Nothing is lost by correcting a setting.
+        assert (start().run, folder.checkpoint.state.weights) == (first.run, {})
+        start(model := nn.Linear(5, 2), "the schema")
+        await folder.journal.write()
+
+    with contextlib.closing(folder := RunFolder(tmp_path)):
+        for resumed in start(), start(nn.Linear(5, 2), "the schema"):
+            assert (resumed.run, resumed.notes) == (first.run, {"schema": "the schema"})
+            assert checksum(resumed.state.weights) == checksum(model.state_dict())
+        with pytest.raises(InputError, match="holds another model"):
+            start(nn.Linear(6, 2), "another schema")
+
+
 DAMAGE = {
     "emptied": lambda data: b"",
     "cut": lambda data: data[:-10],
@@ -113,7 +143,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-async def test_a_damaged_checkpoint_is_a_clear_error_whose_cure_loses_no_round(tmp_path, damage):
+async def test_a_damaged_checkpoint_is_a_clear_error_whose_advice_loses_no_round(tmp_path, damage):
     await federate(tmp_path, rounds=2)
     path, done = tmp_path / CHECKPOINT, hashes(tmp_path)
     path.write_bytes(DAMAGE[damage](path.read_bytes()))

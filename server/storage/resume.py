@@ -1,0 +1,80 @@
+"""The checks that a saved run is the same run as the one that is about to continue it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ...common.errors import InputError
+from ...common.settings import Experiment
+from ...common.updates.frozen import Frozen
+from ...common.updates.layout import Layout, first_difference
+from ...common.updates.weights import Weights
+from . import migration
+from .checkpoint import Checkpoint
+
+
+def changed_settings(saved: Checkpoint, experiment: Experiment) -> list[str]:
+    """Describe each setting, apart from `rounds`, in which a saved run and an experiment differ."""
+    old = Experiment.pick(saved.settings).flat()
+    new = experiment.flat()
+    return [
+        f"{name} was {old.get(name, 'unset')} and is now {new.get(name, 'unset')}"
+        for name in old | new
+        if name != "rounds" and old.get(name) != new.get(name)
+    ]
+
+
+def resume_settings(folder: Path, saved: Checkpoint, experiment: Experiment) -> Checkpoint:
+    """Return a saved checkpoint with the experiment's settings, which may raise its `rounds`.
+
+    Raises InputError if any other setting differs, or if the run cannot be extended that far.
+    """
+    horizon = Experiment.pick(saved.settings).flat().get("lr_horizon", 0)
+    if 0 < horizon < experiment.schedule.rounds:
+        raise InputError(
+            f"{folder} has a cosine schedule that ends with round {horizon}, so "
+            "it cannot be extended past that. Choose another --out for a longer run."
+        )
+    if changes := changed_settings(saved, experiment):
+        raise InputError(
+            f"{folder} holds another experiment: {'; '.join(changes)}. Choose another "
+            f"--out, or resume it with --config {folder / 'config.toml'}."
+        )
+    rounds = max(experiment.schedule.rounds, saved.state.round)
+    if "releases" in saved.notes and experiment.privacy.dp_epsilon:
+        rounds = saved.settings["rounds"]  # The noise was calibrated for this many rounds.
+    return replace(saved, settings=experiment.flat() | {"rounds": rounds})
+
+
+def check_same_data(
+    folder: Path, saved: Checkpoint, experiment: Experiment, partition_hash: str
+) -> None:
+    """Raise InputError if a saved run was trained on data with another partition hash."""
+    if saved.partition_hash != partition_hash:
+        advice = "Choose another --out" if experiment.is_table else "Check --data-dir"
+        raise InputError(
+            f"{folder} was trained on other data: partition_hash was "
+            f"{saved.partition_hash} and is now {partition_hash}. {advice}."
+        )
+
+
+def resume_model(
+    folder: Path, saved: Checkpoint, experiment: Experiment, layout: Layout, initial: Weights
+) -> Checkpoint:
+    """Return a saved checkpoint, ready for the model that has this layout and initial weights.
+
+    Raises InputError if the saved weights have other names or shapes, or if the run began from
+    other weights than the file in the setting `init` holds.
+    """
+    weights = saved.state.weights
+    difference = first_difference(layout.signature(initial), layout.signature(weights), "this one")
+    init_file = experiment.files.init
+    if not difference and saved.metrics and init_file and init_file.exists():
+        initial_hash = Frozen.of(initial, saved.hashed_apart).checksum(initial)
+        if initial_hash != saved.metrics[0]["model_sha256"]:
+            difference = f"it began from other weights than {init_file} has now"
+    if difference:
+        raise InputError(f"{folder} holds another model: {difference}. Choose another --out.")
+
+    if saved.frozen.names != layout.frozen:
+        saved = replace(saved, frozen=Frozen.of(weights, layout.frozen))
+    return replace(saved, notes=migration.upgrade_notes(saved.notes, layout, weights))
