@@ -3,7 +3,8 @@
 1. A program written against a release keeps working, and gives the same bits.
 2. A run that a release has stored opens whole, and can be extended.
 
-`test_stored.py` checks the second promise on files that are kept in the repository.
+`test_stored.py` checks the second promise on files that are kept in the repository. A server and a
+client of different protocol numbers do not train together, and the newer one says so.
 """
 
 import io
@@ -19,12 +20,13 @@ import safetensors.torch
 
 from cases import FORMAT_1_CASES, FORMAT_2_CASES, PRETRAINED_CASES, PRIVATE_CASES, SITES
 from fedloom.common.updates.weights import checksum
-from support import ROOT, free_ports, hashes, lacking, metrics
+from support import ROOT, free_port, free_ports, hashes, lacking, metrics, wait_until
 from support.pretrained import pictures, questions, tiny_bert, tiny_timm
 from support.tables import clinics, patients, save
 
 FIRST, SECOND = "4b26842", "9f1aa05"  # They write checkpoints of format 1 and 2.
 PROGRAM = Path(__file__).with_name("cases.py")
+TRAFFIC = "bytes_up", "bytes_down"
 
 # A simulation of the first release passed a model's attributes on from client to client.
 FIRST_SIMULATED = [name for name in FORMAT_1_CASES if name != "attributes"]
@@ -51,6 +53,10 @@ class Version:
     def python(self, *words):
         path = {} if self.package == ROOT / "api" else {"PYTHONPATH": str(self.package.parent)}
         return self.processes.execute(sys.executable, "-u", *words, env=os.environ | path)
+
+    def command(self, line):
+        """Start this version's `fedloom` command."""
+        return self.python("-c", "from fedloom.cli.main import main; main()", *line.split())
 
     def start(self, *words):
         """Start `cases.py`, and check that it has imported this version."""
@@ -91,15 +97,12 @@ def write_inputs(folder, names):
             questions(folder / f"questions/{site}.csv", seed=seed)
 
 
-def results(folder, names, commit, count_bytes=False):
+def results(folder, names, commit):
     """Return what must not change in each case: each round's model and row, and the tables."""
 
     def of_round(name, row):
         file = folder / name / f"models/round-{int(row['round']):04}.safetensors"
-        kept = {column: row[column] for column in row if column != "seconds"}
-        # In buffered rounds, timing decides in which row a transfer is counted.
-        if not count_bytes or name == "buffered":
-            del kept["bytes_up"], kept["bytes_down"]
+        kept = {column: row[column] for column in row if column not in ("seconds", *TRAFFIC)}
         if commit == FIRST and "frozen" in name:
             del kept["model_sha256"]  # Format 2 hashes frozen tensors separately.
         return {"file": checksum(safetensors.torch.load_file(file))} | kept
@@ -113,6 +116,18 @@ def results(folder, names, commit, count_bytes=False):
             if (folder / name / table).exists():
                 found[name, table] = (folder / name / table).read_text()
     return found
+
+
+def traffic(folder, names):
+    """Return the bytes sent each way in each round of each case."""
+    return {
+        (name, row["round"], column): int(row[column])
+        for name in names
+        if name != "buffered"  # There, timing decides in which round a transfer is counted.
+        for row in metrics(folder / name)
+        for column in TRAFFIC
+        if row[column]
+    }
 
 
 def site_results(folder, names):
@@ -129,8 +144,15 @@ def site_results(folder, names):
 
 
 def together(*processes):
-    for process in processes:
-        process.wait(timeout=360)
+    """Wait until all processes have succeeded, and fail as soon as one of them fails."""
+
+    def is_decided():
+        statuses = [process.poll() for process in processes]
+        return any(statuses) or None not in statuses
+
+    wait_until(is_decided, "the processes to end", timeout=360)
+    for process in sorted(processes, key=lambda process: not process.poll()):
+        process.wait()
 
 
 def federate(version, folder, names):
@@ -147,12 +169,15 @@ def test_a_released_program_gives_the_same_bits_and_its_runs_go_on(
     release, today, tmp_path, commit, names
 ):
     def results_in(side):
-        # The first release sent tied and frozen tensors that no later one sends.
-        return results(tmp_path / side, names, commit, count_bytes=commit != FIRST)
+        return results(tmp_path / side, names, commit)
 
     write_inputs(tmp_path, names)
     together(release.start("simulate", "old", 3, *names), today.start("simulate", "new", 3, *names))
     assert results_in("new") == results_in("old")
+    if commit != FIRST:  # That release sent tied and frozen tensors which no later one sends.
+        # A message may gain or lose a field from one release to the next.
+        released = pytest.approx(traffic(tmp_path / "old", names), abs=200)
+        assert traffic(tmp_path / "new", names) == released
 
     stored = {name: metrics(tmp_path / "old" / name) for name in names}
     shutil.copytree(tmp_path / "old", tmp_path / "migrated")
@@ -182,3 +207,25 @@ def test_a_federation_gives_the_same_bits_as_a_released_one_and_as_a_simulation(
     today.start("simulate", "simulated", 3, *names).wait()
     expected = results(tmp_path / "old", names, commit)
     assert results(tmp_path / "simulated", names, commit) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", [FIRST, SECOND])
+@pytest.mark.parametrize("newer", ["server", "client"])
+def test_the_newer_peer_says_to_install_the_same_version_and_nothing_trains(
+    release, today, tmp_path, newer
+):
+    advice, port = "Install the same version of fedloom on both", free_port()
+    server_version, client_version = (today, release) if newer == "server" else (release, today)
+    run = "--dataset digits --model mlp --clients 1 --rounds 1 --no-dashboard --out run"
+    server = server_version.command(f"server {run} --port {port}")
+    server.expect("Round 0")
+    client = client_version.command(f"client 127.0.0.1:{port}")
+    wait_until(lambda: client.poll() is not None, "the client to leave")
+    assert client.poll() != 0 and server.poll() is None
+
+    speaker = server if newer == "server" else client
+    speaker.expect(advice)
+    assert sum(advice in line for line in speaker.output.splitlines()) == 1
+    assert "Traceback" not in server.output + client.output
+    assert [row["round"] for row in metrics(tmp_path / "run")] == ["0"]

@@ -28,6 +28,8 @@ from support.tables import clinics, patients, rows_of, save
 STORED = ROOT / "tests/stored"
 QUIET = {"verbose": False, "device": "cpu"}
 SERVER = {"linger": 0, "dashboard": False, "report": False, "wait_for_all": True, **QUIET}
+SERVER["wait_timeout"] = 40
+CLIENT = {"reconnect_timeout": 40, **QUIET}
 # What the release's `predict` and `evaluate` gave for `patients(5, seed=7)`.
 CHANCES_OF_ILLNESS = [0.68060796, 0.20135727, 0.44323828, 0.82404095, 0.19969739]
 LOSS = 0.368
@@ -72,7 +74,7 @@ def test_a_stored_run_on_private_tables_is_extended_to_the_bits_of_a_new_one(tmp
 
             wait_until(is_next, "the sites before it")  # Shards go by the order of joining.
             table, state = tmp_path / f"clinics/{site}.csv", tmp_path / f"state-{out.name}-{site}"
-            api.join(f"127.0.0.1:{port}", local_data=table, name=site, state_dir=state, **QUIET)
+            api.join(f"127.0.0.1:{port}", local_data=table, name=site, state_dir=state, **CLIENT)
 
         with ThreadPoolExecutor(3) as threads:
             sites = threads.map(join, range(3), "abc")
@@ -95,7 +97,9 @@ def test_a_stored_ledger_goes_on_counting(tmp_path, version):
     ledger = shutil.copy(STORED / f"ledger-format-{version}.json", tmp_path / "ledger.json")
     before, port = json.loads(ledger.read_text()), free_port()
     with ThreadPoolExecutor() as threads:
-        site = threads.submit(api.join, f"127.0.0.1:{port}", dp_budget=9, dp_ledger=ledger, **QUIET)
+        site = threads.submit(
+            api.join, f"127.0.0.1:{port}", dp_budget=9, dp_ledger=ledger, **CLIENT
+        )
         settings = {"dataset": "digits", "model": "mlp", "clients": 1, "rounds": 1}
         noise = {"dp": "local", "dp_noise_multiplier": 10}
         api.serve(**settings, **noise, port=port, out=tmp_path / "run", **SERVER)
