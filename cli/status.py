@@ -8,30 +8,34 @@ from typing import Any
 
 from ..common.settings import AccessSettings, ServerAddressSettings
 from ..common.text import sanitize
-from . import terminal
+from . import progress, terminal
 
 GROUPS = [ServerAddressSettings, AccessSettings]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="Print JSON.")
-    form.add_argument("--health", action="store_true", help="Only ask the gRPC health check.")
+    """Add the arguments of `fedloom status`."""
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="Print JSON.")
+    output.add_argument("--health", action="store_true", help="Only ask the gRPC health check.")
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    """Ask a running server for its status, and print it."""
     from ..client.transport.status import fetch_health, fetch_snapshot
-    from . import view
 
-    target, access = ServerAddressSettings.pick(values), AccessSettings.pick(values)
+    address = ServerAddressSettings.pick(values)
+    access = AccessSettings.pick(values)
     if arguments.health:
-        terminal.say(asyncio.run(fetch_health(target, access)))
+        terminal.say(asyncio.run(fetch_health(address, access)))
         return
-    snapshot = asyncio.run(fetch_snapshot(target, access))
+    snapshot = asyncio.run(fetch_snapshot(address, access))
     if arguments.json:
         print(json.dumps(dataclasses.asdict(snapshot), indent=2))
         return
-    score = f", accuracy {snapshot.test_accuracy:.2%}" if snapshot.test_accuracy is not None else ""
-    terminal.say(f"{sanitize(snapshot.run)}: {view.headline(snapshot)}{score}.", "bold")
-    terminal.console.print(view.client_table(snapshot))
-    terminal.say(view.waiting(snapshot))
+    headline = f"{sanitize(snapshot.run)}: {progress.describe_progress(snapshot)}"
+    if snapshot.test_accuracy is not None:
+        headline += f", accuracy {snapshot.test_accuracy:.2%}"
+    terminal.say(f"{headline}.", "bold")
+    terminal.console.print(progress.client_table(snapshot))
+    terminal.say(progress.describe_wait(snapshot))

@@ -1,4 +1,9 @@
-"""A site's scores together and alone: as a row of sites.csv, and in words."""
+"""Format one site's result of --compare-alone, as a row of sites.csv and as text.
+
+A site scores two models on its holdout: the federation's ("together") and one that it trained on
+its own data ("alone"). A row has the columns METRIC_MODE, METRIC_MODE_low and METRIC_MODE_high for
+each score and its 95% confidence interval.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,82 +13,113 @@ from .messages import Comparison
 from .spreadsheets import csv_bytes
 
 FILE = "sites.csv"
-WAYS = ("together", "alone")
-SHARES = ("accuracy", "balanced_accuracy")  # shown as percentages
-ORDER = (*SHARES, "auc", "mae", "rmse", "r2")
+TRAINING_MODES = ("together", "alone")
+PERCENT_METRICS = ("accuracy", "balanced_accuracy")  # These are shown as percentages.
+METRIC_ORDER = (*PERCENT_METRICS, "auc", "mae", "rmse", "r2")  # Others follow alphabetically.
 CAVEAT = (
     "The brackets hold 95% intervals. A small holdout proves little: on 40 rows, an accuracy of "
     "80% may really be anything from 65 to 90%."
 )
 
-Row = dict[str, Any]
+SiteRow = Mapping[str, Any]
 
 
-def row_of(site: str, told: Comparison) -> Row:
-    """A cell that has no value is None."""
-    both = told.together.keys() & told.alone.keys()
-    names = [*(name for name in ORDER if name in both), *sorted(both - {*ORDER})]
-    scores = {f"{name}_{way}": getattr(told, way)[name] for name in names for way in WAYS}
-    figures = {column: score.value for column, score in scores.items()}
-    figures |= {f"{c}_{end}": getattr(s, end) for c, s in scores.items() for end in ("low", "high")}
-    gain, judged = told.gain, told.judged_by in both and not math.isnan(told.gain.value)
-    better = "together" if gain.value > 0 else "alone" if gain.value < 0 else "neither"
-    return {
+def row_of(site: str, comparison: Comparison) -> dict[str, Any]:
+    """Return a site's row of sites.csv. A cell without a finite value is None."""
+    shared = comparison.together.keys() & comparison.alone.keys()
+    metrics = [name for name in METRIC_ORDER if name in shared] + sorted(shared - {*METRIC_ORDER})
+    scores = {
+        f"{metric}_{mode}": getattr(comparison, mode)[metric]
+        for metric in metrics
+        for mode in TRAINING_MODES
+    }
+    values = {column: score.value for column, score in scores.items()}
+    for column, score in scores.items():
+        values |= {f"{column}_low": score.low, f"{column}_high": score.high}
+    row = {
         "site": site,
-        "samples": told.samples,
-        "holdout_samples": told.holdout_samples,
-        **{column: value if abs(value) < 1e100 else None for column, value in figures.items()},
-        "judged_by": told.judged_by if judged else None,
-        "better": better if judged else None,
-        "beyond_chance": ("yes" if gain.low > 0 or gain.high < 0 else "no") if judged else None,
+        "samples": comparison.samples,
+        "holdout_samples": comparison.holdout_samples,
+        **{column: value if abs(value) < 1e100 else None for column, value in values.items()},
+    }
+
+    gain = comparison.gain
+    if comparison.judged_by not in shared or math.isnan(gain.value):
+        return row | {"judged_by": None, "better": None, "beyond_chance": None}
+    better = "neither"
+    if gain.value:
+        better = "together" if gain.value > 0 else "alone"
+    beyond_chance = "yes" if gain.low > 0 or gain.high < 0 else "no"
+    return row | {
+        "judged_by": comparison.judged_by,
+        "better": better,
+        "beyond_chance": beyond_chance,
     }
 
 
-def metrics_in(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    columns = dict.fromkeys(column for row in rows for column in row)
-    return [c.removesuffix("_together") for c in columns if c.endswith("_together")]
+def as_csv(rows: Sequence[SiteRow]) -> bytes:
+    """Return the content of sites.csv. A site that lacks one of the columns has an empty cell."""
+    columns = _all_columns(rows)
+    return csv_bytes(columns, ([row.get(column) for column in columns] for row in rows))
 
 
-def as_csv(rows: Sequence[Row]) -> bytes:
-    names = list(dict.fromkeys(column for row in rows for column in row))
-    return csv_bytes(names, ([row.get(name) for name in names] for row in rows))
+def compared_metrics(rows: Sequence[SiteRow]) -> list[str]:
+    """Return the names of the metrics that any of the rows of sites.csv has."""
+    return [c.removesuffix("_together") for c in _all_columns(rows) if c.endswith("_together")]
 
 
-def with_interval(row: Mapping[str, Any], metric: str, way: str) -> str:
-    value, low, high = (row.get(f"{metric}_{way}{end}") for end in ("", "_low", "_high"))
+def _all_columns(rows: Sequence[SiteRow]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row))
+
+
+def format_score(row: SiteRow, metric: str, mode: str) -> str:
+    """Format a site's score "together" or "alone" with its interval: "80.0% [65.2%, 89.5%]"."""
+    value, low, high = (row.get(f"{metric}_{mode}{end}") for end in ("", "_low", "_high"))
     if value is None:
         return "none"
-    form = ".1%" if metric in SHARES else ",.0f" if 1000 <= abs(value) < 1e12 else "#.3g"
-    interval = "" if low is None or high is None else f" [{low:{form}}, {high:{form}}]"
-    return f"{value:{form}}{interval}"
+    if metric in PERCENT_METRICS:
+        spec = ".1%"
+    else:
+        spec = ",.0f" if 1000 <= abs(value) < 1e12 else "#.3g"
+    if low is None or high is None:
+        return f"{value:{spec}}"
+    return f"{value:{spec}} [{low:{spec}}, {high:{spec}}]"
 
 
-def verdict(row: Mapping[str, Any]) -> str:
-    if row.get("better") not in WAYS:
+def format_both_scores(row: SiteRow, metric: str) -> str:
+    """Format a site's two scores in a metric: "5.00 [4.00, 7.00] together, 6.00 [...] alone"."""
+    return ", ".join(f"{format_score(row, metric, mode)} {mode}" for mode in TRAINING_MODES)
+
+
+def verdict(row: SiteRow) -> str:
+    """Return a phrase that says whether a site is better off with the federation or alone."""
+    if row.get("better") not in TRAINING_MODES:
         return "no difference" if row.get("better") else "no verdict"
-    doubt = "" if row["beyond_chance"] == "yes" else ", but it may be chance"
-    return f"better off {row['better']}{doubt}"
+    caveat = "" if row["beyond_chance"] == "yes" else ", but it may be chance"
+    return f"better off {row['better']}{caveat}"
 
 
-def describe(row: Row) -> str:
-    """By the metric that decides."""
-    metrics = [row["judged_by"]] if row["judged_by"] else metrics_in([row])[:1]
-    scores = "".join(f"{_both(row, name)}: " for name in metrics)
+def describe(row: SiteRow) -> str:
+    """Return one line about a site, with its scores in the metric that decides its verdict."""
+    metrics = [row["judged_by"]] if row["judged_by"] else compared_metrics([row])[:1]
+    scores = "".join(f"{metric} {format_both_scores(row, metric)}: " for metric in metrics)
     return f"{row['site']}, on {row['holdout_samples']:,} held out: {scores}{verdict(row)}."
 
 
-def in_full(row: Row) -> list[str]:
-    """For the site itself."""
-    if not (metrics := metrics_in([row])):
+def describe_for_site(row: SiteRow) -> list[str]:
+    """Return the lines that a client prints about its own comparison, with every metric."""
+    if not (metrics := compared_metrics([row])):
         return ["This site has no scores on a holdout, by which to compare with training alone."]
-    by = f"By {row['judged_by']}" if row["judged_by"] else "Without an accuracy or a loss"
+    basis = f"By {row['judged_by']}" if row["judged_by"] else "Without an accuracy or a loss"
+    subject = "this site is " if row["better"] in TRAINING_MODES else ""
     return [
         f"On this site's holdout of {row['holdout_samples']:,}:",
-        *(f"  {_both(row, name)}" for name in metrics),
-        f"{by}: {'this site is ' * (row['better'] in WAYS)}{verdict(row)}.",
+        *(f"  {metric} {format_both_scores(row, metric)}" for metric in metrics),
+        f"{basis}: {subject}{verdict(row)}.",
         CAVEAT,
     ]
 
 
-def _both(row: Row, metric: str) -> str:
-    return f"{metric} " + ", ".join(f"{with_interval(row, metric, way)} {way}" for way in WAYS)
+from .comparison import PERCENT_METRICS as SHARES  # noqa  # shim
+from .comparison import TRAINING_MODES as WAYS  # noqa  # shim
+from .comparison import describe_for_site as in_full  # noqa  # shim

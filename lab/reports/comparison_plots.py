@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from ...common.comparison import SHARES
+from ...common.comparison import PERCENT_METRICS
 from ...common.text import format_list
 from ...server.evaluation.scores import column_title, metric_of
 from ...server.monitoring.view import RunView
@@ -26,7 +26,7 @@ def plot_mean_curves(groups: RunGroups, column: str, title: str = "") -> Figure 
     has_seeds = any(len(runs) > 1 for runs in groups.values())
     subtitle = ": mean ± deviation over seeds" if has_seeds else ""
     figure, axes = charts.new_chart(title + subtitle, ylabel=ylabel)
-    as_percent = metric_of(column) in SHARES
+    as_percent = metric_of(column) in PERCENT_METRICS
     descriptions = []
     for label, style in _line_styles(groups).items():
         curves = [run.series(column) for run in groups[label]]

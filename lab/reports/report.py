@@ -17,10 +17,14 @@ from matplotlib.figure import Figure
 from ...common import files
 from ...common.errors import InputError
 from ...common.text import format_list, pluralize
-from ...server.aggregation.held import FAR
 from ...server.coordination.event_summary import MAX_SHARDS_SHOWN
 from ...server.evaluation.scores import MAX_EXTRA_METRICS, can_rank, extra_metrics
-from ...server.monitoring.view import MAX_SCHEMA_WARNINGS, RunView, describe_schema
+from ...server.monitoring.view import (
+    MAX_SCHEMA_WARNINGS,
+    OUTLIER_DISTANCE,
+    RunView,
+    describe_schema,
+)
 from ...server.storage.tables import partition_csv
 from . import charts, comparison_plots, run_plots
 from .effective import possibly_unused_settings
@@ -185,7 +189,7 @@ def _run_context(run: RunView, summary: ResultsSummary) -> dict[str, Any]:
         "comparison": run.site_comparison,
     }
     if run.update_distances:
-        context |= {"outliers": _outlier_table(run), "outlier_distance": FAR}
+        context |= {"outliers": _outlier_table(run), "outlier_distance": OUTLIER_DISTANCE}
     if run.outcome.round and not run.is_centralized:
         context["participants"] = _participants(run)
     if run.rows and not run.is_centralized:

@@ -12,10 +12,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ...common.comparison import SHARES, WAYS, metrics_in, with_interval
+from ...common.comparison import (
+    PERCENT_METRICS,
+    TRAINING_MODES,
+    compared_metrics,
+    format_both_scores,
+)
+from ...common.job import Row
 from ...common.tasks.table_scores import POOLED
 from ...common.text import format_list, pluralize
-from ...server.aggregation.held import FAR
 from ...server.coordination.event_summary import MAX_SHARDS_SHOWN
 from ...server.evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
@@ -25,8 +30,7 @@ from ...server.evaluation.scores import (
     metric_title,
 )
 from ...server.monitoring.site_comparison import MAX_TABLE_SITES, deciding_metrics, select_sites
-from ...server.monitoring.view import RunView
-from ...server.state import Row
+from ...server.monitoring.view import OUTLIER_DISTANCE, RunView
 from . import charts
 from .charts import HEIGHT, LINE_HEIGHT, LINE_LENGTH, MAX_LABELS
 
@@ -124,17 +128,17 @@ def _axis_label(run: RunView, metric: str) -> str:
 
 def _scale_y_axis(axes: Axes, metric: str) -> None:
     charts.start_y_at_zero(axes)
-    if metric in (*SHARES, "auc"):
+    if metric in (*PERCENT_METRICS, "auc"):
         tops = (np.nanmax(np.asarray(line.get_ydata(), float), initial=1) for line in axes.lines)
         axes.set_ylim(0, 1.02 * max(tops, default=1))  # A band may reach further, and is cut off.
-    if metric in SHARES:
+    if metric in PERCENT_METRICS:
         charts.format_y_as_percent(axes)
 
 
 def _describe_curves(run: RunView, columns: Sequence[str]) -> str:
     return "; ".join(
         f"{column_title(column)} "
-        + charts.describe_curve(series, as_percent=metric_of(column) in SHARES)
+        + charts.describe_curve(series, as_percent=metric_of(column) in PERCENT_METRICS)
         for column in columns
         if (series := run.series(column))
     )
@@ -285,7 +289,9 @@ def plot_update_distances(run: RunView) -> Figure | None:
     mesh = charts.add_heatmap(axes, rounds, clipped, cmap="RdBu_r", norm=LogNorm(0.1, 10))
     axes.set_facecolor("#bbb")  # It shows through where a shard did not take part.
     axes.yaxis.set_major_locator(charts.integer_ticks())
-    figure.colorbar(mesh, ticks=[0.1, 0.3, 1, FAR, 10], format="{x:g}").minorticks_off()
+    figure.colorbar(
+        mesh, ticks=[0.1, 0.3, 1, OUTLIER_DISTANCE, 10], format="{x:g}"
+    ).minorticks_off()
     outliers = format_list(run.outlier_counts) or "none"
     figure.set_label(f"Each update's distance by round. Far were shards: {outliers}.")
     return figure
@@ -293,7 +299,7 @@ def plot_update_distances(run: RunView) -> Figure | None:
 
 def plot_site_comparison(sites: Sequence[Row]) -> Figure | None:
     """Plot each site's score together and alone, with 95% intervals, from the rows of sites.csv."""
-    if not (metrics := deciding_metrics(sites) or metrics_in(sites)):
+    if not (metrics := deciding_metrics(sites) or compared_metrics(sites)):
         return None
     metric = metrics[0]
     in_table = select_sites(sites, MAX_TABLE_SITES)
@@ -303,19 +309,19 @@ def plot_site_comparison(sites: Sequence[Row]) -> Figure | None:
     figure.set_figheight(1.7 + 0.42 * len(shown))
     xlabel = metric_title(metric) + BETTER_DIRECTION.get(metric, "")
     axes = figure.add_subplot(xlabel=charts.wrap_label(xlabel, LINE_LENGTH))
-    for way in WAYS:
-        style = COMPARISON_STYLES[way]
+    for mode in TRAINING_MODES:
+        style = COMPARISON_STYLES[mode]
         scores_by_position = {}
         for index, row in enumerate(shown):
-            value, low, high = (row.get(f"{metric}_{way}{end}") for end in ("", "_low", "_high"))
+            value, low, high = (row.get(f"{metric}_{mode}{end}") for end in ("", "_low", "_high"))
             if value is None:
                 continue
-            position = index + COMPARISON_OFFSETS[way]
+            position = index + COMPARISON_OFFSETS[mode]
             scores_by_position[position] = value
             if low is not None and high is not None:
                 axes.hlines(position, low, high, color=style["color"], linewidth=2)
         scores = list(scores_by_position.values())
-        axes.plot(scores, list(scores_by_position), linestyle="", label=way, **style)
+        axes.plot(scores, list(scores_by_position), linestyle="", label=mode, **style)
 
     # A name that matplotlib cannot draw points to the table, for which the browser may have a font.
     labels = [
@@ -327,13 +333,10 @@ def plot_site_comparison(sites: Sequence[Row]) -> Figure | None:
     axes.set_yticks(range(len(shown)), labels)
     axes.set_ylim(len(shown) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    if metric in SHARES:
+    if metric in PERCENT_METRICS:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="x", alpha=0.3)
     figure.legend(loc="outside lower center", ncols=2)
-    descriptions = (
-        f"{row['site']}: " + ", ".join(f"{with_interval(row, metric, way)} {way}" for way in WAYS)
-        for row in shown
-    )
+    descriptions = (f"{row['site']}: " + format_both_scores(row, metric) for row in shown)
     figure.set_label(f"{metric_title(metric)} by site{subset}. {'; '.join(descriptions)}.")
     return figure

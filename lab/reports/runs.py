@@ -16,13 +16,13 @@ from typing import Any
 from ...common import files
 from ...common.compatibility import ignored_settings
 from ...common.errors import FedloomError, InputError
+from ...common.events import Event
+from ...common.job import Row
 from ...common.settings import Experiment, StrategySettings, implied_defaults
 from ...common.settings.data import IMAGE_SETTINGS, PARTITION_SETTINGS
 from ...common.updates.weights import Weights
 from ...server.coordination.event_summary import EventSummary
-from ...server.coordination.events import Event
 from ...server.monitoring.view import RunOutcome, RunView
-from ...server.state import Row
 from ...server.storage.checkpoint import has_run
 from ..inference.load import find_runs, load
 from .effective import comes_as_sites, effective_settings

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...common import files
-from ...common.comparison import SHARES, WAYS
+from ...common.comparison import PERCENT_METRICS, TRAINING_MODES
+from ...common.job import Row
 from ...common.spreadsheets import csv_bytes
 from ...common.tables.cell_syntax import normalize_key
 from ...common.text import format_list, pluralize
@@ -20,7 +21,6 @@ from ...server.evaluation.scores import (
     metric_title,
 )
 from ...server.monitoring.view import RunView
-from ...server.state import Row
 from .runs import (
     RunGroups,
     completed,
@@ -169,9 +169,9 @@ def _optional_cells(
         cells |= _statistics(column, [run.final_value(column) for run in runs])
     if _compares_sites(all_runs):
         tables = [run.comparison_rows for run in group if run.comparison_rows]
-        for way in WAYS:
-            counts = [sum(site["better"] == way for site in table) for table in tables]
-            cells |= _statistics(f"sites_better_{way}", counts)
+        for mode in TRAINING_MODES:
+            counts = [sum(site["better"] == mode for site in table) for table in tables]
+            cells |= _statistics(f"sites_better_{mode}", counts)
     if any(run.is_personal for run in all_runs):
         for metric in STANDARD_METRICS:
             cells |= _statistics(f"{metric}_alone", [run.score_alone(metric) for run in runs])
@@ -302,13 +302,13 @@ def format_summary(summary: ResultsSummary) -> list[list[str]]:
         **{header: texts for header, texts in scores.items() if set(texts) != {"-"}},
     }
     for column in summary.extra_columns[:MAX_EXTRA_METRICS]:
-        if metric_of(column) in SHARES:
+        if metric_of(column) in PERCENT_METRICS:
             columns[f"{column_title(column)}, %"] = cells(column, ".1f", 100)
         else:
             columns[column_title(column)] = cells(column, ".4g")
     if "sites_better_alone_mean" in rows[0]:
-        for way in WAYS:
-            columns[f"sites better {way}"] = cells(f"sites_better_{way}", ".3g")
+        for mode in TRAINING_MODES:
+            columns[f"sites better {mode}"] = cells(f"sites_better_{mode}", ".3g")
     if summary.target:
         percent = f"{summary.target * 100:g}%"
         columns[f"rounds to {percent}"] = [_format_rounds_to_target(row) for row in rows]

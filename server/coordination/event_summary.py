@@ -7,7 +7,7 @@ events.jsonl. It reads only events, so it knows nothing that the privacy setting
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from .events import Event
+from ...common.events import Event
 
 MAX_SHARDS_SHOWN = 100  # Pages list only this many shards, round by round.
 # By the kind of event, why the run stopped. Each phrase can follow "Finished 5 rounds, ".

@@ -1,1 +1,1 @@
-"""How good the global model is: scores on the test set and on holdouts, and hints."""
+"""Score the global model, read the resulting metrics, and give hints when training goes badly."""

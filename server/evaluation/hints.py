@@ -8,11 +8,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...common.events import Event, Events
 from ...common.settings import Experiment
 from ...common.tables.schema import MIN_ROWS_TO_SHARE
 from ...common.tasks.problem import Problem
 from ...common.text import pluralize
-from ..coordination.events import Event, Events
 from .scores import CLASS_ACCURACY_PREFIX, score, score_columns
 
 SYMPTOM_ROUNDS = 5  # How long poor accuracy must last. The first rounds are always poor.

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from ...common.job import Row
 from ...common.settings import RoundSettings
 from ...common.text import format_duration, format_number, pluralize
-from ..state import Row
 
 SOURCES = ("test", "holdout", "train")
 STANDARD_METRICS = ("accuracy", "loss")

@@ -1,1 +1,1 @@
-"""Watching a run: its status, and the dashboard."""
+"""Show a run to people: the view that all displays share, its live status and the dashboard."""

@@ -6,11 +6,18 @@ The input is the rows of sites.csv. The terminal, the dashboard and the report s
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...common.comparison import CAVEAT, FILE, WAYS, metrics_in, verdict, with_interval
+from ...common.comparison import (
+    CAVEAT,
+    FILE,
+    TRAINING_MODES,
+    compared_metrics,
+    format_score,
+    verdict,
+)
+from ...common.job import Row
 from ...common.settings import Experiment
 from ...common.text import format_list, pluralize
 from ..evaluation.scores import MAX_EXTRA_METRICS, STANDARD_METRICS, metric_title
-from ..state import Row
 
 MAX_TABLE_SITES = 50
 MAX_TABLE_METRICS = len(STANDARD_METRICS) + MAX_EXTRA_METRICS
@@ -65,7 +72,7 @@ def compare_sites(experiment: Experiment, sites: Sequence[Row] | None) -> SiteCo
     if not sites:
         return SiteComparison("No site has told how it does alone.")
 
-    metrics = metrics_in(sites)
+    metrics = compared_metrics(sites)
     shown_metrics = metrics[:MAX_TABLE_METRICS]
     shown_sites = select_sites(sites, MAX_TABLE_SITES)
     notes = [CAVEAT if "accuracy" in metrics else CAVEAT_WITHOUT_ACCURACY, METHOD_NOTE]
@@ -110,13 +117,13 @@ def _clear_winner(row: Row) -> str:
 def _conclusion(sites: Sequence[Row]) -> str:
     if not (metrics := deciding_metrics(sites)):
         return "There is no verdict: that takes an accuracy, an MAE or a loss on a holdout."
-    together, alone = (sum(row["better"] == way for row in sites) for way in WAYS)
+    together, alone = (sum(row["better"] == mode for row in sites) for mode in TRAINING_MODES)
     titles = " or ".join(metric_title(metric, capitalize=False) for metric in metrics)
     text = (
         f"By {titles}, {together:,} of {pluralize(len(sites), 'site')} did better together and "
         f"{alone:,} alone."
     )
-    if uncertain := together + alone - sum(_clear_winner(row) in WAYS for row in sites):
+    if uncertain := together + alone - sum(_clear_winner(row) in TRAINING_MODES for row in sites):
         text += f" For {uncertain:,} of them the difference may be chance."
     return text
 
@@ -126,7 +133,7 @@ def _format_row(row: Row, metrics: Sequence[str]) -> SiteComparisonRow:
     return SiteComparisonRow(
         site=row["site"],
         size=f"{held_out:,} of {held_out + row['samples']:,} held out",
-        scores=[[with_interval(row, metric, way) for way in WAYS] for metric in metrics],
+        scores=[[format_score(row, metric, mode) for mode in TRAINING_MODES] for metric in metrics],
         verdict=verdict(row),
         clear_winner=_clear_winner(row),
     )

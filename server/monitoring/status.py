@@ -1,4 +1,7 @@
-"""How a run stands, for people: what it is, how far it has come, and who is there."""
+"""Describe a live run: build its `RunView`, and the lines that open and close it.
+
+This is the only part of monitoring that reads the running server's objects.
+"""
 
 import statistics
 from itertools import islice
@@ -6,151 +9,191 @@ from itertools import islice
 from ...common.device import precision_warnings
 from ...common.messages import ClientStatus, Snapshot
 from ...common.tasks.origin import origin_of
+from ...common.tasks.table_scores import POOLED
 from ...common.text import format_list, pluralize
-from ..coordination import absentees
 from ..coordination.coordinator import Client, State, Wait
-from ..evaluation.scores import best_row, describe_scores, headline, last_scored, score
-from ..evaluation.stopping import early_stop
+from ..coordination.event_summary import MAX_SHARDS_SHOWN, describe_never_counted
+from ..evaluation.scores import event_fields, last_scored_row, score
 from ..run import Run
+from .view import SEEDED_NOISE_NOTE, LiveState, RunView
+
+ESTIMATE_ROUNDS = 10  # The time left is estimated from this many of the latest rounds.
 
 
-def introduction(run: Run) -> str:
-    """What is trained, on what, and under which protections."""
-    experiment, samples = run.experiment, sum(run.sample_counts.samples)
-    where = origin_of(experiment).describe(
-        samples, len(run.problem.classes), bool(run.problem.sites)
+def view_of(run: Run, *, with_clients: bool = True) -> RunView:
+    """Return the current view of a live run.
+
+    A simulation may have a great many clients, which `with_clients=False` leaves out.
+    """
+    problem = run.problem
+    wait = run.driver.waiting_for() or _server_wait(run)
+    live = LiveState(
+        snapshot=_unredacted_snapshot(run, wait, with_clients),
+        introduction=introduction(run),
+        is_trained=run.trained,
+        lacks_clients=wait.on == "clients",
+        writes_report=run.record.output.report,
+        pooled_metrics=POOLED if problem.task.pooling else (),
     )
-    holdout = experiment.data.holdout
-    held = f"; a client holds out {holdout:.0%} to score on" if holdout else ""
-    tuned = f"{experiment.model.pretrained}, with --tune {experiment.model.tune}"
-    name = tuned if experiment.model.pretrained else experiment.model.model
-    model, slow = f"{name}, once the sites have agreed on the columns", list[str]()
-    if context := run.plan.context:
-        model = f"{name}: {_size(run)}, on {context.evaluator.device}"
-        slow = precision_warnings(experiment.training.precision, context.evaluator.device)
-    return " ".join([f"{where}{held}. {model}.{_methods(run)}{_protections(run)}", *slow])
+    return RunView.build(
+        run.record.folder.path,
+        run.experiment,
+        run.checkpoint,
+        run.absentees,
+        schema=problem.schema,
+        has_sites=problem.told or bool(problem.sites),
+        given_site_names=problem.sites,
+        counts=run.sample_counts.counts,
+        live=live,
+    )
 
 
-def _methods(run: Run) -> str:
-    experiment, sentences = run.experiment, []
-    rule, attack, schedule = experiment.aggregation, experiment.attack, experiment.schedule
-    if schedule.recipe:
-        sentences += [f"The recipe is {schedule.recipe}"]
-    if rule.aggregator != "mean":
-        sentences += [f"The aggregator is {rule.aggregator}" + ", after mixing" * rule.mixing]
-    if attack.attack != "none":
-        who = (
-            "Shard 0 attacks"
-            if attack.attackers == 1
-            else f"Shards 0 to {attack.attackers - 1} attack"
-        )
-        sentences += [f"{who} by {attack.attack}"]
-    components = run.plan.context and run.plan.context.components
-    if personal := components and components.layout.personal:
-        sentences += [f"Each client keeps its own {format_list(sorted(personal), 4)}"]
-    if personal or (components and components.strategy.overrides("personal")):
-        sentences += ["Holdout scores are those of each client's own model"]
-    if schedule.buffer:
-        sentences += [
-            f"A round ends with {pluralize(schedule.buffer, 'update')}, and others train on"
-        ]
-    if schedule.buffer and experiment.hears_scores and schedule.eval_every == 1:
-        sentences += ["Scoring on holdouts waits for them all: try --eval-every 10"]
-    return "".join(f" {sentence}." for sentence in sentences)
-
-
-def _size(run: Run) -> str:
-    parameters = list(run.context.evaluator.model.parameters())  # which has a tied one once
-    frozen = sum(each.numel() for each in parameters if not each.requires_grad)
-    whole = pluralize(sum(each.numel() for each in parameters), "parameter")
-    return f"{whole}, {frozen:,} of them frozen" if frozen else whole
-
-
-def _protections(run: Run) -> str:
-    privacy, text = run.experiment.privacy, ""
-    if privacy.dp != "none":
-        noise = f"noise multiplier {run.budget.columns().get('noise_multiplier', 0):.4g}"
-        if privacy.dp == "record":
-            noise = "noise for each site by its number of records, which is taken as public"
-        search = " (the first rounds search for a better one, and may leave the model as it is)"
-        clip = f"clip {privacy.dp_clip:g}" + search * bool(privacy.dp_clip_quantile)
-        text += f" {privacy.dp.title()} differential privacy: {clip}, {noise}."
-    text += " Secure aggregation is on." * privacy.secure_aggregation
-    return text + _caveat(run)
-
-
-def _caveat(run: Run) -> str:
-    return " The noise is seeded, so it guarantees nothing." * run.experiment.privacy.dp_seeded
+def snapshot(run: Run) -> Snapshot:
+    """Return a run's progress and clients, as the server sends them to `fedloom status`."""
+    return view_of(run).snapshot
 
 
 def result(run: Run) -> str:
-    """The last word of a finished run."""
-    row, privacy = last_scored(run.checkpoint.metrics), run.experiment.privacy
-    early = early_stop(run.experiment.schedule, run.checkpoint.metrics)
-    why = f", {run.stopped.ending}" if run.stopped else early and f", {early}"
-    parts = describe_scores(row)
-    if spent := run.budget.columns():
-        parts += [f"epsilon {spent['epsilon']:,.3f} at delta {privacy.dp_delta:g}"]
-    scores = f": {', '.join(parts)}" if parts else ""
-    rest = " Nobody has scored the model for the server." * (not row) + _caveat(run)
-    if early and (best := best_row(run.checkpoint.metrics)) is not row:
-        rest += f" models/best.safetensors has round {best['round']}: {describe_scores(best)[0]}."
-    return f"Finished {pluralize(run.checkpoint.state.round, 'round')}{why}{scores}.{rest}"
+    """Return the closing line of a finished run, with its final scores."""
+    return view_of(run, with_clients=False).describe_result()
 
 
 def announce_result(run: Run) -> None:
-    facts = headline(last_scored(run.checkpoint.metrics)) | {"round": run.checkpoint.state.round}
-    absent = run.absentees.after(run.checkpoint.state.round)
-    text = f"{result(run)} {absentees.describe(absent)}".strip()
-    run.events.say("finish", text, **facts, never_counted=dict(islice(absent.items(), 100)))
+    """Publish the "finish" event, with the final scores and the sites that never counted."""
+    view = view_of(run, with_clients=False)
+    text = f"{view.describe_result()} {describe_never_counted(view.never_counted)}".strip()
+    fields = event_fields(last_scored_row(view.rows)) | {
+        "round": view.outcome.round,
+        "never_counted": dict(islice(view.never_counted.items(), MAX_SHARDS_SHOWN)),
+    }
+    run.events.say("finish", text, **fields)
 
 
 def seconds_left(run: Run) -> float | None:
-    rows = run.checkpoint.metrics[-10:]
-    recent = [row["seconds"] for row in rows if row["round"] and "seconds" in row]
-    rounds = run.experiment.schedule.rounds - run.checkpoint.state.round
-    pause = run.record.output.round_pause
-    return (statistics.fmean(recent) + pause) * rounds if recent and not run.finished else None
+    """Estimate the time until the last round, or return None if no round's duration is known."""
+    rows = run.checkpoint.metrics[-ESTIMATE_ROUNDS:]
+    durations = [row["seconds"] for row in rows if row["round"] and "seconds" in row]
+    if not durations or run.finished:
+        return None
+    rounds_left = run.experiment.schedule.rounds - run.checkpoint.state.round
+    return (statistics.fmean(durations) + run.record.output.round_pause) * rounds_left
 
 
-def snapshot(run: Run, *, with_clients: bool = True) -> Snapshot:
-    """What `fedloom status`, the terminal and the dashboard show."""
+def _server_wait(run: Run) -> Wait:
+    """Return what a run is waiting for when no client is holding it up."""
+    text = "the server's evaluation"
+    if run.record.output.round_pause:
+        text += ", and the pause between rounds"
+    return run.disclosure.wait(Wait("itself", text, {}))
+
+
+def _unredacted_snapshot(run: Run, wait: Wait, with_clients: bool) -> Snapshot:
     coordinator = run.driver.coordinator
-    busy = "the server's evaluation" + ", and the pause between rounds" * bool(
-        run.record.output.round_pause
-    )
-    wait = run.driver.waiting_for() or run.disclosure.wait(Wait("itself", busy, {}))
-    clients = sorted(
-        coordinator.clients.values() if with_clients else (),
-        key=lambda c: (c.shard is None, c.shard),
-    )
-    whole = Snapshot(
+    clients = list(coordinator.clients.values()) if with_clients else []
+    clients.sort(key=lambda client: (client.shard is None, client.shard))
+    return Snapshot(
         run=run.record.folder.path.resolve().name,
         round=run.checkpoint.state.round,
         rounds=run.checkpoint.settings["rounds"],
         shards=coordinator.shards,
         finished=run.finished,
         waiting_for="" if run.finished else wait.text,
-        test_accuracy=score(last_scored(run.checkpoint.metrics), "accuracy"),
+        test_accuracy=score(last_scored_row(run.checkpoint.metrics), "accuracy"),
         epsilon=run.budget.columns().get("epsilon"),
         seconds_left=seconds_left(run),
-        clients=[
-            ClientStatus(
-                name=client.name,
-                vouched=client.vouched,
-                pid=client.pid,
-                shard=client.shard,
-                state=_activity(client),
-                done=client.done,
-                samples=0 if client.shard is None else run.sample_counts.samples[client.shard],
-            )
-            for client in clients
-        ],
+        clients=[_client_status(run, client) for client in clients],
     )
-    return run.disclosure.snapshot(whole)
 
 
-def _activity(client: Client) -> str:
-    exchange = client.exchange
-    scoring = exchange and exchange.noun == "score" and client.state is State.TRAINING
-    return "evaluating" if scoring else client.state.value
+def _client_status(run: Run, client: Client) -> ClientStatus:
+    # The coordinator's state TRAINING covers any request that a client is working on.
+    is_scoring = client.exchange and client.exchange.noun == "score"
+    is_evaluating = is_scoring and client.state is State.TRAINING
+    return ClientStatus(
+        name=client.name,
+        vouched=client.vouched,
+        pid=client.pid,
+        shard=client.shard,
+        state="evaluating" if is_evaluating else client.state.value,
+        done=client.done,
+        samples=0 if client.shard is None else run.sample_counts.samples[client.shard],
+    )
+
+
+def introduction(run: Run) -> str:
+    """Return the opening line of a run: its data, its model, its methods and its privacy."""
+    sentences = [_describe_data(run), _describe_model(run)]
+    sentences += _describe_methods(run) + _describe_privacy(run)
+    if context := run.plan.context:
+        sentences += precision_warnings(run.experiment.training.precision, context.evaluator.device)
+    return " ".join(sentences)
+
+
+def _describe_data(run: Run) -> str:
+    samples = sum(run.sample_counts.samples)
+    problem = run.problem
+    text = origin_of(run.experiment).describe(samples, len(problem.classes), bool(problem.sites))
+    if holdout := run.experiment.data.holdout:
+        text += f"; a client holds out {holdout:.0%} to score on"
+    return f"{text}."
+
+
+def _describe_model(run: Run) -> str:
+    settings = run.experiment.model
+    name = settings.model
+    if settings.pretrained:
+        name = f"{settings.pretrained}, with --tune {settings.tune}"
+    if not run.plan.context:
+        return f"{name}, once the sites have agreed on the columns."
+    evaluator = run.context.evaluator
+    parameters = list(evaluator.model.parameters())  # A tied parameter is listed once.
+    size = pluralize(sum(parameter.numel() for parameter in parameters), "parameter")
+    if frozen := sum(parameter.numel() for parameter in parameters if not parameter.requires_grad):
+        size += f", {frozen:,} of them frozen"
+    return f"{name}: {size}, on {evaluator.device}."
+
+
+def _describe_methods(run: Run) -> list[str]:
+    """Return a sentence for each way in which the run differs from plain synchronous averaging."""
+    experiment = run.experiment
+    schedule = experiment.schedule
+    sentences = []
+    if schedule.recipe:
+        sentences.append(f"The recipe is {schedule.recipe}.")
+    if experiment.aggregation.aggregator != "mean":
+        mixing = ", after mixing" if experiment.aggregation.mixing else ""
+        sentences.append(f"The aggregator is {experiment.aggregation.aggregator}{mixing}.")
+    if experiment.attack.attack != "none":
+        last = experiment.attack.attackers - 1
+        attackers = f"Shards 0 to {last} attack" if last else "Shard 0 attacks"
+        sentences.append(f"{attackers} by {experiment.attack.attack}.")
+    if run.plan.context:
+        components = run.context.components
+        if personal := components.layout.personal:
+            sentences.append(f"Each client keeps its own {format_list(sorted(personal), 4)}.")
+        if personal or components.strategy.overrides("personal"):
+            sentences.append("Holdout scores are those of each client's own model.")
+    if schedule.buffer:
+        updates = pluralize(schedule.buffer, "update")
+        sentences.append(f"A round ends with {updates}, and others train on.")
+        if experiment.hears_scores and schedule.eval_every == 1:
+            sentences.append("Scoring on holdouts waits for them all: try --eval-every 10.")
+    return sentences
+
+
+def _describe_privacy(run: Run) -> list[str]:
+    privacy = run.experiment.privacy
+    sentences = []
+    if privacy.dp != "none":
+        clip = f"clip {privacy.dp_clip:g}"
+        if privacy.dp_clip_quantile:
+            clip += " (the first rounds search for a better one, and may leave the model as it is)"
+        noise = f"noise multiplier {run.budget.columns().get('noise_multiplier', 0):.4g}"
+        if privacy.dp == "record":
+            noise = "noise for each site by its number of records, which is taken as public"
+        sentences.append(f"{privacy.dp.title()} differential privacy: {clip}, {noise}.")
+    if privacy.secure_aggregation:
+        sentences.append("Secure aggregation is on.")
+    if privacy.dp_seeded:
+        sentences.append(SEEDED_NOISE_NOTE)
+    return sentences

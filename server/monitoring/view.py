@@ -10,12 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
+from ...common.job import Row
+from ...common.messages import Snapshot
 from ...common.settings import DATASET_NAMES, Experiment
 from ...common.tables.schema import Schema
 from ...common.text import format_list, pluralize
-from ..aggregation.held import FAR
 from ..coordination.event_summary import STOP_REASONS, EventSummary
 from ..evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
@@ -30,13 +31,18 @@ from ..evaluation.scores import (
     score_columns,
     source_of,
 )
-from ..state import Row
 from ..storage.checkpoint import Checkpoint
 from .site_comparison import SiteComparison, compare_sites
 
+# An update that is this many times as far from the others as is typical is marked as an outlier.
+OUTLIER_DISTANCE = 3
 MAX_SCHEMA_NAMES = 50
 MAX_SCHEMA_REASONS = 20
 MAX_SCHEMA_WARNINGS = 20
+PUBLIC_SNAPSHOT_FIELDS = (
+    *("run", "round", "rounds", "shards", "finished"),
+    *("waiting_for", "test_accuracy", "epsilon"),
+)
 UNSCORED_WARNING = "Nobody has scored the model for the server."
 SEEDED_NOISE_NOTE = "The noise is seeded, so it guarantees nothing."
 
@@ -76,7 +82,7 @@ class RunOutcome:
 class LiveState:
     """The part of a run's view that only a running server knows."""
 
-    snapshot: Any  # The progress and the connected clients, as `fedloom status` gets them.
+    snapshot: Snapshot  # The progress and the connected clients, as `fedloom status` gets them.
     introduction: str  # What is trained, on which data, and with which privacy protections.
     is_trained: bool  # Whether the last round is done. The site comparison may still follow.
     lacks_clients: bool  # Whether the run is waiting for clients to connect.
@@ -151,7 +157,17 @@ class RunView:
         """
         if self.experiment.privacy.dp != "central":
             return self
-        return replace(self, withheld=True, counts={}, has_sites=False, given_site_names=())
+        view = replace(self, withheld=True, counts={}, has_sites=False, given_site_names=())
+        if not self.live:
+            return view
+        public = {name: getattr(self.snapshot, name) for name in PUBLIC_SNAPSHOT_FIELDS}
+        return replace(view, live=replace(self.live, snapshot=Snapshot(**public, withheld=True)))
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The progress and the connected clients. Only a live run has them."""
+        assert self.live, "a stored run has no snapshot"
+        return self.live.snapshot
 
     @property
     def name(self) -> str:
@@ -228,6 +244,11 @@ class RunView:
         received = sum(self.series("bytes_up").values())
         return received / updates if received and updates else math.nan
 
+    def recent_accuracies(self, limit: int) -> list[float]:
+        """Return up to `limit` of the latest accuracies within 1,000 rounds, oldest first."""
+        accuracies = (score(row, "accuracy") for row in self.rows[-1000:])
+        return [accuracy for accuracy in accuracies if accuracy is not None][-limit:]
+
     def rounds_to(self, target: float) -> int | None:
         """Return the first round whose accuracy reaches `target`, or None if none does."""
         reached = (row for row in self.rows if (score(row, "accuracy") or 0) >= target)
@@ -284,7 +305,7 @@ class RunView:
     def outlier_counts(self) -> dict[int, int]:
         """For each shard whose update was ever far from the others, in how many rounds it was."""
         counts = {
-            shard: sum(distance > FAR for distance in by_round.values())
+            shard: sum(distance > OUTLIER_DISTANCE for distance in by_round.values())
             for shard, by_round in self.update_distances.items()
         }
         return {shard: count for shard, count in counts.items() if count}
@@ -328,8 +349,8 @@ class RunView:
         phrases = describe_scores(last)
         privacy = self.experiment.privacy
         # After a crash, a running server may know of spending that the last row lacks.
-        epsilon = self.live.snapshot.epsilon if self.live else self.final_value("epsilon")
-        if privacy.dp != "none":
+        epsilon = self.live.snapshot.epsilon if self.live else self.rows[-1].get("epsilon")
+        if epsilon is not None:
             phrases.append(f"epsilon {epsilon:,.3f} at delta {privacy.dp_delta:g}")
         sentences = [f"{text}: {', '.join(phrases)}." if phrases else f"{text}."]
         if not last:

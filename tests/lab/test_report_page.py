@@ -18,6 +18,7 @@ from torch.utils.data import TensorDataset
 
 from fedloom import simulate
 from fedloom.cli.report import print_summary
+from fedloom.common.events import Event
 from fedloom.common.settings import Experiment
 from fedloom.lab.reports import charts, comparison_plots, run_plots
 from fedloom.lab.reports.effective import effective_settings
@@ -25,7 +26,6 @@ from fedloom.lab.reports.report import write_page, write_report
 from fedloom.lab.reports.runs import group_by_label, read_events, read_run
 from fedloom.lab.reports.summary import format_summary, summarize
 from fedloom.server.coordination.event_summary import EventSummary
-from fedloom.server.coordination.events import Event
 from support import ROOT, events, lacking, metrics
 from support.browser import open_page
 from support.views import make_view

@@ -5,23 +5,29 @@ import json
 import re
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from fedloom.common.comparison import row_of
+from fedloom.common.events import Event
 from fedloom.common.messages import Comparison, ScoreInterval
-from fedloom.common.settings import Experiment
 from fedloom.common.tables.schema import Schema
-from fedloom.lab.reports import plots, together
-from fedloom.lab.reports.comparison import StoredRun, by_label, labels, read_run
-from fedloom.lab.reports.ending import Ending, ending_of
+from fedloom.lab.reports import run_plots
+from fedloom.lab.reports.effective import comes_as_sites
 from fedloom.lab.reports.report import write_page
-from fedloom.lab.reports.summary import readable, summarise
-from fedloom.server.monitoring.dashboard.columns import in_short
-from fedloom.server.monitoring.dashboard.together import answer
+from fedloom.lab.reports.runs import (
+    experiment_labels,
+    group_by_label,
+    read_events,
+    read_run,
+    used_settings,
+)
+from fedloom.lab.reports.summary import format_summary, summarize
+from fedloom.server.monitoring.site_comparison import compare_sites
+from fedloom.server.monitoring.view import describe_schema
 from support import metrics
 from support.browser import open_page
+from support.views import make_view
 
 ODD = r"<b>$\x_$"  # markup in a page, and a formula that matplotlib cannot parse
 NUMBER = {"kind": "number", "mean": 0, "scale": 1}
@@ -34,38 +40,37 @@ SCHEMA = Schema(
 
 def site(name, both=(5, 6), gain=(1, -1, 3), metric="mae"):
     """Each score's interval reaches 1 below it and 2 above. `gain` is a value with its interval."""
-    Score = ScoreInterval
-    together, alone = ({metric: Score(value=v, low=v - 1, high=v + 2)} for v in both)
-    return row_of(name, Comparison(160, 40, together, alone, metric, Score(*gain)))
+    together, alone = ({metric: ScoreInterval(value=v, low=v - 1, high=v + 2)} for v in both)
+    return row_of(name, Comparison(160, 40, together, alone, metric, ScoreInterval(*gain)))
 
 
 LOSER = site(ODD, (9, 4), (-5, -6, -4))
 
 
-def run_of(mae=5.0, loss=0.5, sites=None, **settings):
+def run_of(mae=5.0, loss=0.5, sites=None, log=(), rows=None, has_sites=True, **settings):
     """A regression of one round."""
     usual = {"dataset": "clinics", "target": "age", "rounds": 1, "clients": 2}
-    experiment = Experiment.pick(usual | {"compare_alone": sites is not None} | settings)
+    settings = usual | {"compare_alone": sites is not None} | settings
     scores = {"holdout_loss": loss, "holdout_mae": mae, "holdout_r2": 0.25, "holdout_rmse": 8.0}
-    rows = {"round": 0}, {"round": 1} | scores
-    known = {"of_images": False, "schema": SCHEMA, "sites": sites}
-    return StoredRun(Path("run"), experiment, Ending("finished", 1), rows, **known)
+    rows = ({"round": 0}, {"round": 1} | scores) if rows is None else rows
+    known = {"has_images": False, "schema": SCHEMA, "comparison_rows": sites}
+    return make_view(settings, rows, log, has_sites=has_sites, **known)
 
 
 def page_of(runs, out):
-    page = write_page(runs, summarise(runs), out).read_text(encoding="utf-8")
+    page = write_page(runs, summarize(runs), out).read_text(encoding="utf-8")
     return re.sub(r"base64,[^\"]+", "", page)
 
 
 def test_the_answer_counts_the_sites_and_names_one_that_is_better_off_alone():
     sites = [site("north"), LOSER, site("east", (5, 5), (0, 0, 0)), site("west", gain=(2, 1, 3))]
-    found = answer(run_of(sites=sites).experiment, sites)
+    found = compare_sites(run_of(sites=sites).experiment, sites)
     assert found.text == (
         "By MAE, 2 of 4 sites did better together and 1 alone. "
         "For 1 of them the difference may be chance."
     )
     assert found.warning == f"Better off alone, beyond chance: {ODD}."
-    assert [row.firm for row in found.rows] == ["", "alone", "", "together"]
+    assert [row.clear_winner for row in found.rows] == ["", "alone", "", "together"]
     assert found.rows[1].scores == [["9.00 [8.00, 11.0]", "4.00 [3.00, 6.00]"]]
     assert found.rows[1].size == "40 of 200 held out" and "proves little" in found.notes[0]
 
@@ -87,7 +92,9 @@ def test_a_page_without_rows_says_why(tmp_path, sites, settings, text):
 
 def test_the_picture_has_each_sites_two_scores_and_their_intervals():
     unsure = site("north") | {"mae_alone_low": None}
-    [axes] = together.picture([unsure, LOSER, site("east") | {"mae_together": None}]).axes
+    [axes] = run_plots.plot_site_comparison(
+        [unsure, LOSER, site("east") | {"mae_together": None}]
+    ).axes
     points = {line.get_label(): list(line.get_xdata()) for line in axes.lines}
     assert points == {"together": [5, 9], "alone": [6, 4, 6]}
     ends = [bar.get_segments()[0][:, 0].tolist() for bar in axes.collections]
@@ -98,28 +105,31 @@ def test_the_picture_has_each_sites_two_scores_and_their_intervals():
 
 def test_of_many_sites_one_that_is_better_off_alone_is_never_left_out():
     sites = [*(site(f"s{n}") for n in range(999)), LOSER]
-    found = answer(run_of(sites=sites).experiment, sites)
+    found = compare_sites(run_of(sites=sites).experiment, sites)
     assert [row.site for row in found.rows] == [*(f"s{n}" for n in range(49)), ODD]
     assert "999 of 1,000 sites" in found.text and "has 50 of 1,000" in found.notes[-1]
-    names = [label.get_text() for label in together.picture(sites).axes[0].get_yticklabels()]
+    names = [
+        label.get_text()
+        for label in run_plots.plot_site_comparison(sites).axes[0].get_yticklabels()
+    ]
     assert names == [*(f"s{n}" for n in range(19)), ODD]
 
 
 def test_a_schema_in_short():
-    assert in_short(SCHEMA)[1:] == [
+    assert describe_schema(SCHEMA)[1:] == [
         ("Numbers (1)", ODD),
         ("Categories (1)", "sex (f, m)"),
         ("Left out (2)", "id, code: an identifier"),
         ("Left out (1)", "note: free text"),
     ]
     wide = Schema(target=SCHEMA.target, columns=[{"name": f"c{n}", **NUMBER} for n in range(2000)])
-    term, text = in_short(wide)[1]
+    term, text = describe_schema(wide)[1]
     assert term == "Numbers (2,000)" and text.endswith("c48, c49, ...")
 
 
 def test_a_regressions_page_has_no_accuracy_and_its_names_stay_text(tmp_path):
-    run = run_of(sites=[site("north"), LOSER])
-    run = replace(run, counts={"all": [200, 200]}, schema_warnings=[f"Warning: {ODD} differs."])
+    warning = Event("warning", f"Warning: {ODD} differs.", {"about": "schema"})
+    run = replace(run_of(sites=[site("north"), LOSER], log=[warning]), counts={"all": [200, 200]})
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph")
         page = page_of([run], tmp_path)
@@ -127,13 +137,12 @@ def test_a_regressions_page_has_no_accuracy_and_its_names_stay_text(tmp_path):
     assert f'"warning">Warning: {html.escape(ODD)} differs.' in page
     assert "Bars of samples in 2 sites" in page and (tmp_path / "sites.png").exists()
     assert page.index("together?") < page.index("Columns") < page.index("Curves by round")
-    assert plots.own_figure(run, "r2").get_suptitle() == "R² of all holdouts pooled"
-    assert plots.own_figure(run, "mae").axes[0].get_ylabel() == "MAE, in the target's units"
+    assert run_plots.plot_metric(run, "r2").get_suptitle() == "R² of all holdouts pooled"
+    assert run_plots.plot_metric(run, "mae").axes[0].get_ylabel() == "MAE, in the target's units"
 
 
 def test_a_run_that_has_only_its_schema_is_reported(tmp_path):
-    run = run_of(dataset="private", patience=2)
-    page = page_of([replace(run, rows=(), ending=ending_of(run.experiment, (), ()))], tmp_path)
+    page = page_of([run_of(dataset="private", patience=2, rows=())], tmp_path)
     assert "Interrupted after 0 of 1 round" in page and "sex (f, m)" in page
 
 
@@ -144,8 +153,9 @@ def test_sites_are_named_from_the_log_where_they_have_not_compared(tmp_path):
         {"event": "leave", "client": "unfit", "shard": 1, "miss": "refused"},
     ]
     (tmp_path / "events.jsonl").write_text("\n".join(json.dumps(e | {"message": ""}) for e in log))
-    assert replace(run_of(), folder=tmp_path).site_names == ["", "north"]
-    assert replace(run_of(dataset="one.csv"), folder=tmp_path).site_names == []
+    assert run_of(log=read_events(tmp_path)).site_names == ["", "north"]
+    has_sites = comes_as_sites(run_of(dataset="one.csv").experiment)
+    assert run_of(log=read_events(tmp_path), has_sites=has_sites).site_names == []
 
 
 @pytest.mark.parametrize(
@@ -159,16 +169,17 @@ def test_sites_are_named_from_the_log_where_they_have_not_compared(tmp_path):
 )
 def test_a_table_lists_a_partition_only_if_fedloom_has_split_it_by_class(settings, is_split):
     regression = run_of(**settings)
-    of_classes = replace(regression, schema=None, of_images=True).settings.keys()
+    of_classes = used_settings(replace(regression, schema=None, has_images=True)).keys()
     assert ("alpha" in of_classes) == ("partition" in of_classes) == is_split
     assert not of_classes & {"image_size", "grey", "augment", "normalize", "activation"}
-    assert "alpha" not in regression.settings and regression.settings["target"] == "age"
+    used = used_settings(regression)
+    assert "alpha" not in used and used["target"] == "age"
 
 
-@pytest.mark.parametrize("of_images", [True, False])
-def test_private_data_lists_settings_for_images_only_if_it_is_images(of_images):
-    run = replace(run_of(dataset="private", target=None), of_images=of_images, schema=None)
-    assert ("image_size" in run.settings) == ("augment" in run.settings) == of_images
+@pytest.mark.parametrize("has_images", [True, False])
+def test_private_data_lists_settings_for_images_only_if_it_is_images(has_images):
+    run = replace(run_of(dataset="private", target=None), has_images=has_images, schema=None)
+    assert ("image_size" in used_settings(run)) == ("augment" in used_settings(run)) == has_images
 
 
 def test_a_sweep_over_a_regression_is_won_by_mae_and_counts_the_sites():
@@ -177,7 +188,7 @@ def test_a_sweep_over_a_regression_is_won_by_mae_and_counts_the_sites():
         run_of(6, 0.9, [site("north"), site("east")], lr=1, seed=2),
         run_of(7, 0.1, lr=2, holdout=0.2),
     ]
-    header, first, second = readable(summary := summarise(runs))
+    header, first, second = format_summary(summary := summarize(runs))
     assert dict(zip(header, first, strict=True)) == {
         "settings": "lr 1 (winner)",
         "runs": "2",
@@ -194,7 +205,7 @@ def test_a_sweep_over_a_regression_is_won_by_mae_and_counts_the_sites():
 
 
 def test_runs_with_different_targets_have_no_winner():
-    summary = summarise([run_of(4), run_of(50, target="chol")])
+    summary = summarize([run_of(4), run_of(50, target="chol")])
     assert [(row["settings"], row["winner"]) for row in summary.rows] == [
         ("target age", 0),
         ("target chol", 0),
@@ -203,9 +214,9 @@ def test_runs_with_different_targets_have_no_winner():
 
 
 def test_comparing_alone_separates_only_runs_that_would_else_be_copies():
-    assert list(by_label([run_of(seed=1), run_of(sites=[], seed=2)])) == ["federated"]
+    assert list(group_by_label([run_of(seed=1), run_of(sites=[], seed=2)])) == ["federated"]
     copies = run_of().experiment, run_of(sites=[]).experiment
-    assert list(labels(copies).values()) == ["no compare_alone", "compare_alone"]
+    assert list(experiment_labels(copies).values()) == ["no compare_alone", "compare_alone"]
 
 
 @pytest.mark.slow
@@ -226,7 +237,7 @@ def test_a_simulated_table_is_reported_in_the_terminal_and_on_a_phone(fedloom, t
         auc = float(metrics(folder)[-1]["holdout_auc"])
         expect(page.locator("[data-label='holdout AUC']")).to_have_text(f"{auc:.4g}")
         alone = page.locator(".sites [data-label='Balanced accuracy'] div").last
-        expect(alone).to_contain_text(f"{run.sites[1]['balanced_accuracy_alone']:.1%} [")
+        expect(alone).to_contain_text(f"{run.comparison_rows[1]['balanced_accuracy_alone']:.1%} [")
         assert not {"alpha", "image_size"} & set(page.locator("body").inner_text().split())
         edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
         assert max(page.locator("td, dd, img").evaluate_all(edges)) <= 360

@@ -12,11 +12,11 @@ from dataclasses import replace
 
 import pytest
 
+from fedloom.common.events import Event
 from fedloom.common.settings import DashboardSettings
-from fedloom.server.coordination.events import Event
 from fedloom.server.monitoring import dashboard
 from fedloom.server.monitoring.dashboard.state import Timeline, page_state
-from fedloom.server.monitoring.live import view_of
+from fedloom.server.monitoring.status import view_of
 from support import free_port, metrics
 from support.browser import open_page
 from support.federation import REGRESSION, Federation, until

@@ -6,10 +6,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedloom import simulate
+from fedloom.common.events import Event
 from fedloom.lab.reports.runs import read_run
 from fedloom.server.coordination.event_summary import EventSummary
-from fedloom.server.coordination.events import Event
-from fedloom.server.monitoring.live import view_of
+from fedloom.server.monitoring.status import view_of
 from support import events
 from support.federation import Federation
 from support.views import make_view

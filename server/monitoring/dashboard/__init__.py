@@ -9,7 +9,7 @@ from typing import Any
 from ....common.invite import Address
 from ....common.settings import DashboardSettings
 from ...run import Run
-from ..live import view_of
+from ..status import view_of
 from .http_server import DashboardServer
 from .state import Timeline, page_state
 

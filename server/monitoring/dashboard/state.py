@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ....common.comparison import SHARES
+from ....common.comparison import PERCENT_METRICS
+from ....common.events import Event
+from ....common.job import Row
 from ....common.text import sanitize
-from ...aggregation.held import FAR
 from ...coordination.event_summary import MAX_SHARDS_SHOWN
-from ...coordination.events import Event
 from ...evaluation.scores import (
     STANDARD_METRICS,
     columns_by_metric,
@@ -22,8 +22,7 @@ from ...evaluation.scores import (
     has_value,
     metric_title,
 )
-from ...state import Row
-from ..view import MAX_SCHEMA_WARNINGS, RunView, describe_schema
+from ..view import MAX_SCHEMA_WARNINGS, OUTLIER_DISTANCE, RunView, describe_schema
 
 MAX_POINTS = 400
 MAX_CLASSES = 100
@@ -53,7 +52,9 @@ class Timeline:
         fields = event.facts
         shard = fields.get("shard", -1)
         if event.kind == "round" and (number := fields.get("round")):
-            outliers = (s for s, distance in fields.get("distances", ()) if distance > FAR)
+            outliers = (
+                s for s, distance in fields.get("distances", ()) if distance > OUTLIER_DISTANCE
+            )
             current["round"] = number
             current["counted"] = [s for s in fields.get("shards", ()) if s < MAX_SHARDS_SHOWN]
             current["far"] = [s for s in outliers if s < MAX_SHARDS_SHOWN]
@@ -94,7 +95,7 @@ def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
         "warnings": list(view.events.schema_warnings)[:MAX_SCHEMA_WARNINGS],
     }
     return {
-        **_progress(_as_dict(live.snapshot)),
+        **_progress(asdict(live.snapshot)),
         **_curves(rows, view.experiment.schedule.eval_every),
         "introduction": live.introduction,
         "result": view.describe_result(with_planned_rounds=True) if is_finished else "",
@@ -151,7 +152,7 @@ def _curves(rows: Sequence[Row], eval_every: int) -> dict[str, Any]:
     return {
         "metrics": metrics,
         "metric_titles": [metric_title(metric) for metric in metrics],
-        "percent_metrics": SHARES,
+        "percent_metrics": PERCENT_METRICS,
         "omitted_metrics": len(available) - len(metrics),
         "points": [{c: row[c] for c in columns if has_value(row, c)} for row in points],
     }
@@ -161,11 +162,3 @@ def _thin_out(rows: Sequence[Row]) -> Sequence[Row]:
     """Return at most MAX_POINTS evenly spaced rows, counting back from the last."""
     step = max(math.ceil(len(rows) / MAX_POINTS), 1)
     return rows[::-step]
-
-
-def _as_dict(snapshot: Any) -> dict[str, Any]:
-    if hasattr(snapshot, "DESCRIPTOR"):
-        from ....common import wire
-
-        return dict(vars(wire)["as_dict"](snapshot))
-    return asdict(snapshot)

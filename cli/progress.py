@@ -1,0 +1,213 @@
+"""Follow a run in the terminal: print its events, redraw its progress, and react to Enter."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..common.errors import FedloomError
+from ..common.events import Event
+from ..common.text import format_duration, sanitize
+from . import terminal
+
+if TYPE_CHECKING:
+    from ..common.messages import ClientStatus, Snapshot
+    from ..server.monitoring.view import RunView
+    from ..server.run import Run
+
+REFRESH_SECONDS = 0.25
+SPARKLINE_POINTS = 50
+WARNING_EVENTS = (
+    *("leave", "refusal", "retry", "warning", "rejection", "coverage", "lost_state"),
+    *("raised", "abort", "budget"),
+)
+EVENT_STYLES = dict.fromkeys(WARNING_EVENTS, "yellow") | {
+    "bug": "red",
+    "hint": "cyan",
+    "comparison": "cyan",
+    "dashboard": "bold cyan",
+    "finish": "bold green",
+}
+STATE_STYLES = {"training": "green", "uploading": "cyan", "idle": "dim", "standby": "dim"}
+
+
+def run_with_progress(
+    run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = True, last_line: str = ""
+) -> None:
+    """Run a coroutine that trains `run`, show the progress, and write the report at the end.
+
+    Args:
+        run: The run to follow.
+        work: The coroutine that trains it.
+        with_clients: Whether the live display has a table of the clients.
+        last_line: What `work` still does after the run has finished. The report is written
+            during that time.
+    """
+    from ..server.monitoring import status
+
+    is_interactive = terminal.console.is_interactive
+    folder = run.record.folder.path
+    report_tasks: list[asyncio.Future[None]] = []
+    # An error is printed when the program exits, and the live display shows joins and waits.
+    hidden_events = {"error", "join", "waiting"} if is_interactive else {"error"}
+
+    def on_event(event: Event) -> None:
+        if event.kind in hidden_events:
+            return
+        text = event.text
+        if event.kind == "round" and not is_interactive and (left := status.seconds_left(run)):
+            text += f", about {format_duration(left)} left"
+        for line in text, *event.facts.get("traceback", "").splitlines():
+            terminal.say(line, EVENT_STYLES.get(event.kind, ""))
+        if event.kind == "finish":
+            terminal.restore()
+            terminal.say(f"The model and metrics are in {folder}")
+            if last_line:
+                terminal.say(last_line)
+            if run.record.output.report:
+                report_tasks.append(asyncio.ensure_future(asyncio.to_thread(_write_report, folder)))
+
+    async def refresh() -> None:
+        while is_interactive and not run.finished:
+            view = status.view_of(run, with_clients=with_clients)
+            terminal.show(_live_display(view, with_clients))
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    async def work_and_refresh() -> None:
+        refresher = asyncio.create_task(refresh())
+        try:
+            await work
+            await asyncio.gather(*report_tasks)
+        finally:
+            refresher.cancel()
+
+    run.events.listeners.append(on_event)
+    terminal.after_interrupt = "Run the same command to resume."
+    with terminal.live_display():
+        asyncio.run(work_and_refresh())
+
+
+def _write_report(folder: Path) -> None:
+    """Write a run's report. A failure is only a warning, because training has succeeded."""
+    from ..lab.reports.report import write_report
+
+    try:
+        terminal.say(f"The pictures are in {write_report([folder], folder)}")
+    except FedloomError as error:
+        terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
+
+
+def _live_display(view: "RunView", with_clients: bool) -> RenderableType:
+    snapshot = view.snapshot
+    progress_bar = terminal.bar(describe_progress(snapshot), snapshot.round / snapshot.rounds, "")
+    parts: list[RenderableType] = [Text(), progress_bar]
+    if accuracies := view.recent_accuracies(SPARKLINE_POINTS):
+        levels = "_.-=*#" if terminal.console.options.ascii_only else "▁▂▃▄▅▆▇█"
+        indices = (min(int(accuracy * len(levels)), len(levels) - 1) for accuracy in accuracies)
+        sparkline = "".join(levels[index] for index in indices)
+        parts.append(Text(f"Accuracy {accuracies[-1]:.2%}  {sparkline}"))
+    if with_clients:
+        max_rows = max(terminal.console.height - 7, 3)
+        parts += [client_table(snapshot, max_rows), Text(describe_wait(snapshot), "dim")]
+    return Group(*parts)
+
+
+def describe_progress(snapshot: "Snapshot") -> str:
+    """Return a phrase such as "3 of 20 rounds done, epsilon 1.250, about 2 min left"."""
+    text = f"{snapshot.round} of {snapshot.rounds} rounds done"
+    if snapshot.epsilon is not None:
+        text += f", epsilon {snapshot.epsilon:,.3f}"
+    if snapshot.seconds_left:
+        text += f", about {format_duration(snapshot.seconds_left)} left"
+    return text
+
+
+def describe_wait(snapshot: "Snapshot") -> str:
+    """Return a sentence that says what the server is waiting for, or that it has finished."""
+    return "Finished." if snapshot.finished else f"Waiting for {sanitize(snapshot.waiting_for)}."
+
+
+def client_table(snapshot: "Snapshot", max_rows: int | None = None) -> Table | Text:
+    """Return a table with a row for each shard, and for each client that is waiting for a shard."""
+    if snapshot.withheld:
+        return Text("Under central differential privacy, who takes part is not shown.", "dim")
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for name in "shard", "client", "pid", "samples", "state":
+        table.add_column(name, justify="left" if name in ("client", "state") else "right")
+    by_shard = {client.shard: client for client in snapshot.clients}
+    rows = [
+        _client_cells(by_shard[shard])
+        if shard in by_shard
+        else [str(shard), "", "", "", Text("no client", "yellow")]
+        for shard in range(snapshot.shards)
+    ]
+    rows += [_client_cells(client) for client in snapshot.clients if client.shard is None]
+    for row in rows[:max_rows]:
+        table.add_row(*row)
+    if max_rows and len(rows) > max_rows:
+        table.add_row("", f"and {len(rows) - max_rows:,} more")
+    return table
+
+
+def _client_cells(client: "ClientStatus") -> list[str | Text]:
+    name = Text(sanitize(client.name))
+    if client.vouched:
+        name.append(" (vouched for)", "green")
+    state = Text(sanitize(client.state), STATE_STYLES.get(client.state, ""))
+    if client.state in ("training", "evaluating", "uploading"):
+        state.append(f" {client.done:.0%}")
+    pid = str(client.pid or "")
+    if client.shard is None:
+        return ["", name, pid, "", state]
+    return [str(client.shard), name, pid, f"{client.samples:,}", state]
+
+
+def has_keyboard() -> bool:
+    """Return whether standard input is a terminal.
+
+    A pipe or a file is never read, because it may hold the rest of the script that started fedloom.
+    """
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
+async def start_on_enter(run: "Run", work: Coroutine[Any, Any, None]) -> None:
+    """Await `work`, and meanwhile let Enter start training with the clients that are ready."""
+    loop = asyncio.get_running_loop()
+
+    def on_enter() -> None:
+        wait = run.driver.coordinator.waiting_for()
+        if not wait or wait.on != "clients":
+            return
+        if run.driver.start_now():
+            terminal.say("Starting with the clients that are ready. Others may join later.")
+        else:
+            needed = run.experiment.min_clients
+            terminal.say(f"Too few clients are ready: a round needs {needed} (--min-clients).")
+
+    def read_input() -> None:
+        while True:
+            try:
+                if not os.read(0, 1024):
+                    return
+            except OSError:  # The server is a background job, and may return to the foreground.
+                time.sleep(1)
+                continue
+            with suppress(RuntimeError):  # The event loop has already ended.
+                loop.call_soon_threadsafe(on_enter)
+
+    if has_keyboard():
+        if sys.platform != "win32":
+            # Without this, reading the terminal would suspend a background job.
+            signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        threading.Thread(target=read_input, daemon=True).start()
+    await work

@@ -1,1 +1,0 @@
-FAR = 3  # TEMPORARY

@@ -1,1 +1,0 @@
-from .jobs.comparison import MAX_SITES_SHOWN as MOST_LINES  # noqa  # shim
