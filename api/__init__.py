@@ -40,7 +40,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        """These import PyTorch, for which `fedloom --help` should not have to wait."""
+        """Import a public name on first use, so that `fedloom --help` does not load PyTorch."""
         if name in ("Result", "join", "serve", "simulate"):
             return getattr(import_module(".functions", __name__), name)
         if name in __all__:
@@ -48,4 +48,5 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module 'fedloom' has no attribute {name!r}")
 
     def __dir__():
+        """List the public names, including those that have not been imported yet."""
         return __all__

@@ -1,4 +1,4 @@
-"""`python -m fedloom`, the same as the `fedloom` command."""
+"""Makes `python -m fedloom` do the same as the `fedloom` command."""
 
 from .cli.main import main
 

@@ -1,8 +1,8 @@
-"""`simulate`, `serve` and `join`: the commands, for scripts and notebooks."""
+"""`simulate`, `serve` and `join`: the commands as Python functions, for scripts and notebooks."""
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,73 +11,71 @@ from typing import Any
 
 from torch import nn
 
-from .arguments import Model, check_settings, describe, in_folder
+from .arguments import Model, client_settings, output_folder, run_settings
+from .calling_thread import CallingThread, preserve_global_state
 from .client.home import Home
 from .client.transport import join as joining
 from .client.transport.worker import Wishes, Worker, is_untimed, loader_for
-from .common.data.items import Collate
-from .common.data.source import whole
+from .common.data.source import as_test_shard, content_key
+from .common.data.user_data import Collate
 from .common.errors import FedloomError, InputError, NeverCounted
+from .common.events import Event
 from .common.files import user_path
 from .common.settings import (
-    CLIENT,
-    SERVER,
-    SIMULATION,
-    Access,
-    Belongings,
-    Board,
-    Checks,
+    CLIENT_GROUPS,
+    SERVER_GROUPS,
+    SIMULATION_GROUPS,
+    AccessSettings,
+    ClientFiles,
+    ConnectionSettings,
+    DashboardSettings,
     Experiment,
-    Limits,
-    Listen,
-    Machine,
-    Output,
-    Protection,
-    Stay,
-    Target,
-    Workers,
+    ListenSettings,
+    MachineSettings,
+    PrivacyTerms,
+    ServerAddressSettings,
+    ServerLimits,
+    UpdateLimits,
+    WorkerSettings,
 )
 from .common.strategies.fedavg import FedAvg
-from .common.tasks.objective import Loss
-from .common.tasks.origin import content_key
-from .common.tasks.own_code import OnRound, OptimizerBuilder, OwnCode
-from .common.tasks.problem import Problem, load_problem
-from .common.tasks.scoring import Metric
-from .common.tasks.task import Evaluate, Fit, TrainingStep
+from .common.tasks.loss import Loss
+from .common.tasks.metrics import Metric
+from .common.tasks.optimizers import OptimizerBuilder
+from .common.tasks.user_code import Evaluate, Fit, OnRound, TrainingStep, UserCode
+from .common.text import replace_controls
 from .common.updates.weights import load_weights
-from .guest import Host, as_guest, complete, say
 from .lab.reports.personal import weights_of_client
-from .lab.simulation.virtual_clients import patient
-from .lab.simulation.workers import open_own_pool
+from .lab.run_setup import PreparedRun, prepare_run
+from .lab.simulation.virtual_clients import simulation_limits
+from .lab.simulation.workers import open_pool_for_code
 from .lab.studies.baseline import simulate_or_centralise
 from .server.coordination import absentees
-from .server.coordination.events import Event
 from .server.monitoring import status
-from .server.monitoring.dashboard import shown
+from .server.monitoring.dashboard import with_dashboard
 from .server.run import Run
-from .server.setup import open_run
 from .server.storage.checkpoint import load_checkpoint
 from .server.transport import listener
 
 
 @dataclass(frozen=True)
 class Result:
-    """What a run has left, on its server or at one of its sites."""
+    """The model and the metrics that a run has produced, on its server or at one of its sites."""
 
     model: nn.Module = field(repr=False)
     """A copy of the model with the last global weights, on the CPU and in evaluation mode."""
     history: list[dict[str, Any]] = field(repr=False)
-    """The rows of metrics.csv, from round 0; at a site, its own scores, with the last round's last.
-    `pandas.DataFrame(history)` makes a table of it."""
+    """The rows of metrics.csv, from round 0. At a site, the site's own scores, ending with those of
+    the last round. `pandas.DataFrame(history)` makes a table of it."""
     folder: Path | None
-    """The run folder; at a site, its `out`."""
+    """The run folder. At a site, the folder that was given as `out`."""
     never_counted: dict[str, str] = field(default_factory=dict)
-    """The sites of which nothing is in the model, each with the cause."""
+    """The sites that contributed nothing to the model, each with the reason."""
     sites: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """With `compare_alone`, the rows of sites.csv; at a site, its own."""
+    """With `compare_alone`, the rows of sites.csv. At a site, only the site's own row."""
 
     def model_of(self, client: int) -> nn.Module:
-        """After `simulate` with personal models: a copy of `model`, as this client has it."""
+        """Return a copy of `model` with one client's personal weights, after `simulate`."""
         if not (self.folder and (checkpoint := load_checkpoint(self.folder))):
             raise InputError("At a site, `model` is the site's own already.")
         model = copy.deepcopy(self.model)
@@ -105,27 +103,30 @@ def simulate(
     """Train with virtual clients on this machine, as `fedloom simulate` does.
 
     Args:
-        model: A module, which is copied and left as it is; a function that builds one; or a name
-            as `--model` takes it.
-        train: One data set or DataLoader to split, or a list or a dict with one for each client.
-            Without it, the setting `dataset` holds.
-        test: What the server scores the global model on. Without it, clients use a holdout.
-        loss: From outputs and targets to a batch's mean loss. The default is the model's own
-            `loss`, or else cross-entropy.
-        optimizer: sgd, adam or adamw; or from parameters to an optimiser, called in each round.
-        metrics: By name, functions from a whole set's outputs and targets to a number.
-        strategy: A built-in one's name, or an instance of your subclass of `FedAvg`.
-        collate: From a list of items to a batch.
-        training_step: From the model and a batch to its loss, or to a dict with "loss".
-        fit: `fit(model, data, local)` does all of a client's training in a round, in place.
-        evaluate: From the model and a data set to a dict of scores.
-        on_round: Hears each row of metrics, and stops the run by returning True.
+        model: A module, which is copied and left unchanged; a function that builds one; or a name
+            that `--model` takes.
+        train: One Dataset or DataLoader to partition, or a list or a dict with one for each
+            client. Without it, the setting `dataset` names the data.
+        test: The data on which the server scores the global model. Without it, each client scores
+            the model on a holdout of its own data.
+        loss: A function from outputs and targets to a batch's mean loss. The default is the loss
+            that the model itself returns, or else cross-entropy.
+        optimizer: "sgd", "adam" or "adamw", or a function from the parameters to an optimizer,
+            which each client calls in each round.
+        metrics: Functions from a whole data set's outputs and targets to a number, by name.
+        strategy: The name of a built-in strategy, or an instance of your subclass of `FedAvg`.
+        collate: A function from a list of items to a batch, like a DataLoader's `collate_fn`.
+        training_step: A function from the model and a batch to the loss, or to a dict with "loss".
+        fit: A function `fit(model, data, local)` that does all of a client's training in a round,
+            changing the model in place.
+        evaluate: A function from the model and a data set to a dict of scores.
+        on_round: A function that receives each round's metrics. Returning True stops the run.
         verbose: Whether to print a line for each round.
         settings: Any setting of the command, such as `rounds=10`. A run resumes only if `out`
             names its folder.
     """
-    with as_guest():
-        code = OwnCode.of(
+    with preserve_global_state():
+        code = UserCode.from_arguments(
             model,
             strategy,
             loss=loss,
@@ -138,19 +139,20 @@ def simulate(
             on_round=on_round,
         ).with_data(train, test)
         settings |= {"model": model, "strategy": strategy}
-        settings |= {"optimizer": optimizer} if isinstance(optimizer, str) else {}
-        values, code = describe(SIMULATION, settings, code, deals=True)
-        experiment, machine, host = Experiment.pick(values), Machine.pick(values), Host()
-        problem, limits = _problem(values, code, host), patient(Checks.pick(values))
+        if isinstance(optimizer, str):
+            settings["optimizer"] = optimizer
+        values, code = run_settings(SIMULATION_GROUPS, settings, code, has_all_data=True)
+        thread = CallingThread()
+        prepared = _prepare(values, code, thread)
+        workers = WorkerSettings.pick(values)
         with (
-            in_folder(values) as values,
-            open_own_pool(Workers.pick(values), experiment, machine, code) as (pool, setup),
-            open_run(
-                experiment, problem, limits, machine, Output.pick(values), code.strategy(experiment)
-            ) as run,
-            _narrated(run, verbose),
+            output_folder(values) as output,
+            open_pool_for_code(workers, Experiment.pick(values), prepared.machine, code) as opened,
+            prepared.open(output, simulation_limits(UpdateLimits.pick(values))) as run,
+            _report_events(run, prepared.data.notes, verbose),
         ):
-            complete(simulate_or_centralise(run, pool, setup), host)
+            pool, setup = opened
+            thread.run(simulate_or_centralise(run, pool, setup))
         return _result(run)
 
 
@@ -169,13 +171,13 @@ def serve(
     verbose: bool = True,
     **settings: Any,
 ) -> Result:
-    """Be the server until the run is finished, as `fedloom server` is.
+    """Run the server until the run is finished, as `fedloom server` does.
 
     The arguments are those of `simulate`. Clients bring their own data, unless `dataset` is set.
     The server never calls `fit`, and only checks that the strategy allows it.
     """
-    with as_guest():
-        code = OwnCode.of(
+    with preserve_global_state():
+        code = UserCode.from_arguments(
             model,
             strategy,
             loss=loss,
@@ -187,28 +189,27 @@ def serve(
             on_round=on_round,
         ).with_data(None, test)
         settings |= {"model": model, "strategy": strategy}
-        values, code = describe(SERVER, settings, code, deals=False)
-        experiment, machine, host = Experiment.pick(values), Machine.pick(values), Host()
-        listen, access = Listen.pick(values), Access.pick(values)
+        values, code = run_settings(SERVER_GROUPS, settings, code, has_all_data=False)
+        listen = ListenSettings.pick(values)
+        access = AccessSettings.pick(values)
         listener.check_address(listen)
-        problem, limits = _problem(values, code, host), Limits.pick(values)
+        thread = CallingThread()
+        prepared = _prepare(values, code, thread)
 
-        def announce(door: listener.Door) -> None:
-            if verbose and not door.invites:
-                say(listener.NAMED_ONLY)
+        def announce(endpoints: listener.Door) -> None:
+            if verbose and not endpoints.invites:
+                _log(listener.NAMED_ONLY)
             if verbose and not access.invite_file:
-                for invite in door.invites:
-                    say(f'A client joins with fedloom.join("{invite.spell()}", model, data)')
+                for invite in endpoints.invites:
+                    _log(f'A client joins with fedloom.join("{invite.spell()}", model, data)')
 
         with (
-            in_folder(values) as values,
-            open_run(
-                experiment, problem, limits, machine, Output.pick(values), code.strategy(experiment)
-            ) as run,
-            _narrated(run, verbose),
+            output_folder(values) as output,
+            prepared.open(output, ServerLimits.pick(values)) as run,
+            _report_events(run, prepared.data.notes, verbose),
         ):
-            work = listener.serve(run, listen, access, announce, listen.linger)
-            complete(shown(run, Board.pick(values), work), host)
+            serving = listener.serve(run, listen, access, announce, listen.linger)
+            thread.run(with_dashboard(run, DashboardSettings.pick(values), serving))
         return _result(run)
 
 
@@ -230,16 +231,17 @@ def join(
     verbose: bool = True,
     **settings: Any,
 ) -> Result | None:
-    """Be a client until the run is finished, as `fedloom client` is.
+    """Train as a client until the run is finished, as `fedloom client` does.
 
-    `server` is HOST:PORT or an invite, and `data` is what this client trains on. It scores the
-    final model on `test`, for itself alone, and keeps both in the folder `out`. The other arguments
-    are those of `simulate`. Give a strategy only if the server has one of its own.
+    `server` is HOST:PORT or an invite, and `data` is what this client trains on. The client scores
+    the final model on `test` without sending the scores, and saves the model and the scores in the
+    folder `out`. The other arguments are those of `simulate`. Give a strategy only if the server
+    has a custom one.
 
-    Returns None only if no global model has ever reached it.
+    Returns None only if no global model has ever reached this client.
     """
-    with as_guest():
-        code = OwnCode.of(
+    with preserve_global_state():
+        code = UserCode.from_arguments(
             model,
             strategy,
             loss=loss,
@@ -249,77 +251,109 @@ def join(
             training_step=training_step,
             fit=fit,
             evaluate=evaluate,
-        )
+        ).with_data(data, test, train_name="data")
         named = {"invite": server, "model": model if isinstance(model, str) else None}
-        named |= {"strategy": strategy} if isinstance(strategy, str) else {}
-        code = code.with_data(data, test, "data")
-        values = check_settings(CLIENT, named | settings, code)
-        own, stay = Belongings.pick(values), Stay.pick(values)
+        if isinstance(strategy, str):
+            named["strategy"] = strategy
+        values = client_settings(CLIENT_GROUPS, named | settings, code)
+        connection = ConnectionSettings.pick(values)
         folder = None if out is None else user_path(out)
-        wishes = Wishes(True, folder, code.is_untimed or is_untimed(own), Protection.pick(values))
-        key = None
-        with suppress(Exception):  # The trial says what is wrong with the data.
-            key = content_key(whole(code.train, Experiment.pick({}))) if code.train else None
-        loader, home = loader_for(own, wishes.terms, code), Home(stay.state_dir, own, key)
-        tell = say if verbose else lambda _: None
-        worker, refused = Worker(Machine.pick(values), loader, home, tell, wishes=wishes), {}
+        worker = _client_worker(values, code, folder, verbose)
+        never_counted = {}
         try:
-            complete(joining.join(Target.pick(values), Access.pick(values), stay, worker))
+            joined = joining.join(
+                ServerAddressSettings.pick(values), AccessSettings.pick(values), connection, worker
+            )
+            CallingThread().run(joined)
         except NeverCounted as error:
             worker.warn(str(error))
-            refused = {stay.name or "this client": str(error)}
+            never_counted = {connection.name or "this client": str(error)}
         finally:
             worker.close()
-    for text in worker.warnings if not verbose else ():
-        warnings.warn(text, stacklevel=2)
-    kept = worker.outcome
-    return Result(kept.model.cpu(), kept.history, folder, refused, kept.sites) if kept else None
+    if not verbose:
+        for text in worker.warnings:
+            warnings.warn(text, stacklevel=2)
+    outcome = worker.outcome
+    if not outcome:
+        return None
+    return Result(outcome.model.cpu(), outcome.history, folder, never_counted, outcome.sites)
 
 
-def _problem(values: Mapping[str, Any], code: OwnCode, host: Host) -> Problem:
-    saved = load_checkpoint(values["out"]) if code.train and "out" in values else None
-    settings, known = (
-        (Experiment.pick(values), Machine.pick(values)),
-        saved and saved.partition_hash,
+def _client_worker(
+    values: Mapping[str, Any], code: UserCode, out: Path | None, verbose: bool
+) -> Worker:
+    """Build the object that loads a client's data and trains on it, for `join`."""
+    files = ClientFiles.pick(values)
+    terms = PrivacyTerms.pick(values)
+    options = Wishes(True, out, code.is_untimed or is_untimed(files), terms)
+    data_key = None
+    if code.train:
+        with suppress(Exception):  # The preflight check reports what is wrong with the data.
+            data_key = content_key(as_test_shard(code.train, Experiment.pick({})))
+    state_dir = Home(ConnectionSettings.pick(values).state_dir, files, data_key)
+    log = _log if verbose else lambda _: None
+    return Worker(
+        MachineSettings.pick(values), loader_for(files, terms, code), state_dir, log, wishes=options
     )
-    code = replace(code, on_round=code.on_round and partial(host.call, code.on_round))
-    return load_problem(*settings, code=code, known_split=known or "")
+
+
+def _prepare(values: Mapping[str, Any], code: UserCode, thread: CallingThread) -> PreparedRun:
+    """Prepare a run whose `on_round` callback is executed on the user's own thread."""
+    if code.on_round:
+        code = replace(code, on_round=partial(thread.call, code.on_round))
+    return prepare_run(values, code)
 
 
 @contextmanager
-def _narrated(run: Run, verbose: bool) -> Iterator[None]:
-    """Even without `verbose`, what makes a result less than it seems is not passed over."""
-    doubts: list[str] = []
+def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[None]:
+    """Print the run's events if `verbose`. Otherwise, issue the important ones as warnings.
 
-    def hear(event: Event) -> None:
+    An event is important if it makes the result less reliable than it seems, as when a site has
+    never counted.
+    """
+    important: list[str] = []
+
+    def on_event(event: Event) -> None:
         if verbose and event.kind != "error":
             for line in event.text, *event.facts.get("traceback", "").splitlines():
-                say(line)
+                _log(line)
         elif event.facts.get("about") in ("scores", "schema") or event.kind == "raised":
-            doubts.append(event.text.removeprefix("Warning: "))
+            important.append(event.text.removeprefix("Warning: "))
         elif absent := event.facts.get("never_counted"):
-            doubts.append(absentees.describe(absent))
+            important.append(absentees.describe(absent))
 
     if verbose:
-        for line in *run.problem.findings, status.introduction(run):
-            say(line)
-        say(f"Run folder: {run.record.folder.path}")
-    run.events.listeners.append(hear)
+        for line in *notes, status.introduction(run):
+            _log(line)
+        _log(f"Run folder: {run.record.folder.path}")
+    run.events.listeners.append(on_event)
     yield
-    for text in doubts:
+    for text in important:
         warnings.warn(text, stacklevel=4)
 
 
 def _result(run: Run) -> Result:
-    folder, state = run.record.folder.path, run.checkpoint.state
+    """Write the report if the settings ask for one, and return the finished run's result."""
+    folder = run.record.folder.path
+    state = run.checkpoint.state
     if run.record.output.report:
         from .lab.reports.report import write_report
 
         try:
             write_report([folder], folder)
-        except FedloomError as error:  # A picture is not worth losing the result for.
-            say(str(error))
-    load_weights(model := run.evaluator.model, state.weights)
-    absent = run.absentees.after(state.round)
-    rows, sites = list(run.checkpoint.metrics), run.checkpoint.sites
-    return Result(model.cpu().eval(), rows, folder, absent, sites)
+        except FedloomError as error:  # A failed report is not worth losing the result for.
+            _log(str(error))
+    model = run.evaluator.model
+    load_weights(model, state.weights)
+    return Result(
+        model=model.cpu().eval(),
+        history=list(run.checkpoint.metrics),
+        folder=folder,
+        never_counted=run.absentees.after(state.round),
+        sites=run.checkpoint.sites,
+    )
+
+
+def _log(text: str) -> None:
+    """Print a line at once, with any control characters made harmless."""
+    print(replace_controls(text), flush=True)

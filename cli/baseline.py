@@ -3,13 +3,19 @@
 from argparse import Namespace
 from typing import Any
 
-from ..common.settings import Checks, Mode, StrategySettings
-from ..common.settings.combinations import refuse_combinations
+from ..common.compatibility import check_settings
+from ..common.settings import BaselineSettings, StrategySettings, UpdateLimits
 from . import simulate
 
-GROUPS = [group for group in simulate.GROUPS if group not in (Mode, StrategySettings, Checks)]
+GROUPS = [
+    group
+    for group in simulate.GROUPS
+    if group not in (BaselineSettings, StrategySettings, UpdateLimits)
+]
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    refuse_combinations(values := values | {"centralised": True}, values)
+    """Run `fedloom simulate` with all training data in one place."""
+    values = values | {"centralised": True}
+    check_settings(values)
     simulate.main(values, arguments)

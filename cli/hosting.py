@@ -1,4 +1,4 @@
-"""What the commands that host a run share: preparing it, and saying how to join."""
+"""Helpers for the commands that host a run: opening it, and printing how clients can join."""
 
 import os
 import shlex
@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..common.settings import PRIVATE, Access, Experiment, Limits, Machine, Output
-from ..common.settings.strategy import is_own_class
+from ..common.settings import PRIVATE, AccessSettings, Experiment, OutputSettings, ServerLimits
+from ..common.settings.methods import is_strategy_path
 from . import terminal
 
 if TYPE_CHECKING:
@@ -19,45 +19,47 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_run(
-    values: Mapping[str, Any], limits: Limits, *, keep_leases: bool = False
+    values: Mapping[str, Any], limits: ServerLimits, *, keep_leases: bool = False
 ) -> Iterator["Run"]:
-    """Load the data, open the run's folder, and say what is about to be trained."""
-    from ..common.device import choose_device
-    from ..common.tasks.problem import load_problem
-    from ..server import setup
+    """Load the data, open the run's folder, and print what is about to be trained."""
+    from ..lab.run_setup import prepare_run
     from ..server.monitoring import status
 
-    experiment, machine = Experiment.pick(values), Machine.pick(values)
-    choose_device(machine)  # A wrong one should not wait for a download.
     with terminal.live_display():
-        problem = load_problem(experiment, machine, terminal.show_progress)
-    for line in problem.findings:
+        prepared = prepare_run(values, on_progress=terminal.show_progress)
+    for line in prepared.data.notes:
         terminal.say(line)
-    settings = experiment, problem, limits, machine, Output.pick(values)
-    with setup.open_run(*settings, keep_leases=keep_leases) as run:
+    with prepared.open(OutputSettings.pick(values), limits, keep_leases=keep_leases) as run:
         terminal.say(status.introduction(run), "bold")
         terminal.say(f"Run folder: {run.record.folder.path}")
         yield run
 
 
-def say_how_to_join(door: "Door", access: Access, experiment: Experiment) -> None:
-    """The one place where the invite is printed. It is no event, so it reaches no log."""
+def say_how_to_join(endpoints: "Door", access: AccessSettings, experiment: Experiment) -> None:
+    """Print the command with which a client joins the run.
+
+    The command holds the invite, which is a secret. So it is printed directly, and not as an event
+    that would reach the log.
+    """
     from ..server.transport.listener import NAMED_ONLY
 
-    if not door.invites:
+    if not endpoints.invites:
         terminal.say(NAMED_ONLY, "bold cyan")
         return
     if access.invite_file:
-        words = [["--invite-file", str(access.invite_file)]]
+        targets = [["--invite-file", str(access.invite_file)]]
     else:
-        words = [[invite.spell()] for invite in door.invites]
-    extra = ["--insecure"] if access.insecure and not door.invites[0].address.is_loopback else []
-    extra += ["--task", task.name] if (task := experiment.files.task) else []
-    if is_own_class(strategy := experiment.strategy.strategy):
-        extra += ["--strategy", Path(strategy).name]
+        targets = [[invite.spell()] for invite in endpoints.invites]
+    flags = []
+    if access.insecure and not endpoints.invites[0].address.is_loopback:
+        flags += ["--insecure"]
+    if task_file := experiment.files.task:
+        flags += ["--task", task_file.name]
+    if is_strategy_path(strategy := experiment.strategy.strategy):
+        flags += ["--strategy", Path(strategy).name]
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    terminal.say("A client joins with" + (" one of:" if len(words) > 1 else ":"))
-    for line in words:
-        terminal.say("  " + quote(["fedloom", "client", *line, *extra]), "bold cyan")
+    terminal.say("A client joins with one of:" if len(targets) > 1 else "A client joins with:")
+    for target in targets:
+        terminal.say("  " + quote(["fedloom", "client", *target, *flags]), "bold cyan")
     if experiment.data.dataset == PRIVATE:
         terminal.say("Each adds its own data and a folder: --local-data PATH --out results")

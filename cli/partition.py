@@ -7,44 +7,52 @@ from typing import Any
 from rich.table import Table
 
 from ..common.files import user_path
-from ..common.settings import DataSettings, Experiment, Seed, Storage
-from ..common.text import count, printable
+from ..common.settings import CacheSettings, DataSettings, Experiment, SeedSettings
+from ..common.text import pluralize, replace_controls
 from . import terminal
 
-GROUPS = [DataSettings, Seed, Storage]
-MOST_ROWS = 50
+GROUPS = [DataSettings, SeedSettings, CacheSettings]
+MAX_PRINTED_SHARDS = 50
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the `--out` flag, which this command does not share with the settings."""
     parser.add_argument(
         "--out", type=user_path, metavar="FOLDER", help="For partition.csv and partition.png."
     )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..common.data.partition import partition
-    from ..common.data.store import load_images
-    from ..common.tasks.origin import origin_of
+    """Partition the training set, print each shard's class counts, and save them with a plot."""
+    from ..common.tasks.data import LoadOptions
+    from ..common.tasks.registry import create_task
     from ..lab.reports.report import write_partition
+    from ..lab.simulation.work_items import refuse_private_data
 
-    data, seed = DataSettings.pick(values), Seed.pick(values).seed
-    dataset = origin_of(Experiment.pick(values)).dataset_to_split()
+    experiment = Experiment.pick(values)
+    settings = experiment.data
+    refuse_private_data(experiment)
+    task = create_task(experiment)
     with terminal.live_display():
-        train = load_images(dataset, "train", Storage.pick(values), terminal.show_progress)
-    for line in train.notes:
+        options = LoadOptions(CacheSettings.pick(values), terminal.show_progress)
+        train = task.load_train(settings.dataset, options)
+    assert train
+    for line in task.describe_source(train, "training"):
         terminal.say(line)
-    split = partition(train.labels, len(dataset.classes), data, seed)
-    name = split.fingerprint(train.fingerprint)
+    classes, partition = task.partition(train, known_hash="")
+    partition_hash = partition.fingerprint(train.fingerprint)
 
-    terminal.say(f"{dataset.name} ({data.split_name}), seed {seed}, partition_hash {name}", "bold")
+    title = f"{settings.dataset} ({settings.split_name}), seed {experiment.schedule.seed}"
+    terminal.say(f"{title}, partition_hash {partition_hash}", "bold")
     table = Table(box=None, header_style="bold", pad_edge=False, collapse_padding=True)
-    for header in "shard", *dataset.classes, "total":
-        table.add_column(printable(header), justify="right")
-    for shard, row in enumerate(split.counts.T[:MOST_ROWS]):
-        table.add_row(*map(str, (shard, *row, row.sum())))
+    for header in "shard", *classes, "total":
+        table.add_column(replace_controls(header), justify="right")
+    for shard, counts in enumerate(partition.counts.T[:MAX_PRINTED_SHARDS]):
+        table.add_row(*map(str, (shard, *counts, counts.sum())))
     terminal.print_table(table)
-    if data.clients > MOST_ROWS:
-        terminal.say(f"and {count(data.clients - MOST_ROWS, 'more shard')}")
-    out = arguments.out or Path("runs", f"partition_{Path(dataset.name).name}_{name[:6]}")
-    write_partition(dict(zip(dataset.classes, split.counts.tolist(), strict=True)), out)
+    if settings.clients > MAX_PRINTED_SHARDS:
+        terminal.say(f"and {pluralize(settings.clients - MAX_PRINTED_SHARDS, 'more shard')}")
+    default_out = Path("runs", f"partition_{Path(settings.dataset).name}_{partition_hash[:6]}")
+    out = arguments.out or default_out
+    write_partition(dict(zip(classes, partition.counts.tolist(), strict=True)), out)
     terminal.say(f"partition.csv and partition.png are in {out}")

@@ -3,36 +3,48 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from ..common.settings import SERVER, Access, Board, Limits, Listen
-from ..common.text import duration
+from ..common.settings import (
+    SERVER_GROUPS,
+    AccessSettings,
+    DashboardSettings,
+    ListenSettings,
+    ServerLimits,
+)
+from ..common.text import format_duration
 from . import terminal
 from .keyboard import has_keyboard, heeding_enter
 
 if TYPE_CHECKING:
     from ..server.transport.listener import Door
 
-GROUPS = SERVER
+GROUPS = SERVER_GROUPS
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..common.tasks.own_settings import with_task
-    from ..server.monitoring.dashboard import shown
+    """Open the run, and serve its clients until it is finished."""
+    from ..common.tasks.run_settings import resolve_settings
+    from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
     from .view import watch
 
-    listen, access = Listen.pick(values), Access.pick(values)
+    listen = ListenSettings.pick(values)
+    access = AccessSettings.pick(values)
     check_address(listen)
-    with open_run(with_task(values, deals=False), Limits.pick(values), keep_leases=True) as run:
+    values = resolve_settings(values, deals=False)
+    with open_run(values, ServerLimits.pick(values), keep_leases=True) as run:
 
-        def announce(door: "Door") -> None:
+        def announce(endpoints: "Door") -> None:
             if not run.finished:
-                say_how_to_join(door, access, run.experiment)
+                say_how_to_join(endpoints, access, run.experiment)
                 if has_keyboard():
                     terminal.say("Press Enter to start with whoever is there.")
 
-        work = heeding_enter(run, serve(run, listen, access, announce, listen.linger))
-        staying = (
-            f"Staying for {duration(listen.linger)}, to tell late clients that it is finished."
+        last_line = ""
+        if listen.linger:
+            linger = format_duration(listen.linger)
+            last_line = f"Staying for {linger}, to tell late clients that it is finished."
+        serving = heeding_enter(run, serve(run, listen, access, announce, listen.linger))
+        watch(
+            run, with_dashboard(run, DashboardSettings.pick(values), serving), last_line=last_line
         )
-        watch(run, shown(run, Board.pick(values), work), last_line=staying * bool(listen.linger))

@@ -1,125 +1,212 @@
-"""A client's copy of the model: taking on the global weights, and giving back its own."""
+"""A client's copy of the model: loading the global weights into it, and reading its own back."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..common.device import move_model
+from ..common.device import move_model, preserve_rng_state
 from ..common.errors import FedloomError
 from ..common.messages import GlobalModel
 from ..common.strategies.fedavg import Vectors
 from ..common.train_modes import TrainModeSnapshot
-from ..common.updates.frozen import Frozen
+from ..common.updates.frozen import Frozen, as_base, base_name
 from ..common.updates.layout import Layout, detach_extras
-from ..common.updates.weights import Weights, load_weights, weights_of
-from .attributes import Attributes
+from ..common.updates.weights import Weights, checksum, decode, encode, load_weights, weights_of
+from .base_cache import BaseModelCache
+from .model_attributes import ModelAttributes
 
-PROBES = 16  # values that are looked at in each frozen tensor
+SAMPLED_VALUES = 16  # This many values of each frozen tensor are compared to notice a change.
+MAX_MODEL_COPIES = 8
 
 
 class LocalModel:
+    """A client's model, together with which of its tensors are trained, frozen or personal.
+
+    Args:
+        module: The model with its initial weights.
+        device: The device to move it to.
+        personal: The setting that names the layers which stay on each client.
+    """
+
     def __init__(
         self, module: nn.Module, device: torch.device, personal: str | None = None
     ) -> None:
-        self.module, self.layout = move_model(module, device), Layout.of(module, personal)
-        self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        self.attributes = Attributes(module, device)
-        self._modes = TrainModeSnapshot(module)
-        self._first = self.personal()  # as the server has them, and as each client's begin
+        self.module = move_model(module, device)
+        self.layout = Layout.of(module, personal)
+        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.attributes = ModelAttributes(module, device)
+        self._train_modes = TrainModeSnapshot(module)
+        # The server holds these values, and each client's personal tensors start from them.
+        self._initial_personal = self.personal()
         self._frozen: Frozen | None = None
-        self._marks = self._look()
-        self._shared: GlobalModel | None = None  # a model that several turns load
-        self._verified = ""  # the checksum that it has been found to have
+        self._frozen_marks = self._sample_frozen()
+        self._verify_once: GlobalModel | None = None  # A model that several virtual clients load.
+        self._verified_checksum = ""
 
     @property
     def frozen(self) -> Frozen:
-        """The frozen parameters that it holds. They are hashed again only if they have changed."""
-        if (marks := self._look()) != self._marks or self._frozen is None:
-            self._frozen, self._marks = Frozen.of(self.frozen_tensors(), self.layout.frozen), marks
+        """Return the names and checksum of the frozen tensors, hashing them only after a change."""
+        marks = self._sample_frozen()
+        if self._frozen is None or marks != self._frozen_marks:
+            self._frozen = Frozen.of(self.frozen_tensors(), self.layout.frozen)
+            self._frozen_marks = marks
         return self._frozen
 
     def frozen_tensors(self) -> Weights:
-        moving = {entry.name for entry in self.layout.entries}
-        return weights_of(self.module, without=moving) | self._first
+        """Return a copy of the frozen tensors, with the personal ones at their initial values."""
+        non_frozen = {entry.name for entry in self.layout.entries}
+        return weights_of(self.module, without=non_frozen) | self._initial_personal
 
     def personal(self) -> Weights:
-        """A copy of the personal tensors."""
+        """Return a copy of the personal tensors, which never leave the client."""
         if not self.layout.personal:
             return {}
         others = self.module.state_dict().keys() - self.layout.personal
         return weights_of(self.module, without=others)
 
+    def weights(self) -> Weights:
+        """Return a copy of the tensors that are not frozen."""
+        return weights_of(self.module, without=self.layout.frozen)
+
     def for_training(self) -> nn.Module:
-        """In training mode, and with no gradient left from another turn."""
-        self._modes.train()
+        """Return the module in training mode, with no gradients left from an earlier round."""
+        self._train_modes.train()
         self.module.zero_grad()
         return self.module
 
     def make_gradients_dense(self) -> None:
-        """An embedding's may be sparse, which few operations take."""
+        """Convert sparse gradients, such as an embedding's, which few operations accept."""
         for parameter in self.parameters.values():
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
 
-    def weights(self) -> Weights:
-        """A copy of those that are not frozen."""
-        return weights_of(self.module, without=self.layout.frozen)
-
     def put(self, weights: Weights) -> None:
-        """Load these tensors of a global model, and leave the others as they are."""
+        """Load some tensors of a global model, which may include frozen and personal ones."""
         if not self.layout.frozen.isdisjoint(weights):
             self._frozen = None
-            self._first |= {n: weights[n].clone() for n in self._first if n in weights}
+            for name in self._initial_personal.keys() & weights.keys():
+                self._initial_personal[name] = weights[name].clone()
         self.wear(weights)
 
-    def wear(self, own: Weights) -> None:
-        """Load these tensors. Any other personal one becomes what it was at first."""
-        if not (own or self._first):
+    def wear(self, weights: Weights) -> None:
+        """Load a client's own tensors, and reset all other personal ones to their first values."""
+        if not (weights or self._initial_personal):
             return
-        if self._look() != self._marks:
+        if self._sample_frozen() != self._frozen_marks:
             self._frozen = None
-        load_weights(self.module, self._first | own)
-        self._marks = self._look()
+        load_weights(self.module, self._initial_personal | weights)
+        self._frozen_marks = self._sample_frozen()
 
     def load(self, model: GlobalModel) -> tuple[Weights, Vectors]:
-        """Take on the global model. Returns its moving tensors, and the strategy's vectors."""
+        """Load the global model and verify it against the server's checksum.
+
+        Returns:
+            The model's non-frozen tensors, and the vectors that the strategy has sent with it.
+        """
         sent, received = detach_extras(model.tensors)
         weights = self.layout.in_full(sent)
-        moving = self.layout.moving(weights)
-        if difference := self.layout.difference(moving):
+        non_frozen = self.layout.moving(weights)
+        if difference := self.layout.difference(non_frozen):
             raise FedloomError(f"the server's model is not the client's: {difference}")
         self.put(weights)
-        # Read back from the model itself: a broken broadcast would only look like slow learning.
-        if model is not self._shared or self._verified != model.sha256 + self.frozen.sha256:
+        # The weights are read back from the module, since a broken broadcast would otherwise only
+        # look like slow learning.
+        expected = model.sha256 + self.frozen.sha256
+        if model is not self._verify_once or self._verified_checksum != expected:
             if model.sha256 != self.frozen.checksum(self.weights()):
                 raise FedloomError("the weights that it loaded do not match the server's checksum")
-            self._verified = model.sha256 + self.frozen.sha256
-        return moving, {name: vector.clone() for name, vector in received.items()}
+            self._verified_checksum = expected
+        return non_frozen, {name: vector.clone() for name, vector in received.items()}
 
     @contextmanager
     def verifying_once(self, model: GlobalModel | None) -> Iterator[None]:
-        """In this block, only the first load of that very model is read back."""
-        self._shared, self._verified = model, ""
+        """Verify `model` only the first time that it is loaded inside the block."""
+        self._verify_once = model
+        self._verified_checksum = ""
         try:
             yield
         finally:
-            self._shared = None
+            self._verify_once = None
 
-    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return itertools.chain(self.module.named_parameters(), self.module.named_buffers())
+    def _sample_frozen(self) -> list[tuple[int, str]]:
+        """Return a cheap summary of the frozen tensors that changes if one of them is written to.
 
-    def _look(self) -> list[tuple[int, str]]:
-        """A cheap sign of any write to a frozen parameter. One through `.data` has no version."""
+        It holds each tensor's version counter and a few of its values, since a write through
+        `.data` does not advance the counter.
+        """
+        if not self.layout.frozen:
+            return []
         marks = []
-        for name, parameter in self._tensors() if self.layout.frozen else ():
-            is_still = name in self.layout.frozen and name not in self.layout.personal
-            if is_still and (size := parameter.numel()):
-                dense = torch.atleast_1d(parameter.to_dense())  # type: ignore[no-untyped-call]
-                places = np.unravel_index(np.arange(0, size, -(-size // PROBES)), dense.shape)
-                values = dense[places]  # Not `take`, which MPS lacks.
-                marks.append((parameter._version, str(values.tolist())))
+        tensors = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
+        for name, tensor in tensors:
+            is_constant = name in self.layout.frozen and name not in self.layout.personal
+            if is_constant and (size := tensor.numel()):
+                dense = torch.atleast_1d(tensor.to_dense())  # type: ignore[no-untyped-call]
+                flat_indices = np.arange(0, size, math.ceil(size / SAMPLED_VALUES))
+                values = dense[np.unravel_index(flat_indices, dense.shape)]  # MPS has no `take`.
+                marks.append((tensor._version, str(values.tolist())))
         return marks
+
+
+class ModelCopies:
+    """Further copies of a client's model, for a strategy that compares it with other models.
+
+    A copy is built when a strategy first asks for it, and is reused in later rounds.
+    """
+
+    def __init__(self, model: LocalModel, build: Callable[[], LocalModel]) -> None:
+        self._model = model
+        self._build = build
+        self._copies: list[LocalModel] = []
+
+    def for_round(self, start: Weights, personal: Weights) -> Callable[[Tensor], nn.Module]:
+        """Return the function `LocalRound.model_with` for one round of one client.
+
+        That function returns a frozen copy of the model whose parameters are the given vector. The
+        copy's other tensors are those in `start` and `personal`, as at the start of the round.
+        """
+        loaded_vectors: list[Tensor] = []
+
+        def model_with(vector: Tensor) -> nn.Module:
+            for copy, loaded in zip(self._copies, loaded_vectors, strict=False):
+                if loaded is vector:
+                    return copy.module
+            if len(loaded_vectors) == MAX_MODEL_COPIES:
+                raise ValueError(
+                    f"model_with makes {MAX_MODEL_COPIES} copies a round: pass the same tensors"
+                )
+            if len(loaded_vectors) == len(self._copies):
+                # The result must not depend on whether this worker has built the copy before.
+                with preserve_rng_state():
+                    self._copies.append(self._build())
+                self._copies[-1].module.requires_grad_(False)
+            copy = self._copies[len(loaded_vectors)]
+            if copy.frozen != self._model.frozen:
+                copy.put(self._model.frozen_tensors())
+            copy.wear(start | personal | copy.layout.unflatten(vector))
+            copy.attributes.restore(b"")
+            loaded_vectors.append(vector)
+            return copy.module.eval()
+
+        return model_with
+
+
+def load_cached_frozen(model: LocalModel, key: str, cache_dir: Path) -> None:
+    """Load the frozen tensors with the checksum `key` from the cache, if it has them intact."""
+    with suppress(OSError, ValueError, KeyError, RuntimeError):  # The server then sends them.
+        tensors = decode(BaseModelCache(cache_dir).path(key, ".safetensors").read_bytes())
+        if checksum(tensors) == key:
+            names = (name for name in model.layout.frozen if base_name(name) in tensors)
+            model.put({name: tensors[base_name(name)] for name in names})
+
+
+def cache_frozen(model: LocalModel, cache_dir: Path) -> None:
+    """Save the model's frozen tensors in the cache, so that a later run need not send them."""
+    tensors = as_base(model.frozen_tensors())
+    BaseModelCache(cache_dir).save(checksum(tensors), ".safetensors", encode(tensors))

@@ -1,24 +1,25 @@
-"""From the settings to a workload: the one place on a client that asks which mode is on."""
+"""Building a client's task, trainer and request handler from the run's settings.
+
+This is the only place on a client that asks which privacy mechanism, codec or attack is on.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import safetensors.numpy
 import torch
 
-from ..common.data.catalog import Dataset, OnProgress
-from ..common.data.images import ImageSource
-from ..common.data.items import ItemSource
-from ..common.data.labels import RENUMBER, clash
+from ..common.compatibility import check_parts, model_parts
+from ..common.data.catalog import OnProgress
+from ..common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ..common.data.shard import Shard
-from ..common.data.source import Source, cut, deal, findings, read_folder, whole
-from ..common.data.store import Images, load_images
 from ..common.device import choose_device, seeded
 from ..common.errors import InputError, Refused, Unfit
 from ..common.messages import Welcome, run_tag
-from ..common.models.outputs import scores_in
+from ..common.models.user_models import find_logits
+from ..common.pretrained.lookup import find_pretrained, find_published
+from ..common.pretrained.specs import PretrainedSpec
 from ..common.privacy.disclosure import Disclosure
 from ..common.privacy.records import refuse_coupling
 from ..common.settings import (
@@ -32,29 +33,99 @@ from ..common.settings import (
 )
 from ..common.settings.methods import is_strategy_path
 from ..common.strategies import build_strategy
-from ..common.tables.schema import Schema
+from ..common.tasks.data import ClientDataRequest, LoadOptions
 from ..common.tasks.forward import forward
-from ..common.tasks.origin import content_key, origin_of
-from ..common.tasks.own_code import OwnCode
-from ..common.tasks.own_settings import refuse_beside_built_in
+from ..common.tasks.registry import choose_task
+from ..common.tasks.spec import TaskSpec
 from ..common.tasks.task import Task
-from ..common.tasks.task_file import clients_code
+from ..common.tasks.task_file import load_client_code
+from ..common.tasks.user_code import UserCode
 from ..common.text import sanitize
 from ..common.updates import attacks
-from ..common.updates.checks import refuse_uncovered
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
 from ..common.updates.transforms import Clip, LocalNoise, Transform
-from .bases import base_for
-from .fitting import Fitter
+from .base_cache import BaseModelCache
+from .preflight import needs_preflight, run_preflight
 from .privacy.ledger import Ledger, NoiseOnOwnTerms
 from .privacy.masking import Masker
 from .privacy.records import RecordTrainer
 from .privacy.terms import check_run
-from .table import Informant, informant, table_holding, with_own_columns
-from .trainer import Trainer
-from .trial import try_out
+from .table import Informant, informant
+from .trainer import CustomFitTrainer, Trainer
 from .workload import Holding, Workload
+
+
+def load_workload(
+    welcome: Welcome,
+    machine: MachineSettings,
+    shared: bytes | None,
+    on_progress: OnProgress,
+    files: ClientFiles,
+    terms: PrivacyTerms,
+    code: UserCode | None = None,
+    test_data: Path | None = None,
+) -> Workload | Informant:
+    """Build a real client's request handler from the server's Welcome and this machine's files.
+
+    Args:
+        welcome: The server's description of the run.
+        machine: This machine's device, threads and cache folder.
+        shared: What the server has sent on request: the client's shard of a public data set, or a
+            pretrained model's configuration.
+        on_progress: Shows the progress of loading the data.
+        files: The client's settings that name its own data and code.
+        terms: The privacy that this client insists on.
+        code: The code that a Python program has passed.
+        test_data: The path of the client's own test set.
+
+    Raises:
+        PreflightError: If the user's model or data fails the preflight check.
+    """
+    check_run(terms, welcome.experiment.privacy)
+    code = _client_code(welcome, files, code, test_data)
+    pretrained = None
+    if welcome.base_sha256:
+        pretrained = _pretrained_spec(welcome, shared, files, machine.cache_dir)
+    task = _client_task(welcome, pretrained, files, code)
+    ledger = _open_ledger(welcome, files, terms)
+    if task.needs_schema:
+        return informant(welcome, task.experiment, files)
+
+    task.check_client_files(files)
+    trainer = build_trainer(task, machine)  # A wrong model should not wait for the data to load.
+    request = ClientDataRequest(
+        index=welcome.shard,
+        files=files,
+        options=LoadOptions(machine, on_progress),
+        partition_hash=welcome.partition_hash,
+        test_data=test_data,
+        sent_shard=None if pretrained else shared,
+        is_over=welcome.is_over,
+    )
+    data = task.load_client_data(request)
+    if difference := numbering_conflict(welcome.numbering, data.numbering):
+        cause = "it numbers its classes otherwise"
+        raise Unfit(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)
+    if needs_preflight(task) and not welcome.is_over:
+        run_preflight(build_trainer(task, machine), data.shard, data.holdout, data.test)
+    old = {("findings" if name == "notes" else name): v for name, v in vars(data).items()}  # shim
+    data: Any = Holding(**old, schema=task.spec.schema)  # type: ignore  # noqa  # shim
+    return make_workload(trainer, data, Masker(), ledger, on_progress)  # type: ignore  # noqa
+
+
+def build_trainer(task: Task, machine: MachineSettings) -> Trainer:
+    """Build the trainer for a task, with a new model on this machine's device."""
+    strategy = task.build_strategy()
+    experiment = task.experiment
+    return trainer_class(task, experiment)(task, experiment, strategy, choose_device(machine))
+
+
+def trainer_class(task: Task, experiment: Experiment) -> type[Trainer]:
+    """Return the class that trains under record-level DP, with the user's `fit`, or plainly."""
+    if experiment.privacy.dp == "record":
+        return RecordTrainer
+    return CustomFitTrainer if task.fit else Trainer
 
 
 def make_workload(
@@ -65,47 +136,136 @@ def make_workload(
     on_progress: OnProgress = lambda *_: None,
     scratch: Path | None = None,
 ) -> Workload:
-    """The parts that the trainer's experiment calls for, on a real client or a virtual one.
+    """Build the request handler of a real or virtual client, with the parts that the run needs.
 
-    `scratch` is a folder for what a virtual client would otherwise compute again in each turn.
+    `scratch` is a folder for features that a virtual client would otherwise compute in each round.
     """
-    experiment, strategy, layout = trainer.experiment, trainer.strategy, trainer.model.layout
-    privacy, seed = experiment.privacy, experiment.schedule.seed
+    experiment = trainer.experiment
+    strategy = trainer.strategy
+    privacy = experiment.privacy
+    layout = trainer.model.layout
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
 
     transforms: list[Transform] = []
     codec = build_codec(layout, experiment.compression, strategy)
-    if privacy.dp != "none":
-        refuse_uncovered(layout)
+    if privacy.dp != "none":  # The client does not rely on the server to refuse unnoised uploads.
+        check_parts(experiment, strategy, model_parts(layout), on_client=True)
     if privacy.dp == "record":
         assert isinstance(trainer, RecordTrainer)
         # This also imports Opacus, which in round 1 would look like a stall.
         refuse_coupling(trainer.model.module, bool(trainer.task.fit))
         trainer.ledger = ledger
     if privacy.dp == "local":
+        seed = experiment.schedule.seed
         noise = NoiseOnOwnTerms(privacy, seed, ledger) if ledger else LocalNoise(privacy, seed)
         transforms += [Clip(privacy.dp_clip), noise]
     if privacy.secure_aggregation:
         codec = Masks(layout, experiment.compression, strategy, masker.mask)
-    for name in "shard", "holdout", "test":
-        file = scratch and scratch / f"{name}-{data.index}.npz"
-        if part := getattr(data, name):
-            quick = trainer.task.quickest(
-                part, trainer.model.module, experiment.training, on_progress, file
-            )
-            data = replace(data, **{name: quick})  # type: ignore[arg-type]
-    workload = Workload(data, trainer, transforms, codec, Disclosure.under(privacy), masker, ledger)
-    return _hostile(workload) if experiment.attack.is_attacker(data.index) else workload
+
+    def cached(shard: Shard, name: str) -> Shard:
+        file = scratch / f"{name}-{data.index}.npz" if scratch else None
+        module = trainer.model.module
+        return trainer.task.cache_features(shard, module, experiment.training, on_progress, file)
+
+    data = replace(
+        data,
+        shard=cached(data.shard, "shard"),
+        holdout=data.holdout and cached(data.holdout, "holdout"),
+        test=data.test and cached(data.test, "test"),
+    )
+    handler = Workload(data, trainer, transforms, codec, Disclosure.under(privacy), masker, ledger)
+    return _as_attacker(handler) if experiment.attack.is_attacker(data.index) else handler
 
 
-def _hostile(honest: Workload) -> Workload:
-    """Its attack comes last: nobody can make a hostile client clip its update."""
-    data, trainer = honest.data, honest.trainer
-    attack, size = trainer.experiment.attack, trainer.model.layout.parameter_count
-    line = f"This client is one of the run's attackers ({attack.attack})."
-    data, transforms = replace(data, findings=[*data.findings, line]), [*honest.transforms]
+def _client_code(
+    welcome: Welcome, files: ClientFiles, code: UserCode | None, test_data: Path | None
+) -> UserCode:
+    """Return the code from the client's task file or program, with any custom strategy."""
+    experiment = welcome.experiment
+    code = load_client_code(files, experiment, test_data) if files.task else code or UserCode()
+    if welcome.has_task and not code.is_given:
+        raise InputError("This run has a task. Name this machine's copy, as in --task task.py.")
+    if experiment.strategy.strategy == CUSTOM and is_strategy_path(files.strategy or ""):
+        settings = experiment.strategy.model_copy(update={"strategy": files.strategy})
+        return replace(code, strategy=build_strategy(settings))
+    return code
+
+
+def _client_task(
+    welcome: Welcome, pretrained: PretrainedSpec | None, files: ClientFiles, code: UserCode
+) -> Task:
+    """Build the server's task, with this client's own model and column names in its settings."""
+    experiment = welcome.experiment
+    spec = TaskSpec.decode(_old_spec(welcome), pretrained)
+    task_class = choose_task(experiment, code, spec.kind)
+    if not task_class.accepts_user_code:
+        code.refuse_with_built_in_task()
+    elif code.build_model or files.model not in (None, *MODEL_NAMES):
+        model = experiment.model.model_copy(update={"model": files.model or CUSTOM})
+        experiment = replace(experiment, model=model)
+    if files.columns:
+        table = experiment.table.model_copy(update={"columns": files.columns})
+        experiment = replace(experiment, table=table)
+    return task_class(experiment, spec, code)
+
+
+def _pretrained_spec(
+    welcome: Welcome, sent: bytes | None, files: ClientFiles, cache_dir: Path
+) -> PretrainedSpec:
+    """Return the server's pretrained configuration, pointing at local weights if there are any.
+
+    A client never downloads the weights. If it has none, or others than the server's, the first
+    request brings them.
+    """
+    cache = BaseModelCache(cache_dir)
+    if sent:
+        cache.save_configuration(sent)
+    content = sent or cache.configuration(welcome.base_sha256)
+    if not content:
+        raise InputError(
+            "The server has not sent its pretrained model's configuration. Join again."
+        )
+    spec = PretrainedSpec.decode(content, "The pretrained model's configuration")
+
+    local = find_pretrained(files.pretrained, download=False) if files.pretrained else None
+    name = welcome.experiment.model.pretrained
+    if not local and name and name != CUSTOM:
+        with suppress(InputError):
+            local = find_published(name, download=False)
+    source = None  # Any path that the server has sent is discarded.
+    if local and (local.library, local.config) == (spec.library, spec.config):
+        source = local.source
+    return spec.model_copy(update={"source": source})
+
+
+def _open_ledger(welcome: Welcome, files: ClientFiles, terms: PrivacyTerms) -> Ledger | None:
+    """Return the ledger of this client's privacy spending, if it has to keep one.
+
+    It keeps one if it has set privacy terms, or if it trains on private data under record-level
+    DP. Seeded noise has no epsilon to record.
+    """
+    privacy = welcome.experiment.privacy
+    is_private = welcome.experiment.data.dataset == PRIVATE
+    if not (terms.in_force or (privacy.dp == "record" and is_private and not privacy.dp_seeded)):
+        return None
+    data_path = files.local_data.resolve() if files.local_data else ""
+    return Ledger(terms, f"{sanitize(welcome.run, 64)} {run_tag(ascii(data_path))[:8]}")
+
+
+def _as_attacker(honest: Workload) -> Workload:
+    """Add the run's attack to a request handler, for a study of robustness.
+
+    The attack comes after clipping and noise, since nobody can make an attacker apply those.
+    """
+    trainer = honest.trainer
+    attack = trainer.experiment.attack
+    size = trainer.model.layout.parameter_count
+    note = f"This client is one of the run's attackers ({attack.attack})."
+    data = replace(honest.data, findings=[*honest.data.findings, note])
+    transforms = [*honest.transforms]
     if attack.attack == "label-flip":
-        data = replace(data, shard=attacks.FlippedLabels(data.shard, _classes(trainer, data.shard)))
+        classes = _count_classes(trainer, data.shard)
+        data = replace(data, shard=attacks.FlippedLabels(data.shard, classes))
     elif attack.attack == "sign-flip":
         transforms.append(attacks.SignFlip(attack.scale, size))
     elif attack.attack == "noise":
@@ -114,145 +274,33 @@ def _hostile(honest: Workload) -> Workload:
 
 
 @torch.no_grad()
-def _classes(trainer: Trainer, shard: Shard) -> int:
-    """A site's own data may lack some, so there the model's outputs tell how many there are."""
-    if trainer.task.classes or not shard:
-        return len(trainer.task.classes)
+def _count_classes(trainer: Trainer, shard: Shard) -> int:
+    """Return the number of classes in the run, or 0 if the model is not a classifier.
+
+    A site's own data may lack some classes, so if the spec lists none, the model's outputs decide.
+    """
+    classes = trainer.task.spec.class_names
+    if classes or not shard:
+        return len(classes)
     with suppress(Refused), seeded(0, trainer.device):
         batch = next(shard.batches(2, trainer.device))
-        scores = scores_in(forward(trainer.model.module.eval(), batch.content).outputs)
-        return scores.shape[1] if scores is not None and scores.ndim > 1 else 0
+        logits = find_logits(forward(trainer.model.module.eval(), batch.content).outputs)
+        return logits.shape[1] if logits is not None and logits.ndim > 1 else 0
     return 0
 
 
-def make_trainer(
-    experiment: Experiment,
-    machine: MachineSettings,
-    dataset: Dataset | Schema | None,
-    code: OwnCode,
-) -> Trainer:
-    task = code.task(experiment, dataset, dataset.classes if dataset else ())
-    strategy = code.strategy(experiment)
-    return trainer_kind(task, experiment)(task, experiment, strategy, choose_device(machine))
+def _old_spec(welcome: Any) -> str:  # shim
+    if spec := getattr(welcome, "task_spec", ""):
+        return str(spec)
+    settings = welcome.experiment
+    kind = "PretrainedImageTask" if settings.model.pretrained else "ImageTask"
+    kind = "" if settings.is_table else kind if welcome.classes else "CustomTask"
+    fields = {"kind": kind, "classes": welcome.classes, "schema_text": welcome.schema}
+    return str(__import__("json").dumps(fields | {"options": {}}))
 
 
-def trainer_kind(task: Task, experiment: Experiment) -> type[Trainer]:
-    if experiment.privacy.dp == "record":
-        return RecordTrainer
-    return Fitter if task.fit else Trainer
+def make_trainer(experiment: Any, machine: Any, dataset: Any, code: Any) -> Trainer:  # shim
+    return build_trainer(code.task(experiment, dataset, ()), machine)  # shim
 
 
-def load_workload(
-    welcome: Welcome,
-    machine: MachineSettings,
-    shared: bytes | None,
-    on_progress: OnProgress,
-    own: ClientFiles,
-    terms: PrivacyTerms,
-    code: OwnCode | None = None,
-    test_data: Path | None = None,
-) -> Workload | Informant:
-    """A real client's, from this machine's data and model. `shared` is its shard, if the server
-    has sent that. Raises Unfit if its trial fails."""
-    experiment = welcome.experiment
-    code = clients_code(own, experiment, test_data) if own.task else code or OwnCode()
-    if welcome.has_task and not code.is_given:
-        raise InputError("This run has a task. Name this machine's copy, as in --task task.py.")
-    if code.build_model or own.model not in (None, *MODEL_NAMES):
-        model = experiment.model.model_copy(update={"model": own.model or CUSTOM})
-        experiment = replace(experiment, model=model)
-    if experiment.strategy.strategy == CUSTOM and is_strategy_path(own.strategy or ""):
-        named = experiment.strategy.model_copy(update={"strategy": own.strategy})
-        code = replace(code, own_strategy=build_strategy(named))
-    check_run(terms, experiment.privacy)
-    ledger = _ledger(welcome, experiment, own, terms)
-    if experiment.is_table or experiment.model.pretrained:
-        refuse_beside_built_in(code)
-    if welcome.base_sha256:
-        code, shared = replace(code, base=base_for(welcome, shared, own, machine.cache_dir)), None
-    if experiment.is_table:
-        experiment = with_own_columns(welcome.experiment, own)
-        if not welcome.schema:
-            return informant(welcome, experiment, own)
-        data = table_holding(welcome, experiment, own, test_data)
-        trainer = make_trainer(experiment, machine, data.schema, code)
-        return make_workload(trainer, data, Masker(), ledger, on_progress)
-    classes = [sanitize(name) for name in welcome.classes]
-    dataset = origin_of(experiment).client_dataset(classes, own, code)
-    trainer = make_trainer(experiment, machine, dataset, code)
-
-    data, sources = Holding(welcome.shard, Shard()), dict[str, Source | None]()
-    if code.train:
-        data = _own_items(welcome, experiment, code.train)
-    elif dataset and own.local_data:
-        sources["image"] = source = read_folder(dataset, own.local_data, on_progress, machine)
-        counts = np.bincount(source.labels, minlength=len(dataset.classes)).tolist()
-        parts = cut(source, np.arange(len(source)), experiment)
-        data = Holding(
-            welcome.shard, *parts, welcome.partition_hash, counts, digest=source.fingerprint
-        )
-    elif dataset and not welcome.is_over:
-        data = _dealt_images(welcome, experiment, dataset, machine, shared, on_progress)
-    if dataset and test_data:
-        sources["test image"] = read_folder(dataset, test_data, on_progress, machine)
-    test = code.test or sources.get("test image")
-    scored = whole(test, experiment) if test else None
-    data = replace(data, test=scored, findings=findings(sources))
-
-    if difference := clash(welcome.numbering, data.numbering):
-        cause = "it numbers its classes otherwise"
-        raise Unfit(f"{cause}: {sanitize(difference)}. {RENUMBER}", cause)
-    if needs_trial(trainer.task) and not welcome.is_over:
-        try_out(
-            make_trainer(experiment, machine, dataset, code), data.shard, data.holdout, data.test
-        )
-    return make_workload(trainer, data, Masker(), ledger, on_progress)
-
-
-def _ledger(
-    welcome: Welcome, experiment: Experiment, own: ClientFiles, terms: PrivacyTerms
-) -> Ledger | None:
-    """Real records are always accounted for. Seeded noise has no epsilon to write down."""
-    privacy, is_private = experiment.privacy, experiment.data.dataset == PRIVATE
-    if terms.in_force or (privacy.dp == "record" and is_private and not privacy.dp_seeded):
-        place = own.local_data.resolve() if own.local_data else ""
-        return Ledger(terms, f"{sanitize(welcome.run, 64)} {run_tag(ascii(place))[:8]}")
-    return None
-
-
-def needs_trial(task: Task) -> bool:
-    """Of `fit`, there is no telling what one batch is."""
-    return task.is_own and not task.fit
-
-
-def _own_items(welcome: Welcome, experiment: Experiment, source: ItemSource) -> Holding:
-    rows, partition_hash = np.arange(len(source)), welcome.partition_hash
-    if experiment.data.dataset != PRIVATE:
-        if welcome.is_over:
-            return Holding(welcome.shard, Shard())
-        split = deal(source, experiment, partition_hash)[1]
-        rows, partition_hash = split.rows(welcome.shard), split.fingerprint(source.fingerprint)
-        if not len(rows):
-            raise InputError(f"This machine's copy of the data has no shard {welcome.shard}.")
-    parts, numbering = cut(source, rows, experiment), source.locate(rows[0])[0].numbering
-    digest = source.fingerprint + str(content_key(parts[0]))  # The first is only of the targets.
-    return Holding(welcome.shard, *parts, partition_hash, numbering=numbering, digest=digest)
-
-
-def _dealt_images(
-    welcome: Welcome,
-    experiment: Experiment,
-    dataset: Dataset,
-    machine: MachineSettings,
-    shared: bytes | None,
-    on_progress: OnProgress,
-) -> Holding:
-    if shared:
-        arrays = safetensors.numpy.load(shared)
-        source = ImageSource(dataset, Images(arrays["images"], arrays["labels"], ""))
-        rows, partition_hash = np.arange(len(source)), welcome.partition_hash
-    else:
-        source = ImageSource(dataset, load_images(dataset, "train", machine, on_progress))
-        split = deal(source, experiment, welcome.partition_hash)[1]
-        rows, partition_hash = split.rows(welcome.shard), split.fingerprint(source.fingerprint)
-    return Holding(welcome.shard, *cut(source, rows, experiment), partition_hash)
+from .setup import trainer_class as trainer_kind  # noqa  # shim

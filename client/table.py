@@ -2,17 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-import numpy as np
 import torch
 
-from ..common.data.partition import hold_apart
-from ..common.data.shard import Shard
-from ..common.data.source import cut, whole
+from ..common.data.partition import split_holdout
+from ..common.data.shard import OnStep
 from ..common.errors import InputError, Refused
 from ..common.federation import VECTOR
-from ..common.files import user_path
 from ..common.messages import (
     ColumnSumsRequest,
     Failure,
@@ -23,17 +19,12 @@ from ..common.messages import (
     VectorResponse,
     Welcome,
 )
-from ..common.privacy.disclosure import Disclosure
 from ..common.settings import PRIVATE, ClientFiles, Experiment
-from ..common.tables.feature_encoding import distribution_warnings
 from ..common.tables.profile import Profile
-from ..common.tables.schema import MIN_ROWS_TO_SHARE, Schema
-from ..common.tables.sites import clear_table_cache, partition_table, read_sites
-from ..common.tables.source import LabeledTable
+from ..common.tasks.table import read_private_table
 from ..common.text import format_list, pluralize, sanitize
 from .privacy.masking import Masker
-from .trainer import OnStep
-from .workload import Answer, Holding
+from .workload import Answer
 
 
 @dataclass(frozen=True)
@@ -76,57 +67,16 @@ class Informant:
         return Answer(Reply(VectorResponse()), {VECTOR: sums})
 
 
-def with_own_columns(experiment: Experiment, own: ClientFiles) -> Experiment:
-    columns = own.columns or experiment.table.columns
-    return replace(experiment, table=experiment.table.model_copy(update={"columns": columns}))
-
-
-def informant(welcome: Welcome, experiment: Experiment, own: ClientFiles) -> Informant:
+def informant(welcome: Welcome, experiment: Experiment, files: ClientFiles) -> Informant:
+    """Read a client's private table, and return the object that answers the schema requests."""
     if experiment.privacy.dp != "none" or experiment.data.dataset != PRIVATE:
         raise InputError("The server asks about this client's columns, where it should not.")
-    file, masked = _own_file(experiment, own), experiment.privacy.secure_aggregation
-    samples = len(hold_apart(file.rows, experiment.data.holdout, experiment.schedule.seed)[0])
-    return Informant(file.profile(experiment), welcome.shard, samples, masked, file.describe())
-
-
-def table_holding(
-    welcome: Welcome, experiment: Experiment, own: ClientFiles, test_data: Path | None
-) -> Holding:
-    schema = Schema.parse(welcome.schema)
-    data, lines = Holding(welcome.shard, Shard()), schema.describe()
-    if experiment.data.dataset == PRIVATE:
-        file = _own_file(experiment, own)
-        source = file.source(schema)
-        rows = np.arange(len(source))
-        clear_table_cache()
-        counts = [n * (n >= MIN_ROWS_TO_SHARE) for n in source.class_counts(rows)]
-        data = Holding(welcome.shard, *cut(source, rows, experiment), schema.fingerprint, counts)
-        if Disclosure.under(experiment.privacy).by_name:  # Otherwise it is never sent.
-            values, targets = np.sort(source.values, 0), np.sort(source.targets)
-            data = replace(data, digest=replace(source, values=values, targets=targets).fingerprint)
-        odd = distribution_warnings(source.values, schema, rows, source.targets)
-        lines = [file.describe(), *lines, *(f"Warning: {line}" for line in odd)]
-    elif own.local_data or not own.dataset:
-        raise InputError(
-            "The server has all the sites' tables, and deals them. Name this machine's copy with "
-            "--dataset, or start the server without --dataset."
-        )
-    elif not welcome.is_over:
-        dealt = partition_table(experiment, user_path(own.dataset), schema)
-        parts = cut(dealt.source, dealt.split.rows(welcome.shard), experiment)
-        data = Holding(welcome.shard, *parts, dealt.split.fingerprint(dealt.source.fingerprint))
-    test = LabeledTable.read(test_data, experiment.table).source(schema) if test_data else None
-    scored = whole(test, experiment) if test else None
-    return replace(
-        data, test=scored, schema=schema, findings=[sanitize(line, 2000) for line in lines]
+    table = read_private_table(experiment, files)
+    train_rows, _ = split_holdout(table.rows, experiment.data.holdout, experiment.schedule.seed)
+    return Informant(
+        profile=table.profile(experiment),
+        shard=welcome.shard,
+        samples=len(train_rows),
+        is_masked=experiment.privacy.secure_aggregation,
+        finding=table.describe(),
     )
-
-
-def _own_file(experiment: Experiment, own: ClientFiles) -> LabeledTable:
-    if not own.local_data or own.local_data.is_dir():
-        target = sanitize(str(experiment.table.target))
-        raise InputError(
-            f"In this run each client brings a table with the column {target}. Name its "
-            "file with --local-data."
-        )
-    return read_sites(own.local_data, experiment.table).files[0]

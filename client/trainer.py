@@ -1,4 +1,4 @@
-"""A client's part of a round: some epochs of SGD on its shard, from the global model."""
+"""A client's local training: some epochs of SGD on its shard, starting from the global model."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,107 +8,130 @@ import torch
 from torch import Tensor, nn
 
 from ..common import seeds
-from ..common.data.shard import Batch, Shard
-from ..common.device import autocast_for, seed_everything
-from ..common.errors import Refused
+from ..common.data.shard import Batch, OnStep, Shard
+from ..common.device import autocast_for, move_model, seed_everything
+from ..common.errors import InputError, Refused
 from ..common.messages import GlobalModel
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Correction, FedAvg, LocalRound
-from ..common.tasks.figures import Means
-from ..common.tasks.objective import Objective
-from ..common.tasks.sgd import Optimizer
+from ..common.tasks.loss import Objective
+from ..common.tasks.metrics import WeightedMeans, returned_metrics
+from ..common.tasks.optimizers import Optimizer
 from ..common.tasks.task import Task
 from ..common.updates.checks import checked_penalty, checked_vectors
 from ..common.updates.turn import Trained, Turn
-from .model import LocalModel
-from .spares import Spares
+from .model import LocalModel, ModelCopies
 
-OnStep = Callable[[float], None]  # hears the share that is done, and may raise to abandon the work
-Corrects = Callable[[LocalRound], Correction | None]
-Descent = tuple[dict[str, float], int]  # the mean loss and other figures, and the steps taken
+CorrectionHook = Callable[[LocalRound], Correction | None]
+TrainingResult = tuple[dict[str, float], int]  # The mean loss and metrics, and the number of steps.
 
 
 class Trainer:
+    """Trains a client's copy of the model with fedloom's training loop and the strategy's hooks."""
+
     def __init__(
         self, task: Task, experiment: Experiment, strategy: FedAvg, device: torch.device
     ) -> None:
-        self.task, self.experiment, self.strategy, self.device = task, experiment, strategy, device
-        seed, personal = experiment.schedule.seed, experiment.strategy.personal
-        self.model = LocalModel(task.initial_model(seed), device, personal)
+        self.task = task
+        self.experiment = experiment
+        self.strategy = strategy
+        self.device = device
+        self.model = self._new_model()
         self.objective = Objective(task.loss).on(device)
-        self._spares = Spares(
-            self.model, lambda: LocalModel(task.initial_model(seed), device, personal)
-        )
+        self._copies = ModelCopies(self.model, self._new_model)
 
     def train(self, turn: Turn, global_model: GlobalModel, data: Shard, on_step: OnStep) -> Trained:
-        """Train the global model, and give it before and after.
+        """Train the global model on `data` for one round, and return its weights before and after.
 
-        `workload.py` calls this and encodes the result. It is the server that takes the difference.
+        The request handler encodes the result, and the server takes the difference.
         """
-        request, model, layout, strategy = (
-            turn.request,
-            self.model,
-            self.model.layout,
-            self.strategy,
-        )
+        model = self.model
+        layout = model.layout
+        strategy = self.strategy
         old, received = model.load(global_model)
-        model.wear(own := {n: t for n, t in turn.personal.items() if n in layout.personal})
+        personal = {name: t for name, t in turn.personal.items() if name in layout.personal}
+        model.wear(personal)
         data.prepare(on_step)
-        settings = self.experiment.training.model_copy(update={"lr": request.lr})
-        steps = settings.local_epochs * data.steps(settings.batch_size)
-        sizes = tuple(entry.span.stop - entry.span.start for entry in layout.only("parameter"))
+        settings = self.experiment.training.model_copy(update={"lr": turn.request.lr})
         start = layout.flatten(old)
-        local = LocalRound(start, received, turn.state, settings, steps, sizes, turn.state_round)
-        local = replace(local, round=request.round, client=turn.shard, device=self.device)
-        local = replace(local, progress=on_step, store=turn.store, loss=self._loss)
-        local = replace(local, model_with=self._spares.for_turn(old, own))
+        local = LocalRound(
+            start=start,
+            received=received,
+            state=turn.state,
+            settings=settings,
+            steps=settings.local_epochs * data.steps(settings.batch_size),
+            sizes=tuple(entry.span.stop - entry.span.start for entry in layout.only("parameter")),
+            state_round=turn.state_round,
+            round=turn.request.round,
+            client=turn.shard,
+            device=self.device,
+            progress=on_step,
+            store=turn.store,
+            loss=self._batch_loss,
+            model_with=self._copies.for_round(old, personal),
+        )
 
-        figures, steps = self.train_shared(local, data, turn)
-        new, own = model.weights(), model.personal()
-        if strategy.overrides("personal"):  # A second model, which stays here.
+        metrics, steps = self.train_shared(local, data, turn)
+        new = model.weights()
+        personal = model.personal()
+        if strategy.overrides("personal"):  # Train a second model, which stays on the client.
             model.wear(turn.personal or old)
             self.train_locally(local, data, turn.key, strategy.personal)
-            own = model.weights() | model.personal()
+            personal = model.weights() | model.personal()
 
         if not (strategy.overrides("revise") or strategy.overrides("finish")):
-            return Trained(old, new, {}, {}, figures, own)  # No hook wants the change worked out.
-        delta, local = layout.flatten(new) - start, replace(local, steps=steps)
-        if strategy.overrides("revise"):  # Only then: start + (new - start) may differ from new.
+            return Trained(old, new, {}, {}, metrics, personal)  # No hook needs the delta.
+        local = replace(local, steps=steps)
+        delta = layout.flatten(new) - start
+        # Rebuild the weights only if the delta changes, since start + (new - start) may round
+        # differently from new.
+        if strategy.overrides("revise"):
             delta = strategy.revise(local, delta)
             new |= layout.unflatten(start + delta)
         extras, state = (checked_vectors(v, "finish") for v in strategy.finish(local, delta))
-        return Trained(old, new, extras, state, figures, own)
+        return Trained(old, new, extras, state, metrics, personal)
 
-    def train_shared(self, local: LocalRound, data: Shard, turn: Turn) -> Descent:
-        """The training whose result is uploaded."""
+    def train_shared(self, local: LocalRound, data: Shard, turn: Turn) -> TrainingResult:
+        """Train the model whose update is uploaded to the server."""
         return self.train_locally(local, data, turn.key, self.strategy.correction)
 
     def rehearse(self, data: Shard) -> None:
-        """For a site's trial: raises if this kind of trainer cannot work with the data."""
+        """Raise an error, during the preflight check, if this trainer cannot work with the data."""
 
-    def train_locally(self, local: LocalRound, data: Shard, key: int, hook: Corrects) -> Descent:
-        """All randomness follows from the seed, the round and the client's `key`."""
-        seed, settings, place = self.experiment.schedule.seed, local.settings, (local.round, key)
-        seed_everything(self.device, seeds.derive(seed, "correction", *place))
-        correct = self.corrector(hook(local))
-        seed_everything(self.device, seeds.derive(seed, "dropout", *place))
-        rng, epochs = seeds.generator(seed, "batches", *place), range(settings.local_epochs)
-        batches = (b for _ in epochs for b in data.batches(settings.batch_size, self.device, rng))
-        # A fresh optimiser: last round's momentum points from weights that no longer exist.
+    def train_locally(
+        self, local: LocalRound, data: Shard, key: int, hook: CorrectionHook
+    ) -> TrainingResult:
+        """Train for the round's local epochs, with the gradient correction that `hook` returns.
+
+        All randomness follows from the run's seed, the round and the client's `key`.
+        """
+        seed = self.experiment.schedule.seed
+        settings = local.settings
+        seed_everything(self.device, seeds.derive(seed, "correction", local.round, key))
+        correct_gradients = self.corrector(hook(local))
+        seed_everything(self.device, seeds.derive(seed, "dropout", local.round, key))
+        rng = seeds.generator(seed, "batches", local.round, key)
+        batches = (
+            batch
+            for _ in range(settings.local_epochs)
+            for batch in data.batches(settings.batch_size, self.device, rng)
+        )
         return self.descend(
             batches,
+            # The optimizer is new, since last round's momentum belongs to other weights.
             self.new_optimizer(settings.lr),
-            correct,
-            lambda step: local.progress(step / local.steps),
-            lambda model, batch: checked_penalty(self.strategy.penalty(model, batch, local)),
-            data.offsets(),
+            correct_gradients=correct_gradients,
+            on_step=lambda step: local.progress(step / local.steps),
+            penalty=lambda net, batch: checked_penalty(self.strategy.penalty(net, batch, local)),
+            offsets=data.offsets(),
         )
 
     def new_optimizer(self, lr: float) -> Optimizer:
-        """The task's optimiser, at this round's learning rate."""
+        """Build the task's optimizer, and set it to this round's learning rate `lr`."""
         settings = self.experiment.training
         optimizer = self.task.build_optimizer(list(self.model.parameters.values()), settings)
-        for group in optimizer.param_groups:  # A user's optimiser has a rate of its own to decay.
+        # Each parameter group may have a rate of its own, so all are scaled by the same factor.
+        for group in optimizer.param_groups:
             if group.get("lr"):
                 group["lr"] *= lr / settings.lr
         return optimizer
@@ -117,47 +140,63 @@ class Trainer:
         self,
         batches: Iterable[Batch],
         optimizer: Optimizer,
-        correct: Callable[[], None] = lambda: None,
+        *,
+        correct_gradients: Callable[[], None] = lambda: None,
         on_step: Callable[[int], None] = lambda step: None,
         penalty: Callable[[nn.Module, Any], Tensor | None] = lambda model, batch: None,
         offsets: Tensor | None = None,
-    ) -> Descent:
-        """One step of SGD for each batch."""
-        model, means, steps = self.model.for_training(), Means(), 0
-        objective, settings = replace(self.objective, offsets=offsets), self.experiment.training
+    ) -> TrainingResult:
+        """Run the training loop, with one optimizer step for each batch.
+
+        Args:
+            batches: The batches of all epochs.
+            optimizer: The optimizer of the model's parameters.
+            correct_gradients: Changes the gradients in place before each step.
+            on_step: Is called with the number of steps taken, and may raise to stop training.
+            penalty: Returns a term to add to a batch's loss, or None.
+            offsets: A value for each class, which is added to the logits in the loss.
+        """
+        settings = self.experiment.training
+        model = self.model.for_training()
+        objective = replace(self.objective, logit_offsets=offsets)
+        means = WeightedMeans()
+        steps = 0
         for batch in batches:
             optimizer.zero_grad()
             with autocast_for(settings.precision, self.device):
-                if (figures := self.task.step(model, batch, objective)) is None:
+                metrics = self.task.step(model, batch, objective)
+                if metrics is None:
                     continue
-                added = penalty(model, batch.content)
-            (figures["loss"] if added is None else figures["loss"] + added).backward()
-            if clip := settings.grad_clip:
+                extra_loss = penalty(model, batch.content)
+            loss = metrics["loss"] if extra_loss is None else metrics["loss"] + extra_loss
+            loss.backward()
+            if settings.grad_clip:
                 self.model.make_gradients_dense()
-                torch.nn.utils.clip_grad_norm_(self.model.parameters.values(), clip)
-            correct()
+                torch.nn.utils.clip_grad_norm_(self.model.parameters.values(), settings.grad_clip)
+            correct_gradients()
             optimizer.step()
-            means.add(figures, batch.size)
-            on_step(steps := steps + 1)
-        optimizer.zero_grad()  # The gradients are as large as the model.
+            means.add(metrics, batch.size)
+            steps += 1
+            on_step(steps)
+        optimizer.zero_grad()  # This frees the gradients, which are as large as the model.
         if not steps:
             raise Refused("it has no batch that the model can train on")
-        return means.of_training(), steps
+        return means.training_result(), steps
 
     def corrector(self, correction: Correction | None) -> Callable[[], None]:
-        """A function that adds the strategy's term to the gradients."""
+        """Return a function that adds a strategy's correction term to the current gradients."""
         if not correction:
             return lambda: None
-        parts = self.model.layout.unflatten(correction.offset)
-        # Each offset takes its parameter's device and memory layout.
+        by_name = self.model.layout.unflatten(correction.offset)
+        # Each offset gets the device and the memory layout of its parameter.
         offsets: list[tuple[Tensor, Tensor]] = [
-            (p, torch.empty_like(p).copy_(parts[name]))
-            for name, p in self.model.parameters.items()
-            if name in parts
+            (parameter, torch.empty_like(parameter).copy_(by_name[name]))
+            for name, parameter in self.model.parameters.items()
+            if name in by_name
         ]
 
         @torch.no_grad()
-        def correct() -> None:
+        def correct_gradients() -> None:
             self.model.make_gradients_dense()
             for parameter, offset in offsets:
                 if parameter.grad is not None:
@@ -165,8 +204,48 @@ class Trainer:
                     if correction.pull:
                         parameter.grad.add_(parameter, alpha=correction.pull)
 
-        return correct
+        return correct_gradients
 
-    def _loss(self, model: nn.Module, batch: Any) -> Tensor:
-        figures = self.task.step(model, Batch(batch, 0), self.objective)
-        return figures["loss"] if figures else torch.zeros((), device=self.device)
+    def _new_model(self) -> LocalModel:
+        """Build the run's initial model on this trainer's device."""
+        module = self.task.initial_model(self.experiment.schedule.seed)
+        return LocalModel(module, self.device, self.experiment.strategy.personal)
+
+    def _batch_loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return the task's loss on a batch, for a strategy's hooks. A skipped batch gives 0."""
+        metrics = self.task.step(model, Batch(batch, 0), self.objective)
+        return metrics["loss"] if metrics else torch.zeros((), device=self.device)
+
+
+class CustomFitTrainer(Trainer):
+    """Trains with the user's own `fit` function in place of fedloom's training loop."""
+
+    def train_locally(
+        self, local: LocalRound, data: Shard, key: int, hook: CorrectionHook
+    ) -> TrainingResult:
+        """Call `fit` under the round's seed, and check that it left the frozen tensors alone."""
+        assert self.task.fit
+        seed = seeds.derive(self.experiment.schedule.seed, "fit", local.round, key)
+        seed_everything(self.device, seed)
+        model = self.model.for_training()
+        frozen = self.model.frozen
+        try:
+            result: object = self.task.fit(model, data.as_given(), local)
+        finally:  # Lightning leaves the model on the CPU, and a GAN may leave half of it frozen.
+            move_model(model, self.device)
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(name in self.model.parameters)
+        if self.model.frozen != frozen:
+            raise InputError(
+                "fit has changed a parameter that the new model has frozen, or the statistics of a "
+                "frozen BatchNorm in eval(), and those are in no update. Build the model with "
+                "requires_grad=True and in train() for all that fit ever trains."
+            )
+        if result is None or result is model:
+            return {}, local.steps
+        return returned_metrics(result, "fit"), local.steps
+
+
+from ..common.data.shard import OnStep  # noqa  # shim
+from .trainer import CorrectionHook as Corrects  # noqa  # shim
+from .trainer import TrainingResult as Descent  # noqa  # shim

@@ -1,94 +1,107 @@
-"""From rows of data to a client's shard and holdout."""
+"""`Source`, the interface to a data set of any kind, and the functions that make shards of one."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from ..settings import Experiment, Storage
-from .catalog import Dataset, Labels, OnProgress
-from .folders import describe_classes, whole_copy
-from .images import ImageSource
-from .items import ItemSource
-from .labels import strata
-from .partition import Partition, hold_apart, partition
+from ..settings import CacheSettings, Experiment
+from .catalog import ImageDatasetSpec, Labels, OnProgress
+from .image_batches import ImageSource
+from .image_cache import decode_images
+from .image_folders import whole_folder_files
+from .item_stats import label_groups
+from .partition import Partition, partition, split_holdout
 from .shard import Shard
-from .store import decode
+from .user_data import UserDataSource
 
-ALL = ["samples"]  # the one group of data that has no classes
+NO_CLASSES = ["samples"]  # Data without classes is counted under this one name.
 
 
 class Source(Protocol):
-    """Images, a user's items or a table's rows."""
+    """A data set with numbered rows: images, a table, or a user's PyTorch Dataset."""
 
     @property
-    def classes(self) -> Sequence[str]: ...
+    def classes(self) -> Sequence[str]:
+        """Return the class names in the order of their labels, or nothing if there are none."""
 
     @property
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """Return a hash that shows whether two machines hold the same data."""
 
     def __len__(self) -> int: ...
 
-    def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> Shard: ...
+    def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> Shard:
+        """Return the given rows as a shard to train on, or with `to_score`, to score on."""
 
 
-def read_folder(
-    dataset: Dataset, folder: Path, on_progress: OnProgress, machine: Storage | None = None
+def read_image_folder(
+    dataset: ImageDatasetSpec,
+    folder: Path,
+    on_progress: OnProgress,
+    storage: CacheSettings | None = None,
 ) -> ImageSource:
-    """Past the cache: private images leave no second copy on the disk."""
-    spill = machine.cache_dir if machine and dataset.may_be_huge else None
-    copy = whole_copy(dataset, folder, spill)
-    return ImageSource(dataset, decode(dataset, "train", copy, on_progress, spill))
+    """Read all images in a folder, bypassing the cache so that private data is not copied."""
+    spill = storage.cache_dir if storage and dataset.may_be_huge else None
+    files = whole_folder_files(dataset, folder, spill)
+    return ImageSource(dataset, decode_images(dataset, files, on_progress, spill))
 
 
-def findings(sources: Mapping[str, Source | None]) -> list[str]:
-    """What was found in a user's folders. It is for their terminal, and is never sent or stored."""
-    counts: list[str] = []
-    notes: list[str] = []
-    for what, source in sources.items():
-        if isinstance(source, ImageSource):
-            counts.append(describe_classes(what, source.classes, source.labels))
-            notes += source.images.notes
-    return [*counts, *dict.fromkeys(notes)]
-
-
-def whole(source: Source, experiment: Experiment) -> Shard:
-    """All of it, to score on."""
+def as_test_shard(source: Source, experiment: Experiment) -> Shard:
+    """Return all rows of a data set as one shard to score on."""
     return source.shard(np.arange(len(source)), experiment, to_score=True)
 
 
-def deal(source: Source, experiment: Experiment, known: str) -> tuple[Sequence[str], Partition]:
-    """The split into shards, and the names of the groups that it counts: as a rule, the classes.
+def make_client_shards(
+    source: Source, rows: Labels, experiment: Experiment
+) -> tuple[Shard, Shard | None]:
+    """Split a client's rows into a shard to train on and a holdout that it only scores on."""
+    train_rows, holdout_rows = split_holdout(
+        rows, experiment.data.holdout, experiment.schedule.seed
+    )
+    holdout = source.shard(holdout_rows, experiment, to_score=True) if len(holdout_rows) else None
+    return source.shard(train_rows, experiment), holdout
 
-    `known` is the split's fingerprint, if the run has begun. Such a run keeps its shards, even if
-    they were dealt as though there were no classes.
+
+def content_key(shard: Shard) -> int:
+    """Return a number that identifies a shard by its size and its first few samples."""
+    return int.from_bytes(hashlib.sha256(shard.content()).digest()[:8]) + len(shard)
+
+
+def partition_user_data(
+    source: UserDataSource, experiment: Experiment, known_hash: str
+) -> tuple[Sequence[str], Partition]:
+    """Partition a user's Dataset into shards, and return the class names and the partition.
+
+    `known_hash` is the partition hash of a run that has already begun. Such a run keeps its
+    shards, even if they were drawn as though the data had no classes.
     """
-    data, seed = experiment.data, experiment.schedule.seed
-    if isinstance(source, ImageSource):
-        return source.classes, partition(source.labels, len(source.classes), data, seed)
-    assert isinstance(source, ItemSource)
+    settings = experiment.data
 
-    def split(names: Sequence[str], labels: Labels) -> tuple[Sequence[str], Partition]:
-        if not source.is_split:
-            evenly = data.model_copy(update={"partition": "iid", "min_classes": 1})
-            return names, partition(labels, len(names), data if names != ALL else evenly, seed)
-        owner = np.repeat(np.arange(len(source.sites)), np.diff(source.starts))
-        counts = np.zeros((len(names), len(source.sites)), np.int64)
-        np.add.at(counts, (labels, owner), 1)
-        return names, Partition(owner, counts)
+    def partition_by(names: Sequence[str], labels: Labels) -> tuple[Sequence[str], Partition]:
+        if source.is_split:  # The user has supplied one data set for each site.
+            owner = np.repeat(np.arange(len(source.sites)), np.diff(source.starts))
+            counts = np.zeros((len(names), len(source.sites)), np.int64)
+            np.add.at(counts, (labels, owner), 1)
+            return names, Partition(owner, counts)
+        iid = settings.model_copy(update={"partition": "iid", "min_classes": 1})
+        method = iid if names == NO_CLASSES else settings
+        return names, partition(labels, len(names), method, experiment.schedule.seed)
 
-    ungrouped = ALL, np.zeros(len(source), np.int64)
-    if known and not source.is_split:
-        found = split(*ungrouped)
-        if found[1].fingerprint(source.fingerprint) == known:
-            return found
-    asked = bool(known or experiment.files.task or {"alpha", "partition"} & data.model_fields_set)
-    return split(*(strata(source.survey.labels, of_any_kind=asked) or ungrouped))
+    one_class = NO_CLASSES, np.zeros(len(source), np.int64)
+    if known_hash and not source.is_split:
+        names, without_classes = partition_by(*one_class)
+        if without_classes.fingerprint(source.fingerprint) == known_hash:
+            return names, without_classes
+    sets_partition = {"alpha", "partition"} & settings.model_fields_set
+    wants_classes = bool(known_hash or experiment.files.task or sets_partition)
+    return partition_by(
+        *(label_groups(source.survey.labels, of_any_kind=wants_classes) or one_class)
+    )
 
 
-def cut(source: Source, rows: Labels, experiment: Experiment) -> tuple[Shard, Shard | None]:
-    """A client's rows as the part that it trains on, and the part that it only scores on."""
-    trained, held = hold_apart(rows, experiment.data.holdout, experiment.schedule.seed)
-    holdout = source.shard(held, experiment, to_score=True) if len(held) else None
-    return source.shard(trained, experiment), holdout
+from .source import as_test_shard as whole  # noqa  # shim
+from .source import read_image_folder as read_folder  # noqa  # shim
+from .source import make_client_shards as cut  # noqa  # shim

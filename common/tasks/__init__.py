@@ -1,1 +1,4 @@
-"""What is learnt: the model, the loss and the scores, and where the data comes from."""
+"""Tasks: one class for each kind of data, which loads it, builds the model and scores the model.
+
+Start with `task.py`, the base class, and `registry.py`, which chooses a run's task.
+"""

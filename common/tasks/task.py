@@ -1,68 +1,376 @@
-"""All that trainer and evaluator know about what is learnt: a model, a loss and scores."""
+"""The base class of all tasks.
 
+A task is everything that depends on the kind of data: reading it, building the model, the loss, the
+metrics, predicting and exporting. The server, a real client, a simulation worker and a saved model
+all build the same task from the settings and a `TaskSpec`, and none of them tests which kind it is.
+
+A new kind of data must define `matches`, `read_spec`, `read` and `build_model`. The other methods
+have defaults that suit a PyTorch Dataset of (input, target) pairs.
+"""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .. import seeds
-from ..data.catalog import OnProgress
+from ..compatibility import check_parts
+from ..data.catalog import Labels, OnProgress
+from ..data.partition import Partition
 from ..data.shard import Batch, Shard
-from ..device import GENERATORS
+from ..data.source import (
+    NO_CLASSES,
+    Source,
+    as_test_shard,
+    content_key,
+    make_client_shards,
+    partition_user_data,
+)
+from ..data.user_data import UserDataShard, UserDataSource
+from ..device import RNG_LOCK
 from ..errors import InputError, Refused
-from ..models.outputs import named
-from ..models.shapes import give_shapes
-from ..pretrained.base import Tuning
-from ..pretrained.classifier import Classifier
-from ..pretrained.features import FeatureShard
-from ..settings import TrainingSettings
-from ..strategies.fedavg import LocalRound
-from .figures import Means, numbers_in, returned
-from .forward import Answer, forward
-from .objective import Loss, Objective
-from .scoring import Hits, Losses, Metric, Whole, in_lanes
-from .sgd import Optimizer, optimizer_for
-from .table_scores import TableScores
-from .watching import watching
+from ..files import user_path
+from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
+from ..models.user_models import initialize_lazy_layers, output_field
+from ..pretrained.specs import FineTuningSpec
+from ..settings import CUSTOM, PRIVATE, ClientFiles, Experiment, TrainingSettings
+from ..strategies import build_strategy
+from ..strategies.fedavg import FedAvg
+from ..tables.schema import Schema
+from ..text import pluralize
+from ..traits import Part
+from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
+from .forward import ForwardResult, forward, record_step
+from .loss import Loss, Objective
+from .metrics import Metric, ScoreAccumulator, map_in_threads, returned_metrics, scalars_in
+from .optimizers import Optimizer, build_custom_optimizer, build_optimizer
+from .spec import TaskSpec
+from .table_metrics import TableMetrics
+from .user_code import UserCode
 
 EVALUATION_BATCH = 128
 
-Figures = dict[str, Any]  # "loss", and whatever else a batch tells
-TrainingStep = Callable[[nn.Module, Any], Tensor | Mapping[str, Any] | None]
-Fit = Callable[[nn.Module, Any, LocalRound], Mapping[str, Any] | None]
-Evaluate = Callable[[nn.Module, Any], Mapping[str, Any]]
+BatchMetrics = dict[str, Any]  # "loss", and any other numbers that a training step returns
+
+CLIENT_HAS_OWN_DATA = (
+    "This client brings its own data, and the server splits a data set instead. Start the server "
+    "with --test-data FOLDER or --classes, and no --dataset."
+)
 
 
-@dataclass(frozen=True)
-class Task:
-    build_model: Callable[[], nn.Module]
-    loss: Loss | None = None  # the mean over a batch; by default, see `Objective`
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
-    build_optimizer: Callable[[Sequence[nn.Parameter], TrainingSettings], Optimizer] = optimizer_for
-    classes: Sequence[str] = ()
-    # A user's functions, in place of the forward pass and loss, all training, and all scoring
-    training_step: TrainingStep | None = None
-    fit: Fit | None = None
-    evaluate: Evaluate | None = None
-    example: Callable[[], Batch] | None = None  # for layers that take their shapes from a batch
-    pooling: TableScores | None = None  # for scores that are no mean over the clients
-    tuning: Tuning | None = None  # of a pretrained model
-    is_own: bool = False  # whether a Python program or a task's file has given any of this
+class Task(ABC):
+    """One kind of data, with its model, its loss and its metrics.
+
+    Args:
+        experiment: The settings of the run.
+        spec: What the task knows about the data, from `read_spec` or from the server.
+        code: The user's own model, data and functions, which replace the task's defaults.
+    """
+
+    # False if the task always uses its own data reader, model and loss.
+    accepts_user_code: ClassVar[bool] = True
+    # A simulation with fewer samples trains in one process, since workers would take longer to
+    # start than the training takes.
+    min_samples_for_workers: ClassVar[int] = 0
+    # What the output of `fedloom evaluate` calls one sample.
+    sample_noun: ClassVar[str] = "sample"
+
+    def __init__(self, experiment: Experiment, spec: TaskSpec, code: UserCode) -> None:
+        self.experiment = experiment
+        self.spec = spec
+        self.code = code
+        self.loss: Loss | None = code.loss  # `Objective` describes the default.
+        self.metrics: Mapping[str, Metric] = code.metrics or {}
+        # These replace the forward pass and loss, all of local training, and all of scoring.
+        self.training_step = code.training_step
+        self.fit = code.fit
+        self.evaluate = code.evaluate
+        # This computes the metrics that are not a mean of the clients' metrics, such as AUC.
+        self.pooled_metrics: TableMetrics | None = None
+        self.tuning: FineTuningSpec | None = None  # It is set if a pretrained model is fine-tuned.
+        self.is_custom = self.accepts_user_code and code.is_given
+
+    # Choosing and describing the task
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, experiment: Experiment, code: UserCode) -> bool:
+        """Return whether the server's settings and code describe this kind of data."""
+
+    @classmethod
+    def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the user's settings together with those that follow from this kind of data."""
+        return dict(values)
+
+    @classmethod
+    def parts(cls, code: UserCode) -> list[Part]:
+        """Return the traits that the task has and forbids, and the settings that it ignores."""
+        return code.parts()
+
+    @classmethod
+    @abstractmethod
+    def read_spec(cls, experiment: Experiment) -> TaskSpec:
+        """Read what the model's shape depends on, such as the classes, from the server's files."""
+
+    @property
+    def needs_schema(self) -> bool:
+        """Return whether the sites must agree on a table's schema before a model can be built."""
+        return False
+
+    def with_schema(self, schema: Schema) -> Self:
+        """Return the complete task for the schema on which the sites have agreed."""
+        return type(self)(self.experiment, replace(self.spec, schema=schema), self.code)
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """Return the class names in the order of their labels, or nothing for a regression."""
+        return self.spec.class_names
+
+    @property
+    def has_private_data(self) -> bool:
+        """Return whether each client brings its own data, and gets no shard of a shared set."""
+        return self.experiment.data.dataset == PRIVATE
+
+    @property
+    def numbering(self) -> Mapping[str, int]:
+        """Return the label of each class name, as far as the user's data sets declare them."""
+        return self.code.numbering
+
+    @property
+    def largest_target(self) -> float:
+        """Return the largest absolute regression target in the user's data sets, or 0."""
+        return self.code.largest_target
+
+    # Reading data
+
+    @abstractmethod
+    def read(self, path: Path, options: LoadOptions) -> Source:
+        """Read all samples in one file or folder."""
+
+    def load_train(self, dataset: str, options: LoadOptions) -> Source | None:
+        """Load the training set to partition, or return None if the data is private.
+
+        `dataset` is this machine's value of the setting of that name.
+        """
+        return None if dataset == PRIVATE else self.read(user_path(dataset), options)
+
+    def load_test(self, path: Path | None, options: LoadOptions) -> Source | None:
+        """Load the test set that the user's code supplies, or else the one at `path`."""
+        if self.code.test:
+            return self.code.test
+        return self.read(path, options) if path else None
+
+    def partition(self, train: Source, known_hash: str) -> tuple[Sequence[str], Partition]:
+        """Partition the training set into shards, and return the class names and the partition.
+
+        `known_hash` is the partition hash of a run that has already begun, or else empty.
+        """
+        assert isinstance(train, UserDataSource), (
+            "a task with another kind of Source overrides this"
+        )
+        return partition_user_data(train, self.experiment, known_hash)
+
+    def describe_source(self, source: Source, role: str) -> list[str]:
+        """Return lines that tell the user what was found in a data set.
+
+        `role` is "training" or "test", or empty for a client's private data.
+        """
+        return []
+
+    # The server's data
+
+    def load_server_data(self, options: LoadOptions, known_hash: str = "") -> ServerData:
+        """Load the server's test set, and partition the training set unless it is private.
+
+        `known_hash` is the partition hash of a run that has already begun.
+        """
+        experiment = self.experiment
+        train = self.load_train(experiment.data.dataset, options)
+        test = self.load_test(experiment.files.test_data, options)
+        self.code.check_numbering()
+        classes = self._counted_classes(train)
+        notes = self._describe_sources({"training": train, "test": test})
+        data = ServerData(
+            test=as_test_shard(test, experiment) if test else None,
+            counts={name: [0] * experiment.data.clients for name in classes or NO_CLASSES},
+            partition_hash=hashlib.sha256(json.dumps(classes).encode()).hexdigest()[:16],
+            classes=classes,
+            clients_report_counts=True,
+            notes=[self.code.summary, *notes] if self.code.summary else notes,
+        )
+        if not train:
+            return data
+        names, partition = self.partition(train, known_hash)
+        return replace(
+            data,
+            counts=dict(zip(names, partition.counts.tolist(), strict=True)),
+            partition_hash=partition.fingerprint(train.fingerprint),
+            clients_report_counts=False,
+            train=train,
+            partition=partition,
+        )
+
+    def describe_data(self, data: ServerData, samples: int) -> str:
+        """Return a phrase that says how many samples the run trains on, and where they are."""
+        settings = self.experiment.data
+        if self.has_private_data:
+            classes = f", {len(data.classes)} classes" if data.classes else ""
+            return f"Own data on {pluralize(settings.clients, 'client')}{classes}"
+        if self.experiment.mode.centralised:
+            where = "one place"
+        else:
+            method = "as given" if data.site_names else self._partition_name(data)
+            where = f"{pluralize(settings.clients, 'shard')} ({method})"
+        name = "The task's data" if settings.dataset == CUSTOM else settings.dataset
+        return f"{name}: {pluralize(samples, 'sample')} in {where}"
+
+    def encode_shard(self, data: ServerData, index: int) -> bytes:
+        """Serialize a shard of public data for `--share-data`. Empty bytes mean that it is not."""
+        return b""
+
+    def _counted_classes(self, train: Source | None) -> Sequence[str]:
+        """Return the classes for which the server keeps a count of samples in each shard."""
+        return train.classes if train else ()
+
+    def _partition_name(self, data: ServerData) -> str:
+        """Return the name of the method that partitioned the training set."""
+        return self.experiment.data.split_name
+
+    def _describe_sources(self, sources: Mapping[str, Source | None]) -> list[str]:
+        """Return the lines that describe several data sets, given by role, without repeats."""
+        lines = []
+        for role, source in sources.items():
+            if source:
+                lines += self.describe_source(source, role)
+        return list(dict.fromkeys(lines))
+
+    # A client's data
+
+    def check_client_files(self, files: ClientFiles) -> None:
+        """Raise InputError unless a client's settings name the data that this run needs."""
+        if self.has_private_data:
+            if not files.local_data:
+                raise InputError(
+                    "In this run each client brings its own data. Name it with --local-data."
+                )
+        elif files.local_data:
+            raise InputError(CLIENT_HAS_OWN_DATA)
+        elif not files.dataset:
+            raise InputError(
+                "The server splits one data set. Name this machine's copy with --dataset."
+            )
+
+    def load_client_data(self, request: ClientDataRequest) -> ClientData:
+        """Load a real client's training shard, its holdout and its own test set."""
+        if self.has_private_data:
+            data = self.load_private_data(request)
+        elif request.is_over:
+            data = ClientData(request.index, Shard())
+        else:
+            data = self.load_assigned_shard(request)
+        has_test = request.test_data or self.code.test
+        test = self.load_test(request.test_data, request.options) if has_test else None
+        if not test:
+            return data
+        notes = dict.fromkeys([*data.notes, *self.describe_source(test, "test")])
+        return replace(data, test=as_test_shard(test, self.experiment), notes=list(notes))
+
+    def load_private_data(self, request: ClientDataRequest) -> ClientData:
+        """Load the data that a client brings, and split off its holdout."""
+        assert request.files.local_data
+        source = self.read(request.files.local_data, request.options)
+        return self._client_data(request, source, request.partition_hash)
+
+    def load_assigned_shard(self, request: ClientDataRequest) -> ClientData:
+        """Partition a client's copy of the training set as the server does, and take its shard."""
+        dataset = request.files.dataset or self.experiment.data.dataset
+        train = self.load_train(dataset, request.options)
+        assert train
+        _, partition = self.partition(train, request.partition_hash)
+        rows = partition.rows(request.index)
+        if not len(rows):
+            raise InputError(f"This machine's copy of the data has no shard {request.index}.")
+        return self._client_data(request, train, partition.fingerprint(train.fingerprint), rows)
+
+    def client_key(self, index: int, shard: Shard) -> int:
+        """Return the number from which a client's random seeds are derived.
+
+        With private data, a shard's index says only who joined first, so the key is a hash of
+        the data instead. The same goes for a user's Dataset, so that it trains to the same bits
+        whether it is simulated or brought by a client.
+        """
+        if self.has_private_data or isinstance(shard, UserDataShard):
+            return content_key(shard)
+        return index
+
+    def _client_data(
+        self,
+        request: ClientDataRequest,
+        source: Source,
+        partition_hash: str,
+        rows: Labels | None = None,
+    ) -> ClientData:
+        """Split the given rows of `source`, or all of them, into a training shard and a holdout."""
+        if rows is None:
+            rows = np.arange(len(source))
+        shard, holdout = make_client_shards(source, rows, self.experiment)
+        data = ClientData(request.index, shard, holdout, partition_hash)
+        if not isinstance(source, UserDataSource):
+            return data
+        site, _ = source.locate(rows[0])
+        # The fingerprint of a user's Dataset covers only its targets, so add some of its inputs.
+        digest = source.fingerprint + str(content_key(shard))
+        return replace(data, numbering=site.numbering, digest=digest)
+
+    # The model and its training
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """Build a new model. `initial_model` seeds the random generator before it calls this."""
 
     def initial_model(self, seed: int) -> nn.Module:
-        """A new model, whose weights follow from the run's seed."""
-        with GENERATORS, torch.random.fork_rng(devices=[]):
+        """Build the model with the initial weights that follow from the run's seed."""
+        with RNG_LOCK, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeds.derive(seed, "initial model"))
-            if not isinstance(model := self.build_model(), nn.Module):
+            model = self.build_model()
+            if not isinstance(model, nn.Module):
                 raise InputError(f"model returns a {type(model).__name__}, and not an nn.Module.")
-            give_shapes(model, self._pass_example if self.example else None)
+            initialize_lazy_layers(model, self._run_example if self.has_example else None)
         return model
 
-    def quickest(
+    @property
+    def has_example(self) -> bool:
+        """Return whether `example_batch` can supply a batch on this machine."""
+        return False
+
+    def example_batch(self) -> Batch:
+        """Return a batch from which lazy layers can take their shapes."""
+        raise NotImplementedError
+
+    def build_optimizer(
+        self, parameters: Sequence[nn.Parameter], settings: TrainingSettings
+    ) -> Optimizer:
+        """Build the user's own optimizer, or else the one that the settings name."""
+        if self.code.optimizer:
+            return build_custom_optimizer(self.code.optimizer, parameters)
+        return build_optimizer(parameters, settings)
+
+    def build_strategy(self) -> FedAvg:
+        """Return the run's strategy, and refuse one that cannot work with the user's code."""
+        strategy = self.code.strategy or build_strategy(self.experiment.strategy)
+        # The server checks its own settings later, together with the model.
+        check_parts(self.experiment, strategy, self.parts(self.code), on_client=True)
+        return strategy
+
+    def cache_features(
         self,
         data: Shard,
         model: nn.Module,
@@ -70,48 +378,57 @@ class Task:
         on_progress: OnProgress = lambda *_: None,
         file: Path | None = None,
     ) -> Shard:
-        """`data` or, if this model's body would answer alike in every pass, its answers."""
-        if not (data and self.tuning and self.tuning.tune == "head") or settings.augments:
-            return data
-        assert isinstance(model, Classifier)
-        device = model.head.weight.device
-        return FeatureShard(data, model, device, settings.shuffle, on_progress, file)
+        """Return a shard of cached backbone features if only a head is trained, or else `data`.
 
-    def alone(self) -> AbstractContextManager[object]:
-        """A user's code draws from the process's generators, so clients that are threads of one
-        process take turns."""
-        return GENERATORS if self.is_own else nullcontext()
+        With `file`, the features are also saved there for other processes.
+        """
+        return data
 
-    def _pass_example(self, model: nn.Module) -> None:
-        assert self.example
-        (self.training_step or forward)(model, self.example().content)
+    def rng_lock(self) -> AbstractContextManager[object]:
+        """Return the lock to hold while a client trains or scores.
 
-    def step(self, model: nn.Module, batch: Batch, objective: Objective) -> Figures | None:
-        """A batch's loss, ready for the backward pass. None if the batch is to be passed over."""
-        before = [(b, b.clone()) for b in model.buffers()] if batch.size == 1 else []
+        A user's code draws from the process's global random generators, so clients that are
+        threads of one process must not run it at the same time.
+        """
+        return RNG_LOCK if self.is_custom else nullcontext()
+
+    def step(self, model: nn.Module, batch: Batch, objective: Objective) -> BatchMetrics | None:
+        """Compute a batch's loss for the backward pass. Return None to skip the batch."""
+        saved_buffers = []
+        if batch.size == 1:
+            saved_buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         try:
-            if not self.training_step:
-                return {"loss": objective(forward(model, batch.content))}
-            return self._own_step(model, batch)
+            if self.training_step:
+                return self._custom_step(model, batch)
+            return {"loss": objective(forward(model, batch.content))}
         except ValueError as error:
             if batch.size > 1 or "more than 1 value per channel" not in str(error):
                 raise
-        # One sample has no variance for BatchNorm. This is what drop_last would have done.
-        for buffer, values in before:
+        # BatchNorm cannot train on a single sample. Skip the batch, as drop_last would have.
+        for buffer, values in saved_buffers:
             buffer.copy_(values)
         return None
 
-    def _own_step(self, model: nn.Module, batch: Batch) -> Figures | None:
+    def _custom_step(self, model: nn.Module, batch: Batch) -> BatchMetrics | None:
+        """Call the user's `training_step`, and check what it returns."""
         assert self.training_step
-        if (result := self.training_step(model, batch.content)) is None:
+        result = self.training_step(model, batch.content)
+        if result is None:
             return None
-        loss = result if isinstance(result, Tensor) else named(result, "loss")
+        loss = result if isinstance(result, Tensor) else output_field(result, "loss")
         if not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise Refused(
                 "training_step should return the batch's loss as a tensor of one number, or a dict "
                 'that has it as "loss"'
             )
-        return (numbers_in(result) if isinstance(result, Mapping) else {}) | {"loss": loss}
+        others = scalars_in(result) if isinstance(result, Mapping) else {}
+        return others | {"loss": loss}
+
+    def _run_example(self, model: nn.Module) -> None:
+        """Pass the example batch through the model as a training step would."""
+        (self.training_step or forward)(model, self.example_batch().content)
+
+    # Scoring
 
     def score(
         self,
@@ -121,44 +438,83 @@ class Task:
         on_step: Callable[[float], None] = lambda done: None,
         *,
         detailed: bool = False,
-        lanes: int = 1,
+        threads: int = 1,
         undefined: dict[str, str] | None = None,
         tally: list[float] | None = None,
     ) -> dict[str, float]:
-        """`detailed` adds those that a client would not share. `undefined` gains the reason for
-        each metric that has no value, and `tally` that of `pooling`."""
+        """Return the model's loss and other metrics on a data set.
+
+        Args:
+            model: The model to score. It is put in evaluation mode.
+            data: The samples to score it on.
+            device: The device that the model is on.
+            on_step: Is called with the share of the work that is done, and may raise to stop it.
+            detailed: Whether to add the accuracy of each class, which a client would not share.
+            threads: How many batches to score at a time. It does not change the result.
+            undefined: Receives the reason for each metric that has no value on this data.
+            tally: Receives the counts and sums from which the server computes pooled metrics.
+        """
         model.eval()
         data.prepare(on_step)
         if self.evaluate:
-            return returned(self.evaluate(model, data.as_given()), "evaluate")
-        objective, means, done = Objective(self.loss).on(device), Means(), 0
-        losses, hits, whole = Losses(objective, means), Hits(objective.ignored), Whole(self.metrics)
+            return returned_metrics(self.evaluate(model, data.as_given()), "evaluate")
+        scores = ScoreAccumulator(Objective(self.loss).on(device), self.metrics)
 
         @torch.no_grad()
-        def work(batch: Batch) -> tuple[int, Answer | None]:
+        def run_batch(batch: Batch) -> tuple[int, ForwardResult | None]:
             if not self.training_step:
                 return batch.size, forward(model, batch.content)
-            with torch.enable_grad(), watching(model) as watch:  # A loss may hold a gradient.
-                figures = self._own_step(model, batch)
-            if figures:
-                means.add(figures, batch.size)
-                if "accuracy" not in figures and (classified := watch.classified()):
-                    hits.add(classified)
-                if self.metrics:
-                    whole.add(watch.answer(model, batch.content))
+            # The user's loss may contain a gradient, as a gradient penalty does.
+            with torch.enable_grad(), record_step(model) as recorder:
+                metrics = self._custom_step(model, batch)
+            if metrics:
+                scores.add_custom_step(metrics, recorder, model, batch)
             return batch.size, None
 
+        done = 0
         with torch.no_grad():
-            for size, answer in in_lanes(work, data.batches(EVALUATION_BATCH, device), lanes):
-                if answer:
-                    losses.add(answer, size)
-                    hits.add(answer)
-                    whole.add(answer)
-                on_step(min((done := done + size) / len(data), 1))
-            losses.flush()
-            own = whole.result({} if undefined is None else undefined)
-        if self.pooling and tally is not None:
-            tally += self.pooling.tally(*whole.joined())
-        scores = means.result()
-        scores |= hits.overall() | scores | own
-        return scores | (hits.by_class(self.classes) if detailed else {})
+            batches = data.batches(EVALUATION_BATCH, device)
+            for size, result in map_in_threads(run_batch, batches, threads):
+                if result:
+                    scores.add(result, size)
+                done += size
+                on_step(min(done / len(data), 1))
+            metrics = scores.result({} if undefined is None else undefined)
+        if self.pooled_metrics and tally is not None:
+            tally += self.pooled_metrics.tally(*scores.outputs_and_targets())
+        return metrics | scores.class_accuracies(self.classes) if detailed else metrics
+
+    # Using a saved model
+
+    def check_restored(self, folder: Path) -> None:  # noqa: B027
+        """Raise InputError if the files in a saved model's folder do not describe this task."""
+
+    def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
+        """Return the model's predictions for the inputs of `fedloom predict`."""
+        raise InputError("This run's task reads its own data. Use its model in Python.")
+
+    def test_set(self, request: InferenceRequest) -> TestSet:
+        """Load the data on which `fedloom evaluate` scores a saved model."""
+        request.refuse_columns()
+        options = LoadOptions(request.machine, request.on_progress)
+        test = self.load_test(self.experiment.files.test_data, options)
+        if not test:
+            raise InputError("This run has no test set. Name one with --test-data.")
+        return TestSet(test, self.sample_noun)
+
+    def export_onnx(self, model: nn.Module, out: Path) -> OnnxExport:
+        """Convert the model, with the preparation of its inputs, to ONNX for the file `out`."""
+        raise InputError(
+            "This run's task prepares the model's inputs with its own code, which fedloom cannot "
+            "put into ONNX. Use --format safetensors."
+        )
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:  # shim
+        from importlib import import_module  # shim
+
+        old = cls is Task and import_module(".problem", __package__).OldTask  # shim
+        return object.__new__(old or cls)  # shim
+
+    alone = rng_lock  # shim
+    is_own = property(lambda self: self.is_custom)  # shim
+    pooling = property(lambda self: self.pooled_metrics)  # shim

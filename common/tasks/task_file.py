@@ -1,7 +1,8 @@
-"""`--task FILE.py`: the functions that a Python program would pass, and `model()` and `data(path)`.
+"""Loading the user's code from a task file, which `--task FILE.py` names.
 
-Each process imports the file for itself, and calls `data` for itself. Both happen under one fixed
-seed, so that even a split at random is the same in all of them.
+The file defines the functions that a Python program would pass to `fedloom.simulate`, along with
+`model()` and `data(path)`. Each process imports the file and calls `data` for itself. Both happen
+under one fixed seed, so that even a random split is the same in every process.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,126 +16,155 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.containers import columns_of, sites_in
-from ..device import CPU, generators_kept, seed_device, seeded
+from ..data.containers import array_columns, datasets_by_site
+from ..device import CPU, preserve_rng_state, seed_everything, seeded
 from ..errors import FedloomError, InputError
 from ..files import user_path
-from ..importing import cause_in, import_own
-from ..settings import DATASET_NAMES, OWN, PRIVATE, Belongings, Experiment
-from .own_code import OwnCode
+from ..settings import CUSTOM, DATASET_NAMES, PRIVATE, ClientFiles, Experiment
+from ..user_modules import describe_user_error, import_user_module
+from .user_code import UserCode
 
+# The names that fedloom looks for in a task file.
 NAMES = (
     *("model", "data", "collate", "training_step", "fit", "evaluate", "on_round"),
     *("loss", "optimizer", "metrics"),
 )
 
 
-def names_in(file: Path) -> dict[str, Any]:
-    """What the file has under the names that count. An imported module is none of them."""
-    with _blaming(file, "Cannot import"), seeded(0):
-        module = import_own(str(file), "task")
-    found = {name: getattr(module, name, None) for name in NAMES}
-    return {n: v for n, v in found.items() if not (v is None or isinstance(v, ModuleType))}
-
-
-def read_task(file: Path) -> OwnCode:
-    if not (found := names_in(file)):
+def read_task_file(file: Path) -> UserCode:
+    """Import a task file and return the code that it defines, without reading any data."""
+    with _report_errors(file, "Cannot import"), seeded(0):
+        module = import_user_module(str(file), "task")
+    defined = {}
+    for name in NAMES:
+        value = getattr(module, name, None)
+        # A line such as `from torch.utils import data` does not define the function `data`.
+        if not (value is None or isinstance(value, ModuleType)):
+            defined[name] = value
+    if not defined:
         raise InputError(f"{file} defines none of {', '.join(NAMES)}.")
-    if callable(model := found.get("model")) and not isinstance(model, nn.Module):
-        found["model"] = partial(_build, file, model)
+    model = defined.get("model")
+    if callable(model) and not isinstance(model, nn.Module):
+        defined["model"] = partial(_build_model, file, model)
     try:
-        return OwnCode.of(**found)
+        code = UserCode.from_arguments(**defined)
     except InputError as error:
         raise InputError(f"In {file}, {error}") from error
+    return replace(code, summary=f"{file} defines {', '.join(defined)}.")
 
 
-def servers_code(experiment: Experiment) -> OwnCode:
-    """With the data that the server reads: the test set, and all the rest if it deals that."""
-    if not (file := experiment.files.task):
-        return OwnCode()
-    return _servers_code(_stamped(file), experiment.data.dataset, experiment.files.test_data)
+def load_server_code(experiment: Experiment) -> UserCode:
+    """Return the code in the run's task file, with the data that the server reads through it.
+
+    The server reads the test set, and also the training set unless that is private. Without a task
+    file, the result is empty.
+    """
+    file = experiment.files.task
+    if not file:
+        return UserCode()
+    # A program may edit the file, or change its working directory, between two runs.
+    version = Path.cwd(), file.is_file() and file.stat().st_mtime_ns
+    return _load_server_code(file, version, experiment.data.dataset, experiment.files.test_data)
 
 
 @lru_cache(maxsize=4)
-def _servers_code(file: tuple[Path, object], dataset: str, test_data: Path | None) -> OwnCode:
-    code = read_task(file[0])
-    if not code.data or dataset in DATASET_NAMES:
-        return replace(code, data=None)
-    train, test = (None, None) if dataset == PRIVATE else _read(code, file[0], _path(dataset))
-    return _loaded(code, train, _test_in(code, file[0], test_data) if test_data else test, "train")
+def _load_server_code(
+    file: Path, version: object, dataset: str, test_data: Path | None
+) -> UserCode:
+    """Load a task file and the server's data. `version` only invalidates the cache."""
+    code = read_task_file(file)
+    if not code.read_data or dataset in DATASET_NAMES:
+        return replace(code, read_data=None)
+    train = test = None
+    if dataset != PRIVATE:
+        train, test = _read_data(code, file, _data_path(dataset))
+    if test_data:
+        test = _read_test_data(code, file, test_data)
+    return _attach_data(code, train, test, "train")
 
 
-def clients_code(own: Belongings, experiment: Experiment, test_data: Path | None) -> OwnCode:
-    """With this client's own data, or its copy of the data that the server deals."""
-    assert own.task
-    code, dataset = read_task(own.task), experiment.data.dataset
-    if not code.data or dataset in DATASET_NAMES:
-        return replace(code, data=None)
+def load_client_code(
+    files: ClientFiles, experiment: Experiment, test_data: Path | None
+) -> UserCode:
+    """Return the code in a client's task file, with the client's private or copied data."""
+    assert files.task
+    code = read_task_file(files.task)
+    dataset = experiment.data.dataset
+    if not code.read_data or dataset in DATASET_NAMES:
+        return replace(code, read_data=None)
     if dataset == PRIVATE:
-        train, test = _read(code, own.task, own.local_data)
-        if sites_in(train, "data") and not columns_of(train):
+        train, test = _read_data(code, files.task, files.local_data)
+        if datasets_by_site(train, "data") and not array_columns(train):
             raise InputError("data gives several data sets, and a client is one site. Give one.")
     else:
-        train, test = _read(code, own.task, _path(own.dataset or OWN))[0], None
-    test = _test_in(code, own.task, test_data) if test_data else test
-    return _loaded(code, train, test, "data" if dataset == PRIVATE else "train")
+        train, _ = _read_data(code, files.task, _data_path(files.dataset or CUSTOM))
+        test = None  # The test set that comes with the shared data is the server's.
+    if test_data:
+        test = _read_test_data(code, files.task, test_data)
+    return _attach_data(code, train, test, "data" if dataset == PRIVATE else "train")
 
 
-def _loaded(code: OwnCode, train: Any, test: Any, name: str) -> OwnCode:
+def _attach_data(code: UserCode, train: Any, test: Any, train_name: str) -> UserCode:
+    """Add the data sets to `code`, and scan the training data once under the fixed seed."""
     with seeded(0):
-        code = code.with_data(train, test, name)
-        _ = code.train and code.train.survey
+        code = code.with_data(train, test, train_name)
+        if code.train:
+            _ = code.train.survey
     return code
 
 
-def _path(dataset: str) -> Path | None:
-    return None if dataset == OWN else user_path(dataset)
+def _data_path(dataset: str) -> Path | None:
+    """Return the path to pass to the file's `data` function, or None if the user named none."""
+    return None if dataset == CUSTOM else user_path(dataset)
 
 
-def _stamped(file: Path) -> tuple[Path, object]:
-    """A program may change the file, or its own folder, between two runs."""
-    return file, (Path.cwd(), file.is_file() and file.stat().st_mtime_ns)
-
-
-def _read(code: OwnCode, file: Path, path: Path | None) -> tuple[Any, Any]:
-    """What to train on, and the test set if that comes with it."""
-    assert code.data
-    unnamed = " Name the data with --dataset, or on a client with --local-data." * (path is None)
-    with _blaming(file, f"data({path}) fails in", unnamed), seeded(0):
-        found = code.data(path)
-    if isinstance(found, Mapping) and "train" in found:
-        if unknown := found.keys() - {"train", "test"}:
+def _read_data(code: UserCode, file: Path, path: Path | None) -> tuple[Any, Any]:
+    """Call the file's `data` function, and return the training data and any test data."""
+    assert code.read_data
+    advice = "" if path else " Name the data with --dataset, or on a client with --local-data."
+    with _report_errors(file, f"data({path}) fails in", advice), seeded(0):
+        data = code.read_data(path)
+    if isinstance(data, Mapping) and "train" in data:
+        if unknown := data.keys() - {"train", "test"}:
             raise InputError(f"data returns train and {min(map(str, unknown))}. Call it test.")
-        return found["train"], found.get("test")
-    if found is None or (isinstance(found, tuple) and sites_in(found, "data")):
+        return data["train"], data.get("test")
+    if data is None or (isinstance(data, tuple) and datasets_by_site(data, "data")):
         raise InputError(
             f"In {file}, data should return a data set, a list or dict with one for each site, "
             'or {"train": ..., "test": ...}.'
         )
-    return found, None
+    return data, None
 
 
-def _test_in(code: OwnCode, file: Path, path: Path) -> Any:
-    whole, test = _read(code, file, path)
-    return whole if test is None else test
+def _read_test_data(code: UserCode, file: Path, path: Path) -> Any:
+    """Return the test part of the data at `path`, or all of that data if it has no test part."""
+    train, test = _read_data(code, file, path)
+    return train if test is None else test
 
 
-def _build(file: Path, model: Callable[[], nn.Module]) -> nn.Module:
+def _build_model(file: Path, model: Callable[[], nn.Module]) -> nn.Module:
+    """Call the file's `model` function, with NumPy's and Python's generators seeded as well."""
     seed = torch.initial_seed()
-    with _blaming(file, "model() fails in"):
-        with generators_kept():
-            seed_device(CPU, seed)  # NumPy's and Python's too
-            built, after = model(), torch.get_rng_state()
-        torch.set_rng_state(after)
-    return built
+    with _report_errors(file, "model() fails in"):
+        with preserve_rng_state():
+            seed_everything(CPU, seed)
+            module = model()
+            torch_state = torch.get_rng_state()
+        torch.set_rng_state(torch_state)
+    return module
 
 
 @contextmanager
-def _blaming(file: Path, what: str, advice: str = "") -> Iterator[None]:
+def _report_errors(file: Path, prefix: str, advice: str = "") -> Iterator[None]:
+    """Turn an exception in the user's file into a one-line InputError that names the file."""
     try:
         yield
     except FedloomError:
         raise
     except (Exception, SystemExit) as error:
-        cause = cause_in(str(file), error).rstrip(".")
-        raise InputError(f"{what} {file}: {cause}.{advice}") from error
+        cause = describe_user_error(str(file), error).rstrip(".")
+        raise InputError(f"{prefix} {file}: {cause}.{advice}") from error
+
+
+from .task_file import load_server_code as servers_code  # noqa  # shim
+from .task_file import read_task_file as read_task  # noqa  # shim

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedloom
-from fedloom.common.models.copies import copied
+from fedloom.common.models.deep_copy import copy_model
 from support import events, hashes
 from support.own import DATA, X, Y, bits, net, simulate, sites, step
 
@@ -247,7 +247,7 @@ def test_a_copy_keeps_what_the_model_shares_and_captures():
             self.both = lambda x: self.up(self.down(x))
             self.down.register_forward_hook(lambda *call: setattr(self, "seen", call[2]))
 
-    twin = copied(model := Awkward())
+    twin = copy_model(model := Awkward())
     twin.both(torch.ones(2)).sum().backward()
     twin.down.weight.data[0, 1] = 5
     assert twin.up.weight[1, 0] == 5 != model.up.weight[1, 0]

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from fedloom.client.attributes import Attributes
 from fedloom.client.model import LocalModel
+from fedloom.client.model_attributes import ModelAttributes
 from support.federation import CPU
 
 
@@ -41,7 +41,7 @@ class Forgetful(nn.Module):
 def test_attributes_follow_their_client_and_reach_no_other():
     alone, shared, restarted = Forgetful(), Forgetful(), Forgetful()
     expected = [alone() for _ in range(3)]
-    attributes, after_restart = Attributes(shared, CPU), Attributes(restarted, CPU)
+    attributes, after_restart = ModelAttributes(shared, CPU), ModelAttributes(restarted, CPU)
     assert (shared(), shared()) == tuple(expected[:2])
     changes = attributes.changes()
 
@@ -54,7 +54,7 @@ def test_attributes_follow_their_client_and_reach_no_other():
 
 def test_training_an_ordinary_model_leaves_nothing_to_keep():
     model = nn.ModuleList([nn.LSTM(2, 2), nn.BatchNorm1d(2), nn.MultiheadAttention(2, 1)])
-    attributes, optimizer = Attributes(model, CPU), torch.optim.SGD(model.parameters(), lr=1)
+    attributes, optimizer = ModelAttributes(model, CPU), torch.optim.SGD(model.parameters(), lr=1)
     x = model[1](model[0](torch.randn(3, 2))[0])
     model[2](x, x, x)[0].sum().backward()
     optimizer.step(), model.eval()
@@ -63,7 +63,7 @@ def test_training_an_ordinary_model_leaves_nothing_to_keep():
 
 def test_a_stored_state_cannot_name_code():
     with pytest.raises(pickle.UnpicklingError, match=r"names builtins\.print"):
-        Attributes(nn.Linear(1, 1), CPU).restore(pickle.dumps(print))
+        ModelAttributes(nn.Linear(1, 1), CPU).restore(pickle.dumps(print))
 
 
 @pytest.mark.parametrize("write", [lambda p: p[3, 5].add_(1), lambda p: p.data.mul_(0.99)])

@@ -13,15 +13,15 @@ from torch import nn
 from fedloom.client.trainer import Trainer
 from fedloom.common import host
 from fedloom.common.data.catalog import DATASETS
-from fedloom.common.data.images import ImageShard
+from fedloom.common.data.image_batches import image_shard
 from fedloom.common.data.shard import Batch, Shard
 from fedloom.common.device import CPU, choose_device, move_model
 from fedloom.common.errors import InputError
-from fedloom.common.settings import Experiment, Machine, TrainingSettings, Workers
+from fedloom.common.settings import Experiment, MachineSettings, TrainingSettings, WorkerSettings
 from fedloom.common.strategies.fedavg import FedAvg
-from fedloom.common.tasks.objective import Objective
-from fedloom.common.tasks.task import Task
+from fedloom.common.tasks.loss import Objective
 from fedloom.lab.simulation import workers
+from support.tasks import ModelTask
 
 META, MPS = torch.device("meta"), torch.device("mps")
 GTX_1080, RTX_4090, H100, RTX_5090 = (6, 1), (8, 9), (9, 0), (12, 0)
@@ -50,7 +50,7 @@ def cuda(monkeypatch):
 
 
 def chosen(name):
-    return str(choose_device(Machine(device=name)))
+    return str(choose_device(MachineSettings(device=name)))
 
 
 def test_mps_is_taken_only_by_name(cuda, monkeypatch):
@@ -110,8 +110,8 @@ forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="only a fork inherits
 @forks
 async def test_workers_are_spread_and_are_forked_before_cuda_starts(cuda, monkeypatch):
     cuda.gpus = [H100, H100]
-    monkeypatch.setattr(workers, "cores", lambda: 64)
-    with workers.open_pool(Workers(start_method="fork"), Machine()) as pool:
+    monkeypatch.setattr(workers, "cpu_count", lambda: 64)
+    with workers.open_pool(WorkerSettings(start_method="fork"), MachineSettings()) as pool:
         assert not cuda.asked
         taken = [await pool.run(WhichDevice()) for _ in range(pool.size)]
     assert taken == ["cuda:0", "cuda:1", "cuda:0", "cuda:1"]
@@ -132,10 +132,10 @@ def test_the_default_is_two_workers_for_each_gpu_in_use(
     cuda, monkeypatch, method, gpus, device, asked, size
 ):
     cuda.gpus = gpus
-    monkeypatch.setattr(workers, "cores", lambda: 64)
+    monkeypatch.setattr(workers, "cpu_count", lambda: 64)
     monkeypatch.setattr(workers, "ProcessPool", lambda n, _: SimpleNamespace(size=n, close=int))
-    settings = Workers(workers=asked, start_method=method)
-    with workers.open_pool(settings, Machine(device=device)) as pool:
+    settings = WorkerSettings(workers=asked, start_method=method)
+    with workers.open_pool(settings, MachineSettings(device=device)) as pool:
         assert pool.size == size
 
 
@@ -147,7 +147,7 @@ def test_mps_gets_neither_weights_nor_images_with_channels_last(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "to", stay)
     pixels = np.zeros((2, 32, 32, 3), np.uint8)
-    shard = ImageShard(DATASETS["cifar10"], pixels, np.arange(2), TrainingSettings())
+    shard = image_shard(DATASETS["cifar10"], pixels, np.arange(2), TrainingSettings())
     for device in CPU, MPS:
         model = move_model(nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), device)
         images, _ = next(shard.batches(2, device)).content
@@ -199,7 +199,10 @@ def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
         return SimpleNamespace(module=module.to(device), parameters={}, for_training=lambda: module)
 
     monkeypatch.setattr("fedloom.client.trainer.LocalModel", local_model)
-    task, experiment = Task(lambda: nn.Linear(2, 3), Telling(torch.ones(3))), Experiment.pick({})
+    task, experiment = (
+        ModelTask(lambda: nn.Linear(2, 3), Telling(torch.ones(3))),
+        Experiment.pick({}),
+    )
     trainer = Trainer(task, experiment, FedAvg(experiment.strategy), META)
     batch = Batch((torch.ones(4, 2, device=META), torch.ones(4, 3, device=META)), 4)
 

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 import fedloom
-from fedloom.client.setup import make_trainer
+from fedloom.client.setup import build_trainer
 from fedloom.common import device
 from fedloom.common.data.catalog import DATASETS
-from fedloom.common.data.images import ImageShard
-from fedloom.common.models.all_cnn import all_cnn, all_cnn_wide, cosine_filters
-from fedloom.common.settings import Experiment, Machine, ModelSettings, TrainingSettings
+from fedloom.common.data.image_batches import image_shard
+from fedloom.common.models.builtin import all_cnn, all_cnn_wide, cosine_filters
+from fedloom.common.settings import Experiment, MachineSettings, ModelSettings, TrainingSettings
 from fedloom.common.strategies.fedavg import LocalRound
-from fedloom.common.tasks.own_code import OwnCode
+from fedloom.common.tasks.registry import create_task
 from support import metrics, own
 
 CPU, DIGITS = torch.device("cpu"), {"dataset": "digits", "clients": 3, "fraction": 1} | own.QUIET
@@ -24,7 +24,7 @@ CPU, DIGITS = torch.device("cpu"), {"dataset": "digits", "clients": 3, "fraction
 def shard(labels, **settings):
     pixels = np.tile(np.arange(64, dtype="uint8").reshape(1, 8, 8, 1), (len(labels), 1, 1, 1))
     settings = TrainingSettings(normalize=False, **settings)
-    return ImageShard(DATASETS["digits"], pixels, np.array(labels), settings)
+    return image_shard(DATASETS["digits"], pixels, np.array(labels), settings)
 
 
 def test_a_recipe_lies_beneath_every_setting_and_leaves_split_and_sampling_alone():
@@ -90,7 +90,7 @@ def test_even_batches_hold_every_image_once():
 def test_with_adjusted_logits_a_blank_model_has_the_loss_of_the_clients_frequencies():
     """Six, two, and one for each of the eight classes that it lacks, make 16."""
     experiment = Experiment.pick({"dataset": "digits", "model": "linear"})
-    trainer = make_trainer(experiment, Machine(device="cpu"), DATASETS["digits"], OwnCode())
+    trainer = build_trainer(create_task(experiment), MachineSettings(device="cpu"))
     for parameter in trainer.model.parameters.values():
         nn.init.zeros_(parameter)
     local = LocalRound(torch.zeros(0), {}, {}, experiment.training, 1)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fedloom.common.settings import TrainingSettings
-from fedloom.common.tasks.sgd import SGD
+from fedloom.common.tasks.optimizers import SGD
 
 
 class Awkward(nn.Module):

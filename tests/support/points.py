@@ -3,9 +3,8 @@
 import torch
 from torch import nn
 
-from fedloom.common.tasks.task import Task
-
 from .federation import Federation, Table
+from .tasks import ModelTask
 
 
 class Point(nn.Module):
@@ -19,7 +18,7 @@ class Point(nn.Module):
         return self.w.expand(len(x))
 
 
-POINT = Task(Point, lambda outputs, targets: (outputs - targets).square().mean() / 2)
+POINT = ModelTask(Point, lambda outputs, targets: (outputs - targets).square().mean() / 2)
 
 
 def two_points(out, **settings):

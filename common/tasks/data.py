@@ -1,0 +1,108 @@
+"""The data that a task loads for the server and for a client, and the inputs to that loading."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..data.catalog import OnProgress
+from ..data.partition import WITHHELD, Partition
+from ..data.shard import Shard
+from ..data.source import Source
+from ..settings import CacheSettings, ClientFiles, Experiment
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The cache folders to use while loading data, and a callback that shows the progress."""
+
+    storage: CacheSettings
+    on_progress: OnProgress = lambda *_: None
+
+
+@dataclass(frozen=True)
+class ServerData:
+    """The server's test set, and what the server knows about the clients' training data.
+
+    Attributes:
+        test: The test set on which the server scores the global model, if it has one.
+        counts: For each class, its number of samples in each shard. Data without classes has the
+            single entry "samples".
+        partition_hash: A fingerprint of the training data and its partition. With private data,
+            it covers only the classes or the schema.
+        classes: The names of the classes in the training data, as far as the server knows them.
+        clients_report_counts: True if `counts` holds zeros until the clients report their own.
+        train: The whole training set. It is None if the data stays with the clients.
+        partition: The shard to which each row of `train` belongs.
+        site_names: A name for each shard, if the user supplied one data set for each site.
+        notes: Lines that describe the user's files. They are printed, and never stored or sent.
+        warnings: Warnings about the data, which the run may store in its event log.
+    """
+
+    test: Shard | None
+    counts: Mapping[str, Sequence[int]]
+    partition_hash: str
+    classes: Sequence[str] = ()
+    clients_report_counts: bool = False
+    train: Source | None = None
+    partition: Partition | None = None
+    site_names: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    def withheld(self, experiment: Experiment) -> Shard | None:
+        """Return the training samples that no client gets, which recalibrate BatchNorm."""
+        if self.train is None or self.partition is None:
+            return None
+        rows = self.partition.rows(WITHHELD)
+        return self.train.shard(rows, experiment) if len(rows) else None
+
+
+@dataclass(frozen=True)
+class ClientDataRequest:
+    """Tells a task which shard a real client has to load, and where the client's files are.
+
+    Attributes:
+        index: The number of the shard that the server has assigned to the client.
+        files: The client's settings that name its own data, or its copy of the server's.
+        options: The cache folders and the progress callback.
+        partition_hash: The server's fingerprint of the training data and its partition.
+        test_data: The path of the client's own test set, if it has one.
+        sent_shard: The shard's samples, if the server has sent them under `--share-data`.
+        is_over: True if the run has finished, so that the client needs no assigned shard.
+    """
+
+    index: int
+    files: ClientFiles
+    options: LoadOptions
+    partition_hash: str
+    test_data: Path | None = None
+    sent_shard: bytes | None = None
+    is_over: bool = False
+
+
+@dataclass(frozen=True)
+class ClientData:
+    """The samples that one client trains and scores on.
+
+    Attributes:
+        index: The number of the client's shard.
+        shard: The samples to train on.
+        holdout: The samples that the client only scores the model on.
+        partition_hash: The client's fingerprint of the data, which must match the server's.
+        class_counts: The number of samples in each class. It is set only for private data, which
+            the server cannot count.
+        test: The client's own test set. Its scores are never sent.
+        numbering: The label of each class name, if the user's data set declares them.
+        notes: Lines that describe the data. They are printed on the client, and never sent.
+        digest: A fingerprint of private data, which reveals that two clients hold the same data.
+    """
+
+    index: int
+    shard: Shard
+    holdout: Shard | None = None
+    partition_hash: str = ""
+    class_counts: Sequence[int] = ()
+    test: Shard | None = None
+    numbering: Mapping[str, int] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    digest: str = ""

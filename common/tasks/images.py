@@ -1,0 +1,232 @@
+"""The task of classifying images: a built-in data set, or folders with one subfolder per class."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import torch
+from torch import nn
+
+from ..data.catalog import DATASETS, ImageDatasetSpec
+from ..data.image_batches import ImageSource
+from ..data.image_cache import DecodedImages, load_images
+from ..data.image_folders import describe_classes, find_classes, folder_dataset_spec
+from ..data.partition import Partition, partition
+from ..data.shard import Batch
+from ..data.source import Source, read_image_folder
+from ..errors import InputError
+from ..files import user_path
+from ..inference.predictions import InferenceRequest, OnnxExport, Predictions
+from ..models import build_model
+from ..settings import DATASET_NAMES, PRIVATE, ClientFiles, Experiment
+from ..tables.reading import TABLE_SUFFIXES, find_tables
+from ..text import did_you_mean, sanitize
+from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
+from .spec import TaskSpec
+from .task import CLIENT_HAS_OWN_DATA, Task
+from .user_code import UserCode
+
+NOT_IMAGES = "This run's data is no folder of images. Join it with --task, or with fedloom.join."
+
+
+class ImageTask(Task):
+    """Classifies images that fedloom reads, with a built-in model or the user's own."""
+
+    sample_noun = "image"
+
+    def __init__(self, experiment: Experiment, spec: TaskSpec, code: UserCode) -> None:
+        super().__init__(experiment, spec, code)
+        self.dataset = self._dataset_spec(experiment.data.dataset)
+
+    @classmethod
+    def matches(cls, experiment: Experiment, code: UserCode) -> bool:
+        """Return True, since images are the default kind of data."""
+        return True
+
+    @classmethod
+    def read_spec(cls, experiment: Experiment) -> TaskSpec:
+        """Take the classes from the built-in data set, `--classes`, or the names of subfolders."""
+        name = experiment.data.dataset
+        files = experiment.files
+        if name in DATASETS:
+            return TaskSpec(classes=DATASETS[name].classes)
+        root = None if name == PRIVATE else user_path(name)
+        for path in root, files.test_data:
+            if path and _holds_tables(path):
+                raise InputError(
+                    f"For the table in {path}, name the column to predict with --target."
+                )
+        if root and not root.is_dir():
+            raise InputError(
+                f"dataset is {name!r}, which is no folder and none of {', '.join(DATASET_NAMES)}."
+                f"{did_you_mean(name.lower(), DATASET_NAMES)}"
+            )
+        if files.classes:
+            return TaskSpec(classes=tuple(files.classes.split(",")))
+        if folder := root or files.test_data:
+            return TaskSpec(classes=tuple(find_classes(folder)))
+        raise InputError("With private data, the server needs --test-data FOLDER or --classes.")
+
+    def read(self, path: Path, options: LoadOptions) -> ImageSource:
+        """Read a folder of images by class, without leaving a copy in the cache."""
+        source = read_image_folder(self.dataset, path, options.on_progress, options.storage)
+        return replace(source, dataset=replace(self.dataset, root=path))
+
+    def load_train(self, dataset: str, options: LoadOptions) -> ImageSource | None:
+        """Map the training images from the cache, which all processes of a machine share."""
+        if self.has_private_data:
+            return None
+        is_built_in = self.experiment.data.dataset in DATASETS
+        spec = self.dataset if is_built_in else self._dataset_spec(dataset)
+        return ImageSource(spec, load_images(spec, "train", options.storage, options.on_progress))
+
+    def load_test(self, path: Path | None, options: LoadOptions) -> Source | None:
+        """Load the user's test set, or else the test images that come with the data set."""
+        if path or self.code.test or self.has_private_data:
+            return super().load_test(path, options)
+        images = load_images(self.dataset, "test", options.storage, options.on_progress)
+        return ImageSource(self.dataset, images)
+
+    def partition(self, train: Source, known_hash: str) -> tuple[Sequence[str], Partition]:
+        """Partition the images by their labels, with the method that the settings name."""
+        assert isinstance(train, ImageSource)
+        settings = self.experiment.data
+        seed = self.experiment.schedule.seed
+        return train.classes, partition(train.labels, len(train.classes), settings, seed)
+
+    def describe_source(self, source: Source, role: str) -> list[str]:
+        """Return the class sizes of a user's folder, and notes on the files that were skipped."""
+        if not (isinstance(source, ImageSource) and source.dataset.root):
+            return []
+        noun = f"{role} image".strip()
+        return [describe_classes(noun, source.classes, source.labels), *source.images.notes]
+
+    def load_server_data(self, options: LoadOptions, known_hash: str = "") -> ServerData:
+        """Load the test images, and partition the training images unless they are private."""
+        self._refuse_unused_collate()
+        return super().load_server_data(options, known_hash)
+
+    def encode_shard(self, data: ServerData, index: int) -> bytes:
+        """Serialize the pixels and labels of one shard as safetensors, for `--share-data`."""
+        assert isinstance(data.train, ImageSource) and data.partition
+        rows = data.partition.rows(index)
+        return safetensors.numpy.save(
+            {"images": data.train.images.pixels[rows], "labels": data.train.labels[rows]}
+        )
+
+    def check_client_files(self, files: ClientFiles) -> None:
+        """Raise InputError unless the client names the folder of images that this run needs."""
+        if files.local_data and not self.has_private_data:
+            raise InputError(CLIENT_HAS_OWN_DATA)
+        if not self.classes:
+            raise InputError(NOT_IMAGES)
+        if self.has_private_data:
+            if not files.local_data:
+                raise InputError(
+                    "In this run each client brings its own images. Name them with --local-data "
+                    f"FOLDER, with a folder in it for any of: {sanitize(', '.join(self.classes))}."
+                )
+        elif self.dataset.root and (not files.dataset or files.dataset in DATASETS):
+            raise InputError(
+                "The server splits a folder. Name this machine's copy: --dataset FOLDER."
+            )
+        self._refuse_unused_collate()
+
+    def load_private_data(self, request: ClientDataRequest) -> ClientData:
+        """Read a client's own folder of images, and count the images of each class."""
+        assert request.files.local_data
+        source = self.read(request.files.local_data, request.options)
+        return replace(
+            self._client_data(request, source, request.partition_hash),
+            class_counts=np.bincount(source.labels, minlength=len(self.classes)).tolist(),
+            notes=self.describe_source(source, ""),
+            digest=source.fingerprint,
+        )
+
+    def load_assigned_shard(self, request: ClientDataRequest) -> ClientData:
+        """Use the images that the server has sent, or else take the shard from the local copy."""
+        if not request.sent_shard:
+            return super().load_assigned_shard(request)
+        arrays = safetensors.numpy.load(request.sent_shard)
+        source = ImageSource(self.dataset, DecodedImages(arrays["images"], arrays["labels"], ""))
+        return self._client_data(request, source, request.partition_hash)
+
+    def build_model(self) -> nn.Module:
+        """Build the user's own model, or else the one that `--model` names."""
+        if self.code.build_model:
+            return self.code.build_model()
+        return build_model(self.experiment.model, self.dataset.shape, len(self.classes))
+
+    @property
+    def has_example(self) -> bool:
+        """Return True, since the shape of the images is known on every machine."""
+        return True
+
+    def example_batch(self) -> Batch:
+        """Return a batch of two black images."""
+        height, width, channels = self.dataset.shape
+        return Batch((torch.zeros(2, channels, height, width), torch.arange(2)), 2)
+
+    def check_restored(self, folder: Path) -> None:
+        """Raise InputError if the saved model was trained on data that a program supplied."""
+        if not self.classes:
+            raise not_images_error(folder)
+
+    def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
+        """Classify the image files, or the images in the folders, that the request names."""
+        from ..inference.images import predict_images
+
+        return predict_images(model, self.dataset, self.experiment, request)
+
+    def export_onnx(self, model: nn.Module, out: Path) -> OnnxExport:
+        """Convert the model, with the normalization of its images, to ONNX."""
+        if self.training_step:  # The user's step may prepare the images in any way.
+            return super().export_onnx(model, out)
+        from ..inference.images import image_onnx
+
+        return image_onnx(
+            model,
+            self.dataset,
+            self.experiment,
+            out,
+            tuning=self.tuning,
+            is_custom_model=self.code.build_model is not None,
+        )
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """Return the class names of the built-in data set or of the user's folders."""
+        return self.dataset.classes
+
+    def _counted_classes(self, train: Source | None) -> Sequence[str]:
+        """Return all classes, since clients with private images report a count for each."""
+        return self.classes
+
+    def _dataset_spec(self, name: str) -> ImageDatasetSpec:
+        """Describe the images that `name` stands for: a built-in set, a folder or private data."""
+        if name in DATASETS:
+            return DATASETS[name]
+        root = None if name == PRIVATE else user_path(name)
+        return folder_dataset_spec(name, self.spec.classes, self.experiment.data, root)
+
+    def _refuse_unused_collate(self) -> None:
+        """Raise InputError if the user gave `collate` but no data set that it would apply to."""
+        if self.code.collate and not self.code.test:
+            raise InputError("collate is for your own data, and these are fedloom's images.")
+
+
+def not_images_error(folder: Path) -> InputError:
+    """Return the error for a saved model whose data only the user's own code can read."""
+    return InputError(
+        f"{folder} was not trained on a folder of images. Name a --task that reads its data, "
+        "or use its model in Python."
+    )
+
+
+def _holds_tables(path: Path) -> bool:
+    """Return whether `path` is a table, or a folder with tables and no subfolders."""
+    if not path.is_dir():
+        return path.suffix.lower() in TABLE_SUFFIXES
+    return bool(find_tables(path)) and not any(each.is_dir() for each in path.iterdir())

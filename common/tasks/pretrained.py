@@ -1,0 +1,164 @@
+"""Fine-tuning a pretrained model: what its tasks share, and the task for images."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+from ..data.catalog import DATASETS, ImageDatasetSpec, OnProgress
+from ..data.shard import Shard
+from ..errors import InputError
+from ..pretrained.classifier import PretrainedClassifier
+from ..pretrained.feature_cache import feature_shard
+from ..pretrained.lookup import find_pretrained
+from ..pretrained.specs import FineTuningSpec, PretrainedSpec
+from ..settings import Experiment, TrainingSettings
+from .images import ImageTask
+from .optimizers import Optimizer, build_optimizer
+from .spec import TaskSpec
+from .task import Task
+from .user_code import UserCode
+
+# For each value of `--tune`, the head's learning rate as a multiple of the backbone's. A new head
+# has further to go than pretrained weights that are nearly right.
+HEAD_LR_FACTORS = {"head": 1, "lora": 10, "all": 100}
+
+
+class PretrainedTask(Task):
+    """Replaces a task's model by a pretrained backbone with a new classification head.
+
+    A subclass lists this class first among its bases, and the task that reads its data second.
+    """
+
+    accepts_user_code = False
+    min_samples_for_workers = 0
+    reads_text: ClassVar[bool]
+
+    def __init__(self, experiment: Experiment, spec: TaskSpec, code: UserCode) -> None:
+        super().__init__(experiment, spec, code)
+        if not self.needs_schema:
+            self.tuning = spec.tuning or self._tuning_from_settings()
+
+    @classmethod
+    def matches(cls, experiment: Experiment, code: UserCode) -> bool:
+        """Return whether the settings name a pretrained model, and this task's kind of data."""
+        return bool(experiment.model.pretrained) and super().matches(experiment, code)
+
+    @classmethod
+    def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Fetch the pretrained model now, and check that it takes this task's kind of input."""
+        settings = super().complete_settings(values)
+        cls._check_input_kind(values["pretrained"], find_pretrained(values["pretrained"]))
+        return {"start_method": "spawn"} | settings
+
+    @classmethod
+    def read_spec(cls, experiment: Experiment) -> TaskSpec:
+        """Add the pretrained model's configuration to the spec of the data."""
+        spec = super().read_spec(experiment)
+        return replace(spec, pretrained=find_pretrained(str(experiment.model.pretrained)))
+
+    def build_model(self) -> nn.Module:
+        """Build the pretrained backbone with a new head."""
+        assert self.tuning
+        return PretrainedClassifier(self.tuning)
+
+    @property
+    def has_example(self) -> bool:
+        """Return False, since a pretrained model has no lazy layers."""
+        return False
+
+    def build_optimizer(
+        self, parameters: Sequence[nn.Parameter], settings: TrainingSettings
+    ) -> Optimizer:
+        """Build the user's own optimizer, or else one with a higher learning rate for the head."""
+        assert self.tuning
+        if self.code.optimizer:
+            return super().build_optimizer(parameters, settings)
+        return build_optimizer(parameters, settings, HEAD_LR_FACTORS[self.tuning.tune])
+
+    def cache_features(
+        self,
+        data: Shard,
+        model: nn.Module,
+        settings: TrainingSettings,
+        on_progress: OnProgress = lambda *_: None,
+        file: Path | None = None,
+    ) -> Shard:
+        """Return cached backbone features if only the head is trained, without augmentation."""
+        assert self.tuning and isinstance(model, PretrainedClassifier)
+        if not data or self.tuning.tune != "head" or settings.augments:
+            return data
+        device = model.head.weight.device
+        return feature_shard(data, model, device, settings.shuffle, on_progress, file)
+
+    def _tuning_from_settings(self) -> FineTuningSpec:
+        """Describe the classifier that the settings ask for, on top of the pretrained model."""
+        settings = self.experiment.model
+        pretrained = self.spec.pretrained
+        if not pretrained:
+            raise InputError(
+                "The server has not sent its pretrained model's configuration. Join again."
+            )
+        self._check_input_kind(str(settings.pretrained), pretrained)
+        return FineTuningSpec(
+            base=pretrained,
+            name=str(settings.pretrained),
+            classes=tuple(self.classes),
+            tune=settings.tune or "head",
+            lora_rank=settings.lora_rank,
+            lora_freeze_a=settings.lora_freeze_a,
+            side=pretrained.side,
+        )
+
+    @classmethod
+    def _check_input_kind(cls, name: str, pretrained: PretrainedSpec) -> None:
+        """Raise InputError if the model takes text and the data is images, or the reverse."""
+        if pretrained.tokenizer and not cls.reads_text:
+            raise InputError(
+                f"{name} reads texts. Give it a table, with --text COLUMN --target COLUMN."
+            )
+        if cls.reads_text and not pretrained.tokenizer:
+            raise InputError(
+                f"{name} takes images, and the data is a table. Choose a text encoder."
+            )
+
+
+class PretrainedImageTask(PretrainedTask, ImageTask):
+    """Classifies images by fine-tuning a pretrained model from timm, torchvision or the Hub."""
+
+    reads_text = False
+
+    @classmethod
+    def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Read the user's own images at the size that the pretrained model expects, by default."""
+        settings = super().complete_settings(values)
+        if Experiment.pick(settings).data.dataset not in DATASETS:
+            settings.setdefault("image_size", find_pretrained(settings["pretrained"]).side)
+        return settings
+
+    def check_restored(self, folder: Path) -> None:
+        """Raise InputError if the saved model does not record the shape of its images."""
+        if not (self.tuning and self.tuning.read_as):
+            raise InputError(
+                f"{folder} was trained on a program's own data, and fedloom does not know how "
+                "that is read. Export it with --format safetensors, and use it in Python."
+            )
+
+    def _dataset_spec(self, name: str) -> ImageDatasetSpec:
+        """Describe the images, which at a pretrained model's size may not fit in memory."""
+        dataset = super()._dataset_spec(name)
+        if name not in DATASETS:
+            dataset = replace(dataset, may_be_huge=True)
+        # A site's result folder has no settings, so the saved shape takes precedence over them.
+        saved = self.spec.tuning
+        return replace(dataset, shape=saved.read_as) if saved and saved.read_as else dataset
+
+    def _tuning_from_settings(self) -> FineTuningSpec:
+        """Add the shape in which the images are read, and the size at which the model gets them."""
+        tuning = super()._tuning_from_settings()
+        settings = self.experiment.data
+        keeps_size = tuning.base.takes_any_side and settings.dataset not in DATASETS
+        side = settings.image_size if keeps_size else tuning.side
+        return tuning.model_copy(update={"side": side, "read_as": self.dataset.shape})

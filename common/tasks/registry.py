@@ -1,0 +1,84 @@
+"""The list of all tasks, and the functions that choose a run's task from it and build it."""
+
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+from ..errors import InputError
+from ..settings import DATASET_NAMES, PRIVATE, Experiment
+from ..text import sanitize
+from .spec import TaskSpec
+from .task import Task
+from .task_file import load_server_code
+from .user_code import UserCode
+
+# Each entry is a module of this folder and a class in it. The first that matches a run is its task.
+TASKS = [
+    "text.TextTask",
+    "table.TableTask",
+    "custom.CustomTask",
+    "pretrained.PretrainedImageTask",
+    "images.ImageTask",
+]
+
+
+def choose_task(experiment: Experiment, code: UserCode, kind: str = "") -> type[Task]:
+    """Return the Task class for a run. This is the only place that decides the kind of data.
+
+    A client cannot see the server's files, so it passes the `kind` that the server has chosen.
+    That kind holds unless the client supplies its data in Python, which it may do in a run whose
+    other clients read folders of images.
+    """
+    classes = [_import_task(entry) for entry in TASKS]
+    if not kind or code.supplies_data:
+        return next(each for each in classes if each.matches(experiment, code))
+    for task_class in classes:
+        if task_class.__name__ == kind:
+            return task_class
+    raise InputError(
+        f"The server's task is a {sanitize(kind, 64)}, which this fedloom lacks. Install the same "
+        "version on both."
+    )
+
+
+def create_task(experiment: Experiment, code: UserCode | None = None) -> Task:
+    """Build a run's task on the machine that has the server's files.
+
+    Without `code`, the user's code is read from the task file that the settings name, if any.
+    """
+    code = code or load_server_code(experiment)
+    task_class = choose_task(experiment, code)
+    spec = replace(task_class.read_spec(experiment), kind=task_class.__name__)
+    return task_class(experiment, spec, code)
+
+
+def rebuild_task(experiment: Experiment, spec: TaskSpec, code: UserCode) -> Task:
+    """Build the server's task from its spec, on a client or a simulation worker."""
+    return choose_task(experiment, code, spec.kind)(experiment, spec, code)
+
+
+def restore_task(experiment: Experiment, spec: TaskSpec, folder: Path) -> Task:
+    """Build the task of the model that is saved in `folder`, with no use of the network."""
+    code = UserCode()
+    if choose_task(experiment, code).accepts_user_code:
+        code = load_server_code(_without_training_data(experiment))
+    task = rebuild_task(experiment, spec, code)
+    task.check_restored(folder)
+    return task
+
+
+def _without_training_data(experiment: Experiment) -> Experiment:
+    """Mark the training data as private if there is a separate test set.
+
+    A task file then does not read the training data, which may have been deleted since the run.
+    """
+    if not experiment.files.test_data or experiment.data.dataset in DATASET_NAMES:
+        return experiment
+    return replace(experiment, data=experiment.data.model_copy(update={"dataset": PRIVATE}))
+
+
+def _import_task(entry: str) -> type[Task]:
+    """Import the class that an entry of `TASKS` names."""
+    module, name = entry.split(".")
+    task_class: type[Task] = getattr(import_module(f".{module}", __package__), name)
+    return task_class

@@ -1,0 +1,260 @@
+"""The task of predicting one column of a table from its other columns."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ..data.shard import Shard
+from ..data.source import NO_CLASSES, Source, as_test_shard, content_key
+from ..errors import InputError
+from ..files import user_path
+from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
+from ..models.builtin import table_model
+from ..privacy.disclosure import Disclosure
+from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
+from ..settings.group import split_names
+from ..tables.cell_syntax import normalize_key
+from ..tables.feature_encoding import distribution_warnings
+from ..tables.schema import MIN_ROWS_TO_SHARE, Schema, category_key
+from ..tables.sites import clear_table_cache, partition_table, predefined_schema, read_sites
+from ..tables.source import LabeledTable
+from ..text import pluralize, sanitize
+from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
+from .spec import TaskSpec
+from .table_metrics import TableMetrics
+from .task import Task
+from .user_code import UserCode
+
+
+class TableTask(Task):
+    """Predicts a class or a number from the columns of a CSV, Excel or Parquet file.
+
+    The model's shape follows from the table's schema. If the sites hold private tables and no
+    schema is given, the task `needs_schema` until they have agreed on one.
+    """
+
+    accepts_user_code = False
+    min_samples_for_workers = 50_000
+
+    def __init__(self, experiment: Experiment, spec: TaskSpec, code: UserCode) -> None:
+        super().__init__(experiment, spec, code)
+        if spec.schema:
+            self.loss = None if spec.schema.classes else nn.MSELoss()
+            self.pooled_metrics = TableMetrics(spec.schema)
+            self.metrics = self.pooled_metrics.metrics
+
+    @classmethod
+    def matches(cls, experiment: Experiment, code: UserCode) -> bool:
+        """Return whether the settings name a column to predict, or a schema that has one."""
+        return experiment.is_table or experiment.files.schema is not None
+
+    @classmethod
+    def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the settings that follow from the schema file and from the number of sites."""
+        settings = dict(values)
+        if path := settings.get("schema"):
+            schema = Schema.read(path)
+            settings.setdefault("target", schema.target.name)
+            if schema.is_text:
+                settings.setdefault("text", schema.columns[0].name)
+            _refuse_conflict_with_schema(schema, settings)
+        experiment = Experiment.pick(settings)
+        dataset = experiment.data.dataset
+        if dataset == PRIVATE:
+            settings.setdefault("fraction", 1.0)
+        elif sites := len(read_sites(user_path(dataset), experiment.table).names):
+            if settings.setdefault("clients", sites) != sites:
+                raise InputError(
+                    f"clients is {settings['clients']}, but {dataset} has "
+                    f"{pluralize(sites, 'site')}."
+                )
+            settings.setdefault("fraction", 1.0)
+            defaults = DataSettings()
+            for name in "partition", "alpha", "noniid_ratio":
+                if getattr(experiment.data, name) != getattr(defaults, name):
+                    raise InputError(
+                        f"{name} splits one file, and {dataset} has its sites already."
+                    )
+        # The table readers start threads, which would not survive a fork.
+        return {"start_method": "spawn"} | settings
+
+    @classmethod
+    def read_spec(cls, experiment: Experiment) -> TaskSpec:
+        """Derive the schema from the server's tables. With private tables it may be unknown."""
+        if experiment.data.dataset == PRIVATE:
+            return TaskSpec(schema=predefined_schema(experiment))
+        return TaskSpec(schema=partition_table(experiment).source.schema)
+
+    @property
+    def needs_schema(self) -> bool:
+        """Return whether the sites still have to agree on the table's schema."""
+        return self.spec.schema is None
+
+    @property
+    def schema(self) -> Schema:
+        """Return the table's schema, which must already be known."""
+        assert self.spec.schema, "the sites have not agreed on a schema yet"
+        return self.spec.schema
+
+    def read(self, path: Path, options: LoadOptions) -> Source:
+        """Read the rows of one table that have a target, and encode them with the schema."""
+        return LabeledTable.read(path, self.experiment.table).source(self.schema)
+
+    def load_train(self, dataset: str, options: LoadOptions) -> Source | None:
+        """Load the tables of all sites as one data set, or return None if they are private."""
+        return None if self.has_private_data else partition_table(self.experiment).source
+
+    def load_server_data(self, options: LoadOptions, known_hash: str = "") -> ServerData:
+        """Load the test table, and assign the training rows to shards unless they are private."""
+        experiment = self.experiment
+        # The test table is read even without a schema, so that a bad file is reported at once.
+        path = experiment.files.test_data
+        test = LabeledTable.read(path, experiment.table) if path else None
+        counts = {name: [0] * experiment.data.clients for name in self.classes or NO_CLASSES}
+        if self.needs_schema:
+            return ServerData(None, counts, partition_hash="", clients_report_counts=True)
+        data = ServerData(
+            test=as_test_shard(test.source(self.schema), experiment) if test else None,
+            counts=counts,
+            partition_hash=self.schema.fingerprint,
+            classes=self.classes,
+            clients_report_counts=True,
+            notes=self.schema.describe(),
+        )
+        if self.has_private_data:
+            return data
+        table = partition_table(experiment)
+        data = replace(
+            data,
+            counts=dict(zip(counts, table.split.counts.tolist(), strict=True)),
+            partition_hash=table.split.fingerprint(table.source.fingerprint),
+            clients_report_counts=False,
+            train=table.source,
+            partition=table.split,
+            site_names=table.names,
+            notes=table.findings,
+        )
+        # A warning can quote a site's values, so a run with privacy prints it and stores nothing.
+        if experiment.privacy.dp != "none" or experiment.privacy.secure_aggregation:
+            return replace(data, notes=[*table.findings, *table.warnings])
+        return replace(data, warnings=table.warnings)
+
+    def check_client_files(self, files: ClientFiles) -> None:
+        """Raise InputError unless the client names its own table, or its copy of the server's."""
+        if self.has_private_data:
+            _check_private_table(self.experiment, files)
+        elif files.local_data or not files.dataset:
+            raise InputError(
+                "The server has all the sites' tables, and deals them. Name this machine's copy "
+                "with --dataset, or start the server without --dataset."
+            )
+
+    def load_client_data(self, request: ClientDataRequest) -> ClientData:
+        """Load a real client's rows, and describe the schema in its notes."""
+        data = super().load_client_data(request)
+        notes = data.notes if self.has_private_data else self.schema.describe()
+        # The schema comes from the server, so its text must not reach the terminal unfiltered.
+        return replace(data, notes=[sanitize(line, 2000) for line in notes])
+
+    def load_private_data(self, request: ClientDataRequest) -> ClientData:
+        """Encode a client's own table with the schema, and warn about unusual values in it."""
+        schema = self.schema
+        table = read_private_table(self.experiment, request.files)
+        source = table.source(schema)
+        clear_table_cache()
+        rows = np.arange(len(source))
+        # A count below the minimum could identify single people, so it is reported as 0.
+        counts = [size if size >= MIN_ROWS_TO_SHARE else 0 for size in source.class_counts(rows)]
+        digest = ""
+        if Disclosure.under(self.experiment.privacy).by_name:  # Otherwise it is never sent.
+            values = np.sort(source.values, 0)
+            digest = replace(source, values=values, targets=np.sort(source.targets)).fingerprint
+        warnings = distribution_warnings(source.values, schema, rows, source.targets)
+        return replace(
+            self._client_data(request, source, schema.fingerprint),
+            class_counts=counts,
+            digest=digest,
+            notes=[table.describe(), *schema.describe(), *(f"Warning: {w}" for w in warnings)],
+        )
+
+    def load_assigned_shard(self, request: ClientDataRequest) -> ClientData:
+        """Take the client's rows from its copy of the tables that the server partitions."""
+        assert request.files.dataset
+        table = partition_table(self.experiment, user_path(request.files.dataset), self.schema)
+        partition_hash = table.split.fingerprint(table.source.fingerprint)
+        rows = table.split.rows(request.index)
+        return self._client_data(request, table.source, partition_hash, rows)
+
+    def client_key(self, index: int, shard: Shard) -> int:
+        """Return a hash of the rows, so that a simulated site and a real one get the same seeds."""
+        return content_key(shard)
+
+    def build_model(self) -> nn.Module:
+        """Build the linear model or the MLP for the schema's columns."""
+        return table_model(str(self.experiment.model.model), self.schema)
+
+    def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
+        """Predict the target for each row of the table that the request names."""
+        from ..inference.tables import predict_table
+
+        return predict_table(model, self.schema, self.experiment, request)
+
+    def test_set(self, request: InferenceRequest) -> TestSet:
+        """Read the rows of the test table that have a target."""
+        from ..inference.tables import read_test_table
+
+        return read_test_table(self.schema, self.experiment, request)
+
+    def export_onnx(self, model: nn.Module, out: Path) -> OnnxExport:
+        """Build an ONNX graph that takes the table's raw columns."""
+        from ..inference.table_onnx import table_onnx
+
+        return table_onnx(model, self.schema)
+
+    def _partition_name(self, data: ServerData) -> str:
+        """Return the name of the partition method, which is always IID for a regression."""
+        return super()._partition_name(data) if data.classes else "iid"
+
+
+def read_private_table(experiment: Experiment, files: ClientFiles) -> LabeledTable:
+    """Read the table that a client names with `--local-data`."""
+    _check_private_table(experiment, files)
+    assert files.local_data
+    return read_sites(files.local_data, experiment.table).files[0]
+
+
+def _check_private_table(experiment: Experiment, files: ClientFiles) -> None:
+    """Raise InputError unless `--local-data` names a single file."""
+    if not files.local_data or files.local_data.is_dir():
+        target = sanitize(str(experiment.table.target))
+        raise InputError(
+            f"In this run each client brings a table with the column {target}. Name its "
+            "file with --local-data."
+        )
+
+
+def _refuse_conflict_with_schema(schema: Schema, settings: Mapping[str, Any]) -> None:
+    """Raise InputError if a setting contradicts the schema file."""
+    kinds = {field.key: field.kind for field in schema.fields}
+    classes = [category_key(name) for name in settings.get("classes", "").split(",")]
+    schema_classes = [category_key(name) for name in schema.classes]
+    categorical = split_names(settings.get("categorical"))
+    conflicts = {
+        "target": normalize_key(settings["target"]) != schema.target.key,
+        "text": "text" in settings and kinds.get(normalize_key(settings["text"])) != "text",
+        "pretrained": "pretrained" in settings and not schema.is_text,
+        "ignore": any(normalize_key(name) in kinds for name in split_names(settings.get("ignore"))),
+        "site_column": normalize_key(settings.get("site_column", "")) in kinds,
+        "categorical": any(kinds.get(normalize_key(name)) == "number" for name in categorical),
+        "classes": "classes" in settings and classes != schema_classes,
+    }
+    for name, is_in_conflict in conflicts.items():
+        if is_in_conflict:
+            raise InputError(
+                f"{name} is {settings[name]}, and {settings['schema']} says otherwise. "
+                "Change one of them."
+            )

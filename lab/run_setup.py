@@ -1,0 +1,69 @@
+"""From a user's settings to an open run. The commands and the Python functions both use this."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from ..common.data.catalog import OnProgress
+from ..common.device import choose_device
+from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
+from ..common.strategies.fedavg import FedAvg
+from ..common.tasks.data import LoadOptions, ServerData
+from ..common.tasks.problem import Problem
+from ..common.tasks.registry import create_task
+from ..common.tasks.task import Task
+from ..common.tasks.user_code import UserCode
+from ..server.run import Run
+from ..server.setup import open_run
+from ..server.storage.checkpoint import load_checkpoint
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run whose task is built and whose data is loaded, but whose folder is not yet open."""
+
+    task: Task
+    strategy: FedAvg
+    data: ServerData
+    machine: MachineSettings
+    on_progress: OnProgress
+
+    def open(
+        self, output: OutputSettings, limits: ServerLimits, *, keep_leases: bool = True
+    ) -> AbstractContextManager[Run]:
+        """Open and lock the run's folder, to start the run or to resume it."""
+        problem = Problem.of(self.task, self.data, self.machine, self.on_progress)
+        return open_run(
+            self.task.experiment,
+            problem,
+            limits,
+            self.machine,
+            output,
+            self.strategy,
+            keep_leases=keep_leases,
+        )
+
+
+def prepare_run(
+    values: Mapping[str, Any],
+    code: UserCode | None = None,
+    on_progress: OnProgress = lambda *_: None,
+) -> PreparedRun:
+    """Build a run's task and strategy, check that they work together, and load the server's data.
+
+    Args:
+        values: The run's settings, as `resolve_settings` returns them.
+        code: The code that a Python program has passed. A task file is found through `values`.
+        on_progress: Shows the progress of downloads and other slow work.
+    """
+    machine = MachineSettings.pick(values)
+    # A wrong device or strategy should be reported before a download, and not after it.
+    choose_device(machine)
+    task = create_task(Experiment.pick(values), code)
+    strategy = task.build_strategy()
+    # Only the partition of a user's own Dataset can depend on how the run was begun.
+    saved = load_checkpoint(values["out"]) if task.code.train and "out" in values else None
+    known_hash = saved.partition_hash if saved else ""
+    data = task.load_server_data(LoadOptions(machine, on_progress), known_hash)
+    return PreparedRun(task, strategy, data, machine, on_progress)

@@ -1,0 +1,93 @@
+"""Running the preflight check for all clients whose data is on this machine, before round 1."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...client.preflight import needs_preflight, run_preflight
+from ...common.data.catalog import Labels
+from ...common.data.source import make_client_shards
+from ...common.data.user_data import UserDataSource
+from ...common.errors import InputError, Unfit
+from ...common.tasks.data import ServerData
+from ...server.run import Run
+from .pool import Pool
+from .work_items import WorkerData, WorkerSetup, new_trainer
+
+# The shards of one data set are alike, so at most this many are checked. Sites are all checked.
+MAX_CHECKED_SHARDS = 100
+
+
+@dataclass(frozen=True)
+class PreflightWork:
+    """A work item that runs the preflight check on some shards, and returns their failures."""
+
+    setup: WorkerSetup
+    rows: dict[int, Labels]  # The rows of each shard to check.
+
+    def __call__(self, data: WorkerData) -> dict[int, Unfit]:
+        failures = {}
+        trainer = None
+        for shard, rows in self.rows.items():
+            data.on_step(0)
+            trainer = trainer or new_trainer(self.setup, data)
+            try:
+                run_preflight(
+                    trainer, *make_client_shards(data.source, rows, self.setup.experiment)
+                )
+            except Unfit as failure:
+                failures[shard] = failure
+                trainer = None  # A failed check may have left the model in any state.
+        return failures
+
+
+async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, Unfit]:
+    """Check the run's shards on the pool, and return the failures of those to leave out.
+
+    Raises:
+        InputError: If the run cannot do without the shards that have failed.
+    """
+    task, data = run.problem.task, run.problem.data  # shim
+    experiment = run.experiment
+    if run.finished or not needs_preflight(task):
+        return {}
+    partition = data.partition
+    assert partition
+    shards = _shards_to_check(data, experiment.data.clients)
+    portions = [shards[first :: pool.size] for first in range(min(pool.size, len(shards)))]
+    work = [PreflightWork(setup, {s: partition.rows(s) for s in portion}) for portion in portions]
+    results = await asyncio.gather(*map(pool.run, work))
+    failures = dict(sorted(failure for result in results for failure in result.items()))
+
+    # If fedloom has made the shards, a bad row is a fault of the user's one data set.
+    bad_data = [] if data.site_names else [s for s, error in failures.items() if error.of_a_row]
+    remaining = experiment.data.clients - len(failures)
+    too_few = remaining < experiment.min_clients or len(failures) == len(shards)
+    if not (bad_data or too_few or (failures and experiment.mode.centralised)):
+        return failures
+
+    shard = min(bad_data or failures)
+    if data.site_names:
+        subject = data.site_names[shard]
+    else:
+        subject = "The data" if bad_data else f"Shard {shard}"
+    message = f"{subject} has failed its trial: {failures[shard]}"
+    if len(failures) > 1 and not bad_data:
+        message += f" In all, {len(failures):,} have failed."
+    error = InputError(message)
+    for note in getattr(failures[shard], "__notes__", ()):
+        error.add_note(note)
+    raise error
+
+
+def _shards_to_check(data: ServerData, clients: int) -> list[int]:
+    """Return every site, or else the first shards and any shard that holds a suspect row."""
+    if data.site_names:
+        return list(range(clients))
+    shards = set(range(min(clients, MAX_CHECKED_SHARDS)))
+    if isinstance(data.train, UserDataSource) and data.partition:
+        suspects = data.train.survey.suspects(np.arange(len(data.train)))
+        owners = data.partition.owner[[suspect.row for suspect in suspects]].tolist()
+        shards |= {owner for owner in owners if owner in range(clients)}  # Some rows are withheld.
+    return sorted(shards)

@@ -1,0 +1,197 @@
+"""What a simulation sends to its workers, and what each worker caches between work items.
+
+A worker may be a thread, a process or a Ray task. Nothing that it caches affects a result.
+"""
+
+import hashlib
+import pickle
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from ...client.setup import build_trainer
+from ...client.trainer import Trainer
+from ...common.data.shard import OnStep
+from ...common.data.source import Source
+from ...common.data.user_data import UserDataSource
+from ...common.errors import InputError
+from ...common.messages import GlobalModel
+from ...common.settings import PRIVATE, Experiment, MachineSettings
+from ...common.tasks.data import LoadOptions
+from ...common.tasks.registry import create_task, rebuild_task
+from ...common.tasks.spec import TaskSpec
+from ...common.tasks.task_file import load_server_code
+from ...common.tasks.user_code import UserCode
+
+MAX_CACHED_TRAINERS = 16
+
+Result = TypeVar("Result", covariant=True)
+
+
+@dataclass(frozen=True)
+class WorkerData:
+    """The training data of a run and all that is needed to build its task. A worker loads it once.
+
+    Attributes:
+        source: The training data of all clients.
+        spec: The task's spec, so that a Ray node needs none of the user's files.
+        user_code: The user's own model and functions.
+        on_step: Is called during training. A pool that cannot kill its worker raises from it.
+    """
+
+    source: Source
+    spec: TaskSpec
+    user_code: UserCode
+    on_step: OnStep = lambda done: None
+
+    code = property(lambda self: self)  # shim
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """Tells a worker which run a work item belongs to. It is small enough to send with each one.
+
+    Attributes:
+        experiment: The run's settings.
+        machine: The device, the threads and the cache folders for the worker to use.
+        data_key: A hash that is equal for runs that can share one `WorkerData`, as in a sweep.
+        code_file: The pickled `UserCode` of the user's Python program, if there is one.
+    """
+
+    experiment: Experiment
+    machine: MachineSettings
+    data_key: str
+    code_file: Path | None = None
+
+    @classmethod
+    def of(
+        cls, experiment: Experiment, machine: MachineSettings, code: UserCode | None = None
+    ) -> "WorkerSetup":
+        """Return the setup for a run. Raise InputError unless this machine has all of its data."""
+        code = code or load_server_code(experiment)
+        if not code.train:
+            refuse_private_data(experiment)
+        data = experiment.data
+        identity = (
+            create_task(experiment, code).spec.encode(),
+            (data.dataset, data.image_size, data.grey),
+            (experiment.table, experiment.model.pretrained, experiment.files.task),
+        )
+        return cls(experiment, machine, hashlib.sha256(ascii(identity).encode()).hexdigest())
+
+    def material(self) -> WorkerData:
+        """Return the run's data and code, loading them on the first call in this process."""
+        return _load_worker_data(self)
+
+    def load_with(self, code: UserCode) -> WorkerData:
+        """Load the run's training data, for user code that is already in this process."""
+        task = create_task(self.experiment, code)
+        source = task.load_train(self.experiment.data.dataset, LoadOptions(self.machine))
+        assert source
+        return WorkerData(source, task.spec, code)
+
+    dataset = property(lambda self: self.data_key)  # shim
+    parcel = property(lambda self: self.code_file)  # shim
+
+
+class WorkItem(Protocol[Result]):
+    """A picklable piece of work that a pool runs on one of its workers."""
+
+    @property
+    def setup(self) -> WorkerSetup:
+        """Return the setup from which the worker loads the data for this work item."""
+
+    def __call__(self, data: WorkerData, /) -> Result: ...
+
+
+def refuse_private_data(experiment: Experiment) -> None:
+    """Raise InputError if the clients bring their own data, for a command that needs all of it."""
+    if experiment.data.dataset == PRIVATE:
+        raise InputError(
+            "Private data is with its owners, so this command cannot read it. Use `fedloom "
+            "server` and `fedloom client --local-data`, or split one --dataset FOLDER."
+        )
+
+
+@lru_cache(maxsize=16)
+def _load_worker_data(setup: WorkerSetup) -> WorkerData:
+    """Load a run's data, with the user's code from its task file or from the setup's pickle."""
+    if setup.code_file and not setup.experiment.files.task:
+        return setup.load_with(pickle.loads(setup.code_file.read_bytes()))
+    return setup.load_with(load_server_code(setup.experiment))
+
+
+_trainers: dict[WorkerSetup, Trainer] = {}
+
+
+def new_trainer(setup: WorkerSetup, data: WorkerData) -> Trainer:
+    """Build a trainer with a new model for the run, on this worker."""
+    torch.set_num_threads(setup.machine.threads)
+    return build_trainer(rebuild_task(setup.experiment, data.spec, data.user_code), setup.machine)
+
+
+def trainer_for(setup: WorkerSetup, data: WorkerData) -> Trainer:
+    """Return the trainer that all of a run's work items on this worker share."""
+    if setup not in _trainers:
+        if len(_trainers) == MAX_CACHED_TRAINERS:
+            oldest = next(iter(_trainers))
+            del _trainers[oldest]
+        _trainers[setup] = new_trainer(setup, data)
+    return _trainers[setup]
+
+
+def clear_caches(setup: WorkerSetup) -> None:
+    """Free a run's trainer and data, in a process that outlives the run, such as a notebook."""
+    _trainers.pop(setup, None)
+    _load_worker_data.cache_clear()
+
+
+@dataclass(frozen=True)
+class DataProbe:
+    """A work item that returns the first samples as bytes, to compare a worker's data with ours."""
+
+    setup: WorkerSetup
+
+    def __call__(self, data: WorkerData) -> bytes:
+        rows = np.arange(min(8, _first_site_size(data.source)))
+        return data.source.shard(rows, self.setup.experiment).content()
+
+
+@dataclass(frozen=True)
+class SpeedProbe:
+    """A work item that times a few batches, to estimate how long a run will take.
+
+    It returns the seconds per training sample, and the seconds to pass on one update.
+    """
+
+    setup: WorkerSetup
+
+    def __call__(self, data: WorkerData) -> tuple[float, float]:
+        if data.user_code.fit:  # A custom `fit` cannot be run on a few batches.
+            return 0, 0
+        experiment = self.setup.experiment
+        batch_size = experiment.training.batch_size
+        trainer = trainer_for(self.setup, data)
+        model = trainer.model
+        rows = np.arange(min(6 * batch_size, _first_site_size(data.source)))
+        shard = data.source.shard(rows, experiment)
+        optimizer = trainer.new_optimizer(experiment.training.lr)
+        for _ in range(2):  # The first pass only warms up.
+            began = time.perf_counter()
+            batches = shard.batches(batch_size, trainer.device, np.random.RandomState(0))
+            trainer.descend(batches, optimizer)
+            trained = time.perf_counter()
+            weights = model.weights()
+            model.load(GlobalModel(weights, model.frozen.checksum(weights)))
+        # Checking an update and adding it to the sum take about as long as loading a model does.
+        return (trained - began) / len(shard), 2 * (time.perf_counter() - trained)
+
+
+def _first_site_size(source: Source) -> int:
+    """Return the number of rows of the first site, or all rows if the data has no sites."""
+    return source.starts[1] if isinstance(source, UserDataSource) else len(source)
