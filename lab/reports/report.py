@@ -25,7 +25,7 @@ from ...server.monitoring.view import (
     RunView,
     describe_schema,
 )
-from ...server.storage.tables import partition_csv
+from ...server.storage.result_files import partition_csv
 from . import charts, comparison_plots, run_plots
 from .effective import possibly_unused_settings
 from .runs import (
@@ -60,7 +60,7 @@ class RenderedPlot:
 
     @property
     def base64(self) -> str:
-        """The image in the encoding that embeds it in an HTML page."""
+        """Return the image in the encoding that embeds it in an HTML page."""
         return base64.b64encode(self.png).decode()
 
 

@@ -19,7 +19,7 @@ from ...common.comparison import (
     format_both_scores,
 )
 from ...common.job import Row
-from ...common.tasks.table_scores import POOLED
+from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
 from ...server.coordination.event_summary import MAX_SHARDS_SHOWN
 from ...server.evaluation.scores import (
@@ -98,7 +98,7 @@ def plot_metric(run: RunView, metric: str) -> Figure:
     """Plot a metric other than accuracy and loss by round, with a line for each of its sources."""
     title = charts.wrap_label(metric_title(metric), LINE_LENGTH)
     if run.metrics[metric] == [f"holdout_{metric}"]:
-        title += " of all holdouts pooled" if run.schema and metric in POOLED else ": mean"
+        title += " of all holdouts pooled" if run.schema and metric in POOLED_METRICS else ": mean"
         if run.series(f"holdout_{metric}_std"):
             title += " ± deviation over clients"
     return _plot_sources(run, metric, title, ("holdout", "test", "train"))

@@ -74,7 +74,7 @@ class RunOutcome:
 
     @property
     def is_complete(self) -> bool:
-        """Whether the run ended as planned, so that its final scores are a result."""
+        """Return whether the run ended as planned, so that its final scores are a result."""
         return self.kind in ("finished", "stopped early")
 
 
@@ -165,23 +165,23 @@ class RunView:
 
     @property
     def snapshot(self) -> Snapshot:
-        """The progress and the connected clients. Only a live run has them."""
+        """Return the progress and the connected clients. Only a live run has them."""
         assert self.live, "a stored run has no snapshot"
         return self.live.snapshot
 
     @property
     def name(self) -> str:
-        """The name of the run's folder."""
+        """Return the name of the run's folder."""
         return self.folder.resolve().name
 
     @property
     def is_centralized(self) -> bool:
-        """Whether the run is a baseline that trains on all the data in one place."""
+        """Return whether the run is a baseline that trains on all the data in one place."""
         return self.experiment.mode.centralised
 
     @property
     def is_personal(self) -> bool:
-        """Whether the run is judged by each client's own model, on that client's holdout."""
+        """Return whether the run is judged by each client's own model, on that client's holdout."""
         # If the server gets no holdout scores, a custom strategy has only the global model's.
         is_scored = self.has_personal_models and self.experiment.hears_scores
         return is_scored or self.experiment.is_personal
@@ -190,19 +190,19 @@ class RunView:
 
     @cached_property
     def metrics(self) -> dict[str, list[str]]:
-        """The columns of each metric that has a value in some round, preferred source first."""
+        """Map each metric that has a value in some round to its columns, best source first."""
         return columns_by_metric(self.rows)
 
     @property
     def class_columns(self) -> list[str]:
-        """The columns that hold the test accuracy of one class each."""
+        """Return the columns that hold the test accuracy of one class each."""
         if not (self.rows and has_class_accuracies(self.rows[0])):
             return []
         return [column for column in self.rows[0] if column.startswith(CLASS_ACCURACY_PREFIX)]
 
     @property
     def classes(self) -> list[str]:
-        """The names of the classes in the training data and in the test set."""
+        """Return the names of the classes in the training data and in the test set."""
         tested = (column.removeprefix(CLASS_ACCURACY_PREFIX) for column in self.class_columns)
         return list(dict.fromkeys([*self.counts, *tested]))
 
@@ -258,7 +258,7 @@ class RunView:
 
     @cached_property
     def site_names(self) -> list[str]:
-        """Each shard's site name, with "" for an unknown one. Empty if the data has no sites."""
+        """Return each shard's site name ("" if unknown), or no names if the data has no sites."""
         if not self.has_sites:
             return []
         shards = self.experiment.data.clients
@@ -270,12 +270,12 @@ class RunView:
 
     @cached_property
     def site_comparison(self) -> SiteComparison | None:
-        """How the sites do together and alone, or None if the run has no --compare-alone."""
+        """Return how the sites do together and alone, or None if the run has no --compare-alone."""
         return compare_sites(self.experiment, self.comparison_rows)
 
     @cached_property
     def never_counted(self) -> dict[str, str]:
-        """The sites that have contributed nothing to the model, each with the cause."""
+        """Return the sites that have contributed nothing to the model, each with the cause."""
         if self.is_centralized or self.withheld:
             return {}  # A baseline trains on every site's data without asking any client.
         rounds = self.outcome.round
@@ -285,7 +285,7 @@ class RunView:
 
     @cached_property
     def counted_by_round(self) -> dict[int, frozenset[int]]:
-        """The shards whose update counted, for each complete round that the log has."""
+        """Return the shards whose update counted, for each complete round that the log has."""
         if self.is_centralized or self.withheld:
             return {}
         logged = sorted(self.events.counted_by_round.items())
@@ -293,7 +293,7 @@ class RunView:
 
     @cached_property
     def update_distances(self) -> dict[int, dict[int, float]]:
-        """Each update's distance from the others, by shard and then by round. 1 is typical."""
+        """Return each update's distance from the others (1 is typical), by shard and round."""
         distances: dict[int, dict[int, float]] = {}
         for number, pairs in sorted(self.events.distances_by_round.items()):
             if number <= self.outcome.round:
@@ -303,7 +303,7 @@ class RunView:
 
     @property
     def outlier_counts(self) -> dict[int, int]:
-        """For each shard whose update was ever far from the others, in how many rounds it was."""
+        """Map each shard whose update was ever far from the others to the number of such rounds."""
         counts = {
             shard: sum(distance > OUTLIER_DISTANCE for distance in by_round.values())
             for shard, by_round in self.update_distances.items()
@@ -314,7 +314,7 @@ class RunView:
 
     @property
     def score_warnings(self) -> list[str]:
-        """The warnings that the run's scores mean less than they seem to."""
+        """Return the warnings that the run's scores mean less than they seem to."""
         sources = {source_of(columns[0]) for columns in self.metrics.values()}
         is_scored = sources - {"train"} or any(map(score_columns, self.rows)) or not self.rows
         unscored = {} if is_scored else {"unscored": UNSCORED_WARNING}
