@@ -10,41 +10,47 @@ from ..common.settings import AdvertiseSettings
 from . import terminal
 
 if TYPE_CHECKING:
-    from ..server.transport.invites import Book
+    from ..server.transport.authentication import InviteList
 
 GROUPS = [AdvertiseSettings]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the positional arguments of `fedloom invite` to its parser."""
     parser.add_argument("action", choices=("add", "list", "revoke"))
     parser.add_argument("site", nargs="?", metavar="NAME", help="The site's name.")
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    """Run `fedloom invite add`, `fedloom invite list` or `fedloom invite revoke`."""
+    from ..server.transport.authentication import InviteFile
     from ..server.transport.identity import load_identity
-    from ..server.transport.invites import Invites
 
-    settings, action, name = AdvertiseSettings.pick(values), arguments.action, arguments.site
+    settings = AdvertiseSettings.pick(values)
+    action = arguments.action
+    name = arguments.site
     if (action == "list") != (name is None):
         raise InputError("Write `fedloom invite list`, or add or revoke with the site's name.")
-    invites = Invites(settings.state_dir)
+    invite_file = InviteFile(settings.state_dir)
     if action == "revoke":
         terminal.say(
-            f"The invite of {invites.revoke(name)} is revoked. A site that also has the shared "
+            f"The invite of {invite_file.revoke(name)} is revoked. A site that also has the shared "
             "invite can still join, unless the server runs with --named-only."
         )
         return
+
     fingerprint = load_identity(settings.state_dir, renew=False).code.fingerprint
-    with invites.editing() as book:
+    with invite_file.editing() as invite_list:  # Unlike read(), this explains an OSError.
         if action == "list":
-            _show(book, fingerprint)
+            _print_invites(invite_list, fingerprint)
             return
-    addresses = _addresses(settings, book)
-    code = invites.add(name, fingerprint)
-    terminal.say(f"{name} joins with" + (" one of:" if addresses[1:] else ":"))
+
+    addresses = _addresses_for_invite(settings, invite_list)
+    code = invite_file.add(name, fingerprint)
+    terminal.say(f"{name} joins with one of:" if len(addresses) > 1 else f"{name} joins with:")
     for address in addresses:
         terminal.say(f"  fedloom client {Invite(address, code).spell()}", "bold cyan")
-    if not (settings.advertise or book.addresses):
+    if not (settings.advertise or invite_list.addresses):
         terminal.say(
             "No server has listened here yet, so the address is a guess. The code after the / "
             "works with any address of this machine."
@@ -52,32 +58,45 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     terminal.say("It is shown only this once, and is good for one client at a time.")
 
 
-def _addresses(settings: AdvertiseSettings, book: "Book") -> list[Address]:
-    """Unless the settings say otherwise, those of this machine's last server."""
+def _addresses_for_invite(settings: AdvertiseSettings, invite_list: "InviteList") -> list[Address]:
+    """Return the addresses to print in a new invite.
+
+    The settings `advertise` and `port` come first, then the addresses of this machine's last
+    server, and then the machine's LAN addresses with the default port.
+    """
     from ..server.transport.identity import lan_hosts
 
-    last = [Address.parse(text) for text in book.addresses]
-    port = settings.port if "port" in settings.model_fields_set else 0
-    port = port or (last[0].port if last else DEFAULT_PORT)
+    last_used = [Address.parse(text) for text in invite_list.addresses]
+    if "port" in settings.model_fields_set and settings.port:
+        port = settings.port
+    else:
+        port = last_used[0].port if last_used else DEFAULT_PORT
     if settings.advertise:
         return [Address.parse(settings.advertise, port)]
-    hosts = [address.host for address in last] or lan_hosts() or ["127.0.0.1"]
+    hosts = [address.host for address in last_used] or lan_hosts() or ["127.0.0.1"]
     return [Address(host, port) for host in hosts]
 
 
-def _show(book: "Book", fingerprint: bytes) -> None:
+def _print_invites(invite_list: "InviteList", fingerprint: bytes) -> None:
+    """Print a table of the named invites, with whether each is valid for this certificate."""
     from rich.table import Table
     from rich.text import Text
 
-    def when(time: datetime | None) -> str:
-        return time.astimezone().strftime("%Y-%m-%d %H:%M") if time else "never"
-
-    if not book.invites:
+    if not invite_list.invites:
         terminal.say("No site has an invite of its own. Make one with: fedloom invite add NAME")
         return
-    table = Table("name", "state", "added", "last came", box=None)
-    for each in book.invites:
-        state = "good" if each.is_good_for(fingerprint) else "void since --new-invite"
-        state = f"revoked {when(each.revoked)}" if each.revoked else state
-        table.add_row(Text(each.name), state, when(each.added), when(each.last_came))
+    table = Table("name", "state", "added", "last joined", box=None)
+    for invite in invite_list.invites:
+        if invite.revoked:
+            state = f"revoked {_format_time(invite.revoked)}"
+        elif invite.is_valid_for(fingerprint):
+            state = "good"
+        else:
+            state = "void since --new-invite"
+        added = _format_time(invite.added)
+        table.add_row(Text(invite.name), state, added, _format_time(invite.last_came))
     terminal.print_table(table)
+
+
+def _format_time(time: datetime | None) -> str:
+    return time.astimezone().strftime("%Y-%m-%d %H:%M") if time else "never"

@@ -1,9 +1,10 @@
-"""Addresses, and the invite: an address with a code that can be typed from a projector.
+"""A server's address, and the invite: an address with a code that is short enough to type.
 
     192.168.1.20:50051/7Q2M-9XKD-4TBW-0RHA-6FZE-C3NP-81VS-GJY5
 
-The code is 160 bits in Crockford's base 32, which ignores case and has no look-alike characters:
-80 of the certificate's SHA-256, 64 of token, and 16 of checksum against typing mistakes.
+The code is 160 bits in Crockford's base 32, which ignores case and has no look-alike characters.
+It holds 80 bits of the SHA-256 of the server's certificate, a 64-bit access token, and a 16-bit
+checksum that catches typing mistakes.
 """
 
 import base64
@@ -16,16 +17,24 @@ from urllib.parse import urlsplit
 from .errors import InputError
 
 DEFAULT_PORT = 50051
-FINGERPRINT_BYTES, TOKEN_BYTES = 10, 8
-CERTIFICATE_NAME = "fedloom"  # A certificate is known by its fingerprint, not by a host name.
+FINGERPRINT_BYTES = 10
+TOKEN_BYTES = 8
+CHECKSUM_BYTES = 2
+CODE_LENGTH = 32  # characters, without the hyphens
+TOKEN_HEADER = "authorization"  # the key of the token in a gRPC call's metadata
+CERTIFICATE_NAME = "fedloom"  # A certificate is trusted for its fingerprint, not for a host name.
 
-_RFC4648, _CROCKFORD = "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_RFC4648 = "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567"
+_CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 _TO_CROCKFORD = str.maketrans(_RFC4648, _CROCKFORD)
+# The letter O is read as the digit 0, and the letters I and L as the digit 1.
 _FROM_CROCKFORD = str.maketrans(_CROCKFORD + "OIL", _RFC4648 + "ABB")
 
 
 @dataclass(frozen=True)
 class Address:
+    """A host name or IP address, and a port."""
+
     host: str
     port: int
 
@@ -34,24 +43,28 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
-        # The text is never echoed: with a mistyped separator it would hold the invite's code.
-        wrong = InputError("The address should look like 192.168.1.20:50051 or [::1]:50051.")
+        """Parse HOST or HOST:PORT, with an IPv6 address in brackets, or raise InputError."""
+        # The error never repeats the text: with a mistyped separator it would show the secret code.
+        error = InputError("The address should look like 192.168.1.20:50051 or [::1]:50051.")
         try:
             parts = urlsplit(f"//{text}")
-            host, port = parts.hostname or "", default_port if parts.port is None else parts.port
+            host = parts.hostname or ""
+            port = default_port if parts.port is None else parts.port
             host.encode("idna")
         except ValueError:
-            raise wrong from None
+            raise error from None
         if not port or parts.netloc != text or not re.fullmatch(r"[\w.:%-]+", host):
-            raise wrong
+            raise error
         return cls(host, port)
 
     @property
     def is_loopback(self) -> bool:
+        """Return whether only this machine can reach the address."""
         return self.host == "localhost" or bool(self._ip and self._ip.is_loopback)
 
     @property
     def is_wildcard(self) -> bool:
+        """Return whether the host is 0.0.0.0 or ::, which mean all of a machine's addresses."""
         return bool(self._ip and self._ip.is_unspecified)
 
     @property
@@ -63,56 +76,80 @@ class Address:
 
 
 def fingerprint(certificate_der: bytes) -> bytes:
+    """Return the part of a certificate's SHA-256 by which an invite identifies the server."""
     return hashlib.sha256(certificate_der).digest()[:FINGERPRINT_BYTES]
 
 
 @dataclass(frozen=True)
-class Code:
+class InviteCode:
+    """The secret part of an invite.
+
+    The client checks the server's certificate against `fingerprint`, and then presents `token`.
+    """
+
     fingerprint: bytes
     token: bytes = field(repr=False)
 
     def spell(self) -> str:
+        """Return the code as a user types it, in eight groups of four characters."""
         body = self.fingerprint + self.token
         text = base64.b32encode(body + _checksum(body)).decode().translate(_TO_CROCKFORD)
         return "-".join(text[start : start + 4] for start in range(0, len(text), 4))
 
     @classmethod
-    def parse(cls, text: str) -> "Code":
+    def parse(cls, text: str) -> "InviteCode":
+        """Parse a typed code in any letter case and with any separators, or raise InputError."""
         text = re.sub(r"[\W_]", "", text).upper()
-        if len(text) != 32:
-            raise InputError(f"The invite's code has {len(text)} characters, not 32. Check it.")
+        if len(text) != CODE_LENGTH:
+            raise InputError(
+                f"The invite's code has {len(text)} characters, not {CODE_LENGTH}. Check it."
+            )
         if set(text) <= set(_CROCKFORD + "OIL"):
-            raw = base64.b32decode(text.translate(_FROM_CROCKFORD))
-            if raw[-2:] == _checksum(raw[:-2]):
-                return cls(raw[:FINGERPRINT_BYTES], raw[FINGERPRINT_BYTES:-2])
+            decoded = base64.b32decode(text.translate(_FROM_CROCKFORD))
+            body = decoded[:-CHECKSUM_BYTES]
+            if decoded[-CHECKSUM_BYTES:] == _checksum(body):
+                return cls(fingerprint=body[:FINGERPRINT_BYTES], token=body[FINGERPRINT_BYTES:])
         raise InputError("The invite's code has a typing mistake. Check each character.")
 
     @property
+    def authorization(self) -> str:
+        """Return the value of the header in which a client sends this code's token."""
+        return f"Bearer {self.token.hex()}"
+
+    @property
     def metadata(self) -> tuple[str, str]:
-        return "authorization", f"Bearer {self.token.hex()}"
+        """Return the gRPC metadata entry in which a client sends this code's token."""
+        return TOKEN_HEADER, self.authorization
 
 
 @dataclass(frozen=True)
 class Invite:
-    """Where the server is. Without a code, the connection is plain text."""
+    """A server's address and the code to join it. Without a code, a connection is unencrypted."""
 
     address: Address
-    code: Code | None = None
+    code: InviteCode | None = None
 
     def spell(self) -> str:
+        """Return the invite as a user types it: HOST:PORT/CODE, or HOST:PORT if it has no code."""
         return f"{self.address}/{self.code.spell()}" if self.code else str(self.address)
 
     @classmethod
     def parse(cls, text: str) -> "Invite":
-        """Also takes the whole line that the server printed, and spaces for hyphens."""
+        """Parse HOST:PORT/CODE or a bare address, or raise InputError.
+
+        The whole command line that the server printed is accepted too, as are spaces for hyphens.
+        """
         text = text.strip().removeprefix("fedloom client").strip().strip("\"'")
         if "://" in text:
             raise InputError("The server's address is not a URL. Leave out the part up to '://'.")
         address, *code = re.split(r"[/\s]+", text.rstrip("/"), maxsplit=1)
         if not code and re.fullmatch(r"(\w{4}-){7}\w{4}", address):
             raise InputError("This is only the code. Put the address first: HOST:PORT/CODE.")
-        return cls(Address.parse(address), Code.parse(code[0]) if code else None)
+        return cls(Address.parse(address), InviteCode.parse(code[0]) if code else None)
 
 
 def _checksum(body: bytes) -> bytes:
-    return hashlib.sha256(body).digest()[:2]
+    return hashlib.sha256(body).digest()[:CHECKSUM_BYTES]
+
+
+from .invite import InviteCode as Code  # noqa  # shim

@@ -122,9 +122,9 @@ class HistoryWriter:
             path = self._folder / name
             size_on_disk = path.stat().st_size if path.exists() else None
             if not (size_on_disk == self._written_sizes.get(name) == old_size):
-                files.replace(path, b"".join(self._lines))
+                files.write_atomically(path, b"".join(self._lines))
             elif appended:
-                files.append(path, appended)
+                files.append_durably(path, appended)
             self._written_sizes[name] = self._size
         return {"size": self._size, "sha256": self._digest.hexdigest()}
 

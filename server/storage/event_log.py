@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ...common.events import Event
-from ...common.files import when_unlocked
+from ...common.files import retry_while_locked
 
 EVENTS = "events.jsonl"
 TAIL_BYTES = 1 << 20  # a few thousand events
@@ -64,7 +64,7 @@ class EventLog:
         if not (lines and self._may_write()):
             return
         try:
-            with when_unlocked(lambda: self._path.open("ab+", buffering=0), timeout) as file:
+            with retry_while_locked(lambda: self._path.open("ab+", buffering=0), timeout) as file:
                 # A crash or a full disk may have left half a line, which must be ended first.
                 file.seek(max(0, file.tell() - 1))
                 newline = b"" if file.read(1) in (b"", b"\n") else b"\n"

@@ -31,7 +31,7 @@ def write_model(path: Path, weights: Weights) -> None:
     The file is always replaced and never changed in place. A reader that has the old file open, or
     mapped into memory, therefore keeps the old model.
     """
-    with files.replacing(path, patience=0) as file:
+    with files.atomic_writer(path, patience=0) as file:
         file.writelines(Encoded(weights).pieces)
 
 
@@ -86,7 +86,7 @@ class MetricsCsvWriter:
             self._append(csv_lines(self._cells(tail[1:])))
         else:
             content = csv_bytes(list(self._columns), self._cells(rows))
-            files.replace(self._path, content, patience=0)
+            files.write_atomically(self._path, content, timeout=0)
         self._rows_written = len(rows)
         self._last_row = rows[-1]
         self._file_stamp = self._stamp()

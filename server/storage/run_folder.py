@@ -206,7 +206,7 @@ class RunFolder:
         """
         with self.writing(RUN_ID_SEED) as path:
             if not path.exists():
-                files.replace(path, secrets.token_bytes(16))
+                files.write_atomically(path, secrets.token_bytes(16))
             seed = path.read_bytes()
         settings = json.dumps(dict(experiment.flat(), rounds=0))
         return hashlib.sha256(seed + settings.encode()).hexdigest()[:16]
@@ -254,12 +254,12 @@ class RunFolder:
         with self.writing(RUN_ID_SEED) as seed_file:
             for path in seed_file, *self.path.glob(f"frozen-{'[0-9a-f]' * 16}.safetensors"):
                 if path.name != keep:
-                    files.when_unlocked(partial(path.unlink, missing_ok=True))
+                    files.retry_while_locked(partial(path.unlink, missing_ok=True))
 
     def write_file(self, name: str, content: bytes) -> None:
         """Atomically write a file that the run cannot continue without, or raise FedloomError."""
         with self.writing(name) as path:
-            files.replace(path, content)
+            files.write_atomically(path, content)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -311,7 +311,9 @@ class RunFolder:
         if source and source != self._sources.get(name):
             self._sources[name] = source
             content = to_bytes(source)
-            self._pending[name] = partial(files.replace, self.path / name, content, patience=0)
+            self._pending[name] = partial(
+                files.write_atomically, self.path / name, content, timeout=0
+            )
 
     def _queue_models(self, checkpoint: Checkpoint) -> None:
         """Queue model.safetensors and, if this round is to be kept, its files in models/."""
@@ -343,7 +345,7 @@ class RunFolder:
             self._check_ownership()
             try:
                 (self.path / name).parent.mkdir(exist_ok=True)
-                files.when_unlocked(self._pending[name], FINAL_LOCK_TIMEOUT if final else 0)
+                files.retry_while_locked(self._pending[name], FINAL_LOCK_TIMEOUT if final else 0)
                 del self._pending[name]
             except OSError as error:
                 if error.errno in DISK_FULL:

@@ -1,4 +1,7 @@
-"""This machine's certificate and token, and the addresses at which others can reach it."""
+"""What a server puts in its invites: this machine's TLS certificate, token and LAN addresses.
+
+The certificate and the token are kept in the state directory, so an invite outlives a restart.
+"""
 
 import ipaddress
 import json
@@ -17,44 +20,48 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from ...common.errors import InputError
-from ...common.files import read_small, replace
-from ...common.invite import CERTIFICATE_NAME, TOKEN_BYTES, Code, fingerprint
+from ...common.files import read_small_file, write_atomically
+from ...common.invite import CERTIFICATE_NAME, TOKEN_BYTES, InviteCode, fingerprint
 
-# Adapters to containers, virtual machines or a VPN, as Linux, macOS and Windows name them.
-VIRTUAL_NAMES = re.compile(
+# The names that Linux, macOS and Windows give to adapters for containers, virtual machines or VPNs.
+VIRTUAL_ADAPTER_NAMES = re.compile(
     r"^(br-|bridge|veth(?!ernet)|virbr|vmnet|vbox|vnic|lx[cd]br|podman|cni|flannel|u?tun|tap|wg|zt)"
     r"|docker|tailscale|vmware|virtualbox|zerotier|wireguard|hamachi|vpn|wsl|default switch",
     re.IGNORECASE,
 )
-# Windows may call one just "Ethernet 2". These are the host's side of VirtualBox and VMware, and
-# not a guest's, whose adapter is its only way to the LAN.
-VIRTUAL_MACS = ("0a:00:27", "00:50:56:c0")
-SHARED_RANGE = ipaddress.ip_network("100.64.0.0/10")  # RFC 6598, where Tailscale's addresses lie
+# Windows may call a virtual adapter just "Ethernet 2". These prefixes mark the host's adapters of
+# VirtualBox and VMware. A guest's adapter is not listed, because it is the guest's way to the LAN.
+VIRTUAL_MAC_PREFIXES = ("0a:00:27", "00:50:56:c0")
+CGNAT_RANGE = ipaddress.ip_network("100.64.0.0/10")  # RFC 6598; Tailscale uses these addresses
 
 
 @dataclass(frozen=True)
-class Identity:
+class ServerIdentity:
+    """A server's TLS certificate and private key, in PEM, and its shared invite's token, in hex."""
+
     certificate: str
     key: str = field(repr=False)
     token: str = field(repr=False)
 
     @property
-    def code(self) -> Code:
+    def code(self) -> InviteCode:
+        """Return the code of the server's shared invite."""
         der = ssl.PEM_cert_to_DER_cert(self.certificate)
-        return Code(fingerprint(der), bytes.fromhex(self.token))
+        return InviteCode(fingerprint(der), bytes.fromhex(self.token))
 
 
-def load_identity(state_dir: Path, renew: bool) -> Identity:
+def load_identity(state_dir: Path, renew: bool) -> ServerIdentity:
+    """Read this machine's server identity, after creating it if there is none or `renew` is set."""
     path = state_dir / "identity.json"
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         with filelock.FileLock(state_dir / "identity.lock"):
             if renew or not path.exists():
-                replace(path, json.dumps(asdict(_create())).encode(), 0o600)
-            identity = Identity(**json.loads(read_small(path)))
-        public = serialization.load_pem_private_key(identity.key.encode(), None).public_key()
+                write_atomically(path, json.dumps(asdict(_create_identity())).encode(), 0o600)
+            identity = ServerIdentity(**json.loads(read_small_file(path)))
+        key = serialization.load_pem_private_key(identity.key.encode(), None)
         certificate = x509.load_pem_x509_certificate(identity.certificate.encode())
-        if certificate.public_key() != public or len(identity.code.token) != TOKEN_BYTES:
+        if certificate.public_key() != key.public_key() or len(identity.code.token) != TOKEN_BYTES:
             raise ValueError("the parts do not belong together")
     except OSError as error:
         raise InputError(f"Cannot use {path}: {error.strerror}. Set --state-dir.") from error
@@ -63,8 +70,9 @@ def load_identity(state_dir: Path, renew: bool) -> Identity:
     return identity
 
 
-def _create() -> Identity:
-    key = ec.generate_private_key(ec.SECP256R1())  # gRPC's TLS does not take Ed25519
+def _create_identity() -> ServerIdentity:
+    """Generate a private key, a self-signed certificate and a random token."""
+    key = ec.generate_private_key(ec.SECP256R1())  # gRPC's TLS does not support Ed25519.
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, CERTIFICATE_NAME)])
     certificate = (
         x509.CertificateBuilder()
@@ -78,8 +86,9 @@ def _create() -> Identity:
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)]), False)
         .sign(key, hashes.SHA256())
     )
-    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    return Identity(
+    pem = serialization.Encoding.PEM
+    pkcs8 = serialization.PrivateFormat.PKCS8
+    return ServerIdentity(
         certificate=certificate.public_bytes(pem).decode(),
         key=key.private_bytes(pem, pkcs8, serialization.NoEncryption()).decode(),
         token=secrets.token_hex(TOKEN_BYTES),
@@ -87,21 +96,27 @@ def _create() -> Identity:
 
 
 def lan_hosts() -> list[str]:
-    """This machine's IPv4 addresses, the likeliest first: virtual and self-assigned ones last."""
-    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    found = []
+    """Return this machine's IPv4 addresses, starting with the one that a LAN most likely reaches.
+
+    Addresses of virtual adapters come last, and self-assigned (link-local) ones just before them.
+    """
+    active = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    ranked = []
     for interface, addresses in psutil.net_if_addrs().items():
         macs = [each.address for each in addresses if each.family == psutil.AF_LINK]
         for address in addresses:
-            if interface not in up or address.family != socket.AF_INET:
+            if interface not in active or address.family != socket.AF_INET:
                 continue
             if not (ip := ipaddress.ip_address(address.address)).is_loopback:
-                # Some LANs use that range too, and Hyper-V's external switch carries the real one.
-                doubtful = ip in SHARED_RANGE or interface.startswith("vEthernet")
-                found.append((_is_virtual(interface, macs), ip.is_link_local, doubtful, str(ip)))
-    return [host for *_, host in sorted(found)]
+                # Neither sign is certain: some LANs use the CGNAT range too, and Hyper-V's external
+                # switch, a vEthernet adapter, carries the real LAN.
+                may_be_virtual = ip in CGNAT_RANGE or interface.startswith("vEthernet")
+                rank = _is_virtual(interface, macs), ip.is_link_local, may_be_virtual
+                ranked.append((rank, str(ip)))
+    return [host for _, host in sorted(ranked)]
 
 
 def _is_virtual(interface: str, macs: list[str]) -> bool:
-    by_mac = any(mac.lower().replace("-", ":").startswith(VIRTUAL_MACS) for mac in macs)
-    return by_mac or bool(VIRTUAL_NAMES.search(interface))
+    """Return whether a network adapter's name or MAC address shows that it is virtual."""
+    by_mac = any(mac.lower().replace("-", ":").startswith(VIRTUAL_MAC_PREFIXES) for mac in macs)
+    return by_mac or bool(VIRTUAL_ADAPTER_NAMES.search(interface))

@@ -24,7 +24,7 @@ def test_a_lock_that_lasts_is_an_error_and_only_windows_waits_for_it(
     monkeypatch.setattr(files, "time", SimpleNamespace(sleep=(pauses := []).append))
     monkeypatch.setattr(Path, "replace", locked)
     with pytest.raises(PermissionError):
-        files.replace(path, b"new")
+        files.write_atomically(path, b"new")
     assert sum(pauses) == pytest.approx(seconds)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
 
@@ -51,8 +51,8 @@ def mac(monkeypatch):
 @pytest.mark.parametrize(("error", "call"), [(None, "full"), (errno.ENOTSUP, "plain")])
 def test_macos_flushes_the_drive_where_the_file_system_can(tmp_path, mac, error, call):
     mac.errno = error
-    files.replace(tmp_path / "file", b"one")
-    files.append(tmp_path / "file", b" two")
+    files.write_atomically(tmp_path / "file", b"one")
+    files.append_durably(tmp_path / "file", b" two")
     assert mac.calls == [(call, False), (call, True), (call, False)]  # file, folder, file
     assert (tmp_path / "file").read_bytes() == b"one two"
 
@@ -60,5 +60,5 @@ def test_macos_flushes_the_drive_where_the_file_system_can(tmp_path, mac, error,
 def test_a_failing_drive_is_not_hidden_by_the_weaker_fsync(tmp_path, mac):
     mac.errno = errno.EIO
     with pytest.raises(OSError, match=os.strerror(errno.EIO)):
-        files.replace(tmp_path / "file", b"new")
+        files.write_atomically(tmp_path / "file", b"new")
     assert not list(tmp_path.iterdir())

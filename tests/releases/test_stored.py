@@ -19,9 +19,9 @@ import pytest
 import safetensors.torch
 
 import fedloom as api
-from fedloom.common.invite import Code
+from fedloom.common.invite import InviteCode
 from fedloom.common.updates.weights import checksum
-from fedloom.server.transport.invites import Invites, token_hash
+from fedloom.server.transport.authentication import InviteFile, hash_token
 from support import ROOT, events, free_port, hashes, metrics, wait_until
 from support.tables import clinics, patients, rows_of, save
 
@@ -116,7 +116,7 @@ def test_stored_invites_are_listed_and_match_their_codes(fedloom, tmp_path):
     listing = fedloom.start("invite list --state-dir state").wait()
     assert all(text in listing for text in ("North Clinic", "south", "revoked", "west"))
 
-    code = Code.parse("000G-40R4-0M30-E209-7W4G-GDVQ-FB70-JAP0")  # of no real certificate
-    north, south, _ = Invites(state).read().invites
-    assert north.token_sha256 == token_hash(code.metadata[1])
-    assert north.is_good_for(code.fingerprint) and not south.is_good_for(code.fingerprint)
+    code = InviteCode.parse("000G-40R4-0M30-E209-7W4G-GDVQ-FB70-JAP0")  # of no real certificate
+    north, south, _ = InviteFile(state).read().invites
+    assert north.token_sha256 == hash_token(code.authorization)
+    assert north.is_valid_for(code.fingerprint) and not south.is_valid_for(code.fingerprint)
