@@ -3,18 +3,24 @@
 import json
 import math
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..common.settings import Machine
-from ..common.text import count, plain
-from . import kept, terminal
+from ..common.text import pluralize, sanitize
+from . import saved_model, terminal
+
+if TYPE_CHECKING:
+    from ..lab.inference.evaluate import Evaluation
 
 GROUPS = [Machine]
+METRIC_FORMATS = {"accuracy": ".2%", "loss": ".3f"}
+DEFAULT_FORMAT = ".4g"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    kept.add_arguments(parser)
+    """Add the arguments of `fedloom evaluate`."""
+    saved_model.add_model_arguments(parser)
+    saved_model.add_data_arguments(parser)
     parser.add_argument(
         "--test-data",
         metavar="PATH",
@@ -23,33 +29,40 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    stored = kept.find(arguments)
-    classes: Sequence[str]
-    if stored.schema:
-        size, scores, notes = kept.open_table_model(stored, values, arguments).evaluate(
-            kept.given(arguments, "test_data"), kept.columns(arguments)
-        )
-        kept.remark(notes)
-        classes, noun = stored.schema.classes, "row"
-    else:
-        model = kept.open_model(stored, values, arguments)
-        with terminal.live_display():
-            size, scores = model.evaluate(
-                (lambda *_: None) if arguments.json else terminal.show_progress
-            )
-        classes, noun = model.task.classes, "image" if model.dataset else "sample"
-    columns = {name: f"accuracy_{name}" for name in classes}
-    by_class = {name: scores.pop(column) for name, column in columns.items() if column in scores}
-    scores.pop("classes_never_predicted", None)
-    scores = dict(sorted(scores.items(), key=lambda pair: pair[0] != "accuracy"))
+    """Score the saved model that the arguments name, and print its metrics."""
+    from ..lab.inference.evaluate import evaluate
+
+    saved = saved_model.load_saved_model(arguments)
+    with terminal.live_display():
+        evaluation = evaluate(saved, saved_model.build_request(values, arguments))
+    saved_model.print_notes(evaluation.notes)
     if arguments.json:
-        finite = {name: score if math.isfinite(score) else None for name, score in scores.items()}
-        result = {"round": stored.round, "samples": size} | finite
-        print(json.dumps(result | {"class_accuracy": by_class}, indent=2))
-        return
-    forms = {"accuracy": ".2%", "loss": ".3f"}
-    listed = ", ".join(f"{name} {score:{forms.get(name, '.4g')}}" for name, score in scores.items())
-    which = "The model" if stored.round is None else f"Round {stored.round}"
-    terminal.say(f"{which}: {listed}, on {count(size, noun)}.", "bold")
-    for name, score in by_class.items():
-        terminal.say(f"{score:>8.1%}  {plain(name)}")
+        _print_json(evaluation, saved.round)
+    else:
+        _print_text(evaluation, saved.round)
+
+
+def _print_json(evaluation: "Evaluation", round_number: int | None) -> None:
+    # JSON has no NaN or infinity, so those are printed as null.
+    metrics = {
+        name: value if math.isfinite(value) else None for name, value in evaluation.metrics.items()
+    }
+    result = {
+        "round": round_number,
+        "samples": evaluation.num_samples,
+        **metrics,
+        "class_accuracy": evaluation.class_accuracy,
+    }
+    print(json.dumps(result, indent=2))
+
+
+def _print_text(evaluation: "Evaluation", round_number: int | None) -> None:
+    subject = "The model" if round_number is None else f"Round {round_number}"
+    metrics = ", ".join(
+        f"{name} {value:{METRIC_FORMATS.get(name, DEFAULT_FORMAT)}}"
+        for name, value in evaluation.metrics.items()
+    )
+    samples = pluralize(evaluation.num_samples, evaluation.noun)
+    terminal.say(f"{subject}: {metrics}, on {samples}.", "bold")
+    for name, accuracy in evaluation.class_accuracy.items():
+        terminal.say(f"{accuracy:>8.1%}  {sanitize(name)}")

@@ -1,29 +1,37 @@
-"""Answer for a table's rows, or label images or texts, with a run's model."""
+"""Predict the rows of a table, or classify images or texts, with a run's model."""
 
 import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from rich.cells import cell_len
+from rich.table import Table
 
 from ..common.errors import InputError
 from ..common.files import user_path
 from ..common.settings import Machine
-from ..common.text import count, plain
-from . import kept, terminal
+from ..common.text import pluralize, sanitize
+from . import saved_model, terminal
 
 if TYPE_CHECKING:
-    from ..lab.reports.stored import Stored
+    from ..common.inference.predictions import Predictions
+    from ..lab.inference.load import SavedModel
 
 GROUPS = [Machine]
-TOP = 3
-LONGEST_TEXT = 80  # that is shown before its answer
+DEFAULT_TOP = 3
+MAX_PREVIEW_ROWS = 40
+MAX_PREVIEW_CELL_LENGTH = 24
+COLUMN_GAP = 2
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    kept.add_arguments(parser)
+    """Add the arguments of `fedloom predict`."""
+    saved_model.add_model_arguments(parser)
+    saved_model.add_data_arguments(parser)
     parser.add_argument(
         "inputs",
         nargs="+",
@@ -35,151 +43,168 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out",
         type=user_path,
         metavar="FILE",
-        help="Write the rows with their answers to this .csv, .tsv, .xlsx or .parquet file.",
+        help="Write the inputs and their predictions to this .csv, .tsv, .xlsx or .parquet file.",
     )
     parser.add_argument(
-        "--top", type=int, help=f"How many classes for an image or a text. (default: {TOP})"
+        "--top",
+        type=int,
+        help=f"How many classes to show for an image or a text. (default: {DEFAULT_TOP})",
     )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
+    """Run the saved model on the command's inputs, and write or print its predictions."""
     if arguments.top is not None and arguments.top < 1:
         raise InputError(f"--top is {arguments.top}, and should be 1 or more.")
-    from ..lab.models.texts import files_among
+    from ..lab.inference.output_path import check_output
+    from ..lab.inference.prediction_files import check_suffix, printable_csv, write_predictions
 
-    stored = kept.find(arguments)
-    is_text = stored.schema and stored.schema.is_text
-    paths = files_among(arguments.inputs) if is_text else [*map(user_path, arguments.inputs)]
-    if arguments.out:
-        from ..lab.models.destination import check_destination
-        from ..lab.models.saving import check_format
+    saved = saved_model.load_saved_model(arguments)
+    out = arguments.out
+    if out:
+        check_output(out, saved, inputs=arguments.inputs)
+        check_suffix(out)
+    request = saved_model.build_request(values, arguments)
+    task, model = saved.build(request.machine)
+    with terminal.live_display():
+        predictions = task.predict(model, request)
+    top = _choose_top(predictions, arguments.top)
 
-        check_destination(arguments.out, stored, paths)
-        check_format(arguments.out)
-    if is_text and all(p.suffix.lower() == ".txt" and not arguments.columns for p in paths):
-        _texts(stored, paths, values, arguments)
-    else:
-        (_table if stored.schema else _images)(stored, paths, values, arguments)
-
-
-def _texts(
-    stored: "Stored", paths: Sequence[Path], values: dict[str, Any], arguments: Namespace
-) -> None:
-    from ..lab.models.saving import names_table, save
-    from ..lab.models.texts import lines_in, typed
-
-    assert stored.schema
-    if arguments.columns:
-        raise InputError("--columns is for a table, and these are texts. Leave it out.")
-    texts = [line for path in paths for line in lines_in(path)] or typed(arguments.inputs)
-    answers = kept.open_text_model(stored, values).answer(texts)
-    if arguments.out:
-        save(names_table(texts, stored.schema.columns[0].name), answers, None, arguments.out)
-    if arguments.json:
-        _print_json("text", texts, answers.likeliest(arguments.top or TOP))
-    elif arguments.out:
-        terminal.say(f"Wrote the answers for {count(len(texts), 'text')} to {arguments.out}.")
-    else:
-        _print_lines(map(_short, texts), answers.likeliest(arguments.top or TOP))
-
-
-def _table(
-    stored: "Stored", paths: Sequence[Path], values: dict[str, Any], arguments: Namespace
-) -> None:
-    from ..common.tables.features import texts_in
-    from ..lab.models.csv_file import csv_blocks, dialect_for
-    from ..lab.models.printing import json_blocks, preview
-    from ..lab.models.saving import save
-
-    path, *others = paths
-    if others:
-        raise InputError(f"predict takes one table, and got {len(others) + 1}. Run it for each.")
-    model = kept.open_table_model(stored, values, arguments)
-    table, answers, notes = model.predict(path, kept.columns(arguments))
-    cells = table.cells()
-    kept.remark(notes)
-    if arguments.out:
-        save(cells, answers, path, arguments.out)
-    if arguments.json and arguments.top:
-        _print_json("row", range(1, len(table) + 1), answers.likeliest(arguments.top))
+    saved_model.print_notes(predictions.notes)
+    if out:
+        write_predictions(predictions, out)
+    if arguments.json and top:
+        _write_stdout(_top_classes_json(predictions, top))
     elif arguments.json:
-        _pour(json_blocks(answers))
-    elif arguments.out:
-        added = answers.beside(cells).column_names[cells.num_columns :]
-        terminal.say(
-            f"Wrote {count(len(table), 'row')} to {arguments.out}, with {stored}. The answers "
-            f"are in the column {added[0]}."
-        )
-    elif arguments.top:
-        texts = texts_in(table, model.schema.columns[0].name)[:, 0]
-        _print_lines(map(_short, texts), answers.likeliest(arguments.top))
+        _write_stdout(_all_outputs_json(predictions))
+    elif out:
+        terminal.say(_describe_file(predictions, saved, out))
+    elif top:
+        _print_top_classes(predictions, top)
     elif sys.stdout.isatty():
-        for line in preview(cells, answers, terminal.console.width):
-            print(line)
+        _print_preview(predictions)
     else:
-        _pour(csv_blocks(answers.beside(cells), dialect_for(".csv", path, cells), printable=True))
+        _write_stdout(printable_csv(predictions))
 
 
-def _pour(blocks: Iterable[bytes]) -> None:
-    try:
-        sys.stdout.buffer.writelines(blocks)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:  # Its reader, such as `head`, has enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _choose_top(predictions: "Predictions", requested: int | None) -> int | None:
+    """Return how many classes to print for each input, or None to print a table of all outputs."""
+    if predictions.captions is None:
+        if requested:
+            raise InputError(
+                f"This model prints all its outputs for each {predictions.noun}. Leave out --top."
+            )
+        return None
+    return requested if predictions.table_path else requested or DEFAULT_TOP
 
 
-def _print_json(key: str, names: Iterable[object], answers: Iterable[dict[str, float]]) -> None:
-    rows = [
-        {key: name, "prediction": next(iter(answer)), "probabilities": answer}
-        for name, answer in zip(names, answers, strict=True)
+def _describe_file(predictions: "Predictions", saved: "SavedModel", out: Path) -> str:
+    """Return the message that says what was written to the output file."""
+    inputs = pluralize(len(predictions), predictions.noun)
+    if not predictions.table_path:
+        return f"Wrote the answers for {inputs} to {out}."
+    column = predictions.output_names[0]
+    return f"Wrote {inputs} to {out}, with {saved}. The answers are in the column {column}."
+
+
+def _print_top_classes(predictions: "Predictions", top: int) -> None:
+    """Print one line for each input, with its most likely classes."""
+    captions = predictions.captions or ()
+    for caption, classes in zip(captions, predictions.top_classes(top), strict=True):
+        ranking = ", ".join(f"{sanitize(name)} {share:.1%}" for name, share in classes.items())
+        terminal.say(f"{sanitize(caption)}: {ranking}")
+
+
+def _top_classes_json(predictions: "Predictions", top: int) -> Iterator[bytes]:
+    """Yield a JSON list that gives the most likely classes of each input."""
+    records = [
+        {predictions.noun: input_id, "prediction": next(iter(classes)), "probabilities": classes}
+        for input_id, classes in zip(predictions.ids, predictions.top_classes(top), strict=True)
     ]
-    _pour([json.dumps(rows, indent=2).encode(), b"\n"])
+    yield f"{json.dumps(records, indent=2)}\n".encode()
 
 
-def _print_lines(names: Iterable[str], answers: Iterable[dict[str, float]]) -> None:
-    for name, answer in zip(names, answers, strict=True):
-        listed = ", ".join(f"{plain(label)} {chance:.1%}" for label, chance in answer.items())
-        terminal.say(f"{plain(name)}: {listed}")
+def _all_outputs_json(predictions: "Predictions") -> Iterator[bytes]:
+    """Yield a JSON list that gives every output of each input, with one line for each input."""
+    from ..lab.inference.prediction_files import row_batches
+
+    # A table can have millions of rows, so the list is never built in memory as a whole.
+    rows = (
+        row
+        for batch in row_batches(predictions.output_table())
+        for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)
+    )
+    yield b"["
+    separator = ""
+    for input_id, (prediction, *probabilities) in zip(predictions.ids, rows, strict=True):
+        record = {predictions.noun: input_id, "prediction": prediction}
+        if predictions.classes:
+            record["probabilities"] = dict(zip(predictions.classes, probabilities, strict=True))
+        yield f"{separator}\n  {json.dumps(record)}".encode()
+        separator = ","
+    yield b"\n]\n"
 
 
-def _short(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT - 3]}..."
+def _print_preview(predictions: "Predictions") -> None:
+    """Print the first rows with their predictions, and as many input columns as there is room for.
+
+    In this function, a column is a list of its heading and its cells.
+    """
+    from ..lab.inference.prediction_files import cells_as_text
+
+    inputs = predictions.inputs[:MAX_PREVIEW_ROWS]
+    output_columns = [_shorten_cells(column) for column in _preview_outputs(predictions)]
+    free_width = terminal.console.width - sum(map(_column_width, output_columns))
+    input_columns = []
+    for name, cells in zip(inputs.column_names, inputs.columns, strict=True):
+        column = _shorten_cells([name, *cells_as_text(cells.combine_chunks())])
+        free_width -= _column_width(column)
+        if free_width < 0:
+            break
+        input_columns.append(column)
+
+    table = Table.grid(padding=(0, COLUMN_GAP))
+    for row in zip(*input_columns, *output_columns, strict=True):
+        table.add_row(*row)
+    terminal.print_table(table)
+
+    hidden_counts = {
+        "row": len(predictions) - inputs.num_rows,
+        "column": inputs.num_columns - len(input_columns),
+    }
+    if hidden := [pluralize(count, noun) for noun, count in hidden_counts.items() if count]:
+        terminal.say(f"Not shown: {' and '.join(hidden)}. --out predictions.csv writes all.")
 
 
-def _images(
-    stored: "Stored", paths: Sequence[Path], values: dict[str, Any], arguments: Namespace
-) -> None:
-    from ..common.data.folder_layout import images_in
-    from ..common.data.folders import scale_for
-    from ..common.data.image_files import read_images
-    from ..common.tables.reading import PARQUET, WORKBOOKS
-    from ..lab.models.answers import Answers
+def _preview_outputs(predictions: "Predictions") -> list[list[str]]:
+    """Return the preview's columns for the prediction and, for a classifier, its probability."""
+    outputs = predictions.outputs[:MAX_PREVIEW_ROWS]
+    heading = predictions.output_names[0]
+    if not predictions.classes:
+        return [[heading, *(f"{number:.6g}" for number in outputs[:, 0])]]
+    return [
+        [heading, *(predictions.classes[index] for index in outputs.argmax(1))],
+        ["probability", *(f"{probability:.1%}" for probability in outputs.max(1))],
+    ]
 
-    files = [f for path in paths for f in (images_in(path) if path.is_dir() else [path])]
-    if not files:
-        raise InputError(f"There is no image in {paths[0]}.")
-    model = kept.open_model(stored, values, arguments)
-    if not model.dataset:
-        raise InputError("This run's task reads its own data. Use its model in Python.")
-    if tables := [f for f in files if f.suffix.lower() in {".csv", ".tsv", *PARQUET, *WORKBOOKS}]:
-        raise InputError(f"{tables[0]} is a table, and this run was trained on images. Name those.")
-    scale = scale_for(files, model.dataset.root or model.experiment.files.test_data)
-    spill = model.machine.cache_dir if model.dataset.may_be_huge else None
-    chances = model.probabilities(read_images(files, model.dataset.shape, scale, spill=spill))
-    answers = Answers(model.dataset.classes, chances.double().numpy())
-    likeliest = answers.likeliest(arguments.top or TOP)
-    if arguments.out:
-        from ..lab.models.saving import names_table, save
 
-        save(names_table(files), answers, None, arguments.out)
-    if arguments.json:
-        pairs = zip(files, likeliest, strict=True)
-        print(json.dumps([{"image": str(f), "probabilities": a} for f, a in pairs], indent=2))
-        return
-    for line in scale.notes:
-        terminal.say(line)
-    if arguments.out:
-        terminal.say(f"Wrote the answers for {count(len(files), 'image')} to {arguments.out}.")
-        return
-    _print_lines(map(str, files), likeliest)
+def _shorten_cells(cells: Sequence[str]) -> list[str]:
+    """Truncate long cells for the preview, and replace the characters that cannot be printed."""
+    limit = MAX_PREVIEW_CELL_LENGTH
+    return [
+        sanitize(cell) if len(cell) <= limit else f"{sanitize(cell, limit - 3)}..." for cell in cells
+    ]
+
+
+def _column_width(cells: Sequence[str]) -> int:
+    return max(map(cell_len, cells)) + COLUMN_GAP
+
+
+def _write_stdout(chunks: Iterable[bytes]) -> None:
+    """Write bytes to standard output, and stop quietly if a reader such as `head` closes it."""
+    try:
+        sys.stdout.buffer.writelines(chunks)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        # Python flushes standard output again at exit, which would raise the same error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -110,6 +110,11 @@ class Predictions:
     def __len__(self) -> int:
         return len(self.outputs)
 
+    @property
+    def output_names(self) -> list[str]:
+        """Return the names of the columns that hold the prediction and the probabilities."""
+        return output_names(self.classes, self.inputs.column_names)
+
     def top_classes(self, top: int) -> list[dict[str, float]]:
         """Return the `top` most likely classes of each input, with their probabilities."""
         ranking = np.argsort(-self.outputs, axis=1, kind="stable")[:, :top]
@@ -127,7 +132,7 @@ class Predictions:
             columns = [predicted, *self.outputs.round(DECIMALS).T]
         else:
             columns = [self.outputs[:, 0]]
-        return pyarrow.table(columns, output_names(self.classes, self.inputs.column_names))
+        return pyarrow.table(columns, self.output_names)
 
     def full_table(self) -> "pyarrow.Table":
         """Return a table of the input columns followed by the output columns."""

@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...client.memory import Memory
@@ -24,6 +25,10 @@ from ...common.pretrained.base import Tuning
 from ...common.settings import OWN, PRIVATE, Experiment
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
+from ...common.settings import Machine
+from ...common.tasks.registry import restore_task
+from ...common.tasks.spec import TaskSpec
+from ...common.tasks.task import Task
 from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, first_difference
 from ...common.updates.weights import Weights, decode, load_weights, weights_of
@@ -68,6 +73,11 @@ class SavedModel:
         if not is_pretrained:
             return None
         tuning = _read_tuning(self.folder / PRETRAINED_FILE)
+        if self.schema and not (tuning.base.tokenizer and tuning.classes == tuple(self.schema.classes)):
+            raise InputError(
+                f"{SCHEMA_FILE} and {PRETRAINED_FILE} in {self.folder} do not go together. Restore "
+                "them as one run wrote them."
+            )
         if tuning.base.tokenizer and not (self.checkpoint or self.schema):
             raise InputError(
                 f"{self.folder} lacks {SCHEMA_FILE}, which names its columns. Restore it."
@@ -97,6 +107,23 @@ class SavedModel:
             if selected.schema and name in self.overrides:
                 raise InputError(f"{self.folder} was trained on a table. Leave out --{name}.")
         return selected
+
+    def build(self, machine: Machine) -> tuple[Task, nn.Module]:
+        """Recreate the run's Task and its model, on the CPU and in evaluation mode.
+
+        This may import the user's model or task file. It needs no training data and no network.
+        """
+        torch.set_num_threads(machine.threads)
+        spec = TaskSpec.from_saved(
+            classes=self.checkpoint.classes if self.checkpoint else (),
+            notes=self.checkpoint.notes if self.checkpoint else {},
+            schema=self.schema,
+            tuning=self.tuning,
+        )
+        task = restore_task(self.experiment, spec, self.folder)
+        model = task.initial_model(self.experiment.schedule.seed)
+        self.load_into(model)
+        return task, model
 
     def load_into(self, model: nn.Module) -> None:
         """Copy the saved weights into a new model, and put the model in evaluation mode.

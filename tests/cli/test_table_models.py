@@ -141,8 +141,8 @@ def test_a_regression_answers_in_the_targets_units(run, write, tmp_path):
 
 
 def test_rows_keep_their_order_across_blocks(run, site, write, monkeypatch):
-    monkeypatch.setattr("fedloom.lab.models.cells.BLOCK_CELLS", 10)
-    monkeypatch.setattr("fedloom.lab.models.table_model.BLOCK_VALUES", 12)
+    monkeypatch.setattr("fedloom.lab.inference.prediction_files.BATCH_CELLS", 10)
+    monkeypatch.setattr("fedloom.common.inference.tables.BLOCK_VALUES", 12)
     rows = parsed(run("predict", site, write(ROWS)).out)
     assert numbers(rows, "probability_Yes") == pytest.approx(CHANCES, abs=1e-8)
     rows = json.loads(run("predict", site, "new.csv", "--json").out)

@@ -1,0 +1,81 @@
+"""The arguments that evaluate, predict and export share, which name a run and one of its models."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ..common.files import user_path
+from ..common.settings import Machine, config
+from ..common.settings.table import names_in
+from ..common.text import replace_controls
+from . import terminal
+
+if TYPE_CHECKING:
+    from ..common.inference.predictions import InferenceRequest
+    from ..lab.inference.load import SavedModel
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments that choose a run, a round and a client."""
+    parser.add_argument(
+        "run", type=user_path, metavar="RUN", help="A run folder, or a site's from client --out."
+    )
+    parser.add_argument(
+        "--round", default="last", help="last, best, or a round that was kept. (default: last)"
+    )
+    parser.add_argument(
+        "--client", type=int, metavar="SHARD", help="Use this client's personal model."
+    )
+    parser.add_argument(
+        "--model", metavar="FILE.py:FUNCTION", help="Your own model, if its file has moved."
+    )
+    parser.add_argument("--task", metavar="FILE.py", help="Your task file, if it has moved.")
+
+
+def add_data_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of the commands that read data: predict and evaluate."""
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.add_argument(
+        "--columns",
+        metavar="NAMES",
+        help="The columns, in order, of a table with no header. Unset: the run's, with or "
+        "without the target.",
+    )
+
+
+def load_saved_model(arguments: Namespace) -> "SavedModel":
+    """Load the saved model that the command's arguments name."""
+    from ..lab.inference.load import load
+
+    overrides = {
+        name: value
+        for name in ("model", "task", "test_data")
+        if (value := _setting(arguments, name))
+    }
+    return load(arguments.run, overrides).select(arguments.round, arguments.client)
+
+
+def build_request(values: dict[str, Any], arguments: Namespace) -> "InferenceRequest":
+    """Collect the options that predict and evaluate pass to the run's Task."""
+    from ..common.inference.predictions import InferenceRequest
+
+    return InferenceRequest(
+        machine=Machine.pick(values),
+        inputs=getattr(arguments, "inputs", ()),
+        columns=names_in(_setting(arguments, "columns")),
+        # Progress goes to standard output, where it would corrupt the JSON.
+        on_progress=(lambda *_: None) if arguments.json else terminal.show_progress,
+    )
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    """Print warnings to standard error, since a program may be reading the results."""
+    for note in notes:
+        print(replace_controls(note), file=sys.stderr)
+
+
+def _setting(arguments: Namespace, name: str) -> Any:
+    """Return the validated value of a flag that is also a run's setting, or None if it is unset."""
+    value = getattr(arguments, name, None)
+    return config.check(name, value, config.flag(name)) if value else None

@@ -1,1 +1,0 @@
-"""Using a trained model: its answers for a table, and files for other programs."""
