@@ -92,7 +92,7 @@ def _choose_top(predictions: "Predictions", requested: int | None) -> int | None
     if predictions.captions is None:
         if requested:
             raise InputError(
-                f"This model prints all its outputs for each {predictions.noun}. Leave out --top."
+                f"This model gives every output for each {predictions.noun}. Leave out --top."
             )
         return None
     return requested if predictions.table_path else requested or DEFAULT_TOP
@@ -192,7 +192,8 @@ def _shorten_cells(cells: Sequence[str]) -> list[str]:
     """Truncate long cells for the preview, and replace the characters that cannot be printed."""
     limit = MAX_PREVIEW_CELL_LENGTH
     return [
-        sanitize(cell) if len(cell) <= limit else f"{sanitize(cell, limit - 3)}..." for cell in cells
+        sanitize(cell) if len(cell) <= limit else f"{sanitize(cell, limit - 3)}..."
+        for cell in cells
     ]
 
 

@@ -43,7 +43,9 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
     refuse_nan(shard, scores)
 
     class_accuracy = {
-        name: scores.pop(f"accuracy_{name}") for name in task.classes if f"accuracy_{name}" in scores
+        name: scores.pop(f"accuracy_{name}")
+        for name in task.classes
+        if f"accuracy_{name}" in scores
     }
     scores.pop("classes_never_predicted", None)
     reasons = [f"No {name}: {reason}." for name, reason in undefined.items()]

@@ -22,10 +22,9 @@ from ...client.state import CLIENTS, StateStore
 from ...common.errors import InputError
 from ...common.pretrained.base import FILE as PRETRAINED_FILE
 from ...common.pretrained.base import Tuning
-from ...common.settings import OWN, PRIVATE, Experiment
+from ...common.settings import OWN, PRIVATE, Experiment, Machine
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
-from ...common.settings import Machine
 from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task import Task
@@ -73,7 +72,9 @@ class SavedModel:
         if not is_pretrained:
             return None
         tuning = _read_tuning(self.folder / PRETRAINED_FILE)
-        if self.schema and not (tuning.base.tokenizer and tuning.classes == tuple(self.schema.classes)):
+        if self.schema and not (
+            tuning.base.tokenizer and tuning.classes == tuple(self.schema.classes)
+        ):
             raise InputError(
                 f"{SCHEMA_FILE} and {PRETRAINED_FILE} in {self.folder} do not go together. Restore "
                 "them as one run wrote them."

@@ -118,7 +118,9 @@ def _floats_as_text(column: pa.Array) -> pa.Array:
     numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
     text = (pa.array(numbers) if pa.types.is_float16(column.type) else column).cast(pa.string())
     # Arrow would write these in the form 1.2345678901e+10.
-    is_long_integer = (abs(numbers) >= 1e9) & (abs(numbers) < 2**53) & (numbers == np.trunc(numbers))
+    is_long_integer = (
+        (abs(numbers) >= 1e9) & (abs(numbers) < 2**53) & (numbers == np.trunc(numbers))
+    )
     if is_long_integer.any():
         integers = pa.array(np.where(is_long_integer, numbers, 0).astype(np.int64))
         text = pc.if_else(is_long_integer, integers.cast(pa.string()), text)

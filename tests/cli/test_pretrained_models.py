@@ -1,5 +1,7 @@
-"""predict, evaluate and export for pretrained models. Each export is loaded by the lines that it
-prints, while fedloom cannot be imported."""
+"""Test predict, evaluate and export on pretrained models.
+
+Each export is loaded by the lines of Python that it prints, while fedloom cannot be imported.
+"""
 
 import csv
 import json
@@ -25,14 +27,14 @@ from support.pretrained import pictures, questions, tiny_bert, tiny_timm
 pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
 
-# Of several lengths. The tokeniser knows "card" and not "Card", and the model takes 16 tokens.
+# The lengths differ. The tokenizer knows "card" and not "Card", and the model takes 16 tokens.
 TEXTS = ["my card", "what is the euro rate", "Card lost, rate", "the rate is lost " * 9 + "card"]
 IMAGES = [f"new/{number}.png" for number in range(3)]
 KINDS = ("bert", "timm", "vit", "torchvision")
 
 
 def loaded_by(lines, inputs):
-    """The probabilities for each input, from the lines that an export has printed."""
+    """Run the lines that an export printed, and return the probabilities for each input."""
     exec("\n".join(lines), scope := {})
     key = "text" if inputs is TEXTS else "image"
     inputs = [Image.open(each).copy() if key == "image" else each for each in inputs]
@@ -53,7 +55,7 @@ def loaded_by(lines, inputs):
 
 
 def saved_timm(folder):
-    """timm notes the old number of classes among the arguments."""
+    """Save a tiny timm model whose config repeats the number of classes, as timm's own do."""
     config = json.loads((file := tiny_timm(folder) / "config.json").read_text())
     file.write_text(json.dumps(config | {"model_args": {"num_classes": 1000}}))
 
@@ -96,7 +98,7 @@ def tune(out, base, **settings):
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A run for each kind of base, and a site's folder of it. The bases are then moved away."""
+    """Train a run and make a site's folder for each kind of base, then move the bases away."""
     with chdir(folder := tmp_path_factory.mktemp("tuned")):
         torch.manual_seed(0)
         Path("bases").mkdir()
@@ -175,6 +177,12 @@ def test_a_whole_export_serves_as_a_pretrained_model(run, tmp_path, kind):
         assert getattr(base, name) == getattr(first, name)
     ours, theirs = (native(each, 7)[0].state_dict() for each in (base, first))
     assert ours.keys() == theirs.keys()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_onnx_is_checked_and_written_without_onnxruntime(run, tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "Wrote" in run("export", kind, "--out", tmp_path / "m.onnx").out
 
 
 def test_onnx_enlarges_small_grey_images_as_the_run_did(run, tmp_path):
@@ -269,7 +277,7 @@ def test_a_site_scores_other_data_as_its_predictions_say(run):
         (["export", "timm", "--format", "onnx", "--out", "timm/pretrained.json"], "own files"),
     ],
 )
-def test_a_mistake_is_an_error_with_a_cure(run, words, error):
+def test_a_mistake_is_an_error_with_advice(run, words, error):
     with pytest.raises(InputError, match=error):
         run(*words)
 

@@ -1,4 +1,4 @@
-"""predict, evaluate and export: on tables above all, against hand calculations and onnxruntime."""
+"""Test predict, evaluate and export on tables and images, against hand calculations."""
 
 import csv
 import datetime
@@ -7,6 +7,7 @@ import json
 import math
 import shutil
 import sys
+import tempfile
 
 import numpy as np
 import onnx
@@ -20,8 +21,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import fedloom as api
+from fedloom.cli import terminal
 from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
+from fedloom.common.inference.onnx_export import check_trace, trace
 from fedloom.common.tables.schema import Schema
 from support import metrics
 from support.pictures import NET
@@ -30,7 +33,7 @@ COLUMNS = [
     {"name": "Age", "kind": "number", "mean": 50, "scale": 10},
     {"name": "pain", "kind": "category", "categories": ["Dull ache", "Übel", "2"]},
 ]
-# Age, its flag; the three categories, their flag
+# For Age, its missing-value flag, the three categories of pain, and their missing-value flag
 WEIGHTS = [1.0, 0.25, 0.5, -2.0, 3.0, -0.75]
 ROWS = "Age,pain\n60,Dull ache\n45,Übel\n,2\n50,\n70,new\n"
 SCORES = [1.5, -2.5, 3.25, -0.75, 2.0]
@@ -63,7 +66,7 @@ def write(tmp_path):
 
 
 def site_folder(folder, classes=("No", "Yes"), columns=COLUMNS):
-    """A linear model with weights that are set by hand."""
+    """Write a site's result folder that holds a linear model with the weights WEIGHTS."""
     kind = {"kind": "category", "categories": classes}
     target = {"name": "ill"} | (kind if classes else {"kind": "number", "mean": 200, "scale": 40})
     folder.mkdir()
@@ -82,7 +85,7 @@ def site(tmp_path):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """An mlp for three classes, from files with no header and the target in the middle."""
+    """Train an MLP for three classes, on files with no header and the target in the middle."""
     folder, rng = tmp_path_factory.mktemp("trained"), np.random.default_rng(0)
     for name, size in ("all.csv", 240), ("test.csv", 40):
         ages, pains = rng.normal(50, 10, size).round(1), rng.choice(["dull", "sharp", "?"], size)
@@ -174,6 +177,11 @@ def test_a_file_with_no_header_has_the_runs_columns_with_or_without_target(run, 
         run("predict", trained, write("age,grade\n61,low\n"))
 
 
+def test_a_files_name_does_not_change_which_error_it_gets(run, trained, write):
+    with pytest.raises(InputError, match="is empty"):
+        run("predict", trained, write("", "with--columns.csv"))
+
+
 def test_other_units_get_a_warning(run, site, write):
     months = "".join(f"{12 * age},2\n" for age in range(40, 60))
     assert "other units" in run("predict", site, write(f"age,pain\n{months}")).err
@@ -237,6 +245,36 @@ def test_cells_stay_as_they_were_and_none_is_a_formula(run, write, tmp_path):
     assert [cell.value for cell in sheet[2]][3:] == ["=Yes", 0.01798621, 0.98201379]
 
 
+def test_a_class_called_minus_one_keeps_its_name_in_partition_csv(write, tmp_path):
+    table = write("x,y\n" + "".join(f"{n % 7},{n % 2 * 2 - 1}\n" for n in range(80)))
+    settings = {"clients": 2, "rounds": 1, "workers": 1, "partition": "iid", "out": "run"}
+    api.simulate(dataset=str(table), target="y", report=False, verbose=False, **settings)
+    assert (tmp_path / "run/partition.csv").read_text().startswith("shard,-1,1\n")
+
+
+def test_a_workbook_converts_text_only_if_nothing_is_lost(run, site, write):
+    texts = ["#N/A", "1.234", "1234567890123456", "2023-02-30", "1900-01-05"]
+    converted = {
+        "0,12345678901234566": 0.12345678901234566,
+        "2024-02-29 13:30:00": datetime.datetime(2024, 2, 29, 13, 30),
+        "a\x07_x0041_": "a_x0007__x005F_x0041_",  # Excel decodes these, and openpyxl does not.
+    }
+    rows = "".join(f"60,5;2;{cell}\n" for cell in [*texts, *converted])
+    table = write(f"age;pain;note\n{rows}")
+    run("predict", site, table, "--out", "out.xlsx")
+    sheet = openpyxl.load_workbook("out.xlsx")["Predictions"]
+    assert [cell.value for cell in sheet["C"][1:]] == [*texts, *converted.values()]
+    assert (sheet["A2"].value, sheet["C2"].data_type) == (60.5, "s")
+
+
+def test_a_refused_workbook_leaves_no_rows_on_the_disk(run, site, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    table = write(f"age,pain,note\n60,2,short\n60,2,{'x' * 32_768}\n")
+    with pytest.raises(InputError, match="more than the 32,767 letters"):
+        run("predict", site, table, "--out", "out.xlsx")
+    assert {path.name for path in tmp_path.iterdir()} == {"site", "new.csv"}
+
+
 def test_added_columns_leave_the_users_own_alone(run, site, write):
     [row] = parsed(run("predict", site, write("age,pain,Prediction\n60,Dull ache,mine\n")).out)
     assert list(row)[2:] == ["Prediction", "prediction_2", "probability_No_2", "probability_Yes_2"]
@@ -277,6 +315,17 @@ def test_no_cell_can_drive_the_terminal(run, site, write, monkeypatch, is_termin
     said = run("predict", site, write("age,pain,\x1b[1m\n" + "60,x\x1b[2Jy,1\n" * 50))
     assert all("x?[2Jy" in text and "\x1b" not in text for text in said)
     assert ("Yes         73.1%" in said.out and "Not shown: 10 rows" in said.out) == is_terminal
+
+
+def test_the_preview_shows_markup_as_text_and_fits_the_terminal(run, site, write, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(terminal.console, "width", 52)
+    said = run("predict", site, write("note,age,pain\n[red]a :smile: [/b],60,Dull ache\n"))
+    assert [line.rstrip() for line in said.out.splitlines()] == [
+        "note                 age  prediction  probability",
+        "[red]a :smile: [/b]  60   Yes         81.8%",
+        "Not shown: 1 column. --out predictions.csv writes all.",
+    ]
 
 
 def test_evaluate_scores_a_sites_model(run, site, write, tmp_path):
@@ -369,6 +418,21 @@ def test_a_missing_extra_names_its_command(run, site, monkeypatch):
         run("export", site, "--out", "m.onnx")
 
 
+@pytest.mark.parametrize("has_onnxruntime", [True, False])
+def test_a_trace_that_froze_the_batch_size_is_refused(monkeypatch, has_onnxruntime):
+    class DivideByBatchSize(torch.nn.Module):
+        def forward(self, x):
+            return x / len(x)
+
+    if not has_onnxruntime:
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    model = DivideByBatchSize()
+    traced, _ = trace(model, {"x": torch.ones(2, 4)}, {0: "rows"})
+    check_trace(traced, model, {"x": torch.rand(2, 4)})
+    with pytest.raises(InputError, match="would give other answers"):
+        check_trace(traced, model, {"x": torch.ones(3, 4)})
+
+
 def train_on_images(folder, model):
     pixels = np.random.default_rng(0).integers(0, 256, (48, 8, 8, 3), np.uint8)
     for index, image in enumerate(pixels):
@@ -384,11 +448,14 @@ def test_onnx_of_an_image_run_takes_plain_pixels(run, tmp_path):
     run("predict", "run", "photos/a", "--out", "out.csv")
     with pytest.raises(InputError, match="trained on images"):
         run("predict", "run", "out.csv")
+    printed = json.loads(run("predict", "run", "photos/a", "--json").out)
+    assert [list(row) for row in printed] == [["image", "prediction", "probabilities"]] * 12
     run("export", "run", "--out", "m.onnx")
     rows, found = (
         parsed((tmp_path / "out.csv").read_text()),
         answers_of("m.onnx", image=pixels[:12]),
     )
+    assert [row["prediction"] for row in printed] == [row["prediction"] for row in rows]
     assert found.pop("prediction").tolist() == [row["prediction"] for row in rows]
     for name, chances in found.items():
         assert chances == pytest.approx(numbers(rows, name), abs=1e-5)
