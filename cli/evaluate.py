@@ -5,14 +5,14 @@ import math
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from ..common.settings import Machine
+from ..common.settings import MachineSettings
 from ..common.text import pluralize, sanitize
 from . import saved_model, terminal
 
 if TYPE_CHECKING:
     from ..lab.inference.evaluate import Evaluation
 
-GROUPS = [Machine]
+GROUPS = [MachineSettings]
 METRIC_FORMATS = {"accuracy": ".2%", "loss": ".3f"}
 DEFAULT_FORMAT = ".4g"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..common.errors import InputError
 from ..common.files import user_path
-from ..common.settings import Machine
+from ..common.settings import MachineSettings
 from . import saved_model, terminal
 
-GROUPS = [Machine]
+GROUPS = [MachineSettings]
 FILE_FORMATS = ("safetensors", "onnx")  # These can be one file, which has the format as its suffix.
 FORMATS = (*FILE_FORMATS, "peft")
 
@@ -35,7 +35,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.inference.export import export
 
     saved = saved_model.load_saved_model(arguments)
-    instructions = export(saved, format, arguments.out, Machine.pick(values))
+    instructions = export(saved, format, arguments.out, MachineSettings.pick(values))
     terminal.say(f"Wrote {saved} to {arguments.out}.", "bold")
     for line in instructions:
         terminal.say(line)

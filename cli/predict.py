@@ -13,7 +13,7 @@ from rich.table import Table
 
 from ..common.errors import InputError
 from ..common.files import user_path
-from ..common.settings import Machine
+from ..common.settings import MachineSettings
 from ..common.text import pluralize, sanitize
 from . import saved_model, terminal
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..common.inference.predictions import Predictions
     from ..lab.inference.load import SavedModel
 
-GROUPS = [Machine]
+GROUPS = [MachineSettings]
 DEFAULT_TOP = 3
 MAX_PREVIEW_ROWS = 40
 MAX_PREVIEW_CELL_LENGTH = 24

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ..common.files import user_path
-from ..common.settings import Machine, config
-from ..common.settings.table import names_in
+from ..common.settings import MachineSettings, config
+from ..common.settings.group import split_names
 from ..common.text import replace_controls
 from . import terminal
 
@@ -61,9 +61,9 @@ def build_request(values: dict[str, Any], arguments: Namespace) -> "InferenceReq
     from ..common.inference.predictions import InferenceRequest
 
     return InferenceRequest(
-        machine=Machine.pick(values),
+        machine=MachineSettings.pick(values),
         inputs=getattr(arguments, "inputs", ()),
-        columns=names_in(_setting(arguments, "columns")),
+        columns=split_names(_setting(arguments, "columns")),
         # Progress goes to standard output, where it would corrupt the JSON.
         on_progress=(lambda *_: None) if arguments.json else terminal.show_progress,
     )

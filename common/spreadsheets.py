@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 
-from .tables.spelling import is_number
+from .tables.cell_syntax import is_number
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 # Like a negative number, these only look like a formula: a percentage, and dashes for no value.

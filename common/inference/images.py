@@ -21,7 +21,7 @@ from ..models.outputs import scores_in
 from ..pretrained.base import Tuning
 from ..settings import MODEL_NAMES, Experiment
 from ..settings.model import is_torchvision
-from ..tables.reading import PARQUET, WORKBOOKS
+from ..tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from .loading_code import image_onnx_instructions
 from .onnx_export import ROWS, check_trace, finish_classifier, import_onnx, trace
 from .predictions import InferenceRequest, OnnxExport, Predictions
@@ -29,7 +29,7 @@ from .pretrained_export import merge_lora
 
 BATCH_SIZE = 128
 INPUT_NAME = "image"
-TABLE_SUFFIXES = {".csv", ".tsv", *PARQUET, *WORKBOOKS}
+TABLE_SUFFIXES = {".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES}
 
 
 def predict_images(

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..pretrained.base import Tuning
 from ..pretrained.classifier import Classifier
 from ..pretrained.libraries import torchvision_options
-from ..settings import OWN
+from ..settings import CUSTOM
 from ..settings.model import HUB_NAME, TORCHVISION
 
 # Printed in place of the server's --pretrained folder, whose path a site is not told.
@@ -42,7 +42,7 @@ def adapter_instructions(tuning: Tuning, model: Classifier, out: Path) -> list[s
             *_usage_code(tuning, out),
         ]
     )
-    if tuning.name == OWN:
+    if tuning.name == CUSTOM:
         lines.append(
             f"For {BASE_PLACEHOLDER}, write the folder that the server was given as --pretrained."
         )
@@ -85,8 +85,8 @@ def weights_file_instructions(out: Path) -> list[str]:
 
 def _base_model_code(tuning: Tuning, model: Classifier, out: Path) -> list[str]:
     """Return code that loads the original model as `base`, with a head of the adapter's size."""
-    name = BASE_PLACEHOLDER if tuning.name == OWN else tuning.name
-    is_folder = tuning.name == OWN or Path(name).is_dir() or not HUB_NAME.fullmatch(name)
+    name = BASE_PLACEHOLDER if tuning.name == CUSTOM else tuning.name
+    is_folder = tuning.name == CUSTOM or Path(name).is_dir() or not HUB_NAME.fullmatch(name)
     if tuning.base.library == "transformers":
         return [
             f"config = transformers.AutoConfig.from_pretrained({str(out)!r})",

@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 from ..data.catalog import OnProgress
 from ..data.source import Source
 from ..errors import InputError
-from ..settings import Machine
-from ..tables.table import Table, fold
+from ..settings import MachineSettings
+from ..tables.cell_syntax import normalize_key
+from ..tables.table import Table
 
 if TYPE_CHECKING:
     import pyarrow
@@ -25,7 +26,7 @@ DECIMALS = 8  # Predictions are rounded to this many, since float32 weights have
 class InferenceRequest:
     """The options of one `fedloom predict` or `fedloom evaluate` command."""
 
-    machine: Machine
+    machine: MachineSettings
     inputs: Sequence[str] = ()  # the arguments of predict as typed: paths, or texts
     columns: Sequence[str] = ()  # the names in --columns, for a table without a header
     on_progress: OnProgress = lambda *_: None  # called while test data is downloaded or decoded
@@ -166,11 +167,11 @@ def output_names(classes: Sequence[str], input_names: Iterable[str] = ()) -> lis
     If one of them is already the name of an input, all of them get the same suffix, such as `_2`,
     which shows that they belong together.
     """
-    taken = set(map(fold, input_names))
+    taken = set(map(normalize_key, input_names))
     plain_names = ["prediction", *(f"probability_{name}" for name in classes)]
     names = plain_names
     suffixes = itertools.count(2)
-    while not taken.isdisjoint(map(fold, names)):
+    while not taken.isdisjoint(map(normalize_key, names)):
         suffix = next(suffixes)
         names = [f"{name}_{suffix}" for name in plain_names]
     return names

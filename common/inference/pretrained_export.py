@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..pretrained.base import Base, Tuning, library
 from ..pretrained.classifier import Classifier
 from ..pretrained.libraries import native, quiet
-from ..settings import OWN
+from ..settings import CUSTOM
 from ..updates.weights import Weights, encode, weights_of
 
 PILLOW_BICUBIC = 3  # the value of PIL.Image.Resampling.BICUBIC
@@ -54,7 +54,7 @@ def write_adapter_folder(model: Classifier, tuning: Tuning, folder: Path) -> Non
     adapter_config = replace(
         body.peft_config["default"],
         modules_to_save=[head_name],
-        base_model_name_or_path=None if tuning.name == OWN else tuning.name,
+        base_model_name_or_path=None if tuning.name == CUSTOM else tuning.name,
         inference_mode=True,
     )
     adapter_config.save_pretrained(folder)

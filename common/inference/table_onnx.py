@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from torch import nn
 
-from ..tables.features import FARTHEST, UNKNOWN
-from ..tables.schema import NUMBER, Field, Schema, category_key, spell
-from ..tables.spelling import MISSING
-from ..tables.table import fold
+from ..tables.cell_syntax import MISSING_MARKERS, normalize_key, number_to_text
+from ..tables.feature_encoding import MAX_STANDARDIZED, UNKNOWN_CATEGORY
+from ..tables.schema import PLAIN_NUMBER, ColumnSchema, Schema, category_key
 from ..text import format_list, pluralize
 from .onnx_export import GraphBuilder, import_onnx
 from .predictions import OnnxExport, output_names
@@ -63,7 +62,7 @@ def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:
     return value
 
 
-def _number_features(graph: GraphBuilder, field: Field) -> str:
+def _number_features(graph: GraphBuilder, field: ColumnSchema) -> str:
     """Add a numeric column's two features: its standardized value, and a flag for a missing value.
 
     A missing value is replaced by 0.
@@ -72,15 +71,15 @@ def _number_features(graph: GraphBuilder, field: Field) -> str:
     centered = graph.node("Sub", cells, graph.constant(field.mean, float))
     # Older runtimes have IsNaN and Where only for float32.
     scaled = graph.cast(graph.node("Div", centered, graph.constant(field.scale, float)), "FLOAT")
-    low = graph.constant(-FARTHEST, np.float32)
+    low = graph.constant(-MAX_STANDARDIZED, np.float32)
     zero = graph.constant(0, np.float32)
-    high = graph.constant(FARTHEST, np.float32)
+    high = graph.constant(MAX_STANDARDIZED, np.float32)
     is_missing = graph.node("IsNaN", scaled)
     number = graph.node("Clip", graph.node("Where", is_missing, zero, scaled), low, high)
     return graph.node("Concat", number, graph.cast(is_missing, "FLOAT"), axis=1)
 
 
-def _category_features(graph: GraphBuilder, field: Field) -> str:
+def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
     """Add a categorical column's one-hot features, of which the last stands for a missing value.
 
     An unknown category gives only zeros.
@@ -91,14 +90,14 @@ def _category_features(graph: GraphBuilder, field: Field) -> str:
     indices: dict[str, int] = {}
     for index, category in enumerate(field.categories):
         indices |= dict.fromkeys(_spellings(category), index)
-    for missing_mark in sorted(MISSING):
+    for missing_mark in sorted(MISSING_MARKERS):
         indices |= dict.fromkeys(_spellings(missing_mark), len(field.categories))
     encoded = graph.node(
         "LabelEncoder",
         lowercase,
         keys_strings=list(indices),
         values_int64s=list(indices.values()),
-        default_int64=UNKNOWN,
+        default_int64=UNKNOWN_CATEGORY,
     )
     all_indices = graph.constant(range(field.width), np.int64)
     return graph.cast(graph.node("Equal", _as_column(graph, encoded), all_indices), "FLOAT")
@@ -114,11 +113,11 @@ def _spellings(name: str) -> Iterator[str]:
 
     ONNX cannot trim text or parse numbers, so the graph has to list each spelling that it accepts.
     """
-    forms = [name, fold(name), name.lower(), name.upper(), name.title(), name.capitalize()]
-    if NUMBER.fullmatch(name.strip()):
+    forms = [name, normalize_key(name), name.lower(), name.upper(), name.title(), name.capitalize()]
+    if PLAIN_NUMBER.fullmatch(name.strip()):
         number = float(name)
-        forms += [spell(number), f"{number:.1f}", f"{number:.2f}"]
-        forms += [spell(number).zfill(digits) for digits in range(2, 6)]
+        forms += [number_to_text(number), f"{number:.1f}", f"{number:.2f}"]
+        forms += [number_to_text(number).zfill(digits) for digits in range(2, 6)]
     for form in forms:
         if category_key(form) == category_key(name):
             lowercase = form.encode().lower().decode()  # bytes.lower() changes only A to Z.

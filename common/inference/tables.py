@@ -18,14 +18,21 @@ from torch import nn
 from ..errors import InputError
 from ..files import user_path
 from ..settings import Experiment
-from ..settings.table import names_in
-from ..tables.features import UNKNOWN, Values, encode, features, oddities
+from ..settings.group import split_names
+from ..tables.cell_syntax import normalize_key
+from ..tables.feature_encoding import (
+    UNKNOWN_CATEGORY,
+    EncodedValues,
+    distribution_warnings,
+    encode_columns,
+    expand_features,
+)
 from ..tables.profile import as_categories, is_present, key_in
 from ..tables.reading import read_table
 from ..tables.schema import Schema
-from ..tables.shards import BLOCK_VALUES
 from ..tables.sites import LabeledTable
-from ..tables.table import ColumnNamesError, Table, fold
+from ..tables.source import FEATURES_PER_BLOCK
+from ..tables.table import ColumnNamesError, Table
 from ..text import format_list, pluralize, sanitize
 from .predictions import DECIMALS, InferenceRequest, Predictions, TestSet
 
@@ -39,7 +46,7 @@ def predict_table(
 ) -> Predictions:
     """Predict the target for each row of the table file that `request` names."""
     table, notes = read_input_table(schema, experiment, request)
-    values = encode(table, schema)
+    values = encode_columns(table, schema)
     outputs = _predict_rows(model, values, schema)
     notes += _value_warnings(table, values, schema)
     return Predictions.for_rows(table, schema.classes, outputs, notes=notes)
@@ -74,7 +81,7 @@ def read_test_table(
     if find_warnings:
         notes += find_warnings(table, schema)
     else:
-        notes += _value_warnings(table, encode(table, schema), schema)
+        notes += _value_warnings(table, encode_columns(table, schema), schema)
     return TestSet(source, "row", notes)
 
 
@@ -90,15 +97,15 @@ def read_input_table(
 
 
 @torch.no_grad()
-def _predict_rows(model: nn.Module, values: Values, schema: Schema) -> NDArray[np.float64]:
+def _predict_rows(model: nn.Module, values: EncodedValues, schema: Schema) -> NDArray[np.float64]:
     """Return each row's class probabilities, or its predicted number in the target's units."""
     # In float32, a row's last digits would depend on which other rows are in its batch.
     model = copy.deepcopy(model).double()
     outputs = np.empty((len(values), len(schema.classes) or 1))
-    batch_size = max(BLOCK_VALUES // schema.width, 1)
+    batch_size = max(FEATURES_PER_BLOCK // schema.width, 1)
     for start in range(0, len(values), batch_size):
         rows = slice(start, start + batch_size)
-        scores = model(torch.from_numpy(features(values[rows], schema)).double())
+        scores = model(torch.from_numpy(expand_features(values[rows], schema)).double())
         outputs[rows] = scores.softmax(1) if schema.classes else scores
     if schema.classes:
         return outputs
@@ -120,7 +127,7 @@ def _read_for_model(
             f"This model was trained on a table, and {path} is not one. "
             "Name one CSV, Excel or Parquet file."
         )
-    run_columns = names_in(experiment.table.columns)
+    run_columns = split_names(experiment.table.columns)
     if run_columns and not columns:
         table, notes = _read_with_run_columns(path, schema, run_columns)
     else:
@@ -155,7 +162,7 @@ def _read_with_run_columns(
         if 2 * len(keys & table.names.keys()) >= len(keys):
             return table, []
 
-    without_target = [name for name in run_columns if fold(name) != schema.target.key]
+    without_target = [name for name in run_columns if normalize_key(name) != schema.target.key]
     other_errors = []
     for names in run_columns, without_target:
         try:
@@ -176,7 +183,7 @@ def _read_with_run_columns(
     )
 
 
-def _value_warnings(table: Table, values: Values, schema: Schema) -> list[str]:
+def _value_warnings(table: Table, values: EncodedValues, schema: Schema) -> list[str]:
     """Describe missing values, unknown categories, and columns that seem to be in other units."""
     lines = []
     is_missing = np.isnan(values)
@@ -189,7 +196,7 @@ def _value_warnings(table: Table, values: Values, schema: Schema) -> list[str]:
     unknown = [
         (field, rows)
         for field, column in zip(schema.columns, values.T, strict=True)
-        if field.kind == "category" and len(rows := np.flatnonzero(column == UNKNOWN))
+        if field.kind == "category" and len(rows := np.flatnonzero(column == UNKNOWN_CATEGORY))
     ]
     for field, rows in unknown[:MAX_CATEGORY_WARNINGS]:
         categories, codes = as_categories(table.column(field.key))
@@ -203,4 +210,4 @@ def _value_warnings(table: Table, values: Values, schema: Schema) -> list[str]:
         lines.append(f"Warning: there are unknown categories in {more_columns}.")
 
     all_rows = np.arange(len(values))
-    return lines + [f"Warning: {line}" for line in oddities(values, schema, all_rows)]
+    return lines + [f"Warning: {line}" for line in distribution_warnings(values, schema, all_rows)]

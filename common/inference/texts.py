@@ -20,8 +20,8 @@ from ..pretrained.base import Tuning
 from ..pretrained.classifier import Classifier
 from ..pretrained.libraries import quiet
 from ..settings import Experiment
-from ..tables.features import texts_in
-from ..tables.reading import SUFFIXES
+from ..tables.feature_encoding import read_texts
+from ..tables.reading import TABLE_SUFFIXES
 from ..tables.schema import Schema
 from ..tables.table import Table
 from ..text import pluralize, sanitize
@@ -90,7 +90,7 @@ def _classify(model: nn.Module, texts: Sequence[str], num_classes: int) -> NDArr
 
 
 def _text_column(table: Table, schema: Schema) -> list[str]:
-    return list(texts_in(table, schema.columns[0].name)[:, 0])
+    return list(read_texts(table, schema.columns[0].name)[:, 0])
 
 
 def _empty_text_warnings(table: Table, schema: Schema) -> list[str]:
@@ -142,7 +142,7 @@ def _is_existing_path(argument: str) -> bool:
 
 
 def _looks_like_path(argument: str) -> bool:
-    has_known_suffix = argument.lower().endswith((*SUFFIXES, *IMAGE_SUFFIXES))
+    has_known_suffix = argument.lower().endswith((*TABLE_SUFFIXES, *IMAGE_SUFFIXES))
     return has_known_suffix or bool(PATH_PATTERN.fullmatch(argument))
 
 

@@ -12,14 +12,14 @@ from ...common.inference import loading_code
 from ...common.inference.pretrained_export import write_adapter_folder, write_model_folder
 from ...common.pretrained.base import Tuning
 from ...common.pretrained.classifier import Classifier
-from ...common.settings import Machine
+from ...common.settings import MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.updates.weights import encode
 from .load import SavedModel
 from .output_path import check_output, open_output_file, open_output_folder
 
 
-def export(saved: SavedModel, format: str, out: Path, machine: Machine) -> Sequence[str]:
+def export(saved: SavedModel, format: str, out: Path, machine: MachineSettings) -> Sequence[str]:
     """Write a saved model to `out`, and return the lines that tell the user how to use it.
 
     `format` is "safetensors", "onnx" or "peft". In safetensors format, a pretrained model becomes a
@@ -34,7 +34,7 @@ def export(saved: SavedModel, format: str, out: Path, machine: Machine) -> Seque
     return _export_weights(saved, out)
 
 
-def _export_onnx(saved: SavedModel, out: Path, machine: Machine) -> Sequence[str]:
+def _export_onnx(saved: SavedModel, out: Path, machine: MachineSettings) -> Sequence[str]:
     check_output(out, saved)
     task, model = saved.build(machine)
     exported = task.export_onnx(model, out)

@@ -22,7 +22,7 @@ from ...client.state import CLIENTS, StateStore
 from ...common.errors import InputError
 from ...common.pretrained.base import FILE as PRETRAINED_FILE
 from ...common.pretrained.base import Tuning
-from ...common.settings import OWN, PRIVATE, Experiment, Machine
+from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
 from ...common.tasks.registry import restore_task
@@ -109,7 +109,7 @@ class SavedModel:
                 raise InputError(f"{self.folder} was trained on a table. Leave out --{name}.")
         return selected
 
-    def build(self, machine: Machine) -> tuple[Task, nn.Module]:
+    def build(self, machine: MachineSettings) -> tuple[Task, nn.Module]:
         """Recreate the run's Task and its model, on the CPU and in evaluation mode.
 
         This may import the user's model or task file. It needs no training data and no network.
@@ -162,12 +162,16 @@ class SavedModel:
         """Return the settings that a site's model needs. Its folder does not store the run's."""
         schema = self.schema
         if schema and self.tuning:
-            return {"target": schema.target.name, "text": schema.columns[0].name, "pretrained": OWN}
+            return {
+                "target": schema.target.name,
+                "text": schema.columns[0].name,
+                "pretrained": CUSTOM,
+            }
         if schema:
             model = "mlp" if "hidden.weight" in self.weights else "linear"
             return {"target": schema.target.name, "model": model}
         if self.tuning:
-            return {"dataset": PRIVATE, "pretrained": OWN}
+            return {"dataset": PRIVATE, "pretrained": CUSTOM}
         raise InputError(
             f"{self.folder} holds no run, only weights: it has no checkpoint, and no {SCHEMA_FILE} "
             "as a table's model has. Name the server's folder, or load the weights in Python."

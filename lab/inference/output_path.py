@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from ...common.errors import InputError
 from ...common.files import read_small, replacing
-from ...common.tables.reading import SUFFIXES
+from ...common.tables.reading import TABLE_SUFFIXES
 from ...common.text import sanitize
 from .load import SavedModel
 
@@ -161,7 +161,7 @@ def _conflict_with_data(path: Path, saved: SavedModel, is_folder: bool) -> str:
             return "is the run's own data"
         if is_folder and data.is_dir() and path.is_relative_to(data.resolve()):
             return "is in the run's own data"
-    is_table = experiment.is_table and path.suffix.lower() in SUFFIXES
+    is_table = experiment.is_table and path.suffix.lower() in TABLE_SUFFIXES
     if is_table and _is_same_file(path.parent, dataset):
         return "is in the run's data folder, where each table is a site"
     return ""

@@ -25,8 +25,8 @@ import pyarrow.parquet
 from ...common.errors import InputError
 from ...common.inference.predictions import Predictions
 from ...common.spreadsheets import encode_escaped_rows, escape_formula
-from ...common.tables.reading import PARQUET, WORKBOOKS
-from ...common.tables.spelling import marks_shown
+from ...common.tables.cell_syntax import implied_decimal_marks
+from ...common.tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from ...common.text import replace_controls
 from .output_path import open_output_file
 
@@ -140,11 +140,11 @@ def _choose_dialect(predictions: Predictions, suffix: str) -> CsvDialect:
     input_separator = ","
     decimal_marks: set[str] = set()
     path = predictions.table_path
-    if path and path.suffix.lower() not in PARQUET | WORKBOOKS:
+    if path and path.suffix.lower() not in PARQUET_SUFFIXES | WORKBOOK_SUFFIXES:
         input_separator = _detect_separator(path, predictions.inputs.num_columns)
         for column in predictions.inputs[:DIALECT_SAMPLE_ROWS].columns:
             for cell in set(column.to_pylist()):
-                decimal_marks |= marks_shown(cell)
+                decimal_marks |= implied_decimal_marks(cell)
 
     if decimal_marks:
         has_decimal_commas = input_separator != "," and decimal_marks == {","}

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
-from fedloom.common.settings import Machine
+from fedloom.common.settings import MachineSettings
 from fedloom.lab.inference.load import find_runs, load
 
 TASK = """
@@ -20,7 +20,18 @@ def data(path):
 
 def simulate(folder, *flags):
     (folder / "task.py").write_text(TASK)
-    command = ["simulate", "--clients", "2", "--fraction", "1", "--rounds", "1", "--workers", "1", "--no-report"]
+    command = [
+        "simulate",
+        "--clients",
+        "2",
+        "--fraction",
+        "1",
+        "--rounds",
+        "1",
+        "--workers",
+        "1",
+        "--no-report",
+    ]
     files = ["--task", str(folder / "task.py"), "--out", str(folder / "runs/one")]
     module, values, arguments = parse([*command, *files, *flags])
     module.main(values, arguments)
@@ -35,9 +46,9 @@ def test_only_building_the_task_needs_the_users_file(tmp_path):
     assert (saved.folder, saved.round, saved.schema, saved.tuning) == (run, 1, None, None)
     assert saved.experiment.data.clients == 2
     with pytest.raises(InputError, match=r"task\.py"):
-        saved.build(Machine())
+        saved.build(MachineSettings())
 
-    _, model = load(run, {"task": moved}).build(Machine())
+    _, model = load(run, {"task": moved}).build(MachineSettings())
     assert not model.training
     expected = load_file(run / "model.safetensors")
     torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
