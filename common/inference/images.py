@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.catalog import Dataset, Pixels
-from ..data.folder_layout import images_in
-from ..data.folders import scale_for
+from ..data.catalog import ImageDatasetSpec, Pixels
+from ..data.image_batches import ImageSource
+from ..data.image_cache import DecodedImages
 from ..data.image_files import read_images
-from ..data.images import ImageSource
+from ..data.image_folders import bit_depth_converter, find_images
 from ..data.source import whole
-from ..data.store import Images
 from ..device import choose_device, move_model
 from ..errors import InputError
 from ..files import user_path
-from ..models.outputs import scores_in
-from ..pretrained.base import Tuning
+from ..models.user_models import find_logits
+from ..pretrained.specs import FineTuningSpec
 from ..settings import MODEL_NAMES, Experiment
 from ..settings.model import is_torchvision
 from ..tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
@@ -33,12 +32,12 @@ TABLE_SUFFIXES = {".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES}
 
 
 def predict_images(
-    model: nn.Module, dataset: Dataset, experiment: Experiment, request: InferenceRequest
+    model: nn.Module, dataset: ImageDatasetSpec, experiment: Experiment, request: InferenceRequest
 ) -> Predictions:
     """Classify the image files, and the images in the folders, that `request` names."""
     request.refuse_columns()
     files = _find_images(request.inputs)
-    scale = scale_for(files, dataset.root or experiment.files.test_data)
+    scale = bit_depth_converter(files, dataset.root or experiment.files.test_data)
     spill_dir = request.machine.cache_dir if dataset.may_be_huge else None
     pixels = read_images(files, dataset.shape, scale, spill=spill_dir)
     device = choose_device(request.machine)
@@ -53,7 +52,7 @@ def _find_images(arguments: Sequence[str]) -> list[Path]:
     """Return the files that the command's arguments name, with folders replaced by their images."""
     files: list[Path] = []
     for path in map(user_path, arguments):
-        files += images_in(path) if path.is_dir() else [path]
+        files += find_images(path) if path.is_dir() else [path]
     if not files:
         raise InputError(f"There is no image in {user_path(arguments[0])}.")
     for file in files:
@@ -64,13 +63,17 @@ def _find_images(arguments: Sequence[str]) -> list[Path]:
 
 @torch.no_grad()
 def _classify(
-    model: nn.Module, pixels: Pixels, dataset: Dataset, experiment: Experiment, device: torch.device
+    model: nn.Module,
+    pixels: Pixels,
+    dataset: ImageDatasetSpec,
+    experiment: Experiment,
+    device: torch.device,
 ) -> Tensor:
     """Return the class probabilities of each image, which is prepared as a test image would be."""
     unused_labels = np.zeros(len(pixels), np.int64)
-    shard = whole(ImageSource(dataset, Images(pixels, unused_labels, "")), experiment)
+    shard = whole(ImageSource(dataset, DecodedImages(pixels, unused_labels, "")), experiment)
     batch_scores = [
-        scores_in(model(batch.content[0])) for batch in shard.batches(BATCH_SIZE, device)
+        find_logits(model(batch.content[0])) for batch in shard.batches(BATCH_SIZE, device)
     ]
     return torch.cat([scores.softmax(1).cpu() for scores in batch_scores if scores is not None])
 
@@ -81,7 +84,7 @@ class RawPixelClassifier(nn.Module):
     The input has the shape [rows, height, width, channels].
     """
 
-    def __init__(self, model: nn.Module, dataset: Dataset, normalize: bool) -> None:
+    def __init__(self, model: nn.Module, dataset: ImageDatasetSpec, normalize: bool) -> None:
         super().__init__()
         self.model = model
         self.mean = 255 * torch.tensor(dataset.mean if normalize else [0.0])
@@ -90,16 +93,16 @@ class RawPixelClassifier(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor | None:
         """Return the class scores for a batch of raw images."""
         inputs = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
-        return scores_in(self.model(inputs.contiguous()))
+        return find_logits(self.model(inputs.contiguous()))
 
 
 def image_onnx(
     model: nn.Module,
-    dataset: Dataset,
+    dataset: ImageDatasetSpec,
     experiment: Experiment,
     out: Path,
     *,
-    tuning: Tuning | None = None,
+    tuning: FineTuningSpec | None = None,
     is_custom_model: bool = False,
 ) -> OnnxExport:
     """Export an image classifier to ONNX, from raw pixels to the predicted class.

@@ -5,9 +5,9 @@ Each public function returns the lines to print for one export format. `out` is 
 
 from pathlib import Path
 
-from ..pretrained.base import Tuning
-from ..pretrained.classifier import Classifier
-from ..pretrained.libraries import torchvision_options
+from ..pretrained.classifier import PretrainedClassifier
+from ..pretrained.library_models import torchvision_options
+from ..pretrained.specs import FineTuningSpec
 from ..settings import CUSTOM
 from ..settings.model import HUB_NAME, TORCHVISION
 
@@ -16,7 +16,7 @@ BASE_PLACEHOLDER = "BASE"
 IMPORT_LOAD_FILE = "from safetensors.torch import load_file"
 
 
-def model_folder_instructions(tuning: Tuning, out: Path) -> list[str]:
+def model_folder_instructions(tuning: FineTuningSpec, out: Path) -> list[str]:
     """Return the lines that show how to load a whole exported model with its own library."""
     code = [f"import {_modules(tuning)}"]
     if tuning.base.library == "transformers":
@@ -32,7 +32,9 @@ def model_folder_instructions(tuning: Tuning, out: Path) -> list[str]:
     return _code_block(code + _usage_code(tuning, out)) + _resizing_notes(tuning)
 
 
-def adapter_instructions(tuning: Tuning, model: Classifier, out: Path) -> list[str]:
+def adapter_instructions(
+    tuning: FineTuningSpec, model: PretrainedClassifier, out: Path
+) -> list[str]:
     """Return the lines that show how to load an exported LoRA adapter with peft."""
     lines = _code_block(
         [
@@ -83,7 +85,7 @@ def weights_file_instructions(out: Path) -> list[str]:
     ]
 
 
-def _base_model_code(tuning: Tuning, model: Classifier, out: Path) -> list[str]:
+def _base_model_code(tuning: FineTuningSpec, model: PretrainedClassifier, out: Path) -> list[str]:
     """Return code that loads the original model as `base`, with a head of the adapter's size."""
     name = BASE_PLACEHOLDER if tuning.name == CUSTOM else tuning.name
     is_folder = tuning.name == CUSTOM or Path(name).is_dir() or not HUB_NAME.fullmatch(name)
@@ -123,7 +125,7 @@ def _base_model_code(tuning: Tuning, model: Classifier, out: Path) -> list[str]:
     return [*code, f"base.set_submodule({model.head_name!r}, {head})"]
 
 
-def _usage_code(tuning: Tuning, out: Path) -> list[str]:
+def _usage_code(tuning: FineTuningSpec, out: Path) -> list[str]:
     """Return code that defines `prepare` and `classes`, and a comment on how to call the model."""
     base = tuning.base
     if base.library == "transformers":
@@ -161,7 +163,7 @@ def _usage_code(tuning: Tuning, out: Path) -> list[str]:
     ]
 
 
-def _resizing_notes(tuning: Tuning) -> list[str]:
+def _resizing_notes(tuning: FineTuningSpec) -> list[str]:
     """Return a warning if the run read its images in another shape than the model takes."""
     if not tuning.read_as or tuning.read_as == (tuning.side, tuning.side, 3):
         return []
@@ -175,20 +177,20 @@ def _resizing_notes(tuning: Tuning) -> list[str]:
     ]
 
 
-def _modules(tuning: Tuning) -> str:
+def _modules(tuning: FineTuningSpec) -> str:
     """Return the names of the modules that the printed code has to import."""
     library = tuning.base.library
     return library if library == "transformers" else f"{library}, json"
 
 
-def _auto_class(tuning: Tuning) -> str:
+def _auto_class(tuning: FineTuningSpec) -> str:
     """Return the name of the transformers class that loads the exported model."""
     if tuning.base.tokenizer:
         return "AutoModelForTokenClassification"
     return "AutoModelForImageClassification"
 
 
-def _torchvision_call(tuning: Tuning, num_classes: str) -> str:
+def _torchvision_call(tuning: FineTuningSpec, num_classes: str) -> str:
     """Return a Python expression that builds the torchvision model with untrained weights."""
     name = tuning.base.config["architecture"]
     options = "".join(f", {key}={value}" for key, value in torchvision_options(name).items())

@@ -12,28 +12,28 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError
-from ..pretrained.base import Base, Tuning, library
-from ..pretrained.classifier import Classifier
-from ..pretrained.libraries import native, quiet
+from ..pretrained.classifier import PretrainedClassifier
+from ..pretrained.library_models import build_library_model, quiet_transformers
+from ..pretrained.specs import FineTuningSpec, PretrainedSpec, import_library
 from ..settings import CUSTOM
 from ..updates.weights import Weights, encode, weights_of
 
 PILLOW_BICUBIC = 3  # the value of PIL.Image.Resampling.BICUBIC
 
 
-def write_model_folder(model: Classifier, tuning: Tuning, folder: Path) -> None:
+def write_model_folder(model: PretrainedClassifier, tuning: FineTuningSpec, folder: Path) -> None:
     """Write the whole model in its library's format. LoRA is merged into `model` in place."""
     library_model = _to_library_model(model, tuning)
     if tuning.base.library == "transformers":
         # transformers may give a layer one name in its files and another in its code.
-        with quiet():
+        with quiet_transformers():
             library_model.save_pretrained(folder)
     else:
         (folder / "model.safetensors").write_bytes(encode(weights_of(library_model)))
     _write_config(library_model, model.head_name, tuning, folder)
 
 
-def write_adapter_folder(model: Classifier, tuning: Tuning, folder: Path) -> None:
+def write_adapter_folder(model: PretrainedClassifier, tuning: FineTuningSpec, folder: Path) -> None:
     """Write the LoRA matrices and the head as a peft adapter. This also merges `model`'s LoRA."""
     body: Any = model.body
     head_name = model.head_name
@@ -71,23 +71,23 @@ def merge_lora(model: nn.Module) -> None:
         model.set_submodule(name, layer.get_base_layer())
 
 
-def build_tokenizer(base: Base) -> Any:
+def build_tokenizer(base: PretrainedSpec) -> Any:
     """Return the pretrained model's tokenizer, set to truncate and pad texts as the run did."""
-    tokenizer = library("tokenizers").Tokenizer.from_str(base.tokenizer)
+    tokenizer = import_library("tokenizers").Tokenizer.from_str(base.tokenizer)
     tokenizer.enable_truncation(base.most_tokens)
     pad_id = base.config.get("pad_token_id") or 0
     tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))
     return tokenizer
 
 
-def _head_weights(model: Classifier) -> Weights:
+def _head_weights(model: PretrainedClassifier) -> Weights:
     """Return the classification head's weights, under the names that the model's library uses."""
     return {f"{model.head_name}.{name}": tensor for name, tensor in model.head.state_dict().items()}
 
 
-def _to_library_model(model: Classifier, tuning: Tuning) -> Any:
+def _to_library_model(model: PretrainedClassifier, tuning: FineTuningSpec) -> Any:
     """Return the library's own classifier with `model`'s weights. This merges `model`'s LoRA."""
-    library_model, head_name = native(tuning.base, len(tuning.classes))
+    library_model, head_name = build_library_model(tuning.base, len(tuning.classes))
     if library_model.get_submodule(head_name).bias is None:
         raise InputError(
             f"{tuning.base.library}'s head for this model has no bias, and the run's has one. Use "
@@ -98,7 +98,7 @@ def _to_library_model(model: Classifier, tuning: Tuning) -> Any:
     return library_model
 
 
-def _write_config(library_model: Any, head_name: str, tuning: Tuning, folder: Path) -> None:
+def _write_config(library_model: Any, head_name: str, tuning: FineTuningSpec, folder: Path) -> None:
     """Write the files that describe the layers, the class names and the input preprocessing."""
     if tuning.base.library == "transformers":
         _write_transformers_config(library_model, tuning, folder)
@@ -106,7 +106,7 @@ def _write_config(library_model: Any, head_name: str, tuning: Tuning, folder: Pa
         _write_json(folder / "config.json", _timm_config(library_model, head_name, tuning))
 
 
-def _write_transformers_config(library_model: Any, tuning: Tuning, folder: Path) -> None:
+def _write_transformers_config(library_model: Any, tuning: FineTuningSpec, folder: Path) -> None:
     config = library_model.config
     config.id2label = dict(enumerate(tuning.classes))
     config.label2id = {name: label for label, name in enumerate(tuning.classes)}
@@ -118,7 +118,7 @@ def _write_transformers_config(library_model: Any, tuning: Tuning, folder: Path)
     if not base.tokenizer:
         _write_json(folder / "preprocessor_config.json", _image_processor_config(tuning))
         return
-    tokenizer = library("transformers").PreTrainedTokenizerFast(
+    tokenizer = import_library("transformers").PreTrainedTokenizerFast(
         tokenizer_object=build_tokenizer(base),
         model_max_length=base.most_tokens,
         model_input_names=["input_ids", "attention_mask"],
@@ -129,7 +129,7 @@ def _write_transformers_config(library_model: Any, tuning: Tuning, folder: Path)
     _write_json(folder / "1_Pooling/config.json", {f"pooling_mode_{pooling_mode}": True})
 
 
-def _image_processor_config(tuning: Tuning) -> dict[str, Any]:
+def _image_processor_config(tuning: FineTuningSpec) -> dict[str, Any]:
     """Return the settings of a transformers image processor that prepares images as fedloom does.
 
     The pretrained model's own processor may stretch an image or crop its margin. BiT's processor
@@ -151,7 +151,7 @@ def _image_processor_config(tuning: Tuning) -> dict[str, Any]:
     }
 
 
-def _timm_config(library_model: Any, head_name: str, tuning: Tuning) -> dict[str, Any]:
+def _timm_config(library_model: Any, head_name: str, tuning: FineTuningSpec) -> dict[str, Any]:
     """Return the content of timm's config.json. It is also used for torchvision models."""
     base = tuning.base
     num_classes = len(tuning.classes)

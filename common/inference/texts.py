@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from ..device import choose_device, move_model
 from ..errors import InputError
 from ..files import user_path
-from ..pretrained.base import Tuning
-from ..pretrained.classifier import Classifier
-from ..pretrained.libraries import quiet
+from ..pretrained.classifier import PretrainedClassifier
+from ..pretrained.library_models import quiet_transformers
+from ..pretrained.specs import FineTuningSpec
 from ..settings import Experiment
 from ..tables.feature_encoding import read_texts
 from ..tables.reading import TABLE_SUFFIXES
@@ -175,7 +175,7 @@ def _read_lines(path: Path) -> list[str]:
 class TokenIdClassifier(nn.Module):
     """Wraps a text classifier so that it takes token ids, since ONNX cannot run its tokenizer."""
 
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: PretrainedClassifier) -> None:
         super().__init__()
         self.model = model
 
@@ -185,13 +185,13 @@ class TokenIdClassifier(nn.Module):
         return scores
 
 
-def text_onnx(model: nn.Module, tuning: Tuning, out: Path) -> OnnxExport:
+def text_onnx(model: nn.Module, tuning: FineTuningSpec, out: Path) -> OnnxExport:
     """Export a text classifier to ONNX, from token ids to the predicted class.
 
     The tokenizer is stored in the file's metadata. `out` is only quoted in the instructions.
     """
     import_onnx()
-    assert isinstance(model, Classifier)
+    assert isinstance(model, PretrainedClassifier)
     merge_lora(model)
     wrapped = TokenIdClassifier(model).eval()
     tokenizer = build_tokenizer(tuning.base)
@@ -205,7 +205,7 @@ def text_onnx(model: nn.Module, tuning: Tuning, out: Path) -> OnnxExport:
         ids = ids.where(mask, tokenizer.padding["pad_id"])
         return {"input_ids": ids, "attention_mask": mask.long()}
 
-    with quiet():
+    with quiet_transformers():
         # The example needs padding, because transformers skips a mask that hides nothing.
         traced, _ = trace(wrapped, padded_batch(7, 4), {0: ROWS, 1: "tokens"})
         check_trace(traced, wrapped, padded_batch(3, max_tokens, 9))

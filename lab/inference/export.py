@@ -10,8 +10,8 @@ from pathlib import Path
 from ...common.errors import InputError
 from ...common.inference import loading_code
 from ...common.inference.pretrained_export import write_adapter_folder, write_model_folder
-from ...common.pretrained.base import Tuning
-from ...common.pretrained.classifier import Classifier
+from ...common.pretrained.classifier import PretrainedClassifier
+from ...common.pretrained.specs import FineTuningSpec
 from ...common.settings import MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.updates.weights import encode
@@ -54,7 +54,7 @@ def _export_weights(saved: SavedModel, out: Path) -> list[str]:
     return []
 
 
-def _export_model_folder(saved: SavedModel, tuning: Tuning, out: Path) -> list[str]:
+def _export_model_folder(saved: SavedModel, tuning: FineTuningSpec, out: Path) -> list[str]:
     check_output(out, saved, is_folder=True)
     model = _build_classifier(saved, tuning)
     with open_output_folder(out) as folder:
@@ -76,8 +76,8 @@ def _export_adapter(saved: SavedModel, out: Path) -> list[str]:
     return loading_code.adapter_instructions(tuning, model, out)
 
 
-def _build_classifier(saved: SavedModel, tuning: Tuning) -> Classifier:
+def _build_classifier(saved: SavedModel, tuning: FineTuningSpec) -> PretrainedClassifier:
     """Build the fine-tuned model from pretrained.json and the saved weights, with no download."""
-    model = Classifier(tuning)
+    model = PretrainedClassifier(tuning)
     saved.load_into(model)
     return model

@@ -20,8 +20,7 @@ from torch import nn
 from ...client.memory import Memory
 from ...client.state import CLIENTS, StateStore
 from ...common.errors import InputError
-from ...common.pretrained.base import FILE as PRETRAINED_FILE
-from ...common.pretrained.base import Tuning
+from ...common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
@@ -61,7 +60,7 @@ class SavedModel:
         return Schema.read(file) if file.exists() else None
 
     @cached_property
-    def tuning(self) -> Tuning | None:
+    def tuning(self) -> FineTuningSpec | None:
         """Return the content of pretrained.json, or None if the model is not a pretrained one."""
         if self.checkpoint:
             is_pretrained = bool(self.checkpoint.settings.get("pretrained"))
@@ -289,10 +288,10 @@ def _last_round_of_site(folder: Path) -> int | None:
         return None
 
 
-def _read_tuning(file: Path) -> Tuning:
+def _read_tuning(file: Path) -> FineTuningSpec:
     """Read pretrained.json, so that the model is built without its original pretrained weights."""
     try:
-        tuning = Tuning.decode(file.read_bytes(), str(file))
+        tuning = FineTuningSpec.decode(file.read_bytes(), str(file))
     except OSError as error:
         raise InputError(
             f"Cannot read {file}: {error.strerror}. Restore it, or copy it from another folder of "

@@ -20,8 +20,8 @@ from safetensors.torch import load_file, save_file
 import fedloom as api
 from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
-from fedloom.common.pretrained.finding import find_base
-from fedloom.common.pretrained.libraries import native
+from fedloom.common.pretrained.library_models import build_library_model
+from fedloom.common.pretrained.lookup import find_pretrained
 from support.pretrained import pictures, questions, tiny_bert, tiny_timm
 
 pytestmark = pytest.mark.slow
@@ -172,10 +172,10 @@ def test_each_export_answers_as_predict_does_without_fedloom(run, tmp_path, kind
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_whole_export_serves_as_a_pretrained_model(run, tmp_path, kind):
     run("export", kind, "--format", "safetensors", "--out", tmp_path)
-    base, first = find_base(str(tmp_path)), find_base(f"away/{kind}")
+    base, first = find_pretrained(str(tmp_path)), find_pretrained(f"away/{kind}")
     for name in "library", "side", "takes_any_side", "mean", "std", "most_tokens", "pooling":
         assert getattr(base, name) == getattr(first, name)
-    ours, theirs = (native(each, 7)[0].state_dict() for each in (base, first))
+    ours, theirs = (build_library_model(each, 7)[0].state_dict() for each in (base, first))
     assert ours.keys() == theirs.keys()
 
 
