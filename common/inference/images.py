@@ -12,7 +12,7 @@ from ..data.image_batches import ImageSource
 from ..data.image_cache import DecodedImages
 from ..data.image_files import read_images
 from ..data.image_folders import bit_depth_converter, find_images
-from ..data.source import whole
+from ..data.source import as_test_shard
 from ..device import choose_device, move_model
 from ..errors import InputError
 from ..files import user_path
@@ -71,7 +71,9 @@ def _classify(
 ) -> Tensor:
     """Return the class probabilities of each image, which is prepared as a test image would be."""
     unused_labels = np.zeros(len(pixels), np.int64)
-    shard = whole(ImageSource(dataset, DecodedImages(pixels, unused_labels, "")), experiment)
+    shard = as_test_shard(
+        ImageSource(dataset, DecodedImages(pixels, unused_labels, "")), experiment
+    )
     batch_scores = [
         find_logits(model(batch.content[0])) for batch in shard.batches(BATCH_SIZE, device)
     ]

@@ -1,6 +1,6 @@
 """Build the ONNX graph of a table's model by hand, from the raw cells to the prediction.
 
-The graph must prepare its inputs exactly as `common/tables/features.py` does.
+The graph must prepare its inputs exactly as `common/tables/feature_encoding.py` does.
 """
 
 from collections.abc import Iterator

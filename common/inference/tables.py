@@ -27,12 +27,11 @@ from ..tables.feature_encoding import (
     encode_columns,
     expand_features,
 )
-from ..tables.profile import as_categories, is_present, key_in
 from ..tables.reading import read_table
 from ..tables.schema import Schema
 from ..tables.sites import LabeledTable
 from ..tables.source import FEATURES_PER_BLOCK
-from ..tables.table import ColumnNamesError, Table
+from ..tables.table import ColumnNamesError, Table, as_categories, is_present, require_column
 from ..text import format_list, pluralize, sanitize
 from .predictions import DECIMALS, InferenceRequest, Predictions, TestSet
 
@@ -70,7 +69,7 @@ def read_test_table(
     table, notes = _read_for_model(path, schema, experiment, request.columns)
 
     target = schema.target.name
-    target_key = key_in(table, target, "Scoring needs it, and predict does not.")
+    target_key = require_column(table, target, "Scoring needs it, and predict does not.")
     labeled_rows = np.flatnonzero(is_present(table.column(target_key)))
     if not len(labeled_rows):
         raise InputError(f"{path} has no value in {sanitize(target)} to score by.")
@@ -143,7 +142,7 @@ def _read_for_model(
             f"It has {present}. Add or rename them. {EMPTY_COLUMN_ADVICE}"
         )
     if missing:  # This call raises an error that suggests the closest name in the table.
-        key_in(table, missing[0], f"The model needs it. {EMPTY_COLUMN_ADVICE}")
+        require_column(table, missing[0], f"The model needs it. {EMPTY_COLUMN_ADVICE}")
     return table, notes
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...common import seeds
-from ...common.data.source import whole
+from ...common.data.source import as_test_shard
 from ...common.device import choose_device, move_model, seeded
 from ...common.errors import FedloomError
 from ...common.inference.predictions import InferenceRequest
@@ -26,7 +26,7 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
     """Score a saved model in the way that its run did, on the test set that its Task reads."""
     task, model = saved.build(request.machine)
     test_set = task.test_set(request)
-    shard = whole(test_set.source, saved.experiment)
+    shard = as_test_shard(test_set.source, saved.experiment)
     device = choose_device(request.machine)
     model = move_model(model, device)
 

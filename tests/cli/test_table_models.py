@@ -145,7 +145,7 @@ def test_a_regression_answers_in_the_targets_units(run, write, tmp_path):
 
 def test_rows_keep_their_order_across_blocks(run, site, write, monkeypatch):
     monkeypatch.setattr("fedloom.lab.inference.prediction_files.BATCH_CELLS", 10)
-    monkeypatch.setattr("fedloom.common.inference.tables.BLOCK_VALUES", 12)
+    monkeypatch.setattr("fedloom.common.inference.tables.FEATURES_PER_BLOCK", 12)
     rows = parsed(run("predict", site, write(ROWS)).out)
     assert numbers(rows, "probability_Yes") == pytest.approx(CHANCES, abs=1e-8)
     rows = json.loads(run("predict", site, "new.csv", "--json").out)
