@@ -100,8 +100,8 @@ def write_page(runs: Sequence[RunView], summary: ResultsSummary, out: Path) -> P
     with writing_to(out):
         _remove_outdated_plots(out, keep=plots)
         for name, plot in plots.items():
-            files.replace(out / f"{name}.png", plot.png)
-        files.replace(out / "report.html", page.encode(errors="replace"))
+            files.write_atomically(out / f"{name}.png", plot.png)
+        files.write_atomically(out / "report.html", page.encode(errors="replace"))
     return out / "report.html"
 
 
@@ -110,8 +110,10 @@ def write_partition(counts: Mapping[str, Sequence[int]], out: Path) -> None:
     if any(out.glob("checkpoint.*")):
         raise InputError(f"{out} holds a run, with its own partition.csv. Choose another --out.")
     with charts.report_style(counts), writing_to(out):
-        files.replace(out / "partition.csv", partition_csv(counts))
-        files.replace(out / "partition.png", charts.to_png(run_plots.plot_partition(counts)))
+        files.write_atomically(out / "partition.csv", partition_csv(counts))
+        files.write_atomically(
+            out / "partition.png", charts.to_png(run_plots.plot_partition(counts))
+        )
 
 
 def _template() -> jinja2.Template:

@@ -95,7 +95,7 @@ def record_failure(folder: Path, experiment: Experiment, error: str) -> None:
         if not has_run(folder):
             folder.mkdir(parents=True, exist_ok=True)
             failure = {"settings": experiment.flat(), "error": error}
-            files.replace(folder / FAILURE_FILE, json.dumps(failure).encode())
+            files.write_atomically(folder / FAILURE_FILE, json.dumps(failure).encode())
 
 
 def _read_failure(path: Path) -> RunView:

@@ -107,7 +107,7 @@ def write_summary(summary: ResultsSummary, out: Path) -> None:
     """Write summary.csv into the folder `out`."""
     cells = ([*row.values()] for row in summary.rows)
     with writing_to(out):
-        files.replace(out / "summary.csv", csv_bytes(list(summary.rows[0]), cells))
+        files.write_atomically(out / "summary.csv", csv_bytes(list(summary.rows[0]), cells))
 
 
 def _extra_columns(runs: Sequence[RunView]) -> list[str]:
