@@ -142,9 +142,12 @@ class UserCode:
     @property
     def largest_target(self) -> float:
         """Return the largest absolute target in the data sets whose targets are not classes."""
-        surveys = (source.survey for source in self.sources if not source.classes)
-        bounds = [bound for survey in surveys for bound in (survey.low, survey.high)]
-        return float(np.abs(np.nan_to_num(bounds)).max(initial=0))
+        largest = 0.0
+        for source in self.sources:
+            if not source.classes:
+                bounds = np.nan_to_num([source.survey.low, source.survey.high])
+                largest = max(largest, float(np.abs(bounds).max()))
+        return largest
 
     def check_numbering(self) -> None:
         """Raise InputError if two of the user's data sets give a class different labels."""
