@@ -28,7 +28,7 @@ from fedloom.common.settings import Experiment, MachineSettings
 from fedloom.common.settings.config import flag
 from fedloom.common.tasks.problem import load_problem
 from fedloom.common.updates.weights import weights_of
-from fedloom.lab.simulation.jobs import Setup
+from fedloom.lab.simulation.work_items import WorkerSetup
 
 CONTENDERS = Path(__file__).resolve().with_name("contenders")
 ROUND_FLOPS = 50_000 * 35.0e6 + 10_000 * 12.3e6  # small-cnn: training, then evaluation
@@ -94,7 +94,10 @@ TINY = {"dataset": "digits", "clients": 4, "clients_per_round": 3, "model": "sma
 def export_shards(settings, machine, folder):
     """fedloom's shards and first weights, as files that the peers read."""
     experiment = Experiment.pick(settings)
-    problem, train = load_problem(experiment, machine), Setup.of(experiment, machine).material()
+    problem, train = (
+        load_problem(experiment, machine),
+        WorkerSetup.of(experiment, machine).material(),
+    )
     folder.mkdir(exist_ok=True)
     for shard in range(experiment.data.clients):
         rows, source = problem.split.rows(shard), train.source

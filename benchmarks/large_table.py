@@ -37,14 +37,16 @@ def trial(path, work):
 
     from fedloom.client.table import informant, table_holding
     from fedloom.common.settings import ClientFiles, Experiment
-    from fedloom.common.tables.agreement import agree
     from fedloom.common.tables.reading import read_table
+    from fedloom.common.tables.schema_agreement import schema_from_summaries
     from fedloom.proto.federation_pb2 import Welcome
 
     experiment, own = Experiment.pick({"target": "y"}), ClientFiles(local_data=path)
     began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if work == "ready":
-        schema = agree([("", informant(Welcome(), experiment, own).profile)], experiment)[0]
+        schema = schema_from_summaries(
+            [("", informant(Welcome(), experiment, own).profile)], experiment
+        )[0]
         table_holding(Welcome(schema=schema.text), experiment, own, None)
     elif work == "reader":
         table = read_table(path)

@@ -28,21 +28,21 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.state import CLIENTS
     from ..common.data.download import DatasetUnreachableError
     from ..common.errors import InputError
-    from ..common.tasks.own_settings import with_task
+    from ..common.tasks.run_settings import resolve_settings
     from ..lab.launcher import LocalClients
-    from ..lab.simulation.jobs import Setup
     from ..lab.simulation.pool import ThreadPool
-    from ..lab.simulation.trials import try_all
+    from ..lab.simulation.preflight import preflight_all
+    from ..lab.simulation.work_items import WorkerSetup
     from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
-    from .view import watch
+    from .progress import run_with_progress
 
-    values = with_task(values, deals=True)
+    values = resolve_settings(values, deals=True)
     listen, access = ListenSettings.pick({"port": 0} | values), AccessSettings.pick(values)
     limits = ServerLimits.pick(values)
     experiment, machine = Experiment.pick(values), MachineSettings.pick(values)
-    Setup.of(experiment, machine)  # It refuses data that this machine does not have.
+    WorkerSetup.of(experiment, machine)  # It refuses data that this machine does not have.
     number = experiment.data.clients
     if number > MOST_CLIENTS:
         raise InputError(
@@ -70,13 +70,13 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
                 clients.release(
                     door.local,
                     access.insecure,
-                    run.record.folder.path / CLIENTS,
+                    run.folder.path / CLIENTS,
                     run.client_errors.record,
                 )
 
         if run.problem.task.is_own:  # Were too many clients to fail theirs, it would wait for ever.
-            setup = Setup.of(run.experiment, machine)
+            setup = WorkerSetup.of(run.experiment, machine)
             with closing(ThreadPool(setup.material())) as pool:
-                asyncio.run(try_all(run, pool, setup))
+                asyncio.run(preflight_all(run, pool, setup))
         work = serve(run, listen, access, start_clients)
-        watch(run, with_dashboard(run, DashboardSettings.pick(values), work))
+        run_with_progress(run, with_dashboard(run, DashboardSettings.pick(values), work))

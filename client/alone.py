@@ -12,13 +12,13 @@ from functools import partial
 
 import numpy as np
 
-from ..common.comparison import SHARES
-from ..common.data.shard import Shard
+from ..common.comparison import PERCENT_METRICS
+from ..common.data.shard import OnStep, Shard
 from ..common.messages import CompareRequest, Comparison, ScoreInterval
 from ..common.settings import RoundSettings
 from ..common.strategies.fedavg import FedAvg, LocalRound
 from ..common.updates.weights import Weights
-from .trainer import OnStep, Trainer
+from .trainer import Trainer
 
 GROUPS, Z = 10, 1.959964
 JUDGES = {"accuracy": 1, "mae": -1, "loss": -1}  # the first that it has, and whether more is better
@@ -92,7 +92,7 @@ def _interval(name: str, values: list[float], held: int) -> ScoreInterval:
     if len(rest) > 1 and all(map(math.isfinite, rest)):
         spread = stdtrit(len(rest) - 1, 0.975) * math.sqrt((len(rest) - 1) * np.var(rest))
     low, high = value - spread, value + spread
-    if name in (*SHARES, "auc") and 0 <= value <= 1:
+    if name in (*PERCENT_METRICS, "auc") and 0 <= value <= 1:
         # Wilson's is the right one for accuracy. For the others it is a floor: the jackknife sees
         # no doubt in a perfect score on ten rows.
         centre = (value + Z**2 / (2 * held)) / (1 + Z**2 / held)

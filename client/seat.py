@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..common import comparison
+from ..common.data.shard import OnStep
 from ..common.device import precision_warnings
 from ..common.messages import EvaluateResponse, Failure, Ready, Request, TrainResponse, Welcome
 from ..common.settings import PRIVATE
 from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
-from .bases import keep_frozen, restore_frozen
 from .home import Lodging
+from .model import cache_frozen, load_cached_frozen
 from .outcome import Row, columns
 from .state import StateStore
 from .statement import announcement
 from .table import Informant
-from .trainer import OnStep
 from .workload import Answer, Workload
 
 
@@ -44,7 +44,7 @@ class Seat:
         say: Callable[[str], None],
         cache: Path,
     ) -> None:
-        restore_frozen(workload.trainer.model, welcome.frozen_key, cache)
+        load_cached_frozen(workload.trainer.model, welcome.frozen_key, cache)
         self._cache, self._held = cache, workload.trainer.model.frozen.sha256
         self.workload, self._say, self._warned = workload, say, False
         self.state: bytes | None = b""  # the last that it knows to have counted
@@ -92,7 +92,7 @@ class Seat:
             model = self.workload.trainer.model
             if self._held != model.frozen.sha256:  # They have come with this request.
                 self._held = model.frozen.sha256
-                keep_frozen(model, self._cache)
+                cache_frozen(model, self._cache)
         if isinstance(result, TrainResponse):
             try:
                 self._store.keep(request, answer.state)

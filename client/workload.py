@@ -15,7 +15,7 @@ from functools import cached_property, partial
 import torch
 
 from ..common import seeds
-from ..common.data.shard import Shard
+from ..common.data.shard import OnStep, Shard
 from ..common.device import seeded
 from ..common.errors import BudgetSpent, FedloomError, InputError, Refused
 from ..common.federation import VECTOR
@@ -38,15 +38,15 @@ from ..common.privacy.disclosure import Disclosure
 from ..common.statistics import find_statistic
 from ..common.tables.schema import Schema
 from ..common.tasks.origin import origin_of
+from ..common.updates.client_round import Trained, Turn
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.transforms import Transform
-from ..common.updates.turn import Trained, Turn
 from ..common.updates.weights import Weights
 from .alone import compared, resampled, train_alone
 from .memory import Memory
 from .privacy.ledger import Ledger
 from .privacy.masking import Masker
-from .trainer import OnStep, Trainer
+from .trainer import Trainer
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
-"""Errors whose message is meant for the user, and the exit status that each stands for."""
+"""fedloom's exceptions. Their messages are written for the user."""
 
 from .text import replace_controls
 
-BAD_ROW = "row"  # the fault of a refusal that one row of data has caused
+BAD_ROW = "row"  # The `fault` of a refusal that one row of data has caused.
 
 
 class FedloomError(Exception):
-    """Something failed for a reason that the message gives in one line."""
+    """An error that is shown to the user as one line, without a traceback."""
 
     exit_status = 1
 
@@ -21,29 +21,33 @@ class InputError(FedloomError):
 
 
 class Refused(Exception):
-    """One client's reply cannot be used. The message names the cause, and none of its values."""
+    """One client's reply cannot be used. The message gives the cause, and quotes no data."""
 
     def __init__(self, cause: str, fault: str = "invalid") -> None:
-        """`fault` is its kind, for programs: invalid, exploded, oversized, raised or late."""
+        """`fault` is the kind of cause: invalid, exploded, oversized, raised or late."""
         super().__init__(cause)
         self.fault = fault
 
 
 class Unfit(InputError):
-    """A site has failed its trial. The message may quote its data, and `cause` does not."""
+    """A client's data or code has failed the check that runs before the first round.
+
+    The message may quote the client's data. `cause` does not, and so can be sent to the server.
+    """
 
     def __init__(self, message: str, cause: str = "", of_a_row: bool = False) -> None:
         super().__init__(message)
-        self.cause, self.of_a_row = cause, of_a_row
+        self.cause = cause
+        self.of_a_row = of_a_row
 
 
 class NeverCounted(FedloomError):
-    """A run is finished, and each of this client's updates was refused."""
+    """The run has finished, and the server refused every update from this client."""
 
 
 class BudgetSpent(Exception):
-    """A client has given all that its own terms allow. The message says how much."""
+    """A client has used up its own privacy budget. The message says how much it has spent."""
 
 
 class Abandoned(BaseException):
-    """Raised inside work that nobody waits for any more. No `except Exception` stops it."""
+    """Raised inside work whose result is no longer wanted. `except Exception` does not catch it."""

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from .errors import Refused
 from .messages import GlobalModel, Reply, Request, Result, VectorResponse, Work
-from .updates.frozen import Frozen
 from .updates.layout import Layout
-from .updates.weights import Weights
+from .updates.weights import Frozen, Weights
 
 VECTOR = "vector"  # The name of the int64 vector in an upload of sums, and in their total.
 HEADER_BYTES = 256  # An upper bound on the size of an upload's header, if it has one tensor.

@@ -116,14 +116,14 @@ _model_payloads: "WeakKeyDictionary[GlobalModel, Payload]" = WeakKeyDictionary()
 
 def encode_tensors(tensors: "Weights") -> Payload:
     """Return tensors as a safetensors payload, which reads their memory without copying it."""
-    from .updates.in_place import Encoded
+    from .updates.zero_copy import Encoded
 
     return Encoded(tensors) if tensors else b""
 
 
 def decode_tensors(payload: bytes) -> "Weights":
     """Return the tensors in a payload. Raises ValueError if it is not valid safetensors."""
-    from .updates.in_place import views_of
+    from .updates.zero_copy import views_of
 
     return views_of(payload) if payload else {}
 

@@ -1,4 +1,4 @@
-"""Starting child processes that share this one's imports, ignore Ctrl-C, and die with it."""
+"""Helpers for starting child processes that ignore Ctrl-C and end when their parent does."""
 
 import gc
 import multiprocessing
@@ -15,7 +15,7 @@ from ..common import host
 
 
 def preload() -> None:
-    """Import once what every client needs. Forked children then share that memory."""
+    """Import the client's modules before forking, so that the children share that memory."""
     from ..client import seat, setup  # noqa: F401
 
     gc.freeze()  # The collector would write to every object, and so copy every page.
@@ -23,8 +23,11 @@ def preload() -> None:
 
 @contextmanager
 def sheltered(method: str) -> Iterator[None]:
-    """A child spawned in this block is born ignoring Ctrl-C, for its seconds of importing. Nor
-    does it run the user's script again, which may have no `if __name__ == "__main__"`."""
+    """Make children that are spawned in this block ignore Ctrl-C and skip the main script.
+
+    A spawned child imports for seconds before it can set its own signal handlers. It would also run
+    the user's script again, which may have no `if __name__ == "__main__"` guard.
+    """
     with ExitStack() as stack:
         if method == "spawn":
             stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
@@ -36,15 +39,15 @@ def sheltered(method: str) -> Iterator[None]:
 
 
 def follow_parent(place: int | None = None) -> None:
-    """In a child: leave Ctrl-C to the parent, and never outlive it, however it dies.
+    """Set up a child process to ignore Ctrl-C, and to exit when its parent dies.
 
-    `place` is its number among the children that train.
+    `place` is the child's index among those that train, which decides its GPU.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     host.keep_freed_memory()
     host.place = place
-    # PyTorch says at length which GPUs it cannot use. Once, in the parent, is enough.
+    # The parent has already shown PyTorch's long warning about GPUs that it cannot use.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.cuda$")
 
     def watch() -> None:

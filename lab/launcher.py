@@ -1,4 +1,4 @@
-"""Real client processes on this machine, for `fedloom run`."""
+"""Starting real client processes on this machine, for `fedloom run`."""
 
 import asyncio
 import multiprocessing
@@ -36,9 +36,9 @@ OnTrained = Callable[[int, str, str], None]
 
 
 class LocalClients:
-    """Processes that wait until `release` tells them where the server is.
+    """Client processes that are started early, and wait until they are told where the server is.
 
-    Create them before this process uses gRPC, a GPU or threads: none of those survives a fork.
+    Create them before this process uses gRPC, a GPU or threads, since none of those survives a fork.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class LocalClients:
         self._pipes: list[Connection] = []
         for index in range(number):
             theirs, ours = context.Pipe()
-            # No daemon, as that could not start the workers of a user's DataLoader.
+            # A daemon process could not start the workers of a user's DataLoader.
             process = context.Process(target=_client, args=(theirs, index, machine, own))
             with sheltered(launch.method):
                 process.start()
@@ -61,7 +61,7 @@ class LocalClients:
 
     def release(self, invite: Invite, insecure: bool, states: Path, on_trained: OnTrained) -> None:
         """Tell the clients where the server is, and the folder for their state."""
-        # Through a pipe, since other users can read a command line.
+        # The invite goes through a pipe, since other users can read a command line.
         for index, pipe in enumerate(self._pipes):
             with suppress(OSError):  # It has been killed already.
                 pipe.send((invite.spell(), insecure, states))
@@ -74,7 +74,7 @@ class LocalClients:
 
     def __exit__(self, *error: object) -> None:
         for process in self.processes:
-            process.kill()  # What a client stores is safe against that, and it may be frozen.
+            process.kill()  # A client's files survive this, and it may be too frozen to exit.
         for process in self.processes:
             process.join()
 
@@ -84,8 +84,8 @@ class LocalClients:
                 on_trained(index, *pipe.recv())
 
 
-class _Telling(Worker):
-    """Tells the launcher how each turn went. A traceback is not for the network."""
+class _ReportingWorker(Worker):
+    """A client that reports its training errors to the launcher, as they must not be sent over gRPC."""
 
     pipe: Connection
 
@@ -102,7 +102,7 @@ def _client(pipe: Connection, index: int, machine: MachineSettings, own: ClientF
     with suppress(EOFError, ConnectionError):
         invite, insecure, states = pipe.recv()
         loader, wishes = loader_for(own, PrivacyTerms()), Wishes(untimed=is_untimed(own))
-        worker = _Telling(machine, loader, Lodging(states), lambda _: None, wishes=wishes)
+        worker = _ReportingWorker(machine, loader, Lodging(states), lambda _: None, wishes=wishes)
         worker.pipe = pipe
         settings = (
             ServerAddressSettings(invite=invite),

@@ -24,6 +24,7 @@ from .jobs.schema import SchemaJob
 from .jobs.training import Budget, StopTraining, TrainingContext, TrainingJob
 from .storage.checkpoint import Checkpoint
 from .storage.record import Record
+from .storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Run:
     experiment: Experiment  # The settings that decide the result.
     driver: Driver
     events: Events
-    record: Record
+    folder: RunFolder
     disclosure: Disclosure
     absentees: EventSummary
     client_errors: ClientErrors
@@ -72,14 +73,14 @@ class Run:
             jobs = (training_job if job is self.training_job else job for job in self.plan.jobs)
             self.plan = replace(self.plan, jobs=tuple(jobs))
         self.driver.spawn(self.driver.enforce_deadlines())
-        self.driver.spawn(self.record.watch())
+        self.driver.spawn(self.folder.watch())
         try:
             await self._announce_start()
             while job := self._next_job():
                 state = await job.step(self.plan.federation, self.state)
                 await self._save(state, job)
                 await job.report(self.state, self.events)
-            await self.record.catch_up()
+            await self.folder.flush()
         except Exception as error:
             self.events.say("error", str(error), error=type(error).__name__)
             raise
@@ -89,7 +90,7 @@ class Run:
     @property
     def checkpoint(self) -> Checkpoint:
         """The checkpoint of the last complete step."""
-        return self.record.checkpoint
+        return self.folder.checkpoint
 
     @property
     def state(self) -> RunState:
@@ -152,12 +153,12 @@ class Run:
         before = self.checkpoint.notes
         changed = {name: v for name, v in state.results.items() if v is not before.get(name)}
         if not state.metrics:  # Before round 0 there are no result files to write.
-            await self.record.journal.write(**changed)
+            await self.folder.journal.write(**changed)
             return
-        self.record.journal.notes = self.record.journal.notes | changed
+        self.folder.journal.notes = self.folder.journal.notes | changed
         # The leases let a restarted server keep each shard for the client that had it.
         leases = {} if job.is_done(state) else self.driver.coordinator.leases.to_reserve()
-        await self.record.store(
+        await self.folder.commit(
             replace(self.checkpoint, state=state.model, metrics=state.metrics, leases=leases)
         )
 
@@ -183,7 +184,11 @@ class Run:
                 text += f"Raise --rounds above {number} to extend it. "
             text += "To run afresh, choose another --out or delete its folder."
         self.events.say("resume", text, round=number, rounds=rounds, finished=self.finished)
-        await self.record.store(self.checkpoint)
+        await self.folder.commit(self.checkpoint)
+
+    @property
+    def record(self) -> Record:  # TEMPORARY
+        return Record(self.folder)
 
     @property
     def evaluator(self):  # type: ignore  # TEMPORARY

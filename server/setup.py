@@ -11,7 +11,6 @@ from pathlib import Path
 
 from torch import nn
 
-from ..common import files
 from ..common.device import choose_device, worker_thread
 from ..common.events import Events
 from ..common.federation import Federation
@@ -30,9 +29,8 @@ from ..common.tasks.problem import Problem
 from ..common.updates.checks import Bounds
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
-from ..common.updates.frozen import as_base
 from ..common.updates.layout import Layout
-from ..common.updates.weights import Weights, checksum, load_weights, weights_of
+from ..common.updates.weights import Weights, as_base, checksum, load_weights, weights_of
 from . import aggregation
 from .aggregation.aggregator import Aggregator, Plan
 from .aggregation.collusion import CollusionAttack
@@ -62,8 +60,6 @@ from .privacy.unmasking import MaskedFederation, MaskedMean
 from .run import PretrainedInfo, Run, RunPlan
 from .soundness import refuse_unsound
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
-from .storage.record import Record
-from .storage.resuming import first_checkpoint
 from .storage.run_folder import RunFolder
 
 UPLOAD_BUDGET = 64 << 20  # Bytes of uploads in progress at once, but always at least two uploads.
@@ -93,11 +89,21 @@ def open_run(
     initial = _initial_model(experiment, problem, strategy, limits, path)
 
     with ExitStack() as stack:
-        folder = stack.enter_context(closing(RunFolder(path)))
-        checkpoint = first_checkpoint(folder, experiment, problem, initial.layout, initial.weights)
         disclosure = DISCLOSURES.get(experiment.privacy.dp, Disclosure)()
         events = Events(disclosure.event)
         worker = worker_thread(machine)
+
+        def before_save(checkpoint: Checkpoint) -> Checkpoint:
+            counts = {name: row.copy() for name, row in run.sample_counts.counts.items()}
+            notes = checkpoint.notes | {"statement": statement_of(run)}
+            if run.context.components.layout.personal or strategy.overrides("personal"):
+                notes["personal"] = True
+            return disclosure.checkpoint(replace(checkpoint, counts=counts, notes=notes))
+
+        folder = stack.enter_context(closing(RunFolder(path, output, events, worker, before_save)))
+        stack.callback(worker.shutdown, cancel_futures=True)
+        stack.callback(events.listeners.clear)
+        checkpoint = _start(folder, experiment, problem, initial)
         coordinator = Coordinator(
             experiment.data.clients,
             experiment.min_clients,
@@ -108,17 +114,6 @@ def open_run(
             begun=checkpoint.state.round > 0,
         )
         driver = Driver(coordinator, events, worker, disclosure.wait)
-
-        def to_store(checkpoint: Checkpoint) -> Checkpoint:
-            counts = {name: row.copy() for name, row in run.sample_counts.counts.items()}
-            notes = checkpoint.notes | {"statement": statement_of(run)}
-            if run.context.components.layout.personal or strategy.overrides("personal"):
-                notes["personal"] = True
-            return disclosure.checkpoint(replace(checkpoint, counts=counts, notes=notes))
-
-        record = stack.enter_context(closing(Record(folder, checkpoint, output, driver, to_store)))
-        stack.callback(worker.shutdown, cancel_futures=True)
-        stack.callback(events.listeners.clear)
         has_sites = (problem.told or bool(problem.sites)) and not experiment.mode.centralised
         planner = _Planner(
             experiment=experiment,
@@ -126,10 +121,10 @@ def open_run(
             limits=limits,
             machine=machine,
             driver=driver,
-            record=record,
+            folder=folder,
             disclosure=disclosure,
             absentees=EventSummary(
-                experiment.data.clients, has_sites, record.log.stored(whole=True)
+                experiment.data.clients, has_sites, folder.event_log.stored(whole=True)
             ),
             client_errors=ClientErrors(experiment),
             stack=stack,
@@ -139,7 +134,7 @@ def open_run(
             experiment=experiment,
             driver=driver,
             events=events,
-            record=record,
+            folder=folder,
             disclosure=disclosure,
             absentees=planner.absentees,
             client_errors=planner.client_errors,
@@ -177,6 +172,22 @@ def _initial_model(
     return _InitialModel(module, layout, weights_of(module))
 
 
+def _start(
+    folder: RunFolder, experiment: Experiment, problem: Problem, initial: _InitialModel
+) -> Checkpoint:
+    """Return the folder's checkpoint if it is of this run, or else the first of a new run."""
+    if initial.module is None:
+        return folder.start(experiment)
+    return folder.start(
+        experiment,
+        partition_hash=problem.partition_hash,
+        classes=problem.classes if problem.of_images else (),
+        schema=problem.schema.text if problem.schema else None,
+        layout=initial.layout,
+        weights=initial.weights,
+    )
+
+
 @dataclass(frozen=True)
 class _Planner:
     """Chooses a run's jobs and their parts, at the start or once a table has its schema."""
@@ -186,7 +197,7 @@ class _Planner:
     limits: ServerLimits
     machine: MachineSettings
     driver: Driver
-    record: Record
+    folder: RunFolder
     disclosure: Disclosure
     absentees: EventSummary
     client_errors: ClientErrors
@@ -195,7 +206,7 @@ class _Planner:
     def plan(self, problem: Problem, initial: _InitialModel) -> RunPlan:
         """Return the plan of a run with this data and this model."""
         experiment = self.experiment
-        checkpoint = self.record.checkpoint
+        checkpoint = self.folder.checkpoint
         counts = SampleCounts(problem, experiment.data.holdout, checkpoint.counts)
         if initial.module is None:
             federation: Federation = self.driver
@@ -208,7 +219,7 @@ class _Planner:
         self.driver.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
         components = self._round_components(problem, layout, counts)
         components, federation, budget = _with_privacy(
-            components, problem, self.driver, self.record
+            components, problem, self.driver, self.folder
         )
         device = choose_device(self.machine)
         evaluator = Evaluator(experiment, problem, initial.module, layout, self.machine, device)
@@ -224,9 +235,9 @@ class _Planner:
             sample_counts=counts,
             budget=budget,
             client_errors=self.client_errors,
-            checksum=lambda weights: self.record.checkpoint.checksum(weights),
+            checksum=lambda weights: self.folder.checkpoint.checksum(weights),
             redact_row=self.disclosure.row,
-            round_pause=self.record.output.round_pause,
+            round_pause=self.folder.output.round_pause,
         )
 
         is_buffered = bool(experiment.schedule.buffer)
@@ -240,13 +251,9 @@ class _Planner:
         """Build the model for a table's schema, and return the plan of the run that trains it."""
         assert problem.with_schema
         problem = problem.with_schema(schema)
-        record = self.record
-        path = record.folder.path
+        path = self.folder.path
         initial = _initial_model(self.experiment, problem, self.strategy, self.limits, path)
-        record.checkpoint = first_checkpoint(
-            record.folder, self.experiment, problem, initial.layout, initial.weights
-        )
-        record.journal.notes = record.checkpoint.notes
+        _start(self.folder, self.experiment, problem, initial)
         return self.plan(problem, initial)
 
     def _round_components(
@@ -260,7 +267,7 @@ class _Planner:
         return RoundComponents(
             experiment=experiment,
             layout=layout,
-            frozen=self.record.checkpoint.frozen,
+            frozen=self.folder.checkpoint.frozen,
             schedule=self._schedule(counts.samples.__getitem__),
             codec=build_codec(layout, experiment.compression, self.strategy),
             aggregator=partial(WithUpdateMetrics, choose_aggregator(experiment, self.strategy)),
@@ -281,14 +288,13 @@ class _Planner:
 
     def _publish_pretrained(self, tuning: FineTuningSpec | None) -> PretrainedInfo:
         """Store a pretrained model's configuration, and return what clients are told about it."""
-        checkpoint = self.record.checkpoint
+        checkpoint = self.folder.checkpoint
         frozen = checkpoint.frozen
         tensors = as_base(frozen.among(checkpoint.state.weights))
         key = frozen.sha256 if tensors.keys() == frozen.names else checksum(tensors)
         if not tuning:
             return PretrainedInfo(frozen_key=key)
-        with self.record.folder.writing(base.FILE) as file:
-            files.replace(file, tuning.encode())
+        self.folder.write_file(base.FILE, tuning.encode())
         return PretrainedInfo(tuning.base.encode(), tuning.base.sha256, key)
 
 
@@ -305,7 +311,7 @@ def choose_aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Pla
 
 
 def _with_privacy(
-    components: RoundComponents, problem: Problem, driver: Driver, record: Record
+    components: RoundComponents, problem: Problem, driver: Driver, folder: RunFolder
 ) -> tuple[RoundComponents, Federation, Budget]:
     experiment = components.experiment
     privacy = experiment.privacy
@@ -313,15 +319,15 @@ def _with_privacy(
     budget = Budget()
     if privacy.dp == "record":
         name = partial(_site_name, problem, driver)
-        budget = RecordBudget(experiment, record.journal, name, components.shard_weight)
+        budget = RecordBudget(experiment, folder.journal, name, components.shard_weight)
         federation = budget.wrap(federation)
     elif privacy.dp != "none":
         kind = CentralBudget if privacy.dp == "central" else LocalBudget
-        noised: PrivacyBudget = kind(experiment, record.journal)
+        noised: PrivacyBudget = kind(experiment, folder.journal)
         if privacy.dp == "central":
             mean: Callable[[Plan], Aggregator] = partial(NoisedMean, noised.noise_multiplier)
             if privacy.dp_clip_quantile:
-                mean = partial(AdaptiveMean, noised.noise_multiplier, record.journal)
+                mean = partial(AdaptiveMean, noised.noise_multiplier, folder.journal)
             components = replace(components, schedule=Poisson(experiment, driver), aggregator=mean)
         deviation = noised.noise_multiplier * privacy.dp_clip
         components = replace(
@@ -332,7 +338,7 @@ def _with_privacy(
         )
         budget, federation = noised, noised.wrap(federation)
     if privacy.secure_aggregation:
-        sums = UnmaskedSums(record.journal, components.layout, record.checkpoint.state)
+        sums = UnmaskedSums(folder.journal, components.layout, folder.checkpoint.state)
         components = replace(
             components,
             schedule=SameOrDisjoint(experiment, driver, sums),

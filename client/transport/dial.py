@@ -1,7 +1,7 @@
-"""Reaching a server, and saying why when that fails.
+"""Connecting to a server, and explaining why a connection has failed.
 
 gRPC reports every fault of the network or of TLS as UNAVAILABLE. A plain socket tells them apart,
-and fetches the certificate so that it can be checked before the token is sent.
+and fetches the server's certificate so that it can be checked before the token is sent.
 """
 
 import asyncio
@@ -15,36 +15,43 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ...common import wire
 from ...common.errors import FedloomError, InputError
 from ...common.files import read_small
 from ...common.invite import CERTIFICATE_NAME, DEFAULT_PORT, Address, Invite, fingerprint
+from ...common.messages import Snapshot
 from ...common.settings import AccessSettings, ServerAddressSettings
 from ...common.text import sanitize
+from ...proto import federation_pb2 as pb
+from ...proto.federation_pb2_grpc import FederationStub
 
 CONNECT_SECONDS = 6
 
 CLIENT_OPTIONS = [
     *wire.CHANNEL_OPTIONS,
-    ("grpc.enable_http_proxy", 0),  # http_proxy would capture even loopback
-    ("grpc.use_local_subchannel_pool", 1),  # Each dial starts afresh, with no backoff left over.
-    ("grpc.enable_retries", 0),  # They would keep a copy of what was sent.
+    ("grpc.enable_http_proxy", 0),  # http_proxy would capture even loopback connections.
+    ("grpc.use_local_subchannel_pool", 1),  # No backoff carries over from a failed attempt.
+    ("grpc.enable_retries", 0),  # Retries would keep a copy of what was sent.
 ]
 
 
 class Unavailable(FedloomError):
-    """The server cannot be reached now, and perhaps can later."""
+    """The server cannot be reached now, but a later attempt may succeed."""
 
 
 @dataclass(frozen=True)
-class Connection:
+class ServerChannel:
+    """An open gRPC channel to the server, with the metadata that each call must carry."""
+
     channel: grpc.aio.Channel
     metadata: tuple[tuple[str, str], ...]
     address: Address
 
 
 def read_invite(target: ServerAddressSettings, access: AccessSettings) -> Invite:
+    """Return the invite from the command line or the invite file, or else the local default."""
     text = _read(access.invite_file) if access.invite_file else target.invite
     invite = Invite.parse(text or f"127.0.0.1:{DEFAULT_PORT}")
     if invite.address.is_wildcard:
@@ -70,11 +77,12 @@ def _read(path: Path) -> str:
 
 
 @asynccontextmanager
-async def connect(invite: Invite, insecure: bool) -> AsyncIterator[Connection]:
-    """A channel to the server. A call that fails inside the block is explained."""
-    address, code = invite.address, invite.code
-    plain_allowed = address.is_loopback or insecure
-    reached, certificate = await _probe(address, tls=bool(code) or not plain_allowed)
+async def connect(invite: Invite, insecure: bool) -> AsyncIterator[ServerChannel]:
+    """Open a channel to the server. A gRPC error inside the block becomes a FedloomError."""
+    address = invite.address
+    code = invite.code
+    allows_unencrypted = address.is_loopback or insecure
+    reached, certificate = await _probe(address, tls=bool(code) or not allows_unencrypted)
     if code:
         if certificate is None:
             raise InputError(
@@ -91,7 +99,7 @@ async def connect(invite: Invite, insecure: bool) -> AsyncIterator[Connection]:
         channel = grpc.aio.secure_channel(str(reached), credentials, options)
     elif certificate:
         raise _needs_invite(address)
-    elif not plain_allowed:
+    elif not allows_unencrypted:
         raise InputError(
             f"{address} is beyond this machine and offers no encryption. If its server runs with "
             "--insecure and you trust the network, add --insecure here too."
@@ -100,7 +108,7 @@ async def connect(invite: Invite, insecure: bool) -> AsyncIterator[Connection]:
         channel = grpc.aio.insecure_channel(str(reached), CLIENT_OPTIONS)
     try:
         async with channel:
-            yield Connection(channel, (code.metadata,) if code else (), address)
+            yield ServerChannel(channel, (code.metadata,) if code else (), address)
     except grpc.aio.AioRpcError as error:
         raise await _explain(error, invite) from error
 
@@ -130,11 +138,12 @@ def _needs_invite(address: Address) -> InputError:
 
 
 async def _probe(address: Address, tls: bool) -> tuple[Address, bytes | None]:
-    """The IP address that answers, and with `tls` its certificate, if it speaks TLS."""
+    """Open a plain socket, and return the address that answers and its TLS certificate, if any."""
     context = None
     if tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # pinned instead
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE  # The caller compares it with the invite's fingerprint.
         context.set_alpn_protocols(["h2"])
     try:
         return await asyncio.to_thread(_handshake, address, context)
@@ -142,8 +151,8 @@ async def _probe(address: Address, tls: bool) -> tuple[Address, bytes | None]:
         text = f"The name {address.host} is not known here. Check it, or use an IP address."
         raise Unavailable(text) from error
     except ConnectionRefusedError as error:
-        cure = "" if address.is_loopback else " with --host 0.0.0.0"
-        text = f"Nothing is listening at {address}. Start the server{cure}, or check the port."
+        advice = "" if address.is_loopback else " with --host 0.0.0.0"
+        text = f"Nothing is listening at {address}. Start the server{advice}, or check the port."
         raise Unavailable(text) from error
     except OSError as error:
         if error.errno == errno.ENETUNREACH:
@@ -171,3 +180,21 @@ def _handshake(address: Address, context: ssl.SSLContext | None) -> tuple[Addres
             raise
         except ssl.SSLError:  # It answered, with something other than TLS.
             return reached, None
+
+
+async def fetch_snapshot(target: ServerAddressSettings, access: AccessSettings) -> Snapshot:
+    """Ask a server for its progress and its clients, without joining the run."""
+    async with connect(read_invite(target, access), access.insecure) as connection:
+        stub = FederationStub(connection.channel)  # type: ignore[no-untyped-call]
+        snapshot: pb.Snapshot = await stub.Status(
+            pb.StatusRequest(), metadata=connection.metadata, timeout=CONNECT_SECONDS
+        )
+    return wire.from_proto(Snapshot, snapshot)
+
+
+async def fetch_health(target: ServerAddressSettings, access: AccessSettings) -> str:
+    """Return the server's answer to the gRPC health check, such as SERVING."""
+    async with connect(read_invite(target, access), access.insecure) as connection:
+        stub = health_pb2_grpc.HealthStub(connection.channel)
+        reply = await stub.Check(health_pb2.HealthCheckRequest(), timeout=CONNECT_SECONDS)
+    return str(health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status))

@@ -26,8 +26,8 @@ from ...common.messages import (
 from ...common.settings import PrivacySettings
 from ...common.text import format_duration, pluralize, sanitize
 from ...proto import federation_pb2 as pb
+from ..base_cache import BaseModelCache
 from ..privacy.terms import check_request, check_run
-from ..shelf import Shelf
 from .dial import Unavailable
 from .worker import Meter, Worker
 
@@ -164,7 +164,7 @@ class Session:
         joined = f"Joined with shard {welcome.shard} (of {shards}){of}, as {self._name}."
         self.say("The sites have agreed on the schema." if is_again else joined)
         needs_data = welcome.shares_data and not self.worker.holds(welcome)
-        if welcome.base_sha256 and not Shelf(self.worker.machine.cache_dir).configuration(
+        if welcome.base_sha256 and not BaseModelCache(self.worker.machine.cache_dir).configuration(
             welcome.base_sha256
         ):
             self._outbox.put(pb.ClientMessage(shard_request=pb.ShardRequest()))

@@ -23,7 +23,7 @@ from ...proto import federation_pb2 as pb
 from ..home import Lodging
 
 if TYPE_CHECKING:
-    from ...common.tasks.own_code import OwnCode
+    from ...common.tasks.user_code import UserCode
     from ..outcome import Outcome
     from ..seat import Seat
     from ..table import Informant
@@ -36,7 +36,7 @@ Loader = Callable[[Welcome, MachineSettings, bytes | None, OnProgress], "Workloa
 def loader_for(
     own: ClientFiles,
     terms: PrivacyTerms,
-    code: "OwnCode | None" = None,
+    code: "UserCode | None" = None,
     test_data: Path | None = None,
 ) -> Loader:
     """`setup.load_workload`, which is imported only when it is called."""
@@ -55,9 +55,9 @@ def is_untimed(own: ClientFiles) -> bool:
     """Of this client's task. Reading that now also finds its faults before any dial."""
     if not own.task:
         return False
-    from ...common.tasks.task_file import read_task
+    from ...common.tasks.task_file import read_task_file
 
-    return read_task(own.task).is_untimed
+    return read_task_file(own.task).is_untimed
 
 
 @dataclass(frozen=True)

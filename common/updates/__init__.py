@@ -1,1 +1,1 @@
-"""An update on its way: its layout, its checks, and the transforms and codecs that it passes."""
+"""Model weights and client updates: their flat layout, their checks, and their encoding."""

@@ -1,7 +1,8 @@
-"""What a hostile client in a study does on its own. `server/aggregation/collusion.py` has the rest.
+"""Attacks that a hostile client carries out on its own, for studies of robust aggregation.
 
-Only parameters are attacked. A BatchNorm variance with its sign flipped would make every answer
-NaN, which tells nothing of an aggregator.
+Those in which attackers collude are in `server/aggregation/collusion.py`. Only parameters are
+attacked: a BatchNorm variance with its sign flipped would make every output NaN, which says nothing
+about an aggregator.
 """
 
 from collections.abc import Mapping
@@ -15,13 +16,13 @@ from .. import seeds
 from ..data.item_stats import target_key, target_of
 from ..data.shard import Batch, Shard
 from ..errors import InputError
+from .client_round import Turn
 from .transforms import Transform
-from .turn import Turn
 
 
 @dataclass(frozen=True)
 class SignFlip(Transform):
-    """delta <- -scale * delta"""
+    """An attack that reverses and scales the update: delta <- -scale * delta."""
 
     scale: float
     parameters: int
@@ -33,7 +34,7 @@ class SignFlip(Transform):
 
 @dataclass(frozen=True)
 class Noise(Transform):
-    """delta <- N(0, scale^2) for each value"""
+    """An attack that replaces each value of the update by a draw from N(0, scale^2)."""
 
     scale: float
     parameters: int

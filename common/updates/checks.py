@@ -1,4 +1,4 @@
-"""What an update must be before it joins a sum, and a global model before it is stored."""
+"""Checks on clients' updates, on the new global model, and on what a strategy's hooks return."""
 
 import math
 from collections.abc import Mapping
@@ -11,35 +11,38 @@ from ..errors import InputError, Refused
 from .layout import Difference, Layout, blocks
 from .weights import Weights
 
-SCALE = 2**24
+SCALE = 2**24  # Updates are summed as integers, in units of 1 / SCALE.
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """The largest magnitudes that an update may have."""
+    """The largest absolute values that an update may have."""
 
-    weight: float  # of a trainable weight
-    change: float  # of any value
+    weight: float  # The limit for a trainable weight.
+    change: float  # The limit for the change to any value.
 
     def for_sum_of(self, samples: int) -> "Bounds":
-        """Tight enough that a fixed-point sum over this many samples stays within int64."""
+        """Tighten the bounds so that a fixed-point sum over this many samples fits in int64."""
         return Bounds(self.weight, min(self.change, 2**62 / SCALE / max(samples, 1)))
 
 
 def fixed_point(delta: Tensor, samples: int) -> Tensor:
-    """rint(samples * delta * 2^24)"""
+    """Convert an update to integers, weighted by its samples: rint(samples * delta * 2^24)."""
     return (delta * float(samples * SCALE)).round_().long()
 
 
 def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) -> Difference:
-    """Check all of an update: once in the sum, it cannot be taken out again."""
+    """Return the change from `old` to `new`, or raise Refused if it is malformed or too large.
+
+    The whole update is checked first, because it cannot be taken out of a sum again.
+    """
     if difference := layout.difference(new):
         raise Refused(difference)
     delta = Difference(layout, new, old)
     for entry in layout.entries:
         size = magnitude(new[entry.name]) if entry.kind == "parameter" else 0
         change = size + magnitude(old[entry.name]) if entry.kind == "parameter" else math.inf
-        if not change < bounds.change:  # As a rule that quick upper bound is enough.
+        if not change < bounds.change:  # The quick upper bound above is usually enough.
             parts = (magnitude(delta[part]) for part in blocks(entry.span.start, entry.span.stop))
             change = magnitude(torch.tensor(list(parts), dtype=torch.float64))
         if not change < math.inf:
@@ -53,7 +56,10 @@ def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) ->
 
 
 def newly_not_finite(new: Weights, old: Weights) -> str | None:
-    """The first tensor that has gained an infinity or a NaN. A buffer may have had some before."""
+    """Return the name of the first tensor that has gained an infinity or a NaN, if any.
+
+    A buffer, such as an attention mask, may have had some from the start.
+    """
 
     def finite(tensor: Tensor) -> Tensor:
         return (tensor if tensor.is_complex() else tensor.double()).isfinite()
@@ -64,7 +70,7 @@ def newly_not_finite(new: Weights, old: Weights) -> str | None:
 
 
 def checked_vectors(vectors: object, hook: str) -> Weights:
-    """Copies of the state or the extras that a strategy's hook has returned."""
+    """Check that a strategy's hook has returned a dict of tensors, and return copies of them."""
     if not isinstance(vectors, Mapping):
         raise InputError(f"The strategy's {hook} should return a dict of tensors as its state.")
     for name, value in vectors.items():
@@ -77,7 +83,7 @@ def checked_vectors(vectors: object, hook: str) -> Weights:
 
 
 def checked_penalty(term: object) -> Tensor | None:
-    """A term without a gradient would change nothing, in silence."""
+    """Check that a strategy's penalty is one number with a gradient, and return it or None."""
     if isinstance(term, Tensor) and term.numel() != 1:
         raise InputError("The strategy's penalty should return one number: take its mean.")
     if isinstance(term, Tensor) and term.requires_grad:
@@ -91,7 +97,7 @@ def checked_penalty(term: object) -> Tensor | None:
 
 
 def checked_step(result: object) -> tuple[Tensor, Weights]:
-    """What a strategy's `step` has returned. The state is copied: it may be a view of the mean."""
+    """Check the pair that a strategy's `step` has returned, and copy its state."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise InputError("The strategy's step should return a pair: the step, and its next state.")
     return result[0], checked_vectors(result[1], "step")
@@ -110,7 +116,7 @@ def refuse_uncovered(layout: Layout) -> None:
 
 
 def magnitude(tensor: Tensor) -> float:
-    """The largest absolute value, or NaN if there is one."""
+    """Return the largest absolute value in a tensor, or NaN if it has one."""
     if not tensor.numel():
         return 0.0
     if tensor.dtype not in (torch.float32, torch.float64):

@@ -1,4 +1,4 @@
-"""The update as one flat float64 vector: parameters, then buffers, then the strategy's extras."""
+"""An update as one flat float64 vector: the parameters, the buffers, then a strategy's extras."""
 
 import json
 import math
@@ -20,39 +20,40 @@ from .weights import Weights, same_bits, weights_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
 EXTRA = ".extra."
-BLOCK = 1 << 18  # values handled at a time, so that no temporary is as large as the model
+BLOCK = 1 << 18  # Values are processed this many at a time, to keep temporary tensors small.
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor of an update."""
+    """The name, the type and the position of one tensor in the flat vector of an update."""
 
     name: str
     kind: Literal["parameter", "buffer", "extra"]
     shape: tuple[int, ...]
     dtype: torch.dtype
-    span: slice  # its place in the flat vector; a complex number takes two
+    span: slice  # Its position in the flat vector, where a complex number takes two places.
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each of a model's tensors lies in the flat vector."""
+    """The position of each of a model's tensors in the flat vector of an update."""
 
     entries: tuple[Entry, ...] = ()
-    frozen: frozenset[str] = frozenset()  # tensors that never change, and are in no update
-    tied: tuple[tuple[str, str], ...] = ()  # a parameter's further name, and its first
-    # Those of `frozen` that each client trains for itself. To the server they never change.
+    frozen: frozenset[str] = frozenset()  # Tensors that never change, and are in no update.
+    tied: tuple[tuple[str, str], ...] = ()  # Pairs of a parameter's alias and its first name.
+    # Tensors that each client trains for itself. The server treats them as frozen.
     personal: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, model: nn.Module, patterns: str | None = None) -> "Layout":
-        """`patterns` name the personal tensors."""
+        """Build the layout of a model. `patterns` name the tensors that each client keeps."""
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
-        weights, constant = weights_of(model), constant_buffers(model)
+        weights = weights_of(model)
+        constant = constant_buffers(model)
         frozen = frozenset(weights.keys() & (named.keys() - trainable | constant))
         personal = _matching(patterns, [name for name in weights if name not in frozen])
-        shared = {id(named[name]) for name in personal & named.keys()}  # under any further name
+        shared = {id(named[name]) for name in personal & named.keys()}
         personal |= {name for name in weights.keys() & named.keys() if id(named[name]) in shared}
         frozen |= personal
         layout: list[Entry] = []
@@ -68,57 +69,64 @@ class Layout:
         return cls(tuple(layout), frozen, tuple(p for p in names if p[0] != p[1]), personal)
 
     def with_extras(self, sizes: Mapping[str, int]) -> "Layout":
-        layout, start = list(self.entries), self.size
+        """Return the layout with a strategy's extra vectors, of these sizes, at its end."""
+        layout = list(self.entries)
+        start = self.size
         for name, size in sizes.items():
             span = slice(start, start := start + size)
             layout.append(Entry(EXTRA + name, "extra", (size,), torch.float32, span))
         return replace(self, entries=tuple(layout))
 
     def moving(self, weights: Weights) -> Weights:
+        """Return the tensors in `weights` that are not frozen."""
         return {name: tensor for name, tensor in weights.items() if name not in self.frozen}
 
     def trainable(self, weights: Weights) -> Weights:
+        """Return the trainable parameters in `weights`."""
         return {entry.name: weights[entry.name] for entry in self.only("parameter")}
 
     def once(self, tensors: Weights) -> Weights:
-        """Without the further names of tied tensors. `in_full` is the reverse."""
+        """Leave out the second names of tied tensors, so that each is sent only once."""
         pairs = ((alias, name) for alias, name in self.tied if {alias, name} <= tensors.keys())
-        doubles = {alias for alias, name in pairs if same_bits(tensors[alias], tensors[name])}
-        return {name: tensor for name, tensor in tensors.items() if name not in doubles}
+        aliases = {alias for alias, name in pairs if same_bits(tensors[alias], tensors[name])}
+        return {name: tensor for name, tensor in tensors.items() if name not in aliases}
 
     def in_full(self, tensors: Weights) -> Weights:
+        """Restore the second names of tied tensors, which were left out for sending."""
         return {alias: tensors[name] for alias, name in self.tied if name in tensors} | tensors
 
     def signature(self, weights: Weights) -> dict[str, str]:
-        """What two copies of a model must agree on, in words."""
-        return {
-            name: f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}"
-            + " frozen" * (name in self.frozen)
-            for name, t in weights.items()
-        }
+        """Describe each tensor's type and shape, and whether it is frozen, to compare two models."""
+        signature = {}
+        for name, tensor in weights.items():
+            text = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+            signature[name] = f"{text} frozen" if name in self.frozen else text
+        return signature
 
     def only(self, *kinds: str) -> Iterator[Entry]:
+        """Iterate over the entries of these kinds."""
         return (entry for entry in self.entries if entry.kind in kinds)
 
     @property
     def size(self) -> int:
+        """The length of the flat vector."""
         return self.entries[-1].span.stop if self.entries else 0
 
     @property
     def parameter_count(self) -> int:
-        """The length of the vector's first part, the only one that a strategy may change."""
+        """The number of trainable values, which come first in the flat vector."""
         return max((entry.span.stop for entry in self.only("parameter")), default=0)
 
     @cached_property
     def max_bytes(self) -> int:
-        """An upper bound on an encoded update: its values, and a header line for each tensor."""
+        """An upper bound on the size of a serialized update, with its header."""
         return 64 + sum(
             math.prod(e.shape) * e.dtype.itemsize + len(json.dumps([e.name, e.shape])) + 100
             for e in self.entries
         )
 
     def difference(self, tensors: Mapping[str, Tensor]) -> str | None:
-        """The first way in which `tensors` do not fit, if there is one."""
+        """Describe the first tensor that is missing, unknown or of the wrong type or shape, if any."""
         for entry in self.entries:
             if (tensor := tensors.get(entry.name)) is None:
                 return f"tensor {entry.name} is missing"
@@ -131,10 +139,11 @@ class Layout:
         return f"tensor {min(unknown)} is not in the model" if unknown else None
 
     def delta(self, new: Mapping[str, Tensor], old: Weights) -> Tensor:
+        """Return `new` - `old` as a flat float64 vector."""
         return Difference(self, new, old)[:]
 
     def add(self, old: Weights, step: Tensor) -> Weights:
-        """`old` + `step`, in each tensor's own type. Integers and booleans take the nearest."""
+        """Add a flat vector to the weights. Integer and boolean tensors are rounded."""
         new = dict(old)
         for entry in self.only("parameter", "buffer"):
             new[entry.name] = torch.empty(entry.shape, dtype=entry.dtype)
@@ -147,14 +156,15 @@ class Layout:
                 else:
                     after = torch.where(part == 0, before.double(), _finite(before.double()) + part)
                 _numbers(new[entry.name])[block].copy_(after)
-        # Noise and compression treat each name on its own, but a model has room for one value.
+        # Noise and compression treat a tied tensor's names separately, but they must stay equal.
         return new | {a: new[name].clone() for a, name in self.tied if name not in self.frozen}
 
     def flatten(self, weights: Weights) -> Tensor:
-        """The parameters as one float32 vector, which is how a client's strategy sees them."""
+        """Return the parameters as one float32 vector, which is how a strategy sees them."""
         return torch.cat([_numbers(weights[e.name]).float() for e in self.only("parameter")])
 
     def unflatten(self, vector: Tensor) -> Weights:
+        """Split a vector of parameters into tensors of the model's own shapes and types."""
         parts = {}
         for entry in self.only("parameter"):
             parts[entry.name] = torch.empty(entry.shape, dtype=entry.dtype)
@@ -162,27 +172,30 @@ class Layout:
         return parts
 
     def extras(self, vector: Tensor) -> Weights:
-        """The strategy's vectors, as views of the flat one."""
+        """Return the strategy's extra vectors, as views of the flat vector."""
         return {entry.name.removeprefix(EXTRA): vector[entry.span] for entry in self.only("extra")}
 
 
 class Flat(Protocol):
-    """An update's vector, or something that works out each slice of it when asked."""
+    """The flat vector of an update, or an object that computes each slice of it on request."""
 
     def __getitem__(self, span: slice, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Difference:
-    """`new` - `old`, followed by the extras that are in `new`. In float64 the whole of it would
-    take as much memory as two models."""
+    """The flat vector `new` - `old` and the extras in `new`, computed one slice at a time.
+
+    In float64, the whole vector would take as much memory as two models.
+    """
 
     layout: Layout
     new: Mapping[str, Tensor]
     old: Weights
 
     def __getitem__(self, span: slice) -> Tensor:
-        entries, (start, stop, _) = self.layout.entries, span.indices(self.layout.size)
+        entries = self.layout.entries
+        start, stop, _ = span.indices(self.layout.size)
         vector = torch.empty(stop - start, dtype=torch.float64)
         for entry in entries[bisect_right(entries, start, key=lambda entry: entry.span.stop) :]:
             if (at := entry.span.start) >= stop:
@@ -194,7 +207,7 @@ class Difference:
                 part.copy_(after)
                 continue
             before = _numbers(self.old[entry.name])[own]
-            if not after.is_floating_point():  # float64 would round a large counter
+            if not after.is_floating_point():  # float64 would round a large counter.
                 part.copy_(after.long() - before.long())
             elif entry.kind == "parameter":
                 part.copy_(after).sub_(before.double())
@@ -206,11 +219,12 @@ class Difference:
 
 
 def blocks(start: int, stop: int) -> Iterator[slice]:
+    """Split a range into slices that are small enough to process at once."""
     return (slice(at, min(at + BLOCK, stop)) for at in range(start, stop, BLOCK))
 
 
 def first_difference(own: Mapping[str, str], other: Mapping[str, str], whose: str) -> str | None:
-    """Between two signatures, in the order of `own`. `whose` names that one."""
+    """Describe the first tensor in which two model signatures differ. `whose` names `own`."""
     for name in [*own, *sorted(other)]:
         if own.get(name) != other.get(name):
             theirs, ours = other.get(name, "missing"), own.get(name, "none")
@@ -219,19 +233,21 @@ def first_difference(own: Mapping[str, str], other: Mapping[str, str], whose: st
 
 
 def attach_extras(weights: Weights, extras: Weights) -> Weights:
+    """Add a strategy's vectors to a dict of weights, under names that no model has."""
     return weights | {
         EXTRA + name: vector.float().cpu().contiguous() for name, vector in extras.items()
     }
 
 
 def detach_extras(tensors: Weights) -> tuple[Weights, Weights]:
+    """Split a dict into the model's weights and the strategy's vectors."""
     weights = {name: t for name, t in tensors.items() if not name.startswith(EXTRA)}
     extras = {name.removeprefix(EXTRA): t for name, t in tensors.items() if name not in weights}
     return weights, extras
 
 
 def _matching(patterns: str | None, names: list[str]) -> frozenset[str]:
-    """A layer's name stands for all its tensors."""
+    """Return the tensor names that match the patterns. A layer's name matches all its tensors."""
     found: set[str] = set()
     for each in split_names(patterns):
         if not (some := [n for n in names if fnmatchcase(n, each) or fnmatchcase(n, f"{each}.*")]):
@@ -244,7 +260,7 @@ def _matching(patterns: str | None, names: list[str]) -> frozenset[str]:
 
 
 def _numbers(tensor: Tensor) -> Tensor:
-    """A flat, real view of a contiguous tensor."""
+    """Return a flat view of a contiguous tensor, with a complex number as two real ones."""
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
 
 

@@ -1,7 +1,8 @@
-"""A model's state_dict as plain tensors: taking it out, putting it back, bytes and checksum."""
+"""A model's state_dict as plain tensors: copying, loading, serializing and hashing them."""
 
 import hashlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
 
 import safetensors.torch
 import torch
@@ -13,9 +14,9 @@ Weights = dict[str, Tensor]
 
 
 def weights_of(model: nn.Module, without: Container[str] = ()) -> Weights:
-    """A copy of the model's tensors: dense, contiguous, on the CPU and sharing no memory.
+    """Return a copy of the model's tensors that is dense, contiguous and on the CPU.
 
-    Entries that are not tensors (a module's extra state) stay with each copy of the model.
+    Entries of the state_dict that are not tensors, such as a module's extra state, are left out.
     """
     weights = {}
     for name, value in model.state_dict().items():
@@ -26,15 +27,18 @@ def weights_of(model: nn.Module, without: Container[str] = ()) -> Weights:
         if value.is_quantized:
             raise InputError(f"Tensor {name} is quantised. Federate the model before converting.")
         value = value.to_dense().resolve_conj().resolve_neg()
-        if value.dtype == torch.complex128:  # safetensors has no name for this type
+        if value.dtype == torch.complex128:  # safetensors does not support this type.
             value = torch.view_as_real(value)
         weights[name] = torch.empty(value.shape, dtype=value.dtype).copy_(value)
     return weights
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """The reverse of `weights_of`. Each tensor keeps the model's own device and memory layout,
-    and one that is not given keeps its values."""
+    """Copy tensors from `weights_of` into a model.
+
+    Each tensor keeps the model's own device and memory layout. One that is not given keeps its
+    values.
+    """
     state = model.state_dict()
     for name, own in state.items():
         if (value := weights.get(name)) is None:
@@ -48,11 +52,12 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def encode(weights: Weights) -> bytes:
+    """Serialize tensors in the safetensors format."""
     return safetensors.torch.save(weights)
 
 
 def decode(payload: bytes) -> Weights:
-    """Raises ValueError unless the bytes are safetensors. Nothing is ever unpickled."""
+    """Deserialize safetensors, without unpickling anything. Raises ValueError for other bytes."""
     try:
         return safetensors.torch.load(bytes(payload))  # It may be a bytearray.
     except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
@@ -60,7 +65,10 @@ def decode(payload: bytes) -> Weights:
 
 
 def checksum(weights: Mapping[str, Tensor], prefix: str = "") -> str:
-    """SHA-256 of names, types, shapes and values, whichever library version stored them."""
+    """Return the SHA-256 of the tensors' names, types, shapes and values.
+
+    Unlike the hash of a file, it does not depend on the version of safetensors.
+    """
     digest = hashlib.sha256(prefix.encode())
     for name, tensor in sorted(weights.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
@@ -69,14 +77,48 @@ def checksum(weights: Mapping[str, Tensor], prefix: str = "") -> str:
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    """Stricter than ==, which takes -0 for 0, and kinder to NaN."""
+    """Return whether two tensors are bit-identical. Unlike ==, -0 differs from 0 and NaN is equal."""
     alike = (a.dtype, a.shape) == (b.dtype, b.shape)
     return alike and (not a.numel() or torch.equal(_bytes(a), _bytes(b)))
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
+    """Return a view of a contiguous tensor's memory."""
     return _bytes(tensor).numpy().data if tensor.numel() else memoryview(b"")
 
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """The names and the checksum of a model's frozen tensors, which are hashed only once."""
+
+    names: frozenset[str] = frozenset()
+    sha256: str = ""
+
+    @classmethod
+    def of(cls, weights: Weights, names: Iterable[str]) -> "Frozen":
+        """Hash the tensors with these names."""
+        tensors = {name: weights[name] for name in names}
+        return cls(frozenset(tensors), checksum(tensors) if tensors else "")
+
+    def among(self, weights: Weights) -> Weights:
+        """Return the frozen tensors in `weights`."""
+        return {name: weights[name] for name in self.names}
+
+    def checksum(self, weights: Weights) -> str:
+        """Return a whole model's checksum, using the stored hash in place of its frozen tensors."""
+        non_frozen = {name: tensor for name, tensor in weights.items() if name not in self.names}
+        return checksum(non_frozen, prefix=self.sha256)
+
+
+def as_base(frozen: Weights) -> Weights:
+    """Rename frozen tensors to what they are called without LoRA, so that runs can share them."""
+    return {base_name(name): t for name, t in frozen.items() if ".lora_A." not in name}
+
+
+def base_name(name: str) -> str:
+    """Return the name that a tensor has when its layer is not wrapped by peft's LoRA."""
+    return name.replace(".base_layer.", ".")

@@ -13,7 +13,7 @@ from ...client.setup import make_workload
 from ...client.workload import Answer, Holding
 from ...common import wire
 from ...common.data.catalog import Labels
-from ...common.data.source import cut
+from ...common.data.source import make_client_shards
 from ...common.errors import Refused
 from ...common.federation import PartialSum
 from ...common.messages import GlobalModel, Request, TrainResponse
@@ -22,7 +22,7 @@ from ...common.updates.codecs.codec import Codec
 from ...common.updates.weights import Weights
 from ...server.aggregation.aggregator import Aggregator, Plan
 from ...server.jobs.round import UpdateAccumulator
-from .jobs import Material, Setup, trainer_for
+from .work_items import WorkerData, WorkerSetup, trainer_for
 
 # A work item ends early once it carries this many bytes of client state in either direction.
 MAX_STATE_BYTES = 64 << 20
@@ -68,7 +68,7 @@ class SumSettings:
 class ClientGroup:
     """A work item in which some virtual clients answer the same query, one after another."""
 
-    setup: Setup
+    setup: WorkerSetup
     clients: Sequence[ClientInput]
     model: GlobalModel | None  # The one in each client's request.
     frozen_sha256: str  # The checksum of the frozen tensors that the model leaves out, if any.
@@ -76,7 +76,7 @@ class ClientGroup:
     scratch: Path | None = None  # A folder that the workers of this machine share.
     sum_settings: SumSettings | None = None
 
-    def __call__(self, material: Material) -> GroupOutput | None:
+    def __call__(self, material: WorkerData) -> GroupOutput | None:
         """Answer the requests. Returns None if this worker must first be sent `frozen`."""
         trainer = trainer_for(self.setup, material.code)
         outputs: list[ClientOutput] = []
@@ -89,7 +89,7 @@ class ClientGroup:
                     if not self.frozen:
                         break
                     trainer.model.put(self.frozen)
-                parts = cut(material.source, client.rows, self.setup.experiment)
+                parts = make_client_shards(material.source, client.rows, self.setup.experiment)
                 data = Holding(client.shard, *parts)
                 handler = make_workload(trainer, data, client.masker, scratch=self.scratch)
                 answer = handler.answer(client.request, client.state, material.on_step)

@@ -1,4 +1,4 @@
-"""What a pool of workers does, and the simplest one. `workers.py` chooses among them."""
+"""The interface of a worker pool, and a pool with one thread. `workers.py` chooses the pool."""
 
 import asyncio
 import pickle
@@ -11,21 +11,24 @@ import torch
 
 from ...common.errors import Abandoned
 from ...common.updates.weights import bytes_of
-from .jobs import Job, Material
+from .work_items import WorkerData, WorkItem
 
-TRIES = 4  # for a job whose worker dies
-PATIENCE = 2  # seconds to wait for a batch to end, when a thread is told to stop
+MAX_ATTEMPTS = 4  # How often a work item is run if its worker keeps dying.
+STOP_SECONDS = 2  # How long to wait for the current batch when a thread is told to stop.
 
 T = TypeVar("T")
 
 
 class Pool(Protocol):
-    size: int  # jobs that run at once
+    """A set of workers that run the work items of a simulation."""
 
-    async def run(self, job: Job[T]) -> T: ...
+    size: int  # The number of work items that run at once.
+
+    async def run(self, job: WorkItem[T]) -> T:
+        """Run a work item on a free worker, and return its result."""
 
     def close(self) -> None:
-        """End the jobs that are under way, without waiting for them."""
+        """Stop the work items that are running, without waiting for them to finish."""
 
 
 class TensorPickler(pickle.Pickler):
@@ -48,22 +51,23 @@ def _rebuild_tensor(values: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -
 
 
 class ThreadPool:
-    """One worker inside this process: it starts at once, and a debugger can follow it."""
+    """A pool with one worker thread in this process. It starts at once, and is easy to debug."""
 
     size = 1
 
-    def __init__(self, material: Material) -> None:
-        self._executor, self._closed = ThreadPoolExecutor(1), threading.Event()
-        self._material = replace(material, on_step=self._go_on)
+    def __init__(self, material: WorkerData) -> None:
+        self._executor = ThreadPoolExecutor(1)
+        self._closed = threading.Event()
+        self._material = replace(material, on_step=self._raise_if_closed)
 
-    async def run(self, job: Job[T]) -> T:
+    async def run(self, job: WorkItem[T]) -> T:
         return await asyncio.wrap_future(self._executor.submit(job, self._material))
 
     def close(self) -> None:
         self._closed.set()
-        wait([self._executor.submit(int)], PATIENCE)
+        wait([self._executor.submit(int)], STOP_SECONDS)
         self._executor.shutdown(wait=False, cancel_futures=True)
 
-    def _go_on(self, done: float) -> None:
+    def _raise_if_closed(self, done: float) -> None:
         if self._closed.is_set():
             raise Abandoned

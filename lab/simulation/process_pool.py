@@ -1,7 +1,7 @@
-"""Jobs on worker processes of this machine, any of which may be killed at any moment.
+"""A pool of worker processes on this machine, any of which may be killed at any moment.
 
-Each worker has a line of its own. The standard library's pools share one, in which half an answer
-from a killed worker blocks every reader for ever.
+Each worker has a socket of its own. The standard library's pools share one pipe, in which half an
+answer from a killed worker blocks every reader forever.
 """
 
 import asyncio
@@ -17,40 +17,44 @@ from typing import Any, TypeVar
 
 from ...common.errors import Abandoned, FedloomError
 from ..children import follow_parent, preload, sheltered
-from .jobs import Job
-from .pool import TRIES, TensorPickler
+from .pool import MAX_ATTEMPTS, TensorPickler
+from .work_items import WorkItem
 
-BROKEN = (EOFError, OSError, pickle.UnpicklingError)
+CONNECTION_ERRORS = (EOFError, OSError, pickle.UnpicklingError)
 
 T = TypeVar("T")
 
 
 class ProcessPool:
+    """A pool of worker processes that replaces a dead worker and runs its work item again."""
+
     def __init__(self, size: int, method: str) -> None:
         if method == "fork":
             preload()
-        self.size, self._closed, self._changing = size, False, threading.Lock()
-        self._workers = [_Worker(method, place) for place in range(size)]
+        self.size = size
+        self._closed = False
+        self._lock = threading.Lock()
+        self._workers = [_Worker(method, index) for index in range(size)]
         self._idle = queue.SimpleQueue[int]()
-        for place in range(size):
-            self._idle.put(place)
+        for index in range(size):
+            self._idle.put(index)
         self._threads = ThreadPoolExecutor(size, "fedloom-pipe")
 
-    async def run(self, job: Job[T]) -> T:
+    async def run(self, job: WorkItem[T]) -> T:
         succeeded, outcome = await asyncio.wrap_future(self._threads.submit(self._run, job))
         if not succeeded:
             raise outcome
         result: T = outcome
         return result
 
-    def can(self, job: Job[T], expected: T) -> bool:
-        """Whether a worker does this job, with that result."""
-        with suppress(*BROKEN):
+    def can(self, job: WorkItem[T], expected: T) -> bool:
+        """Return whether a worker can run this work item, and gets the expected result."""
+        with suppress(*CONNECTION_ERRORS):
             return bool(self._workers[0].ask(job) == (True, expected))
         return False
 
     def close(self) -> None:
-        with self._changing:
+        with self._lock:
             self._closed = True
             for worker in self._workers:
                 worker.process.kill()
@@ -58,53 +62,55 @@ class ProcessPool:
                 worker.process.join()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, job: Job[Any]) -> Any:
-        place = self._idle.get()
+    def _run(self, job: WorkItem[Any]) -> Any:
+        index = self._idle.get()
         try:
-            for _ in range(TRIES):
-                with suppress(*BROKEN):
-                    return self._workers[place].ask(job)
-                self._replace(place)
+            for _ in range(MAX_ATTEMPTS):
+                with suppress(*CONNECTION_ERRORS):
+                    return self._workers[index].ask(job)
+                self._replace(index)
         finally:
-            self._idle.put(place)
+            self._idle.put(index)
         raise FedloomError(
-            f"A worker process died {TRIES} times in a row. If memory ran out, lower --workers. "
+            f"A worker process died {MAX_ATTEMPTS} times in a row. If memory ran out, lower --workers. "
             "Run the same command to resume."
         )
 
-    def _replace(self, place: int) -> None:
-        with self._changing:
+    def _replace(self, index: int) -> None:
+        with self._lock:
             if self._closed:
                 raise Abandoned
-            self._workers[place].process.kill()
-            self._workers[place].process.join()
-            self._workers[place] = _Worker("spawn", place)  # It is too late to fork safely.
+            self._workers[index].process.kill()
+            self._workers[index].process.join()
+            self._workers[index] = _Worker("spawn", index)  # It is too late to fork safely.
 
 
 class _Worker:
-    def __init__(self, method: str, place: int) -> None:
+    def __init__(self, method: str, index: int) -> None:
         context: Any = multiprocessing.get_context(method)
         ours, theirs = socket.socketpair()
-        with ours, theirs:  # Only with their end closed here does its death close the line.
-            self.process, self._line = (
-                context.Process(target=_work, args=(theirs, place)),
-                _Line(ours),
-            )
+        # The worker's death closes the connection only if its end is closed in this process.
+        with ours, theirs:
+            self.process = context.Process(target=_work, args=(theirs, index))
+            self._socket = _PickleSocket(ours)
             with sheltered(method):
                 self.process.start()
 
-    def ask(self, job: Job[Any]) -> Any:
-        """Raises one of BROKEN if the worker is dead, or dies."""
-        self._line.send(job)
-        return self._line.receive()
+    def ask(self, job: WorkItem[Any]) -> Any:
+        """Run a work item. Raises one of CONNECTION_ERRORS if the worker is dead, or dies."""
+        self._socket.send(job)
+        return self._socket.receive()
 
 
-class _Line:
-    """Pickles straight to and from a socket. multiprocessing's pipes would copy each answer
-    several times, and put its tensors in shared memory, with a file open for each."""
+class _PickleSocket:
+    """A socket that sends and receives pickled objects.
+
+    multiprocessing's pipes would copy each answer several times, and would put its tensors in shared
+    memory, with an open file for each.
+    """
 
     def __init__(self, end: socket.socket) -> None:
-        end.setblocking(True)  # whatever socket.setdefaulttimeout the user's program has called
+        end.setblocking(True)  # The user's program may have set a default timeout.
         self._file = end.makefile("rwb")
 
     def send(self, value: object) -> None:
@@ -115,15 +121,15 @@ class _Line:
         return pickle.load(self._file)
 
 
-def _work(end: socket.socket, place: int) -> None:
-    follow_parent(place)
-    line = _Line(end)
-    with suppress(*BROKEN):
+def _work(end: socket.socket, index: int) -> None:
+    follow_parent(index)
+    connection = _PickleSocket(end)
+    with suppress(*CONNECTION_ERRORS):
         while True:
-            line.send(_outcome(line.receive()))
+            connection.send(_run_item(connection.receive()))
 
 
-def _outcome(job: Job[Any]) -> tuple[bool, Any]:
+def _run_item(job: WorkItem[Any]) -> tuple[bool, Any]:
     try:
         return True, job(job.setup.material())
     except FedloomError as error:

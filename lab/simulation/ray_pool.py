@@ -1,4 +1,4 @@
-"""Jobs on a Ray cluster that is already running. Its nodes need fedloom, but not the data."""
+"""A pool of workers on a Ray cluster that is already running. Its nodes need fedloom, but no data."""
 
 import io
 import logging
@@ -14,8 +14,8 @@ from ...common.errors import FedloomError, InputError
 from ...common.invite import Address
 from ...common.settings import MachineSettings
 from ...common.user_modules import USER_MODULE_PREFIX
-from .jobs import Job, Material
-from .pool import TRIES, TensorPickler
+from .pool import MAX_ATTEMPTS, TensorPickler
+from .work_items import WorkerData, WorkItem
 
 CLIENT, CLIENT_PORT, NODE_PORT = "ray://", 10001, 6379  # the ports are Ray's defaults
 WHICH_ADDRESS = (
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 class RayPool:
+    """A pool that runs work items as Ray tasks, and sends the data to each node once."""
+
     def __init__(self, address: str, size: int | None, machine: MachineSettings) -> None:
         self._ray, self._data = _connect(address), dict[object, Any]()
         # Not cluster_resources(), which is empty for a moment after a cluster has started.
@@ -35,20 +37,20 @@ class RayPool:
         on_gpu = sum(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) // 1) for node in nodes)
         if machine.device.startswith("cuda") or (machine.device == "auto" and on_gpu):
             # A job sees only the GPU that Ray gives it, so a number as in cuda:1 does not apply.
-            gpus, room, self._device = 1, on_gpu, machine.device.partition(":")[0]
+            gpus, capacity, self._device = 1, on_gpu, machine.device.partition(":")[0]
         else:  # Ray does not hide the GPUs from a job that has reserved none.
-            gpus, room = 0, sum(node.get("CPU", 0) // cpus for node in nodes)
+            gpus, capacity = 0, sum(node.get("CPU", 0) // cpus for node in nodes)
             self._device = "cpu" if machine.device == "auto" else machine.device
         needs = {"num_cpus": cpus, "num_gpus": gpus}
-        if not room:
+        if not capacity:
             self.close()
             raise InputError(f"The Ray cluster has no room for a job that needs {needs}.")
-        self.size = size or int(room)
+        self.size = size or int(capacity)
         # A job is a pure function, so Ray may run it again when its worker or its node is lost.
         # Without max_calls=0, each job on a GPU would start a new process and import PyTorch.
-        self._work = self._ray.remote(max_retries=TRIES, max_calls=0, **needs)(_work)
+        self._work = self._ray.remote(max_retries=MAX_ATTEMPTS, max_calls=0, **needs)(_work)
 
-    async def run(self, job: Job[T]) -> T:
+    async def run(self, job: WorkItem[T]) -> T:
         experiment = job.setup.experiment
         name = job.setup.dataset, job.setup.parcel, experiment.files.task, experiment.data.dataset
         if name not in self._data:  # Ray keeps one copy on each node, which its workers share.
@@ -59,7 +61,7 @@ class RayPool:
         try:
             answer = await self._work.remote(_pack(job, self._device), self._data[name])
         except self._ray.exceptions.RayError as error:
-            raise FedloomError(f"A job failed on the Ray cluster: {_gist(error)}") from error
+            raise FedloomError(f"A job failed on the Ray cluster: {_last_line(error)}") from error
         result: T = pickle.loads(answer)
         return result
 
@@ -68,7 +70,7 @@ class RayPool:
 
 
 def _connect(address: str) -> Any:
-    """Returns the module `ray`.
+    """Connect to a Ray cluster, and return the module `ray`.
 
     With a bare HOST:PORT, Ray attaches to a node on this machine. With ray:// it goes through the
     Ray Client server, which has a port of its own.
@@ -94,13 +96,13 @@ def _connect(address: str) -> Any:
     except Exception as error:
         advice = f" {WHICH_ADDRESS}" if type(error) is ConnectionError else ""
         raise FedloomError(
-            f"Cannot use the Ray cluster at {address}: {_gist(error).rstrip('.')}.{advice}"
+            f"Cannot use the Ray cluster at {address}: {_last_line(error).rstrip('.')}.{advice}"
         ) from error
     return ray
 
 
 class _PortablePickler(TensorPickler):
-    """A path is pickled as a WindowsPath or a PosixPath, and neither loads on the other system."""
+    """A pickler for a cluster on another operating system, which cannot load this one's paths."""
 
     def reducer_override(self, value: object) -> Any:
         return (
@@ -119,17 +121,17 @@ def _pack(job: Any, device: str) -> bytes:
     return file.getvalue()
 
 
-def _without_folder(material: Material) -> Material:
-    """Ray pickles this one itself, and no job needs the path that the images came from."""
+def _without_folder(material: WorkerData) -> WorkerData:
+    """Remove the image folder's path, which no worker needs and another system may not unpickle."""
     if not isinstance(source := material.source, ImageSource):
         return material
     return replace(material, source=replace(source, dataset=replace(source.dataset, root=None)))
 
 
-def _work(job: bytes, material: Material) -> bytes:
+def _work(job: bytes, material: WorkerData) -> bytes:
     TensorPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(pickle.loads(job)(material))
     return file.getvalue()
 
 
-def _gist(error: Exception) -> str:
+def _last_line(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2] or type(error).__name__

@@ -34,10 +34,10 @@ from .client_rounds import (
     GroupOutput,
     SumSettings,
 )
-from .jobs import Setup
 from .pool import Pool
+from .preflight import preflight_all
 from .timing import assign_to_workers, job_with_clock
-from .trials import try_all
+from .work_items import WorkerSetup
 
 FEATURE_CACHE = (
     ".features"  # A temporary folder in the run folder, for a frozen backbone's outputs.
@@ -52,10 +52,10 @@ def simulation_limits(checks: UpdateLimits) -> ServerLimits:
 
 
 async def simulate(
-    run: Run, pool: Pool, setup: Setup, training_job: TrainingJob | None = None
+    run: Run, pool: Pool, setup: WorkerSetup, training_job: TrainingJob | None = None
 ) -> None:
     """Execute a run to its end, with a virtual client for each shard."""
-    simulation = Simulation(run, pool, setup, await try_all(run, pool, setup))
+    simulation = Simulation(run, pool, setup, await preflight_all(run, pool, setup))
     # One more than the pool runs, so that a worker's next item is waiting when it finishes one.
     tasks = [run.driver.spawn(simulation.feed_pool()) for _ in range(pool.size + 1)]
     try:
@@ -116,7 +116,9 @@ class _QueuedGroup:
 class Simulation:
     """Groups the virtual clients' requests into work items, and gives the driver their replies."""
 
-    def __init__(self, run: Run, pool: Pool, setup: Setup, failed: Mapping[int, Unfit]) -> None:
+    def __init__(
+        self, run: Run, pool: Pool, setup: WorkerSetup, failed: Mapping[int, Unfit]
+    ) -> None:
         """`failed` has the error of each shard that has failed its preflight check."""
         assert run.problem.split, "a simulation has all the data"
         self._run = run
@@ -129,7 +131,7 @@ class Simulation:
         self._has_shown_error = False
         self.scratch: Path | None = None
         if run.problem.task.tuning:
-            with run.record.folder.writing(FEATURE_CACHE) as folder:
+            with run.folder.writing(FEATURE_CACHE) as folder:
                 shutil.rmtree(folder, ignore_errors=True)  # A killed run may have left one.
                 folder.mkdir(exist_ok=True)
                 self.scratch = folder.resolve()
@@ -257,10 +259,10 @@ class Simulation:
             run.events.say("raised", text, shard=shard, traceback=answer.traceback)
         if answer.comparison and not run.experiment.hears_scores:
             table = comparison.as_csv([comparison.row_of(virtual.client.name, answer.comparison)])
-            with run.record.folder.writing(CLIENTS):
+            with run.folder.writing(CLIENTS):
                 self._state_store(shard).keep_file(comparison.FILE, table)
         if answer.state:
-            with run.record.folder.writing(CLIENTS):
+            with run.folder.writing(CLIENTS):
                 await asyncio.to_thread(self._state_store(shard).keep, request, answer.state)
 
     async def _reply(self, pending: _PendingRequest, output: ClientOutput, is_summed: bool) -> None:
@@ -283,7 +285,7 @@ class Simulation:
 
     def _state_store(self, shard: int) -> StateStore:
         """Return a client's state files. `fedloom run` uses the same, so either can resume."""
-        root = self._run.record.folder.path / CLIENTS
+        root = self._run.folder.path / CLIENTS
         return StateStore(root, self._run.checkpoint.run, shard, key=shard)
 
 

@@ -22,16 +22,16 @@ from ...common.updates.weights import Weights, weights_of
 from ...server.coordination.sampling import planned_samples
 from ...server.jobs.training import TrainingContext, TrainingJob
 from ...server.run import Run
-from ..simulation.jobs import Material, Setup, trainer_for
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import simulate
+from ..simulation.work_items import WorkerData, WorkerSetup, trainer_for
 
 # The checkpoint keeps each parameter's momentum under its name, and these two beside them.
 ATTRIBUTES = ".attributes"
 SAMPLES_SEEN = "seen"
 
 
-async def simulate_or_centralise(run: Run, pool: Pool, setup: Setup) -> None:
+async def simulate_or_centralise(run: Run, pool: Pool, setup: WorkerSetup) -> None:
     """Execute a run on the pool: federated, or centralized if its settings say so."""
     is_baseline = run.experiment.mode.centralised
     await simulate(run, pool, setup, BaselineJob(run.context, pool, setup) if is_baseline else None)
@@ -40,7 +40,7 @@ async def simulate_or_centralise(run: Run, pool: Pool, setup: Setup) -> None:
 class BaselineJob(TrainingJob):
     """Trains on the pooled data of all shards, without asking any client."""
 
-    def __init__(self, context: TrainingContext, pool: Pool, setup: Setup) -> None:
+    def __init__(self, context: TrainingContext, pool: Pool, setup: WorkerSetup) -> None:
         super().__init__(context)
         assert context.problem.split, "a simulation has all the data"
         self._rows = np.flatnonzero(context.problem.split.owner != WITHHELD)
@@ -85,13 +85,13 @@ class SgdState:
 class CentralizedRound:
     """A work item that trains on the positions `span` of an endless sequence of epochs."""
 
-    setup: Setup
+    setup: WorkerSetup
     rows: Labels
     round: int
     span: range
     state: SgdState
 
-    def __call__(self, material: Material) -> tuple[float, SgdState]:
+    def __call__(self, material: WorkerData) -> tuple[float, SgdState]:
         """Train, and return the mean loss and the new state."""
         experiment = self.setup.experiment
         trainer = trainer_for(self.setup, material.code)

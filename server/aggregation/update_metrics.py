@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...common.federation import PartialSum
 from ...common.job import Row
-from ...common.tasks.figures import MOST_FIGURES, is_name
+from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.updates.checks import SCALE
 from ...common.updates.layout import Flat, blocks
 from .aggregator import Aggregator, Plan, Update
@@ -36,9 +36,9 @@ class WithUpdateMetrics(Aggregator):
         valid = sorted(
             (name, value)
             for name, value in update.metrics.items()
-            if is_name(name) and abs(value) < 1e100
+            if is_metric_name(name) and abs(value) < 1e100
         )
-        reported = dict(valid[:MOST_FIGURES])
+        reported = dict(valid[:MAX_METRICS])
         if update.loss is not None:
             reported["loss"] = update.loss
         for name, value in reported.items():
@@ -54,7 +54,7 @@ class WithUpdateMetrics(Aggregator):
         scalars = self.total.scalars
         row = {"client_drift": client_drift(self.total), "samples": int(scalars.get("samples", 0))}
         names = [key.removeprefix("sum of ") for key in scalars if key.startswith("sum of ")]
-        for name in sorted(names)[: MOST_FIGURES + 1]:
+        for name in sorted(names)[: MAX_METRICS + 1]:
             samples = int(scalars[f"samples with {name}"])
             row[f"train_{name}"] = float(scalars[f"sum of {name}"]) / samples
         return row | self._inner.metrics()

@@ -9,7 +9,7 @@ from ...common.events import Events
 from ...common.federation import Broadcast, Federation, Query
 from ...common.job import RunState
 from ...common.messages import INITIAL_PREFIX, CompareRequest, Comparison, Reply
-from ...common.tasks.figures import MOST_FIGURES, is_name
+from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.text import format_list, pluralize
 from ...common.updates.weights import Weights
 from ..coordination.coordinator import State, Wait
@@ -130,6 +130,6 @@ class ComparisonJob:
 def _check_metric_names(shard: int, reply: Reply) -> str | None:
     assert isinstance(reply.result, Comparison)
     names = {*reply.result.together, *reply.result.alone}
-    if len(names) > MOST_FIGURES or not all(map(is_name, names)):
-        return f"it may have {MOST_FIGURES} scores, each named by up to 40 letters and digits"
+    if len(names) > MAX_METRICS or not all(map(is_metric_name, names)):
+        return f"it may have {MAX_METRICS} scores, each named by up to 40 letters and digits"
     return None

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from ...common.federation import Broadcast, Federation, Query
 from ...common.job import GlobalState, Row
 from ...common.messages import EvaluateRequest, EvaluateResponse, Reply
-from ...common.tasks.figures import MOST_FIGURES, is_name
-from ...common.tasks.table_scores import POOLED, TableScores
+from ...common.tasks.metrics import MAX_METRICS, is_metric_name
+from ...common.tasks.table_metrics import POOLED_METRICS, TableMetrics
 from ...common.tasks.task import Task
 from ..coordination.sample_counts import MAX_SAMPLES
 from ..coordination.sampling import choose_scorers
@@ -50,9 +50,9 @@ def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints
     coverage = {name: len(responses if name in pooled else pairs) for name, pairs in scores.items()}
     if task.pooling:
         # A mean over the clients must not pass for a metric, such as AUC, that is no such mean.
-        scores = {n: pairs for n, pairs in scores.items() if n in pooled or n not in POOLED}
+        scores = {n: pairs for n, pairs in scores.items() if n in pooled or n not in POOLED_METRICS}
         if too_small := sum(not response.tally for response in responses):
-            affected = [name for name in POOLED if name in coverage]
+            affected = [name for name in POOLED_METRICS if name in coverage]
             hints.review_small_holdouts(affected, too_small, len(responses))
             coverage |= dict.fromkeys(affected, len(responses))
     hints.review_holdouts(coverage, len(responses))
@@ -75,10 +75,10 @@ def _scores_by_name(responses: list[EvaluateResponse]) -> dict[str, list[tuple[i
             pairs = scores.setdefault(name, [])
             if abs(score := response.scores.get(name, math.nan)) < 1e100:
                 pairs.append((response.samples, score))
-    return dict(sorted(scores.items())[:MOST_FIGURES])
+    return dict(sorted(scores.items())[:MAX_METRICS])
 
 
-def _pooled_scores(responses: list[EvaluateResponse], pooling: TableScores) -> dict[str, float]:
+def _pooled_scores(responses: list[EvaluateResponse], pooling: TableMetrics) -> dict[str, float]:
     """Compute a table's metrics on all holdouts together, from the sum of the clients' tallies."""
     tallies = [
         response.tally
@@ -94,6 +94,6 @@ def _check_scores(shard: int, reply: Reply) -> str | None:
     if response.samples > MAX_SAMPLES:
         return "it is not a set of scores"
     names = [*response.scores, *response.undefined]
-    if len(names) > MOST_FIGURES or not all(map(is_name, names)):
-        return f"it may have {MOST_FIGURES} scores, each named by up to 40 letters and digits"
+    if len(names) > MAX_METRICS or not all(map(is_metric_name, names)):
+        return f"it may have {MAX_METRICS} scores, each named by up to 40 letters and digits"
     return None

@@ -18,9 +18,8 @@ from ...common.settings import Experiment
 from ...common.strategies.fedavg import Average, FedAvg
 from ...common.updates.checks import Bounds, checked_step, checked_vectors
 from ...common.updates.codecs.codec import Codec
-from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, attach_extras
-from ...common.updates.weights import Weights
+from ...common.updates.weights import Frozen, Weights
 from ..aggregation.aggregator import Aggregator, Plan, Update
 from ..coordination.schedule import Schedule
 

@@ -16,9 +16,9 @@ from ...common.federation import VECTOR, Federation, Query, SumLost, vector_quer
 from ...common.job import RunState
 from ...common.messages import ColumnSumsRequest, Outline, OutlineRequest, Reply, Request
 from ...common.settings import Experiment
-from ...common.tables.agreement import draft
 from ...common.tables.cell_syntax import normalize_key
 from ...common.tables.schema import Schema
+from ...common.tables.schema_agreement import draft_schema
 from ...common.tables.site_summary import INTEGERS_PER_COLUMN
 from ...common.text import pluralize, sanitize
 from ..coordination.driver import Driver
@@ -71,7 +71,9 @@ class SchemaJob:
         outlines = (await federation.each(query, shards)).results(Outline)
         if len(outlines) < len(shards):
             return None
-        proposal = draft([(names[shard], outlines[shard]) for shard in shards], self._experiment)
+        proposal = draft_schema(
+            [(names[shard], outlines[shard]) for shard in shards], self._experiment
+        )
 
         request = ColumnSumsRequest(list(proposal.numbers))
         query = vector_query(

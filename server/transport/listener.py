@@ -1,4 +1,4 @@
-"""Opening the port: in plain text on loopback, and with TLS and a token beyond it."""
+"""Opening the server's port: unencrypted on loopback, and with TLS and a token beyond it."""
 
 import asyncio
 import errno
@@ -23,13 +23,13 @@ from ..run import Run
 from .gate import Gate
 from .identity import lan_hosts, load_identity
 from .invites import Invites
-from .service import LAST_WORD_SECONDS, Service
+from .service import LAST_MESSAGE_SECONDS, Service
 
-WSAEACCES = 10013  # Windows' error for a port that is reserved, even if nothing listens on it
+WSAEACCES = 10013  # The Windows error for a reserved port, even one that is not in use.
 NAMED_ONLY = "Only clients with an invite of their own may join: fedloom invite add NAME"
 SERVER_OPTIONS = [
     *wire.CHANNEL_OPTIONS,
-    ("grpc.so_reuseport", 0),  # Or a second server binds the port and takes half the clients.
+    ("grpc.so_reuseport", 0),  # Otherwise a second server could bind the port and take clients.
     ("grpc.http2.min_ping_interval_without_data_ms", 2000),
     # A connection that never makes a call does not keep its socket.
     ("grpc.server_handshake_timeout_ms", 10_000),
@@ -40,21 +40,21 @@ SERVER_OPTIONS = [
 
 @dataclass(frozen=True)
 class Door:
-    """How a listening server is reached."""
+    """The invites by which clients can reach a listening server."""
 
-    invites: list[Invite]  # for other machines, the likeliest first; none with named_only
-    local: Invite  # for this one
+    invites: list[Invite]  # For other machines, the likeliest address first. Empty with named_only.
+    local: Invite  # For clients on this machine.
 
 
 def check_address(listen: ListenSettings) -> None:
-    """Refuse an address that cannot be bound. gRPC would not say why, nor until data is loaded."""
+    """Refuse an address that cannot be bound, before data is loaded and with the reason."""
     address = Address(listen.host.strip("[]"), listen.port)
     if listen.advertise and Address.parse(listen.advertise).is_wildcard:
         raise InputError(f"advertise is {listen.advertise}, which no client can dial.")
     try:
         family, _, _, _, where = socket.getaddrinfo(address.host, address.port)[0]
         with socket.socket(family) as probe:
-            if os.name == "posix":  # as gRPC does, to ignore the last server's closed connections
+            if os.name == "posix":  # gRPC also ignores an earlier server's closed connections.
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(where)
     except (OSError, UnicodeError) as error:
@@ -84,7 +84,11 @@ async def serve(
     on_open: Callable[[Door], None],
     linger: float = 0,
 ) -> None:
-    """Carry `run` over gRPC to its end."""
+    """Execute a run with clients that connect over gRPC.
+
+    `on_open` is called once the port is open. After the run, the server stays for `linger` seconds
+    to tell late clients that it has finished.
+    """
     address = Address(listen.host.strip("[]"), listen.port)
     secure = listen.named_only or not (address.is_loopback or access.insecure)
     identity = load_identity(listen.state_dir, listen.new_invite) if secure else None
@@ -92,9 +96,9 @@ async def serve(
     _allow_many_sockets()
 
     invites = Invites(listen.state_dir)
-    gate = Gate(code, invites, listen.named_only, run.events) if code else None
-    service = Service(run, listen.share_data, gate)
-    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[gate] if gate else [])
+    auth = Gate(code, invites, listen.named_only, run.events) if code else None
+    service = Service(run, listen.share_data, auth)
+    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[auth] if auth else [])
     service.add_to(server)
     try:
         if identity:
@@ -111,18 +115,18 @@ async def serve(
     else:
         addresses = [Address(host, port) for host in lan_hosts() if address.is_wildcard] or [local]
     shared = [] if listen.named_only else [Invite(each, code) for each in addresses]
-    door = Door(shared, Invite(local, code))
-    if gate:
-        with invites.editing() as book:
-            book.addresses = list(map(str, addresses))
+    endpoints = Door(shared, Invite(local, code))
+    if auth:
+        with invites.editing() as invite_file:
+            invite_file.addresses = list(map(str, addresses))
     if shared and not address.is_loopback:
-        _write_invite(run.record.folder.path / "invite", door.invites[0])
+        _write_invite(run.folder.path / "invite", endpoints.invites[0])
     if access.invite_file:
         remove_finished_marker(access.invite_file)
-        _write_invite(access.invite_file, door.invites[0])
+        _write_invite(access.invite_file, endpoints.invites[0])
 
     await server.start()
-    review = asyncio.create_task(service.review_invites())
+    revocations = asyncio.create_task(service.enforce_revocations())
     try:
         if not (secure or address.is_loopback):
             run.events.say(
@@ -131,21 +135,21 @@ async def serve(
                 "model and change it, and nothing is encrypted.",
                 about="insecure",
             )
-        on_open(door)
+        on_open(endpoints)
         await run.execute()
         finished = service.finish()
         if access.invite_file:
             write_finished_marker(access.invite_file, finished)
         status.announce_result(run)
         await asyncio.sleep(linger)
-        await service.delivered()
+        await service.wait_for_final_models()
     except Exception as error:
         service.stop(f"it stopped. {error}")
         raise
     finally:
-        review.cancel()
+        revocations.cancel()
         service.stop("it is stopping")
-        await server.stop(LAST_WORD_SECONDS)
+        await server.stop(LAST_MESSAGE_SECONDS)
 
 
 def _write_invite(path: Path, invite: Invite) -> None:
@@ -156,7 +160,7 @@ def _write_invite(path: Path, invite: Invite) -> None:
 
 
 def _allow_many_sockets() -> None:
-    """The usual soft limit, 256 on macOS and 1,024 on Linux, is soon used up by idle strangers."""
+    """Raise the limit on open files, which idle connections would otherwise soon use up."""
     if sys.platform != "win32":
         import resource
 

@@ -1,4 +1,4 @@
-"""The gRPC service: who may call it, and the life of each call."""
+"""The gRPC service, which admits clients and runs each one's stream."""
 
 import asyncio
 import time
@@ -24,33 +24,38 @@ from .stream import ClientStream, serialize
 
 SERVICE = "fedloom.Federation"
 FIRST_MESSAGE_SECONDS = 10
-LAST_WORD_SECONDS = 2
-REVIEW_SECONDS = 1  # between looks at which invites are revoked
-SEAT_SECONDS = 15  # for which a client waits for its invite: a cut link is noticed within 13
-SLOWEST_LINK = 100_000  # bytes a second, at which the final model still arrives
+LAST_MESSAGE_SECONDS = 2  # How long the last message of a stream may take to leave.
+REVOCATION_CHECK_SECONDS = 1
+# How long a client waits for its invite to be free. A cut link is noticed within 13 seconds.
+INVITE_WAIT_SECONDS = 15
+MIN_BYTES_PER_SECOND = 100_000  # The slowest link on which the final model still arrives.
 REVOKED = "This client's invite is revoked"
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Service:
-    def __init__(self, run: Run, share_data: bool, gate: Gate | None = None) -> None:
-        self.run, self._gate = run, gate
+    """The handlers of the gRPC calls: Join, Status and the health check."""
+
+    def __init__(self, run: Run, share_data: bool, auth: Gate | None = None) -> None:
+        self.run = run
+        self._auth = auth
         self._export = run.problem.export if share_data else None
         self._streams: set[ClientStream] = set()
-        self._last_word: Callable[[ClientStream], None] | None = None
+        self._final_action: Callable[[ClientStream], None] | None = None
         if run.finished:
             self.finish()
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        # Join has no serialiser, as a stream writes bytes.
+        """Register the handlers with a gRPC server."""
+        # Join has no serializer, because its streams write bytes.
         join: Any = grpc.stream_stream_rpc_method_handler(self.Join, pb.ClientMessage.FromString)
         status = grpc.unary_unary_rpc_method_handler(
             self.Status, pb.StatusRequest.FromString, pb.Snapshot.SerializeToString
         )
         # On the wire a unary call is a stream of one. Reading it as a stream allows a deadline.
         check = grpc.stream_unary_rpc_method_handler(
-            self._check,
+            self._health_check,
             health_pb2.HealthCheckRequest.FromString,
             health_pb2.HealthCheckResponse.SerializeToString,
         )
@@ -59,7 +64,7 @@ class Service:
         server.add_generic_rpc_handlers([federation, health])
 
     def finish(self) -> Finished:
-        """Tell every client, now and from now on, that the run is finished."""
+        """Tell every client that the run has finished, including those that connect later."""
         finished = Finished(
             run=self.run.checkpoint.run,
             result=status.result(self.run),
@@ -70,21 +75,23 @@ class Service:
         self._end_all(lambda stream: stream.finish(finished, model))
         return finished
 
-    async def delivered(self) -> None:
-        """Wait for the clients to which the final model is on its way."""
+    async def wait_for_final_models(self) -> None:
+        """Wait until each client that is being sent the final model has received it."""
         while stream := next((each for each in self._streams if each.final_model_bytes), None):
             await stream.closed.wait()
 
     def stop(self, reason: str) -> None:
+        """Close every stream with this reason, unless the run has finished."""
         goodbye = pb.Goodbye(reason=sanitize(reason))
         self._end_all(lambda stream: stream.end(goodbye=goodbye))
 
-    def _end_all(self, last_word: Callable[[ClientStream], None]) -> None:
-        self._last_word = self._last_word or last_word
+    def _end_all(self, final_action: Callable[[ClientStream], None]) -> None:
+        self._final_action = self._final_action or final_action
         for stream in self._streams:
-            self._last_word(stream)
+            self._final_action(stream)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.Snapshot:
+        """Return a snapshot of the run's progress."""
         try:
             snapshot: pb.Snapshot = wire.to_proto(status.snapshot(self.run))
             return snapshot
@@ -92,7 +99,8 @@ class Service:
             await context.abort(grpc.StatusCode.INTERNAL, self._report_bug(error))
 
     async def Join(self, messages: AsyncIterator[pb.ClientMessage], context: Context) -> None:
-        hello = (await _first(context)).hello
+        """Admit a client if its protocol and its invite are valid, and serve its stream."""
+        hello = (await _first_message(context)).hello
         if hello.protocol_version != wire.PROTOCOL_VERSION:
             goodbye = pb.Goodbye(
                 cause=pb.Goodbye.PROTOCOL,
@@ -108,30 +116,33 @@ class Service:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
         else:
             stream = ClientStream(self.run, hello, self._export, context.invocation_metadata())
-            if reason := await self._vouch(stream, context):
+            if reason := await self._check_invite(stream, context):
                 text = f"Turned away {stream.client.name}. {reason}."
                 self.run.events.say("rejection", text, client=stream.client.name, cause=reason)
                 goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=reason)
                 await context.write(serialize(goodbye=goodbye))
             else:
-                await self._converse(stream, context)
+                await self._run_stream(stream, context)
 
-    async def _vouch(self, stream: ClientStream, context: Context) -> str | None:
-        """Give a client its invite's name. Returns the reason, if it cannot have that seat."""
-        gate, client = self._gate, stream.client
-        if not gate:
+    async def _check_invite(self, stream: ClientStream, context: Context) -> str | None:
+        """Give a client the name on its invite, or return the reason to turn it away."""
+        auth = self._auth
+        client = stream.client
+        if not auth:
             return None
-        if not (named := gate.named(stream.metadata)):
-            client.name = gate.unvouched(client.name)
-            return None if gate.admits(stream.metadata) else REVOKED
-        client.name, client.vouched = named.name, True
-        await gate.note_visit(named)
+        if not (named := auth.named(stream.metadata)):
+            client.name = auth.unvouched(client.name)
+            return None if auth.admits(stream.metadata) else REVOKED
+        client.name = named.name
+        client.vouched = True
+        await auth.note_visit(named)
 
         def is_taken() -> bool:
             others = (s.client for s in self._streams if s.client.lease != client.lease)
             return any(other.vouched and other.name == client.name for other in others)
 
-        deadline, in_use = time.monotonic() + SEAT_SECONDS, "Another client is using this invite"
+        deadline = time.monotonic() + INVITE_WAIT_SECONDS
+        in_use = "Another client is using this invite"
         if is_taken():
             await context.write(
                 serialize(notice=pb.Notice(text=f"{in_use}. Waiting for it to go."))
@@ -140,19 +151,19 @@ class Service:
             if time.monotonic() > deadline:
                 return f"{in_use}, which is good for one at a time"
             await asyncio.sleep(0.2)
-        return None if gate.admits(stream.metadata) else REVOKED
+        return None if auth.admits(stream.metadata) else REVOKED
 
-    async def review_invites(self) -> None:
-        """Put out whoever has an invite that is revoked, until cancelled."""
-        while gate := self._gate:
-            await asyncio.sleep(REVIEW_SECONDS)
-            gate.refresh()
-            for stream in [s for s in self._streams if not gate.admits(s.metadata)]:
+    async def enforce_revocations(self) -> None:
+        """Disconnect the clients whose invites are revoked, until this task is cancelled."""
+        while auth := self._auth:
+            await asyncio.sleep(REVOCATION_CHECK_SECONDS)
+            auth.refresh()
+            for stream in [s for s in self._streams if not auth.admits(s.metadata)]:
                 goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=REVOKED)
                 stream.end(goodbye=goodbye)
                 self.run.driver.leave(stream.client, "its invite is revoked")
 
-    async def _converse(self, stream: ClientStream, context: Context) -> None:
+    async def _run_stream(self, stream: ClientStream, context: Context) -> None:
         @contextmanager
         def bugs_reported() -> Iterator[None]:
             try:
@@ -173,43 +184,44 @@ class Service:
         self._streams.add(stream)
         try:
             with bugs_reported():
-                if self._last_word:
-                    self._last_word(stream)
+                if self._final_action:
+                    self._final_action(stream)
                 else:
                     self.run.driver.join(stream.client, stream)
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if stream.final_model_bytes:  # It has the model when it closes the stream.
-                patience = self.run.driver.coordinator.limits.stall_timeout
+            if stream.final_model_bytes:  # The client closes the stream once it has the model.
+                timeout = self.run.driver.coordinator.limits.stall_timeout
                 await asyncio.wait(
-                    [reader], timeout=patience + stream.final_model_bytes / SLOWEST_LINK
+                    [reader], timeout=timeout + stream.final_model_bytes / MIN_BYTES_PER_SECOND
                 )
             elif stream.ended.is_set():
-                await asyncio.wait([writer], timeout=LAST_WORD_SECONDS)
+                await asyncio.wait([writer], timeout=LAST_MESSAGE_SECONDS)
         finally:
             self._streams.remove(stream)
             stream.closed.set()
             for task in tasks:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # A failed read or write is a departure like any other.
-            if not self._last_word:
+            if not self._final_action:
                 self.run.driver.leave(stream.client, stream.disconnect_reason())
 
     def _report_bug(self, error: Exception) -> str:
-        """Log an exception that gRPC would swallow. Returns what the caller may be told."""
-        frame, kind = traceback.extract_tb(error.__traceback__)[-1], type(error).__name__
+        """Log an exception that gRPC would swallow, and return what the caller may be told."""
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        kind = type(error).__name__
         place = f"{Path(frame.filename).name}:{frame.lineno}"
         text = f"The server met a bug of its own: {kind} at {place}."
         whole = "".join(traceback.format_exception(error))
         self.run.events.say("bug", text, error=kind, place=place, traceback=whole)
         return f"{text} Its log has the traceback."
 
-    async def _check(self, requests: object, context: Context) -> Any:
-        if (await _first(context)).service not in ("", SERVICE):
+    async def _health_check(self, requests: object, context: Context) -> Any:
+        if (await _first_message(context)).service not in ("", SERVICE):
             await context.abort(grpc.StatusCode.NOT_FOUND, "No such service.")
         return health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING)
 
 
-async def _first(context: Context) -> Any:
+async def _first_message(context: Context) -> Any:
     message = None
     with suppress(TimeoutError):
         message = await asyncio.wait_for(context.read(), FIRST_MESSAGE_SECONDS)

@@ -12,9 +12,9 @@ from fedloom.common.errors import Refused
 from fedloom.common.federation import PartialSum
 from fedloom.common.updates import layout as layouts
 from fedloom.common.updates.checks import Bounds, checked_delta
-from fedloom.common.updates.in_place import TYPES, Encoded, views_of
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode, encode, weights_of
+from fedloom.common.updates.zero_copy import TYPES, Encoded, views_of
 from fedloom.server.aggregation.update_metrics import add_to_drift, client_drift
 
 KINDS = st.tuples(st.sampled_from(list(TYPES.values())), st.lists(st.integers(0, 3), max_size=3))

@@ -14,8 +14,8 @@ from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.federation import PartialSum
 from fedloom.common.settings import Experiment, MachineSettings
 from fedloom.common.updates.layout import BLOCK
-from fedloom.lab.simulation.jobs import Setup
 from fedloom.lab.simulation.ray_pool import RayPool
+from fedloom.lab.simulation.work_items import WorkerSetup
 from fedloom.server.aggregation.update_metrics import add_to_drift, client_drift
 
 ADDRESS = "127.0.0.1:6379"
@@ -65,7 +65,7 @@ def ray(monkeypatch):
 
 @dataclass
 class Echo:
-    setup: Setup
+    setup: WorkerSetup
 
     def __call__(self, material):
         return self.setup
@@ -85,7 +85,7 @@ async def test_a_job_reserves_the_gpu_that_it_uses(
 ):
     ray.resources, machine = resources, machine.model_copy(update={"device": device})
     pool = RayPool(ADDRESS, None, machine)
-    setup = await pool.run(Echo(Setup.of(Experiment.pick({"dataset": "digits"}), machine)))
+    setup = await pool.run(Echo(WorkerSetup.of(Experiment.pick({"dataset": "digits"}), machine)))
     assert (ray.options["num_gpus"], pool.size, setup.machine.device) == (gpus, size, in_job)
 
 
@@ -119,11 +119,11 @@ def test_the_wrong_kind_of_address_is_told_the_right_ones(ray):
 
 
 async def test_no_path_of_one_system_is_sent_to_the_nodes(ray, machine, monkeypatch):
-    setup = Setup.of(Experiment.pick({"dataset": "digits", "init": "first.pt"}), machine)
+    setup = WorkerSetup.of(Experiment.pick({"dataset": "digits", "init": "first.pt"}), machine)
     material = setup.material()
     setup = replace(setup, dataset=replace(setup.dataset, root=Path("photos")))
     material = replace(material, source=replace(material.source, dataset=setup.dataset))
-    monkeypatch.setattr(Setup, "material", lambda self: material)
+    monkeypatch.setattr(WorkerSetup, "material", lambda self: material)
 
     assert await RayPool(ADDRESS, None, machine).run(Echo(setup)) == setup
     native = type(Path()).__name__.encode()
@@ -140,7 +140,7 @@ class Summing(Echo):
 
 
 async def test_a_partial_sum_comes_back_at_its_own_size(ray, machine):
-    job = Summing(Setup.of(Experiment.pick({"dataset": "digits"}), machine))
+    job = Summing(WorkerSetup.of(Experiment.pick({"dataset": "digits"}), machine))
     drift = await RayPool(ADDRESS, None, machine).run(job)
     assert len(ray.answered) == pytest.approx(4 * 8 * BLOCK, rel=0.01)
     add_to_drift(drift, torch.zeros(8 * BLOCK, dtype=torch.float64), 8 * BLOCK)

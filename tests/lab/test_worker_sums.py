@@ -12,12 +12,12 @@ from torch.utils.data import TensorDataset
 import fedloom
 from fedloom.common.settings import Experiment, OutputSettings, UpdateLimits
 from fedloom.common.tasks.problem import load_problem
-from fedloom.common.updates import in_place
-from fedloom.common.updates.in_place import Encoded
+from fedloom.common.updates import zero_copy
+from fedloom.common.updates.zero_copy import Encoded
 from fedloom.lab.simulation import client_rounds, virtual_clients
-from fedloom.lab.simulation.jobs import Setup
 from fedloom.lab.simulation.timing import assign_to_workers
 from fedloom.lab.simulation.virtual_clients import simulate, simulation_limits
+from fedloom.lab.simulation.work_items import WorkerSetup
 from fedloom.server.coordination.driver import Driver
 from fedloom.server.setup import open_run
 from support import events, metrics
@@ -39,7 +39,7 @@ async def simulated(out, machine, workers, **settings):
     with open_run(
         experiment, problem, simulation_limits(UpdateLimits()), machine, OutputSettings(out=out)
     ) as run:
-        await simulate(run, pool, Setup.of(experiment, machine))
+        await simulate(run, pool, WorkerSetup.of(experiment, machine))
     return pool, [row | {"seconds": None} for row in metrics(out)]
 
 
@@ -84,7 +84,7 @@ async def test_updates_that_are_needed_singly_come_so_longest_first(tmp_path, ma
 
 async def test_a_simulation_encodes_no_tensor(tmp_path, machine, monkeypatch):
     monkeypatch.delattr(Encoded, "__getitem__")
-    monkeypatch.delattr(in_place, "views_of")
+    monkeypatch.delattr(zero_copy, "views_of")
     pool, rows = await simulated(tmp_path, machine, 2, holdout=0.2, compare_alone=True, rounds=1)
     assert rows[-1]["participants"] == "10" and int(rows[-1]["bytes_up"]) > 0
     assert all(isinstance(t, torch.Tensor) for job in pool.jobs for t in job.model.tensors.values())

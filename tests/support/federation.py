@@ -13,7 +13,7 @@ from torch import nn
 
 from fedloom.client.home import Home
 from fedloom.client.privacy.masking import Masker
-from fedloom.client.setup import make_workload, trainer_kind
+from fedloom.client.setup import make_workload, trainer_class
 from fedloom.client.transport.join import join
 from fedloom.client.transport.worker import Wishes, Worker
 from fedloom.client.workload import Holding, Workload
@@ -143,7 +143,7 @@ class Federation:
 
     def load(self, welcome, *_):
         experiment = welcome.experiment
-        trainer = trainer_kind(self.task, experiment)(self.task, experiment, self.strategy, CPU)
+        trainer = trainer_class(self.task, experiment)(self.task, experiment, self.strategy, CPU)
         shard, federation = welcome.shard, self
 
         class Watched(Workload):

@@ -1,4 +1,4 @@
-"""Codecs: an update to bytes and back, with both halves in one file."""
+"""Codecs, which turn a client's update into the tensors to upload, and back on the server."""
 
 from ...parts import find_part
 from ...settings import CompressionSettings
@@ -8,6 +8,6 @@ from .codec import Codec
 
 
 def build_codec(layout: Layout, settings: CompressionSettings, strategy: FedAvg) -> Codec:
-    """The one that `--compress` names."""
-    name = "weights" if settings.compress == "none" else settings.compress
+    """Build the codec that `--compress` names."""
+    name = "uncompressed" if settings.compress == "none" else settings.compress
     return find_part(__name__, name, Codec)(layout, settings, strategy)

@@ -1,7 +1,7 @@
-"""The base of the codecs that shrink an upload. Each says only how to pack and unpack a vector.
+"""The base class of the codecs that shrink an upload. Each defines how to pack and unpack a vector.
 
-That vector is the change to the parameters, which is small and centred on zero. Buffers and a
-strategy's extras travel as they are.
+That vector is the change to the parameters, which is small and centered on zero. Buffers and a
+strategy's extras are sent as they are.
 
 A codec that loses much sets `feedback`, and a client then adds what was lost to its next update
 (Karimireddy et al., 2019, "Error Feedback Fixes SignSGD and other Gradient Compression Schemes").
@@ -16,24 +16,26 @@ from torch import Tensor
 from ...errors import Refused
 from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta
+from ..client_round import Trained, Turn
 from ..layout import Flat, attach_extras
-from ..turn import Trained, Turn
 from ..weights import Weights
 from .codec import Codec
 
 PACKED = ".packed."
-OVERHEAD = 1024  # bytes by which a tiny model can grow from being packed
+OVERHEAD = 1024  # The number of bytes by which packing can enlarge a tiny model.
 
 
 class Compression(Codec):
+    """A codec that compresses the change to the parameters, with optional error feedback."""
+
     feedback: ClassVar[bool] = False
 
     def pack(self, delta: Tensor) -> Weights:
-        """The tensors that travel in place of `delta`, a float32 vector."""
+        """Compress a float32 vector to the tensors that are sent in its place."""
         raise NotImplementedError
 
     def unpack(self, packed: Weights, size: int) -> Tensor:
-        """The float32 vector again. `packed` comes from the network: read it through `take`."""
+        """Restore the float32 vector. `packed` is untrusted, so read it with `take`."""
         raise NotImplementedError
 
     @property
@@ -41,8 +43,10 @@ class Compression(Codec):
         return self.layout.max_bytes + OVERHEAD
 
     def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
-        layout, whole = self.layout, attach_extras(trained.new, trained.extras)
-        checked_delta(whole, trained.old, layout, Bounds(math.inf, math.inf))  # Packing hides NaN.
+        layout = self.layout
+        whole = attach_extras(trained.new, trained.extras)
+        # Packing would hide a NaN from the server, so the client checks for one.
+        checked_delta(whole, trained.old, layout, Bounds(math.inf, math.inf))
         delta = layout.flatten(trained.new) - layout.flatten(trained.old)
         if "residual" in turn.kept:
             delta += turn.kept["residual"]
@@ -52,14 +56,15 @@ class Compression(Codec):
         return {PACKED + name: tensor for name, tensor in packed.items()} | rest, kept
 
     def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Flat:
-        layout, rest = self.layout, dict(upload)
+        layout = self.layout
+        rest = dict(upload)
         packed = {n.removeprefix(PACKED): rest.pop(n) for n in list(rest) if n.startswith(PACKED)}
         new = layout.unflatten(layout.flatten(old) + self.unpack(packed, layout.parameter_count))
         return checked_delta(rest | new, old, layout, bounds)
 
 
 def take(packed: Weights, name: str, dtype: torch.dtype, size: int | None) -> Tensor:
-    """The vector `name`, if it has this type and, unless that is None, this size."""
+    """Return the vector `name` from an upload, or raise Refused if its type or size is wrong."""
     tensor = packed.get(name)
     if tensor is None or tensor.dtype != dtype or tensor.shape != (size or tensor.numel(),):
         raise Refused(f"tensor {PACKED}{name} is missing or misshapen")

@@ -1,4 +1,4 @@
-"""Half precision: half the bytes, and too little lost to be worth feeding back."""
+"""Compression to half precision, which loses too little to need error feedback."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,9 @@ from ..weights import Weights
 from .compression import Compression, take
 
 
-class Half(Compression):
+class Float16(Compression):
+    """Uploads the update as float16, in half the bytes."""
+
     def pack(self, delta: Tensor) -> Weights:
         return {"values": delta.half()}
 

@@ -1,4 +1,4 @@
-"""One byte a value: each block of 256 values as multiples of a 127th of its largest."""
+"""Quantization to one byte for each value."""
 
 import math
 from typing import ClassVar
@@ -13,7 +13,9 @@ BLOCK = 256
 
 
 class Int8(Compression):
-    levels: ClassVar[int] = 127  # on each side of zero
+    """Quantizes each block of 256 values to multiples of 1/127 of the block's largest value."""
+
+    levels: ClassVar[int] = 127  # The number of steps on each side of zero.
 
     def pack(self, delta: Tensor) -> Weights:
         blocks = _blocks(delta)

@@ -1,6 +1,6 @@
-"""Only the largest values, as multiples of a 7th of their block's largest, deflated.
+"""Top-k sparsification, which uploads only the largest values of an update.
 
-It spends its bytes on many coarse values rather than on few exact ones with their indices.
+It spends its bytes on many coarse values rather than on a few exact ones with their indices.
 """
 
 import math
@@ -17,14 +17,17 @@ from .int8 import Int8
 
 
 class TopK(Int8):
+    """Keeps the largest values, quantizes them to 7 steps on each side, and deflates the result."""
+
     levels = 7
     feedback = True
 
     def pack(self, delta: Tensor) -> Weights:
-        size, dropped = delta.abs(), len(delta) - math.ceil(self.settings.topk_ratio * len(delta))
-        least = float(np.partition(size.numpy(), dropped)[dropped])
-        packed = super().pack(delta * (size >= least))
-        # The zeros mark the places, and cost about a bit each or, in long runs, far less.
+        magnitudes = delta.abs()
+        dropped = len(delta) - math.ceil(self.settings.topk_ratio * len(delta))
+        threshold = float(np.partition(magnitudes.numpy(), dropped)[dropped])
+        packed = super().pack(delta * (magnitudes >= threshold))
+        # The zeros stand in for indices. Each costs about a bit, and far less in a long run.
         deflater = zlib.compressobj(strategy=zlib.Z_RLE)
         stream = deflater.compress(packed["values"].numpy().tobytes()) + deflater.flush()
         return packed | {"values": torch.frombuffer(bytearray(stream), dtype=torch.uint8)}

@@ -1,17 +1,16 @@
-"""The plain codec: the trained weights as they are, and the strategy's extras beside them.
-
-Nothing is sent that the server can work out, bit for bit, from the rest.
-"""
+"""The default codec, which uploads the trained weights and the strategy's extras as they are."""
 
 from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta
+from ..client_round import Trained, Turn
 from ..layout import Flat, attach_extras, detach_extras
-from ..turn import Trained, Turn
 from ..weights import Weights, same_bits
 from .codec import Codec
 
 
-class PlainWeights(Codec):
+class Uncompressed(Codec):
+    """Uploads the weights, without tied or derived tensors that the server can reconstruct."""
+
     def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
         tensors = attach_extras(trained.new, trained.extras)
         derived = self._derived(tensors, trained.old)
@@ -31,5 +30,5 @@ class PlainWeights(Codec):
         try:
             delta = self.layout.flatten(new) - self.layout.flatten(old)
             return attach_extras({}, self.strategy.derived_extras(delta, extras))
-        except (KeyError, RuntimeError):  # The upload is misshapen, and the checks will say where.
+        except (KeyError, RuntimeError):  # The upload is malformed, and the checks will say where.
             return {}
