@@ -26,7 +26,8 @@ import torch
 from fedloom.common.host import cpu_count
 from fedloom.common.settings import Experiment, MachineSettings
 from fedloom.common.settings.config import flag
-from fedloom.common.tasks.problem import load_problem
+from fedloom.common.tasks.data import LoadOptions
+from fedloom.common.tasks.registry import create_task
 from fedloom.common.updates.weights import weights_of
 from fedloom.lab.simulation.work_items import WorkerSetup
 
@@ -94,16 +95,15 @@ TINY = {"dataset": "digits", "clients": 4, "clients_per_round": 3, "model": "sma
 def export_shards(settings, machine, folder):
     """fedloom's shards and first weights, as files that the peers read."""
     experiment = Experiment.pick(settings)
-    problem, train = (
-        load_problem(experiment, machine),
-        WorkerSetup.of(experiment, machine).material(),
-    )
+    task = create_task(experiment)
+    data = task.load_server_data(LoadOptions(machine))
+    test = task.load_test(None, LoadOptions(machine))
     folder.mkdir(exist_ok=True)
     for shard in range(experiment.data.clients):
-        rows, source = problem.split.rows(shard), train.source
+        rows, source = data.partition.rows(shard), data.train
         np.savez(folder / f"{shard}", pixels=source.images.pixels[rows], labels=source.labels[rows])
-    np.savez(folder / "test", pixels=problem.test.pixels, labels=problem.test.labels)
-    model = problem.task.initial_model(experiment.schedule.seed)
+    np.savez(folder / "test", pixels=test.images.pixels, labels=test.labels)
+    model = task.initial_model(experiment.schedule.seed)
     torch.save(weights_of(model), folder / "model.pt")
 
 

@@ -33,8 +33,9 @@ def _server(parameters, clients, rounds, folder, pipe):
         OutputSettings,
         ServerLimits,
     )
-    from fedloom.common.tasks.problem import Problem
-    from fedloom.common.tasks.task import Task
+    from fedloom.common.tasks.data import ServerData
+    from fedloom.common.tasks.registry import create_task
+    from fedloom.common.tasks.user_code import UserCode
     from fedloom.server.setup import open_run
     from fedloom.server.transport.listener import serve
 
@@ -42,12 +43,13 @@ def _server(parameters, clients, rounds, folder, pipe):
 
     row = Batch((torch.zeros(1, parameters // 1000), torch.zeros(1, 1000)), 1)
     test = Shard(np.arange(1), lambda *_: iter([row]))
-    task = Task(lambda: torch.nn.Linear(parameters // 1000, 1000), torch.nn.functional.mse_loss)
-    problem = Problem(task, test, {"all": [10] * clients}, "hash")
-    experiment = Experiment.pick({"clients": clients, "fraction": 1, "rounds": rounds})
+    code = UserCode(lambda: torch.nn.Linear(parameters // 1000, 1000), torch.nn.functional.mse_loss)
+    settings = {"dataset": "private", "clients": clients, "fraction": 1, "rounds": rounds}
+    task = create_task(Experiment.pick(settings | {"holdout": 0}), code)
+    data = ServerData(test, {"all": [10] * clients}, "hash")
     limits = ServerLimits(wait_for_all=clients > 4)
     with open_run(
-        experiment, problem, limits, MachineSettings(device="cpu"), OutputSettings(out=folder)
+        task, data, limits, MachineSettings(device="cpu"), OutputSettings(out=folder)
     ) as run:
         asyncio.run(
             serve(

@@ -74,7 +74,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
                     run.client_errors.record,
                 )
 
-        if run.problem.task.is_own:  # Were too many clients to fail theirs, it would wait for ever.
+        if run.task.is_custom:  # Were too many clients to fail theirs, it would wait for ever.
             setup = WorkerSetup.of(run.experiment, machine)
             with closing(ThreadPool(setup.material())) as pool:
                 asyncio.run(preflight_all(run, pool, setup))

@@ -65,13 +65,15 @@ def conclude(
             else:
                 row |= columns(name, len(data), scores)
     workload.take_on(sent.model, sent.state)
-    if workload.trainer.experiment.is_personal and not sent.state:
+    trainer = workload.trainer
+    is_personal = trainer.model.layout.personal or trainer.strategy.overrides("personal")
+    if is_personal and not sent.state:
         warn("This client has no personal tensors of this run, so the model is the global one.")
     rows = {each["round"]: each for each in earlier if each["round"] < sent.round}
     return Outcome(
         workload.trainer.model.module.eval(),
         [*rows.values(), row],
-        workload.data.schema,
+        workload.trainer.task.spec.schema,
         sites,
         workload.trainer.task.tuning,
     )

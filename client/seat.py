@@ -50,7 +50,7 @@ class Seat:
         self.state: bytes | None = b""  # the last that it knows to have counted
         self.history: list[Row] = []  # its scores on its holdout
         self.sites: list[Row] = []  # its row of sites.csv, once it has compared
-        owner = origin_of(workload.trainer.experiment).owner(welcome.shard, workload.key)
+        owner = workload.key if workload.trainer.task.has_private_data else welcome.shard
         self._store = StateStore(home.root, welcome.run, welcome.shard, owner)
         home.occupy(self._store.folder)
         self._site = home.site(welcome.run, workload.key)
@@ -58,7 +58,7 @@ class Seat:
         self._is_private = trainer.experiment.data.dataset == PRIVATE
         slow = precision_warnings(trainer.experiment.training.precision, trainer.device)
         for line in (
-            *workload.data.findings,
+            *workload.data.notes,
             *slow,
             *(announcement(workload) if self._is_private else ()),
         ):
@@ -67,11 +67,10 @@ class Seat:
     def ready(self, welcome: Welcome) -> Ready:
         """The answer to each Welcome."""
         workload, data, model = self.workload, self.workload.data, self.workload.trainer.model
-        origin = origin_of(workload.trainer.experiment)
         salted = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
         tells_hash = self._is_private and workload.disclosure.by_name and data.digest
         return Ready(
-            samples=origin.declared_size(len(data.shard), workload.weight),
+            samples=workload.weight if self._is_private else len(data.shard),
             partition_hash=data.partition_hash,
             tensors=model.layout.signature(weights_of(model.module)),
             class_counts=list(data.class_counts) if workload.disclosure.by_name else [],
@@ -100,7 +99,7 @@ class Seat:
                 self._warn(error)
         elif answer.comparison:
             self.sites = [row := comparison.row_of("this site", answer.comparison)]
-            for line in comparison.in_full(row):
+            for line in comparison.describe_for_site(row):
                 self._say(line)
             with suppress(OSError):
                 self._store.keep_file(comparison.FILE, comparison.as_csv(self.sites))

@@ -53,7 +53,8 @@ from .privacy.records import RecordTrainer
 from .privacy.terms import check_run
 from .table import Informant, informant
 from .trainer import CustomFitTrainer, Trainer
-from .workload import Holding, Workload
+from .workload import Workload
+from ..common.tasks.data import ClientData
 
 
 def load_workload(
@@ -109,9 +110,7 @@ def load_workload(
         raise Unfit(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)
     if needs_preflight(task) and not welcome.is_over:
         run_preflight(build_trainer(task, machine), data.shard, data.holdout, data.test)
-    old = {("findings" if name == "notes" else name): v for name, v in vars(data).items()}  # shim
-    data: Any = Holding(**old, schema=task.spec.schema)  # type: ignore  # noqa  # shim
-    return make_workload(trainer, data, Masker(), ledger, on_progress)  # type: ignore  # noqa
+    return make_workload(trainer, data, Masker(), ledger, on_progress)
 
 
 def build_trainer(task: Task, machine: MachineSettings) -> Trainer:
@@ -130,7 +129,7 @@ def trainer_class(task: Task, experiment: Experiment) -> type[Trainer]:
 
 def make_workload(
     trainer: Trainer,
-    data: Holding,
+    data: ClientData,
     masker: Masker,
     ledger: Ledger | None = None,
     on_progress: OnProgress = lambda *_: None,
@@ -196,7 +195,7 @@ def _client_task(
 ) -> Task:
     """Build the server's task, with this client's own model and column names in its settings."""
     experiment = welcome.experiment
-    spec = TaskSpec.decode(_old_spec(welcome), pretrained)
+    spec = TaskSpec.decode(welcome.task_spec, pretrained)
     task_class = choose_task(experiment, code, spec.kind)
     if not task_class.accepts_user_code:
         code.refuse_with_built_in_task()
@@ -261,7 +260,7 @@ def _as_attacker(honest: Workload) -> Workload:
     attack = trainer.experiment.attack
     size = trainer.model.layout.parameter_count
     note = f"This client is one of the run's attackers ({attack.attack})."
-    data = replace(honest.data, findings=[*honest.data.findings, note])
+    data = replace(honest.data, notes=[*honest.data.notes, note])
     transforms = [*honest.transforms]
     if attack.attack == "label-flip":
         classes = _count_classes(trainer, data.shard)
@@ -287,20 +286,3 @@ def _count_classes(trainer: Trainer, shard: Shard) -> int:
         logits = find_logits(forward(trainer.model.module.eval(), batch.content).outputs)
         return logits.shape[1] if logits is not None and logits.ndim > 1 else 0
     return 0
-
-
-def _old_spec(welcome: Any) -> str:  # shim
-    if spec := getattr(welcome, "task_spec", ""):
-        return str(spec)
-    settings = welcome.experiment
-    kind = "PretrainedImageTask" if settings.model.pretrained else "ImageTask"
-    kind = "" if settings.is_table else kind if welcome.classes else "CustomTask"
-    fields = {"kind": kind, "classes": welcome.classes, "schema_text": welcome.schema}
-    return str(__import__("json").dumps(fields | {"options": {}}))
-
-
-def make_trainer(experiment: Any, machine: Any, dataset: Any, code: Any) -> Trainer:  # shim
-    return build_trainer(code.task(experiment, dataset, ()), machine)  # shim
-
-
-from .setup import trainer_class as trainer_kind  # noqa  # shim

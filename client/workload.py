@@ -37,7 +37,7 @@ from ..common.messages import (
 from ..common.privacy.disclosure import Disclosure
 from ..common.statistics import find_statistic
 from ..common.tables.schema import Schema
-from ..common.tasks.origin import origin_of
+from ..common.tasks.data import ClientData
 from ..common.updates.client_round import Trained, Turn
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.transforms import Transform
@@ -47,22 +47,6 @@ from .memory import Memory
 from .privacy.ledger import Ledger
 from .privacy.masking import Masker
 from .trainer import Trainer
-
-
-@dataclass(frozen=True)
-class Holding:
-    """The data that a client has."""
-
-    index: int  # its shard's number
-    shard: Shard
-    holdout: Shard | None = None
-    partition_hash: str = ""
-    class_counts: Sequence[int] = ()  # only of private data, which the server cannot count
-    test: Shard | None = None  # its own, whose scores it never sends
-    numbering: Mapping[str, int] = field(default_factory=dict)  # each class's label, if known
-    schema: Schema | None = None  # of a table
-    findings: Sequence[str] = ()  # lines on what it holds, for this client's terminal only
-    digest: str = ""  # of private data, to tell it from other data
 
 
 @dataclass(frozen=True)
@@ -78,7 +62,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Workload:
-    data: Holding
+    data: ClientData
     trainer: Trainer
     transforms: Sequence[Transform]
     codec: Codec
@@ -90,7 +74,7 @@ class Workload:
     def key(self) -> int:
         """What its randomness derives from, with the seed and the round."""
         index, shard = self.data.index, self.data.shard
-        return origin_of(self.trainer.experiment).key(index, shard) if shard else index
+        return self.trainer.task.client_key(index, shard) if shard else index
 
     @property
     def weight(self) -> int:
@@ -105,7 +89,7 @@ class Workload:
         `state` is from the client's last accepted round, and is None if it is lost.
         """
         try:
-            with self.trainer.task.alone():
+            with self.trainer.task.rng_lock():
                 answer = self._work(request, state, on_step)
         except (BudgetSpent, InputError):  # No later round would go any better.
             raise

@@ -52,14 +52,13 @@ class Welcome:
     settings: str = "{}"  # JSON, from `encode_settings`.
     partition_hash: str = ""  # A fingerprint of the training data and its split.
     shares_data: bool = False  # Whether the server sends a client its shard on request.
-    classes: list[str] = field(default_factory=list)  # In the order of their labels.
     has_task: bool = False  # Whether the run has a task file, of which a client needs a copy.
     # The label of each class in a user's data set, as far as the server's data shows.
     numbering: dict[str, int] = field(default_factory=dict)
     is_over: bool = False  # Whether the run has finished, so that the shard need not be loaded.
-    # The text of a table's schema.toml. It is empty until the sites have agreed on one, and they
-    # are then welcomed a second time.
-    schema: str = ""
+    # The task's `TaskSpec`, as JSON. Until the sites have agreed on a table's schema, it has none,
+    # and they are then welcomed a second time.
+    task_spec: str = ""
     base_sha256: str = ""  # The checksum of a pretrained model's configuration and tokenizer.
     frozen_key: str = ""  # A name for the frozen tensors that is the same in every run.
 

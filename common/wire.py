@@ -224,7 +224,3 @@ class SendQueue(Generic[T]):
         for message in batch or ():
             await write(message)
         return batch is not None
-
-
-as_dict = dataclasses.asdict  # TEMPORARY
-from .messages import run_tag  # noqa  # shim

@@ -36,9 +36,10 @@ OnTrained = Callable[[int, str, str], None]
 
 
 class LocalClients:
-    """Client processes that are started early, and wait until they are told where the server is.
+    """Client processes that start early, and wait until they are told where the server is.
 
-    Create them before this process uses gRPC, a GPU or threads, since none of those survives a fork.
+    Create them before this process uses gRPC, a GPU or threads, since none of those survives a
+    fork.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class LocalClients:
 
 
 class _ReportingWorker(Worker):
-    """A client that reports its training errors to the launcher, as they must not be sent over gRPC."""
+    """A client that reports its tracebacks to the launcher, as they must not be sent over gRPC."""
 
     pipe: Connection
 

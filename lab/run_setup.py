@@ -10,7 +10,6 @@ from ..common.device import choose_device
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
 from ..common.strategies.fedavg import FedAvg
 from ..common.tasks.data import LoadOptions, ServerData
-from ..common.tasks.problem import Problem
 from ..common.tasks.registry import create_task
 from ..common.tasks.task import Task
 from ..common.tasks.user_code import UserCode
@@ -33,14 +32,14 @@ class PreparedRun:
         self, output: OutputSettings, limits: ServerLimits, *, keep_leases: bool = True
     ) -> AbstractContextManager[Run]:
         """Open and lock the run's folder, to start the run or to resume it."""
-        problem = Problem.of(self.task, self.data, self.machine, self.on_progress)
         return open_run(
-            self.task.experiment,
-            problem,
+            self.task,
+            self.data,
             limits,
             self.machine,
             output,
             self.strategy,
+            on_progress=self.on_progress,
             keep_leases=keep_leases,
         )
 

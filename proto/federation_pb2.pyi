@@ -79,7 +79,7 @@ class Claim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "classes", "has_task", "numbering", "is_over", "schema", "base_sha256", "frozen_key")
+    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,11 +93,10 @@ class Welcome(_message.Message):
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     PARTITION_HASH_FIELD_NUMBER: _ClassVar[int]
     SHARES_DATA_FIELD_NUMBER: _ClassVar[int]
-    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    TASK_SPEC_FIELD_NUMBER: _ClassVar[int]
     HAS_TASK_FIELD_NUMBER: _ClassVar[int]
     NUMBERING_FIELD_NUMBER: _ClassVar[int]
     IS_OVER_FIELD_NUMBER: _ClassVar[int]
-    SCHEMA_FIELD_NUMBER: _ClassVar[int]
     BASE_SHA256_FIELD_NUMBER: _ClassVar[int]
     FROZEN_KEY_FIELD_NUMBER: _ClassVar[int]
     run: str
@@ -106,14 +105,13 @@ class Welcome(_message.Message):
     settings: str
     partition_hash: str
     shares_data: bool
-    classes: _containers.RepeatedScalarFieldContainer[str]
+    task_spec: str
     has_task: bool
     numbering: _containers.ScalarMap[str, int]
     is_over: bool
-    schema: str
     base_sha256: str
     frozen_key: str
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., classes: _Optional[_Iterable[str]] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., schema: _Optional[str] = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ...) -> None: ...
 
 class ShardRequest(_message.Message):
     __slots__ = ()

@@ -12,7 +12,8 @@ from ..common.federation import Federation
 from ..common.job import Job, RunState
 from ..common.settings import Experiment
 from ..common.tables.schema import Schema
-from ..common.tasks.problem import Problem
+from ..common.tasks.data import ServerData
+from ..common.tasks.task import Task
 from ..common.text import pluralize
 from .coordination.driver import Driver
 from .coordination.event_summary import EventSummary
@@ -40,7 +41,8 @@ class PretrainedInfo:
 class RunPlan:
     """The data, the model and the jobs of a run. A table has no model until it has a schema."""
 
-    problem: Problem
+    task: Task
+    data: ServerData
     sample_counts: SampleCounts
     federation: Federation  # The driver, or a wrapper around it.
     budget: Budget
@@ -99,8 +101,14 @@ class Run:
         return RunState(checkpoint.state, checkpoint.metrics, checkpoint.notes)
 
     @property
-    def problem(self) -> Problem:
-        return self.plan.problem
+    def task(self) -> Task:
+        """The kind of data, with its model, its loss and its metrics."""
+        return self.plan.task
+
+    @property
+    def data(self) -> ServerData:
+        """The test set, and what the server knows about the training data."""
+        return self.plan.data
 
     @property
     def sample_counts(self) -> SampleCounts:
@@ -127,11 +135,6 @@ class Run:
     def trained(self) -> bool:
         """Whether the last round is done. Other jobs may still follow."""
         return bool(self.training_job and self.training_job.is_done(self.state))
-
-    @property
-    def stopped(self) -> StopTraining | None:
-        """Why `on_round` or a budget has ended the training early, if it has."""
-        return self.training_job.stopped if self.training_job else None
 
     @property
     def finished(self) -> bool:
@@ -169,7 +172,7 @@ class Run:
             self.events.say(
                 "start", f"Starting a run of {pluralize(rounds, 'round')}.", rounds=rounds
             )
-            for line in self.problem.warnings:
+            for line in self.data.warnings:
                 self.events.say("warning", line, about="schema")
             return
         number = self.checkpoint.state.round
@@ -194,5 +197,8 @@ class Run:
     def evaluator(self):  # type: ignore  # TEMPORARY
         return self.context.evaluator
 
+    @property
+    def problem(self):  # type: ignore  # TEMPORARY
+        from types import SimpleNamespace
 
-from .jobs.training import StopTraining as Stop  # noqa  # shim
+        return SimpleNamespace(findings=self.data.notes)

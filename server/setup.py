@@ -25,7 +25,8 @@ from ..common.settings.methods import COLLUDING_ATTACKS
 from ..common.strategies import build_strategy
 from ..common.strategies.fedavg import FedAvg
 from ..common.tables.schema import Schema
-from ..common.tasks.problem import Problem
+from ..common.tasks.data import ServerData
+from ..common.tasks.task import Task
 from ..common.updates.checks import Bounds
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
@@ -58,7 +59,9 @@ from .privacy.statement import statement_of
 from .privacy.unmasked_sums import SameOrDisjoint, UnmaskedSums
 from .privacy.unmasking import MaskedFederation, MaskedMean
 from .run import PretrainedInfo, Run, RunPlan
-from .soundness import refuse_unsound
+from .startup_checks import check_before_training
+from ..common.tasks.data import LoadOptions
+from ..common.data.catalog import OnProgress
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
 from .storage.run_folder import RunFolder
 
@@ -68,25 +71,28 @@ DISCLOSURES = {"central": CentralDisclosure, "local": LocalDisclosure}
 
 @contextmanager
 def open_run(
-    experiment: Experiment,
-    problem: Problem,
+    task: Task,
+    data: ServerData,
     limits: ServerLimits,
     machine: MachineSettings,
     output: OutputSettings,
     strategy: FedAvg | None = None,
     *,
+    on_progress: OnProgress = lambda *_: None,
     keep_leases: bool = True,
 ) -> Iterator[Run]:
     """Create or resume the run in the folder that `output` names, and lock it for the block.
 
     Without `keep_leases`, no shard is reserved across a restart: the clients end with the server.
     """
-    strategy = strategy or build_strategy(experiment.strategy)
+    experiment = task.experiment
+    strategy = strategy or task.build_strategy()
     path = output.out or Path("runs", experiment.folder_name())
-    if problem.with_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
-        problem = problem.with_schema(Schema.parse(saved.notes["schema"]))
+    if task.needs_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
+        task = task.with_schema(Schema.parse(saved.notes["schema"]))
+        data = task.load_server_data(LoadOptions(machine))
     # A model that cannot be used is refused before the folder is created.
-    initial = _initial_model(experiment, problem, strategy, limits, path)
+    initial = _initial_model(task, data, strategy, limits, path)
 
     with ExitStack() as stack:
         disclosure = DISCLOSURES.get(experiment.privacy.dp, Disclosure)()
@@ -95,7 +101,7 @@ def open_run(
 
         def before_save(checkpoint: Checkpoint) -> Checkpoint:
             counts = {name: row.copy() for name, row in run.sample_counts.counts.items()}
-            notes = checkpoint.notes | {"statement": statement_of(run)}
+            notes = checkpoint.notes | run.task.spec.to_notes() | {"statement": statement_of(run)}
             if run.context.components.layout.personal or strategy.overrides("personal"):
                 notes["personal"] = True
             return disclosure.checkpoint(replace(checkpoint, counts=counts, notes=notes))
@@ -103,7 +109,7 @@ def open_run(
         folder = stack.enter_context(closing(RunFolder(path, output, events, worker, before_save)))
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(events.listeners.clear)
-        checkpoint = _start(folder, experiment, problem, initial)
+        checkpoint = _start(folder, task, data, initial)
         coordinator = Coordinator(
             experiment.data.clients,
             experiment.min_clients,
@@ -114,12 +120,13 @@ def open_run(
             begun=checkpoint.state.round > 0,
         )
         driver = Driver(coordinator, events, worker, disclosure.wait)
-        has_sites = (problem.told or bool(problem.sites)) and not experiment.mode.centralised
+        has_sites = (data.clients_report_counts or bool(data.site_names)) and not experiment.mode.centralised
         planner = _Planner(
             experiment=experiment,
             strategy=strategy,
             limits=limits,
             machine=machine,
+            on_progress=on_progress,
             driver=driver,
             folder=folder,
             disclosure=disclosure,
@@ -138,8 +145,8 @@ def open_run(
             disclosure=disclosure,
             absentees=planner.absentees,
             client_errors=planner.client_errors,
-            plan=planner.plan(problem, initial),
-            plan_with_schema=partial(planner.plan_with_schema, problem),
+            plan=planner.plan(task, data, initial),
+            plan_with_schema=partial(planner.plan_with_schema, task),
         )
         del initial, checkpoint  # Otherwise their weights would stay in memory until the end.
         yield run
@@ -155,16 +162,25 @@ class _InitialModel:
 
 
 def _initial_model(
-    experiment: Experiment, problem: Problem, strategy: FedAvg, limits: ServerLimits, path: Path
+    task: Task, data: ServerData, strategy: FedAvg, limits: ServerLimits, path: Path
 ) -> _InitialModel:
-    if problem.with_schema:
+    experiment = task.experiment
+    if task.needs_schema:
         return _InitialModel(None, Layout(), {})
-    module = problem.task.initial_model(experiment.schedule.seed)
+    module = task.initial_model(experiment.schedule.seed)
     layout = Layout.of(module, experiment.strategy.personal)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
     if experiment.privacy.dp == "record":
-        refuse_coupling(module, bool(problem.task.fit))
-    refuse_unsound(experiment, problem, layout, strategy, limits)
+        refuse_coupling(module, bool(task.fit))
+    check_before_training(
+        experiment,
+        strategy,
+        layout,
+        limits,
+        task_parts=task.parts(task.code),
+        has_test_set=data.test is not None,
+        may_have_classes=bool(data.classes or data.clients_report_counts),
+    )
     # A resumed run does not need the file, unless sites are still to train alone from it.
     init = experiment.files.init
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
@@ -173,16 +189,16 @@ def _initial_model(
 
 
 def _start(
-    folder: RunFolder, experiment: Experiment, problem: Problem, initial: _InitialModel
+    folder: RunFolder, task: Task, data: ServerData, initial: _InitialModel
 ) -> Checkpoint:
     """Return the folder's checkpoint if it is of this run, or else the first of a new run."""
     if initial.module is None:
-        return folder.start(experiment)
+        return folder.start(task.experiment)
     return folder.start(
-        experiment,
-        partition_hash=problem.partition_hash,
-        classes=problem.classes if problem.of_images else (),
-        schema=problem.schema.text if problem.schema else None,
+        task.experiment,
+        partition_hash=data.partition_hash,
+        classes=task.spec.classes,
+        schema=task.spec.schema.text if task.spec.schema else None,
         layout=initial.layout,
         weights=initial.weights,
     )
@@ -196,6 +212,7 @@ class _Planner:
     strategy: FedAvg
     limits: ServerLimits
     machine: MachineSettings
+    on_progress: OnProgress
     driver: Driver
     folder: RunFolder
     disclosure: Disclosure
@@ -203,32 +220,33 @@ class _Planner:
     client_errors: ClientErrors
     stack: ExitStack
 
-    def plan(self, problem: Problem, initial: _InitialModel) -> RunPlan:
+    def plan(self, task: Task, data: ServerData, initial: _InitialModel) -> RunPlan:
         """Return the plan of a run with this data and this model."""
         experiment = self.experiment
         checkpoint = self.folder.checkpoint
-        counts = SampleCounts(problem, experiment.data.holdout, checkpoint.counts)
+        counts = SampleCounts(task, data, checkpoint.counts)
         if initial.module is None:
             federation: Federation = self.driver
             if experiment.privacy.secure_aggregation:
                 federation = MaskedFederation(federation, self.driver, None)
-            return RunPlan(problem, counts, federation, Budget())
+            return RunPlan(task, data, counts, federation, Budget())
 
         load_weights(initial.module, checkpoint.state.weights)
         layout = initial.layout
         self.driver.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
-        components = self._round_components(problem, layout, counts)
+        components = self._round_components(task, layout, counts)
         components, federation, budget = _with_privacy(
-            components, problem, self.driver, self.folder
+            components, data, self.driver, self.folder
         )
         device = choose_device(self.machine)
-        evaluator = Evaluator(experiment, problem, initial.module, layout, self.machine, device)
+        evaluator = Evaluator(task, data, initial.module, layout, self.machine, device, self.on_progress)
         self.stack.callback(evaluator.close)
-        hints = TrainingHints(experiment, problem, self.driver.events)
+        hints = TrainingHints(task, data, self.driver.events, evaluator.undefined)
         self.driver.events.listeners.append(hints.hear)
         context = TrainingContext(
             components=components,
-            problem=problem,
+            task=task,
+            data=data,
             driver=self.driver,
             evaluator=evaluator,
             hints=hints,
@@ -244,26 +262,26 @@ class _Planner:
         jobs: list[Job] = [BufferedTrainingJob(context) if is_buffered else TrainingJob(context)]
         if experiment.schedule.compare_alone:
             jobs.append(ComparisonJob(context, layout.moving(initial.weights), self.absentees))
-        pretrained = self._publish_pretrained(problem.task.tuning)
-        return RunPlan(problem, counts, federation, budget, context, tuple(jobs), pretrained)
+        pretrained = self._publish_pretrained(task.tuning)
+        return RunPlan(task, data, counts, federation, budget, context, tuple(jobs), pretrained)
 
-    def plan_with_schema(self, problem: Problem, schema: Schema) -> RunPlan:
+    def plan_with_schema(self, task: Task, schema: Schema) -> RunPlan:
         """Build the model for a table's schema, and return the plan of the run that trains it."""
-        assert problem.with_schema
-        problem = problem.with_schema(schema)
+        task = task.with_schema(schema)
+        data = task.load_server_data(LoadOptions(self.machine))
         path = self.folder.path
-        initial = _initial_model(self.experiment, problem, self.strategy, self.limits, path)
-        _start(self.folder, self.experiment, problem, initial)
-        return self.plan(problem, initial)
+        initial = _initial_model(task, data, self.strategy, self.limits, path)
+        _start(self.folder, task, data, initial)
+        return self.plan(task, data, initial)
 
     def _round_components(
-        self, problem: Problem, layout: Layout, counts: SampleCounts
+        self, task: Task, layout: Layout, counts: SampleCounts
     ) -> RoundComponents:
         experiment = self.experiment
         max_weight = self.limits.max_weight
         if "max_weight" not in self.limits.model_fields_set:
             # A regression on large targets needs large weights.
-            max_weight = max(max_weight, 100 * problem.largest_target)
+            max_weight = max(max_weight, 100 * task.largest_target)
         return RoundComponents(
             experiment=experiment,
             layout=layout,
@@ -311,14 +329,14 @@ def choose_aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Pla
 
 
 def _with_privacy(
-    components: RoundComponents, problem: Problem, driver: Driver, folder: RunFolder
+    components: RoundComponents, data: ServerData, driver: Driver, folder: RunFolder
 ) -> tuple[RoundComponents, Federation, Budget]:
     experiment = components.experiment
     privacy = experiment.privacy
     federation: Federation = driver
     budget = Budget()
     if privacy.dp == "record":
-        name = partial(_site_name, problem, driver)
+        name = partial(_site_name, data, driver)
         budget = RecordBudget(experiment, folder.journal, name, components.shard_weight)
         federation = budget.wrap(federation)
     elif privacy.dp != "none":
@@ -349,7 +367,7 @@ def _with_privacy(
     return components, federation, budget
 
 
-def _site_name(problem: Problem, driver: Driver, shard: int) -> str:
-    client = driver.coordinator.ready.get(shard) if problem.told else None
-    name = client.name if client else problem.sites[shard] if problem.sites else ""
+def _site_name(data: ServerData, driver: Driver, shard: int) -> str:
+    client = driver.coordinator.ready.get(shard) if data.clients_report_counts else None
+    name = client.name if client else data.site_names[shard] if data.site_names else ""
     return f"{name} (shard {shard})" if name else f"Shard {shard}"

@@ -123,7 +123,7 @@ class Worker:
     def holds(self, welcome: Welcome) -> bool:
         """Whether it has loaded this shard of this run."""
         held = self.welcome
-        same = ("run", "shard", "schema")
+        same = ("run", "shard", "task_spec")
         return held is not None and all(getattr(held, n) == getattr(welcome, n) for n in same)
 
     async def load(self, welcome: Welcome, shared: bytes | None, meter: Meter) -> Ready:

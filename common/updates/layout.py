@@ -96,7 +96,7 @@ class Layout:
         return {alias: tensors[name] for alias, name in self.tied if name in tensors} | tensors
 
     def signature(self, weights: Weights) -> dict[str, str]:
-        """Describe each tensor's type and shape, and whether it is frozen, to compare two models."""
+        """Describe each tensor's type, shape and frozen state, so that models can be compared."""
         signature = {}
         for name, tensor in weights.items():
             text = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
@@ -126,7 +126,7 @@ class Layout:
         )
 
     def difference(self, tensors: Mapping[str, Tensor]) -> str | None:
-        """Describe the first tensor that is missing, unknown or of the wrong type or shape, if any."""
+        """Describe the first tensor that is missing, unknown, or of the wrong type or shape."""
         for entry in self.entries:
             if (tensor := tensors.get(entry.name)) is None:
                 return f"tensor {entry.name} is missing"

@@ -77,7 +77,7 @@ def checksum(weights: Mapping[str, Tensor], prefix: str = "") -> str:
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    """Return whether two tensors are bit-identical. Unlike ==, -0 differs from 0 and NaN is equal."""
+    """Return whether two tensors have the same bits, so that -0 is not 0 and NaN equals NaN."""
     alike = (a.dtype, a.shape) == (b.dtype, b.shape)
     return alike and (not a.numel() or torch.equal(_bytes(a), _bytes(b)))
 

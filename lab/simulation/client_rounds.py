@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ...client.privacy.masking import Masker
 from ...client.setup import make_workload
-from ...client.workload import Answer, Holding
+from ...client.workload import Answer
+from ...common.tasks.data import ClientData
 from ...common import wire
 from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
@@ -78,7 +79,7 @@ class ClientGroup:
 
     def __call__(self, material: WorkerData) -> GroupOutput | None:
         """Answer the requests. Returns None if this worker must first be sent `frozen`."""
-        trainer = trainer_for(self.setup, material.code)
+        trainer = trainer_for(self.setup, material)
         outputs: list[ClientOutput] = []
         accumulator = None
         state_bytes = 0
@@ -90,7 +91,7 @@ class ClientGroup:
                         break
                     trainer.model.put(self.frozen)
                 parts = make_client_shards(material.source, client.rows, self.setup.experiment)
-                data = Holding(client.shard, *parts)
+                data = ClientData(client.shard, *parts)
                 handler = make_workload(trainer, data, client.masker, scratch=self.scratch)
                 answer = handler.answer(client.request, client.state, material.on_step)
                 # Nothing is encoded. The size is what a real client's upload would have.

@@ -48,7 +48,8 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, U
     Raises:
         InputError: If the run cannot do without the shards that have failed.
     """
-    task, data = run.problem.task, run.problem.data  # shim
+    task = run.task
+    data = run.data
     experiment = run.experiment
     if run.finished or not needs_preflight(task):
         return {}

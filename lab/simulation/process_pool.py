@@ -72,8 +72,8 @@ class ProcessPool:
         finally:
             self._idle.put(index)
         raise FedloomError(
-            f"A worker process died {MAX_ATTEMPTS} times in a row. If memory ran out, lower --workers. "
-            "Run the same command to resume."
+            f"A worker process died {MAX_ATTEMPTS} times in a row. If memory ran out, lower "
+            "--workers. Run the same command to resume."
         )
 
     def _replace(self, index: int) -> None:
@@ -105,8 +105,8 @@ class _Worker:
 class _PickleSocket:
     """A socket that sends and receives pickled objects.
 
-    multiprocessing's pipes would copy each answer several times, and would put its tensors in shared
-    memory, with an open file for each.
+    multiprocessing's pipes would copy each answer several times, and would put its tensors in
+    shared memory, with an open file for each.
     """
 
     def __init__(self, end: socket.socket) -> None:

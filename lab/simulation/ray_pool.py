@@ -1,4 +1,4 @@
-"""A pool of workers on a Ray cluster that is already running. Its nodes need fedloom, but no data."""
+"""A pool of workers on a running Ray cluster, whose nodes need fedloom but not the data."""
 
 import io
 import logging
@@ -51,8 +51,7 @@ class RayPool:
         self._work = self._ray.remote(max_retries=MAX_ATTEMPTS, max_calls=0, **needs)(_work)
 
     async def run(self, job: WorkItem[T]) -> T:
-        experiment = job.setup.experiment
-        name = job.setup.dataset, job.setup.parcel, experiment.files.task, experiment.data.dataset
+        name = job.setup.data_key, job.setup.code_file
         if name not in self._data:  # Ray keeps one copy on each node, which its workers share.
             material = _without_folder(job.setup.material())
             for module in [m for n, m in sys.modules.items() if n.startswith(USER_MODULE_PREFIX)]:

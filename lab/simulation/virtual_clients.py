@@ -120,17 +120,17 @@ class Simulation:
         self, run: Run, pool: Pool, setup: WorkerSetup, failed: Mapping[int, Unfit]
     ) -> None:
         """`failed` has the error of each shard that has failed its preflight check."""
-        assert run.problem.split, "a simulation has all the data"
+        assert run.data.partition, "a simulation has all the data"
         self._run = run
         self._pool = pool
         self._setup = setup
-        self._partition = run.problem.split
+        self._partition = run.data.partition
         self._samples = run.sample_counts.samples
         self._ungrouped: list[_PendingRequest] = []
         self._groups = asyncio.PriorityQueue[_QueuedGroup]()
         self._has_shown_error = False
         self.scratch: Path | None = None
-        if run.problem.task.tuning:
+        if run.task.tuning:
             with run.folder.writing(FEATURE_CACHE) as folder:
                 shutil.rmtree(folder, ignore_errors=True)  # A killed run may have left one.
                 folder.mkdir(exist_ok=True)
@@ -141,7 +141,7 @@ class Simulation:
         run = self._run
         # A client builds the same frozen tensors as the server, unless those come from a file.
         frozen = "" if run.experiment.files.init else run.checkpoint.frozen.sha256
-        site_names = run.problem.sites
+        site_names = run.data.site_names
         names = site_names or ["virtual client"] * len(self._samples)
         clients = [
             Client(lease=str(shard), name=sanitize(name, 64), frozen=frozen)

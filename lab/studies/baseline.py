@@ -42,8 +42,8 @@ class BaselineJob(TrainingJob):
 
     def __init__(self, context: TrainingContext, pool: Pool, setup: WorkerSetup) -> None:
         super().__init__(context)
-        assert context.problem.split, "a simulation has all the data"
-        self._rows = np.flatnonzero(context.problem.split.owner != WITHHELD)
+        assert context.data.partition, "a simulation has all the data"
+        self._rows = np.flatnonzero(context.data.partition.owner != WITHHELD)
         self._pool = pool
         self._setup = setup
 
@@ -94,7 +94,7 @@ class CentralizedRound:
     def __call__(self, material: WorkerData) -> tuple[float, SgdState]:
         """Train, and return the mean loss and the new state."""
         experiment = self.setup.experiment
-        trainer = trainer_for(self.setup, material.code)
+        trainer = trainer_for(self.setup, material)
         model = trainer.model
         model.put(self.state.weights)
         model.attributes.restore(self.state.attributes)
@@ -111,7 +111,7 @@ class CentralizedRound:
         # A round can end anywhere, so the batches are made even and none is left tiny.
         parts = even_batches(self._order(), experiment.training.batch_size)
         batches = (b for part in parts for b in shard.batches_in(*part, trainer.device, rng))
-        with trainer.task.alone():
+        with trainer.task.rng_lock():
             metrics, _ = trainer.descend(
                 batches, optimizer, on_step=material.on_step, offsets=shard.offsets()
             )

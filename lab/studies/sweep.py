@@ -28,7 +28,8 @@ from ...common.settings import (
     setting_names,
 )
 from ...common.tasks.own_settings import with_task
-from ...common.tasks.problem import load_problem
+from ...common.tasks.data import LoadOptions
+from ...common.tasks.registry import create_task
 from ...common.text import did_you_mean
 from ...server.coordination.sampling import participation
 from ...server.monitoring import status
@@ -218,10 +219,11 @@ class Sweep:
         """Simulate or resume one run, and return its result as a line of text."""
         experiment = sweep_run.experiment
         setup = Setup.of(experiment, self.machine)
-        problem = load_problem(experiment, self.machine)
+        task = create_task(experiment)
+        data = task.load_server_data(LoadOptions(self.machine))
         output = OutputSettings.pick({**self.values, "out": sweep_run.folder})
         limits = simulation_limits(UpdateLimits.pick(self.values))
-        with open_run(experiment, problem, limits, self.machine, output, keep_leases=False) as run:
+        with open_run(task, data, limits, self.machine, output, keep_leases=False) as run:
             (sweep_run.folder / FAILURE_FILE).unlink(missing_ok=True)
 
             def on_event(event: Any) -> None:

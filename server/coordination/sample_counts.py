@@ -6,7 +6,8 @@ from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ...common.data.partition import holdout_size
 from ...common.events import Events
 from ...common.messages import Ready
-from ...common.tasks.problem import Problem
+from ...common.tasks.data import ServerData
+from ...common.tasks.task import Task
 from ...common.text import sanitize
 
 MAX_SAMPLES = 10**9
@@ -16,41 +17,43 @@ class SampleCounts:
     """Each shard's number of samples, in all and by class."""
 
     def __init__(
-        self, problem: Problem, holdout: float, saved: Mapping[str, Sequence[int]]
+        self, task: Task, data: ServerData, saved: Mapping[str, Sequence[int]]
     ) -> None:
         """`saved` are the counts that clients with private data reported before a restart."""
-        self._problem = problem
-        counts = saved if saved and problem.told else problem.counts
+        self._data = data
+        holdout = task.experiment.data.holdout
+        counts = saved if saved and data.clients_report_counts else data.counts
         self.counts = {name: list(row) for name, row in counts.items()}  # By class, then by shard.
         sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
         self.samples = [
             size - holdout_size(size, holdout) for size in sizes
         ]  # Without the holdout.
         self.covered = len(self.samples)  # How many shards had a client at the last report.
-        self._numbering = dict(problem.numbering)
+        self._numbering = dict(task.numbering)
 
     def register(self, shard: int, ready: Ready) -> str | None:
         """Record what a client reports about its data, or return the reason to turn it away."""
-        problem = self._problem
-        if not problem.told:
+        data = self._data
+        if not data.clients_report_counts:
             if (ready.partition_hash, ready.samples) == (
-                problem.partition_hash,
+                data.partition_hash,
                 self.samples[shard],
             ):
                 return None
             return (
                 "its copy of the data differs: partition_hash "
                 f"{sanitize(ready.partition_hash, 64)} "
-                f"with {ready.samples:,} samples, against the server's {problem.partition_hash} "
+                f"with {ready.samples:,} samples, against the server's {data.partition_hash} "
                 f"with {self.samples[shard]:,}"
             )
         if not 0 < ready.samples <= MAX_SAMPLES or sum(ready.class_counts) > MAX_SAMPLES:
             return f"a client may have from 1 to {MAX_SAMPLES:,} samples"
         if difference := numbering_conflict(self._numbering, ready.numbering):
-            return f"it numbers its classes otherwise: {sanitize(difference, 180)}. {RENUMBER_ADVICE[:-1]}"
+            advice = RENUMBER_ADVICE.rstrip(".")
+            return f"it numbers its classes otherwise: {sanitize(difference, 180)}. {advice}"
         self._numbering |= ready.numbering
         self.samples[shard] = ready.samples
-        reported = ready.class_counts if problem.classes else [ready.samples]
+        reported = ready.class_counts if data.classes else [ready.samples]
         for label, row in enumerate(self.counts.values()):
             row[shard] = reported[label] if label < len(reported) else 0
         return None
@@ -68,7 +71,7 @@ class SampleCounts:
             return
         share = sum(self.samples[shard] for shard in ready) / sum(self.samples)
         text = f"Training on {len(ready)} of {shards} shards, {share:.0%} of the data"
-        if self._problem.told:
+        if self._data.clients_report_counts:
             text = f"Training with {len(ready)} of {shards} clients. Others may join."
         elif connected == shards:
             text += ", until the other clients have loaded theirs."

@@ -18,7 +18,8 @@ from ...common.host import cpu_count
 from ...common.job import GlobalState, Row
 from ...common.settings import Experiment, MachineSettings
 from ...common.settings.model import is_standard_model
-from ...common.tasks.problem import Problem
+from ...common.tasks.data import ServerData
+from ...common.data.catalog import OnProgress
 from ...common.tasks.task import EVALUATION_BATCH, Task
 from ...common.updates.checks import magnitude
 from ...common.updates.layout import Layout
@@ -35,18 +36,19 @@ class Evaluator:
 
     def __init__(
         self,
-        experiment: Experiment,
-        problem: Problem,
+        task: Task,
+        data: ServerData,
         model: nn.Module,
         layout: Layout,
         machine: MachineSettings,
         device: torch.device,
+        on_progress: OnProgress,
     ) -> None:
-        task, data, on_progress = problem.task, problem.data, problem.on_progress  # shim
+        experiment = task.experiment
         self.model = move_model(model, device)
         self.device = device
         # For each metric that had no value on the test set, this holds the reason.
-        self.undefined: dict[str, str] = problem.undefined
+        self.undefined: dict[str, str] = {}
         self._task = task
         self._schedule = experiment.schedule
         self._layout = layout

@@ -11,7 +11,8 @@ from typing import Any
 from ...common.events import Event, Events
 from ...common.settings import Experiment
 from ...common.tables.schema import MIN_ROWS_TO_SHARE
-from ...common.tasks.problem import Problem
+from ...common.tasks.data import ServerData
+from ...common.tasks.task import Task
 from ...common.text import pluralize
 from .scores import CLASS_ACCURACY_PREFIX, score, score_columns
 
@@ -26,11 +27,14 @@ Rows = Sequence[Mapping[str, Any]]
 class TrainingHints:
     """Checks a run's metrics and events, and publishes each hint or warning at most once."""
 
-    def __init__(self, experiment: Experiment, problem: Problem, events: Events) -> None:
-        self._experiment = experiment
-        self._problem = problem
+    def __init__(self, task: Task, data: ServerData, events: Events, undefined: dict[str, str]) -> None:
+        """`undefined` is filled by the evaluator with the reason why a metric has no value."""
+        self._experiment = task.experiment
+        self._task = task
+        self._data = data
+        self._undefined = undefined
         self._events = events
-        self._num_classes = len(problem.classes)
+        self._num_classes = len(data.classes)
         self._published: set[str] = set()
 
     def review(self, rows: Rows) -> None:
@@ -57,9 +61,9 @@ class TrainingHints:
                     f"or a NaN. holdout_{name} is the mean over the others, and all other scores "
                     "count.",
                 )
-        if sites and not self._problem.test:
+        if sites and not self._data.test:
             advice = "Name it in each site's metrics too, or give the server a test set."
-            for name in self._problem.task.metrics:
+            for name in self._task.metrics:
                 if name not in defined:
                     self._warn_unused(name, advice)
 
@@ -112,13 +116,13 @@ class TrainingHints:
 
     def _check_scoring_setup(self) -> None:
         """Warn if nothing scores the model, or if scoring may not match a custom fit()."""
-        task = self._problem.task
-        if not (self._problem.test or self._experiment.hears_scores):
+        task = self._task
+        if not (self._data.test or self._experiment.hears_scores):
             advice = SCORING_ADVICE
             if self._experiment.data.holdout:
                 advice = "Each site scores it for itself."
             self._warn("unscored", f"nobody scores the model for the server. {advice}")
-            if task.is_own:
+            if task.is_custom:
                 for name in task.metrics:
                     self._warn_unused(name, "Give the server a test set.")
         elif task.fit and not (task.evaluate or task.training_step or task.loss):
@@ -131,10 +135,10 @@ class TrainingHints:
     def _check_custom_code(self, rows: Rows) -> None:
         """Warn if a user's metric is NaN, or if the first round left the model unchanged."""
         last = rows[-1]
-        if self._problem.task.is_own:
+        if self._task.is_custom:
             for column in score_columns(last):
                 if column.startswith("test_") and math.isnan(last[column]):
-                    cause = self._problem.undefined.get(column.removeprefix("test_"), "it is NaN")
+                    cause = self._undefined.get(column.removeprefix("test_"), "it is NaN")
                     text = f"{column} has no value in round {last['round']}: {cause.rstrip('.')}."
                     self._warn(column, text)
         is_unchanged = last["model_sha256"] == rows[0]["model_sha256"]
@@ -203,7 +207,7 @@ class TrainingHints:
             self._hint("stall", f"the weights are running away. {self._noise_advice()}")
             return
         advice = f"Try --lr {self._experiment.training.lr / 10:g} or less."
-        if self._problem.task.fit:
+        if self._task.fit:
             advice = "Look for a NaN in that site's data, or lower the learning rate in fit."
         self._hint("explosion", f"updates are exploding. {advice}")
 

@@ -56,14 +56,14 @@ class ComparisonJob:
         """Announce each site's result, and which sites did not answer."""
         if not self._experiment.hears_scores:
             text = "Under dp or secure aggregation only a site sees how it does alone."
-            if not self._context.problem.told:
+            if not self._context.data.clients_report_counts:
                 text += " Those of run and simulate keep that below clients/ in the run folder."
             events.say("comparison", text)
             return
         rows = state.results["compared"]["rows"]
         for row in rows[:MAX_SITES_SHOWN]:
             events.say("comparison", comparison.describe(row))
-        together, alone = (sum(row["better"] == way for row in rows) for way in comparison.WAYS)
+        together, alone = (sum(row["better"] == way for row in rows) for way in comparison.TRAINING_MODES)
         events.say(
             "comparison",
             f"Of {pluralize(len(rows), 'site')}, {together:,} did better together and {alone:,} "
@@ -96,13 +96,13 @@ class ComparisonJob:
 
     def _site_names(self, shards: list[int]) -> Callable[[int], str]:
         """Return a function that names a site, and still does after its client has left."""
-        problem = self._context.problem
+        data = self._context.data
         connected = {shard: self._context.driver.coordinator.ready[shard].name for shard in shards}
 
         def name_of(shard: int) -> str:
-            if problem.sites:
-                return problem.sites[shard]
-            if not problem.told:
+            if data.site_names:
+                return data.site_names[shard]
+            if not data.clients_report_counts:
                 return f"shard {shard}"
             return connected.get(shard) or self._absentees.name(shard)
 

@@ -45,10 +45,10 @@ async def score_on_clients(
 
 def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints) -> Row:
     scores = _scores_by_name(responses)
-    pooled = _pooled_scores(responses, task.pooling) if task.pooling else {}
+    pooled = _pooled_scores(responses, task.pooled_metrics) if task.pooled_metrics else {}
     # For each metric, the number of clients that its value covers.
     coverage = {name: len(responses if name in pooled else pairs) for name, pairs in scores.items()}
-    if task.pooling:
+    if task.pooled_metrics:
         # A mean over the clients must not pass for a metric, such as AUC, that is no such mean.
         scores = {n: pairs for n, pairs in scores.items() if n in pooled or n not in POOLED_METRICS}
         if too_small := sum(not response.tally for response in responses):

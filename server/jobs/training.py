@@ -10,7 +10,8 @@ from ...common.errors import FedloomError
 from ...common.events import Events
 from ...common.federation import Federation, SumLost
 from ...common.job import GlobalState, Row, RunState
-from ...common.tasks.problem import Problem
+from ...common.tasks.data import ServerData
+from ...common.tasks.task import Task
 from ...common.updates.checks import newly_not_finite
 from ...common.updates.weights import Weights
 from ..coordination.driver import Driver
@@ -33,7 +34,6 @@ class StopTraining(Exception):
     """Training must end before its last round. The message says why."""
 
     event = "stop"  # The kind of event that announces it.
-    ending = "as on_round asked"  # The words that follow "Finished 3 rounds,".
 
 
 class Budget:
@@ -54,7 +54,8 @@ class TrainingContext:
     """Everything on the server that the training job works with, once the run has a model."""
 
     components: RoundComponents
-    problem: Problem
+    task: Task
+    data: ServerData
     driver: Driver
     evaluator: Evaluator  # Scores the global model on the server's test set.
     hints: TrainingHints  # Advises a user whose training goes badly.
@@ -105,7 +106,7 @@ class TrainingJob:
         text = describe_round(row, self.experiment.schedule.rounds)
         events.say("round", text, **event_fields(row), **self._event_fields)
         context.hints.review(state.metrics)
-        if on_round := context.problem.on_round:
+        if on_round := context.task.code.on_round:
             self._stop_requested = await context.driver.compute(
                 partial(callback_requests_stop, on_round, row)
             )
@@ -154,7 +155,7 @@ class TrainingJob:
                 ready=list(driver.coordinator.ready),
                 components=context.components,
                 state=model,
-                task=context.problem.task,
+                task=context.task,
                 hints=context.hints,
             )
         return await self._add_row(state, model, metrics | driver.take_traffic(), began)
@@ -173,7 +174,7 @@ class TrainingJob:
             "fraction": participation(model.round, experiment),
             "alpha": experiment.data.alpha,
             "seed": experiment.schedule.seed,
-            "partition_hash": self.context.problem.partition_hash,
+            "partition_hash": self.context.data.partition_hash,
         }
         return replace(state, model=model, metrics=(*state.metrics, self.context.redact_row(row)))
 

@@ -25,24 +25,23 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
 
     A simulation may have a great many clients, which `with_clients=False` leaves out.
     """
-    problem = run.problem
     wait = run.driver.waiting_for() or _server_wait(run)
     live = LiveState(
         snapshot=_unredacted_snapshot(run, wait, with_clients),
         introduction=introduction(run),
         is_trained=run.trained,
         lacks_clients=wait.on == "clients",
-        writes_report=run.record.output.report,
-        pooled_metrics=POOLED if problem.task.pooling else (),
+        writes_report=run.folder.output.report,
+        pooled_metrics=POOLED if run.task.pooled_metrics else (),
     )
     return RunView.build(
-        run.record.folder.path,
+        run.folder.path,
         run.experiment,
         run.checkpoint,
         run.absentees,
-        schema=problem.schema,
-        has_sites=problem.told or bool(problem.sites),
-        given_site_names=problem.sites,
+        schema=run.task.spec.schema,
+        has_sites=run.data.clients_report_counts or bool(run.data.site_names),
+        given_site_names=run.data.site_names,
         counts=run.sample_counts.counts,
         live=live,
     )
@@ -76,13 +75,13 @@ def seconds_left(run: Run) -> float | None:
     if not durations or run.finished:
         return None
     rounds_left = run.experiment.schedule.rounds - run.checkpoint.state.round
-    return (statistics.fmean(durations) + run.record.output.round_pause) * rounds_left
+    return (statistics.fmean(durations) + run.folder.output.round_pause) * rounds_left
 
 
 def _server_wait(run: Run) -> Wait:
     """Return what a run is waiting for when no client is holding it up."""
     text = "the server's evaluation"
-    if run.record.output.round_pause:
+    if run.folder.output.round_pause:
         text += ", and the pause between rounds"
     return run.disclosure.wait(Wait("itself", text, {}))
 
@@ -92,7 +91,7 @@ def _unredacted_snapshot(run: Run, wait: Wait, with_clients: bool) -> Snapshot:
     clients = list(coordinator.clients.values()) if with_clients else []
     clients.sort(key=lambda client: (client.shard is None, client.shard))
     return Snapshot(
-        run=run.record.folder.path.resolve().name,
+        run=run.folder.path.resolve().name,
         round=run.checkpoint.state.round,
         rounds=run.checkpoint.settings["rounds"],
         shards=coordinator.shards,
@@ -131,8 +130,7 @@ def introduction(run: Run) -> str:
 
 def _describe_data(run: Run) -> str:
     samples = sum(run.sample_counts.samples)
-    problem = run.problem
-    text = origin_of(run.experiment).describe(samples, len(problem.classes), bool(problem.sites))
+    text = run.task.describe_data(run.data, samples)
     if holdout := run.experiment.data.holdout:
         text += f"; a client holds out {holdout:.0%} to score on"
     return f"{text}."

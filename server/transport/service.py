@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class Service:
     def __init__(self, run: Run, share_data: bool, auth: Gate | None = None) -> None:
         self.run = run
         self._auth = auth
-        self._export = run.problem.export if share_data else None
+        self._encode_shard = partial(run.task.encode_shard, run.data) if share_data else None
         self._streams: set[ClientStream] = set()
         self._final_action: Callable[[ClientStream], None] | None = None
         if run.finished:
@@ -115,7 +116,7 @@ class Service:
         elif len(hello.lease) < 16:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
         else:
-            stream = ClientStream(self.run, hello, self._export, context.invocation_metadata())
+            stream = ClientStream(self.run, hello, self._encode_shard, context.invocation_metadata())
             if reason := await self._check_invite(stream, context):
                 text = f"Turned away {stream.client.name}. {reason}."
                 self.run.events.say("rejection", text, client=stream.client.name, cause=reason)

@@ -96,7 +96,7 @@ class ClientStream:
         if client.shard is None or not is_loading:
             return
         context = self.run.plan.context
-        if context and self.run.problem.schema and not (ready.tensors or ready.failure):
+        if context and self.run.task.spec.schema and not (ready.tensors or ready.failure):
             return  # This answers the first Welcome, which had no schema yet.
         weights = self.run.checkpoint.state.weights
         signature = context.components.layout.signature(weights) if context else {}
@@ -110,7 +110,7 @@ class ClientStream:
             self._turn_away(pb.Goodbye.DATA, objection)
         else:
             client.frozen = ready.frozen_sha256
-            client.site = sanitize(ready.site, 64) if self.run.problem.told else ""
+            client.site = sanitize(ready.site, 64) if self.run.data.clients_report_counts else ""
             client.data_hash = sanitize(ready.data_hash, 64)
             self._warn_of_duplicate_data()
             self.driver.loaded(client)
@@ -176,18 +176,16 @@ class ClientStream:
 
     def _welcome(self, shard: int) -> Welcome:
         run = self.run
-        problem = run.problem
         return Welcome(
             run=run.checkpoint.run,
             shard=shard,
             name=self.client.name,
             settings=encode_settings(run.experiment),
-            partition_hash=problem.partition_hash,
+            partition_hash=run.data.partition_hash,
             shares_data=self._encode_shard is not None,
-            classes=list(problem.classes),
+            task_spec=run.task.spec.encode(),
             has_task=run.experiment.files.task is not None,
-            numbering=dict(problem.numbering),
-            schema=problem.schema.text if problem.schema else "",
+            numbering=dict(run.task.numbering),
             base_sha256=run.plan.pretrained.sha256,
             frozen_key=run.plan.pretrained.frozen_key,
         )

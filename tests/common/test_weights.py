@@ -10,7 +10,7 @@ from torch import nn
 
 from fedloom.common.errors import InputError, Refused
 from fedloom.common.settings import Experiment
-from fedloom.common.tasks.task import Task
+from support.tasks import ModelTask
 from fedloom.common.updates.checks import Bounds, checked_delta
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode, encode, load_weights, weights_of
@@ -128,7 +128,7 @@ class Awkward(nn.Module):
 
 
 async def test_an_awkward_model_trains_over_grpc(tmp_path):
-    task = Task(Awkward, nn.functional.mse_loss)
+    task = ModelTask(Awkward, nn.functional.mse_loss)
     checkpoint = await federate(tmp_path, task=task, rounds=5, batch_size=10, lr=0.005)
     weights = checkpoint.state.weights
     assert checkpoint.metrics[-1]["test_loss"] < checkpoint.metrics[0]["test_loss"] / 4
@@ -151,7 +151,7 @@ class Huge(nn.Module):
 async def test_a_500_mb_model_trains_over_grpc(tmp_path):
     if psutil.virtual_memory().available < 12e9:
         pytest.skip("server and client together need 12 GB of free memory")
-    task = Task(Huge, lambda outputs, targets: (outputs - 1).square().mean())
+    task = ModelTask(Huge, lambda outputs, targets: (outputs - 1).square().mean())
     checkpoint = await federate(tmp_path, task=task, sizes=(4,), lr=0.25, momentum=0)
     assert checkpoint.state.weights["table"][-2:].tolist() == [0, 0.5]
     assert checkpoint.metrics[-1]["bytes_up"] > 500e6

@@ -11,7 +11,8 @@ from torch.utils.data import TensorDataset
 
 import fedloom
 from fedloom.common.settings import Experiment, OutputSettings, UpdateLimits
-from fedloom.common.tasks.problem import load_problem
+from fedloom.common.tasks.data import LoadOptions
+from fedloom.common.tasks.registry import create_task
 from fedloom.common.updates import zero_copy
 from fedloom.common.updates.zero_copy import Encoded
 from fedloom.lab.simulation import client_rounds, virtual_clients
@@ -35,9 +36,10 @@ class Inline:
 
 async def simulated(out, machine, workers, **settings):
     experiment = Experiment.pick({"dataset": "digits", "fraction": 1, "rounds": 2} | settings)
-    problem, pool = load_problem(experiment, machine), Inline(workers)
+    task, pool = create_task(experiment), Inline(workers)
+    data = task.load_server_data(LoadOptions(machine))
     with open_run(
-        experiment, problem, simulation_limits(UpdateLimits()), machine, OutputSettings(out=out)
+        task, data, simulation_limits(UpdateLimits()), machine, OutputSettings(out=out)
     ) as run:
         await simulate(run, pool, WorkerSetup.of(experiment, machine))
     return pool, [row | {"seconds": None} for row in metrics(out)]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedloom.common.strategies.fednova import FedNova
-from fedloom.common.tasks.task import Task
+from support.tasks import ModelTask
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode
 from fedloom.server.storage.checkpoint import load_checkpoint
@@ -25,13 +25,13 @@ def frozen():
     return nn.Sequential(nn.Linear(3, 20_000).requires_grad_(False), nn.Linear(20_000, 1))
 
 
-FROZEN = {"task": Task(frozen, nn.functional.mse_loss), "lr": 1e-5}
+FROZEN = {"task": ModelTask(frozen, nn.functional.mse_loss), "lr": 1e-5}
 
 
 @pytest.mark.parametrize(
     "settings, down",
     [
-        ({"task": Task(tied, nn.functional.mse_loss)}, 0.55),
+        ({"task": ModelTask(tied, nn.functional.mse_loss)}, 0.55),
         ({"task": WIDE, "strategy": "fednova"}, 1),
     ],
     ids=["tied", "fednova"],
@@ -53,7 +53,7 @@ async def test_frozen_tensors_go_only_to_a_client_that_lacks_them_and_only_once(
     async with Federation(tmp_path, (20, 30), rounds=2, **FROZEN) as federation:
         await federation.clients(1)
         await until(lambda: federation.run.driver.coordinator.ready)
-        federation.task = replace(federation.task, build_model=lambda: (torch.rand(1), frozen())[1])
+        federation.task = ModelTask(lambda: (torch.rand(1), frozen())[1], nn.functional.mse_loss)
         await federation.clients(1)
         await federation.finish()
     moving = {"1.weight", "1.bias"}

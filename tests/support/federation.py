@@ -16,7 +16,7 @@ from fedloom.client.privacy.masking import Masker
 from fedloom.client.setup import make_workload, trainer_class
 from fedloom.client.transport.join import join
 from fedloom.client.transport.worker import Wishes, Worker
-from fedloom.client.workload import Holding, Workload
+from fedloom.client.workload import Workload
 from fedloom.common import wire
 from fedloom.common.data.shard import Batch, Shard
 from fedloom.common.errors import Abandoned
@@ -33,8 +33,9 @@ from fedloom.common.settings import (
     ServerLimits,
 )
 from fedloom.common.strategies import build_strategy
-from fedloom.common.tasks.problem import Problem
-from fedloom.common.tasks.task import Task
+from fedloom.common.tasks.data import ClientData, ServerData
+
+from .tasks import ModelTask
 from fedloom.common.updates.weights import decode, encode
 from fedloom.proto import federation_pb2 as pb
 from fedloom.proto.federation_pb2_grpc import FederationStub
@@ -63,7 +64,7 @@ def line(samples, seed):
     return Table(inputs, inputs @ torch.tensor([[2.0], [-3.0], [0.5]]) + 1)
 
 
-REGRESSION = Task(lambda: nn.Linear(3, 1), nn.functional.mse_loss)
+REGRESSION = ModelTask(lambda: nn.Linear(3, 1), nn.functional.mse_loss)
 
 
 def _wide():
@@ -72,7 +73,7 @@ def _wide():
     return model
 
 
-WIDE = Task(_wide, nn.functional.mse_loss)
+WIDE = ModelTask(_wide, nn.functional.mse_loss)
 
 
 def kind_of(message):
@@ -109,16 +110,16 @@ class Federation:
 
     async def __aenter__(self):
         counts = {"all": list(map(len, self.shards))}
-        problem = Problem(self.task, self.test, counts, self.values.get("partition_hash", "hash"))
+        data = ServerData(self.test, counts, self.values.get("partition_hash", "hash"))
         if self.values.get("dataset") == "private":
-            problem = dataclasses.replace(
-                problem, told=True, counts={"all": [0] * len(self.shards)}
-            )
+            counts = {"all": [0] * len(self.shards)}
+            data = dataclasses.replace(data, clients_report_counts=True, counts=counts)
+        task = self.task.with_experiment(self.experiment)
         output = OutputSettings.pick(self.values | {"out": self.out})
         limits = ServerLimits.pick(self.values)
         machine = MachineSettings(device="cpu", cache_dir=os.environ["FEDLOOM_CACHE_DIR"])
         self._stack = contextlib.ExitStack()
-        opening = open_run(self.experiment, problem, limits, machine, output, self.strategy)
+        opening = open_run(task, data, limits, machine, output, self.strategy)
         self.run, self.close = self._stack.enter_context(opening), self._stack.close
         self.run.events.listeners.append(self.events.append)
         opened = asyncio.get_running_loop().create_future()
@@ -143,7 +144,8 @@ class Federation:
 
     def load(self, welcome, *_):
         experiment = welcome.experiment
-        trainer = trainer_class(self.task, experiment)(self.task, experiment, self.strategy, CPU)
+        task = self.task.with_experiment(experiment)
+        trainer = trainer_class(task, experiment)(task, experiment, self.strategy, CPU)
         shard, federation = welcome.shard, self
 
         class Watched(Workload):
@@ -157,7 +159,7 @@ class Federation:
                 federation.sent.append((shard, request, answer.reply, answer.upload))
                 return answer
 
-        data = Holding(shard, self.shards[shard], partition_hash="hash")
+        data = ClientData(shard, self.shards[shard], partition_hash="hash")
         return Watched(**vars(make_workload(trainer, data, Masker(), self.ledgers.get(shard))))
 
     def client(self, invite=None, **settings):
