@@ -29,7 +29,6 @@ from fedloom.common.settings.config import flag
 from fedloom.common.tasks.data import LoadOptions
 from fedloom.common.tasks.registry import create_task
 from fedloom.common.updates.weights import weights_of
-from fedloom.lab.simulation.work_items import WorkerSetup
 
 CONTENDERS = Path(__file__).resolve().with_name("contenders")
 ROUND_FLOPS = 50_000 * 35.0e6 + 10_000 * 12.3e6  # small-cnn: training, then evaluation

@@ -11,7 +11,6 @@ from ..common.data.shard import OnStep
 from ..common.device import precision_warnings
 from ..common.messages import EvaluateResponse, Failure, Ready, Request, TrainResponse, Welcome
 from ..common.settings import PRIVATE
-from ..common.tasks.origin import origin_of
 from ..common.updates.weights import weights_of
 from .home import Lodging
 from .model import cache_frozen, load_cached_frozen

@@ -6,7 +6,6 @@ This is the only place on a client that asks which privacy mechanism, codec or a
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -33,7 +32,7 @@ from ..common.settings import (
 )
 from ..common.settings.methods import is_strategy_path
 from ..common.strategies import build_strategy
-from ..common.tasks.data import ClientDataRequest, LoadOptions
+from ..common.tasks.data import ClientData, ClientDataRequest, LoadOptions
 from ..common.tasks.forward import forward
 from ..common.tasks.registry import choose_task
 from ..common.tasks.spec import TaskSpec
@@ -54,7 +53,6 @@ from .privacy.terms import check_run
 from .table import Informant, informant
 from .trainer import CustomFitTrainer, Trainer
 from .workload import Workload
-from ..common.tasks.data import ClientData
 
 
 def load_workload(

@@ -8,7 +8,7 @@ and the next state goes out with the answer. `setup.py` chooses the parts.
 
 import math
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -36,7 +36,6 @@ from ..common.messages import (
 )
 from ..common.privacy.disclosure import Disclosure
 from ..common.statistics import find_statistic
-from ..common.tables.schema import Schema
 from ..common.tasks.data import ClientData
 from ..common.updates.client_round import Trained, Turn
 from ..common.updates.codecs.codec import Codec

@@ -22,7 +22,7 @@ from .disclosure import Disclosure
 from .evaluation.scores import early_stop_reason
 from .jobs.client_errors import ClientErrors
 from .jobs.schema import SchemaJob
-from .jobs.training import Budget, StopTraining, TrainingContext, TrainingJob
+from .jobs.training import Budget, TrainingContext, TrainingJob
 from .storage.checkpoint import Checkpoint
 from .storage.record import Record
 from .storage.run_folder import RunFolder

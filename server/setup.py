@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torch import nn
 
+from ..common.data.catalog import OnProgress
 from ..common.device import choose_device, worker_thread
 from ..common.events import Events
 from ..common.federation import Federation
@@ -22,10 +23,9 @@ from ..common.pretrained.specs import FineTuningSpec
 from ..common.privacy.records import refuse_coupling
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
 from ..common.settings.methods import COLLUDING_ATTACKS
-from ..common.strategies import build_strategy
 from ..common.strategies.fedavg import FedAvg
 from ..common.tables.schema import Schema
-from ..common.tasks.data import ServerData
+from ..common.tasks.data import LoadOptions, ServerData
 from ..common.tasks.task import Task
 from ..common.updates.checks import Bounds
 from ..common.updates.codecs import build_codec
@@ -60,8 +60,6 @@ from .privacy.unmasked_sums import SameOrDisjoint, UnmaskedSums
 from .privacy.unmasking import MaskedFederation, MaskedMean
 from .run import PretrainedInfo, Run, RunPlan
 from .startup_checks import check_before_training
-from ..common.tasks.data import LoadOptions
-from ..common.data.catalog import OnProgress
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
 from .storage.run_folder import RunFolder
 
@@ -120,7 +118,9 @@ def open_run(
             begun=checkpoint.state.round > 0,
         )
         driver = Driver(coordinator, events, worker, disclosure.wait)
-        has_sites = (data.clients_report_counts or bool(data.site_names)) and not experiment.mode.centralised
+        has_sites = (
+            data.clients_report_counts or bool(data.site_names)
+        ) and not experiment.mode.centralised
         planner = _Planner(
             experiment=experiment,
             strategy=strategy,
@@ -188,9 +188,7 @@ def _initial_model(
     return _InitialModel(module, layout, weights_of(module))
 
 
-def _start(
-    folder: RunFolder, task: Task, data: ServerData, initial: _InitialModel
-) -> Checkpoint:
+def _start(folder: RunFolder, task: Task, data: ServerData, initial: _InitialModel) -> Checkpoint:
     """Return the folder's checkpoint if it is of this run, or else the first of a new run."""
     if initial.module is None:
         return folder.start(task.experiment)
@@ -235,11 +233,11 @@ class _Planner:
         layout = initial.layout
         self.driver.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
         components = self._round_components(task, layout, counts)
-        components, federation, budget = _with_privacy(
-            components, data, self.driver, self.folder
-        )
+        components, federation, budget = _with_privacy(components, data, self.driver, self.folder)
         device = choose_device(self.machine)
-        evaluator = Evaluator(task, data, initial.module, layout, self.machine, device, self.on_progress)
+        evaluator = Evaluator(
+            task, data, initial.module, layout, self.machine, device, self.on_progress
+        )
         self.stack.callback(evaluator.close)
         hints = TrainingHints(task, data, self.driver.events, evaluator.undefined)
         self.driver.events.listeners.append(hints.hear)

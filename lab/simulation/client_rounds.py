@@ -11,13 +11,13 @@ from pathlib import Path
 from ...client.privacy.masking import Masker
 from ...client.setup import make_workload
 from ...client.workload import Answer
-from ...common.tasks.data import ClientData
 from ...common import wire
 from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
 from ...common.errors import Refused
 from ...common.federation import PartialSum
 from ...common.messages import GlobalModel, Request, TrainResponse
+from ...common.tasks.data import ClientData
 from ...common.updates.checks import Bounds
 from ...common.updates.codecs.codec import Codec
 from ...common.updates.weights import Weights

@@ -27,9 +27,9 @@ from ...common.settings import (
     config,
     setting_names,
 )
-from ...common.tasks.own_settings import with_task
 from ...common.tasks.data import LoadOptions
 from ...common.tasks.registry import create_task
+from ...common.tasks.run_settings import resolve_settings
 from ...common.text import did_you_mean
 from ...server.coordination.sampling import participation
 from ...server.monitoring import status
@@ -37,9 +37,9 @@ from ...server.monitoring.view import RunView
 from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
-from ..simulation.jobs import Setup, Stopwatch
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import simulation_limits
+from ..simulation.work_items import SpeedProbe, WorkerSetup
 from .baseline import simulate_or_centralise
 
 MAX_RUNS = 10_000
@@ -75,7 +75,7 @@ def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
             )
         values |= overrides
         check_settings(values, SWEEPABLE_SETTINGS)
-        experiments.append(Experiment.pick(with_task(values, deals=True)))
+        experiments.append(Experiment.pick(resolve_settings(values, deals=True)))
     return list(dict.fromkeys(experiments))
 
 
@@ -162,7 +162,7 @@ class Sweep:
             try:
                 checkpoint = load_checkpoint(run.folder)
                 run.rounds_done = checkpoint.state.round if checkpoint else 0
-                setup = Setup.of(experiment, self.machine)
+                setup = WorkerSetup.of(experiment, self.machine)
                 # Runs that agree in all of this train at the same speed.
                 key = (
                     setup.dataset,
@@ -173,7 +173,7 @@ class Sweep:
                     training.precision,
                 )
                 if key not in timings:
-                    timings[key] = await pool.run(Stopwatch(setup))
+                    timings[key] = await pool.run(SpeedProbe(setup))
                 samples = len(setup.material().source)
             except Exception:
                 continue  # The same error is reported when this run starts.
@@ -218,7 +218,7 @@ class Sweep:
     ) -> str:
         """Simulate or resume one run, and return its result as a line of text."""
         experiment = sweep_run.experiment
-        setup = Setup.of(experiment, self.machine)
+        setup = WorkerSetup.of(experiment, self.machine)
         task = create_task(experiment)
         data = task.load_server_data(LoadOptions(self.machine))
         output = OutputSettings.pick({**self.values, "out": sweep_run.folder})

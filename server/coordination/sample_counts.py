@@ -16,9 +16,7 @@ MAX_SAMPLES = 10**9
 class SampleCounts:
     """Each shard's number of samples, in all and by class."""
 
-    def __init__(
-        self, task: Task, data: ServerData, saved: Mapping[str, Sequence[int]]
-    ) -> None:
+    def __init__(self, task: Task, data: ServerData, saved: Mapping[str, Sequence[int]]) -> None:
         """`saved` are the counts that clients with private data reported before a restart."""
         self._data = data
         holdout = task.experiment.data.holdout

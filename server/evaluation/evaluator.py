@@ -10,16 +10,16 @@ import torch
 from torch import nn
 
 from ...common import seeds
+from ...common.data.catalog import OnProgress
 from ...common.data.shard import Shard
 from ...common.data.user_data import UserDataShard
 from ...common.device import move_model, seeded
 from ...common.errors import Abandoned, FedloomError, InputError, Refused
 from ...common.host import cpu_count
 from ...common.job import GlobalState, Row
-from ...common.settings import Experiment, MachineSettings
+from ...common.settings import MachineSettings
 from ...common.settings.model import is_standard_model
 from ...common.tasks.data import ServerData
-from ...common.data.catalog import OnProgress
 from ...common.tasks.task import EVALUATION_BATCH, Task
 from ...common.updates.checks import magnitude
 from ...common.updates.layout import Layout

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.events import Event, Events
-from ...common.settings import Experiment
 from ...common.tables.schema import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
@@ -27,7 +26,9 @@ Rows = Sequence[Mapping[str, Any]]
 class TrainingHints:
     """Checks a run's metrics and events, and publishes each hint or warning at most once."""
 
-    def __init__(self, task: Task, data: ServerData, events: Events, undefined: dict[str, str]) -> None:
+    def __init__(
+        self, task: Task, data: ServerData, events: Events, undefined: dict[str, str]
+    ) -> None:
         """`undefined` is filled by the evaluator with the reason why a metric has no value."""
         self._experiment = task.experiment
         self._task = task

@@ -63,7 +63,9 @@ class ComparisonJob:
         rows = state.results["compared"]["rows"]
         for row in rows[:MAX_SITES_SHOWN]:
             events.say("comparison", comparison.describe(row))
-        together, alone = (sum(row["better"] == way for row in rows) for way in comparison.TRAINING_MODES)
+        together, alone = (
+            sum(row["better"] == way for row in rows) for way in comparison.TRAINING_MODES
+        )
         events.say(
             "comparison",
             f"Of {pluralize(len(rows), 'site')}, {together:,} did better together and {alone:,} "

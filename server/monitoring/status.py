@@ -8,8 +8,7 @@ from itertools import islice
 
 from ...common.device import precision_warnings
 from ...common.messages import ClientStatus, Snapshot
-from ...common.tasks.origin import origin_of
-from ...common.tasks.table_scores import POOLED
+from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
 from ..coordination.coordinator import Client, State, Wait
 from ..coordination.event_summary import MAX_SHARDS_SHOWN, describe_never_counted
@@ -32,7 +31,7 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
         is_trained=run.trained,
         lacks_clients=wait.on == "clients",
         writes_report=run.folder.output.report,
-        pooled_metrics=POOLED if run.task.pooled_metrics else (),
+        pooled_metrics=POOLED_METRICS if run.task.pooled_metrics else (),
     )
     return RunView.build(
         run.folder.path,

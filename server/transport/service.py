@@ -116,7 +116,9 @@ class Service:
         elif len(hello.lease) < 16:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
         else:
-            stream = ClientStream(self.run, hello, self._encode_shard, context.invocation_metadata())
+            stream = ClientStream(
+                self.run, hello, self._encode_shard, context.invocation_metadata()
+            )
             if reason := await self._check_invite(stream, context):
                 text = f"Turned away {stream.client.name}. {reason}."
                 self.run.events.say("rejection", text, client=stream.client.name, cause=reason)

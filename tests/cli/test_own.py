@@ -12,13 +12,13 @@ from fedloom.common.errors import InputError
 from fedloom.common.models.initial_weights import load_initial_weights
 from fedloom.common.models.user_models import build_user_model
 from fedloom.common.spreadsheets import csv_bytes
-from support.tasks import ModelTask
 from fedloom.common.updates.weights import checksum
 from fedloom.proto import federation_pb2 as pb
 from support import ROOT, events, free_port, hashes, metrics
 from support.federation import Federation, federate
 from support.install import install
 from support.pictures import NAMES, NET, fill
+from support.tasks import ModelTask
 
 
 @pytest.fixture
@@ -159,7 +159,11 @@ def backbone_and_head():
 async def test_frozen_parameters_from_init_go_down_once_and_never_up(tmp_path):
     torch.manual_seed(0)  # An earlier test's clients may have left the state that these will leave.
     torch.save(start := backbone_and_head().state_dict(), init := tmp_path / "start.pt")
-    settings = {"task": ModelTask(backbone_and_head, nn.functional.mse_loss), "init": init, "lr": 1e-5}
+    settings = {
+        "task": ModelTask(backbone_and_head, nn.functional.mse_loss),
+        "init": init,
+        "lr": 1e-5,
+    }
     checkpoint = await federate(tmp_path / "run", rounds=3, **settings)
     assert checkpoint.metrics[0]["model_sha256"] == checkpoint.checksum(start)
     assert torch.equal(checkpoint.state.weights["0.weight"], start["0.weight"])

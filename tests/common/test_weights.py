@@ -10,13 +10,13 @@ from torch import nn
 
 from fedloom.common.errors import InputError, Refused
 from fedloom.common.settings import Experiment
-from support.tasks import ModelTask
 from fedloom.common.updates.checks import Bounds, checked_delta
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode, encode, load_weights, weights_of
 from fedloom.server.aggregation.aggregator import Plan, Update
 from fedloom.server.aggregation.mean import ExactMean
 from support.federation import federate
+from support.tasks import ModelTask
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 FLOATS += [torch.float8_e5m2, torch.complex64, torch.complex128]

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from support.tasks import ModelTask
 from fedloom.server.coordination.schedule import TooFewUpdates
 from fedloom.server.monitoring import status
 from support import free_port, metrics
 from support.federation import Federation, until
 from support.points import two_points
+from support.tasks import ModelTask
 
 
 def turns(federation, *shards):
@@ -44,7 +44,9 @@ async def test_a_stale_update_weighs_less_and_nobody_waits_for_it(tmp_path):
 
 async def test_a_stale_variance_does_not_become_negative(tmp_path):
     """Both clients take it from 1 to nearly 0. Those two changes must not be added up."""
-    task = ModelTask(lambda: nn.Sequential(nn.BatchNorm1d(3, momentum=1), nn.Linear(3, 1)), nn.MSELoss())
+    task = ModelTask(
+        lambda: nn.Sequential(nn.BatchNorm1d(3, momentum=1), nn.Linear(3, 1)), nn.MSELoss()
+    )
     async with Federation(tmp_path, (20, 20), task, buffer=1, rounds=2) as federation:
         gates = turns(federation, 0, 1)
         for shard in federation.shards:

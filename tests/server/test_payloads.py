@@ -1,18 +1,17 @@
 """Tied, frozen and derived tensors are not sent twice."""
 
-from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 from fedloom.common.strategies.fednova import FedNova
-from support.tasks import ModelTask
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, decode
 from fedloom.server.storage.checkpoint import load_checkpoint
 from support import hashes
 from support.federation import WIDE, Federation, federate, until
+from support.tasks import ModelTask
 
 
 def tied():

@@ -34,13 +34,13 @@ from fedloom.common.settings import (
 )
 from fedloom.common.strategies import build_strategy
 from fedloom.common.tasks.data import ClientData, ServerData
-
-from .tasks import ModelTask
 from fedloom.common.updates.weights import decode, encode
 from fedloom.proto import federation_pb2 as pb
 from fedloom.proto.federation_pb2_grpc import FederationStub
 from fedloom.server.setup import open_run
 from fedloom.server.transport.listener import serve
+
+from .tasks import ModelTask
 
 CPU = torch.device("cpu")
 
