@@ -79,8 +79,9 @@ class Run:
         try:
             await self._announce_start()
             while job := self._next_job():
-                state = await job.step(self.plan.federation, self.state)
-                await self._save(state, job)
+                before = self.state
+                after = await job.step(self.plan.federation, before)
+                await self._save(job, before, after)
                 await job.report(self.state, self.events)
             await self.folder.flush()
         except Exception as error:
@@ -151,18 +152,23 @@ class Run:
         self.plan = self.plan_with_schema(schema)
         return self.state
 
-    async def _save(self, state: RunState, job: Job) -> None:
-        # The journal may have gained notes during the step, so only the job's changes are taken.
-        before = self.checkpoint.notes
-        changed = {name: v for name, v in state.results.items() if v is not before.get(name)}
-        if not state.metrics:  # Before round 0 there are no result files to write.
-            await self.folder.journal.write(**changed)
+    async def _save(self, job: Job, before: RunState, after: RunState) -> None:
+        # The journal may have been written during the step, so only the job's own changes are
+        # taken. Its copy of the other notes is out of date.
+        changed = {
+            name: result
+            for name, result in after.results.items()
+            if result is not before.results.get(name)
+        }
+        journal = self.folder.journal
+        if not after.metrics:  # Before round 0 there are no result files to write.
+            await journal.write(**changed)
             return
-        self.folder.journal.notes = self.folder.journal.notes | changed
+        journal.notes = journal.notes | changed
         # The leases let a restarted server keep each shard for the client that had it.
-        leases = {} if job.is_done(state) else self.driver.coordinator.leases.to_reserve()
+        leases = {} if job.is_done(after) else self.driver.coordinator.leases.to_reserve()
         await self.folder.commit(
-            replace(self.checkpoint, state=state.model, metrics=state.metrics, leases=leases)
+            replace(self.checkpoint, state=after.model, metrics=after.metrics, leases=leases)
         )
 
     async def _announce_start(self) -> None:
