@@ -45,7 +45,7 @@ from .common.tasks.optimizers import OptimizerBuilder
 from .common.tasks.user_code import Evaluate, Fit, OnRound, TrainingStep, UserCode
 from .common.text import replace_controls
 from .common.updates.weights import load_weights
-from .lab.reports.personal import weights_of_client
+from .lab.inference.load import personal_weights
 from .lab.run_setup import PreparedRun, prepare_run
 from .lab.simulation.virtual_clients import simulation_limits
 from .lab.simulation.workers import open_pool_for_code
@@ -79,7 +79,7 @@ class Result:
         if not (self.folder and (checkpoint := load_checkpoint(self.folder))):
             raise InputError("At a site, `model` is the site's own already.")
         model = copy.deepcopy(self.model)
-        load_weights(model, weights_of_client(self.folder, checkpoint, client))
+        load_weights(model, personal_weights(self.folder, checkpoint, client))
         return model
 
 

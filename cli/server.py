@@ -12,7 +12,7 @@ from ..common.settings import (
 )
 from ..common.text import format_duration
 from . import terminal
-from .keyboard import has_keyboard, heeding_enter
+from .progress import has_keyboard, start_on_enter
 
 if TYPE_CHECKING:
     from ..server.transport.listener import Door
@@ -26,7 +26,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .hosting import open_run, say_how_to_join
-    from .view import watch
+    from .progress import run_with_progress
 
     listen = ListenSettings.pick(values)
     access = AccessSettings.pick(values)
@@ -44,7 +44,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         if listen.linger:
             linger = format_duration(listen.linger)
             last_line = f"Staying for {linger}, to tell late clients that it is finished."
-        serving = heeding_enter(run, serve(run, listen, access, announce, listen.linger))
-        watch(
+        serving = start_on_enter(run, serve(run, listen, access, announce, listen.linger))
+        run_with_progress(
             run, with_dashboard(run, DashboardSettings.pick(values), serving), last_line=last_line
         )

@@ -21,7 +21,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.simulation.workers import open_pool_for_command
     from ..lab.studies.baseline import simulate_or_centralise
     from .hosting import open_run
-    from .view import watch
+    from .progress import run_with_progress
 
     values = resolve_settings(values, deals=True)
     experiment = Experiment.pick(values)
@@ -31,4 +31,4 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         open_pool_for_command(WorkerSettings.pick(values), experiment, machine) as (pool, setup),
         open_run(values, simulation_limits(UpdateLimits.pick(values))) as run,
     ):
-        watch(run, simulate_or_centralise(run, pool, setup), with_clients=False)
+        run_with_progress(run, simulate_or_centralise(run, pool, setup), with_clients=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from ..common.files import replace
+from ..common.files import write_atomically
 
 
 class BaseModelCache:
@@ -33,7 +33,7 @@ class BaseModelCache:
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self._folder / f".{sha256}.lock", timeout=0):
-                replace(self.path(sha256, suffix), content)
+                write_atomically(self.path(sha256, suffix), content)
 
     def configuration(self, sha256: str) -> bytes | None:
         """Return the cached configuration with this checksum, or None unless it is intact."""

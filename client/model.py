@@ -15,9 +15,18 @@ from ..common.errors import FedloomError
 from ..common.messages import GlobalModel
 from ..common.strategies.fedavg import Vectors
 from ..common.train_modes import TrainModeSnapshot
-from ..common.updates.frozen import Frozen, as_base, base_name
 from ..common.updates.layout import Layout, detach_extras
-from ..common.updates.weights import Weights, checksum, decode, encode, load_weights, weights_of
+from ..common.updates.weights import (
+    Frozen,
+    Weights,
+    as_base,
+    base_name,
+    checksum,
+    decode,
+    encode,
+    load_weights,
+    weights_of,
+)
 from .base_cache import BaseModelCache
 from .model_attributes import ModelAttributes
 

@@ -134,7 +134,7 @@ def _check_training_step(trainer: Trainer, shard: Shard) -> None:
     missed = [name for name in gradients if id(parameters[name]) not in optimized]
     if optimized - known and missed:
         raise Refused(
-            f"its optimiser holds parameters of another model, and so never moves {missed[0]}: "
+            f"its optimizer holds parameters of another model, and so never moves {missed[0]}: "
             "build it from the parameters that it is given"
         )
     if trainer.strategy.overrides("correction"):
@@ -150,7 +150,7 @@ def _check_training_step(trainer: Trainer, shard: Shard) -> None:
         optimizer.step()
         if not (optimized and has_gradient) or current_checksum() != first_checksum:
             return
-    raise Refused("its optimiser moves no parameter: check its learning rate")
+    raise Refused("its optimizer moves no parameter: check its learning rate")
 
 
 def _check_same_tensors(trainer: Trainer, before: Weights) -> None:

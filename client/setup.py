@@ -50,7 +50,7 @@ from .privacy.ledger import Ledger, NoiseOnOwnTerms
 from .privacy.masking import Masker
 from .privacy.records import RecordTrainer
 from .privacy.terms import check_run
-from .table import Informant, informant
+from .schema_handler import SchemaHandler, build_schema_handler
 from .trainer import CustomFitTrainer, Trainer
 from .workload import Workload
 
@@ -64,7 +64,7 @@ def load_workload(
     terms: PrivacyTerms,
     code: UserCode | None = None,
     test_data: Path | None = None,
-) -> Workload | Informant:
+) -> Workload | SchemaHandler:
     """Build a real client's request handler from the server's Welcome and this machine's files.
 
     Args:
@@ -89,7 +89,7 @@ def load_workload(
     task = _client_task(welcome, pretrained, files, code)
     ledger = _open_ledger(welcome, files, terms)
     if task.needs_schema:
-        return informant(welcome, task.experiment, files)
+        return build_schema_handler(welcome, task.experiment, files)
 
     task.check_client_files(files)
     trainer = build_trainer(task, machine)  # A wrong model should not wait for the data to load.

@@ -19,7 +19,7 @@ from ..common.tasks.metrics import WeightedMeans, returned_metrics
 from ..common.tasks.optimizers import Optimizer
 from ..common.tasks.task import Task
 from ..common.updates.checks import checked_penalty, checked_vectors
-from ..common.updates.turn import Trained, Turn
+from ..common.updates.client_round import Trained, Turn
 from .model import LocalModel, ModelCopies
 
 CorrectionHook = Callable[[LocalRound], Correction | None]

@@ -90,6 +90,6 @@ def build_custom_optimizer(
     if not hasattr(optimizer, "param_groups") or isinstance(optimizer, torch.optim.LBFGS):
         raise InputError(
             f"optimizer returns a {type(optimizer).__name__}, and fedloom's loop takes one "
-            "optimiser that needs no closure. For LBFGS, a scheduler or two optimisers, give fit."
+            "optimizer that needs no closure. For LBFGS, a scheduler or two optimizers, give fit."
         )
     return optimizer

@@ -130,4 +130,4 @@ def _refuse_optimizer_settings(
     unchanged["lr"] = resolved.get("lr", unchanged["lr"])
     for name in OPTIMIZER_SETTINGS:
         if name in given and not (may_repeat_run and given[name] == unchanged[name]):
-            raise InputError(f"{name} is for the default optimiser. Set it in your own.")
+            raise InputError(f"{name} is for the default optimizer. Set it in your own.")

@@ -149,7 +149,7 @@ class TableTask(Task):
             _check_private_table(self.experiment, files)
         elif files.local_data or not files.dataset:
             raise InputError(
-                "The server has all the sites' tables, and deals them. Name this machine's copy "
+                "The server has all the sites' tables, and splits them. Name this machine's copy "
                 "with --dataset, or start the server without --dataset."
             )
 

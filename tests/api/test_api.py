@@ -103,7 +103,7 @@ def test_the_callers_model_and_generator_are_left_alone_and_only_out_resumes():
     assert longer.history[:3] == first.history and len(longer.history) == 4
 
 
-def test_an_own_optimiser_keeps_its_rate_and_a_strategy_its_revision():
+def test_an_own_optimizer_keeps_its_rate_and_a_strategy_its_revision():
     class Halved(api.FedAvg):
         def revise(self, local, delta):
             return delta / 2

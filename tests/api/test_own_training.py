@@ -72,7 +72,7 @@ class Pulling(fedloom.FedAvg):
 
 
 def keeping(model, data, local):
-    local.store.update(fine=1, optimiser=torch.optim.SGD(model.parameters()))
+    local.store.update(fine=1, optimizer=torch.optim.SGD(model.parameters()))
 
 
 def thawing(model, data, local):
@@ -85,7 +85,7 @@ def thawing(model, data, local):
         *(({"strategy": name}, f"^{name} works on") for name in ("fedprox", "scaffold", "fednova")),
         ({"strategy": Pulling()}, "^Pulling works on"),
         ({"dp": "central", **NOISE}, "local.store would record who took part"),
-        ({"fit": keeping}, r"local.store\['optimiser'\] cannot be stored"),
+        ({"fit": keeping}, r"local.store\['optimizer'\] cannot be stored"),
         ({"fit": lambda *_: 0.3}, "fit returns a float"),
         ({"evaluate": lambda *_: [1]}, "evaluate returns a list"),
         ({"centralised": True}, "not by fit"),
@@ -188,7 +188,7 @@ def test_overlapping_calls_have_their_own_folders_and_the_same_draws():
     assert len({each.folder for each in results}) == 3
 
 
-def test_the_optimisers_factory_sees_only_the_real_parameters():
+def test_the_optimizers_factory_sees_only_the_real_parameters():
     def groups(parameters):
         first, *rest = parameters
         assert [list(each.shape) for each in rest] == [[8], [3, 8], [3]]

@@ -1,4 +1,4 @@
-"""The default optimiser, against torch.optim.SGD."""
+"""The default optimizer, against torch.optim.SGD."""
 
 import copy
 import subprocess

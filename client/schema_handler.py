@@ -1,0 +1,107 @@
+"""How a client answers the server while the sites are agreeing on a table's schema."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..common.data.partition import split_holdout
+from ..common.data.shard import OnStep
+from ..common.errors import InputError, Refused
+from ..common.federation import VECTOR
+from ..common.messages import (
+    ColumnSumsRequest,
+    Failure,
+    OutlineRequest,
+    Ready,
+    Reply,
+    Request,
+    VectorResponse,
+    Welcome,
+)
+from ..common.settings import PRIVATE, ClientFiles, Experiment
+from ..common.tables.site_summary import SiteSummary
+from ..common.tasks.table import read_private_table
+from ..common.text import format_list, pluralize, sanitize
+from .privacy.masking import Masker
+from .workload import Answer
+
+
+@dataclass(frozen=True)
+class SchemaHandler:
+    """Answers the server's questions about a private table's columns, before there is a model.
+
+    Attributes:
+        profile: The summary of the table's training rows, from which the answers are taken.
+        shard: The number of the client's shard.
+        samples: The number of rows that the client will train on.
+        is_masked: Whether the column sums are sent under secure aggregation.
+        finding: A line that describes the table's file, for this client's terminal.
+        say: Prints a line. The client tells its user about everything that it sends.
+        masker: Holds the client's keys for secure aggregation.
+    """
+
+    profile: SiteSummary
+    shard: int
+    samples: int
+    is_masked: bool
+    finding: str
+    say: Callable[[str], None] = lambda line: None
+    masker: Masker = field(default_factory=Masker)
+
+    def ready(self, welcome: Welcome) -> Ready:
+        """Return the client's answer to the server's Welcome."""
+        return Ready(samples=self.samples)
+
+    def answer(self, request: Request, on_step: OnStep) -> Answer:
+        """Answer a request for the outline or the column sums, or a step of secure aggregation."""
+        work = request.work
+        try:
+            if isinstance(work, OutlineRequest):
+                answer = self._outline()
+            elif isinstance(work, ColumnSumsRequest):
+                answer = self._column_sums(request, work)
+            else:
+                answer = Answer(Reply(self.masker.answer(work, self.shard)))
+        except Refused as refusal:
+            answer = Answer(Reply(Failure(str(refusal))))
+        return replace(answer, reply=replace(answer.reply, exchange=request.exchange))
+
+    def _outline(self) -> Answer:
+        """Answer with the names and kinds of the columns, and the names of their categories."""
+        columns = self.profile.outline.columns
+        categories = sum(len(column.categories) for column in columns)
+        self.say(f"Sending the names of {len(columns):,} columns and {categories:,} categories.")
+        for column in columns:
+            if column.categories:
+                self.say(sanitize(f"  {column.name}: {format_list(column.categories)}"))
+        return Answer(Reply(self.profile.outline))
+
+    def _column_sums(self, request: Request, work: ColumnSumsRequest) -> Answer:
+        """Answer with the counts and sums of the numeric columns that the server names."""
+        sums = torch.tensor(self.profile.sums(work.columns))
+        protection = ""
+        if self.is_masked:
+            self.masker.mask(request.masking, sums, "schema")
+            protection = ", under masks"
+        columns = pluralize(len(work.columns), "column")
+        self.say(f"Sending the counts and sums of {columns}{protection}.")
+        return Answer(Reply(VectorResponse()), {VECTOR: sums})
+
+
+def build_schema_handler(
+    welcome: Welcome, experiment: Experiment, files: ClientFiles
+) -> SchemaHandler:
+    """Read a client's private table, and return the handler that answers the schema requests."""
+    # Under differential privacy the schema must be public, since these answers carry no noise.
+    if experiment.privacy.dp != "none" or experiment.data.dataset != PRIVATE:
+        raise InputError("The server asks about this client's columns, where it should not.")
+    table = read_private_table(experiment, files)
+    train_rows, _ = split_holdout(table.rows, experiment.data.holdout, experiment.schedule.seed)
+    return SchemaHandler(
+        profile=table.profile(experiment),
+        shard=welcome.shard,
+        samples=len(train_rows),
+        is_masked=experiment.privacy.secure_aggregation,
+        finding=table.describe(),
+    )
