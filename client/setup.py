@@ -1,4 +1,4 @@
-"""Building a client's task, trainer and request handler from the run's settings.
+"""Building a client's trainer and request handler from the run's settings.
 
 This is the only place on a client that asks which privacy mechanism, codec or attack is on.
 """
@@ -14,43 +14,34 @@ from ..common.data.catalog import OnProgress
 from ..common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ..common.data.shard import Shard
 from ..common.device import choose_device, seeded
-from ..common.errors import InputError, Refused, Unfit
+from ..common.errors import Refused, Unfit
 from ..common.messages import Welcome, run_tag
 from ..common.models.user_models import find_logits
-from ..common.pretrained.lookup import find_pretrained, find_published
-from ..common.pretrained.specs import PretrainedSpec
 from ..common.privacy.disclosure import Disclosure
 from ..common.privacy.records import refuse_coupling
 from ..common.settings import (
-    CUSTOM,
-    MODEL_NAMES,
     PRIVATE,
     ClientFiles,
     Experiment,
     MachineSettings,
     PrivacyTerms,
 )
-from ..common.settings.methods import is_strategy_path
-from ..common.strategies import build_strategy
 from ..common.tasks.data import ClientData, ClientDataRequest, LoadOptions
 from ..common.tasks.forward import forward
-from ..common.tasks.registry import choose_task
-from ..common.tasks.spec import TaskSpec
 from ..common.tasks.task import Task
-from ..common.tasks.task_file import load_client_code
 from ..common.tasks.user_code import UserCode
 from ..common.text import sanitize
 from ..common.updates import attacks
 from ..common.updates.codecs import build_codec
 from ..common.updates.codecs.masks import Masks
 from ..common.updates.transforms import Clip, LocalNoise, Transform
-from .base_cache import BaseModelCache
 from .preflight import needs_preflight, run_preflight
 from .privacy.ledger import Ledger, NoiseOnOwnTerms
 from .privacy.masking import Masker
 from .privacy.records import RecordTrainer
 from .privacy.terms import check_run
 from .schema_handler import SchemaHandler, build_schema_handler
+from .task_setup import build_client_task
 from .trainer import CustomFitTrainer, Trainer
 from .workload import Workload
 
@@ -82,11 +73,16 @@ def load_workload(
         PreflightError: If the user's model or data fails the preflight check.
     """
     check_run(terms, welcome.experiment.privacy)
-    code = _client_code(welcome, files, code, test_data)
-    pretrained = None
-    if welcome.base_sha256:
-        pretrained = _pretrained_spec(welcome, shared, files, machine.cache_dir)
-    task = _client_task(welcome, pretrained, files, code)
+    # A run with a pretrained model shares its configuration, and never any data.
+    sent_configuration, sent_shard = (shared, None) if welcome.base_sha256 else (None, shared)
+    task = build_client_task(
+        welcome,
+        files,
+        code,
+        test_data=test_data,
+        sent_configuration=sent_configuration,
+        cache_dir=machine.cache_dir,
+    )
     ledger = _open_ledger(welcome, files, terms)
     if task.needs_schema:
         return build_schema_handler(welcome, task.experiment, files)
@@ -99,7 +95,7 @@ def load_workload(
         options=LoadOptions(machine, on_progress),
         partition_hash=welcome.partition_hash,
         test_data=test_data,
-        sent_shard=None if pretrained else shared,
+        sent_shard=sent_shard,
         is_over=welcome.is_over,
     )
     data = task.load_client_data(request)
@@ -174,67 +170,6 @@ def make_workload(
     return _as_attacker(handler) if experiment.attack.is_attacker(data.index) else handler
 
 
-def _client_code(
-    welcome: Welcome, files: ClientFiles, code: UserCode | None, test_data: Path | None
-) -> UserCode:
-    """Return the code from the client's task file or program, with any custom strategy."""
-    experiment = welcome.experiment
-    code = load_client_code(files, experiment, test_data) if files.task else code or UserCode()
-    if welcome.has_task and not code.is_given:
-        raise InputError("This run has a task. Name this machine's copy, as in --task task.py.")
-    if experiment.strategy.strategy == CUSTOM and is_strategy_path(files.strategy or ""):
-        settings = experiment.strategy.model_copy(update={"strategy": files.strategy})
-        return replace(code, strategy=build_strategy(settings))
-    return code
-
-
-def _client_task(
-    welcome: Welcome, pretrained: PretrainedSpec | None, files: ClientFiles, code: UserCode
-) -> Task:
-    """Build the server's task, with this client's own model and column names in its settings."""
-    experiment = welcome.experiment
-    spec = TaskSpec.decode(welcome.task_spec, pretrained)
-    task_class = choose_task(experiment, code, spec.kind)
-    if not task_class.accepts_user_code:
-        code.refuse_with_built_in_task()
-    elif code.build_model or files.model not in (None, *MODEL_NAMES):
-        model = experiment.model.model_copy(update={"model": files.model or CUSTOM})
-        experiment = replace(experiment, model=model)
-    if files.columns:
-        table = experiment.table.model_copy(update={"columns": files.columns})
-        experiment = replace(experiment, table=table)
-    return task_class(experiment, spec, code)
-
-
-def _pretrained_spec(
-    welcome: Welcome, sent: bytes | None, files: ClientFiles, cache_dir: Path
-) -> PretrainedSpec:
-    """Return the server's pretrained configuration, pointing at local weights if there are any.
-
-    A client never downloads the weights. If it has none, or others than the server's, the first
-    request brings them.
-    """
-    cache = BaseModelCache(cache_dir)
-    if sent:
-        cache.save_configuration(sent)
-    content = sent or cache.configuration(welcome.base_sha256)
-    if not content:
-        raise InputError(
-            "The server has not sent its pretrained model's configuration. Join again."
-        )
-    spec = PretrainedSpec.decode(content, "The pretrained model's configuration")
-
-    local = find_pretrained(files.pretrained, download=False) if files.pretrained else None
-    name = welcome.experiment.model.pretrained
-    if not local and name and name != CUSTOM:
-        with suppress(InputError):
-            local = find_published(name, download=False)
-    source = None  # Any path that the server has sent is discarded.
-    if local and (local.library, local.config) == (spec.library, spec.config):
-        source = local.source
-    return spec.model_copy(update={"source": source})
-
-
 def _open_ledger(welcome: Welcome, files: ClientFiles, terms: PrivacyTerms) -> Ledger | None:
     """Return the ledger of this client's privacy spending, if it has to keep one.
 
@@ -262,7 +197,7 @@ def _as_attacker(honest: Workload) -> Workload:
     transforms = [*honest.transforms]
     if attack.attack == "label-flip":
         classes = _count_classes(trainer, data.shard)
-        data = replace(data, shard=attacks.FlippedLabels(data.shard, classes))
+        data = replace(data, shard=attacks.flip_labels(data.shard, classes))
     elif attack.attack == "sign-flip":
         transforms.append(attacks.SignFlip(attack.scale, size))
     elif attack.attack == "noise":

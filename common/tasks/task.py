@@ -514,7 +514,3 @@ class Task(ABC):
 
         old = cls is Task and import_module(".problem", __package__).OldTask  # shim
         return object.__new__(old or cls)  # shim
-
-    alone = rng_lock  # shim
-    is_own = property(lambda self: self.is_custom)  # shim
-    pooling = property(lambda self: self.pooled_metrics)  # shim

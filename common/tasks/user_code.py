@@ -186,8 +186,6 @@ class UserCode:
 
         return import_module(".problem", __package__).old_task(self, experiment, dataset)  # shim
 
-    data = property(lambda self: self.read_data)  # shim
-
 
 def _check_functions(functions: Mapping[str, Any]) -> None:
     """Raise InputError if one of the user's functions has the wrong type or would be unused."""

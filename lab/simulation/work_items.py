@@ -49,8 +49,6 @@ class WorkerData:
     user_code: UserCode
     on_step: OnStep = lambda done: None
 
-    code = property(lambda self: self)  # shim
-
 
 @dataclass(frozen=True)
 class WorkerSetup:
@@ -96,7 +94,6 @@ class WorkerSetup:
         return WorkerData(source, task.spec, code)
 
     dataset = property(lambda self: self.data_key)  # shim
-    parcel = property(lambda self: self.code_file)  # shim
 
 
 class WorkItem(Protocol[Result]):
