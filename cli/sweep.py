@@ -29,11 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Run or resume the sweep, and then write its summary and its report."""
-    from ..common.data.catalog import ImageDatasetSpec
-    from ..common.data.image_cache import load_images
     from ..common.device import choose_device
     from ..lab.reports.summary import summarize, write_summary
-    from ..lab.simulation.jobs import Setup
     from ..lab.simulation.workers import open_pool
     from ..lab.studies.sweep import Sweep, read_sweep
     from .report import print_summary
@@ -49,10 +46,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         values = {"start_method": "spawn"} | values
     with open_pool(WorkerSettings.pick(values), machine) as pool, terminal.live_display():
         choose_device(machine)
-        for dataset in dict.fromkeys(Setup.of(each, machine).dataset for each in experiments):
-            if isinstance(dataset, ImageDatasetSpec):
-                load_images(dataset, "train", machine, terminal.show_progress)
-                load_images(dataset, "test", machine, terminal.show_progress)
+        sweep.fetch_images(terminal.show_progress)
         asyncio.run(_run_with_progress(sweep, pool, arguments.dry_run))
     if arguments.dry_run:
         return

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import InputError
-from ..files import read_small, user_path
+from ..files import read_small_file, user_path
 from ..text import did_you_mean
 from .experiment import Experiment
 from .group import SettingsGroup, setting_names
@@ -147,7 +147,7 @@ def _short_repr(value: object) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     """Read a user's TOML file, and raise a one-line InputError if anything is wrong with it."""
     try:
-        text = read_small(user_path(path)).decode("utf-8-sig")
+        text = read_small_file(user_path(path)).decode("utf-8-sig")
         if DEEP_KEY.search(text):  # The parser's time and memory grow as the square of the depth.
             raise RecursionError
         return tomllib.loads(text)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.compatibility import check_settings
+from ...common.data.catalog import OnProgress
 from ...common.errors import FedloomError, InputError
 from ...common.settings import (
     BaselineSettings,
@@ -28,6 +29,7 @@ from ...common.settings import (
     setting_names,
 )
 from ...common.tasks.data import LoadOptions
+from ...common.tasks.images import ImageTask
 from ...common.tasks.registry import create_task
 from ...common.tasks.run_settings import resolve_settings
 from ...common.text import did_you_mean
@@ -153,6 +155,19 @@ class Sweep:
             suffix = f"_r{experiment.schedule.rounds}" if rounds_vary else ""
             self.runs.append(SweepRun(experiment, out / (experiment.folder_name() + suffix)))
 
+    def fetch_images(self, on_progress: OnProgress) -> None:
+        """Download and decode each image data set now, since the workers can show no progress."""
+        experiments = {
+            WorkerSetup.of(run.experiment, self.machine).data_key: run.experiment
+            for run in self.runs
+        }
+        options = LoadOptions(self.machine, on_progress)
+        for experiment in experiments.values():
+            task = create_task(experiment)
+            if isinstance(task, ImageTask):
+                task.load_train(experiment.data.dataset, options)
+                task.load_test(None, options)
+
     async def estimate(self, pool: Pool) -> None:
         """Read how many rounds each run has done, and estimate its speed from a few batches."""
         timings: dict[object, tuple[float, float]] = {}
@@ -165,7 +180,7 @@ class Sweep:
                 setup = WorkerSetup.of(experiment, self.machine)
                 # Runs that agree in all of this train at the same speed.
                 key = (
-                    setup.dataset,
+                    setup.data_key,
                     experiment.model,
                     experiment.files.task,
                     training.batch_size,

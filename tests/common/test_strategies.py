@@ -9,10 +9,10 @@ from torch import nn
 from fedloom.common.settings import StrategySettings, TrainingSettings
 from fedloom.common.strategies import build_strategy
 from fedloom.common.strategies.fedavg import Average, LocalRound
-from fedloom.common.tasks.task import Task
 from support import EXAMPLES, free_port, hashes, metrics, wait_until
 from support.federation import Federation, until
 from support.points import two_points
+from support.tasks import ModelTask
 
 STRATEGIES = "fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fednova", "scaffold"
 STRATEGIES += "feddyn", "moon"
@@ -126,7 +126,9 @@ async def test_scaffold_reaches_the_true_optimum_though_private_data_joins_late(
 
 
 async def test_buffers_do_not_go_through_a_server_optimiser(tmp_path):
-    task = Task(lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), nn.functional.mse_loss)
+    task = ModelTask(
+        lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), nn.functional.mse_loss
+    )
     results = []
     for name in "fedavg", "fedadam":
         async with Federation(tmp_path / name, task=task, strategy=name) as federation:
@@ -144,7 +146,7 @@ async def test_each_resumes_exactly_when_its_server_restarts(tmp_path, name):
         "fraction": 0.7,
         "batch_size": 8,
         "port": free_port(),
-        "task": Task(lambda: nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)), nn.MSELoss()),
+        "task": ModelTask(lambda: nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)), nn.MSELoss()),
     }
     async with Federation(tmp_path / "whole", **settings) as whole:
         await whole.clients(3)
