@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..common.settings import MachineSettings
 from ..common.text import pluralize, sanitize
-from . import saved_model, terminal
+from . import inference_arguments, terminal
 
 if TYPE_CHECKING:
     from ..lab.inference.evaluate import Evaluation
@@ -19,8 +19,8 @@ DEFAULT_FORMAT = ".4g"
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `fedloom evaluate`."""
-    saved_model.add_model_arguments(parser)
-    saved_model.add_data_arguments(parser)
+    inference_arguments.add_model_arguments(parser)
+    inference_arguments.add_data_arguments(parser)
     parser.add_argument(
         "--test-data",
         metavar="PATH",
@@ -32,10 +32,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Score the saved model that the arguments name, and print its metrics."""
     from ..lab.inference.evaluate import evaluate
 
-    saved = saved_model.load_saved_model(arguments)
+    saved = inference_arguments.load_saved_model(arguments)
     with terminal.live_display():
-        evaluation = evaluate(saved, saved_model.build_request(values, arguments))
-    saved_model.print_notes(evaluation.notes)
+        evaluation = evaluate(saved, inference_arguments.build_request(values, arguments))
+    inference_arguments.print_notes(evaluation.notes)
     if arguments.json:
         _print_json(evaluation, saved.round)
     else:

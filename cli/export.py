@@ -7,7 +7,7 @@ from typing import Any
 from ..common.errors import InputError
 from ..common.files import user_path
 from ..common.settings import MachineSettings
-from . import saved_model, terminal
+from . import inference_arguments, terminal
 
 GROUPS = [MachineSettings]
 FILE_FORMATS = ("safetensors", "onnx")  # These can be one file, which has the format as its suffix.
@@ -16,7 +16,7 @@ FORMATS = (*FILE_FORMATS, "peft")
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `fedloom export`."""
-    saved_model.add_model_arguments(parser)
+    inference_arguments.add_model_arguments(parser)
     parser.add_argument(
         "--format",
         choices=FORMATS,
@@ -34,7 +34,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     format = _choose_format(arguments.format, arguments.out)
     from ..lab.inference.export import export
 
-    saved = saved_model.load_saved_model(arguments)
+    saved = inference_arguments.load_saved_model(arguments)
     instructions = export(saved, format, arguments.out, MachineSettings.pick(values))
     terminal.say(f"Wrote {saved} to {arguments.out}.", "bold")
     for line in instructions:

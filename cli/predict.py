@@ -15,7 +15,7 @@ from ..common.errors import InputError
 from ..common.files import user_path
 from ..common.settings import MachineSettings
 from ..common.text import pluralize, sanitize
-from . import saved_model, terminal
+from . import inference_arguments, terminal
 
 if TYPE_CHECKING:
     from ..common.inference.predictions import Predictions
@@ -30,8 +30,8 @@ COLUMN_GAP = 2
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `fedloom predict`."""
-    saved_model.add_model_arguments(parser)
-    saved_model.add_data_arguments(parser)
+    inference_arguments.add_model_arguments(parser)
+    inference_arguments.add_data_arguments(parser)
     parser.add_argument(
         "inputs",
         nargs="+",
@@ -59,18 +59,18 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.inference.output_path import check_output
     from ..lab.inference.prediction_files import check_suffix, printable_csv, write_predictions
 
-    saved = saved_model.load_saved_model(arguments)
+    saved = inference_arguments.load_saved_model(arguments)
     out = arguments.out
     if out:
         check_output(out, saved, inputs=arguments.inputs)
         check_suffix(out)
-    request = saved_model.build_request(values, arguments)
+    request = inference_arguments.build_request(values, arguments)
     task, model = saved.build(request.machine)
     with terminal.live_display():
         predictions = task.predict(model, request)
     top = _choose_top(predictions, arguments.top)
 
-    saved_model.print_notes(predictions.notes)
+    inference_arguments.print_notes(predictions.notes)
     if out:
         write_predictions(predictions, out)
     if arguments.json and top:

@@ -21,7 +21,7 @@ from ..pretrained.specs import FineTuningSpec
 from ..settings import MODEL_NAMES, Experiment
 from ..settings.model import is_torchvision
 from ..tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
-from .loading_code import image_onnx_instructions
+from .export_instructions import image_onnx_instructions
 from .onnx_export import ROWS, check_trace, finish_classifier, import_onnx, trace
 from .predictions import InferenceRequest, OnnxExport, Predictions
 from .pretrained_export import merge_lora

@@ -25,7 +25,7 @@ from ..tables.reading import TABLE_SUFFIXES
 from ..tables.schema import Schema
 from ..tables.table import Table
 from ..text import pluralize, sanitize
-from .loading_code import text_onnx_instructions
+from .export_instructions import text_onnx_instructions
 from .onnx_export import ROWS, check_trace, finish_classifier, import_onnx, trace
 from .predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from .pretrained_export import build_tokenizer, merge_lora

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...common.errors import InputError
-from ...common.inference import loading_code
+from ...common.inference import export_instructions
 from ...common.inference.pretrained_export import write_adapter_folder, write_model_folder
 from ...common.pretrained.classifier import PretrainedClassifier
 from ...common.pretrained.specs import FineTuningSpec
@@ -48,7 +48,7 @@ def _export_weights(saved: SavedModel, out: Path) -> list[str]:
     with open_output_file(out) as file:
         file.write(encode(saved.weights))
     if saved.tuning:
-        return loading_code.weights_file_instructions(out)
+        return export_instructions.weights_file_instructions(out)
     if saved.schema:
         return [f"Its inputs are prepared as {saved.folder / SCHEMA_FILE} says."]
     return []
@@ -59,7 +59,7 @@ def _export_model_folder(saved: SavedModel, tuning: FineTuningSpec, out: Path) -
     model = _build_classifier(saved, tuning)
     with open_output_folder(out) as folder:
         write_model_folder(model, tuning, folder)
-    return loading_code.model_folder_instructions(tuning, out)
+    return export_instructions.model_folder_instructions(tuning, out)
 
 
 def _export_adapter(saved: SavedModel, out: Path) -> list[str]:
@@ -73,7 +73,7 @@ def _export_adapter(saved: SavedModel, out: Path) -> list[str]:
     model = _build_classifier(saved, tuning)
     with open_output_folder(out) as folder:
         write_adapter_folder(model, tuning, folder)
-    return loading_code.adapter_instructions(tuning, model, out)
+    return export_instructions.adapter_instructions(tuning, model, out)
 
 
 def _build_classifier(saved: SavedModel, tuning: FineTuningSpec) -> PretrainedClassifier:

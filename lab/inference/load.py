@@ -27,9 +27,8 @@ from ...common.tables.schema import Schema
 from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task import Task
-from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, first_difference
-from ...common.updates.weights import Weights, decode, load_weights, weights_of
+from ...common.updates.weights import Frozen, Weights, decode, load_weights, weights_of
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import MODEL, Checkpoint, load_checkpoint
 

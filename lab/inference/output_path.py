@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...common.errors import InputError
-from ...common.files import read_small, replacing
+from ...common.files import atomic_writer, read_small_file
 from ...common.tables.reading import TABLE_SUFFIXES
 from ...common.text import sanitize
+from ...server.storage.checkpoint import CHECKPOINT, SPARE_CHECKPOINT
 from .load import SavedModel
 
 # A folder that has one of these files belongs to a run.
-RUN_MARKERS = ("checkpoint.safetensors", "checkpoint.spare.safetensors", ".run")
+RUN_MARKERS = (CHECKPOINT, SPARE_CHECKPOINT, ".run")
 RUN_FILE_PATTERNS = (
     *("model.safetensors", "checkpoint.*", "frozen-*", "pretrained.json", "schema.toml"),
     *("config.toml", "metrics.csv", "partition.csv", "sites.csv", "*.jsonl", "report.html"),
@@ -59,7 +60,7 @@ def open_output_file(out: Path) -> Iterator[BinaryIO]:
     """Yield a temporary file, which replaces `out` once it has been written completely."""
     try:
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out.resolve(), patience=1) as file:
+        with atomic_writer(out.resolve(), patience=1) as file:
             yield file
     except (FileExistsError, NotADirectoryError) as error:
         raise InputError(
@@ -172,7 +173,7 @@ def _conflict_with_contents(path: Path) -> str:
         return ""
     exported = []
     if (path / MANIFEST).is_file():
-        exported = read_small(path / MANIFEST).decode(errors="replace").splitlines()
+        exported = read_small_file(path / MANIFEST).decode(errors="replace").splitlines()
     # The top level is checked first, because the folder could be as large as a home directory.
     known = {*exported, MANIFEST, DRAFT_FOLDER}
     foreign = [child.name for child in path.iterdir() if child.name not in known]

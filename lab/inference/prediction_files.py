@@ -24,7 +24,7 @@ import pyarrow.parquet
 
 from ...common.errors import InputError
 from ...common.inference.predictions import Predictions
-from ...common.spreadsheets import encode_escaped_rows, escape_formula
+from ...common.safe_csv import encode_escaped_rows, escape_formula
 from ...common.tables.cell_syntax import implied_decimal_marks
 from ...common.tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from ...common.text import replace_controls

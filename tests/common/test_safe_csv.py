@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedloom.common.spreadsheets import csv_bytes, csv_lines, escape_formula
+from fedloom.common.safe_csv import csv_bytes, csv_lines, escape_formula
 
 
 @pytest.mark.parametrize(
