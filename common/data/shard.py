@@ -114,10 +114,10 @@ class Shard:
         """Return the values that training adds to the model's logits, or None if there are none."""
         return self._logit_offsets
 
-    def part(self, places: Indices) -> Self:
+    def part(self, positions: Indices) -> Self:
         """Return a shard of the samples at these positions, which count from 0."""
         subset = copy.copy(self)
-        subset.rows = self.rows[places]
+        subset.rows = self.rows[positions]
         return subset
 
     def with_transform(

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from fedloom.common.compatibility import check_settings
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.image_batches import image_shard
 from fedloom.common.data.image_cache import load_images
@@ -91,7 +92,7 @@ def test_dropout_loses_its_share_and_always_leaves_min_clients():
 )
 def test_a_meaningless_combination_is_refused_with_its_reason(flags, message):
     with pytest.raises(InputError, match=message):
-        gather(ALL_GROUPS, flags, None)
+        check_settings(gather(ALL_GROUPS, flags, None))
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("lenet", 62_006), ("resnet18", 11_173_962)])
