@@ -20,7 +20,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from ..errors import FedloomError, InputError
-from ..files import replacing
+from ..files import atomic_writer
 from .catalog import ImageDatasetSpec, OnProgress, RemoteFile, Split
 
 HUB_URL = "https://huggingface.co"
@@ -81,7 +81,7 @@ class _FileDownload:
             raise self._explain(error) from error
         if not is_intact:
             raise FedloomError(self._message(f"its {self.file.algorithm} checksum is wrong"))
-        with self.partial_path.open("rb") as source, replacing(self.path) as destination:
+        with self.partial_path.open("rb") as source, atomic_writer(self.path) as destination:
             shutil.copyfileobj(source, destination)
         self.partial_path.unlink()
 

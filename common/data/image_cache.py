@@ -17,7 +17,7 @@ import filelock
 import numpy as np
 
 from ..errors import FedloomError, InputError
-from ..files import replace, replacing
+from ..files import atomic_writer, write_atomically
 from ..settings import CacheSettings
 from .catalog import ImageDatasetSpec, Labels, OnProgress, Pixels, Split
 from .dataset_formats import SplitFiles, find_split_files
@@ -181,10 +181,10 @@ def _write_entry(entry: Path, stamp: object, images: DecodedImages) -> None:
     # about.json is removed first and written last, so its presence means a complete entry.
     (entry / "about.json").unlink(missing_ok=True)
     for name, array in ("pixels", images.pixels), ("labels", images.labels):
-        with replacing(entry / f"{name}.npy") as file:
+        with atomic_writer(entry / f"{name}.npy") as file:
             np.save(file, array)
     about = {"stamp": stamp, "fingerprint": images.fingerprint, "notes": images.notes}
-    replace(entry / "about.json", json.dumps(about).encode())
+    write_atomically(entry / "about.json", json.dumps(about).encode())
 
 
 def _read_entry(entry: Path, stamp: object) -> DecodedImages:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..data.catalog import Indices, OnProgress
 from ..data.shard import Batch, OnStep, Shard
-from ..files import replace
+from ..files import write_atomically
 from .classifier import PretrainedClassifier
 
 BATCH_SIZE = 32
@@ -87,7 +87,7 @@ class BackboneFeatureCache:
             buffer = io.BytesIO()
             np.savez(buffer, *(tensor.numpy() for tensor in self._tensors))
             with suppress(OSError), filelock.FileLock(f"{self._file}.lock"):
-                replace(self._file, buffer.getvalue())
+                write_atomically(self._file, buffer.getvalue())
 
     def fetch(
         self, rows: Indices, size: int, device: torch.device, rng: RandomState | None

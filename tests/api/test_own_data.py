@@ -21,7 +21,7 @@ from torch.utils.data import (
 
 import fedloom
 from fedloom.common.data import containers
-from fedloom.common.data.source import cut
+from fedloom.common.data.source import make_client_shards
 from fedloom.common.data.user_data import UserDataSource
 from fedloom.common.settings import Experiment
 from support import events
@@ -112,7 +112,9 @@ def test_ragged_items_need_collate_and_metrics_get_their_samples():
 )
 def test_a_loaders_holdout_is_never_trained_on(loader, size):
     source = UserDataSource(loader, "data")
-    train, holdout = cut(source, np.arange(len(source)), Experiment.pick({"holdout": 0.25}))
+    train, holdout = make_client_shards(
+        source, np.arange(len(source)), Experiment.pick({"holdout": 0.25})
+    )
     batches = [b.content for b in train.batches(64, torch.device("cpu"), np.random.RandomState(0))]
     held = {int(n) for b in holdout.batches(64, torch.device("cpu")) for n in b.content}
     assert (len(source), len(held)) == (size, size // 4) and max(map(len, batches)) <= 8

@@ -87,7 +87,10 @@ def test_features_are_computed_once_and_give_the_result_of_whole_passes(tune, mo
     quick = tune("resnet", "three", rounds=3, holdout=0.2, compare_alone=True)
     assert sum(seen) == first < 60  # 45 images, and a few to build the models
 
-    monkeypatch.setattr("fedloom.common.tasks.task.Task.quickest", lambda _, data, *more: data)
+    monkeypatch.setattr(
+        "fedloom.common.tasks.pretrained.PretrainedTask.cache_features",
+        lambda _, data, *args, **kwargs: data,
+    )
     slow = tune("resnet", "slow", rounds=3, holdout=0.2)
     assert sum(seen) > 10 * first
     torch.testing.assert_close(quick.model.head.weight, slow.model.head.weight, atol=1e-3, rtol=0)

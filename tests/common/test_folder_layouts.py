@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from fedloom.common.data.image_cache import load_images
-from fedloom.common.data.source import read_folder
+from fedloom.common.data.source import read_image_folder
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment, MachineSettings
-from fedloom.common.tasks.origin import origin_of
-from fedloom.common.tasks.problem import load_problem
+from fedloom.common.tasks.data import LoadOptions
+from fedloom.common.tasks.registry import create_task
 from support import free_port
 
 
@@ -28,13 +28,17 @@ def make(root, layout):
     return root
 
 
+def server_notes(settings, machine):
+    return create_task(settings).load_server_data(LoadOptions(machine)).notes
+
+
 def experiment(**values):
     return Experiment.pick({"image_size": 4, "clients": 1, "min_samples": 1} | values)
 
 
 def found(root, machine):
     """For each class, its numbers of training and of test images."""
-    dataset = origin_of(experiment(dataset=str(root))).dataset()
+    dataset = create_task(experiment(dataset=str(root))).dataset
     train, test = (load_images(dataset, s, machine).labels.tolist() for s in ("train", "test"))
     return {name: (train.count(i), test.count(i)) for i, name in enumerate(dataset.classes)}
 
@@ -118,8 +122,8 @@ def test_names_that_are_not_utf8_stay_apart_also_between_machines(tmp_path, mach
     assert found(tmp_path / "ours", machine) == {r"\xb9\xb7": (4, 1), r"\xc2\xed": (8, 2)}
 
     def read(folder, classes):
-        dataset = origin_of(experiment(classes=classes)).dataset()
-        return read_folder(dataset, tmp_path / folder, lambda *_: None).labels.tolist()
+        dataset = create_task(experiment(classes=classes)).dataset
+        return read_image_folder(dataset, tmp_path / folder, lambda *_: None).labels.tolist()
 
     with pytest.raises(InputError, match="is not a class of this run"):
         read("theirs", r"cat,\xb9\xb7")
@@ -137,7 +141,7 @@ def test_the_cache_follows_the_layout_and_is_not_trusted_from_an_earlier_reader(
     assert found(make(root, "val/a:3"), machine)["a"] == (10, 3)
 
     make(flat := tmp_path / "flat", "a:5 b:5")
-    dataset = origin_of(experiment(dataset=str(flat))).dataset()
+    dataset = create_task(experiment(dataset=str(flat))).dataset
     machine = MachineSettings(cache_dir=tmp_path / "old")
     right = load_images(dataset, "train", machine).fingerprint
     files = sorted(flat.resolve().glob("*/*"))
@@ -150,12 +154,12 @@ def test_the_cache_follows_the_layout_and_is_not_trusted_from_an_earlier_reader(
 def test_what_was_found_is_the_same_from_the_cache_and_unsaid_for_built_in_data(tmp_path, machine):
     make(tmp_path, "train/a:7 train/b:6 train/empty:0 valid/a:3 test:2")
     for _ in range(2):
-        assert load_problem(experiment(dataset=str(tmp_path)), machine).findings == [
+        assert server_notes(experiment(dataset=str(tmp_path)), machine) == [
             "Found 13 training images in 2 of 2 classes: a 7, b 6",
             "Found 3 test images in 1 of 2 classes: a 3, b 0",
             "Passed over: test/, train/empty/",
         ]
-    assert not load_problem(Experiment.pick({"dataset": "digits"}), machine).findings
+    assert not server_notes(Experiment.pick({"dataset": "digits"}), machine)
 
 
 def test_server_and_client_print_what_they_found_and_the_clients_stays_there(fedloom, tmp_path):

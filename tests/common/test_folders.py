@@ -9,10 +9,10 @@ from PIL import Image
 
 from fedloom.common.data import image_folders
 from fedloom.common.data.image_cache import load_images
-from fedloom.common.data.source import cut, read_folder
+from fedloom.common.data.source import make_client_shards, read_image_folder
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
-from fedloom.common.tasks.origin import origin_of
+from fedloom.common.tasks.registry import create_task
 from support.pictures import fill
 
 # Dark at the top and light at the bottom, so that a turn shows.
@@ -20,11 +20,11 @@ UPRIGHT = Image.fromarray(np.repeat([[40], [200]], 24, 0).repeat(48, 1).astype(n
 
 
 def dataset(**values):
-    return origin_of(Experiment.pick({"image_size": 4} | values)).dataset()
+    return create_task(Experiment.pick({"image_size": 4} | values)).dataset
 
 
 def read(folder, classes="cat,dog"):
-    return read_folder(dataset(classes=classes), folder, lambda *_: None)
+    return read_image_folder(dataset(classes=classes), folder, lambda *_: None)
 
 
 def sideways(path):
@@ -120,6 +120,11 @@ def test_a_holdout_is_disjoint_from_what_is_trained_on():
         def shard(self, rows, experiment, to_score=False):
             return set(rows.tolist())
 
-    train, held = cut(Rows(), np.arange(100, 140), Experiment.pick({"holdout": 0.25}))
+    train, held = make_client_shards(
+        Rows(), np.arange(100, 140), Experiment.pick({"holdout": 0.25})
+    )
     assert len(held) == 10 and train == set(range(100, 140)) - held
-    assert cut(Rows(), np.arange(1), Experiment.pick({"holdout": 0.9})) == ({0}, None)
+    assert make_client_shards(Rows(), np.arange(1), Experiment.pick({"holdout": 0.9})) == (
+        {0},
+        None,
+    )

@@ -15,7 +15,7 @@ from fedloom.common.data.image_files import BitDepthConverter, read_images
 from fedloom.common.data.image_folders import bit_depth_converter
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
-from fedloom.common.tasks.origin import origin_of
+from fedloom.common.tasks.registry import create_task
 
 
 def save(path, value, dtype):
@@ -29,7 +29,7 @@ def greys(files, scale=None):
 
 
 def splits(root, machine):
-    dataset = origin_of(Experiment.pick({"dataset": str(root), "image_size": 4})).dataset()
+    dataset = create_task(Experiment.pick({"dataset": str(root), "image_size": 4})).dataset
     return [load_images(dataset, split, machine) for split in ("train", "test")]
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from fedloom.common import features, wire
 from fedloom.common.compatibility import check_settings
 from fedloom.common.errors import FedloomError, InputError
+from fedloom.common.messages import decode_settings, encode_settings
 from fedloom.common.models import build_model
 from fedloom.common.settings import Experiment
 from fedloom.common.settings.model import WITH_CONSTANT_BUFFERS, default_norm, is_torchvision
@@ -84,19 +84,13 @@ def test_settings_that_would_do_nothing_or_harm_are_refused(name, settings, reas
 
 
 def test_the_name_travels_but_code_behind_the_prefix_does_not():
-    welcome = wire.describe(Experiment.pick({"model": SMALL, "norm_layer": "none"}))
-    told = wire.experiment_of(welcome).model
-    assert (told.model, told.norm_layer) == (SMALL, "none")
-    welcome.model.model = code = "torchvision/net.py:build"
-    with pytest.raises(FedloomError, match="lacks"):
-        wire.experiment_of(welcome)
-    assert wire.describe(Experiment.pick({"model": code})).model.model == "own"
-
-
-def test_a_client_of_the_first_release_is_refused_by_name():
-    experiment = Experiment.pick({"model": SMALL})
-    assert features.lacking([], experiment) == ["model=torchvision"]
-    assert features.lacking(features.OURS, experiment) == []
+    sent = encode_settings(Experiment.pick({"model": SMALL, "norm_layer": "none"}))
+    received = decode_settings(sent).model
+    assert (received.model, received.norm_layer) == (SMALL, "none")
+    code = "torchvision/net.py:build"
+    with pytest.raises(FedloomError, match="does not accept"):
+        decode_settings(sent.replace(SMALL, code))
+    assert json.loads(encode_settings(Experiment.pick({"model": code})))["model"] == "own"
 
 
 @pytest.mark.slow
