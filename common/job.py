@@ -4,8 +4,9 @@ A run is a list of jobs, such as agreeing on a schema, training in rounds, and c
 training alone. The server stores a checkpoint after each step, and resumes from the last one.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from .events import Events
 from .federation import Federation
@@ -51,14 +52,17 @@ class RunState:
     results: dict[str, Any] = field(default_factory=dict)  # Other results, as JSON values by name.
 
 
-class Job(Protocol):
+class Job(ABC):
     """One stage of a run, which advances in steps by querying the clients."""
 
+    @abstractmethod
     def is_done(self, state: RunState) -> bool:
         """Return whether this job has no step left. A resumed run skips jobs that are done."""
 
+    @abstractmethod
     async def step(self, federation: Federation, state: RunState) -> RunState:
         """Do the next step and return the new state. A crash makes the step run again."""
 
+    @abstractmethod
     async def report(self, state: RunState, events: Events) -> None:
         """Announce the result of the last step, which is now in the checkpoint."""

@@ -256,12 +256,9 @@ class _Planner:
             round_pause=self.folder.output.round_pause,
         )
 
-        is_buffered = bool(experiment.schedule.buffer)
-        jobs: list[Job] = [BufferedTrainingJob(context) if is_buffered else TrainingJob(context)]
-        if experiment.schedule.compare_alone:
-            jobs.append(ComparisonJob(context, layout.moving(initial.weights), self.absentees))
+        jobs = self._jobs(task, context, layout.moving(initial.weights))
         pretrained = self._publish_pretrained(task.tuning)
-        return RunPlan(task, data, counts, federation, budget, context, tuple(jobs), pretrained)
+        return RunPlan(task, data, counts, federation, budget, context, jobs, pretrained)
 
     def plan_with_schema(self, task: Task, schema: Schema) -> RunPlan:
         """Build the model for a table's schema, and return the plan of the run that trains it."""
@@ -271,6 +268,16 @@ class _Planner:
         initial = _initial_model(task, data, self.strategy, self.limits, path)
         _start(self.folder, task, data, initial)
         return self.plan(task, data, initial)
+
+    def _jobs(self, task: Task, context: TrainingContext, initial: Weights) -> tuple[Job, ...]:
+        """Return the jobs of a run that has a model, in the order in which they run."""
+        schedule = task.experiment.schedule
+        jobs: list[Job] = [
+            BufferedTrainingJob(context) if schedule.buffer else TrainingJob(context)
+        ]
+        if schedule.compare_alone:
+            jobs.append(ComparisonJob(context, initial, self.absentees))
+        return tuple(jobs)
 
     def _round_components(
         self, task: Task, layout: Layout, counts: SampleCounts

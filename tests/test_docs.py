@@ -79,7 +79,7 @@ def test_each_recipe_for_a_new_part_takes_one_file_and_one_name(fedloom, tmp_pat
     shutil.copytree(ROOT / "api", package)
     for folder in "cli", "client", "common", "lab", "proto", "server":
         shutil.copytree(ROOT / folder, package / folder)
-    text = page.read_text("utf-8")
+    text = page.read_text("utf-8").partition("### A strategy")[2]
     for path, code in re.findall(r"```python\n# (\S+)\n(.*?)```", text, re.S):
         (package / path).write_text(code)
     for name, setting, path in re.findall(r'`("\w+")` to `(\w+)`\s+in `(\S+)`', text):
@@ -88,7 +88,7 @@ def test_each_recipe_for_a_new_part_takes_one_file_and_one_name(fedloom, tmp_pat
             before.replace(f"{setting}: Literal[", f"{setting}: Literal[{name},")
         )
 
-    flags = [word for command in commands(page) for word in command.split()[3:]]
+    flags = [word for line in re.findall(r"^fedloom .*", text, re.M) for word in line.split()[4:]]
     assert flags[::2] == ["--strategy", "--compress", "--aggregator"]
     words = [
         "-m",

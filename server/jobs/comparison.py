@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...common import comparison
 from ...common.events import Events
 from ...common.federation import Broadcast, Federation, Query
-from ...common.job import RunState
+from ...common.job import Job, RunState
 from ...common.messages import INITIAL_PREFIX, CompareRequest, Comparison, Reply
 from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.text import format_list, pluralize
@@ -19,7 +19,7 @@ from .training import TrainingContext
 MAX_SITES_SHOWN = 20
 
 
-class ComparisonJob:
+class ComparisonJob(Job):
     """Has each site train a model on its own data, and score it beside the federated model."""
 
     def __init__(self, context: TrainingContext, initial: Weights, absentees: EventSummary) -> None:

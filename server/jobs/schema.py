@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ...common.errors import FedloomError
 from ...common.events import Events
 from ...common.federation import VECTOR, Federation, Query, SumLost, vector_query
-from ...common.job import RunState
+from ...common.job import Job, RunState
 from ...common.messages import ColumnSumsRequest, Outline, OutlineRequest, Reply, Request
 from ...common.settings import Experiment
 from ...common.tables.cell_syntax import normalize_key
@@ -27,7 +27,7 @@ MAX_ATTEMPTS = 3
 MAX_WARNINGS = 20
 
 
-class SchemaJob:
+class SchemaJob(Job):
     """Asks the sites about their columns, and derives the schema that decides the model's shape."""
 
     def __init__(

@@ -9,7 +9,7 @@ from functools import partial
 from ...common.errors import FedloomError
 from ...common.events import Events
 from ...common.federation import Federation, SumLost
-from ...common.job import GlobalState, Row, RunState
+from ...common.job import GlobalState, Job, Row, RunState
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.updates.checks import newly_not_finite
@@ -67,7 +67,7 @@ class TrainingContext:
     round_pause: float  # Seconds to wait between rounds.
 
 
-class TrainingJob:
+class TrainingJob(Job):
     """Trains the global model in synchronous rounds. Subclasses override `train_round`."""
 
     def __init__(self, context: TrainingContext) -> None:

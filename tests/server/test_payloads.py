@@ -1,6 +1,5 @@
 """Tied, frozen and derived tensors are not sent twice."""
 
-
 import pytest
 import torch
 from torch import nn
