@@ -1,1 +1,1 @@
-"""What a client keeps to itself: its own terms, its masks, and what it may tell."""
+"""A client's half of each privacy mechanism, and its own terms. `setup.py` applies them."""

@@ -1,7 +1,7 @@
-"""A client's record of the privacy that it has spent, and the noise that it pays for there.
+"""A client's ledger: a file that records how much of its privacy budget the client has spent.
 
-The record is a file that no server names. It outlives runs, servers and this process. It has two
-accounts, since an epsilon for the whole client and one for each record do not mean the same.
+No server chooses the file, and it outlives runs, servers and this process. It has two separate
+totals, since the epsilon of local DP is for the whole client and that of record DP for one record.
 """
 
 import json
@@ -17,19 +17,28 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from ...common.errors import BudgetSpent, InputError
-from ...common.files import read_small, replace
+from ...common.files import read_small_file, write_atomically
 from ...common.messages import TrainRequest
-from ...common.privacy import accounting, noise
-from ...common.privacy.records import Steps
-from ...common.privacy.statement import Spent
+from ...common.privacy import noise
+from ...common.privacy.accountant import (
+    Accountant,
+    DPSGDSteps,
+    NoisySums,
+    NoisyUploads,
+    Releases,
+    upload_cost,
+)
+from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PrivacyTerms
 from ...common.settings.privacy import NoiseMultiplier
-from ...common.updates.transforms import LocalNoise
-from ...common.updates.turn import Turn
+from ...common.updates.client_round import Turn
+from ...common.updates.transforms import GaussianNoise
+
+FORMAT: Literal[2] = 2  # Format 1, which is still read, is the same without `records`.
 
 
-class Entry(BaseModel):
-    """Steps of record dp that were alike."""
+class LedgerEntry(BaseModel):
+    """The number of DP-SGD steps that one run has taken at one sampling rate and noise level."""
 
     run: str
     rate: Annotated[float, Field(gt=0, le=1)]
@@ -37,103 +46,150 @@ class Entry(BaseModel):
     steps: Annotated[int, Field(ge=1, le=2**53)]
 
 
-class Accounts(BaseModel):
-    # It is 1 until there are `records`, which a reader of format 1 would drop when it next wrote.
+class LedgerContents(BaseModel):
+    """The fields of a ledger's JSON file from which epsilon is computed."""
+
     format: Literal[1, 2]
-    uploads: int  # under local dp
-    cost: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]  # of those
-    records: list[Entry] = []
+    uploads: int  # The number of uploads under local DP.
+    cost: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]  # Their total cost.
+    records: list[LedgerEntry] = []  # The steps under record DP.
 
-    def of_client(self, delta: float) -> float:
-        return accounting.gaussian_epsilon(self.cost, delta)
+    def local_releases(self) -> Releases:
+        """Return the uploads of all runs with local DP."""
+        return NoisyUploads(self.cost)
 
-    def of_records(self, delta: float, run: str | None = None) -> float:
-        sums = Counter[tuple[float, float]]()
+    def record_releases(self, run: str | None = None) -> Releases:
+        """Return the DP-SGD steps of all runs with record DP, or only those of one run."""
+        steps = Counter[tuple[float, float]]()
         for entry in self.records:
             if run in (None, entry.run):
-                sums[entry.rate, entry.noise_multiplier] += entry.steps
-        return accounting.sampled_epsilon(sums, delta)
+                steps[entry.rate, entry.noise_multiplier] += entry.steps
+        return tuple(NoisySums(rate, multiplier, n) for (rate, multiplier), n in steps.items())
+
+    def with_upload(self, noise_multiplier: float) -> "LedgerContents":
+        """Return a copy with one more upload under local DP."""
+        cost = self.cost + upload_cost(noise_multiplier)
+        return self.model_copy(update={"uploads": self.uploads + 1, "cost": cost})
+
+    def with_steps(self, run: str, steps: DPSGDSteps, noise_multiplier: float) -> "LedgerContents":
+        """Return a copy with one more round under record DP, merged with earlier ones like it."""
+        new = LedgerEntry(
+            run=run,
+            rate=steps.sampling_rate,
+            noise_multiplier=noise_multiplier,
+            steps=steps.num_steps,
+        )
+        others = []
+        for entry in self.records:
+            if (entry.run, entry.rate, entry.noise_multiplier) == (run, new.rate, noise_multiplier):
+                new.steps += entry.steps
+            else:
+                others.append(entry)
+        return self.model_copy(update={"records": [*others, new]})
 
 
 class Ledger:
-    """Spend before anything leaves: a crash may then waste budget, but cannot hide its use."""
+    """Records a client's privacy spending in a file, and enforces the client's own budget.
+
+    Callers spend before anything leaves the client, so that a crash may waste budget but cannot
+    hide its use.
+
+    Args:
+        terms: The client's budget and noise floor, and the path of the file.
+        run: A name for this site's part in the current run.
+    """
 
     def __init__(self, terms: PrivacyTerms, run: str = "") -> None:
-        """`run` is a name for this site's part in the present run."""
-        self.terms, self._path, self._run = terms, terms.ledger_path, run
+        self._terms = terms
+        self._path = terms.ledger_path
+        self._run = run
+        self._accountant = Accountant(terms.dp_budget_delta)
 
-    def afford(self, noise_multiplier: float) -> None:
-        """Raises BudgetSpent if one more upload with this noise would be too many."""
-        with self._turn():
-            self._after(noise_multiplier)
+    def at_least_floor(self, noise_multiplier: float) -> float:
+        """Return the server's noise multiplier, or the client's `dp_floor` if that is larger."""
+        return max(noise_multiplier, self._terms.dp_floor or 0)
 
-    def spend(self, noise_multiplier: float) -> None:
-        """For one upload under local dp."""
-        with self._turn():
-            after = self._after(noise_multiplier)
-            self._write(after, after.of_records(self.terms.dp_budget_delta))
+    def check_upload(self, noise_multiplier: float) -> None:
+        """Raise BudgetSpent if one more upload under local DP would exceed the budget."""
+        with self._locked():
+            self._after_upload(noise_multiplier)
 
-    def spend_steps(self, steps: Steps, noise_multiplier: float) -> None:
-        """For one round under record dp."""
-        new = Entry(
-            run=self._run, rate=steps.rate, noise_multiplier=noise_multiplier, steps=steps.number
-        )
-        with self._turn():
-            before, delta = self._read(), self.terms.dp_budget_delta
-            alike = [e for e in before.records if e.model_copy(update={"steps": new.steps}) == new]
-            new.steps += sum(entry.steps for entry in alike)
-            records = [*(entry for entry in before.records if entry not in alike), new]
-            after = before.model_copy(update={"format": 2, "records": records})
-            epsilon = after.of_records(delta)
-            if self.terms.dp_budget and epsilon > self.terms.dp_budget:
-                raise self._spent("each record", before.of_records(delta), "round", epsilon)
-            self._write(after, epsilon)
+    def spend_upload(self, noise_multiplier: float) -> None:
+        """Record one upload under local DP, or raise BudgetSpent if it would exceed the budget."""
+        with self._locked():
+            self._write(self._after_upload(noise_multiplier))
 
-    def spending(self, delta: float) -> list[Spent]:
-        """For a privacy statement. `delta` is the run's."""
-        with self._turn():
-            accounts, own = self._read(), self.terms.dp_budget_delta
-        found = [
-            ("Each record in this run", accounts.of_records(delta, self._run), delta),
-            ("Each record, over all runs with record dp", accounts.of_records(own), own),
-            ("The whole site, over all runs with local dp", accounts.of_client(own), own),
+    def spend_steps(self, steps: DPSGDSteps, noise_multiplier: float) -> None:
+        """Record one round under record DP, or raise BudgetSpent if it would exceed the budget."""
+        with self._locked():
+            before = self._read()
+            after = before.with_steps(self._run, steps, noise_multiplier)
+            self._check_budget(
+                before.record_releases(), after.record_releases(), "round", " for each record"
+            )
+            self._write(after)
+
+    def spending(self, run_delta: float) -> list[EpsilonSpent]:
+        """Return the epsilons that are not zero, for the client's privacy statement.
+
+        The current run's epsilon is given at `run_delta`, and the totals at the client's own delta.
+        """
+        with self._locked():
+            contents = self._read()
+        own_delta = self._terms.dp_budget_delta
+        totals = [
+            ("Each record in this run", contents.record_releases(self._run), run_delta),
+            ("Each record, over all runs with record dp", contents.record_releases(), own_delta),
+            ("The whole site, over all runs with local dp", contents.local_releases(), own_delta),
         ]
-        return [Spent(f"{who}, by the ledger", used, at) for who, used, at in found if used]
+        return [
+            EpsilonSpent(f"{subject}, by the ledger", epsilon, delta)
+            for subject, releases, delta in totals
+            if (epsilon := Accountant(delta).epsilon(releases))
+        ]
 
     def describe(self) -> str:
-        shared = ", which all of this user's clients on this machine share"
-        new = ". It is new, so its count starts from zero" * (not self._path.exists())
-        return f"The privacy ledger is {self._path}{shared * (not self.terms.dp_ledger)}{new}."
+        """Return sentences that say where the ledger is, and whether it is shared or new."""
+        text = f"The privacy ledger is {self._path}"
+        if not self._terms.dp_ledger:
+            text += ", which all of this user's clients on this machine share"
+        if not self._path.exists():
+            text += ". It is new, so its count starts from zero"
+        return f"{text}."
 
-    def _after(self, noise_multiplier: float) -> Accounts:
-        before, delta = self._read(), self.terms.dp_budget_delta
-        cost = before.cost + accounting.local_cost(noise_multiplier)
-        after = before.model_copy(update={"uploads": before.uploads + 1, "cost": cost})
-        if self.terms.dp_budget and after.of_client(delta) > self.terms.dp_budget:
-            raise self._spent("", before.of_client(delta), "upload", after.of_client(delta))
+    def _after_upload(self, noise_multiplier: float) -> LedgerContents:
+        """Return the ledger's contents after one more upload. Raises BudgetSpent."""
+        before = self._read()
+        after = before.with_upload(noise_multiplier)
+        self._check_budget(before.local_releases(), after.local_releases(), "upload")
         return after
 
-    def _spent(self, unit: str, before: float, work: str, after: float) -> BudgetSpent:
-        return BudgetSpent(
-            f"Leaving: this client has spent epsilon {before:.3g}{unit and f' for {unit}'}, as "
-            f"{self._path} records. One more {work} would make it {after:.3g}, past dp_budget "
-            f"{self.terms.dp_budget:g}, at a dp_budget_delta of {self.terms.dp_budget_delta:g}."
-        )
+    def _check_budget(self, before: Releases, after: Releases, work: str, scope: str = "") -> None:
+        """Raise BudgetSpent if `after` exceeds the budget. `work` and `scope` word the message."""
+        budget = self._terms.dp_budget
+        epsilon = self._accountant.epsilon
+        if budget and epsilon(after) > budget:
+            raise BudgetSpent(
+                f"Leaving: this client has spent epsilon {epsilon(before):.3g}{scope}, as "
+                f"{self._path} records. One more {work} would make it {epsilon(after):.3g}, past "
+                f"dp_budget {budget:g}, at a dp_budget_delta of {self._accountant.delta:g}."
+            )
 
-    def _write(self, accounts: Accounts, record_epsilon: float) -> None:
-        delta = self.terms.dp_budget_delta
-        told: dict[str, object] = {"epsilon": accounts.of_client(delta), "delta": delta}
-        if accounts.records:  # All of `told` is only for people.
-            told["record_epsilon"] = record_epsilon
-            told["note"] = "uploads, cost and epsilon count only local dp"
-        content = accounts.model_dump(exclude_defaults=True) | told
-        replace(self._path, json.dumps(content).encode(), 0o600)
+    def _write(self, contents: LedgerContents) -> None:
+        fields = contents.model_dump(exclude_defaults=True) | {"format": FORMAT}
+        # The remaining fields are only for people who open the file, and are never read back.
+        fields["epsilon"] = self._accountant.epsilon(contents.local_releases())
+        fields["delta"] = self._accountant.delta
+        if contents.records:
+            fields["record_epsilon"] = self._accountant.epsilon(contents.record_releases())
+            fields["note"] = "uploads, cost and epsilon count only local dp"
+        write_atomically(self._path, json.dumps(fields).encode(), 0o600)
 
-    def _read(self) -> Accounts:
+    def _read(self) -> LedgerContents:
         if not self._path.exists():
-            return Accounts(format=1, uploads=0, cost=0)
+            return LedgerContents(format=FORMAT, uploads=0, cost=0)
         try:
-            return Accounts.model_validate(json.loads(read_small(self._path)))
+            return LedgerContents.model_validate(json.loads(read_small_file(self._path)))
         except (ValueError, RecursionError):
             raise InputError(
                 f"The privacy ledger {self._path} is damaged, or from a newer fedloom, so what "
@@ -142,10 +198,11 @@ class Ledger:
             ) from None
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """Lock the ledger for a block, since several clients on one machine may share it."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{self._path}.lock"):  # Clients on one machine may share it.
+            with filelock.FileLock(f"{self._path}.lock"):
                 yield
         except OSError as error:
             raise InputError(
@@ -155,19 +212,23 @@ class Ledger:
 
 
 @dataclass(frozen=True)
-class NoiseOnOwnTerms(LocalNoise):
-    """Local noise that is at least the client's own floor, and is paid for in its ledger."""
+class BudgetedGaussianNoise(GaussianNoise):
+    """The noise of local DP, raised to the client's own floor and recorded in its ledger."""
 
     ledger: Ledger
 
     def admit(self, request: TrainRequest) -> None:
+        """Raise BudgetSpent, before any training, if the upload would exceed the budget."""
         super().admit(request)
-        self.ledger.afford(self._multiplier(request))
+        self.ledger.check_upload(self.ledger.at_least_floor(request.noise_multiplier))
 
     def apply(self, delta: Tensor, turn: Turn) -> Tensor:
-        self.ledger.spend(multiplier := self._multiplier(turn.request))
-        # A server's wish for seeded noise would void this client's terms.
-        return delta + noise.gaussian(len(delta), multiplier * self.privacy.dp_clip, os.urandom)
+        """Record the upload in the ledger, and return the update with its noise."""
+        noise_multiplier = self.ledger.at_least_floor(turn.request.noise_multiplier)
+        self.ledger.spend_upload(noise_multiplier)
+        std = noise_multiplier * self.settings.dp_clip
+        # Seeded noise would break the client's terms, so the server's `dp_seeded` is ignored.
+        return delta + noise.gaussian(len(delta), std, os.urandom)
 
-    def _multiplier(self, request: TrainRequest) -> float:
-        return max(request.noise_multiplier, self.ledger.terms.dp_floor or 0)
+
+from .ledger import BudgetedGaussianNoise as NoiseOnOwnTerms  # noqa  # shim

@@ -1,1 +1,1 @@
-"""The mechanisms of privacy that both sides share: clipping and noise, their cost, and masks."""
+"""The privacy code that the server and the clients share. Read `mechanisms.py` first."""

@@ -1,48 +1,381 @@
-"""What each mechanism promises. A part that carries one out names it as its `mechanism`."""
+"""The privacy mechanisms, with one class for each: none, central DP, local DP, record DP and masks.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+A class says everything that defines its mechanism: what it cannot be combined with, what a client
+may send, what the server may show and store, what it promises, and what its releases are. Other
+code asks `privacy_of(experiment)` for one of these facts, and never which mechanism is on.
 
+The server and the clients each enforce their half of a mechanism, in `server/privacy` and
+`client/privacy`. This module does not import PyTorch, since the checks of the settings use it.
+"""
 
-@dataclass(frozen=True)
-class Mechanism:
-    protects: str
-    has_epsilon: bool = True
-    update: str = ""  # what it does to an update before that leaves, which hides it from the server
-    trusts: tuple[str, ...] = ()
-    gaps: tuple[str, ...] = ()
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
 
-
-CENTRAL = Mechanism(
-    "All of one site's data, from whoever sees the models, by central differential privacy.",
-    trusts=("The server, to draw the sites in secret and to add the noise.",),
-    gaps=("Whoever watches the network learns who took part, which voids the gain from sampling.",),
+from ..errors import InputError
+from ..settings import Experiment, PrivacySettings
+from ..traits import Part, Trait
+from .accountant import (
+    DPSGDSteps,
+    NoisySums,
+    NoisyUploads,
+    Releases,
+    import_dp_library,
+    upload_cost,
 )
-LOCAL = Mechanism(
-    "All of one site's data, from everyone, the server too, by local differential privacy.",
-    update="clipped and noised as a whole",
-)
-RECORD = Mechanism(
-    "Each single record, such as a row or an image, from everyone, the server too, by record "
-    "differential privacy.",
-    update="made of clipped gradients, with noise in each step",
-    gaps=(
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# Where the server would show a field: as a column of the metrics, as the kind or a field of an
+# event, in the status of a live run, or in the checkpoint.
+Output = Literal["metrics", "event_kind", "event", "status", "checkpoint"]
+
+
+class Privacy:
+    """The base class of the privacy mechanisms. Its defaults restrict and promise nothing."""
+
+    # What the mechanism can be combined with. `traits.py` explains these.
+    name = ""
+    traits: Collection[Trait] = ()
+    forbids: Mapping[Trait, str] = {}
+
+    # What the mechanism does
+    adds_noise = False  # It gives differential privacy, and so has an epsilon.
+    protects_records = False  # Its epsilon is for single records, and not for whole sites.
+    masks_uploads = False
+
+    # What a client may do besides uploading its update.
+    # It may send its number of samples. Otherwise its update has the weight 1, and it does not even
+    # report its progress, which would reveal its number of batches.
+    sends_size = True
+    sends_sums = True  # It may add its loss and other values without noise to the server's sums.
+    sends_metrics = True  # It may send its own loss, scores and class counts in the clear.
+    keeps_state = True  # It may keep state between rounds, which records that it took part.
+    # It may derive its seeds from its data, so that they do not depend on the order of joining.
+    seeds_from_data = True
+
+    # The sentences of the privacy statement
+    guarantee = ""  # What is protected, and from whom.
+    hidden_change = ""  # The change to the data whose effect epsilon bounds.
+    update_protection = ""  # What a client does to its update, which hides it from the server.
+    trusted_parties: Sequence[str] = ()
+    limitations: Sequence[str] = ()
+
+    def __init__(self, settings: PrivacySettings) -> None:
+        self.settings = settings
+
+    @property
+    def mechanisms(self) -> Sequence["Privacy"]:
+        """The single mechanisms that are in force, with differential privacy first."""
+        return (self,)
+
+    def parts(self) -> list[Part]:
+        """Return the traits that each mechanism has and forbids, for the compatibility check."""
+        return [Part(each.name, each.traits, each.forbids) for each in self.mechanisms]
+
+    def may_show(self, field: str, output: Output = "metrics") -> bool:
+        """Return whether the server may show or store a field of this name in the given output."""
+        return True
+
+    def check_model(self, model: "nn.Module", has_custom_fit: bool) -> None:
+        """Raise an InputError if the mechanism cannot protect the training of this model."""
+
+    def describe(self, noise_multiplier: float) -> str:
+        """Return the sentence that announces the mechanism when a run starts, if there is one."""
+        return ""
+
+    @staticmethod  # shim
+    def under(privacy: PrivacySettings) -> "Privacy":  # shim
+        return privacy_of(Experiment(privacy=privacy))  # shim
+
+    size = property(lambda self: self.sends_size)  # shim
+    in_sums = property(lambda self: self.sends_sums)  # shim
+    by_name = property(lambda self: self.sends_metrics)  # shim
+    remembers = property(lambda self: self.keeps_state)  # shim
+
+
+class NoPrivacy(Privacy):
+    """No privacy mechanism. Raw records stay at the sites, but there is no formal guarantee."""
+
+    @property
+    def mechanisms(self) -> Sequence[Privacy]:
+        """An empty sequence, since no mechanism is in force."""
+        return ()
+
+
+class DifferentialPrivacy(Privacy):
+    """What the three kinds of differential privacy (DP) share: no value is sent without noise."""
+
+    forbids: Mapping[Trait, str] = {
+        Trait.UPLOADS_EXTRAS: "dp covers only the update, not the extras. Choose another strategy.",
+        Trait.UPLOADS_BUFFERS: (
+            "dp cannot protect the buffers, as noise would ruin statistics such as BatchNorm's. "
+            "Use --norm-layer group or another model. In your own model, use nn.GroupNorm, and "
+            "register a constant with persistent=False."
+        ),
+        Trait.UPLOADS_SCORES: "dp does not cover scores. Give the server --test-data instead.",
+        Trait.OVERLAPS_ROUNDS: "the privacy budget is counted in whole rounds. Leave one out.",
+        Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
+    }
+    adds_noise = True
+    sends_sums = False
+    sends_metrics = False
+
+
+class CentralDP(DifferentialPrivacy):
+    """Central DP: the server clips the updates and adds noise to their sum.
+
+    The guarantee covers the global models, and so whatever is computed from them. It does not cover
+    who took part, nor losses, counts and traffic, nor durations, which reveal how many took part.
+    """
+
+    name = "dp central"
+    forbids: Mapping[Trait, str] = {
+        **DifferentialPrivacy.forbids,
+        Trait.MASKS_UPDATES: "the server must clip each update, and masks hide it. Use --dp local.",
+        Trait.KEEPS_CLIENT_STATE: (
+            "such state would record who took part, and central dp must not. Use --dp local, or "
+            "leave one out."
+        ),
+        Trait.RECORDS_CLIENT_TIMES: "the clock would tell who took part. Leave out speed_spread.",
+        Trait.NEEDS_SINGLE_UPDATES: "the server keeps only a sum. Leave one out.",
+        Trait.CHOOSES_CLIENTS: "central dp needs its own random draw of clients. Leave one out.",
+    }
+    sends_size = False
+    keeps_state = False
+
+    guarantee = (
+        "Central differential privacy protects all of one site's data from anyone who sees the "
+        "models."
+    )
+    hidden_change = "Adding or removing one site"
+    trusted_parties = ("The server, to sample the sites in secret and to add the noise.",)
+    limitations = (
+        "Anyone who watches the network learns which sites took part, which cancels the privacy "
+        "that sampling adds.",
+    )
+
+    # Only what is listed is shown, so a field that is added later stays hidden until it is listed.
+    SHOWN_METRICS = (
+        *("round", "model_sha256", "largest_weight", "epsilon", "noise_multiplier", "dp_clip"),
+        *("lr", "local_epochs", "fraction", "alpha", "seed", "partition_hash"),
+    )
+    SHOWN: Mapping[Output, Collection[str]] = {
+        "metrics": SHOWN_METRICS,
+        "event_kind": (
+            *("start", "resume", "waiting", "round", "budget", "stop", "finish"),
+            *("hint", "warning", "error", "bug", "dashboard", "comparing", "comparison"),
+        ),
+        "event": (
+            *SHOWN_METRICS,
+            *("rounds", "finished", "on", "symptom", "about", "files", "error", "place", "url"),
+        ),
+        "status": (
+            *("run", "round", "rounds", "shards", "finished"),
+            *("waiting_for", "test_accuracy", "epsilon"),
+        ),
+        "checkpoint": (),  # None of its fields about clients: `counts`, `leases` and `counted`.
+    }
+
+    def may_show(self, field: str, output: Output = "metrics") -> bool:
+        """Return whether a field is on the allow-list, or is a score on the server's test set."""
+        is_test_score = output in ("metrics", "event") and field.startswith("test_")
+        return is_test_score or field in self.SHOWN[output]
+
+    def describe(self, noise_multiplier: float) -> str:
+        """Return a sentence with the clipping norm and the noise multiplier."""
+        clip = f"clip {self.settings.dp_clip:g}"
+        if self.settings.dp_clip_quantile:
+            clip += " (the first rounds search for a better one, and may leave the model as it is)"
+        return f"Central differential privacy: {clip}, noise multiplier {noise_multiplier:.4g}."
+
+    @staticmethod
+    def releases(rounds_by_rate: Mapping[float, int], noise_multiplier: float) -> Releases:
+        """Return the releases of a run: one global model for each round, at its sampling rate."""
+        return tuple(
+            NoisySums(rate, noise_multiplier, rounds) for rate, rounds in rounds_by_rate.items()
+        )
+
+
+class LocalDP(DifferentialPrivacy):
+    """Local DP: each client clips its whole update and adds noise before it uploads it."""
+
+    name = "dp local"
+    sends_size = False
+
+    guarantee = (
+        "Local differential privacy protects all of one site's data from everyone, including the "
+        "server."
+    )
+    hidden_change = "Any change to one site's data"
+    update_protection = "clipped and noised as a whole"
+
+    def describe(self, noise_multiplier: float) -> str:
+        """Return a sentence with the clipping norm and the noise multiplier."""
+        return (
+            f"Local differential privacy: clip {self.settings.dp_clip:g}, noise multiplier "
+            f"{noise_multiplier:.4g}."
+        )
+
+    @staticmethod
+    def releases(uploads: int, noise_multiplier: float) -> Releases:
+        """Return the releases of one client: every upload, whether or not the server accepts it."""
+        return NoisyUploads(uploads * upload_cost(noise_multiplier))
+
+
+class RecordDP(DifferentialPrivacy):
+    """Record-level DP: each client trains with DP-SGD, which adds noise in every step."""
+
+    name = "dp record"
+    traits = (Trait.CHANGES_TRAINING_STEP,)
+    forbids: Mapping[Trait, str] = {
+        **DifferentialPrivacy.forbids,
+        Trait.USES_CLASS_FREQUENCIES: "record dp does not cover them. Leave out adjust_logits.",
+        Trait.SETS_BATCH_SIZES: "record dp draws its own batches. Leave out even_batches.",
+        Trait.REDUCED_PRECISION: "record dp needs exact norms. Leave out precision.",
+    }
+    protects_records = True
+    seeds_from_data = False
+
+    guarantee = (
+        "Record-level differential privacy protects each single record, such as a row or an image, "
+        "from everyone, including the server."
+    )
+    hidden_change = "Adding or removing one record"
+    update_protection = "computed from clipped gradients with noise in each step"
+    limitations = (
         "Each site's number of records is taken as public.",
         "A person with several records is protected less than epsilon says.",
-        "What holds for a site's records as a whole, such as how common a disease is there.",
-        "Whatever a site's own code works out from several records, such as a column's mean.",
-    ),
-)
-MASKS = Mechanism(
-    "Each site's update, from the server, which by secure aggregation learns only their sum.",
-    has_epsilon=False,
-    update="under masks",
-    trusts=(
-        "For the masks: the server to follow the protocol, and most sites not to side with it.",
-    ),
-    gaps=("Masks do not hide the sum, and a sum of few updates may tell much of each.",),
-)
+        "Facts about a site's records as a whole, such as how common a disease is there, are not "
+        "hidden.",
+        "Values that a site's own code computes from several records, such as a column's mean, are "
+        "not protected.",
+    )
+
+    def check_model(self, model: "nn.Module", has_custom_fit: bool) -> None:
+        """Raise an InputError if one record's gradient cannot be clipped separately.
+
+        This finds only what the model's structure shows. `DPSGDTrainer` also watches the model
+        while it trains.
+        """
+        from torch.nn.modules.batchnorm import _BatchNorm
+
+        import_dp_library("opacus")  # The import is slow, and in round 1 would look like a stall.
+        if has_custom_fit:
+            raise InputError(
+                "Record dp clips each record's gradient in fedloom's own training loop, and fit "
+                "replaces that loop. Give training_step instead."
+            )
+        for name, layer in model.named_modules():
+            if isinstance(layer, _BatchNorm) and not layer.track_running_stats:
+                raise InputError(
+                    f"Record dp cannot cover the layer {name}: BatchNorm mixes a batch's records. "
+                    "Put nn.GroupNorm in its place."
+                )
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and parameter.is_complex():
+                raise InputError(
+                    f"Record dp cannot cover {name}, which is complex. Store it as two real "
+                    "tensors."
+                )
+
+    def describe(self, noise_multiplier: float) -> str:
+        """Return a sentence with the clipping norm. The noise differs from site to site."""
+        return (
+            f"Record differential privacy: clip {self.settings.dp_clip:g}, noise for each site by "
+            "its number of records, which is taken as public."
+        )
+
+    @staticmethod
+    def releases(steps: DPSGDSteps, rounds: int, noise_multiplier: float) -> Releases:
+        """Return the releases of one site: every step of every round that it was asked to train."""
+        if not rounds:
+            return ()
+        return (NoisySums(steps.sampling_rate, noise_multiplier, steps.num_steps * rounds),)
 
 
-def mechanisms_of(parts: Iterable[object]) -> list[Mechanism]:
-    return [found for part in parts if (found := getattr(part, "mechanism", None))]
+class SecureAggregation(Privacy):
+    """Secure aggregation: clients mask their uploads, so that the server learns only the sum."""
+
+    name = "secure_aggregation"
+    traits = (Trait.MASKS_UPDATES,)
+    forbids: Mapping[Trait, str] = {
+        Trait.NEEDS_SINGLE_UPDATES: "the server sees only a sum. Leave one out.",
+        Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
+        Trait.CHOOSES_CLIENTS: "secure aggregation needs its own draw of clients. Leave one out.",
+        Trait.OVERLAPS_ROUNDS: (
+            "masks cancel only among clients that begin a round together. Leave one out."
+        ),
+        Trait.COMPRESSES_UPDATES: "a masked update is random, and cannot be shrunk. Leave one out.",
+        Trait.UPLOADS_SCORES: "masks do not cover scores. Give the server --test-data instead.",
+    }
+    masks_uploads = True
+    sends_metrics = False
+
+    guarantee = (
+        "Secure aggregation hides each site's update from the server, which learns only the sum of "
+        "the updates."
+    )
+    update_protection = "masked"
+    trusted_parties = (
+        "For secure aggregation: the server, to follow the protocol, and a majority of the sites, "
+        "not to collude with the server.",
+    )
+    limitations = (
+        "Masks do not hide the sum, and a sum of few updates may reveal much about each of them.",
+    )
+
+    def describe(self, noise_multiplier: float) -> str:
+        """Return a sentence that says that secure aggregation is on."""
+        return "Secure aggregation is on."
+
+
+class CombinedPrivacy(Privacy):
+    """Several mechanisms at once, such as record DP with masks. It allows only what all allow."""
+
+    def __init__(self, settings: PrivacySettings, mechanisms: Sequence[Privacy]) -> None:
+        super().__init__(settings)
+        self._mechanisms = mechanisms
+        self.forbids = {trait: why for each in mechanisms for trait, why in each.forbids.items()}
+        self.adds_noise = any(each.adds_noise for each in mechanisms)
+        self.protects_records = any(each.protects_records for each in mechanisms)
+        self.masks_uploads = any(each.masks_uploads for each in mechanisms)
+        self.sends_size = all(each.sends_size for each in mechanisms)
+        self.sends_sums = all(each.sends_sums for each in mechanisms)
+        self.sends_metrics = all(each.sends_metrics for each in mechanisms)
+        self.keeps_state = all(each.keeps_state for each in mechanisms)
+        self.seeds_from_data = all(each.seeds_from_data for each in mechanisms)
+
+    @property
+    def mechanisms(self) -> Sequence[Privacy]:
+        """The single mechanisms that are combined."""
+        return self._mechanisms
+
+    def may_show(self, field: str, output: Output = "metrics") -> bool:
+        """Return whether every mechanism lets the server show this field."""
+        return all(each.may_show(field, output) for each in self._mechanisms)
+
+    def check_model(self, model: "nn.Module", has_custom_fit: bool) -> None:
+        """Raise an InputError if any of the mechanisms cannot protect this model."""
+        for mechanism in self._mechanisms:
+            mechanism.check_model(model, has_custom_fit)
+
+    def describe(self, noise_multiplier: float) -> str:
+        """Return one sentence for each mechanism."""
+        return " ".join(each.describe(noise_multiplier) for each in self._mechanisms)
+
+
+DP_CLASSES = {"central": CentralDP, "local": LocalDP, "record": RecordDP}
+
+
+def privacy_of(experiment: Experiment) -> Privacy:
+    """Return the privacy mechanism, or the combination of them, that a run's settings ask for."""
+    settings = experiment.privacy
+    mechanisms: list[Privacy] = []
+    if settings.dp != "none":
+        mechanisms.append(DP_CLASSES[settings.dp](settings))
+    if settings.secure_aggregation:
+        mechanisms.append(SecureAggregation(settings))
+    if len(mechanisms) > 1:
+        return CombinedPrivacy(settings, mechanisms)
+    return mechanisms[0] if mechanisms else NoPrivacy(settings)

@@ -1,7 +1,7 @@
-"""The privacy statement: what is protected, what has left the sites, and on whose word.
+"""The privacy statement, which says what a run protects, what leaves a site, and who is trusted.
 
-It names no mode. It is put together from the mechanisms of the parts that ran, and from the same
-`Disclosure` by which a client decides what to send.
+It is assembled from the run's `Privacy` classes, from the same attributes by which a client decides
+what to send. The server stores it for the report, and each site writes its own to `privacy.txt`.
 """
 
 import math
@@ -9,155 +9,194 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..settings import PRIVATE, Experiment
-from .disclosure import Disclosure
-from .mechanisms import Mechanism
+from .mechanisms import Privacy, privacy_of
 
 FILE = "privacy.txt"
+WEAK_EPSILON = 10
+MEANINGLESS_EPSILON = 50
 
-Statement = list[tuple[str, list[str]]]  # headings, each with its lines
-
-
-WEAK, VOID = 10, 50  # epsilons
-MEANING = (
-    "What is protected makes no result more than e^epsilon times as likely, but for a slack in "
-    "probability of delta. An epsilon around 1 is strong, and around 10 weak."
-)
+Statement = list[tuple[str, list[str]]]  # Headings, each with its lines.
 
 
-class Spent(NamedTuple):
-    who: str
+class EpsilonSpent(NamedTuple):
+    """A line of the privacy statement: the epsilon and delta that hold for a site or a record."""
+
+    subject: str
     epsilon: float
     delta: float
 
     def __str__(self) -> str:
-        bound = math.ceil(self.epsilon * 1000) / 1000
-        return f"{self.who}: epsilon at most {bound:,.3f}, at delta {self.delta:g}."
+        rounded_up = math.ceil(self.epsilon * 1000) / 1000
+        return f"{self.subject}: epsilon at most {rounded_up:,.3f}, at delta {self.delta:g}."
 
 
-class Item(NamedTuple):
-    """Something that leaves a site."""
+class SentItem(NamedTuple):
+    """One kind of information that a site sends to the server."""
 
-    words: str
-    fields: str  # of the ClientMessage that carry it; the tests hold a site's traffic to these
-
-
-def leaving(experiment: Experiment, may: Disclosure, mechanisms: Sequence[Mechanism]) -> list[Item]:
-    is_private = experiment.data.dataset == PRIVATE
-    is_masked = experiment.privacy.secure_aggregation
-    changed = ", and ".join(each.update for each in mechanisms if each.update) or "as it is"
-    table: list[tuple[object, str, str]] = [
-        (
-            True,
-            f"In each of its rounds, its change to the model, {changed}.",
-            "chunk reply.exchange reply.size reply.train.keeps_nothing reply.train.lost_state",
-        ),
-        (
-            may.size or not is_private,
-            "Its number of records, and how far its work has come.",
-            "ready.samples reply.train.samples progress.done",
-        ),
-        (
-            may.by_name and is_private,
-            "Its classes with their counts, and a hash of its data that is salted for this run.",
-            "ready.class_counts ready.numbering ready.data_hash",
-        ),
-        (
-            may.by_name,
-            "Its training loss, and any other figure of its training.",
-            "reply.train.loss reply.train.metrics",
-        ),
-        (may.in_sums and not may.by_name, "Its training loss, under masks.", "chunk"),
-        (
-            may.by_name and experiment.data.holdout,
-            "The size of its holdout and its scores there, also those of training alone if asked.",
-            "reply.evaluate reply.comparison",
-        ),
-        (
-            may.in_sums and is_private and experiment.is_table,
-            "Unless the server has a schema: the names of its columns and common categories, and "
-            f"each numeric column's count and sums{', under masks' * is_masked}.",
-            "reply.outline reply.vector",
-        ),
-        (
-            is_masked,
-            "Random keys, and shares of the secrets behind its masks.",
-            "reply.keys reply.shares reply.revealed",
-        ),
-        (
-            True,
-            "Its name, process id and fedloom version, the shapes and checksums of the model and "
-            "of any data or schema that it got from the server, and random names for reconnecting.",
-            "hello shard_request ready.site ready.tensors ready.frozen_sha256 ready.partition_hash",
-        ),
-        (
-            True,
-            "If its training fails: that it has, and the kind of fault.",
-            "ready.failure reply.failure",
-        ),
-    ]
-    return [Item(words, fields) for applies, words, fields in table if applies]
+    description: str
+    # The fields of a ClientMessage that carry it, with spaces between them. A test checks that a
+    # site's traffic has no other fields.
+    fields: str
 
 
-def statement(
-    experiment: Experiment,
-    may: Disclosure,
-    mechanisms: Sequence[Mechanism],
-    spending: Sequence[Spent],
-    is_seeded: bool,
-    records: int = 0,
+def build_statement(
+    experiment: Experiment, spending: Sequence[EpsilonSpent], *, is_seeded: bool, num_records: int
 ) -> Statement:
-    """`records` is the size of the largest site, where records are what is protected."""
-    has_epsilon = any(each.has_epsilon for each in mechanisms)
-    largest, delta = (
-        max((each.epsilon for each in spending), default=0),
-        experiment.privacy.dp_delta,
-    )
-    standing = [each for each in mechanisms if not (is_seeded and each.has_epsilon)]
-    protected: list[tuple[object, str]] = [
-        (not mechanisms, "Nothing, but that no record is sent."),
-        (is_seeded, "The noise is seeded, so it can be taken off again, and protects nothing."),
-        *((True, each.protects) for each in standing),
-        (
-            largest > WEAK and not is_seeded,
-            f"Warning: an epsilon of {largest:,.0f} is "
-            f"{'too large to promise anything' if largest > VOID else 'weak'}.",
-        ),
-        (
-            delta * records >= 1,
-            f"Warning: a delta of {delta:g} would allow one of {records:,} records to be given "
-            "away whole. It should be well below 1 / records.",
-        ),
-    ]
-    trusted: list[tuple[object, str]] = [
-        (not any(each.update for each in standing), "The server, which sees each update."),
-        (is_seeded or not has_epsilon, "Whoever gets the model, every site included."),
-        *((True, line) for each in mechanisms for line in each.trusts),
-        (True, "Each site's own machine, and the code that it runs."),
-    ]
-    gaps: list[tuple[object, str]] = [
-        (not has_epsilon, "The model may give away what is in the data. No epsilon bounds that."),
-        *((True, line) for each in mechanisms for line in each.gaps),
-        (
-            experiment.data.dataset != PRIVATE,
-            "The server has split the data, and so has all of it.",
-        ),
-        (has_epsilon and experiment.is_table, "The schema, and the rows that it was made from."),
-        (has_epsilon, "The server's test set, and the scores and models that a site keeps."),
-        (has_epsilon, "Other runs on the same data. Each adds to epsilon."),
-        (has_epsilon, "How long a site takes, and whether it fails."),
-        (has_epsilon, "Attacks on the rounding of floating-point noise."),
-        (True, "A dishonest site can spoil the model."),
-    ]
+    """Return the sections of a run's privacy statement.
+
+    Args:
+        experiment: The run's settings.
+        spending: The epsilons that have been spent so far.
+        is_seeded: Whether the noise comes from the run's seed, and so protects nothing.
+        num_records: The number of records at the largest site that the statement is about.
+    """
+    privacy = privacy_of(experiment)
+    effective = [each for each in privacy.mechanisms if not (is_seeded and each.adds_noise)]
+
+    protected = []
+    if not privacy.mechanisms:
+        protected.append("Raw records stay at the site. There is no formal privacy guarantee.")
+    if is_seeded:
+        protected.append("The noise is seeded, so it can be subtracted, and protects nothing.")
+    protected += [each.guarantee for each in effective]
+    if not is_seeded:
+        protected += _epsilon_warnings(spending)
+    delta = experiment.privacy.dp_delta
+    if privacy.protects_records and delta * num_records >= 1:
+        protected.append(
+            f"Warning: a delta of {delta:g} would allow one of {num_records:,} records to be "
+            "revealed completely. It should be well below 1 / records."
+        )
+
     sections = [
-        ("What is protected", [line for applies, line in protected if applies]),
-        ("Epsilon and delta", [MEANING, *map(str, spending)] if has_epsilon else []),
-        ("What leaves a site", [item.words for item in leaving(experiment, may, mechanisms)]),
-        ("Who is trusted", [line for applies, line in trusted if applies]),
-        ("What is not covered", [line for applies, line in gaps if applies]),
+        ("What is protected", protected),
+        ("Epsilon and delta", _epsilon_lines(privacy, spending)),
+        ("What leaves a site", [item.description for item in sent_items(experiment)]),
+        ("Who is trusted", _trusted_parties(privacy, effective)),
+        ("What is not covered", _limitations(privacy, experiment)),
     ]
     return [(heading, lines) for heading, lines in sections if lines]
 
 
-def as_text(title: str, sections: Statement) -> str:
-    blocks = ("\n".join([name, *(f"- {line}" for line in lines)]) for name, lines in sections)
-    return "\n\n".join([title, *blocks]) + "\n"
+def format_statement(title: str, statement: Statement) -> str:
+    """Return a privacy statement as plain text, with a list under each heading."""
+    blocks = [title]
+    for heading, lines in statement:
+        blocks.append("\n".join([heading, *(f"- {line}" for line in lines)]))
+    return "\n\n".join(blocks) + "\n"
+
+
+def sent_items(experiment: Experiment) -> list[SentItem]:
+    """Return everything that a site sends to the server in a run with these settings."""
+    privacy = privacy_of(experiment)
+    has_private_data = experiment.data.dataset == PRIVATE
+    items = []
+
+    def add(description: str, fields: str) -> None:
+        items.append(SentItem(description, fields))
+
+    protections = [each.update_protection for each in privacy.mechanisms if each.update_protection]
+    protection = ", and then ".join(protections) or "without noise or masks"
+    add(
+        f"The site's update to the model in each of its rounds, {protection}.",
+        "chunk reply.exchange reply.size reply.train.keeps_nothing reply.train.lost_state",
+    )
+    if privacy.sends_size or not has_private_data:
+        add(
+            "The site's number of records, and the progress of its work.",
+            "ready.samples reply.train.samples progress.done",
+        )
+    if privacy.sends_metrics and has_private_data:
+        add(
+            "The site's classes and their counts, and a hash of its data, salted for this run.",
+            "ready.class_counts ready.numbering ready.data_hash",
+        )
+    if privacy.sends_metrics:
+        add(
+            "The site's training loss, and any other training metrics.",
+            "reply.train.loss reply.train.metrics",
+        )
+    elif privacy.sends_sums:
+        add("The site's training loss, masked.", "chunk")
+    if privacy.sends_metrics and experiment.data.holdout:
+        add(
+            "The size of the site's holdout and the scores on it. If the server asks, also the "
+            "scores of a model that the site trains alone.",
+            "reply.evaluate reply.comparison",
+        )
+    if privacy.sends_sums and has_private_data and experiment.is_table:
+        masked = ", masked" if privacy.masks_uploads else ""
+        add(
+            "Unless the server has a schema: the names of the site's columns and common "
+            f"categories, and each numeric column's count and sums{masked}.",
+            "reply.outline reply.vector",
+        )
+    if privacy.masks_uploads:
+        add(
+            "Random public keys, and shares of the secrets from which the site's masks are made.",
+            "reply.keys reply.shares reply.revealed",
+        )
+    add(
+        "The site's name, process id and fedloom version, random identifiers for reconnecting, and "
+        "the shapes and checksums of the model and of any data or schema from the server.",
+        "hello shard_request ready.site ready.tensors ready.frozen_sha256 ready.partition_hash",
+    )
+    add(
+        "If the site's training fails: that it has failed, and the kind of failure.",
+        "ready.failure reply.failure",
+    )
+    return items
+
+
+def _epsilon_warnings(spending: Sequence[EpsilonSpent]) -> list[str]:
+    largest = max((each.epsilon for each in spending), default=0)
+    if largest <= WEAK_EPSILON:
+        return []
+    verdict = "too large to promise anything" if largest > MEANINGLESS_EPSILON else "weak"
+    return [f"Warning: an epsilon of {largest:,.0f} is {verdict}."]
+
+
+def _epsilon_lines(privacy: Privacy, spending: Sequence[EpsilonSpent]) -> list[str]:
+    """Return what epsilon means and how much of it is spent, or no lines in a run without DP."""
+    for mechanism in privacy.mechanisms:
+        if mechanism.adds_noise:
+            meaning = (
+                f"{mechanism.hidden_change} changes the probability of any result by at most a "
+                "factor of e^epsilon, except with probability delta. An epsilon around 1 is "
+                "strong, and one around 10 is weak."
+            )
+            return [meaning, *map(str, spending)]
+    return []
+
+
+def _trusted_parties(privacy: Privacy, effective: Sequence[Privacy]) -> list[str]:
+    """Return who must be trusted. `effective` are the mechanisms that no seed has disabled."""
+    lines = []
+    if not any(each.update_protection for each in effective):
+        lines.append("The server, which sees each update.")
+    if not any(each.adds_noise for each in effective):
+        lines.append("Anyone who receives the model, including every site.")
+    for mechanism in privacy.mechanisms:
+        lines += mechanism.trusted_parties
+    return [*lines, "Each site's own machine, and the code that it runs."]
+
+
+def _limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
+    lines = []
+    if not privacy.adds_noise:
+        lines.append("The model may reveal what is in the data, and no epsilon limits that.")
+    for mechanism in privacy.mechanisms:
+        lines += mechanism.limitations
+    if experiment.data.dataset != PRIVATE:
+        lines.append("The server has partitioned the data, and so has all of it.")
+    if privacy.adds_noise:
+        if experiment.is_table:
+            lines.append("The schema, and the rows that it was made from, are not protected.")
+        lines += [
+            "The server's test set, and the scores and models that a site keeps, are not "
+            "protected.",
+            "Other runs on the same data are not counted. Each one adds to epsilon.",
+            "The time that a site takes, and whether it fails, are not hidden.",
+            "Attacks that use the rounding of floating-point noise are not prevented.",
+        ]
+    return [*lines, "A dishonest site can damage the model."]

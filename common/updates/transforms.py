@@ -1,4 +1,4 @@
-"""Transforms: each changes an update, as one flat vector, before it leaves its client."""
+"""Transforms, which change a client's update, as one flat vector, before it is uploaded."""
 
 from dataclasses import dataclass
 
@@ -7,44 +7,54 @@ from torch import Tensor
 from ..errors import Refused
 from ..messages import TrainRequest
 from ..privacy import noise
-from ..privacy.mechanisms import LOCAL
 from ..settings import NOISE_RANGE, PrivacySettings
-from .turn import Turn
+from .client_round import Turn
 
 
 class Transform:
+    """The base class of the steps that a client applies to its update after training."""
+
     def admit(self, request: TrainRequest) -> None:
-        """Called before any training. Raises if the client must not take this turn."""
+        """Raise an error, before any training, if the client must not answer this request."""
 
     def apply(self, delta: Tensor, turn: Turn) -> Tensor:
-        """The change that is uploaded in place of `delta`."""
+        """Return the update to upload in place of `delta`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Clip(Transform):
-    """Scales the whole update down to an L2 norm of at most `bound`."""
+class ClipUpdate(Transform):
+    """Scales the whole update down to an L2 norm of at most `max_norm`."""
 
-    bound: float
+    max_norm: float
 
     def apply(self, delta: Tensor, turn: Turn) -> Tensor:
-        return noise.clip(delta, self.bound)
+        """Return the clipped update."""
+        return noise.clip(delta, self.max_norm)
 
 
 @dataclass(frozen=True)
-class LocalNoise(Transform):
-    """Local differential privacy, after `Clip`. What a codec then does costs no more of it."""
+class GaussianNoise(Transform):
+    """Adds the Gaussian noise of local differential privacy to an update that has been clipped.
 
-    mechanism = LOCAL
+    Compressing the update afterwards costs no further privacy.
+    """
 
-    privacy: PrivacySettings
+    settings: PrivacySettings
     seed: int
 
     def admit(self, request: TrainRequest) -> None:
+        """Refuse a request whose noise multiplier is missing or out of range."""
         if not NOISE_RANGE[0] <= request.noise_multiplier <= NOISE_RANGE[1]:
             raise Refused("the request has no usable noise multiplier")
 
     def apply(self, delta: Tensor, turn: Turn) -> Tensor:
-        source = noise.entropy(self.privacy, self.seed, "noise", turn.request.round, turn.key)
-        deviation = turn.request.noise_multiplier * self.privacy.dp_clip
-        return delta + noise.gaussian(len(delta), deviation, source)
+        """Return the update with as much noise as the server's request asks for."""
+        request = turn.request
+        source = noise.random_source(self.settings, self.seed, "noise", request.round, turn.key)
+        std = request.noise_multiplier * self.settings.dp_clip
+        return delta + noise.gaussian(len(delta), std, source)
+
+
+from .transforms import ClipUpdate as Clip  # noqa  # shim
+from .transforms import GaussianNoise as LocalNoise  # noqa  # shim

@@ -1,1 +1,1 @@
-"""The server's halves of differential privacy and secure aggregation, and what a run may show."""
+"""The server's half of each privacy mechanism. `setup.py` applies them to a run."""

@@ -1,19 +1,7 @@
-"""The run's privacy statement, which its checkpoint keeps for the report."""
+from typing import Any  # shim
 
-from ...common.privacy.disclosure import Disclosure
-from ...common.privacy.mechanisms import RECORD, mechanisms_of
-from ...common.privacy.statement import Statement, statement
-from ..run import Run
-from .budget import PrivacyBudget
-from .records import RecordBudget
+from .setup import run_statement  # shim
 
 
-def statement_of(run: Run) -> Statement:
-    experiment, mechanisms = (
-        run.experiment,
-        mechanisms_of([run.budget, run.context.components.codec]),
-    )
-    may, is_seeded = Disclosure.under(experiment.privacy), experiment.privacy.dp_seeded
-    spending = run.budget.spending() if isinstance(run.budget, PrivacyBudget | RecordBudget) else []
-    records = max(run.sample_counts.samples) if RECORD in mechanisms else 0
-    return statement(experiment, may, mechanisms, spending, is_seeded, records)
+def statement_of(run: Any) -> Any:  # shim
+    return run_statement(run.experiment, run.budget, run.sample_counts.samples)  # shim

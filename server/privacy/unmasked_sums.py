@@ -1,8 +1,8 @@
-"""Which sums the server may unmask, and a schedule that keeps to that.
+"""The rule for which masked sums the server may unmask, and a schedule that follows it.
 
 Training from one global model can repeat exactly, so two sums that differ by one client would
-reveal that client's update. From one model, the server therefore unmasks only the same clients
-again, or wholly other ones. It makes no difference whether the round has a new number.
+reveal that client's update. From one model, the server therefore unmasks only sums over the same
+clients again, or over entirely different clients. A new round number makes no difference.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,134 +18,178 @@ from ...common.updates.weights import checksum
 from ..coordination.coordinator import Client, Wait
 from ..coordination.driver import Driver
 from ..coordination.schedule import Cohort, Schedule
-from ..storage.journal import Journal
+from ..storage.checkpoint import Journal
 
 
-class Member(NamedTuple):
-    """A client in a sum. With private data, a shard's number alone does not say whose it was."""
+class Contributor(NamedTuple):
+    """A client whose upload is in a masked sum. Checkpoints store its values in this order."""
 
     shard: int
-    site: str = ""
+    site: str = ""  # Identifies private data, which a shard's number alone does not.
     name: str = ""
 
-    @classmethod
-    def among(cls, clients: Mapping[int, Client]) -> dict[int, "Member"]:
-        return {shard: cls(shard, client.site, client.name) for shard, client in clients.items()}
-
-    def has_data_of(self, other: "Member") -> bool:
+    def has_same_data(self, other: "Contributor") -> bool:
+        """Return whether two contributors trained on the same data."""
         return self.site == other.site if self.site and other.site else self.shard == other.shard
 
-    def is_in(self, present: Mapping[int, "Member"]) -> bool:
-        """Whether it is there, and in the same place."""
-        return self.shard in present and self.has_data_of(present[self.shard])
+    def is_in(self, present: Mapping[int, "Contributor"]) -> bool:
+        """Return whether this client is among the `present` ones, and still has the same shard."""
+        return self.shard in present and self.has_same_data(present[self.shard])
 
     def __str__(self) -> str:
-        return f"shard {self.shard}" + (f" ({self.name})" if self.name else "")
+        return f"shard {self.shard} ({self.name})" if self.name else f"shard {self.shard}"
+
+
+def as_contributors(clients: Mapping[int, Client]) -> dict[int, Contributor]:
+    """Return the identity of each connected client, by shard."""
+    return {shard: Contributor(shard, each.site, each.name) for shard, each in clients.items()}
 
 
 class UnmaskedSums:
-    """The sums that have been unmasked from the present global model. They are in the journal."""
+    """The journal's record of the sums that have been unmasked from the current global model."""
 
     def __init__(self, journal: Journal, layout: Layout, state: GlobalState) -> None:
-        self._journal, self._layout = journal, layout
-        self._hashed = state.round, checksum(layout.trainable(state.weights))
-        if noted := journal.notes.get("unmasked"):  # A migrated note is of the stored model.
-            journal.notes["unmasked"] = {"model": self._hashed[1]} | noted
+        self._journal = journal
+        self._layout = layout
+        self._hashed_round = state.round
+        self._checksum = checksum(layout.trainable(state.weights))
+        # A note that was migrated from an older format names no model, and is about the stored one.
+        if note := journal.notes.get("unmasked"):
+            journal.notes["unmasked"] = {"model": self._checksum} | note
 
-    def of(self, state: GlobalState) -> list[list[Member]]:
-        """The latest first."""
-        noted = self._journal.notes.get("unmasked", {})
-        sums = noted["sums"] if noted.get("model") == self.model(state) else []
-        return [[Member(*member) for member in members] for members in sums]
+    def contributors(self, state: GlobalState) -> list[list[Contributor]]:
+        """Return the clients in each sum that was unmasked from this model, the latest first."""
+        note = self._journal.notes.get("unmasked", {})
+        sums = note["sums"] if note.get("model") == self.model_checksum(state) else []
+        return [[Contributor(*values) for values in stored] for stored in sums]
 
-    def model(self, state: GlobalState) -> str:
-        """Buffers are left out: other BatchNorm statistics would not change the training."""
-        if self._hashed[0] != state.round:
-            self._hashed = state.round, checksum(self._layout.trainable(state.weights))
-        return self._hashed[1]
+    def model_checksum(self, state: GlobalState) -> str:
+        """Return the checksum of the global model's trainable parameters.
+
+        Buffers are left out, since other BatchNorm statistics would not change the training.
+        """
+        if self._hashed_round != state.round:
+            self._checksum = checksum(self._layout.trainable(state.weights))
+            self._hashed_round = state.round
+        return self._checksum
 
     def was_interrupted(self, state: GlobalState) -> bool:
-        """Whether the latest sum is of the very round that is now to be run."""
+        """Return whether the latest sum is from the round that is about to run, after a crash."""
         return bool(self._journal.notes["unmasked"]["round"] == state.round + 1)
 
-    async def admit(self, state: GlobalState, members: Mapping[int, Member]) -> bool:
-        """Whether the sum over these may be unmasked. If so, that is now on the disk."""
-        sums = self.of(state)
-        others = [s for s in sums if len(s) != len(members) or _absent(s, members)]
-        if len(_strangers(members.values(), others)) < len(members):
+    async def record_if_allowed(
+        self, state: GlobalState, survivors: Mapping[int, Contributor]
+    ) -> bool:
+        """Return whether the sum over `survivors` may be unmasked, and if so record it on disk."""
+        different_sums = [
+            earlier
+            for earlier in self.contributors(state)
+            if len(earlier) != len(survivors) or _absent(earlier, survivors)
+        ]
+        if len(_in_no_sum(survivors.values(), different_sums)) < len(survivors):
             return False
-        noted = {"model": self.model(state), "round": state.round + 1}
-        await self._journal.write(unmasked=noted | {"sums": [list(members.values()), *others]})
+        note = {
+            "model": self.model_checksum(state),
+            "round": state.round + 1,
+            "sums": [list(survivors.values()), *different_sums],
+        }
+        await self._journal.write(unmasked=note)
         return True
 
 
-class SameOrDisjoint(Schedule):
-    """The usual schedule, until a sum has been unmasked and the model has stayed as it was."""
+class SameOrDisjointSchedule(Schedule):
+    """Samples clients as usual, unless a sum has already been unmasked from the current model.
+
+    It then asks exactly the clients of such a sum again, or only clients that were in none.
+    """
 
     def __init__(self, experiment: Experiment, driver: Driver, sums: UnmaskedSums) -> None:
         super().__init__(experiment, driver)
         self._sums = sums
 
     async def wait(self, state: GlobalState) -> list[int]:
-        await self.driver.compute(lambda: self._sums.model(state))
+        """Wait until the ready clients include a cohort whose sum may be unmasked."""
+        # Hashing the model is slow, so it is done once here, off the event loop.
+        await self.driver.compute(lambda: self._sums.model_checksum(state))
         while True:
-            if obstacle := await self.driver.wait_while(lambda: self._obstacle(state)):
+            if unmet := await self.driver.wait_while(lambda: self._waiting_for(state)):
                 limit = format_duration(self.driver.coordinator.limits.wait_timeout)
                 raise FedloomError(
-                    f"Waited {limit} (wait_timeout) for {obstacle.text}. Start them, and run the "
+                    f"Waited {limit} (wait_timeout) for {unmet.text}. Start them, and run the "
                     "same command to resume."
                 )
             ready = await super().wait(state)
-            if not self._obstacle(state):
+            if not self._waiting_for(state):
                 return ready
 
-    async def choose(self, state: GlobalState, tries: Sequence[Replies]) -> Cohort:
+    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
+        """Choose an allowed cohort, preferably one in which nobody missed an earlier attempt."""
+        number = state.round + 1
         ready = await self.wait(state)
-        if not self._sums.of(state):
-            return self.sample_among(ready, state.round + 1, tries)
-        same, others = self._choices(state)
-        draws = [Cohort(shards, len(shards)) for shards in same]
-        if others:  # After a crash the same clients give the same bits. Else one may be broken.
-            place = len(draws) if self._sums.was_interrupted(state) else 0
-            draws.insert(place, self.sample_among(others, state.round + 1, tries))
-        missed = {shard for exchange in tries for shard in exchange.missing}
-        return min(draws, key=lambda draw: bool(missed.intersection(draw.shards)))
+        if not self._sums.contributors(state):
+            return self.sample_among(ready, number, attempts)
+        same_cohorts, other_shards = self._allowed_clients(state)
+        cohorts = [Cohort(shards, len(shards)) for shards in same_cohorts]
+        if other_shards:
+            # After a crash the same clients come first, because they give the same bits as a run
+            # without the crash. Otherwise one of them may be broken, so the others come first.
+            position = len(cohorts) if self._sums.was_interrupted(state) else 0
+            cohorts.insert(position, self.sample_among(other_shards, number, attempts))
+        missed = {shard for attempt in attempts for shard in attempt.missing}
+        return min(cohorts, key=lambda cohort: bool(missed.intersection(cohort.shards)))
 
     def advice(self, state: GlobalState) -> str:
-        if not (sums := self._sums.of(state)):
+        """Return which clients a round that keeps failing needs."""
+        sums = self._sums.contributors(state)
+        if not sums:
             return super().advice(state)
         return (
-            f"Seadvice aggregation needs all of {_names(sums[0])}, or only other clients. The run "
+            f"Secure aggregation needs all of {_names(sums[0])}, or only other clients. The run "
             "can resume."
         )
 
-    def _choices(self, state: GlobalState) -> tuple[list[list[int]], list[int]]:
-        """The earlier sums whose clients are all ready, and the clients in none, if enough."""
-        sums, present = self._sums.of(state), Member.among(self.driver.coordinator.ready)
-        same = [[member.shard for member in each] for each in sums if not _absent(each, present)]
-        others = sorted(member.shard for member in _strangers(present.values(), sums))
-        return same, others if len(others) >= self.experiment.min_clients else []
+    def _allowed_clients(self, state: GlobalState) -> tuple[list[list[int]], list[int]]:
+        """Return the earlier cohorts that are ready again, and the ready clients that were in none.
 
-    def _obstacle(self, state: GlobalState) -> Wait | None:
-        if not (sums := self._sums.of(state)) or any(self._choices(state)):
+        The second list is empty if it would have too few clients for a round.
+        """
+        sums = self._sums.contributors(state)
+        present = as_contributors(self.driver.coordinator.ready)
+        complete = [earlier for earlier in sums if not _absent(earlier, present)]
+        same_cohorts = [[client.shard for client in earlier] for earlier in complete]
+        others = sorted(client.shard for client in _in_no_sum(present.values(), sums))
+        return same_cohorts, others if len(others) >= self.experiment.min_clients else []
+
+    def _waiting_for(self, state: GlobalState) -> Wait | None:
+        """Return which clients must come back before a round can start, if any."""
+        sums = self._sums.contributors(state)
+        if not sums or any(self._allowed_clients(state)):
             return None
-        present = Member.among(self.driver.coordinator.ready)
-        absent = min((_absent(each, present) for each in sums), key=len)
+        present = as_contributors(self.driver.coordinator.ready)
+        absent = min((_absent(earlier, present) for earlier in sums), key=len)
         text = (
             f"{_names(absent)} to return: a sum with them has been unmasked for this model, and "
-            "one without them would give their updates away"
+            "one without them would reveal their updates"
         )
-        return Wait("clients", text, {"shards": [member.shard for member in absent]})
+        return Wait("clients", text, {"shards": [client.shard for client in absent]})
 
 
-def _absent(members: Iterable[Member], present: Mapping[int, Member]) -> list[Member]:
-    return [member for member in members if not member.is_in(present)]
+def _absent(
+    clients: Iterable[Contributor], present: Mapping[int, Contributor]
+) -> list[Contributor]:
+    return [client for client in clients if not client.is_in(present)]
 
 
-def _strangers(members: Iterable[Member], sums: Sequence[Sequence[Member]]) -> list[Member]:
-    """Those whose data is in none of the sums."""
-    return [m for m in members if not any(m.has_data_of(old) for each in sums for old in each)]
+def _in_no_sum(
+    clients: Iterable[Contributor], sums: Sequence[Sequence[Contributor]]
+) -> list[Contributor]:
+    """Return the clients whose data is in none of the sums."""
+    earlier = [client for contributors in sums for client in contributors]
+    return [client for client in clients if not any(map(client.has_same_data, earlier))]
 
 
-def _names(members: Iterable[Member]) -> str:
-    return ", ".join(map(str, members))
+def _names(clients: Iterable[Contributor]) -> str:
+    return ", ".join(map(str, clients))
+
+
+from .unmasked_sums import SameOrDisjointSchedule as SameOrDisjoint  # noqa  # shim

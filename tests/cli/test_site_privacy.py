@@ -9,8 +9,7 @@ import pytest
 
 from fedloom.common import wire
 from fedloom.common.messages import decode_settings
-from fedloom.common.privacy.disclosure import Disclosure
-from fedloom.common.privacy.statement import leaving
+from fedloom.common.privacy.statement import sent_items
 from fedloom.common.updates.weights import decode
 from fedloom.proto import federation_pb2 as pb
 from support import free_port, metrics
@@ -83,8 +82,8 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
     experiment = decode_settings(
         next(m.welcome for m in proxy.down if m.HasField("welcome")).settings
     )
-    items = leaving(experiment, Disclosure.under(experiment.privacy), [])
-    assert [f"- {item.words}" for item in items[1:]] == leaves[1:]
+    items = sent_items(experiment)
+    assert [f"- {item.description}" for item in items] == leaves
     before_any_update = site.output.partition("Round 1")[0]
     assert all(line[2:] in before_any_update for line in leaves)
 
@@ -99,7 +98,7 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
     tensors = {"vector"} if "secure" in flags else {"output.weight", "output.bias"}
     uploads = [decode(message.chunk.data) for message in messages if message.HasField("chunk")]
     assert [set(upload) for upload in uploads] == [tensors] * 2
-    assert ("under masks." in leaves[0]) == ("secure" in flags)
+    assert ("masked." in leaves[0]) == ("secure" in flags)
     assert ("The server, which sees each update" in text) == (
         not re.search("record|local|sec", flags)
     )

@@ -13,21 +13,21 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import fedloom
-from fedloom.client.privacy.gradients import OneByOne, Together
+from fedloom.client.privacy.dp_sgd import DPSGDTrainer
+from fedloom.client.privacy.gradient_clipping import GhostClipping, PerSampleClipping
 from fedloom.client.privacy.ledger import Ledger
-from fedloom.client.privacy.records import RecordTrainer
 from fedloom.client.setup import make_trainer
 from fedloom.common.data.catalog import DATASETS
-from fedloom.common.data.images import ImageShard
+from fedloom.common.data.image_batches import image_shard
 from fedloom.common.errors import BudgetSpent
 from fedloom.common.messages import TrainRequest
-from fedloom.common.privacy.records import Steps
+from fedloom.common.privacy.accountant import DPSGDSteps
 from fedloom.common.settings import MODEL_NAMES, Experiment, MachineSettings, PrivacyTerms
 from fedloom.common.strategies.fedavg import FedAvg, LocalRound
 from fedloom.common.tables.sites import partition_table
-from fedloom.common.tasks.own_code import OwnCode
 from fedloom.common.tasks.task import Task
-from fedloom.common.updates.turn import Turn
+from fedloom.common.tasks.user_code import UserCode
+from fedloom.common.updates.client_round import Turn
 from support import own, tables
 from support.federation import CPU, Table
 from support.pretrained import questions, tiny_bert, tiny_timm
@@ -38,7 +38,7 @@ RECORD = {"dp": "record", "dp_noise_multiplier": 1, "dp_clip": CLIP}
 
 def trainer_of(dataset, /, **settings):
     experiment = Experiment.pick(RECORD | settings)
-    trainer = make_trainer(experiment, MachineSettings(device="cpu"), dataset, OwnCode())
+    trainer = make_trainer(experiment, MachineSettings(device="cpu"), dataset, UserCode())
     for parameter in trainer.model.parameters.values():  # Some begin at zero, which hides others.
         parameter.data += 0.05 * torch.randn(parameter.shape)
     return trainer
@@ -52,16 +52,18 @@ def images(trainer, changed=False):
     )
     if changed:
         pixels[2], labels[2] = 255, labels[2] + 1
-    return ImageShard(dataset, pixels, labels, trainer.experiment.training)
+    return image_shard(dataset, pixels, labels, trainer.experiment.training)
 
 
 def summed(trainer, data, kind=None, rows=None, part=None):
-    gradients = (kind or (Together if trainer._keeps_records_apart else OneByOne))(trainer, data)
+    gradients = (kind or (GhostClipping if trainer._can_use_ghost_clipping else PerSampleClipping))(
+        trainer, data
+    )
     torch.manual_seed(0)  # for dropout
-    with gradients.prepared():
-        gradients.part = part or gradients.part
+    with gradients.hooks():
+        gradients.microbatch_size = part or gradients.microbatch_size
         rows = np.arange(len(data)) if rows is None else np.array(rows)
-        return gradients.total(rows, np.random.RandomState(0))
+        return gradients.clipped_sum(rows, np.random.RandomState(0))
 
 
 def assert_bounded(trainer, data, other):
@@ -70,7 +72,9 @@ def assert_bounded(trainer, data, other):
     assert CLIP / 10 < (whole - moved).norm() <= 2 * CLIP * 1.0001
     alone = summed(trainer, data, rows=[2])
     assert alone.norm().item() == pytest.approx(CLIP, rel=1e-3)
-    torch.testing.assert_close(whole, summed(trainer, data, OneByOne), atol=CLIP / 1e4, rtol=1e-2)
+    torch.testing.assert_close(
+        whole, summed(trainer, data, PerSampleClipping), atol=CLIP / 1e4, rtol=1e-2
+    )
 
 
 @pytest.mark.parametrize("model", MODEL_NAMES)
@@ -80,7 +84,7 @@ def test_one_image_moves_a_step_by_at_most_twice_the_clip(model):
     dataset = replace(DATASETS["cifar10"], shape=(8, 8, 3))
     trainer = trainer_of(dataset, model=model, **norm)
     trainer.dataset = dataset
-    assert trainer._keeps_records_apart
+    assert trainer._can_use_ghost_clipping
     assert_bounded(trainer, images(trainer), images(trainer, changed=True))
 
 
@@ -132,7 +136,7 @@ def centred(model, batch):
 
 def own_trainer(task, **settings):
     experiment = Experiment.pick(RECORD | {"model": "own"} | settings)
-    return RecordTrainer(task, experiment, FedAvg(experiment.strategy), CPU)
+    return DPSGDTrainer(task, experiment, FedAvg(experiment.strategy), CPU)
 
 
 @pytest.mark.parametrize("code", [{"loss": dice}, {"training_step": centred}])
@@ -149,7 +153,7 @@ def test_a_batch_in_parts_has_the_same_sum_and_a_broken_record_adds_nothing():
     whole = summed(trainer, data := Table(own.X[:20], own.Y[:20]))
     torch.testing.assert_close(summed(trainer, data, part=3), whole)
     (broken := own.X[:21].clone())[20, 0] = math.nan
-    for kind in Together, OneByOne:
+    for kind in GhostClipping, PerSampleClipping:
         torch.testing.assert_close(summed(trainer, Table(broken, own.Y[:21]), kind), whole)
 
 
@@ -288,7 +292,7 @@ def test_the_ledger_keeps_records_and_whole_clients_apart(tmp_path):
     (path := tmp_path / "ledger").write_text(json.dumps(released))
     terms = PrivacyTerms(dp_budget=3, dp_ledger=path)
     for run, steps, multiplier in ("a", 10, 2), ("a", 10, 2), ("b", 30, 3):
-        Ledger(terms, run).spend_steps(Steps(0.1, steps), multiplier)
+        Ledger(terms, run).spend_steps(DPSGDSteps(0.1, steps), multiplier)
 
     stored, independent = json.loads(path.read_text()), PRVAccountant()
     independent.history = [(2, 0.1, 20), (3, 0.1, 30)]
@@ -298,7 +302,7 @@ def test_the_ledger_keeps_records_and_whole_clients_apart(tmp_path):
     assert (stored["format"], stored["uploads"], stored["cost"]) == (2, 2, 0.5)
 
     with pytest.raises(BudgetSpent, match="for each record"):
-        Ledger(terms, "c").spend_steps(Steps(0.1, 200), 2)
+        Ledger(terms, "c").spend_steps(DPSGDSteps(0.1, 200), 2)
     assert json.loads(path.read_text()) == stored
-    Ledger(terms, "c").spend(1000)
+    Ledger(terms, "c").spend_upload(1000)
     assert json.loads(path.read_text())["records"] == stored["records"]

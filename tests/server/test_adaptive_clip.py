@@ -9,8 +9,8 @@ from torch import nn
 from fedloom.common.settings import Experiment
 from fedloom.common.updates.layout import Layout
 from fedloom.server.aggregation.aggregator import Plan, Update
-from fedloom.server.privacy.adaptive import AdaptiveMean
-from fedloom.server.storage.journal import Journal
+from fedloom.server.privacy.central_dp import AdaptiveClipMean
+from fedloom.server.storage.checkpoint import Journal
 from support import own
 
 NORMS = torch.linspace(0.1, 0.5, 100).tolist()
@@ -20,7 +20,7 @@ def one_round(journal, number, size=2, multiplier=1, **settings):
     values = {"dp": "central", "dp_seeded": True, "clients": 100, "fraction": 1}
     experiment = Experiment.pick(values | {"dp_clip_quantile": 0.5} | settings)
     plan = Plan(experiment, Layout.of(nn.Linear(size, 1, bias=False)), number)
-    mean = AdaptiveMean(multiplier, journal, plan)
+    mean = AdaptiveClipMean(multiplier, journal, plan)
     for shard, norm in enumerate(NORMS):
         mean.add(Update(shard, 1, None, norm * torch.eye(1, size).double()[0]))
     return mean.clip, mean.result()

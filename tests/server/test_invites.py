@@ -14,14 +14,14 @@ from fedloom.common.settings import PrivacyTerms
 from fedloom.lab.reports.report import write_report
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.transport import service
+from fedloom.server.transport.authentication import InviteFile
 from fedloom.server.transport.identity import load_identity
-from fedloom.server.transport.invites import Invites
 from support.federation import Federation, until
 
 
 @pytest.fixture
 def invites(tmp_path):
-    return Invites(tmp_path / "state")
+    return InviteFile(tmp_path / "state")
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ async def test_a_site_leaves_a_run_that_misses_its_terms(tmp_path, run, terms, s
 async def test_a_site_leaves_when_a_request_breaks_what_the_welcome_promised(tmp_path):
     settings = {"dp": "local", "rounds": 5, "min_clients": 3, **NOISED}
     async with Federation(tmp_path / "run", **settings) as federation:
-        federation.run.budget._noised = lambda query: query
+        federation.run.budget._with_noise = lambda query: query
         clients = await federation.clients(3, require="dp", dp_budget=8)
         with pytest.raises(FedloomError, match="an update without noise"):
             await asyncio.wait_for(clients[0], 30)

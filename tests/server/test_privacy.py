@@ -13,13 +13,14 @@ from torch import nn
 from fedloom.client.privacy.ledger import Ledger
 from fedloom.common.compatibility import check_settings
 from fedloom.common.errors import BudgetSpent, FedloomError, InputError
-from fedloom.common.privacy import accounting
+from fedloom.common.privacy.accountant import Accountant
+from fedloom.common.privacy.mechanisms import CentralDP
 from fedloom.common.settings import PrivacyTerms
 from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import weights_of
 from fedloom.server.monitoring import status
 from fedloom.server.monitoring.dashboard.state import Timeline, page_state
-from fedloom.server.monitoring.live import view_of
+from fedloom.server.monitoring.status import view_of
 from fedloom.server.storage.checkpoint import load_checkpoint
 from support import free_port, hashes, metrics
 from support.federation import REGRESSION, WIDE, Federation, Table, federate, flat, until
@@ -27,6 +28,7 @@ from support.federation import REGRESSION, WIDE, Federation, Table, federate, fl
 CENTRAL = {"dp": "central", "dp_noise_multiplier": 2.0, "dp_clip": 0.5}
 LOCAL = CENTRAL | {"dp": "local"}
 ALMOST_NO_NOISE = {"dp_noise_multiplier": 1e-6, "dp_clip": 0.01}
+ACCOUNTANT = Accountant(delta=1e-5)
 START = flat(weights_of(REGRESSION.initial_model(42)))
 
 
@@ -44,19 +46,19 @@ def is_normal(values, deviation):
     "rate, noise, rounds, epsilon", [(0.1, 1, 50, 5.148), (1, 5, 20, 3.849), (0.1, 1, 0, 0)]
 )
 def test_epsilon_is_the_published_accountants(rate, noise, rounds, epsilon):
-    spent = accounting.central_epsilon({rate: rounds} if rounds else {}, noise, 1e-5)
+    spent = ACCOUNTANT.epsilon(CentralDP.releases({rate: rounds} if rounds else {}, noise))
     assert spent == pytest.approx(epsilon, abs=1e-3)
 
 
 def test_hardly_any_noise_gets_a_huge_epsilon_and_no_huge_computation():
-    assert 1e5 < accounting.central_epsilon({0.5: 20}, 0.005, 1e-5) < 5e5
+    assert 1e5 < ACCOUNTANT.epsilon(CentralDP.releases({0.5: 20}, 0.005)) < 5e5
 
 
 def test_noise_can_be_calibrated_for_a_billion_rounds():
-    def epsilon(noise):
-        return accounting.central_epsilon({0.5: 10**9}, noise, 1e-5)
+    def plan(noise):
+        return CentralDP.releases({0.5: 10**9}, noise)
 
-    assert 0.99 < epsilon(accounting.calibrate(epsilon, 1)) <= 1
+    assert 0.99 < ACCOUNTANT.epsilon(plan(ACCOUNTANT.calibrate(plan, 1))) <= 1
 
 
 @pytest.mark.parametrize("dp, sensitivity", [("central", 1), ("local", 2)])
@@ -151,14 +153,14 @@ async def test_added_rounds_at_a_fixed_noise_add_to_epsilon(tmp_path):
 async def test_a_round_lost_in_a_crash_stays_spent(tmp_path, dp):
     settings = {"dp": dp, "dp_epsilon": 4, "rounds": 3, "eval_every": 3}
     async with Federation(tmp_path, **settings) as federation:
-        save = federation.run.record.folder.save
+        save = federation.run.folder.save
 
         def crash_at_the_end_of_round_2(checkpoint):
             if checkpoint.state.round == 2:
                 raise FedloomError("crash")
             save(checkpoint)
 
-        federation.run.record.folder.save = crash_at_the_end_of_round_2
+        federation.run.folder.save = crash_at_the_end_of_round_2
         await federation.clients(3)
         with pytest.raises(FedloomError):
             await federation.finish()
@@ -248,14 +250,21 @@ async def test_no_server_lowers_a_clients_floor_or_seeds_its_noise(tmp_path):
 def test_a_damaged_ledger_is_never_read_as_zero(tmp_path, content):
     (path := tmp_path / "ledger").write_text(content)
     with pytest.raises(InputError, match="damaged"):
-        Ledger(PrivacyTerms(dp_budget=5, dp_ledger=path)).spend(10)
+        Ledger(PrivacyTerms(dp_budget=5, dp_ledger=path)).spend_upload(10)
     assert path.read_text() == content
 
 
 def test_an_upload_past_the_budget_is_not_made_or_recorded(tmp_path):
     with pytest.raises(BudgetSpent):
-        Ledger(PrivacyTerms(dp_budget=1, dp_ledger=tmp_path / "ledger")).spend(1)
+        Ledger(PrivacyTerms(dp_budget=1, dp_ledger=tmp_path / "ledger")).spend_upload(1)
     assert not (tmp_path / "ledger").exists()
+
+
+def test_a_ledger_of_format_1_keeps_its_spending_and_is_written_as_format_2(tmp_path):
+    (path := tmp_path / "ledger").write_text('{"format": 1, "uploads": 2, "cost": 0.5}')
+    Ledger(PrivacyTerms(dp_ledger=path)).spend_upload(4)
+    stored = json.loads(path.read_text())
+    assert (stored["format"], stored["uploads"], stored["cost"]) == (2, 3, 0.5 + (2 / 4) ** 2)
 
 
 def test_a_clients_budget_outlives_it_and_it_joins_no_run_without_local_dp(fedloom, tmp_path):

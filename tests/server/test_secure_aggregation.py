@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fedloom.client.privacy.masking import Masker
+from fedloom.client.privacy.secure_aggregation import SecureAggregationClient
 from fedloom.common.errors import FedloomError, Refused
 from fedloom.common.messages import KeyRequest, Masking, ShareRequest, UnmaskRequest
 from fedloom.common.privacy import masks
@@ -125,6 +125,8 @@ async def test_after_a_forfeit_it_waits_for_the_same_clients_and_then_stops_resu
     assert "2 clients helped to unmask, and it takes 3" in federation.texts("abort")[0]
     assert unmasked_for(federation) == [(0, 1, 2, 3, 4)]
     assert events(tmp_path, "waiting")[-1]["shards"] == [absent]
+    schedule = federation.run.context.components.schedule
+    assert "Secure aggregation needs all of shard 0" in schedule.advice(federation.run.state.model)
 
     checkpoint = await federate(tmp_path, sizes=SIZES[:5], **settings | {"wait_timeout": 99})
     assert [row["participants"] for row in checkpoint.metrics] == [0, 0, 5]
@@ -147,14 +149,14 @@ async def test_after_a_forfeit_wholly_other_clients_may_go_on(tmp_path):
 @pytest.mark.parametrize("deaths", [{}, {0: "train"}], ids=str)
 async def test_after_a_crash_a_model_is_unmasked_only_for_the_same_survivors(tmp_path, deaths):
     async with Federation(tmp_path, SIZES[:4], **SECURE) as federation:
-        save = federation.run.record.folder.save
+        save = federation.run.folder.save
 
         def crash_at_the_end(checkpoint):
             if checkpoint.state.round:
                 raise FedloomError("crash")
             save(checkpoint)
 
-        federation.run.record.folder.save = crash_at_the_end
+        federation.run.folder.save = crash_at_the_end
         await federation.clients(4)
         with pytest.raises(FedloomError):
             await federation.finish()
@@ -191,7 +193,7 @@ async def test_a_useless_key_costs_only_its_sender(tmp_path):
 
 
 async def test_masks_that_do_not_cancel_leave_the_model_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(masks, "combine", lambda shares, holders: bytes(16))
+    monkeypatch.setattr(masks, "combine_shares", lambda shares, holders: bytes(16))
     rows = (await federate(tmp_path, **SECURE)).metrics
     assert rows[1]["model_sha256"] == rows[0]["model_sha256"]
 
@@ -204,8 +206,8 @@ async def test_it_carries_local_noise(tmp_path):
 
 def up_to_unmasking(maskers, number, model):
     asked = KeyRequest(round=number)
-    keys = {shard: masker.advertise(asked, shard) for shard, masker in enumerate(maskers)}
-    shares = [masker.share(ShareRequest(round=number, keys=keys)) for masker in maskers]
+    keys = {shard: masker.create_keys(asked, shard) for shard, masker in enumerate(maskers)}
+    shares = [masker.share_secrets(ShareRequest(round=number, keys=keys)) for masker in maskers]
     for shard, masker in enumerate(maskers):
         masking = Masking(number, {sender: s.sealed[shard] for sender, s in enumerate(shares)})
         masker.mask(masking, torch.zeros(5, dtype=torch.int64), model)
@@ -214,9 +216,9 @@ def up_to_unmasking(maskers, number, model):
 
 def test_a_client_helps_to_unmask_one_set_of_survivors_from_one_model():
     def reveal(shard, number, survivors):
-        return maskers[shard].reveal(UnmaskRequest(round=number, survivors=survivors))
+        return maskers[shard].reveal_shares(UnmaskRequest(round=number, survivors=survivors))
 
-    maskers = [Masker() for _ in range(5)]
+    maskers = [SecureAggregationClient() for _ in range(5)]
     masking = up_to_unmasking(maskers, 1, "a")
     with pytest.raises(Refused, match="done this one"):
         maskers[4].mask(masking, torch.zeros(5, dtype=torch.int64), "a")

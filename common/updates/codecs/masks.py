@@ -1,7 +1,8 @@
-"""The codec of secure aggregation: the very integers that the server would have added, masked.
+"""The codec of secure aggregation, which masks the same integers that the server would have added.
 
-The server cannot check them any more, so the client does. Nor can it decode one upload: only the
-sum of a round's uploads means anything, once `server/privacy/unmasking.py` has unmasked it.
+The server cannot check a masked update, so the client checks its own. The server cannot decode one
+either: only the sum of a round's uploads has a meaning, once `server/privacy/secure_aggregation.py`
+has unmasked it.
 """
 
 import math
@@ -14,42 +15,51 @@ from torch import Tensor
 from ...errors import Refused
 from ...federation import HEADER_BYTES, VECTOR, read_vector
 from ...messages import Masking
-from ...privacy.mechanisms import MASKS
 from ...strategies.fedavg import Vectors
 from ..checks import Bounds, checked_delta, fixed_point
+from ..client_round import Trained, Turn
 from ..layout import attach_extras
-from ..turn import Trained, Turn
 from ..weights import Weights, checksum
 from .codec import Codec
 
-TAIL = 2  # after the update come the weighted loss, and a 1 that counts the client
+TRAILER_LENGTH = 2  # The update is followed by the weighted loss, and a 1 that counts the client.
 
 
 @dataclass(frozen=True)
-class Masks(Codec):
-    mechanism = MASKS
+class MaskingCodec(Codec):
+    """Encodes an update as one vector of fixed-point integers, and masks it."""
 
-    # On a client: masks a vector in place, given the checksum of the parameters trained from.
+    # Masks a vector in place, given the checksum of the parameters that training started from.
+    # Only a client has it.
     mask: Callable[[Masking | None, Tensor, str], None] | None = None
 
     @property
     def max_upload_bytes(self) -> int:
-        return 8 * (self.layout.size + TAIL) + HEADER_BYTES
+        """The size of a masked upload, with room for its header."""
+        return 8 * (self.layout.size + TRAILER_LENGTH) + HEADER_BYTES
 
     def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
+        """Check the update against the server's limits, weight it, and mask it."""
         assert self.mask, "only a client encodes"
-        whole = attach_extras(trained.new, trained.extras)
+        with_extras = attach_extras(trained.new, trained.extras)
         bounds = Bounds(turn.request.max_weight, turn.request.max_change)
-        delta = checked_delta(whole, trained.old, self.layout, bounds)[:]
-        if not math.isfinite(own := trained.figures.get("loss", 0.0)):
+        delta = checked_delta(with_extras, trained.old, self.layout, bounds)[:]
+
+        loss = trained.figures.get("loss", 0.0)
+        if not math.isfinite(loss):
             raise Refused("its loss is not finite", "exploded")
-        peers = len(turn.masking.sealed) if turn.masking else 0
-        most = 2**38 / turn.weight / max(peers, 1)  # so that the sum cannot wrap
-        loss = torch.tensor([own], dtype=torch.float64).clamp_(-most, most)
-        weighted = [fixed_point(part, turn.weight) for part in (delta, loss)]
+        num_peers = len(turn.masking.sealed) if turn.masking else 0
+        max_loss = 2**38 / turn.weight / max(num_peers, 1)  # The sum must not wrap around.
+        clamped_loss = torch.tensor([loss], dtype=torch.float64).clamp_(-max_loss, max_loss)
+
+        weighted = [fixed_point(values, turn.weight) for values in (delta, clamped_loss)]
         vector = torch.cat([*weighted, torch.tensor([1])])
         self.mask(turn.masking, vector, checksum(self.layout.trainable(trained.old)))
         return {VECTOR: vector}, {}
 
     def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Tensor:
-        return read_vector(upload, self.layout.size + TAIL)
+        """Return the upload's vector, which is still masked."""
+        return read_vector(upload, self.layout.size + TRAILER_LENGTH)
+
+
+from .masks import MaskingCodec as Masks  # noqa  # shim

@@ -1,0 +1,91 @@
+"""Applying a run's privacy mechanisms on a client.
+
+Each class in `common/privacy/mechanisms.py` may have a client half. Local DP adds transforms,
+record DP replaces the trainer, and secure aggregation replaces the codec. Central DP has none: it
+only limits what the client sends, which the request handler reads from the `Privacy` class.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ...common.compatibility import check_parts, model_parts
+from ...common.messages import Welcome, run_tag
+from ...common.privacy.mechanisms import LocalDP, Privacy, RecordDP, SecureAggregation, privacy_of
+from ...common.settings import PRIVATE, Experiment, PrivacyTerms
+from ...common.text import sanitize
+from ...common.updates.codecs.codec import Codec
+from ...common.updates.codecs.masks import MaskingCodec
+from ...common.updates.transforms import ClipUpdate, GaussianNoise, Transform
+from ..trainer import Trainer
+from .dp_sgd import DPSGDTrainer
+from .ledger import BudgetedGaussianNoise, Ledger
+from .secure_aggregation import SecureAggregationClient
+
+
+class UploadProtection(NamedTuple):
+    """The steps that protect a client's update, and the limits on what else it may send."""
+
+    privacy: Privacy
+    transforms: list[Transform]
+    codec: Codec
+
+
+def private_trainer_class(experiment: Experiment) -> type[Trainer] | None:
+    """Return the trainer that the run's privacy mechanism needs, or None if any trainer will do."""
+    return DPSGDTrainer if privacy_of(experiment).protects_records else None
+
+
+def apply_privacy(
+    trainer: Trainer, codec: Codec, masker: SecureAggregationClient, ledger: Ledger | None
+) -> UploadProtection:
+    """Check that the run's mechanisms can protect the model, and return the parts that they need.
+
+    Args:
+        trainer: The client's trainer, of the class that `private_trainer_class` asks for.
+        codec: The codec that the client would use without any privacy.
+        masker: The client's secrets for secure aggregation.
+        ledger: The client's record of its privacy spending, if it keeps one.
+    """
+    experiment = trainer.experiment
+    settings = experiment.privacy
+    privacy = privacy_of(experiment)
+    # A client does not rely on the server to refuse a run in which something would get no noise.
+    if privacy.adds_noise:
+        check_parts(experiment, trainer.strategy, model_parts(codec.layout), on_client=True)
+    privacy.check_model(trainer.model.module, has_custom_fit=bool(trainer.task.fit))
+
+    transforms: list[Transform] = []
+    for mechanism in privacy.mechanisms:
+        match mechanism:
+            case LocalDP():
+                seed = experiment.schedule.seed
+                noise = GaussianNoise(settings, seed)
+                if ledger:
+                    noise = BudgetedGaussianNoise(settings, seed, ledger)
+                transforms += [ClipUpdate(settings.dp_clip), noise]
+            case RecordDP():
+                assert isinstance(trainer, DPSGDTrainer)
+                trainer.ledger = ledger
+            case SecureAggregation():
+                codec = MaskingCodec(
+                    codec.layout, experiment.compression, trainer.strategy, masker.mask
+                )
+    return UploadProtection(privacy, transforms, codec)
+
+
+def open_ledger(welcome: Welcome, local_data: Path | None, terms: PrivacyTerms) -> Ledger | None:
+    """Return the ledger of this client's privacy spending, if it has to keep one.
+
+    A client keeps one if its terms ask for it, or if it trains on private data under record DP.
+    Seeded noise has no epsilon to record.
+    """
+    experiment = welcome.experiment
+    spends_on_records = (
+        privacy_of(experiment).protects_records
+        and experiment.data.dataset == PRIVATE
+        and not experiment.privacy.dp_seeded
+    )
+    if not (terms.in_force or spends_on_records):
+        return None
+    data_path = local_data.resolve() if local_data else ""
+    return Ledger(terms, run=f"{sanitize(welcome.run, 64)} {run_tag(ascii(data_path))[:8]}")

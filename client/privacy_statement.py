@@ -1,0 +1,86 @@
+"""What a site tells its user about privacy: before its first update, and in `privacy.txt`."""
+
+from datetime import date
+
+from ..common.messages import Welcome
+from ..common.privacy.mechanisms import privacy_of
+from ..common.privacy.statement import EpsilonSpent, build_statement, format_statement, sent_items
+from ..common.settings import PrivacySettings, PrivacyTerms
+from ..common.text import pluralize, sanitize
+from .workload import Workload
+
+
+def describe_sent_data(handler: Workload) -> list[str]:
+    """Return the lines that tell the user, before any training, what this client will send."""
+    items = sent_items(handler.trainer.experiment)
+    return [
+        "No record leaves this client in this run. It sends only the following:",
+        *(f"  {item.description}" for item in items),
+        *_describe_noise_and_ledger(handler),
+    ]
+
+
+def site_statement(
+    handler: Workload,
+    welcome: Welcome,
+    terms: PrivacyTerms,
+    ending: str,
+    server_epsilon: float | None,
+) -> str:
+    """Return the text of the site's own privacy statement.
+
+    Args:
+        handler: The client's request handler, with its data and its ledger.
+        welcome: The server's first message, which names the run and the site.
+        terms: The privacy that this client has insisted on.
+        ending: A sentence that says how the site's part in the run has ended.
+        server_epsilon: The largest epsilon of any site, if the server has reported one.
+    """
+    experiment = handler.trainer.experiment
+    settings = experiment.privacy
+    ledger = handler.ledger
+    num_records = len(handler.data.shard)
+
+    own_terms = terms.model_dump(exclude_defaults=True, exclude={"dp_ledger"})
+    listed_terms = ", ".join(f"{name} {value}" for name, value in own_terms.items())
+    name = sanitize(welcome.name, 80) or "The site"
+    about_site = [
+        f"{name} has {pluralize(num_records, 'record')} to train on.",
+        f"The site's own privacy terms: {listed_terms or 'none'}.",
+        *_describe_noise_and_ledger(handler),
+        ending,
+    ]
+
+    spending = ledger.spending(settings.dp_delta) if ledger else []
+    if server_epsilon is not None:
+        subject = "The site that has spent most in this run, according to the server"
+        spending.append(EpsilonSpent(subject, server_epsilon, settings.dp_delta))
+    is_seeded = settings.dp_seeded and not ledger  # A client with a ledger never seeds its noise.
+    about_run = build_statement(experiment, spending, is_seeded=is_seeded, num_records=num_records)
+
+    title = f"Privacy statement for the run {sanitize(welcome.run, 64)}, written on {date.today()}"
+    return format_statement(title, [("This site", about_site), *about_run])
+
+
+def _describe_noise_and_ledger(handler: Workload) -> list[str]:
+    experiment = handler.trainer.experiment
+    lines = []
+    if privacy_of(experiment).adds_noise:
+        lines.append(_describe_noise(experiment.privacy))
+    if handler.ledger:
+        lines.append(handler.ledger.describe())
+    return lines
+
+
+def _describe_noise(settings: PrivacySettings) -> str:
+    if settings.dp_epsilon:
+        noise = f"noise for epsilon {settings.dp_epsilon:g} at delta {settings.dp_delta:g}"
+    else:
+        multiplier = settings.dp_noise_multiplier or 0
+        noise = f"a noise multiplier of {multiplier:g}, and no limit on epsilon"
+    text = (
+        f"The server announces {settings.dp} dp: a clipping norm of {settings.dp_clip:g}, {noise}."
+    )
+    if settings.dp_seeded:
+        text += " The noise is seeded, so it protects nothing."
+    return text

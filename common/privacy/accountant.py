@@ -1,0 +1,149 @@
+"""The privacy accountant, which turns a record of noisy releases into epsilon.
+
+A *release* is any noisy value that is computed from the protected data and then shown to somebody:
+a global model under central DP, an upload under local DP, or a training step under record DP. The
+server's budget and each client's ledger both use this module. It is built on Google's dp-accounting
+library, and every epsilon that it returns is an upper bound.
+"""
+
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+from ..errors import InputError
+from ..settings import NOISE_RANGE, TrainingSettings
+
+# The tight (PLD) accountant works on a grid that grows with epsilon. A larger epsilon guarantees
+# nothing in practice, so the faster and looser bounds are good enough for it.
+MAX_TIGHT_EPSILON = 50
+# The tight accountant's rounding adds up over the releases. With more than this it gains nothing,
+# and takes minutes.
+MAX_TIGHT_RELEASES = 1_000_000
+# Integer Renyi orders have a closed form, whose computation cannot fail.
+RENYI_ORDERS = (*range(2, 64), 128, 256, 1024)
+
+
+class NoisySums(NamedTuple):
+    """Repeated releases of a clipped sum over a Poisson sample, each with Gaussian noise.
+
+    Their epsilon is for adding or removing one member of the population that is sampled.
+    """
+
+    sampling_rate: float
+    noise_multiplier: float
+    repeats: int
+
+
+@dataclass(frozen=True)
+class NoisyUploads:
+    """All the updates that one client has uploaded with Gaussian noise, under local DP."""
+
+    cost: float  # The sum of `upload_cost` over the uploads.
+
+
+Releases = tuple[NoisySums, ...] | NoisyUploads
+
+
+class DPSGDSteps(NamedTuple):
+    """The sampling rate and the number of DP-SGD steps in one round at one site."""
+
+    sampling_rate: float  # The probability that a record is in a step's batch.
+    num_steps: int
+
+    @classmethod
+    def for_round(cls, num_records: int, settings: TrainingSettings) -> Self:
+        """Return the steps that a site with this many records takes in each round."""
+        steps_per_epoch = math.ceil(num_records / settings.batch_size)
+        sampling_rate = min(settings.batch_size / num_records, 1)
+        return cls(sampling_rate, settings.local_epochs * steps_per_epoch)
+
+
+@dataclass(frozen=True)
+class Accountant:
+    """Computes the epsilon of (epsilon, delta)-differential privacy, and the noise to reach one."""
+
+    delta: float
+
+    def epsilon(self, releases: Releases) -> float:
+        """Return the epsilon that these releases have spent together."""
+        if isinstance(releases, NoisyUploads):
+            return _gaussian_epsilon(releases.cost, self.delta)
+        return _sampled_epsilon(releases, self.delta)
+
+    def calibrate(self, plan: Callable[[float], Releases], target_epsilon: float) -> float:
+        """Return the smallest noise multiplier, to within 0.1%, that stays within an epsilon.
+
+        Args:
+            plan: Returns all the releases that would be made with a given noise multiplier.
+            target_epsilon: The epsilon that those releases must not exceed.
+        """
+        low, high = NOISE_RANGE
+        if self.epsilon(plan(high)) > target_epsilon:
+            raise InputError(
+                f"No noise up to {high:g} keeps epsilon within {target_epsilon:g}. Raise it."
+            )
+        while high > 1.001 * low:
+            middle = math.sqrt(low * high)
+            if self.epsilon(plan(middle)) > target_epsilon:
+                low = middle
+            else:
+                high = middle
+        return high
+
+
+def upload_cost(noise_multiplier: float) -> float:
+    """Return (sensitivity / standard deviation)^2 for one upload under local DP.
+
+    The costs of Gaussian releases simply add up. Other data can turn an update that is clipped to
+    the norm S into its opposite, so the sensitivity is 2S and not S.
+    """
+    return (2 / noise_multiplier) ** 2
+
+
+def import_dp_library(name: str = "dp_accounting") -> Any:
+    """Import a module of the optional `dp` extra, or raise an error that says how to install it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError("Differential privacy needs its extra: pip install '.[dp]'.") from error
+
+
+def _gaussian_epsilon(cost: float, delta: float) -> float:
+    """Return the exact epsilon of Gaussian releases with this total cost (Balle and Wang, 2018).
+
+    The textbook formula, with sqrt(2 ln(1.25 / delta)), holds only for an epsilon below 1.
+    """
+    import numpy as np  # The checks of the settings import this module, and must start quickly.
+
+    if not cost:
+        return 0.0
+    with np.errstate(divide="ignore"):  # The library's search may take the logarithm of 0.
+        return float(import_dp_library().get_epsilon_gaussian(cost**-0.5, delta))
+
+
+@lru_cache(maxsize=1 << 14)  # Sites of the same size repeat a computation that can take seconds.
+def _sampled_epsilon(releases: tuple[NoisySums, ...], delta: float) -> float:
+    """Return the smallest of three bounds: without sampling, by Renyi DP, and by the PLD."""
+    dp = import_dp_library()
+    cost = sum(sums.repeats / sums.noise_multiplier**2 for sums in releases)
+    unsampled_bound = _gaussian_epsilon(cost, delta)
+    if all(sums.sampling_rate == 1 for sums in releases):
+        return unsampled_bound
+
+    events = []
+    for sums in releases:
+        gaussian = dp.GaussianDpEvent(sums.noise_multiplier)
+        sampled = dp.PoissonSampledDpEvent(sums.sampling_rate, gaussian)
+        events.append(dp.SelfComposedDpEvent(sampled, sums.repeats))
+    event = dp.ComposedDpEvent(events)
+    renyi = dp.rdp.RdpAccountant(list(RENYI_ORDERS))
+    bound = min(unsampled_bound, float(renyi.compose(event).get_epsilon(delta)))
+
+    num_releases = sum(sums.repeats for sums in releases)
+    if not 0 < bound < MAX_TIGHT_EPSILON or num_releases > MAX_TIGHT_RELEASES:
+        return bound
+    tight = dp.pld.PLDAccountant(value_discretization_interval=2e-4 * bound)
+    return min(bound, float(tight.compose(event).get_epsilon(delta)))

@@ -1,0 +1,64 @@
+"""Removing what a run's privacy mechanism does not let the server show or store.
+
+Every row of metrics, event, checkpoint and status of a run passes through its `Redactor`.
+"""
+
+from dataclasses import fields, replace
+
+from ...common.events import Event
+from ...common.job import Row
+from ...common.messages import Snapshot
+from ...common.privacy.mechanisms import Privacy
+from ..coordination.coordinator import Wait
+from ..storage.checkpoint import Checkpoint
+
+
+class Redactor:
+    """Filters everything that the server shows or stores by `Privacy.may_show`."""
+
+    def __init__(self, privacy: Privacy = Privacy(None)) -> None:  # type: ignore  # noqa
+        self._privacy = privacy
+
+    def row(self, row: Row) -> Row:
+        """Return a round's metrics without the columns that must not be shown."""
+        privacy = self._privacy
+        shown = {name: value for name, value in row.items() if privacy.may_show(name)}
+        if row.get("participants") and not privacy.sends_size:
+            # These clients send neither their size nor their loss, so both values are placeholders.
+            shown.pop("samples", None)
+            shown.pop("train_loss", None)
+        return shown
+
+    def event(self, event: Event) -> Event | None:
+        """Return an event without its hidden fields, or None if its kind must not be shown."""
+        may_show = self._privacy.may_show
+        if not may_show(event.kind, "event_kind"):
+            return None
+        shown = {name: value for name, value in event.facts.items() if may_show(name, "event")}
+        return replace(event, facts=shown, time=event.time if may_show("time", "event") else 0)
+
+    def wait(self, wait: Wait) -> Wait:
+        """Return what the server is waiting for, without naming or counting hidden clients."""
+        if self._privacy.may_show("clients", "status"):
+            return wait
+        text = "clients to connect" if wait.on == "clients" else "the round to end"
+        return Wait(wait.on, text, {})
+
+    def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Return a checkpoint without the facts about clients that must not be stored."""
+        may_show = self._privacy.may_show
+        if not may_show("counted", "checkpoint"):
+            checkpoint = replace(checkpoint, state=replace(checkpoint.state, counted={}))
+        if not may_show("leases", "checkpoint"):
+            checkpoint = replace(checkpoint, leases={})
+        if not may_show("counts", "checkpoint"):
+            checkpoint = replace(checkpoint, counts={})
+        return checkpoint
+
+    def snapshot(self, snapshot: Snapshot) -> Snapshot:
+        """Return the status of a live run, with its hidden fields reset to their defaults."""
+        names = [field.name for field in fields(snapshot)]
+        shown = [name for name in names if self._privacy.may_show(name, "status")]
+        if shown == names:
+            return snapshot
+        return Snapshot(**{name: getattr(snapshot, name) for name in shown}, withheld=True)

@@ -1,0 +1,117 @@
+"""Applying a run's privacy mechanisms on the server.
+
+Each class in `common/privacy/mechanisms.py` has a server half, which may replace parts of the round
+and wraps the federation. The jobs use the result, and do not know which mechanism is on.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from ...common.federation import Federation
+from ...common.privacy.mechanisms import (
+    CentralDP,
+    LocalDP,
+    Privacy,
+    RecordDP,
+    SecureAggregation,
+    privacy_of,
+)
+from ...common.privacy.statement import Statement, build_statement
+from ...common.settings import PRIVATE, Experiment
+from ..coordination.driver import Driver
+from ..jobs.round import RoundComponents
+from ..jobs.training import Budget
+from ..storage.run_folder import RunFolder
+from .differential_privacy import CentralDPServer, DPServer, LocalDPServer, RecordDPServer
+from .secure_aggregation import MaskedFederation, SecureAggregationServer
+from .unmasked_sums import UnmaskedSums
+
+
+class ServerPrivacy(Protocol):
+    """The server's half of one privacy mechanism."""
+
+    def configure(self, components: RoundComponents, driver: Driver) -> RoundComponents:
+        """Return the parts of a round, with those that this mechanism replaces."""
+
+    def wrap(self, federation: Federation) -> Federation:
+        """Return a federation that applies this mechanism to the queries that pass through it."""
+
+
+class PrivateTraining(NamedTuple):
+    """What the jobs of a run work with, once its privacy mechanisms have been applied."""
+
+    components: RoundComponents
+    federation: Federation
+    budget: Budget
+
+
+def apply_privacy(
+    components: RoundComponents, driver: Driver, folder: RunFolder, site_names: Sequence[str]
+) -> PrivateTraining:
+    """Apply the run's privacy mechanisms to the parts of its rounds and to its federation.
+
+    Args:
+        components: The parts of a round without any privacy.
+        driver: The federation of the run's clients.
+        folder: The run's folder, in whose journal releases are recorded beforehand.
+        site_names: The name of each shard's site, if the server's own data has such names.
+    """
+    federation: Federation = driver
+    budget = Budget()
+    for mechanism in privacy_of(components.experiment).mechanisms:
+        server_half = _server_half(mechanism, components, driver, folder, site_names)
+        components = server_half.configure(components, driver)
+        federation = server_half.wrap(federation)
+        if isinstance(server_half, Budget):
+            budget = server_half
+    return PrivateTraining(components, federation, budget)
+
+
+def federation_without_model(experiment: Experiment, driver: Driver) -> Federation:
+    """Return the federation for queries that come before any model, such as a table's schema."""
+    if privacy_of(experiment).masks_uploads:
+        return MaskedFederation(driver, driver, unmasked_sums=None)
+    return driver
+
+
+def run_statement(experiment: Experiment, budget: Budget, samples: Sequence[int]) -> Statement:
+    """Return the run's privacy statement so far. `samples` has the size of each shard."""
+    spending = budget.spending() if isinstance(budget, DPServer) else []
+    # This runs for every checkpoint, so a million shards are searched only where it matters.
+    num_records = max(samples) if privacy_of(experiment).protects_records else 0
+    is_seeded = experiment.privacy.dp_seeded
+    return build_statement(experiment, spending, is_seeded=is_seeded, num_records=num_records)
+
+
+def _server_half(
+    mechanism: Privacy,
+    components: RoundComponents,
+    driver: Driver,
+    folder: RunFolder,
+    site_names: Sequence[str],
+) -> ServerPrivacy:
+    experiment = components.experiment
+    journal = folder.journal
+    match mechanism:
+        case CentralDP():
+            return CentralDPServer(experiment, journal)
+        case LocalDP():
+            return LocalDPServer(experiment, journal)
+        case RecordDP():
+            site_name = partial(_site_name, experiment, driver, site_names)
+            return RecordDPServer(experiment, journal, site_name, components.shard_weight)
+        case SecureAggregation():
+            sums = UnmaskedSums(journal, components.layout, folder.checkpoint.state)
+            return SecureAggregationServer(driver, sums)
+    raise NotImplementedError(f"{mechanism.name} has no server half")
+
+
+def _site_name(
+    experiment: Experiment, driver: Driver, site_names: Sequence[str], shard: int
+) -> str:
+    """Return what the privacy statement calls the site that holds a shard."""
+    name = site_names[shard] if site_names else ""
+    if experiment.data.dataset == PRIVATE and (client := driver.coordinator.ready.get(shard)):
+        name = client.name
+    return f"{name} (shard {shard})" if name else f"Shard {shard}"
