@@ -37,7 +37,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         options = LoadOptions(CacheSettings.pick(values), terminal.show_progress)
         train = task.load_train(settings.dataset, options)
     assert train
-    for line in task.describe_source(train, "training"):
+    for line in task.describe_sources({"training": train}):
         terminal.say(line)
     classes, partition = task.partition(train, known_hash="")
     partition_hash = partition.fingerprint(train.fingerprint)

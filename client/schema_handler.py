@@ -23,7 +23,7 @@ from ..common.settings import PRIVATE, ClientFiles, Experiment
 from ..common.tables.site_summary import SiteSummary
 from ..common.tasks.table import read_private_table
 from ..common.text import format_list, pluralize, sanitize
-from .privacy.masking import Masker
+from .privacy.secure_aggregation import SecureAggregationClient
 from .workload import Answer
 
 
@@ -47,7 +47,7 @@ class SchemaHandler:
     is_masked: bool
     finding: str
     say: Callable[[str], None] = lambda line: None
-    masker: Masker = field(default_factory=Masker)
+    masker: SecureAggregationClient = field(default_factory=SecureAggregationClient)
 
     def ready(self, welcome: Welcome) -> Ready:
         """Return the client's answer to the server's Welcome."""

@@ -17,7 +17,7 @@ from ..common.device import choose_device, seeded
 from ..common.errors import Refused, Unfit
 from ..common.messages import Welcome, run_tag
 from ..common.models.user_models import find_logits
-from ..common.privacy.disclosure import Disclosure
+from ..common.privacy.mechanisms import Privacy
 from ..common.privacy.records import refuse_coupling
 from ..common.settings import (
     PRIVATE,
@@ -33,12 +33,12 @@ from ..common.tasks.user_code import UserCode
 from ..common.text import sanitize
 from ..common.updates import attacks
 from ..common.updates.codecs import build_codec
-from ..common.updates.codecs.masks import Masks
-from ..common.updates.transforms import Clip, LocalNoise, Transform
+from ..common.updates.codecs.masks import MaskingCodec
+from ..common.updates.transforms import ClipUpdate, GaussianNoise, Transform
 from .preflight import needs_preflight, run_preflight
-from .privacy.ledger import Ledger, NoiseOnOwnTerms
-from .privacy.masking import Masker
-from .privacy.records import RecordTrainer
+from .privacy.dp_sgd import DPSGDTrainer
+from .privacy.ledger import BudgetedGaussianNoise, Ledger
+from .privacy.secure_aggregation import SecureAggregationClient
 from .privacy.terms import check_run
 from .schema_handler import SchemaHandler, build_schema_handler
 from .task_setup import build_client_task
@@ -104,7 +104,7 @@ def load_workload(
         raise Unfit(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)
     if needs_preflight(task) and not welcome.is_over:
         run_preflight(build_trainer(task, machine), data.shard, data.holdout, data.test)
-    return make_workload(trainer, data, Masker(), ledger, on_progress)
+    return make_workload(trainer, data, SecureAggregationClient(), ledger, on_progress)
 
 
 def build_trainer(task: Task, machine: MachineSettings) -> Trainer:
@@ -117,14 +117,14 @@ def build_trainer(task: Task, machine: MachineSettings) -> Trainer:
 def trainer_class(task: Task, experiment: Experiment) -> type[Trainer]:
     """Return the class that trains under record-level DP, with the user's `fit`, or plainly."""
     if experiment.privacy.dp == "record":
-        return RecordTrainer
+        return DPSGDTrainer
     return CustomFitTrainer if task.fit else Trainer
 
 
 def make_workload(
     trainer: Trainer,
     data: ClientData,
-    masker: Masker,
+    masker: SecureAggregationClient,
     ledger: Ledger | None = None,
     on_progress: OnProgress = lambda *_: None,
     scratch: Path | None = None,
@@ -144,16 +144,18 @@ def make_workload(
     if privacy.dp != "none":  # The client does not rely on the server to refuse unnoised uploads.
         check_parts(experiment, strategy, model_parts(layout), on_client=True)
     if privacy.dp == "record":
-        assert isinstance(trainer, RecordTrainer)
+        assert isinstance(trainer, DPSGDTrainer)
         # This also imports Opacus, which in round 1 would look like a stall.
         refuse_coupling(trainer.model.module, bool(trainer.task.fit))
         trainer.ledger = ledger
     if privacy.dp == "local":
         seed = experiment.schedule.seed
-        noise = NoiseOnOwnTerms(privacy, seed, ledger) if ledger else LocalNoise(privacy, seed)
-        transforms += [Clip(privacy.dp_clip), noise]
+        noise = (
+            BudgetedGaussianNoise(privacy, seed, ledger) if ledger else GaussianNoise(privacy, seed)
+        )
+        transforms += [ClipUpdate(privacy.dp_clip), noise]
     if privacy.secure_aggregation:
-        codec = Masks(layout, experiment.compression, strategy, masker.mask)
+        codec = MaskingCodec(layout, experiment.compression, strategy, masker.mask)
 
     def cached(shard: Shard, name: str) -> Shard:
         file = scratch / f"{name}-{data.index}.npz" if scratch else None
@@ -166,7 +168,7 @@ def make_workload(
         holdout=data.holdout and cached(data.holdout, "holdout"),
         test=data.test and cached(data.test, "test"),
     )
-    handler = Workload(data, trainer, transforms, codec, Disclosure.under(privacy), masker, ledger)
+    handler = Workload(data, trainer, transforms, codec, Privacy.under(privacy), masker, ledger)
     return _as_attacker(handler) if experiment.attack.is_attacker(data.index) else handler
 
 

@@ -1,6 +1,6 @@
 """The task of classifying images: a built-in data set, or folders with one subfolder per class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,12 +96,17 @@ class ImageTask(Task):
         seed = self.experiment.schedule.seed
         return train.classes, partition(train.labels, len(train.classes), settings, seed)
 
-    def describe_source(self, source: Source, role: str) -> list[str]:
-        """Return the class sizes of a user's folder, and notes on the files that were skipped."""
-        if not (isinstance(source, ImageSource) and source.dataset.root):
-            return []
-        noun = f"{role} image".strip()
-        return [describe_classes(noun, source.classes, source.labels), *source.images.notes]
+    def describe_sources(self, sources: Mapping[str, Source | None]) -> list[str]:
+        """Return the class sizes of the user's folders, and then notes on any skipped files."""
+        sizes = []
+        notes: list[str] = []
+        for role, source in sources.items():
+            if isinstance(source, ImageSource) and source.dataset.root:
+                sizes.append(
+                    describe_classes(f"{role} image".strip(), source.classes, source.labels)
+                )
+                notes += source.images.notes
+        return [*sizes, *dict.fromkeys(notes)]
 
     def load_server_data(self, options: LoadOptions, known_hash: str = "") -> ServerData:
         """Load the test images, and partition the training images unless they are private."""
@@ -141,7 +146,7 @@ class ImageTask(Task):
         return replace(
             self._client_data(request, source, request.partition_hash),
             class_counts=np.bincount(source.labels, minlength=len(self.classes)).tolist(),
-            notes=self.describe_source(source, ""),
+            notes=self.describe_sources({"": source}),
             digest=source.fingerprint,
         )
 

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..files import user_path
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.builtin import table_model
-from ..privacy.disclosure import Disclosure
+from ..privacy.mechanisms import Privacy
 from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
 from ..settings.group import split_names
 from ..tables.cell_syntax import normalize_key
@@ -170,7 +170,7 @@ class TableTask(Task):
         # A count below the minimum could identify single people, so it is reported as 0.
         counts = [size if size >= MIN_ROWS_TO_SHARE else 0 for size in source.class_counts(rows)]
         digest = ""
-        if Disclosure.under(self.experiment.privacy).by_name:  # Otherwise it is never sent.
+        if Privacy.under(self.experiment.privacy).by_name:  # Otherwise it is never sent.
             values = np.sort(source.values, 0)
             digest = replace(source, values=values, targets=np.sort(source.targets)).fingerprint
         warnings = distribution_warnings(source.values, schema, rows, source.targets)

@@ -178,10 +178,10 @@ class Task(ABC):
         )
         return partition_user_data(train, self.experiment, known_hash)
 
-    def describe_source(self, source: Source, role: str) -> list[str]:
-        """Return lines that tell the user what was found in a data set.
+    def describe_sources(self, sources: Mapping[str, Source | None]) -> list[str]:
+        """Return lines that tell the user what was found in some data sets.
 
-        `role` is "training" or "test", or empty for a client's private data.
+        Each key of `sources` is "training" or "test", or empty for a client's private data.
         """
         return []
 
@@ -197,7 +197,7 @@ class Task(ABC):
         test = self.load_test(experiment.files.test_data, options)
         self.code.check_numbering()
         classes = self._counted_classes(train)
-        notes = self._describe_sources({"training": train, "test": test})
+        notes = self.describe_sources({"training": train, "test": test})
         data = ServerData(
             test=as_test_shard(test, experiment) if test else None,
             counts={name: [0] * experiment.data.clients for name in classes or NO_CLASSES},
@@ -244,14 +244,6 @@ class Task(ABC):
         """Return the name of the method that partitioned the training set."""
         return self.experiment.data.split_name
 
-    def _describe_sources(self, sources: Mapping[str, Source | None]) -> list[str]:
-        """Return the lines that describe several data sets, given by role, without repeats."""
-        lines = []
-        for role, source in sources.items():
-            if source:
-                lines += self.describe_source(source, role)
-        return list(dict.fromkeys(lines))
-
     # A client's data
 
     def check_client_files(self, files: ClientFiles) -> None:
@@ -280,7 +272,7 @@ class Task(ABC):
         test = self.load_test(request.test_data, request.options) if has_test else None
         if not test:
             return data
-        notes = dict.fromkeys([*data.notes, *self.describe_source(test, "test")])
+        notes = dict.fromkeys([*data.notes, *self.describe_sources({"test": test})])
         return replace(data, test=as_test_shard(test, self.experiment), notes=list(notes))
 
     def load_private_data(self, request: ClientDataRequest) -> ClientData:
