@@ -152,6 +152,9 @@ def _exit_on_signal(pid: int, number: int, frame: object) -> None:
 def _exit(status: int, message: str = "") -> NoReturn:
     """Kill the child processes, restore the terminal, print the message, and exit."""
     try:
+        # A daemon process cannot start children. Without this, a pool's thread could replace a
+        # worker that is killed here, and the new one would print a traceback when we are gone.
+        multiprocessing.current_process().daemon = True
         children = multiprocessing.active_children()
         for child in children:
             child.kill()

@@ -97,3 +97,22 @@ def test_help_imports_no_torch_and_shows_only_the_commands_own_settings():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "pydantic" in result.stderr and "torch" not in result.stderr
     assert "--invite-file" in result.stdout and "--alpha" not in result.stdout
+
+
+def test_no_worker_is_replaced_while_the_command_exits():
+    """A pool's thread starts a new worker when one dies, and the exit kills them all."""
+    program = """
+import multiprocessing
+from fedloom.cli import main
+
+def replace_worker():
+    try:
+        multiprocessing.get_context("spawn").Process(target=print).start()
+    except AssertionError:
+        print("not started")
+
+main.terminal.restore = replace_worker  # This is called after the workers have been killed.
+main._exit(130)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (130, "not started\n", "")
