@@ -30,8 +30,7 @@ import torch
 from ...common import files
 from ...common.errors import InputError
 from ...common.job import Counted, GlobalState, Row
-from ...common.updates.frozen import Frozen
-from ...common.updates.weights import Weights, checksum
+from ...common.updates.weights import Frozen, Weights, checksum
 from . import migration
 
 FORMAT = 2

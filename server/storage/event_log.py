@@ -44,19 +44,8 @@ class EventLog:
         self._thread.submit(self._flush)
 
     def stored(self, *, whole: bool = False) -> Iterator[Event]:
-        """Yield the last few thousand events in the file, or all of them if `whole` is set.
-
-        A line that a crash has cut short is skipped.
-        """
-        with suppress(OSError), self._path.open("rb") as file:
-            size = file.seek(0, io.SEEK_END)
-            file.seek(0 if whole else max(0, size - TAIL_BYTES))
-            for line in file:
-                with suppress(ValueError, KeyError, AttributeError):
-                    fields = json.loads(line)
-                    timestamp = fields.pop("time")
-                    seconds = datetime.fromisoformat(timestamp).timestamp() if timestamp else 0
-                    yield Event(fields.pop("event"), fields.pop("message"), fields, seconds)
+        """Return the last few thousand events in the log, or all of them if `whole` is set."""
+        return read_events(self._path.parent, whole=whole)
 
     def _flush(self, timeout: float = 0) -> None:
         """Append the queued lines to the file. If that fails, they stay queued for the next try."""
@@ -72,3 +61,19 @@ class EventLog:
         except OSError:
             return  # A full disk is reported when the next checkpoint is saved.
         del self._queued_lines[: len(lines)]
+
+
+def read_events(folder: Path, *, whole: bool = True) -> Iterator[Event]:
+    """Yield the events in a run folder's log: all, or the last few thousand if `whole` is False.
+
+    A folder without a log has no events. A line that a crash has cut short is skipped.
+    """
+    with suppress(OSError), (folder / EVENTS).open("rb") as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0 if whole else max(0, size - TAIL_BYTES))
+        for line in file:
+            with suppress(ValueError, KeyError, AttributeError, TypeError):
+                fields = json.loads(line)
+                timestamp = fields.pop("time", None)
+                seconds = datetime.fromisoformat(timestamp).timestamp() if timestamp else 0
+                yield Event(fields.pop("event"), fields.pop("message"), fields, seconds)

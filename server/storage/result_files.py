@@ -11,9 +11,9 @@ from pathlib import Path
 from ...common import files
 from ...common.errors import InputError
 from ...common.job import Row
-from ...common.spreadsheets import csv_bytes, csv_lines
-from ...common.updates.in_place import Encoded
+from ...common.safe_csv import csv_bytes, csv_lines
 from ...common.updates.weights import Weights
+from ...common.updates.zero_copy import Encoded
 
 # The first columns of metrics.csv. Any others follow in the order in which they first appear.
 COLUMNS = (

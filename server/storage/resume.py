@@ -5,9 +5,8 @@ from pathlib import Path
 
 from ...common.errors import InputError
 from ...common.settings import Experiment
-from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout, first_difference
-from ...common.updates.weights import Weights
+from ...common.updates.weights import Frozen, Weights
 from . import migration
 from .checkpoint import Checkpoint
 

@@ -32,9 +32,8 @@ from ...common.events import Events
 from ...common.job import GlobalState, Row
 from ...common.settings import Experiment, OutputSettings
 from ...common.tables.schema import FILE as SCHEMA
-from ...common.updates.frozen import Frozen
 from ...common.updates.layout import Layout
-from ...common.updates.weights import Weights, encode
+from ...common.updates.weights import Frozen, Weights, encode
 from ..evaluation.scores import best_row
 from . import resume
 from .checkpoint import (

@@ -28,7 +28,7 @@ def test_a_frozen_batch_norm_in_eval_keeps_its_statistics_even_under_dp(tmp_path
     assert checksum(result.model[0].state_dict()) == checksum(model[0].state_dict())
     saved = safetensors.torch.load_file(tmp_path / "run/model.safetensors")
     assert checksum(saved) == checksum(result.model.state_dict()) != checksum(model.state_dict())
-    with pytest.raises(fedloom.InputError, match=r"running_mean.*dp cannot protect buffers"):
+    with pytest.raises(fedloom.InputError, match="dp cannot protect the buffer"):
         own.simulate(model.train(), out=tmp_path / "training", **noise)
 
 

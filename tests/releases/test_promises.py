@@ -203,7 +203,8 @@ def test_a_federation_gives_the_same_bits_as_a_released_one_and_as_a_simulation(
     assert results(tmp_path / "new", names, commit) == results(tmp_path / "old", names, commit)
     assert site_results(tmp_path / "new", names) == site_results(tmp_path / "old", names)
 
-    names = [name for name in names if name not in PRIVATE_CASES]
+    # In these cases each real client brings its own data, which a simulation does not have.
+    names = [name for name in names if name not in ("task-file", *PRIVATE_CASES)]
     today.start("simulate", "simulated", 3, *names).wait()
     expected = results(tmp_path / "old", names, commit)
     assert results(tmp_path / "simulated", names, commit) == expected

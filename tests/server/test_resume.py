@@ -16,11 +16,14 @@ from torch import nn
 
 from fedloom.common import files
 from fedloom.common.errors import FedloomError, InputError
+from fedloom.common.events import Event
 from fedloom.common.settings import Experiment, StrategySettings
 from fedloom.common.strategies.fedavg import FedAvg
 from fedloom.common.updates.layout import Layout
 from fedloom.common.updates.weights import checksum, weights_of
 from fedloom.server.storage.checkpoint import CHECKPOINT, load_checkpoint
+from fedloom.server.storage.event_log import read_events
+from fedloom.server.storage.migration import upgrade_fields, upgrade_notes
 from fedloom.server.storage.run_folder import RunFolder
 from support import ROOT, events, hashes, lacking, metrics
 from support.federation import Federation, federate, until
@@ -176,6 +179,27 @@ async def test_a_stored_run_opens_whole_and_goes_on(tmp_path, name):
     for old, new in zip(metrics(stored), metrics(tmp_path / "run")[:3], strict=True):
         assert old.items() <= new.items()
     assert len(load_checkpoint(tmp_path / "run").metrics) == 4
+
+
+@pytest.mark.parametrize("participants", [0, 3])
+def test_a_sum_unmasked_in_format_1_is_remembered_until_the_model_has_changed(participants):
+    fields = {
+        "state": {"round": 1, "counted": {}},
+        "settings": {"strategy": "fedavg"},
+        "metrics": [{"participants": 0}, {"participants": participants}],
+        "notes": {"unmasked": [1, 0, 2]},
+    }
+    weights = weights_of(model := nn.Linear(3, 1))
+    notes = upgrade_notes(upgrade_fields(fields, 1)["notes"], Layout.of(model), weights)
+    remembered = {"unmasked": {"round": 1, "sums": [[[0], [2]]], "model": checksum(weights)}}
+    assert notes == ({} if participants else remembered)
+
+
+def test_lines_of_the_event_log_that_are_no_events_are_skipped(tmp_path):
+    assert not list(read_events(tmp_path))
+    lines = ['{"event": "start", "message": "Go.", "rounds": 2}', "[1]", "3", "{}", '{"event": "ro']
+    (tmp_path / "events.jsonl").write_text("\n".join(lines))
+    assert list(read_events(tmp_path)) == [Event("start", "Go.", {"rounds": 2})]
 
 
 async def test_a_round_appends_its_row_and_rewrites_none(tmp_path):
