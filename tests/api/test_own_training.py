@@ -82,8 +82,10 @@ def thawing(model, data, local):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        *(({"strategy": name}, f"^{name} works on") for name in ("fedprox", "scaffold", "fednova")),
-        ({"strategy": Pulling()}, "^Pulling works on"),
+        ({"strategy": "fedprox"}, "strategy fedprox .* not possible with fit"),
+        ({"strategy": "scaffold"}, "strategy scaffold .* not possible with fit"),
+        ({"strategy": "fednova"}, "^fit .* not possible with strategy fednova"),
+        ({"strategy": Pulling()}, "strategy Pulling .* not possible with fit"),
         ({"dp": "central", **NOISE}, "local.store would record who took part"),
         ({"fit": keeping}, r"local.store\['optimizer'\] cannot be stored"),
         ({"fit": lambda *_: 0.3}, "fit returns a float"),
