@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import InputError
 from .parts import find_part
+from .privacy.mechanisms import privacy_of
 from .settings import PRIVATE, Experiment
 from .settings.config import GROUP_OF_SETTING
 from .settings.data import IMAGE_SETTINGS
@@ -125,6 +126,7 @@ def _experiment_parts(
 
     yield _data_kind_part(experiment)
     yield from experiment.parts()
+    yield from privacy_of(experiment).parts()
     yield from strategy_parts(experiment.strategy.strategy, strategy_class)
 
     compress = experiment.compression.compress

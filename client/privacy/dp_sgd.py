@@ -83,7 +83,7 @@ class DPSGDTrainer(Trainer):
 
     def rehearse(self, data: Shard) -> None:
         """Raise an error if the user's model, loss or sampler would break the guarantee."""
-        RecordDP(self.experiment.privacy).check_model(self.model.module, bool(self.task.fit))
+        RecordDP(self.experiment.privacy).check_model(self.model.module)
         if isinstance(data, UserDataShard) and data.has_custom_sampler:
             raise InputError(
                 "Record dp draws every record with the same chance, and this DataLoader has a "

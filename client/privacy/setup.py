@@ -52,7 +52,7 @@ def apply_privacy(
     # A client does not rely on the server to refuse a run in which something would get no noise.
     if privacy.adds_noise:
         check_parts(experiment, trainer.strategy, model_parts(codec.layout), on_client=True)
-    privacy.check_model(trainer.model.module, has_custom_fit=bool(trainer.task.fit))
+    privacy.check_model(trainer.model.module)
 
     transforms: list[Transform] = []
     for mechanism in privacy.mechanisms:

@@ -77,12 +77,12 @@ class Privacy:
         """Return whether the server may show or store a field of this name in the given output."""
         return True
 
-    def check_model(self, model: "nn.Module", has_custom_fit: bool) -> None:
+    def check_model(self, model: "nn.Module") -> None:
         """Raise an InputError if the mechanism cannot protect the training of this model."""
 
     def describe(self, noise_multiplier: float) -> str:
-        """Return the sentence that announces the mechanism when a run starts, if there is one."""
-        return ""
+        """Return the sentence that announces one of the `mechanisms` when a run starts."""
+        raise NotImplementedError
 
     @staticmethod  # shim
     def under(privacy: PrivacySettings) -> "Privacy":  # shim
@@ -252,7 +252,7 @@ class RecordDP(DifferentialPrivacy):
         "not protected.",
     )
 
-    def check_model(self, model: "nn.Module", has_custom_fit: bool) -> None:
+    def check_model(self, model: "nn.Module") -> None:
         """Raise an InputError if one record's gradient cannot be clipped separately.
 
         This finds only what the model's structure shows. `DPSGDTrainer` also watches the model
@@ -261,11 +261,6 @@ class RecordDP(DifferentialPrivacy):
         from torch.nn.modules.batchnorm import _BatchNorm
 
         import_dp_library("opacus")  # The import is slow, and in round 1 would look like a stall.
-        if has_custom_fit:
-            raise InputError(
-                "Record dp clips each record's gradient in fedloom's own training loop, and fit "
-                "replaces that loop. Give training_step instead."
-            )
         for name, layer in model.named_modules():
             if isinstance(layer, _BatchNorm) and not layer.track_running_stats:
                 raise InputError(
@@ -355,14 +350,10 @@ class CombinedPrivacy(Privacy):
         """Return whether every mechanism lets the server show this field."""
         return all(each.may_show(field, output) for each in self._mechanisms)
 
-    def check_model(self, model: "nn.Module", has_custom_fit: bool) -> None:
+    def check_model(self, model: "nn.Module") -> None:
         """Raise an InputError if any of the mechanisms cannot protect this model."""
         for mechanism in self._mechanisms:
-            mechanism.check_model(model, has_custom_fit)
-
-    def describe(self, noise_multiplier: float) -> str:
-        """Return one sentence for each mechanism."""
-        return " ".join(each.describe(noise_multiplier) for each in self._mechanisms)
+            mechanism.check_model(model)
 
 
 DP_CLASSES = {"central": CentralDP, "local": LocalDP, "record": RecordDP}

@@ -5,4 +5,4 @@ from .mechanisms import RecordDP  # shim
 
 
 def refuse_coupling(model: Any, has_fit: bool) -> None:  # shim
-    RecordDP(PrivacySettings()).check_model(model, has_fit)  # shim
+    RecordDP(PrivacySettings()).check_model(model)  # shim

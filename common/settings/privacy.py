@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from ..traits import Part, Trait
+from ..traits import Part
 from .group import NameList, SettingsGroup, UserPath, ignored_unless, split_names
 from .runtime import DEFAULT_STATE_DIR
 
@@ -19,44 +19,6 @@ REQUIREMENTS = ("dp", "secure-aggregation")
 NoiseMultiplier = Annotated[float, Field(ge=NOISE_RANGE[0], le=NOISE_RANGE[1])]
 Epsilon = Annotated[float, Field(ge=1e-3, le=1e9)]
 Delta = Annotated[float, Field(ge=1e-12, lt=1)]
-
-# What each privacy mechanism forbids in the other parts of a run, and why.
-LOCAL_DP_FORBIDS = {
-    Trait.UPLOADS_EXTRAS: "dp covers only the update, not the extras. Choose another strategy.",
-    Trait.UPLOADS_BUFFERS: (
-        "dp cannot protect the buffers, as noise would ruin statistics such as BatchNorm's. Use "
-        "--norm-layer group or another model. In your own model, use nn.GroupNorm, and register a "
-        "constant with persistent=False."
-    ),
-    Trait.UPLOADS_SCORES: "dp does not cover scores. Give the server --test-data instead.",
-    Trait.OVERLAPS_ROUNDS: "the privacy budget is counted in whole rounds. Leave one out.",
-    Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
-}
-CENTRAL_DP_FORBIDS = LOCAL_DP_FORBIDS | {
-    Trait.MASKS_UPDATES: "the server must clip each update, and masks hide it. Use --dp local.",
-    Trait.KEEPS_CLIENT_STATE: (
-        "such state would record who took part, and central dp must not. Use --dp local, or leave "
-        "one out."
-    ),
-    Trait.RECORDS_CLIENT_TIMES: "the clock would tell who took part. Leave out speed_spread.",
-    Trait.NEEDS_SINGLE_UPDATES: "the server keeps only a sum. Leave one out.",
-    Trait.CHOOSES_CLIENTS: "central dp needs its own random draw of clients. Leave one out.",
-}
-RECORD_DP_FORBIDS = LOCAL_DP_FORBIDS | {
-    Trait.USES_CLASS_FREQUENCIES: "record dp does not cover them. Leave out adjust_logits.",
-    Trait.SETS_BATCH_SIZES: "record dp draws its own batches. Leave out even_batches.",
-    Trait.REDUCED_PRECISION: "record dp needs exact norms. Leave out precision.",
-}
-SECURE_AGGREGATION_FORBIDS = {
-    Trait.NEEDS_SINGLE_UPDATES: "the server sees only a sum. Leave one out.",
-    Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
-    Trait.CHOOSES_CLIENTS: "secure aggregation needs its own draw of clients. Leave one out.",
-    Trait.OVERLAPS_ROUNDS: (
-        "masks cancel only among clients that begin a round together. Leave one out."
-    ),
-    Trait.COMPRESSES_UPDATES: "a masked update is random, and cannot be shrunk. Leave one out.",
-    Trait.UPLOADS_SCORES: "masks do not cover scores. Give the server --test-data instead.",
-}
 
 
 class PrivacySettings(SettingsGroup):
@@ -88,25 +50,12 @@ class PrivacySettings(SettingsGroup):
     """Clients mask their updates, so that the server learns only the weighted sum."""
 
     def parts(self) -> Iterator[Part]:
-        """Yield the declarations of the privacy mechanisms that are turned on."""
+        """Yield which of these settings have no effect with the chosen kind of dp."""
         name = f"dp {self.dp}"
         dp_settings = ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded")
         readers = {setting: ["central", "local", "record"] for setting in dp_settings}
         readers["dp_clip_quantile"] = ["central"]
         yield Part(name, ignores=ignored_unless(self.dp, readers))
-
-        if self.dp == "central":
-            yield Part(name, forbids=CENTRAL_DP_FORBIDS)
-        elif self.dp == "local":
-            yield Part(name, forbids=LOCAL_DP_FORBIDS)
-        elif self.dp == "record":
-            yield Part(name, traits={Trait.CHANGES_TRAINING_STEP}, forbids=RECORD_DP_FORBIDS)
-        if self.secure_aggregation:
-            yield Part(
-                "secure_aggregation",
-                traits={Trait.MASKS_UPDATES},
-                forbids=SECURE_AGGREGATION_FORBIDS,
-            )
 
 
 def _normalize_requirements(text: str) -> str:

@@ -16,7 +16,7 @@ import fedloom
 from fedloom.client.privacy.dp_sgd import DPSGDTrainer
 from fedloom.client.privacy.gradient_clipping import GhostClipping, PerSampleClipping
 from fedloom.client.privacy.ledger import Ledger
-from fedloom.client.setup import make_trainer
+from fedloom.client.setup import build_trainer
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.image_batches import image_shard
 from fedloom.common.errors import BudgetSpent
@@ -25,27 +25,31 @@ from fedloom.common.privacy.accountant import DPSGDSteps
 from fedloom.common.settings import MODEL_NAMES, Experiment, MachineSettings, PrivacyTerms
 from fedloom.common.strategies.fedavg import FedAvg, LocalRound
 from fedloom.common.tables.sites import partition_table
-from fedloom.common.tasks.task import Task
-from fedloom.common.tasks.user_code import UserCode
+from fedloom.common.tasks.registry import create_task, rebuild_task
 from fedloom.common.updates.client_round import Turn
 from support import own, tables
 from support.federation import CPU, Table
 from support.pretrained import questions, tiny_bert, tiny_timm
+from support.tasks import ModelTask
 
 CLIP = 0.05
 RECORD = {"dp": "record", "dp_noise_multiplier": 1, "dp_clip": CLIP}
 
 
-def trainer_of(dataset, /, **settings):
-    experiment = Experiment.pick(RECORD | settings)
-    trainer = make_trainer(experiment, MachineSettings(device="cpu"), dataset, UserCode())
+def trainer_of(small_images=None, **settings):
+    settings = {"dataset": "cifar10"} | settings
+    plain = create_task(Experiment.pick(settings))  # Under dp, a schema needs public data.
+    task = rebuild_task(Experiment.pick(RECORD | settings), plain.spec, plain.code)
+    if small_images:
+        task.dataset = small_images
+    trainer = build_trainer(task, MachineSettings(device="cpu"))
     for parameter in trainer.model.parameters.values():  # Some begin at zero, which hides others.
         parameter.data += 0.05 * torch.randn(parameter.shape)
     return trainer
 
 
 def images(trainer, changed=False):
-    rng, dataset = np.random.RandomState(0), trainer.dataset
+    rng, dataset = np.random.RandomState(0), trainer.task.dataset
     pixels, labels = (
         rng.randint(256, size=(6, *dataset.shape), dtype="uint8"),
         rng.randint(9, size=6),
@@ -83,7 +87,6 @@ def test_one_image_moves_a_step_by_at_most_twice_the_clip(model):
     norm = {} if model in ("mlp", "linear") else {"norm_layer": "group"}
     dataset = replace(DATASETS["cifar10"], shape=(8, 8, 3))
     trainer = trainer_of(dataset, model=model, **norm)
-    trainer.dataset = dataset
     assert trainer._can_use_ghost_clipping
     assert_bounded(trainer, images(trainer), images(trainer, changed=True))
 
@@ -93,7 +96,7 @@ def test_one_row_moves_a_step_by_at_most_twice_the_clip(tmp_path, model, target)
     torch.manual_seed(0)
     settings = {"dataset": str(tables.clinics(tmp_path / "sites")), "target": target, "clients": 3}
     source = partition_table(Experiment.pick(settings)).source
-    trainer = trainer_of(source.schema, model=model, **settings)
+    trainer = trainer_of(model=model, **settings)
     shard = source.shard(np.arange(6), trainer.experiment)
     other = source.shard(np.array([0, 1, 9, 3, 4, 5]), trainer.experiment)
     assert_bounded(trainer, shard, other)
@@ -107,14 +110,13 @@ def test_one_record_moves_a_pretrained_models_step_by_at_most_twice_the_clip(tmp
         tiny_timm(tmp_path / "base")
         dataset = replace(DATASETS["cifar10"], shape=(8, 8, 3))
         trainer = trainer_of(dataset, pretrained=str(tmp_path / "base"), tune=tune)
-        trainer.dataset = dataset
         data, other = images(trainer), images(trainer, changed=True)
     else:
         tiny_bert(tmp_path / "base"), questions(tmp_path / "all.csv")
         settings = {"dataset": str(tmp_path / "all.csv"), "text": "question", "target": "topic"}
         settings |= {"pretrained": str(tmp_path / "base"), "tune": tune, "clients": 2}
         source = partition_table(Experiment.pick(settings)).source
-        trainer = trainer_of(source.schema, **settings)
+        trainer = trainer_of(**settings)
         unlike = int(np.flatnonzero(source.targets != source.targets[2])[-1])
         rows = [0, 1, 2, 3], [0, 1, unlike, 3]
         data, other = (source.shard(np.array(each), trainer.experiment) for each in rows)
@@ -141,7 +143,7 @@ def own_trainer(task, **settings):
 
 @pytest.mark.parametrize("code", [{"loss": dice}, {"training_step": centred}])
 def test_a_loss_that_couples_records_sees_one_at_a_time(code):
-    trainer = own_trainer(Task(lambda: nn.Linear(6, 4), **code), dp_clip=1e-3)
+    trainer = own_trainer(ModelTask(lambda: nn.Linear(6, 4), **code), dp_clip=1e-3)
     masks, changed = (own.X[:30, :4] > 0).float(), own.X[:30].clone()
     changed[2] = 1e4
     one, other = (summed(trainer, Table(inputs, masks)) for inputs in (own.X[:30], changed))
@@ -149,7 +151,7 @@ def test_a_loss_that_couples_records_sees_one_at_a_time(code):
 
 
 def test_a_batch_in_parts_has_the_same_sum_and_a_broken_record_adds_nothing():
-    trainer = own_trainer(Task(own.net), model="mlp")
+    trainer = own_trainer(ModelTask(own.net), model="mlp")
     whole = summed(trainer, data := Table(own.X[:20], own.Y[:20]))
     torch.testing.assert_close(summed(trainer, data, part=3), whole)
     (broken := own.X[:21].clone())[20, 0] = math.nan
@@ -168,14 +170,14 @@ def turn_of(trainer, data, multiplier):
 
 def test_a_step_is_the_clipped_sum_over_the_expected_batch():
     """Gradients of (3, 4) and (0.3, 0.4) are clipped to 1, and add up to (0.9, 1.2)."""
-    task = Task(lambda: nn.Linear(2, 1, bias=False), lambda outputs, _: outputs.mean())
+    task = ModelTask(lambda: nn.Linear(2, 1, bias=False), lambda outputs, _: outputs.mean())
     data = Table(torch.tensor([[3.0, 4.0], [0.3, 0.4]]), torch.zeros(2))
     change = turn_of(own_trainer(task, dp_clip=1, lr=0.1, momentum=0), data, 1e-6)
     assert change.tolist() == pytest.approx([-0.045, -0.06], abs=1e-5)
 
 
 def test_every_step_gets_noise_by_the_clip_even_if_its_batch_is_empty():
-    task = Task(lambda: nn.Linear(1, 20_000), lambda outputs, _: 0 * outputs.sum())
+    task = ModelTask(lambda: nn.Linear(1, 20_000), lambda outputs, _: 0 * outputs.sum())
     trainer = own_trainer(task, dp_clip=0.5, lr=1, momentum=0, batch_size=1)
     change = turn_of(trainer, Table(torch.zeros(16, 1), torch.zeros(16)), 3)
     assert change.std().item() == pytest.approx(3 * 0.5 * math.sqrt(16), rel=0.02)
@@ -184,7 +186,7 @@ def test_every_step_gets_noise_by_the_clip_even_if_its_batch_is_empty():
 def test_batches_are_poisson_samples_and_not_from_the_runs_seed():
     def batches(**settings):
         seen = [[]]
-        task = Task(lambda: nn.Linear(1, 1), lambda o, t: seen[-1].append(t.item()) or o.sum())
+        task = ModelTask(lambda: nn.Linear(1, 1), lambda o, t: seen[-1].append(t.item()) or o.sum())
         trainer = own_trainer(task, batch_size=5, local_epochs=40, **settings)
         trainer.corrector = lambda correction: lambda: seen.append([])
         turn_of(trainer, Table(torch.zeros(25, 1), torch.arange(25)), 1)

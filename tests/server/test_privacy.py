@@ -16,7 +16,6 @@ from fedloom.common.errors import BudgetSpent, FedloomError, InputError
 from fedloom.common.privacy.accountant import Accountant
 from fedloom.common.privacy.mechanisms import CentralDP
 from fedloom.common.settings import PrivacyTerms
-from fedloom.common.tasks.task import Task
 from fedloom.common.updates.weights import weights_of
 from fedloom.server.monitoring import status
 from fedloom.server.monitoring.dashboard.state import Timeline, page_state
@@ -24,6 +23,7 @@ from fedloom.server.monitoring.status import view_of
 from fedloom.server.storage.checkpoint import load_checkpoint
 from support import free_port, hashes, metrics
 from support.federation import REGRESSION, WIDE, Federation, Table, federate, flat, until
+from support.tasks import ModelTask
 
 CENTRAL = {"dp": "central", "dp_noise_multiplier": 2.0, "dp_clip": 0.5}
 LOCAL = CENTRAL | {"dp": "local"}
@@ -307,13 +307,15 @@ class Tied(nn.Module):
 
 @pytest.mark.parametrize("settings", [CENTRAL, LOCAL, {"compress": "topk"}])
 async def test_tied_weights_stay_tied(tmp_path, settings):
-    task = Task(Tied, nn.functional.mse_loss)
+    task = ModelTask(Tied, nn.functional.mse_loss)
     weights = (await federate(tmp_path, task=task, rounds=2, **settings)).state.weights
     assert torch.equal(weights["first.weight"], weights["second.weight"])
 
 
 async def test_a_model_with_buffers_is_refused(tmp_path):
-    task = Task(lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), nn.functional.mse_loss)
+    task = ModelTask(
+        lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), nn.functional.mse_loss
+    )
     with pytest.raises(InputError, match=r"buffer 0\.running_mean"):
         await federate(tmp_path, task=task, **CENTRAL)
 
