@@ -35,7 +35,8 @@ def trial(path, work):
     import pyarrow.compute
     import pyarrow.csv
 
-    from fedloom.client.table import informant, table_holding
+    from fedloom.client.schema_handler import build_schema_handler
+    from fedloom.client.table import table_holding
     from fedloom.common.settings import ClientFiles, Experiment
     from fedloom.common.tables.reading import read_table
     from fedloom.common.tables.schema_agreement import schema_from_summaries
@@ -45,7 +46,7 @@ def trial(path, work):
     began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if work == "ready":
         schema = schema_from_summaries(
-            [("", informant(Welcome(), experiment, own).profile)], experiment
+            [("", build_schema_handler(Welcome(), experiment, own).profile)], experiment
         )[0]
         table_holding(Welcome(schema=schema.text), experiment, own, None)
     elif work == "reader":

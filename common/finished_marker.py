@@ -7,14 +7,16 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from .files import read_small, replace
+from .files import read_small_file, write_atomically
 from .messages import Finished
 
 
 def write_finished_marker(invite_file: Path, finished: Finished) -> None:
     """Write the marker. If that fails, late clients give up after `reconnect_timeout`."""
     with suppress(OSError):
-        replace(_path(invite_file), json.dumps(dataclasses.asdict(finished)).encode(), 0o600)
+        write_atomically(
+            _path(invite_file), json.dumps(dataclasses.asdict(finished)).encode(), 0o600
+        )
 
 
 def remove_finished_marker(invite_file: Path) -> None:
@@ -26,7 +28,7 @@ def remove_finished_marker(invite_file: Path) -> None:
 def read_finished_marker(invite_file: Path) -> Finished | None:
     """Return the message in the marker, or None if there is no valid marker."""
     with suppress(OSError, ValueError):
-        return TypeAdapter(Finished).validate_json(read_small(_path(invite_file)))
+        return TypeAdapter(Finished).validate_json(read_small_file(_path(invite_file)))
     return None
 
 

@@ -18,11 +18,11 @@ from ..common.text import pluralize
 from .coordination.driver import Driver
 from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
-from .disclosure import Disclosure
 from .evaluation.scores import early_stop_reason
 from .jobs.client_errors import ClientErrors
 from .jobs.schema import SchemaJob
 from .jobs.training import Budget, TrainingContext, TrainingJob
+from .privacy.redaction import Redactor
 from .storage.checkpoint import Checkpoint
 from .storage.record import Record
 from .storage.run_folder import RunFolder
@@ -59,7 +59,7 @@ class Run:
     driver: Driver
     events: Events
     folder: RunFolder
-    disclosure: Disclosure
+    disclosure: Redactor
     absentees: EventSummary
     client_errors: ClientErrors
     plan: RunPlan

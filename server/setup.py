@@ -14,13 +14,12 @@ from torch import nn
 from ..common.data.catalog import OnProgress
 from ..common.device import choose_device, worker_thread
 from ..common.events import Events
-from ..common.federation import Federation
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
 from ..common.parts import find_part
 from ..common.pretrained import base
 from ..common.pretrained.specs import FineTuningSpec
-from ..common.privacy.records import refuse_coupling
+from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
 from ..common.settings.methods import COLLUDING_ATTACKS
 from ..common.strategies.fedavg import FedAvg
@@ -29,7 +28,6 @@ from ..common.tasks.data import LoadOptions, ServerData
 from ..common.tasks.task import Task
 from ..common.updates.checks import Bounds
 from ..common.updates.codecs import build_codec
-from ..common.updates.codecs.masks import Masks
 from ..common.updates.layout import Layout
 from ..common.updates.weights import Weights, as_base, checksum, load_weights, weights_of
 from . import aggregation
@@ -42,7 +40,6 @@ from .coordination.driver import Driver
 from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
 from .coordination.schedule import PowerOfChoice, Schedule, SelectionSchedule
-from .disclosure import Disclosure
 from .evaluation.evaluator import Evaluator
 from .evaluation.hints import TrainingHints
 from .jobs.buffered import BufferedTrainingJob
@@ -50,21 +47,14 @@ from .jobs.client_errors import ClientErrors
 from .jobs.comparison import ComparisonJob
 from .jobs.round import RoundComponents
 from .jobs.training import Budget, TrainingContext, TrainingJob
-from .privacy.adaptive import AdaptiveMean
-from .privacy.budget import CentralBudget, LocalBudget, PrivacyBudget
-from .privacy.central import NoisedMean, Poisson
-from .privacy.disclosure import CentralDisclosure, LocalDisclosure
-from .privacy.records import RecordBudget
-from .privacy.statement import statement_of
-from .privacy.unmasked_sums import SameOrDisjoint, UnmaskedSums
-from .privacy.unmasking import MaskedFederation, MaskedMean
+from .privacy.redaction import Redactor
+from .privacy.setup import apply_privacy, federation_without_model, run_statement
 from .run import PretrainedInfo, Run, RunPlan
 from .startup_checks import check_before_training
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
 from .storage.run_folder import RunFolder
 
 UPLOAD_BUDGET = 64 << 20  # Bytes of uploads in progress at once, but always at least two uploads.
-DISCLOSURES = {"central": CentralDisclosure, "local": LocalDisclosure}
 
 
 @contextmanager
@@ -93,13 +83,14 @@ def open_run(
     initial = _initial_model(task, data, strategy, limits, path)
 
     with ExitStack() as stack:
-        disclosure = DISCLOSURES.get(experiment.privacy.dp, Disclosure)()
+        disclosure = Redactor(privacy_of(experiment))
         events = Events(disclosure.event)
         worker = worker_thread(machine)
 
         def before_save(checkpoint: Checkpoint) -> Checkpoint:
             counts = {name: row.copy() for name, row in run.sample_counts.counts.items()}
-            notes = checkpoint.notes | run.task.spec.to_notes() | {"statement": statement_of(run)}
+            statement = run_statement(experiment, run.budget, run.sample_counts.samples)
+            notes = checkpoint.notes | run.task.spec.to_notes() | {"statement": statement}
             if run.context.components.layout.personal or strategy.overrides("personal"):
                 notes["personal"] = True
             return disclosure.checkpoint(replace(checkpoint, counts=counts, notes=notes))
@@ -170,8 +161,7 @@ def _initial_model(
     module = task.initial_model(experiment.schedule.seed)
     layout = Layout.of(module, experiment.strategy.personal)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
-    if experiment.privacy.dp == "record":
-        refuse_coupling(module, bool(task.fit))
+    privacy_of(experiment).check_model(module)
     check_before_training(
         experiment,
         strategy,
@@ -213,7 +203,7 @@ class _Planner:
     on_progress: OnProgress
     driver: Driver
     folder: RunFolder
-    disclosure: Disclosure
+    disclosure: Redactor
     absentees: EventSummary
     client_errors: ClientErrors
     stack: ExitStack
@@ -224,16 +214,16 @@ class _Planner:
         checkpoint = self.folder.checkpoint
         counts = SampleCounts(task, data, checkpoint.counts)
         if initial.module is None:
-            federation: Federation = self.driver
-            if experiment.privacy.secure_aggregation:
-                federation = MaskedFederation(federation, self.driver, None)
+            federation = federation_without_model(experiment, self.driver)
             return RunPlan(task, data, counts, federation, Budget())
 
         load_weights(initial.module, checkpoint.state.weights)
         layout = initial.layout
         self.driver.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
         components = self._round_components(task, layout, counts)
-        components, federation, budget = _with_privacy(components, data, self.driver, self.folder)
+        components, federation, budget = apply_privacy(
+            components, self.driver, self.folder, data.site_names
+        )
         device = choose_device(self.machine)
         evaluator = Evaluator(
             task, data, initial.module, layout, self.machine, device, self.on_progress
@@ -331,48 +321,3 @@ def choose_aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Pla
     elif name == "mean" and attack != "none":
         build = MeanWithDistances
     return partial(CollusionAttack, build) if attack in COLLUDING_ATTACKS else build
-
-
-def _with_privacy(
-    components: RoundComponents, data: ServerData, driver: Driver, folder: RunFolder
-) -> tuple[RoundComponents, Federation, Budget]:
-    experiment = components.experiment
-    privacy = experiment.privacy
-    federation: Federation = driver
-    budget = Budget()
-    if privacy.dp == "record":
-        name = partial(_site_name, data, driver)
-        budget = RecordBudget(experiment, folder.journal, name, components.shard_weight)
-        federation = budget.wrap(federation)
-    elif privacy.dp != "none":
-        kind = CentralBudget if privacy.dp == "central" else LocalBudget
-        noised: PrivacyBudget = kind(experiment, folder.journal)
-        if privacy.dp == "central":
-            mean: Callable[[Plan], Aggregator] = partial(NoisedMean, noised.noise_multiplier)
-            if privacy.dp_clip_quantile:
-                mean = partial(AdaptiveMean, noised.noise_multiplier, folder.journal)
-            components = replace(components, schedule=Poisson(experiment, driver), aggregator=mean)
-        deviation = noised.noise_multiplier * privacy.dp_clip
-        components = replace(
-            components,
-            shard_weight=lambda shard: 1,  # A sample count also reveals something about the data.
-            # Noise piles up in the weights through no client's fault, so limit only the change.
-            bounds=Bounds(math.inf, components.bounds.weight + 9 * deviation),
-        )
-        budget, federation = noised, noised.wrap(federation)
-    if privacy.secure_aggregation:
-        sums = UnmaskedSums(folder.journal, components.layout, folder.checkpoint.state)
-        components = replace(
-            components,
-            schedule=SameOrDisjoint(experiment, driver, sums),
-            codec=Masks(components.layout, experiment.compression, components.strategy),
-            aggregator=MaskedMean,
-        )
-        federation = MaskedFederation(federation, driver, sums)
-    return components, federation, budget
-
-
-def _site_name(data: ServerData, driver: Driver, shard: int) -> str:
-    client = driver.coordinator.ready.get(shard) if data.clients_report_counts else None
-    name = client.name if client else data.site_names[shard] if data.site_names else ""
-    return f"{name} (shard {shard})" if name else f"Shard {shard}"

@@ -19,7 +19,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ...common import wire
 from ...common.errors import FedloomError, InputError
-from ...common.files import read_small
+from ...common.files import read_small_file
 from ...common.invite import CERTIFICATE_NAME, DEFAULT_PORT, Address, Invite, fingerprint
 from ...common.messages import Snapshot
 from ...common.settings import AccessSettings, ServerAddressSettings
@@ -64,7 +64,7 @@ def read_invite(target: ServerAddressSettings, access: AccessSettings) -> Invite
 
 def _read(path: Path) -> str:
     try:
-        text = read_small(path).decode("utf-8-sig")
+        text = read_small_file(path).decode("utf-8-sig")
     except FileNotFoundError as error:
         raise Unavailable(f"The invite file {path} does not exist yet.") from error
     except OSError as error:

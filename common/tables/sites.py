@@ -15,6 +15,7 @@ from ..data.catalog import Indices
 from ..data.partition import Partition, partition, split_holdout
 from ..errors import InputError
 from ..files import user_path
+from ..privacy.mechanisms import privacy_of
 from ..settings import Experiment, TableSettings
 from ..settings.group import split_names
 from ..text import sanitize
@@ -137,7 +138,7 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
             "columns": [{"name": table_settings.text, "kind": "text"}],
         }
         return Schema.from_dict(content, "classes")
-    if experiment.privacy.dp == "none":
+    if not privacy_of(experiment).adds_noise:
         return None
     assert files.test_data
     test = LabeledTable.read(files.test_data, table_settings)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...client.privacy.masking import Masker
+from ...client.privacy.secure_aggregation import SecureAggregationClient
 from ...client.setup import make_workload
 from ...client.workload import Answer
 from ...common import wire
@@ -37,7 +37,7 @@ class ClientInput:
     rows: Labels  # The client's rows of the training data.
     request: Request
     state: bytes | None  # From its last accepted round, or None if that is lost.
-    masker: Masker
+    masker: SecureAggregationClient
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ClientOutput:
     """One virtual client's answer, and the verdict on it if the worker has checked it."""
 
     answer: Answer  # Without its upload, if the worker has checked that.
-    masker: Masker
+    masker: SecureAggregationClient
     refusal: Refused | None = None
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ...client.privacy.masking import Masker
+from ...client.privacy.secure_aggregation import SecureAggregationClient
 from ...client.state import CLIENTS, StateStore
 from ...common import comparison, wire
 from ...common.errors import Unfit
@@ -75,7 +75,7 @@ class VirtualClient:
     simulation: "Simulation"
     client: Client
     shard: int
-    masker: Masker = field(default_factory=Masker)
+    masker: SecureAggregationClient = field(default_factory=SecureAggregationClient)
     upload_wanted: asyncio.Future[bool] | None = None
 
     def ask(self, request: Request) -> None:

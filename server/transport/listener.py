@@ -14,15 +14,14 @@ import grpc
 
 from ...common import wire
 from ...common.errors import InputError
-from ...common.files import replace
+from ...common.files import write_atomically
 from ...common.finished_marker import remove_finished_marker, write_finished_marker
 from ...common.invite import Address, Invite
 from ...common.settings import AccessSettings, ListenSettings
 from ..monitoring import status
 from ..run import Run
-from .gate import Gate
+from .authentication import AuthInterceptor, InviteFile
 from .identity import lan_hosts, load_identity
-from .invites import Invites
 from .service import LAST_MESSAGE_SECONDS, Service
 
 WSAEACCES = 10013  # The Windows error for a reserved port, even one that is not in use.
@@ -95,8 +94,8 @@ async def serve(
     code = identity.code if identity else None
     _allow_many_sockets()
 
-    invites = Invites(listen.state_dir)
-    auth = Gate(code, invites, listen.named_only, run.events) if code else None
+    invites = InviteFile(listen.state_dir)
+    auth = AuthInterceptor(code, invites, listen.named_only, run.events) if code else None
     service = Service(run, listen.share_data, auth)
     server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[auth] if auth else [])
     service.add_to(server)
@@ -154,7 +153,7 @@ async def serve(
 
 def _write_invite(path: Path, invite: Invite) -> None:
     try:
-        replace(path, f"{invite.spell()}\n".encode(), 0o600)
+        write_atomically(path, f"{invite.spell()}\n".encode(), 0o600)
     except OSError as error:
         raise InputError(f"Cannot write the invite to {path}: {error.strerror}.") from error
 

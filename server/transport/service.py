@@ -20,7 +20,7 @@ from ...common.text import sanitize
 from ...proto import federation_pb2 as pb
 from ..monitoring import status
 from ..run import Run
-from .gate import Gate
+from .authentication import AuthInterceptor
 from .stream import ClientStream, serialize
 
 SERVICE = "fedloom.Federation"
@@ -38,7 +38,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class Service:
     """The handlers of the gRPC calls: Join, Status and the health check."""
 
-    def __init__(self, run: Run, share_data: bool, auth: Gate | None = None) -> None:
+    def __init__(self, run: Run, share_data: bool, auth: AuthInterceptor | None = None) -> None:
         self.run = run
         self._auth = auth
         self._encode_shard = partial(run.task.encode_shard, run.data) if share_data else None

@@ -11,7 +11,7 @@ from torch import nn
 from fedloom.common.errors import InputError
 from fedloom.common.models.initial_weights import load_initial_weights
 from fedloom.common.models.user_models import build_user_model
-from fedloom.common.spreadsheets import csv_bytes
+from fedloom.common.safe_csv import csv_bytes
 from fedloom.common.updates.weights import checksum
 from fedloom.proto import federation_pb2 as pb
 from support import ROOT, events, free_port, hashes, metrics

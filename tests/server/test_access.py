@@ -18,7 +18,7 @@ from fedloom.client.transport.join import join
 from fedloom.client.transport.worker import Worker
 from fedloom.common import wire
 from fedloom.common.errors import FedloomError, InputError
-from fedloom.common.invite import Address, Code, Invite
+from fedloom.common.invite import Address, Invite, InviteCode
 from fedloom.common.settings import (
     AccessSettings,
     ConnectionSettings,
@@ -28,12 +28,12 @@ from fedloom.common.settings import (
 from fedloom.proto import federation_pb2 as pb
 from fedloom.proto.federation_pb2_grpc import FederationStub
 from fedloom.server.transport import service
-from fedloom.server.transport.gate import Gate
+from fedloom.server.transport.authentication import AuthInterceptor
 from fedloom.server.transport.identity import load_identity
 from support import free_port
 from support.federation import Federation, until
 
-INVITE = Invite(Address("192.168.1.20", 50051), Code(bytes(range(10)), b"a secret"))
+INVITE = Invite(Address("192.168.1.20", 50051), InviteCode(bytes(range(10)), b"a secret"))
 
 
 @pytest.fixture
@@ -50,9 +50,9 @@ def with_code(invite, **changes):
 
 @given(st.binary(min_size=18, max_size=18))
 def test_any_code_is_32_characters_and_comes_back_the_same(raw):
-    code = Code(raw[:10], raw[10:])
+    code = InviteCode(raw[:10], raw[10:])
     assert len(code.spell().replace("-", "")) == 32
-    assert Code.parse(code.spell()) == code
+    assert InviteCode.parse(code.spell()) == code
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_every_single_wrong_character_is_caught():
     for place, right in enumerate(text):
         for wrong in set("0123456789ABCDEFGHJKMNPQRSTUVWXYZ") - {right}:
             with pytest.raises(InputError, match="typing mistake"):
-                Code.parse(text[:place] + wrong + text[place + 1 :])
+                InviteCode.parse(text[:place] + wrong + text[place + 1 :])
 
 
 @pytest.mark.parametrize(
@@ -137,13 +137,13 @@ async def test_each_permanent_fault_has_its_own_message_and_no_retry(secure, tmp
 
 
 async def test_the_token_is_not_sent_to_a_server_with_another_certificate(secure, monkeypatch):
-    calls, intercept = [], Gate.intercept_service
+    calls, intercept = [], AuthInterceptor.intercept_service
 
     async def watched(self, continuation, details):
         calls.append(details)
         return await intercept(self, continuation, details)
 
-    monkeypatch.setattr(Gate, "intercept_service", watched)
+    monkeypatch.setattr(AuthInterceptor, "intercept_service", watched)
     async with secure() as federation:
         with pytest.raises(InputError):
             await federation.client(with_code(federation.invite, fingerprint=bytes(10)))

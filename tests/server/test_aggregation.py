@@ -15,7 +15,7 @@ from fedloom.common.updates.layout import Layout
 from fedloom.server.aggregation.aggregator import Aggregator, Plan, Update
 from fedloom.server.aggregation.mean import ExactMean
 from fedloom.server.aggregation.update_metrics import WithUpdateMetrics, add_to_drift, client_drift
-from fedloom.server.privacy.central import NoisedMean
+from fedloom.server.privacy.central_dp import NoisyMean
 
 SEEDED = Experiment.pick({"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True})
 PLAN = Plan(SEEDED, Layout.of(nn.Linear(49, 1)), 1)
@@ -45,7 +45,7 @@ def test_the_mean_is_float64s_within_a_millionth_in_every_order(samples, scale):
 
 
 @pytest.mark.parametrize(
-    "kind", [ExactMean, partial(WithUpdateMetrics, ExactMean), partial(NoisedMean, 1)]
+    "kind", [ExactMean, partial(WithUpdateMetrics, ExactMean), partial(NoisyMean, 1)]
 )
 @given(SAMPLES, st.integers(0, 4))
 def test_partial_sums_merge_to_the_bits_of_one_sum(kind, samples, cut):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fedloom.client.home import Home
-from fedloom.client.privacy.masking import Masker
+from fedloom.client.privacy.secure_aggregation import SecureAggregationClient
 from fedloom.client.setup import make_workload, trainer_class
 from fedloom.client.transport.join import join
 from fedloom.client.transport.worker import Wishes, Worker
@@ -160,7 +160,9 @@ class Federation:
                 return answer
 
         data = ClientData(shard, self.shards[shard], partition_hash="hash")
-        return Watched(**vars(make_workload(trainer, data, Masker(), self.ledgers.get(shard))))
+        return Watched(
+            **vars(make_workload(trainer, data, SecureAggregationClient(), self.ledgers.get(shard)))
+        )
 
     def client(self, invite=None, **settings):
         disk = settings.get("state_dir", self.state_dir)
