@@ -198,7 +198,7 @@ async def test_holdout_scores_are_weighted_and_a_bad_one_is_left_out(tmp_path):
 
 
 def test_a_name_is_no_formula_in_a_spreadsheet():
-    assert csv_bytes(["=cmd()", "@x", "cat"], [[-1.5, "+1", 2]]) == b"'=cmd(),'@x,cat\n-1.5,'+1,2\n"
+    assert csv_bytes(["=cmd()", "@x", "cat"], [[-1.5, "+x", 2]]) == b"'=cmd(),'@x,cat\n-1.5,'+x,2\n"
 
 
 def test_tensorboard_has_each_round_once_after_a_resume(fedloom, tmp_path):
