@@ -94,6 +94,8 @@ def compares_alone(given: Mapping[str, Any]) -> bool:
 
 def _recipe_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the recipe's settings, except those that conflict with the user's own choices."""
+    if is_table(given) or given.get("pretrained"):
+        return {}  # Such a run is refused, and the message should name only what the user gave.
     dropped = set()
     if given.get("dataset") in ("mnist", "digits"):
         dropped.add("flip")  # A mirrored digit is not a digit.
