@@ -500,9 +500,3 @@ class Task(ABC):
             "This run's task prepares the model's inputs with its own code, which fedloom cannot "
             "put into ONNX. Use --format safetensors."
         )
-
-    def __new__(cls, *arguments: Any, **named: Any) -> Any:  # shim
-        from importlib import import_module  # shim
-
-        old = cls is Task and import_module(".problem", __package__).OldTask  # shim
-        return object.__new__(old or cls)  # shim

@@ -181,11 +181,6 @@ class UserCode:
             parts.append(Part("your loss", ignores={"adjust_logits": reason}))
         return parts
 
-    def task(self, experiment: Any, dataset: Any, classes: Any) -> Any:  # shim
-        from importlib import import_module  # shim
-
-        return import_module(".problem", __package__).old_task(self, experiment, dataset)  # shim
-
 
 def _check_functions(functions: Mapping[str, Any]) -> None:
     """Raise InputError if one of the user's functions has the wrong type or would be unused."""

@@ -93,8 +93,6 @@ class WorkerSetup:
         assert source
         return WorkerData(source, task.spec, code)
 
-    dataset = property(lambda self: self.data_key)  # shim
-
 
 class WorkItem(Protocol[Result]):
     """A picklable piece of work that a pool runs on one of its workers."""

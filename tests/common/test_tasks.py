@@ -22,7 +22,7 @@ MODEL_AND_DATA = MODEL.with_data(TensorDataset(torch.zeros(4, 2), torch.arange(4
 
 @pytest.fixture
 def table(tmp_path):
-    rows = (f"{age},{'yes' if age % 2 else 'no'}\n" for age in range(60))
+    rows = (f"{row // 3},{'yes' if row % 2 else 'no'}\n" for row in range(60))
     (path := tmp_path / "secret-folder.csv").write_text("age,ill\n" + "".join(rows))
     return path
 
