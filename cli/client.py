@@ -20,7 +20,8 @@ GROUPS = CLIENT_GROUPS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    # Flags only: the variables and the config keys of these names are the server's.
+    """Add the flags for the client's result folder and its own test set."""
+    # These are only flags. The variables and config keys of the same names belong to the server.
     parser.add_argument(
         "--out",
         type=user_path,
@@ -36,14 +37,27 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    from ..client.home import Home
+    """Join the server that the settings name, and answer its requests until the run ends."""
+    from ..client.runner import ClientOptions, ClientRunner, has_untimed_task, make_loader
+    from ..client.state import StateDir
     from ..client.transport.join import join
-    from ..client.transport.worker import Wishes, Worker, is_untimed, loader_for
 
-    own, stay, test = ClientFiles.pick(values), ConnectionSettings.pick(values), arguments.test_data
-    terms, wants_model = PrivacyTerms.pick(values), bool(arguments.out or test or own.local_data)
-    loader, home = loader_for(own, terms, None, test), Home(stay.state_dir, own)
-    wishes = Wishes(wants_model, arguments.out, is_untimed(own), terms)
-    machine = MachineSettings.pick(values)
-    worker = Worker(machine, loader, home, terminal.say, terminal.show_progress, wishes)
-    asyncio.run(join(ServerAddressSettings.pick(values), AccessSettings.pick(values), stay, worker))
+    files = ClientFiles.pick(values)
+    connection = ConnectionSettings.pick(values)
+    terms = PrivacyTerms.pick(values)
+    options = ClientOptions(
+        wants_model=bool(arguments.out or arguments.test_data or files.local_data),
+        out=arguments.out,
+        untimed=has_untimed_task(files),
+        terms=terms,
+    )
+    runner = ClientRunner(
+        machine=MachineSettings.pick(values),
+        loader=make_loader(files, terms, test_data=arguments.test_data),
+        state_dir=StateDir(connection.state_dir, files),
+        log=terminal.say,
+        on_progress=terminal.show_progress,
+        wishes=options,
+    )
+    target = ServerAddressSettings.pick(values)
+    asyncio.run(join(target, AccessSettings.pick(values), connection, runner))

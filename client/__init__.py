@@ -1,1 +1,1 @@
-"""The client. Start reading at trainer.py."""
+"""The client. To follow a round, start reading at `handler.py`, and then `trainer.py`."""

@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ..client.home import Lodging
+from ..client.runner import ClientOptions, ClientRunner, WorkProgress, has_untimed_task, make_loader
+from ..client.state import RunStateDir
 from ..client.transport.join import join
-from ..client.transport.worker import Meter, Wishes, Worker, is_untimed, loader_for
 from ..common.errors import FedloomError
 from ..common.invite import Invite
 from ..common.messages import Request, TrainRequest
@@ -29,45 +29,48 @@ from ..common.settings import (
 from .children import follow_parent, preload, sheltered
 
 if TYPE_CHECKING:
-    from ..client.workload import Answer
+    from ..client.handler import HandlerOutput
 
-# Receives a client's index, and the cause and traceback of its exception if its training raised.
+# Called after a client has trained, with its index, and the summary and traceback of its exception.
+# Both texts are empty if the training did not raise one.
 OnTrained = Callable[[int, str, str], None]
 
 
-class LocalClients:
-    """Client processes that start early, and wait until they are told where the server is.
+class ClientProcesses:
+    """Client processes on this machine, which start at once and then wait for the server's address.
 
     Create them before this process uses gRPC, a GPU or threads, since none of those survives a
-    fork.
+    fork. Leaving the `with` block kills them.
     """
 
     def __init__(
-        self, number: int, launch: ProcessSettings, machine: MachineSettings, own: ClientFiles
+        self, count: int, launch: ProcessSettings, machine: MachineSettings, files: ClientFiles
     ) -> None:
         context: Any = multiprocessing.get_context(launch.method)
         if launch.method == "fork":
             preload()
         self.processes: list[multiprocessing.Process] = []
         self._pipes: list[Connection] = []
-        for index in range(number):
-            theirs, ours = context.Pipe()
-            # A daemon process could not start the workers of a user's DataLoader.
-            process = context.Process(target=_client, args=(theirs, index, machine, own))
+        for index in range(count):
+            child_end, parent_end = context.Pipe()
+            # It is not a daemon process, which could not start the workers of a user's DataLoader.
+            process = context.Process(target=_client_main, args=(child_end, index, machine, files))
             with sheltered(launch.method):
                 process.start()
-            theirs.close()
+            child_end.close()
             self.processes.append(process)
-            self._pipes.append(ours)
+            self._pipes.append(parent_end)
 
-    def release(self, invite: Invite, insecure: bool, states: Path, on_trained: OnTrained) -> None:
-        """Tell the clients where the server is, and the folder for their state."""
+    def connect(
+        self, invite: Invite, insecure: bool, state_folder: Path, on_trained: OnTrained
+    ) -> None:
+        """Tell the clients to join the server, and in which folder to store their state."""
         # The invite goes through a pipe, since other users can read a command line.
         for index, pipe in enumerate(self._pipes):
-            with suppress(OSError):  # It has been killed already.
-                pipe.send((invite.spell(), insecure, states))
+            with suppress(OSError):  # The client has already been killed.
+                pipe.send((invite.spell(), insecure, state_folder))
             threading.Thread(
-                target=self._listen, args=(index, pipe, on_trained), daemon=True
+                target=_receive_reports, args=(index, pipe, on_trained), daemon=True
             ).start()
 
     def __enter__(self) -> Self:
@@ -75,44 +78,60 @@ class LocalClients:
 
     def __exit__(self, *error: object) -> None:
         for process in self.processes:
-            process.kill()  # A client's files survive this, and it may be too frozen to exit.
+            process.kill()  # A client's files survive this, and a frozen client could not exit.
         for process in self.processes:
             process.join()
 
-    def _listen(self, index: int, pipe: Connection, on_trained: OnTrained) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                on_trained(index, *pipe.recv())
+
+def _receive_reports(index: int, pipe: Connection, on_trained: OnTrained) -> None:
+    """Pass each of a client's training reports to `on_trained`, until the client exits."""
+    with suppress(EOFError, OSError):
+        while True:
+            cause, traceback = pipe.recv()
+            on_trained(index, cause, traceback)
 
 
-class _ReportingWorker(Worker):
-    """A client that reports its tracebacks to the launcher, as they must not be sent over gRPC."""
+class _ErrorReportingRunner(ClientRunner):
+    """A client runner that prints nothing, and sends its training errors to the parent process.
 
-    pipe: Connection
+    The errors go through a pipe, because a traceback may quote data and is never sent over gRPC.
+    """
 
-    async def answer(self, request: Request, meter: Meter) -> "Answer":
-        answer = await super().answer(request, meter)
-        if isinstance(request.work, TrainRequest):
-            self.pipe.send((answer.cause, answer.traceback))
-        return answer
-
-
-def _client(pipe: Connection, index: int, machine: MachineSettings, own: ClientFiles) -> None:
-    follow_parent(index)
-    name, status = f"client-{index + 1}", 0
-    with suppress(EOFError, ConnectionError):
-        invite, insecure, states = pipe.recv()
-        loader, wishes = loader_for(own, PrivacyTerms()), Wishes(untimed=is_untimed(own))
-        worker = _ReportingWorker(machine, loader, Lodging(states), lambda _: None, wishes=wishes)
-        worker.pipe = pipe
-        settings = (
-            ServerAddressSettings(invite=invite),
-            AccessSettings(insecure=insecure),
-            ConnectionSettings(name=name),
+    def __init__(
+        self, pipe: Connection, machine: MachineSettings, files: ClientFiles, state_folder: Path
+    ) -> None:
+        super().__init__(
+            machine=machine,
+            loader=make_loader(files, PrivacyTerms()),
+            state_dir=RunStateDir(state_folder),
+            log=lambda line: None,
+            wishes=ClientOptions(untimed=has_untimed_task(files)),
         )
+        self._pipe = pipe
+
+    async def answer(self, request: Request, progress: WorkProgress) -> "HandlerOutput":
+        """Answer one request, and after training, report any exception to the parent process."""
+        output = await super().answer(request, progress)
+        if isinstance(request.work, TrainRequest):
+            self._pipe.send((output.cause, output.traceback))
+        return output
+
+
+def _client_main(
+    pipe: Connection, index: int, machine: MachineSettings, files: ClientFiles
+) -> None:
+    """Run one client process: wait for the invite, take part in the run, and exit."""
+    follow_parent(index)
+    name = f"client-{index + 1}"
+    exit_status = 0
+    with suppress(EOFError, ConnectionError):  # The parent process has ended.
+        invite, insecure, state_folder = pipe.recv()
+        runner = _ErrorReportingRunner(pipe, machine, files, state_folder)
+        target = ServerAddressSettings(invite=invite)
+        access = AccessSettings(insecure=insecure)
         try:
-            asyncio.run(join(*settings, worker))
+            asyncio.run(join(target, access, ConnectionSettings(name=name), runner))
         except FedloomError as error:
             print(f"{name}: {error}", file=sys.__stderr__, flush=True)
-            status = error.exit_status
-    os._exit(status)
+            exit_status = error.exit_status
+    os._exit(exit_status)

@@ -1,1 +1,1 @@
-"""gRPC: reaching the server, staying with it, and handing its requests to the workload."""
+"""The client's side of gRPC: connecting to the server, reconnecting, and exchanging messages."""

@@ -1,4 +1,4 @@
-"""A client's whole life: dial, take part, and dial again until the run is finished."""
+"""A client's main loop: connect, take part, and reconnect until the run has finished."""
 
 import asyncio
 import os
@@ -16,112 +16,163 @@ from ...common.settings import AccessSettings, ConnectionSettings, ServerAddress
 from ...common.text import format_duration, sanitize
 from ...proto import federation_pb2 as pb
 from ...proto.federation_pb2_grpc import FederationStub
+from ..runner import ClientRunner
+from .connection import SameRunGuard, ServerConnection
 from .dial import Unavailable, connect, read_invite
-from .session import Loyalty, Session
-from .worker import Worker
 
-MAX_PAUSE = 1.0  # seconds between dials; a finished server lingers for longer than this
+# The seconds between two attempts to connect. After a run, a server waits for longer than the
+# maximum, so that every client can learn that the run has finished.
+FIRST_RETRY_DELAY = 0.1
+MAX_RETRY_DELAY = 1.0
 
 
 async def join(
-    target: ServerAddressSettings, access: AccessSettings, stay: ConnectionSettings, worker: Worker
-) -> None:
-    try:
-        await _take_part(target, access, stay, worker)
-    except FedloomError as error:
-        if not worker.outcome:
-            worker.break_off(error)
-        raise
-
-
-async def _take_part(
-    target: ServerAddressSettings, access: AccessSettings, stay: ConnectionSettings, worker: Worker
-) -> None:
-    say, loyalty = worker.say, Loyalty(stay.stay)
-    hello = pb.Hello(
-        protocol_version=wire.PROTOCOL_VERSION,
-        lease=secrets.token_bytes(32),
-        # A host may have several clients, and a room several hosts of one name.
-        name=sanitize(stay.name or f"{socket.gethostname()[:59]}-{secrets.token_hex(2)}", 64),
-        pid=0 if in_compose() else os.getpid(),  # In a container it is the same for all.
-        version=wire.VERSION,
-        wants_model=worker.wishes.model,
-        untimed=worker.wishes.untimed,
-    )
-    if access.insecure:
-        say("Warning: with --insecure, others on the network can read and change the updates.")
-    contact, pause, said, between_runs = time.monotonic(), 0.1, "", False
-    while True:
-        session = Session(worker, loyalty)
-        del hello.claims[:]
-        if worker.welcome:
-            hello.shard = worker.welcome.shard
-            hello.claims.add(run=run_tag(worker.welcome.run), shard=hello.shard)
-        hello.claims.extend(map(wire.to_proto, await asyncio.to_thread(worker.home.claims)))
-        try:
-            finished = await _dial_or_read(target, access, session, hello, loyalty)
-        except BudgetSpent as spent:
-            say(str(spent))
-            if worker.wishes.model and worker.welcome:
-                await worker.conclude(worker.welcome.run, None, str(spent))
-            return
-        except Unavailable as error:
-            if session.answered:
-                contact, pause, said, between_runs = time.monotonic(), 0.1, "", False
-            limit = format_duration(stay.reconnect_timeout)
-            if not between_runs and time.monotonic() - contact >= stay.reconnect_timeout:
-                raise FedloomError(
-                    f"Giving up after {limit} without the server. {error}"
-                ) from error
-            if not between_runs and str(error) != said:
-                say(f"{error} Trying again for up to {limit}.")
-                said = str(error)
-        else:
-            if not (between_runs and said == finished.run):
-                say(sanitize(finished.result) + (" Staying for the next run." if stay.stay else ""))
-                if worker.wishes.model:
-                    epsilon = finished.epsilon if 0 < (finished.epsilon or 0) < 1e300 else None
-                    await worker.conclude(finished.run, session.final, epsilon=epsilon)
-                    hello.has_model_of = finished.run
-            if not stay.stay:
-                if finished.never_counted:
-                    raise NeverCounted(
-                        "None of this client's updates went into the model: "
-                        f"{sanitize(finished.never_counted)}."
-                    )
-                return
-            said, between_runs = finished.run, True
-        await asyncio.sleep(pause * random.uniform(0.5, 1))  # so that clients do not dial in step
-        pause = min(2 * pause, MAX_PAUSE)
-
-
-async def _dial_or_read(
     target: ServerAddressSettings,
     access: AccessSettings,
-    session: Session,
-    hello: pb.Hello,
-    loyalty: Loyalty,
-) -> Finished:
-    """A server that has gone may have left a note. It counts only if it is of this client's run,
-    since an earlier run's lies there until the next server starts. Compose starts that first."""
+    settings: ConnectionSettings,
+    runner: ClientRunner,
+) -> None:
+    """Take part in a server's run until it has finished or the client's privacy budget is spent.
+
+    With `settings.stay`, the client then waits for the server's next run, and joins that too.
+
+    Raises:
+        NeverCounted: If the run has finished without accepting any of this client's updates.
+        FedloomError: If the server refuses the client or cannot be reached for too long.
+    """
+    if access.insecure:
+        runner.log(
+            "Warning: with --insecure, others on the network can read and change the updates."
+        )
     try:
-        return await _dial(target, access, session, hello)
-    except Unavailable:
-        note = read_finished_marker(access.invite_file) if access.invite_file else None
-        if note and (note.run == loyalty.run or in_compose()):
-            return note
+        await _ReconnectLoop(target, access, settings, runner).run()
+    except FedloomError as error:
+        runner.write_statement_after_error(error)
         raise
 
 
-async def _dial(
-    target: ServerAddressSettings, access: AccessSettings, session: Session, hello: pb.Hello
-) -> Finished:
-    invite = read_invite(target, access)
-    try:
-        async with connect(invite, access.insecure) as connection:
-            stub = FederationStub(connection.channel)  # type: ignore[no-untyped-call]
-            return await session.run(stub.Join(metadata=connection.metadata), hello)
-    except InputError as error:
-        if read_invite(target, access) != invite:
-            raise Unavailable("The invite file changed during the dial.") from error
-        raise
+class _ReconnectLoop:
+    """Connects to the server again and again, and decides when to stop."""
+
+    def __init__(
+        self,
+        target: ServerAddressSettings,
+        access: AccessSettings,
+        settings: ConnectionSettings,
+        runner: ClientRunner,
+    ) -> None:
+        self._target = target
+        self._access = access
+        self._settings = settings
+        self._runner = runner
+        self._guard = SameRunGuard(allows_new_runs=settings.stay)
+        # A host may have several clients, and a classroom may have several hosts of one name.
+        name = settings.name or f"{socket.gethostname()[:59]}-{secrets.token_hex(2)}"
+        self._hello = pb.Hello(
+            protocol_version=wire.PROTOCOL_VERSION,
+            version=wire.VERSION,
+            lease=secrets.token_bytes(32),
+            name=sanitize(name, 64),
+            pid=0 if in_compose() else os.getpid(),  # All containers would have the same id.
+            wants_model=runner.options.wants_model,
+            untimed=runner.options.untimed,
+        )
+        self._reset_retries()
+
+    def _reset_retries(self) -> None:
+        self._last_contact = time.monotonic()
+        self._retry_delay = FIRST_RETRY_DELAY
+        self._last_logged_error = ""
+        # The id of the run that has just finished, while the client waits for the next one.
+        self._finished_run: str | None = None
+
+    async def run(self) -> None:
+        """Connect until the run has finished, or until an error ends the client's part in it."""
+        runner = self._runner
+        while True:
+            await self._update_claims()
+            connection = ServerConnection(runner, self._guard, self._hello)
+            try:
+                finished = await self._connect_or_read_marker(connection)
+            except BudgetSpent as error:
+                runner.log(str(error))
+                if runner.options.wants_model and runner.welcome:
+                    await runner.finish(runner.welcome.run, None, ending=str(error))
+                return
+            except Unavailable as error:
+                if connection.has_heard_from_server:
+                    self._reset_retries()
+                self._on_unavailable(error)
+            else:
+                await self._on_finished(finished, connection)
+                if not self._settings.stay:
+                    return
+            # The random factor keeps clients from all connecting at the same moment.
+            await asyncio.sleep(self._retry_delay * random.uniform(0.5, 1))
+            self._retry_delay = min(2 * self._retry_delay, MAX_RETRY_DELAY)
+
+    async def _update_claims(self) -> None:
+        """List in the Hello the shards that this client wants back, with its loaded shard first."""
+        hello = self._hello
+        del hello.claims[:]
+        if welcome := self._runner.welcome:
+            hello.shard = welcome.shard
+            hello.claims.add(run=run_tag(welcome.run), shard=welcome.shard)
+        stored_claims = await asyncio.to_thread(self._runner.state_dir.claims)
+        hello.claims.extend(map(wire.to_proto, stored_claims))
+
+    async def _connect_or_read_marker(self, connection: ServerConnection) -> Finished:
+        """Serve one connection. If the server is gone, look for a file saying that it finished."""
+        try:
+            return await self._connect(connection)
+        except Unavailable:
+            invite_file = self._access.invite_file
+            marker = read_finished_marker(invite_file) if invite_file else None
+            # An earlier run's marker remains until the next server starts, so the marker must name
+            # this client's run. Docker Compose starts the server first, so there it is never stale.
+            if marker and (marker.run == self._guard.run or in_compose()):
+                return marker
+            raise
+
+    async def _connect(self, connection: ServerConnection) -> Finished:
+        invite = read_invite(self._target, self._access)
+        try:
+            async with connect(invite, self._access.insecure) as server:
+                stub = FederationStub(server.channel)  # type: ignore[no-untyped-call]
+                return await connection.run(stub.Join(metadata=server.metadata))
+        except InputError as error:
+            if read_invite(self._target, self._access) != invite:
+                raise Unavailable("The invite file changed while connecting.") from error
+            raise
+
+    def _on_unavailable(self, error: Unavailable) -> None:
+        """Log why the server cannot be reached, and give up after the reconnect timeout."""
+        if self._finished_run is not None:  # Between two runs, a client waits quietly and for ever.
+            return
+        timeout = self._settings.reconnect_timeout
+        limit = format_duration(timeout)
+        if time.monotonic() - self._last_contact >= timeout:
+            raise FedloomError(f"Giving up after {limit} without the server. {error}") from error
+        if str(error) != self._last_logged_error:
+            self._last_logged_error = str(error)
+            self._runner.log(f"{error} Trying again for up to {limit}.")
+
+    async def _on_finished(self, finished: Finished, connection: ServerConnection) -> None:
+        """Log the end of a run and collect the client's results, once for each run."""
+        if finished.run == self._finished_run:
+            return
+        self._finished_run = finished.run
+        runner = self._runner
+        suffix = " Staying for the next run." if self._settings.stay else ""
+        runner.log(sanitize(finished.result) + suffix)
+
+        if runner.options.wants_model:
+            is_valid_epsilon = 0 < (finished.epsilon or 0) < 1e300
+            epsilon = finished.epsilon if is_valid_epsilon else None
+            await runner.finish(finished.run, connection.final_model(), epsilon=epsilon)
+            self._hello.has_model_of = finished.run
+        if finished.never_counted and not self._settings.stay:
+            raise NeverCounted(
+                "None of this client's updates went into the model: "
+                f"{sanitize(finished.never_counted)}."
+            )

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import fedloom
-from fedloom.client.alone import compared
+from fedloom.client.comparison import compare_scores
 from fedloom.common import comparison
 from support import events, own
 from support.tables import clinics, patients, rows_of, save, simulate
@@ -85,7 +85,7 @@ def test_the_intervals_are_wilsons_and_students():
     errors = np.random.RandomState(0).rand(10) + 1
     mae = [errors.mean(), *(np.delete(errors, n).mean() for n in range(10))]
     scores = {"accuracy": [0.8] * 11, "mae": mae, "auc": [0.9, *[np.nan] * 10]}
-    row = comparison.row_of("a", compared(scores, scores, 160, 40))
+    row = comparison.row_of("a", compare_scores(scores, scores, 160, 40))
 
     def interval(name):
         return row[f"{name}_alone_low"], row[f"{name}_alone_high"]

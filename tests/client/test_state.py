@@ -5,8 +5,7 @@ import os
 
 import pytest
 
-from fedloom.client.home import Home
-from fedloom.client.state import StateStore
+from fedloom.client.state import StateDir, StateStore
 from fedloom.common.messages import Request, TrainRequest, run_tag
 from fedloom.common.settings import ClientFiles
 from support import hashes
@@ -35,22 +34,22 @@ def test_a_new_process_goes_on_from_whichever_state_has_counted(tmp_path):
     assert store().recall(request(4, "e", "d")) is None
 
 
-def test_a_home_claims_the_shards_that_no_live_client_holds_the_latest_first(tmp_path):
-    def home(data=None):
-        return Home(tmp_path, ClientFiles(local_data=data))
+def test_a_state_dir_claims_the_shards_that_no_live_client_holds_the_latest_first(tmp_path):
+    def state_dir(data=None):
+        return StateDir(tmp_path, ClientFiles(local_data=data))
 
-    def claimed(home):
-        return [(claim.run, claim.shard) for claim in home.claims()]
+    def claimed(state_dir):
+        return [(claim.run, claim.shard) for claim in state_dir.claims()]
 
-    homes = [home() for _ in range(3)]
-    for shard, each in enumerate(homes):
-        each.occupy(folder := StateStore(each.root, "run", shard, 0).folder)
+    dirs = [state_dir() for _ in range(3)]
+    for shard, each in enumerate(dirs):
+        each.lock_shard(folder := StateStore(each.root, "run", shard, 0).folder)
         os.utime(folder, (shard, shard))
-    assert claimed(home()) == []
-    homes[0].close(), homes[2].close()
-    assert claimed(home()) == [(run_tag("run"), 2), (run_tag("run"), 0)]
-    assert claimed(home(tmp_path / "private")) == []
-    assert homes[0].site("run", 1) == homes[1].site("run", 1) != homes[1].site("other", 1)
+    assert claimed(state_dir()) == []
+    dirs[0].close(), dirs[2].close()
+    assert claimed(state_dir()) == [(run_tag("run"), 2), (run_tag("run"), 0)]
+    assert claimed(state_dir(tmp_path / "private")) == []
+    assert dirs[0].site_id("run", 1) == dirs[1].site_id("run", 1) != dirs[1].site_id("other", 1)
 
 
 @pytest.mark.parametrize("settings", [{"strategy": "scaffold"}, {"compress": "topk"}], ids=str)

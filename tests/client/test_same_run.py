@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from fedloom.client.transport.session import Loyalty
+from fedloom.client.transport.connection import SameRunGuard
 from fedloom.common.errors import FedloomError
 from fedloom.common.settings import PrivacySettings
 from support import free_port
@@ -30,9 +30,9 @@ async def test_a_client_of_a_private_run_meets_a_plain_one_on_the_same_port(tmp_
 
 
 def test_the_same_id_with_less_privacy_is_another_run():
-    loyalty = Loyalty(stay=False)
+    guard = SameRunGuard(allows_new_runs=False)
     for privacy in None, PrivacySettings(dp="local"), None, PrivacySettings(dp="local"):
-        loyalty.check("run", privacy)
-    loyalty.check("")  # a Notice that names no run
+        guard.check("run", privacy)
+    guard.check("")  # a Notice that names no run
     with pytest.raises(FedloomError):
-        loyalty.check("run", PrivacySettings())
+        guard.check("run", PrivacySettings())

@@ -1,0 +1,151 @@
+"""A real client in one run: its request handler, together with what it keeps between requests.
+
+`handler.py` computes the answers, exactly as in a simulation. This module adds what only a real
+client does. It stores its state on its own disk, caches frozen tensors, and records its own scores.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ..common import comparison
+from ..common.data.shard import OnStep
+from ..common.device import precision_warnings
+from ..common.messages import (
+    Comparison,
+    EvaluateResponse,
+    Failure,
+    Ready,
+    Request,
+    TrainResponse,
+    Welcome,
+)
+from ..common.settings import PRIVATE
+from ..common.updates.weights import weights_of
+from .handler import HandlerOutput, RequestHandler
+from .model import cache_frozen, load_cached_frozen
+from .privacy_statement import describe_sent_data
+from .results import Row, score_columns
+from .state import RunStateDir, StateStore
+
+
+class Client:
+    """A real client that holds one shard in one run, and answers the server's requests.
+
+    Args:
+        welcome: The server's message that gave this client its shard.
+        handler: Computes the answers.
+        state_dir: The folder for the client's state. The shard's subfolder is locked at once.
+        cache_dir: The folder in which frozen tensors are cached for later runs.
+        log: Prints a line for the client's user.
+
+    Attributes:
+        state: The last encoded state that the server is known to have accepted, or None if lost.
+        history: The client's holdout scores, with a row for each evaluation.
+        sites: The client's row of sites.csv, once it has compared the global model with its own.
+    """
+
+    def __init__(
+        self,
+        welcome: Welcome,
+        handler: RequestHandler,
+        state_dir: RunStateDir,
+        cache_dir: Path,
+        log: Callable[[str], None],
+    ) -> None:
+        self.handler = handler
+        self.state: bytes | None = b""
+        self.history: list[Row] = []
+        self.sites: list[Row] = []
+        self._log = log
+        self._has_warned_about_disk = False
+        trainer = handler.trainer
+        self._has_private_data = trainer.experiment.data.dataset == PRIVATE
+
+        self._cache_dir = cache_dir
+        load_cached_frozen(trainer.model, welcome.frozen_key, cache_dir)
+        self._frozen_sha256 = trainer.model.frozen.sha256
+
+        data_key = handler.key if trainer.task.has_private_data else welcome.shard
+        self._store = StateStore(state_dir.root, welcome.run, welcome.shard, data_key)
+        state_dir.lock_shard(self._store.folder)
+        self._site_id = state_dir.site_id(welcome.run, handler.key)
+
+    def log_notes(self) -> None:
+        """Print notes on the data and the device and, with private data, what will be sent."""
+        trainer = self.handler.trainer
+        lines = [*self.handler.data.notes]
+        lines += precision_warnings(trainer.experiment.training.precision, trainer.device)
+        if self._has_private_data:
+            lines += describe_sent_data(self.handler)
+        for line in lines:
+            self._log(line)
+
+    def ready(self, welcome: Welcome) -> Ready:
+        """Return the client's answer to a Welcome, which describes its data and its model."""
+        data = self.handler.data
+        model = self.handler.trainer.model
+        may_describe_data = self.handler.privacy.sends_metrics
+        data_hash = ""
+        if self._has_private_data and may_describe_data and data.digest:
+            data_hash = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
+        return Ready(
+            samples=self.handler.weight if self._has_private_data else len(data.shard),
+            partition_hash=data.partition_hash,
+            tensors=model.layout.signature(weights_of(model.module)),
+            frozen_sha256=model.frozen.sha256,
+            site=self._site_id,
+            class_counts=list(data.class_counts) if may_describe_data else [],
+            numbering=dict(data.numbering) if may_describe_data else {},
+            data_hash=data_hash,
+        )
+
+    def answer(self, request: Request, on_step: OnStep) -> HandlerOutput:
+        """Answer one request, and store any new state before the reply can be sent."""
+        self.load_state(request.last_counted)
+        output = self.handler.answer(request, self.state, on_step)
+        result = output.reply.result
+        if request.model and not isinstance(result, Failure):
+            self._cache_new_frozen_tensors()
+
+        if isinstance(result, TrainResponse):
+            self._save_state(request, output.state)
+        elif output.comparison:
+            self._record_comparison(output.comparison)
+        elif isinstance(result, EvaluateResponse) and result.samples:
+            scores = score_columns("holdout", result.samples, result.scores)
+            self.history.append({"round": request.round} | scores)
+        return output
+
+    def load_state(self, last_counted: str) -> None:
+        """Load the state from the last exchange in which the server accepted the shard's update."""
+        self.state = self._store.recall(Request(last_counted=last_counted))
+
+    def _save_state(self, request: Request, state: bytes) -> None:
+        """Store a new state. If the disk refuses it, warn once and go on with it in memory."""
+        try:
+            self._store.keep(request, state)
+        except OSError as error:
+            if not self._has_warned_about_disk:
+                self._has_warned_about_disk = True
+                self._log(
+                    f"Warning: cannot write to {self._store.folder}: {error.strerror}. This client "
+                    "keeps its state in memory, and a restart would lose it. Check --state-dir."
+                )
+
+    def _cache_new_frozen_tensors(self) -> None:
+        """Cache the model's frozen tensors if the last request has brought new ones."""
+        model = self.handler.trainer.model
+        if model.frozen.sha256 != self._frozen_sha256:
+            self._frozen_sha256 = model.frozen.sha256
+            cache_frozen(model, self._cache_dir)
+
+    def _record_comparison(self, scores: Comparison) -> None:
+        """Print how the global model compares with the client's own, and store that as a table."""
+        row = comparison.row_of("this site", scores)
+        self.sites = [row]
+        for line in comparison.describe_for_site(row):
+            self._log(line)
+        with suppress(OSError):
+            self._store.keep_file(comparison.FILE, comparison.as_csv(self.sites))

@@ -1,0 +1,317 @@
+"""How a client answers the server's requests, both over gRPC and in a simulation.
+
+Read `RequestHandler._train` first. A training request passes through these parts, which `setup.py`
+chooses from the settings:
+
+    global model -> trainer -> transforms -> codec -> upload
+
+The handler does not use the network and does not store the client's state. The state from the
+client's last round is passed in with the request, and the new state is returned with the reply.
+"""
+
+import math
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import torch
+
+from ..common import seeds
+from ..common.data.shard import OnStep, Shard
+from ..common.device import seeded
+from ..common.errors import BudgetSpent, FedloomError, InputError, Refused
+from ..common.federation import VECTOR
+from ..common.messages import (
+    INITIAL_PREFIX,
+    CompareRequest,
+    Comparison,
+    EvaluateRequest,
+    EvaluateResponse,
+    Failure,
+    GlobalModel,
+    Reply,
+    Request,
+    StatisticRequest,
+    TrainRequest,
+    TrainResponse,
+    VectorResponse,
+)
+from ..common.privacy.mechanisms import Privacy
+from ..common.statistics import find_statistic
+from ..common.tasks.data import ClientData
+from ..common.updates.client_round import Trained, Turn
+from ..common.updates.codecs.codec import Codec
+from ..common.updates.transforms import Transform
+from ..common.updates.weights import Weights
+from .comparison import compare_scores, jackknife_scores, train_alone
+from .privacy.ledger import Ledger
+from .privacy.secure_aggregation import SecureAggregationClient
+from .state_encoding import ClientState
+from .trainer import Trainer
+
+MAX_CAUSE_LENGTH = 300  # An exception's message is cut to this many characters in a log line.
+
+
+@dataclass(frozen=True)
+class HandlerOutput:
+    """The result of handling one request. Only `reply` and `upload` are sent to the server."""
+
+    reply: Reply
+    upload: Weights = field(default_factory=dict)
+    state: bytes = b""  # After training, the encoded state to store before the reply is sent.
+    # If the client's code raised an exception: a one-line summary, and the traceback. Both might
+    # quote the data, so they stay on the client.
+    cause: str = ""
+    traceback: str = ""
+    # After a CompareRequest, the scores for the client's own use, even if the reply omits them.
+    comparison: Comparison | None = None
+
+
+@dataclass(frozen=True)
+class RequestHandler:
+    """Trains and scores models on one client's data, as the server requests."""
+
+    data: ClientData
+    trainer: Trainer
+    transforms: Sequence[Transform]  # Change the update before it is encoded, as by clipping it.
+    codec: Codec  # Encodes the update as the tensors to upload.
+    privacy: Privacy  # Says what the client may send besides its update.
+    masker: SecureAggregationClient  # Holds the client's keys for secure aggregation.
+    ledger: Ledger | None = None  # Records the client's privacy spending, if it has to.
+
+    @cached_property
+    def key(self) -> int:
+        """The number that identifies this client when its random seeds are derived."""
+        if not self.data.shard:
+            return self.data.index
+        return self.trainer.task.client_key(self.data.index, self.data.shard)
+
+    @property
+    def weight(self) -> int:
+        """The weight of this client's update in the mean: its sample count, or 1 to hide that."""
+        return len(self.data.shard) if self.privacy.sends_size else 1
+
+    def answer(
+        self, request: Request, state: bytes | None = b"", on_step: OnStep = lambda done: None
+    ) -> HandlerOutput:
+        """Answer one request. An exception in training or scoring becomes a `Failure` reply.
+
+        Args:
+            request: The server's request.
+            state: The encoded state from the client's last accepted round, or None if it is lost.
+            on_step: Called after each step with the share of the work that is done.
+
+        Raises:
+            BudgetSpent, InputError: If the client should leave, as every later round would fail.
+        """
+        try:
+            with self.trainer.task.rng_lock():
+                output = self._dispatch(request, state, on_step)
+        except (BudgetSpent, InputError):
+            raise
+        except Refused as refusal:
+            output = HandlerOutput(Reply(Failure(str(refusal), refusal.fault)))
+        except FedloomError as error:
+            output = HandlerOutput(Reply(Failure(str(error))))
+        except Exception as error:
+            output = _output_for_exception(request, error)
+        return replace(output, reply=replace(output.reply, exchange=request.exchange))
+
+    def _dispatch(self, request: Request, state: bytes | None, on_step: OnStep) -> HandlerOutput:
+        match request.work, request.model:
+            case TrainRequest() as work, GlobalModel() as model:
+                return self._train(request, work, model, state, on_step)
+            case EvaluateRequest() as work, GlobalModel() as model:
+                return HandlerOutput(Reply(self._evaluate(work, model, state, on_step)))
+            case CompareRequest() as work, GlobalModel() as model:
+                comparison = self._compare(work, model, state, on_step)
+                sent = comparison if self.privacy.sends_metrics else Comparison()
+                return HandlerOutput(Reply(sent), comparison=comparison)
+            case StatisticRequest() as work, _:
+                return self._compute_statistic(request, work)
+        # The remaining requests are the stages of secure aggregation.
+        return HandlerOutput(Reply(self.masker.answer(request.work, self.data.index)))
+
+    # Training
+
+    def _train(
+        self,
+        request: Request,
+        work: TrainRequest,
+        global_model: GlobalModel,
+        state: bytes | None,
+        on_step: OnStep,
+    ) -> HandlerOutput:
+        """Train the global model on the client's shard, and return the update and the new state."""
+        turn = self._start_round(request, work, state)
+        trained = self.trainer.train(turn, global_model, self.data.shard, self._progress(on_step))
+        if not self.privacy.sends_sums:  # A codec may add the loss to the upload.
+            trained = replace(trained, figures={})
+        trained = self._apply_transforms(trained, turn)
+        upload, codec_state = self.codec.encode(trained, turn)
+        new_state = self._encode_state(trained, turn, codec_state)
+
+        metrics = dict(trained.figures) if self.privacy.sends_metrics else {}
+        loss = metrics.pop("loss", None)
+        response = TrainResponse(
+            samples=self.weight,
+            loss=loss,
+            metrics=metrics,
+            is_stateless=not new_state,
+            lost_state=state is None,
+        )
+        return HandlerOutput(Reply(response), upload, new_state)
+
+    def _start_round(self, request: Request, work: TrainRequest, state: bytes | None) -> Turn:
+        """Restore the state from the client's last round, and return this round's inputs."""
+        for transform in self.transforms:  # A transform may refuse the request before any training.
+            transform.admit(work)
+        previous = ClientState.decode(state or b"")
+        self.trainer.model.attributes.restore(previous.attributes)
+        return Turn(
+            request=work,
+            key=self.key if self.privacy.seeds_from_data else self.data.index,
+            weight=self.weight,
+            shard=self.data.index,
+            masking=request.masking,
+            state=None if state is None else previous.strategy,
+            state_round=request.last_counted_round or None,
+            kept=previous.codec,
+            store=previous.store,
+            personal=previous.personal,
+        )
+
+    def _apply_transforms(self, trained: Trained, turn: Turn) -> Trained:
+        """Pass the update through each transform in order, and return the changed weights."""
+        if not self.transforms:  # old + (new - old) may differ from new in the last bit.
+            return trained
+        layout = self.trainer.model.layout
+        delta = layout.delta(trained.new, trained.old)
+        for transform in self.transforms:
+            delta = transform.apply(delta, turn)
+        return replace(trained, new=layout.add(trained.old, delta))
+
+    def _encode_state(self, trained: Trained, turn: Turn, codec_state: Weights) -> bytes:
+        """Return the state that the client needs in its next round, or b"" if it keeps none."""
+        state = ClientState(
+            strategy=trained.state,
+            codec=codec_state,
+            attributes=self.trainer.model.attributes.changes(),
+            store=turn.store,
+            personal=trained.personal,
+        )
+        if self.privacy.keeps_state:
+            return state.encode()
+        if state.store:
+            raise InputError(
+                "local.store would record who took part, and central dp must not. Use --dp local, "
+                "or store nothing."
+            )
+        return b""
+
+    def _progress(self, on_step: OnStep) -> OnStep:
+        """Return the progress callback to train with, which reports 0 if the size is secret."""
+        return on_step if self.privacy.sends_size else _without_share(on_step)
+
+    # Scoring
+
+    def load_for_scoring(self, global_model: GlobalModel, state: bytes | None) -> None:
+        """Load a global model, and then the client's personal tensors from its encoded state."""
+        model = self.trainer.model
+        model.attributes.restore(b"")
+        model.load(global_model)
+        model.wear(ClientState.decode(state or b"").personal)
+
+    def score(
+        self, data: Shard, round_number: int, on_step: OnStep, tally: list[float] | None = None
+    ) -> dict[str, float]:
+        """Return the loaded model's loss and metrics on `data`.
+
+        For a table, the counts and sums behind the metrics are added to `tally`, if it is given.
+        """
+        trainer = self.trainer
+        seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", round_number, self.key)
+        with seeded(seed, trainer.device):
+            return trainer.task.score(
+                trainer.model.module, data, trainer.device, on_step, tally=tally
+            )
+
+    def _evaluate(
+        self, work: EvaluateRequest, model: GlobalModel, state: bytes | None, on_step: OnStep
+    ) -> EvaluateResponse:
+        """Score the global model on the client's holdout."""
+        if not self.privacy.sends_metrics:
+            raise Refused("it sends no scores under dp or secure aggregation")
+        self.load_for_scoring(model, state)
+        holdout = self.data.holdout
+        if not holdout:
+            return EvaluateResponse()
+        tally: list[float] = []
+        scores = self.score(holdout, work.round, on_step, tally)
+        return EvaluateResponse(
+            samples=len(holdout),
+            tally=tally,
+            scores={name: score for name, score in sorted(scores.items()) if math.isfinite(score)},
+            undefined=[name for name, score in scores.items() if not math.isfinite(score)],
+        )
+
+    def _compare(
+        self, work: CompareRequest, models: GlobalModel, state: bytes | None, on_step: OnStep
+    ) -> Comparison:
+        """Score the final global model, and a model that is trained on this client's data alone."""
+        final_model, initial_weights = _split_initial_weights(models)
+        self.load_for_scoring(final_model, state)
+        shard = self.data.shard
+        holdout = self.data.holdout
+        if not holdout:
+            return Comparison(samples=len(shard))
+
+        score = partial(self.score, round_number=work.round, on_step=_without_share(on_step))
+        together = jackknife_scores(score, holdout)
+        progress = self._progress(on_step)
+        shard.prepare(progress)
+        train_alone(self.trainer, initial_weights, work, shard, self.key, progress)
+        alone = jackknife_scores(score, holdout)
+        return compare_scores(together, alone, samples=len(shard), holdout_samples=len(holdout))
+
+    # Other sums
+
+    def _compute_statistic(self, request: Request, work: StatisticRequest) -> HandlerOutput:
+        """Compute a statistic of the client's training data, for the server to add up."""
+        if not self.privacy.sends_sums:
+            raise Refused("it sends no sums without noise under dp")
+        values = find_statistic(work).compute(self.data.shard)
+        vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
+        if self.privacy.masks_uploads:
+            self.masker.mask(request.masking, vector, f"{work.name} {work.arguments}")
+        return HandlerOutput(Reply(VectorResponse()), {VECTOR: vector})
+
+
+def _output_for_exception(request: Request, error: Exception) -> HandlerOutput:
+    """Return a failure that tells the server only the type of the exception being handled."""
+    activity = "scoring" if isinstance(request.work, EvaluateRequest) else "training"
+    error_type = type(error).__name__
+    message = " ".join(str(error).split())[:MAX_CAUSE_LENGTH]
+    return HandlerOutput(
+        Reply(Failure(f"{activity} raised {error_type}", "raised")),
+        cause=f"{error_type}: {message}".rstrip(". :"),
+        traceback=traceback.format_exc(),
+    )
+
+
+def _without_share(on_step: OnStep) -> OnStep:
+    """Return a progress callback that shows that work goes on, but not how much of it is done."""
+    return lambda done: on_step(0)
+
+
+def _split_initial_weights(models: GlobalModel) -> tuple[GlobalModel, Weights]:
+    """Split the tensors of a CompareRequest into the final model and the run's initial weights."""
+    final: Weights = {}
+    initial: Weights = {}
+    for name, tensor in models.tensors.items():
+        if name.startswith(INITIAL_PREFIX):
+            initial[name.removeprefix(INITIAL_PREFIX)] = tensor
+        else:
+            final[name] = tensor
+    return GlobalModel(final, models.sha256), initial

@@ -1,0 +1,364 @@
+"""Running a `Client` on a background thread, so that the connection stays responsive.
+
+The transport awaits `ClientRunner.load`, `answer` and `finish`. The runner outlives connections, so
+a client that reconnects need not load its shard again.
+
+PyTorch is imported only after the server's first Welcome, so that a wrong invite is reported at
+once. That is why this module imports the rest of the client inside its functions.
+"""
+
+import asyncio
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from ..common.data.catalog import OnProgress
+from ..common.errors import Abandoned, FedloomError, InputError
+from ..common.messages import EvaluateRequest, GlobalModel, Ready, Request, TrainRequest, Welcome
+from ..common.settings import ClientFiles, MachineSettings, PrivacyTerms
+from .state import RunStateDir
+
+if TYPE_CHECKING:
+    from ..common.tasks.user_code import UserCode
+    from .client import Client
+    from .handler import HandlerOutput, RequestHandler
+    from .results import ClientResults
+    from .schema_handler import SchemaHandler
+
+T = TypeVar("T")
+# Loads the data and builds a handler. The bytes are what the server has sent on request, if any.
+HandlerLoader = Callable[
+    [Welcome, MachineSettings, bytes | None, OnProgress], "RequestHandler | SchemaHandler"
+]
+
+
+def make_loader(
+    files: ClientFiles,
+    terms: PrivacyTerms,
+    code: "UserCode | None" = None,
+    test_data: Path | None = None,
+) -> HandlerLoader:
+    """Return a function that builds the client's handler, and imports PyTorch only when called."""
+
+    def load(
+        welcome: Welcome, machine: MachineSettings, sent: bytes | None, on_progress: OnProgress
+    ) -> "RequestHandler | SchemaHandler":
+        from .setup import load_workload
+
+        return load_workload(welcome, machine, sent, on_progress, files, terms, code, test_data)
+
+    return load
+
+
+def has_untimed_task(files: ClientFiles) -> bool:
+    """Return whether the client's task file has code that cannot report its progress.
+
+    This reads the file, and so also reports any error in it before the client connects.
+    """
+    if not files.task:
+        return False
+    from ..common.tasks.task_file import read_task_file
+
+    return read_task_file(files.task).is_untimed
+
+
+@dataclass(frozen=True)
+class ClientOptions:
+    """What a client asks of the server, and where it writes its results."""
+
+    wants_model: bool = False  # Whether it wants the final model when the run has finished.
+    out: Path | None = None  # The folder for that model, its scores and its privacy statement.
+    untimed: bool = False  # Whether the server must keep it even while it reports no progress.
+    terms: PrivacyTerms = field(default_factory=PrivacyTerms)  # The privacy that it insists on.
+
+    def __post_init__(self) -> None:
+        """Create and check the result folder, so that a problem is not found only after the run."""
+        if self.out is None:
+            return
+        if (self.out / ".owner").exists():
+            raise InputError(f"{self.out} is a server's run folder. Choose another --out.")
+        try:
+            self.out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.out).close()
+        except OSError as error:
+            raise InputError(f"Cannot write results to {self.out}: {error.strerror}.") from error
+
+
+@dataclass(frozen=True)
+class ReceivedModel:
+    """A global model from the server, with what a client needs to score it and to save it."""
+
+    model: GlobalModel
+    round: int  # The round that produced the model.
+    welcome: Welcome  # Describes the run, even to a client that connected after it had finished.
+    pretrained_config: bytes | None = None  # For such a client, if the model is pretrained.
+    last_counted: str = ""  # With personal models, the exchange whose state holds the client's.
+
+
+@dataclass
+class WorkProgress:
+    """The progress of one piece of work, shared by the background thread and the event loop."""
+
+    steps: int = 0  # Increases whenever the work advances, even if `done` stays the same.
+    done: float = 0.0  # The share of the work that is done.
+    cancelled: bool = False  # Set by the event loop when it no longer needs the result.
+
+    def record(self, done: float) -> None:
+        """Record one step of the work."""
+        self.steps += 1
+        self.done = done
+
+    def advance(self, done: float) -> None:
+        """Record one step, or raise `Abandoned` to stop the work if it has been cancelled."""
+        if self.cancelled:
+            raise Abandoned
+        self.record(done)
+
+
+class ClientRunner:
+    """Loads a client's shard, answers requests and collects its results, on a background thread.
+
+    Args:
+        machine: This machine's device, threads and cache folder.
+        loader: Builds the request handler once the server has described the run.
+        state_dir: The folder for the client's state.
+        log: Prints a line for the client's user.
+        on_progress: Shows the progress of loading the data.
+
+    Attributes:
+        options: What the client asks of the server, and where it writes its results.
+        welcome: The Welcome for which a shard is loaded, if there is one.
+        warnings: The warnings so far, for a program that does not show the log.
+    """
+
+    def __init__(
+        self,
+        machine: MachineSettings,
+        loader: HandlerLoader,
+        state_dir: RunStateDir,
+        log: Callable[[str], None],
+        on_progress: OnProgress = lambda *_: None,
+        wishes: ClientOptions | None = None,
+    ) -> None:
+        self.machine = machine
+        self.state_dir = state_dir
+        self.log = log
+        self.options = wishes or ClientOptions()
+        self.welcome: Welcome | None = None
+        self.outcome: ClientResults | None = None  # Set by `finish`.
+        self.warnings: list[str] = []
+        self._loader = loader
+        self._on_progress = on_progress
+        # A SchemaHandler answers in place of a Client until the sites have agreed on a schema.
+        self._client: Client | SchemaHandler | None = None
+        self._latest_model: ReceivedModel | None = None  # Used if no final model arrives.
+        self._executor = ThreadPoolExecutor(1, "fedloom-work")
+        self._has_logged_traceback = False
+
+    def close(self) -> None:
+        """Cancel any queued work, and release the lock on the shard's state."""
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        self.state_dir.close()
+
+    def warn(self, text: str) -> None:
+        """Print a warning, and add it to `warnings`."""
+        self.warnings.append(text)
+        self.log(f"Warning: {text}")
+
+    async def _in_thread(self, work: Callable[[], T], progress: WorkProgress) -> T:
+        """Run `work` on the background thread. If the caller is cancelled, ask the work to stop."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, work)
+        except asyncio.CancelledError:
+            progress.cancelled = True
+            raise
+
+    # Loading a shard
+
+    def has_loaded(self, welcome: Welcome) -> bool:
+        """Return whether the run, shard and task that a Welcome names are already loaded."""
+        return (
+            self.welcome is not None
+            and self.welcome.run == welcome.run
+            and self.welcome.shard == welcome.shard
+            and self.welcome.task_spec == welcome.task_spec
+        )
+
+    async def load(self, welcome: Welcome, sent: bytes | None, progress: WorkProgress) -> Ready:
+        """Load the shard that a Welcome names, unless it is loaded, and return the answer to it.
+
+        `sent` is the shard or the pretrained model's configuration, if the server has sent one.
+        """
+
+        def work() -> Ready:
+            if not (self._client and self.has_loaded(welcome)):
+                self.welcome = self._client = self._latest_model = self.outcome = None
+                self._client = self._build_client(welcome, sent, progress)
+                self.welcome = welcome
+            return self._client.ready(welcome)
+
+        # Even a loaded client uses the thread, so that it is not ready while its training hangs.
+        return await self._in_thread(work, progress)
+
+    def _build_client(
+        self, welcome: Welcome, sent: bytes | None, progress: WorkProgress
+    ) -> "Client | SchemaHandler":
+        def on_progress(step: str, done: int, total: int) -> None:
+            self._on_progress(step, done, total)
+            # This is never cancelled: a download is worth finishing even if the connection is lost.
+            progress.record(done / total if total else 0)
+
+        self._set_up_torch()
+        from .client import Client
+        from .handler import RequestHandler
+
+        on_progress("", 0, 0)  # The slow imports count as progress.
+        handler = self._loader(welcome, self.machine, sent, on_progress)
+        if not isinstance(handler, RequestHandler):
+            self.log(handler.finding)
+            return replace(handler, say=self.log)
+        client = Client(welcome, handler, self.state_dir, self.machine.cache_dir, self.log)
+        client.log_notes()
+        return client
+
+    def _set_up_torch(self) -> None:
+        import torch
+
+        torch.set_num_threads(self.machine.threads)
+
+    # Answering requests
+
+    async def answer(self, request: Request, progress: WorkProgress) -> "HandlerOutput":
+        """Answer one request. The first exception in training or scoring is logged in full."""
+
+        def work() -> "HandlerOutput":
+            assert self._client, "a Request comes only after Ready"
+            if self.options.wants_model:
+                self._remember_model(request)
+            return self._client.answer(request, progress.advance)
+
+        output = await self._in_thread(work, progress)
+        if output.traceback and not self._has_logged_traceback:
+            self._has_logged_traceback = True
+            for line in output.traceback.splitlines():
+                self.log(line)
+        return output
+
+    def _remember_model(self, request: Request) -> None:
+        if not (request.model and self.welcome):
+            return
+        if isinstance(request.work, TrainRequest):  # A round starts from the previous one's model.
+            self._latest_model = ReceivedModel(request.model, request.round - 1, self.welcome)
+        elif isinstance(request.work, EvaluateRequest):
+            self._latest_model = ReceivedModel(request.model, request.round, self.welcome)
+
+    # Leaving a run
+
+    async def finish(
+        self,
+        run: str,
+        final: ReceivedModel | None,
+        ending: str = "The run is finished.",
+        epsilon: float | None = None,
+    ) -> None:
+        """Score the final model, print the scores, and write the result folder if there is one.
+
+        Args:
+            run: The id of the run that the client is leaving.
+            final: The server's final model. If it is None, the latest global model is used.
+            ending: A sentence for the privacy statement that says why the client is leaving.
+            epsilon: The largest epsilon of any site, if the server has reported one.
+        """
+
+        def work() -> None:
+            from .privacy_statement import site_statement
+            from .results import describe_scores, write_results
+
+            client = self._client_in(run)
+            received = final or self._fallback_model(client)
+            if not received:
+                return
+            handler = client.handler if client else self._load_after_run(received)
+            if received.last_counted:
+                client = client or self._reclaim_shard(received.welcome, handler)
+                client.load_state(received.last_counted)
+
+            self.outcome = self._collect_results(received, handler, client)
+            for line in describe_scores(self.outcome.history[-1]):
+                self.log(line)
+            if folder := self.options.out:
+                terms = self.options.terms
+                statement = site_statement(handler, received.welcome, terms, ending, epsilon)
+                write_results(self.outcome, folder, run, statement)
+                self.log(f"The model and this client's scores are in {folder}")
+
+        await self._in_thread(work, WorkProgress())
+
+    def write_statement_after_error(self, error: FedloomError) -> None:
+        """Write the privacy statement of a client that has taken part, but leaves with no model."""
+        if self.outcome or not (self.options.out and self.welcome and self._latest_model):
+            return
+        from .privacy_statement import site_statement
+        from .results import write_results
+
+        if client := self._client_in(self.welcome.run):
+            ending = f"The site left before the end of the run: {error}"
+            with suppress(FedloomError):  # A second error must not hide the first.
+                terms = self.options.terms
+                statement = site_statement(client.handler, self.welcome, terms, ending, None)
+                write_results(None, self.options.out, self.welcome.run, statement)
+
+    def _client_in(self, run: str) -> "Client | None":
+        """Return the client that has loaded a shard and a model for this run, if there is one."""
+        from .client import Client
+
+        if isinstance(self._client, Client) and self.welcome and self.welcome.run == run:
+            return self._client
+        return None
+
+    def _fallback_model(self, client: "Client | None") -> ReceivedModel | None:
+        """Warn that no final model has arrived, and return the latest global model, if any."""
+        latest = self._latest_model if client else None
+        if latest:
+            self.warn(f"The server sent no final model. Using the model of round {latest.round}.")
+        else:
+            self.warn("The server sent no final model. It is in the server's run folder.")
+        return latest
+
+    def _load_after_run(self, final: ReceivedModel) -> "RequestHandler":
+        """Build the handler of a client that has connected too late to take part in the run."""
+        from .handler import RequestHandler
+
+        self._set_up_torch()
+        config = final.pretrained_config
+        handler = self._loader(final.welcome, self.machine, config, self._on_progress)
+        assert isinstance(handler, RequestHandler), "a finished run has its schema"
+        return handler
+
+    def _reclaim_shard(self, welcome: Welcome, handler: "RequestHandler") -> "Client":
+        """Open the state that this client stored before a restart, for its personal tensors."""
+        from .client import Client
+
+        client = Client(welcome, handler, self.state_dir, self.machine.cache_dir, self.log)
+        self.log(f"This client had shard {welcome.shard}, and takes its own model.")
+        return client
+
+    def _collect_results(
+        self, received: ReceivedModel, handler: "RequestHandler", client: "Client | None"
+    ) -> "ClientResults":
+        """Score a model, with the client's state and earlier scores if it has taken part."""
+        from .results import collect_results
+
+        return collect_results(
+            handler,
+            received.model,
+            received.round,
+            state=client.state if client else b"",
+            history=client.history if client else [],
+            sites=client.sites if client else [],
+            warn=self.warn,
+        )
