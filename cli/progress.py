@@ -56,7 +56,7 @@ def run_with_progress(
     from ..server.monitoring import status
 
     is_interactive = terminal.console.is_interactive
-    folder = run.record.folder.path
+    folder = run.folder.path
     report_tasks: list[asyncio.Future[None]] = []
     # An error is printed when the program exits, and the live display shows joins and waits.
     hidden_events = {"error", "join", "waiting"} if is_interactive else {"error"}
@@ -74,7 +74,7 @@ def run_with_progress(
             terminal.say(f"The model and metrics are in {folder}")
             if last_line:
                 terminal.say(last_line)
-            if run.record.output.report:
+            if run.folder.output.report:
                 report_tasks.append(asyncio.ensure_future(asyncio.to_thread(_write_report, folder)))
 
     async def refresh() -> None:

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Ask a running server for its status, and print it."""
-    from ..client.transport.status import fetch_health, fetch_snapshot
+    from ..client.transport.dial import fetch_health, fetch_snapshot
 
     address = ServerAddressSettings.pick(values)
     access = AccessSettings.pick(values)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .messages import Comparison
-from .spreadsheets import csv_bytes
+from .safe_csv import csv_bytes
 
 FILE = "sites.csv"
 TRAINING_MODES = ("together", "alone")

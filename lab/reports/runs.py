@@ -16,7 +16,6 @@ from typing import Any
 from ...common import files
 from ...common.compatibility import ignored_settings
 from ...common.errors import FedloomError, InputError
-from ...common.events import Event
 from ...common.job import Row
 from ...common.settings import Experiment, StrategySettings, implied_defaults
 from ...common.settings.data import IMAGE_SETTINGS, PARTITION_SETTINGS
@@ -24,6 +23,7 @@ from ...common.updates.weights import Weights
 from ...server.coordination.event_summary import EventSummary
 from ...server.monitoring.view import RunOutcome, RunView
 from ...server.storage.checkpoint import has_run
+from ...server.storage.event_log import read_events
 from ..inference.load import find_runs, load
 from .effective import comes_as_sites, effective_settings
 
@@ -53,15 +53,6 @@ def read_run(folder: Path) -> RunView:
         has_sites=comes_as_sites(experiment),
     )
     return replace(view, layer_statistics=_layer_statistics(saved.weights))
-
-
-def read_events(folder: Path) -> Iterator[Event]:
-    """Yield the events in a run's log, if it has one, skipping lines that a crash cut short."""
-    with suppress(OSError), (folder / "events.jsonl").open("rb") as file:
-        for line in file:
-            with suppress(ValueError, KeyError, AttributeError, TypeError):
-                fields = json.loads(line)
-                yield Event(fields.pop("event"), fields.pop("message"), fields, time=0)
 
 
 def _layer_statistics(weights: Weights) -> dict[str, tuple[float, float]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...common import files
 from ...common.comparison import PERCENT_METRICS, TRAINING_MODES
 from ...common.job import Row
-from ...common.spreadsheets import csv_bytes
+from ...common.safe_csv import csv_bytes
 from ...common.tables.cell_syntax import normalize_key
 from ...common.text import format_list, pluralize
 from ...server.evaluation.scores import (

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.events import Event, Events
+from ...common.privacy.mechanisms import privacy_of
 from ...common.tables.schema import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
@@ -92,7 +93,7 @@ class TrainingHints:
     def hear(self, event: Event) -> None:
         """Give a hint when an event says that an update was refused for its size."""
         fault = event.facts.get("fault")
-        has_noise = self._experiment.privacy.dp != "none"
+        has_noise = privacy_of(self._experiment).adds_noise
         if fault == "oversized" and not self._num_classes and not has_noise:
             self._hint(
                 "oversized",
@@ -190,7 +191,7 @@ class TrainingHints:
     ) -> str:
         """Return the setting to try when accuracy stays near chance, judging by three rows."""
         lr = self._experiment.training.lr
-        if self._experiment.privacy.dp != "none":
+        if privacy_of(self._experiment).adds_noise:
             return self._noise_advice()
         # Steps that are too large kill the ReLU units, and leave large weights behind.
         if last["largest_weight"] > 2 * first.get("largest_weight", math.inf):
@@ -200,10 +201,10 @@ class TrainingHints:
         return f"The weights barely move: try --lr {lr * 10:g}, or more --local-epochs."
 
     def _noise_advice(self) -> str:
-        return RECORD_DP_ADVICE if self._experiment.privacy.dp == "record" else NOISE_ADVICE
+        return RECORD_DP_ADVICE if privacy_of(self._experiment).protects_records else NOISE_ADVICE
 
     def _hint_divergence(self) -> None:
-        if self._experiment.privacy.dp != "none":
+        if privacy_of(self._experiment).adds_noise:
             # Clipped updates cannot explode, so the cause is the noise.
             self._hint("stall", f"the weights are running away. {self._noise_advice()}")
             return

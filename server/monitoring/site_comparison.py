@@ -15,6 +15,7 @@ from ...common.comparison import (
     verdict,
 )
 from ...common.job import Row
+from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import Experiment
 from ...common.text import format_list, pluralize
 from ..evaluation.scores import MAX_EXTRA_METRICS, STANDARD_METRICS, metric_title
@@ -58,7 +59,7 @@ def compare_sites(experiment: Experiment, sites: Sequence[Row] | None) -> SiteCo
     if not experiment.schedule.compare_alone:
         return None
     if not experiment.hears_scores:
-        has_noise = experiment.privacy.dp != "none"
+        has_noise = privacy_of(experiment).adds_noise
         mechanism = "differential privacy" if has_noise else "secure aggregation"
         return SiteComparison(
             f"Under {mechanism} only a site sees how it does alone, so the run has no rows. Each "

@@ -8,6 +8,7 @@ from itertools import islice
 
 from ...common.device import precision_warnings
 from ...common.messages import ClientStatus, Snapshot
+from ...common.privacy.mechanisms import privacy_of
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
 from ..coordination.coordinator import Client, State, Wait
@@ -179,18 +180,8 @@ def _describe_methods(run: Run) -> list[str]:
 
 
 def _describe_privacy(run: Run) -> list[str]:
-    privacy = run.experiment.privacy
-    sentences = []
-    if privacy.dp != "none":
-        clip = f"clip {privacy.dp_clip:g}"
-        if privacy.dp_clip_quantile:
-            clip += " (the first rounds search for a better one, and may leave the model as it is)"
-        noise = f"noise multiplier {run.budget.columns().get('noise_multiplier', 0):.4g}"
-        if privacy.dp == "record":
-            noise = "noise for each site by its number of records, which is taken as public"
-        sentences.append(f"{privacy.dp.title()} differential privacy: {clip}, {noise}.")
-    if privacy.secure_aggregation:
-        sentences.append("Secure aggregation is on.")
-    if privacy.dp_seeded:
+    noise_multiplier = run.budget.columns().get("noise_multiplier", 0)
+    sentences = [each.describe(noise_multiplier) for each in privacy_of(run.experiment).mechanisms]
+    if run.experiment.privacy.dp_seeded:
         sentences.append(SEEDED_NOISE_NOTE)
     return sentences

@@ -14,6 +14,7 @@ from typing import Literal, Self
 
 from ...common.job import Row
 from ...common.messages import Snapshot
+from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import DATASET_NAMES, Experiment
 from ...common.tables.schema import Schema
 from ...common.text import format_list, pluralize
@@ -39,10 +40,6 @@ OUTLIER_DISTANCE = 3
 MAX_SCHEMA_NAMES = 50
 MAX_SCHEMA_REASONS = 20
 MAX_SCHEMA_WARNINGS = 20
-PUBLIC_SNAPSHOT_FIELDS = (
-    *("run", "round", "rounds", "shards", "finished"),
-    *("waiting_for", "test_accuracy", "epsilon"),
-)
 UNSCORED_WARNING = "Nobody has scored the model for the server."
 SEEDED_NOISE_NOTE = "The noise is seeded, so it guarantees nothing."
 
@@ -155,13 +152,17 @@ class RunView:
 
         The rows and events were already filtered when the run recorded them.
         """
-        if self.experiment.privacy.dp != "central":
-            return self
-        view = replace(self, withheld=True, counts={}, has_sites=False, given_site_names=())
-        if not self.live:
-            return view
-        public = {name: getattr(self.snapshot, name) for name in PUBLIC_SNAPSHOT_FIELDS}
-        return replace(view, live=replace(self.live, snapshot=Snapshot(**public, withheld=True)))
+        may_show = privacy_of(self.experiment).may_show
+        view = self
+        if not may_show("counts", "checkpoint"):
+            view = replace(view, counts={})
+        if not may_show("clients", "status"):
+            view = replace(view, withheld=True, has_sites=False, given_site_names=())
+        if view.live:
+            shown = {name: v for name, v in vars(view.snapshot).items() if may_show(name, "status")}
+            snapshot = replace(Snapshot(**shown), withheld=view.withheld)
+            view = replace(view, live=replace(view.live, snapshot=snapshot))
+        return view
 
     @property
     def snapshot(self) -> Snapshot:

@@ -23,9 +23,10 @@ from fedloom.common.settings import Experiment
 from fedloom.lab.reports import charts, comparison_plots, run_plots
 from fedloom.lab.reports.effective import effective_settings
 from fedloom.lab.reports.report import write_page, write_report
-from fedloom.lab.reports.runs import group_by_label, read_events, read_run
+from fedloom.lab.reports.runs import group_by_label, read_run
 from fedloom.lab.reports.summary import format_summary, summarize
 from fedloom.server.coordination.event_summary import EventSummary
+from fedloom.server.storage.event_log import read_events
 from support import ROOT, events, lacking, metrics
 from support.browser import open_page
 from support.views import make_view

@@ -18,13 +18,13 @@ from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.runs import (
     experiment_labels,
     group_by_label,
-    read_events,
     read_run,
     used_settings,
 )
 from fedloom.lab.reports.summary import format_summary, summarize
 from fedloom.server.monitoring.site_comparison import compare_sites
 from fedloom.server.monitoring.view import describe_schema
+from fedloom.server.storage.event_log import read_events
 from support import metrics
 from support.browser import open_page
 from support.views import make_view

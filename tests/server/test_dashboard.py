@@ -8,7 +8,6 @@ import json
 import math
 import signal
 import socket
-from dataclasses import replace
 
 import pytest
 
@@ -20,6 +19,7 @@ from fedloom.server.monitoring.status import view_of
 from support import free_port, metrics
 from support.browser import open_page
 from support.federation import REGRESSION, Federation, until
+from support.tasks import ModelTask
 
 HOSTILE = "<img src=x onerror=alert(1)>[red]"
 DIGITS = "--dataset digits --model mlp --out run"
@@ -238,7 +238,7 @@ async def test_only_a_resumed_run_stays_for_a_page_that_is_still_to_reconnect(
 
 async def test_scores_without_a_value_are_not_sent_to_the_page(tmp_path):
     scores = {"accuracy": math.nan, "loss": math.inf} | {f"f{n}": n for n in range(10)}
-    task = replace(REGRESSION, evaluate=lambda model, data: scores)
+    task = ModelTask(REGRESSION.build_model, REGRESSION.code.loss, evaluate=lambda *_: scores)
     federation = Federation(tmp_path, task=task)
     federation.test.as_given = list
     async with federation:

@@ -40,7 +40,7 @@ async def with_dashboard(
 async def _serve(run: Run, settings: DashboardSettings) -> None:
     """Publish the run's state until canceled. Any error becomes a warning event."""
     try:
-        timeline = Timeline(run.record.log.stored())
+        timeline = Timeline(run.folder.event_log.stored())
         run.events.listeners.append(timeline.note)
         server = DashboardServer.start(settings.dashboard_host, settings.dashboard_port)
         address = Address(settings.dashboard_host.strip("[]"), server.server_port)

@@ -1,1 +1,0 @@
-from .progress import run_with_progress as watch  # noqa  # shim

@@ -1,1 +1,0 @@
-from ...server.monitoring.view import RunOutcome as Ending  # noqa  # shim

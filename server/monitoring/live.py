@@ -1,1 +1,0 @@
-from .status import view_of  # noqa  # shim
