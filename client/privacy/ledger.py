@@ -229,6 +229,3 @@ class BudgetedGaussianNoise(GaussianNoise):
         std = noise_multiplier * self.settings.dp_clip
         # Seeded noise would break the client's terms, so the server's `dp_seeded` is ignored.
         return delta + noise.gaussian(len(delta), std, os.urandom)
-
-
-from .ledger import BudgetedGaussianNoise as NoiseOnOwnTerms  # noqa  # shim

@@ -54,7 +54,3 @@ class GaussianNoise(Transform):
         source = noise.random_source(self.settings, self.seed, "noise", request.round, turn.key)
         std = request.noise_multiplier * self.settings.dp_clip
         return delta + noise.gaussian(len(delta), std, source)
-
-
-from .transforms import ClipUpdate as Clip  # noqa  # shim
-from .transforms import GaussianNoise as LocalNoise  # noqa  # shim

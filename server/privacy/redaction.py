@@ -16,7 +16,7 @@ from ..storage.checkpoint import Checkpoint
 class Redactor:
     """Filters everything that the server shows or stores by `Privacy.may_show`."""
 
-    def __init__(self, privacy: Privacy = Privacy(None)) -> None:  # type: ignore  # noqa
+    def __init__(self, privacy: Privacy) -> None:
         self._privacy = privacy
 
     def row(self, row: Row) -> Row:

@@ -53,9 +53,6 @@ class UnmaskedSums:
         self._layout = layout
         self._hashed_round = state.round
         self._checksum = checksum(layout.trainable(state.weights))
-        # A note that was migrated from an older format names no model, and is about the stored one.
-        if note := journal.notes.get("unmasked"):
-            journal.notes["unmasked"] = {"model": self._checksum} | note
 
     def contributors(self, state: GlobalState) -> list[list[Contributor]]:
         """Return the clients in each sum that was unmasked from this model, the latest first."""
@@ -190,6 +187,3 @@ def _in_no_sum(
 
 def _names(clients: Iterable[Contributor]) -> str:
     return ", ".join(map(str, clients))
-
-
-from .unmasked_sums import SameOrDisjointSchedule as SameOrDisjoint  # noqa  # shim

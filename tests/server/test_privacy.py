@@ -169,6 +169,12 @@ async def test_a_round_lost_in_a_crash_stays_spent(tmp_path, dp):
     assert last["round"] == 2 and 3.99 < last["epsilon"] <= 4 and "test_loss" in last
 
 
+@pytest.mark.parametrize("dp", ["central", "local", "record"])
+async def test_the_stored_checkpoint_has_the_spending_of_every_round(tmp_path, dp):
+    await federate(tmp_path, rounds=3, **CENTRAL | {"dp": dp})
+    assert set(load_checkpoint(tmp_path).notes["releases"].values()) == {3}
+
+
 async def test_a_retry_under_local_dp_is_paid_for(tmp_path):
     async with Federation(tmp_path, min_clients=3, **LOCAL) as federation:
         federation.deaths[2] = "train"

@@ -60,6 +60,3 @@ class MaskingCodec(Codec):
     def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Tensor:
         """Return the upload's vector, which is still masked."""
         return read_vector(upload, self.layout.size + TRAILER_LENGTH)
-
-
-from .masks import MaskingCodec as Masks  # noqa  # shim

@@ -1,1 +1,0 @@
-from .dp_sgd import DPSGDTrainer as RecordTrainer  # noqa  # shim

@@ -1,1 +1,0 @@
-from .privacy.redaction import Redactor as Disclosure  # noqa  # shim

@@ -1,1 +1,0 @@
-from .central_dp import AdaptiveClipMean as AdaptiveMean  # noqa  # shim

@@ -1,1 +1,0 @@
-from .differential_privacy import RecordDPServer as RecordBudget  # noqa  # shim
