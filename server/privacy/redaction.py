@@ -1,20 +1,20 @@
 """Removing what a run's privacy mechanism does not let the server show or store.
 
-Every row of metrics, event, checkpoint and status of a run passes through its `Redactor`.
+Every row of metrics, event and checkpoint of a run passes through its `Redactor`. The status of a
+live run is filtered by the same `Privacy.may_show`, in `RunView.redact`.
 """
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from ...common.events import Event
 from ...common.job import Row
-from ...common.messages import Snapshot
 from ...common.privacy.mechanisms import Privacy
 from ..coordination.coordinator import Wait
 from ..storage.checkpoint import Checkpoint
 
 
 class Redactor:
-    """Filters everything that the server shows or stores by `Privacy.may_show`."""
+    """Filters the metrics, events and checkpoints of a run by `Privacy.may_show`."""
 
     def __init__(self, privacy: Privacy) -> None:
         self._privacy = privacy
@@ -54,11 +54,3 @@ class Redactor:
         if not may_show("counts", "checkpoint"):
             checkpoint = replace(checkpoint, counts={})
         return checkpoint
-
-    def snapshot(self, snapshot: Snapshot) -> Snapshot:
-        """Return the status of a live run, with its hidden fields reset to their defaults."""
-        names = [field.name for field in fields(snapshot)]
-        shown = [name for name in names if self._privacy.may_show(name, "status")]
-        if shown == names:
-            return snapshot
-        return Snapshot(**{name: getattr(snapshot, name) for name in shown}, withheld=True)
