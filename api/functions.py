@@ -13,9 +13,9 @@ from torch import nn
 
 from .arguments import Model, client_settings, output_folder, run_settings
 from .calling_thread import CallingThread, preserve_global_state
-from .client.home import Home
+from .client.runner import ClientOptions, ClientRunner, has_untimed_task, make_loader
+from .client.state import StateDir
 from .client.transport import join as joining
-from .client.transport.worker import Wishes, Worker, is_untimed, loader_for
 from .common.data.source import as_test_shard, content_key
 from .common.data.user_data import Collate
 from .common.errors import FedloomError, InputError, NeverCounted
@@ -50,7 +50,7 @@ from .lab.run_setup import PreparedRun, prepare_run
 from .lab.simulation.virtual_clients import simulation_limits
 from .lab.simulation.workers import open_pool_for_code
 from .lab.studies.baseline import simulate_or_centralise
-from .server.coordination import absentees
+from .server.coordination.event_summary import describe_never_counted
 from .server.monitoring import status
 from .server.monitoring.dashboard import with_dashboard
 from .server.run import Run
@@ -281,19 +281,23 @@ def join(
 
 def _client_worker(
     values: Mapping[str, Any], code: UserCode, out: Path | None, verbose: bool
-) -> Worker:
+) -> ClientRunner:
     """Build the object that loads a client's data and trains on it, for `join`."""
     files = ClientFiles.pick(values)
     terms = PrivacyTerms.pick(values)
-    options = Wishes(True, out, code.is_untimed or is_untimed(files), terms)
+    options = ClientOptions(True, out, code.is_untimed or has_untimed_task(files), terms)
     data_key = None
     if code.train:
         with suppress(Exception):  # The preflight check reports what is wrong with the data.
             data_key = content_key(as_test_shard(code.train, Experiment.pick({})))
-    state_dir = Home(ConnectionSettings.pick(values).state_dir, files, data_key)
+    state_dir = StateDir(ConnectionSettings.pick(values).state_dir, files, data_key)
     log = _log if verbose else lambda _: None
-    return Worker(
-        MachineSettings.pick(values), loader_for(files, terms, code), state_dir, log, wishes=options
+    return ClientRunner(
+        MachineSettings.pick(values),
+        make_loader(files, terms, code),
+        state_dir,
+        log,
+        wishes=options,
     )
 
 
@@ -320,12 +324,12 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
         elif event.facts.get("about") in ("scores", "schema") or event.kind == "raised":
             important.append(event.text.removeprefix("Warning: "))
         elif absent := event.facts.get("never_counted"):
-            important.append(absentees.describe(absent))
+            important.append(describe_never_counted(absent))
 
     if verbose:
         for line in *notes, status.introduction(run):
             _log(line)
-        _log(f"Run folder: {run.record.folder.path}")
+        _log(f"Run folder: {run.folder.path}")
     run.events.listeners.append(on_event)
     yield
     for text in important:
@@ -334,16 +338,16 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
 
 def _result(run: Run) -> Result:
     """Write the report if the settings ask for one, and return the finished run's result."""
-    folder = run.record.folder.path
+    folder = run.folder.path
     state = run.checkpoint.state
-    if run.record.output.report:
+    if run.folder.output.report:
         from .lab.reports.report import write_report
 
         try:
             write_report([folder], folder)
         except FedloomError as error:  # A failed report is not worth losing the result for.
             _log(str(error))
-    model = run.evaluator.model
+    model = run.context.evaluator.model
     load_weights(model, state.weights)
     return Result(
         model=model.cpu().eval(),

@@ -31,7 +31,7 @@ def open_run(
         terminal.say(line)
     with prepared.open(OutputSettings.pick(values), limits, keep_leases=keep_leases) as run:
         terminal.say(status.introduction(run), "bold")
-        terminal.say(f"Run folder: {run.record.folder.path}")
+        terminal.say(f"Run folder: {run.folder.path}")
         yield run
 
 

@@ -21,7 +21,6 @@ from ..common import seeds
 from ..common.data.shard import OnStep, Shard
 from ..common.device import seeded
 from ..common.errors import BudgetSpent, FedloomError, InputError, Refused
-from ..common.federation import VECTOR
 from ..common.messages import (
     INITIAL_PREFIX,
     CompareRequest,
@@ -40,6 +39,7 @@ from ..common.messages import (
 from ..common.privacy.mechanisms import Privacy
 from ..common.statistics import find_statistic
 from ..common.tasks.data import ClientData
+from ..common.updates.checks import VECTOR
 from ..common.updates.client_round import Trained, Turn
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.transforms import Transform

@@ -7,10 +7,10 @@ from ..common.privacy.mechanisms import privacy_of
 from ..common.privacy.statement import EpsilonSpent, build_statement, format_statement, sent_items
 from ..common.settings import PrivacySettings, PrivacyTerms
 from ..common.text import pluralize, sanitize
-from .workload import Workload
+from .handler import RequestHandler
 
 
-def describe_sent_data(handler: Workload) -> list[str]:
+def describe_sent_data(handler: RequestHandler) -> list[str]:
     """Return the lines that tell the user, before any training, what this client will send."""
     items = sent_items(handler.trainer.experiment)
     return [
@@ -21,7 +21,7 @@ def describe_sent_data(handler: Workload) -> list[str]:
 
 
 def site_statement(
-    handler: Workload,
+    handler: RequestHandler,
     welcome: Welcome,
     terms: PrivacyTerms,
     ending: str,
@@ -62,7 +62,7 @@ def site_statement(
     return format_statement(title, [("This site", about_site), *about_run])
 
 
-def _describe_noise_and_ledger(handler: Workload) -> list[str]:
+def _describe_noise_and_ledger(handler: RequestHandler) -> list[str]:
     experiment = handler.trainer.experiment
     lines = []
     if privacy_of(experiment).adds_noise:

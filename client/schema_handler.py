@@ -8,7 +8,6 @@ import torch
 from ..common.data.partition import split_holdout
 from ..common.data.shard import OnStep
 from ..common.errors import InputError, Refused
-from ..common.federation import VECTOR
 from ..common.messages import (
     ColumnSumsRequest,
     Failure,
@@ -19,12 +18,14 @@ from ..common.messages import (
     VectorResponse,
     Welcome,
 )
+from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import PRIVATE, ClientFiles, Experiment
 from ..common.tables.site_summary import SiteSummary
 from ..common.tasks.table import read_private_table
 from ..common.text import format_list, pluralize, sanitize
+from ..common.updates.checks import VECTOR
+from .handler import HandlerOutput
 from .privacy.secure_aggregation import SecureAggregationClient
-from .workload import Answer
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class SchemaHandler:
         """Return the client's answer to the server's Welcome."""
         return Ready(samples=self.samples)
 
-    def answer(self, request: Request, on_step: OnStep) -> Answer:
+    def answer(self, request: Request, on_step: OnStep) -> HandlerOutput:
         """Answer a request for the outline or the column sums, or a step of secure aggregation."""
         work = request.work
         try:
@@ -62,12 +63,12 @@ class SchemaHandler:
             elif isinstance(work, ColumnSumsRequest):
                 answer = self._column_sums(request, work)
             else:
-                answer = Answer(Reply(self.masker.answer(work, self.shard)))
+                answer = HandlerOutput(Reply(self.masker.answer(work, self.shard)))
         except Refused as refusal:
-            answer = Answer(Reply(Failure(str(refusal))))
+            answer = HandlerOutput(Reply(Failure(str(refusal))))
         return replace(answer, reply=replace(answer.reply, exchange=request.exchange))
 
-    def _outline(self) -> Answer:
+    def _outline(self) -> HandlerOutput:
         """Answer with the names and kinds of the columns, and the names of their categories."""
         columns = self.profile.outline.columns
         categories = sum(len(column.categories) for column in columns)
@@ -75,9 +76,9 @@ class SchemaHandler:
         for column in columns:
             if column.categories:
                 self.say(sanitize(f"  {column.name}: {format_list(column.categories)}"))
-        return Answer(Reply(self.profile.outline))
+        return HandlerOutput(Reply(self.profile.outline))
 
-    def _column_sums(self, request: Request, work: ColumnSumsRequest) -> Answer:
+    def _column_sums(self, request: Request, work: ColumnSumsRequest) -> HandlerOutput:
         """Answer with the counts and sums of the numeric columns that the server names."""
         sums = torch.tensor(self.profile.sums(work.columns))
         protection = ""
@@ -86,7 +87,7 @@ class SchemaHandler:
             protection = ", under masks"
         columns = pluralize(len(work.columns), "column")
         self.say(f"Sending the counts and sums of {columns}{protection}.")
-        return Answer(Reply(VectorResponse()), {VECTOR: sums})
+        return HandlerOutput(Reply(VectorResponse()), {VECTOR: sums})
 
 
 def build_schema_handler(
@@ -94,7 +95,7 @@ def build_schema_handler(
 ) -> SchemaHandler:
     """Read a client's private table, and return the handler that answers the schema requests."""
     # Under differential privacy the schema must be public, since these answers carry no noise.
-    if experiment.privacy.dp != "none" or experiment.data.dataset != PRIVATE:
+    if privacy_of(experiment).adds_noise or experiment.data.dataset != PRIVATE:
         raise InputError("The server asks about this client's columns, where it should not.")
     table = read_private_table(experiment, files)
     train_rows, _ = split_holdout(table.rows, experiment.data.holdout, experiment.schedule.seed)
@@ -102,6 +103,6 @@ def build_schema_handler(
         profile=table.profile(experiment),
         shard=welcome.shard,
         samples=len(train_rows),
-        is_masked=experiment.privacy.secure_aggregation,
+        is_masked=privacy_of(experiment).masks_uploads,
         finding=table.describe(),
     )

@@ -1,6 +1,6 @@
 """Building a client's trainer and request handler from the run's settings.
 
-This is the only place on a client that asks which privacy mechanism, codec or attack is on.
+This is where a client chooses its trainer, its codec and any attack.
 """
 
 from contextlib import suppress
@@ -9,18 +9,14 @@ from pathlib import Path
 
 import torch
 
-from ..common.compatibility import check_parts, model_parts
 from ..common.data.catalog import OnProgress
 from ..common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ..common.data.shard import Shard
 from ..common.device import choose_device, seeded
 from ..common.errors import Refused, Unfit
-from ..common.messages import Welcome, run_tag
+from ..common.messages import Welcome
 from ..common.models.user_models import find_logits
-from ..common.privacy.mechanisms import Privacy
-from ..common.privacy.records import refuse_coupling
 from ..common.settings import (
-    PRIVATE,
     ClientFiles,
     Experiment,
     MachineSettings,
@@ -33,17 +29,15 @@ from ..common.tasks.user_code import UserCode
 from ..common.text import sanitize
 from ..common.updates import attacks
 from ..common.updates.codecs import build_codec
-from ..common.updates.codecs.masks import MaskingCodec
-from ..common.updates.transforms import ClipUpdate, GaussianNoise, Transform
+from .handler import RequestHandler
 from .preflight import needs_preflight, run_preflight
-from .privacy.dp_sgd import DPSGDTrainer
-from .privacy.ledger import BudgetedGaussianNoise, Ledger
+from .privacy.ledger import Ledger
 from .privacy.secure_aggregation import SecureAggregationClient
+from .privacy.setup import apply_privacy, open_ledger, private_trainer_class
 from .privacy.terms import check_run
 from .schema_handler import SchemaHandler, build_schema_handler
 from .task_setup import build_client_task
 from .trainer import CustomFitTrainer, Trainer
-from .workload import Workload
 
 
 def load_workload(
@@ -55,7 +49,7 @@ def load_workload(
     terms: PrivacyTerms,
     code: UserCode | None = None,
     test_data: Path | None = None,
-) -> Workload | SchemaHandler:
+) -> RequestHandler | SchemaHandler:
     """Build a real client's request handler from the server's Welcome and this machine's files.
 
     Args:
@@ -83,7 +77,7 @@ def load_workload(
         sent_configuration=sent_configuration,
         cache_dir=machine.cache_dir,
     )
-    ledger = _open_ledger(welcome, files, terms)
+    ledger = open_ledger(welcome, files.local_data, terms)
     if task.needs_schema:
         return build_schema_handler(welcome, task.experiment, files)
 
@@ -116,9 +110,8 @@ def build_trainer(task: Task, machine: MachineSettings) -> Trainer:
 
 def trainer_class(task: Task, experiment: Experiment) -> type[Trainer]:
     """Return the class that trains under record-level DP, with the user's `fit`, or plainly."""
-    if experiment.privacy.dp == "record":
-        return DPSGDTrainer
-    return CustomFitTrainer if task.fit else Trainer
+    default = CustomFitTrainer if task.fit else Trainer
+    return private_trainer_class(experiment) or default
 
 
 def make_workload(
@@ -128,34 +121,18 @@ def make_workload(
     ledger: Ledger | None = None,
     on_progress: OnProgress = lambda *_: None,
     scratch: Path | None = None,
-) -> Workload:
+) -> RequestHandler:
     """Build the request handler of a real or virtual client, with the parts that the run needs.
 
     `scratch` is a folder for features that a virtual client would otherwise compute in each round.
     """
     experiment = trainer.experiment
     strategy = trainer.strategy
-    privacy = experiment.privacy
     layout = trainer.model.layout
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
 
-    transforms: list[Transform] = []
     codec = build_codec(layout, experiment.compression, strategy)
-    if privacy.dp != "none":  # The client does not rely on the server to refuse unnoised uploads.
-        check_parts(experiment, strategy, model_parts(layout), on_client=True)
-    if privacy.dp == "record":
-        assert isinstance(trainer, DPSGDTrainer)
-        # This also imports Opacus, which in round 1 would look like a stall.
-        refuse_coupling(trainer.model.module, bool(trainer.task.fit))
-        trainer.ledger = ledger
-    if privacy.dp == "local":
-        seed = experiment.schedule.seed
-        noise = (
-            BudgetedGaussianNoise(privacy, seed, ledger) if ledger else GaussianNoise(privacy, seed)
-        )
-        transforms += [ClipUpdate(privacy.dp_clip), noise]
-    if privacy.secure_aggregation:
-        codec = MaskingCodec(layout, experiment.compression, strategy, masker.mask)
+    privacy, transforms, codec = apply_privacy(trainer, codec, masker, ledger)
 
     def cached(shard: Shard, name: str) -> Shard:
         file = scratch / f"{name}-{data.index}.npz" if scratch else None
@@ -168,25 +145,11 @@ def make_workload(
         holdout=data.holdout and cached(data.holdout, "holdout"),
         test=data.test and cached(data.test, "test"),
     )
-    handler = Workload(data, trainer, transforms, codec, Privacy.under(privacy), masker, ledger)
+    handler = RequestHandler(data, trainer, transforms, codec, privacy, masker, ledger)
     return _as_attacker(handler) if experiment.attack.is_attacker(data.index) else handler
 
 
-def _open_ledger(welcome: Welcome, files: ClientFiles, terms: PrivacyTerms) -> Ledger | None:
-    """Return the ledger of this client's privacy spending, if it has to keep one.
-
-    It keeps one if it has set privacy terms, or if it trains on private data under record-level
-    DP. Seeded noise has no epsilon to record.
-    """
-    privacy = welcome.experiment.privacy
-    is_private = welcome.experiment.data.dataset == PRIVATE
-    if not (terms.in_force or (privacy.dp == "record" and is_private and not privacy.dp_seeded)):
-        return None
-    data_path = files.local_data.resolve() if files.local_data else ""
-    return Ledger(terms, f"{sanitize(welcome.run, 64)} {run_tag(ascii(data_path))[:8]}")
-
-
-def _as_attacker(honest: Workload) -> Workload:
+def _as_attacker(honest: RequestHandler) -> RequestHandler:
     """Add the run's attack to a request handler, for a study of robustness.
 
     The attack comes after clipping and noise, since nobody can make an attacker apply those.

@@ -226,6 +226,3 @@ def _try_to_delete(path: Path) -> None:
 
 def _short_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-from .state import CLIENTS_FOLDER as CLIENTS  # noqa  # shim

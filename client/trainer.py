@@ -244,8 +244,3 @@ class CustomFitTrainer(Trainer):
         if result is None or result is model:
             return {}, local.steps
         return returned_metrics(result, "fit"), local.steps
-
-
-from ..common.data.shard import OnStep  # noqa  # shim
-from .trainer import CorrectionHook as Corrects  # noqa  # shim
-from .trainer import TrainingResult as Descent  # noqa  # shim

@@ -118,8 +118,3 @@ def describe_for_site(row: SiteRow) -> list[str]:
         f"{basis}: {subject}{verdict(row)}.",
         CAVEAT,
     ]
-
-
-from .comparison import PERCENT_METRICS as SHARES  # noqa  # shim
-from .comparison import TRAINING_MODES as WAYS  # noqa  # shim
-from .comparison import describe_for_site as in_full  # noqa  # shim

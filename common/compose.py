@@ -44,6 +44,3 @@ def _replace_flag(match: re.Match[str]) -> str:
         return f"{variable(name)}={0 if match['negation'] else 1}{rest}"
     is_value = word in get_args(setting_type) or (word and not NOT_A_VALUE.fullmatch(word))
     return f"{variable(name)}={word}" if is_value else f"{variable(name)}{rest}"
-
-
-from .compose import flags_to_variables as reworded  # noqa  # shim

@@ -182,11 +182,3 @@ def worker_thread(machine: MachineSettings) -> ThreadPoolExecutor:
         initializer=torch.set_num_threads,
         initargs=(machine.threads,),
     )
-
-
-from .device import RNG_LOCK as GENERATORS  # noqa  # shim
-from .device import autocast_for as in_precision  # noqa  # shim
-from .device import check_dtype as check_type  # noqa  # shim
-from .device import preserve_rng_state as generators_kept  # noqa  # shim
-from .device import seed_everything as seed_device  # noqa  # shim
-from .device import usable_devices as devices_for  # noqa  # shim

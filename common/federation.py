@@ -10,16 +10,12 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Literal, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
-from .errors import Refused
 from .messages import GlobalModel, Reply, Request, Result, VectorResponse, Work
+from .updates.checks import HEADER_BYTES, VECTOR, read_vector
 from .updates.layout import Layout
 from .updates.weights import Frozen, Weights
-
-VECTOR = "vector"  # The name of the int64 vector in an upload of sums, and in their total.
-HEADER_BYTES = 256  # An upper bound on the size of an upload's header, if it has one tensor.
 
 MissReason = Literal["left", "refused", "late"]
 R = TypeVar("R", bound=Result)
@@ -180,14 +176,6 @@ class VectorSum:
     def add(self, shard: int, reply: Reply, upload: Weights) -> None:
         """Add one client's vector to the total."""
         self.total.add(PartialSum({VECTOR: read_vector(upload, self.length).clone()}))
-
-
-def read_vector(upload: Weights, length: int) -> Tensor:
-    """Return the int64 vector in an upload. Raises Refused if it has another type or length."""
-    vector = upload.get(VECTOR)
-    if vector is None or vector.dtype != torch.int64 or vector.shape != (length,):
-        raise Refused(f"it is not a vector of {length:,} integers")
-    return vector
 
 
 def vector_query(noun: str, work: Work, length: int, min_replies: int) -> Query:

@@ -125,9 +125,3 @@ def _sync_to_disk(descriptor: int) -> None:
             if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL):
                 raise
     os.fsync(descriptor)
-
-
-from .files import atomic_writer as replacing  # noqa  # shim
-from .files import read_small_file as read_small  # noqa  # shim
-from .files import retry_while_locked as when_unlocked  # noqa  # shim
-from .files import write_atomically as replace  # noqa  # shim

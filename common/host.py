@@ -38,6 +38,3 @@ def keep_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, 128 << 20)
         mallopt(M_TOP_PAD, 64 << 20)
         mallopt(M_ARENA_MAX, 1)  # Otherwise each thread would keep its own pool of freed memory.
-
-
-from .host import cpu_count as cores  # noqa  # shim

@@ -150,6 +150,3 @@ class Invite:
 
 def _checksum(body: bytes) -> bytes:
     return hashlib.sha256(body).digest()[:CHECKSUM_BYTES]
-
-
-from .invite import InviteCode as Code  # noqa  # shim

@@ -18,7 +18,7 @@ from .errors import FedloomError
 from .settings import CUSTOM, IS_SENDABLE, Experiment
 
 if TYPE_CHECKING:
-    from .updates.weights import Weights
+    from torch import Tensor
 
 MAX_CLAIMS = 256  # The number of earlier shards that a restarted client may claim.
 # The groups of settings that a server sends to its clients.
@@ -107,7 +107,7 @@ class GlobalModel:
     Frozen tensors are included only for a client that lacks them, and tied tensors only once.
     """
 
-    tensors: "Weights"
+    tensors: dict[str, "Tensor"]
     sha256: str  # The checksum that the client's model must have after loading the tensors.
 
 

@@ -54,12 +54,3 @@ def format_duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h"
-
-
-from .text import did_you_mean as nearest  # noqa  # shim
-from .text import replace_controls as printable  # noqa  # shim
-from .text import sanitize as plain  # noqa  # shim
-from .text import format_list as listed  # noqa  # shim
-from .text import pluralize as count  # noqa  # shim
-from .text import format_number as figure  # noqa  # shim
-from .text import format_duration as duration  # noqa  # shim

@@ -16,7 +16,7 @@ from ..common import host
 
 def preload() -> None:
     """Import the client's modules before forking, so that the children share that memory."""
-    from ..client import seat, setup  # noqa: F401
+    from ..client import client, setup  # noqa: F401
 
     gc.freeze()  # The collector would write to every object, and so copy every page.
 

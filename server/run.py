@@ -24,7 +24,6 @@ from .jobs.schema import SchemaJob
 from .jobs.training import Budget, TrainingContext, TrainingJob
 from .privacy.redaction import Redactor
 from .storage.checkpoint import Checkpoint
-from .storage.record import Record
 from .storage.run_folder import RunFolder
 
 
@@ -194,17 +193,3 @@ class Run:
             text += "To run afresh, choose another --out or delete its folder."
         self.events.say("resume", text, round=number, rounds=rounds, finished=self.finished)
         await self.folder.commit(self.checkpoint)
-
-    @property
-    def record(self) -> Record:  # TEMPORARY
-        return Record(self.folder)
-
-    @property
-    def evaluator(self):  # type: ignore  # TEMPORARY
-        return self.context.evaluator
-
-    @property
-    def problem(self):  # type: ignore  # TEMPORARY
-        from types import SimpleNamespace
-
-        return SimpleNamespace(findings=self.data.notes)

@@ -17,8 +17,7 @@ from ..common.events import Events
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
 from ..common.parts import find_part
-from ..common.pretrained import base
-from ..common.pretrained.specs import FineTuningSpec
+from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
 from ..common.settings.methods import COLLUDING_ATTACKS
@@ -307,7 +306,7 @@ class _Planner:
         key = frozen.sha256 if tensors.keys() == frozen.names else checksum(tensors)
         if not tuning:
             return PretrainedInfo(frozen_key=key)
-        self.folder.write_file(base.FILE, tuning.encode())
+        self.folder.write_file(PRETRAINED_FILE, tuning.encode())
         return PretrainedInfo(tuning.base.encode(), tuning.base.sha256, key)
 
 

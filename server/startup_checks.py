@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ..common.compatibility import check_parts, model_parts
 from ..common.errors import InputError
+from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, UpdateLimits
 from ..common.strategies.fedavg import FedAvg
 from ..common.text import pluralize
@@ -94,7 +95,7 @@ def _max_held_updates(experiment: Experiment, strategy: FedAvg) -> int:
 
     # A plain mean holds no update: it adds each one to a sum, and forgets it. In a study of an
     # attack, the mean holds them in order to measure their distances.
-    has_only_sums = experiment.privacy.dp == "central" or experiment.privacy.secure_aggregation
+    has_only_sums = Trait.NEEDS_SINGLE_UPDATES in privacy_of(experiment).forbids
     aggregator_holds_updates = not has_only_sums and (
         experiment.aggregation.aggregator != "mean"
         or strategy.overrides("aggregate")

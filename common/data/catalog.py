@@ -133,7 +133,3 @@ _BUILT_IN = [
     ),
 ]
 DATASETS = {dataset.name: dataset for dataset in _BUILT_IN}
-
-
-from .catalog import ImageDatasetSpec as Dataset  # noqa  # shim
-from .catalog import RemoteFile as Remote  # noqa  # shim

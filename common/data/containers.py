@@ -275,9 +275,3 @@ def sequence_like(example: Sequence[Any], values: list[Any]) -> Any:
     """Return `values` as a list, a tuple or a named tuple, whichever `example` is."""
     sequence_type: Any = type(example)
     return sequence_type(*values) if hasattr(example, "_fields") else sequence_type(values)
-
-
-from .containers import sequence_like as like  # noqa  # shim
-from .containers import to_device as moved  # noqa  # shim
-from .containers import array_columns as columns_of  # noqa  # shim
-from .containers import datasets_by_site as sites_in  # noqa  # shim

@@ -282,6 +282,3 @@ def _hub_token() -> str:
     if not (token.isascii() and token.isprintable()):
         raise InputError("HF_TOKEN has a character that no token has. Correct it, or unset it.")
     return token
-
-
-from .download import DatasetUnreachableError as Unreachable  # noqa  # shim

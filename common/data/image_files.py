@@ -213,6 +213,3 @@ def _describe_read_error(path: Path, error: Exception) -> str:
         return "HEIC needs a decoder: run `pip install pillow-heif`, or convert it to JPEG"
     cause = getattr(error, "strerror", None) or str(error).partition(" file '")[0]
     return " ".join(cause.split())[:200] or type(error).__name__
-
-
-from .image_files import BitDepthConverter as Scale  # noqa  # shim

@@ -220,7 +220,3 @@ def _meet_minimums(counts: Counts, settings: DataSettings, rng: RandomState) -> 
             while (shortfall := min_samples - sizes[shard]) > 0:
                 if not give(label, shard, shortfall, min_donor_size=min_samples):
                     break
-
-
-from .partition import holdout_size as held_out  # noqa  # shim
-from .partition import split_holdout as hold_apart  # noqa  # shim

@@ -52,13 +52,6 @@ class Shard:
             if a batch is not a tuple of tensors that identify the samples.
     """
 
-    # Defaults for subclasses that do not call __init__.
-    _even_batches = False
-    _logit_offsets: Tensor | None = None
-    _prepare: Callable[[OnStep], None] | None = None
-    _rows_to_bytes: Callable[[Indices], bytes] | None = None
-    _transform: Callable[[Batch], Batch] | None = None
-
     def __init__(
         self,
         rows: Indices | None = None,

@@ -100,8 +100,3 @@ def partition_user_data(
     return partition_by(
         *(label_groups(source.survey.labels, of_any_kind=wants_classes) or one_class)
     )
-
-
-from .source import as_test_shard as whole  # noqa  # shim
-from .source import read_image_folder as read_folder  # noqa  # shim
-from .source import make_client_shards as cut  # noqa  # shim

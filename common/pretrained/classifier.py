@@ -183,6 +183,3 @@ def _build_tokenizer(base: PretrainedSpec) -> Callable[[Sequence[str]], tuple[Te
         return ids, (torch.arange(ids.shape[1]) < lengths).long()
 
     return tokenize
-
-
-from .classifier import PretrainedClassifier as Classifier  # noqa  # shim

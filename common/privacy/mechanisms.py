@@ -84,15 +84,6 @@ class Privacy:
         """Return the sentence that announces one of the `mechanisms` when a run starts."""
         raise NotImplementedError
 
-    @staticmethod  # shim
-    def under(privacy: PrivacySettings) -> "Privacy":  # shim
-        return privacy_of(Experiment(privacy=privacy))  # shim
-
-    size = property(lambda self: self.sends_size)  # shim
-    in_sums = property(lambda self: self.sends_sums)  # shim
-    by_name = property(lambda self: self.sends_metrics)  # shim
-    remembers = property(lambda self: self.keeps_state)  # shim
-
 
 class NoPrivacy(Privacy):
     """No privacy mechanism. Raw records stay at the sites, but there is no formal guarantee."""

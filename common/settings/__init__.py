@@ -90,32 +90,3 @@ __all__ = [
     "implied_defaults",
     "setting_names",
 ]
-
-from . import ClientFiles as Belongings  # noqa  # shim
-from . import ConnectionSettings as Stay  # noqa  # shim
-from . import PrivacyTerms as Protection  # noqa  # shim
-from . import DashboardSettings as Board  # noqa  # shim
-from . import UpdateLimits as Checks  # noqa  # shim
-from . import ServerLimits as Limits  # noqa  # shim
-from . import BaselineSettings as Mode  # noqa  # shim
-from . import ServerFiles as Files  # noqa  # shim
-from . import ServerAddressSettings as Target  # noqa  # shim
-from . import ProcessSettings as Launch  # noqa  # shim
-from . import WorkerSettings as Workers  # noqa  # shim
-from . import RoundSettings as Schedule  # noqa  # shim
-from . import SeedSettings as Seed  # noqa  # shim
-from . import ListenSettings as Listen  # noqa  # shim
-from . import AccessSettings as Access  # noqa  # shim
-from . import MachineSettings as Machine  # noqa  # shim
-from . import CacheSettings as Storage  # noqa  # shim
-from . import OutputSettings as Output  # noqa  # shim
-from . import SettingsGroup as Group  # noqa  # shim
-from . import CUSTOM as OWN  # noqa  # shim
-from . import IS_SENDABLE as SAYABLE  # noqa  # shim
-from . import MIN_MASKED_CLIENTS as FEWEST_MASKED  # noqa  # shim
-from . import MAX_MASKED_CLIENTS as MOST_MASKED  # noqa  # shim
-from . import implied_defaults as implied  # noqa  # shim
-from . import SERVER_GROUPS as SERVER  # noqa  # shim
-from . import CLIENT_GROUPS as CLIENT  # noqa  # shim
-from . import SIMULATION_GROUPS as SIMULATION  # noqa  # shim
-from . import ALL_GROUPS as GROUPS  # noqa  # shim

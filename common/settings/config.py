@@ -164,6 +164,3 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is nested too deeply. Write lines like lr = 0.01.") from None
     except ValueError:
         raise InputError(f"{path} has a number with thousands of digits.") from None
-
-
-from .config import GROUP_OF_SETTING as OWNER  # noqa  # shim

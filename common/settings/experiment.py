@@ -128,6 +128,3 @@ class Experiment:
         prefix = dataset if data.dataset == PRIVATE else f"{dataset}_{split}"
         summary = f"f{self.schedule.fraction:g}_lr{self.training.lr:g}_s{self.schedule.seed}"
         return f"{prefix}_{summary}_{digest[:6]}"
-
-
-from .defaults import compares_alone as compares_alone  # noqa  # shim

@@ -139,6 +139,3 @@ class ModelSettings(SettingsGroup):
         if self.model in TABLE_MODELS:
             return f"{self.model} has no convolutions. Choose another model."
         return ""
-
-
-from .model import is_standard_model as is_provided  # noqa  # shim

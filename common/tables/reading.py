@@ -106,9 +106,3 @@ def _unreadable_error(path: Path, error: OSError) -> InputError:
     return InputError(
         f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
     )
-
-
-from .reading import PARQUET_SUFFIXES as PARQUET  # noqa  # shim
-from .reading import TABLE_SUFFIXES as SUFFIXES  # noqa  # shim
-from .reading import WORKBOOK_SUFFIXES as WORKBOOKS  # noqa  # shim
-from .reading import find_tables as tables_in  # noqa  # shim

@@ -209,12 +209,3 @@ class Schema(BaseModel):
         for reason, names in names_by_reason.items():
             lines.append(f"Left out ({reason}): {format_list(names, 50)}.")
         return lines
-
-
-from .cell_syntax import number_to_text as spell  # noqa  # shim
-from .schema import MAX_CATEGORIES as MOST_CATEGORIES  # noqa  # shim
-from .schema import MAX_NAME_LENGTH as LONGEST_NAME  # noqa  # shim
-from .schema import MAX_SCHEMA_BYTES as MOST_BYTES  # noqa  # shim
-from .schema import MIN_ROWS_TO_SHARE as FEWEST_ROWS  # noqa  # shim
-from .schema import PLAIN_NUMBER as NUMBER  # noqa  # shim
-from .schema import ColumnSchema as Field  # noqa  # shim

@@ -253,11 +253,3 @@ def _partition_rows(file: LabeledTable, experiment: Experiment) -> Indices:
         labels = np.zeros_like(labels)
         data = data.model_copy(update={"partition": "iid", "min_classes": 1})
     return partition(labels, num_classes, data, experiment.schedule.seed).owner
-
-
-from .sites import PartitionedTable as Dealt  # noqa  # shim
-from .sites import clear_table_cache as forget_files  # noqa  # shim
-from .sites import partition_table as deal_table  # noqa  # shim
-from .sites import predefined_schema as given_schema  # noqa  # shim
-from .sites import read_sites as sites_of  # noqa  # shim
-from .source import LabeledTable as Labelled  # noqa  # shim

@@ -160,6 +160,3 @@ def empty_file_error(path: Path) -> InputError:
 def no_rows_error(path: Path) -> InputError:
     """Return the error for a table file that has a header but no data."""
     return InputError(f"{path.name} has no rows of data. Add them under the header.")
-
-
-from .cell_syntax import normalize_key as fold  # noqa  # shim

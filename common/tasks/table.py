@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..files import user_path
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.builtin import table_model
-from ..privacy.mechanisms import Privacy
+from ..privacy.mechanisms import privacy_of
 from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
 from ..settings.group import split_names
 from ..tables.cell_syntax import normalize_key
@@ -139,7 +139,7 @@ class TableTask(Task):
             notes=table.findings,
         )
         # A warning can quote a site's values, so a run with privacy prints it and stores nothing.
-        if experiment.privacy.dp != "none" or experiment.privacy.secure_aggregation:
+        if not privacy_of(experiment).sends_metrics:
             return replace(data, notes=[*table.findings, *table.warnings])
         return replace(data, warnings=table.warnings)
 
@@ -170,7 +170,7 @@ class TableTask(Task):
         # A count below the minimum could identify single people, so it is reported as 0.
         counts = [size if size >= MIN_ROWS_TO_SHARE else 0 for size in source.class_counts(rows)]
         digest = ""
-        if Privacy.under(self.experiment.privacy).by_name:  # Otherwise it is never sent.
+        if privacy_of(self.experiment).sends_metrics:  # Otherwise it is never sent.
             values = np.sort(source.values, 0)
             digest = replace(source, values=values, targets=np.sort(source.targets)).fingerprint
         warnings = distribution_warnings(source.values, schema, rows, source.targets)

@@ -164,7 +164,3 @@ def _report_errors(file: Path, prefix: str, advice: str = "") -> Iterator[None]:
     except (Exception, SystemExit) as error:
         cause = describe_user_error(str(file), error).rstrip(".")
         raise InputError(f"{prefix} {file}: {cause}.{advice}") from error
-
-
-from .task_file import load_server_code as servers_code  # noqa  # shim
-from .task_file import read_task_file as read_task  # noqa  # shim

@@ -62,6 +62,3 @@ def _flip_batch(num_classes: int, batch: Batch) -> Batch:
         return Batch({**content, target_key(content): flipped}, batch.size)
     parts = *content[:-1], flipped
     return Batch(content._make(parts) if hasattr(content, "_make") else parts, batch.size)
-
-
-FlippedLabels = flip_labels  # TEMPORARY

@@ -12,6 +12,8 @@ from .layout import Difference, Layout, blocks
 from .weights import Weights
 
 SCALE = 2**24  # Updates are summed as integers, in units of 1 / SCALE.
+VECTOR = "vector"  # The name of the int64 vector in an upload of sums, and in their total.
+HEADER_BYTES = 256  # An upper bound on the size of an upload's header, if it has one tensor.
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,12 @@ def checked_step(result: object) -> tuple[Tensor, Weights]:
     return result[0], checked_vectors(result[1], "step")
 
 
-def refuse_uncovered(layout: Layout) -> None:
-    """Under dp, whatever else travelled with the parameters would tell of the data."""
-    if buffer := next(layout.only("buffer"), None):
-        raise InputError(
-            f"dp cannot protect the buffer {buffer.name}: noise would ruin statistics such as "
-            "BatchNorm's. Use --norm-layer group, or nn.GroupNorm in a model of your own. Register "
-            "a constant with persistent=False."
-        )
-    if next(layout.only("extra"), None):
-        raise InputError("dp cannot protect the extras that this strategy uploads. Use another.")
+def read_vector(upload: Weights, length: int) -> Tensor:
+    """Return the int64 vector in an upload. Raises Refused if it has another type or length."""
+    vector = upload.get(VECTOR)
+    if vector is None or vector.dtype != torch.int64 or vector.shape != (length,):
+        raise Refused(f"it is not a vector of {length:,} integers")
+    return vector
 
 
 def magnitude(tensor: Tensor) -> float:

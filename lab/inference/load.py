@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...client.memory import Memory
-from ...client.state import CLIENTS, StateStore
+from ...client.state import CLIENTS_FOLDER, StateStore
+from ...client.state_encoding import ClientState
 from ...common.errors import InputError
 from ...common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
@@ -251,14 +251,14 @@ def personal_weights(folder: Path, checkpoint: Checkpoint, client: int) -> Weigh
         raise InputError(
             f"There is no client {client}: they are numbered from 0 to {num_clients - 1}."
         )
-    store = StateStore(folder / CLIENTS, checkpoint.run, client, client)
+    store = StateStore(folder / CLIENTS_FOLDER, checkpoint.run, client, client)
     encoded_state = store.recall(checkpoint.state.request(client))
     if encoded_state is None:
         raise InputError(
             f"{folder} does not have client {client}'s state. One that was started by hand keeps "
             "its model for itself, with `fedloom client --out`."
         )
-    personal = Memory.decode(encoded_state).personal
+    personal = ClientState.decode(encoded_state).personal
     if not personal:
         raise InputError(
             f"Client {client} has no model of its own: the run has no personal models, or none of "

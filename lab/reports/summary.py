@@ -361,6 +361,3 @@ def _format_epsilon(row: Row) -> str:
         return "-"
     text = f"{row['epsilon_mean']:,.2f}"
     return f"{text} (no guarantee)" if row["dp_seeded"] else text
-
-
-from .summary import summarize as summarise  # noqa  # shim

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ...client.handler import HandlerOutput
 from ...client.privacy.secure_aggregation import SecureAggregationClient
 from ...client.setup import make_workload
-from ...client.workload import Answer
 from ...common import wire
 from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
@@ -44,7 +44,7 @@ class ClientInput:
 class ClientOutput:
     """One virtual client's answer, and the verdict on it if the worker has checked it."""
 
-    answer: Answer  # Without its upload, if the worker has checked that.
+    answer: HandlerOutput  # Without its upload, if the worker has checked that.
     masker: SecureAggregationClient
     refusal: Refused | None = None
 
@@ -119,7 +119,9 @@ class ClientGroup:
         return UpdateAccumulator(codec, old, self.sum_settings.bounds, aggregator)
 
 
-def _add_update(accumulator: UpdateAccumulator, shard: int, answer: Answer) -> Refused | None:
+def _add_update(
+    accumulator: UpdateAccumulator, shard: int, answer: HandlerOutput
+) -> Refused | None:
     if answer.reply.size > accumulator.max_upload_bytes:
         return Refused("it is too large")  # The server refuses the reply for this too.
     try:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...client.privacy.secure_aggregation import SecureAggregationClient
-from ...client.state import CLIENTS, StateStore
+from ...client.state import CLIENTS_FOLDER, StateStore
 from ...common import comparison, wire
 from ...common.errors import Unfit
 from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainRequest
@@ -259,10 +259,10 @@ class Simulation:
             run.events.say("raised", text, shard=shard, traceback=answer.traceback)
         if answer.comparison and not run.experiment.hears_scores:
             table = comparison.as_csv([comparison.row_of(virtual.client.name, answer.comparison)])
-            with run.folder.writing(CLIENTS):
+            with run.folder.writing(CLIENTS_FOLDER):
                 self._state_store(shard).keep_file(comparison.FILE, table)
         if answer.state:
-            with run.folder.writing(CLIENTS):
+            with run.folder.writing(CLIENTS_FOLDER):
                 await asyncio.to_thread(self._state_store(shard).keep, request, answer.state)
 
     async def _reply(self, pending: _PendingRequest, output: ClientOutput, is_summed: bool) -> None:
@@ -285,8 +285,5 @@ class Simulation:
 
     def _state_store(self, shard: int) -> StateStore:
         """Return a client's state files. `fedloom run` uses the same, so either can resume."""
-        root = self._run.folder.path / CLIENTS
+        root = self._run.folder.path / CLIENTS_FOLDER
         return StateStore(root, self._run.checkpoint.run, shard, key=shard)
-
-
-patient = simulation_limits  # TEMPORARY

@@ -10,8 +10,7 @@ can be freed as soon as it is added.
 import torch
 from torch import Tensor
 
-from ...common.federation import VECTOR
-from ...common.updates.checks import SCALE, fixed_point
+from ...common.updates.checks import SCALE, VECTOR, fixed_point
 from ...common.updates.layout import blocks
 from .aggregator import Aggregator, Plan, Update
 

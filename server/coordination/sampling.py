@@ -98,6 +98,3 @@ def planned_samples(samples: Sequence[int], number: int, experiment: Experiment)
     """Count the samples in a round in which every shard has a client and no client fails."""
     sampled = sample(range(len(samples)), number, experiment)
     return sum(samples[shard] for shard in apply_dropout(sampled, number, experiment))
-
-
-survivors = apply_dropout  # TEMPORARY

@@ -229,6 +229,3 @@ class TrainingHints:
         if symptom not in self._published:
             self._published.add(symptom)
             self._events.say("warning", f"Warning: {text}", about="scores", symptom=symptom)
-
-
-from .hints import TrainingHints as Hints  # noqa  # shim

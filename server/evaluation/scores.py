@@ -201,7 +201,3 @@ def describe_round(row: Row, rounds: int) -> str:
             phrases.append(f"clock {row['clock']:,.1f}")
         phrases.append(format_duration(row["seconds"]))
     return f"Round {row['round']}/{rounds}: {', '.join(phrases) or 'not evaluated'}"
-
-
-from .scores import event_fields as headline  # noqa  # shim
-from .scores import last_scored_row as last_scored  # noqa  # shim

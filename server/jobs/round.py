@@ -1,7 +1,7 @@
 """One round: choose clients, send them the global model, average their updates and take a step.
 
 Read `run_round` first. A client is identified by the number of its *shard*, its part of the data.
-The client's side of a round is in `client/workload.py` and `client/trainer.py`.
+The client's side of a round is in `client/handler.py` and `client/trainer.py`.
 """
 
 from collections.abc import Awaitable, Callable

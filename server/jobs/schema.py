@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from ...common.errors import FedloomError
 from ...common.events import Events
-from ...common.federation import VECTOR, Federation, Query, SumLost, vector_query
+from ...common.federation import Federation, Query, SumLost, vector_query
 from ...common.job import Job, RunState
 from ...common.messages import ColumnSumsRequest, Outline, OutlineRequest, Reply, Request
 from ...common.settings import Experiment
@@ -21,6 +21,7 @@ from ...common.tables.schema import Schema
 from ...common.tables.schema_agreement import draft_schema
 from ...common.tables.site_summary import INTEGERS_PER_COLUMN
 from ...common.text import pluralize, sanitize
+from ...common.updates.checks import VECTOR
 from ..coordination.driver import Driver
 
 MAX_ATTEMPTS = 3

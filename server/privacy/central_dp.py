@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...common.federation import VECTOR, Replies
+from ...common.federation import Replies
 from ...common.job import GlobalState, Row
 from ...common.privacy import noise
 from ...common.settings import Experiment
 from ...common.settings.privacy import CLIP_RANGE
-from ...common.updates.checks import SCALE
+from ...common.updates.checks import SCALE, VECTOR
 from ..aggregation.aggregator import Plan, Update
 from ..aggregation.mean import ExactMean
 from ..coordination.sampling import participation

@@ -16,16 +16,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...common.federation import (
-    VECTOR,
-    Federation,
-    MissReason,
-    PartialSum,
-    Query,
-    R,
-    Replies,
-    SumLost,
-)
+from ...common.federation import Federation, MissReason, PartialSum, Query, R, Replies, SumLost
 from ...common.job import GlobalState, Row
 from ...common.messages import (
     KeyRequest,
@@ -40,7 +31,7 @@ from ...common.messages import (
     Work,
 )
 from ...common.privacy import masks
-from ...common.updates.checks import SCALE, magnitude
+from ...common.updates.checks import SCALE, VECTOR, magnitude
 from ...common.updates.codecs.masks import TRAILER_LENGTH, MaskingCodec
 from ..aggregation.aggregator import Plan, Update
 from ..aggregation.mean import ExactMean

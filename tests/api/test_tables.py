@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import fedloom
 from fedloom.common.tables.schema import Schema
-from fedloom.common.tasks.table_scores import POOLED
+from fedloom.common.tasks.table_metrics import POOLED_METRICS
 from support import ROOT, hashes
 from support.own import bits, net
 from support.tables import clinics, patients, save, simulate
@@ -32,10 +32,10 @@ def test_the_mean_over_tiny_holdouts_never_passes_for_a_pooled_score(tmp_path, t
         result = simulate(tiny, tmp_path / "a", target=target, report=True)
     assert not any("mean over the others" in str(each.message) for each in said)
     assert result.history[-1]["holdout_loss"] > 0 and (result.folder / "report.html").exists()
-    assert not {f"holdout_{name}" for name in POOLED} & result.history[-1].keys()
+    assert not {f"holdout_{name}" for name in POOLED_METRICS} & result.history[-1].keys()
     with pytest.warns(UserWarning, match="1 of 2 sites hold out fewer than 5 rows"):
         last = simulate(mixed, tmp_path / "b", target=target).history[-1]
-    assert len({f"holdout_{name}" for name in POOLED} & last.keys()) == 2
+    assert len({f"holdout_{name}" for name in POOLED_METRICS} & last.keys()) == 2
 
 
 def test_each_site_may_save_in_its_own_way_or_all_in_one_file(sites, tmp_path):

@@ -206,11 +206,7 @@ def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
     trainer = Trainer(task, experiment, FedAvg(experiment.strategy), META)
     batch = Batch((torch.ones(4, 2, device=META), torch.ones(4, 3, device=META)), 4)
 
-    class OneBatch(list, Shard):
-        def batches(self, size, device):
-            return iter(self)
-
     with pytest.raises(Seen, match="meta"):
         trainer.descend([batch], trainer.new_optimizer(0.1))
     with pytest.raises(Seen, match="meta"):
-        task.score(trainer.model.module, OneBatch([batch]), META)
+        task.score(trainer.model.module, Shard(np.arange(4), lambda *_: iter([batch])), META)

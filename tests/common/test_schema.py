@@ -27,7 +27,7 @@ from fedloom.common.tables.site_summary import (
     encode_moments,
 )
 from fedloom.common.tables.source import LabeledTable, TableSource
-from fedloom.common.tasks.table_scores import TableScores
+from fedloom.common.tasks.table_metrics import TableMetrics
 from support.tables import patients, save
 
 SCHEMA = """
@@ -237,7 +237,7 @@ def test_tallies_give_the_scores_of_the_pooled_rows_though_each_site_has_one_cla
         [((inputs, targets), _)] = shard.batches(400, "cpu")
         return scores.tally(model(inputs), targets)
 
-    scores, experiment = TableScores(schema), Experiment.pick({})
+    scores, experiment = TableMetrics(schema), Experiment.pick({})
     shards = [source.shard(rows, experiment) for rows in np.split(np.arange(400), [300])]
     found = scores.pooled(np.sum([tally(s) for s in shards], 0))
     if is_number:

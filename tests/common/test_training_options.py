@@ -18,7 +18,7 @@ from fedloom.common.models import build_model
 from fedloom.common.settings import ALL_GROUPS, Experiment, TrainingSettings
 from fedloom.common.settings.config import gather
 from fedloom.common.updates.weights import checksum
-from fedloom.server.coordination.sampling import sample, survivors
+from fedloom.server.coordination.sampling import apply_dropout, sample
 from support import events, hashes, metrics
 from support.federation import CPU
 
@@ -73,8 +73,8 @@ def test_schedules_change_after_the_round_that_they_name():
 
 def test_dropout_loses_its_share_and_always_leaves_min_clients():
     experiment = Experiment.pick({"client_dropout": 0.3})
-    assert 6800 < len(survivors(list(range(10_000)), 1, experiment)) < 7200
-    assert {len(survivors([1, 2, 3], number, experiment)) for number in range(100)} == {2, 3}
+    assert 6800 < len(apply_dropout(list(range(10_000)), 1, experiment)) < 7200
+    assert {len(apply_dropout([1, 2, 3], number, experiment)) for number in range(100)} == {2, 3}
 
 
 @pytest.mark.parametrize(

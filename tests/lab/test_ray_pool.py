@@ -121,7 +121,6 @@ def test_the_wrong_kind_of_address_is_told_the_right_ones(ray):
 async def test_no_path_of_one_system_is_sent_to_the_nodes(ray, machine, monkeypatch):
     setup = WorkerSetup.of(Experiment.pick({"dataset": "digits", "init": "first.pt"}), machine)
     material = setup.material()
-    setup = replace(setup, dataset=replace(setup.dataset, root=Path("photos")))
     material = replace(material, source=replace(material.source, dataset=setup.dataset))
     monkeypatch.setattr(WorkerSetup, "material", lambda self: material)
 

@@ -12,10 +12,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedloom.client.home import Lodging
+from fedloom.client.runner import ClientRunner
+from fedloom.client.state import RunStateDir
 from fedloom.client.transport import dial
 from fedloom.client.transport.join import join
-from fedloom.client.transport.worker import Worker
 from fedloom.common import wire
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.invite import Address, Invite, InviteCode
@@ -171,7 +171,9 @@ async def give_up_on(invite):
         ConnectionSettings(reconnect_timeout=1.5),
     )
     with pytest.raises(FedloomError, match=r"Giving up after 1.5 s") as caught:
-        await join(*settings, Worker(MachineSettings(), print, Lodging(Path()), said.append))
+        await join(
+            *settings, ClientRunner(MachineSettings(), print, RunStateDir(Path()), said.append)
+        )
     [line] = said  # once, however often it dials
     assert "Trying again for up to 1.5 s" in line
     return str(caught.value)
@@ -200,7 +202,7 @@ async def test_a_staying_client_follows_the_invite_file_to_the_next_run(secure, 
     file = tmp_path / "invite.txt"
     async with secure("first", sizes=(20,), invite_file=file) as first:
         said = []
-        worker = Worker(MachineSettings(), first.load, Lodging(tmp_path), said.append)
+        worker = ClientRunner(MachineSettings(), first.load, RunStateDir(tmp_path), said.append)
         settings = (
             ServerAddressSettings(),
             AccessSettings(invite_file=file),

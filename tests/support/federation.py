@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedloom.client.home import Home
+from fedloom.client.handler import RequestHandler
 from fedloom.client.privacy.secure_aggregation import SecureAggregationClient
+from fedloom.client.runner import ClientOptions, ClientRunner
 from fedloom.client.setup import make_workload, trainer_class
+from fedloom.client.state import StateDir
 from fedloom.client.transport.join import join
-from fedloom.client.transport.worker import Wishes, Worker
-from fedloom.client.workload import Workload
 from fedloom.common import wire
 from fedloom.common.data.shard import Batch, Shard
 from fedloom.common.errors import Abandoned
@@ -148,7 +148,7 @@ class Federation:
         trainer = trainer_class(task, experiment)(task, experiment, self.strategy, CPU)
         shard, federation = welcome.shard, self
 
-        class Watched(Workload):
+        class Watched(RequestHandler):
             def answer(self, request, *rest):
                 if federation.deaths.get(shard) == kind_of(request):
                     del federation.deaths[shard]
@@ -167,12 +167,12 @@ class Federation:
     def client(self, invite=None, **settings):
         disk = settings.get("state_dir", self.state_dir)
         machine = MachineSettings(device="cpu", cache_dir=disk.with_name(f"{disk.name}-cache"))
-        worker = Worker(
+        worker = ClientRunner(
             machine,
             self.load,
-            Home(disk, ClientFiles()),
+            StateDir(disk, ClientFiles()),
             self.said.append,
-            wishes=Wishes(terms=PrivacyTerms.pick(settings)),
+            wishes=ClientOptions(terms=PrivacyTerms.pick(settings)),
         )
         target = ServerAddressSettings(invite=invite or self.invite.spell())
         task = self._spawn(

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from ...errors import Refused
-from ...federation import HEADER_BYTES, VECTOR, read_vector
 from ...messages import Masking
 from ...strategies.fedavg import Vectors
-from ..checks import Bounds, checked_delta, fixed_point
+from ..checks import HEADER_BYTES, VECTOR, Bounds, checked_delta, fixed_point, read_vector
 from ..client_round import Trained, Turn
 from ..layout import attach_extras
 from ..weights import Weights, checksum

@@ -64,6 +64,3 @@ async def _serve(run: Run, settings: DashboardSettings) -> None:
         cause = getattr(error, "strerror", None) or repr(error)
         text = f"There is no dashboard ({cause}). Training goes on."
         run.events.say("warning", text, about="dashboard", cause=cause)
-
-
-from . import with_dashboard as shown  # noqa  # shim

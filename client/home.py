@@ -1,2 +1,0 @@
-from .state import StateDir as Home  # noqa  # shim
-from .state import RunStateDir as Lodging  # noqa  # shim

@@ -1,1 +1,0 @@
-from .state_encoding import ClientState as Memory  # noqa  # shim

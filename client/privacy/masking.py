@@ -1,1 +1,0 @@
-from .secure_aggregation import SecureAggregationClient as Masker  # noqa  # shim

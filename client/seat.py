@@ -1,1 +1,0 @@
-from .client import Client as Seat  # noqa  # shim

@@ -1,1 +1,0 @@
-from .base_cache import BaseModelCache as Shelf  # noqa  # shim

@@ -1,1 +1,0 @@
-from .dial import fetch_health, fetch_snapshot  # noqa  # shim

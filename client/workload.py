@@ -1,2 +1,0 @@
-from .handler import RequestHandler as Workload  # noqa  # shim
-from .handler import HandlerOutput as Answer  # noqa  # shim

@@ -1,1 +1,0 @@
-from .image_folders import find_images as images_in  # noqa  # shim

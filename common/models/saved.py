@@ -1,1 +1,0 @@
-from .initial_weights import load_initial_weights as load_saved  # noqa  # shim

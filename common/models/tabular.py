@@ -1,1 +1,0 @@
-from .builtin import table_model as table_model  # noqa  # shim

@@ -1,1 +1,0 @@
-from .feature_cache import feature_shard as FeatureShard  # noqa  # shim

@@ -1,1 +1,0 @@
-from .mechanisms import Privacy as Disclosure  # noqa  # shim

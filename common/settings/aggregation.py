@@ -1,1 +1,0 @@
-from .methods import ROBUST_AGGREGATORS as ROBUST  # noqa  # shim

@@ -1,1 +1,0 @@
-from .methods import COLLUDING_ATTACKS as COLLUDING  # noqa  # shim

@@ -1,1 +1,0 @@
-from . import AdvertiseSettings as Inviting  # noqa  # shim

@@ -1,1 +1,0 @@
-from .user_code import UserCode as OwnCode  # noqa  # shim

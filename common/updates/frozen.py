@@ -1,1 +1,0 @@
-from .weights import Frozen, as_base, base_name  # noqa  # shim

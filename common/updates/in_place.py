@@ -1,1 +1,0 @@
-from .zero_copy import TYPES, Encoded, views_of  # noqa  # shim

@@ -1,1 +1,0 @@
-from .client_round import Trained, Turn  # noqa  # shim

@@ -1,1 +1,0 @@
-from .preflight import preflight_all as try_all  # noqa  # shim

@@ -1,1 +1,0 @@
-from ...common.events import Event, Events  # noqa  # shim

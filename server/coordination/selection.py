@@ -1,1 +1,0 @@
-from .schedule import PowerOfChoice  # noqa  # shim

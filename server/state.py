@@ -1,1 +1,0 @@
-from ..common.job import Counted, GlobalState, Row  # noqa  # shim

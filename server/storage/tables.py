@@ -1,1 +1,0 @@
-from .result_files import partition_csv  # noqa  # shim

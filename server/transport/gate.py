@@ -1,1 +1,0 @@
-from .authentication import AuthInterceptor as Gate  # noqa  # shim

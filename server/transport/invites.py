@@ -1,1 +1,0 @@
-from .authentication import InviteFile as Invites  # noqa  # shim
