@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .common.device import RNG_LOCK, preserve_rng_state
-from .common.errors import Abandoned
+from .common.errors import WorkCancelled
 
 
 @contextmanager
@@ -57,7 +57,7 @@ class CallingThread:
         self._calls.put(call_function)
         while not wait([result], 0.2).done:
             if self._is_interrupted:
-                raise Abandoned
+                raise WorkCancelled
         return result.result()
 
     def run(self, coroutine: Coroutine[Any, Any, None]) -> None:

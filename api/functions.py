@@ -18,7 +18,7 @@ from .client.state import StateDir
 from .client.transport import join as joining
 from .common.data.source import as_test_shard, content_key
 from .common.data.user_data import Collate
-from .common.errors import FedloomError, InputError, NeverCounted
+from .common.errors import FedloomError, InputError, NeverCountedError
 from .common.events import Event
 from .common.files import user_path
 from .common.settings import (
@@ -49,7 +49,7 @@ from .lab.inference.load import personal_weights
 from .lab.run_setup import PreparedRun, prepare_run
 from .lab.simulation.virtual_clients import simulation_limits
 from .lab.simulation.workers import open_pool_for_code
-from .lab.studies.baseline import simulate_or_centralise
+from .lab.studies.baseline import run_simulation
 from .server.coordination.event_summary import describe_never_counted
 from .server.monitoring import status
 from .server.monitoring.dashboard import with_dashboard
@@ -152,7 +152,7 @@ def simulate(
             _report_events(run, prepared.data.notes, verbose),
         ):
             pool, setup = opened
-            thread.run(simulate_or_centralise(run, pool, setup))
+            thread.run(run_simulation(run, pool, setup))
         return _result(run)
 
 
@@ -265,7 +265,7 @@ def join(
                 ServerAddressSettings.pick(values), AccessSettings.pick(values), connection, worker
             )
             CallingThread().run(joined)
-        except NeverCounted as error:
+        except NeverCountedError as error:
             worker.warn(str(error))
             never_counted = {connection.name or "this client": str(error)}
         finally:

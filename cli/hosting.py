@@ -14,7 +14,7 @@ from . import terminal
 
 if TYPE_CHECKING:
     from ..server.run import Run
-    from ..server.transport.listener import Door
+    from ..server.transport.listener import Endpoints
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def open_run(
         yield run
 
 
-def say_how_to_join(endpoints: "Door", access: AccessSettings, experiment: Experiment) -> None:
+def say_how_to_join(endpoints: "Endpoints", access: AccessSettings, experiment: Experiment) -> None:
     """Print the command with which a client joins the run.
 
     The command holds the invite, which is a secret. So it is printed directly, and not as an event

@@ -20,7 +20,7 @@ from . import server, terminal
 
 if TYPE_CHECKING:
     from ..server.run import Run
-    from ..server.transport.listener import Door
+    from ..server.transport.listener import Endpoints
 
 GROUPS = [*server.GROUPS, ProcessSettings]
 MAX_CLIENT_PROCESSES = 256
@@ -59,7 +59,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         if run.task.is_custom:
             _preflight_all_shards(run, machine)
 
-        def connect_clients(endpoints: "Door") -> None:
+        def connect_clients(endpoints: "Endpoints") -> None:
             if run.finished:
                 return
             pids = " ".join(str(process.pid) for process in clients.processes)

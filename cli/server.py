@@ -15,7 +15,7 @@ from . import terminal
 from .progress import has_keyboard, start_on_enter
 
 if TYPE_CHECKING:
-    from ..server.transport.listener import Door
+    from ..server.transport.listener import Endpoints
 
 GROUPS = SERVER_GROUPS
 
@@ -34,7 +34,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     values = resolve_settings(values, deals=False)
     with open_run(values, ServerLimits.pick(values), keep_leases=True) as run:
 
-        def announce(endpoints: "Door") -> None:
+        def announce(endpoints: "Endpoints") -> None:
             if not run.finished:
                 say_how_to_join(endpoints, access, run.experiment)
                 if has_keyboard():

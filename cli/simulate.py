@@ -19,7 +19,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.tasks.run_settings import resolve_settings
     from ..lab.simulation.virtual_clients import simulation_limits
     from ..lab.simulation.workers import open_pool_for_command
-    from ..lab.studies.baseline import simulate_or_centralise
+    from ..lab.studies.baseline import run_simulation
     from .hosting import open_run
     from .progress import run_with_progress
 
@@ -31,4 +31,4 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         open_pool_for_command(WorkerSettings.pick(values), experiment, machine) as (pool, setup),
         open_run(values, simulation_limits(UpdateLimits.pick(values))) as run,
     ):
-        run_with_progress(run, simulate_or_centralise(run, pool, setup), with_clients=False)
+        run_with_progress(run, run_simulation(run, pool, setup), with_clients=False)

@@ -20,7 +20,7 @@ import torch
 from ..common import seeds
 from ..common.data.shard import OnStep, Shard
 from ..common.device import seeded
-from ..common.errors import BudgetSpent, FedloomError, InputError, Refused
+from ..common.errors import ClientBudgetExhausted, FedloomError, InputError, ReplyRefused
 from ..common.messages import (
     INITIAL_PREFIX,
     CompareRequest,
@@ -40,7 +40,7 @@ from ..common.privacy.mechanisms import Privacy
 from ..common.statistics import find_statistic
 from ..common.tasks.data import ClientData
 from ..common.updates.checks import VECTOR
-from ..common.updates.client_round import Trained, Turn
+from ..common.updates.client_round import ClientRound, TrainingResult
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.transforms import Transform
 from ..common.updates.weights import Weights
@@ -108,9 +108,9 @@ class RequestHandler:
         try:
             with self.trainer.task.rng_lock():
                 output = self._dispatch(request, state, on_step)
-        except (BudgetSpent, InputError):
+        except (ClientBudgetExhausted, InputError):
             raise
-        except Refused as refusal:
+        except ReplyRefused as refusal:
             output = HandlerOutput(Reply(Failure(str(refusal), refusal.fault)))
         except FedloomError as error:
             output = HandlerOutput(Reply(Failure(str(error))))
@@ -163,13 +163,15 @@ class RequestHandler:
         )
         return HandlerOutput(Reply(response), upload, new_state)
 
-    def _start_round(self, request: Request, work: TrainRequest, state: bytes | None) -> Turn:
+    def _start_round(
+        self, request: Request, work: TrainRequest, state: bytes | None
+    ) -> ClientRound:
         """Restore the state from the client's last round, and return this round's inputs."""
         for transform in self.transforms:  # A transform may refuse the request before any training.
             transform.admit(work)
         previous = ClientState.decode(state or b"")
         self.trainer.model.attributes.restore(previous.attributes)
-        return Turn(
+        return ClientRound(
             request=work,
             key=self.key if self.privacy.seeds_from_data else self.data.index,
             weight=self.weight,
@@ -182,7 +184,7 @@ class RequestHandler:
             personal=previous.personal,
         )
 
-    def _apply_transforms(self, trained: Trained, turn: Turn) -> Trained:
+    def _apply_transforms(self, trained: TrainingResult, turn: ClientRound) -> TrainingResult:
         """Pass the update through each transform in order, and return the changed weights."""
         if not self.transforms:  # old + (new - old) may differ from new in the last bit.
             return trained
@@ -192,7 +194,9 @@ class RequestHandler:
             delta = transform.apply(delta, turn)
         return replace(trained, new=layout.add(trained.old, delta))
 
-    def _encode_state(self, trained: Trained, turn: Turn, codec_state: Weights) -> bytes:
+    def _encode_state(
+        self, trained: TrainingResult, turn: ClientRound, codec_state: Weights
+    ) -> bytes:
         """Return the state that the client needs in its next round, or b"" if it keeps none."""
         state = ClientState(
             strategy=trained.state,
@@ -242,7 +246,7 @@ class RequestHandler:
     ) -> EvaluateResponse:
         """Score the global model on the client's holdout."""
         if not self.privacy.sends_metrics:
-            raise Refused("it sends no scores under dp or secure aggregation")
+            raise ReplyRefused("it sends no scores under dp or secure aggregation")
         self.load_for_scoring(model, state)
         holdout = self.data.holdout
         if not holdout:
@@ -280,7 +284,7 @@ class RequestHandler:
     def _compute_statistic(self, request: Request, work: StatisticRequest) -> HandlerOutput:
         """Compute a statistic of the client's training data, for the server to add up."""
         if not self.privacy.sends_sums:
-            raise Refused("it sends no sums without noise under dp")
+            raise ReplyRefused("it sends no sums without noise under dp")
         values = find_statistic(work).compute(self.data.shard)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
         if self.privacy.masks_uploads:

@@ -15,9 +15,9 @@ from ..common.errors import FedloomError
 from ..common.messages import GlobalModel
 from ..common.strategies.fedavg import Vectors
 from ..common.train_modes import TrainModeSnapshot
-from ..common.updates.layout import Layout, detach_extras
+from ..common.updates.layout import UpdateLayout, detach_extras
 from ..common.updates.weights import (
-    Frozen,
+    FrozenTensors,
     Weights,
     as_base,
     base_name,
@@ -47,23 +47,23 @@ class LocalModel:
         self, module: nn.Module, device: torch.device, personal: str | None = None
     ) -> None:
         self.module = move_model(module, device)
-        self.layout = Layout.of(module, personal)
+        self.layout = UpdateLayout.of(module, personal)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.attributes = ModelAttributes(module, device)
         self._train_modes = TrainModeSnapshot(module)
         # The server holds these values, and each client's personal tensors start from them.
         self._initial_personal = self.personal()
-        self._frozen: Frozen | None = None
+        self._frozen: FrozenTensors | None = None
         self._frozen_marks = self._sample_frozen()
         self._verify_once: GlobalModel | None = None  # A model that several virtual clients load.
         self._verified_checksum = ""
 
     @property
-    def frozen(self) -> Frozen:
+    def frozen(self) -> FrozenTensors:
         """Return the names and checksum of the frozen tensors, hashing them only after a change."""
         marks = self._sample_frozen()
         if self._frozen is None or marks != self._frozen_marks:
-            self._frozen = Frozen.of(self.frozen_tensors(), self.layout.frozen)
+            self._frozen = FrozenTensors.of(self.frozen_tensors(), self.layout.frozen)
             self._frozen_marks = marks
         return self._frozen
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ..common.data.catalog import OnProgress
-from ..common.errors import Abandoned, FedloomError, InputError
+from ..common.errors import FedloomError, InputError, WorkCancelled
 from ..common.messages import EvaluateRequest, GlobalModel, Ready, Request, TrainRequest, Welcome
 from ..common.settings import ClientFiles, MachineSettings, PrivacyTerms
 from .state import RunStateDir
@@ -47,9 +47,11 @@ def make_loader(
     def load(
         welcome: Welcome, machine: MachineSettings, sent: bytes | None, on_progress: OnProgress
     ) -> "RequestHandler | SchemaHandler":
-        from .setup import load_workload
+        from .setup import load_request_handler
 
-        return load_workload(welcome, machine, sent, on_progress, files, terms, code, test_data)
+        return load_request_handler(
+            welcome, machine, sent, on_progress, files, terms, code, test_data
+        )
 
     return load
 
@@ -113,9 +115,9 @@ class WorkProgress:
         self.done = done
 
     def advance(self, done: float) -> None:
-        """Record one step, or raise `Abandoned` to stop the work if it has been cancelled."""
+        """Record one step, or raise `WorkCancelled` to stop the work if it has been cancelled."""
         if self.cancelled:
-            raise Abandoned
+            raise WorkCancelled
         self.record(done)
 
 

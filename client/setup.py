@@ -13,7 +13,7 @@ from ..common.data.catalog import OnProgress
 from ..common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ..common.data.shard import Shard
 from ..common.device import choose_device, seeded
-from ..common.errors import Refused, Unfit
+from ..common.errors import PreflightError, ReplyRefused
 from ..common.messages import Welcome
 from ..common.models.user_models import find_logits
 from ..common.settings import (
@@ -40,7 +40,7 @@ from .task_setup import build_client_task
 from .trainer import CustomFitTrainer, Trainer
 
 
-def load_workload(
+def load_request_handler(
     welcome: Welcome,
     machine: MachineSettings,
     shared: bytes | None,
@@ -95,10 +95,10 @@ def load_workload(
     data = task.load_client_data(request)
     if difference := numbering_conflict(welcome.numbering, data.numbering):
         cause = "it numbers its classes otherwise"
-        raise Unfit(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)
+        raise PreflightError(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)
     if needs_preflight(task) and not welcome.is_over:
         run_preflight(build_trainer(task, machine), data.shard, data.holdout, data.test)
-    return make_workload(trainer, data, SecureAggregationClient(), ledger, on_progress)
+    return build_request_handler(trainer, data, SecureAggregationClient(), ledger, on_progress)
 
 
 def build_trainer(task: Task, machine: MachineSettings) -> Trainer:
@@ -114,7 +114,7 @@ def trainer_class(task: Task, experiment: Experiment) -> type[Trainer]:
     return private_trainer_class(experiment) or default
 
 
-def make_workload(
+def build_request_handler(
     trainer: Trainer,
     data: ClientData,
     masker: SecureAggregationClient,
@@ -179,7 +179,7 @@ def _count_classes(trainer: Trainer, shard: Shard) -> int:
     classes = trainer.task.spec.class_names
     if classes or not shard:
         return len(classes)
-    with suppress(Refused), seeded(0, trainer.device):
+    with suppress(ReplyRefused), seeded(0, trainer.device):
         batch = next(shard.batches(2, trainer.device))
         logits = find_logits(forward(trainer.model.module.eval(), batch.content).outputs)
         return logits.shape[1] if logits is not None and logits.ndim > 1 else 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..common import seeds
 from ..common.data.shard import Batch, OnStep, Shard
 from ..common.device import autocast_for, move_model, seed_everything
-from ..common.errors import InputError, Refused
+from ..common.errors import InputError, ReplyRefused
 from ..common.messages import GlobalModel
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Correction, FedAvg, LocalRound
@@ -19,7 +19,8 @@ from ..common.tasks.metrics import WeightedMeans, returned_metrics
 from ..common.tasks.optimizers import Optimizer
 from ..common.tasks.task import Task
 from ..common.updates.checks import checked_penalty, checked_vectors
-from ..common.updates.client_round import Trained, Turn
+from ..common.updates.client_round import ClientRound
+from ..common.updates.client_round import TrainingResult as Trained
 from .model import LocalModel, ModelCopies
 
 CorrectionHook = Callable[[LocalRound], Correction | None]
@@ -40,7 +41,9 @@ class Trainer:
         self.objective = Objective(task.loss).on(device)
         self._copies = ModelCopies(self.model, self._new_model)
 
-    def train(self, turn: Turn, global_model: GlobalModel, data: Shard, on_step: OnStep) -> Trained:
+    def train(
+        self, turn: ClientRound, global_model: GlobalModel, data: Shard, on_step: OnStep
+    ) -> Trained:
         """Train the global model on `data` for one round, and return its weights before and after.
 
         The request handler encodes the result, and the server takes the difference.
@@ -91,7 +94,7 @@ class Trainer:
         extras, state = (checked_vectors(v, "finish") for v in strategy.finish(local, delta))
         return Trained(old, new, extras, state, metrics, personal)
 
-    def train_shared(self, local: LocalRound, data: Shard, turn: Turn) -> TrainingResult:
+    def train_shared(self, local: LocalRound, data: Shard, turn: ClientRound) -> TrainingResult:
         """Train the model whose update is uploaded to the server."""
         return self.train_locally(local, data, turn.key, self.strategy.correction)
 
@@ -180,7 +183,7 @@ class Trainer:
             on_step(steps)
         optimizer.zero_grad()  # This frees the gradients, which are as large as the model.
         if not steps:
-            raise Refused("it has no batch that the model can train on")
+            raise ReplyRefused("it has no batch that the model can train on")
         return means.training_result(), steps
 
     def corrector(self, correction: Correction | None) -> Callable[[], None]:

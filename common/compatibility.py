@@ -20,13 +20,13 @@ from .settings import PRIVATE, Experiment
 from .settings.config import GROUP_OF_SETTING
 from .settings.data import IMAGE_SETTINGS
 from .settings.validation import validate_experiment, validate_runtime
-from .traits import Part, Trait, refuse_conflicts
+from .traits import PartTraits, Trait, refuse_conflicts
 
 if TYPE_CHECKING:
     from .strategies.fedavg import FedAvg
-    from .updates.layout import Layout
+    from .updates.layout import UpdateLayout
 
-REAL_NETWORK = Part(
+REAL_NETWORK = PartTraits(
     "real clients",
     forbids={
         Trait.SIMULATION_ONLY: (
@@ -38,7 +38,7 @@ REAL_NETWORK = Part(
 
 
 def check_settings(
-    values: Mapping[str, Any], accepted: Collection[str] = (), parts: Iterable[Part] = ()
+    values: Mapping[str, Any], accepted: Collection[str] = (), parts: Iterable[PartTraits] = ()
 ) -> None:
     """Raise an InputError if the settings cannot work together. No data or user code is loaded.
 
@@ -70,7 +70,7 @@ def check_settings(
 def check_parts(
     experiment: Experiment,
     strategy: "FedAvg",
-    parts: Iterable[Part] = (),
+    parts: Iterable[PartTraits] = (),
     *,
     on_client: bool = False,
 ) -> None:
@@ -88,10 +88,12 @@ def check_parts(
     refuse_conflicts(all_parts)
 
 
-def model_parts(layout: "Layout") -> list[Part]:
+def model_parts(layout: "UpdateLayout") -> list[PartTraits]:
     """Return the declarations that follow from the tensors of a model that has been built."""
     if buffer := next(layout.only("buffer"), None):
-        return [Part(f"The model, with its buffer {buffer.name},", traits={Trait.UPLOADS_BUFFERS})]
+        return [
+            PartTraits(f"The model, with its buffer {buffer.name},", traits={Trait.UPLOADS_BUFFERS})
+        ]
     return []
 
 
@@ -106,7 +108,7 @@ def unused_settings(experiment: Experiment) -> set[str]:
     return {name for part in parts for name in (*part.ignores, *part.tolerates)}
 
 
-def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[Part]) -> None:
+def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[PartTraits]) -> None:
     """Refuse a setting that differs from its default although nothing in the run reads it."""
     for part in parts:
         for name, reason in part.ignores.items():
@@ -117,7 +119,7 @@ def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[Part]) -
 
 def _experiment_parts(
     experiment: Experiment, strategy_class: "type[FedAvg] | None" = None
-) -> Iterator[Part]:
+) -> Iterator[PartTraits]:
     """Yield the parts that follow from the settings that both the server and its clients have."""
     # These import torch, for which `fedloom --help` and a client that is connecting must not wait.
     from .strategies import strategy_parts
@@ -133,30 +135,32 @@ def _experiment_parts(
     if compress != "none" and getattr(
         find_part(codecs.__name__, compress, Codec), "feedback", False
     ):
-        yield Part(f"compress {compress}, with error feedback,", traits={Trait.KEEPS_CLIENT_STATE})
+        yield PartTraits(
+            f"compress {compress}, with error feedback,", traits={Trait.KEEPS_CLIENT_STATE}
+        )
 
 
-def _data_kind_part(experiment: Experiment) -> Part:
+def _data_kind_part(experiment: Experiment) -> PartTraits:
     """Return the declaration that a table reads no image settings, or the other way round."""
     if experiment.is_table or experiment.files.schema:
         names = (*IMAGE_SETTINGS, "recipe", "activation", "recalibration_samples", "share_data")
         reasons = {
             name: f"{name} is for images, and not for a table. Leave it out." for name in names
         }
-        return Part("a table", ignores=reasons)
+        return PartTraits("a table", ignores=reasons)
     reasons = {
         name: f"{name} is for a table. Name the column to predict with --target."
         for name in ("text", "site_column", "ignore", "categorical", "columns")
     }
-    return Part("data that is not a table", ignores=reasons)
+    return PartTraits("data that is not a table", ignores=reasons)
 
 
-def _server_parts(experiment: Experiment) -> Iterator[Part]:
+def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
     """Yield the parts about scoring, which depend on settings that only the server has."""
     compare_alone = experiment.schedule.compare_alone
     if not (compare_alone or experiment.mode.centralised):
         reason = "personal models are always shown beside training alone. Add --compare-alone."
-        yield Part("compare_alone off", forbids={Trait.PERSONAL_MODELS: reason})
+        yield PartTraits("compare_alone off", forbids={Trait.PERSONAL_MODELS: reason})
 
     # In these runs a holdout is useful even if its scores must stay on the clients.
     sites_keep_scores = (
@@ -166,11 +170,11 @@ def _server_parts(experiment: Experiment) -> Iterator[Part]:
         or experiment.files.schema
     )
     if experiment.data.holdout and not sites_keep_scores:
-        yield Part("holdout", traits={Trait.UPLOADS_SCORES})
+        yield PartTraits("holdout", traits={Trait.UPLOADS_SCORES})
 
     if experiment.strategy.personal and not experiment.hears_scores:
         reason = (
             "the server has no whole model to score on a test set, and under dp or "
             "secure_aggregation the clients withhold their own scores. Leave out patience."
         )
-        yield Part("personal", forbids={Trait.NEEDS_SCORES: reason})
+        yield PartTraits("personal", forbids={Trait.NEEDS_SCORES: reason})

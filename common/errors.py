@@ -20,7 +20,7 @@ class InputError(FedloomError):
     exit_status = 2
 
 
-class Refused(Exception):
+class ReplyRefused(Exception):
     """One client's reply cannot be used. The message gives the cause, and quotes no data."""
 
     def __init__(self, cause: str, fault: str = "invalid") -> None:
@@ -29,7 +29,7 @@ class Refused(Exception):
         self.fault = fault
 
 
-class Unfit(InputError):
+class PreflightError(InputError):
     """A client's data or code has failed the check that runs before the first round.
 
     The message may quote the client's data. `cause` does not, and so can be sent to the server.
@@ -41,13 +41,13 @@ class Unfit(InputError):
         self.of_a_row = of_a_row
 
 
-class NeverCounted(FedloomError):
+class NeverCountedError(FedloomError):
     """The run has finished, and the server refused every update from this client."""
 
 
-class BudgetSpent(Exception):
+class ClientBudgetExhausted(Exception):
     """A client has used up its own privacy budget. The message says how much it has spent."""
 
 
-class Abandoned(BaseException):
+class WorkCancelled(BaseException):
     """Raised inside work whose result is no longer wanted. `except Exception` does not catch it."""

@@ -19,7 +19,7 @@ class Event:
     time: float = field(default_factory=time.time, compare=False)  # 0 if privacy hides it.
 
 
-class Events:
+class EventBus:
     """A stream that passes each event of a run to its listeners."""
 
     def __init__(self, redact: Callable[[Event], Event | None] = lambda event: event) -> None:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from .messages import GlobalModel, Reply, Request, Result, VectorResponse, Work
 from .updates.checks import HEADER_BYTES, VECTOR, read_vector
-from .updates.layout import Layout
-from .updates.weights import Frozen, Weights
+from .updates.layout import UpdateLayout
+from .updates.weights import FrozenTensors, Weights
 
 MissReason = Literal["left", "refused", "late"]
 R = TypeVar("R", bound=Result)
 
 
-class SumLost(Exception):
+class UnrecoverableSum(Exception):
     """The clients have answered, but their sum cannot be recovered. The message says why."""
 
     def __init__(self, cause: str, asked: int) -> None:
@@ -30,7 +30,7 @@ class SumLost(Exception):
 
 
 @dataclass
-class Replies:
+class QueryReplies:
     """The outcome of one query: the accepted replies, and why the other clients are missing."""
 
     accepted: dict[int, Reply] = field(default_factory=dict)  # By shard, as are the missing.
@@ -50,7 +50,7 @@ class PartialSum:
     totals: dict[str, Tensor] = field(default_factory=dict)  # Integer tensors, by name.
     scalars: dict[str, Fraction] = field(default_factory=dict)  # Exact numbers, by name.
     weight: int = 0  # The number of samples behind the answers.
-    replies: Replies = field(default_factory=Replies)
+    replies: QueryReplies = field(default_factory=QueryReplies)
 
     def add_scalar(self, name: str, value: float | Fraction) -> None:
         """Add a number to the scalar of this name, without rounding."""
@@ -67,7 +67,7 @@ class PartialSum:
         self.weight += other.weight
 
 
-class Accumulator(Protocol):
+class UploadAccumulator(Protocol):
     """The receiver of a query's uploads, which checks each one and adds it to a total."""
 
     @property
@@ -82,10 +82,12 @@ class Accumulator(Protocol):
         """Add one client's upload, or raise Refused and leave the total as it was."""
 
 
-class Broadcast:
+class ModelBroadcast:
     """The global model to send with a query. Each client gets only the tensors that it lacks."""
 
-    def __init__(self, layout: Layout, frozen: Frozen, weights: Weights, extras: Weights) -> None:
+    def __init__(
+        self, layout: UpdateLayout, frozen: FrozenTensors, weights: Weights, extras: Weights
+    ) -> None:
         """`extras` are further tensors to send, whose names begin with a dot."""
         self.frozen = frozen
         self._layout = layout
@@ -118,8 +120,8 @@ class Query:
     result_type: type
     # Returns the reason to refuse a shard's reply, if any. It runs before the upload is read.
     check: Callable[[int, Reply], str | None] = lambda shard, reply: None
-    accumulator: Accumulator | None = None  # Without one, a reply must have no upload.
-    broadcast: Broadcast | None = None
+    accumulator: UploadAccumulator | None = None  # Without one, a reply must have no upload.
+    broadcast: ModelBroadcast | None = None
     round: int = 0
     min_replies: int = 1  # A masked sum over fewer clients is not unmasked.
     timeout_rounds: int = 1  # How many times `round_timeout` the clients may take.
@@ -158,7 +160,7 @@ class Federation(Protocol):
         The server may never see a single upload: they can be masked, or added on workers.
         """
 
-    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+    async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
         """Ask these clients, and receive each one's reply and upload on the server."""
 
 

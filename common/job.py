@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .events import Events
+from .events import EventBus
 from .federation import Federation
 from .messages import Request, Work
 from .updates.weights import Weights
@@ -16,7 +16,7 @@ from .updates.weights import Weights
 Row = dict[str, Any]  # One round's metrics, by the names of their columns in metrics.csv.
 
 
-class Counted(NamedTuple):
+class LastAcceptedUpdate(NamedTuple):
     """The exchange and round in which a client's update last went into the global model."""
 
     exchange: str
@@ -31,7 +31,7 @@ class GlobalState:
     weights: Weights  # Empty until the run has a model.
     strategy: Weights = field(default_factory=dict)  # The strategy's state on the server.
     # By shard. This tells a client which version of its own state to continue from.
-    counted: dict[int, Counted] = field(default_factory=dict)
+    counted: dict[int, LastAcceptedUpdate] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)  # The schedule's state, as JSON values.
     # By round: older global models, from which clients in buffered rounds are still training.
     earlier: dict[int, Weights] = field(default_factory=dict)
@@ -64,5 +64,5 @@ class Job(ABC):
         """Do the next step and return the new state. A crash makes the step run again."""
 
     @abstractmethod
-    async def report(self, state: RunState, events: Events) -> None:
+    async def report(self, state: RunState, events: EventBus) -> None:
         """Announce the result of the last step, which is now in the checkpoint."""

@@ -75,7 +75,7 @@ class Ready:
     # The number of training samples. With private data under central or local DP, it is 1.
     samples: int = 0
     partition_hash: str = ""
-    tensors: dict[str, str] = field(default_factory=dict)  # The model's `Layout.signature`.
+    tensors: dict[str, str] = field(default_factory=dict)  # The model's `UpdateLayout.signature`.
     frozen_sha256: str = ""  # The checksum of the frozen tensors that the client has.
     # With private data: a random name for that data, which survives a restart and differs by run.
     site: str = ""

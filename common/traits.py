@@ -56,7 +56,7 @@ class Trait(Enum):
 
 
 @dataclass(frozen=True)
-class Part:
+class PartTraits:
     """What one part of a run declares about itself, for the compatibility check.
 
     Attributes:
@@ -77,7 +77,7 @@ class Part:
     tolerates: Collection[str] = ()
 
 
-def refuse_conflicts(parts: Iterable[Part]) -> None:
+def refuse_conflicts(parts: Iterable[PartTraits]) -> None:
     """Raise an InputError if one of the parts has a trait that another one forbids."""
     for part, other in permutations(parts, 2):
         for trait, reason in other.forbids.items():

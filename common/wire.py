@@ -116,9 +116,9 @@ _model_payloads: "WeakKeyDictionary[GlobalModel, Payload]" = WeakKeyDictionary()
 
 def encode_tensors(tensors: "Weights") -> Payload:
     """Return tensors as a safetensors payload, which reads their memory without copying it."""
-    from .updates.zero_copy import Encoded
+    from .updates.zero_copy import SafetensorsView
 
-    return Encoded(tensors) if tensors else b""
+    return SafetensorsView(tensors) if tensors else b""
 
 
 def decode_tensors(payload: bytes) -> "Weights":

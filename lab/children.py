@@ -22,7 +22,7 @@ def preload() -> None:
 
 
 @contextmanager
-def sheltered(method: str) -> Iterator[None]:
+def isolated_spawn(method: str) -> Iterator[None]:
     """Make children that are spawned in this block ignore Ctrl-C and skip the main script.
 
     A spawned child imports for seconds before it can set its own signal handlers. It would also run
@@ -38,7 +38,7 @@ def sheltered(method: str) -> Iterator[None]:
         yield
 
 
-def follow_parent(place: int | None = None) -> None:
+def exit_with_parent(place: int | None = None) -> None:
     """Set up a child process to ignore Ctrl-C, and to exit when its parent dies.
 
     `place` is the child's index among those that train, which decides its GPU.

@@ -26,7 +26,7 @@ from ..common.settings import (
     ProcessSettings,
     ServerAddressSettings,
 )
-from .children import follow_parent, preload, sheltered
+from .children import exit_with_parent, isolated_spawn, preload
 
 if TYPE_CHECKING:
     from ..client.handler import HandlerOutput
@@ -55,7 +55,7 @@ class ClientProcesses:
             child_end, parent_end = context.Pipe()
             # It is not a daemon process, which could not start the workers of a user's DataLoader.
             process = context.Process(target=_client_main, args=(child_end, index, machine, files))
-            with sheltered(launch.method):
+            with isolated_spawn(launch.method):
                 process.start()
             child_end.close()
             self.processes.append(process)
@@ -121,7 +121,7 @@ def _client_main(
     pipe: Connection, index: int, machine: MachineSettings, files: ClientFiles
 ) -> None:
     """Run one client process: wait for the invite, take part in the run, and exit."""
-    follow_parent(index)
+    exit_with_parent(index)
     name = f"client-{index + 1}"
     exit_status = 0
     with suppress(EOFError, ConnectionError):  # The parent process has ended.

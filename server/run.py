@@ -7,7 +7,7 @@ simulation attaches them to `Run.driver`. The jobs and their parts are chosen in
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..common.events import Events
+from ..common.events import EventBus
 from ..common.federation import Federation
 from ..common.job import Job, RunState
 from ..common.settings import Experiment
@@ -15,7 +15,7 @@ from ..common.tables.schema import Schema
 from ..common.tasks.data import ServerData
 from ..common.tasks.task import Task
 from ..common.text import pluralize
-from .coordination.driver import Driver
+from .coordination.driver import ClientManager
 from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
 from .evaluation.scores import early_stop_reason
@@ -55,8 +55,8 @@ class Run:
     """One run on the server, new or resumed. `setup.open_run` creates it."""
 
     experiment: Experiment  # The settings that decide the result.
-    driver: Driver
-    events: Events
+    driver: ClientManager
+    events: EventBus
     folder: RunFolder
     disclosure: Redactor
     absentees: EventSummary

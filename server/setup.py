@@ -13,7 +13,7 @@ from torch import nn
 
 from ..common.data.catalog import OnProgress
 from ..common.device import choose_device, worker_thread
-from ..common.events import Events
+from ..common.events import EventBus
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
 from ..common.parts import find_part
@@ -25,17 +25,17 @@ from ..common.strategies.fedavg import FedAvg
 from ..common.tables.schema import Schema
 from ..common.tasks.data import LoadOptions, ServerData
 from ..common.tasks.task import Task
-from ..common.updates.checks import Bounds
+from ..common.updates.checks import UpdateBounds
 from ..common.updates.codecs import build_codec
-from ..common.updates.layout import Layout
+from ..common.updates.layout import UpdateLayout
 from ..common.updates.weights import Weights, as_base, checksum, load_weights, weights_of
 from . import aggregation
-from .aggregation.aggregator import Aggregator, Plan
+from .aggregation.aggregator import Aggregator, RoundInfo
 from .aggregation.collusion import CollusionAttack
 from .aggregation.robust import MeanWithDistances, StrategyAggregator
 from .aggregation.update_metrics import WithUpdateMetrics
 from .coordination.coordinator import Coordinator
-from .coordination.driver import Driver
+from .coordination.driver import ClientManager
 from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
 from .coordination.schedule import PowerOfChoice, Schedule, SelectionSchedule
@@ -83,7 +83,7 @@ def open_run(
 
     with ExitStack() as stack:
         disclosure = Redactor(privacy_of(experiment))
-        events = Events(disclosure.event)
+        events = EventBus(disclosure.event)
         worker = worker_thread(machine)
 
         def before_save(checkpoint: Checkpoint) -> Checkpoint:
@@ -107,7 +107,7 @@ def open_run(
             reserved=checkpoint.leases if keep_leases else None,
             begun=checkpoint.state.round > 0,
         )
-        driver = Driver(coordinator, events, worker, disclosure.wait)
+        driver = ClientManager(coordinator, events, worker, disclosure.wait)
         has_sites = (
             data.clients_report_counts or bool(data.site_names)
         ) and not experiment.mode.centralised
@@ -147,7 +147,7 @@ class _InitialModel:
     """The model that a new run starts from. It is empty while a table has no schema."""
 
     module: nn.Module | None
-    layout: Layout
+    layout: UpdateLayout
     weights: Weights
 
 
@@ -156,9 +156,9 @@ def _initial_model(
 ) -> _InitialModel:
     experiment = task.experiment
     if task.needs_schema:
-        return _InitialModel(None, Layout(), {})
+        return _InitialModel(None, UpdateLayout(), {})
     module = task.initial_model(experiment.schedule.seed)
-    layout = Layout.of(module, experiment.strategy.personal)
+    layout = UpdateLayout.of(module, experiment.strategy.personal)
     layout = layout.with_extras(strategy.extras(layout.parameter_count))
     privacy_of(experiment).check_model(module)
     check_before_training(
@@ -200,7 +200,7 @@ class _Planner:
     limits: ServerLimits
     machine: MachineSettings
     on_progress: OnProgress
-    driver: Driver
+    driver: ClientManager
     folder: RunFolder
     disclosure: Redactor
     absentees: EventSummary
@@ -269,7 +269,7 @@ class _Planner:
         return tuple(jobs)
 
     def _round_components(
-        self, task: Task, layout: Layout, counts: SampleCounts
+        self, task: Task, layout: UpdateLayout, counts: SampleCounts
     ) -> RoundComponents:
         experiment = self.experiment
         max_weight = self.limits.max_weight
@@ -285,7 +285,7 @@ class _Planner:
             aggregator=partial(WithUpdateMetrics, choose_aggregator(experiment, self.strategy)),
             strategy=self.strategy,
             shard_weight=counts.samples.__getitem__,
-            bounds=Bounds(max_weight, math.inf),
+            bounds=UpdateBounds(max_weight, math.inf),
             compute=self.driver.compute,
         )
 
@@ -310,11 +310,13 @@ class _Planner:
         return PretrainedInfo(tuning.base.encode(), tuning.base.sha256, key)
 
 
-def choose_aggregator(experiment: Experiment, strategy: FedAvg) -> Callable[[Plan], Aggregator]:
+def choose_aggregator(
+    experiment: Experiment, strategy: FedAvg
+) -> Callable[[RoundInfo], Aggregator]:
     """Return the constructor of the aggregator that the settings and the strategy call for."""
     name = experiment.aggregation.aggregator
     attack = experiment.attack.attack
-    build: Callable[[Plan], Aggregator] = find_part(aggregation.__name__, name, Aggregator)
+    build: Callable[[RoundInfo], Aggregator] = find_part(aggregation.__name__, name, Aggregator)
     if strategy.overrides("aggregate"):
         build = partial(StrategyAggregator, strategy)
     elif name == "mean" and attack != "none":

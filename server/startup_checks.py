@@ -9,17 +9,17 @@ from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, UpdateLimits
 from ..common.strategies.fedavg import FedAvg
 from ..common.text import pluralize
-from ..common.traits import Part, Trait
-from ..common.updates.layout import Layout
+from ..common.traits import PartTraits, Trait
+from ..common.updates.layout import UpdateLayout
 from .coordination.sampling import participation
 
 BYTES_PER_VALUE = 16  # Each value of a held update, and the copies that an aggregator makes.
 
-WITHOUT_SCORES = Part(
+WITHOUT_SCORES = PartTraits(
     "a run that has no test set and no holdout",
     forbids={Trait.NEEDS_SCORES: "nothing scores the model. Add --test-data or --holdout."},
 )
-WITHOUT_CLASSES = Part(
+WITHOUT_CLASSES = PartTraits(
     "this data", forbids={Trait.NEEDS_CLASS_LABELS: "it has no classes. Choose another attack."}
 )
 
@@ -27,10 +27,10 @@ WITHOUT_CLASSES = Part(
 def check_before_training(
     experiment: Experiment,
     strategy: FedAvg,
-    layout: Layout,
+    layout: UpdateLayout,
     limits: UpdateLimits,
     *,
-    task_parts: Iterable[Part] = (),
+    task_parts: Iterable[PartTraits] = (),
     has_test_set: bool,
     may_have_classes: bool,
 ) -> None:
@@ -55,7 +55,7 @@ def check_before_training(
     _check_memory(experiment, strategy, layout, limits)
 
 
-def _check_model(experiment: Experiment, layout: Layout) -> None:
+def _check_model(experiment: Experiment, layout: UpdateLayout) -> None:
     """Refuse a model that has nothing to train, or whose frozen statistics would be changed."""
     if not layout.parameter_count:
         if layout.personal:
@@ -69,7 +69,7 @@ def _check_model(experiment: Experiment, layout: Layout) -> None:
 
 
 def _check_memory(
-    experiment: Experiment, strategy: FedAvg, layout: Layout, limits: UpdateLimits
+    experiment: Experiment, strategy: FedAvg, layout: UpdateLayout, limits: UpdateLimits
 ) -> None:
     """Refuse a run whose updates would take more of the server's memory than `update_memory`."""
     held = _max_held_updates(experiment, strategy)

@@ -16,7 +16,7 @@ import filelock
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from ...common.errors import BudgetSpent, InputError
+from ...common.errors import ClientBudgetExhausted, InputError
 from ...common.files import read_small_file, write_atomically
 from ...common.messages import TrainRequest
 from ...common.privacy import noise
@@ -31,7 +31,7 @@ from ...common.privacy.accountant import (
 from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PrivacyTerms
 from ...common.settings.privacy import NoiseMultiplier
-from ...common.updates.client_round import Turn
+from ...common.updates.client_round import ClientRound
 from ...common.updates.transforms import GaussianNoise
 
 FORMAT: Literal[2] = 2  # Format 1, which is still read, is the same without `records`.
@@ -169,7 +169,7 @@ class Ledger:
         budget = self._terms.dp_budget
         epsilon = self._accountant.epsilon
         if budget and epsilon(after) > budget:
-            raise BudgetSpent(
+            raise ClientBudgetExhausted(
                 f"Leaving: this client has spent epsilon {epsilon(before):.3g}{scope}, as "
                 f"{self._path} records. One more {work} would make it {epsilon(after):.3g}, past "
                 f"dp_budget {budget:g}, at a dp_budget_delta of {self._accountant.delta:g}."
@@ -222,7 +222,7 @@ class BudgetedGaussianNoise(GaussianNoise):
         super().admit(request)
         self.ledger.check_upload(self.ledger.at_least_floor(request.noise_multiplier))
 
-    def apply(self, delta: Tensor, turn: Turn) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
         """Record the upload in the ledger, and return the update with its noise."""
         noise_multiplier = self.ledger.at_least_floor(turn.request.noise_multiplier)
         self.ledger.spend_upload(noise_multiplier)

@@ -11,7 +11,7 @@ from enum import IntEnum
 from cryptography.exceptions import InvalidTag
 from torch import Tensor
 
-from ...common.errors import Refused
+from ...common.errors import ReplyRefused
 from ...common.messages import (
     KeyRequest,
     Masking,
@@ -63,7 +63,7 @@ class MaskingSecrets:
     def require_enough(self, num_clients: int) -> None:
         """Raise Refused if a sum over this many clients would not hide this client's upload."""
         if num_clients < masks.min_survivors(len(self.peer_keys)):
-            raise Refused(f"{num_clients} clients are too few for secure aggregation")
+            raise ReplyRefused(f"{num_clients} clients are too few for secure aggregation")
 
 
 class SecureAggregationClient:
@@ -84,7 +84,7 @@ class SecureAggregationClient:
                 return self.share_secrets(work)
             case UnmaskRequest():
                 return self.reveal_shares(work)
-        raise Refused("it cannot answer this kind of request")
+        raise ReplyRefused("it cannot answer this kind of request")
 
     def create_keys(self, request: KeyRequest, shard: int) -> PublicKeys:
         """Draw fresh secrets, and return their public keys (stage 1)."""
@@ -96,7 +96,7 @@ class SecureAggregationClient:
         secrets = self._begin_stage(request.round, MaskingStage.SHARES)
         secrets.peer_keys = dict(request.keys)
         if secrets.peer_keys.get(secrets.shard) != secrets.public_keys:
-            raise Refused("the list of public keys does not have its own keys")
+            raise ReplyRefused("the list of public keys does not have its own keys")
         secrets.require_enough(len(secrets.peer_keys))
 
         self_mask_shares = masks.split_secret(secrets.self_seed, secrets.peer_keys)
@@ -113,7 +113,7 @@ class SecureAggregationClient:
         `model_checksum` identifies what the vector was computed from, such as the global model.
         """
         if not masking:
-            raise Refused("the request has no masks, and this run needs them")
+            raise ReplyRefused("the request has no masks, and this run needs them")
         secrets = self._begin_stage(masking.round, MaskingStage.UPLOAD)
         secrets.model_checksum = model_checksum
         try:
@@ -122,7 +122,7 @@ class SecureAggregationClient:
                 for peer, sealed in masking.sealed.items()
             }
         except (KeyError, InvalidTag) as error:
-            raise Refused("it cannot decrypt a peer's shares") from error
+            raise ReplyRefused("it cannot decrypt a peer's shares") from error
         secrets.require_enough(len(secrets.peer_shares))
 
         masks.add_mask(vector, secrets.self_seed, 1)
@@ -135,11 +135,11 @@ class SecureAggregationClient:
         self._secrets = None
         survivors = frozenset(request.survivors)
         if secrets.shard not in survivors or not survivors <= secrets.peer_shares.keys():
-            raise Refused("the survivors are not clients that it has masked with")
+            raise ReplyRefused("the survivors are not clients that it has masked with")
         secrets.require_enough(len(survivors))
         # Training can repeat exactly, and two sums would then differ by single clients' updates.
         if self._unmasked_model == secrets.model_checksum and self._unmasked_survivors != survivors:
-            raise Refused("it has helped to unmask a sum from this model for other survivors")
+            raise ReplyRefused("it has helped to unmask a sum from this model for other survivors")
         self._unmasked_model = secrets.model_checksum
         self._unmasked_survivors = survivors
 
@@ -154,6 +154,6 @@ class SecureAggregationClient:
         """Return the secrets of round `number`, or raise Refused unless `stage` is the next one."""
         secrets = self._secrets
         if not secrets or secrets.round != number or secrets.stage + 1 != stage:
-            raise Refused("it has missed a stage of secure aggregation, or done this one")
+            raise ReplyRefused("it has missed a stage of secure aggregation, or done this one")
         secrets.stage = stage
         return secrets

@@ -17,7 +17,7 @@ import grpc
 from ...common import wire
 from ...common.data.catalog import DATASETS
 from ...common.data.image_cache import has_local_copy
-from ...common.errors import FedloomError, InputError, Unfit
+from ...common.errors import FedloomError, InputError, PreflightError
 from ...common.messages import (
     CompareRequest,
     EvaluateResponse,
@@ -35,7 +35,7 @@ from ...proto import federation_pb2 as pb
 from ..base_cache import BaseModelCache
 from ..privacy.terms import check_request, check_run
 from ..runner import ClientRunner, ReceivedModel, WorkProgress
-from .dial import Unavailable
+from .dial import ServerUnavailable
 
 if TYPE_CHECKING:
     from ..handler import HandlerOutput
@@ -91,7 +91,7 @@ class ServerConnection:
         self._hello = hello
         self._name = hello.name  # The server may give the client another name.
         self._welcome: Welcome | None = None
-        self._preflight_error: Unfit | None = None
+        self._preflight_error: PreflightError | None = None
         self._final_model: tuple[pb.FinalModel, bytes] | None = None
         self._send_queue: wire.SendQueue[pb.ClientMessage] = wire.SendQueue()
         self._finished: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
@@ -170,7 +170,7 @@ class ServerConnection:
             # gRPC also raises this when it has cancelled the call itself, after a failed write.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-        raise Unavailable("Lost the connection to the server.")
+        raise ServerUnavailable("Lost the connection to the server.")
 
     async def _write(self, call: grpc.aio.StreamStreamCall[Any, Any]) -> None:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # `_read` reports the cause.
@@ -275,15 +275,15 @@ class ServerConnection:
         """Load the shard, and tell the server that the client is ready or why it is not."""
         try:
             ready = await self._runner.load(welcome, sent, self._progress)
-        except Unfit as error:
+        except PreflightError as error:
             self._on_preflight_error(welcome, error)
             return
         self._send(ready=wire.to_proto(ready))
         self._log(f"Ready, with {pluralize(ready.samples, 'sample')}.")
 
-    def _on_preflight_error(self, welcome: Welcome, error: Unfit) -> None:
+    def _on_preflight_error(self, welcome: Welcome, error: PreflightError) -> None:
         """Report a failed preflight check, and keep the error to raise when the stream ends."""
-        self._preflight_error = Unfit(f"This client is left out, as {error}")
+        self._preflight_error = PreflightError(f"This client is left out, as {error}")
         for note in getattr(error, "__notes__", ()):
             self._preflight_error.add_note(note)
         failure = error.cause
@@ -300,7 +300,7 @@ class ServerConnection:
             try:
                 request = wire.decode_request(header, payload)
             except ValueError as error:
-                raise Unavailable(f"What the server sent is broken: {error}.") from error
+                raise ServerUnavailable(f"What the server sent is broken: {error}.") from error
             self._work = self._spawn(self._answer(request))
 
         check_request(self._runner.options.terms, wire.from_proto(Request, header))
@@ -361,7 +361,7 @@ class ServerConnection:
         try:
             payload = buffer.add(chunk)
         except ValueError as error:
-            raise Unavailable(f"What the server sent is broken: {error}.") from error
+            raise ServerUnavailable(f"What the server sent is broken: {error}.") from error
         self._progress.advance(0)
         if payload is not None:
             self._download = None
@@ -374,7 +374,7 @@ def _goodbye_error(goodbye: pb.Goodbye, hello: pb.Hello) -> FedloomError:
         return FedloomError(wire.describe_mismatch(goodbye, hello))
     reason = sanitize(goodbye.reason).rstrip(".")
     if goodbye.cause == pb.Goodbye.TEMPORARY:
-        return Unavailable(f"The server closed the connection: {reason}.")
+        return ServerUnavailable(f"The server closed the connection: {reason}.")
     if goodbye.cause == pb.Goodbye.PREFLIGHT:
         return InputError(f"This client is left out, as {reason}.")
     if goodbye.cause == pb.Goodbye.MODEL:

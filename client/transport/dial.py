@@ -37,7 +37,7 @@ CLIENT_OPTIONS = [
 ]
 
 
-class Unavailable(FedloomError):
+class ServerUnavailable(FedloomError):
     """The server cannot be reached now, but a later attempt may succeed."""
 
 
@@ -66,13 +66,13 @@ def _read(path: Path) -> str:
     try:
         text = read_small_file(path).decode("utf-8-sig")
     except FileNotFoundError as error:
-        raise Unavailable(f"The invite file {path} does not exist yet.") from error
+        raise ServerUnavailable(f"The invite file {path} does not exist yet.") from error
     except OSError as error:
         raise InputError(f"Cannot read the invite file {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"The invite file {path} is not UTF-8 text. Save it as UTF-8.") from error
     if not text.strip():
-        raise Unavailable(f"The invite file {path} is empty.")
+        raise ServerUnavailable(f"The invite file {path} is empty.")
     return text
 
 
@@ -124,7 +124,7 @@ async def _explain(error: grpc.aio.AioRpcError, invite: Invite) -> FedloomError:
         return InputError(f"{address} is a gRPC server, but not fedloom. Check the port.")
     if not invite.code and (await _probe(address, tls=True))[1]:
         return _needs_invite(address)
-    return Unavailable(
+    return ServerUnavailable(
         f"{address} accepts connections, but no fedloom server answered "
         f"({sanitize(error.code().name.lower())}). If this goes on, check the port."
     )
@@ -149,11 +149,11 @@ async def _probe(address: Address, tls: bool) -> tuple[Address, bytes | None]:
         return await asyncio.to_thread(_handshake, address, context)
     except socket.gaierror as error:
         text = f"The name {address.host} is not known here. Check it, or use an IP address."
-        raise Unavailable(text) from error
+        raise ServerUnavailable(text) from error
     except ConnectionRefusedError as error:
         advice = "" if address.is_loopback else " with --host 0.0.0.0"
         text = f"Nothing is listening at {address}. Start the server{advice}, or check the port."
-        raise Unavailable(text) from error
+        raise ServerUnavailable(text) from error
     except OSError as error:
         if error.errno == errno.ENETUNREACH:
             text = f"This machine has no route to {address}. Join the server's network."
@@ -164,7 +164,7 @@ async def _probe(address: Address, tls: bool) -> tuple[Address, bytes | None]:
                 f"No answer from {address}. Check that its machine is awake, that its firewall "
                 "allows the port, and that the Wi-Fi does not isolate clients (try a hotspot)."
             )
-        raise Unavailable(text) from error
+        raise ServerUnavailable(text) from error
 
 
 def _handshake(address: Address, context: ssl.SSLContext | None) -> tuple[Address, bytes | None]:

@@ -9,7 +9,7 @@ import time
 
 from ...common import wire
 from ...common.compose import in_compose
-from ...common.errors import BudgetSpent, FedloomError, InputError, NeverCounted
+from ...common.errors import ClientBudgetExhausted, FedloomError, InputError, NeverCountedError
 from ...common.finished_marker import read_finished_marker
 from ...common.messages import Finished, run_tag
 from ...common.settings import AccessSettings, ConnectionSettings, ServerAddressSettings
@@ -18,7 +18,7 @@ from ...proto import federation_pb2 as pb
 from ...proto.federation_pb2_grpc import FederationStub
 from ..runner import ClientRunner
 from .connection import SameRunGuard, ServerConnection
-from .dial import Unavailable, connect, read_invite
+from .dial import ServerUnavailable, connect, read_invite
 
 # The seconds between two attempts to connect. After a run, a server waits for longer than the
 # maximum, so that every client can learn that the run has finished.
@@ -94,12 +94,12 @@ class _ReconnectLoop:
             connection = ServerConnection(runner, self._guard, self._hello)
             try:
                 finished = await self._connect_or_read_marker(connection)
-            except BudgetSpent as error:
+            except ClientBudgetExhausted as error:
                 runner.log(str(error))
                 if runner.options.wants_model and runner.welcome:
                     await runner.finish(runner.welcome.run, None, ending=str(error))
                 return
-            except Unavailable as error:
+            except ServerUnavailable as error:
                 if connection.has_heard_from_server:
                     self._reset_retries()
                 self._on_unavailable(error)
@@ -125,7 +125,7 @@ class _ReconnectLoop:
         """Serve one connection. If the server is gone, look for a file saying that it finished."""
         try:
             return await self._connect(connection)
-        except Unavailable:
+        except ServerUnavailable:
             invite_file = self._access.invite_file
             marker = read_finished_marker(invite_file) if invite_file else None
             # An earlier run's marker remains until the next server starts, so the marker must name
@@ -142,10 +142,10 @@ class _ReconnectLoop:
                 return await connection.run(stub.Join(metadata=server.metadata))
         except InputError as error:
             if read_invite(self._target, self._access) != invite:
-                raise Unavailable("The invite file changed while connecting.") from error
+                raise ServerUnavailable("The invite file changed while connecting.") from error
             raise
 
-    def _on_unavailable(self, error: Unavailable) -> None:
+    def _on_unavailable(self, error: ServerUnavailable) -> None:
         """Log why the server cannot be reached, and give up after the reconnect timeout."""
         if self._finished_run is not None:  # Between two runs, a client waits quietly and for ever.
             return
@@ -172,7 +172,7 @@ class _ReconnectLoop:
             await runner.finish(finished.run, connection.final_model(), epsilon=epsilon)
             self._hello.has_model_of = finished.run
         if finished.never_counted and not self._settings.stay:
-            raise NeverCounted(
+            raise NeverCountedError(
                 "None of this client's updates went into the model: "
                 f"{sanitize(finished.never_counted)}."
             )

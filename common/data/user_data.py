@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, default_collate
 
 from ..device import seeded
-from ..errors import InputError, Refused
+from ..errors import InputError, ReplyRefused
 from ..settings import Experiment, TrainingSettings
 from . import containers
 from .catalog import Indices
@@ -79,7 +79,7 @@ class UserDataset:
             try:
                 content = default_collate(items)
             except (RuntimeError, TypeError, KeyError) as error:
-                raise Refused(
+                raise ReplyRefused(
                     "its items cannot be stacked into a batch, as they differ in shape or are no "
                     "tensors: give collate, a function from a list of items to a batch"
                 ) from error

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ..errors import InputError
 from ..settings import Experiment, PrivacySettings
-from ..traits import Part, Trait
+from ..traits import PartTraits, Trait
 from .accountant import (
     DPSGDSteps,
     NoisySums,
@@ -69,9 +69,9 @@ class Privacy:
         """The single mechanisms that are in force, with differential privacy first."""
         return (self,)
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[PartTraits]:
         """Return the traits that each mechanism has and forbids, for the compatibility check."""
-        return [Part(each.name, each.traits, each.forbids) for each in self.mechanisms]
+        return [PartTraits(each.name, each.traits, each.forbids) for each in self.mechanisms]
 
     def may_show(self, field: str, output: Output = "metrics") -> bool:
         """Return whether the server may show or store a field of this name in the given output."""

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
-from ..traits import Part
+from ..traits import PartTraits
 from .group import (
     CUSTOM,
     Count,
@@ -104,32 +104,32 @@ class DataSettings(SettingsGroup):
             return f"{self.partition}, alpha {self.alpha:g}"
         return self.partition
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declarations of the data set and of its partition."""
         yield self._dataset_part()
         yield self._partition_part()
         if not self.recalibration_samples:
-            yield Part("no recalibration", tolerates=["recalibration_samples"])
+            yield PartTraits("no recalibration", tolerates=["recalibration_samples"])
 
-    def _dataset_part(self) -> Part:
+    def _dataset_part(self) -> PartTraits:
         name = f"dataset {self.dataset}"
         if self.dataset in DATASET_NAMES:
             reasons = {
                 setting: f"{setting} is for your own images. Leave it out."
                 for setting in ("image_size", "grey", "classes")
             }
-            return Part(name, ignores=reasons)
+            return PartTraits(name, ignores=reasons)
         reasons = {"share_data": "It sends only a built-in, public data set. Leave it out."}
         if self.dataset == PRIVATE:
             reasons["recalibration_samples"] = (
                 "It needs training images on the server, and the data is private. Leave it out."
             )
             reasons["site_column"] = "site_column splits one file. Name it with --dataset."
-        return Part(
+        return PartTraits(
             name, ignores=reasons, tolerates=IMAGE_SETTINGS if self.dataset == CUSTOM else ()
         )
 
-    def _partition_part(self) -> Part:
+    def _partition_part(self) -> PartTraits:
         unused = []
         if not self.partition.endswith("dirichlet"):
             unused.append("alpha")
@@ -137,7 +137,7 @@ class DataSettings(SettingsGroup):
             unused.append("noniid_ratio")
         if self.noniid_ratio == 0:  # Every shard is IID.
             unused += ["partition", "alpha", "slices_per_client"]
-        return Part(
+        return PartTraits(
             f"partition {self.partition}",
             ignores=ignored_unless(self.partition, {"slices_per_client": ["sorted"]}),
             tolerates=unused,
@@ -163,11 +163,11 @@ class TableSettings(SettingsGroup):
     columns: NameList | None = None
     """The names of the columns, in order, for files that have no header."""
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declaration of the text column, if there is one."""
         if self.text:
             reason = "With text, no other column is used. Leave out ignore and categorical."
-            yield Part(
+            yield PartTraits(
                 f"text {self.text}", ignores=dict.fromkeys(("ignore", "categorical"), reason)
             )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
-from ..traits import Part
+from ..traits import PartTraits
 from .data import DATASET_NAMES, PRIVATE, DataSettings, ServerFiles, TableSettings
 from .defaults import has_personal_models, implied_defaults, may_send_scores
 from .group import CUSTOM, SettingsGroup
@@ -95,7 +95,7 @@ class Experiment:
         """Return whether the clients send their holdout scores to the server."""
         return bool(self.data.holdout) and may_send_scores(vars(self.privacy))
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the parts that the groups declare, each from its own settings."""
         for group in fields(self):
             yield from getattr(self, group.name).parts()

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..files import user_path
-from ..traits import Part
+from ..traits import PartTraits
 
 # The value of `model`, `strategy` or `dataset` when the user supplies it on each machine.
 CUSTOM = "own"
@@ -32,7 +32,7 @@ class SettingsGroup(BaseModel):
         """Build the group from the entries of `values` that belong to it, and skip the others."""
         return cls(**{name: values[name] for name in cls.model_fields if name in values})
 
-    def parts(self) -> Iterable[Part]:
+    def parts(self) -> Iterable[PartTraits]:
         """Return the parts of a run that these settings select, each with its traits."""
         return ()
 
@@ -50,7 +50,7 @@ def choices(annotation: object) -> list[str]:
 
 
 def ignored_unless(value: object, readers: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """Return the settings that one choice does not read, with advice, as `Part.ignores`.
+    """Return the settings that one choice does not read, with advice, as `PartTraits.ignores`.
 
     Args:
         value: The chosen value, such as "int8" for `compress`.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..traits import Part, Trait
+from ..traits import PartTraits, Trait
 from .group import Count, NameList, SettingsGroup, ignored_unless
 
 ROBUST_AGGREGATORS = ("median", "trimmed-mean", "krum", "geometric-median")
@@ -51,10 +51,10 @@ class StrategySettings(SettingsGroup):
     """Tensors that each client trains for itself and never sends, as patterns such as 'head.*'.
     Separate several patterns with commas."""
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declaration of the personal layers, if there are any."""
         if self.personal:
-            yield Part(
+            yield PartTraits(
                 "personal",
                 traits={Trait.PERSONAL_LAYERS, Trait.PERSONAL_MODELS, Trait.KEEPS_CLIENT_STATE},
                 ignores={
@@ -75,9 +75,9 @@ class CompressionSettings(SettingsGroup):
     topk_ratio: Annotated[float, Field(gt=0, le=1)] = 0.3
     """With topk: the share of an update's values that is sent."""
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declaration of the codec, as far as it follows from its name."""
-        yield Part(
+        yield PartTraits(
             f"compress {self.compress}",
             traits=() if self.compress == "none" else {Trait.COMPRESSES_UPDATES},
             ignores=ignored_unless(self.compress, {"topk_ratio": ["topk"]}),
@@ -102,13 +102,13 @@ class AggregationSettings(SettingsGroup):
     mixing: bool = False
     """Before a robust aggregator runs, replace each update by the mean of its nearest neighbors."""
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declaration of the aggregator. Only the mean can work from a sum."""
         name = f"aggregator {self.aggregator}"
         readers = {"tolerate": ROBUST_AGGREGATORS, "mixing": ROBUST_AGGREGATORS}
-        yield Part(name, ignores=ignored_unless(self.aggregator, readers))
+        yield PartTraits(name, ignores=ignored_unless(self.aggregator, readers))
         if self.aggregator != "mean":
-            yield Part(
+            yield PartTraits(
                 name,
                 traits={Trait.NEEDS_SINGLE_UPDATES},
                 forbids={
@@ -139,7 +139,7 @@ class AttackSettings(SettingsGroup):
         """Return whether the client that holds this shard is hostile."""
         return self.attack != "none" and shard < self.attackers
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declaration of the attack."""
         traits = set()
         if self.attack in COLLUDING_ATTACKS:  # No real client sees the others' updates.
@@ -148,7 +148,9 @@ class AttackSettings(SettingsGroup):
             traits = {Trait.CHANGES_TRAINING_STEP, Trait.NEEDS_CLASS_LABELS}
         scaled = list(DEFAULT_ATTACK_SCALES)
         readers = {"attackers": [*scaled, "label-flip"], "attack_scale": scaled}
-        yield Part(f"attack {self.attack}", traits, ignores=ignored_unless(self.attack, readers))
+        yield PartTraits(
+            f"attack {self.attack}", traits, ignores=ignored_unless(self.attack, readers)
+        )
 
 
 class BaselineSettings(SettingsGroup):
@@ -159,7 +161,7 @@ class BaselineSettings(SettingsGroup):
     centralised: bool = False
     """Train on all the data in one place, as `fedloom baseline` does."""
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declaration of the baseline, if this run is one."""
         if not self.centralised:
             return
@@ -175,7 +177,7 @@ class BaselineSettings(SettingsGroup):
         )
         for_uploads = ("dp", "secure_aggregation", "compress")
         reason = "centralised trains only with the default optimizer, sgd, and not by fit."
-        yield Part(
+        yield PartTraits(
             "centralised",
             forbids=dict.fromkeys(
                 (Trait.NON_SGD_OPTIMIZER, Trait.CUSTOM_TRAINING_LOOP), f"{reason} Try --clients 1."

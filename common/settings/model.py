@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from ..traits import Part, Trait
+from ..traits import PartTraits, Trait
 from .group import CUSTOM, NameOrPath, SettingsGroup, ignored_unless
 
 BATCH_NORM_MODELS = ("all-cnn", "all-cnn-wide", "resnet18")
@@ -80,27 +80,29 @@ class ModelSettings(SettingsGroup):
     """Freeze LoRA's first matrix at its random initial values (FFA-LoRA), so that averaging is
     exact."""
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declarations of the model, as far as they follow from its name."""
         yield self._pretrained_part()
         lora_settings = {"lora_rank": ["lora"], "lora_freeze_a": ["lora"]}
-        yield Part(f"tune {self.tune or 'unset'}", ignores=ignored_unless(self.tune, lora_settings))
+        yield PartTraits(
+            f"tune {self.tune or 'unset'}", ignores=ignored_unless(self.tune, lora_settings)
+        )
 
         name = f"model {self.model}"
-        yield Part(name, ignores=self._ignored_by_architecture())
+        yield PartTraits(name, ignores=self._ignored_by_architecture())
         if is_torchvision(self.model, WITH_CONSTANT_BUFFERS):
-            yield Part(f"{name}, with its position tables,", traits={Trait.UPLOADS_BUFFERS})
+            yield PartTraits(f"{name}, with its position tables,", traits={Trait.UPLOADS_BUFFERS})
         if self._norm == "batch":
-            yield Part(f"{name}, with BatchNorm,", traits={Trait.UPLOADS_BUFFERS})
+            yield PartTraits(f"{name}, with BatchNorm,", traits={Trait.UPLOADS_BUFFERS})
 
     @property
     def _norm(self) -> str:
         return self.norm_layer or default_norm(self.model)
 
-    def _pretrained_part(self) -> Part:
+    def _pretrained_part(self) -> PartTraits:
         if not self.pretrained:
             advice = "tune is for a pretrained model. Name one with --pretrained."
-            return Part(f"model {self.model}", ignores={"tune": advice})
+            return PartTraits(f"model {self.model}", ignores={"tune": advice})
         reasons = {
             setting: f"{setting} is not for a pretrained model. Leave it out."
             for setting in ("recipe", "even_batches", "adjust_logits")
@@ -109,7 +111,7 @@ class ModelSettings(SettingsGroup):
         reasons["recalibration_samples"] = (
             "A pretrained model keeps its BatchNorm statistics. Leave it out."
         )
-        return Part(
+        return PartTraits(
             f"pretrained {self.pretrained}", ignores=reasons, tolerates=["model", "normalize"]
         )
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from ..traits import Part
+from ..traits import PartTraits
 from .group import NameList, SettingsGroup, UserPath, ignored_unless, split_names
 from .runtime import DEFAULT_STATE_DIR
 
@@ -49,13 +49,13 @@ class PrivacySettings(SettingsGroup):
     secure_aggregation: bool = False
     """Clients mask their updates, so that the server learns only the weighted sum."""
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield which of these settings have no effect with the chosen kind of dp."""
         name = f"dp {self.dp}"
         dp_settings = ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded")
         readers = {setting: ["central", "local", "record"] for setting in dp_settings}
         readers["dp_clip_quantile"] = ["central"]
-        yield Part(name, ignores=ignored_unless(self.dp, readers))
+        yield PartTraits(name, ignores=ignored_unless(self.dp, readers))
 
 
 def _normalize_requirements(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from ..traits import Part, Trait
+from ..traits import PartTraits, Trait
 from .group import Count, SettingsGroup, ignored_unless
 
 
@@ -53,23 +53,23 @@ class TrainingSettings(SettingsGroup):
         """Return whether the images are changed at random during training."""
         return bool(self.augment or self.flip or self.shift)
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declarations of the optimizer, and of each option that changes the loop."""
         if self.optimizer != "sgd":
-            yield Part(
+            yield PartTraits(
                 f"optimizer {self.optimizer}",
                 traits={Trait.NON_SGD_OPTIMIZER},
                 ignores={"momentum": "Use sgd."},
             )
         if self.augment:
             reason = "augment flips and shifts already. Give it, or flip and shift."
-            yield Part("augment", ignores={"flip": reason, "shift": reason})
+            yield PartTraits("augment", ignores={"flip": reason, "shift": reason})
         if self.even_batches:
-            yield Part("even_batches", traits={Trait.SETS_BATCH_SIZES})
+            yield PartTraits("even_batches", traits={Trait.SETS_BATCH_SIZES})
         if self.adjust_logits:
-            yield Part("adjust_logits", traits={Trait.USES_CLASS_FREQUENCIES})
+            yield PartTraits("adjust_logits", traits={Trait.USES_CLASS_FREQUENCIES})
         if self.precision != "fp32":
-            yield Part(f"precision {self.precision}", traits={Trait.REDUCED_PRECISION})
+            yield PartTraits(f"precision {self.precision}", traits={Trait.REDUCED_PRECISION})
 
 
 def _parse_fraction_changes(text: str) -> list[tuple[int, float]]:
@@ -169,22 +169,22 @@ class RoundSettings(SeedSettings):
         changed = [fraction for after, fraction in self.fraction_changes if number > after]
         return changed[-1] if changed else self.fraction
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartTraits]:
         """Yield the declarations of the learning rate schedule and of the clients' schedule."""
         readers = {"lr_decay": ["step"], "lr_decay_every": ["step"], "lr_horizon": ["cosine"]}
-        yield Part(
+        yield PartTraits(
             f"lr_schedule {self.lr_schedule}",
             ignores=ignored_unless(self.lr_schedule, readers),
             tolerates=["lr_decay_every"] if self.lr_decay == 1 else [],
         )
         if self.clients_per_round:
-            yield Part(
+            yield PartTraits(
                 "clients_per_round",
                 ignores={"fraction_after": "clients_per_round would override it. Leave one out."},
                 tolerates=["fraction"],
             )
         if self.select == "loss":
-            yield Part(
+            yield PartTraits(
                 "select loss",
                 traits={Trait.CHOOSES_CLIENTS, Trait.NEEDS_CLIENT_LOSSES},
                 forbids={Trait.CHOOSES_CLIENTS: "only one of them can choose. Leave one out."},
@@ -192,12 +192,14 @@ class RoundSettings(SeedSettings):
         if self.buffer:
             yield BUFFERED_ROUNDS
         if self.speed_spread is not None:
-            yield Part("speed_spread", traits={Trait.SIMULATION_ONLY, Trait.RECORDS_CLIENT_TIMES})
+            yield PartTraits(
+                "speed_spread", traits={Trait.SIMULATION_ONLY, Trait.RECORDS_CLIENT_TIMES}
+            )
         if self.patience:
-            yield Part("patience", traits={Trait.NEEDS_SCORES})
+            yield PartTraits("patience", traits={Trait.NEEDS_SCORES})
 
 
-BUFFERED_ROUNDS = Part(
+BUFFERED_ROUNDS = PartTraits(
     "buffer",
     traits={Trait.OVERLAPS_ROUNDS},
     forbids={

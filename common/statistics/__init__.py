@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..data.shard import Shard
-from ..errors import Refused
+from ..errors import ReplyRefused as Refused
 from ..federation import Query, vector_query
 from ..messages import StatisticRequest
 from ..parts import find_part

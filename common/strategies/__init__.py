@@ -13,7 +13,8 @@ from ..settings import CUSTOM, StrategySettings
 from ..settings.group import choices, ignored_unless
 from ..settings.methods import is_strategy_path
 from ..text import did_you_mean
-from ..traits import Part, Trait
+from ..traits import PartTraits as Part
+from ..traits import Trait
 from ..user_modules import describe_user_error, import_user_module
 from .fedavg import FedAvg
 

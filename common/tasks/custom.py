@@ -12,7 +12,7 @@ from ..data.source import NO_CLASSES, Source
 from ..device import CPU, seeded
 from ..errors import InputError
 from ..settings import PRIVATE, ClientFiles, Experiment
-from ..traits import Part
+from ..traits import PartTraits
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .images import NOT_IMAGES, not_images_error
 from .spec import TaskSpec
@@ -35,12 +35,12 @@ class CustomTask(Task):
         return code.supplies_data or bool(has_only_a_model and not names_images)
 
     @classmethod
-    def parts(cls, code: UserCode) -> list[Part]:
+    def parts(cls, code: UserCode) -> list[PartTraits]:
         """Declare that the settings for fedloom's own images have no effect."""
         ignores = dict(IMAGE_BATCH_SETTINGS)
         if code.read_data:
             ignores["classes"] = "It is for folders of images, and the task reads its own data."
-        return [Part("your own data", ignores=ignores), *super().parts(code)]
+        return [PartTraits("your own data", ignores=ignores), *super().parts(code)]
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..data.item_stats import IGNORE_INDEX, target_key
-from ..errors import Refused
+from ..errors import ReplyRefused
 from ..models.deep_copy import detached_copy
 from ..models.user_models import find_logits
 
@@ -49,7 +49,7 @@ def forward(model: nn.Module, batch: Any) -> ForwardResult:
         if type(first) in (tuple, list) and not _accepts(model, first):
             inputs = list(first)
     if len(inputs) > 1 and not _accepts(model, *inputs):
-        raise Refused(
+        raise ReplyRefused(
             f"its batches have {len(inputs)} inputs before the target, which the model's "
             f"forward does not take: {TRAINING_STEP_ADVICE}"
         )
@@ -71,7 +71,7 @@ def _forward_dict(model: nn.Module, batch: Mapping[Any, Any]) -> ForwardResult:
     if key and not _accepts(model, **inputs):
         del inputs[key]
     if not _accepts(model, **inputs):
-        raise Refused(
+        raise ReplyRefused(
             f"a dict goes in as model(**batch), and the model's forward does not take "
             f"{', '.join(map(str, inputs))}: rename the keys, or {TRAINING_STEP_ADVICE}"
         )

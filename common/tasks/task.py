@@ -36,7 +36,7 @@ from ..data.source import (
 )
 from ..data.user_data import UserDataShard, UserDataSource
 from ..device import RNG_LOCK
-from ..errors import InputError, Refused
+from ..errors import InputError, ReplyRefused
 from ..files import user_path
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.user_models import initialize_lazy_layers, output_field
@@ -46,7 +46,7 @@ from ..strategies import build_strategy
 from ..strategies.fedavg import FedAvg
 from ..tables.schema import Schema
 from ..text import pluralize
-from ..traits import Part
+from ..traits import PartTraits
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .forward import ForwardResult, forward, record_step
 from .loss import Loss, Objective
@@ -111,7 +111,7 @@ class Task(ABC):
         return dict(values)
 
     @classmethod
-    def parts(cls, code: UserCode) -> list[Part]:
+    def parts(cls, code: UserCode) -> list[PartTraits]:
         """Return the traits that the task has and forbids, and the settings that it ignores."""
         return code.parts()
 
@@ -409,7 +409,7 @@ class Task(ABC):
             return None
         loss = result if isinstance(result, Tensor) else output_field(result, "loss")
         if not (isinstance(loss, Tensor) and loss.numel() == 1):
-            raise Refused(
+            raise ReplyRefused(
                 "training_step should return the batch's loss as a tensor of one number, or a dict "
                 'that has it as "loss"'
             )

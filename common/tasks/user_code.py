@@ -12,7 +12,7 @@ from ..data.user_data import Collate, UserDataSource
 from ..errors import InputError
 from ..models.deep_copy import ModelCopier
 from ..strategies.fedavg import FedAvg, LocalRound
-from ..traits import Part, Trait
+from ..traits import PartTraits, Trait
 from .loss import Loss
 from .metrics import Metric, is_metric_name
 from .optimizers import OptimizerBuilder
@@ -34,7 +34,7 @@ IMAGE_BATCH_SETTINGS = {
     ),
 }
 
-FIT = Part(
+FIT = PartTraits(
     "fit",
     traits={Trait.CUSTOM_TRAINING_LOOP},
     forbids={
@@ -169,16 +169,16 @@ class UserCode:
                 "Of your own code it takes only on_round, strategy and optimizer."
             )
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[PartTraits]:
         """Return what the user's functions declare for the compatibility check."""
         parts = []
         if self.fit:
             parts.append(FIT)
         if self.optimizer:
-            parts.append(Part("your optimizer", traits={Trait.NON_SGD_OPTIMIZER}))
+            parts.append(PartTraits("your optimizer", traits={Trait.NON_SGD_OPTIMIZER}))
         if self.loss or self.training_step:
             reason = "It is part of fedloom's own loss. Give --no-adjust-logits."
-            parts.append(Part("your loss", ignores={"adjust_logits": reason}))
+            parts.append(PartTraits("your loss", ignores={"adjust_logits": reason}))
         return parts
 
 

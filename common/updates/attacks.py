@@ -16,31 +16,31 @@ from .. import seeds
 from ..data.item_stats import target_key, target_of
 from ..data.shard import Batch, Shard
 from ..errors import InputError
-from .client_round import Turn
+from .client_round import ClientRound
 from .transforms import Transform
 
 
 @dataclass(frozen=True)
-class SignFlip(Transform):
+class SignFlipAttack(Transform):
     """An attack that reverses and scales the update: delta <- -scale * delta."""
 
     scale: float
     parameters: int
 
-    def apply(self, delta: Tensor, turn: Turn) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
         delta[: self.parameters] *= -self.scale
         return delta
 
 
 @dataclass(frozen=True)
-class Noise(Transform):
+class NoiseAttack(Transform):
     """An attack that replaces each value of the update by a draw from N(0, scale^2)."""
 
     scale: float
     parameters: int
     seed: int
 
-    def apply(self, delta: Tensor, turn: Turn) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
         rng = seeds.generator(self.seed, "attack", turn.request.round, turn.key)
         delta[: self.parameters] = torch.from_numpy(rng.normal(0, self.scale, self.parameters))
         return delta

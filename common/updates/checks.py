@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import InputError, Refused
-from .layout import Difference, Layout, blocks
+from ..errors import InputError, ReplyRefused
+from .layout import LazyDelta, UpdateLayout, blocks
 from .weights import Weights
 
 SCALE = 2**24  # Updates are summed as integers, in units of 1 / SCALE.
@@ -17,15 +17,15 @@ HEADER_BYTES = 256  # An upper bound on the size of an upload's header, if it ha
 
 
 @dataclass(frozen=True)
-class Bounds:
+class UpdateBounds:
     """The largest absolute values that an update may have."""
 
     weight: float  # The limit for a trainable weight.
     change: float  # The limit for the change to any value.
 
-    def for_sum_of(self, samples: int) -> "Bounds":
+    def for_sum_of(self, samples: int) -> "UpdateBounds":
         """Tighten the bounds so that a fixed-point sum over this many samples fits in int64."""
-        return Bounds(self.weight, min(self.change, 2**62 / SCALE / max(samples, 1)))
+        return UpdateBounds(self.weight, min(self.change, 2**62 / SCALE / max(samples, 1)))
 
 
 def fixed_point(delta: Tensor, samples: int) -> Tensor:
@@ -33,14 +33,16 @@ def fixed_point(delta: Tensor, samples: int) -> Tensor:
     return (delta * float(samples * SCALE)).round_().long()
 
 
-def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) -> Difference:
+def checked_delta(
+    new: Weights, old: Weights, layout: UpdateLayout, bounds: UpdateBounds
+) -> LazyDelta:
     """Return the change from `old` to `new`, or raise Refused if it is malformed or too large.
 
     The whole update is checked first, because it cannot be taken out of a sum again.
     """
     if difference := layout.difference(new):
-        raise Refused(difference)
-    delta = Difference(layout, new, old)
+        raise ReplyRefused(difference)
+    delta = LazyDelta(layout, new, old)
     for entry in layout.entries:
         size = magnitude(new[entry.name]) if entry.kind == "parameter" else 0
         change = size + magnitude(old[entry.name]) if entry.kind == "parameter" else math.inf
@@ -48,12 +50,12 @@ def checked_delta(new: Weights, old: Weights, layout: Layout, bounds: Bounds) ->
             parts = (magnitude(delta[part]) for part in blocks(entry.span.start, entry.span.stop))
             change = magnitude(torch.tensor(list(parts), dtype=torch.float64))
         if not change < math.inf:
-            raise Refused(f"tensor {entry.name} is not finite", "exploded")
+            raise ReplyRefused(f"tensor {entry.name} is not finite", "exploded")
         if size > bounds.weight:
             limit = f"max_weight ({bounds.weight:g})"
-            raise Refused(f"tensor {entry.name} has a weight beyond {limit}", "oversized")
+            raise ReplyRefused(f"tensor {entry.name} has a weight beyond {limit}", "oversized")
         if change > bounds.change:
-            raise Refused(f"tensor {entry.name} changed by more than {bounds.change:.3g}")
+            raise ReplyRefused(f"tensor {entry.name} changed by more than {bounds.change:.3g}")
     return delta
 
 
@@ -109,7 +111,7 @@ def read_vector(upload: Weights, length: int) -> Tensor:
     """Return the int64 vector in an upload. Raises Refused if it has another type or length."""
     vector = upload.get(VECTOR)
     if vector is None or vector.dtype != torch.int64 or vector.shape != (length,):
-        raise Refused(f"it is not a vector of {length:,} integers")
+        raise ReplyRefused(f"it is not a vector of {length:,} integers")
     return vector
 
 

@@ -9,7 +9,7 @@ from .weights import Weights
 
 
 @dataclass(frozen=True)
-class Turn:
+class ClientRound:
     """What a client knows in one round: the request, and the state from its earlier rounds."""
 
     request: TrainRequest
@@ -26,7 +26,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingResult:
     """The result of a client's training in one round. The weights exclude frozen tensors."""
 
     old: Weights  # The global model before training.

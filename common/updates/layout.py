@@ -24,7 +24,7 @@ BLOCK = 1 << 18  # Values are processed this many at a time, to keep temporary t
 
 
 @dataclass(frozen=True)
-class Entry:
+class LayoutEntry:
     """The name, the type and the position of one tensor in the flat vector of an update."""
 
     name: str
@@ -35,17 +35,17 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Layout:
+class UpdateLayout:
     """The position of each of a model's tensors in the flat vector of an update."""
 
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[LayoutEntry, ...] = ()
     frozen: frozenset[str] = frozenset()  # Tensors that never change, and are in no update.
     tied: tuple[tuple[str, str], ...] = ()  # Pairs of a parameter's alias and its first name.
     # Tensors that each client trains for itself. The server treats them as frozen.
     personal: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, model: nn.Module, patterns: str | None = None) -> "Layout":
+    def of(cls, model: nn.Module, patterns: str | None = None) -> "UpdateLayout":
         """Build the layout of a model. `patterns` name the tensors that each client keeps."""
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
@@ -56,25 +56,25 @@ class Layout:
         shared = {id(named[name]) for name in personal & named.keys()}
         personal |= {name for name in weights.keys() & named.keys() if id(named[name]) in shared}
         frozen |= personal
-        layout: list[Entry] = []
+        layout: list[LayoutEntry] = []
         start = 0
         for name, tensor in sorted(weights.items(), key=lambda x: x[0] not in trainable):
             if name in frozen:
                 continue
             span = slice(start, start := start + _numbers(tensor).numel())
             kind: Literal["parameter", "buffer"] = "parameter" if name in trainable else "buffer"
-            layout.append(Entry(name, kind, tuple(tensor.shape), tensor.dtype, span))
+            layout.append(LayoutEntry(name, kind, tuple(tensor.shape), tensor.dtype, span))
         first = {id(parameter): name for name, parameter in model.named_parameters()}
         names = ((name, first[id(named[name])]) for name in weights if name in named)
         return cls(tuple(layout), frozen, tuple(p for p in names if p[0] != p[1]), personal)
 
-    def with_extras(self, sizes: Mapping[str, int]) -> "Layout":
+    def with_extras(self, sizes: Mapping[str, int]) -> "UpdateLayout":
         """Return the layout with a strategy's extra vectors, of these sizes, at its end."""
         layout = list(self.entries)
         start = self.size
         for name, size in sizes.items():
             span = slice(start, start := start + size)
-            layout.append(Entry(EXTRA + name, "extra", (size,), torch.float32, span))
+            layout.append(LayoutEntry(EXTRA + name, "extra", (size,), torch.float32, span))
         return replace(self, entries=tuple(layout))
 
     def moving(self, weights: Weights) -> Weights:
@@ -103,7 +103,7 @@ class Layout:
             signature[name] = f"{text} frozen" if name in self.frozen else text
         return signature
 
-    def only(self, *kinds: str) -> Iterator[Entry]:
+    def only(self, *kinds: str) -> Iterator[LayoutEntry]:
         """Iterate over the entries of these kinds."""
         return (entry for entry in self.entries if entry.kind in kinds)
 
@@ -140,7 +140,7 @@ class Layout:
 
     def delta(self, new: Mapping[str, Tensor], old: Weights) -> Tensor:
         """Return `new` - `old` as a flat float64 vector."""
-        return Difference(self, new, old)[:]
+        return LazyDelta(self, new, old)[:]
 
     def add(self, old: Weights, step: Tensor) -> Weights:
         """Add a flat vector to the weights. Integer and boolean tensors are rounded."""
@@ -176,20 +176,20 @@ class Layout:
         return {entry.name.removeprefix(EXTRA): vector[entry.span] for entry in self.only("extra")}
 
 
-class Flat(Protocol):
+class FlatUpdate(Protocol):
     """The flat vector of an update, or an object that computes each slice of it on request."""
 
     def __getitem__(self, span: slice, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Difference:
+class LazyDelta:
     """The flat vector `new` - `old` and the extras in `new`, computed one slice at a time.
 
     In float64, the whole vector would take as much memory as two models.
     """
 
-    layout: Layout
+    layout: UpdateLayout
     new: Mapping[str, Tensor]
     old: Weights
 

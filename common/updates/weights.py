@@ -92,14 +92,14 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenTensors:
     """The names and the checksum of a model's frozen tensors, which are hashed only once."""
 
     names: frozenset[str] = frozenset()
     sha256: str = ""
 
     @classmethod
-    def of(cls, weights: Weights, names: Iterable[str]) -> "Frozen":
+    def of(cls, weights: Weights, names: Iterable[str]) -> "FrozenTensors":
         """Hash the tensors with these names."""
         tensors = {name: weights[name] for name in names}
         return cls(frozenset(tensors), checksum(tensors) if tensors else "")

@@ -40,7 +40,7 @@ NAMES = {dtype: name for name, dtype in TYPES.items()}
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
-class Encoded:
+class SafetensorsView:
     """Tensors in the safetensors format, which can be sliced like bytes but are not copied."""
 
     def __init__(self, weights: Weights, order: Sequence[str] = ()) -> None:

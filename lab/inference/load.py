@@ -27,8 +27,8 @@ from ...common.tables.schema import Schema
 from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task import Task
-from ...common.updates.layout import Layout, first_difference
-from ...common.updates.weights import Frozen, Weights, decode, load_weights, weights_of
+from ...common.updates.layout import UpdateLayout, first_difference
+from ...common.updates.weights import FrozenTensors, Weights, decode, load_weights, weights_of
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import MODEL, Checkpoint, load_checkpoint
 
@@ -129,7 +129,7 @@ class SavedModel:
 
         Raises InputError if the model's tensors have other names, types or shapes.
         """
-        signature = Layout().signature
+        signature = UpdateLayout().signature
         saved, built = signature(self.weights), signature(weights_of(model))
         if self.tuning and (difference := first_difference(built, saved, "that")):
             raise InputError(
@@ -331,7 +331,7 @@ def _read_round(folder: Path, checkpoint: Checkpoint, choice: str) -> tuple[int,
         # The files in models/ leave out the frozen tensors, which are the same in every round.
         frozen_weights = checkpoint.frozen.among(checkpoint.state.weights)
         weights = frozen_weights | decode(files[number].read_bytes())
-        checksum = Frozen.of(weights, checkpoint.hashed_apart).checksum(weights)
+        checksum = FrozenTensors.of(weights, checkpoint.hashed_apart).checksum(weights)
         if checksum != checkpoint.metrics[number]["model_sha256"]:
             raise ValueError("its checksum is wrong")
     except (OSError, ValueError, KeyError) as error:

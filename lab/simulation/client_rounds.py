@@ -10,18 +10,18 @@ from pathlib import Path
 
 from ...client.handler import HandlerOutput
 from ...client.privacy.secure_aggregation import SecureAggregationClient
-from ...client.setup import make_workload
+from ...client.setup import build_request_handler
 from ...common import wire
 from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
-from ...common.errors import Refused
+from ...common.errors import ReplyRefused
 from ...common.federation import PartialSum
 from ...common.messages import GlobalModel, Request, TrainResponse
 from ...common.tasks.data import ClientData
-from ...common.updates.checks import Bounds
+from ...common.updates.checks import UpdateBounds
 from ...common.updates.codecs.codec import Codec
 from ...common.updates.weights import Weights
-from ...server.aggregation.aggregator import Aggregator, Plan
+from ...server.aggregation.aggregator import Aggregator, RoundInfo
 from ...server.jobs.round import UpdateAccumulator
 from .work_items import WorkerData, WorkerSetup, trainer_for
 
@@ -46,7 +46,7 @@ class ClientOutput:
 
     answer: HandlerOutput  # Without its upload, if the worker has checked that.
     masker: SecureAggregationClient
-    refusal: Refused | None = None
+    refusal: ReplyRefused | None = None
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class GroupOutput:
 class SumSettings:
     """What a worker needs in order to check and add updates as the server would."""
 
-    aggregator: Callable[[Plan], Aggregator]
-    bounds: Bounds
+    aggregator: Callable[[RoundInfo], Aggregator]
+    bounds: UpdateBounds
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class ClientGroup:
                     trainer.model.put(self.frozen)
                 parts = make_client_shards(material.source, client.rows, self.setup.experiment)
                 data = ClientData(client.shard, *parts)
-                handler = make_workload(trainer, data, client.masker, scratch=self.scratch)
+                handler = build_request_handler(trainer, data, client.masker, scratch=self.scratch)
                 answer = handler.answer(client.request, client.state, material.on_step)
                 # Nothing is encoded. The size is what a real client's upload would have.
                 size = len(wire.encode_tensors(answer.upload))
@@ -113,7 +113,7 @@ class ClientGroup:
 
     def _accumulator(self, codec: Codec) -> UpdateAccumulator:
         assert self.sum_settings and self.model
-        plan = Plan(self.setup.experiment, codec.layout, self.clients[0].request.round)
+        plan = RoundInfo(self.setup.experiment, codec.layout, self.clients[0].request.round)
         old = codec.layout.in_full(self.model.tensors)
         aggregator = self.sum_settings.aggregator(plan)
         return UpdateAccumulator(codec, old, self.sum_settings.bounds, aggregator)
@@ -121,11 +121,11 @@ class ClientGroup:
 
 def _add_update(
     accumulator: UpdateAccumulator, shard: int, answer: HandlerOutput
-) -> Refused | None:
+) -> ReplyRefused | None:
     if answer.reply.size > accumulator.max_upload_bytes:
-        return Refused("it is too large")  # The server refuses the reply for this too.
+        return ReplyRefused("it is too large")  # The server refuses the reply for this too.
     try:
         accumulator.add(shard, answer.reply, answer.upload)
-    except Refused as refusal:
+    except ReplyRefused as refusal:
         return refusal.with_traceback(None)
     return None

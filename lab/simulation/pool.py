@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from ...common.errors import Abandoned
+from ...common.errors import WorkCancelled
 from ...common.updates.weights import bytes_of
 from .work_items import WorkerData, WorkItem
 
@@ -70,4 +70,4 @@ class ThreadPool:
 
     def _raise_if_closed(self, done: float) -> None:
         if self._closed.is_set():
-            raise Abandoned
+            raise WorkCancelled

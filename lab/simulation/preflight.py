@@ -9,7 +9,7 @@ from ...client.preflight import needs_preflight, run_preflight
 from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
 from ...common.data.user_data import UserDataSource
-from ...common.errors import InputError, Unfit
+from ...common.errors import InputError, PreflightError
 from ...common.tasks.data import ServerData
 from ...server.run import Run
 from .pool import Pool
@@ -26,7 +26,7 @@ class PreflightWork:
     setup: WorkerSetup
     rows: dict[int, Labels]  # The rows of each shard to check.
 
-    def __call__(self, data: WorkerData) -> dict[int, Unfit]:
+    def __call__(self, data: WorkerData) -> dict[int, PreflightError]:
         failures = {}
         trainer = None
         for shard, rows in self.rows.items():
@@ -36,13 +36,13 @@ class PreflightWork:
                 run_preflight(
                     trainer, *make_client_shards(data.source, rows, self.setup.experiment)
                 )
-            except Unfit as failure:
+            except PreflightError as failure:
                 failures[shard] = failure
                 trainer = None  # A failed check may have left the model in any state.
         return failures
 
 
-async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, Unfit]:
+async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, PreflightError]:
     """Check the run's shards on the pool, and return the failures of those to leave out.
 
     Raises:

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ...common.errors import Abandoned, FedloomError
-from ..children import follow_parent, preload, sheltered
+from ...common.errors import FedloomError, WorkCancelled
+from ..children import exit_with_parent, isolated_spawn, preload
 from .pool import MAX_ATTEMPTS, TensorPickler
 from .work_items import WorkItem
 
@@ -79,7 +79,7 @@ class ProcessPool:
     def _replace(self, index: int) -> None:
         with self._lock:
             if self._closed:
-                raise Abandoned
+                raise WorkCancelled
             self._workers[index].process.kill()
             self._workers[index].process.join()
             self._workers[index] = _Worker("spawn", index)  # It is too late to fork safely.
@@ -93,7 +93,7 @@ class _Worker:
         with ours, theirs:
             self.process = context.Process(target=_work, args=(theirs, index))
             self._socket = _PickleSocket(ours)
-            with sheltered(method):
+            with isolated_spawn(method):
                 self.process.start()
 
     def ask(self, job: WorkItem[Any]) -> Any:
@@ -122,7 +122,7 @@ class _PickleSocket:
 
 
 def _work(end: socket.socket, index: int) -> None:
-    follow_parent(index)
+    exit_with_parent(index)
     connection = _PickleSocket(end)
     with suppress(*CONNECTION_ERRORS):
         while True:

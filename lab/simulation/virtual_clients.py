@@ -16,11 +16,11 @@ from typing import NamedTuple
 from ...client.privacy.secure_aggregation import SecureAggregationClient
 from ...client.state import CLIENTS_FOLDER, StateStore
 from ...common import comparison, wire
-from ...common.errors import Unfit
+from ...common.errors import PreflightError
 from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainRequest
 from ...common.settings import PRIVATE, ServerLimits, UpdateLimits
 from ...common.text import sanitize
-from ...server.coordination.coordinator import Client, State
+from ...server.coordination.coordinator import ClientPhase, ConnectedClient
 from ...server.coordination.event_summary import describe_preflight_failure
 from ...server.jobs.round import UpdateAccumulator
 from ...server.jobs.training import TrainingJob
@@ -73,7 +73,7 @@ class VirtualClient:
     """The driver's connection to a simulated client, which passes its requests to the pool."""
 
     simulation: "Simulation"
-    client: Client
+    client: ConnectedClient
     shard: int
     masker: SecureAggregationClient = field(default_factory=SecureAggregationClient)
     upload_wanted: asyncio.Future[bool] | None = None
@@ -91,7 +91,7 @@ class VirtualClient:
         assert shard == self.shard, "virtual clients join in order"
 
     def drop(self, reason: str) -> None:
-        assert self.client.state is State.LOADING, f"a virtual client left: {reason}"
+        assert self.client.state is ClientPhase.LOADING, f"a virtual client left: {reason}"
 
     def notify(self, text: str) -> None:
         """Ignore the notice, since a virtual client has no terminal."""
@@ -117,7 +117,7 @@ class Simulation:
     """Groups the virtual clients' requests into work items, and gives the driver their replies."""
 
     def __init__(
-        self, run: Run, pool: Pool, setup: WorkerSetup, failed: Mapping[int, Unfit]
+        self, run: Run, pool: Pool, setup: WorkerSetup, failed: Mapping[int, PreflightError]
     ) -> None:
         """`failed` has the error of each shard that has failed its preflight check."""
         assert run.data.partition, "a simulation has all the data"
@@ -137,14 +137,14 @@ class Simulation:
                 self.scratch = folder.resolve()
         self._connect_clients(failed)
 
-    def _connect_clients(self, failed: Mapping[int, Unfit]) -> None:
+    def _connect_clients(self, failed: Mapping[int, PreflightError]) -> None:
         run = self._run
         # A client builds the same frozen tensors as the server, unless those come from a file.
         frozen = "" if run.experiment.files.init else run.checkpoint.frozen.sha256
         site_names = run.data.site_names
         names = site_names or ["virtual client"] * len(self._samples)
         clients = [
-            Client(lease=str(shard), name=sanitize(name, 64), frozen=frozen)
+            ConnectedClient(lease=str(shard), name=sanitize(name, 64), frozen=frozen)
             for shard, name in enumerate(names)
         ]
         with nullcontext() if 0 < len(site_names) <= MAX_ANNOUNCED_SITES else run.events.muted():

@@ -19,7 +19,7 @@ from ...common.settings import Experiment, MachineSettings, WorkerSettings
 from ...common.tasks.registry import choose_task
 from ...common.tasks.task_file import load_server_code
 from ...common.tasks.user_code import UserCode
-from ..children import follow_parent
+from ..children import exit_with_parent
 from .pool import Pool, ThreadPool
 from .process_pool import ProcessPool
 from .ray_pool import RayPool
@@ -165,7 +165,7 @@ def _count_gpus_in_child(machine: MachineSettings) -> int:
     """
 
     def count(answer: Connection) -> None:
-        follow_parent()
+        exit_with_parent()
         with suppress(Exception):  # The run reports the same error when it chooses its device.
             answer.send(_count_gpus(machine))
 

@@ -31,7 +31,7 @@ ATTRIBUTES = ".attributes"
 SAMPLES_SEEN = "seen"
 
 
-async def simulate_or_centralise(run: Run, pool: Pool, setup: WorkerSetup) -> None:
+async def run_simulation(run: Run, pool: Pool, setup: WorkerSetup) -> None:
     """Execute a run on the pool: federated, or centralized if its settings say so."""
     is_baseline = run.experiment.mode.centralised
     await simulate(run, pool, setup, BaselineJob(run.context, pool, setup) if is_baseline else None)

@@ -42,7 +42,7 @@ from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import simulation_limits
 from ..simulation.work_items import SpeedProbe, WorkerSetup
-from .baseline import simulate_or_centralise
+from .baseline import run_simulation
 
 MAX_RUNS = 10_000
 SWEEPABLE_SETTINGS = frozenset(setting_names([*Experiment.groups(), BaselineSettings]))
@@ -246,5 +246,5 @@ class Sweep:
                 on_progress(sweep_run, "")
 
             run.events.listeners.append(on_event)
-            await simulate_or_centralise(run, pool, setup)
+            await run_simulation(run, pool, setup)
             return status.result(run)

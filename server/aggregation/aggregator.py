@@ -9,27 +9,27 @@ from torch import Tensor
 from ...common.federation import PartialSum
 from ...common.job import Row
 from ...common.settings import Experiment
-from ...common.updates.layout import Flat, Layout
+from ...common.updates.layout import FlatUpdate, UpdateLayout
 
 
 @dataclass(frozen=True)
-class Plan:
+class RoundInfo:
     """What an aggregator knows about a round before the first update arrives."""
 
     experiment: Experiment
-    layout: Layout
+    layout: UpdateLayout
     round: int
     state: dict[str, Tensor] = field(default_factory=dict)  # The strategy's state on the server.
 
 
 @dataclass(frozen=True)
-class Update:
+class DecodedUpdate:
     """One client's update, decoded and checked."""
 
     shard: int
     samples: int  # Its weight in the mean.
     loss: float | None  # None if the client does not report it.
-    values: Flat  # The change to the parameters and buffers, then the strategy's extras.
+    values: FlatUpdate  # The change to the parameters and buffers, then the strategy's extras.
     metrics: Mapping[str, float] = field(default_factory=dict)  # Training metrics besides the loss.
 
     @cached_property
@@ -45,11 +45,11 @@ class Aggregator:
     # and a simulation's workers can each add up their own clients.
     is_additive = False
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoundInfo) -> None:
         self.plan = plan
         self.total = PartialSum()
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         """Take in one client's update."""
         raise NotImplementedError
 

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from ...common.job import Row
-from .aggregator import Aggregator, Plan, Update
+from .aggregator import Aggregator, DecodedUpdate, RoundInfo
 
 
 class CollusionAttack(Aggregator):
     """A wrapper around an aggregator that replaces the attackers' updates by a forged one."""
 
-    def __init__(self, rule: Callable[[Plan], Aggregator], plan: Plan) -> None:
+    def __init__(self, rule: Callable[[RoundInfo], Aggregator], plan: RoundInfo) -> None:
         super().__init__(plan)
         self._rule = rule(plan)
         self._honest: dict[int, Tensor] = {}
-        self._hostile: list[Update] = []
+        self._hostile: list[DecodedUpdate] = []
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         if self.plan.experiment.attack.is_attacker(update.shard):
             self._hostile.append(replace(update, values=update.delta.float()))
         else:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...common.updates.checks import SCALE, VECTOR, fixed_point
 from ...common.updates.layout import blocks
-from .aggregator import Aggregator, Plan, Update
+from .aggregator import Aggregator, DecodedUpdate, RoundInfo
 
 
 class ExactMean(Aggregator):
@@ -20,11 +20,11 @@ class ExactMean(Aggregator):
 
     is_additive = True
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoundInfo) -> None:
         super().__init__(plan)
         self.total.totals[VECTOR] = torch.zeros(plan.layout.size, dtype=torch.int64)
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         vector = self.total.totals[VECTOR]
         for block in blocks(0, len(vector)):
             vector[block].add_(fixed_point(update.values[block], update.samples))

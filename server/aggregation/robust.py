@@ -23,7 +23,7 @@ from ...common.errors import InputError
 from ...common.job import Row
 from ...common.strategies.fedavg import ClientUpdate, FedAvg
 from ...common.updates.checks import checked_vectors
-from .aggregator import Aggregator, Plan, Update
+from .aggregator import Aggregator, DecodedUpdate, RoundInfo
 from .mean import ExactMean
 
 BLOCK_COLUMNS = 1 << 14  # How many columns of the stacked updates are processed at a time.
@@ -32,17 +32,17 @@ BLOCK_COLUMNS = 1 << 14  # How many columns of the stacked updates are processed
 class AllUpdatesAggregator(Aggregator):
     """An aggregator that keeps every update in memory until the round ends."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoundInfo) -> None:
         super().__init__(plan)
-        self._by_content: list[tuple[bytes, int, Update]] = []
+        self._by_content: list[tuple[bytes, int, DecodedUpdate]] = []
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         delta = update.delta.float()
         digest = hashlib.sha256(delta.numpy().data).digest()
         self._by_content.append((digest, update.shard, replace(update, values=delta)))
 
     @cached_property
-    def updates(self) -> list[Update]:
+    def updates(self) -> list[DecodedUpdate]:
         """The updates, sorted by their hashes so that the order of arrival has no effect."""
         return [update for *_, update in sorted(self._by_content, key=lambda item: item[:2])]
 
@@ -74,11 +74,11 @@ class AllUpdatesAggregator(Aggregator):
 class MeanWithDistances(AllUpdatesAggregator):
     """The exact mean, which also reports each update's distance, for a run with an attack."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoundInfo) -> None:
         super().__init__(plan)
         self._mean = ExactMean(plan)
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         super().add(update)
         self._mean.add(update)
 
@@ -89,7 +89,7 @@ class MeanWithDistances(AllUpdatesAggregator):
 class StrategyAggregator(MeanWithDistances):
     """The aggregator that calls a strategy's `aggregate`. Buffers and extras take their mean."""
 
-    def __init__(self, strategy: FedAvg, plan: Plan) -> None:
+    def __init__(self, strategy: FedAvg, plan: RoundInfo) -> None:
         super().__init__(plan)
         self._strategy = strategy
 

@@ -11,8 +11,8 @@ from ...common.federation import PartialSum
 from ...common.job import Row
 from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.updates.checks import SCALE
-from ...common.updates.layout import Flat, blocks
-from .aggregator import Aggregator, Plan, Update
+from ...common.updates.layout import FlatUpdate, blocks
+from .aggregator import Aggregator, DecodedUpdate, RoundInfo
 
 # An update of up to this many values is expanded to float64 once, and not once for each sum.
 SMALL_MODEL = 1 << 21
@@ -21,13 +21,13 @@ SMALL_MODEL = 1 << 21
 class WithUpdateMetrics(Aggregator):
     """A wrapper around an aggregator that also averages the training metrics and measures drift."""
 
-    def __init__(self, build: Callable[[Plan], Aggregator], plan: Plan) -> None:
+    def __init__(self, build: Callable[[RoundInfo], Aggregator], plan: RoundInfo) -> None:
         super().__init__(plan)
         self._inner = build(plan)
         self.total = self._inner.total
         self.is_additive = self._inner.is_additive
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         layout = self.plan.layout
         if layout.size <= SMALL_MODEL:
             update = replace(update, values=update.delta)
@@ -60,7 +60,7 @@ class WithUpdateMetrics(Aggregator):
         return row | self._inner.metrics()
 
 
-def add_to_drift(total: PartialSum, delta: Flat, size: int) -> None:
+def add_to_drift(total: PartialSum, delta: FlatUpdate, size: int) -> None:
     """Add the first `size` values of an update to the sums that `client_drift` needs."""
     if "drift" not in total.totals:  # int32 takes half the memory, for as long as it is enough.
         total.totals["drift"] = torch.zeros(size, dtype=torch.int32)

@@ -18,14 +18,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
-from ...common.errors import Refused
+from ...common.errors import ReplyRefused
 from ...common.events import Event
 from ...common.federation import MissReason
 from ...common.settings import ServerLimits
 from ...common.text import format_duration, format_list, pluralize, sanitize
 
 
-class State(StrEnum):
+class ClientPhase(StrEnum):
     """What a connected client is doing."""
 
     STANDBY = auto()
@@ -38,7 +38,7 @@ class State(StrEnum):
 
 
 @dataclass(eq=False)
-class Client:
+class ConnectedClient:
     """The server's record of one connection. A client that reconnects gets a new record."""
 
     lease: str  # The hash of the secret by which the client holds its shard.
@@ -53,7 +53,7 @@ class Client:
     untimed: bool = False  # Whether it may load and train without reporting progress.
     exchange: "Exchange | None" = field(default=None, repr=False)  # The last one that it was in.
     shard: int | None = None
-    state: State = State.STANDBY
+    state: ClientPhase = ClientPhase.STANDBY
     last_progress: float = 0.0  # The time at which it last made progress.
     done: float = 0.0  # The share of its current step that is done.
 
@@ -73,13 +73,13 @@ class Exchange:
     round: int
     deadline: float
     noun: str = "update"  # The word for a reply in messages to the user.
-    pending: dict[Client, int] = field(default_factory=dict)  # The clients yet to answer.
+    pending: dict[ConnectedClient, int] = field(default_factory=dict)  # The clients yet to answer.
     answered: list[int] = field(default_factory=list)
     missing: dict[int, MissReason] = field(default_factory=dict)
     refusal: str = ""  # Whose reply was last refused, and why.
 
 
-class Wait(NamedTuple):
+class WaitReason(NamedTuple):
     """What the server is waiting for."""
 
     on: Literal["clients", "replies", "itself"]
@@ -88,16 +88,16 @@ class Wait(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Action:
+class OutgoingAction:
     """A message that the coordinator wants sent to a client."""
 
     verb: Literal["welcome", "ask", "proceed", "cancel", "drop"]
-    client: Client
+    client: ConnectedClient
     exchange: str = ""
     reason: str = ""
 
 
-class Leases:
+class ShardLeases:
     """The assignment of shards to clients. A client is known by the hash of its lease secret."""
 
     def __init__(self, shards: int, reserved: Mapping[str, int] | None) -> None:
@@ -172,14 +172,14 @@ class Coordinator:
         self.min_clients = min_clients
         self.limits = limits
         self.upload_slots = upload_slots
-        self.leases = Leases(shards, reserved)
-        self.clients: dict[str, Client] = {}  # By lease, oldest first.
-        self.ready: dict[int, Client] = {}  # By shard.
+        self.leases = ShardLeases(shards, reserved)
+        self.clients: dict[str, ConnectedClient] = {}  # By lease, oldest first.
+        self.ready: dict[int, ConnectedClient] = {}  # By shard.
         self.exchanges: dict[str, Exchange] = {}  # The open ones, by id.
-        self.actions: list[Action | Event] = []
-        self.standby: list[Client] = []
-        self._queue: list[Client] = []
-        self._uploads: set[Client] = set()  # Being received or checked.
+        self.actions: list[OutgoingAction | Event] = []
+        self.standby: list[ConnectedClient] = []
+        self._queue: list[ConnectedClient] = []
+        self._uploads: set[ConnectedClient] = set()  # Being received or checked.
         self._boot = boot
         self._exchange_count = 0
         self._has_begun = begun
@@ -189,7 +189,7 @@ class Coordinator:
 
     # Membership
 
-    def join(self, client: Client, now: float) -> None:
+    def join(self, client: ConnectedClient, now: float) -> None:
         """Add a client, and give it a shard or put it on standby."""
         if older := self.clients.get(client.lease):
             # Only the same process knows the lease, so the older stream is half-open.
@@ -202,11 +202,15 @@ class Coordinator:
             pid = f" (pid {client.pid})" if client.pid else ""
             self._report("standby", client, f"{client.name}{pid} stands by.")
 
-    def loaded(self, client: Client, now: float) -> None:
+    def loaded(self, client: ConnectedClient, now: float) -> None:
         """Mark a client as ready, now that it has loaded its data."""
-        if self.is_present(client) and client.state is State.LOADING and client.shard is not None:
+        if (
+            self.is_present(client)
+            and client.state is ClientPhase.LOADING
+            and client.shard is not None
+        ):
             self.progress(client, 1, now)
-            client.state = State.IDLE
+            client.state = ClientPhase.IDLE
             self.ready[client.shard] = client
 
     def welcome_again(self, now: float) -> None:
@@ -216,25 +220,27 @@ class Coordinator:
         self._last_arrival = now
         for client in self.clients.values():
             if client.shard is not None:
-                client.state = State.LOADING
+                client.state = ClientPhase.LOADING
                 client.last_progress = now
-                self.actions.append(Action("welcome", client))
+                self.actions.append(OutgoingAction("welcome", client))
 
-    def progress(self, client: Client, done: float, now: float) -> None:
+    def progress(self, client: ConnectedClient, done: float, now: float) -> None:
         """Record that a client has advanced to the share `done` of its current step."""
         if self.is_present(client) and _must_show_progress(client):
             client.last_progress = self._last_progress = now
             client.done = done
-            if client.state is State.LOADING:
+            if client.state is ClientPhase.LOADING:
                 self._last_arrival = now
 
-    def leave(self, client: Client, reason: str, now: float, miss: MissReason = "left") -> None:
+    def leave(
+        self, client: ConnectedClient, reason: str, now: float, miss: MissReason = "left"
+    ) -> None:
         """Remove a client, and give its shard to one on standby."""
         if self.is_present(client):
             self._remove(client, miss, reason, now)
             self._promote_standby(now)
 
-    def is_present(self, client: Client) -> bool:
+    def is_present(self, client: ConnectedClient) -> bool:
         """Return whether a client is connected, and has not been replaced by a newer stream."""
         return self.clients.get(client.lease) is client
 
@@ -248,17 +254,17 @@ class Coordinator:
         is_loading = len(self.ready) < len(self.leases.held)
         # Most clients may be idle, so all are looked at only while some are loading.
         for client in list(self.clients.values() if is_loading else asked):
-            is_timed = not client.untimed or client.state is State.UPLOADING
+            is_timed = not client.untimed or client.state is ClientPhase.UPLOADING
             if is_timed and _must_show_progress(client) and now - client.last_progress >= stall:
                 reason = (
                     f"no progress for {format_duration(stall)} while {client.state} (stall_timeout)"
                 )
                 self.leave(client, reason, now, "late")
         overdue = [exchange for exchange in self.exchanges.values() if now >= exchange.deadline]
-        late = [c for each in overdue for c in each.pending if c.state is not State.CHECKING]
+        late = [c for each in overdue for c in each.pending if c.state is not ClientPhase.CHECKING]
         self._queue = [client for client in self._queue if client not in late]
         for client in late:
-            self.refuse(client, Refused("it is late (round_timeout passed)", "late"), now)
+            self.refuse(client, ReplyRefused("it is late (round_timeout passed)", "late"), now)
 
     # Whether a round can start
 
@@ -294,13 +300,15 @@ class Coordinator:
         """Return whether `wait_timeout` has passed since any client made progress."""
         return now - self._last_progress >= self.limits.wait_timeout
 
-    def waiting_for(self) -> Wait | None:
+    def waiting_for(self) -> WaitReason | None:
         """Return the replies or the clients that the server is waiting for, if any."""
         if oldest := next(iter(self.exchanges.values()), None):
             shards = sorted(s for each in self.exchanges.values() for s in each.pending.values())
             since = "in" if len(self.exchanges) == 1 else "since"
             text = f"{pluralize(len(shards), oldest.noun)} {since} round {oldest.round}"
-            return Wait("replies", f"{text} (shard {format_list(shards)})", {"shards": shards})
+            return WaitReason(
+                "replies", f"{text} (shard {format_list(shards)})", {"shards": shards}
+            )
         if not self._awaiting_clients or len(self.ready) == self.shards:
             return None
         connected, ready = len(self.leases.held), len(self.ready)
@@ -314,7 +322,9 @@ class Coordinator:
                 text += (
                     f"; stopping after {format_duration(self.limits.wait_timeout)} without progress"
                 )
-        return Wait("clients", text, {"connected": connected, "ready": ready, "needed": needed})
+        return WaitReason(
+            "clients", text, {"connected": connected, "ready": ready, "needed": needed}
+        )
 
     # An exchange
 
@@ -336,62 +346,66 @@ class Coordinator:
         exchange = Exchange(f"{self._boot}-{self._exchange_count}", round_number, deadline, noun)
         for shard in shards:
             if client := self.ready.get(shard):
-                assert client.state is State.IDLE, "a client is in one exchange at a time"
+                assert client.state is ClientPhase.IDLE, "a client is in one exchange at a time"
                 exchange.pending[client] = shard
                 client.exchange = exchange
-                _begin_step(client, State.TRAINING, now)
-                self.actions.append(Action("ask", client, exchange.id))
+                _begin_step(client, ClientPhase.TRAINING, now)
+                self.actions.append(OutgoingAction("ask", client, exchange.id))
             else:
                 exchange.missing[shard] = "left"
         if exchange.pending:
             self.exchanges[exchange.id] = exchange
         return exchange
 
-    def offer(self, client: Client, exchange_id: str, refusal: Refused | None, now: float) -> bool:
+    def offer(
+        self, client: ConnectedClient, exchange_id: str, refusal: ReplyRefused | None, now: float
+    ) -> bool:
         """Handle a client's reply, and return whether it is queued for its upload."""
         if not (client.exchange and self.is_present(client)):
             return False
         current = exchange_id == client.exchange.id
-        if not (current and client.state is State.TRAINING):
+        if not (current and client.state is ClientPhase.TRAINING):
             doubled = current and client.shard not in client.exchange.missing
-            late = Refused("it is late", "late")
-            self._report_refusal(client, Refused("it is doubled or unasked") if doubled else late)
+            late = ReplyRefused("it is late", "late")
+            self._report_refusal(
+                client, ReplyRefused("it is doubled or unasked") if doubled else late
+            )
             return False
         if refusal:
             self.refuse(client, refusal, now)
             return False
-        client.state = State.QUEUED
+        client.state = ClientPhase.QUEUED
         self._queue.append(client)
         self._admit_uploads(now)
         return True
 
-    def uploaded(self, client: Client) -> bool:
+    def uploaded(self, client: ConnectedClient) -> bool:
         """Record that a client's upload is complete, and return whether it is still wanted.
 
         If it is, `settle` must be called afterwards, even if the client leaves.
         """
-        if client.state is not State.UPLOADING:
+        if client.state is not ClientPhase.UPLOADING:
             return False
-        client.state = State.CHECKING
+        client.state = ClientPhase.CHECKING
         return True
 
-    def settle(self, client: Client, refusal: Refused | None, now: float) -> None:
+    def settle(self, client: ConnectedClient, refusal: ReplyRefused | None, now: float) -> None:
         """Count a checked reply as answered, unless there is a refusal."""
         if refusal:
             self.refuse(client, refusal, now)
         else:
             self._resolve(client, None, now)
 
-    def refuse(self, client: Client, refusal: Refused, now: float) -> None:
+    def refuse(self, client: ConnectedClient, refusal: ReplyRefused, now: float) -> None:
         """Refuse a client's reply to its current exchange, and tell the client why."""
         if client.exchange and client in client.exchange.pending:
             self._report_refusal(client, refusal)
             if self.is_present(client):
                 reason = sanitize(str(refusal))
-                self.actions.append(Action("cancel", client, client.exchange.id, reason))
+                self.actions.append(OutgoingAction("cancel", client, client.exchange.id, reason))
             self._resolve(client, "late" if refusal.fault == "late" else "refused", now)
 
-    def _resolve(self, client: Client, miss: MissReason | None, now: float) -> None:
+    def _resolve(self, client: ConnectedClient, miss: MissReason | None, now: float) -> None:
         exchange = client.exchange
         assert exchange
         shard = exchange.pending.pop(client)
@@ -404,7 +418,7 @@ class Coordinator:
         if client in self._queue:
             self._queue.remove(client)
         self._uploads.discard(client)
-        client.state = State.IDLE
+        client.state = ClientPhase.IDLE
         self._admit_uploads(now)
 
     def _admit_uploads(self, now: float) -> None:
@@ -412,16 +426,16 @@ class Coordinator:
             client = self._queue.pop(0)
             assert client.exchange
             self._uploads.add(client)
-            _begin_step(client, State.UPLOADING, now)
-            self.actions.append(Action("proceed", client, client.exchange.id))
+            _begin_step(client, ClientPhase.UPLOADING, now)
+            self.actions.append(OutgoingAction("proceed", client, client.exchange.id))
 
-    def _assign_shard(self, client: Client, now: float) -> bool:
+    def _assign_shard(self, client: ConnectedClient, now: float) -> bool:
         client.shard = self.leases.acquire(client.lease, client.wanted, client.claims)
         if client.shard is not None:
-            client.state = State.LOADING
+            client.state = ClientPhase.LOADING
             client.last_progress = now
             self._last_arrival = now
-            self.actions.append(Action("welcome", client))
+            self.actions.append(OutgoingAction("welcome", client))
             self._report("join", client, f"{client} joined.")
         return client.shard is not None
 
@@ -429,20 +443,20 @@ class Coordinator:
         while self.standby and self._assign_shard(self.standby[0], now):
             self.standby.pop(0)
 
-    def _remove(self, client: Client, miss: MissReason, reason: str, now: float) -> None:
+    def _remove(self, client: ConnectedClient, miss: MissReason, reason: str, now: float) -> None:
         del self.clients[client.lease]
         self.leases.release(client.lease)
         if client.shard is None:
             self.standby.remove(client)
         else:
             self.ready.pop(client.shard, None)
-        self.actions.append(Action("drop", client, reason=reason))
+        self.actions.append(OutgoingAction("drop", client, reason=reason))
         self._report("leave", client, f"{client} left: {reason}.", cause=reason, miss=miss)
         asked = client.exchange and client in client.exchange.pending
-        if asked and client.state is not State.CHECKING:
+        if asked and client.state is not ClientPhase.CHECKING:
             self._resolve(client, miss, now)
 
-    def _report_refusal(self, client: Client, refusal: Refused) -> None:
+    def _report_refusal(self, client: ConnectedClient, refusal: ReplyRefused) -> None:
         assert client.exchange
         number = client.exchange.round
         noun = client.exchange.noun
@@ -454,18 +468,18 @@ class Coordinator:
         fields = {"round": number, "of": noun, "cause": cause, "fault": refusal.fault}
         self._report("refusal", client, text, **fields)
 
-    def _report(self, kind: str, client: Client, text: str, **fields: object) -> None:
+    def _report(self, kind: str, client: ConnectedClient, text: str, **fields: object) -> None:
         who = {"client": client.name, "pid": client.pid, "shard": client.shard}
         if client.vouched:
             who["vouched"] = True
         self.actions.append(Event(kind, text, who | fields))
 
 
-def _begin_step(client: Client, state: State, now: float) -> None:
+def _begin_step(client: ConnectedClient, state: ClientPhase, now: float) -> None:
     client.state = state
     client.last_progress = now
     client.done = 0
 
 
-def _must_show_progress(client: Client) -> bool:
-    return client.state in (State.LOADING, State.TRAINING, State.UPLOADING)
+def _must_show_progress(client: ConnectedClient) -> bool:
+    return client.state in (ClientPhase.LOADING, ClientPhase.TRAINING, ClientPhase.UPLOADING)

@@ -12,13 +12,13 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
-from ...common.errors import FedloomError, Refused
-from ...common.events import Event, Events
-from ...common.federation import Accumulator, MissReason, PartialSum, Query, Replies
+from ...common.errors import FedloomError, ReplyRefused
+from ...common.events import Event, EventBus
+from ...common.federation import MissReason, PartialSum, Query, QueryReplies, UploadAccumulator
 from ...common.messages import Failure, Reply, Request, TrainResponse
 from ...common.text import format_duration
 from ...common.updates.weights import Weights
-from .coordinator import Action, Client, Coordinator, Wait
+from .coordinator import ConnectedClient, Coordinator, OutgoingAction, WaitReason
 
 TICK_SECONDS = 0.25  # How often deadlines are checked. Nothing else waits for a tick.
 REPORTED_FAULTS = ("exploded", "oversized", "raised")
@@ -26,7 +26,7 @@ REPORTED_FAULTS = ("exploded", "oversized", "raised")
 T = TypeVar("T")
 
 
-class Connection(Protocol):
+class ClientConnection(Protocol):
     """The driver's way of sending to one client. No method blocks."""
 
     def welcome(self, shard: int) -> None:
@@ -55,15 +55,15 @@ class _OpenQuery:
     accepted: dict[int, Reply] = field(default_factory=dict)
 
 
-class Driver:
+class ClientManager:
     """Sends queries to the connected clients, and collects their replies."""
 
     def __init__(
         self,
         coordinator: Coordinator,
-        events: Events,
+        events: EventBus,
         worker: Executor,
-        redact: Callable[[Wait], Wait],
+        redact: Callable[[WaitReason], WaitReason],
     ) -> None:
         """`redact` removes from the reason for a wait what the run must not show."""
         self.coordinator = coordinator
@@ -72,15 +72,15 @@ class Driver:
         self.bytes_down = 0
         self._worker = worker
         self._redact = redact
-        self._connections: dict[Client, Connection] = {}
+        self._connections: dict[ConnectedClient, ClientConnection] = {}
         self._queries: dict[str, _OpenQuery] = {}  # By exchange.
         self._active_queries = 0  # This includes those whose exchange has not opened yet.
-        self._custom_wait: Wait | None = None
+        self._custom_wait: WaitReason | None = None
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._announced_wait = ""
-        self._notices: dict[Client, str] = {}  # The last one that each client was sent.
+        self._notices: dict[ConnectedClient, str] = {}  # The last one that each client was sent.
 
     # The Federation interface
 
@@ -104,11 +104,11 @@ class Driver:
         total.replies = await self._exchange(_OpenQuery(query, is_sum=True), shards)
         return total
 
-    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+    async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
         """Ask these clients, and receive each one's reply on the server."""
         return await self._exchange(_OpenQuery(query, is_sum=False), shards)
 
-    async def _exchange(self, open_query: _OpenQuery, shards: Sequence[int]) -> Replies:
+    async def _exchange(self, open_query: _OpenQuery, shards: Sequence[int]) -> QueryReplies:
         query = open_query.query
         self._active_queries += 1
         if broadcast := query.broadcast:  # Hashing the model would block the event loop.
@@ -125,7 +125,7 @@ class Driver:
         del self._queries[exchange.id]
         self._active_queries -= 1
         self._changed.set()
-        return Replies(open_query.accepted, exchange.missing, exchange.refusal)
+        return QueryReplies(open_query.accepted, exchange.missing, exchange.refusal)
 
     # For jobs and for the run
 
@@ -134,8 +134,8 @@ class Driver:
         return await asyncio.get_running_loop().run_in_executor(self._worker, work)
 
     async def wait_while(
-        self, reason: Callable[[], Wait | None], *, timed: bool = True
-    ) -> Wait | None:
+        self, reason: Callable[[], WaitReason | None], *, timed: bool = True
+    ) -> WaitReason | None:
         """Wait for as long as `reason` returns one, and show it to the user.
 
         Returns None, or the reason that still holds when `wait_timeout` has passed.
@@ -166,7 +166,7 @@ class Driver:
         self.bytes_up = self.bytes_down = 0
         return traffic
 
-    def waiting_for(self) -> Wait | None:
+    def waiting_for(self) -> WaitReason | None:
         """Return what the server is waiting for, without what the run must not show."""
         wait = self._custom_wait or self.coordinator.waiting_for()
         return self._redact(wait) if wait else None
@@ -205,49 +205,51 @@ class Driver:
 
     # For transports
 
-    def join(self, client: Client, connection: Connection) -> None:
+    def join(self, client: ConnectedClient, connection: ClientConnection) -> None:
         """Register a client that has connected."""
         self._connections[client] = connection
         self.coordinator.join(client, time.monotonic())
         self._perform_actions()
 
-    def loaded(self, client: Client) -> None:
+    def loaded(self, client: ConnectedClient) -> None:
         """Mark a client as ready, now that it has loaded its data."""
         self.coordinator.loaded(client, time.monotonic())
         self._perform_actions()
 
-    def progress(self, client: Client, done: float) -> None:
+    def progress(self, client: ConnectedClient, done: float) -> None:
         """Record that a client has advanced to the share `done` of its current step."""
         self.coordinator.progress(client, done, time.monotonic())
 
-    def leave(self, client: Client, reason: str, miss: MissReason = "left") -> None:
+    def leave(self, client: ConnectedClient, reason: str, miss: MissReason = "left") -> None:
         """Remove a client that has disconnected or been turned away."""
         self.coordinator.leave(client, reason, time.monotonic(), miss)
         self._perform_actions()
 
-    def offer(self, client: Client, reply: Reply, on_queued: Callable[[], None]) -> None:
+    def offer(self, client: ConnectedClient, reply: Reply, on_queued: Callable[[], None]) -> None:
         """Check a client's reply, and queue its upload.
 
-        If the reply is wanted, `on_queued` is called, and later `Connection.proceed`.
+        If the reply is wanted, `on_queued` is called, and later `ClientConnection.proceed`.
         """
         refusal = None
         open_query = self._queries.get(reply.exchange)
         if isinstance(failure := reply.result, Failure):
             fault = failure.fault if failure.fault in REPORTED_FAULTS else "invalid"
-            refusal = Refused(f"the client reports that {failure.reason}", fault)
+            refusal = ReplyRefused(f"the client reports that {failure.reason}", fault)
         elif open_query and client.shard is not None:
             objection = open_query.query.objection(client.shard, reply)
-            refusal = Refused(objection) if objection else None
+            refusal = ReplyRefused(objection) if objection else None
         if self.coordinator.offer(client, reply.exchange, refusal, time.monotonic()):
             on_queued()
         self._perform_actions()
 
-    def refuse(self, client: Client, reason: str) -> None:
+    def refuse(self, client: ConnectedClient, reason: str) -> None:
         """Refuse the reply that a client is sending."""
-        self.coordinator.refuse(client, Refused(reason), time.monotonic())
+        self.coordinator.refuse(client, ReplyRefused(reason), time.monotonic())
         self._perform_actions()
 
-    def deliver(self, client: Client, reply: Reply, take_upload: Callable[[], Weights]) -> None:
+    def deliver(
+        self, client: ConnectedClient, reply: Reply, take_upload: Callable[[], Weights]
+    ) -> None:
         """Pass a complete upload to its query's accumulator, on the worker thread.
 
         `take_upload` may raise Refused. It should keep no reference to the tensors, so that they
@@ -257,11 +259,11 @@ class Driver:
         if shard is None or not (open_query := self._begin_checking(client, reply)):
             return
 
-        def accumulate() -> Refused | None:
+        def accumulate() -> ReplyRefused | None:
             try:
                 if accumulator := open_query.query.accumulator:
                     accumulator.add(shard, reply, take_upload())
-            except Refused as refusal:
+            except ReplyRefused as refusal:
                 return refusal.with_traceback(None)
             return None
 
@@ -270,17 +272,19 @@ class Driver:
 
         self.spawn(check())
 
-    def sum_accumulator(self, exchange: str) -> Accumulator | None:
+    def sum_accumulator(self, exchange: str) -> UploadAccumulator | None:
         """Return the accumulator of an exchange if workers may add up its uploads, else None."""
         open_query = self._queries[exchange]
         return open_query.query.accumulator if open_query.is_sum else None
 
-    def deliver_verdict(self, client: Client, reply: Reply, refusal: Refused | None) -> None:
+    def deliver_verdict(
+        self, client: ConnectedClient, reply: Reply, refusal: ReplyRefused | None
+    ) -> None:
         """Complete a reply whose upload a worker has already refused or added to the sum."""
         if client.shard is not None and (open_query := self._begin_checking(client, reply)):
             self._settle(open_query, client, client.shard, reply, refusal)
 
-    def _begin_checking(self, client: Client, reply: Reply) -> _OpenQuery | None:
+    def _begin_checking(self, client: ConnectedClient, reply: Reply) -> _OpenQuery | None:
         open_query = self._queries.get(reply.exchange)
         if not (open_query and self.coordinator.uploaded(client)):
             return None
@@ -292,10 +296,10 @@ class Driver:
     def _settle(
         self,
         open_query: _OpenQuery,
-        client: Client,
+        client: ConnectedClient,
         shard: int,
         reply: Reply,
-        refusal: Refused | None,
+        refusal: ReplyRefused | None,
     ) -> None:
         if not refusal:
             open_query.accepted[shard] = reply
@@ -304,7 +308,7 @@ class Driver:
         self.coordinator.settle(client, refusal, time.monotonic())
         self._perform_actions()
 
-    def _warn_of_lost_state(self, client: Client, round_number: int) -> None:
+    def _warn_of_lost_state(self, client: ConnectedClient, round_number: int) -> None:
         text = (
             f"Round {round_number}: {client} lacks the state that its shard had from earlier "
             "rounds: its file in clients/ is damaged, gone, or on another machine. The result "
@@ -329,7 +333,7 @@ class Driver:
                 self._perform(action)
         self._changed.set()
 
-    def _perform(self, action: Action) -> None:
+    def _perform(self, action: OutgoingAction) -> None:
         client = action.client
         connection = self._connections[client]
         match action.verb:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ...common.data.partition import holdout_size
-from ...common.events import Events
+from ...common.events import EventBus
 from ...common.messages import Ready
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
@@ -57,7 +57,7 @@ class SampleCounts:
         return None
 
     def report_coverage(
-        self, ready: Sequence[int], connected: int, number: int, events: Events
+        self, ready: Sequence[int], connected: int, number: int, events: EventBus
     ) -> None:
         """Announce before round `number` that shards have no client, or that all have one again."""
         if len(ready) == self.covered:

@@ -9,13 +9,13 @@ from typing import Any
 from ...common import seeds
 from ...common.device import seeded
 from ...common.errors import FedloomError, InputError
-from ...common.federation import Replies
+from ...common.federation import QueryReplies
 from ...common.job import GlobalState
 from ...common.messages import TrainResponse
 from ...common.settings import Experiment
 from ...common.strategies.fedavg import ClientInfo
 from ...common.text import pluralize
-from .driver import Driver
+from .driver import ClientManager
 from .sampling import apply_dropout, sample
 
 MAX_ATTEMPTS = 3  # At one round, counting only those in which an update was refused or late.
@@ -38,7 +38,7 @@ class Cohort:
 class Schedule:
     """The default schedule: sample the ready clients, and retry until `min_clients` answer."""
 
-    def __init__(self, experiment: Experiment, driver: Driver) -> None:
+    def __init__(self, experiment: Experiment, driver: ClientManager) -> None:
         self.experiment = experiment
         self.driver = driver
 
@@ -46,18 +46,18 @@ class Schedule:
         """Wait until the next round can start, and return the ready shards."""
         return await self.driver.wait_for_clients()
 
-    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
+    async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
         """Choose the clients to ask, given the outcomes of this round's earlier attempts."""
         return self.sample_among(await self.wait(state), state.round + 1, attempts)
 
     def sample_among(
-        self, ready: Sequence[int], number: int, attempts: Sequence[Replies]
+        self, ready: Sequence[int], number: int, attempts: Sequence[QueryReplies]
     ) -> Cohort:
         """Sample a cohort, preferring clients that have not failed in an earlier attempt."""
         sampled = sample(ready, number, self.experiment, avoid=failed_shards(attempts))
         return Cohort(apply_dropout(sampled, number, self.experiment), len(sampled))
 
-    def is_complete(self, state: GlobalState, attempts: Sequence[Replies]) -> bool:
+    def is_complete(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> bool:
         """Return whether the last attempt has enough updates. Raises TooFewUpdates to give up."""
         number = state.round + 1
         needed = self.experiment.min_clients
@@ -102,7 +102,7 @@ class Schedule:
         return state.schedule
 
 
-def failed_shards(attempts: Sequence[Replies]) -> set[int]:
+def failed_shards(attempts: Sequence[QueryReplies]) -> set[int]:
     """Return the shards whose updates were refused or late, and so may well fail again.
 
     A client that died is not among them, since its replacement has as good a chance as any.
@@ -116,13 +116,17 @@ class SelectionSchedule(Schedule):
     """A schedule in which a function selects the clients, by their sizes and last losses."""
 
     def __init__(
-        self, experiment: Experiment, driver: Driver, select: Select, samples: Callable[[int], int]
+        self,
+        experiment: Experiment,
+        driver: ClientManager,
+        select: Select,
+        samples: Callable[[int], int],
     ) -> None:
         super().__init__(experiment, driver)
         self._select = select
         self._samples = samples
 
-    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
+    async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
         """Pass the ready clients and their histories to the selection function."""
         ready = await self.wait(state)
         number = state.round + 1

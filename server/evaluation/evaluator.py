@@ -14,7 +14,7 @@ from ...common.data.catalog import OnProgress
 from ...common.data.shard import Shard
 from ...common.data.user_data import UserDataShard
 from ...common.device import move_model, seeded
-from ...common.errors import Abandoned, FedloomError, InputError, Refused
+from ...common.errors import FedloomError, InputError, ReplyRefused, WorkCancelled
 from ...common.host import cpu_count
 from ...common.job import GlobalState, Row
 from ...common.settings import MachineSettings
@@ -22,7 +22,7 @@ from ...common.settings.model import is_standard_model
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import EVALUATION_BATCH, Task
 from ...common.updates.checks import magnitude
-from ...common.updates.layout import Layout
+from ...common.updates.layout import UpdateLayout
 from ...common.updates.weights import load_weights, weights_of
 
 MAX_THREADS = 8  # Each thread holds the activations of one batch.
@@ -39,7 +39,7 @@ class Evaluator:
         task: Task,
         data: ServerData,
         model: nn.Module,
-        layout: Layout,
+        layout: UpdateLayout,
         machine: MachineSettings,
         device: torch.device,
         on_progress: OnProgress,
@@ -132,7 +132,7 @@ class Evaluator:
     def _stop_if_closed(self, done: float = 0) -> None:
         """Raise Abandoned if the evaluator has been closed."""
         if self._is_closed:
-            raise Abandoned
+            raise WorkCancelled
 
 
 def refuse_nan(test: Shard, scores: Row) -> None:
@@ -152,11 +152,11 @@ def scoring_error(error: Exception, number: int, task: Task) -> FedloomError:
     If even the untrained model of round 0 cannot be scored, the user's input is at fault.
     """
     details = " ".join(str(error).split())[:400].rstrip(".")
-    cause = details if isinstance(error, Refused) else f"{type(error).__name__}: {details}"
+    cause = details if isinstance(error, ReplyRefused) else f"{type(error).__name__}: {details}"
     message = f"Cannot score the model of round {number} on the test set: {cause}."
     if task.is_custom and not task.evaluate:
         message += " To score in your own way, give evaluate."
     explained = FedloomError(message) if number else InputError(message)
-    if not isinstance(error, Refused):
+    if not isinstance(error, ReplyRefused):
         explained.add_note("".join(traceback.format_exception(error)).rstrip())
     return explained

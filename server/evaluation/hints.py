@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...common.events import Event, Events
+from ...common.events import Event, EventBus
 from ...common.privacy.mechanisms import privacy_of
 from ...common.tables.schema import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
@@ -28,7 +28,7 @@ class TrainingHints:
     """Checks a run's metrics and events, and publishes each hint or warning at most once."""
 
     def __init__(
-        self, task: Task, data: ServerData, events: Events, undefined: dict[str, str]
+        self, task: Task, data: ServerData, events: EventBus, undefined: dict[str, str]
     ) -> None:
         """`undefined` is filled by the evaluator with the reason why a metric has no value."""
         self._experiment = task.experiment

@@ -21,12 +21,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ...common.federation import Broadcast, Federation, Replies
+from ...common.federation import Federation, ModelBroadcast, QueryReplies
 from ...common.job import GlobalState, Row
 from ...common.text import pluralize
 from ...common.updates.layout import attach_extras, detach_extras
-from ..aggregation.aggregator import Aggregator, Update
-from ..coordination.coordinator import Wait
+from ..aggregation.aggregator import Aggregator, DecodedUpdate
+from ..coordination.coordinator import WaitReason
 from ..coordination.sampling import first_by_priority, sample
 from ..coordination.schedule import failed_shards
 from .round import RoundAttempt
@@ -36,9 +36,9 @@ from .training import TrainingContext, TrainingJob
 class _SingleUpdate(Aggregator):
     """Holds one client's update until a round takes it."""
 
-    update: Update
+    update: DecodedUpdate
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         self.update = update
 
 
@@ -47,9 +47,9 @@ class _PendingUpdate:
     """One client's training, from its request until its update is in a round's buffer."""
 
     attempt: RoundAttempt
-    broadcast: Broadcast
+    broadcast: ModelBroadcast
     finish_time: float  # On the simulated clock, or else when the reply really came.
-    replies: Replies | None = None  # None while the client is still training.
+    replies: QueryReplies | None = None  # None while the client is still training.
 
 
 class BufferedTrainingJob(TrainingJob):
@@ -77,8 +77,8 @@ class BufferedTrainingJob(TrainingJob):
         self._has_begun = True
 
         size = self.experiment.schedule.buffer or 1
-        buffer = Replies()
-        earlier_attempts: list[Replies] = []
+        buffer = QueryReplies()
+        earlier_attempts: list[QueryReplies] = []
         staleness: list[int] = []
         dropped = 0
         while len(buffer.accepted) < size:
@@ -89,7 +89,7 @@ class BufferedTrainingJob(TrainingJob):
                 earlier_attempts.append(buffer)
                 if components.schedule.is_complete(state, earlier_attempts):
                     break
-                buffer = Replies(accepted=dict(buffer.accepted))
+                buffer = QueryReplies(accepted=dict(buffer.accepted))
                 await components.schedule.wait(state)
                 continue
             done = await self._next_finished(attempt.round, size - len(buffer.accepted))
@@ -114,7 +114,7 @@ class BufferedTrainingJob(TrainingJob):
             metrics["clock"] = self._now
         return self._record_pending(next_state), metrics
 
-    def _next_to_train(self, number: int, buffer: Replies) -> list[int]:
+    def _next_to_train(self, number: int, buffer: QueryReplies) -> list[int]:
         """Choose idle clients, so that as many are training as a synchronous round would sample."""
         ready = sorted(self.context.driver.coordinator.ready)
         vacancies = len(sample(ready, number, self.experiment)) - len(self._pending)
@@ -126,7 +126,7 @@ class BufferedTrainingJob(TrainingJob):
         federation: Federation,
         current: RoundAttempt,
         start: GlobalState,
-        broadcast: Broadcast,
+        broadcast: ModelBroadcast,
         shard: int,
         finish_time: float,
     ) -> None:
@@ -158,7 +158,7 @@ class BufferedTrainingJob(TrainingJob):
 
         lacking = pluralize(needed, "more update")
         text = f"{lacking} to end round {number}, with {len(self._pending):,} under way"
-        wait = Wait("replies", text, {"shards": sorted(self._pending)})
+        wait = WaitReason("replies", text, {"shards": sorted(self._pending)})
         await self.context.driver.wait_while(lambda: wait if first() is None else None, timed=False)
         shard = first()
         assert shard is not None
@@ -188,7 +188,7 @@ class BufferedTrainingJob(TrainingJob):
             weights, vectors = detach_extras(state.earlier[number])
             start = replace(state, round=number, weights=state.weights | weights)
             extras = attach_extras({}, vectors)
-            broadcast = Broadcast(components.layout, components.frozen, start.weights, extras)
+            broadcast = ModelBroadcast(components.layout, components.frozen, start.weights, extras)
             self._start(federation, attempt, start, broadcast, shard, finish_time)
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...common import comparison
-from ...common.events import Events
-from ...common.federation import Broadcast, Federation, Query
+from ...common.events import EventBus
+from ...common.federation import Federation, ModelBroadcast, Query
 from ...common.job import Job, RunState
 from ...common.messages import INITIAL_PREFIX, CompareRequest, Comparison, Reply
 from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.text import format_list, pluralize
 from ...common.updates.weights import Weights
-from ..coordination.coordinator import State, Wait
+from ..coordination.coordinator import ClientPhase, WaitReason
 from ..coordination.event_summary import EventSummary
 from .training import TrainingContext
 
@@ -52,7 +52,7 @@ class ComparisonJob(Job):
         self._absent = [name_of(shard) for shard in all_shards if shard not in results]
         return replace(state, results=state.results | {"compared": {"round": number, "rows": rows}})
 
-    async def report(self, state: RunState, events: Events) -> None:
+    async def report(self, state: RunState, events: EventBus) -> None:
         """Announce each site's result, and which sites did not answer."""
         if not self._experiment.hears_scores:
             text = "Under dp or secure aggregation only a site sees how it does alone."
@@ -92,7 +92,9 @@ class ComparisonJob(Job):
             request=lambda shard: model.request(shard, work),
             result_type=Comparison,
             check=_check_metric_names,
-            broadcast=Broadcast(components.layout, components.frozen, model.weights, self._initial),
+            broadcast=ModelBroadcast(
+                components.layout, components.frozen, model.weights, self._initial
+            ),
             timeout_rounds=model.round + 1,
         )
 
@@ -116,15 +118,15 @@ class ComparisonJob(Job):
         participants = self._absentees.counted()
         deadline = time.monotonic() + coordinator.limits.join_timeout
 
-        def reason() -> Wait | None:
+        def reason() -> WaitReason | None:
             clients = coordinator.clients.values()
-            awaited = {client.shard for client in clients if client.state is State.LOADING}
+            awaited = {client.shard for client in clients if client.state is ClientPhase.LOADING}
             if time.monotonic() < deadline:
                 awaited |= participants - coordinator.ready.keys()
             if not awaited:
                 return None
             text = f"{pluralize(len(awaited), 'site')} to return for the comparison"
-            return Wait("clients", text, {})
+            return WaitReason("clients", text, {})
 
         await self._context.driver.wait_while(reason)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ...common.federation import Broadcast, Federation, Query
+from ...common.federation import Federation, ModelBroadcast, Query
 from ...common.job import GlobalState, Row
 from ...common.messages import EvaluateRequest, EvaluateResponse, Reply
 from ...common.tasks.metrics import MAX_METRICS, is_metric_name
@@ -37,7 +37,7 @@ async def score_on_clients(
         request=lambda shard: state.request(shard, EvaluateRequest(state.round)),
         result_type=EvaluateResponse,
         check=_check_scores,
-        broadcast=Broadcast(components.layout, components.frozen, state.weights, {}),
+        broadcast=ModelBroadcast(components.layout, components.frozen, state.weights, {}),
     )
     results = (await federation.each(query, shards)).results(EvaluateResponse)
     return _combine([result for result in results.values() if result.samples], task, hints)

@@ -10,17 +10,17 @@ from typing import Any
 
 from ...common import seeds
 from ...common.device import seeded
-from ...common.errors import Refused
-from ...common.federation import Broadcast, Federation, PartialSum, Query, Replies
-from ...common.job import Counted, GlobalState, Row
+from ...common.errors import ReplyRefused
+from ...common.federation import Federation, ModelBroadcast, PartialSum, Query, QueryReplies
+from ...common.job import GlobalState, LastAcceptedUpdate, Row
 from ...common.messages import Reply, TrainRequest, TrainResponse
 from ...common.settings import Experiment
 from ...common.strategies.fedavg import Average, FedAvg
-from ...common.updates.checks import Bounds, checked_step, checked_vectors
+from ...common.updates.checks import UpdateBounds, checked_step, checked_vectors
 from ...common.updates.codecs.codec import Codec
-from ...common.updates.layout import Layout, attach_extras
-from ...common.updates.weights import Frozen, Weights
-from ..aggregation.aggregator import Aggregator, Plan, Update
+from ...common.updates.layout import UpdateLayout, attach_extras
+from ...common.updates.weights import FrozenTensors, Weights
+from ..aggregation.aggregator import Aggregator, DecodedUpdate, RoundInfo
 from ..coordination.schedule import Schedule
 
 
@@ -29,14 +29,14 @@ class RoundComponents:
     """The parts that every round of a run uses. `setup.py` chooses them from the settings."""
 
     experiment: Experiment
-    layout: Layout  # Where each tensor lies when an update is one flat vector.
-    frozen: Frozen  # The parameters that never change, and so are in no update.
+    layout: UpdateLayout  # Where each tensor lies when an update is one flat vector.
+    frozen: FrozenTensors  # The parameters that never change, and so are in no update.
     schedule: Schedule  # Decides who trains, and whether there are enough updates.
     codec: Codec  # Decodes an upload to that vector.
-    aggregator: Callable[[Plan], Aggregator]  # Combines the updates, as a rule to their mean.
+    aggregator: Callable[[RoundInfo], Aggregator]  # Combines the updates, as a rule to their mean.
     strategy: FedAvg  # Turns the mean into a step.
     shard_weight: Callable[[int], int]  # A shard's weight in the mean: usually its sample count.
-    bounds: Bounds  # An update with larger values is refused.
+    bounds: UpdateBounds  # An update with larger values is refused.
     # Runs slow work on another thread, so that the server keeps serving its clients.
     compute: Callable[[Callable[[], Any]], Awaitable[Any]]
 
@@ -49,7 +49,7 @@ async def run_round(
     If too few clients answer, the attempt is discarded and another is made. The schedule raises
     TooFewUpdates when it gives up.
     """
-    outcomes: list[Replies] = []
+    outcomes: list[QueryReplies] = []
     while True:
         cohort = await components.schedule.choose(state, outcomes)
         attempt = RoundAttempt(components, state, cohort.shards)
@@ -74,7 +74,7 @@ class UpdateAccumulator:
 
     codec: Codec
     old: Weights  # The global model that the clients trained from.
-    bounds: Bounds
+    bounds: UpdateBounds
     aggregator: Aggregator
 
     @property
@@ -91,8 +91,10 @@ class UpdateAccumulator:
         assert isinstance(response, TrainResponse)
         delta = self.codec.decode(upload, self.old, self.bounds)
         if not abs(response.loss or 0) < 1e100:
-            raise Refused("its loss is not finite", "exploded")
-        self.aggregator.add(Update(shard, response.samples, response.loss, delta, response.metrics))
+            raise ReplyRefused("its loss is not finite", "exploded")
+        self.aggregator.add(
+            DecodedUpdate(shard, response.samples, response.loss, delta, response.metrics)
+        )
 
 
 class RoundAttempt:
@@ -102,19 +104,21 @@ class RoundAttempt:
         self.components = components
         self.state = state
         self.round = state.round + 1
-        self.plan = Plan(components.experiment, components.layout, self.round, dict(state.strategy))
+        self.plan = RoundInfo(
+            components.experiment, components.layout, self.round, dict(state.strategy)
+        )
         self.aggregator = components.aggregator(self.plan)
         self.bounds = components.bounds.for_sum_of(sum(map(components.shard_weight, shards)))
 
-    def broadcast(self) -> Broadcast:
+    def broadcast(self) -> ModelBroadcast:
         """Return the global model to send, with any vectors that the strategy adds to it."""
         components = self.components
         with seeded(self._seed("broadcast")):
             vectors = components.strategy.broadcast(self.state.strategy)
         extras = attach_extras({}, checked_vectors(vectors, "broadcast"))
-        return Broadcast(components.layout, components.frozen, self.state.weights, extras)
+        return ModelBroadcast(components.layout, components.frozen, self.state.weights, extras)
 
-    def query(self, broadcast: Broadcast) -> Query:
+    def query(self, broadcast: ModelBroadcast) -> Query:
         """Build the query that asks clients to train, and feeds their updates to the aggregator."""
         components = self.components
         experiment = components.experiment
@@ -132,7 +136,7 @@ class RoundAttempt:
             min_replies=experiment.min_clients,
         )
 
-    def step(self, replies: Replies) -> tuple[GlobalState, Row]:
+    def step(self, replies: QueryReplies) -> tuple[GlobalState, Row]:
         """Compute w <- w + strategy.step(mean update), and return it with the updates' metrics."""
         components = self.components
         layout = components.layout
@@ -167,14 +171,14 @@ class RoundAttempt:
             return f"it claims {reply.result.samples:,} samples, and its shard has {expected:,}"
         return None
 
-    def _counted(self, replies: Replies) -> dict[int, Counted]:
+    def _counted(self, replies: QueryReplies) -> dict[int, LastAcceptedUpdate]:
         """Return the last accepted update of each client that keeps state between rounds."""
         counted = dict(self.state.counted)
         for shard, response in replies.results(TrainResponse).items():
             if response.is_stateless:
                 counted.pop(shard, None)
             else:
-                counted[shard] = Counted(replies.accepted[shard].exchange, self.round)
+                counted[shard] = LastAcceptedUpdate(replies.accepted[shard].exchange, self.round)
         return counted
 
     def _seed(self, purpose: str) -> int:

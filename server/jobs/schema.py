@@ -11,8 +11,8 @@ The sites' answers and the rules that turn them into a schema are in `common/tab
 from collections.abc import Callable
 
 from ...common.errors import FedloomError
-from ...common.events import Events
-from ...common.federation import Federation, Query, SumLost, vector_query
+from ...common.events import EventBus
+from ...common.federation import Federation, Query, UnrecoverableSum, vector_query
 from ...common.job import Job, RunState
 from ...common.messages import ColumnSumsRequest, Outline, OutlineRequest, Reply, Request
 from ...common.settings import Experiment
@@ -22,7 +22,7 @@ from ...common.tables.schema_agreement import draft_schema
 from ...common.tables.site_summary import INTEGERS_PER_COLUMN
 from ...common.text import pluralize, sanitize
 from ...common.updates.checks import VECTOR
-from ..coordination.driver import Driver
+from ..coordination.driver import ClientManager
 
 MAX_ATTEMPTS = 3
 MAX_WARNINGS = 20
@@ -32,7 +32,10 @@ class SchemaJob(Job):
     """Asks the sites about their columns, and derives the schema that decides the model's shape."""
 
     def __init__(
-        self, experiment: Experiment, driver: Driver, initialize: Callable[[Schema], RunState]
+        self,
+        experiment: Experiment,
+        driver: ClientManager,
+        initialize: Callable[[Schema], RunState],
     ) -> None:
         """`initialize` builds the model for a schema, and returns the run's first state."""
         self._experiment = experiment
@@ -55,7 +58,7 @@ class SchemaJob(Job):
             "all clients again, or give --schema."
         )
 
-    async def report(self, state: RunState, events: Events) -> None:
+    async def report(self, state: RunState, events: EventBus) -> None:
         """Send the schema to the sites. It is stored by now, so a crash cannot change it."""
         self._driver.welcome_again()
 
@@ -82,7 +85,7 @@ class SchemaJob(Job):
         )
         try:
             total = await federation.sum(query, shards)
-        except SumLost:
+        except UnrecoverableSum:
             return None
         if len(total.replies.accepted) < len(shards):
             return None

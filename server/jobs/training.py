@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...common.errors import FedloomError
-from ...common.events import Events
-from ...common.federation import Federation, SumLost
+from ...common.events import EventBus
+from ...common.federation import Federation, UnrecoverableSum
 from ...common.job import GlobalState, Job, Row, RunState
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.updates.checks import newly_not_finite
 from ...common.updates.weights import Weights
-from ..coordination.driver import Driver
+from ..coordination.driver import ClientManager
 from ..coordination.sample_counts import SampleCounts
 from ..coordination.sampling import participation
 from ..evaluation.evaluator import Evaluator
@@ -56,7 +56,7 @@ class TrainingContext:
     components: RoundComponents
     task: Task
     data: ServerData
-    driver: Driver
+    driver: ClientManager
     evaluator: Evaluator  # Scores the global model on the server's test set.
     hints: TrainingHints  # Advises a user whose training goes badly.
     sample_counts: SampleCounts
@@ -96,7 +96,7 @@ class TrainingJob(Job):
         except StopTraining as stop:
             return await self._stop_early(state, stop)
 
-    async def report(self, state: RunState, events: Events) -> None:
+    async def report(self, state: RunState, events: EventBus) -> None:
         """Announce the last round, and pass its row to the user's `on_round`."""
         context = self.context
         row = state.metrics[-1]
@@ -119,7 +119,7 @@ class TrainingJob(Job):
         """Return the global model after one more round, and that round's training metrics."""
         try:
             return await run_round(federation, self.context.components, state)
-        except SumLost as lost:
+        except UnrecoverableSum as lost:
             number = state.round + 1
             text = f"Round {number} is aborted, and leaves the model as it was: {lost}."
             events = self.context.driver.events

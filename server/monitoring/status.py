@@ -11,7 +11,7 @@ from ...common.messages import ClientStatus, Snapshot
 from ...common.privacy.mechanisms import privacy_of
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
-from ..coordination.coordinator import Client, State, Wait
+from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
 from ..coordination.event_summary import MAX_SHARDS_SHOWN, describe_never_counted
 from ..evaluation.scores import event_fields, last_scored_row, score
 from ..run import Run
@@ -78,15 +78,15 @@ def seconds_left(run: Run) -> float | None:
     return (statistics.fmean(durations) + run.folder.output.round_pause) * rounds_left
 
 
-def _server_wait(run: Run) -> Wait:
+def _server_wait(run: Run) -> WaitReason:
     """Return what a run is waiting for when no client is holding it up."""
     text = "the server's evaluation"
     if run.folder.output.round_pause:
         text += ", and the pause between rounds"
-    return run.disclosure.wait(Wait("itself", text, {}))
+    return run.disclosure.wait(WaitReason("itself", text, {}))
 
 
-def _unredacted_snapshot(run: Run, wait: Wait, with_clients: bool) -> Snapshot:
+def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snapshot:
     coordinator = run.driver.coordinator
     clients = list(coordinator.clients.values()) if with_clients else []
     clients.sort(key=lambda client: (client.shard is None, client.shard))
@@ -104,10 +104,10 @@ def _unredacted_snapshot(run: Run, wait: Wait, with_clients: bool) -> Snapshot:
     )
 
 
-def _client_status(run: Run, client: Client) -> ClientStatus:
+def _client_status(run: Run, client: ConnectedClient) -> ClientStatus:
     # The coordinator's state TRAINING covers any request that a client is working on.
     is_scoring = client.exchange and client.exchange.noun == "score"
-    is_evaluating = is_scoring and client.state is State.TRAINING
+    is_evaluating = is_scoring and client.state is ClientPhase.TRAINING
     return ClientStatus(
         name=client.name,
         vouched=client.vouched,

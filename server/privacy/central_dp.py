@@ -14,13 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...common.federation import Replies
+from ...common.federation import QueryReplies
 from ...common.job import GlobalState, Row
 from ...common.privacy import noise
 from ...common.settings import Experiment
 from ...common.settings.privacy import CLIP_RANGE
 from ...common.updates.checks import SCALE, VECTOR
-from ..aggregation.aggregator import Plan, Update
+from ..aggregation.aggregator import DecodedUpdate, RoundInfo
 from ..aggregation.mean import ExactMean
 from ..coordination.sampling import participation
 from ..coordination.schedule import Cohort, Schedule
@@ -35,7 +35,7 @@ FINAL_CLIP_LR = 0.2
 class PoissonSchedule(Schedule):
     """Samples each client independently, and ends a round with however many updates arrive."""
 
-    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
+    async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
         """Sample from all shards, whether or not their clients are connected."""
         experiment = self.experiment
         number = state.round + 1
@@ -44,7 +44,7 @@ class PoissonSchedule(Schedule):
         is_chosen = noise.uniform(experiment.data.clients, source) < probability
         return Cohort(is_chosen.nonzero().view(-1).tolist(), int(is_chosen.sum()))
 
-    def is_complete(self, state: GlobalState, attempts: Sequence[Replies]) -> bool:
+    def is_complete(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> bool:
         """Return True, since a retry would depend on who has answered."""
         return True
 
@@ -56,14 +56,14 @@ class PoissonSchedule(Schedule):
 class NoisyMean(ExactMean):
     """Clips each update, adds noise to the sum, and divides by the expected number of clients."""
 
-    def __init__(self, noise_multiplier: float, plan: Plan) -> None:
+    def __init__(self, noise_multiplier: float, plan: RoundInfo) -> None:
         super().__init__(plan)
         experiment = plan.experiment
         self.noise_multiplier = noise_multiplier
         self.clip = experiment.privacy.dp_clip
         self.expected_clients = participation(plan.round, experiment) * experiment.data.clients
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         """Clip an update and add it. The server clips, so the bound holds for any client."""
         clipped = noise.clip(update.delta, self.clip)
         # Truncating toward zero, unlike rounding, cannot increase the norm.
@@ -116,7 +116,7 @@ class AdaptiveClipMean(NoisyMean):
 
     is_additive = False
 
-    def __init__(self, noise_multiplier: float, journal: Journal, plan: Plan) -> None:
+    def __init__(self, noise_multiplier: float, journal: Journal, plan: RoundInfo) -> None:
         super().__init__(noise_multiplier, plan)
         self._journal = journal
         self._state = AdaptiveClipState(*journal.notes.get("clip_search", [self.clip]))
@@ -126,7 +126,7 @@ class AdaptiveClipMean(NoisyMean):
         self._count_std = max(self.expected_clients / 20, noise_multiplier)
         self.noise_multiplier = (noise_multiplier**-2 - (2 * self._count_std) ** -2) ** -0.5
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         """Clip an update and add it, and count whether it was within the clipping norm."""
         super().add(update)
         is_unclipped = torch.linalg.vector_norm(update.delta) <= self.clip

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from ...common.federation import Federation, PartialSum, Query, Replies
+from ...common.federation import Federation, PartialSum, Query, QueryReplies
 from ...common.job import Row
 from ...common.messages import Request, TrainRequest, TrainResponse
 from ...common.privacy.accountant import Accountant, DPSGDSteps, Releases, import_dp_library
@@ -23,9 +23,9 @@ from ...common.privacy.mechanisms import CentralDP, LocalDP, RecordDP
 from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PRIVATE, Experiment
 from ...common.text import pluralize
-from ...common.updates.checks import Bounds
-from ..aggregation.aggregator import Aggregator, Plan
-from ..coordination.driver import Driver
+from ...common.updates.checks import UpdateBounds
+from ..aggregation.aggregator import Aggregator, RoundInfo
+from ..coordination.driver import ClientManager
 from ..coordination.sampling import participation
 from ..jobs.round import RoundComponents
 from ..jobs.training import Budget, StopTraining
@@ -63,7 +63,7 @@ class BudgetedFederation:
         async with self.charge(query, shards) as charged:
             return await self.inner.sum(charged, shards)
 
-    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+    async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
         """Return each client's reply, and charge for them if the clients train."""
         if query.result_type is not TrainResponse:
             return await self.inner.each(query, shards)
@@ -86,7 +86,7 @@ class DPServer(Budget, ABC):
         self._rounds: Counter[str] = Counter(journal.notes.get("releases"))  # By account.
         self.limited = bool(self._settings.dp_epsilon)
 
-    def configure(self, components: RoundComponents, driver: Driver) -> RoundComponents:
+    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
         """Return the parts of a round, with those that this mechanism replaces."""
         return components
 
@@ -130,14 +130,14 @@ class ClientLevelDPServer(DPServer):
             self.noise_multiplier = self._accountant.calibrate(plan, settings.dp_epsilon)
         self._epsilon = self._epsilon_after(self._rounds)
 
-    def configure(self, components: RoundComponents, driver: Driver) -> RoundComponents:
+    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
         """Give every client the same weight, and let an update be as large as its noise."""
         std = self.noise_multiplier * self._settings.dp_clip
         return replace(
             components,
             shard_weight=lambda shard: 1,  # A sample count also reveals something about the data.
             # Noise piles up in the weights through no client's fault, so limit only the change.
-            bounds=Bounds(math.inf, components.bounds.weight + 9 * std),
+            bounds=UpdateBounds(math.inf, components.bounds.weight + 9 * std),
         )
 
     async def afford(self, number: int) -> None:
@@ -192,9 +192,9 @@ class ClientLevelDPServer(DPServer):
 class CentralDPServer(ClientLevelDPServer):
     """The server's half of central DP. It samples clients in secret, clips, and adds the noise."""
 
-    def configure(self, components: RoundComponents, driver: Driver) -> RoundComponents:
+    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
         """Replace the schedule with Poisson sampling, and the mean with a clipped, noisy one."""
-        mean: Callable[[Plan], Aggregator] = partial(NoisyMean, self.noise_multiplier)
+        mean: Callable[[RoundInfo], Aggregator] = partial(NoisyMean, self.noise_multiplier)
         if self._settings.dp_clip_quantile:
             mean = partial(AdaptiveClipMean, self.noise_multiplier, self._journal)
         schedule = PoissonSchedule(self._experiment, driver)

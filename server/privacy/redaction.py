@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...common.events import Event
 from ...common.job import Row
 from ...common.privacy.mechanisms import Privacy
-from ..coordination.coordinator import Wait
+from ..coordination.coordinator import WaitReason
 from ..storage.checkpoint import Checkpoint
 
 
@@ -37,12 +37,12 @@ class Redactor:
         shown = {name: value for name, value in event.facts.items() if may_show(name, "event")}
         return replace(event, facts=shown, time=event.time if may_show("time", "event") else 0)
 
-    def wait(self, wait: Wait) -> Wait:
+    def wait(self, wait: WaitReason) -> WaitReason:
         """Return what the server is waiting for, without naming or counting hidden clients."""
         if self._privacy.may_show("clients", "status"):
             return wait
         text = "clients to connect" if wait.on == "clients" else "the round to end"
-        return Wait(wait.on, text, {})
+        return WaitReason(wait.on, text, {})
 
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Return a checkpoint without the facts about clients that must not be stored."""

@@ -16,7 +16,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...common.federation import Federation, MissReason, PartialSum, Query, R, Replies, SumLost
+from ...common.federation import (
+    Federation,
+    MissReason,
+    PartialSum,
+    Query,
+    QueryReplies,
+    R,
+    UnrecoverableSum,
+)
 from ...common.job import GlobalState, Row
 from ...common.messages import (
     KeyRequest,
@@ -33,9 +41,9 @@ from ...common.messages import (
 from ...common.privacy import masks
 from ...common.updates.checks import SCALE, VECTOR, magnitude
 from ...common.updates.codecs.masks import TRAILER_LENGTH, MaskingCodec
-from ..aggregation.aggregator import Plan, Update
+from ..aggregation.aggregator import DecodedUpdate, RoundInfo
 from ..aggregation.mean import ExactMean
-from ..coordination.driver import Driver
+from ..coordination.driver import ClientManager
 from ..jobs.round import RoundComponents, UpdateAccumulator
 from .unmasked_sums import Contributor, SameOrDisjointSchedule, UnmaskedSums, as_contributors
 
@@ -48,10 +56,10 @@ class TooFewClientsToUnmask(Exception):
 class SecureAggregationServer:
     """The server's half of secure aggregation, which makes every sum of a run a masked one."""
 
-    driver: Driver
+    driver: ClientManager
     unmasked_sums: UnmaskedSums
 
-    def configure(self, components: RoundComponents, driver: Driver) -> RoundComponents:
+    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
         """Replace the schedule, the codec and the aggregator with those for masked updates."""
         experiment = components.experiment
         return replace(
@@ -69,13 +77,13 @@ class SecureAggregationServer:
 class MaskedMean(ExactMean):
     """The exact mean of updates that arrive masked, and already in fixed point."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoundInfo) -> None:
         super().__init__(plan)
         self.total.totals[VECTOR] = torch.zeros(
             plan.layout.size + TRAILER_LENGTH, dtype=torch.int64
         )
 
-    def add(self, update: Update) -> None:
+    def add(self, update: DecodedUpdate) -> None:
         """Add a masked update, which its client has already weighted."""
         self.total.totals[VECTOR].add_(update.delta)
         self.total.weight += update.samples
@@ -97,14 +105,14 @@ class MaskedFederation:
     """A federation whose sums use secure aggregation, so the server sees no single upload."""
 
     inner: Federation
-    driver: Driver
+    driver: ClientManager
     unmasked_sums: UnmaskedSums | None  # None while the run has no model.
 
     async def wait_for_clients(self) -> list[int]:
         """Wait until enough clients are ready, and return their shards."""
         return await self.inner.wait_for_clients()
 
-    async def each(self, query: Query, shards: Sequence[int]) -> Replies:
+    async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
         """Return each client's reply, without masks. No job asks for updates in this way."""
         return await self.inner.each(query, shards)
 
@@ -136,7 +144,7 @@ class MaskedFederation:
             self.driver.events.say(
                 "abort", text, round=query.round, cause=str(shortfall), forfeited=False
             )
-            return PartialSum(replies=Replies(missing=protocol.missing))
+            return PartialSum(replies=QueryReplies(missing=protocol.missing))
 
         def is_plausible() -> bool:
             return not updates or magnitude(updates.aggregator.result()) <= updates.bounds.change
@@ -149,7 +157,7 @@ class _MaskingProtocol:
     """Runs the stages of one masked sum that come before and after the uploads."""
 
     def __init__(
-        self, federation: Federation, driver: Driver, query: Query, shards: Sequence[int]
+        self, federation: Federation, driver: ClientManager, query: Query, shards: Sequence[int]
     ) -> None:
         self.missing: dict[int, MissReason] = {}
         self._federation = federation
@@ -182,7 +190,7 @@ class _MaskingProtocol:
             for shard in self._sealed
         }
 
-    def survivors(self, replies: Replies) -> dict[int, Contributor]:
+    def survivors(self, replies: QueryReplies) -> dict[int, Contributor]:
         """Return the clients whose uploads are in the sum. Raises TooFewClientsToUnmask."""
         self.missing |= replies.missing
         self._require_enough(len(replies.accepted))
@@ -200,12 +208,12 @@ class _MaskingProtocol:
         revealed = await self._ask("share", survivors, request, RevealedShares, are_complete)
         if len(revealed) < (needed := masks.threshold(len(self._keys))):
             cause = f"{len(revealed)} clients helped to unmask, and it takes {needed}"
-            raise SumLost(cause, len(self._shards))
+            raise UnrecoverableSum(cause, len(self._shards))
         await self._driver.compute(lambda: self._remove_masks(survivors, revealed, total))
         # Each client ends its vector with a 1, so the last value must count the survivors.
         if total[-1].item() != len(survivors) or not await self._driver.compute(is_plausible):
             cause = "the masks did not cancel, so some client broke the protocol"
-            raise SumLost(cause, len(self._shards))
+            raise UnrecoverableSum(cause, len(self._shards))
 
     def _remove_masks(
         self, survivors: list[int], revealed: dict[int, RevealedShares], total: Tensor

@@ -19,7 +19,7 @@ from ...common.privacy.mechanisms import (
 )
 from ...common.privacy.statement import Statement, build_statement
 from ...common.settings import PRIVATE, Experiment
-from ..coordination.driver import Driver
+from ..coordination.driver import ClientManager
 from ..jobs.round import RoundComponents
 from ..jobs.training import Budget
 from ..storage.run_folder import RunFolder
@@ -31,7 +31,7 @@ from .unmasked_sums import UnmaskedSums
 class ServerPrivacy(Protocol):
     """The server's half of one privacy mechanism."""
 
-    def configure(self, components: RoundComponents, driver: Driver) -> RoundComponents:
+    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
         """Return the parts of a round, with those that this mechanism replaces."""
 
     def wrap(self, federation: Federation) -> Federation:
@@ -47,7 +47,7 @@ class PrivateTraining(NamedTuple):
 
 
 def apply_privacy(
-    components: RoundComponents, driver: Driver, folder: RunFolder, site_names: Sequence[str]
+    components: RoundComponents, driver: ClientManager, folder: RunFolder, site_names: Sequence[str]
 ) -> PrivateTraining:
     """Apply the run's privacy mechanisms to the parts of its rounds and to its federation.
 
@@ -68,7 +68,7 @@ def apply_privacy(
     return PrivateTraining(components, federation, budget)
 
 
-def federation_without_model(experiment: Experiment, driver: Driver) -> Federation:
+def federation_without_model(experiment: Experiment, driver: ClientManager) -> Federation:
     """Return the federation for queries that come before any model, such as a table's schema."""
     if privacy_of(experiment).masks_uploads:
         return MaskedFederation(driver, driver, unmasked_sums=None)
@@ -87,7 +87,7 @@ def run_statement(experiment: Experiment, budget: Budget, samples: Sequence[int]
 def _server_half(
     mechanism: Privacy,
     components: RoundComponents,
-    driver: Driver,
+    driver: ClientManager,
     folder: RunFolder,
     site_names: Sequence[str],
 ) -> ServerPrivacy:
@@ -108,7 +108,7 @@ def _server_half(
 
 
 def _site_name(
-    experiment: Experiment, driver: Driver, site_names: Sequence[str], shard: int
+    experiment: Experiment, driver: ClientManager, site_names: Sequence[str], shard: int
 ) -> str:
     """Return what the privacy statement calls the site that holds a shard."""
     name = site_names[shard] if site_names else ""

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...common.errors import FedloomError
-from ...common.federation import Replies
+from ...common.federation import QueryReplies
 from ...common.job import GlobalState
 from ...common.settings import Experiment
 from ...common.text import format_duration
-from ...common.updates.layout import Layout
+from ...common.updates.layout import UpdateLayout
 from ...common.updates.weights import checksum
-from ..coordination.coordinator import Client, Wait
-from ..coordination.driver import Driver
+from ..coordination.coordinator import ConnectedClient, WaitReason
+from ..coordination.driver import ClientManager
 from ..coordination.schedule import Cohort, Schedule
 from ..storage.checkpoint import Journal
 
@@ -40,7 +40,7 @@ class Contributor(NamedTuple):
         return f"shard {self.shard} ({self.name})" if self.name else f"shard {self.shard}"
 
 
-def as_contributors(clients: Mapping[int, Client]) -> dict[int, Contributor]:
+def as_contributors(clients: Mapping[int, ConnectedClient]) -> dict[int, Contributor]:
     """Return the identity of each connected client, by shard."""
     return {shard: Contributor(shard, each.site, each.name) for shard, each in clients.items()}
 
@@ -48,7 +48,7 @@ def as_contributors(clients: Mapping[int, Client]) -> dict[int, Contributor]:
 class UnmaskedSums:
     """The journal's record of the sums that have been unmasked from the current global model."""
 
-    def __init__(self, journal: Journal, layout: Layout, state: GlobalState) -> None:
+    def __init__(self, journal: Journal, layout: UpdateLayout, state: GlobalState) -> None:
         self._journal = journal
         self._layout = layout
         self._hashed_round = state.round
@@ -100,7 +100,7 @@ class SameOrDisjointSchedule(Schedule):
     It then asks exactly the clients of such a sum again, or only clients that were in none.
     """
 
-    def __init__(self, experiment: Experiment, driver: Driver, sums: UnmaskedSums) -> None:
+    def __init__(self, experiment: Experiment, driver: ClientManager, sums: UnmaskedSums) -> None:
         super().__init__(experiment, driver)
         self._sums = sums
 
@@ -119,7 +119,7 @@ class SameOrDisjointSchedule(Schedule):
             if not self._waiting_for(state):
                 return ready
 
-    async def choose(self, state: GlobalState, attempts: Sequence[Replies]) -> Cohort:
+    async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
         """Choose an allowed cohort, preferably one in which nobody missed an earlier attempt."""
         number = state.round + 1
         ready = await self.wait(state)
@@ -157,7 +157,7 @@ class SameOrDisjointSchedule(Schedule):
         others = sorted(client.shard for client in _in_no_sum(present.values(), sums))
         return same_cohorts, others if len(others) >= self.experiment.min_clients else []
 
-    def _waiting_for(self, state: GlobalState) -> Wait | None:
+    def _waiting_for(self, state: GlobalState) -> WaitReason | None:
         """Return which clients must come back before a round can start, if any."""
         sums = self._sums.contributors(state)
         if not sums or any(self._allowed_clients(state)):
@@ -168,7 +168,7 @@ class SameOrDisjointSchedule(Schedule):
             f"{_names(absent)} to return: a sum with them has been unmasked for this model, and "
             "one without them would reveal their updates"
         )
-        return Wait("clients", text, {"shards": [client.shard for client in absent]})
+        return WaitReason("clients", text, {"shards": [client.shard for client in absent]})
 
 
 def _absent(

@@ -29,8 +29,8 @@ import torch
 
 from ...common import files
 from ...common.errors import InputError
-from ...common.job import Counted, GlobalState, Row
-from ...common.updates.weights import Frozen, Weights, checksum
+from ...common.job import GlobalState, LastAcceptedUpdate, Row
+from ...common.updates.weights import FrozenTensors, Weights, checksum
 from . import migration
 
 FORMAT = 2
@@ -60,7 +60,7 @@ class Checkpoint:
     counts: dict[str, list[int]] = field(default_factory=dict)  # samples by class, then by shard
     classes: list[str] = field(default_factory=list)  # of images, in the order of their labels
     notes: dict[str, Any] = field(default_factory=dict)  # see `Journal`
-    frozen: Frozen = field(default_factory=Frozen)
+    frozen: FrozenTensors = field(default_factory=FrozenTensors)
     # The tensors that enter `model_sha256` as a single precomputed hash: those that were frozen
     # when the run began, or none if it began in format 1.
     hashed_apart: list[str] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Checkpoint:
         """Return the `model_sha256` of weights that include this run's frozen tensors."""
         if self.frozen.names == set(self.hashed_apart):
             return self.frozen.checksum(weights)
-        return Frozen.of(weights, self.hashed_apart).checksum(weights)
+        return FrozenTensors.of(weights, self.hashed_apart).checksum(weights)
 
 
 class Journal:
@@ -162,7 +162,7 @@ def _encode_counts(counts: tuple[tuple[str, tuple[int, ...]], ...]) -> str:
     return json.dumps(dict(counts))
 
 
-def frozen_file_name(frozen: Frozen) -> str:
+def frozen_file_name(frozen: FrozenTensors) -> str:
     """Return the name of the file that holds the given frozen tensors."""
     return f"frozen-{frozen.sha256[:16]}.safetensors"
 
@@ -195,7 +195,7 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
         rows = _read_with_spare(folder, HISTORY, SPARE_HISTORY, read_history) + rows
 
     weights = _strip_prefix(tensors, "weights/")
-    frozen = Frozen(frozenset(fields["frozen"]["names"]), fields["frozen"]["sha256"])
+    frozen = FrozenTensors(frozenset(fields["frozen"]["names"]), fields["frozen"]["sha256"])
     if frozen.names:  # model.safetensors has the frozen tensors too, and serves as their spare.
         read_frozen = partial(_read_frozen, frozen)
         weights |= _read_with_spare(folder, frozen_file_name(frozen), MODEL, read_frozen)
@@ -205,7 +205,10 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
         round=fields["state"]["round"],
         weights=weights,
         strategy=_strip_prefix(tensors, "strategy/"),
-        counted={int(shard): Counted(*last) for shard, last in fields["state"]["counted"].items()},
+        counted={
+            int(shard): LastAcceptedUpdate(*last)
+            for shard, last in fields["state"]["counted"].items()
+        },
         schedule=fields["state"].get("schedule", {}),
         earlier={int(n): _strip_prefix(tensors, f"earlier/{n}/") for n in earlier_rounds},
     )
@@ -276,7 +279,7 @@ def _read_history(path: Path, size: int, sha256: str) -> list[Row]:
     return [json.loads(line) for line in content.splitlines()]
 
 
-def _read_frozen(frozen: Frozen, path: Path) -> Weights:
+def _read_frozen(frozen: FrozenTensors, path: Path) -> Weights:
     """Return the frozen tensors in a safetensors file, after checking their hash."""
     _, tensors = _read_tensors(path)
     tensors = {name: tensor for name, tensor in tensors.items() if name in frozen.names}

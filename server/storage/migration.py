@@ -6,7 +6,7 @@ Format 1 was a single file that held every row of metrics and every tensor. Form
 
 from typing import Any
 
-from ...common.updates.layout import Layout
+from ...common.updates.layout import UpdateLayout
 from ...common.updates.weights import Weights, checksum
 
 
@@ -21,7 +21,7 @@ def upgrade_fields(fields: dict[str, Any], version: int) -> dict[str, Any]:
     return _from_format_1(fields) if version == 1 else fields
 
 
-def upgrade_notes(notes: dict[str, Any], layout: Layout, weights: Weights) -> dict[str, Any]:
+def upgrade_notes(notes: dict[str, Any], layout: UpdateLayout, weights: Weights) -> dict[str, Any]:
     """Finish the conversion of a checkpoint's notes, in the step that needs the model's layout.
 
     Format 1 did not record the model from which a masked sum was unmasked. It was the model in the

@@ -13,7 +13,7 @@ from ...common.errors import InputError
 from ...common.job import Row
 from ...common.safe_csv import csv_bytes, csv_lines
 from ...common.updates.weights import Weights
-from ...common.updates.zero_copy import Encoded
+from ...common.updates.zero_copy import SafetensorsView
 
 # The first columns of metrics.csv. Any others follow in the order in which they first appear.
 COLUMNS = (
@@ -32,7 +32,7 @@ def write_model(path: Path, weights: Weights) -> None:
     mapped into memory, therefore keeps the old model.
     """
     with files.atomic_writer(path, patience=0) as file:
-        file.writelines(Encoded(weights).pieces)
+        file.writelines(SafetensorsView(weights).pieces)
 
 
 class LatestModelWriter:

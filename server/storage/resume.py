@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ...common.errors import InputError
 from ...common.settings import Experiment
-from ...common.updates.layout import Layout, first_difference
-from ...common.updates.weights import Frozen, Weights
+from ...common.updates.layout import UpdateLayout, first_difference
+from ...common.updates.weights import FrozenTensors, Weights
 from . import migration
 from .checkpoint import Checkpoint
 
@@ -57,7 +57,7 @@ def check_same_data(
 
 
 def resume_model(
-    folder: Path, saved: Checkpoint, experiment: Experiment, layout: Layout, initial: Weights
+    folder: Path, saved: Checkpoint, experiment: Experiment, layout: UpdateLayout, initial: Weights
 ) -> Checkpoint:
     """Return a saved checkpoint, ready for the model that has this layout and initial weights.
 
@@ -68,12 +68,12 @@ def resume_model(
     difference = first_difference(layout.signature(initial), layout.signature(weights), "this one")
     init_file = experiment.files.init
     if not difference and saved.metrics and init_file and init_file.exists():
-        initial_hash = Frozen.of(initial, saved.hashed_apart).checksum(initial)
+        initial_hash = FrozenTensors.of(initial, saved.hashed_apart).checksum(initial)
         if initial_hash != saved.metrics[0]["model_sha256"]:
             difference = f"it began from other weights than {init_file} has now"
     if difference:
         raise InputError(f"{folder} holds another model: {difference}. Choose another --out.")
 
     if saved.frozen.names != layout.frozen:
-        saved = replace(saved, frozen=Frozen.of(weights, layout.frozen))
+        saved = replace(saved, frozen=FrozenTensors.of(weights, layout.frozen))
     return replace(saved, notes=migration.upgrade_notes(saved.notes, layout, weights))

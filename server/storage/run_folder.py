@@ -28,12 +28,12 @@ import tomli_w
 
 from ...common import comparison, files
 from ...common.errors import FedloomError, InputError
-from ...common.events import Events
+from ...common.events import EventBus
 from ...common.job import GlobalState, Row
 from ...common.settings import Experiment, OutputSettings
 from ...common.tables.schema import FILE as SCHEMA
-from ...common.updates.layout import Layout
-from ...common.updates.weights import Frozen, Weights, encode
+from ...common.updates.layout import UpdateLayout
+from ...common.updates.weights import FrozenTensors, Weights, encode
 from ..evaluation.scores import best_row
 from . import resume
 from .checkpoint import (
@@ -90,13 +90,13 @@ class RunFolder:
         self,
         path: Path,
         output: OutputSettings | None = None,
-        events: Events | None = None,
+        events: EventBus | None = None,
         worker: Executor | None = None,
         before_save: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
     ) -> None:
         self.path = path
         self.output = output or OutputSettings()
-        self._events = events or Events()
+        self._events = events or EventBus()
         self._worker = worker
         self._before_save = before_save
         self._token = secrets.token_bytes(16)
@@ -138,7 +138,7 @@ class RunFolder:
         partition_hash: str = "",
         classes: Sequence[str] = (),
         schema: str | None = None,
-        layout: Layout | None = None,
+        layout: UpdateLayout | None = None,
         weights: Weights | None = None,
     ) -> Checkpoint:
         """Set `checkpoint` to the folder's saved run, or to round 0 of a new run, and return it.
@@ -168,7 +168,7 @@ class RunFolder:
             if saved and resume.changed_settings(saved, experiment):
                 saved = None
             self._refuse_foreign_results()
-            frozen = Frozen.of(weights or {}, layout.frozen if layout else ())
+            frozen = FrozenTensors.of(weights or {}, layout.frozen if layout else ())
             checkpoint = Checkpoint(
                 run=saved.run if saved else self._new_run_id(experiment),
                 settings=experiment.flat(),

@@ -22,7 +22,7 @@ import grpc
 from pydantic import BaseModel
 
 from ...common.errors import InputError
-from ...common.events import Events
+from ...common.events import EventBus
 from ...common.files import read_small_file, write_atomically
 from ...common.invite import TOKEN_BYTES, TOKEN_HEADER, InviteCode
 from ...common.tables.cell_syntax import normalize_key
@@ -139,7 +139,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
     """
 
     def __init__(
-        self, code: InviteCode, invite_file: InviteFile, named_only: bool, events: Events
+        self, code: InviteCode, invite_file: InviteFile, named_only: bool, events: EventBus
     ) -> None:
         self._shared_code = code
         self._invite_file = invite_file

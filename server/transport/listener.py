@@ -22,7 +22,7 @@ from ..monitoring import status
 from ..run import Run
 from .authentication import AuthInterceptor, InviteFile
 from .identity import lan_hosts, load_identity
-from .service import LAST_MESSAGE_SECONDS, Service
+from .service import LAST_MESSAGE_SECONDS, FederationService
 
 WSAEACCES = 10013  # The Windows error for a reserved port, even one that is not in use.
 NAMED_ONLY = "Only clients with an invite of their own may join: fedloom invite add NAME"
@@ -38,7 +38,7 @@ SERVER_OPTIONS = [
 
 
 @dataclass(frozen=True)
-class Door:
+class Endpoints:
     """The invites by which clients can reach a listening server."""
 
     invites: list[Invite]  # For other machines, the likeliest address first. Empty with named_only.
@@ -80,7 +80,7 @@ async def serve(
     run: Run,
     listen: ListenSettings,
     access: AccessSettings,
-    on_open: Callable[[Door], None],
+    on_open: Callable[[Endpoints], None],
     linger: float = 0,
 ) -> None:
     """Execute a run with clients that connect over gRPC.
@@ -96,7 +96,7 @@ async def serve(
 
     invites = InviteFile(listen.state_dir)
     auth = AuthInterceptor(code, invites, listen.named_only, run.events) if code else None
-    service = Service(run, listen.share_data, auth)
+    service = FederationService(run, listen.share_data, auth)
     server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[auth] if auth else [])
     service.add_to(server)
     try:
@@ -114,7 +114,7 @@ async def serve(
     else:
         addresses = [Address(host, port) for host in lan_hosts() if address.is_wildcard] or [local]
     shared = [] if listen.named_only else [Invite(each, code) for each in addresses]
-    endpoints = Door(shared, Invite(local, code))
+    endpoints = Endpoints(shared, Invite(local, code))
     if auth:
         with invites.editing() as invite_file:
             invite_file.addresses = list(map(str, addresses))

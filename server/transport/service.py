@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
 from ...common import wire
-from ...common.federation import Broadcast
+from ...common.federation import ModelBroadcast
 from ...common.messages import Finished
 from ...common.text import sanitize
 from ...proto import federation_pb2 as pb
@@ -35,7 +35,7 @@ REVOKED = "This client's invite is revoked"
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class Service:
+class FederationService:
     """The handlers of the gRPC calls: Join, Status and the health check."""
 
     def __init__(self, run: Run, share_data: bool, auth: AuthInterceptor | None = None) -> None:
@@ -72,7 +72,7 @@ class Service:
             epsilon=self.run.budget.columns().get("epsilon"),
         )
         parts = self.run.context.components
-        model = Broadcast(parts.layout, parts.frozen, self.run.checkpoint.state.weights, {})
+        model = ModelBroadcast(parts.layout, parts.frozen, self.run.checkpoint.state.weights, {})
         self._end_all(lambda stream: stream.finish(finished, model))
         return finished
 

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from ...common import wire
-from ...common.errors import Refused
-from ...common.federation import Broadcast
+from ...common.errors import ReplyRefused
+from ...common.federation import ModelBroadcast
 from ...common.messages import (
     MAX_CLAIMS,
     Finished,
@@ -24,7 +24,7 @@ from ...common.text import sanitize
 from ...common.updates.layout import first_difference
 from ...common.updates.weights import Weights
 from ...proto import federation_pb2 as pb
-from ..coordination.coordinator import Client, State
+from ..coordination.coordinator import ClientPhase, ConnectedClient
 from ..coordination.event_summary import describe_preflight_failure
 from ..run import Run
 
@@ -38,7 +38,7 @@ def serialize(**kind: Any) -> bytes:
 
 
 class ClientStream:
-    """The server's end of one client's gRPC stream. It is the driver's `Connection`."""
+    """The server's end of one client's gRPC stream. It is the driver's `ClientConnection`."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class ClientStream:
         self.driver = run.driver
         self.metadata = metadata  # The call's metadata, which holds the invite's token.
         this_run = run_tag(run.checkpoint.run)
-        self.client = Client(
+        self.client = ConnectedClient(
             lease=hashlib.sha256(hello.lease).hexdigest(),
             name=sanitize(hello.name, 64) or "client",
             pid=hello.pid,
@@ -77,7 +77,7 @@ class ClientStream:
         """Handle one message from the client."""
         match message.WhichOneof("kind"):
             # During an upload, only its chunks count as progress.
-            case "progress" if self.client.state is not State.UPLOADING:
+            case "progress" if self.client.state is not ClientPhase.UPLOADING:
                 done = message.progress.done
                 self.driver.progress(self.client, done if 0 <= done <= 1 else 0)
             case "ready":
@@ -92,7 +92,9 @@ class ClientStream:
 
     def _on_ready(self, ready: Ready) -> None:
         client = self.client
-        is_loading = client.state is State.LOADING and self.driver.coordinator.is_present(client)
+        is_loading = client.state is ClientPhase.LOADING and self.driver.coordinator.is_present(
+            client
+        )
         if client.shard is None or not is_loading:
             return
         context = self.run.plan.context
@@ -152,7 +154,7 @@ class ClientStream:
 
     async def _send_shard(self) -> None:
         shard = self.client.shard
-        if shard is None or self.client.state is not State.LOADING or self._has_sent_shard:
+        if shard is None or self.client.state is not ClientPhase.LOADING or self._has_sent_shard:
             return
         self._has_sent_shard = True
         payload = self.run.plan.pretrained.configuration
@@ -165,7 +167,7 @@ class ClientStream:
     def disconnect_reason(self) -> str:
         """Return the likely reason why the client's stream has ended."""
         client = self.client
-        if client.state is State.LOADING and client.wanted is not None and not client.claims:
+        if client.state is ClientPhase.LOADING and client.wanted is not None and not client.claims:
             return "its connection closed, as that of an earlier run's client does without --stay"
         return "its connection closed or went silent"
 
@@ -224,7 +226,7 @@ class ClientStream:
     def drop(self, reason: str) -> None:
         self.end(goodbye=pb.Goodbye(reason=reason))
 
-    def finish(self, finished: Finished, model: Broadcast) -> None:
+    def finish(self, finished: Finished, model: ModelBroadcast) -> None:
         """Send the final model if the client wants it, and then say that the run has finished."""
         if self._wants_model and not self.ended.is_set():
             self._send_final_model(model)
@@ -243,11 +245,14 @@ class ClientStream:
         self._current_exchange = ""
         self._upload = None
 
-    def _send_final_model(self, broadcast: Broadcast) -> None:
+    def _send_final_model(self, broadcast: ModelBroadcast) -> None:
         model = broadcast.for_client(self.client.frozen)
         payload = wire.encode_model(model)
         configuration = b""
-        if self.client.state in (State.STANDBY, State.LOADING):  # It may not have fetched this.
+        if self.client.state in (
+            ClientPhase.STANDBY,
+            ClientPhase.LOADING,
+        ):  # It may not have fetched this.
             configuration = self.run.plan.pretrained.configuration
         if configuration:
             payload = payload[:] + configuration
@@ -286,4 +291,4 @@ def _take_tensors(holder: list[bytes]) -> Weights:
     try:
         return wire.decode_tensors(holder.pop())
     except ValueError as error:
-        raise Refused(str(error)) from error
+        raise ReplyRefused(str(error)) from error

@@ -19,14 +19,14 @@ from fedloom.client.privacy.ledger import Ledger
 from fedloom.client.setup import build_trainer
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.image_batches import image_shard
-from fedloom.common.errors import BudgetSpent
+from fedloom.common.errors import ClientBudgetExhausted
 from fedloom.common.messages import TrainRequest
 from fedloom.common.privacy.accountant import DPSGDSteps
 from fedloom.common.settings import MODEL_NAMES, Experiment, MachineSettings, PrivacyTerms
 from fedloom.common.strategies.fedavg import FedAvg, LocalRound
 from fedloom.common.tables.sites import partition_table
 from fedloom.common.tasks.registry import create_task, rebuild_task
-from fedloom.common.updates.client_round import Turn
+from fedloom.common.updates.client_round import ClientRound
 from support import own, tables
 from support.federation import CPU, Table
 from support.pretrained import questions, tiny_bert, tiny_timm
@@ -164,7 +164,7 @@ def turn_of(trainer, data, multiplier):
     start = trainer.model.layout.flatten(trainer.model.weights())
     local = LocalRound(start, {}, {}, trainer.experiment.training, 0, round=1)
     request = TrainRequest(round=1, noise_multiplier=multiplier, records=len(data))
-    trainer.train_shared(local, data, Turn(request, 0, len(data)))
+    trainer.train_shared(local, data, ClientRound(request, 0, len(data)))
     return trainer.model.layout.flatten(trainer.model.weights()) - start
 
 
@@ -303,7 +303,7 @@ def test_the_ledger_keeps_records_and_whole_clients_apart(tmp_path):
     assert estimate - 0.002 <= stored["record_epsilon"] <= estimate + 0.02
     assert (stored["format"], stored["uploads"], stored["cost"]) == (2, 2, 0.5)
 
-    with pytest.raises(BudgetSpent, match="for each record"):
+    with pytest.raises(ClientBudgetExhausted, match="for each record"):
         Ledger(terms, "c").spend_steps(DPSGDSteps(0.1, 200), 2)
     assert json.loads(path.read_text()) == stored
     Ledger(terms, "c").spend_upload(1000)

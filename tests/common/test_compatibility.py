@@ -14,7 +14,7 @@ from fedloom.common.settings import (
     Experiment,
     setting_names,
 )
-from fedloom.common.traits import Part, Trait, refuse_conflicts
+from fedloom.common.traits import PartTraits, Trait, refuse_conflicts
 from fedloom.lab.reports.runs import read_run
 from support.own import simulate
 
@@ -126,10 +126,10 @@ def test_a_refusal_names_both_parts_the_reason_and_what_to_do():
 
 def test_a_part_may_forbid_its_own_trait_in_others():
     forbids = {Trait.CHOOSES_CLIENTS: "only one can."}
-    first = Part("first", {Trait.CHOOSES_CLIENTS}, forbids)
+    first = PartTraits("first", {Trait.CHOOSES_CLIENTS}, forbids)
     refuse_conflicts([first])
     with pytest.raises(InputError, match=r"second chooses .* with first: only one can"):
-        refuse_conflicts([first, Part("second", {Trait.CHOOSES_CLIENTS})])
+        refuse_conflicts([first, PartTraits("second", {Trait.CHOOSES_CLIENTS})])
 
 
 @pytest.mark.parametrize(

@@ -9,18 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedloom.common import wire
-from fedloom.common.errors import Refused
+from fedloom.common.errors import ReplyRefused
 from fedloom.common.settings import CompressionSettings
 from fedloom.common.strategies.fedavg import FedAvg
 from fedloom.common.updates.codecs import build_codec
-from fedloom.common.updates.layout import Layout
+from fedloom.common.updates.layout import UpdateLayout
 from fedloom.common.updates.weights import encode
 from support import hashes, metrics
 from support.federation import Federation, federate, flat
 
 
 def codec(kind, **settings):
-    return build_codec(Layout(), CompressionSettings(compress=kind, **settings), FedAvg())
+    return build_codec(UpdateLayout(), CompressionSettings(compress=kind, **settings), FedAvg())
 
 
 TOPK = codec("topk")
@@ -55,7 +55,7 @@ def test_topk_keeps_the_largest():
 )
 def test_a_stream_of_the_wrong_length_is_refused(stream):
     packed = {"values": torch.tensor(list(stream), dtype=torch.uint8), "steps": torch.ones(1)}
-    with pytest.raises(Refused):
+    with pytest.raises(ReplyRefused):
         TOPK.unpack(packed, 10)
 
 

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedloom.common.errors import Refused
+from fedloom.common.errors import ReplyRefused
 from fedloom.common.federation import PartialSum
 from fedloom.common.updates import layout as layouts
-from fedloom.common.updates.checks import Bounds, checked_delta
-from fedloom.common.updates.layout import Layout
+from fedloom.common.updates.checks import UpdateBounds, checked_delta
+from fedloom.common.updates.layout import UpdateLayout
 from fedloom.common.updates.weights import checksum, decode, encode, weights_of
-from fedloom.common.updates.zero_copy import TYPES, Encoded, views_of
+from fedloom.common.updates.zero_copy import TYPES, SafetensorsView, views_of
 from fedloom.server.aggregation.update_metrics import add_to_drift, client_drift
 
 KINDS = st.tuples(st.sampled_from(list(TYPES.values())), st.lists(st.integers(0, 3), max_size=3))
@@ -28,7 +28,7 @@ MODELS = st.dictionaries(st.text(max_size=5), KINDS, max_size=5).map(
 
 @given(MODELS, st.integers(1, 200))
 def test_the_library_reads_what_is_encoded_in_any_chunks_and_the_reverse(weights, size):
-    encoded = Encoded(weights)
+    encoded = SafetensorsView(weights)
     chunks = [encoded[start : start + size] for start in range(0, len(encoded), size)]
     assert b"".join(chunks) == encoded[:] and len(encoded) == sum(map(len, chunks))
     assert checksum(decode(encoded[:])) == checksum(views_of(encode(weights))) == checksum(weights)
@@ -89,17 +89,17 @@ def test_a_header_need_not_be_padded_and_may_have_metadata(name):
 def test_the_size_of_a_block_changes_no_value_and_no_verdict(monkeypatch, block):
     monkeypatch.setattr(layouts, "BLOCK", block)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
-    layout, old = Layout.of(model), weights_of(model)
+    layout, old = UpdateLayout.of(model), weights_of(model)
     new = {name: t + torch.arange(t.numel()).view(t.shape) for name, t in old.items()}
     whole = torch.cat([(new[e.name].double() - old[e.name]).view(-1) for e in layout.entries])
-    delta = checked_delta(new, old, layout, Bounds(100, 11.001))
+    delta = checked_delta(new, old, layout, UpdateBounds(100, 11.001))
     assert torch.equal(torch.cat([delta[b] for b in layouts.blocks(0, layout.size)]), whole)
     assert checksum(layout.add(old, whole)) == checksum(new)
-    with pytest.raises(Refused, match=r"0.weight changed by more than 10.9"):
-        checked_delta(new, old, layout, Bounds(100, 10.9))
+    with pytest.raises(ReplyRefused, match=r"0.weight changed by more than 10.9"):
+        checked_delta(new, old, layout, UpdateBounds(100, 10.9))
     new["1.running_var"][2] = torch.nan
-    with pytest.raises(Refused, match="running_var is not finite"):
-        checked_delta(new, old, layout, Bounds(100, 100))
+    with pytest.raises(ReplyRefused, match="running_var is not finite"):
+        checked_delta(new, old, layout, UpdateBounds(100, 100))
 
 
 def test_drift_stays_right_when_its_sums_outgrow_32_bits():

@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from fedloom.common.errors import InputError, Refused
+from fedloom.common.errors import InputError, ReplyRefused
 from fedloom.common.settings import Experiment
-from fedloom.common.updates.checks import Bounds, checked_delta
-from fedloom.common.updates.layout import Layout
+from fedloom.common.updates.checks import UpdateBounds, checked_delta
+from fedloom.common.updates.layout import UpdateLayout
 from fedloom.common.updates.weights import checksum, decode, encode, load_weights, weights_of
-from fedloom.server.aggregation.aggregator import Plan, Update
+from fedloom.server.aggregation.aggregator import DecodedUpdate, RoundInfo
 from fedloom.server.aggregation.mean import ExactMean
 from support.federation import federate
 from support.tasks import ModelTask
@@ -33,13 +33,13 @@ def holder(**buffers):
 
 def average(start, *updates):
     """Take (samples, module) pairs through the server's whole path, into `start`."""
-    layout, old = Layout.of(start), weights_of(start)
-    total = ExactMean(Plan(Experiment.pick({}), layout, 1))
-    bounds = Bounds(1e4, math.inf).for_sum_of(sum(samples for samples, _ in updates))
+    layout, old = UpdateLayout.of(start), weights_of(start)
+    total = ExactMean(RoundInfo(Experiment.pick({}), layout, 1))
+    bounds = UpdateBounds(1e4, math.inf).for_sum_of(sum(samples for samples, _ in updates))
     for samples, module in updates:
         payload = encode(weights_of(module))
         assert len(payload) <= layout.max_bytes
-        total.add(Update(0, samples, 0, checked_delta(decode(payload), old, layout, bounds)))
+        total.add(DecodedUpdate(0, samples, 0, checked_delta(decode(payload), old, layout, bounds)))
     new = decode(encode(layout.add(old, total.result())))
     load_weights(start, new)
     assert checksum(weights_of(start)) == checksum(new)
@@ -94,12 +94,12 @@ def test_a_buffer_may_keep_or_leave_an_infinity_but_not_gain_one():
         module(-inf, nan, inf, 1e9), (1, module(-inf, nan, 2, 1e9)), (1, module(-inf, nan, 4, 1e9))
     )
     torch.testing.assert_close(result.x, torch.tensor([-inf, nan, 3, 1e9]), equal_nan=True)
-    with pytest.raises(Refused, match="tensor x is not finite"):
+    with pytest.raises(ReplyRefused, match="tensor x is not finite"):
         average(module(1.0), (1, module(inf)))
 
 
 def test_a_change_that_would_overflow_the_sum_is_refused():
-    with pytest.raises(Refused, match="tensor x changed by more than"):
+    with pytest.raises(ReplyRefused, match="tensor x changed by more than"):
         average(holder(x=torch.tensor(0.0)), (1000, holder(x=torch.tensor(1e9))))
 
 

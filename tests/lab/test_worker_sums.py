@@ -14,12 +14,12 @@ from fedloom.common.settings import Experiment, OutputSettings, UpdateLimits
 from fedloom.common.tasks.data import LoadOptions
 from fedloom.common.tasks.registry import create_task
 from fedloom.common.updates import zero_copy
-from fedloom.common.updates.zero_copy import Encoded
+from fedloom.common.updates.zero_copy import SafetensorsView
 from fedloom.lab.simulation import client_rounds, virtual_clients
 from fedloom.lab.simulation.timing import assign_to_workers
 from fedloom.lab.simulation.virtual_clients import simulate, simulation_limits
 from fedloom.lab.simulation.work_items import WorkerSetup
-from fedloom.server.coordination.driver import Driver
+from fedloom.server.coordination.driver import ClientManager
 from fedloom.server.setup import open_run
 from support import events, metrics
 
@@ -69,7 +69,7 @@ CENTRAL = {"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True}
 )
 async def test_partial_sums_change_no_bit_and_no_figure(tmp_path, machine, monkeypatch, settings):
     summed, rows = await simulated(tmp_path / "summed", machine, 2, **settings)
-    monkeypatch.setattr(Driver, "sum_accumulator", lambda *_: None)
+    monkeypatch.setattr(ClientManager, "sum_accumulator", lambda *_: None)
     single, same = await simulated(tmp_path / "single", machine, 2, **settings)
     assert rows == same and len(summed.jobs) < len(single.jobs)
 
@@ -85,7 +85,7 @@ async def test_updates_that_are_needed_singly_come_so_longest_first(tmp_path, ma
 
 
 async def test_a_simulation_encodes_no_tensor(tmp_path, machine, monkeypatch):
-    monkeypatch.delattr(Encoded, "__getitem__")
+    monkeypatch.delattr(SafetensorsView, "__getitem__")
     monkeypatch.delattr(zero_copy, "views_of")
     pool, rows = await simulated(tmp_path, machine, 2, holdout=0.2, compare_alone=True, rounds=1)
     assert rows[-1]["participants"] == "10" and int(rows[-1]["bytes_up"]) > 0

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fedloom.common.settings import Experiment
-from fedloom.common.updates.layout import Layout
-from fedloom.server.aggregation.aggregator import Plan, Update
+from fedloom.common.updates.layout import UpdateLayout
+from fedloom.server.aggregation.aggregator import DecodedUpdate, RoundInfo
 from fedloom.server.privacy.central_dp import AdaptiveClipMean
 from fedloom.server.storage.checkpoint import Journal
 from support import own
@@ -19,10 +19,10 @@ NORMS = torch.linspace(0.1, 0.5, 100).tolist()
 def one_round(journal, number, size=2, multiplier=1, **settings):
     values = {"dp": "central", "dp_seeded": True, "clients": 100, "fraction": 1}
     experiment = Experiment.pick(values | {"dp_clip_quantile": 0.5} | settings)
-    plan = Plan(experiment, Layout.of(nn.Linear(size, 1, bias=False)), number)
+    plan = RoundInfo(experiment, UpdateLayout.of(nn.Linear(size, 1, bias=False)), number)
     mean = AdaptiveClipMean(multiplier, journal, plan)
     for shard, norm in enumerate(NORMS):
-        mean.add(Update(shard, 1, None, norm * torch.eye(1, size).double()[0]))
+        mean.add(DecodedUpdate(shard, 1, None, norm * torch.eye(1, size).double()[0]))
     return mean.clip, mean.result()
 
 

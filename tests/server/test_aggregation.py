@@ -11,21 +11,23 @@ from torch import nn
 
 from fedloom.common.federation import PartialSum
 from fedloom.common.settings import Experiment
-from fedloom.common.updates.layout import Layout
-from fedloom.server.aggregation.aggregator import Aggregator, Plan, Update
+from fedloom.common.updates.layout import UpdateLayout
+from fedloom.server.aggregation.aggregator import Aggregator, DecodedUpdate, RoundInfo
 from fedloom.server.aggregation.mean import ExactMean
 from fedloom.server.aggregation.update_metrics import WithUpdateMetrics, add_to_drift, client_drift
 from fedloom.server.privacy.central_dp import NoisyMean
 
 SEEDED = Experiment.pick({"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True})
-PLAN = Plan(SEEDED, Layout.of(nn.Linear(49, 1)), 1)
+PLAN = RoundInfo(SEEDED, UpdateLayout.of(nn.Linear(49, 1)), 1)
 SAMPLES = st.lists(st.integers(1, 100_000), min_size=1, max_size=4)
 
 
 def updates_of(samples, scale=1):
     generator = torch.Generator().manual_seed(sum(samples))
     deltas = (torch.randn(50, generator=generator).double() * scale for _ in samples)
-    return [Update(k, n, 1 / n, d) for k, (n, d) in enumerate(zip(samples, deltas, strict=True))]
+    return [
+        DecodedUpdate(k, n, 1 / n, d) for k, (n, d) in enumerate(zip(samples, deltas, strict=True))
+    ]
 
 
 def given_all(kind, updates):

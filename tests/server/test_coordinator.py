@@ -7,9 +7,14 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedloom.common.errors import Refused
+from fedloom.common.errors import ReplyRefused
 from fedloom.common.settings import ServerLimits
-from fedloom.server.coordination.coordinator import Action, Client, Coordinator, State
+from fedloom.server.coordination.coordinator import (
+    ClientPhase,
+    ConnectedClient,
+    Coordinator,
+    OutgoingAction,
+)
 
 
 def coordinator(shards=3, needed=2, reserved=None, slots=4, **limits):
@@ -18,7 +23,7 @@ def coordinator(shards=3, needed=2, reserved=None, slots=4, **limits):
 
 
 def join(c, lease, now=0, ready=True, **hello):
-    client = Client(lease, lease, **hello)
+    client = ConnectedClient(lease, lease, **hello)
     c.join(client, now)
     if ready:
         c.loaded(client, now)
@@ -31,7 +36,7 @@ def answer(c, client, now):
 
 
 def told(c, verb):
-    return [a.client for a in c.actions if isinstance(a, Action) and a.verb == verb]
+    return [a.client for a in c.actions if isinstance(a, OutgoingAction) and a.verb == verb]
 
 
 def test_extra_clients_stand_by_and_take_a_freed_shard_in_turn():
@@ -153,7 +158,7 @@ def test_time_in_the_upload_queue_is_no_stall():
         c.tick(now)
     assert told(c, "proceed") == [first]
     c.uploaded(first), c.settle(first, None, 1000), c.tick(1299)
-    assert second.state is State.UPLOADING
+    assert second.state is ClientPhase.UPLOADING
     c.tick(1300)
     assert exchange.missing == {1: "late"}
 
@@ -204,7 +209,7 @@ class World:
 
     def connect(self, lease=None, wanted=None):
         claims = tuple(self.rng.sample(range(6), self.rng.randrange(3)))
-        client = Client(lease or next(self.names), "c", wanted=wanted, claims=claims)
+        client = ConnectedClient(lease or next(self.names), "c", wanted=wanted, claims=claims)
         self.streams.append(client), self.live.append(client)
         self.c.join(client, self.now)
 
@@ -242,7 +247,7 @@ class World:
             case "repeat" if self.sent:
                 c.offer(*rng.choice(self.sent), None, self.now)
             case "refuse" if self.checking:
-                c.settle(self.checking.pop(), Refused("not finite"), self.now)
+                c.settle(self.checking.pop(), ReplyRefused("not finite"), self.now)
             case "restart":
                 self.restart()
 
@@ -266,7 +271,7 @@ class World:
         self.deliver()
 
     def deliver(self):
-        for action in [a for a in self.c.actions if isinstance(a, Action)]:
+        for action in [a for a in self.c.actions if isinstance(a, OutgoingAction)]:
             client = action.client
             if action.verb == "welcome":
                 assert client.shard in set(range(self.shards)) - set(self.holders.values())

@@ -12,7 +12,7 @@ from torch import nn
 
 from fedloom.client.privacy.ledger import Ledger
 from fedloom.common.compatibility import check_settings
-from fedloom.common.errors import BudgetSpent, FedloomError, InputError
+from fedloom.common.errors import ClientBudgetExhausted, FedloomError, InputError
 from fedloom.common.privacy.accountant import Accountant
 from fedloom.common.privacy.mechanisms import CentralDP
 from fedloom.common.settings import PrivacyTerms
@@ -261,7 +261,7 @@ def test_a_damaged_ledger_is_never_read_as_zero(tmp_path, content):
 
 
 def test_an_upload_past_the_budget_is_not_made_or_recorded(tmp_path):
-    with pytest.raises(BudgetSpent):
+    with pytest.raises(ClientBudgetExhausted):
         Ledger(PrivacyTerms(dp_budget=1, dp_ledger=tmp_path / "ledger")).spend_upload(1)
     assert not (tmp_path / "ledger").exists()
 

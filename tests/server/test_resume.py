@@ -19,7 +19,7 @@ from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.events import Event
 from fedloom.common.settings import Experiment, StrategySettings
 from fedloom.common.strategies.fedavg import FedAvg
-from fedloom.common.updates.layout import Layout
+from fedloom.common.updates.layout import UpdateLayout
 from fedloom.common.updates.weights import checksum, weights_of
 from fedloom.server.storage.checkpoint import CHECKPOINT, load_checkpoint
 from fedloom.server.storage.event_log import read_events
@@ -114,7 +114,7 @@ async def test_results_without_a_checkpoint_are_not_overwritten(tmp_path):
 async def test_a_run_without_a_schema_gets_its_first_model_under_the_same_id(tmp_path, saved):
     def start(model=None, schema=None, **settings):
         experiment = Experiment.pick({"target": "ill", "dataset": "private"} | settings)
-        parts = {"layout": Layout.of(model), "weights": weights_of(model)} if model else {}
+        parts = {"layout": UpdateLayout.of(model), "weights": weights_of(model)} if model else {}
         return folder.start(experiment, schema=schema, **parts)
 
     with contextlib.closing(folder := RunFolder(tmp_path)):
@@ -190,7 +190,7 @@ def test_a_sum_unmasked_in_format_1_is_remembered_until_the_model_has_changed(pa
         "notes": {"unmasked": [1, 0, 2]},
     }
     weights = weights_of(model := nn.Linear(3, 1))
-    notes = upgrade_notes(upgrade_fields(fields, 1)["notes"], Layout.of(model), weights)
+    notes = upgrade_notes(upgrade_fields(fields, 1)["notes"], UpdateLayout.of(model), weights)
     remembered = {"unmasked": {"round": 1, "sums": [[[0], [2]]], "model": checksum(weights)}}
     assert notes == ({} if participants else remembered)
 

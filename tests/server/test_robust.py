@@ -15,8 +15,8 @@ from fedloom.common.settings import SERVER_GROUPS, SIMULATION_GROUPS, Experiment
 from fedloom.common.settings.group import setting_names
 from fedloom.common.settings.methods import ROBUST_AGGREGATORS
 from fedloom.common.strategies.fedavg import FedAvg
-from fedloom.common.updates.layout import Layout
-from fedloom.server.aggregation.aggregator import Plan, Update
+from fedloom.common.updates.layout import UpdateLayout
+from fedloom.server.aggregation.aggregator import DecodedUpdate, RoundInfo
 from fedloom.server.setup import choose_aggregator
 
 ROWS = np.random.RandomState(0).randn(9, 6).astype(np.float32).astype(float)
@@ -29,11 +29,11 @@ def check(groups, flags):
 
 def given(rows, model=None, order=None, samples=lambda shard: 1, **settings):
     experiment = Experiment.pick(settings)
-    layout = Layout.of(model or nn.Linear(len(rows[0]), 1, bias=False))
-    aggregator = choose_aggregator(experiment, FedAvg())(Plan(experiment, layout, 1))
+    layout = UpdateLayout.of(model or nn.Linear(len(rows[0]), 1, bias=False))
+    aggregator = choose_aggregator(experiment, FedAvg())(RoundInfo(experiment, layout, 1))
     for shard in order or range(len(rows)):
         delta = torch.tensor(rows[shard], dtype=torch.float64)
-        aggregator.add(Update(int(shard), samples(shard), None, delta))
+        aggregator.add(DecodedUpdate(int(shard), samples(shard), None, delta))
     return aggregator
 
 

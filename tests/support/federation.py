@@ -14,12 +14,12 @@ from torch import nn
 from fedloom.client.handler import RequestHandler
 from fedloom.client.privacy.secure_aggregation import SecureAggregationClient
 from fedloom.client.runner import ClientOptions, ClientRunner
-from fedloom.client.setup import make_workload, trainer_class
+from fedloom.client.setup import build_request_handler, trainer_class
 from fedloom.client.state import StateDir
 from fedloom.client.transport.join import join
 from fedloom.common import wire
 from fedloom.common.data.shard import Batch, Shard
-from fedloom.common.errors import Abandoned
+from fedloom.common.errors import WorkCancelled
 from fedloom.common.settings import (
     AccessSettings,
     ClientFiles,
@@ -154,14 +154,18 @@ class Federation:
                     del federation.deaths[shard]
                     task = federation.by_shard[shard]
                     task.get_loop().call_soon_threadsafe(task.cancel)
-                    raise Abandoned
+                    raise WorkCancelled
                 answer = super().answer(request, *rest)
                 federation.sent.append((shard, request, answer.reply, answer.upload))
                 return answer
 
         data = ClientData(shard, self.shards[shard], partition_hash="hash")
         return Watched(
-            **vars(make_workload(trainer, data, SecureAggregationClient(), self.ledgers.get(shard)))
+            **vars(
+                build_request_handler(
+                    trainer, data, SecureAggregationClient(), self.ledgers.get(shard)
+                )
+            )
         )
 
     def client(self, invite=None, **settings):

@@ -3,7 +3,7 @@
 from ...parts import find_part
 from ...settings import CompressionSettings
 from ...strategies.fedavg import FedAvg
-from ..layout import Layout
+from ..layout import UpdateLayout as Layout
 from .codec import Codec
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from ...settings import CompressionSettings
 from ...strategies.fedavg import FedAvg, Vectors
-from ..checks import Bounds
-from ..client_round import Trained, Turn
-from ..layout import Flat, Layout
+from ..checks import UpdateBounds
+from ..client_round import ClientRound, TrainingResult
+from ..layout import FlatUpdate, UpdateLayout
 from ..weights import Weights
 
 
@@ -14,7 +14,7 @@ from ..weights import Weights
 class Codec:
     """Encodes an update on a client, and decodes and checks it on the server."""
 
-    layout: Layout  # It includes the strategy's extras.
+    layout: UpdateLayout  # It includes the strategy's extras.
     settings: CompressionSettings
     strategy: FedAvg
 
@@ -23,10 +23,10 @@ class Codec:
         """The size above which an upload is refused without being read."""
         return self.layout.max_bytes
 
-    def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
         """Return the tensors to upload, and the codec's state for the client's next round."""
         raise NotImplementedError
 
-    def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Flat:
+    def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
         """Return the change to `old` and the extras, as a flat vector. Raises Refused."""
         raise NotImplementedError

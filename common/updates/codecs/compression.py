@@ -13,11 +13,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ...errors import Refused
+from ...errors import ReplyRefused
 from ...strategies.fedavg import Vectors
-from ..checks import Bounds, checked_delta
-from ..client_round import Trained, Turn
-from ..layout import Flat, attach_extras
+from ..checks import UpdateBounds, checked_delta
+from ..client_round import ClientRound, TrainingResult
+from ..layout import FlatUpdate, attach_extras
 from ..weights import Weights
 from .codec import Codec
 
@@ -42,11 +42,11 @@ class Compression(Codec):
     def max_upload_bytes(self) -> int:
         return self.layout.max_bytes + OVERHEAD
 
-    def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
         layout = self.layout
         whole = attach_extras(trained.new, trained.extras)
         # Packing would hide a NaN from the server, so the client checks for one.
-        checked_delta(whole, trained.old, layout, Bounds(math.inf, math.inf))
+        checked_delta(whole, trained.old, layout, UpdateBounds(math.inf, math.inf))
         delta = layout.flatten(trained.new) - layout.flatten(trained.old)
         if "residual" in turn.kept:
             delta += turn.kept["residual"]
@@ -55,7 +55,7 @@ class Compression(Codec):
         rest = {entry.name: whole[entry.name] for entry in layout.only("buffer", "extra")}
         return {PACKED + name: tensor for name, tensor in packed.items()} | rest, kept
 
-    def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Flat:
+    def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
         layout = self.layout
         rest = dict(upload)
         packed = {n.removeprefix(PACKED): rest.pop(n) for n in list(rest) if n.startswith(PACKED)}
@@ -67,5 +67,5 @@ def take(packed: Weights, name: str, dtype: torch.dtype, size: int | None) -> Te
     """Return the vector `name` from an upload, or raise Refused if its type or size is wrong."""
     tensor = packed.get(name)
     if tensor is None or tensor.dtype != dtype or tensor.shape != (size or tensor.numel(),):
-        raise Refused(f"tensor {PACKED}{name} is missing or misshapen")
+        raise ReplyRefused(f"tensor {PACKED}{name} is missing or misshapen")
     return tensor

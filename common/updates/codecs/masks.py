@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...errors import Refused
+from ...errors import ReplyRefused
 from ...messages import Masking
 from ...strategies.fedavg import Vectors
-from ..checks import HEADER_BYTES, VECTOR, Bounds, checked_delta, fixed_point, read_vector
-from ..client_round import Trained, Turn
+from ..checks import HEADER_BYTES, VECTOR, UpdateBounds, checked_delta, fixed_point, read_vector
+from ..client_round import ClientRound, TrainingResult
 from ..layout import attach_extras
 from ..weights import Weights, checksum
 from .codec import Codec
@@ -37,16 +37,16 @@ class MaskingCodec(Codec):
         """The size of a masked upload, with room for its header."""
         return 8 * (self.layout.size + TRAILER_LENGTH) + HEADER_BYTES
 
-    def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
         """Check the update against the server's limits, weight it, and mask it."""
         assert self.mask, "only a client encodes"
         with_extras = attach_extras(trained.new, trained.extras)
-        bounds = Bounds(turn.request.max_weight, turn.request.max_change)
+        bounds = UpdateBounds(turn.request.max_weight, turn.request.max_change)
         delta = checked_delta(with_extras, trained.old, self.layout, bounds)[:]
 
         loss = trained.figures.get("loss", 0.0)
         if not math.isfinite(loss):
-            raise Refused("its loss is not finite", "exploded")
+            raise ReplyRefused("its loss is not finite", "exploded")
         num_peers = len(turn.masking.sealed) if turn.masking else 0
         max_loss = 2**38 / turn.weight / max(num_peers, 1)  # The sum must not wrap around.
         clamped_loss = torch.tensor([loss], dtype=torch.float64).clamp_(-max_loss, max_loss)
@@ -56,6 +56,6 @@ class MaskingCodec(Codec):
         self.mask(turn.masking, vector, checksum(self.layout.trainable(trained.old)))
         return {VECTOR: vector}, {}
 
-    def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Tensor:
+    def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> Tensor:
         """Return the upload's vector, which is still masked."""
         return read_vector(upload, self.layout.size + TRAILER_LENGTH)

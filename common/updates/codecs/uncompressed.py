@@ -1,9 +1,9 @@
 """The default codec, which uploads the trained weights and the strategy's extras as they are."""
 
 from ...strategies.fedavg import Vectors
-from ..checks import Bounds, checked_delta
-from ..client_round import Trained, Turn
-from ..layout import Flat, attach_extras, detach_extras
+from ..checks import UpdateBounds, checked_delta
+from ..client_round import ClientRound, TrainingResult
+from ..layout import FlatUpdate, attach_extras, detach_extras
 from ..weights import Weights, same_bits
 from .codec import Codec
 
@@ -11,13 +11,13 @@ from .codec import Codec
 class Uncompressed(Codec):
     """Uploads the weights, without tied or derived tensors that the server can reconstruct."""
 
-    def encode(self, trained: Trained, turn: Turn) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
         tensors = attach_extras(trained.new, trained.extras)
         derived = self._derived(tensors, trained.old)
         redundant = {n for n, t in derived.items() if n in tensors and same_bits(t, tensors[n])}
         return self.layout.once({n: t for n, t in tensors.items() if n not in redundant}), {}
 
-    def decode(self, upload: Weights, old: Weights, bounds: Bounds) -> Flat:
+    def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
         tensors = self.layout.in_full(upload)
         if self.layout.difference(tensors):
             tensors = self._derived(tensors, old) | tensors
