@@ -52,8 +52,8 @@ def run_settings(
     if not has_task_file:
         values = apply_program_code(values, code, has_all_data=has_all_data)
     check_settings(values, _setting_names(groups))
-    values = resolve_settings(values, code, deals=has_all_data)
-    return values, load_server_code(Experiment.pick(values)) if has_task_file else code
+    values = resolve_settings(values, code, has_all_data=has_all_data)
+    return values, load_server_code(Experiment.from_values(values)) if has_task_file else code
 
 
 @contextmanager
@@ -64,9 +64,9 @@ def output_folder(values: Mapping[str, Any]) -> Iterator[OutputSettings]:
     never resumes an earlier run.
     """
     if "out" in values:
-        yield OutputSettings.pick(values)
+        yield OutputSettings.from_values(values)
         return
-    name = Experiment.pick(values).folder_name()
+    name = Experiment.from_values(values).folder_name()
     for number in itertools.count(1):
         folder = Path("runs", f"{name}_{number}")
         try:
@@ -76,7 +76,7 @@ def output_folder(values: Mapping[str, Any]) -> Iterator[OutputSettings]:
             if not folder.exists():
                 raise InputError(f"Cannot make {folder}: {error.strerror}.") from error
     try:
-        yield OutputSettings.pick({**values, "out": folder})
+        yield OutputSettings.from_values({**values, "out": folder})
     finally:
         if not has_run(folder):  # The run was refused before it began.
             with suppress(OSError):

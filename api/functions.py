@@ -144,11 +144,13 @@ def simulate(
         values, code = run_settings(SIMULATION_GROUPS, settings, code, has_all_data=True)
         thread = CallingThread()
         prepared = _prepare(values, code, thread)
-        workers = WorkerSettings.pick(values)
+        workers = WorkerSettings.from_values(values)
         with (
             output_folder(values) as output,
-            open_pool_for_code(workers, Experiment.pick(values), prepared.machine, code) as opened,
-            prepared.open(output, simulation_limits(UpdateLimits.pick(values))) as run,
+            open_pool_for_code(
+                workers, Experiment.from_values(values), prepared.machine, code
+            ) as opened,
+            prepared.open(output, simulation_limits(UpdateLimits.from_values(values))) as run,
             _report_events(run, prepared.data.notes, verbose),
         ):
             pool, setup = opened
@@ -190,26 +192,26 @@ def serve(
         ).with_data(None, test)
         settings |= {"model": model, "strategy": strategy}
         values, code = run_settings(SERVER_GROUPS, settings, code, has_all_data=False)
-        listen = ListenSettings.pick(values)
-        access = AccessSettings.pick(values)
+        listen = ListenSettings.from_values(values)
+        access = AccessSettings.from_values(values)
         listener.check_address(listen)
         thread = CallingThread()
         prepared = _prepare(values, code, thread)
 
-        def announce(endpoints: listener.Door) -> None:
+        def announce(endpoints: listener.Endpoints) -> None:
             if verbose and not endpoints.invites:
                 _log(listener.NAMED_ONLY)
             if verbose and not access.invite_file:
                 for invite in endpoints.invites:
-                    _log(f'A client joins with fedloom.join("{invite.spell()}", model, data)')
+                    _log(f'A client joins with fedloom.join("{invite.to_text()}", model, data)')
 
         with (
             output_folder(values) as output,
-            prepared.open(output, ServerLimits.pick(values)) as run,
+            prepared.open(output, ServerLimits.from_values(values)) as run,
             _report_events(run, prepared.data.notes, verbose),
         ):
             serving = listener.serve(run, listen, access, announce, listen.linger)
-            thread.run(with_dashboard(run, DashboardSettings.pick(values), serving))
+            thread.run(with_dashboard(run, DashboardSettings.from_values(values), serving))
         return _result(run)
 
 
@@ -256,13 +258,16 @@ def join(
         if isinstance(strategy, str):
             named["strategy"] = strategy
         values = client_settings(CLIENT_GROUPS, named | settings, code)
-        connection = ConnectionSettings.pick(values)
+        connection = ConnectionSettings.from_values(values)
         folder = None if out is None else user_path(out)
         worker = _client_worker(values, code, folder, verbose)
         never_counted = {}
         try:
             joined = joining.join(
-                ServerAddressSettings.pick(values), AccessSettings.pick(values), connection, worker
+                ServerAddressSettings.from_values(values),
+                AccessSettings.from_values(values),
+                connection,
+                worker,
             )
             CallingThread().run(joined)
         except NeverCountedError as error:
@@ -273,7 +278,7 @@ def join(
     if not verbose:
         for text in worker.warnings:
             warnings.warn(text, stacklevel=2)
-    outcome = worker.outcome
+    outcome = worker.results
     if not outcome:
         return None
     return Result(outcome.model.cpu(), outcome.history, folder, never_counted, outcome.sites)
@@ -283,21 +288,21 @@ def _client_worker(
     values: Mapping[str, Any], code: UserCode, out: Path | None, verbose: bool
 ) -> ClientRunner:
     """Build the object that loads a client's data and trains on it, for `join`."""
-    files = ClientFiles.pick(values)
-    terms = PrivacyTerms.pick(values)
+    files = ClientFiles.from_values(values)
+    terms = PrivacyTerms.from_values(values)
     options = ClientOptions(True, out, code.is_untimed or has_untimed_task(files), terms)
     data_key = None
     if code.train:
         with suppress(Exception):  # The preflight check reports what is wrong with the data.
-            data_key = content_key(as_test_shard(code.train, Experiment.pick({})))
-    state_dir = StateDir(ConnectionSettings.pick(values).state_dir, files, data_key)
+            data_key = content_key(as_test_shard(code.train, Experiment.from_values({})))
+    state_dir = StateDir(ConnectionSettings.from_values(values).state_dir, files, data_key)
     log = _log if verbose else lambda _: None
     return ClientRunner(
-        MachineSettings.pick(values),
+        MachineSettings.from_values(values),
         make_loader(files, terms, code),
         state_dir,
         log,
-        wishes=options,
+        options=options,
     )
 
 
@@ -319,11 +324,11 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
 
     def on_event(event: Event) -> None:
         if verbose and event.kind != "error":
-            for line in event.text, *event.facts.get("traceback", "").splitlines():
+            for line in event.text, *event.fields.get("traceback", "").splitlines():
                 _log(line)
-        elif event.facts.get("about") in ("scores", "schema") or event.kind == "raised":
+        elif event.fields.get("about") in ("scores", "schema") or event.kind == "raised":
             important.append(event.text.removeprefix("Warning: "))
-        elif absent := event.facts.get("never_counted"):
+        elif absent := event.fields.get("never_counted"):
             important.append(describe_never_counted(absent))
 
     if verbose:
@@ -353,7 +358,7 @@ def _result(run: Run) -> Result:
         model=model.cpu().eval(),
         history=list(run.checkpoint.metrics),
         folder=folder,
-        never_counted=run.absentees.after(state.round),
+        never_counted=run.event_summary.never_counted(state.round),
         sites=run.checkpoint.sites,
     )
 

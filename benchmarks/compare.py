@@ -93,7 +93,7 @@ TINY = {"dataset": "digits", "clients": 4, "clients_per_round": 3, "model": "sma
 
 def export_shards(settings, machine, folder):
     """fedloom's shards and first weights, as files that the peers read."""
-    experiment = Experiment.pick(settings)
+    experiment = Experiment.from_values(settings)
     task = create_task(experiment)
     data = task.load_server_data(LoadOptions(machine))
     test = task.load_test(None, LoadOptions(machine))

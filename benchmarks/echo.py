@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import grpc
 
-from fedloom.client.transport.dial import CLIENT_OPTIONS
+from fedloom.client.transport.channel import CLIENT_OPTIONS
 from fedloom.common import wire
 from fedloom.common.host import keep_freed_memory
 from fedloom.proto import federation_pb2 as pb
@@ -45,7 +45,7 @@ def _server(parameters, clients, rounds, folder, pipe):
     test = Shard(np.arange(1), lambda *_: iter([row]))
     code = UserCode(lambda: torch.nn.Linear(parameters // 1000, 1000), torch.nn.functional.mse_loss)
     settings = {"dataset": "private", "clients": clients, "fraction": 1, "rounds": rounds}
-    task = create_task(Experiment.pick(settings | {"holdout": 0}), code)
+    task = create_task(Experiment.from_values(settings | {"holdout": 0}), code)
     data = ServerData(test, {"all": [10] * clients}, "hash")
     limits = ServerLimits(wait_for_all=clients > 4)
     with open_run(

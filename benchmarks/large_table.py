@@ -36,19 +36,23 @@ def trial(path, work):
     import pyarrow.csv
 
     from fedloom.client.schema_handler import build_schema_handler
-    from fedloom.client.table import table_holding
-    from fedloom.common.settings import ClientFiles, Experiment
+    from fedloom.common.messages import Welcome
+    from fedloom.common.settings import ClientFiles, Experiment, MachineSettings
     from fedloom.common.tables.reading import read_table
     from fedloom.common.tables.schema_agreement import schema_from_summaries
-    from fedloom.proto.federation_pb2 import Welcome
+    from fedloom.common.tasks.data import ClientDataRequest, LoadOptions
+    from fedloom.common.tasks.registry import rebuild_task
+    from fedloom.common.tasks.spec import TaskSpec
+    from fedloom.common.tasks.user_code import UserCode
 
-    experiment, own = Experiment.pick({"target": "y"}), ClientFiles(local_data=path)
+    experiment, own = Experiment.from_values({"target": "y"}), ClientFiles(local_data=path)
     began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if work == "ready":
         schema = schema_from_summaries(
-            [("", build_schema_handler(Welcome(), experiment, own).profile)], experiment
+            [("", build_schema_handler(Welcome(), experiment, own).summary)], experiment
         )[0]
-        table_holding(Welcome(schema=schema.text), experiment, own, None)
+        task = rebuild_task(experiment, TaskSpec(schema=schema), UserCode())
+        task.load_client_data(ClientDataRequest(0, own, LoadOptions(MachineSettings()), ""))
     elif work == "reader":
         table = read_table(path)
         for key in table.names:

@@ -46,7 +46,7 @@ def images(scratch):
 
     dataset, machine = (
         DATASETS["cifar10"],
-        MachineSettings.pick(config.gather([MachineSettings], {}, None)),
+        MachineSettings.from_values(config.gather([MachineSettings], {}, None)),
     )
     model = timm.create_model(f"hf-hub:{IMAGES}", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))

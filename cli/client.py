@@ -42,9 +42,9 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..client.state import StateDir
     from ..client.transport.join import join
 
-    files = ClientFiles.pick(values)
-    connection = ConnectionSettings.pick(values)
-    terms = PrivacyTerms.pick(values)
+    files = ClientFiles.from_values(values)
+    connection = ConnectionSettings.from_values(values)
+    terms = PrivacyTerms.from_values(values)
     options = ClientOptions(
         wants_model=bool(arguments.out or arguments.test_data or files.local_data),
         out=arguments.out,
@@ -52,12 +52,12 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         terms=terms,
     )
     runner = ClientRunner(
-        machine=MachineSettings.pick(values),
+        machine=MachineSettings.from_values(values),
         loader=make_loader(files, terms, test_data=arguments.test_data),
         state_dir=StateDir(connection.state_dir, files),
         log=terminal.say,
         on_progress=terminal.show_progress,
-        wishes=options,
+        options=options,
     )
-    target = ServerAddressSettings.pick(values)
-    asyncio.run(join(target, AccessSettings.pick(values), connection, runner))
+    target = ServerAddressSettings.from_values(values)
+    asyncio.run(join(target, AccessSettings.from_values(values), connection, runner))

@@ -35,7 +35,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.inference.export import export
 
     saved = inference_arguments.load_saved_model(arguments)
-    instructions = export(saved, format, arguments.out, MachineSettings.pick(values))
+    instructions = export(saved, format, arguments.out, MachineSettings.from_values(values))
     terminal.say(f"Wrote {saved} to {arguments.out}.", "bold")
     for line in instructions:
         terminal.say(line)

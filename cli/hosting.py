@@ -29,7 +29,7 @@ def open_run(
         prepared = prepare_run(values, on_progress=terminal.show_progress)
     for line in prepared.data.notes:
         terminal.say(line)
-    with prepared.open(OutputSettings.pick(values), limits, keep_leases=keep_leases) as run:
+    with prepared.open(OutputSettings.from_values(values), limits, keep_leases=keep_leases) as run:
         terminal.say(status.introduction(run), "bold")
         terminal.say(f"Run folder: {run.folder.path}")
         yield run
@@ -49,7 +49,7 @@ def say_how_to_join(endpoints: "Endpoints", access: AccessSettings, experiment: 
     if access.invite_file:
         targets = [["--invite-file", str(access.invite_file)]]
     else:
-        targets = [[invite.spell()] for invite in endpoints.invites]
+        targets = [[invite.to_text()] for invite in endpoints.invites]
     flags = []
     if access.insecure and not endpoints.invites[0].address.is_loopback:
         flags += ["--insecure"]

@@ -61,7 +61,7 @@ def build_request(values: dict[str, Any], arguments: Namespace) -> "InferenceReq
     from ..common.inference.predictions import InferenceRequest
 
     return InferenceRequest(
-        machine=MachineSettings.pick(values),
+        machine=MachineSettings.from_values(values),
         inputs=getattr(arguments, "inputs", ()),
         columns=split_names(_setting(arguments, "columns")),
         # Progress goes to standard output, where it would corrupt the JSON.

@@ -26,7 +26,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..server.transport.authentication import InviteFile
     from ..server.transport.identity import load_identity
 
-    settings = AdvertiseSettings.pick(values)
+    settings = AdvertiseSettings.from_values(values)
     action = arguments.action
     name = arguments.site
     if (action == "list") != (name is None):
@@ -49,7 +49,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     code = invite_file.add(name, fingerprint)
     terminal.say(f"{name} joins with one of:" if len(addresses) > 1 else f"{name} joins with:")
     for address in addresses:
-        terminal.say(f"  fedloom client {Invite(address, code).spell()}", "bold cyan")
+        terminal.say(f"  fedloom client {Invite(address, code).to_text()}", "bold cyan")
     if not (settings.advertise or invite_list.addresses):
         terminal.say(
             "No server has listened here yet, so the address is a guess. The code after the / "

@@ -29,12 +29,12 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.reports.report import write_partition
     from ..lab.simulation.work_items import refuse_private_data
 
-    experiment = Experiment.pick(values)
+    experiment = Experiment.from_values(values)
     settings = experiment.data
     refuse_private_data(experiment)
     task = create_task(experiment)
     with terminal.live_display():
-        options = LoadOptions(CacheSettings.pick(values), terminal.show_progress)
+        options = LoadOptions(CacheSettings.from_values(values), terminal.show_progress)
         train = task.load_train(settings.dataset, options)
     assert train
     for line in task.describe_sources({"training": train}):

@@ -67,7 +67,7 @@ def run_with_progress(
         text = event.text
         if event.kind == "round" and not is_interactive and (left := status.seconds_left(run)):
             text += f", about {format_duration(left)} left"
-        for line in text, *event.facts.get("traceback", "").splitlines():
+        for line in text, *event.fields.get("traceback", "").splitlines():
             terminal.say(line, EVENT_STYLES.get(event.kind, ""))
         if event.kind == "finish":
             terminal.restore()
@@ -185,10 +185,10 @@ async def start_on_enter(run: "Run", work: Coroutine[Any, Any, None]) -> None:
     loop = asyncio.get_running_loop()
 
     def on_enter() -> None:
-        wait = run.driver.coordinator.waiting_for()
+        wait = run.client_manager.coordinator.waiting_for()
         if not wait or wait.on != "clients":
             return
-        if run.driver.start_now():
+        if run.client_manager.start_now():
             terminal.say("Starting with the clients that are ready. Others may join later.")
         else:
             needed = run.experiment.min_clients

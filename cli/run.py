@@ -37,12 +37,12 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from .hosting import say_how_to_join
     from .progress import run_with_progress
 
-    values = resolve_settings(values, deals=True)
-    listen = ListenSettings.pick({"port": 0} | values)
-    access = AccessSettings.pick(values)
-    limits = ServerLimits.pick(values)
-    experiment = Experiment.pick(values)
-    machine = MachineSettings.pick(values)
+    values = resolve_settings(values, has_all_data=True)
+    listen = ListenSettings.from_values({"port": 0} | values)
+    access = AccessSettings.from_values(values)
+    limits = ServerLimits.from_values(values)
+    experiment = Experiment.from_values(values)
+    machine = MachineSettings.from_values(values)
     WorkerSetup.of(experiment, machine)  # This refuses data that this machine does not have.
     num_clients = experiment.data.clients
     if num_clients > MAX_CLIENT_PROCESSES:
@@ -52,8 +52,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         )
     check_address(listen)
 
-    launch = ProcessSettings.pick(values)
-    files = ClientFiles.pick(values)
+    launch = ProcessSettings.from_values(values)
+    files = ClientFiles.from_values(values)
     with ClientProcesses(num_clients, launch, machine, files) as clients, ExitStack() as stack:
         run = _open_run_or_use_digits(values, limits, stack)
         if run.task.is_custom:
@@ -73,7 +73,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             )
 
         serving = serve(run, listen, access, connect_clients)
-        run_with_progress(run, with_dashboard(run, DashboardSettings.pick(values), serving))
+        run_with_progress(run, with_dashboard(run, DashboardSettings.from_values(values), serving))
 
 
 def _open_run_or_use_digits(
@@ -105,5 +105,5 @@ def _preflight_all_shards(run: "Run", machine: MachineSettings) -> None:
     from ..lab.simulation.work_items import WorkerSetup
 
     setup = WorkerSetup.of(run.experiment, machine)
-    with closing(ThreadPool(setup.material())) as pool:
+    with closing(ThreadPool(setup.load_data())) as pool:
         asyncio.run(preflight_all(run, pool, setup))

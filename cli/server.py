@@ -28,11 +28,11 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from .hosting import open_run, say_how_to_join
     from .progress import run_with_progress
 
-    listen = ListenSettings.pick(values)
-    access = AccessSettings.pick(values)
+    listen = ListenSettings.from_values(values)
+    access = AccessSettings.from_values(values)
     check_address(listen)
-    values = resolve_settings(values, deals=False)
-    with open_run(values, ServerLimits.pick(values), keep_leases=True) as run:
+    values = resolve_settings(values, has_all_data=False)
+    with open_run(values, ServerLimits.from_values(values), keep_leases=True) as run:
 
         def announce(endpoints: "Endpoints") -> None:
             if not run.finished:
@@ -46,5 +46,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             last_line = f"Staying for {linger}, to tell late clients that it is finished."
         serving = start_on_enter(run, serve(run, listen, access, announce, listen.linger))
         run_with_progress(
-            run, with_dashboard(run, DashboardSettings.pick(values), serving), last_line=last_line
+            run,
+            with_dashboard(run, DashboardSettings.from_values(values), serving),
+            last_line=last_line,
         )

@@ -23,12 +23,15 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from .hosting import open_run
     from .progress import run_with_progress
 
-    values = resolve_settings(values, deals=True)
-    experiment = Experiment.pick(values)
-    machine = MachineSettings.pick(values)
+    values = resolve_settings(values, has_all_data=True)
+    experiment = Experiment.from_values(values)
+    machine = MachineSettings.from_values(values)
     # The pool comes first, since it may fork, and loading the data may start threads.
     with (
-        open_pool_for_command(WorkerSettings.pick(values), experiment, machine) as (pool, setup),
-        open_run(values, simulation_limits(UpdateLimits.pick(values))) as run,
+        open_pool_for_command(WorkerSettings.from_values(values), experiment, machine) as (
+            pool,
+            setup,
+        ),
+        open_run(values, simulation_limits(UpdateLimits.from_values(values))) as run,
     ):
         run_with_progress(run, run_simulation(run, pool, setup), with_clients=False)

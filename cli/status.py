@@ -22,10 +22,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Ask a running server for its status, and print it."""
-    from ..client.transport.dial import fetch_health, fetch_snapshot
+    from ..client.transport.channel import fetch_health, fetch_snapshot
 
-    address = ServerAddressSettings.pick(values)
-    access = AccessSettings.pick(values)
+    address = ServerAddressSettings.from_values(values)
+    access = AccessSettings.from_values(values)
     if arguments.health:
         terminal.say(asyncio.run(fetch_health(address, access)))
         return

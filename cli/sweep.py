@@ -35,8 +35,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.studies.sweep import Sweep, read_sweep
     from .report import print_summary
 
-    output = OutputSettings.pick(values)
-    machine = MachineSettings.pick(values)
+    output = OutputSettings.from_values(values)
+    machine = MachineSettings.from_values(values)
     out = output.out or Path("runs", arguments.file.stem)
     experiments = read_sweep(arguments.file, values)
     sweep = Sweep(experiments, out, values)
@@ -44,7 +44,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     if any(each.files.task or each.is_table or each.model.pretrained for each in experiments):
         # Reading these has started threads, which would not survive a fork.
         values = {"start_method": "spawn"} | values
-    with open_pool(WorkerSettings.pick(values), machine) as pool, terminal.live_display():
+    with open_pool(WorkerSettings.from_values(values), machine) as pool, terminal.live_display():
         choose_device(machine)
         sweep.fetch_images(terminal.show_progress)
         asyncio.run(_run_with_progress(sweep, pool, arguments.dry_run))

@@ -120,12 +120,12 @@ class Client:
 
     def load_state(self, last_counted: str) -> None:
         """Load the state from the last exchange in which the server accepted the shard's update."""
-        self.state = self._store.recall(Request(last_counted=last_counted))
+        self.state = self._store.load(Request(last_counted=last_counted))
 
     def _save_state(self, request: Request, state: bytes) -> None:
         """Store a new state. If the disk refuses it, warn once and go on with it in memory."""
         try:
-            self._store.keep(request, state)
+            self._store.save(request, state)
         except OSError as error:
             if not self._has_warned_about_disk:
                 self._has_warned_about_disk = True
@@ -148,4 +148,4 @@ class Client:
         for line in comparison.describe_for_site(row):
             self._log(line)
         with suppress(OSError):
-            self._store.keep_file(comparison.FILE, comparison.as_csv(self.sites))
+            self._store.save_file(comparison.FILE, comparison.as_csv(self.sites))

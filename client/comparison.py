@@ -49,9 +49,9 @@ def train_alone(
     model = trainer.model
     settings = trainer.experiment.training
     model.attributes.restore(b"")
-    model.put(initial_weights)
+    model.load_tensors(initial_weights)
 
-    steps = settings.local_epochs * data.steps(settings.batch_size)
+    steps = settings.local_epochs * data.num_batches(settings.batch_size)
     start = model.layout.flatten(initial_weights)
     local = LocalRound(start, {}, {}, settings, steps, device=trainer.device)
     schedule = RoundSettings.model_construct(
@@ -64,7 +64,7 @@ def train_alone(
         on_step((rounds_done + share_of_round) / request.round)
 
     for round_number in range(1, request.round + 1):
-        lr = settings.lr * schedule.decay_in(round_number)
+        lr = settings.lr * schedule.lr_factor_in_round(round_number)
         local = replace(
             local,
             start=model.layout.flatten(model.weights()),
@@ -84,7 +84,7 @@ def jackknife_scores(score: Callable[[Shard], dict[str, float]], holdout: Shard)
         # A holdout's rows are already in random order, so every tenth row is a random group.
         rows = np.arange(len(holdout))
         for group in range(num_groups):
-            scores.append(score(holdout.part(rows[rows % num_groups != group])))
+            scores.append(score(holdout.subset(rows[rows % num_groups != group])))
     return {metric: [each.get(metric, math.nan) for each in scores] for metric in scores[0]}
 
 

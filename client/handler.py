@@ -103,7 +103,7 @@ class RequestHandler:
             on_step: Called after each step with the share of the work that is done.
 
         Raises:
-            BudgetSpent, InputError: If the client should leave, as every later round would fail.
+            ClientBudgetExhausted, InputError: If every later round would fail too.
         """
         try:
             with self.trainer.task.rng_lock():
@@ -147,12 +147,12 @@ class RequestHandler:
         turn = self._start_round(request, work, state)
         trained = self.trainer.train(turn, global_model, self.data.shard, self._progress(on_step))
         if not self.privacy.sends_sums:  # A codec may add the loss to the upload.
-            trained = replace(trained, figures={})
+            trained = replace(trained, metrics={})
         trained = self._apply_transforms(trained, turn)
         upload, codec_state = self.codec.encode(trained, turn)
         new_state = self._encode_state(trained, turn, codec_state)
 
-        metrics = dict(trained.figures) if self.privacy.sends_metrics else {}
+        metrics = dict(trained.metrics) if self.privacy.sends_metrics else {}
         loss = metrics.pop("loss", None)
         response = TrainResponse(
             samples=self.weight,
@@ -168,7 +168,7 @@ class RequestHandler:
     ) -> ClientRound:
         """Restore the state from the client's last round, and return this round's inputs."""
         for transform in self.transforms:  # A transform may refuse the request before any training.
-            transform.admit(work)
+            transform.check_request(work)
         previous = ClientState.decode(state or b"")
         self.trainer.model.attributes.restore(previous.attributes)
         return ClientRound(
@@ -179,7 +179,7 @@ class RequestHandler:
             masking=request.masking,
             state=None if state is None else previous.strategy,
             state_round=request.last_counted_round or None,
-            kept=previous.codec,
+            codec_state=previous.codec,
             store=previous.store,
             personal=previous.personal,
         )
@@ -225,7 +225,7 @@ class RequestHandler:
         model = self.trainer.model
         model.attributes.restore(b"")
         model.load(global_model)
-        model.wear(ClientState.decode(state or b"").personal)
+        model.load_personal(ClientState.decode(state or b"").personal)
 
     def score(
         self, data: Shard, round_number: int, on_step: OnStep, tally: list[float] | None = None

@@ -95,15 +95,15 @@ class LocalModel:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
 
-    def put(self, weights: Weights) -> None:
+    def load_tensors(self, weights: Weights) -> None:
         """Load some tensors of a global model, which may include frozen and personal ones."""
         if not self.layout.frozen.isdisjoint(weights):
             self._frozen = None
             for name in self._initial_personal.keys() & weights.keys():
                 self._initial_personal[name] = weights[name].clone()
-        self.wear(weights)
+        self.load_personal(weights)
 
-    def wear(self, weights: Weights) -> None:
+    def load_personal(self, weights: Weights) -> None:
         """Load a client's own tensors, and reset all other personal ones to their first values."""
         if not (weights or self._initial_personal):
             return
@@ -119,11 +119,11 @@ class LocalModel:
             The model's non-frozen tensors, and the vectors that the strategy has sent with it.
         """
         sent, received = detach_extras(model.tensors)
-        weights = self.layout.in_full(sent)
-        non_frozen = self.layout.moving(weights)
-        if difference := self.layout.difference(non_frozen):
+        weights = self.layout.with_aliases(sent)
+        non_frozen = self.layout.non_frozen(weights)
+        if difference := self.layout.find_mismatch(non_frozen):
             raise FedloomError(f"the server's model is not the client's: {difference}")
-        self.put(weights)
+        self.load_tensors(weights)
         # The weights are read back from the module, since a broken broadcast would otherwise only
         # look like slow learning.
         expected = model.sha256 + self.frozen.sha256
@@ -197,8 +197,8 @@ class ModelCopies:
                 self._copies[-1].module.requires_grad_(False)
             copy = self._copies[len(loaded_vectors)]
             if copy.frozen != self._model.frozen:
-                copy.put(self._model.frozen_tensors())
-            copy.wear(start | personal | copy.layout.unflatten(vector))
+                copy.load_tensors(self._model.frozen_tensors())
+            copy.load_personal(start | personal | copy.layout.unflatten(vector))
             copy.attributes.restore(b"")
             loaded_vectors.append(vector)
             return copy.module.eval()
@@ -212,7 +212,7 @@ def load_cached_frozen(model: LocalModel, key: str, cache_dir: Path) -> None:
         tensors = decode(BaseModelCache(cache_dir).path(key, ".safetensors").read_bytes())
         if checksum(tensors) == key:
             names = (name for name in model.layout.frozen if base_name(name) in tensors)
-            model.put({name: tensors[base_name(name)] for name in names})
+            model.load_tensors({name: tensors[base_name(name)] for name in names})
 
 
 def cache_frozen(model: LocalModel, cache_dir: Path) -> None:

@@ -49,19 +49,19 @@ def run_preflight(trainer: Trainer, shard: Shard, *scored: Shard | None) -> None
             for data in shard, *scored_shards:
                 for suspect in _suspect_rows(data):
                     _check_row(trainer, data, suspect, trains=data is shard)
-                    model.put(_loadable(before, model.module))
+                    model.load_tensors(_loadable(before, model.module))
             with _as_preflight_error("its first batch"):
                 _check_training_step(trainer, shard)
                 _check_same_tensors(trainer, before)
             with _as_preflight_error("a single record"):
                 model.attributes.restore(b"")
-                trainer.rehearse(shard)
+                trainer.check_data(shard)
             if not trainer.task.evaluate:
                 for data in scored_shards:
                     with _as_preflight_error("scoring", "Give evaluate, or set holdout to 0."):
                         _check_scoring(trainer, data)
         finally:
-            model.put(_loadable(before, model.module))
+            model.load_tensors(_loadable(before, model.module))
             model.attributes.restore(b"")
 
 
@@ -77,7 +77,7 @@ def _loadable(weights: Weights, model: nn.Module) -> Weights:
 
 def _suspect_rows(data: Shard) -> list[SuspectRow]:
     """Return the rows of a user's data set that have a NaN, or an unusual label or shape."""
-    return [*data.source.survey.suspects(data.rows)] if isinstance(data, UserDataShard) else []
+    return [*data.source.stats.suspects(data.rows)] if isinstance(data, UserDataShard) else []
 
 
 def _check_row(trainer: Trainer, data: Shard, suspect: SuspectRow, *, trains: bool) -> None:
@@ -87,14 +87,14 @@ def _check_row(trainer: Trainer, data: Shard, suspect: SuspectRow, *, trains: bo
     if task.evaluate and not trains:
         return
     site, row = data.source.locate(suspect.row)
-    with _as_preflight_error("a batch", row=f"row {row:,} of {site.name}", reason=suspect.why):
-        batch = data.batch_with(suspect.row, trainer.device)
+    with _as_preflight_error("a batch", row=f"row {row:,} of {site.name}", reason=suspect.reason):
+        batch = data.batch_containing(suspect.row, trainer.device)
         model = trainer.model.for_training()
         if not task.training_step and batch.size > 1:
             with torch.no_grad():
                 trainer.objective.check(forward(model, batch.content))
         metrics = task.step(model, batch, trainer.objective)
-        if not metrics or suspect.why != "nan":
+        if not metrics or suspect.reason != "nan":
             return
         if trains:
             metrics["loss"].backward()
@@ -139,7 +139,7 @@ def _check_training_step(trainer: Trainer, shard: Shard) -> None:
         )
     if trainer.strategy.overrides("correction"):
         zero = Correction(torch.zeros(trainer.model.layout.parameter_count))
-        trainer.corrector(zero)()
+        trainer.gradient_corrector(zero)()
 
     def current_checksum() -> str:  # A copy of the weights would be the client's peak in memory.
         return checksum({name: parameters[name].detach().to_dense().cpu() for name in gradients})

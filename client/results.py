@@ -162,7 +162,7 @@ def _write_model_and_scores(results: ClientResults, folder: Path) -> None:
     write_atomically(folder / MODEL_FILE, encode(weights_of(results.model)))
     write_atomically(folder / METRICS_FILE, csv_bytes(columns, rows))
     if results.schema:
-        write_atomically(folder / schema.FILE, results.schema.text.encode())
+        write_atomically(folder / schema.FILE, results.schema.toml.encode())
     if results.tuning:
         write_atomically(folder / PRETRAINED_FILE, results.tuning.encode())
     if results.sites:

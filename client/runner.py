@@ -144,14 +144,14 @@ class ClientRunner:
         state_dir: RunStateDir,
         log: Callable[[str], None],
         on_progress: OnProgress = lambda *_: None,
-        wishes: ClientOptions | None = None,
+        options: ClientOptions | None = None,
     ) -> None:
         self.machine = machine
         self.state_dir = state_dir
         self.log = log
-        self.options = wishes or ClientOptions()
+        self.options = options or ClientOptions()
         self.welcome: Welcome | None = None
-        self.outcome: ClientResults | None = None  # Set by `finish`.
+        self.results: ClientResults | None = None  # Set by `finish`.
         self.warnings: list[str] = []
         self._loader = loader
         self._on_progress = on_progress
@@ -198,7 +198,7 @@ class ClientRunner:
 
         def work() -> Ready:
             if not (self._client and self.has_loaded(welcome)):
-                self.welcome = self._client = self._latest_model = self.outcome = None
+                self.welcome = self._client = self._latest_model = self.results = None
                 self._client = self._build_client(welcome, sent, progress)
                 self.welcome = welcome
             return self._client.ready(welcome)
@@ -221,8 +221,8 @@ class ClientRunner:
         on_progress("", 0, 0)  # The slow imports count as progress.
         handler = self._loader(welcome, self.machine, sent, on_progress)
         if not isinstance(handler, RequestHandler):
-            self.log(handler.finding)
-            return replace(handler, say=self.log)
+            self.log(handler.description)
+            return replace(handler, log=self.log)
         client = Client(welcome, handler, self.state_dir, self.machine.cache_dir, self.log)
         client.log_notes()
         return client
@@ -289,20 +289,20 @@ class ClientRunner:
                 client = client or self._reclaim_shard(received.welcome, handler)
                 client.load_state(received.last_counted)
 
-            self.outcome = self._collect_results(received, handler, client)
-            for line in describe_scores(self.outcome.history[-1]):
+            self.results = self._collect_results(received, handler, client)
+            for line in describe_scores(self.results.history[-1]):
                 self.log(line)
             if folder := self.options.out:
                 terms = self.options.terms
                 statement = site_statement(handler, received.welcome, terms, ending, epsilon)
-                write_results(self.outcome, folder, run, statement)
+                write_results(self.results, folder, run, statement)
                 self.log(f"The model and this client's scores are in {folder}")
 
         await self._in_thread(work, WorkProgress())
 
     def write_statement_after_error(self, error: FedloomError) -> None:
         """Write the privacy statement of a client that has taken part, but leaves with no model."""
-        if self.outcome or not (self.options.out and self.welcome and self._latest_model):
+        if self.results or not (self.options.out and self.welcome and self._latest_model):
             return
         from .privacy_statement import site_statement
         from .results import write_results

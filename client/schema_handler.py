@@ -33,7 +33,7 @@ class SchemaHandler:
     """Answers the server's questions about a private table's columns, before there is a model.
 
     Attributes:
-        profile: The summary of the table's training rows, from which the answers are taken.
+        summary: The summary of the table's training rows, from which the answers are taken.
         shard: The number of the client's shard.
         samples: The number of rows that the client will train on.
         is_masked: Whether the column sums are sent under secure aggregation.
@@ -42,12 +42,12 @@ class SchemaHandler:
         masker: Holds the client's keys for secure aggregation.
     """
 
-    profile: SiteSummary
+    summary: SiteSummary
     shard: int
     samples: int
     is_masked: bool
-    finding: str
-    say: Callable[[str], None] = lambda line: None
+    description: str
+    log: Callable[[str], None] = lambda line: None
     masker: SecureAggregationClient = field(default_factory=SecureAggregationClient)
 
     def ready(self, welcome: Welcome) -> Ready:
@@ -70,23 +70,23 @@ class SchemaHandler:
 
     def _outline(self) -> HandlerOutput:
         """Answer with the names and kinds of the columns, and the names of their categories."""
-        columns = self.profile.outline.columns
+        columns = self.summary.outline.columns
         categories = sum(len(column.categories) for column in columns)
-        self.say(f"Sending the names of {len(columns):,} columns and {categories:,} categories.")
+        self.log(f"Sending the names of {len(columns):,} columns and {categories:,} categories.")
         for column in columns:
             if column.categories:
-                self.say(sanitize(f"  {column.name}: {format_list(column.categories)}"))
-        return HandlerOutput(Reply(self.profile.outline))
+                self.log(sanitize(f"  {column.name}: {format_list(column.categories)}"))
+        return HandlerOutput(Reply(self.summary.outline))
 
     def _column_sums(self, request: Request, work: ColumnSumsRequest) -> HandlerOutput:
         """Answer with the counts and sums of the numeric columns that the server names."""
-        sums = torch.tensor(self.profile.sums(work.columns))
+        sums = torch.tensor(self.summary.sums(work.columns))
         protection = ""
         if self.is_masked:
             self.masker.mask(request.masking, sums, "schema")
             protection = ", under masks"
         columns = pluralize(len(work.columns), "column")
-        self.say(f"Sending the counts and sums of {columns}{protection}.")
+        self.log(f"Sending the counts and sums of {columns}{protection}.")
         return HandlerOutput(Reply(VectorResponse()), {VECTOR: sums})
 
 
@@ -100,9 +100,9 @@ def build_schema_handler(
     table = read_private_table(experiment, files)
     train_rows, _ = split_holdout(table.rows, experiment.data.holdout, experiment.schedule.seed)
     return SchemaHandler(
-        profile=table.profile(experiment),
+        summary=table.summarize(experiment),
         shard=welcome.shard,
         samples=len(train_rows),
         is_masked=privacy_of(experiment).masks_uploads,
-        finding=table.describe(),
+        description=table.describe(),
     )

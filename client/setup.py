@@ -164,9 +164,9 @@ def _as_attacker(honest: RequestHandler) -> RequestHandler:
         classes = _count_classes(trainer, data.shard)
         data = replace(data, shard=attacks.flip_labels(data.shard, classes))
     elif attack.attack == "sign-flip":
-        transforms.append(attacks.SignFlip(attack.scale, size))
+        transforms.append(attacks.SignFlipAttack(attack.scale, size))
     elif attack.attack == "noise":
-        transforms.append(attacks.Noise(attack.scale, size, trainer.experiment.schedule.seed))
+        transforms.append(attacks.NoiseAttack(attack.scale, size, trainer.experiment.schedule.seed))
     return replace(honest, data=data, transforms=transforms)
 
 

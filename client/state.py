@@ -48,7 +48,7 @@ class StateStore:
         # By file name: the states that are empty, or that could not be written.
         self._in_memory: dict[str, bytes] = {}
 
-    def recall(self, request: Request) -> bytes | None:
+    def load(self, request: Request) -> bytes | None:
         """Return the state from the last accepted exchange, which the request names.
 
         The state is empty in the client's first round, and None if it is lost or damaged.
@@ -67,7 +67,7 @@ class StateStore:
                     return content
         return None
 
-    def keep(self, request: Request, content: bytes) -> None:
+    def save(self, request: Request, content: bytes) -> None:
         """Store the state that a training request has led to, and delete the obsolete states.
 
         If writing raises an OSError, the state is still held in memory.
@@ -84,13 +84,13 @@ class StateStore:
         self._in_memory = {name: old for name, old in self._in_memory.items() if is_needed(name)}
         self._in_memory[new_name] = content
         if content:
-            self.keep_file(new_name, content)
+            self.save_file(new_name, content)
             del self._in_memory[new_name]
         for name in self._file_names():
             if not is_needed(name):
                 _try_to_delete(self.folder / name)
 
-    def keep_file(self, name: str, content: bytes) -> None:
+    def save_file(self, name: str, content: bytes) -> None:
         """Write a file to the shard's folder, so that only this user can read it."""
         # No further parents are created, so that a run folder that was deleted stays deleted.
         self.folder.parent.mkdir(0o700, exist_ok=True)

@@ -19,12 +19,11 @@ from ..common.tasks.metrics import WeightedMeans, returned_metrics
 from ..common.tasks.optimizers import Optimizer
 from ..common.tasks.task import Task
 from ..common.updates.checks import checked_penalty, checked_vectors
-from ..common.updates.client_round import ClientRound
-from ..common.updates.client_round import TrainingResult as Trained
+from ..common.updates.client_round import ClientRound, TrainingResult
 from .model import LocalModel, ModelCopies
 
 CorrectionHook = Callable[[LocalRound], Correction | None]
-TrainingResult = tuple[dict[str, float], int]  # The mean loss and metrics, and the number of steps.
+MetricsAndSteps = tuple[dict[str, float], int]
 
 
 class Trainer:
@@ -43,7 +42,7 @@ class Trainer:
 
     def train(
         self, turn: ClientRound, global_model: GlobalModel, data: Shard, on_step: OnStep
-    ) -> Trained:
+    ) -> TrainingResult:
         """Train the global model on `data` for one round, and return its weights before and after.
 
         The request handler encodes the result, and the server takes the difference.
@@ -53,7 +52,7 @@ class Trainer:
         strategy = self.strategy
         old, received = model.load(global_model)
         personal = {name: t for name, t in turn.personal.items() if name in layout.personal}
-        model.wear(personal)
+        model.load_personal(personal)
         data.prepare(on_step)
         settings = self.experiment.training.model_copy(update={"lr": turn.request.lr})
         start = layout.flatten(old)
@@ -62,8 +61,10 @@ class Trainer:
             received=received,
             state=turn.state,
             settings=settings,
-            steps=settings.local_epochs * data.steps(settings.batch_size),
-            sizes=tuple(entry.span.stop - entry.span.start for entry in layout.only("parameter")),
+            steps=settings.local_epochs * data.num_batches(settings.batch_size),
+            sizes=tuple(
+                entry.span.stop - entry.span.start for entry in layout.entries_of_kind("parameter")
+            ),
             state_round=turn.state_round,
             round=turn.request.round,
             client=turn.shard,
@@ -74,16 +75,16 @@ class Trainer:
             model_with=self._copies.for_round(old, personal),
         )
 
-        metrics, steps = self.train_shared(local, data, turn)
+        metrics, steps = self.train_global_model(local, data, turn)
         new = model.weights()
         personal = model.personal()
         if strategy.overrides("personal"):  # Train a second model, which stays on the client.
-            model.wear(turn.personal or old)
+            model.load_personal(turn.personal or old)
             self.train_locally(local, data, turn.key, strategy.personal)
             personal = model.weights() | model.personal()
 
         if not (strategy.overrides("revise") or strategy.overrides("finish")):
-            return Trained(old, new, {}, {}, metrics, personal)  # No hook needs the delta.
+            return TrainingResult(old, new, {}, {}, metrics, personal)  # No hook needs the delta.
         local = replace(local, steps=steps)
         delta = layout.flatten(new) - start
         # Rebuild the weights only if the delta changes, since start + (new - start) may round
@@ -92,18 +93,20 @@ class Trainer:
             delta = strategy.revise(local, delta)
             new |= layout.unflatten(start + delta)
         extras, state = (checked_vectors(v, "finish") for v in strategy.finish(local, delta))
-        return Trained(old, new, extras, state, metrics, personal)
+        return TrainingResult(old, new, extras, state, metrics, personal)
 
-    def train_shared(self, local: LocalRound, data: Shard, turn: ClientRound) -> TrainingResult:
+    def train_global_model(
+        self, local: LocalRound, data: Shard, turn: ClientRound
+    ) -> MetricsAndSteps:
         """Train the model whose update is uploaded to the server."""
         return self.train_locally(local, data, turn.key, self.strategy.correction)
 
-    def rehearse(self, data: Shard) -> None:
+    def check_data(self, data: Shard) -> None:
         """Raise an error, during the preflight check, if this trainer cannot work with the data."""
 
     def train_locally(
         self, local: LocalRound, data: Shard, key: int, hook: CorrectionHook
-    ) -> TrainingResult:
+    ) -> MetricsAndSteps:
         """Train for the round's local epochs, with the gradient correction that `hook` returns.
 
         All randomness follows from the run's seed, the round and the client's `key`.
@@ -111,7 +114,7 @@ class Trainer:
         seed = self.experiment.schedule.seed
         settings = local.settings
         seed_everything(self.device, seeds.derive(seed, "correction", local.round, key))
-        correct_gradients = self.corrector(hook(local))
+        correct_gradients = self.gradient_corrector(hook(local))
         seed_everything(self.device, seeds.derive(seed, "dropout", local.round, key))
         rng = seeds.generator(seed, "batches", local.round, key)
         batches = (
@@ -119,14 +122,14 @@ class Trainer:
             for _ in range(settings.local_epochs)
             for batch in data.batches(settings.batch_size, self.device, rng)
         )
-        return self.descend(
+        return self.train_batches(
             batches,
             # The optimizer is new, since last round's momentum belongs to other weights.
             self.new_optimizer(settings.lr),
             correct_gradients=correct_gradients,
             on_step=lambda step: local.progress(step / local.steps),
             penalty=lambda net, batch: checked_penalty(self.strategy.penalty(net, batch, local)),
-            offsets=data.offsets(),
+            offsets=data.logit_offsets(),
         )
 
     def new_optimizer(self, lr: float) -> Optimizer:
@@ -139,7 +142,7 @@ class Trainer:
                 group["lr"] *= lr / settings.lr
         return optimizer
 
-    def descend(
+    def train_batches(
         self,
         batches: Iterable[Batch],
         optimizer: Optimizer,
@@ -148,7 +151,7 @@ class Trainer:
         on_step: Callable[[int], None] = lambda step: None,
         penalty: Callable[[nn.Module, Any], Tensor | None] = lambda model, batch: None,
         offsets: Tensor | None = None,
-    ) -> TrainingResult:
+    ) -> MetricsAndSteps:
         """Run the training loop, with one optimizer step for each batch.
 
         Args:
@@ -186,7 +189,7 @@ class Trainer:
             raise ReplyRefused("it has no batch that the model can train on")
         return means.training_result(), steps
 
-    def corrector(self, correction: Correction | None) -> Callable[[], None]:
+    def gradient_corrector(self, correction: Correction | None) -> Callable[[], None]:
         """Return a function that adds a strategy's correction term to the current gradients."""
         if not correction:
             return lambda: None
@@ -225,7 +228,7 @@ class CustomFitTrainer(Trainer):
 
     def train_locally(
         self, local: LocalRound, data: Shard, key: int, hook: CorrectionHook
-    ) -> TrainingResult:
+    ) -> MetricsAndSteps:
         """Call `fit` under the round's seed, and check that it left the frozen tensors alone."""
         assert self.task.fit
         seed = seeds.derive(self.experiment.schedule.seed, "fit", local.round, key)
@@ -233,7 +236,7 @@ class CustomFitTrainer(Trainer):
         model = self.model.for_training()
         frozen = self.model.frozen
         try:
-            result: object = self.task.fit(model, data.as_given(), local)
+            result: object = self.task.fit(model, data.as_user_dataset(), local)
         finally:  # Lightning leaves the model on the CPU, and a GAN may leave half of it frozen.
             move_model(model, self.device)
             for name, parameter in model.named_parameters():

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .errors import InputError
-from .parts import find_part
+from .plugins import find_part
 from .privacy.mechanisms import privacy_of
 from .settings import PRIVATE, Experiment
 from .settings.config import GROUP_OF_SETTING
@@ -52,7 +52,7 @@ def check_settings(
     if accepted and "clients" not in accepted:
         return  # The command has no experiment. A client, for example, gets it from its server.
 
-    experiment = Experiment.pick(values)
+    experiment = Experiment.from_values(values)
     validate_experiment(experiment)
 
     only_splits_data = accepted and "model" not in accepted
@@ -63,7 +63,7 @@ def check_settings(
     if "host" in accepted:
         all_parts.append(REAL_NETWORK)
 
-    _refuse_ignored_settings({**values, **experiment.flat()}, all_parts)
+    _refuse_ignored_settings({**values, **experiment.to_dict()}, all_parts)
     refuse_conflicts(all_parts)
 
 
@@ -90,7 +90,7 @@ def check_parts(
 
 def model_parts(layout: "UpdateLayout") -> list[PartTraits]:
     """Return the declarations that follow from the tensors of a model that has been built."""
-    if buffer := next(layout.only("buffer"), None):
+    if buffer := next(layout.entries_of_kind("buffer"), None):
         return [
             PartTraits(f"The model, with its buffer {buffer.name},", traits={Trait.UPLOADS_BUFFERS})
         ]
@@ -158,7 +158,7 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
 def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
     """Yield the parts about scoring, which depend on settings that only the server has."""
     compare_alone = experiment.schedule.compare_alone
-    if not (compare_alone or experiment.mode.centralised):
+    if not (compare_alone or experiment.baseline.centralised):
         reason = "personal models are always shown beside training alone. Add --compare-alone."
         yield PartTraits("compare_alone off", forbids={Trait.PERSONAL_MODELS: reason})
 
@@ -172,7 +172,7 @@ def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
     if experiment.data.holdout and not sites_keep_scores:
         yield PartTraits("holdout", traits={Trait.UPLOADS_SCORES})
 
-    if experiment.strategy.personal and not experiment.hears_scores:
+    if experiment.strategy.personal and not experiment.receives_scores:
         reason = (
             "the server has no whole model to score on a test set, and under dp or "
             "secure_aggregation the clients withhold their own scores. Leave out patience."

@@ -26,8 +26,8 @@ def choose_device(machine: MachineSettings) -> torch.device:
     This may initialize CUDA, after which a forked child process cannot use a GPU.
     """
     candidates = usable_devices(machine)
-    device = candidates[(host.place or 0) % len(candidates)]
-    if device.type == "cuda" and host.place is not None:
+    device = candidates[(host.local_rank or 0) % len(candidates)]
+    if device.type == "cuda" and host.local_rank is not None:
         torch.cuda.set_device(device)  # Otherwise a bare "cuda" in a user's model means GPU 0.
     # By default cuDNN picks algorithms that add in a varying order, so results would not repeat.
     torch.backends.cudnn.deterministic = True

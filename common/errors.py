@@ -38,7 +38,7 @@ class PreflightError(InputError):
     def __init__(self, message: str, cause: str = "", of_a_row: bool = False) -> None:
         super().__init__(message)
         self.cause = cause
-        self.of_a_row = of_a_row
+        self.is_caused_by_row = of_a_row
 
 
 class NeverCountedError(FedloomError):

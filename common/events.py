@@ -15,7 +15,7 @@ class Event:
 
     kind: str
     text: str
-    facts: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
     time: float = field(default_factory=time.time, compare=False)  # 0 if privacy hides it.
 
 
@@ -34,7 +34,7 @@ class EventBus:
             for listener in self.listeners:
                 listener(shown)
 
-    def say(self, kind: str, text: str, **fields: Any) -> None:
+    def emit(self, kind: str, text: str, **fields: Any) -> None:
         """Create an event and publish it."""
         self.publish(Event(kind, text, fields))
 

@@ -79,7 +79,7 @@ class UploadAccumulator(Protocol):
         """The size above which an upload is refused without being read."""
 
     def add(self, shard: int, reply: Reply, upload: Weights) -> None:
-        """Add one client's upload, or raise Refused and leave the total as it was."""
+        """Add one client's upload, or raise ReplyRefused and leave the total as it was."""
 
 
 class ModelBroadcast:
@@ -97,15 +97,15 @@ class ModelBroadcast:
 
     def non_frozen(self) -> Weights:
         """Return the tensors that differ from round to round, with the extras."""
-        return self._layout.moving(self._weights) | self._extras
+        return self._layout.non_frozen(self._weights) | self._extras
 
     def for_client(self, frozen_sha256: str) -> GlobalModel:
         """Return the model for a client whose frozen tensors have this checksum."""
         lacks_frozen = bool(self.frozen.names) and frozen_sha256 != self.frozen.sha256
         if lacks_frozen not in self._models:
-            tensors = self._weights if lacks_frozen else self._layout.moving(self._weights)
+            tensors = self._weights if lacks_frozen else self._layout.non_frozen(self._weights)
             self._models[lacks_frozen] = GlobalModel(
-                tensors=self._layout.once(tensors) | self._extras,
+                tensors=self._layout.without_aliases(tensors) | self._extras,
                 sha256=self.frozen.checksum(self._weights),
             )
         return self._models[lacks_frozen]
@@ -130,7 +130,7 @@ class Query:
         """Return a copy of this query in which each shard's request passes through `edit`."""
         return replace(self, request=lambda shard: edit(shard, self.request(shard)))
 
-    def objection(self, shard: int, reply: Reply) -> str | None:
+    def reason_to_refuse(self, shard: int, reply: Reply) -> str | None:
         """Return the reason to refuse a reply without reading its upload, if there is one."""
         if not isinstance(reply.result, self.result_type):
             return "it is not the kind of reply that was requested"
@@ -155,7 +155,7 @@ class Federation(Protocol):
         """Wait until enough clients are ready, and return their shards."""
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
-        """Ask these clients, and return the sum of their uploads. Raises SumLost.
+        """Ask these clients, and return the sum of their uploads. Raises UnrecoverableSum.
 
         The server may never see a single upload: they can be masked, or added on workers.
         """

@@ -66,7 +66,7 @@ def retry_while_locked(action: Callable[[], T], timeout: float = LOCK_TIMEOUT) -
 
 @contextmanager
 def atomic_writer(
-    path: Path, mode: int = 0o666, patience: float = LOCK_TIMEOUT
+    path: Path, mode: int = 0o666, timeout: float = LOCK_TIMEOUT
 ) -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` once the block has ended and it is on disk.
 
@@ -81,11 +81,11 @@ def atomic_writer(
         return open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode))
 
     try:
-        with retry_while_locked(create, patience) as file:
+        with retry_while_locked(create, timeout) as file:
             yield file
             file.flush()
             _sync_to_disk(file.fileno())
-        retry_while_locked(partial(temporary.replace, path), patience)
+        retry_while_locked(partial(temporary.replace, path), timeout)
     finally:
         with suppress(OSError):  # If the temporary file is locked, the next writer removes it.
             temporary.unlink()

@@ -16,7 +16,7 @@ M_ARENA_MAX = -8
 
 # The index of this process among the simulation workers, or among the clients that `fedloom run`
 # started. It decides which GPU the process uses. It is None in any other process.
-place: int | None = None
+local_rank: int | None = None
 
 
 def cpu_count() -> int:

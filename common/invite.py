@@ -90,7 +90,7 @@ class InviteCode:
     fingerprint: bytes
     token: bytes = field(repr=False)
 
-    def spell(self) -> str:
+    def to_text(self) -> str:
         """Return the code as a user types it, in eight groups of four characters."""
         body = self.fingerprint + self.token
         text = base64.b32encode(body + _checksum(body)).decode().translate(_TO_CROCKFORD)
@@ -129,9 +129,9 @@ class Invite:
     address: Address
     code: InviteCode | None = None
 
-    def spell(self) -> str:
+    def to_text(self) -> str:
         """Return the invite as a user types it: HOST:PORT/CODE, or HOST:PORT if it has no code."""
-        return f"{self.address}/{self.code.spell()}" if self.code else str(self.address)
+        return f"{self.address}/{self.code.to_text()}" if self.code else str(self.address)
 
     @classmethod
     def parse(cls, text: str) -> "Invite":

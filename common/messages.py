@@ -418,7 +418,7 @@ def decode_settings(text: str) -> Experiment:
             unknown.append(f"{name} = {values[name]!r}")
     if not unknown:
         try:
-            return Experiment.pick(values)
+            return Experiment.from_values(values)
         except ValidationError as error:
             unknown = [f"{problem['loc'][0]} = {problem['input']!r}" for problem in error.errors()]
     raise FedloomError(

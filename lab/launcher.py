@@ -26,7 +26,7 @@ from ..common.settings import (
     ProcessSettings,
     ServerAddressSettings,
 )
-from .children import exit_with_parent, isolated_spawn, preload
+from .child_processes import exit_with_parent, isolated_spawn, preload
 
 if TYPE_CHECKING:
     from ..client.handler import HandlerOutput
@@ -68,7 +68,7 @@ class ClientProcesses:
         # The invite goes through a pipe, since other users can read a command line.
         for index, pipe in enumerate(self._pipes):
             with suppress(OSError):  # The client has already been killed.
-                pipe.send((invite.spell(), insecure, state_folder))
+                pipe.send((invite.to_text(), insecure, state_folder))
             threading.Thread(
                 target=_receive_reports, args=(index, pipe, on_trained), daemon=True
             ).start()
@@ -105,7 +105,7 @@ class _ErrorReportingRunner(ClientRunner):
             loader=make_loader(files, PrivacyTerms()),
             state_dir=RunStateDir(state_folder),
             log=lambda line: None,
-            wishes=ClientOptions(untimed=has_untimed_task(files)),
+            options=ClientOptions(untimed=has_untimed_task(files)),
         )
         self._pipe = pipe
 

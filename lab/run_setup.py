@@ -56,10 +56,10 @@ def prepare_run(
         code: The code that a Python program has passed. A task file is found through `values`.
         on_progress: Shows the progress of downloads and other slow work.
     """
-    machine = MachineSettings.pick(values)
+    machine = MachineSettings.from_values(values)
     # A wrong device or strategy should be reported before a download, and not after it.
     choose_device(machine)
-    task = create_task(Experiment.pick(values), code)
+    task = create_task(Experiment.from_values(values), code)
     strategy = task.build_strategy()
     # Only the partition of a user's own Dataset can depend on how the run was begun.
     saved = load_checkpoint(values["out"]) if task.code.train and "out" in values else None

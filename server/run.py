@@ -1,7 +1,7 @@
 """A run on the server: a list of jobs, with a checkpoint after each step.
 
 Read `Run.execute` first. Nothing here knows how clients are reached: the gRPC service or a
-simulation attaches them to `Run.driver`. The jobs and their parts are chosen in `setup.py`.
+simulation attaches them to `Run.client_manager`. The jobs and their parts are chosen in `setup.py`.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ..common.tables.schema import Schema
 from ..common.tasks.data import ServerData
 from ..common.tasks.task import Task
 from ..common.text import pluralize
-from .coordination.driver import ClientManager
+from .coordination.client_manager import ClientManager
 from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
 from .evaluation.scores import early_stop_reason
@@ -43,7 +43,7 @@ class RunPlan:
     task: Task
     data: ServerData
     sample_counts: SampleCounts
-    federation: Federation  # The driver, or a wrapper around it.
+    federation: Federation  # The client manager, or a wrapper around it.
     budget: Budget
     context: TrainingContext | None = None
     jobs: tuple[Job, ...] = ()
@@ -55,11 +55,11 @@ class Run:
     """One run on the server, new or resumed. `setup.open_run` creates it."""
 
     experiment: Experiment  # The settings that decide the result.
-    driver: ClientManager
+    client_manager: ClientManager
     events: EventBus
     folder: RunFolder
-    disclosure: Redactor
-    absentees: EventSummary
+    redactor: Redactor
+    event_summary: EventSummary
     client_errors: ClientErrors
     plan: RunPlan
     plan_with_schema: Callable[[Schema], RunPlan]
@@ -73,8 +73,8 @@ class Run:
         if training_job:
             jobs = (training_job if job is self.training_job else job for job in self.plan.jobs)
             self.plan = replace(self.plan, jobs=tuple(jobs))
-        self.driver.spawn(self.driver.enforce_deadlines())
-        self.driver.spawn(self.folder.watch())
+        self.client_manager.spawn(self.client_manager.enforce_deadlines())
+        self.client_manager.spawn(self.folder.watch())
         try:
             await self._announce_start()
             while job := self._next_job():
@@ -84,10 +84,10 @@ class Run:
                 await job.report(self.state, self.events)
             await self.folder.flush()
         except Exception as error:
-            self.events.say("error", str(error), error=type(error).__name__)
+            self.events.emit("error", str(error), error=type(error).__name__)
             raise
         finally:
-            self.driver.cancel_tasks()
+            self.client_manager.cancel_tasks()
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -143,7 +143,7 @@ class Run:
 
     def _next_job(self) -> Job | None:
         if not self.plan.context:
-            return SchemaJob(self.experiment, self.driver, self._initialize)
+            return SchemaJob(self.experiment, self.client_manager, self._initialize)
         state = self.state
         return next((job for job in self.plan.jobs if not job.is_done(state)), None)
 
@@ -165,7 +165,7 @@ class Run:
             return
         journal.notes = journal.notes | changed
         # The leases let a restarted server keep each shard for the client that had it.
-        leases = {} if job.is_done(after) else self.driver.coordinator.leases.to_reserve()
+        leases = {} if job.is_done(after) else self.client_manager.coordinator.leases.to_reserve()
         await self.folder.commit(
             replace(self.checkpoint, state=after.model, metrics=after.metrics, leases=leases)
         )
@@ -174,11 +174,11 @@ class Run:
         schedule = self.experiment.schedule
         rounds = schedule.rounds
         if not self.checkpoint.metrics:
-            self.events.say(
+            self.events.emit(
                 "start", f"Starting a run of {pluralize(rounds, 'round')}.", rounds=rounds
             )
             for line in self.data.warnings:
-                self.events.say("warning", line, about="schema")
+                self.events.emit("warning", line, about="schema")
             return
         number = self.checkpoint.state.round
         text = f"Resuming after round {number} of {rounds}."
@@ -191,5 +191,5 @@ class Run:
             if not (is_over or self.budget.limited):
                 text += f"Raise --rounds above {number} to extend it. "
             text += "To run afresh, choose another --out or delete its folder."
-        self.events.say("resume", text, round=number, rounds=rounds, finished=self.finished)
+        self.events.emit("resume", text, round=number, rounds=rounds, finished=self.finished)
         await self.folder.commit(self.checkpoint)

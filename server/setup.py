@@ -16,7 +16,7 @@ from ..common.device import choose_device, worker_thread
 from ..common.events import EventBus
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
-from ..common.parts import find_part
+from ..common.plugins import find_part
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
@@ -34,8 +34,8 @@ from .aggregation.aggregator import Aggregator, RoundInfo
 from .aggregation.collusion import CollusionAttack
 from .aggregation.robust import MeanWithDistances, StrategyAggregator
 from .aggregation.update_metrics import WithUpdateMetrics
+from .coordination.client_manager import ClientManager
 from .coordination.coordinator import Coordinator
-from .coordination.driver import ClientManager
 from .coordination.event_summary import EventSummary
 from .coordination.sample_counts import SampleCounts
 from .coordination.schedule import PowerOfChoice, Schedule, SelectionSchedule
@@ -107,33 +107,33 @@ def open_run(
             reserved=checkpoint.leases if keep_leases else None,
             begun=checkpoint.state.round > 0,
         )
-        driver = ClientManager(coordinator, events, worker, disclosure.wait)
+        client_manager = ClientManager(coordinator, events, worker, disclosure.wait)
         has_sites = (
             data.clients_report_counts or bool(data.site_names)
-        ) and not experiment.mode.centralised
+        ) and not experiment.baseline.centralised
         planner = _Planner(
             experiment=experiment,
             strategy=strategy,
             limits=limits,
             machine=machine,
             on_progress=on_progress,
-            driver=driver,
+            client_manager=client_manager,
             folder=folder,
             disclosure=disclosure,
-            absentees=EventSummary(
-                experiment.data.clients, has_sites, folder.event_log.stored(whole=True)
+            event_summary=EventSummary(
+                experiment.data.clients, has_sites, folder.event_log.read(whole=True)
             ),
             client_errors=ClientErrors(experiment),
             stack=stack,
         )
-        events.listeners.append(planner.absentees.hear)
+        events.listeners.append(planner.event_summary.on_event)
         run = Run(
             experiment=experiment,
-            driver=driver,
+            client_manager=client_manager,
             events=events,
             folder=folder,
-            disclosure=disclosure,
-            absentees=planner.absentees,
+            redactor=disclosure,
+            event_summary=planner.event_summary,
             client_errors=planner.client_errors,
             plan=planner.plan(task, data, initial),
             plan_with_schema=partial(planner.plan_with_schema, task),
@@ -185,7 +185,7 @@ def _start(folder: RunFolder, task: Task, data: ServerData, initial: _InitialMod
         task.experiment,
         partition_hash=data.partition_hash,
         classes=task.spec.classes,
-        schema=task.spec.schema.text if task.spec.schema else None,
+        schema=task.spec.schema.toml if task.spec.schema else None,
         layout=initial.layout,
         weights=initial.weights,
     )
@@ -200,10 +200,10 @@ class _Planner:
     limits: ServerLimits
     machine: MachineSettings
     on_progress: OnProgress
-    driver: ClientManager
+    client_manager: ClientManager
     folder: RunFolder
     disclosure: Redactor
-    absentees: EventSummary
+    event_summary: EventSummary
     client_errors: ClientErrors
     stack: ExitStack
 
@@ -213,28 +213,28 @@ class _Planner:
         checkpoint = self.folder.checkpoint
         counts = SampleCounts(task, data, checkpoint.counts)
         if initial.module is None:
-            federation = federation_without_model(experiment, self.driver)
+            federation = federation_without_model(experiment, self.client_manager)
             return RunPlan(task, data, counts, federation, Budget())
 
         load_weights(initial.module, checkpoint.state.weights)
         layout = initial.layout
-        self.driver.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
+        self.client_manager.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
         components = self._round_components(task, layout, counts)
         components, federation, budget = apply_privacy(
-            components, self.driver, self.folder, data.site_names
+            components, self.client_manager, self.folder, data.site_names
         )
         device = choose_device(self.machine)
         evaluator = Evaluator(
             task, data, initial.module, layout, self.machine, device, self.on_progress
         )
         self.stack.callback(evaluator.close)
-        hints = TrainingHints(task, data, self.driver.events, evaluator.undefined)
-        self.driver.events.listeners.append(hints.hear)
+        hints = TrainingHints(task, data, self.client_manager.events, evaluator.undefined)
+        self.client_manager.events.listeners.append(hints.on_event)
         context = TrainingContext(
             components=components,
             task=task,
             data=data,
-            driver=self.driver,
+            client_manager=self.client_manager,
             evaluator=evaluator,
             hints=hints,
             sample_counts=counts,
@@ -245,7 +245,7 @@ class _Planner:
             round_pause=self.folder.output.round_pause,
         )
 
-        jobs = self._jobs(task, context, layout.moving(initial.weights))
+        jobs = self._jobs(task, context, layout.non_frozen(initial.weights))
         pretrained = self._publish_pretrained(task.tuning)
         return RunPlan(task, data, counts, federation, budget, context, jobs, pretrained)
 
@@ -265,7 +265,7 @@ class _Planner:
             BufferedTrainingJob(context) if schedule.buffer else TrainingJob(context)
         ]
         if schedule.compare_alone:
-            jobs.append(ComparisonJob(context, initial, self.absentees))
+            jobs.append(ComparisonJob(context, initial, self.event_summary))
         return tuple(jobs)
 
     def _round_components(
@@ -286,23 +286,23 @@ class _Planner:
             strategy=self.strategy,
             shard_weight=counts.samples.__getitem__,
             bounds=UpdateBounds(max_weight, math.inf),
-            compute=self.driver.compute,
+            compute=self.client_manager.compute,
         )
 
     def _schedule(self, samples: Callable[[int], int]) -> Schedule:
         experiment = self.experiment
         if self.strategy.overrides("select"):
-            return SelectionSchedule(experiment, self.driver, self.strategy.select, samples)
+            return SelectionSchedule(experiment, self.client_manager, self.strategy.select, samples)
         if experiment.schedule.select == "loss":
             select = PowerOfChoice(experiment.schedule.seed)
-            return SelectionSchedule(experiment, self.driver, select, samples)
-        return Schedule(experiment, self.driver)
+            return SelectionSchedule(experiment, self.client_manager, select, samples)
+        return Schedule(experiment, self.client_manager)
 
     def _publish_pretrained(self, tuning: FineTuningSpec | None) -> PretrainedInfo:
         """Store a pretrained model's configuration, and return what clients are told about it."""
         checkpoint = self.folder.checkpoint
         frozen = checkpoint.frozen
-        tensors = as_base(frozen.among(checkpoint.state.weights))
+        tensors = as_base(frozen.select(checkpoint.state.weights))
         key = frozen.sha256 if tensors.keys() == frozen.names else checksum(tensors)
         if not tuning:
             return PretrainedInfo(frozen_key=key)

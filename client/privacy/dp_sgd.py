@@ -30,7 +30,7 @@ from ...common.strategies.fedavg import LocalRound
 from ...common.updates.checks import checked_penalty
 from ...common.updates.client_round import ClientRound
 from ...common.updates.weights import same_bits
-from ..trainer import CorrectionHook, Trainer, TrainingResult
+from ..trainer import CorrectionHook, MetricsAndSteps, Trainer
 from .gradient_clipping import GhostClipping, PerSampleClipping
 from .ledger import Ledger
 
@@ -49,7 +49,9 @@ class DPSGDTrainer(Trainer):
 
     ledger: Ledger | None = None  # Only a real client has one.
 
-    def train_shared(self, local: LocalRound, data: Shard, turn: ClientRound) -> TrainingResult:
+    def train_global_model(
+        self, local: LocalRound, data: Shard, turn: ClientRound
+    ) -> MetricsAndSteps:
         """Record the round in the ledger, and then train the shared model with noise."""
         if self.model.layout.personal and self.strategy.overrides("personal"):
             raise InputError(
@@ -73,7 +75,7 @@ class DPSGDTrainer(Trainer):
 
     def train_locally(
         self, local: LocalRound, data: Shard, key: int, hook: CorrectionHook
-    ) -> TrainingResult:
+    ) -> MetricsAndSteps:
         """Train a personal model with clipping but no noise, since it never leaves the client.
 
         It is still clipped, because the learning rate is chosen for clipped gradients.
@@ -81,7 +83,7 @@ class DPSGDTrainer(Trainer):
         rng = seeds.generator(self.experiment.schedule.seed, "batches", local.round, key)
         return self._run_dp_sgd(local, data, hook, noise_multiplier=0, source=rng.bytes)
 
-    def rehearse(self, data: Shard) -> None:
+    def check_data(self, data: Shard) -> None:
         """Raise an error if the user's model, loss or sampler would break the guarantee."""
         RecordDP(self.experiment.privacy).check_model(self.model.module)
         if isinstance(data, UserDataShard) and data.has_custom_sampler:
@@ -107,13 +109,13 @@ class DPSGDTrainer(Trainer):
         hook: CorrectionHook,
         noise_multiplier: float,
         source: noise.RandomBytes,
-    ) -> TrainingResult:
+    ) -> MetricsAndSteps:
         """Take one round's steps. All randomness, including the batches, comes from `source`."""
         sampling_rate, num_steps = DPSGDSteps.for_round(len(data), local.settings)
         local = replace(local, steps=num_steps)
         seed_everything(self.device, int.from_bytes(source(7)))
         augmentation_rng = np.random.RandomState(np.frombuffer(source(16), "<u4"))
-        correct_gradients = self.corrector(hook(local))
+        correct_gradients = self.gradient_corrector(hook(local))
         optimizer = self.new_optimizer(local.settings.lr)
 
         step = 0

@@ -67,7 +67,7 @@ class PerSampleClipping:
         return total
 
     def _microbatch_sum(self, rows: Labels, rng: np.random.RandomState) -> Tensor:
-        [record] = self.data.batches_in(rows, 1, self.trainer.device, rng)
+        [record] = self.data.batches_at(rows, 1, self.trainer.device, rng)
         self.model.zero_grad()
         if metrics := self.trainer.task.step(self.model, record, self.trainer.objective):
             penalty = self._penalty(self.model, record.content)
@@ -114,7 +114,7 @@ class GhostClipping(PerSampleClipping):
 
     def _largest_microbatch(self) -> int:
         """Return how many records can pass through the model together within the memory limits."""
-        [first] = self.data.batches_in(np.arange(1), 1, self.trainer.device, None)
+        [first] = self.data.batches_at(np.arange(1), 1, self.trainer.device, None)
         inputs = first.content[0]
         input_values = inputs.numel() if isinstance(inputs, Tensor) else 1
         # Opacus holds a convolution's whole gradient for each record of a microbatch.
@@ -127,7 +127,7 @@ class GhostClipping(PerSampleClipping):
         return max(size, 1)
 
     def _microbatch_sum(self, rows: Labels, rng: np.random.RandomState) -> Tensor:
-        [batch] = self.data.batches_in(rows, len(rows), self.trainer.device, rng)
+        [batch] = self.data.batches_at(rows, len(rows), self.trainer.device, rng)
         total = self._two_pass_sum(batch)
         if total.isfinite().all():
             return total

@@ -110,17 +110,17 @@ class Ledger:
         return max(noise_multiplier, self._terms.dp_floor or 0)
 
     def check_upload(self, noise_multiplier: float) -> None:
-        """Raise BudgetSpent if one more upload under local DP would exceed the budget."""
+        """Raise ClientBudgetExhausted if one more upload under local DP would exceed the budget."""
         with self._locked():
             self._after_upload(noise_multiplier)
 
     def spend_upload(self, noise_multiplier: float) -> None:
-        """Record one upload under local DP, or raise BudgetSpent if it would exceed the budget."""
+        """Record one upload under local DP, or raise an error if it exceeds the budget."""
         with self._locked():
             self._write(self._after_upload(noise_multiplier))
 
     def spend_steps(self, steps: DPSGDSteps, noise_multiplier: float) -> None:
-        """Record one round under record DP, or raise BudgetSpent if it would exceed the budget."""
+        """Record one round under record DP, or raise an error if it exceeds the budget."""
         with self._locked():
             before = self._read()
             after = before.with_steps(self._run, steps, noise_multiplier)
@@ -158,14 +158,14 @@ class Ledger:
         return f"{text}."
 
     def _after_upload(self, noise_multiplier: float) -> LedgerContents:
-        """Return the ledger's contents after one more upload. Raises BudgetSpent."""
+        """Return the ledger's contents after one more upload. Raises ClientBudgetExhausted."""
         before = self._read()
         after = before.with_upload(noise_multiplier)
         self._check_budget(before.local_releases(), after.local_releases(), "upload")
         return after
 
     def _check_budget(self, before: Releases, after: Releases, work: str, scope: str = "") -> None:
-        """Raise BudgetSpent if `after` exceeds the budget. `work` and `scope` word the message."""
+        """Raise ClientBudgetExhausted if the epsilon `after` exceeds the client's budget."""
         budget = self._terms.dp_budget
         epsilon = self._accountant.epsilon
         if budget and epsilon(after) > budget:
@@ -217,9 +217,9 @@ class BudgetedGaussianNoise(GaussianNoise):
 
     ledger: Ledger
 
-    def admit(self, request: TrainRequest) -> None:
-        """Raise BudgetSpent, before any training, if the upload would exceed the budget."""
-        super().admit(request)
+    def check_request(self, request: TrainRequest) -> None:
+        """Check before any training that one more upload would stay within the budget."""
+        super().check_request(request)
         self.ledger.check_upload(self.ledger.at_least_floor(request.noise_multiplier))
 
     def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:

@@ -61,7 +61,7 @@ class MaskingSecrets:
         return PublicKeys(masks.public_key(self.mask_seed), masks.public_key(self.seal_seed))
 
     def require_enough(self, num_clients: int) -> None:
-        """Raise Refused if a sum over this many clients would not hide this client's upload."""
+        """Refuse to go on if a sum over this many clients would not hide this client's upload."""
         if num_clients < masks.min_survivors(len(self.peer_keys)):
             raise ReplyRefused(f"{num_clients} clients are too few for secure aggregation")
 
@@ -151,7 +151,7 @@ class SecureAggregationClient:
         return RevealedShares(revealed)
 
     def _begin_stage(self, number: int, stage: MaskingStage) -> MaskingSecrets:
-        """Return the secrets of round `number`, or raise Refused unless `stage` is the next one."""
+        """Return the secrets of round `number`, or refuse unless `stage` is the next one."""
         secrets = self._secrets
         if not secrets or secrets.round != number or secrets.stage + 1 != stage:
             raise ReplyRefused("it has missed a stage of secure aggregation, or done this one")

@@ -85,7 +85,7 @@ def open_ledger(welcome: Welcome, local_data: Path | None, terms: PrivacyTerms) 
         and experiment.data.dataset == PRIVATE
         and not experiment.privacy.dp_seeded
     )
-    if not (terms.in_force or spends_on_records):
+    if not (terms.needs_ledger or spends_on_records):
         return None
     data_path = local_data.resolve() if local_data else ""
     return Ledger(terms, run=f"{sanitize(welcome.run, 64)} {run_tag(ascii(data_path))[:8]}")

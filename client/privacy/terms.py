@@ -30,7 +30,7 @@ def check_run(terms: PrivacyTerms, settings: PrivacySettings) -> None:
             raise _unmet("dp", "the run's noise is seeded. The server must leave out --dp-seeded")
     if terms.requires("secure-aggregation") and not settings.secure_aggregation:
         raise _unmet("secure-aggregation", "the run has none. The server needs that flag")
-    if terms.in_force and not terms.requires("dp") and settings.dp != "local":
+    if terms.needs_ledger and not terms.requires("dp") and settings.dp != "local":
         found = "none. Start the server with --dp local"
         if settings.dp == "record":
             found = "record dp instead. To accept that, give --require dp with --dp-budget"

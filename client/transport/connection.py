@@ -35,7 +35,7 @@ from ...proto import federation_pb2 as pb
 from ..base_cache import BaseModelCache
 from ..privacy.terms import check_request, check_run
 from ..runner import ClientRunner, ReceivedModel, WorkProgress
-from .dial import ServerUnavailable
+from .channel import ServerUnavailable
 
 if TYPE_CHECKING:
     from ..handler import HandlerOutput

@@ -17,8 +17,8 @@ from ...common.text import format_duration, sanitize
 from ...proto import federation_pb2 as pb
 from ...proto.federation_pb2_grpc import FederationStub
 from ..runner import ClientRunner
+from .channel import ServerUnavailable, connect, read_invite
 from .connection import SameRunGuard, ServerConnection
-from .dial import ServerUnavailable, connect, read_invite
 
 # The seconds between two attempts to connect. After a run, a server waits for longer than the
 # maximum, so that every client can learn that the run has finished.

@@ -50,7 +50,7 @@ class ImageDatasetSpec:
     url: str = ""
     files: dict[Split, tuple[RemoteFile, ...]] = field(default_factory=dict, compare=False)
     root: Path | None = None
-    may_be_huge: bool = False
+    may_stay_on_disk: bool = False
 
 
 def _parquet_file(split: Split, sha256: str) -> tuple[RemoteFile]:

@@ -54,7 +54,7 @@ def load_images(
     identity = dataset.name, (dataset.root or data_dir).resolve(), dataset.shape, dataset.classes
     identity_hash = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]
     entry = machine.cache_dir / "decoded" / f"{split}-{identity_hash}"
-    spill_dir = machine.cache_dir if dataset.may_be_huge else None
+    spill_dir = machine.cache_dir if dataset.may_stay_on_disk else None
     try:
         with _lock_entry(entry, on_progress) as report:
             files = _find_or_download(dataset, split, data_dir, report, spill_dir)

@@ -104,7 +104,7 @@ def read_images(
     shape: tuple[int, int, int],
     converter: BitDepthConverter,
     on_progress: OnProgress = lambda *_: None,
-    spill: Path | None = None,
+    spill_dir: Path | None = None,
 ) -> Pixels:
     """Read the files, and crop and resize each image to `shape` (height, width, channels).
 
@@ -115,7 +115,7 @@ def read_images(
             together.
     """
     _register_heic()
-    pixels = _allocate_images((len(files), *shape), spill)
+    pixels = _allocate_images((len(files), *shape), spill_dir)
     damaged = []
     for index, path in enumerate(files):
         try:

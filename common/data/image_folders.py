@@ -124,11 +124,11 @@ def whole_folder_files(
     return SplitFiles(tuple(files), read, notes=lambda: [*notes, *converter.notes])
 
 
-def bit_depth_converter(files: Sequence[Path], trained_on: Path | None) -> BitDepthConverter:
+def bit_depth_converter(files: Sequence[Path], training_folder: Path | None) -> BitDepthConverter:
     """Return a converter that reads new images on the scale of the training folder, if present."""
     with suppress(InputError):
-        if trained_on:
-            return BitDepthConverter([*files, *_find_layout(trained_on).files])
+        if training_folder:
+            return BitDepthConverter([*files, *_find_layout(training_folder).files])
     return BitDepthConverter(files)
 
 
@@ -173,7 +173,7 @@ def _label_files(dataset: ImageDatasetSpec, classes: ImagesByFolder) -> tuple[li
         folders[label] = folder
     files = [file for folder in folders.values() for file in classes[folder]]
     size = len(files) * int(np.prod(dataset.shape))
-    if size > MAX_DECODED_BYTES and not dataset.may_be_huge:
+    if size > MAX_DECODED_BYTES and not dataset.may_stay_on_disk:
         raise InputError(
             f"The {len(files):,} images in {next(iter(classes)).parent} would take "
             f"{size / 2**30:.0f} GB at {dataset.shape[0]} pixels a side, and the limit is "

@@ -48,7 +48,7 @@ class SuspectRow(NamedTuple):
     """A row that may break training, and that the preflight check therefore tries."""
 
     row: int
-    why: str  # "nan", "label" or "shape"
+    reason: str  # "nan", "label" or "shape"
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Shard:
         self._logit_offsets = logit_offsets
         self._prepare = prepare
         self._rows_to_bytes = rows_to_bytes
-        self._transform = None
+        self._transform: Callable[[Batch], Batch] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -86,28 +86,28 @@ class Shard:
         """Return the batches of one epoch: for training if `rng` is given, else in stored order."""
         order = rng.permutation(len(self)) if rng and self._shuffle else np.arange(len(self))
         if not (rng and self._even_batches):
-            return self.batches_in(order, size, device, rng)
+            return self.batches_at(order, size, device, rng)
         return (
             batch
             for positions, even_size in even_batches(order, size)
-            for batch in self.batches_in(positions, even_size, device, rng)
+            for batch in self.batches_at(positions, even_size, device, rng)
         )
 
-    def batches_in(
+    def batches_at(
         self, order: Indices, size: int, device: torch.device, rng: RandomState | None
     ) -> Iterator[Batch]:
         """Return batches of the samples at the positions in `order`, which count from 0."""
         return self._transformed(self._fetch(self.rows[order], size, device, rng))
 
-    def steps(self, size: int) -> int:
+    def num_batches(self, size: int) -> int:
         """Return the number of batches in one training epoch with this batch size."""
         return math.ceil(len(self) / size)
 
-    def offsets(self) -> Tensor | None:
+    def logit_offsets(self) -> Tensor | None:
         """Return the values that training adds to the model's logits, or None if there are none."""
         return self._logit_offsets
 
-    def part(self, positions: Indices) -> Self:
+    def subset(self, positions: Indices) -> Self:
         """Return a shard of the samples at these positions, which count from 0."""
         subset = copy.copy(self)
         subset.rows = self.rows[positions]
@@ -125,7 +125,7 @@ class Shard:
         transformed._logit_offsets = logit_offsets
         return transformed
 
-    def content(self) -> bytes:
+    def identifying_bytes(self) -> bytes:
         """Return the bytes of the first few samples, which tell this data from other data."""
         if self._rows_to_bytes:
             return self._rows_to_bytes(self.rows[:IDENTIFYING_SAMPLES])
@@ -133,7 +133,7 @@ class Shard:
         tensors = next(untransformed.batches(IDENTIFYING_SAMPLES, CPU)).content
         return b"".join(each.reshape(-1).view(torch.uint8).numpy().tobytes() for each in tensors)
 
-    def as_given(self) -> Any:
+    def as_user_dataset(self) -> Any:
         """Return the samples as the object that a user's `fit` or `evaluate` function receives."""
         [batch] = self.batches(len(self), CPU)
         return TensorDataset(*(tensor.contiguous() for tensor in batch.content))

@@ -44,7 +44,7 @@ def read_image_folder(
     storage: CacheSettings | None = None,
 ) -> ImageSource:
     """Read all images in a folder, bypassing the cache so that private data is not copied."""
-    spill = storage.cache_dir if storage and dataset.may_be_huge else None
+    spill = storage.cache_dir if storage and dataset.may_stay_on_disk else None
     files = whole_folder_files(dataset, folder, spill)
     return ImageSource(dataset, decode_images(dataset, files, on_progress, spill))
 
@@ -67,7 +67,7 @@ def make_client_shards(
 
 def content_key(shard: Shard) -> int:
     """Return a number that identifies a shard by its size and its first few samples."""
-    return int.from_bytes(hashlib.sha256(shard.content()).digest()[:8]) + len(shard)
+    return int.from_bytes(hashlib.sha256(shard.identifying_bytes()).digest()[:8]) + len(shard)
 
 
 def partition_user_data(
@@ -81,8 +81,8 @@ def partition_user_data(
     settings = experiment.data
 
     def partition_by(names: Sequence[str], labels: Labels) -> tuple[Sequence[str], Partition]:
-        if source.is_split:  # The user has supplied one data set for each site.
-            owner = np.repeat(np.arange(len(source.sites)), np.diff(source.starts))
+        if source.has_sites:  # The user has supplied one data set for each site.
+            owner = np.repeat(np.arange(len(source.sites)), np.diff(source.site_starts))
             counts = np.zeros((len(names), len(source.sites)), np.int64)
             np.add.at(counts, (labels, owner), 1)
             return names, Partition(owner, counts)
@@ -91,12 +91,12 @@ def partition_user_data(
         return names, partition(labels, len(names), method, experiment.schedule.seed)
 
     one_class = NO_CLASSES, np.zeros(len(source), np.int64)
-    if known_hash and not source.is_split:
+    if known_hash and not source.has_sites:
         names, without_classes = partition_by(*one_class)
         if without_classes.fingerprint(source.fingerprint) == known_hash:
             return names, without_classes
     sets_partition = {"alpha", "partition"} & settings.model_fields_set
     wants_classes = bool(known_hash or experiment.files.task or sets_partition)
     return partition_by(
-        *(label_groups(source.survey.labels, of_any_kind=wants_classes) or one_class)
+        *(label_groups(source.stats.labels, of_any_kind=wants_classes) or one_class)
     )

@@ -121,25 +121,25 @@ class UserDataSource:
     """
 
     def __init__(
-        self, data: Any, name: str, collate: Collate | None = None, *, keep: bool = False
+        self, data: Any, name: str, collate: Collate | None = None, *, keep_streams: bool = False
     ) -> None:
         by_site = containers.datasets_by_site(data, name) if name == "train" else None
-        self.is_split = by_site is not None  # Whether the user gave one shard for each site.
+        self.has_sites = by_site is not None  # Whether the user gave one shard for each site.
         self.sites = [
-            UserDataset(dataset, site_name, collate, keep_stream=keep)
+            UserDataset(dataset, site_name, collate, keep_stream=keep_streams)
             for site_name, dataset in (by_site or {name: data}).items()
         ]
         # The first row of each site, followed by the total number of rows.
-        self.starts = [0, *accumulate(len(site.rows) for site in self.sites)]
+        self.site_starts = [0, *accumulate(len(site.rows) for site in self.sites)]
 
     def __len__(self) -> int:
-        return self.starts[-1]
+        return self.site_starts[-1]
 
     def locate(self, row: int) -> tuple[UserDataset, int]:
         """Return the site that holds a row, and the row's number in that site's own data set."""
-        index = bisect_right(self.starts, row) - 1
+        index = bisect_right(self.site_starts, row) - 1
         site = self.sites[index]
-        return site, site.rows[row - self.starts[index]]
+        return site, site.rows[row - self.site_starts[index]]
 
     def item(self, row: int) -> Any:
         """Return one item, as the user's data set gives it."""
@@ -147,7 +147,7 @@ class UserDataSource:
         return containers.get_item(site.data, site_row)
 
     @cached_property
-    def survey(self) -> ItemStats:
+    def stats(self) -> ItemStats:
         """The label and shape of every item. The first access reads all the items."""
         # torchvision's `.targets` would be quicker, but it ignores a target_transform.
         return scan_items(self.item, len(self))
@@ -155,12 +155,12 @@ class UserDataSource:
     @property
     def fingerprint(self) -> str:
         """A hash of the targets. It omits the inputs, because a transform may be random."""
-        return self.survey.fingerprint
+        return self.stats.fingerprint
 
     @cached_property
     def classes(self) -> Sequence[str]:
         """The class names "0", "1" and so on, or none if the labels are not class numbers."""
-        return class_names(self.survey.labels)
+        return class_names(self.stats.labels)
 
     def shard(
         self, rows: Indices, experiment: Experiment, to_score: bool = False
@@ -196,14 +196,14 @@ class UserDataShard(Shard):
         loader = self.site.loader
         return loader is not None and not containers.visits_each_row_once(loader)
 
-    def as_given(self) -> Any:
+    def as_user_dataset(self) -> Any:
         """Return the samples in an object of the type that the user gave."""
         return self.site.select(self._site_rows(), to_score=self._to_score)
 
-    def steps(self, size: int) -> int:
+    def num_batches(self, size: int) -> int:
         """Return the number of batches in one training epoch. A DataLoader ignores `size`."""
         if self.site.loader is None:
-            return super().steps(size)
+            return super().num_batches(size)
         with seeded(0):
             return sum(1 for _ in self._draw_loader_batches())
 
@@ -217,7 +217,7 @@ class UserDataShard(Shard):
             return self._transformed(batches)
         return super().batches(size if rng else self._scoring_batch_size(size), device, rng)
 
-    def batch_with(self, row: int, device: torch.device) -> Batch:
+    def batch_containing(self, row: int, device: torch.device) -> Batch:
         """Return a batch that training might draw, and that contains this row of the source."""
         site, site_row = self.source.locate(row)
         if site.has_custom_batch_sampler:
@@ -234,7 +234,7 @@ class UserDataShard(Shard):
 
     def _scoring_batch_size(self, wanted: int) -> int:
         """Return a larger and so quicker batch size, if the items are small and of one shape."""
-        stats = self.source.survey
+        stats = self.source.stats
         shapes = stats.shape_hashes[self.rows]
         if self.site.collate or (shapes != shapes[0]).any():
             return self._training_batch_size

@@ -38,8 +38,8 @@ def predict_images(
     request.refuse_columns()
     files = _find_images(request.inputs)
     scale = bit_depth_converter(files, dataset.root or experiment.files.test_data)
-    spill_dir = request.machine.cache_dir if dataset.may_be_huge else None
-    pixels = read_images(files, dataset.shape, scale, spill=spill_dir)
+    spill_dir = request.machine.cache_dir if dataset.may_stay_on_disk else None
+    pixels = read_images(files, dataset.shape, scale, spill_dir=spill_dir)
     device = choose_device(request.machine)
     probabilities = _classify(move_model(model, device), pixels, dataset, experiment, device)
     names = [str(file) for file in files]

@@ -18,7 +18,6 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 
-from ... import __version__
 from ..errors import InputError
 from ..text import sanitize
 from .predictions import output_names
@@ -115,7 +114,7 @@ class GraphBuilder:
         # The oldest IR version that the operators allow is the one that most runtimes can load.
         model.ir_version = helper.find_min_ir_version_for(model.opset_import)
         model.producer_name = "fedloom"
-        model.producer_version = __version__
+        model.producer_version = version("fedloom")
         helper.set_model_props(model, metadata)
         self._onnx.checker.check_model(model)
         return bytes(model.SerializeToString())

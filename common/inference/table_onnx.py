@@ -46,7 +46,7 @@ def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
         f"It has {pluralize(len(inputs), 'input')} ({format_list(inputs)}). Numbers are doubles, "
         "NaN if missing. Categories are strings, empty if missing."
     )
-    return OnnxExport(graph.serialize({"schema": schema.text}), [instructions])
+    return OnnxExport(graph.serialize({"schema": schema.toml}), [instructions])
 
 
 def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:
@@ -99,7 +99,7 @@ def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
         values_int64s=list(indices.values()),
         default_int64=UNKNOWN_CATEGORY,
     )
-    all_indices = graph.constant(range(field.width), np.int64)
+    all_indices = graph.constant(range(field.num_features), np.int64)
     return graph.cast(graph.node("Equal", _as_column(graph, encoded), all_indices), "FLOAT")
 
 

@@ -101,7 +101,7 @@ def _predict_rows(model: nn.Module, values: EncodedValues, schema: Schema) -> ND
     # In float32, a row's last digits would depend on which other rows are in its batch.
     model = copy.deepcopy(model).double()
     outputs = np.empty((len(values), len(schema.classes) or 1))
-    batch_size = max(FEATURES_PER_BLOCK // schema.width, 1)
+    batch_size = max(FEATURES_PER_BLOCK // schema.num_features, 1)
     for start in range(0, len(values), batch_size):
         rows = slice(start, start + batch_size)
         scores = model(torch.from_numpy(expand_features(values[rows], schema)).double())
@@ -130,7 +130,7 @@ def _read_for_model(
     if run_columns and not columns:
         table, notes = _read_with_run_columns(path, schema, run_columns)
     else:
-        table = read_table(path, columns, {field.key for field in schema.fields})
+        table = read_table(path, columns, {field.key for field in schema.all_columns})
         notes = []
 
     missing = [field.name for field in schema.columns if field.key not in table.names]
@@ -154,7 +154,7 @@ def _read_with_run_columns(
     The new table may have a header. If it has none, it must have the run's columns, with or without
     the target.
     """
-    keys = {field.key for field in schema.fields}
+    keys = {field.key for field in schema.all_columns}
     # An error that is not about the header is raised again by the attempts below.
     with suppress(InputError):
         table = read_table(path, (), keys)

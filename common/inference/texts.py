@@ -181,7 +181,7 @@ class TokenIdClassifier(nn.Module):
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Return the class scores for a padded batch of token ids and its attention mask."""
-        scores: Tensor = self.model.head(self.model.pooled(ids, mask))
+        scores: Tensor = self.model.head(self.model.pooled_features(ids, mask))
         return scores
 
 

@@ -238,14 +238,14 @@ def table_model(name: str, schema: "Schema") -> nn.Sequential:
     """
     num_outputs = len(schema.classes) or 1
     if name == "linear":
-        layer = nn.Linear(schema.width, num_outputs)
+        layer = nn.Linear(schema.num_features, num_outputs)
         layer.weight.zero_()
         layer.bias.zero_()
         return nn.Sequential(OrderedDict(output=layer))
-    hidden = nn.Linear(schema.width, TABLE_HIDDEN_UNITS)
+    hidden = nn.Linear(schema.num_features, TABLE_HIDDEN_UNITS)
     # Each column's last feature flags a missing or unknown value. A flag that is never set in
     # training keeps its initial weights, so those must have no effect.
-    column_ends = itertools.accumulate(column.width for column in schema.columns)
+    column_ends = itertools.accumulate(column.num_features for column in schema.columns)
     hidden.weight[:, [end - 1 for end in column_ends]] = 0
     output = nn.Linear(TABLE_HIDDEN_UNITS, num_outputs)
     return nn.Sequential(OrderedDict(hidden=hidden, relu=nn.ReLU(), output=output))

@@ -66,7 +66,7 @@ class PretrainedClassifier(nn.Module):
         """Return the backbone's feature vector for each image or text."""
         if isinstance(inputs, Tensor):
             return _output_tensor(self.body(self._preprocess_images(inputs)))
-        ids, mask = self.tokens(inputs)
+        ids, mask = self.tokenize(inputs)
         # Padding would be most of the work, so each bucket of similar lengths has its own pass.
         lengths, order = mask.sum(1).cpu().sort(stable=True)
         buckets = lengths.clamp(min=MIN_BUCKET_TOKENS).log().div(math.log(BUCKET_RATIO)).ceil()
@@ -74,19 +74,19 @@ class PretrainedClassifier(nn.Module):
         bucket_rows = torch.split(order, bucket_sizes.tolist())
         max_lengths = lengths[bucket_sizes.cumsum(0) - 1]
         features = [
-            self.pooled(ids[rows, :length], mask[rows, :length])
+            self.pooled_features(ids[rows, :length], mask[rows, :length])
             for rows, length in zip(bucket_rows, max_lengths, strict=True)
         ]
         return torch.cat(features)[order.argsort()]
 
-    def tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Return the texts' token ids, padded to one length, and the attention mask."""
         assert self._tokenize
         ids, mask = self._tokenize(texts)
         device = next(self.parameters()).device
         return ids.to(device), mask.to(device)
 
-    def pooled(self, ids: Tensor, mask: Tensor) -> Tensor:
+    def pooled_features(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Return one feature vector for each tokenized text: its first token's, or the mean."""
         states = _output_tensor(self.body(input_ids=ids, attention_mask=mask))
         if self._pooling == "first":

@@ -74,7 +74,7 @@ class BackboneFeatureCache:
         total = len(self._shard)
         finished = self._finished_batches
         remaining = np.arange(BATCH_SIZE * len(finished), total)
-        for batch in self._shard.batches_in(remaining, BATCH_SIZE, self._device, None):
+        for batch in self._shard.batches_at(remaining, BATCH_SIZE, self._device, None):
             inputs, labels = batch.content
             with torch.no_grad():
                 finished.append((self._model.features(inputs).float().cpu(), labels.cpu()))
@@ -100,4 +100,4 @@ class BackboneFeatureCache:
 
     def original_bytes(self, rows: Indices) -> bytes:
         """Return the bytes of the images or texts, which identify them without any features."""
-        return self._shard.part(rows).content()
+        return self._shard.subset(rows).identifying_bytes()

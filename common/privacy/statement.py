@@ -99,7 +99,7 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
     protection = ", and then ".join(protections) or "without noise or masks"
     add(
         f"The site's update to the model in each of its rounds, {protection}.",
-        "chunk reply.exchange reply.size reply.train.keeps_nothing reply.train.lost_state",
+        "chunk reply.exchange reply.size reply.train.is_stateless reply.train.lost_state",
     )
     if privacy.sends_size or not has_private_data:
         add(

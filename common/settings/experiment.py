@@ -47,7 +47,7 @@ class Experiment:
     training: TrainingSettings = field(default_factory=TrainingSettings)
     strategy: StrategySettings = field(default_factory=StrategySettings)
     schedule: RoundSettings = field(default_factory=RoundSettings)
-    mode: BaselineSettings = field(default_factory=BaselineSettings)
+    baseline: BaselineSettings = field(default_factory=BaselineSettings)
     files: ServerFiles = field(default_factory=ServerFiles)
     privacy: PrivacySettings = field(default_factory=PrivacySettings)
     compression: CompressionSettings = field(default_factory=CompressionSettings)
@@ -60,16 +60,16 @@ class Experiment:
         return [group for group in get_type_hints(cls).values() if group is not BaselineSettings]
 
     @classmethod
-    def pick(cls, values: Mapping[str, Any]) -> Self:
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
         """Build an experiment from settings by name, with the implied defaults filled in."""
         values = {**implied_defaults(values), **values}
         if values.get("norm_layer") == default_norm(values["model"]):
             del values["norm_layer"]  # Naming the model's own default is the same experiment.
-        return cls(*(group.pick(values) for group in get_type_hints(cls).values()))
+        return cls(*(group.from_values(values) for group in get_type_hints(cls).values()))
 
-    def lr_in(self, number: int) -> float:
+    def lr_in_round(self, number: int) -> float:
         """Return the clients' learning rate in round `number`."""
-        return self.training.lr * self.schedule.decay_in(number)
+        return self.training.lr * self.schedule.lr_factor_in_round(number)
 
     @property
     def min_clients(self) -> int:
@@ -91,7 +91,7 @@ class Experiment:
         return has_personal_models(vars(self.strategy))
 
     @property
-    def hears_scores(self) -> bool:
+    def receives_scores(self) -> bool:
         """Return whether the clients send their holdout scores to the server."""
         return bool(self.data.holdout) and may_send_scores(vars(self.privacy))
 
@@ -100,7 +100,7 @@ class Experiment:
         for group in fields(self):
             yield from getattr(self, group.name).parts()
 
-    def flat(self, *, changed_only: bool = False) -> dict[str, Any]:
+    def to_dict(self, *, changed_only: bool = False) -> dict[str, Any]:
         """Return the settings by name, as `config.toml` stores them. Unset ones are left out."""
         values: dict[str, Any] = {}
         for group in fields(self):
@@ -113,12 +113,12 @@ class Experiment:
         """Return the default name of the run folder: the main settings, and a hash of them all."""
         # Hashing only what differs from the defaults keeps a run's name when a later release
         # adds a setting.
-        identity = self.flat(changed_only=True)
+        identity = self.to_dict(changed_only=True)
         identity.pop("rounds", None)
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
         data = self.data
-        if self.mode.centralised:
+        if self.baseline.centralised:
             split = "baseline"
         elif data.partition == "dirichlet":
             split = f"a{data.alpha:g}"

@@ -28,7 +28,7 @@ class SettingsGroup(BaseModel):
     title: ClassVar[str]  # The group's heading in --help and in the manual.
 
     @classmethod
-    def pick(cls, values: Mapping[str, Any]) -> Self:
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
         """Build the group from the entries of `values` that belong to it, and skip the others."""
         return cls(**{name: values[name] for name in cls.model_fields if name in values})
 

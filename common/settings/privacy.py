@@ -90,7 +90,7 @@ class PrivacyTerms(SettingsGroup):
         return name in split_names(self.require)
 
     @property
-    def in_force(self) -> bool:
+    def needs_ledger(self) -> bool:
         """Return whether the client has asked for a noise floor, a budget or a ledger."""
         return bool(self.dp_floor or self.dp_budget or self.dp_ledger)
 

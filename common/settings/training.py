@@ -157,14 +157,14 @@ class RoundSettings(SeedSettings):
         """Return `fraction_after` as (round, fraction) pairs, sorted by round."""
         return _parse_fraction_changes(self.fraction_after) if self.fraction_after else []
 
-    def decay_in(self, number: int) -> float:
+    def lr_factor_in_round(self, number: int) -> float:
         """Return the learning rate of round `number`, as a share of the first round's."""
         rounds_done = max(number - 1, 0)
         if self.lr_horizon:
             return (1 + math.cos(math.pi * rounds_done / self.lr_horizon)) / 2
         return self.lr_decay ** (rounds_done // self.lr_decay_every)
 
-    def fraction_in(self, number: int) -> float:
+    def fraction_in_round(self, number: int) -> float:
         """Return the share of the clients that is sampled in round `number`."""
         changed = [fraction for after, fraction in self.fraction_changes if number > after]
         return changed[-1] if changed else self.fraction

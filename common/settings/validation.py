@@ -48,7 +48,7 @@ def validate_runtime(values: Mapping[str, Any], accepted: Container[str]) -> Non
             "never starts one."
         )
 
-    terms = PrivacyTerms.pick(values)
+    terms = PrivacyTerms.from_values(values)
     if not terms.dp_budget:
         if terms.dp_budget_delta != PrivacyTerms().dp_budget_delta:
             raise InputError("dp_budget_delta has no effect without dp_budget.")

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from functools import cache
 
 from ..errors import InputError
-from ..parts import find_part
+from ..plugins import find_part
 from ..settings import CUSTOM, StrategySettings
 from ..settings.group import choices, ignored_unless
 from ..settings.methods import is_strategy_path
 from ..text import did_you_mean
-from ..traits import PartTraits as Part
-from ..traits import Trait
+from ..traits import PartTraits, Trait
 from ..user_modules import describe_user_error, import_user_module
 from .fedavg import FedAvg
 
@@ -43,7 +42,7 @@ def build_strategy(settings: StrategySettings) -> FedAvg:
     return find_part(__name__, settings.strategy, FedAvg)(settings)
 
 
-def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Iterator[Part]:
+def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Iterator[PartTraits]:
     """Yield the declarations of a strategy. A user's code is never imported for this.
 
     Args:
@@ -57,17 +56,17 @@ def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Ite
         for reader, reader_class in built_in.items():
             for setting in reader_class.settings_read:
                 readers.setdefault(setting, []).append(reader)
-        yield Part(f"strategy {name}", ignores=ignored_unless(name, readers))
+        yield PartTraits(f"strategy {name}", ignores=ignored_unless(name, readers))
 
     strategy_class = strategy_class or built_in.get(name)
     if strategy_class is None:
         return
     is_built_in = strategy_class is built_in.get(name)
     label = f"strategy {name if is_built_in else strategy_class.__name__}"
-    yield Part(label, forbids=strategy_class.forbids)
+    yield PartTraits(label, forbids=strategy_class.forbids)
     for hook, traits in HOOK_TRAITS.items():
         if strategy_class.overrides(hook):
-            yield Part(f"{label} overrides {hook}, and so", traits)
+            yield PartTraits(f"{label} overrides {hook}, and so", traits)
 
 
 @cache

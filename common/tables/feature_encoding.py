@@ -53,7 +53,7 @@ def encode_targets(table: Table, schema: Schema) -> EncodedValues:
         row = int(unknown_rows[0])
         names, codes = as_categories(column)
         raise InputError(
-            f"{table.place(row, spec.key)}: {sanitize(names[codes[row]], 60)!r} is none of the "
+            f"{table.locate(row, spec.key)}: {sanitize(names[codes[row]], 60)!r} is none of the "
             f"run's classes, {sanitize(format_list(schema.classes))}. Correct it. If it is a class "
             f"with fewer than {MIN_ROWS_TO_SHARE} rows at each site, start the run with all of "
             "them in --classes."
@@ -77,7 +77,7 @@ def expand_features(values: EncodedValues, schema: Schema) -> NDArray[np.float32
     Each column gives its number or its one-hot vector, followed by a flag that is 1 if the cell
     is missing. A missing number becomes 0, which is the column's mean.
     """
-    widths = np.array([spec.width for spec in schema.columns])
+    widths = np.array([spec.num_features for spec in schema.columns])
     starts = widths.cumsum() - widths
     is_numeric = np.array([spec.kind == "number" for spec in schema.columns])
     is_missing = np.isnan(values)
@@ -109,7 +109,7 @@ def _refuse_total_row(table: Table, key: str, numbers: NDArray[np.float64]) -> N
     is_sum = math.isclose(last, np.nansum(above), rel_tol=1e-4)
     if is_sum and np.count_nonzero(above > 0) >= 10 and last > np.nanmax(above):
         raise InputError(
-            f"{table.place(len(above), key)}: this is the sum of the rows above. Delete the total."
+            f"{table.locate(len(above), key)}: this is the sum of the rows above. Delete the total."
         )
 
 

@@ -87,7 +87,7 @@ class ColumnSchema(BaseModel):
         return normalize_key(self.name)
 
     @property
-    def width(self) -> int:
+    def num_features(self) -> int:
         """The number of features for this column, including a last one that flags missing cells."""
         return (1 if self.kind == "number" else len(self.categories)) + 1
 
@@ -109,16 +109,16 @@ class Schema(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len({column.key for column in self.fields}) < len(self.fields):
+        if len({column.key for column in self.all_columns}) < len(self.all_columns):
             raise ValueError("it names a column twice")
-        has_text = any(column.kind == "text" for column in self.fields)
+        has_text = any(column.kind == "text" for column in self.all_columns)
         if has_text and not (self.is_text and self.classes):
             raise ValueError("a text column must be the only input, and the target a category")
         if self.target.kind == "category" and len(self.classes) < 2:
             raise ValueError(f"{self.target.name} needs two classes or more")
-        if self.width > MAX_FEATURES or len(self.text.encode()) > MAX_SCHEMA_BYTES:
+        if self.num_features > MAX_FEATURES or len(self.toml.encode()) > MAX_SCHEMA_BYTES:
             raise ValueError(
-                f"it has {self.width:,} features, and the limit is {MAX_FEATURES:,} or "
+                f"it has {self.num_features:,} features, and the limit is {MAX_FEATURES:,} or "
                 f"{MAX_SCHEMA_BYTES:,} bytes of names: leave out columns with many categories"
             )
         return self
@@ -152,7 +152,7 @@ class Schema(BaseModel):
             raise InputError(f"The run's schema is not valid TOML: {error}.") from error
 
     @property
-    def text(self) -> str:
+    def toml(self) -> str:
         """The schema as TOML, in the form that schema.toml holds."""
         content = self.model_dump(exclude_unset=True)
         sections = [("[target]", content["target"])]
@@ -162,7 +162,7 @@ class Schema(BaseModel):
         return "\n".join(f"{title}\n{tomli_w.dumps(values)}" for title, values in sections)
 
     @property
-    def fields(self) -> tuple[ColumnSchema, ...]:
+    def all_columns(self) -> tuple[ColumnSchema, ...]:
         """The input columns, followed by the target column."""
         return (*self.columns, self.target)
 
@@ -177,16 +177,16 @@ class Schema(BaseModel):
         return self.target.categories
 
     @property
-    def width(self) -> int:
+    def num_features(self) -> int:
         """The number of input features that the model receives."""
-        return sum(column.width for column in self.columns)
+        return sum(column.num_features for column in self.columns)
 
     @property
     def fingerprint(self) -> str:
         """A hash of everything in the schema that affects the features, ignoring spelling."""
         parts = [
             (column.key, column.mean, column.scale, *map(category_key, column.categories))
-            for column in self.fields
+            for column in self.all_columns
         ]
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 

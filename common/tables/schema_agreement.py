@@ -51,14 +51,14 @@ class SchemaDraft:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def numbers(self) -> list[str]:
+    def numeric_columns(self) -> list[str]:
         """The names of the numeric columns, whose sums the sites must send."""
         return [each["name"] for each in (*self.columns, self.target) if each["kind"] == "number"]
 
-    def schema(self, total: Sequence[int]) -> Schema:
+    def complete(self, total: Sequence[int]) -> Schema:
         """Return the finished schema, given the sum over all sites of `SiteSummary.sums`."""
         scaling = {}
-        for index, name in enumerate(self.numbers):
+        for index, name in enumerate(self.numeric_columns):
             start = index * INTEGERS_PER_COLUMN
             moments = decode_moments(total[start : start + INTEGERS_PER_COLUMN])
             scaling[name] = _mean_and_scale(moments)
@@ -75,9 +75,9 @@ def schema_from_summaries(
 ) -> tuple[Schema, list[str]]:
     """Return the schema and its warnings, given each site's name and summary on one machine."""
     draft = draft_schema([(name, summary.outline) for name, summary in sites], experiment)
-    sums = [summary.sums(draft.numbers) for _, summary in sites]
+    sums = [summary.sums(draft.numeric_columns) for _, summary in sites]
     total = [sum(values) for values in zip(*sums, strict=True)]
-    return draft.schema(total), draft.warnings
+    return draft.complete(total), draft.warnings
 
 
 def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment) -> SchemaDraft:

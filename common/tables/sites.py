@@ -44,7 +44,7 @@ class SiteTables:
     """
 
     files: Sequence[LabeledTable]
-    names: Sequence[str]
+    site_names: Sequence[str]
     site_of_row: Indices
 
 
@@ -61,9 +61,9 @@ class PartitionedTable:
     """
 
     source: TableSource
-    split: Partition
-    names: Sequence[str]
-    findings: Sequence[str]
+    partition: Partition
+    site_names: Sequence[str]
+    notes: Sequence[str]
     warnings: Sequence[str]
 
 
@@ -111,7 +111,7 @@ def _split_by_site_column(file: LabeledTable, site_column: str) -> SiteTables:
     without_site = file.rows[codes[file.rows] < 0]
     if len(without_site):
         raise InputError(
-            f"{table.place(int(without_site[0]), key)}: the site's name is missing. "
+            f"{table.locate(int(without_site[0]), key)}: the site's name is missing. "
             "Fill it in, or delete the row."
         )
     site_codes, site_of_row = np.unique(codes[file.rows], return_inverse=True)
@@ -148,7 +148,9 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
         for name in split_names(table_settings.ignore)
         if normalize_key(name) in test.table.names
     ]
-    test_settings = TableSettings.pick(table_settings.model_dump() | {"ignore": ignored or None})
+    test_settings = TableSettings.from_values(
+        table_settings.model_dump() | {"ignore": ignored or None}
+    )
     [summary] = summarize_table(test.table, [test.rows], test_settings)
     schema, _ = schema_from_summaries(
         [("the test set", summary)], replace(experiment, table=test_settings)
@@ -174,9 +176,13 @@ def _partition_table(
 ) -> PartitionedTable:
     """Do the work of `partition_table`. It is cached, because many clients share one process."""
     data = experiment.data
-    if sites.names and len(sites.names) != data.clients:
-        raise InputError(f"clients is {data.clients}, but the data has {len(sites.names)} sites.")
-    shard_of_row = sites.site_of_row if sites.names else _partition_rows(sites.files[0], experiment)
+    if sites.site_names and len(sites.site_names) != data.clients:
+        raise InputError(
+            f"clients is {data.clients}, but the data has {len(sites.site_names)} sites."
+        )
+    shard_of_row = (
+        sites.site_of_row if sites.site_names else _partition_rows(sites.files[0], experiment)
+    )
     shard_ends = np.bincount(shard_of_row, minlength=data.clients).cumsum()
     shards = np.split(np.argsort(shard_of_row, kind="stable"), shard_ends[:-1])
 
@@ -186,14 +192,14 @@ def _partition_table(
             _summarize_sites(sites, shards, experiment), experiment
         )
     source = _concatenate([file.source(schema) for file in sites.files])
-    for name, rows in zip(sites.names, shards, strict=False):
+    for name, rows in zip(sites.site_names, shards, strict=False):
         lines = distribution_warnings(source.values, schema, rows, source.targets)
         warnings += [f"at {name}, {line}" for line in lines]
     class_counts = np.array([source.class_counts(rows) for rows in shards]).T
     return PartitionedTable(
         source,
         Partition(shard_of_row, class_counts),
-        sites.names,
+        sites.site_names,
         [*(file.describe() for file in sites.files[:MAX_LINES]), *schema.describe()],
         warnings=[f"Warning: {line}" for line in warnings[:MAX_LINES]],
     )
@@ -215,10 +221,10 @@ def _summarize_sites(
 ) -> list[tuple[str, SiteSummary]]:
     """Return each site's name and the summary of its training rows, as real sites would send."""
     if len(sites.files) > 1:
-        summaries = [file.profile(experiment) for file in sites.files]
-        return list(zip(sites.names, summaries, strict=True))
+        summaries = [file.summarize(experiment) for file in sites.files]
+        return list(zip(sites.site_names, summaries, strict=True))
     [file] = sites.files
-    names = sites.names
+    names = sites.site_names
     holdout, seed = experiment.data.holdout, experiment.schedule.seed
     groups = [split_holdout(rows, holdout, seed)[0] for rows in shards]
     if not names:

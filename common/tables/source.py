@@ -79,7 +79,7 @@ class TableSource:
         self, rows: Indices, batch_size: int, device: torch.device, rng: RandomState | None
     ) -> Iterator[Batch]:
         """Yield batches of (features, targets), expanding the features one block at a time."""
-        batches_per_block = max(FEATURES_PER_BLOCK // (self.schema.width * batch_size), 1)
+        batches_per_block = max(FEATURES_PER_BLOCK // (self.schema.num_features * batch_size), 1)
         block_size = batch_size * batches_per_block
         for block_start in range(0, len(rows), block_size):
             block = rows[block_start : block_start + block_size]
@@ -153,7 +153,7 @@ class LabeledTable:
             line += f" {pluralize(unlabeled, 'row')} with no target will not be used."
         return line
 
-    def profile(self, experiment: Experiment) -> SiteSummary:
+    def summarize(self, experiment: Experiment) -> SiteSummary:
         """Summarize the table's columns as one site's data, leaving out the holdout rows."""
         training_rows, _ = split_holdout(
             self.rows, experiment.data.holdout, experiment.schedule.seed

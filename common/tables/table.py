@@ -87,12 +87,12 @@ class Table:
         try:
             column = self._cache.pop(key, None) or self._parse_column(index)
         except CellError as error:
-            raise InputError(f"{self.place(error.row, key)}: {error}") from None
+            raise InputError(f"{self.locate(error.row, key)}: {error}") from None
         if cache:
             self._cache[key] = column
         return column
 
-    def place(self, row: int, key: str) -> str:
+    def locate(self, row: int, key: str) -> str:
         """Return a cell's file name, row number and column name, for an error message.
 
         Finding the row number may read the whole file again.
@@ -120,7 +120,7 @@ def require_numbers(table: Table, key: str, column: Column, advice: str) -> None
     if len(word_rows):
         row = int(word_rows[0])
         word = sanitize(column.words[column.codes[row]], 60)
-        raise InputError(f"{table.place(row, key)}: {word!r} is no number. {advice}")
+        raise InputError(f"{table.locate(row, key)}: {word!r} is no number. {advice}")
 
 
 def is_present(column: Column) -> NDArray[np.bool_]:

@@ -73,7 +73,7 @@ class CustomTask(Task):
         train = self.code.train
         if not train:
             return data
-        if train.is_split:
+        if train.has_sites:
             return replace(data, site_names=[site.name for site in train.sites])
         if list(data.counts) == NO_CLASSES and self.experiment.data.partition != "iid":
             note = "The targets are not classes, so the shards are IID, and alpha has no effect."
@@ -107,11 +107,11 @@ class CustomTask(Task):
     def example_batch(self) -> Batch:
         """Return the first batch of the first data set that this machine has."""
         source = self.code.sources[0]
-        first_site = np.arange(source.starts[1])
+        first_site = np.arange(source.site_starts[1])
         # A random transform must not advance the generator that initializes the weights, which
         # have to be the same at every site.
         with seeded(0):
-            return source.shard(first_site, self.experiment).batch_with(0, CPU)
+            return source.shard(first_site, self.experiment).batch_containing(0, CPU)
 
     def check_restored(self, folder: Path) -> None:
         """Raise InputError unless a task file can read data for the saved model."""

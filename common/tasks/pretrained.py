@@ -134,7 +134,7 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Read the user's own images at the size that the pretrained model expects, by default."""
         settings = super().complete_settings(values)
-        if Experiment.pick(settings).data.dataset not in DATASETS:
+        if Experiment.from_values(settings).data.dataset not in DATASETS:
             settings.setdefault("image_size", find_pretrained(settings["pretrained"]).side)
         return settings
 
@@ -150,7 +150,7 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
         """Describe the images, which at a pretrained model's size may not fit in memory."""
         dataset = super()._dataset_spec(name)
         if name not in DATASETS:
-            dataset = replace(dataset, may_be_huge=True)
+            dataset = replace(dataset, may_stay_on_disk=True)
         # A site's result folder has no settings, so the saved shape takes precedence over them.
         saved = self.spec.tuning
         return replace(dataset, shape=saved.read_as) if saved and saved.read_as else dataset

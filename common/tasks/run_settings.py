@@ -23,7 +23,7 @@ OPTIMIZER_SETTINGS = ("lr", "momentum", "weight_decay", "optimizer")
 
 
 def resolve_settings(
-    values: Mapping[str, Any], code: UserCode | None = None, *, deals: bool
+    values: Mapping[str, Any], code: UserCode | None = None, *, has_all_data: bool
 ) -> dict[str, Any]:
     """Return the user's settings together with those that follow from the data and the code.
 
@@ -34,9 +34,9 @@ def resolve_settings(
     """
     has_task_file = bool(values.get("task"))
     if has_task_file:
-        values, code = _apply_task_file(values, has_all_data=deals)
+        values, code = _apply_task_file(values, has_all_data=has_all_data)
     code = code or UserCode()
-    task_class = choose_task(Experiment.pick(values), code)
+    task_class = choose_task(Experiment.from_values(values), code)
     settings = task_class.complete_settings(values)
     check_settings(settings, parts=task_class.parts(code))
     resolved = _with_optimizer_lr(settings, code)
@@ -53,7 +53,7 @@ def apply_program_code(
 ) -> dict[str, Any]:
     """Add the settings that follow from the data that a Python program has passed."""
     settings = dict(values)
-    if not choose_task(Experiment.pick(settings), code).accepts_user_code:
+    if not choose_task(Experiment.from_values(settings), code).accepts_user_code:
         code.refuse_with_built_in_task()
     if code.train or not (has_all_data or "dataset" in settings):
         if settings.setdefault("dataset", PRIVATE) != PRIVATE:
@@ -76,7 +76,7 @@ def _apply_task_file(
     if code.read_data:
         # The clients of Docker Compose are identical, so none of them has private data.
         given.setdefault("dataset", CUSTOM if has_all_data or in_compose() else PRIVATE)
-    code = load_server_code(Experiment.pick(given))
+    code = load_server_code(Experiment.from_values(given))
     if code.train and not (code.test or given.get("centralised")):
         given.setdefault("holdout", implied_defaults(given | {"dataset": PRIVATE})["holdout"])
     elif code.test and not compares_alone(given):
@@ -86,7 +86,7 @@ def _apply_task_file(
 
 def _with_site_count(values: Mapping[str, Any], code: UserCode) -> dict[str, Any]:
     """Set `clients` to the number of data sets, if the user has supplied one for each site."""
-    if not (code.train and code.train.is_split):
+    if not (code.train and code.train.has_sites):
         return dict(values)
     sites = len(code.train.sites)
     if values.get("clients", sites) != sites:
@@ -98,7 +98,7 @@ def _with_optimizer_lr(values: Mapping[str, Any], code: UserCode) -> dict[str, A
     """Set `lr` to the learning rate of the user's own optimizer, if there is one."""
     if not code.optimizer:
         return dict(values)
-    experiment = Experiment.pick(values)
+    experiment = Experiment.from_values(values)
     if choose_task(experiment, code).accepts_user_code:
         model = create_task(experiment, code).initial_model(experiment.schedule.seed)
         parameters = [each for each in model.parameters() if each.requires_grad]

@@ -50,7 +50,7 @@ class TaskSpec:
         return _EncodedSpec(
             kind=self.kind,
             classes=self.classes,
-            schema_text=self.schema.text if self.schema else "",
+            schema_text=self.schema.toml if self.schema else "",
             options=dict(self.options),
         ).model_dump_json()
 
@@ -76,7 +76,7 @@ class TaskSpec:
         """Return the schema and the options as entries for a checkpoint's notes."""
         notes: dict[str, Any] = {}
         if self.schema:
-            notes["schema"] = self.schema.text
+            notes["schema"] = self.schema.toml
         if self.options:
             notes["task_options"] = json.dumps(dict(self.options))
         return notes

@@ -62,11 +62,11 @@ class TableTask(Task):
             if schema.is_text:
                 settings.setdefault("text", schema.columns[0].name)
             _refuse_conflict_with_schema(schema, settings)
-        experiment = Experiment.pick(settings)
+        experiment = Experiment.from_values(settings)
         dataset = experiment.data.dataset
         if dataset == PRIVATE:
             settings.setdefault("fraction", 1.0)
-        elif sites := len(read_sites(user_path(dataset), experiment.table).names):
+        elif sites := len(read_sites(user_path(dataset), experiment.table).site_names):
             if settings.setdefault("clients", sites) != sites:
                 raise InputError(
                     f"clients is {settings['clients']}, but {dataset} has "
@@ -130,17 +130,17 @@ class TableTask(Task):
         table = partition_table(experiment)
         data = replace(
             data,
-            counts=dict(zip(counts, table.split.counts.tolist(), strict=True)),
-            partition_hash=table.split.fingerprint(table.source.fingerprint),
+            counts=dict(zip(counts, table.partition.counts.tolist(), strict=True)),
+            partition_hash=table.partition.fingerprint(table.source.fingerprint),
             clients_report_counts=False,
             train=table.source,
-            partition=table.split,
-            site_names=table.names,
-            notes=table.findings,
+            partition=table.partition,
+            site_names=table.site_names,
+            notes=table.notes,
         )
         # A warning can quote a site's values, so a run with privacy prints it and stores nothing.
         if not privacy_of(experiment).sends_metrics:
-            return replace(data, notes=[*table.findings, *table.warnings])
+            return replace(data, notes=[*table.notes, *table.warnings])
         return replace(data, warnings=table.warnings)
 
     def check_client_files(self, files: ClientFiles) -> None:
@@ -185,8 +185,8 @@ class TableTask(Task):
         """Take the client's rows from its copy of the tables that the server partitions."""
         assert request.files.dataset
         table = partition_table(self.experiment, user_path(request.files.dataset), self.schema)
-        partition_hash = table.split.fingerprint(table.source.fingerprint)
-        rows = table.split.rows(request.index)
+        partition_hash = table.partition.fingerprint(table.source.fingerprint)
+        rows = table.partition.rows(request.index)
         return self._client_data(request, table.source, partition_hash, rows)
 
     def client_key(self, index: int, shard: Shard) -> int:
@@ -239,7 +239,7 @@ def _check_private_table(experiment: Experiment, files: ClientFiles) -> None:
 
 def _refuse_conflict_with_schema(schema: Schema, settings: Mapping[str, Any]) -> None:
     """Raise InputError if a setting contradicts the schema file."""
-    kinds = {field.key: field.kind for field in schema.fields}
+    kinds = {field.key: field.kind for field in schema.all_columns}
     classes = [category_key(name) for name in settings.get("classes", "").split(",")]
     schema_classes = [category_key(name) for name in schema.classes]
     categorical = split_names(settings.get("categorical"))

@@ -224,7 +224,7 @@ class Task(ABC):
         if self.has_private_data:
             classes = f", {len(data.classes)} classes" if data.classes else ""
             return f"Own data on {pluralize(settings.clients, 'client')}{classes}"
-        if self.experiment.mode.centralised:
+        if self.experiment.baseline.centralised:
             where = "one place"
         else:
             method = "as given" if data.site_names else self._partition_name(data)
@@ -449,7 +449,7 @@ class Task(ABC):
         model.eval()
         data.prepare(on_step)
         if self.evaluate:
-            return returned_metrics(self.evaluate(model, data.as_given()), "evaluate")
+            return returned_metrics(self.evaluate(model, data.as_user_dataset()), "evaluate")
         scores = ScoreAccumulator(Objective(self.loss).on(device), self.metrics)
 
         @torch.no_grad()

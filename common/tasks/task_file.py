@@ -109,7 +109,7 @@ def _attach_data(code: UserCode, train: Any, test: Any, train_name: str) -> User
     with seeded(0):
         code = code.with_data(train, test, train_name)
         if code.train:
-            _ = code.train.survey
+            _ = code.train.stats
     return code
 
 

@@ -109,7 +109,7 @@ class UserCode:
             if data is None:
                 return None
             # `fit` and `evaluate` are handed the user's original object, so it must be kept.
-            return UserDataSource(data, name, self.collate, keep=self.is_untimed)
+            return UserDataSource(data, name, self.collate, keep_streams=self.is_untimed)
 
         return replace(self, train=as_source(train, train_name), test=as_source(test, "test"))
 
@@ -145,7 +145,7 @@ class UserCode:
         largest = 0.0
         for source in self.sources:
             if not source.classes:
-                bounds = np.nan_to_num([source.survey.low, source.survey.high])
+                bounds = np.nan_to_num([source.stats.low, source.stats.high])
                 largest = max(largest, float(np.abs(bounds).max()))
         return largest
 

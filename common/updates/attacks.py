@@ -48,7 +48,7 @@ class NoiseAttack(Transform):
 
 def flip_labels(shard: Shard, num_classes: int) -> Shard:
     """Return a copy of the shard in which each label y becomes num_classes - 1 - y."""
-    offsets = shard.offsets()
+    offsets = shard.logit_offsets()
     flipped_offsets = None if offsets is None else offsets.flip(0)
     return shard.with_transform(partial(_flip_batch, num_classes), logit_offsets=flipped_offsets)
 

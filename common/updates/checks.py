@@ -36,11 +36,11 @@ def fixed_point(delta: Tensor, samples: int) -> Tensor:
 def checked_delta(
     new: Weights, old: Weights, layout: UpdateLayout, bounds: UpdateBounds
 ) -> LazyDelta:
-    """Return the change from `old` to `new`, or raise Refused if it is malformed or too large.
+    """Return the change from `old` to `new`, or raise ReplyRefused if it is malformed or too large.
 
     The whole update is checked first, because it cannot be taken out of a sum again.
     """
-    if difference := layout.difference(new):
+    if difference := layout.find_mismatch(new):
         raise ReplyRefused(difference)
     delta = LazyDelta(layout, new, old)
     for entry in layout.entries:
@@ -108,7 +108,7 @@ def checked_step(result: object) -> tuple[Tensor, Weights]:
 
 
 def read_vector(upload: Weights, length: int) -> Tensor:
-    """Return the int64 vector in an upload. Raises Refused if it has another type or length."""
+    """Return the int64 vector in an upload, or refuse it if its type or length is wrong."""
     vector = upload.get(VECTOR)
     if vector is None or vector.dtype != torch.int64 or vector.shape != (length,):
         raise ReplyRefused(f"it is not a vector of {length:,} integers")

@@ -20,7 +20,7 @@ class ClientRound:
     # The rest is the state from the client's last accepted round.
     state: Vectors | None = field(default_factory=dict)  # The strategy's, or None if it is lost.
     state_round: int | None = None  # The number of that round.
-    kept: Vectors = field(default_factory=dict)  # The codec's, such as its residual.
+    codec_state: Vectors = field(default_factory=dict)  # The codec's, such as its residual.
     store: dict[str, Any] = field(default_factory=dict)  # The user's `local.store`.
     personal: Weights = field(default_factory=dict)  # The client's personal tensors.
 
@@ -33,5 +33,5 @@ class TrainingResult:
     new: Weights
     extras: Vectors  # Vectors to upload for the strategy on the server.
     state: Vectors  # The strategy's state for the next round, if this update is accepted.
-    figures: dict[str, float]  # The training metrics, usually the mean "loss".
+    metrics: dict[str, float]  # The training metrics, usually the mean "loss".
     personal: Weights = field(default_factory=dict)  # The tensors that stay on the client.

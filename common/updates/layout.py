@@ -77,21 +77,21 @@ class UpdateLayout:
             layout.append(LayoutEntry(EXTRA + name, "extra", (size,), torch.float32, span))
         return replace(self, entries=tuple(layout))
 
-    def moving(self, weights: Weights) -> Weights:
+    def non_frozen(self, weights: Weights) -> Weights:
         """Return the tensors in `weights` that are not frozen."""
         return {name: tensor for name, tensor in weights.items() if name not in self.frozen}
 
     def trainable(self, weights: Weights) -> Weights:
         """Return the trainable parameters in `weights`."""
-        return {entry.name: weights[entry.name] for entry in self.only("parameter")}
+        return {entry.name: weights[entry.name] for entry in self.entries_of_kind("parameter")}
 
-    def once(self, tensors: Weights) -> Weights:
+    def without_aliases(self, tensors: Weights) -> Weights:
         """Leave out the second names of tied tensors, so that each is sent only once."""
         pairs = ((alias, name) for alias, name in self.tied if {alias, name} <= tensors.keys())
         aliases = {alias for alias, name in pairs if same_bits(tensors[alias], tensors[name])}
         return {name: tensor for name, tensor in tensors.items() if name not in aliases}
 
-    def in_full(self, tensors: Weights) -> Weights:
+    def with_aliases(self, tensors: Weights) -> Weights:
         """Restore the second names of tied tensors, which were left out for sending."""
         return {alias: tensors[name] for alias, name in self.tied if name in tensors} | tensors
 
@@ -103,7 +103,7 @@ class UpdateLayout:
             signature[name] = f"{text} frozen" if name in self.frozen else text
         return signature
 
-    def only(self, *kinds: str) -> Iterator[LayoutEntry]:
+    def entries_of_kind(self, *kinds: str) -> Iterator[LayoutEntry]:
         """Iterate over the entries of these kinds."""
         return (entry for entry in self.entries if entry.kind in kinds)
 
@@ -115,7 +115,7 @@ class UpdateLayout:
     @property
     def parameter_count(self) -> int:
         """The number of trainable values, which come first in the flat vector."""
-        return max((entry.span.stop for entry in self.only("parameter")), default=0)
+        return max((entry.span.stop for entry in self.entries_of_kind("parameter")), default=0)
 
     @cached_property
     def max_bytes(self) -> int:
@@ -125,7 +125,7 @@ class UpdateLayout:
             for e in self.entries
         )
 
-    def difference(self, tensors: Mapping[str, Tensor]) -> str | None:
+    def find_mismatch(self, tensors: Mapping[str, Tensor]) -> str | None:
         """Describe the first tensor that is missing, unknown, or of the wrong type or shape."""
         for entry in self.entries:
             if (tensor := tensors.get(entry.name)) is None:
@@ -145,7 +145,7 @@ class UpdateLayout:
     def add(self, old: Weights, step: Tensor) -> Weights:
         """Add a flat vector to the weights. Integer and boolean tensors are rounded."""
         new = dict(old)
-        for entry in self.only("parameter", "buffer"):
+        for entry in self.entries_of_kind("parameter", "buffer"):
             new[entry.name] = torch.empty(entry.shape, dtype=entry.dtype)
             for block in blocks(0, entry.span.stop - entry.span.start):
                 part, before = step[entry.span][block], _numbers(old[entry.name])[block]
@@ -161,19 +161,24 @@ class UpdateLayout:
 
     def flatten(self, weights: Weights) -> Tensor:
         """Return the parameters as one float32 vector, which is how a strategy sees them."""
-        return torch.cat([_numbers(weights[e.name]).float() for e in self.only("parameter")])
+        return torch.cat(
+            [_numbers(weights[e.name]).float() for e in self.entries_of_kind("parameter")]
+        )
 
     def unflatten(self, vector: Tensor) -> Weights:
         """Split a vector of parameters into tensors of the model's own shapes and types."""
         parts = {}
-        for entry in self.only("parameter"):
+        for entry in self.entries_of_kind("parameter"):
             parts[entry.name] = torch.empty(entry.shape, dtype=entry.dtype)
             _numbers(parts[entry.name]).copy_(vector[entry.span])
         return parts
 
     def extras(self, vector: Tensor) -> Weights:
         """Return the strategy's extra vectors, as views of the flat vector."""
-        return {entry.name.removeprefix(EXTRA): vector[entry.span] for entry in self.only("extra")}
+        return {
+            entry.name.removeprefix(EXTRA): vector[entry.span]
+            for entry in self.entries_of_kind("extra")
+        }
 
 
 class FlatUpdate(Protocol):

@@ -14,7 +14,7 @@ from .client_round import ClientRound
 class Transform:
     """The base class of the steps that a client applies to its update after training."""
 
-    def admit(self, request: TrainRequest) -> None:
+    def check_request(self, request: TrainRequest) -> None:
         """Raise an error, before any training, if the client must not answer this request."""
 
     def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
@@ -43,7 +43,7 @@ class GaussianNoise(Transform):
     settings: PrivacySettings
     seed: int
 
-    def admit(self, request: TrainRequest) -> None:
+    def check_request(self, request: TrainRequest) -> None:
         """Refuse a request whose noise multiplier is missing or out of range."""
         if not NOISE_RANGE[0] <= request.noise_multiplier <= NOISE_RANGE[1]:
             raise ReplyRefused("the request has no usable noise multiplier")

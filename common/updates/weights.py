@@ -104,7 +104,7 @@ class FrozenTensors:
         tensors = {name: weights[name] for name in names}
         return cls(frozenset(tensors), checksum(tensors) if tensors else "")
 
-    def among(self, weights: Weights) -> Weights:
+    def select(self, weights: Weights) -> Weights:
         """Return the frozen tensors in `weights`."""
         return {name: weights[name] for name in self.names}
 

@@ -87,7 +87,7 @@ class SavedModel:
     def experiment(self) -> Experiment:
         """Return the run's settings, with the overrides applied."""
         settings = self.checkpoint.settings if self.checkpoint else self._infer_site_settings()
-        return Experiment.pick(settings | dict(self.overrides))
+        return Experiment.from_values(settings | dict(self.overrides))
 
     def select(self, round: str = "last", client: int | None = None) -> "SavedModel":
         """Return the model of another round or of one client, and check that it can be used.
@@ -252,7 +252,7 @@ def personal_weights(folder: Path, checkpoint: Checkpoint, client: int) -> Weigh
             f"There is no client {client}: they are numbered from 0 to {num_clients - 1}."
         )
     store = StateStore(folder / CLIENTS_FOLDER, checkpoint.run, client, client)
-    encoded_state = store.recall(checkpoint.state.request(client))
+    encoded_state = store.load(checkpoint.state.request(client))
     if encoded_state is None:
         raise InputError(
             f"{folder} does not have client {client}'s state. One that was started by hand keeps "
@@ -329,7 +329,7 @@ def _read_round(folder: Path, checkpoint: Checkpoint, choice: str) -> tuple[int,
 
     try:
         # The files in models/ leave out the frozen tensors, which are the same in every round.
-        frozen_weights = checkpoint.frozen.among(checkpoint.state.weights)
+        frozen_weights = checkpoint.frozen.select(checkpoint.state.weights)
         weights = frozen_weights | decode(files[number].read_bytes())
         checksum = FrozenTensors.of(weights, checkpoint.hashed_apart).checksum(weights)
         if checksum != checkpoint.metrics[number]["model_sha256"]:

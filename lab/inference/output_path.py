@@ -60,7 +60,7 @@ def open_output_file(out: Path) -> Iterator[BinaryIO]:
     """Yield a temporary file, which replaces `out` once it has been written completely."""
     try:
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with atomic_writer(out.resolve(), patience=1) as file:
+        with atomic_writer(out.resolve(), timeout=1) as file:
             yield file
     except (FileExistsError, NotADirectoryError) as error:
         raise InputError(

@@ -27,7 +27,7 @@ from ...server.monitoring.view import (
 )
 from ...server.storage.result_files import partition_csv
 from . import charts, comparison_plots, run_plots
-from .effective import possibly_unused_settings
+from .effective_settings import possibly_unused_settings
 from .runs import (
     completed,
     group_by_label,
@@ -287,7 +287,7 @@ def _shared_columns(runs: Sequence[RunView]) -> dict[str, Any] | None:
 
 def _shared_settings(runs: Sequence[RunView]) -> dict[str, list[tuple[str, Any]]]:
     """Return the settings that all runs share, apart from those that a user's code may ignore."""
-    all_values = [run.experiment.flat() for run in runs]
+    all_values = [run.experiment.to_dict() for run in runs]
     used = {name for run in runs for name in used_settings(run)}
     uncertain = {name for run in runs for name in possibly_unused_settings(run.experiment)}
     shared = [

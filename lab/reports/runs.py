@@ -25,7 +25,7 @@ from ...server.monitoring.view import RunOutcome, RunView
 from ...server.storage.checkpoint import has_run
 from ...server.storage.event_log import read_events
 from ..inference.load import find_runs, load
-from .effective import comes_as_sites, effective_settings
+from .effective_settings import comes_as_sites, effective_settings
 
 # A sweep writes this file into the folder of a run that failed before its first checkpoint.
 FAILURE_FILE = "failure.json"
@@ -85,14 +85,16 @@ def record_failure(folder: Path, experiment: Experiment, error: str) -> None:
     with suppress(OSError):  # The failure itself may be that the folder cannot be written.
         if not has_run(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            failure = {"settings": experiment.flat(), "error": error}
+            failure = {"settings": experiment.to_dict(), "error": error}
             files.write_atomically(folder / FAILURE_FILE, json.dumps(failure).encode())
 
 
 def _read_failure(path: Path) -> RunView:
     try:
         failure = json.loads(path.read_bytes())
-        return failed_run(path.parent, Experiment.pick(failure["settings"]), str(failure["error"]))
+        return failed_run(
+            path.parent, Experiment.from_values(failure["settings"]), str(failure["error"])
+        )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Delete it, or run the sweep again.") from error
 
@@ -127,7 +129,7 @@ def experiment_labels(
 
     A centralized baseline is labeled only with the settings that set it apart.
     """
-    settings = {experiment: experiment.flat() for experiment in experiments}
+    settings = {experiment: experiment.to_dict() for experiment in experiments}
     varied = {side: _varied_settings(list(settings.values()), side) for side in (False, True)}
 
     def label(experiment: Experiment, used: Container[str]) -> str:

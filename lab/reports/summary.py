@@ -240,7 +240,7 @@ def _notes(runs: Sequence[RunView], extra_columns: Sequence[str]) -> list[str]:
     if _compares_sites(runs):
         notes.append(SITE_COUNTS_NOTE)
     comparing = [run.experiment for run in runs if run.experiment.schedule.compare_alone]
-    if len(runs) > 1 and not all(experiment.hears_scores for experiment in comparing):
+    if len(runs) > 1 and not all(experiment.receives_scores for experiment in comparing):
         notes.append(WITHHELD_NOTE)
     incomplete = len(runs) - len(completed(runs))
     if incomplete and len(runs) > 1:

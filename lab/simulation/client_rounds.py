@@ -77,9 +77,9 @@ class ClientGroup:
     scratch: Path | None = None  # A folder that the workers of this machine share.
     sum_settings: SumSettings | None = None
 
-    def __call__(self, material: WorkerData) -> GroupOutput | None:
+    def __call__(self, worker_data: WorkerData) -> GroupOutput | None:
         """Answer the requests. Returns None if this worker must first be sent `frozen`."""
-        trainer = trainer_for(self.setup, material)
+        trainer = trainer_for(self.setup, worker_data)
         outputs: list[ClientOutput] = []
         accumulator = None
         state_bytes = 0
@@ -89,11 +89,11 @@ class ClientGroup:
                 if self.frozen_sha256 and self.frozen_sha256 != trainer.model.frozen.sha256:
                     if not self.frozen:
                         break
-                    trainer.model.put(self.frozen)
-                parts = make_client_shards(material.source, client.rows, self.setup.experiment)
+                    trainer.model.load_tensors(self.frozen)
+                parts = make_client_shards(worker_data.source, client.rows, self.setup.experiment)
                 data = ClientData(client.shard, *parts)
                 handler = build_request_handler(trainer, data, client.masker, scratch=self.scratch)
-                answer = handler.answer(client.request, client.state, material.on_step)
+                answer = handler.answer(client.request, client.state, worker_data.on_step)
                 # Nothing is encoded. The size is what a real client's upload would have.
                 size = len(wire.encode_tensors(answer.upload))
                 answer = replace(answer, reply=replace(answer.reply, size=size))
@@ -114,7 +114,7 @@ class ClientGroup:
     def _accumulator(self, codec: Codec) -> UpdateAccumulator:
         assert self.sum_settings and self.model
         plan = RoundInfo(self.setup.experiment, codec.layout, self.clients[0].request.round)
-        old = codec.layout.in_full(self.model.tensors)
+        old = codec.layout.with_aliases(self.model.tensors)
         aggregator = self.sum_settings.aggregator(plan)
         return UpdateAccumulator(codec, old, self.sum_settings.bounds, aggregator)
 

@@ -24,7 +24,7 @@ class Pool(Protocol):
 
     size: int  # The number of work items that run at once.
 
-    async def run(self, job: WorkItem[T]) -> T:
+    async def run(self, item: WorkItem[T]) -> T:
         """Run a work item on a free worker, and return its result."""
 
     def close(self) -> None:
@@ -55,13 +55,13 @@ class ThreadPool:
 
     size = 1
 
-    def __init__(self, material: WorkerData) -> None:
+    def __init__(self, worker_data: WorkerData) -> None:
         self._executor = ThreadPoolExecutor(1)
         self._closed = threading.Event()
-        self._material = replace(material, on_step=self._raise_if_closed)
+        self._material = replace(worker_data, on_step=self._raise_if_closed)
 
-    async def run(self, job: WorkItem[T]) -> T:
-        return await asyncio.wrap_future(self._executor.submit(job, self._material))
+    async def run(self, item: WorkItem[T]) -> T:
+        return await asyncio.wrap_future(self._executor.submit(item, self._material))
 
     def close(self) -> None:
         self._closed.set()

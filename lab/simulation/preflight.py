@@ -62,10 +62,12 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
     failures = dict(sorted(failure for result in results for failure in result.items()))
 
     # If fedloom has made the shards, a bad row is a fault of the user's one data set.
-    bad_data = [] if data.site_names else [s for s, error in failures.items() if error.of_a_row]
+    bad_data = (
+        [] if data.site_names else [s for s, error in failures.items() if error.is_caused_by_row]
+    )
     remaining = experiment.data.clients - len(failures)
     too_few = remaining < experiment.min_clients or len(failures) == len(shards)
-    if not (bad_data or too_few or (failures and experiment.mode.centralised)):
+    if not (bad_data or too_few or (failures and experiment.baseline.centralised)):
         return failures
 
     shard = min(bad_data or failures)
@@ -73,7 +75,7 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
         subject = data.site_names[shard]
     else:
         subject = "The data" if bad_data else f"Shard {shard}"
-    message = f"{subject} has failed its trial: {failures[shard]}"
+    message = f"{subject} has failed its preflight check: {failures[shard]}"
     if len(failures) > 1 and not bad_data:
         message += f" In all, {len(failures):,} have failed."
     error = InputError(message)
@@ -88,7 +90,7 @@ def _shards_to_check(data: ServerData, clients: int) -> list[int]:
         return list(range(clients))
     shards = set(range(min(clients, MAX_CHECKED_SHARDS)))
     if isinstance(data.train, UserDataSource) and data.partition:
-        suspects = data.train.survey.suspects(np.arange(len(data.train)))
+        suspects = data.train.stats.suspects(np.arange(len(data.train)))
         owners = data.partition.owner[[suspect.row for suspect in suspects]].tolist()
         shards |= {owner for owner in owners if owner in range(clients)}  # Some rows are withheld.
     return sorted(shards)

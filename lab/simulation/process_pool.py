@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ...common.errors import FedloomError, WorkCancelled
-from ..children import exit_with_parent, isolated_spawn, preload
+from ..child_processes import exit_with_parent, isolated_spawn, preload
 from .pool import MAX_ATTEMPTS, TensorPickler
 from .work_items import WorkItem
 
@@ -40,17 +40,17 @@ class ProcessPool:
             self._idle.put(index)
         self._threads = ThreadPoolExecutor(size, "fedloom-pipe")
 
-    async def run(self, job: WorkItem[T]) -> T:
-        succeeded, outcome = await asyncio.wrap_future(self._threads.submit(self._run, job))
+    async def run(self, item: WorkItem[T]) -> T:
+        succeeded, outcome = await asyncio.wrap_future(self._threads.submit(self._run, item))
         if not succeeded:
             raise outcome
         result: T = outcome
         return result
 
-    def can(self, job: WorkItem[T], expected: T) -> bool:
+    def gives_result(self, item: WorkItem[T], expected: T) -> bool:
         """Return whether a worker can run this work item, and gets the expected result."""
         with suppress(*CONNECTION_ERRORS):
-            return bool(self._workers[0].ask(job) == (True, expected))
+            return bool(self._workers[0].ask(item) == (True, expected))
         return False
 
     def close(self) -> None:
@@ -62,12 +62,12 @@ class ProcessPool:
                 worker.process.join()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, job: WorkItem[Any]) -> Any:
+    def _run(self, item: WorkItem[Any]) -> Any:
         index = self._idle.get()
         try:
             for _ in range(MAX_ATTEMPTS):
                 with suppress(*CONNECTION_ERRORS):
-                    return self._workers[index].ask(job)
+                    return self._workers[index].ask(item)
                 self._replace(index)
         finally:
             self._idle.put(index)
@@ -96,9 +96,9 @@ class _Worker:
             with isolated_spawn(method):
                 self.process.start()
 
-    def ask(self, job: WorkItem[Any]) -> Any:
+    def ask(self, item: WorkItem[Any]) -> Any:
         """Run a work item. Raises one of CONNECTION_ERRORS if the worker is dead, or dies."""
-        self._socket.send(job)
+        self._socket.send(item)
         return self._socket.receive()
 
 
@@ -129,9 +129,9 @@ def _work(end: socket.socket, index: int) -> None:
             connection.send(_run_item(connection.receive()))
 
 
-def _run_item(job: WorkItem[Any]) -> tuple[bool, Any]:
+def _run_item(item: WorkItem[Any]) -> tuple[bool, Any]:
     try:
-        return True, job(job.setup.material())
+        return True, item(item.setup.load_data())
     except FedloomError as error:
         return False, error
     except Exception as error:

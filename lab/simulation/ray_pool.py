@@ -36,31 +36,35 @@ class RayPool:
         cpus = machine.threads
         on_gpu = sum(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) // 1) for node in nodes)
         if machine.device.startswith("cuda") or (machine.device == "auto" and on_gpu):
-            # A job sees only the GPU that Ray gives it, so a number as in cuda:1 does not apply.
+            # A work item sees only the GPU that Ray gives it, so a number as in cuda:1 does not
+            # apply.
             gpus, capacity, self._device = 1, on_gpu, machine.device.partition(":")[0]
-        else:  # Ray does not hide the GPUs from a job that has reserved none.
+        else:  # Ray does not hide the GPUs from a work item that has reserved none.
             gpus, capacity = 0, sum(node.get("CPU", 0) // cpus for node in nodes)
             self._device = "cpu" if machine.device == "auto" else machine.device
         needs = {"num_cpus": cpus, "num_gpus": gpus}
         if not capacity:
             self.close()
-            raise InputError(f"The Ray cluster has no room for a job that needs {needs}.")
+            raise InputError(f"The Ray cluster has no room for a work item that needs {needs}.")
         self.size = size or int(capacity)
-        # A job is a pure function, so Ray may run it again when its worker or its node is lost.
-        # Without max_calls=0, each job on a GPU would start a new process and import PyTorch.
+        # A work item is a pure function, so Ray may run it again when its worker or its node is
+        # lost. Without max_calls=0, each work item on a GPU would start a new process and import
+        # PyTorch.
         self._work = self._ray.remote(max_retries=MAX_ATTEMPTS, max_calls=0, **needs)(_work)
 
-    async def run(self, job: WorkItem[T]) -> T:
-        name = job.setup.data_key, job.setup.code_file
+    async def run(self, item: WorkItem[T]) -> T:
+        name = item.setup.data_key, item.setup.code_file
         if name not in self._data:  # Ray keeps one copy on each node, which its workers share.
-            material = _without_folder(job.setup.material())
+            worker_data = _without_folder(item.setup.load_data())
             for module in [m for n, m in sys.modules.items() if n.startswith(USER_MODULE_PREFIX)]:
                 self._ray.cloudpickle.register_pickle_by_value(module)  # No node can import it.
-            self._data[name] = self._ray.put(material)
+            self._data[name] = self._ray.put(worker_data)
         try:
-            answer = await self._work.remote(_pack(job, self._device), self._data[name])
+            answer = await self._work.remote(_pack(item, self._device), self._data[name])
         except self._ray.exceptions.RayError as error:
-            raise FedloomError(f"A job failed on the Ray cluster: {_last_line(error)}") from error
+            raise FedloomError(
+                f"A work item failed on the Ray cluster: {_last_line(error)}"
+            ) from error
         result: T = pickle.loads(answer)
         return result
 
@@ -111,24 +115,26 @@ class _PortablePickler(TensorPickler):
         )
 
 
-def _pack(job: Any, device: str) -> bytes:
-    machine = job.setup.machine.model_copy(update={"device": device})
+def _pack(item: Any, device: str) -> bytes:
+    machine = item.setup.machine.model_copy(update={"device": device})
     file = io.BytesIO()
     _PortablePickler(file, pickle.HIGHEST_PROTOCOL).dump(
-        replace(job, setup=replace(job.setup, machine=machine))
+        replace(item, setup=replace(item.setup, machine=machine))
     )
     return file.getvalue()
 
 
-def _without_folder(material: WorkerData) -> WorkerData:
+def _without_folder(worker_data: WorkerData) -> WorkerData:
     """Remove the image folder's path, which no worker needs and another system may not unpickle."""
-    if not isinstance(source := material.source, ImageSource):
-        return material
-    return replace(material, source=replace(source, dataset=replace(source.dataset, root=None)))
+    if not isinstance(source := worker_data.source, ImageSource):
+        return worker_data
+    return replace(worker_data, source=replace(source, dataset=replace(source.dataset, root=None)))
 
 
-def _work(job: bytes, material: WorkerData) -> bytes:
-    TensorPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(pickle.loads(job)(material))
+def _work(item: bytes, worker_data: WorkerData) -> bytes:
+    TensorPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(
+        pickle.loads(item)(worker_data)
+    )
     return file.getvalue()
 
 

@@ -1,6 +1,7 @@
 """The transport of a simulation: virtual clients, whose requests are answered by a worker pool.
 
-They connect to the same driver as real clients do, so the server's jobs cannot tell them apart.
+They connect to the same client manager as real clients do, so the server's jobs cannot tell them
+apart.
 """
 
 import asyncio
@@ -57,7 +58,7 @@ async def simulate(
     """Execute a run to its end, with a virtual client for each shard."""
     simulation = Simulation(run, pool, setup, await preflight_all(run, pool, setup))
     # One more than the pool runs, so that a worker's next item is waiting when it finishes one.
-    tasks = [run.driver.spawn(simulation.feed_pool()) for _ in range(pool.size + 1)]
+    tasks = [run.client_manager.spawn(simulation.feed_pool()) for _ in range(pool.size + 1)]
     try:
         await run.execute(training_job or job_with_clock(run.context))
         status.announce_result(run)
@@ -70,7 +71,7 @@ async def simulate(
 
 @dataclass(eq=False)
 class VirtualClient:
-    """The driver's connection to a simulated client, which passes its requests to the pool."""
+    """The server's connection to a simulated client, which passes its requests to the pool."""
 
     simulation: "Simulation"
     client: ConnectedClient
@@ -114,7 +115,7 @@ class _QueuedGroup:
 
 
 class Simulation:
-    """Groups the virtual clients' requests into work items, and gives the driver their replies."""
+    """Groups the virtual clients' requests into work items, and delivers their replies."""
 
     def __init__(
         self, run: Run, pool: Pool, setup: WorkerSetup, failed: Mapping[int, PreflightError]
@@ -149,21 +150,23 @@ class Simulation:
         ]
         with nullcontext() if 0 < len(site_names) <= MAX_ANNOUNCED_SITES else run.events.muted():
             for shard, client in enumerate(clients):
-                run.driver.join(client, VirtualClient(self, client, shard))
+                run.client_manager.join(client, VirtualClient(self, client, shard))
         for shard, client in enumerate(clients):
             if shard not in failed:
-                run.driver.loaded(client)
+                run.client_manager.loaded(client)
                 continue
             if not site_names:
                 client.name = f"virtual client {shard}"
-            run.driver.leave(client, describe_preflight_failure(str(failed[shard])), "refused")
+            run.client_manager.leave(
+                client, describe_preflight_failure(str(failed[shard])), "refused"
+            )
             if run.experiment.data.dataset == PRIVATE:  # A real server would never learn its size.
                 self._samples[shard] = 0
         run.sample_counts.covered -= len(failed)
-        run.driver.start_now()
+        run.client_manager.start_now()
 
     def enqueue(self, pending: _PendingRequest) -> None:
-        """Queue a request. It is grouped with the others once the driver has sent them all."""
+        """Queue a request. It is grouped with the others once all of them have been sent."""
         if not self._ungrouped:
             asyncio.get_running_loop().call_soon(self._group_requests)
         self._ungrouped.append(pending)
@@ -183,7 +186,7 @@ class Simulation:
         for (exchange, _), by_shard in alike.items():
             costs = {shard: self._samples[shard] + OVERHEAD_SAMPLES for shard in by_shard}
             request = next(iter(by_shard.values())).request
-            accumulator = self._run.driver.sum_accumulator(exchange)
+            accumulator = self._run.client_manager.sum_accumulator(exchange)
             if len(by_shard) <= workers or not isinstance(accumulator, UpdateAccumulator):
                 accumulator = None
             if accumulator or isinstance(request.work, EvaluateRequest):
@@ -206,7 +209,9 @@ class Simulation:
             for pending, output in done:
                 await self._store_output(pending, output)
             if accumulator and result.partial_sum:
-                await self._run.driver.compute(partial(accumulator.total.add, result.partial_sum))
+                await self._run.client_manager.compute(
+                    partial(accumulator.total.add, result.partial_sum)
+                )
             del result  # Free the partial sum before the round goes on.
             for pending, output in done:
                 await self._reply(pending, output, is_summed=bool(accumulator))
@@ -220,7 +225,7 @@ class Simulation:
             shard = virtual.shard
             state: bytes | None = b""
             if request.last_counted:
-                state = await asyncio.to_thread(self._state_store(shard).recall, request)
+                state = await asyncio.to_thread(self._state_store(shard).load, request)
             rows = self._partition.rows(shard)
             clients.append(ClientInput(shard, rows, request, state, virtual.masker))
             state_bytes += len(state or b"")
@@ -239,7 +244,7 @@ class Simulation:
         )
         if not (result := await self._pool.run(item)):
             checkpoint = self._run.checkpoint
-            frozen = checkpoint.frozen.among(checkpoint.state.weights)
+            frozen = checkpoint.frozen.select(checkpoint.state.weights)
             result = await self._pool.run(replace(item, frozen=frozen))
         assert result
         return result
@@ -256,32 +261,32 @@ class Simulation:
         if answer.cause and not self._has_shown_error:
             self._has_shown_error = True
             text = f"{virtual.client} raised {answer.cause}."
-            run.events.say("raised", text, shard=shard, traceback=answer.traceback)
-        if answer.comparison and not run.experiment.hears_scores:
+            run.events.emit("raised", text, shard=shard, traceback=answer.traceback)
+        if answer.comparison and not run.experiment.receives_scores:
             table = comparison.as_csv([comparison.row_of(virtual.client.name, answer.comparison)])
             with run.folder.writing(CLIENTS_FOLDER):
-                self._state_store(shard).keep_file(comparison.FILE, table)
+                self._state_store(shard).save_file(comparison.FILE, table)
         if answer.state:
             with run.folder.writing(CLIENTS_FOLDER):
-                await asyncio.to_thread(self._state_store(shard).keep, request, answer.state)
+                await asyncio.to_thread(self._state_store(shard).save, request, answer.state)
 
     async def _reply(self, pending: _PendingRequest, output: ClientOutput, is_summed: bool) -> None:
-        driver = self._run.driver
+        client_manager = self._run.client_manager
         virtual = pending.virtual
         reply = output.answer.reply
-        driver.bytes_down += wire.network_size(pending.request)
-        driver.bytes_up += wire.network_size(reply)
+        client_manager.bytes_down += wire.network_size(pending.request)
+        client_manager.bytes_up += wire.network_size(reply)
         virtual.upload_wanted = asyncio.get_running_loop().create_future()
-        driver.offer(virtual.client, reply, on_queued=lambda: None)
+        client_manager.offer(virtual.client, reply, on_queued=lambda: None)
         if not await virtual.upload_wanted:
             # A simulation has no deadline, and the worker has made the same objections.
             assert not (is_summed and reply.size) or output.refusal, "it is in the sum"
             return
-        driver.bytes_up += reply.size
+        client_manager.bytes_up += reply.size
         if is_summed:
-            driver.deliver_verdict(virtual.client, reply, output.refusal)
+            client_manager.deliver_verdict(virtual.client, reply, output.refusal)
         else:
-            driver.deliver(virtual.client, reply, lambda: output.answer.upload)
+            client_manager.deliver(virtual.client, reply, lambda: output.answer.upload)
 
     def _state_store(self, shard: int) -> StateStore:
         """Return a client's state files. `fedloom run` uses the same, so either can resume."""

@@ -82,7 +82,7 @@ class WorkerSetup:
         )
         return cls(experiment, machine, hashlib.sha256(ascii(identity).encode()).hexdigest())
 
-    def material(self) -> WorkerData:
+    def load_data(self) -> WorkerData:
         """Return the run's data and code, loading them on the first call in this process."""
         return _load_worker_data(self)
 
@@ -154,7 +154,7 @@ class DataProbe:
 
     def __call__(self, data: WorkerData) -> bytes:
         rows = np.arange(min(8, _first_site_size(data.source)))
-        return data.source.shard(rows, self.setup.experiment).content()
+        return data.source.shard(rows, self.setup.experiment).identifying_bytes()
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class SpeedProbe:
         for _ in range(2):  # The first pass only warms up.
             began = time.perf_counter()
             batches = shard.batches(batch_size, trainer.device, np.random.RandomState(0))
-            trainer.descend(batches, optimizer)
+            trainer.train_batches(batches, optimizer)
             trained = time.perf_counter()
             weights = model.weights()
             model.load(GlobalModel(weights, model.frozen.checksum(weights)))
@@ -189,4 +189,4 @@ class SpeedProbe:
 
 def _first_site_size(source: Source) -> int:
     """Return the number of rows of the first site, or all rows if the data has no sites."""
-    return source.starts[1] if isinstance(source, UserDataSource) else len(source)
+    return source.site_starts[1] if isinstance(source, UserDataSource) else len(source)

@@ -19,7 +19,7 @@ from ...common.settings import Experiment, MachineSettings, WorkerSettings
 from ...common.tasks.registry import choose_task
 from ...common.tasks.task_file import load_server_code
 from ...common.tasks.user_code import UserCode
-from ..children import exit_with_parent
+from ..child_processes import exit_with_parent
 from .pool import Pool, ThreadPool
 from .process_pool import ProcessPool
 from .ray_pool import RayPool
@@ -108,7 +108,7 @@ def open_pool_for_code(
 
 def _max_useful_workers(experiment: Experiment) -> int:
     """Return the number of clients that could train at the same time."""
-    return 1 if experiment.mode.centralised else experiment.data.clients
+    return 1 if experiment.baseline.centralised else experiment.data.clients
 
 
 def _pickle_code(code: UserCode, setup: WorkerSetup) -> str | None:
@@ -135,7 +135,7 @@ def _workers_see_same_data(pool: ProcessPool, setup: WorkerSetup, data: WorkerDa
     """
     probe = DataProbe(setup)
     try:
-        return pool.can(probe, probe(data))
+        return pool.gives_result(probe, probe(data))
     except Exception:  # The preflight check reports what is wrong with the data.
         return False
 

@@ -33,7 +33,7 @@ SAMPLES_SEEN = "seen"
 
 async def run_simulation(run: Run, pool: Pool, setup: WorkerSetup) -> None:
     """Execute a run on the pool: federated, or centralized if its settings say so."""
-    is_baseline = run.experiment.mode.centralised
+    is_baseline = run.experiment.baseline.centralised
     await simulate(run, pool, setup, BaselineJob(run.context, pool, setup) if is_baseline else None)
 
 
@@ -91,14 +91,14 @@ class CentralizedRound:
     span: range
     state: SgdState
 
-    def __call__(self, material: WorkerData) -> tuple[float, SgdState]:
+    def __call__(self, worker_data: WorkerData) -> tuple[float, SgdState]:
         """Train, and return the mean loss and the new state."""
         experiment = self.setup.experiment
-        trainer = trainer_for(self.setup, material)
+        trainer = trainer_for(self.setup, worker_data)
         model = trainer.model
-        model.put(self.state.weights)
+        model.load_tensors(self.state.weights)
         model.attributes.restore(self.state.attributes)
-        optimizer = trainer.new_optimizer(experiment.lr_in(self.round))
+        optimizer = trainer.new_optimizer(experiment.lr_in_round(self.round))
         for name, values in self.state.momentum.items():
             parameter = model.parameters[name]
             buffer = torch.empty_like(parameter).copy_(values)
@@ -107,13 +107,13 @@ class CentralizedRound:
         seed = experiment.schedule.seed
         rng = seeds.generator(seed, "batches", self.round)
         seed_everything(trainer.device, seeds.derive(seed, "dropout", self.round))
-        shard = material.source.shard(self.rows, experiment)
+        shard = worker_data.source.shard(self.rows, experiment)
         # A round can end anywhere, so the batches are made even and none is left tiny.
         parts = even_batches(self._order(), experiment.training.batch_size)
-        batches = (b for part in parts for b in shard.batches_in(*part, trainer.device, rng))
+        batches = (b for part in parts for b in shard.batches_at(*part, trainer.device, rng))
         with trainer.task.rng_lock():
-            metrics, _ = trainer.descend(
-                batches, optimizer, on_step=material.on_step, offsets=shard.offsets()
+            metrics, _ = trainer.train_batches(
+                batches, optimizer, on_step=worker_data.on_step, offsets=shard.logit_offsets()
             )
 
         momentum = {

@@ -77,7 +77,7 @@ def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
             )
         values |= overrides
         check_settings(values, SWEEPABLE_SETTINGS)
-        experiments.append(Experiment.pick(resolve_settings(values, deals=True)))
+        experiments.append(Experiment.from_values(resolve_settings(values, has_all_data=True)))
     return list(dict.fromkeys(experiments))
 
 
@@ -147,7 +147,7 @@ class Sweep:
     def __init__(self, experiments: list[Experiment], out: Path, values: Mapping[str, Any]) -> None:
         """`values` holds the command's settings, such as those of the machine and the output."""
         self.values = values
-        self.machine = MachineSettings.pick(values)
+        self.machine = MachineSettings.from_values(values)
         # A folder's name ignores `rounds`, but runs that differ only in that need a folder each.
         rounds_vary = len({experiment.schedule.rounds for experiment in experiments}) > 1
         self.runs = []
@@ -189,7 +189,7 @@ class Sweep:
                 )
                 if key not in timings:
                     timings[key] = await pool.run(SpeedProbe(setup))
-                samples = len(setup.material().source)
+                samples = len(setup.load_data().source)
             except Exception:
                 continue  # The same error is reported when this run starts.
             share = participation(experiment.schedule.rounds // 2, experiment)
@@ -236,8 +236,8 @@ class Sweep:
         setup = WorkerSetup.of(experiment, self.machine)
         task = create_task(experiment)
         data = task.load_server_data(LoadOptions(self.machine))
-        output = OutputSettings.pick({**self.values, "out": sweep_run.folder})
-        limits = simulation_limits(UpdateLimits.pick(self.values))
+        output = OutputSettings.from_values({**self.values, "out": sweep_run.folder})
+        limits = simulation_limits(UpdateLimits.from_values(self.values))
         with open_run(task, data, limits, self.machine, output, keep_leases=False) as run:
             (sweep_run.folder / FAILURE_FILE).unlink(missing_ok=True)
 

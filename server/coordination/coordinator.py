@@ -84,7 +84,7 @@ class WaitReason(NamedTuple):
 
     on: Literal["clients", "replies", "itself"]
     text: str  # The words that follow "Waiting for".
-    facts: dict[str, object]
+    fields: dict[str, object]
 
 
 @dataclass(frozen=True)

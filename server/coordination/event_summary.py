@@ -21,7 +21,7 @@ class EventSummary:
     """
 
     def __init__(
-        self, shards: int = 0, own_data: bool = False, stored: Iterable[Event] = ()
+        self, shards: int = 0, has_sites: bool = False, stored: Iterable[Event] = ()
     ) -> None:
         """Start the summary of a server that is starting or resuming.
 
@@ -32,7 +32,7 @@ class EventSummary:
             stored: The events from before this server started.
         """
         self._shards = shards
-        self._own_data = own_data
+        self._own_data = has_sites
 
         # For each logged round, those of the first MAX_SHARDS_SHOWN shards whose update counted.
         self.counted_by_round: dict[int, frozenset[int]] = {}
@@ -59,7 +59,7 @@ class EventSummary:
         self._reported_never_counted: Mapping[str, str] = {}
 
         for event in stored:
-            self.hear(event)
+            self.on_event(event)
         self._forget_last_stop()
 
     @classmethod
@@ -67,12 +67,12 @@ class EventSummary:
         """Summarize a stored log, including how the last server that wrote to it stopped."""
         summary = cls(shards)
         for event in events:
-            summary.hear(event)
+            summary.on_event(event)
         return summary
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """Update the summary with one event. Fields that an earlier release lacked are optional."""
-        fields = event.facts
+        fields = event.fields
         if event.kind == "round":
             self._on_round(fields)
         elif event.kind in ("join", "leave", "refusal") and fields.get("shard") is not None:
@@ -127,7 +127,7 @@ class EventSummary:
             self._rejected_clients[name] = cause
             self._current_names.pop(shard, None)
 
-    def counted(self) -> set[int]:
+    def counted_shards(self) -> set[int]:
         """Return the shards whose update has counted in at least one round."""
         return set(self._counted)
 
@@ -137,19 +137,19 @@ class EventSummary:
         accepted = (name for name in earlier if (shard, name) not in self.rejections)
         return self._current_names.get(shard) or next(accepted, "")
 
-    def name(self, shard: int) -> str:
+    def shard_label(self, shard: int) -> str:
         """Return a label for messages: "north (shard 2)", or "shard 2" if the name is unknown."""
         if shard in self._current_names:
             return f"{self._current_names[shard]} (shard {shard})"
         return f"shard {shard}"
 
-    def refusal_of(self, shard: int | None) -> str:
+    def last_refusal(self, shard: int | None) -> str:
         """Return why a shard's last update was refused, or "" if any of its updates counted."""
         if shard is None or shard in self._counted:
             return ""
         return self._last_refusals.get(shard, "")
 
-    def after(self, rounds: int) -> dict[str, str]:
+    def never_counted(self, rounds: int) -> dict[str, str]:
         """Map each site that contributed nothing in the first `rounds` rounds to the cause."""
         missing = [shard for shard in range(self._shards) if shard not in self._counted]
         # A kill may have cost the log a round, in which any shard may have counted.
@@ -157,16 +157,16 @@ class EventSummary:
         causes = dict(self._rejected_clients) if missing else {}
         for shard in missing:
             if cause := self._last_refusals.get(shard):
-                causes[self.name(shard)] = cause
+                causes[self.shard_label(shard)] = cause
             elif self._own_data and is_log_complete and shard in self._current_names:
-                causes[self.name(shard)] = "it was never sampled, or never answered"
+                causes[self.shard_label(shard)] = "it was never sampled, or never answered"
         # A stored log does not say whether the data came as sites, but its last event lists them.
         return causes | dict(self._reported_never_counted)
 
 
 def describe_preflight_failure(cause: str) -> str:
     """Return the reason that is logged when a client is turned away by its preflight check."""
-    return f"it has failed its trial: {cause.rstrip('.')}"
+    return f"it has failed its preflight check: {cause.rstrip('.')}"
 
 
 def describe_never_counted(causes: Mapping[str, str], limit: int = 5) -> str:

@@ -65,7 +65,7 @@ class SampleCounts:
         self.covered = len(ready)
         shards = len(self.samples)
         if len(ready) == shards:
-            events.say("covered", "Every shard now has a client.", clients=shards)
+            events.emit("covered", "Every shard now has a client.", clients=shards)
             return
         share = sum(self.samples[shard] for shard in ready) / sum(self.samples)
         text = f"Training on {len(ready)} of {shards} shards, {share:.0%} of the data"
@@ -80,4 +80,4 @@ class SampleCounts:
                 f". Start more clients, or set FEDLOOM_CLIENTS={connected} for a run that deals "
                 "all the data to these."
             )
-        events.say("coverage", text, ready=len(ready), clients=shards, share=share)
+        events.emit("coverage", text, ready=len(ready), clients=shards, share=share)

@@ -20,7 +20,9 @@ def sample(
 ) -> list[int]:
     """Sample the clients for a round among the ready ones, taking those in `avoid` last."""
     schedule = experiment.schedule
-    fraction = Fraction(str(schedule.fraction_in(number)))  # As floats, 0.29 * 100 is 28.999...
+    fraction = Fraction(
+        str(schedule.fraction_in_round(number))
+    )  # As floats, 0.29 * 100 is 28.999...
     wanted = schedule.clients_per_round or math.floor(fraction * len(ready))
     size = max(experiment.min_clients, wanted)
     return sorted(first_by_priority(ready, size, number, experiment, avoid))
@@ -91,7 +93,11 @@ def apply_dropout(sampled: list[int], number: int, experiment: Experiment) -> li
 def participation(number: int, experiment: Experiment) -> float:
     """Return the share of the clients that the settings ask for in round `number`."""
     wanted = experiment.schedule.clients_per_round
-    return wanted / experiment.data.clients if wanted else experiment.schedule.fraction_in(number)
+    return (
+        wanted / experiment.data.clients
+        if wanted
+        else experiment.schedule.fraction_in_round(number)
+    )
 
 
 def planned_samples(samples: Sequence[int], number: int, experiment: Experiment) -> int:

@@ -15,7 +15,7 @@ from ...common.messages import TrainResponse
 from ...common.settings import Experiment
 from ...common.strategies.fedavg import ClientInfo
 from ...common.text import pluralize
-from .driver import ClientManager
+from .client_manager import ClientManager
 from .sampling import apply_dropout, sample
 
 MAX_ATTEMPTS = 3  # At one round, counting only those in which an update was refused or late.
@@ -38,13 +38,13 @@ class Cohort:
 class Schedule:
     """The default schedule: sample the ready clients, and retry until `min_clients` answer."""
 
-    def __init__(self, experiment: Experiment, driver: ClientManager) -> None:
+    def __init__(self, experiment: Experiment, client_manager: ClientManager) -> None:
         self.experiment = experiment
-        self.driver = driver
+        self.client_manager = client_manager
 
     async def wait(self, state: GlobalState) -> list[int]:
         """Wait until the next round can start, and return the ready shards."""
-        return await self.driver.wait_for_clients()
+        return await self.client_manager.wait_for_clients()
 
     async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
         """Choose the clients to ask, given the outcomes of this round's earlier attempts."""
@@ -71,7 +71,7 @@ class Schedule:
             raise TooFewUpdates(
                 f"{shortfall}, and has lost {MAX_ATTEMPTS} tries.{cause} {self.advice(state)}"
             )
-        self.driver.events.say(
+        self.client_manager.events.emit(
             "retry",
             f"{shortfall}. Trying again.",
             round=number,
@@ -118,11 +118,11 @@ class SelectionSchedule(Schedule):
     def __init__(
         self,
         experiment: Experiment,
-        driver: ClientManager,
+        client_manager: ClientManager,
         select: Select,
         samples: Callable[[int], int],
     ) -> None:
-        super().__init__(experiment, driver)
+        super().__init__(experiment, client_manager)
         self._select = select
         self._samples = samples
 
@@ -139,7 +139,7 @@ class SelectionSchedule(Schedule):
             ClientInfo(shard, self._samples(shard), shard in sampled, *history.get(str(shard), ()))
             for shard in ready
         ]
-        chosen = await self.driver.compute(lambda: self._call_select(number, clients))
+        chosen = await self.client_manager.compute(lambda: self._call_select(number, clients))
         return Cohort(apply_dropout(chosen, number, self.experiment), len(chosen))
 
     def next_state(

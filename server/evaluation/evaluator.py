@@ -83,7 +83,7 @@ class Evaluator:
         row: Row = {"largest_weight": max(map(magnitude, trainable))}
         if self._test is None or not scored:
             return row
-        load_weights(self.model, self._layout.moving(state.weights))
+        load_weights(self.model, self._layout.non_frozen(state.weights))
         with seeded(seeds.derive(self._schedule.seed, "scoring", state.round), self.device):
             try:
                 scores = self._task.score(
@@ -119,7 +119,7 @@ class Evaluator:
                 self._stop_if_closed()
                 yield batch.content
 
-        load_weights(self.model, self._layout.moving(state.weights))
+        load_weights(self.model, self._layout.non_frozen(state.weights))
         with seeded(seeds.derive(self._schedule.seed, "recalibration", state.round), self.device):
             torch.optim.swa_utils.update_bn(batches(), self.model)
         statistics = {
@@ -141,7 +141,7 @@ def refuse_nan(test: Shard, scores: Row) -> None:
     A model may expect NaNs in its inputs, so one is a fault only if it reaches the loss.
     """
     if math.isnan(scores.get("loss", 0)) and isinstance(test, UserDataShard):
-        suspects = test.source.survey.suspects(test.rows)
+        suspects = test.source.stats.suspects(test.rows)
         if rows := [test.source.locate(row)[1] for row, reason in suspects if reason == "nan"]:
             raise InputError(f"Row {min(rows):,} of test has a NaN or an infinity.")
 

@@ -39,7 +39,7 @@ class TrainingHints:
         self._num_classes = len(data.classes)
         self._published: set[str] = set()
 
-    def review(self, rows: Rows) -> None:
+    def check_rounds(self, rows: Rows) -> None:
         """Check the metric rows after a round, comparing the latest rounds with the first."""
         self._check_divergence(rows)
         self._check_scoring_setup()
@@ -47,7 +47,7 @@ class TrainingHints:
         self._check_majority_class(rows[-1])
         self._check_accuracy(rows)
 
-    def review_holdouts(self, defined: Mapping[str, int], sites: int) -> None:
+    def check_holdout_metrics(self, defined: Mapping[str, int], sites: int) -> None:
         """Warn about metrics that some sites, or all of them, did not compute on their holdouts.
 
         Args:
@@ -69,7 +69,7 @@ class TrainingHints:
                 if name not in defined:
                     self._warn_unused(name, advice)
 
-    def review_scorers(self, asked: int, ready: int) -> None:
+    def check_scorer_count(self, asked: int, ready: int) -> None:
         """Warn if only `asked` of the `ready` clients score the model on their holdouts."""
         if asked < ready:
             self._warn(
@@ -78,7 +78,7 @@ class TrainingHints:
                 "figures are those of a sample.",
             )
 
-    def review_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
+    def warn_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
         """Warn that `small` of the sites are left out of the pooled metrics `names`.
 
         A site with a very small holdout sends no counts, because they would reveal its rows.
@@ -90,9 +90,9 @@ class TrainingHints:
             "or give --test-data.",
         )
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """Give a hint when an event says that an update was refused for its size."""
-        fault = event.facts.get("fault")
+        fault = event.fields.get("fault")
         has_noise = privacy_of(self._experiment).adds_noise
         if fault == "oversized" and not self._num_classes and not has_noise:
             self._hint(
@@ -119,7 +119,7 @@ class TrainingHints:
     def _check_scoring_setup(self) -> None:
         """Warn if nothing scores the model, or if scoring may not match a custom fit()."""
         task = self._task
-        if not (self._data.test or self._experiment.hears_scores):
+        if not (self._data.test or self._experiment.receives_scores):
             advice = SCORING_ADVICE
             if self._experiment.data.holdout:
                 advice = "Each site scores it for itself."
@@ -220,7 +220,7 @@ class TrainingHints:
             text = "the attack is working. Try another --aggregator."
         if symptom not in self._published:
             self._published.add(symptom)
-            self._events.say("hint", f"Hint: {text}", symptom=symptom)
+            self._events.emit("hint", f"Hint: {text}", symptom=symptom)
 
     def _warn_unused(self, metric: str, advice: str) -> None:
         self._warn(f"unused {metric}", f"nobody computes the server's metric {metric}. {advice}")
@@ -228,4 +228,4 @@ class TrainingHints:
     def _warn(self, symptom: str, text: str) -> None:
         if symptom not in self._published:
             self._published.add(symptom)
-            self._events.say("warning", f"Warning: {text}", about="scores", symptom=symptom)
+            self._events.emit("warning", f"Warning: {text}", about="scores", symptom=symptom)

@@ -116,7 +116,7 @@ class BufferedTrainingJob(TrainingJob):
 
     def _next_to_train(self, number: int, buffer: QueryReplies) -> list[int]:
         """Choose idle clients, so that as many are training as a synchronous round would sample."""
-        ready = sorted(self.context.driver.coordinator.ready)
+        ready = sorted(self.context.client_manager.coordinator.ready)
         vacancies = len(sample(ready, number, self.experiment)) - len(self._pending)
         idle = set(ready) - self._pending.keys() - buffer.accepted.keys() - failed_shards([buffer])
         return first_by_priority(list(idle), max(vacancies, 0), number, self.experiment)
@@ -141,7 +141,7 @@ class BufferedTrainingJob(TrainingJob):
             if not self._duration:
                 pending.finish_time = asyncio.get_running_loop().time()
 
-        self.context.driver.spawn(ask())
+        self.context.client_manager.spawn(ask())
 
     async def _next_finished(self, number: int, needed: int) -> _PendingUpdate:
         """Wait for the client that finishes first, and remove it from the pending ones."""
@@ -159,7 +159,9 @@ class BufferedTrainingJob(TrainingJob):
         lacking = pluralize(needed, "more update")
         text = f"{lacking} to end round {number}, with {len(self._pending):,} under way"
         wait = WaitReason("replies", text, {"shards": sorted(self._pending)})
-        await self.context.driver.wait_while(lambda: wait if first() is None else None, timed=False)
+        await self.context.client_manager.wait_while(
+            lambda: wait if first() is None else None, timed=False
+        )
         shard = first()
         assert shard is not None
         self._now = self._pending[shard].finish_time

@@ -22,12 +22,14 @@ MAX_SITES_SHOWN = 20
 class ComparisonJob(Job):
     """Has each site train a model on its own data, and score it beside the federated model."""
 
-    def __init__(self, context: TrainingContext, initial: Weights, absentees: EventSummary) -> None:
+    def __init__(
+        self, context: TrainingContext, initial: Weights, event_summary: EventSummary
+    ) -> None:
         """`initial` are the run's first weights, without the frozen ones."""
         self._context = context
         self._experiment = context.components.experiment
         self._initial = {INITIAL_PREFIX + name: tensor for name, tensor in initial.items()}
-        self._absentees = absentees
+        self._event_summary = event_summary
         self._absent: list[str] = []  # The sites that did not answer.
 
     def is_done(self, state: RunState) -> bool:
@@ -36,17 +38,19 @@ class ComparisonJob(Job):
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
         """Ask every site for its comparison, and store the rows of sites.csv."""
-        driver = self._context.driver
+        client_manager = self._context.client_manager
         number = state.model.round
-        await driver.wait_until_idle()
+        await client_manager.wait_until_idle()
         await self._wait_for_restarting_sites()
         shards = await federation.wait_for_clients()
         name_of = self._site_names(shards)
 
-        driver.events.say("comparing", f"Each site trains alone for {pluralize(number, 'round')}.")
+        client_manager.events.emit(
+            "comparing", f"Each site trains alone for {pluralize(number, 'round')}."
+        )
         results = (await federation.each(self._query(state), shards)).results(Comparison)
         rows = []
-        if self._experiment.hears_scores:
+        if self._experiment.receives_scores:
             rows = [comparison.row_of(name_of(shard), result) for shard, result in results.items()]
         all_shards = range(self._experiment.data.clients)
         self._absent = [name_of(shard) for shard in all_shards if shard not in results]
@@ -54,19 +58,19 @@ class ComparisonJob(Job):
 
     async def report(self, state: RunState, events: EventBus) -> None:
         """Announce each site's result, and which sites did not answer."""
-        if not self._experiment.hears_scores:
+        if not self._experiment.receives_scores:
             text = "Under dp or secure aggregation only a site sees how it does alone."
             if not self._context.data.clients_report_counts:
                 text += " Those of run and simulate keep that below clients/ in the run folder."
-            events.say("comparison", text)
+            events.emit("comparison", text)
             return
         rows = state.results["compared"]["rows"]
         for row in rows[:MAX_SITES_SHOWN]:
-            events.say("comparison", comparison.describe(row))
+            events.emit("comparison", comparison.describe(row))
         together, alone = (
             sum(row["better"] == way for row in rows) for way in comparison.TRAINING_MODES
         )
-        events.say(
+        events.emit(
             "comparison",
             f"Of {pluralize(len(rows), 'site')}, {together:,} did better together and {alone:,} "
             f"alone: see {comparison.FILE}. {comparison.CAVEAT}",
@@ -74,7 +78,7 @@ class ComparisonJob(Job):
         if self._absent:
             names = format_list(self._absent)
             text = f"Warning: {comparison.FILE} lacks {names}, which did not answer."
-            events.say("warning", text, about="scores", symptom="not compared")
+            events.emit("warning", text, about="scores", symptom="not compared")
 
     def _query(self, state: RunState) -> Query:
         components = self._context.components
@@ -101,21 +105,23 @@ class ComparisonJob(Job):
     def _site_names(self, shards: list[int]) -> Callable[[int], str]:
         """Return a function that names a site, and still does after its client has left."""
         data = self._context.data
-        connected = {shard: self._context.driver.coordinator.ready[shard].name for shard in shards}
+        connected = {
+            shard: self._context.client_manager.coordinator.ready[shard].name for shard in shards
+        }
 
         def name_of(shard: int) -> str:
             if data.site_names:
                 return data.site_names[shard]
             if not data.clients_report_counts:
                 return f"shard {shard}"
-            return connected.get(shard) or self._absentees.name(shard)
+            return connected.get(shard) or self._event_summary.shard_label(shard)
 
         return name_of
 
     async def _wait_for_restarting_sites(self) -> None:
         """Give a site that took part `join_timeout` to return, so that it gets its comparison."""
-        coordinator = self._context.driver.coordinator
-        participants = self._absentees.counted()
+        coordinator = self._context.client_manager.coordinator
+        participants = self._event_summary.counted_shards()
         deadline = time.monotonic() + coordinator.limits.join_timeout
 
         def reason() -> WaitReason | None:
@@ -128,7 +134,7 @@ class ComparisonJob(Job):
             text = f"{pluralize(len(awaited), 'site')} to return for the comparison"
             return WaitReason("clients", text, {})
 
-        await self._context.driver.wait_while(reason)
+        await self._context.client_manager.wait_while(reason)
 
 
 def _check_metric_names(shard: int, reply: Reply) -> str | None:

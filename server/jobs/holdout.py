@@ -30,7 +30,7 @@ async def score_on_clients(
     clients. A client that fails is left out, and so is a score that has no value.
     """
     shards = choose_scorers(ready, components.experiment)
-    hints.review_scorers(len(shards), len(ready))
+    hints.check_scorer_count(len(shards), len(ready))
     query = Query(
         noun="score",
         round=state.round,
@@ -53,9 +53,9 @@ def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints
         scores = {n: pairs for n, pairs in scores.items() if n in pooled or n not in POOLED_METRICS}
         if too_small := sum(not response.tally for response in responses):
             affected = [name for name in POOLED_METRICS if name in coverage]
-            hints.review_small_holdouts(affected, too_small, len(responses))
+            hints.warn_small_holdouts(affected, too_small, len(responses))
             coverage |= dict.fromkeys(affected, len(responses))
-    hints.review_holdouts(coverage, len(responses))
+    hints.check_holdout_metrics(coverage, len(responses))
 
     row: Row = {"holdout_clients": len(responses)}
     for name, pairs in scores.items():

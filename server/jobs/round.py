@@ -86,7 +86,7 @@ class UpdateAccumulator:
         return self.codec.max_upload_bytes
 
     def add(self, shard: int, reply: Reply, upload: Weights) -> None:
-        """Add one client's update to the aggregator, or raise Refused."""
+        """Add one client's update to the aggregator, or raise ReplyRefused."""
         response = reply.result
         assert isinstance(response, TrainResponse)
         delta = self.codec.decode(upload, self.old, self.bounds)
@@ -122,7 +122,7 @@ class RoundAttempt:
         """Build the query that asks clients to train, and feeds their updates to the aggregator."""
         components = self.components
         experiment = components.experiment
-        work = TrainRequest(round=self.round, lr=experiment.lr_in(self.round))
+        work = TrainRequest(round=self.round, lr=experiment.lr_in_round(self.round))
         return Query(
             noun="update",
             round=self.round,

@@ -22,7 +22,7 @@ from ...common.tables.schema_agreement import draft_schema
 from ...common.tables.site_summary import INTEGERS_PER_COLUMN
 from ...common.text import pluralize, sanitize
 from ...common.updates.checks import VECTOR
-from ..coordination.driver import ClientManager
+from ..coordination.client_manager import ClientManager
 
 MAX_ATTEMPTS = 3
 MAX_WARNINGS = 20
@@ -34,12 +34,12 @@ class SchemaJob(Job):
     def __init__(
         self,
         experiment: Experiment,
-        driver: ClientManager,
+        client_manager: ClientManager,
         initialize: Callable[[Schema], RunState],
     ) -> None:
         """`initialize` builds the model for a schema, and returns the run's first state."""
         self._experiment = experiment
-        self._driver = driver
+        self._client_manager = client_manager
         self._initialize = initialize
 
     def is_done(self, state: RunState) -> bool:
@@ -52,7 +52,7 @@ class SchemaJob(Job):
             if schema := await self._agree(federation):
                 return self._initialize(schema)
             text = "A site has not answered on its columns. Asking again."
-            self._driver.events.say("retry", text)
+            self._client_manager.events.emit("retry", text)
         raise FedloomError(
             f"The sites have not agreed on a schema in {MAX_ATTEMPTS} tries. Start the server and "
             "all clients again, or give --schema."
@@ -60,12 +60,12 @@ class SchemaJob(Job):
 
     async def report(self, state: RunState, events: EventBus) -> None:
         """Send the schema to the sites. It is stored by now, so a crash cannot change it."""
-        self._driver.welcome_again()
+        self._client_manager.welcome_again()
 
     async def _agree(self, federation: Federation) -> Schema | None:
         """Return the schema, or None unless the same sites have answered both queries."""
         shards = await federation.wait_for_clients()
-        names = {shard: self._driver.coordinator.ready[shard].name for shard in shards}
+        names = {shard: self._client_manager.coordinator.ready[shard].name for shard in shards}
         query = Query(
             noun="outline",
             request=lambda shard: Request(OutlineRequest()),
@@ -79,7 +79,7 @@ class SchemaJob(Job):
             [(names[shard], outlines[shard]) for shard in shards], self._experiment
         )
 
-        request = ColumnSumsRequest(list(proposal.numbers))
+        request = ColumnSumsRequest(list(proposal.numeric_columns))
         query = vector_query(
             "sum", request, INTEGERS_PER_COLUMN * len(request.columns), min_replies=len(shards)
         )
@@ -89,15 +89,15 @@ class SchemaJob(Job):
             return None
         if len(total.replies.accepted) < len(shards):
             return None
-        schema = proposal.schema(total.totals[VECTOR].tolist())
+        schema = proposal.complete(total.totals[VECTOR].tolist())
 
-        events = self._driver.events
+        events = self._client_manager.events
         text = (
             f"{pluralize(len(shards), 'site')} agreed on the schema. {' '.join(schema.describe())}"
         )
-        events.say("schema", sanitize(text, 4000), shards=shards)
+        events.emit("schema", sanitize(text, 4000), shards=shards)
         for line in proposal.warnings[:MAX_WARNINGS]:
-            events.say("warning", f"Warning: {sanitize(line)}", about="schema")
+            events.emit("warning", f"Warning: {sanitize(line)}", about="schema")
         return schema
 
 

@@ -14,7 +14,7 @@ from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.updates.checks import newly_not_finite
 from ...common.updates.weights import Weights
-from ..coordination.driver import ClientManager
+from ..coordination.client_manager import ClientManager
 from ..coordination.sample_counts import SampleCounts
 from ..coordination.sampling import participation
 from ..evaluation.evaluator import Evaluator
@@ -41,7 +41,7 @@ class Budget:
 
     limited = False
 
-    async def afford(self, number: int) -> None:
+    async def check_round(self, number: int) -> None:
         """Raise StopTraining if there is too little left for round `number`."""
 
     def columns(self) -> Row:
@@ -56,7 +56,7 @@ class TrainingContext:
     components: RoundComponents
     task: Task
     data: ServerData
-    driver: ClientManager
+    client_manager: ClientManager
     evaluator: Evaluator  # Scores the global model on the server's test set.
     hints: TrainingHints  # Advises a user whose training goes badly.
     sample_counts: SampleCounts
@@ -84,7 +84,8 @@ class TrainingJob(Job):
     async def step(self, federation: Federation, state: RunState) -> RunState:
         """Run the next round. The first step only scores the untrained model, as round 0."""
         if not state.metrics:
-            self.context.driver.take_traffic()  # What earlier jobs have sent is in no round.
+            # What earlier jobs have sent belongs to no round.
+            self.context.client_manager.take_traffic()
             zeros = dict.fromkeys(
                 ("participants", "dropped", "samples", "bytes_up", "bytes_down"), 0
             )
@@ -101,13 +102,13 @@ class TrainingJob(Job):
         context = self.context
         row = state.metrics[-1]
         if self.stopped:
-            events.say(self.stopped.event, f"Stopping: {self.stopped}.", **event_fields(row))
+            events.emit(self.stopped.event, f"Stopping: {self.stopped}.", **event_fields(row))
             return
         text = describe_round(row, self.experiment.schedule.rounds)
-        events.say("round", text, **event_fields(row), **self._event_fields)
-        context.hints.review(state.metrics)
+        events.emit("round", text, **event_fields(row), **self._event_fields)
+        context.hints.check_rounds(state.metrics)
         if on_round := context.task.code.on_round:
-            self._stop_requested = await context.driver.compute(
+            self._stop_requested = await context.client_manager.compute(
                 partial(callback_requests_stop, on_round, row)
             )
         if row["round"] and not (self._stop_requested or self.is_done(state)):
@@ -122,43 +123,47 @@ class TrainingJob(Job):
         except UnrecoverableSum as lost:
             number = state.round + 1
             text = f"Round {number} is aborted, and leaves the model as it was: {lost}."
-            events = self.context.driver.events
-            events.say("abort", text, round=number, cause=str(lost), forfeited=True)
+            events = self.context.client_manager.events
+            events.emit("abort", text, round=number, cause=str(lost), forfeited=True)
             metrics = {"participants": 0, "dropped": lost.asked, "samples": 0}
             return replace(state, round=number), metrics
 
     async def _run_and_score(self, federation: Federation, state: RunState) -> RunState:
         context = self.context
-        driver = context.driver
+        client_manager = context.client_manager
         before = state.model
-        await context.budget.afford(before.round + 1)
+        await context.budget.check_round(before.round + 1)
         ready = await context.components.schedule.wait(before)
-        connected = len(driver.coordinator.leases.held)
-        context.sample_counts.report_coverage(ready, connected, before.round + 1, driver.events)
+        connected = len(client_manager.coordinator.leases.held)
+        context.sample_counts.report_coverage(
+            ready, connected, before.round + 1, client_manager.events
+        )
         began = time.monotonic()
 
         with context.client_errors.explain_round(before.round + 1):
             model, metrics = await self.train_round(federation, before)
         if model.weights is not before.weights:  # An aborted round leaves the weights alone.
             # If the server has data for it, BatchNorm's statistics are measured again.
-            model = await driver.compute(partial(context.evaluator.recalibrate, model))
-        if name := await driver.compute(partial(newly_not_finite, model.weights, before.weights)):
+            model = await client_manager.compute(partial(context.evaluator.recalibrate, model))
+        if name := await client_manager.compute(
+            partial(newly_not_finite, model.weights, before.weights)
+        ):
             raise FedloomError(
                 f"Round {model.round} made the global model's {name} infinite or NaN, so the run "
                 f"stops with the model of round {before.round}. Check the strategy's step, or "
                 "lower --server-lr or --lr."
             )
-        if self.experiment.hears_scores and context.evaluator.is_due(model.round):
-            await driver.wait_until_idle()
+        if self.experiment.receives_scores and context.evaluator.is_due(model.round):
+            await client_manager.wait_until_idle()
             metrics |= await score_on_clients(
                 federation,
-                ready=list(driver.coordinator.ready),
+                ready=list(client_manager.coordinator.ready),
                 components=context.components,
                 state=model,
                 task=context.task,
                 hints=context.hints,
             )
-        return await self._add_row(state, model, metrics | driver.take_traffic(), began)
+        return await self._add_row(state, model, metrics | client_manager.take_traffic(), began)
 
     async def _add_row(
         self, state: RunState, model: GlobalState, metrics: Row, began: float
@@ -169,7 +174,7 @@ class TrainingJob(Job):
         row |= {
             "round": model.round,
             "seconds": round(time.monotonic() - began, 3),
-            "lr": experiment.lr_in(model.round),
+            "lr": experiment.lr_in_round(model.round),
             "local_epochs": experiment.training.local_epochs,
             "fraction": participation(model.round, experiment),
             "alpha": experiment.data.alpha,
@@ -187,8 +192,10 @@ class TrainingJob(Job):
 
     async def _measure(self, model: GlobalState, scored: bool) -> Row:
         context = self.context
-        sha256 = await context.driver.compute(partial(context.checksum, model.weights))
-        row = await context.driver.compute(partial(context.evaluator.measure, model, scored))
+        sha256 = await context.client_manager.compute(partial(context.checksum, model.weights))
+        row = await context.client_manager.compute(
+            partial(context.evaluator.measure, model, scored)
+        )
         first_columns = {"model_sha256": sha256, "largest_weight": row["largest_weight"]}
         return first_columns | context.budget.columns() | row
 

@@ -58,7 +58,7 @@ def compare_sites(experiment: Experiment, sites: Sequence[Row] | None) -> SiteCo
     """
     if not experiment.schedule.compare_alone:
         return None
-    if not experiment.hears_scores:
+    if not experiment.receives_scores:
         has_noise = privacy_of(experiment).adds_noise
         mechanism = "differential privacy" if has_noise else "secure aggregation"
         return SiteComparison(

@@ -25,7 +25,7 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
 
     A simulation may have a great many clients, which `with_clients=False` leaves out.
     """
-    wait = run.driver.waiting_for() or _server_wait(run)
+    wait = run.client_manager.waiting_for() or _server_wait(run)
     live = LiveState(
         snapshot=_unredacted_snapshot(run, wait, with_clients),
         introduction=introduction(run),
@@ -38,7 +38,7 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
         run.folder.path,
         run.experiment,
         run.checkpoint,
-        run.absentees,
+        run.event_summary,
         schema=run.task.spec.schema,
         has_sites=run.data.clients_report_counts or bool(run.data.site_names),
         given_site_names=run.data.site_names,
@@ -65,7 +65,7 @@ def announce_result(run: Run) -> None:
         "round": view.outcome.round,
         "never_counted": dict(islice(view.never_counted.items(), MAX_SHARDS_SHOWN)),
     }
-    run.events.say("finish", text, **fields)
+    run.events.emit("finish", text, **fields)
 
 
 def seconds_left(run: Run) -> float | None:
@@ -83,11 +83,11 @@ def _server_wait(run: Run) -> WaitReason:
     text = "the server's evaluation"
     if run.folder.output.round_pause:
         text += ", and the pause between rounds"
-    return run.disclosure.wait(WaitReason("itself", text, {}))
+    return run.redactor.wait(WaitReason("itself", text, {}))
 
 
 def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snapshot:
-    coordinator = run.driver.coordinator
+    coordinator = run.client_manager.coordinator
     clients = list(coordinator.clients.values()) if with_clients else []
     clients.sort(key=lambda client: (client.shard is None, client.shard))
     return Snapshot(
@@ -174,7 +174,7 @@ def _describe_methods(run: Run) -> list[str]:
     if schedule.buffer:
         updates = pluralize(schedule.buffer, "update")
         sentences.append(f"A round ends with {updates}, and others train on.")
-        if experiment.hears_scores and schedule.eval_every == 1:
+        if experiment.receives_scores and schedule.eval_every == 1:
             sentences.append("Scoring on holdouts waits for them all: try --eval-every 10.")
     return sentences
 

@@ -178,13 +178,13 @@ class RunView:
     @property
     def is_centralized(self) -> bool:
         """Return whether the run is a baseline that trains on all the data in one place."""
-        return self.experiment.mode.centralised
+        return self.experiment.baseline.centralised
 
     @property
     def is_personal(self) -> bool:
         """Return whether the run is judged by each client's own model, on that client's holdout."""
         # If the server gets no holdout scores, a custom strategy has only the global model's.
-        is_scored = self.has_personal_models and self.experiment.hears_scores
+        is_scored = self.has_personal_models and self.experiment.receives_scores
         return is_scored or self.experiment.is_personal
 
     # Metrics
@@ -282,7 +282,7 @@ class RunView:
         rounds = self.outcome.round
         if self.live and not self.live.snapshot.finished:
             rounds += 1  # A site that has not been sampled yet may be in the next round.
-        return self.events.after(rounds)
+        return self.events.never_counted(rounds)
 
     @cached_property
     def counted_by_round(self) -> dict[int, frozenset[int]]:

@@ -25,7 +25,7 @@ from ...common.settings import PRIVATE, Experiment
 from ...common.text import pluralize
 from ...common.updates.checks import UpdateBounds
 from ..aggregation.aggregator import Aggregator, RoundInfo
-from ..coordination.driver import ClientManager
+from ..coordination.client_manager import ClientManager
 from ..coordination.sampling import participation
 from ..jobs.round import RoundComponents
 from ..jobs.training import Budget, StopTraining
@@ -86,7 +86,9 @@ class DPServer(Budget, ABC):
         self._rounds: Counter[str] = Counter(journal.notes.get("releases"))  # By account.
         self.limited = bool(self._settings.dp_epsilon)
 
-    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
+    def configure(
+        self, components: RoundComponents, client_manager: ClientManager
+    ) -> RoundComponents:
         """Return the parts of a round, with those that this mechanism replaces."""
         return components
 
@@ -130,7 +132,9 @@ class ClientLevelDPServer(DPServer):
             self.noise_multiplier = self._accountant.calibrate(plan, settings.dp_epsilon)
         self._epsilon = self._epsilon_after(self._rounds)
 
-    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
+    def configure(
+        self, components: RoundComponents, client_manager: ClientManager
+    ) -> RoundComponents:
         """Give every client the same weight, and let an update be as large as its noise."""
         std = self.noise_multiplier * self._settings.dp_clip
         return replace(
@@ -140,7 +144,7 @@ class ClientLevelDPServer(DPServer):
             bounds=UpdateBounds(math.inf, components.bounds.weight + 9 * std),
         )
 
-    async def afford(self, number: int) -> None:
+    async def check_round(self, number: int) -> None:
         """Raise PrivacyBudgetExhausted if round `number` could take any client past the budget."""
         await self._preview(number, range(self._experiment.data.clients))
 
@@ -192,13 +196,17 @@ class ClientLevelDPServer(DPServer):
 class CentralDPServer(ClientLevelDPServer):
     """The server's half of central DP. It samples clients in secret, clips, and adds the noise."""
 
-    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
+    def configure(
+        self, components: RoundComponents, client_manager: ClientManager
+    ) -> RoundComponents:
         """Replace the schedule with Poisson sampling, and the mean with a clipped, noisy one."""
         mean: Callable[[RoundInfo], Aggregator] = partial(NoisyMean, self.noise_multiplier)
         if self._settings.dp_clip_quantile:
             mean = partial(AdaptiveClipMean, self.noise_multiplier, self._journal)
-        schedule = PoissonSchedule(self._experiment, driver)
-        return replace(super().configure(components, driver), schedule=schedule, aggregator=mean)
+        schedule = PoissonSchedule(self._experiment, client_manager)
+        return replace(
+            super().configure(components, client_manager), schedule=schedule, aggregator=mean
+        )
 
     @asynccontextmanager
     async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
@@ -266,7 +274,7 @@ class RecordDPServer(DPServer):
         self._noise_by_size = {site.records: site.noise_multiplier for site in self._sites.values()}
         self._epsilons = self._compute_epsilons()
 
-    async def afford(self, number: int) -> None:
+    async def check_round(self, number: int) -> None:
         """Raise PrivacyBudgetExhausted if a site has had all the rounds that its noise is for."""
         limit = self._settings.dp_epsilon
         if limit and max(self._rounds.values(), default=0) >= self._planned_rounds:
@@ -301,7 +309,7 @@ class RecordDPServer(DPServer):
     @asynccontextmanager
     async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
         """Give each site its noise level, and charge it before it is asked."""
-        await self.afford(query.round)
+        await self.check_round(query.round)
         # A site may leave during a calibration, so all sizes and names are read first.
         sizes = {shard: self._num_records(shard) for shard in shards}
         names = {shard: self._site_name(shard) for shard in shards}

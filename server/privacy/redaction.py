@@ -34,8 +34,8 @@ class Redactor:
         may_show = self._privacy.may_show
         if not may_show(event.kind, "event_kind"):
             return None
-        shown = {name: value for name, value in event.facts.items() if may_show(name, "event")}
-        return replace(event, facts=shown, time=event.time if may_show("time", "event") else 0)
+        shown = {name: value for name, value in event.fields.items() if may_show(name, "event")}
+        return replace(event, fields=shown, time=event.time if may_show("time", "event") else 0)
 
     def wait(self, wait: WaitReason) -> WaitReason:
         """Return what the server is waiting for, without naming or counting hidden clients."""

@@ -43,7 +43,7 @@ from ...common.updates.checks import SCALE, VECTOR, magnitude
 from ...common.updates.codecs.masks import TRAILER_LENGTH, MaskingCodec
 from ..aggregation.aggregator import DecodedUpdate, RoundInfo
 from ..aggregation.mean import ExactMean
-from ..coordination.driver import ClientManager
+from ..coordination.client_manager import ClientManager
 from ..jobs.round import RoundComponents, UpdateAccumulator
 from .unmasked_sums import Contributor, SameOrDisjointSchedule, UnmaskedSums, as_contributors
 
@@ -56,22 +56,24 @@ class TooFewClientsToUnmask(Exception):
 class SecureAggregationServer:
     """The server's half of secure aggregation, which makes every sum of a run a masked one."""
 
-    driver: ClientManager
+    client_manager: ClientManager
     unmasked_sums: UnmaskedSums
 
-    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
+    def configure(
+        self, components: RoundComponents, client_manager: ClientManager
+    ) -> RoundComponents:
         """Replace the schedule, the codec and the aggregator with those for masked updates."""
         experiment = components.experiment
         return replace(
             components,
-            schedule=SameOrDisjointSchedule(experiment, driver, self.unmasked_sums),
+            schedule=SameOrDisjointSchedule(experiment, client_manager, self.unmasked_sums),
             codec=MaskingCodec(components.layout, experiment.compression, components.strategy),
             aggregator=MaskedMean,
         )
 
     def wrap(self, federation: Federation) -> Federation:
         """Return a federation whose sums use secure aggregation."""
-        return MaskedFederation(federation, self.driver, self.unmasked_sums)
+        return MaskedFederation(federation, self.client_manager, self.unmasked_sums)
 
 
 class MaskedMean(ExactMean):
@@ -105,7 +107,7 @@ class MaskedFederation:
     """A federation whose sums use secure aggregation, so the server sees no single upload."""
 
     inner: Federation
-    driver: ClientManager
+    client_manager: ClientManager
     unmasked_sums: UnmaskedSums | None  # None while the run has no model.
 
     async def wait_for_clients(self) -> list[int]:
@@ -118,7 +120,7 @@ class MaskedFederation:
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
         """Return the unmasked sum, or an empty one if too few clients are left to unmask it."""
-        protocol = _MaskingProtocol(self.inner, self.driver, query, shards)
+        protocol = _MaskingProtocol(self.inner, self.client_manager, query, shards)
         updates = query.accumulator if isinstance(query.accumulator, UpdateAccumulator) else None
         try:
             maskings = await protocol.agree_on_masks()
@@ -141,7 +143,7 @@ class MaskedFederation:
                     )
         except TooFewClientsToUnmask as shortfall:
             text = f"Round {query.round}: secure aggregation {shortfall}. Nothing is unmasked."
-            self.driver.events.say(
+            self.client_manager.events.emit(
                 "abort", text, round=query.round, cause=str(shortfall), forfeited=False
             )
             return PartialSum(replies=QueryReplies(missing=protocol.missing))
@@ -157,15 +159,19 @@ class _MaskingProtocol:
     """Runs the stages of one masked sum that come before and after the uploads."""
 
     def __init__(
-        self, federation: Federation, driver: ClientManager, query: Query, shards: Sequence[int]
+        self,
+        federation: Federation,
+        client_manager: ClientManager,
+        query: Query,
+        shards: Sequence[int],
     ) -> None:
         self.missing: dict[int, MissReason] = {}
         self._federation = federation
-        self._driver = driver
+        self._client_manager = client_manager
         self._round = query.round
         self._min_replies = query.min_replies
         self._shards = shards
-        self._contributors = as_contributors(driver.coordinator.ready)
+        self._contributors = as_contributors(client_manager.coordinator.ready)
         self._keys: dict[int, PublicKeys] = {}
         self._sealed: dict[int, SealedShares] = {}  # By sender.
 
@@ -199,7 +205,7 @@ class _MaskingProtocol:
     async def unmask(
         self, survivors: list[int], total: Tensor, is_plausible: Callable[[], bool]
     ) -> None:
-        """Run stage 4, and remove the masks from `total` in place. Raises SumLost."""
+        """Run stage 4, and remove the masks from `total` in place. Raises UnrecoverableSum."""
 
         def are_complete(revealed: RevealedShares) -> bool:
             return _sizes(revealed.shares) == dict.fromkeys(self._sealed, masks.SEED_BYTES)
@@ -209,9 +215,11 @@ class _MaskingProtocol:
         if len(revealed) < (needed := masks.threshold(len(self._keys))):
             cause = f"{len(revealed)} clients helped to unmask, and it takes {needed}"
             raise UnrecoverableSum(cause, len(self._shards))
-        await self._driver.compute(lambda: self._remove_masks(survivors, revealed, total))
+        await self._client_manager.compute(lambda: self._remove_masks(survivors, revealed, total))
         # Each client ends its vector with a 1, so the last value must count the survivors.
-        if total[-1].item() != len(survivors) or not await self._driver.compute(is_plausible):
+        if total[-1].item() != len(survivors) or not await self._client_manager.compute(
+            is_plausible
+        ):
             cause = "the masks did not cancel, so some client broke the protocol"
             raise UnrecoverableSum(cause, len(self._shards))
 

@@ -19,7 +19,7 @@ from ...common.privacy.mechanisms import (
 )
 from ...common.privacy.statement import Statement, build_statement
 from ...common.settings import PRIVATE, Experiment
-from ..coordination.driver import ClientManager
+from ..coordination.client_manager import ClientManager
 from ..jobs.round import RoundComponents
 from ..jobs.training import Budget
 from ..storage.run_folder import RunFolder
@@ -31,7 +31,9 @@ from .unmasked_sums import UnmaskedSums
 class ServerPrivacy(Protocol):
     """The server's half of one privacy mechanism."""
 
-    def configure(self, components: RoundComponents, driver: ClientManager) -> RoundComponents:
+    def configure(
+        self, components: RoundComponents, client_manager: ClientManager
+    ) -> RoundComponents:
         """Return the parts of a round, with those that this mechanism replaces."""
 
     def wrap(self, federation: Federation) -> Federation:
@@ -47,32 +49,35 @@ class PrivateTraining(NamedTuple):
 
 
 def apply_privacy(
-    components: RoundComponents, driver: ClientManager, folder: RunFolder, site_names: Sequence[str]
+    components: RoundComponents,
+    client_manager: ClientManager,
+    folder: RunFolder,
+    site_names: Sequence[str],
 ) -> PrivateTraining:
     """Apply the run's privacy mechanisms to the parts of its rounds and to its federation.
 
     Args:
         components: The parts of a round without any privacy.
-        driver: The federation of the run's clients.
+        client_manager: The federation of the run's clients.
         folder: The run's folder, in whose journal releases are recorded beforehand.
         site_names: The name of each shard's site, if the server's own data has such names.
     """
-    federation: Federation = driver
+    federation: Federation = client_manager
     budget = Budget()
     for mechanism in privacy_of(components.experiment).mechanisms:
-        server_half = _server_half(mechanism, components, driver, folder, site_names)
-        components = server_half.configure(components, driver)
+        server_half = _server_half(mechanism, components, client_manager, folder, site_names)
+        components = server_half.configure(components, client_manager)
         federation = server_half.wrap(federation)
         if isinstance(server_half, Budget):
             budget = server_half
     return PrivateTraining(components, federation, budget)
 
 
-def federation_without_model(experiment: Experiment, driver: ClientManager) -> Federation:
+def federation_without_model(experiment: Experiment, client_manager: ClientManager) -> Federation:
     """Return the federation for queries that come before any model, such as a table's schema."""
     if privacy_of(experiment).masks_uploads:
-        return MaskedFederation(driver, driver, unmasked_sums=None)
-    return driver
+        return MaskedFederation(client_manager, client_manager, unmasked_sums=None)
+    return client_manager
 
 
 def run_statement(experiment: Experiment, budget: Budget, samples: Sequence[int]) -> Statement:
@@ -87,7 +92,7 @@ def run_statement(experiment: Experiment, budget: Budget, samples: Sequence[int]
 def _server_half(
     mechanism: Privacy,
     components: RoundComponents,
-    driver: ClientManager,
+    client_manager: ClientManager,
     folder: RunFolder,
     site_names: Sequence[str],
 ) -> ServerPrivacy:
@@ -99,19 +104,21 @@ def _server_half(
         case LocalDP():
             return LocalDPServer(experiment, journal)
         case RecordDP():
-            site_name = partial(_site_name, experiment, driver, site_names)
+            site_name = partial(_site_name, experiment, client_manager, site_names)
             return RecordDPServer(experiment, journal, site_name, components.shard_weight)
         case SecureAggregation():
             sums = UnmaskedSums(journal, components.layout, folder.checkpoint.state)
-            return SecureAggregationServer(driver, sums)
+            return SecureAggregationServer(client_manager, sums)
     raise NotImplementedError(f"{mechanism.name} has no server half")
 
 
 def _site_name(
-    experiment: Experiment, driver: ClientManager, site_names: Sequence[str], shard: int
+    experiment: Experiment, client_manager: ClientManager, site_names: Sequence[str], shard: int
 ) -> str:
     """Return what the privacy statement calls the site that holds a shard."""
     name = site_names[shard] if site_names else ""
-    if experiment.data.dataset == PRIVATE and (client := driver.coordinator.ready.get(shard)):
+    if experiment.data.dataset == PRIVATE and (
+        client := client_manager.coordinator.ready.get(shard)
+    ):
         name = client.name
     return f"{name} (shard {shard})" if name else f"Shard {shard}"

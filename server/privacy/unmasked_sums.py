@@ -15,8 +15,8 @@ from ...common.settings import Experiment
 from ...common.text import format_duration
 from ...common.updates.layout import UpdateLayout
 from ...common.updates.weights import checksum
+from ..coordination.client_manager import ClientManager
 from ..coordination.coordinator import ConnectedClient, WaitReason
-from ..coordination.driver import ClientManager
 from ..coordination.schedule import Cohort, Schedule
 from ..storage.checkpoint import Journal
 
@@ -100,17 +100,19 @@ class SameOrDisjointSchedule(Schedule):
     It then asks exactly the clients of such a sum again, or only clients that were in none.
     """
 
-    def __init__(self, experiment: Experiment, driver: ClientManager, sums: UnmaskedSums) -> None:
-        super().__init__(experiment, driver)
+    def __init__(
+        self, experiment: Experiment, client_manager: ClientManager, sums: UnmaskedSums
+    ) -> None:
+        super().__init__(experiment, client_manager)
         self._sums = sums
 
     async def wait(self, state: GlobalState) -> list[int]:
         """Wait until the ready clients include a cohort whose sum may be unmasked."""
         # Hashing the model is slow, so it is done once here, off the event loop.
-        await self.driver.compute(lambda: self._sums.model_checksum(state))
+        await self.client_manager.compute(lambda: self._sums.model_checksum(state))
         while True:
-            if unmet := await self.driver.wait_while(lambda: self._waiting_for(state)):
-                limit = format_duration(self.driver.coordinator.limits.wait_timeout)
+            if unmet := await self.client_manager.wait_while(lambda: self._waiting_for(state)):
+                limit = format_duration(self.client_manager.coordinator.limits.wait_timeout)
                 raise FedloomError(
                     f"Waited {limit} (wait_timeout) for {unmet.text}. Start them, and run the "
                     "same command to resume."
@@ -151,7 +153,7 @@ class SameOrDisjointSchedule(Schedule):
         The second list is empty if it would have too few clients for a round.
         """
         sums = self._sums.contributors(state)
-        present = as_contributors(self.driver.coordinator.ready)
+        present = as_contributors(self.client_manager.coordinator.ready)
         complete = [earlier for earlier in sums if not _absent(earlier, present)]
         same_cohorts = [[client.shard for client in earlier] for earlier in complete]
         others = sorted(client.shard for client in _in_no_sum(present.values(), sums))
@@ -162,7 +164,7 @@ class SameOrDisjointSchedule(Schedule):
         sums = self._sums.contributors(state)
         if not sums or any(self._allowed_clients(state)):
             return None
-        present = as_contributors(self.driver.coordinator.ready)
+        present = as_contributors(self.client_manager.coordinator.ready)
         absent = min((_absent(earlier, present) for earlier in sums), key=len)
         text = (
             f"{_names(absent)} to return: a sum with them has been unmasked for this model, and "

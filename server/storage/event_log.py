@@ -40,10 +40,10 @@ class EventLog:
         if event.time:
             timestamp = datetime.fromtimestamp(event.time, UTC).isoformat(timespec="milliseconds")
         line = {"time": timestamp, "event": event.kind, "message": event.text}
-        self._queued_lines.append(json.dumps(line | event.facts) + "\n")
+        self._queued_lines.append(json.dumps(line | event.fields) + "\n")
         self._thread.submit(self._flush)
 
-    def stored(self, *, whole: bool = False) -> Iterator[Event]:
+    def read(self, *, whole: bool = False) -> Iterator[Event]:
         """Return the last few thousand events in the log, or all of them if `whole` is set."""
         return read_events(self._path.parent, whole=whole)
 

@@ -31,7 +31,7 @@ def write_model(path: Path, weights: Weights) -> None:
     The file is always replaced and never changed in place. A reader that has the old file open, or
     mapped into memory, therefore keeps the old model.
     """
-    with files.atomic_writer(path, patience=0) as file:
+    with files.atomic_writer(path, timeout=0) as file:
         file.writelines(SafetensorsView(weights).pieces)
 
 

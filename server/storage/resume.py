@@ -13,8 +13,8 @@ from .checkpoint import Checkpoint
 
 def changed_settings(saved: Checkpoint, experiment: Experiment) -> list[str]:
     """Describe each setting, apart from `rounds`, in which a saved run and an experiment differ."""
-    old = Experiment.pick(saved.settings).flat()
-    new = experiment.flat()
+    old = Experiment.from_values(saved.settings).to_dict()
+    new = experiment.to_dict()
     return [
         f"{name} was {old.get(name, 'unset')} and is now {new.get(name, 'unset')}"
         for name in old | new
@@ -27,7 +27,7 @@ def resume_settings(folder: Path, saved: Checkpoint, experiment: Experiment) -> 
 
     Raises InputError if any other setting differs, or if the run cannot be extended that far.
     """
-    horizon = Experiment.pick(saved.settings).flat().get("lr_horizon", 0)
+    horizon = Experiment.from_values(saved.settings).to_dict().get("lr_horizon", 0)
     if 0 < horizon < experiment.schedule.rounds:
         raise InputError(
             f"{folder} has a cosine schedule that ends with round {horizon}, so "
@@ -41,7 +41,7 @@ def resume_settings(folder: Path, saved: Checkpoint, experiment: Experiment) -> 
     rounds = max(experiment.schedule.rounds, saved.state.round)
     if "releases" in saved.notes and experiment.privacy.dp_epsilon:
         rounds = saved.settings["rounds"]  # The noise was calibrated for this many rounds.
-    return replace(saved, settings=experiment.flat() | {"rounds": rounds})
+    return replace(saved, settings=experiment.to_dict() | {"rounds": rounds})
 
 
 def check_same_data(

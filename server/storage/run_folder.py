@@ -171,7 +171,7 @@ class RunFolder:
             frozen = FrozenTensors.of(weights or {}, layout.frozen if layout else ())
             checkpoint = Checkpoint(
                 run=saved.run if saved else self._new_run_id(experiment),
-                settings=experiment.flat(),
+                settings=experiment.to_dict(),
                 partition_hash=partition_hash,
                 state=GlobalState(0, weights or {}),
                 leases=saved.leases if saved else {},
@@ -207,7 +207,7 @@ class RunFolder:
             if not path.exists():
                 files.write_atomically(path, secrets.token_bytes(16))
             seed = path.read_bytes()
-        settings = json.dumps(dict(experiment.flat(), rounds=0))
+        settings = json.dumps(dict(experiment.to_dict(), rounds=0))
         return hashlib.sha256(seed + settings.encode()).hexdigest()[:16]
 
     # Saving checkpoints
@@ -220,7 +220,7 @@ class RunFolder:
         unwritable = await self._in_worker(partial(self._update_results, self.checkpoint))
         for name in set(unwritable) - set(self._unwritable):
             text = f"Cannot write {name}; is it open in another program? It will catch up."
-            self._events.say("warning", text, about="results", files=[name])
+            self._events.emit("warning", text, about="results", files=[name])
         self._unwritable = unwritable
         if self._tensorboard:
             await self._in_worker(partial(self._tensorboard.write, checkpoint.metrics))
@@ -238,7 +238,7 @@ class RunFolder:
         frozen = checkpoint.frozen
         frozen_file = frozen_file_name(frozen)
         if frozen.names and not (self.path / frozen_file).exists():
-            self.write_file(frozen_file, encode(frozen.among(checkpoint.state.weights)))
+            self.write_file(frozen_file, encode(frozen.select(checkpoint.state.weights)))
         with self.writing(HISTORY):
             history = self._history.write(checkpoint.metrics[:-1])
         content = encode_checkpoint(checkpoint, history)
@@ -289,7 +289,7 @@ class RunFolder:
         """Write every result file that is out of date, and warn of any that is still locked."""
         if unwritable := await self._in_worker(partial(self._write_pending, final=True)):
             text = f"Still cannot write {', '.join(unwritable)}. Run the same command to catch up."
-            self._events.say("warning", text, about="results", files=unwritable)
+            self._events.emit("warning", text, about="results", files=unwritable)
 
     def _update_results(self, checkpoint: Checkpoint) -> list[str]:
         """Derive the result files from a checkpoint. Return the names of those that failed."""

@@ -161,11 +161,11 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             self._invite_list.invites = []
             if self._last_warning != str(error):
                 self._last_warning = str(error)
-                self._events.say("warning", f"Warning: {error}", about="invites")
+                self._events.emit("warning", f"Warning: {error}", about="invites")
         except OSError:  # Windows cannot read a file while it is being replaced.
             pass
 
-    def named(self, metadata: Metadata) -> NamedInvite | None:
+    def find_named_invite(self, metadata: Metadata) -> NamedInvite | None:
         """Return the valid named invite whose token a call carries, or None if there is none."""
         token_sha256 = hash_token(_authorization(metadata))
         fingerprint = self._shared_code.fingerprint
@@ -174,21 +174,23 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
                 return invite
         return None
 
-    def admits(self, metadata: Metadata) -> bool:
+    def accepts(self, metadata: Metadata) -> bool:
         """Return whether a call carries the token of an invite that the server accepts."""
         has_shared_token = hmac.compare_digest(
             _authorization(metadata).encode(), self._shared_code.authorization.encode()
         )
-        return (has_shared_token and not self._named_only) or self.named(metadata) is not None
+        return (has_shared_token and not self._named_only) or self.find_named_invite(
+            metadata
+        ) is not None
 
-    def unvouched(self, name: str) -> str:
+    def name_for_shared_invite(self, name: str) -> str:
         """Return the name to show for a client that joined with the shared invite.
 
         If a named invite has that name, it is marked, so the client cannot pose as that site.
         """
         return f"{name} (not vouched for)" if self._invite_list.find(name) else name
 
-    async def note_visit(self, invite: NamedInvite) -> None:
+    async def record_join(self, invite: NamedInvite) -> None:
         """Record in invites.json that a site has just joined with its named invite."""
 
         def write() -> None:
@@ -208,7 +210,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         if handler_call_details.method == HEALTH_CHECK_METHOD:
             return await continuation(handler_call_details)
         self.refresh()
-        if self.admits(handler_call_details.invocation_metadata):
+        if self.accepts(handler_call_details.invocation_metadata):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -218,7 +220,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             self._next_rejection_log = time.monotonic() + REJECTION_LOG_INTERVAL
             peer = context.peer()
             cause = "its token is wrong"
-            self._events.say("rejection", f"Turned away {peer}: {cause}.", peer=peer, cause=cause)
+            self._events.emit("rejection", f"Turned away {peer}: {cause}.", peer=peer, cause=cause)
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is wrong.")
 
 

@@ -128,7 +128,7 @@ async def serve(
     revocations = asyncio.create_task(service.enforce_revocations())
     try:
         if not (secure or address.is_loopback):
-            run.events.say(
+            run.events.emit(
                 "warning",
                 "Warning: with --insecure, anyone who can reach this port can join, read the "
                 "model and change it, and nothing is encrypted.",
@@ -153,7 +153,7 @@ async def serve(
 
 def _write_invite(path: Path, invite: Invite) -> None:
     try:
-        write_atomically(path, f"{invite.spell()}\n".encode(), 0o600)
+        write_atomically(path, f"{invite.to_text()}\n".encode(), 0o600)
     except OSError as error:
         raise InputError(f"Cannot write the invite to {path}: {error.strerror}.") from error
 

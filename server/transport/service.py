@@ -111,7 +111,7 @@ class FederationService:
             goodbye.reason = wire.describe_mismatch(goodbye, hello)
             name = sanitize(hello.name, 64)
             text = f"Turned away {name}. {goodbye.reason}"
-            self.run.events.say("rejection", text, client=name, cause=goodbye.reason)
+            self.run.events.emit("rejection", text, client=name, cause=goodbye.reason)
             await context.write(serialize(goodbye=goodbye))
         elif len(hello.lease) < 16:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
@@ -121,7 +121,7 @@ class FederationService:
             )
             if reason := await self._check_invite(stream, context):
                 text = f"Turned away {stream.client.name}. {reason}."
-                self.run.events.say("rejection", text, client=stream.client.name, cause=reason)
+                self.run.events.emit("rejection", text, client=stream.client.name, cause=reason)
                 goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=reason)
                 await context.write(serialize(goodbye=goodbye))
             else:
@@ -133,12 +133,12 @@ class FederationService:
         client = stream.client
         if not auth:
             return None
-        if not (named := auth.named(stream.metadata)):
-            client.name = auth.unvouched(client.name)
-            return None if auth.admits(stream.metadata) else REVOKED
+        if not (named := auth.find_named_invite(stream.metadata)):
+            client.name = auth.name_for_shared_invite(client.name)
+            return None if auth.accepts(stream.metadata) else REVOKED
         client.name = named.name
         client.vouched = True
-        await auth.note_visit(named)
+        await auth.record_join(named)
 
         def is_taken() -> bool:
             others = (s.client for s in self._streams if s.client.lease != client.lease)
@@ -154,17 +154,17 @@ class FederationService:
             if time.monotonic() > deadline:
                 return f"{in_use}, which is good for one at a time"
             await asyncio.sleep(0.2)
-        return None if auth.admits(stream.metadata) else REVOKED
+        return None if auth.accepts(stream.metadata) else REVOKED
 
     async def enforce_revocations(self) -> None:
         """Disconnect the clients whose invites are revoked, until this task is cancelled."""
         while auth := self._auth:
             await asyncio.sleep(REVOCATION_CHECK_SECONDS)
             auth.refresh()
-            for stream in [s for s in self._streams if not auth.admits(s.metadata)]:
+            for stream in [s for s in self._streams if not auth.accepts(s.metadata)]:
                 goodbye = pb.Goodbye(cause=pb.Goodbye.INVITE, reason=REVOKED)
                 stream.end(goodbye=goodbye)
-                self.run.driver.leave(stream.client, "its invite is revoked")
+                self.run.client_manager.leave(stream.client, "its invite is revoked")
 
     async def _run_stream(self, stream: ClientStream, context: Context) -> None:
         @contextmanager
@@ -174,7 +174,9 @@ class FederationService:
             except Exception as error:
                 goodbye = pb.Goodbye(cause=pb.Goodbye.BUG, reason=self._report_bug(error))
                 stream.end(goodbye=goodbye)
-                self.run.driver.leave(stream.client, "the server met a bug while serving it")
+                self.run.client_manager.leave(
+                    stream.client, "the server met a bug while serving it"
+                )
 
         async def read() -> None:
             while isinstance(message := await context.read(), pb.ClientMessage):
@@ -190,10 +192,10 @@ class FederationService:
                 if self._final_action:
                     self._final_action(stream)
                 else:
-                    self.run.driver.join(stream.client, stream)
+                    self.run.client_manager.join(stream.client, stream)
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if stream.final_model_bytes:  # The client closes the stream once it has the model.
-                timeout = self.run.driver.coordinator.limits.stall_timeout
+                timeout = self.run.client_manager.coordinator.limits.stall_timeout
                 await asyncio.wait(
                     [reader], timeout=timeout + stream.final_model_bytes / MIN_BYTES_PER_SECOND
                 )
@@ -206,7 +208,7 @@ class FederationService:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # A failed read or write is a departure like any other.
             if not self._final_action:
-                self.run.driver.leave(stream.client, stream.disconnect_reason())
+                self.run.client_manager.leave(stream.client, stream.disconnect_reason())
 
     def _report_bug(self, error: Exception) -> str:
         """Log an exception that gRPC would swallow, and return what the caller may be told."""
@@ -215,7 +217,7 @@ class FederationService:
         place = f"{Path(frame.filename).name}:{frame.lineno}"
         text = f"The server met a bug of its own: {kind} at {place}."
         whole = "".join(traceback.format_exception(error))
-        self.run.events.say("bug", text, error=kind, place=place, traceback=whole)
+        self.run.events.emit("bug", text, error=kind, place=place, traceback=whole)
         return f"{text} Its log has the traceback."
 
     async def _health_check(self, requests: object, context: Context) -> Any:

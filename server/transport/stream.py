@@ -1,4 +1,4 @@
-"""One client's gRPC stream on the server: it turns messages into calls on the driver, and back."""
+"""One client's gRPC stream on the server, between protobuf messages and the client manager."""
 
 import asyncio
 import hashlib
@@ -38,7 +38,7 @@ def serialize(**kind: Any) -> bytes:
 
 
 class ClientStream:
-    """The server's end of one client's gRPC stream. It is the driver's `ClientConnection`."""
+    """The server's end of one client's gRPC stream. It implements `ClientConnection`."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class ClientStream:
     ) -> None:
         """`encode_shard` gives a shard's data, if the server shares it with its clients."""
         self.run = run
-        self.driver = run.driver
+        self.client_manager = run.client_manager
         self.metadata = metadata  # The call's metadata, which holds the invite's token.
         this_run = run_tag(run.checkpoint.run)
         self.client = ConnectedClient(
@@ -79,11 +79,11 @@ class ClientStream:
             # During an upload, only its chunks count as progress.
             case "progress" if self.client.state is not ClientPhase.UPLOADING:
                 done = message.progress.done
-                self.driver.progress(self.client, done if 0 <= done <= 1 else 0)
+                self.client_manager.progress(self.client, done if 0 <= done <= 1 else 0)
             case "ready":
                 self._on_ready(wire.from_proto(Ready, message.ready))
             case "reply":
-                self.driver.bytes_up += message.reply.ByteSize()
+                self.client_manager.bytes_up += message.reply.ByteSize()
                 self._on_reply(wire.from_proto(Reply, message.reply))
             case "chunk":
                 self._on_chunk(message.chunk)
@@ -92,8 +92,9 @@ class ClientStream:
 
     def _on_ready(self, ready: Ready) -> None:
         client = self.client
-        is_loading = client.state is ClientPhase.LOADING and self.driver.coordinator.is_present(
-            client
+        is_loading = (
+            client.state is ClientPhase.LOADING
+            and self.client_manager.coordinator.is_present(client)
         )
         if client.shard is None or not is_loading:
             return
@@ -115,42 +116,42 @@ class ClientStream:
             client.site = sanitize(ready.site, 64) if self.run.data.clients_report_counts else ""
             client.data_hash = sanitize(ready.data_hash, 64)
             self._warn_of_duplicate_data()
-            self.driver.loaded(client)
+            self.client_manager.loaded(client)
 
     def _warn_of_duplicate_data(self) -> None:
         client = self.client
-        for other in self.driver.coordinator.ready.values() if client.data_hash else ():
+        for other in self.client_manager.coordinator.ready.values() if client.data_hash else ():
             if other.data_hash == client.data_hash:
                 text = f"Warning: {client} has the same data as {other}, so it counts twice."
                 symptom = f"twice {other.shard} {client.shard}"
-                self.run.events.say("warning", text, about="scores", symptom=symptom)
+                self.run.events.emit("warning", text, about="scores", symptom=symptom)
                 return
 
     def _turn_away(self, cause: pb.Goodbye.Cause, reason: str) -> None:
         self.end(goodbye=pb.Goodbye(cause=cause, reason=reason))
-        self.driver.leave(self.client, reason, "refused")
+        self.client_manager.leave(self.client, reason, "refused")
 
     def _on_reply(self, reply: Reply) -> None:
         def keep_reply() -> None:
             self._reply = reply
 
         if self._upload:
-            self.driver.refuse(self.client, "it is cut short by another reply")
-        self.driver.offer(self.client, reply, on_queued=keep_reply)
+            self.client_manager.refuse(self.client, "it is cut short by another reply")
+        self.client_manager.offer(self.client, reply, on_queued=keep_reply)
 
     def _on_chunk(self, chunk: pb.Chunk) -> None:
-        self.driver.bytes_up += len(chunk.data)
+        self.client_manager.bytes_up += len(chunk.data)
         if not (upload := self._upload):
             return  # This chunk was already in transit when its exchange was cancelled.
         try:
             payload = upload.add(chunk)
         except ValueError as error:
-            self.driver.refuse(self.client, str(error))
+            self.client_manager.refuse(self.client, str(error))
             return
-        self.driver.progress(self.client, upload.received / upload.size)
+        self.client_manager.progress(self.client, upload.received / upload.size)
         if payload is not None:
             self._upload = None
-            self.driver.deliver(self.client, self._reply, partial(_take_tensors, [payload]))
+            self.client_manager.deliver(self.client, self._reply, partial(_take_tensors, [payload]))
 
     async def _send_shard(self) -> None:
         shard = self.client.shard
@@ -159,7 +160,7 @@ class ClientStream:
         self._has_sent_shard = True
         payload = self.run.plan.pretrained.configuration
         if self._encode_shard:
-            payload = await self.driver.compute(partial(self._encode_shard, shard))
+            payload = await self.client_manager.compute(partial(self._encode_shard, shard))
         if payload:
             self.outbox.put(serialize(shard_data=pb.ShardData(size=len(payload))))
             self.outbox.put_all(wire.chunks(payload, serialize))
@@ -194,7 +195,7 @@ class ClientStream:
 
     def ask(self, request: Request) -> None:
         proto, payload = wire.encode_request(request)
-        self.driver.bytes_down += proto.ByteSize()
+        self.client_manager.bytes_down += proto.ByteSize()
 
         def request_and_chunks() -> Iterator[bytes]:
             yield serialize(request=proto)
@@ -202,7 +203,7 @@ class ClientStream:
             for message in wire.chunks(payload, serialize):
                 if self._current_exchange != proto.exchange:
                     return
-                self.driver.bytes_down += min(remaining, wire.CHUNK_BYTES)
+                self.client_manager.bytes_down += min(remaining, wire.CHUNK_BYTES)
                 remaining -= wire.CHUNK_BYTES
                 yield message
 
@@ -211,7 +212,7 @@ class ClientStream:
 
     def proceed(self, exchange: str) -> None:
         if not self._reply.size:
-            self.driver.deliver(self.client, self._reply, dict)
+            self.client_manager.deliver(self.client, self._reply, dict)
             return
         self._upload = wire.ChunkBuffer(self._reply.size)
         self.outbox.put(serialize(proceed=pb.Proceed(exchange=exchange)))
@@ -230,7 +231,7 @@ class ClientStream:
         """Send the final model if the client wants it, and then say that the run has finished."""
         if self._wants_model and not self.ended.is_set():
             self._send_final_model(model)
-        never_counted = self.run.absentees.refusal_of(self.client.shard)
+        never_counted = self.run.event_summary.last_refusal(self.client.shard)
         self.end(finished=wire.to_proto(replace(finished, never_counted=never_counted)))
 
     def end(self, **last_message: Any) -> None:

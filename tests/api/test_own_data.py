@@ -113,13 +113,13 @@ def test_ragged_items_need_collate_and_metrics_get_their_samples():
 def test_a_loaders_holdout_is_never_trained_on(loader, size):
     source = UserDataSource(loader, "data")
     train, holdout = make_client_shards(
-        source, np.arange(len(source)), Experiment.pick({"holdout": 0.25})
+        source, np.arange(len(source)), Experiment.from_values({"holdout": 0.25})
     )
     batches = [b.content for b in train.batches(64, torch.device("cpu"), np.random.RandomState(0))]
     held = {int(n) for b in holdout.batches(64, torch.device("cpu")) for n in b.content}
     assert (len(source), len(held)) == (size, size // 4) and max(map(len, batches)) <= 8
-    assert held == {int(n) for batch in holdout.as_given() for n in batch}
-    for trained in batches, train.as_given():
+    assert held == {int(n) for batch in holdout.as_user_dataset() for n in batch}
+    for trained in batches, train.as_user_dataset():
         assert held.isdisjoint(torch.cat(list(trained)).tolist())
 
 

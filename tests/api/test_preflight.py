@@ -1,4 +1,4 @@
-"""The trial before round 1."""
+"""The preflight check before round 1."""
 
 from pathlib import Path
 
@@ -40,12 +40,14 @@ BAD_SITES = {
 @pytest.mark.parametrize("fault", BAD_SITES)
 def test_a_bad_site_alone_is_left_out_by_name_and_cause(fault):
     (bad, cause), (a, c, _) = BAD_SITES[fault], sites()
-    with pytest.warns(UserWarning, match=f"Never counted: b: it has failed its trial: .*{cause}"):
+    with pytest.warns(
+        UserWarning, match=f"Never counted: b: it has failed its preflight check: .*{cause}"
+    ):
         result = simulate(train={"a": a, "b": bad, "c": c}, strategy="scaffold")
     assert bits(result) == bits(simulate(train=[a, c], strategy="scaffold"))
     assert list(result.never_counted) == ["b"]
     assert "Never counted: b" in events(result.folder, "finish")[0]["message"]
-    with pytest.raises(fedloom.InputError, match=f"b has failed its trial: .*{cause}"):
+    with pytest.raises(fedloom.InputError, match=f"b has failed its preflight check: .*{cause}"):
         simulate(train={"a": a, "b": bad})
 
 

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from fedloom.cli.main import parse
-from fedloom.client.transport.dial import read_invite
+from fedloom.client.transport.channel import read_invite
 from fedloom.common.errors import InputError
 from fedloom.common.settings import AccessSettings, ServerAddressSettings
 

@@ -51,7 +51,7 @@ def test_a_wrong_file_is_explained(tmp_path, content, message):
 
 def test_the_folder_name_follows_every_experiment_setting_but_rounds():
     def name(**values):
-        return Experiment.pick(values).folder_name()
+        return Experiment.from_values(values).folder_name()
 
     # Pinned: if this name changed, users' runs would no longer be found.
     assert name() == "cifar10_a0.5_f0.5_lr0.01_s42_c7bb06"

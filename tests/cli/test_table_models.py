@@ -70,7 +70,7 @@ def site_folder(folder, classes=("No", "Yes"), columns=COLUMNS):
     kind = {"kind": "category", "categories": classes}
     target = {"name": "ill"} | (kind if classes else {"kind": "number", "mean": 200, "scale": 40})
     folder.mkdir()
-    (folder / "schema.toml").write_bytes(Schema(target=target, columns=columns).text.encode())
+    (folder / "schema.toml").write_bytes(Schema(target=target, columns=columns).toml.encode())
     weight = torch.tensor([[0.0] * 6, WEIGHTS] if classes else [WEIGHTS])
     tensors = {"output.weight": weight, "output.bias": torch.zeros(len(weight))}
     save_file(tensors, folder / "model.safetensors")

@@ -133,7 +133,10 @@ def test_a_failed_trial_names_the_row_only_at_its_site(fedloom, files):
     assert "--task task.py" in fedloom.start(f"client 127.0.0.1:{port}").wait(2)
     for process in [fedloom.start(f"{join} sites/{name}.pt") for name in "ab"]:
         process.wait()
-    assert "Never counted: Leeds: it has failed its trial: its data has a NaN" in server.wait()
+    assert (
+        "Never counted: Leeds: it has failed its preflight check: its data has a NaN"
+        in server.wait()
+    )
     assert "row" not in (files / "served/events.jsonl").read_text()
 
 

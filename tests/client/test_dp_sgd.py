@@ -38,8 +38,8 @@ RECORD = {"dp": "record", "dp_noise_multiplier": 1, "dp_clip": CLIP}
 
 def trainer_of(small_images=None, **settings):
     settings = {"dataset": "cifar10"} | settings
-    plain = create_task(Experiment.pick(settings))  # Under dp, a schema needs public data.
-    task = rebuild_task(Experiment.pick(RECORD | settings), plain.spec, plain.code)
+    plain = create_task(Experiment.from_values(settings))  # Under dp, a schema needs public data.
+    task = rebuild_task(Experiment.from_values(RECORD | settings), plain.spec, plain.code)
     if small_images:
         task.dataset = small_images
     trainer = build_trainer(task, MachineSettings(device="cpu"))
@@ -95,7 +95,7 @@ def test_one_image_moves_a_step_by_at_most_twice_the_clip(model):
 def test_one_row_moves_a_step_by_at_most_twice_the_clip(tmp_path, model, target):
     torch.manual_seed(0)
     settings = {"dataset": str(tables.clinics(tmp_path / "sites")), "target": target, "clients": 3}
-    source = partition_table(Experiment.pick(settings)).source
+    source = partition_table(Experiment.from_values(settings)).source
     trainer = trainer_of(model=model, **settings)
     shard = source.shard(np.arange(6), trainer.experiment)
     other = source.shard(np.array([0, 1, 9, 3, 4, 5]), trainer.experiment)
@@ -115,7 +115,7 @@ def test_one_record_moves_a_pretrained_models_step_by_at_most_twice_the_clip(tmp
         tiny_bert(tmp_path / "base"), questions(tmp_path / "all.csv")
         settings = {"dataset": str(tmp_path / "all.csv"), "text": "question", "target": "topic"}
         settings |= {"pretrained": str(tmp_path / "base"), "tune": tune, "clients": 2}
-        source = partition_table(Experiment.pick(settings)).source
+        source = partition_table(Experiment.from_values(settings)).source
         trainer = trainer_of(**settings)
         unlike = int(np.flatnonzero(source.targets != source.targets[2])[-1])
         rows = [0, 1, 2, 3], [0, 1, unlike, 3]
@@ -137,7 +137,7 @@ def centred(model, batch):
 
 
 def own_trainer(task, **settings):
-    experiment = Experiment.pick(RECORD | {"model": "own"} | settings)
+    experiment = Experiment.from_values(RECORD | {"model": "own"} | settings)
     return DPSGDTrainer(task, experiment, FedAvg(experiment.strategy), CPU)
 
 
@@ -164,7 +164,7 @@ def turn_of(trainer, data, multiplier):
     start = trainer.model.layout.flatten(trainer.model.weights())
     local = LocalRound(start, {}, {}, trainer.experiment.training, 0, round=1)
     request = TrainRequest(round=1, noise_multiplier=multiplier, records=len(data))
-    trainer.train_shared(local, data, ClientRound(request, 0, len(data)))
+    trainer.train_global_model(local, data, ClientRound(request, 0, len(data)))
     return trainer.model.layout.flatten(trainer.model.weights()) - start
 
 
@@ -188,7 +188,7 @@ def test_batches_are_poisson_samples_and_not_from_the_runs_seed():
         seen = [[]]
         task = ModelTask(lambda: nn.Linear(1, 1), lambda o, t: seen[-1].append(t.item()) or o.sum())
         trainer = own_trainer(task, batch_size=5, local_epochs=40, **settings)
-        trainer.corrector = lambda correction: lambda: seen.append([])
+        trainer.gradient_corrector = lambda correction: lambda: seen.append([])
         turn_of(trainer, Table(torch.zeros(25, 1), torch.arange(25)), 1)
         return seen[:-1]
 

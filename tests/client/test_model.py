@@ -71,7 +71,7 @@ def test_a_write_to_a_frozen_parameter_is_noticed(write):
     module = nn.Sequential(nn.Linear(30, 30).requires_grad_(False), nn.Linear(30, 1))
     model = LocalModel(module, CPU)
     first = model.frozen
-    model.put(model.weights())
+    model.load_tensors(model.weights())
     assert model.frozen is first
     write(module[0].weight)
     assert model.frozen.sha256 != first.sha256

@@ -20,18 +20,18 @@ def test_a_new_process_goes_on_from_whichever_state_has_counted(tmp_path):
     def store(key=7):
         return StateStore(tmp_path / "clients", "run", 0, key)
 
-    store().keep(request(1, "a"), b"first")
-    store().keep(request(2, "b", "a"), b"a try")
-    store().keep(request(2, "c", "a"), b"another try")
-    recalled = [store().recall(request(3, "d", counted)) for counted in ("", "a", "b", "c", "x")]
+    store().save(request(1, "a"), b"first")
+    store().save(request(2, "b", "a"), b"a try")
+    store().save(request(2, "c", "a"), b"another try")
+    recalled = [store().load(request(3, "d", counted)) for counted in ("", "a", "b", "c", "x")]
     assert recalled == [b"", b"first", b"a try", b"another try", None]
-    assert store(key=8).recall(request(3, "d", "b")) is None
+    assert store(key=8).load(request(3, "d", "b")) is None
 
-    store().keep(request(3, "d", "b"), b"third")
+    store().save(request(3, "d", "b"), b"third")
     files = sorted(store().folder.iterdir())
     assert [file.read_bytes() for file in files] == [b"a try", b"third"]
     files[1].write_bytes(b"thirt")
-    assert store().recall(request(4, "e", "d")) is None
+    assert store().load(request(4, "e", "d")) is None
 
 
 def test_a_state_dir_claims_the_shards_that_no_live_client_holds_the_latest_first(tmp_path):

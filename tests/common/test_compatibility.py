@@ -107,7 +107,7 @@ def test_a_users_strategy_gets_its_traits_from_the_hooks_that_it_overrides(hook,
         and name != "baseline"
         and is_refused(
             check_parts,
-            Experiment.pick({"strategy": "own", "compare_alone": True} | values),
+            Experiment.from_values({"strategy": "own", "compare_alone": True} | values),
             strategy,
         )
     }
@@ -150,21 +150,21 @@ def test_the_refusal_and_the_report_agree_on_what_has_an_effect(
 ):
     with pytest.raises(InputError, match=f"{name} has no effect with"):
         check_settings(unread_with | {name: value})
-    assert name in unused_settings(Experiment.pick(unread_with))
+    assert name in unused_settings(Experiment.from_values(unread_with))
     check_settings(read_with | {name: value})
-    assert name not in unused_settings(Experiment.pick(read_with))
+    assert name not in unused_settings(Experiment.from_values(read_with))
 
 
 def test_a_sweep_may_fix_alpha_while_it_varies_the_partition():
     values = {"partition": "iid", "alpha": 0.1}
     check_settings(values)
-    assert "alpha" in unused_settings(Experiment.pick(values))
+    assert "alpha" in unused_settings(Experiment.from_values(values))
 
 
 def test_a_client_does_not_judge_settings_that_only_its_server_has():
     check_settings({"strategy": "any name", "columns": "a,b"}, setting_names(CLIENT_GROUPS))
     # A client is not sent compare_alone, without which a server refuses this holdout.
-    experiment = Experiment.pick({"holdout": 0.2, **LOCAL_DP})
+    experiment = Experiment.from_values({"holdout": 0.2, **LOCAL_DP})
     assert is_refused(check_parts, experiment, fedloom.FedAvg())
     assert not is_refused(check_parts, experiment, fedloom.FedAvg(), on_client=True)
 

@@ -91,7 +91,7 @@ def test_an_unsupported_gpu_is_passed_over_and_refused_by_name(cuda):
 def test_processes_share_out_the_gpus_of_one_kind_unless_one_is_named(cuda, monkeypatch):
     cuda.gpus = [H100, RTX_4090, H100]
     for place, expected in enumerate(["cuda:0", "cuda:2", "cuda:0"]):
-        monkeypatch.setattr(host, "place", place)
+        monkeypatch.setattr(host, "local_rank", place)
         assert chosen("auto") == str(cuda.current) == expected
         assert chosen("cuda:1") == "cuda:1"
 
@@ -201,12 +201,12 @@ def test_training_and_scoring_both_use_the_moved_loss(monkeypatch):
     monkeypatch.setattr("fedloom.client.trainer.LocalModel", local_model)
     task, experiment = (
         ModelTask(lambda: nn.Linear(2, 3), Telling(torch.ones(3))),
-        Experiment.pick({}),
+        Experiment.from_values({}),
     )
     trainer = Trainer(task, experiment, FedAvg(experiment.strategy), META)
     batch = Batch((torch.ones(4, 2, device=META), torch.ones(4, 3, device=META)), 4)
 
     with pytest.raises(Seen, match="meta"):
-        trainer.descend([batch], trainer.new_optimizer(0.1))
+        trainer.train_batches([batch], trainer.new_optimizer(0.1))
     with pytest.raises(Seen, match="meta"):
         task.score(trainer.model.module, Shard(np.arange(4), lambda *_: iter([batch])), META)

@@ -33,7 +33,7 @@ def server_notes(settings, machine):
 
 
 def experiment(**values):
-    return Experiment.pick({"image_size": 4, "clients": 1, "min_samples": 1} | values)
+    return Experiment.from_values({"image_size": 4, "clients": 1, "min_samples": 1} | values)
 
 
 def found(root, machine):
@@ -159,7 +159,7 @@ def test_what_was_found_is_the_same_from_the_cache_and_unsaid_for_built_in_data(
             "Found 3 test images in 1 of 2 classes: a 3, b 0",
             "Passed over: test/, train/empty/",
         ]
-    assert not server_notes(Experiment.pick({"dataset": "digits"}), machine)
+    assert not server_notes(Experiment.from_values({"dataset": "digits"}), machine)
 
 
 def test_server_and_client_print_what_they_found_and_the_clients_stays_there(fedloom, tmp_path):

@@ -20,7 +20,7 @@ UPRIGHT = Image.fromarray(np.repeat([[40], [200]], 24, 0).repeat(48, 1).astype(n
 
 
 def dataset(**values):
-    return create_task(Experiment.pick({"image_size": 4} | values)).dataset
+    return create_task(Experiment.from_values({"image_size": 4} | values)).dataset
 
 
 def read(folder, classes="cat,dog"):
@@ -121,10 +121,10 @@ def test_a_holdout_is_disjoint_from_what_is_trained_on():
             return set(rows.tolist())
 
     train, held = make_client_shards(
-        Rows(), np.arange(100, 140), Experiment.pick({"holdout": 0.25})
+        Rows(), np.arange(100, 140), Experiment.from_values({"holdout": 0.25})
     )
     assert len(held) == 10 and train == set(range(100, 140)) - held
-    assert make_client_shards(Rows(), np.arange(1), Experiment.pick({"holdout": 0.9})) == (
+    assert make_client_shards(Rows(), np.arange(1), Experiment.from_values({"holdout": 0.9})) == (
         {0},
         None,
     )

@@ -29,7 +29,7 @@ def greys(files, scale=None):
 
 
 def splits(root, machine):
-    dataset = create_task(Experiment.pick({"dataset": str(root), "image_size": 4})).dataset
+    dataset = create_task(Experiment.from_values({"dataset": str(root), "image_size": 4})).dataset
     return [load_images(dataset, split, machine) for split in ("train", "test")]
 
 

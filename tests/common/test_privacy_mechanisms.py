@@ -27,15 +27,15 @@ PERMISSIONS = {"sends_size", "sends_sums", "sends_metrics", "keeps_state", "seed
     ],
 )
 def test_a_client_may_do_only_what_every_mechanism_allows(dp, masks, allowed):
-    experiment = Experiment.pick({"dp": dp, "secure_aggregation": masks, "holdout": 0.2})
+    experiment = Experiment.from_values({"dp": dp, "secure_aggregation": masks, "holdout": 0.2})
     privacy = privacy_of(experiment)
     assert {name for name in PERMISSIONS if getattr(privacy, name)} == allowed
     assert (privacy.adds_noise, privacy.masks_uploads) == (dp != "none", masks)
-    assert experiment.hears_scores == privacy.sends_metrics
+    assert experiment.receives_scores == privacy.sends_metrics
 
 
 def test_central_dp_hides_whatever_is_not_listed_for_that_output():
-    privacy = privacy_of(Experiment.pick({"dp": "central"}))
+    privacy = privacy_of(Experiment.from_values({"dp": "central"}))
     assert not privacy.may_show("a_new_column")
     assert privacy.may_show("shards", "status")  # There it is the number of all shards.
 
@@ -57,7 +57,7 @@ def test_central_dp_hides_whatever_is_not_listed_for_that_output():
 @pytest.mark.parametrize("is_seeded", [False, True])
 def test_the_statement_says_what_epsilon_bounds_unless_the_noise_is_seeded(dp, change, is_seeded):
     spending = [EpsilonSpent("Each site", 1.0001, 1e-5)]
-    experiment = Experiment.pick({"dp": dp})
+    experiment = Experiment.from_values({"dp": dp})
     statement = dict(build_statement(experiment, spending, is_seeded=is_seeded, num_records=9))
     meaning, spent = statement["Epsilon and delta"]
     assert meaning.startswith(change) and "at most 1.001" in spent

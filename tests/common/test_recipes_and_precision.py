@@ -28,16 +28,16 @@ def shard(labels, **settings):
 
 
 def test_a_recipe_lies_beneath_every_setting_and_leaves_split_and_sampling_alone():
-    plain, fast = Experiment.pick({}), Experiment.pick({"recipe": "fast"})
+    plain, fast = Experiment.from_values({}), Experiment.from_values({"recipe": "fast"})
     assert (fast.model.model, fast.training.lr, fast.schedule.lr_horizon) == ("all-cnn", 0.1, 20)
     for recipe in "fast", "best":
-        made = Experiment.pick({"recipe": recipe})
+        made = Experiment.from_values({"recipe": recipe})
         assert made.data == plain.data and made.schedule.fraction == plain.schedule.fraction
-        assert Experiment.pick(made.flat()) == made
+        assert Experiment.from_values(made.to_dict()) == made
     given = {"recipe": "fast", "lr": 0.01, "flip": False, "strategy": "fedprox", "rounds": 7}
-    mixed = Experiment.pick(given)
-    assert given.items() <= mixed.flat().items() and mixed.schedule.lr_horizon == 7
-    assert not Experiment.pick({"recipe": "fast", "dataset": "mnist"}).training.flip
+    mixed = Experiment.from_values(given)
+    assert given.items() <= mixed.to_dict().items() and mixed.schedule.lr_horizon == 7
+    assert not Experiment.from_values({"recipe": "fast", "dataset": "mnist"}).training.flip
 
 
 def test_a_cosine_run_resumes_within_its_horizon_and_not_past_it(tmp_path, capsys):
@@ -89,7 +89,7 @@ def test_even_batches_hold_every_image_once():
 
 def test_with_adjusted_logits_a_blank_model_has_the_loss_of_the_clients_frequencies():
     """Six, two, and one for each of the eight classes that it lacks, make 16."""
-    experiment = Experiment.pick({"dataset": "digits", "model": "linear"})
+    experiment = Experiment.from_values({"dataset": "digits", "model": "linear"})
     trainer = build_trainer(create_task(experiment), MachineSettings(device="cpu"))
     for parameter in trainer.model.parameters.values():
         nn.init.zeros_(parameter)

@@ -52,10 +52,10 @@ categories = ["North", 2]
 @pytest.fixture
 def agreed(tmp_path):
     def agreed(*sites, **settings):
-        experiment = Experiment.pick({"target": "ill", "holdout": 0} | settings)
+        experiment = Experiment.from_values({"target": "ill", "holdout": 0} | settings)
         paths = [save(tmp_path / f"{n}.csv", site) for n, site in enumerate(sites)]
         files = [LabeledTable.read(path, experiment.table) for path in paths]
-        agreed.summaries = [(f"site {n}", f.profile(experiment)) for n, f in enumerate(files)]
+        agreed.summaries = [(f"site {n}", f.summarize(experiment)) for n, f in enumerate(files)]
         schema, agreed.warnings = schema_from_summaries(agreed.summaries, experiment)
         return schema
 
@@ -84,7 +84,7 @@ def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed):
     for row in split_holdout(np.arange(40), 0.25, 42)[1]:
         sites[0]["age"][row], sites[0]["smokes"][row] = 10**6, "Pipe"
     assert agreed(*sites, holdout=0.25) == schema == agreed(*sites[::-1], holdout=0.25)
-    assert Schema.parse(schema.text) == schema
+    assert Schema.parse(schema.toml) == schema
 
 
 def test_a_site_reveals_nothing_that_is_based_on_fewer_than_five_rows(agreed):
@@ -237,7 +237,7 @@ def test_tallies_give_the_scores_of_the_pooled_rows_though_each_site_has_one_cla
         [((inputs, targets), _)] = shard.batches(400, "cpu")
         return scores.tally(model(inputs), targets)
 
-    scores, experiment = TableMetrics(schema), Experiment.pick({})
+    scores, experiment = TableMetrics(schema), Experiment.from_values({})
     shards = [source.shard(rows, experiment) for rows in np.split(np.arange(400), [300])]
     found = scores.pooled(np.sum([tally(s) for s in shards], 0))
     if is_number:
@@ -247,4 +247,4 @@ def test_tallies_give_the_scores_of_the_pooled_rows_though_each_site_has_one_cla
         assert found["auc"] == pytest.approx(metrics.roc_auc_score(true, given), abs=0.003)
         balanced = metrics.balanced_accuracy_score(true, given > 0)
         assert found["balanced_accuracy"] == pytest.approx(balanced)
-    assert tally(shards[0].part(np.arange(4))) == []
+    assert tally(shards[0].subset(np.arange(4))) == []

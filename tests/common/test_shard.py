@@ -26,7 +26,7 @@ def test_only_training_shuffles_and_evens_out_the_batches():
 
 def test_a_subset_counts_positions_in_the_shard():
     shard = Shard(np.arange(10, 15), fetch_numbers)
-    assert numbers(shard.part(np.array([4, 0])).batches(8, CPU)) == [[14, 10]]
+    assert numbers(shard.subset(np.array([4, 0])).batches(8, CPU)) == [[14, 10]]
     assert len(shard) == 5
 
 
@@ -37,7 +37,7 @@ def test_a_transform_changes_the_batches_but_not_what_identifies_the_data():
     )
     assert numbers(negated.batches(8, CPU)) == [[0, -1, -2]]
     assert numbers(shard.batches(8, CPU)) == [[0, 1, 2]]
-    assert negated.content() == shard.content() == np.arange(3).tobytes()
+    assert negated.identifying_bytes() == shard.identifying_bytes() == np.arange(3).tobytes()
 
 
 def test_a_shard_with_no_rows_has_no_batches():

@@ -109,7 +109,7 @@ async def test_scaffold_reaches_the_true_optimum_though_private_data_joins_late(
     """The first client is still far from its own optimum then, so its variate is not zero."""
     settings = {"strategy": "scaffold", "rounds": 10**6, "min_clients": 1, "join_timeout": 0.1}
     async with two_points(tmp_path, dataset="private", **settings) as federation:
-        coordinator = federation.run.driver.coordinator
+        coordinator = federation.run.client_manager.coordinator
 
         def linger_in_round_2():
             if federation.sent:

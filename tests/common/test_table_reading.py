@@ -275,8 +275,8 @@ def test_a_word_keeps_its_most_common_spelling(column):
 def test_a_cell_is_located_by_the_line_that_an_editor_shows(text):
     table = text('Title\n\nNote,Age\n"two\nlines",1\n\n,\n \nx,2\n', name="a [1]*.CSV")
     assert table.names == {"note": "Note", "age": "Age"}
-    assert table.place(0, "age") == "a [1]*.CSV, row 4, column Age"
-    assert table.place(1, "age") == "a [1]*.CSV, row 9, column Age"
+    assert table.locate(0, "age") == "a [1]*.CSV, row 4, column Age"
+    assert table.locate(1, "age") == "a [1]*.CSV, row 9, column Age"
     assert table.cells().to_pydict() == {"Note": ["two\nlines", "x"], "Age": ["1", "2"]}
 
 
@@ -305,7 +305,7 @@ def test_a_workbook_gives_the_values_of_its_csv(workbook):
     assert values(workbook(ROWS)) == VALUES
     moved = workbook([["Patients"], [], *([None, *row] for row in ROWS[:2]), [], [None, *ROWS[2]]])
     assert values(moved) == {key: found[:2] for key, found in VALUES.items()}
-    assert moved.place(1, "ill") == "t.xlsx, row 6, column ill"
+    assert moved.locate(1, "ill") == "t.xlsx, row 6, column ill"
     assert values(workbook(ROWS[1:], columns=list(VALUES))) == VALUES
 
 

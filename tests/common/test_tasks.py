@@ -42,24 +42,24 @@ def table(tmp_path):
     ],
 )
 def test_the_settings_and_the_code_choose_the_task(settings, code, expected):
-    assert choose_task(Experiment.pick(settings), code).__name__ == expected
+    assert choose_task(Experiment.from_values(settings), code).__name__ == expected
 
 
 def test_a_client_follows_the_servers_choice_unless_it_supplies_data_in_code():
-    experiment = Experiment.pick({"dataset": "private"})
+    experiment = Experiment.from_values({"dataset": "private"})
     assert choose_task(experiment, MODEL, "ImageTask").__name__ == "ImageTask"
     assert choose_task(experiment, MODEL_AND_DATA, "ImageTask").__name__ == "CustomTask"
 
 
 def test_a_client_refuses_a_task_that_it_lacks_and_a_garbled_spec():
     with pytest.raises(InputError, match=r"os\.system, which this fedloom lacks"):
-        choose_task(Experiment.pick({}), UserCode(), "os.system")
+        choose_task(Experiment.from_values({}), UserCode(), "os.system")
     with pytest.raises(FedloomError, match="description of its task is invalid"):
         TaskSpec.decode('{"kind": 3}')
 
 
 def test_a_client_builds_the_servers_model_from_a_spec_that_names_no_path(table):
-    experiment = Experiment.pick({"dataset": str(table), "target": "ill", "clients": 2})
+    experiment = Experiment.from_values({"dataset": str(table), "target": "ill", "clients": 2})
     server = create_task(experiment)
     sent = server.spec.encode()
     assert table.stem not in sent
@@ -71,12 +71,12 @@ def test_a_client_builds_the_servers_model_from_a_spec_that_names_no_path(table)
 
 
 def test_private_tables_give_a_complete_task_only_with_a_schema(table, machine):
-    waiting = create_task(Experiment.pick({"target": "ill", "clients": 2}))
+    waiting = create_task(Experiment.from_values({"target": "ill", "clients": 2}))
     assert waiting.needs_schema
     assert waiting.load_server_data(LoadOptions(machine)).counts == {"samples": [0, 0]}
 
     settings = {"dataset": str(table), "target": "ill", "clients": 2}
-    task = waiting.with_schema(create_task(Experiment.pick(settings)).spec.schema)
+    task = waiting.with_schema(create_task(Experiment.from_values(settings)).spec.schema)
     assert not task.needs_schema
     assert task.load_server_data(LoadOptions(machine)).counts == {"no": [0, 0], "yes": [0, 0]}
 
@@ -84,7 +84,7 @@ def test_private_tables_give_a_complete_task_only_with_a_schema(table, machine):
 def test_a_worker_accepts_a_collate_that_is_meant_for_the_servers_test_set(machine):
     """A worker gets the user's code without the test set."""
     code = UserCode(collate=list)
-    setup = WorkerSetup.of(Experiment.pick({"dataset": "digits"}), machine, code)
+    setup = WorkerSetup.of(Experiment.from_values({"dataset": "digits"}), machine, code)
     assert new_trainer(setup, setup.load_with(code)).model.parameters
     with pytest.raises(InputError, match="collate is for your own data"):
         create_task(setup.experiment, code).load_server_data(LoadOptions(machine))

@@ -27,7 +27,7 @@ FAMILIES = (
 
 
 def build(name, shape=(8, 8, 1), **settings):
-    return build_model(Experiment.pick({"model": name, **settings}).model, shape, 7)
+    return build_model(Experiment.from_values({"model": name, **settings}).model, shape, 7)
 
 
 @pytest.mark.slow
@@ -84,13 +84,13 @@ def test_settings_that_would_do_nothing_or_harm_are_refused(name, settings, reas
 
 
 def test_the_name_travels_but_code_behind_the_prefix_does_not():
-    sent = encode_settings(Experiment.pick({"model": SMALL, "norm_layer": "none"}))
+    sent = encode_settings(Experiment.from_values({"model": SMALL, "norm_layer": "none"}))
     received = decode_settings(sent).model
     assert (received.model, received.norm_layer) == (SMALL, "none")
     code = "torchvision/net.py:build"
     with pytest.raises(FedloomError, match="does not accept"):
         decode_settings(sent.replace(SMALL, code))
-    assert json.loads(encode_settings(Experiment.pick({"model": code})))["model"] == "own"
+    assert json.loads(encode_settings(Experiment.from_values({"model": code})))["model"] == "own"
 
 
 @pytest.mark.slow

@@ -61,18 +61,18 @@ def test_augmentation_is_a_crop_of_the_reflected_image_flipped_half_the_time():
 
 
 def test_schedules_change_after_the_round_that_they_name():
-    experiment = Experiment.pick(
+    experiment = Experiment.from_values(
         {"lr_decay": 0.8, "fraction": 0.3, "fraction_after": "70:1, 50:.6"}
     )
-    assert [experiment.lr_in(n) for n in (1, 20, 21, 41)] == pytest.approx(
+    assert [experiment.lr_in_round(n) for n in (1, 20, 21, 41)] == pytest.approx(
         [0.01, 0.01, 0.008, 0.0064]
     )
     assert [len(sample(range(10), n, experiment)) for n in (50, 51, 70, 71)] == [3, 6, 6, 10]
-    assert len(sample(range(13), 1, Experiment.pick({"clients_per_round": 5}))) == 5
+    assert len(sample(range(13), 1, Experiment.from_values({"clients_per_round": 5}))) == 5
 
 
 def test_dropout_loses_its_share_and_always_leaves_min_clients():
-    experiment = Experiment.pick({"client_dropout": 0.3})
+    experiment = Experiment.from_values({"client_dropout": 0.3})
     assert 6800 < len(apply_dropout(list(range(10_000)), 1, experiment)) < 7200
     assert {len(apply_dropout([1, 2, 3], number, experiment)) for number in range(100)} == {2, 3}
 
@@ -97,7 +97,7 @@ def test_a_meaningless_combination_is_refused_with_its_reason(flags, message):
 
 @pytest.mark.parametrize(("name", "parameters"), [("lenet", 62_006), ("resnet18", 11_173_962)])
 def test_the_published_models_have_their_published_sizes(name, parameters):
-    model = build_model(Experiment.pick({"model": name}).model, (32, 32, 3), 10)
+    model = build_model(Experiment.from_values({"model": name}).model, (32, 32, 3), 10)
     assert sum(p.numel() for p in model.parameters()) == parameters
 
 
@@ -106,7 +106,9 @@ def test_the_published_models_have_their_published_sizes(name, parameters):
     ("norm", "layer"), [("none", None), ("batch", nn.BatchNorm2d), ("group", nn.GroupNorm)]
 )
 def test_every_convolutional_model_takes_each_norm_and_gelu_on_a_batch_of_one(name, norm, layer):
-    settings = Experiment.pick({"model": name, "norm_layer": norm, "activation": "gelu"}).model
+    settings = Experiment.from_values(
+        {"model": name, "norm_layer": norm, "activation": "gelu"}
+    ).model
     for side, channels in (8, 1), (28, 1), (32, 3):
         model = build_model(settings, (side, side, channels), 7)
         assert model(torch.rand(1, channels, side, side)).shape == (1, 7)
@@ -123,7 +125,7 @@ def test_recalibration_measures_batchnorm_on_the_withheld_images(fedloom, tmp_pa
         "simulate --dataset digits --rounds 2 --norm-layer batch --recalibration-samples 100 "
         "--out run"
     ).wait()
-    data = Experiment.pick({"recalibration_samples": 100}).data
+    data = Experiment.from_values({"recalibration_samples": 100}).data
     train = load_images(DATASETS["digits"], "train", machine)
     pixels = train.pixels[partition(train.labels, 10, data, 42).rows(WITHHELD)]
     inputs = (torch.tensor(pixels).permute(0, 3, 1, 2) / 255 - 0.305) / 0.376

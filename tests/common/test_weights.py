@@ -34,7 +34,7 @@ def holder(**buffers):
 def average(start, *updates):
     """Take (samples, module) pairs through the server's whole path, into `start`."""
     layout, old = UpdateLayout.of(start), weights_of(start)
-    total = ExactMean(RoundInfo(Experiment.pick({}), layout, 1))
+    total = ExactMean(RoundInfo(Experiment.from_values({}), layout, 1))
     bounds = UpdateBounds(1e4, math.inf).for_sum_of(sum(samples for samples, _ in updates))
     for samples, module in updates:
         payload = encode(weights_of(module))

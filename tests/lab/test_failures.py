@@ -75,7 +75,7 @@ class DiesWhileAnswering:
     def setup(self):
         return self
 
-    def material(self):
+    def load_data(self):
         return None
 
     def __call__(self, material):

@@ -119,12 +119,12 @@ def test_a_wrong_sweep_file_is_refused_before_anything_runs(tmp_path, content, m
 def test_a_flag_narrows_a_grid():
     assert len(read_sweep(EXAMPLES / "cifar10-long.toml", {})) == 6
     [cell] = read_sweep(EXAMPLES / "cifar10-long.toml", {"fraction": 0.5, "rounds": 50})
-    assert cell == Experiment.pick({"local_epochs": 5, "rounds": 50})
+    assert cell == Experiment.from_values({"local_epochs": 5, "rounds": 50})
 
 
 def test_runs_are_labelled_by_the_settings_that_differ():
     def names(*runs):
-        return list(experiment_labels([Experiment.pick(values) for values in runs]).values())
+        return list(experiment_labels([Experiment.from_values(values) for values in runs]).values())
 
     central = {"centralised": True}
     assert names({"alpha": 0.1}, {"seed": 1}, central) == ["alpha 0.1", "alpha 0.5", "centralised"]

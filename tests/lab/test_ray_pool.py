@@ -85,7 +85,9 @@ async def test_a_job_reserves_the_gpu_that_it_uses(
 ):
     ray.resources, machine = resources, machine.model_copy(update={"device": device})
     pool = RayPool(ADDRESS, None, machine)
-    setup = await pool.run(Echo(WorkerSetup.of(Experiment.pick({"dataset": "digits"}), machine)))
+    setup = await pool.run(
+        Echo(WorkerSetup.of(Experiment.from_values({"dataset": "digits"}), machine))
+    )
     assert (ray.options["num_gpus"], pool.size, setup.machine.device) == (gpus, size, in_job)
 
 
@@ -119,9 +121,16 @@ def test_the_wrong_kind_of_address_is_told_the_right_ones(ray):
 
 
 async def test_no_path_of_one_system_is_sent_to_the_nodes(ray, machine, monkeypatch):
-    setup = WorkerSetup.of(Experiment.pick({"dataset": "digits", "init": "first.pt"}), machine)
-    material = setup.material()
-    material = replace(material, source=replace(material.source, dataset=setup.dataset))
+    setup = WorkerSetup.of(
+        Experiment.from_values({"dataset": "digits", "init": "first.pt"}), machine
+    )
+    material = setup.load_data()
+    material = replace(
+        material,
+        source=replace(
+            material.source, dataset=replace(material.source.dataset, root=Path("photos"))
+        ),
+    )
     monkeypatch.setattr(WorkerSetup, "material", lambda self: material)
 
     assert await RayPool(ADDRESS, None, machine).run(Echo(setup)) == setup
@@ -139,7 +148,7 @@ class Summing(Echo):
 
 
 async def test_a_partial_sum_comes_back_at_its_own_size(ray, machine):
-    job = Summing(WorkerSetup.of(Experiment.pick({"dataset": "digits"}), machine))
+    job = Summing(WorkerSetup.of(Experiment.from_values({"dataset": "digits"}), machine))
     drift = await RayPool(ADDRESS, None, machine).run(job)
     assert len(ray.answered) == pytest.approx(4 * 8 * BLOCK, rel=0.01)
     add_to_drift(drift, torch.zeros(8 * BLOCK, dtype=torch.float64), 8 * BLOCK)

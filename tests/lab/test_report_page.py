@@ -21,7 +21,7 @@ from fedloom.cli.report import print_summary
 from fedloom.common.events import Event
 from fedloom.common.settings import Experiment
 from fedloom.lab.reports import charts, comparison_plots, run_plots
-from fedloom.lab.reports.effective import effective_settings
+from fedloom.lab.reports.effective_settings import effective_settings
 from fedloom.lab.reports.report import write_page, write_report
 from fedloom.lab.reports.runs import group_by_label, read_run
 from fedloom.lab.reports.summary import format_summary, summarize
@@ -144,8 +144,8 @@ def test_a_seeded_epsilon_comes_with_its_warning(tmp_path, seeded):
     ],
 )
 def test_a_setting_is_listed_only_where_it_has_an_effect(name, unused, used):
-    assert name in effective_settings(Experiment.pick(used))
-    assert name not in effective_settings(Experiment.pick(unused))
+    assert name in effective_settings(Experiment.from_values(used))
+    assert name not in effective_settings(Experiment.from_values(unused))
 
 
 def test_who_took_part_survives_a_crash_and_is_withheld_under_central_dp(tmp_path):
@@ -334,4 +334,4 @@ def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_p
 
     log = list(read_events(tmp_path))
     killed = [event for event in log if event.kind != "finish"]
-    assert EventSummary.replay(3, killed).after(2) == log[-1].facts["never_counted"] != {}
+    assert EventSummary.replay(3, killed).never_counted(2) == log[-1].fields["never_counted"] != {}

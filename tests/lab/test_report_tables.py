@@ -13,7 +13,7 @@ from fedloom.common.events import Event
 from fedloom.common.messages import Comparison, ScoreInterval
 from fedloom.common.tables.schema import Schema
 from fedloom.lab.reports import run_plots
-from fedloom.lab.reports.effective import comes_as_sites
+from fedloom.lab.reports.effective_settings import comes_as_sites
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.runs import (
     experiment_labels,

@@ -19,7 +19,7 @@ from fedloom.lab.simulation import client_rounds, virtual_clients
 from fedloom.lab.simulation.timing import assign_to_workers
 from fedloom.lab.simulation.virtual_clients import simulate, simulation_limits
 from fedloom.lab.simulation.work_items import WorkerSetup
-from fedloom.server.coordination.driver import ClientManager
+from fedloom.server.coordination.client_manager import ClientManager
 from fedloom.server.setup import open_run
 from support import events, metrics
 
@@ -30,12 +30,14 @@ class Inline:
 
     async def run(self, job):
         self.jobs.append(job)
-        self.results.append(job(job.setup.material()))
+        self.results.append(job(job.setup.load_data()))
         return self.results[-1]
 
 
 async def simulated(out, machine, workers, **settings):
-    experiment = Experiment.pick({"dataset": "digits", "fraction": 1, "rounds": 2} | settings)
+    experiment = Experiment.from_values(
+        {"dataset": "digits", "fraction": 1, "rounds": 2} | settings
+    )
     task, pool = create_task(experiment), Inline(workers)
     data = task.load_server_data(LoadOptions(machine))
     with open_run(

@@ -45,14 +45,14 @@ def secure(tmp_path):
 
 
 def with_code(invite, **changes):
-    return Invite(invite.address, dataclasses.replace(invite.code, **changes)).spell()
+    return Invite(invite.address, dataclasses.replace(invite.code, **changes)).to_text()
 
 
 @given(st.binary(min_size=18, max_size=18))
 def test_any_code_is_32_characters_and_comes_back_the_same(raw):
     code = InviteCode(raw[:10], raw[10:])
-    assert len(code.spell().replace("-", "")) == 32
-    assert InviteCode.parse(code.spell()) == code
+    assert len(code.to_text().replace("-", "")) == 32
+    assert InviteCode.parse(code.to_text()) == code
 
 
 @pytest.mark.parametrize(
@@ -68,11 +68,11 @@ def test_any_code_is_32_characters_and_comes_back_the_same(raw):
     ],
 )
 def test_an_invite_is_understood_as_people_type_it(retype):
-    assert Invite.parse(retype(INVITE.spell())) == INVITE
+    assert Invite.parse(retype(INVITE.to_text())) == INVITE
 
 
 def test_every_single_wrong_character_is_caught():
-    text = INVITE.code.spell().replace("-", "")
+    text = INVITE.code.to_text().replace("-", "")
     for place, right in enumerate(text):
         for wrong in set("0123456789ABCDEFGHJKMNPQRSTUVWXYZ") - {right}:
             with pytest.raises(InputError, match="typing mistake"):
@@ -82,9 +82,9 @@ def test_every_single_wrong_character_is_caught():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (INVITE.spell()[:-1], "31 characters"),
-        (INVITE.code.spell(), "only the code"),
-        (INVITE.spell().replace("/", ":"), "should look like"),
+        (INVITE.to_text()[:-1], "31 characters"),
+        (INVITE.code.to_text(), "only the code"),
+        (INVITE.to_text().replace("/", ":"), "should look like"),
         ("http://host:50051", "not a URL"),
         ("host:99999", "should look like"),
         ("a..b:1", "should look like"),
@@ -93,7 +93,7 @@ def test_every_single_wrong_character_is_caught():
 def test_a_malformed_invite_is_explained_without_being_echoed(text, message):
     with pytest.raises(InputError, match=message) as caught:
         Invite.parse(text)
-    assert INVITE.code.spell()[-9:-1] not in str(caught.value)
+    assert INVITE.code.to_text()[-9:-1] not in str(caught.value)
 
 
 def test_the_invite_belongs_to_the_machine_until_it_is_replaced(tmp_path):
@@ -112,11 +112,11 @@ async def test_the_invited_train_and_no_file_but_the_invite_holds_the_secret(sec
         await federation.clients(3)
         await federation.finish()
     code, invite = federation.invite.code, tmp_path / "run/invite"
-    assert invite.read_text() == f"lab.example:{federation.invite.address.port}/{code.spell()}\n"
+    assert invite.read_text() == f"lab.example:{federation.invite.address.port}/{code.to_text()}\n"
     assert invite.stat().st_mode & 0o777 == 0o600
     others = b"".join(path.read_bytes() for path in invite.parent.rglob("*.*"))
     everything = others + "".join(federation.said).encode()
-    for secret in code.spell().encode(), code.token.hex().encode(), code.token:
+    for secret in code.to_text().encode(), code.token.hex().encode(), code.token:
         assert secret not in everything
 
 
@@ -126,7 +126,7 @@ async def test_each_permanent_fault_has_its_own_message_and_no_retry(secure, tmp
             "refused the invite's token": with_code(tls.invite, token=bytes(8)),
             "certificate .* is not the one": with_code(tls.invite, fingerprint=bytes(10)),
             "uses TLS .* Give the whole invite": str(tls.invite.address),
-            "does not speak TLS": Invite(plain.invite.address, tls.invite.code).spell(),
+            "does not speak TLS": Invite(plain.invite.address, tls.invite.code).to_text(),
             "a client cannot dial it": f"0.0.0.0:{tls.invite.address.port}",
         }
         for message, invite in faults.items():
@@ -186,7 +186,7 @@ async def test_a_client_gives_up_on_a_server_that_never_comes():
 async def test_no_answer_at_all_suggests_the_firewall_and_the_wifi(monkeypatch):
     monkeypatch.setattr(dial, "CONNECT_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
-        message = await give_up_on(Invite(Address(*deaf.getsockname()), INVITE.code).spell())
+        message = await give_up_on(Invite(Address(*deaf.getsockname()), INVITE.code).to_text())
     assert "firewall" in message and "Wi-Fi" in message
 
 

@@ -18,7 +18,7 @@ NORMS = torch.linspace(0.1, 0.5, 100).tolist()
 
 def one_round(journal, number, size=2, multiplier=1, **settings):
     values = {"dp": "central", "dp_seeded": True, "clients": 100, "fraction": 1}
-    experiment = Experiment.pick(values | {"dp_clip_quantile": 0.5} | settings)
+    experiment = Experiment.from_values(values | {"dp_clip_quantile": 0.5} | settings)
     plan = RoundInfo(experiment, UpdateLayout.of(nn.Linear(size, 1, bias=False)), number)
     mean = AdaptiveClipMean(multiplier, journal, plan)
     for shard, norm in enumerate(NORMS):

@@ -17,7 +17,7 @@ from fedloom.server.aggregation.mean import ExactMean
 from fedloom.server.aggregation.update_metrics import WithUpdateMetrics, add_to_drift, client_drift
 from fedloom.server.privacy.central_dp import NoisyMean
 
-SEEDED = Experiment.pick({"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True})
+SEEDED = Experiment.from_values({"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True})
 PLAN = RoundInfo(SEEDED, UpdateLayout.of(nn.Linear(49, 1)), 1)
 SAMPLES = st.lists(st.integers(1, 100_000), min_size=1, max_size=4)
 

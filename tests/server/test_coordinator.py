@@ -132,7 +132,7 @@ def test_with_every_client_dead_it_says_so_and_gives_up_after_wait_timeout():
     assert not c.can_start(100)
     wait = c.waiting_for()
     assert "stopping after 10 min" in wait.text
-    assert wait.facts == {"connected": 0, "ready": 0, "needed": 2}
+    assert wait.fields == {"connected": 0, "ready": 0, "needed": 2}
     assert not c.should_give_up(699) and c.should_give_up(700)
 
 

@@ -12,12 +12,12 @@ from fedloom.server.coordination.sampling import choose_scorers, sample
 from fedloom.server.storage.checkpoint import load_checkpoint
 
 MANY = {"clients": 20_000, "clients_per_round": 100}
-CROWD = Experiment.pick(MANY | {"dataset": "rows.csv", "target": "y"})
+CROWD = Experiment.from_values(MANY | {"dataset": "rows.csv", "target": "y"})
 
 
 def test_images_are_sampled_by_hash_at_any_size_and_all_score():
     ranked = sorted(range(20_000), key=lambda shard: seeds.derive(42, "sample", 3, shard))
-    assert sample(range(20_000), 3, images := Experiment.pick(MANY)) == sorted(ranked[:100])
+    assert sample(range(20_000), 3, images := Experiment.from_values(MANY)) == sorted(ranked[:100])
     assert sample(range(20_000), 3, images, avoid=ranked[:5]) == sorted(ranked[5:105])
     assert len(choose_scorers(range(20_000), images)) == 20_000
 

@@ -240,7 +240,7 @@ async def test_scores_without_a_value_are_not_sent_to_the_page(tmp_path):
     scores = {"accuracy": math.nan, "loss": math.inf} | {f"f{n}": n for n in range(10)}
     task = ModelTask(REGRESSION.build_model, REGRESSION.code.loss, evaluate=lambda *_: scores)
     federation = Federation(tmp_path, task=task)
-    federation.test.as_given = list
+    federation.test.as_user_dataset = list
     async with federation:
         await until(lambda: federation.run.checkpoint.metrics)
         state = page_state(view_of(federation.run), Timeline([]))
@@ -298,7 +298,7 @@ def test_custom_metrics_a_failed_preflight_check_and_an_early_stop_are_shown(
     expect(page.locator("#status")).to_contain_text("Stopped early after 2 of 9 rounds, as on_")
     expect(page.locator("#never-counted-title")).to_have_text("Never counted")
     absent = page.locator("#never-counted").inner_text()
-    assert absent.startswith(f"{HOSTILE}: it has failed its trial")
+    assert absent.startswith(f"{HOSTILE}: it has failed its preflight check")
     assert page.locator("img").count() == 0
     assert list(headline(page).items())[:5] == [
         ("Rounds", "2 of 9"),

@@ -34,7 +34,7 @@ def secure(tmp_path):
 
 
 def invite(federation, code):
-    return Invite(federation.invite.address, code).spell()
+    return Invite(federation.invite.address, code).to_text()
 
 
 def add(invites, name):
@@ -48,7 +48,7 @@ async def test_an_invite_gives_its_name_which_no_other_client_can_take(tmp_path,
         await federation.clients(1, name="st <mary>")
         await federation.clients(1, name="guest")
         await federation.finish()
-    joins = [event.facts for event in federation.events if event.kind == "join"]
+    joins = [event.fields for event in federation.events if event.kind == "join"]
     assert [(facts["client"], facts.get("vouched")) for facts in joins] == [
         ("St <Mary>", True),
         ("st <mary> (not vouched for)", None),
@@ -60,7 +60,7 @@ async def test_an_invite_gives_its_name_which_no_other_client_can_take(tmp_path,
     assert page.count('"vouched for by an invite">St &lt;Mary&gt;') == 1
     assert page.count('"vouched for by an invite">nobody') == 2
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
-        assert not any(s.encode() in path.read_bytes() for s in (code.token.hex(), code.spell()))
+        assert not any(s.encode() in path.read_bytes() for s in (code.token.hex(), code.to_text()))
 
 
 async def test_an_invite_is_good_for_one_seat_at_a_time(secure, invites, monkeypatch):

@@ -24,7 +24,7 @@ def test_the_result_equals_a_plain_fedavg(fedloom, tmp_path, machine):
         "--batch-size 50 --out run"
     ).wait()
 
-    experiment = Experiment.pick({"clients": 4, "fraction": 0.75})
+    experiment = Experiment.from_values({"clients": 4, "fraction": 0.75})
     inputs, labels = digits("train", machine)
     split = partition(labels.numpy(), 10, experiment.data, 42)
     model = first_model()
@@ -114,11 +114,14 @@ async def test_the_weights_sum_to_one_over_those_who_answered(tmp_path):
 def test_sampling_takes_the_fraction_rounded_down_and_at_least_min_clients(
     ready, fraction, expected
 ):
-    assert len(set(sample(range(ready), 1, Experiment.pick({"fraction": fraction})))) == expected
+    assert (
+        len(set(sample(range(ready), 1, Experiment.from_values({"fraction": fraction}))))
+        == expected
+    )
 
 
 def test_sampling_favours_no_shard_and_ignores_the_order_of_joining():
-    experiment = Experiment.pick({})
+    experiment = Experiment.from_values({})
     rounds = [sample(range(10), number, experiment) for number in range(1000)]
     assert all(440 < sum(shard in chosen for chosen in rounds) < 560 for shard in range(10))
     assert sample(range(9, -1, -1), 7, experiment) == rounds[7]
@@ -141,7 +144,7 @@ def test_the_first_weights_follow_the_seed_and_leave_the_global_generator_alone(
 )
 def test_models_fit_the_data(settings, parameters):
     height, width, channels = shape = DATASETS[settings["dataset"]].shape
-    model = build_model(Experiment.pick(settings).model, shape, 10)
+    model = build_model(Experiment.from_values(settings).model, shape, 10)
     assert sum(p.numel() for p in model.parameters()) == parameters
     assert model(torch.zeros(2, channels, height, width)).shape == (2, 10)
 

@@ -50,7 +50,7 @@ async def test_frozen_tensors_go_only_to_a_client_that_lacks_them_and_only_once(
 
     async with Federation(tmp_path, (20, 30), rounds=2, **FROZEN) as federation:
         await federation.clients(1)
-        await until(lambda: federation.run.driver.coordinator.ready)
+        await until(lambda: federation.run.client_manager.coordinator.ready)
         federation.task = ModelTask(lambda: (torch.rand(1), frozen())[1], nn.functional.mse_loss)
         await federation.clients(1)
         await federation.finish()

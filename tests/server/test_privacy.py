@@ -188,7 +188,7 @@ async def test_a_retry_under_local_dp_is_paid_for(tmp_path):
 async def test_central_dp_shows_and_stores_nothing_of_the_clients(tmp_path):
     async with Federation(tmp_path, (21, 37, 53), rounds=2, **CENTRAL) as federation:
         run, timeline = federation.run, Timeline([])
-        run.events.listeners.append(timeline.note)
+        run.events.listeners.append(timeline.on_event)
         federation.deaths[1] = "train"
         await until(lambda: run.checkpoint.metrics)
         await federation.clients(2)

@@ -125,7 +125,7 @@ async def test_a_slow_client_counts_and_a_hung_one_is_dropped_until_it_recovers(
         federation.shards[1].before_batch = lambda: release.wait(60)
         await federation.clients(3)
         await until(lambda: federation.run.checkpoint.state.round == 1)
-        assert 1 not in federation.run.driver.coordinator.ready
+        assert 1 not in federation.run.client_manager.coordinator.ready
         release.set()
         checkpoint = await federation.finish()
     assert checkpoint.metrics[1]["samples"] == 20 + 50
@@ -157,7 +157,7 @@ async def test_a_latecomer_joins_the_next_round_and_the_gap_is_explained(tmp_pat
         async with federation.scripted() as held:
             weights = await held.request()
             await federation.clients(1)
-            await until(lambda: len(federation.run.driver.coordinator.ready) == 3)
+            await until(lambda: len(federation.run.client_manager.coordinator.ready) == 3)
             await held.upload(weights)
             await held.upload(await held.request())
             checkpoint = await federation.finish()
@@ -223,7 +223,9 @@ async def test_a_bug_in_a_handler_is_logged_and_named_to_the_client(tmp_path):
 
 
 def test_every_setting_that_a_client_needs_crosses_the_wire():
-    experiment = Experiment.pick({"dataset": "mnist", "alpha": 0.1, "momentum": 0, "seed": 2**62})
+    experiment = Experiment.from_values(
+        {"dataset": "mnist", "alpha": 0.1, "momentum": 0, "seed": 2**62}
+    )
     sent = wire.to_proto(messages.Welcome(settings=messages.encode_settings(experiment)))
     welcome = wire.from_proto(messages.Welcome, pb.Welcome.FromString(sent.SerializeToString()))
     assert welcome.experiment == experiment

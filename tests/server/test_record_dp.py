@@ -56,7 +56,7 @@ async def test_epsilon_covers_retries_and_a_crash_of_the_server(tmp_path, datase
         await first.clients(3)
         await until(lambda: len(first.sent) == 2)
         first.deaths = {2: "train"}
-        await until(lambda: len(first.run.driver.coordinator.clients) == 2)
+        await until(lambda: len(first.run.client_manager.coordinator.clients) == 2)
         await first.clients(1)
         await until(lambda: len(first.sent) == 4)  # Round 1 has been tried twice, in vain.
     async with Federation(tmp_path / "run", **settings) as second:
@@ -145,7 +145,7 @@ async def test_the_statement_warns_of_figures_that_promise_nothing(tmp_path):
 
 def test_only_fedlooms_image_models_get_other_steps_by_default():
     def steps(**given):
-        training = Experiment.pick({"dp": "record"} | given).training
+        training = Experiment.from_values({"dp": "record"} | given).training
         return training.batch_size, training.lr, training.momentum
 
     assert steps() == (256, 2, 0)

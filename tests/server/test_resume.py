@@ -113,7 +113,7 @@ async def test_results_without_a_checkpoint_are_not_overwritten(tmp_path):
 @pytest.mark.parametrize("saved", ["nothing", "no weights", "dummy weights"])
 async def test_a_run_without_a_schema_gets_its_first_model_under_the_same_id(tmp_path, saved):
     def start(model=None, schema=None, **settings):
-        experiment = Experiment.pick({"target": "ill", "dataset": "private"} | settings)
+        experiment = Experiment.from_values({"target": "ill", "dataset": "private"} | settings)
         parts = {"layout": UpdateLayout.of(model), "weights": weights_of(model)} if model else {}
         return folder.start(experiment, schema=schema, **parts)
 
@@ -212,7 +212,7 @@ async def test_a_round_appends_its_row_and_rewrites_none(tmp_path):
     async with Federation(tmp_path, (20,), rounds=40) as federation:
         seen = {}
         federation.run.events.listeners.append(
-            lambda event: event.kind == "round" and seen.update({event.facts["round"]: marks()})
+            lambda event: event.kind == "round" and seen.update({event.fields["round"]: marks()})
         )
         await federation.clients(1)
         await federation.finish()

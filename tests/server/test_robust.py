@@ -28,7 +28,7 @@ def check(groups, flags):
 
 
 def given(rows, model=None, order=None, samples=lambda shard: 1, **settings):
-    experiment = Experiment.pick(settings)
+    experiment = Experiment.from_values(settings)
     layout = UpdateLayout.of(model or nn.Linear(len(rows[0]), 1, bias=False))
     aggregator = choose_aggregator(experiment, FedAvg())(RoundInfo(experiment, layout, 1))
     for shard in order or range(len(rows)):

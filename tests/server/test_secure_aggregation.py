@@ -119,7 +119,9 @@ async def test_after_a_forfeit_it_waits_for_the_same_clients_and_then_stops_resu
         await federation.clients(5)
         await until(lambda: federation.texts("abort"))
         await federation.clients(2)
-        [absent] = set(range(5)) - set(federation.run.driver.coordinator.leases.held.values())
+        [absent] = set(range(5)) - set(
+            federation.run.client_manager.coordinator.leases.held.values()
+        )
         with pytest.raises(FedloomError, match=rf"for shard {absent} \(\S+\) to return.*to resume"):
             await federation.finish()
     assert "2 clients helped to unmask, and it takes 3" in federation.texts("abort")[0]

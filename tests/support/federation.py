@@ -96,7 +96,7 @@ async def until(condition, timeout=60):
 class Federation:
     def __init__(self, out, sizes=(20, 30, 50), task=REGRESSION, custom=None, **settings):
         self.values = {"clients": len(sizes), "fraction": 1, "rounds": 1, "port": 0} | settings
-        self.experiment = Experiment.pick(self.values)
+        self.experiment = Experiment.from_values(self.values)
         self.out, self.task = out, task
         self.state_dir = out.with_name(f"{out.name}-clients")  # the disk that all clients share
         self.strategy = custom or build_strategy(self.experiment.strategy)
@@ -115,15 +115,15 @@ class Federation:
             counts = {"all": [0] * len(self.shards)}
             data = dataclasses.replace(data, clients_report_counts=True, counts=counts)
         task = self.task.with_experiment(self.experiment)
-        output = OutputSettings.pick(self.values | {"out": self.out})
-        limits = ServerLimits.pick(self.values)
+        output = OutputSettings.from_values(self.values | {"out": self.out})
+        limits = ServerLimits.from_values(self.values)
         machine = MachineSettings(device="cpu", cache_dir=os.environ["FEDLOOM_CACHE_DIR"])
         self._stack = contextlib.ExitStack()
         opening = open_run(task, data, limits, machine, output, self.strategy)
         self.run, self.close = self._stack.enter_context(opening), self._stack.close
         self.run.events.listeners.append(self.events.append)
         opened = asyncio.get_running_loop().create_future()
-        settings = ListenSettings.pick(self.values), AccessSettings.pick(self.values)
+        settings = ListenSettings.from_values(self.values), AccessSettings.from_values(self.values)
         self.server = self._spawn(serve(self.run, *settings, opened.set_result))
         await asyncio.wait([opened, self.server], return_when=asyncio.FIRST_COMPLETED)
         if not opened.done():
@@ -176,18 +176,23 @@ class Federation:
             self.load,
             StateDir(disk, ClientFiles()),
             self.said.append,
-            wishes=ClientOptions(terms=PrivacyTerms.pick(settings)),
+            options=ClientOptions(terms=PrivacyTerms.from_values(settings)),
         )
-        target = ServerAddressSettings(invite=invite or self.invite.spell())
+        target = ServerAddressSettings(invite=invite or self.invite.to_text())
         task = self._spawn(
-            join(target, AccessSettings.pick(settings), ConnectionSettings.pick(settings), worker)
+            join(
+                target,
+                AccessSettings.from_values(settings),
+                ConnectionSettings.from_values(settings),
+                worker,
+            )
         )
         task.add_done_callback(lambda _: worker.close())
         return task
 
     async def clients(self, number, **settings):
         """Start clients one by one, so that their shards are known."""
-        tasks, leases = [], self.run.driver.coordinator.leases.held
+        tasks, leases = [], self.run.client_manager.coordinator.leases.held
         for _ in range(number):
             before = set(leases)
             tasks.append(self.client(**settings))

@@ -12,7 +12,9 @@ class ModelTask(Task):
     accepts_user_code = False
 
     def __init__(self, build_model, loss=None, **functions):
-        super().__init__(Experiment.pick({}), TaskSpec(), UserCode(build_model, loss, **functions))
+        super().__init__(
+            Experiment.from_values({}), TaskSpec(), UserCode(build_model, loss, **functions)
+        )
 
     def with_experiment(self, experiment):
         """Return a copy of this task for a run with the given settings."""

@@ -9,7 +9,7 @@ from fedloom.server.monitoring.view import RunOutcome, RunView
 
 def make_view(settings, rows, log=(), **fields):
     """Return the view of a stored run with these settings, metric rows and events."""
-    experiment = Experiment.pick(settings)
+    experiment = Experiment.from_values(settings)
     events = EventSummary.replay(experiment.data.clients, log)
     outcome = RunOutcome.of(experiment, rows, events)
     return RunView(Path("run"), experiment, outcome, tuple(rows), events, **fields).redact()

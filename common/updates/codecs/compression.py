@@ -48,11 +48,13 @@ class Compression(Codec):
         # Packing would hide a NaN from the server, so the client checks for one.
         checked_delta(whole, trained.old, layout, UpdateBounds(math.inf, math.inf))
         delta = layout.flatten(trained.new) - layout.flatten(trained.old)
-        if "residual" in turn.kept:
-            delta += turn.kept["residual"]
+        if "residual" in turn.codec_state:
+            delta += turn.codec_state["residual"]
         packed = self.pack(delta)
         kept = {"residual": delta - self.unpack(packed, len(delta))} if self.feedback else {}
-        rest = {entry.name: whole[entry.name] for entry in layout.only("buffer", "extra")}
+        rest = {
+            entry.name: whole[entry.name] for entry in layout.entries_of_kind("buffer", "extra")
+        }
         return {PACKED + name: tensor for name, tensor in packed.items()} | rest, kept
 
     def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
@@ -64,7 +66,7 @@ class Compression(Codec):
 
 
 def take(packed: Weights, name: str, dtype: torch.dtype, size: int | None) -> Tensor:
-    """Return the vector `name` from an upload, or raise Refused if its type or size is wrong."""
+    """Return the vector `name` from an upload, or refuse it if its type or size is wrong."""
     tensor = packed.get(name)
     if tensor is None or tensor.dtype != dtype or tensor.shape != (size or tensor.numel(),):
         raise ReplyRefused(f"tensor {PACKED}{name} is missing or misshapen")

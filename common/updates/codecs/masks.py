@@ -44,7 +44,7 @@ class MaskingCodec(Codec):
         bounds = UpdateBounds(turn.request.max_weight, turn.request.max_change)
         delta = checked_delta(with_extras, trained.old, self.layout, bounds)[:]
 
-        loss = trained.figures.get("loss", 0.0)
+        loss = trained.metrics.get("loss", 0.0)
         if not math.isfinite(loss):
             raise ReplyRefused("its loss is not finite", "exploded")
         num_peers = len(turn.masking.sealed) if turn.masking else 0

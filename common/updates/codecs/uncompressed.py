@@ -15,11 +15,13 @@ class Uncompressed(Codec):
         tensors = attach_extras(trained.new, trained.extras)
         derived = self._derived(tensors, trained.old)
         redundant = {n for n, t in derived.items() if n in tensors and same_bits(t, tensors[n])}
-        return self.layout.once({n: t for n, t in tensors.items() if n not in redundant}), {}
+        return self.layout.without_aliases(
+            {n: t for n, t in tensors.items() if n not in redundant}
+        ), {}
 
     def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
-        tensors = self.layout.in_full(upload)
-        if self.layout.difference(tensors):
+        tensors = self.layout.with_aliases(upload)
+        if self.layout.find_mismatch(tensors):
             tensors = self._derived(tensors, old) | tensors
         return checked_delta(tensors, old, self.layout, bounds)
 

@@ -40,13 +40,13 @@ async def with_dashboard(
 async def _serve(run: Run, settings: DashboardSettings) -> None:
     """Publish the run's state until canceled. Any error becomes a warning event."""
     try:
-        timeline = Timeline(run.folder.event_log.stored())
-        run.events.listeners.append(timeline.note)
+        timeline = Timeline(run.folder.event_log.read())
+        run.events.listeners.append(timeline.on_event)
         server = DashboardServer.start(settings.dashboard_host, settings.dashboard_port)
         address = Address(settings.dashboard_host.strip("[]"), server.server_port)
         if address.is_wildcard:
             address = Address("127.0.0.1", address.port)
-        run.events.say("dashboard", f"Dashboard: http://{address}", url=f"http://{address}")
+        run.events.emit("dashboard", f"Dashboard: http://{address}", url=f"http://{address}")
 
         def publish() -> None:
             if server.viewers:
@@ -63,4 +63,4 @@ async def _serve(run: Run, settings: DashboardSettings) -> None:
     except Exception as error:
         cause = getattr(error, "strerror", None) or repr(error)
         text = f"There is no dashboard ({cause}). Training goes on."
-        run.events.say("warning", text, about="dashboard", cause=cause)
+        run.events.emit("warning", text, about="dashboard", cause=cause)

@@ -44,12 +44,12 @@ class Timeline:
         self._line_ids = itertools.count()  # They let the page recognize a line that it has.
         self._begin_round(1)
         for event in earlier:
-            self.note(event)
+            self.on_event(event)
 
-    def note(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """Add an event to the round in progress and to the log."""
         current = self.rounds[-1]
-        fields = event.facts
+        fields = event.fields
         shard = fields.get("shard", -1)
         if event.kind == "round" and (number := fields.get("round")):
             outliers = (

@@ -38,15 +38,15 @@ def isolated_spawn(method: str) -> Iterator[None]:
         yield
 
 
-def exit_with_parent(place: int | None = None) -> None:
+def exit_with_parent(local_rank: int | None = None) -> None:
     """Set up a child process to ignore Ctrl-C, and to exit when its parent dies.
 
-    `place` is the child's index among those that train, which decides its GPU.
+    `local_rank` is the child's index among those that train, which decides its GPU.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     host.keep_freed_memory()
-    host.place = place
+    host.local_rank = local_rank
     # The parent has already shown PyTorch's long warning about GPUs that it cannot use.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.cuda$")
 

@@ -18,7 +18,7 @@ def effective_settings(experiment: Experiment) -> dict[str, Any]:
     unused = unused_settings(experiment)
     if comes_as_sites(experiment):
         unused.update(PARTITION_SETTINGS)
-    return {name: value for name, value in experiment.flat().items() if name not in unused}
+    return {name: value for name, value in experiment.to_dict().items() if name not in unused}
 
 
 def possibly_unused_settings(experiment: Experiment) -> list[str]:

@@ -1,8 +1,8 @@
 """The server's `Federation`: it runs the coordinator on an event loop, so that jobs can await it.
 
-A transport, which is the gRPC service or a simulation, gives the driver a connection for each
-client and reports what that client sends. Every method here is called on the event loop. Uploads
-are checked and added on a worker thread.
+A transport, which is the gRPC service or a simulation, gives the client manager a connection for
+each client and reports what that client sends. Every method here is called on the event loop.
+Uploads are checked and added on a worker thread.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class ClientConnection(Protocol):
-    """The driver's way of sending to one client. No method blocks."""
+    """The client manager's way of sending to one client. No method blocks."""
 
     def welcome(self, shard: int) -> None:
         """Tell the client which shard it has, so that it loads its data."""
@@ -236,7 +236,7 @@ class ClientManager:
             fault = failure.fault if failure.fault in REPORTED_FAULTS else "invalid"
             refusal = ReplyRefused(f"the client reports that {failure.reason}", fault)
         elif open_query and client.shard is not None:
-            objection = open_query.query.objection(client.shard, reply)
+            objection = open_query.query.reason_to_refuse(client.shard, reply)
             refusal = ReplyRefused(objection) if objection else None
         if self.coordinator.offer(client, reply.exchange, refusal, time.monotonic()):
             on_queued()
@@ -252,8 +252,8 @@ class ClientManager:
     ) -> None:
         """Pass a complete upload to its query's accumulator, on the worker thread.
 
-        `take_upload` may raise Refused. It should keep no reference to the tensors, so that they
-        are freed before the next upload is let in.
+        `take_upload` may raise ReplyRefused. It should keep no reference to the tensors, so that
+        they are freed before the next upload is let in.
         """
         shard = client.shard
         if shard is None or not (open_query := self._begin_checking(client, reply)):
@@ -314,7 +314,7 @@ class ClientManager:
             "rounds: its file in clients/ is damaged, gone, or on another machine. The result "
             "will differ from an unbroken run's."
         )
-        self.events.say("lost_state", text, round=round_number, shard=client.shard)
+        self.events.emit("lost_state", text, round=round_number, shard=client.shard)
 
     async def _next_change(self) -> None:
         if not self._failure:
@@ -357,7 +357,7 @@ class ClientManager:
         wait = None if self._queries else self.waiting_for()
         reason = wait.text if wait else ""
         if wait and reason != self._announced_wait:
-            self.events.say("waiting", f"Waiting for {reason}.", on=wait.on, **wait.facts)
+            self.events.emit("waiting", f"Waiting for {reason}.", on=wait.on, **wait.fields)
         self._announced_wait = reason
 
         standby = f"Standing by: all {self.coordinator.shards} shards are taken"
