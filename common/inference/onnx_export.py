@@ -10,6 +10,7 @@ import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
+from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
