@@ -83,7 +83,7 @@ class Client:
             self._log(line)
 
     def ready(self, welcome: Welcome) -> Ready:
-        """Return the client's answer to a Welcome, which describes its data and its model."""
+        """Return the message that describes this client's data and model to the server."""
         data = self.handler.data
         model = self.handler.trainer.model
         may_describe_data = self.handler.privacy.sends_metrics
@@ -119,11 +119,11 @@ class Client:
         return output
 
     def load_state(self, last_counted: str) -> None:
-        """Load the state from the last exchange in which the server accepted the shard's update."""
+        """Load the client's state from the last round in which the server accepted its update."""
         self.state = self._store.load(Request(last_counted=last_counted))
 
     def _save_state(self, request: Request, state: bytes) -> None:
-        """Store a new state. If the disk refuses it, warn once and go on with it in memory."""
+        """Save the client's state. If the disk fails, warn once and keep the state in memory."""
         try:
             self._store.save(request, state)
         except OSError as error:

@@ -55,7 +55,7 @@ MAX_CAUSE_LENGTH = 300  # An exception's message is cut to this many characters 
 
 @dataclass(frozen=True)
 class HandlerOutput:
-    """The result of handling one request. Only `reply` and `upload` are sent to the server."""
+    """A client's result for one request. Only the reply and the upload are sent to the server."""
 
     reply: Reply
     upload: Weights = field(default_factory=dict)
@@ -166,7 +166,7 @@ class RequestHandler:
     def _start_round(
         self, request: Request, work: TrainRequest, state: bytes | None
     ) -> ClientRound:
-        """Restore the state from the client's last round, and return this round's inputs."""
+        """Restore the client's state from its last round, and return its inputs for this round."""
         for transform in self.transforms:  # A transform may refuse the request before any training.
             transform.check_request(work)
         previous = ClientState.decode(state or b"")
@@ -185,7 +185,7 @@ class RequestHandler:
         )
 
     def _apply_transforms(self, trained: TrainingResult, turn: ClientRound) -> TrainingResult:
-        """Pass the update through each transform in order, and return the changed weights."""
+        """Apply each transform, such as clipping, to the update, and return the new weights."""
         if not self.transforms:  # old + (new - old) may differ from new in the last bit.
             return trained
         layout = self.trainer.model.layout
@@ -215,7 +215,7 @@ class RequestHandler:
         return b""
 
     def _progress(self, on_step: OnStep) -> OnStep:
-        """Return the progress callback to train with, which reports 0 if the size is secret."""
+        """Return the progress callback for training. It reports 0 if the sample count is secret."""
         return on_step if self.privacy.sends_size else _without_share(on_step)
 
     # Scoring
@@ -232,7 +232,9 @@ class RequestHandler:
     ) -> dict[str, float]:
         """Return the loaded model's loss and metrics on `data`.
 
-        For a table, the counts and sums behind the metrics are added to `tally`, if it is given.
+        For tabular data, the counts and sums from which the metrics are computed are also added to
+        the accumulator `tally`, if it is given. For a table, the counts and sums behind the metrics
+        are added to `tally`, if it is given.
         """
         trainer = self.trainer
         seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", round_number, self.key)
@@ -305,7 +307,7 @@ def _output_for_exception(request: Request, error: Exception) -> HandlerOutput:
 
 
 def _without_share(on_step: OnStep) -> OnStep:
-    """Return a progress callback that shows that work goes on, but not how much of it is done."""
+    """Wrap a progress callback so that it shows activity, but not the fraction that is done."""
     return lambda done: on_step(0)
 
 

@@ -135,7 +135,7 @@ class LocalModel:
 
     @contextmanager
     def verifying_once(self, model: GlobalModel | None) -> Iterator[None]:
-        """Verify `model` only the first time that it is loaded inside the block."""
+        """Verify a global model's checksum only the first time that it is loaded in this block."""
         self._verify_once = model
         self._verified_checksum = ""
         try:

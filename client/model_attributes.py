@@ -51,17 +51,17 @@ class ModelAttributes:
         self._pickler.is_closed = True
 
     def changes(self) -> bytes:
-        """Serialize the attributes that differ from a new model's. Return b"" if none does."""
+        """Serialize the changed attributes outside a model's state_dict, or return b""."""
         dumps = self._pickler.dumps
         changed = {key: value for key, value in self._changed().items() if dumps(value) is not None}
         return (dumps(changed) or b"") if changed else b""
 
     def changed_names(self) -> list[str]:
-        """Return the dotted names of the attributes that differ from a new model's."""
+        """Return the dotted names of the model's attributes that changed since it was built."""
         return [".".join(filter(None, key)) for key in self._changed()]
 
     def restore(self, changes: bytes) -> None:
-        """Reset the attributes to those of a new model, and then apply the serialized `changes`."""
+        """Reset a model's attributes outside its state_dict, then apply the saved `changes`."""
         deleted = self._initial.keys() - self._untracked - self._all().keys()
         if stale := self._changed().keys() | deleted:
             initial = self._pickler.loads(self._initial_together or b"")
@@ -72,7 +72,7 @@ class ModelAttributes:
             self._set(self._pickler.loads(changes))
 
     def _changed(self) -> dict[Key, Any]:
-        """Return the attributes that are new, or whose values differ from the initial ones."""
+        """Return the model's attributes that are new, or that differ from their initial values."""
         dumps = self._pickler.dumps
         current = self._tracked()
         # Most models hold only constants, which need no pickling to be compared.
@@ -88,7 +88,7 @@ class ModelAttributes:
         }
 
     def _tracked(self) -> dict[Key, Any]:
-        """Return all attributes except those that cannot be copied, such as a lock or a file."""
+        """Return the model's custom attributes, except uncopyable ones such as a lock or a file."""
         return {key: value for key, value in self._all().items() if key not in self._untracked}
 
     def _all(self) -> dict[Key, Any]:
@@ -135,7 +135,7 @@ class _RestrictedPickler:
                 self._register(name, part)
 
     def dumps(self, value: object) -> bytes | None:
-        """Pickle a value. Return None if that fails, or if it needs code outside the table."""
+        """Pickle a value. Return None on failure, or if it needs code that is not registered."""
         to_reference = self._to_reference
 
         class Pickler(pickle.Pickler):
@@ -162,7 +162,7 @@ class _RestrictedPickler:
         return Unpickler(io.BytesIO(content)).load()
 
     def _to_reference(self, value: object) -> object:
-        """Return what to store in place of `value`, or None to pickle it in the usual way."""
+        """Return a stand-in to pickle for a value, such as a class's key, or None for none."""
         if key := self._keys_by_id.get(id(value)):
             return key
         if isinstance(value, Tensor):
@@ -174,7 +174,7 @@ class _RestrictedPickler:
         return self._register(getattr(value, "__qualname__", type(value).__name__), value)
 
     def _from_reference(self, reference: str | tuple[bytes, bool]) -> object:
-        """Return the object that a table key stands for, or decode a stored tensor."""
+        """Return the object that a key in a pickle stands for, or decode a stored tensor."""
         if isinstance(reference, str):
             return self._objects[reference]
         content, is_cpu = reference
@@ -182,7 +182,7 @@ class _RestrictedPickler:
         return tensor if is_cpu else tensor.to(self._device)
 
     def _register(self, name: str, value: object) -> str:
-        """Add an object to the table under a key that is unique, and return that key."""
+        """Register an object, such as a class, and return a unique key for pickles to use."""
         self._name_counts[name] += 1
         key = f"{name} {self._name_counts[name]}"
         self._objects[key] = value

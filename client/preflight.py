@@ -81,7 +81,7 @@ def _suspect_rows(data: Shard) -> list[SuspectRow]:
 
 
 def _check_row(trainer: Trainer, data: Shard, suspect: SuspectRow, *, trains: bool) -> None:
-    """Run a batch that contains a suspect row. If the client `trains` on it, also run backward."""
+    """Run a batch with a suspect row, such as one with a NaN. For training data, run backward."""
     assert isinstance(data, UserDataShard)
     task = trainer.task
     if task.evaluate and not trains:

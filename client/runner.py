@@ -110,12 +110,12 @@ class WorkProgress:
     cancelled: bool = False  # Set by the event loop when it no longer needs the result.
 
     def record(self, done: float) -> None:
-        """Record one step of the work."""
+        """Note that a background computation, such as training, has advanced by one step."""
         self.steps += 1
         self.done = done
 
     def advance(self, done: float) -> None:
-        """Record one step, or raise `WorkCancelled` to stop the work if it has been cancelled."""
+        """Note one step of a background computation, or raise `WorkCancelled` to stop it."""
         if self.cancelled:
             raise WorkCancelled
         self.record(done)
@@ -182,7 +182,7 @@ class ClientRunner:
     # Loading a shard
 
     def has_loaded(self, welcome: Welcome) -> bool:
-        """Return whether the run, shard and task that a Welcome names are already loaded."""
+        """Return whether the run, shard and task that the server assigns are already loaded."""
         return (
             self.welcome is not None
             and self.welcome.run == welcome.run
@@ -191,7 +191,7 @@ class ClientRunner:
         )
 
     async def load(self, welcome: Welcome, sent: bytes | None, progress: WorkProgress) -> Ready:
-        """Load the shard that a Welcome names, unless it is loaded, and return the answer to it.
+        """Load the shard that the server assigns, unless it is loaded, and return the reply.
 
         `sent` is the shard or the pretrained model's configuration, if the server has sent one.
         """
@@ -332,7 +332,7 @@ class ClientRunner:
         return latest
 
     def _load_after_run(self, final: ReceivedModel) -> "RequestHandler":
-        """Build the handler of a client that has connected too late to take part in the run."""
+        """Load the data and model of a client that has connected too late to take part."""
         from .handler import RequestHandler
 
         self._set_up_torch()

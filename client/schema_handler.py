@@ -51,11 +51,14 @@ class SchemaHandler:
     masker: SecureAggregationClient = field(default_factory=SecureAggregationClient)
 
     def ready(self, welcome: Welcome) -> Ready:
-        """Return the client's answer to the server's Welcome."""
+        """Return the message that tells the server that this client has loaded its table."""
         return Ready(samples=self.samples)
 
     def answer(self, request: Request, on_step: OnStep) -> HandlerOutput:
-        """Answer a request for the outline or the column sums, or a step of secure aggregation."""
+        """Answer a request for a table's column names and kinds, or for its column sums.
+
+        The steps of secure aggregation are answered here too.
+        """
         work = request.work
         try:
             if isinstance(work, OutlineRequest):

@@ -49,9 +49,10 @@ class StateStore:
         self._in_memory: dict[str, bytes] = {}
 
     def load(self, request: Request) -> bytes | None:
-        """Return the state from the last accepted exchange, which the request names.
+        """Return the client's state from the last round in which the server accepted its update.
 
-        The state is empty in the client's first round, and None if it is lost or damaged.
+        The request identifies that update. The state is empty in the client's first round, and None
+        if it is lost or damaged.
         """
         if not request.last_counted:
             return b""
@@ -106,7 +107,10 @@ class StateStore:
         return []
 
     def _exchange_tag(self, exchange: str) -> str:
-        """Return the part of a file name that identifies an exchange and the client's data."""
+        """Hash the ids of a training request's exchange and of the client's data, for a file name.
+
+        An exchange is one request to each of some clients, and their replies.
+        """
         return _short_hash(f"{self._key} {exchange}".encode())
 
 

@@ -37,7 +37,7 @@ class ClientState:
     personal: Vectors = field(default_factory=dict)  # Tensors that replace the global model's.
 
     def encode(self) -> bytes:
-        """Return the state in the safetensors format, or b"" if there is nothing to keep."""
+        """Return the client's state as safetensors bytes, or b"" if there is nothing to keep."""
         tensors = {f"strategy/{name}": vector for name, vector in self.strategy.items()}
         tensors |= {f"codec/{name}": vector for name, vector in self.codec.items()}
         tensors |= {f"personal/{name}": tensor for name, tensor in self.personal.items()}
@@ -50,7 +50,7 @@ class ClientState:
 
     @classmethod
     def decode(cls, content: bytes) -> "ClientState":
-        """Return the state that `encode` has encoded. Empty content gives an empty state."""
+        """Decode a client's state from safetensors bytes. Empty content gives an empty state."""
         tensors = decode(content) if content else {}
 
         def with_prefix(prefix: str) -> Vectors:
@@ -73,9 +73,10 @@ class ClientState:
 
 
 def _encode_store(store: dict[str, Any]) -> bytes:
-    """Serialize `local.store`, and raise InputError for a value that could not be loaded again.
+    """Serialize the values that user code keeps between rounds in `local.store`.
 
-    The result is loaded once here, so that such a value is not first found missing after a crash.
+    Raises InputError for a value that could not be loaded again. The result is loaded once here, so
+    that such a value is not first found missing after a crash.
     """
     if not store:
         return b""

@@ -1,4 +1,4 @@
-"""Rebuilding the server's task on a real client, from the Welcome and the client's own files."""
+"""Rebuilding the server's task on a real client, from the run's settings and the client's files."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -100,7 +100,10 @@ def verdict(row: SiteRow) -> str:
 
 
 def describe(row: SiteRow) -> str:
-    """Return one line about a site, with its scores in the metric that decides its verdict."""
+    """Describe in one line a site's scores with the global model and with training alone.
+
+    The metric shown is the one that decides which of the two is better.
+    """
     metrics = [row["judged_by"]] if row["judged_by"] else compared_metrics([row])[:1]
     scores = "".join(f"{metric} {format_both_scores(row, metric)}: " for metric in metrics)
     return f"{row['site']}, on {row['holdout_samples']:,} held out: {scores}{verdict(row)}."

@@ -89,7 +89,7 @@ def check_parts(
 
 
 def model_parts(layout: "UpdateLayout") -> list[PartTraits]:
-    """Return the declarations that follow from the tensors of a model that has been built."""
+    """Return what a model's tensors, such as its buffers, imply for the compatibility check."""
     if buffer := next(layout.entries_of_kind("buffer"), None):
         return [
             PartTraits(f"The model, with its buffer {buffer.name},", traits={Trait.UPLOADS_BUFFERS})
@@ -120,7 +120,7 @@ def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[PartTrai
 def _experiment_parts(
     experiment: Experiment, strategy_class: "type[FedAvg] | None" = None
 ) -> Iterator[PartTraits]:
-    """Yield the parts that follow from the settings that both the server and its clients have."""
+    """Yield the compatibility rules that follow from the settings that server and clients share."""
     # These import torch, for which `fedloom --help` and a client that is connecting must not wait.
     from .strategies import strategy_parts
     from .updates import codecs
@@ -141,7 +141,7 @@ def _experiment_parts(
 
 
 def _data_kind_part(experiment: Experiment) -> PartTraits:
-    """Return the declaration that a table reads no image settings, or the other way round."""
+    """Declare that tabular data ignores the image settings, or image data the table settings."""
     if experiment.is_table or experiment.files.schema:
         names = (*IMAGE_SETTINGS, "recipe", "activation", "recalibration_samples", "share_data")
         reasons = {
@@ -156,7 +156,7 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
 
 
 def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
-    """Yield the parts about scoring, which depend on settings that only the server has."""
+    """Yield the compatibility rules for scoring, whose settings only the server has."""
     compare_alone = experiment.schedule.compare_alone
     if not (compare_alone or experiment.baseline.centralised):
         reason = "personal models are always shown beside training alone. Add --compare-alone."

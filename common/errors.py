@@ -24,7 +24,10 @@ class ReplyRefused(Exception):
     """One client's reply cannot be used. The message gives the cause, and quotes no data."""
 
     def __init__(self, cause: str, fault: str = "invalid") -> None:
-        """`fault` is the kind of cause: invalid, exploded, oversized, raised or late."""
+        """Create the error for a refused reply, with the kind of its cause.
+
+        `fault` is invalid, exploded, oversized, raised or late.
+        """
         super().__init__(cause)
         self.fault = fault
 

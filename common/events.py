@@ -23,7 +23,10 @@ class EventBus:
     """A stream that passes each event of a run to its listeners."""
 
     def __init__(self, redact: Callable[[Event], Event | None] = lambda event: event) -> None:
-        """`redact` removes what the run must not show, or returns None to drop the event."""
+        """Create an event stream. `redact` strips what must stay hidden, or returns None.
+
+        An event for which it returns None is dropped.
+        """
         self._redact = redact
         self.listeners: list[Callable[[Event], None]] = []
 

@@ -53,7 +53,7 @@ class PartialSum:
     replies: QueryReplies = field(default_factory=QueryReplies)
 
     def add_scalar(self, name: str, value: float | Fraction) -> None:
-        """Add a number to the scalar of this name, without rounding."""
+        """Add a number, without rounding, to a named total kept beside the summed tensors."""
         self.scalars[name] = self.scalars.get(name, 0) + Fraction(value)
 
     def add(self, other: "PartialSum") -> None:
@@ -72,7 +72,7 @@ class UploadAccumulator(Protocol):
 
     @property
     def total(self) -> PartialSum:
-        """The sum of the uploads so far."""
+        """The sum of the clients' uploads so far."""
 
     @property
     def max_upload_bytes(self) -> int:
@@ -88,7 +88,10 @@ class ModelBroadcast:
     def __init__(
         self, layout: UpdateLayout, frozen: FrozenTensors, weights: Weights, extras: Weights
     ) -> None:
-        """`extras` are further tensors to send, whose names begin with a dot."""
+        """Prepare a global model for sending.
+
+        `extras` are further tensors to send, whose names begin with a dot.
+        """
         self.frozen = frozen
         self._layout = layout
         self._weights = weights
@@ -96,11 +99,14 @@ class ModelBroadcast:
         self._models: dict[bool, GlobalModel] = {}
 
     def non_frozen(self) -> Weights:
-        """Return the tensors that differ from round to round, with the extras."""
+        """Return the global model's non-frozen tensors, and any extra ones sent with them."""
         return self._layout.non_frozen(self._weights) | self._extras
 
     def for_client(self, frozen_sha256: str) -> GlobalModel:
-        """Return the model for a client whose frozen tensors have this checksum."""
+        """Return the global model to send, with frozen tensors only if the client lacks them.
+
+        `frozen_sha256` is the checksum of the frozen tensors that the client has.
+        """
         lacks_frozen = bool(self.frozen.names) and frozen_sha256 != self.frozen.sha256
         if lacks_frozen not in self._models:
             tensors = self._weights if lacks_frozen else self._layout.non_frozen(self._weights)
@@ -152,16 +158,16 @@ class Federation(Protocol):
     """
 
     async def wait_for_clients(self) -> list[int]:
-        """Wait until enough clients are ready, and return their shards."""
+        """Wait until enough clients are ready, and return their shard numbers."""
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
-        """Ask these clients, and return the sum of their uploads. Raises UnrecoverableSum.
+        """Send these clients a query, and return the sum of their uploads. Raises UnrecoverableSum.
 
         The server may never see a single upload: they can be masked, or added on workers.
         """
 
     async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
-        """Ask these clients, and receive each one's reply and upload on the server."""
+        """Send these clients a query, and receive each one's reply and upload on the server."""
 
 
 @dataclass

@@ -12,7 +12,10 @@ from .messages import Finished
 
 
 def write_finished_marker(invite_file: Path, finished: Finished) -> None:
-    """Write the marker. If that fails, late clients give up after `reconnect_timeout`."""
+    """Write a file saying that the run has finished, for clients that come too late.
+
+    If that fails, such clients give up after `reconnect_timeout`.
+    """
     with suppress(OSError):
         write_atomically(
             _path(invite_file), json.dumps(dataclasses.asdict(finished)).encode(), 0o600
@@ -20,13 +23,13 @@ def write_finished_marker(invite_file: Path, finished: Finished) -> None:
 
 
 def remove_finished_marker(invite_file: Path) -> None:
-    """Remove the marker of an earlier run, if there is one."""
+    """Remove the file saying that an earlier run has finished, if there is one."""
     with suppress(OSError):
         _path(invite_file).unlink()
 
 
 def read_finished_marker(invite_file: Path) -> Finished | None:
-    """Return the message in the marker, or None if there is no valid marker."""
+    """Return the message in the file that marks a run as finished, or None if none is valid."""
     with suppress(OSError, ValueError):
         return TypeAdapter(Finished).validate_json(read_small_file(_path(invite_file)))
     return None

@@ -91,14 +91,14 @@ class InviteCode:
     token: bytes = field(repr=False)
 
     def to_text(self) -> str:
-        """Return the code as a user types it, in eight groups of four characters."""
+        """Return the invite code as a user types it, in eight groups of four characters."""
         body = self.fingerprint + self.token
         text = base64.b32encode(body + _checksum(body)).decode().translate(_TO_CROCKFORD)
         return "-".join(text[start : start + 4] for start in range(0, len(text), 4))
 
     @classmethod
     def parse(cls, text: str) -> "InviteCode":
-        """Parse a typed code in any letter case and with any separators, or raise InputError."""
+        """Parse an invite code in any letter case and with any separators, or raise InputError."""
         text = re.sub(r"[\W_]", "", text).upper()
         if len(text) != CODE_LENGTH:
             raise InputError(

@@ -17,7 +17,7 @@ Row = dict[str, Any]  # One round's metrics, by the names of their columns in me
 
 
 class LastAcceptedUpdate(NamedTuple):
-    """The exchange and round in which a client's update last went into the global model."""
+    """The round, and the request in it, in which a client's update last went into the model."""
 
     exchange: str
     round: int
@@ -45,7 +45,7 @@ class GlobalState:
 
 @dataclass(frozen=True)
 class RunState:
-    """Everything that the jobs of a run have produced so far."""
+    """Everything that the stages of a run, such as schema agreement and training, have produced."""
 
     model: GlobalState
     metrics: tuple[Row, ...] = ()  # A row for each round, from round 0.
@@ -61,8 +61,11 @@ class Job(ABC):
 
     @abstractmethod
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Do the next step and return the new state. A crash makes the step run again."""
+        """Do the job's next step, such as a training round, and return the run's new state.
+
+        A crash makes the step run again.
+        """
 
     @abstractmethod
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Announce the result of the last step, which is now in the checkpoint."""
+        """Announce the result of the job's last step, such as a round, once it is checkpointed."""

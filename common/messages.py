@@ -64,13 +64,13 @@ class Welcome:
 
     @cached_property
     def experiment(self) -> Experiment:
-        """The run's settings as far as a client knows them. Of the schedule, that is the seed."""
+        """The run's settings that a client knows. Of the round schedule, it has only the seed."""
         return decode_settings(self.settings)
 
 
 @dataclass(frozen=True)
 class Ready:
-    """A client's answer to a Welcome, once it has loaded its data and built its model."""
+    """A client's message to the server that it has loaded its data and built its model."""
 
     # The number of training samples. With private data under central or local DP, it is 1.
     samples: int = 0
@@ -246,7 +246,7 @@ class KeyRequest:
 
 @dataclass(frozen=True)
 class PublicKeys:
-    """A client's two X25519 public keys for one masked sum."""
+    """A client's two X25519 public keys for one sum under secure aggregation."""
 
     mask: bytes = b""  # For agreeing on pairwise masks.
     seal: bytes = b""  # For encrypting secret shares.
@@ -254,7 +254,7 @@ class PublicKeys:
 
 @dataclass(frozen=True)
 class ShareRequest:
-    """A request to split the client's two mask secrets among the clients with these keys."""
+    """A secure aggregation request to split a client's two mask secrets among its peers."""
 
     round: int = 0
     keys: dict[int, PublicKeys] = field(default_factory=dict)
@@ -269,7 +269,7 @@ class SealedShares:
 
 @dataclass(frozen=True)
 class Masking:
-    """The part of a request that tells a client to mask its upload, and with which peers."""
+    """The part of a request that tells a client to use secure aggregation, and with which peers."""
 
     round: int = 0
     sealed: dict[int, bytes] = field(default_factory=dict)  # Each peer's shares for this client.
@@ -277,7 +277,7 @@ class Masking:
 
 @dataclass(frozen=True)
 class UnmaskRequest:
-    """A request for the secret shares that remove the masks from a sum over `survivors`."""
+    """A secure aggregation request for the secret shares that unmask the remaining clients' sum."""
 
     round: int = 0
     survivors: list[int] = field(default_factory=list)
@@ -285,7 +285,10 @@ class UnmaskRequest:
 
 @dataclass(frozen=True)
 class RevealedShares:
-    """One decrypted share for each peer: of a survivor's self mask, or of a dropout's mask key."""
+    """The secret shares that a client reveals so that the server can unmask a secure sum.
+
+    There is one for each peer: of a survivor's self mask, or of a dropout's mask key.
+    """
 
     shares: dict[int, bytes] = field(default_factory=dict)
 

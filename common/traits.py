@@ -78,7 +78,7 @@ class PartTraits:
 
 
 def refuse_conflicts(parts: Iterable[PartTraits]) -> None:
-    """Raise an InputError if one of the parts has a trait that another one forbids."""
+    """Raise an InputError if one part of a run, such as a strategy, does what another forbids."""
     for part, other in permutations(parts, 2):
         for trait, reason in other.forbids.items():
             if trait in part.traits:

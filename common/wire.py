@@ -147,7 +147,7 @@ def encode_request(request: Request) -> tuple[pb.Request, Payload]:
 
 
 def decode_request(proto: pb.Request, payload: bytes) -> Request:
-    """Return the request that `encode_request` encoded. Raises ValueError for a bad payload."""
+    """Decode a request from its protobuf message and tensor bytes, or raise ValueError."""
     model = GlobalModel(decode_tensors(payload), proto.model_sha256) if payload else None
     return dataclasses.replace(from_proto(Request, proto), model=model)
 
@@ -210,7 +210,7 @@ class SendQueue(Generic[T]):
         self._queue.put_nowait(batch)
 
     def close(self) -> None:
-        """Make `drain` return once it has written the messages that are queued."""
+        """Close the queue of outgoing messages, so that its writer stops once they are all sent."""
         self._queue.put_nowait(None)
 
     async def drain(self, write: Callable[[T], Awaitable[object]]) -> None:

@@ -1,1 +1,4 @@
-"""A client's half of each privacy mechanism, and its own terms. `setup.py` applies them."""
+"""The client's side of each privacy mechanism, and the privacy that a client itself requires.
+
+`setup.py` applies them.
+"""

@@ -52,7 +52,7 @@ class DPSGDTrainer(Trainer):
     def train_global_model(
         self, local: LocalRound, data: Shard, turn: ClientRound
     ) -> MetricsAndSteps:
-        """Record the round in the ledger, and then train the shared model with noise."""
+        """Record the round's privacy cost on disk, and then train the shared model with DP-SGD."""
         if self.model.layout.personal and self.strategy.overrides("personal"):
             raise InputError(
                 "A personal model is trained without noise, and its personal tensors would then "
@@ -84,7 +84,7 @@ class DPSGDTrainer(Trainer):
         return self._run_dp_sgd(local, data, hook, noise_multiplier=0, source=rng.bytes)
 
     def check_data(self, data: Shard) -> None:
-        """Raise an error if the user's model, loss or sampler would break the guarantee."""
+        """Raise an error if the user's model, loss or sampler would break DP-SGD's guarantee."""
         RecordDP(self.experiment.privacy).check_model(self.model.module)
         if isinstance(data, UserDataShard) and data.has_custom_sampler:
             raise InputError(
@@ -110,7 +110,7 @@ class DPSGDTrainer(Trainer):
         noise_multiplier: float,
         source: noise.RandomBytes,
     ) -> MetricsAndSteps:
-        """Take one round's steps. All randomness, including the batches, comes from `source`."""
+        """Run one round of DP-SGD. The batches and the noise are both drawn from `source`."""
         sampling_rate, num_steps = DPSGDSteps.for_round(len(data), local.settings)
         local = replace(local, steps=num_steps)
         seed_everything(self.device, int.from_bytes(source(7)))

@@ -54,7 +54,7 @@ class PerSampleClipping:
 
     @contextmanager
     def hooks(self) -> Iterator[None]:
-        """Attach any hooks that `clipped_sum` needs to the model, for the length of a block."""
+        """Attach to the model any hooks that per-record clipping needs, for one `with` block."""
         yield
 
     def clipped_sum(self, rows: Labels, rng: np.random.RandomState) -> Tensor:

@@ -47,7 +47,7 @@ class LedgerEntry(BaseModel):
 
 
 class LedgerContents(BaseModel):
-    """The fields of a ledger's JSON file from which epsilon is computed."""
+    """The fields of a client's JSON file of privacy spending, from which epsilon is computed."""
 
     format: Literal[1, 2]
     uploads: int  # The number of uploads under local DP.
@@ -55,7 +55,7 @@ class LedgerContents(BaseModel):
     records: list[LedgerEntry] = []  # The steps under record DP.
 
     def local_releases(self) -> Releases:
-        """Return the uploads of all runs with local DP."""
+        """Return the client's noisy uploads in all runs with local DP, for computing epsilon."""
         return NoisyUploads(self.cost)
 
     def record_releases(self, run: str | None = None) -> Releases:
@@ -67,12 +67,15 @@ class LedgerContents(BaseModel):
         return tuple(NoisySums(rate, multiplier, n) for (rate, multiplier), n in steps.items())
 
     def with_upload(self, noise_multiplier: float) -> "LedgerContents":
-        """Return a copy with one more upload under local DP."""
+        """Return a copy of the client's privacy spending with one more upload under local DP."""
         cost = self.cost + upload_cost(noise_multiplier)
         return self.model_copy(update={"uploads": self.uploads + 1, "cost": cost})
 
     def with_steps(self, run: str, steps: DPSGDSteps, noise_multiplier: float) -> "LedgerContents":
-        """Return a copy with one more round under record DP, merged with earlier ones like it."""
+        """Return a copy of the client's privacy spending with one more round of DP-SGD steps.
+
+        The round is merged with the run's earlier ones at the same sampling rate and noise level.
+        """
         new = LedgerEntry(
             run=run,
             rate=steps.sampling_rate,
@@ -106,7 +109,7 @@ class Ledger:
         self._accountant = Accountant(terms.dp_budget_delta)
 
     def at_least_floor(self, noise_multiplier: float) -> float:
-        """Return the server's noise multiplier, or the client's `dp_floor` if that is larger."""
+        """Return the server's noise multiplier, or the client's minimum (`dp_floor`) if larger."""
         return max(noise_multiplier, self._terms.dp_floor or 0)
 
     def check_upload(self, noise_multiplier: float) -> None:
@@ -149,7 +152,7 @@ class Ledger:
         ]
 
     def describe(self) -> str:
-        """Return sentences that say where the ledger is, and whether it is shared or new."""
+        """Say where privacy spending is recorded, and whether that file is shared or new."""
         text = f"The privacy ledger is {self._path}"
         if not self._terms.dp_ledger:
             text += ", which all of this user's clients on this machine share"
@@ -158,7 +161,7 @@ class Ledger:
         return f"{text}."
 
     def _after_upload(self, noise_multiplier: float) -> LedgerContents:
-        """Return the ledger's contents after one more upload. Raises ClientBudgetExhausted."""
+        """Return the privacy spending after one more upload, or raise ClientBudgetExhausted."""
         before = self._read()
         after = before.with_upload(noise_multiplier)
         self._check_budget(before.local_releases(), after.local_releases(), "upload")
@@ -199,7 +202,7 @@ class Ledger:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Lock the ledger for a block, since several clients on one machine may share it."""
+        """Lock the file of privacy spending, since several clients on one machine may share it."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{self._path}.lock"):
@@ -213,7 +216,7 @@ class Ledger:
 
 @dataclass(frozen=True)
 class BudgetedGaussianNoise(GaussianNoise):
-    """The noise of local DP, raised to the client's own floor and recorded in its ledger."""
+    """Adds local DP noise, at least the client's own minimum, and records the privacy cost."""
 
     ledger: Ledger
 
@@ -223,7 +226,7 @@ class BudgetedGaussianNoise(GaussianNoise):
         self.ledger.check_upload(self.ledger.at_least_floor(request.noise_multiplier))
 
     def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
-        """Record the upload in the ledger, and return the update with its noise."""
+        """Record the upload's privacy cost, and return the update with Gaussian noise added."""
         noise_multiplier = self.ledger.at_least_floor(turn.request.noise_multiplier)
         self.ledger.spend_upload(noise_multiplier)
         std = noise_multiplier * self.settings.dp_clip

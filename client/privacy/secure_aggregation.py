@@ -41,7 +41,10 @@ def _new_secret() -> bytes:
 
 @dataclass
 class MaskingSecrets:
-    """A client's secrets for one masked sum. Each stage happens once, so no mask is used twice."""
+    """A client's secrets for one sum under secure aggregation.
+
+    Each stage of the protocol happens once, so no mask is used twice.
+    """
 
     round: int
     shard: int
@@ -57,7 +60,7 @@ class MaskingSecrets:
 
     @property
     def public_keys(self) -> PublicKeys:
-        """The two public keys that this client announces."""
+        """The two public keys that this client announces for secure aggregation."""
         return PublicKeys(masks.public_key(self.mask_seed), masks.public_key(self.seal_seed))
 
     def require_enough(self, num_clients: int) -> None:
@@ -76,7 +79,10 @@ class SecureAggregationClient:
         self._unmasked_survivors = frozenset[int]()
 
     def answer(self, work: Work | None, shard: int) -> Result:
-        """Answer a request of stage 1, 2 or 4. Stage 3 is part of the request that is masked."""
+        """Answer a secure aggregation request for keys, for secret shares or for unmasking.
+
+        These are stages 1, 2 and 4. Stage 3, masking, is part of the request whose upload it hides.
+        """
         match work:
             case KeyRequest():
                 return self.create_keys(work, shard)
@@ -87,12 +93,12 @@ class SecureAggregationClient:
         raise ReplyRefused("it cannot answer this kind of request")
 
     def create_keys(self, request: KeyRequest, shard: int) -> PublicKeys:
-        """Draw fresh secrets, and return their public keys (stage 1)."""
+        """Draw fresh secrets for secure aggregation, and return their public keys (stage 1)."""
         self._secrets = MaskingSecrets(request.round, shard)
         return self._secrets.public_keys
 
     def share_secrets(self, request: ShareRequest) -> SealedShares:
-        """Split both mask secrets among the peers, and encrypt each peer's shares (stage 2)."""
+        """Split this client's two mask secrets into encrypted shares for each peer (stage 2)."""
         secrets = self._begin_stage(request.round, MaskingStage.SHARES)
         secrets.peer_keys = dict(request.keys)
         if secrets.peer_keys.get(secrets.shard) != secrets.public_keys:
@@ -130,7 +136,10 @@ class SecureAggregationClient:
         masks.add_pairwise_masks(vector, secrets.shard, secrets.mask_seed, mask_keys)
 
     def reveal_shares(self, request: UnmaskRequest) -> RevealedShares:
-        """Reveal a share of each survivor's self mask and of each dropout's mask key (stage 4)."""
+        """Reveal the secret shares that let the server unmask a securely aggregated sum (stage 4).
+
+        These are a share of each surviving client's self mask, and of each dropout's mask key.
+        """
         secrets = self._begin_stage(request.round, MaskingStage.UNMASK)
         self._secrets = None
         survivors = frozenset(request.survivors)
@@ -151,7 +160,7 @@ class SecureAggregationClient:
         return RevealedShares(revealed)
 
     def _begin_stage(self, number: int, stage: MaskingStage) -> MaskingSecrets:
-        """Return the secrets of round `number`, or refuse unless `stage` is the next one."""
+        """Return a round's secure aggregation secrets, or refuse a stage that is out of order."""
         secrets = self._secrets
         if not secrets or secrets.round != number or secrets.stage + 1 != stage:
             raise ReplyRefused("it has missed a stage of secure aggregation, or done this one")

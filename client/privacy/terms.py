@@ -41,7 +41,7 @@ def check_run(terms: PrivacyTerms, settings: PrivacySettings) -> None:
 
 
 def check_request(terms: PrivacyTerms, request: Request) -> None:
-    """Raise an error if answering a request would break the client's terms."""
+    """Raise an error if answering a request would give less privacy than the client requires."""
     work = request.work
     if terms.requires("dp"):
         if isinstance(work, RequestWithoutNoise):

@@ -272,7 +272,7 @@ class ServerConnection:
         self._start_download(size, start_loading)
 
     async def _load(self, welcome: Welcome, sent: bytes | None) -> None:
-        """Load the shard, and tell the server that the client is ready or why it is not."""
+        """Load the client's data, and tell the server that the client is ready or why it is not."""
         try:
             ready = await self._runner.load(welcome, sent, self._progress)
         except PreflightError as error:
@@ -294,7 +294,7 @@ class ServerConnection:
     # Requests
 
     def _on_request(self, header: pb.Request) -> None:
-        """Check a request against the client's terms, and answer it once its model has arrived."""
+        """Check a request against the client's privacy terms, and answer once its model is in."""
 
         def start_answering(payload: bytes) -> None:
             try:
@@ -312,7 +312,7 @@ class ServerConnection:
             start_answering(b"")
 
     async def _answer(self, request: Request) -> None:
-        """Compute and send the reply. Its upload follows when the server sends Proceed."""
+        """Compute and send the reply to a request. Its tensors follow when the server asks."""
         start_time = time.monotonic()
         if isinstance(request.work, CompareRequest):
             self._log(f"Training alone for {pluralize(request.round, 'round')}, to compare.")
@@ -344,7 +344,7 @@ class ServerConnection:
     # Payloads in chunks
 
     def _upload_chunks(self, exchange: str, payload: wire.Payload) -> Iterator[pb.ClientMessage]:
-        """Yield the chunks of an upload, and stop early if its exchange is cancelled."""
+        """Yield the chunks of an upload, and stop early if the server cancels its request."""
         for message in wire.chunks(payload, pb.ClientMessage):
             if self._exchange != exchange:
                 return

@@ -112,7 +112,7 @@ class _ReconnectLoop:
             self._retry_delay = min(2 * self._retry_delay, MAX_RETRY_DELAY)
 
     async def _update_claims(self) -> None:
-        """List in the Hello the shards that this client wants back, with its loaded shard first."""
+        """List the shards that this client will ask the server to give back, the loaded first."""
         hello = self._hello
         del hello.claims[:]
         if welcome := self._runner.welcome:

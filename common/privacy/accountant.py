@@ -1,4 +1,4 @@
-"""The privacy accountant, which turns a record of noisy releases into epsilon.
+"""The privacy accountant, which computes epsilon from the noisy results that a run has revealed.
 
 A *release* is any noisy value that is computed from the protected data and then shown to somebody:
 a global model under central DP, an upload under local DP, or a training step under record DP. The
@@ -27,7 +27,7 @@ RENYI_ORDERS = (*range(2, 64), 128, 256, 1024)
 
 
 class NoisySums(NamedTuple):
-    """Repeated releases of a clipped sum over a Poisson sample, each with Gaussian noise.
+    """Repeatedly revealed sums of clipped values over a Poisson sample, with Gaussian noise.
 
     Their epsilon is for adding or removing one member of the population that is sampled.
     """
@@ -68,7 +68,7 @@ class Accountant:
     delta: float
 
     def epsilon(self, releases: Releases) -> float:
-        """Return the epsilon that these releases have spent together."""
+        """Return the total epsilon that revealing these noisy results has spent."""
         if isinstance(releases, NoisyUploads):
             return _gaussian_epsilon(releases.cost, self.delta)
         return _sampled_epsilon(releases, self.delta)

@@ -37,7 +37,10 @@ def threshold(num_clients: int) -> int:
 
 
 def min_survivors(num_clients: int) -> int:
-    """Return how many of the clients that sent keys must remain for their sum to be unmasked."""
+    """Return how many clients must remain for secure aggregation to recover their sum.
+
+    The number depends on how many clients have sent keys.
+    """
     return max(threshold(num_clients), MIN_MASKED_CLIENTS)
 
 

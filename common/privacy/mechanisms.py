@@ -70,18 +70,18 @@ class Privacy:
         return (self,)
 
     def parts(self) -> list[PartTraits]:
-        """Return the traits that each mechanism has and forbids, for the compatibility check."""
+        """Return what each privacy mechanism does and forbids, for the compatibility check."""
         return [PartTraits(each.name, each.traits, each.forbids) for each in self.mechanisms]
 
     def may_show(self, field: str, output: Output = "metrics") -> bool:
-        """Return whether the server may show or store a field of this name in the given output."""
+        """Return whether privacy lets the server show or store a field in the given output."""
         return True
 
     def check_model(self, model: "nn.Module") -> None:
         """Raise an InputError if the mechanism cannot protect the training of this model."""
 
     def describe(self, noise_multiplier: float) -> str:
-        """Return the sentence that announces one of the `mechanisms` when a run starts."""
+        """Return the sentence that announces this privacy mechanism when a run starts."""
         raise NotImplementedError
 
 
@@ -90,7 +90,7 @@ class NoPrivacy(Privacy):
 
     @property
     def mechanisms(self) -> Sequence[Privacy]:
-        """An empty sequence, since no mechanism is in force."""
+        """The privacy mechanisms that are in force, of which there are none."""
         return ()
 
 
@@ -169,12 +169,15 @@ class CentralDP(DifferentialPrivacy):
     }
 
     def may_show(self, field: str, output: Output = "metrics") -> bool:
-        """Return whether a field is on the allow-list, or is a score on the server's test set."""
+        """Return whether central DP lets the server show a field.
+
+        It must be on the allow-list, or be a score on the server's test set.
+        """
         is_test_score = output in ("metrics", "event") and field.startswith("test_")
         return is_test_score or field in self.SHOWN[output]
 
     def describe(self, noise_multiplier: float) -> str:
-        """Return a sentence with the clipping norm and the noise multiplier."""
+        """Describe central DP in a sentence, with the clipping norm and the noise multiplier."""
         clip = f"clip {self.settings.dp_clip:g}"
         if self.settings.dp_clip_quantile:
             clip += " (the first rounds search for a better one, and may leave the model as it is)"
@@ -182,7 +185,10 @@ class CentralDP(DifferentialPrivacy):
 
     @staticmethod
     def releases(rounds_by_rate: Mapping[float, int], noise_multiplier: float) -> Releases:
-        """Return the releases of a run: one global model for each round, at its sampling rate."""
+        """Return the noisy results that spend privacy budget under central DP.
+
+        There is one global model for each round, at that round's sampling rate.
+        """
         return tuple(
             NoisySums(rate, noise_multiplier, rounds) for rate, rounds in rounds_by_rate.items()
         )
@@ -202,7 +208,7 @@ class LocalDP(DifferentialPrivacy):
     update_protection = "clipped and noised as a whole"
 
     def describe(self, noise_multiplier: float) -> str:
-        """Return a sentence with the clipping norm and the noise multiplier."""
+        """Describe local DP in a sentence, with the clipping norm and the noise multiplier."""
         return (
             f"Local differential privacy: clip {self.settings.dp_clip:g}, noise multiplier "
             f"{noise_multiplier:.4g}."
@@ -210,7 +216,10 @@ class LocalDP(DifferentialPrivacy):
 
     @staticmethod
     def releases(uploads: int, noise_multiplier: float) -> Releases:
-        """Return the releases of one client: every upload, whether or not the server accepts it."""
+        """Return the noisy results that spend a client's privacy budget under local DP.
+
+        Every upload counts, whether or not the server accepts it.
+        """
         return NoisyUploads(uploads * upload_cost(noise_multiplier))
 
 
@@ -266,7 +275,7 @@ class RecordDP(DifferentialPrivacy):
                 )
 
     def describe(self, noise_multiplier: float) -> str:
-        """Return a sentence with the clipping norm. The noise differs from site to site."""
+        """Describe record DP in a sentence with the clipping norm. The noise differs by site."""
         return (
             f"Record differential privacy: clip {self.settings.dp_clip:g}, noise for each site by "
             "its number of records, which is taken as public."
@@ -274,7 +283,10 @@ class RecordDP(DifferentialPrivacy):
 
     @staticmethod
     def releases(steps: DPSGDSteps, rounds: int, noise_multiplier: float) -> Releases:
-        """Return the releases of one site: every step of every round that it was asked to train."""
+        """Return the noisy results that spend a site's privacy budget under record DP.
+
+        Every DP-SGD step counts, in every round that the site was asked to train.
+        """
         if not rounds:
             return ()
         return (NoisySums(steps.sampling_rate, noise_multiplier, steps.num_steps * rounds),)
@@ -334,7 +346,7 @@ class CombinedPrivacy(Privacy):
 
     @property
     def mechanisms(self) -> Sequence[Privacy]:
-        """The single mechanisms that are combined."""
+        """The individual privacy mechanisms that this combination consists of."""
         return self._mechanisms
 
     def may_show(self, field: str, output: Output = "metrics") -> bool:

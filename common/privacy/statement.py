@@ -170,7 +170,10 @@ def _epsilon_lines(privacy: Privacy, spending: Sequence[EpsilonSpent]) -> list[s
 
 
 def _trusted_parties(privacy: Privacy, effective: Sequence[Privacy]) -> list[str]:
-    """Return who must be trusted. `effective` are the mechanisms that no seed has disabled."""
+    """Return who must be trusted for privacy to hold, such as the server.
+
+    `effective` are the privacy mechanisms that no seed has disabled.
+    """
     lines = []
     if not any(each.update_protection for each in effective):
         lines.append("The server, which sees each update.")

@@ -23,11 +23,11 @@ class Statistic:
     """A vector of integers that is computed from a client's data. Its fields are JSON values."""
 
     def length(self) -> int:
-        """Return the number of integers that `compute` returns."""
+        """Return the length of the integer vector that each client computes for this statistic."""
         raise NotImplementedError
 
     def compute(self, data: Shard) -> Tensor:
-        """Compute the int64 vector on one client's training data."""
+        """Compute this statistic, as an int64 vector, on one client's training data."""
         raise NotImplementedError
 
     def query(self, min_replies: int) -> Query:

@@ -43,7 +43,9 @@ def build_strategy(settings: StrategySettings) -> FedAvg:
 
 
 def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Iterator[PartTraits]:
-    """Yield the declarations of a strategy. A user's code is never imported for this.
+    """Yield what a strategy does and forbids, for the check of conflicting settings.
+
+    A user's code is never imported for this.
 
     Args:
         name: The value of the setting `strategy`.

@@ -138,7 +138,7 @@ class FedAvg:
         return {}
 
     def derived_extras(self, delta: Tensor, extras: Vectors) -> Vectors:
-        """Return the extras that can be computed from `delta` and the other extras.
+        """Return the extra vectors that follow from a client's update and the others it uploads.
 
         These need not be uploaded, since the server computes them itself.
         """
@@ -183,7 +183,7 @@ class FedAvg:
     def aggregate(
         self, state: Vectors, updates: Sequence[ClientUpdate]
     ) -> Tensor | tuple[Tensor, Vectors]:
-        """Combine the round's updates into the `delta` that `step` receives.
+        """Combine the clients' updates into the one vector from which the server takes its step.
 
         An override may also return a pair: that vector, and the state that `step` receives.
         """

@@ -23,25 +23,28 @@ class FedDyn(FedAvg):
     settings_read = ("mu",)
 
     def extras(self, parameters: int) -> dict[str, int]:
-        """Declare one extra: a flag that says that the client's h_k was lost."""
+        """Declare one extra upload: a flag that says the client's sum of updates was lost."""
         return {"lost": 1}
 
     def correction(self, local: LocalRound) -> Correction:
-        """Return the gradient of the regularizer, mu (h_k + w - w_global)."""
+        """Return the gradient of FedDyn's regularizer, mu (h_k + w - w_global)."""
         mu = self.settings.mu
         return Correction(pull=mu, offset=mu * (_update_sum(local) - local.start))
 
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
-        """Add the update to h_k, and report whether the previous h_k was lost."""
+        """Add the update to the client's sum of updates, and report if the old sum was lost."""
         lost = local.state is None and _is_current(local)
         return {"lost": torch.tensor([float(lost)])}, {"h": _update_sum(local) + delta}
 
     def broadcast(self, state: Vectors) -> Vectors:
-        """Send the last round in which all sums were reset to zero."""
+        """Send the clients the last round in which all their sums of updates were reset to zero."""
         return {"since": state.get("since", torch.zeros(1))}
 
     def step(self, state: Vectors, average: Average) -> tuple[Tensor, Vectors]:
-        """Apply the mean update plus the weighted mean of all h_k, or reset if one was lost."""
+        """Apply the mean update plus the weighted mean of the clients' sums of updates, h_k.
+
+        If a client has lost its h_k, all sums are reset.
+        """
         if average.extras["lost"] > 0:
             return average.delta, {"since": torch.tensor([average.round])}
         total = state.get("total", 0) + average.share * average.population * average.delta
@@ -49,7 +52,7 @@ class FedDyn(FedAvg):
 
 
 def _is_current(local: LocalRound) -> bool:
-    """Return whether the client's state is from after the last reset of all sums."""
+    """Return whether the client's state is from after FedDyn last reset all sums of updates."""
     return bool((local.state_round or 0) > local.received["since"])
 
 

@@ -29,7 +29,7 @@ class FedNova(FedAvg):
     }
 
     def extras(self, parameters: int) -> dict[str, int]:
-        """Declare two extras: the update divided by the number of steps, and that number."""
+        """Declare two extra uploads: the update per local step, and the number of steps."""
         return {"per_step": parameters, "steps": 1}
 
     def derived_extras(self, delta: Tensor, extras: Vectors) -> Vectors:

@@ -30,29 +30,32 @@ class Scaffold(FedAvg):
     }
 
     def extras(self, parameters: int) -> dict[str, int]:
-        """Declare two extras: the change of c_k, and a flag that says that c_k was lost."""
+        """Declare two extra uploads: the control variate's change, and whether it was lost."""
         return {"change": parameters, "lost": 1}
 
     def correction(self, local: LocalRound) -> Correction | None:
-        """Return c - c_k, or nothing if this client's c_k was lost."""
+        """Return the server's control variate minus the client's, or nothing if that was lost."""
         if _is_lost(local):
             return None
         client_c, server_c = _variates(local)
         return Correction(offset=server_c - client_c)
 
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
-        """Compute the change of c_k, upload it, and keep the new c_k."""
+        """Compute the client's new control variate c_k, keep it, and upload its change."""
         client_c, server_c = _variates(local)
         change = -server_c - delta / (local.settings.lr * local.effective_steps)
         extras = {"change": change, "lost": torch.tensor([float(_is_lost(local))])}
         return extras, {"c": client_c + change, "generation": _generation(local.received)}
 
     def broadcast(self, state: Vectors) -> Vectors:
-        """Send the server's control variate c, with its generation."""
+        """Send the server's control variate c, and how many times all variates have been reset."""
         return {name: vector for name, vector in state.items() if name != "N"}
 
     def step(self, state: Vectors, average: Average) -> tuple[Tensor, Vectors]:
-        """Apply the mean update and update c, or start a new generation if a c_k was lost."""
+        """Apply the mean update and update the server's control variate c.
+
+        If a client has lost its own control variate, all of them are reset to zero.
+        """
         if average.extras["lost"] > 0:
             state = {"generation": _generation(state) + 1, "since": torch.tensor([average.round])}
         else:
@@ -68,7 +71,7 @@ def _generation(vectors: Vectors) -> Tensor:
 
 
 def _is_lost(local: LocalRound) -> bool:
-    """Return whether c_k is missing although c includes it, as it is from this generation."""
+    """Return whether the client has lost a control variate that the server's mean includes."""
     outdated = local.state_round is not None and local.state_round <= local.received.get("since", 0)
     return local.state is None and not outdated
 

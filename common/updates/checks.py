@@ -24,7 +24,7 @@ class UpdateBounds:
     change: float  # The limit for the change to any value.
 
     def for_sum_of(self, samples: int) -> "UpdateBounds":
-        """Tighten the bounds so that a fixed-point sum over this many samples fits in int64."""
+        """Tighten an update's limits so that a fixed-point sum over these samples fits int64."""
         return UpdateBounds(self.weight, min(self.change, 2**62 / SCALE / max(samples, 1)))
 
 
@@ -101,7 +101,7 @@ def checked_penalty(term: object) -> Tensor | None:
 
 
 def checked_step(result: object) -> tuple[Tensor, Weights]:
-    """Check the pair that a strategy's `step` has returned, and copy its state."""
+    """Check the parameter change and the state from a strategy's `step`, and copy the state."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise InputError("The strategy's step should return a pair: the step, and its next state.")
     return result[0], checked_vectors(result[1], "step")

@@ -46,7 +46,7 @@ class UpdateLayout:
 
     @classmethod
     def of(cls, model: nn.Module, patterns: str | None = None) -> "UpdateLayout":
-        """Build the layout of a model. `patterns` name the tensors that each client keeps."""
+        """Lay out a model's tensors in one vector. `patterns` name those that a client keeps."""
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
         weights = weights_of(model)
@@ -69,7 +69,7 @@ class UpdateLayout:
         return cls(tuple(layout), frozen, tuple(p for p in names if p[0] != p[1]), personal)
 
     def with_extras(self, sizes: Mapping[str, int]) -> "UpdateLayout":
-        """Return the layout with a strategy's extra vectors, of these sizes, at its end."""
+        """Return the update's layout, extended by a strategy's extra vectors of these sizes."""
         layout = list(self.entries)
         start = self.size
         for name, size in sizes.items():
@@ -104,12 +104,12 @@ class UpdateLayout:
         return signature
 
     def entries_of_kind(self, *kinds: str) -> Iterator[LayoutEntry]:
-        """Iterate over the entries of these kinds."""
+        """Iterate over an update's tensors of the given kinds, such as parameters or buffers."""
         return (entry for entry in self.entries if entry.kind in kinds)
 
     @property
     def size(self) -> int:
-        """The length of the flat vector."""
+        """The number of values in an update when it is flattened to one vector."""
         return self.entries[-1].span.stop if self.entries else 0
 
     @property
@@ -189,9 +189,10 @@ class FlatUpdate(Protocol):
 
 @dataclass(frozen=True)
 class LazyDelta:
-    """The flat vector `new` - `old` and the extras in `new`, computed one slice at a time.
+    """An update as a flat vector, computed one slice at a time from the old and the new weights.
 
-    In float64, the whole vector would take as much memory as two models.
+    It is `new` - `old`, followed by a strategy's extra vectors in `new`. In float64, the whole
+    vector would take as much memory as two models.
     """
 
     layout: UpdateLayout
@@ -229,7 +230,10 @@ def blocks(start: int, stop: int) -> Iterator[slice]:
 
 
 def first_difference(own: Mapping[str, str], other: Mapping[str, str], whose: str) -> str | None:
-    """Describe the first tensor in which two model signatures differ. `whose` names `own`."""
+    """Describe the first tensor whose type, shape or frozen state differs between two models.
+
+    `whose` names the owner of the signature `own`, for the message.
+    """
     for name in [*own, *sorted(other)]:
         if own.get(name) != other.get(name):
             theirs, ours = other.get(name, "missing"), own.get(name, "none")

@@ -18,7 +18,7 @@ class Transform:
         """Raise an error, before any training, if the client must not answer this request."""
 
     def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
-        """Return the update to upload in place of `delta`."""
+        """Return the update to upload in place of the given one, such as a clipped copy."""
         raise NotImplementedError
 
 

@@ -100,7 +100,7 @@ class FrozenTensors:
 
     @classmethod
     def of(cls, weights: Weights, names: Iterable[str]) -> "FrozenTensors":
-        """Hash the tensors with these names."""
+        """Record the names and the checksum of a model's frozen tensors."""
         tensors = {name: weights[name] for name in names}
         return cls(frozenset(tensors), checksum(tensors) if tensors else "")
 

@@ -44,7 +44,10 @@ class SafetensorsView:
     """Tensors in the safetensors format, which can be sliced like bytes but are not copied."""
 
     def __init__(self, weights: Weights, order: Sequence[str] = ()) -> None:
-        """Lay out the tensors. For alignment, a given `order` must list the widest types first."""
+        """Arrange tensors as a safetensors file.
+
+        For alignment, a given `order` must list the widest types first.
+        """
         order = order or sorted(weights, key=lambda name: (-weights[name].itemsize, name))
         ends = accumulate(weights[name].nbytes for name in order)
         spans = {n: [end - weights[n].nbytes, end] for n, end in zip(order, ends, strict=True)}

@@ -60,7 +60,7 @@ class SavedModel:
 
     @cached_property
     def tuning(self) -> FineTuningSpec | None:
-        """Return the content of pretrained.json, or None if the model is not a pretrained one."""
+        """Return a fine-tuned model's description from pretrained.json, or None for others."""
         if self.checkpoint:
             is_pretrained = bool(self.checkpoint.settings.get("pretrained"))
         elif self.schema:
@@ -157,7 +157,7 @@ class SavedModel:
             )
 
     def _infer_site_settings(self) -> dict[str, Any]:
-        """Return the settings that a site's model needs. Its folder does not store the run's."""
+        """Infer the settings that rebuild a site's saved model, since its folder has none."""
         schema = self.schema
         if schema and self.tuning:
             return {

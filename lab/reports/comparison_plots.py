@@ -20,7 +20,7 @@ from .runs import RunGroups, completed, mean_and_std
 
 
 def plot_mean_curves(groups: RunGroups, column: str, title: str = "") -> Figure | None:
-    """Plot a column's mean and standard deviation over seeds, at the rounds that all seeds have."""
+    """Plot a metric's mean and standard deviation over seeds, at the rounds that all seeds have."""
     ylabel = charts.wrap_label(column_title(column), LINE_LENGTH)
     title = title or ylabel
     has_seeds = any(len(runs) > 1 for runs in groups.values())

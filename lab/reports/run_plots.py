@@ -95,7 +95,7 @@ def plot_holdout_score(run: RunView) -> Figure | None:
 
 
 def plot_metric(run: RunView, metric: str) -> Figure:
-    """Plot a metric other than accuracy and loss by round, with a line for each of its sources."""
+    """Plot a metric other than accuracy and loss by round, on holdout, test and training data."""
     title = charts.wrap_label(metric_title(metric), LINE_LENGTH)
     if run.metrics[metric] == [f"holdout_{metric}"]:
         title += " of all holdouts pooled" if run.schema and metric in POOLED_METRICS else ": mean"
@@ -213,7 +213,7 @@ def plot_class_accuracy(run: RunView) -> Figure | None:
 
 
 def plot_participant_counts(run: RunView) -> Figure | None:
-    """Plot how many clients counted, and how many dropped out, in each round."""
+    """Plot by round how many clients' updates went into the model, and how many dropped out."""
     rows = run.rows[1:]
     if run.is_centralized or not rows or "participants" not in rows[0]:
         return None
@@ -235,7 +235,7 @@ def plot_participant_counts(run: RunView) -> Figure | None:
 
 
 def plot_counted_shards(run: RunView) -> Figure | None:
-    """Plot a grid of shards by rounds that marks whose update counted."""
+    """Plot a grid of shards by rounds that marks whose update went into the global model."""
     if not run.counted_by_round:
         return None
     shards = run.experiment.data.clients
@@ -298,7 +298,10 @@ def plot_update_distances(run: RunView) -> Figure | None:
 
 
 def plot_site_comparison(sites: Sequence[Row]) -> Figure | None:
-    """Plot each site's score together and alone, with 95% intervals, from the rows of sites.csv."""
+    """Plot each site's score with the global model and with training alone, from sites.csv.
+
+    Each score has its 95% confidence interval.
+    """
     if not (metrics := deciding_metrics(sites) or compared_metrics(sites)):
         return None
     metric = metrics[0]

@@ -36,7 +36,7 @@ RunGroups = Mapping[str, Sequence[RunView]]  # By label, runs that differ only i
 
 
 def read_run(folder: Path) -> RunView:
-    """Return the view of a stored run.
+    """Read a stored run's settings and metrics for a report.
 
     The metrics come from the checkpoint, because a spreadsheet may have rewritten metrics.csv.
     """
@@ -76,7 +76,7 @@ def read_runs(paths: Sequence[Path]) -> list[RunView]:
 
 
 def failed_run(folder: Path, experiment: Experiment, error: str, rounds_done: int = 0) -> RunView:
-    """Return the view of a run that failed, without reading its folder."""
+    """Describe a failed run for a report, without reading its folder."""
     return RunView(folder, experiment, RunOutcome("failed", rounds_done, error))
 
 
@@ -100,7 +100,10 @@ def _read_failure(path: Path) -> RunView:
 
 
 def used_settings(run: RunView) -> dict[str, Any]:
-    """Return the settings that affected a run. Its stored data rules out more than settings do."""
+    """Return the settings that affected a run, judging also by the kind of data it stored.
+
+    For example, the image settings are left out for tabular data.
+    """
     unused = set() if run.has_images else set(IMAGE_SETTINGS)
     if run.schema and not run.schema.classes:  # Without classes, the partition is always IID.
         unused |= set(PARTITION_SETTINGS) - {"min_samples"}
@@ -162,7 +165,7 @@ def experiment_labels(
 
 
 def _varied_settings(settings: Sequence[dict[str, Any]], centralized: bool) -> list[str]:
-    """Return the names of the settings that label the centralized runs, or the federated ones."""
+    """Return the names of the settings that tell the centralized, or the federated, runs apart."""
     ignored = {"seed", "centralised"}
     if centralized:
         ignored |= StrategySettings.model_fields.keys()

@@ -111,7 +111,10 @@ def write_summary(summary: ResultsSummary, out: Path) -> None:
 
 
 def _extra_columns(runs: Sequence[RunView]) -> list[str]:
-    """Return each other metric's preferred column. If no loss is scored, train_loss is one."""
+    """Return one metrics.csv column to summarize for each metric besides accuracy and loss.
+
+    If no loss is scored on test or holdout data, train_loss is included.
+    """
     preferred = dict.fromkeys(columns[0] for run in runs for columns in run.metrics.values())
     standard = {f"{source}_{name}" for source in ("test", "holdout") for name in STANDARD_METRICS}
     extra = (column for column in preferred if column not in standard)
@@ -119,7 +122,7 @@ def _extra_columns(runs: Sequence[RunView]) -> list[str]:
 
 
 def _fallback_target(runs: Sequence[RunView]) -> float:
-    """Return nine tenths of the median final accuracy, rounded down to a whole percent."""
+    """Return a default target accuracy: 90% of the median final one, rounded down to a percent."""
     accuracies = [run.final_score("accuracy") for run in completed(runs)]
     median = statistics.median([*filter(math.isfinite, accuracies)] or [1])
     return math.floor(90 * median) / 100
@@ -162,7 +165,7 @@ def _optional_cells(
     extra_columns: Sequence[str],
     target: float,
 ) -> Row:
-    """Return one group's cells in the columns that exist only if some run has a use for them."""
+    """Return a row's cells in the summary.csv columns that appear only if some run needs them."""
     runs = completed(group)
     cells: Row = {}
     for column in extra_columns:
@@ -195,7 +198,7 @@ def _target_column(run: RunView) -> str:
 
 
 def _rank(rows: Sequence[Row], groups: RunGroups) -> tuple[list[Row], str]:
-    """Return the rows that compete, best first, and the metric that ranks them.
+    """Return the rows of the results table, best first, and the metric that ranks them.
 
     A centralized baseline is a reference and does not compete. Runs on different data have no
     ranking.
@@ -264,7 +267,10 @@ def _warnings(runs: Sequence[RunView]) -> list[str]:
 
 
 def _never_counted(runs: Sequence[RunView]) -> list[tuple[str, str]]:
-    """List the sites that never counted. The cause names the runs unless it holds in all."""
+    """List the sites none of whose updates went into the model, each with the cause.
+
+    A cause that does not hold in all runs names those in which it does.
+    """
     affected: dict[tuple[str, str], list[str]] = {}
     for label, run in zip(run_labels(runs, with_seed=True), runs, strict=True):
         for site_and_cause in run.never_counted.items():

@@ -1,4 +1,4 @@
-"""The work item in which several virtual clients answer a request, in turn, on one worker.
+"""A piece of simulation work, in which one worker answers for several virtual clients in turn.
 
 The model goes to the worker once for all of them, as tensors. For a sum, the worker checks and adds
 their updates with the server's own code, and returns a verdict for each and one partial sum.
@@ -42,7 +42,7 @@ class ClientInput:
 
 @dataclass(frozen=True)
 class ClientOutput:
-    """One virtual client's answer, and the verdict on it if the worker has checked it."""
+    """One virtual client's answer, and the reason to refuse it if the worker's checks found one."""
 
     answer: HandlerOutput  # Without its upload, if the worker has checked that.
     masker: SecureAggregationClient
@@ -51,7 +51,7 @@ class ClientOutput:
 
 @dataclass(frozen=True)
 class GroupOutput:
-    """The answers of a group of virtual clients. It may cover only the first of them."""
+    """The answers of a group of virtual clients, or of the first few if the worker stops early."""
 
     outputs: list[ClientOutput] = field(default_factory=list)
     partial_sum: PartialSum | None = None
@@ -67,7 +67,7 @@ class SumSettings:
 
 @dataclass(frozen=True)
 class ClientGroup:
-    """A work item in which some virtual clients answer the same query, one after another."""
+    """A task for one simulation worker: answer the same query as each of some virtual clients."""
 
     setup: WorkerSetup
     clients: Sequence[ClientInput]
@@ -78,7 +78,11 @@ class ClientGroup:
     sum_settings: SumSettings | None = None
 
     def __call__(self, worker_data: WorkerData) -> GroupOutput | None:
-        """Answer the requests. Returns None if this worker must first be sent `frozen`."""
+        """Answer each virtual client's request on this worker.
+
+        Returns None if the worker lacks the model's frozen tensors, which must then be sent to it
+        in the field `frozen`.
+        """
         trainer = trainer_for(self.setup, worker_data)
         outputs: list[ClientOutput] = []
         accumulator = None

@@ -20,15 +20,15 @@ T = TypeVar("T")
 
 
 class Pool(Protocol):
-    """A set of workers that run the work items of a simulation."""
+    """A set of workers that run the pieces of a simulation, such as some clients' training."""
 
     size: int  # The number of work items that run at once.
 
     async def run(self, item: WorkItem[T]) -> T:
-        """Run a work item on a free worker, and return its result."""
+        """Run a piece of simulation work on a free worker, and return its result."""
 
     def close(self) -> None:
-        """Stop the work items that are running, without waiting for them to finish."""
+        """Stop the simulation work that is running, without waiting for it to finish."""
 
 
 class TensorPickler(pickle.Pickler):

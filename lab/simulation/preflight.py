@@ -21,7 +21,7 @@ MAX_CHECKED_SHARDS = 100
 
 @dataclass(frozen=True)
 class PreflightWork:
-    """A work item that runs the preflight check on some shards, and returns their failures."""
+    """A task for a worker: try the model on some shards before round 1, and return failures."""
 
     setup: WorkerSetup
     rows: dict[int, Labels]  # The rows of each shard to check.
@@ -85,7 +85,10 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
 
 
 def _shards_to_check(data: ServerData, clients: int) -> list[int]:
-    """Return every site, or else the first shards and any shard that holds a suspect row."""
+    """Choose the shards to test before round 1: every site, or else the first shards.
+
+    In the latter case, any shard with a suspect row, such as one with a NaN, is added.
+    """
     if data.site_names:
         return list(range(clients))
     shards = set(range(min(clients, MAX_CHECKED_SHARDS)))

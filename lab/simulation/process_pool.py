@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class ProcessPool:
-    """A pool of worker processes that replaces a dead worker and runs its work item again."""
+    """A pool of worker processes that replaces a dead worker and reruns its interrupted work."""
 
     def __init__(self, size: int, method: str) -> None:
         if method == "fork":
@@ -48,7 +48,7 @@ class ProcessPool:
         return result
 
     def gives_result(self, item: WorkItem[T], expected: T) -> bool:
-        """Return whether a worker can run this work item, and gets the expected result."""
+        """Return whether a worker can run a piece of work, and its result equals a given value."""
         with suppress(*CONNECTION_ERRORS):
             return bool(self._workers[0].ask(item) == (True, expected))
         return False
@@ -97,7 +97,7 @@ class _Worker:
                 self.process.start()
 
     def ask(self, item: WorkItem[Any]) -> Any:
-        """Run a work item. Raises one of CONNECTION_ERRORS if the worker is dead, or dies."""
+        """Run a piece of work on this worker. Raises one of CONNECTION_ERRORS if it has died."""
         self._socket.send(item)
         return self._socket.receive()
 

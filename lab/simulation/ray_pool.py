@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class RayPool:
-    """A pool that runs work items as Ray tasks, and sends the data to each node once."""
+    """A pool that runs simulation work as Ray tasks, and sends the data to each node once."""
 
     def __init__(self, address: str, size: int | None, machine: MachineSettings) -> None:
         self._ray, self._data = _connect(address), dict[object, Any]()

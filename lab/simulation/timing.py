@@ -42,7 +42,7 @@ def assign_to_workers(costs: Mapping[int, int], workers: int) -> list[list[int]]
 
 
 def _rebalance(heavier: list[int], lighter: list[int], costs: Mapping[int, int]) -> bool:
-    """Move one client or swap two, if that evens out two groups. Returns whether it did."""
+    """Move one client or swap two, if that evens out two workers' loads. Return whether it did."""
     if max(len(heavier), len(lighter)) > MAX_GROUP_TO_BALANCE:
         return False
     gap = sum(costs[shard] for shard in heavier) - sum(costs[shard] for shard in lighter)

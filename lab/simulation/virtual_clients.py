@@ -95,7 +95,7 @@ class VirtualClient:
         assert self.client.state is ClientPhase.LOADING, f"a virtual client left: {reason}"
 
     def notify(self, text: str) -> None:
-        """Ignore the notice, since a virtual client has no terminal."""
+        """Ignore a message for the client's user, since a virtual client has no terminal."""
 
     def _set_upload_wanted(self, wanted: bool) -> None:
         if self.upload_wanted and not self.upload_wanted.done():
@@ -115,12 +115,12 @@ class _QueuedGroup:
 
 
 class Simulation:
-    """Groups the virtual clients' requests into work items, and delivers their replies."""
+    """Batches the requests to virtual clients into tasks for workers, and delivers the replies."""
 
     def __init__(
         self, run: Run, pool: Pool, setup: WorkerSetup, failed: Mapping[int, PreflightError]
     ) -> None:
-        """`failed` has the error of each shard that has failed its preflight check."""
+        """Set up a simulation. `failed` has the error of each shard that failed preflight."""
         assert run.data.partition, "a simulation has all the data"
         self._run = run
         self._pool = pool
@@ -166,13 +166,16 @@ class Simulation:
         run.client_manager.start_now()
 
     def enqueue(self, pending: _PendingRequest) -> None:
-        """Queue a request. It is grouped with the others once all of them have been sent."""
+        """Queue a request to a virtual client, to be batched with those to other clients.
+
+        The batches are formed once the server has sent all of the requests.
+        """
         if not self._ungrouped:
             asyncio.get_running_loop().call_soon(self._group_requests)
         self._ungrouped.append(pending)
 
     async def feed_pool(self) -> None:
-        """Run queued groups on the pool, one at a time, until this task is cancelled."""
+        """Run queued batches of client requests on the workers, one at a time, until cancelled."""
         while True:
             await self._run_group(await self._groups.get())
 
@@ -250,7 +253,7 @@ class Simulation:
         return result
 
     async def _store_output(self, pending: _PendingRequest, output: ClientOutput) -> None:
-        """Print and store what a real client would before it replies."""
+        """Save a virtual client's state and report its errors, before its reply is delivered."""
         run = self._run
         virtual, request = pending
         shard = virtual.shard
@@ -289,6 +292,6 @@ class Simulation:
             client_manager.deliver(virtual.client, reply, lambda: output.answer.upload)
 
     def _state_store(self, shard: int) -> StateStore:
-        """Return a client's state files. `fedloom run` uses the same, so either can resume."""
+        """Return a virtual client's state files, from which `fedloom run` can also resume."""
         root = self._run.folder.path / CLIENTS_FOLDER
         return StateStore(root, self._run.checkpoint.run, shard, key=shard)

@@ -1,4 +1,4 @@
-"""What a simulation sends to its workers, and what each worker caches between work items.
+"""The pieces of work that a simulation sends to its workers, and what a worker caches for them.
 
 A worker may be a thread, a process or a Ray task. Nothing that it caches affects a result.
 """
@@ -52,7 +52,9 @@ class WorkerData:
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """Tells a worker which run a work item belongs to. It is small enough to send with each one.
+    """The settings from which a simulation worker loads a run's data and builds its trainer.
+
+    They are small enough to send with each piece of work.
 
     Attributes:
         experiment: The run's settings.
@@ -70,7 +72,7 @@ class WorkerSetup:
     def of(
         cls, experiment: Experiment, machine: MachineSettings, code: UserCode | None = None
     ) -> "WorkerSetup":
-        """Return the setup for a run. Raise InputError unless this machine has all of its data."""
+        """Return the settings for a run's workers. Raise InputError unless its data is local."""
         code = code or load_server_code(experiment)
         if not code.train:
             refuse_private_data(experiment)
@@ -99,7 +101,7 @@ class WorkItem(Protocol[Result]):
 
     @property
     def setup(self) -> WorkerSetup:
-        """Return the setup from which the worker loads the data for this work item."""
+        """Return the settings from which a worker loads the data for this piece of work."""
 
     def __call__(self, data: WorkerData, /) -> Result: ...
 
@@ -131,7 +133,7 @@ def new_trainer(setup: WorkerSetup, data: WorkerData) -> Trainer:
 
 
 def trainer_for(setup: WorkerSetup, data: WorkerData) -> Trainer:
-    """Return the trainer that all of a run's work items on this worker share."""
+    """Return the trainer that this simulation worker reuses for all of its work in a run."""
     if setup not in _trainers:
         if len(_trainers) == MAX_CACHED_TRAINERS:
             oldest = next(iter(_trainers))
@@ -148,7 +150,7 @@ def clear_caches(setup: WorkerSetup) -> None:
 
 @dataclass(frozen=True)
 class DataProbe:
-    """A work item that returns the first samples as bytes, to compare a worker's data with ours."""
+    """A task that returns a worker's first samples as bytes, to compare with the main process's."""
 
     setup: WorkerSetup
 
@@ -159,7 +161,7 @@ class DataProbe:
 
 @dataclass(frozen=True)
 class SpeedProbe:
-    """A work item that times a few batches, to estimate how long a run will take.
+    """A task for a simulation worker that times a few batches, to estimate a run's duration.
 
     It returns the seconds per training sample, and the seconds to pass on one update.
     """

@@ -51,7 +51,7 @@ def open_pool(
 def open_pool_for_command(
     workers: WorkerSettings, experiment: Experiment, machine: MachineSettings
 ) -> Iterator[tuple[Pool, WorkerSetup]]:
-    """Open the pool for `fedloom simulate`, and yield it with the setup for its work items.
+    """Open the worker pool for `fedloom simulate`, and yield it with the settings for its workers.
 
     The pool starts before any data is loaded, unless the size of the data decides the pool.
     """
@@ -69,7 +69,7 @@ def open_pool_for_command(
 def open_pool_for_code(
     workers: WorkerSettings, experiment: Experiment, machine: MachineSettings, code: UserCode
 ) -> Iterator[tuple[Pool, WorkerSetup]]:
-    """Open a pool for a Python program's code, and yield it with the setup for its work items.
+    """Open a worker pool for a Python program's code, and yield it with its workers' settings.
 
     Unless the user has asked for workers, the pool is one thread of this process if the data is
     small, or if the code or the data cannot be sent to other processes.
@@ -112,7 +112,7 @@ def _max_useful_workers(experiment: Experiment) -> int:
 
 
 def _pickle_code(code: UserCode, setup: WorkerSetup) -> str | None:
-    """Write the user's code to the setup's file. Return the error's text if that fails.
+    """Pickle the user's code to a file for the workers. Return the error's text if that fails.
 
     cloudpickle can carry even a class that was defined in a notebook's cell. The file goes only to
     the user's own workers.

@@ -83,7 +83,10 @@ class SgdState:
 
 @dataclass(frozen=True)
 class CentralizedRound:
-    """A work item that trains on the positions `span` of an endless sequence of epochs."""
+    """A task for a worker that trains one round of the centralized baseline.
+
+    It trains on the positions `span` of an endless sequence of epochs.
+    """
 
     setup: WorkerSetup
     rows: Labels
@@ -92,7 +95,7 @@ class CentralizedRound:
     state: SgdState
 
     def __call__(self, worker_data: WorkerData) -> tuple[float, SgdState]:
-        """Train, and return the mean loss and the new state."""
+        """Train a round of the centralized baseline, and return the mean loss and new state."""
         experiment = self.setup.experiment
         trainer = trainer_for(self.setup, worker_data)
         model = trainer.model
@@ -125,7 +128,7 @@ class CentralizedRound:
         return metrics["loss"], state
 
     def _order(self) -> Labels:
-        """Return the positions among `rows` of the samples that this round trains on."""
+        """Return the indices, into the pooled training rows, of this round's samples in order."""
         experiment = self.setup.experiment
         size = len(self.rows)
         epochs = [

@@ -145,7 +145,7 @@ class Sweep:
     """Simulates a list of experiments on one pool of workers, each in its own run folder."""
 
     def __init__(self, experiments: list[Experiment], out: Path, values: Mapping[str, Any]) -> None:
-        """`values` holds the command's settings, such as those of the machine and the output."""
+        """Set up a sweep with the command's settings, such as those of machine and output."""
         self.values = values
         self.machine = MachineSettings.from_values(values)
         # A folder's name ignores `rounds`, but runs that differ only in that need a folder each.

@@ -28,5 +28,5 @@ class Codec:
         raise NotImplementedError
 
     def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
-        """Return the change to `old` and the extras, as a flat vector. Raises ReplyRefused."""
+        """Decode an upload to a flat vector: the change in weights, then a strategy's extras."""
         raise NotImplementedError

@@ -35,7 +35,7 @@ class Compression(Codec):
         raise NotImplementedError
 
     def unpack(self, packed: Weights, size: int) -> Tensor:
-        """Restore the float32 vector. `packed` is untrusted, so read it with `take`."""
+        """Decompress an upload to float32. `packed` is untrusted, so read it with `take`."""
         raise NotImplementedError
 
     @property

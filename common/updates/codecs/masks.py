@@ -34,11 +34,11 @@ class MaskingCodec(Codec):
 
     @property
     def max_upload_bytes(self) -> int:
-        """The size of a masked upload, with room for its header."""
+        """The size of an upload under secure aggregation, with room for its header."""
         return 8 * (self.layout.size + TRAILER_LENGTH) + HEADER_BYTES
 
     def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
-        """Check the update against the server's limits, weight it, and mask it."""
+        """Check an update against the server's limits, and weight and mask it for a secure sum."""
         assert self.mask, "only a client encodes"
         with_extras = attach_extras(trained.new, trained.extras)
         bounds = UpdateBounds(turn.request.max_weight, turn.request.max_change)
@@ -57,5 +57,5 @@ class MaskingCodec(Codec):
         return {VECTOR: vector}, {}
 
     def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> Tensor:
-        """Return the upload's vector, which is still masked."""
+        """Return the upload's integer vector, still hidden by the masks of secure aggregation."""
         return read_vector(upload, self.layout.size + TRAILER_LENGTH)
