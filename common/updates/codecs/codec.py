@@ -28,5 +28,8 @@ class Codec:
         raise NotImplementedError
 
     def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
-        """Decode an upload to a flat vector: the change in weights, then a strategy's extras."""
+        """Decode an upload to a flat vector: the change in weights, then a strategy's extras.
+
+        The change is relative to `old`. Raises ReplyRefused.
+        """
         raise NotImplementedError
