@@ -317,8 +317,8 @@ def _prepare(values: Mapping[str, Any], code: UserCode, thread: CallingThread) -
 def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[None]:
     """Print the run's events if `verbose`. Otherwise, issue the important ones as warnings.
 
-    An event is important if it makes the result less reliable than it seems, as when a site has
-    never counted.
+    An event is important if it makes the result less reliable than it seems, as when none of a
+    site's updates went into the model.
     """
     important: list[str] = []
 

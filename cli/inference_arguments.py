@@ -57,7 +57,7 @@ def load_saved_model(arguments: Namespace) -> "SavedModel":
 
 
 def build_request(values: dict[str, Any], arguments: Namespace) -> "InferenceRequest":
-    """Collect the options that predict and evaluate pass to the run's Task."""
+    """Collect the input files, columns and machine settings for `predict` or `evaluate`."""
     from ..common.inference.predictions import InferenceRequest
 
     return InferenceRequest(
@@ -76,6 +76,9 @@ def print_notes(notes: Iterable[str]) -> None:
 
 
 def _setting(arguments: Namespace, name: str) -> Any:
-    """Return the validated value of a flag that is also a run's setting, or None if it is unset."""
+    """Return the validated value of a flag such as --columns, or None if it is unset.
+
+    The flag must also be a setting of training runs, and is checked by that setting's rules.
+    """
     value = getattr(arguments, name, None)
     return config.check(name, value, config.flag(name)) if value else None

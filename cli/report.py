@@ -62,7 +62,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 
 def print_summary(summary: "ResultsSummary") -> None:
-    """Print the table of results, followed by its notes and warnings."""
+    """Print the table that compares the runs' results, followed by its notes and warnings."""
     from ..lab.reports.summary import format_summary
     from ..server.coordination.event_summary import describe_never_counted
 

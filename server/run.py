@@ -91,12 +91,12 @@ class Run:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """The checkpoint of the last complete step."""
+        """The run's latest checkpoint, saved after its last complete round or other step."""
         return self.folder.checkpoint
 
     @property
     def state(self) -> RunState:
-        """What the jobs have produced up to the last complete step."""
+        """The global model, the metrics and other results, as of the last complete step."""
         checkpoint = self.checkpoint
         return RunState(checkpoint.state, checkpoint.metrics, checkpoint.notes)
 
@@ -117,12 +117,12 @@ class Run:
 
     @property
     def budget(self) -> Budget:
-        """What the rounds use up, which is unlimited by default."""
+        """The limit, such as on epsilon, that the rounds use up. By default there is none."""
         return self.plan.budget
 
     @property
     def context(self) -> TrainingContext:
-        """The parts of the rounds and the evaluator. The run must have a model."""
+        """The server objects that training uses, such as the evaluator. The run needs a model."""
         assert self.plan.context, "the sites have not agreed on a schema yet"
         return self.plan.context
 
@@ -133,12 +133,12 @@ class Run:
 
     @property
     def trained(self) -> bool:
-        """Whether the last round is done. Other jobs may still follow."""
+        """Whether the last round is done. The comparison with training alone may still follow."""
         return bool(self.training_job and self.training_job.is_done(self.state))
 
     @property
     def finished(self) -> bool:
-        """Whether every job is done."""
+        """Whether training, and every stage before and after it, is done."""
         return self._next_job() is None
 
     def _next_job(self) -> Job | None:

@@ -178,7 +178,7 @@ def _initial_model(
 
 
 def _start(folder: RunFolder, task: Task, data: ServerData, initial: _InitialModel) -> Checkpoint:
-    """Return the folder's checkpoint if it is of this run, or else the first of a new run."""
+    """Return the checkpoint to resume from the run folder, or the round 0 of a new run."""
     if initial.module is None:
         return folder.start(task.experiment)
     return folder.start(
@@ -193,7 +193,7 @@ def _start(folder: RunFolder, task: Task, data: ServerData, initial: _InitialMod
 
 @dataclass(frozen=True)
 class _Planner:
-    """Chooses a run's jobs and their parts, at the start or once a table has its schema."""
+    """Chooses a run's stages and round components, at the start or once a table has a schema."""
 
     experiment: Experiment
     strategy: FedAvg
@@ -208,7 +208,7 @@ class _Planner:
     stack: ExitStack
 
     def plan(self, task: Task, data: ServerData, initial: _InitialModel) -> RunPlan:
-        """Return the plan of a run with this data and this model."""
+        """Build a run's stages, such as training, and their components for this data and model."""
         experiment = self.experiment
         checkpoint = self.folder.checkpoint
         counts = SampleCounts(task, data, checkpoint.counts)
@@ -250,7 +250,7 @@ class _Planner:
         return RunPlan(task, data, counts, federation, budget, context, jobs, pretrained)
 
     def plan_with_schema(self, task: Task, schema: Schema) -> RunPlan:
-        """Build the model for a table's schema, and return the plan of the run that trains it."""
+        """Build the model for a table's agreed schema, and the stages that train it."""
         task = task.with_schema(schema)
         data = task.load_server_data(LoadOptions(self.machine))
         path = self.folder.path
@@ -259,7 +259,7 @@ class _Planner:
         return self.plan(task, data, initial)
 
     def _jobs(self, task: Task, context: TrainingContext, initial: Weights) -> tuple[Job, ...]:
-        """Return the jobs of a run that has a model, in the order in which they run."""
+        """Return the stages of a run that has a model, such as training, in the order they run."""
         schedule = task.experiment.schedule
         jobs: list[Job] = [
             BufferedTrainingJob(context) if schedule.buffer else TrainingJob(context)

@@ -34,7 +34,7 @@ class DecodedUpdate:
 
     @cached_property
     def delta(self) -> Tensor:
-        """All the values as one float64 vector, for an aggregator that cannot work in blocks."""
+        """The whole update as one float64 vector, for an aggregator that cannot work in slices."""
         return self.values[:]
 
 
@@ -50,7 +50,7 @@ class Aggregator:
         self.total = PartialSum()
 
     def add(self, update: DecodedUpdate) -> None:
-        """Take in one client's update."""
+        """Include one client's update in the round's combined update."""
         raise NotImplementedError
 
     def result(self) -> Tensor:

@@ -8,7 +8,7 @@ from .robust import RobustAggregator, pairwise_squared_distances
 
 
 class Krum(RobustAggregator):
-    """Selects the one update that is closest to its nearest neighbors."""
+    """Selects the one client update that is closest to its nearest neighbors among the others."""
 
     def rule(self, rows: Tensor, f: int) -> Tensor:
         # Each sorted row begins with the distance of an update to itself.

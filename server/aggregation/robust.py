@@ -72,7 +72,10 @@ class AllUpdatesAggregator(Aggregator):
 
 
 class MeanWithDistances(AllUpdatesAggregator):
-    """The exact mean, which also reports each update's distance, for a run with an attack."""
+    """The weighted mean, which also reports how far each update lies from the others.
+
+    It is used in a run with an attack.
+    """
 
     def __init__(self, plan: RoundInfo) -> None:
         super().__init__(plan)
@@ -87,7 +90,10 @@ class MeanWithDistances(AllUpdatesAggregator):
 
 
 class StrategyAggregator(MeanWithDistances):
-    """The aggregator that calls a strategy's `aggregate`. Buffers and extras take their mean."""
+    """An aggregator that combines the parameter updates with the strategy's `aggregate` method.
+
+    Model buffers, and any extra vectors that the strategy has clients upload, are averaged.
+    """
 
     def __init__(self, strategy: FedAvg, plan: RoundInfo) -> None:
         super().__init__(plan)
@@ -127,7 +133,7 @@ class StrategyAggregator(MeanWithDistances):
 
 
 class RobustAggregator(AllUpdatesAggregator):
-    """The base class of the rules that withstand some hostile updates."""
+    """The base class of aggregators, such as Krum, that withstand some hostile updates."""
 
     def rule(self, rows: Tensor, f: int) -> Tensor:
         """Combine the updates, one in each row and up to `f` of them hostile, into one vector."""

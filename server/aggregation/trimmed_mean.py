@@ -7,7 +7,10 @@ from .robust import RobustAggregator, trimmed_mean
 
 
 class TrimmedMean(RobustAggregator):
-    """Averages each weight without its f highest and f lowest values."""
+    """Averages each weight over the updates, without its f highest and f lowest values.
+
+    f is the number of hostile clients to withstand.
+    """
 
     def rule(self, rows: Tensor, f: int) -> Tensor:
         return trimmed_mean(rows, f)

@@ -61,7 +61,7 @@ class WithUpdateMetrics(Aggregator):
 
 
 def add_to_drift(total: PartialSum, delta: FlatUpdate, size: int) -> None:
-    """Add the first `size` values of an update to the sums that `client_drift` needs."""
+    """Add an update's first `size` values to the running sums that measure client drift."""
     if "drift" not in total.totals:  # int32 takes half the memory, for as long as it is enough.
         total.totals["drift"] = torch.zeros(size, dtype=torch.int32)
     bound_before = float(total.scalars.get("drift bound", 0))

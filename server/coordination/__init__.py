@@ -1,1 +1,1 @@
-"""Who is there, who is asked, and what happens: membership, exchanges, schedules and events."""
+"""Track the connected clients, choose those that train in a round, and collect their replies."""

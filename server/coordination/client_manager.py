@@ -56,7 +56,7 @@ class _OpenQuery:
 
 
 class ClientManager:
-    """Sends queries to the connected clients, and collects their replies."""
+    """Sends the server's requests, such as to train, to clients and collects their replies."""
 
     def __init__(
         self,
@@ -65,7 +65,10 @@ class ClientManager:
         worker: Executor,
         redact: Callable[[WaitReason], WaitReason],
     ) -> None:
-        """`redact` removes from the reason for a wait what the run must not show."""
+        """Start with no clients connected.
+
+        `redact` removes private details, such as shard numbers, from "waiting for ..." messages.
+        """
         self.coordinator = coordinator
         self.events = events
         self.bytes_up = 0  # The transport adds to these two.
@@ -98,14 +101,14 @@ class ClientManager:
         return sorted(coordinator.ready)
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
-        """Ask these clients, and return the sum of their uploads."""
+        """Send a request to the clients of `shards`, and return the sum of their uploads."""
         assert query.accumulator, "a sum needs uploads"
         total = query.accumulator.total
         total.replies = await self._exchange(_OpenQuery(query, is_sum=True), shards)
         return total
 
     async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
-        """Ask these clients, and receive each one's reply on the server."""
+        """Send a request to the clients of `shards`, and receive each reply on the server."""
         return await self._exchange(_OpenQuery(query, is_sum=False), shards)
 
     async def _exchange(self, open_query: _OpenQuery, shards: Sequence[int]) -> QueryReplies:
@@ -136,7 +139,7 @@ class ClientManager:
     async def wait_while(
         self, reason: Callable[[], WaitReason | None], *, timed: bool = True
     ) -> WaitReason | None:
-        """Wait for as long as `reason` returns one, and show it to the user.
+        """Wait for as long as `reason()` returns something to wait for, and show that to the user.
 
         Returns None, or the reason that still holds when `wait_timeout` has passed.
         """
@@ -151,23 +154,23 @@ class ClientManager:
         return wait
 
     async def wait_until_idle(self) -> None:
-        """Wait until no query is open, so that any client can be asked."""
+        """Wait until no request to clients is outstanding, so that any client can be asked."""
         while self._active_queries:
             await self._next_change()
 
     def welcome_again(self) -> None:
-        """Make every client load its data and model again, as it must once there is a schema."""
+        """Make every client reload its data and model, as after sites agree on a table's schema."""
         self.coordinator.welcome_again(time.monotonic())
         self._perform_actions()
 
     def take_traffic(self) -> dict[str, int]:
-        """Return the bytes sent each way since the last call, and reset the counts."""
+        """Return the bytes sent to and from clients since the last call, and reset the counts."""
         traffic = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
         self.bytes_up = self.bytes_down = 0
         return traffic
 
     def waiting_for(self) -> WaitReason | None:
-        """Return what the server is waiting for, without what the run must not show."""
+        """Return what the server is waiting for, without details that the privacy settings hide."""
         wait = self._custom_wait or self.coordinator.waiting_for()
         return self._redact(wait) if wait else None
 
@@ -250,7 +253,7 @@ class ClientManager:
     def deliver(
         self, client: ConnectedClient, reply: Reply, take_upload: Callable[[], Weights]
     ) -> None:
-        """Pass a complete upload to its query's accumulator, on the worker thread.
+        """Pass a client's uploaded tensors to the object that collects them, on the worker thread.
 
         `take_upload` may raise ReplyRefused. It should keep no reference to the tensors, so that
         they are freed before the next upload is let in.
@@ -273,14 +276,18 @@ class ClientManager:
         self.spawn(check())
 
     def sum_accumulator(self, exchange: str) -> UploadAccumulator | None:
-        """Return the accumulator of an exchange if workers may add up its uploads, else None."""
+        """Return the object that sums the uploads for one request to clients, such as to train.
+
+        Simulation workers may add to that sum themselves. Returns None if the server needs each
+        reply separately.
+        """
         open_query = self._queries[exchange]
         return open_query.query.accumulator if open_query.is_sum else None
 
     def deliver_verdict(
         self, client: ConnectedClient, reply: Reply, refusal: ReplyRefused | None
     ) -> None:
-        """Complete a reply whose upload a worker has already refused or added to the sum."""
+        """Record a simulated client's reply whose upload a worker has already summed or refused."""
         if client.shard is not None and (open_query := self._begin_checking(client, reply)):
             self._settle(open_query, client, client.shard, reply, refusal)
 
@@ -353,7 +360,7 @@ class ClientManager:
                 connection.drop(action.reason)
 
     def _announce_wait(self) -> None:
-        """Tell the server's user and the clients what is awaited, whenever that changes."""
+        """Tell the server's user and the clients what the server waits for, when that changes."""
         wait = None if self._queries else self.waiting_for()
         reason = wait.text if wait else ""
         if wait and reason != self._announced_wait:

@@ -98,20 +98,27 @@ class OutgoingAction:
 
 
 class ShardLeases:
-    """The assignment of shards to clients. A client is known by the hash of its lease secret."""
+    """Assigns data shards to clients, and remembers the assignments across a server restart.
+
+    A client is known by its *lease*: the hash of a secret that it presents when it connects.
+    """
 
     def __init__(self, shards: int, reserved: Mapping[str, int] | None) -> None:
-        """`reserved` has the leases from before a restart, or is None if none outlives one."""
+        """Start with every shard free, except those kept for clients from before a server restart.
+
+        `reserved` maps those clients' IDs to their shards. It is None if clients end with the
+        server.
+        """
         self.held: dict[str, int] = {}
         self.reserved = dict(reserved or {})
         self._free = sorted(set(range(shards)) - set(self.reserved.values()))  # A heap.
         self._survive_restart = reserved is not None
 
     def acquire(self, lease: str, wanted: int | None, claims: Sequence[int] = ()) -> int | None:
-        """Assign a shard to a lease and return it, or return None if all are taken.
+        """Assign a shard to the client whose ID is `lease` and return it, or None if all are taken.
 
-        The lease gets its reserved shard, else one that it wants or claims, else the first free
-        one. A restarted client has a new lease, so its claim can also take a reserved shard.
+        The client gets its reserved shard, else the `wanted` one or one of its `claims`, else the
+        first free one. A restarted client has a new ID, so it can also claim a reserved shard.
         """
         holders = {shard: old for old, shard in self.reserved.items()} if claims else {}
         asked = [wanted] if wanted is not None and wanted in self._free else []
@@ -131,7 +138,7 @@ class ShardLeases:
         return shard
 
     def to_reserve(self) -> dict[str, int]:
-        """Return the leases that the server should reserve if it is restarted."""
+        """Return the shard to keep for each client, by client ID, if the server is restarted."""
         return self.reserved | self.held if self._survive_restart else {}
 
     def release(self, lease: str) -> None:
@@ -146,7 +153,7 @@ class ShardLeases:
 
 
 class Coordinator:
-    """Tracks the connected clients, their shards, the open exchanges and all deadlines."""
+    """Tracks the connected clients, their shards, the unanswered requests and all deadlines."""
 
     def __init__(
         self,
@@ -190,7 +197,7 @@ class Coordinator:
     # Membership
 
     def join(self, client: ConnectedClient, now: float) -> None:
-        """Add a client, and give it a shard or put it on standby."""
+        """Add a client and give it a data shard, or let it wait on standby if none is free."""
         if older := self.clients.get(client.lease):
             # Only the same process knows the lease, so the older stream is half-open.
             client.wanted = older.shard
@@ -214,7 +221,7 @@ class Coordinator:
             self.ready[client.shard] = client
 
     def welcome_again(self, now: float) -> None:
-        """Send every client back to loading. No exchange may be open."""
+        """Mark every client as loading its data again. No request may be awaiting replies."""
         self.ready.clear()
         self._awaiting_clients = True
         self._last_arrival = now
@@ -235,7 +242,7 @@ class Coordinator:
     def leave(
         self, client: ConnectedClient, reason: str, now: float, miss: MissReason = "left"
     ) -> None:
-        """Remove a client, and give its shard to one on standby."""
+        """Remove a client, and give its data shard to a client that is waiting for one."""
         if self.is_present(client):
             self._remove(client, miss, reason, now)
             self._promote_standby(now)
@@ -245,7 +252,7 @@ class Coordinator:
         return self.clients.get(client.lease) is client
 
     def tick(self, now: float) -> None:
-        """End expired reservations, drop stalled clients and refuse late replies."""
+        """Apply timeouts: free reserved shards, drop stalled clients and refuse late replies."""
         if self.leases.reserved and now - self._started >= self.limits.join_timeout:
             self.leases.end_reservations()
             self._promote_standby(now)
@@ -336,7 +343,10 @@ class Coordinator:
         noun: str = "update",
         rounds: int = 1,
     ) -> Exchange:
-        """Begin an exchange with idle shards. It is over when none of them is `pending`."""
+        """Begin an exchange: one request to each of some idle clients, and their replies.
+
+        The exchange is over when none of the clients is `pending`.
+        """
         self._exchange_count += 1
         self._has_begun = True
         self._last_progress = now
@@ -390,14 +400,14 @@ class Coordinator:
         return True
 
     def settle(self, client: ConnectedClient, refusal: ReplyRefused | None, now: float) -> None:
-        """Count a checked reply as answered, unless there is a refusal."""
+        """Record that a client has answered, or refuse its reply if checking it found a fault."""
         if refusal:
             self.refuse(client, refusal, now)
         else:
             self._resolve(client, None, now)
 
     def refuse(self, client: ConnectedClient, refusal: ReplyRefused, now: float) -> None:
-        """Refuse a client's reply to its current exchange, and tell the client why."""
+        """Refuse a client's reply to its current request, and tell the client why."""
         if client.exchange and client in client.exchange.pending:
             self._report_refusal(client, refusal)
             if self.is_present(client):

@@ -23,7 +23,7 @@ class EventSummary:
     def __init__(
         self, shards: int = 0, has_sites: bool = False, stored: Iterable[Event] = ()
     ) -> None:
-        """Start the summary of a server that is starting or resuming.
+        """Start collecting participants and warnings for a server that is starting or resuming.
 
         Args:
             shards: The number of shards.
@@ -64,14 +64,17 @@ class EventSummary:
 
     @classmethod
     def replay(cls, shards: int, events: Iterable[Event]) -> Self:
-        """Summarize a stored log, including how the last server that wrote to it stopped."""
+        """Collect a run's participants, warnings and last stop reason from its stored event log."""
         summary = cls(shards)
         for event in events:
             summary.on_event(event)
         return summary
 
     def on_event(self, event: Event) -> None:
-        """Update the summary with one event. Fields that an earlier release lacked are optional."""
+        """Record what one event says about participants, warnings or how the run stopped.
+
+        Fields that earlier versions of fedloom did not log are optional.
+        """
         fields = event.fields
         if event.kind == "round":
             self._on_round(fields)
@@ -128,7 +131,7 @@ class EventSummary:
             self._current_names.pop(shard, None)
 
     def counted_shards(self) -> set[int]:
-        """Return the shards whose update has counted in at least one round."""
+        """Return the shards whose update went into the global model in at least one round."""
         return set(self._counted)
 
     def client_name(self, shard: int) -> str:
@@ -144,7 +147,7 @@ class EventSummary:
         return f"shard {shard}"
 
     def last_refusal(self, shard: int | None) -> str:
-        """Return why a shard's last update was refused, or "" if any of its updates counted."""
+        """Return why a shard's last update was refused, or "" if any went into the model."""
         if shard is None or shard in self._counted:
             return ""
         return self._last_refusals.get(shard, "")
@@ -165,12 +168,12 @@ class EventSummary:
 
 
 def describe_preflight_failure(cause: str) -> str:
-    """Return the reason that is logged when a client is turned away by its preflight check."""
+    """Return the log message for a client that is turned away because its startup check failed."""
     return f"it has failed its preflight check: {cause.rstrip('.')}"
 
 
 def describe_never_counted(causes: Mapping[str, str], limit: int = 5) -> str:
-    """Return a sentence that lists up to `limit` sites that never counted, or "" if all did."""
+    """Return a sentence naming up to `limit` sites with no update in the model, or "" if none."""
     if not causes:
         return ""
     entries = [f"{site}: {cause}" for site, cause in causes.items()][:limit]

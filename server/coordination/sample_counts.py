@@ -17,7 +17,10 @@ class SampleCounts:
     """Each shard's number of samples, in all and by class."""
 
     def __init__(self, task: Task, data: ServerData, saved: Mapping[str, Sequence[int]]) -> None:
-        """`saved` are the counts that clients with private data reported before a restart."""
+        """Start from the sample counts that the server knows from its own split of the data.
+
+        `saved` are the counts that clients with private data reported before a restart.
+        """
         self._data = data
         holdout = task.experiment.data.holdout
         counts = saved if saved and data.clients_report_counts else data.counts

@@ -73,7 +73,7 @@ def is_large_population(experiment: Experiment) -> bool:
 
 
 def apply_dropout(sampled: list[int], number: int, experiment: Experiment) -> list[int]:
-    """Return the sampled clients that `client_dropout` leaves, redrawing if they are too few."""
+    """Drop sampled clients at the rate `client_dropout`, and redraw if too few are left."""
     seed = experiment.schedule.seed
     chance = experiment.schedule.client_dropout
     for draw in range(MAX_DROPOUT_DRAWS):

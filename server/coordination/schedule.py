@@ -36,7 +36,7 @@ class Cohort:
 
 
 class Schedule:
-    """The default schedule: sample the ready clients, and retry until `min_clients` answer."""
+    """Chooses each round's clients at random, and retries a round until `min_clients` answer."""
 
     def __init__(self, experiment: Experiment, client_manager: ClientManager) -> None:
         self.experiment = experiment
@@ -53,12 +53,15 @@ class Schedule:
     def sample_among(
         self, ready: Sequence[int], number: int, attempts: Sequence[QueryReplies]
     ) -> Cohort:
-        """Sample a cohort, preferring clients that have not failed in an earlier attempt."""
+        """Sample a round's clients, preferring those that have not failed in an earlier attempt."""
         sampled = sample(ready, number, self.experiment, avoid=failed_shards(attempts))
         return Cohort(apply_dropout(sampled, number, self.experiment), len(sampled))
 
     def is_complete(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> bool:
-        """Return whether the last attempt has enough updates. Raises TooFewUpdates to give up."""
+        """Return whether the latest attempt at a round got enough valid client updates.
+
+        Raises TooFewUpdates if too many attempts have failed.
+        """
         number = state.round + 1
         needed = self.experiment.min_clients
         answered = len(attempts[-1].accepted)
@@ -98,7 +101,7 @@ class Schedule:
     def next_state(
         self, state: GlobalState, responses: Mapping[int, TrainResponse]
     ) -> dict[str, Any]:
-        """Return what this schedule keeps for later rounds, given a round's accepted responses."""
+        """Return what client selection remembers for later rounds, given a round's responses."""
         return state.schedule
 
 
@@ -113,7 +116,7 @@ def failed_shards(attempts: Sequence[QueryReplies]) -> set[int]:
 
 
 class SelectionSchedule(Schedule):
-    """A schedule in which a function selects the clients, by their sizes and last losses."""
+    """Chooses each round's clients with a function of their data sizes and last losses."""
 
     def __init__(
         self,

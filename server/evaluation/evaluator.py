@@ -70,7 +70,7 @@ class Evaluator:
             self._test = task.cache_features(data.test, self.model, settings, on_progress)
 
     def close(self) -> None:
-        """Stop any pass that is under way, after its current batch."""
+        """Stop any running scoring or BatchNorm recalibration after its current batch."""
         self._is_closed = True
 
     def is_due(self, number: int) -> bool:

@@ -30,7 +30,10 @@ class TrainingHints:
     def __init__(
         self, task: Task, data: ServerData, events: EventBus, undefined: dict[str, str]
     ) -> None:
-        """`undefined` is filled by the evaluator with the reason why a metric has no value."""
+        """Start with no hints or warnings given.
+
+        The evaluator fills `undefined` with the reason why a metric, such as AUC, has no value.
+        """
         self._experiment = task.experiment
         self._task = task
         self._data = data
@@ -40,7 +43,7 @@ class TrainingHints:
         self._published: set[str] = set()
 
     def check_rounds(self, rows: Rows) -> None:
-        """Check the metric rows after a round, comparing the latest rounds with the first."""
+        """Look for signs of bad training, such as divergence, in the rounds' metrics so far."""
         self._check_divergence(rows)
         self._check_scoring_setup()
         self._check_custom_code(rows)
@@ -79,7 +82,7 @@ class TrainingHints:
             )
 
     def warn_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
-        """Warn that `small` of the sites are left out of the pooled metrics `names`.
+        """Warn that `small` sites are left out of the metrics `names`, computed over all holdouts.
 
         A site with a very small holdout sends no counts, because they would reveal its rows.
         """
@@ -189,7 +192,10 @@ class TrainingHints:
     def _stall_advice(
         self, first: Mapping[str, Any], last: Mapping[str, Any], last_scored: Mapping[str, Any]
     ) -> str:
-        """Return the setting to try when accuracy stays near chance, judging by three rows."""
+        """Return advice, such as a lower learning rate, for a run whose accuracy stays near chance.
+
+        It is based on the metrics of the first, the last and the last scored round.
+        """
         lr = self._experiment.training.lr
         if privacy_of(self._experiment).adds_noise:
             return self._noise_advice()

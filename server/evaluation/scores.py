@@ -35,7 +35,7 @@ EVENT_COLUMNS = (
 
 
 def source_of(column: str) -> str:
-    """Return the source in a column's name: "test" for "test_balanced_accuracy"."""
+    """Return the data that a metric column was measured on: "test" for "test_accuracy"."""
     return column.partition("_")[0]
 
 
@@ -58,12 +58,12 @@ def column_title(column: str) -> str:
 
 
 def has_value(row: Row, column: str) -> bool:
-    """Return whether a cell can be plotted: it exists, is not NaN, and fits on a chart's axis."""
+    """Return whether a metric value can be plotted: it exists, is not NaN, and fits on an axis."""
     return bool(abs(row.get(column, math.nan)) < 1e100)
 
 
 def has_class_accuracies(row: Row) -> bool:
-    """Return whether a row holds the test accuracy of each class.
+    """Return whether a round's metrics include the test accuracy of each class.
 
     If it does not, a column such as `test_accuracy_top5` is a user's metric and names no class.
     """
@@ -77,7 +77,10 @@ def score(row: Mapping[str, Any], metric: str) -> float | None:
 
 
 def score_columns(row: Mapping[str, Any]) -> list[str]:
-    """Return a row's test and holdout columns, without deviations, counts and per-class values."""
+    """Return the names of a round's test and holdout scores, such as `test_accuracy`.
+
+    Standard deviations, counts and per-class values are left out.
+    """
     columns = (column for column in row if column.startswith(("test_", "holdout_")))
     details = (CLASS_ACCURACY_PREFIX, "test_classes_never_predicted", "holdout_clients")
     deviations = {f"{column}_std" for column in row if column.startswith("holdout_")}
@@ -85,7 +88,7 @@ def score_columns(row: Mapping[str, Any]) -> list[str]:
 
 
 def columns_by_metric(rows: Iterable[Row]) -> dict[str, list[str]]:
-    """Map each metric that has a value in any row to its columns, preferred source first.
+    """Map each measured metric to its columns in metrics.csv, ordered test, holdout, train.
 
     Built-in metrics come first. Among a user's metrics, scores come before training metrics.
     """
@@ -106,7 +109,7 @@ def extra_metrics(metrics: Iterable[str]) -> list[str]:
 
 
 def last_scored_row(rows: Sequence[Row]) -> Row:
-    """Return the last row with a test or holdout score, or an empty row if there is none."""
+    """Return the metrics of the last round with a test or holdout score, or an empty dict."""
     return next((row for row in reversed(rows) if score_columns(row)), {})
 
 
@@ -119,7 +122,7 @@ def can_rank(row: Row) -> bool:
 
 
 def best_row(rows: Sequence[Row]) -> Row:
-    """Return the first row with the highest accuracy or, without accuracies, the lowest loss."""
+    """Return the metrics of the first round with the highest accuracy, or else the lowest loss."""
 
     def quality(row: Row) -> float:
         accuracy = score(row, "accuracy")
@@ -147,7 +150,7 @@ def early_stop_reason(schedule: RoundSettings, rows: Sequence[Row]) -> str:
 
 
 def callback_requests_stop(on_round: Callable[[Row], object], row: Row) -> bool:
-    """Call the user's `on_round` with a copy of the row, and return whether it returned True.
+    """Pass a copy of a round's metrics to `on_round`, and return whether it returned True.
 
     Other truthy values do not stop the run, because a call to a logger may return a handle.
     A NumPy or PyTorch boolean counts like Python's.
@@ -157,7 +160,7 @@ def callback_requests_stop(on_round: Callable[[Row], object], row: Row) -> bool:
 
 
 def event_fields(row: Row) -> Row:
-    """Return a row's main values as event fields, without NaN and infinity, which JSON lacks."""
+    """Return a round's main metrics for the event log, without NaN and infinity (not in JSON)."""
     return {name: row[name] for name in EVENT_COLUMNS if math.isfinite(row.get(name, math.nan))}
 
 

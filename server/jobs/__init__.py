@@ -1,1 +1,1 @@
-"""The jobs that make up a run. Start reading at round.py."""
+"""The stages of a run, such as training and the final site comparison. Start at round.py."""

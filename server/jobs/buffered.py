@@ -130,7 +130,7 @@ class BufferedTrainingJob(TrainingJob):
         shard: int,
         finish_time: float,
     ) -> None:
-        """Ask one client to train from the model in `start`, without waiting for its reply."""
+        """Ask one client to train from the global model `start`, without waiting for its reply."""
         components = replace(current.components, aggregator=_SingleUpdate)
         attempt = RoundAttempt(components, start, [shard])
         attempt.bounds = current.bounds
@@ -144,7 +144,7 @@ class BufferedTrainingJob(TrainingJob):
         self.context.client_manager.spawn(ask())
 
     async def _next_finished(self, number: int, needed: int) -> _PendingUpdate:
-        """Wait for the client that finishes first, and remove it from the pending ones."""
+        """Wait for the client that finishes training first, and stop tracking it as in progress."""
 
         def first() -> int | None:
             # On a simulated clock the order is known beforehand, and later replies must wait.
@@ -168,7 +168,7 @@ class BufferedTrainingJob(TrainingJob):
         return self._pending.pop(shard)
 
     def _record_pending(self, state: GlobalState) -> GlobalState:
-        """Add the simulated clock and the pending clients to the state, for the checkpoint."""
+        """Add the simulated time, and the clients that are still training, to the state to save."""
         if not self._duration:
             return state
         underway = []

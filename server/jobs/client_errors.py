@@ -26,7 +26,7 @@ class ClientErrors:
         self._latest_traceback = ""
 
     def record(self, client: int, cause: str, traceback: str) -> None:
-        """Record how a client's training ended. Both texts are empty unless it raised."""
+        """Record the cause and traceback of a client's training error (both empty on success)."""
         if traceback:
             self._failed_clients.add(client)
             self._latest_cause = cause

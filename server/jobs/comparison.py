@@ -25,7 +25,7 @@ class ComparisonJob(Job):
     def __init__(
         self, context: TrainingContext, initial: Weights, event_summary: EventSummary
     ) -> None:
-        """`initial` are the run's first weights, without the frozen ones."""
+        """Keep `initial`, the run's first non-frozen weights, from which each site trains alone."""
         self._context = context
         self._experiment = context.components.experiment
         self._initial = {INITIAL_PREFIX + name: tensor for name, tensor in initial.items()}
@@ -33,11 +33,11 @@ class ComparisonJob(Job):
         self._absent: list[str] = []  # The sites that did not answer.
 
     def is_done(self, state: RunState) -> bool:
-        """Return whether the sites have compared the current global model."""
+        """Return whether the sites have compared the current global model with training alone."""
         return bool(state.results.get("compared", {}).get("round", 0) == state.model.round)
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Ask every site for its comparison, and store the rows of sites.csv."""
+        """Have each site score the global model and one trained alone, for sites.csv."""
         client_manager = self._context.client_manager
         number = state.model.round
         await client_manager.wait_until_idle()
@@ -57,7 +57,7 @@ class ComparisonJob(Job):
         return replace(state, results=state.results | {"compared": {"round": number, "rows": rows}})
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Announce each site's result, and which sites did not answer."""
+        """Announce how each site does with the federation and alone, and which did not answer."""
         if not self._experiment.receives_scores:
             text = "Under dp or secure aggregation only a site sees how it does alone."
             if not self._context.data.clients_report_counts:
@@ -119,7 +119,7 @@ class ComparisonJob(Job):
         return name_of
 
     async def _wait_for_restarting_sites(self) -> None:
-        """Give a site that took part `join_timeout` to return, so that it gets its comparison."""
+        """Wait up to `join_timeout` for sites that trained and then left to reconnect."""
         coordinator = self._context.client_manager.coordinator
         participants = self._event_summary.counted_shards()
         deadline = time.monotonic() + coordinator.limits.join_timeout

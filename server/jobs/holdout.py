@@ -79,7 +79,7 @@ def _scores_by_name(responses: list[EvaluateResponse]) -> dict[str, list[tuple[i
 
 
 def _pooled_scores(responses: list[EvaluateResponse], pooling: TableMetrics) -> dict[str, float]:
-    """Compute a table's metrics on all holdouts together, from the sum of the clients' tallies."""
+    """Compute metrics such as AUC over all clients' holdouts, by adding up the counts they send."""
     tallies = [
         response.tally
         for response in responses

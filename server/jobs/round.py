@@ -26,7 +26,10 @@ from ..coordination.schedule import Schedule
 
 @dataclass(frozen=True)
 class RoundComponents:
-    """The parts that every round of a run uses. `setup.py` chooses them from the settings."""
+    """The objects that every round uses, such as the client sampler, aggregator and strategy.
+
+    `setup.py` chooses them from the settings.
+    """
 
     experiment: Experiment
     layout: UpdateLayout  # Where each tensor lies when an update is one flat vector.
@@ -119,7 +122,7 @@ class RoundAttempt:
         return ModelBroadcast(components.layout, components.frozen, self.state.weights, extras)
 
     def query(self, broadcast: ModelBroadcast) -> Query:
-        """Build the query that asks clients to train, and feeds their updates to the aggregator."""
+        """Build the request that asks clients to train and feeds updates to the aggregator."""
         components = self.components
         experiment = components.experiment
         work = TrainRequest(round=self.round, lr=experiment.lr_in_round(self.round))
@@ -172,7 +175,7 @@ class RoundAttempt:
         return None
 
     def _counted(self, replies: QueryReplies) -> dict[int, LastAcceptedUpdate]:
-        """Return the last accepted update of each client that keeps state between rounds."""
+        """Identify the last accepted update of each client that keeps state between rounds."""
         counted = dict(self.state.counted)
         for shard, response in replies.results(TrainResponse).items():
             if response.is_stateless:

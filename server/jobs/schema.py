@@ -43,11 +43,11 @@ class SchemaJob(Job):
         self._initialize = initialize
 
     def is_done(self, state: RunState) -> bool:
-        """Return whether the run has a schema."""
+        """Return whether the sites have agreed on a schema for their table's columns."""
         return "schema" in state.results
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Agree on the schema. If a site drops out, all sites are asked again."""
+        """Have the sites agree on their table's columns. If one drops out, all are asked again."""
         for _ in range(MAX_ATTEMPTS):
             if schema := await self._agree(federation):
                 return self._initialize(schema)
@@ -59,11 +59,14 @@ class SchemaJob(Job):
         )
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Send the schema to the sites. It is stored by now, so a crash cannot change it."""
+        """Send the agreed table schema to the sites. It is saved, so a crash cannot change it."""
         self._client_manager.welcome_again()
 
     async def _agree(self, federation: Federation) -> Schema | None:
-        """Return the schema, or None unless the same sites have answered both queries."""
+        """Ask the sites for their column descriptions and sums, and derive the table's schema.
+
+        Returns None unless the same sites have answered both requests.
+        """
         shards = await federation.wait_for_clients()
         names = {shard: self._client_manager.coordinator.ready[shard].name for shard in shards}
         query = Query(

@@ -37,21 +37,21 @@ class StopTraining(Exception):
 
 
 class Budget:
-    """A resource that rounds use up, and whose end stops the run. This one is unlimited."""
+    """A limit, such as on epsilon, that rounds use up until the run stops. This one has none."""
 
     limited = False
 
     async def check_round(self, number: int) -> None:
-        """Raise StopTraining if there is too little left for round `number`."""
+        """Raise StopTraining if too little of the run's budget is left for round `number`."""
 
     def columns(self) -> Row:
-        """Return how much has been used, as columns for a round's row of metrics."""
+        """Return how much of the run's budget, such as epsilon, is used, as metrics."""
         return {}
 
 
 @dataclass(frozen=True)
 class TrainingContext:
-    """Everything on the server that the training job works with, once the run has a model."""
+    """The server objects that training uses, such as the data, the clients and the evaluator."""
 
     components: RoundComponents
     task: Task
@@ -98,7 +98,7 @@ class TrainingJob(Job):
             return await self._stop_early(state, stop)
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Announce the last round, and pass its row to the user's `on_round`."""
+        """Announce the round that has just ended, and pass its metrics to the user's `on_round`."""
         context = self.context
         row = state.metrics[-1]
         if self.stopped:
@@ -184,7 +184,10 @@ class TrainingJob(Job):
         return replace(state, model=model, metrics=(*state.metrics, self.context.redact_row(row)))
 
     async def _stop_early(self, state: RunState, stop: StopTraining) -> RunState:
-        """Score the last round, and add to its row any budget that a crash or retry has wasted."""
+        """End training early, and score the last completed round's model.
+
+        That round's metrics also get any budget, such as epsilon, that a crash or retry has wasted.
+        """
         *earlier, last = state.metrics
         last = last | self.context.redact_row(await self._measure(state.model, scored=True))
         self.stopped = stop

@@ -1,1 +1,1 @@
-"""Show a run to people: the view that all displays share, its live status and the dashboard."""
+"""Show a run to people: the data that all displays share, its live status and the dashboard."""

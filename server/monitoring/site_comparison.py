@@ -107,7 +107,10 @@ def select_sites(sites: Sequence[Row], limit: int) -> list[Row]:
 
 
 def deciding_metrics(sites: Sequence[Row]) -> list[str]:
-    """Return the metrics that decided the sites' verdicts. Normally all sites use the same one."""
+    """Return the metrics by which sites judged the federated model against training alone.
+
+    Normally all sites use the same one.
+    """
     return list(dict.fromkeys(row["judged_by"] for row in sites if row["judged_by"]))
 
 

@@ -21,7 +21,7 @@ ESTIMATE_ROUNDS = 10  # The time left is estimated from this many of the latest 
 
 
 def view_of(run: Run, *, with_clients: bool = True) -> RunView:
-    """Return the current view of a live run.
+    """Collect a running server's settings, metrics and clients for display.
 
     A simulation may have a great many clients, which `with_clients=False` leaves out.
     """
@@ -58,7 +58,7 @@ def result(run: Run) -> str:
 
 
 def announce_result(run: Run) -> None:
-    """Publish the "finish" event, with the final scores and the sites that never counted."""
+    """Publish the "finish" event: the final scores, and the sites with no update in the model."""
     view = view_of(run, with_clients=False)
     text = f"{view.describe_result()} {describe_never_counted(view.never_counted)}".strip()
     fields = event_fields(last_scored_row(view.rows)) | {

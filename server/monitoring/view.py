@@ -54,7 +54,10 @@ class RunOutcome:
 
     @classmethod
     def of(cls, experiment: Experiment, rows: Sequence[Row], events: EventSummary) -> Self:
-        """Determine the outcome. The rows come first, as the log may be missing or lag behind."""
+        """Determine whether a run finished, stopped early, failed or was interrupted.
+
+        The metrics take precedence over the event log, which may be missing or lag behind.
+        """
         # A run on a table is first stored when its sites agree on the schema, before round 0.
         done = rows[-1]["round"] if rows else 0
         if done >= experiment.schedule.rounds:
@@ -77,7 +80,7 @@ class RunOutcome:
 
 @dataclass(frozen=True)
 class LiveState:
-    """The part of a run's view that only a running server knows."""
+    """What only a running server can show about its run, such as the connected clients."""
 
     snapshot: Snapshot  # The progress and the connected clients, as `fedloom status` gets them.
     introduction: str  # What is trained, on which data, and with which privacy protections.
@@ -123,9 +126,9 @@ class RunView:
         counts: Mapping[str, Sequence[int]] | None = None,
         live: LiveState | None = None,
     ) -> Self:
-        """Build the redacted view of a run from its checkpoint and its events.
+        """Collect what is shown of a run from its checkpoint and events, without private details.
 
-        A live run passes `counts` if they are newer than those in the checkpoint.
+        A live run passes its shards' sample `counts` if they are newer than the checkpoint's.
         """
         notes = checkpoint.notes
         has_compared = notes.get("compared", {}).get("round") == checkpoint.state.round
@@ -148,7 +151,7 @@ class RunView:
         return view.redact()
 
     def redact(self) -> Self:
-        """Return the view without what the privacy settings withhold.
+        """Return the run's display data without the details that the privacy settings hide.
 
         The rows and events were already filtered when the run recorded them.
         """
@@ -191,7 +194,7 @@ class RunView:
 
     @cached_property
     def metrics(self) -> dict[str, list[str]]:
-        """Map each metric that has a value in some round to its columns, best source first."""
+        """Map each measured metric to its columns in metrics.csv, ordered test, holdout, train."""
         return columns_by_metric(self.rows)
 
     @property
@@ -208,25 +211,28 @@ class RunView:
         return list(dict.fromkeys([*self.counts, *tested]))
 
     def series(self, column: str) -> dict[int, float]:
-        """Return a column's values by round, without the rounds in which it has none."""
+        """Return one column of metrics.csv by round, without the rounds that have no value."""
         return {row["round"]: row[column] for row in self.rows if has_value(row, column)}
 
     def score_column(self, metric: str) -> str:
-        """Return the column by which the run is judged: the test set's, or else the holdouts'."""
+        """Return the name of a metric's main column: `test_METRIC`, or else `holdout_METRIC`.
+
+        The holdout column is used if there is no test score, or if clients have personal models.
+        """
         uses_test_set = self.series(f"test_{metric}") and not self.is_personal
         return f"test_{metric}" if uses_test_set else f"holdout_{metric}"
 
     def score_series(self, metric: str) -> dict[int, float]:
-        """Return a metric's values by round, from the column by which the run is judged."""
+        """Return a metric's values by round, on the test set or else on the clients' holdouts."""
         return self.series(self.score_column(metric))
 
     def final_value(self, column: str) -> float:
-        """Return a column's last measurement. If that is NaN, an earlier one is not used."""
+        """Return the last measured value in a column of metrics.csv, even if it is NaN."""
         row = next((row for row in reversed(self.rows) if column in row), {})
         return row[column] if has_value(row, column) else math.nan
 
     def final_score(self, metric: str) -> float:
-        """Return a metric's last measurement, from the column by which the run is judged."""
+        """Return a metric's last value, on the test set or else on the clients' holdouts."""
         return self.final_value(self.score_column(metric))
 
     def score_alone(self, metric: str) -> float:
@@ -240,7 +246,7 @@ class RunView:
         return math.fsum(size * value for size, value in scores) / total if total else math.nan
 
     def bytes_per_update(self) -> float:
-        """Return the mean number of bytes that the server received for each counted update."""
+        """Return the mean number of bytes that the server received for each aggregated update."""
         updates = sum(self.series("participants").values())
         received = sum(self.series("bytes_up").values())
         return received / updates if received and updates else math.nan
@@ -286,7 +292,7 @@ class RunView:
 
     @cached_property
     def counted_by_round(self) -> dict[int, frozenset[int]]:
-        """Return the shards whose update counted, for each complete round that the log has."""
+        """Return the shards whose updates went into the model, by complete round in the log."""
         if self.is_centralized or self.withheld:
             return {}
         logged = sorted(self.events.counted_by_round.items())

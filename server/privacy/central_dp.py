@@ -1,4 +1,4 @@
-"""The schedule and the aggregators of central differential privacy (McMahan et al., 2018).
+"""The client sampling and aggregators of central differential privacy (McMahan et al., 2018).
 
     w <- w + (sum_k clip(delta_k, S) + N(0, (z S)^2)) / (q N)
 
@@ -36,7 +36,7 @@ class PoissonSchedule(Schedule):
     """Samples each client independently, and ends a round with however many updates arrive."""
 
     async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
-        """Sample from all shards, whether or not their clients are connected."""
+        """Sample a round's clients from all shards, whether or not they are connected."""
         experiment = self.experiment
         number = state.round + 1
         probability = participation(number, experiment) * (1 - experiment.schedule.client_dropout)
@@ -45,7 +45,7 @@ class PoissonSchedule(Schedule):
         return Cohort(is_chosen.nonzero().view(-1).tolist(), int(is_chosen.sum()))
 
     def is_complete(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> bool:
-        """Return True, since a retry would depend on who has answered."""
+        """Accept a round with any number of updates, since a retry would depend on who answered."""
         return True
 
     def share(self, number: int, samples: int, population: int) -> float:
@@ -85,7 +85,10 @@ class AdaptiveClipState(NamedTuple):
     error: float = 0  # The last share of updates that were not clipped, minus the target quantile.
 
     def step(self, error: float) -> "AdaptiveClipState":
-        """Return the state after a round in which the unclipped share was off by `error`."""
+        """Return the clipping norm and its learning rate for the next round.
+
+        `error` is the share of updates that were not clipped, minus the target quantile.
+        """
         has_crossed = error * self.error < 0
         lr = max(self.lr / 2, FINAL_CLIP_LR) if has_crossed else self.lr
         clip = self.clip * math.exp(-lr * error)

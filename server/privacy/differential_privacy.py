@@ -1,8 +1,9 @@
 """The server's half of central, local and record-level differential privacy (DP).
 
-Each class chooses the noise, counts the releases, and stops the run when its epsilon is spent. A
-release is written to the journal before it happens, so a crash can waste budget but never hide its
-use. `common/privacy/mechanisms.py` defines what each mechanism's releases are.
+Each class chooses the noise, counts the *releases* (noisy results that use up privacy budget), and
+stops the run when its epsilon is spent. A release is recorded on disk before it happens, so a crash
+can waste budget but never hide its use. `common/privacy/mechanisms.py` defines what each
+mechanism's releases are.
 """
 
 import asyncio
@@ -47,7 +48,7 @@ class PrivacyBudgetExhausted(StopTraining):
 
 @dataclass(frozen=True)
 class BudgetedFederation:
-    """A federation that charges a privacy budget for each query that asks clients to train."""
+    """A wrapper around the clients that charges the privacy budget whenever they train."""
 
     inner: Federation
     charge: Callable[[Query, Sequence[int]], AbstractAsyncContextManager[Query]]
@@ -57,14 +58,14 @@ class BudgetedFederation:
         return await self.inner.wait_for_clients()
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
-        """Return the sum of the clients' uploads, and charge for it if they train."""
+        """Return the sum of the clients' uploads, and charge the privacy budget if they train."""
         if query.result_type is not TrainResponse:
             return await self.inner.sum(query, shards)
         async with self.charge(query, shards) as charged:
             return await self.inner.sum(charged, shards)
 
     async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
-        """Return each client's reply, and charge for them if the clients train."""
+        """Return each client's reply, and charge the privacy budget if the clients train."""
         if query.result_type is not TrainResponse:
             return await self.inner.each(query, shards)
         async with self.charge(query, shards) as charged:
@@ -89,11 +90,11 @@ class DPServer(Budget, ABC):
     def configure(
         self, components: RoundComponents, client_manager: ClientManager
     ) -> RoundComponents:
-        """Return the parts of a round, with those that this mechanism replaces."""
+        """Return a round's components, replacing those, such as the aggregator, that DP changes."""
         return components
 
     def wrap(self, federation: Federation) -> Federation:
-        """Return a federation whose training queries are charged to this budget."""
+        """Wrap the clients so that every request to train is charged to the privacy budget."""
         return BudgetedFederation(federation, self._charge)
 
     @abstractmethod
@@ -102,14 +103,17 @@ class DPServer(Budget, ABC):
 
     @abstractmethod
     def _charge(self, query: Query, shards: Sequence[int]) -> AbstractAsyncContextManager[Query]:
-        """Charge for a training query around a block, and yield the query with its noise level."""
+        """Charge the privacy budget for the training request that is sent inside the block.
+
+        Yields the request, with its noise level set.
+        """
 
     def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
-        """Return the accounts to charge when these shards are asked to train in round `number`."""
+        """Return the keys that privacy use is counted under if `shards` train in round `number`."""
         return list(dict.fromkeys(map(self._client_account, shards)))
 
     def _client_account(self, shard: int) -> str:
-        """Return the account of the client that holds a shard.
+        """Return the key (the *account*) under which a shard's client has its privacy use counted.
 
         With private data, a site may get another shard each time that it joins. All sites then
         share one account, which is charged for every round.
@@ -158,7 +162,7 @@ class ClientLevelDPServer(DPServer):
 
     @abstractmethod
     def _releases(self, rounds: Counter[str], noise_multiplier: float) -> Releases:
-        """Return the releases that these rounds, counted by account, amount to."""
+        """Convert counts of training rounds into the noisy results that determine epsilon."""
 
     def _epsilon_after(self, rounds: Counter[str]) -> float:
         return self._accountant.epsilon(self._releases(rounds, self.noise_multiplier))
@@ -171,7 +175,10 @@ class ClientLevelDPServer(DPServer):
         await self._journal.write(noise_multiplier=self.noise_multiplier, releases=self._rounds)
 
     async def _preview(self, number: int, shards: Iterable[int]) -> tuple[Counter[str], float]:
-        """Return the accounts and the epsilon after one more round, or raise if it is too much."""
+        """Return the counts of charged rounds, and epsilon, as they would be after one more round.
+
+        Raises PrivacyBudgetExhausted if that epsilon is over the limit.
+        """
         rounds = self._rounds + Counter(self._accounts(number, shards))
         epsilon = await asyncio.to_thread(self._epsilon_after, rounds)
         limit = self._settings.dp_epsilon
@@ -180,7 +187,10 @@ class ClientLevelDPServer(DPServer):
         return rounds, epsilon
 
     def _planned_rounds(self) -> Counter[str]:
-        """Count all planned rounds by account. Under local DP, one client may be in all of them."""
+        """Count the rounds that the privacy budget must cover, by sampling rate or by client.
+
+        Under local DP, one client may be in all of them.
+        """
         schedule = self._experiment.schedule
         phase_ends = [after for after, _ in schedule.fraction_changes] + [schedule.rounds]
         planned = Counter[str]()
@@ -199,7 +209,7 @@ class CentralDPServer(ClientLevelDPServer):
     def configure(
         self, components: RoundComponents, client_manager: ClientManager
     ) -> RoundComponents:
-        """Replace the schedule with Poisson sampling, and the mean with a clipped, noisy one."""
+        """Replace client sampling with Poisson sampling, and the mean with a clipped, noisy one."""
         mean: Callable[[RoundInfo], Aggregator] = partial(NoisyMean, self.noise_multiplier)
         if self._settings.dp_clip_quantile:
             mean = partial(AdaptiveClipMean, self.noise_multiplier, self._journal)
@@ -210,7 +220,7 @@ class CentralDPServer(ClientLevelDPServer):
 
     @asynccontextmanager
     async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
-        """Charge after the clients have answered. The release is the new model, which follows."""
+        """Charge the privacy budget after the clients answer, before the new model is revealed."""
         yield self._with_noise(query)
         await self._spend(query.round, shards)
 
@@ -227,7 +237,7 @@ class LocalDPServer(ClientLevelDPServer):
 
     @asynccontextmanager
     async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
-        """Charge before the clients are asked, since each upload is a release."""
+        """Charge the privacy budget before clients train, since each noisy upload spends some."""
         await self._spend(query.round, shards)
         yield self._with_noise(query)
 
@@ -275,7 +285,7 @@ class RecordDPServer(DPServer):
         self._epsilons = self._compute_epsilons()
 
     async def check_round(self, number: int) -> None:
-        """Raise PrivacyBudgetExhausted if a site has had all the rounds that its noise is for."""
+        """Raise PrivacyBudgetExhausted if a site has used all the rounds its DP noise is for."""
         limit = self._settings.dp_epsilon
         if limit and max(self._rounds.values(), default=0) >= self._planned_rounds:
             raise PrivacyBudgetExhausted(limit)
@@ -308,7 +318,7 @@ class RecordDPServer(DPServer):
 
     @asynccontextmanager
     async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
-        """Give each site its noise level, and charge it before it is asked."""
+        """Give each site its DP-SGD noise level, and charge its privacy budget before it trains."""
         await self.check_round(query.round)
         # A site may leave during a calibration, so all sizes and names are read first.
         sizes = {shard: self._num_records(shard) for shard in shards}

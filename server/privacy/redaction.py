@@ -14,13 +14,13 @@ from ..storage.checkpoint import Checkpoint
 
 
 class Redactor:
-    """Filters the metrics, events and checkpoints of a run by `Privacy.may_show`."""
+    """Removes from a run's metrics, events and checkpoints what its privacy settings hide."""
 
     def __init__(self, privacy: Privacy) -> None:
         self._privacy = privacy
 
     def row(self, row: Row) -> Row:
-        """Return a round's metrics without the columns that must not be shown."""
+        """Return a round's metrics without the columns that the privacy settings hide."""
         privacy = self._privacy
         shown = {name: value for name, value in row.items() if privacy.may_show(name)}
         if row.get("participants") and not privacy.sends_size:
@@ -30,7 +30,7 @@ class Redactor:
         return shown
 
     def event(self, event: Event) -> Event | None:
-        """Return an event without its hidden fields, or None if its kind must not be shown."""
+        """Remove the event fields that the privacy settings hide. Return None to hide it all."""
         may_show = self._privacy.may_show
         if not may_show(event.kind, "event_kind"):
             return None
@@ -45,7 +45,7 @@ class Redactor:
         return WaitReason(wait.on, text, {})
 
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Return a checkpoint without the facts about clients that must not be stored."""
+        """Return a checkpoint without the facts about clients that the privacy settings hide."""
         may_show = self._privacy.may_show
         if not may_show("counted", "checkpoint"):
             checkpoint = replace(checkpoint, state=replace(checkpoint.state, counted={}))

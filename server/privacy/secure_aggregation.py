@@ -49,7 +49,7 @@ from .unmasked_sums import Contributor, SameOrDisjointSchedule, UnmaskedSums, as
 
 
 class TooFewClientsToUnmask(Exception):
-    """Too few clients are left for a masked sum, and nothing has been revealed."""
+    """Too few clients are left to finish secure aggregation, and nothing has been revealed."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class SecureAggregationServer:
     def configure(
         self, components: RoundComponents, client_manager: ClientManager
     ) -> RoundComponents:
-        """Replace the schedule, the codec and the aggregator with those for masked updates."""
+        """Replace a round's client sampling, codec and aggregator for secure aggregation."""
         experiment = components.experiment
         return replace(
             components,
@@ -72,12 +72,12 @@ class SecureAggregationServer:
         )
 
     def wrap(self, federation: Federation) -> Federation:
-        """Return a federation whose sums use secure aggregation."""
+        """Wrap the clients so that their uploads are summed by secure aggregation."""
         return MaskedFederation(federation, self.client_manager, self.unmasked_sums)
 
 
 class MaskedMean(ExactMean):
-    """The exact mean of updates that arrive masked, and already in fixed point."""
+    """The exact mean of updates that arrive in fixed point, masked by secure aggregation."""
 
     def __init__(self, plan: RoundInfo) -> None:
         super().__init__(plan)
@@ -86,16 +86,16 @@ class MaskedMean(ExactMean):
         )
 
     def add(self, update: DecodedUpdate) -> None:
-        """Add a masked update, which its client has already weighted."""
+        """Add an update that its client has already weighted, and masked for secure aggregation."""
         self.total.totals[VECTOR].add_(update.delta)
         self.total.weight += update.samples
 
     def result(self) -> Tensor:
-        """Return the mean update. The total must have been unmasked."""
+        """Return the mean update. Secure aggregation must have removed the masks from the sum."""
         return super().result()[:-TRAILER_LENGTH]
 
     def metrics(self) -> Row:
-        """Return the number of samples, and the mean training loss from the unmasked total."""
+        """Return the round's sample count and mean training loss, after secure aggregation."""
         samples = self.total.weight
         loss = self.total.totals[VECTOR][-TRAILER_LENGTH].item() / SCALE
         # A user's fit() may report no loss.
@@ -104,7 +104,7 @@ class MaskedMean(ExactMean):
 
 @dataclass(frozen=True)
 class MaskedFederation:
-    """A federation whose sums use secure aggregation, so the server sees no single upload."""
+    """A wrapper around the clients that sums by secure aggregation, hiding each single upload."""
 
     inner: Federation
     client_manager: ClientManager
@@ -115,11 +115,11 @@ class MaskedFederation:
         return await self.inner.wait_for_clients()
 
     async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
-        """Return each client's reply, without masks. No job asks for updates in this way."""
+        """Return each client's reply without secure aggregation. No job gets updates this way."""
         return await self.inner.each(query, shards)
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
-        """Return the unmasked sum, or an empty one if too few clients are left to unmask it."""
+        """Sum the clients' uploads by secure aggregation. The sum is empty if too few are left."""
         protocol = _MaskingProtocol(self.inner, self.client_manager, query, shards)
         updates = query.accumulator if isinstance(query.accumulator, UpdateAccumulator) else None
         try:
@@ -156,7 +156,7 @@ class MaskedFederation:
 
 
 class _MaskingProtocol:
-    """Runs the stages of one masked sum that come before and after the uploads."""
+    """Runs secure aggregation's key exchange before the uploads, and its unmasking after them."""
 
     def __init__(
         self,
@@ -176,7 +176,7 @@ class _MaskingProtocol:
         self._sealed: dict[int, SealedShares] = {}  # By sender.
 
     async def agree_on_masks(self) -> dict[int, Masking]:
-        """Run stages 1 and 2, and return what each remaining client needs to mask its upload."""
+        """Exchange keys and secret shares, and return what each client needs to mask its upload."""
         request = KeyRequest(self._round)
         self._keys = await self._ask("key", self._shards, request, PublicKeys, _are_usable)
         self._require_enough(len(self._keys))
@@ -205,7 +205,10 @@ class _MaskingProtocol:
     async def unmask(
         self, survivors: list[int], total: Tensor, is_plausible: Callable[[], bool]
     ) -> None:
-        """Run stage 4, and remove the masks from `total` in place. Raises UnrecoverableSum."""
+        """Collect the clients' secret shares, and remove the masks from the sum `total` in place.
+
+        Raises UnrecoverableSum if the masks cannot be removed.
+        """
 
         def are_complete(revealed: RevealedShares) -> bool:
             return _sizes(revealed.shares) == dict.fromkeys(self._sealed, masks.SEED_BYTES)
@@ -243,7 +246,7 @@ class _MaskingProtocol:
         result_type: type[R],
         is_valid: Callable[[R], bool],
     ) -> dict[int, R]:
-        """Run one stage's query, and return the valid results by shard."""
+        """Send the clients one request of secure aggregation, and return valid replies by shard."""
         query = Query(
             noun=noun,
             round=self._round,

@@ -34,14 +34,14 @@ class ServerPrivacy(Protocol):
     def configure(
         self, components: RoundComponents, client_manager: ClientManager
     ) -> RoundComponents:
-        """Return the parts of a round, with those that this mechanism replaces."""
+        """Return a round's components, replacing those that this privacy mechanism changes."""
 
     def wrap(self, federation: Federation) -> Federation:
-        """Return a federation that applies this mechanism to the queries that pass through it."""
+        """Wrap the clients so that this privacy mechanism applies to every request sent to them."""
 
 
 class PrivateTraining(NamedTuple):
-    """What the jobs of a run work with, once its privacy mechanisms have been applied."""
+    """A run's round components, clients and budget, after its privacy mechanisms are applied."""
 
     components: RoundComponents
     federation: Federation
@@ -74,7 +74,7 @@ def apply_privacy(
 
 
 def federation_without_model(experiment: Experiment, client_manager: ClientManager) -> Federation:
-    """Return the federation for queries that come before any model, such as a table's schema."""
+    """Return the interface to the clients for requests before any model, as for a table schema."""
     if privacy_of(experiment).masks_uploads:
         return MaskedFederation(client_manager, client_manager, unmasked_sums=None)
     return client_manager

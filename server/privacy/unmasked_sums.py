@@ -1,4 +1,4 @@
-"""The rule for which masked sums the server may unmask, and a schedule that follows it.
+"""The rule for which sums secure aggregation may reveal, and client sampling that follows it.
 
 Training from one global model can repeat exactly, so two sums that differ by one client would
 reveal that client's update. From one model, the server therefore unmasks only sums over the same
@@ -22,14 +22,14 @@ from ..storage.checkpoint import Journal
 
 
 class Contributor(NamedTuple):
-    """A client whose upload is in a masked sum. Checkpoints store its values in this order."""
+    """A client whose upload is in a securely aggregated sum. Checkpoints rely on field order."""
 
     shard: int
     site: str = ""  # Identifies private data, which a shard's number alone does not.
     name: str = ""
 
     def has_same_data(self, other: "Contributor") -> bool:
-        """Return whether two contributors trained on the same data."""
+        """Return whether two clients in securely aggregated sums trained on the same data."""
         return self.site == other.site if self.site and other.site else self.shard == other.shard
 
     def is_in(self, present: Mapping[int, "Contributor"]) -> bool:
@@ -46,7 +46,7 @@ def as_contributors(clients: Mapping[int, ConnectedClient]) -> dict[int, Contrib
 
 
 class UnmaskedSums:
-    """The journal's record of the sums that have been unmasked from the current global model."""
+    """The saved record of which sums secure aggregation has revealed for the current model."""
 
     def __init__(self, journal: Journal, layout: UpdateLayout, state: GlobalState) -> None:
         self._journal = journal
@@ -55,7 +55,7 @@ class UnmaskedSums:
         self._checksum = checksum(layout.trainable(state.weights))
 
     def contributors(self, state: GlobalState) -> list[list[Contributor]]:
-        """Return the clients in each sum that was unmasked from this model, the latest first."""
+        """Return the clients in each revealed sum of updates to this model, the latest first."""
         note = self._journal.notes.get("unmasked", {})
         sums = note["sums"] if note.get("model") == self.model_checksum(state) else []
         return [[Contributor(*values) for values in stored] for stored in sums]
@@ -71,13 +71,13 @@ class UnmaskedSums:
         return self._checksum
 
     def was_interrupted(self, state: GlobalState) -> bool:
-        """Return whether the latest sum is from the round that is about to run, after a crash."""
+        """Return whether a crash interrupted the coming round after its sum was revealed."""
         return bool(self._journal.notes["unmasked"]["round"] == state.round + 1)
 
     async def record_if_allowed(
         self, state: GlobalState, survivors: Mapping[int, Contributor]
     ) -> bool:
-        """Return whether the sum over `survivors` may be unmasked, and if so record it on disk."""
+        """Return whether the sum of the `survivors`' updates may be revealed. If so, record it."""
         different_sums = [
             earlier
             for earlier in self.contributors(state)
@@ -95,7 +95,7 @@ class UnmaskedSums:
 
 
 class SameOrDisjointSchedule(Schedule):
-    """Samples clients as usual, unless a sum has already been unmasked from the current model.
+    """Samples clients as usual, unless secure aggregation has revealed a sum for this model.
 
     It then asks exactly the clients of such a sum again, or only clients that were in none.
     """
@@ -107,7 +107,7 @@ class SameOrDisjointSchedule(Schedule):
         self._sums = sums
 
     async def wait(self, state: GlobalState) -> list[int]:
-        """Wait until the ready clients include a cohort whose sum may be unmasked."""
+        """Wait until a group of clients is ready whose sum secure aggregation may safely reveal."""
         # Hashing the model is slow, so it is done once here, off the event loop.
         await self.client_manager.compute(lambda: self._sums.model_checksum(state))
         while True:
@@ -122,7 +122,7 @@ class SameOrDisjointSchedule(Schedule):
                 return ready
 
     async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
-        """Choose an allowed cohort, preferably one in which nobody missed an earlier attempt."""
+        """Choose clients whose sum may be revealed, avoiding any that missed an attempt."""
         number = state.round + 1
         ready = await self.wait(state)
         if not self._sums.contributors(state):
@@ -138,7 +138,7 @@ class SameOrDisjointSchedule(Schedule):
         return min(cohorts, key=lambda cohort: bool(missed.intersection(cohort.shards)))
 
     def advice(self, state: GlobalState) -> str:
-        """Return which clients a round that keeps failing needs."""
+        """Tell the user which clients secure aggregation needs for a round that keeps failing."""
         sums = self._sums.contributors(state)
         if not sums:
             return super().advice(state)
@@ -148,7 +148,7 @@ class SameOrDisjointSchedule(Schedule):
         )
 
     def _allowed_clients(self, state: GlobalState) -> tuple[list[list[int]], list[int]]:
-        """Return the earlier cohorts that are ready again, and the ready clients that were in none.
+        """Return the ready groups whose sum was revealed before, and the ready clients in no group.
 
         The second list is empty if it would have too few clients for a round.
         """
@@ -182,7 +182,7 @@ def _absent(
 def _in_no_sum(
     clients: Iterable[Contributor], sums: Sequence[Sequence[Contributor]]
 ) -> list[Contributor]:
-    """Return the clients whose data is in none of the sums."""
+    """Return the clients whose data is in no sum that secure aggregation has revealed."""
     earlier = [client for contributors in sums for client in contributors]
     return [client for client in clients if not any(map(client.has_same_data, earlier))]
 

@@ -67,7 +67,7 @@ class Checkpoint:
 
     @property
     def sites(self) -> list[Row]:
-        """Return the rows of sites.csv, or none if more rounds have been trained since."""
+        """Return each site's comparison with training alone, or [] if more rounds ran since."""
         comparison = self.notes.get("compared", {})
         return list(comparison["rows"]) if comparison.get("round") == self.state.round else []
 
@@ -91,7 +91,7 @@ class Journal:
         self._save = save
 
     async def write(self, **notes: Any) -> None:
-        """Add or replace the given notes, and return once all notes are on disk."""
+        """Add or replace notes in the checkpoint, such as privacy spending, and save them."""
         self.notes = self.notes | notes
         await self._save()
 
@@ -110,7 +110,7 @@ class HistoryWriter:
         self._written_sizes: dict[str, int] = {}  # by file name, as this process left them
 
     def write(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """Write those of the rows that are new, and return the history's `size` and `sha256`."""
+        """Append new rounds' metrics to history.jsonl, and return its `size` and `sha256`."""
         new_lines = [json.dumps(row).encode() + b"\n" for row in rows[len(self._lines) :]]
         appended = b"".join(new_lines)
         old_size = self._size
@@ -232,7 +232,7 @@ def _read_with_spare(
     read: Callable[[Path], T],
     describe: Callable[[T], str] = lambda _: "",
 ) -> T:
-    """Read one file of a checkpoint, or its spare if the file is missing.
+    """Read one file of a checkpoint, or its spare copy if the file is missing.
 
     `read` raises ValueError for a damaged file. The InputError that follows says whether the spare
     is intact, and adds what `describe` returns for the spare's content.
@@ -271,7 +271,7 @@ def _read_main_file(path: Path) -> tuple[dict[str, Any], Weights]:
 
 
 def _read_history(path: Path, size: int, sha256: str) -> list[Row]:
-    """Return the rows in the first `size` bytes of a history file, after checking their hash."""
+    """Return the metrics in the first `size` bytes of history.jsonl, after checking their hash."""
     with path.open("rb") as file:
         content = file.read(size)
     if hashlib.sha256(content).hexdigest() != sha256:

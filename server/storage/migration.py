@@ -1,4 +1,4 @@
-"""Conversion of checkpoints that earlier releases wrote to the current format.
+"""Conversion of checkpoints that earlier versions of fedloom wrote to the current format.
 
 Format 1 was a single file that held every row of metrics and every tensor. Format 2 is described in
 `checkpoint.py`. `tests/stored/` keeps a run folder of each format.
@@ -22,7 +22,7 @@ def upgrade_fields(fields: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def upgrade_notes(notes: dict[str, Any], layout: UpdateLayout, weights: Weights) -> dict[str, Any]:
-    """Finish the conversion of a checkpoint's notes, in the step that needs the model's layout.
+    """Add the model's checksum to an old checkpoint's record of a secure aggregation sum.
 
     Format 1 did not record the model from which a masked sum was unmasked. It was the model in the
     checkpoint, whose `weights` are given.
@@ -51,7 +51,7 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _notes_from_format_1(notes: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Convert the `unmasked` note of format 1, a list of a round and the shards in its sum.
+    """Convert format 1's record of a sum that secure aggregation revealed: a round and shards.
 
     The note is dropped if a round with participants has been completed since, because the unmasked
     sum then came from an older model.

@@ -48,11 +48,11 @@ class LatestModelWriter:
 
     @property
     def is_due(self) -> bool:
-        """Return whether the pause after the last write is over."""
+        """Return whether enough time has passed since model.safetensors was last written."""
         return time.monotonic() >= self._due_at
 
     def write(self, weights: Weights, frozen_names: frozenset[str]) -> None:
-        """Replace the file with these weights, whether or not a write is due."""
+        """Replace model.safetensors with these weights, however recently it was written."""
         started = time.monotonic()
         write_model(self._path, weights)
         frozen_bytes = sum(weights[name].nbytes for name in frozen_names)
@@ -76,7 +76,7 @@ class MetricsCsvWriter:
         self._file_stamp: tuple[int, int] | None = None  # as the last write left the file
 
     def write(self, rows: Sequence[Row]) -> None:
-        """Make the file hold `rows`. Of the rows already written, only the last may differ."""
+        """Make metrics.csv hold `rows`. Of the rows already written, only the last may differ."""
         tail = rows[max(self._rows_written - 1, 0) :]  # the last row written, and the new ones
         old_width = len(self._columns)
         self._columns |= dict.fromkeys(name for row in tail for name in row)
@@ -126,7 +126,7 @@ class TensorBoardWriter:
         self._rows_written = 0
 
     def write(self, rows: Sequence[Row]) -> None:
-        """Log those of the rows that have not been logged yet."""
+        """Log to TensorBoard the metrics of the rounds that have not been logged yet."""
         for row in rows[self._rows_written :]:
             for name, value in row.items():
                 if isinstance(value, int | float) and name not in ("round", "seed"):

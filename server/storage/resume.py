@@ -47,7 +47,7 @@ def resume_settings(folder: Path, saved: Checkpoint, experiment: Experiment) -> 
 def check_same_data(
     folder: Path, saved: Checkpoint, experiment: Experiment, partition_hash: str
 ) -> None:
-    """Raise InputError if a saved run was trained on data with another partition hash."""
+    """Raise InputError if a saved run was trained on other data, or on another split of it."""
     if saved.partition_hash != partition_hash:
         advice = "Choose another --out" if experiment.is_table else "Check --data-dir"
         raise InputError(

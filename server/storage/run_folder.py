@@ -213,7 +213,7 @@ class RunFolder:
     # Saving checkpoints
 
     async def commit(self, checkpoint: Checkpoint) -> None:
-        """Save a checkpoint, with the journal's notes, and then update the result files."""
+        """Save a checkpoint with any pending notes, then update results such as metrics.csv."""
         await self._save_with_notes(checkpoint)
         if not checkpoint.metrics:  # There are no results before round 0.
             return
@@ -306,7 +306,7 @@ class RunFolder:
         return self._write_pending()
 
     def _queue_if_changed(self, name: str, source: T, to_bytes: Callable[[T], bytes]) -> None:
-        """Queue a result file, unless what it is made of is empty or the same as last time."""
+        """Queue a result file for writing, unless its data, `source`, is empty or unchanged."""
         if source and source != self._sources.get(name):
             self._sources[name] = source
             content = to_bytes(source)
@@ -355,7 +355,7 @@ class RunFolder:
     # Ownership
 
     async def watch(self) -> None:
-        """Attend to the folder between checkpoints, until this task is cancelled.
+        """Check the run folder periodically between checkpoints, until this task is cancelled.
 
         Raises FedloomError when the folder is deleted, even if no round is under way. Also writes
         model.safetensors when a postponed write becomes due.
@@ -368,7 +368,7 @@ class RunFolder:
                 await self._in_worker(self._write_pending)
 
     def is_ours(self) -> bool:
-        """Return whether the folder still holds this server's token."""
+        """Return whether the run folder still holds this server's random ownership token."""
         try:
             return (self.path / OWNER_TOKEN).read_bytes() == self._token
         except OSError as error:  # Any other error is reported by the write that follows.

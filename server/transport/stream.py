@@ -47,7 +47,10 @@ class ClientStream:
         encode_shard: Callable[[int], bytes] | None,
         metadata: Iterable[Any] | None = None,
     ) -> None:
-        """`encode_shard` gives a shard's data, if the server shares it with its clients."""
+        """Set up the stream of a client that has just connected.
+
+        `encode_shard` gives a shard's data, if the server shares it with its clients.
+        """
         self.run = run
         self.client_manager = run.client_manager
         self.metadata = metadata  # The call's metadata, which holds the invite's token.
@@ -275,7 +278,10 @@ class ClientStream:
         self.outbox.put_all(wire.chunks(payload, serialize))
 
     def _personal_state(self) -> tuple[int, str]:
-        """Return the shard whose personal model this client has, and the exchange that made it."""
+        """Return the shard whose personal model this client has, and the ID of the request for it.
+
+        That is the training request whose update was last accepted from the shard.
+        """
         client = self.client
         components = self.run.context.components
         if components.layout.personal or components.strategy.overrides("personal"):
@@ -288,7 +294,7 @@ class ClientStream:
 
 
 def _take_tensors(holder: list[bytes]) -> Weights:
-    """Decode the payload in `holder` and remove it, so that it is freed with its tensors."""
+    """Decode the uploaded bytes in the list `holder`, and pop them so that they can be freed."""
     try:
         return wire.decode_tensors(holder.pop())
     except ValueError as error:

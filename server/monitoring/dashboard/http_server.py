@@ -26,7 +26,7 @@ MAX_CONNECTIONS = 200
 
 
 class DashboardServer(ThreadingHTTPServer):
-    """An HTTP server, on its own threads, that sends each published state to every open page."""
+    """An HTTP server, on its own threads, that pushes the run's state to every open dashboard."""
 
     allow_reuse_address = os.name == "posix"  # On Windows it would take over a port in use.
 
@@ -60,7 +60,7 @@ class DashboardServer(ThreadingHTTPServer):
         raise OSError(errno.EADDRINUSE, f"port {port} and those after it are in use")
 
     def publish(self, state: str) -> None:
-        """Send a state, which is one line of JSON, to every open page."""
+        """Send the run's state, as one line of JSON, to every open dashboard page."""
         with self.changed:
             self.state = state
             self.publish_count += 1
@@ -138,7 +138,7 @@ class DashboardRequestHandler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _stream_states(self) -> None:
-        """Send each new state, or "alive" for an unchanged one, until the server closes."""
+        """Stream the run's state to a browser, or "alive" if unchanged, until the server closes."""
         server = self.server
         last_sent = ""
         with server.changed:

@@ -1,4 +1,4 @@
-"""Turn a run's view into the JSON that the dashboard page draws.
+"""Turn a run's metrics, clients and events into the JSON that the dashboard page draws.
 
 Its size is bounded, however many rounds and clients the run has.
 """
@@ -36,7 +36,7 @@ class Timeline:
     """The latest events of a run: what each shard did in each round, and the lines of the log."""
 
     def __init__(self, earlier: Iterable[Event]) -> None:
-        """Start from `earlier`, the events from before this server started."""
+        """Start the dashboard's timeline from `earlier`, the events logged before a restart."""
         # The last entry is the round in progress.
         self.rounds: deque[dict[str, Any]] = deque(maxlen=MAX_TIMELINE_ROUNDS)
         self.log: deque[dict[str, Any]] = deque(maxlen=MAX_LOG_LINES)
@@ -126,7 +126,7 @@ def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
 
 
 def _progress(snapshot: dict[str, Any]) -> dict[str, Any]:
-    """Return a snapshot's fields, with only as many clients as the page has room for."""
+    """Return the run's progress for the dashboard, with only as many clients as fit the page."""
     clients = snapshot["clients"]
     shown = [client for client in clients if (client["shard"] or 0) < MAX_SHARDS_SHOWN]
     # The accuracy may be NaN, which JSON lacks. The page reads it from the curves instead.
@@ -159,6 +159,6 @@ def _curves(rows: Sequence[Row], eval_every: int) -> dict[str, Any]:
 
 
 def _thin_out(rows: Sequence[Row]) -> Sequence[Row]:
-    """Return at most MAX_POINTS evenly spaced rows, counting back from the last."""
+    """Return the metrics of at most MAX_POINTS evenly spaced rounds, ending with the last."""
     step = max(math.ceil(len(rows) / MAX_POINTS), 1)
     return rows[::-step]
