@@ -69,7 +69,7 @@ def get_item(data: Any, row: int) -> Any:
 
 
 def select_rows(data: Any, rows: list[int]) -> Any:
-    """Return some rows of a data set in an object of the same type, or else in a Subset."""
+    """Return some rows of a data set as an object of the same type, or else as a torch Subset."""
     if array_columns(data):
         return _map_columns(lambda column: select_rows(column, rows), data)
     if _is_array(data):
@@ -118,7 +118,7 @@ def _map_columns(function: Callable[[Any], Any], data: Any) -> Any:
 
 
 class IterableList(IterableDataset[Any]):
-    """An IterableDataset over a list, for user code that gave a stream and expects one back."""
+    """An IterableDataset over a list, for user code that gave one and expects one back."""
 
     def __init__(self, items: list[Any]) -> None:
         self.items = items
@@ -200,13 +200,16 @@ def reseed_loader(loader: Loader) -> None:
 def loader_with_data(
     loader: Loader, data: Any, *, shuffle: bool = False, keep_last: bool = False
 ) -> Loader:
-    """Return a loader with the same options over other data. `keep_last` turns drop_last off."""
+    """Return a DataLoader with the same options over other data.
+
+    `keep_last` turns its drop_last option off.
+    """
     drop_last = loader.drop_last and not keep_last
     return DataLoader(data, loader.batch_size, shuffle, drop_last=drop_last, **_options(loader))
 
 
 def loader_without_rows(loader: Loader, rows: Set[int]) -> Loader:
-    """Return a loader with the same options and sampler that skips these rows."""
+    """Return a DataLoader with the same options and sampler that skips the given rows."""
     batch_sampler: Any
     if has_custom_batch_sampler(loader):
         batch_sampler = _FilteredSampler(loader.batch_sampler or (), rows)

@@ -79,7 +79,7 @@ def _find_idx(folder: Path, split: Split) -> SplitFiles | None:
 
 
 def _all_or_none(files: list[Path], read: _Reader) -> SplitFiles | None:
-    """Return the files if all exist and None if none does. Anything in between is an error."""
+    """Return a data set's files if all exist, or None if none does. Raise if only some exist."""
     missing = [path for path in files if not path.is_file()]
     if len(missing) == len(files):
         return None
@@ -90,7 +90,7 @@ def _all_or_none(files: list[Path], read: _Reader) -> SplitFiles | None:
 
 @contextmanager
 def _naming_file_on_error(path: Path) -> Iterator[None]:
-    """Turn whatever a parser raises into an error that names the file."""
+    """Turn any exception from parsing a data file into an error that names the file."""
     try:
         yield
     except Exception as error:

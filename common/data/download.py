@@ -130,7 +130,7 @@ class _FileDownload:
             hf_raise_for_status(response)
 
     def _transfer(self) -> bool:
-        """Fetch the rest of the partial file. Return True if it is intact, or else delete it."""
+        """Download the rest of a partial file. Return True if it is intact, or else delete it."""
         from huggingface_hub.file_download import http_get
 
         progress: Any = _ProgressAdapter(f"Downloading {self.file.name}", self.on_progress)
@@ -154,7 +154,10 @@ class _FileDownload:
         return is_intact
 
     def _explain(self, error: Exception) -> FedloomError:
-        """Return the error to show. Only `DatasetUnreachableError` allows a fallback to digits."""
+        """Turn the exception of a failed download into an error that gives the user its cause.
+
+        Only `DatasetUnreachableError` lets a caller fall back to scikit-learn's digits data set.
+        """
         if status := _status_code(error):
             cause = f"the server answered {_status_line(vars(error)['response'])}"
             if status == 429 and self.is_on_hub and not self.token:
@@ -246,7 +249,10 @@ def _status_line(response: Any) -> str:
 
 
 def _describe_proxy(url: str) -> str:
-    """Return a phrase that names the proxy's variable but not its value, or "" without a proxy."""
+    """Return a phrase such as "the proxy in HTTPS_PROXY", or "" if the URL needs no proxy.
+
+    The proxy's address is left out, because it may hold a password.
+    """
     from urllib.request import getproxies
 
     proxies = getproxies()
@@ -261,7 +267,7 @@ def _describe_proxy(url: str) -> str:
 
 
 def _hub_mirror() -> str:
-    """Return the address in HF_ENDPOINT, or "" if it is not set."""
+    """Return the address of the Hugging Face mirror in HF_ENDPOINT, or "" if it is not set."""
     mirror = os.environ.get("HF_ENDPOINT", "").strip().rstrip("/")
     if not mirror:
         return ""
@@ -277,7 +283,7 @@ def _hub_mirror() -> str:
 
 
 def _hub_token() -> str:
-    """Return the token in HF_TOKEN, or "" if it is not set."""
+    """Return the Hugging Face access token in HF_TOKEN, or "" if it is not set."""
     token = os.environ.get("HF_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
         raise InputError("HF_TOKEN has a character that no token has. Correct it, or unset it.")

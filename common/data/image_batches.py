@@ -133,7 +133,10 @@ class ImageBatcher:
 
     @cached_property
     def pixels(self) -> Tensor:
-        """The images, copied on first use. A simulated client that only scores never needs them."""
+        """The shard's images, copied to the training device on first use.
+
+        A simulated client that only scores never needs them.
+        """
         pixels, rows = vars(self).pop("_uncopied")
         return torch.from_numpy(np.require(pixels[rows], requirements=["C", "W"]))
 

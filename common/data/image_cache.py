@@ -132,7 +132,10 @@ def _find_or_download(
 
 
 def _file_stamp(files: SplitFiles) -> list[object]:
-    """Return the files' paths, sizes and times. A cache entry is valid until these change."""
+    """Return the paths, sizes and times of a data set's files.
+
+    The cache of its decoded images is valid until one of these changes.
+    """
     stamp: list[object] = [files.cache_key] if files.cache_key else []
     for path in files.files:
         try:
@@ -145,7 +148,7 @@ def _file_stamp(files: SplitFiles) -> list[object]:
 
 @contextmanager
 def _lock_entry(entry: Path, on_progress: OnProgress) -> Iterator[OnProgress]:
-    """Hold a cache entry's lock, and yield the function with which to report progress.
+    """Lock one data set split in the image cache, and yield a function that reports progress.
 
     The progress also goes into a file, so that processes that wait for the lock can show it.
     """

@@ -43,7 +43,10 @@ class BitDepthConverter:
 
     @property
     def notes(self) -> list[str]:
-        """Remarks for the user on the scale that was used. Read them after the images."""
+        """A note for the user if 16-bit images were read as having fewer bits, such as 12.
+
+        Read this property after the images have been converted.
+        """
         if "16-bit gray" not in self._brightest or (bits := self._used_bits()) == 16:
             return []
         return [f"The 16-bit images have no value above {2**bits - 1}, and are read as {bits}-bit."]
@@ -82,7 +85,10 @@ class BitDepthConverter:
         return next((bits for bits in (8, 10, 12) if brightest < 1 << bits), 16)
 
     def _brightest_value(self, pixel_format: PixelFormat, stop_at: int) -> float:
-        """Return the highest value in the files of this format, or the first to reach `stop_at`."""
+        """Return the highest pixel value in the image files that have this pixel format.
+
+        The search ends early at the first file with a value of at least `stop_at`.
+        """
         from PIL import Image
 
         if pixel_format not in self._brightest:
@@ -178,7 +184,10 @@ def _read_image(path: Path, shape: tuple[int, int, int], converter: BitDepthConv
 
 
 def _pixel_format(file: "ImageFile") -> PixelFormat:
-    """Return how a file stores its values. Call this before loading it, which drops that record."""
+    """Return an image file's pixel format: 8-bit, 16-bit gray, 16-bit color or float.
+
+    Call this before the pixels are loaded, after which Pillow no longer shows 16-bit color.
+    """
     if file.mode == "F":
         return "float"
     if file.mode.startswith("I"):

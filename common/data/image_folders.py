@@ -125,7 +125,10 @@ def whole_folder_files(
 
 
 def bit_depth_converter(files: Sequence[Path], training_folder: Path | None) -> BitDepthConverter:
-    """Return a converter that reads new images on the scale of the training folder, if present."""
+    """Return a converter to 8 bits that scales new images as the training images were scaled.
+
+    That needs the training folder to be present on this machine.
+    """
     with suppress(InputError):
         if training_folder:
             return BitDepthConverter([*files, *_find_layout(training_folder).files])
@@ -157,7 +160,10 @@ def find_images(folder: Path, ancestors: frozenset[str] = frozenset()) -> list[P
 
 
 def _label_files(dataset: ImageDatasetSpec, classes: ImagesByFolder) -> tuple[list[Path], Labels]:
-    """Return the files and their labels. Classes match by name, so a missing one shifts none."""
+    """Return the image files and their labels.
+
+    Folders are matched to classes by name, so a missing class does not shift the other labels.
+    """
     known = {_name_key(name): label for label, name in enumerate(dataset.classes)}
     folders: dict[int, Path] = {}
     for folder in classes:
@@ -237,7 +243,7 @@ def _find_layout(folder: Path) -> FolderLayout:
 
 
 def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesByFolder:
-    """Return the classes of the first candidate folder that has labeled images, if any does.
+    """Return the images by class from the first possible test folder that has labeled images.
 
     A competition's test images have no labels. They lie loose, or in one folder such as unknown/.
     """
@@ -257,7 +263,10 @@ def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesB
 
 
 def _folders_named(folders: Iterable[Path], words: tuple[str, ...]) -> list[tuple[Path, list[str]]]:
-    """Return the folders with one of `words` in their name, best first, with their other words."""
+    """Return the folders whose name has one of `words`, such as "train", best match first.
+
+    Each comes with the other words of its name.
+    """
     ranked = []
     for path in folders:
         spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", path.name).lower()

@@ -45,7 +45,10 @@ def target_of(item: Any) -> Any:
 
 
 class SuspectRow(NamedTuple):
-    """A row that may break training, and that the preflight check therefore tries."""
+    """A row of the user's data that may break training, such as one with a NaN.
+
+    The preflight check tries such rows before the run starts.
+    """
 
     row: int
     reason: str  # "nan", "label" or "shape"

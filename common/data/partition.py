@@ -145,14 +145,17 @@ def _log_gammas(alpha: float, size: int, rng: RandomState) -> NDArray[np.float64
 
 
 def _apportion(total: int, log_weights: NDArray[np.float64]) -> Counts:
-    """Split `total` into whole numbers that are proportional to exp(log_weights)."""
+    """Split a count into whole numbers that are proportional to exp(log_weights)."""
     edges = np.exp(log_weights - log_weights.max()).cumsum()
     counts: Counts = np.diff(np.rint(edges / edges[-1] * total).astype(np.int64), prepend=0)
     return counts
 
 
 def _refuse_impossible(totals: Counts, settings: DataSettings) -> None:
-    """Raise InputError if no partition of these class totals can satisfy the settings."""
+    """Raise InputError if there are too few samples to partition as the settings ask.
+
+    For example, there may not be `min_samples` for every client.
+    """
     clients = settings.clients
     needed = clients * settings.min_samples
     if needed > totals.sum():
@@ -177,7 +180,7 @@ def _refuse_impossible(totals: Counts, settings: DataSettings) -> None:
 
 
 def _meet_minimums(counts: Counts, settings: DataSettings, rng: RandomState) -> None:
-    """Move a few samples, in place, until every shard has `min_classes` and `min_samples`."""
+    """Move samples between shards, in place, until each has its minimum of classes and samples."""
     sizes = counts.sum(0)
     num_classes = np.count_nonzero(counts, 0)
     min_classes, min_samples = settings.min_classes, settings.min_samples

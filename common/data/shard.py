@@ -143,7 +143,7 @@ class Shard:
 
 
 def even_batches(order: Indices, max_size: int) -> list[tuple[Indices, int]]:
-    """Split `order` into at most two parts, and return each with the batch size to use for it.
+    """Split an epoch's sample order into at most two slices, and return each with its batch size.
 
     The batch sizes differ by at most one. If the remainder were a batch of its own, training could
     end with a full step on one image, which can cost ten points of accuracy on CIFAR-10.

@@ -66,7 +66,7 @@ def make_client_shards(
 
 
 def content_key(shard: Shard) -> int:
-    """Return a number that identifies a shard by its size and its first few samples."""
+    """Return a number that identifies a client's data by its size and its first few samples."""
     return int.from_bytes(hashlib.sha256(shard.identifying_bytes()).digest()[:8]) + len(shard)
 
 

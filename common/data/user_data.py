@@ -165,7 +165,7 @@ class UserDataSource:
     def shard(
         self, rows: Indices, experiment: Experiment, to_score: bool = False
     ) -> "UserDataShard":
-        """Return a shard of these rows. `to_score` marks a holdout or a test set."""
+        """Return a shard of these rows. Set `to_score` if it is only for evaluation."""
         return UserDataShard(self, rows, experiment.training, to_score=to_score)
 
 
@@ -218,7 +218,7 @@ class UserDataShard(Shard):
         return super().batches(size if rng else self._scoring_batch_size(size), device, rng)
 
     def batch_containing(self, row: int, device: torch.device) -> Batch:
-        """Return a batch that training might draw, and that contains this row of the source."""
+        """Return a batch that training might draw, with the given row of the user's data in it."""
         site, site_row = self.source.locate(row)
         if site.has_custom_batch_sampler:
             matching = (rows for rows in self._draw_loader_batches() if site_row in rows)
@@ -233,7 +233,7 @@ class UserDataShard(Shard):
         return self._settings.batch_size if loader is None else loader.batch_size or 1
 
     def _scoring_batch_size(self, wanted: int) -> int:
-        """Return a larger and so quicker batch size, if the items are small and of one shape."""
+        """Return an evaluation batch size, which is larger if items are small and of one shape."""
         stats = self.source.stats
         shapes = stats.shape_hashes[self.rows]
         if self.site.collate or (shapes != shapes[0]).any():

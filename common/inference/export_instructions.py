@@ -126,7 +126,10 @@ def _base_model_code(tuning: FineTuningSpec, model: PretrainedClassifier, out: P
 
 
 def _usage_code(tuning: FineTuningSpec, out: Path) -> list[str]:
-    """Return code that defines `prepare` and `classes`, and a comment on how to call the model."""
+    """Return example code that defines an exported model's preprocessing and class names.
+
+    The code calls them `prepare` and `classes`, and has a comment on how to call the model.
+    """
     base = tuning.base
     if base.library == "transformers":
         if base.tokenizer:
@@ -178,7 +181,7 @@ def _resizing_notes(tuning: FineTuningSpec) -> list[str]:
 
 
 def _modules(tuning: FineTuningSpec) -> str:
-    """Return the names of the modules that the printed code has to import."""
+    """Return the modules that the example code for loading an exported model has to import."""
     library = tuning.base.library
     return library if library == "transformers" else f"{library}, json"
 

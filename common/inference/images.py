@@ -34,7 +34,7 @@ TABLE_SUFFIXES = {".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES}
 def predict_images(
     model: nn.Module, dataset: ImageDatasetSpec, experiment: Experiment, request: InferenceRequest
 ) -> Predictions:
-    """Classify the image files, and the images in the folders, that `request` names."""
+    """Classify the image files, and the images in the folders, given to `fedloom predict`."""
     request.refuse_columns()
     files = _find_images(request.inputs)
     scale = bit_depth_converter(files, dataset.root or experiment.files.test_data)

@@ -32,7 +32,7 @@ class InferenceRequest:
     on_progress: OnProgress = lambda *_: None  # called while test data is downloaded or decoded
 
     def refuse_columns(self) -> None:
-        """Raise InputError if --columns was given. Call this when the data is not a table."""
+        """Raise InputError if --columns was given for a model whose input is not a table."""
         if self.columns:
             raise InputError("This model was not trained on a table. Leave out --columns.")
 

@@ -34,7 +34,10 @@ def write_model_folder(model: PretrainedClassifier, tuning: FineTuningSpec, fold
 
 
 def write_adapter_folder(model: PretrainedClassifier, tuning: FineTuningSpec, folder: Path) -> None:
-    """Write the LoRA matrices and the head as a peft adapter. This also merges `model`'s LoRA."""
+    """Write the LoRA matrices and the classification head as a folder that peft can load.
+
+    As a side effect, the LoRA matrices are merged into the weights of `model`.
+    """
     body: Any = model.body
     head_name = model.head_name
     for name, _ in body.named_modules():
@@ -86,7 +89,10 @@ def _head_weights(model: PretrainedClassifier) -> Weights:
 
 
 def _to_library_model(model: PretrainedClassifier, tuning: FineTuningSpec) -> Any:
-    """Return the library's own classifier with `model`'s weights. This merges `model`'s LoRA."""
+    """Convert a fine-tuned model to the classifier class of transformers, timm or torchvision.
+
+    As a side effect, the LoRA matrices are merged into the weights of `model`.
+    """
     library_model, head_name = build_library_model(tuning.base, len(tuning.classes))
     if library_model.get_submodule(head_name).bias is None:
         raise InputError(

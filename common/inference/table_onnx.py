@@ -50,7 +50,7 @@ def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
 
 
 def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:
-    """Add the model's Linear and ReLU layers after `value`, and return the last one's output."""
+    """Add a model's Linear and ReLU layers to an ONNX graph, and return the last output's name."""
     for layer in model.children():
         if isinstance(layer, nn.Linear):
             weight = graph.constant(layer.weight.numpy(force=True), np.float32)
@@ -63,7 +63,7 @@ def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:
 
 
 def _number_features(graph: GraphBuilder, field: ColumnSchema) -> str:
-    """Add a numeric column's two features: its standardized value, and a flag for a missing value.
+    """Add ONNX nodes for a numeric column's standardized value and its missing-value flag.
 
     A missing value is replaced by 0.
     """
@@ -80,7 +80,7 @@ def _number_features(graph: GraphBuilder, field: ColumnSchema) -> str:
 
 
 def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
-    """Add a categorical column's one-hot features, of which the last stands for a missing value.
+    """Add ONNX nodes that one-hot encode a categorical column. The last feature means missing.
 
     An unknown category gives only zeros.
     """

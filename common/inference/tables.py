@@ -29,8 +29,7 @@ from ..tables.feature_encoding import (
 )
 from ..tables.reading import read_table
 from ..tables.schema import Schema
-from ..tables.sites import LabeledTable
-from ..tables.source import FEATURES_PER_BLOCK
+from ..tables.source import FEATURES_PER_BLOCK, LabeledTable
 from ..tables.table import ColumnNamesError, Table, as_categories, is_present, require_column
 from ..text import format_list, pluralize, sanitize
 from .predictions import DECIMALS, InferenceRequest, Predictions, TestSet
@@ -43,7 +42,7 @@ EMPTY_COLUMN_ADVICE = "If there are no values, add the name over empty cells."
 def predict_table(
     model: nn.Module, schema: Schema, experiment: Experiment, request: InferenceRequest
 ) -> Predictions:
-    """Predict the target for each row of the table file that `request` names."""
+    """Predict the target column for each row of the table file given to `fedloom predict`."""
     table, notes = read_input_table(schema, experiment, request)
     values = encode_columns(table, schema)
     outputs = _predict_rows(model, values, schema)
@@ -116,7 +115,7 @@ def _predict_rows(model: nn.Module, values: EncodedValues, schema: Schema) -> ND
 def _read_for_model(
     path: Path, schema: Schema, experiment: Experiment, columns: Sequence[str]
 ) -> tuple[Table, list[str]]:
-    """Read a table that must have every input column of `schema`. Return it with notes.
+    """Read a table that must have all the model's input columns. Return it with notes for the user.
 
     `columns` are the names in --columns. If there are none, those of the run's own --columns
     setting are tried.
@@ -149,10 +148,10 @@ def _read_for_model(
 def _read_with_run_columns(
     path: Path, schema: Schema, run_columns: Sequence[str]
 ) -> tuple[Table, list[str]]:
-    """Read a table for a run whose own files had no header. Return it with notes.
+    """Read a table to predict on, for a model whose training files had no header row.
 
-    The new table may have a header. If it has none, it must have the run's columns, with or without
-    the target.
+    The table is returned with notes for the user on how it was read. The new table may have a
+    header. If it has none, it must have the run's columns, with or without the target.
     """
     keys = {field.key for field in schema.all_columns}
     # An error that is not about the header is raised again by the attempts below.

@@ -41,7 +41,7 @@ TEXT_ADVICE = "If it is a text, add a space at its end."
 def predict_texts(
     model: nn.Module, schema: Schema, experiment: Experiment, request: InferenceRequest
 ) -> Predictions:
-    """Classify the texts in `request`, or those in the .txt files or the table that it names."""
+    """Classify the texts given to `fedloom predict`: as arguments, in .txt files or in a table."""
     files = _find_files(request.inputs)
     if request.columns and not files:
         raise InputError("--columns is for a table, and these are texts. Leave it out.")

@@ -120,7 +120,10 @@ def _parameters_sharing_memory(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _rebind_functions_in(container: Any, memo: Memo) -> None:
-    """Make the functions in a list or dict use the copied objects. Ignore any other value."""
+    """Make the functions in a copied model's list or dict refer to the copy's layers.
+
+    A value that is neither a list nor a dict is ignored.
+    """
     if not isinstance(container, list | dict):
         return
     keys = list(container) if isinstance(container, dict) else range(len(container))
@@ -130,7 +133,10 @@ def _rebind_functions_in(container: Any, memo: Memo) -> None:
 
 
 def _rebind_function(function: FunctionType, memo: Memo) -> FunctionType:
-    """Return a function whose closure and defaults hold the copies in `memo`, not the originals."""
+    """Return a function whose closure and defaults refer to a copied model, not to the original.
+
+    `memo` is `copy.deepcopy`'s map from the original objects to their copies.
+    """
 
     def copy_of(value: object) -> object:
         return memo.get(id(value), value)

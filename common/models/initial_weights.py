@@ -118,9 +118,10 @@ def _read_zip_checkpoint(path: Path) -> object:
 
 
 def _exact_match(checkpoint: object, expected: Weights) -> Weights | None:
-    """Return the weights if they are in the usual place under the model's own names, else None.
+    """Return a checkpoint's weights if they fit the model without any search, or else None.
 
-    Such a match is used whatever else the file holds.
+    They must be at the top level or under a usual key, and have the model's own names. Such a match
+    is used whatever else the file holds.
     """
     if not isinstance(checkpoint, Mapping):
         return None
@@ -132,7 +133,7 @@ def _exact_match(checkpoint: object, expected: Weights) -> Weights | None:
 
 
 def _search(checkpoint: object, expected: Weights, ties: list[list[str]], path: Path) -> Weights:
-    """Return the one set of weights anywhere in the checkpoint that fits, or raise InputError."""
+    """Search a whole checkpoint for the one state_dict that fits the model, or raise InputError."""
     candidates = [
         candidate
         for key_path, tensors in _tensor_dicts(checkpoint, key_path=(), seen=set())
@@ -179,7 +180,11 @@ def _tensor_dicts(
 def _candidates_in(
     key_path: KeyPath, tensors: Weights, expected: Weights, ties: list[list[str]]
 ) -> list[_CandidateStateDict]:
-    """Return a candidate for each prefix with some of the model's names, or else one for all."""
+    """Return the groups of tensors in one dict of a checkpoint that may be the model's weights.
+
+    There is a group for each key prefix, such as "model.", under which some of the model's tensor
+    names appear. If there is no such prefix, all the tensors form one group.
+    """
     groups = _group_by_prefix(tensors)
     # Strip the model's own outer prefixes only until some name matches. Stripping more could find
     # one matching layer in a file that belongs to another model.
@@ -214,7 +219,10 @@ def _candidates_in(
 
 
 def _is_inside(prefix: str, outer: str) -> bool:
-    """Return whether `prefix` extends `outer` by more than wrappers such as "module."."""
+    """Return whether one state_dict key prefix extends another by more than a wrapper's name.
+
+    An example of such a name is DataParallel's "module.".
+    """
     return prefix.startswith(outer) and bool(WRAPPER_PREFIX.sub("", prefix[len(outer) :]))
 
 
@@ -270,7 +278,10 @@ def _tied_names(model: nn.Module) -> list[list[str]]:
 
 
 def _is_preferred(first: _CandidateStateDict, second: _CandidateStateDict) -> bool:
-    """Return whether `first` has the more usual key at the point where the two paths diverge."""
+    """Return whether the first of two state_dicts in a checkpoint is under the more usual key.
+
+    The keys are compared at the first level of nesting at which they differ.
+    """
     for first_key, second_key in zip(first.key_path, second.key_path, strict=False):
         if first_key != second_key:
             return _key_rank(first_key) < _key_rank(second_key)
@@ -290,7 +301,7 @@ def _tensors_in(items: Mapping[Any, object]) -> Weights:
 
 
 def _mismatch(expected: Weights, actual: Weights) -> str | None:
-    """Describe the first difference in names or shapes, or return None if there is none."""
+    """Describe the first tensor name or shape in which a checkpoint and the model differ."""
     expected_shapes = {name: str(list(tensor.shape)) for name, tensor in expected.items()}
     actual_shapes = {name: str(list(tensor.shape)) for name, tensor in actual.items()}
     return first_difference(expected_shapes, actual_shapes, "the model")

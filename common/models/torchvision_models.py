@@ -54,7 +54,7 @@ def _import_torchvision_models() -> Any:
 
 
 def _input_side_and_options(name: str, side: int) -> tuple[int, dict[str, Any]]:
-    """Return the smallest valid input side that is at least `side`, and the model's arguments."""
+    """Return the smallest image size from `side` up that a model accepts, and its arguments."""
     side = max(side, MIN_SIDES.get(name, DEFAULT_MIN_SIDE))
     if name in ("googlenet", "inception_v3"):
         # Their auxiliary heads would make the output a tuple. They warn without `init_weights`.

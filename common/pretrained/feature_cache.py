@@ -64,7 +64,7 @@ class BackboneFeatureCache:
         self._tensors: tuple[Tensor, ...] = ()  # The features and the labels, once complete.
 
     def compute(self, on_step: OnStep) -> None:
-        """Compute the features, unless they are already in memory or in the file."""
+        """Compute the backbone's features for all samples, unless they are in memory or on disk."""
         if self._tensors:
             return
         if self._file and self._file.exists():
@@ -99,5 +99,5 @@ class BackboneFeatureCache:
             yield Batch(content, len(batch_rows))
 
     def original_bytes(self, rows: Indices) -> bytes:
-        """Return the bytes of the images or texts, which identify them without any features."""
+        """Return the bytes of some images or texts, to identify them without their features."""
         return self._shard.subset(rows).identifying_bytes()

@@ -29,7 +29,7 @@ DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|relu|conv))\.([12]\.)")
 
 
 def build_library_model(base: PretrainedSpec, classes: int) -> tuple[nn.Module, str]:
-    """Build the library's own classifier, and return it with the name of its last layer.
+    """Return a new timm, torchvision or transformers classifier, and the name of its last layer.
 
     The caller must replace the last layer's weights. The other layers have the pretrained weights
     if this machine has them, and random ones otherwise.

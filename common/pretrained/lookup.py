@@ -101,7 +101,7 @@ def _torchvision_spec(name: str, *, download: bool) -> PretrainedSpec:
 
 @lru_cache(maxsize=4)
 def _read_folder(folder: Path, name: str, cache_key: object = None) -> PretrainedSpec:
-    """Describe the model in a folder. The result is cached until `cache_key` changes."""
+    """Describe the pretrained model in a folder. The result is cached until `cache_key` changes."""
     if not _has_config_and_weights(folder):
         if (folder / "adapter_config.json").exists():
             raise InputError(

@@ -63,7 +63,7 @@ class PretrainedSpec(_JsonSpec):
 
     @property
     def sha256(self) -> str:
-        """A hash of the description, which does not depend on where the weights are."""
+        """A hash of the pretrained model's description, wherever its weights are stored."""
         return hashlib.sha256(self.encode()).hexdigest()
 
 

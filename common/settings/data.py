@@ -105,7 +105,7 @@ class DataSettings(SettingsGroup):
         return self.partition
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declarations of the data set and of its partition."""
+        """Yield the compatibility rules of the chosen data set and partition method."""
         yield self._dataset_part()
         yield self._partition_part()
         if not self.recalibration_samples:
@@ -164,7 +164,7 @@ class TableSettings(SettingsGroup):
     """The names of the columns, in order, for files that have no header."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declaration of the text column, if there is one."""
+        """Yield the compatibility rule for --text: it leaves --ignore and --categorical unused."""
         if self.text:
             reason = "With text, no other column is used. Leave out ignore and categorical."
             yield PartTraits(

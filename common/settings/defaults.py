@@ -44,7 +44,7 @@ STRATEGY_DEFAULTS: dict[str, dict[str, Any]] = {"moon": {"mu": 1.0}, "ditto": {"
 
 
 def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults that follow from the given settings."""
+    """Return the defaults that depend on other settings, such as a table's batch size."""
     recipe = _recipe_defaults(given)
     given = recipe | dict(given)
 
@@ -83,17 +83,18 @@ def has_personal_models(given: Mapping[str, Any]) -> bool:
 
 
 def compares_alone(given: Mapping[str, Any]) -> bool:
-    """Return the value of `compare_alone`, which is on by default for personal models.
+    """Return whether personal models are compared with models that each client trains alone.
 
-    When clients differ much, training alone is nearly as good as any personal model, so a personal
-    model's score means little without that comparison.
+    This is the setting `compare_alone`, which is on by default for personal models. When clients
+    differ much, training alone is nearly as good as any personal model, so a personal model's score
+    means little without that comparison.
     """
     default = has_personal_models(given) and not given.get("centralised")
     return bool(given.get("compare_alone", default))
 
 
 def _recipe_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the recipe's settings, except those that conflict with the user's own choices."""
+    """Return the preset settings of --recipe, except those that conflict with the user's own."""
     if is_table(given) or given.get("pretrained"):
         return {}  # Such a run is refused, and the message should name only what the user gave.
     dropped = set()
@@ -124,7 +125,7 @@ def _default_min_clients(given: Mapping[str, Any]) -> int:
 
 
 def _training_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the defaults of local training for a pretrained model, a table or record DP."""
+    """Return local training's defaults for a pretrained model, a table or record-level DP."""
     if given.get("pretrained"):
         return _tuning_defaults(given)
     if is_table(given):

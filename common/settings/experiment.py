@@ -56,7 +56,10 @@ class Experiment:
 
     @classmethod
     def groups(cls) -> list[type[SettingsGroup]]:
-        """Return the experiment's groups, except the baseline's, which only simulations take."""
+        """Return the experiment's groups of settings, except the one for centralized training.
+
+        Only simulations take that group.
+        """
         return [group for group in get_type_hints(cls).values() if group is not BaselineSettings]
 
     @classmethod
@@ -96,7 +99,7 @@ class Experiment:
         return bool(self.data.holdout) and may_send_scores(vars(self.privacy))
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the parts that the groups declare, each from its own settings."""
+        """Yield the compatibility rules of every group of settings in the experiment."""
         for group in fields(self):
             yield from getattr(self, group.name).parts()
 

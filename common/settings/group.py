@@ -29,11 +29,15 @@ class SettingsGroup(BaseModel):
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """Build the group from the entries of `values` that belong to it, and skip the others."""
+        """Build this group of settings from a dict, skipping the settings of other groups."""
         return cls(**{name: values[name] for name in cls.model_fields if name in values})
 
     def parts(self) -> Iterable[PartTraits]:
-        """Return the parts of a run that these settings select, each with its traits."""
+        """Return the compatibility rules of the options that these settings choose.
+
+        Each `PartTraits` says what one option does, what it conflicts with, and which settings it
+        leaves unused.
+        """
         return ()
 
 
@@ -50,7 +54,9 @@ def choices(annotation: object) -> list[str]:
 
 
 def ignored_unless(value: object, readers: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """Return the settings that one choice does not read, with advice, as `PartTraits.ignores`.
+    """Return the settings that a chosen option leaves unused, each with advice for the user.
+
+    The result has the form of `PartTraits.ignores`.
 
     Args:
         value: The chosen value, such as "int8" for `compress`.

@@ -23,7 +23,8 @@ def is_strategy_path(strategy: str) -> bool:
 class StrategySettings(SettingsGroup):
     """Settings that choose the federated algorithm and its hyperparameters.
 
-    A strategy's traits are not declared here. They follow from the hooks that its class overrides.
+    A strategy's compatibility rules are not declared here. They follow from the methods that its
+    class overrides.
     """
 
     title = "Strategy"
@@ -52,7 +53,7 @@ class StrategySettings(SettingsGroup):
     Separate several patterns with commas."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declaration of the personal layers, if there are any."""
+        """Yield the compatibility rules for layers that each client keeps to itself, if any."""
         if self.personal:
             yield PartTraits(
                 "personal",
@@ -76,7 +77,7 @@ class CompressionSettings(SettingsGroup):
     """With topk: the share of an update's values that is sent."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declaration of the codec, as far as it follows from its name."""
+        """Yield the compatibility rules that follow from the name of the compression method."""
         yield PartTraits(
             f"compress {self.compress}",
             traits=() if self.compress == "none" else {Trait.COMPRESSES_UPDATES},
@@ -103,7 +104,7 @@ class AggregationSettings(SettingsGroup):
     """Before a robust aggregator runs, replace each update by the mean of its nearest neighbors."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declaration of the aggregator. Only the mean can work from a sum."""
+        """Yield the aggregator's compatibility rules. Only the mean can work from a sum."""
         name = f"aggregator {self.aggregator}"
         readers = {"tolerate": ROBUST_AGGREGATORS, "mixing": ROBUST_AGGREGATORS}
         yield PartTraits(name, ignores=ignored_unless(self.aggregator, readers))
@@ -140,7 +141,7 @@ class AttackSettings(SettingsGroup):
         return self.attack != "none" and shard < self.attackers
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declaration of the attack."""
+        """Yield the attack's compatibility rules, such as that colluding needs a simulation."""
         traits = set()
         if self.attack in COLLUDING_ATTACKS:  # No real client sees the others' updates.
             traits = {Trait.NEEDS_SINGLE_UPDATES, Trait.SIMULATION_ONLY}
@@ -162,7 +163,7 @@ class BaselineSettings(SettingsGroup):
     """Train on all the data in one place, as `fedloom baseline` does."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declaration of the baseline, if this run is one."""
+        """Yield the compatibility rules of centralized training, if this run is such a baseline."""
         if not self.centralised:
             return
         for_clients = (

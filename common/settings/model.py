@@ -81,7 +81,7 @@ class ModelSettings(SettingsGroup):
     exact."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declarations of the model, as far as they follow from its name."""
+        """Yield the compatibility rules that follow from the model's name and its fine-tuning."""
         yield self._pretrained_part()
         lora_settings = {"lora_rank": ["lora"], "lora_freeze_a": ["lora"]}
         yield PartTraits(
@@ -116,7 +116,7 @@ class ModelSettings(SettingsGroup):
         )
 
     def _ignored_by_architecture(self) -> dict[str, str]:
-        """Return the settings about layers that this model does not have, with the reasons."""
+        """Return the settings that this model ignores, such as `norm_layer`, with the reasons."""
         reasons = {}
         if self.model not in MODEL_NAMES:
             reasons["activation"] = "It changes only the built-in models. Leave it out."

@@ -1,4 +1,4 @@
-"""Settings of privacy: the mechanisms that a run uses, and the terms on which a client insists."""
+"""Settings of privacy: the mechanisms that a run uses, and the protection that a client demands."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,7 +50,7 @@ class PrivacySettings(SettingsGroup):
     """Clients mask their updates, so that the server learns only the weighted sum."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield which of these settings have no effect with the chosen kind of dp."""
+        """Yield the settings that the chosen kind of differential privacy leaves unused."""
         name = f"dp {self.dp}"
         dp_settings = ("dp_clip", "dp_noise_multiplier", "dp_epsilon", "dp_delta", "dp_seeded")
         readers = {setting: ["central", "local", "record"] for setting in dp_settings}
@@ -86,15 +86,21 @@ class PrivacyTerms(SettingsGroup):
     this user on this machine."""
 
     def requires(self, name: str) -> bool:
-        """Return whether `require` lists `name`, which is "dp" or "secure-aggregation"."""
+        """Return whether the client demands the named protection: "dp" or "secure-aggregation"."""
         return name in split_names(self.require)
 
     @property
     def needs_ledger(self) -> bool:
-        """Return whether the client has asked for a noise floor, a budget or a ledger."""
+        """Return whether the client must keep a ledger, a file of the privacy budget it spent.
+
+        It must if it has asked for a minimum of noise, a privacy budget or the ledger itself.
+        """
         return bool(self.dp_floor or self.dp_budget or self.dp_ledger)
 
     @property
     def ledger_path(self) -> Path:
-        """Return `dp_ledger`, or the default file in the user's state folder."""
+        """Return the file that records the client's spent privacy budget.
+
+        It is `dp_ledger`, or else the default file in the user's state folder.
+        """
         return self.dp_ledger or DEFAULT_STATE_DIR / "privacy-ledger.json"

@@ -65,7 +65,7 @@ class ProcessSettings(SettingsGroup):
 
     @property
     def method(self) -> str:
-        """Return `start_method`, or this platform's default."""
+        """Return how child processes are started: `start_method`, or the platform's default."""
         return self.start_method or ("fork" if sys.platform == "linux" else "spawn")
 
 
@@ -85,7 +85,7 @@ class WorkerSettings(ProcessSettings):
 
 
 class AdvertiseSettings(StateDirSettings):
-    """Settings of the address that a server puts in its invites."""
+    """Settings of the address that a server puts in the invites with which clients join it."""
 
     title = "The server's address"
 

@@ -54,7 +54,7 @@ class TrainingSettings(SettingsGroup):
         return bool(self.augment or self.flip or self.shift)
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declarations of the optimizer, and of each option that changes the loop."""
+        """Yield the compatibility rules of the optimizer and of options such as `precision`."""
         if self.optimizer != "sgd":
             yield PartTraits(
                 f"optimizer {self.optimizer}",
@@ -73,7 +73,10 @@ class TrainingSettings(SettingsGroup):
 
 
 def _parse_fraction_changes(text: str) -> list[tuple[int, float]]:
-    """Parse "50:0.6,80:1" into (round, fraction) pairs, sorted by round."""
+    """Parse changes in the share of clients sampled, such as "50:0.6,80:1".
+
+    The result is (round, fraction) pairs, sorted by round.
+    """
     try:
         pairs = [entry.split(":") for entry in text.split(",")]
         changes = sorted((int(number), float(fraction)) for number, fraction in pairs)
@@ -154,7 +157,7 @@ class RoundSettings(SeedSettings):
 
     @property
     def fraction_changes(self) -> list[tuple[int, float]]:
-        """Return `fraction_after` as (round, fraction) pairs, sorted by round."""
+        """Return the changes in the share of clients sampled, as sorted (round, fraction) pairs."""
         return _parse_fraction_changes(self.fraction_after) if self.fraction_after else []
 
     def lr_factor_in_round(self, number: int) -> float:
@@ -170,7 +173,7 @@ class RoundSettings(SeedSettings):
         return changed[-1] if changed else self.fraction
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the declarations of the learning rate schedule and of the clients' schedule."""
+        """Yield the compatibility rules of the learning rate schedule and of client selection."""
         readers = {"lr_decay": ["step"], "lr_decay_every": ["step"], "lr_horizon": ["cosine"]}
         yield PartTraits(
             f"lr_schedule {self.lr_schedule}",

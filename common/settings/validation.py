@@ -1,6 +1,6 @@
 """Plain validation of one setting's value against another's, such as min_clients against clients.
 
-Whether two parts of a run can work together is a different question, which traits answer. See
+Whether two features, such as a strategy and an aggregator, can work together is decided in
 `common/compatibility.py`, which also calls the functions here.
 """
 
@@ -16,7 +16,7 @@ from .privacy import MAX_MASKED_CLIENTS, MIN_MASKED_CLIENTS, PrivacyTerms
 
 
 def validate_runtime(values: Mapping[str, Any], accepted: Container[str]) -> None:
-    """Refuse contradictory settings of the network, the workers and a client's privacy terms.
+    """Refuse contradictory settings of the network, the workers and a client's privacy demands.
 
     Args:
         values: The settings that the user gave, by name.

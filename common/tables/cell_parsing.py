@@ -165,7 +165,7 @@ def _match_number_patterns(text: pa.Array) -> dict[str, Mask]:
 
 
 def _required_marks(fits: dict[str, Mask]) -> set[str]:
-    """Return each decimal mark with which some cell is a number that the other mark rejects."""
+    """Return the decimal marks (point, comma) without which some cell would not be a number."""
     fits_only_one = fits["."] != fits[","]
     return {mark for mark, mask in fits.items() if (mask & fits_only_one).any()}
 
@@ -173,7 +173,7 @@ def _required_marks(fits: dict[str, Mask]) -> set[str]:
 def _parse_words(
     distinct: pa.Array, numbers: Float64Array, indices: NDArray[np.int32]
 ) -> tuple[NDArray[np.int32], list[str]]:
-    """Find the words among a column's distinct cells, and merge those with the same key.
+    """Find the words among a column's distinct cells, merging variants such as "Yes" and "yes".
 
     Args:
         distinct: The column's distinct cells.
@@ -215,7 +215,10 @@ def _parse_words(
 def _refuse_spreadsheet_errors(
     distinct: pa.Array, positions: NDArray[np.int64], keys: pa.ChunkedArray
 ) -> None:
-    """Raise CellError for a cell such as #DIV/0!. `keys` belong to `distinct[positions]`."""
+    """Raise CellError for a cell that holds a spreadsheet error such as #DIV/0!.
+
+    `keys` are the normalized texts of the cells `distinct[positions]`.
+    """
     candidates = np.flatnonzero(np.asarray(pc.starts_with(keys, "#")))
     errors = candidates[_matches(keys.take(candidates), SPREADSHEET_ERROR_PATTERN)]
     if not len(errors):
@@ -231,7 +234,10 @@ def _refuse_spreadsheet_errors(
 
 
 def _normalize_keys(text: pa.Array) -> pa.Array:
-    """Apply `normalize_key` to each trimmed cell. Plain ASCII cells only need lowercasing."""
+    """Normalize the case, spacing and Unicode form of trimmed cells, as `normalize_key` does.
+
+    Plain ASCII cells only need lowercasing.
+    """
     needs_python = _matches(text, "[^ -~]|  ")
     keys = pa.array(list(map(normalize_key, text.filter(needs_python).to_pylist())), text.type)
     return pc.replace_with_mask(pc.ascii_lower(text), pa.array(needs_python), keys)

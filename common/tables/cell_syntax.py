@@ -32,7 +32,7 @@ _EXPONENT = "([eE][-+\u2212]?[0-9]+)?"
 
 
 def _number_pattern(decimal_mark: str, thousands_mark: str) -> str:
-    """Return a regular expression for numbers that are written with these two marks."""
+    """Return a regular expression for numbers with this decimal mark and thousands separator."""
     fraction = f"[{decimal_mark}][0-9]+"
     ungrouped = f"([0-9]+({fraction}|[.])?|{fraction}){_EXPONENT}"
     groups = f"([{thousands_mark}][0-9]{{3}})+|([{THOUSANDS_SEPARATORS}][0-9]{{3}})+"

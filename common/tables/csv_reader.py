@@ -263,7 +263,7 @@ class _CsvBody:
         return cells
 
     def row_number(self, index: int) -> int:
-        """Return the line on which the row with this index in `read_cells()` starts."""
+        """Return the line of the CSV file on which the data row with this index starts."""
         rows = _split_file(self.path, self.separator, self.first_line, strict=False)
         parsed = (row for row in rows if len(row.cells) == self.width)
         return next(islice(parsed, index, None)).number

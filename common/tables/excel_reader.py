@@ -50,7 +50,7 @@ FORMULA_WITHOUT_RESULT = re.compile(
 
 
 def read_workbook(path: Path, columns: Sequence[str], expected: Collection[str]) -> Table:
-    """Read the visible sheet that best matches the column names in `columns` and `expected`."""
+    """Read the visible Excel sheet whose header best matches the given or expected column names."""
     try:
         errors = _scan_xlsx(path)
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
@@ -110,7 +110,10 @@ def _preview(sheet: SheetCells) -> list[RawRow]:
 
 
 def _choose_sheet(path: Path, previews: dict[str, list[RawRow]], keys: Collection[str]) -> str:
-    """Return the name of the sheet whose header best matches the keys. A tie is an error."""
+    """Return the name of the sheet whose header best matches the wanted column names.
+
+    A tie is an error.
+    """
     if not previews:
         raise empty_file_error(path)
     scores = {name: header_score(rows, keys) for name, rows in previews.items()}

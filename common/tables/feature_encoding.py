@@ -72,7 +72,7 @@ def read_texts(table: Table, name: str) -> NDArray[Any]:
 
 
 def expand_features(values: EncodedValues, schema: Schema) -> NDArray[np.float32]:
-    """Expand the output of `encode_columns` into the model's input features.
+    """Expand a table's standardized numbers and category indices into the model's input features.
 
     Each column gives its number or its one-hot vector, followed by a flag that is 1 if the cell
     is missing. A missing number becomes 0, which is the column's mean.

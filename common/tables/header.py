@@ -38,7 +38,7 @@ class RawRow:
         return self.cells[index].strip() if index < len(self.cells) else ""
 
     def count_names(self, keys: Collection[str]) -> int:
-        """Count how many of the given column keys appear among the row's cells."""
+        """Count how many of the given normalized column names appear among the row's cells."""
         if not keys:
             return 0
         return len({normalize_key(cell) for cell in self.cells}.intersection(keys))
@@ -74,7 +74,7 @@ def split_header(
 
 
 def header_score(rows: Sequence[RawRow], keys: Collection[str]) -> tuple[int, bool]:
-    """Score how well a sheet's header matches the given column keys. A higher score is better.
+    """Score how well a sheet's header matches the wanted column names. A higher score is better.
 
     The score is the number of keys in the header, and then whether the shape of the rows also
     points to that row as the header.
@@ -105,7 +105,7 @@ def _find_required_header(path: Path, rows: Sequence[RawRow], expected: Collecti
 def _find_header_by_names(
     rows: Sequence[RawRow], keys: Collection[str], min_matches: int
 ) -> int | None:
-    """Return the index of the row with the most column keys, or None if no row is convincing."""
+    """Return the index of the row with the most expected column names, or None if unsure."""
     matches = [row.count_names(keys) for row in rows[: MAX_TITLE_ROWS + 1]]
     best = max(matches)
     if best < min_matches:
@@ -234,7 +234,7 @@ def _is_title(rows: Sequence[RawRow], index: int) -> bool:
 
 
 def _is_mostly_empty(row: RawRow, rows: Sequence[RawRow]) -> bool:
-    """Return whether a row leaves at least half of the table's columns empty, and the last one."""
+    """Return whether a row is blank in at least half of the table's columns, including the last."""
     sample = (*rows[:: len(rows) // 8 + 1], rows[-1])
     table_columns = max((other.filled for other in sample), key=len)
     return len(row.filled) <= len(table_columns) / 2 and not row.cell(table_columns[-1])

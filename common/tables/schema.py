@@ -125,7 +125,7 @@ class Schema(BaseModel):
 
     @classmethod
     def from_dict(cls, content: dict[str, Any], source: str) -> Self:
-        """Validate a schema's content. `source` names where it came from, for the error message."""
+        """Build a table's schema from a dict. Validation errors name `source` as its origin."""
         try:
             return cls(**content)
         except ValidationError as error:

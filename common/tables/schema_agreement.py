@@ -1,8 +1,8 @@
 """Combines the sites' summaries of their tables into one schema.
 
-It takes two steps. The sites' outlines give a draft, which fixes the columns and their categories.
-The sum of the sites' column sums then gives each numeric column its mean and scale. The order of
-the sites does not affect the result.
+It takes two steps. Each site's outline (its columns' names, kinds and categories) goes into a
+draft, which fixes the columns and their categories. The sum of the sites' column sums then gives
+each numeric column its mean and scale. The order of the sites does not affect the result.
 """
 
 import math
@@ -56,7 +56,10 @@ class SchemaDraft:
         return [each["name"] for each in (*self.columns, self.target) if each["kind"] == "number"]
 
     def complete(self, total: Sequence[int]) -> Schema:
-        """Return the finished schema, given the sum over all sites of `SiteSummary.sums`."""
+        """Return the finished schema, with each numeric column's mean and scale filled in.
+
+        They come from the sites' counts, sums and sums of squares (`SiteSummary.sums`), added up.
+        """
         scaling = {}
         for index, name in enumerate(self.numeric_columns):
             start = index * INTEGERS_PER_COLUMN
@@ -73,7 +76,10 @@ class SchemaDraft:
 def schema_from_summaries(
     sites: Sequence[tuple[str, SiteSummary]], experiment: Experiment
 ) -> tuple[Schema, list[str]]:
-    """Return the schema and its warnings, given each site's name and summary on one machine."""
+    """Build the shared schema on one machine from each site's name and column statistics.
+
+    The schema is returned with warnings on where the sites' tables disagree.
+    """
     draft = draft_schema([(name, summary.outline) for name, summary in sites], experiment)
     sums = [summary.sums(draft.numeric_columns) for _, summary in sites]
     total = [sum(values) for values in zip(*sums, strict=True)]
@@ -81,7 +87,10 @@ def schema_from_summaries(
 
 
 def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment) -> SchemaDraft:
-    """Decide which columns the model uses and their kinds, given each site's name and outline."""
+    """Decide which columns the model uses, and whether each holds numbers, categories or text.
+
+    The input is each site's name and outline: the names, kinds and categories of its columns.
+    """
     columns: dict[str, ColumnBySite] = {}
     for site, outline in sorted(outlines, key=lambda pair: pair[0]):
         for each in outline.columns:

@@ -81,9 +81,9 @@ class SiteSummary:
     moments: dict[str, Moments] = field(default_factory=dict)
 
     def sums(self, columns: Sequence[str]) -> list[int]:
-        """Return the encoded moments of the named columns, and a final 1 that counts this site.
+        """Return each named column's count, sum and sum of squares as integers to add over sites.
 
-        A column that the site reveals nothing about gives zeros.
+        A final 1 counts this site. A column that the site reveals nothing about gives zeros.
         """
         integers = []
         for name in columns:
@@ -100,7 +100,10 @@ def encode_moments(moments: Moments) -> list[int]:
 
 
 def decode_moments(integers: Sequence[int]) -> Moments:
-    """Return the pooled moments of a column, given the sum of the sites' `encode_moments`."""
+    """Return a column's count, mean and variance over all sites.
+
+    The input is the sum of the integers that `encode_moments` gave at each site.
+    """
     rows = integers[0]
     if rows <= 0:
         return Moments()
@@ -110,7 +113,10 @@ def decode_moments(integers: Sequence[int]) -> Moments:
 
 
 def _to_digits(value: Fraction) -> list[int]:
-    """Round a value to fixed point and split it into digits, lowest first. The last is signed."""
+    """Round a value to fixed point and split it into 40-bit digits that can be summed over sites.
+
+    The lowest digit comes first, and the last one is signed.
+    """
     remainder = round(value * FIXED_POINT_ONE)
     digits = []
     for _ in range(DIGITS_PER_SUM - 1):
@@ -120,7 +126,7 @@ def _to_digits(value: Fraction) -> list[int]:
 
 
 def _from_digits(digits: Sequence[int]) -> Fraction:
-    """Invert `_to_digits`. The digits may be sums over sites, and so exceed 40 bits."""
+    """Rebuild a number from fixed-point digits, which may be sums over sites, above 40 bits."""
     integer = sum(digit << (DIGIT_BITS * position) for position, digit in enumerate(digits))
     return Fraction(integer, FIXED_POINT_ONE)
 
@@ -128,7 +134,10 @@ def _from_digits(digits: Sequence[int]) -> Fraction:
 def summarize_table(
     table: Table, sites: Sequence[Indices], settings: TableSettings
 ) -> list[SiteSummary]:
-    """Summarize a table once for each site, where `sites` gives each site's row indices."""
+    """Compute what each site may reveal of its columns: names, kinds, categories and statistics.
+
+    `sites` gives the indices of each site's rows in the table.
+    """
     summaries = [SiteSummary() for _ in sites]
     target = require_column(table, settings.target or "")
     ignored = set(map(normalize_key, [*split_names(settings.ignore), settings.site_column or ""]))
@@ -187,7 +196,10 @@ def _is_numeric(column: Column) -> bool:
 def _add_numeric_column(
     summary: SiteSummary, name: str, numbers: NDArray[np.float64], is_target: bool
 ) -> None:
-    """Add a numeric column's outline to a site's summary, and its moments if they may be shared."""
+    """Add a numeric column to the description of its table that a site reveals.
+
+    The column's count, mean and variance are included only if they may be shared.
+    """
     key = normalize_key(name)
     numbers = numbers[~np.isnan(numbers)]
     if len(numbers) < MIN_ROWS_TO_SHARE:
@@ -226,7 +238,7 @@ def _are_identifiers(key: str, numbers: NDArray[np.float64]) -> bool:
 def _outline_categories(
     table: Table, name: str, categories: Sequence[str], codes: Indices, is_required: bool
 ) -> ColumnOutline:
-    """Return one site's outline of a categorical column.
+    """Describe a categorical column as one site may reveal it: its kind and its category names.
 
     `codes` holds each of the site's rows as an index into `categories`, or -1 if it is missing.
     A column that `is_required` is never left out as free text, so past the limits it is an error.
@@ -257,6 +269,9 @@ def _is_free_text(distinct: Sequence[str], rows: int) -> bool:
 
 
 def _outline_bytes(columns: Sequence[ColumnOutline]) -> int:
-    """Return an upper bound on an outline's size as a message, with 5 bytes of framing a string."""
+    """Return an upper bound on the bytes needed to send a site's column names and categories.
+
+    Each string counts with 5 bytes of framing.
+    """
     strings = (text for each in columns for text in (each.name, each.kind, *each.categories))
     return sum(len(text.encode()) + 5 for text in strings)

@@ -81,7 +81,7 @@ def read_sites(path: Path, settings: TableSettings) -> SiteTables:
 
 
 def clear_table_cache() -> None:
-    """Free the tables that `read_sites` has cached. A client does so once its rows are encoded."""
+    """Free the tables that are cached in memory. A client does so once its rows are encoded."""
     _read_sites.cache_clear()
 
 
@@ -89,7 +89,7 @@ def clear_table_cache() -> None:
 def _read_sites(
     paths: tuple[Path, ...], versions: object, is_folder: bool, settings: TableSettings
 ) -> SiteTables:
-    """Read the files. `versions` is only a cache key, as a file may change between two runs."""
+    """Read the sites' tables. `versions` is only a cache key, as files may change between runs."""
     files = [LabeledTable.read(path, settings) for path in paths]
     if settings.site_column:
         return _split_by_site_column(files[0], settings.site_column)
@@ -174,7 +174,10 @@ def partition_table(
 def _partition_table(
     sites: SiteTables, experiment: Experiment, schema: Schema | None
 ) -> PartitionedTable:
-    """Do the work of `partition_table`. It is cached, because many clients share one process."""
+    """Encode the sites' tables and assign each row to a shard.
+
+    The result is cached, because many clients share one process.
+    """
     data = experiment.data
     if sites.site_names and len(sites.site_names) != data.clients:
         raise InputError(
@@ -219,7 +222,7 @@ def _concatenate(sources: Sequence[TableSource]) -> TableSource:
 def _summarize_sites(
     sites: SiteTables, shards: Sequence[Indices], experiment: Experiment
 ) -> list[tuple[str, SiteSummary]]:
-    """Return each site's name and the summary of its training rows, as real sites would send."""
+    """Return each site's name and its training rows' column statistics, as real sites send them."""
     if len(sites.files) > 1:
         summaries = [file.summarize(experiment) for file in sites.files]
         return list(zip(sites.site_names, summaries, strict=True))

@@ -36,7 +36,7 @@ class CustomTask(Task):
 
     @classmethod
     def parts(cls, code: UserCode) -> list[PartTraits]:
-        """Declare that the settings for fedloom's own images have no effect."""
+        """Return the task's compatibility rules: image settings do not apply to the user's data."""
         ignores = dict(IMAGE_BATCH_SETTINGS)
         if code.read_data:
             ignores["classes"] = "It is for folders of images, and the task reads its own data."
@@ -44,7 +44,7 @@ class CustomTask(Task):
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:
-        """Return an empty spec, since each machine builds the model with its own code."""
+        """Return an empty description of the data, as each machine's code builds the model."""
         return TaskSpec()
 
     @property
@@ -101,7 +101,7 @@ class CustomTask(Task):
 
     @property
     def has_example(self) -> bool:
-        """Return whether this machine has any of the user's data."""
+        """Return whether this machine has any of the user's data to take an example batch from."""
         return bool(self.code.sources)
 
     def example_batch(self) -> Batch:

@@ -50,7 +50,7 @@ class ServerData:
     warnings: Sequence[str] = ()
 
     def withheld(self, experiment: Experiment) -> Shard | None:
-        """Return the training samples that no client gets, which recalibrate BatchNorm."""
+        """Return the training samples that the server keeps to recompute BatchNorm's statistics."""
         if self.train is None or self.partition is None:
             return None
         rows = self.partition.rows(WITHHELD)

@@ -57,7 +57,7 @@ def forward(model: nn.Module, batch: Any) -> ForwardResult:
 
 
 def targets_in(batch: Any) -> Any:
-    """Return the targets that `forward` would find in a batch, without calling the model."""
+    """Return the targets in a batch, such as a tuple's last element, without calling the model."""
     if isinstance(batch, Mapping):
         key = target_key(batch)
         return batch[key] if key else batch
@@ -126,7 +126,10 @@ class StepRecorder(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def classification(self) -> ForwardResult | None:
-        """Return the step's logits and labels, or None unless it clearly trains a classifier."""
+        """Return the logits and labels seen in a user's `training_step`.
+
+        The result is None unless the step clearly trains a classifier.
+        """
         if len(self._loss_inputs) == 1:
             return self._loss_inputs[0]
         # With auxiliary losses, the one that counts is the loss on the model's main output.
@@ -135,7 +138,7 @@ class StepRecorder(TorchFunctionMode):
         return main[0] if len(main) == 1 else None
 
     def forward_result(self, model: nn.Module, batch: Any) -> ForwardResult:
-        """Return the outputs and targets of the recorded step, for the user's own metrics."""
+        """Return the outputs and targets seen in a user's `training_step`, for their metrics."""
         classification = self.classification()
         if len(self.outputs) != 1:
             return classification or forward(model, batch)
@@ -148,7 +151,7 @@ class StepRecorder(TorchFunctionMode):
 
 @contextmanager
 def record_step(model: nn.Module) -> Iterator[StepRecorder]:
-    """Record the calls of the model and of cross-entropy that happen inside the block."""
+    """Record the calls of the model and of cross-entropy that happen inside a `with` block."""
     with ExitStack() as stack:
         recorder = StepRecorder()
         if not isinstance(model, torch.jit.ScriptModule):  # A scripted model takes no hooks.

@@ -42,12 +42,12 @@ class ImageTask(Task):
 
     @classmethod
     def matches(cls, experiment: Experiment, code: UserCode) -> bool:
-        """Return True, since images are the default kind of data."""
+        """Accept any run's settings, since images are the default kind of data."""
         return True
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:
-        """Take the classes from the built-in data set, `--classes`, or the names of subfolders."""
+        """Find the class names in the built-in data set, `--classes`, or the subfolders' names."""
         name = experiment.data.dataset
         files = experiment.files
         if name in DATASETS:
@@ -75,7 +75,7 @@ class ImageTask(Task):
         return replace(source, dataset=replace(self.dataset, root=path))
 
     def load_train(self, dataset: str, options: LoadOptions) -> ImageSource | None:
-        """Map the training images from the cache, which all processes of a machine share."""
+        """Memory-map the training images from the cache, which all processes of a machine share."""
         if self.has_private_data:
             return None
         is_built_in = self.experiment.data.dataset in DATASETS
@@ -151,7 +151,7 @@ class ImageTask(Task):
         )
 
     def load_assigned_shard(self, request: ClientDataRequest) -> ClientData:
-        """Use the images that the server has sent, or else take the shard from the local copy."""
+        """Load a client's share of the images, as sent by the server or else from a local copy."""
         if not request.sent_shard:
             return super().load_assigned_shard(request)
         arrays = safetensors.numpy.load(request.sent_shard)
@@ -166,7 +166,7 @@ class ImageTask(Task):
 
     @property
     def has_example(self) -> bool:
-        """Return True, since the shape of the images is known on every machine."""
+        """Return True: any machine can make an example batch, since the images' shape is known."""
         return True
 
     def example_batch(self) -> Batch:
@@ -180,7 +180,7 @@ class ImageTask(Task):
             raise not_images_error(folder)
 
     def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
-        """Classify the image files, or the images in the folders, that the request names."""
+        """Classify the image files, or the images in the folders, given to `fedloom predict`."""
         from ..inference.images import predict_images
 
         return predict_images(model, self.dataset, self.experiment, request)

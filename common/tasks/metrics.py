@@ -147,7 +147,10 @@ class ScoreAccumulator:
             self._keep(recorder.forward_result(model, batch.content))
 
     def result(self, undefined: dict[str, str]) -> dict[str, float]:
-        """Return all metrics. One without a value is NaN, with its reason added to `undefined`."""
+        """Return all metrics by name. One that cannot be computed is NaN.
+
+        The reason for each such metric is added to `undefined`.
+        """
         self._loss.flush()
         scores = self._means.result()
         if (accuracy := self._accuracy.overall()) is not None:
@@ -202,7 +205,7 @@ class _LossAccumulator:
             self.flush()
 
     def flush(self) -> None:
-        """Compute the loss of the buffered batches together."""
+        """Compute the loss of all buffered batches in one call, and add it to the running mean."""
         if self._buffer:
             outputs, targets = (torch.cat(column) for column in zip(*self._buffer, strict=True))
             self._buffer = []

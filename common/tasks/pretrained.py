@@ -48,14 +48,14 @@ class PretrainedTask(Task):
 
     @classmethod
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Fetch the pretrained model now, and check that it takes this task's kind of input."""
+        """Fetch the pretrained model now, and check that it suits the data: text or images."""
         settings = super().complete_settings(values)
         cls._check_input_kind(values["pretrained"], find_pretrained(values["pretrained"]))
         return {"start_method": "spawn"} | settings
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:
-        """Add the pretrained model's configuration to the spec of the data."""
+        """Describe the data, such as its classes, and add the pretrained model's configuration."""
         spec = super().read_spec(experiment)
         return replace(spec, pretrained=find_pretrained(str(experiment.model.pretrained)))
 
@@ -66,7 +66,7 @@ class PretrainedTask(Task):
 
     @property
     def has_example(self) -> bool:
-        """Return False, since a pretrained model has no lazy layers."""
+        """Return False: a pretrained model has no lazy layers, and so needs no example batch."""
         return False
 
     def build_optimizer(
@@ -156,7 +156,10 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
         return replace(dataset, shape=saved.read_as) if saved and saved.read_as else dataset
 
     def _tuning_from_settings(self) -> FineTuningSpec:
-        """Add the shape in which the images are read, and the size at which the model gets them."""
+        """Describe the image classifier to fine-tune.
+
+        This includes the shape in which images are read, and the size at which the model gets them.
+        """
         tuning = super()._tuning_from_settings()
         settings = self.experiment.data
         keeps_size = tuning.base.takes_any_side and settings.dataset not in DATASETS

@@ -53,7 +53,7 @@ def create_task(experiment: Experiment, code: UserCode | None = None) -> Task:
 
 
 def rebuild_task(experiment: Experiment, spec: TaskSpec, code: UserCode) -> Task:
-    """Build the server's task from its spec, on a client or a simulation worker."""
+    """Build a run's task on a client or a simulation worker, from the server's description."""
     return choose_task(experiment, code, spec.kind)(experiment, spec, code)
 
 
@@ -68,7 +68,7 @@ def restore_task(experiment: Experiment, spec: TaskSpec, folder: Path) -> Task:
 
 
 def _without_training_data(experiment: Experiment) -> Experiment:
-    """Mark the training data as private if there is a separate test set.
+    """Return settings that mark the training data as private, if there is a separate test set.
 
     A task file then does not read the training data, which may have been deleted since the run.
     """

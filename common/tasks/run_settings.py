@@ -25,7 +25,9 @@ OPTIMIZER_SETTINGS = ("lr", "momentum", "weight_decay", "optimizer")
 def resolve_settings(
     values: Mapping[str, Any], code: UserCode | None = None, *, has_all_data: bool
 ) -> dict[str, Any]:
-    """Return the user's settings together with those that follow from the data and the code.
+    """Return the user's settings, completed with those that the data and the user's code decide.
+
+    For example, one data set for each site sets `clients`, and the user's optimizer sets `lr`.
 
     Args:
         values: The settings that the user has given, already validated.
@@ -51,7 +53,7 @@ def resolve_settings(
 def apply_program_code(
     values: Mapping[str, Any], code: UserCode, *, has_all_data: bool
 ) -> dict[str, Any]:
-    """Add the settings that follow from the data that a Python program has passed."""
+    """Add the settings implied by data sets passed from Python, such as the number of clients."""
     settings = dict(values)
     if not choose_task(Experiment.from_values(settings), code).accepts_user_code:
         code.refuse_with_built_in_task()
@@ -66,7 +68,7 @@ def apply_program_code(
 def _apply_task_file(
     values: Mapping[str, Any], *, has_all_data: bool
 ) -> tuple[dict[str, Any], UserCode]:
-    """Load the task file, and return the settings that follow from it along with its code."""
+    """Load the user's --task file, and return its code and the settings that it implies."""
     file = values["task"]
     code = read_task_file(file)
     # A process that has run the user's code may have threads, which do not survive a fork.

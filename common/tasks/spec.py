@@ -38,11 +38,11 @@ class TaskSpec:
 
     @property
     def class_names(self) -> Sequence[str]:
-        """Return the class names that every machine of the run knows, from either source."""
+        """Return the class names, from the table's schema or the task's own list of classes."""
         return self.schema.classes if self.schema else self.classes
 
     def encode(self) -> str:
-        """Return the spec as the JSON text that the server sends to each client.
+        """Return the task's description as the JSON text that the server sends to each client.
 
         A pretrained model's configuration is left out. It can hold a large tokenizer, so it is
         sent separately, and only to clients that do not have it in their cache.
@@ -56,7 +56,7 @@ class TaskSpec:
 
     @classmethod
     def decode(cls, text: str, pretrained: PretrainedSpec | None = None) -> "TaskSpec":
-        """Parse the JSON text from `encode`, and attach the pretrained model's configuration."""
+        """Parse the server's JSON description of a task, and add the pretrained model's config."""
         try:
             sent = _EncodedSpec.model_validate_json(text)
         except ValidationError as error:
@@ -73,7 +73,7 @@ class TaskSpec:
         )
 
     def to_notes(self) -> dict[str, Any]:
-        """Return the schema and the options as entries for a checkpoint's notes."""
+        """Return a table's schema and the task's options as metadata to store in a checkpoint."""
         notes: dict[str, Any] = {}
         if self.schema:
             notes["schema"] = self.schema.toml
@@ -90,7 +90,7 @@ class TaskSpec:
         schema: Schema | None,
         tuning: FineTuningSpec | None,
     ) -> "TaskSpec":
-        """Assemble the spec of a saved model from its checkpoint, schema and pretrained.json."""
+        """Describe a saved model's task from its checkpoint, schema and pretrained.json."""
         return cls(
             classes=tuning.classes if tuning else tuple(classes),
             schema=schema,
@@ -101,7 +101,7 @@ class TaskSpec:
 
 
 class _EncodedSpec(BaseModel):
-    """The JSON form of a `TaskSpec`, which pydantic validates on the client."""
+    """The JSON form of the server's description of a task, which the client validates."""
 
     kind: str
     classes: tuple[str, ...]

@@ -54,7 +54,7 @@ class TableTask(Task):
 
     @classmethod
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Add the settings that follow from the schema file and from the number of sites."""
+        """Add the settings that a table's schema file and its number of sites decide."""
         settings = dict(values)
         if path := settings.get("schema"):
             schema = Schema.read(path)
@@ -154,7 +154,7 @@ class TableTask(Task):
             )
 
     def load_client_data(self, request: ClientDataRequest) -> ClientData:
-        """Load a real client's rows, and describe the schema in its notes."""
+        """Load a real client's rows, with lines for its user that describe the table's schema."""
         data = super().load_client_data(request)
         notes = data.notes if self.has_private_data else self.schema.describe()
         # The schema comes from the server, so its text must not reach the terminal unfiltered.
@@ -198,7 +198,7 @@ class TableTask(Task):
         return table_model(str(self.experiment.model.model), self.schema)
 
     def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
-        """Predict the target for each row of the table that the request names."""
+        """Predict the target column for each row of the table given to `fedloom predict`."""
         from ..inference.tables import predict_table
 
         return predict_table(model, self.schema, self.experiment, request)

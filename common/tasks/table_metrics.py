@@ -47,18 +47,19 @@ class TableMetrics:
 
     @property
     def size(self) -> int:
-        """Return the number of values in a tally."""
+        """Return how many counts and sums a site sends for metrics that are pooled over sites."""
         classes = len(self.schema.classes)
         if classes == 2:
             return 2 * classes + 2 * BINS
         return 2 * classes if classes else 4
 
     def tally(self, outputs: Tensor, targets: Tensor) -> list[float]:
-        """Return the counts and sums that a site sends, or nothing if it has too few rows.
+        """Return the counts and sums from which the server computes metrics over all sites.
 
-        For classification, they are each class's rows and correct predictions. With two classes, a
-        histogram of each class's log-odds follows. For regression, they are the number of rows and
-        the sums of the targets, the squared targets and the squared errors.
+        A site with too few rows sends nothing. For classification, they are each class's rows and
+        correct predictions. With two classes, a histogram of each class's log-odds follows. For
+        regression, they are the number of rows and the sums of the targets, the squared targets and
+        the squared errors.
         """
         if len(targets) < MIN_ROWS_TO_SHARE:
             return []
@@ -76,7 +77,10 @@ class TableMetrics:
         return list(np.concatenate(counts).astype(float).tolist())
 
     def pooled(self, total: Sequence[float]) -> dict[str, float]:
-        """Compute the metrics from the sum of the sites' tallies, leaving out undefined ones."""
+        """Compute metrics such as AUC over all sites' rows, from their summed counts and sums.
+
+        Metrics that are undefined on those rows are left out.
+        """
         classes = len(self.schema.classes)
         if not classes:
             return self._pooled_regression(total)
@@ -94,7 +98,7 @@ class TableMetrics:
         return scores
 
     def _pooled_regression(self, total: Sequence[float]) -> dict[str, float]:
-        """Compute RMSE, in the target's own unit, and R² from the summed tallies."""
+        """Compute RMSE, in the target's own unit, and R² from the sites' summed counts and sums."""
         rows, target_sum, target_squares, squared_errors = total
         if not (rows > 0 and squared_errors >= 0):
             return {}

@@ -107,12 +107,12 @@ class Task(ABC):
 
     @classmethod
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the user's settings together with those that follow from this kind of data."""
+        """Return the user's settings, plus those that the data decides, such as `clients`."""
         return dict(values)
 
     @classmethod
     def parts(cls, code: UserCode) -> list[PartTraits]:
-        """Return the traits that the task has and forbids, and the settings that it ignores."""
+        """Return the task's compatibility rules: its properties, conflicts and unused settings."""
         return code.parts()
 
     @classmethod
@@ -126,7 +126,7 @@ class Task(ABC):
         return False
 
     def with_schema(self, schema: Schema) -> Self:
-        """Return the complete task for the schema on which the sites have agreed."""
+        """Return a copy of the task that uses the table schema on which the sites have agreed."""
         return type(self)(self.experiment, replace(self.spec, schema=schema), self.code)
 
     @property
@@ -233,7 +233,10 @@ class Task(ABC):
         return f"{name}: {pluralize(samples, 'sample')} in {where}"
 
     def encode_shard(self, data: ServerData, index: int) -> bytes:
-        """Serialize a shard of public data for `--share-data`. Empty bytes mean that it is not."""
+        """Serialize one client's share of the data, for the server to send under `--share-data`.
+
+        Empty bytes mean that this data is not public, and is not sent.
+        """
         return b""
 
     def _counted_classes(self, train: Source | None) -> Sequence[str]:
@@ -340,7 +343,7 @@ class Task(ABC):
 
     @property
     def has_example(self) -> bool:
-        """Return whether `example_batch` can supply a batch on this machine."""
+        """Return whether this machine can make an example batch, to initialize lazy layers."""
         return False
 
     def example_batch(self) -> Batch:
@@ -479,7 +482,7 @@ class Task(ABC):
     # Using a saved model
 
     def check_restored(self, folder: Path) -> None:  # noqa: B027
-        """Raise InputError if the files in a saved model's folder do not describe this task."""
+        """Raise InputError if a saved model's folder lacks what is needed to use the model."""
 
     def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
         """Return the model's predictions for the inputs of `fedloom predict`."""

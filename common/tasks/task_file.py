@@ -105,7 +105,7 @@ def load_client_code(
 
 
 def _attach_data(code: UserCode, train: Any, test: Any, train_name: str) -> UserCode:
-    """Add the data sets to `code`, and scan the training data once under the fixed seed."""
+    """Add the data sets to the user's code, and read each training item under a fixed seed."""
     with seeded(0):
         code = code.with_data(train, test, train_name)
         if code.train:
@@ -114,12 +114,12 @@ def _attach_data(code: UserCode, train: Any, test: Any, train_name: str) -> User
 
 
 def _data_path(dataset: str) -> Path | None:
-    """Return the path to pass to the file's `data` function, or None if the user named none."""
+    """Return the path to pass to a task file's `data` function, or None if the user named none."""
     return None if dataset == CUSTOM else user_path(dataset)
 
 
 def _read_data(code: UserCode, file: Path, path: Path | None) -> tuple[Any, Any]:
-    """Call the file's `data` function, and return the training data and any test data."""
+    """Call a task file's `data` function, and return the training data and any test data."""
     assert code.read_data
     advice = "" if path else " Name the data with --dataset, or on a client with --local-data."
     with _report_errors(file, f"data({path}) fails in", advice), seeded(0):
@@ -143,7 +143,7 @@ def _read_test_data(code: UserCode, file: Path, path: Path) -> Any:
 
 
 def _build_model(file: Path, model: Callable[[], nn.Module]) -> nn.Module:
-    """Call the file's `model` function, with NumPy's and Python's generators seeded as well."""
+    """Call a task file's `model` function, with NumPy's and Python's generators seeded as well."""
     seed = torch.initial_seed()
     with _report_errors(file, "model() fails in"):
         with preserve_rng_state():

@@ -15,7 +15,7 @@ class TextTask(PretrainedTask, TableTask):
     reads_text = True
 
     def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
-        """Classify the texts in the request, or those in the table that it names."""
+        """Classify the texts given to `fedloom predict`, directly or in a table."""
         from ..inference.texts import predict_texts
 
         return predict_texts(model, self.schema, self.experiment, request)

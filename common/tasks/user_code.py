@@ -103,7 +103,10 @@ class UserCode:
         )
 
     def with_data(self, train: Any, test: Any, train_name: str = "train") -> "UserCode":
-        """Return a copy that holds the user's data sets. Errors call the first `train_name`."""
+        """Return a copy of the user's code that also holds their training and test data.
+
+        Error messages call the training data `train_name`.
+        """
 
         def as_source(data: Any, name: str) -> UserDataSource | None:
             if data is None:
@@ -125,7 +128,7 @@ class UserCode:
 
     @property
     def is_untimed(self) -> bool:
-        """Return whether the code may run for a long time without reporting any progress."""
+        """Return whether the user's code may run for a long time without reporting any progress."""
         return bool(self.fit or self.evaluate)
 
     @property
@@ -162,7 +165,7 @@ class UserCode:
                 numbering |= site.numbering
 
     def refuse_with_built_in_task(self) -> None:
-        """Raise InputError if the code holds more than a table or a pretrained model can use."""
+        """Raise InputError for user code that a run on a table or a pretrained model cannot use."""
         if replace(self, on_round=None, strategy=None, optimizer=None, summary=None).is_given:
             raise InputError(
                 "A run with target or pretrained reads its data itself, and builds its own model. "
@@ -170,7 +173,7 @@ class UserCode:
             )
 
     def parts(self) -> list[PartTraits]:
-        """Return what the user's functions declare for the compatibility check."""
+        """Return the compatibility rules of the user's own `fit`, optimizer and loss."""
         parts = []
         if self.fit:
             parts.append(FIT)
