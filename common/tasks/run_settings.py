@@ -32,7 +32,7 @@ def resolve_settings(
     Args:
         values: The settings that the user has given, already validated.
         code: The code that a Python program has passed. A task file is found through `values`.
-        deals: Whether this machine holds all training data, as in a simulation.
+        has_all_data: Whether this machine holds all training data, as in a simulation.
     """
     has_task_file = bool(values.get("task"))
     if has_task_file:
