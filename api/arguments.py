@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from .common.compatibility import check_settings
+from .common.combination_checks import check_settings
 from .common.errors import InputError
 from .common.settings import CUSTOM, Experiment, OutputSettings, SettingsGroup, config
-from .common.tasks.run_settings import apply_program_code, resolve_settings
+from .common.tasks.inferred_settings import apply_program_code, resolve_settings
 from .common.tasks.task_file import load_server_code
 from .common.tasks.user_code import UserCode
 from .common.text import did_you_mean

@@ -50,7 +50,7 @@ from .lab.run_setup import PreparedRun, prepare_run
 from .lab.simulation.virtual_clients import simulation_limits
 from .lab.simulation.workers import open_pool_for_code
 from .lab.studies.baseline import run_simulation
-from .server.coordination.event_summary import describe_never_counted
+from .server.coordination.participation_record import describe_never_counted
 from .server.monitoring import status
 from .server.monitoring.dashboard import with_dashboard
 from .server.run import Run
@@ -358,7 +358,7 @@ def _result(run: Run) -> Result:
         model=model.cpu().eval(),
         history=list(run.checkpoint.metrics),
         folder=folder,
-        never_counted=run.event_summary.never_counted(state.round),
+        never_counted=run.participation_record.never_counted(state.round),
         sites=run.checkpoint.sites,
     )
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from ..common.compatibility import check_settings
+from ..common.combination_checks import check_settings
 from ..common.settings import BaselineSettings, StrategySettings, UpdateLimits
 from . import simulate
 

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..common.compatibility import check_settings
-from ..common.compose import flags_to_variables
+from ..common.combination_checks import check_settings
+from ..common.docker_compose import flags_to_variables
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
 from ..common.settings import SettingsGroup, config, setting_names

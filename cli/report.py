@@ -64,7 +64,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 def print_summary(summary: "ResultsSummary") -> None:
     """Print the table that compares the runs' results, followed by its notes and warnings."""
     from ..lab.reports.summary import format_summary
-    from ..server.coordination.event_summary import describe_never_counted
+    from ..server.coordination.participation_record import describe_never_counted
 
     header, *rows = format_summary(summary)
     table = Table(box=None, header_style="bold", pad_edge=False)

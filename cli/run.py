@@ -13,8 +13,8 @@ from ..common.settings import (
     Experiment,
     ListenSettings,
     MachineSettings,
-    ProcessSettings,
     ServerLimits,
+    StartMethodSettings,
 )
 from . import server, terminal
 
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
     from ..server.run import Run
     from ..server.transport.listener import Endpoints
 
-GROUPS = [*server.GROUPS, ProcessSettings]
+GROUPS = [*server.GROUPS, StartMethodSettings]
 MAX_CLIENT_PROCESSES = 256
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Start the client processes and the server, and show the run's progress until it ends."""
     from ..client.state import CLIENTS_FOLDER
-    from ..common.tasks.run_settings import resolve_settings
+    from ..common.tasks.inferred_settings import resolve_settings
     from ..lab.launcher import ClientProcesses
     from ..lab.simulation.work_items import WorkerSetup
     from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
-    from .hosting import say_how_to_join
     from .progress import run_with_progress
+    from .server_startup import say_how_to_join
 
     values = resolve_settings(values, has_all_data=True)
     listen = ListenSettings.from_values({"port": 0} | values)
@@ -52,7 +52,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         )
     check_address(listen)
 
-    launch = ProcessSettings.from_values(values)
+    launch = StartMethodSettings.from_values(values)
     files = ClientFiles.from_values(values)
     with ClientProcesses(num_clients, launch, machine, files) as clients, ExitStack() as stack:
         run = _open_run_or_use_digits(values, limits, stack)
@@ -81,7 +81,7 @@ def _open_run_or_use_digits(
 ) -> "Run":
     """Open the run on `stack`. If the default data set cannot be downloaded, train on digits."""
     from ..common.data.download import DatasetUnreachableError
-    from .hosting import open_run
+    from .server_startup import open_run
 
     try:
         return stack.enter_context(open_run(values, limits))

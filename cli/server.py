@@ -22,11 +22,11 @@ GROUPS = SERVER_GROUPS
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Open the run, and serve its clients until it is finished."""
-    from ..common.tasks.run_settings import resolve_settings
+    from ..common.tasks.inferred_settings import resolve_settings
     from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
-    from .hosting import open_run, say_how_to_join
     from .progress import run_with_progress
+    from .server_startup import open_run, say_how_to_join
 
     listen = ListenSettings.from_values(values)
     access = AccessSettings.from_values(values)

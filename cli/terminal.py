@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..common.compose import flags_to_variables
+from ..common.docker_compose import flags_to_variables
 from ..common.text import replace_controls
 
 if isinstance(sys.stdout, io.TextIOWrapper):

@@ -20,7 +20,7 @@ import torch
 from ..common import seeds
 from ..common.data.shard import OnStep, Shard
 from ..common.device import seeded
-from ..common.errors import ClientBudgetExhausted, FedloomError, InputError, ReplyRefused
+from ..common.errors import BadReplyError, ClientBudgetExhausted, FedloomError, InputError
 from ..common.messages import (
     INITIAL_PREFIX,
     CompareRequest,
@@ -40,14 +40,14 @@ from ..common.privacy.mechanisms import Privacy
 from ..common.statistics import find_statistic
 from ..common.tasks.data import ClientData
 from ..common.updates.checks import VECTOR
-from ..common.updates.client_round import ClientRound, TrainingResult
 from ..common.updates.codecs.codec import Codec
+from ..common.updates.round_inputs import ClientRoundInputs, TrainingResult
 from ..common.updates.transforms import Transform
 from ..common.updates.weights import Weights
-from .comparison import compare_scores, jackknife_scores, train_alone
 from .privacy.ledger import Ledger
 from .privacy.secure_aggregation import SecureAggregationClient
 from .state_encoding import ClientState
+from .train_alone import compare_scores, jackknife_scores, train_alone
 from .trainer import Trainer
 
 MAX_CAUSE_LENGTH = 300  # An exception's message is cut to this many characters in a log line.
@@ -110,7 +110,7 @@ class RequestHandler:
                 output = self._dispatch(request, state, on_step)
         except (ClientBudgetExhausted, InputError):
             raise
-        except ReplyRefused as refusal:
+        except BadReplyError as refusal:
             output = HandlerOutput(Reply(Failure(str(refusal), refusal.fault)))
         except FedloomError as error:
             output = HandlerOutput(Reply(Failure(str(error))))
@@ -165,13 +165,13 @@ class RequestHandler:
 
     def _start_round(
         self, request: Request, work: TrainRequest, state: bytes | None
-    ) -> ClientRound:
+    ) -> ClientRoundInputs:
         """Restore the client's state from its last round, and return its inputs for this round."""
         for transform in self.transforms:  # A transform may refuse the request before any training.
             transform.check_request(work)
         previous = ClientState.decode(state or b"")
         self.trainer.model.attributes.restore(previous.attributes)
-        return ClientRound(
+        return ClientRoundInputs(
             request=work,
             key=self.key if self.privacy.seeds_from_data else self.data.index,
             weight=self.weight,
@@ -184,7 +184,7 @@ class RequestHandler:
             personal=previous.personal,
         )
 
-    def _apply_transforms(self, trained: TrainingResult, turn: ClientRound) -> TrainingResult:
+    def _apply_transforms(self, trained: TrainingResult, turn: ClientRoundInputs) -> TrainingResult:
         """Apply each transform, such as clipping, to the update, and return the new weights."""
         if not self.transforms:  # old + (new - old) may differ from new in the last bit.
             return trained
@@ -195,7 +195,7 @@ class RequestHandler:
         return replace(trained, new=layout.add(trained.old, delta))
 
     def _encode_state(
-        self, trained: TrainingResult, turn: ClientRound, codec_state: Weights
+        self, trained: TrainingResult, turn: ClientRoundInputs, codec_state: Weights
     ) -> bytes:
         """Return the state that the client needs in its next round, or b"" if it keeps none."""
         state = ClientState(
@@ -248,7 +248,7 @@ class RequestHandler:
     ) -> EvaluateResponse:
         """Score the global model on the client's holdout."""
         if not self.privacy.sends_metrics:
-            raise ReplyRefused("it sends no scores under dp or secure aggregation")
+            raise BadReplyError("it sends no scores under dp or secure aggregation")
         self.load_for_scoring(model, state)
         holdout = self.data.holdout
         if not holdout:
@@ -286,7 +286,7 @@ class RequestHandler:
     def _compute_statistic(self, request: Request, work: StatisticRequest) -> HandlerOutput:
         """Compute a statistic of the client's training data, for the server to add up."""
         if not self.privacy.sends_sums:
-            raise ReplyRefused("it sends no sums without noise under dp")
+            raise BadReplyError("it sends no sums without noise under dp")
         values = find_statistic(work).compute(self.data.shard)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
         if self.privacy.masks_uploads:

@@ -17,7 +17,7 @@ from ..common.data.item_stats import SuspectRow
 from ..common.data.shard import Shard
 from ..common.data.user_data import UserDataShard
 from ..common.device import seeded
-from ..common.errors import BAD_ROW, FedloomError, PreflightError, ReplyRefused
+from ..common.errors import BAD_ROW, BadReplyError, FedloomError, PreflightError
 from ..common.strategies.fedavg import Correction
 from ..common.tasks.forward import forward
 from ..common.tasks.task import Task
@@ -100,7 +100,9 @@ def _check_row(trainer: Trainer, data: Shard, suspect: SuspectRow, *, trains: bo
             metrics["loss"].backward()
         values = _gradients(trainer).values() if trains else [metrics["loss"]]
         if not all(value.isfinite().all() for value in values):
-            raise ReplyRefused("its data has a NaN or an infinity, which reaches the loss", BAD_ROW)
+            raise BadReplyError(
+                "its data has a NaN or an infinity, which reaches the loss", BAD_ROW
+            )
 
 
 def _check_training_step(trainer: Trainer, shard: Shard) -> None:
@@ -114,7 +116,7 @@ def _check_training_step(trainer: Trainer, shard: Shard) -> None:
         if metrics := task.step(model, batch, trainer.objective):
             break
     else:
-        raise ReplyRefused(
+        raise BadReplyError(
             "it has no batch to train on: training_step returns None, drop_last leaves none, or "
             "BatchNorm gets one sample at a time"
         )
@@ -123,7 +125,7 @@ def _check_training_step(trainer: Trainer, shard: Shard) -> None:
             trainer.objective.check(forward(model, batch.content))
     loss = metrics["loss"]
     if not loss.requires_grad:
-        raise ReplyRefused("its loss does not depend on any parameter that is trained")
+        raise BadReplyError("its loss does not depend on any parameter that is trained")
     leaves = _graph_leaves(loss)
     loss.backward()
     gradients = _gradients(trainer)
@@ -133,7 +135,7 @@ def _check_training_step(trainer: Trainer, shard: Shard) -> None:
     known = {*map(id, model.parameters()), *map(id, leaves)}
     missed = [name for name in gradients if id(parameters[name]) not in optimized]
     if optimized - known and missed:
-        raise ReplyRefused(
+        raise BadReplyError(
             f"its optimizer holds parameters of another model, and so never moves {missed[0]}: "
             "build it from the parameters that it is given"
         )
@@ -150,7 +152,7 @@ def _check_training_step(trainer: Trainer, shard: Shard) -> None:
         optimizer.step()
         if not (optimized and has_gradient) or current_checksum() != first_checksum:
             return
-    raise ReplyRefused("its optimizer moves no parameter: check its learning rate")
+    raise BadReplyError("its optimizer moves no parameter: check its learning rate")
 
 
 def _check_same_tensors(trainer: Trainer, before: Weights) -> None:
@@ -158,7 +160,7 @@ def _check_same_tensors(trainer: Trainer, before: Weights) -> None:
     signature = trainer.model.layout.signature
     after = weights_of(trainer.model.module)
     if difference := first_difference(signature(before), signature(after), "the new model"):
-        raise ReplyRefused(f"after a batch, {difference}: pass one through the model first")
+        raise BadReplyError(f"after a batch, {difference}: pass one through the model first")
 
 
 def _check_scoring(trainer: Trainer, data: Shard) -> None:
@@ -200,7 +202,7 @@ def _check_no_foreign_parameters(parameters: dict[str, nn.Parameter], leaves: li
     for name, parameter in unused.items():
         lookalikes = [leaf for leaf in foreign if leaf.shape == parameter.shape]
         if any(all_are_unused or same_bits(leaf.cpu(), parameter.cpu()) for leaf in lookalikes):
-            raise ReplyRefused(
+            raise BadReplyError(
                 f"its loss uses the {name} of another model than the one that is trained: use "
                 "only the model that your functions are given, or give a function that builds it"
             )
@@ -222,7 +224,7 @@ def _as_preflight_error(
         yield
     except FedloomError:
         raise
-    except ReplyRefused as refusal:
+    except BadReplyError as refusal:
         is_bad_row = refusal.fault == BAD_ROW
         where = f" (see {row})" if row and is_bad_row else ""
         raise PreflightError(

@@ -7,7 +7,7 @@ import torch
 
 from ..common.data.partition import split_holdout
 from ..common.data.shard import OnStep
-from ..common.errors import InputError, ReplyRefused
+from ..common.errors import BadReplyError, InputError
 from ..common.messages import (
     ColumnSumsRequest,
     Failure,
@@ -67,7 +67,7 @@ class SchemaHandler:
                 answer = self._column_sums(request, work)
             else:
                 answer = HandlerOutput(Reply(self.masker.answer(work, self.shard)))
-        except ReplyRefused as refusal:
+        except BadReplyError as refusal:
             answer = HandlerOutput(Reply(Failure(str(refusal))))
         return replace(answer, reply=replace(answer.reply, exchange=request.exchange))
 

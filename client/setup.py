@@ -13,7 +13,7 @@ from ..common.data.catalog import OnProgress
 from ..common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ..common.data.shard import Shard
 from ..common.device import choose_device, seeded
-from ..common.errors import PreflightError, ReplyRefused
+from ..common.errors import BadReplyError, PreflightError
 from ..common.messages import Welcome
 from ..common.models.user_models import find_logits
 from ..common.settings import (
@@ -179,7 +179,7 @@ def _count_classes(trainer: Trainer, shard: Shard) -> int:
     classes = trainer.task.spec.class_names
     if classes or not shard:
         return len(classes)
-    with suppress(ReplyRefused), seeded(0, trainer.device):
+    with suppress(BadReplyError), seeded(0, trainer.device):
         batch = next(shard.batches(2, trainer.device))
         logits = find_logits(forward(trainer.model.module.eval(), batch.content).outputs)
         return logits.shape[1] if logits is not None and logits.ndim > 1 else 0

@@ -23,7 +23,7 @@ from pathlib import Path
 import filelock
 
 from ..common.files import read_small_file, write_atomically
-from ..common.messages import MAX_CLAIMS, Claim, Request, run_tag
+from ..common.messages import MAX_CLAIMS, Request, ShardClaim, run_tag
 from ..common.settings import ClientFiles
 
 CLIENTS_FOLDER = "clients"
@@ -124,7 +124,7 @@ class RunStateDir:
         self.root = root
         self._secret = secrets.token_bytes(32)
 
-    def claims(self) -> list[Claim]:
+    def claims(self) -> list[ShardClaim]:
         """Return the shards that a new client may reclaim. This class has none."""
         return []
 
@@ -162,7 +162,7 @@ class StateDir(RunStateDir):
         super().__init__(parent / name)
         self._shard_lock: filelock.BaseFileLock | None = None
 
-    def claims(self) -> list[Claim]:
+    def claims(self) -> list[ShardClaim]:
         """Return the shards that were held here and that no live client holds, the latest first.
 
         Folders that are too old to be claimed are deleted, unless they hold any state.
@@ -176,7 +176,7 @@ class StateDir(RunStateDir):
                     _acquire_shard_lock(folder).release()
                     if rank < MAX_CLAIMS:
                         run, shard = folder.name.split("-")
-                        claims.append(Claim(run=run, shard=int(shard)))
+                        claims.append(ShardClaim(run=run, shard=int(shard)))
                     elif not any(folder.glob("*.safetensors")):
                         shutil.rmtree(folder)
                         folder.with_suffix(".lock").unlink(missing_ok=True)

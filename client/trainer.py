@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..common import seeds
 from ..common.data.shard import Batch, OnStep, Shard
 from ..common.device import autocast_for, move_model, seed_everything
-from ..common.errors import InputError, ReplyRefused
+from ..common.errors import BadReplyError, InputError
 from ..common.messages import GlobalModel
 from ..common.settings import Experiment
 from ..common.strategies.fedavg import Correction, FedAvg, LocalRound
@@ -19,7 +19,7 @@ from ..common.tasks.metrics import WeightedMeans, returned_metrics
 from ..common.tasks.optimizers import Optimizer
 from ..common.tasks.task import Task
 from ..common.updates.checks import checked_penalty, checked_vectors
-from ..common.updates.client_round import ClientRound, TrainingResult
+from ..common.updates.round_inputs import ClientRoundInputs, TrainingResult
 from .model import LocalModel, ModelCopies
 
 CorrectionHook = Callable[[LocalRound], Correction | None]
@@ -41,7 +41,7 @@ class Trainer:
         self._copies = ModelCopies(self.model, self._new_model)
 
     def train(
-        self, turn: ClientRound, global_model: GlobalModel, data: Shard, on_step: OnStep
+        self, turn: ClientRoundInputs, global_model: GlobalModel, data: Shard, on_step: OnStep
     ) -> TrainingResult:
         """Train the global model on `data` for one round, and return its weights before and after.
 
@@ -96,7 +96,7 @@ class Trainer:
         return TrainingResult(old, new, extras, state, metrics, personal)
 
     def train_global_model(
-        self, local: LocalRound, data: Shard, turn: ClientRound
+        self, local: LocalRound, data: Shard, turn: ClientRoundInputs
     ) -> MetricsAndSteps:
         """Train the model whose update is uploaded to the server."""
         return self.train_locally(local, data, turn.key, self.strategy.correction)
@@ -186,7 +186,7 @@ class Trainer:
             on_step(steps)
         optimizer.zero_grad()  # This frees the gradients, which are as large as the model.
         if not steps:
-            raise ReplyRefused("it has no batch that the model can train on")
+            raise BadReplyError("it has no batch that the model can train on")
         return means.training_result(), steps
 
     def gradient_corrector(self, correction: Correction | None) -> Callable[[], None]:

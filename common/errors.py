@@ -20,7 +20,7 @@ class InputError(FedloomError):
     exit_status = 2
 
 
-class ReplyRefused(Exception):
+class BadReplyError(Exception):
     """One client's reply cannot be used. The message gives the cause, and quotes no data."""
 
     def __init__(self, cause: str, fault: str = "invalid") -> None:

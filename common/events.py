@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .compose import flags_to_variables
+from .docker_compose import flags_to_variables
 
 
 @dataclass(frozen=True)

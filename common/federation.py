@@ -79,7 +79,7 @@ class UploadAccumulator(Protocol):
         """The size above which an upload is refused without being read."""
 
     def add(self, shard: int, reply: Reply, upload: Weights) -> None:
-        """Add one client's upload, or raise ReplyRefused and leave the total as it was."""
+        """Add one client's upload, or raise BadReplyError and leave the total as it was."""
 
 
 class ModelBroadcast:

@@ -35,7 +35,7 @@ INITIAL_PREFIX = ".initial."
 
 
 @dataclass(frozen=True)
-class Claim:
+class ShardClaim:
     """A shard that a client held before it was restarted, and wants back."""
 
     run: str = ""  # The `run_tag` of the run.

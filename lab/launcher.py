@@ -23,8 +23,8 @@ from ..common.settings import (
     ConnectionSettings,
     MachineSettings,
     PrivacyTerms,
-    ProcessSettings,
     ServerAddressSettings,
+    StartMethodSettings,
 )
 from .child_processes import exit_with_parent, isolated_spawn, preload
 
@@ -44,7 +44,7 @@ class ClientProcesses:
     """
 
     def __init__(
-        self, count: int, launch: ProcessSettings, machine: MachineSettings, files: ClientFiles
+        self, count: int, launch: StartMethodSettings, machine: MachineSettings, files: ClientFiles
     ) -> None:
         context: Any = multiprocessing.get_context(launch.method)
         if launch.method == "fork":

@@ -64,13 +64,13 @@ class Hello(_message.Message):
     shard: int
     name: str
     pid: int
-    claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    claims: _containers.RepeatedCompositeFieldContainer[ShardClaim]
     wants_model: bool
     has_model_of: str
     untimed: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., wants_model: bool = ..., has_model_of: _Optional[str] = ..., untimed: bool = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[ShardClaim, _Mapping]]] = ..., wants_model: bool = ..., has_model_of: _Optional[str] = ..., untimed: bool = ...) -> None: ...
 
-class Claim(_message.Message):
+class ShardClaim(_message.Message):
     __slots__ = ("run", "shard")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]

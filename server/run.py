@@ -16,12 +16,12 @@ from ..common.tasks.data import ServerData
 from ..common.tasks.task import Task
 from ..common.text import pluralize
 from .coordination.client_manager import ClientManager
-from .coordination.event_summary import EventSummary
+from .coordination.participation_record import ParticipationRecord
 from .coordination.sample_counts import SampleCounts
 from .evaluation.scores import early_stop_reason
 from .jobs.client_errors import ClientErrors
 from .jobs.schema import SchemaJob
-from .jobs.training import Budget, TrainingContext, TrainingJob
+from .jobs.training import RoundBudget, TrainingContext, TrainingJob
 from .privacy.redaction import Redactor
 from .storage.checkpoint import Checkpoint
 from .storage.run_folder import RunFolder
@@ -44,7 +44,7 @@ class RunPlan:
     data: ServerData
     sample_counts: SampleCounts
     federation: Federation  # The client manager, or a wrapper around it.
-    budget: Budget
+    budget: RoundBudget
     context: TrainingContext | None = None
     jobs: tuple[Job, ...] = ()
     pretrained: PretrainedInfo = PretrainedInfo()
@@ -59,7 +59,7 @@ class Run:
     events: EventBus
     folder: RunFolder
     redactor: Redactor
-    event_summary: EventSummary
+    participation_record: ParticipationRecord
     client_errors: ClientErrors
     plan: RunPlan
     plan_with_schema: Callable[[Schema], RunPlan]
@@ -116,7 +116,7 @@ class Run:
         return self.plan.sample_counts
 
     @property
-    def budget(self) -> Budget:
+    def budget(self) -> RoundBudget:
         """The limit, such as on epsilon, that the rounds use up. By default there is none."""
         return self.plan.budget
 

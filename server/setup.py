@@ -14,9 +14,9 @@ from torch import nn
 from ..common.data.catalog import OnProgress
 from ..common.device import choose_device, worker_thread
 from ..common.events import EventBus
+from ..common.find_class import find_part
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
-from ..common.plugins import find_part
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
@@ -36,16 +36,16 @@ from .aggregation.robust import MeanWithDistances, StrategyAggregator
 from .aggregation.update_metrics import WithUpdateMetrics
 from .coordination.client_manager import ClientManager
 from .coordination.coordinator import Coordinator
-from .coordination.event_summary import EventSummary
+from .coordination.participation_record import ParticipationRecord
 from .coordination.sample_counts import SampleCounts
 from .coordination.schedule import PowerOfChoice, Schedule, SelectionSchedule
 from .evaluation.evaluator import Evaluator
 from .evaluation.hints import TrainingHints
 from .jobs.buffered import BufferedTrainingJob
 from .jobs.client_errors import ClientErrors
-from .jobs.comparison import ComparisonJob
+from .jobs.compare_alone import CompareAloneJob
 from .jobs.round import RoundComponents
-from .jobs.training import Budget, TrainingContext, TrainingJob
+from .jobs.training import RoundBudget, TrainingContext, TrainingJob
 from .privacy.redaction import Redactor
 from .privacy.setup import apply_privacy, federation_without_model, run_statement
 from .run import PretrainedInfo, Run, RunPlan
@@ -120,20 +120,20 @@ def open_run(
             client_manager=client_manager,
             folder=folder,
             disclosure=disclosure,
-            event_summary=EventSummary(
+            participation_record=ParticipationRecord(
                 experiment.data.clients, has_sites, folder.event_log.read(whole=True)
             ),
             client_errors=ClientErrors(experiment),
             stack=stack,
         )
-        events.listeners.append(planner.event_summary.on_event)
+        events.listeners.append(planner.participation_record.on_event)
         run = Run(
             experiment=experiment,
             client_manager=client_manager,
             events=events,
             folder=folder,
             redactor=disclosure,
-            event_summary=planner.event_summary,
+            participation_record=planner.participation_record,
             client_errors=planner.client_errors,
             plan=planner.plan(task, data, initial),
             plan_with_schema=partial(planner.plan_with_schema, task),
@@ -203,7 +203,7 @@ class _Planner:
     client_manager: ClientManager
     folder: RunFolder
     disclosure: Redactor
-    event_summary: EventSummary
+    participation_record: ParticipationRecord
     client_errors: ClientErrors
     stack: ExitStack
 
@@ -214,7 +214,7 @@ class _Planner:
         counts = SampleCounts(task, data, checkpoint.counts)
         if initial.module is None:
             federation = federation_without_model(experiment, self.client_manager)
-            return RunPlan(task, data, counts, federation, Budget())
+            return RunPlan(task, data, counts, federation, RoundBudget())
 
         load_weights(initial.module, checkpoint.state.weights)
         layout = initial.layout
@@ -265,7 +265,7 @@ class _Planner:
             BufferedTrainingJob(context) if schedule.buffer else TrainingJob(context)
         ]
         if schedule.compare_alone:
-            jobs.append(ComparisonJob(context, initial, self.event_summary))
+            jobs.append(CompareAloneJob(context, initial, self.participation_record))
         return tuple(jobs)
 
     def _round_components(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from ..common.compatibility import check_parts, model_parts
+from ..common.combination_checks import check_parts, model_parts
 from ..common.errors import InputError
 from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, UpdateLimits

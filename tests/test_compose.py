@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fedloom.cli import client, server
-from fedloom.common.compose import flags_to_variables
+from fedloom.common.docker_compose import flags_to_variables
 from fedloom.common.settings.config import variable
 from support import ROOT, events, free_port, lacking, metrics, wait_until
 from support.install import install

@@ -21,14 +21,14 @@ from ...common import seeds
 from ...common.data.shard import Shard
 from ...common.data.user_data import UserDataShard
 from ...common.device import seed_everything
-from ...common.errors import InputError, ReplyRefused
+from ...common.errors import BadReplyError, InputError
 from ...common.privacy import noise
 from ...common.privacy.accountant import DPSGDSteps
 from ...common.privacy.mechanisms import RecordDP
 from ...common.settings import MODEL_NAMES, NOISE_RANGE
 from ...common.strategies.fedavg import LocalRound
 from ...common.updates.checks import checked_penalty
-from ...common.updates.client_round import ClientRound
+from ...common.updates.round_inputs import ClientRoundInputs
 from ...common.updates.weights import same_bits
 from ..trainer import CorrectionHook, MetricsAndSteps, Trainer
 from .gradient_clipping import GhostClipping, PerSampleClipping
@@ -50,7 +50,7 @@ class DPSGDTrainer(Trainer):
     ledger: Ledger | None = None  # Only a real client has one.
 
     def train_global_model(
-        self, local: LocalRound, data: Shard, turn: ClientRound
+        self, local: LocalRound, data: Shard, turn: ClientRoundInputs
     ) -> MetricsAndSteps:
         """Record the round's privacy cost on disk, and then train the shared model with DP-SGD."""
         if self.model.layout.personal and self.strategy.overrides("personal"):
@@ -61,7 +61,7 @@ class DPSGDTrainer(Trainer):
         noise_multiplier = turn.request.noise_multiplier
         is_in_range = NOISE_RANGE[0] <= noise_multiplier <= NOISE_RANGE[1]
         if not is_in_range or turn.request.records != len(data):
-            raise ReplyRefused("the request has no noise multiplier for its number of records")
+            raise BadReplyError("the request has no noise multiplier for its number of records")
         # Spend before the first step, since even a failure reveals something about the records.
         if self.ledger:
             noise_multiplier = self.ledger.at_least_floor(noise_multiplier)
@@ -97,7 +97,7 @@ class DPSGDTrainer(Trainer):
         with self._refuse_side_effects({}), _RefuseClassWeights():
             has_gradient = any(clipping.clipped_sum(row, rng).any() for row in single_rows)
         if not has_gradient:
-            raise ReplyRefused(
+            raise BadReplyError(
                 "under record dp its loss sees one record at a time, and then has no finite "
                 "gradient: use a loss that needs no other record"
             )

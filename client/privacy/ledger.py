@@ -31,7 +31,7 @@ from ...common.privacy.accountant import (
 from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PrivacyTerms
 from ...common.settings.privacy import NoiseMultiplier
-from ...common.updates.client_round import ClientRound
+from ...common.updates.round_inputs import ClientRoundInputs
 from ...common.updates.transforms import GaussianNoise
 
 FORMAT: Literal[2] = 2  # Format 1, which is still read, is the same without `records`.
@@ -225,7 +225,7 @@ class BudgetedGaussianNoise(GaussianNoise):
         super().check_request(request)
         self.ledger.check_upload(self.ledger.at_least_floor(request.noise_multiplier))
 
-    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRoundInputs) -> Tensor:
         """Record the upload's privacy cost, and return the update with Gaussian noise added."""
         noise_multiplier = self.ledger.at_least_floor(turn.request.noise_multiplier)
         self.ledger.spend_upload(noise_multiplier)

@@ -11,7 +11,7 @@ from enum import IntEnum
 from cryptography.exceptions import InvalidTag
 from torch import Tensor
 
-from ...common.errors import ReplyRefused
+from ...common.errors import BadReplyError
 from ...common.messages import (
     KeyRequest,
     Masking,
@@ -66,7 +66,7 @@ class MaskingSecrets:
     def require_enough(self, num_clients: int) -> None:
         """Refuse to go on if a sum over this many clients would not hide this client's upload."""
         if num_clients < masks.min_survivors(len(self.peer_keys)):
-            raise ReplyRefused(f"{num_clients} clients are too few for secure aggregation")
+            raise BadReplyError(f"{num_clients} clients are too few for secure aggregation")
 
 
 class SecureAggregationClient:
@@ -90,7 +90,7 @@ class SecureAggregationClient:
                 return self.share_secrets(work)
             case UnmaskRequest():
                 return self.reveal_shares(work)
-        raise ReplyRefused("it cannot answer this kind of request")
+        raise BadReplyError("it cannot answer this kind of request")
 
     def create_keys(self, request: KeyRequest, shard: int) -> PublicKeys:
         """Draw fresh secrets for secure aggregation, and return their public keys (stage 1)."""
@@ -102,7 +102,7 @@ class SecureAggregationClient:
         secrets = self._begin_stage(request.round, MaskingStage.SHARES)
         secrets.peer_keys = dict(request.keys)
         if secrets.peer_keys.get(secrets.shard) != secrets.public_keys:
-            raise ReplyRefused("the list of public keys does not have its own keys")
+            raise BadReplyError("the list of public keys does not have its own keys")
         secrets.require_enough(len(secrets.peer_keys))
 
         self_mask_shares = masks.split_secret(secrets.self_seed, secrets.peer_keys)
@@ -119,7 +119,7 @@ class SecureAggregationClient:
         `model_checksum` identifies what the vector was computed from, such as the global model.
         """
         if not masking:
-            raise ReplyRefused("the request has no masks, and this run needs them")
+            raise BadReplyError("the request has no masks, and this run needs them")
         secrets = self._begin_stage(masking.round, MaskingStage.UPLOAD)
         secrets.model_checksum = model_checksum
         try:
@@ -128,7 +128,7 @@ class SecureAggregationClient:
                 for peer, sealed in masking.sealed.items()
             }
         except (KeyError, InvalidTag) as error:
-            raise ReplyRefused("it cannot decrypt a peer's shares") from error
+            raise BadReplyError("it cannot decrypt a peer's shares") from error
         secrets.require_enough(len(secrets.peer_shares))
 
         masks.add_mask(vector, secrets.self_seed, 1)
@@ -144,11 +144,11 @@ class SecureAggregationClient:
         self._secrets = None
         survivors = frozenset(request.survivors)
         if secrets.shard not in survivors or not survivors <= secrets.peer_shares.keys():
-            raise ReplyRefused("the survivors are not clients that it has masked with")
+            raise BadReplyError("the survivors are not clients that it has masked with")
         secrets.require_enough(len(survivors))
         # Training can repeat exactly, and two sums would then differ by single clients' updates.
         if self._unmasked_model == secrets.model_checksum and self._unmasked_survivors != survivors:
-            raise ReplyRefused("it has helped to unmask a sum from this model for other survivors")
+            raise BadReplyError("it has helped to unmask a sum from this model for other survivors")
         self._unmasked_model = secrets.model_checksum
         self._unmasked_survivors = survivors
 
@@ -163,6 +163,6 @@ class SecureAggregationClient:
         """Return a round's secure aggregation secrets, or refuse a stage that is out of order."""
         secrets = self._secrets
         if not secrets or secrets.round != number or secrets.stage + 1 != stage:
-            raise ReplyRefused("it has missed a stage of secure aggregation, or done this one")
+            raise BadReplyError("it has missed a stage of secure aggregation, or done this one")
         secrets.stage = stage
         return secrets

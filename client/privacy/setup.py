@@ -8,13 +8,13 @@ only limits what the client sends, which the request handler reads from the `Pri
 from pathlib import Path
 from typing import NamedTuple
 
-from ...common.compatibility import check_parts, model_parts
+from ...common.combination_checks import check_parts, model_parts
 from ...common.messages import Welcome, run_tag
 from ...common.privacy.mechanisms import LocalDP, Privacy, RecordDP, SecureAggregation, privacy_of
 from ...common.settings import PRIVATE, Experiment, PrivacyTerms
 from ...common.text import sanitize
 from ...common.updates.codecs.codec import Codec
-from ...common.updates.codecs.masks import MaskingCodec
+from ...common.updates.codecs.secure_aggregation import MaskingCodec
 from ...common.updates.transforms import ClipUpdate, GaussianNoise, Transform
 from ..trainer import Trainer
 from .dp_sgd import DPSGDTrainer

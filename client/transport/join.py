@@ -8,7 +8,7 @@ import socket
 import time
 
 from ...common import wire
-from ...common.compose import in_compose
+from ...common.docker_compose import in_compose
 from ...common.errors import ClientBudgetExhausted, FedloomError, InputError, NeverCountedError
 from ...common.finished_marker import read_finished_marker
 from ...common.messages import Finished, run_tag

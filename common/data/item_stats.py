@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from .catalog import Indices, Labels
-from .containers import leaves
+from .dataset_access import leaves
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 UNREADABLE = -1  # The shape hash of an item that cannot be read. Python's hash() never gives -1.

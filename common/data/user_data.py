@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, default_collate
 
 from ..device import seeded
-from ..errors import InputError, ReplyRefused
+from ..errors import BadReplyError, InputError
 from ..settings import Experiment, TrainingSettings
-from . import containers
+from . import dataset_access
 from .catalog import Indices
 from .item_stats import ItemStats, class_names, class_numbering, scan_items, to_flat_tensor
 from .shard import Batch, Shard
@@ -47,13 +47,13 @@ class UserDataset:
         self._is_stream = isinstance(self.data, IterableDataset | Iterator)
         self._original = original if keep_stream or not self._is_stream else None
         if self._is_stream:
-            self.data = containers.read_stream(self.data, name)
+            self.data = dataset_access.read_stream(self.data, name)
         # The rows of `data` that are in use. A loader's sampler may draw from only some of them.
-        self.rows: Sequence[int] = range(containers.count_items(self.data, name))
+        self.rows: Sequence[int] = range(dataset_access.count_items(self.data, name))
         if self.loader is not None and self.rows:
             if self._is_stream:
-                self.loader = containers.loader_with_data(self.loader, self.data)
-            self.rows = containers.sampled_rows(self.loader, len(self.rows))
+                self.loader = dataset_access.loader_with_data(self.loader, self.data)
+            self.rows = dataset_access.sampled_rows(self.loader, len(self.rows))
             if self.loader.collate_fn is not default_collate:
                 collate = original.collate_fn
         if not self.rows:
@@ -63,11 +63,11 @@ class UserDataset:
     @property
     def has_custom_batch_sampler(self) -> bool:
         """Whether the data is a DataLoader that was given a batch_sampler."""
-        return self.loader is not None and containers.has_custom_batch_sampler(self.loader)
+        return self.loader is not None and dataset_access.has_custom_batch_sampler(self.loader)
 
     def load_batch(self, rows: Sequence[int], device: torch.device) -> Batch:
         """Return a batch of these rows, which are numbered as in the user's data set."""
-        return self.make_batch([containers.get_item(self.data, row) for row in rows], device)
+        return self.make_batch([dataset_access.get_item(self.data, row) for row in rows], device)
 
     def make_batch(self, items: list[Any], device: torch.device) -> Batch:
         """Collate items into a batch, and move it to `device`."""
@@ -79,35 +79,37 @@ class UserDataset:
             try:
                 content = default_collate(items)
             except (RuntimeError, TypeError, KeyError) as error:
-                raise ReplyRefused(
+                raise BadReplyError(
                     "its items cannot be stacked into a batch, as they differ in shape or are no "
                     "tensors: give collate, a function from a list of items to a batch"
                 ) from error
-        return Batch(containers.to_device(content, device), len(items))
+        return Batch(dataset_access.to_device(content, device), len(items))
 
     def loader_for_rows(self, rows: list[int]) -> containers.Loader:
         """Return the user's DataLoader, with its sampler restricted to these rows."""
         assert self.loader is not None
-        return containers.loader_without_rows(self.loader, set(range(len(self.data))) - set(rows))
+        return dataset_access.loader_without_rows(
+            self.loader, set(range(len(self.data))) - set(rows)
+        )
 
     def select(self, rows: list[int], *, to_score: bool) -> Any:
         """Return these rows in an object of the type that the user gave, for the user's code."""
         loader = self.loader
         if loader is not None:
-            containers.reseed_loader(loader)
+            dataset_access.reseed_loader(loader)
         if len(rows) == len(self.rows) and self._original is not None:
             return self._original
         # Scoring must see every row once, so it ignores a sampler, but not a batch sampler.
         keeps_sampler = not to_score or self.has_custom_batch_sampler
-        if loader is not None and keeps_sampler and not containers.visits_each_row_once(loader):
+        if loader is not None and keeps_sampler and not dataset_access.visits_each_row_once(loader):
             return self.loader_for_rows(rows)
-        data = containers.select_rows(self.data, rows)
+        data = dataset_access.select_rows(self.data, rows)
         if self._is_stream:
             data = containers.IterableList(data)
         if loader is None:
             return data
         shuffle = not (to_score or isinstance(loader.sampler, SequentialSampler))
-        return containers.loader_with_data(loader, data, shuffle=shuffle, keep_last=to_score)
+        return dataset_access.loader_with_data(loader, data, shuffle=shuffle, keep_last=to_score)
 
 
 class UserDataSource:
@@ -123,7 +125,7 @@ class UserDataSource:
     def __init__(
         self, data: Any, name: str, collate: Collate | None = None, *, keep_streams: bool = False
     ) -> None:
-        by_site = containers.datasets_by_site(data, name) if name == "train" else None
+        by_site = dataset_access.datasets_by_site(data, name) if name == "train" else None
         self.has_sites = by_site is not None  # Whether the user gave one shard for each site.
         self.sites = [
             UserDataset(dataset, site_name, collate, keep_stream=keep_streams)
@@ -144,7 +146,7 @@ class UserDataSource:
     def item(self, row: int) -> Any:
         """Return one item, as the user's data set gives it."""
         site, site_row = self.locate(row)
-        return containers.get_item(site.data, site_row)
+        return dataset_access.get_item(site.data, site_row)
 
     @cached_property
     def stats(self) -> ItemStats:
@@ -194,7 +196,7 @@ class UserDataShard(Shard):
     def has_custom_sampler(self) -> bool:
         """Whether the data is a DataLoader that may not draw each row once in an epoch."""
         loader = self.site.loader
-        return loader is not None and not containers.visits_each_row_once(loader)
+        return loader is not None and not dataset_access.visits_each_row_once(loader)
 
     def as_user_dataset(self) -> Any:
         """Return the samples in an object of the type that the user gave."""
@@ -250,9 +252,9 @@ class UserDataShard(Shard):
         site = self.site
         assert site.loader is not None
         if len(self) == len(site.rows):
-            return containers.draw_batch_rows(site.loader)
-        containers.reseed_loader(site.loader)
-        return containers.draw_batch_rows(site.loader_for_rows(self._site_rows()))
+            return dataset_access.draw_batch_rows(site.loader)
+        dataset_access.reseed_loader(site.loader)
+        return dataset_access.draw_batch_rows(site.loader_for_rows(self._site_rows()))
 
 
 def _fetch_items(
@@ -274,7 +276,7 @@ def _items_to_bytes(source: UserDataSource, rows: Indices) -> bytes:
     """Return the content of some items as bytes, which are the same on every call."""
     with seeded(0):  # The data set may transform its items at random.
         items = [source.item(row) for row in rows.tolist()]
-    values = list(containers.leaves(items))
+    values = list(dataset_access.leaves(items))
     # Stored runs depend on these bytes, so (input, target) pairs must be collated first.
     with suppress(Exception):
         inputs, targets = default_collate(items)

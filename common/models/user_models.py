@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import FedloomError, InputError, ReplyRefused
+from ..errors import BadReplyError, FedloomError, InputError
 from ..settings import CUSTOM
 from ..text import did_you_mean
 from ..train_modes import TrainModeSnapshot
@@ -98,7 +98,9 @@ def initialize_lazy_layers(
         raise
     except Exception as error:
         if lazy := _lazy_tensors(model):
-            cause = error if isinstance(error, ReplyRefused) else f"{type(error).__name__}: {error}"
+            cause = (
+                error if isinstance(error, BadReplyError) else f"{type(error).__name__}: {error}"
+            )
             raise InputError(
                 f"The model's {lazy[0]} gets its shape from a batch, and that failed ({cause}). "
                 "Pass one batch through the model first."

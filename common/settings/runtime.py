@@ -54,7 +54,7 @@ class StateDirSettings(SettingsGroup):
     rounds."""
 
 
-class ProcessSettings(SettingsGroup):
+class StartMethodSettings(SettingsGroup):
     """The setting that says how local child processes are started."""
 
     title = "Local processes"
@@ -69,7 +69,7 @@ class ProcessSettings(SettingsGroup):
         return self.start_method or ("fork" if sys.platform == "linux" else "spawn")
 
 
-class WorkerSettings(ProcessSettings):
+class WorkerSettings(StartMethodSettings):
     """Settings of the worker processes that train a simulation's virtual clients."""
 
     title = "Workers"

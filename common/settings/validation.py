@@ -1,7 +1,7 @@
 """Plain validation of one setting's value against another's, such as min_clients against clients.
 
 Whether two features, such as a strategy and an aggregator, can work together is decided in
-`common/compatibility.py`, which also calls the functions here.
+`common/combination_checks.py`, which also calls the functions here.
 """
 
 from collections.abc import Container, Mapping

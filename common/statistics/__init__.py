@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..data.shard import Shard
-from ..errors import ReplyRefused
+from ..errors import BadReplyError
 from ..federation import Query, vector_query
+from ..find_class import find_part
 from ..messages import StatisticRequest
-from ..plugins import find_part
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Statistic:
 
 
 def find_statistic(request: StatisticRequest) -> Statistic:
-    """Return the statistic that a request names. Raises ReplyRefused if it is not installed."""
+    """Return the statistic that a request names. Raises BadReplyError if it is not installed."""
     if request.name not in {module.name for module in pkgutil.iter_modules(__path__)}:
-        raise ReplyRefused("it does not have the requested statistic")
+        raise BadReplyError("it does not have the requested statistic")
     return find_part(__name__, request.name, Statistic)(**json.loads(request.arguments))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ..errors import InputError
-from ..plugins import find_part
+from ..find_class import find_part
 from ..settings import CUSTOM, StrategySettings
 from ..settings.group import choices, ignored_unless
 from ..settings.methods import is_strategy_path

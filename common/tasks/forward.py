@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..data.item_stats import IGNORE_INDEX, target_key
-from ..errors import ReplyRefused
+from ..errors import BadReplyError
 from ..models.deep_copy import detached_copy
 from ..models.user_models import find_logits
 
@@ -49,7 +49,7 @@ def forward(model: nn.Module, batch: Any) -> ForwardResult:
         if type(first) in (tuple, list) and not _accepts(model, first):
             inputs = list(first)
     if len(inputs) > 1 and not _accepts(model, *inputs):
-        raise ReplyRefused(
+        raise BadReplyError(
             f"its batches have {len(inputs)} inputs before the target, which the model's "
             f"forward does not take: {TRAINING_STEP_ADVICE}"
         )
@@ -71,7 +71,7 @@ def _forward_dict(model: nn.Module, batch: Mapping[Any, Any]) -> ForwardResult:
     if key and not _accepts(model, **inputs):
         del inputs[key]
     if not _accepts(model, **inputs):
-        raise ReplyRefused(
+        raise BadReplyError(
             f"a dict goes in as model(**batch), and the model's forward does not take "
             f"{', '.join(map(str, inputs))}: rename the keys, or {TRAINING_STEP_ADVICE}"
         )
@@ -102,7 +102,7 @@ def _has_parameters_named(model: nn.Module, inputs: Mapping[Any, Any]) -> bool:
     return False
 
 
-class StepRecorder(TorchFunctionMode):
+class ModelOutputRecorder(TorchFunctionMode):
     """Records the model's outputs and the cross-entropy calls inside a user's `training_step`.
 
     A training step may normalize its inputs or shift its labels, so metrics that were computed
@@ -150,10 +150,10 @@ class StepRecorder(TorchFunctionMode):
 
 
 @contextmanager
-def record_step(model: nn.Module) -> Iterator[StepRecorder]:
+def record_step(model: nn.Module) -> Iterator[ModelOutputRecorder]:
     """Record the calls of the model and of cross-entropy that happen inside a `with` block."""
     with ExitStack() as stack:
-        recorder = StepRecorder()
+        recorder = ModelOutputRecorder()
         if not isinstance(model, torch.jit.ScriptModule):  # A scripted model takes no hooks.
             hook = model.register_forward_hook(lambda _, __, out: recorder.outputs.append(out))
             stack.callback(hook.remove)

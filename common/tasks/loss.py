@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ..data.item_stats import IGNORE_INDEX
 from ..device import check_dtype
-from ..errors import BAD_ROW, ReplyRefused
+from ..errors import BAD_ROW, BadReplyError
 from ..models.user_models import find_logits, find_loss
 from .forward import TRAINING_STEP_ADVICE, ForwardResult
 
@@ -69,18 +69,18 @@ class Objective:
             return outputs, targets
         logits = find_logits(outputs)
         if logits is None:
-            raise ReplyRefused(
+            raise BadReplyError(
                 f"the model answers with a {type(outputs).__name__} that has no logits and no "
                 f"loss: give a loss that takes it, or {TRAINING_STEP_ADVICE}"
             )
         if not self.is_cross_entropy:
             return logits, targets
         if not has_targets:
-            raise ReplyRefused(
+            raise BadReplyError(
                 f"its batches have no targets, and the model no loss: {TRAINING_STEP_ADVICE}"
             )
         if not isinstance(targets, Tensor):
-            raise ReplyRefused("its targets are text or lists, and the loss needs class numbers")
+            raise BadReplyError("its targets are text or lists, and the loss needs class numbers")
         if self.logit_offsets is not None:
             logits = logits + self.logit_offsets.to(logits.device)
         return logits, _as_class_indices(logits, targets)
@@ -98,7 +98,7 @@ class Objective:
             return
         shapes = {outputs.shape, getattr(targets, "shape", None)}
         if len(outputs) > 1 and shapes == {(len(outputs),), (len(outputs), 1)}:
-            raise ReplyRefused(
+            raise BadReplyError(
                 "one of its outputs and its targets is a column and the other is not, so the "
                 "loss would compare every output with every target: give both one shape"
             )
@@ -132,20 +132,20 @@ class Objective:
         classes = logits.shape[1] if logits.ndim > 1 else 1
         are_probabilities = targets.is_floating_point()
         if classes == 1 or (are_probabilities and ((targets < 0) | (targets > 1)).any()):
-            raise ReplyRefused(
+            raise BadReplyError(
                 "the loss is cross-entropy, which needs a score for each of two or more classes, "
                 f"and class numbers: {OTHER_LOSS_ADVICE}"
             )
         if are_probabilities:
             if not self.loss and ((targets.sum(1) - 1).abs() > 0.01).any():
-                raise ReplyRefused(
+                raise BadReplyError(
                     "the loss is cross-entropy, and its samples do not have one class each: give "
                     "another loss, such as nn.BCEWithLogitsLoss()"
                 )
             return
         is_out_of_range = (targets < 0) | (targets >= classes)
         if (is_out_of_range & (targets != self.ignore_index)).any():
-            raise ReplyRefused(
+            raise BadReplyError(
                 f"a label is out of range: the model has {classes} outputs, so the classes are "
                 f"numbered from 0 to {classes - 1}",
                 BAD_ROW,
@@ -178,7 +178,7 @@ def _as_class_indices(logits: Tensor, targets: Tensor) -> Tensor:
     if targets.ndim == logits.ndim > 1 and targets.shape[1] == 1:
         targets = targets.squeeze(1)
     if targets.is_floating_point() and not torch.equal(targets, targets.round()):
-        raise ReplyRefused(
+        raise BadReplyError(
             f"its targets are not class numbers, as cross-entropy needs: {OTHER_LOSS_ADVICE}"
         )
     return targets.long()

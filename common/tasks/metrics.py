@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.containers import sequence_like, to_device
+from ..data.dataset_access import sequence_like, to_device
 from ..data.shard import Batch
 from ..device import CPU
 from ..errors import InputError
 from ..models.user_models import find_logits, output_field
-from .forward import ForwardResult, StepRecorder
+from .forward import ForwardResult, ModelOutputRecorder
 from .loss import Objective
 
 MAX_METRICS = 32
@@ -137,7 +137,11 @@ class ScoreAccumulator:
             self._keep(result)
 
     def add_custom_step(
-        self, metrics: Mapping[str, Any], recorder: StepRecorder, model: nn.Module, batch: Batch
+        self,
+        metrics: Mapping[str, Any],
+        recorder: ModelOutputRecorder,
+        model: nn.Module,
+        batch: Batch,
     ) -> None:
         """Add a batch that the user's `training_step` has run, with the metrics it returned."""
         self._means.add(metrics, batch.size)

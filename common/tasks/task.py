@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import seeds
-from ..compatibility import check_parts
+from ..combination_checks import check_parts
 from ..data.catalog import Labels, OnProgress
 from ..data.partition import Partition
 from ..data.shard import Batch, Shard
@@ -36,7 +36,7 @@ from ..data.source import (
 )
 from ..data.user_data import UserDataShard, UserDataSource
 from ..device import RNG_LOCK
-from ..errors import InputError, ReplyRefused
+from ..errors import BadReplyError, InputError
 from ..files import user_path
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.user_models import initialize_lazy_layers, output_field
@@ -412,7 +412,7 @@ class Task(ABC):
             return None
         loss = result if isinstance(result, Tensor) else output_field(result, "loss")
         if not (isinstance(loss, Tensor) and loss.numel() == 1):
-            raise ReplyRefused(
+            raise BadReplyError(
                 "training_step should return the batch's loss as a tensor of one number, or a dict "
                 'that has it as "loss"'
             )

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.containers import array_columns, datasets_by_site
+from ..data.dataset_access import array_columns, datasets_by_site
 from ..device import CPU, preserve_rng_state, seed_everything, seeded
 from ..errors import FedloomError, InputError
 from ..files import user_path

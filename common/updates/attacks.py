@@ -16,7 +16,7 @@ from .. import seeds
 from ..data.item_stats import target_key, target_of
 from ..data.shard import Batch, Shard
 from ..errors import InputError
-from .client_round import ClientRound
+from .round_inputs import ClientRoundInputs
 from .transforms import Transform
 
 
@@ -27,7 +27,7 @@ class SignFlipAttack(Transform):
     scale: float
     parameters: int
 
-    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRoundInputs) -> Tensor:
         delta[: self.parameters] *= -self.scale
         return delta
 
@@ -40,7 +40,7 @@ class NoiseAttack(Transform):
     parameters: int
     seed: int
 
-    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRoundInputs) -> Tensor:
         rng = seeds.generator(self.seed, "attack", turn.request.round, turn.key)
         delta[: self.parameters] = torch.from_numpy(rng.normal(0, self.scale, self.parameters))
         return delta

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ReplyRefused
+from ..errors import BadReplyError, InputError
 from .layout import LazyDelta, UpdateLayout, blocks
 from .weights import Weights
 
@@ -36,12 +36,12 @@ def fixed_point(delta: Tensor, samples: int) -> Tensor:
 def checked_delta(
     new: Weights, old: Weights, layout: UpdateLayout, bounds: UpdateBounds
 ) -> LazyDelta:
-    """Return the change from `old` to `new`, or raise ReplyRefused if it is malformed or too large.
+    """Return the change from `old` to `new`, or refuse it if it is malformed or too large.
 
     The whole update is checked first, because it cannot be taken out of a sum again.
     """
     if difference := layout.find_mismatch(new):
-        raise ReplyRefused(difference)
+        raise BadReplyError(difference)
     delta = LazyDelta(layout, new, old)
     for entry in layout.entries:
         size = magnitude(new[entry.name]) if entry.kind == "parameter" else 0
@@ -50,12 +50,12 @@ def checked_delta(
             parts = (magnitude(delta[part]) for part in blocks(entry.span.start, entry.span.stop))
             change = magnitude(torch.tensor(list(parts), dtype=torch.float64))
         if not change < math.inf:
-            raise ReplyRefused(f"tensor {entry.name} is not finite", "exploded")
+            raise BadReplyError(f"tensor {entry.name} is not finite", "exploded")
         if size > bounds.weight:
             limit = f"max_weight ({bounds.weight:g})"
-            raise ReplyRefused(f"tensor {entry.name} has a weight beyond {limit}", "oversized")
+            raise BadReplyError(f"tensor {entry.name} has a weight beyond {limit}", "oversized")
         if change > bounds.change:
-            raise ReplyRefused(f"tensor {entry.name} changed by more than {bounds.change:.3g}")
+            raise BadReplyError(f"tensor {entry.name} changed by more than {bounds.change:.3g}")
     return delta
 
 
@@ -111,7 +111,7 @@ def read_vector(upload: Weights, length: int) -> Tensor:
     """Return the int64 vector in an upload, or refuse it if its type or length is wrong."""
     vector = upload.get(VECTOR)
     if vector is None or vector.dtype != torch.int64 or vector.shape != (length,):
-        raise ReplyRefused(f"it is not a vector of {length:,} integers")
+        raise BadReplyError(f"it is not a vector of {length:,} integers")
     return vector
 
 

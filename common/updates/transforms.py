@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..errors import ReplyRefused
+from ..errors import BadReplyError
 from ..messages import TrainRequest
 from ..privacy import noise
 from ..settings import NOISE_RANGE, PrivacySettings
-from .client_round import ClientRound
+from .round_inputs import ClientRoundInputs
 
 
 class Transform:
@@ -17,7 +17,7 @@ class Transform:
     def check_request(self, request: TrainRequest) -> None:
         """Raise an error, before any training, if the client must not answer this request."""
 
-    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRoundInputs) -> Tensor:
         """Return the update to upload in place of the given one, such as a clipped copy."""
         raise NotImplementedError
 
@@ -28,7 +28,7 @@ class ClipUpdate(Transform):
 
     max_norm: float
 
-    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRoundInputs) -> Tensor:
         """Return the clipped update."""
         return noise.clip(delta, self.max_norm)
 
@@ -46,9 +46,9 @@ class GaussianNoise(Transform):
     def check_request(self, request: TrainRequest) -> None:
         """Refuse a request whose noise multiplier is missing or out of range."""
         if not NOISE_RANGE[0] <= request.noise_multiplier <= NOISE_RANGE[1]:
-            raise ReplyRefused("the request has no usable noise multiplier")
+            raise BadReplyError("the request has no usable noise multiplier")
 
-    def apply(self, delta: Tensor, turn: ClientRound) -> Tensor:
+    def apply(self, delta: Tensor, turn: ClientRoundInputs) -> Tensor:
         """Return the update with as much noise as the server's request asks for."""
         request = turn.request
         source = noise.random_source(self.settings, self.seed, "noise", request.round, turn.key)

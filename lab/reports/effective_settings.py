@@ -1,13 +1,13 @@
 """Which of a finished run's settings had an effect on it, for the report's table of settings.
 
-The rule is the one by which `common/compatibility.py` refuses a setting that nothing reads. This
-module adds what only the data's location can show.
+The rule is the one by which `common/combination_checks.py` refuses a setting that nothing reads.
+This module adds what only the data's location can show.
 """
 
 from pathlib import Path
 from typing import Any
 
-from ...common.compatibility import unused_settings
+from ...common.combination_checks import unused_settings
 from ...common.settings import CUSTOM, DATASET_NAMES, PRIVATE, Experiment, TrainingSettings
 from ...common.settings.data import PARTITION_SETTINGS
 from ...common.tables.reading import TABLE_SUFFIXES

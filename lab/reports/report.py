@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from ...common import files
 from ...common.errors import InputError
 from ...common.text import format_list, pluralize
-from ...server.coordination.event_summary import MAX_SHARDS_SHOWN
+from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.evaluation.scores import MAX_EXTRA_METRICS, can_rank, extra_metrics
 from ...server.monitoring.view import (
     MAX_SCHEMA_WARNINGS,

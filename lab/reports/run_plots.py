@@ -21,7 +21,7 @@ from ...common.comparison import (
 from ...common.job import Row
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
-from ...server.coordination.event_summary import MAX_SHARDS_SHOWN
+from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
     STANDARD_METRICS,

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from ...common import files
-from ...common.compatibility import ignored_settings
+from ...common.combination_checks import ignored_settings
 from ...common.errors import FedloomError, InputError
 from ...common.job import Row
 from ...common.settings import Experiment, StrategySettings, implied_defaults
 from ...common.settings.data import IMAGE_SETTINGS, PARTITION_SETTINGS
 from ...common.updates.weights import Weights
-from ...server.coordination.event_summary import EventSummary
+from ...server.coordination.participation_record import ParticipationRecord
 from ...server.monitoring.view import RunOutcome, RunView
 from ...server.storage.checkpoint import has_run
 from ...server.storage.event_log import read_events
@@ -48,7 +48,7 @@ def read_run(folder: Path) -> RunView:
         folder,
         experiment,
         saved.checkpoint,
-        EventSummary.replay(experiment.data.clients, read_events(folder)),
+        ParticipationRecord.replay(experiment.data.clients, read_events(folder)),
         schema=saved.schema,
         has_sites=comes_as_sites(experiment),
     )

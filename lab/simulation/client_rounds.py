@@ -14,7 +14,7 @@ from ...client.setup import build_request_handler
 from ...common import wire
 from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
-from ...common.errors import ReplyRefused
+from ...common.errors import BadReplyError
 from ...common.federation import PartialSum
 from ...common.messages import GlobalModel, Request, TrainResponse
 from ...common.tasks.data import ClientData
@@ -46,7 +46,7 @@ class ClientOutput:
 
     answer: HandlerOutput  # Without its upload, if the worker has checked that.
     masker: SecureAggregationClient
-    refusal: ReplyRefused | None = None
+    refusal: BadReplyError | None = None
 
 
 @dataclass(frozen=True)
@@ -125,11 +125,11 @@ class ClientGroup:
 
 def _add_update(
     accumulator: UpdateAccumulator, shard: int, answer: HandlerOutput
-) -> ReplyRefused | None:
+) -> BadReplyError | None:
     if answer.reply.size > accumulator.max_upload_bytes:
-        return ReplyRefused("it is too large")  # The server refuses the reply for this too.
+        return BadReplyError("it is too large")  # The server refuses the reply for this too.
     try:
         accumulator.add(shard, answer.reply, answer.upload)
-    except ReplyRefused as refusal:
+    except BadReplyError as refusal:
         return refusal.with_traceback(None)
     return None

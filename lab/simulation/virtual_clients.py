@@ -22,7 +22,7 @@ from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainReque
 from ...common.settings import PRIVATE, ServerLimits, UpdateLimits
 from ...common.text import sanitize
 from ...server.coordination.coordinator import ClientPhase, ConnectedClient
-from ...server.coordination.event_summary import describe_preflight_failure
+from ...server.coordination.participation_record import describe_preflight_failure
 from ...server.jobs.round import UpdateAccumulator
 from ...server.jobs.training import TrainingJob
 from ...server.monitoring import status

@@ -149,7 +149,7 @@ def clear_caches(setup: WorkerSetup) -> None:
 
 
 @dataclass(frozen=True)
-class DataProbe:
+class SameDataCheck:
     """A task that returns a worker's first samples as bytes, to compare with the main process's."""
 
     setup: WorkerSetup

@@ -23,7 +23,7 @@ from ..child_processes import exit_with_parent
 from .pool import Pool, ThreadPool
 from .process_pool import ProcessPool
 from .ray_pool import RayPool
-from .work_items import DataProbe, WorkerData, WorkerSetup, clear_caches
+from .work_items import SameDataCheck, WorkerData, WorkerSetup, clear_caches
 
 # Each worker holds a CUDA context and a model in its GPU's memory. A second worker keeps the GPU
 # busy while the first prepares its next client.
@@ -133,7 +133,7 @@ def _workers_see_same_data(pool: ProcessPool, setup: WorkerSetup, data: WorkerDa
     Code that can be pickled may still fail to load, or may depend on a global variable that only
     this process has set.
     """
-    probe = DataProbe(setup)
+    probe = SameDataCheck(setup)
     try:
         return pool.gives_result(probe, probe(data))
     except Exception:  # The preflight check reports what is wrong with the data.

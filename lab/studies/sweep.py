@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...common.compatibility import check_settings
+from ...common.combination_checks import check_settings
 from ...common.data.catalog import OnProgress
 from ...common.errors import FedloomError, InputError
 from ...common.settings import (
@@ -30,8 +30,8 @@ from ...common.settings import (
 )
 from ...common.tasks.data import LoadOptions
 from ...common.tasks.images import ImageTask
+from ...common.tasks.inferred_settings import resolve_settings
 from ...common.tasks.registry import create_task
-from ...common.tasks.run_settings import resolve_settings
 from ...common.text import did_you_mean
 from ...server.coordination.sampling import participation
 from ...server.monitoring import status

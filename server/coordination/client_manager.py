@@ -12,7 +12,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
-from ...common.errors import FedloomError, ReplyRefused
+from ...common.errors import BadReplyError, FedloomError
 from ...common.events import Event, EventBus
 from ...common.federation import MissReason, PartialSum, Query, QueryReplies, UploadAccumulator
 from ...common.messages import Failure, Reply, Request, TrainResponse
@@ -237,17 +237,17 @@ class ClientManager:
         open_query = self._queries.get(reply.exchange)
         if isinstance(failure := reply.result, Failure):
             fault = failure.fault if failure.fault in REPORTED_FAULTS else "invalid"
-            refusal = ReplyRefused(f"the client reports that {failure.reason}", fault)
+            refusal = BadReplyError(f"the client reports that {failure.reason}", fault)
         elif open_query and client.shard is not None:
             objection = open_query.query.reason_to_refuse(client.shard, reply)
-            refusal = ReplyRefused(objection) if objection else None
+            refusal = BadReplyError(objection) if objection else None
         if self.coordinator.offer(client, reply.exchange, refusal, time.monotonic()):
             on_queued()
         self._perform_actions()
 
     def refuse(self, client: ConnectedClient, reason: str) -> None:
         """Refuse the reply that a client is sending."""
-        self.coordinator.refuse(client, ReplyRefused(reason), time.monotonic())
+        self.coordinator.refuse(client, BadReplyError(reason), time.monotonic())
         self._perform_actions()
 
     def deliver(
@@ -255,18 +255,18 @@ class ClientManager:
     ) -> None:
         """Pass a client's uploaded tensors to the object that collects them, on the worker thread.
 
-        `take_upload` may raise ReplyRefused. It should keep no reference to the tensors, so that
+        `take_upload` may raise BadReplyError. It should keep no reference to the tensors, so that
         they are freed before the next upload is let in.
         """
         shard = client.shard
         if shard is None or not (open_query := self._begin_checking(client, reply)):
             return
 
-        def accumulate() -> ReplyRefused | None:
+        def accumulate() -> BadReplyError | None:
             try:
                 if accumulator := open_query.query.accumulator:
                     accumulator.add(shard, reply, take_upload())
-            except ReplyRefused as refusal:
+            except BadReplyError as refusal:
                 return refusal.with_traceback(None)
             return None
 
@@ -285,7 +285,7 @@ class ClientManager:
         return open_query.query.accumulator if open_query.is_sum else None
 
     def deliver_verdict(
-        self, client: ConnectedClient, reply: Reply, refusal: ReplyRefused | None
+        self, client: ConnectedClient, reply: Reply, refusal: BadReplyError | None
     ) -> None:
         """Record a simulated client's reply whose upload a worker has already summed or refused."""
         if client.shard is not None and (open_query := self._begin_checking(client, reply)):
@@ -306,7 +306,7 @@ class ClientManager:
         client: ConnectedClient,
         shard: int,
         reply: Reply,
-        refusal: ReplyRefused | None,
+        refusal: BadReplyError | None,
     ) -> None:
         if not refusal:
             open_query.accepted[shard] = reply

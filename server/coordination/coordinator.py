@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
-from ...common.errors import ReplyRefused
+from ...common.errors import BadReplyError
 from ...common.events import Event
 from ...common.federation import MissReason
 from ...common.settings import ServerLimits
@@ -271,7 +271,7 @@ class Coordinator:
         late = [c for each in overdue for c in each.pending if c.state is not ClientPhase.CHECKING]
         self._queue = [client for client in self._queue if client not in late]
         for client in late:
-            self.refuse(client, ReplyRefused("it is late (round_timeout passed)", "late"), now)
+            self.refuse(client, BadReplyError("it is late (round_timeout passed)", "late"), now)
 
     # Whether a round can start
 
@@ -368,7 +368,7 @@ class Coordinator:
         return exchange
 
     def offer(
-        self, client: ConnectedClient, exchange_id: str, refusal: ReplyRefused | None, now: float
+        self, client: ConnectedClient, exchange_id: str, refusal: BadReplyError | None, now: float
     ) -> bool:
         """Handle a client's reply, and return whether it is queued for its upload."""
         if not (client.exchange and self.is_present(client)):
@@ -376,9 +376,9 @@ class Coordinator:
         current = exchange_id == client.exchange.id
         if not (current and client.state is ClientPhase.TRAINING):
             doubled = current and client.shard not in client.exchange.missing
-            late = ReplyRefused("it is late", "late")
+            late = BadReplyError("it is late", "late")
             self._report_refusal(
-                client, ReplyRefused("it is doubled or unasked") if doubled else late
+                client, BadReplyError("it is doubled or unasked") if doubled else late
             )
             return False
         if refusal:
@@ -399,14 +399,14 @@ class Coordinator:
         client.state = ClientPhase.CHECKING
         return True
 
-    def settle(self, client: ConnectedClient, refusal: ReplyRefused | None, now: float) -> None:
+    def settle(self, client: ConnectedClient, refusal: BadReplyError | None, now: float) -> None:
         """Record that a client has answered, or refuse its reply if checking it found a fault."""
         if refusal:
             self.refuse(client, refusal, now)
         else:
             self._resolve(client, None, now)
 
-    def refuse(self, client: ConnectedClient, refusal: ReplyRefused, now: float) -> None:
+    def refuse(self, client: ConnectedClient, refusal: BadReplyError, now: float) -> None:
         """Refuse a client's reply to its current request, and tell the client why."""
         if client.exchange and client in client.exchange.pending:
             self._report_refusal(client, refusal)
@@ -466,7 +466,7 @@ class Coordinator:
         if asked and client.state is not ClientPhase.CHECKING:
             self._resolve(client, miss, now)
 
-    def _report_refusal(self, client: ConnectedClient, refusal: ReplyRefused) -> None:
+    def _report_refusal(self, client: ConnectedClient, refusal: BadReplyError) -> None:
         assert client.exchange
         number = client.exchange.round
         noun = client.exchange.noun

@@ -14,7 +14,7 @@ from ...common.data.catalog import OnProgress
 from ...common.data.shard import Shard
 from ...common.data.user_data import UserDataShard
 from ...common.device import move_model, seeded
-from ...common.errors import FedloomError, InputError, ReplyRefused, WorkCancelled
+from ...common.errors import BadReplyError, FedloomError, InputError, WorkCancelled
 from ...common.host import cpu_count
 from ...common.job import GlobalState, Row
 from ...common.settings import MachineSettings
@@ -152,11 +152,11 @@ def scoring_error(error: Exception, number: int, task: Task) -> FedloomError:
     If even the untrained model of round 0 cannot be scored, the user's input is at fault.
     """
     details = " ".join(str(error).split())[:400].rstrip(".")
-    cause = details if isinstance(error, ReplyRefused) else f"{type(error).__name__}: {details}"
+    cause = details if isinstance(error, BadReplyError) else f"{type(error).__name__}: {details}"
     message = f"Cannot score the model of round {number} on the test set: {cause}."
     if task.is_custom and not task.evaluate:
         message += " To score in your own way, give evaluate."
     explained = FedloomError(message) if number else InputError(message)
-    if not isinstance(error, ReplyRefused):
+    if not isinstance(error, BadReplyError):
         explained.add_note("".join(traceback.format_exception(error)).rstrip())
     return explained

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...common import seeds
 from ...common.device import seeded
-from ...common.errors import ReplyRefused
+from ...common.errors import BadReplyError
 from ...common.federation import Federation, ModelBroadcast, PartialSum, Query, QueryReplies
 from ...common.job import GlobalState, LastAcceptedUpdate, Row
 from ...common.messages import Reply, TrainRequest, TrainResponse
@@ -89,12 +89,12 @@ class UpdateAccumulator:
         return self.codec.max_upload_bytes
 
     def add(self, shard: int, reply: Reply, upload: Weights) -> None:
-        """Add one client's update to the aggregator, or raise ReplyRefused."""
+        """Add one client's update to the aggregator, or raise BadReplyError."""
         response = reply.result
         assert isinstance(response, TrainResponse)
         delta = self.codec.decode(upload, self.old, self.bounds)
         if not abs(response.loss or 0) < 1e100:
-            raise ReplyRefused("its loss is not finite", "exploded")
+            raise BadReplyError("its loss is not finite", "exploded")
         self.aggregator.add(
             DecodedUpdate(shard, response.samples, response.loss, delta, response.metrics)
         )

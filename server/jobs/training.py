@@ -26,7 +26,7 @@ from ..evaluation.scores import (
     event_fields,
 )
 from .client_errors import ClientErrors
-from .holdout import score_on_clients
+from .holdout_scoring import score_on_clients
 from .round import RoundComponents, run_round
 
 
@@ -36,7 +36,7 @@ class StopTraining(Exception):
     event = "stop"  # The kind of event that announces it.
 
 
-class Budget:
+class RoundBudget:
     """A limit, such as on epsilon, that rounds use up until the run stops. This one has none."""
 
     limited = False
@@ -60,7 +60,7 @@ class TrainingContext:
     evaluator: Evaluator  # Scores the global model on the server's test set.
     hints: TrainingHints  # Advises a user whose training goes badly.
     sample_counts: SampleCounts
-    budget: Budget
+    budget: RoundBudget
     client_errors: ClientErrors
     checksum: Callable[[Weights], str]  # Computes the column model_sha256.
     redact_row: Callable[[Row], Row]  # Removes the columns that the run must not show.

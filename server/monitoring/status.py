@@ -12,7 +12,7 @@ from ...common.privacy.mechanisms import privacy_of
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
-from ..coordination.event_summary import MAX_SHARDS_SHOWN, describe_never_counted
+from ..coordination.participation_record import MAX_SHARDS_SHOWN, describe_never_counted
 from ..evaluation.scores import event_fields, last_scored_row, score
 from ..run import Run
 from .view import SEEDED_NOISE_NOTE, LiveState, RunView
@@ -38,7 +38,7 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
         run.folder.path,
         run.experiment,
         run.checkpoint,
-        run.event_summary,
+        run.participation_record,
         schema=run.task.spec.schema,
         has_sites=run.data.clients_report_counts or bool(run.data.site_names),
         given_site_names=run.data.site_names,

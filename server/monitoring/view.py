@@ -18,7 +18,7 @@ from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import DATASET_NAMES, Experiment
 from ...common.tables.schema import Schema
 from ...common.text import format_list, pluralize
-from ..coordination.event_summary import STOP_REASONS, EventSummary
+from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
 from ..evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
     best_row,
@@ -53,7 +53,7 @@ class RunOutcome:
     cause: str = ""  # Why the run stopped early, as in "at the target accuracy", or its error.
 
     @classmethod
-    def of(cls, experiment: Experiment, rows: Sequence[Row], events: EventSummary) -> Self:
+    def of(cls, experiment: Experiment, rows: Sequence[Row], events: ParticipationRecord) -> Self:
         """Determine whether a run finished, stopped early, failed or was interrupted.
 
         The metrics take precedence over the event log, which may be missing or lag behind.
@@ -98,7 +98,7 @@ class RunView:
     experiment: Experiment
     outcome: RunOutcome
     rows: tuple[Row, ...] = ()  # The rows of metrics.csv.
-    events: EventSummary = field(default_factory=EventSummary)
+    events: ParticipationRecord = field(default_factory=ParticipationRecord)
     counts: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By class, then by shard.
     schema: Schema | None = None
     has_images: bool = True  # Whether fedloom read the data as images.
@@ -118,7 +118,7 @@ class RunView:
         folder: Path,
         experiment: Experiment,
         checkpoint: Checkpoint,
-        events: EventSummary,
+        events: ParticipationRecord,
         *,
         schema: Schema | None,
         has_sites: bool,

@@ -24,7 +24,7 @@ from ..aggregation.aggregator import DecodedUpdate, RoundInfo
 from ..aggregation.mean import ExactMean
 from ..coordination.sampling import participation
 from ..coordination.schedule import Cohort, Schedule
-from ..storage.checkpoint import Journal
+from ..storage.checkpoint import WriteAheadNotes
 
 # The learning rates of adaptive clipping, which start high and are halved as the search settles.
 INITIAL_CLIP_LR = 3.2
@@ -119,7 +119,7 @@ class AdaptiveClipMean(NoisyMean):
 
     is_additive = False
 
-    def __init__(self, noise_multiplier: float, journal: Journal, plan: RoundInfo) -> None:
+    def __init__(self, noise_multiplier: float, journal: WriteAheadNotes, plan: RoundInfo) -> None:
         super().__init__(noise_multiplier, plan)
         self._journal = journal
         self._state = AdaptiveClipState(*journal.notes.get("clip_search", [self.clip]))

@@ -29,8 +29,8 @@ from ..aggregation.aggregator import Aggregator, RoundInfo
 from ..coordination.client_manager import ClientManager
 from ..coordination.sampling import participation
 from ..jobs.round import RoundComponents
-from ..jobs.training import Budget, StopTraining
-from ..storage.checkpoint import Journal
+from ..jobs.training import RoundBudget, StopTraining
+from ..storage.checkpoint import WriteAheadNotes
 from .central_dp import AdaptiveClipMean, NoisyMean, PoissonSchedule
 
 MAX_LISTED_SITES = 100  # The privacy statement has one line for all further sites together.
@@ -72,13 +72,13 @@ class BudgetedFederation:
             return await self.inner.each(charged, shards)
 
 
-class DPServer(Budget, ABC):
+class DPServer(RoundBudget, ABC):
     """The base class of the server's half of a DP mechanism, which is also the run's budget.
 
     It counts rounds by *account*. An account is a client, or under central DP a sampling rate.
     """
 
-    def __init__(self, experiment: Experiment, journal: Journal) -> None:
+    def __init__(self, experiment: Experiment, journal: WriteAheadNotes) -> None:
         import_dp_library()  # A missing extra is reported before any client starts.
         self._experiment = experiment
         self._settings = experiment.privacy
@@ -124,7 +124,7 @@ class DPServer(Budget, ABC):
 class ClientLevelDPServer(DPServer):
     """What central and local DP share: one noise multiplier and one epsilon for all clients."""
 
-    def __init__(self, experiment: Experiment, journal: Journal) -> None:
+    def __init__(self, experiment: Experiment, journal: WriteAheadNotes) -> None:
         super().__init__(experiment, journal)
         settings = self._settings
         # The noise stays as it was first calibrated, so added rounds find the budget spent.
@@ -270,7 +270,7 @@ class RecordDPServer(DPServer):
     def __init__(
         self,
         experiment: Experiment,
-        journal: Journal,
+        journal: WriteAheadNotes,
         site_name: Callable[[int], str],
         num_records: Callable[[int], int],
     ) -> None:

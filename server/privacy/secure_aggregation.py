@@ -40,7 +40,7 @@ from ...common.messages import (
 )
 from ...common.privacy import masks
 from ...common.updates.checks import SCALE, VECTOR, magnitude
-from ...common.updates.codecs.masks import TRAILER_LENGTH, MaskingCodec
+from ...common.updates.codecs.secure_aggregation import TRAILER_LENGTH, MaskingCodec
 from ..aggregation.aggregator import DecodedUpdate, RoundInfo
 from ..aggregation.mean import ExactMean
 from ..coordination.client_manager import ClientManager

@@ -21,7 +21,7 @@ from ...common.privacy.statement import Statement, build_statement
 from ...common.settings import PRIVATE, Experiment
 from ..coordination.client_manager import ClientManager
 from ..jobs.round import RoundComponents
-from ..jobs.training import Budget
+from ..jobs.training import RoundBudget
 from ..storage.run_folder import RunFolder
 from .differential_privacy import CentralDPServer, DPServer, LocalDPServer, RecordDPServer
 from .secure_aggregation import MaskedFederation, SecureAggregationServer
@@ -40,12 +40,12 @@ class ServerPrivacy(Protocol):
         """Wrap the clients so that this privacy mechanism applies to every request sent to them."""
 
 
-class PrivateTraining(NamedTuple):
+class ProtectedRoundSetup(NamedTuple):
     """A run's round components, clients and budget, after its privacy mechanisms are applied."""
 
     components: RoundComponents
     federation: Federation
-    budget: Budget
+    budget: RoundBudget
 
 
 def apply_privacy(
@@ -53,7 +53,7 @@ def apply_privacy(
     client_manager: ClientManager,
     folder: RunFolder,
     site_names: Sequence[str],
-) -> PrivateTraining:
+) -> ProtectedRoundSetup:
     """Apply the run's privacy mechanisms to the parts of its rounds and to its federation.
 
     Args:
@@ -63,14 +63,14 @@ def apply_privacy(
         site_names: The name of each shard's site, if the server's own data has such names.
     """
     federation: Federation = client_manager
-    budget = Budget()
+    budget = RoundBudget()
     for mechanism in privacy_of(components.experiment).mechanisms:
         server_half = _server_half(mechanism, components, client_manager, folder, site_names)
         components = server_half.configure(components, client_manager)
         federation = server_half.wrap(federation)
-        if isinstance(server_half, Budget):
+        if isinstance(server_half, RoundBudget):
             budget = server_half
-    return PrivateTraining(components, federation, budget)
+    return ProtectedRoundSetup(components, federation, budget)
 
 
 def federation_without_model(experiment: Experiment, client_manager: ClientManager) -> Federation:
@@ -80,7 +80,7 @@ def federation_without_model(experiment: Experiment, client_manager: ClientManag
     return client_manager
 
 
-def run_statement(experiment: Experiment, budget: Budget, samples: Sequence[int]) -> Statement:
+def run_statement(experiment: Experiment, budget: RoundBudget, samples: Sequence[int]) -> Statement:
     """Return the run's privacy statement so far. `samples` has the size of each shard."""
     spending = budget.spending() if isinstance(budget, DPServer) else []
     # This runs for every checkpoint, so a million shards are searched only where it matters.

@@ -18,7 +18,7 @@ from ...common.updates.weights import checksum
 from ..coordination.client_manager import ClientManager
 from ..coordination.coordinator import ConnectedClient, WaitReason
 from ..coordination.schedule import Cohort, Schedule
-from ..storage.checkpoint import Journal
+from ..storage.checkpoint import WriteAheadNotes
 
 
 class Contributor(NamedTuple):
@@ -48,7 +48,7 @@ def as_contributors(clients: Mapping[int, ConnectedClient]) -> dict[int, Contrib
 class UnmaskedSums:
     """The saved record of which sums secure aggregation has revealed for the current model."""
 
-    def __init__(self, journal: Journal, layout: UpdateLayout, state: GlobalState) -> None:
+    def __init__(self, journal: WriteAheadNotes, layout: UpdateLayout, state: GlobalState) -> None:
         self._journal = journal
         self._layout = layout
         self._hashed_round = state.round

@@ -59,7 +59,7 @@ class Checkpoint:
     leases: dict[str, int] = field(default_factory=dict)  # from a lease's hash to its shard
     counts: dict[str, list[int]] = field(default_factory=dict)  # samples by class, then by shard
     classes: list[str] = field(default_factory=list)  # of images, in the order of their labels
-    notes: dict[str, Any] = field(default_factory=dict)  # see `Journal`
+    notes: dict[str, Any] = field(default_factory=dict)  # see `WriteAheadNotes`
     frozen: FrozenTensors = field(default_factory=FrozenTensors)
     # The tensors that enter `model_sha256` as a single precomputed hash: those that were frozen
     # when the run began, or none if it began in format 1.
@@ -78,7 +78,7 @@ class Checkpoint:
         return FrozenTensors.of(weights, self.hashed_apart).checksum(weights)
 
 
-class Journal:
+class WriteAheadNotes:
     """Notes that are saved in the checkpoint before the action that they describe is taken.
 
     A round that is lost in a crash is simply run again, but whatever it revealed stays revealed.
@@ -96,7 +96,7 @@ class Journal:
         await self._save()
 
 
-class HistoryWriter:
+class MetricsHistoryWriter:
     """Appends the metrics of past rounds to history.jsonl and its spare, one line for each round.
 
     A crash may leave a line beyond the size that the checkpoint records. Such a line is never read.
@@ -129,7 +129,7 @@ class HistoryWriter:
 
 
 def encode_checkpoint(checkpoint: Checkpoint, history: dict[str, Any]) -> bytes:
-    """Return the content of checkpoint.safetensors, given the result of `HistoryWriter.write`."""
+    """Return the content of checkpoint.safetensors, which refers to the saved metrics history."""
     state = checkpoint.state
     frozen = checkpoint.frozen
     fields = vars(checkpoint) | {

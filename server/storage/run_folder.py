@@ -42,8 +42,8 @@ from .checkpoint import (
     MODEL,
     SPARE_CHECKPOINT,
     Checkpoint,
-    HistoryWriter,
-    Journal,
+    MetricsHistoryWriter,
+    WriteAheadNotes,
     encode_checkpoint,
     frozen_file_name,
     load_checkpoint,
@@ -102,10 +102,10 @@ class RunFolder:
         self._token = secrets.token_bytes(16)
         self._lock = self._take_ownership()
 
-        self.journal = Journal({}, save=lambda: self._save_with_notes(self.checkpoint))
+        self.journal = WriteAheadNotes({}, save=lambda: self._save_with_notes(self.checkpoint))
         self.event_log = EventLog(path, may_write=self.is_ours)
         self._events.listeners.append(self.event_log.append)
-        self._history = HistoryWriter(path)
+        self._history = MetricsHistoryWriter(path)
         self._has_saved = False
 
         self._metrics_csv = MetricsCsvWriter(path / METRICS)

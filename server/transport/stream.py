@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ...common import wire
-from ...common.errors import ReplyRefused
+from ...common.errors import BadReplyError
 from ...common.federation import ModelBroadcast
 from ...common.messages import (
     MAX_CLAIMS,
@@ -25,7 +25,7 @@ from ...common.updates.layout import first_difference
 from ...common.updates.weights import Weights
 from ...proto import federation_pb2 as pb
 from ..coordination.coordinator import ClientPhase, ConnectedClient
-from ..coordination.event_summary import describe_preflight_failure
+from ..coordination.participation_record import describe_preflight_failure
 from ..run import Run
 
 
@@ -234,7 +234,7 @@ class ClientStream:
         """Send the final model if the client wants it, and then say that the run has finished."""
         if self._wants_model and not self.ended.is_set():
             self._send_final_model(model)
-        never_counted = self.run.event_summary.last_refusal(self.client.shard)
+        never_counted = self.run.participation_record.last_refusal(self.client.shard)
         self.end(finished=wire.to_proto(replace(finished, never_counted=never_counted)))
 
     def end(self, **last_message: Any) -> None:
@@ -298,4 +298,4 @@ def _take_tensors(holder: list[bytes]) -> Weights:
     try:
         return wire.decode_tensors(holder.pop())
     except ValueError as error:
-        raise ReplyRefused(str(error)) from error
+        raise BadReplyError(str(error)) from error

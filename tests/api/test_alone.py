@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import fedloom
-from fedloom.client.comparison import compare_scores
+from fedloom.client.train_alone import compare_scores
 from fedloom.common import comparison
 from support import events, own
 from support.tables import clinics, patients, rows_of, save, simulate

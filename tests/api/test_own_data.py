@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 import fedloom
-from fedloom.common.data import containers
+from fedloom.common.data import dataset_access
 from fedloom.common.data.source import make_client_shards
 from fedloom.common.data.user_data import UserDataSource
 from fedloom.common.settings import Experiment
@@ -129,7 +129,7 @@ def test_a_loaders_own_generator_does_not_carry_over_between_calls():
 
 
 def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr(containers, "MAX_STREAMED_ITEMS", 1000)
+    monkeypatch.setattr(dataset_access, "MAX_STREAMED_ITEMS", 1000)
     with pytest.raises(fedloom.InputError, match="a stream of more than 1,000 items"):
         simulate(train=Rows(iter(lambda: DATA[0], None)))
 

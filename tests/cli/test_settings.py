@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fedloom.common.compatibility import check_settings
+from fedloom.common.combination_checks import check_settings
 from fedloom.common.errors import InputError
 from fedloom.common.settings import ALL_GROUPS, Experiment, config
 

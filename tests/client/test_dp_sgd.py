@@ -26,7 +26,7 @@ from fedloom.common.settings import MODEL_NAMES, Experiment, MachineSettings, Pr
 from fedloom.common.strategies.fedavg import FedAvg, LocalRound
 from fedloom.common.tables.sites import partition_table
 from fedloom.common.tasks.registry import create_task, rebuild_task
-from fedloom.common.updates.client_round import ClientRound
+from fedloom.common.updates.round_inputs import ClientRoundInputs
 from support import own, tables
 from support.federation import CPU, Table
 from support.pretrained import questions, tiny_bert, tiny_timm
@@ -164,7 +164,7 @@ def turn_of(trainer, data, multiplier):
     start = trainer.model.layout.flatten(trainer.model.weights())
     local = LocalRound(start, {}, {}, trainer.experiment.training, 0, round=1)
     request = TrainRequest(round=1, noise_multiplier=multiplier, records=len(data))
-    trainer.train_global_model(local, data, ClientRound(request, 0, len(data)))
+    trainer.train_global_model(local, data, ClientRoundInputs(request, 0, len(data)))
     return trainer.model.layout.flatten(trainer.model.weights()) - start
 
 

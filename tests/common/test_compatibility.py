@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import fedloom
-from fedloom.common.compatibility import check_parts, check_settings, unused_settings
+from fedloom.common.combination_checks import check_parts, check_settings, unused_settings
 from fedloom.common.errors import InputError
 from fedloom.common.settings import (
     CLIENT_GROUPS,

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedloom.common import wire
-from fedloom.common.errors import ReplyRefused
+from fedloom.common.errors import BadReplyError
 from fedloom.common.settings import CompressionSettings
 from fedloom.common.strategies.fedavg import FedAvg
 from fedloom.common.updates.codecs import build_codec
@@ -55,7 +55,7 @@ def test_topk_keeps_the_largest():
 )
 def test_a_stream_of_the_wrong_length_is_refused(stream):
     packed = {"values": torch.tensor(list(stream), dtype=torch.uint8), "steps": torch.ones(1)}
-    with pytest.raises(ReplyRefused):
+    with pytest.raises(BadReplyError):
         TOPK.unpack(packed, 10)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedloom.common.errors import ReplyRefused
+from fedloom.common.errors import BadReplyError
 from fedloom.common.federation import PartialSum
 from fedloom.common.updates import layout as layouts
 from fedloom.common.updates.checks import UpdateBounds, checked_delta
@@ -95,10 +95,10 @@ def test_the_size_of_a_block_changes_no_value_and_no_verdict(monkeypatch, block)
     delta = checked_delta(new, old, layout, UpdateBounds(100, 11.001))
     assert torch.equal(torch.cat([delta[b] for b in layouts.blocks(0, layout.size)]), whole)
     assert checksum(layout.add(old, whole)) == checksum(new)
-    with pytest.raises(ReplyRefused, match=r"0.weight changed by more than 10.9"):
+    with pytest.raises(BadReplyError, match=r"0.weight changed by more than 10.9"):
         checked_delta(new, old, layout, UpdateBounds(100, 10.9))
     new["1.running_var"][2] = torch.nan
-    with pytest.raises(ReplyRefused, match="running_var is not finite"):
+    with pytest.raises(BadReplyError, match="running_var is not finite"):
         checked_delta(new, old, layout, UpdateBounds(100, 100))
 
 

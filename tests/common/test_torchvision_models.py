@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedloom.common.compatibility import check_settings
+from fedloom.common.combination_checks import check_settings
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.messages import decode_settings, encode_settings
 from fedloom.common.models import build_model

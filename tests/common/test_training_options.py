@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fedloom.common.compatibility import check_settings
+from fedloom.common.combination_checks import check_settings
 from fedloom.common.data.catalog import DATASETS
 from fedloom.common.data.image_batches import image_shard
 from fedloom.common.data.image_cache import load_images

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedloom.common.errors import InputError, ReplyRefused
+from fedloom.common.errors import BadReplyError, InputError
 from fedloom.common.settings import Experiment
 from fedloom.common.updates.checks import UpdateBounds, checked_delta
 from fedloom.common.updates.layout import UpdateLayout
@@ -94,12 +94,12 @@ def test_a_buffer_may_keep_or_leave_an_infinity_but_not_gain_one():
         module(-inf, nan, inf, 1e9), (1, module(-inf, nan, 2, 1e9)), (1, module(-inf, nan, 4, 1e9))
     )
     torch.testing.assert_close(result.x, torch.tensor([-inf, nan, 3, 1e9]), equal_nan=True)
-    with pytest.raises(ReplyRefused, match="tensor x is not finite"):
+    with pytest.raises(BadReplyError, match="tensor x is not finite"):
         average(module(1.0), (1, module(inf)))
 
 
 def test_a_change_that_would_overflow_the_sum_is_refused():
-    with pytest.raises(ReplyRefused, match="tensor x changed by more than"):
+    with pytest.raises(BadReplyError, match="tensor x changed by more than"):
         average(holder(x=torch.tensor(0.0)), (1000, holder(x=torch.tensor(1e9))))
 
 

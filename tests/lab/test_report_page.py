@@ -25,7 +25,7 @@ from fedloom.lab.reports.effective_settings import effective_settings
 from fedloom.lab.reports.report import write_page, write_report
 from fedloom.lab.reports.runs import group_by_label, read_run
 from fedloom.lab.reports.summary import format_summary, summarize
-from fedloom.server.coordination.event_summary import EventSummary
+from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.storage.event_log import read_events
 from support import ROOT, events, lacking, metrics
 from support.browser import open_page
@@ -334,4 +334,8 @@ def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_p
 
     log = list(read_events(tmp_path))
     killed = [event for event in log if event.kind != "finish"]
-    assert EventSummary.replay(3, killed).never_counted(2) == log[-1].fields["never_counted"] != {}
+    assert (
+        ParticipationRecord.replay(3, killed).never_counted(2)
+        == log[-1].fields["never_counted"]
+        != {}
+    )

@@ -10,7 +10,7 @@ from fedloom.common.settings import Experiment
 from fedloom.common.updates.layout import UpdateLayout
 from fedloom.server.aggregation.aggregator import DecodedUpdate, RoundInfo
 from fedloom.server.privacy.central_dp import AdaptiveClipMean
-from fedloom.server.storage.checkpoint import Journal
+from fedloom.server.storage.checkpoint import WriteAheadNotes
 from support import own
 
 NORMS = torch.linspace(0.1, 0.5, 100).tolist()
@@ -29,7 +29,7 @@ def one_round(journal, number, size=2, multiplier=1, **settings):
 @pytest.mark.parametrize(("quantile", "norm"), [(0.5, 0.3), (0.25, 0.2)])
 @pytest.mark.parametrize("start", [0.003, 30])
 def test_the_clip_finds_its_quantile_and_a_high_one_does_no_harm(start, quantile, norm):
-    journal = Journal({}, None)
+    journal = WriteAheadNotes({}, None)
     rounds = [one_round(journal, n, dp_clip=start, dp_clip_quantile=quantile) for n in range(25)]
     assert rounds[0][0] == start and rounds[-1][0] == pytest.approx(norm, rel=0.12)
     assert all(not mean.any() for clip, mean in rounds if clip > 1)
@@ -41,11 +41,11 @@ def test_the_clip_finds_its_quantile_and_a_high_one_does_no_harm(start, quantile
 def test_the_count_and_the_sum_together_have_the_runs_multiplier():
     """With z = 5 the count has a deviation of 5, and 1/25 = 1/z_sum^2 + 1/10^2."""
     settled = {"clip_search": [0.3, 0.2, 0]}
-    _, mean = one_round(Journal(settled, None), 1, size=40_000, multiplier=5)
+    _, mean = one_round(WriteAheadNotes(settled, None), 1, size=40_000, multiplier=5)
     assert mean[1:].std().item() == pytest.approx(0.03**-0.5 * 0.3 / 100, rel=0.015)
 
     def excess(number):
-        one_round(journal := Journal(settled, None), number, multiplier=5)
+        one_round(journal := WriteAheadNotes(settled, None), number, multiplier=5)
         return math.log(0.3 / journal.notes["clip_search"].clip) / 0.2
 
     assert torch.tensor([excess(n) for n in range(150)]).std() == pytest.approx(5 / 100, rel=0.15)

@@ -7,7 +7,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedloom.common.errors import ReplyRefused
+from fedloom.common.errors import BadReplyError
 from fedloom.common.settings import ServerLimits
 from fedloom.server.coordination.coordinator import (
     ClientPhase,
@@ -247,7 +247,7 @@ class World:
             case "repeat" if self.sent:
                 c.offer(*rng.choice(self.sent), None, self.now)
             case "refuse" if self.checking:
-                c.settle(self.checking.pop(), ReplyRefused("not finite"), self.now)
+                c.settle(self.checking.pop(), BadReplyError("not finite"), self.now)
             case "restart":
                 self.restart()
 

@@ -11,7 +11,7 @@ from scipy import stats
 from torch import nn
 
 from fedloom.client.privacy.ledger import Ledger
-from fedloom.common.compatibility import check_settings
+from fedloom.common.combination_checks import check_settings
 from fedloom.common.errors import ClientBudgetExhausted, FedloomError, InputError
 from fedloom.common.privacy.accountant import Accountant
 from fedloom.common.privacy.mechanisms import CentralDP

@@ -9,7 +9,7 @@ import scipy.stats
 import torch
 from torch import nn
 
-from fedloom.common.compatibility import check_settings
+from fedloom.common.combination_checks import check_settings
 from fedloom.common.errors import InputError
 from fedloom.common.settings import SERVER_GROUPS, SIMULATION_GROUPS, Experiment, config
 from fedloom.common.settings.group import setting_names

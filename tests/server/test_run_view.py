@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 from fedloom import simulate
 from fedloom.common.events import Event
 from fedloom.lab.reports.runs import read_run
-from fedloom.server.coordination.event_summary import EventSummary
+from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.monitoring.status import view_of
 from support import events
 from support.federation import Federation
@@ -39,8 +39,8 @@ def test_an_early_stop_is_worded_from_the_kind_of_its_event():
 
 def test_a_restarted_server_does_not_show_the_error_of_the_last_one():
     log = [Event("start", ""), Event("error", "Disk full.")]
-    assert EventSummary.replay(3, log).error == "Disk full."
-    assert EventSummary(3, False, log).error is None
+    assert ParticipationRecord.replay(3, log).error == "Disk full."
+    assert ParticipationRecord(3, False, log).error is None
 
 
 def test_a_baseline_lists_no_site_as_never_counted(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 from fedloom.client.privacy.secure_aggregation import SecureAggregationClient
-from fedloom.common.errors import FedloomError, ReplyRefused
+from fedloom.common.errors import BadReplyError, FedloomError
 from fedloom.common.messages import KeyRequest, Masking, ShareRequest, UnmaskRequest
 from fedloom.common.privacy import masks
 from fedloom.common.updates.weights import weights_of
@@ -222,16 +222,16 @@ def test_a_client_helps_to_unmask_one_set_of_survivors_from_one_model():
 
     maskers = [SecureAggregationClient() for _ in range(5)]
     masking = up_to_unmasking(maskers, 1, "a")
-    with pytest.raises(ReplyRefused, match="done this one"):
+    with pytest.raises(BadReplyError, match="done this one"):
         maskers[4].mask(masking, torch.zeros(5, dtype=torch.int64), "a")
-    with pytest.raises(ReplyRefused, match="too few"):
+    with pytest.raises(BadReplyError, match="too few"):
         reveal(1, 1, [0, 1, 1])
     assert len(reveal(0, 1, range(5)).shares) == 5
-    with pytest.raises(ReplyRefused, match="missed a stage"):  # It would be the other share of 4.
+    with pytest.raises(BadReplyError, match="missed a stage"):  # It would be the other share of 4.
         reveal(0, 1, range(4))
     for number in 1, 2:
         up_to_unmasking(maskers, number, "a")
-        with pytest.raises(ReplyRefused, match="other survivors"):
+        with pytest.raises(BadReplyError, match="other survivors"):
             reveal(0, number, range(4))
     up_to_unmasking(maskers, 3, "b")
     assert len(reveal(0, 3, range(4)).shares) == 5

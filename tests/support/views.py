@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from fedloom.common.settings import Experiment
-from fedloom.server.coordination.event_summary import EventSummary
+from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.monitoring.view import RunOutcome, RunView
 
 
 def make_view(settings, rows, log=(), **fields):
     """Return the view of a stored run with these settings, metric rows and events."""
     experiment = Experiment.from_values(settings)
-    events = EventSummary.replay(experiment.data.clients, log)
+    events = ParticipationRecord.replay(experiment.data.clients, log)
     outcome = RunOutcome.of(experiment, rows, events)
     return RunView(Path("run"), experiment, outcome, tuple(rows), events, **fields).redact()

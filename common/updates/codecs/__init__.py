@@ -1,6 +1,6 @@
 """Codecs, which turn a client's update into the tensors to upload, and back on the server."""
 
-from ...plugins import find_part
+from ...find_class import find_part
 from ...settings import CompressionSettings
 from ...strategies.fedavg import FedAvg
 from ..layout import UpdateLayout

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from ...settings import CompressionSettings
 from ...strategies.fedavg import FedAvg, Vectors
 from ..checks import UpdateBounds
-from ..client_round import ClientRound, TrainingResult
 from ..layout import FlatUpdate, UpdateLayout
+from ..round_inputs import ClientRoundInputs, TrainingResult
 from ..weights import Weights
 
 
@@ -23,13 +23,13 @@ class Codec:
         """The size above which an upload is refused without being read."""
         return self.layout.max_bytes
 
-    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRoundInputs) -> tuple[Weights, Vectors]:
         """Return the tensors to upload, and the codec's state for the client's next round."""
         raise NotImplementedError
 
     def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
         """Decode an upload to a flat vector: the change in weights, then a strategy's extras.
 
-        The change is relative to `old`. Raises ReplyRefused.
+        The change is relative to `old`. Raises BadReplyError.
         """
         raise NotImplementedError

@@ -13,11 +13,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ...errors import ReplyRefused
+from ...errors import BadReplyError
 from ...strategies.fedavg import Vectors
 from ..checks import UpdateBounds, checked_delta
-from ..client_round import ClientRound, TrainingResult
 from ..layout import FlatUpdate, attach_extras
+from ..round_inputs import ClientRoundInputs, TrainingResult
 from ..weights import Weights
 from .codec import Codec
 
@@ -42,7 +42,7 @@ class Compression(Codec):
     def max_upload_bytes(self) -> int:
         return self.layout.max_bytes + OVERHEAD
 
-    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRoundInputs) -> tuple[Weights, Vectors]:
         layout = self.layout
         whole = attach_extras(trained.new, trained.extras)
         # Packing would hide a NaN from the server, so the client checks for one.
@@ -69,5 +69,5 @@ def take(packed: Weights, name: str, dtype: torch.dtype, size: int | None) -> Te
     """Return the vector `name` from an upload, or refuse it if its type or size is wrong."""
     tensor = packed.get(name)
     if tensor is None or tensor.dtype != dtype or tensor.shape != (size or tensor.numel(),):
-        raise ReplyRefused(f"tensor {PACKED}{name} is missing or misshapen")
+        raise BadReplyError(f"tensor {PACKED}{name} is missing or misshapen")
     return tensor

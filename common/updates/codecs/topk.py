@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import ReplyRefused
+from ...errors import BadReplyError
 from ..weights import Weights
 from .compression import take
 from .int8 import Int8
@@ -37,6 +37,6 @@ class TopK(Int8):
         try:  # The limit keeps a small upload from inflating to any size.
             codes = zlib.decompressobj().decompress(stream, size + 1)
         except zlib.error as error:
-            raise ReplyRefused("its compressed values are damaged") from error
+            raise BadReplyError("its compressed values are damaged") from error
         values = torch.tensor(np.frombuffer(codes, np.int8))
         return super().unpack(packed | {"values": values}, size)

@@ -2,8 +2,8 @@
 
 from ...strategies.fedavg import Vectors
 from ..checks import UpdateBounds, checked_delta
-from ..client_round import ClientRound, TrainingResult
 from ..layout import FlatUpdate, attach_extras, detach_extras
+from ..round_inputs import ClientRoundInputs, TrainingResult
 from ..weights import Weights, same_bits
 from .codec import Codec
 
@@ -11,7 +11,7 @@ from .codec import Codec
 class Uncompressed(Codec):
     """Uploads the weights, without tied or derived tensors that the server can reconstruct."""
 
-    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRoundInputs) -> tuple[Weights, Vectors]:
         tensors = attach_extras(trained.new, trained.extras)
         derived = self._derived(tensors, trained.old)
         redundant = {n for n, t in derived.items() if n in tensors and same_bits(t, tensors[n])}

@@ -14,7 +14,7 @@ from ....common.comparison import PERCENT_METRICS
 from ....common.events import Event
 from ....common.job import Row
 from ....common.text import sanitize
-from ...coordination.event_summary import MAX_SHARDS_SHOWN
+from ...coordination.participation_record import MAX_SHARDS_SHOWN
 from ...evaluation.scores import (
     STANDARD_METRICS,
     columns_by_metric,

@@ -1,7 +1,7 @@
 """Collect what a run's events say: who took part, what was warned of, and how the run stopped.
 
-A live run feeds each event to an `EventSummary` as it happens, and a report feeds it the lines of
-events.jsonl. It reads only events, so it knows nothing that the privacy settings withhold.
+A live run feeds each event to a `ParticipationRecord` as it happens, and a report feeds it the
+lines of events.jsonl. It reads only events, so it knows nothing that the privacy settings withhold.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ MAX_SHARDS_SHOWN = 100  # Pages list only this many shards, round by round.
 STOP_REASONS = {"budget": "at the privacy budget", "stop": "as on_round asked"}
 
 
-class EventSummary:
+class ParticipationRecord:
     """The participants, warnings and stop reason of a run, accumulated from its events.
 
     When a round is repeated after a crash, its last repetition is the one that is recorded.
@@ -27,7 +27,7 @@ class EventSummary:
 
         Args:
             shards: The number of shards.
-            own_data: Whether each shard is a site's own data. If so, a site that was never sampled
+            has_sites: Whether each shard is a site's own data. If so, a site that was never sampled
                 is listed as never counted too.
             stored: The events from before this server started.
         """

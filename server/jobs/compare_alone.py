@@ -13,23 +13,23 @@ from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.text import format_list, pluralize
 from ...common.updates.weights import Weights
 from ..coordination.coordinator import ClientPhase, WaitReason
-from ..coordination.event_summary import EventSummary
+from ..coordination.participation_record import ParticipationRecord
 from .training import TrainingContext
 
 MAX_SITES_SHOWN = 20
 
 
-class ComparisonJob(Job):
+class CompareAloneJob(Job):
     """Has each site train a model on its own data, and score it beside the federated model."""
 
     def __init__(
-        self, context: TrainingContext, initial: Weights, event_summary: EventSummary
+        self, context: TrainingContext, initial: Weights, participation_record: ParticipationRecord
     ) -> None:
         """Keep `initial`, the run's first non-frozen weights, from which each site trains alone."""
         self._context = context
         self._experiment = context.components.experiment
         self._initial = {INITIAL_PREFIX + name: tensor for name, tensor in initial.items()}
-        self._event_summary = event_summary
+        self._participation_record = participation_record
         self._absent: list[str] = []  # The sites that did not answer.
 
     def is_done(self, state: RunState) -> bool:
@@ -114,14 +114,14 @@ class ComparisonJob(Job):
                 return data.site_names[shard]
             if not data.clients_report_counts:
                 return f"shard {shard}"
-            return connected.get(shard) or self._event_summary.shard_label(shard)
+            return connected.get(shard) or self._participation_record.shard_label(shard)
 
         return name_of
 
     async def _wait_for_restarting_sites(self) -> None:
         """Wait up to `join_timeout` for sites that trained and then left to reconnect."""
         coordinator = self._context.client_manager.coordinator
-        participants = self._event_summary.counted_shards()
+        participants = self._participation_record.counted_shards()
         deadline = time.monotonic() + coordinator.limits.join_timeout
 
         def reason() -> WaitReason | None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from ..compatibility import check_settings
-from ..compose import in_compose
+from ..combination_checks import check_settings
+from ..docker_compose import in_compose
 from ..errors import InputError
 from ..settings import CUSTOM, PRIVATE, Experiment, TrainingSettings, implied_defaults
 from ..settings.defaults import compares_alone

@@ -9,7 +9,7 @@ from .weights import Weights
 
 
 @dataclass(frozen=True)
-class ClientRound:
+class ClientRoundInputs:
     """What a client knows in one round: the request, and the state from its earlier rounds."""
 
     request: TrainRequest

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...errors import ReplyRefused
+from ...errors import BadReplyError
 from ...messages import Masking
 from ...strategies.fedavg import Vectors
 from ..checks import HEADER_BYTES, VECTOR, UpdateBounds, checked_delta, fixed_point, read_vector
-from ..client_round import ClientRound, TrainingResult
 from ..layout import attach_extras
+from ..round_inputs import ClientRoundInputs, TrainingResult
 from ..weights import Weights, checksum
 from .codec import Codec
 
@@ -37,7 +37,7 @@ class MaskingCodec(Codec):
         """The size of an upload under secure aggregation, with room for its header."""
         return 8 * (self.layout.size + TRAILER_LENGTH) + HEADER_BYTES
 
-    def encode(self, trained: TrainingResult, turn: ClientRound) -> tuple[Weights, Vectors]:
+    def encode(self, trained: TrainingResult, turn: ClientRoundInputs) -> tuple[Weights, Vectors]:
         """Check an update against the server's limits, and weight and mask it for a secure sum."""
         assert self.mask, "only a client encodes"
         with_extras = attach_extras(trained.new, trained.extras)
@@ -46,7 +46,7 @@ class MaskingCodec(Codec):
 
         loss = trained.metrics.get("loss", 0.0)
         if not math.isfinite(loss):
-            raise ReplyRefused("its loss is not finite", "exploded")
+            raise BadReplyError("its loss is not finite", "exploded")
         num_peers = len(turn.masking.sealed) if turn.masking else 0
         max_loss = 2**38 / turn.weight / max(num_peers, 1)  # The sum must not wrap around.
         clamped_loss = torch.tensor([loss], dtype=torch.float64).clamp_(-max_loss, max_loss)

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .errors import InputError
-from .plugins import find_part
+from .find_class import find_part
 from .privacy.mechanisms import privacy_of
 from .settings import PRIVATE, Experiment
 from .settings.config import GROUP_OF_SETTING
