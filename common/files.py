@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from .errors import InputError
 
 MAX_SMALL_FILE_BYTES = 1 << 20
 WINDOWS = sys.platform == "win32"
+OWNER_ONLY = 0o600  # the permissions of a file that no other user may read
 LOCK_TIMEOUT = 10.0  # seconds to wait for a file that another program has locked
 LOCK_RETRY_INTERVAL = 0.05  # seconds
 
@@ -66,22 +68,36 @@ def retry_while_locked(action: Callable[[], T], timeout: float = LOCK_TIMEOUT) -
 
 @contextmanager
 def atomic_writer(
-    path: Path, mode: int = 0o666, timeout: float = LOCK_TIMEOUT
+    path: Path, mode: int = 0o666, timeout: float = LOCK_TIMEOUT, *, is_secret: bool = False
 ) -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` once the block has ended and it is on disk.
 
+    If `path` is a symbolic link, the file that it leads to is replaced, and the link stays. A file
+    that exists keeps its permissions, and its owner and group as far as this user may set them.
+
     The temporary file has a fixed name, so killed writers leave at most one behind. In return, the
-    caller must be the only writer of `path`. The new file gets the permissions in `mode`. The last
-    argument is the number of seconds to wait on Windows if another program has locked the file.
+    caller must be the only writer of `path`.
+
+    Args:
+        path: The file to create or replace.
+        mode: The permissions of a new file, before the umask is applied.
+        timeout: The seconds to wait on Windows if another program has locked the file.
+        is_secret: Whether only the owner may read the file, whatever its permissions were.
     """
+    path = follow_links(path)
     temporary = path.with_name(f".{path.name}.tmp")
+    old = _status_of_replaced_file(path)
+    # Nobody else may open the temporary file before it has the old file's group and permissions.
+    first_mode = OWNER_ONLY if old or is_secret else mode
 
     def create() -> BinaryIO:
         temporary.unlink(missing_ok=True)
-        return open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+        return open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, first_mode))
 
     try:
         with retry_while_locked(create, timeout) as file:
+            if old and not is_secret:
+                _copy_permissions(old, file.fileno())
             yield file
             file.flush()
             _sync_to_disk(file.fileno())
@@ -98,19 +114,62 @@ def atomic_writer(
 
 
 def write_atomically(
-    path: Path, content: bytes, mode: int = 0o666, timeout: float = LOCK_TIMEOUT
+    path: Path,
+    content: bytes,
+    mode: int = 0o666,
+    timeout: float = LOCK_TIMEOUT,
+    *,
+    is_secret: bool = False,
 ) -> None:
     """Create or replace a file, so that a crash leaves either its old content or all of the new."""
-    with atomic_writer(path, mode, timeout) as file:
+    with atomic_writer(path, mode, timeout, is_secret=is_secret) as file:
         file.write(content)
 
 
-def append_durably(path: Path, content: bytes) -> None:
+def append_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
     """Append to a file, and return once the content is on disk. A crash may leave a part of it."""
-    with retry_while_locked(lambda: path.open("ab")) as file:
+    with retry_while_locked(partial(open_to_append, path, mode)) as file:
         file.write(content)
         file.flush()
         _sync_to_disk(file.fileno())
+
+
+def open_to_append(path: Path, mode: int = 0o666) -> BinaryIO:
+    """Open a file to read it and append to it. If it is new, it gets the permissions in `mode`."""
+    return open(path, "ab+", opener=lambda name, flags: os.open(name, flags, mode))
+
+
+def follow_links(path: Path) -> Path:
+    """Return the file that a symbolic link leads to, even if it does not exist, or else `path`."""
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def _status_of_replaced_file(path: Path) -> os.stat_result | None:
+    """Return a file's status, or None if there is none. Raise OSError for a device or a pipe."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "it is not an ordinary file", str(path))
+    return status
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    """Give an open file the owner, group and permissions of the file that it will replace."""
+    if sys.platform == "win32":  # A file there has the permissions of its folder.
+        return
+    mode = old.st_mode & 0o777
+    with suppress(OSError):  # Only root may give a file away.
+        os.fchown(descriptor, old.st_uid, -1)
+    try:
+        os.fchown(descriptor, -1, old.st_gid)
+    except OSError:
+        mode &= ~stat.S_IRWXG  # These permissions were meant for another group.
+    with suppress(OSError):  # Some file systems, such as FAT, have no permissions.
+        os.fchmod(descriptor, mode)
 
 
 def _sync_to_disk(descriptor: int) -> None:
