@@ -193,18 +193,25 @@ class Comparison:
 
 @dataclass(frozen=True)
 class OutlineRequest:
-    """A request for the names and kinds of the columns in the client's table."""
+    """A request for the names and kinds of the columns in the client's table.
+
+    The server repeats it with more fields set, to find the categories that sites have in common.
+    """
+
+    salt: bytes = b""  # For the hashes of categories. It is random, and the same for all sites.
+    hashed_columns: list[str] = field(default_factory=list)  # Those whose hashes are wanted.
+    shared_hashes: list[str] = field(default_factory=list)  # Those that another site has sent too.
 
 
 @dataclass
 class ColumnOutline:
-    """The name and kind of one column in a site's table, and its common categories."""
+    """The name and kind of one column in a site's table, and what it reveals of its categories."""
 
     name: str = ""
-    # One of number, code (a target with a few whole numbers), category, identifier, text, ignored,
-    # sparse (fewer than five values) and prose (the column that the setting `text` names).
-    kind: str = ""
-    categories: list[str] = field(default_factory=list)  # Those that five rows or more have.
+    kind: str = ""  # One of those that `tables/site_summary.py` lists, such as number or category.
+    categories: list[str] = field(default_factory=list)  # The names that may leave the site.
+    hashes: list[str] = field(default_factory=list)  # Of the categories with five rows or more.
+    withholds_names: bool = False  # Whether it has other categories with five rows or more.
 
 
 @dataclass(frozen=True)

@@ -376,18 +376,28 @@ class Comparison(_message.Message):
     def __init__(self, samples: _Optional[int] = ..., holdout_samples: _Optional[int] = ..., together: _Optional[_Mapping[str, ScoreInterval]] = ..., alone: _Optional[_Mapping[str, ScoreInterval]] = ..., judged_by: _Optional[str] = ..., gain: _Optional[_Union[ScoreInterval, _Mapping]] = ...) -> None: ...
 
 class OutlineRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("salt", "hashed_columns", "shared_hashes")
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    HASHED_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_HASHES_FIELD_NUMBER: _ClassVar[int]
+    salt: bytes
+    hashed_columns: _containers.RepeatedScalarFieldContainer[str]
+    shared_hashes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, salt: _Optional[bytes] = ..., hashed_columns: _Optional[_Iterable[str]] = ..., shared_hashes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ColumnOutline(_message.Message):
-    __slots__ = ("name", "kind", "categories")
+    __slots__ = ("name", "kind", "categories", "hashes", "withholds_names")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    WITHHOLDS_NAMES_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     categories: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
+    hashes: _containers.RepeatedScalarFieldContainer[str]
+    withholds_names: bool
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ..., hashes: _Optional[_Iterable[str]] = ..., withholds_names: bool = ...) -> None: ...
 
 class Outline(_message.Message):
     __slots__ = ("columns",)
