@@ -150,7 +150,7 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
         return PartTraits("a table", ignores=reasons)
     reasons = {
         name: f"{name} is for a table. Name the column to predict with --target."
-        for name in ("text", "site_column", "ignore", "categorical", "columns")
+        for name in ("text", "site_column", "group", "ignore", "categorical", "columns")
     }
     return PartTraits("data that is not a table", ignores=reasons)
 

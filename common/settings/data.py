@@ -34,6 +34,7 @@ PARTITION_SETTINGS = (
 IMAGE_SETTINGS = (
     "image_size",
     "grey",
+    "bit_depth",
     "augment",
     "normalize",
     "flip",
@@ -92,10 +93,16 @@ class DataSettings(SettingsGroup):
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of its data that each client sets aside to score the model. The default is 0.2 if
     there is no test set."""
+    split_by: Literal["content", "position"] = "content"
+    """What decides whether a record is held out: a hash of its content or group, or its position
+    in the file. Runs of earlier releases keep position, which is safe only if no file changes."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
     """Crop your own images to a square, and scale them to this many pixels a side."""
     grey: bool = False
     """Read your own images with one channel instead of three."""
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
+    """How many bits your own 16-bit images use, such as 12. Unset: the brightest pixel in the
+    folder decides, which record dp does not allow."""
 
     @property
     def split_name(self) -> str:
@@ -108,6 +115,9 @@ class DataSettings(SettingsGroup):
         """Yield the compatibility rules of the chosen data set and partition method."""
         yield self._dataset_part()
         yield self._partition_part()
+        if self.split_by == "position":
+            reason = "A split by position knows no groups. Leave out split_by."
+            yield PartTraits("split_by position", ignores={"group": reason})
         if not self.recalibration_samples:
             yield PartTraits("no recalibration", tolerates=["recalibration_samples"])
 
@@ -116,7 +126,7 @@ class DataSettings(SettingsGroup):
         if self.dataset in DATASET_NAMES:
             reasons = {
                 setting: f"{setting} is for your own images. Leave it out."
-                for setting in ("image_size", "grey", "classes")
+                for setting in ("image_size", "grey", "bit_depth", "classes")
             }
             return PartTraits(name, ignores=reasons)
         reasons = {"share_data": "It sends only a built-in, public data set. Leave it out."}
@@ -156,12 +166,21 @@ class TableSettings(SettingsGroup):
     """A column of texts, which is then the model's only input. It needs `pretrained`."""
     site_column: ColumnName | None = None
     """Split the one file in `dataset` into a site for each value of this column."""
+    group: ColumnName | None = None
+    """A column, such as patient_id, whose rows stay together in training or in the holdout. Under
+    record dp, each group is one record. Unset: an identifier column whose values repeat, which
+    record dp refuses. none: each row stands alone."""
     ignore: NameList | None = None
     """Columns to leave out, as in name,address."""
     categorical: NameList | None = None
     """Columns whose values are categories, even if they are numbers or look like identifiers."""
     columns: NameList | None = None
     """The names of the columns, in order, for files that have no header."""
+
+    @property
+    def group_column(self) -> str | None:
+        """Return the column that `group` names, or None if it is unset or says none."""
+        return None if (self.group or "none").casefold() == "none" else self.group
 
     def parts(self) -> Iterator[PartTraits]:
         """Yield the compatibility rule for --text: it leaves --ignore and --categorical unused."""
