@@ -18,7 +18,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import fedloom
-from fedloom.common.data.partition import split_holdout
+from fedloom.common.settings import Experiment
+from fedloom.common.tables.source import LabeledTable
 
 COLUMNS = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,disease"
 SEEDS, HOLDOUT = range(1, 6), 1 / 3
@@ -43,9 +44,11 @@ def trials(source, scratch):
             verbose=False,
             report=False,
         )
-        parts = [
-            [rows[p] for p in split_holdout(np.arange(len(rows)), HOLDOUT, seed)] for rows in sites
-        ]
+        experiment = Experiment.from_values({"target": "disease", "holdout": HOLDOUT, "seed": seed})
+        parts = []
+        for rows, path in zip(sites, sorted(folder.glob("*.csv")), strict=True):
+            trained = LabeledTable.read(path, experiment.table).training_rows(experiment)
+            parts.append((rows[trained], np.delete(rows, trained, axis=0)))
         train, test = (np.concatenate(part) for part in zip(*parts, strict=True))
         steps = SimpleImputer(add_indicator=True), StandardScaler(), LogisticRegression()
         pooled, x, y = (

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import fedloom
-from fedloom.common.data.partition import split_holdout
+from fedloom.common.data.holdout import split_by_position
 from heart import COLUMNS, HOLDOUT, SEEDS
 
 EPSILONS = 8, 3, 1
@@ -40,7 +40,7 @@ def trial(source, scratch, seed):
     for file in sorted(source.glob("processed.*.data")):
         rows = np.genfromtxt(file, delimiter=",")
         rows[:, -1] = rows[:, -1] > 0
-        trained, held = split_holdout(np.arange(len(rows)), HOLDOUT, seed)
+        trained, held = split_by_position(np.arange(len(rows)), HOLDOUT, seed)
         save(f"sites/{file.stem}.csv", rows[trained])
         test.append(rows[held])
     save("test.csv", np.concatenate(test))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..common.data.partition import split_holdout
 from ..common.data.shard import OnStep
 from ..common.errors import BadReplyError, InputError
 from ..common.messages import (
@@ -101,11 +100,10 @@ def build_schema_handler(
     if privacy_of(experiment).adds_noise or experiment.data.dataset != PRIVATE:
         raise InputError("The server asks about this client's columns, where it should not.")
     table = read_private_table(experiment, files)
-    train_rows, _ = split_holdout(table.rows, experiment.data.holdout, experiment.schedule.seed)
     return SchemaHandler(
         summary=table.summarize(experiment),
         shard=welcome.shard,
-        samples=len(train_rows),
+        samples=len(table.training_rows(experiment)),
         is_masked=privacy_of(experiment).masks_uploads,
         description=table.describe(),
     )

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..device import allows_channels_last
 from ..settings import MODEL_NAMES, Experiment, TrainingSettings
 from .catalog import ImageDatasetSpec, Indices, Labels, Pixels
+from .holdout import Keys, hash_contents
 from .image_cache import DecodedImages
 from .shard import Batch, Shard
 
@@ -38,6 +39,11 @@ class ImageSource:
     def fingerprint(self) -> str:
         """A hash of all the images and labels."""
         return self.images.fingerprint
+
+    @cached_property
+    def record_keys(self) -> Keys:
+        """A hash of each image's pixels, whatever its file's name and format."""
+        return hash_contents(image.tobytes() for image in self.images.pixels)
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .. import seeds
 from ..errors import InputError
 from ..settings import DataSettings
-from .catalog import Indices, Labels
+from .catalog import Labels
 
 Counts = NDArray[np.int64]  # Numbers of samples: for each class, or classes x shards.
 WITHHELD = -1  # In place of a shard, for the samples that the server keeps to recalibrate BatchNorm
@@ -71,20 +71,6 @@ def partition(labels: Labels, classes: int, settings: DataSettings, seed: int) -
         owners = np.repeat(np.arange(settings.clients), class_counts)
         owner[rows[labels[rows] == label]] = rng.permutation(owners)
     return Partition(owner, counts)
-
-
-def holdout_size(samples: int, share: float) -> int:
-    """Return how many of a shard's samples are held out. At least one is left for training."""
-    return min(round(samples * share), max(samples - 1, 0))
-
-
-def split_holdout(rows: Indices, share: float, seed: int) -> tuple[Indices, Indices]:
-    """Split a shard's rows at random, and return the training rows and the holdout rows."""
-    size = holdout_size(len(rows), share)
-    if not size:
-        return rows, rows[:0]
-    shuffled = seeds.generator(seed, "holdout").permutation(rows)
-    return np.sort(shuffled[size:]), shuffled[:size]
 
 
 def _iid(totals: Counts, shards: int, settings: DataSettings, rng: RandomState) -> Counts:

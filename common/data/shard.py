@@ -50,6 +50,10 @@ class Shard:
         prepare: A function that does any slow work that `fetch` needs, and reports its progress.
         rows_to_bytes: A function that returns the content of some rows as bytes. It is needed only
             if a batch is not a tuple of tensors that identify the samples.
+
+    Attributes:
+        groups: For each sample, a number that it shares with those that belong together, such as
+            one patient's rows. A shard to train on has them only if record DP protects groups.
     """
 
     def __init__(
@@ -64,6 +68,7 @@ class Shard:
         rows_to_bytes: Callable[[Indices], bytes] | None = None,
     ) -> None:
         self.rows = np.arange(0) if rows is None else rows
+        self.groups: Indices | None = None
         self._fetch = fetch
         self._shuffle = shuffle
         self._even_batches = even_batches
@@ -74,6 +79,11 @@ class Shard:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def num_records(self) -> int:
+        """The number of groups, if the samples have any, or else the number of samples."""
+        return len(self) if self.groups is None else len(np.unique(self.groups))
 
     def prepare(self, on_step: OnStep) -> None:
         """Do any slow work that the first epoch would need, such as computing features."""
@@ -111,6 +121,7 @@ class Shard:
         """Return a shard of the samples at these positions, which count from 0."""
         subset = copy.copy(self)
         subset.rows = self.rows[positions]
+        subset.groups = None if self.groups is None else self.groups[positions]
         return subset
 
     def with_transform(

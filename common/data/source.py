@@ -9,11 +9,12 @@ import numpy as np
 
 from ..settings import CacheSettings, Experiment
 from .catalog import ImageDatasetSpec, Labels, OnProgress
+from .holdout import Keys, group_numbers, holdout_groups, samples_groups, split_holdout
 from .image_batches import ImageSource
 from .image_cache import decode_images
 from .image_folders import whole_folder_files
 from .item_stats import label_groups
-from .partition import Partition, partition, split_holdout
+from .partition import Partition, partition
 from .shard import Shard
 from .user_data import UserDataSource
 
@@ -30,6 +31,10 @@ class Source(Protocol):
     @property
     def fingerprint(self) -> str:
         """Return a hash that shows whether two machines hold the same data."""
+
+    @property
+    def record_keys(self) -> Keys | None:
+        """Return the hash of each row that decides its side, as `holdout.py` describes."""
 
     def __len__(self) -> int: ...
 
@@ -58,11 +63,15 @@ def make_client_shards(
     source: Source, rows: Labels, experiment: Experiment
 ) -> tuple[Shard, Shard | None]:
     """Split a client's rows into a shard to train on and a holdout that it only scores on."""
-    train_rows, holdout_rows = split_holdout(
-        rows, experiment.data.holdout, experiment.schedule.seed
-    )
-    holdout = source.shard(holdout_rows, experiment, to_score=True) if len(holdout_rows) else None
-    return source.shard(train_rows, experiment), holdout
+    train_rows, holdout_rows = split_holdout(source, rows, experiment)
+    shard = source.shard(train_rows, experiment)
+    if samples_groups(experiment):
+        shard.groups = group_numbers(source, train_rows)
+    if not len(holdout_rows):
+        return shard, None
+    holdout = source.shard(holdout_rows, experiment, to_score=True)
+    holdout.groups = holdout_groups(source, holdout_rows, experiment)
+    return shard, holdout
 
 
 def content_key(shard: Shard) -> int:

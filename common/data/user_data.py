@@ -18,6 +18,8 @@ from ..errors import BadReplyError, InputError
 from ..settings import Experiment, TrainingSettings
 from . import dataset_access
 from .catalog import Indices
+from .holdout import Keys
+from .item_keys import hash_items
 from .item_stats import ItemStats, class_names, class_numbering, scan_items, to_flat_tensor
 from .shard import Batch, Shard
 
@@ -85,7 +87,7 @@ class UserDataset:
                 ) from error
         return Batch(dataset_access.to_device(content, device), len(items))
 
-    def loader_for_rows(self, rows: list[int]) -> containers.Loader:
+    def loader_for_rows(self, rows: list[int]) -> dataset_access.Loader:
         """Return the user's DataLoader, with its sampler restricted to these rows."""
         assert self.loader is not None
         return dataset_access.loader_without_rows(
@@ -105,7 +107,7 @@ class UserDataset:
             return self.loader_for_rows(rows)
         data = dataset_access.select_rows(self.data, rows)
         if self._is_stream:
-            data = containers.IterableList(data)
+            data = dataset_access.IterableList(data)
         if loader is None:
             return data
         shuffle = not (to_score or isinstance(loader.sampler, SequentialSampler))
@@ -158,6 +160,19 @@ class UserDataSource:
     def fingerprint(self) -> str:
         """A hash of the targets. It omits the inputs, because a transform may be random."""
         return self.stats.fingerprint
+
+    @cached_property
+    def record_keys(self) -> Keys | None:
+        """A hash of each item's inputs, if they are repeatable. The first access reads them all."""
+        by_site = [
+            hash_items(partial(self._item_from, start), len(site.rows))
+            for site, start in zip(self.sites, self.site_starts, strict=False)
+        ]
+        known = [keys for keys in by_site if keys is not None]
+        return np.concatenate(known) if len(known) == len(by_site) else None
+
+    def _item_from(self, start: int, offset: int) -> Any:
+        return self.item(start + offset)
 
     @cached_property
     def classes(self) -> Sequence[str]:

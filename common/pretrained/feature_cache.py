@@ -34,13 +34,15 @@ def feature_shard(
     worker.
     """
     cache = BackboneFeatureCache(shard, model, device, on_progress, file)
-    return Shard(
+    features = Shard(
         np.arange(len(shard)),
         cache.fetch,
         shuffle=shuffle,
         prepare=cache.compute,
         rows_to_bytes=cache.original_bytes,
     )
+    features.groups = shard.groups
+    return features
 
 
 class BackboneFeatureCache:

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from ..data.catalog import Indices
-from ..data.partition import Partition, partition, split_holdout
+from ..data.holdout import describe_split, group_numbers, samples_groups, split_holdout
+from ..data.partition import Partition, partition
 from ..errors import InputError
 from ..files import user_path
 from ..privacy.mechanisms import privacy_of
@@ -194,7 +195,7 @@ def _partition_table(
         schema, warnings = schema_from_summaries(
             _summarize_sites(sites, shards, experiment), experiment
         )
-    source = _concatenate([file.source(schema) for file in sites.files])
+    source = _concatenate([file.training_source(schema, experiment) for file in sites.files])
     for name, rows in zip(sites.site_names, shards, strict=False):
         lines = distribution_warnings(source.values, schema, rows, source.targets)
         warnings += [f"at {name}, {line}" for line in lines]
@@ -203,7 +204,12 @@ def _partition_table(
         source,
         Partition(shard_of_row, class_counts),
         sites.site_names,
-        [*(file.describe() for file in sites.files[:MAX_LINES]), *schema.describe()],
+        [
+            *(file.describe() for file in sites.files[:MAX_LINES]),
+            *source.notes[:MAX_LINES],
+            *describe_split(source, experiment),
+            *schema.describe(),
+        ],
         warnings=[f"Warning: {line}" for line in warnings[:MAX_LINES]],
     )
 
@@ -212,8 +218,11 @@ def _concatenate(sources: Sequence[TableSource]) -> TableSource:
     """Join the rows of several data sets that have the same schema."""
     if len(sources) == 1:
         return sources[0]
+    keys = [source.record_keys for source in sources if source.record_keys is not None]
     return replace(
         sources[0],
+        record_keys=np.concatenate(keys) if keys else None,
+        notes=[line for source in sources for line in source.notes],
         values=np.concatenate([source.values for source in sources]),
         targets=np.concatenate([source.targets for source in sources]),
     )
@@ -228,8 +237,8 @@ def _summarize_sites(
         return list(zip(sites.site_names, summaries, strict=True))
     [file] = sites.files
     names = sites.site_names
-    holdout, seed = experiment.data.holdout, experiment.schedule.seed
-    groups = [split_holdout(rows, holdout, seed)[0] for rows in shards]
+    records = file.keyed_rows(experiment)
+    groups = [split_holdout(records, rows, experiment)[0] for rows in shards]
     if not names:
         # Shards that fedloom made from one file have no secrets from each other, so they are
         # summarized as a single site.
@@ -261,4 +270,12 @@ def _partition_rows(file: LabeledTable, experiment: Experiment) -> Indices:
         num_classes = 1
         labels = np.zeros_like(labels)
         data = data.model_copy(update={"partition": "iid", "min_classes": 1})
-    return partition(labels, num_classes, data, experiment.schedule.seed).owner
+    seed = experiment.schedule.seed
+    if not samples_groups(experiment):
+        return partition(labels, num_classes, data, seed).owner
+    # A group is one record, so it goes to one shard. It counts as the highest of its labels.
+    groups = group_numbers(file.keyed_rows(experiment), np.arange(len(labels)))
+    group_labels = np.zeros(groups.max() + 1, np.int64)
+    np.maximum.at(group_labels, groups, labels)
+    data = data.model_copy(update={"min_classes": 1, "min_samples": 1})
+    return partition(group_labels, num_classes, data, seed).owner[groups]

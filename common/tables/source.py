@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from numpy.random import RandomState
 
 from ..data.catalog import Indices
-from ..data.partition import split_holdout
+from ..data.holdout import Keys, split_holdout
 from ..data.shard import Batch, Shard
 from ..errors import InputError
 from ..settings import Experiment, TableSettings
@@ -26,6 +26,7 @@ from .feature_encoding import (
     read_texts,
 )
 from .reading import read_table
+from .record_keys import table_keys
 from .schema import Schema
 from .site_summary import SiteSummary, summarize_table
 from .table import Table, is_present, require_column
@@ -41,11 +42,15 @@ class TableSource:
         schema: The schema by which the rows were encoded.
         values: The result of `encode_columns`, with one row for each sample.
         targets: Each sample's class index, or its standardized number for a regression.
+        record_keys: The hash of each row that decides its side, if the run needs one.
+        notes: Lines for the user that say how the rows are grouped.
     """
 
     schema: Schema
     values: EncodedValues
     targets: EncodedValues
+    record_keys: Keys | None = None
+    notes: Sequence[str] = ()
 
     @property
     def classes(self) -> Sequence[str]:
@@ -127,6 +132,13 @@ class TextSource(TableSource):
 
 
 @dataclass(frozen=True, eq=False)
+class KeyedRows:
+    """The keys of a table's labeled rows, by which they are split before there is a schema."""
+
+    record_keys: Keys | None
+
+
+@dataclass(frozen=True, eq=False)
 class LabeledTable:
     """A table, together with the indices of its rows that have a value in the target column."""
 
@@ -153,11 +165,25 @@ class LabeledTable:
             line += f" {pluralize(unlabeled, 'row')} with no target will not be used."
         return line
 
+    def keyed_rows(self, experiment: Experiment) -> KeyedRows:
+        """Return the keys of the labeled rows, for a run that has no schema yet."""
+        keys, _ = table_keys(self.table, self.rows, experiment, None)
+        return KeyedRows(keys)
+
+    def training_rows(self, experiment: Experiment) -> Indices:
+        """Return the labeled rows that are not held out, if the table is one site's data."""
+        every_row = np.arange(len(self.rows))
+        positions, _ = split_holdout(self.keyed_rows(experiment), every_row, experiment)
+        return self.rows[positions]
+
+    def training_source(self, schema: Schema, experiment: Experiment) -> TableSource:
+        """Encode the labeled rows as a data set that can be split into training and a holdout."""
+        keys, notes = table_keys(self.table, self.rows, experiment, schema)
+        return replace(self.source(schema), record_keys=keys, notes=notes)
+
     def summarize(self, experiment: Experiment) -> SiteSummary:
         """Summarize the table's columns as one site's data, leaving out the holdout rows."""
-        training_rows, _ = split_holdout(
-            self.rows, experiment.data.holdout, experiment.schedule.seed
-        )
+        training_rows = self.training_rows(experiment)
         [summary] = summarize_table(self.table, [training_rows], experiment.table)
         return summary
 

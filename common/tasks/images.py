@@ -143,10 +143,11 @@ class ImageTask(Task):
         """Read a client's own folder of images, and count the images of each class."""
         assert request.files.local_data
         source = self.read(request.files.local_data, request.options)
+        data = self._client_data(request, source, request.partition_hash)
         return replace(
-            self._client_data(request, source, request.partition_hash),
+            data,
             class_counts=np.bincount(source.labels, minlength=len(self.classes)).tolist(),
-            notes=self.describe_sources({"": source}),
+            notes=[*self.describe_sources({"": source}), *data.notes],
             digest=source.fingerprint,
         )
 

@@ -164,7 +164,7 @@ class TableTask(Task):
         """Encode a client's own table with the schema, and warn about unusual values in it."""
         schema = self.schema
         table = read_private_table(self.experiment, request.files)
-        source = table.source(schema)
+        source = table.training_source(schema, self.experiment)
         clear_table_cache()
         rows = np.arange(len(source))
         # A count below the minimum could identify single people, so it is reported as 0.
@@ -174,11 +174,13 @@ class TableTask(Task):
             values = np.sort(source.values, 0)
             digest = replace(source, values=values, targets=np.sort(source.targets)).fingerprint
         warnings = distribution_warnings(source.values, schema, rows, source.targets)
+        data = self._client_data(request, source, schema.fingerprint)
+        notes = [table.describe(), *source.notes, *data.notes, *schema.describe()]
         return replace(
-            self._client_data(request, source, schema.fingerprint),
+            data,
             class_counts=counts,
             digest=digest,
-            notes=[table.describe(), *schema.describe(), *(f"Warning: {w}" for w in warnings)],
+            notes=[*notes, *(f"Warning: {w}" for w in warnings)],
         )
 
     def load_assigned_shard(self, request: ClientDataRequest) -> ClientData:

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from .. import seeds
 from ..combination_checks import check_parts
 from ..data.catalog import Labels, OnProgress
+from ..data.holdout import describe_split
 from ..data.partition import Partition
 from ..data.shard import Batch, Shard
 from ..data.source import (
@@ -216,6 +217,7 @@ class Task(ABC):
             clients_report_counts=False,
             train=train,
             partition=partition,
+            notes=[*data.notes, *describe_split(train, experiment)],
         )
 
     def describe_data(self, data: ServerData, samples: int) -> str:
@@ -317,7 +319,8 @@ class Task(ABC):
         if rows is None:
             rows = np.arange(len(source))
         shard, holdout = make_client_shards(source, rows, self.experiment)
-        data = ClientData(request.index, shard, holdout, partition_hash)
+        notes = describe_split(source, self.experiment)
+        data = ClientData(request.index, shard, holdout, partition_hash, notes=notes)
         if not isinstance(source, UserDataSource):
             return data
         site, _ = source.locate(rows[0])

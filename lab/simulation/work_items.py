@@ -16,6 +16,7 @@ import torch
 
 from ...client.setup import build_trainer
 from ...client.trainer import Trainer
+from ...common.data.holdout import isolates_records, splits_by_content
 from ...common.data.shard import OnStep
 from ...common.data.source import Source
 from ...common.data.user_data import UserDataSource
@@ -79,7 +80,9 @@ class WorkerSetup:
         data = experiment.data
         identity = (
             create_task(experiment, code).spec.encode(),
-            (data.dataset, data.image_size, data.grey),
+            (data.dataset, data.image_size, data.grey, data.bit_depth),
+            # These decide how the records are read, and which keys they have.
+            (splits_by_content(experiment), isolates_records(experiment)),
             (experiment.table, experiment.model.pretrained, experiment.files.task),
         )
         return cls(experiment, machine, hashlib.sha256(ascii(identity).encode()).hexdigest())

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from ...common.data.holdout import holdout_size, training_sizes
 from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
-from ...common.data.partition import holdout_size
 from ...common.events import EventBus
 from ...common.messages import Ready
 from ...common.tasks.data import ServerData
@@ -22,13 +22,15 @@ class SampleCounts:
         `saved` are the counts that clients with private data reported before a restart.
         """
         self._data = data
-        holdout = task.experiment.data.holdout
         counts = saved if saved and data.clients_report_counts else data.counts
         self.counts = {name: list(row) for name, row in counts.items()}  # By class, then by shard.
-        sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
-        self.samples = [
-            size - holdout_size(size, holdout) for size in sizes
-        ]  # Without the holdout.
+        # The number of records to train on, which leaves out the holdout.
+        if data.train is not None and data.partition:
+            self.samples = training_sizes(data.train, data.partition, task.experiment)
+        else:  # These are estimates, until each client has reported its own number.
+            share = task.experiment.data.holdout
+            sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
+            self.samples = [size - holdout_size(size, share) for size in sizes]
         self.covered = len(self.samples)  # How many shards had a client at the last report.
         self._numbering = dict(task.numbering)
 

@@ -1,0 +1,202 @@
+"""Decide whether a record is for training or for the holdout, from the record alone.
+
+Each record has a *key*: a 64-bit hash of its inputs, or of its group. The key and the run's seed
+give the record a *draw* between 0 and 1, and the holdout is the records whose draw is below its
+share. A further set, such as one for validation, can take the next interval of the same draws.
+
+So sorting a file, or adding and removing other records, moves no record to the other side, and
+copies of a record stay together. The key omits the target, so correcting a label moves nothing
+either. In return, the size of a holdout is only close to its share.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import seeds
+from ..errors import InputError
+from ..privacy.mechanisms import privacy_of
+from ..settings import PRIVATE, Experiment
+from ..text import pluralize
+from .catalog import Indices
+from .partition import Partition
+
+Keys = NDArray[np.uint64]
+
+FEW_KEYS = 25  # If many records have fewer different keys than this, the user is warned.
+
+
+class KeyedRecords(Protocol):
+    """A data set whose records have keys."""
+
+    @property
+    def record_keys(self) -> Keys | None:
+        """Return each row's key, or None if the rows have no content that identifies them."""
+
+
+def hash_contents(contents: Iterable[bytes]) -> Keys:
+    """Return a key for each string of bytes, which is the same on every machine."""
+    digests = b"".join(hashlib.sha256(content).digest()[:8] for content in contents)
+    return np.frombuffer(digests, "<u8").astype(np.uint64)
+
+
+def scramble(values: Keys) -> Keys:
+    """Map 64-bit integers one-to-one to others that look random, as SplitMix64's last step does."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def draws(keys: Keys, seed: int) -> NDArray[np.float64]:
+    """Return for each key a number in [0, 1) that depends only on that key and the seed."""
+    bits = scramble(keys ^ np.uint64(seeds.derive(seed, "record")))
+    return (bits >> np.uint64(11)).astype(np.float64) / 2**53
+
+
+def split_holdout(
+    records: KeyedRecords, rows: Indices, experiment: Experiment
+) -> tuple[Indices, Indices]:
+    """Return a shard's training rows in their given order, and its holdout rows in random order.
+
+    A shard that would have nothing left to train on gets no holdout. Under record DP it is refused
+    instead, because one more record could then take all the others out of training.
+    """
+    seed, share = experiment.schedule.seed, experiment.data.holdout
+    keys = _keys_to_split_by(records, experiment)
+    if keys is None:
+        return split_by_position(rows, share, seed)
+    row_draws = draws(keys[rows], seed)
+    is_held_out = row_draws < share
+    if is_held_out.all():
+        if len(rows) and privacy_of(experiment).protects_records:
+            raise InputError(
+                "All of a site's records fall into its holdout, which leaves none to train on. "
+                "Lower the server's --holdout, or give the site more records."
+            )
+        return rows, rows[:0]
+    order = np.argsort(row_draws[is_held_out], kind="stable")
+    return rows[~is_held_out], rows[is_held_out][order]
+
+
+def split_by_position(rows: Indices, share: float, seed: int) -> tuple[Indices, Indices]:
+    """Split rows at random by their positions, and return the training and the holdout rows."""
+    size = holdout_size(len(rows), share)
+    if not size:
+        return rows, rows[:0]
+    shuffled = seeds.generator(seed, "holdout").permutation(rows)
+    return np.sort(shuffled[size:]), shuffled[:size]
+
+
+def holdout_size(samples: int, share: float) -> int:
+    """Return the size of a holdout that is chosen by position. One sample is left for training."""
+    return min(round(samples * share), max(samples - 1, 0))
+
+
+def training_sizes(
+    records: KeyedRecords, partition: Partition, experiment: Experiment
+) -> list[int]:
+    """Return the number of records that each shard trains on, as its client will count them."""
+    shards = range(partition.counts.shape[1])
+    counts_groups = samples_groups(experiment)
+    if not counts_groups and _keys_to_split_by(records, experiment) is None:
+        share = experiment.data.holdout
+        return [size - holdout_size(size, share) for size in partition.counts.sum(0).tolist()]
+    training_rows = (split_holdout(records, partition.rows(s), experiment)[0] for s in shards)
+    if counts_groups:
+        return [len(np.unique(group_numbers(records, rows))) for rows in training_rows]
+    return list(map(len, training_rows))
+
+
+def group_numbers(records: KeyedRecords, rows: Indices) -> Indices:
+    """Number the different keys of these rows from 0, and return the number of each row."""
+    keys = records.record_keys
+    assert keys is not None
+    return np.unique(keys[rows], return_inverse=True)[1]
+
+
+def holdout_groups(records: KeyedRecords, rows: Indices, experiment: Experiment) -> Indices | None:
+    """Return the group of each row of a holdout, or None if it was chosen by position."""
+    if _keys_to_split_by(records, experiment) is None:
+        return None
+    return group_numbers(records, rows)
+
+
+def describe_split(records: KeyedRecords, experiment: Experiment) -> list[str]:
+    """Return lines that tell the user if these records give an unusual holdout."""
+    if not splits_by_content(experiment):
+        return []
+    keys = _keys_to_split_by(records, experiment)
+    if keys is None:
+        return [
+            "Warning: this data set gives other items each time that it is read with the same "
+            "seed, or all its inputs look alike. So its holdout is chosen by position: keep its "
+            "order. Draw any augmentation from the global generators of torch, NumPy or random."
+        ]
+    held_out = np.count_nonzero(draws(keys, experiment.schedule.seed) < experiment.data.holdout)
+    if held_out in (0, len(keys)):
+        return [
+            "Warning: there are too few different records for a holdout, so all are trained on."
+        ]
+    num_different = len(np.unique(keys))
+    if num_different >= min(FEW_KEYS, len(keys) / 2):
+        return []
+    return [
+        f"Warning: the {len(keys):,} records have only {num_different} different inputs or groups. "
+        f"Each stays on one side, so the holdout has {pluralize(int(held_out), 'record')} and may "
+        "not be typical. To split a table by person, name their column with the server's --group."
+    ]
+
+
+def splits_by_position(experiment: Experiment) -> bool:
+    """Return whether an earlier release began the run, whose split must stay as it was."""
+    return experiment.data.split_by == "position"
+
+
+def splits_by_content(experiment: Experiment) -> bool:
+    """Return whether the run has a holdout that follows from the records' keys."""
+    return bool(experiment.data.holdout) and not splits_by_position(experiment)
+
+
+def samples_groups(experiment: Experiment) -> bool:
+    """Return whether training samples and clips whole groups of rows, as record DP's records."""
+    return bool(experiment.table.group_column) and privacy_of(experiment).protects_records
+
+
+def isolates_records(experiment: Experiment) -> bool:
+    """Return whether no record may affect how another one is read, as record DP requires.
+
+    A run that splits by position goes on reading the server's own data as it did when it began.
+    A site never makes that exception for its private data.
+    """
+    keeps_stored_reading = splits_by_position(experiment) and experiment.data.dataset != PRIVATE
+    return privacy_of(experiment).protects_records and not keeps_stored_reading
+
+
+def refuse_position_under_record_dp(experiment: Experiment) -> None:
+    """Raise InputError if the run would train under record DP with a holdout by position."""
+    has_holdout_by_position = experiment.data.holdout and splits_by_position(experiment)
+    if has_holdout_by_position and privacy_of(experiment).protects_records:
+        raise InputError(
+            "This run chooses its holdout by position, as runs of earlier releases do. Removing "
+            "one record then moves others between the holdout and training, which record dp does "
+            "not cover, so it cannot train any further. Its results can still be used. Start a "
+            "new run with another --out."
+        )
+
+
+def _keys_to_split_by(records: KeyedRecords, experiment: Experiment) -> Keys | None:
+    """Return the records' keys, or None if there is no holdout or it is chosen by position."""
+    if not splits_by_content(experiment):
+        return None
+    keys = records.record_keys
+    if keys is None and privacy_of(experiment).protects_records:
+        raise InputError(
+            "Record dp needs a holdout that follows from each item's content, and this data set "
+            "gives other items each time that it is read with the same seed, or all its inputs "
+            "look alike. Draw any augmentation from the global generators of torch, NumPy or "
+            "random, or set holdout to 0."
+        )
+    return keys

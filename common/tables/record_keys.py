@@ -1,0 +1,174 @@
+"""Gives each row of a table the key that decides its side: a hash of its group, or of its inputs.
+
+`common/data/holdout.py` turns the keys into a split. A key is made from parsed cells, so it does
+not depend on the file's format, on the order of its columns, or on a schema's means and scales.
+"""
+
+import re
+
+import numpy as np
+
+from ..data.catalog import Indices
+from ..data.holdout import (
+    Keys,
+    hash_contents,
+    samples_groups,
+    scramble,
+    splits_by_content,
+    splits_by_position,
+)
+from ..errors import InputError
+from ..privacy.mechanisms import privacy_of
+from ..settings import Experiment, TableSettings
+from ..settings.group import split_names
+from ..text import pluralize
+from .cell_syntax import MISSING_MARKERS, normalize_key
+from .feature_encoding import read_texts
+from .identifiers import find_identifiers, repeating_identifiers
+from .schema import Schema
+from .table import Table, require_column
+
+WHOLE_NUMBER = re.compile(r"0*(\d+?)(\.0*)?")
+
+
+def table_keys(
+    table: Table, rows: Indices, experiment: Experiment, schema: Schema | None
+) -> tuple[Keys | None, list[str]]:
+    """Return the keys of a table's labeled rows, and a line that says how the rows are grouped.
+
+    The keys are None if the run needs none. `schema` is None until the sites have agreed on one,
+    and the keys are the same before and after that.
+    """
+    group = _choose_group(table, rows, experiment, schema)
+    if not (splits_by_content(experiment) or samples_groups(experiment)):
+        return None, []
+    if group is None:
+        return _hash_inputs(table, rows, experiment, schema), []
+
+    keys = _hash_cell_texts(table, group)[rows]
+    lacks_group = keys == 0
+    if lacks_group.any():
+        if samples_groups(experiment):
+            raise InputError(
+                f"{table.locate(int(rows[lacks_group][0]), group)}: the group is missing, and "
+                "record dp protects groups. Fill it in, or delete the row."
+            )
+        keys[lacks_group] = _hash_inputs(table, rows, experiment, schema)[lacks_group]
+    return keys, [_describe_groups(table, group, len(np.unique(keys)), experiment)]
+
+
+def _choose_group(
+    table: Table, rows: Indices, experiment: Experiment, schema: Schema | None
+) -> str | None:
+    """Return the key of the column that groups the rows, or None if each row stands alone."""
+    settings = experiment.table
+    inputs = {column.key for column in schema.columns} if schema else set()
+    if settings.group_column:
+        key = require_column(table, settings.group_column, "The run groups the rows by it.")
+        if key in inputs:
+            raise InputError(
+                f"group is {settings.group_column}, which the schema has as an input. A group "
+                "column is no input: remove it from the schema."
+            )
+        return key
+    if settings.group or splits_by_position(experiment):
+        return None
+    if privacy_of(experiment).protects_records:
+        # One row can make a column repeat, so the data must not decide what a record is.
+        if repeating := repeating_identifiers(table, rows, settings):
+            name = table.names[repeating[0]]
+            raise InputError(
+                f"{table.path} has several rows with the same {name}, and record dp must know "
+                f"what one record is. Start the run with --group {name} to protect each {name} as "
+                "a whole, or with --group none to protect single rows."
+            )
+        return None
+    if not experiment.data.holdout:
+        return None
+    return next((k for k in repeating_identifiers(table, rows, settings) if k not in inputs), None)
+
+
+def _describe_groups(table: Table, group: str, num_groups: int, experiment: Experiment) -> str:
+    """Return the line that tells the user which column groups the rows, and to what effect."""
+    name = table.names[group]
+    line = f"{table.path.name}: {pluralize(num_groups, 'group')} by {name}."
+    if experiment.data.holdout:
+        line += " All rows of a group are in the holdout, or none."
+    if samples_groups(experiment):
+        line += " Record dp samples and clips each group as one record."
+    if not experiment.table.group:
+        line += f" {name} is an identifier whose values repeat. To change this, set --group."
+    return line
+
+
+def _hash_inputs(
+    table: Table, rows: Indices, experiment: Experiment, schema: Schema | None
+) -> Keys:
+    """Return a hash of each row's inputs: a sum over its cells, so that their order is ignored."""
+    settings = experiment.table
+    if settings.text:
+        texts = read_texts(table, settings.text)[rows, 0]
+        return hash_contents(normalize_key(text).encode(errors="replace") for text in texts)
+    if schema and privacy_of(experiment).protects_records:
+        # The schema is public, whereas one row can change which columns look like identifiers.
+        columns = [require_column(table, column.name) for column in schema.columns]
+    else:
+        columns = _input_columns(table, rows, settings)
+    keys = np.zeros(len(rows), np.uint64)
+    for column, name_hash in zip(columns, _hash_texts(columns), strict=True):
+        cells = _hash_cells(table, column)[rows]
+        keys += np.where(cells == 0, cells, scramble(scramble(cells) ^ name_hash))
+    return keys
+
+
+def _input_columns(table: Table, rows: Indices, settings: TableSettings) -> list[str]:
+    """Return the keys of the columns that may become inputs.
+
+    Identifiers are left out if there are other columns, since a new export may renumber them.
+    """
+    unused = [settings.target, settings.site_column, settings.group_column]
+    unused_keys = {normalize_key(name) for name in (*unused, *split_names(settings.ignore)) if name}
+    columns = [key for key in table.names if key not in unused_keys]
+    identifiers = find_identifiers(table, rows, settings)
+    return [key for key in columns if key not in identifiers] or columns
+
+
+def _hash_cells(table: Table, key: str) -> Keys:
+    """Return a 64-bit value for each parsed cell of a column, which is 0 if the cell is missing."""
+    try:
+        column = table.column(key, cache=True)
+    except InputError:  # A bad cell is an error only if the model uses the column.
+        return _hash_cell_texts(table, key)
+    # "none" is a word or a missing value, depending on the column's other cells.
+    words = ["" if word == "none" else word for word in map(normalize_key, column.words)]
+    word_hashes = _hash_texts([*words, ""])[column.codes]  # Code -1 picks the last one.
+    number_bits = ~np.ascontiguousarray(column.numbers).view(np.uint64)  # 0.0 must not give 0.
+    return np.where(np.isnan(column.numbers), word_hashes, number_bits)
+
+
+def _hash_cell_texts(table: Table, key: str) -> Keys:
+    """Return a hash of the text in each cell of a column, or 0 if the cell is missing.
+
+    Long identifiers are not parsed as numbers, which would round different ones to the same float.
+    """
+    cells = table.cells()[table.names[key]].to_pylist()
+    texts = ["" if cell is None else str(cell) for cell in cells]
+    indices = {text: index for index, text in enumerate(dict.fromkeys(texts))}
+    hashes = _hash_texts(list(map(_identifier_text, indices)))
+    return hashes[np.fromiter(map(indices.__getitem__, texts), np.int64, len(texts))]
+
+
+def _identifier_text(cell: str) -> str:
+    """Return the form in which identifiers are compared, so that "007" and "7.0" both equal "7"."""
+    text = normalize_key(cell)
+    if text in MISSING_MARKERS:
+        return ""
+    number = WHOLE_NUMBER.fullmatch(text)
+    return number[1] if number else text
+
+
+def _hash_texts(texts: list[str]) -> Keys:
+    """Return a hash of each text. That of an empty text is 0."""
+    hashes = hash_contents(text.encode(errors="replace") for text in texts)
+    hashes[np.array([not text for text in texts], bool)] = 0
+    return hashes
