@@ -19,6 +19,7 @@ from ..common.messages import (
 )
 from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import PRIVATE, ClientFiles, Experiment
+from ..common.tables.category_matching import answer_outline_request, unmatched_name_limit
 from ..common.tables.site_summary import SiteSummary
 from ..common.tasks.table import read_private_table
 from ..common.text import format_list, pluralize, sanitize
@@ -35,6 +36,7 @@ class SchemaHandler:
         summary: The summary of the table's training rows, from which the answers are taken.
         shard: The number of the client's shard.
         samples: The number of rows that the client will train on.
+        num_sites: The number of sites that the run is for.
         is_masked: Whether the column sums are sent under secure aggregation.
         finding: A line that describes the table's file, for this client's terminal.
         say: Prints a line. The client tells its user about everything that it sends.
@@ -44,6 +46,7 @@ class SchemaHandler:
     summary: SiteSummary
     shard: int
     samples: int
+    num_sites: int
     is_masked: bool
     description: str
     log: Callable[[str], None] = lambda line: None
@@ -61,7 +64,7 @@ class SchemaHandler:
         work = request.work
         try:
             if isinstance(work, OutlineRequest):
-                answer = self._outline()
+                answer = self._outline(work)
             elif isinstance(work, ColumnSumsRequest):
                 answer = self._column_sums(request, work)
             else:
@@ -70,15 +73,24 @@ class SchemaHandler:
             answer = HandlerOutput(Reply(Failure(str(refusal))))
         return replace(answer, reply=replace(answer.reply, exchange=request.exchange))
 
-    def _outline(self) -> HandlerOutput:
-        """Answer with the names and kinds of the columns, and the names of their categories."""
-        columns = self.summary.outline.columns
-        categories = sum(len(column.categories) for column in columns)
-        self.log(f"Sending the names of {len(columns):,} columns and {categories:,} categories.")
-        for column in columns:
-            if column.categories:
-                self.log(sanitize(f"  {column.name}: {format_list(column.categories)}"))
-        return HandlerOutput(Reply(self.summary.outline))
+    def _outline(self, work: OutlineRequest) -> HandlerOutput:
+        """Answer with the columns' names and kinds, and what may be sent of their categories."""
+        outline = answer_outline_request(self.summary, work, unmatched_name_limit(self.num_sites))
+        named = [column for column in outline.columns if column.categories]
+        if work.salt:  # The answer repeats what the earlier ones have sent.
+            named = [column for column in named if column.hashes]
+        num_names = pluralize(sum(len(column.categories) for column in named), "name")
+        if not work.salt:
+            columns = pluralize(len(outline.columns), "column")
+            self.log(f"Sending the names of {columns}, and {num_names} of classes or categories.")
+        elif named:
+            self.log(f"Sending {num_names} of categories that another site has too.")
+        else:
+            hashed = format_list(column.name for column in outline.columns if column.hashes)
+            self.log(sanitize(f"Sending salted hashes of the categories in: {hashed or 'none'}."))
+        for column in named:
+            self.log(sanitize(f"  {column.name}: {format_list(column.categories)}"))
+        return HandlerOutput(Reply(outline))
 
     def _column_sums(self, request: Request, work: ColumnSumsRequest) -> HandlerOutput:
         """Answer with the counts and sums of the numeric columns that the server names."""
@@ -104,6 +116,7 @@ def build_schema_handler(
         summary=table.summarize(experiment),
         shard=welcome.shard,
         samples=len(table.training_rows(experiment)),
+        num_sites=experiment.data.clients,
         is_masked=privacy_of(experiment).masks_uploads,
         description=table.describe(),
     )

@@ -4,13 +4,15 @@ An identifier names a person or a thing, such as a patient or an account. It is 
 model, and its values never leave a site. If its values repeat, the rows that share one belong
 together, and must fall on the same side of the holdout.
 
-These rules cannot recognize every identifier. `site_summary.py` protects the others like any
+These rules cannot recognize every identifier. `category_matching.py` protects the others like any
 category: a name stays at its site unless another site has it too.
 """
 
+import hashlib
 import re
 from dataclasses import dataclass
 from enum import IntEnum
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,6 +107,10 @@ class _Values:
         return int(np.count_nonzero(self.codes >= 0)) - self.num_distinct
 
 
+# The schema and the holdout both ask several times, and each answer reads the whole table.
+_found: "WeakKeyDictionary[Table, dict[object, dict[str, Evidence]]]" = WeakKeyDictionary()
+
+
 def find_identifiers(table: Table, rows: Indices, settings: TableSettings) -> dict[str, Evidence]:
     """Return the keys of the columns that are identifiers among one site's rows.
 
@@ -114,9 +120,12 @@ def find_identifiers(table: Table, rows: Indices, settings: TableSettings) -> di
     exempt += split_names(settings.categorical)
     exempt_keys = {normalize_key(name) for name in exempt if name}
     keys = [key for key in table.names if key not in exempt_keys]
-    return {
-        key: evidence for key in keys if (evidence := _evidence(table, key, rows, keys)) is not None
-    }
+    answers = _found.setdefault(table, {})
+    question = hashlib.sha256(rows.tobytes()).digest(), *keys
+    if question not in answers:
+        judged = {key: _evidence(table, key, rows, keys) for key in keys}
+        answers[question] = {key: each for key, each in judged.items() if each is not None}
+    return answers[question]
 
 
 def repeating_identifiers(table: Table, rows: Indices, settings: TableSettings) -> list[str]:

@@ -53,6 +53,7 @@ Name = Annotated[
     BeforeValidator(_toml_value_to_text),
     pydantic.Field(min_length=1, max_length=MAX_NAME_LENGTH),
 ]
+ReasonByColumn = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_dict_to_pairs)]
 STRICT_AND_FROZEN = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -99,13 +100,15 @@ class Schema(BaseModel):
         target: The column to predict.
         columns: The input columns, in the order of their features.
         left_out: The name of each unused column, with the reason. It is only for people to read.
+        pooled: Likewise, each column of which only some categories have a feature of their own.
     """
 
     model_config = STRICT_AND_FROZEN
 
     target: ColumnSchema
     columns: Annotated[tuple[ColumnSchema, ...], pydantic.Field(min_length=1)]
-    left_out: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_dict_to_pairs)] = ()
+    left_out: ReasonByColumn = ()
+    pooled: ReasonByColumn = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -159,6 +162,8 @@ class Schema(BaseModel):
         sections += [("[[columns]]", column) for column in content["columns"]]
         if self.left_out:
             sections.append(("[left_out]", dict(self.left_out)))
+        if self.pooled:
+            sections.append(("[pooled]", dict(self.pooled)))
         return "\n".join(f"{title}\n{tomli_w.dumps(values)}" for title, values in sections)
 
     @property
@@ -203,9 +208,15 @@ class Schema(BaseModel):
             f"Predicting {target} from {pluralize(len(kinds), 'column')}: "
             f"{kinds.count('number')} of numbers and {kinds.count('category')} of categories."
         ]
-        names_by_reason: dict[str, list[str]] = {}
-        for name, reason in self.left_out:
-            names_by_reason.setdefault(reason, []).append(name)
-        for reason, names in names_by_reason.items():
-            lines.append(f"Left out ({reason}): {format_list(names, 50)}.")
+        for heading, reasons in ("Left out", self.left_out), ("Pooled", self.pooled):
+            for reason, names in columns_by_reason(reasons).items():
+                lines.append(f"{heading} ({reason}): {format_list(names, 50)}.")
         return lines
+
+
+def columns_by_reason(reasons: ReasonByColumn) -> dict[str, list[str]]:
+    """Return the names of the columns that are left out, or pooled, for each reason."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons:
+        names.setdefault(reason, []).append(name)
+    return names

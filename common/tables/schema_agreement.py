@@ -12,10 +12,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import InputError
-from ..messages import ColumnOutline, Outline
+from ..messages import ColumnOutline, Outline, OutlineRequest
 from ..settings import Experiment, TableSettings
 from ..settings.group import split_names
 from ..text import did_you_mean, format_list, sanitize
+from .category_matching import (
+    MAX_NAMES_OF_SINGLE_SITE,
+    answer_outline_request,
+    next_outline_requests,
+    unmatched_name_limit,
+)
 from .cell_syntax import normalize_key
 from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, PLAIN_NUMBER, Schema, category_key
 from .site_summary import (
@@ -32,22 +38,31 @@ ColumnBySite = list[tuple[str, ColumnOutline]]
 # If any site reports one of these kinds, the column is left out, with the first reason that fits.
 LEFT_OUT_REASONS = {
     "ignored": "as the settings say",
-    "identifier": "looks like an identifier or a note",
+    "identifier": "looks like an identifier or a note; if it is neither, use --categorical",
+    "group": "it groups the rows",
     "text": "dates, or too many different values",
 }
+# These say why a column's names stay at the sites. They must not quote one.
+HOW_TO_SHARE = "if its values name nobody, use --categorical"
+NO_SHARED_CATEGORY = f"no two sites have a category in common; {HOW_TO_SHARE}"
+POOLED_UNSHARED = f"categories that only one site has count as one; {HOW_TO_SHARE}"
+POOLED_INFREQUENT = (
+    f"all but the {MAX_NAMES_OF_SINGLE_SITE} most frequent categories count as one; {HOW_TO_SHARE}"
+)
 
 
 @dataclass
 class SchemaDraft:
     """A schema whose numeric columns do not yet have their means and scales.
 
-    `target`, `columns` and `left_out` have the form of the sections in schema.toml. `warnings`
-    tells the user where the sites' tables disagree.
+    `target`, `columns`, `left_out` and `pooled` have the form of the sections in schema.toml.
+    `warnings` tells the user where the sites' tables disagree.
     """
 
     target: dict[str, Any]
     columns: list[dict[str, Any]] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
+    pooled: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -69,18 +84,30 @@ class SchemaDraft:
             "target": self.target | scaling.get(self.target["name"], {}),
             "columns": [column | scaling.get(column["name"], {}) for column in self.columns],
             "left_out": self.left_out,
+            "pooled": self.pooled,
         }
         return Schema.from_dict(content, "The sites' schema")
 
 
 def schema_from_summaries(
-    sites: Sequence[tuple[str, SiteSummary]], experiment: Experiment
+    sites: Sequence[tuple[str, SiteSummary]], experiment: Experiment, *, is_public: bool = False
 ) -> tuple[Schema, list[str]]:
     """Build the shared schema on one machine from each site's name and column statistics.
 
-    The schema is returned with warnings on where the sites' tables disagree.
+    The sites are asked what real ones would be, so the schema is the same. It is returned with
+    warnings on where their tables disagree. `is_public` is for one table that is the server's own,
+    and so has no names to withhold.
     """
-    draft = draft_schema([(name, summary.outline) for name, summary in sites], experiment)
+    name_limit = MAX_CATEGORIES if is_public else unmatched_name_limit(len(sites))
+    requests = [OutlineRequest()] * len(sites)
+    while requests:
+        outlines = [
+            answer_outline_request(summary, request, name_limit)
+            for (_, summary), request in zip(sites, requests, strict=True)
+        ]
+        requests = next_outline_requests(requests, outlines)
+    names = [name for name, _ in sites]
+    draft = draft_schema(list(zip(names, outlines, strict=True)), experiment)
     sums = [summary.sums(draft.numeric_columns) for _, summary in sites]
     total = [sum(values) for values in zip(*sums, strict=True)]
     return draft.complete(total), draft.warnings
@@ -115,20 +142,38 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
             draft.columns.append({"name": name, "kind": "text"})
         elif _is_numeric(column):
             draft.columns.append({"name": name, "kind": "number"})
-        elif not (categories := _merge_categories(column)):
-            draft.left_out[name] = (
-                f"no site has {MIN_ROWS_TO_SHARE} values or {MIN_ROWS_TO_SHARE} rows of one "
-                "category"
-            )
-        elif len(categories) > MAX_CATEGORIES:
-            draft.left_out[name] = LEFT_OUT_REASONS["text"]
         else:
-            draft.columns.append({"name": name, "kind": "category", "categories": categories})
-            draft.warnings += _category_warnings(column)
+            _add_category_column(draft, column)
     if not draft.columns:
         causes = format_list(f"{name} ({reason})" for name, reason in draft.left_out.items())
         raise InputError(f"No column is left to predict from. {causes}".strip())
     return draft
+
+
+def _add_category_column(draft: SchemaDraft, column: ColumnBySite) -> None:
+    """Add a column with the categories that the sites have named, or the reason to leave it out.
+
+    Any other value gets features that are all zero, so the model takes all of them for one.
+    """
+    name = _column_name(column)
+    categories = _merge_categories(column)
+    withholds_names = any(each.withholds_names for _, each in column)
+    sites_with = Counter(value for _, each in column for value in each.hashes)
+    num_shared = sum(num_sites > 1 for num_sites in sites_with.values())
+    if max(len(categories), num_shared) > MAX_CATEGORIES:
+        draft.left_out[name] = LEFT_OUT_REASONS["text"]
+        return
+    draft.warnings += _category_warnings(column)
+    if categories:
+        draft.columns.append({"name": name, "kind": "category", "categories": categories})
+        if withholds_names:
+            draft.pooled[name] = POOLED_UNSHARED if len(column) > 1 else POOLED_INFREQUENT
+    elif withholds_names:
+        draft.left_out[name] = NO_SHARED_CATEGORY
+    else:
+        draft.left_out[name] = (
+            f"no site has {MIN_ROWS_TO_SHARE} values or {MIN_ROWS_TO_SHARE} rows of one category"
+        )
 
 
 def _check_named_columns_exist(settings: TableSettings, columns: dict[str, ColumnBySite]) -> None:
@@ -194,9 +239,9 @@ def _category_warnings(column: ColumnBySite) -> list[str]:
     """Warn of up to three sites that seem to name a column's categories differently from the rest.
 
     For example, one site writes m and f where the others write male and female, or it writes 1
-    and 2 where they write 0 and 1.
+    and 2 where they write 0 and 1. A warning quotes only names that the schema has anyway.
     """
-    keys_by_site = [set(map(category_key, each.categories)) for _, each in column]
+    keys_by_site = [set(each.hashes or map(category_key, each.categories)) for _, each in column]
     num_sites_with = Counter(key for keys in keys_by_site for key in keys)
     num_others = len(column) - 1
     warnings = []
@@ -208,9 +253,12 @@ def _category_warnings(column: ColumnBySite) -> list[str]:
             count == num_others and key not in keys for key, count in num_sites_with.items()
         )
         if only_here == keys or (only_here and lacks_common_category):
+            values = "some values"
+            if not outline.withholds_names:
+                values = sanitize(format_list(outline.categories, 4))
             warnings.append(
-                f"{_column_name(column)} has {sanitize(format_list(outline.categories, 4))} at "
-                f"{site}, and other values elsewhere. If they mean the same, write them alike."
+                f"{_column_name(column)} has {values} at {site}, and other values elsewhere. "
+                "If they mean the same, write them alike."
             )
     return warnings[:3]
 

@@ -1,9 +1,10 @@
 """Computes what a site reveals about its table so that the sites can agree on a schema.
 
-A site's summary has two parts. The *outline* gives each column's name, its kind and the names of
-its categories. The *sums* give each numeric column's count, sum and sum of squares. Only training
-rows are summarized, and a sum or a category is included only if at least five rows contribute to
-it. `schema_agreement.py` combines the summaries of all sites.
+A site's summary has three parts. The *outline* gives each column's name and kind. The *withheld
+names* of its categories leave the site only as `category_matching.py` allows. The *sums* give each
+numeric column's count, sum and sum of squares. Only training rows are summarized, and a sum or a
+category is included only if at least five rows contribute to it. No value of an identifier or of
+the group column is included. `schema_agreement.py` combines the summaries of all sites.
 
 In an outline, each column has one of these kinds:
 
@@ -13,6 +14,7 @@ In an outline, each column has one of these kinds:
     prose       The column named in --text, which a pretrained model reads.
     sparse      Too few values to reveal anything.
     identifier  Its name or its values look like an identifier or a personal note.
+    group       It is named in --group.
     text        Dates, or too many distinct words to be categories.
     ignored     It is named in --ignore or --site-column.
 """
@@ -32,22 +34,14 @@ from ..messages import ColumnOutline, Outline
 from ..settings import TableSettings
 from ..settings.group import split_names
 from .cell_syntax import normalize_key, number_to_text
+from .identifiers import FEW_VALUES, find_identifiers
 from .schema import MAX_CATEGORIES, MAX_NAME_LENGTH, MAX_SCHEMA_BYTES, MIN_ROWS_TO_SHARE
 from .table import Column, Table, as_categories, is_present, require_column, require_numbers
 
 # A target with at most this many distinct whole numbers is treated as classes.
 MAX_INTEGER_CLASSES = 10
-# This many distinct values or fewer are no evidence that a column is an identifier or free text.
-FEW_VALUES = 20
+HASH_LENGTH = 16  # The hexadecimal digits in a category's hash.
 
-# Columns with these names are left out however often their values repeat, because five rows with
-# one value may be five visits of the same person.
-_PERSONAL_NAMES = (
-    "id|uuid|guid|mrn|ssn|(first|last|sur|full|patient)?name|address|phone|e-?mail|notes?|comments?"
-)
-IDENTIFIER_NAME = re.compile(rf"(.*[\W_])?({_PERSONAL_NAMES})|id[\W_].*|index|unnamed: \d+")
-# A name with one of these endings marks an identifier only if all the values are distinct.
-IDENTIFIER_SUFFIX = re.compile(r".*(id|no|nr|number|code|key)\.?")
 DATE = re.compile(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}\b.*")
 NUMBER_WITH_UNIT = re.compile(r"[-+]?([$€£¥] ?-?\d[\d.,' ]*|\d[\d.,' ]*[$€£¥%])")
 
@@ -68,16 +62,26 @@ class Moments(NamedTuple):
     variance: float = 0.0
 
 
+class SiteRows(NamedTuple):
+    """One site's rows of a table."""
+
+    labeled: Indices  # These decide which columns are identifiers, as they do for the holdout.
+    training: Indices  # Only these are summarized.
+
+
 @dataclass
 class SiteSummary:
     """Everything that one site may reveal about its table's columns before training.
 
     Attributes:
-        outline: The name, kind and categories of each column.
+        outline: The name and kind of each column, the target's classes, and the categories of
+            the columns in --categorical.
+        withheld_names: The categories of each other column, most frequent first, by its key.
         moments: The count, mean and variance of each numeric column, by the column's key.
     """
 
     outline: Outline = field(default_factory=Outline)
+    withheld_names: dict[str, list[str]] = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
 
     def sums(self, columns: Sequence[str]) -> list[int]:
@@ -132,7 +136,7 @@ def _from_digits(digits: Sequence[int]) -> Fraction:
 
 
 def summarize_table(
-    table: Table, sites: Sequence[Indices], settings: TableSettings
+    table: Table, sites: Sequence[SiteRows], settings: TableSettings
 ) -> list[SiteSummary]:
     """Compute what each site may reveal of its columns: names, kinds, categories and statistics.
 
@@ -152,16 +156,28 @@ def summarize_table(
         keys = [target]  # A text model uses no other column, so not even their names are revealed.
         categorical = {target}
 
+    # Whatever else the settings say, the values of the group column stay at the site.
+    left_out = dict.fromkeys(ignored, "ignored")
+    if settings.group_column:
+        left_out.setdefault(normalize_key(settings.group_column), "group")
+    identifiers = [
+        {} if settings.text else find_identifiers(table, rows.labeled, settings) for rows in sites
+    ]
+
     for key in keys:
         name = table.names[key]
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"{table.path} has a column name of over {MAX_NAME_LENGTH} letters.")
-        is_required = key == target or key in categorical
-        if key in ignored or (IDENTIFIER_NAME.fullmatch(key) and not is_required):
-            for summary in summaries:
-                summary.outline.columns.append(
-                    ColumnOutline(name, "ignored" if key in ignored else "identifier")
-                )
+        using = []  # The summary and the rows of each site that may use this column.
+        for summary, site, found in zip(summaries, sites, identifiers, strict=True):
+            kind = left_out.get(key)
+            if key in found and kind != "ignored":
+                kind = "identifier"
+            if kind:
+                summary.outline.columns.append(ColumnOutline(name, kind))
+            else:
+                using.append((summary, site.training))
+        if not using:
             continue
         column = table.column(key, cache=True)  # Encoding the rows will need the column again.
         if _is_numeric(column) and key not in categorical:
@@ -170,14 +186,20 @@ def summarize_table(
                 "--ignore."
             )
             require_numbers(table, key, column, advice)
-            for summary, rows in zip(summaries, sites, strict=True):
+            for summary, rows in using:
                 _add_numeric_column(summary, name, column.numbers[rows], is_target=key == target)
             continue
         categories, codes = as_categories(column)
-        for summary, rows in zip(summaries, sites, strict=True):
+        is_required = key == target or key in categorical
+        for summary, rows in using:
             outline = _outline_categories(table, name, categories, codes[rows], is_required)
+            if is_required:
+                outline.categories.sort()  # Their order would tell which is most frequent.
+            elif outline.categories:
+                summary.withheld_names[key] = outline.categories
+                outline = ColumnOutline(name, outline.kind, withholds_names=True)
             summary.outline.columns.append(outline)
-    if any(_outline_bytes(summary.outline.columns) > MAX_SCHEMA_BYTES for summary in summaries):
+    if any(_outline_bytes(summary) > MAX_SCHEMA_BYTES for summary in summaries):
         raise InputError(f"{table.path} has too many categories. Leave out columns with --ignore.")
     return summaries
 
@@ -205,9 +227,6 @@ def _add_numeric_column(
     if len(numbers) < MIN_ROWS_TO_SHARE:
         summary.outline.columns.append(ColumnOutline(name, "sparse"))
         return
-    if not is_target and _are_identifiers(key, numbers):
-        summary.outline.columns.append(ColumnOutline(name, "identifier"))
-        return
     summary.moments[key] = Moments(len(numbers), float(numbers.mean()), float(numbers.var()))
     outline = ColumnOutline(name, "number")
     if is_target and (numbers == np.rint(numbers)).all():
@@ -218,23 +237,6 @@ def _add_numeric_column(
     summary.outline.columns.append(outline)
 
 
-def _are_identifiers(key: str, numbers: NDArray[np.float64]) -> bool:
-    """Return whether a numeric column looks like row numbers, IDs or phone numbers.
-
-    The numbers must be whole and all distinct. Prices can be that too, so one more sign is needed:
-    the column's name, a nearly consecutive range, or long numbers that all have the same length.
-    """
-    for part in numbers[:2000], numbers:  # The first rows rule out most columns cheaply.
-        if len(part) <= FEW_VALUES or (part % 1).any() or len(np.unique(part)) < len(part):
-            return False
-    low, high = numbers.min(), numbers.max()
-    have_same_length = len(number_to_text(low)) == len(number_to_text(high))
-    are_long = low >= 1e6 and have_same_length and (numbers % 10).any()
-    max_average_gap = 10 if (np.diff(numbers) > 0).all() else 2
-    are_nearly_consecutive = high - low < len(numbers) * max_average_gap
-    return bool(IDENTIFIER_SUFFIX.fullmatch(key) or are_nearly_consecutive or are_long)
-
-
 def _outline_categories(
     table: Table, name: str, categories: Sequence[str], codes: Indices, is_required: bool
 ) -> ColumnOutline:
@@ -242,6 +244,7 @@ def _outline_categories(
 
     `codes` holds each of the site's rows as an index into `categories`, or -1 if it is missing.
     A column that `is_required` is never left out as free text, so past the limits it is an error.
+    The most frequent category comes first.
     """
     used_codes, counts = np.unique(codes[codes >= 0], return_counts=True)
     exceeds_limits = len(used_codes) > MAX_CATEGORIES or any(
@@ -258,7 +261,8 @@ def _outline_categories(
         exceeds_limits or _is_free_text([categories[code] for code in used_codes], counts.sum())
     ):
         return ColumnOutline(name, "text")
-    frequent = used_codes[counts >= MIN_ROWS_TO_SHARE]
+    order = np.argsort(-counts, kind="stable")
+    frequent = used_codes[order][counts[order] >= MIN_ROWS_TO_SHARE]
     return ColumnOutline(name, "category", [categories[code] for code in frequent])
 
 
@@ -268,10 +272,10 @@ def _is_free_text(distinct: Sequence[str], rows: int) -> bool:
     return len(distinct) > max(FEW_VALUES, rows / 2) or 2 * num_dates > len(distinct)
 
 
-def _outline_bytes(columns: Sequence[ColumnOutline]) -> int:
-    """Return an upper bound on the bytes needed to send a site's column names and categories.
-
-    Each string counts with 5 bytes of framing.
-    """
-    strings = (text for each in columns for text in (each.name, each.kind, *each.categories))
-    return sum(len(text.encode()) + 5 for text in strings)
+def _outline_bytes(summary: SiteSummary) -> int:
+    """Return an upper bound on an outline's size as a message, with 5 bytes of framing a string."""
+    columns = summary.outline.columns
+    withheld = [name for names in summary.withheld_names.values() for name in names]
+    strings = [text for each in columns for text in (each.name, each.kind, *each.categories)]
+    hash_bytes = len(withheld) * (HASH_LENGTH + 5)
+    return sum(len(text.encode()) + 5 for text in (*strings, *withheld)) + hash_bytes

@@ -25,7 +25,7 @@ from .feature_encoding import distribution_warnings
 from .reading import find_tables
 from .schema import Schema
 from .schema_agreement import schema_from_summaries
-from .site_summary import MAX_INTEGER_CLASSES, SiteSummary, summarize_table
+from .site_summary import MAX_INTEGER_CLASSES, SiteRows, SiteSummary, summarize_table
 from .source import LabeledTable, TableSource
 from .table import as_categories, require_column
 
@@ -152,9 +152,9 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
     test_settings = TableSettings.from_values(
         table_settings.model_dump() | {"ignore": ignored or None}
     )
-    [summary] = summarize_table(test.table, [test.rows], test_settings)
+    [summary] = summarize_table(test.table, [SiteRows(test.rows, test.rows)], test_settings)
     schema, _ = schema_from_summaries(
-        [("the test set", summary)], replace(experiment, table=test_settings)
+        [("the test set", summary)], replace(experiment, table=test_settings), is_public=True
     )
     return schema
 
@@ -192,9 +192,10 @@ def _partition_table(
 
     warnings: list[str] = []
     if not schema:
-        schema, warnings = schema_from_summaries(
-            _summarize_sites(sites, shards, experiment), experiment
-        )
+        summaries = _summarize_sites(sites, shards, experiment)
+        # A file that fedloom partitions belongs to no site, and so has no names to withhold.
+        is_public = not sites.site_names
+        schema, warnings = schema_from_summaries(summaries, experiment, is_public=is_public)
     source = _concatenate([file.training_source(schema, experiment) for file in sites.files])
     for name, rows in zip(sites.site_names, shards, strict=False):
         lines = distribution_warnings(source.values, schema, rows, source.targets)
@@ -243,10 +244,13 @@ def _summarize_sites(
         # Shards that fedloom made from one file have no secrets from each other, so they are
         # summarized as a single site.
         names = [file.table.path.name]
+        shards = [np.arange(len(file.rows))]
         groups = [np.sort(np.concatenate(groups))]
-    summaries = summarize_table(
-        file.table, [file.rows[group] for group in groups], experiment.table
-    )
+    site_rows = [
+        SiteRows(labeled=file.rows[shard], training=file.rows[group])
+        for shard, group in zip(shards, groups, strict=True)
+    ]
+    summaries = summarize_table(file.table, site_rows, experiment.table)
     return list(zip(names, summaries, strict=True))
 
 

@@ -28,7 +28,7 @@ from .feature_encoding import (
 from .reading import read_table
 from .record_keys import table_keys
 from .schema import Schema
-from .site_summary import SiteSummary, summarize_table
+from .site_summary import SiteRows, SiteSummary, summarize_table
 from .table import Table, is_present, require_column
 
 FEATURES_PER_BLOCK = 1 << 18  # Rows are expanded in blocks of about this many feature values.
@@ -183,8 +183,8 @@ class LabeledTable:
 
     def summarize(self, experiment: Experiment) -> SiteSummary:
         """Summarize the table's columns as one site's data, leaving out the holdout rows."""
-        training_rows = self.training_rows(experiment)
-        [summary] = summarize_table(self.table, [training_rows], experiment.table)
+        rows = SiteRows(self.rows, self.training_rows(experiment))
+        [summary] = summarize_table(self.table, [rows], experiment.table)
         return summary
 
     def source(self, schema: Schema) -> TableSource:

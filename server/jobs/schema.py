@@ -1,14 +1,15 @@
 """The job in which sites with private tables agree on a schema, before there is a model.
 
-It makes two queries:
+It asks for two things:
 
-    1. outlines   each site's column names, their kinds, and the names of its categories
+    1. outlines   each site's column names and their kinds; then, in up to two more queries, the
+                  hashes of its categories and the names of those that another site has too
     2. sums       of the columns that are numeric at every site; masked, if the run uses masks
 
 The sites' answers and the rules that turn them into a schema are in `common/tables/`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...common.errors import FedloomError
 from ...common.events import EventBus
@@ -16,6 +17,7 @@ from ...common.federation import Federation, Query, UnrecoverableSum, vector_que
 from ...common.job import Job, RunState
 from ...common.messages import ColumnSumsRequest, Outline, OutlineRequest, Reply, Request
 from ...common.settings import Experiment
+from ...common.tables.category_matching import next_outline_requests
 from ...common.tables.cell_syntax import normalize_key
 from ...common.tables.schema import Schema
 from ...common.tables.schema_agreement import draft_schema
@@ -68,19 +70,14 @@ class SchemaJob(Job):
         Returns None unless the same sites have answered both requests.
         """
         shards = await federation.wait_for_clients()
-        names = {shard: self._client_manager.coordinator.ready[shard].name for shard in shards}
-        query = Query(
-            noun="outline",
-            request=lambda shard: Request(OutlineRequest()),
-            result_type=Outline,
-            check=_check_outline,
-        )
-        outlines = (await federation.each(query, shards)).results(Outline)
-        if len(outlines) < len(shards):
-            return None
-        proposal = draft_schema(
-            [(names[shard], outlines[shard]) for shard in shards], self._experiment
-        )
+        names = [self._client_manager.coordinator.ready[shard].name for shard in shards]
+        requests = [OutlineRequest()] * len(shards)
+        while requests:
+            outlines = await _ask_for_outlines(federation, shards, requests)
+            if len(outlines) < len(shards):
+                return None
+            requests = next_outline_requests(requests, outlines)
+        proposal = draft_schema(list(zip(names, outlines, strict=True)), self._experiment)
 
         request = ColumnSumsRequest(list(proposal.numeric_columns))
         query = vector_query(
@@ -102,6 +99,21 @@ class SchemaJob(Job):
         for line in proposal.warnings[:MAX_WARNINGS]:
             events.emit("warning", f"Warning: {sanitize(line)}", about="schema")
         return schema
+
+
+async def _ask_for_outlines(
+    federation: Federation, shards: Sequence[int], requests: Sequence[OutlineRequest]
+) -> list[Outline]:
+    """Send each shard its request, and return the answers that arrive, in the same order."""
+    request_of = dict(zip(shards, requests, strict=True))
+    query = Query(
+        noun="outline",
+        request=lambda shard: Request(request_of[shard]),
+        result_type=Outline,
+        check=_check_outline,
+    )
+    outlines = (await federation.each(query, shards)).results(Outline)
+    return [outlines[shard] for shard in shards if shard in outlines]
 
 
 def _check_outline(shard: int, reply: Reply) -> str | None:

@@ -16,7 +16,7 @@ from ...common.job import Row
 from ...common.messages import Snapshot
 from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import DATASET_NAMES, Experiment
-from ...common.tables.schema import Schema
+from ...common.tables.schema import Schema, columns_by_reason
 from ...common.text import format_list, pluralize
 from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
 from ..evaluation.scores import (
@@ -399,10 +399,8 @@ def describe_schema(schema: Schema) -> list[tuple[str, str]]:
         if names:
             entries.append((f"{kind} ({len(names):,})", format_list(names, MAX_SCHEMA_NAMES)))
 
-    left_out: dict[str, list[str]] = {}
-    for name, reason in schema.left_out:
-        left_out.setdefault(reason, []).append(name)
-    for reason, names in list(left_out.items())[:MAX_SCHEMA_REASONS]:
-        text = f"{format_list(names, MAX_SCHEMA_NAMES)}: {reason}"
-        entries.append((f"Left out ({len(names):,})", text))
+    for heading, reasons in ("Left out", schema.left_out), ("Pooled", schema.pooled):
+        for reason, names in list(columns_by_reason(reasons).items())[:MAX_SCHEMA_REASONS]:
+            text = f"{format_list(names, MAX_SCHEMA_NAMES)}: {reason}"
+            entries.append((f"{heading} ({len(names):,})", text))
     return entries

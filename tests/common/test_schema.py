@@ -90,7 +90,7 @@ def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed):
 def test_a_site_reveals_nothing_that_is_based_on_fewer_than_five_rows(agreed):
     few = {"ca": [7, 8, 9, 9] + [""] * 16, "job": ["Astronaut"] * 4 + ["Clerk"] * 5 + [""] * 11}
     many = {"ca": [0, 2] * 10, "job": ["Cook"] * 20}
-    schema = agreed(patients(20, 0) | few, patients(20, 1) | many)
+    schema = agreed(patients(20, 0) | few, patients(20, 1) | many, categorical="job")
     assert (field(schema, "ca").mean, field(schema, "ca").scale) == (1, 1)
     assert field(schema, "job").categories == ("Clerk", "Cook")
     summary = agreed.summaries[0][1]
@@ -169,7 +169,10 @@ def test_a_missing_column_and_other_spellings_are_warned_of(agreed):
     del other["weight"]
     schema = agreed(patients(30, 0), patients(30, 2), other)
     assert schema.left_out == (("weight", "not at every site"),)
-    assert "n, y at site 2" in agreed.warnings[0] and "site 2 has no" in agreed.warnings[1]
+    assert "smokes has some values at site 2, and other" in agreed.warnings[0]
+    assert "site 2 has no" in agreed.warnings[1]
+    agreed(patients(30, 0), patients(30, 2), other, categorical="smokes")
+    assert "n, y at site 2" in agreed.warnings[0]
 
 
 def test_a_site_that_codes_its_classes_otherwise_is_warned_of(agreed):

@@ -1,0 +1,126 @@
+"""Finds the categories that sites have in common, so that no other name has to leave a site.
+
+A category that only one site has may be a person's name. So the server asks for outlines in up to
+three steps, and skips those that have nothing to ask:
+
+    1. kinds    Each site says which of its columns hold categories.
+    2. hashes   For those that no site takes for an identifier, each site sends a salted hash of
+                every category that five of its rows have.
+    3. names    Each site names the categories whose hashes another site has sent too.
+
+The target's classes and the columns in --categorical are named in the first step. The hashes hide
+nothing that the server can guess, since it knows the salt.
+"""
+
+import hashlib
+import json
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..messages import ColumnOutline, Outline, OutlineRequest
+from .cell_syntax import normalize_key
+from .schema import MAX_CATEGORIES, category_key
+from .site_summary import HASH_LENGTH, SiteSummary
+
+# A run's only site has none to compare with, and names this many of a column's categories.
+MAX_NAMES_OF_SINGLE_SITE = 10
+SALT_BYTES = 16
+
+
+# At a site
+
+
+def unmatched_name_limit(num_sites: int) -> int:
+    """Return how many of a column's categories a site may name although no other site has them."""
+    return MAX_NAMES_OF_SINGLE_SITE if num_sites == 1 else 0
+
+
+def answer_outline_request(
+    summary: SiteSummary, request: OutlineRequest, name_limit: int
+) -> Outline:
+    """Return a site's outline, with the hashes and names that it may send for this request.
+
+    Whatever is asked, a summary holds no value of an identifier and no category with fewer than
+    five rows. A site with a `name_limit` names that many of each column's most frequent
+    categories, and compares none.
+    """
+    hashed_keys = set(map(normalize_key, request.hashed_columns)) if request.salt else set()
+    shared = set(request.shared_hashes)
+    columns = []
+    for column in summary.outline.columns:
+        key = normalize_key(column.name)
+        names = summary.withheld_names.get(key, [])
+        if names and name_limit:
+            sent = names[:name_limit]
+            column = replace(column, categories=sorted(sent), withholds_names=sent != names)
+        elif names and key in hashed_keys:
+            hashes = {name: hash_category(request.salt, key, name) for name in names}
+            sent = [name for name in names if hashes[name] in shared]
+            # Both lists are sorted, so that their order does not tell which is most frequent.
+            column = replace(
+                column,
+                categories=sorted(sent),
+                hashes=sorted(hashes.values()),
+                withholds_names=sent != names,
+            )
+        columns.append(column)
+    return Outline(columns)
+
+
+def hash_category(salt: bytes, column_key: str, name: str) -> str:
+    """Return a category's salted hash, which is the same for spellings such as Yes and yes."""
+    content = json.dumps([salt.hex(), column_key, category_key(name)])
+    return hashlib.sha256(content.encode()).hexdigest()[:HASH_LENGTH]
+
+
+# At the server
+
+
+def next_outline_requests(
+    requests: Sequence[OutlineRequest], outlines: Sequence[Outline]
+) -> list[OutlineRequest]:
+    """Return each site's next request, given its last one and its answer, or none at the end."""
+    if not requests[0].salt:
+        keys = _columns_to_compare(outlines)
+        request = OutlineRequest(secrets.token_bytes(SALT_BYTES), keys)
+        return [request] * len(outlines) if keys else []
+    if any(request.shared_hashes for request in requests):
+        return []
+    shared = set()
+    for columns in _by_column(outlines).values():
+        counts = Counter(value for column in columns for value in set(column.hashes))
+        in_common = [value for value, num_sites in counts.items() if num_sites > 1]
+        if len(in_common) <= MAX_CATEGORIES:  # Otherwise the column is left out.
+            shared.update(in_common)
+    if not shared:
+        return []
+    # A site is sent only its own hashes, so it cannot test guesses against those of the others.
+    return [
+        replace(request, shared_hashes=[value for value in _hashes(outline) if value in shared])
+        for request, outline in zip(requests, outlines, strict=True)
+    ]
+
+
+def _columns_to_compare(outlines: Sequence[Outline]) -> list[str]:
+    """Return the keys of the columns that hold categories at every site, and names at two."""
+    return [
+        key
+        for key, columns in _by_column(outlines).items()
+        if len(columns) == len(outlines)
+        and all(column.kind in ("category", "sparse") for column in columns)
+        and sum(column.withholds_names for column in columns) > 1
+    ]
+
+
+def _by_column(outlines: Sequence[Outline]) -> dict[str, list[ColumnOutline]]:
+    columns: dict[str, list[ColumnOutline]] = {}
+    for outline in outlines:
+        for column in outline.columns:
+            columns.setdefault(normalize_key(column.name), []).append(column)
+    return columns
+
+
+def _hashes(outline: Outline) -> list[str]:
+    return [value for column in outline.columns for value in column.hashes]
