@@ -16,7 +16,9 @@ from .common.tasks.inferred_settings import apply_program_code, resolve_settings
 from .common.tasks.task_file import load_server_code
 from .common.tasks.user_code import UserCode
 from .common.text import did_you_mean
+from .lab.run_setup import FIRST_DEFAULTS
 from .server.storage.checkpoint import has_run
+from .server.storage.resume import keeps_first_defaults
 
 Model = nn.Module | Callable[[], nn.Module] | str
 
@@ -48,6 +50,8 @@ def run_settings(
     if code.strategy:
         given["strategy"] = CUSTOM
     values = _validate(groups, given, code)
+    if "out" in values and keeps_first_defaults(values["out"]):
+        values = FIRST_DEFAULTS | values
     has_task_file = "task" in values
     if not has_task_file:
         values = apply_program_code(values, code, has_all_data=has_all_data)

@@ -29,15 +29,16 @@ MAX_CLIENT_PROCESSES = 256
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Start the client processes and the server, and show the run's progress until it ends."""
     from ..client.state import CLIENTS_FOLDER
-    from ..common.tasks.inferred_settings import resolve_settings
     from ..lab.launcher import ClientProcesses
+    from ..lab.run_setup import resolve_command_settings
     from ..lab.simulation.work_items import WorkerSetup
     from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .progress import run_with_progress
     from .server_startup import say_how_to_join
 
-    values = resolve_settings(values, has_all_data=True)
+    given = values
+    values = resolve_command_settings(given, has_all_data=True)
     listen = ListenSettings.from_values({"port": 0} | values)
     access = AccessSettings.from_values(values)
     limits = ServerLimits.from_values(values)
@@ -55,7 +56,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     launch = StartMethodSettings.from_values(values)
     files = ClientFiles.from_values(values)
     with ClientProcesses(num_clients, launch, machine, files) as clients, ExitStack() as stack:
-        run = _open_run_or_use_digits(values, limits, stack)
+        run = _open_run_or_use_digits(given, values, limits, stack)
         if run.task.is_custom:
             _preflight_all_shards(run, machine)
 
@@ -77,21 +78,26 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 
 def _open_run_or_use_digits(
-    values: dict[str, Any], limits: ServerLimits, stack: ExitStack
+    given: dict[str, Any], values: dict[str, Any], limits: ServerLimits, stack: ExitStack
 ) -> "Run":
-    """Open the run on `stack`. If the default data set cannot be downloaded, train on digits."""
+    """Open the run on `stack`. If the default data set cannot be downloaded, train on digits.
+
+    `given` holds the settings as the user gave them, and `values` the completed ones.
+    """
     from ..common.data.download import DatasetUnreachableError
+    from ..lab.run_setup import resolve_command_settings
     from .server_startup import open_run
 
     try:
         return stack.enter_context(open_run(values, limits))
     except DatasetUnreachableError as error:
-        if "dataset" in values:
+        if "dataset" in given:
             raise
         terminal.say(str(error), "yellow")
         terminal.say("Training on digits instead, a built-in set of 8x8 images.", "yellow")
-        # At the default batch size, the small shards of digits would take too few steps to learn.
-        digits = {"batch_size": 8} | values | {"dataset": "digits"}
+        digits = resolve_command_settings(
+            given | {"dataset": "digits"}, has_all_data=True, earlier={"batch_size": 8}
+        )
         return stack.enter_context(open_run(digits, limits))
 
 

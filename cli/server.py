@@ -22,7 +22,7 @@ GROUPS = SERVER_GROUPS
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Open the run, and serve its clients until it is finished."""
-    from ..common.tasks.inferred_settings import resolve_settings
+    from ..lab.run_setup import resolve_command_settings
     from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .progress import run_with_progress
@@ -31,7 +31,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     listen = ListenSettings.from_values(values)
     access = AccessSettings.from_values(values)
     check_address(listen)
-    values = resolve_settings(values, has_all_data=False)
+    values = resolve_command_settings(values, has_all_data=False)
     with open_run(values, ServerLimits.from_values(values), keep_leases=True) as run:
 
         def announce(endpoints: "Endpoints") -> None:

@@ -16,14 +16,14 @@ GROUPS = SIMULATION_GROUPS
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Start the workers, open the run, and train until it is finished."""
-    from ..common.tasks.inferred_settings import resolve_settings
+    from ..lab.run_setup import resolve_command_settings
     from ..lab.simulation.virtual_clients import simulation_limits
     from ..lab.simulation.workers import open_pool_for_command
     from ..lab.studies.baseline import run_simulation
     from .progress import run_with_progress
     from .server_startup import open_run
 
-    values = resolve_settings(values, has_all_data=True)
+    values = resolve_command_settings(values, has_all_data=True)
     experiment = Experiment.from_values(values)
     machine = MachineSettings.from_values(values)
     # The pool comes first, since it may fork, and loading the data may start threads.

@@ -32,14 +32,14 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..common.device import choose_device
     from ..lab.reports.summary import summarize, write_summary
     from ..lab.simulation.workers import open_pool
-    from ..lab.studies.sweep import Sweep, read_sweep
+    from ..lab.studies.sweep import open_sweep
     from .report import print_summary
 
     output = OutputSettings.from_values(values)
     machine = MachineSettings.from_values(values)
     out = output.out or Path("runs", arguments.file.stem)
-    experiments = read_sweep(arguments.file, values)
-    sweep = Sweep(experiments, out, values)
+    sweep = open_sweep(arguments.file, out, values)
+    experiments = [run.experiment for run in sweep.runs]
     terminal.after_interrupt = "Run the same command to resume."
     if any(each.files.task or each.is_table or each.model.pretrained for each in experiments):
         # Reading these has started threads, which would not survive a fork.

@@ -1,21 +1,36 @@
 """From a user's settings to an open run. The commands and the Python functions both use this."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..common.data.catalog import OnProgress
 from ..common.device import choose_device
-from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
+from ..common.errors import InputError
+from ..common.settings import (
+    Experiment,
+    MachineSettings,
+    OutputSettings,
+    ServerLimits,
+    implied_defaults,
+)
+from ..common.settings.defaults import has_first_defaults
 from ..common.strategies.fedavg import FedAvg
 from ..common.tasks.data import LoadOptions, ServerData
+from ..common.tasks.inferred_settings import resolve_settings
 from ..common.tasks.registry import create_task
 from ..common.tasks.task import Task
 from ..common.tasks.user_code import UserCode
 from ..server.run import Run
 from ..server.setup import open_run
 from ..server.storage.checkpoint import load_checkpoint
+from ..server.storage.resume import keeps_first_defaults
+
+RUNS = Path("runs")
+FIRST_DEFAULTS = {"defaults_version": 1}
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,39 @@ class PreparedRun:
             on_progress=self.on_progress,
             keep_leases=keep_leases,
         )
+
+
+def resolve_command_settings(
+    values: Mapping[str, Any], *, has_all_data: bool, earlier: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Complete a command's settings, with the defaults of the stored run that it resumes, if any.
+
+    Args:
+        values: The settings that the user has given, already validated.
+        has_all_data: Whether this machine holds all training data, as in a simulation.
+        earlier: Further settings that the same command implied under `defaults_version` 1.
+    """
+    resolve = partial(resolve_settings, has_all_data=has_all_data)
+    as_released = {**FIRST_DEFAULTS, **(earlier or {}), **values}
+    if "defaults_version" in values:
+        return resolve(as_released if has_first_defaults(values) else values)
+    if "out" in values:
+        return resolve(as_released if keeps_first_defaults(values["out"]) else values)
+
+    # The folder is named after the settings, so the name may differ between the versions.
+    if RUNS.is_dir():
+        with suppress(InputError):  # Then no run was ever stored with these settings.
+            resolved = resolve(as_released)
+            if _names_run_with_first_defaults(resolved):
+                return resolved
+    resolved = resolve(values)
+    if _names_run_with_first_defaults(resolved):  # Its command spelled out today's defaults.
+        return implied_defaults(resolved) | resolved | FIRST_DEFAULTS
+    return resolved
+
+
+def _names_run_with_first_defaults(values: Mapping[str, Any]) -> bool:
+    return keeps_first_defaults(RUNS / Experiment.from_values(values).folder_name())
 
 
 def prepare_run(

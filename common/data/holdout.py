@@ -152,7 +152,7 @@ def describe_split(records: KeyedRecords, experiment: Experiment) -> list[str]:
 
 def splits_by_position(experiment: Experiment) -> bool:
     """Return whether an earlier release began the run, whose split must stay as it was."""
-    return experiment.data.split_by == "position"
+    return experiment.data.defaults_version == 1
 
 
 def splits_by_content(experiment: Experiment) -> bool:

@@ -93,9 +93,6 @@ class DataSettings(SettingsGroup):
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of its data that each client sets aside to score the model. The default is 0.2 if
     there is no test set."""
-    split_by: Literal["content", "position"] = "content"
-    """What decides whether a record is held out: a hash of its content or group, or its position
-    in the file. Runs of earlier releases keep position, which is safe only if no file changes."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
     """Crop your own images to a square, and scale them to this many pixels a side."""
     grey: bool = False
@@ -103,6 +100,10 @@ class DataSettings(SettingsGroup):
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
     """How many bits your own 16-bit images use, such as 12. Unset: the brightest pixel in the
     folder decides, which record dp does not allow."""
+    defaults_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """Which defaults apply to the settings that you leave out. 1 is for repeating the results of
+    earlier releases, and also chooses the holdout by position. A stored run keeps the version
+    with which it began."""
 
     @property
     def split_name(self) -> str:
@@ -114,10 +115,10 @@ class DataSettings(SettingsGroup):
     def parts(self) -> Iterator[PartTraits]:
         """Yield the compatibility rules of the chosen data set and partition method."""
         yield self._dataset_part()
+        if self.defaults_version == 1:
+            reason = "That version chooses the holdout by position. Start a new run to use groups."
+            yield PartTraits("defaults_version 1", ignores={"group": reason})
         yield self._partition_part()
-        if self.split_by == "position":
-            reason = "A split by position knows no groups. Leave out split_by."
-            yield PartTraits("split_by position", ignores={"group": reason})
         if not self.recalibration_samples:
             yield PartTraits("no recalibration", tolerates=["recalibration_samples"])
 

@@ -2,6 +2,9 @@
 
 Each function takes the settings that the user gave, by name. A setting that the user gave always
 overrides a default from here.
+
+A stored run must resume with the defaults that it began with. So a default is changed only for the
+newest `defaults_version`, which the checkpoint records. See `server/storage/resume.py`.
 """
 
 from collections.abc import Mapping
@@ -65,6 +68,11 @@ def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("lr_schedule") == "cosine":
         defaults["lr_horizon"] = given.get("rounds", RoundSettings().rounds)
     return defaults
+
+
+def has_first_defaults(given: Mapping[str, Any]) -> bool:
+    """Return whether a run keeps the defaults of the releases that had no `defaults_version`."""
+    return given.get("defaults_version") == 1
 
 
 def is_table(given: Mapping[str, Any]) -> bool:

@@ -118,6 +118,7 @@ class Experiment:
         # adds a setting.
         identity = self.to_dict(changed_only=True)
         identity.pop("rounds", None)
+        identity.pop("defaults_version", None)
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
         data = self.data

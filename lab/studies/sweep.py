@@ -12,6 +12,7 @@ import asyncio
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,9 @@ from ...server.monitoring import status
 from ...server.monitoring.view import RunView
 from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
+from ...server.storage.resume import keeps_first_defaults
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
+from ..run_setup import FIRST_DEFAULTS
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import simulation_limits
 from ..simulation.work_items import SpeedProbe, WorkerSetup
@@ -248,3 +251,16 @@ class Sweep:
             run.events.listeners.append(on_event)
             await run_simulation(run, pool, setup)
             return status.result(run)
+
+
+def open_sweep(path: Path, out: Path, values: Mapping[str, Any]) -> Sweep:
+    """Return the sweep that a file describes, with the defaults of its stored runs in `out`.
+
+    Runs that are added to a stored sweep get its defaults too, so that all can be compared.
+    """
+    if out.is_dir() and "defaults_version" not in values:
+        with suppress(InputError):  # Then no sweep was ever stored with these settings.
+            sweep = Sweep(read_sweep(path, {**values, **FIRST_DEFAULTS}), out, values)
+            if any(keeps_first_defaults(run.folder) for run in sweep.runs):
+                return sweep
+    return Sweep(read_sweep(path, values), out, values)

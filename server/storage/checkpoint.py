@@ -19,6 +19,7 @@ To change the format, raise `FORMAT` and add a step to `migration.py`.
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
@@ -170,6 +171,23 @@ def frozen_file_name(frozen: FrozenTensors) -> str:
 def has_run(folder: Path) -> bool:
     """Return whether a folder holds a checkpoint, without reading the checkpoint."""
     return (folder / CHECKPOINT).exists() or (folder / SPARE_CHECKPOINT).exists()
+
+
+def peek_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings of the run in a folder, or {} if it has none that has begun.
+
+    No weights are read, so this is quick, and starts no thread before a fork. Nor is the checksum
+    verified: `load_checkpoint` reports any damage.
+    """
+    for name in CHECKPOINT, SPARE_CHECKPOINT:
+        with (
+            suppress(OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError),
+            safetensors.safe_open(folder / name, "np") as file,
+        ):
+            fields = json.loads(file.get_tensor("run").tobytes())
+            has_begun = fields["metrics"] or "schema" in fields.get("notes", {})
+            return migration.upgrade_settings(fields["settings"]) if has_begun else {}
+    return {}
 
 
 def load_checkpoint(folder: Path) -> Checkpoint | None:

@@ -18,7 +18,13 @@ def upgrade_fields(fields: dict[str, Any], version: int) -> dict[str, Any]:
     """
     if version != (2 if "history" in fields else 1):
         raise ValueError("its format is wrong")
+    fields = fields | {"settings": upgrade_settings(fields["settings"])}
     return _from_format_1(fields) if version == 1 else fields
+
+
+def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Add the version of the defaults to stored settings from before it was recorded."""
+    return {"defaults_version": 1} | settings
 
 
 def upgrade_notes(notes: dict[str, Any], layout: UpdateLayout, weights: Weights) -> dict[str, Any]:

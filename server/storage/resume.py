@@ -5,10 +5,16 @@ from pathlib import Path
 
 from ...common.errors import InputError
 from ...common.settings import Experiment
+from ...common.settings.defaults import has_first_defaults
 from ...common.updates.layout import UpdateLayout, first_difference
 from ...common.updates.weights import FrozenTensors, Weights
 from . import migration
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, peek_settings
+
+
+def keeps_first_defaults(folder: Path) -> bool:
+    """Return whether a folder holds a run that must resume with `defaults_version` 1."""
+    return has_first_defaults(peek_settings(folder))
 
 
 def changed_settings(saved: Checkpoint, experiment: Experiment) -> list[str]:
