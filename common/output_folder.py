@@ -21,12 +21,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
+import filelock
+
 from . import files
+from .settings import DATASET_NAMES, Experiment
 from .text import format_list
 
 RECORD_FILE = ".written"
+LOCK_FILE = ".lock"
 EARLIER_PREFIX = "earlier-"
 FINGERPRINT_BYTES = 16 << 20  # Of a larger file, only this much and its size are hashed.
+
+
+def has_private_results(experiment: Experiment) -> bool:
+    """Return whether a run's results come from any data but a built-in, public data set."""
+    return experiment.data.dataset not in DATASET_NAMES or experiment.files.test_data is not None
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,13 @@ class OutputFolder:
     def create(self) -> None:
         """Create the folder if it does not exist. One that does keeps its permissions."""
         self.path.mkdir(self.folder_mode, parents=True, exist_ok=True)
+
+    def lock(self) -> filelock.BaseFileLock:
+        """Return a lock that keeps other servers and clients out, or raise filelock.Timeout."""
+        mode = self.file_mode & 0o644
+        lock = filelock.FileLock(self.path / LOCK_FILE, mode=mode, thread_local=False)
+        lock.acquire(blocking=False)
+        return lock
 
     @contextmanager
     def open(self, name: str, timeout: float = files.LOCK_TIMEOUT) -> Iterator[BinaryIO]:

@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from ..common.events import EventBus
 from ..common.find_class import find_part
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
+from ..common.output_folder import has_private_results
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.privacy.mechanisms import privacy_of
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
@@ -94,7 +95,9 @@ def open_run(
                 notes["personal"] = True
             return disclosure.checkpoint(replace(checkpoint, counts=counts, notes=notes))
 
-        folder = stack.enter_context(closing(RunFolder(path, output, events, worker, before_save)))
+        is_private = has_private_results(experiment)
+        folder = RunFolder(path, output, events, worker, before_save, is_private=is_private)
+        stack.callback(folder.close)
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(events.listeners.clear)
         checkpoint = _start(folder, task, data, initial)

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ...common.events import Event
-from ...common.files import retry_while_locked
+from ...common.files import open_to_append, retry_while_locked
 
 EVENTS = "events.jsonl"
 TAIL_BYTES = 1 << 20  # a few thousand events
@@ -22,9 +22,13 @@ CLOSE_TIMEOUT = 2  # seconds to wait for a locked file when the log is closed
 class EventLog:
     """Appends a run's events to events.jsonl on a background thread, and reads them back."""
 
-    def __init__(self, folder: Path, may_write: Callable[[], bool]) -> None:
-        """Open the log in `folder`. Events stay queued while `may_write` returns False."""
+    def __init__(self, folder: Path, may_write: Callable[[], bool], mode: int = 0o666) -> None:
+        """Open the log in `folder`. Events stay queued while `may_write` returns False.
+
+        `mode` has the permissions of a new log.
+        """
         self._path = folder / EVENTS
+        self._mode = mode
         self._may_write = may_write
         self._queued_lines: list[str] = []
         self._thread = ThreadPoolExecutor(1)
@@ -53,7 +57,9 @@ class EventLog:
         if not (lines and self._may_write()):
             return
         try:
-            with retry_while_locked(lambda: self._path.open("ab+", buffering=0), timeout) as file:
+            with retry_while_locked(
+                lambda: open_to_append(self._path, self._mode), timeout
+            ) as file:
                 # A crash or a full disk may have left half a line, which must be ended first.
                 file.seek(max(0, file.tell() - 1))
                 newline = b"" if file.read(1) in (b"", b"\n") else b"\n"

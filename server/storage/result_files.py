@@ -3,14 +3,12 @@
 `RunFolder` decides when each file is written. Every writer here raises OSError if it cannot write.
 """
 
-import shutil
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-from ...common import files
 from ...common.errors import InputError
 from ...common.job import Row
+from ...common.output_folder import OutputFolder
 from ...common.safe_csv import csv_bytes, csv_lines
 from ...common.updates.weights import Weights
 from ...common.updates.zero_copy import SafetensorsView
@@ -25,13 +23,13 @@ LARGE_FROZEN_BYTES = 16 << 20
 MAX_WRITING_SHARE = 0.05  # of the run's time, for a model with a large frozen base
 
 
-def write_model(path: Path, weights: Weights) -> None:
+def write_model(folder: OutputFolder, name: str, weights: Weights) -> None:
     """Save weights as a safetensors file, so that a reader or a crash never meets a mixed model.
 
     The file is always replaced and never changed in place. A reader that has the old file open, or
     mapped into memory, therefore keeps the old model.
     """
-    with files.atomic_writer(path, timeout=0) as file:
+    with folder.open(name, timeout=0) as file:
         file.writelines(SafetensorsView(weights).pieces)
 
 
@@ -42,8 +40,9 @@ class LatestModelWriter:
     Such a model is written again only after a pause that is proportional to the last write's time.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, folder: OutputFolder, name: str) -> None:
+        self._folder = folder
+        self._name = name
         self._due_at = 0.0  # on the monotonic clock
 
     @property
@@ -54,7 +53,7 @@ class LatestModelWriter:
     def write(self, weights: Weights, frozen_names: frozenset[str]) -> None:
         """Replace model.safetensors with these weights, however recently it was written."""
         started = time.monotonic()
-        write_model(self._path, weights)
+        write_model(self._folder, self._name, weights)
         frozen_bytes = sum(weights[name].nbytes for name in frozen_names)
         total_bytes = sum(tensor.nbytes for tensor in weights.values())
         if frozen_bytes >= max(LARGE_FROZEN_BYTES, total_bytes / 2):
@@ -68,8 +67,10 @@ class MetricsCsvWriter:
     if another program has edited the file.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, folder: OutputFolder, name: str) -> None:
+        self._folder = folder
+        self._name = name
+        self._path = folder.path / name
         self._columns = dict.fromkeys(COLUMNS)  # an ordered set
         self._rows_written = 0
         self._last_row = Row()
@@ -86,7 +87,7 @@ class MetricsCsvWriter:
             self._append(csv_lines(self._cells(tail[1:])))
         else:
             content = csv_bytes(list(self._columns), self._cells(rows))
-            files.write_atomically(self._path, content, timeout=0)
+            self._folder.write(self._name, content, timeout=0)
         self._rows_written = len(rows)
         self._last_row = rows[-1]
         self._file_stamp = self._stamp()
@@ -113,7 +114,7 @@ class MetricsCsvWriter:
 class TensorBoardWriter:
     """Logs the numeric metrics of each round to a folder for TensorBoard."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: OutputFolder, name: str) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
@@ -121,8 +122,7 @@ class TensorBoardWriter:
                 "tensorboard needs its extra: pip install '.[tensorboard]'."
             ) from error
         # All rounds are logged again from the checkpoint, so a crash leaves none out or doubled.
-        shutil.rmtree(folder, ignore_errors=True)
-        self._writer = SummaryWriter(str(folder))
+        self._writer = SummaryWriter(str(folder.empty_subfolder(name)))
         self._rows_written = 0
 
     def write(self, rows: Sequence[Row]) -> None:

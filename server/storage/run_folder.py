@@ -3,7 +3,8 @@
 The checkpoint is the source of truth: a round is complete once its checkpoint is saved, and a run
 stops if that fails. The *result files*, such as metrics.csv and model.safetensors, are derived from
 the checkpoint. One that cannot be written, as when Excel has it open, is tried again after the next
-round, at the end of the run, and when the run is started again.
+round, at the end of the run, and when the run is started again. They are written through an
+`OutputFolder`, which moves aside any file of the same name that the run did not write.
 
 A lock keeps other servers out only while the folder exists. If the folder is deleted, another run
 may take its place. So a server also leaves a random token in the folder, and writes only while that
@@ -30,6 +31,8 @@ from ...common import comparison, files
 from ...common.errors import FedloomError, InputError
 from ...common.events import EventBus
 from ...common.job import GlobalState, Row
+from ...common.output_folder import OutputFolder
+from ...common.pretrained.specs import PRETRAINED_FILE
 from ...common.settings import Experiment, OutputSettings
 from ...common.tables.schema import FILE as SCHEMA
 from ...common.updates.layout import UpdateLayout
@@ -41,14 +44,16 @@ from .checkpoint import (
     HISTORY,
     MODEL,
     SPARE_CHECKPOINT,
+    SPARE_HISTORY,
     Checkpoint,
     MetricsHistoryWriter,
     WriteAheadNotes,
     encode_checkpoint,
     frozen_file_name,
+    has_run,
     load_checkpoint,
 )
-from .event_log import EventLog
+from .event_log import EVENTS, EventLog
 from .result_files import (
     LatestModelWriter,
     MetricsCsvWriter,
@@ -60,6 +65,9 @@ from .result_files import (
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 PARTITION = "partition.csv"
+BEST_MODEL = "models/best.safetensors"
+TENSORBOARD = "tensorboard"
+INVITE = "invite"
 OWNER_TOKEN = ".owner"
 RUN_ID_SEED = ".begun"  # exists only until the first checkpoint is saved
 
@@ -82,6 +90,7 @@ class RunFolder:
         worker: A single thread on which to write, so that the event loop is not blocked.
         before_save: Turns a checkpoint into the one that is saved, for example by removing what a
             privacy mechanism forbids storing.
+        is_private: Whether new files, and the folder if it is new, are for this user alone.
     """
 
     checkpoint: Checkpoint  # the run after its last complete round; set by `start`
@@ -93,23 +102,30 @@ class RunFolder:
         events: EventBus | None = None,
         worker: Executor | None = None,
         before_save: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
+        *,
+        is_private: bool = False,
     ) -> None:
         self.path = path
         self.output = output or OutputSettings()
         self._events = events or EventBus()
         self._worker = worker
         self._before_save = before_save
+        self._moved_aside: list[str] = []  # notices from the worker thread, not yet shown
+        # A folder holds one run for good, so every server that resumes it is the same owner.
+        self.files = OutputFolder(
+            path, "run", is_private=is_private, notify=self._moved_aside.append
+        )
         self._token = secrets.token_bytes(16)
         self._lock = self._take_ownership()
 
         self.journal = WriteAheadNotes({}, save=lambda: self._save_with_notes(self.checkpoint))
-        self.event_log = EventLog(path, may_write=self.is_ours)
+        self.event_log = EventLog(path, self.is_ours, self.files.file_mode)
         self._events.listeners.append(self.event_log.append)
         self._history = MetricsHistoryWriter(path)
         self._has_saved = False
 
-        self._metrics_csv = MetricsCsvWriter(path / METRICS)
-        self._latest_model = LatestModelWriter(path / MODEL)
+        self._metrics_csv = MetricsCsvWriter(self.files, METRICS)
+        self._latest_model = LatestModelWriter(self.files, MODEL)
         self._tensorboard: TensorBoardWriter | None = None
         self._best_row = Row()
         self._pending: dict[str, Callable[[], None]] = {}  # result files to write, by name
@@ -126,6 +142,8 @@ class RunFolder:
             self.event_log.close()
             if self._tensorboard:
                 self._tensorboard.close()
+            if self.is_ours():
+                self.files.close()
         finally:
             self._lock.release()
 
@@ -167,7 +185,7 @@ class RunFolder:
             # may replace it, and the same experiment keeps what its clients already know.
             if saved and resume.changed_settings(saved, experiment):
                 saved = None
-            self._refuse_foreign_results()
+            self._refuse_foreign_files(experiment)
             frozen = FrozenTensors.of(weights or {}, layout.frozen if layout else ())
             checkpoint = Checkpoint(
                 run=saved.run if saved else self._new_run_id(experiment),
@@ -181,21 +199,60 @@ class RunFolder:
                 hashed_apart=sorted(frozen.names),
             )
 
+        with self.writing(EVENTS):
+            self._claim_files(checkpoint, experiment)
         self.checkpoint = checkpoint
         self.journal.notes = dict(checkpoint.notes)
         self._best_row = best_row(checkpoint.metrics)
         if self.output.tensorboard and not self._tensorboard:
-            self._tensorboard = TensorBoardWriter(self.path / "tensorboard")
+            with self.writing(TENSORBOARD):
+                self._tensorboard = TensorBoardWriter(self.files, TENSORBOARD)
         return checkpoint
 
-    def _refuse_foreign_results(self) -> None:
-        """Raise InputError if a new run would overwrite result files that it did not write."""
-        for name in CONFIG, METRICS, PARTITION, MODEL:
-            if (self.path / name).exists():
-                raise InputError(
-                    f"{self.path} has a {name} and no checkpoint to resume from. "
-                    "Choose another --out, so that it is not overwritten."
-                )
+    def _result_names(self, experiment: Experiment) -> list[str]:
+        """Return the names of the result files that a run with these settings may write."""
+        names = [CONFIG, METRICS, PARTITION, MODEL, BEST_MODEL]
+        if experiment.is_table:
+            names.append(SCHEMA)
+        if experiment.schedule.compare_alone:
+            names.append(comparison.FILE)
+        if experiment.model.pretrained:
+            names.append(PRETRAINED_FILE)
+        if self.output.keep_every:
+            names += [f"models/{path.name}" for path in self.path.glob("models/round-*")]
+        return names
+
+    def _refuse_foreign_files(self, experiment: Experiment) -> None:
+        """Raise InputError if a new run would take the name of a file that it did not write.
+
+        Moving such a file aside would not do, since it may be the run's own data or schema.
+        """
+        # These are written only after a checkpoint, so any that is here is of another run.
+        taken = [
+            name for name in (CONFIG, METRICS, PARTITION, MODEL) if (self.path / name).exists()
+        ]
+        names = self._result_names(experiment)
+        if not has_run(self.path):
+            names += [HISTORY, SPARE_HISTORY]
+        with self.writing(""):
+            taken += self.files.foreign_names(names)
+        if taken:
+            raise InputError(
+                f"{self.path} has a {taken[0]} and no checkpoint to resume from. "
+                "Choose another --out, so that it is not overwritten."
+            )
+
+    def _claim_files(self, checkpoint: Checkpoint, experiment: Experiment) -> None:
+        """Record as this run's the files that are appended to, or that an older version wrote."""
+        logs = [EVENTS, HISTORY, SPARE_HISTORY]
+        if not has_run(self.path):
+            self.files.claim(logs)
+        elif checkpoint.metrics and not self.files.own_names():
+            frozen_file = frozen_file_name(checkpoint.frozen)
+            stored = [*logs, CHECKPOINT, SPARE_CHECKPOINT, frozen_file, INVITE]
+            if self.output.tensorboard:
+                stored.append(TENSORBOARD)
+            self.files.adopt([*stored, *self._result_names(experiment)])
 
     def _new_run_id(self, experiment: Experiment) -> str:
         """Return the ID for a new run, from its settings and a random seed that is kept on disk.
@@ -205,7 +262,7 @@ class RunFolder:
         """
         with self.writing(RUN_ID_SEED) as path:
             if not path.exists():
-                files.write_atomically(path, secrets.token_bytes(16))
+                files.write_atomically(path, secrets.token_bytes(16), self.files.file_mode)
             seed = path.read_bytes()
         settings = json.dumps(dict(experiment.to_dict(), rounds=0))
         return hashlib.sha256(seed + settings.encode()).hexdigest()[:16]
@@ -218,6 +275,8 @@ class RunFolder:
         if not checkpoint.metrics:  # There are no results before round 0.
             return
         unwritable = await self._in_worker(partial(self._update_results, self.checkpoint))
+        while self._moved_aside:
+            self._events.emit("warning", self._moved_aside.pop(0), about="results")
         for name in set(unwritable) - set(self._unwritable):
             text = f"Cannot write {name}; is it open in another program? It will catch up."
             self._events.emit("warning", text, about="results", files=[name])
@@ -238,12 +297,14 @@ class RunFolder:
         frozen = checkpoint.frozen
         frozen_file = frozen_file_name(frozen)
         if frozen.names and not (self.path / frozen_file).exists():
-            self.write_file(frozen_file, encode(frozen.select(checkpoint.state.weights)))
+            self._write_checkpoint_file(
+                frozen_file, encode(frozen.select(checkpoint.state.weights))
+            )
         with self.writing(HISTORY):
             history = self._history.write(checkpoint.metrics[:-1])
         content = encode_checkpoint(checkpoint, history)
-        self.write_file(SPARE_CHECKPOINT, content)
-        self.write_file(CHECKPOINT, content)
+        self._write_checkpoint_file(SPARE_CHECKPOINT, content)
+        self._write_checkpoint_file(CHECKPOINT, content)
         if not self._has_saved:
             self._has_saved = True
             self._delete_unused_files(keep=frozen_file)
@@ -255,10 +316,15 @@ class RunFolder:
                 if path.name != keep:
                     files.retry_while_locked(partial(path.unlink, missing_ok=True))
 
-    def write_file(self, name: str, content: bytes) -> None:
-        """Atomically write a file that the run cannot continue without, or raise FedloomError."""
+    def _write_checkpoint_file(self, name: str, content: bytes) -> None:
+        """Write a part of the checkpoint. `start` has checked that any such file is this run's."""
         with self.writing(name) as path:
-            files.write_atomically(path, content)
+            files.write_atomically(path, content, self.files.file_mode)
+
+    def write_file(self, name: str, content: bytes) -> None:
+        """Write a result file that the run cannot continue without, or raise FedloomError."""
+        with self.writing(name):
+            self.files.write(name, content)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -300,8 +366,7 @@ class RunFolder:
         self._queue_if_changed(SCHEMA, checkpoint.notes.get("schema", ""), str.encode)
         self._queue_if_changed(comparison.FILE, checkpoint.sites, comparison.as_csv)
         if "compared" in checkpoint.notes and not checkpoint.sites:  # It is of an earlier round.
-            outdated = self.path / comparison.FILE
-            self._pending[comparison.FILE] = partial(outdated.unlink, missing_ok=True)
+            self._pending[comparison.FILE] = partial(self.files.remove, [comparison.FILE])
         self._queue_models(checkpoint)
         return self._write_pending()
 
@@ -310,9 +375,7 @@ class RunFolder:
         if source and source != self._sources.get(name):
             self._sources[name] = source
             content = to_bytes(source)
-            self._pending[name] = partial(
-                files.write_atomically, self.path / name, content, timeout=0
-            )
+            self._pending[name] = partial(self.files.write, name, content, timeout=0)
 
     def _queue_models(self, checkpoint: Checkpoint) -> None:
         """Queue model.safetensors and, if this round is to be kept, its files in models/."""
@@ -324,13 +387,13 @@ class RunFolder:
         names = []
         self._best_row = best_row([self._best_row, checkpoint.metrics[-1]])
         if self._best_row.get("round") == round_number:
-            names.append("models/best.safetensors")
+            names.append(BEST_MODEL)
         if self.output.keep_every and round_number % self.output.keep_every == 0:
             names.append(f"models/round-{round_number:04}.safetensors")
         if "pretrained" in checkpoint.settings:  # The folder has two copies of the base already.
             weights = {name: tensor for name, tensor in weights.items() if name not in frozen_names}
         for name in names:
-            self._pending[name] = partial(write_model, self.path / name, weights)
+            self._pending[name] = partial(write_model, self.files, name, weights)
 
     def _write_pending(self, final: bool = False) -> list[str]:
         """Write the queued result files, and return the names of those that failed.
@@ -343,7 +406,6 @@ class RunFolder:
                 continue
             self._check_ownership()
             try:
-                (self.path / name).parent.mkdir(exist_ok=True)
                 files.retry_while_locked(self._pending[name], FINAL_LOCK_TIMEOUT if final else 0)
                 del self._pending[name]
             except OSError as error:
@@ -386,9 +448,9 @@ class RunFolder:
     def _take_ownership(self) -> filelock.BaseFileLock:
         """Create and lock the folder, and leave this server's token in it. Return the lock."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock", thread_local=False)
-            lock.acquire(blocking=False)
+            self.files.create()
+            lock = self.files.lock()
+            (self.path / OWNER_TOKEN).touch(self.files.file_mode)
             (self.path / OWNER_TOKEN).write_bytes(self._token)
         except filelock.Timeout:
             raise InputError(

@@ -20,6 +20,7 @@ from ...common.invite import Address, Invite
 from ...common.settings import AccessSettings, ListenSettings
 from ..monitoring import status
 from ..run import Run
+from ..storage.run_folder import INVITE
 from .authentication import AuthInterceptor, InviteFile
 from .identity import lan_hosts, load_identity
 from .service import LAST_MESSAGE_SECONDS, FederationService
@@ -119,7 +120,9 @@ async def serve(
         with invites.editing() as invite_file:
             invite_file.addresses = list(map(str, addresses))
     if shared and not address.is_loopback:
-        _write_invite(run.folder.path / "invite", endpoints.invites[0])
+        with run.folder.writing(INVITE) as path:
+            run.folder.files.claim([INVITE])
+        _write_invite(path, endpoints.invites[0])
     if access.invite_file:
         remove_finished_marker(access.invite_file)
         _write_invite(access.invite_file, endpoints.invites[0])
@@ -153,7 +156,7 @@ async def serve(
 
 def _write_invite(path: Path, invite: Invite) -> None:
     try:
-        write_atomically(path, f"{invite.to_text()}\n".encode(), 0o600)
+        write_atomically(path, f"{invite.to_text()}\n".encode(), is_secret=True)
     except OSError as error:
         raise InputError(f"Cannot write the invite to {path}: {error.strerror}.") from error
 

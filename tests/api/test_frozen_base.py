@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fedloom
+from fedloom.common.output_folder import OutputFolder
 from fedloom.common.updates.weights import checksum
 from fedloom.server.storage import result_files
 from fedloom.server.storage.checkpoint import load_checkpoint
@@ -34,7 +35,8 @@ def test_a_frozen_batch_norm_in_eval_keeps_its_statistics_even_under_dp(tmp_path
 
 def test_the_models_file_is_replaced_whole_so_a_reader_keeps_the_model_that_it_opened(tmp_path):
     base = {"base": torch.randn(300_001), "count": torch.tensor(3), "flag": torch.tensor([True])}
-    writer = result_files.LatestModelWriter(path := tmp_path / "model.safetensors")
+    path = tmp_path / "model.safetensors"
+    writer = result_files.LatestModelWriter(OutputFolder(tmp_path, "", is_private=False), path.name)
 
     def write(n):
         head = {"a": torch.randn(3), "steps": torch.tensor(n), "z": torch.randn(2, 2).half()}
