@@ -22,7 +22,6 @@ from .evaluation.scores import early_stop_reason
 from .jobs.client_errors import ClientErrors
 from .jobs.schema import SchemaJob
 from .jobs.training import RoundBudget, TrainingContext, TrainingJob
-from .privacy.redaction import Redactor
 from .storage.checkpoint import Checkpoint
 from .storage.run_folder import RunFolder
 
@@ -58,7 +57,6 @@ class Run:
     client_manager: ClientManager
     events: EventBus
     folder: RunFolder
-    redactor: Redactor
     participation_record: ParticipationRecord
     client_errors: ClientErrors
     plan: RunPlan

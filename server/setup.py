@@ -83,8 +83,8 @@ def open_run(
     initial = _initial_model(task, data, strategy, limits, path)
 
     with ExitStack() as stack:
-        disclosure = Redactor(privacy_of(experiment))
-        events = EventBus(disclosure.event)
+        redactor = Redactor(privacy_of(experiment))
+        events = EventBus(redactor.event)
         worker = worker_thread(machine)
 
         def before_save(checkpoint: Checkpoint) -> Checkpoint:
@@ -93,7 +93,7 @@ def open_run(
             notes = checkpoint.notes | run.task.spec.to_notes() | {"statement": statement}
             if run.context.components.layout.personal or strategy.overrides("personal"):
                 notes["personal"] = True
-            return disclosure.checkpoint(replace(checkpoint, counts=counts, notes=notes))
+            return redactor.checkpoint(replace(checkpoint, counts=counts, notes=notes))
 
         is_private = has_private_results(experiment)
         folder = RunFolder(path, output, events, worker, before_save, is_private=is_private)
@@ -110,7 +110,7 @@ def open_run(
             reserved=checkpoint.leases if keep_leases else None,
             begun=checkpoint.state.round > 0,
         )
-        client_manager = ClientManager(coordinator, events, worker, disclosure.wait)
+        client_manager = ClientManager(coordinator, events, worker, redactor.wait)
         has_sites = (
             data.clients_report_counts or bool(data.site_names)
         ) and not experiment.baseline.centralised
@@ -122,7 +122,7 @@ def open_run(
             on_progress=on_progress,
             client_manager=client_manager,
             folder=folder,
-            disclosure=disclosure,
+            redactor=redactor,
             participation_record=ParticipationRecord(
                 experiment.data.clients, has_sites, folder.event_log.read(whole=True)
             ),
@@ -135,7 +135,6 @@ def open_run(
             client_manager=client_manager,
             events=events,
             folder=folder,
-            redactor=disclosure,
             participation_record=planner.participation_record,
             client_errors=planner.client_errors,
             plan=planner.plan(task, data, initial),
@@ -205,7 +204,7 @@ class _Planner:
     on_progress: OnProgress
     client_manager: ClientManager
     folder: RunFolder
-    disclosure: Redactor
+    redactor: Redactor
     participation_record: ParticipationRecord
     client_errors: ClientErrors
     stack: ExitStack
@@ -244,7 +243,7 @@ class _Planner:
             budget=budget,
             client_errors=self.client_errors,
             checksum=lambda weights: self.folder.checkpoint.checksum(weights),
-            redact_row=self.disclosure.row,
+            redact_row=self.redactor.row,
             round_pause=self.folder.output.round_pause,
         )
 

@@ -74,7 +74,7 @@ class ClientManager:
         self.bytes_up = 0  # The transport adds to these two.
         self.bytes_down = 0
         self._worker = worker
-        self._redact = redact
+        self.redact_wait = redact
         self._connections: dict[ConnectedClient, ClientConnection] = {}
         self._queries: dict[str, _OpenQuery] = {}  # By exchange.
         self._active_queries = 0  # This includes those whose exchange has not opened yet.
@@ -172,7 +172,7 @@ class ClientManager:
     def waiting_for(self) -> WaitReason | None:
         """Return what the server is waiting for, without details that the privacy settings hide."""
         wait = self._custom_wait or self.coordinator.waiting_for()
-        return self._redact(wait) if wait else None
+        return self.redact_wait(wait) if wait else None
 
     async def enforce_deadlines(self) -> None:
         """Drop stalled clients and refuse late replies, until this task is cancelled."""

@@ -83,7 +83,7 @@ def _server_wait(run: Run) -> WaitReason:
     text = "the server's evaluation"
     if run.folder.output.round_pause:
         text += ", and the pause between rounds"
-    return run.redactor.wait(WaitReason("itself", text, {}))
+    return run.client_manager.redact_wait(WaitReason("itself", text, {}))
 
 
 def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snapshot:

@@ -98,7 +98,7 @@ def test_processes_share_out_the_gpus_of_one_kind_unless_one_is_named(cuda, monk
 
 @dataclass
 class WhichDevice:
-    setup = SimpleNamespace(material=lambda: None)
+    setup = SimpleNamespace(load_data=lambda: None)
 
     def __call__(self, material):
         return chosen("auto")

@@ -25,6 +25,8 @@ MIXED = [{"CPU": 8.0}, {"CPU": 4.0, "GPU": 2.0}]
 class FakeRay:
     def __init__(self):
         self.resources, self.sent, self.dialled = [{"CPU": 8.0}], [], []
+        # Earlier tests may have imported a user's modules, which the pool registers here.
+        self.cloudpickle = SimpleNamespace(register_pickle_by_value=lambda module: None)
 
     def init(self, address, **options):
         self.address = address
@@ -131,7 +133,7 @@ async def test_no_path_of_one_system_is_sent_to_the_nodes(ray, machine, monkeypa
             material.source, dataset=replace(material.source.dataset, root=Path("photos"))
         ),
     )
-    monkeypatch.setattr(WorkerSetup, "material", lambda self: material)
+    monkeypatch.setattr(WorkerSetup, "load_data", lambda self: material)
 
     assert await RayPool(ADDRESS, None, machine).run(Echo(setup)) == setup
     native = type(Path()).__name__.encode()

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from fedloom.client.runner import ClientRunner
 from fedloom.client.state import RunStateDir
-from fedloom.client.transport import dial
+from fedloom.client.transport import channel as client_channel
 from fedloom.client.transport.join import join
 from fedloom.common import wire
 from fedloom.common.errors import FedloomError, InputError
@@ -184,7 +184,7 @@ async def test_a_client_gives_up_on_a_server_that_never_comes():
 
 
 async def test_no_answer_at_all_suggests_the_firewall_and_the_wifi(monkeypatch):
-    monkeypatch.setattr(dial, "CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(client_channel, "CONNECT_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         message = await give_up_on(Invite(Address(*deaf.getsockname()), INVITE.code).to_text())
     assert "firewall" in message and "Wi-Fi" in message

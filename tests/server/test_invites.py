@@ -64,7 +64,7 @@ async def test_an_invite_gives_its_name_which_no_other_client_can_take(tmp_path,
 
 
 async def test_an_invite_is_good_for_one_seat_at_a_time(secure, invites, monkeypatch):
-    monkeypatch.setattr(service, "SEAT_SECONDS", 1)
+    monkeypatch.setattr(service, "INVITE_WAIT_SECONDS", 1)
     async with secure() as federation:
         own = invite(federation, add(invites, "north"))
         [first] = await federation.clients(1, invite=own)
@@ -72,7 +72,7 @@ async def test_an_invite_is_good_for_one_seat_at_a_time(secure, invites, monkeyp
             await asyncio.wait_for(federation.client(own), 30)
         assert len(federation.texts("join")) == 1 and not first.done()
 
-        monkeypatch.setattr(service, "SEAT_SECONDS", 60)
+        monkeypatch.setattr(service, "INVITE_WAIT_SECONDS", 60)
         federation.client(own)
         await until(lambda: sum("Waiting for it to go" in line for line in federation.said) == 2)
         first.cancel()

@@ -36,7 +36,7 @@ FROZEN = {"task": ModelTask(frozen, nn.functional.mse_loss), "lr": 1e-5}
 )
 async def test_nothing_travels_twice_and_no_bit_changes(tmp_path, monkeypatch, settings, down):
     once = (await federate(tmp_path / "once", rounds=2, batch_size=7, **settings)).metrics[2]
-    monkeypatch.setattr(UpdateLayout, "once", lambda layout, tensors: tensors)
+    monkeypatch.setattr(UpdateLayout, "without_aliases", lambda layout, tensors: tensors)
     monkeypatch.delattr(FedNova, "derived_extras")
     twice = (await federate(tmp_path / "twice", rounds=2, batch_size=7, **settings)).metrics[2]
     assert hashes(tmp_path / "once") == hashes(tmp_path / "twice")

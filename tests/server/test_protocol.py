@@ -230,7 +230,7 @@ def test_every_setting_that_a_client_needs_crosses_the_wire():
     welcome = wire.from_proto(messages.Welcome, pb.Welcome.FromString(sent.SerializeToString()))
     assert welcome.experiment == experiment
     groups = {field.name for field in dataclasses.fields(experiment)}
-    assert groups - {"schedule", "mode", "files", "aggregation"} == set(messages.SHARED_GROUPS)
+    assert groups - {"schedule", "baseline", "files", "aggregation"} == set(messages.SHARED_GROUPS)
 
 
 @pytest.mark.parametrize(
