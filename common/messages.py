@@ -10,7 +10,7 @@ import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -26,6 +26,7 @@ SHARED_GROUPS = (
     *("data", "table", "model", "training"),
     *("strategy", "privacy", "compression", "attack"),
 )
+SHARED_SCHEDULE = ("seed", "metric")  # Clients get only these of the settings of the rounds.
 SAME_VERSION_ADVICE = "Install the same version of fedloom on both."
 # In the model of a CompareRequest, the run's initial weights have this prefix.
 INITIAL_PREFIX = ".initial."
@@ -399,7 +400,7 @@ class Snapshot:
 
 def encode_settings(experiment: Experiment) -> str:
     """Return the settings that clients need, as JSON. A path or code is replaced by "own"."""
-    values: dict[str, Any] = {"seed": experiment.schedule.seed}
+    values = experiment.schedule.model_dump(include=set(SHARED_SCHEDULE), exclude_none=True)
     for group in SHARED_GROUPS:
         values |= getattr(experiment, group).model_dump(exclude_none=True)
     for name, is_shareable in IS_SENDABLE.items():
@@ -414,7 +415,7 @@ def encode_settings(experiment: Experiment) -> str:
 def decode_settings(text: str) -> Experiment:
     """Parse the settings from a server, refusing any that could make a client open a file."""
     defaults = Experiment()
-    allowed = {"seed"}
+    allowed = set(SHARED_SCHEDULE)
     for group in SHARED_GROUPS:
         allowed |= type(getattr(defaults, group)).model_fields.keys()
     try:

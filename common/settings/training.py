@@ -1,6 +1,7 @@
 """Settings of the training: a client's local training, and the rounds of the federation."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -93,6 +94,12 @@ def _normalize_fraction_changes(text: str) -> str:
     return ",".join(f"{number}:{fraction}" for number, fraction in _parse_fraction_changes(text))
 
 
+def _check_metric_syntax(text: str) -> str:
+    if not re.fullmatch(r"\w{1,40}(:max|:min)?", text):
+        raise ValueError("should be a metric's name, like auc, or NAME:max or NAME:min")
+    return text
+
+
 class SeedSettings(SettingsGroup):
     """The random seed, as a group of its own for commands that split data but do not train."""
 
@@ -146,9 +153,13 @@ class RoundSettings(SeedSettings):
     """The number of rounds between two steps of `lr_decay`."""
     target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
     """Finish as soon as the test accuracy reaches this value, such as 0.9."""
+    metric: Annotated[str, AfterValidator(_check_metric_syntax)] | None = None
+    """The metric that decides the best round, `patience`, the verdict of `compare_alone` and a
+    sweep's winner. Give your own metric with its direction, as in f1:max or fid:min. Unset: for a
+    table's classes, auc if there are two and balanced_accuracy if there are more. Otherwise the
+    accuracy, or without one the error."""
     patience: Count | None = None
-    """Finish after this many evaluated rounds in a row without a better accuracy. For a task that
-    has no accuracy, the loss decides."""
+    """Finish after this many evaluated rounds in a row without a better value of `metric`."""
     eval_every: Count = 1
     """Evaluate once in this many rounds. The first and the last are always evaluated."""
     compare_alone: bool = False
