@@ -56,6 +56,20 @@ def forward(model: nn.Module, batch: Any) -> ForwardResult:
     return ForwardResult(model(*inputs), targets)
 
 
+def restore_batch_dimension(outputs: Any, targets: Any) -> Any:
+    """Return a single sample's outputs with the batch dimension that `.squeeze()` has removed.
+
+    That is the case if the targets are a batch of one sample, and the outputs have the shape of
+    that sample's squeezed target, or of its class scores. Other outputs are returned unchanged.
+    """
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        return outputs
+    if targets.shape[:1] != (1,) or 1 in outputs.shape:
+        return outputs
+    is_squeezed = targets.squeeze().shape in (outputs.shape, outputs.shape[1:])
+    return outputs.unsqueeze(0) if is_squeezed else outputs
+
+
 def targets_in(batch: Any) -> Any:
     """Return the targets in a batch, such as a tuple's last element, without calling the model."""
     if isinstance(batch, Mapping):

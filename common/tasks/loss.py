@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +15,7 @@ from ..data.item_stats import IGNORE_INDEX
 from ..device import check_dtype
 from ..errors import BAD_ROW, BadReplyError
 from ..models.user_models import find_logits, find_loss
-from .forward import TRAINING_STEP_ADVICE, ForwardResult
+from .forward import TRAINING_STEP_ADVICE, ForwardResult, restore_batch_dimension
 
 Loss = Callable[[Any, Any], Tensor]
 OTHER_LOSS_ADVICE = "give another loss, such as nn.MSELoss()"
@@ -52,7 +53,15 @@ class Objective:
         """Return the mean loss of one batch."""
         if not self.loss and (model_loss := find_loss(result.outputs)) is not None:
             return model_loss
-        return (self.loss or functional.cross_entropy)(*self.arguments(result))
+        loss = self.loss or functional.cross_entropy
+        outputs, targets = self.arguments(result)
+        restored = restore_batch_dimension(outputs, targets)
+        if restored is not outputs:
+            # A user's loss may squeeze or flatten the targets too, so it gets the model's own
+            # shape first. If it fails for another reason, the second call raises that again.
+            with suppress(Exception):
+                return loss(outputs, targets)
+        return loss(restored, targets)
 
     def uses_model_loss(self, result: ForwardResult) -> bool:
         """Return whether the loss is the one that the model has returned among its outputs."""
@@ -73,6 +82,7 @@ class Objective:
                 f"the model answers with a {type(outputs).__name__} that has no logits and no "
                 f"loss: give a loss that takes it, or {TRAINING_STEP_ADVICE}"
             )
+        logits = restore_batch_dimension(logits, targets)
         if not self.is_cross_entropy:
             return logits, targets
         if not has_targets:
@@ -96,6 +106,10 @@ class Objective:
         if self.is_cross_entropy:
             self._check_labels(outputs, targets)
             return
+        if not outputs.ndim:
+            raise BadReplyError(
+                "the model answers a whole batch with one number: return one for each sample"
+            )
         shapes = {outputs.shape, getattr(targets, "shape", None)}
         if len(outputs) > 1 and shapes == {(len(outputs),), (len(outputs), 1)}:
             raise BadReplyError(

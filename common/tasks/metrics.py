@@ -18,7 +18,7 @@ from ..data.shard import Batch
 from ..device import CPU
 from ..errors import InputError
 from ..models.user_models import find_logits, output_field
-from .forward import ForwardResult, ModelOutputRecorder
+from .forward import ForwardResult, ModelOutputRecorder, restore_batch_dimension
 from .loss import Objective
 
 MAX_METRICS = 32
@@ -174,7 +174,10 @@ class ScoreAccumulator:
 
     def outputs_and_targets(self) -> Any:
         """Return the outputs and the targets of all batches, each concatenated."""
-        return _concatenate(self._batches) if self._batches else ()
+        if not self._batches:
+            return ()
+        outputs, targets = _concatenate(self._batches)
+        return restore_batch_dimension(outputs, targets), targets
 
     def _keep(self, result: ForwardResult) -> None:
         """Keep a batch's outputs and targets on the CPU."""
@@ -198,6 +201,8 @@ class _LossAccumulator:
             self._add_loss(result, size)
             return
         pair = self._objective.arguments(result)
+        if self._buffer:  # The earlier batches have shown that the outputs have a batch dimension.
+            pair = restore_batch_dimension(*pair), pair[1]
         if not all(isinstance(part, Tensor) and part.shape[:1] == (size,) for part in pair):
             self._add_loss(result, size)
             return
@@ -237,8 +242,8 @@ class _AccuracyAccumulator:
 
     def add(self, result: ForwardResult) -> None:
         """Count a batch's predictions, unless its outputs and targets are not a classifier's."""
-        logits = find_logits(result.outputs)
         targets = result.targets
+        logits = restore_batch_dimension(find_logits(result.outputs), targets)
         if logits is None or not (result.has_targets and isinstance(targets, Tensor)):
             return
         if logits.ndim != 2 or targets.shape not in ((len(logits),), (len(logits), 1)):
@@ -293,8 +298,11 @@ def _concatenate(batches: list[Any]) -> Any:
     """
     first = batches[0]
     if isinstance(first, Tensor):
+        # A model that ends in .squeeze() drops the batch dimension of a single sample.
+        dimensions = max(1, *(batch.ndim for batch in batches))
+        batches = [batch[None] if batch.ndim < dimensions else batch for batch in batches]
         if len({batch.shape[1:] for batch in batches}) == 1:
-            return torch.cat(batches) if first.ndim else torch.stack(batches)
+            return torch.cat(batches)
     elif isinstance(first, Mapping):
         return {name: _concatenate([batch[name] for batch in batches]) for name in first}
     elif isinstance(first, tuple) and not isinstance(first[0], str):
