@@ -91,7 +91,7 @@ class Client:
         if self._has_private_data and may_describe_data and data.digest:
             data_hash = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
         return Ready(
-            samples=self.handler.weight if self._has_private_data else len(data.shard),
+            samples=self.handler.weight if self._has_private_data else data.shard.num_records,
             partition_hash=data.partition_hash,
             tensors=model.layout.signature(weights_of(model.module)),
             frozen_sha256=model.frozen.sha256,

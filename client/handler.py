@@ -89,8 +89,8 @@ class RequestHandler:
 
     @property
     def weight(self) -> int:
-        """The weight of this client's update in the mean: its sample count, or 1 to hide that."""
-        return len(self.data.shard) if self.privacy.sends_size else 1
+        """The weight of this client's update in the mean: its record count, or 1 to hide that."""
+        return self.data.shard.num_records if self.privacy.sends_size else 1
 
     def answer(
         self, request: Request, state: bytes | None = b"", on_step: OnStep = lambda done: None

@@ -39,13 +39,13 @@ def site_statement(
     experiment = handler.trainer.experiment
     settings = experiment.privacy
     ledger = handler.ledger
-    num_records = len(handler.data.shard)
+    num_records = handler.data.shard.num_records
 
     own_terms = terms.model_dump(exclude_defaults=True, exclude={"dp_ledger"})
     listed_terms = ", ".join(f"{name} {value}" for name, value in own_terms.items())
     name = sanitize(welcome.name, 80) or "The site"
     about_site = [
-        f"{name} has {pluralize(num_records, 'record')} to train on.",
+        f"{name} has {pluralize(num_records, handler.privacy.unit)} to train on.",
         f"The site's own privacy terms: {listed_terms or 'none'}.",
         *_describe_noise_and_ledger(handler),
         ending,

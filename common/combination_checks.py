@@ -90,11 +90,14 @@ def check_parts(
 
 def model_parts(layout: "UpdateLayout") -> list[PartTraits]:
     """Return what a model's tensors, such as its buffers, imply for the compatibility check."""
+    parts = []
     if buffer := next(layout.entries_of_kind("buffer"), None):
-        return [
-            PartTraits(f"The model, with its buffer {buffer.name},", traits={Trait.UPLOADS_BUFFERS})
-        ]
-    return []
+        name = f"The model, with its buffer {buffer.name},"
+        parts.append(PartTraits(name, traits={Trait.UPLOADS_BUFFERS}))
+    if statistics := sorted(name for name in layout.personal if name.endswith("running_mean")):
+        name = f"The model, with its personal buffer {statistics[0]},"
+        parts.append(PartTraits(name, traits={Trait.KEEPS_BATCH_STATISTICS}))
+    return parts
 
 
 def ignored_settings(experiment: Experiment) -> set[str]:

@@ -32,6 +32,7 @@ class Trait(Enum):
     NON_SGD_OPTIMIZER = "replaces the default SGD optimizer"
     REDUCED_PRECISION = "trains in reduced precision"
     SETS_BATCH_SIZES = "sets the size of each batch"
+    KEEPS_BATCH_STATISTICS = "keeps statistics of its batches"
     USES_CLASS_FREQUENCIES = "uses a site's class frequencies"
     NEEDS_CLASS_LABELS = "needs labels that are classes"
     PERSONAL_MODELS = "gives each client a personal model"

@@ -12,6 +12,7 @@ from pathlib import Path
 from torch import nn
 
 from ..common.data.catalog import OnProgress
+from ..common.data.holdout import refuse_position_under_record_dp
 from ..common.device import choose_device, worker_thread
 from ..common.events import EventBus
 from ..common.find_class import find_part
@@ -79,6 +80,7 @@ def open_run(
     if task.needs_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
         task = task.with_schema(Schema.parse(saved.notes["schema"]))
         data = task.load_server_data(LoadOptions(machine))
+    _refuse_unprotected_rounds(experiment, path)
     # A model that cannot be used is refused before the folder is created.
     initial = _initial_model(task, data, strategy, limits, path)
 
@@ -142,6 +144,14 @@ def open_run(
         )
         del initial, checkpoint  # Otherwise their weights would stay in memory until the end.
         yield run
+
+
+def _refuse_unprotected_rounds(experiment: Experiment, path: Path) -> None:
+    """Refuse to begin or extend a run whose split record DP does not cover. It may still open."""
+    if privacy_of(experiment).protects_records:
+        saved = load_checkpoint(path)
+        if not saved or experiment.schedule.rounds > saved.settings["rounds"]:
+            refuse_position_under_record_dp(experiment)
 
 
 @dataclass(frozen=True)

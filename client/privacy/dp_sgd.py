@@ -5,6 +5,7 @@ Differential Privacy"). Each step uses the gradient
 
 Each of the n records is in a step's batch independently, with the probability q. The divisor is
 fixed, and an empty batch still gets its noise. Whatever is then done with g costs no more privacy.
+If the run names a group column, a record is a group, and g_i is the mean gradient of its rows.
 """
 
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...common import seeds
+from ...common.data.holdout import refuse_position_under_record_dp
 from ...common.data.shard import Shard
 from ...common.data.user_data import UserDataShard
 from ...common.device import seed_everything
@@ -31,7 +33,7 @@ from ...common.updates.checks import checked_penalty
 from ...common.updates.round_inputs import ClientRoundInputs
 from ...common.updates.weights import same_bits
 from ..trainer import CorrectionHook, MetricsAndSteps, Trainer
-from .gradient_clipping import GhostClipping, PerSampleClipping
+from .gradient_clipping import GhostClipping, GroupClipping, PerSampleClipping
 from .ledger import Ledger
 
 PREFLIGHT_RECORDS = 32  # The preflight check needs one of this many records to have a gradient.
@@ -58,14 +60,15 @@ class DPSGDTrainer(Trainer):
                 "A personal model is trained without noise, and its personal tensors would then "
                 "shape the update. Under record dp, leave out personal."
             )
+        refuse_position_under_record_dp(self.experiment)
         noise_multiplier = turn.request.noise_multiplier
         is_in_range = NOISE_RANGE[0] <= noise_multiplier <= NOISE_RANGE[1]
-        if not is_in_range or turn.request.records != len(data):
+        if not is_in_range or turn.request.records != data.num_records:
             raise BadReplyError("the request has no noise multiplier for its number of records")
         # Spend before the first step, since even a failure reveals something about the records.
         if self.ledger:
             noise_multiplier = self.ledger.at_least_floor(noise_multiplier)
-            steps = DPSGDSteps.for_round(len(data), local.settings)
+            steps = DPSGDSteps.for_round(data.num_records, local.settings)
             self.ledger.spend_steps(steps, noise_multiplier)
         experiment = self.experiment
         source = noise.random_source(
@@ -111,7 +114,8 @@ class DPSGDTrainer(Trainer):
         source: noise.RandomBytes,
     ) -> MetricsAndSteps:
         """Run one round of DP-SGD. The batches and the noise are both drawn from `source`."""
-        sampling_rate, num_steps = DPSGDSteps.for_round(len(data), local.settings)
+        num_records = data.num_records
+        sampling_rate, num_steps = DPSGDSteps.for_round(num_records, local.settings)
         local = replace(local, steps=num_steps)
         seed_everything(self.device, int.from_bytes(source(7)))
         augmentation_rng = np.random.RandomState(np.frombuffer(source(16), "<u4"))
@@ -119,8 +123,7 @@ class DPSGDTrainer(Trainer):
         optimizer = self.new_optimizer(local.settings.lr)
 
         step = 0
-        clipping_class = GhostClipping if self._can_use_ghost_clipping else PerSampleClipping
-        clipping = clipping_class(
+        clipping = self._clipping_class(data)(
             self,
             data,
             penalty=lambda net, record: checked_penalty(self.strategy.penalty(net, record, local)),
@@ -128,19 +131,25 @@ class DPSGDTrainer(Trainer):
         )
         with clipping.hooks():
             for step in range(num_steps):
-                rows = np.flatnonzero(noise.uniform(len(data), source).numpy() < sampling_rate)
+                rows = np.flatnonzero(noise.uniform(num_records, source).numpy() < sampling_rate)
                 with self._refuse_side_effects(local.store):
                     total = clipping.clipped_sum(rows, augmentation_rng).cpu().double()
                 if noise_multiplier:
                     std = noise_multiplier * clipping.max_norm
                     total += noise.gaussian(len(total), std, source)
-                self._set_gradients(total / (sampling_rate * len(data)))
+                self._set_gradients(total / (sampling_rate * num_records))
                 if local.settings.grad_clip:
                     torch.nn.utils.clip_grad_norm_(clipping.parameters, local.settings.grad_clip)
                 correct_gradients()
                 optimizer.step()
                 local.progress((step + 1) / num_steps)
         return {}, num_steps
+
+    def _clipping_class(self, data: Shard) -> type[PerSampleClipping]:
+        """Return the quickest way to clip these records' gradients that is correct for them."""
+        if data.groups is not None:
+            return GroupClipping
+        return GhostClipping if self._can_use_ghost_clipping else PerSampleClipping
 
     def _set_gradients(self, vector: torch.Tensor) -> None:
         parameters = self.model.parameters.values()
@@ -170,12 +179,11 @@ class DPSGDTrainer(Trainer):
             yield
             return
         model = self.model
-        before = model.weights()
+        before = model.weights() | model.personal()
         frozen_before = model.frozen
         yield
-        changed = [
-            name for name, now in model.weights().items() if not same_bits(before[name], now)
-        ]
+        after = model.weights() | model.personal()
+        changed = [name for name, now in after.items() if not same_bits(before[name], now)]
         if model.frozen != frozen_before:
             changed.append("a frozen tensor")
         if store:

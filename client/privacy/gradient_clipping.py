@@ -1,8 +1,9 @@
-"""Two ways to compute the sum of per-sample clipped gradients, which each step of DP-SGD needs."""
+"""Ways to compute the sum of the records' clipped gradients, which each step of DP-SGD needs."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ..trainer import Trainer
 MAX_MICROBATCH_RECORDS = 256
 MAX_MICROBATCH_INPUT_VALUES = 1 << 18
 MAX_MICROBATCH_GRADIENT_VALUES = 1 << 25
+MAX_GROUP_BATCH = 32  # A larger group passes through the model in parts.
 
 Penalty = Callable[[nn.Module, Any], Tensor | None]
 
@@ -69,16 +71,41 @@ class PerSampleClipping:
     def _microbatch_sum(self, rows: Labels, rng: np.random.RandomState) -> Tensor:
         [record] = self.data.batches_at(rows, 1, self.trainer.device, rng)
         self.model.zero_grad()
-        if metrics := self.trainer.task.step(self.model, record, self.trainer.objective):
-            penalty = self._penalty(self.model, record.content)
+        self._add_gradient(record)
+        return noise.clip(self._flat_gradient(), self.max_norm)
+
+    def _add_gradient(self, batch: Batch, weight: float = 1) -> None:
+        """Add the gradient of a batch's loss, times `weight`, to the parameters' gradients."""
+        if metrics := self.trainer.task.step(self.model, batch, self.trainer.objective):
+            penalty = self._penalty(self.model, batch.content)
             loss = metrics["loss"] if penalty is None else metrics["loss"] + penalty
             if loss.requires_grad:
-                loss.backward()
-        return noise.clip(self._flat_gradient(), self.max_norm)
+                (weight * loss).backward()
 
     def _flat_gradient(self) -> Tensor:
         gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters)
         return torch.cat([gradient.to_dense().reshape(-1).float() for gradient in gradients])
+
+
+class GroupClipping(PerSampleClipping):
+    """Clips the mean gradient of each group of rows, such as all visits of one patient.
+
+    A group is then one record, so `clipped_sum` takes the numbers of groups in place of rows.
+    """
+
+    @cached_property
+    def _rows_by_group(self) -> list[Labels]:
+        groups = self.data.groups
+        assert groups is not None
+        return np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
+
+    def _microbatch_sum(self, rows: Labels, rng: np.random.RandomState) -> Tensor:
+        [group] = rows
+        members = self._rows_by_group[group]
+        self.model.zero_grad()
+        for batch in self.data.batches_at(members, MAX_GROUP_BATCH, self.trainer.device, rng):
+            self._add_gradient(batch, weight=batch.size / len(members))
+        return noise.clip(self._flat_gradient(), self.max_norm)
 
 
 class GhostClipping(PerSampleClipping):

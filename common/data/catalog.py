@@ -38,7 +38,9 @@ class ImageDatasetSpec:
         url: The address of the folder that holds `files`. "{hub}" stands for the Hugging Face Hub.
         files: The files to download for each split.
         root: The user's folder with a subfolder for each class, if the data set is not built in.
-        may_be_huge: Whether the images may stay on the disk, and be read one batch at a time.
+        may_stay_on_disk: Whether the images may stay on the disk, and be read one batch at a time.
+        bit_depth: How many bits the user's 16-bit images use, if the user has said so.
+        isolates_records: Whether no image may affect how another is read, or which split it is in.
     """
 
     name: str
@@ -51,6 +53,8 @@ class ImageDatasetSpec:
     files: dict[Split, tuple[RemoteFile, ...]] = field(default_factory=dict, compare=False)
     root: Path | None = None
     may_stay_on_disk: bool = False
+    bit_depth: int | None = None
+    isolates_records: bool = False
 
 
 def _parquet_file(split: Split, sha256: str) -> tuple[RemoteFile]:

@@ -51,7 +51,10 @@ def load_images(
     data_dir = machine.data_dir or machine.cache_dir
     if machine.data_dir and dataset.files and not data_dir.exists():
         raise InputError(f"data_dir {data_dir} does not exist. Correct it, or create the folder.")
-    identity = dataset.name, (dataset.root or data_dir).resolve(), dataset.shape, dataset.classes
+    location = (dataset.root or data_dir).resolve()
+    identity: tuple[object, ...] = dataset.name, location, dataset.shape, dataset.classes
+    if dataset.bit_depth or dataset.isolates_records:
+        identity += dataset.bit_depth, dataset.isolates_records
     identity_hash = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]
     entry = machine.cache_dir / "decoded" / f"{split}-{identity_hash}"
     spill_dir = machine.cache_dir if dataset.may_stay_on_disk else None

@@ -30,15 +30,28 @@ HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"
 PixelFormat = Literal["8-bit", "16-bit gray", "16-bit color", "float"]
 
 
+class UnknownBitDepthError(Exception):
+    """An image's scale would have to be inferred from other images, and that is not allowed."""
+
+
 class BitDepthConverter:
     """Converts 16-bit and floating-point images to 8 bits, with one scale for a set of files.
 
     A 16-bit file does not say whether its sensor filled only 10 of the bits. One image cannot tell
     either, because it may just be dark. So the brightest pixel in all the `files` sets the scale.
+
+    Args:
+        files: The files that share the scale.
+        bit_depth: The number of bits in use. If it is given, no pixel affects the scale.
+        may_infer: Whether the brightest pixel may set the scale. If not, `bit_depth` is needed.
     """
 
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(
+        self, files: Sequence[Path], bit_depth: int | None = None, *, may_infer: bool = True
+    ) -> None:
         self._files = files
+        self._bit_depth = bit_depth
+        self._may_infer = may_infer
         self._brightest: dict[PixelFormat, float] = {}
 
     @property
@@ -68,7 +81,8 @@ class BitDepthConverter:
         if pixel_format == "16-bit gray":
             if low < 0 or high >= 1 << 16:
                 raise ValueError(f"its values run from {low} to {high}: scale them to 8 or 16 bits")
-            return Image.fromarray((values >> (self._used_bits() - 8)).astype(np.uint8))
+            shifted = values >> (self._used_bits() - 8)  # A hot pixel may exceed `bit_depth`.
+            return Image.fromarray(shifted.clip(max=255).astype(np.uint8))
         if low >= -OVERSHOOT and high <= 1 + OVERSHOOT:
             return Image.fromarray(np.rint(values.clip(0, 1) * 255).astype(np.uint8))
         is_within_255 = low >= -OVERSHOOT * high and high <= 255 * (1 + OVERSHOOT)
@@ -77,10 +91,12 @@ class BitDepthConverter:
         return image
 
     def _used_bits(self) -> int:
-        """Return how many bits the 16-bit gray images use: 8, 10, 12 or 16.
+        """Return how many bits the 16-bit gray images use: `bit_depth`, or else 8, 10, 12 or 16.
 
         14-bit images count as 16-bit. They look just like dim 16-bit ones, and keep 64 levels.
         """
+        if self._bit_depth:
+            return self._bit_depth
         brightest = self._brightest_value("16-bit gray", stop_at=1 << 12)
         return next((bits for bits in (8, 10, 12) if brightest < 1 << bits), 16)
 
@@ -91,6 +107,11 @@ class BitDepthConverter:
         """
         from PIL import Image
 
+        if self._bit_depth:
+            highest = (1 << self._bit_depth) - 1
+            return highest >> 8 if pixel_format == "16-bit color" else highest
+        if not self._may_infer:
+            raise UnknownBitDepthError
         if pixel_format not in self._brightest:
             brightest = 0.0
             for path in filter(Path.is_file, self._files):
@@ -126,6 +147,12 @@ def read_images(
     for index, path in enumerate(files):
         try:
             pixels[index] = _read_image(path, shape, converter)
+        except UnknownBitDepthError:
+            raise InputError(
+                f"{path} has more than 8 bits for each value, and under record dp the other images "
+                "must not decide its scale. Start the run with --bit-depth, such as 12 for values "
+                "up to 4,095 or 16 for values up to 65,535."
+            ) from None
         except Exception as error:  # Pillow's decoders raise nearly every kind of error.
             damaged.append(f"{path} ({_describe_read_error(path, error)})")
         on_progress("Reading images", index + 1, len(files))

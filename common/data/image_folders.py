@@ -17,12 +17,14 @@ from pathlib import Path
 from zlib import crc32
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..settings import DataSettings
 from ..text import did_you_mean, format_list, pluralize, sanitize
-from .catalog import ImageDatasetSpec, Labels, OnProgress, Split
+from .catalog import ImageDatasetSpec, Labels, OnProgress, Pixels, Split
 from .dataset_formats import LabeledPixels, SplitFiles
+from .holdout import draws, hash_contents
 from .image_files import BitDepthConverter, read_images, select_images
 
 MAX_DECODED_BYTES = 16 << 30
@@ -66,7 +68,9 @@ def folder_dataset_spec(
     mean = (0.449,) if data.grey else (0.485, 0.456, 0.406)
     std = (0.226,) if data.grey else (0.229, 0.224, 0.225)
     shape = data.image_size, data.image_size, len(mean)
-    return ImageDatasetSpec(name, shape, tuple(classes), mean, std, root=root)
+    return ImageDatasetSpec(
+        name, shape, tuple(classes), mean, std, root=root, bit_depth=data.bit_depth
+    )
 
 
 def find_classes(folder: Path) -> list[str]:
@@ -91,7 +95,7 @@ def folder_split_files(
     layout = _find_layout(folder)
     classes = layout.test if split == "test" and layout.test else layout.train
     files, labels = _label_files(dataset, classes)
-    converter = BitDepthConverter(layout.files)
+    converter = bit_depth_converter(layout.files, None, dataset)
 
     def read(on_progress: OnProgress) -> LabeledPixels:
         pixels = read_images(files, dataset.shape, converter, on_progress, spill_dir)
@@ -99,7 +103,8 @@ def folder_split_files(
             return pixels, labels
         return _select_split(dataset, (pixels, labels), split, spill_dir)
 
-    notes = [] if layout.test else ["Every fifth image of each class is a test image."]
+    share = "About every fifth image" if dataset.isolates_records else "Every fifth image"
+    notes = [] if layout.test else [f"{share} of each class is a test image."]
     notes += _notes_on_skipped(folder, [*layout.train, *layout.test])
     return SplitFiles(
         files=tuple(layout.files),  # Both splits' files, because they share one bit depth.
@@ -115,7 +120,7 @@ def whole_folder_files(
     """Return all the images of a folder whose subfolders are classes, as a single split."""
     classes = _class_folders(folder)
     files, labels = _label_files(dataset, classes)
-    converter = bit_depth_converter(files, dataset.root)
+    converter = bit_depth_converter(files, dataset.root, dataset)
     notes = _notes_on_skipped(folder, classes)
 
     def read(on_progress: OnProgress) -> LabeledPixels:
@@ -124,15 +129,19 @@ def whole_folder_files(
     return SplitFiles(tuple(files), read, notes=lambda: [*notes, *converter.notes])
 
 
-def bit_depth_converter(files: Sequence[Path], training_folder: Path | None) -> BitDepthConverter:
-    """Return a converter to 8 bits that scales new images as the training images were scaled.
+def bit_depth_converter(
+    files: Sequence[Path], training_folder: Path | None, dataset: ImageDatasetSpec | None = None
+) -> BitDepthConverter:
+    """Return a converter that reads new images on the scale of the training folder, if present.
 
-    That needs the training folder to be present on this machine.
+    `dataset` may fix the scale, or forbid inferring it.
     """
     with suppress(InputError):
         if training_folder:
-            return BitDepthConverter([*files, *_find_layout(training_folder).files])
-    return BitDepthConverter(files)
+            files = [*files, *_find_layout(training_folder).files]
+    if not dataset:
+        return BitDepthConverter(files)
+    return BitDepthConverter(files, dataset.bit_depth, may_infer=not dataset.isolates_records)
 
 
 def describe_classes(noun: str, classes: Sequence[str], labels: Labels) -> str:
@@ -198,18 +207,31 @@ def _select_split(
     split in the same way, and duplicates of an image end up in the same split.
     """
     pixels, labels = images
-    digests = np.array([crc32(image.data) for image in pixels])
-    is_test = np.zeros(len(labels), bool)
-    for label in np.unique(labels):
-        in_class = labels == label
-        test_digests = np.unique(digests[in_class])[TEST_EVERY - 1 :: TEST_EVERY]
-        is_test |= in_class & np.isin(digests, test_digests)
-    if not is_test.any():
-        raise InputError(
-            f"{dataset.root} has too few images: no class has {TEST_EVERY} different ones."
-        )
+    if dataset.isolates_records:
+        # With a rank, one more image would move others between training and the test set.
+        keys = hash_contents(image.tobytes() for image in pixels)
+        is_test = draws(keys, seed=0) < 1 / TEST_EVERY
+        if is_test.all() or not is_test.any():
+            raise InputError(f"{dataset.root} has too few images to set some aside as a test set.")
+    else:
+        is_test = _every_fifth_of_each_class(pixels, labels)
+        if not is_test.any():
+            raise InputError(
+                f"{dataset.root} has too few images: no class has {TEST_EVERY} different ones."
+            )
     rows = np.flatnonzero(is_test if split == "test" else ~is_test)
     return select_images(pixels, rows, spill_dir), labels[rows]
+
+
+def _every_fifth_of_each_class(pixels: Pixels, labels: Labels) -> NDArray[np.bool_]:
+    """Return a mask of every fifth different image of each class, in the order of their hashes."""
+    digests = np.array([crc32(image.data) for image in pixels])
+    is_chosen = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        in_class = labels == label
+        chosen_digests = np.unique(digests[in_class])[TEST_EVERY - 1 :: TEST_EVERY]
+        is_chosen |= in_class & np.isin(digests, chosen_digests)
+    return is_chosen
 
 
 def _notes_on_skipped(folder: Path, class_folders: Iterable[Path]) -> list[str]:

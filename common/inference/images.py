@@ -1,6 +1,7 @@
 """Classify image files with a trained model, and export an image classifier to ONNX."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,9 @@ def predict_images(
     """Classify the image files, and the images in the folders, given to `fedloom predict`."""
     request.refuse_columns()
     files = _find_images(request.inputs)
-    scale = bit_depth_converter(files, dataset.root or experiment.files.test_data)
+    # These images are not trained on, so they may share a scale even under record DP.
+    shared = replace(dataset, isolates_records=False)
+    scale = bit_depth_converter(files, dataset.root or experiment.files.test_data, shared)
     spill_dir = request.machine.cache_dir if dataset.may_stay_on_disk else None
     pixels = read_images(files, dataset.shape, scale, spill_dir=spill_dir)
     device = choose_device(request.machine)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ..errors import InputError
 from ..settings import Experiment, PrivacySettings
+from ..text import sanitize
 from ..traits import PartTraits, Trait
 from .accountant import (
     DPSGDSteps,
@@ -56,6 +57,7 @@ class Privacy:
 
     # The sentences of the privacy statement
     guarantee = ""  # What is protected, and from whom.
+    unit = "record"  # What record DP samples and clips.
     hidden_change = ""  # The change to the data whose effect epsilon bounds.
     update_protection = ""  # What a client does to its update, which hides it from the server.
     trusted_parties: Sequence[str] = ()
@@ -223,6 +225,14 @@ class LocalDP(DifferentialPrivacy):
         return NoisyUploads(uploads * upload_cost(noise_multiplier))
 
 
+WHOLE_SITE_LIMITATIONS = (
+    "Facts about a site's records as a whole, such as how common a disease is there, are not "
+    "hidden.",
+    "Values that a site's own code computes from several records, such as a column's mean, are "
+    "not protected.",
+)
+
+
 class RecordDP(DifferentialPrivacy):
     """Record-level DP: each client trains with DP-SGD, which adds noise in every step."""
 
@@ -231,6 +241,10 @@ class RecordDP(DifferentialPrivacy):
     forbids: Mapping[Trait, str] = {
         **DifferentialPrivacy.forbids,
         Trait.USES_CLASS_FREQUENCIES: "record dp does not cover them. Leave out adjust_logits.",
+        Trait.KEEPS_BATCH_STATISTICS: (
+            "they carry one record into the gradients of others. Use --norm-layer group, or "
+            "nn.GroupNorm in your own model."
+        ),
         Trait.SETS_BATCH_SIZES: "record dp draws its own batches. Leave out even_batches.",
         Trait.REDUCED_PRECISION: "record dp needs exact norms. Leave out precision.",
     }
@@ -243,13 +257,10 @@ class RecordDP(DifferentialPrivacy):
     )
     hidden_change = "Adding or removing one record"
     update_protection = "computed from clipped gradients with noise in each step"
-    limitations = (
+    limitations: Sequence[str] = (
         "Each site's number of records is taken as public.",
         "A person with several records is protected less than epsilon says.",
-        "Facts about a site's records as a whole, such as how common a disease is there, are not "
-        "hidden.",
-        "Values that a site's own code computes from several records, such as a column's mean, are "
-        "not protected.",
+        *WHOLE_SITE_LIMITATIONS,
     )
 
     def check_model(self, model: "nn.Module") -> None:
@@ -278,7 +289,7 @@ class RecordDP(DifferentialPrivacy):
         """Describe record DP in a sentence with the clipping norm. The noise differs by site."""
         return (
             f"Record differential privacy: clip {self.settings.dp_clip:g}, noise for each site by "
-            "its number of records, which is taken as public."
+            f"its number of {self.unit}s, which is taken as public."
         )
 
     @staticmethod
@@ -290,6 +301,27 @@ class RecordDP(DifferentialPrivacy):
         if not rounds:
             return ()
         return (NoisySums(steps.sampling_rate, noise_multiplier, steps.num_steps * rounds),)
+
+
+class GroupDP(RecordDP):
+    """Record DP whose record is a group: all rows with the same value in the `group` column."""
+
+    unit = "group"
+    hidden_change = "Adding or removing one group, with all its rows,"
+    update_protection = "computed from each group's clipped gradient with noise in each step"
+    limitations = (
+        "Each site's number of groups is taken as public.",
+        "A group that has rows at several sites is protected less than epsilon says.",
+        "Adding, removing or changing some of a group's rows counts as replacing that group.",
+        *WHOLE_SITE_LIMITATIONS,
+    )
+
+    def __init__(self, settings: PrivacySettings, column: str) -> None:
+        super().__init__(settings)
+        self.guarantee = (
+            "Record-level differential privacy protects each group, which is all of a site's rows "
+            f"with the same {sanitize(column, 200)}, from everyone, including the server."
+        )
 
 
 class SecureAggregation(Privacy):
@@ -337,6 +369,7 @@ class CombinedPrivacy(Privacy):
         self.forbids = {trait: why for each in mechanisms for trait, why in each.forbids.items()}
         self.adds_noise = any(each.adds_noise for each in mechanisms)
         self.protects_records = any(each.protects_records for each in mechanisms)
+        self.unit = mechanisms[0].unit
         self.masks_uploads = any(each.masks_uploads for each in mechanisms)
         self.sends_size = all(each.sends_size for each in mechanisms)
         self.sends_sums = all(each.sends_sums for each in mechanisms)
@@ -366,7 +399,9 @@ def privacy_of(experiment: Experiment) -> Privacy:
     """Return the privacy mechanism, or the combination of them, that a run's settings ask for."""
     settings = experiment.privacy
     mechanisms: list[Privacy] = []
-    if settings.dp != "none":
+    if settings.dp == "record" and experiment.table.group_column:
+        mechanisms.append(GroupDP(settings, experiment.table.group_column))
+    elif settings.dp != "none":
         mechanisms.append(DP_CLASSES[settings.dp](settings))
     if settings.secure_aggregation:
         mechanisms.append(SecureAggregation(settings))

@@ -64,8 +64,8 @@ def build_statement(
     delta = experiment.privacy.dp_delta
     if privacy.protects_records and delta * num_records >= 1:
         protected.append(
-            f"Warning: a delta of {delta:g} would allow one of {num_records:,} records to be "
-            "revealed completely. It should be well below 1 / records."
+            f"Warning: a delta of {delta:g} would allow one of {num_records:,} {privacy.unit}s to "
+            f"be revealed completely. It should be well below 1 / {privacy.unit}s."
         )
 
     sections = [
@@ -103,7 +103,7 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
     )
     if privacy.sends_size or not has_private_data:
         add(
-            "The site's number of records, and the progress of its work.",
+            f"The site's number of {privacy.unit}s, and the progress of its work.",
             "ready.samples reply.train.samples progress.done",
         )
     if privacy.sends_metrics and has_private_data:
@@ -192,6 +192,11 @@ def _limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
         lines += mechanism.limitations
     if experiment.data.dataset != PRIVATE:
         lines.append("The server has partitioned the data, and so has all of it.")
+        if privacy.protects_records:
+            lines.append(
+                "Epsilon holds for each shard as it is. Where fedloom splits one data set into "
+                "shards, one more record would change that split."
+            )
     if privacy.adds_noise:
         if experiment.is_table:
             lines.append("The schema, and the rows that it was made from, are not protected.")

@@ -92,24 +92,40 @@ class ColumnParser:
             distinct = encoded.dictionary
             indices = encoded.indices.to_numpy().take(indices)
         try:
-            numbers = self._parse_numbers(distinct)
+            numbers, is_grouped = self._parse_numbers(distinct)
             codes, words = _parse_words(distinct, numbers, indices)
         except CellError as error:
             first_row = int(np.argmax(indices == error.row))
             raise CellError(first_row, str(error)) from None
-        return Column((numbers + 0.0).take(indices), codes.take(indices), words)
+        is_missing = np.isnan(numbers) & (codes < 0)
+        is_none = np.zeros(len(distinct), bool)
+        if is_missing.any():
+            missing_keys = _normalize_keys(distinct.filter(is_missing))
+            is_none[is_missing] = np.asarray(pc.equal(missing_keys, "none"))
+        return Column(
+            (numbers + 0.0).take(indices),
+            codes.take(indices),
+            words,
+            grouped_number_row=_first_row(is_grouped, indices),
+            none_row=_first_row(is_none, indices),
+        )
 
-    def _parse_numbers(self, text: pa.Array) -> Float64Array:
-        """Return the number in each text cell, or NaN where the cell is not a number."""
+    def _parse_numbers(self, text: pa.Array) -> tuple[Float64Array, Mask]:
+        """Return the number in each text cell, or NaN where the cell is not a number.
+
+        The mask marks the ambiguous cells, such as 1,234, that are read as thousands.
+        """
         numbers = np.full(len(text), np.nan)
+        is_grouped = np.zeros(len(text), bool)
         if _matches(text, "^[A-Za-z?]|^$").all():  # This is a shortcut for columns of words.
-            return numbers
+            return numbers, is_grouped
         text = _replace_all(text, FULL_WIDTH_TO_ASCII)
         fits = _match_number_patterns(text)
         ambiguous = _matches(text, AMBIGUOUS_NUMBER_PATTERN)
         if ambiguous.any():
             mark = self._choose_decimal_mark(text, ambiguous, _required_marks(fits))
             fits["," if mark == "." else "."] &= ~ambiguous
+            is_grouped = ambiguous & ~_matches(text, f"[{mark}]")
         fits[","] &= ~fits["."]  # The cells that still fit both have the same value either way.
         for decimal_mark, thousands_mark in (".", ","), (",", "."):
             # The replacements are made in order, so thousands marks go before a comma is replaced.
@@ -118,7 +134,7 @@ class ColumnParser:
                 replacements[","] = "."
             digits = _replace_all(text.filter(fits[decimal_mark]), replacements)
             numbers[fits[decimal_mark]] = digits.cast(pa.float64()).to_numpy()
-        return numbers
+        return numbers, is_grouped
 
     def _choose_decimal_mark(self, text: pa.Array, ambiguous: Mask, column_marks: set[str]) -> str:
         """Return the decimal mark for ambiguous cells such as 1,234, or raise CellError.
@@ -157,6 +173,11 @@ class ColumnParser:
                     text = _trim(chunk.drop_null().unique())
                     marks |= _required_marks(_match_number_patterns(text))
         return marks
+
+
+def _first_row(is_marked: Mask, indices: NDArray[np.int32]) -> int | None:
+    """Return the first row whose distinct cell is marked. `indices` gives each row's cell."""
+    return int(np.argmax(is_marked[indices])) if is_marked.any() else None
 
 
 def _match_number_patterns(text: pa.Array) -> dict[str, Mask]:

@@ -12,6 +12,7 @@ from ..data.catalog import Indices
 from ..data.holdout import (
     Keys,
     hash_contents,
+    isolates_records,
     samples_groups,
     scramble,
     splits_by_content,
@@ -40,6 +41,8 @@ def table_keys(
     and the keys are the same before and after that.
     """
     group = _choose_group(table, rows, experiment, schema)
+    if schema and isolates_records(experiment):
+        _refuse_dependent_cells(table, schema)
     if not (splits_by_content(experiment) or samples_groups(experiment)):
         return None, []
     if group is None:
@@ -55,6 +58,29 @@ def table_keys(
             )
         keys[lacks_group] = _hash_inputs(table, rows, experiment, schema)[lacks_group]
     return keys, [_describe_groups(table, group, len(np.unique(keys)), experiment)]
+
+
+def _refuse_dependent_cells(table: Table, schema: Schema) -> None:
+    """Raise InputError if the value of a cell that the schema uses depends on other rows.
+
+    Under record DP, one row could otherwise change what all such cells mean.
+    """
+    for spec in schema.all_columns:
+        if spec.kind == "text" or spec.key not in table.names:
+            continue
+        column = table.column(spec.key, cache=True)
+        if column.grouped_number_row is not None:
+            raise InputError(
+                f"{table.locate(column.grouped_number_row, spec.key)}: only the other rows show "
+                "that this number has a thousands separator, and under record dp they must not "
+                "decide that. Write the column's numbers without thousands separators."
+            )
+        if column.none_row is not None and spec.kind == "category":
+            raise InputError(
+                f"{table.locate(column.none_row, spec.key)}: none may be a category or a missing "
+                "value, and under record dp the other rows must not decide that. Leave such cells "
+                "empty, or write another word."
+            )
 
 
 def _choose_group(

@@ -44,11 +44,17 @@ class Column:
         codes: Each cell's index into `words`, or -1 if the cell is a number or missing.
         words: The distinct words, sorted by `normalize_key`. Words with the same key appear once,
             in their most common spelling.
+        grouped_number_row: The first row with a number such as 1,234 whose mark separates
+            thousands only because of the file's other numbers, or None.
+        none_row: The first row in which "none" is a missing value only because the column has no
+            other word, or None.
     """
 
     numbers: NDArray[np.float64]
     codes: NDArray[np.int32]
     words: Sequence[str]
+    grouped_number_row: int | None = None
+    none_row: int | None = None
 
 
 class Table:

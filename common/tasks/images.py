@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..data.catalog import DATASETS, ImageDatasetSpec
+from ..data.holdout import isolates_records
 from ..data.image_batches import ImageSource
 from ..data.image_cache import DecodedImages, load_images
 from ..data.image_folders import describe_classes, find_classes, folder_dataset_spec
@@ -71,8 +72,7 @@ class ImageTask(Task):
 
     def read(self, path: Path, options: LoadOptions) -> ImageSource:
         """Read a folder of images by class, without leaving a copy in the cache."""
-        source = read_image_folder(self.dataset, path, options.on_progress, options.storage)
-        return replace(source, dataset=replace(self.dataset, root=path))
+        return _read_folder(self.dataset, path, options)
 
     def load_train(self, dataset: str, options: LoadOptions) -> ImageSource | None:
         """Memory-map the training images from the cache, which all processes of a machine share."""
@@ -142,7 +142,8 @@ class ImageTask(Task):
     def load_private_data(self, request: ClientDataRequest) -> ClientData:
         """Read a client's own folder of images, and count the images of each class."""
         assert request.files.local_data
-        source = self.read(request.files.local_data, request.options)
+        dataset = replace(self.dataset, isolates_records=isolates_records(self.experiment))
+        source = _read_folder(dataset, request.files.local_data, request.options)
         data = self._client_data(request, source, request.partition_hash)
         return replace(
             data,
@@ -215,7 +216,9 @@ class ImageTask(Task):
         if name in DATASETS:
             return DATASETS[name]
         root = None if name == PRIVATE else user_path(name)
-        return folder_dataset_spec(name, self.spec.classes, self.experiment.data, root)
+        dataset = folder_dataset_spec(name, self.spec.classes, self.experiment.data, root)
+        # With private data, this describes the test images, which record DP does not cover.
+        return replace(dataset, isolates_records=bool(root) and isolates_records(self.experiment))
 
     def _refuse_unused_collate(self) -> None:
         """Raise InputError if the user gave `collate` but no data set that it would apply to."""
@@ -229,6 +232,12 @@ def not_images_error(folder: Path) -> InputError:
         f"{folder} was not trained on a folder of images. Name a --task that reads its data, "
         "or use its model in Python."
     )
+
+
+def _read_folder(dataset: ImageDatasetSpec, path: Path, options: LoadOptions) -> ImageSource:
+    """Read all images in a folder as `dataset` describes them."""
+    source = read_image_folder(dataset, path, options.on_progress, options.storage)
+    return replace(source, dataset=replace(dataset, root=path))
 
 
 def _holds_tables(path: Path) -> bool:

@@ -16,11 +16,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from ...common.data.holdout import refuse_position_under_record_dp
 from ...common.federation import Federation, PartialSum, Query, QueryReplies
 from ...common.job import Row
 from ...common.messages import Request, TrainRequest, TrainResponse
 from ...common.privacy.accountant import Accountant, DPSGDSteps, Releases, import_dp_library
-from ...common.privacy.mechanisms import CentralDP, LocalDP, RecordDP
+from ...common.privacy.mechanisms import CentralDP, LocalDP, RecordDP, privacy_of
 from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PRIVATE, Experiment
 from ...common.text import pluralize
@@ -289,6 +290,7 @@ class RecordDPServer(DPServer):
         limit = self._settings.dp_epsilon
         if limit and max(self._rounds.values(), default=0) >= self._planned_rounds:
             raise PrivacyBudgetExhausted(limit)
+        refuse_position_under_record_dp(self._experiment)
 
     def columns(self) -> Row:
         """Return the largest epsilon and the smallest noise multiplier of any site."""
@@ -300,12 +302,13 @@ class RecordDPServer(DPServer):
     def spending(self) -> list[EpsilonSpent]:
         """Return the epsilon of each site that has been asked to train."""
         delta = self._settings.dp_delta
+        unit = privacy_of(self._experiment).unit
         sites = sorted(self._epsilons)
         lines = []
         for site in sites[:MAX_LISTED_SITES]:
             rounds = self._rounds[self._client_account(site.shard)]
             subject = (
-                f"{site.name}, with {pluralize(site.records, 'record')}, charged for "
+                f"{site.name}, with {pluralize(site.records, unit)}, charged for "
                 f"{pluralize(rounds, 'round')} at a noise multiplier of "
                 f"{site.noise_multiplier:.4g} or more"
             )
