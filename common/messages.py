@@ -62,6 +62,8 @@ class Welcome:
     task_spec: str = ""
     base_sha256: str = ""  # The checksum of a pretrained model's configuration and tokenizer.
     frozen_key: str = ""  # A name for the frozen tensors that is the same in every run.
+    # Whether the shard stands for a site, although the server has its data. See `small_counts.py`.
+    is_site: bool = False
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -83,7 +85,7 @@ class Ready:
     # Why the preflight check failed, in words that quote no data. No other field is then set.
     failure: str = ""
     # The remaining fields describe private data, and are empty under DP or secure aggregation.
-    class_counts: list[int] = field(default_factory=list)
+    class_counts: list[int] = field(default_factory=list)  # Also empty if one is from 1 to 4.
     numbering: dict[str, int] = field(default_factory=dict)  # The label of each class.
     data_hash: str = ""  # Salted with the run's id.
 
@@ -153,6 +155,7 @@ class EvaluateResponse:
     undefined: list[str] = field(default_factory=list)  # Metrics with no finite value here.
     # For a table: counts and sums that add up to the scores on all holdouts together.
     tally: list[float] = field(default_factory=list)
+    withheld: list[str] = field(default_factory=list)  # Metrics that would cover too few rows.
 
 
 @dataclass(frozen=True)
@@ -187,6 +190,7 @@ class Comparison:
     alone: dict[str, ScoreInterval] = field(default_factory=dict)
     judged_by: str = ""  # The metric that decides which model is better, if there is one.
     gain: ScoreInterval = ScoreInterval()  # How much better `together` is at that metric.
+    withheld: list[str] = field(default_factory=list)  # Metrics that would cover too few rows.
 
 
 # A table's schema, and other sums
@@ -396,6 +400,8 @@ class Snapshot:
     finished: bool = False
     epsilon: float | None = None
     withheld: bool = False  # Whether the clients and the time left are hidden, under central DP.
+    # Whether the caller is not the operator, and so gets only the other clients' shards and states.
+    anonymous: bool = False
 
 
 def encode_settings(experiment: Experiment) -> str:

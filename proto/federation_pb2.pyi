@@ -79,7 +79,7 @@ class ShardClaim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key")
+    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key", "is_site")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class Welcome(_message.Message):
     IS_OVER_FIELD_NUMBER: _ClassVar[int]
     BASE_SHA256_FIELD_NUMBER: _ClassVar[int]
     FROZEN_KEY_FIELD_NUMBER: _ClassVar[int]
+    IS_SITE_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     name: str
@@ -111,7 +112,8 @@ class Welcome(_message.Message):
     is_over: bool
     base_sha256: str
     frozen_key: str
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ...) -> None: ...
+    is_site: bool
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., is_site: bool = ...) -> None: ...
 
 class ShardRequest(_message.Message):
     __slots__ = ()
@@ -305,7 +307,7 @@ class EvaluateRequest(_message.Message):
     def __init__(self, round: _Optional[int] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
-    __slots__ = ("samples", "scores", "undefined", "tally")
+    __slots__ = ("samples", "scores", "undefined", "tally", "withheld")
     class ScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -317,11 +319,13 @@ class EvaluateResponse(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     UNDEFINED_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_FIELD_NUMBER: _ClassVar[int]
     samples: int
     scores: _containers.ScalarMap[str, float]
     undefined: _containers.RepeatedScalarFieldContainer[str]
     tally: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ..., tally: _Optional[_Iterable[float]] = ...) -> None: ...
+    withheld: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ..., tally: _Optional[_Iterable[float]] = ..., withheld: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CompareRequest(_message.Message):
     __slots__ = ("round", "lr_decay", "lr_decay_every", "lr_horizon")
@@ -346,7 +350,7 @@ class ScoreInterval(_message.Message):
     def __init__(self, value: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class Comparison(_message.Message):
-    __slots__ = ("samples", "holdout_samples", "together", "alone", "judged_by", "gain")
+    __slots__ = ("samples", "holdout_samples", "together", "alone", "judged_by", "gain", "withheld")
     class TogetherEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -367,13 +371,15 @@ class Comparison(_message.Message):
     ALONE_FIELD_NUMBER: _ClassVar[int]
     JUDGED_BY_FIELD_NUMBER: _ClassVar[int]
     GAIN_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_FIELD_NUMBER: _ClassVar[int]
     samples: int
     holdout_samples: int
     together: _containers.MessageMap[str, ScoreInterval]
     alone: _containers.MessageMap[str, ScoreInterval]
     judged_by: str
     gain: ScoreInterval
-    def __init__(self, samples: _Optional[int] = ..., holdout_samples: _Optional[int] = ..., together: _Optional[_Mapping[str, ScoreInterval]] = ..., alone: _Optional[_Mapping[str, ScoreInterval]] = ..., judged_by: _Optional[str] = ..., gain: _Optional[_Union[ScoreInterval, _Mapping]] = ...) -> None: ...
+    withheld: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, samples: _Optional[int] = ..., holdout_samples: _Optional[int] = ..., together: _Optional[_Mapping[str, ScoreInterval]] = ..., alone: _Optional[_Mapping[str, ScoreInterval]] = ..., judged_by: _Optional[str] = ..., gain: _Optional[_Union[ScoreInterval, _Mapping]] = ..., withheld: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OutlineRequest(_message.Message):
     __slots__ = ("salt", "hashed_columns", "shared_hashes")
@@ -580,7 +586,7 @@ class ClientStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., shard: _Optional[int] = ..., state: _Optional[str] = ..., samples: _Optional[int] = ..., done: _Optional[float] = ..., vouched: bool = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld")
+    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld", "anonymous")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
@@ -592,6 +598,7 @@ class Snapshot(_message.Message):
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    ANONYMOUS_FIELD_NUMBER: _ClassVar[int]
     run: str
     round: int
     rounds: int
@@ -603,4 +610,5 @@ class Snapshot(_message.Message):
     finished: bool
     epsilon: float
     withheld: bool
-    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ...) -> None: ...
+    anonymous: bool
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ..., anonymous: bool = ...) -> None: ...

@@ -14,13 +14,12 @@ import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from ..errors import InputError
+from ..privacy.small_counts import MIN_ROWS_TO_SHARE as MIN_ROWS_TO_SHARE
 from ..settings.config import read_toml
 from ..text import format_list, pluralize, sanitize
 from .cell_syntax import normalize_key, number_to_text
 
 FILE = "schema.toml"
-# A site reveals a statistic or a category's name only if at least this many rows contribute to it.
-MIN_ROWS_TO_SHARE = 5
 MAX_CATEGORIES = 200
 MAX_FEATURES = 10_000
 MAX_NAME_LENGTH = 200

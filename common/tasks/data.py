@@ -49,6 +49,13 @@ class ServerData:
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
+    def simulates_sites(self, experiment: Experiment) -> bool:
+        """Return whether the server has the data of sites, which are to act as real ones would.
+
+        A run that an earlier release began is exempt, so that it resumes with the same sites.
+        """
+        return bool(self.site_names) and experiment.data.defaults_version > 1
+
     def withheld(self, experiment: Experiment) -> Shard | None:
         """Return the training samples that the server keeps to recompute BatchNorm's statistics."""
         if self.train is None or self.partition is None:
@@ -91,10 +98,12 @@ class ClientData:
         partition_hash: The client's fingerprint of the data, which must match the server's.
         class_counts: The number of samples in each class. It is set only for private data, which
             the server cannot count.
+        training_class_counts: The same without the holdout, if the holdout's counts may be sent.
         test: The client's own test set. Its scores are never sent.
         numbering: The label of each class name, if the user's data set declares them.
         notes: Lines that describe the data. They are printed on the client, and never sent.
         digest: A fingerprint of private data, which reveals that two clients hold the same data.
+        is_site: Whether figures that cover fewer than five of these rows stay with the client.
     """
 
     index: int
@@ -106,3 +115,5 @@ class ClientData:
     numbering: Mapping[str, int] = field(default_factory=dict)
     notes: Sequence[str] = ()
     digest: str = ""
+    training_class_counts: Sequence[int] = ()
+    is_site: bool = False

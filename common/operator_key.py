@@ -1,0 +1,43 @@
+"""How `fedloom status` proves to a server that it is run by that server's operator.
+
+Neither an invite nor an address can show that: sites have the shared invite too, and other users
+and tunnels reach a loopback port. The operator is whoever can read a key in the server's state
+folder. The key is never sent. A caller sends an HMAC of the server's certificate fingerprint, or
+without TLS of its port, which is of no use to any other server that receives it.
+"""
+
+import hmac
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from .files import read_small_file, write_atomically
+from .invite import Invite
+
+KEY_FILE = "operator.key"
+KEY_BYTES = 32
+PROOF_HEADER = "fedloom-operator"  # The key of the proof in a gRPC call's metadata.
+
+
+def create_operator_key(state_dir: Path) -> None:
+    """Create the key unless it exists. If that fails, the server treats every caller as a site."""
+    if not _read_key(state_dir):
+        with suppress(OSError):
+            state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(state_dir / KEY_FILE, secrets.token_bytes(KEY_BYTES), 0o600)
+
+
+def operator_proof(state_dir: Path, server: Invite) -> str:
+    """Return the proof for the server of this invite, or "" if `state_dir` has no key."""
+    if not (key := _read_key(state_dir)):
+        return ""
+    subject = server.code.fingerprint.hex() if server.code else f"port {server.address.port}"
+    return hmac.new(key, subject.encode(), "sha256").hexdigest()
+
+
+def _read_key(state_dir: Path) -> bytes:
+    try:
+        key = read_small_file(state_dir / KEY_FILE)
+    except OSError:
+        return b""
+    return key if len(key) == KEY_BYTES else b""

@@ -1,0 +1,43 @@
+"""The rule that no score, class count or sum that covers fewer than five rows leaves a site.
+
+The server has the model, so a score on one row is an equation in that row's values, and a few
+rounds give enough equations to solve. The rule holds for a *site*, whose data the server would not
+have, and in the same way for a simulated one. It does not hold for the shards of a data set that
+the server has partitioned itself.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from ..errors import PreflightError
+from ..text import pluralize
+
+MIN_ROWS_TO_SHARE = 5
+# In the counts by class, the samples of a site that withholds its class counts go under this name.
+WITHHELD_CLASS = "(withheld)"
+
+
+def has_small_count(counts: Iterable[float]) -> bool:
+    """Return whether any of the counts is from one to four rows."""
+    return any(0 < count < MIN_ROWS_TO_SHARE for count in counts)
+
+
+def shareable_counts(counts: Sequence[int], counts_of_part: Sequence[int] = ()) -> list[int]:
+    """Return a site's rows by class, or an empty list if any class has from one to four rows.
+
+    All counts are withheld together, since the total less the others would give the small one.
+    `counts_of_part` are those of some of the rows, which the server could find by subtraction.
+    """
+    return [] if has_small_count([*counts, *counts_of_part]) else list(counts)
+
+
+def too_small_error(training_rows: int) -> PreflightError | None:
+    """Return the error that leaves a site out of a run, or None if it has enough rows."""
+    if training_rows >= MIN_ROWS_TO_SHARE:
+        return None
+    cause = f"it has fewer than {MIN_ROWS_TO_SHARE} rows to train on"
+    return PreflightError(
+        f"it has {pluralize(training_rows, 'row')} to train on, and an update from fewer than "
+        f"{MIN_ROWS_TO_SHARE} would give them away. Add rows, join its data with another site's, "
+        "or lower --holdout.",
+        cause,
+    )
