@@ -46,7 +46,7 @@ from .common.tasks.user_code import Evaluate, Fit, OnRound, TrainingStep, UserCo
 from .common.text import replace_controls
 from .common.updates.weights import load_weights
 from .lab.inference.load import personal_weights
-from .lab.run_setup import PreparedRun, prepare_run
+from .lab.run_setup import PreparedRun, prepare_run, schema_to_resume
 from .lab.simulation.virtual_clients import simulation_limits
 from .lab.simulation.workers import open_pool_for_code
 from .lab.studies.baseline import run_simulation
@@ -148,7 +148,11 @@ def simulate(
         with (
             output_folder(values) as output,
             open_pool_for_code(
-                workers, Experiment.from_values(values), prepared.machine, code
+                workers,
+                Experiment.from_values(values),
+                prepared.machine,
+                code,
+                schema_to_resume(values),
             ) as opened,
             prepared.open(output, simulation_limits(UpdateLimits.from_values(values))) as run,
             _report_events(run, prepared.data.notes, verbose),

@@ -19,6 +19,7 @@ from ..common.settings import (
 )
 from ..common.settings.defaults import has_first_defaults
 from ..common.strategies.fedavg import FedAvg
+from ..common.tables.schema import Schema
 from ..common.tasks.data import LoadOptions, ServerData
 from ..common.tasks.inferred_settings import resolve_settings
 from ..common.tasks.registry import create_task
@@ -27,7 +28,7 @@ from ..common.tasks.user_code import UserCode
 from ..server.run import Run
 from ..server.setup import open_run
 from ..server.storage.checkpoint import load_checkpoint
-from ..server.storage.resume import keeps_first_defaults
+from ..server.storage.resume import keeps_first_defaults, stored_schema
 
 RUNS = Path("runs")
 FIRST_DEFAULTS = {"defaults_version": 1}
@@ -92,6 +93,13 @@ def _names_run_with_first_defaults(values: Mapping[str, Any]) -> bool:
     return keeps_first_defaults(RUNS / Experiment.from_values(values).folder_name())
 
 
+def schema_to_resume(values: Mapping[str, Any]) -> Schema | None:
+    """Return the schema of the stored run that resolved settings name, if it must be kept."""
+    experiment = Experiment.from_values(values)
+    folder = OutputSettings.from_values(values).out or RUNS / experiment.folder_name()
+    return stored_schema(folder, experiment)
+
+
 def prepare_run(
     values: Mapping[str, Any],
     code: UserCode | None = None,
@@ -107,7 +115,7 @@ def prepare_run(
     machine = MachineSettings.from_values(values)
     # A wrong device or strategy should be reported before a download, and not after it.
     choose_device(machine)
-    task = create_task(Experiment.from_values(values), code)
+    task = create_task(Experiment.from_values(values), code, schema_to_resume(values))
     strategy = task.build_strategy()
     # Only the partition of a user's own Dataset can depend on how the run was begun.
     saved = load_checkpoint(values["out"]) if task.code.train and "out" in values else None

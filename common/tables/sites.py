@@ -17,7 +17,7 @@ from ..data.partition import Partition, partition
 from ..errors import InputError
 from ..files import user_path
 from ..privacy.mechanisms import privacy_of
-from ..settings import Experiment, TableSettings
+from ..settings import PRIVATE, Experiment, TableSettings
 from ..settings.group import split_names
 from ..text import sanitize
 from .cell_syntax import normalize_key
@@ -157,6 +157,16 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
         [("the test set", summary)], replace(experiment, table=test_settings), is_public=True
     )
     return schema
+
+
+def has_new_columns(experiment: Experiment, schema: Schema) -> bool:
+    """Return whether the tables that a schema was derived from now have a column that it lacks."""
+    if privacy_of(experiment).adds_noise or experiment.data.dataset == PRIVATE:
+        return False
+    known = {column.key for column in schema.all_columns}
+    known |= {normalize_key(name) for name, _ in schema.left_out}
+    sites = read_sites(user_path(experiment.data.dataset), experiment.table)
+    return any(file.table.names.keys() - known for file in sites.files)
 
 
 def partition_table(

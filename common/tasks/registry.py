@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..settings import DATASET_NAMES, PRIVATE, Experiment
+from ..tables.schema import Schema
 from ..text import sanitize
 from .spec import TaskSpec
 from .task import Task
@@ -41,15 +42,18 @@ def choose_task(experiment: Experiment, code: UserCode, kind: str = "") -> type[
     )
 
 
-def create_task(experiment: Experiment, code: UserCode | None = None) -> Task:
+def create_task(
+    experiment: Experiment, code: UserCode | None = None, schema: Schema | None = None
+) -> Task:
     """Build a run's task on the machine that has the server's files.
 
     Without `code`, the user's code is read from the task file that the settings name, if any.
+    `schema` is that of a stored run on a table, and replaces the one that the files would give.
     """
     code = code or load_server_code(experiment)
     task_class = choose_task(experiment, code)
-    spec = replace(task_class.read_spec(experiment), kind=task_class.__name__)
-    return task_class(experiment, spec, code)
+    spec = TaskSpec(schema=schema) if schema else task_class.read_spec(experiment)
+    return task_class(experiment, replace(spec, kind=task_class.__name__), code)
 
 
 def rebuild_task(experiment: Experiment, spec: TaskSpec, code: UserCode) -> Task:

@@ -23,6 +23,7 @@ from ...common.data.user_data import UserDataSource
 from ...common.errors import InputError
 from ...common.messages import GlobalModel
 from ...common.settings import PRIVATE, Experiment, MachineSettings
+from ...common.tables.schema import Schema
 from ...common.tasks.data import LoadOptions
 from ...common.tasks.registry import create_task, rebuild_task
 from ...common.tasks.spec import TaskSpec
@@ -62,16 +63,22 @@ class WorkerSetup:
         machine: The device, the threads and the cache folders for the worker to use.
         data_key: A hash that is equal for runs that can share one `WorkerData`, as in a sweep.
         code_file: The pickled `UserCode` of the user's Python program, if there is one.
+        schema: The schema of a stored run on a table, if it must not be derived again.
     """
 
     experiment: Experiment
     machine: MachineSettings
     data_key: str
     code_file: Path | None = None
+    schema: Schema | None = None
 
     @classmethod
     def of(
-        cls, experiment: Experiment, machine: MachineSettings, code: UserCode | None = None
+        cls,
+        experiment: Experiment,
+        machine: MachineSettings,
+        code: UserCode | None = None,
+        schema: Schema | None = None,
     ) -> "WorkerSetup":
         """Return the settings for a run's workers. Raise InputError unless its data is local."""
         code = code or load_server_code(experiment)
@@ -79,13 +86,14 @@ class WorkerSetup:
             refuse_private_data(experiment)
         data = experiment.data
         identity = (
-            create_task(experiment, code).spec.encode(),
+            create_task(experiment, code, schema).spec.encode(),
             (data.dataset, data.image_size, data.grey, data.bit_depth),
             # These decide how the records are read, and which keys they have.
             (splits_by_content(experiment), isolates_records(experiment)),
             (experiment.table, experiment.model.pretrained, experiment.files.task),
         )
-        return cls(experiment, machine, hashlib.sha256(ascii(identity).encode()).hexdigest())
+        data_key = hashlib.sha256(ascii(identity).encode()).hexdigest()
+        return cls(experiment, machine, data_key, schema=schema)
 
     def load_data(self) -> WorkerData:
         """Return the run's data and code, loading them on the first call in this process."""
@@ -93,7 +101,7 @@ class WorkerSetup:
 
     def load_with(self, code: UserCode) -> WorkerData:
         """Load the run's training data, for user code that is already in this process."""
-        task = create_task(self.experiment, code)
+        task = create_task(self.experiment, code, self.schema)
         source = task.load_train(self.experiment.data.dataset, LoadOptions(self.machine))
         assert source
         return WorkerData(source, task.spec, code)

@@ -16,6 +16,7 @@ from ...common.device import usable_devices
 from ...common.errors import InputError
 from ...common.host import cpu_count
 from ...common.settings import Experiment, MachineSettings, WorkerSettings
+from ...common.tables.schema import Schema
 from ...common.tasks.registry import choose_task
 from ...common.tasks.task_file import load_server_code
 from ...common.tasks.user_code import UserCode
@@ -49,7 +50,10 @@ def open_pool(
 
 @contextmanager
 def open_pool_for_command(
-    workers: WorkerSettings, experiment: Experiment, machine: MachineSettings
+    workers: WorkerSettings,
+    experiment: Experiment,
+    machine: MachineSettings,
+    schema: Schema | None = None,
 ) -> Iterator[tuple[Pool, WorkerSetup]]:
     """Open the worker pool for `fedloom simulate`, and yield it with the settings for its workers.
 
@@ -57,7 +61,7 @@ def open_pool_for_command(
     """
     code = load_server_code(experiment)
     if choose_task(experiment, code).min_samples_for_workers:
-        with open_pool_for_code(workers, experiment, machine, code) as opened:
+        with open_pool_for_code(workers, experiment, machine, code, schema) as opened:
             yield opened
         return
     setup = WorkerSetup.of(experiment, machine)
@@ -67,14 +71,18 @@ def open_pool_for_command(
 
 @contextmanager
 def open_pool_for_code(
-    workers: WorkerSettings, experiment: Experiment, machine: MachineSettings, code: UserCode
+    workers: WorkerSettings,
+    experiment: Experiment,
+    machine: MachineSettings,
+    code: UserCode,
+    schema: Schema | None = None,
 ) -> Iterator[tuple[Pool, WorkerSetup]]:
     """Open a worker pool for a Python program's code, and yield it with its workers' settings.
 
     Unless the user has asked for workers, the pool is one thread of this process if the data is
     small, or if the code or the data cannot be sent to other processes.
     """
-    setup = WorkerSetup.of(experiment, machine, code)
+    setup = WorkerSetup.of(experiment, machine, code, schema)
     data = setup.load_with(code)
     # The program may already have used threads or a GPU, so it is too late to fork.
     workers = workers.model_copy(update={"start_method": workers.start_method or "spawn"})

@@ -39,7 +39,7 @@ from ...server.monitoring import status
 from ...server.monitoring.view import RunView
 from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
-from ...server.storage.resume import keeps_first_defaults
+from ...server.storage.resume import keeps_first_defaults, stored_schema
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..run_setup import FIRST_DEFAULTS
 from ..simulation.pool import Pool
@@ -160,13 +160,11 @@ class Sweep:
 
     def fetch_images(self, on_progress: OnProgress) -> None:
         """Download and decode each image data set now, since the workers can show no progress."""
-        experiments = {
-            WorkerSetup.of(run.experiment, self.machine).data_key: run.experiment
-            for run in self.runs
-        }
+        setups = {setup.data_key: setup for setup in map(self._worker_setup, self.runs)}
         options = LoadOptions(self.machine, on_progress)
-        for experiment in experiments.values():
-            task = create_task(experiment)
+        for setup in setups.values():
+            experiment = setup.experiment
+            task = create_task(experiment, schema=setup.schema)
             if isinstance(task, ImageTask):
                 task.load_train(experiment.data.dataset, options)
                 task.load_test(None, options)
@@ -180,7 +178,7 @@ class Sweep:
             try:
                 checkpoint = load_checkpoint(run.folder)
                 run.rounds_done = checkpoint.state.round if checkpoint else 0
-                setup = WorkerSetup.of(experiment, self.machine)
+                setup = self._worker_setup(run)
                 # Runs that agree in all of this train at the same speed.
                 key = (
                     setup.data_key,
@@ -231,13 +229,18 @@ class Sweep:
 
         await asyncio.gather(*map(attempt, self.runs))
 
+    def _worker_setup(self, run: SweepRun) -> WorkerSetup:
+        """Return what the workers need to know of one of the sweep's runs."""
+        schema = stored_schema(run.folder, run.experiment)
+        return WorkerSetup.of(run.experiment, self.machine, schema=schema)
+
     async def _simulate(
         self, sweep_run: SweepRun, pool: Pool, on_progress: Callable[[SweepRun, str], None]
     ) -> str:
         """Simulate or resume one run, and return its result as a line of text."""
         experiment = sweep_run.experiment
-        setup = WorkerSetup.of(experiment, self.machine)
-        task = create_task(experiment)
+        setup = self._worker_setup(sweep_run)
+        task = create_task(experiment, schema=setup.schema)
         data = task.load_server_data(LoadOptions(self.machine))
         output = OutputSettings.from_values({**self.values, "out": sweep_run.folder})
         limits = simulation_limits(UpdateLimits.from_values(self.values))

@@ -6,15 +6,32 @@ from pathlib import Path
 from ...common.errors import InputError
 from ...common.settings import Experiment
 from ...common.settings.defaults import has_first_defaults
+from ...common.tables.schema import Schema
+from ...common.tables.sites import has_new_columns
 from ...common.updates.layout import UpdateLayout, first_difference
 from ...common.updates.weights import FrozenTensors, Weights
 from . import migration
-from .checkpoint import Checkpoint, peek_settings
+from .checkpoint import Checkpoint, load_checkpoint, peek_settings
 
 
 def keeps_first_defaults(folder: Path) -> bool:
     """Return whether a folder holds a run that must resume with `defaults_version` 1."""
     return has_first_defaults(peek_settings(folder))
+
+
+def stored_schema(folder: Path, experiment: Experiment) -> Schema | None:
+    """Return the schema with which a run of an earlier release resumes, if the folder holds one.
+
+    Those releases had other rules for identifiers and categories. The schema of any other run is
+    derived again, so that a change to a column that it leaves out is noticed too.
+    """
+    if not experiment.is_table or experiment.table.text or experiment.files.schema:
+        return None
+    saved = load_checkpoint(folder) if keeps_first_defaults(folder) else None
+    if not saved or "schema" not in saved.notes or changed_settings(saved, experiment):
+        return None
+    schema = Schema.parse(saved.notes["schema"])
+    return None if has_new_columns(experiment, schema) else schema
 
 
 def changed_settings(saved: Checkpoint, experiment: Experiment) -> list[str]:
