@@ -164,12 +164,12 @@ def _client_cells(client: "ClientStatus") -> list[str | Text]:
     if client.vouched:
         name.append(" (vouched for)", "green")
     state = Text(sanitize(client.state), STATE_STYLES.get(client.state, ""))
-    if client.state in ("training", "evaluating", "uploading"):
+    if client.name and client.state in ("training", "evaluating", "uploading"):
         state.append(f" {client.done:.0%}")
     pid = str(client.pid or "")
     if client.shard is None:
         return ["", name, pid, "", state]
-    return [str(client.shard), name, pid, f"{client.samples:,}", state]
+    return [str(client.shard), name, pid, f"{client.samples:,}" if client.name else "", state]
 
 
 def has_keyboard() -> bool:

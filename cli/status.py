@@ -6,11 +6,13 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from ..common.invite import Invite
 from ..common.settings import AccessSettings, ServerAddressSettings
+from ..common.settings.runtime import StateDirSettings
 from ..common.text import sanitize
 from . import progress, terminal
 
-GROUPS = [ServerAddressSettings, AccessSettings]
+GROUPS = [ServerAddressSettings, AccessSettings, StateDirSettings]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,18 +20,31 @@ def add_arguments(parser: ArgumentParser) -> None:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="Print JSON.")
     output.add_argument("--health", action="store_true", help="Only ask the gRPC health check.")
+    parser.add_argument(
+        "--own-server",
+        action="store_true",
+        help="Use the shared invite in this machine's state folder, as --named-only requires.",
+    )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Ask a running server for its status, and print it."""
-    from ..client.transport.channel import fetch_health, fetch_snapshot
+    from ..client.transport.channel import fetch_health, fetch_snapshot, read_invite
 
     address = ServerAddressSettings.from_values(values)
     access = AccessSettings.from_values(values)
+    state_dir = StateDirSettings.from_values(values).state_dir
+    if arguments.own_server:
+        from ..server.transport.identity import load_identity
+
+        code = load_identity(state_dir, renew=False).code
+        invite = Invite(read_invite(address, access).address, code)
+        address = ServerAddressSettings(invite=invite.to_text())
+        access = access.model_copy(update={"invite_file": None})
     if arguments.health:
         terminal.say(asyncio.run(fetch_health(address, access)))
         return
-    snapshot = asyncio.run(fetch_snapshot(address, access))
+    snapshot = asyncio.run(fetch_snapshot(address, access, state_dir))
     if arguments.json:
         print(json.dumps(dataclasses.asdict(snapshot), indent=2))
         return
@@ -38,4 +53,6 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         headline += f", accuracy {snapshot.test_accuracy:.2%}"
     terminal.say(f"{headline}.", "bold")
     terminal.console.print(progress.client_table(snapshot))
+    if snapshot.anonymous and not snapshot.withheld:
+        terminal.say("Only the server's operator sees the other clients' names and sizes.", "dim")
     terminal.say(progress.describe_wait(snapshot))

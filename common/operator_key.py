@@ -24,7 +24,7 @@ def create_operator_key(state_dir: Path) -> None:
     if not _read_key(state_dir):
         with suppress(OSError):
             state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(state_dir / KEY_FILE, secrets.token_bytes(KEY_BYTES), 0o600)
+            write_atomically(state_dir / KEY_FILE, secrets.token_bytes(KEY_BYTES), is_secret=True)
 
 
 def operator_proof(state_dir: Path, server: Invite) -> str:
@@ -33,6 +33,12 @@ def operator_proof(state_dir: Path, server: Invite) -> str:
         return ""
     subject = server.code.fingerprint.hex() if server.code else f"port {server.address.port}"
     return hmac.new(key, subject.encode(), "sha256").hexdigest()
+
+
+def is_operator_proof(proof: str, state_dir: Path, server: Invite) -> bool:
+    """Return whether a caller's proof was made for this server with the key in `state_dir`."""
+    expected = operator_proof(state_dir, server)
+    return bool(expected) and hmac.compare_digest(proof.encode(), expected.encode())
 
 
 def _read_key(state_dir: Path) -> bytes:

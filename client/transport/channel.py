@@ -22,6 +22,7 @@ from ...common.errors import FedloomError, InputError
 from ...common.files import read_small_file
 from ...common.invite import CERTIFICATE_NAME, DEFAULT_PORT, Address, Invite, fingerprint
 from ...common.messages import Snapshot
+from ...common.operator_key import PROOF_HEADER, operator_proof
 from ...common.settings import AccessSettings, ServerAddressSettings
 from ...common.text import sanitize
 from ...proto import federation_pb2 as pb
@@ -182,12 +183,22 @@ def _handshake(address: Address, context: ssl.SSLContext | None) -> tuple[Addres
             return reached, None
 
 
-async def fetch_snapshot(target: ServerAddressSettings, access: AccessSettings) -> Snapshot:
-    """Ask a server for its progress and its clients, without joining the run."""
-    async with connect(read_invite(target, access), access.insecure) as connection:
+async def fetch_snapshot(
+    target: ServerAddressSettings, access: AccessSettings, state_dir: Path | None = None
+) -> Snapshot:
+    """Ask a server for its progress and its clients, without joining the run.
+
+    The server names its clients only if `state_dir` is its own state folder.
+    """
+    invite = read_invite(target, access)
+    # Without TLS, another machine could pass the proof on to a server on this one.
+    may_prove = invite.code or invite.address.is_loopback
+    proof = operator_proof(state_dir, invite) if state_dir and may_prove else ""
+    async with connect(invite, access.insecure) as connection:
+        metadata = (*connection.metadata, (PROOF_HEADER, proof)) if proof else connection.metadata
         stub = FederationStub(connection.channel)  # type: ignore[no-untyped-call]
         snapshot: pb.Snapshot = await stub.Status(
-            pb.StatusRequest(), metadata=connection.metadata, timeout=CONNECT_SECONDS
+            pb.StatusRequest(), metadata=metadata, timeout=CONNECT_SECONDS
         )
     return wire.from_proto(Snapshot, snapshot)
 

@@ -373,10 +373,11 @@ class ClientManager:
             standby += f", or kept for up to {limit} for the clients from before a restart"
         standby += ". This client gets the next free one."
 
+        waiting = f"The server is waiting for {wait.text_for_clients}." if wait else ""
         previous = self._notices
         self._notices = {}
         for client in self._connections if wait else self.coordinator.standby:
-            text = standby if client.shard is None else f"The server is waiting for {reason}."
+            text = standby if client.shard is None else waiting
             self._notices[client] = text
             if text != previous.get(client):
                 self._connections[client].notify(text)

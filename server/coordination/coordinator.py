@@ -85,6 +85,12 @@ class WaitReason(NamedTuple):
     on: Literal["clients", "replies", "itself"]
     text: str  # The words that follow "Waiting for".
     fields: dict[str, object]
+    text_without_names: str = ""  # It is set if `text` names a client.
+
+    @property
+    def text_for_clients(self) -> str:
+        """The words that follow "Waiting for", without the name of any client."""
+        return self.text_without_names or self.text
 
 
 @dataclass(frozen=True)

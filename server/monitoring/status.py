@@ -4,6 +4,7 @@ This is the only part of monitoring that reads the running server's objects.
 """
 
 import statistics
+from dataclasses import replace
 from itertools import islice
 
 from ...common.device import precision_warnings
@@ -48,8 +49,25 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
 
 
 def snapshot(run: Run) -> Snapshot:
-    """Return a run's progress and clients, as the server sends them to `fedloom status`."""
+    """Return a run's progress and clients, as `fedloom status` shows them to the operator."""
     return view_of(run).snapshot
+
+
+def snapshot_for_site(run: Run, own_name: str | None) -> Snapshot:
+    """Return a run's progress for a site, with only the shard and the state of each other client.
+
+    `own_name` is the name on the site's personal invite, if it has one.
+    """
+    whole = snapshot(run)
+    wait = run.client_manager.waiting_for()
+    clients = [
+        client
+        if client.vouched and client.name == own_name
+        else ClientStatus(shard=client.shard, state=client.state)
+        for client in whole.clients
+    ]
+    waiting_for = wait.text_for_clients if wait and whole.waiting_for else whole.waiting_for
+    return replace(whole, clients=clients, waiting_for=waiting_for, anonymous=True)
 
 
 def result(run: Run) -> str:

@@ -12,7 +12,7 @@ from ...common.errors import FedloomError
 from ...common.federation import QueryReplies
 from ...common.job import GlobalState
 from ...common.settings import Experiment
-from ...common.text import format_duration
+from ...common.text import format_duration, format_list
 from ...common.updates.layout import UpdateLayout
 from ...common.updates.weights import checksum
 from ..coordination.client_manager import ClientManager
@@ -166,11 +166,17 @@ class SameOrDisjointSchedule(Schedule):
             return None
         present = as_contributors(self.client_manager.coordinator.ready)
         absent = min((_absent(earlier, present) for earlier in sums), key=len)
-        text = (
-            f"{_names(absent)} to return: a sum with them has been unmasked for this model, and "
-            "one without them would reveal their updates"
+        why = (
+            "to return: a sum with them has been unmasked for this model, and one without them "
+            "would reveal their updates"
         )
-        return WaitReason("clients", text, {"shards": [client.shard for client in absent]})
+        shards = [client.shard for client in absent]
+        return WaitReason(
+            "clients",
+            f"{_names(absent)} {why}",
+            {"shards": shards},
+            text_without_names=f"shard {format_list(shards)} {why}",
+        )
 
 
 def _absent(

@@ -24,7 +24,8 @@ from pydantic import BaseModel
 from ...common.errors import InputError
 from ...common.events import EventBus
 from ...common.files import read_small_file, write_atomically
-from ...common.invite import TOKEN_BYTES, TOKEN_HEADER, InviteCode
+from ...common.invite import TOKEN_BYTES, TOKEN_HEADER, Invite, InviteCode
+from ...common.operator_key import PROOF_HEADER, is_operator_proof
 from ...common.tables.cell_syntax import normalize_key
 from ...common.text import did_you_mean, sanitize
 
@@ -33,6 +34,7 @@ MAX_NAME_LENGTH = 48
 EDIT_LOCK_TIMEOUT = 5  # seconds to wait for another writer of invites.json
 REJECTION_LOG_INTERVAL = 10  # seconds, so that strangers cannot fill the log
 HEALTH_CHECK_METHOD = "/grpc.health.v1.Health/Check"
+STATUS_METHOD = "/fedloom.Federation/Status"
 
 Metadata = Iterable[Any] | None  # the headers of a gRPC call
 
@@ -135,12 +137,19 @@ class InviteFile:
 class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Refuses a gRPC call whose headers have no valid token, before any message is read.
 
-    With `named_only`, the shared invite's `code` is not accepted. Health checks need no token.
+    With `named_only`, the shared invite's `code` is accepted only for the status, and only if
+    `is_operator` finds the operator's proof in the headers. Health checks need no token.
     """
 
     def __init__(
-        self, code: InviteCode, invite_file: InviteFile, named_only: bool, events: EventBus
+        self,
+        code: InviteCode,
+        invite_file: InviteFile,
+        named_only: bool,
+        events: EventBus,
+        is_operator: Callable[[Metadata], bool] = lambda metadata: False,
     ) -> None:
+        self._is_operator = is_operator
         self._shared_code = code
         self._invite_file = invite_file
         self._named_only = named_only
@@ -176,9 +185,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
     def accepts(self, metadata: Metadata) -> bool:
         """Return whether a call carries the token of an invite that the server accepts."""
-        has_shared_token = hmac.compare_digest(
-            _authorization(metadata).encode(), self._shared_code.authorization.encode()
-        )
+        has_shared_token = has_token(metadata, self._shared_code)
         return (has_shared_token and not self._named_only) or self.find_named_invite(
             metadata
         ) is not None
@@ -210,7 +217,9 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         if handler_call_details.method == HEALTH_CHECK_METHOD:
             return await continuation(handler_call_details)
         self.refresh()
-        if self.accepts(handler_call_details.invocation_metadata):
+        metadata = handler_call_details.invocation_metadata
+        asks_status = handler_call_details.method == STATUS_METHOD
+        if self.accepts(metadata) or (asks_status and self._is_operator(metadata)):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -222,6 +231,21 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             cause = "its token is wrong"
             self._events.emit("rejection", f"Turned away {peer}: {cause}.", peer=peer, cause=cause)
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is wrong.")
+
+
+def has_token(metadata: Metadata, code: InviteCode) -> bool:
+    """Return whether a call carries the token of this invite."""
+    return hmac.compare_digest(_authorization(metadata).encode(), code.authorization.encode())
+
+
+def comes_from_operator(metadata: Metadata, state_dir: Path, server: Invite) -> bool:
+    """Return whether a call proves that it comes from the operator of this server.
+
+    A call with a named invite is a site's, even if it comes from the server's own account.
+    """
+    if server.code and not has_token(metadata, server.code):
+        return False
+    return is_operator_proof(str(dict(metadata or ()).get(PROOF_HEADER, "")), state_dir, server)
 
 
 def hash_token(authorization: str) -> str:

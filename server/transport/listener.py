@@ -17,11 +17,12 @@ from ...common.errors import InputError
 from ...common.files import write_atomically
 from ...common.finished_marker import remove_finished_marker, write_finished_marker
 from ...common.invite import Address, Invite
+from ...common.operator_key import create_operator_key
 from ...common.settings import AccessSettings, ListenSettings
 from ..monitoring import status
 from ..run import Run
 from ..storage.run_folder import INVITE
-from .authentication import AuthInterceptor, InviteFile
+from .authentication import AuthInterceptor, InviteFile, Metadata, comes_from_operator
 from .identity import lan_hosts, load_identity
 from .service import LAST_MESSAGE_SECONDS, FederationService
 
@@ -95,9 +96,16 @@ async def serve(
     code = identity.code if identity else None
     _allow_many_sockets()
 
+    create_operator_key(listen.state_dir)
+
+    def is_operator(metadata: Metadata) -> bool:
+        return comes_from_operator(metadata, listen.state_dir, endpoints.local)
+
     invites = InviteFile(listen.state_dir)
-    auth = AuthInterceptor(code, invites, listen.named_only, run.events) if code else None
-    service = FederationService(run, listen.share_data, auth)
+    auth = None
+    if code:
+        auth = AuthInterceptor(code, invites, listen.named_only, run.events, is_operator)
+    service = FederationService(run, listen.share_data, auth, is_operator)
     server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[auth] if auth else [])
     service.add_to(server)
     try:
@@ -145,8 +153,9 @@ async def serve(
         status.announce_result(run)
         await asyncio.sleep(linger)
         await service.wait_for_final_models()
-    except Exception as error:
-        service.stop(f"it stopped. {error}")
+    except Exception:
+        # The error may name other sites and describe their data.
+        service.stop("it stopped with an error, which only its own terminal and log show")
         raise
     finally:
         revocations.cancel()

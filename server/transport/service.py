@@ -20,7 +20,7 @@ from ...common.text import sanitize
 from ...proto import federation_pb2 as pb
 from ..monitoring import status
 from ..run import Run
-from .authentication import AuthInterceptor
+from .authentication import AuthInterceptor, Metadata
 from .stream import ClientStream, serialize
 
 SERVICE = "fedloom.Federation"
@@ -38,8 +38,15 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class FederationService:
     """The handlers of the gRPC calls: Join, Status and the health check."""
 
-    def __init__(self, run: Run, share_data: bool, auth: AuthInterceptor | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        share_data: bool,
+        auth: AuthInterceptor | None = None,
+        is_operator: Callable[[Metadata], bool] = lambda metadata: False,
+    ) -> None:
         self.run = run
+        self._is_operator = is_operator
         self._auth = auth
         self._encode_shard = partial(run.task.encode_shard, run.data) if share_data else None
         self._streams: set[ClientStream] = set()
@@ -92,10 +99,16 @@ class FederationService:
             self._final_action(stream)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.Snapshot:
-        """Return a snapshot of the run's progress."""
+        """Return the run's progress. Only the operator gets the names of clients."""
+        metadata = context.invocation_metadata()
         try:
-            snapshot: pb.Snapshot = wire.to_proto(status.snapshot(self.run))
-            return snapshot
+            if self._is_operator(metadata):
+                snapshot = status.snapshot(self.run)
+            else:
+                invite = self._auth.find_named_invite(metadata) if self._auth else None
+                snapshot = status.snapshot_for_site(self.run, invite.name if invite else None)
+            message: pb.Snapshot = wire.to_proto(snapshot)
+            return message
         except Exception as error:
             await context.abort(grpc.StatusCode.INTERNAL, self._report_bug(error))
 
