@@ -88,7 +88,12 @@ def parse(argv: Sequence[str]) -> tuple[ModuleType, dict[str, Any], argparse.Nam
     if "invite" in flags:
         flags["invite"] = " ".join(flags["invite"]) or None
     config_file = arguments.config or os.environ.get("FEDLOOM_CONFIG")
-    values = config.gather(command.GROUPS, flags, Path(config_file) if config_file else None)
+    config_path = Path(config_file) if config_file else None
+    values = config.gather(command.GROUPS, flags, config_path)
+    arguments.superseded = {}
+    if "recipe" in accepted:  # The command trains.
+        arguments.superseded = config.superseded_defaults(command.GROUPS, flags, config_path)
+    values = {name: value for name, value in values.items() if name not in arguments.superseded}
     check_settings(values, accepted)
     return command, values, arguments
 

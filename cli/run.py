@@ -38,7 +38,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from .server_startup import say_how_to_join
 
     given = values
-    values = resolve_command_settings(given, has_all_data=True)
+    values = resolve_command_settings(given, has_all_data=True, earlier=arguments.superseded)
     listen = ListenSettings.from_values({"port": 0} | values)
     access = AccessSettings.from_values(values)
     limits = ServerLimits.from_values(values)

@@ -31,7 +31,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     listen = ListenSettings.from_values(values)
     access = AccessSettings.from_values(values)
     check_address(listen)
-    values = resolve_command_settings(values, has_all_data=False)
+    values = resolve_command_settings(values, has_all_data=False, earlier=arguments.superseded)
     with open_run(values, ServerLimits.from_values(values), keep_leases=True) as run:
 
         def announce(endpoints: "Endpoints") -> None:

@@ -23,7 +23,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from .progress import run_with_progress
     from .server_startup import open_run
 
-    values = resolve_command_settings(values, has_all_data=True)
+    values = resolve_command_settings(values, has_all_data=True, earlier=arguments.superseded)
     experiment = Experiment.from_values(values)
     machine = MachineSettings.from_values(values)
     # The pool comes first, since it may fork, and loading the data may start threads.

@@ -38,7 +38,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     output = OutputSettings.from_values(values)
     machine = MachineSettings.from_values(values)
     out = output.out or Path("runs", arguments.file.stem)
-    sweep = open_sweep(arguments.file, out, values)
+    sweep = open_sweep(arguments.file, out, values, earlier=arguments.superseded)
     experiments = [run.experiment for run in sweep.runs]
     terminal.after_interrupt = "Run the same command to resume."
     if any(each.files.task or each.is_table or each.model.pretrained for each in experiments):

@@ -1,12 +1,13 @@
 """Which settings each command takes, and reading them from flags, variables and a TOML file.
 
-A flag overrides a FEDLOOM_ environment variable, which overrides the file.
+A flag overrides a FEDLOOM_ environment variable, which overrides the file. A run's config.toml
+also lists the defaults, and those give way to what a flag implies, such as a recipe's settings.
 """
 
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pydantic import ValidationError
 from ..errors import InputError
 from ..files import read_small_file, user_path
 from ..text import did_you_mean
+from .defaults import PRESET_SELECTORS, PRESET_SETTINGS
 from .experiment import Experiment
 from .group import SettingsGroup, setting_names
 from .methods import BaselineSettings
@@ -76,6 +78,15 @@ ALL_GROUPS: list[type[SettingsGroup]] = [
 ]
 GROUP_OF_SETTING = {name: group for group in ALL_GROUPS for name in group.model_fields}
 
+# Every release writes these settings to each run's config.toml, whether or not they were given.
+RUN_CONFIG_SETTINGS = frozenset(
+    (
+        *("dataset", "clients", "partition", "alpha", "min_classes", "min_samples", "model"),
+        *("local_epochs", "batch_size", "lr", "momentum", "strategy", "rounds", "fraction"),
+        *("min_clients", "eval_every", "seed"),
+    )
+)
+
 # Matches a dotted TOML key, as in a.b.c, that has more than 32 parts.
 DEEP_KEY = re.compile(
     r"""(?:^[ \t\[]*+|[{,][ \t]*+)(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){32}""", re.M
@@ -112,6 +123,38 @@ def gather(
         elif value := os.environ.get(variable(name), "").strip():
             given[name] = value, variable(name)
     return {name: check(name, value, source) for name, (value, source) in given.items()}
+
+
+def superseded_defaults(
+    groups: Sequence[type[SettingsGroup]], flags: Mapping[str, Any], config: Path | None
+) -> dict[str, Any]:
+    """Return the defaults in a run's config.toml for which the flags imply other values.
+
+    Such a file lists every setting, so it would hide all that `--recipe`, `--tune` or `--dp record`
+    implies. A value in it counts as the user's choice only if it differs from its default in that
+    run. In a file that the user wrote, every value is a choice.
+    """
+    file = read_toml(config) if config else {}
+    if not file.keys() >= RUN_CONFIG_SETTINGS:
+        return {}
+    stored = {name: check(name, value, f"{name} in {config}") for name, value in file.items()}
+    overrides = gather(groups, flags, None)
+    presets = [name for name in stored if name in PRESET_SETTINGS]
+    chosen = {name: value for name, value in stored.items() if name not in presets}
+    if stored.get("lr_horizon") == stored["rounds"] and "rounds" not in overrides:
+        presets.append("lr_horizon")
+        del chosen["lr_horizon"]
+
+    def differing(values: Mapping[str, Any]) -> list[str]:
+        implied = Experiment.from_values(values).to_dict()
+        return [name for name in presets if implied.get(name) != stored[name]]
+
+    # One choice may explain later values, as the strategy explains mu. So take them one by one.
+    while names := differing(chosen):
+        chosen[names[0]] = stored[names[0]]
+    chosen |= {name: value for name, value in overrides.items() if name in PRESET_SELECTORS}
+    from_file = set(setting_names(groups)) - overrides.keys()
+    return {name: stored[name] for name in differing(chosen) if name in from_file}
 
 
 def check(name: str, value: Any, source: str) -> Any:

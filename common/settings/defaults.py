@@ -14,7 +14,7 @@ from .data import PRIVATE
 from .methods import ROBUST_AGGREGATORS, min_robust_updates
 from .model import MODEL_NAMES, PRETRAINED
 from .privacy import MIN_MASKED_CLIENTS
-from .training import RoundSettings
+from .training import RoundSettings, TrainingSettings
 
 FAST_RECIPE = {
     "model": "all-cnn",
@@ -44,6 +44,28 @@ TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 # These are not in the strategies' own files, because a client reads its settings without torch.
 STRATEGY_DEFAULTS: dict[str, dict[str, Any]] = {"moon": {"mu": 1.0}, "ditto": {"mu": 0.1}}
+# The settings that one of the presets above, or the choice of a data set, may set.
+PRESET_SETTINGS = frozenset(
+    [*BEST_RECIPE, *TABLE_DEFAULTS, *RECORD_DP_DEFAULTS, *TUNING_DEFAULTS["head"]]
+) | {"mu", "optimizer", "normalize"}
+# The settings that select a preset.
+PRESET_SELECTORS = (
+    "recipe",
+    "dataset",
+    "target",
+    "pretrained",
+    "tune",
+    "dp",
+    "strategy",
+    "optimizer",
+)
+
+# Twenty rounds on a small set of images take too few steps to learn, unless the batches are small.
+MIN_STEPS_PER_PASS = 160
+MIN_BATCH_SIZE = 8
+DIGITS_TRAINING_IMAGES = 1437
+# Sites rarely have many images. As for a table, this size needs no knowledge of their number.
+PRIVATE_IMAGES_BATCH_SIZE = 16
 
 
 def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,6 +95,23 @@ def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 def has_first_defaults(given: Mapping[str, Any]) -> bool:
     """Return whether a run keeps the defaults of the releases that had no `defaults_version`."""
     return given.get("defaults_version") == 1
+
+
+def adapts_batch_size(given: Mapping[str, Any]) -> bool:
+    """Return whether the default batch size for images follows the size of the data set.
+
+    A recipe, a pretrained model and record-level DP each have a batch size that suits them.
+    """
+    has_own_size = given.get("recipe") or given.get("pretrained") or given.get("dp") == "record"
+    return not (has_own_size or has_first_defaults(given))
+
+
+def batch_size_for(images: int) -> int:
+    """Return the default batch size, halved until a pass over all images takes enough steps."""
+    size = TrainingSettings().batch_size
+    while size > MIN_BATCH_SIZE and images < size * MIN_STEPS_PER_PASS:
+        size //= 2
+    return size
 
 
 def is_table(given: Mapping[str, Any]) -> bool:
@@ -133,15 +172,18 @@ def _default_min_clients(given: Mapping[str, Any]) -> int:
 
 
 def _training_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return local training's defaults for a pretrained model, a table or record-level DP."""
+    """Return local training's defaults for the kind of model, data and privacy."""
     if given.get("pretrained"):
         return _tuning_defaults(given)
     if is_table(given):
         return TABLE_DEFAULTS
     has_built_in_model = given.get("model", "mlp") in MODEL_NAMES and not given.get("task")
     sets_optimizer = any(name in given for name in ("lr", "momentum", "optimizer"))
-    if given.get("dp") == "record" and has_built_in_model and not sets_optimizer:
+    suits_model = has_built_in_model or not has_first_defaults(given)
+    if given.get("dp") == "record" and suits_model and not sets_optimizer:
         return RECORD_DP_DEFAULTS
+    if given.get("dataset") == "digits" and adapts_batch_size(given):
+        return {"batch_size": batch_size_for(DIGITS_TRAINING_IMAGES)}
     return {}
 
 

@@ -145,9 +145,10 @@ class ServerLimits(UpdateLimits):
 
     join_timeout: Seconds = 30
     """Start without the missing clients after this many seconds in which no client has joined or
-    made progress in loading its data."""
+    made progress in loading its data. With `wait_for_all`, this applies only during the run."""
     wait_for_all: bool = False
-    """Start only when every shard has a ready client."""
+    """Start only when every shard has a ready client. Once training is under way, `min_clients` are
+    enough. It is on by default when the clients bring their own data."""
     stall_timeout: Seconds = 300
     """Drop a client that has been given work and makes no progress for this many seconds."""
     round_timeout: Seconds | None = None

@@ -19,7 +19,8 @@ class TrainingSettings(SettingsGroup):
     local_epochs: Count = 1
     """How many passes over its shard a client makes in a round."""
     batch_size: Count = 64
-    """The number of samples in one training step. For a table the default is 16."""
+    """The number of samples in one training step. The default is 16 for a table and for the sites'
+    own images, and 32, 16 or 8 for a set of fewer than 10,240 images, such as digits."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The clients' optimizer, whose state is reset in each round. With `pretrained` the default is
     adamw, except when only the head of an image model is trained."""
@@ -117,12 +118,13 @@ class RoundSettings(SeedSettings):
 
     recipe: Literal["fast", "best"] | None = None
     """A preset of defaults for images: fast learns more in the same time, and best reaches a higher
-    accuracy in far more time. Any setting that you give overrides the recipe's."""
+    accuracy in far more time. Any setting that you give overrides the recipe's, but the
+    defaults in a run's config.toml do not."""
     rounds: Count = 20
     """How many rounds to train. Raise it to extend a finished run."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """The share of the ready clients that is sampled in each round. For sites with a table each,
-    the default is 1."""
+    """The share of the ready clients that is sampled in each round. For sites that each have their
+    own data, the default is 1."""
     fraction_after: Annotated[str, AfterValidator(_normalize_fraction_changes)] | None = None
     """Change `fraction` during the run: 50:0.6 means 0.6 after round 50. Separate several changes
     with commas."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import InputError
 from .data import DATASET_NAMES
+from .defaults import RECIPES, has_first_defaults
 from .experiment import Experiment
 from .methods import ROBUST_AGGREGATORS, min_robust_updates
 from .model import PRETRAINED, TABLE_MODELS
@@ -64,6 +65,7 @@ def validate_experiment(experiment: Experiment) -> None:
     _validate_privacy(experiment)
     _validate_client_counts(experiment)
     _validate_training(experiment)
+    _validate_recipe(experiment)
     _validate_pretrained(experiment)
     if experiment.is_table or experiment.files.schema:
         _validate_table(experiment)
@@ -143,6 +145,22 @@ def _validate_training(experiment: Experiment) -> None:
         )
     if experiment.data.recalibration_samples == 1:
         raise InputError("recalibration_samples is 1, and one image has no variance. Try 1000.")
+
+
+def _validate_recipe(experiment: Experiment) -> None:
+    """Refuse a recipe of which nothing is left, because other settings override all of it."""
+    recipe = experiment.schedule.recipe
+    values = experiment.to_dict()
+    is_for_images = not (experiment.is_table or experiment.files.schema or "pretrained" in values)
+    if not (recipe and is_for_images) or has_first_defaults(values):
+        return  # Other kinds of data refuse a recipe with their own reason.
+    preset = RECIPES[recipe]
+    if all(values[name] != value for name, value in preset.items() if name in values):
+        raise InputError(
+            f"recipe {recipe} has no effect, since your own settings override it: "
+            f"{', '.join(name for name in preset if name in values)}. Remove them from the config "
+            f"file, or give the recipe as a flag: --recipe {recipe}."
+        )
 
 
 def _validate_pretrained(experiment: Experiment) -> None:

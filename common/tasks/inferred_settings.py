@@ -13,7 +13,7 @@ from ..combination_checks import check_settings
 from ..docker_compose import in_compose
 from ..errors import InputError
 from ..settings import CUSTOM, PRIVATE, Experiment, TrainingSettings, implied_defaults
-from ..settings.defaults import compares_alone
+from ..settings.defaults import compares_alone, has_first_defaults
 from .optimizers import build_custom_optimizer
 from .registry import choose_task, create_task
 from .task_file import load_server_code, read_task_file
@@ -39,7 +39,7 @@ def resolve_settings(
         values, code = _apply_task_file(values, has_all_data=has_all_data)
     code = code or UserCode()
     task_class = choose_task(Experiment.from_values(values), code)
-    settings = task_class.complete_settings(values)
+    settings = _with_all_sites(task_class.complete_settings(values), code)
     check_settings(settings, parts=task_class.parts(code))
     resolved = _with_optimizer_lr(settings, code)
     if code.optimizer:
@@ -94,6 +94,17 @@ def _with_site_count(values: Mapping[str, Any], code: UserCode) -> dict[str, Any
     if values.get("clients", sites) != sites:
         raise InputError(f"clients is {values['clients']}, but train has {sites}.")
     return {**values, "clients": sites}
+
+
+def _with_all_sites(values: Mapping[str, Any], code: UserCode) -> dict[str, Any]:
+    """Let every client train in every round by default, if each is a site with its own data."""
+    if code.train:
+        has_sites = code.train.has_sites
+    else:
+        has_sites = Experiment.from_values(values).data.dataset == PRIVATE
+    if has_sites and not has_first_defaults(values):
+        return {"fraction": 1.0, **values}
+    return dict(values)
 
 
 def _with_optimizer_lr(values: Mapping[str, Any], code: UserCode) -> dict[str, Any]:

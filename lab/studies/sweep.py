@@ -256,14 +256,17 @@ class Sweep:
             return status.result(run)
 
 
-def open_sweep(path: Path, out: Path, values: Mapping[str, Any]) -> Sweep:
+def open_sweep(
+    path: Path, out: Path, values: Mapping[str, Any], earlier: Mapping[str, Any]
+) -> Sweep:
     """Return the sweep that a file describes, with the defaults of its stored runs in `out`.
 
     Runs that are added to a stored sweep get its defaults too, so that all can be compared.
+    `earlier` holds further settings that the same command implied under `defaults_version` 1.
     """
     if out.is_dir() and "defaults_version" not in values:
         with suppress(InputError):  # Then no sweep was ever stored with these settings.
-            sweep = Sweep(read_sweep(path, {**values, **FIRST_DEFAULTS}), out, values)
+            sweep = Sweep(read_sweep(path, {**FIRST_DEFAULTS, **earlier, **values}), out, values)
             if any(keeps_first_defaults(run.folder) for run in sweep.runs):
                 return sweep
     return Sweep(read_sweep(path, values), out, values)

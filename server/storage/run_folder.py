@@ -22,7 +22,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import filelock
 import tomli_w
@@ -359,7 +359,7 @@ class RunFolder:
 
     def _update_results(self, checkpoint: Checkpoint) -> list[str]:
         """Derive the result files from a checkpoint. Return the names of those that failed."""
-        self._queue_if_changed(CONFIG, checkpoint.settings, lambda s: tomli_w.dumps(s).encode())
+        self._queue_if_changed(CONFIG, checkpoint.settings, _config_toml)
         self._pending[METRICS] = partial(self._metrics_csv.write, checkpoint.metrics)
         # With private data, the counts change as clients join.
         self._queue_if_changed(PARTITION, checkpoint.counts, partition_csv)
@@ -461,3 +461,8 @@ class RunFolder:
                 f"Cannot use {self.path} as the run folder: {error.strerror}."
             ) from error
         return lock
+
+
+def _config_toml(settings: dict[str, Any]) -> bytes:
+    """Return config.toml. It omits `defaults_version`, which a new run from it must not inherit."""
+    return tomli_w.dumps({k: v for k, v in settings.items() if k != "defaults_version"}).encode()
