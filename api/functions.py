@@ -294,7 +294,8 @@ def _client_worker(
     """Build the object that loads a client's data and trains on it, for `join`."""
     files = ClientFiles.from_values(values)
     terms = PrivacyTerms.from_values(values)
-    options = ClientOptions(True, out, code.is_untimed or has_untimed_task(files), terms)
+    untimed = code.is_untimed or has_untimed_task(files)
+    options = ClientOptions(True, out, untimed, terms, inputs=(files.local_data,))
     data_key = None
     if code.train:
         with suppress(Exception):  # The preflight check reports what is wrong with the data.

@@ -50,6 +50,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         out=arguments.out,
         untimed=has_untimed_task(files),
         terms=terms,
+        inputs=(files.local_data, arguments.test_data),
     )
     runner = ClientRunner(
         machine=MachineSettings.from_values(values),

@@ -26,7 +26,8 @@ from ..common.updates.weights import weights_of
 from .handler import HandlerOutput, RequestHandler
 from .model import cache_frozen, load_cached_frozen
 from .privacy_statement import describe_sent_data
-from .results import Row, score_columns
+from .results import score_columns
+from .score_log import ScoreLog
 from .state import RunStateDir, StateStore
 
 
@@ -42,8 +43,7 @@ class Client:
 
     Attributes:
         state: The last encoded state that the server is known to have accepted, or None if lost.
-        history: The client's holdout scores, with a row for each evaluation.
-        sites: The client's row of sites.csv, once it has compared the global model with its own.
+        scores: The client's holdout scores and its row of sites.csv.
     """
 
     def __init__(
@@ -56,8 +56,7 @@ class Client:
     ) -> None:
         self.handler = handler
         self.state: bytes | None = b""
-        self.history: list[Row] = []
-        self.sites: list[Row] = []
+        self.scores = ScoreLog(state_dir, welcome.run, handler.key)
         self._log = log
         self._has_warned_about_disk = False
         trainer = handler.trainer
@@ -112,10 +111,10 @@ class Client:
         if isinstance(result, TrainResponse):
             self._save_state(request, output.state)
         elif output.comparison:
-            self._record_comparison(output.comparison)
+            self._record_comparison(request.round, output.comparison)
         elif isinstance(result, EvaluateResponse) and result.samples:
             scores = score_columns("holdout", result.samples, result.scores)
-            self.history.append({"round": request.round} | scores)
+            self.scores.add_holdout(request.round, {"round": request.round} | scores)
         return output
 
     def load_state(self, last_counted: str) -> None:
@@ -141,11 +140,11 @@ class Client:
             self._frozen_sha256 = model.frozen.sha256
             cache_frozen(model, self._cache_dir)
 
-    def _record_comparison(self, scores: Comparison) -> None:
+    def _record_comparison(self, round_number: int, scores: Comparison) -> None:
         """Print how the global model compares with the client's own, and store that as a table."""
         row = comparison.row_of("this site", scores)
-        self.sites = [row]
+        self.scores.add_comparison(round_number, row)
         for line in comparison.describe_for_site(row):
             self._log(line)
         with suppress(OSError):
-            self._store.save_file(comparison.FILE, comparison.as_csv(self.sites))
+            self._store.save_file(comparison.FILE, comparison.as_csv([row]))

@@ -8,18 +8,20 @@ once. That is why this module imports the rest of the client inside its function
 """
 
 import asyncio
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ..common.data.catalog import OnProgress
-from ..common.errors import FedloomError, InputError, WorkCancelled
-from ..common.messages import EvaluateRequest, GlobalModel, Ready, Request, TrainRequest, Welcome
+from ..common.errors import FedloomError, WorkCancelled
+from ..common.messages import Ready, Request, Welcome
 from ..common.settings import ClientFiles, MachineSettings, PrivacyTerms
+from .latest_model import LatestModel, ReceivedModel
+from .result_folder import ResultFolder
+from .score_log import ScoreLog
 from .state import RunStateDir
 
 if TYPE_CHECKING:
@@ -76,29 +78,7 @@ class ClientOptions:
     out: Path | None = None  # The folder for that model, its scores and its privacy statement.
     untimed: bool = False  # Whether the server must keep it even while it reports no progress.
     terms: PrivacyTerms = field(default_factory=PrivacyTerms)  # The privacy that it insists on.
-
-    def __post_init__(self) -> None:
-        """Create and check the result folder, so that a problem is not found only after the run."""
-        if self.out is None:
-            return
-        if (self.out / ".owner").exists():
-            raise InputError(f"{self.out} is a server's run folder. Choose another --out.")
-        try:
-            self.out.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.out).close()
-        except OSError as error:
-            raise InputError(f"Cannot write results to {self.out}: {error.strerror}.") from error
-
-
-@dataclass(frozen=True)
-class ReceivedModel:
-    """A global model from the server, with what a client needs to score it and to save it."""
-
-    model: GlobalModel
-    round: int  # The round that produced the model.
-    welcome: Welcome  # Describes the run, even to a client that connected after it had finished.
-    pretrained_config: bytes | None = None  # For such a client, if the model is pretrained.
-    last_counted: str = ""  # With personal models, the exchange whose state holds the client's.
+    inputs: tuple[Path | None, ...] = ()  # The data that it reads, which no result may displace.
 
 
 @dataclass
@@ -157,14 +137,19 @@ class ClientRunner:
         self._on_progress = on_progress
         # A SchemaHandler answers in place of a Client until the sites have agreed on a schema.
         self._client: Client | SchemaHandler | None = None
-        self._latest_model: ReceivedModel | None = None  # Used if no final model arrives.
+        out = self.options.out
+        self._folder = ResultFolder(out, filter(None, self.options.inputs), log) if out else None
+        self._latest_model = LatestModel(state_dir.root, out)  # Used if no final model arrives.
+        self._has_answered = False  # Whether the client has taken part in the loaded run.
         self._executor = ThreadPoolExecutor(1, "fedloom-work")
         self._has_logged_traceback = False
 
     def close(self) -> None:
-        """Cancel any queued work, and release the lock on the shard's state."""
+        """Cancel any queued work, and release the locks on the shard's state and the results."""
         self._executor.shutdown(wait=False, cancel_futures=True)
         self.state_dir.close()
+        if self._folder:
+            self._folder.close()
 
     def warn(self, text: str) -> None:
         """Print a warning, and add it to `warnings`."""
@@ -198,7 +183,10 @@ class ClientRunner:
 
         def work() -> Ready:
             if not (self._client and self.has_loaded(welcome)):
-                self.welcome = self._client = self._latest_model = self.results = None
+                if self.welcome and self.welcome.run != welcome.run:
+                    self._leave_early("The site missed the end of the run.")
+                    self._has_answered = False
+                self.welcome = self._client = self.results = None
                 self._client = self._build_client(welcome, sent, progress)
                 self.welcome = welcome
             return self._client.ready(welcome)
@@ -239,9 +227,11 @@ class ClientRunner:
 
         def work() -> "HandlerOutput":
             assert self._client, "a Request comes only after Ready"
-            if self.options.wants_model:
-                self._remember_model(request)
-            return self._client.answer(request, progress.advance)
+            if self.options.wants_model and self.welcome:
+                self._latest_model.remember(request, self.welcome)
+            output = self._client.answer(request, progress.advance)
+            self._has_answered = True
+            return output
 
         output = await self._in_thread(work, progress)
         if output.traceback and not self._has_logged_traceback:
@@ -249,14 +239,6 @@ class ClientRunner:
             for line in output.traceback.splitlines():
                 self.log(line)
         return output
-
-    def _remember_model(self, request: Request) -> None:
-        if not (request.model and self.welcome):
-            return
-        if isinstance(request.work, TrainRequest):  # A round starts from the previous one's model.
-            self._latest_model = ReceivedModel(request.model, request.round - 1, self.welcome)
-        elif isinstance(request.work, EvaluateRequest):
-            self._latest_model = ReceivedModel(request.model, request.round, self.welcome)
 
     # Leaving a run
 
@@ -276,43 +258,65 @@ class ClientRunner:
             epsilon: The largest epsilon of any site, if the server has reported one.
         """
 
+        await self._in_thread(partial(self._finish, run, final, ending, epsilon), WorkProgress())
+
+    async def leave_after_error(self, error: FedloomError, *, is_server_gone: bool) -> None:
+        """Keep the last global model and the privacy statement of a client that cannot go on.
+
+        If the server is gone, that may be the model which an earlier process of this client saw.
+        """
+        ending = f"The site left before the end of the run: {error}"
+
         def work() -> None:
-            from .privacy_statement import site_statement
-            from .results import describe_scores, write_results
+            if self._has_answered:
+                self._leave_early(ending)
+            elif is_server_gone and (stored := self._latest_model.stored()):
+                self._finish(stored.welcome.run, None, ending, None)
 
-            client = self._client_in(run)
-            received = final or self._fallback_model(client)
-            if not received:
-                return
-            handler = client.handler if client else self._load_after_run(received)
-            if received.last_counted:
-                client = client or self._reclaim_shard(received.welcome, handler)
-                client.load_state(received.last_counted)
-
-            self.results = self._collect_results(received, handler, client)
-            for line in describe_scores(self.results.history[-1]):
-                self.log(line)
-            if folder := self.options.out:
-                terms = self.options.terms
-                statement = site_statement(handler, received.welcome, terms, ending, epsilon)
-                write_results(self.results, folder, run, statement)
-                self.log(f"The model and this client's scores are in {folder}")
-
-        await self._in_thread(work, WorkProgress())
-
-    def write_statement_after_error(self, error: FedloomError) -> None:
-        """Write the privacy statement of a client that has taken part, but leaves with no model."""
-        if self.results or not (self.options.out and self.welcome and self._latest_model):
+        if not self._folder:
             return
-        from .privacy_statement import site_statement
-        from .results import write_results
+        try:
+            await self._in_thread(work, WorkProgress())
+        except FedloomError as second_error:  # It must not hide the first.
+            self.warn(str(second_error))
 
-        if client := self._client_in(self.welcome.run):
-            ending = f"The site left before the end of the run: {error}"
-            with suppress(FedloomError):  # A second error must not hide the first.
-                terms = self.options.terms
-                statement = site_statement(client.handler, self.welcome, terms, ending, None)
-                write_results(None, self.options.out, self.welcome.run, statement)
+    def _leave_early(self, ending: str) -> None:
+        """Write the result folder of the loaded run, unless the client has its results already."""
+        if self._folder and self.welcome and self._has_answered and not self.results:
+            self._finish(self.welcome.run, None, ending, None)
+
+    def _finish(
+        self, run: str, final: ReceivedModel | None, ending: str, epsilon: float | None
+    ) -> None:
+        from .privacy_statement import site_statement
+        from .results import describe_scores, lacks_personal_tensors, result_files
+
+        client = self._client_in(run)
+        folder = self._folder
+        terms = self.options.terms
+        received = final if final and final.round else self._fallback_model(run)
+        if not received:
+            if folder and client and self.welcome and self._has_answered:
+                statement = site_statement(client.handler, self.welcome, terms, ending, epsilon)
+                folder.write_statement(run, statement)
+            return
+
+        handler = client.handler if client else self._load_after_run(received)
+        if received.last_counted or received is not final:
+            client = client or self._reclaim_shard(received.welcome, handler)
+            client.load_state(received.last_counted)
+        state = client.state if client else b""
+        self.results = self._collect_results(received, handler, state, client)
+        for line in describe_scores(self.results.history[-1]):
+            self.log(line)
+
+        if folder and folder.has_model_of(run) and lacks_personal_tensors(handler, state):
+            self.warn(f"{folder.path} already has a model of this run, and is left as it is.")
+        elif folder:
+            statement = site_statement(handler, received.welcome, terms, ending, epsilon)
+            folder.write_results(run, result_files(self.results), statement)
+            self.log(f"The model and this client's scores are in {folder.path}")
+        self._latest_model.forget()
 
     def _client_in(self, run: str) -> "Client | None":
         """Return the client that has loaded a shard and a model for this run, if there is one."""
@@ -322,14 +326,17 @@ class ClientRunner:
             return self._client
         return None
 
-    def _fallback_model(self, client: "Client | None") -> ReceivedModel | None:
-        """Warn that no final model has arrived, and return the latest global model, if any."""
-        latest = self._latest_model if client else None
-        if latest:
+    def _fallback_model(self, run: str) -> ReceivedModel | None:
+        """Warn that no final model has arrived, and return the run's last trained model, if any."""
+        latest = self._latest_model.received or self._latest_model.stored()
+        if latest and latest.welcome.run == run:
             self.warn(f"The server sent no final model. Using the model of round {latest.round}.")
-        else:
-            self.warn("The server sent no final model. It is in the server's run folder.")
-        return latest
+            return latest
+        self.warn(
+            "The server sent no final model, and this client has seen no trained one. Look for the "
+            "model in the server's run folder."
+        )
+        return None
 
     def _load_after_run(self, final: ReceivedModel) -> "RequestHandler":
         """Load the data and model of a client that has connected too late to take part."""
@@ -350,17 +357,23 @@ class ClientRunner:
         return client
 
     def _collect_results(
-        self, received: ReceivedModel, handler: "RequestHandler", client: "Client | None"
+        self,
+        received: ReceivedModel,
+        handler: "RequestHandler",
+        state: bytes | None,
+        client: "Client | None",
     ) -> "ClientResults":
-        """Score a model, with the client's state and earlier scores if it has taken part."""
+        """Score a model, and add the scores that this client has stored during the run."""
         from .results import collect_results
 
+        scores = client.scores if client else None
+        if not scores and handler.data.shard:
+            scores = ScoreLog(self.state_dir, received.welcome.run, handler.key)
         return collect_results(
             handler,
             received.model,
             received.round,
-            state=client.state if client else b"",
-            history=client.history if client else [],
-            sites=client.sites if client else [],
+            state=state,
+            earlier_scores=scores,
             warn=self.warn,
         )

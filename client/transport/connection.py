@@ -33,8 +33,9 @@ from ...common.settings import PrivacySettings
 from ...common.text import format_duration, pluralize, sanitize
 from ...proto import federation_pb2 as pb
 from ..base_cache import BaseModelCache
+from ..latest_model import ReceivedModel
 from ..privacy.terms import check_request, check_run
-from ..runner import ClientRunner, ReceivedModel, WorkProgress
+from ..runner import ClientRunner, WorkProgress
 from .channel import ServerUnavailable
 
 if TYPE_CHECKING:

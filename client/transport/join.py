@@ -47,7 +47,8 @@ async def join(
     try:
         await _ReconnectLoop(target, access, settings, runner).run()
     except FedloomError as error:
-        runner.write_statement_after_error(error)
+        is_server_gone = isinstance(error.__cause__, ServerUnavailable)
+        await runner.leave_after_error(error, is_server_gone=is_server_gone)
         raise
 
 

@@ -1,7 +1,7 @@
 """The job after the last round, in which each site compares the model with training alone."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import replace
 
 from ...common import comparison
@@ -17,6 +17,7 @@ from ..coordination.participation_record import ParticipationRecord
 from .training import TrainingContext
 
 MAX_SITES_SHOWN = 20
+MAX_TRIES = 5  # For one site, in case the comparison itself is what kills it.
 
 
 class CompareAloneJob(Job):
@@ -30,6 +31,7 @@ class CompareAloneJob(Job):
         self._experiment = context.components.experiment
         self._initial = {INITIAL_PREFIX + name: tensor for name, tensor in initial.items()}
         self._participation_record = participation_record
+        self._client_names: dict[int, str] = {}  # By shard, of the clients that were asked.
         self._absent: list[str] = []  # The sites that did not answer.
 
     def is_done(self, state: RunState) -> bool:
@@ -41,14 +43,13 @@ class CompareAloneJob(Job):
         client_manager = self._context.client_manager
         number = state.model.round
         await client_manager.wait_until_idle()
-        await self._wait_for_restarting_sites()
+        await self._wait_for_restarting_sites(set(self._participation_record.counted_shards()))
         shards = await federation.wait_for_clients()
-        name_of = self._site_names(shards)
-
         client_manager.events.emit(
             "comparing", f"Each site trains alone for {pluralize(number, 'round')}."
         )
-        results = (await federation.each(self._query(state), shards)).results(Comparison)
+        results = await self._ask_sites(federation, state, shards)
+        name_of = self._site_name
         rows = []
         if self._experiment.receives_scores:
             rows = [comparison.row_of(name_of(shard), result) for shard, result in results.items()]
@@ -80,6 +81,29 @@ class CompareAloneJob(Job):
             text = f"Warning: {comparison.FILE} lacks {names}, which did not answer."
             events.emit("warning", text, about="scores", symptom="not compared")
 
+    async def _ask_sites(
+        self, federation: Federation, state: RunState, shards: list[int]
+    ) -> dict[int, Comparison]:
+        """Ask these sites for their comparisons, and then any that has restarted or come since."""
+        coordinator = self._context.client_manager.coordinator
+        results: dict[int, Comparison] = {}
+        tries = Counter[int]()
+        settled: set[int] = set()  # The sites that have answered, or that would fail again.
+        while shards:
+            self._client_names |= {shard: coordinator.ready[shard].name for shard in shards}
+            replies = await federation.each(self._query(state), shards)
+            results |= replies.results(Comparison)
+            tries.update(shards)
+            left = {
+                shard
+                for shard, reason in replies.missing.items()
+                if reason == "left" and tries[shard] < MAX_TRIES
+            }
+            settled |= set(shards) - left
+            await self._wait_for_restarting_sites(left)
+            shards = sorted(coordinator.ready.keys() - settled)
+        return dict(sorted(results.items()))
+
     def _query(self, state: RunState) -> Query:
         components = self._context.components
         schedule = self._experiment.schedule
@@ -102,33 +126,25 @@ class CompareAloneJob(Job):
             timeout_rounds=model.round + 1,
         )
 
-    def _site_names(self, shards: list[int]) -> Callable[[int], str]:
-        """Return a function that names a site, and still does after its client has left."""
+    def _site_name(self, shard: int) -> str:
+        """Return the name of a site, even if its client has left."""
         data = self._context.data
-        connected = {
-            shard: self._context.client_manager.coordinator.ready[shard].name for shard in shards
-        }
+        if data.site_names:
+            return data.site_names[shard]
+        if not data.clients_report_counts:
+            return f"shard {shard}"
+        return self._client_names.get(shard) or self._participation_record.shard_label(shard)
 
-        def name_of(shard: int) -> str:
-            if data.site_names:
-                return data.site_names[shard]
-            if not data.clients_report_counts:
-                return f"shard {shard}"
-            return connected.get(shard) or self._participation_record.shard_label(shard)
-
-        return name_of
-
-    async def _wait_for_restarting_sites(self) -> None:
-        """Wait up to `join_timeout` for sites that trained and then left to reconnect."""
+    async def _wait_for_restarting_sites(self, shards: set[int]) -> None:
+        """Wait up to `join_timeout` for these sites to reconnect, and for any that is loading."""
         coordinator = self._context.client_manager.coordinator
-        participants = self._participation_record.counted_shards()
         deadline = time.monotonic() + coordinator.limits.join_timeout
 
         def reason() -> WaitReason | None:
             clients = coordinator.clients.values()
             awaited = {client.shard for client in clients if client.state is ClientPhase.LOADING}
             if time.monotonic() < deadline:
-                awaited |= participants - coordinator.ready.keys()
+                awaited |= shards - coordinator.ready.keys()
             if not awaited:
                 return None
             text = f"{pluralize(len(awaited), 'site')} to return for the comparison"
