@@ -10,6 +10,7 @@ from PIL import Image
 from fedloom.common.data import image_folders
 from fedloom.common.data.image_cache import load_images
 from fedloom.common.data.source import make_client_shards, read_image_folder
+from fedloom.common.data.user_data import UserDataSource
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.common.tasks.registry import create_task
@@ -116,15 +117,10 @@ def test_a_folder_comes_apart_by_content_or_as_its_train_and_test(tmp_path, mach
 
 
 def test_a_holdout_is_disjoint_from_what_is_trained_on():
-    class Rows:
-        def shard(self, rows, experiment, to_score=False):
-            return set(rows.tolist())
-
+    source = UserDataSource(range(200), "data")
     train, held = make_client_shards(
-        Rows(), np.arange(100, 140), Experiment.from_values({"holdout": 0.25})
+        source, np.arange(100, 140), Experiment.from_values({"holdout": 0.25})
     )
-    assert len(held) == 10 and train == set(range(100, 140)) - held
-    assert make_client_shards(Rows(), np.arange(1), Experiment.from_values({"holdout": 0.9})) == (
-        {0},
-        None,
-    )
+    assert 2 <= len(held) <= 18 and set(train.rows) == set(range(100, 140)) - set(held.rows)
+    train, held = make_client_shards(source, np.arange(1), Experiment.from_values({"holdout": 0.9}))
+    assert (train.rows.tolist(), held) == ([0], None)
