@@ -111,15 +111,24 @@ def _live_display(view: "RunView", with_clients: bool) -> RenderableType:
     snapshot = view.snapshot
     progress_bar = terminal.bar(describe_progress(snapshot), snapshot.round / snapshot.rounds, "")
     parts: list[RenderableType] = [Text(), progress_bar]
-    if accuracies := view.recent_accuracies(SPARKLINE_POINTS):
-        levels = "_.-=*#" if terminal.console.options.ascii_only else "▁▂▃▄▅▆▇█"
-        indices = (min(int(accuracy * len(levels)), len(levels) - 1) for accuracy in accuracies)
-        sparkline = "".join(levels[index] for index in indices)
-        parts.append(Text(f"Accuracy {accuracies[-1]:.2%}  {sparkline}"))
+    metric = view.metric.name if view.metric else "accuracy"
+    if scores := view.recent_scores(metric, SPARKLINE_POINTS):
+        parts.append(Text(_describe_trend(metric, scores)))
     if with_clients:
         max_rows = max(terminal.console.height - 7, 3)
         parts += [client_table(snapshot, max_rows), Text(describe_wait(snapshot), "dim")]
     return Group(*parts)
+
+
+def _describe_trend(metric: str, scores: list[float]) -> str:
+    """Return a metric's latest value, and a sparkline of its scores that covers at least 0 to 1."""
+    from ..server.evaluation.scores import format_value, metric_title
+
+    levels = "_.-=*#" if terminal.console.options.ascii_only else "▁▂▃▄▅▆▇█"
+    low, high = min(0, *scores), max(1, *scores)
+    heights = ((score - low) / (high - low) for score in scores)
+    sparkline = "".join(levels[min(int(h * len(levels)), len(levels) - 1)] for h in heights)
+    return f"{metric_title(metric)} {format_value(metric, scores[-1])}  {sparkline}"
 
 
 def describe_progress(snapshot: "Snapshot") -> str:

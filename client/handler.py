@@ -19,6 +19,7 @@ import torch
 
 from ..common import seeds
 from ..common.data.shard import OnStep, Shard
+from ..common.deciding_metric import deciding_metric
 from ..common.device import seeded
 from ..common.errors import BadReplyError, ClientBudgetExhausted, FedloomError, InputError
 from ..common.messages import (
@@ -279,7 +280,8 @@ class RequestHandler:
         shard.prepare(progress)
         train_alone(self.trainer, initial_weights, work, shard, self.key, progress)
         alone = jackknife_scores(score, holdout)
-        return compare_scores(together, alone, samples=len(shard), holdout_samples=len(holdout))
+        metric = deciding_metric(self.trainer.experiment, self.trainer.task.spec.schema)
+        return compare_scores(together, alone, len(shard), len(holdout), metric)
 
     # Other sums
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..common.comparison import PERCENT_METRICS
 from ..common.data.shard import OnStep, Shard
+from ..common.deciding_metric import DecidingMetric
 from ..common.messages import CompareRequest, Comparison, ScoreInterval
 from ..common.settings import RoundSettings
 from ..common.strategies.fedavg import FedAvg, LocalRound
@@ -23,9 +24,8 @@ from .trainer import Trainer
 
 JACKKNIFE_GROUPS = 10
 Z_95 = 1.959964  # The 97.5th percentile of the standard normal distribution.
-# The first of these metrics that the task has decides which model is better. The sign is 1 if
-# higher values are better.
-DECIDING_METRICS = {"accuracy": 1, "mae": -1, "loss": -1}
+# In a run without a deciding metric, the first of these that the task has gives the verdict.
+DEFAULT_METRICS = [DecidingMetric.parse(name) for name in ("accuracy", "mae", "loss")]
 
 # For each metric: its value on the whole holdout, followed by its value without each group.
 JackknifeScores = dict[str, list[float]]
@@ -89,7 +89,11 @@ def jackknife_scores(score: Callable[[Shard], dict[str, float]], holdout: Shard)
 
 
 def compare_scores(
-    together: JackknifeScores, alone: JackknifeScores, samples: int, holdout_samples: int
+    together: JackknifeScores,
+    alone: JackknifeScores,
+    samples: int,
+    holdout_samples: int,
+    deciding: DecidingMetric | None = None,
 ) -> Comparison:
     """Return both models' scores with confidence intervals, and the global model's gain.
 
@@ -98,6 +102,7 @@ def compare_scores(
         alone: The scores of the model that the site has trained alone.
         samples: The size of the site's training set.
         holdout_samples: The size of the holdout on which both models were scored.
+        deciding: The metric of the gain. If it has no value on the holdout, neither has the gain.
     """
 
     def intervals(scores: JackknifeScores) -> dict[str, ScoreInterval]:
@@ -112,10 +117,11 @@ def compare_scores(
         together=intervals(together),
         alone=intervals(alone),
     )
-    for metric, sign in DECIDING_METRICS.items():
-        if metric in together and metric in alone:
-            gains = sign * np.subtract(together[metric], alone[metric])
-            return replace(comparison, judged_by=metric, gain=_jackknife_interval(gains.tolist()))
+    for metric in [deciding] if deciding else DEFAULT_METRICS:
+        name = metric.name
+        if name in together and name in alone:
+            gains = metric.sign * np.subtract(together[name], alone[name])
+            return replace(comparison, judged_by=name, gain=_jackknife_interval(gains.tolist()))
     return comparison
 
 

@@ -44,8 +44,9 @@ def row_of(site: str, comparison: Comparison) -> dict[str, Any]:
     }
 
     gain = comparison.gain
-    if comparison.judged_by not in shared or math.isnan(gain.value):
-        return row | {"judged_by": None, "better": None, "beyond_chance": None}
+    judged_by = comparison.judged_by if comparison.judged_by in shared else None
+    if not judged_by or math.isnan(gain.value):
+        return row | {"judged_by": judged_by, "better": None, "beyond_chance": None}
     better = "neither"
     if gain.value:
         better = "together" if gain.value > 0 else "alone"
@@ -113,7 +114,7 @@ def describe_for_site(row: SiteRow) -> list[str]:
     """Return the lines that a client prints about its own comparison, with every metric."""
     if not (metrics := compared_metrics([row])):
         return ["This site has no scores on a holdout, by which to compare with training alone."]
-    basis = f"By {row['judged_by']}" if row["judged_by"] else "Without an accuracy or a loss"
+    basis = f"By {row['judged_by']}" if row["judged_by"] else "Without the deciding metric"
     subject = "this site is " if row["better"] in TRAINING_MODES else ""
     return [
         f"On this site's holdout of {row['holdout_samples']:,}:",

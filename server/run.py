@@ -7,6 +7,7 @@ simulation attaches them to `Run.client_manager`. The jobs and their parts are c
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ..common.deciding_metric import deciding_metric
 from ..common.events import EventBus
 from ..common.federation import Federation
 from ..common.job import Job, RunState
@@ -182,8 +183,9 @@ class Run:
         text = f"Resuming after round {number} of {rounds}."
         if self.finished:
             text = "This run is already finished. "
+            metric = deciding_metric(self.experiment, self.task.spec.schema)
             is_over = (
-                early_stop_reason(schedule, self.checkpoint.metrics)
+                early_stop_reason(schedule, self.checkpoint.metrics, metric)
                 or rounds == schedule.lr_horizon
             )
             if not (is_over or self.budget.limited):

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..common.data.catalog import OnProgress
 from ..common.data.holdout import refuse_position_under_record_dp
+from ..common.deciding_metric import check_metric
 from ..common.device import choose_device, worker_thread
 from ..common.events import EventBus
 from ..common.find_class import find_part
@@ -167,6 +168,7 @@ def _initial_model(
     task: Task, data: ServerData, strategy: FedAvg, limits: ServerLimits, path: Path
 ) -> _InitialModel:
     experiment = task.experiment
+    check_metric(experiment, task.metric_names)
     if task.needs_schema:
         return _InitialModel(None, UpdateLayout(), {})
     module = task.initial_model(experiment.schedule.seed)

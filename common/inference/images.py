@@ -80,7 +80,9 @@ def _classify(
     batch_scores = [
         find_logits(model(batch.content[0])) for batch in shard.batches(BATCH_SIZE, device)
     ]
-    return torch.cat([scores.softmax(1).cpu() for scores in batch_scores if scores is not None])
+    # A model that ends in .squeeze() drops the batch dimension of a single image.
+    rows = [scores.reshape(-1, scores.shape[-1]) for scores in batch_scores if scores is not None]
+    return torch.cat([scores.softmax(1).cpu() for scores in rows])
 
 
 class RawPixelClassifier(nn.Module):

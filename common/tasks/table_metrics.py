@@ -87,7 +87,7 @@ class TableMetrics:
         sections = np.cumsum([classes, classes, BINS])
         rows, correct, negatives, positives = np.split(np.array(total), sections)
         occurs = rows > 0
-        if not occurs.any():
+        if occurs.sum() < 2:
             return {}
         scores = {"balanced_accuracy": float(np.mean(correct[occurs] / rows[occurs]))}
         if negatives.sum() > 0 and positives.sum() > 0:
@@ -115,9 +115,14 @@ def _log_odds(outputs: Tensor) -> NDArray[np.float64]:
 
 
 def _balanced_accuracy(outputs: Tensor, targets: Tensor) -> float:
-    """Return the mean recall of the classes that occur among the targets."""
+    """Return the mean recall of the classes that occur among the targets.
+
+    Raises ValueError if only one class occurs, since the result would be the plain accuracy.
+    """
     from sklearn.metrics import recall_score
 
+    if targets.min() == targets.max():
+        raise ValueError("all rows are of one class")
     labels = targets.numpy()
     predictions = outputs.argmax(1).numpy()
     return float(recall_score(labels, predictions, labels=np.unique(labels), average="macro"))

@@ -428,6 +428,14 @@ class Task(ABC):
 
     # Scoring
 
+    @property
+    def metric_names(self) -> list[str] | None:
+        """Return the metrics that `--metric` may name, or None if only scoring can show them."""
+        code_is_at_sites = self.is_custom and self.has_private_data and not self.code.sources
+        if self.evaluate or self.training_step or (code_is_at_sites and not self.code.read_data):
+            return None
+        return list(dict.fromkeys(["accuracy", "loss", *self.metrics]))
+
     def score(
         self,
         model: nn.Module,

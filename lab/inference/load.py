@@ -19,6 +19,7 @@ from torch import nn
 
 from ...client.state import CLIENTS_FOLDER, StateStore
 from ...client.state_encoding import ClientState
+from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.errors import InputError
 from ...common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
@@ -182,7 +183,8 @@ class SavedModel:
             raise InputError(
                 f"{self.folder} has no model yet: its sites have not joined. Resume the run."
             )
-        number, weights = _read_round(self.folder, checkpoint, round)
+        metric = deciding_metric(self.experiment, self.schema)
+        number, weights = _read_round(self.folder, checkpoint, round, metric)
         if client is not None:
             if number != checkpoint.state.round:
                 raise InputError("A client keeps only its last model. Leave out --round.")
@@ -301,14 +303,16 @@ def _read_tuning(file: Path) -> FineTuningSpec:
     return tuning.model_copy(update={"base": base})
 
 
-def _read_round(folder: Path, checkpoint: Checkpoint, choice: str) -> tuple[int, Weights]:
+def _read_round(
+    folder: Path, checkpoint: Checkpoint, choice: str, metric: DecidingMetric | None
+) -> tuple[int, Weights]:
     """Return the number and the weights of the round that --round names."""
     last = checkpoint.state.round
     if choice in ("last", str(last)):
         return last, checkpoint.state.weights
 
     files: dict[int, Path] = {}
-    best = best_row(checkpoint.metrics).get("round")
+    best = best_row(checkpoint.metrics, metric).get("round")
     if best is not None:
         files[best] = folder / "models/best.safetensors"
     for file in folder.glob("models/round-*"):

@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from ...common.comparison import PERCENT_METRICS
-from ...common.text import format_list
-from ...server.evaluation.scores import column_title, metric_of
+from ...common.deciding_metric import DecidingMetric
+from ...common.text import format_list, format_number
+from ...server.evaluation.scores import column_title, metric_of, metric_title
 from ...server.monitoring.view import RunView
 from . import charts
 from .charts import HEIGHT, LINE_HEIGHT, LINE_LENGTH, Bar
-from .runs import RunGroups, completed, mean_and_std
+from .runs import RunGroups, completed, mean_and_std, shared_metric
 
 
 def plot_mean_curves(groups: RunGroups, column: str, title: str = "") -> Figure | None:
@@ -64,9 +65,11 @@ def plot_privacy_spent(groups: RunGroups) -> Figure | None:
 
 
 def plot_score_by_time(groups: RunGroups) -> Figure | None:
-    """Plot accuracy, or else loss, against simulated time. Each run has its own times and line."""
+    """Plot the deciding metric against simulated time. Each run has its own times and line."""
     has_accuracy = any(run.score_series("accuracy") for run in _all_runs(groups))
     metric = "accuracy" if has_accuracy else "loss"
+    if deciding := shared_metric(_all_runs(groups)):
+        metric = deciding.name
     figure, axes = charts.new_chart(
         "Against the simulated clock", "time, in a typical client's epochs", metric
     )
@@ -82,7 +85,7 @@ def plot_score_by_time(groups: RunGroups) -> Figure | None:
             descriptions.append(f"{label} ends at {times[max(times)]:.3g}")
     if not descriptions:
         return None
-    if has_accuracy:
+    if metric in PERCENT_METRICS:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if len(groups) > 1:
         _add_legend(figure, groups)
@@ -107,29 +110,32 @@ def plot_rounds_to_target(groups: RunGroups, target: float) -> Figure:
 
 
 def plot_personal_accuracy(groups: RunGroups) -> Figure | None:
-    """Plot the holdout accuracy of runs with personal models, beside that of training alone."""
-    alone = {label: [run.score_alone("accuracy") for run in runs] for label, runs in groups.items()}
+    """Plot the holdout score of runs with personal models, beside that of training alone."""
+    metric = _metric_or_accuracy(groups).name
+    alone = {label: [run.score_alone(metric) for run in runs] for label, runs in groups.items()}
     alone = {label: values for label, values in alone.items() if math.isfinite(sum(values))}
     if not alone or not any(run.is_personal for run in _all_runs(groups)):
         return None
-    accuracies = {
-        label: [run.final_score("accuracy") for run in runs] for label, runs in groups.items()
-    }
+    scores = {label: [run.final_score(metric) for run in runs] for label, runs in groups.items()}
     is_same_for_all = len({tuple(values) for values in alone.values()}) == 1
     for label, values in alone.items():
-        accuracies["alone" if is_same_for_all else f"alone ({label})"] = values
+        scores["alone" if is_same_for_all else f"alone ({label})"] = values
     bars = []
-    for label, values in accuracies.items():
+    for label, values in scores.items():
         mean, std = mean_and_std(values)
-        bars.append(Bar(label, mean, std, f"{mean or 0:.1%}", "C0" if label in groups else "C1"))
-    figure, axes = charts.bar_chart("Accuracy on the clients' holdouts", "", bars)
-    axes.set_xticks([0, 0.5, 1], ["0%", "50%", "100%"])
-    axes.set_xlim(0, 1.3)  # Leaves room for the text.
+        text = f"{mean or 0:.1%}" if metric in PERCENT_METRICS else format_number(mean or 0)
+        bars.append(Bar(label, mean, std, text, "C0" if label in groups else "C1"))
+    figure, axes = charts.bar_chart(f"{metric_title(metric)} on the clients' holdouts", "", bars)
+    low, high = axes.get_xlim()
+    if metric in PERCENT_METRICS:
+        axes.set_xticks([0, 0.5, 1], ["0%", "50%", "100%"])
+        low, high = 0, 1
+    axes.set_xlim(low, low + 1.3 * (high - low))  # Leaves room for the text.
     return figure
 
 
 def plot_aggregators_by_attack(groups: RunGroups) -> Figure | None:
-    """Plot a table of final accuracy for each aggregator under each attack.
+    """Plot a table of the final score for each aggregator under each attack.
 
     It is drawn only if the groups differ in nothing else. `groups` includes the failed runs, so
     that their cells can be marked.
@@ -146,28 +152,40 @@ def plot_aggregators_by_attack(groups: RunGroups) -> Figure | None:
     if len(cells) < len(groups) or min(len(aggregators), len(attacks)) < 2:
         return None
 
-    figure = charts.new_figure("Final accuracy of each rule under each attack, %")
+    metric = _metric_or_accuracy(groups)
+    is_percent = metric.name in PERCENT_METRICS
+    title = f"Final {metric_title(metric.name, capitalize=False)}"
+    unit = ", %" if is_percent else ""
+    figure = charts.new_figure(f"{title} of each rule under each attack{unit}")
     figure.set_figheight(1.9 + 0.45 * len(aggregators))
     axes = figure.add_subplot()
     grid = np.full((len(aggregators), len(attacks)), math.nan)
+    means = {
+        cell: mean_and_std([run.final_score(metric.name) for run in completed(runs)])[0]
+        for cell, runs in cells.items()
+    }
+    # The color scale covers at least 0 to 1, and a better score is brighter.
+    known = [0, 1, *(mean for mean in means.values() if mean is not None)]
+    worst, best = sorted((min(known), max(known)), reverse=not metric.higher_is_better)
     descriptions = []
     for (aggregator, attack), runs in cells.items():
         row = aggregators.index(aggregator)
         column = attacks.index(attack)
-        mean, _ = mean_and_std([run.final_score("accuracy") for run in completed(runs)])
-        grid[row, column] = mean or math.nan
-        text = "-" if mean is None else f"{100 * mean:.1f}"
+        text = "-"
+        if (mean := means[aggregator, attack]) is not None:
+            grid[row, column] = (mean - worst) / (best - worst)
+            text = f"{100 * mean:.1f}" if is_percent else f"{mean:.3g}"
         if len(completed(runs)) < len(runs):
             text += "*"
             axes.set_xlabel("* without the runs that did not finish", fontsize=11)
-        color = "white" if mean and mean < 0.6 else "black"
+        color = "white" if grid[row, column] < 0.6 else "black"
         axes.text(column, row, text, ha="center", va="center", color=color, fontsize=11)
         descriptions.append(f"{aggregator} under {attack}: {text}")
     axes.imshow(grid, vmin=0, vmax=1, aspect="auto")
     axes.set_xticks(range(len(attacks)), attacks, rotation=40, ha="right", rotation_mode="anchor")
     labels = [aggregator.replace(" +", "\n+") for aggregator in aggregators]
     axes.set_yticks(range(len(aggregators)), labels, fontsize=11)
-    figure.set_label(f"Final accuracy, %: {'; '.join(descriptions)}.")
+    figure.set_label(f"{title}{unit}: {'; '.join(descriptions)}.")
     return figure
 
 
@@ -208,6 +226,10 @@ def plot_layer_statistics(groups: RunGroups) -> Figure | None:
 
 def _all_runs(groups: RunGroups) -> list[RunView]:
     return [run for runs in groups.values() for run in runs]
+
+
+def _metric_or_accuracy(groups: RunGroups) -> DecidingMetric:
+    return shared_metric(_all_runs(groups)) or DecidingMetric.parse("accuracy")
 
 
 def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:

@@ -18,7 +18,13 @@ from ...common import files
 from ...common.errors import InputError
 from ...common.text import format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
-from ...server.evaluation.scores import MAX_EXTRA_METRICS, can_rank, extra_metrics
+from ...server.evaluation.scores import (
+    MAX_EXTRA_METRICS,
+    STANDARD_METRICS,
+    can_rank,
+    extra_metrics,
+    metric_of,
+)
 from ...server.monitoring.view import (
     MAX_SCHEMA_WARNINGS,
     OUTLIER_DISTANCE,
@@ -132,7 +138,7 @@ def _run_figures(run: RunView) -> Figures:
         return {}
     groups = group_by_label([run])
     has_partition = not run.is_centralized and any(map(any, run.counts.values()))
-    return {
+    figures = {
         "sites": run_plots.plot_site_comparison(run.comparison_rows or ()),
         "curves": run_plots.plot_learning_curves(run),
         "holdout": run_plots.plot_holdout_score(run),
@@ -148,6 +154,7 @@ def _run_figures(run: RunView) -> Figures:
         "distances": run_plots.plot_update_distances(run),
         "shards-by-round": run_plots.plot_counted_shards(run),
     }
+    return _deciding_metric_first(figures, run.main_metric, extra_metrics(run.metrics))
 
 
 def _comparison_figures(runs: Sequence[RunView], summary: ResultsSummary) -> Figures:
@@ -156,13 +163,16 @@ def _comparison_figures(runs: Sequence[RunView], summary: ResultsSummary) -> Fig
     if not groups:
         return {}
     # The first run that has been scored decides whether test or holdout scores are plotted.
-    scored = max(itertools.chain(*groups.values()), key=lambda run: any(map(can_rank, run.rows)))
+    scored = max(
+        itertools.chain(*groups.values()),
+        key=lambda run: any(can_rank(row, run.metric) for row in run.rows),
+    )
     plot_mean_curves = comparison_plots.plot_mean_curves
     extra_columns = summary.extra_columns[:MAX_EXTRA_METRICS]
     rounds_to_target = None
     if summary.target:
         rounds_to_target = comparison_plots.plot_rounds_to_target(groups, summary.target)
-    return {
+    figures = {
         "rules": comparison_plots.plot_aggregators_by_attack(all_groups),
         "personal": comparison_plots.plot_personal_accuracy(groups),
         "clock": comparison_plots.plot_score_by_time(groups),
@@ -174,6 +184,16 @@ def _comparison_figures(runs: Sequence[RunView], summary: ResultsSummary) -> Fig
         "epsilon": comparison_plots.plot_privacy_spent(groups),
         "layers": comparison_plots.plot_layer_statistics(groups),
     }
+    numbered_metrics = [metric_of(column) for column in extra_columns]
+    return _deciding_metric_first(figures, scored.main_metric, numbered_metrics)
+
+
+def _deciding_metric_first(figures: Figures, metric: str, numbered: Sequence[str]) -> Figures:
+    """Move the figure of `metric` to the front, if it is one of the `numbered` metrics."""
+    if metric in STANDARD_METRICS or metric not in numbered:
+        return figures
+    name = f"figure-{numbered.index(metric) + 1}"
+    return {name: figures[name]} | figures
 
 
 def _numbered(figures: Iterable[Figure | None]) -> Figures:

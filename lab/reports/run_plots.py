@@ -18,6 +18,7 @@ from ...common.comparison import (
     compared_metrics,
     format_both_scores,
 )
+from ...common.deciding_metric import HIGHER_IS_BETTER
 from ...common.job import Row
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
@@ -40,9 +41,8 @@ REGRESSION_UNITS = {
     "rmse": ", in the target's units",
 }
 BETTER_DIRECTION = {
-    "accuracy": ": higher is better",
-    "mae": ": lower is better",
-    "loss": ": lower is better",
+    metric: ": higher is better" if higher else ": lower is better"
+    for metric, higher in HIGHER_IS_BETTER.items()
 }
 SOURCE_STYLES: dict[str, dict[str, Any]] = {
     "holdout": {"label": "holdouts", "color": "C0", "linewidth": 2},

@@ -15,6 +15,7 @@ from typing import Any
 
 from ...common import files
 from ...common.combination_checks import ignored_settings
+from ...common.deciding_metric import DecidingMetric
 from ...common.errors import FedloomError, InputError
 from ...common.job import Row
 from ...common.settings import Experiment, StrategySettings, implied_defaults
@@ -218,6 +219,19 @@ def group_by_label(runs: Sequence[RunView]) -> dict[str, list[RunView]]:
 def completed(runs: Sequence[RunView]) -> list[RunView]:
     """Return the runs that finished or stopped early, and not those that failed or were killed."""
     return [run for run in runs if run.outcome.is_complete]
+
+
+def deciding_metrics(runs: Sequence[RunView]) -> set[DecidingMetric | None]:
+    """Return the metrics by which the complete runs are judged. A baseline is not judged."""
+    return {run.metric for run in completed(runs) if not run.is_centralized} or {
+        run.metric for run in completed(runs)
+    }
+
+
+def shared_metric(runs: Sequence[RunView]) -> DecidingMetric | None:
+    """Return the deciding metric of the complete runs, if they all have the same one."""
+    metrics = deciding_metrics(runs)
+    return metrics.pop() if len(metrics) == 1 else None
 
 
 def runs_ended_early(runs: Sequence[RunView]) -> list[tuple[str, str]]:

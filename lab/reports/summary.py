@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...common import files
 from ...common.comparison import PERCENT_METRICS, TRAINING_MODES
+from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
 from ...common.safe_csv import csv_bytes
 from ...common.tables.cell_syntax import normalize_key
@@ -24,10 +25,12 @@ from ...server.monitoring.view import RunView
 from .runs import (
     RunGroups,
     completed,
+    deciding_metrics,
     group_by_label,
     make_comparable,
     mean_and_std,
     run_labels,
+    shared_metric,
     writing_to,
 )
 
@@ -56,6 +59,8 @@ class ResultsSummary:
     warnings: list[str]  # Why the scores may mean less than they seem to.
     extra_columns: list[str]  # The metrics besides accuracy and loss, such as "test_fid".
     never_counted: list[tuple[str, str]]  # Each site that contributed nothing, and the cause.
+    # The deciding metric's column, such as "holdout_auc". It is empty for the accuracy by default.
+    deciding_column: str = ""
 
 
 def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSummary:
@@ -77,21 +82,27 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
     # Programs that read summary.csv expect a target in any case. No page shows the fallback.
     threshold = target or _fallback_target(runs)
 
+    metric = shared_metric(runs)
+    deciding_column = _deciding_column(runs, metric)
+
     rows = [
         _standard_cells(label, group, threshold)
         | {"winner": 0, "target_source": target_source}
         | _optional_cells(group, runs, extra_columns, threshold)
+        | _deciding_cells(group, runs, metric, deciding_column)
         for label, group in groups.items()
     ]
-    ranked, metric = _rank(rows, groups)
+    key, ranking = _ranking_metric(rows, groups, metric)
+    ranked = _rank(rows, groups, key, ranking)
     for row in ranked:
-        row["winner"] = int(row[f"{metric}_mean"] == ranked[0][f"{metric}_mean"])
+        row["winner"] = int(row[f"{key}_mean"] == ranked[0][f"{key}_mean"])
 
-    notes = [_describe_winner(ranked, metric)] if ranked else []
+    notes = [_describe_winner(ranked, key, ranking)] if ranked else []
     scores = [column_title(column) for column in extra_columns if not column.startswith("train_")]
-    if len(rows) > 1 and scores and all(row[f"{metric}_mean"] is None for row in rows):
+    if len(rows) > 1 and scores and all(row[f"{key}_mean"] is None for row in rows):
         names = format_list(scores, 3)
         notes.append(f"There is no winner: only you know which way is better for {names}.")
+        notes.append("Name one with --metric NAME:max or NAME:min.")
     has_accuracy = any(math.isfinite(run.final_score("accuracy")) for run in runs)
     return ResultsSummary(
         rows=rows,
@@ -100,6 +111,7 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
         warnings=_warnings(runs),
         extra_columns=extra_columns,
         never_counted=_never_counted(runs),
+        deciding_column=deciding_column,
     )
 
 
@@ -119,6 +131,14 @@ def _extra_columns(runs: Sequence[RunView]) -> list[str]:
     standard = {f"{source}_{name}" for source in ("test", "holdout") for name in STANDARD_METRICS}
     extra = (column for column in preferred if column not in standard)
     return sorted(extra, key=lambda column: column.startswith("train_"))
+
+
+def _deciding_column(runs: Sequence[RunView], metric: DecidingMetric | None) -> str:
+    """Return the metrics.csv column of the deciding metric: the test set's, if any run has one."""
+    if not metric:
+        return ""
+    columns = {run.score_column(metric.name) for run in completed(runs)}
+    return min(columns, key=lambda column: not column.startswith("test_"))
 
 
 def _fallback_target(runs: Sequence[RunView]) -> float:
@@ -189,6 +209,28 @@ def _optional_cells(
     return cells
 
 
+def _deciding_cells(
+    group: Sequence[RunView],
+    all_runs: Sequence[RunView],
+    metric: DecidingMetric | None,
+    column: str,
+) -> Row:
+    """Return a row's cells for the deciding metric: its column, and its final and best values."""
+    if not metric:
+        return {}
+    runs = completed(group)
+    best_of = max if metric.higher_is_better else min
+    best = [best_of(run.series(column).values(), default=math.nan) for run in runs]
+    cells = {
+        "metric": column,
+        **_statistics("metric", [run.final_value(column) for run in runs]),
+        **_statistics("best_metric", best),
+    }
+    if any(run.is_personal for run in all_runs):
+        cells |= _statistics("metric_alone", [run.score_alone(metric.name) for run in runs])
+    return cells
+
+
 def _compares_sites(runs: Sequence[RunView]) -> bool:
     return len(runs) > 1 and any(run.comparison_rows for run in runs)
 
@@ -197,36 +239,49 @@ def _target_column(run: RunView) -> str:
     return normalize_key(run.experiment.table.target or "")
 
 
-def _rank(rows: Sequence[Row], groups: RunGroups) -> tuple[list[Row], str]:
-    """Return the rows of the results table, best first, and the metric that ranks them.
+def _competing_rows(rows: Sequence[Row], groups: RunGroups) -> Sequence[Row]:
+    """Return the rows that can win. A centralized baseline is only a reference."""
+    return [row for row in rows if not groups[row["settings"]][0].is_centralized] or rows
 
-    A centralized baseline is a reference and does not compete. Runs on different data have no
-    ranking.
-    """
-    federated = [row for row in rows if not groups[row["settings"]][0].is_centralized]
-    candidates = federated or rows
+
+def _ranking_metric(
+    rows: Sequence[Row], groups: RunGroups, deciding: DecidingMetric | None
+) -> tuple[str, DecidingMetric]:
+    """Return the metric that ranks the rows, after the prefix of its columns in summary.csv."""
+    if deciding:
+        return "metric", deciding
     runs = [run for group in groups.values() for run in group]
     # A table is ranked by MAE, because the standardized units of its loss depend on the schema.
-    preferred = ["accuracy", *(run.score_column("mae") for run in runs if run.schema)]
-    available = (m for m in preferred if any(r.get(f"{m}_mean") is not None for r in candidates))
-    metric = next(available, "loss")
-    ranked = [row for row in candidates if row[f"{metric}_mean"] is not None]
-    ranked.sort(key=lambda row: row[f"{metric}_mean"], reverse=metric == "accuracy")
+    preferred = {"accuracy": "accuracy"} | {r.score_column("mae"): "mae" for r in runs if r.schema}
+    for key, name in preferred.items():
+        if any(row.get(f"{key}_mean") is not None for row in _competing_rows(rows, groups)):
+            return key, DecidingMetric.parse(name)
+    return "loss", DecidingMetric.parse("loss")
+
+
+def _rank(rows: Sequence[Row], groups: RunGroups, key: str, metric: DecidingMetric) -> list[Row]:
+    """Return the rows of the results table, best first by the column `KEY_mean`.
+
+    Runs on different data, or with different deciding metrics, have no ranking.
+    """
+    runs = [run for group in groups.values() for run in group]
+    ranked = [row for row in _competing_rows(rows, groups) if row[f"{key}_mean"] is not None]
+    ranked.sort(key=lambda row: row[f"{key}_mean"], reverse=metric.higher_is_better)
     data_sources = {
         (run.experiment.data.dataset, run.experiment.files.test_data, _target_column(run))
         for run in runs
     }
-    if len(data_sources) > 1 or len(ranked) < 2:
-        return [], metric
-    return ranked, metric
+    if len(data_sources) > 1 or len(deciding_metrics(runs)) > 1 or len(ranked) < 2:
+        return []
+    return ranked
 
 
-def _describe_winner(ranked: Sequence[Row], metric: str) -> str:
+def _describe_winner(ranked: Sequence[Row], key: str, metric: DecidingMetric) -> str:
     first, second = ranked[:2]
-    lead = abs(first[f"{metric}_mean"] - second[f"{metric}_mean"])
-    deviations = [row[f"{metric}_std"] for row in (first, second)]
-    title = metric_title(metric.rpartition("_")[2], capitalize=False)
-    text = f"The winner has the {'highest' if metric == 'accuracy' else 'lowest'} final {title}."
+    lead = abs(first[f"{key}_mean"] - second[f"{key}_mean"])
+    deviations = [row[f"{key}_std"] for row in (first, second)]
+    title = metric_title(metric.name, capitalize=False)
+    text = f"The winner has the {'highest' if metric.higher_is_better else 'lowest'} final {title}."
     if None in deviations:
         return f"{text} With a single seed, its lead may be chance."
     if lead <= max(deviations):
@@ -238,6 +293,10 @@ def _notes(runs: Sequence[RunView], extra_columns: Sequence[str]) -> list[str]:
     notes = []
     if len({_target_column(run) for run in runs}) > 1:
         notes.append("There is no winner: the runs predict different columns.")
+    elif len(deciding_metrics(runs)) > 1:
+        notes.append("There is no winner: the runs are judged by different metrics.")
+    if len(runs) == 1 and (best_round := runs[0].describe_best_round()):
+        notes.append(best_round)
     if any(run.is_personal for run in runs):
         notes.append(PERSONAL_MODELS_NOTE)
     if _compares_sites(runs):
@@ -293,7 +352,19 @@ def format_summary(summary: ResultsSummary) -> list[list[str]]:
         "best, %": cells("best_accuracy", ".1f", 100),
         "loss": [_format_loss(row) for row in rows],
     }
-    if "accuracy_alone_mean" in rows[0]:
+    if deciding := summary.deciding_column:
+        # The deciding metric leads, and "best" is its best value.
+        name = metric_of(deciding)
+        unit, spec, scale = (", %", ".1f", 100) if name in PERCENT_METRICS else ("", ".4g", 1)
+        leading = {
+            f"{column_title(deciding)}{unit}": cells("metric", spec, scale),
+            f"best{unit}": cells("best_metric", spec, scale),
+        }
+        if "metric_alone_mean" in rows[0]:
+            leading[f"alone{unit}"] = cells("metric_alone", spec, scale)
+        replaced = ("best, %", name, f"{name}, %")
+        scores = leading | {header: c for header, c in scores.items() if header not in replaced}
+    elif "accuracy_alone_mean" in rows[0]:
         if any(row["accuracy_mean"] is not None for row in rows):
             scores["accuracy alone, %"] = cells("accuracy_alone", ".1f", 100)
         else:
@@ -308,6 +379,8 @@ def format_summary(summary: ResultsSummary) -> list[list[str]]:
         **{header: texts for header, texts in scores.items() if set(texts) != {"-"}},
     }
     for column in summary.extra_columns[:MAX_EXTRA_METRICS]:
+        if column == deciding:
+            continue
         if metric_of(column) in PERCENT_METRICS:
             columns[f"{column_title(column)}, %"] = cells(column, ".1f", 100)
         else:

@@ -13,6 +13,7 @@ from ...common import seeds
 from ...common.data.catalog import OnProgress
 from ...common.data.shard import Shard
 from ...common.data.user_data import UserDataShard
+from ...common.deciding_metric import check_metric
 from ...common.device import move_model, seeded
 from ...common.errors import BadReplyError, FedloomError, InputError, WorkCancelled
 from ...common.host import cpu_count
@@ -69,6 +70,11 @@ class Evaluator:
             settings = experiment.training.model_copy(update=no_augmentation)
             self._test = task.cache_features(data.test, self.model, settings, on_progress)
 
+    @property
+    def has_test_set(self) -> bool:
+        """Return whether the server scores the model itself."""
+        return self._test is not None
+
     def close(self) -> None:
         """Stop any running scoring or BatchNorm recalibration after its current batch."""
         self._is_closed = True
@@ -101,6 +107,10 @@ class Evaluator:
                 raise scoring_error(error, state.round, self._task) from error
         if not state.round:
             refuse_nan(self._test, scores)
+            details = {"classes_never_predicted", *(f"accuracy_{c}" for c in self._task.classes)}
+            check_metric(self._task.experiment, [name for name in scores if name not in details])
+        elif not math.isfinite(scores.get("loss", 0)):
+            raise loss_not_finite_error(state.round, "the test set")
         return row | {f"test_{name}": score for name, score in scores.items()}
 
     def recalibrate(self, state: GlobalState) -> GlobalState:
@@ -144,6 +154,17 @@ def refuse_nan(test: Shard, scores: Row) -> None:
         suspects = test.source.stats.suspects(test.rows)
         if rows := [test.source.locate(row)[1] for row, reason in suspects if reason == "nan"]:
             raise InputError(f"Row {min(rows):,} of test has a NaN or an infinity.")
+
+
+def loss_not_finite_error(number: int, data: str) -> FedloomError:
+    """Return the error that ends a run whose model of round `number` has no finite loss on `data`.
+
+    Weights can be finite, and yet so large that the model's outputs overflow.
+    """
+    return FedloomError(
+        f"After round {number} the loss on {data} is infinite or NaN, so the run stops. Lower "
+        "--server-lr or --lr, or look for a NaN in that data or in your loss."
+    )
 
 
 def scoring_error(error: Exception, number: int, task: Task) -> FedloomError:

@@ -8,13 +8,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...common.deciding_metric import deciding_metric
 from ...common.events import Event, EventBus
 from ...common.privacy.mechanisms import privacy_of
 from ...common.tables.schema import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.text import pluralize
-from .scores import CLASS_ACCURACY_PREFIX, score, score_columns
+from .scores import CLASS_ACCURACY_PREFIX, score, score_columns, usable_metric
 
 SYMPTOM_ROUNDS = 5  # How long poor accuracy must last. The first rounds are always poor.
 NOISE_ADVICE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
@@ -47,6 +48,7 @@ class TrainingHints:
         self._check_divergence(rows)
         self._check_scoring_setup()
         self._check_custom_code(rows)
+        self._check_deciding_metric(rows)
         self._check_majority_class(rows[-1])
         self._check_accuracy(rows)
 
@@ -150,6 +152,17 @@ class TrainingHints:
         if len(rows) == 2 and is_unchanged and last.get("samples"):
             advice = "If you give fit, it must change the model that it is given, in place."
             self._warn("idle", f"round 1 has not changed the model. {advice}")
+
+    def _check_deciding_metric(self, rows: Rows) -> None:
+        """Warn if rounds have been scored, and the metric that is to rank them has no value."""
+        metric = deciding_metric(self._experiment, self._task.spec.schema)
+        is_scored = rows[-1]["round"] and score(rows[-1], "loss") is not None
+        if metric and is_scored and usable_metric(rows, metric) != metric:
+            self._warn(
+                "no metric",
+                f"{metric.name} has no value so far. Until it has one, the loss decides the best "
+                "round and --patience. Score on more data, or choose another --metric.",
+            )
 
     def _check_majority_class(self, row: Mapping[str, Any]) -> None:
         """Give a hint if accuracy is high while balanced accuracy is at chance."""

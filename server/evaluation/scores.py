@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from ...common.comparison import PERCENT_METRICS
+from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
 from ...common.settings import RoundSettings
 from ...common.text import format_duration, format_number, pluralize
 
 SOURCES = ("test", "holdout", "train")
 STANDARD_METRICS = ("accuracy", "loss")
+FALLBACK_METRIC = DecidingMetric.parse("loss")  # It decides if the run's own metric has no value.
 MAX_EXTRA_METRICS = 8  # How many metrics a page shows besides the standard ones.
 CLASS_ACCURACY_PREFIX = "test_accuracy_"  # The name of the class follows it.
 METRIC_TITLES = {
@@ -87,17 +90,21 @@ def score_columns(row: Mapping[str, Any]) -> list[str]:
     return [c for c in columns if not c.startswith(details) and c not in deviations]
 
 
-def columns_by_metric(rows: Iterable[Row]) -> dict[str, list[str]]:
+def columns_by_metric(
+    rows: Iterable[Row], deciding: DecidingMetric | None = None
+) -> dict[str, list[str]]:
     """Map each measured metric to its columns in metrics.csv, ordered test, holdout, train.
 
-    Built-in metrics come first. Among a user's metrics, scores come before training metrics.
+    The deciding metric comes first, and then the built-in ones. Among a user's metrics, scores come
+    before training metrics.
     """
     found: dict[str, None] = {}
     for row in rows:
         prefixes = ("train_",) if has_class_accuracies(row) else ("train_", CLASS_ACCURACY_PREFIX)
         columns = *score_columns(row), *(column for column in row if column.startswith(prefixes))
         found |= {column: None for column in columns if has_value(row, column)}
-    by_metric: dict[str, list[str]] = {metric: [] for metric in METRIC_TITLES}
+    first = [deciding.name] if deciding else []
+    by_metric: dict[str, list[str]] = {metric: [] for metric in (*first, *METRIC_TITLES)}
     for column in sorted(found, key=lambda column: SOURCES.index(source_of(column))):
         by_metric.setdefault(metric_of(column), []).append(column)
     return {metric: columns for metric, columns in by_metric.items() if columns}
@@ -113,25 +120,46 @@ def last_scored_row(rows: Sequence[Row]) -> Row:
     return next((row for row in reversed(rows) if score_columns(row)), {})
 
 
-def can_rank(row: Row) -> bool:
-    """Return whether a row has an accuracy or a loss, by which rounds can be compared.
+def quality(row: Mapping[str, Any], metric: DecidingMetric | None) -> float | None:
+    """Return a number that is larger for a better round, or None if the row cannot be ranked.
 
-    A user's other metrics cannot be used, because it is unknown whether higher is better.
+    Without a deciding metric, that is the accuracy, or else the negative loss.
     """
-    return score(row, "loss") is not None or score(row, "accuracy") is not None
+    if metric:
+        value = score(row, metric.name)
+        return None if value is None else metric.sign * value
+    accuracy = score(row, "accuracy")
+    return quality(row, FALLBACK_METRIC) if accuracy is None else accuracy
 
 
-def best_row(rows: Sequence[Row]) -> Row:
-    """Return the metrics of the first round with the highest accuracy, or else the lowest loss."""
-
-    def quality(row: Row) -> float:
-        accuracy = score(row, "accuracy")
-        return -(score(row, "loss") or 0) if accuracy is None else accuracy
-
-    return max(filter(can_rank, rows), key=quality, default={})
+def can_rank(row: Mapping[str, Any], metric: DecidingMetric | None = None) -> bool:
+    """Return whether a row has the score by which rounds are compared."""
+    return quality(row, metric) is not None
 
 
-def early_stop_reason(schedule: RoundSettings, rows: Sequence[Row]) -> str:
+def usable_metric(
+    rows: Sequence[Mapping[str, Any]], metric: DecidingMetric | None
+) -> DecidingMetric | None:
+    """Return the metric that ranks these rounds: `metric`, or the loss if it never has a value.
+
+    For example, a test set of one class has no AUC, and a site with very few rows of a class does
+    not send its own.
+    """
+    if metric and not any(can_rank(row, metric) for row in reversed(rows)):
+        return FALLBACK_METRIC
+    return metric
+
+
+def best_row(rows: Sequence[Row], metric: DecidingMetric | None = None) -> Row:
+    """Return the metrics of the first of the best rounds, or an empty dict if none has a score."""
+    metric = usable_metric(rows, metric)
+    ranked = (row for row in rows if can_rank(row, metric))
+    return max(ranked, key=lambda row: quality(row, metric) or 0, default={})
+
+
+def early_stop_reason(
+    schedule: RoundSettings, rows: Sequence[Row], metric: DecidingMetric | None = None
+) -> str:
     """Return why `target_accuracy` or `patience` ends the run after these rows, or "" if not.
 
     The reason is a phrase that can follow "Finished 5 rounds, ".
@@ -140,10 +168,11 @@ def early_stop_reason(schedule: RoundSettings, rows: Sequence[Row]) -> str:
     if target and rows and (score(rows[-1], "accuracy") or 0) >= target:
         return "at the target accuracy"
     if patience := schedule.patience:
+        metric = usable_metric(rows, metric)
         # The best row of all is among the latest, or the run would have stopped before.
-        ranked = (row for row in reversed(rows) if can_rank(row))
+        ranked = (row for row in reversed(rows) if can_rank(row, metric))
         latest = list(islice(ranked, patience + 1))[::-1]
-        if len(latest) > patience and best_row(latest) is latest[0]:
+        if len(latest) > patience and best_row(latest, metric) is latest[0]:
             evaluations = pluralize(patience, "evaluation")
             return f"with no gain on round {latest[0]['round']} in {evaluations}"
     return ""
@@ -164,32 +193,45 @@ def event_fields(row: Row) -> Row:
     return {name: row[name] for name in EVENT_COLUMNS if math.isfinite(row.get(name, math.nan))}
 
 
-def describe_scores(row: Row) -> list[str]:
-    """Return a phrase such as "accuracy 91.20%" for accuracy, loss and up to three other scores."""
-    phrases = []
+def format_value(metric: str, value: float) -> str:
+    """Format a metric's value: "91.20%" for an accuracy, and "0.912" for an AUC."""
+    return f"{value:.2%}" if metric in PERCENT_METRICS else format_number(value)
+
+
+def describe_scores(row: Row, deciding: DecidingMetric | None = None) -> list[str]:
+    """Return a phrase such as "accuracy 91.20%" for accuracy, loss and up to three other scores.
+
+    The deciding metric comes first.
+    """
+    phrases = {}  # By column.
     if math.isfinite(row.get("test_accuracy", math.nan)):
-        phrases.append(f"accuracy {row['test_accuracy']:.2%}")
+        phrases["test_accuracy"] = f"accuracy {row['test_accuracy']:.2%}"
     if "test_loss" in row:
-        phrases.append(f"test loss {row['test_loss']:.3f}")
+        phrases["test_loss"] = f"test loss {row['test_loss']:.3f}"
     if "holdout_accuracy" in row:
-        deviation = 100 * row["holdout_accuracy_std"]
-        phrases.append(f"holdout accuracy {row['holdout_accuracy']:.2%} ± {deviation:.1f}")
+        spread = f"{row['holdout_accuracy']:.2%} ± {100 * row['holdout_accuracy_std']:.1f}"
+        phrases["holdout_accuracy"] = f"holdout accuracy {spread}"
     elif "holdout_loss" in row:
-        phrases.append(f"holdout loss {row['holdout_loss']:.3f} ± {row['holdout_loss_std']:.3f}")
+        spread = f"{row['holdout_loss']:.3f} ± {row['holdout_loss_std']:.3f}"
+        phrases["holdout_loss"] = f"holdout loss {spread}"
     others = [
         column
         for column in score_columns(row)
         if metric_of(column) not in STANDARD_METRICS and math.isfinite(row[column])
     ]
     others.sort(key=lambda column: SOURCES.index(source_of(column)))
-    for column in others[:3]:
-        phrases.append(f"{source_of(column)} {metric_of(column)} {format_number(row[column])}")
-    return phrases
+    candidates = [f"test_{deciding.name}", f"holdout_{deciding.name}"] if deciding else []
+    first = [column for column in candidates if has_value(row, column)][:1]
+    return [
+        phrases.get(column)
+        or f"{source_of(column)} {metric_of(column)} {format_number(row[column])}"
+        for column in dict.fromkeys([*first, *phrases, *others[:3]])
+    ]
 
 
-def describe_round(row: Row, rounds: int) -> str:
+def describe_round(row: Row, rounds: int, deciding: DecidingMetric | None = None) -> str:
     """Return the line that the terminal prints after a round. `rounds` is the planned total."""
-    phrases = describe_scores(row)
+    phrases = describe_scores(row, deciding)
     if "train_loss" in row:
         phrases.append(f"train loss {row['train_loss']:.3f}")
     if "epsilon" in row:

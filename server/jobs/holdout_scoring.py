@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ...common.deciding_metric import check_metric
 from ...common.federation import Federation, ModelBroadcast, Query
 from ...common.job import GlobalState, Row
 from ...common.messages import EvaluateRequest, EvaluateResponse, Reply
@@ -11,6 +12,7 @@ from ...common.tasks.table_metrics import POOLED_METRICS, TableMetrics
 from ...common.tasks.task import Task
 from ..coordination.sample_counts import MAX_SAMPLES
 from ..coordination.sampling import choose_scorers
+from ..evaluation.evaluator import loss_not_finite_error
 from ..evaluation.hints import TrainingHints
 from .round import RoundComponents
 
@@ -23,11 +25,16 @@ async def score_on_clients(
     state: GlobalState,
     task: Task,
     hints: TrainingHints,
+    has_test_set: bool,
 ) -> Row:
     """Score the global model on the clients' holdouts.
 
     Returns each score's mean over all held-out samples, and its standard deviation between
     clients. A client that fails is left out, and so is a score that has no value.
+
+    Raises FedloomError if the loss is not finite at most clients. A minority cannot end the run,
+    because the cause may be their own data. Without a test set on the server, this is also where
+    a `--metric` that no client computes is refused.
     """
     shards = choose_scorers(ready, components.experiment)
     hints.check_scorer_count(len(shards), len(ready))
@@ -40,7 +47,12 @@ async def score_on_clients(
         broadcast=ModelBroadcast(components.layout, components.frozen, state.weights, {}),
     )
     results = (await federation.each(query, shards)).results(EvaluateResponse)
-    return _combine([result for result in results.values() if result.samples], task, hints)
+    responses = [result for result in results.values() if result.samples]
+    if 2 * sum("loss" in response.undefined for response in responses) > len(responses):
+        raise loss_not_finite_error(state.round, "the clients' holdouts")
+    if responses and not has_test_set and not task.pooled_metrics:
+        check_metric(task.experiment, dict.fromkeys([*_scores_by_name(responses), *task.metrics]))
+    return _combine(responses, task, hints)
 
 
 def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints) -> Row:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ...common.deciding_metric import deciding_metric
 from ...common.errors import FedloomError
 from ...common.events import EventBus
 from ...common.federation import Federation, UnrecoverableSum
@@ -73,6 +74,7 @@ class TrainingJob(Job):
     def __init__(self, context: TrainingContext) -> None:
         self.context = context
         self.experiment = context.components.experiment
+        self.metric = deciding_metric(self.experiment, context.task.spec.schema)
         self.stopped: StopTraining | None = None  # Why training has ended early, if it has.
         self._stop_requested = False
         self._event_fields: Row = {}  # Details of the last round that are not columns.
@@ -104,7 +106,7 @@ class TrainingJob(Job):
         if self.stopped:
             events.emit(self.stopped.event, f"Stopping: {self.stopped}.", **event_fields(row))
             return
-        text = describe_round(row, self.experiment.schedule.rounds)
+        text = describe_round(row, self.experiment.schedule.rounds, self.metric)
         events.emit("round", text, **event_fields(row), **self._event_fields)
         context.hints.check_rounds(state.metrics)
         if on_round := context.task.code.on_round:
@@ -162,6 +164,7 @@ class TrainingJob(Job):
                 state=model,
                 task=context.task,
                 hints=context.hints,
+                has_test_set=context.evaluator.has_test_set,
             )
         return await self._add_row(state, model, metrics | client_manager.take_traffic(), began)
 
@@ -204,6 +207,6 @@ class TrainingJob(Job):
 
     def _is_last(self, rows: Sequence[Row]) -> bool:
         schedule = self.experiment.schedule
-        return bool(
-            rows and (rows[-1]["round"] >= schedule.rounds or early_stop_reason(schedule, rows))
-        )
+        if rows and rows[-1]["round"] >= schedule.rounds:
+            return True
+        return bool(early_stop_reason(schedule, rows, self.metric))

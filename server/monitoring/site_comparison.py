@@ -120,7 +120,7 @@ def _clear_winner(row: Row) -> str:
 
 def _conclusion(sites: Sequence[Row]) -> str:
     if not (metrics := deciding_metrics(sites)):
-        return "There is no verdict: that takes an accuracy, an MAE or a loss on a holdout."
+        return "There is no verdict: no site has sent a value of the deciding metric."
     together, alone = (sum(row["better"] == mode for row in sites) for mode in TRAINING_MODES)
     titles = " or ".join(metric_title(metric, capitalize=False) for metric in metrics)
     text = (
@@ -129,6 +129,8 @@ def _conclusion(sites: Sequence[Row]) -> str:
     )
     if uncertain := together + alone - sum(_clear_winner(row) in TRAINING_MODES for row in sites):
         text += f" For {uncertain:,} of them the difference may be chance."
+    if undecided := sum(not row["better"] for row in sites):
+        text += f" There is no verdict for {pluralize(undecided, 'site')}."
     return text
 
 

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
+from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.job import Row
 from ...common.messages import Snapshot
 from ...common.privacy.mechanisms import privacy_of
@@ -28,9 +29,11 @@ from ..evaluation.scores import (
     has_class_accuracies,
     has_value,
     last_scored_row,
+    metric_title,
     score,
     score_columns,
     source_of,
+    usable_metric,
 )
 from ..storage.checkpoint import Checkpoint
 from .site_comparison import SiteComparison, compare_sites
@@ -53,7 +56,13 @@ class RunOutcome:
     cause: str = ""  # Why the run stopped early, as in "at the target accuracy", or its error.
 
     @classmethod
-    def of(cls, experiment: Experiment, rows: Sequence[Row], events: ParticipationRecord) -> Self:
+    def of(
+        cls,
+        experiment: Experiment,
+        rows: Sequence[Row],
+        events: ParticipationRecord,
+        schema: Schema | None = None,
+    ) -> Self:
         """Determine whether a run finished, stopped early, failed or was interrupted.
 
         The metrics take precedence over the event log, which may be missing or lag behind.
@@ -62,7 +71,9 @@ class RunOutcome:
         done = rows[-1]["round"] if rows else 0
         if done >= experiment.schedule.rounds:
             return cls("finished", done)
-        if reason := early_stop_reason(experiment.schedule, rows):
+        if reason := early_stop_reason(
+            experiment.schedule, rows, deciding_metric(experiment, schema)
+        ):
             return cls("stopped early", done, reason)
         if events.budget_spent:
             return cls("stopped early", done, STOP_REASONS["budget"])
@@ -135,7 +146,7 @@ class RunView:
         view = cls(
             folder=folder,
             experiment=experiment,
-            outcome=RunOutcome.of(experiment, checkpoint.metrics, events),
+            outcome=RunOutcome.of(experiment, checkpoint.metrics, events, schema),
             rows=checkpoint.metrics,
             events=events,
             counts=checkpoint.counts if counts is None else counts,
@@ -193,9 +204,21 @@ class RunView:
     # Metrics
 
     @cached_property
+    def metric(self) -> DecidingMetric | None:
+        """Return the metric that ranks the rounds. None means the accuracy, or else the error."""
+        return usable_metric(self.rows, deciding_metric(self.experiment, self.schema))
+
+    @property
+    def main_metric(self) -> str:
+        """Return the name of the metric that a page shows where it has room for only one."""
+        if self.metric:
+            return self.metric.name
+        return "accuracy" if self.score_series("accuracy") else "loss"
+
+    @cached_property
     def metrics(self) -> dict[str, list[str]]:
         """Map each measured metric to its columns in metrics.csv, ordered test, holdout, train."""
-        return columns_by_metric(self.rows)
+        return columns_by_metric(self.rows, self.metric)
 
     @property
     def class_columns(self) -> list[str]:
@@ -251,10 +274,10 @@ class RunView:
         received = sum(self.series("bytes_up").values())
         return received / updates if received and updates else math.nan
 
-    def recent_accuracies(self, limit: int) -> list[float]:
-        """Return up to `limit` of the latest accuracies within 1,000 rounds, oldest first."""
-        accuracies = (score(row, "accuracy") for row in self.rows[-1000:])
-        return [accuracy for accuracy in accuracies if accuracy is not None][-limit:]
+    def recent_scores(self, metric: str, limit: int) -> list[float]:
+        """Return up to `limit` of a metric's latest values within 1,000 rounds, oldest first."""
+        values = (score(row, metric) for row in self.rows[-1000:])
+        return [value for value in values if value is not None and abs(value) < 1e100][-limit:]
 
     def rounds_to(self, target: float) -> int | None:
         """Return the first round whose accuracy reaches `target`, or None if none does."""
@@ -348,12 +371,12 @@ class RunView:
         text = f"Finished {pluralize(self.outcome.round, 'round')}"
         if with_planned_rounds and self.outcome.kind == "stopped early":
             text = f"Stopped early after {self._describe_progress()}"
-        early_stop = early_stop_reason(self.experiment.schedule, self.rows)
+        early_stop = early_stop_reason(self.experiment.schedule, self.rows, self.metric)
         if reason := self.events.stop_reason or early_stop:
             text += f", {reason}"
 
         last = last_scored_row(self.rows)
-        phrases = describe_scores(last)
+        phrases = describe_scores(last, self.metric)
         privacy = self.experiment.privacy
         # After a crash, a running server may know of spending that the last row lacks.
         epsilon = self.live.snapshot.epsilon if self.live else self.rows[-1].get("epsilon")
@@ -364,16 +387,25 @@ class RunView:
             sentences.append(UNSCORED_WARNING)
         if privacy.dp_seeded:
             sentences.append(SEEDED_NOISE_NOTE)
-        if early_stop and (best := best_row(self.rows)) is not last:
-            best_score = describe_scores(best)[0]
+        if early_stop and (best := best_row(self.rows, self.metric)) is not last:
+            best_score = describe_scores(best, self.metric)[0]
             sentences.append(f"models/best.safetensors has round {best['round']}: {best_score}.")
         return " ".join(sentences)
+
+    def describe_best_round(self) -> str:
+        """Return a sentence that names the deciding metric and its best round, or "" if none."""
+        if not (self.metric and (best := best_row(self.rows, self.metric))):
+            return ""
+        title = metric_title(self.metric.name, capitalize=False)
+        scores = ", ".join(describe_scores(best, self.metric)[:1])
+        return f"By {title}, round {best['round']} is the best: {scores}."
 
     def describe_last_scores(self) -> str:
         """Return a sentence with the latest scores of an unfinished run, or "" if it has none."""
         for row in reversed(self.rows):
             columns = (column for column in row if column.startswith(("test_", "holdout_")))
-            if phrases := describe_scores({c: row[c] for c in columns if has_value(row, c)}):
+            scores = {column: row[column] for column in columns if has_value(row, column)}
+            if phrases := describe_scores(scores, self.metric):
                 return f"Last scored in round {row['round']}: {', '.join(phrases)}."
         return ""
 

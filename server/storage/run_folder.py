@@ -28,6 +28,7 @@ import filelock
 import tomli_w
 
 from ...common import comparison, files
+from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.errors import FedloomError, InputError
 from ...common.events import EventBus
 from ...common.job import GlobalState, Row
@@ -35,6 +36,7 @@ from ...common.output_folder import OutputFolder
 from ...common.pretrained.specs import PRETRAINED_FILE
 from ...common.settings import Experiment, OutputSettings
 from ...common.tables.schema import FILE as SCHEMA
+from ...common.tables.schema import Schema
 from ...common.updates.layout import UpdateLayout
 from ...common.updates.weights import FrozenTensors, Weights, encode
 from ..evaluation.scores import best_row
@@ -127,6 +129,7 @@ class RunFolder:
         self._metrics_csv = MetricsCsvWriter(self.files, METRICS)
         self._latest_model = LatestModelWriter(self.files, MODEL)
         self._tensorboard: TensorBoardWriter | None = None
+        self._metric: DecidingMetric | None = None
         self._best_row = Row()
         self._pending: dict[str, Callable[[], None]] = {}  # result files to write, by name
         self._sources: dict[str, object] = {}  # what each rarely changing result file was made of
@@ -203,7 +206,8 @@ class RunFolder:
             self._claim_files(checkpoint, experiment)
         self.checkpoint = checkpoint
         self.journal.notes = dict(checkpoint.notes)
-        self._best_row = best_row(checkpoint.metrics)
+        self._metric = deciding_metric(experiment, Schema.parse(schema) if schema else None)
+        self._best_row = best_row(checkpoint.metrics, self._metric)
         if self.output.tensorboard and not self._tensorboard:
             with self.writing(TENSORBOARD):
                 self._tensorboard = TensorBoardWriter(self.files, TENSORBOARD)
@@ -385,7 +389,7 @@ class RunFolder:
         self._pending[MODEL] = partial(self._latest_model.write, weights, frozen_names)
 
         names = []
-        self._best_row = best_row([self._best_row, checkpoint.metrics[-1]])
+        self._best_row = best_row([self._best_row, checkpoint.metrics[-1]], self._metric)
         if self._best_row.get("round") == round_number:
             names.append(BEST_MODEL)
         if self.output.keep_every and round_number % self.output.keep_every == 0:

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ....common.comparison import PERCENT_METRICS
+from ....common.deciding_metric import DecidingMetric
 from ....common.events import Event
 from ....common.job import Row
 from ....common.text import sanitize
@@ -96,7 +97,7 @@ def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
     }
     return {
         **_progress(asdict(live.snapshot)),
-        **_curves(rows, view.experiment.schedule.eval_every),
+        **_curves(rows, view.experiment.schedule.eval_every, view.metric),
         "introduction": live.introduction,
         "result": view.describe_result(with_planned_rounds=True) if is_finished else "",
         "failure": view.events.error or "",
@@ -137,13 +138,17 @@ def _progress(snapshot: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _curves(rows: Sequence[Row], eval_every: int) -> dict[str, Any]:
-    """Return the metrics to plot and their points, thinned out for a long run."""
+def _curves(
+    rows: Sequence[Row], eval_every: int, deciding: DecidingMetric | None
+) -> dict[str, Any]:
+    """Return the metrics to plot, the deciding one first, and their points, thinned out."""
     # Every round has epsilon and traffic, but only some have scores, so both sets are thinned.
     thinned = {row["round"]: row for row in (*_thin_out(rows), *_thin_out(rows[::eval_every]))}
     points = [row for _, row in sorted(thinned.items())]
-    available = columns_by_metric(points)
+    available = columns_by_metric(points, deciding)
     metrics = [name for name in STANDARD_METRICS if name in available] + extra_metrics(available)
+    if deciding:
+        metrics.sort(key=lambda name: name != deciding.name)
     columns = [
         *OTHER_PLOTTED_COLUMNS,
         *(column for metric in metrics for column in available[metric]),

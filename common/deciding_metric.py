@@ -1,0 +1,81 @@
+"""The one metric that decides which of two models is better.
+
+It picks the best round, ends a run under `--patience`, gives a site's verdict on training alone,
+and ranks the runs of a sweep. The server, the sites and the reports all get it from
+`deciding_metric`.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from .errors import InputError
+from .settings import Experiment
+from .tables.schema import Schema
+from .text import format_list
+
+# The metrics whose direction is known. Any other is named with its own, as NAME:max or NAME:min.
+HIGHER_IS_BETTER = {
+    "accuracy": True,
+    "balanced_accuracy": True,
+    "auc": True,
+    "r2": True,
+    "loss": False,
+    "mae": False,
+    "rmse": False,
+}
+
+
+@dataclass(frozen=True)
+class DecidingMetric:
+    """The name of a metric, such as "auc", and the direction in which it improves."""
+
+    name: str
+    higher_is_better: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "DecidingMetric":
+        """Parse a value of the setting `metric`, such as "auc" or "fid:min"."""
+        name, _, direction = text.partition(":")
+        return cls(name, HIGHER_IS_BETTER.get(name, direction == "max"))
+
+    @property
+    def sign(self) -> int:
+        """Return the factor, 1 or -1, that makes a better value of the metric the larger one."""
+        return 1 if self.higher_is_better else -1
+
+
+def deciding_metric(experiment: Experiment, schema: Schema | None) -> DecidingMetric | None:
+    """Return the metric that `--metric` names, or else the default for a table's classes.
+
+    None means that the accuracy decides, or the error if the model has no accuracy. A table does
+    not default to that, because a model that never predicts a rare class has a high accuracy.
+    """
+    if text := experiment.schedule.metric:
+        return DecidingMetric.parse(text)
+    if schema and schema.classes and experiment.data.defaults_version > 1:
+        return DecidingMetric.parse("auc" if len(schema.classes) == 2 else "balanced_accuracy")
+    return None
+
+
+def check_metric(experiment: Experiment, computed: Collection[str] | None) -> None:
+    """Raise InputError if `--metric` names a metric that the run lacks, or has a wrong direction.
+
+    `computed` holds the names of the run's metrics, or is None while they are not known.
+    """
+    if not (text := experiment.schedule.metric):
+        return
+    name, _, direction = text.partition(":")
+    if computed is not None and name not in computed:
+        raise InputError(
+            f"metric is {name}, which this run does not compute. Choose from "
+            f"{format_list(list(computed), 40)}."
+        )
+    if name not in HIGHER_IS_BETTER:
+        if not direction:
+            raise InputError(
+                f"metric is {name}, whose direction is unknown. Write {name}:max if higher is "
+                f"better, or {name}:min if lower is."
+            )
+    elif direction and HIGHER_IS_BETTER[name] != (direction == "max"):
+        better = "higher" if HIGHER_IS_BETTER[name] else "lower"
+        raise InputError(f"metric is {text}, but a {better} {name} is better. Write {name}.")
