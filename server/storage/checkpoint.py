@@ -103,8 +103,9 @@ class MetricsHistoryWriter:
     A crash may leave a line beyond the size that the checkpoint records. Such a line is never read.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mode: int = 0o666) -> None:
         self._folder = folder
+        self._mode = mode  # the permissions of a new file
         self._lines: list[bytes] = []
         self._digest = hashlib.sha256()
         self._size = 0
@@ -122,7 +123,7 @@ class MetricsHistoryWriter:
             path = self._folder / name
             size_on_disk = path.stat().st_size if path.exists() else None
             if not (size_on_disk == self._written_sizes.get(name) == old_size):
-                files.write_atomically(path, b"".join(self._lines))
+                files.write_atomically(path, b"".join(self._lines), self._mode)
             elif appended:
                 files.append_durably(path, appended)
             self._written_sizes[name] = self._size

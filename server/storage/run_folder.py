@@ -123,7 +123,7 @@ class RunFolder:
         self.journal = WriteAheadNotes({}, save=lambda: self._save_with_notes(self.checkpoint))
         self.event_log = EventLog(path, self.is_ours, self.files.file_mode)
         self._events.listeners.append(self.event_log.append)
-        self._history = MetricsHistoryWriter(path)
+        self._history = MetricsHistoryWriter(path, self.files.file_mode)
         self._has_saved = False
 
         self._metrics_csv = MetricsCsvWriter(self.files, METRICS)
