@@ -88,6 +88,11 @@ def find_classes(folder: Path) -> list[str]:
     return [_class_name(folders[key]) for key in order]
 
 
+def count_images(folder: Path) -> int:
+    """Return the number of image files in a folder's classes, apart from any test folder."""
+    return sum(len(files) for files in _find_layout(folder).train.values())
+
+
 def folder_split_files(
     dataset: ImageDatasetSpec, folder: Path, split: Split, spill_dir: Path | None = None
 ) -> SplitFiles:

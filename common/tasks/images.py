@@ -1,8 +1,10 @@
 """The task of classifying images: a built-in data set, or folders with one subfolder per class."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -13,7 +15,7 @@ from ..data.catalog import DATASETS, ImageDatasetSpec
 from ..data.holdout import isolates_records
 from ..data.image_batches import ImageSource
 from ..data.image_cache import DecodedImages, load_images
-from ..data.image_folders import describe_classes, find_classes, folder_dataset_spec
+from ..data.image_folders import count_images, describe_classes, find_classes, folder_dataset_spec
 from ..data.partition import Partition, partition
 from ..data.shard import Batch
 from ..data.source import Source, read_image_folder
@@ -22,6 +24,7 @@ from ..files import user_path
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions
 from ..models import build_model
 from ..settings import DATASET_NAMES, PRIVATE, ClientFiles, Experiment
+from ..settings.defaults import PRIVATE_IMAGES_BATCH_SIZE, adapts_batch_size, batch_size_for
 from ..tables.reading import TABLE_SUFFIXES, find_tables
 from ..text import did_you_mean, sanitize
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
@@ -45,6 +48,22 @@ class ImageTask(Task):
     def matches(cls, experiment: Experiment, code: UserCode) -> bool:
         """Accept any run's settings, since images are the default kind of data."""
         return True
+
+    @classmethod
+    def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Choose a default batch size at which the user's own images give enough steps to learn."""
+        experiment = Experiment.from_values(values)
+        dataset = experiment.data.dataset
+        settings = dict(values)
+        if "batch_size" in settings or dataset in DATASETS or not adapts_batch_size(settings):
+            return settings
+        # Under DP, no setting may reveal the number of images.
+        if dataset == PRIVATE or experiment.privacy.dp != "none":
+            settings["batch_size"] = PRIVATE_IMAGES_BATCH_SIZE
+        elif user_path(dataset).is_dir():
+            with suppress(InputError):  # `read_spec` says what is wrong with the folder.
+                settings["batch_size"] = batch_size_for(count_images(user_path(dataset)))
+        return settings
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:

@@ -92,10 +92,12 @@ class ClientManager:
         coordinator = self.coordinator
         while not coordinator.can_start(time.monotonic()):
             if coordinator.should_give_up(time.monotonic()):
+                wait = self.waiting_for()
+                advice = f" {wait.advice}" if wait and wait.advice else ""
                 raise FedloomError(
                     "Too few clients are ready, and nobody has made progress for "
                     f"{format_duration(coordinator.limits.wait_timeout)} "
-                    "(wait_timeout). Start the clients and run the same command to resume."
+                    f"(wait_timeout). Start the clients and run the same command to resume.{advice}"
                 )
             await self._next_change()
         return sorted(coordinator.ready)
@@ -364,7 +366,8 @@ class ClientManager:
         wait = None if self._queries else self.waiting_for()
         reason = wait.text if wait else ""
         if wait and reason != self._announced_wait:
-            self.events.emit("waiting", f"Waiting for {reason}.", on=wait.on, **wait.fields)
+            text = f"Waiting for {reason}. {wait.advice}".rstrip()
+            self.events.emit("waiting", text, on=wait.on, **wait.fields)
         self._announced_wait = reason
 
         standby = f"Standing by: all {self.coordinator.shards} shards are taken"

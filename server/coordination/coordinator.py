@@ -24,6 +24,11 @@ from ...common.federation import MissReason
 from ...common.settings import ServerLimits
 from ...common.text import format_duration, format_list, pluralize, sanitize
 
+START_WITHOUT_THEM = (
+    "To start without the missing clients, press Enter in the server's terminal, or run the server "
+    "again with --no-wait-for-all."
+)
+
 
 class ClientPhase(StrEnum):
     """What a connected client is doing."""
@@ -86,6 +91,7 @@ class WaitReason(NamedTuple):
     text: str  # The words that follow "Waiting for".
     fields: dict[str, object]
     text_without_names: str = ""  # It is set if `text` names a client.
+    advice: str = ""  # Sentences for the server's user alone.
 
     @property
     def text_for_clients(self) -> str:
@@ -197,6 +203,12 @@ class Coordinator:
         self._exchange_count = 0
         self._has_begun = begun
         self._awaiting_clients = True
+        # How many clients `wait_for_all` still demands. A resumed run does not wait for those that
+        # it had already lost.
+        self._required = 0
+        if limits.wait_for_all:
+            self._required = (len(self.leases.reserved) if begun else 0) or shards
+        self.last_names: dict[int, str] = {}  # Of the last client that held each shard.
         self._expected = set(self.leases.reserved.values()) if begun else set()
         self._started = self._last_arrival = self._last_progress = now
 
@@ -285,13 +297,13 @@ class Coordinator:
         """Return whether a round can start.
 
         At the start of a run, and after too many clients have left, the missing clients are given
-        `join_timeout` to connect.
+        `join_timeout` to connect. Until this server's first round, `wait_for_all` lifts that limit.
         """
         if len(self.ready) < self.min_clients:
             self._awaiting_clients = True
         elif len(self.ready) == self.shards:
             self._awaiting_clients = False
-        elif not self.limits.wait_for_all:
+        elif len(self.ready) >= self._required:
             all_back = bool(self._expected) and self._expected == self.ready.keys()
             quiet = now - self._last_arrival >= self.limits.join_timeout
             if quiet or (all_back and len(self.leases.held) == len(self.ready)):
@@ -302,11 +314,12 @@ class Coordinator:
         """Stop waiting for missing clients. Returns False if too few are ready for a round."""
         if enough := len(self.ready) >= self.min_clients:
             self._awaiting_clients = False
+            self._required = 0
         return enough
 
     def should_give_up(self, now: float) -> bool:
         """Return whether a run that has begun has waited too long for its clients to return."""
-        about_to_start = len(self.ready) >= self.min_clients and not self.limits.wait_for_all
+        about_to_start = len(self.ready) >= self._needed
         return self._has_begun and not about_to_start and self.is_stuck(now)
 
     def is_stuck(self, now: float) -> bool:
@@ -326,7 +339,7 @@ class Coordinator:
             return None
         connected, ready = len(self.leases.held), len(self.ready)
         text = f"clients: {connected} of {self.shards} connected, {ready} ready"
-        needed = self.shards if self.limits.wait_for_all else self.min_clients
+        needed = self._needed
         if ready >= needed:
             text += f"; starting when none has come for {format_duration(self.limits.join_timeout)}"
         else:
@@ -335,9 +348,25 @@ class Coordinator:
                 text += (
                     f"; stopping after {format_duration(self.limits.wait_timeout)} without progress"
                 )
-        return WaitReason(
-            "clients", text, {"connected": connected, "ready": ready, "needed": needed}
-        )
+        fields: dict[str, object] = {"connected": connected, "ready": ready, "needed": needed}
+        advice = ""
+        if self.min_clients <= ready < needed:
+            advice = f"{self._describe_missing()} {START_WITHOUT_THEM}"
+        return WaitReason("clients", text, fields, advice=advice)
+
+    @property
+    def _needed(self) -> int:
+        """The number of ready clients without which the next round does not start."""
+        return max(self.min_clients, self._required)
+
+    def _describe_missing(self) -> str:
+        """Name the clients that are ready and those that are not, as far as they are known."""
+        missing = [shard for shard in range(self.shards) if shard not in self.ready]
+        names = [self.last_names[shard] for shard in missing if shard in self.last_names]
+        if unknown := len(missing) - len(names):
+            names.append(f"{pluralize(unknown, 'client')} not yet seen")
+        ready = [client.name for _, client in sorted(self.ready.items())]
+        return f"Ready: {format_list(ready)}. Missing: {format_list(names)}."
 
     # An exchange
 
@@ -355,6 +384,8 @@ class Coordinator:
         """
         self._exchange_count += 1
         self._has_begun = True
+        if round_number:  # Training is under way. Agreeing on a schema is part of the start.
+            self._required = 0
         self._last_progress = now
         # If every shard is ready, counting them is enough to know when all are back.
         self._expected = set(self.ready) if len(self.ready) < self.shards else set()
@@ -450,6 +481,7 @@ class Coordinator:
         if client.shard is not None:
             client.state = ClientPhase.LOADING
             client.last_progress = now
+            self.last_names[client.shard] = client.name
             self._last_arrival = now
             self.actions.append(OutgoingAction("welcome", client))
             self._report("join", client, f"{client} joined.")
