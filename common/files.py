@@ -126,6 +126,17 @@ def write_atomically(
         file.write(content)
 
 
+def overwrite_durably(path: Path, content: bytes) -> None:
+    """Write over the start of an existing file, and return once the content is on disk.
+
+    Unlike `write_atomically`, this keeps the file's hard links, but a power cut may damage it.
+    """
+    with retry_while_locked(lambda: path.open("r+b")) as file:
+        file.write(content)
+        file.flush()
+        _sync_to_disk(file.fileno())
+
+
 def append_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
     """Append to a file, and return once the content is on disk. A crash may leave a part of it."""
     with retry_while_locked(partial(open_to_append, path, mode)) as file:

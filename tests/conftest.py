@@ -41,6 +41,10 @@ def own_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("FEDLOOM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("FEDLOOM_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+        # The default privacy ledger is in the user's profile, whatever the state folder is.
+        profile = tmp_path_factory.mktemp("profile")
+        patch.setenv("XDG_STATE_HOME", str(profile))
+        patch.setattr("fedloom.common.settings.privacy.DEFAULT_STATE_DIR", profile / "fedloom")
         patch.setenv("FEDLOOM_REPORT", "0")  # Drawing takes seconds; the report's tests turn it on.
         patch.setenv("FEDLOOM_DASHBOARD_PORT", "0")
         patch.setenv("FEDLOOM_DEVICE", "cpu")

@@ -1,23 +1,23 @@
 """A client's ledger: a file that records how much of its privacy budget the client has spent.
 
-No server chooses the file, and it outlives runs, servers and this process. It has two separate
-totals, since the epsilon of local DP is for the whole client and that of record DP for one record.
+No server chooses the file, and it outlives runs, servers and this process. A record is exposed by
+the DP-SGD steps of record DP and by the uploads of local DP alike, so the budget holds for their
+composition.
 """
 
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import filelock
 from pydantic import BaseModel, Field
 from torch import Tensor
 
 from ...common.errors import ClientBudgetExhausted, InputError
-from ...common.files import read_small_file, write_atomically
+from ...common.files import read_small_file
 from ...common.messages import TrainRequest
 from ...common.privacy import noise
 from ...common.privacy.accountant import (
@@ -25,14 +25,15 @@ from ...common.privacy.accountant import (
     DPSGDSteps,
     NoisySums,
     NoisyUploads,
-    Releases,
     upload_cost,
+    with_replacement,
 )
 from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PrivacyTerms
 from ...common.settings.privacy import NoiseMultiplier
 from ...common.updates.round_inputs import ClientRoundInputs
 from ...common.updates.transforms import GaussianNoise
+from .ledger_file import lock_ledger, write_ledger
 
 FORMAT: Literal[2] = 2  # Format 1, which is still read, is the same without `records`.
 
@@ -44,6 +45,7 @@ class LedgerEntry(BaseModel):
     rate: Annotated[float, Field(gt=0, le=1)]
     noise_multiplier: NoiseMultiplier
     steps: Annotated[int, Field(ge=1, le=2**53)]
+    group: str = ""  # The column whose groups were sampled and clipped, if not single records.
 
 
 class LedgerContents(BaseModel):
@@ -54,41 +56,64 @@ class LedgerContents(BaseModel):
     cost: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]  # Their total cost.
     records: list[LedgerEntry] = []  # The steps under record DP.
 
-    def local_releases(self) -> Releases:
+    @property
+    def unit(self) -> str:
+        """What epsilon is for: a "group" if all steps had the same groups, or else a "record"."""
+        groups = {entry.group for entry in self.records}
+        return "group" if len(groups) == 1 and all(groups) else "record"
+
+    def local_releases(self) -> NoisyUploads:
         """Return the client's noisy uploads in all runs with local DP, for computing epsilon."""
         return NoisyUploads(self.cost)
 
-    def record_releases(self, run: str | None = None) -> Releases:
-        """Return the DP-SGD steps of all runs with record DP, or only those of one run."""
-        steps = Counter[tuple[float, float]]()
+    def record_releases(self) -> tuple[NoisySums, ...]:
+        """Return the DP-SGD steps of all runs with record DP, for adding or removing one `unit`."""
+        is_for_records = self.unit == "record"
+        steps = Counter[tuple[float, float, bool]]()
         for entry in self.records:
-            if run in (None, entry.run):
-                steps[entry.rate, entry.noise_multiplier] += entry.steps
-        return tuple(NoisySums(rate, multiplier, n) for (rate, multiplier), n in steps.items())
+            # Adding or removing a record replaces its group by another.
+            is_replaced = is_for_records and bool(entry.group)
+            steps[entry.rate, entry.noise_multiplier, is_replaced] += entry.steps
+        return tuple(
+            NoisySums(rate, multiplier, repeats, is_replaced)
+            for (rate, multiplier, is_replaced), repeats in steps.items()
+        )
+
+    def total_epsilon(self, delta: float, *, is_replaced: bool = False) -> float:
+        """Return the epsilon of all runs together, for adding or removing one `unit`.
+
+        With `is_replaced`, it is for replacing one.
+        """
+        uploads = self.local_releases()
+        if not self.records:
+            return Accountant(delta).epsilon(uploads)
+        steps = with_replacement(self.record_releases()) if is_replaced else self.record_releases()
+        return Accountant(delta).epsilon(steps + uploads.as_sums())
+
+    def of_run(self, run: str) -> "LedgerContents":
+        """Return only the DP-SGD steps that one run has taken."""
+        entries = [entry for entry in self.records if entry.run == run]
+        return LedgerContents(format=FORMAT, uploads=0, cost=0, records=entries)
 
     def with_upload(self, noise_multiplier: float) -> "LedgerContents":
         """Return a copy of the client's privacy spending with one more upload under local DP."""
         cost = self.cost + upload_cost(noise_multiplier)
         return self.model_copy(update={"uploads": self.uploads + 1, "cost": cost})
 
-    def with_steps(self, run: str, steps: DPSGDSteps, noise_multiplier: float) -> "LedgerContents":
+    def with_steps(self, new: LedgerEntry) -> "LedgerContents":
         """Return a copy of the client's privacy spending with one more round of DP-SGD steps.
 
-        The round is merged with the run's earlier ones at the same sampling rate and noise level.
+        The round is merged with the run's earlier ones that differ only in their number of steps.
         """
-        new = LedgerEntry(
-            run=run,
-            rate=steps.sampling_rate,
-            noise_multiplier=noise_multiplier,
-            steps=steps.num_steps,
-        )
+        steps = new.steps
         others = []
         for entry in self.records:
-            if (entry.run, entry.rate, entry.noise_multiplier) == (run, new.rate, noise_multiplier):
-                new.steps += entry.steps
+            if entry.model_copy(update={"steps": new.steps}) == new:
+                steps += entry.steps
             else:
                 others.append(entry)
-        return self.model_copy(update={"records": [*others, new]})
+        merged = new.model_copy(update={"steps": steps})
+        return self.model_copy(update={"records": [*others, merged]})
 
 
 class Ledger:
@@ -100,12 +125,14 @@ class Ledger:
     Args:
         terms: The client's budget and noise floor, and the path of the file.
         run: A name for this site's part in the current run.
+        group: The column whose groups are the unit of record DP in the current run, if any.
     """
 
-    def __init__(self, terms: PrivacyTerms, run: str = "") -> None:
+    def __init__(self, terms: PrivacyTerms, run: str = "", group: str = "") -> None:
         self._terms = terms
         self._path = terms.ledger_path
         self._run = run
+        self._group = group
         self._accountant = Accountant(terms.dp_budget_delta)
 
     def at_least_floor(self, noise_multiplier: float) -> float:
@@ -124,12 +151,17 @@ class Ledger:
 
     def spend_steps(self, steps: DPSGDSteps, noise_multiplier: float) -> None:
         """Record one round under record DP, or raise an error if it exceeds the budget."""
+        entry = LedgerEntry(
+            run=self._run,
+            rate=steps.sampling_rate,
+            noise_multiplier=noise_multiplier,
+            steps=steps.num_steps,
+            group=self._group,
+        )
         with self._locked():
             before = self._read()
-            after = before.with_steps(self._run, steps, noise_multiplier)
-            self._check_budget(
-                before.record_releases(), after.record_releases(), "round", " for each record"
-            )
+            after = before.with_steps(entry)
+            self._check_budget(before, after, "round")
             self._write(after)
 
     def spending(self, run_delta: float) -> list[EpsilonSpent]:
@@ -140,16 +172,17 @@ class Ledger:
         with self._locked():
             contents = self._read()
         own_delta = self._terms.dp_budget_delta
-        totals = [
-            ("Each record in this run", contents.record_releases(self._run), run_delta),
-            ("Each record, over all runs with record dp", contents.record_releases(), own_delta),
-            ("The whole site, over all runs with local dp", contents.local_releases(), own_delta),
-        ]
-        return [
-            EpsilonSpent(f"{subject}, by the ledger", epsilon, delta)
-            for subject, releases, delta in totals
-            if (epsilon := Accountant(delta).epsilon(releases))
-        ]
+        all_runs = "over all runs with record or local dp"
+        lines = []
+        with suppress(InputError):  # Local DP without a budget does not need the `dp` extra.
+            if (this_run := contents.of_run(self._run)).records:
+                lines.append(_unit_spending(this_run, "in this run", run_delta))
+            if contents.records:
+                lines.append(_unit_spending(contents, all_runs, own_delta))
+            if epsilon := self._accountant.epsilon(contents.local_releases()):
+                subject = "The whole site, over all runs with local dp, by the ledger"
+                lines.append(EpsilonSpent(subject, epsilon, own_delta))
+        return lines
 
     def describe(self) -> str:
         """Say where privacy spending is recorded, and whether that file is shared or new."""
@@ -164,29 +197,35 @@ class Ledger:
         """Return the privacy spending after one more upload, or raise ClientBudgetExhausted."""
         before = self._read()
         after = before.with_upload(noise_multiplier)
-        self._check_budget(before.local_releases(), after.local_releases(), "upload")
+        self._check_budget(before, after, "upload")
         return after
 
-    def _check_budget(self, before: Releases, after: Releases, work: str, scope: str = "") -> None:
-        """Raise ClientBudgetExhausted if the epsilon `after` exceeds the client's budget."""
+    def _check_budget(self, before: LedgerContents, after: LedgerContents, work: str) -> None:
+        """Raise ClientBudgetExhausted if the total epsilon `after` exceeds the client's budget."""
         budget = self._terms.dp_budget
-        epsilon = self._accountant.epsilon
-        if budget and epsilon(after) > budget:
+        delta = self._terms.dp_budget_delta
+        if budget and (epsilon := after.total_epsilon(delta)) > budget:
+            scope = f" for each {after.unit}" if after.records else ""
             raise ClientBudgetExhausted(
-                f"Leaving: this client has spent epsilon {epsilon(before):.3g}{scope}, as "
-                f"{self._path} records. One more {work} would make it {epsilon(after):.3g}, past "
-                f"dp_budget {budget:g}, at a dp_budget_delta of {self._accountant.delta:g}."
+                f"Leaving: this client has spent epsilon {before.total_epsilon(delta):.3g}, as "
+                f"{self._path} records. One more {work} would make it {epsilon:.3g}{scope}, past "
+                f"dp_budget {budget:g}, at a dp_budget_delta of {delta:g}."
             )
 
     def _write(self, contents: LedgerContents) -> None:
         fields = contents.model_dump(exclude_defaults=True) | {"format": FORMAT}
         # The remaining fields are only for people who open the file, and are never read back.
-        fields["epsilon"] = self._accountant.epsilon(contents.local_releases())
-        fields["delta"] = self._accountant.delta
-        if contents.records:
-            fields["record_epsilon"] = self._accountant.epsilon(contents.record_releases())
-            fields["note"] = "uploads, cost and epsilon count only local dp"
-        write_atomically(self._path, json.dumps(fields).encode(), 0o600)
+        with suppress(InputError):  # Local DP without a budget does not need the `dp` extra.
+            fields["epsilon"] = self._accountant.epsilon(contents.local_releases())
+            fields["delta"] = self._accountant.delta
+            if contents.records:
+                fields["record_epsilon"] = self._accountant.epsilon(contents.record_releases())
+                fields["total_epsilon"] = contents.total_epsilon(self._accountant.delta)
+                fields["note"] = (
+                    "uploads, cost and epsilon count only local dp, and record_epsilon only record "
+                    "dp. The budget holds for total_epsilon"
+                )
+        write_ledger(self._path, json.dumps(fields))
 
     def _read(self) -> LedgerContents:
         if not self._path.exists():
@@ -204,14 +243,24 @@ class Ledger:
     def _locked(self) -> Iterator[None]:
         """Lock the file of privacy spending, since several clients on one machine may share it."""
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{self._path}.lock"):
+            with lock_ledger(self._path):
                 yield
         except OSError as error:
             raise InputError(
                 f"Cannot keep the privacy ledger {self._path}: {error.strerror}. Nothing is "
                 "uploaded without it. Choose another --dp-ledger."
             ) from error
+
+
+def _unit_spending(contents: LedgerContents, scope: str, delta: float) -> EpsilonSpent:
+    """Return the line of the privacy statement that holds for each record, or for each group."""
+    return EpsilonSpent(
+        f"Each {contents.unit} {scope}, by the ledger",
+        epsilon=contents.total_epsilon(delta),
+        delta=delta,
+        replacement_epsilon=contents.total_epsilon(delta, is_replaced=True),
+        unit=contents.unit,
+    )
 
 
 @dataclass(frozen=True)

@@ -76,16 +76,19 @@ def apply_privacy(
 def open_ledger(welcome: Welcome, local_data: Path | None, terms: PrivacyTerms) -> Ledger | None:
     """Return the ledger of this client's privacy spending, if it has to keep one.
 
-    A client keeps one if its terms ask for it, or if it trains on private data under record DP.
-    Seeded noise has no epsilon to record.
+    A client keeps one if its terms ask for it, or if it adds noise for its private data: under
+    record or local DP. Seeded noise has no epsilon to record.
     """
     experiment = welcome.experiment
-    spends_on_records = (
-        privacy_of(experiment).protects_records
+    privacy = privacy_of(experiment)
+    spends_on_private_data = (
+        any(isinstance(each, LocalDP | RecordDP) for each in privacy.mechanisms)
         and experiment.data.dataset == PRIVATE
         and not experiment.privacy.dp_seeded
     )
-    if not (terms.needs_ledger or spends_on_records):
+    if not (terms.needs_ledger or spends_on_private_data):
         return None
     data_path = local_data.resolve() if local_data else ""
-    return Ledger(terms, run=f"{sanitize(welcome.run, 64)} {run_tag(ascii(data_path))[:8]}")
+    run = f"{sanitize(welcome.run, 64)} {run_tag(ascii(data_path))[:8]}"
+    group = experiment.table.group_column or ""
+    return Ledger(terms, run, group)

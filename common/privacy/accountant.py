@@ -8,7 +8,7 @@ library, and every epsilon that it returns is an upper bound.
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -29,12 +29,14 @@ RENYI_ORDERS = (*range(2, 64), 128, 256, 1024)
 class NoisySums(NamedTuple):
     """Repeatedly revealed sums of clipped values over a Poisson sample, with Gaussian noise.
 
-    Their epsilon is for adding or removing one member of the population that is sampled.
+    Their epsilon is for adding or removing one member of the population that is sampled, or with
+    `is_replaced` for replacing one. That can move a sum by twice the clipping norm.
     """
 
     sampling_rate: float
     noise_multiplier: float
     repeats: int
+    is_replaced: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class NoisyUploads:
     """All the updates that one client has uploaded with Gaussian noise, under local DP."""
 
     cost: float  # The sum of `upload_cost` over the uploads.
+
+    def as_sums(self) -> tuple[NoisySums, ...]:
+        """Return one Gaussian release of the same cost, to compose with sampled releases.
+
+        The cost already covers any change to the client's data, so also replacing a record.
+        """
+        return (NoisySums(1, self.cost**-0.5, 1),) if self.cost else ()
 
 
 Releases = tuple[NoisySums, ...] | NoisyUploads
@@ -94,6 +103,11 @@ class Accountant:
         return high
 
 
+def with_replacement(releases: Iterable[NoisySums]) -> tuple[NoisySums, ...]:
+    """Return the same releases, with their epsilon for replacing one record by another."""
+    return tuple(sums._replace(is_replaced=True) for sums in releases)
+
+
 def upload_cost(noise_multiplier: float) -> float:
     """Return (sensitivity / standard deviation)^2 for one upload under local DP.
 
@@ -127,23 +141,49 @@ def _gaussian_epsilon(cost: float, delta: float) -> float:
 @lru_cache(maxsize=1 << 14)  # Sites of the same size repeat a computation that can take seconds.
 def _sampled_epsilon(releases: tuple[NoisySums, ...], delta: float) -> float:
     """Return the smallest of three bounds: without sampling, by Renyi DP, and by the PLD."""
-    dp = import_dp_library()
-    cost = sum(sums.repeats / sums.noise_multiplier**2 for sums in releases)
-    unsampled_bound = _gaussian_epsilon(cost, delta)
+    sensitivities = [2 if sums.is_replaced else 1 for sums in releases]
+    cost = sum(
+        sensitivity**2 * sums.repeats / sums.noise_multiplier**2
+        for sensitivity, sums in zip(sensitivities, releases, strict=True)
+    )
+    bound = _gaussian_epsilon(cost, delta)
     if all(sums.sampling_rate == 1 for sums in releases):
-        return unsampled_bound
+        return bound
 
-    events = []
+    # The library's Renyi bound holds only for adding or removing. For replacing, it still gives
+    # the size of epsilon roughly, which is all that the PLD's grid needs.
+    estimate = min(bound, _renyi_epsilon(releases, delta))
+    if not any(sums.is_replaced for sums in releases):
+        bound = estimate
+    num_releases = sum(sums.repeats for sums in releases)
+    if not 0 < estimate < MAX_TIGHT_EPSILON or num_releases > MAX_TIGHT_RELEASES:
+        return bound
+    return min(bound, _tight_epsilon(releases, delta, grid_step=2e-4 * estimate))
+
+
+def _renyi_epsilon(releases: tuple[NoisySums, ...], delta: float) -> float:
+    """Return the bound of Renyi DP, for adding or removing one member."""
+    dp = import_dp_library()
+    accountant = dp.rdp.RdpAccountant(list(RENYI_ORDERS))
     for sums in releases:
         gaussian = dp.GaussianDpEvent(sums.noise_multiplier)
-        sampled = dp.PoissonSampledDpEvent(sums.sampling_rate, gaussian)
-        events.append(dp.SelfComposedDpEvent(sampled, sums.repeats))
-    event = dp.ComposedDpEvent(events)
-    renyi = dp.rdp.RdpAccountant(list(RENYI_ORDERS))
-    bound = min(unsampled_bound, float(renyi.compose(event).get_epsilon(delta)))
+        accountant.compose(dp.PoissonSampledDpEvent(sums.sampling_rate, gaussian), sums.repeats)
+    return float(accountant.get_epsilon(delta))
 
-    num_releases = sum(sums.repeats for sums in releases)
-    if not 0 < bound < MAX_TIGHT_EPSILON or num_releases > MAX_TIGHT_RELEASES:
-        return bound
-    tight = dp.pld.PLDAccountant(value_discretization_interval=2e-4 * bound)
-    return min(bound, float(tight.compose(event).get_epsilon(delta)))
+
+def _tight_epsilon(releases: tuple[NoisySums, ...], delta: float, grid_step: float) -> float:
+    """Return the bound of the privacy loss distribution (PLD), composed over the releases."""
+    dp = import_dp_library()
+    distributions = dp.pld.privacy_loss_distribution
+    relations = dp.NeighboringRelation
+    total = distributions.identity(grid_step)
+    for sums in releases:
+        relation = relations.REPLACE_ONE if sums.is_replaced else relations.ADD_OR_REMOVE_ONE
+        single = distributions.from_gaussian_mechanism(
+            standard_deviation=sums.noise_multiplier,
+            sampling_prob=sums.sampling_rate,
+            value_discretization_interval=grid_step,
+            neighboring_relation=relation,
+        )
+        total = total.compose(single.self_compose(sums.repeats))
+    return float(total.get_epsilon_for_delta(delta))

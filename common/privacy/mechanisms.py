@@ -293,7 +293,7 @@ class RecordDP(DifferentialPrivacy):
         )
 
     @staticmethod
-    def releases(steps: DPSGDSteps, rounds: int, noise_multiplier: float) -> Releases:
+    def releases(steps: DPSGDSteps, rounds: int, noise_multiplier: float) -> tuple[NoisySums, ...]:
         """Return the noisy results that spend a site's privacy budget under record DP.
 
         Every DP-SGD step counts, in every round that the site was asked to train.

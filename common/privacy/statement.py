@@ -24,10 +24,18 @@ class EpsilonSpent(NamedTuple):
     subject: str
     epsilon: float
     delta: float
+    # Under record DP, `epsilon` is for adding or removing one `unit`, and this for replacing one.
+    replacement_epsilon: float | None = None
+    unit: str = "record"
 
     def __str__(self) -> str:
-        rounded_up = math.ceil(self.epsilon * 1000) / 1000
-        return f"{self.subject}: epsilon at most {rounded_up:,.3f}, at delta {self.delta:g}."
+        text = f"{self.subject}: epsilon at most {_round_up(self.epsilon)}, at delta {self.delta:g}"
+        if self.replacement_epsilon is not None:
+            text += (
+                f", for adding or removing one {self.unit}, and at most "
+                f"{_round_up(self.replacement_epsilon)} for replacing one"
+            )
+        return f"{text}."
 
 
 class SentItem(NamedTuple):
@@ -148,6 +156,10 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
     return items
 
 
+def _round_up(epsilon: float) -> str:
+    return f"{math.ceil(epsilon * 1000) / 1000:,.3f}"
+
+
 def _epsilon_warnings(spending: Sequence[EpsilonSpent]) -> list[str]:
     largest = max((each.epsilon for each in spending), default=0)
     if largest <= WEAK_EPSILON:
@@ -165,6 +177,11 @@ def _epsilon_lines(privacy: Privacy, spending: Sequence[EpsilonSpent]) -> list[s
                 "factor of e^epsilon, except with probability delta. An epsilon around 1 is "
                 "strong, and one around 10 is weak."
             )
+            if mechanism.protects_records:
+                meaning += (
+                    f" Any change to one {mechanism.unit} replaces it by another, and for that "
+                    "epsilon is larger, often about twice as large."
+                )
             return [meaning, *map(str, spending)]
     return []
 

@@ -20,7 +20,13 @@ from ...common.data.holdout import refuse_position_under_record_dp
 from ...common.federation import Federation, PartialSum, Query, QueryReplies
 from ...common.job import Row
 from ...common.messages import Request, TrainRequest, TrainResponse
-from ...common.privacy.accountant import Accountant, DPSGDSteps, Releases, import_dp_library
+from ...common.privacy.accountant import (
+    Accountant,
+    DPSGDSteps,
+    Releases,
+    import_dp_library,
+    with_replacement,
+)
 from ...common.privacy.mechanisms import CentralDP, LocalDP, RecordDP, privacy_of
 from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PRIVATE, Experiment
@@ -255,6 +261,13 @@ class SiteNoise(NamedTuple):
     name: str
 
 
+class SiteEpsilon(NamedTuple):
+    """The epsilon that a site has spent under record DP, for each kind of change to its data."""
+
+    add_or_remove: float
+    replace: float
+
+
 class RecordDPServer(DPServer):
     """The server's half of record-level DP. It calibrates the noise for each site's size.
 
@@ -294,14 +307,14 @@ class RecordDPServer(DPServer):
 
     def columns(self) -> Row:
         """Return the largest epsilon and the smallest noise multiplier of any site."""
-        columns = {"epsilon": max(self._epsilons.values(), default=0.0)}
+        epsilons = (each.add_or_remove for each in self._epsilons.values())
+        columns = {"epsilon": max(epsilons, default=0.0)}
         if self._noise_by_size:
             columns["noise_multiplier"] = min(self._noise_by_size.values())
         return columns
 
     def spending(self) -> list[EpsilonSpent]:
         """Return the epsilon of each site that has been asked to train."""
-        delta = self._settings.dp_delta
         unit = privacy_of(self._experiment).unit
         sites = sorted(self._epsilons)
         lines = []
@@ -312,12 +325,21 @@ class RecordDPServer(DPServer):
                 f"{pluralize(rounds, 'round')} at a noise multiplier of "
                 f"{site.noise_multiplier:.4g} or more"
             )
-            lines.append(EpsilonSpent(subject, self._epsilons[site], delta))
+            lines.append(self._largest_spending(subject, [site]))
         if others := sites[MAX_LISTED_SITES:]:
-            largest = max(self._epsilons[site] for site in others)
             subject = f"Each of {pluralize(len(others), 'other site')}"
-            lines.append(EpsilonSpent(subject, largest, delta))
+            lines.append(self._largest_spending(subject, others))
         return lines
+
+    def _largest_spending(self, subject: str, sites: Sequence[SiteNoise]) -> EpsilonSpent:
+        """Return a line of the privacy statement that holds for each of these sites."""
+        return EpsilonSpent(
+            subject,
+            epsilon=max(self._epsilons[site].add_or_remove for site in sites),
+            delta=self._settings.dp_delta,
+            replacement_epsilon=max(self._epsilons[site].replace for site in sites),
+            unit=privacy_of(self._experiment).unit,
+        )
 
     @asynccontextmanager
     async def _charge(self, query: Query, shards: Sequence[int]) -> AsyncIterator[Query]:
@@ -352,13 +374,16 @@ class RecordDPServer(DPServer):
         plan = partial(RecordDP.releases, steps, self._planned_rounds)
         return self._accountant.calibrate(plan, settings.dp_epsilon or 0)
 
-    def _compute_epsilons(self) -> dict[SiteNoise, float]:
+    def _compute_epsilons(self) -> dict[SiteNoise, SiteEpsilon]:
         epsilons = {}
         for site in self._sites.values():
             steps = DPSGDSteps.for_round(site.records, self._experiment.training)
             rounds = self._rounds[self._client_account(site.shard)]
             releases = RecordDP.releases(steps, rounds, site.noise_multiplier)
-            epsilons[site] = self._accountant.epsilon(releases)
+            epsilons[site] = SiteEpsilon(
+                add_or_remove=self._accountant.epsilon(releases),
+                replace=self._accountant.epsilon(with_replacement(releases)),
+            )
         return epsilons
 
 

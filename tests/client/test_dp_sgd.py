@@ -289,10 +289,10 @@ def test_no_seed_derives_from_the_data():
     torch.testing.assert_close(last_weights(own.X), last_weights(-own.X))
 
 
-def test_the_ledger_keeps_records_and_whole_clients_apart(tmp_path):
+def test_the_ledger_adds_up_the_steps_of_all_runs_and_keeps_its_uploads(tmp_path):
     released = {"format": 1, "uploads": 2, "cost": 0.5, "epsilon": 2.94, "delta": 1e-5}
     (path := tmp_path / "ledger").write_text(json.dumps(released))
-    terms = PrivacyTerms(dp_budget=3, dp_ledger=path)
+    terms = PrivacyTerms(dp_budget=4, dp_ledger=path)
     for run, steps, multiplier in ("a", 10, 2), ("a", 10, 2), ("b", 30, 3):
         Ledger(terms, run).spend_steps(DPSGDSteps(0.1, steps), multiplier)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -72,6 +73,7 @@ async def test_epsilon_covers_retries_and_a_crash_of_the_server(tmp_path, datase
     assert least <= json.loads((tmp_path / "0.json").read_text())["record_epsilon"] <= least + 0.03
     lines = dict(checkpoint.notes["statement"])["Epsilon and delta"]
     assert len(lines) == 4 and "50 records, charged for 5 rounds at a noise multiplier" in lines[3]
+    assert re.search(r"adding or removing one record, and at most [\d.]+ for replacing", lines[3])
 
 
 async def test_a_site_past_its_budget_leaves_before_it_trains(tmp_path):
