@@ -30,7 +30,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Start the client processes and the server, and show the run's progress until it ends."""
     from ..client.state import CLIENTS_FOLDER
     from ..lab.launcher import ClientProcesses
-    from ..lab.run_setup import resolve_command_settings
+    from ..lab.run_setup import resolve_command_settings, schema_to_resume
     from ..lab.simulation.work_items import WorkerSetup
     from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
@@ -44,7 +44,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     limits = ServerLimits.from_values(values)
     experiment = Experiment.from_values(values)
     machine = MachineSettings.from_values(values)
-    WorkerSetup.of(experiment, machine)  # This refuses data that this machine does not have.
+    # This refuses data that this machine does not have.
+    WorkerSetup.of(experiment, machine, schema=schema_to_resume(values))
     num_clients = experiment.data.clients
     if num_clients > MAX_CLIENT_PROCESSES:
         raise InputError(

@@ -16,7 +16,7 @@ GROUPS = SIMULATION_GROUPS
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Start the workers, open the run, and train until it is finished."""
-    from ..lab.run_setup import resolve_command_settings
+    from ..lab.run_setup import resolve_command_settings, schema_to_resume
     from ..lab.simulation.virtual_clients import simulation_limits
     from ..lab.simulation.workers import open_pool_for_command
     from ..lab.studies.baseline import run_simulation
@@ -26,9 +26,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     values = resolve_command_settings(values, has_all_data=True, earlier=arguments.superseded)
     experiment = Experiment.from_values(values)
     machine = MachineSettings.from_values(values)
+    workers = WorkerSettings.from_values(values)
     # The pool comes first, since it may fork, and loading the data may start threads.
     with (
-        open_pool_for_command(WorkerSettings.from_values(values), experiment, machine) as (
+        open_pool_for_command(workers, experiment, machine, schema_to_resume(values)) as (
             pool,
             setup,
         ),

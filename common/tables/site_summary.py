@@ -156,10 +156,15 @@ def summarize_table(
         keys = [target]  # A text model uses no other column, so not even their names are revealed.
         categorical = {target}
 
-    # Whatever else the settings say, the values of the group column stay at the site.
     left_out = dict.fromkeys(ignored, "ignored")
     if settings.group_column:
-        left_out.setdefault(normalize_key(settings.group_column), "group")
+        group = normalize_key(settings.group_column)
+        if group == target or group in categorical:
+            raise InputError(
+                f"{settings.group_column} is the group column, whose values never leave a site, "
+                "so it can be neither the target nor categorical. Change one of these settings."
+            )
+        left_out.setdefault(group, "group")
     identifiers = [
         {} if settings.text else find_identifiers(table, rows.labeled, settings) for rows in sites
     ]
@@ -170,10 +175,7 @@ def summarize_table(
             raise InputError(f"{table.path} has a column name of over {MAX_NAME_LENGTH} letters.")
         using = []  # The summary and the rows of each site that may use this column.
         for summary, site, found in zip(summaries, sites, identifiers, strict=True):
-            kind = left_out.get(key)
-            if key in found and kind != "ignored":
-                kind = "identifier"
-            if kind:
+            if kind := left_out.get(key, "identifier" if key in found else None):
                 summary.outline.columns.append(ColumnOutline(name, kind))
             else:
                 using.append((summary, site.training))
