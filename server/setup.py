@@ -104,6 +104,9 @@ def open_run(
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(events.listeners.clear)
         checkpoint = _start(folder, task, data, initial)
+        if data.clients_report_counts and "wait_for_all" not in limits.model_fields_set:
+            # No other client can stand in for a site that has its own data.
+            limits = limits.model_copy(update={"wait_for_all": True})
         coordinator = Coordinator(
             experiment.data.clients,
             experiment.min_clients,
@@ -132,7 +135,11 @@ def open_run(
             client_errors=ClientErrors(experiment),
             stack=stack,
         )
-        events.listeners.append(planner.participation_record.on_event)
+        record = planner.participation_record
+        events.listeners.append(record.on_event)
+        coordinator.last_names |= {
+            shard: name for shard in record.client_names if (name := record.client_name(shard))
+        }
         run = Run(
             experiment=experiment,
             client_manager=client_manager,
