@@ -281,7 +281,9 @@ class RequestHandler:
         train_alone(self.trainer, initial_weights, work, shard, self.key, progress)
         alone = jackknife_scores(score, holdout)
         metric = deciding_metric(self.trainer.experiment, self.trainer.task.spec.schema)
-        return compare_scores(together, alone, len(shard), len(holdout), metric)
+        return compare_scores(
+            together, alone, len(shard), len(holdout), metric, holdout.num_records
+        )
 
     # Other sums
 

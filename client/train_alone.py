@@ -79,12 +79,13 @@ def train_alone(
 def jackknife_scores(score: Callable[[Shard], dict[str, float]], holdout: Shard) -> JackknifeScores:
     """Score a model on the whole holdout, and then again without each group of its rows."""
     scores = [score(holdout)]
-    num_groups = min(JACKKNIFE_GROUPS, len(holdout))
+    num_groups = min(JACKKNIFE_GROUPS, holdout.num_records)
     if num_groups > 1:
-        # A holdout's rows are already in random order, so every tenth row is a random group.
-        rows = np.arange(len(holdout))
+        # Rows that belong together are not independent, and so are left out together. Both
+        # numberings are in random order, so every tenth number is a random group.
+        numbers = np.arange(len(holdout)) if holdout.groups is None else holdout.groups
         for group in range(num_groups):
-            scores.append(score(holdout.subset(rows[rows % num_groups != group])))
+            scores.append(score(holdout.subset(np.flatnonzero(numbers % num_groups != group))))
     return {metric: [each.get(metric, math.nan) for each in scores] for metric in scores[0]}
 
 
@@ -94,6 +95,7 @@ def compare_scores(
     samples: int,
     holdout_samples: int,
     deciding: DecidingMetric | None = None,
+    holdout_groups: int | None = None,
 ) -> Comparison:
     """Return both models' scores with confidence intervals, and the global model's gain.
 
@@ -103,11 +105,12 @@ def compare_scores(
         samples: The size of the site's training set.
         holdout_samples: The size of the holdout on which both models were scored.
         deciding: The metric of the gain. If it has no value on the holdout, neither has the gain.
+        holdout_groups: How many independent groups the holdout's samples form, if fewer.
     """
 
     def intervals(scores: JackknifeScores) -> dict[str, ScoreInterval]:
         return {
-            metric: _metric_interval(metric, values, holdout_samples)
+            metric: _metric_interval(metric, values, holdout_groups or holdout_samples)
             for metric, values in scores.items()
         }
 

@@ -7,8 +7,9 @@ import torch
 from scipy import stats
 
 import fedloom
-from fedloom.client.train_alone import compare_scores
+from fedloom.client.train_alone import compare_scores, jackknife_scores
 from fedloom.common import comparison
+from fedloom.common.data.shard import Shard
 from support import events, own
 from support.tables import clinics, patients, rows_of, save, simulate
 
@@ -79,6 +80,13 @@ def test_under_dp_or_masks_only_a_site_has_its_row(tmp_path, privacy):
     assert not result.sites and not (out / "sites.csv").exists()
     assert not any(b"_together" in file.read_bytes() for file in out.iterdir() if file.is_file())
     assert sorted(rows_of(file)[0]["site"] for file in out.glob("clients/*/sites.csv")) == [*"abc"]
+
+
+def test_the_jackknife_leaves_out_a_groups_rows_together():
+    holdout = Shard(np.arange(6))
+    holdout.groups = np.array([0, 1, 1, 2, 0, 1])
+    scores = jackknife_scores(lambda part: {"sum": part.rows.sum()}, holdout)
+    assert scores == {"sum": [15, 15 - (0 + 4), 15 - (1 + 2 + 5), 15 - 3]}
 
 
 def test_the_intervals_are_wilsons_and_students():

@@ -117,7 +117,8 @@ def test_a_loaders_holdout_is_never_trained_on(loader, size):
     )
     batches = [b.content for b in train.batches(64, torch.device("cpu"), np.random.RandomState(0))]
     held = {int(n) for b in holdout.batches(64, torch.device("cpu")) for n in b.content}
-    assert (len(source), len(held)) == (size, size // 4) and max(map(len, batches)) <= 8
+    assert len(source) == size == len(train) + len(held) and max(map(len, batches)) <= 8
+    assert abs(len(held) - size / 4) < 3 * (size * 3 / 16) ** 0.5  # Three standard deviations.
     assert held == {int(n) for batch in holdout.as_user_dataset() for n in batch}
     for trained in batches, train.as_user_dataset():
         assert held.isdisjoint(torch.cat(list(trained)).tolist())

@@ -134,8 +134,11 @@ def test_fit_and_evaluate_get_the_users_own_kind_of_data(data, size):
 
     result = simulate(zero, {"a": data, "b": data}, data, fit=fit, evaluate=evaluate, holdout=0.25)
     last = result.history[-1]
-    assert (last["train_size"], last["holdout_size"], last["test_size"]) == (90, 30, 120)
-    assert events(result.folder, "finish")[0]["message"].endswith("test size 120, holdout size 30.")
+    held = round(last["holdout_size"])
+    assert (last["train_size"], last["test_size"]) == (120 - held, 120) and 15 < held < 45
+    assert events(result.folder, "finish")[0]["message"].endswith(
+        f"test size 120, holdout size {held}."
+    )
 
 
 def test_a_whole_site_is_handed_over_as_it_is_and_fedlooms_images_as_a_dataset():

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from fedloom.common.data.partition import split_holdout
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.common.tables.feature_encoding import (
@@ -75,14 +74,19 @@ def test_sums_of_any_size_add_up_to_the_pooled_moments(sites):
     assert math.sqrt(found.variance) == pytest.approx(whole.std(), abs=1e-7 * size)
 
 
-def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed):
+def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed, tmp_path):
     sites = patients(40, 0), patients(60, 1)
-    kept = [np.array(s["age"])[split_holdout(np.arange(len(s["age"])), 0.25, 42)[0]] for s in sites]
+    experiment = Experiment.from_values({"target": "ill", "holdout": 0.25})
+    files = [LabeledTable.read(save(tmp_path / "site.csv", s), experiment.table) for s in sites]
+    trained = [file.training_rows(experiment) for file in files]
+    kept = [np.array(site["age"])[rows] for site, rows in zip(sites, trained, strict=True)]
     schema, ages = agreed(*sites, holdout=0.25), np.concatenate(kept)
     age = field(schema, "age")
     assert (age.mean, age.scale) == pytest.approx((ages.mean(), ages.std()), abs=1e-4)
-    for row in split_holdout(np.arange(40), 0.25, 42)[1]:
-        sites[0]["age"][row], sites[0]["smokes"][row] = 10**6, "Pipe"
+    held = np.delete(np.arange(40), trained[0])
+    for values in sites[0].values():  # Copies of held-out rows are held out too.
+        values += [values[row] for row in held] * 5
+    assert len(held) > 4
     assert agreed(*sites, holdout=0.25) == schema == agreed(*sites[::-1], holdout=0.25)
     assert Schema.parse(schema.toml) == schema
 

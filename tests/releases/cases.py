@@ -134,8 +134,28 @@ COMMON = {"dataset": "digits", "model": "mlp", "clients": 3, "fraction": 0.7, "r
 SITES = "abc"
 
 
+# A new run of these cases has another holdout than a release gave it.
+WITH_HOLDOUT = {
+    *("holdout", "frozen", "table", "table-split", "table-alone", "own-fit", "personal", "ditto"),
+    *("alone", "pretrained-lora", *PRIVATE_CASES),
+}
+IS_TODAY = Path(fedloom.__file__).resolve().parents[1] == Path(__file__).resolve().parents[2]
+
+
+def upgrade_step(name, settings):
+    """Return the settings with which a new run of today's code repeats a release's results."""
+    if name in WITH_HOLDOUT:
+        return {"defaults_version": 1}
+    has_images = settings["dataset"] in ("digits", "pictures")
+    if has_images and not ("pretrained" in settings or settings.get("dp") == "record"):
+        return {"batch_size": 64}
+    return {}
+
+
 def settings_of(name, folder):
     settings = COMMON | MACHINE | CASES[name] | {"out": Path(folder, name), "keep_every": 1}
+    if IS_TODAY and not settings["out"].exists():  # A stored run must need no such step.
+        settings |= upgrade_step(name, settings)
     return {key: value for key, value in settings.items() if value is not None}
 
 

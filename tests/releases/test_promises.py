@@ -1,6 +1,7 @@
 """Two promises to users, checked by running each release beside today's code on this machine.
 
-1. A program written against a release keeps working, and gives the same bits.
+1. A program written against a release keeps working, and gives the same bits. Where a default
+   has changed, it does so after the changelog's upgrade step.
 2. A run that a release has stored opens whole, and can be extended.
 
 `test_stored.py` checks the second promise on files that are kept in the repository. A server and a
@@ -189,6 +190,27 @@ def test_a_released_program_gives_the_same_bits_and_its_runs_go_on(
         extended = metrics(tmp_path / "migrated" / name)
         assert extended[:4] == rows and len(extended) == (4 if "budget" in name else 5)
         assert hashes(tmp_path / "migrated" / name) == hashes(tmp_path / "old" / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", [SECOND])
+def test_a_released_run_with_a_holdout_under_record_dp_opens_but_is_not_extended(
+    release, today, tmp_path
+):
+    clinics(tmp_path / "clinics")
+    save(tmp_path / "public.csv", patients(60, seed=9))
+    run = "simulate --dataset clinics --target ill --test-data public.csv --holdout 0.2 --out run"
+    run += " --dp record --dp-noise-multiplier 1 --workers 1 --no-report"
+    release.command(f"{run} --rounds 2").wait()
+    stored = metrics(tmp_path / "run")
+
+    refused = today.command(f"{run} --rounds 3")
+    refused.expect("cannot train any further")
+    wait_until(lambda: refused.poll() is not None, "the refusal")
+    assert refused.poll() != 0
+    today.command(f"{run} --rounds 2").wait()
+    today.command("evaluate run").wait()
+    assert metrics(tmp_path / "run") == stored
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_the_report_of_a_stored_run_has_its_comparison(fedloom, tmp_path):
 def test_a_stored_run_on_private_tables_is_extended_to_the_bits_of_a_new_one(tmp_path):
     clinics(tmp_path / "clinics")
 
-    def federate(out):
+    def federate(out, **more):
         port, earlier_joins = free_port(), len(events(out, "join")) if out.exists() else 0
 
         def join(place, site):
@@ -79,7 +79,7 @@ def test_a_stored_run_on_private_tables_is_extended_to_the_bits_of_a_new_one(tmp
         with ThreadPoolExecutor(3) as threads:
             sites = threads.map(join, range(3), "abc")
             settings = {"target": "ill", "clients": 3, "compare_alone": True, "rounds": 3}
-            api.serve(**settings, port=port, out=out, **SERVER)
+            api.serve(**settings, **more, port=port, out=out, **SERVER)
             list(sites)
         return out
 
@@ -87,7 +87,7 @@ def test_a_stored_run_on_private_tables_is_extended_to_the_bits_of_a_new_one(tmp
     extended = federate(shutil.copytree(stored, tmp_path / "extended"))
     assert metrics(extended)[:3] == metrics(stored) and len(metrics(extended)) == 4
     assert (extended / "schema.toml").read_text() == (stored / "schema.toml").read_text()
-    new = federate(tmp_path / "new")
+    new = federate(tmp_path / "new", defaults_version=1)
     assert hashes(extended)[-1] == hashes(new)[-1]
     assert rows_of(extended / "sites.csv") == rows_of(new / "sites.csv")
 
