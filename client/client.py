@@ -21,6 +21,7 @@ from ..common.messages import (
     TrainResponse,
     Welcome,
 )
+from ..common.privacy.small_counts import shareable_counts
 from ..common.settings import PRIVATE
 from ..common.updates.weights import weights_of
 from .handler import HandlerOutput, RequestHandler
@@ -89,13 +90,14 @@ class Client:
         data_hash = ""
         if self._has_private_data and may_describe_data and data.digest:
             data_hash = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
+        class_counts = shareable_counts(data.class_counts, data.training_class_counts)
         return Ready(
             samples=self.handler.weight if self._has_private_data else data.shard.num_records,
             partition_hash=data.partition_hash,
             tensors=model.layout.signature(weights_of(model.module)),
             frozen_sha256=model.frozen.sha256,
             site=self._site_id,
-            class_counts=list(data.class_counts) if may_describe_data else [],
+            class_counts=class_counts if may_describe_data else [],
             numbering=dict(data.numbering) if may_describe_data else {},
             data_hash=data_hash,
         )

@@ -18,6 +18,7 @@ from ..common.messages import (
     Welcome,
 )
 from ..common.privacy.mechanisms import privacy_of
+from ..common.privacy.small_counts import too_small_error
 from ..common.settings import PRIVATE, ClientFiles, Experiment
 from ..common.tables.category_matching import answer_outline_request, unmatched_name_limit
 from ..common.tables.site_summary import SiteSummary
@@ -112,10 +113,13 @@ def build_schema_handler(
     if privacy_of(experiment).adds_noise or experiment.data.dataset != PRIVATE:
         raise InputError("The server asks about this client's columns, where it should not.")
     table = read_private_table(experiment, files)
+    samples = len(table.training_rows(experiment))
+    if error := too_small_error(samples):
+        raise error
     return SchemaHandler(
         summary=table.summarize(experiment),
         shard=welcome.shard,
-        samples=len(table.training_rows(experiment)),
+        samples=samples,
         num_sites=experiment.data.clients,
         is_masked=privacy_of(experiment).masks_uploads,
         description=table.describe(),

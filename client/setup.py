@@ -16,6 +16,7 @@ from ..common.device import choose_device, seeded
 from ..common.errors import BadReplyError, PreflightError
 from ..common.messages import Welcome
 from ..common.models.user_models import find_logits
+from ..common.privacy.small_counts import too_small_error
 from ..common.settings import (
     ClientFiles,
     Experiment,
@@ -93,6 +94,9 @@ def load_request_handler(
         is_over=welcome.is_over,
     )
     data = task.load_client_data(request)
+    data = replace(data, is_site=task.has_private_data or welcome.is_site)
+    if data.is_site and not welcome.is_over and (error := too_small_error(len(data.shard))):
+        raise error
     if difference := numbering_conflict(welcome.numbering, data.numbering):
         cause = "it numbers its classes otherwise"
         raise PreflightError(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)

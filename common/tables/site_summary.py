@@ -31,6 +31,7 @@ from numpy.typing import NDArray
 from ..data.catalog import Indices
 from ..errors import InputError
 from ..messages import ColumnOutline, Outline
+from ..privacy.small_counts import has_small_count
 from ..settings import TableSettings
 from ..settings.group import split_names
 from .cell_syntax import normalize_key, number_to_text
@@ -236,6 +237,9 @@ def _add_numeric_column(
         if len(distinct) <= MAX_INTEGER_CLASSES:
             classes = distinct[counts >= MIN_ROWS_TO_SHARE].tolist()
             outline = ColumnOutline(name, "code", list(map(number_to_text, classes)))
+        # The count, the sum and the sum of squares would give the counts of up to three classes.
+        if len(distinct) <= 3 and has_small_count(counts):
+            del summary.moments[key]
     summary.outline.columns.append(outline)
 
 

@@ -19,7 +19,7 @@ from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
 from ..settings.group import split_names
 from ..tables.cell_syntax import normalize_key
 from ..tables.feature_encoding import distribution_warnings
-from ..tables.schema import MIN_ROWS_TO_SHARE, Schema, category_key
+from ..tables.schema import Schema, category_key
 from ..tables.sites import clear_table_cache, partition_table, predefined_schema, read_sites
 from ..tables.source import LabeledTable
 from ..text import pluralize, sanitize
@@ -167,8 +167,6 @@ class TableTask(Task):
         source = table.training_source(schema, self.experiment)
         clear_table_cache()
         rows = np.arange(len(source))
-        # A count below the minimum could identify single people, so it is reported as 0.
-        counts = [size if size >= MIN_ROWS_TO_SHARE else 0 for size in source.class_counts(rows)]
         digest = ""
         if privacy_of(self.experiment).sends_metrics:  # Otherwise it is never sent.
             values = np.sort(source.values, 0)
@@ -178,7 +176,8 @@ class TableTask(Task):
         notes = [table.describe(), *source.notes, *data.notes, *schema.describe()]
         return replace(
             data,
-            class_counts=counts,
+            class_counts=source.class_counts(rows),
+            training_class_counts=source.class_counts(data.shard.rows),
             digest=digest,
             notes=[*notes, *(f"Warning: {w}" for w in warnings)],
         )

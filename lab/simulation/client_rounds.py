@@ -76,6 +76,7 @@ class ClientGroup:
     frozen: Weights | None = None  # Those tensors, for a worker that has others.
     scratch: Path | None = None  # A folder that the workers of this machine share.
     sum_settings: SumSettings | None = None
+    are_sites: bool = False  # Whether the clients withhold what real sites would.
 
     def __call__(self, worker_data: WorkerData) -> GroupOutput | None:
         """Answer each virtual client's request on this worker.
@@ -95,7 +96,7 @@ class ClientGroup:
                         break
                     trainer.model.load_tensors(self.frozen)
                 parts = make_client_shards(worker_data.source, client.rows, self.setup.experiment)
-                data = ClientData(client.shard, *parts)
+                data = ClientData(client.shard, *parts, is_site=self.are_sites)
                 handler = build_request_handler(trainer, data, client.masker, scratch=self.scratch)
                 answer = handler.answer(client.request, client.state, worker_data.on_step)
                 # Nothing is encoded. The size is what a real client's upload would have.

@@ -7,9 +7,11 @@ import numpy as np
 
 from ...client.preflight import needs_preflight, run_preflight
 from ...common.data.catalog import Labels
+from ...common.data.holdout import split_holdout
 from ...common.data.source import make_client_shards
 from ...common.data.user_data import UserDataSource
 from ...common.errors import InputError, PreflightError
+from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE, too_small_error
 from ...common.tasks.data import ServerData
 from ...server.run import Run
 from .pool import Pool
@@ -51,22 +53,26 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
     task = run.task
     data = run.data
     experiment = run.experiment
-    if run.finished or not needs_preflight(task):
+    if run.finished:
         return {}
     partition = data.partition
     assert partition
-    shards = _shards_to_check(data, experiment.data.clients)
+    too_small = _too_small_sites(run)
+    shards = _shards_to_check(data, experiment.data.clients) if needs_preflight(task) else []
+    shards = [shard for shard in shards if shard not in too_small]
     portions = [shards[first :: pool.size] for first in range(min(pool.size, len(shards)))]
     work = [PreflightWork(setup, {s: partition.rows(s) for s in portion}) for portion in portions]
     results = await asyncio.gather(*map(pool.run, work))
-    failures = dict(sorted(failure for result in results for failure in result.items()))
+    failures = dict(sorted(pair for result in (too_small, *results) for pair in result.items()))
+    if not failures:
+        return {}
 
     # If fedloom has made the shards, a bad row is a fault of the user's one data set.
     bad_data = (
         [] if data.site_names else [s for s, error in failures.items() if error.is_caused_by_row]
     )
     remaining = experiment.data.clients - len(failures)
-    too_few = remaining < experiment.min_clients or len(failures) == len(shards)
+    too_few = remaining < experiment.min_clients or (bool(shards) and failures.keys() >= {*shards})
     if not (bad_data or too_few or (failures and experiment.baseline.centralised)):
         return failures
 
@@ -82,6 +88,22 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
     for note in getattr(failures[shard], "__notes__", ()):
         error.add_note(note)
     raise error
+
+
+def _too_small_sites(run: Run) -> dict[int, PreflightError]:
+    """Return the error of each simulated site that would refuse to take part if it were real."""
+    data = run.data
+    experiment = run.experiment
+    if not data.simulates_sites(experiment) or experiment.baseline.centralised:
+        return {}
+    assert data.train is not None and data.partition
+    errors = {}
+    for shard, records in enumerate(run.sample_counts.samples):
+        if records < MIN_ROWS_TO_SHARE:  # A record may be a group of several rows.
+            rows, _ = split_holdout(data.train, data.partition.rows(shard), experiment)
+            if error := too_small_error(len(rows)):
+                errors[shard] = error
+    return errors
 
 
 def _shards_to_check(data: ServerData, clients: int) -> list[int]:

@@ -26,6 +26,7 @@ from ...server.coordination.participation_record import describe_preflight_failu
 from ...server.jobs.round import UpdateAccumulator
 from ...server.jobs.training import TrainingJob
 from ...server.monitoring import status
+from ...server.monitoring.view import SIMULATED_NOTE
 from ...server.run import Run
 from .client_rounds import (
     MAX_STATE_BYTES,
@@ -136,6 +137,8 @@ class Simulation:
                 shutil.rmtree(folder, ignore_errors=True)  # A killed run may have left one.
                 folder.mkdir(exist_ok=True)
                 self.scratch = folder.resolve()
+        if not run.finished:
+            run.folder.journal.notes = run.folder.journal.notes | {SIMULATED_NOTE: True}
         self._connect_clients(failed)
 
     def _connect_clients(self, failed: Mapping[int, PreflightError]) -> None:
@@ -160,7 +163,8 @@ class Simulation:
             run.client_manager.leave(
                 client, describe_preflight_failure(str(failed[shard])), "refused"
             )
-            if run.experiment.data.dataset == PRIVATE:  # A real server would never learn its size.
+            # A real server would never learn its size.
+            if run.experiment.data.dataset == PRIVATE or run.data.simulates_sites(run.experiment):
                 self._samples[shard] = 0
         run.sample_counts.covered -= len(failed)
         run.client_manager.start_now()
@@ -244,6 +248,7 @@ class Simulation:
             frozen_sha256=first.virtual.client.frozen if first.request.model else "",
             scratch=self.scratch,
             sum_settings=SumSettings(aggregator, accumulator.bounds) if accumulator else None,
+            are_sites=self._run.data.simulates_sites(self._run.experiment),
         )
         if not (result := await self._pool.run(item)):
             checkpoint = self._run.checkpoint
@@ -265,7 +270,7 @@ class Simulation:
             self._has_shown_error = True
             text = f"{virtual.client} raised {answer.cause}."
             run.events.emit("raised", text, shard=shard, traceback=answer.traceback)
-        if answer.comparison and not run.experiment.receives_scores:
+        if answer.comparison and answer.comparison is not answer.reply.result:  # Some is withheld.
             table = comparison.as_csv([comparison.row_of(virtual.client.name, answer.comparison)])
             with run.folder.writing(CLIENTS_FOLDER):
                 self._state_store(shard).save_file(comparison.FILE, table)

@@ -6,6 +6,9 @@ from ...common.data.holdout import holdout_size, training_sizes
 from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ...common.events import EventBus
 from ...common.messages import Ready
+from ...common.privacy.mechanisms import Privacy, privacy_of
+from ...common.privacy.small_counts import WITHHELD_CLASS, shareable_counts
+from ...common.settings import Experiment
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.text import sanitize
@@ -13,8 +16,16 @@ from ...common.text import sanitize
 MAX_SAMPLES = 10**9
 
 
+def may_show_counts(privacy: Privacy, has_classes: bool) -> bool:
+    """Return whether a site would send its samples by class, or without classes their number."""
+    return privacy.sends_metrics if has_classes else privacy.sends_size
+
+
 class SampleCounts:
-    """Each shard's number of samples, in all and by class."""
+    """Each shard's number of samples, in all and by class.
+
+    For a simulated site, `counts` holds no more than a real site would have sent.
+    """
 
     def __init__(self, task: Task, data: ServerData, saved: Mapping[str, Sequence[int]]) -> None:
         """Start from the sample counts that the server knows from its own split of the data.
@@ -31,6 +42,9 @@ class SampleCounts:
             share = task.experiment.data.holdout
             sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
             self.samples = [size - holdout_size(size, share) for size in sizes]
+        self._privacy = privacy_of(task.experiment)
+        if data.site_names:
+            self._withhold_as_sites_would(task.experiment)
         self.covered = len(self.samples)  # How many shards had a client at the last report.
         self._numbering = dict(task.numbering)
 
@@ -56,10 +70,28 @@ class SampleCounts:
             return f"it numbers its classes otherwise: {sanitize(difference, 180)}. {advice}"
         self._numbering |= ready.numbering
         self.samples[shard] = ready.samples
-        reported = ready.class_counts if data.classes else [ready.samples]
-        for label, row in enumerate(self.counts.values()):
-            row[shard] = reported[label] if label < len(reported) else 0
+        self._record(shard, ready.class_counts if data.classes else [ready.samples])
         return None
+
+    def _record(self, shard: int, reported: Sequence[int]) -> None:
+        """Store a site's counts by class or, if it has withheld them, its size."""
+        classes = (row for name, row in self.counts.items() if name != WITHHELD_CLASS)
+        for label, row in enumerate(classes):
+            row[shard] = reported[label] if label < len(reported) else 0
+        is_withheld = self._privacy.sends_metrics and not reported
+        if is_withheld or WITHHELD_CLASS in self.counts:
+            row = self.counts.setdefault(WITHHELD_CLASS, [0] * len(self.samples))
+            row[shard] = self.samples[shard] if is_withheld else 0
+
+    def _withhold_as_sites_would(self, experiment: Experiment) -> None:
+        """Replace the true counts of simulated sites by what real sites would have sent."""
+        true_counts = list(zip(*self.counts.values(), strict=True))
+        may_show = may_show_counts(self._privacy, has_classes=len(self.counts) > 1)
+        for shard, counts in enumerate(true_counts):
+            if not may_show:
+                self._record(shard, [0])
+            elif self._data.simulates_sites(experiment):
+                self._record(shard, shareable_counts(counts))
 
     def report_coverage(
         self, ready: Sequence[int], connected: int, number: int, events: EventBus

@@ -16,10 +16,12 @@ from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.job import Row
 from ...common.messages import Snapshot
 from ...common.privacy.mechanisms import privacy_of
+from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.settings import DATASET_NAMES, Experiment
 from ...common.tables.schema import Schema, columns_by_reason
 from ...common.text import format_list, pluralize
 from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
+from ..coordination.sample_counts import may_show_counts
 from ..evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
     best_row,
@@ -45,6 +47,7 @@ MAX_SCHEMA_REASONS = 20
 MAX_SCHEMA_WARNINGS = 20
 UNSCORED_WARNING = "Nobody has scored the model for the server."
 SEEDED_NOISE_NOTE = "The noise is seeded, so it guarantees nothing."
+SIMULATED_NOTE = "simulated"  # The checkpoint's note that virtual clients have trained the model.
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class RunView:
     has_personal_models: bool = False  # Whether the run recorded that clients have own models.
     comparison_rows: Sequence[Row] | None = None  # sites.csv, or None until the sites are asked.
     privacy_statement: Sequence[tuple[str, list[str]]] = ()  # Headings, each with its lines.
+    is_simulated: bool = False  # Whether any of the training was done by virtual clients.
     withheld: bool = False  # Whether the privacy settings hide who took part.
     live: LiveState | None = None
     # The mean and variance of each layer's final weights. Only reports fill it in.
@@ -157,6 +161,7 @@ class RunView:
             has_personal_models=bool(notes.get("personal")),
             comparison_rows=checkpoint.sites if has_compared else None,
             privacy_statement=notes.get("statement", ()),
+            is_simulated=bool(notes.get(SIMULATED_NOTE)),
             live=live,
         )
         return view.redact()
@@ -166,8 +171,11 @@ class RunView:
 
         The rows and events were already filtered when the run recorded them.
         """
-        may_show = privacy_of(self.experiment).may_show
+        privacy = privacy_of(self.experiment)
+        may_show = privacy.may_show
         view = self
+        if not may_show_counts(privacy, has_classes=len(view.counts) > 1):
+            view = replace(view, counts={name: [0] * len(row) for name, row in view.counts.items()})
         if not may_show("counts", "checkpoint"):
             view = replace(view, counts={})
         if not may_show("clients", "status"):
@@ -231,7 +239,8 @@ class RunView:
     def classes(self) -> list[str]:
         """Return the names of the classes in the training data and in the test set."""
         tested = (column.removeprefix(CLASS_ACCURACY_PREFIX) for column in self.class_columns)
-        return list(dict.fromkeys([*self.counts, *tested]))
+        counted = (name for name in self.counts if name != WITHHELD_CLASS)
+        return list(dict.fromkeys([*counted, *tested]))
 
     def series(self, column: str) -> dict[int, float]:
         """Return one column of metrics.csv by round, without the rounds that have no value."""

@@ -194,6 +194,7 @@ class ClientStream:
             numbering=dict(run.task.numbering),
             base_sha256=run.plan.pretrained.sha256,
             frozen_key=run.plan.pretrained.frozen_key,
+            is_site=run.data.simulates_sites(run.experiment),
         )
 
     def ask(self, request: Request) -> None:
