@@ -104,9 +104,6 @@ def open_run(
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(events.listeners.clear)
         checkpoint = _start(folder, task, data, initial)
-        if data.clients_report_counts and "wait_for_all" not in limits.model_fields_set:
-            # No other client can stand in for a site that has its own data.
-            limits = limits.model_copy(update={"wait_for_all": True})
         coordinator = Coordinator(
             experiment.data.clients,
             experiment.min_clients,
@@ -115,6 +112,7 @@ def open_run(
             boot=secrets.token_hex(8),
             reserved=checkpoint.leases if keep_leases else None,
             begun=checkpoint.state.round > 0,
+            has_private_data=data.clients_report_counts,
         )
         client_manager = ClientManager(coordinator, events, worker, redactor.wait)
         has_sites = (

@@ -178,6 +178,7 @@ class Coordinator:
         upload_slots: int = 4,
         reserved: Mapping[str, int] | None = None,
         begun: bool = False,
+        has_private_data: bool = False,
     ) -> None:
         """Start with no clients.
 
@@ -186,6 +187,7 @@ class Coordinator:
             upload_slots: How many uploads may be received or checked at once.
             reserved: The leases from before a restart, or None if clients end with the server.
             begun: Whether a round has already been run.
+            has_private_data: Whether each client has its own data, so that none can replace it.
         """
         self.shards = shards
         self.min_clients = min_clients
@@ -203,10 +205,11 @@ class Coordinator:
         self._exchange_count = 0
         self._has_begun = begun
         self._awaiting_clients = True
-        # How many clients `wait_for_all` still demands. A resumed run does not wait for those that
-        # it had already lost.
-        self._required = 0
+        self._required = 0  # How many clients must be ready for this server's first round.
         if limits.wait_for_all:
+            self._required = shards
+        elif has_private_data and "wait_for_all" not in limits.model_fields_set:
+            # A resumed run does not wait for the sites that it had already lost.
             self._required = (len(self.leases.reserved) if begun else 0) or shards
         self.last_names: dict[int, str] = {}  # Of the last client that held each shard.
         self._expected = set(self.leases.reserved.values()) if begun else set()
@@ -297,7 +300,7 @@ class Coordinator:
         """Return whether a round can start.
 
         At the start of a run, and after too many clients have left, the missing clients are given
-        `join_timeout` to connect. Until this server's first round, `wait_for_all` lifts that limit.
+        `join_timeout` to connect. With `wait_for_all` or private data, the first round has no limit.
         """
         if len(self.ready) < self.min_clients:
             self._awaiting_clients = True
