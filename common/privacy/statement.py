@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..settings import PRIVATE, Experiment
+from ..text import sanitize
 from .mechanisms import Privacy, privacy_of
 
 FILE = "privacy.txt"
@@ -132,13 +133,14 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             "scores of a model that the site trains alone.",
             "reply.evaluate reply.comparison",
         )
-    if privacy.sends_sums and has_private_data and experiment.is_table:
+    if _agrees_on_schema(privacy, experiment):
         masked = ", masked" if privacy.masks_uploads else ""
         add(
-            "Unless the server has a schema: the names of the site's columns and common "
-            f"categories, and each numeric column's count and sums{masked}.",
+            "Unless the server has a schema: the names of the site's columns and of the target's "
+            f"classes, and each numeric column's count and sums{masked}.",
             "reply.outline reply.vector",
         )
+        add(_describe_category_names(experiment), "reply.outline")
     if privacy.masks_uploads:
         add(
             "Random public keys, and shares of the secrets from which the site's masks are made.",
@@ -158,6 +160,25 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
 
 def _round_up(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 1000) / 1000:,.3f}"
+
+
+def _agrees_on_schema(privacy: Privacy, experiment: Experiment) -> bool:
+    """Return whether the server may ask the sites about the columns of their own tables."""
+    return privacy.sends_sums and experiment.data.dataset == PRIVATE and experiment.is_table
+
+
+def _describe_category_names(experiment: Experiment) -> str:
+    """Return the line that says what leaves a site of the categories in its table."""
+    if experiment.data.clients == 1:
+        sent = "the names of each column's ten most frequent, since the run has a single site"
+    else:
+        sent = "a salted hash of each, and the names of those that another site has too"
+    if categorical := experiment.table.categorical:
+        sent += f"; and all names in the columns {sanitize(categorical)}"
+    return (
+        f"Unless the server has a schema, of the categories that five rows or more have: {sent}. "
+        "No value of an identifier or group column is sent, even hashed."
+    )
 
 
 def _epsilon_warnings(spending: Sequence[EpsilonSpent]) -> list[str]:
@@ -207,6 +228,11 @@ def _limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
         lines.append("The model may reveal what is in the data, and no epsilon limits that.")
     for mechanism in privacy.mechanisms:
         lines += mechanism.limitations
+    if _agrees_on_schema(privacy, experiment) and experiment.data.clients > 1:
+        lines.append(
+            "The server knows the salt, so it could test guesses against the hashes of categories. "
+            "A site cannot check the server's word that another site has a category too."
+        )
     if experiment.data.dataset != PRIVATE:
         lines.append("The server has partitioned the data, and so has all of it.")
         if privacy.protects_records:
