@@ -14,7 +14,6 @@ from ..common.data.shard import OnStep
 from ..common.device import precision_warnings
 from ..common.messages import (
     Comparison,
-    EvaluateResponse,
     Failure,
     Ready,
     Request,
@@ -114,8 +113,8 @@ class Client:
             self._save_state(request, output.state)
         elif output.comparison:
             self._record_comparison(request.round, output.comparison)
-        elif isinstance(result, EvaluateResponse) and result.samples:
-            scores = score_columns("holdout", result.samples, result.scores)
+        elif (own := output.evaluation) and own.samples:
+            scores = score_columns("holdout", own.samples, own.scores)
             self.scores.add_holdout(request.round, {"round": request.round} | scores)
         return output
 

@@ -47,6 +47,7 @@ from ..common.updates.transforms import Transform
 from ..common.updates.weights import Weights
 from .privacy.ledger import Ledger
 from .privacy.secure_aggregation import SecureAggregationClient
+from .privacy.small_scores import shareable_comparison, shareable_scores
 from .state_encoding import ClientState
 from .train_alone import compare_scores, jackknife_scores, train_alone
 from .trainer import Trainer
@@ -65,7 +66,8 @@ class HandlerOutput:
     # quote the data, so they stay on the client.
     cause: str = ""
     traceback: str = ""
-    # After a CompareRequest, the scores for the client's own use, even if the reply omits them.
+    # The scores for the client's own use, even if the reply omits them.
+    evaluation: EvaluateResponse | None = None
     comparison: Comparison | None = None
 
 
@@ -124,11 +126,14 @@ class RequestHandler:
             case TrainRequest() as work, GlobalModel() as model:
                 return self._train(request, work, model, state, on_step)
             case EvaluateRequest() as work, GlobalModel() as model:
-                return HandlerOutput(Reply(self._evaluate(work, model, state, on_step)))
+                return self._evaluate(work, model, state, on_step)
             case CompareRequest() as work, GlobalModel() as model:
-                comparison = self._compare(work, model, state, on_step)
-                sent = comparison if self.privacy.sends_metrics else Comparison()
-                return HandlerOutput(Reply(sent), comparison=comparison)
+                tally: list[float] = []
+                own = self._compare(work, model, state, on_step, tally)
+                sent = own if self.privacy.sends_metrics else Comparison()
+                if self.privacy.sends_metrics and self.data.is_site:
+                    sent = shareable_comparison(own, tally, self.trainer.task.pooled_metrics)
+                return HandlerOutput(Reply(sent), comparison=own)
             case StatisticRequest() as work, _:
                 return self._compute_statistic(request, work)
         # The remaining requests are the stages of secure aggregation.
@@ -233,9 +238,7 @@ class RequestHandler:
     ) -> dict[str, float]:
         """Return the loaded model's loss and metrics on `data`.
 
-        For tabular data, the counts and sums from which the metrics are computed are also added to
-        the accumulator `tally`, if it is given. For a table, the counts and sums behind the metrics
-        are added to `tally`, if it is given.
+        For a table, the counts and sums behind the metrics are added to `tally`, if it is given.
         """
         trainer = self.trainer
         seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", round_number, self.key)
@@ -246,27 +249,35 @@ class RequestHandler:
 
     def _evaluate(
         self, work: EvaluateRequest, model: GlobalModel, state: bytes | None, on_step: OnStep
-    ) -> EvaluateResponse:
-        """Score the global model on the client's holdout."""
+    ) -> HandlerOutput:
+        """Score the global model on the client's holdout, and reply with what may be sent."""
         if not self.privacy.sends_metrics:
             raise BadReplyError("it sends no scores under dp or secure aggregation")
         self.load_for_scoring(model, state)
         holdout = self.data.holdout
-        if not holdout:
-            return EvaluateResponse()
         tally: list[float] = []
-        scores = self.score(holdout, work.round, on_step, tally)
-        return EvaluateResponse(
-            samples=len(holdout),
+        scores = self.score(holdout, work.round, on_step, tally) if holdout else {}
+        own = EvaluateResponse(
+            samples=len(holdout or ()),
             tally=tally,
             scores={name: score for name, score in sorted(scores.items()) if math.isfinite(score)},
             undefined=[name for name, score in scores.items() if not math.isfinite(score)],
         )
+        sent = shareable_scores(own, self.trainer.task.pooled_metrics) if self.data.is_site else own
+        return HandlerOutput(Reply(sent), evaluation=own)
 
     def _compare(
-        self, work: CompareRequest, models: GlobalModel, state: bytes | None, on_step: OnStep
+        self,
+        work: CompareRequest,
+        models: GlobalModel,
+        state: bytes | None,
+        on_step: OnStep,
+        tally: list[float],
     ) -> Comparison:
-        """Score the final global model, and a model that is trained on this client's data alone."""
+        """Score the final global model, and a model that is trained on this client's data alone.
+
+        For a table, the counts and sums behind the global model's metrics are added to `tally`.
+        """
         final_model, initial_weights = _split_initial_weights(models)
         self.load_for_scoring(final_model, state)
         shard = self.data.shard
@@ -275,6 +286,8 @@ class RequestHandler:
             return Comparison(samples=len(shard))
 
         score = partial(self.score, round_number=work.round, on_step=_without_share(on_step))
+        if self.trainer.task.pooled_metrics:
+            score(holdout, tally=tally)
         together = jackknife_scores(score, holdout)
         progress = self._progress(on_step)
         shard.prepare(progress)

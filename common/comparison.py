@@ -2,7 +2,7 @@
 
 A site scores two models on its holdout: the federation's ("together") and one that it trained on
 its own data ("alone"). A row has the columns METRIC_MODE, METRIC_MODE_low and METRIC_MODE_high for
-each score and its 95% confidence interval.
+each score and its 95% confidence interval. If the site has withheld metrics, `withheld` names them.
 """
 
 import math
@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .messages import Comparison
+from .privacy.small_counts import MIN_ROWS_TO_SHARE
 from .safe_csv import csv_bytes
 
 FILE = "sites.csv"
@@ -42,6 +43,8 @@ def row_of(site: str, comparison: Comparison) -> dict[str, Any]:
         "holdout_samples": comparison.holdout_samples,
         **{column: value if abs(value) < 1e100 else None for column, value in values.items()},
     }
+    if comparison.withheld:
+        row["withheld"] = " ".join(comparison.withheld)
 
     gain = comparison.gain
     judged_by = comparison.judged_by if comparison.judged_by in shared else None
@@ -77,7 +80,7 @@ def format_score(row: SiteRow, metric: str, mode: str) -> str:
     """Format a site's score "together" or "alone" with its interval: "80.0% [65.2%, 89.5%]"."""
     value, low, high = (row.get(f"{metric}_{mode}{end}") for end in ("", "_low", "_high"))
     if value is None:
-        return "none"
+        return "withheld" if metric in row.get("withheld", "").split() else "none"
     if metric in PERCENT_METRICS:
         spec = ".1%"
     else:
@@ -94,6 +97,8 @@ def format_both_scores(row: SiteRow, metric: str) -> str:
 
 def verdict(row: SiteRow) -> str:
     """Return a phrase that says whether a site is better off with the federation or alone."""
+    if row.get("withheld") and not row.get("better"):
+        return f"no verdict, as the site withholds scores on fewer than {MIN_ROWS_TO_SHARE} rows"
     if row.get("better") not in TRAINING_MODES:
         return "no difference" if row.get("better") else "no verdict"
     caveat = "" if row["beyond_chance"] == "yes" else ", but it may be chance"

@@ -76,6 +76,10 @@ class TableMetrics:
             counts += [np.bincount(bins[labels == label], minlength=BINS) for label in (0, 1)]
         return list(np.concatenate(counts).astype(float).tolist())
 
+    def rows_by_class(self, tally: Sequence[float]) -> Sequence[float]:
+        """Return each class's number of rows in a tally. A regression has no classes."""
+        return tally[: len(self.schema.classes)]
+
     def pooled(self, total: Sequence[float]) -> dict[str, float]:
         """Compute metrics such as AUC over all sites' rows, from their summed counts and sums.
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from ...common.deciding_metric import deciding_metric
 from ...common.events import Event, EventBus
+from ...common.messages import EvaluateResponse
 from ...common.privacy.mechanisms import privacy_of
-from ...common.tables.schema import MIN_ROWS_TO_SHARE
+from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.text import pluralize
-from .scores import CLASS_ACCURACY_PREFIX, score, score_columns, usable_metric
+from .scores import CLASS_ACCURACY_PREFIX, MAX_EXTRA_METRICS, score, score_columns, usable_metric
 
 SYMPTOM_ROUNDS = 5  # How long poor accuracy must last. The first rounds are always poor.
 NOISE_ADVICE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
@@ -81,6 +82,25 @@ class TrainingHints:
                 "few scorers",
                 f"only the same {asked:,} of {ready:,} clients score the model, so the holdouts' "
                 "figures are those of a sample.",
+            )
+
+    def warn_withheld(self, responses: Sequence[EvaluateResponse]) -> None:
+        """Say which holdout scores the sites have withheld, since they cover too few rows."""
+        sites = pluralize(len(responses), "site")
+        advice = "Each site sees its own. Raise --holdout, or give the server a test set."
+        if silent := sum(bool(each.withheld) and not each.samples for each in responses):
+            self._warn(
+                "withheld scores",
+                f"the scores of {silent:,} of {sites} are withheld, as a holdout has fewer than "
+                f"{MIN_ROWS_TO_SHARE} rows. The holdout scores leave those sites out. {advice}",
+            )
+        if partial := [each.withheld for each in responses if each.withheld and each.samples]:
+            names = " and ".join(sorted(set().union(*partial))[:MAX_EXTRA_METRICS])
+            self._warn(
+                "withheld classes",
+                f"{len(partial):,} of {sites} withheld {names}, as a class has fewer than "
+                f"{MIN_ROWS_TO_SHARE} rows in the holdout. Only those scores leave these sites "
+                f"out. {advice}",
             )
 
     def warn_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:

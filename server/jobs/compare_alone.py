@@ -155,7 +155,7 @@ class CompareAloneJob(Job):
 
 def _check_metric_names(shard: int, reply: Reply) -> str | None:
     assert isinstance(reply.result, Comparison)
-    names = {*reply.result.together, *reply.result.alone}
+    names = {*reply.result.together, *reply.result.alone, *reply.result.withheld}
     if len(names) > MAX_METRICS or not all(map(is_metric_name, names)):
         return f"it may have {MAX_METRICS} scores, each named by up to 40 letters and digits"
     return None

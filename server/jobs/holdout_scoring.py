@@ -30,7 +30,8 @@ async def score_on_clients(
     """Score the global model on the clients' holdouts.
 
     Returns each score's mean over all held-out samples, and its standard deviation between
-    clients. A client that fails is left out, and so is a score that has no value.
+    clients. A client that fails is left out, and so is a score that has no value or
+    that a site withholds.
 
     Raises FedloomError if the loss is not finite at most clients. A minority cannot end the run,
     because the cause may be their own data. Without a test set on the server, this is also where
@@ -47,6 +48,7 @@ async def score_on_clients(
         broadcast=ModelBroadcast(components.layout, components.frozen, state.weights, {}),
     )
     results = (await federation.each(query, shards)).results(EvaluateResponse)
+    hints.warn_withheld(list(results.values()))
     responses = [result for result in results.values() if result.samples]
     if 2 * sum("loss" in response.undefined for response in responses) > len(responses):
         raise loss_not_finite_error(state.round, "the clients' holdouts")
@@ -63,10 +65,11 @@ def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints
     if task.pooled_metrics:
         # A mean over the clients must not pass for a metric, such as AUC, that is no such mean.
         scores = {n: pairs for n, pairs in scores.items() if n in pooled or n not in POOLED_METRICS}
-        if too_small := sum(not response.tally for response in responses):
-            affected = [name for name in POOLED_METRICS if name in coverage]
+        if not all(response.tally for response in responses):  # That has its own warning.
+            coverage |= dict.fromkeys(POOLED_METRICS, len(responses))
+        if too_small := sum(not (each.tally or each.withheld) for each in responses):
+            affected = [name for name in POOLED_METRICS if name in task.metrics]
             hints.warn_small_holdouts(affected, too_small, len(responses))
-            coverage |= dict.fromkeys(affected, len(responses))
     hints.check_holdout_metrics(coverage, len(responses))
 
     row: Row = {"holdout_clients": len(responses)}
@@ -105,7 +108,7 @@ def _check_scores(shard: int, reply: Reply) -> str | None:
     assert isinstance(response, EvaluateResponse)
     if response.samples > MAX_SAMPLES:
         return "it is not a set of scores"
-    names = [*response.scores, *response.undefined]
+    names = [*response.scores, *response.undefined, *response.withheld]
     if len(names) > MAX_METRICS or not all(map(is_metric_name, names)):
         return f"it may have {MAX_METRICS} scores, each named by up to 40 letters and digits"
     return None
