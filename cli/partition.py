@@ -54,5 +54,6 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         terminal.say(f"and {pluralize(settings.clients - MAX_PRINTED_SHARDS, 'more shard')}")
     default_out = Path("runs", f"partition_{Path(settings.dataset).name}_{partition_hash[:6]}")
     out = arguments.out or default_out
-    write_partition(dict(zip(classes, partition.counts.tolist(), strict=True)), out)
+    counts_by_class = dict(zip(classes, partition.counts.tolist(), strict=True))
+    write_partition(experiment, counts_by_class, out, terminal.say)
     terminal.say(f"partition.csv and partition.png are in {out}")

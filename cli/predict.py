@@ -72,7 +72,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
     inference_arguments.print_notes(predictions.notes)
     if out:
-        write_predictions(predictions, out)
+        write_predictions(predictions, saved, out)
     if arguments.json and top:
         _write_stdout(_top_classes_json(predictions, top))
     elif arguments.json:

@@ -42,8 +42,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Write summary.csv and report.html for the given runs, and print the summary."""
     from ..lab.reports.report import write_page
+    from ..lab.reports.report_folder import write_summary
     from ..lab.reports.runs import read_runs, runs_ended_early
-    from ..lab.reports.summary import summarize, write_summary
+    from ..lab.reports.summary import summarize
 
     paths = arguments.runs
     target = arguments.target
@@ -52,13 +53,13 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     runs = read_runs(paths)
     out = arguments.out or (paths[0] if len(paths) == 1 else Path("runs", "comparison"))
     summary = summarize(runs, target)
-    write_summary(summary, out)
+    write_summary(runs, summary, out, terminal.say)
     for label, outcome in runs_ended_early(runs):
         terminal.say(f"{label}: {outcome}", "yellow")
     print_summary(summary)
     if len(runs) == 1:
         _print_site_comparison(runs[0])
-    terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
+    terminal.say(f"The pictures are in {write_page(runs, summary, out, terminal.say)}")
 
 
 def print_summary(summary: "ResultsSummary") -> None:

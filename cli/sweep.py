@@ -30,7 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Run or resume the sweep, and then write its summary and its report."""
     from ..common.device import choose_device
-    from ..lab.reports.summary import summarize, write_summary
+    from ..lab.reports.report_folder import check_report_folder, write_summary
+    from ..lab.reports.summary import summarize
     from ..lab.simulation.workers import open_pool
     from ..lab.studies.sweep import open_sweep
     from .report import print_summary
@@ -40,6 +41,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     out = output.out or Path("runs", arguments.file.stem)
     sweep = open_sweep(arguments.file, out, values, earlier=arguments.superseded)
     experiments = [run.experiment for run in sweep.runs]
+    check_report_folder(out, [(run.folder, run.experiment) for run in sweep.runs])
     terminal.after_interrupt = "Run the same command to resume."
     if any(each.files.task or each.is_table or each.model.pretrained for each in experiments):
         # Reading these has started threads, which would not survive a fork.
@@ -52,14 +54,14 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         return
     runs = [run.read_result() for run in sweep.runs]
     summary = summarize(runs)
-    write_summary(summary, out)
+    write_summary(runs, summary, out, terminal.say)
     print_summary(summary)
     terminal.say(f"The table is in {out / 'summary.csv'}")
     if output.report:
         from ..lab.reports.report import write_page
 
         try:
-            terminal.say(f"The pictures are in {write_page(runs, summary, out)}")
+            terminal.say(f"The pictures are in {write_page(runs, summary, out, terminal.say)}")
         except FedloomError as error:  # The results are saved, so this is only a warning.
             terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
     if failed := sum(bool(run.error) for run in sweep.runs):

@@ -16,7 +16,7 @@ from ...common.settings import MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.updates.weights import encode
 from .load import SavedModel
-from .output_path import check_output, open_output_file, open_output_folder
+from .output_path import check_output, is_private_model, open_output_file, open_output_folder
 
 
 def export(saved: SavedModel, format: str, out: Path, machine: MachineSettings) -> Sequence[str]:
@@ -38,14 +38,14 @@ def _export_onnx(saved: SavedModel, out: Path, machine: MachineSettings) -> Sequ
     check_output(out, saved)
     task, model = saved.build(machine)
     exported = task.export_onnx(model, out)
-    with open_output_file(out) as file:
+    with open_output_file(out, saved, is_private=is_private_model(saved)) as file:
         file.write(exported.content)
     return exported.instructions
 
 
 def _export_weights(saved: SavedModel, out: Path) -> list[str]:
     check_output(out, saved)
-    with open_output_file(out) as file:
+    with open_output_file(out, saved, is_private=is_private_model(saved)) as file:
         file.write(encode(saved.weights))
     if saved.tuning:
         return export_instructions.weights_file_instructions(out)
@@ -57,7 +57,7 @@ def _export_weights(saved: SavedModel, out: Path) -> list[str]:
 def _export_model_folder(saved: SavedModel, tuning: FineTuningSpec, out: Path) -> list[str]:
     check_output(out, saved, is_folder=True)
     model = _build_classifier(saved, tuning)
-    with open_output_folder(out) as folder:
+    with open_output_folder(out, saved) as folder:
         write_model_folder(model, tuning, folder)
     return export_instructions.model_folder_instructions(tuning, out)
 
@@ -71,7 +71,7 @@ def _export_adapter(saved: SavedModel, out: Path) -> list[str]:
         )
     check_output(out, saved, is_folder=True)
     model = _build_classifier(saved, tuning)
-    with open_output_folder(out) as folder:
+    with open_output_folder(out, saved) as folder:
         write_adapter_folder(model, tuning, folder)
     return export_instructions.adapter_instructions(tuning, model, out)
 

@@ -1,11 +1,12 @@
 """Decide whether --out may be written, and write it so that a failure leaves the old content.
 
 One rule serves files and folders: an output never replaces the command's inputs, nor a run's own
-files, data or pretrained model. Any other file may be replaced. A folder must also be new, be
-empty, or hold nothing but an earlier export.
+files, data or pretrained model. Any other file is moved aside, unless the same command wrote it
+from the same run. A folder must also be new, be empty, or hold nothing but earlier exports.
 """
 
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
@@ -13,10 +14,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...common.errors import InputError
-from ...common.files import atomic_writer, read_small_file
+from ...common.files import follow_links, read_small_file
+from ...common.output_folder import EARLIER_PREFIX, RECORD_FILE, OutputFolder, has_private_results
 from ...common.tables.reading import TABLE_SUFFIXES
-from ...common.text import sanitize
-from ...server.storage.checkpoint import CHECKPOINT, SPARE_CHECKPOINT
+from ...common.text import replace_controls, sanitize
+from ...server.storage.checkpoint import CHECKPOINT, MODEL, SPARE_CHECKPOINT
 from .load import SavedModel
 
 # A folder that has one of these files belongs to a run.
@@ -24,10 +26,10 @@ RUN_MARKERS = (CHECKPOINT, SPARE_CHECKPOINT, ".run")
 RUN_FILE_PATTERNS = (
     *("model.safetensors", "checkpoint.*", "frozen-*", "pretrained.json", "schema.toml"),
     *("config.toml", "metrics.csv", "partition.csv", "sites.csv", "*.jsonl", "report.html"),
-    *("*.png", ".lock", ".owner", ".run"),
+    *("*.png", ".lock", ".owner", ".run", RECORD_FILE, "privacy.txt"),
 )
 ROUND_FILE_PATTERNS = ("best.safetensors", "round-*")  # in a run's models/ folder
-# This file lists what an export wrote, which distinguishes an export from a user's own model.
+# In this file, older versions of fedloom listed what an export wrote.
 MANIFEST = ".exported"
 DRAFT_FOLDER = ".exported.tmp"
 
@@ -55,12 +57,18 @@ def check_output(
         raise InputError(f"--out is {out}, which {conflict}. {advice}")
 
 
+def is_private_model(saved: SavedModel) -> bool:
+    """Return whether a model may have been trained on private data. A site's always may."""
+    return not saved.checkpoint or has_private_results(saved.experiment)
+
+
 @contextmanager
-def open_output_file(out: Path) -> Iterator[BinaryIO]:
+def open_output_file(out: Path, saved: SavedModel, *, is_private: bool) -> Iterator[BinaryIO]:
     """Yield a temporary file, which replaces `out` once it has been written completely."""
     try:
-        out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with atomic_writer(out.resolve(), timeout=1) as file:
+        path = follow_links(out)
+        folder = _output_folder(path.parent, f"file {path.name}", saved, is_private)
+        with folder, folder.open(path.name, timeout=1) as file:
             yield file
     except (FileExistsError, NotADirectoryError) as error:
         raise InputError(
@@ -74,15 +82,17 @@ def open_output_file(out: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_output_folder(out: Path) -> Iterator[Path]:
+def open_output_folder(out: Path, saved: SavedModel) -> Iterator[Path]:
     """Yield an empty temporary folder, whose files replace those in `out` once all are written."""
     draft = out / DRAFT_FOLDER
     is_new = not out.exists()
     try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        yield draft
-        _replace_contents(out, draft)
+        with _output_folder(out, "export", saved, is_private_model(saved)) as folder:
+            folder.create()
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(folder.folder_mode)
+            yield draft
+            _replace_contents(folder, draft)
     except OSError as error:
         raise InputError(
             f"Cannot write {out}: {error.strerror or error}. Choose another --out."
@@ -94,23 +104,28 @@ def open_output_folder(out: Path) -> Iterator[Path]:
                 out.rmdir()
 
 
-def _replace_contents(folder: Path, draft: Path) -> None:
-    """Delete the earlier export in `folder`, and move the files of `draft` into it."""
-    manifest = folder / MANIFEST
-    old_names = _list_contents(folder)
-    new_names = _list_contents(draft)
-    # If this is interrupted, the next export must recognize both the old and the new files.
-    manifest.write_text("\n".join([*old_names, *new_names]), "utf-8")
-    for name in reversed(old_names):
-        if (folder / name).is_dir():
-            (folder / name).rmdir()
-        else:
-            (folder / name).unlink()
-    for path in list(draft.iterdir()):
-        if path.is_file():  # safetensors creates files that only their owner can read.
-            shutil.copymode(manifest, path)
-        path.rename(folder / path.name)
-    manifest.write_text("\n".join(new_names), "utf-8")
+def _output_folder(path: Path, kind: str, saved: SavedModel, is_private: bool) -> OutputFolder:
+    """Return the folder for one kind of output, whose owner is the run that the model is from."""
+    if saved.checkpoint:
+        run = saved.checkpoint.run
+    else:  # A site's folder gets a new model in each run.
+        run = f"{saved.folder.resolve()} {(saved.folder / MODEL).stat().st_mtime_ns}"
+
+    def notify(line: str) -> None:
+        print(replace_controls(line), file=sys.stderr)  # A program may be reading the results.
+
+    return OutputFolder(path, f"{kind} {run}", is_private=is_private, notify=notify)
+
+
+def _replace_contents(folder: OutputFolder, draft: Path) -> None:
+    """Copy the files of `draft` into a folder, and leave none of an earlier export among them."""
+    new_names = _list_files(draft)
+    old_names = _list_files(folder.path)
+    folder.claim([*old_names, *new_names])
+    folder.remove(set(old_names) - set(new_names))
+    for name in new_names:
+        with (draft / name).open("rb") as source, folder.open(name) as file:
+            shutil.copyfileobj(source, file)
 
 
 # Each of the next five functions returns what is wrong with the path, or "" if nothing is.
@@ -171,20 +186,26 @@ def _conflict_with_data(path: Path, saved: SavedModel, is_folder: bool) -> str:
 def _conflict_with_contents(path: Path) -> str:
     if not path.is_dir():
         return ""
-    exported = []
+    known = {MANIFEST, *OutputFolder(path, "", is_private=False).recorded_names()}
     if (path / MANIFEST).is_file():
-        exported = read_small_file(path / MANIFEST).decode(errors="replace").splitlines()
+        known.update(read_small_file(path / MANIFEST).decode(errors="replace").splitlines())
     # The top level is checked first, because the folder could be as large as a home directory.
-    known = {*exported, MANIFEST, DRAFT_FOLDER}
-    foreign = [child.name for child in path.iterdir() if child.name not in known]
-    foreign = foreign or [name for name in _list_contents(path) if name not in known]
+    top_level = {name.partition("/")[0] for name in known}
+    foreign = [child.name for child in _export_entries(path) if child.name not in top_level]
+    foreign = foreign or [name for name in _list_files(path) if name not in known]
     return f"has other things in it, such as {sanitize(min(foreign))}" if foreign else ""
 
 
-def _list_contents(folder: Path) -> list[str]:
-    """Return the relative path of everything in a folder, with each subfolder before its files."""
-    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")))
-    return [path.as_posix() for path in paths if path.parts[0] not in (MANIFEST, DRAFT_FOLDER)]
+def _export_entries(folder: Path) -> list[Path]:
+    """Return what is directly in a folder, without fedloom's own records and earlier results."""
+    patterns = RECORD_FILE, DRAFT_FOLDER, f"{EARLIER_PREFIX}[0-9]*", ".*.tmp"
+    return [each for each in folder.iterdir() if not any(fnmatch(each.name, p) for p in patterns)]
+
+
+def _list_files(folder: Path) -> list[str]:
+    """Return the relative path of every file of the export in a folder."""
+    paths = (path for entry in _export_entries(folder) for path in (entry, *entry.rglob("*")))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def _is_same_file(path: Path, other: Path | str) -> bool:

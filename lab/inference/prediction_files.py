@@ -2,8 +2,8 @@
 
 The user's own cells must come out as they went in. A CSV file keeps the separator and the decimal
 mark of the input. In a workbook, text becomes a number or a date only if nothing is lost: 007 stays
-text, and so does an identifier with more than the 15 digits that Excel keeps. No cell is ever
-written as a formula.
+text, and so do the code 250.10 and an identifier with more than the 15 digits that Excel keeps. No
+cell is ever written as a formula.
 """
 
 import codecs
@@ -25,9 +25,10 @@ import pyarrow.parquet
 from ...common.errors import InputError
 from ...common.inference.predictions import Predictions
 from ...common.safe_csv import encode_escaped_rows, escape_formula
-from ...common.tables.cell_syntax import implied_decimal_marks
+from ...common.tables.cell_syntax import implied_decimal_marks, normalize_key
 from ...common.tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from ...common.text import replace_controls
+from .load import SavedModel
 from .output_path import open_output_file
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -68,16 +69,19 @@ def check_suffix(out: Path) -> None:
         )
 
 
-def write_predictions(predictions: Predictions, out: Path) -> None:
+def write_predictions(predictions: Predictions, saved: SavedModel, out: Path) -> None:
     """Write the inputs and their predictions to `out`, in the format that its suffix names."""
     suffix = out.suffix.lower()
     table = predictions.full_table()
     dialect = _choose_dialect(predictions, suffix)
-    with open_output_file(out) as file:
+    # Whatever the model was trained on, the file holds the user's own inputs.
+    with open_output_file(out, saved, is_private=True) as file:
         if suffix == ".parquet":
             pyarrow.parquet.write_table(table, file)
         elif suffix == ".xlsx":
-            _write_workbook(table, dialect.decimal_mark, file)
+            columns = saved.schema.columns if saved.schema else ()
+            number_keys = {column.key for column in columns if column.kind == "number"}
+            _write_workbook(table, dialect.decimal_mark, number_keys, file)
         else:
             if _needs_byte_order_mark(table):
                 file.write(codecs.BOM_UTF8)
@@ -213,8 +217,14 @@ def _csv_chunks(
         yield encode_escaped_rows(rows, dialect.separator)
 
 
-def _write_workbook(table: pa.Table, decimal_mark: str, file: BinaryIO) -> None:
-    """Write a table as an Excel workbook. `decimal_mark` is that of the table's text columns."""
+def _write_workbook(
+    table: pa.Table, decimal_mark: str, number_keys: set[str], file: BinaryIO
+) -> None:
+    """Write a table as an Excel workbook.
+
+    `decimal_mark` is that of the table's text columns, and `number_keys` has the normalized names
+    of the columns that the model reads as numbers.
+    """
     from openpyxl import Workbook
     from openpyxl.utils import get_column_letter
 
@@ -228,23 +238,50 @@ def _write_workbook(table: pa.Table, decimal_mark: str, file: BinaryIO) -> None:
     for number in range(1, table.num_columns + 1):
         sheet.column_dimensions[get_column_letter(number)].width = SHEET_COLUMN_WIDTH
     marks = [decimal_mark if pa.types.is_string(field.type) else "." for field in table.schema]
+    are_amounts = [
+        _holds_amounts(column, mark, normalize_key(name) in number_keys)
+        for name, column, mark in zip(table.column_names, table.columns, marks, strict=True)
+    ]
     try:
         sheet.append([_text_cell(sheet, name) for name in table.column_names])
         for batch in row_batches(table):
             for row in zip(*map(cells_as_text, batch.columns), strict=True):
-                sheet.append([_typed_cell(sheet, *pair) for pair in zip(row, marks, strict=True)])
+                cells = zip(row, marks, are_amounts, strict=True)
+                sheet.append([_typed_cell(sheet, *cell) for cell in cells])
     finally:
         # openpyxl keeps the user's rows in a temporary file, which only saving deletes.
         workbook.save(file)
 
 
-def _typed_cell(sheet: Any, text: str, decimal_mark: str) -> Any:
+def _holds_amounts(column: pa.ChunkedArray, decimal_mark: str, is_model_number: bool) -> bool:
+    """Return whether a column's numbers are amounts, for which 1.50 and 1.5 mean the same.
+
+    Text may hold codes instead. It counts as amounts only if the model reads it as numbers, and no
+    two different cells in it would become the same number.
+    """
+    if _is_numeric(column):
+        return True
+    if not is_model_number:
+        return False
+    cells = {cell for chunk in column.chunks for cell in cells_as_text(chunk)}
+    digits = {cell.replace(decimal_mark, ".") for cell in cells}
+    numbers = [float(text) for text in digits if LOSSLESS_NUMBER.fullmatch(text)]
+    return len(set(numbers)) == len(numbers)
+
+
+def _is_shortest_form(digits: str) -> bool:
+    """Return whether a number would be shown as exactly this text, unlike 250.10 or 1e5."""
+    return digits != "-0" and digits == np.format_float_positional(float(digits), trim="-")
+
+
+def _typed_cell(sheet: Any, text: str, decimal_mark: str, is_amount: bool) -> Any:
     """Return a workbook cell that holds `text` as a number or a date if that loses nothing."""
     if not text:
         return None
     has_thousands_dot = decimal_mark == "," and "." in text  # 1.234 is then over a thousand.
     digits = text.replace(decimal_mark, ".")
-    if not has_thousands_dot and LOSSLESS_NUMBER.fullmatch(digits):
+    is_number = not has_thousands_dot and LOSSLESS_NUMBER.fullmatch(digits)
+    if is_number and (is_amount or _is_shortest_form(digits)):
         return _new_cell(sheet, digits, data_type="n")  # openpyxl would round a float to 16 digits.
     if ISO_DATE.fullmatch(text):
         with suppress(ValueError):  # The calendar may not have that day.

@@ -6,7 +6,7 @@ This module decides which plots and tables a report has. `report.html.jinja` lay
 import base64
 import itertools
 import statistics
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from ...common import files
 from ...common.errors import InputError
+from ...common.output_folder import OutputFolder, has_private_results
+from ...common.settings import Experiment
 from ...common.text import format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.evaluation.scores import (
@@ -34,6 +35,7 @@ from ...server.monitoring.view import (
 from ...server.storage.result_files import partition_csv
 from . import charts, comparison_plots, run_plots
 from .effective_settings import possibly_unused_settings
+from .report_folder import Notify, refuse_own_data, report_folder, writing_to
 from .runs import (
     completed,
     group_by_label,
@@ -41,7 +43,6 @@ from .runs import (
     read_run,
     runs_ended_early,
     used_settings,
-    writing_to,
 )
 from .summary import ResultsSummary, format_summary, summarize
 
@@ -70,13 +71,17 @@ class RenderedPlot:
         return base64.b64encode(self.png).decode()
 
 
-def write_report(folders: Sequence[Path], out: Path, target: float | None = None) -> Path:
+def write_report(
+    folders: Sequence[Path], out: Path, target: float | None = None, notify: Notify = print
+) -> Path:
     """Read run folders, write their report into `out`, and return the path of report.html."""
     runs = [read_run(folder) for folder in folders]
-    return write_page(runs, summarize(runs, target), out)
+    return write_page(runs, summarize(runs, target), out, notify)
 
 
-def write_page(runs: Sequence[RunView], summary: ResultsSummary, out: Path) -> Path:
+def write_page(
+    runs: Sequence[RunView], summary: ResultsSummary, out: Path, notify: Notify = print
+) -> Path:
     """Write the plots and report.html of runs that are already read, and return the page's path."""
     runs = make_comparable(runs)
     first = runs[0]
@@ -103,23 +108,32 @@ def write_page(runs: Sequence[RunView], summary: ResultsSummary, out: Path) -> P
         **_shared_settings(runs),
         **context,
     )
-    with writing_to(out):
-        _remove_outdated_plots(out, keep=plots)
-        for name, plot in plots.items():
-            files.write_atomically(out / f"{name}.png", plot.png)
-        files.write_atomically(out / "report.html", page.encode(errors="replace"))
+    contents = {f"{name}.png": plot.png for name, plot in plots.items()}
+    contents["report.html"] = page.encode(errors="replace")
+    with report_folder(out, runs, notify) as folder:
+        folder.claim(contents)
+        folder.remove(f"{name}.png" for name in PLOT_NAMES - plots.keys())
+        for name, content in contents.items():
+            folder.write(name, content)
     return out / "report.html"
 
 
-def write_partition(counts: Mapping[str, Sequence[int]], out: Path) -> None:
+def write_partition(
+    experiment: Experiment, counts: Mapping[str, Sequence[int]], out: Path, notify: Notify
+) -> None:
     """Write partition.csv and partition.png. `counts` has the samples by class, then by shard."""
     if any(out.glob("checkpoint.*")):
         raise InputError(f"{out} holds a run, with its own partition.csv. Choose another --out.")
-    with charts.report_style(counts), writing_to(out):
-        files.write_atomically(out / "partition.csv", partition_csv(counts))
-        files.write_atomically(
-            out / "partition.png", charts.to_png(run_plots.plot_partition(counts))
-        )
+    refuse_own_data(out / "partition.csv", experiment)
+    with charts.report_style(counts):
+        table = partition_csv(counts)
+        picture = charts.to_png(run_plots.plot_partition(counts))
+    is_private = has_private_results(experiment)
+    folder = OutputFolder(out, f"partition {table!r}", is_private=is_private, notify=notify)
+    with writing_to(folder):
+        folder.claim(["partition.csv", "partition.png"])
+        folder.write("partition.csv", table)
+        folder.write("partition.png", picture)
 
 
 def _template() -> jinja2.Template:
@@ -319,16 +333,3 @@ def _shared_settings(runs: Sequence[RunView]) -> dict[str, list[tuple[str, Any]]
         "settings": [(name, value) for name, value in shared if name not in uncertain],
         "uncertain_settings": [(name, value) for name, value in shared if name in uncertain],
     }
-
-
-def _remove_outdated_plots(out: Path, keep: Container[str]) -> None:
-    """Delete the PNG files of the previous report that this report does not have.
-
-    Only a file that is embedded in the previous page is deleted, so a user's own files are safe.
-    """
-    if not (out / "report.html").is_file():
-        return
-    previous_page = (out / "report.html").read_bytes()
-    for path in (out / f"{name}.png" for name in PLOT_NAMES if name not in keep):
-        if path.is_file() and base64.b64encode(path.read_bytes()) in previous_page:
-            path.unlink()

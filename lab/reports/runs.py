@@ -7,17 +7,17 @@ import json
 import math
 import statistics
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...common import files
 from ...common.combination_checks import ignored_settings
 from ...common.deciding_metric import DecidingMetric
-from ...common.errors import FedloomError, InputError
+from ...common.errors import InputError
 from ...common.job import Row
+from ...common.output_folder import OutputFolder, has_private_results
 from ...common.settings import Experiment, StrategySettings, implied_defaults
 from ...common.settings.data import IMAGE_SETTINGS, PARTITION_SETTINGS
 from ...common.updates.weights import Weights
@@ -85,9 +85,10 @@ def record_failure(folder: Path, experiment: Experiment, error: str) -> None:
     """Write failure.json for a run without a checkpoint, so that later reports list the run."""
     with suppress(OSError):  # The failure itself may be that the folder cannot be written.
         if not has_run(folder):
-            folder.mkdir(parents=True, exist_ok=True)
             failure = {"settings": experiment.to_dict(), "error": error}
-            files.write_atomically(folder / FAILURE_FILE, json.dumps(failure).encode())
+            is_private = has_private_results(experiment)
+            with OutputFolder(folder, "failure", is_private=is_private) as files:
+                files.write(FAILURE_FILE, json.dumps(failure).encode())
 
 
 def _read_failure(path: Path) -> RunView:
@@ -248,14 +249,3 @@ def mean_and_std(values: Sequence[float]) -> tuple[float | None, float | None]:
     mean = statistics.fmean(finite) if finite else None
     std = statistics.stdev(finite) if len(finite) > 1 else None
     return mean, std
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    """Create an output folder, and turn an OSError inside the block into a one-line error."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        path = error.filename2 or error.filename or folder
-        raise FedloomError(f"Cannot write {path}: {error.strerror}.") from error

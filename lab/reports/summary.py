@@ -5,13 +5,10 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from ...common import files
 from ...common.comparison import PERCENT_METRICS, TRAINING_MODES
 from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
-from ...common.safe_csv import csv_bytes
 from ...common.tables.cell_syntax import normalize_key
 from ...common.text import format_list, pluralize
 from ...server.evaluation.scores import (
@@ -31,7 +28,6 @@ from .runs import (
     mean_and_std,
     run_labels,
     shared_metric,
-    writing_to,
 )
 
 MAX_WARNINGS = 20
@@ -113,13 +109,6 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
         never_counted=_never_counted(runs),
         deciding_column=deciding_column,
     )
-
-
-def write_summary(summary: ResultsSummary, out: Path) -> None:
-    """Write summary.csv into the folder `out`."""
-    cells = ([*row.values()] for row in summary.rows)
-    with writing_to(out):
-        files.write_atomically(out / "summary.csv", csv_bytes(list(summary.rows[0]), cells))
 
 
 def _extra_columns(runs: Sequence[RunView]) -> list[str]:

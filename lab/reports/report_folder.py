@@ -1,0 +1,71 @@
+"""The folders that reports, summaries and partitions are written to, and whose files are whose."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...common.errors import FedloomError, InputError
+from ...common.output_folder import OutputFolder, has_private_results
+from ...common.safe_csv import csv_bytes
+from ...common.settings import Experiment
+from ...server.monitoring.view import RunView
+from ...server.storage.checkpoint import has_run
+from .summary import ResultsSummary
+
+SUMMARY_FILE = "summary.csv"
+
+Notify = Callable[[str], None]  # Tells the user which files have been moved aside.
+
+
+def check_report_folder(out: Path, runs: Sequence[tuple[Path, Experiment]]) -> None:
+    """Raise InputError unless `out` can take the report on runs with these folders and settings."""
+    if has_run(out) and [folder.resolve() for folder, _ in runs] != [out.resolve()]:
+        raise InputError(f"{out} holds a run, with its own report. Choose another --out.")
+    for _, experiment in runs:
+        refuse_own_data(out / SUMMARY_FILE, experiment)
+
+
+def refuse_own_data(result: Path, experiment: Experiment) -> None:
+    """Raise InputError if a result file would take the place of a run's data."""
+    for data in filter(None, (Path(experiment.data.dataset), experiment.files.test_data)):
+        if result.exists() and data.exists() and result.samefile(data):
+            raise InputError(f"{result} is the run's own data. Choose another --out.")
+
+
+@contextmanager
+def report_folder(out: Path, runs: Sequence[RunView], notify: Notify) -> Iterator[OutputFolder]:
+    """Yield the folder for a report, in which it replaces only an older one on the same runs."""
+    check_report_folder(out, [(run.folder, run.experiment) for run in runs])
+    owner = f"report {sorted(_name_run(run, out) for run in runs)}"
+    is_private = any(has_private_results(run.experiment) for run in runs)
+    with writing_to(OutputFolder(out, owner, is_private=is_private, notify=notify)) as folder:
+        yield folder
+
+
+@contextmanager
+def writing_to(folder: OutputFolder) -> Iterator[OutputFolder]:
+    """Yield an output folder, and turn an OSError inside the block into a one-line error."""
+    try:
+        with folder:
+            yield folder
+    except OSError as error:
+        path = error.filename2 or error.filename or folder.path
+        raise FedloomError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_summary(
+    runs: Sequence[RunView], summary: ResultsSummary, out: Path, notify: Notify
+) -> None:
+    """Write the summary.csv of these runs into the folder `out`."""
+    cells = ([*row.values()] for row in summary.rows)
+    with report_folder(out, runs, notify) as folder:
+        folder.write(SUMMARY_FILE, csv_bytes(list(summary.rows[0]), cells))
+
+
+def _name_run(run: RunView, out: Path) -> str:
+    """Return a name for a run that stays the same if it is extended, or moved with its report."""
+    place = run.folder.resolve()
+    if place.is_relative_to(out.resolve()):
+        place = place.relative_to(out.resolve())
+    return f"{os.fspath(place)} {run.experiment.folder_name()}"
