@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError
+from ..pretrained.allow_list import allowed_special_tokens, load_tokenizer
 from ..pretrained.classifier import PretrainedClassifier
 from ..pretrained.library_models import build_library_model, quiet_transformers
 from ..pretrained.specs import FineTuningSpec, PretrainedSpec, import_library
@@ -76,7 +77,7 @@ def merge_lora(model: nn.Module) -> None:
 
 def build_tokenizer(base: PretrainedSpec) -> Any:
     """Return the pretrained model's tokenizer, set to truncate and pad texts as the run did."""
-    tokenizer = import_library("tokenizers").Tokenizer.from_str(base.tokenizer)
+    tokenizer = load_tokenizer(base)
     tokenizer.enable_truncation(base.most_tokens)
     pad_id = base.config.get("pad_token_id") or 0
     tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))
@@ -128,7 +129,7 @@ def _write_transformers_config(library_model: Any, tuning: FineTuningSpec, folde
         tokenizer_object=build_tokenizer(base),
         model_max_length=base.most_tokens,
         model_input_names=["input_ids", "attention_mask"],
-        **base.special_tokens,
+        **allowed_special_tokens(base),
     )
     tokenizer.save_pretrained(folder)
     pooling_mode = "cls_token" if base.pooling == "first" else "mean_tokens"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import BadReplyError, FedloomError, InputError
 from ..settings import CUSTOM
+from ..settings.model import PRETRAINED
 from ..text import did_you_mean
 from ..train_modes import TrainModeSnapshot
 from ..user_modules import describe_user_error, import_user_module
@@ -19,7 +20,7 @@ def build_user_model(name: str, shape: ImageShape, classes: int) -> nn.Module:
 
     This runs the named code, so `name` must come from this machine's user and never from a server.
     """
-    if name == CUSTOM:
+    if name in (CUSTOM, PRETRAINED):  # A server may send either, and neither is a location.
         raise InputError(
             "This run's model is its author's own. Name this machine's copy, as in "
             "--model my_net.py:build."

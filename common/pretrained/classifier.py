@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .allow_list import load_tokenizer
 from .library_models import build_library_model
 from .specs import FineTuningSpec, PretrainedSpec, import_library, one_line_errors
 
@@ -169,7 +170,7 @@ def _output_tensor(output: Any) -> Tensor:
 
 def _build_tokenizer(base: PretrainedSpec) -> Callable[[Sequence[str]], tuple[Tensor, Tensor]]:
     """Return a function from texts to their padded token ids and their attention mask."""
-    tokenizer = import_library("tokenizers").Tokenizer.from_str(base.tokenizer)
+    tokenizer = load_tokenizer(base)
     tokenizer.no_padding()
     tokenizer.enable_truncation(base.most_tokens)
     pad_id = base.config.get("pad_token_id") or 0

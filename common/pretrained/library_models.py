@@ -1,7 +1,7 @@
 """Build a pretrained model with its own library: timm, torchvision or transformers.
 
-The configuration may come from an untrusted server, so nothing in it is allowed to name code, a
-file or a download.
+The configuration may come from an untrusted server, so a library gets only the part of it that
+`allow_list.py` accepts.
 """
 
 import re
@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..text import format_list, sanitize
+from .allow_list import (
+    allowed_timm_arguments,
+    allowed_transformers_config,
+    check_architecture_config,
+)
 from .specs import PretrainedSpec, import_library
 
-UNSAFE_CONFIG_KEYS = re.compile(
-    r"_.*|auto_map|custom_pipelines|quantization_config|.*implementation.*|.*backbone.*"
-    r"|transformers_weights|.*kernel(s|_config)|id2label|label2id|num_labels|problem_type|.*dtype"
-)
-TIMM_STRING_ARGUMENTS = ("global_pool", "act_layer", "norm_layer")  # No other may be a string.
 # torchvision's DenseNet weights have names such as norm.1, where the model has norm1.
 DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|relu|conv))\.([12]\.)")
 
@@ -50,18 +50,6 @@ def build_library_model(base: PretrainedSpec, classes: int) -> tuple[nn.Module, 
         names = format_list(sorted(missing), 3)
         raise InputError(f"The pretrained model has no weights for {names}.")
     return model.eval(), head_name
-
-
-def safe_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a transformers configuration without the keys that could name code or a download.
-
-    The keys for the original labels and dtype are dropped too, because a run sets its own.
-    """
-    return {
-        key: safe_config(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not UNSAFE_CONFIG_KEYS.fullmatch(key)
-    }
 
 
 @contextmanager
@@ -106,28 +94,15 @@ def torchvision_options(name: str) -> dict[str, bool]:
 def _build_by_architecture(base: PretrainedSpec, classes: int) -> Any:
     """Build an untrained timm or torchvision model from the name of its architecture."""
     name = str(base.config.get("architecture"))
-    arguments = base.config.get("model_args", {})
+    check_architecture_config(base)
     if base.library == "torchvision":
         models = import_library("torchvision.models")
         if name in models.list_models(module=models):
             return models.get_model(name, num_classes=classes, **torchvision_options(name))
     elif re.fullmatch(r"\w+", name) and (timm := import_library("timm")).is_model(name):
-        for key, value in arguments.items():
-            if not _is_safe_timm_argument(key, value):
-                raise InputError(
-                    f"The pretrained model's argument {sanitize(key)} is not a plain one."
-                )
+        arguments = allowed_timm_arguments(name, base.config.get("model_args", {}))
         return timm.create_model(name, **arguments | {"num_classes": classes})
     raise InputError(f"The {base.library} on this machine has no {sanitize(name)}. Upgrade it.")
-
-
-def _is_safe_timm_argument(key: str, value: object) -> bool:
-    """Return whether an argument of `timm.create_model` cannot name a file or start a download."""
-    if isinstance(value, list):
-        return all(_is_safe_timm_argument(key, each) for each in value)
-    if isinstance(value, str):
-        return key in TIMM_STRING_ARGUMENTS
-    return isinstance(value, int | float | None) and not key.startswith("pretrained")
 
 
 def _build_transformers_model(
@@ -144,7 +119,7 @@ def _build_transformers_model(
         auto_model = transformers.AutoModelForTokenClassification
     else:
         auto_model = transformers.AutoModelForImageClassification
-    config = transformers.AutoConfig.for_model(**safe_config(base.config))
+    config = transformers.AutoConfig.for_model(**allowed_transformers_config(base.config))
     config.num_labels = classes
     config.use_cache = False
     options = {"trust_remote_code": False, "dtype": torch.float32}

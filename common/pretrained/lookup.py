@@ -11,12 +11,14 @@ from ..errors import InputError
 from ..files import user_path
 from ..settings.model import HUB_NAME, TORCHVISION
 from ..text import did_you_mean, sanitize
-from .library_models import quiet_transformers, safe_config, torchvision_weights
+from .allow_list import allowed_transformers_config
+from .library_models import quiet_transformers, torchvision_weights
 from .specs import PretrainedSpec, import_library, one_line_errors
 
 # Only these files are downloaded from the Hub, so never any code or pickle.
 ALLOW_PATTERNS = ("*.json", "model.safetensors", "model-*-of-*.safetensors", "*.txt", "*.model")
 IGNORE_PATTERNS = ("onnx/*", "openvino/*")
+PROCESSOR_KEYS = ("size", "crop_size", "do_normalize", "image_mean", "image_std")
 MAX_TOKENS = 512
 ANY_SIZE_MODEL_TYPES = ("resnet", "convnext", "convnextv2", "regnet", "dinov2")  # In transformers.
 
@@ -143,20 +145,22 @@ def _transformers_spec(folder: Path, name: str, config: dict[str, Any]) -> Pretr
             f"transformers does not know {name}'s kind, {sanitize(str(model_type))}, "
             "and fedloom never runs a model's own code. Choose another, or upgrade transformers."
         )
-    config = safe_config(config)
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    takes_images = config_class in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    if not (takes_images or config_class in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING):
+        raise InputError(
+            f"{name} is a {model_type}, which is no image classifier and no text encoder. "
+            "Choose another, or load it in a --task."
+        )
+    config = allowed_transformers_config(config)
     parsed = transformers.AutoConfig.for_model(**config)
-    if type(parsed) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+    if takes_images:
         return _transformers_image_spec(folder, config, parsed)
-    if type(parsed) in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
-        return _transformers_text_spec(folder, name, config, parsed)
-    raise InputError(
-        f"{name} is a {parsed.model_type}, which is no image classifier and no text encoder. "
-        "Choose another, or load it in a --task."
-    )
+    return _transformers_text_spec(folder, name, config, parsed)
 
 
 def _transformers_image_spec(folder: Path, config: dict[str, Any], parsed: Any) -> PretrainedSpec:
-    processor = safe_config(_read_json(folder / "preprocessor_config.json"))
+    processor = _read_json(folder / "preprocessor_config.json")
     size = processor.get("crop_size") or processor.get("size") or getattr(parsed, "image_size", 224)
     normalizes = processor.get("do_normalize", True)
     return PretrainedSpec(
@@ -166,7 +170,7 @@ def _transformers_image_spec(folder: Path, config: dict[str, Any], parsed: Any) 
         takes_any_side=parsed.model_type in ANY_SIZE_MODEL_TYPES,
         mean=processor.get("image_mean", [0.5] * 3) if normalizes else (0, 0, 0),
         std=processor.get("image_std", [0.5] * 3) if normalizes else (1, 1, 1),
-        processor=processor,
+        processor={key: processor[key] for key in PROCESSOR_KEYS if key in processor},
         source=folder,
     )
 
