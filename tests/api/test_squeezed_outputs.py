@@ -9,7 +9,9 @@ from torch.utils.data import TensorDataset
 import fedloom
 from support import own
 
-X = torch.randn(129, 6, generator=torch.Generator().manual_seed(0))  # One batch of 128, and one row.
+X = torch.randn(
+    129, 6, generator=torch.Generator().manual_seed(0)
+)  # One batch of 128, and one row.
 IS_POSITIVE = (X[:, 0] > 0).float()
 
 
