@@ -97,7 +97,8 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
     assert found & {"ready.samples", "reply.train.loss"} == told
     tensors = {"vector"} if "secure" in flags else {"output.weight", "output.bias"}
     uploads = [decode(message.chunk.data) for message in messages if message.HasField("chunk")]
-    assert [set(upload) for upload in uploads] == [tensors] * 2
+    column_sums = [] if "--dp" in flags else [{"vector"}]  # Under DP the schema is public.
+    assert [set(upload) for upload in uploads] == column_sums + [tensors] * 2
     assert ("masked." in leaves[0]) == ("secure" in flags)
     assert ("The server, which sees each update" in text) == (
         not re.search("record|local|sec", flags)
