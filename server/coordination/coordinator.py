@@ -300,7 +300,7 @@ class Coordinator:
         """Return whether a round can start.
 
         At the start of a run, and after too many clients have left, the missing clients are given
-        `join_timeout` to connect. With `wait_for_all` or private data, the first round has no limit.
+        `join_timeout` to connect. With `wait_for_all` or private data, the start has no limit.
         """
         if len(self.ready) < self.min_clients:
             self._awaiting_clients = True

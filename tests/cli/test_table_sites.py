@@ -79,6 +79,7 @@ def test_a_late_site_is_held_to_the_schema(fedloom, tmp_path, port, client):
     save(tmp_path / "clinics/d.csv", table | {"ill": ["Dead"] * 50})
     save(tmp_path / "clinics/e.csv", {n: v for n, v in table.items() if n != "age"})
     flags = "--clients 3 --target ill --rounds 9999 --round-pause 0.2 --join-timeout 1"
+    flags += " --no-wait-for-all"
     server, *_ = fedloom.start(f"server --port {port} {flags} --out run"), *map(client, "ab")
     server.expect("Round 1/")
     before = Schema.read(tmp_path / "run/schema.toml")

@@ -127,7 +127,8 @@ def test_a_failed_trial_names_the_row_only_at_its_site(fedloom, files):
     bad[77] = torch.nan
     torch.save([bad, Y], files / "bad.pt")
     port = free_port()
-    server = fedloom.start(f"server {RUN} --clients 3 --port {port} --out served --join-timeout 1")
+    waiting = "--join-timeout 1 --no-wait-for-all"
+    server = fedloom.start(f"server {RUN} --clients 3 --port {port} --out served {waiting}")
     join = f"client 127.0.0.1:{port} --task task.py --local-data"
     assert "row 77" in fedloom.start(f"{join} bad.pt --name Leeds").wait(2)
     assert "--task task.py" in fedloom.start(f"client 127.0.0.1:{port}").wait(2)

@@ -108,6 +108,7 @@ async def test_feddyn_reaches_the_true_optimum_though_a_client_is_replaced(tmp_p
 async def test_scaffold_reaches_the_true_optimum_though_private_data_joins_late(tmp_path):
     """The first client is still far from its own optimum then, so its variate is not zero."""
     settings = {"strategy": "scaffold", "rounds": 10**6, "min_clients": 1, "join_timeout": 0.1}
+    settings["wait_for_all"] = False
     async with two_points(tmp_path, dataset="private", **settings) as federation:
         coordinator = federation.run.client_manager.coordinator
 

@@ -90,6 +90,7 @@ def test_the_baseline_is_unbroken_sgd_over_as_many_samples_as_the_federation(
 ):
     # A smooth model: at a kink of ReLU or pooling, the processor's rounding picks the gradient.
     settings = "--dataset digits --model mlp --activation gelu --local-epochs 2 --fraction 0.4"
+    settings += " --batch-size 64"
     fedloom.start(f"simulate {settings} --rounds 3 --out federated").wait()
     for rounds in 1, 3:  # It resumes with its momentum.
         fedloom.start(f"baseline {settings} --rounds {rounds} --out baseline").wait()

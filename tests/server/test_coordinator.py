@@ -17,8 +17,9 @@ from fedloom.server.coordination.coordinator import (
 )
 
 
-def coordinator(shards=3, needed=2, reserved=None, slots=4, **limits):
+def coordinator(shards=3, needed=2, reserved=None, slots=4, private=False, **limits):
     options = {"upload_slots": slots, "reserved": reserved, "begun": bool(reserved)}
+    options["has_private_data"] = private
     return Coordinator(shards, needed, ServerLimits(**limits), 0, boot="a", **options)
 
 
@@ -111,6 +112,53 @@ def test_wait_for_all_waits_and_before_round_one_without_limit():
     c = coordinator(wait_for_all=True)
     join(c, "a"), join(c, "b")
     assert not c.can_start(1e6) and not c.should_give_up(1e6)
+
+
+def test_wait_for_all_applies_only_until_the_first_round():
+    c = coordinator(wait_for_all=True)
+    clients = [join(c, lease) for lease in "abc"]
+    assert c.can_start(0)
+    c.open(1, [0, 1, 2], 0)
+    c.leave(clients[0], "killed", 1), c.leave(clients[1], "killed", 1)
+    assert not c.can_start(2)
+    join(c, "d", 10)
+    assert not c.can_start(39) and c.can_start(40)
+
+
+def test_a_run_on_private_data_waits_for_every_site_and_says_how_to_start_without_one():
+    c = coordinator(private=True)
+    join(c, "north"), join(c, "south")
+    assert not c.can_start(1e6) and not c.should_give_up(1e6)
+    wait = c.waiting_for()
+    assert "Ready: north, south. Missing: 1 client" in wait.advice
+    assert "Enter" in wait.advice and "--no-wait-for-all" in wait.advice
+    assert "north" not in wait.text_for_clients
+    assert c.start_now() and c.can_start(1e6)
+
+
+def test_a_site_that_leaves_after_the_schema_is_awaited_by_name():
+    c = coordinator(private=True)
+    clients = [join(c, lease) for lease in ("north", "south", "west")]
+    c.open(0, [0, 1, 2], 0)
+    for client in clients:
+        answer(c, client, 1)
+    c.welcome_again(1)
+    c.loaded(clients[0], 2), c.loaded(clients[1], 2), c.leave(clients[2], "killed", 2)
+    assert not c.can_start(100) and "Missing: west." in c.waiting_for().advice
+
+
+def test_a_run_on_private_data_can_be_told_not_to_wait():
+    c = coordinator(private=True, wait_for_all=False)
+    join(c, "a"), join(c, "b")
+    assert not c.can_start(29) and c.can_start(30)
+
+
+def test_a_resumed_run_on_private_data_waits_only_for_the_sites_that_it_still_had():
+    c = coordinator(4, reserved={"a": 0, "b": 1, "c": 2}, private=True)
+    join(c, "a"), join(c, "b")
+    assert not c.can_start(100)
+    join(c, "c", 101)
+    assert c.can_start(101)
 
 
 def test_a_resumed_run_goes_on_as_soon_as_its_clients_are_back():

@@ -286,6 +286,7 @@ def test_custom_metrics_a_failed_preflight_check_and_an_early_stop_are_shown(
     for name in "wide", "many":
         (tmp_path / name).touch()
     port, settings = free_port(), "--clients 2 --min-clients 1 --fraction 1 --join-timeout 1"
+    settings += " --no-wait-for-all"
     server = fedloom.start(
         f"server --task task.py --test-data many --rounds 9 --port {port} --linger 0 {settings}"
     )

@@ -145,11 +145,13 @@ async def test_the_statement_warns_of_figures_that_promise_nothing(tmp_path):
     assert "too large to promise anything" in epsilon and "one of 50 records" in delta
 
 
-def test_only_fedlooms_image_models_get_other_steps_by_default():
+def test_built_in_and_own_models_get_the_same_larger_steps_by_default():
     def steps(**given):
         training = Experiment.from_values({"dp": "record"} | given).training
         return training.batch_size, training.lr, training.momentum
 
-    assert steps() == (256, 2, 0)
-    assert steps(lr=0.01) == steps(model="own") == steps(dp="local") == (64, 0.01, 0.9)
+    assert steps() == steps(model="own") == steps(model="net.py:build") == (256, 2, 0)
+    assert steps(task="task.py") == steps(model="torchvision/alexnet") == (256, 2, 0)
+    assert steps(lr=0.01) == steps(dp="local") == (64, 0.01, 0.9)
+    assert steps(model="own", defaults_version=1) == (64, 0.01, 0.9)
     assert steps(target="ill") == (16, 0.05, 0.9)
