@@ -1,13 +1,14 @@
-"""Hash the items of a user's own data set, to give each the key that decides its side.
+"""Hash the items of a user's own data set, to decide each item's side and to notice changes.
 
 A data set may augment its items at random. Every item is therefore read with the same seed, which
 makes what is read depend on the item alone, and not on its position or on earlier reads.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from torch import Tensor
 
 from ..device import CPU, seed_everything, seeded
 from .dataset_access import leaves
-from .holdout import Keys, hash_contents
-from .item_stats import target_key, to_flat_tensor
+from .holdout import Keys, hash_contents, scramble
+from .item_stats import target_key, target_of, to_flat_tensor
 
 # This many reads are repeated, to notice a random generator that the data set keeps for itself.
 REPEATED_READS = 200
@@ -24,24 +25,39 @@ ROW_NUMBER_KEYS = ("id", "idx", "index")  # A dict may hold an item's position u
 MAX_OBJECT_DEPTH = 3  # How far the attributes of an unknown object, such as a graph, are followed.
 
 
-def hash_items(read_item: Callable[[int], Any], num_items: int) -> Keys | None:
-    """Return each item's key, or None if the keys are not repeatable or are all the same."""
+class ItemHashes(NamedTuple):
+    """The hashes of a data set's items. Each array has an entry for each item."""
 
-    def content(row: int) -> bytes:
+    keys: Keys | None  # Of the inputs. None if they are not repeatable, or are all the same.
+    contents: Keys  # Of the inputs and the target, as far as each of those is repeatable.
+
+
+def hash_items(read_item: Callable[[int], Any], num_items: int) -> ItemHashes:
+    """Read each item under the same seed, and hash its inputs and its target."""
+
+    def inputs_and_target(row: int) -> list[bytes]:
         seed_everything(CPU, 0)
         try:
-            return b"".join(_encode(_without_target(read_item(row)), MAX_OBJECT_DEPTH))
+            item = read_item(row)
+            parts = _without_target(item), target_of(item)
+            return [b"".join(_encode(part, MAX_OBJECT_DEPTH)) for part in parts]
         except Exception:  # The preflight check reads the item again, and reports the error.
-            return b""
+            return [b"", b""]
+
+    def hash_rows(rows: Iterable[int]) -> Keys:
+        contents = chain.from_iterable(map(inputs_and_target, rows))
+        return hash_contents(contents).reshape(-1, 2)
 
     with seeded(0):
-        keys = hash_contents(map(content, range(num_items)))
+        hashes = hash_rows(range(num_items))
         repeated = np.linspace(0, num_items - 1, REPEATED_READS).astype(np.int64)
-        is_repeatable = np.array_equal(
-            hash_contents(map(content, repeated.tolist())), keys[repeated]
-        )
+        is_repeatable = (hash_rows(repeated.tolist()) == hashes[repeated]).all(0)
+    keys, targets = (hashes * is_repeatable).T
     are_all_alike = num_items > 1 and (keys == keys[0]).all()
-    return keys if is_repeatable and not are_all_alike else None
+    if is_repeatable[0] and not are_all_alike:
+        return ItemHashes(keys, scramble(keys) ^ targets)
+    # Such items are split by position, so their order is part of their content.
+    return ItemHashes(None, scramble(keys + np.arange(num_items, dtype=np.uint64)) ^ targets)
 
 
 def _without_target(item: Any) -> Any:

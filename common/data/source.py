@@ -36,6 +36,10 @@ class Source(Protocol):
     def record_keys(self) -> Keys | None:
         """Return the hash of each row that decides its side, as `holdout.py` describes."""
 
+    @property
+    def content_hashes(self) -> Keys:
+        """Return a hash of each row's inputs and target, which shows if the row has changed."""
+
     def __len__(self) -> int: ...
 
     def shard(self, rows: Labels, experiment: Experiment, to_score: bool = False) -> Shard:

@@ -19,7 +19,7 @@ from ..settings import Experiment, TrainingSettings
 from . import dataset_access
 from .catalog import Indices
 from .holdout import Keys
-from .item_keys import hash_items
+from .item_keys import ItemHashes, hash_items
 from .item_stats import ItemStats, class_names, class_numbering, scan_items, to_flat_tensor
 from .shard import Batch, Shard
 
@@ -164,12 +164,20 @@ class UserDataSource:
     @cached_property
     def record_keys(self) -> Keys | None:
         """A hash of each item's inputs, if they are repeatable. The first access reads them all."""
-        by_site = [
+        known = [site.keys for site in self._hashes_by_site if site.keys is not None]
+        return np.concatenate(known) if len(known) == len(self.sites) else None
+
+    @property
+    def content_hashes(self) -> Keys:
+        """A hash of each item's inputs and target. The first access reads them all."""
+        return np.concatenate([site.contents for site in self._hashes_by_site])
+
+    @cached_property
+    def _hashes_by_site(self) -> list[ItemHashes]:
+        return [
             hash_items(partial(self._item_from, start), len(site.rows))
             for site, start in zip(self.sites, self.site_starts, strict=False)
         ]
-        known = [keys for keys in by_site if keys is not None]
-        return np.concatenate(known) if len(known) == len(by_site) else None
 
     def _item_from(self, start: int, offset: int) -> Any:
         return self.item(start + offset)

@@ -11,7 +11,7 @@ import torch
 from numpy.random import RandomState
 
 from ..data.catalog import Indices
-from ..data.holdout import Keys, split_holdout
+from ..data.holdout import Keys, hash_contents, scramble, split_holdout
 from ..data.shard import Batch, Shard
 from ..errors import InputError
 from ..settings import Experiment, TableSettings
@@ -66,6 +66,18 @@ class TableSource:
             digest.update(np.where(np.isnan(column), np.float32("inf"), column).tobytes())
         return digest.hexdigest()
 
+    @property
+    def content_hashes(self) -> Keys:
+        """A hash of each row's encoded values, its target and its key, and of the schema."""
+        hashes = hash_contents([self.schema.fingerprint.encode()])
+        for column in *self._input_hashes(), _float_bits(self.targets):
+            hashes = scramble(hashes ^ column)
+        return hashes if self.record_keys is None else hashes ^ self.record_keys
+
+    def _input_hashes(self) -> Iterator[Keys]:
+        """Yield for each input column a 64-bit value for each row."""
+        return map(_float_bits, self.values.T)
+
     def __len__(self) -> int:
         return len(self.targets)
 
@@ -96,6 +108,12 @@ class TableSource:
                 yield Batch(batch, len(batch[0]))
 
 
+def _float_bits(column: EncodedValues) -> Keys:
+    """Return the bits of each number, with a single pattern for NaN and a single one for zero."""
+    numbers = np.where(np.isnan(column), np.inf, column).astype(np.float64) + 0.0
+    return numbers.view(np.uint64)
+
+
 class TextSource(TableSource):
     """A table's column of texts and their classes, for a pretrained text model.
 
@@ -107,6 +125,10 @@ class TextSource(TableSource):
         """A hash of the schema, the texts and their classes, which identifies this data."""
         texts = json.dumps([self.schema.fingerprint, *self.values[:, 0]]).encode()
         return hashlib.sha256(texts + self.targets.tobytes()).hexdigest()
+
+    def _input_hashes(self) -> Iterator[Keys]:
+        """Yield the hash of each text. Saving a file may change the line endings inside a text."""
+        yield hash_contents(json.dumps(text.splitlines()).encode() for text in self.values[:, 0])
 
     def shard(self, rows: Indices, experiment: Experiment, to_score: bool = False) -> Shard:
         """Return a shard of these rows. The texts are the same for training and scoring."""

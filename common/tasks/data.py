@@ -8,6 +8,7 @@ from ..data.catalog import OnProgress
 from ..data.partition import WITHHELD, Partition
 from ..data.shard import Shard
 from ..data.source import Source
+from ..fingerprints.parts import FingerprintPart
 from ..settings import CacheSettings, ClientFiles, Experiment
 
 
@@ -36,6 +37,7 @@ class ServerData:
         site_names: A name for each shard, if the user supplied one data set for each site.
         notes: Lines that describe the user's files. They are printed, and never stored or sent.
         warnings: Warnings about the data, which the run may store in its event log.
+        test_source: The data set from which `test` is made.
     """
 
     test: Shard | None
@@ -48,6 +50,7 @@ class ServerData:
     site_names: Sequence[str] = ()
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    test_source: Source | None = None
 
     def simulates_sites(self, experiment: Experiment) -> bool:
         """Return whether the server has the data of sites, which are to act as real ones would.
@@ -103,6 +106,7 @@ class ClientData:
         numbering: The label of each class name, if the user's data set declares them.
         notes: Lines that describe the data. They are printed on the client, and never sent.
         digest: A fingerprint of private data, which reveals that two clients hold the same data.
+        fingerprint: The hashes of the client's private data and of its code. They are never sent.
         is_site: Whether figures that cover fewer than five of these rows stay with the client.
     """
 
@@ -115,5 +119,6 @@ class ClientData:
     numbering: Mapping[str, int] = field(default_factory=dict)
     notes: Sequence[str] = ()
     digest: str = ""
+    fingerprint: Sequence[FingerprintPart] = ()
     training_class_counts: Sequence[int] = ()
     is_site: bool = False

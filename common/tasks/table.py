@@ -117,8 +117,10 @@ class TableTask(Task):
         counts = {name: [0] * experiment.data.clients for name in self.classes or NO_CLASSES}
         if self.needs_schema:
             return ServerData(None, counts, partition_hash="", clients_report_counts=True)
+        test_source = test.source(self.schema) if test else None
         data = ServerData(
-            test=as_test_shard(test.source(self.schema), experiment) if test else None,
+            test=as_test_shard(test_source, experiment) if test_source else None,
+            test_source=test_source,
             counts=counts,
             partition_hash=self.schema.fingerprint,
             classes=self.classes,

@@ -39,6 +39,7 @@ from ..data.user_data import UserDataShard, UserDataSource
 from ..device import RNG_LOCK
 from ..errors import BadReplyError, InputError
 from ..files import user_path
+from ..fingerprints.data import private_data_part
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.user_models import initialize_lazy_layers, output_field
 from ..pretrained.specs import FineTuningSpec
@@ -201,6 +202,7 @@ class Task(ABC):
         notes = self.describe_sources({"training": train, "test": test})
         data = ServerData(
             test=as_test_shard(test, experiment) if test else None,
+            test_source=test,
             counts={name: [0] * experiment.data.clients for name in classes or NO_CLASSES},
             partition_hash=hashlib.sha256(json.dumps(classes).encode()).hexdigest()[:16],
             classes=classes,
@@ -321,6 +323,9 @@ class Task(ABC):
         shard, holdout = make_client_shards(source, rows, self.experiment)
         notes = describe_split(source, self.experiment)
         data = ClientData(request.index, shard, holdout, partition_hash, notes=notes)
+        if self.has_private_data:
+            part = private_data_part(source, shard, holdout, request.files.local_data)
+            data = replace(data, fingerprint=[part])
         if not isinstance(source, UserDataSource):
             return data
         site, _ = source.locate(rows[0])

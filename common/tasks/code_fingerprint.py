@@ -1,0 +1,39 @@
+"""The fingerprint of the code that a user has given to a server or to a client."""
+
+from pathlib import Path
+
+from ..fingerprints.parts import FingerprintPart
+from ..fingerprints.python_objects import RUNTIME, digest_of_object
+from ..fingerprints.source_files import file_parts
+from .user_code import UserCode
+
+# The fields of `UserCode` that decide a result. `on_round` only watches a run, or stops it.
+OBJECT_FIELDS = (
+    *("build_model", "loss", "optimizer", "metrics", "strategy"),
+    *("collate", "training_step", "fit", "evaluate"),
+)
+
+
+def code_parts(
+    code: UserCode, *, task_file: Path | None, model: str | None, strategy: str | None
+) -> list[FingerprintPart]:
+    """Return the parts for the user's files, and for the objects that a program has passed.
+
+    `model` and `strategy` are this machine's values of those settings, such as "net.py:build".
+    """
+    parts = file_parts("task", str(task_file)) if task_file else []
+    for role, setting in ("model", model), ("strategy", strategy):
+        location, _, attribute = (setting or "").rpartition(":")
+        if location:
+            parts += file_parts(role, location, attribute)
+    if task_file:
+        return parts
+    for field in OBJECT_FIELDS:
+        if field == "strategy" and ":" in (strategy or ""):
+            continue
+        name = field.removeprefix("build_")
+        digest = digest_of_object(getattr(code, field), is_model=name == "model")
+        parts.append(
+            FingerprintPart(f"{name} in {RUNTIME}", "code", f"the argument {name}", digest)
+        )
+    return parts
