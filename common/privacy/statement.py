@@ -117,7 +117,8 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
         )
     if privacy.sends_metrics and has_private_data:
         add(
-            "The site's classes and their counts, and a hash of its data, salted for this run.",
+            "The site's classes, their counts unless one is from one to four, and a hash of its "
+            "data, salted for this run.",
             "ready.class_counts ready.numbering ready.data_hash",
         )
     if privacy.sends_metrics:
@@ -128,9 +129,15 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
     elif privacy.sends_sums:
         add("The site's training loss, masked.", "chunk")
     if privacy.sends_metrics and experiment.data.holdout:
+        condition = " and, if it has five rows or more," if has_private_data else " and"
+        tally = ""
+        if experiment.is_table:
+            tally = (
+                " Also the counts, sums and histograms of predictions from which scores are pooled."
+            )
         add(
-            "The size of the site's holdout and the scores on it. If the server asks, also the "
-            "scores of a model that the site trains alone.",
+            f"The size of the site's holdout{condition} the scores on it.{tally} If the server "
+            "asks, also the scores of a model that the site trains alone.",
             "reply.evaluate reply.comparison",
         )
     if _agrees_on_schema(privacy, experiment):
@@ -222,6 +229,20 @@ def _trusted_parties(privacy: Privacy, effective: Sequence[Privacy]) -> list[str
     return [*lines, "Each site's own machine, and the code that it runs."]
 
 
+def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
+    """Return what a site's minimum of five rows does not hide."""
+    if privacy.adds_noise:
+        return []
+    lines = [
+        "A site sends no update, score, class count or column sum that covers fewer than five "
+        "rows. That is no guarantee: five rows may be one person's, and a score on all rows, such "
+        "as an accuracy or a metric of the site's own code, may depend on a few of them."
+    ]
+    if experiment.receives_scores and experiment.is_table:
+        lines.append("A histogram needs five rows in all, and one bin of it may hold fewer.")
+    return lines
+
+
 def _limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
     lines = []
     if not privacy.adds_noise:
@@ -240,6 +261,8 @@ def _limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
                 "Epsilon holds for each shard as it is. Where fedloom splits one data set into "
                 "shards, one more record would change that split."
             )
+    if experiment.data.dataset == PRIVATE or experiment.is_table:
+        lines += _small_count_limitations(privacy, experiment)
     if privacy.adds_noise:
         if experiment.is_table:
             lines.append("The schema, and the rows that it was made from, are not protected.")

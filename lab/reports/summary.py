@@ -278,8 +278,18 @@ def _describe_winner(ranked: Sequence[Row], key: str, metric: DecidingMetric) ->
     return text
 
 
+def _describe_simulation(simulated: int, runs: int) -> str:
+    subject = "This run was" if runs == 1 else f"{simulated:,} of {runs:,} runs came from"
+    return (
+        f"{subject} a simulation. One program held all the data, so the privacy that is described "
+        "is what real sites would have."
+    )
+
+
 def _notes(runs: Sequence[RunView], extra_columns: Sequence[str]) -> list[str]:
     notes = []
+    if simulated := sum(run.is_simulated for run in runs):
+        notes.append(_describe_simulation(simulated, len(runs)))
     if len({_target_column(run) for run in runs}) > 1:
         notes.append("There is no winner: the runs predict different columns.")
     elif len(deciding_metrics(runs)) > 1:

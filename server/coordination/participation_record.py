@@ -44,6 +44,7 @@ class ParticipationRecord:
         self.vouched: dict[tuple[int, str], bool] = {}
         # By shard and client name, why the server turned that client away.
         self.rejections: dict[tuple[int, str], str] = {}
+        self.has_real_clients = False  # Whether a client has joined from a process of its own.
         self._counted: set[int] = set()
         self._current_names: dict[int, str] = {}
         self._last_refusals: dict[int, str] = {}  # Why each shard's update was last refused.
@@ -116,6 +117,7 @@ class ParticipationRecord:
         cause = fields.get("cause", "")
         if kind == "join" and name:
             self._current_names[shard] = name
+            self.has_real_clients |= bool(fields.get("pid"))
             names = self.client_names.setdefault(shard, [])
             if name not in names:
                 names.append(name)

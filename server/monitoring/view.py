@@ -161,7 +161,7 @@ class RunView:
             has_personal_models=bool(notes.get("personal")),
             comparison_rows=checkpoint.sites if has_compared else None,
             privacy_statement=notes.get("statement", ()),
-            is_simulated=bool(notes.get(SIMULATED_NOTE)),
+            is_simulated=_was_simulated(experiment, checkpoint, events),
             live=live,
         )
         return view.redact()
@@ -420,6 +420,16 @@ class RunView:
 
     def _describe_progress(self) -> str:
         return f"{self.outcome.round:,} of {pluralize(self.experiment.schedule.rounds, 'round')}"
+
+
+def _was_simulated(
+    experiment: Experiment, checkpoint: Checkpoint, events: ParticipationRecord
+) -> bool:
+    """Return whether a run was a simulation. Of a release's run, only the event log shows that."""
+    if checkpoint.notes.get(SIMULATED_NOTE) or experiment.baseline.centralised:
+        return True
+    has_only_virtual_clients = bool(events.counted_by_round) and not events.has_real_clients
+    return experiment.data.defaults_version == 1 and has_only_virtual_clients
 
 
 def describe_schema(schema: Schema) -> list[tuple[str, str]]:
