@@ -174,6 +174,8 @@ def _describe_methods(run: Run) -> list[str]:
     experiment = run.experiment
     schedule = experiment.schedule
     sentences = []
+    if experiment.data.defaults_version == 1:
+        sentences.append("The defaults are those of an earlier release (defaults_version 1).")
     if schedule.recipe:
         sentences.append(f"The recipe is {schedule.recipe}.")
     if experiment.aggregation.aggregator != "mean":
