@@ -20,7 +20,13 @@ from ..settings.group import split_names
 from ..tables.cell_syntax import normalize_key
 from ..tables.feature_encoding import distribution_warnings
 from ..tables.schema import Schema, category_key
-from ..tables.sites import clear_table_cache, partition_table, predefined_schema, read_sites
+from ..tables.sites import (
+    PartitionedTable,
+    clear_table_cache,
+    partition_table,
+    predefined_schema,
+    read_sites,
+)
 from ..tables.source import LabeledTable
 from ..text import pluralize, sanitize
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
@@ -106,7 +112,7 @@ class TableTask(Task):
 
     def load_train(self, dataset: str, options: LoadOptions) -> Source | None:
         """Load the tables of all sites as one data set, or return None if they are private."""
-        return None if self.has_private_data else partition_table(self.experiment).source
+        return None if self.has_private_data else self._partition_table().source
 
     def load_server_data(self, options: LoadOptions, known_hash: str = "") -> ServerData:
         """Load the test table, and assign the training rows to shards unless they are private."""
@@ -129,7 +135,7 @@ class TableTask(Task):
         )
         if self.has_private_data:
             return data
-        table = partition_table(experiment)
+        table = self._partition_table()
         data = replace(
             data,
             counts=dict(zip(counts, table.partition.counts.tolist(), strict=True)),
@@ -217,6 +223,12 @@ class TableTask(Task):
         from ..inference.table_onnx import table_onnx
 
         return table_onnx(model, self.schema)
+
+    def _partition_table(self) -> PartitionedTable:
+        """Return the tables of all sites on this machine, encoded and assigned to shards."""
+        # A run of an earlier release has its stored schema, which the tables may no longer give.
+        schema = self.schema if self.experiment.data.defaults_version == 1 else None
+        return partition_table(self.experiment, schema=schema)
 
     def _partition_name(self, data: ServerData) -> str:
         """Return the name of the partition method, which is always IID for a regression."""
