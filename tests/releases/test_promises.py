@@ -104,6 +104,8 @@ def results(folder, names, commit):
     def of_round(name, row):
         file = folder / name / f"models/round-{int(row['round']):04}.safetensors"
         kept = {column: row[column] for column in row if column not in ("seconds", *TRAFFIC)}
+        if name == "table-split":  # A holdout of one class no longer has a balanced accuracy.
+            kept.pop("holdout_balanced_accuracy_std")
         if commit == FIRST and "frozen" in name:
             del kept["model_sha256"]  # Format 2 hashes frozen tensors separately.
         return {"file": checksum(safetensors.torch.load_file(file))} | kept
