@@ -31,7 +31,7 @@ from ..tables.source import LabeledTable
 from ..text import pluralize, sanitize
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .spec import TaskSpec
-from .table_metrics import TableMetrics
+from .table_metrics import REGRESSION_METRICS, TableMetrics
 from .task import Task
 from .user_code import UserCode
 
@@ -105,6 +105,14 @@ class TableTask(Task):
         """Return the table's schema, which must already be known."""
         assert self.spec.schema, "the sites have not agreed on a schema yet"
         return self.spec.schema
+
+    @property
+    def metric_names(self) -> list[str]:
+        """Return the metrics of the table's target, or those of any target while it is unknown."""
+        if self.needs_schema:
+            return ["accuracy", "loss", "balanced_accuracy", "auc", *REGRESSION_METRICS]
+        standard = ["accuracy", "loss"] if self.classes else ["loss"]
+        return [*standard, *self.metrics]
 
     def read(self, path: Path, options: LoadOptions) -> Source:
         """Read the rows of one table that have a target, and encode them with the schema."""

@@ -97,8 +97,10 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
     scores = [column_title(column) for column in extra_columns if not column.startswith("train_")]
     if len(rows) > 1 and scores and all(row[f"{key}_mean"] is None for row in rows):
         names = format_list(scores, 3)
-        notes.append(f"There is no winner: only you know which way is better for {names}.")
-        notes.append("Name one with --metric NAME:max or NAME:min.")
+        notes.append(
+            f"There is no winner: only you know which way is better for {names}. Name one with "
+            "--metric NAME:max or NAME:min."
+        )
     has_accuracy = any(math.isfinite(run.final_score("accuracy")) for run in runs)
     return ResultsSummary(
         rows=rows,

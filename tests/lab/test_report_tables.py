@@ -227,7 +227,7 @@ def test_a_simulated_table_is_reported_in_the_terminal_and_on_a_phone(fedloom, t
         (tmp_path / f"clinics/{name}.csv").write_text(f"dose,ill\n{rows}")
     settings = "--target ill --compare-alone --rounds 2 --workers 1 --no-report"
     fedloom.start(f"simulate --dataset clinics {settings} --out run").wait()
-    assert "$south_$, on 20 held out: accuracy " in fedloom.start("report run").wait()
+    assert "$south_$, on 20 held out: auc " in fedloom.start("report run").wait()
     run = read_run(folder := tmp_path / "run")
     assert run.site_names == ["$south_$", "north"] and run.schema.classes == ("no", "yes")
 
