@@ -147,7 +147,9 @@ def append_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
 
 def open_to_append(path: Path, mode: int = 0o666) -> BinaryIO:
     """Open a file to read it and append to it. If it is new, it gets the permissions in `mode`."""
-    return open(path, "ab+", opener=lambda name, flags: os.open(name, flags, mode))
+    if not path.exists():
+        path.touch(mode)
+    return path.open("ab+")
 
 
 def follow_links(path: Path) -> Path:

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from support import events, free_port, hashes, metrics, wait_until
+from support.tables import clinics, rows_of
 
 pytestmark = pytest.mark.slow
 
@@ -103,4 +104,128 @@ def test_a_run_finishes_through_random_kills_and_freezes(fedloom, tmp_path):
     assert all(int(row["participants"]) >= 2 for row in rows[1:])
     assert max(float(row["test_accuracy"]) for row in rows) > 0.9
     assert not events(out, "lost_state")
+    assert not any("Traceback" in process.output for process in fedloom.started)
+
+
+class TableSites:
+    """A server and three table sites, with their files in one folder."""
+
+    NAMES = "abc"
+    ROUNDS = 12 if LONG else 5
+
+    def __init__(self, fedloom, folder, flags):
+        self.fedloom, self.folder, self.port = fedloom, folder, free_port()
+        self.flags = flags
+        folder.mkdir()
+        clinics(folder / "data", (150, 90, 400))
+        for name in self.NAMES:
+            (folder / name).mkdir()
+            (folder / name / "metrics.csv").write_text(f"the own notes of {name}")
+        self.running = {name: self.start(name) for name in ["server", *self.NAMES]}
+
+    def start(self, name):
+        folder = self.folder.name
+        if name == "server":  # With a quorum of all three, a death changes no round's participants.
+            command = (
+                f"server --port {self.port} --out {folder}/run --target ill --model mlp --clients 3 "
+                f"--min-clients 3 --rounds {self.ROUNDS} --compare-alone --round-pause 0.2 "
+                f"--join-timeout 120 --linger 600 {self.flags}"
+            )
+        else:
+            command = (
+                f"client 127.0.0.1:{self.port} --local-data {folder}/data/{name}.csv "
+                f"--name {name} --out {folder}/{name} --state-dir {folder}/state"
+            )
+        return self.fedloom.start(command)
+
+    def restart(self, name):
+        assert self.running[name].poll() in (None, 0), self.running[name].output
+        self.running[name].kill()
+        self.running[name] = self.start(name)
+
+    def restart_with_an_edit(self, name, rng):
+        """Check that the site is refused while its table differs, and then put the table back."""
+        self.running[name].kill()
+        table = self.folder / "data" / f"{name}.csv"
+        original, before = table.read_text(), self.files(name)
+        header, *rows = original.splitlines(keepends=True)
+        row = rows.pop(rng.randrange(len(rows)))
+        changed = "19," + row.partition(",")[2]
+        table.write_text("".join([header, *rows, *rng.choice([[], [changed], [row, changed]])]))
+        assert "has changed since" in self.start(name).wait(2)
+        assert self.files(name) == before
+        table.write_text(original)
+        self.running[name] = self.start(name)
+
+    def wait_for_step(self, step):
+        """Wait for the end of a round, or after the last one, for the comparison and its end."""
+        run = self.folder / "run"
+        if step <= self.ROUNDS:
+            wait_until(lambda: len(metrics(run)) > step, f"round {step}")
+        else:
+            kind = "comparing" if step == self.ROUNDS + 1 else "comparison"
+            wait_until(lambda: events(run, kind) or "already finished" in self.server_log(), kind)
+
+    def server_log(self):
+        return self.running["server"].output
+
+    def finish(self):
+        for name in self.NAMES:
+            self.running[name].wait()
+
+    def files(self, name):
+        """Return the content of each result file that a site has, wherever it lies."""
+        paths = (self.folder / name).rglob("[!.]*")
+        return {path.read_bytes() for path in paths if path.is_file() and path.suffix != ".txt"}
+
+
+@pytest.mark.parametrize("seed", range(4 if LONG else 1))
+@pytest.mark.parametrize("flags", ["--strategy ditto", "--secure-aggregation"])
+def test_table_sites_get_the_unbroken_results_or_a_refusal_and_lose_no_file(
+    fedloom, tmp_path, flags, seed
+):
+    rng = random.Random(f"{seed} {flags}")
+    calm = TableSites(fedloom, tmp_path / "calm", flags)
+    calm.finish()
+    calm.running["server"].kill()
+
+    sites = TableSites(fedloom, tmp_path / "broken", flags)
+    last = sites.ROUNDS
+    steps = [*sorted(rng.choices(range(1, last + 1), k=10 if LONG else 3)), last + 1, last + 2]
+    blows = ["edit", *rng.choices(["edit", "site", "site", "server"], k=len(steps) - 3)]
+    for step, blow in zip(steps, [*blows, "site", "site"], strict=True):
+        sites.wait_for_step(step)
+        time.sleep(rng.uniform(0, 0.2))
+        name = rng.choice(sites.NAMES)
+        if blow == "edit":
+            sites.restart_with_an_edit(name, rng)
+        else:
+            sites.restart("server" if blow == "server" else name)
+    sites.finish()
+
+    # After the end, the sites run their commands again: as before, edited, and cut short.
+    kept = {name: sites.files(name) for name in sites.NAMES}
+    again, edited, killed = rng.sample(sites.NAMES, 3)
+    sites.restart(again)
+    sites.restart_with_an_edit(edited, rng)
+    sites.restart(killed)
+    sites.running[killed].expect("Finished")
+    time.sleep(rng.uniform(0, 0.3))
+    sites.restart(killed)
+    sites.finish()
+
+    assert hashes(sites.folder / "run") == hashes(calm.folder / "run")
+    if flags != "--secure-aggregation":
+        tables = [rows_of(each.folder / "run/sites.csv") for each in (sites, calm)]
+        got, expected = ({row["site"]: row for row in rows} for rows in tables)
+        assert got == expected and len(got) == 3
+    for name in sites.NAMES:
+        got, expected = sites.folder / name, calm.folder / name
+        for file in "model.safetensors", "schema.toml", "sites.csv":
+            assert (got / file).read_bytes() == (expected / file).read_bytes()
+        # A site that was dead when a round was scored has no row for that round.
+        rows, calm_rows = metrics(got), metrics(expected)
+        assert rows[-1] == calm_rows[-1] and all(row in calm_rows for row in rows)
+        assert len(rows) >= len(calm_rows) - len(steps)
+        assert sites.files(name) == kept[name] and f"the own notes of {name}".encode() in kept[name]
     assert not any("Traceback" in process.output for process in fedloom.started)
