@@ -154,7 +154,10 @@ def superseded_defaults(
         chosen[names[0]] = stored[names[0]]
     chosen |= {name: value for name, value in overrides.items() if name in PRESET_SELECTORS}
     from_file = set(setting_names(groups)) - overrides.keys()
-    return {name: stored[name] for name in differing(chosen) if name in from_file}
+    names = differing(chosen)
+    if names and "optimizer" in stored and "optimizer" not in chosen:
+        names.append("optimizer")  # Naming even the default one turns off record DP's defaults.
+    return {name: stored[name] for name in names if name in from_file}
 
 
 def check(name: str, value: Any, source: str) -> Any:
