@@ -31,6 +31,18 @@ from .score_log import ScoreLog
 from .state import RunStateDir, StateStore
 
 
+def find_state(welcome: Welcome, handler: RequestHandler, state_dir: RunStateDir) -> int:
+    """Point `state_dir` at the client's state in a run, and return the key of the client's data.
+
+    Raises PreflightError if the client has trained in the run with other data or code.
+    """
+    fingerprint = handler.data.fingerprint
+    if handler.trainer.task.has_private_data:
+        return state_dir.join(welcome, fingerprint, handler.key)
+    state_dir.join(welcome, fingerprint, welcome.shard)
+    return handler.key
+
+
 class Client:
     """A real client that holds one shard in one run, and answers the server's requests.
 
@@ -56,7 +68,9 @@ class Client:
     ) -> None:
         self.handler = handler
         self.state: bytes | None = b""
-        self.scores = ScoreLog(state_dir, welcome.run, handler.key)
+        data_key = find_state(welcome, handler, state_dir)
+        self.scores = ScoreLog(state_dir, welcome.run, data_key)
+        self._memberships = state_dir.memberships
         self._log = log
         self._has_warned_about_disk = False
         trainer = handler.trainer
@@ -66,10 +80,10 @@ class Client:
         load_cached_frozen(trainer.model, welcome.frozen_key, cache_dir)
         self._frozen_sha256 = trainer.model.frozen.sha256
 
-        data_key = handler.key if trainer.task.has_private_data else welcome.shard
-        self._store = StateStore(state_dir.root, welcome.run, welcome.shard, data_key)
+        state_key = data_key if self._has_private_data else welcome.shard
+        self._store = StateStore(state_dir.root, welcome.run, welcome.shard, state_key)
         state_dir.lock_shard(self._store.folder)
-        self._site_id = state_dir.site_id(welcome.run, handler.key)
+        self._site_id = state_dir.site_id(welcome.run, data_key)
 
     def log_notes(self) -> None:
         """Print notes on the data and the device and, with private data, what will be sent."""
@@ -110,6 +124,7 @@ class Client:
             self._cache_new_frozen_tensors()
 
         if isinstance(result, TrainResponse):
+            self._memberships.note_training()
             self._save_state(request, output.state)
         elif output.comparison:
             self._record_comparison(request.round, output.comparison)

@@ -302,6 +302,7 @@ class ClientRunner:
             return
 
         handler = client.handler if client else self._load_after_run(received)
+        self.state_dir.memberships.check_for_result(received.welcome, handler.data.fingerprint)
         if received.last_counted or received is not final:
             client = client or self._reclaim_shard(received.welcome, handler)
             client.load_state(received.last_counted)
@@ -339,7 +340,7 @@ class ClientRunner:
         return None
 
     def _load_after_run(self, final: ReceivedModel) -> "RequestHandler":
-        """Load the data and model of a client that has connected too late to take part."""
+        """Load the data and model of a client that has been restarted after the run."""
         from .handler import RequestHandler
 
         self._set_up_torch()
@@ -364,11 +365,13 @@ class ClientRunner:
         client: "Client | None",
     ) -> "ClientResults":
         """Score a model, and add the scores that this client has stored during the run."""
+        from .client import find_state
         from .results import collect_results
 
         scores = client.scores if client else None
         if not scores and handler.data.shard:
-            scores = ScoreLog(self.state_dir, received.welcome.run, handler.key)
+            data_key = find_state(received.welcome, handler, self.state_dir)
+            scores = ScoreLog(self.state_dir, received.welcome.run, data_key)
         return collect_results(
             handler,
             received.model,

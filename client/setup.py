@@ -14,15 +14,18 @@ from ..common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ..common.data.shard import Shard
 from ..common.device import choose_device, seeded
 from ..common.errors import BadReplyError, PreflightError
+from ..common.fingerprints.parts import FingerprintPart
 from ..common.messages import Welcome
 from ..common.models.user_models import find_logits
 from ..common.privacy.small_counts import too_small_error
 from ..common.settings import (
+    CUSTOM,
     ClientFiles,
     Experiment,
     MachineSettings,
     PrivacyTerms,
 )
+from ..common.tasks.code_fingerprint import code_parts
 from ..common.tasks.data import ClientData, ClientDataRequest, LoadOptions
 from ..common.tasks.forward import forward
 from ..common.tasks.task import Task
@@ -94,6 +97,7 @@ def load_request_handler(
         is_over=welcome.is_over,
     )
     data = task.load_client_data(request)
+    data = replace(data, fingerprint=[*_code_fingerprint(task, files), *data.fingerprint])
     data = replace(data, is_site=task.has_private_data or welcome.is_site)
     if data.is_site and not welcome.is_over and (error := too_small_error(len(data.shard))):
         raise error
@@ -103,6 +107,17 @@ def load_request_handler(
     if needs_preflight(task) and not welcome.is_over:
         run_preflight(build_trainer(task, machine), data.shard, data.holdout, data.test)
     return build_request_handler(trainer, data, SecureAggregationClient(), ledger, on_progress)
+
+
+def _code_fingerprint(task: Task, files: ClientFiles) -> list[FingerprintPart]:
+    """Return the hashes of the client's own code, as far as this run uses it."""
+    has_own_strategy = task.experiment.strategy.strategy == CUSTOM
+    return code_parts(
+        task.code,
+        task_file=files.task,
+        model=task.experiment.model.model,
+        strategy=files.strategy if has_own_strategy else None,
+    )
 
 
 def build_trainer(task: Task, machine: MachineSettings) -> Trainer:

@@ -16,15 +16,17 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from ..common.files import read_small_file, write_atomically
-from ..common.messages import MAX_CLAIMS, Request, ShardClaim, run_tag
+from ..common.fingerprints.parts import FingerprintPart
+from ..common.messages import MAX_CLAIMS, Request, ShardClaim, Welcome, run_tag
 from ..common.settings import ClientFiles
+from .membership import JOINED_FOLDER, Memberships
 
 CLIENTS_FOLDER = "clients"
 SHARD_FOLDER_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,9}")
@@ -122,7 +124,17 @@ class RunStateDir:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.memberships = Memberships()
         self._secret = secrets.token_bytes(32)
+
+    def join(self, welcome: Welcome, fingerprint: Sequence[FingerprintPart], key: int) -> int:
+        """Check the client's data and code against its earlier part in a run, and find its state.
+
+        Returns the key of that state, which is `key` unless the data had another order then.
+        """
+        membership = self.memberships.join(welcome, fingerprint, self.root.name, key)
+        self.root = self.root.with_name(membership.state_folder)
+        return membership.state_key
 
     def claims(self) -> list[ShardClaim]:
         """Return the shards that a new client may reclaim. This class has none."""
@@ -160,6 +172,7 @@ class StateDir(RunStateDir):
         else:
             name = CLIENTS_FOLDER
         super().__init__(parent / name)
+        self.memberships = Memberships(parent / JOINED_FOLDER, files.local_data)
         self._shard_lock: filelock.BaseFileLock | None = None
 
     def claims(self) -> list[ShardClaim]:
@@ -180,7 +193,7 @@ class StateDir(RunStateDir):
                     elif not any(folder.glob("*.safetensors")):
                         shutil.rmtree(folder)
                         folder.with_suffix(".lock").unlink(missing_ok=True)
-        return claims
+        return claims + self.memberships.moved_claims()
 
     def lock_shard(self, folder: Path) -> None:
         """Create and lock a shard's folder, in place of any that this process has locked before.

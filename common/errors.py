@@ -44,6 +44,10 @@ class PreflightError(InputError):
         self.is_caused_by_row = of_a_row
 
 
+class NotAMemberError(InputError):
+    """The run has finished, and this client did not take part in it with its present data."""
+
+
 class NeverCountedError(FedloomError):
     """The run has finished, and the server refused every update from this client."""
 

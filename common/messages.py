@@ -6,6 +6,7 @@ None. This module does not import PyTorch, which a client loads only after it ha
 """
 
 import hashlib
+import hmac
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,6 +28,11 @@ SHARED_GROUPS = (
     *("strategy", "privacy", "compression", "attack"),
 )
 SHARED_SCHEDULE = ("seed", "metric")  # Clients get only these of the settings of the rounds.
+NOT_A_MEMBER = (
+    "The server's run has finished, and this site did not take part in it, so it gets no model. To "
+    "train with this site, have the server start a new run, with another --out. A site that did "
+    "take part needs the same data, code and --state-dir as then."
+)
 SAME_VERSION_ADVICE = "Install the same version of fedloom on both."
 # In the model of a CompareRequest, the run's initial weights have this prefix.
 INITIAL_PREFIX = ".initial."
@@ -64,6 +70,8 @@ class Welcome:
     frozen_key: str = ""  # A name for the frozen tensors that is the same in every run.
     # Whether the shard stands for a site, although the server has its data. See `small_counts.py`.
     is_site: bool = False
+    # With a final model: whether the server has taken a claim on a shard as proof of taking part.
+    trusts_claim: bool = False
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -98,6 +106,7 @@ class Finished:
     result: str = ""  # A sentence with the final scores.
     never_counted: str = ""  # The last reason for refusing this client, if no update was accepted.
     epsilon: float | None = None  # Under DP, the most that any client has spent.
+    is_refused: bool = False  # Whether the client gets no result, as it has not taken part.
 
 
 # Training and scoring
@@ -442,6 +451,15 @@ def decode_settings(text: str) -> Experiment:
         f"The server's experiment uses {unknown[0]}, which this client does not accept. "
         f"{SAME_VERSION_ADVICE}"
     )
+
+
+def ticket_proof(ticket: bytes, certificate: bytes) -> bytes:
+    """Return the proof that a client has a run's ticket, for the server with this certificate.
+
+    A client sends its proofs to any server that it joins, which cannot pass them on to another one.
+    `certificate` is the certificate's fingerprint, or empty without TLS.
+    """
+    return hmac.digest(ticket, certificate, "sha256")
 
 
 def run_tag(run: str) -> str:

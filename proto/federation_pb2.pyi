@@ -23,7 +23,7 @@ class ClientMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., shard_request: _Optional[_Union[ShardRequest, _Mapping]] = ...) -> None: ...
 
 class ServerMessage(_message.Message):
-    __slots__ = ("welcome", "notice", "request", "chunk", "proceed", "cancel", "finished", "goodbye", "shard_data", "final_model")
+    __slots__ = ("welcome", "notice", "request", "chunk", "proceed", "cancel", "finished", "goodbye", "shard_data", "final_model", "ticket")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class ServerMessage(_message.Message):
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     SHARD_DATA_FIELD_NUMBER: _ClassVar[int]
     FINAL_MODEL_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     notice: Notice
     request: Request
@@ -44,10 +45,11 @@ class ServerMessage(_message.Message):
     goodbye: Goodbye
     shard_data: ShardData
     final_model: FinalModel
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shard_data: _Optional[_Union[ShardData, _Mapping]] = ..., final_model: _Optional[_Union[FinalModel, _Mapping]] = ...) -> None: ...
+    ticket: Ticket
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shard_data: _Optional[_Union[ShardData, _Mapping]] = ..., final_model: _Optional[_Union[FinalModel, _Mapping]] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "version", "lease", "shard", "name", "pid", "claims", "wants_model", "has_model_of", "untimed")
+    __slots__ = ("protocol_version", "version", "lease", "shard", "name", "pid", "claims", "wants_model", "has_model_of", "untimed", "proofs")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +60,7 @@ class Hello(_message.Message):
     WANTS_MODEL_FIELD_NUMBER: _ClassVar[int]
     HAS_MODEL_OF_FIELD_NUMBER: _ClassVar[int]
     UNTIMED_FIELD_NUMBER: _ClassVar[int]
+    PROOFS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     version: str
     lease: bytes
@@ -68,7 +71,8 @@ class Hello(_message.Message):
     wants_model: bool
     has_model_of: str
     untimed: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[ShardClaim, _Mapping]]] = ..., wants_model: bool = ..., has_model_of: _Optional[str] = ..., untimed: bool = ...) -> None: ...
+    proofs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., lease: _Optional[bytes] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[ShardClaim, _Mapping]]] = ..., wants_model: bool = ..., has_model_of: _Optional[str] = ..., untimed: bool = ..., proofs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ShardClaim(_message.Message):
     __slots__ = ("run", "shard")
@@ -79,7 +83,7 @@ class ShardClaim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key", "is_site")
+    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key", "trusts_claim", "is_site")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +103,7 @@ class Welcome(_message.Message):
     IS_OVER_FIELD_NUMBER: _ClassVar[int]
     BASE_SHA256_FIELD_NUMBER: _ClassVar[int]
     FROZEN_KEY_FIELD_NUMBER: _ClassVar[int]
+    TRUSTS_CLAIM_FIELD_NUMBER: _ClassVar[int]
     IS_SITE_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
@@ -112,8 +117,9 @@ class Welcome(_message.Message):
     is_over: bool
     base_sha256: str
     frozen_key: str
+    trusts_claim: bool
     is_site: bool
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., is_site: bool = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., trusts_claim: bool = ..., is_site: bool = ...) -> None: ...
 
 class ShardRequest(_message.Message):
     __slots__ = ()
@@ -160,6 +166,12 @@ class Ready(_message.Message):
     failure: str
     data_hash: str
     def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ..., data_hash: _Optional[str] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("secret",)
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    secret: bytes
+    def __init__(self, secret: _Optional[bytes] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("done",)
@@ -524,16 +536,18 @@ class FinalModel(_message.Message):
     def __init__(self, round: _Optional[int] = ..., size: _Optional[int] = ..., model_sha256: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., base_size: _Optional[int] = ..., last_counted: _Optional[str] = ...) -> None: ...
 
 class Finished(_message.Message):
-    __slots__ = ("run", "result", "never_counted", "epsilon")
+    __slots__ = ("run", "result", "never_counted", "epsilon", "is_refused")
     RUN_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     NEVER_COUNTED_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]
+    IS_REFUSED_FIELD_NUMBER: _ClassVar[int]
     run: str
     result: str
     never_counted: str
     epsilon: float
-    def __init__(self, run: _Optional[str] = ..., result: _Optional[str] = ..., never_counted: _Optional[str] = ..., epsilon: _Optional[float] = ...) -> None: ...
+    is_refused: bool
+    def __init__(self, run: _Optional[str] = ..., result: _Optional[str] = ..., never_counted: _Optional[str] = ..., epsilon: _Optional[float] = ..., is_refused: bool = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("cause", "reason", "protocol_version", "version")

@@ -62,6 +62,7 @@ class Run:
     client_errors: ClientErrors
     plan: RunPlan
     plan_with_schema: Callable[[Schema], RunPlan]
+    folder_note: str = ""  # Why a new run does not have the usual folder for its settings.
 
     async def execute(self, training_job: TrainingJob | None = None) -> None:
         """Run the steps that are left. Whatever this raises, the run can be resumed.
@@ -176,6 +177,8 @@ class Run:
             self.events.emit(
                 "start", f"Starting a run of {pluralize(rounds, 'round')}.", rounds=rounds
             )
+            if self.folder_note:
+                self.events.emit("warning", self.folder_note, about="folder")
             for line in self.data.warnings:
                 self.events.emit("warning", line, about="schema")
             return

@@ -3,10 +3,10 @@
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from torch import nn
@@ -17,6 +17,7 @@ from ..common.deciding_metric import check_metric
 from ..common.device import choose_device, worker_thread
 from ..common.events import EventBus
 from ..common.find_class import find_part
+from ..common.fingerprints.parts import FingerprintPart
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
 from ..common.output_folder import has_private_results
@@ -54,6 +55,7 @@ from .privacy.setup import apply_privacy, federation_without_model, run_statemen
 from .run import PretrainedInfo, Run, RunPlan
 from .startup_checks import check_before_training
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
+from .storage.fingerprint import choose_folder, run_fingerprint
 from .storage.run_folder import RunFolder
 
 UPLOAD_BUDGET = 64 << 20  # Bytes of uploads in progress at once, but always at least two uploads.
@@ -77,13 +79,25 @@ def open_run(
     """
     experiment = task.experiment
     strategy = strategy or task.build_strategy()
-    path = output.out or Path("runs", experiment.folder_name())
-    if task.needs_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
-        task = task.with_schema(Schema.parse(saved.notes["schema"]))
-        data = task.load_server_data(LoadOptions(machine))
-    _refuse_unprotected_rounds(experiment, path)
+
+    @lru_cache(maxsize=1)
+    def prepare(path: Path) -> tuple[Task, ServerData, _InitialModel]:
+        """Return the task, the data and the model with which the run in a folder would open."""
+        known_task, known_data = given_task, given_data
+        if given_task.needs_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
+            known_task = given_task.with_schema(Schema.parse(saved.notes["schema"]))
+            known_data = known_task.load_server_data(LoadOptions(machine))
+        _refuse_unprotected_rounds(experiment, path)
+        initial = _initial_model(known_task, known_data, strategy, limits, path)
+        return known_task, known_data, initial
+
+    given_task, given_data = task, data
+    path, folder_note = output.out, ""
+    if not path:
+        path, folder_note = choose_folder(experiment, lambda each: prepare(each)[2].fingerprint)
     # A model that cannot be used is refused before the folder is created.
-    initial = _initial_model(task, data, strategy, limits, path)
+    task, data, initial = prepare(path)
+    prepare.cache_clear()
 
     with ExitStack() as stack:
         redactor = Redactor(privacy_of(experiment))
@@ -147,6 +161,7 @@ def open_run(
             client_errors=planner.client_errors,
             plan=planner.plan(task, data, initial),
             plan_with_schema=partial(planner.plan_with_schema, task),
+            folder_note=folder_note,
         )
         del initial, checkpoint  # Otherwise their weights would stay in memory until the end.
         yield run
@@ -167,6 +182,7 @@ class _InitialModel:
     module: nn.Module | None
     layout: UpdateLayout
     weights: Weights
+    fingerprint: Sequence[FingerprintPart] = ()  # Of the run that starts from this model.
 
 
 def _initial_model(
@@ -193,7 +209,8 @@ def _initial_model(
     init = experiment.files.init
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
         load_initial_weights(module, init)
-    return _InitialModel(module, layout, weights_of(module))
+    weights = weights_of(module)
+    return _InitialModel(module, layout, weights, run_fingerprint(task, data, weights))
 
 
 def _start(folder: RunFolder, task: Task, data: ServerData, initial: _InitialModel) -> Checkpoint:
@@ -207,6 +224,7 @@ def _start(folder: RunFolder, task: Task, data: ServerData, initial: _InitialMod
         schema=task.spec.schema.toml if task.spec.schema else None,
         layout=initial.layout,
         weights=initial.weights,
+        fingerprint=initial.fingerprint,
     )
 
 

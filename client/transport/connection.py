@@ -41,6 +41,7 @@ from .channel import ServerUnavailable
 if TYPE_CHECKING:
     from ..handler import HandlerOutput
 
+MAX_TICKET_BYTES = 64
 PROGRESS_INTERVAL = 0.25  # The seconds between two reports of progress.
 
 
@@ -199,6 +200,8 @@ class ServerConnection:
                 self._on_welcome(wire.from_proto(Welcome, message.welcome))
             case "shard_data" if self._welcome:
                 self._on_shard_data(self._welcome, message.shard_data.size)
+            case "ticket":
+                self._runner.state_dir.memberships.admit(message.ticket.secret[:MAX_TICKET_BYTES])
             case "request":
                 self._on_request(message.request)
             case "final_model":

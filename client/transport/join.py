@@ -9,9 +9,15 @@ import time
 
 from ...common import wire
 from ...common.docker_compose import in_compose
-from ...common.errors import ClientBudgetExhausted, FedloomError, InputError, NeverCountedError
+from ...common.errors import (
+    ClientBudgetExhausted,
+    FedloomError,
+    InputError,
+    NeverCountedError,
+    NotAMemberError,
+)
 from ...common.finished_marker import read_finished_marker
-from ...common.messages import Finished, run_tag
+from ...common.messages import NOT_A_MEMBER, Finished, run_tag, ticket_proof
 from ...common.settings import AccessSettings, ConnectionSettings, ServerAddressSettings
 from ...common.text import format_duration, sanitize
 from ...proto import federation_pb2 as pb
@@ -137,6 +143,9 @@ class _ReconnectLoop:
 
     async def _connect(self, connection: ServerConnection) -> Finished:
         invite = read_invite(self._target, self._access)
+        certificate = invite.code.fingerprint if invite.code else b""
+        tickets = await asyncio.to_thread(self._runner.state_dir.memberships.tickets)
+        self._hello.proofs[:] = [ticket_proof(ticket, certificate) for ticket in tickets]
         try:
             async with connect(invite, self._access.insecure) as server:
                 stub = FederationStub(server.channel)  # type: ignore[no-untyped-call]
@@ -163,17 +172,34 @@ class _ReconnectLoop:
         if finished.run == self._finished_run:
             return
         self._finished_run = finished.run
-        runner = self._runner
+        self._hello.has_model_of = finished.run
         suffix = " Staying for the next run." if self._settings.stay else ""
-        runner.log(sanitize(finished.result) + suffix)
-
-        if runner.options.wants_model:
-            is_valid_epsilon = 0 < (finished.epsilon or 0) < 1e300
-            epsilon = finished.epsilon if is_valid_epsilon else None
-            await runner.finish(finished.run, connection.final_model(), epsilon=epsilon)
-            self._hello.has_model_of = finished.run
+        try:
+            await self._collect_result(finished, connection, sanitize(finished.result) + suffix)
+        except NotAMemberError as error:
+            if not self._settings.stay:
+                raise
+            self._runner.log(f"{error}{suffix}")
         if finished.never_counted and not self._settings.stay:
             raise NeverCountedError(
                 "None of this client's updates went into the model: "
                 f"{sanitize(finished.never_counted)}."
             )
+
+    async def _collect_result(
+        self, finished: Finished, connection: ServerConnection, summary: str
+    ) -> None:
+        """Log the summary of a run and collect its model, unless the client has no part in it."""
+        if finished.is_refused:
+            raise NotAMemberError(NOT_A_MEMBER)
+        runner = self._runner
+        # A restarted client learns only from loading its data whether the result is its own.
+        is_restarted = not (runner.welcome and runner.welcome.run == finished.run)
+        if not is_restarted:
+            runner.log(summary)
+        if runner.options.wants_model:
+            is_valid_epsilon = 0 < (finished.epsilon or 0) < 1e300
+            epsilon = finished.epsilon if is_valid_epsilon else None
+            await runner.finish(finished.run, connection.final_model(), epsilon=epsilon)
+        if is_restarted:
+            runner.log(summary)

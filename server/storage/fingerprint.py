@@ -1,17 +1,20 @@
-"""The fingerprint of a run on the server: its code, its first weights, and the server's data."""
+"""The fingerprint of a run on the server, and the choice of the default folder that matches it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
 from ...common.data.holdout import splits_by_position
 from ...common.fingerprints.data import digest_of_records
 from ...common.fingerprints.parts import TRAINING_DATA, FingerprintPart, digest_of
-from ...common.settings import CUSTOM
+from ...common.settings import CUSTOM, Experiment
 from ...common.tasks.code_fingerprint import code_parts
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.updates.weights import checksum
+from . import resume
+from .checkpoint import load_checkpoint
 
 
 def run_fingerprint(
@@ -30,6 +33,43 @@ def run_fingerprint(
         strategy=experiment.strategy.strategy,
     )
     return [*code, _training_data(task, data), _test_set(task, data), *_weights(task, weights)]
+
+
+def choose_folder(
+    experiment: Experiment, fingerprint_in: Callable[[Path], Sequence[FingerprintPart]]
+) -> tuple[Path, str]:
+    """Return the folder of a run that names none, and a sentence if it is an unusual one.
+
+    Runs with the same settings and other code or data are in NAME, NAME_v2, NAME_v3 and so on. The
+    one with the same fingerprint is resumed. If there is none, a new one is added.
+
+    Args:
+        experiment: The run's settings.
+        fingerprint_in: Returns the fingerprint that the run would have in a folder. That depends
+            on the folder if it holds the schema by which the test set is read.
+    """
+    first = Path("runs", experiment.folder_name())
+    # A stored run's old defaults must not pass to a new run, so a change to it is refused.
+    if resume.keeps_first_defaults(first):
+        return first, ""
+    suffixes = {path.name.removeprefix(f"{first.name}_v") for path in first.parent.glob("*_v*")}
+    versions = [1, *sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())]
+
+    def folder(version: int) -> Path:
+        return first if version == 1 else first.with_name(f"{first.name}_v{version}")
+
+    note = ""
+    untrained = []
+    for path in map(folder, versions):
+        saved = load_checkpoint(path)
+        change = resume.changed_part(saved, fingerprint_in(path)) if saved else None
+        if saved and not change:
+            return path, ""
+        if saved and change and saved.state.round:
+            note = f"This is a new run, as {change.label} has changed since the run in {path}."
+        else:
+            untrained.append(path)
+    return untrained[0] if untrained else folder(versions[-1] + 1), note
 
 
 def _training_data(task: Task, data: ServerData) -> FingerprintPart:

@@ -1,9 +1,17 @@
 """The checks that a saved run is the same run as the one that is about to continue it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from ...common.errors import InputError
+from ...common.fingerprints.parts import (
+    TRAINING_DATA,
+    FingerprintPart,
+    digests_by_key,
+    first_change,
+)
 from ...common.settings import Experiment
 from ...common.settings.defaults import has_first_defaults
 from ...common.tables.schema import Schema
@@ -12,6 +20,20 @@ from ...common.updates.layout import UpdateLayout, first_difference
 from ...common.updates.weights import FrozenTensors, Weights
 from . import migration
 from .checkpoint import Checkpoint, load_checkpoint, peek_settings
+
+FINGERPRINT = "fingerprint"  # The key of the run's fingerprint in a checkpoint's notes.
+# For each setting that may name a file, the key of the fingerprint's part for that file's content.
+FILE_SETTINGS = {
+    "dataset": TRAINING_DATA,
+    "schema": TRAINING_DATA,
+    "test_data": "test set",
+    "task": "task file",
+    "model": "model file",
+    "strategy": "strategy file",
+    "init": "init",
+    "pretrained": "pretrained",
+}
+PREPOSITIONS = {"code": "with", "data": "on", "initial weights": "from"}
 
 
 def keeps_first_defaults(folder: Path) -> bool:
@@ -67,11 +89,49 @@ def resume_settings(folder: Path, saved: Checkpoint, experiment: Experiment) -> 
     return replace(saved, settings=experiment.to_dict() | {"rounds": rounds})
 
 
+def changed_part(saved: Checkpoint, parts: Sequence[FingerprintPart]) -> FingerprintPart | None:
+    """Return the first part of a fingerprint that differs from a saved run's, if any does."""
+    return first_change(saved.notes.get(FINGERPRINT, {}), parts)
+
+
+def with_fingerprint(checkpoint: Checkpoint, parts: Sequence[FingerprintPart]) -> Checkpoint:
+    """Return a checkpoint that stores these parts, and any earlier ones that are now unknown."""
+    if not parts:
+        return checkpoint
+    earlier = checkpoint.notes.get(FINGERPRINT, {}) if checkpoint.metrics else {}
+    fingerprint = earlier | digests_by_key(parts)
+    return replace(checkpoint, notes=checkpoint.notes | {FINGERPRINT: fingerprint})
+
+
+def follow_moved_files(
+    saved: Checkpoint, experiment: Experiment, parts: Sequence[FingerprintPart]
+) -> Checkpoint:
+    """Return a saved checkpoint with the new path of each file whose content is the same."""
+    stored, current = saved.notes.get(FINGERPRINT, {}), digests_by_key(parts)
+    settings = experiment.to_dict()
+    moved = {
+        name: settings[name]
+        for name, key in FILE_SETTINGS.items()
+        if saved.settings.get(name) and name in settings
+        if key in stored and stored[key] == current.get(key)
+    }
+    return replace(saved, settings=saved.settings | moved)
+
+
+def refuse_change(folder: Path, change: FingerprintPart) -> NoReturn:
+    """Raise the InputError for a saved run whose code, data or initial weights have changed."""
+    raise InputError(
+        f"{folder} was trained {PREPOSITIONS[change.kind]} other {change.kind}: {change.label} has "
+        "changed since. Choose another --out for a new run, or put it back as it was to resume "
+        "this one."
+    )
+
+
 def check_same_data(
     folder: Path, saved: Checkpoint, experiment: Experiment, partition_hash: str
 ) -> None:
-    """Raise InputError if a saved run was trained on other data, or on another split of it."""
-    if saved.partition_hash != partition_hash:
+    """Raise InputError if a saved run without a fingerprint has other data, or another split."""
+    if FINGERPRINT not in saved.notes and saved.partition_hash != partition_hash:
         advice = "Choose another --out" if experiment.is_table else "Check --data-dir"
         raise InputError(
             f"{folder} was trained on other data: partition_hash was "

@@ -31,6 +31,7 @@ from ...common import comparison, files
 from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.errors import FedloomError, InputError
 from ...common.events import EventBus
+from ...common.fingerprints.parts import FingerprintPart
 from ...common.job import GlobalState, Row
 from ...common.output_folder import OutputFolder
 from ...common.pretrained.specs import PRETRAINED_FILE
@@ -63,6 +64,7 @@ from .result_files import (
     partition_csv,
     write_model,
 )
+from .ticket import with_ticket
 
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
@@ -161,6 +163,7 @@ class RunFolder:
         schema: str | None = None,
         layout: UpdateLayout | None = None,
         weights: Weights | None = None,
+        fingerprint: Sequence[FingerprintPart] = (),
     ) -> Checkpoint:
         """Set `checkpoint` to the folder's saved run, or to round 0 of a new run, and return it.
 
@@ -175,33 +178,52 @@ class RunFolder:
             schema: The text of schema.toml, in a run on a table.
             layout: The layout of the model's tensors.
             weights: The weights with which a new run begins.
+            fingerprint: The hashes of the run's code, data and initial weights.
         """
+
+        def first_checkpoint(run: str, notes: dict[str, Any], leases: dict[str, int]) -> Checkpoint:
+            frozen = FrozenTensors.of(weights or {}, layout.frozen if layout else ())
+            return Checkpoint(
+                run=run,
+                settings=experiment.to_dict(),
+                partition_hash=partition_hash,
+                state=GlobalState(0, weights or {}),
+                leases=leases,
+                classes=list(classes),
+                notes=notes | ({"schema": schema} if schema else {}),
+                frozen=frozen,
+                hashed_apart=sorted(frozen.names),
+            )
+
         saved = load_checkpoint(self.path)
         if saved and (saved.metrics or "schema" in saved.notes):
+            saved = resume.follow_moved_files(saved, experiment, fingerprint)
             checkpoint = resume.resume_settings(self.path, saved, experiment)
-            if layout is not None and weights is not None:
+            change = resume.changed_part(saved, fingerprint)
+            if change and saved.state.round == 0:
+                # No round is lost, as when code that failed at once has been corrected. The notes
+                # stay, since they hold any privacy that the failed round has spent.
+                checkpoint = first_checkpoint(self._new_run_id(experiment), saved.notes, {})
+            elif change:
+                resume.refuse_change(self.path, change)
+            elif layout is not None and weights is not None:
                 resume.check_same_data(self.path, saved, experiment, partition_hash)
                 checkpoint = resume.resume_model(self.path, checkpoint, experiment, layout, weights)
-                checkpoint = replace(checkpoint, classes=list(classes))
+                checkpoint = replace(
+                    checkpoint, classes=list(classes), partition_hash=partition_hash
+                )
         else:
             # A saved run that has neither a round nor a schema has no model yet. Another experiment
             # may replace it, and the same experiment keeps what its clients already know.
             if saved and resume.changed_settings(saved, experiment):
                 saved = None
             self._refuse_foreign_files(experiment)
-            frozen = FrozenTensors.of(weights or {}, layout.frozen if layout else ())
-            checkpoint = Checkpoint(
-                run=saved.run if saved else self._new_run_id(experiment),
-                settings=experiment.to_dict(),
-                partition_hash=partition_hash,
-                state=GlobalState(0, weights or {}),
-                leases=saved.leases if saved else {},
-                classes=list(classes),
-                notes=(saved.notes if saved else {}) | ({"schema": schema} if schema else {}),
-                frozen=frozen,
-                hashed_apart=sorted(frozen.names),
-            )
+            if saved:
+                checkpoint = first_checkpoint(saved.run, saved.notes, saved.leases)
+            else:
+                checkpoint = first_checkpoint(self._new_run_id(experiment), {}, {})
 
+        checkpoint = with_ticket(resume.with_fingerprint(checkpoint, fingerprint))
         with self.writing(EVENTS):
             self._claim_files(checkpoint, experiment)
         self.checkpoint = checkpoint

@@ -183,6 +183,11 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
                 return invite
         return None
 
+    @property
+    def certificate(self) -> bytes:
+        """The fingerprint of the server's certificate."""
+        return self._shared_code.fingerprint
+
     def accepts(self, metadata: Metadata) -> bool:
         """Return whether a call carries the token of an invite that the server accepts."""
         has_shared_token = has_token(metadata, self._shared_code)

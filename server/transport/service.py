@@ -129,8 +129,9 @@ class FederationService:
         elif len(hello.lease) < 16:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "A lease has at least 16 bytes.")
         else:
+            certificate = self._auth.certificate if self._auth else b""
             stream = ClientStream(
-                self.run, hello, self._encode_shard, context.invocation_metadata()
+                self.run, hello, self._encode_shard, context.invocation_metadata(), certificate
             )
             if reason := await self._check_invite(stream, context):
                 text = f"Turned away {stream.client.name}. {reason}."

@@ -27,6 +27,7 @@ from ...proto import federation_pb2 as pb
 from ..coordination.coordinator import ClientPhase, ConnectedClient
 from ..coordination.participation_record import describe_preflight_failure
 from ..run import Run
+from ..storage.ticket import RunTicket
 
 
 def serialize(**kind: Any) -> bytes:
@@ -46,10 +47,12 @@ class ClientStream:
         hello: pb.Hello,
         encode_shard: Callable[[int], bytes] | None,
         metadata: Iterable[Any] | None = None,
+        certificate: bytes = b"",
     ) -> None:
         """Set up the stream of a client that has just connected.
 
         `encode_shard` gives a shard's data, if the server shares it with its clients.
+        `certificate` is the fingerprint of the server's certificate, if it uses TLS.
         """
         self.run = run
         self.client_manager = run.client_manager
@@ -68,6 +71,10 @@ class ClientStream:
         self.ended = asyncio.Event()  # Set when the last message is queued.
         self.closed = asyncio.Event()  # Set when the call is over.
         self._wants_model = hello.wants_model and hello.has_model_of != run.checkpoint.run
+        ticket = RunTicket.of(run.checkpoint)
+        self._trusts_claim = ticket.trusts_claims and bool(self.client.claims)
+        has_ticket = ticket.is_proven(hello.proofs[:MAX_CLAIMS], certificate)
+        self._has_taken_part = has_ticket or self._trusts_claim
         self._encode_shard = encode_shard
         self._has_sent_shard = False
         self._current_exchange = ""  # The exchange whose model may still be going out.
@@ -119,6 +126,10 @@ class ClientStream:
             client.site = sanitize(ready.site, 64) if self.run.data.clients_report_counts else ""
             client.data_hash = sanitize(ready.data_hash, 64)
             self._warn_of_duplicate_data()
+            if context:
+                self._has_taken_part = True
+                secret = RunTicket.of(self.run.checkpoint).secret
+                self.outbox.put(serialize(ticket=pb.Ticket(secret=secret)))
             self.client_manager.loaded(client)
 
     def _warn_of_duplicate_data(self) -> None:
@@ -233,10 +244,21 @@ class ClientStream:
 
     def finish(self, finished: Finished, model: ModelBroadcast) -> None:
         """Send the final model if the client wants it, and then say that the run has finished."""
+        if not self._has_taken_part and (self._wants_model or self.run.task.has_private_data):
+            self._refuse_result(finished)
+            return
         if self._wants_model and not self.ended.is_set():
             self._send_final_model(model)
         never_counted = self.run.participation_record.last_refusal(self.client.shard)
         self.end(finished=wire.to_proto(replace(finished, never_counted=never_counted)))
+
+    def _refuse_result(self, finished: Finished) -> None:
+        if self._wants_model and not self.ended.is_set():
+            name = self.client.name
+            cause = "It did not take part in this run, which has finished"
+            text = f"Turned away {name}. {cause}. For a new run, choose another --out."
+            self.run.events.emit("rejection", text, client=name, cause=cause)
+        self.end(finished=wire.to_proto(Finished(run=finished.run, is_refused=True)))
 
     def end(self, **last_message: Any) -> None:
         """Send a last message and close the stream, unless it has already ended."""
@@ -264,7 +286,11 @@ class ClientStream:
 
         shard, last_counted = self._personal_state()
         welcome = self._welcome(shard)
-        welcome = replace(welcome, is_over=not last_counted or welcome.shares_data)
+        welcome = replace(
+            welcome,
+            is_over=not last_counted or welcome.shares_data,
+            trusts_claim=self._trusts_claim,
+        )
         final = pb.FinalModel(
             round=self.run.checkpoint.state.round,
             size=len(payload),

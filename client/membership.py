@@ -1,0 +1,213 @@
+"""A site's record of the runs that it has taken part in, and with which data and code.
+
+Once a client is ready, the server gives it the run's *ticket*, a secret that is the same for all
+sites. A finished run sends its model only to a client that proves that it has the ticket. So the
+server needs no list of its sites, which central DP would forbid.
+
+The client stores the ticket together with the fingerprint of its data and its code:
+
+    STATE_DIR/joined/RUN/NAME.json
+
+The fingerprint never leaves the site. The client itself refuses to go on, or to take the model,
+with other data or code. This module does not import PyTorch, since a client reads its tickets
+before it connects.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from ..common.errors import NotAMemberError, PreflightError
+from ..common.files import write_atomically
+from ..common.fingerprints.parts import FingerprintPart, digest_of, digests_by_key, first_change
+from ..common.messages import MAX_CLAIMS, NOT_A_MEMBER, ShardClaim, Welcome, run_tag
+
+JOINED_FOLDER = "joined"
+
+
+@dataclass(frozen=True)
+class Membership:
+    """One site's part in one run. The names of the fields are the keys of the stored JSON."""
+
+    run: str  # The `run_tag` of the run.
+    shard: int
+    name: str  # The server's name for the client.
+    data_path: str  # The path of the site's private data, or empty if it has none.
+    fingerprint: dict[str, str]
+    # The folder and the key of the client's state. They follow from the path and the order of its
+    # data when it first joins, and stay the same if the file is later moved or sorted.
+    state_folder: str
+    state_key: int
+    ticket: str = ""
+    has_trained: bool = False
+
+    @property
+    def file_name(self) -> str:
+        """A name that differs between the sites of one machine."""
+        return f"{digest_of(str(self.state_key), *self.fingerprint.values())}.json"
+
+    @property
+    def has_lost_path(self) -> bool:
+        """Whether the site's data is not at a path that would tell this site from another."""
+        return not (self.data_path and Path(self.data_path).exists())
+
+
+class Memberships:
+    """The memberships that are stored on this machine, as one client sees them.
+
+    Several sites may share a machine, so a client looks for the membership with its fingerprint.
+
+    Args:
+        folder: Where to store the memberships, or None to hold this client's only in memory.
+        data_path: The path of the client's private data, if it has one.
+    """
+
+    def __init__(self, folder: Path | None = None, data_path: Path | None = None) -> None:
+        self._folder = folder
+        self._data_path = str(data_path.resolve()) if data_path else ""
+        self._current: Membership | None = None
+
+    def tickets(self) -> list[bytes]:
+        """Return the tickets of the latest runs."""
+        return list(dict.fromkeys(bytes.fromhex(each.ticket) for each in self._read()))
+
+    def moved_claims(self) -> list[ShardClaim]:
+        """Return the shards of sites whose data has left its path, and so may be this client's."""
+        if not self._data_path:
+            return []
+        moved = [each for each in self._read() if each.data_path and each.has_lost_path]
+        file_name = Path(self._data_path).name
+        moved.sort(key=lambda each: Path(each.data_path).name != file_name)
+        return [ShardClaim(each.run, each.shard) for each in moved]
+
+    def join(
+        self, welcome: Welcome, parts: Sequence[FingerprintPart], state_folder: str, state_key: int
+    ) -> Membership:
+        """Return the client's membership in a run. It is stored once the ticket has arrived.
+
+        The folder and the key of the state are kept from an earlier membership, if there is one.
+        Raises PreflightError if the site has trained in this run with other data or code.
+        """
+        joined = Membership(
+            run=run_tag(welcome.run),
+            shard=welcome.shard,
+            name=welcome.name,
+            data_path=self._data_path,
+            fingerprint=digests_by_key(parts),
+            state_folder=state_folder,
+            state_key=state_key,
+        )
+        if earlier := self._find(welcome, parts):
+            joined = replace(joined, ticket=earlier.ticket, has_trained=earlier.has_trained)
+            if any(part.kind == "data" for part in parts):
+                joined = replace(joined, state_key=earlier.state_key)
+                if earlier.has_lost_path or earlier.data_path == self._data_path:
+                    joined = replace(joined, state_folder=earlier.state_folder)
+        else:
+            for other, change in self._changes_of_this_site(welcome, parts):
+                if other.has_trained:
+                    cause = f"its {change.kind} has changed since it took part"
+                    raise PreflightError(_describe_change(change), cause)
+                self._delete(other)  # Until it has trained, a site may correct its files.
+        self._current = joined
+        return joined
+
+    def admit(self, ticket: bytes) -> None:
+        """Store the membership, now that the server has accepted the client."""
+        if self._current:
+            self._store(replace(self._current, ticket=ticket.hex()))
+
+    def note_training(self) -> None:
+        """Record that the site has trained, before its update is sent."""
+        if self._current and not self._current.has_trained:
+            self._store(replace(self._current, has_trained=True))
+
+    def check_for_result(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> None:
+        """Raise NotAMemberError unless the site took part in the run with this data and code."""
+        if self._find(welcome, parts):
+            return
+        for other, change in self._changes_of_this_site(welcome, parts):
+            if not other.has_lost_path or other.name == welcome.name:
+                raise NotAMemberError(f"This site gets no model, as {_describe_change(change)}")
+        if not welcome.trusts_claim:
+            raise NotAMemberError(NOT_A_MEMBER)
+
+    def _find(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> Membership | None:
+        """Return a membership in the run that has the same data and code, if there is one."""
+        same = [
+            each for each in self._read(welcome.run) if not first_change(each.fingerprint, parts)
+        ]
+        return max(same, key=lambda each: each.has_trained, default=None)
+
+    def _changes_of_this_site(
+        self, welcome: Welcome, parts: Sequence[FingerprintPart]
+    ) -> list[tuple[Membership, FingerprintPart]]:
+        """Return this site's memberships in the run with another fingerprint, and what differs.
+
+        A site is known by its name or the path of its data. Without a path, it is known by the
+        shard that it takes over.
+        """
+        changes = []
+        for each in self._read(welcome.run):
+            is_same_site = (
+                (each.name and each.name == welcome.name)
+                or (each.data_path and each.data_path == self._data_path)
+                or (each.has_lost_path and each.shard == welcome.shard)
+            )
+            if is_same_site and (change := first_change(each.fingerprint, parts)):
+                changes.append((each, change))
+        return changes
+
+    def _read(self, run: str | None = None) -> list[Membership]:
+        """Return the memberships in one run, or in the latest runs. Damaged files are skipped."""
+        current = self._current
+        found = []
+        if current and current.ticket and (run is None or current.run == run_tag(run)):
+            found.append(current)
+        for folder in self._run_folders(run):
+            for file in sorted(folder.glob("*.json")):
+                with suppress(OSError, ValueError):
+                    membership = _MEMBERSHIP_JSON.validate_json(file.read_bytes())
+                    if bytes.fromhex(membership.ticket):
+                        found.append(membership)
+        return found
+
+    def _run_folders(self, run: str | None) -> list[Path]:
+        if self._folder:
+            with suppress(OSError):
+                if run is not None:
+                    return [self._folder / run_tag(run)]
+                folders = sorted(self._folder.iterdir(), key=lambda each: -each.stat().st_mtime)
+                return folders[:MAX_CLAIMS]
+        return []
+
+    def _store(self, membership: Membership) -> None:
+        """Make a membership the current one, and write it if the disk allows."""
+        self._current = membership
+        if self._folder:
+            with suppress(OSError):
+                folder = self._folder / membership.run
+                self._folder.mkdir(0o700, exist_ok=True)
+                folder.mkdir(0o700, exist_ok=True)
+                content = json.dumps(asdict(membership)).encode()
+                write_atomically(folder / membership.file_name, content, 0o600)
+
+    def _delete(self, membership: Membership) -> None:
+        if self._folder:
+            with suppress(OSError):
+                (self._folder / membership.run / membership.file_name).unlink()
+
+
+_MEMBERSHIP_JSON = TypeAdapter(Membership)
+
+
+def _describe_change(change: FingerprintPart) -> str:
+    return (
+        f"{change.label} has changed since this site took part in the run. Put it back as it was, "
+        f"or have the server start a new run for the new {change.kind}, with another --out. If "
+        "this is another site, give it its own --state-dir."
+    )

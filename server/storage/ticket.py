@@ -1,0 +1,46 @@
+"""A run's ticket: a secret that each site gets on joining, and that later proves that it took part.
+
+All sites get the same ticket, so the server stores nothing about who has joined.
+`client/membership.py` describes a site's half.
+"""
+
+import hmac
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ...common.messages import ticket_proof
+from .checkpoint import Checkpoint
+
+NOTE = "ticket"
+
+
+@dataclass(frozen=True)
+class RunTicket:
+    """The ticket of one run.
+
+    Attributes:
+        secret: What a site gets once it is ready.
+        trusts_claims: Whether an earlier release began the run. Its sites have no ticket, so a
+            claim on a shard of the run counts as proof too.
+    """
+
+    secret: bytes
+    trusts_claims: bool
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "RunTicket":
+        """Return the ticket in the checkpoint of an open run."""
+        note = checkpoint.notes[NOTE]
+        return cls(bytes.fromhex(note["secret"]), note["trusts_claims"])
+
+    def is_proven(self, proofs: Iterable[bytes], certificate: bytes) -> bool:
+        """Return whether one of a client's proofs is of this ticket, and made for this server."""
+        expected = ticket_proof(self.secret, certificate)
+        return any(hmac.compare_digest(proof, expected) for proof in proofs)
+
+
+def with_ticket(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with a new ticket, unless it has one."""
+    note = {"secret": secrets.token_hex(32), "trusts_claims": checkpoint.state.round > 0}
+    return replace(checkpoint, notes={NOTE: note} | checkpoint.notes)
