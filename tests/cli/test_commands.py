@@ -82,7 +82,8 @@ def test_only_the_default_data_set_falls_back_to_digits(fedloom, tmp_path):
 
 
 def test_three_of_ten_killed_mid_round_are_noticed_within_a_second(fedloom, tmp_path):
-    run = fedloom.start("run --dataset digits --fraction 1 --local-epochs 25 --rounds 2 --out run")
+    settings = "--dataset digits --batch-size 64 --fraction 1 --local-epochs 25 --rounds 2"
+    run = fedloom.start(f"run {settings} --out run")
     victims = client_pids(run)[:3]
     address = run.expect(r"fedloom client (\S+)")[1]
     wait_until(lambda: {c["state"] for c in status(fedloom, address)["clients"]} == {"training"})
