@@ -22,7 +22,7 @@ from ..privacy.mechanisms import privacy_of
 from ..settings import PRIVATE, Experiment
 from ..text import pluralize
 from .catalog import Indices
-from .partition import Partition
+from .partition import WITHHELD, Partition
 
 Keys = NDArray[np.uint64]
 
@@ -99,15 +99,22 @@ def training_sizes(
     records: KeyedRecords, partition: Partition, experiment: Experiment
 ) -> list[int]:
     """Return the number of records that each shard trains on, as its client will count them."""
-    shards = range(partition.counts.shape[1])
-    counts_groups = samples_groups(experiment)
-    if not counts_groups and _keys_to_split_by(records, experiment) is None:
-        share = experiment.data.holdout
-        return [size - holdout_size(size, share) for size in partition.counts.sum(0).tolist()]
-    training_rows = (split_holdout(records, partition.rows(s), experiment)[0] for s in shards)
-    if counts_groups:
-        return [len(np.unique(group_numbers(records, rows))) for rows in training_rows]
-    return list(map(len, training_rows))
+    sizes = partition.counts.sum(0)
+    share = experiment.data.holdout
+    keys = _keys_to_split_by(records, experiment)
+    if keys is None and not samples_groups(experiment):
+        return [size - holdout_size(size, share) for size in sizes.tolist()]
+    if keys is not None and not privacy_of(experiment).protects_records:
+        # Splitting each of 100,000 shards would take seconds.
+        is_trained = (draws(keys, experiment.schedule.seed) >= share) & (
+            partition.owner != WITHHELD
+        )
+        trained = np.bincount(partition.owner[is_trained], minlength=len(sizes))
+        return list(np.where(trained > 0, trained, sizes).tolist())
+    parts = (split_holdout(records, partition.rows(s), experiment)[0] for s in range(len(sizes)))
+    if samples_groups(experiment):
+        return [len(np.unique(group_numbers(records, rows))) for rows in parts]
+    return list(map(len, parts))
 
 
 def group_numbers(records: KeyedRecords, rows: Indices) -> Indices:

@@ -32,7 +32,10 @@ def test_alone_is_a_federation_of_one_from_the_same_start(tmp_path, code):
     for place, (site, row) in enumerate(zip(sites, result.sites, strict=True)):
         single = own.simulate(train=[site], test=None, out=tmp_path / f"{place}", **settings)
         assert row["loss_alone"] == pytest.approx(single.history[-1]["holdout_loss"], abs=1e-5)
-    together = np.mean([row["loss_together"] for row in result.sites])
+    together = np.average(
+        [row["loss_together"] for row in result.sites],
+        weights=[row["holdout_samples"] for row in result.sites],
+    )
     assert together == pytest.approx(result.history[-1]["holdout_loss"])
 
 
@@ -48,7 +51,8 @@ def test_a_site_whose_labels_are_reversed_is_told_and_an_extended_run_compares_a
     assert list(odd)[:5] == [
         *("site", "samples", "holdout_samples", "accuracy_together", "accuracy_alone")
     ]
-    assert [odd[name] for name in ("site", "samples", "holdout_samples")] == ["'=odd", "120", "30"]
+    held = int(odd["holdout_samples"])
+    assert (odd["site"], int(odd["samples"]) + held) == ("'=odd", 150) and 15 < held < 45
     assert (odd["better"], odd["beyond_chance"]) == ("alone", "yes")
     assert events(out, "comparison")[0]["message"].endswith("better off alone.")
 

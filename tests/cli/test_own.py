@@ -74,7 +74,7 @@ def test_with_only_a_list_of_classes_the_holdouts_score_and_join_order_changes_n
             assert "Name this machine's copy" in fedloom.start(f"{client} --local-data a").wait(2)
             assert "--local-data FOLDER" in fedloom.start(f"{client} --model", net).wait(2)
         for folder in order:
-            fedloom.start(f"{client} --local-data {folder} --model", net).expect("Ready, with 48")
+            fedloom.start(f"{client} --local-data {folder} --model", net).expect("Ready, with [45]")
         assert "holdout accuracy" in server.wait()
     assert hashes(tmp_path / "ab") == hashes(tmp_path / "ba")
     assert "conv.weight" in events(tmp_path / "ab", "leave")[0]["cause"]

@@ -69,7 +69,8 @@ def test_masked_sums_give_the_same_schema_and_no_score_leaves(fedloom, tmp_path,
         assert "under masks" in process.wait() and "On this site's holdout" in process.output
     assert "together," not in server.wait() and not (tmp_path / "masked/sites.csv").exists()
     assert hashes(tmp_path / "masked") == hashes(tmp_path / "plain")
-    assert rows_of(tmp_path / "kept-a/sites.csv")[0]["holdout_samples"] == "18"
+    [row] = rows_of(tmp_path / "kept-a/sites.csv")
+    assert 7 <= int(row["holdout_samples"]) == 90 - int(row["samples"]) <= 29
 
 
 @pytest.mark.slow

@@ -194,7 +194,7 @@ def test_under_privacy_a_site_scores_for_itself_and_sends_nothing(tmp_path, secr
             site.model.state_dict(), served.model.state_dict(), rtol=0, atol=0
         )
         [row] = site.history
-        assert (row["round"], row["holdout_samples"], site.folder) == (2, 10, None)
+        assert (row["round"], site.folder) == (2, None) and 2 <= row["holdout_samples"] <= 18
         assert row["test_accuracy"] == (served.model(X).argmax(1) == Y).double().mean()
 
 

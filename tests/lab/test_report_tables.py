@@ -222,13 +222,14 @@ def test_comparing_alone_separates_only_runs_that_would_else_be_copies():
 @pytest.mark.slow
 def test_a_simulated_table_is_reported_in_the_terminal_and_on_a_phone(fedloom, tmp_path):
     (tmp_path / "clinics").mkdir()
-    rows = "".join(f"{n % 7},{'yes' if n % 7 > 2 else 'no'}\n" for n in range(100))
+    rows = "".join(f"{n % 7 + n / 128},{'yes' if n % 7 > 2 else 'no'}\n" for n in range(100))
     for name in "north", "$south_$":
         (tmp_path / f"clinics/{name}.csv").write_text(f"dose,ill\n{rows}")
     settings = "--target ill --compare-alone --rounds 2 --workers 1 --no-report"
     fedloom.start(f"simulate --dataset clinics {settings} --out run").wait()
-    assert "$south_$, on 20 held out: auc " in fedloom.start("report run").wait()
     run = read_run(folder := tmp_path / "run")
+    held = run.comparison_rows[0]["holdout_samples"]
+    assert f"$south_$, on {held} held out: auc " in fedloom.start("report run").wait()
     assert run.site_names == ["$south_$", "north"] and run.schema.classes == ("no", "yes")
 
     with open_page() as (page, expect):

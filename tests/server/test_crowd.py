@@ -41,6 +41,8 @@ def test_a_hundred_thousand_clients_learn_from_a_table_and_resume(tmp_path, caps
     for rounds in 2, 3:
         fedloom.simulate(out=tmp_path / "run", rounds=rounds, **settings)
     row = (checkpoint := load_checkpoint(tmp_path / "run")).metrics[3]
-    assert (row["participants"], row["holdout_clients"], checkpoint.leases) == (100, 1000, {})
+    assert (row["participants"], checkpoint.leases) == (100, {})
+    # Of 1,000 clients with five rows each, those that hold out some but not all have a score.
+    assert row["holdout_clients"] == pytest.approx(1000 * (1 - 0.8**5 - 0.2**5), abs=50)
     assert row["holdout_accuracy"] > 0.9
     assert capsys.readouterr().out.count("only the same 1,000 of 100,000 clients score") == 2

@@ -321,7 +321,9 @@ def test_custom_metrics_a_failed_preflight_check_and_an_early_stop_are_shown(
 def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, tmp_path, browser):
     page, expect = browser
     for name, extra in ("a", "<i>only here"), ("b", "other"):
-        rows = "".join(f"{n % 7},{n % 3},{'<b>yes' if n % 7 > 2 else 'no'}\n" for n in range(100))
+        rows = "".join(
+            f"{n % 7 + n / 128},{n % 3},{'<b>yes' if n % 7 > 2 else 'no'}\n" for n in range(100)
+        )
         (tmp_path / f"{name}.csv").write_text(f"<u>dose,{extra},ill\n{rows}")
     port, settings = free_port(), "--clients 2 --rounds 2 --compare-alone --linger 0 --no-report"
     server = fedloom.start(f"server --target ill {settings} --port {port} --out run")
@@ -341,7 +343,10 @@ def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, 
     sites = list(csv.DictReader((tmp_path / "run/sites.csv").read_text().splitlines()))
     assert {site["site"] for site in sites} == {HOSTILE, "north"}
     for row, site in zip(page.locator("#sites tbody tr").all(), sites, strict=True):
-        assert row.locator("th div").all_text_contents() == [site["site"], "20 of 100 held out"]
+        assert row.locator("th div").all_text_contents() == [
+            site["site"],
+            f"{site['holdout_samples']} of 100 held out",
+        ]
         shown = row.locator("[data-label=Accuracy] div").all_text_contents()
         expected = [f"{float(site[f'accuracy_{way}']):.1%}" for way in ("together", "alone")]
         assert [text.split()[0] for text in shown] == expected
