@@ -67,7 +67,7 @@ class SchemaJob(Job):
     async def _agree(self, federation: Federation) -> Schema | None:
         """Ask the sites for their column descriptions and sums, and derive the table's schema.
 
-        Returns None unless the same sites have answered both requests.
+        Returns None unless the same sites have answered every request.
         """
         shards = await federation.wait_for_clients()
         names = [self._client_manager.coordinator.ready[shard].name for shard in shards]
