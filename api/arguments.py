@@ -11,6 +11,7 @@ from torch import nn
 
 from .common.combination_checks import check_settings
 from .common.errors import InputError
+from .common.output_folder import has_private_results
 from .common.settings import CUSTOM, Experiment, OutputSettings, SettingsGroup, config
 from .common.tasks.inferred_settings import apply_program_code, resolve_settings
 from .common.tasks.task_file import load_server_code
@@ -70,11 +71,14 @@ def output_folder(values: Mapping[str, Any]) -> Iterator[OutputSettings]:
     if "out" in values:
         yield OutputSettings.from_values(values)
         return
-    name = Experiment.from_values(values).folder_name()
+    experiment = Experiment.from_values(values)
+    name = experiment.folder_name()
+    mode = 0o700 if has_private_results(experiment) else 0o777
     for number in itertools.count(1):
         folder = Path("runs", f"{name}_{number}")
         try:
-            folder.mkdir(parents=True)  # Creating it keeps a concurrent call from taking it too.
+            # Creating it keeps a concurrent call from taking it too.
+            folder.mkdir(mode, parents=True)
             break
         except OSError as error:
             if not folder.exists():

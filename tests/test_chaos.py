@@ -127,9 +127,9 @@ class TableSites:
         folder = self.folder.name
         if name == "server":  # With a quorum of all three, a death changes no round's participants.
             command = (
-                f"server --port {self.port} --out {folder}/run --target ill --model mlp --clients 3 "
-                f"--min-clients 3 --rounds {self.ROUNDS} --compare-alone --round-pause 0.2 "
-                f"--join-timeout 120 --linger 600 {self.flags}"
+                f"server --port {self.port} --out {folder}/run --target ill --model mlp "
+                f"--clients 3 --min-clients 3 --rounds {self.ROUNDS} --compare-alone "
+                f"--round-pause 0.2 --join-timeout 120 --linger 600 {self.flags}"
             )
         else:
             command = (

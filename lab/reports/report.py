@@ -35,7 +35,7 @@ from ...server.monitoring.view import (
 from ...server.storage.result_files import partition_csv
 from . import charts, comparison_plots, run_plots
 from .effective_settings import possibly_unused_settings
-from .report_folder import Notify, refuse_own_data, report_folder, writing_to
+from .report_folder import Notify, report_folder, writing_to
 from .runs import (
     completed,
     group_by_label,
@@ -124,7 +124,6 @@ def write_partition(
     """Write partition.csv and partition.png. `counts` has the samples by class, then by shard."""
     if any(out.glob("checkpoint.*")):
         raise InputError(f"{out} holds a run, with its own partition.csv. Choose another --out.")
-    refuse_own_data(out / "partition.csv", experiment)
     with charts.report_style(counts):
         table = partition_csv(counts)
         picture = charts.to_png(run_plots.plot_partition(counts))

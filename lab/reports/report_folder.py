@@ -22,15 +22,11 @@ def check_report_folder(out: Path, runs: Sequence[tuple[Path, Experiment]]) -> N
     """Raise InputError unless `out` can take the report on runs with these folders and settings."""
     if has_run(out) and [folder.resolve() for folder, _ in runs] != [out.resolve()]:
         raise InputError(f"{out} holds a run, with its own report. Choose another --out.")
+    summary = out / SUMMARY_FILE
     for _, experiment in runs:
-        refuse_own_data(out / SUMMARY_FILE, experiment)
-
-
-def refuse_own_data(result: Path, experiment: Experiment) -> None:
-    """Raise InputError if a result file would take the place of a run's data."""
-    for data in filter(None, (Path(experiment.data.dataset), experiment.files.test_data)):
-        if result.exists() and data.exists() and result.samefile(data):
-            raise InputError(f"{result} is the run's own data. Choose another --out.")
+        for data in filter(None, (Path(experiment.data.dataset), experiment.files.test_data)):
+            if summary.exists() and data.exists() and summary.samefile(data):
+                raise InputError(f"{summary} is the run's own data. Choose another --out.")
 
 
 @contextmanager

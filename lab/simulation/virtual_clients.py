@@ -135,7 +135,7 @@ class Simulation:
         if run.task.tuning:
             with run.folder.writing(FEATURE_CACHE) as folder:
                 shutil.rmtree(folder, ignore_errors=True)  # A killed run may have left one.
-                folder.mkdir(exist_ok=True)
+                folder.mkdir(run.folder.files.folder_mode, exist_ok=True)
                 self.scratch = folder.resolve()
         if not run.finished:
             run.folder.journal.notes = run.folder.journal.notes | {SIMULATED_NOTE: True}

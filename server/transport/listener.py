@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import grpc
 
 from ...common import wire
 from ...common.errors import InputError
-from ...common.files import write_atomically
+from ...common.files import read_small_file, write_atomically
 from ...common.finished_marker import remove_finished_marker, write_finished_marker
 from ...common.invite import Address, Invite
 from ...common.operator_key import create_operator_key
@@ -28,6 +29,7 @@ from .service import LAST_MESSAGE_SECONDS, FederationService
 
 WSAEACCES = 10013  # The Windows error for a reserved port, even one that is not in use.
 NAMED_ONLY = "Only clients with an invite of their own may join: fedloom invite add NAME"
+INVITE_TEXT = re.compile(rb"\S+:[0-9]+(/[-\w]+)?")  # HOST:PORT/CODE
 SERVER_OPTIONS = [
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),  # Otherwise a second server could bind the port and take clients.
@@ -165,6 +167,9 @@ async def serve(
 
 def _write_invite(path: Path, invite: Invite) -> None:
     try:
+        old_text = read_small_file(path).strip() if path.is_file() else b""
+        if old_text and not INVITE_TEXT.fullmatch(old_text):
+            raise InputError(f"{path} holds something else than an invite. Name another file.")
         write_atomically(path, f"{invite.to_text()}\n".encode(), is_secret=True)
     except OSError as error:
         raise InputError(f"Cannot write the invite to {path}: {error.strerror}.") from error

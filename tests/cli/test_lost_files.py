@@ -11,8 +11,10 @@ import pytest
 from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
 from support import ROOT
+from support.federation import federate
 from support.tables import clinics, patients, save, simulate
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*sites withheld")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs permissions")
 
 
@@ -89,10 +91,19 @@ def test_a_report_replaces_only_a_report_on_the_same_runs(tmp_path):
     assert sys.platform == "win32" or not open_to_others(tmp_path / "shown")
 
 
-def test_partition_refuses_to_take_the_place_of_its_own_table(tmp_path):
-    save(tmp_path / "partition.csv", patients(60, 0))
-    with pytest.raises(InputError, match="is the run's own data"):
-        run("partition --dataset partition.csv --target ill --clients 2 --out .")
+@pytest.mark.slow
+def test_partition_moves_the_users_file_aside_and_replaces_its_own(tmp_path):
+    (tmp_path / "partition.csv").write_text("mine")
+    for _ in range(2):
+        run("partition --dataset digits --clients 2 --out .")
+    assert [path.read_text() for path in tmp_path.glob("earlier-*/*")] == ["mine"]
+
+
+async def test_an_invite_file_replaces_only_an_invite(tmp_path):
+    (mine := tmp_path / "notes.txt").write_text("my notes")
+    with pytest.raises(InputError, match="something else than an invite"):
+        await federate(tmp_path / "run", invite_file=mine)
+    assert mine.read_text() == "my notes"
 
 
 @pytest.mark.parametrize(

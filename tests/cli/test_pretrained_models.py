@@ -282,10 +282,14 @@ def test_a_mistake_is_an_error_with_advice(run, words, error):
         run(*words)
 
 
-def test_an_export_replaces_an_earlier_one_and_nothing_else(run, tmp_path):
+def test_an_export_moves_another_runs_aside_and_refuses_other_files(run, tmp_path):
     run("export", "bert", "--format", "peft", "--out", tmp_path)
-    run("export", "timm", "--format", "safetensors", "--out", tmp_path)
-    assert {p.name for p in tmp_path.iterdir()} == {".exported", "config.json", "model.safetensors"}
+    adapter = {path.name for path in tmp_path.glob("[!.]*")}
+    for _ in range(2):
+        run("export", "timm", "--format", "safetensors", "--out", tmp_path)
+    names = {path.name for path in tmp_path.iterdir()}
+    assert names == {".written", "earlier-1", "config.json", "model.safetensors"}
+    assert {path.name for path in tmp_path.glob("earlier-1/*")} == adapter
     (tmp_path / "notes.md").touch()
     with pytest.raises(InputError, match=r"such as notes\.md"):
         run("export", "timm", "--format", "safetensors", "--out", tmp_path)

@@ -239,7 +239,7 @@ def test_cells_stay_as_they_were_and_none_is_a_formula(run, write, tmp_path):
 
     run("predict", site, "new.csv", "--out", "out.xlsx")
     sheet = openpyxl.load_workbook("out.xlsx").active
-    expected = ["=h", "007", -1.5, "+3", -0.001, "-5%", "-", 1.5, *kept[7:], *formulas]
+    expected = ["=h", "007", -1.5, *kept[2:], *formulas]
     assert [cell.value for cell in sheet["B"]] == expected
     assert {cell.data_type for row in sheet for cell in row} == {"n", "s"}
     assert [cell.value for cell in sheet[2]][3:] == ["=Yes", 0.01798621, 0.98201379]
