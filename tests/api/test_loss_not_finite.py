@@ -42,7 +42,7 @@ def test_a_training_loss_of_nan_fails_the_run(settings):
         model[0].bias.data += 1
         return {"loss": math.nan}
 
-    with pytest.raises(FedloomError, match="loss is not finite|0 of the 3 valid updates"):
+    with pytest.raises(FedloomError, match=r"loss is not finite|0 of the 3 valid updates"):
         own.simulate(fit=fit, **settings)
 
 
