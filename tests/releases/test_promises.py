@@ -28,6 +28,8 @@ from support.tables import clinics, patients, save
 FIRST, SECOND = "4b26842", "9f1aa05"  # They write checkpoints of format 1 and 2.
 PROGRAM = Path(__file__).with_name("cases.py")
 TRAFFIC = "bytes_up", "bytes_down"
+# Under masks or DP, a simulation no longer stores class counts that real sites would not send.
+NOW_WITHHELD = {("table-masks", "partition.csv"), ("table-record", "partition.csv")}
 
 # A simulation of the first release passed a model's attributes on from client to client.
 FIRST_SIMULATED = [name for name in FORMAT_1_CASES if name != "attributes"]
@@ -116,7 +118,7 @@ def results(folder, names, commit):
         assert len({row["file"] for row in rows}) > 2, f"{name} has not trained"
         found |= {(name, int(row["round"])): row for row in rows}
         for table in "partition.csv", "schema.toml", "sites.csv":
-            if (folder / name / table).exists():
+            if (folder / name / table).exists() and (name, table) not in NOW_WITHHELD:
                 found[name, table] = (folder / name / table).read_text()
     return found
 
