@@ -20,7 +20,7 @@ class FingerprintPart:
     """
 
     key: str
-    kind: Literal["code", "data", "initial weights"]
+    kind: Literal["code", "data", "test data", "weights"]
     label: str
     digest: str
 

@@ -46,6 +46,7 @@ RUNTIME = "Python {}.{}, PyTorch {}.{}".format(*sys.version_info[:2], *torch.__v
 MAX_DEPTH = 60
 SCALARS = (bool, int, float, complex, str, bytes, range, Enum, np.generic, torch.dtype)
 MUTABLE = (list, dict, set, Tensor, np.ndarray)
+GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME")
 ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 ITEM_CHANGES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 CHANGING_METHODS = frozenset(
@@ -63,7 +64,8 @@ def digest_of_object(value: object, *, is_model: bool = False) -> str:
 class _Usage:
     """The names that some code uses, those that it assigns to, and whether it changes any item."""
 
-    names: frozenset[str]
+    names: frozenset[str]  # Of globals and of attributes.
+    global_names: frozenset[str]
     assigned: frozenset[str]
     changes_in_place: bool
 
@@ -76,6 +78,7 @@ class _Usage:
         in_place = any(name.endswith("_") and not name.startswith("_") for name in names)
         return cls(
             names=names,
+            global_names=frozenset(step.argval for step in steps if step.opname in GLOBAL_READS),
             assigned=frozenset(step.argval for step in steps if step.opname in ASSIGNMENTS),
             changes_in_place=in_place
             or bool(names & CHANGING_METHODS)
@@ -152,7 +155,7 @@ class _ObjectHasher:
             return
         code = function.__code__
         usage = _Usage.of([function])
-        variables = _select(function.__globals__, usage.names)
+        variables = _select(function.__globals__, usage.global_names)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 variables[name] = cell.cell_contents

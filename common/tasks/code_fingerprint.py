@@ -14,10 +14,10 @@ OBJECT_FIELDS = (
 )
 
 
-def code_parts(
-    code: UserCode, *, task_file: Path | None, model: str | None, strategy: str | None
+def code_file_parts(
+    *, task_file: Path | None, model: str | None, strategy: str | None = None
 ) -> list[FingerprintPart]:
-    """Return the parts for the user's files, and for the objects that a program has passed.
+    """Return the parts for the user's files, and for the user's modules that those import.
 
     `model` and `strategy` are this machine's values of those settings, such as "net.py:build".
     """
@@ -26,6 +26,14 @@ def code_parts(
         location, _, attribute = (setting or "").rpartition(":")
         if location:
             parts += file_parts(role, location, attribute)
+    return parts
+
+
+def code_parts(
+    code: UserCode, *, task_file: Path | None, model: str | None, strategy: str | None
+) -> list[FingerprintPart]:
+    """Return the parts for the user's files, and for the objects that a program has passed."""
+    parts = code_file_parts(task_file=task_file, model=model, strategy=strategy)
     if task_file:
         return parts
     for field in OBJECT_FIELDS:

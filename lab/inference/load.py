@@ -25,6 +25,7 @@ from ...common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
+from ...common.tasks.code_fingerprint import code_file_parts
 from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task import Task
@@ -32,6 +33,7 @@ from ...common.updates.layout import UpdateLayout, first_difference
 from ...common.updates.weights import FrozenTensors, Weights, decode, load_weights, weights_of
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import MODEL, Checkpoint, load_checkpoint
+from ...server.storage.resume import changed_part
 
 MAX_ROUND_DIGITS = 19
 
@@ -123,7 +125,22 @@ class SavedModel:
         task = restore_task(self.experiment, spec, self.folder)
         model = task.initial_model(self.experiment.schedule.seed)
         self.load_into(model)
+        self._refuse_changed_code()
         return task, model
+
+    def _refuse_changed_code(self) -> None:
+        """Raise InputError if the run's own code has been edited, unless the user has named it."""
+        settings = self.experiment
+        if not self.checkpoint or self.overrides.keys() & {"model", "task"}:
+            return
+        parts = code_file_parts(task_file=settings.files.task, model=settings.model.model)
+        if change := changed_part(self.checkpoint, parts):
+            flag = "--task" if change.key.startswith("task") else "--model"
+            raise InputError(
+                f"{change.label} has changed since {self.folder} was trained, and the weights may "
+                f"not suit the new code. Put it back, or name the code with {flag} to use it as it "
+                "is now."
+            )
 
     def load_into(self, model: nn.Module) -> None:
         """Copy the saved weights into a new model, and put the model in evaluation mode.

@@ -90,7 +90,7 @@ def _test_set(task: Task, data: ServerData) -> FingerprintPart:
     path = task.experiment.files.test_data
     label = f"the test set in {path}" if path else "the test set"
     digest = digest_of_records(data.test_source) if data.test_source else ""
-    return FingerprintPart("test set", "data", label, digest)
+    return FingerprintPart("test set", "test data", label, digest)
 
 
 def _weights(task: Task, weights: Mapping[str, Tensor]) -> list[FingerprintPart]:
@@ -99,11 +99,11 @@ def _weights(task: Task, weights: Mapping[str, Tensor]) -> list[FingerprintPart]
     init = task.experiment.files.init
     if init and init.exists():
         digest = checksum(dict(weights))
-        parts.append(FingerprintPart("init", "initial weights", str(init), digest))
+        parts.append(FingerprintPart("init", "weights", str(init), digest))
     elif task.tuning and not init:
         # The adapters are drawn at random, and another processor may draw other bits.
         loaded = {name: tensor for name, tensor in weights.items() if "lora_" not in name}
         digest = digest_of(task.tuning.base.sha256, checksum(loaded))
         label = f"the pretrained model {task.tuning.name}"
-        parts.append(FingerprintPart("pretrained", "initial weights", label, digest))
+        parts.append(FingerprintPart("pretrained", "weights", label, digest))
     return parts

@@ -33,7 +33,12 @@ FILE_SETTINGS = {
     "init": "init",
     "pretrained": "pretrained",
 }
-PREPOSITIONS = {"code": "with", "data": "on", "initial weights": "from"}
+CHANGE_PHRASES = {
+    "code": "was trained with other code",
+    "data": "was trained on other data",
+    "test data": "was scored on other data",
+    "weights": "began from other weights",
+}
 
 
 def keeps_first_defaults(folder: Path) -> bool:
@@ -121,9 +126,8 @@ def follow_moved_files(
 def refuse_change(folder: Path, change: FingerprintPart) -> NoReturn:
     """Raise the InputError for a saved run whose code, data or initial weights have changed."""
     raise InputError(
-        f"{folder} was trained {PREPOSITIONS[change.kind]} other {change.kind}: {change.label} has "
-        "changed since. Choose another --out for a new run, or put it back as it was to resume "
-        "this one."
+        f"{folder} {CHANGE_PHRASES[change.kind]}: {change.label} has changed since. Choose another "
+        "--out for a new run, or put it back as it was to resume this one."
     )
 
 

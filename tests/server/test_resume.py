@@ -131,7 +131,8 @@ async def test_a_run_without_a_schema_gets_its_first_model_under_the_same_id(tmp
 
     with contextlib.closing(folder := RunFolder(tmp_path)):
         for resumed in start(), start(nn.Linear(5, 2), "the schema"):
-            assert (resumed.run, resumed.notes) == (first.run, {"schema": "the schema"})
+            assert (resumed.run, resumed.notes["schema"]) == (first.run, "the schema")
+            assert resumed.notes.keys() == {"schema", "ticket"}
             assert checksum(resumed.state.weights) == checksum(model.state_dict())
         with pytest.raises(InputError, match="holds another model"):
             start(nn.Linear(6, 2), "another schema")
