@@ -27,14 +27,16 @@ def sites(tmp_path):
 
 @pytest.mark.parametrize("target", ["ill", "cost"])
 def test_the_mean_over_tiny_holdouts_never_passes_for_a_pooled_score(tmp_path, target):
-    tiny, mixed = clinics(tmp_path / "tiny", (15, 15, 15)), clinics(tmp_path / "mixed", (90, 15))
-    with pytest.warns(UserWarning, match="3 of 3 sites hold out fewer than 5 rows") as said:
-        result = simulate(tiny, tmp_path / "a", target=target, report=True)
+    tiny, mixed = clinics(tmp_path / "tiny", (15, 15, 15)), clinics(tmp_path / "mixed", (400, 15))
+    settings = {"target": target, "holdout": 0.1}
+    with pytest.warns(UserWarning, match="scores of 3 of 3 sites are withheld") as said:
+        result = simulate(tiny, tmp_path / "a", report=True, **settings)
     assert not any("mean over the others" in str(each.message) for each in said)
-    assert result.history[-1]["holdout_loss"] > 0 and (result.folder / "report.html").exists()
+    assert "holdout_loss" not in result.history[-1]
+    assert "are withheld" in (result.folder / "report.html").read_text()
     assert not {f"holdout_{name}" for name in POOLED_METRICS} & result.history[-1].keys()
-    with pytest.warns(UserWarning, match="1 of 2 sites hold out fewer than 5 rows"):
-        last = simulate(mixed, tmp_path / "b", target=target).history[-1]
+    with pytest.warns(UserWarning, match="scores of 1 of 2 sites are withheld"):
+        last = simulate(mixed, tmp_path / "b", **settings).history[-1]
     assert len({f"holdout_{name}" for name in POOLED_METRICS} & last.keys()) == 2
 
 

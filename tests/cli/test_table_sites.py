@@ -45,14 +45,15 @@ def test_through_kills_real_sites_reach_the_bits_of_a_simulation(fedloom, tmp_pa
 
     assert hashes(tmp_path / "served") == hashes(tmp_path / "simulated")
     assert len(events(tmp_path / "served", "schema")) == 1
-    assert (
-        float(metrics(tmp_path / "served")[-1]["holdout_auc"])
-        == expected.history[-1]["holdout_auc"]
-    )
+    last = metrics(tmp_path / "served")[-1]
+    scores = {name: value for name, value in expected.history[-1].items() if "holdout" in name}
+    assert {name: float(last[name]) for name in last if "holdout" in name} == scores
     rows = sorted(rows_of(tmp_path / "served/sites.csv"), key=lambda row: row["site"])
     assert rows == rows_of(tmp_path / "simulated/sites.csv")
     for name, row in zip("abc", rows, strict=True):
-        assert rows_of(tmp_path / f"kept-{name}/sites.csv") == [row | {"site": "this site"}]
+        [own] = rows_of(tmp_path / f"kept-{name}/sites.csv")
+        sent = {column: cell for column, cell in row.items() if cell and column != "withheld"}
+        assert own.items() >= (sent | {"site": "this site"}).items()
         for file in "schema.toml", "model.safetensors":
             kept, served = (tmp_path / f / file for f in (f"kept-{name}", "simulated"))
             assert kept.read_bytes() == served.read_bytes()
