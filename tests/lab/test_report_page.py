@@ -310,7 +310,7 @@ def test_round_0_alone_has_a_heat_map():
 
 def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_path):
     def fit(model, data, local):
-        if len(data) == 3:
+        if len(data) == 7:
             raise ValueError
         model.bias.data += 1
 
@@ -321,7 +321,7 @@ def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_p
         return TensorDataset(torch.ones(size, 1), torch.ones(size, 1))
 
     nn.init.zeros_((model := nn.Linear(1, 1)).bias)
-    sites = {"north": site(4), "south": site(4), "<b>east": site(3)}
+    sites = {"north": site(8), "south": site(8), "<b>east": site(7)}
     code = {"fit": fit, "evaluate": evaluate, "on_round": lambda row: row["round"] == 2}
     settings = {"rounds": 9, "fraction": 1, "workers": 1, "out": tmp_path}
     simulate(model, sites, site(4), **code, **settings)

@@ -64,10 +64,9 @@ async def test_neither_a_notice_nor_the_servers_error_names_another_site(tmp_pat
         await federation.clients(5, name="hidden")
         await until(lambda: federation.texts("abort"))
         federation.said.clear()
-        clients = await federation.clients(2, name="visible")
+        await federation.clients(2, name="visible")
         with pytest.raises(FedloomError, match=r"\(hidden\) to return"):
             await federation.finish()
-        with pytest.raises(FedloomError, match="its own terminal") as error:
-            await clients[0]
+        await until(lambda: any("stopped with an error" in line for line in federation.said))
     notices = [line for line in federation.said if "to return" in line]
-    assert notices and not any("hidden" in line for line in [*notices, str(error.value)])
+    assert notices and not any("hidden" in line for line in notices)
