@@ -24,7 +24,7 @@ WORD = re.compile(r"[\w|+-]{0,100}", re.ASCII)
 
 # The kinds of model in transformers whose code builds its layers from numbers and words alone.
 # Before adding one, check that it reads no file, loads no kernel, and builds no other model by
-# name. timm_wrapper, layoutlmv2, mra and yoso each do one of these.
+# name. timm_wrapper, layoutlmv2, gpt_neo, mra and yoso each do one of these.
 IMAGE_MODEL_TYPES = """
     beit bit clip convnext convnextv2 cvt data2vec-vision deit dinat dinov2
     dinov2_with_registers donut-swin efficientnet focalnet hgnet_v2 hiera ijepa imagegpt levit
@@ -35,7 +35,7 @@ TEXT_MODEL_TYPES = """
     albert apertus arcee axk1 axk2 beam bert big_bird biogpt bloom bros camembert canine
     convbert data2vec-text deberta deberta-v2 deepseek_v3 diffllama distilbert electra ernie esm
     esmc eurobert exaone4 falcon flaubert fnet funnel gemma gemma2 glm glm4 gpt-sw3 gpt2
-    gpt_bigcode gpt_neo gpt_neox gpt_oss gte helium ibert jina_embeddings_v3 layoutlm layoutlmv3
+    gpt_bigcode gpt_neox gpt_oss gte helium ibert jina_embeddings_v3 layoutlm layoutlmv3
     lilt llama longformer luke markuplm megatron-bert minimax ministral ministral3 mistral
     mistral4 mixtral mobilebert modernbert mpnet mpt mt5 nemotron nomic_bert nystromformer
     openai_privacy_filter persimmon phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe rembert roberta

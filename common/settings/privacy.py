@@ -77,8 +77,8 @@ class PrivacyTerms(SettingsGroup):
     """Never use a noise multiplier below this. The run must use local dp, or record dp if `require`
     includes dp."""
     dp_budget: Epsilon | None = None
-    """Leave before this client's epsilon, summed over all runs, exceeds this. The run must use
-    local dp, or record dp if `require` includes dp."""
+    """Leave before this client's epsilon, over all runs with record or local dp together, exceeds
+    this. The run must use local dp, or record dp if `require` includes dp."""
     dp_budget_delta: Delta = 1e-5
     """The delta at which `dp_budget` holds."""
     dp_ledger: UserPath | None = None

@@ -1,7 +1,10 @@
 """A pretrained configuration from a server or a folder cannot name a file, a download or code."""
 
 import hashlib
+import inspect
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -99,6 +102,16 @@ def test_every_listed_kind_of_model_keeps_its_whole_configuration_and_nothing_el
             assert not kept.keys() & NOT_LAYERS.keys(), kind
             rebuilt = transformers.AutoConfig.for_model(**kept).to_json_string(use_diff=False)
             assert json.loads(rebuilt) == saved, kind
+
+
+def test_no_listed_kind_of_model_asks_for_a_kernel_or_another_model():
+    """Some do so as they are imported, and a new version of transformers may add one."""
+    calls = r"get_kernel\(|lazy_load_kernel\(|kernels_fallback_ok=True|load_backbone\(|import timm"
+    for kind in (allow_list.IMAGE_MODEL_TYPES + allow_list.TEXT_MODEL_TYPES).split():
+        if kind in transformers.CONFIG_MAPPING:
+            folder = Path(inspect.getfile(transformers.CONFIG_MAPPING[kind])).parent
+            for file in folder.glob("modeling_*.py"):
+                assert not re.search(calls, file.read_text(encoding="utf-8")), file.name
 
 
 def test_no_architecture_of_timm_takes_an_argument_that_loads_weights():
