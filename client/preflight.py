@@ -29,7 +29,7 @@ MAX_WARMUP_STEPS = 32  # An optimizer may take this many steps before it has to 
 
 
 def needs_preflight(task: Task) -> bool:
-    """Return whether a task has user code to check. A custom `fit` cannot be run on one batch."""
+    """Return whether the user's code can be tried on one batch, which a custom `fit` cannot."""
     return task.is_custom and not task.fit
 
 

@@ -59,7 +59,7 @@ def make_loader(
 
 
 def has_untimed_task(files: ClientFiles) -> bool:
-    """Return whether the client's task file has code that cannot report its progress.
+    """Return whether the client's --task file has code that cannot report its progress.
 
     This reads the file, and so also reports any error in it before the client connects.
     """
@@ -167,7 +167,7 @@ class ClientRunner:
     # Loading a shard
 
     def has_loaded(self, welcome: Welcome) -> bool:
-        """Return whether the run, shard and task that the server assigns are already loaded."""
+        """Return whether the run and the shard that the server assigns are already loaded."""
         return (
             self.welcome is not None
             and self.welcome.run == welcome.run

@@ -121,7 +121,7 @@ def _code_fingerprint(task: Task, files: ClientFiles) -> list[FingerprintPart]:
 
 
 def build_trainer(task: Task, machine: MachineSettings) -> Trainer:
-    """Build the trainer for a task, with a new model on this machine's device."""
+    """Build a client's trainer, with a new model on this machine's device."""
     strategy = task.build_strategy()
     experiment = task.experiment
     return trainer_class(task, experiment)(task, experiment, strategy, choose_device(machine))

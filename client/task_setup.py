@@ -63,7 +63,7 @@ def build_client_task(
 def _client_code(
     welcome: Welcome, files: ClientFiles, code: UserCode | None, test_data: Path | None
 ) -> UserCode:
-    """Return the code from the client's task file or program, with any custom strategy."""
+    """Return the user's code from the client's --task file or Python program, with any strategy."""
     experiment = welcome.experiment
     code = load_client_code(files, experiment, test_data) if files.task else code or UserCode()
     if welcome.has_task and not code.is_given:

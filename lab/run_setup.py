@@ -36,7 +36,7 @@ FIRST_DEFAULTS = {"defaults_version": 1}
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """A run whose task is built and whose data is loaded, but whose folder is not yet open."""
+    """A run whose settings are checked and whose data is loaded, but whose folder is not yet open."""
 
     task: Task
     strategy: FedAvg

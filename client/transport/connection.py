@@ -142,7 +142,7 @@ class ServerConnection:
     # The stream
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Start a task whose exception, if it raises one, ends the connection."""
+        """Start an asyncio task whose exception, if it raises one, ends the connection."""
 
         def on_done(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()) and not self._finished.done():

@@ -224,7 +224,7 @@ class ClientFiles(SettingsGroup):
     columns: NameList | None = None
     """The names of the table's columns, in order, if it has no header. Unset: the server's."""
     task: TaskFile | None = None
-    """This machine's copy of the server's task, as in task.py."""
+    """This machine's copy of the Python file that the server got as its `task`, such as task.py."""
     model: ModelName | None = None
     """This machine's copy of the server's custom model, as in my_net.py:build."""
     strategy: str | None = None

@@ -36,7 +36,7 @@ class CustomTask(Task):
 
     @classmethod
     def parts(cls, code: UserCode) -> list[PartTraits]:
-        """Return the task's compatibility rules: image settings do not apply to the user's data."""
+        """Declare that the settings for images do not apply to data from the user's own code."""
         ignores = dict(IMAGE_BATCH_SETTINGS)
         if code.read_data:
             ignores["classes"] = "It is for folders of images, and the task reads its own data."
@@ -114,6 +114,6 @@ class CustomTask(Task):
             return source.shard(first_site, self.experiment).batch_containing(0, CPU)
 
     def check_restored(self, folder: Path) -> None:
-        """Raise InputError unless a task file can read data for the saved model."""
+        """Raise InputError unless there is a --task file that can read data for the saved model."""
         if not self.code.read_data:
             raise not_images_error(folder)

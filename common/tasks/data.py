@@ -1,4 +1,4 @@
-"""The data that a task loads for the server and for a client, and the inputs to that loading."""
+"""The data that the server and a client each load for a run, and the options for loading it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -69,7 +69,7 @@ class ServerData:
 
 @dataclass(frozen=True)
 class ClientDataRequest:
-    """Tells a task which shard a real client has to load, and where the client's files are.
+    """Which shard of the data a real client has to load, and where the client's files are.
 
     Attributes:
         index: The number of the shard that the server has assigned to the client.

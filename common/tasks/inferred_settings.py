@@ -1,4 +1,4 @@
-"""Completing a run's settings from its task and from the user's code.
+"""Completing a run's settings from its kind of data and from the user's code.
 
 Some settings follow from the data or the code, such as the number of sites or the learning rate of
 the user's optimizer. The commands and the Python functions all get them from `resolve_settings`.

@@ -1,4 +1,4 @@
-"""Fine-tuning a pretrained model: what its tasks share, and the task for images."""
+"""Fine-tuning a pretrained model: the code for any kind of data, and that for images."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ HEAD_LR_FACTORS = {"head": 1, "lora": 10, "all": 100}
 
 
 class PretrainedTask(Task):
-    """Replaces a task's model by a pretrained backbone with a new classification head.
+    """Replaces the default model by a pretrained backbone with a new classification head.
 
     A subclass lists this class first among its bases, and the task that reads its data second.
     """

@@ -1,4 +1,4 @@
-"""The small description of a task that is sent to clients and stored with a run."""
+"""The facts about the data, such as its classes, that clients need in order to build the model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from ..text import sanitize
 
 @dataclass(frozen=True)
 class TaskSpec:
-    """What a task has to know about the data, beyond the settings, to build its model.
+    """What must be known about the data, beyond the settings, to build the model.
 
     The server derives the spec from its files. With it, a client or `fedloom predict` builds the
     same task without those files. A spec is plain data, and never names a path or code to run.
@@ -38,7 +38,7 @@ class TaskSpec:
 
     @property
     def class_names(self) -> Sequence[str]:
-        """Return the class names, from the table's schema or the task's own list of classes."""
+        """Return the class names, from the schema if the data is a table."""
         return self.schema.classes if self.schema else self.classes
 
     def encode(self) -> str:

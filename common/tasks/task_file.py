@@ -32,7 +32,7 @@ NAMES = (
 
 
 def read_task_file(file: Path) -> UserCode:
-    """Import a task file and return the code that it defines, without reading any data."""
+    """Import the user's --task file and return the code that it defines, without reading any data."""
     with _report_errors(file, "Cannot import"), seeded(0):
         module = import_user_module(str(file), "task")
     defined = {}
@@ -54,7 +54,7 @@ def read_task_file(file: Path) -> UserCode:
 
 
 def load_server_code(experiment: Experiment) -> UserCode:
-    """Return the code in the run's task file, with the data that the server reads through it.
+    """Return the code in the user's --task file, with the data that the server reads through it.
 
     The server reads the test set, and also the training set unless that is private. Without a task
     file, the result is empty.
@@ -71,7 +71,7 @@ def load_server_code(experiment: Experiment) -> UserCode:
 def _load_server_code(
     file: Path, version: object, dataset: str, test_data: Path | None
 ) -> UserCode:
-    """Load a task file and the server's data. `version` only invalidates the cache."""
+    """Load the user's --task file and the server's data. `version` only invalidates the cache."""
     code = read_task_file(file)
     if not code.read_data or dataset in DATASET_NAMES:
         return replace(code, read_data=None)
@@ -86,7 +86,7 @@ def _load_server_code(
 def load_client_code(
     files: ClientFiles, experiment: Experiment, test_data: Path | None
 ) -> UserCode:
-    """Return the code in a client's task file, with the client's private or copied data."""
+    """Return the code in a client's --task file, with the client's private or copied data."""
     assert files.task
     code = read_task_file(files.task)
     dataset = experiment.data.dataset
@@ -114,12 +114,12 @@ def _attach_data(code: UserCode, train: Any, test: Any, train_name: str) -> User
 
 
 def _data_path(dataset: str) -> Path | None:
-    """Return the path to pass to a task file's `data` function, or None if the user named none."""
+    """Return the path to pass to the user's `data` function, or None if the user named none."""
     return None if dataset == CUSTOM else user_path(dataset)
 
 
 def _read_data(code: UserCode, file: Path, path: Path | None) -> tuple[Any, Any]:
-    """Call a task file's `data` function, and return the training data and any test data."""
+    """Call `data` in the user's --task file, and return the training data and any test data."""
     assert code.read_data
     advice = "" if path else " Name the data with --dataset, or on a client with --local-data."
     with _report_errors(file, f"data({path}) fails in", advice), seeded(0):
@@ -143,7 +143,7 @@ def _read_test_data(code: UserCode, file: Path, path: Path) -> Any:
 
 
 def _build_model(file: Path, model: Callable[[], nn.Module]) -> nn.Module:
-    """Call a task file's `model` function, with NumPy's and Python's generators seeded as well."""
+    """Call `model` in the user's --task file, with NumPy's and Python's generators seeded too."""
     seed = torch.initial_seed()
     with _report_errors(file, "model() fails in"):
         with preserve_rng_state():

@@ -52,7 +52,7 @@ FIT = PartTraits(
 
 @dataclass(frozen=True)
 class UserCode:
-    """The model, data and functions that replace a task's defaults. None keeps the default.
+    """The model, data and functions that replace fedloom's own. None keeps the default.
 
     Most attributes are the arguments of `fedloom.simulate` with the same name.
 

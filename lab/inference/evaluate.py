@@ -23,7 +23,7 @@ class Evaluation:
 
 
 def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
-    """Score a saved model in the way that its run did, on the test set that its Task reads."""
+    """Score a saved model on a test set, with the same metrics as the run that trained it."""
     task, model = saved.build(request.machine)
     test_set = task.test_set(request)
     shard = as_test_shard(test_set.source, saved.experiment)

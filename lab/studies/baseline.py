@@ -83,7 +83,7 @@ class SgdState:
 
 @dataclass(frozen=True)
 class CentralizedRound:
-    """A task for a worker that trains one round of the centralized baseline.
+    """A request to a worker process to train one round of the centralized baseline.
 
     It trains on the positions `span` of an endless sequence of epochs.
     """

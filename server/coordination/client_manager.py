@@ -177,7 +177,7 @@ class ClientManager:
         return self.redact_wait(wait) if wait else None
 
     async def enforce_deadlines(self) -> None:
-        """Drop stalled clients and refuse late replies, until this task is cancelled."""
+        """Drop stalled clients and refuse late replies, until this coroutine is cancelled."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.coordinator.tick(time.monotonic())
@@ -185,7 +185,7 @@ class ClientManager:
             self._announce_wait()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Start a background task whose failure ends the run, where asyncio would only log it."""
+        """Start an asyncio task whose failure ends the run, where asyncio would only log it."""
 
         def on_done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
@@ -199,7 +199,7 @@ class ClientManager:
         return task
 
     def cancel_tasks(self) -> None:
-        """Cancel every background task that `spawn` has started."""
+        """Cancel every asyncio task that `spawn` has started."""
         for task in self._tasks:
             task.cancel()
 

@@ -443,7 +443,7 @@ class RunFolder:
     # Ownership
 
     async def watch(self) -> None:
-        """Check the run folder periodically between checkpoints, until this task is cancelled.
+        """Check the run folder periodically between checkpoints, until this coroutine is cancelled.
 
         Raises FedloomError when the folder is deleted, even if no round is under way. Also writes
         model.safetensors when a postponed write becomes due.

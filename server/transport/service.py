@@ -171,7 +171,7 @@ class FederationService:
         return None if auth.accepts(stream.metadata) else REVOKED
 
     async def enforce_revocations(self) -> None:
-        """Disconnect the clients whose invites are revoked, until this task is cancelled."""
+        """Disconnect the clients whose invites are revoked, until this coroutine is cancelled."""
         while auth := self._auth:
             await asyncio.sleep(REVOCATION_CHECK_SECONDS)
             auth.refresh()
