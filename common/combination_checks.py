@@ -123,7 +123,7 @@ def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[PartTrai
 def _experiment_parts(
     experiment: Experiment, strategy_class: "type[FedAvg] | None" = None
 ) -> Iterator[PartTraits]:
-    """Yield the compatibility rules that follow from the settings that server and clients share."""
+    """Declare which options conflict, among the settings that server and clients share."""
     # These import torch, for which `fedloom --help` and a client that is connecting must not wait.
     from .strategies import strategy_parts
     from .updates import codecs
@@ -159,7 +159,7 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
 
 
 def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
-    """Yield the compatibility rules for scoring, whose settings only the server has."""
+    """Declare which options conflict with the settings for scoring, which only the server has."""
     compare_alone = experiment.schedule.compare_alone
     if not (compare_alone or experiment.baseline.centralised):
         reason = "personal models are always shown beside training alone. Add --compare-alone."

@@ -113,12 +113,12 @@ class InviteCode:
 
     @property
     def authorization(self) -> str:
-        """Return the value of the header in which a client sends this code's token."""
+        """Return the authorization header's value, with the secret that this invite contains."""
         return f"Bearer {self.token.hex()}"
 
     @property
     def metadata(self) -> tuple[str, str]:
-        """Return the gRPC metadata entry in which a client sends this code's token."""
+        """Return the gRPC metadata with which a client proves that it has this invite."""
         return TOKEN_HEADER, self.authorization
 
 

@@ -36,7 +36,7 @@ FIRST_DEFAULTS = {"defaults_version": 1}
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """A run whose settings are checked and whose data is loaded, but whose folder is not yet open."""
+    """A run with checked settings and loaded data, whose folder is not yet open."""
 
     task: Task
     strategy: FedAvg

@@ -230,7 +230,7 @@ def _start(folder: RunFolder, task: Task, data: ServerData, initial: _InitialMod
 
 @dataclass(frozen=True)
 class _Planner:
-    """Chooses a run's stages and round components, at the start or once a table has a schema."""
+    """Chooses a run's stages, aggregator and codec, at the start or once a table has a schema."""
 
     experiment: Experiment
     strategy: FedAvg

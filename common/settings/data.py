@@ -113,7 +113,7 @@ class DataSettings(SettingsGroup):
         return self.partition
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules of the chosen data set and partition method."""
+        """Declare which options the chosen data set and partition method exclude or ignore."""
         yield self._dataset_part()
         if self.defaults_version == 1:
             reason = "That version chooses the holdout by position. Start a new run to use groups."
@@ -184,7 +184,7 @@ class TableSettings(SettingsGroup):
         return None if (self.group or "none").casefold() == "none" else self.group
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rule for --text: it leaves --ignore and --categorical unused."""
+        """Declare that --ignore and --categorical have no effect together with --text."""
         if self.text:
             reason = "With text, no other column is used. Leave out ignore and categorical."
             yield PartTraits(

@@ -99,7 +99,7 @@ class Experiment:
         return bool(self.data.holdout) and may_send_scores(vars(self.privacy))
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules of every group of settings in the experiment."""
+        """Declare, for every group of settings, which other options its choices exclude."""
         for group in fields(self):
             yield from getattr(self, group.name).parts()
 

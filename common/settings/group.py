@@ -33,7 +33,7 @@ class SettingsGroup(BaseModel):
         return cls(**{name: values[name] for name in cls.model_fields if name in values})
 
     def parts(self) -> Iterable[PartTraits]:
-        """Return the compatibility rules of the options that these settings choose.
+        """Declare which other options the choices in this group of settings exclude or ignore.
 
         Each `PartTraits` says what one option does, what it conflicts with, and which settings it
         leaves unused.

@@ -53,7 +53,7 @@ class StrategySettings(SettingsGroup):
     Separate several patterns with commas."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules for layers that each client keeps to itself, if any."""
+        """Declare which options cannot be used if each client keeps some layers to itself."""
         if self.personal:
             yield PartTraits(
                 "personal",
@@ -77,7 +77,7 @@ class CompressionSettings(SettingsGroup):
     """With topk: the share of an update's values that is sent."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules that follow from the name of the compression method."""
+        """Declare which options cannot be used with the chosen compression method."""
         yield PartTraits(
             f"compress {self.compress}",
             traits=() if self.compress == "none" else {Trait.COMPRESSES_UPDATES},
@@ -104,7 +104,7 @@ class AggregationSettings(SettingsGroup):
     """Before a robust aggregator runs, replace each update by the mean of its nearest neighbors."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the aggregator's compatibility rules. Only the mean can work from a sum."""
+        """Declare which options the aggregator excludes. Only the mean can work from a sum."""
         name = f"aggregator {self.aggregator}"
         readers = {"tolerate": ROBUST_AGGREGATORS, "mixing": ROBUST_AGGREGATORS}
         yield PartTraits(name, ignores=ignored_unless(self.aggregator, readers))
@@ -141,7 +141,7 @@ class AttackSettings(SettingsGroup):
         return self.attack != "none" and shard < self.attackers
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the attack's compatibility rules, such as that colluding needs a simulation."""
+        """Declare what the chosen attack needs, such as a simulation if the attackers collude."""
         traits = set()
         if self.attack in COLLUDING_ATTACKS:  # No real client sees the others' updates.
             traits = {Trait.NEEDS_SINGLE_UPDATES, Trait.SIMULATION_ONLY}
@@ -163,7 +163,7 @@ class BaselineSettings(SettingsGroup):
     """Train on all the data in one place, as `fedloom baseline` does."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules of centralized training, if this run is such a baseline."""
+        """Declare which options cannot be used if this run is a centralized baseline."""
         if not self.centralised:
             return
         for_clients = (

@@ -81,7 +81,7 @@ class ModelSettings(SettingsGroup):
     exact."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules that follow from the model's name and its fine-tuning."""
+        """Declare which options the chosen model and its fine-tuning exclude or ignore."""
         yield self._pretrained_part()
         lora_settings = {"lora_rank": ["lora"], "lora_freeze_a": ["lora"]}
         yield PartTraits(

@@ -56,7 +56,7 @@ class TrainingSettings(SettingsGroup):
         return bool(self.augment or self.flip or self.shift)
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules of the optimizer and of options such as `precision`."""
+        """Declare which options the optimizer, and choices such as `precision`, exclude."""
         if self.optimizer != "sgd":
             yield PartTraits(
                 f"optimizer {self.optimizer}",
@@ -186,7 +186,7 @@ class RoundSettings(SeedSettings):
         return changed[-1] if changed else self.fraction
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the compatibility rules of the learning rate schedule and of client selection."""
+        """Declare which options the learning rate schedule and the client selection exclude."""
         readers = {"lr_decay": ["step"], "lr_decay_every": ["step"], "lr_horizon": ["cosine"]}
         yield PartTraits(
             f"lr_schedule {self.lr_schedule}",

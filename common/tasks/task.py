@@ -114,7 +114,7 @@ class Task(ABC):
 
     @classmethod
     def parts(cls, code: UserCode) -> list[PartTraits]:
-        """Return the task's compatibility rules: its properties, conflicts and unused settings."""
+        """Declare which options cannot be used with this kind of data, and which it ignores."""
         return code.parts()
 
     @classmethod

@@ -32,7 +32,7 @@ NAMES = (
 
 
 def read_task_file(file: Path) -> UserCode:
-    """Import the user's --task file and return the code that it defines, without reading any data."""
+    """Import the user's --task file and return its code, without reading any data."""
     with _report_errors(file, "Cannot import"), seeded(0):
         module = import_user_module(str(file), "task")
     defined = {}

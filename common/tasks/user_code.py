@@ -173,7 +173,7 @@ class UserCode:
             )
 
     def parts(self) -> list[PartTraits]:
-        """Return the compatibility rules of the user's own `fit`, optimizer and loss."""
+        """Declare which options the user's own `fit`, optimizer and loss exclude or ignore."""
         parts = []
         if self.fit:
             parts.append(FIT)

@@ -41,7 +41,7 @@ class ServerPrivacy(Protocol):
 
 
 class ProtectedRoundSetup(NamedTuple):
-    """A run's round components, clients and budget, after its privacy mechanisms are applied."""
+    """A run's aggregator, codec, clients and budget, once its privacy mechanisms are applied."""
 
     components: RoundComponents
     federation: Federation
