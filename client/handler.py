@@ -304,7 +304,7 @@ class RequestHandler:
         """Compute a statistic of the client's training data, for the server to add up."""
         if not self.privacy.sends_sums:
             raise BadReplyError("it sends no sums without noise under dp")
-        values = find_statistic(work).compute(self.data.shard)
+        values = find_statistic(work).compute_at(self.data)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
         if self.privacy.masks_uploads:
             self.masker.mask(request.masking, vector, f"{work.name} {work.arguments}")

@@ -105,7 +105,9 @@ def load_request_handler(
         cause = "it numbers its classes otherwise"
         raise PreflightError(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)
     if needs_preflight(task) and not welcome.is_over:
-        run_preflight(build_trainer(task, machine), data.shard, data.holdout, data.test)
+        run_preflight(
+            build_trainer(task, machine), data.shard, data.holdout, data.validation, data.test
+        )
     return build_request_handler(trainer, data, SecureAggregationClient(), ledger, on_progress)
 
 
@@ -162,6 +164,7 @@ def build_request_handler(
         data,
         shard=cached(data.shard, "shard"),
         holdout=data.holdout and cached(data.holdout, "holdout"),
+        validation=data.validation and cached(data.validation, "validation"),
         test=data.test and cached(data.test, "test"),
     )
     handler = RequestHandler(data, trainer, transforms, codec, privacy, masker, ledger)

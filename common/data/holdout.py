@@ -1,8 +1,8 @@
-"""Decide whether a record is for training or for the holdout, from the record alone.
+"""Decide whether a record is for training, validation or the holdout, from the record alone.
 
 Each record has a *key*: a 64-bit hash of its inputs, or of its group. The key and the run's seed
 give the record a *draw* between 0 and 1, and the holdout is the records whose draw is below its
-share. A further set, such as one for validation, can take the next interval of the same draws.
+share. The validation set takes the next interval of the draws, so it never changes the holdout.
 
 So sorting a file, or adding and removing other records, moves no record to the other side, and
 copies of a record stay together. The key omits the target, so correcting a label moves nothing
@@ -59,7 +59,7 @@ def draws(keys: Keys, seed: int) -> NDArray[np.float64]:
 def split_holdout(
     records: KeyedRecords, rows: Indices, experiment: Experiment
 ) -> tuple[Indices, Indices]:
-    """Return a shard's training rows in their given order, and its holdout rows in random order.
+    """Return a shard's other rows in their given order, and its holdout rows in random order.
 
     A shard that would have nothing left to train on gets no holdout. Under record DP it is refused
     instead, because one more record could then take all the others out of training.
@@ -81,6 +81,37 @@ def split_holdout(
     return rows[~is_held_out], rows[is_held_out][order]
 
 
+def split_validation(
+    records: KeyedRecords, rows: Indices, experiment: Experiment
+) -> tuple[Indices, Indices]:
+    """Split rows that are not held out into those to train on and those to validate on.
+
+    Both keep their given order. A shard that would have nothing left to train on gets no validation
+    set.
+    """
+    seed, share = experiment.schedule.seed, experiment.data.validation
+    if not share:
+        return rows, rows[:0]
+    keys = _keys_to_split_by(records, experiment)
+    if keys is None:
+        shuffled = seeds.generator(seed, "validation").permutation(len(rows))
+        is_validated = shuffled < holdout_size(len(rows), share)
+    else:
+        holdout = experiment.data.holdout
+        is_validated = draws(keys[rows], seed) < holdout + share * (1 - holdout)
+    if is_validated.all():
+        return rows, rows[:0]
+    return rows[~is_validated], rows[is_validated]
+
+
+def split_rows(
+    records: KeyedRecords, rows: Indices, experiment: Experiment
+) -> tuple[Indices, Indices, Indices]:
+    """Return a shard's training rows, its validation rows and its holdout rows."""
+    others, holdout = split_holdout(records, rows, experiment)
+    return *split_validation(records, others, experiment), holdout
+
+
 def split_by_position(rows: Indices, share: float, seed: int) -> tuple[Indices, Indices]:
     """Split rows at random by their positions, and return the training and the holdout rows."""
     size = holdout_size(len(rows), share)
@@ -95,6 +126,12 @@ def holdout_size(samples: int, share: float) -> int:
     return min(round(samples * share), max(samples - 1, 0))
 
 
+def training_size(samples: int, experiment: Experiment) -> int:
+    """Return how many of a shard's samples are left to train on, if it is split by position."""
+    others = samples - holdout_size(samples, experiment.data.holdout)
+    return others - holdout_size(others, experiment.data.validation)
+
+
 def training_sizes(
     records: KeyedRecords, partition: Partition, experiment: Experiment
 ) -> list[int]:
@@ -103,15 +140,16 @@ def training_sizes(
     share = experiment.data.holdout
     keys = _keys_to_split_by(records, experiment)
     if keys is None and not samples_groups(experiment):
-        return [size - holdout_size(size, share) for size in sizes.tolist()]
+        return [training_size(size, experiment) for size in sizes.tolist()]
     if keys is not None and not privacy_of(experiment).protects_records:
         # Splitting each of 100,000 shards would take seconds.
-        is_trained = (draws(keys, experiment.schedule.seed) >= share) & (
-            partition.owner != WITHHELD
-        )
-        trained = np.bincount(partition.owner[is_trained], minlength=len(sizes))
-        return list(np.where(trained > 0, trained, sizes).tolist())
-    parts = (split_holdout(records, partition.rows(s), experiment)[0] for s in range(len(sizes)))
+        row_draws = draws(keys, experiment.schedule.seed)
+        for bound in share, share + experiment.data.validation * (1 - share):
+            is_left = (row_draws >= bound) & (partition.owner != WITHHELD)
+            left = np.bincount(partition.owner[is_left], minlength=len(sizes))
+            sizes = np.where(left > 0, left, sizes)
+        return list(sizes.tolist())
+    parts = (split_rows(records, partition.rows(s), experiment)[0] for s in range(len(sizes)))
     if samples_groups(experiment):
         return [len(np.unique(group_numbers(records, rows))) for rows in parts]
     return list(map(len, parts))
@@ -133,7 +171,7 @@ def holdout_groups(records: KeyedRecords, rows: Indices, experiment: Experiment)
 
 def describe_split(records: KeyedRecords, experiment: Experiment) -> list[str]:
     """Return lines that tell the user if these records give an unusual holdout."""
-    if not splits_by_content(experiment):
+    if not (experiment.data.holdout and splits_by_content(experiment)):
         return []
     keys = _keys_to_split_by(records, experiment)
     if keys is None:
@@ -163,8 +201,8 @@ def splits_by_position(experiment: Experiment) -> bool:
 
 
 def splits_by_content(experiment: Experiment) -> bool:
-    """Return whether the run has a holdout that follows from the records' keys."""
-    return bool(experiment.data.holdout) and not splits_by_position(experiment)
+    """Return whether the run has a holdout or validation set that follows from records' keys."""
+    return experiment.data.sets_rows_aside and not splits_by_position(experiment)
 
 
 def samples_groups(experiment: Experiment) -> bool:
@@ -195,7 +233,7 @@ def refuse_position_under_record_dp(experiment: Experiment) -> None:
 
 
 def _keys_to_split_by(records: KeyedRecords, experiment: Experiment) -> Keys | None:
-    """Return the records' keys, or None if there is no holdout or it is chosen by position."""
+    """Return the records' keys, or None if no rows are set aside or positions choose them."""
     if not splits_by_content(experiment):
         return None
     keys = records.record_keys

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..settings import CacheSettings, Experiment
 from .catalog import ImageDatasetSpec, Labels, OnProgress
-from .holdout import Keys, group_numbers, holdout_groups, samples_groups, split_holdout
+from .holdout import Keys, group_numbers, holdout_groups, samples_groups, split_rows
 from .image_batches import ImageSource
 from .image_cache import decode_images
 from .image_folders import whole_folder_files
@@ -65,17 +65,21 @@ def as_test_shard(source: Source, experiment: Experiment) -> Shard:
 
 def make_client_shards(
     source: Source, rows: Labels, experiment: Experiment
-) -> tuple[Shard, Shard | None]:
-    """Split a client's rows into a shard to train on and a holdout that it only scores on."""
-    train_rows, holdout_rows = split_holdout(source, rows, experiment)
+) -> tuple[Shard, Shard | None, Shard | None]:
+    """Split a client's rows into a shard to train on, a holdout and a validation set."""
+    train_rows, validation_rows, holdout_rows = split_rows(source, rows, experiment)
     shard = source.shard(train_rows, experiment)
     if samples_groups(experiment):
         shard.groups = group_numbers(source, train_rows)
-    if not len(holdout_rows):
-        return shard, None
-    holdout = source.shard(holdout_rows, experiment, to_score=True)
-    holdout.groups = holdout_groups(source, holdout_rows, experiment)
-    return shard, holdout
+
+    def scored_shard(rows: Labels) -> Shard | None:
+        if not len(rows):
+            return None
+        scored = source.shard(rows, experiment, to_score=True)
+        scored.groups = holdout_groups(source, rows, experiment)
+        return scored
+
+    return shard, scored_shard(holdout_rows), scored_shard(validation_rows)
 
 
 def content_key(shard: Shard) -> int:

@@ -19,9 +19,9 @@ def digest_of_records(source: Source, groups: Iterable[Indices] | None = None) -
 
 
 def private_data_part(
-    source: Source, shard: Shard, holdout: Shard | None, path: Path | None
+    source: Source, shards: Iterable[Shard | None], path: Path | None
 ) -> FingerprintPart:
     """Return the part for a site's own data, which covers the side that each record is on."""
-    digest = digest_of_records(source, [shard.rows, holdout.rows] if holdout else [shard.rows])
+    digest = digest_of_records(source, [shard.rows for shard in shards if shard is not None])
     label = f"the data in {path}" if path else "the data"
     return FingerprintPart(TRAINING_DATA, "data", label, digest)

@@ -93,6 +93,9 @@ class DataSettings(SettingsGroup):
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of its data that each client sets aside to score the model. The default is 0.2 if
     there is no test set."""
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of its training data that each client sets aside to make choices on, such as the
+    best round. It never includes the holdout. The default is 0.1 for a method that needs it."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
     """Crop your own images to a square, and scale them to this many pixels a side."""
     grey: bool = False
@@ -104,6 +107,11 @@ class DataSettings(SettingsGroup):
     """Which defaults apply to the settings that you leave out. 1 is for repeating the results of
     earlier releases, and also chooses the holdout by position. A stored run keeps the version
     with which it began."""
+
+    @property
+    def sets_rows_aside(self) -> bool:
+        """Return whether clients keep a holdout or a validation set out of training."""
+        return bool(self.holdout or self.validation)
 
     @property
     def split_name(self) -> str:

@@ -16,6 +16,7 @@ from ..errors import BadReplyError
 from ..federation import Query, vector_query
 from ..find_class import find_part
 from ..messages import StatisticRequest
+from ..tasks.data import ClientData
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Statistic:
     def compute(self, data: Shard) -> Tensor:
         """Compute this statistic, as an int64 vector, on one client's training data."""
         raise NotImplementedError
+
+    def compute_at(self, client: ClientData) -> Tensor:
+        """Compute this statistic for one client. Override it to read more than training data."""
+        return self.compute(client.shard)
 
     def query(self, min_replies: int) -> Query:
         """Build the query that asks clients for this statistic."""

@@ -109,7 +109,7 @@ def _choose_group(
                 "a whole, or with --group none to protect single rows."
             )
         return None
-    if not experiment.data.holdout:
+    if not experiment.data.sets_rows_aside:
         return None
     return next((k for k in repeating_identifiers(table, rows, settings) if k not in inputs), None)
 

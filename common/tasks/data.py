@@ -98,6 +98,7 @@ class ClientData:
         index: The number of the client's shard.
         shard: The samples to train on.
         holdout: The samples that the client only scores the model on.
+        validation: The samples on which choices are made, such as that of the best round.
         partition_hash: The client's fingerprint of the data, which must match the server's.
         class_counts: The number of samples in each class. It is set only for private data, which
             the server cannot count.
@@ -113,6 +114,7 @@ class ClientData:
     index: int
     shard: Shard
     holdout: Shard | None = None
+    validation: Shard | None = None
     partition_hash: str = ""
     class_counts: Sequence[int] = ()
     test: Shard | None = None
@@ -122,3 +124,8 @@ class ClientData:
     fingerprint: Sequence[FingerprintPart] = ()
     training_class_counts: Sequence[int] = ()
     is_site: bool = False
+
+    def part(self, name: str) -> Shard:
+        """Return the "training", "validation" or "holdout" samples, which may be none."""
+        parts = {"training": self.shard, "validation": self.validation, "holdout": self.holdout}
+        return parts[name] or Shard()

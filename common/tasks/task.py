@@ -317,14 +317,14 @@ class Task(ABC):
         partition_hash: str,
         rows: Labels | None = None,
     ) -> ClientData:
-        """Split the given rows of `source`, or all of them, into a training shard and a holdout."""
+        """Split the given rows of `source`, or all, for training, validation and the holdout."""
         if rows is None:
             rows = np.arange(len(source))
-        shard, holdout = make_client_shards(source, rows, self.experiment)
+        shard, holdout, validation = make_client_shards(source, rows, self.experiment)
         notes = describe_split(source, self.experiment)
-        data = ClientData(request.index, shard, holdout, partition_hash, notes=notes)
+        data = ClientData(request.index, shard, holdout, validation, partition_hash, notes=notes)
         if self.has_private_data:
-            part = private_data_part(source, shard, holdout, request.files.local_data)
+            part = private_data_part(source, [shard, holdout, validation], request.files.local_data)
             data = replace(data, fingerprint=[part])
         if not isinstance(source, UserDataSource):
             return data

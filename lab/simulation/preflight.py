@@ -7,7 +7,7 @@ import numpy as np
 
 from ...client.preflight import needs_preflight, run_preflight
 from ...common.data.catalog import Labels
-from ...common.data.holdout import split_holdout
+from ...common.data.holdout import split_rows
 from ...common.data.source import make_client_shards
 from ...common.data.user_data import UserDataSource
 from ...common.errors import InputError, PreflightError
@@ -100,7 +100,7 @@ def _too_small_sites(run: Run) -> dict[int, PreflightError]:
     errors = {}
     for shard, records in enumerate(run.sample_counts.samples):
         if records < MIN_ROWS_TO_SHARE:  # A record may be a group of several rows.
-            rows, _ = split_holdout(data.train, data.partition.rows(shard), experiment)
+            rows, _, _ = split_rows(data.train, data.partition.rows(shard), experiment)
             if error := too_small_error(len(rows)):
                 errors[shard] = error
     return errors

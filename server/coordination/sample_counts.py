@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...common.data.holdout import holdout_size, training_sizes
+from ...common.data.holdout import training_size, training_sizes
 from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ...common.events import EventBus
 from ...common.messages import Ready
@@ -39,9 +39,8 @@ class SampleCounts:
         if data.train is not None and data.partition:
             self.samples = training_sizes(data.train, data.partition, task.experiment)
         else:  # These are estimates, until each client has reported its own number.
-            share = task.experiment.data.holdout
             sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
-            self.samples = [size - holdout_size(size, share) for size in sizes]
+            self.samples = [training_size(size, task.experiment) for size in sizes]
         self._privacy = privacy_of(task.experiment)
         if data.site_names:
             self._withhold_as_sites_would(task.experiment)

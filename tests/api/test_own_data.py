@@ -112,7 +112,7 @@ def test_ragged_items_need_collate_and_metrics_get_their_samples():
 )
 def test_a_loaders_holdout_is_never_trained_on(loader, size):
     source = UserDataSource(loader, "data")
-    train, holdout = make_client_shards(
+    train, holdout, _ = make_client_shards(
         source, np.arange(len(source)), Experiment.from_values({"holdout": 0.25})
     )
     batches = [b.content for b in train.batches(64, torch.device("cpu"), np.random.RandomState(0))]

@@ -118,9 +118,11 @@ def test_a_folder_comes_apart_by_content_or_as_its_train_and_test(tmp_path, mach
 
 def test_a_holdout_is_disjoint_from_what_is_trained_on():
     source = UserDataSource(range(200), "data")
-    train, held = make_client_shards(
+    train, held, _ = make_client_shards(
         source, np.arange(100, 140), Experiment.from_values({"holdout": 0.25})
     )
     assert 2 <= len(held) <= 18 and set(train.rows) == set(range(100, 140)) - set(held.rows)
-    train, held = make_client_shards(source, np.arange(1), Experiment.from_values({"holdout": 0.9}))
+    train, held, _ = make_client_shards(
+        source, np.arange(1), Experiment.from_values({"holdout": 0.9})
+    )
     assert (train.rows.tolist(), held) == ([0], None)
