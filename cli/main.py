@@ -18,7 +18,7 @@ from ..common.docker_compose import flags_to_variables
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
 from ..common.settings import SettingsGroup, config, setting_names
-from ..common.settings.group import choices
+from ..common.settings.group import choices, split_names
 from ..common.text import did_you_mean, replace_controls
 from . import terminal
 
@@ -135,7 +135,10 @@ def _add_settings(parser: argparse.ArgumentParser, group: type[SettingsGroup]) -
             if field.default is not None:
                 text += f" (default: {field.default})"
             metavar = "|".join(choices(field.annotation)) or name.split("_")[-1].upper()
-            section.add_argument(config.flag(name), metavar=metavar, help=text)
+            if name == "missing":  # It may be given once for each column.
+                section.add_argument("--missing", action="extend", type=split_names, help=text)
+            else:
+                section.add_argument(config.flag(name), metavar=metavar, help=text)
 
 
 def _refuse_unknown_argument(argument: str, command: str, accepted: Sequence[str]) -> NoReturn:

@@ -18,7 +18,7 @@ from .find_class import find_part
 from .privacy.mechanisms import privacy_of
 from .settings import PRIVATE, Experiment
 from .settings.config import GROUP_OF_SETTING
-from .settings.data import IMAGE_SETTINGS
+from .settings.data import IMAGE_SETTINGS, TableSettings
 from .settings.validation import validate_experiment, validate_runtime
 from .traits import PartTraits, Trait, refuse_conflicts
 
@@ -153,7 +153,8 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
         return PartTraits("a table", ignores=reasons)
     reasons = {
         name: f"{name} is for a table. Name the column to predict with --target."
-        for name in ("text", "site_column", "group", "ignore", "categorical", "columns")
+        for name in TableSettings.model_fields
+        if name != "target"
     }
     return PartTraits("data that is not a table", ignores=reasons)
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from torch import nn
 
-from ..tables.cell_syntax import MISSING_MARKERS, normalize_key, number_to_text
+from ..tables.cell_syntax import MISSING_MARKERS, PLAIN_NUMBER, normalize_key, number_to_text
 from ..tables.feature_encoding import MAX_STANDARDIZED, UNKNOWN_CATEGORY
-from ..tables.schema import PLAIN_NUMBER, ColumnSchema, Schema, category_key
+from ..tables.schema import ColumnSchema, Schema
 from ..text import format_list, pluralize
 from .onnx_export import GraphBuilder, import_onnx
 from .predictions import OnnxExport, output_names
@@ -75,6 +75,9 @@ def _number_features(graph: GraphBuilder, field: ColumnSchema) -> str:
     zero = graph.constant(0, np.float32)
     high = graph.constant(MAX_STANDARDIZED, np.float32)
     is_missing = graph.node("IsNaN", scaled)
+    for code in filter(PLAIN_NUMBER.fullmatch, field.missing):
+        is_code = graph.node("Equal", cells, graph.constant(float(code), float))
+        is_missing = graph.node("Or", is_missing, is_code)
     number = graph.node("Clip", graph.node("Where", is_missing, zero, scaled), low, high)
     return graph.node("Concat", number, graph.cast(is_missing, "FLOAT"), axis=1)
 
@@ -89,9 +92,9 @@ def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
     lowercase = graph.node("StringNormalizer", cells, case_change_action="LOWER", locale="C")
     indices: dict[str, int] = {}
     for index, category in enumerate(field.categories):
-        indices |= dict.fromkeys(_spellings(category), index)
-    for missing_mark in sorted(MISSING_MARKERS):
-        indices |= dict.fromkeys(_spellings(missing_mark), len(field.categories))
+        indices |= dict.fromkeys(_spellings(field, category), index)
+    for missing_mark in *sorted(MISSING_MARKERS), *field.missing:
+        indices |= dict.fromkeys(_spellings(field, missing_mark), len(field.categories))
     encoded = graph.node(
         "LabelEncoder",
         lowercase,
@@ -108,7 +111,7 @@ def _as_column(graph: GraphBuilder, vector: str) -> str:
     return graph.node("Unsqueeze", vector, graph.constant([1], np.int64))
 
 
-def _spellings(name: str) -> Iterator[str]:
+def _spellings(field: ColumnSchema, name: str) -> Iterator[str]:
     """Yield the common ways to write a category's name, with A to Z in lowercase.
 
     ONNX cannot trim text or parse numbers, so the graph has to list each spelling that it accepts.
@@ -119,6 +122,6 @@ def _spellings(name: str) -> Iterator[str]:
         forms += [number_to_text(number), f"{number:.1f}", f"{number:.2f}"]
         forms += [number_to_text(number).zfill(digits) for digits in range(2, 6)]
     for form in forms:
-        if category_key(form) == category_key(name):
+        if field.category_key(form) == field.category_key(name):
             lowercase = form.encode().lower().decode()  # bytes.lower() changes only A to Z.
             yield from (lowercase, f" {lowercase}", f"{lowercase} ", f" {lowercase} ")

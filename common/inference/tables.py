@@ -26,6 +26,8 @@ from ..tables.feature_encoding import (
     distribution_warnings,
     encode_columns,
     expand_features,
+    read_column,
+    read_target,
 )
 from ..tables.reading import read_table
 from ..tables.schema import Schema
@@ -68,14 +70,16 @@ def read_test_table(
     table, notes = _read_for_model(path, schema, experiment, request.columns)
 
     target = schema.target.name
-    target_key = require_column(table, target, "Scoring needs it, and predict does not.")
-    labeled_rows = np.flatnonzero(is_present(table.column(target_key)))
+    targets = read_target(table, schema, "Scoring needs it, and predict does not.")
+    labeled_rows = np.flatnonzero(is_present(targets))
     if not len(labeled_rows):
         raise InputError(f"{path} has no value in {sanitize(target)} to score by.")
     if unlabeled := len(table) - len(labeled_rows):
         notes.append(f"Left out: {pluralize(unlabeled, 'row')} with no {target}.")
 
     source = LabeledTable(table, labeled_rows).source(schema)
+    if schema.target.positive and not source.targets.any():
+        notes.append(f"Warning: no row has {format_list(schema.target.positive)} in {target}.")
     if find_warnings:
         notes += find_warnings(table, schema)
     else:
@@ -197,7 +201,7 @@ def _value_warnings(table: Table, values: EncodedValues, schema: Schema) -> list
         if field.kind == "category" and len(rows := np.flatnonzero(column == UNKNOWN_CATEGORY))
     ]
     for field, rows in unknown[:MAX_CATEGORY_WARNINGS]:
-        categories, codes = as_categories(table.column(field.key))
+        categories, codes = as_categories(read_column(table, field))
         examples = (sanitize(categories[code], 40) for code in np.unique(codes[rows])[:6])
         lines.append(
             f"Warning: {field.name} has an unknown category in {pluralize(len(rows), 'row')} "

@@ -13,6 +13,7 @@ from .group import (
     Count,
     NameList,
     NameOrPath,
+    PairList,
     SettingsGroup,
     UserPath,
     ignored_unless,
@@ -183,6 +184,16 @@ class TableSettings(SettingsGroup):
     """Columns to leave out, as in name,address."""
     categorical: NameList | None = None
     """Columns whose values are categories, even if they are numbers or look like identifiers."""
+    numeric: NameList | None = None
+    """Columns whose values are numbers, even if they look like identifiers or, in the target, like
+    classes. In these columns <5, $5 and 5% are all read as 5."""
+    positive: NameList | None = None
+    """The values of the target that count as "yes", as in 1,2,3,4. All others count as "no"."""
+    missing: PairList | None = None
+    """Values that stand for a missing value, as in chol=0,smoker=unknown."""
+    not_missing: NameList | None = None
+    """Values such as NA that are classes of the target, and not missing. Unset: any that `classes`
+    or `positive` names."""
     columns: NameList | None = None
     """The names of the columns, in order, for files that have no header."""
 
@@ -192,12 +203,11 @@ class TableSettings(SettingsGroup):
         return None if (self.group or "none").casefold() == "none" else self.group
 
     def parts(self) -> Iterator[PartTraits]:
-        """Declare that --ignore and --categorical have no effect together with --text."""
+        """Declare that --ignore, --categorical and --numeric have no effect with --text."""
         if self.text:
-            reason = "With text, no other column is used. Leave out ignore and categorical."
-            yield PartTraits(
-                f"text {self.text}", ignores=dict.fromkeys(("ignore", "categorical"), reason)
-            )
+            reason = "With text, no other column is used. Leave out this setting."
+            unused = "ignore", "categorical", "numeric"
+            yield PartTraits(f"text {self.text}", ignores=dict.fromkeys(unused, reason))
 
 
 # pydantic warns about the field `schema`, because its models have a deprecated method of that name.

@@ -84,10 +84,35 @@ def _join_names(given: object) -> str:
     return text.getvalue().strip()
 
 
+def split_pairs(text: str | None) -> list[tuple[str, str]]:
+    """Split a list such as "chol=0,bp=0,-9" into pairs. A bare value belongs to the last name."""
+    pairs: list[tuple[str, str]] = []
+    for entry in split_names(text):
+        name, equals, value = map(str.strip, entry.partition("="))
+        if pairs and not equals:
+            name, value = pairs[-1][0], name
+        if not (name and value):
+            raise ValueError("should name a column before each value, as in chol=0,pressure=-9")
+        pairs.append((name, value))
+    return pairs
+
+
+def _join_pairs(given: object) -> str:
+    """Normalize a dict of values or lists, or a list of NAME=VALUE, to one line of CSV."""
+    if isinstance(given, dict):
+        given = [
+            f"{name}={value}"
+            for name, values in given.items()
+            for value in (values if isinstance(values, list | tuple) else [values])
+        ]
+    return _join_names([f"{name}={value}" for name, value in split_pairs(_join_names(given))])
+
+
 UserPath = Annotated[Path, AfterValidator(user_path)]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 NameList = Annotated[str, BeforeValidator(_join_names), Field(min_length=1, max_length=50_000)]
+PairList = Annotated[str, BeforeValidator(_join_pairs), Field(min_length=1, max_length=50_000)]
 NameOrPath = Annotated[
     str,
     BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name),

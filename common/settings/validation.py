@@ -11,6 +11,7 @@ from ..errors import InputError
 from .data import DATASET_NAMES
 from .defaults import RECIPES, has_first_defaults
 from .experiment import Experiment
+from .group import split_names
 from .methods import ROBUST_AGGREGATORS, min_robust_updates
 from .model import PRETRAINED, TABLE_MODELS
 from .privacy import MAX_MASKED_CLIENTS, MIN_MASKED_CLIENTS, PrivacyTerms
@@ -187,6 +188,19 @@ def _validate_table(experiment: Experiment) -> None:
         )
     if experiment.data.dataset in DATASET_NAMES:
         raise InputError(f"target is for a table, and {experiment.data.dataset} has images.")
+
+    table = experiment.table
+    categorical = split_names(table.categorical)
+    if table.positive or files.classes:
+        categorical.append(table.target or "")
+    for name in split_names(table.numeric):
+        if name.casefold() in map(str.casefold, categorical):
+            raise InputError(
+                f"numeric names {name}, and categorical, positive or classes gives it categories. "
+                "Leave one out."
+            )
+    if table.positive and files.classes and files.classes.count(",") != 1:
+        raise InputError("With positive there are two classes. Name the negative one first.")
 
     if model.pretrained:
         if not (text or files.schema):

@@ -22,13 +22,17 @@ from .cell_syntax import (
     INVISIBLE_CHARACTERS,
     MISSING_MARKERS,
     NUMBER_PATTERNS,
+    PLAIN_NUMBER,
     SPREADSHEET_ERROR_PATTERN,
+    SYMBOL_PATTERN,
     THOUSANDS_SEPARATORS,
     UNCALCULATED_FORMULA,
+    CellRule,
     implied_decimal_marks,
     is_word,
     is_word_except_none,
     normalize_key,
+    number_to_text,
 )
 from .table import MAX_MAGNITUDE, CellError, Column
 
@@ -59,7 +63,7 @@ class ColumnParser:
         self._cells = cells
         self._assume_decimal_point = assume_decimal_point
 
-    def parse(self, index: int) -> Column:
+    def parse(self, index: int, rule: CellRule) -> Column:
         """Parse the column with this index. Raises CellError if a cell cannot be used."""
         cells = self._cells.column(index)
         if pa.types.is_dictionary(cells.type):
@@ -67,12 +71,15 @@ class ColumnParser:
         numbers = _convert_stored_numbers(cells)
         if numbers is None:
             cells = _cast_to_text(cells)
-            numbers = _cast_plain_numbers(cells)
+            if not (rule.as_written or rule.not_missing):
+                numbers = _cast_plain_numbers(cells)
         if numbers is None:
-            column = self._parse_distinct_cells(cells)
+            column = self._parse_distinct_cells(cells, rule)
         else:
             no_words = np.broadcast_to(np.int32(-1), len(cells))
             column = Column(numbers + 0.0, no_words, words=())  # Adding 0.0 turns -0.0 into 0.0.
+        if rule.missing:
+            column.numbers[np.isin(column.numbers, _missing_numbers(rule))] = np.nan
         if max(np.fmax.reduce(column.numbers), -np.fmin.reduce(column.numbers)) > MAX_MAGNITUDE:
             row = int(np.argmax(np.abs(column.numbers) > MAX_MAGNITUDE))
             raise CellError(
@@ -82,18 +89,27 @@ class ColumnParser:
             )
         return column
 
-    def _parse_distinct_cells(self, cells: pa.ChunkedArray) -> Column:
+    def _parse_distinct_cells(self, cells: pa.ChunkedArray, rule: CellRule) -> Column:
         """Parse a text column of any content, handling each distinct cell only once."""
         encoded = cells.fill_null("").dictionary_encode().combine_chunks()
         indices = encoded.indices.to_numpy()  # Each row's position in `distinct`.
         distinct = _trim(encoded.dictionary)
-        if not distinct.equals(encoded.dictionary):  # Trimming may have made two cells equal.
+        if rule.missing:
+            keys = pa.array(list(map(normalize_key, rule.missing)), distinct.type)
+            distinct = pc.if_else(pc.is_in(_normalize_keys(distinct), keys), "", distinct)
+        if rule.drop_symbols:
+            distinct = pc.replace_substring_regex(distinct, SYMBOL_PATTERN, r"\1\2")
+        if not distinct.equals(encoded.dictionary):  # Two cells may have become equal.
             encoded = distinct.dictionary_encode()
             distinct = encoded.dictionary
             indices = encoded.indices.to_numpy().take(indices)
         try:
             numbers, is_grouped = self._parse_numbers(distinct)
-            codes, words = _parse_words(distinct, numbers, indices)
+            if rule.as_written:
+                is_kept = is_grouped | np.isin(numbers, _missing_numbers(rule))
+                numbers[_is_written_code(distinct, numbers) & ~is_kept] = np.nan
+            markers = MISSING_MARKERS.difference(map(normalize_key, rule.not_missing))
+            codes, words = _parse_words(distinct, numbers, indices, markers)
         except CellError as error:
             first_row = int(np.argmax(indices == error.row))
             raise CellError(first_row, str(error)) from None
@@ -175,6 +191,22 @@ class ColumnParser:
         return marks
 
 
+def _missing_numbers(rule: CellRule) -> list[float]:
+    """Return the numbers among the values that a rule takes for missing."""
+    return [float(value) for value in rule.missing if PLAIN_NUMBER.fullmatch(value)]
+
+
+def _is_written_code(text: pa.Array, numbers: Float64Array) -> Mask:
+    """Return a mask of the cells whose number lacks some of their digits, as 071 and 310.10 do.
+
+    A final ".0" does not count, since programs add it to whole numbers.
+    """
+    is_code = _matches(text, r"^[0-9]+(\.[0-9]+)?([eE][0-9]+)?$")
+    pairs = zip(text.filter(is_code).to_pylist(), numbers[is_code].tolist(), strict=True)
+    is_code[is_code] = [cell.removesuffix(".0") != number_to_text(value) for cell, value in pairs]
+    return is_code
+
+
 def _first_row(is_marked: Mask, indices: NDArray[np.int32]) -> int | None:
     """Return the first row whose distinct cell is marked. `indices` gives each row's cell."""
     return int(np.argmax(is_marked[indices])) if is_marked.any() else None
@@ -192,7 +224,7 @@ def _required_marks(fits: dict[str, Mask]) -> set[str]:
 
 
 def _parse_words(
-    distinct: pa.Array, numbers: Float64Array, indices: NDArray[np.int32]
+    distinct: pa.Array, numbers: Float64Array, indices: NDArray[np.int32], markers: frozenset[str]
 ) -> tuple[NDArray[np.int32], list[str]]:
     """Find the words among a column's distinct cells, merging variants such as "Yes" and "yes".
 
@@ -201,6 +233,7 @@ def _parse_words(
         numbers: The number in each distinct cell, or NaN. A cell that spells out infinity is set
             to infinity here, in place, so that the caller refuses it.
         indices: Each row's position in `distinct`, from which the spellings are counted.
+        markers: The texts that stand for a missing value.
 
     Returns:
         Each distinct cell's index into the words, or -1 if it is no word, and the words.
@@ -209,7 +242,7 @@ def _parse_words(
     non_numbers = np.flatnonzero(np.isnan(numbers))
     spellings = distinct.take(non_numbers)
     words = pa.table({"index": non_numbers, "word": spellings, "key": _normalize_keys(spellings)})
-    words = words.filter(pc.invert(pc.is_in(words["key"], pa.array(sorted(MISSING_MARKERS)))))
+    words = words.filter(pc.invert(pc.is_in(words["key"], pa.array(sorted(markers)))))
     if not words.num_rows:
         return codes, []
     positions = words["index"].to_numpy()

@@ -6,6 +6,7 @@ heavy, so any part of fedloom can use it.
 
 import re
 import unicodedata
+from dataclasses import dataclass
 
 # A soft hyphen, zero-width spaces, direction marks and the byte-order mark, among others.
 INVISIBLE_CHARACTERS = "\x00\u00ad\u200b\u200e\u200f\u2060\ufeff"
@@ -47,6 +48,27 @@ def _number_pattern(decimal_mark: str, thousands_mark: str) -> str:
 NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 AMBIGUOUS_NUMBER_PATTERN = f"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
 _ANY_NUMBER = re.compile("|".join(NUMBER_PATTERNS.values()))
+# A number as a program writes it, with a decimal point and no thousands separators.
+PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+# A number with symbols, as in <5, $5 and 12%. The two groups hold the number's sign and digits.
+SYMBOL_PATTERN = "^(?:[<>≤≥]=? ?)?([-+]?)(?:[$€£¥] ?)?(-?[.,]?[0-9](?:[0-9.,' ]*[0-9])?) ?[$€£¥%]?$"
+
+
+@dataclass(frozen=True)
+class CellRule:
+    """How the cells of one column are read, where that differs from the default.
+
+    Attributes:
+        missing: Further numbers and words that stand for a missing value.
+        not_missing: Markers for a missing value, such as NA, that are ordinary words here.
+        drop_symbols: Whether <5, $5 and 5% are all read as the number 5.
+        as_written: Whether a code such as 071 or 310.10 is a word, and so differs from 71 or 310.1.
+    """
+
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+    drop_symbols: bool = False
+    as_written: bool = False
 
 
 def normalize_key(text: str) -> str:
@@ -59,6 +81,11 @@ def normalize_key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text.casefold()).split())
 
 
+def is_missing_marker(cell: str) -> bool:
+    """Return whether a cell's text stands for a missing value by default."""
+    return normalize_key(cell) in MISSING_MARKERS
+
+
 def is_number(cell: str) -> bool:
     """Return whether a cell's text is a number, with either a decimal point or a decimal comma."""
     return _ANY_NUMBER.match(cell.strip()) is not None
@@ -66,7 +93,7 @@ def is_number(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     """Return whether a cell's text is neither a number nor a marker for a missing value."""
-    return not is_number(cell) and normalize_key(cell) not in MISSING_MARKERS
+    return not is_number(cell) and not is_missing_marker(cell)
 
 
 def is_word_except_none(cell: str) -> bool:

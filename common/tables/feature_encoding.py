@@ -6,6 +6,7 @@ block of rows at a time, because the features of a whole table would take far mo
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,30 @@ from ..errors import InputError
 from ..text import format_list, pluralize, sanitize
 from .cell_syntax import normalize_key
 from .schema import MIN_ROWS_TO_SHARE, ColumnSchema, Schema, category_key
-from .table import Column, Table, as_categories, require_column, require_numbers
+from .table import Column, Table, as_categories, is_present, require_column, require_numbers
 
 EncodedValues = NDArray[np.float32]  # NaN marks a missing cell.
 UNKNOWN_CATEGORY = -1  # The index of a category that the schema lacks. Its features are all zero.
 MAX_STANDARDIZED = 1e6  # Standardized numbers are clipped to this magnitude, to stay finite.
 MAX_WARNINGS = 10
+
+
+def read_column(table: Table, spec: ColumnSchema) -> Column:
+    """Parse one of a schema's input columns, in its own units and by the schema's rule for it."""
+    return table.column(spec.key, rule=spec.rule())
+
+
+def read_target(table: Table, schema: Schema, advice: str = "") -> Column:
+    """Parse a table's target column by the schema's rule. `advice` is for a table that lacks it."""
+    spec = schema.target
+    return table.column(require_column(table, spec.name, advice), rule=spec.rule(is_target=True))
+
+
+def is_positive(column: Column, positive: Sequence[str]) -> NDArray[np.bool_]:
+    """Return a mask of the cells that hold one of the values in --positive."""
+    keys = set(map(category_key, positive))
+    names, codes = as_categories(column)
+    return np.array([*(category_key(name) in keys for name in names), False])[codes]
 
 
 def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) -> EncodedValues:
@@ -35,7 +54,7 @@ def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) 
         require_column(table, spec.name, advice)
     values = np.empty((len(schema.columns), len(table)), np.float32)
     for index, spec in enumerate(schema.columns):
-        column = table.column(spec.key)
+        column = read_column(table, spec)
         values[index] = _encode_column(table, spec, column)
         if refuse_total:
             _refuse_total_row(table, spec.key, column.numbers)
@@ -45,18 +64,24 @@ def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) 
 def encode_targets(table: Table, schema: Schema) -> EncodedValues:
     """Encode a table's target column as class indices, or as standardized numbers."""
     spec = schema.target
-    column = table.column(require_column(table, spec.name))
+    column = read_target(table, schema)
+    if spec.positive:
+        labels = is_positive(column, spec.positive)
+        return np.where(is_present(column), labels, np.nan).astype(np.float32)
     values = _encode_column(table, spec, column)
     if not schema.classes:
         _refuse_total_row(table, spec.key, column.numbers)
     elif len(unknown_rows := np.flatnonzero(values == UNKNOWN_CATEGORY)):
         row = int(unknown_rows[0])
         names, codes = as_categories(column)
+        advice = ""
+        if not column.words:
+            advice = f" To predict a number, such as a count, start it with --numeric {spec.name}."
         raise InputError(
             f"{table.locate(row, spec.key)}: {sanitize(names[codes[row]], 60)!r} is none of the "
             f"run's classes, {sanitize(format_list(schema.classes))}. Correct it. If it is a class "
             f"with fewer than {MIN_ROWS_TO_SHARE} rows at each site, start the run with all of "
-            "them in --classes."
+            f"them in --classes.{sanitize(advice)}"
         )
     return values
 
@@ -94,12 +119,13 @@ def _encode_column(table: Table, spec: ColumnSchema, column: Column) -> EncodedV
     if spec.kind == "number":
         # In a numeric column, the word "none" is a missing value.
         if [normalize_key(word) for word in column.words] != ["none"]:
-            require_numbers(table, spec.key, column, "The schema has numbers in that column.")
+            advice = "The schema has numbers in that column. Correct the cell, or leave it empty."
+            require_numbers(table, spec.key, column, advice)
         standardized = (column.numbers - spec.mean) / spec.scale
         return np.clip(standardized, -MAX_STANDARDIZED, MAX_STANDARDIZED).astype(np.float32)
-    schema_index = {category_key(name): index for index, name in enumerate(spec.categories)}
+    schema_index = {spec.category_key(name): at for at, name in enumerate(spec.categories)}
     names, codes = as_categories(column)
-    indices = [schema_index.get(category_key(name), UNKNOWN_CATEGORY) for name in names]
+    indices = [schema_index.get(spec.category_key(name), UNKNOWN_CATEGORY) for name in names]
     return np.array([*indices, np.nan], np.float32)[codes]  # Code -1, for missing, picks the NaN.
 
 
@@ -141,6 +167,11 @@ def distribution_warnings(
 
 def _category_warning(spec: ColumnSchema, indices: NDArray[np.float64]) -> str | None:
     """Return a warning if most of a column's cells hold categories that the schema lacks."""
+    if spec.positive and not indices.any():
+        return (
+            f"no row has {format_list(spec.positive, 5)} in {spec.name}, so all count as "
+            f"{spec.categories[0]}. Is it written in another way here?"
+        )
     unknown_share = np.mean(indices == UNKNOWN_CATEGORY)
     if unknown_share <= 0.5:
         return None
@@ -155,7 +186,10 @@ def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> st
     decimals = 3 - math.floor(math.log10(spec.scale))  # float32 has not kept many more digits.
     original = (standardized * spec.scale + spec.mean).round(decimals) + 0.0
     if code := _find_missing_value_code(original, spec.scale):
-        return f"{spec.name} has {code}. If that stands for a missing value, empty it."
+        return (
+            f"{spec.name} has {code}. If that stands for a missing value, start the run with "
+            f"--missing {spec.name}={code}."
+        )
     if 0 <= spec.mean <= 1 and np.isin(original, (0, 1)).all():
         return None  # A yes-or-no column has no units, and its mean may well differ by site.
     # One unusual site widens the pooled scale, so the shift is measured by these rows' own spread.

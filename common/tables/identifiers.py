@@ -114,10 +114,10 @@ _found: "WeakKeyDictionary[Table, dict[object, dict[str, Evidence]]]" = WeakKeyD
 def find_identifiers(table: Table, rows: Indices, settings: TableSettings) -> dict[str, Evidence]:
     """Return the keys of the columns that are identifiers among one site's rows.
 
-    The target, the text, the site column and the columns in --categorical are never identifiers.
+    The target, the text, the site column and the columns in --categorical and --numeric never are.
     """
     exempt = [settings.target, settings.text, settings.site_column]
-    exempt += split_names(settings.categorical)
+    exempt += split_names(settings.categorical) + split_names(settings.numeric)
     exempt_keys = {normalize_key(name) for name in exempt if name}
     keys = [key for key in table.names if key not in exempt_keys]
     answers = _found.setdefault(table, {})

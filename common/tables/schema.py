@@ -4,7 +4,6 @@ The schema is stored and sent as TOML, and users may edit it and pass it with --
 """
 
 import hashlib
-import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,15 +16,14 @@ from ..errors import InputError
 from ..privacy.small_counts import MIN_ROWS_TO_SHARE as MIN_ROWS_TO_SHARE
 from ..settings.config import read_toml
 from ..text import format_list, pluralize, sanitize
-from .cell_syntax import normalize_key, number_to_text
+from .cell_syntax import PLAIN_NUMBER, CellRule, is_missing_marker, normalize_key, number_to_text
 
 FILE = "schema.toml"
 MAX_CATEGORIES = 200
 MAX_FEATURES = 10_000
 MAX_NAME_LENGTH = 200
 MAX_SCHEMA_BYTES = 900_000  # A schema, or a site's outline of its columns, must fit in one message.
-# A number as a program writes it, with a decimal point and no thousands separators.
-PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+POSITIVE_CLASSES = ("no", "yes")  # The classes of a target that --positive divides.
 
 
 def category_key(name: str) -> str:
@@ -53,6 +51,7 @@ Name = Annotated[
     pydantic.Field(min_length=1, max_length=MAX_NAME_LENGTH),
 ]
 ReasonByColumn = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_dict_to_pairs)]
+BASIC_FIELDS = {"name", "kind", "mean", "scale", "categories"}
 STRICT_AND_FROZEN = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -61,6 +60,12 @@ class ColumnSchema(BaseModel):
 
     A number becomes (value - mean) / scale, and a category becomes a one-hot vector. A text is
     passed unchanged to a pretrained model's tokenizer.
+
+    Attributes:
+        missing: Further values that stand for a missing value.
+        drop_symbols: Whether <5, $5 and 5% are all read as the number 5.
+        as_written: Whether categories such as 071 and 0071 differ, though they are one number.
+        positive: The values of a target that count as its second class. All others are the first.
     """
 
     model_config = STRICT_AND_FROZEN
@@ -70,16 +75,32 @@ class ColumnSchema(BaseModel):
     mean: float = 0.0
     scale: Annotated[float, pydantic.Field(gt=0)] = 1.0
     categories: Annotated[tuple[Name, ...], pydantic.Field(max_length=MAX_CATEGORIES)] = ()
+    missing: tuple[Name, ...] = ()
+    drop_symbols: bool = False
+    as_written: bool = False
+    positive: tuple[Name, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         required = {"number": {"mean", "scale"}, "category": {"categories"}}.get(self.kind, set())
-        if self.model_fields_set - {"name", "kind"} != required:
+        if self.model_fields_set & {"mean", "scale", "categories"} != required:
             keys = " and ".join(sorted(required)) or "its name"
             raise ValueError(f"{self.name} is a {self.kind}: give just {keys}")
-        if len(set(map(category_key, self.categories))) < len(self.categories):
+        if len(set(map(self.category_key, self.categories))) < len(self.categories):
             raise ValueError(f"{self.name} has a category twice")
+        if self.positive and len(self.categories) != 2:
+            raise ValueError(f"{self.name} has positive values, so it needs exactly two classes")
         return self
+
+    def category_key(self, name: str) -> str:
+        """Return the form in which this column's categories are compared."""
+        return normalize_key(name) if self.as_written else category_key(name)
+
+    def rule(self, *, is_target: bool = False) -> CellRule:
+        """Return the rule by which the column's cells are read. A target may have a class NA."""
+        classes = (self.positive or self.categories) if is_target else ()
+        not_missing = tuple(filter(is_missing_marker, classes))
+        return CellRule(self.missing, not_missing, self.drop_symbols, self.as_written)
 
     @property
     def key(self) -> str:
@@ -113,6 +134,8 @@ class Schema(BaseModel):
     def _check(self) -> Self:
         if len({column.key for column in self.all_columns}) < len(self.all_columns):
             raise ValueError("it names a column twice")
+        if any(column.positive for column in self.columns):
+            raise ValueError("only the target can have positive values")
         has_text = any(column.kind == "text" for column in self.all_columns)
         if has_text and not (self.is_text and self.classes):
             raise ValueError("a text column must be the only input, and the target a category")
@@ -188,15 +211,20 @@ class Schema(BaseModel):
     @property
     def fingerprint(self) -> str:
         """A hash of everything in the schema that affects the features, ignoring spelling."""
-        parts = [
-            (column.key, column.mean, column.scale, *map(category_key, column.categories))
+        parts: list[object] = [
+            (column.key, column.mean, column.scale, *map(column.category_key, column.categories))
             for column in self.all_columns
         ]
+        for column in self.all_columns:  # Without these fields, a stored schema keeps its hash.
+            if reading := column.model_dump(exclude=BASIC_FIELDS, exclude_defaults=True):
+                parts.append((column.key, reading))
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
     def describe(self) -> list[str]:
         """Return sentences that say what is predicted, from which columns, and what is left out."""
-        if self.classes:
+        if positive := self.target.positive:
+            target = f"whether {self.target.name} is one of {format_list(positive, 20)}"
+        elif self.classes:
             target = f"the class in {self.target.name} ({format_list(self.classes)})"
         else:
             target = f"the number in {self.target.name}"
@@ -207,6 +235,9 @@ class Schema(BaseModel):
             f"Predicting {target} from {pluralize(len(kinds), 'column')}: "
             f"{kinds.count('number')} of numbers and {kinds.count('category')} of categories."
         ]
+        codes = [f"{each.name}={value}" for each in self.all_columns for value in each.missing]
+        if codes:
+            lines.append(f"Read as missing: {format_list(codes, 50)}.")
         for heading, reasons in ("Left out", self.left_out), ("Pooled", self.pooled):
             for reason, names in columns_by_reason(reasons).items():
                 lines.append(f"{heading} ({reason}): {format_list(names, 50)}.")

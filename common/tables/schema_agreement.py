@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import InputError
 from ..messages import ColumnOutline, Outline, OutlineRequest
 from ..settings import Experiment, TableSettings
-from ..settings.group import split_names
+from ..settings.group import split_names, split_pairs
 from ..text import did_you_mean, format_list, sanitize
 from .category_matching import (
     MAX_NAMES_OF_SINGLE_SITE,
@@ -22,8 +22,9 @@ from .category_matching import (
     next_outline_requests,
     unmatched_name_limit,
 )
-from .cell_syntax import normalize_key
-from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, PLAIN_NUMBER, Schema, category_key
+from .cell_syntax import PLAIN_NUMBER, normalize_key
+from .column_settings import add_rule
+from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, POSITIVE_CLASSES, Schema, category_key
 from .site_summary import (
     INTEGERS_PER_COLUMN,
     MAX_INTEGER_CLASSES,
@@ -125,7 +126,8 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
     _check_named_columns_exist(experiment.table, columns)
 
     target = columns.pop(normalize_key(experiment.table.target or ""))
-    draft = SchemaDraft(_draft_target(target, experiment.files.classes))
+    draft = SchemaDraft(_draft_target(target, experiment))
+    draft.warnings += _positive_warnings(target, split_names(experiment.table.positive))
     draft.warnings += _category_warnings(target)
     for _, column in sorted(columns.items()):
         name = _column_name(column)
@@ -147,6 +149,8 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
     if not draft.columns:
         causes = format_list(f"{name} ({reason})" for name, reason in draft.left_out.items())
         raise InputError(f"No column is left to predict from. {causes}".strip())
+    draft.target = add_rule(draft.target, experiment.table)
+    draft.columns = [add_rule(column, experiment.table) for column in draft.columns]
     return draft
 
 
@@ -177,11 +181,13 @@ def _add_category_column(draft: SchemaDraft, column: ColumnBySite) -> None:
 
 
 def _check_named_columns_exist(settings: TableSettings, columns: dict[str, ColumnBySite]) -> None:
-    """Raise InputError if --target, --ignore or --categorical names a column that no site has."""
+    """Raise InputError if a setting such as --ignore names a column that no site has."""
     named = {
         "target": [settings.target or ""],
         "ignore": split_names(settings.ignore),
         "categorical": split_names(settings.categorical),
+        "numeric": split_names(settings.numeric),
+        "missing": [name for name, _ in split_pairs(settings.missing)],
     }
     for setting, names in named.items():
         for name in names:
@@ -190,15 +196,19 @@ def _check_named_columns_exist(settings: TableSettings, columns: dict[str, Colum
                 raise InputError(f"{setting} names {name}, and no site has that column.{hint}")
 
 
-def _draft_target(column: ColumnBySite, classes: str | None) -> dict[str, Any]:
-    """Decide whether the target is a number or a class. `classes` is the value of --classes."""
+def _draft_target(column: ColumnBySite, experiment: Experiment) -> dict[str, Any]:
+    """Decide whether the target is a number or a class."""
+    classes = experiment.files.classes
     name = _column_name(column)
     kinds = {each.kind for _, each in column}
     if "ignored" in kinds:
         raise InputError(f"{name} is the target, and cannot also be ignored or name the sites.")
+    categories = _merge_categories(column)
     if classes:
         return {"name": name, "kind": "category", "categories": classes.split(",")}
-    categories = _merge_categories(column)
+    if positive := split_names(experiment.table.positive):
+        _check_positive_divides(name, categories, positive)
+        return {"name": name, "kind": "category", "categories": POSITIVE_CLASSES}
     has_integer_classes = "number" not in kinds and 0 < len(categories) <= MAX_INTEGER_CLASSES
     if _is_numeric(column) and not has_integer_classes:
         return {"name": name, "kind": "number"}
@@ -209,6 +219,30 @@ def _draft_target(column: ColumnBySite, classes: str | None) -> dict[str, Any]:
             f"{found}. Name its classes with --classes."
         )
     return {"name": name, "kind": "category", "categories": categories}
+
+
+def _check_positive_divides(name: str, categories: list[str], positive: list[str]) -> None:
+    """Raise InputError unless --positive names some of the target's classes, but not all."""
+    keys = set(map(category_key, positive))
+    if len({category_key(each) in keys for each in categories}) < 2:
+        raise InputError(
+            f"positive is {format_list(positive)}, and the values of {name} with "
+            f"{MIN_ROWS_TO_SHARE} rows at some site are: {format_list(categories, 20) or 'none'}. "
+            "Name some of those, but not all. If one side is that rare, add --classes no,yes."
+        )
+
+
+def _positive_warnings(column: ColumnBySite, positive: list[str]) -> list[str]:
+    """Warn if --positive names a value that no site reports, since it may be misspelt."""
+    categories = _merge_categories(column)
+    keys = set(map(category_key, categories))
+    unseen = [value for value in positive if category_key(value) not in keys]
+    if not unseen:
+        return []
+    return [
+        f"positive names {format_list(unseen)}, which no site has in {MIN_ROWS_TO_SHARE} rows. "
+        f"{_column_name(column)} has {format_list(categories, 20)}."
+    ]
 
 
 def _is_numeric(column: ColumnBySite) -> bool:

@@ -147,6 +147,9 @@ def summarize_table(
     target = require_column(table, settings.target or "")
     ignored = set(map(normalize_key, [*split_names(settings.ignore), settings.site_column or ""]))
     categorical = set(map(normalize_key, split_names(settings.categorical)))
+    if settings.positive:
+        categorical.add(target)
+    numeric = set(map(normalize_key, split_names(settings.numeric)))
     keys = list(table.names)
     if settings.text:
         text = require_column(table, settings.text)
@@ -183,14 +186,16 @@ def summarize_table(
         if not using:
             continue
         column = table.column(key, cache=True)  # Encoding the rows will need the column again.
-        if _is_numeric(column) and key not in categorical:
+        if key in numeric or (_is_numeric(column) and key not in categorical):
             advice = (
                 "Write a plain number, or name the column in the server's --categorical or "
-                "--ignore."
+                "--ignore. Its --missing names words for a missing value, and its --numeric "
+                "reads <5, $5 and 5% as 5."
             )
             require_numbers(table, key, column, advice)
+            may_be_classes = key == target and key not in numeric
             for summary, rows in using:
-                _add_numeric_column(summary, name, column.numbers[rows], is_target=key == target)
+                _add_numeric_column(summary, name, column.numbers[rows], may_be_classes)
             continue
         categories, codes = as_categories(column)
         is_required = key == target or key in categorical
@@ -219,7 +224,7 @@ def _is_numeric(column: Column) -> bool:
 
 
 def _add_numeric_column(
-    summary: SiteSummary, name: str, numbers: NDArray[np.float64], is_target: bool
+    summary: SiteSummary, name: str, numbers: NDArray[np.float64], may_be_classes: bool
 ) -> None:
     """Add a numeric column to the description of its table that a site reveals.
 
@@ -232,7 +237,7 @@ def _add_numeric_column(
         return
     summary.moments[key] = Moments(len(numbers), float(numbers.mean()), float(numbers.var()))
     outline = ColumnOutline(name, "number")
-    if is_target and (numbers == np.rint(numbers)).all():
+    if may_be_classes and (numbers == np.rint(numbers)).all():
         distinct, counts = np.unique(numbers, return_counts=True)
         if len(distinct) <= MAX_INTEGER_CLASSES:
             classes = distinct[counts >= MIN_ROWS_TO_SHARE].tolist()

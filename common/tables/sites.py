@@ -21,7 +21,8 @@ from ..settings import PRIVATE, Experiment, TableSettings
 from ..settings.group import split_names
 from ..text import sanitize
 from .cell_syntax import normalize_key
-from .feature_encoding import distribution_warnings
+from .column_settings import add_rule
+from .feature_encoding import distribution_warnings, is_positive
 from .reading import find_tables
 from .schema import Schema
 from .schema_agreement import schema_from_summaries
@@ -133,9 +134,9 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
     if files.schema:
         return Schema.read(files.schema)
     if table_settings.text and files.classes:
-        classes = files.classes.split(",")
+        target = {"name": table_settings.target, "kind": "category"}
         content = {
-            "target": {"name": table_settings.target, "kind": "category", "categories": classes},
+            "target": add_rule(target | {"categories": files.classes.split(",")}, table_settings),
             "columns": [{"name": table_settings.text, "kind": "text"}],
         }
         return Schema.from_dict(content, "classes")
@@ -274,12 +275,15 @@ def _partition_rows(file: LabeledTable, experiment: Experiment) -> Indices:
     target = normalize_key(settings.target or "")
     column = file.table.column(target)
     _, codes = as_categories(column)
+    if settings.positive:
+        codes = is_positive(column, split_names(settings.positive)).astype(np.int64)
     distinct, labels = np.unique(codes[file.rows], return_inverse=True)
     num_classes = len(distinct)
     categorical = set(map(normalize_key, split_names(settings.categorical)))
     is_categorical = bool(column.words or settings.text) or target in categorical
     max_classes = MAX_PARTITION_CLASSES if is_categorical else MAX_INTEGER_CLASSES
-    if num_classes > max_classes or num_classes == 1:
+    is_number = target in map(normalize_key, split_names(settings.numeric))
+    if is_number or num_classes > max_classes or num_classes == 1:
         # There are no classes to partition by, as in a regression, so rows are assigned at random.
         num_classes = 1
         labels = np.zeros_like(labels)

@@ -18,6 +18,7 @@ from ..settings import Experiment, TableSettings
 from ..settings.group import split_names
 from ..text import pluralize
 from .cell_syntax import normalize_key
+from .column_settings import cell_rules
 from .feature_encoding import (
     EncodedValues,
     encode_columns,
@@ -173,6 +174,7 @@ class LabeledTable:
         target = settings.target or ""
         expected = [normalize_key(name) for name in (target, settings.text) if name]
         table = read_table(path, split_names(settings.columns), expected)
+        table.rules = cell_rules(settings)
         rows = np.flatnonzero(is_present(table.column(require_column(table, target))))
         if not len(rows):
             raise InputError(f"{path} has no row with a value in {target}.")

@@ -1,6 +1,6 @@
 """The in-memory form of a table, which is the same for every file format, and its size limits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..text import did_you_mean, format_list, sanitize
-from .cell_syntax import normalize_key, number_to_text
+from .cell_syntax import CellRule, normalize_key, number_to_text
 
 if TYPE_CHECKING:
     import pyarrow
@@ -61,12 +61,13 @@ class Table:
     """The data rows of one table file. Each column is parsed only when it is requested.
 
     A bad cell is therefore an error only in a column that is used. `names` maps each column's
-    key, as `normalize_key` returns it, to the name that the file gives the column.
+    key, as `normalize_key` returns it, to the name that the file gives the column. `rules` maps
+    a key to the rule by which the run's settings have that column read.
 
     Args:
         path: The file that the table was read from.
         cells: The unparsed data rows, with the names of the columns.
-        parse_column: A function that parses the column with a given index.
+        parse_column: A function that parses the column with a given index, by a given rule.
         row_number: A function from a data row's index to the row number that an editor shows.
     """
 
@@ -74,28 +75,33 @@ class Table:
         self,
         path: Path,
         cells: "pyarrow.Table",
-        parse_column: Callable[[int], Column],
+        parse_column: Callable[[int, CellRule], Column],
         row_number: Callable[[int], int],
     ) -> None:
         self.path = path
         self.names: dict[str, str] = {normalize_key(name): name for name in cells.column_names}
+        self.rules: Mapping[str, CellRule] = {}
         self._cells = cells
         self._parse_column = parse_column
         self._row_number = row_number
-        self._cache: dict[str, Column] = {}
+        self._cache: dict[tuple[str, CellRule], Column] = {}
 
     def __len__(self) -> int:
         return int(self._cells.num_rows)
 
-    def column(self, key: str, *, cache: bool = False) -> Column:
-        """Parse and return the column with this key. With `cache`, keep it for the next call."""
+    def column(self, key: str, *, cache: bool = False, rule: CellRule | None = None) -> Column:
+        """Parse and return the column with this key. With `cache`, keep it for the next call.
+
+        A `rule` replaces the column's entry in `rules`.
+        """
+        rule = rule or self.rules.get(key, CellRule())
         index = self._cells.column_names.index(self.names[key])
         try:
-            column = self._cache.pop(key, None) or self._parse_column(index)
+            column = self._cache.pop((key, rule), None) or self._parse_column(index, rule)
         except CellError as error:
             raise InputError(f"{self.locate(error.row, key)}: {error}") from None
         if cache:
-            self._cache[key] = column
+            self._cache[key, rule] = column
         return column
 
     def locate(self, row: int, key: str) -> str:

@@ -16,10 +16,9 @@ from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, T
 from ..models.builtin import table_model
 from ..privacy.mechanisms import privacy_of
 from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
-from ..settings.group import split_names
-from ..tables.cell_syntax import normalize_key
+from ..tables.column_settings import add_schema_settings, classes_named_like_missing
 from ..tables.feature_encoding import distribution_warnings
-from ..tables.schema import Schema, category_key
+from ..tables.schema import Schema
 from ..tables.sites import (
     PartitionedTable,
     clear_table_cache,
@@ -62,12 +61,11 @@ class TableTask(Task):
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Add the settings that a table's schema file and its number of sites decide."""
         settings = dict(values)
-        if path := settings.get("schema"):
-            schema = Schema.read(path)
-            settings.setdefault("target", schema.target.name)
-            if schema.is_text:
-                settings.setdefault("text", schema.columns[0].name)
-            _refuse_conflict_with_schema(schema, settings)
+        schema = Schema.read(path) if (path := settings.get("schema")) else None
+        if schema:
+            settings = add_schema_settings(schema, settings)
+        if names := classes_named_like_missing(settings, schema):
+            settings.setdefault("not_missing", ",".join(names))
         experiment = Experiment.from_values(settings)
         dataset = experiment.data.dataset
         if dataset == PRIVATE:
@@ -258,26 +256,3 @@ def _check_private_table(experiment: Experiment, files: ClientFiles) -> None:
             f"In this run each client brings a table with the column {target}. Name its "
             "file with --local-data."
         )
-
-
-def _refuse_conflict_with_schema(schema: Schema, settings: Mapping[str, Any]) -> None:
-    """Raise InputError if a setting contradicts the schema file."""
-    kinds = {field.key: field.kind for field in schema.all_columns}
-    classes = [category_key(name) for name in settings.get("classes", "").split(",")]
-    schema_classes = [category_key(name) for name in schema.classes]
-    categorical = split_names(settings.get("categorical"))
-    conflicts = {
-        "target": normalize_key(settings["target"]) != schema.target.key,
-        "text": "text" in settings and kinds.get(normalize_key(settings["text"])) != "text",
-        "pretrained": "pretrained" in settings and not schema.is_text,
-        "ignore": any(normalize_key(name) in kinds for name in split_names(settings.get("ignore"))),
-        "site_column": normalize_key(settings.get("site_column", "")) in kinds,
-        "categorical": any(kinds.get(normalize_key(name)) == "number" for name in categorical),
-        "classes": "classes" in settings and classes != schema_classes,
-    }
-    for name, is_in_conflict in conflicts.items():
-        if is_in_conflict:
-            raise InputError(
-                f"{name} is {settings[name]}, and {settings['schema']} says otherwise. "
-                "Change one of them."
-            )
