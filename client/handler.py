@@ -37,19 +37,19 @@ from ..common.messages import (
     TrainResponse,
     VectorResponse,
 )
-from ..common.privacy.mechanisms import Privacy
+from ..common.privacy.mechanisms import Privacy, masks_fit
 from ..common.statistics import find_statistic
 from ..common.tasks.data import ClientData
 from ..common.updates.checks import VECTOR
 from ..common.updates.codecs.codec import Codec
 from ..common.updates.round_inputs import ClientRoundInputs, TrainingResult
 from ..common.updates.transforms import Transform
-from ..common.updates.weights import Weights
+from ..common.updates.weights import Weights, checksum
 from .privacy.ledger import Ledger
 from .privacy.secure_aggregation import SecureAggregationClient
 from .privacy.small_scores import shareable_comparison, shareable_scores
 from .state_encoding import ClientState
-from .train_alone import compare_scores, jackknife_scores, train_alone
+from .train_alone import compare_scores, fit_on_own_rows, jackknife_scores, train_alone
 from .trainer import Trainer
 
 MAX_CAUSE_LENGTH = 300  # An exception's message is cut to this many characters in a log line.
@@ -291,7 +291,10 @@ class RequestHandler:
         together = jackknife_scores(score, holdout)
         progress = self._progress(on_step)
         shard.prepare(progress)
-        train_alone(self.trainer, initial_weights, work, shard, self.key, progress)
+        if self.trainer.experiment.fit.is_exact:
+            fit_on_own_rows(self.trainer, initial_weights, self.data, progress)
+        else:
+            train_alone(self.trainer, initial_weights, work, shard, self.key, progress)
         alone = jackknife_scores(score, holdout)
         metric = deciding_metric(self.trainer.experiment, self.trainer.task.spec.schema)
         return compare_scores(
@@ -304,10 +307,13 @@ class RequestHandler:
         """Compute a statistic of the client's training data, for the server to add up."""
         if not self.privacy.sends_sums:
             raise BadReplyError("it sends no sums without noise under dp")
-        values = find_statistic(work).compute_at(self.data)
+        statistic = find_statistic(work, request.model)
+        values = statistic.compute_at(self.data)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
-        if self.privacy.masks_uploads:
-            self.masker.mask(request.masking, vector, f"{work.name} {work.arguments}")
+        is_fit = masks_fit(self.trainer.experiment) and not statistic.by_site
+        if is_fit or self.privacy.masks_uploads:
+            arrays = checksum(request.model.tensors) if request.model else ""
+            self.masker.mask(request.masking, vector, f"{work.name} {work.arguments} {arrays}")
         return HandlerOutput(Reply(VectorResponse()), {VECTOR: vector})
 
 

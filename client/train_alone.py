@@ -16,9 +16,12 @@ import numpy as np
 from ..common.comparison import PERCENT_METRICS
 from ..common.data.shard import OnStep, Shard
 from ..common.deciding_metric import DecidingMetric
+from ..common.fits.method import Total, fit_alone
 from ..common.messages import CompareRequest, Comparison, ScoreInterval
 from ..common.settings import RoundSettings
+from ..common.statistics import Statistic
 from ..common.strategies.fedavg import FedAvg, LocalRound
+from ..common.tasks.data import ClientData
 from ..common.updates.weights import Weights
 from .trainer import Trainer
 
@@ -74,6 +77,23 @@ def train_alone(
         )
         trainer.train_locally(local, data, key, trainer.strategy.correction)
     model.attributes.restore(b"")  # The global model is scored with its initial attributes too.
+
+
+def fit_on_own_rows(
+    trainer: Trainer, initial_weights: Weights, data: ClientData, on_step: OnStep
+) -> None:
+    """Run the task's exact fit as if this site were the only one, and load the model.
+
+    The fit does not see the holdout. No sum leaves the site, so none has a minimum of rows.
+    """
+    own = ClientData(data.index, data.shard, validation=data.validation)
+
+    def compute(statistic: Statistic) -> Total:
+        on_step(0)
+        return statistic.compute_at(own).numpy()
+
+    method = trainer.task.build_method({data.index: "this site"})
+    trainer.model.load_tensors(fit_alone(method, initial_weights, compute).weights)
 
 
 def jackknife_scores(score: Callable[[Shard], dict[str, float]], holdout: Shard) -> JackknifeScores:

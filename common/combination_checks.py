@@ -19,6 +19,7 @@ from .privacy.mechanisms import privacy_of
 from .settings import PRIVATE, Experiment
 from .settings.config import GROUP_OF_SETTING
 from .settings.data import IMAGE_SETTINGS, TableSettings
+from .settings.fit import REGRESSION_SETTINGS, ROUND_SETTINGS, SGD_SETTINGS, USE_SGD
 from .settings.validation import validate_experiment, validate_runtime
 from .traits import PartTraits, Trait, refuse_conflicts
 
@@ -130,6 +131,7 @@ def _experiment_parts(
     from .updates.codecs.codec import Codec
 
     yield _data_kind_part(experiment)
+    yield from _solver_parts(experiment)
     yield from experiment.parts()
     yield from privacy_of(experiment).parts()
     yield from strategy_parts(experiment.strategy.strategy, strategy_class)
@@ -157,6 +159,23 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
         if name != "target"
     }
     return PartTraits("data that is not a table", ignores=reasons)
+
+
+def _solver_parts(experiment: Experiment) -> Iterator[PartTraits]:
+    """Yield the settings that an exact fit, or the kind of model, does not read."""
+    name = f"model {experiment.model.model}"
+    if experiment.model.model == "trees":
+        reasons = dict.fromkeys(REGRESSION_SETTINGS, "It is for a regression. Leave it out.")
+        reasons |= dict.fromkeys(SGD_SETTINGS, "It is for training by SGD. Leave it out.")
+        yield PartTraits(name, ignores=reasons, tolerates=["fraction", "min_clients"])
+        return
+    yield PartTraits(name, ignores={"depth": "Use --model trees."})
+    if experiment.is_regression:
+        yield PartTraits(
+            "solver exact",
+            ignores=dict.fromkeys((*SGD_SETTINGS, *ROUND_SETTINGS), USE_SGD),
+            tolerates=["rounds", "fraction", "min_clients"],
+        )
 
 
 def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .events import EventBus
 from .federation import Federation
-from .messages import Request, Work
+from .messages import HOLDOUT_PREFIX, Request, Work
 from .updates.weights import Weights
 
 Row = dict[str, Any]  # One round's metrics, by the names of their columns in metrics.csv.
@@ -35,6 +35,22 @@ class GlobalState:
     schedule: dict[str, Any] = field(default_factory=dict)  # The schedule's state, as JSON values.
     # By round: older global models, from which clients in buffered rounds are still training.
     earlier: dict[int, Weights] = field(default_factory=dict)
+
+    @staticmethod
+    def as_holdout_tensors(weights: Weights) -> Weights:
+        """Name the weights of a fit without the holdouts, so that `strategy` can hold them."""
+        return {HOLDOUT_PREFIX + name: tensor for name, tensor in weights.items()}
+
+    @property
+    def holdout_tensors(self) -> Weights:
+        """The weights of a fit without the holdouts, if there is one, under their stored names."""
+        return {name: t for name, t in self.strategy.items() if name.startswith(HOLDOUT_PREFIX)}
+
+    @property
+    def holdout_weights(self) -> Weights:
+        """The model to score on holdouts. It is `weights`, unless those were fitted on them."""
+        tensors = self.holdout_tensors.items()
+        return {name.removeprefix(HOLDOUT_PREFIX): t for name, t in tensors} or self.weights
 
     def request(self, shard: int, work: Work | None = None) -> Request:
         """Build a request that also names the version of the client's state to continue from."""

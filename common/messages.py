@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 MAX_CLAIMS = 256  # The number of earlier shards that a restarted client may claim.
 # The groups of settings that a server sends to its clients.
 SHARED_GROUPS = (
-    *("data", "table", "model", "training"),
+    *("data", "table", "model", "fit", "training"),
     *("strategy", "privacy", "compression", "attack"),
 )
 SHARED_SCHEDULE = ("seed", "metric")  # Clients get only these of the settings of the rounds.
+# A site that repeats an exact fit on its own rows also needs these.
+FIT_SCHEDULE = ("rounds", "patience")
 NOT_A_MEMBER = (
     "The server's run has finished, and this site did not take part in it, so it gets no model. To "
     "train with this site, have the server start a new run, with another --out. A site that did "
@@ -36,6 +38,8 @@ NOT_A_MEMBER = (
 SAME_VERSION_ADVICE = "Install the same version of fedloom on both."
 # In the model of a CompareRequest, the run's initial weights have this prefix.
 INITIAL_PREFIX = ".initial."
+# If a model was fitted on the holdouts too, the weights to score on them come with this prefix.
+HOLDOUT_PREFIX = ".holdout."
 
 
 # Joining and leaving
@@ -246,8 +250,8 @@ class ColumnSumsRequest:
 class StatisticRequest:
     """A request to compute a `Statistic` on the client's training data."""
 
-    name: str = ""  # The statistic's module in common/statistics.
-    arguments: str = "{}"  # Its fields, as JSON.
+    name: str = ""  # The statistic's module in common/statistics and its class, with a dot.
+    arguments: str = "{}"  # Its fields, as JSON. Arrays go in the request's `model`.
 
 
 @dataclass(frozen=True)
@@ -415,7 +419,8 @@ class Snapshot:
 
 def encode_settings(experiment: Experiment) -> str:
     """Return the settings that clients need, as JSON. A path or code is replaced by "own"."""
-    values = experiment.schedule.model_dump(include=set(SHARED_SCHEDULE), exclude_none=True)
+    names = {*SHARED_SCHEDULE, *(FIT_SCHEDULE if experiment.fit.is_exact else ())}
+    values = experiment.schedule.model_dump(include=names, exclude_none=True)
     for group in SHARED_GROUPS:
         values |= getattr(experiment, group).model_dump(exclude_none=True)
     for name, is_shareable in IS_SENDABLE.items():
@@ -430,7 +435,7 @@ def encode_settings(experiment: Experiment) -> str:
 def decode_settings(text: str) -> Experiment:
     """Parse the settings from a server, refusing any that could make a client open a file."""
     defaults = Experiment()
-    allowed = set(SHARED_SCHEDULE)
+    allowed = {*SHARED_SCHEDULE, *FIT_SCHEDULE}
     for group in SHARED_GROUPS:
         allowed |= type(getattr(defaults, group)).model_fields.keys()
     try:

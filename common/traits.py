@@ -47,6 +47,7 @@ class Trait(Enum):
 
     # What happens on the server
     NEEDS_SINGLE_UPDATES = "needs each client's update separately"
+    REVEALS_SITE_SUMS = "reveals each site's sums"
     NEEDS_CLIENT_LOSSES = "needs each client's loss"
     NEEDS_SCORES = "needs scores of the model"
     REPLACES_MEAN = "replaces the mean of the updates"

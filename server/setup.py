@@ -48,6 +48,7 @@ from .evaluation.hints import TrainingHints
 from .jobs.buffered import BufferedTrainingJob
 from .jobs.client_errors import ClientErrors
 from .jobs.compare_alone import CompareAloneJob
+from .jobs.fit import FitJob
 from .jobs.round import RoundComponents
 from .jobs.training import RoundBudget, TrainingContext, TrainingJob
 from .privacy.redaction import Redactor
@@ -298,9 +299,10 @@ class _Planner:
     def _jobs(self, task: Task, context: TrainingContext, initial: Weights) -> tuple[Job, ...]:
         """Return the stages of a run that has a model, such as training, in the order they run."""
         schedule = task.experiment.schedule
-        jobs: list[Job] = [
-            BufferedTrainingJob(context) if schedule.buffer else TrainingJob(context)
-        ]
+        training_job = BufferedTrainingJob if schedule.buffer else TrainingJob
+        if task.experiment.fit.is_exact:
+            training_job = FitJob
+        jobs: list[Job] = [training_job(context)]
         if schedule.compare_alone:
             jobs.append(CompareAloneJob(context, initial, self.participation_record))
         return tuple(jobs)

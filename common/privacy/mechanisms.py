@@ -12,7 +12,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from ..errors import InputError
-from ..settings import Experiment, PrivacySettings
+from ..settings import (
+    MAX_MASKED_CLIENTS,
+    MIN_MASKED_CLIENTS,
+    PRIVATE,
+    Experiment,
+    PrivacySettings,
+)
 from ..text import sanitize
 from ..traits import PartTraits, Trait
 from .accountant import (
@@ -332,6 +338,7 @@ class SecureAggregation(Privacy):
     forbids: Mapping[Trait, str] = {
         Trait.NEEDS_SINGLE_UPDATES: "the server sees only a sum. Leave one out.",
         Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
+        Trait.REVEALS_SITE_SUMS: "the server may see only the total. Leave one out.",
         Trait.CHOOSES_CLIENTS: "secure aggregation needs its own draw of clients. Leave one out.",
         Trait.OVERLAPS_ROUNDS: (
             "masks cancel only among clients that begin a round together. Leave one out."
@@ -393,6 +400,21 @@ class CombinedPrivacy(Privacy):
 
 
 DP_CLASSES = {"central": CentralDP, "local": LocalDP, "record": RecordDP}
+
+
+def hides_site_sums(experiment: Experiment) -> bool:
+    """Return whether an exact fit's settings let masks hide each site's sums from the server."""
+    fit = experiment.fit
+    can_mask = MIN_MASKED_CLIENTS <= experiment.data.clients <= MAX_MASKED_CLIENTS
+    return fit.is_exact and can_mask and not (fit.site_effect or fit.leave_site_out)
+
+
+def masks_fit(experiment: Experiment) -> bool:
+    """Return whether the sums of an exact fit are masked, even without `secure_aggregation`.
+
+    Masks would hide nothing from a server that has all the data, and they change no result.
+    """
+    return hides_site_sums(experiment) and experiment.data.dataset == PRIVATE
 
 
 def privacy_of(experiment: Experiment) -> Privacy:

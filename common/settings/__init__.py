@@ -10,6 +10,7 @@ from .config import ALL_GROUPS, CLIENT_GROUPS, SERVER_GROUPS, SIMULATION_GROUPS
 from .data import DATASET_NAMES, PRIVATE, DataSettings, ServerFiles, TableSettings
 from .defaults import implied_defaults
 from .experiment import IS_SENDABLE, Experiment
+from .fit import FitSettings
 from .group import CUSTOM, SettingsGroup, setting_names
 from .methods import (
     AggregationSettings,
@@ -69,6 +70,7 @@ __all__ = [
     "DashboardSettings",
     "DataSettings",
     "Experiment",
+    "FitSettings",
     "ListenSettings",
     "MachineSettings",
     "ModelSettings",

@@ -10,7 +10,8 @@ newest `defaults_version`, which the checkpoint records. See `server/storage/res
 from collections.abc import Mapping
 from typing import Any
 
-from .data import PRIVATE
+from .data import PRIVATE, DataSettings
+from .fit import REGRESSION_SETTINGS, ROUND_SETTINGS, SGD_SETTINGS
 from .methods import ROBUST_AGGREGATORS, min_robust_updates
 from .model import MODEL_NAMES, PRETRAINED
 from .privacy import MIN_MASKED_CLIENTS
@@ -34,6 +35,8 @@ RECIPES = {"fast": FAST_RECIPE, "best": BEST_RECIPE}
 # A table of a few hundred rows gives few steps, so the learning rate is high. Gradient clipping
 # keeps such steps safe on any columns.
 TABLE_DEFAULTS = {"model": "linear", "batch_size": 16, "lr": 0.05, "grad_clip": 1.0}
+EXACT_DEFAULTS = {"model": "linear", "fraction": 1.0, "validation": 0.1}
+TREE_DEFAULTS = EXACT_DEFAULTS | {"rounds": 200, "lr": 0.1, "patience": 10, "eval_every": 10}
 # Clipped gradients are small, and a large batch averages out more of the noise.
 RECORD_DP_DEFAULTS = {"batch_size": 256, "lr": 2.0, "momentum": 0.0}
 TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -58,6 +61,7 @@ PRESET_SELECTORS = (
     "dp",
     "strategy",
     "optimizer",
+    "solver",
 )
 
 # Twenty rounds on a small set of images take too few steps to learn, unless the batches are small.
@@ -71,7 +75,8 @@ PRIVATE_IMAGES_BATCH_SIZE = 16
 def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the defaults that depend on other settings, such as a table's batch size."""
     recipe = _recipe_defaults(given)
-    given = recipe | dict(given)
+    solver = {"solver": given.get("solver") or default_solver(given)} if is_table(given) else {}
+    given = recipe | dict(given) | solver
 
     has_private_data = is_table(given) or given.get("test_data") or given.get("classes")
     dataset = given.get("dataset", PRIVATE if has_private_data else "cifar10")
@@ -80,16 +85,32 @@ def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {
         "dataset": dataset,
         "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
-        "min_clients": _default_min_clients(given),
+        "min_clients": default_min_clients({**given, "dataset": dataset}),
         "holdout": 0.2 if needs_holdout or compares_alone(given) else 0.0,
         "compare_alone": compares_alone(given),
     }
     defaults |= STRATEGY_DEFAULTS.get(given.get("strategy", ""), {})
     defaults |= _training_defaults(given)
-    defaults |= recipe
+    defaults |= recipe | solver
     if given.get("lr_schedule") == "cosine":
         defaults["lr_horizon"] = given.get("rounds", RoundSettings().rounds)
     return defaults
+
+
+def default_solver(given: Mapping[str, Any]) -> str:
+    """Return how a table's model is fitted if the user has not set `solver`."""
+    model = given.get("model") or "linear"
+    if has_first_defaults(given) and model != "trees":
+        return "sgd"
+    if given.get("pretrained") or model not in ("linear", "trees"):
+        return "sgd"
+    only_exact = (*REGRESSION_SETTINGS, "leave_site_out", "time")
+    if model == "trees" or any(given.get(name) for name in only_exact):
+        return "exact"  # A setting that needs SGD is then refused.
+    sets_sgd = any(name in given for name in (*SGD_SETTINGS, *ROUND_SETTINGS, "min_clients"))
+    if sets_sgd or given.get("dp", "none") != "none" or given.get("fraction", 1) < 1:
+        return "sgd"
+    return "sgd"
 
 
 def has_first_defaults(given: Mapping[str, Any]) -> bool:
@@ -163,7 +184,10 @@ def _recipe_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
-def _default_min_clients(given: Mapping[str, Any]) -> int:
+def default_min_clients(given: Mapping[str, Any]) -> int:
+    """Return the least number of clients with which a run goes on, if the user has set none."""
+    if given.get("solver") == "exact" and given.get("dataset") == PRIVATE:
+        return int(given.get("clients", DataSettings().clients))
     if given.get("secure_aggregation"):
         return MIN_MASKED_CLIENTS
     if given.get("aggregator") in ROBUST_AGGREGATORS:
@@ -175,6 +199,8 @@ def _training_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return local training's defaults for the kind of model, data and privacy."""
     if given.get("pretrained"):
         return _tuning_defaults(given)
+    if given.get("solver") == "exact":
+        return TREE_DEFAULTS if given.get("model") == "trees" else EXACT_DEFAULTS
     if is_table(given):
         return TABLE_DEFAULTS
     has_built_in_model = given.get("model", "mlp") in MODEL_NAMES and not given.get("task")

@@ -11,6 +11,7 @@ from typing import Any, Self, get_type_hints
 from ..traits import PartTraits
 from .data import DATASET_NAMES, PRIVATE, DataSettings, ServerFiles, TableSettings
 from .defaults import has_personal_models, implied_defaults, may_send_scores
+from .fit import FitSettings
 from .group import CUSTOM, SettingsGroup
 from .methods import (
     AggregationSettings,
@@ -44,6 +45,7 @@ class Experiment:
     data: DataSettings = field(default_factory=DataSettings)
     table: TableSettings = field(default_factory=TableSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    fit: FitSettings = field(default_factory=FitSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
     strategy: StrategySettings = field(default_factory=StrategySettings)
     schedule: RoundSettings = field(default_factory=RoundSettings)
@@ -85,6 +87,11 @@ class Experiment:
         return self.table.target is not None
 
     @property
+    def is_regression(self) -> bool:
+        """Return whether the model is an exact regression, whose fit ignores `rounds`."""
+        return self.fit.is_exact and self.model.model == "linear"
+
+    @property
     def is_personal(self) -> bool:
         """Return whether the settings alone show that each client has a model of its own.
 
@@ -119,6 +126,8 @@ class Experiment:
         identity = self.to_dict(changed_only=True)
         identity.pop("rounds", None)
         identity.pop("defaults_version", None)
+        if not self.fit.is_exact:  # Earlier releases had only this solver, and no such setting.
+            identity.pop("solver", None)
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
         data = self.data

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..errors import InputError
 from .data import DATASET_NAMES
-from .defaults import RECIPES, has_first_defaults
+from .defaults import RECIPES, default_min_clients, has_first_defaults
 from .experiment import Experiment
+from .fit import USE_SGD
 from .group import split_names
 from .methods import ROBUST_AGGREGATORS, min_robust_updates
 from .model import PRETRAINED, TABLE_MODELS
@@ -63,6 +64,8 @@ def validate_runtime(values: Mapping[str, Any], accepted: Container[str]) -> Non
 
 def validate_experiment(experiment: Experiment) -> None:
     """Refuse an experiment whose values contradict each other, or that lacks a needed value."""
+    if experiment.fit.is_exact:
+        _validate_exact(experiment)
     _validate_privacy(experiment)
     _validate_client_counts(experiment)
     _validate_training(experiment)
@@ -70,6 +73,29 @@ def validate_experiment(experiment: Experiment) -> None:
     _validate_pretrained(experiment)
     if experiment.is_table or experiment.files.schema:
         _validate_table(experiment)
+
+
+def _validate_exact(experiment: Experiment) -> None:
+    """Refuse an exact fit of a model that has none, with noise, or without some of the sites."""
+    if not (experiment.is_table or experiment.files.schema):
+        raise InputError("solver exact is for a table. Name the column to predict with --target.")
+    if experiment.model.model not in ("linear", "trees"):
+        raise InputError(
+            f"solver exact fits the models linear and trees, and not {experiment.model.model}. "
+            "Use --solver sgd."
+        )
+    if experiment.privacy.dp != "none":
+        raise InputError(
+            f"dp {experiment.privacy.dp} is not possible with an exact fit, whose sums have no "
+            "noise. Use --solver sgd, with the model linear or mlp."
+        )
+    every_site = f"In an exact fit every site takes part in every step. {USE_SGD}"
+    if experiment.schedule.fraction < 1:
+        raise InputError(f"fraction is {experiment.schedule.fraction:g}. {every_site}")
+    if experiment.min_clients != default_min_clients(experiment.to_dict()):
+        raise InputError(f"min_clients is {experiment.min_clients}. {every_site}")
+    if experiment.fit.leave_site_out and experiment.data.clients < 2:
+        raise InputError("leave_site_out needs two sites or more, and this run has one.")
 
 
 def _validate_privacy(experiment: Experiment) -> None:

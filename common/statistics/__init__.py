@@ -4,24 +4,37 @@ A statistic is a subclass of `Statistic` in a module of this folder. A request n
 so a client runs only code that is installed with it.
 """
 
-import dataclasses
 import json
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
+from typing import ClassVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from ..client_data import ClientData
 from ..data.shard import Shard
 from ..errors import BadReplyError
-from ..federation import Query, vector_query
-from ..find_class import find_part
-from ..messages import StatisticRequest
-from ..tasks.data import ClientData
+from ..federation import ModelBroadcast, Query, vector_query
+from ..messages import GlobalModel, StatisticRequest
+from ..updates.layout import UpdateLayout
+from ..updates.weights import FrozenTensors
+
+MODULES = frozenset(module.name for module in pkgutil.iter_modules(__path__))
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """A vector of integers that is computed from a client's data. Its fields are JSON values."""
+    """A vector of integers that is computed from a client's data.
+
+    Its fields are JSON values or NumPy arrays. A client must not modify the arrays.
+    """
+
+    # Whether the server gets each site's own vector. It is then masked only under
+    # `secure_aggregation`, whereas the sums of an exact fit are masked by default.
+    by_site: ClassVar[bool] = False
 
     def length(self) -> int:
         """Return the length of the integer vector that each client computes for this statistic."""
@@ -37,13 +50,28 @@ class Statistic:
 
     def query(self, min_replies: int) -> Query:
         """Build the query that asks clients for this statistic."""
-        name = type(self).__module__.rpartition(".")[2]
-        request = StatisticRequest(name, json.dumps(dataclasses.asdict(self)))
-        return vector_query("sum", request, self.length(), min_replies)
+        name = f"{type(self).__module__.rpartition('.')[2]}.{type(self).__name__}"
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        arrays = {
+            f".{field}": torch.tensor(values.pop(field))
+            for field, value in list(values.items())
+            if isinstance(value, np.ndarray)
+        }
+        request = StatisticRequest(name, json.dumps(values))
+        query = vector_query("sum", request, self.length(), min_replies)
+        if not arrays:
+            return query
+        return replace(query, broadcast=ModelBroadcast(UpdateLayout(), FrozenTensors(), {}, arrays))
 
 
-def find_statistic(request: StatisticRequest) -> Statistic:
+def find_statistic(request: StatisticRequest, arrays: GlobalModel | None = None) -> Statistic:
     """Return the statistic that a request names. Raises BadReplyError if it is not installed."""
-    if request.name not in {module.name for module in pkgutil.iter_modules(__path__)}:
+    module, _, name = request.name.partition(".")
+    kind = None
+    if module in MODULES:
+        kind = getattr(import_module(f".{module}", __name__), name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Statistic)):
         raise BadReplyError("it does not have the requested statistic")
-    return find_part(__name__, request.name, Statistic)(**json.loads(request.arguments))
+    tensors = arrays.tensors if arrays else {}
+    values = {field.removeprefix("."): tensor.numpy() for field, tensor in tensors.items()}
+    return kind(**json.loads(request.arguments), **values)

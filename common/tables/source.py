@@ -84,7 +84,9 @@ class TableSource:
 
     def shard(self, rows: Indices, experiment: Experiment, to_score: bool = False) -> Shard:
         """Return a shard of these rows. A table's rows are the same for training and scoring."""
-        return Shard(rows, self._fetch, shuffle=experiment.training.shuffle)
+        shard = Shard(rows, self._fetch, shuffle=experiment.training.shuffle)
+        shard.source = self
+        return shard
 
     def class_counts(self, rows: Indices) -> list[int]:
         """Count these rows by class. For a regression, the list holds only the number of rows."""

@@ -40,6 +40,7 @@ from ..device import RNG_LOCK
 from ..errors import BadReplyError, InputError
 from ..files import user_path
 from ..fingerprints.data import private_data_part
+from ..fits.method import Method
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.user_models import initialize_lazy_layers, output_field
 from ..pretrained.specs import FineTuningSpec
@@ -356,6 +357,10 @@ class Task(ABC):
 
     def example_batch(self) -> Batch:
         """Return a batch from which lazy layers can take their shapes."""
+        raise NotImplementedError
+
+    def build_method(self, sites: Mapping[int, str]) -> Method:
+        """Return the exact fit of the model, for these sites' names by shard. Tables have one."""
         raise NotImplementedError
 
     def build_optimizer(

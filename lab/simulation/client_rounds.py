@@ -23,7 +23,7 @@ from ...common.updates.codecs.codec import Codec
 from ...common.updates.weights import Weights
 from ...server.aggregation.aggregator import Aggregator, RoundInfo
 from ...server.jobs.round import UpdateAccumulator
-from .work_items import WorkerData, WorkerSetup, trainer_for
+from .work_items import WorkerData, WorkerSetup, kept_client_data, trainer_for
 
 # A work item ends early once it carries this many bytes of client state in either direction.
 MAX_STATE_BYTES = 64 << 20
@@ -95,8 +95,7 @@ class ClientGroup:
                     if not self.frozen:
                         break
                     trainer.model.load_tensors(self.frozen)
-                parts = make_client_shards(worker_data.source, client.rows, self.setup.experiment)
-                data = ClientData(client.shard, *parts, is_site=self.are_sites)
+                data = self._client_data(worker_data, client)
                 handler = build_request_handler(trainer, data, client.masker, scratch=self.scratch)
                 answer = handler.answer(client.request, client.state, worker_data.on_step)
                 # Nothing is encoded. The size is what a real client's upload would have.
@@ -115,6 +114,16 @@ class ClientGroup:
         if not outputs:
             return None
         return GroupOutput(outputs, accumulator.total if accumulator else None)
+
+    def _client_data(self, worker_data: WorkerData, client: ClientInput) -> ClientData:
+        """Split a virtual client's rows. An exact fit asks so often that the result is kept."""
+        experiment = self.setup.experiment
+        kept = kept_client_data(self.setup) if experiment.fit.is_exact else {}
+        data = kept.get(client.shard)
+        if not (data and data.shard.source is worker_data.source):
+            parts = make_client_shards(worker_data.source, client.rows, experiment)
+            data = kept[client.shard] = ClientData(client.shard, *parts, is_site=self.are_sites)
+        return data
 
     def _accumulator(self, codec: Codec) -> UpdateAccumulator:
         assert self.sum_settings and self.model

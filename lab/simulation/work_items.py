@@ -24,7 +24,7 @@ from ...common.errors import InputError
 from ...common.messages import GlobalModel
 from ...common.settings import PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import Schema
-from ...common.tasks.data import LoadOptions
+from ...common.tasks.data import ClientData, LoadOptions
 from ...common.tasks.registry import create_task, rebuild_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task_file import load_server_code
@@ -90,7 +90,8 @@ class WorkerSetup:
             (data.dataset, data.image_size, data.grey, data.bit_depth),
             # These decide how the records are read, and which keys they have.
             (splits_by_content(experiment), isolates_records(experiment)),
-            (experiment.table, experiment.model.pretrained, experiment.files.task),
+            (experiment.table, experiment.is_regression),
+            (experiment.model.pretrained, experiment.files.task),
         )
         data_key = hashlib.sha256(ascii(identity).encode()).hexdigest()
         return cls(experiment, machine, data_key, schema=schema)
@@ -153,10 +154,17 @@ def trainer_for(setup: WorkerSetup, data: WorkerData) -> Trainer:
     return _trainers[setup]
 
 
+@lru_cache(maxsize=2)
+def kept_client_data(setup: WorkerSetup) -> dict[int, ClientData]:
+    """Return, by shard, the clients' data that this worker keeps during an exact fit."""
+    return {}
+
+
 def clear_caches(setup: WorkerSetup) -> None:
     """Free a run's trainer and data, in a process that outlives the run, such as a notebook."""
     _trainers.pop(setup, None)
     _load_worker_data.cache_clear()
+    kept_client_data.cache_clear()
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,10 @@ class CompareAloneJob(Job):
         await client_manager.wait_until_idle()
         await self._wait_for_restarting_sites(set(self._participation_record.counted_shards()))
         shards = await federation.wait_for_clients()
-        client_manager.events.emit(
-            "comparing", f"Each site trains alone for {pluralize(number, 'round')}."
-        )
+        text = f"Each site trains alone for {pluralize(number, 'round')}."
+        if self._experiment.fit.is_exact:
+            text = "Each site fits the same model on its own rows."
+        client_manager.events.emit("comparing", text)
         results = await self._ask_sites(federation, state, shards)
         name_of = self._site_name
         rows = []
@@ -121,7 +122,7 @@ class CompareAloneJob(Job):
             result_type=Comparison,
             check=_check_metric_names,
             broadcast=ModelBroadcast(
-                components.layout, components.frozen, model.weights, self._initial
+                components.layout, components.frozen, model.holdout_weights, self._initial
             ),
             timeout_rounds=model.round + 1,
         )

@@ -45,7 +45,7 @@ async def score_on_clients(
         request=lambda shard: state.request(shard, EvaluateRequest(state.round)),
         result_type=EvaluateResponse,
         check=_check_scores,
-        broadcast=ModelBroadcast(components.layout, components.frozen, state.weights, {}),
+        broadcast=ModelBroadcast(components.layout, components.frozen, state.holdout_weights, {}),
     )
     results = (await federation.each(query, shards)).results(EvaluateResponse)
     hints.warn_withheld(list(results.values()))

@@ -130,6 +130,10 @@ class TrainingJob(Job):
             metrics = {"participants": 0, "dropped": lost.asked, "samples": 0}
             return replace(state, round=number), metrics
 
+    def is_scored(self, model: GlobalState) -> bool:
+        """Return whether the model of this round is to be scored."""
+        return self.context.evaluator.is_due(model.round)
+
     async def _run_and_score(self, federation: Federation, state: RunState) -> RunState:
         context = self.context
         client_manager = context.client_manager
@@ -155,7 +159,7 @@ class TrainingJob(Job):
                 f"stops with the model of round {before.round}. Check the strategy's step, or "
                 "lower --server-lr or --lr."
             )
-        if self.experiment.receives_scores and context.evaluator.is_due(model.round):
+        if self.experiment.receives_scores and self.is_scored(model):
             await client_manager.wait_until_idle()
             metrics |= await score_on_clients(
                 federation,
@@ -173,7 +177,7 @@ class TrainingJob(Job):
     ) -> RunState:
         experiment = self.experiment
         self._event_fields = {"shards": metrics.pop("shards", [])} | metrics.pop("event_fields", {})
-        row = metrics | await self._measure(model, self.context.evaluator.is_due(model.round))
+        row = metrics | await self._measure(model, self.is_scored(model))
         row |= {
             "round": model.round,
             "seconds": round(time.monotonic() - began, 3),

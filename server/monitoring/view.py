@@ -72,7 +72,8 @@ class RunOutcome:
         """
         # A run on a table is first stored when its sites agree on the schema, before round 0.
         done = rows[-1]["round"] if rows else 0
-        if done >= experiment.schedule.rounds:
+        is_last = done >= experiment.schedule.rounds and not experiment.is_regression
+        if is_last or (rows and rows[-1].get("fit_done")):
             return cls("finished", done)
         if reason := early_stop_reason(
             experiment.schedule, rows, deciding_metric(experiment, schema)

@@ -15,6 +15,7 @@ from ...common.privacy.mechanisms import (
     Privacy,
     RecordDP,
     SecureAggregation,
+    masks_fit,
     privacy_of,
 )
 from ...common.privacy.statement import Statement, build_statement
@@ -70,6 +71,9 @@ def apply_privacy(
         federation = server_half.wrap(federation)
         if isinstance(server_half, RoundBudget):
             budget = server_half
+    experiment = components.experiment
+    if masks_fit(experiment) and not privacy_of(experiment).masks_uploads:
+        federation = MaskedFederation(federation, client_manager, unmasked_sums=None)
     return ProtectedRoundSetup(components, federation, budget)
 
 

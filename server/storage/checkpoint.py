@@ -72,6 +72,11 @@ class Checkpoint:
         comparison = self.notes.get("compared", {})
         return list(comparison["rows"]) if comparison.get("round") == self.state.round else []
 
+    @property
+    def tables(self) -> dict[str, list[Row]]:
+        """Return the rows of each CSV file that a job has stored as a result, by file name."""
+        return {name: rows for name, rows in self.notes.items() if name.endswith(".csv")}
+
     def checksum(self, weights: Weights) -> str:
         """Return the `model_sha256` of weights that include this run's frozen tensors."""
         if self.frozen.names == set(self.hashed_apart):

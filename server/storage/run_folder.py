@@ -393,6 +393,8 @@ class RunFolder:
         self._queue_if_changed(comparison.FILE, checkpoint.sites, comparison.as_csv)
         if "compared" in checkpoint.notes and not checkpoint.sites:  # It is of an earlier round.
             self._pending[comparison.FILE] = partial(self.files.remove, [comparison.FILE])
+        for name, rows in checkpoint.tables.items():
+            self._queue_if_changed(name, rows, comparison.as_csv)
         self._queue_models(checkpoint)
         return self._write_pending()
 

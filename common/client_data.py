@@ -1,0 +1,51 @@
+"""The samples of one client, as training, scoring and statistics receive them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .data.shard import Shard
+from .fingerprints.parts import FingerprintPart
+
+
+@dataclass(frozen=True)
+class ClientData:
+    """The samples that one client trains and scores on.
+
+    Attributes:
+        index: The number of the client's shard.
+        shard: The samples to train on.
+        holdout: The samples that the client only scores the model on.
+        validation: The samples on which choices are made, such as that of the best round.
+        partition_hash: The client's fingerprint of the data, which must match the server's.
+        class_counts: The number of samples in each class. It is set only for private data, which
+            the server cannot count.
+        training_class_counts: The same without the holdout, if the holdout's counts may be sent.
+        test: The client's own test set. Its scores are never sent.
+        numbering: The label of each class name, if the user's data set declares them.
+        notes: Lines that describe the data. They are printed on the client, and never sent.
+        digest: A fingerprint of private data, which reveals that two clients hold the same data.
+        fingerprint: The hashes of the client's private data and of its code. They are never sent.
+        is_site: Whether figures that cover fewer than five of these rows stay with the client.
+        cache: What statistics have derived from the samples, and keep for later queries.
+    """
+
+    index: int
+    shard: Shard
+    holdout: Shard | None = None
+    validation: Shard | None = None
+    partition_hash: str = ""
+    class_counts: Sequence[int] = ()
+    test: Shard | None = None
+    numbering: Mapping[str, int] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    digest: str = ""
+    fingerprint: Sequence[FingerprintPart] = ()
+    training_class_counts: Sequence[int] = ()
+    is_site: bool = False
+    cache: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def part(self, name: str) -> Shard:
+        """Return the "training", "validation" or "holdout" samples, which may be none."""
+        parts = {"training": self.shard, "validation": self.validation, "holdout": self.holdout}
+        return parts[name] or Shard()

@@ -1,0 +1,75 @@
+"""Settings of the models for tables that are fitted exactly, from sums over the sites."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..traits import PartTraits, Trait
+from .group import SettingsGroup
+from .methods import (
+    AggregationSettings,
+    AttackSettings,
+    CompressionSettings,
+    StrategySettings,
+)
+
+USE_SGD = "Leave it out, or train in rounds with --solver sgd."
+
+# The settings that only training by SGD reads. Giving one of them chooses that solver.
+SGD_SETTINGS = (
+    *("local_epochs", "batch_size", "optimizer", "momentum", "weight_decay", "grad_clip"),
+    *("shuffle", "precision", "init", "centralised"),
+    *("fraction_after", "clients_per_round", "client_dropout", "select", "buffer", "speed_spread"),
+    *("lr_schedule", "lr_horizon", "lr_decay", "lr_decay_every", "target_accuracy"),
+    *StrategySettings.model_fields,
+    *CompressionSettings.model_fields,
+    *AggregationSettings.model_fields,
+    *AttackSettings.model_fields,
+)
+# The settings that SGD and boosted trees read, and that a regression does not.
+ROUND_SETTINGS = ("lr", "patience", "eval_every")
+REGRESSION_SETTINGS = ("ridge", "family", "site_effect")
+
+
+class FitSettings(SettingsGroup):
+    """Settings that choose how a table's model is fitted."""
+
+    title = "Exact models for tables"
+
+    solver: Literal["exact", "sgd"] | None = None
+    """How a table's model is fitted. exact gives the model of the pooled rows, from sums over all
+    sites. Unset: exact for linear and trees, but sgd under dp, with a fraction below 1, or if you
+    give a setting that only sgd reads, such as an optimizer or a strategy."""
+    family: Literal["binomial", "gaussian", "poisson"] | None = None
+    """The distribution of the target in an exact regression. Use poisson for counts. Unset:
+    binomial for two classes, multinomial for more, and gaussian for a number."""
+    ridge: Annotated[float, Field(ge=0, le=1e9)] | None = None
+    """The L2 penalty of an exact regression, on the coefficients of standardized columns. Unset:
+    none, unless the classes are separable or the rows too few. Validation rows then choose it."""
+    site_effect: bool = False
+    """Give each site its own intercept in an exact regression. The server then sees each site's
+    sums."""
+    depth: Annotated[int, Field(ge=1, le=12)] = 6
+    """The maximum depth of a boosted tree."""
+    leave_site_out: bool = False
+    """At the end, score each site with a model that is fitted on the other sites. The server then
+    sees each site's sums."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Return whether the model is fitted from sums, and not trained by SGD."""
+        return self.solver == "exact"
+
+    def parts(self) -> Iterator[PartTraits]:
+        """Yield the settings that reveal a site's sums, and those that SGD does not read."""
+        for name in "site_effect", "leave_site_out":
+            if getattr(self, name):
+                yield PartTraits(name, traits={Trait.REVEALS_SITE_SUMS})
+        if not self.is_exact:
+            advice = "It needs --solver exact, and a table's model linear."
+            reasons = dict.fromkeys(REGRESSION_SETTINGS, advice)
+            reasons["leave_site_out"] = (
+                "It repeats the fit for each site, and so needs a table with --solver exact."
+            )
+            yield PartTraits("solver sgd", ignores=reasons)
