@@ -230,6 +230,8 @@ class ColumnOutline:
     categories: list[str] = field(default_factory=list)  # The names that may leave the site.
     hashes: list[str] = field(default_factory=list)  # Of the categories with five rows or more.
     withholds_names: bool = False  # Whether it has other categories with five rows or more.
+    has_rare_categories: bool = False  # Whether it has any that are too rare to be listed.
+    predicts_target: bool = False  # Whether it alone predicts the target almost perfectly.
 
 
 @dataclass(frozen=True)
@@ -237,6 +239,7 @@ class Outline:
     """The columns of one site's table, judged by the rows that the site trains on."""
 
     columns: list[ColumnOutline] = field(default_factory=list)
+    rows: int = 0  # The number of those rows.
 
 
 @dataclass(frozen=True)

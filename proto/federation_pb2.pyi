@@ -404,24 +404,30 @@ class OutlineRequest(_message.Message):
     def __init__(self, salt: _Optional[bytes] = ..., hashed_columns: _Optional[_Iterable[str]] = ..., shared_hashes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ColumnOutline(_message.Message):
-    __slots__ = ("name", "kind", "categories", "hashes", "withholds_names")
+    __slots__ = ("name", "kind", "categories", "hashes", "withholds_names", "has_rare_categories", "predicts_target")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CATEGORIES_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
     WITHHOLDS_NAMES_FIELD_NUMBER: _ClassVar[int]
+    HAS_RARE_CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    PREDICTS_TARGET_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     categories: _containers.RepeatedScalarFieldContainer[str]
     hashes: _containers.RepeatedScalarFieldContainer[str]
     withholds_names: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ..., hashes: _Optional[_Iterable[str]] = ..., withholds_names: bool = ...) -> None: ...
+    has_rare_categories: bool
+    predicts_target: bool
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ..., hashes: _Optional[_Iterable[str]] = ..., withholds_names: bool = ..., has_rare_categories: bool = ..., predicts_target: bool = ...) -> None: ...
 
 class Outline(_message.Message):
-    __slots__ = ("columns",)
+    __slots__ = ("columns", "rows")
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     columns: _containers.RepeatedCompositeFieldContainer[ColumnOutline]
-    def __init__(self, columns: _Optional[_Iterable[_Union[ColumnOutline, _Mapping]]] = ...) -> None: ...
+    rows: int
+    def __init__(self, columns: _Optional[_Iterable[_Union[ColumnOutline, _Mapping]]] = ..., rows: _Optional[int] = ...) -> None: ...
 
 class ColumnSumsRequest(_message.Message):
     __slots__ = ("columns",)
