@@ -12,14 +12,16 @@ from ..tables.cell_syntax import MISSING_MARKERS, PLAIN_NUMBER, normalize_key, n
 from ..tables.feature_encoding import MAX_STANDARDIZED, UNKNOWN_CATEGORY
 from ..tables.schema import ColumnSchema, Schema
 from ..text import format_list, pluralize
+from ..trees.model import BoostedTrees
 from .onnx_export import GraphBuilder, import_onnx
 from .predictions import OnnxExport, output_names
+from .trees_onnx import add_trees
 
 OPSET = 13  # released in 2020
 
 
 def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
-    """Export a table's linear model or MLP to ONNX, with one input for each column."""
+    """Export a table's model to ONNX, with one input for each column."""
     helper = import_onnx().helper
     inputs = [field.name for field in schema.columns]
     outputs = output_names(schema.classes, inputs)
@@ -33,7 +35,10 @@ def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
         else _category_features(graph, field)
         for field in schema.columns
     ]
-    scores = _add_layers(graph, model, graph.node("Concat", *features, axis=1))
+    if isinstance(model, BoostedTrees):
+        scores = add_trees(graph, model, features)
+    else:
+        scores = _add_layers(graph, model, graph.node("Concat", *features, axis=1))
     if schema.classes:
         graph.add_classifier_outputs(scores, schema.classes, outputs)
     else:

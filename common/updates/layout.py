@@ -3,7 +3,7 @@
 import json
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -20,6 +20,8 @@ from .weights import Weights, same_bits, weights_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
 EXTRA = ".extra."
+# The module in which boosted trees keep their nodes. Its tensors get longer with each round.
+TREE_NODES = "tree_nodes"
 BLOCK = 1 << 18  # Values are processed this many at a time, to keep temporary tensors small.
 
 
@@ -99,7 +101,7 @@ class UpdateLayout:
         """Describe each tensor's type, shape and frozen state, so that models can be compared."""
         signature = {}
         for name, tensor in weights.items():
-            text = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+            text = f"{str(tensor.dtype).removeprefix('torch.')} {_shape(name, tensor.shape)}"
             signature[name] = f"{text} frozen" if name in self.frozen else text
         return signature
 
@@ -130,10 +132,10 @@ class UpdateLayout:
         for entry in self.entries:
             if (tensor := tensors.get(entry.name)) is None:
                 return f"tensor {entry.name} is missing"
-            if (tensor.dtype, tuple(tensor.shape)) != (entry.dtype, entry.shape):
+            shape, expected = _shape(entry.name, tensor.shape), _shape(entry.name, entry.shape)
+            if (tensor.dtype, shape) != (entry.dtype, expected):
                 return (
-                    f"tensor {entry.name} is {tensor.dtype} {list(tensor.shape)}, "
-                    f"not {entry.dtype} {list(entry.shape)}"
+                    f"tensor {entry.name} is {tensor.dtype} {shape}, not {entry.dtype} {expected}"
                 )
         unknown = tensors.keys() - {entry.name for entry in self.entries}
         return f"tensor {min(unknown)} is not in the model" if unknown else None
@@ -266,6 +268,11 @@ def _matching(patterns: str | None, names: list[str]) -> frozenset[str]:
             )
         found.update(some)
     return frozenset(found)
+
+
+def _shape(name: str, shape: Sequence[int]) -> list[int]:
+    """Return the shape by which a tensor is compared, with -1 for a length that may grow."""
+    return [-1, *shape[1:]] if name.startswith(f"{TREE_NODES}.") else list(shape)
 
 
 def _numbers(tensor: Tensor) -> Tensor:

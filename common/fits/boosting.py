@@ -1,0 +1,189 @@
+"""The server's half of boosted trees. A round adds one tree, or one for each class.
+
+A tree grows by one level for each query. The sites sum a histogram for each of its leaves, and the
+server splits each leaf where that lowers the loss most. A last query sums the new model's loss, and
+the fit ends once the loss on the validation rows has stopped falling.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..statistics import fixed_point
+from ..statistics.trees import Histograms, Losses, RowsBelow
+from ..text import pluralize
+from ..trees.bins import Binning, EdgeSearch, Floats, Integers
+from ..trees.forest import Forest, Nodes
+from ..trees.model import Ensemble
+from ..trees.splits import (
+    COUNT,
+    GRADIENT,
+    MIN_LEAF_ROWS,
+    SCALE,
+    best_splits,
+    leaf_values,
+    node_sums,
+)
+from .method import FitState, Method, Summing
+
+MAX_BINS_PER_QUERY = 1 << 18  # In all of a query's histograms. A bin has 24 bytes.
+
+
+class BoostedTreesMethod(Method):
+    """Fits gradient-boosted trees to a table's classes or numbers."""
+
+    def step(self, state: FitState) -> Summing[FitState]:
+        """Add one round of trees. The first round begins by agreeing on the bins."""
+        model = Ensemble.from_weights(state.weights)
+        if not state.round:
+            model = replace(model, binning=(yield from agree_on_bins(model.binning)))
+            model = replace(model, base=(yield from self._base_scores(model)))
+        grower = TreeGrower(model, self.experiment.training.lr)
+        trees = yield from grower.grow(self.experiment.fit.depth)
+        model = replace(model, forest=model.forest.extended(trees))
+
+        sums = yield Losses(**model.to_arrays())
+        rows, loss, validation_rows, validation_loss = fixed_point.decode(sums).tolist()
+        metrics = {"train_loss": loss / rows}
+        notes = state.notes | {"trees": model.forest.roots.size}
+        if validation_rows:
+            metrics["validation_loss"] = mean_loss = validation_loss / validation_rows
+            if mean_loss < notes.get("best_loss", np.inf):
+                notes |= {"best_loss": mean_loss, "best_round": state.round + 1}
+        messages = self._messages(state.round + 1, notes, trees, int(rows))
+        return replace(
+            state,
+            weights=model.to_weights(),
+            notes=notes,
+            metrics=metrics,
+            messages=(*state.messages, *messages),
+        )
+
+    def is_done(self, state: FitState) -> bool:
+        """Return whether all rounds are done, or the validation loss has stopped falling."""
+        is_last = state.round >= self.experiment.schedule.rounds
+        return is_last or self._has_converged(state.round, state.notes)
+
+    def is_scored(self, state: FitState) -> bool:
+        """Return whether `eval_every` asks for scores after this round."""
+        return state.round % self.experiment.schedule.eval_every == 0
+
+    def _has_converged(self, number: int, notes: dict[str, Any]) -> bool:
+        """Return whether round `number` ends `patience` rounds with no lower validation loss."""
+        patience = self.experiment.schedule.patience
+        return bool(patience and number - notes.get("best_round", number) >= patience)
+
+    def _messages(
+        self, number: int, notes: dict[str, Any], trees: Forest, rows: int
+    ) -> Iterator[str]:
+        """Yield what the user should know after round `number`, which has added `trees`."""
+        if number == 1 and not trees.depth:
+            yield (
+                f"Warning: no column splits the {pluralize(rows, 'training row')} into two parts "
+                f"of {MIN_LEAF_ROWS} or more that differ in the target, so the trees predict the "
+                "same for every row. With few rows, use --model linear."
+            )
+        if number == 1 and self.experiment.data.validation and "best_round" not in notes:
+            yield "No site has five validation rows, so the trees cannot stop early."
+        if self._has_converged(number, notes):
+            yield (
+                f"Stopping at {pluralize(notes['trees'], 'tree')}: the validation loss has not "
+                f"fallen since round {notes['best_round']}."
+            )
+
+    def _base_scores(self, model: Ensemble) -> Summing[Floats]:
+        """Return the scores to start from: the target's mean, or the classes' log-frequencies."""
+        roots = Forest.of_roots(len(model.base))
+        sums = []
+        for leaves in batches(roots.roots[0], model.binning):
+            sums.append(node_sums((yield from sum_histograms(model, roots, leaves)), model.binning))
+        rows, gradients = np.concatenate(sums, axis=1)[[COUNT, GRADIENT]]
+        # A gradient is the prediction less the target. Scores of 0 make all classes equally likely.
+        num_classes = len(self.schema.classes)
+        if not num_classes:
+            return (-gradients / SCALE / rows).astype(np.float32)
+        # Half a row more keeps the score finite for a class that has no rows.
+        counts = np.rint(rows / num_classes - gradients / SCALE) + 0.5
+        others = rows + 1 - counts if num_classes == 2 else rows
+        return np.log(counts / others).astype(np.float32)
+
+
+def agree_on_bins(binning: Binning) -> Summing[Binning]:
+    """Find the bin edges of all numeric columns, from the sites' counts of rows."""
+    searches = [EdgeSearch() for _ in range(binning.is_numeric.sum())]
+    while any(sizes := [len(search.thresholds) for search in searches]):
+        ends = np.cumsum(sizes)
+        counts = yield RowsBelow(np.concatenate([search.thresholds for search in searches]), ends)
+        for search, own_counts in zip(searches, np.split(counts, ends[:-1]), strict=True):
+            search.record(own_counts)
+    edges = binning.edges.copy()
+    for column, search in zip(np.flatnonzero(binning.is_numeric), searches, strict=True):
+        edges[column] = search.edges()
+    return Binning(binning.categories, edges)
+
+
+@dataclass(frozen=True)
+class TreeGrower:
+    """Grows the trees of one round, which correct `model` by `lr` times a Newton step."""
+
+    model: Ensemble
+    lr: float
+
+    def grow(self, depth: int) -> Summing[Forest]:
+        """Return a tree of at most this depth for each of the model's scores."""
+        binning = self.model.binning
+        trees = Forest.of_roots(len(self.model.base))
+        for roots in batches(trees.roots[0], binning):
+            histograms = yield from sum_histograms(self.model, trees, roots)
+            trees.value[roots] = self.lr * leaf_values(node_sums(histograms, binning))
+            trees = yield from self._split(trees, roots, histograms, depth)
+        return trees
+
+    def _split(
+        self, trees: Forest, leaves: Nodes, histograms: Integers, depth: int
+    ) -> Summing[Forest]:
+        """Split the leaves that have these histograms, and then their children, `depth` times."""
+        binning = self.model.binning
+        splits = best_splits(histograms, binning)
+        chosen = np.flatnonzero(splits.is_useful)
+        parents = histograms[:, chosen]
+        left = splits.left_sums[:, chosen]
+        sums = np.stack([left, node_sums(parents, binning) - left], axis=2)  # (3, parents, 2)
+        first_child = len(trees.child)
+        values = self.lr * leaf_values(sums).ravel()
+        trees = trees.with_splits(
+            leaves[chosen], splits.column[chosen], splits.goes_right[chosen], values
+        )
+        if depth == 1:
+            return trees
+
+        for batch in batches(np.flatnonzero(sums[COUNT].max(1) >= 2 * MIN_LEAF_ROWS), binning):
+            # The sites sum only the child with fewer rows. The other one has the parent's rest.
+            side = sums[COUNT, batch].argmin(1)
+            smaller = first_child + 2 * batch + side
+            larger = first_child + 2 * batch + 1 - side
+            of_smaller = yield from sum_histograms(self.model, trees, smaller)
+            of_both = np.concatenate([of_smaller, parents[:, batch] - of_smaller], axis=1)
+            children = np.concatenate([smaller, larger])
+            trees = yield from self._split(trees, children, of_both, depth - 1)
+        return trees
+
+
+def sum_histograms(model: Ensemble, trees: Forest, leaves: Nodes) -> Summing[Integers]:
+    """Return the histograms of some leaves of the new `trees`, with shape (3, leaves, bins)."""
+    total = yield Histograms(
+        **model.to_arrays(),
+        new_column=trees.column,
+        new_child=trees.child,
+        new_goes_right=trees.goes_right,
+        leaves=leaves,
+    )
+    return total.reshape(3, len(leaves), -1)
+
+
+def batches(nodes: Nodes, binning: Binning) -> list[Nodes]:
+    """Divide nodes into groups whose histograms fit in one query, which bounds the memory."""
+    size = max(MAX_BINS_PER_QUERY // binning.total, 1)
+    return [nodes[start : start + size] for start in range(0, len(nodes), size)]

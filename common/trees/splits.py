@@ -1,0 +1,104 @@
+"""Finding the best split of each node from its histogram.
+
+A histogram has three sums for each bin: the rows' gradients G, their second derivatives H, and
+their count. The best value for a leaf is -G / (H + L2), which lowers the loss by about half of
+G² / (H + L2). The gain of a split is that term for both children, less the term for their parent
+(Chen and Guestrin, 2016, equations 5 and 7).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .bins import MAX_BINS, Binning, Doubles, Integers
+
+SCALE = 2**24  # Gradients, second derivatives and losses are summed in units of 1 / SCALE.
+GRADIENT, HESSIAN, COUNT = range(3)  # The first dimension of a histogram, or of a node's sums.
+L2 = 1.0
+MIN_LEAF_ROWS = 20
+MIN_CATEGORY_ROWS = 10  # In a node, rarer categories are kept together with the missing cells.
+MIN_GAIN = 1e-7  # A smaller gain may come from rounding.
+
+
+class Splits(NamedTuple):
+    """The best split of each of some nodes.
+
+    Attributes:
+        is_useful: Whether the node has a split that lowers the loss and leaves enough rows.
+        column: The column that it tests.
+        goes_right: The bins that it sends to the right, as in a `Forest`.
+        left_sums: The three sums over the rows that go left, with shape (3, nodes).
+    """
+
+    is_useful: NDArray[np.bool]
+    column: Integers
+    goes_right: NDArray[np.uint8]
+    left_sums: Integers
+
+
+def leaf_values(sums: Integers) -> Doubles:
+    """Return the Newton step for leaves whose rows have these sums."""
+    steps: Doubles = -sums[GRADIENT] / (sums[HESSIAN] + L2 * SCALE)
+    return steps
+
+
+def node_sums(histograms: Integers, binning: Binning) -> Integers:
+    """Return the three sums over all rows of each node. Any one column's bins add up to them."""
+    sums: Integers = histograms[:, :, : binning.sizes[0]].sum(2)
+    return sums
+
+
+def best_splits(histograms: Integers, binning: Binning) -> Splits:
+    """Return the best split for each node, given histograms of shape (3, nodes, bins).
+
+    Each column's bins are put in order, and a split sends the first few to the left. Numbers have
+    their own order. Categories are sorted by their leaf values, since the best of all subsets then
+    is such a prefix (Fisher, 1958). The *unordered* bins, for missing cells and rare categories,
+    are tried on both sides.
+    """
+    nodes = np.arange(histograms.shape[1])
+    column_of = np.repeat(np.arange(len(binning.sizes)), binning.sizes)
+    is_category = ~binning.is_numeric[column_of]
+    is_unordered = is_category & (histograms[COUNT] < MIN_CATEGORY_ROWS)
+    is_unordered[:, binning.starts + binning.sizes - 1] = True
+
+    categories = np.flatnonzero(is_category)
+    values = leaf_values(histograms[:, :, categories])
+    by_value = np.lexsort((values, np.broadcast_to(column_of[categories], values.shape)))
+    order = np.tile(np.arange(binning.total), (len(nodes), 1))
+    order[:, categories] = categories[by_value]
+
+    ordered = histograms * ~is_unordered
+    ordered[:, :, categories] = ordered[:, nodes[:, None], order[:, categories]]
+    running = ordered.cumsum(2)
+    column_sums = np.add.reduceat(ordered, binning.starts, axis=2)
+    prefixes = running - np.repeat(column_sums.cumsum(2) - column_sums, binning.sizes, axis=2)
+    total = node_sums(histograms, binning)[:, :, None]
+    unordered = total - column_sums
+    candidates = np.concatenate([prefixes, prefixes + np.repeat(unordered, binning.sizes, 2)], 2)
+
+    others = total - candidates
+    gains = _loss_reduction(candidates) + _loss_reduction(others) - _loss_reduction(total)
+    gains[np.minimum(candidates[COUNT], others[COUNT]) < MIN_LEAF_ROWS] = 0
+    best = gains.argmax(1)
+    left_sums = candidates[:, nodes, best]
+    unordered_go_left, last_left = np.divmod(best, binning.total)
+    column = column_of[last_left]
+
+    # If no training row in the node is unordered, a new one follows the majority.
+    is_left_larger = 2 * left_sums[COUNT] >= total[COUNT, :, 0]
+    unordered_go_left = np.where(unordered[COUNT, nodes, column], unordered_go_left, is_left_larger)
+    goes_right = np.zeros((len(nodes), MAX_BINS), bool)
+    for node, start, size in zip(nodes, binning.starts[column], binning.sizes[column], strict=True):
+        goes_right[node, order[node, last_left[node] + 1 : start + size] - start] = True
+        unordered_bins = np.flatnonzero(is_unordered[node, start : start + size])
+        goes_right[node, unordered_bins] = not unordered_go_left[node]
+    packed = np.packbits(goes_right, axis=1, bitorder="little")
+    return Splits(gains[nodes, best] > MIN_GAIN, column, packed, left_sums)
+
+
+def _loss_reduction(sums: Integers) -> Doubles:
+    """Return G² / (H + L2) for nodes whose rows have these sums."""
+    reduction: Doubles = -leaf_values(sums) * sums[GRADIENT] / SCALE
+    return reduction
