@@ -13,7 +13,7 @@ from ..traits import PartTraits, Trait
 from .group import CUSTOM, NameOrPath, SettingsGroup, ignored_unless
 
 BATCH_NORM_MODELS = ("all-cnn", "all-cnn-wide", "resnet18")
-TABLE_MODELS = ("linear", "mlp")
+TABLE_MODELS = ("linear", "mlp", "trees")
 MODEL_NAMES = ("small-cnn", "simple-cnn", "lenet", *BATCH_NORM_MODELS, "mlp", "linear")
 PRETRAINED = "pretrained"  # The value of `model` when the setting `pretrained` names the model.
 HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -31,7 +31,7 @@ def is_torchvision(model: str | None, names: str = r"\w{1,60}") -> bool:
 
 def is_standard_model(model: str | None) -> bool:
     """Return whether the model is built in or from torchvision, and so needs no user code."""
-    return model in MODEL_NAMES or is_torchvision(model)
+    return model in (*MODEL_NAMES, *TABLE_MODELS) or is_torchvision(model)
 
 
 def default_norm(model: str | None) -> str:
@@ -46,7 +46,7 @@ def _check_model_name(name: str) -> str:
     if is_standard_model(name) or name in (CUSTOM, PRETRAINED) or is_function:
         return name
     raise ValueError(
-        f"should be {', '.join(MODEL_NAMES)}, {TORCHVISION}NAME, or a function as in "
+        f"should be {', '.join(MODEL_NAMES)}, trees, {TORCHVISION}NAME, or a function as in "
         "my_net.py:build"
     )
 
@@ -61,8 +61,9 @@ class ModelSettings(SettingsGroup):
 
     model: ModelName | None = None
     """small-cnn, simple-cnn, lenet, all-cnn, all-cnn-wide, resnet18, mlp, linear, a classifier as
-    in torchvision/resnet50, or your function as in my_net.py:build. A table takes linear or mlp.
-    Unset: linear for a table, simple-cnn for mnist and fashion-mnist, otherwise small-cnn."""
+    in torchvision/resnet50, or your function as in my_net.py:build. A table takes linear, mlp or
+    trees. Unset: linear for a table, simple-cnn for mnist and fashion-mnist, otherwise
+    small-cnn."""
     activation: Literal["relu", "gelu"] = "relu"
     """The activation function."""
     norm_layer: Literal["none", "batch", "group"] | None = None

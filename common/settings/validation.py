@@ -64,6 +64,8 @@ def validate_runtime(values: Mapping[str, Any], accepted: Container[str]) -> Non
 
 def validate_experiment(experiment: Experiment) -> None:
     """Refuse an experiment whose values contradict each other, or that lacks a needed value."""
+    if experiment.model.model == "trees":
+        _validate_trees(experiment)
     if experiment.fit.is_exact:
         _validate_exact(experiment)
     _validate_privacy(experiment)
@@ -73,6 +75,22 @@ def validate_experiment(experiment: Experiment) -> None:
     _validate_pretrained(experiment)
     if experiment.is_table or experiment.files.schema:
         _validate_table(experiment)
+
+
+def _validate_trees(experiment: Experiment) -> None:
+    """Refuse boosted trees without a table, with SGD, or with steps that overshoot."""
+    if not (experiment.is_table or experiment.files.schema):
+        raise InputError("model trees is for a table. Name the column to predict with --target.")
+    if not experiment.fit.is_exact:
+        raise InputError(
+            "model trees is grown from sums, and cannot be trained by SGD. Leave out --solver, or "
+            "choose the model linear or mlp."
+        )
+    if (lr := experiment.training.lr) > 1:
+        raise InputError(
+            f"lr is {lr:g}. For trees it is the share of each tree's correction that is applied, "
+            "so give at most 1."
+        )
 
 
 def _validate_exact(experiment: Experiment) -> None:
@@ -232,7 +250,7 @@ def _validate_table(experiment: Experiment) -> None:
         if not (text or files.schema):
             raise InputError("A pretrained model reads one column of a table. Name it with --text.")
     elif model.model not in TABLE_MODELS:
-        raise InputError(f"model is {model.model}, and a table takes linear or mlp.")
+        raise InputError(f"model is {model.model}, and a table takes linear, mlp or trees.")
     elif text:
         raise InputError(
             "text needs a model that knows the language. Add --pretrained "

@@ -12,6 +12,8 @@ from ..data.shard import Shard
 from ..data.source import NO_CLASSES, Source, as_test_shard, content_key
 from ..errors import InputError
 from ..files import user_path
+from ..fits.boosting import BoostedTreesMethod
+from ..fits.method import Method
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.builtin import table_model
 from ..privacy.mechanisms import privacy_of
@@ -28,6 +30,7 @@ from ..tables.sites import (
 )
 from ..tables.source import LabeledTable
 from ..text import pluralize, sanitize
+from ..trees.model import BoostedTrees
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .spec import TaskSpec
 from .table_metrics import REGRESSION_METRICS, TableMetrics
@@ -209,8 +212,14 @@ class TableTask(Task):
         return content_key(shard)
 
     def build_model(self) -> nn.Module:
-        """Build the linear model or the MLP for the schema's columns."""
+        """Build the linear model, the MLP or the boosted trees for the schema's columns."""
+        if self.experiment.model.model == "trees":
+            return BoostedTrees(self.schema)
         return table_model(str(self.experiment.model.model), self.schema)
+
+    def build_method(self, sites: Mapping[int, str]) -> Method:
+        """Return the fit of the model from sums over these sites."""
+        return BoostedTreesMethod(self.experiment, self.schema, sites)
 
     def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
         """Predict the target column for each row of the table given to `fedloom predict`."""

@@ -29,7 +29,7 @@ from ...common.tasks.code_fingerprint import code_file_parts
 from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task import Task
-from ...common.updates.layout import UpdateLayout, first_difference
+from ...common.updates.layout import TREE_NODES, UpdateLayout, first_difference
 from ...common.updates.weights import FrozenTensors, Weights, decode, load_weights, weights_of
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import MODEL, Checkpoint, load_checkpoint
@@ -184,7 +184,8 @@ class SavedModel:
                 "pretrained": CUSTOM,
             }
         if schema:
-            model = "mlp" if "hidden.weight" in self.weights else "linear"
+            layers = {name.partition(".")[0] for name in self.weights}
+            model = "trees" if TREE_NODES in layers else "mlp" if "hidden" in layers else "linear"
             return {"target": schema.target.name, "model": model}
         if self.tuning:
             return {"dataset": PRIVATE, "pretrained": CUSTOM}
