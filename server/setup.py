@@ -114,8 +114,10 @@ def open_run(
             return redactor.checkpoint(replace(checkpoint, counts=counts, notes=notes))
 
         is_private = has_private_results(experiment)
-        folder = RunFolder(path, output, events, worker, before_save, is_private=is_private)
+        writer = worker_thread(machine)
+        folder = RunFolder(path, output, events, writer, before_save, is_private=is_private)
         stack.callback(folder.close)
+        stack.callback(writer.shutdown, cancel_futures=True)
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(events.listeners.clear)
         checkpoint = _start(folder, task, data, initial)

@@ -19,6 +19,7 @@ from ...client.state import CLIENTS_FOLDER, StateStore
 from ...common import comparison, wire
 from ...common.errors import PreflightError
 from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainRequest
+from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import PRIVATE, ServerLimits, UpdateLimits
 from ...common.text import sanitize
 from ...server.coordination.coordinator import ClientPhase, ConnectedClient
@@ -139,6 +140,10 @@ class Simulation:
                 self.scratch = folder.resolve()
         if not run.finished:
             run.folder.journal.notes = run.folder.journal.notes | {SIMULATED_NOTE: True}
+        # What a privacy mechanism has released cannot be repeated, and `on_round` is promised a
+        # round that is stored.
+        has_privacy = privacy_of(run.experiment).mechanisms
+        run.folder.writes_in_background = not (has_privacy or run.task.code.on_round)
         self._connect_clients(failed)
 
     def _connect_clients(self, failed: Mapping[int, PreflightError]) -> None:

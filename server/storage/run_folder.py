@@ -6,6 +6,9 @@ the checkpoint. One that cannot be written, as when Excel has it open, is tried 
 round, at the end of the run, and when the run is started again. They are written through an
 `OutputFolder`, which moves aside any file of the same name that the run did not write.
 
+A simulation may set `writes_in_background`. Its rounds then go on while a checkpoint is written,
+unless clients keep state: they keep too few versions of it to go back more than one round.
+
 A lock keeps other servers out only while the folder exists. If the folder is deleted, another run
 may take its place. So a server also leaves a random token in the folder, and writes only while that
 token is there.
@@ -42,6 +45,7 @@ from ...common.updates.layout import UpdateLayout
 from ...common.updates.weights import FrozenTensors, Weights, encode
 from ..evaluation.scores import best_row
 from . import resume
+from .background_writer import BackgroundWriter
 from .checkpoint import (
     CHECKPOINT,
     HISTORY,
@@ -98,6 +102,7 @@ class RunFolder:
     """
 
     checkpoint: Checkpoint  # the run after its last complete round; set by `start`
+    _latest: Checkpoint  # a copy of it for the background writer
 
     def __init__(
         self,
@@ -122,11 +127,15 @@ class RunFolder:
         self._token = secrets.token_bytes(16)
         self._lock = self._take_ownership()
 
-        self.journal = WriteAheadNotes({}, save=lambda: self._save_with_notes(self.checkpoint))
+        self.journal = WriteAheadNotes({}, save=self._save_notes)
         self.event_log = EventLog(path, self.is_ours, self.files.file_mode)
         self._events.listeners.append(self.event_log.append)
         self._history = MetricsHistoryWriter(path, self.files.file_mode)
         self._has_saved = False
+        self.writes_in_background = False
+        self._background = BackgroundWriter(self._write_latest)
+        # For each file in models/ that is still to be written, the checkpoint with its weights.
+        self._models_to_keep: dict[str, Checkpoint] = {}
 
         self._metrics_csv = MetricsCsvWriter(self.files, METRICS)
         self._latest_model = LatestModelWriter(self.files, MODEL)
@@ -138,8 +147,11 @@ class RunFolder:
         self._unwritable: list[str] = []  # result files that the user has been warned of
 
     def close(self) -> None:
-        """Finish the logs and any postponed write of the model, and unlock the folder."""
+        """Finish the logs and any postponed write, and unlock the folder."""
         try:
+            if self._background.is_behind:  # The run has failed or was interrupted.
+                with suppress(OSError, FedloomError):
+                    self._store(self._latest, self._models_to_keep)
             if MODEL in self._pending:
                 with suppress(OSError, FedloomError):  # Resuming the run writes it too.
                     self._check_ownership()
@@ -297,21 +309,58 @@ class RunFolder:
 
     async def commit(self, checkpoint: Checkpoint) -> None:
         """Save a checkpoint with any pending notes, then update results such as metrics.csv."""
-        await self._save_with_notes(checkpoint)
-        if not checkpoint.metrics:  # There are no results before round 0.
+        has_client_state = checkpoint.state.counted or self.checkpoint.state.counted
+        checkpoint = self._before_save(replace(checkpoint, notes=self.journal.notes))
+        if not (self.writes_in_background and self._has_saved) or has_client_state:
+            await self._background.finish()
+            self._choose_models_to_keep(checkpoint)
+            await self._write(checkpoint)
+            self.checkpoint = checkpoint
             return
-        unwritable = await self._in_worker(partial(self._update_results, self.checkpoint))
+        # A strategy may change its state in place during the next round.
+        strategy = {name: tensor.clone() for name, tensor in checkpoint.state.strategy.items()}
+        self._choose_models_to_keep(checkpoint)
+        self._latest = replace(checkpoint, state=replace(checkpoint.state, strategy=strategy))
+        self.checkpoint = checkpoint
+        await self._background.request_write()
+
+    async def _write_latest(self) -> None:
+        await self._write(self._latest)
+
+    async def _write(self, checkpoint: Checkpoint) -> None:
+        """Store a checkpoint and its result files on the worker thread, and show any warnings."""
+        models = dict(self._models_to_keep)
+        unwritable = await self._in_worker(partial(self._store, checkpoint, models))
+        self._models_to_keep = {
+            name: kept
+            for name, kept in self._models_to_keep.items()
+            if kept is not models.get(name)
+        }
         while self._moved_aside:
             self._events.emit("warning", self._moved_aside.pop(0), about="results")
         for name in set(unwritable) - set(self._unwritable):
             text = f"Cannot write {name}; is it open in another program? It will catch up."
             self._events.emit("warning", text, about="results", files=[name])
         self._unwritable = unwritable
-        if self._tensorboard:
+        if self._tensorboard and checkpoint.metrics:
             await self._in_worker(partial(self._tensorboard.write, checkpoint.metrics))
 
-    async def _save_with_notes(self, checkpoint: Checkpoint) -> None:
-        checkpoint = self._before_save(replace(checkpoint, notes=self.journal.notes))
+    def _store(self, checkpoint: Checkpoint, models: dict[str, Checkpoint]) -> list[str]:
+        """Write a checkpoint and its result files, and return the names of those that failed."""
+        # A resumed run could not make up for the model of a round before the checkpoint's.
+        round_number = checkpoint.state.round
+        if earlier := {n: kept for n, kept in models.items() if kept.state.round < round_number}:
+            self._queue_models(earlier)
+            self._write_pending()
+        self.save(checkpoint)
+        if not checkpoint.metrics:  # There are no results before round 0.
+            return []
+        self._queue_models({name: kept for name, kept in models.items() if name not in earlier})
+        return self._update_results(checkpoint)
+
+    async def _save_notes(self) -> None:
+        await self._background.finish()
+        checkpoint = self._before_save(replace(self.checkpoint, notes=self.journal.notes))
         await self._in_worker(partial(self.save, checkpoint))
         self.checkpoint = checkpoint
 
@@ -379,6 +428,7 @@ class RunFolder:
 
     async def flush(self) -> None:
         """Write every result file that is out of date, and warn of any that is still locked."""
+        await self._background.finish()
         if unwritable := await self._in_worker(partial(self._write_pending, final=True)):
             text = f"Still cannot write {', '.join(unwritable)}. Run the same command to catch up."
             self._events.emit("warning", text, about="results", files=unwritable)
@@ -395,7 +445,9 @@ class RunFolder:
             self._pending[comparison.FILE] = partial(self.files.remove, [comparison.FILE])
         for name, rows in checkpoint.tables.items():
             self._queue_if_changed(name, rows, comparison.as_csv)
-        self._queue_models(checkpoint)
+        self._pending[MODEL] = partial(
+            self._latest_model.write, checkpoint.state.weights, checkpoint.frozen.names
+        )
         return self._write_pending()
 
     def _queue_if_changed(self, name: str, source: T, to_bytes: Callable[[T], bytes]) -> None:
@@ -405,22 +457,23 @@ class RunFolder:
             content = to_bytes(source)
             self._pending[name] = partial(self.files.write, name, content, timeout=0)
 
-    def _queue_models(self, checkpoint: Checkpoint) -> None:
-        """Queue model.safetensors and, if this round is to be kept, its files in models/."""
+    def _choose_models_to_keep(self, checkpoint: Checkpoint) -> None:
+        """Note the files in models/ that are to get the weights of a checkpoint's round."""
+        if not checkpoint.metrics:
+            return
         round_number = checkpoint.state.round
-        weights = checkpoint.state.weights
-        frozen_names = checkpoint.frozen.names
-        self._pending[MODEL] = partial(self._latest_model.write, weights, frozen_names)
-
-        names = []
         self._best_row = best_row([self._best_row, checkpoint.metrics[-1]], self._metric)
         if self._best_row.get("round") == round_number:
-            names.append(BEST_MODEL)
+            self._models_to_keep[BEST_MODEL] = checkpoint
         if self.output.keep_every and round_number % self.output.keep_every == 0:
-            names.append(f"models/round-{round_number:04}.safetensors")
-        if "pretrained" in checkpoint.settings:  # The folder has two copies of the base already.
-            weights = {name: tensor for name, tensor in weights.items() if name not in frozen_names}
-        for name in names:
+            self._models_to_keep[f"models/round-{round_number:04}.safetensors"] = checkpoint
+
+    def _queue_models(self, models: dict[str, Checkpoint]) -> None:
+        """Queue files in models/, each with the weights of its checkpoint."""
+        for name, checkpoint in models.items():
+            weights = checkpoint.state.weights
+            if "pretrained" in checkpoint.settings:  # The folder has two copies of the base.
+                weights = {n: t for n, t in weights.items() if n not in checkpoint.frozen.names}
             self._pending[name] = partial(write_model, self.files, name, weights)
 
     def _write_pending(self, final: bool = False) -> list[str]:
