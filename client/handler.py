@@ -39,6 +39,7 @@ from ..common.messages import (
 )
 from ..common.privacy.mechanisms import Privacy, masks_fit
 from ..common.statistics import find_statistic
+from ..common.statistics.model_scores import MEAN_PROBABILITY, LoadedModel, ModelStatistic
 from ..common.tasks.data import ClientData
 from ..common.updates.checks import VECTOR
 from ..common.updates.codecs.codec import Codec
@@ -135,7 +136,7 @@ class RequestHandler:
                     sent = shareable_comparison(own, tally, self.trainer.task.pooled_metrics)
                 return HandlerOutput(Reply(sent), comparison=own)
             case StatisticRequest() as work, _:
-                return self._compute_statistic(request, work)
+                return self._compute_statistic(request, work, state, on_step)
         # The remaining requests are the stages of secure aggregation.
         return HandlerOutput(Reply(self.masker.answer(request.work, self.data.index)))
 
@@ -244,7 +245,12 @@ class RequestHandler:
         seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", round_number, self.key)
         with seeded(seed, trainer.device):
             return trainer.task.score(
-                trainer.model.module, data, trainer.device, on_step, tally=tally
+                trainer.model.module,
+                data,
+                trainer.device,
+                on_step,
+                tally=tally,
+                threshold=trainer.model.threshold,
             )
 
     def _evaluate(
@@ -254,17 +260,35 @@ class RequestHandler:
         if not self.privacy.sends_metrics:
             raise BadReplyError("it sends no scores under dp or secure aggregation")
         self.load_for_scoring(model, state)
-        holdout = self.data.holdout
+        own = self._own_scores(self.data.part("holdout"), work.round, on_step)
+        return HandlerOutput(Reply(self._shareable(own)), evaluation=own)
+
+    def _own_scores(self, data: Shard, round_number: int, on_step: OnStep) -> EvaluateResponse:
+        """Return all scores of the loaded model on some samples, of which there may be none."""
         tally: list[float] = []
-        scores = self.score(holdout, work.round, on_step, tally) if holdout else {}
-        own = EvaluateResponse(
-            samples=len(holdout or ()),
+        scores = self.score(data, round_number, on_step, tally) if data else {}
+        return EvaluateResponse(
+            samples=len(data),
             tally=tally,
             scores={name: score for name, score in sorted(scores.items()) if math.isfinite(score)},
             undefined=[name for name, score in scores.items() if not math.isfinite(score)],
         )
-        sent = shareable_scores(own, self.trainer.task.pooled_metrics) if self.data.is_site else own
-        return HandlerOutput(Reply(sent), evaluation=own)
+
+    def _shareable(self, own: EvaluateResponse) -> EvaluateResponse:
+        """Return the part of some scores that this client may send."""
+        return shareable_scores(own, self.trainer.task.pooled_metrics) if self.data.is_site else own
+
+    def _loaded_model(self, round_number: int, on_step: OnStep) -> LoadedModel:
+        """Return the model that has been loaded for scoring, in the form that a statistic takes."""
+        pooling = self.trainer.task.pooled_metrics
+
+        def evaluate(data: Shard) -> EvaluateResponse:
+            own = self._own_scores(data, round_number, on_step)
+            if own.tally and pooling and pooling.may_have_threshold:
+                own.scores[MEAN_PROBABILITY] = pooling.mean_probability(own.tally)
+            return self._shareable(own)
+
+        return LoadedModel(self.trainer.model.module, self.trainer.device, evaluate, on_step)
 
     def _compare(
         self,
@@ -303,12 +327,19 @@ class RequestHandler:
 
     # Other sums
 
-    def _compute_statistic(self, request: Request, work: StatisticRequest) -> HandlerOutput:
+    def _compute_statistic(
+        self, request: Request, work: StatisticRequest, state: bytes | None, on_step: OnStep
+    ) -> HandlerOutput:
         """Compute a statistic of the client's training data, for the server to add up."""
         if not self.privacy.sends_sums:
             raise BadReplyError("it sends no sums without noise under dp")
         statistic = find_statistic(work, request.model)
-        values = statistic.compute_at(self.data)
+        if isinstance(statistic, ModelStatistic) and request.model:
+            self.load_for_scoring(request.model, state)
+            model = self._loaded_model(request.round, on_step)
+            values = statistic.compute_for_model(self.data, model)
+        else:
+            values = statistic.compute_at(self.data)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
         is_fit = masks_fit(self.trainer.experiment) and not statistic.by_site
         if is_fit or self.privacy.masks_uploads:

@@ -14,6 +14,7 @@ from ..common.device import move_model, preserve_rng_state
 from ..common.errors import FedloomError
 from ..common.messages import GlobalModel
 from ..common.strategies.fedavg import Vectors
+from ..common.threshold import THRESHOLD
 from ..common.train_modes import TrainModeSnapshot
 from ..common.updates.layout import UpdateLayout, detach_extras
 from ..common.updates.weights import (
@@ -50,6 +51,7 @@ class LocalModel:
         self.layout = UpdateLayout.of(module, personal)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.attributes = ModelAttributes(module, device)
+        self.threshold: float | None = None  # It came with the last global model, if at all.
         self._train_modes = TrainModeSnapshot(module)
         # The server holds these values, and each client's personal tensors start from them.
         self._initial_personal = self.personal()
@@ -119,6 +121,7 @@ class LocalModel:
             The model's non-frozen tensors, and the vectors that the strategy has sent with it.
         """
         sent, received = detach_extras(model.tensors)
+        self.threshold = float(received.pop(THRESHOLD)) if THRESHOLD in received else None
         weights = self.layout.with_aliases(sent)
         non_frozen = self.layout.non_frozen(weights)
         if difference := self.layout.find_mismatch(non_frozen):

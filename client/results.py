@@ -16,6 +16,7 @@ from ..common.safe_csv import csv_bytes
 from ..common.tables import schema
 from ..common.tables.schema import Schema
 from ..common.text import format_number
+from ..common.threshold import as_metadata
 from ..common.updates.weights import encode, weights_of
 from .handler import RequestHandler
 from .result_folder import METRICS_FILE, MODEL_FILE
@@ -31,6 +32,7 @@ class ClientResults:
     schema: Schema | None = None  # For a table, the columns that the model reads.
     sites: list[Row] = field(default_factory=list)  # After a comparison, its row of sites.csv.
     tuning: FineTuningSpec | None = None  # For a pretrained model, how it was fine-tuned.
+    threshold: float | None = None  # For a rare class. See `common/threshold.py`.
 
 
 def collect_results(
@@ -75,6 +77,7 @@ def collect_results(
         schema=trainer.task.spec.schema,
         sites=earlier_scores.comparison_rows(round_number) if earlier_scores else [],
         tuning=trainer.task.tuning,
+        threshold=trainer.model.threshold,
     )
 
 
@@ -115,7 +118,7 @@ def result_files(results: ClientResults) -> dict[str, bytes]:
     columns = list(dict.fromkeys(column for row in results.history for column in row))
     rows = ([row.get(column) for column in columns] for row in results.history)
     contents = {
-        MODEL_FILE: encode(weights_of(results.model)),
+        MODEL_FILE: encode(weights_of(results.model), as_metadata(results.threshold)),
         METRICS_FILE: csv_bytes(columns, rows),
     }
     if results.schema:

@@ -195,7 +195,9 @@ def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
     if experiment.data.holdout and not sites_keep_scores:
         yield PartTraits("holdout", traits={Trait.UPLOADS_SCORES})
 
-    if experiment.strategy.personal and not experiment.receives_scores:
+    if experiment.strategy.personal and not (
+        experiment.receives_scores or experiment.data.validation
+    ):
         reason = (
             "the server has no whole model to score on a test set, and under dp or "
             "secure_aggregation the clients withhold their own scores. Leave out patience."

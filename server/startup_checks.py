@@ -46,7 +46,8 @@ def check_before_training(
         may_have_classes: Whether the labels are classes, or are private and so may be.
     """
     parts = [*task_parts, *model_parts(layout)]
-    if not (has_test_set or experiment.files.test_data or experiment.receives_scores):
+    clients_send_scores = experiment.receives_scores or experiment.data.validation
+    if not (has_test_set or experiment.files.test_data or clients_send_scores):
         parts.append(WITHOUT_SCORES)
     if not may_have_classes:
         parts.append(WITHOUT_CLASSES)

@@ -113,6 +113,10 @@ class DifferentialPrivacy(Privacy):
             "register a constant with persistent=False."
         ),
         Trait.UPLOADS_SCORES: "dp does not cover scores. Give the server --test-data instead.",
+        Trait.UPLOADS_SUMS: (
+            "dp does not cover them, nor a choice that is made by them. Leave it out, and give "
+            "the server public data as --test-data."
+        ),
         Trait.OVERLAPS_ROUNDS: "the privacy budget is counted in whole rounds. Leave one out.",
         Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
     }

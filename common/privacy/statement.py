@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..settings import PRIVATE, Experiment
 from ..text import sanitize
-from .mechanisms import Privacy, privacy_of
+from .mechanisms import Privacy, masks_fit, privacy_of
 
 FILE = "privacy.txt"
 WEAK_EPSILON = 10
@@ -140,6 +140,13 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             "asks, also the scores of a model that the site trains alone.",
             "reply.evaluate reply.comparison",
         )
+    if experiment.data.validation:
+        masked = ", masked" if privacy.masks_uploads or masks_fit(experiment) else ""
+        tally = ", with counts and histograms of predictions" if experiment.is_table else ""
+        add(
+            f"The size of the site's validation set and the scores on it{tally}{masked}.",
+            "reply.vector",
+        )
     if _agrees_on_schema(privacy, experiment):
         masked = ", masked" if privacy.masks_uploads else ""
         add(
@@ -238,7 +245,7 @@ def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[s
         "rows. That is no guarantee: five rows may be one person's, and a score on all rows, such "
         "as an accuracy or a metric of the site's own code, may depend on a few of them."
     ]
-    if experiment.receives_scores and experiment.is_table:
+    if experiment.is_table and (experiment.receives_scores or experiment.data.validation):
         lines.append("A histogram needs five rows in all, and one bin of it may hold fewer.")
     return lines
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
-from ..traits import PartTraits
+from ..traits import PartTraits, Trait
 from .group import (
     CUSTOM,
     Count,
@@ -95,8 +95,9 @@ class DataSettings(SettingsGroup):
     """The share of its data that each client sets aside to score the model. The default is 0.2 if
     there is no test set."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of its training data that each client sets aside to make choices on, such as the
-    best round. It never includes the holdout. The default is 0.1 for a method that needs it."""
+    """The share of its training data that each client sets aside to make choices on: the best
+    round, `patience`, a threshold or a penalty. It never includes the holdout. The default is 0.1
+    for a table's columns, except under dp or with `buffer`."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
     """Crop your own images to a square, and scale them to this many pixels a side."""
     grey: bool = False
@@ -128,6 +129,8 @@ class DataSettings(SettingsGroup):
             reason = "That version chooses the holdout by position. Start a new run to use groups."
             yield PartTraits("defaults_version 1", ignores={"group": reason})
         yield self._partition_part()
+        if self.validation:
+            yield PartTraits("validation", traits={Trait.UPLOADS_SUMS})
         if not self.recalibration_samples:
             yield PartTraits("no recalibration", tolerates=["recalibration_samples"])
 

@@ -202,6 +202,10 @@ def _training_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
     if given.get("solver") == "exact":
         return TREE_DEFAULTS if given.get("model") == "trees" else EXACT_DEFAULTS
     if is_table(given):
+        # The threshold for a rare class needs validation rows, and the classes are not known yet.
+        may_validate = given.get("dp", "none") == "none" and not given.get("buffer")
+        if may_validate and not has_first_defaults(given):
+            return TABLE_DEFAULTS | {"validation": 0.1}
         return TABLE_DEFAULTS
     has_built_in_model = given.get("model", "mlp") in MODEL_NAMES and not given.get("task")
     sets_optimizer = any(name in given for name in ("lr", "momentum", "optimizer"))

@@ -72,6 +72,7 @@ def find_statistic(request: StatisticRequest, arrays: GlobalModel | None = None)
         kind = getattr(import_module(f".{module}", __name__), name, None)
     if not (isinstance(kind, type) and issubclass(kind, Statistic)):
         raise BadReplyError("it does not have the requested statistic")
-    tensors = arrays.tensors if arrays else {}
-    values = {field.removeprefix("."): tensor.numpy() for field, tensor in tensors.items()}
+    tensors = arrays.tensors if arrays else {}  # They may also hold a global model.
+    names = (field.name for field in fields(kind))
+    values = {name: tensors[f".{name}"].numpy() for name in names if f".{name}" in tensors}
     return kind(**json.loads(request.arguments), **values)

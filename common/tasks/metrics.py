@@ -18,6 +18,7 @@ from ..data.shard import Batch
 from ..device import CPU
 from ..errors import InputError
 from ..models.user_models import find_logits, output_field
+from ..threshold import predicted_labels
 from .forward import ForwardResult, ModelOutputRecorder, restore_batch_dimension
 from .loss import Objective
 
@@ -121,10 +122,12 @@ class WeightedMeans:
 class ScoreAccumulator:
     """Collects a model's outputs batch by batch, and computes the loss and all other metrics."""
 
-    def __init__(self, objective: Objective, metrics: Mapping[str, Metric]) -> None:
+    def __init__(
+        self, objective: Objective, metrics: Mapping[str, Metric], threshold: float | None = None
+    ) -> None:
         self._means = WeightedMeans()
         self._loss = _LossAccumulator(objective, self._means)
-        self._accuracy = _AccuracyAccumulator(objective.ignore_index)
+        self._accuracy = _AccuracyAccumulator(objective.ignore_index, threshold)
         self._metrics = metrics
         # The functions in `metrics` take a whole data set at once, so every batch is kept for them.
         self._batches: list[tuple[Any, Any]] = []
@@ -234,7 +237,8 @@ class _LossAccumulator:
 class _AccuracyAccumulator:
     """Counts the correct predictions for each class. It skips labels that are out of range."""
 
-    def __init__(self, ignore_index: int) -> None:
+    def __init__(self, ignore_index: int, threshold: float | None) -> None:
+        self._threshold = threshold
         self._ignore_index = ignore_index
         self._samples = Counter[int]()
         self._correct = Counter[int]()
@@ -251,7 +255,8 @@ class _AccuracyAccumulator:
         if logits.shape[1] == 1 or (targets.is_floating_point() and (targets % 1).any()):
             return
         labels = targets.flatten().tolist()
-        for label, prediction in zip(labels, logits.argmax(1).tolist(), strict=True):
+        predictions = predicted_labels(logits, self._threshold).tolist()
+        for label, prediction in zip(labels, predictions, strict=True):
             if 0 <= label < logits.shape[1] and label != self._ignore_index:
                 self._samples[int(label)] += 1
                 self._correct[int(label)] += label == prediction

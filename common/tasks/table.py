@@ -33,7 +33,7 @@ from ..text import pluralize, sanitize
 from ..trees.model import BoostedTrees
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .spec import TaskSpec
-from .table_metrics import REGRESSION_METRICS, TableMetrics
+from .table_metrics import POOLED_METRICS, REGRESSION_METRICS, TableMetrics
 from .task import Task
 from .user_code import UserCode
 
@@ -52,7 +52,7 @@ class TableTask(Task):
         super().__init__(experiment, spec, code)
         if spec.schema:
             self.loss = None if spec.schema.classes else nn.MSELoss()
-            self.pooled_metrics = TableMetrics(spec.schema)
+            self.pooled_metrics = TableMetrics(spec.schema, experiment.data.defaults_version == 1)
             self.metrics = self.pooled_metrics.metrics
 
     @classmethod
@@ -111,7 +111,7 @@ class TableTask(Task):
     def metric_names(self) -> list[str]:
         """Return the metrics of the table's target, or those of any target while it is unknown."""
         if self.needs_schema:
-            return ["accuracy", "loss", "balanced_accuracy", "auc", *REGRESSION_METRICS]
+            return list(dict.fromkeys(["accuracy", "loss", *POOLED_METRICS, *REGRESSION_METRICS]))
         standard = ["accuracy", "loss"] if self.classes else ["loss"]
         return [*standard, *self.metrics]
 

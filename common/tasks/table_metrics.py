@@ -2,24 +2,32 @@
 
 The mean of the sites' AUCs is not the AUC of their pooled rows, and the same goes for balanced
 accuracy, RMSE and R². So each site also sends a *tally*: counts and sums that can be added up.
+
+Of two classes, the second is the positive one, as in scikit-learn.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..tables.schema import MIN_ROWS_TO_SHARE, Schema
+from ..threshold import BIN_EDGES, choose_threshold, predicted_labels
 from .metrics import Metric
 
-BIN_EDGES = np.linspace(-8, 8, 101)[1:-1]  # The inner edges of a histogram of log-odds.
+Counts = NDArray[Any]
+
 BINS = len(BIN_EDGES) + 1
 # These are computed from the summed tallies, and never as the mean of the sites' values.
-POOLED_METRICS = ("balanced_accuracy", "auc", "rmse", "r2")
+POOLED_METRICS = (
+    *("balanced_accuracy", "auc", "average_precision", "sensitivity", "specificity"),
+    *("rmse", "r2"),
+)
 # The function in sklearn.metrics for each regression metric.
 REGRESSION_METRICS = {
     "mae": "mean_absolute_error",
@@ -33,17 +41,29 @@ class TableMetrics:
     """Computes a table's classification or regression metrics, at one site or across sites."""
 
     schema: Schema
+    has_first_defaults: bool = False  # A run that an earlier release began keeps its metrics.
+    threshold: float | None = None  # See `common/threshold.py`.
 
     @property
     def metrics(self) -> dict[str, Metric]:
         """Return the metric functions, by name, that suit the table's target."""
         classes = len(self.schema.classes)
+        if not classes:
+            scale = self.schema.target.scale
+            return {name: partial(_regression_metric, name, scale) for name in REGRESSION_METRICS}
+        metrics: dict[str, Metric] = {"balanced_accuracy": self._balanced_accuracy}
         if classes == 2:
-            return {"balanced_accuracy": _balanced_accuracy, "auc": _auc}
-        if classes:
-            return {"balanced_accuracy": _balanced_accuracy}
-        scale = self.schema.target.scale
-        return {name: partial(_regression_metric, name, scale) for name in REGRESSION_METRICS}
+            metrics["auc"] = partial(_ranking_metric, _auc)
+        if classes == 2 and not self.has_first_defaults:
+            metrics["average_precision"] = partial(_ranking_metric, _average_precision)
+            metrics["sensitivity"] = partial(self._recall, 1)
+            metrics["specificity"] = partial(self._recall, 0)
+        return metrics
+
+    @property
+    def may_have_threshold(self) -> bool:
+        """Return whether a run chooses a threshold if one of the table's classes is rare."""
+        return len(self.schema.classes) == 2 and not self.schema.is_text
 
     @property
     def size(self) -> int:
@@ -69,7 +89,7 @@ class TableMetrics:
             squared_errors = (outputs.double() - actual) ** 2
             return [len(actual), *(float(x.sum()) for x in (actual, actual**2, squared_errors))]
         labels = targets.numpy()
-        correct = labels[outputs.argmax(1).numpy() == labels]
+        correct = labels[predicted_labels(outputs, self.threshold).numpy() == labels]
         counts = [np.bincount(labels, minlength=classes), np.bincount(correct, minlength=classes)]
         if classes == 2:
             bins = np.searchsorted(BIN_EDGES, _log_odds(outputs))
@@ -88,18 +108,59 @@ class TableMetrics:
         classes = len(self.schema.classes)
         if not classes:
             return self._pooled_regression(total)
-        sections = np.cumsum([classes, classes, BINS])
-        rows, correct, negatives, positives = np.split(np.array(total), sections)
+        rows, correct, negatives, positives = self._sections(total)
         occurs = rows > 0
         if occurs.sum() < 2:
             return {}
         scores = {"balanced_accuracy": float(np.mean(correct[occurs] / rows[occurs]))}
         if negatives.sum() > 0 and positives.sum() > 0:
-            # AUC is the share of (positive, negative) pairs that are ranked correctly. Of the
-            # pairs within one bin, half are counted as correct.
-            correct_pairs = positives @ (negatives.cumsum() - negatives / 2)
-            scores["auc"] = float(correct_pairs / (negatives.sum() * positives.sum()))
-        return scores
+            scores["auc"] = _auc(negatives, positives)
+            scores["average_precision"] = _average_precision(negatives, positives, are_bins=True)
+            scores["sensitivity"] = float(correct[1] / rows[1])
+            scores["specificity"] = float(correct[0] / rows[0])
+        return {name: score for name, score in scores.items() if name in self.metrics}
+
+    def mean_probability(self, tally: Sequence[float]) -> float:
+        """Return the mean predicted probability of the second of two classes, from a tally."""
+        _, _, negatives, positives = self._sections(tally)
+        half_width = (BIN_EDGES[1] - BIN_EDGES[0]) / 2
+        centers = np.append(BIN_EDGES - half_width, BIN_EDGES[-1] + half_width)
+        return float(np.average(1 / (1 + np.exp(-centers)), weights=negatives + positives))
+
+    def choose_threshold(
+        self, total: NDArray[np.float64], num_rows: int, mean_probability: float
+    ) -> float | None:
+        """Return the threshold for a rare class from the summed tallies, or None if none is rare.
+
+        The tallies may cover fewer than all `num_rows`, since a site with very few rows of a class
+        withholds its own. The model's `mean_probability` on all rows then gives the class's share.
+        """
+        rows, _, negatives, positives = self._sections(total.tolist())
+        is_complete = rows.sum() == num_rows and rows.min() > 0
+        share = rows[1] / num_rows if is_complete else mean_probability
+        return choose_threshold(negatives, positives, float(share))
+
+    def _sections(self, tally: Sequence[float]) -> list[NDArray[np.float64]]:
+        """Split a classifier's tally into rows, correct predictions, and two histograms."""
+        classes = len(self.schema.classes)
+        return np.split(np.array(tally), np.cumsum([classes, classes, BINS]))
+
+    def _recall(self, label: int, outputs: Tensor, targets: Tensor) -> float:
+        """Return the share of a class's rows that are predicted as it. Raise ValueError if none."""
+        predictions = predicted_labels(outputs[targets == label], self.threshold)
+        if not len(predictions):
+            raise ValueError("all rows are of one class")
+        return float((predictions == label).double().mean())
+
+    def _balanced_accuracy(self, outputs: Tensor, targets: Tensor) -> float:
+        """Return the mean recall of the classes that occur among the targets.
+
+        Raises ValueError if only one class occurs, since the result would be the plain accuracy.
+        """
+        labels = targets.unique().tolist()
+        if len(labels) < 2:
+            raise ValueError("all rows are of one class")
+        return float(np.mean([self._recall(label, outputs, targets) for label in labels]))
 
     def _pooled_regression(self, total: Sequence[float]) -> dict[str, float]:
         """Compute RMSE, in the target's own unit, and R² from the sites' summed counts and sums."""
@@ -118,27 +179,39 @@ def _log_odds(outputs: Tensor) -> NDArray[np.float64]:
     return (outputs[:, 1].double() - outputs[:, 0]).numpy()
 
 
-def _balanced_accuracy(outputs: Tensor, targets: Tensor) -> float:
-    """Return the mean recall of the classes that occur among the targets.
-
-    Raises ValueError if only one class occurs, since the result would be the plain accuracy.
-    """
-    from sklearn.metrics import recall_score
-
+def _ranking_metric(
+    of_counts: Callable[[Counts, Counts], float], outputs: Tensor, targets: Tensor
+) -> float:
+    """Return a metric that ranks rows by their log-odds. Raise ValueError if one class occurs."""
     if targets.min() == targets.max():
         raise ValueError("all rows are of one class")
+    log_odds = _log_odds(outputs)
+    if np.isnan(log_odds).any():
+        raise ValueError("an output is NaN")
+    ranks = np.unique(log_odds, return_inverse=True)[1]
     labels = targets.numpy()
-    predictions = outputs.argmax(1).numpy()
-    return float(recall_score(labels, predictions, labels=np.unique(labels), average="macro"))
+    return of_counts(np.bincount(ranks, 1 - labels), np.bincount(ranks, labels))
 
 
-def _auc(outputs: Tensor, targets: Tensor) -> float:
-    """Return the area under the ROC curve. Raise ValueError if only one class occurs."""
-    from sklearn.metrics import roc_auc_score
+def _auc(negatives: Counts, positives: Counts) -> float:
+    """Return the area under the ROC curve, from each class's rows by ascending score.
 
-    if targets.min() == targets.max():
-        raise ValueError("all rows are of one class")
-    return float(roc_auc_score(targets.numpy(), _log_odds(outputs)))
+    That is the share of (positive, negative) pairs that are ranked correctly. A tie counts half.
+    """
+    correct_pairs = positives @ (negatives.cumsum() - negatives / 2)
+    return float(correct_pairs / (negatives.sum() * positives.sum()))
+
+
+def _average_precision(negatives: Counts, positives: Counts, are_bins: bool = False) -> float:
+    """Return the mean precision at each positive row, from each class's rows by ascending score.
+
+    Tied rows get the precision after the last of them, and those of a bin that in its middle.
+    """
+    positives, rows = positives[::-1], (negatives + positives)[::-1]
+    found, flagged = positives.cumsum(), rows.cumsum()
+    if are_bins:
+        found, flagged = found - (positives - 1) / 2, flagged - (rows - 1) / 2
+    return float(positives @ (found / flagged) / positives.sum())
 
 
 def _regression_metric(name: str, scale: float, outputs: Tensor, targets: Tensor) -> float:

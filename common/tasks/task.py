@@ -457,6 +457,7 @@ class Task(ABC):
         threads: int = 1,
         undefined: dict[str, str] | None = None,
         tally: list[float] | None = None,
+        threshold: float | None = None,
     ) -> dict[str, float]:
         """Return the model's loss and other metrics on a data set.
 
@@ -469,12 +470,17 @@ class Task(ABC):
             threads: How many batches to score at a time. It does not change the result.
             undefined: Receives the reason for each metric that has no value on this data.
             tally: Receives the counts and sums from which the server computes pooled metrics.
+            threshold: The probability above which the second of two classes is predicted.
         """
         model.eval()
         data.prepare(on_step)
         if self.evaluate:
             return returned_metrics(self.evaluate(model, data.as_user_dataset()), "evaluate")
-        scores = ScoreAccumulator(Objective(self.loss).on(device), self.metrics)
+        pooling, functions = self.pooled_metrics, self.metrics
+        if pooling and threshold:
+            pooling = replace(pooling, threshold=threshold)
+            functions = pooling.metrics
+        scores = ScoreAccumulator(Objective(self.loss).on(device), functions, threshold)
 
         @torch.no_grad()
         def run_batch(batch: Batch) -> tuple[int, ForwardResult | None]:
@@ -496,8 +502,8 @@ class Task(ABC):
                 done += size
                 on_step(min(done / len(data), 1))
             metrics = scores.result({} if undefined is None else undefined)
-        if self.pooled_metrics and tally is not None:
-            tally += self.pooled_metrics.tally(*scores.outputs_and_targets())
+        if pooling and tally is not None:
+            tally += pooling.tally(*scores.outputs_and_targets())
         return metrics | scores.class_accuracies(self.classes) if detailed else metrics
 
     # Using a saved model

@@ -51,9 +51,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     model.load_state_dict(state)
 
 
-def encode(weights: Weights) -> bytes:
+def encode(weights: Weights, metadata: dict[str, str] | None = None) -> bytes:
     """Serialize tensors in the safetensors format."""
-    return safetensors.torch.save(weights)
+    return safetensors.torch.save(weights, metadata or None)
 
 
 def decode(payload: bytes) -> Weights:

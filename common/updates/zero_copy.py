@@ -43,7 +43,9 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 class SafetensorsView:
     """Tensors in the safetensors format, which can be sliced like bytes but are not copied."""
 
-    def __init__(self, weights: Weights, order: Sequence[str] = ()) -> None:
+    def __init__(
+        self, weights: Weights, order: Sequence[str] = (), metadata: dict[str, str] | None = None
+    ) -> None:
         """Arrange tensors as a safetensors file.
 
         For alignment, a given `order` must list the widest types first.
@@ -55,7 +57,10 @@ class SafetensorsView:
             n: {"dtype": NAMES[weights[n].dtype], "shape": weights[n].shape, "data_offsets": span}
             for n, span in spans.items()
         }
-        header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+        described = {"__metadata__": metadata} if metadata else {}
+        header = json.dumps(
+            {**described, **entries}, separators=(",", ":"), ensure_ascii=False
+        ).encode()
         header += b" " * (-len(header) % 8)
         header = len(header).to_bytes(8, "little") + header
         self.offsets = {name: len(header) + span[0] for name, span in spans.items()}

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from ...common.comparison import (
     PERCENT_METRICS,
     TRAINING_MODES,
+    UNIT_METRICS,
     compared_metrics,
     format_both_scores,
 )
@@ -29,6 +30,7 @@ from ...server.evaluation.scores import (
     column_title,
     metric_of,
     metric_title,
+    source_of,
 )
 from ...server.monitoring.site_comparison import MAX_TABLE_SITES, deciding_metrics, select_sites
 from ...server.monitoring.view import OUTLIER_DISTANCE, RunView
@@ -47,6 +49,7 @@ BETTER_DIRECTION = {
 SOURCE_STYLES: dict[str, dict[str, Any]] = {
     "holdout": {"label": "holdouts", "color": "C0", "linewidth": 2},
     "test": {"label": "the server's test set", "color": "black", "linestyle": "--"},
+    "validation": {"label": "validation sets", "color": "C2", "linestyle": "-."},
     "train": {"label": "training", "color": "C1", "linestyle": ":"},
 }
 # The markers differ too, for a reader who cannot tell the colors apart.
@@ -61,7 +64,8 @@ def plot_learning_curves(run: RunView) -> Figure | None:
     """Plot accuracy and loss by round, each on its own y axis."""
     drawn = {}
     for metric in STANDARD_METRICS:
-        if columns := [c for c in (run.score_column(metric), f"train_{metric}") if run.series(c)]:
+        candidates = run.score_column(metric), f"validation_{metric}", f"train_{metric}"
+        if columns := [column for column in dict.fromkeys(candidates) if run.series(column)]:
             drawn[metric] = columns
     if not drawn:
         return None
@@ -73,7 +77,7 @@ def plot_learning_curves(run: RunView) -> Figure | None:
         for column in columns:
             style: dict[str, Any] = {
                 "label": column.replace("_", " "),
-                "linestyle": ":" if column.startswith("train_") else "-",
+                "linestyle": {"train": ":", "validation": "-."}.get(source_of(column), "-"),
             }
             style |= {"color": "C0", "linewidth": 2} if metric == "accuracy" else {"color": "C1"}
             charts.add_curve(axes, run.series(column), **style)
@@ -95,13 +99,13 @@ def plot_holdout_score(run: RunView) -> Figure | None:
 
 
 def plot_metric(run: RunView, metric: str) -> Figure:
-    """Plot a metric other than accuracy and loss by round, on holdout, test and training data."""
+    """Plot a metric other than accuracy and loss by round, on each set that has scored it."""
     title = charts.wrap_label(metric_title(metric), LINE_LENGTH)
-    if run.metrics[metric] == [f"holdout_{metric}"]:
+    if [c for c in run.metrics[metric] if source_of(c) != "validation"] == [f"holdout_{metric}"]:
         title += " of all holdouts pooled" if run.schema and metric in POOLED_METRICS else ": mean"
         if run.series(f"holdout_{metric}_std"):
             title += " ± deviation over clients"
-    return _plot_sources(run, metric, title, ("holdout", "test", "train"))
+    return _plot_sources(run, metric, title, ("holdout", "test", "validation", "train"))
 
 
 def _plot_sources(run: RunView, metric: str, title: str, sources: Sequence[str]) -> Figure:
@@ -128,7 +132,7 @@ def _axis_label(run: RunView, metric: str) -> str:
 
 def _scale_y_axis(axes: Axes, metric: str) -> None:
     charts.start_y_at_zero(axes)
-    if metric in (*PERCENT_METRICS, "auc"):
+    if metric in UNIT_METRICS:
         tops = (np.nanmax(np.asarray(line.get_ydata(), float), initial=1) for line in axes.lines)
         axes.set_ylim(0, 1.02 * max(tops, default=1))  # A band may reach further, and is cut off.
     if metric in PERCENT_METRICS:

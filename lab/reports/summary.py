@@ -13,6 +13,7 @@ from ...common.tables.cell_syntax import normalize_key
 from ...common.text import format_list, pluralize
 from ...server.evaluation.scores import (
     MAX_EXTRA_METRICS,
+    SCORE_SOURCES,
     STANDARD_METRICS,
     column_title,
     metric_of,
@@ -39,6 +40,10 @@ PERSONAL_MODELS_NOTE = (
     "The scores are on the clients' holdouts, each with the client's own model if it has one. "
     "Alone is what the same clients reach there with no federation."
 )
+BEST_ROUND_NOTE = (
+    "Best is the score of the round that did best on the validation sets, or of the last round in "
+    "a run that has none."
+)
 SITE_COUNTS_NOTE = (
     "Sites are counted by their scores with and without the others, even where the difference may "
     "be chance. Each run's sites.csv has the intervals."
@@ -57,6 +62,7 @@ class ResultsSummary:
     never_counted: list[tuple[str, str]]  # Each site that contributed nothing, and the cause.
     # The deciding metric's column, such as "holdout_auc". It is empty for the accuracy by default.
     deciding_column: str = ""
+    has_best_round: bool = False  # Whether validation sets have chosen a round in any run.
 
 
 def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSummary:
@@ -110,6 +116,7 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
         extra_columns=extra_columns,
         never_counted=_never_counted(runs),
         deciding_column=deciding_column,
+        has_best_round=any(run.best_round for run in completed(runs)),
     )
 
 
@@ -119,7 +126,7 @@ def _extra_columns(runs: Sequence[RunView]) -> list[str]:
     If no loss is scored on test or holdout data, train_loss is included.
     """
     preferred = dict.fromkeys(columns[0] for run in runs for columns in run.metrics.values())
-    standard = {f"{source}_{name}" for source in ("test", "holdout") for name in STANDARD_METRICS}
+    standard = {f"{source}_{name}" for source in SCORE_SOURCES for name in STANDARD_METRICS}
     extra = (column for column in preferred if column not in standard)
     return sorted(extra, key=lambda column: column.startswith("train_"))
 
@@ -149,7 +156,7 @@ def _standard_cells(label: str, group: Sequence[RunView], target: float) -> Row:
     kinds = [run.outcome.kind for run in group]
     runs = completed(group)
     rounds_to_target = [n for run in runs if (n := run.rounds_to(target)) is not None]
-    best = [max(run.score_series("accuracy").values(), default=math.nan) for run in runs]
+    best = [run.chosen_value(run.score_column("accuracy")) for run in runs]
     # Programs may read the columns by position, so a new column goes last.
     return {
         "settings": label,
@@ -206,12 +213,11 @@ def _deciding_cells(
     metric: DecidingMetric | None,
     column: str,
 ) -> Row:
-    """Return a row's cells for the deciding metric: its column, and its final and best values."""
+    """Return a row's cells for the deciding metric: its column, and its last and chosen values."""
     if not metric:
         return {}
     runs = completed(group)
-    best_of = max if metric.higher_is_better else min
-    best = [best_of(run.series(column).values(), default=math.nan) for run in runs]
+    best = [run.chosen_value(column) for run in runs]
     cells = {
         "metric": column,
         **_statistics("metric", [run.final_value(column) for run in runs]),
@@ -298,6 +304,10 @@ def _notes(runs: Sequence[RunView], extra_columns: Sequence[str]) -> list[str]:
         notes.append("There is no winner: the runs are judged by different metrics.")
     if len(runs) == 1 and (best_round := runs[0].describe_best_round()):
         notes.append(best_round)
+    elif any(run.best_round for run in runs):
+        notes.append(BEST_ROUND_NOTE)
+    if len(runs) == 1 and (threshold := runs[0].describe_threshold()):
+        notes.append(threshold)
     if any(run.is_personal for run in runs):
         notes.append(PERSONAL_MODELS_NOTE)
     if _compares_sites(runs):
@@ -354,7 +364,7 @@ def format_summary(summary: ResultsSummary) -> list[list[str]]:
         "loss": [_format_loss(row) for row in rows],
     }
     if deciding := summary.deciding_column:
-        # The deciding metric leads, and "best" is its best value.
+        # The deciding metric leads, and "best" is its value in the chosen round.
         name = metric_of(deciding)
         unit, spec, scale = (", %", ".1f", 100) if name in PERCENT_METRICS else ("", ".4g", 1)
         leading = {
@@ -370,6 +380,8 @@ def format_summary(summary: ResultsSummary) -> list[list[str]]:
             scores["accuracy alone, %"] = cells("accuracy_alone", ".1f", 100)
         else:
             scores["loss alone"] = cells("loss_alone", ".4g")
+    if not summary.has_best_round:
+        scores = {header: c for header, c in scores.items() if header not in ("best", "best, %")}
     if "clock_mean" in rows[0]:
         scores["clock"] = cells("clock", ",.1f")
 

@@ -12,6 +12,7 @@ import torch
 
 from ...common import seeds
 from ...common.data.catalog import Labels
+from ...common.data.holdout import split_rows
 from ...common.data.partition import WITHHELD
 from ...common.data.shard import even_batches
 from ...common.device import seed_everything
@@ -44,6 +45,10 @@ class BaselineJob(TrainingJob):
         super().__init__(context)
         assert context.data.partition, "a simulation has all the data"
         self._rows = np.flatnonzero(context.data.partition.owner != WITHHELD)
+        if self.experiment.data.validation and context.data.train:
+            shards = map(context.data.partition.rows, range(self.experiment.data.clients))
+            parts = [split_rows(context.data.train, rows, self.experiment)[0] for rows in shards]
+            self._rows = np.sort(np.concatenate(parts))
         self._pool = pool
         self._setup = setup
 

@@ -83,7 +83,7 @@ class Evaluator:
         """Return whether the model of round `number` is to be scored."""
         return number % self._schedule.eval_every == 0 or number >= self._schedule.rounds
 
-    def measure(self, state: GlobalState, scored: bool) -> Row:
+    def measure(self, state: GlobalState, scored: bool, threshold: float | None = None) -> Row:
         """Return the global model's largest weight and, if `scored`, its test metrics."""
         trainable = self._layout.trainable(state.weights).values()
         row: Row = {"largest_weight": max(map(magnitude, trainable))}
@@ -100,6 +100,7 @@ class Evaluator:
                     detailed=True,
                     threads=self._threads,
                     undefined=self.undefined,
+                    threshold=threshold,
                 )
             except FedloomError:
                 raise

@@ -15,8 +15,15 @@ from ...common.privacy.mechanisms import privacy_of
 from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
-from ...common.text import pluralize
-from .scores import CLASS_ACCURACY_PREFIX, MAX_EXTRA_METRICS, score, score_columns, usable_metric
+from ...common.text import format_list, pluralize
+from .scores import (
+    CLASS_ACCURACY_PREFIX,
+    MAX_EXTRA_METRICS,
+    VALIDATION_SAMPLES,
+    score,
+    score_columns,
+    usable_metric,
+)
 
 SYMPTOM_ROUNDS = 5  # How long poor accuracy must last. The first rounds are always poor.
 NOISE_ADVICE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
@@ -42,6 +49,7 @@ class TrainingHints:
         self._undefined = undefined
         self._events = events
         self._num_classes = len(data.classes)
+        self._validates = bool(task.experiment.data.validation) and not task.experiment.fit.is_exact
         self._published: set[str] = set()
 
     def check_rounds(self, rows: Rows) -> None:
@@ -50,6 +58,7 @@ class TrainingHints:
         self._check_scoring_setup()
         self._check_custom_code(rows)
         self._check_deciding_metric(rows)
+        self._check_validation(rows[-1])
         self._check_majority_class(rows[-1])
         self._check_accuracy(rows)
 
@@ -95,7 +104,7 @@ class TrainingHints:
                 f"{MIN_ROWS_TO_SHARE} rows. The holdout scores leave those sites out. {advice}",
             )
         if partial := [each.withheld for each in responses if each.withheld and each.samples]:
-            names = " and ".join(sorted(set().union(*partial))[:MAX_EXTRA_METRICS])
+            names = format_list(sorted(set().union(*partial)), MAX_EXTRA_METRICS)
             self._warn(
                 "withheld classes",
                 f"{len(partial):,} of {sites} withheld {names}, as a class has fewer than "
@@ -111,7 +120,7 @@ class TrainingHints:
         self._warn(
             "small holdouts",
             f"{small:,} of {pluralize(sites, 'site')} hold out fewer than {MIN_ROWS_TO_SHARE} "
-            f"rows, and so are left out of the holdouts' {' and '.join(names)}. Raise --holdout, "
+            f"rows, and so are left out of the holdouts' {format_list(names)}. Raise --holdout, "
             "or give --test-data.",
         )
 
@@ -144,7 +153,7 @@ class TrainingHints:
     def _check_scoring_setup(self) -> None:
         """Warn if nothing scores the model, or if scoring may not match a custom fit()."""
         task = self._task
-        if not (self._data.test or self._experiment.receives_scores):
+        if not (self._data.test or self._experiment.receives_scores or self._validates):
             advice = SCORING_ADVICE
             if self._experiment.data.holdout:
                 advice = "Each site scores it for itself."
@@ -184,6 +193,26 @@ class TrainingHints:
                 "round and --patience. Score on more data, or choose another --metric.",
             )
 
+    def _check_validation(self, row: Mapping[str, Any]) -> None:
+        """Warn if the validation sets lack the score that the user has asked to choose by."""
+        schedule = self._experiment.schedule
+        if not (row["round"] and VALIDATION_SAMPLES in row):
+            return
+        metric = deciding_metric(self._experiment, self._task.spec.schema)
+        if not row[VALIDATION_SAMPLES] and (schedule.patience or not self._task.spec.schema):
+            self._warn(
+                "no validation",
+                f"round {row['round']} has no validation score, which takes {MIN_ROWS_TO_SHARE} "
+                "samples at a site. Until a round has one, the last counts as the best, and "
+                "--patience stops nothing. Raise --validation.",
+            )
+        elif metric and schedule.metric and f"validation_{metric.name}" not in row:
+            self._warn(
+                "no metric",
+                f"{metric.name} has no value on the validation sets. Until it has one, their loss "
+                "decides the best round and --patience. Raise --validation.",
+            )
+
     def _check_majority_class(self, row: Mapping[str, Any]) -> None:
         """Give a hint if accuracy is high while balanced accuracy is at chance."""
         if not self._num_classes or row["round"] <= 1:
@@ -193,7 +222,8 @@ class TrainingHints:
             self._hint(
                 "rare",
                 "the model nearly always answers the most common class, so its accuracy says "
-                "little. Go by AUC, and by the probabilities that predict gives.",
+                "little. Go by AUC, and by the probabilities that predict gives. Of two classes, "
+                "predict --threshold gives the rare one more often.",
             )
 
     def _check_accuracy(self, rows: Rows) -> None:

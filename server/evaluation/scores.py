@@ -1,8 +1,9 @@
 """Read the rows of metrics.csv: find a score, pick the best round, and decide on early stopping.
 
 A metric's column is named SOURCE_METRIC, as in `test_accuracy`. The source is the server's test
-set (`test`), the clients' holdouts (`holdout`) or local training (`train`). When a metric has
-several sources, they are preferred in that order.
+set (`test`), the clients' holdouts (`holdout`), their validation sets (`validation`) or local
+training (`train`). When a metric has several sources, they are shown in that order of preference.
+If a run has validation sets, only those choose its best round and stop it early.
 """
 
 import math
@@ -16,7 +17,9 @@ from ...common.job import Row
 from ...common.settings import RoundSettings
 from ...common.text import format_duration, format_number, pluralize
 
-SOURCES = ("test", "holdout", "train")
+SCORE_SOURCES = ("test", "holdout", "validation")
+SOURCES = (*SCORE_SOURCES, "train")
+VALIDATION_SAMPLES = "validation_samples"  # With --validation, every scored round has this column.
 STANDARD_METRICS = ("accuracy", "loss")
 FALLBACK_METRIC = DecidingMetric.parse("loss")  # It decides if the run's own metric has no value.
 MAX_EXTRA_METRICS = 8  # How many metrics a page shows besides the standard ones.
@@ -26,6 +29,9 @@ METRIC_TITLES = {
     "loss": "Loss",
     "balanced_accuracy": "Balanced accuracy",
     "auc": "AUC",
+    "average_precision": "Average precision",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
     "mae": "MAE",
     "rmse": "RMSE",
     "r2": "R²",
@@ -74,18 +80,23 @@ def has_class_accuracies(row: Row) -> bool:
 
 
 def score(row: Mapping[str, Any], metric: str) -> float | None:
-    """Return a metric's value on the test set, or else on the holdouts, or else None."""
-    values = (row.get(f"{source}_{metric}", math.nan) for source in ("test", "holdout"))
+    """Return a metric's value on the test set, the holdouts or the validation sets, or None."""
+    values = (row.get(f"{source}_{metric}", math.nan) for source in SCORE_SOURCES)
     return next((value for value in values if not math.isnan(value)), None)
 
 
 def score_columns(row: Mapping[str, Any]) -> list[str]:
-    """Return the names of a round's test and holdout scores, such as `test_accuracy`.
+    """Return the names of a round's test, holdout and validation scores, such as `test_accuracy`.
 
     Standard deviations, counts and per-class values are left out.
     """
-    columns = (column for column in row if column.startswith(("test_", "holdout_")))
-    details = (CLASS_ACCURACY_PREFIX, "test_classes_never_predicted", "holdout_clients")
+    columns = (column for column in row if source_of(column) in SCORE_SOURCES)
+    details = (
+        CLASS_ACCURACY_PREFIX,
+        "test_classes_never_predicted",
+        "holdout_clients",
+        VALIDATION_SAMPLES,
+    )
     deviations = {f"{column}_std" for column in row if column.startswith("holdout_")}
     return [c for c in columns if not c.startswith(details) and c not in deviations]
 
@@ -93,7 +104,7 @@ def score_columns(row: Mapping[str, Any]) -> list[str]:
 def columns_by_metric(
     rows: Iterable[Row], deciding: DecidingMetric | None = None
 ) -> dict[str, list[str]]:
-    """Map each measured metric to its columns in metrics.csv, ordered test, holdout, train.
+    """Map each measured metric to its columns in metrics.csv, in the order of `SOURCES`.
 
     The deciding metric comes first, and then the built-in ones. Among a user's metrics, scores come
     before training metrics.
@@ -116,7 +127,7 @@ def extra_metrics(metrics: Iterable[str]) -> list[str]:
 
 
 def last_scored_row(rows: Sequence[Row]) -> Row:
-    """Return the metrics of the last round with a test or holdout score, or an empty dict."""
+    """Return the metrics of the last round that has been scored, or an empty dict."""
     return next((row for row in reversed(rows) if score_columns(row)), {})
 
 
@@ -150,11 +161,35 @@ def usable_metric(
     return metric
 
 
+def is_validated(rows: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether the clients' validation sets rank these rounds, and not the test set."""
+    return any(VALIDATION_SAMPLES in row for row in (*rows[:1], *rows[-1:]))
+
+
+def is_exact_fit(rows: Sequence[Row]) -> bool:
+    """Return whether these are the rounds of an exact fit, which itself decides where to end."""
+    return bool(rows) and "fit_done" in rows[-1]
+
+
+def validation_scores(row: Mapping[str, Any]) -> Row:
+    """Return a round's number and its scores on the validation sets."""
+    return {c: value for c, value in row.items() if source_of(c) in ("round", "validation")}
+
+
 def best_row(rows: Sequence[Row], metric: DecidingMetric | None = None) -> Row:
-    """Return the metrics of the first of the best rounds, or an empty dict if none has a score."""
-    metric = usable_metric(rows, metric)
-    ranked = (row for row in rows if can_rank(row, metric))
-    return max(ranked, key=lambda row: quality(row, metric) or 0, default={})
+    """Return the metrics of the first of the best rounds, or an empty dict if none has a score.
+
+    It is the last round of an exact fit, and of a run whose validation sets have given no score.
+    """
+    if is_exact_fit(rows):
+        return rows[-1]
+    judged = [*map(validation_scores, rows)] if is_validated(rows) else rows
+    metric = usable_metric(judged, metric)
+    qualities = {index: quality(row, metric) for index, row in enumerate(judged)}
+    ranked = {index: value for index, value in qualities.items() if value is not None}
+    if not ranked:
+        return rows[-1] if is_validated(rows) else {}
+    return rows[max(ranked, key=ranked.__getitem__)]
 
 
 def early_stop_reason(
@@ -167,7 +202,10 @@ def early_stop_reason(
     target = schedule.target_accuracy
     if target and rows and (score(rows[-1], "accuracy") or 0) >= target:
         return "at the target accuracy"
-    if patience := schedule.patience:
+    if (patience := schedule.patience) and not is_exact_fit(rows):
+        if is_validated(rows):
+            validated = (validation_scores(row) for row in reversed(rows))
+            rows = [*islice(filter(score_columns, validated), patience + 1)][::-1]
         metric = usable_metric(rows, metric)
         # The best row of all is among the latest, or the run would have stopped before.
         ranked = (row for row in reversed(rows) if can_rank(row, metric))
@@ -201,7 +239,7 @@ def format_value(metric: str, value: float) -> str:
 def describe_scores(row: Row, deciding: DecidingMetric | None = None) -> list[str]:
     """Return a phrase such as "accuracy 91.20%" for accuracy, loss and up to three other scores.
 
-    The deciding metric comes first.
+    The deciding metric comes first, and the score on the validation sets last.
     """
     phrases = {}  # By column.
     if math.isfinite(row.get("test_accuracy", math.nan)):
@@ -217,16 +255,26 @@ def describe_scores(row: Row, deciding: DecidingMetric | None = None) -> list[st
     others = [
         column
         for column in score_columns(row)
-        if metric_of(column) not in STANDARD_METRICS and math.isfinite(row[column])
+        if metric_of(column) not in STANDARD_METRICS
+        and math.isfinite(row[column])
+        and source_of(column) != "validation"
     ]
     others.sort(key=lambda column: SOURCES.index(source_of(column)))
     candidates = [f"test_{deciding.name}", f"holdout_{deciding.name}"] if deciding else []
     first = [column for column in candidates if has_value(row, column)][:1]
+    validated = [
+        f"validation_{name}" for name in (deciding.name if deciding else "accuracy", "loss")
+    ]
+    last = [column for column in validated if has_value(row, column)][:1]
     return [
         phrases.get(column)
-        or f"{source_of(column)} {metric_of(column)} {format_number(row[column])}"
-        for column in dict.fromkeys([*first, *phrases, *others[:3]])
+        or f"{source_of(column)} {metric_of(column)} {_format_score(row, column)}"
+        for column in dict.fromkeys([*first, *phrases, *others[:3], *last])
     ]
+
+
+def _format_score(row: Row, column: str) -> str:
+    return f"{row[column]:.2%}" if metric_of(column) == "accuracy" else format_number(row[column])
 
 
 def describe_round(row: Row, rounds: int, deciding: DecidingMetric | None = None) -> str:

@@ -11,6 +11,7 @@ from ...common.job import Job, RunState
 from ...common.messages import INITIAL_PREFIX, CompareRequest, Comparison, Reply
 from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.text import format_list, pluralize
+from ...common.threshold import as_tensors, latest_threshold
 from ...common.updates.weights import Weights
 from ..coordination.coordinator import ClientPhase, WaitReason
 from ..coordination.participation_record import ParticipationRecord
@@ -109,6 +110,7 @@ class CompareAloneJob(Job):
         components = self._context.components
         schedule = self._experiment.schedule
         model = state.model
+        threshold = as_tensors(latest_threshold(state.metrics))  # It applies to both models.
         work = CompareRequest(
             round=model.round,
             lr_decay=schedule.lr_decay,
@@ -122,7 +124,10 @@ class CompareAloneJob(Job):
             result_type=Comparison,
             check=_check_metric_names,
             broadcast=ModelBroadcast(
-                components.layout, components.frozen, model.holdout_weights, self._initial
+                components.layout,
+                components.frozen,
+                model.holdout_weights,
+                self._initial | threshold,
             ),
             timeout_rounds=model.round + 1,
         )

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from ...common.events import EventBus
 from ...common.federation import Federation
-from ...common.fits.method import FitState, Method, next_round
+from ...common.fits.method import FitState, Method, Total, next_round
 from ...common.job import GlobalState, Row, RunState
+from ...common.statistics import Statistic
 from .sums import AllSites
 from .training import TrainingContext, TrainingJob
 
@@ -60,6 +61,13 @@ class FitJob(TrainingJob):
         samples = sum(self.context.sample_counts.samples[shard] for shard in shards)
         metrics = {"participants": len(shards), "dropped": 0, "samples": samples, "shards": shards}
         return model, metrics | fit.metrics | {"fit_done": int(method.is_done(fit))}
+
+    async def sum_over_clients(
+        self, federation: Federation, number: int, statistic: Statistic
+    ) -> Total:
+        """Return a statistic of round `number`, summed over all sites."""
+        sites = AllSites(self.context, federation)
+        return await sites.sum(statistic, sites.shards, number)
 
     def is_scored(self, model: GlobalState) -> bool:
         """Return whether this round's model is the initial one, the last, or one to score."""

@@ -10,6 +10,7 @@ from ...common.messages import EvaluateRequest, EvaluateResponse, Reply
 from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.tasks.table_metrics import POOLED_METRICS, TableMetrics
 from ...common.tasks.task import Task
+from ...common.threshold import as_tensors
 from ..coordination.sample_counts import MAX_SAMPLES
 from ..coordination.sampling import choose_scorers
 from ..evaluation.evaluator import loss_not_finite_error
@@ -26,6 +27,7 @@ async def score_on_clients(
     task: Task,
     hints: TrainingHints,
     has_test_set: bool,
+    threshold: float | None = None,
 ) -> Row:
     """Score the global model on the clients' holdouts.
 
@@ -45,7 +47,9 @@ async def score_on_clients(
         request=lambda shard: state.request(shard, EvaluateRequest(state.round)),
         result_type=EvaluateResponse,
         check=_check_scores,
-        broadcast=ModelBroadcast(components.layout, components.frozen, state.holdout_weights, {}),
+        broadcast=ModelBroadcast(
+            components.layout, components.frozen, state.holdout_weights, as_tensors(threshold)
+        ),
     )
     results = (await federation.each(query, shards)).results(EvaluateResponse)
     hints.warn_withheld(list(results.values()))

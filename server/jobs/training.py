@@ -10,17 +10,22 @@ from ...common.deciding_metric import deciding_metric
 from ...common.errors import FedloomError
 from ...common.events import EventBus
 from ...common.federation import Federation, UnrecoverableSum
+from ...common.fits.method import Total
 from ...common.job import GlobalState, Job, Row, RunState
+from ...common.settings import MAX_MASKED_CLIENTS
+from ...common.statistics import Statistic
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
-from ...common.updates.checks import newly_not_finite
+from ...common.threshold import THRESHOLD, latest_threshold
+from ...common.updates.checks import VECTOR, newly_not_finite
 from ...common.updates.weights import Weights
 from ..coordination.client_manager import ClientManager
 from ..coordination.sample_counts import SampleCounts
-from ..coordination.sampling import participation
+from ..coordination.sampling import choose_scorers, first_by_priority, participation
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.hints import TrainingHints
 from ..evaluation.scores import (
+    VALIDATION_SAMPLES,
     callback_requests_stop,
     describe_round,
     early_stop_reason,
@@ -29,6 +34,7 @@ from ..evaluation.scores import (
 from .client_errors import ClientErrors
 from .holdout_scoring import score_on_clients
 from .round import RoundComponents, run_round
+from .validation import validate
 
 
 class StopTraining(Exception):
@@ -91,6 +97,8 @@ class TrainingJob(Job):
             zeros = dict.fromkeys(
                 ("participants", "dropped", "samples", "bytes_up", "bytes_down"), 0
             )
+            if self.experiment.data.validation and not self.experiment.fit.is_exact:
+                zeros[VALIDATION_SAMPLES] = 0  # The test set must not rank this round either.
             return await self._add_row(state, state.model, zeros, time.monotonic())
         try:
             if self._stop_requested:
@@ -134,6 +142,25 @@ class TrainingJob(Job):
         """Return whether the model of this round is to be scored."""
         return self.context.evaluator.is_due(model.round)
 
+    async def sum_over_clients(
+        self, federation: Federation, number: int, statistic: Statistic
+    ) -> Total | None:
+        """Return a statistic of round `number`, summed over the clients that score the model.
+
+        The result is None if too few of them answer.
+        """
+        client_manager = self.context.client_manager
+        await client_manager.wait_until_idle()
+        shards = choose_scorers(list(client_manager.coordinator.ready), self.experiment)
+        if self.experiment.privacy.secure_aggregation:
+            shards = sorted(first_by_priority(shards, MAX_MASKED_CLIENTS, 0, self.experiment))
+        query = replace(statistic.query(self.experiment.min_clients), round=number)
+        try:
+            total = await federation.sum(query, shards)
+        except UnrecoverableSum:
+            return None
+        return total.totals[VECTOR][:-1].numpy() if total.totals else None
+
     async def _run_and_score(self, federation: Federation, state: RunState) -> RunState:
         context = self.context
         client_manager = context.client_manager
@@ -159,6 +186,9 @@ class TrainingJob(Job):
                 f"stops with the model of round {before.round}. Check the strategy's step, or "
                 "lower --server-lr or --lr."
             )
+        if self.experiment.data.validation and self.is_scored(model):
+            sum_over_clients = partial(self.sum_over_clients, federation, model.round)
+            metrics |= await validate(sum_over_clients, context.task, context.components, model)
         if self.experiment.receives_scores and self.is_scored(model):
             await client_manager.wait_until_idle()
             metrics |= await score_on_clients(
@@ -169,6 +199,7 @@ class TrainingJob(Job):
                 task=context.task,
                 hints=context.hints,
                 has_test_set=context.evaluator.has_test_set,
+                threshold=metrics.get(THRESHOLD),
             )
         return await self._add_row(state, model, metrics | client_manager.take_traffic(), began)
 
@@ -177,7 +208,7 @@ class TrainingJob(Job):
     ) -> RunState:
         experiment = self.experiment
         self._event_fields = {"shards": metrics.pop("shards", [])} | metrics.pop("event_fields", {})
-        row = metrics | await self._measure(model, self.is_scored(model))
+        row = metrics | await self._measure(model, self.is_scored(model), metrics.get(THRESHOLD))
         row |= {
             "round": model.round,
             "seconds": round(time.monotonic() - began, 3),
@@ -196,15 +227,16 @@ class TrainingJob(Job):
         That round's metrics also get any budget, such as epsilon, that a crash or retry has wasted.
         """
         *earlier, last = state.metrics
-        last = last | self.context.redact_row(await self._measure(state.model, scored=True))
+        scores = await self._measure(state.model, True, latest_threshold(state.metrics))
+        last = last | self.context.redact_row(scores)
         self.stopped = stop
         return replace(state, metrics=(*earlier, last))
 
-    async def _measure(self, model: GlobalState, scored: bool) -> Row:
+    async def _measure(self, model: GlobalState, scored: bool, threshold: float | None) -> Row:
         context = self.context
         sha256 = await context.client_manager.compute(partial(context.checksum, model.weights))
         row = await context.client_manager.compute(
-            partial(context.evaluator.measure, model, scored)
+            partial(context.evaluator.measure, model, scored, threshold)
         )
         first_columns = {"model_sha256": sha256, "largest_weight": row["largest_weight"]}
         return first_columns | context.budget.columns() | row

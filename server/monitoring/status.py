@@ -151,6 +151,8 @@ def _describe_data(run: Run) -> str:
     text = run.task.describe_data(run.data, samples)
     if holdout := run.experiment.data.holdout:
         text += f"; a client holds out {holdout:.0%} to score on"
+    if validation := run.experiment.data.validation:
+        text += f"; {validation:.0%} of the training data is for validation"
     return f"{text}."
 
 

@@ -20,22 +20,25 @@ from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.settings import DATASET_NAMES, Experiment
 from ...common.tables.schema import Schema, columns_by_reason
 from ...common.text import format_list, pluralize
+from ...common.threshold import describe_threshold, latest_threshold
 from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
 from ..coordination.sample_counts import may_show_counts
 from ..evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
+    SCORE_SOURCES,
     best_row,
     columns_by_metric,
     describe_scores,
     early_stop_reason,
     has_class_accuracies,
     has_value,
+    is_validated,
     last_scored_row,
-    metric_title,
     score,
     score_columns,
     source_of,
     usable_metric,
+    validation_scores,
 )
 from ..storage.checkpoint import Checkpoint
 from .site_comparison import SiteComparison, compare_sites
@@ -226,8 +229,22 @@ class RunView:
 
     @cached_property
     def metrics(self) -> dict[str, list[str]]:
-        """Map each measured metric to its columns in metrics.csv, ordered test, holdout, train."""
+        """Map each measured metric to its columns in metrics.csv, those of the test set first."""
         return columns_by_metric(self.rows, self.metric)
+
+    @cached_property
+    def best_round(self) -> Row:
+        """Return the metrics of the round that the validation sets chose, or an empty dict."""
+        if not is_validated(self.rows):
+            return {}
+        best = best_row(self.rows, deciding_metric(self.experiment, self.schema))
+        return best if score_columns(validation_scores(best)) else {}
+
+    def chosen_value(self, column: str) -> float:
+        """Return a column's value in the best round on the validation sets, or else in the last."""
+        if not self.best_round:
+            return self.final_value(column)
+        return self.best_round[column] if has_value(self.best_round, column) else math.nan
 
     @property
     def class_columns(self) -> list[str]:
@@ -251,9 +268,11 @@ class RunView:
         """Return the name of a metric's main column: `test_METRIC`, or else `holdout_METRIC`.
 
         The holdout column is used if there is no test score, or if clients have personal models.
+        The validation column is used if there is no other.
         """
-        uses_test_set = self.series(f"test_{metric}") and not self.is_personal
-        return f"test_{metric}" if uses_test_set else f"holdout_{metric}"
+        sources = SCORE_SOURCES[1:] if self.is_personal else SCORE_SOURCES
+        columns = (f"{source}_{metric}" for source in sources)
+        return next(filter(self.series, columns), f"holdout_{metric}")
 
     def score_series(self, metric: str) -> dict[int, float]:
         """Return a metric's values by round, on the test set or else on the clients' holdouts."""
@@ -398,17 +417,31 @@ class RunView:
         if privacy.dp_seeded:
             sentences.append(SEEDED_NOISE_NOTE)
         if early_stop and (best := best_row(self.rows, self.metric)) is not last:
-            best_score = describe_scores(best, self.metric)[0]
-            sentences.append(f"models/best.safetensors has round {best['round']}: {best_score}.")
+            # Without validation, that round's score has been picked on the test set itself.
+            best_score = f": {describe_scores(best, self.metric)[0]}" if self.best_round else ""
+            sentences.append(f"models/best.safetensors has round {best['round']}{best_score}.")
+        if threshold := self.describe_threshold():
+            sentences.append(threshold)
         return " ".join(sentences)
 
     def describe_best_round(self) -> str:
-        """Return a sentence that names the deciding metric and its best round, or "" if none."""
-        if not (self.metric and (best := best_row(self.rows, self.metric))):
+        """Return a sentence that names the best round on the validation sets, or "" if none."""
+        if not (best := self.best_round):
             return ""
-        title = metric_title(self.metric.name, capitalize=False)
-        scores = ", ".join(describe_scores(best, self.metric)[:1])
-        return f"By {title}, round {best['round']} is the best: {scores}."
+        *others, validation = describe_scores(best, self.metric)
+        other = f" It has {others[0]}." if others else ""
+        return f"Round {best['round']} is the best, with {validation}.{other}"
+
+    def describe_threshold(self) -> str:
+        """Return sentences on the threshold that was chosen for a rare class, or "" if none was."""
+        if not (self.schema and (threshold := latest_threshold(self.rows))):
+            return ""
+        rule = describe_threshold(threshold, self.schema.classes)
+        text = f"One class is rare, so a threshold was chosen on the validation rows. {rule}"
+        if threshold > 0.5:
+            first = self.schema.classes[0]
+            text += f" To count {first} as the positive class, add --positive {first}."
+        return text
 
     def describe_last_scores(self) -> str:
         """Return a sentence with the latest scores of an unfinished run, or "" if it has none."""

@@ -31,6 +31,7 @@ import torch
 from ...common import files
 from ...common.errors import InputError
 from ...common.job import GlobalState, LastAcceptedUpdate, Row
+from ...common.threshold import latest_threshold
 from ...common.updates.weights import FrozenTensors, Weights, checksum
 from . import migration
 
@@ -71,6 +72,11 @@ class Checkpoint:
         """Return each site's comparison with training alone, or [] if more rounds ran since."""
         comparison = self.notes.get("compared", {})
         return list(comparison["rows"]) if comparison.get("round") == self.state.round else []
+
+    @property
+    def threshold(self) -> float | None:
+        """Return the threshold that the run has chosen for a table's rare class, if any."""
+        return latest_threshold(self.metrics) if "schema" in self.notes else None
 
     @property
     def tables(self) -> dict[str, list[Row]]:

@@ -10,6 +10,7 @@ from ...common.errors import InputError
 from ...common.job import Row
 from ...common.output_folder import OutputFolder
 from ...common.safe_csv import csv_bytes, csv_lines
+from ...common.threshold import as_metadata
 from ...common.updates.weights import Weights
 from ...common.updates.zero_copy import SafetensorsView
 
@@ -23,14 +24,16 @@ LARGE_FROZEN_BYTES = 16 << 20
 MAX_WRITING_SHARE = 0.05  # of the run's time, for a model with a large frozen base
 
 
-def write_model(folder: OutputFolder, name: str, weights: Weights) -> None:
+def write_model(
+    folder: OutputFolder, name: str, weights: Weights, threshold: float | None = None
+) -> None:
     """Save weights as a safetensors file, so that a reader or a crash never meets a mixed model.
 
     The file is always replaced and never changed in place. A reader that has the old file open, or
     mapped into memory, therefore keeps the old model.
     """
     with folder.open(name, timeout=0) as file:
-        file.writelines(SafetensorsView(weights).pieces)
+        file.writelines(SafetensorsView(weights, metadata=as_metadata(threshold)).pieces)
 
 
 class LatestModelWriter:
@@ -50,10 +53,12 @@ class LatestModelWriter:
         """Return whether enough time has passed since model.safetensors was last written."""
         return time.monotonic() >= self._due_at
 
-    def write(self, weights: Weights, frozen_names: frozenset[str]) -> None:
+    def write(
+        self, weights: Weights, frozen_names: frozenset[str], threshold: float | None = None
+    ) -> None:
         """Replace model.safetensors with these weights, however recently it was written."""
         started = time.monotonic()
-        write_model(self._folder, self._name, weights)
+        write_model(self._folder, self._name, weights, threshold)
         frozen_bytes = sum(weights[name].nbytes for name in frozen_names)
         total_bytes = sum(tensor.nbytes for tensor in weights.values())
         if frozen_bytes >= max(LARGE_FROZEN_BYTES, total_bytes / 2):

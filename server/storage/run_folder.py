@@ -446,7 +446,10 @@ class RunFolder:
         for name, rows in checkpoint.tables.items():
             self._queue_if_changed(name, rows, comparison.as_csv)
         self._pending[MODEL] = partial(
-            self._latest_model.write, checkpoint.state.weights, checkpoint.frozen.names
+            self._latest_model.write,
+            checkpoint.state.weights,
+            checkpoint.frozen.names,
+            checkpoint.threshold,
         )
         return self._write_pending()
 
@@ -474,7 +477,9 @@ class RunFolder:
             weights = checkpoint.state.weights
             if "pretrained" in checkpoint.settings:  # The folder has two copies of the base.
                 weights = {n: t for n, t in weights.items() if n not in checkpoint.frozen.names}
-            self._pending[name] = partial(write_model, self.files, name, weights)
+            self._pending[name] = partial(
+                write_model, self.files, name, weights, checkpoint.threshold
+            )
 
     def _write_pending(self, final: bool = False) -> list[str]:
         """Write the queued result files, and return the names of those that failed.

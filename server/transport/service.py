@@ -17,6 +17,7 @@ from ...common import wire
 from ...common.federation import ModelBroadcast
 from ...common.messages import Finished
 from ...common.text import sanitize
+from ...common.threshold import as_tensors
 from ...proto import federation_pb2 as pb
 from ..monitoring import status
 from ..run import Run
@@ -79,7 +80,9 @@ class FederationService:
             epsilon=self.run.budget.columns().get("epsilon"),
         )
         parts = self.run.context.components
-        model = ModelBroadcast(parts.layout, parts.frozen, self.run.checkpoint.state.weights, {})
+        checkpoint = self.run.checkpoint
+        threshold = as_tensors(checkpoint.threshold)
+        model = ModelBroadcast(parts.layout, parts.frozen, checkpoint.state.weights, threshold)
         self._end_all(lambda stream: stream.finish(finished, model))
         return finished
 

@@ -1,5 +1,7 @@
 """One metric decides the best round, patience, a site's verdict and a sweep's winner."""
 
+from dataclasses import replace
+
 import pytest
 import safetensors.torch
 import torch
@@ -150,9 +152,9 @@ def test_a_sweep_of_tables_is_won_by_auc(tmp_path):
     runs = [table_view(0.98, [0.5, 0.7, 0.6], lr=1), table_view(0.9, [0.5, 0.9, 0.8], lr=2)]
     summary = summarize(runs)
     assert [row[:1] + row[3:6] for row in format_summary(summary)] == [
-        ["settings", "test AUC", "best", "accuracy, %"],
-        ["lr 1", "0.6", "0.7", "98.0"],
-        ["lr 2 (winner)", "0.8", "0.9", "90.0"],
+        ["settings", "test AUC", "accuracy, %", "loss"],
+        ["lr 1", "0.6", "98.0", "0.100"],
+        ["lr 2 (winner)", "0.8", "90.0", "0.100"],
     ]
     assert summary.notes[0].startswith("The winner has the highest final AUC.")
     page = write_page(runs, summary, tmp_path).read_text(encoding="utf-8")
@@ -166,5 +168,10 @@ def test_runs_that_are_judged_by_different_metrics_have_no_winner():
 
 
 def test_a_runs_report_names_its_metric_and_its_best_round():
-    summary = summarize([table_view(0.98, [0.5, 0.7, 0.6])])
-    assert summary.notes == ["By AUC, round 1 is the best: test auc 0.7."]
+    run = table_view(0.98, [0.5, 0.7, 0.9, 0.6])
+    assert summarize([run]).notes == []
+    for row, auc in zip(run.rows, [0.5, 0.8, 0.7, 0.7], strict=True):
+        row |= {"validation_samples": 50, "validation_auc": auc}
+    summary = summarize([replace(run)])
+    assert summary.notes == ["Round 1 is the best, with validation auc 0.8. It has test auc 0.7."]
+    assert [row[3:5] for row in format_summary(summary)] == [["test AUC", "best"], ["0.6", "0.7"]]

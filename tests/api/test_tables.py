@@ -37,7 +37,9 @@ def test_the_mean_over_tiny_holdouts_never_passes_for_a_pooled_score(tmp_path, t
     assert not {f"holdout_{name}" for name in POOLED_METRICS} & result.history[-1].keys()
     with pytest.warns(UserWarning, match="scores of 1 of 2 sites are withheld"):
         last = simulate(mixed, tmp_path / "b", **settings).history[-1]
-    assert len({f"holdout_{name}" for name in POOLED_METRICS} & last.keys()) == 2
+    assert len({f"holdout_{name}" for name in POOLED_METRICS} & last.keys()) == (
+        5 if target == "ill" else 2
+    )
 
 
 def test_each_site_may_save_in_its_own_way_or_all_in_one_file(sites, tmp_path):
@@ -141,7 +143,7 @@ def test_a_class_outside_the_schema_is_an_error_until_it_is_named(sites, tmp_pat
     [
         ({"target": None}, "name the column to predict with --target"),
         ({"dp": "local", "dp_epsilon": 3}, "Give --schema"),
-        ({"model": "lenet"}, "a table takes linear or mlp"),
+        ({"model": "lenet"}, "a table takes linear, mlp or trees"),
         ({"model": net}, "takes only on_round, strategy and optimizer"),
         ({"augment": True}, "augment is for"),
         ({"clients": 5}, "has 3 sites"),

@@ -33,6 +33,7 @@ export function metricChart(state, metric) {
     labels: {
       [`test_${metric}`]: "test set",
       [`holdout_${metric}`]: isPooled ? "all holdouts pooled" : "clients' holdouts",
+      [`validation_${metric}`]: "validation",
       [`train_${metric}`]: "training",
     },
   };

@@ -23,12 +23,12 @@ function formatDuration(seconds) {
 }
 
 // Return a metric's label, its latest value and its column. The label says so if the value is from
-// training or from an earlier round.
+// training, from validation or from an earlier round.
 function latestValue(metric) {
   const { title, format, labels } = metricChart(state, metric);
   const column = Object.keys(labels).find((name) => state.points.some((point) => name in point));
   const point = state.points.findLast((candidate) => column in candidate);
-  const source = column.startsWith("train_") ? " (training)" : "";
+  const source = { train: " (training)", validation: " (validation)" }[column.split("_")[0]] ?? "";
   const round = point.round === state.round ? "" : ` in round ${point.round}`;
   return [title + source + round, format(point[column], 1), column];
 }

@@ -1,0 +1,78 @@
+"""Statistics that need the global model, and the first of them: its scores on validation samples.
+
+Unlike the scores on a holdout, these are sent as one vector to add up, so masks can cover them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ..client_data import ClientData
+from ..data.shard import OnStep, Shard
+from ..messages import EvaluateResponse
+from . import Statistic, fixed_point
+
+MEAN_PROBABILITY = "mean_probability"  # Of a table's second class. It needs no row's label.
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """The global model on one machine, with what a statistic needs in order to score it."""
+
+    module: nn.Module
+    device: torch.device
+    evaluate: Callable[[Shard], EvaluateResponse]  # Returns only what the client may send.
+    on_step: OnStep = lambda done: None
+
+
+@dataclass(frozen=True)
+class ModelStatistic(Statistic):
+    """A statistic of the global model, which the server sends with the request."""
+
+    def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
+        """Compute this statistic, as an int64 vector, for one client's data and the model."""
+        raise NotImplementedError
+
+
+class ValidationTotal(NamedTuple):
+    """The scores on all clients' validation samples together."""
+
+    samples: int
+    means: dict[str, float]  # Each score's mean over the clients that have one, weighted by size.
+    tally: NDArray[np.float64]  # For a table, the counts and sums behind scores such as AUC.
+
+
+@dataclass(frozen=True)
+class ValidationScores(ModelStatistic):
+    """The number of a client's validation samples, and its scores on them, times that number."""
+
+    metrics: Sequence[str]
+    tally_size: int
+
+    def length(self) -> int:
+        """Return the length for the count, a weight and a sum for each metric, and the tally."""
+        return fixed_point.DIGITS * (1 + 2 * len(self.metrics) + self.tally_size)
+
+    def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
+        """Score the model on the validation samples. What a site withholds is sent as zeros."""
+        sent = model.evaluate(client.part("validation"))
+        weights = np.array([sent.samples * (name in sent.scores) for name in self.metrics])
+        sums = weights * [sent.scores.get(name, 0) for name in self.metrics]
+        tally = sent.tally or np.zeros(self.tally_size)
+        return fixed_point.encode(sent.samples, weights, sums, tally)
+
+    def read(self, total: NDArray[np.int64]) -> ValidationTotal:
+        """Return the scores in a sum of the clients' vectors."""
+        sections = np.cumsum([1, len(self.metrics), len(self.metrics)])
+        samples, weights, sums, tally = np.split(fixed_point.decode(total), sections)
+        means = {
+            name: float(weighted_sum / weight)
+            for name, weight, weighted_sum in zip(self.metrics, weights, sums, strict=True)
+            if weight > 0
+        }
+        return ValidationTotal(int(samples[0]), means, tally)

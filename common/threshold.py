@@ -1,0 +1,86 @@
+"""The probability above which a model of two classes predicts the second one.
+
+A rare class is seldom more likely than the other, so at a threshold of 0.5 a model never predicts
+it. The run then chooses a lower one on the validation rows. None stands for 0.5 throughout.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# The name of its column in metrics.csv, of its tensor beside a model, and of its file metadata.
+THRESHOLD = "threshold"
+RARE_SHARE = 0.1  # A class is rare if it has less than this share of the rows.
+MIN_ROWS_OF_CLASS = 20  # With fewer, the best threshold on the rows is mostly chance.
+BIN_EDGES = np.linspace(-8, 8, 101)[1:-1]  # The inner edges of a histogram of log-odds.
+
+
+def logit(probability: float) -> float:
+    """Return the log-odds of a probability."""
+    return math.log(probability / (1 - probability))
+
+
+def predicted_labels(logits: Tensor, threshold: float | None) -> Tensor:
+    """Return the label that a classifier predicts for each row of logits."""
+    if threshold is None:
+        return logits.argmax(1)
+    return (logits[:, 1].double() - logits[:, 0] > logit(threshold)).long()
+
+
+def choose_threshold(
+    negatives: NDArray[np.float64], positives: NDArray[np.float64], share: float
+) -> float | None:
+    """Return the threshold with the best balanced accuracy, or None if neither class is rare.
+
+    If a class has too few rows to search, the result is `share`, which is the best threshold for a
+    calibrated model.
+
+    Args:
+        negatives: The histogram of the log-odds that the model gives to rows of the first class.
+        positives: The same for the second class.
+        share: The second class's share of the rows.
+    """
+    if not min(share, 1 - share) < RARE_SHARE:
+        return None
+    log_odds = logit(min(max(share, 1e-6), 1 - 1e-6))
+    if min(negatives.sum(), positives.sum()) >= MIN_ROWS_OF_CLASS:
+        # Youden's J at each edge: the specificity, less the share of positives that are missed.
+        youden = (negatives.cumsum() / negatives.sum() - positives.cumsum() / positives.sum())[:-1]
+        if youden.max() > 0:
+            tied = BIN_EDGES[youden == youden.max()]
+            log_odds = tied[len(tied) // 2]
+    nearer_end = float(f"{1 / (1 + math.exp(abs(log_odds))):.3g}")
+    return nearer_end if log_odds < 0 else round(1 - nearer_end, 12)
+
+
+def latest_threshold(rows: Sequence[Mapping[str, Any]]) -> float | None:
+    """Return the threshold of the last scored round among these rows of metrics.csv."""
+    scored = (row for row in reversed(rows) if THRESHOLD in row or "validation_samples" in row)
+    threshold: float | None = next(scored, {}).get(THRESHOLD)
+    return threshold
+
+
+def as_tensors(threshold: float | None) -> dict[str, Tensor]:
+    """Return a threshold as the extra tensors to send with a global model."""
+    if threshold is None:
+        return {}
+    return {f".{THRESHOLD}": torch.tensor([threshold], dtype=torch.float64)}
+
+
+def as_metadata(threshold: float | None) -> dict[str, str]:
+    """Return a threshold as the metadata of a safetensors or ONNX file."""
+    return {} if threshold is None else {THRESHOLD: repr(threshold)}
+
+
+def describe_threshold(threshold: float, classes: Iterable[str]) -> str:
+    """Return a sentence that says which class a model predicts at this threshold."""
+    negative, positive = classes
+    return (
+        f"The prediction is {positive} where its probability is above {threshold:g}, and "
+        f"otherwise {negative}."
+    )

@@ -1,0 +1,94 @@
+"""Scoring the global model on the clients' validation samples, and choosing its threshold there."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from ...common import threshold as thresholds
+from ...common.deciding_metric import deciding_metric
+from ...common.federation import ModelBroadcast, Query
+from ...common.fits.method import Total
+from ...common.job import GlobalState, Row
+from ...common.statistics import Statistic
+from ...common.statistics.model_scores import (
+    MEAN_PROBABILITY,
+    ModelStatistic,
+    ValidationScores,
+    ValidationTotal,
+)
+from ...common.tasks.table_metrics import POOLED_METRICS
+from ...common.tasks.task import Task
+from ..evaluation.scores import STANDARD_METRICS, VALIDATION_SAMPLES
+from .round import RoundComponents
+
+# Returns a statistic's sum over the clients, or None if too few of them have answered.
+SumOverClients = Callable[[Statistic], Awaitable[Total | None]]
+
+
+@dataclass(frozen=True)
+class WithModel(Statistic):
+    """The server's side of a `ModelStatistic`, whose query also sends the model to score."""
+
+    statistic: ModelStatistic
+    components: RoundComponents
+    state: GlobalState
+    threshold: float | None = None
+
+    def length(self) -> int:
+        """Return the length of the vector that each client computes."""
+        return self.statistic.length()
+
+    def query(self, min_replies: int) -> Query:
+        """Build the statistic's query, with the model that has not seen the holdouts."""
+        query = self.statistic.query(min_replies)
+        broadcast = ModelBroadcast(
+            self.components.layout,
+            self.components.frozen,
+            self.state.holdout_weights,
+            thresholds.as_tensors(self.threshold),
+        )
+        query = query.with_requests(lambda shard, request: self.state.request(shard, request.work))
+        return replace(query, noun="score", broadcast=broadcast)
+
+
+async def validate(
+    sum_over_clients: SumOverClients, task: Task, components: RoundComponents, state: GlobalState
+) -> Row:
+    """Return the columns `validation_*` of metrics.csv and, for a rare class, `threshold`.
+
+    An exact fit makes its own use of the validation rows, so it gets only the threshold.
+    """
+    pooling = task.pooled_metrics
+    is_exact = task.experiment.fit.is_exact
+    has_threshold = bool(pooling and pooling.may_have_threshold)
+    if is_exact and not has_threshold:
+        return {}
+    statistic = ValidationScores(_averaged_metrics(task), pooling.size if pooling else 0)
+
+    async def score(threshold: float | None) -> ValidationTotal | None:
+        total = await sum_over_clients(WithModel(statistic, components, state, threshold))
+        return None if total is None else statistic.read(total)
+
+    total = await score(None)
+    row: Row = {}
+    if total and pooling and has_threshold and MEAN_PROBABILITY in total.means:
+        mean_probability = total.means[MEAN_PROBABILITY]
+        if threshold := pooling.choose_threshold(total.tally, total.samples, mean_probability):
+            row[thresholds.THRESHOLD] = threshold
+            total = None if is_exact else await score(threshold)
+    if is_exact:
+        return row
+    if not total:
+        return row | {VALIDATION_SAMPLES: 0}
+    scores = total.means | (pooling.pooled(total.tally.tolist()) if pooling else {})
+    scores.pop(MEAN_PROBABILITY, None)
+    columns = {f"validation_{name}": value for name, value in scores.items()}
+    return row | {VALIDATION_SAMPLES: total.samples} | columns
+
+
+def _averaged_metrics(task: Task) -> list[str]:
+    """Return the metrics that the server knows by name, and that are a mean of the clients'."""
+    deciding = deciding_metric(task.experiment, task.spec.schema)
+    names = dict.fromkeys([*STANDARD_METRICS, *task.metrics, deciding.name if deciding else "loss"])
+    if not task.pooled_metrics:
+        return list(names)
+    return [*(name for name in names if name not in POOLED_METRICS), MEAN_PROBABILITY]
