@@ -133,10 +133,11 @@ def _read_for_model(
     if run_columns and not columns:
         table, notes = _read_with_run_columns(path, schema, run_columns)
     else:
-        table = read_table(path, columns, {field.key for field in schema.all_columns})
+        table = read_table(path, columns, {field.source_key for field in schema.all_columns})
         notes = []
 
-    missing = [field.name for field in schema.columns if field.key not in table.names]
+    sources = {field.source_key: field.source for field in schema.columns}
+    missing = [name for key, name in sources.items() if key not in table.names]
     if len(missing) > 1:
         needed = sanitize(format_list(missing, 20))
         present = sanitize(format_list(table.names.values(), 20))
@@ -157,7 +158,7 @@ def _read_with_run_columns(
     The table is returned with notes for the user on how it was read. The new table may have a
     header. If it has none, it must have the run's columns, with or without the target.
     """
-    keys = {field.key for field in schema.all_columns}
+    keys = {field.source_key for field in schema.all_columns}
     # An error that is not about the header is raised again by the attempts below.
     with suppress(InputError):
         table = read_table(path, (), keys)

@@ -21,8 +21,8 @@ from dataclasses import replace
 
 from ..messages import ColumnOutline, Outline, OutlineRequest
 from .cell_syntax import normalize_key
-from .schema import MAX_CATEGORIES, category_key
-from .site_summary import HASH_LENGTH, SiteSummary
+from .schema import category_key
+from .site_summary import HASH_LENGTH, SiteSummary, sort_in_blocks
 
 # A run's only site has none to compare with, and names this many of a column's categories.
 MAX_NAMES_OF_SINGLE_SITE = 10
@@ -54,19 +54,18 @@ def answer_outline_request(
         names = summary.withheld_names.get(key, [])
         if names and name_limit:
             sent = names[:name_limit]
-            column = replace(column, categories=sorted(sent), withholds_names=sent != names)
+            column = replace(column, categories=sort_in_blocks(sent), withholds_names=sent != names)
         elif names and key in hashed_keys:
             hashes = {name: hash_category(request.salt, key, name) for name in names}
             sent = [name for name in names if hashes[name] in shared]
-            # Both lists are sorted, so that their order does not tell which is most frequent.
             column = replace(
                 column,
-                categories=sorted(sent),
-                hashes=sorted(hashes.values()),
+                categories=sort_in_blocks(sent),
+                hashes=sorted(set(hashes.values())),  # The order must not tell the frequency.
                 withholds_names=sent != names,
             )
         columns.append(column)
-    return Outline(columns)
+    return replace(summary.outline, columns=columns)
 
 
 def hash_category(salt: bytes, column_key: str, name: str) -> str:
@@ -83,7 +82,7 @@ def next_outline_requests(
 ) -> list[OutlineRequest]:
     """Return each site's next request, given its last one and its answer, or none at the end."""
     if not requests[0].salt:
-        keys = _columns_to_compare(outlines)
+        keys = _columns_to_compare(settle_kinds(outlines))
         request = OutlineRequest(secrets.token_bytes(SALT_BYTES), keys)
         return [request] * len(outlines) if keys else []
     if any(request.shared_hashes for request in requests):
@@ -91,9 +90,7 @@ def next_outline_requests(
     shared = set()
     for columns in _by_column(outlines).values():
         counts = Counter(value for column in columns for value in set(column.hashes))
-        in_common = [value for value, num_sites in counts.items() if num_sites > 1]
-        if len(in_common) <= MAX_CATEGORIES:  # Otherwise the column is left out.
-            shared.update(in_common)
+        shared.update(value for value, num_sites in counts.items() if num_sites > 1)
     if not shared:
         return []
     # A site is sent only its own hashes, so it cannot test guesses against those of the others.
@@ -101,6 +98,36 @@ def next_outline_requests(
         replace(request, shared_hashes=[value for value in _hashes(outline) if value in shared])
         for request, outline in zip(requests, outlines, strict=True)
     ]
+
+
+def settle_kinds(outlines: Sequence[Outline]) -> list[Outline]:
+    """Return the outlines without the verdicts that only a site's small size explains.
+
+    At a small site, 40 diagnoses look like free text and 25 different ages like row numbers. If
+    other sites know better, its column counts as sparse. It still reveals none of its values.
+    """
+    largest: dict[tuple[str, str], int] = {}  # The most rows of a site, by column and kind.
+    for outline in outlines:
+        for column in outline.columns:
+            verdict = normalize_key(column.name), column.kind
+            largest[verdict] = max(largest.get(verdict, 0), outline.rows)
+
+    def settle(column: ColumnOutline) -> ColumnOutline:
+        key = normalize_key(column.name)
+        usable = max(largest.get((key, kind), 0) for kind in ("number", "category"))
+        if column.kind == "unclear":
+            return replace(
+                column, kind="sparse" if usable > largest[key, "unclear"] else "identifier"
+            )
+        if (
+            column.kind == "text"
+            and (key, "category") in largest
+            and (key, "number") not in largest
+        ):
+            return replace(column, kind="sparse")
+        return column
+
+    return [replace(outline, columns=list(map(settle, outline.columns))) for outline in outlines]
 
 
 def _columns_to_compare(outlines: Sequence[Outline]) -> list[str]:

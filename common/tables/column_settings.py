@@ -31,7 +31,7 @@ def cell_rules(settings: TableSettings) -> dict[str, CellRule]:
 
 def add_rule(column: dict[str, Any], settings: TableSettings) -> dict[str, Any]:
     """Return a column's entry in a schema, with the settings that say how it is read."""
-    key = normalize_key(column["name"])
+    key = normalize_key(column.get("date", column["name"]))
     rule = cell_rules(settings).get(key, CellRule())
     is_target = key == normalize_key(settings.target or "")
     fields = {
@@ -59,7 +59,7 @@ def add_schema_settings(schema: Schema, settings: Mapping[str, Any]) -> dict[str
         "target": schema.target.name,
         "text": schema.is_text and schema.columns[0].name,
         "positive": schema.target.positive,
-        "missing": {each.name: each.missing for each in columns if each.missing},
+        "missing": {each.source: each.missing for each in columns if each.missing},
         "numeric": [each.name for each in columns if each.drop_symbols],
     }
     table = TableSettings.from_values({name: value for name, value in implied.items() if value})
@@ -83,7 +83,9 @@ def _conflicts(schema: Schema, settings: Mapping[str, Any]) -> dict[str, bool]:
         given = list(map(category_key, split_names(settings.get(setting))))
         return setting in settings and given != list(map(category_key, values))
 
-    kinds = {column.key: column.kind for column in schema.all_columns}
+    kinds = {
+        column.source_key: "date" if column.date else column.kind for column in schema.all_columns
+    }
     rules = cell_rules(TableSettings.from_values(settings))
     return {
         "target": normalize_key(settings["target"]) != schema.target.key,
@@ -91,12 +93,12 @@ def _conflicts(schema: Schema, settings: Mapping[str, Any]) -> dict[str, bool]:
         "pretrained": "pretrained" in settings and not schema.is_text,
         "ignore": any(key in kinds for key in keys("ignore")),
         "site_column": normalize_key(settings.get("site_column", "")) in kinds,
-        "categorical": any(kinds.get(key) == "number" for key in keys("categorical")),
-        "numeric": any(kinds.get(key) == "category" for key in keys("numeric")),
+        "categorical": any(kinds.get(key) in ("number", "date") for key in keys("categorical")),
+        "numeric": any(kinds.get(key) in ("category", "date") for key in keys("numeric")),
         "classes": differs("classes", schema.classes),
         "positive": differs("positive", schema.target.positive),
         "missing": any(
-            set(rules.get(column.key, CellRule()).missing) != set(column.missing)
+            set(rules.get(column.source_key, CellRule()).missing) != set(column.missing)
             for column in schema.all_columns
         ),
     }

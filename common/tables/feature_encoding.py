@@ -6,7 +6,7 @@ block of rows at a time, because the features of a whole table would take far mo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..data.catalog import Indices
 from ..errors import InputError
 from ..text import format_list, pluralize, sanitize
 from .cell_syntax import normalize_key
+from .dates import read_date_part
 from .schema import MIN_ROWS_TO_SHARE, ColumnSchema, Schema, category_key
 from .table import Column, Table, as_categories, is_present, require_column, require_numbers
 
@@ -27,7 +28,10 @@ MAX_WARNINGS = 10
 
 def read_column(table: Table, spec: ColumnSchema) -> Column:
     """Parse one of a schema's input columns, in its own units and by the schema's rule for it."""
-    return table.column(spec.key, rule=spec.rule())
+    column = table.column(spec.source_key, rule=spec.rule(), cache=bool(spec.part))
+    if spec.part:
+        return read_date_part(table, spec.source_key, column, spec.part, spec.date_order)
+    return column
 
 
 def read_target(table: Table, schema: Schema, advice: str = "") -> Column:
@@ -36,11 +40,13 @@ def read_target(table: Table, schema: Schema, advice: str = "") -> Column:
     return table.column(require_column(table, spec.name, advice), rule=spec.rule(is_target=True))
 
 
-def is_positive(column: Column, positive: Sequence[str]) -> NDArray[np.bool_]:
+def is_positive(
+    column: Column, positive: Sequence[str], key: Callable[[str], str] = category_key
+) -> NDArray[np.bool_]:
     """Return a mask of the cells that hold one of the values in --positive."""
-    keys = set(map(category_key, positive))
+    keys = set(map(key, positive))
     names, codes = as_categories(column)
-    return np.array([*(category_key(name) in keys for name in names), False])[codes]
+    return np.array([*(key(name) in keys for name in names), False])[codes]
 
 
 def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) -> EncodedValues:
@@ -51,12 +57,12 @@ def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) 
     """
     advice = "The schema needs it. If it has no values, add it as an empty column."
     for spec in schema.columns:
-        require_column(table, spec.name, advice)
+        require_column(table, spec.source, advice)
     values = np.empty((len(schema.columns), len(table)), np.float32)
     for index, spec in enumerate(schema.columns):
         column = read_column(table, spec)
         values[index] = _encode_column(table, spec, column)
-        if refuse_total:
+        if refuse_total and not spec.date:
             _refuse_total_row(table, spec.key, column.numbers)
     return values.T
 
@@ -66,7 +72,7 @@ def encode_targets(table: Table, schema: Schema) -> EncodedValues:
     spec = schema.target
     column = read_target(table, schema)
     if spec.positive:
-        labels = is_positive(column, spec.positive)
+        labels = is_positive(column, spec.positive, spec.category_key)
         return np.where(is_present(column), labels, np.nan).astype(np.float32)
     values = _encode_column(table, spec, column)
     if not schema.classes:
@@ -157,7 +163,11 @@ def distribution_warnings(
     for spec, column in columns:
         present = column[~np.isnan(column)].astype(np.float64)
         check = _category_warning if spec.kind == "category" else _number_warning
-        if len(present) >= MIN_ROWS_TO_SHARE and (warning := check(spec, present)):
+        if (
+            not spec.date
+            and len(present) >= MIN_ROWS_TO_SHARE
+            and (warning := check(spec, present))
+        ):
             warnings.append(warning)
     if len(warnings) > MAX_WARNINGS:
         more = pluralize(len(warnings) - MAX_WARNINGS, "more column")

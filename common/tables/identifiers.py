@@ -10,6 +10,7 @@ category: a name stays at its site unless another site has it too.
 
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from weakref import WeakKeyDictionary
@@ -28,6 +29,8 @@ from .table import Column, Table
 FEW_VALUES = 20
 MAX_LABELS = 4  # A column `customer` with more values than this is not one of "new" and "regular".
 MAX_CODES = 10  # A column `ward_id` with no more values than this holds codes, and groups no rows.
+SMALL_SITE = 100  # With fewer rows than this, the values of any column may all differ by chance.
+MAX_AMOUNT = 10_000  # Smaller numbers in `years at address` or `calls by phone` are amounts.
 
 # The patterns for names are matched against `_split_words` of a column's name.
 _PERSON = (
@@ -43,19 +46,23 @@ PERSON_ID = re.compile(
     rf"(.* )?(({_PERSON_PREFIX}) ?(id|name|code|num|hash|initials|{_NUMBER})|mrn|ssn|uuid|guid)"
     rf"|(id|name) (of )?({_PERSON_PREFIX})|[pu]?id"
 )
-OTHER_ID = re.compile(
-    r"(.* )?(id|address|phone|e ?mail)|id .*|((first|last|sur|full|family|given|user) ?)?name"
+PERSON_NAME = re.compile(
+    rf"name|(.* )?((first|last|sur|full|family|given|user|maiden|middle|nick|{STAFF.pattern}|"
+    "mother|father|parent|spouse|partner|guardian|kin|carer|owner|contact)( s)? ?name)"
 )
+# These names only suggest an identifier or a note. The column's values decide.
+OTHER_ID = re.compile(r".+ id|id .+")
+CONTACT = re.compile(r"(.* )?(address|phone|e ?mail)")
+NAME_OR_NOTE = re.compile(r"(.* )?(name|notes?|comments?)")
 NUMBERED = re.compile(rf".+ (id|{_NUMBER})")
 # Names such as `admission_type_id` and `week_no` number a kind or a time, and not a person.
 KIND_OR_TIME = re.compile(
     r"(.* )?(type|kind|class|category|status|source|disposition|level|code|"
     rf"hour|day|week|month|year|visit(?! id)|round|cycle|trial|step|sequence) (id|{_NUMBER})"
 )
-# These are left out, but rows that share a value in them need not belong together.
-NOTE_OR_ROW_NUMBER = re.compile(
-    r"(.* )?((first|last|sur|full)?name|notes?|comments?)|index|unnamed \d+"
-)
+# The keys of a column without a name, and of the row numbers that pandas and R save.
+SAVED_INDEX = re.compile(r"column 1|unnamed\W* \d+(\.\d+)?|\.\.\.1|index|level_0|#")
+YES_AND_NO = frozenset({"yes", "no", "y", "n", "true", "false"})
 # A name with one of these endings marks an identifier only if all the values are distinct.
 IDENTIFIER_SUFFIX = re.compile(r".*(id|no|nr|number|code|key)")
 
@@ -70,7 +77,8 @@ class Evidence(IntEnum):
 
     PERSON = 0  # Its name says that it identifies a person.
     OTHER = 1  # Its name or its values say that it identifies something.
-    UNGROUPED = 2  # It is a note or a row number, or has too few values to tell.
+    UNGROUPED = 2  # It is a note, a name or a row number.
+    UNCLEAR = 3  # This site has too few values to tell, so a larger site may overrule it.
 
 
 @dataclass(frozen=True)
@@ -102,9 +110,14 @@ class _Values:
         return int(self.codes.max(initial=-1)) + 1
 
     @property
+    def num_cells(self) -> int:
+        """The number of cells that are not missing."""
+        return int(np.count_nonzero(self.codes >= 0))
+
+    @property
     def num_repeats(self) -> int:
         """The number of cells whose value an earlier cell has too."""
-        return int(np.count_nonzero(self.codes >= 0)) - self.num_distinct
+        return self.num_cells - self.num_distinct
 
 
 # The schema and the holdout both ask several times, and each answer reads the whole table.
@@ -135,55 +148,112 @@ def repeating_identifiers(table: Table, rows: Indices, settings: TableSettings) 
     """
     ranked = []
     for key, evidence in find_identifiers(table, rows, settings).items():
-        column = _parse(table, key) if evidence is not Evidence.UNGROUPED else None
+        column = _parse(table, key) if evidence < Evidence.UNGROUPED else None
         values = _Values.of(column, rows) if column else None
         if values and values.num_repeats and values.num_distinct > 1:
             ranked.append((evidence, -values.num_distinct, key))
     return [key for *_, key in sorted(ranked)]
 
 
+def holds_codes(name: str) -> bool:
+    """Return whether a column such as `ward_id` holds categories, if it is no identifier."""
+    return OTHER_ID.fullmatch(_split_words(name)) is not None
+
+
 def _evidence(table: Table, key: str, rows: Indices, keys: list[str]) -> Evidence | None:
     """Return why a column is an identifier, or None. `keys` are all the candidate columns."""
     name = _split_words(table.names[key])
-    # The key has no capitals to split at, so HasPhone is not taken for a phone number.
-    plain_name = _split_words(key)
-    has_id_name = bool(PERSON_ID.fullmatch(name) or OTHER_ID.fullmatch(plain_name))
-    if not has_id_name and NOTE_OR_ROW_NUMBER.fullmatch(plain_name):
-        return Evidence.UNGROUPED
+    has_id_name = any(each.fullmatch(name) for each in (PERSON_ID, PERSON_NAME, OTHER_ID))
+    has_text_name = any(each.fullmatch(name) for each in (CONTACT, NAME_OR_NOTE))
+    has_person_name = any(each.fullmatch(name) for each in (PERSON, STAFF))
+    is_saved_index = SAVED_INDEX.fullmatch(key)
     column = _parse(table, key)
-    if not column or _has_fractions(column.numbers[rows]):
+    if not column:
+        return Evidence.UNGROUPED if has_id_name or has_text_name or is_saved_index else None
+    if _has_fractions(column.numbers[rows]):
         return Evidence.UNGROUPED if has_id_name else None
-
-    if has_id_name or PERSON.fullmatch(name) or STAFF.fullmatch(name):
-        return _evidence_by_name(name, _Values.of(column, rows), has_id_name)
-    if not NUMBERED.fullmatch(name) and _is_plainly_no_identifier(column, rows):
+    has_telling_name = has_id_name or has_text_name or has_person_name or is_saved_index
+    if not (has_telling_name or NUMBERED.fullmatch(name)) and _is_plainly_no_identifier(
+        column, rows
+    ):
         return None
     values = _Values.of(column, rows)
-    if not values.num_repeats and _are_row_numbers(name, values):
+    words = map(normalize_key, values.words)
+    if values.words and not len(values.numbers) and all(word in YES_AND_NO for word in words):
+        return None
+
+    def has_attribute() -> bool:
+        # Job titles look like names too, and prices like account numbers. Only a person or a thing
+        # also has attributes, such as an age, that are the same in each of its rows.
+        others = (_parse(table, other) for other in keys if other != key)
+        return any(other and _is_attribute(_Values.of(other, rows), values) for other in others)
+
+    if PERSON_ID.fullmatch(name) or PERSON_NAME.fullmatch(name) or has_person_name:
+        return _judge_person(name, values, may_be_flag=has_person_name or name.endswith(" no"))
+    if has_id_name:
+        return _judge_code(name, values, has_attribute)
+    if has_text_name and (values.words or not (values.numbers < MAX_AMOUNT).all()):
+        return _judge_text(name, values, has_attribute)
+    if is_saved_index and (values.num_distinct > MAX_CODES or not values.num_repeats):
         return Evidence.UNGROUPED
+    if _are_row_numbers(values):
+        if IDENTIFIER_SUFFIX.fullmatch(name) or _are_long(values.numbers):
+            return Evidence.UNGROUPED
+        if _are_dense(values):
+            return _by_site_size(values)
     if values.num_distinct <= MAX_CODES or KIND_OR_TIME.fullmatch(name):
         return None
-    if _are_serial_words(values) or name.endswith(" id"):
+    if _are_serial_words(values):
         return Evidence.OTHER
-    # Job titles look like names too, and prices like account numbers. Only a person or a thing
-    # also has attributes, such as an age, that are the same in each of its rows.
-    if NUMBERED.fullmatch(name) or _are_full_names(values) or _are_serial_numbers(values):
-        others = (_parse(table, other) for other in keys if other != key)
-        if any(other and _is_attribute(_Values.of(other, rows), values) for other in others):
-            return Evidence.OTHER
-    return None
+    may_be_owner = (
+        NUMBERED.fullmatch(name) or _are_full_names(values) or _are_serial_numbers(values)
+    )
+    return Evidence.OTHER if may_be_owner and has_attribute() else None
 
 
-def _evidence_by_name(name: str, values: _Values, has_id_name: bool) -> Evidence | None:
-    """Judge a column that is named like an identifier, or only after a person, as `patient` is."""
-    may_be_flag = not has_id_name or name.endswith(" no")  # As in `student` and `student_no`.
+def _judge_person(name: str, values: _Values, may_be_flag: bool) -> Evidence | None:
+    """Judge a column that is named after people. `student` and `student_no` may be flags."""
     if may_be_flag and _are_labels(values):
         return None
     if PERSON_ID.fullmatch(name) or PERSON.fullmatch(name):
         return Evidence.PERSON
-    if values.num_distinct > MAX_CODES and not KIND_OR_TIME.fullmatch(name):
+    return Evidence.OTHER if values.num_distinct > MAX_CODES else Evidence.UNGROUPED
+
+
+def _judge_code(name: str, values: _Values, has_attribute: Callable[[], bool]) -> Evidence | None:
+    """Judge a column such as `store_id` or `admission_type_id`. A few short codes identify none."""
+    is_kind = KIND_OR_TIME.fullmatch(name)
+    if values.num_distinct > MAX_CODES and not is_kind:
         return Evidence.OTHER
-    return Evidence.UNGROUPED
+    if values.num_distinct < 2 or values.num_distinct > values.num_repeats:
+        return Evidence.UNCLEAR
+    if is_kind:
+        return None
+    are_serial = _are_serial_words(values) or (values.numbers >= MIN_SERIAL_NUMBER).any()
+    if are_serial or (values.num_distinct > MAX_LABELS and has_attribute()):
+        return Evidence.UNGROUPED
+    return None
+
+
+def _judge_text(name: str, values: _Values, has_attribute: Callable[[], bool]) -> Evidence | None:
+    """Judge a column such as `drug_name`, `phone` or `notes`. A few labels are none of these."""
+    has_many = values.num_distinct > MAX_CODES
+    if CONTACT.fullmatch(name):
+        if has_many:
+            return Evidence.OTHER
+        if len(values.numbers) or any(re.search(r"[\d@]", word) for word in values.words):
+            return Evidence.UNGROUPED
+    elif name.endswith("name"):
+        if _are_full_names(values) or (has_many and has_attribute()):
+            return Evidence.UNGROUPED
+    elif has_many:
+        return Evidence.UNGROUPED
+    return _by_site_size(values) if values.num_distinct > values.num_repeats else None
+
+
+def _by_site_size(values: _Values) -> Evidence:
+    """Return how sure it is that a column whose values seldom repeat is an identifier."""
+    return Evidence.UNCLEAR if values.num_cells < SMALL_SITE else Evidence.UNGROUPED
 
 
 def _is_plainly_no_identifier(column: Column, rows: Indices) -> bool:
@@ -192,7 +262,8 @@ def _is_plainly_no_identifier(column: Column, rows: Indices) -> bool:
         return len(column.words) <= MAX_CODES
     first = column.numbers[rows[:2000]]
     first = first[~np.isnan(first)]
-    return len(np.unique(first)) < len(first) and bool(first.min() < MIN_SERIAL_NUMBER)
+    has_repeats = len(np.unique(first)) < 0.99 * len(first)
+    return has_repeats and bool(first.min() < MIN_SERIAL_NUMBER)
 
 
 def _split_words(name: str) -> str:
@@ -220,18 +291,27 @@ def _are_labels(values: _Values) -> bool:
     return values.num_distinct <= MAX_LABELS and are_plain and bool((values.numbers < 10).all())
 
 
-def _are_row_numbers(name: str, values: _Values) -> bool:
-    """Return whether whole numbers that are all distinct look like row numbers or phone numbers.
+def _are_row_numbers(values: _Values) -> bool:
+    """Return whether a column's whole numbers are all distinct, but for a few duplicate rows.
 
-    Prices can be distinct too, so one more sign is needed: the column's name, a nearly consecutive
-    range, or long numbers that all have the same length.
+    Prices can be distinct too, so an identifier needs one more sign.
+    """
+    has_few_repeats = values.num_repeats <= values.num_cells // 100
+    return not values.words and values.num_cells > FEW_VALUES and has_few_repeats
+
+
+def _are_dense(values: _Values) -> bool:
+    """Return whether distinct whole numbers lie too close together to be distinct by chance.
+
+    That also finds the row numbers of a table that was shuffled and then split among the sites.
     """
     numbers = values.numbers
-    if values.words or len(numbers) <= FEW_VALUES:
-        return False
+    span = np.ptp(numbers) + 1
     max_average_gap = 10 if (np.diff(numbers) > 0).all() else 2
-    are_nearly_consecutive = np.ptp(numbers) < len(numbers) * max_average_gap
-    return bool(IDENTIFIER_SUFFIX.fullmatch(name) or are_nearly_consecutive or _are_long(numbers))
+    # As in the birthday problem. Where 14 repeats are expected, none occur once in a million.
+    expected_repeats = len(numbers) ** 2 / (2 * span)
+    is_unlikely = expected_repeats > 14 + 5 * values.num_repeats
+    return bool(span <= len(numbers) * max_average_gap or is_unlikely)
 
 
 def _are_long(numbers: NDArray[np.float64]) -> bool:

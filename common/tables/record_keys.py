@@ -24,10 +24,11 @@ from ..settings import Experiment, TableSettings
 from ..settings.group import split_names
 from ..text import pluralize
 from .cell_syntax import MISSING_MARKERS, normalize_key
+from .dates import parse_dates
 from .feature_encoding import read_texts
 from .identifiers import find_identifiers, repeating_identifiers
-from .schema import Schema
-from .table import Table, require_column
+from .schema import ColumnSchema, Schema
+from .table import Column, Table, require_column
 
 WHOLE_NUMBER = re.compile(r"0*(\d+?)(\.0*)?")
 
@@ -66,9 +67,12 @@ def _refuse_dependent_cells(table: Table, schema: Schema) -> None:
     Under record DP, one row could otherwise change what all such cells mean.
     """
     for spec in schema.all_columns:
-        if spec.kind == "text" or spec.key not in table.names:
+        if spec.kind == "text" or spec.source_key not in table.names:
             continue
-        column = table.column(spec.key, cache=True)
+        column = table.column(spec.source_key, cache=True)
+        if spec.date:
+            _refuse_dependent_dates(table, spec, column)
+            continue
         if column.grouped_number_row is not None:
             raise InputError(
                 f"{table.locate(column.grouped_number_row, spec.key)}: only the other rows show "
@@ -83,12 +87,25 @@ def _refuse_dependent_cells(table: Table, schema: Schema) -> None:
             )
 
 
+def _refuse_dependent_dates(table: Table, spec: ColumnSchema, column: Column) -> None:
+    """Raise InputError if other rows, and not the schema, would decide how 01/02/2024 is read."""
+    dates = parse_dates(column.words)
+    has_other_order = any(order != spec.date_order for order in dates.orders())
+    if spec.kind == "category" and has_other_order and dates.is_ambiguous.any():
+        row = int(np.argmax(column.codes == dates.is_ambiguous.argmax()))
+        raise InputError(
+            f"{table.locate(row, spec.source_key)}: only the other rows show whether this date has "
+            "the day or the month first, and under record dp they must not decide that. Write the "
+            "dates with the year first, as in 2024-03-15."
+        )
+
+
 def _choose_group(
     table: Table, rows: Indices, experiment: Experiment, schema: Schema | None
 ) -> str | None:
     """Return the key of the column that groups the rows, or None if each row stands alone."""
     settings = experiment.table
-    inputs = {column.key for column in schema.columns} if schema else set()
+    inputs = {column.source_key for column in schema.columns} if schema else set()
     if settings.group_column:
         key = require_column(table, settings.group_column, "The run groups the rows by it.")
         if key in inputs:
@@ -137,7 +154,8 @@ def _hash_inputs(
         return hash_contents(normalize_key(text).encode(errors="replace") for text in texts)
     if schema and privacy_of(experiment).protects_records:
         # The schema is public, whereas one row can change which columns look like identifiers.
-        columns = [require_column(table, column.name) for column in schema.columns]
+        sources = (require_column(table, column.source) for column in schema.columns)
+        columns = list(dict.fromkeys(sources))
     else:
         columns = _input_columns(table, rows, settings)
     keys = np.zeros(len(rows), np.uint64)

@@ -17,6 +17,7 @@ from ..privacy.small_counts import MIN_ROWS_TO_SHARE as MIN_ROWS_TO_SHARE
 from ..settings.config import read_toml
 from ..text import format_list, pluralize, sanitize
 from .cell_syntax import PLAIN_NUMBER, CellRule, is_missing_marker, normalize_key, number_to_text
+from .dates import DateOrder, DatePart
 
 FILE = "schema.toml"
 MAX_CATEGORIES = 200
@@ -66,6 +67,8 @@ class ColumnSchema(BaseModel):
         drop_symbols: Whether <5, $5 and 5% are all read as the number 5.
         as_written: Whether categories such as 071 and 0071 differ, though they are one number.
         positive: The values of a target that count as its second class. All others are the first.
+        date: The table's column of dates, if this entry stands for one `part` of them.
+        date_order: How 01/02/2024 is read in a file whose other dates do not show that.
     """
 
     model_config = STRICT_AND_FROZEN
@@ -79,6 +82,9 @@ class ColumnSchema(BaseModel):
     drop_symbols: bool = False
     as_written: bool = False
     positive: tuple[Name, ...] = ()
+    date: Name | None = None
+    part: DatePart | None = None
+    date_order: DateOrder | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -90,6 +96,8 @@ class ColumnSchema(BaseModel):
             raise ValueError(f"{self.name} has a category twice")
         if self.positive and len(self.categories) != 2:
             raise ValueError(f"{self.name} has positive values, so it needs exactly two classes")
+        if bool(self.date) != bool(self.part):
+            raise ValueError(f"{self.name} needs both date and part, or neither")
         return self
 
     def category_key(self, name: str) -> str:
@@ -104,8 +112,18 @@ class ColumnSchema(BaseModel):
 
     @property
     def key(self) -> str:
-        """The column's name in the normalized form by which a `Table` looks it up."""
+        """The column's name in normalized form."""
         return normalize_key(self.name)
+
+    @property
+    def source(self) -> str:
+        """The name of the table's column that is read. A date's parts all read the same one."""
+        return self.date or self.name
+
+    @property
+    def source_key(self) -> str:
+        """The form of `source` by which a `Table` looks the column up."""
+        return normalize_key(self.source)
 
     @property
     def num_features(self) -> int:
@@ -136,6 +154,8 @@ class Schema(BaseModel):
             raise ValueError("it names a column twice")
         if any(column.positive for column in self.columns):
             raise ValueError("only the target can have positive values")
+        if self.target.date:
+            raise ValueError("the target cannot be a part of a date")
         has_text = any(column.kind == "text" for column in self.all_columns)
         if has_text and not (self.is_text and self.classes):
             raise ValueError("a text column must be the only input, and the target a category")
@@ -235,7 +255,11 @@ class Schema(BaseModel):
             f"Predicting {target} from {pluralize(len(kinds), 'column')}: "
             f"{kinds.count('number')} of numbers and {kinds.count('category')} of categories."
         ]
-        codes = [f"{each.name}={value}" for each in self.all_columns for value in each.missing]
+        if parts := [column.name for column in self.columns if column.date]:
+            lines.append(f"From dates: {format_list(parts, 50)}.")
+        codes = dict.fromkeys(
+            f"{each.source}={value}" for each in self.all_columns for value in each.missing
+        )
         if codes:
             lines.append(f"Read as missing: {format_list(codes, 50)}.")
         for heading, reasons in ("Left out", self.left_out), ("Pooled", self.pooled):

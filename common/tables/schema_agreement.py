@@ -6,6 +6,7 @@ each numeric column its mean and scale. The order of the sites does not affect t
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,20 +15,25 @@ from typing import Any
 from ..errors import InputError
 from ..messages import ColumnOutline, Outline, OutlineRequest
 from ..settings import Experiment, TableSettings
+from ..settings.defaults import has_first_defaults
 from ..settings.group import split_names, split_pairs
 from ..text import did_you_mean, format_list, sanitize
 from .category_matching import (
     MAX_NAMES_OF_SINGLE_SITE,
     answer_outline_request,
     next_outline_requests,
+    settle_kinds,
     unmatched_name_limit,
 )
 from .cell_syntax import PLAIN_NUMBER, normalize_key
 from .column_settings import add_rule
+from .dates import DATE_PARTS, part_name
 from .schema import MAX_CATEGORIES, MIN_ROWS_TO_SHARE, POSITIVE_CLASSES, Schema, category_key
 from .site_summary import (
     INTEGERS_PER_COLUMN,
     MAX_INTEGER_CLASSES,
+    MAX_LISTED,
+    NAMES_PER_BLOCK,
     Moments,
     SiteSummary,
     decode_moments,
@@ -39,14 +45,19 @@ ColumnBySite = list[tuple[str, ColumnOutline]]
 # If any site reports one of these kinds, the column is left out, with the first reason that fits.
 LEFT_OUT_REASONS = {
     "ignored": "as the settings say",
-    "identifier": "looks like an identifier or a note; if it is neither, use --categorical",
+    "identifier": "looks like an identifier or a note; if it is neither, use --categorical or "
+    "--numeric",
     "group": "it groups the rows",
-    "text": "dates, or too many different values",
+    "odd_dates": "dates, of which some cannot be read; write them as 2024-03-15, or use --missing",
+    "text": "too many different values",
 }
+DATE_ORDERS = {"day_first", "month_first"}
+DATE_KINDS = {"date", "either_first", *DATE_ORDERS}
 # These say why a column's names stay at the sites. They must not quote one.
 HOW_TO_SHARE = "if its values name nobody, use --categorical"
 NO_SHARED_CATEGORY = f"no two sites have a category in common; {HOW_TO_SHARE}"
 POOLED_UNSHARED = f"categories that only one site has count as one; {HOW_TO_SHARE}"
+POOLED_RARE = f"all but the {MAX_CATEGORIES} most frequent categories count as one"
 POOLED_INFREQUENT = (
     f"all but the {MAX_NAMES_OF_SINGLE_SITE} most frequent categories count as one; {HOW_TO_SHARE}"
 )
@@ -77,13 +88,20 @@ class SchemaDraft:
         They come from the sites' counts, sums and sums of squares (`SiteSummary.sums`), added up.
         """
         scaling = {}
+        constant = set()
         for index, name in enumerate(self.numeric_columns):
             start = index * INTEGERS_PER_COLUMN
             moments = decode_moments(total[start : start + INTEGERS_PER_COLUMN])
             scaling[name] = _mean_and_scale(moments)
+            if not moments.variance:
+                constant.add(name)
+        # Dates without a time have no hour, and those of a single year have no use for it.
+        columns = [
+            each for each in self.columns if not ("date" in each and each["name"] in constant)
+        ]
         content = {
             "target": self.target | scaling.get(self.target["name"], {}),
-            "columns": [column | scaling.get(column["name"], {}) for column in self.columns],
+            "columns": [column | scaling.get(column["name"], {}) for column in columns],
             "left_out": self.left_out,
             "pooled": self.pooled,
         }
@@ -99,7 +117,7 @@ def schema_from_summaries(
     warnings on where their tables disagree. `is_public` is for one table that is the server's own,
     and so has no names to withhold.
     """
-    name_limit = MAX_CATEGORIES if is_public else unmatched_name_limit(len(sites))
+    name_limit = MAX_LISTED if is_public else unmatched_name_limit(len(sites))
     requests = [OutlineRequest()] * len(sites)
     while requests:
         outlines = [
@@ -120,6 +138,8 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
     The input is each site's name and outline: the names, kinds and categories of its columns.
     """
     columns: dict[str, ColumnBySite] = {}
+    settled = settle_kinds([outline for _, outline in outlines])
+    outlines = [(site, outline) for (site, _), outline in zip(outlines, settled, strict=True)]
     for site, outline in sorted(outlines, key=lambda pair: pair[0]):
         for each in outline.columns:
             columns.setdefault(normalize_key(each.name), []).append((site, each))
@@ -142,6 +162,8 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
             )
         elif kinds == {"prose"}:
             draft.columns.append({"name": name, "kind": "text"})
+        elif kinds & DATE_KINDS:
+            _add_date_columns(draft, column, experiment)
         elif _is_numeric(column):
             draft.columns.append({"name": name, "kind": "number"})
         else:
@@ -149,9 +171,37 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
     if not draft.columns:
         causes = format_list(f"{name} ({reason})" for name, reason in draft.left_out.items())
         raise InputError(f"No column is left to predict from. {causes}".strip())
+    draft.warnings += _leakage_warnings(draft, [outline for _, outline in outlines])
     draft.target = add_rule(draft.target, experiment.table)
     draft.columns = [add_rule(column, experiment.table) for column in draft.columns]
     return draft
+
+
+def _add_date_columns(draft: SchemaDraft, column: ColumnBySite, experiment: Experiment) -> None:
+    """Add the year, month, weekday and hour of a column of dates, or the reason to leave it out."""
+    name = _column_name(column)
+    kinds = {each.kind for _, each in column}
+    if has_first_defaults(experiment.to_dict()):
+        draft.left_out[name] = "dates"
+        return
+    if kinds - DATE_KINDS - {"sparse"}:
+        draft.left_out[name] = LEFT_OUT_REASONS["odd_dates"]
+        return
+    orders = kinds & DATE_ORDERS
+    order = {"date_order": min(orders)} if len(orders) == 1 else {}
+    is_unclear = "either_first" in kinds and not order
+    if is_unclear:
+        sites = format_list(site for site, each in column if each.kind == "either_first")
+        draft.warnings.append(
+            f"{name} gives no month or weekday, as its dates at {sites} may have the day or the "
+            "month first. Write them with the year first, as in 2024-03-15."
+        )
+    for part, categories in DATE_PARTS.items():
+        entry = {"name": part_name(name, part), "kind": "number", "date": name, "part": part}
+        if not categories:
+            draft.columns.append(entry)
+        elif not is_unclear:
+            draft.columns.append(entry | {"kind": "category", "categories": categories} | order)
 
 
 def _add_category_column(draft: SchemaDraft, column: ColumnBySite) -> None:
@@ -160,17 +210,16 @@ def _add_category_column(draft: SchemaDraft, column: ColumnBySite) -> None:
     Any other value gets features that are all zero, so the model takes all of them for one.
     """
     name = _column_name(column)
-    categories = _merge_categories(column)
+    named = _merge_categories(column)
     withholds_names = any(each.withholds_names for _, each in column)
-    sites_with = Counter(value for _, each in column for value in each.hashes)
-    num_shared = sum(num_sites > 1 for num_sites in sites_with.values())
-    if max(len(categories), num_shared) > MAX_CATEGORIES:
-        draft.left_out[name] = LEFT_OUT_REASONS["text"]
-        return
     draft.warnings += _category_warnings(column)
-    if categories:
-        draft.columns.append({"name": name, "kind": "category", "categories": categories})
-        if withholds_names:
+    if named:
+        categories = _merge_categories(column, limit=MAX_CATEGORIES)
+        entry = {"name": name, "kind": "category", "categories": categories}
+        draft.columns.append(entry | _as_written(each.categories for _, each in column))
+        if len(named) > MAX_CATEGORIES:
+            draft.pooled[name] = POOLED_RARE
+        elif withholds_names:
             draft.pooled[name] = POOLED_UNSHARED if len(column) > 1 else POOLED_INFREQUENT
     elif withholds_names:
         draft.left_out[name] = NO_SHARED_CATEGORY
@@ -204,11 +253,14 @@ def _draft_target(column: ColumnBySite, experiment: Experiment) -> dict[str, Any
     if "ignored" in kinds:
         raise InputError(f"{name} is the target, and cannot also be ignored or name the sites.")
     categories = _merge_categories(column)
+    written = _as_written(each.categories for _, each in column)
     if classes:
-        return {"name": name, "kind": "category", "categories": classes.split(",")}
+        return {"name": name, "kind": "category", "categories": classes.split(",")} | _as_written(
+            [classes.split(",")]
+        )
     if positive := split_names(experiment.table.positive):
-        _check_positive_divides(name, categories, positive)
-        return {"name": name, "kind": "category", "categories": POSITIVE_CLASSES}
+        _check_positive_divides(name, categories, positive, bool(written))
+        return {"name": name, "kind": "category", "categories": POSITIVE_CLASSES} | written
     has_integer_classes = "number" not in kinds and 0 < len(categories) <= MAX_INTEGER_CLASSES
     if _is_numeric(column) and not has_integer_classes:
         return {"name": name, "kind": "number"}
@@ -218,13 +270,16 @@ def _draft_target(column: ColumnBySite, experiment: Experiment) -> dict[str, Any
             f"{name} needs two classes with {MIN_ROWS_TO_SHARE} rows at some site, and has "
             f"{found}. Name its classes with --classes."
         )
-    return {"name": name, "kind": "category", "categories": categories}
+    return {"name": name, "kind": "category", "categories": categories} | written
 
 
-def _check_positive_divides(name: str, categories: list[str], positive: list[str]) -> None:
+def _check_positive_divides(
+    name: str, categories: list[str], positive: list[str], as_written: bool
+) -> None:
     """Raise InputError unless --positive names some of the target's classes, but not all."""
-    keys = set(map(category_key, positive))
-    if len({category_key(each) in keys for each in categories}) < 2:
+    key = normalize_key if as_written else category_key
+    keys = set(map(key, positive))
+    if len({key(each) in keys for each in categories}) < 2:
         raise InputError(
             f"positive is {format_list(positive)}, and the values of {name} with "
             f"{MIN_ROWS_TO_SHARE} rows at some site are: {format_list(categories, 20) or 'none'}. "
@@ -252,21 +307,73 @@ def _is_numeric(column: ColumnBySite) -> bool:
     if with_numbers and with_words:
         raise InputError(
             f"{_column_name(column)} has numbers at {format_list(with_numbers)} and words at "
-            f"{format_list(with_words)}. Write it in one way at all sites, or leave it out with "
-            "--ignore."
+            f"{format_list(with_words)}. Write it in one way at all sites, or name it in "
+            "--categorical, --numeric or --ignore."
         )
     return bool(with_numbers)
 
 
-def _merge_categories(column: ColumnBySite) -> list[str]:
-    """Return all sites' categories of a column: numbers in ascending order, then sorted words."""
+def _as_written(names_by_site: Iterable[Sequence[str]]) -> dict[str, Any]:
+    """Return the schema's field `as_written` if one site has two codes that are the same number."""
+    has_clash = any(len(set(map(category_key, names))) < len(names) for names in names_by_site)
+    return {"as_written": True} if has_clash else {}
+
+
+def _merge_categories(column: ColumnBySite, limit: int | None = None) -> list[str]:
+    """Return all sites' categories of a column: numbers in ascending order, then sorted words.
+
+    With `limit`, those are kept that some site lists early, and then those that most sites have.
+    """
+    to_key = normalize_key if _as_written(each.categories for _, each in column) else category_key
     spellings: dict[str, list[str]] = {}
+    first_block: dict[str, int] = {}
     for _, each in column:
-        for name in each.categories:
-            spellings.setdefault(category_key(name), []).append(name)
-    numbers = sorted((key for key in spellings if PLAIN_NUMBER.fullmatch(key)), key=float)
-    words = sorted(key for key in spellings if not PLAIN_NUMBER.fullmatch(key))
+        for position, name in enumerate(each.categories):
+            key = to_key(name)
+            spellings.setdefault(key, []).append(key if PLAIN_NUMBER.fullmatch(key) else name)
+            first_block[key] = min(first_block.get(key, position), position // NAMES_PER_BLOCK)
+    keys = sorted(spellings, key=lambda key: (first_block[key], -len(spellings[key]), key))[:limit]
+    numbers = sorted(filter(PLAIN_NUMBER.fullmatch, keys), key=lambda key: (float(key), key))
+    words = sorted(key for key in keys if not PLAIN_NUMBER.fullmatch(key))
     return [_most_common_spelling(spellings[key]) for key in (*numbers, *words)]
+
+
+def _leakage_warnings(draft: SchemaDraft, outlines: Sequence[Outline]) -> list[str]:
+    """Warn of each input that alone predicts the target at sites with half of all rows or more."""
+    rows: Counter[str] = Counter()
+    for outline in outlines:
+        for column in outline.columns:
+            if column.predicts_target:
+                rows[normalize_key(column.name)] += outline.rows
+    total = sum(outline.rows for outline in outlines)
+    names = dict.fromkeys(column.get("date", column["name"]) for column in draft.columns)
+    return [
+        f"{name} alone predicts {draft.target['name']} almost perfectly. If it is a copy of the "
+        "target, or is known only afterwards, the scores are too good: leave it out with --ignore."
+        for name in names
+        if 2 * rows[normalize_key(name)] >= total > 0
+    ]
+
+
+def _code_warnings(column: ColumnBySite) -> list[str]:
+    """Warn if a column has codes such as 071 and 0071, and say whether they count as one."""
+    spellings: dict[str, set[str]] = {}
+    for _, each in column:
+        for name in filter(PLAIN_NUMBER.fullmatch, each.categories):
+            spellings.setdefault(category_key(name), set()).add(name)
+    if _as_written(each.categories for _, each in column):
+        verdict = (
+            "different categories, as one site has both. If they mean the same, write them alike"
+        )
+    else:
+        verdict = "one category. If they differ, put a letter before each"
+        for key, names in spellings.items():
+            spellings[key] = {re.sub(r"\.0+$", "", name) for name in names}
+    clashes = [sorted(names) for names in spellings.values() if len(names) > 1]
+    return [
+        f"{_column_name(column)} has {' and '.join(names)}, which count as {verdict}."
+        for names in sorted(clashes)[:1]
+    ]
 
 
 def _category_warnings(column: ColumnBySite) -> list[str]:
@@ -286,7 +393,15 @@ def _category_warnings(column: ColumnBySite) -> list[str]:
         lacks_common_category = num_others > 1 and any(
             count == num_others and key not in keys for key, count in num_sites_with.items()
         )
-        if only_here == keys or (only_here and lacks_common_category):
+        # A category that is not listed at a site may only be rare there.
+        is_complete = not outline.has_rare_categories
+        are_others_complete = not any(
+            each.has_rare_categories for _, each in column if each is not outline
+        )
+        all_differ = only_here == keys and (is_complete or are_others_complete)
+        if all_differ or (
+            only_here and lacks_common_category and is_complete and are_others_complete
+        ):
             values = "some values"
             if not outline.withholds_names:
                 values = sanitize(format_list(outline.categories, 4))
@@ -294,7 +409,7 @@ def _category_warnings(column: ColumnBySite) -> list[str]:
                 f"{_column_name(column)} has {values} at {site}, and other values elsewhere. "
                 "If they mean the same, write them alike."
             )
-    return warnings[:3]
+    return warnings[:3] + _code_warnings(column)
 
 
 def _mean_and_scale(moments: Moments) -> dict[str, float]:

@@ -13,16 +13,22 @@ In an outline, each column has one of these kinds:
     category    Words, or any column named in --categorical.
     prose       The column named in --text, which a pretrained model reads.
     sparse      Too few values to reveal anything.
-    identifier  Its name or its values look like an identifier or a personal note.
+    identifier  Its values, or its name and its values, look like an identifier or a personal note.
+    unclear     It may be an identifier, but this site has too few values to tell.
     group       It is named in --group.
-    text        Dates, or too many distinct words to be categories.
+    text        Too many distinct words to be categories, for this site's number of rows.
     ignored     It is named in --ignore or --site-column.
+    date        Dates that can be read in only one way.
+    day_first, month_first, either_first
+                Dates such as 01/02/2024, and the order that this site's other dates show.
+    odd_dates   Mostly dates, but not all can be read.
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,17 +40,37 @@ from ..messages import ColumnOutline, Outline
 from ..privacy.small_counts import has_small_count
 from ..settings import TableSettings
 from ..settings.group import split_names
-from .cell_syntax import normalize_key, number_to_text
-from .identifiers import FEW_VALUES, find_identifiers
+from .cell_syntax import SYMBOL_PATTERN, CellRule, normalize_key, number_to_text
+from .dates import DATE_PARTS, Dates, parse_dates, part_name
+from .feature_encoding import is_positive
+from .identifiers import FEW_VALUES, MAX_CODES, MAX_LABELS, Evidence, find_identifiers, holds_codes
 from .schema import MAX_CATEGORIES, MAX_NAME_LENGTH, MAX_SCHEMA_BYTES, MIN_ROWS_TO_SHARE
-from .table import Column, Table, as_categories, is_present, require_column, require_numbers
+from .table import (
+    Column,
+    Table,
+    as_categories,
+    is_present,
+    missing_markers,
+    require_column,
+    require_numbers,
+)
+from .target_leakage import predicts_target, sample_rows
 
 # A target with at most this many distinct whole numbers is treated as classes.
 MAX_INTEGER_CLASSES = 10
+# A site lists this many of a column's categories, of which the server keeps up to MAX_CATEGORIES.
+MAX_LISTED = 2 * MAX_CATEGORIES
+NAMES_PER_BLOCK = 20
 HASH_LENGTH = 16  # The hexadecimal digits in a category's hash.
 
 DATE = re.compile(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}\b.*")
-NUMBER_WITH_UNIT = re.compile(r"[-+]?([$€£¥] ?-?\d[\d.,' ]*|\d[\d.,' ]*[$€£¥%])")
+NUMBER_WITH_SYMBOLS = re.compile(f"(?=.*[<>≤≥$€£¥%]){SYMBOL_PATTERN}")
+LIMIT = re.compile("[<>≤≥]")  # The start of a value beyond a limit of detection, such as <5.
+CODE = re.compile(r"[A-Za-z].*\d")  # The start of a code such as V45 or QX 1042.
+NO_NUMBER_ADVICE = (
+    "Write a plain number, or name the column in the server's --categorical or --ignore. Its "
+    "--missing names words for a missing value, and its --numeric reads <5, $5 and 5% as 5."
+)
 
 # A sum is sent as a fixed-point integer, so that sums add up exactly in any order and under masks.
 # The integer is split into digits of 40 bits, which cannot overflow an int64 when they are added.
@@ -143,7 +169,7 @@ def summarize_table(
 
     `sites` gives the indices of each site's rows in the table.
     """
-    summaries = [SiteSummary() for _ in sites]
+    summaries = [SiteSummary(Outline(rows=len(site.training))) for site in sites]
     target = require_column(table, settings.target or "")
     ignored = set(map(normalize_key, [*split_names(settings.ignore), settings.site_column or ""]))
     categorical = set(map(normalize_key, split_names(settings.categorical)))
@@ -173,114 +199,201 @@ def summarize_table(
         {} if settings.text else find_identifiers(table, rows.labeled, settings) for rows in sites
     ]
 
+    _refuse_marker_among_like_classes(table, target)
+    target_column = table.column(target, cache=True)
+    are_classes = target in categorical or bool(target_column.words)
+    if settings.positive:
+        targets = is_positive(target_column, split_names(settings.positive)).astype(np.float64)
+    else:
+        targets = as_categories(target_column)[1] if are_classes else target_column.numbers
+    samples = [sample_rows(site.training) for site in sites]
+
     for key in keys:
         name = table.names[key]
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"{table.path} has a column name of over {MAX_NAME_LENGTH} letters.")
-        using = []  # The summary and the rows of each site that may use this column.
-        for summary, site, found in zip(summaries, sites, identifiers, strict=True):
-            if kind := left_out.get(key, "identifier" if key in found else None):
+        using = []  # The summary, the rows and the sample of each site that may use this column.
+        for summary, site, sample, found in zip(
+            summaries, sites, samples, identifiers, strict=True
+        ):
+            if kind := left_out.get(key) or _identifier_kind(found.get(key)):
                 summary.outline.columns.append(ColumnOutline(name, kind))
             else:
-                using.append((summary, site.training))
+                using.append((summary, site, sample))
         if not using:
             continue
         column = table.column(key, cache=True)  # Encoding the rows will need the column again.
-        if key in numeric or (_is_numeric(column) and key not in categorical):
-            advice = (
-                "Write a plain number, or name the column in the server's --categorical or "
-                "--ignore. Its --missing names words for a missing value, and its --numeric "
-                "reads <5, $5 and 5% as 5."
-            )
-            require_numbers(table, key, column, advice)
-            may_be_classes = key == target and key not in numeric
-            for summary, rows in using:
-                _add_numeric_column(summary, name, column.numbers[rows], may_be_classes)
-            continue
-        categories, codes = as_categories(column)
-        is_required = key == target or key in categorical
-        for summary, rows in using:
-            outline = _outline_categories(table, name, categories, codes[rows], is_required)
-            if is_required:
-                outline.categories.sort()  # Their order would tell which is most frequent.
-            elif outline.categories:
-                summary.withheld_names[key] = outline.categories
-                outline = ColumnOutline(name, outline.kind, withholds_names=True)
-            summary.outline.columns.append(outline)
+        if key in numeric or (key not in categorical and _is_numeric(name, column, key == target)):
+            require_numbers(table, key, column, NO_NUMBER_ADVICE)
+            outline = partial(_outline_numbers, column, key == target and key not in numeric)
+        else:
+            outline = _outliner_of_words(table, key, key == target, key in categorical)
+        for summary, site, sample in using:
+            result = outline(name, site, summary)
+            if key != target and result.kind not in ("sparse", "text", "odd_dates"):
+                has_classes = are_classes or len(np.unique(targets[sample])) <= MAX_INTEGER_CLASSES
+                is_predictor = predicts_target(column, sample, targets[sample], has_classes)
+                result = replace(result, predicts_target=is_predictor)
+            summary.outline.columns.append(result)
     if any(_outline_bytes(summary) > MAX_SCHEMA_BYTES for summary in summaries):
         raise InputError(f"{table.path} has too many categories. Leave out columns with --ignore.")
     return summaries
 
 
-def _is_numeric(column: Column) -> bool:
-    """Return whether a column is meant to hold numbers, in which case a word in it is an error.
+def sort_in_blocks(names: Sequence[str]) -> list[str]:
+    """Sort categories, given most frequent first, so that their order tells only roughly that.
 
-    That is so if at least half of its values are numbers, or if its words are amounts such as $5.
+    The server needs this much to keep the frequent ones if there are too many.
     """
-    num_words = np.count_nonzero(column.codes >= 0)
-    if 2 * num_words <= np.count_nonzero(is_present(column)):
+    starts = range(0, len(names), NAMES_PER_BLOCK)
+    return [name for start in starts for name in sorted(names[start : start + NAMES_PER_BLOCK])]
+
+
+def _refuse_marker_among_like_classes(table: Table, target: str) -> None:
+    """Raise InputError if a missing value looks like the classes, as NA does beside EU and AS."""
+
+    def shape(text: str) -> str:
+        return re.sub("[-+]+", "+", re.sub("[A-Z]", "A", text))
+
+    shapes = set(map(shape, table.column(target, cache=True).words))
+    for marker in missing_markers(table, target):
+        if shapes == {shape(marker)}:
+            name = table.names[target]
+            raise InputError(
+                f"{table.path}: {marker} in {name} may be a class or a missing value. Start the "
+                f"run with --not-missing={marker}, or with --missing {name}={marker}."
+            )
+
+
+def _identifier_kind(evidence: Evidence | None) -> str | None:
+    if evidence is None:
+        return None
+    return "unclear" if evidence is Evidence.UNCLEAR else "identifier"
+
+
+def _is_numeric(name: str, column: Column, is_target: bool) -> bool:
+    """Return whether a column is meant to hold numbers, in which case a word in it is an error."""
+    if holds_codes(name) and not is_target:
+        return False
+    words = column.words[:100]
+    if not words:
         return True
-    return all(map(NUMBER_WITH_UNIT.fullmatch, column.words[:100]))
+    numbers = np.unique(column.numbers[~np.isnan(column.numbers)])
+    word_share = np.count_nonzero(column.codes >= 0) / np.count_nonzero(is_present(column))
+    num_codes = sum(CODE.match(word) is not None for word in words)
+    if num_codes > max(1, len(words) / 2) and word_share >= 0.05:
+        return False  # Tickets or diagnoses, of which some have letters.
+    if word_share <= 0.5:
+        return True
+    are_limits = all(map(LIMIT.match, words))
+    if not len(numbers):  # <5 and >=5 alone are categories, and $5 and 12% are amounts.
+        return not are_limits and all(map(NUMBER_WITH_SYMBOLS.match, words))
+    # A measurement may be mostly below its limit of detection, written as <5 or as "negative".
+    are_measured = len(numbers) > MAX_CODES or bool((numbers % 1).any())
+    has_symbols = are_limits or all(map(NUMBER_WITH_SYMBOLS.match, words))
+    return has_symbols or (are_measured and len(words) <= MAX_LABELS)
 
 
-def _add_numeric_column(
-    summary: SiteSummary, name: str, numbers: NDArray[np.float64], may_be_classes: bool
-) -> None:
-    """Add a numeric column to the description of its table that a site reveals.
+def _outliner_of_words(
+    table: Table, key: str, is_target: bool, is_categorical: bool
+) -> Callable[[str, SiteRows, SiteSummary], ColumnOutline]:
+    """Return the function that outlines a site's part of a column of dates, categories or text."""
+    column = table.column(key, cache=True)
+    if not (is_target or is_categorical) and parse_dates(column.words[:100]).is_date.any():
+        dates = parse_dates(column.words)
+        if 2 * np.count_nonzero(dates.is_date) >= len(column.words):
+            return partial(_outline_dates, column, dates)
+    if not np.isnan(column.numbers).all():
+        column = table.column(key, rule=replace(table.rules.get(key, CellRule()), as_written=True))
+    categories, codes = as_categories(column)
+    if is_target and (
+        len(categories) > MAX_CATEGORIES or max(map(len, categories)) > MAX_NAME_LENGTH
+    ):
+        raise InputError(
+            f"{table.path}: {table.names[key]} has over {MAX_CATEGORIES} different values, or one "
+            f"of over {MAX_NAME_LENGTH} letters. That is past the limit for classes."
+        )
+    return partial(_outline_categories, categories, codes, is_target or is_categorical)
 
-    The column's count, mean and variance are included only if they may be shared.
-    """
+
+def _outline_numbers(
+    column: Column, may_be_classes: bool, name: str, site: SiteRows, summary: SiteSummary
+) -> ColumnOutline:
+    """Outline a numeric column, and add its moments to the summary if they may be shared."""
     key = normalize_key(name)
+    numbers = column.numbers[site.training]
     numbers = numbers[~np.isnan(numbers)]
     if len(numbers) < MIN_ROWS_TO_SHARE:
-        summary.outline.columns.append(ColumnOutline(name, "sparse"))
-        return
-    summary.moments[key] = Moments(len(numbers), float(numbers.mean()), float(numbers.var()))
-    outline = ColumnOutline(name, "number")
+        return ColumnOutline(name, "sparse")
+    summary.moments[key] = _moments(numbers)
     if may_be_classes and (numbers == np.rint(numbers)).all():
         distinct, counts = np.unique(numbers, return_counts=True)
-        if len(distinct) <= MAX_INTEGER_CLASSES:
-            classes = distinct[counts >= MIN_ROWS_TO_SHARE].tolist()
-            outline = ColumnOutline(name, "code", list(map(number_to_text, classes)))
         # The count, the sum and the sum of squares would give the counts of up to three classes.
         if len(distinct) <= 3 and has_small_count(counts):
             del summary.moments[key]
-    summary.outline.columns.append(outline)
+        if len(distinct) <= MAX_INTEGER_CLASSES:
+            classes = list(map(number_to_text, distinct[counts >= MIN_ROWS_TO_SHARE].tolist()))
+            has_rare = len(classes) < len(distinct)
+            return ColumnOutline(name, "code", classes, has_rare_categories=has_rare)
+    return ColumnOutline(name, "number")
+
+
+def _outline_dates(
+    column: Column, dates: Dates, name: str, site: SiteRows, summary: SiteSummary
+) -> ColumnOutline:
+    """Outline a column of dates, and add the moments of their years and hours to the summary."""
+    labeled, training = (column.codes[rows] for rows in site)
+    labeled, training = labeled[labeled >= 0], training[training >= 0]
+    orders = dates.orders(labeled)
+    has_numbers = not np.isnan(column.numbers[site.labeled]).all()
+    if has_numbers or len(orders) > 1 or not dates.is_date[labeled].all():
+        return ColumnOutline(name, "odd_dates")
+    if len(training) >= MIN_ROWS_TO_SHARE:
+        for part in (part for part, categories in DATE_PARTS.items() if not categories):
+            key = normalize_key(part_name(name, part))
+            summary.moments[key] = _moments(dates.part(part)[training].astype(np.float64))
+    if orders:
+        return ColumnOutline(name, orders[0])
+    return ColumnOutline(name, "either_first" if dates.is_ambiguous[labeled].any() else "date")
+
+
+def _moments(numbers: NDArray[np.float64]) -> Moments:
+    return Moments(len(numbers), float(numbers.mean()), float(numbers.var()))
 
 
 def _outline_categories(
-    table: Table, name: str, categories: Sequence[str], codes: Indices, is_required: bool
+    categories: Sequence[str],
+    codes: Indices,
+    is_named: bool,
+    name: str,
+    site: SiteRows,
+    summary: SiteSummary,
 ) -> ColumnOutline:
-    """Describe a categorical column as one site may reveal it: its kind and its category names.
+    """Outline a column of words. `codes` has each row's index into `categories`, or -1.
 
-    `codes` holds each of the site's rows as an index into `categories`, or -1 if it is missing.
-    A column that `is_required` is never left out as free text, so past the limits it is an error.
-    The most frequent category comes first.
+    If the column `is_named` as the target or in --categorical, the outline lists its frequent
+    categories. Otherwise they are added to the summary's withheld names.
     """
-    used_codes, counts = np.unique(codes[codes >= 0], return_counts=True)
-    exceeds_limits = len(used_codes) > MAX_CATEGORIES or any(
-        len(categories[code]) > MAX_NAME_LENGTH for code in used_codes
-    )
-    if exceeds_limits and is_required:
-        raise InputError(
-            f"{table.path}: {name} has over {MAX_CATEGORIES} different values, or one of "
-            f"over {MAX_NAME_LENGTH} letters. That is past the limit for categories."
-        )
+    training = codes[site.training]
+    used_codes, counts = np.unique(training[training >= 0], return_counts=True)
     if counts.sum() < MIN_ROWS_TO_SHARE:
         return ColumnOutline(name, "sparse")
-    if not is_required and (
-        exceeds_limits or _is_free_text([categories[code] for code in used_codes], counts.sum())
-    ):
-        return ColumnOutline(name, "text")
+    if not is_named:
+        if len(used_codes) > max(FEW_VALUES, counts.sum() / 2):
+            return ColumnOutline(name, "text")
+        if 2 * sum(bool(DATE.match(categories[code])) for code in used_codes) > len(used_codes):
+            return ColumnOutline(name, "odd_dates")
     order = np.argsort(-counts, kind="stable")
-    frequent = used_codes[order][counts[order] >= MIN_ROWS_TO_SHARE]
-    return ColumnOutline(name, "category", [categories[code] for code in frequent])
-
-
-def _is_free_text(distinct: Sequence[str], rows: int) -> bool:
-    """Return whether a column's distinct values are too many for its rows, or are mostly dates."""
-    num_dates = sum(DATE.match(value) is not None for value in distinct)
-    return len(distinct) > max(FEW_VALUES, rows / 2) or 2 * num_dates > len(distinct)
+    frequent = (categories[code] for code in used_codes[order][counts[order] >= MIN_ROWS_TO_SHARE])
+    listed = [each for each in frequent if len(each) <= MAX_NAME_LENGTH][:MAX_LISTED]
+    has_rare = len(listed) < len(np.setdiff1d(codes[site.labeled], [-1]))
+    if is_named:
+        return ColumnOutline(name, "category", sort_in_blocks(listed), has_rare_categories=has_rare)
+    if listed:
+        summary.withheld_names[normalize_key(name)] = listed
+    return ColumnOutline(
+        name, "category", withholds_names=bool(listed), has_rare_categories=has_rare
+    )
 
 
 def _outline_bytes(summary: SiteSummary) -> int:

@@ -164,7 +164,7 @@ def has_new_columns(experiment: Experiment, schema: Schema) -> bool:
     """Return whether the tables that a schema was derived from now have a column that it lacks."""
     if privacy_of(experiment).adds_noise or experiment.data.dataset == PRIVATE:
         return False
-    known = {column.key for column in schema.all_columns}
+    known = {column.source_key for column in schema.all_columns}
     known |= {normalize_key(name) for name, _ in schema.left_out}
     sites = read_sites(user_path(experiment.data.dataset), experiment.table)
     return any(file.table.names.keys() - known for file in sites.files)

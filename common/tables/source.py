@@ -16,7 +16,7 @@ from ..data.shard import Batch, Shard
 from ..errors import InputError
 from ..settings import Experiment, TableSettings
 from ..settings.group import split_names
-from ..text import pluralize
+from ..text import format_list, pluralize
 from .cell_syntax import normalize_key
 from .column_settings import cell_rules
 from .feature_encoding import (
@@ -30,7 +30,7 @@ from .reading import read_table
 from .record_keys import table_keys
 from .schema import Schema
 from .site_summary import SiteRows, SiteSummary, summarize_table
-from .table import Table, is_present, require_column
+from .table import Table, is_present, missing_markers, require_column
 
 FEATURES_PER_BLOCK = 1 << 18  # Rows are expanded in blocks of about this many feature values.
 
@@ -165,10 +165,14 @@ class KeyedRows:
 
 @dataclass(frozen=True, eq=False)
 class LabeledTable:
-    """A table, together with the indices of its rows that have a value in the target column."""
+    """A table, together with the indices of its rows that have a value in the target column.
+
+    `markers` are the texts, such as NA, that the other rows have in place of a class.
+    """
 
     table: Table
     rows: Indices
+    markers: Sequence[str] = ()
 
     @classmethod
     def read(cls, path: Path, settings: TableSettings) -> "LabeledTable":
@@ -177,10 +181,11 @@ class LabeledTable:
         expected = [normalize_key(name) for name in (target, settings.text) if name]
         table = read_table(path, split_names(settings.columns), expected)
         table.rules = cell_rules(settings)
-        rows = np.flatnonzero(is_present(table.column(require_column(table, target))))
+        key = require_column(table, target)
+        rows = np.flatnonzero(is_present(table.column(key, cache=True)))
         if not len(rows):
             raise InputError(f"{path} has no row with a value in {target}.")
-        return cls(table, rows)
+        return cls(table, rows, missing_markers(table, key))
 
     def describe(self) -> str:
         """Return one line with the file's path, its size, and how many rows lack a target."""
@@ -189,6 +194,8 @@ class LabeledTable:
         line = f"{table.path}: {size}."
         if unlabeled := len(table) - len(self.rows):
             line += f" {pluralize(unlabeled, 'row')} with no target will not be used."
+        if self.markers:
+            line += f" If {format_list(self.markers)} is a class, name it in --not-missing."
         return line
 
     def keyed_rows(self, experiment: Experiment) -> KeyedRows:

@@ -140,6 +140,17 @@ def is_present(column: Column) -> NDArray[np.bool_]:
     return ~np.isnan(column.numbers) | (column.codes >= 0)
 
 
+def missing_markers(table: Table, key: str) -> list[str]:
+    """Return the texts, such as NA, that a column of words has for missing values by default."""
+    column = table.column(key, cache=True)
+    if not column.words:
+        return []
+    cells = table.cells()[table.names[key]].filter(~is_present(column)).to_pylist()
+    named = set(map(normalize_key, table.rules.get(key, CellRule()).missing))
+    texts = {str(cell or "").strip() for cell in set(cells)}
+    return sorted(text for text in texts if normalize_key(text) not in {"", *named})
+
+
 def as_categories(column: Column) -> tuple[list[str], NDArray[np.int64]]:
     """Treat a column as categorical, counting each distinct number as a category too.
 

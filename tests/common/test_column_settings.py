@@ -1,28 +1,19 @@
 """Tests of --positive, --missing, --numeric and --not-missing, against files edited by hand."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.common.tables.schema import Schema
-from fedloom.common.tables.sites import partition_table
-from fedloom.common.tasks.table import TableTask
-from support.tables import patients, save
+from support.tables import patients, read_sites
 
 
 @pytest.fixture
 def read(tmp_path):
-    """Return a function that saves each table as a site, and reads them as a simulation does."""
-
-    def read(*sites, **settings):
-        folder = tmp_path / str(len([*tmp_path.iterdir()]))
-        for number, site in enumerate(sites):
-            save(folder / f"{number}.csv", site)
-        values = {"dataset": str(folder), "target": "ill"} | settings
-        return partition_table(Experiment.from_values(TableTask.complete_settings(values)))
-
-    return read
+    return partial(read_sites, tmp_path)
 
 
 def assert_same_rows(found, expected):
@@ -98,10 +89,16 @@ def test_a_count_is_predicted_as_a_number_once_the_refusal_s_advice_is_taken(rea
         ({"not_missing": "na"}, [20, 10, 30]),
         ({"positive": "NA"}, [30, 30]),
         ({"missing": "ill=NA"}, [20, 10]),
-        ({"classes": "NA,EU,AS", "defaults_version": 1}, [0, 10, 20]),
     ],
 )
 def test_a_class_may_be_named_like_a_missing_value(read, settings, counts):
     site = patients(70, 0) | {"ill": ["NA"] * 30 + ["EU"] * 10 + ["AS"] * 20 + [""] * 10}
     source = read(site, holdout=0.05, **settings).source
     assert source.class_counts(np.arange(len(source))) == counts
+
+
+def test_a_stored_run_goes_on_without_the_rows_of_a_class_named_na(read, tmp_path):
+    site = patients(60, 0) | {"ill": ["NA", "EU", "AS"] * 20}
+    (tmp_path / "schema.toml").write_text(read(site, classes="NA,EU,AS").source.schema.toml)
+    assert len(read(site, schema=tmp_path / "schema.toml").source) == 60
+    assert len(read(site, schema=tmp_path / "schema.toml", defaults_version=1).source) == 40

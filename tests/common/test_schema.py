@@ -117,7 +117,13 @@ def test_identifiers_and_free_text_are_left_out_by_name_and_prices_are_not(agree
         "body mass index": rng.randint(18, 40, 50),
     }
     schema = agreed(patients(50, 0) | others)
-    assert dict(schema.left_out).keys() == others.keys() - {"price", "income", "body mass index"}
+    assert dict(schema.left_out).keys() == others.keys() - {
+        "price",
+        "income",
+        "body mass index",
+        "seen",
+    }
+    assert [each.part for each in schema.columns if each.date] == ["month", "weekday"]
     assert "seen on" not in repr(agreed.summaries[0][1])
     forced = agreed(patients(50, 0) | others, categorical="patient id", ignore="Price")
     assert field(forced, "Patient ID").categories == ("3",) and "price" in dict(forced.left_out)

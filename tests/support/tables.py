@@ -5,6 +5,9 @@ import csv
 import numpy as np
 
 import fedloom
+from fedloom.common.settings import Experiment
+from fedloom.common.tables.sites import partition_table
+from fedloom.common.tasks.table import TableTask
 
 QUIET = {"report": False, "verbose": False, "device": "cpu"}
 
@@ -36,6 +39,15 @@ def clinics(folder, sizes=(90, 60, 50)):
     for seed, (name, size) in enumerate(zip("abcd", sizes, strict=False)):
         save(folder / f"{name}.csv", patients(size, seed))
     return folder
+
+
+def read_sites(parent, *sites, **settings):
+    """Save each table as a site in a new folder, and encode them all as a simulation does."""
+    folder = parent / str(len([*parent.iterdir()]))
+    for number, site in enumerate(sites):
+        save(folder / f"{number}.csv", site)
+    values = {"dataset": str(folder), "target": "ill", "holdout": 0.2} | settings
+    return partition_table(Experiment.from_values(TableTask.complete_settings(values)))
 
 
 def simulate(dataset, out, **more):
