@@ -37,7 +37,7 @@ from ..common.messages import (
     TrainResponse,
     VectorResponse,
 )
-from ..common.privacy.mechanisms import Privacy, masks_fit
+from ..common.privacy.mechanisms import Privacy, hides_site_sums, masks_fit
 from ..common.statistics import find_statistic
 from ..common.statistics.model_scores import MEAN_PROBABILITY, LoadedModel, ModelStatistic
 from ..common.tasks.data import ClientData
@@ -339,9 +339,13 @@ class RequestHandler:
             model = self._loaded_model(request.round, on_step)
             values = statistic.compute_for_model(self.data, model)
         else:
-            values = statistic.compute_at(self.data)
+            experiment = self.trainer.experiment
+        is_seen = self.data.is_site and not hides_site_sums(experiment)
+        if is_seen and len(self.data.part("all")) < statistic.min_rows():
+            raise BadReplyError("it has too few rows to send these sums without masks")
+        values = statistic.compute_at(self.data)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
-        is_fit = masks_fit(self.trainer.experiment) and not statistic.by_site
+        is_fit = masks_fit(experiment) and not statistic.by_site
         if is_fit or self.privacy.masks_uploads:
             arrays = checksum(request.model.tensors) if request.model else ""
             self.masker.mask(request.masking, vector, f"{work.name} {work.arguments} {arrays}")

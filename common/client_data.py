@@ -1,8 +1,11 @@
 """The samples of one client, as training, scoring and statistics receive them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from .data.shard import Shard
 from .fingerprints.parts import FingerprintPart
@@ -46,6 +49,11 @@ class ClientData:
     cache: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def part(self, name: str) -> Shard:
-        """Return the "training", "validation" or "holdout" samples, which may be none."""
+        """Return the "training", "validation" or "holdout" samples, or a table's "all"."""
+        if name == "all":
+            whole = copy.copy(self.shard)
+            others = (self.part(other).rows for other in ("validation", "holdout"))
+            whole.rows = np.concatenate([whole.rows, *others])
+            return whole
         parts = {"training": self.shard, "validation": self.validation, "holdout": self.holdout}
         return parts[name] or Shard()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import nn
 
+from ..models.builtin import ExpectedCount
 from ..tables.cell_syntax import MISSING_MARKERS, PLAIN_NUMBER, normalize_key, number_to_text
 from ..tables.feature_encoding import MAX_STANDARDIZED, UNKNOWN_CATEGORY
 from ..tables.schema import ColumnSchema, Schema
@@ -55,12 +56,17 @@ def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
 
 
 def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:
-    """Add a model's Linear and ReLU layers to an ONNX graph, and return the last output's name."""
+    """Add a linear model's or an MLP's layers to an ONNX graph, and return the output's name."""
     for layer in model.children():
         if isinstance(layer, nn.Linear):
             weight = graph.constant(layer.weight.numpy(force=True), np.float32)
             bias = graph.constant(layer.bias.numpy(force=True), np.float32)
             value = graph.node("Gemm", value, weight, bias, transB=1)
+        elif isinstance(layer, ExpectedCount):
+            limited = graph.node("Min", value, graph.constant(layer.MAX_LOG_COUNT, np.float32))
+            mean = graph.constant(layer.mean.item(), np.float32)
+            centered = graph.node("Sub", graph.node("Exp", limited), mean)
+            value = graph.node("Div", centered, graph.constant(layer.scale.item(), np.float32))
         else:
             assert isinstance(layer, nn.ReLU)
             value = graph.node("Relu", value)

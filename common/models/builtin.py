@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..settings import ModelSettings
 
 if TYPE_CHECKING:
-    from ..tables.schema import Schema
+    from ..tables.schema import ColumnSchema, Schema
 
 ImageShape = tuple[int, int, int]  # height, width, channels
 Layers = OrderedDict[str, nn.Module]
@@ -228,6 +228,23 @@ def _conv_norm(
 
 
 # Tables
+
+
+class ExpectedCount(nn.Module):
+    """The last layer of a Poisson regression, which turns log counts into standardized counts."""
+
+    mean: Tensor
+    scale: Tensor
+    MAX_LOG_COUNT = 35.0  # The square of a larger count would overflow.
+
+    def __init__(self, target: "ColumnSchema") -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(target.mean))
+        self.register_buffer("scale", torch.tensor(target.scale))
+
+    def forward(self, log_counts: Tensor) -> Tensor:
+        """Return (exp(x) - mean) / scale."""
+        return (log_counts.clamp(max=self.MAX_LOG_COUNT).exp() - self.mean) / self.scale
 
 
 @torch.no_grad()

@@ -40,6 +40,10 @@ class Statistic:
         """Return the length of the integer vector that each client computes for this statistic."""
         raise NotImplementedError
 
+    def min_rows(self) -> int:
+        """Return how many rows a site needs to send this statistic without masks."""
+        return 0
+
     def compute(self, data: Shard) -> Tensor:
         """Compute this statistic, as an int64 vector, on one client's training data."""
         raise NotImplementedError

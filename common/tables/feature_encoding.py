@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..data.catalog import Indices
 from ..errors import InputError
@@ -20,7 +20,7 @@ from .dates import read_date_part
 from .schema import MIN_ROWS_TO_SHARE, ColumnSchema, Schema, category_key
 from .table import Column, Table, as_categories, is_present, require_column, require_numbers
 
-EncodedValues = NDArray[np.float32]  # NaN marks a missing cell.
+EncodedValues = NDArray[np.floating[Any]]  # NaN marks a missing cell.
 UNKNOWN_CATEGORY = -1  # The index of a category that the schema lacks. Its features are all zero.
 MAX_STANDARDIZED = 1e6  # Standardized numbers are clipped to this magnitude, to stay finite.
 MAX_WARNINGS = 10
@@ -49,7 +49,9 @@ def is_positive(
     return np.array([*(key(name) in keys for name in names), False])[codes]
 
 
-def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) -> EncodedValues:
+def encode_columns(
+    table: Table, schema: Schema, *, refuse_total: bool = False, dtype: DTypeLike = np.float32
+) -> EncodedValues:
     """Encode a table's input columns as an array of shape (rows, columns of the schema).
 
     With `refuse_total`, raise InputError if the last row holds the sum of the rows above. Set it
@@ -58,7 +60,7 @@ def encode_columns(table: Table, schema: Schema, *, refuse_total: bool = False) 
     advice = "The schema needs it. If it has no values, add it as an empty column."
     for spec in schema.columns:
         require_column(table, spec.source, advice)
-    values = np.empty((len(schema.columns), len(table)), np.float32)
+    values = np.empty((len(schema.columns), len(table)), dtype)
     for index, spec in enumerate(schema.columns):
         column = read_column(table, spec)
         values[index] = _encode_column(table, spec, column)
@@ -128,7 +130,7 @@ def _encode_column(table: Table, spec: ColumnSchema, column: Column) -> EncodedV
             advice = "The schema has numbers in that column. Correct the cell, or leave it empty."
             require_numbers(table, spec.key, column, advice)
         standardized = (column.numbers - spec.mean) / spec.scale
-        return np.clip(standardized, -MAX_STANDARDIZED, MAX_STANDARDIZED).astype(np.float32)
+        return np.clip(standardized, -MAX_STANDARDIZED, MAX_STANDARDIZED)
     schema_index = {spec.category_key(name): at for at, name in enumerate(spec.categories)}
     names, codes = as_categories(column)
     indices = [schema_index.get(spec.category_key(name), UNKNOWN_CATEGORY) for name in names]

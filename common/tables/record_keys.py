@@ -44,7 +44,8 @@ def table_keys(
     group = _choose_group(table, rows, experiment, schema)
     if schema and isolates_records(experiment):
         _refuse_dependent_cells(table, schema)
-    if not (splits_by_content(experiment) or samples_groups(experiment)):
+    has_clusters = experiment.is_regression and group is not None
+    if not (splits_by_content(experiment) or samples_groups(experiment) or has_clusters):
         return None, []
     if group is None:
         return _hash_inputs(table, rows, experiment, schema), []
@@ -126,7 +127,7 @@ def _choose_group(
                 "a whole, or with --group none to protect single rows."
             )
         return None
-    if not experiment.data.sets_rows_aside:
+    if not (experiment.data.sets_rows_aside or experiment.is_regression):
         return None
     return next((k for k in repeating_identifiers(table, rows, settings) if k not in inputs), None)
 

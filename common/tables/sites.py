@@ -235,6 +235,7 @@ def _concatenate(sources: Sequence[TableSource]) -> TableSource:
         sources[0],
         record_keys=np.concatenate(keys) if keys else None,
         notes=[line for source in sources for line in source.notes],
+        groups=np.concatenate([each.groups for each in sources if each.groups is not None]),
         values=np.concatenate([source.values for source in sources]),
         targets=np.concatenate([source.targets for source in sources]),
     )
@@ -251,6 +252,8 @@ def _summarize_sites(
     names = sites.site_names
     records = file.keyed_rows(experiment)
     groups = [split_holdout(records, rows, experiment)[0] for rows in shards]
+    if experiment.is_regression:  # Its model is fitted on the holdout too.
+        groups = list(shards)
     if not names:
         # Shards that fedloom made from one file have no secrets from each other, so they are
         # summarized as a single site.
@@ -289,9 +292,10 @@ def _partition_rows(file: LabeledTable, experiment: Experiment) -> Indices:
         labels = np.zeros_like(labels)
         data = data.model_copy(update={"partition": "iid", "min_classes": 1})
     seed = experiment.schedule.seed
-    if not samples_groups(experiment):
+    has_clusters = experiment.is_regression and file.keyed_rows(experiment).are_groups
+    if not (samples_groups(experiment) or has_clusters):
         return partition(labels, num_classes, data, seed).owner
-    # A group is one record, so it goes to one shard. It counts as the highest of its labels.
+    # A group is one record or cluster, so it goes to one shard. It counts as its highest label.
     groups = group_numbers(file.keyed_rows(experiment), np.arange(len(labels)))
     group_labels = np.zeros(groups.max() + 1, np.int64)
     np.maximum.at(group_labels, groups, labels)

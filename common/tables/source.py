@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.random import RandomState
+from numpy.typing import DTypeLike
 
 from ..data.catalog import Indices
 from ..data.holdout import Keys, hash_contents, scramble, split_holdout
@@ -45,6 +46,7 @@ class TableSource:
         targets: Each sample's class index, or its standardized number for a regression.
         record_keys: The hash of each row that decides its side, if the run needs one.
         notes: Lines for the user that say how the rows are grouped.
+        groups: The key of each row's group, or 0 for a row of a file that has no groups.
     """
 
     schema: Schema
@@ -52,6 +54,7 @@ class TableSource:
     targets: EncodedValues
     record_keys: Keys | None = None
     notes: Sequence[str] = ()
+    groups: Keys | None = None
 
     @property
     def classes(self) -> Sequence[str]:
@@ -105,7 +108,7 @@ class TableSource:
             block = rows[block_start : block_start + block_size]
             inputs = torch.from_numpy(expand_features(self.values[block], self.schema)).to(device)
             targets = torch.from_numpy(self.targets[block]).to(device)
-            targets = targets.long() if self.classes else targets[:, None]
+            targets = targets.long() if self.classes else targets[:, None].float()
             for start in range(0, len(block), batch_size):
                 batch = inputs[start : start + batch_size], targets[start : start + batch_size]
                 yield Batch(batch, len(batch[0]))
@@ -161,6 +164,7 @@ class KeyedRows:
     """The keys of a table's labeled rows, by which they are split before there is a schema."""
 
     record_keys: Keys | None
+    are_groups: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,8 +204,8 @@ class LabeledTable:
 
     def keyed_rows(self, experiment: Experiment) -> KeyedRows:
         """Return the keys of the labeled rows, for a run that has no schema yet."""
-        keys, _ = table_keys(self.table, self.rows, experiment, None)
-        return KeyedRows(keys)
+        keys, notes = table_keys(self.table, self.rows, experiment, None)
+        return KeyedRows(keys, are_groups=bool(notes))
 
     def training_rows(self, experiment: Experiment) -> Indices:
         """Return the labeled rows that are not held out, if the table is one site's data."""
@@ -212,21 +216,25 @@ class LabeledTable:
     def training_source(self, schema: Schema, experiment: Experiment) -> TableSource:
         """Encode the labeled rows as a data set that can be split into training and a holdout."""
         keys, notes = table_keys(self.table, self.rows, experiment, schema)
-        return replace(self.source(schema), record_keys=keys, notes=notes)
+        # Rounding to float32 would show in the sixth digit of a regression's estimates.
+        source = self.source(schema, np.float64 if experiment.is_regression else np.float32)
+        groups = keys if notes else np.zeros(len(source), np.uint64)
+        return replace(source, record_keys=keys, notes=notes, groups=groups)
 
     def summarize(self, experiment: Experiment) -> SiteSummary:
-        """Summarize the table's columns as one site's data, leaving out the holdout rows."""
-        rows = SiteRows(self.rows, self.training_rows(experiment))
+        """Summarize the table's columns as one site's data, on the rows that the model uses."""
+        summarized = self.rows if experiment.is_regression else self.training_rows(experiment)
+        rows = SiteRows(self.rows, summarized)
         [summary] = summarize_table(self.table, [rows], experiment.table)
         return summary
 
-    def source(self, schema: Schema) -> TableSource:
+    def source(self, schema: Schema, dtype: DTypeLike = np.float32) -> TableSource:
         """Encode the rows that have a target, and return them as a data set."""
         # A slice avoids a copy when every row has a target.
         rows = self.rows if len(self.rows) < len(self.table) else slice(None)
-        targets = encode_targets(self.table, schema)[rows]
+        targets = encode_targets(self.table, schema)[rows].astype(dtype)
         if schema.is_text:
             return TextSource(schema, read_texts(self.table, schema.columns[0].name)[rows], targets)
         last_row_is_used = self.rows[-1] == len(self.table) - 1
-        values = encode_columns(self.table, schema, refuse_total=last_row_is_used)
+        values = encode_columns(self.table, schema, refuse_total=last_row_is_used, dtype=dtype)
         return TableSource(schema, values[rows], targets)

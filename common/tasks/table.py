@@ -14,10 +14,12 @@ from ..errors import InputError
 from ..files import user_path
 from ..fits.boosting import BoostedTreesMethod
 from ..fits.method import Method
+from ..fits.regression import Regression
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
-from ..models.builtin import table_model
+from ..models.builtin import ExpectedCount, table_model
 from ..privacy.mechanisms import privacy_of
 from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
+from ..settings.group import split_names
 from ..tables.column_settings import add_schema_settings, classes_named_like_missing
 from ..tables.feature_encoding import distribution_warnings
 from ..tables.schema import Schema
@@ -67,6 +69,10 @@ class TableTask(Task):
         schema = Schema.read(path) if (path := settings.get("schema")) else None
         if schema:
             settings = add_schema_settings(schema, settings)
+        if settings.get("family") in ("gaussian", "poisson") and not schema:
+            # A count has few different values, which would otherwise be taken for classes.
+            numeric = [*split_names(settings.get("numeric")), settings["target"]]
+            settings["numeric"] = list(dict.fromkeys(numeric))
         if names := classes_named_like_missing(settings, schema):
             settings.setdefault("not_missing", ",".join(names))
         experiment = Experiment.from_values(settings)
@@ -86,6 +92,11 @@ class TableTask(Task):
                     raise InputError(
                         f"{name} splits one file, and {dataset} has its sites already."
                     )
+        elif experiment.fit.site_effect:
+            raise InputError(
+                f"site_effect needs sites, and {dataset} is one table. Name the column of their "
+                "names with --site-column, or give a folder with a table for each."
+            )
         # The table readers start threads, which would not survive a fork.
         return {"start_method": "spawn"} | settings
 
@@ -215,11 +226,15 @@ class TableTask(Task):
         """Build the linear model, the MLP or the boosted trees for the schema's columns."""
         if self.experiment.model.model == "trees":
             return BoostedTrees(self.schema)
-        return table_model(str(self.experiment.model.model), self.schema)
+        model = table_model(str(self.experiment.model.model), self.schema)
+        if self.experiment.fit.family == "poisson":
+            model.add_module("count", ExpectedCount(self.schema.target))
+        return model
 
     def build_method(self, sites: Mapping[int, str]) -> Method:
         """Return the fit of the model from sums over these sites."""
-        return BoostedTreesMethod(self.experiment, self.schema, sites)
+        method = Regression if self.experiment.is_regression else BoostedTreesMethod
+        return method(self.experiment, self.schema, sites)
 
     def predict(self, model: nn.Module, request: InferenceRequest) -> Predictions:
         """Predict the target column for each row of the table given to `fedloom predict`."""

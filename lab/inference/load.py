@@ -186,7 +186,8 @@ class SavedModel:
         if schema:
             layers = {name.partition(".")[0] for name in self.weights}
             model = "trees" if TREE_NODES in layers else "mlp" if "hidden" in layers else "linear"
-            return {"target": schema.target.name, "model": model}
+            family = {"family": "poisson"} if "count" in layers else {}
+            return {"target": schema.target.name, "model": model} | family
         if self.tuning:
             return {"dataset": PRIVATE, "pretrained": CUSTOM}
         raise InputError(

@@ -1,0 +1,83 @@
+"""Minimizes a convex loss whose value and derivatives are sums over the sites."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..regression.families import Derivatives, Floats
+from .method import Summing
+
+Objective = Callable[[Floats], Summing[Derivatives]]
+
+MAX_HALVINGS = 60
+MAX_ITERATIONS = 2000
+MEMORY = 100  # The number of past steps from which L-BFGS estimates the curvature.
+
+
+class Minimum(NamedTuple):
+    """The result of a minimization."""
+
+    point: Floats
+    derivatives: Derivatives
+    is_finite: bool  # False if the loss has flattened out while the point was still moving.
+
+
+def line_search(
+    objective: Objective, point: Floats, loss: float, direction: Floats
+) -> Summing[tuple[Floats, Derivatives]]:
+    """Step from `point`, halving the step until the loss has not risen by more than rounding."""
+    for _ in range(MAX_HALVINGS):
+        candidate = point + direction
+        derivatives = yield from objective(candidate)
+        if derivatives.loss <= loss + 1e-9 * (1 + abs(loss)):
+            break
+        direction = direction / 2
+    return candidate, derivatives
+
+
+def minimize_by_gradients(
+    objective: Objective, point: Floats, precondition: Callable[[Floats], Floats], tolerance: float
+) -> Summing[Minimum]:
+    """Minimize by L-BFGS (Nocedal and Wright, "Numerical Optimization", section 7.2).
+
+    `precondition` multiplies by a rough inverse Hessian M. The search ends once g'Mg is below
+    `tolerance`.
+    """
+    current = yield from objective(point)
+    history = deque[tuple[Floats, Floats]](maxlen=MEMORY)
+    nearly_there = None
+    for _ in range(MAX_ITERATIONS):
+        remaining = current.gradient @ precondition(current.gradient)
+        if nearly_there is None and remaining < 1e7 * tolerance:
+            nearly_there = point
+        if nearly_there is not None and remaining < tolerance:
+            return Minimum(point, current, is_finite=bool(np.all(abs(point - nearly_there) < 0.1)))
+        direction = -_inverse_hessian_times(current.gradient, history, precondition)
+        reached, derivatives = yield from line_search(objective, point, current.loss, direction)
+        step, change = reached - point, derivatives.gradient - current.gradient
+        point, current = reached, derivatives
+        if step @ change <= 0:  # For a convex loss, only rounding is left.
+            return Minimum(point, current, is_finite=nearly_there is not None)
+        history.append((step, change))
+    return Minimum(point, current, is_finite=False)
+
+
+def _inverse_hessian_times(
+    vector: Floats,
+    history: Sequence[tuple[Floats, Floats]],
+    precondition: Callable[[Floats], Floats],
+) -> Floats:
+    """Apply the two-loop recursion, with each past step and the change in the gradient over it."""
+    shares = []
+    for step, change in reversed(history):
+        shares.append(step @ vector / (step @ change))
+        vector = vector - shares[-1] * change
+    vector = precondition(vector)
+    if history:
+        step, change = history[-1]
+        vector = vector * (step @ change) / (change @ precondition(change))
+    for (step, change), share in zip(history, reversed(shares), strict=True):
+        vector = vector + (share - change @ vector / (step @ change)) * step
+    return vector

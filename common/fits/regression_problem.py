@@ -1,0 +1,205 @@
+"""Sets up a regression from the sites' sums: its terms, and whether Hessians may be sent."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ..errors import FedloomError, InputError
+from ..privacy.mechanisms import hides_site_sums
+from ..regression.design import Term, all_terms, level_order, linear_layer, without_references
+from ..regression.duplicates import duplicates_in_gradients, duplicates_in_hessian
+from ..regression.families import Derivatives, Family, Floats
+from ..settings import Experiment
+from ..statistics import fixed_point
+from ..statistics.likelihood import ROWS_PER_PARAMETER, Likelihood, RowCounts, TermSums
+from ..statistics.table_rows import Part
+from ..text import format_list
+from ..updates.weights import Weights
+from .method import Summing
+from .optimize import Objective
+
+MAX_HESSIAN_PARAMETERS = 2000  # A Hessian of this size is an upload of 48 MB.
+
+
+@dataclass(frozen=True)
+class RegressionProblem:
+    """A regression that is ready to be fitted.
+
+    Attributes:
+        family: The likelihood.
+        sites: The name of each site that gets its own intercept, by shard.
+        rows: The number of rows at all sites.
+        has_groups: Whether any site's rows belong to groups.
+        sums: The sum over all rows of every term, whether or not it is kept.
+        kept: The indices of the terms that get a coefficient.
+        no_hessian: Why the sites send only gradients, or "" if they may send Hessians.
+        first_hessian: The Hessian at the start, which does not depend on any class or number to
+            predict. It is empty if none may be sent.
+    """
+
+    family: Family
+    sites: Mapping[int, str]
+    rows: int
+    has_groups: bool
+    sums: Floats
+    kept: list[int]
+    no_hessian: str
+    first_hessian: Floats
+
+    @cached_property
+    def site_order(self) -> list[int]:
+        """The shards that get an intercept, in the order of their names."""
+        return sorted(self.sites, key=lambda shard: level_order(self.sites[shard]))
+
+    @cached_property
+    def every_term(self) -> list[Term]:
+        """All terms, including those that get no coefficient."""
+        names = [self.sites[shard] for shard in self.site_order]
+        return all_terms(self.family.schema, self.family.has_intercept, names)
+
+    @property
+    def terms(self) -> list[Term]:
+        """The terms that get a coefficient."""
+        return [self.every_term[index] for index in self.kept]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of equations, and the number of terms in each."""
+        return len(self.family.equations), len(self.kept)
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def is_penalized(self) -> Floats:
+        """For each parameter, 0 if it is an intercept and otherwise 1."""
+        return np.tile([float(term.kind != "intercept") for term in self.terms], self.shape[0])
+
+    @property
+    def start(self) -> Floats:
+        """The parameters from which a fit starts."""
+        return (1 - self.is_penalized) * self.family.first_intercept
+
+    def likelihood(self, part: Part, point: Floats, order: int = 1) -> Likelihood:
+        """Return the statistic that gives the loss and its derivatives at these parameters."""
+        kept = np.array(self.kept, np.int64)
+        coefficients = point.reshape(self.shape)
+        return Likelihood(part, self.family.name, self.site_order, kept, coefficients, order)
+
+    def objective(self, part: Part, ridge: float, order: int = 1) -> Objective:
+        """Return the loss of some rows plus ridge / 2 times the squared coefficients."""
+        penalties = ridge * self.is_penalized
+
+        def evaluate(point: Floats) -> Summing[Derivatives]:
+            statistic = self.likelihood(part, point, order)
+            rows, (loss, gradient, hessian) = statistic.decode((yield statistic))
+            if part == "all" and rows != self.rows:
+                raise FedloomError(
+                    f"The sites had {self.rows:,} rows when the fit began, and now have {rows:,}. "
+                    "Bring back the same sites and data to resume, or choose another --out."
+                )
+            return Derivatives(
+                loss + penalties @ point**2 / 2,
+                gradient + penalties * point,
+                None if hessian is None else hessian + np.diag(penalties),
+            )
+
+        return evaluate
+
+    def preconditioner(self, ridge: float) -> Callable[[Floats], Floats]:
+        """Return a function that multiplies by a rough inverse of the penalized Hessian."""
+        penalties = ridge * self.is_penalized
+        if self.no_hessian:
+            is_number = np.array([term.kind == "number" for term in self.terms])
+            squares = np.where(is_number, self.rows, self.sums[self.kept])
+            diagonal = np.tile(squares, self.shape[0]) * np.exp(self.family.first_intercept)
+            return lambda vector: vector / (diagonal + penalties)
+        inverse = np.linalg.inv(self.first_hessian + np.diag(penalties))
+        return lambda vector: inverse @ vector
+
+    def weights(self, point: Floats, template: Weights) -> Weights:
+        """Return the linear model's tensors for these parameters. `template` has their shapes."""
+        coefficients = np.zeros((self.shape[0], len(self.every_term)))
+        coefficients[:, self.kept] = point.reshape(self.shape)
+        layer = linear_layer(self.family.schema, self.every_term, self.sums, coefficients)
+        weights = dict(template)
+        for name, values in zip(("output.weight", "output.bias"), layer, strict=True):
+            weights[name] = torch.zeros_like(template[name])  # The first class's logit stays 0.
+            weights[name][-len(values) :] = torch.from_numpy(values)
+        return weights
+
+
+def set_up_regression(
+    experiment: Experiment, family: Family, sites: Mapping[int, str]
+) -> Summing[tuple[RegressionProblem, list[str]]]:
+    """Choose a regression's terms, and return it with a sentence for each term that is dropped."""
+    rows, sites_with_groups, _ = (yield RowCounts("all")).tolist()
+    nothing = np.zeros(0)
+    problem = RegressionProblem(
+        family, sites, rows, bool(sites_with_groups), nothing, [], "", nothing
+    )
+    indices = np.arange(len(problem.every_term))
+    total = fixed_point.decode((yield TermSums("all", family.name, problem.site_order, indices)))
+    sums, is_invalid = total[:-1], total[-1]
+    if is_invalid:
+        raise InputError(f"{family.schema.target.name} has {family.invalid_outcome}.")
+    problem = replace(problem, sums=sums, kept=without_references(problem.every_term, sums))
+
+    if no_hessian := (yield from _reason_for_no_hessian(experiment, problem)):
+        hessian = nothing
+        duplicates = duplicates_in_gradients((yield from _gradients_nearby(problem)))
+    else:
+        first = yield from problem.objective("all", 0, order=2)(problem.start)
+        assert first.hessian is not None
+        width = len(problem.kept)
+        duplicates = duplicates_in_hessian(first.hessian[:width, :width])
+        is_kept = np.tile([term not in duplicates for term in range(width)], problem.shape[0])
+        hessian = first.hessian[np.ix_(is_kept, is_kept)]
+    kept = [index for term, index in enumerate(problem.kept) if term not in duplicates]
+    messages = _describe_duplicates(problem.terms, duplicates)
+    return replace(problem, kept=kept, no_hessian=no_hessian, first_hessian=hessian), messages
+
+
+def _reason_for_no_hessian(experiment: Experiment, problem: RegressionProblem) -> Summing[str]:
+    """Return why the sites may not send Hessians, or "" if they may."""
+    rule = f"a Hessian must cover {ROWS_PER_PARAMETER} rows for each parameter"
+    if problem.rows < ROWS_PER_PARAMETER * problem.size:
+        return f"{rule}, and there are {problem.rows:,} rows for {problem.size:,} parameters"
+    if problem.size > MAX_HESSIAN_PARAMETERS:
+        return f"a Hessian of over {MAX_HESSIAN_PARAMETERS:,} parameters is too large to send"
+    if not hides_site_sums(experiment):
+        wanted = problem.likelihood("all", problem.start, order=2).min_rows()
+        _, _, small_sites = yield RowCounts("all", wanted)
+        if small_sites:
+            return f"without masks {rule} at each site, and a site has fewer than {wanted:,}"
+    return ""
+
+
+def _gradients_nearby(problem: RegressionProblem) -> Summing[Floats]:
+    """Return each term's gradient in the first equation, at three points near the start."""
+    gradients = []
+    for noise in np.random.RandomState(0).normal(size=(3, problem.size)):
+        point = problem.start + noise / np.sqrt(len(problem.kept))
+        derivatives = yield from problem.objective("all", 0)(point)
+        gradients.append(derivatives.gradient[: len(problem.kept)])
+    return np.column_stack(gradients)
+
+
+def _describe_duplicates(terms: list[Term], duplicates: Mapping[int, list[int]]) -> list[str]:
+    """Return sentences that name the dropped terms, and the terms that they duplicate."""
+    dropped_for: dict[str, list[str]] = {}
+    for term, sources in duplicates.items():
+        names = [terms[source].name for source in sources if terms[source].kind != "intercept"]
+        reason = f"duplicates {format_list(names)}" if names else "does not vary"
+        dropped_for.setdefault(reason, []).append(terms[term].name)
+    return [
+        f"Dropped the term {names[0]}, which {reason}."
+        if len(names) == 1
+        else f"Dropped the terms {format_list(names, 50)}, each of which {reason}."
+        for reason, names in dropped_for.items()
+    ]

@@ -1,0 +1,36 @@
+"""The mathematics of a regression on a table: its terms, its likelihood and its coefficients.
+
+Nothing here knows about sites. `common/fits/regression.py` fits the model from their sums.
+"""
+
+from ..errors import BadReplyError, InputError
+from ..settings import Experiment
+from ..tables.schema import Schema
+from .families import Binomial, Family, Gaussian, Multinomial, Poisson
+
+FAMILIES: dict[str, type[Family]] = {
+    family.name: family for family in (Binomial, Multinomial, Gaussian, Poisson)
+}
+
+
+def find_family(name: str, schema: Schema) -> Family:
+    """Return the family that a server has named, for a table with this schema."""
+    if name not in FAMILIES:
+        raise BadReplyError("it does not have the requested family")
+    return FAMILIES[name](schema)
+
+
+def choose_family(experiment: Experiment, schema: Schema) -> Family:
+    """Return the family that suits the target. Raises InputError if `--family` does not."""
+    chosen = experiment.fit.family
+    classes = len(schema.classes)
+    if chosen and classes not in ((2,) if chosen == "binomial" else (0,)):
+        needed = "two classes" if chosen == "binomial" else "a number"
+        found = f"has {classes} classes" if classes else "is a number"
+        raise InputError(
+            f"family {chosen} needs {needed} to predict, and {schema.target.name} {found}. Leave "
+            "out --family, or name the values that count as yes with --positive."
+        )
+    if classes:
+        return Binomial(schema) if classes == 2 else Multinomial(schema)
+    return Poisson(schema) if chosen == "poisson" else Gaussian(schema)

@@ -1,0 +1,114 @@
+"""The terms of a regression, and how their coefficients become the weights of the linear model.
+
+A number has the terms `age` and `age missing`. A category has one for each level, one for the
+values that the schema does not list, and one for missing cells. A fit keeps only some of them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..tables.cell_syntax import PLAIN_NUMBER, normalize_key
+from ..tables.feature_encoding import UNKNOWN_CATEGORY
+from ..tables.schema import Schema
+from .families import Floats
+
+SITE = -1  # Stands for the site where a term names its column.
+INTERCEPT = -2
+
+
+class Term(NamedTuple):
+    """One column of a regression's design matrix."""
+
+    name: str
+    kind: Literal["intercept", "number", "level", "missing"]
+    column: int  # Its place among the schema's columns, or SITE, or INTERCEPT.
+    level: int = 0  # The index of the category or the site.
+
+
+def all_terms(schema: Schema, has_intercept: bool, sites: Sequence[str] = ()) -> list[Term]:
+    """Return every term that a regression could have. `sites` each get an intercept."""
+    terms = [Term("intercept", "intercept", INTERCEPT)] if has_intercept else []
+    terms += [Term(f"site={name}", "level", SITE, level) for level, name in enumerate(sites)]
+    for index, column in enumerate(schema.columns):
+        if column.kind == "number":
+            terms.append(Term(column.name, "number", index))
+        else:
+            levels = sorted(enumerate(column.categories), key=lambda pair: level_order(pair[1]))
+            for level, name in *levels, (UNKNOWN_CATEGORY, "(other)"):
+                terms.append(Term(f"{column.name}={name}", "level", index, level))
+        terms.append(Term(f"{column.name} missing", "missing", index))
+    return terms
+
+
+def level_order(name: str) -> tuple[bool, float, str]:
+    """Return the key that sorts a category's levels: numbers by value, and then words."""
+    is_number = bool(PLAIN_NUMBER.fullmatch(name))
+    return not is_number, float(name) if is_number else 0, normalize_key(name)
+
+
+def design_matrix(terms: Sequence[Term], values: NDArray[Any], site: int) -> Floats:
+    """Return the terms of some encoded rows. A missing number is 0, which is the schema's mean."""
+    matrix = np.empty((len(terms), len(values)))
+    columns = np.ascontiguousarray(values.T)
+    for row, term in zip(matrix, terms, strict=True):
+        if term.column < 0:
+            row[:] = term.column == INTERCEPT or term.level == site
+        elif term.kind == "number":
+            row[:] = np.where(np.isnan(columns[term.column]), 0, columns[term.column])
+        elif term.kind == "level":
+            row[:] = columns[term.column] == term.level
+        else:
+            row[:] = np.isnan(columns[term.column])
+    return matrix.T
+
+
+def without_references(terms: Sequence[Term], sums: Floats) -> list[int]:
+    """Return the indices of the terms that occur, without the first such level of each category.
+
+    `sums` has the sum of each term over all rows.
+    """
+    kept = []
+    has_reference = set()
+    for index, term in enumerate(terms):
+        if term.kind in ("level", "missing") and not sums[index]:
+            continue
+        if term.kind == "level" and term.column not in has_reference:
+            has_reference.add(term.column)
+        else:
+            kept.append(index)
+    return kept
+
+
+def linear_layer(
+    schema: Schema, terms: Sequence[Term], sums: Floats, coefficients: Floats
+) -> tuple[Floats, Floats]:
+    """Return the weight and the bias of the linear model, from a coefficient for every term.
+
+    The model has no input for the site, and no feature for a category that the schema lacks. It
+    gives a level that no row had, and an unknown site, the mean effect over the rows.
+    """
+    widths = np.array([column.num_features for column in schema.columns])
+    starts = widths.cumsum() - widths
+    weight = np.zeros((len(coefficients), schema.num_features))
+    bias = np.zeros(len(coefficients))
+    by_column: dict[int, list[int]] = {}
+    for index, term in enumerate(terms):
+        by_column.setdefault(term.column, []).append(index)
+
+    for column, indices in by_column.items():
+        has_number = terms[indices[0]].kind == "number"
+        baseline = np.zeros(len(coefficients))  # The effect of a row whose features are all 0.
+        if not has_number:
+            unlisted = [i for i in indices if terms[i].level == UNKNOWN_CATEGORY and sums[i]]
+            known = unlisted or indices
+            baseline = coefficients[:, known] @ sums[known] / sums[known].sum()
+        bias += baseline
+        for index in indices if column >= 0 else ():
+            term = terms[index]
+            if term.level != UNKNOWN_CATEGORY and (has_number or sums[index]):
+                offset = widths[column] - 1 if term.kind == "missing" else term.level
+                weight[:, starts[column] + offset] = coefficients[:, index] - baseline
+    return weight, bias

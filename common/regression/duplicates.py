@@ -1,0 +1,50 @@
+"""Finds the terms of a regression that duplicate earlier ones, and so have no estimate.
+
+Both functions map each such term's index to the indices of the terms that it follows from.
+"""
+
+import numpy as np
+
+from .families import Floats
+
+TOLERANCE = 1e-10  # The share of a term's sum of squares that the earlier terms must leave.
+
+
+def duplicates_in_hessian(hessian: Floats) -> dict[int, list[int]]:
+    """Return the terms that are linear combinations of earlier ones.
+
+    This is a Cholesky factorization that skips each term whose pivot vanishes.
+    """
+    from scipy.linalg import solve_triangular
+
+    factor = np.zeros_like(hessian)
+    kept: list[int] = []
+    duplicates = {}
+    for term in range(len(hessian)):
+        remainder = hessian[term:, term] - factor[term:, :term] @ factor[term, :term]
+        if remainder[0] > TOLERANCE * max(hessian[term, term], 1):
+            factor[term:, term] = remainder / np.sqrt(remainder[0])
+            kept.append(term)
+            continue
+        duplicates[term] = []
+        if kept:
+            shares = solve_triangular(factor[np.ix_(kept, kept)].T, factor[term, kept])
+            duplicates[term] = [kept[index] for index in np.flatnonzero(abs(shares) > 1e-5)]
+    return duplicates
+
+
+def duplicates_in_gradients(gradients: Floats) -> dict[int, list[int]]:
+    """Return the terms that are zero, or a multiple of one earlier term.
+
+    `gradients` has a row for each term, with its gradient at a few unrelated points. A gradient is
+    linear in its term, so proportional terms have proportional rows.
+    """
+    first_with: dict[tuple[float, ...], int] = {}
+    duplicates: dict[int, list[int]] = {}
+    for term, row in enumerate(gradients):
+        largest = row[abs(row).argmax()]
+        if abs(largest) < TOLERANCE:
+            duplicates[term] = []
+        elif (first := first_with.setdefault(tuple((row / largest).round(8)), term)) != term:
+            duplicates[term] = [first]
+    return duplicates

@@ -1,0 +1,196 @@
+"""The likelihoods of logistic, multinomial, linear and Poisson regression, with derivatives.
+
+With the linear predictor eta = X beta, a mean mu and a variance v for each row, the negative
+log-likelihood of each has the gradient X'(mu - y) and the Hessian X' diag(v) X. Both are sums over
+the rows, and so over the sites.
+
+`coefficients` has a row for each equation and a column for each term. Only the multinomial family
+has several equations. Gradients and Hessians follow the order of `coefficients.ravel()`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data.catalog import Indices
+from ..tables.schema import Schema
+from ..tables.source import TableSource
+
+Floats = NDArray[np.float64]
+
+
+class Derivatives(NamedTuple):
+    """The negative log-likelihood of some rows, up to a constant, and its derivatives."""
+
+    loss: float
+    gradient: Floats
+    hessian: Floats | None = None
+
+
+class Family(ABC):
+    """The likelihood of a regression's target."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]  # What a run calls the model.
+    has_intercept: ClassVar[bool] = True
+    has_ratios: ClassVar[bool] = True  # Whether exp(coefficient) is a ratio, as of odds or rates.
+    # Whether the variance is estimated from the residuals. The target is then standardized.
+    has_dispersion: ClassVar[bool] = False
+    # Whether a site may compute the likelihood block by block, which bounds its memory.
+    adds_over_rows: ClassVar[bool] = True
+    invalid_outcome: ClassVar[str] = ""  # What is wrong with an outcome that is NaN.
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+
+    @property
+    def equations(self) -> Sequence[str]:
+        """Return for each equation the text that precedes the names of its terms."""
+        return [""]
+
+    @property
+    def first_intercept(self) -> float:
+        """Return the intercept from which a fit starts."""
+        return 0.0
+
+    def outcomes(self, source: TableSource, rows: Indices) -> Floats:
+        """Return what the likelihood needs to know about these rows, besides their terms."""
+        return source.targets[rows].astype(np.float64)
+
+    @abstractmethod
+    def derivatives(
+        self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
+    ) -> Derivatives:
+        """Return the loss of some rows and its derivatives. There is at least one row."""
+
+    @abstractmethod
+    def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
+        """Return each row's share of the gradient, for cluster-robust standard errors."""
+
+
+class SingleEquation(Family):
+    """A family in which each row has one linear predictor."""
+
+    @abstractmethod
+    def moments(self, eta: Floats, outcomes: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return each row's loss, its residual mu - y, and its variance."""
+
+    def derivatives(
+        self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
+    ) -> Derivatives:
+        """Return the summed loss, X'(mu - y) and, if it is wanted, X' diag(v) X."""
+        losses, residuals, variances = self.moments(terms @ coefficients[0], outcomes)
+        hessian = (terms.T * variances) @ terms if with_hessian else None
+        return Derivatives(float(losses.sum()), residuals @ terms, hessian)
+
+    def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
+        """Return each row's terms, multiplied by its residual."""
+        _, residuals, _ = self.moments(terms @ coefficients[0], outcomes)
+        return terms * residuals[:, None]
+
+
+class Binomial(SingleEquation):
+    """Logistic regression, in which eta is the log-odds of the second class."""
+
+    name = "binomial"
+    title = "logistic regression"
+
+    def moments(self, eta: Floats, outcomes: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return the moments, computed from the wrong class's probability to keep small ones."""
+        sign = 1 - 2 * outcomes
+        losses = np.logaddexp(0, sign * eta)
+        wrong = -np.expm1(-losses)
+        return losses, sign * wrong, wrong * np.exp(-losses)
+
+
+class Gaussian(SingleEquation):
+    """Linear regression by least squares, on the standardized target."""
+
+    name = "gaussian"
+    title = "linear regression"
+    has_ratios = False
+    has_dispersion = True
+
+    def moments(self, eta: Floats, outcomes: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return half the squared residuals, the residuals, and variances of 1."""
+        residuals = eta - outcomes
+        return residuals**2 / 2, residuals, np.ones_like(eta)
+
+
+class Poisson(SingleEquation):
+    """Poisson regression, in which eta is the logarithm of the expected count."""
+
+    name = "poisson"
+    title = "Poisson regression"
+    invalid_outcome = "a negative value, which no count has. Correct it, or use --family gaussian"
+
+    @property
+    def first_intercept(self) -> float:
+        """Return the logarithm of the target's mean."""
+        mean = self.schema.target.mean
+        return math.log(mean) if mean > 0 else 0.0
+
+    def outcomes(self, source: TableSource, rows: Indices) -> Floats:
+        """Return the counts in their own unit, with NaN for a negative one."""
+        target = self.schema.target
+        counts = super().outcomes(source, rows) * target.scale + target.mean
+        rounding = 1e-12 * (target.scale + abs(target.mean))
+        return np.where(counts < -rounding, np.nan, np.where(counts < rounding, 0, counts))
+
+    def moments(self, eta: Floats, outcomes: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return the moments. The loss is half the deviance, which is small near the optimum."""
+        means = np.exp(eta)
+        log_outcomes = np.log(np.where(outcomes > 0, outcomes, 1))
+        return means - outcomes + outcomes * (log_outcomes - eta), means - outcomes, means
+
+
+class Multinomial(Family):
+    """Multinomial regression, with an equation for the log-odds of each class against the first."""
+
+    name = "multinomial"
+    title = "multinomial regression"
+
+    @property
+    def equations(self) -> Sequence[str]:
+        """Return a prefix for each class but the first."""
+        return [f"{name}: " for name in self.schema.classes[1:]]
+
+    def derivatives(
+        self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
+    ) -> Derivatives:
+        """Return the derivatives. The Hessian's block j, k is X' diag(p_j (d_jk - p_k)) X."""
+        loss, residuals, probabilities = self._moments(terms, outcomes, coefficients)
+        hessian = None
+        if with_hessian:
+            weighted = _outer_by_row(probabilities, terms)
+            hessian = -weighted.T @ weighted
+            width = terms.shape[1]
+            for start in range(0, len(hessian), width):
+                block = slice(start, start + width)
+                hessian[block, block] += weighted[:, block].T @ terms
+        return Derivatives(loss, (residuals.T @ terms).ravel(), hessian)
+
+    def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
+        """Return each row's terms, multiplied by its residual in each equation."""
+        _, residuals, _ = self._moments(terms, outcomes, coefficients)
+        return _outer_by_row(residuals, terms)
+
+    def _moments(
+        self, terms: Floats, outcomes: Floats, coefficients: Floats
+    ) -> tuple[float, Floats, Floats]:
+        """Return the summed loss, and each row's residual and probability in each equation."""
+        logits = np.column_stack([np.zeros(len(terms)), terms @ coefficients.T])
+        log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        is_class = outcomes[:, None] == np.arange(logits.shape[1])
+        probabilities = np.exp(log_probabilities[:, 1:])
+        loss = -float(log_probabilities[is_class].sum())
+        return loss, probabilities - is_class[:, 1:], probabilities
+
+
+def _outer_by_row(left: Floats, right: Floats) -> Floats:
+    """Return the flattened outer product of each row of `left` with that row of `right`."""
+    return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)

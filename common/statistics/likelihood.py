@@ -1,0 +1,184 @@
+"""The sums from which a regression is fitted: its terms, its loss, and the loss's derivatives."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..client_data import ClientData
+from ..data.catalog import Indices
+from ..regression import find_family
+from ..regression.design import all_terms, design_matrix
+from ..regression.families import Derivatives, Family, Floats
+from . import fixed_point
+from .table_rows import TableRows, TableStatistic, table_rows
+
+ROWS_PER_PARAMETER = 3  # What a Hessian must cover. With few rows, it would give them away.
+VALUES_PER_BLOCK = 1 << 19
+
+
+@dataclass(frozen=True)
+class RowCounts(TableStatistic):
+    """The number of rows, of sites with groups, and of sites with fewer than `wanted` rows."""
+
+    wanted: int = 0
+
+    def length(self) -> int:
+        """Return the number of counts."""
+        return 3
+
+    def compute_at(self, client: ClientData) -> Tensor:
+        """Return the client's number of rows, and a 0 or a 1 for each of the other counts."""
+        rows = table_rows(client, self.part)
+        groups = rows.source.groups
+        has_groups = groups is not None and bool(groups[rows.indices].any())
+        return torch.tensor([len(rows), has_groups, client.is_site and len(rows) < self.wanted])
+
+
+@dataclass(frozen=True)
+class RegressionStatistic(TableStatistic):
+    """A sum over the rows of a regression's design matrix."""
+
+    family: str
+    sites: list[int]  # The shards that get an intercept each, in the order of their terms.
+    kept: NDArray[np.int64]  # The indices of the terms to use, among `all_terms`.
+
+    def blocks(
+        self, rows: TableRows, width: int
+    ) -> Iterator[tuple[Family, Indices, Floats, Floats]]:
+        """Yield the family, and the indices, terms and outcomes of each block of rows.
+
+        `width` is how many values the caller computes for each row.
+        """
+        source = rows.source
+        family = find_family(self.family, source.schema)
+        every_term = all_terms(source.schema, family.has_intercept, [""] * len(self.sites))
+        terms = [every_term[index] for index in self.kept]
+        site = self.sites.index(rows.shard) if self.sites else 0
+        size = max(VALUES_PER_BLOCK // max(width, 1), 256)
+        if not family.adds_over_rows:
+            size = max(len(rows), 1)
+        for start in range(0, len(rows), size):
+            block = rows.indices[start : start + size]
+            matrix = design_matrix(terms, source.values[block], site)
+            yield family, block, matrix, family.outcomes(source, block)
+
+
+@dataclass(frozen=True)
+class TermSums(RegressionStatistic):
+    """The sum of each term, and then the number of sites that have an invalid outcome."""
+
+    def length(self) -> int:
+        """Return the number of integers that the sums take in fixed point."""
+        return fixed_point.DIGITS * (len(self.kept) + 1)
+
+    def compute_rows(self, rows: TableRows) -> Tensor:
+        """Sum each term over one site's rows."""
+        sums = np.zeros(len(self.kept))
+        is_invalid = False
+        for _, _, terms, outcomes in self.blocks(rows, len(self.kept)):
+            sums += terms.sum(0)
+            is_invalid |= bool(np.isnan(outcomes).any())
+        return fixed_point.encode(sums, is_invalid)
+
+
+@dataclass(frozen=True)
+class StatisticAtCoefficients(RegressionStatistic):
+    """A sum that depends on a regression's coefficients, which have a row for each equation."""
+
+    coefficients: Floats
+
+    @property
+    def rows_for_matrix(self) -> int:
+        """Return how many rows a matrix must cover. A site has only one of the site effects."""
+        equations, terms = self.coefficients.shape
+        return ROWS_PER_PARAMETER * equations * (terms - max(len(self.sites) - 1, 0))
+
+    @property
+    def triangle_size(self) -> int:
+        """Return the number of values in the upper triangle of a matrix of the parameters."""
+        return self.coefficients.size * (self.coefficients.size + 1) // 2
+
+    def symmetric(self, triangle: Floats) -> Floats:
+        """Return the symmetric matrix that has this upper triangle."""
+        size = self.coefficients.size
+        matrix = np.empty((size, size))
+        upper = np.triu_indices(size)
+        matrix[upper] = matrix.T[upper] = triangle
+        return matrix
+
+
+@dataclass(frozen=True)
+class Likelihood(StatisticAtCoefficients):
+    """The number of rows, their loss and its gradient, and with `order` 2 its Hessian."""
+
+    order: int = 1
+
+    def length(self) -> int:
+        """Return the number of integers that the sums take in fixed point."""
+        hessian_size = self.triangle_size if self.order == 2 else 0
+        return fixed_point.DIGITS * (2 + self.coefficients.size + hessian_size)
+
+    def min_rows(self) -> int:
+        """Return how many rows a site needs to send this without masks."""
+        return self.rows_for_matrix if self.order == 2 else 0
+
+    def compute_rows(self, rows: TableRows) -> Tensor:
+        """Sum the loss and its derivatives over one site's rows."""
+        size = self.coefficients.size
+        with_hessian = self.order == 2
+        loss, gradient = 0.0, np.zeros(size)
+        hessian = np.zeros((size, size) if with_hessian else (0, 0))
+        with np.errstate(all="ignore"):  # A step that overflows has a huge loss, and is shortened.
+            for family, _, terms, outcomes in self.blocks(rows, size):
+                block = family.derivatives(terms, outcomes, self.coefficients, with_hessian)
+                loss += block.loss
+                gradient += block.gradient
+                if block.hessian is not None:
+                    hessian += block.hessian
+        return fixed_point.encode(len(rows), loss, gradient, hessian[np.triu_indices(len(hessian))])
+
+    def decode(self, total: NDArray[np.int64]) -> tuple[int, Derivatives]:
+        """Return the number of rows and the derivatives in a sum of this statistic."""
+        (rows, loss), gradient, triangle = np.split(
+            fixed_point.decode(total), [2, 2 + self.coefficients.size]
+        )
+        hessian = self.symmetric(triangle) if self.order == 2 else None
+        return int(rows), Derivatives(float(loss), gradient, hessian)
+
+
+@dataclass(frozen=True)
+class GroupGradients(StatisticAtCoefficients):
+    """The number of groups, and the sum of the outer products of their gradients.
+
+    That sum is the middle of the sandwich estimator (Liang and Zeger, 1986).
+    """
+
+    def length(self) -> int:
+        """Return the number of integers that the sums take in fixed point."""
+        return fixed_point.DIGITS * (1 + self.triangle_size)
+
+    def min_rows(self) -> int:
+        """Return how many rows a site needs to send this without masks."""
+        return self.rows_for_matrix
+
+    def compute_rows(self, rows: TableRows) -> Tensor:
+        """Sum over one site's groups. A row without a group is a group of its own."""
+        groups = rows.source.groups
+        keys = np.zeros(len(rows), np.uint64) if groups is None else groups[rows.indices]
+        keys = np.where(keys, keys, np.arange(len(rows), dtype=np.uint64))
+        distinct, group_of_row = np.unique(keys, return_inverse=True)
+        size = self.coefficients.size
+        sums = np.zeros((len(distinct), size))
+        for family, block, terms, outcomes in self.blocks(rows, size):
+            gradients = family.row_gradients(terms, outcomes, self.coefficients)
+            np.add.at(sums, group_of_row[np.searchsorted(rows.indices, block)], gradients)
+        return fixed_point.encode(len(distinct), (sums.T @ sums)[np.triu_indices(size)])
+
+    def decode(self, total: NDArray[np.int64]) -> tuple[int, Floats]:
+        """Return the number of groups and the matrix in a sum of this statistic."""
+        values = fixed_point.decode(total)
+        return int(values[0]), self.symmetric(values[1:])
