@@ -52,16 +52,16 @@ class Payload(Protocol):
 
 def describe_mismatch(server: pb.Goodbye, client: pb.Hello) -> str:
     """Return the line that tells the user that two peers have different protocol versions."""
-
-    def describe(peer: pb.Goodbye | pb.Hello) -> str:
-        # Version 0.1.0 did not state its version, and its server did not state its protocol.
-        name = sanitize(peer.version, 40) or "0.1.0"
-        return f"fedloom {name} (protocol {peer.protocol_version or 1})"
-
     return (
-        f"The server runs {describe(server)} and the client runs {describe(client)}. "
+        f"The server runs {_version_of(server)} and the client runs {_version_of(client)}. "
         f"{messages.SAME_VERSION_ADVICE}"
     )
+
+
+def _version_of(peer: pb.Goodbye | pb.Hello) -> str:
+    # Version 0.1.0 did not state its version, and its server did not state its protocol.
+    name = sanitize(peer.version, 40) or "0.1.0"
+    return f"fedloom {name} (protocol {peer.protocol_version or 1})"
 
 
 def to_proto(message: Any) -> Any:

@@ -91,10 +91,15 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
 
 
 def _too_small_sites(run: Run) -> dict[int, PreflightError]:
-    """Return the error of each simulated site that would refuse to take part if it were real."""
+    """Return the error of each simulated site whose table would be too small for a real site.
+
+    Data sets from the user's code may have any size, since research data often has users with one
+    or two samples, and a simulation sends their updates nowhere.
+    """
     data = run.data
     experiment = run.experiment
-    if not data.simulates_sites(experiment) or experiment.baseline.centralised:
+    has_table_sites = experiment.is_table and data.simulates_sites(experiment)
+    if not has_table_sites or experiment.baseline.centralised:
         return {}
     assert data.train is not None and data.partition
     errors = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...common.data.holdout import splits_by_position
 from ...common.fingerprints.data import digest_of_records
 from ...common.fingerprints.parts import TRAINING_DATA, FingerprintPart, digest_of
-from ...common.settings import CUSTOM, Experiment
+from ...common.settings import CUSTOM, PRIVATE, Experiment
 from ...common.tasks.code_fingerprint import code_parts
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
@@ -82,7 +82,9 @@ def _training_data(task: Task, data: ServerData) -> FingerprintPart:
     if splits_by_position(task.experiment):  # The order of the rows then decides the holdout.
         digest = digest_of(digest, data.partition_hash)
     dataset = task.experiment.data.dataset
-    label = "the training data" if dataset == CUSTOM else f"the training data in {dataset}"
+    label = (
+        "the training data" if dataset in (CUSTOM, PRIVATE) else f"the training data in {dataset}"
+    )
     return FingerprintPart(TRAINING_DATA, "data", label, digest)
 
 

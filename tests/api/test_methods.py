@@ -202,6 +202,10 @@ def test_a_server_optimiser_steps_by_the_median(start):
     assert_same(result.model, at(start, vector(start) + 3 * deltas.median(0).values))
 
 
+# Copies of one row are on both sides only if the holdout is chosen by position.
+BY_POSITION = {"defaults_version": 1}
+
+
 def twice(x=X[:3], y=Y[:3]):
     """Each site is one row many times, so it is known what it trains on and what it holds out."""
     rows = [(a.expand(10, -1), b.expand(10)) for a, b in zip(x, y, strict=True)]
@@ -214,8 +218,8 @@ def test_a_personal_head_stays_with_its_client_and_is_what_it_is_scored_with(sta
         own = [stepped(model, *row) for model, row in zip(own, rows, strict=True)]
         body = mean(own)[0]
         own = [nn.Sequential(body, *model[1:]) for model in own]
-    simulate(start, train, personal="2", rounds=1, out="run", **WHOLE)
-    result = simulate(start, train, personal="2", out="run", **WHOLE)
+    simulate(start, train, personal="2", rounds=1, out="run", **WHOLE, **BY_POSITION)
+    result = simulate(start, train, personal="2", out="run", **WHOLE, **BY_POSITION)
     for client, model in enumerate(own):
         assert_same(result.model_of(client), model)
     assert_same(result.model[2], start[2])
@@ -252,7 +256,9 @@ def test_ditto_trains_a_second_model_that_is_drawn_to_the_global_one(start):
         term = distance_to(overall, 0.4)
         own = [stepped(model, *row, 2, term) for model, row in zip(own, rows, strict=True)]
         overall = mean([stepped(overall, *row, 2) for row in rows])
-    result = simulate(start, train, strategy="ditto", mu=0.4, local_epochs=2, report=True, **WHOLE)
+    result = simulate(
+        start, train, strategy="ditto", mu=0.4, local_epochs=2, report=True, **WHOLE, **BY_POSITION
+    )
     assert_same(result.model, overall)
     for client, model in enumerate(own):
         assert_same(result.model_of(client), model)

@@ -124,11 +124,14 @@ def test_a_site_with_few_images_sends_neither_its_counts_nor_its_scores(tmp_path
     assert "holdout_loss" in kept["a"].history[-1]
 
 
-def test_a_simulated_site_of_four_samples_is_left_out_and_tiny_shards_are_not():
-    tiny = TensorDataset(own.X[:4] + 1, own.Y[:4])
+def test_a_simulated_table_of_four_rows_is_left_out_and_other_tiny_clients_are_not(tmp_path):
+    clinics(tmp_path / "clinics", sizes=(90, 60, 4))
     with pytest.warns(UserWarning, match="4 rows to train on"):
-        with_tiny = own.simulate(train=[*own.sites(), tiny], holdout=0)
-    assert own.bits(with_tiny) == own.bits(own.simulate(holdout=0))
+        result = simulate(tmp_path / "clinics", tmp_path / "run", holdout=0, solver="sgd")
+    assert result.history[-1]["participants"] == 2
+
+    tiny = TensorDataset(own.X[:4] + 1, own.Y[:4])
+    assert own.simulate(train=[*own.sites(), tiny], holdout=0).history[-1]["participants"] == 4
 
     shards = {"clients": 30, "min_samples": 4, "partition": "iid", "holdout": 0.25, "rounds": 1}
     last = own.simulate(train=own.DATA, **shards).history[-1]

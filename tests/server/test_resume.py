@@ -117,6 +117,7 @@ async def test_a_run_without_a_schema_gets_its_first_model_under_the_same_id(tmp
         parts = {"layout": UpdateLayout.of(model), "weights": weights_of(model)} if model else {}
         return folder.start(experiment, schema=schema, **parts)
 
+    schema = (ROOT / "tests/stored/format-2-table/schema.toml").read_text(encoding="utf-8")
     with contextlib.closing(folder := RunFolder(tmp_path)):
         first = start(nn.Linear(1, 1) if saved == "dummy weights" else None)
         if saved != "nothing":
@@ -126,16 +127,16 @@ async def test_a_run_without_a_schema_gets_its_first_model_under_the_same_id(tmp
     with contextlib.closing(folder := RunFolder(tmp_path)):
         assert start(target="cost").run != first.run  # Nothing is lost by correcting a setting.
         assert (start().run, folder.checkpoint.state.weights) == (first.run, {})
-        start(model := nn.Linear(5, 2), "the schema")
+        start(model := nn.Linear(5, 2), schema)
         await folder.journal.write()
 
     with contextlib.closing(folder := RunFolder(tmp_path)):
-        for resumed in start(), start(nn.Linear(5, 2), "the schema"):
-            assert (resumed.run, resumed.notes["schema"]) == (first.run, "the schema")
+        for resumed in start(), start(nn.Linear(5, 2), schema):
+            assert (resumed.run, resumed.notes["schema"]) == (first.run, schema)
             assert resumed.notes.keys() == {"schema", "ticket"}
             assert checksum(resumed.state.weights) == checksum(model.state_dict())
         with pytest.raises(InputError, match="holds another model"):
-            start(nn.Linear(6, 2), "another schema")
+            start(nn.Linear(6, 2), schema.replace("age", "years"))
 
 
 DAMAGE = {
@@ -176,7 +177,7 @@ async def test_a_stored_run_opens_whole_and_goes_on(tmp_path, name):
     rows = load_checkpoint(tmp_path / "run").metrics
     assert [row["model_sha256"] for row in rows] == hashes(stored)
     assert contents(tmp_path / "run") == before
-    assert (await federate(tmp_path / "run", rounds=3)).metrics[:3] == rows
+    assert (await federate(tmp_path / "run", rounds=3, defaults_version=1)).metrics[:3] == rows
     for old, new in zip(metrics(stored), metrics(tmp_path / "run")[:3], strict=True):
         assert old.items() <= new.items()
     assert len(load_checkpoint(tmp_path / "run").metrics) == 4
