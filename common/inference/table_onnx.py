@@ -52,6 +52,11 @@ def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
         f"It has {pluralize(len(inputs), 'input')} ({format_list(inputs)}). Numbers are doubles, "
         "NaN if missing. Categories are strings, empty if missing."
     )
+    if any(field.date for field in schema.columns):
+        instructions += (
+            " Each part of a date is an input. The month is a string from 1 to 12, and the weekday "
+            "one from 1, for Monday, to 7."
+        )
     return OnnxExport(graph.serialize({"schema": schema.toml}), [instructions])
 
 

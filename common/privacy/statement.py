@@ -155,6 +155,13 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             "reply.outline reply.vector",
         )
         add(_describe_category_names(experiment), "reply.outline")
+        add(
+            "Unless the server has a schema, for each column: its kind, whether it has rarer "
+            "categories than those sent, and whether it alone predicts the target almost "
+            "perfectly. Of dates: whether the day comes first, and the sums of the years and hours"
+            f"{masked}. The names of categories are sent by frequency, in sorted blocks of 20.",
+            "reply.outline",
+        )
     if privacy.masks_uploads:
         add(
             "Random public keys, and shares of the secrets from which the site's masks are made.",

@@ -2,7 +2,8 @@
 
 A file passes through the modules in this order:
 
-1. `reading` picks a reader by the file's suffix: `csv_reader`, `excel_reader` or Parquet.
+1. `reading` picks a reader by the file's suffix: `csv_reader`, `excel_reader`, `json_reader` or
+   Parquet.
 2. `header` finds the header row, and `cleanup` drops empty rows and names the columns.
 3. `cell_parsing` turns each column into numbers and words, as `cell_syntax` defines them. The
    result is a `table.Table`.

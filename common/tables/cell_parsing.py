@@ -401,9 +401,13 @@ def _cast_to_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
             return cells.cast(pa.large_string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         pass
-    raise CellError(
-        0, f"it holds {cells.type}, not numbers or words. Convert the column, or leave it out."
-    )
+    advice = "Convert the column, or leave it out."
+    held = str(cells.type)
+    if pa.types.is_nested(cells.type):
+        held = "lists or objects"
+        advice += " For chats, use --chat with --pretrained."
+    row = int(np.argmax(cells.is_valid().to_numpy()))
+    raise CellError(row, f"it holds {held}, not numbers or words. {advice}")
 
 
 def is_string_type(dtype: pa.DataType) -> bool:

@@ -20,7 +20,7 @@ MISSING_MARKERS = frozenset(
 )
 INFINITY_PATTERN = "^[-+\u2212]?(inf|infinity|\u221e)$"
 
-# The Excel reader puts this text in a cell whose formula was saved without its result.
+# `workbook_loader.py` puts this text in a cell whose formula was saved without its result.
 UNCALCULATED_FORMULA = "#FORMULA!"
 SPREADSHEET_ERROR_PATTERN = (
     r"^#(div/0!|value!|ref!|null!|name\?|num!|spill!|calc!|error!|formula!|wert!|###+)$"
@@ -113,3 +113,14 @@ def implied_decimal_marks(cell: str) -> set[str]:
 def number_to_text(number: float) -> str:
     """Return the shortest text for a number, without a trailing ".0" or a negative zero."""
     return repr(float(number) + 0.0).removesuffix(".0")
+
+
+def without_decimal_point(number: str) -> str:
+    """Rewrite a number such as 1.234 as 1234e-3.
+
+    A number that the file stores as one is never ambiguous, and it must not count as evidence of
+    the decimal mark that the file's text cells use.
+    """
+    digits, _, exponent = number.partition("e")
+    whole, _, fraction = digits.partition(".")
+    return f"{whole}{fraction}e{int(exponent or 0) - len(fraction)}" if fraction else number

@@ -348,23 +348,42 @@ class _CsvBody:
         Arrow accepts such a cell, so the rows inside it would be lost silently.
         """
         multiline_columns = [
-            column
-            for column in cells.columns
+            (position, column)
+            for position, column in enumerate(cells.columns)
             if any(b"\n" in data or b"\r" in data for data in map(buffer_bytes, column.chunks))
         ]
         if not multiline_columns:
             return
         _check_quotes_close(self.path, self.separator, self.first_line)
-        if self.width <= 2 or self.separator == " ":
+        if self.width < 2 or self.separator == " ":
             return
-        # Two stray quotes in one column make a valid cell, which holds exactly one row's worth of
-        # separators for each line break. Real prose is told apart by a space after a separator.
-        for column in multiline_columns:
-            breaks = np.asarray(pc.count_substring(column, "\n"))
-            separators = np.asarray(pc.count_substring(column, self.separator))
-            for index in np.flatnonzero((breaks > 0) & (separators == breaks * (self.width - 1))):
-                if f"{self.separator} " not in column[index].as_py():
-                    raise _unclosed_quote_error(self.path, self.row_number(int(index)))
+        # Two stray quotes in one column make a valid cell, whose lines are rows of the table.
+        for position, column in multiline_columns:
+            has_rows = pc.and_(
+                pc.match_substring_regex(column, "[\r\n]"),
+                pc.match_substring(column, self.separator),
+            )
+            for index in np.flatnonzero(np.asarray(has_rows)).tolist():
+                if self._holds_rows(cells, position, column[index].as_py()):
+                    raise _unclosed_quote_error(self.path, self.row_number(index))
+
+    def _holds_rows(self, cells: pa.Table, position: int, text: str) -> bool:
+        """Return whether the lines of a cell in the column at `position` would be whole rows."""
+        if self.separator != "\t" and f"{self.separator} " in text:
+            return False  # Prose has a space after a comma or a semicolon.
+        padded = self.separator * position + text + self.separator * (self.width - 1 - position)
+        rows = [line.split(self.separator) for line in re.split("[\r\n]+", padded)]
+        if any(len(row) != self.width for row in rows):
+            return False
+        if self.width > 2:
+            return True
+        # With two columns, one separator in a line may be chance, so more evidence is needed.
+        other = 1 - position
+        swallowed = [row[other] for row in (rows[1:] if position else rows[:-1])]
+        if not all(cell.strip() for cell in (*swallowed, *(row[position] for row in rows))):
+            return False
+        is_known_value = pc.any(pc.equal(cells[other], swallowed[0])).as_py()
+        return self.separator == "\t" or len(rows) > 2 or is_known_value or is_number(swallowed[0])
 
 
 def _not_utf8_error(path: Path) -> InputError:

@@ -1,77 +1,50 @@
 """Reads one sheet of an Excel or OpenDocument workbook as a table.
 
-The calamine library loads the cells, but it has two gaps. It reads an error such as #DIV/0! as an
-empty cell, and one stray value in a far corner makes it allocate more memory than there is, which
-ends the process. So the XML of an .xlsx file is first scanned for error cells and for its size.
+`workbook_loader.py` loads the cells in a process of its own, whose memory is limited here.
 """
 
 import datetime
-import posixpath
-import re
-import zipfile
-import zlib
-from collections.abc import Collection, Iterator, Sequence
+import io
+import pickle
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
-from xml.etree import ElementTree
 
+import psutil
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from ..errors import InputError
 from ..text import format_list, sanitize
-from .cell_syntax import UNCALCULATED_FORMULA, normalize_key
+from . import workbook_loader
+from .cell_syntax import normalize_key, without_decimal_point
 from .cleanup import build_table
 from .header import PREVIEW_ROWS, RawRow, header_score, split_header
-from .table import MAX_SHEET_CELLS, Table, check_size, empty_file_error
+from .table import MAX_COLUMNS, MAX_ROWS, MAX_SHEET_CELLS, Table, check_size, empty_file_error
+from .workbook_loader import MergedRanges, SheetCells
 
-SheetCells = list[list[Any]]  # A sheet's rows, starting at cell A1.
-ErrorCells = dict[tuple[int, int], str]  # The error text by row and column, both counted from 0.
-
-DAMAGED_FILE_ERRORS = (
-    CalamineError,
-    ElementTree.ParseError,
-    EOFError,
-    KeyError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-
-# Patterns for a sheet's XML, in which a cell is written like <c r="B2" t="e"><v>#DIV/0!</v></c>.
-_CELL_START = rb'<(?:\w+:)?c r="([A-Z]+)(\d+)"'
-COLUMN_OF_FILLED_CELL = re.compile(rb' r="([A-Z]+)\d+"[^>]*+(?<!/)><(?!/)')
-ROW_OF_FILLED_CELL = re.compile(rb' r="[A-Z]+(\d+)"[^>]*+(?<!/)><(?!/)')
-ERROR_CELL = re.compile(_CELL_START + rb'[^>]* t="e"[^>]*>(?:(?!c>).)*?v>([^<]+)<', re.DOTALL)
-FORMULA_WITHOUT_RESULT = re.compile(
-    _CELL_START + rb'(?![^>]* t="str")[^>]*><f(?:[^>]*/>|[^>]*>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
-)
+# Loading a workbook may take this much memory, and this much more for each byte of its file.
+BASE_MEMORY = 300 << 20
+MEMORY_PER_BYTE = 500
+MEMORY_CHECK_SECONDS = 0.01
+PICKLE_GROWTH = 5  # Loaded cells take about this many times the bytes of their pickle.
 
 
 def read_workbook(path: Path, columns: Sequence[str], expected: Collection[str]) -> Table:
     """Read the visible Excel sheet whose header best matches the given or expected column names."""
-    try:
-        errors = _scan_xlsx(path)
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
-            sheets = {
-                sheet.name: workbook.get_sheet_by_name(sheet.name)
-                for sheet in workbook.sheets_metadata
-                if sheet.visible == SheetVisibleEnum.Visible
-            }
-    except DAMAGED_FILE_ERRORS as error:
-        raise InputError(
-            f"{path.name} cannot be read as a workbook ({sanitize(str(error), 80)}). "
-            "Save it again as .xlsx with no password, or name it .csv if it is text."
-        ) from None
-    contents = {name: _load_cells(path, sheets[name], errors.get(name, {})) for name in sheets}
-    previews = {name: rows for name in sheets if (rows := _preview(contents[name]))}
+    sheets = _load_sheets(path)
+    previews = {name: rows for name, (cells, _) in sheets.items() if (rows := _preview(cells))}
     name = _choose_sheet(path, previews, keys={*expected, *map(normalize_key, columns)})
     header, data = split_header(path, previews[name], columns, expected)
     first_row = data[0].number
-    _fill_merged_cells(sheets[name], contents[name], first_row)
+    cells, merged = sheets[name]
+    _fill_merged_cells(cells, merged, first_row)
 
-    sheet_columns = zip(*contents[name][first_row - 1 :], strict=True)
+    sheet_columns = zip(*cells[first_row - 1 :], strict=True)
     as_written, to_parse = zip(*map(_to_arrow, sheet_columns), strict=True)
     placeholder_names = list(map(str, range(len(as_written))))
     return build_table(
@@ -85,22 +58,59 @@ def read_workbook(path: Path, columns: Sequence[str], expected: Collection[str])
     )
 
 
-def _load_cells(path: Path, sheet: CalamineSheet, errors: ErrorCells) -> SheetCells:
-    """Return a sheet's cells, with each error cell as the text that the spreadsheet shows."""
-    if sheet.end:
-        last_row, last_column = sheet.end
-        check_size(path, last_row + 1, last_column + 1, MAX_SHEET_CELLS)
-    rows: SheetCells = sheet.to_python(skip_empty_area=False)
-    if errors:
-        # calamine takes error cells for empty ones, so they may lie outside the area it returns.
-        height = max(row for row, _ in errors) + 1
-        width = max(max(column for _, column in errors) + 1, len(rows[0]) if rows else 0)
-        rows += [[] for _ in range(height - len(rows))]
-        for cells in rows:
-            cells += [""] * (width - len(cells))
-        for (row, column), error in errors.items():
-            rows[row][column] = error
-    return rows
+def _load_sheets(path: Path) -> dict[str, tuple[SheetCells, MergedRanges]]:
+    """Return the cells and the merged ranges of a workbook's visible sheets, by sheet name."""
+    memory_limit = BASE_MEMORY + MEMORY_PER_BYTE * path.stat().st_size
+    output, has_finished = _run_loader(path, memory_limit)
+    sheets = {}
+    name = ""
+    with suppress(EOFError, pickle.UnpicklingError):  # A loader that was ended may stop anywhere.
+        while True:
+            kind, content = pickle.load(output)
+            if kind == "start":
+                name = content
+            elif kind == "sheet":
+                sheets[name] = content
+            elif kind == "size":
+                rows, columns = content
+                check_size(path, rows, columns, MAX_SHEET_CELLS)
+            else:
+                raise InputError(
+                    f"{path.name} cannot be read as a workbook ({sanitize(content, 80)}). "
+                    "Save it again as .xlsx with no password, or name it .csv if it is text."
+                )
+    if not has_finished:
+        place = f"{path.name}, sheet {sanitize(name, 60)}," if name else path.name
+        raise InputError(
+            f"{place} is damaged, or takes more than {memory_limit >> 20:,} MB to read, as a stray "
+            "value far from the table does. Delete that value, or save the table as CSV."
+        )
+    return sheets
+
+
+def _run_loader(path: Path, memory_limit: int) -> tuple[io.BytesIO, bool]:
+    """Run `workbook_loader.py` on a file. Return its output, and whether it ran to its end."""
+    limits = map(str, (MAX_ROWS, MAX_COLUMNS, MAX_SHEET_CELLS))
+    command = [sys.executable, "-P", workbook_loader.__file__, *limits]
+    output = io.BytesIO()
+    with (
+        path.open("rb") as file,
+        psutil.Popen(
+            command, stdin=file, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as loader,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        copying = pool.submit(shutil.copyfileobj, loader.stdout, output)
+        with suppress(psutil.NoSuchProcess):
+            while wait([copying], MEMORY_CHECK_SECONDS).not_done:
+                # On Windows, a virtual environment's Python starts the real one as its child.
+                processes = [loader, *loader.children()]
+                memory = sum(process.memory_info().rss for process in processes)
+                if memory + PICKLE_GROWTH * output.tell() > memory_limit:
+                    for process in reversed(processes):
+                        process.kill()
+    output.seek(0)
+    return output, loader.returncode == 0
 
 
 def _preview(sheet: SheetCells) -> list[RawRow]:
@@ -126,9 +136,9 @@ def _choose_sheet(path: Path, previews: dict[str, list[RawRow]], keys: Collectio
     return best[0]
 
 
-def _fill_merged_cells(sheet: CalamineSheet, rows: SheetCells, first_row: int) -> None:
+def _fill_merged_cells(rows: SheetCells, merged: MergedRanges, first_row: int) -> None:
     """Copy the value of each merged cell into all rows that it spans, from `first_row` down."""
-    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, column), (bottom, _) in merged:
         if top >= first_row - 1 and column < len(rows[0]):
             for row in rows[top + 1 : bottom + 1]:
                 row[column] = rows[top][column]
@@ -160,78 +170,8 @@ def _to_arrow(cells: Sequence[object]) -> tuple[pa.Array, pa.Array]:
     else:
         texts = list(map(_cell_text, cells))
         unambiguous = [
-            _without_decimal_point(text) if type(cell) is float else text
+            without_decimal_point(text) if type(cell) is float else text
             for cell, text in zip(cells, texts, strict=True)
         ]
         return pa.array(texts, pa.string()), pa.array(unambiguous, pa.string())
     return array, array
-
-
-def _without_decimal_point(number: str) -> str:
-    """Rewrite a number such as 1.234 as 1234e-3.
-
-    A number that the spreadsheet stores is never ambiguous, and it must not count as evidence of
-    the decimal mark that the sheet's text cells use.
-    """
-    digits, _, exponent = number.partition("e")
-    whole, _, fraction = digits.partition(".")
-    return f"{whole}{fraction}e{int(exponent or 0) - len(fraction)}" if fraction else number
-
-
-def _scan_xlsx(path: Path) -> dict[str, ErrorCells]:
-    """Return the error cells of an .xlsx file by sheet name, and refuse a sheet that is too large.
-
-    Workbooks in other formats are not scanned.
-    """
-    if not zipfile.is_zipfile(path):
-        return {}
-    with zipfile.ZipFile(path) as archive:
-        if "xl/workbook.xml" not in archive.namelist():
-            return {}
-        # workbook.xml gives each sheet a relationship ID, which the .rels file maps to a file.
-        relationships = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-        targets = {each.get("Id"): each.get("Target", "") for each in relationships}
-        workbook = ElementTree.fromstring(archive.read("xl/workbook.xml"))
-        errors = {}
-        for sheet in workbook.iterfind(".//{*}sheet"):
-            sheet_id = next((value for key, value in sheet.items() if key.endswith("}id")), None)
-            member = posixpath.normpath(posixpath.join("/xl", targets.get(sheet_id, "")))[1:]
-            if member in archive.namelist():
-                with archive.open(member) as file:
-                    errors[sheet.get("name", "")] = _scan_sheet(path, file)
-        return errors
-
-
-def _scan_sheet(path: Path, file: IO[bytes]) -> ErrorCells:
-    """Return the error cells in one sheet's XML, and refuse the sheet if it is too large."""
-    errors: ErrorCells = {}
-    width = 0
-    for block in _blocks_of_whole_rows(file):
-        if used_columns := set(COLUMN_OF_FILLED_CELL.findall(block)):
-            width = max(width, *(_column_index(letters) + 1 for letters in used_columns))
-            # The last filled cell is nearly always close to the block's end.
-            rows = ROW_OF_FILLED_CELL.findall(block[-2000:]) or ROW_OF_FILLED_CELL.findall(block)
-            check_size(path, int(rows[-1]), width, MAX_SHEET_CELLS)
-        if b' t="e"' in block:
-            for letters, row, error in ERROR_CELL.findall(block):
-                errors[int(row) - 1, _column_index(letters)] = error.decode(errors="replace")
-        if b"<f" in block:
-            for letters, row in FORMULA_WITHOUT_RESULT.findall(block):
-                errors[int(row) - 1, _column_index(letters)] = UNCALCULATED_FORMULA
-    return errors
-
-
-def _blocks_of_whole_rows(file: IO[bytes]) -> Iterator[bytes]:
-    """Yield a sheet's XML in blocks of about a megabyte that never end inside a row."""
-    remainder = b""
-    while data := file.read(1 << 20):
-        block, end_tag, remainder = (remainder + data).rpartition(b"row>")
-        yield block + end_tag
-
-
-def _column_index(letters: bytes) -> int:
-    """Convert a spreadsheet column's letters to its index: A is 0, and AA is 26."""
-    number = 0
-    for letter in letters:
-        number = 26 * number + letter - ord("A") + 1
-    return number - 1

@@ -1,4 +1,4 @@
-"""Finds the table files in a folder, and reads a CSV, Excel or Parquet file into a `Table`.
+"""Finds the table files in a folder, and reads a file of any known format into a `Table`.
 
 pyarrow and the readers are imported only when a file is read, because they are slow to import.
 """
@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..errors import InputError
+from ..json_lines import JSON_LINES_SUFFIXES
 from ..text import sanitize
 from .table import Table, check_size
 
@@ -15,7 +16,7 @@ from .table import Table, check_size
 CSV_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat"})
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 PARQUET_SUFFIXES = frozenset({".parquet", ".pq"})
-TABLE_SUFFIXES = CSV_SUFFIXES | WORKBOOK_SUFFIXES | PARQUET_SUFFIXES
+TABLE_SUFFIXES = CSV_SUFFIXES | WORKBOOK_SUFFIXES | PARQUET_SUFFIXES | {*JSON_LINES_SUFFIXES}
 
 # Text files that often lie beside the data and are not tables, such as README.txt.
 DOCUMENTATION_FILE = re.compile(
@@ -56,6 +57,10 @@ def read_table(path: Path, columns: Sequence[str] = (), expected: Collection[str
     try:
         if suffix in PARQUET_SUFFIXES:
             return _read_parquet(path)
+        if suffix in JSON_LINES_SUFFIXES:
+            from .json_reader import read_json_table
+
+            return read_json_table(path)
         if suffix in WORKBOOK_SUFFIXES:
             from .excel_reader import read_workbook
 

@@ -24,6 +24,7 @@ import pyarrow.parquet
 
 from ...common.errors import InputError
 from ...common.inference.predictions import Predictions
+from ...common.json_lines import JSON_LINES_SUFFIXES
 from ...common.safe_csv import encode_escaped_rows, escape_formula
 from ...common.tables.cell_syntax import implied_decimal_marks, normalize_key
 from ...common.tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
@@ -144,7 +145,11 @@ def _choose_dialect(predictions: Predictions, suffix: str) -> CsvDialect:
     input_separator = ","
     decimal_marks: set[str] = set()
     path = predictions.table_path
-    if path and path.suffix.lower() not in PARQUET_SUFFIXES | WORKBOOK_SUFFIXES:
+    if path and path.suffix.lower() not in {
+        *PARQUET_SUFFIXES,
+        *WORKBOOK_SUFFIXES,
+        *JSON_LINES_SUFFIXES,
+    }:
         input_separator = _detect_separator(path, predictions.inputs.num_columns)
         for column in predictions.inputs[:DIALECT_SAMPLE_ROWS].columns:
             for cell in set(column.to_pylist()):

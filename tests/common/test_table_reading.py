@@ -5,6 +5,7 @@ import datetime
 import decimal
 import io
 import random
+import re
 import zipfile
 
 import numpy as np
@@ -12,7 +13,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fedloom.common.errors import InputError
@@ -287,6 +288,9 @@ def test_a_cell_is_located_by_the_line_that_an_editor_shows(text):
     st.sampled_from(["\n", "\r\n"]),
 )
 def test_any_text_that_a_csv_writer_saves_comes_back(tmp_path, notes, separator, ending):
+    # A cell whose last line is a whole row cannot be told from two stray quotes, and is refused.
+    whole_row = f"(?s).+\n[^\n{separator}]+[{separator}][^\n{separator}]+"
+    assume(not any(re.fullmatch(whole_row, note) for note in notes))
     saved = io.StringIO()
     rows = [("id", "note"), *enumerate(notes)]
     csv.writer(saved, delimiter=separator, lineterminator=ending).writerows(rows)
@@ -465,3 +469,88 @@ def test_the_heart_disease_files_read_as_numpy_reads_them(real_data, site, rows)
     np.testing.assert_array_equal(found, np.genfromtxt(path, delimiter=","))
     with pytest.raises(InputError, match="--columns"):
         read_table(path, expected=["n"])
+
+
+@pytest.mark.parametrize("separator", "\t,")
+@pytest.mark.parametrize("gap", [1, 20])
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_stray_quotes_in_a_table_of_two_columns_lose_no_row(text, separator, gap, order):
+    rows = [["question", "topic"], *(["the card lost", "Cards"] for _ in range(30))]
+    rows[4][0], rows[4 + gap][0] = '"the card lost', 'the card lost"'
+    with pytest.raises(InputError, match="row 5 has a quote"):
+        text("\n".join(separator.join(row[::order]) for row in rows), expected=["topic"])
+
+
+def save_ods(path, *rows):
+    """Write an OpenDocument file from the XML of each row's cells."""
+    names = "office", "table", "text", "manifest"
+    spaces = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in names)
+    spaces += (
+        ' xmlns:calcext="urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0"'
+    )
+    body = "".join(
+        f'<table:table-row table:number-rows-repeated="{count}">{cells}</table:table-row>'
+        for count, cells in rows
+    )
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", f"<manifest:manifest {spaces}/>")
+        book.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+            f'<table:table table:name="S">{body}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    return path
+
+
+def ods_cell(value, more=""):
+    if value is None:
+        return f"<table:table-cell {more}/>"
+    kind = '"string"' if isinstance(value, str) else f'"float" office:value="{value}"'
+    return (
+        f"<table:table-cell office:value-type={kind} {more}><text:p>{value}</text:p>"
+        "</table:table-cell>"
+    )
+
+
+def test_an_opendocument_file_gives_the_values_of_its_csv(tmp_path):
+    padding = ods_cell(None, 'table:number-columns-repeated="16381"')  # As LibreOffice writes it.
+    rows = [(1, "".join(map(ods_cell, row)) + padding) for row in ROWS]
+    assert values(read_table(save_ods(tmp_path / "t.ods", *rows, (1_048_572, padding)))) == VALUES
+
+    error = ods_cell("#DIV/0!", 'office:string-value="" calcext:value-type="error"')
+    merged = ods_cell(7, 'table:number-rows-spanned="2"') + ods_cell(1) + ods_cell("no")
+    covered = "<table:covered-table-cell/>" + error + ods_cell("no")
+    path = save_ods(tmp_path / "u.ods", rows[0], (2, rows[1][1]), (1, merged), (1, covered))
+    table = read_table(path)
+    assert cells(table, "age") == [63, 63, 7, 7]
+    with pytest.raises(InputError, match="row 5, column weight: the spreadsheet has #DIV/0!"):
+        table.column("weight")
+
+
+def test_a_small_workbook_that_would_take_much_memory_is_refused(workbook, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedloom.common.tables.excel_reader.BASE_MEMORY", 50 << 20)
+    with pytest.raises(InputError, match=r"t\.xlsx, sheet S1, .* a stray value far from the table"):
+        workbook(ROWS, [["notes"]], change=lambda book: book["S1"].cell(1_048_576, 50, "stray"))
+    many = ods_cell("x" * 1000, 'table:number-columns-repeated="900"')
+    with pytest.raises(InputError, match=r"t\.ods .* takes more than 5. MB"):
+        read_table(save_ods(tmp_path / "t.ods", (50_000, many)))
+
+
+def test_json_lines_give_the_values_of_their_csv(text):
+    lines = [
+        '{"age": 63, "weight": 70.5, "ill": "yes"}',
+        "",
+        '{"ill": "no", "age": "41"}',
+        '{"age": 58.0, "weight": 1200.25, "ill": "yes"}',
+    ]
+    table = text("\r\n".join(lines), name="t.jsonl")
+    assert values(table) == VALUES and table.locate(1, "age") == "t.jsonl, row 3, column age"
+
+    table = text('{"a": true, "b": 1.234}\n{"a": null, "b": "0,5", "c": [1]}', name="t.jsonl")
+    assert (cells(table, "a"), cells(table, "b")) == (["true", None], [1.234, 0.5])
+    with pytest.raises(InputError, match=r"row 2, column c: it holds lists .* use --chat"):
+        table.column("c")
+    with pytest.raises(InputError, match=r"t\.jsonl, line 3: it is not valid JSON"):
+        text("\n".join([*lines[:2], '{"age": 41,']), name="t.jsonl")
