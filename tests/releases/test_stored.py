@@ -15,8 +15,10 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow.csv
 import pytest
 import safetensors.torch
+import torch
 
 import fedloom as api
 from fedloom.common.invite import InviteCode
@@ -61,7 +63,7 @@ def test_the_report_of_a_stored_run_has_its_comparison(fedloom, tmp_path):
     assert "alone" in page and "91.7" in page  # the second site's accuracy
 
 
-def test_a_stored_run_on_private_tables_is_extended_to_the_bits_of_a_new_one(tmp_path):
+def test_a_stored_run_on_private_tables_is_extended_to_the_model_of_a_new_one(tmp_path):
     clinics(tmp_path / "clinics")
 
     def federate(out, **more):
@@ -88,8 +90,12 @@ def test_a_stored_run_on_private_tables_is_extended_to_the_bits_of_a_new_one(tmp
     assert metrics(extended)[:3] == metrics(stored) and len(metrics(extended)) == 4
     assert (extended / "schema.toml").read_text() == (stored / "schema.toml").read_text()
     new = federate(tmp_path / "new", defaults_version=1)
-    assert hashes(extended)[-1] == hashes(new)[-1]
-    assert rows_of(extended / "sites.csv") == rows_of(new / "sites.csv")
+    # The stored rounds may have been trained on another processor, which rounds differently.
+    models = (safetensors.torch.load_file(run / "model.safetensors") for run in (extended, new))
+    torch.testing.assert_close(*models)
+    sites = (pyarrow.csv.read_csv(run / "sites.csv").to_pylist() for run in (extended, new))
+    for extended_site, new_site in zip(*sites, strict=True):
+        assert extended_site == pytest.approx(new_site, abs=1e-5)
 
 
 @pytest.mark.parametrize("version", [1, 2])
