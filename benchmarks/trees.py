@@ -92,7 +92,7 @@ def pooled(folder):
     files = [*sorted(folder.glob("sites/*.csv")), folder / "test.csv"]
     tables = [np.loadtxt(file, str, delimiter=",", skiprows=1) for file in files]
     columns = np.concatenate(tables).T
-    is_category = [not column[0].lstrip("-")[0].isdigit() for column in columns]
+    is_category = [not column[0][-1].isdigit() or column[0][0].isalpha() for column in columns]
     *inputs, y = (
         np.unique(column, return_inverse=True)[1] if category else column.astype(float)
         for column, category in zip(columns, is_category, strict=True)

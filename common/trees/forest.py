@@ -1,5 +1,6 @@
 """Decision trees as arrays with one entry for each node, and the walk from a root to a leaf."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from .bins import MAX_BINS, BinIndices, Doubles, Integers
 
 MAX_DEPTH = 12
 MASK_BYTES = MAX_BINS // 8
+PAIRS_PER_BLOCK = 1 << 14  # This many pairs of a row and a tree fit in the processor's cache.
 
 Nodes = NDArray[np.signedinteger]  # Numbers of nodes. A model stores them as int32.
 
@@ -75,26 +77,36 @@ class Forest(NamedTuple):
         pairs = zip(self, other, strict=True)
         return all(own[: len(earlier)].tobytes() == earlier.tobytes() for own, earlier in pairs)
 
-    def leaves(self, bins: BinIndices, roots: Nodes) -> Nodes:
-        """Return the leaf that each row reaches from each root, with shape (roots, rows)."""
-        num_rows = len(bins)
+    def rounds(self, start: int, stop: int) -> "Forest":
+        """Return the trees of the rounds from `start` to before `stop`, counted from 0."""
+        first = self.roots[start, 0]
+        end = self.roots[stop, 0] if stop < len(self.roots) else None
+        column, child, goes_right, value = (array[first:end] for array in self[1:])
+        return Forest(self.roots[start:stop] - first, column, child - first, goes_right, value)
+
+    def leaves(self, bins: BinIndices) -> Iterator[tuple[slice, Nodes]]:
+        """Yield blocks of rows with the leaf that each reaches, as (rounds, trees, rows).
+
+        If no tree has a split, the last dimension is 1.
+        """
         cells = bins.T.ravel()
-        rows = np.arange(num_rows)
-        masks = self.goes_right.ravel()
-        nodes = np.repeat(roots[:, None], num_rows, axis=1)
-        for _ in range(self._depth_below(roots)):
-            at = nodes.astype(np.intp)
-            cell = cells.take(self.column.take(at).astype(np.intp) * num_rows + rows)
-            mask_byte = masks.take(at * MASK_BYTES + (cell >> 3))
-            nodes = self.child.take(at) + ((mask_byte >> (cell & 7)) & 1)
-        return nodes
+        column_start = self.column.astype(np.intp) * len(bins)
+        child = self.child.astype(np.intp)
+        goes_right = np.unpackbits(self.goes_right, bitorder="little")
+        depth = self.depth
+        block_size = max(PAIRS_PER_BLOCK // self.roots.size, 1)
+        for start in range(0, len(bins), block_size):
+            rows = np.arange(start, min(start + block_size, len(bins)))
+            nodes = self.roots.astype(np.intp)[:, :, None]
+            for _ in range(depth):
+                cell = cells.take(column_start.take(nodes) + rows)
+                nodes = child.take(nodes) + goes_right.take(nodes * MAX_BINS + cell)
+            yield slice(start, start + block_size), nodes
 
     @property
     def depth(self) -> int:
         """The largest number of splits between a root and a leaf."""
-        return self._depth_below(self.roots.ravel())
-
-    def _depth_below(self, nodes: Nodes) -> int:
+        nodes = self.roots.ravel()
         for depth in range(MAX_DEPTH):
             left = self.child[nodes]
             left = left[left != nodes]

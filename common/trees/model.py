@@ -14,7 +14,7 @@ from ..updates.weights import Weights
 from .bins import BinIndices, Binning, Doubles, Floats
 from .forest import Forest
 
-PAIRS_PER_BLOCK = 1 << 15  # This many pairs of a row and a tree fit in the processor's cache.
+TREES_PER_BLOCK = 8  # So few trees stay in the processor's cache while all rows pass them.
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,12 @@ class Ensemble:
 
         The rounds are added one by one, so the bits do not depend on where a caller has paused.
         """
-        roots = self.forest.roots[first_round:]
-        if not roots.size:
-            return
-        block_size = max(PAIRS_PER_BLOCK // roots.size, 256)
-        for start in range(0, len(bins), block_size):
-            block = slice(start, start + block_size)
-            values = self.forest.value.take(self.forest.leaves(bins[block], roots.ravel()))
-            for of_round in values.reshape(*roots.shape, -1):
-                scores[:, block] += of_round
+        step = max(TREES_PER_BLOCK // len(scores), 1)
+        for start in range(first_round, len(self.forest.roots), step):
+            forest = self.forest.rounds(start, start + step)
+            for block, leaves in forest.leaves(bins):
+                for of_round in forest.value.take(leaves):
+                    scores[:, block] += of_round
 
 
 class BoostedTrees(nn.Module):
@@ -104,7 +101,7 @@ class BoostedTrees(nn.Module):
     @property
     def ensemble(self) -> Ensemble:
         """The model's tensors as arrays."""
-        return Ensemble.from_weights(self.state_dict())
+        return Ensemble.from_weights({"base": self.base, **dict(self.named_buffers())})
 
     def forward(self, features: Tensor) -> Tensor:
         """Return a logit for each class, or the standardized target of a regression."""

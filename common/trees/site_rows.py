@@ -53,7 +53,9 @@ class SiteRows:
             self._derivatives = self._compute_derivatives()
         slot_of_node = np.full(len(growing.child), -1)
         slot_of_node[nodes] = np.arange(len(nodes))
-        slots = slot_of_node.take(growing.leaves(self._bins, growing.roots[0])).ravel()
+        slots = np.empty(self._scores.shape, np.intp)
+        for block, leaves in growing.leaves(self._bins):
+            slots[:, block] = slot_of_node.take(leaves[0])
         selected = np.flatnonzero(slots >= 0)
         slots = slots.take(selected)
         rows = selected % len(self)
