@@ -39,6 +39,8 @@ from .table_metrics import POOLED_METRICS, REGRESSION_METRICS, TableMetrics
 from .task import Task
 from .user_code import UserCode
 
+TREE_BATCH_FEATURES = 1 << 21  # Trees are scored on batches of this many feature values.
+
 
 class TableTask(Task):
     """Predicts a class or a number from the columns of a CSV, Excel or Parquet file.
@@ -56,6 +58,8 @@ class TableTask(Task):
             self.loss = None if spec.schema.classes else nn.MSELoss()
             self.pooled_metrics = TableMetrics(spec.schema, experiment.data.defaults_version == 1)
             self.metrics = self.pooled_metrics.metrics
+            if experiment.model.model == "trees":  # Each call visits every tree.
+                self.evaluation_batch = TREE_BATCH_FEATURES // spec.schema.num_features
 
     @classmethod
     def matches(cls, experiment: Experiment, code: UserCode) -> bool:

@@ -99,6 +99,7 @@ class Task(ABC):
         # This computes the metrics that are not a mean of the clients' metrics, such as AUC.
         self.pooled_metrics: TableMetrics | None = None
         self.tuning: FineTuningSpec | None = None  # It is set if a pretrained model is fine-tuned.
+        self.evaluation_batch = EVALUATION_BATCH  # The number of samples that are scored at once.
         self.is_custom = self.accepts_user_code and code.is_given
 
     # Choosing and describing the task
@@ -495,7 +496,7 @@ class Task(ABC):
 
         done = 0
         with torch.no_grad():
-            batches = data.batches(EVALUATION_BATCH, device)
+            batches = data.batches(self.evaluation_batch, device)
             for size, result in map_in_threads(run_batch, batches, threads):
                 if result:
                     scores.add(result, size)
