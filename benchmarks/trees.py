@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -64,10 +65,14 @@ def write_generated(rows, folder):
 
 
 def ours(folder):
+    import matplotlib.backends.backend_agg
+    import matplotlib.figure  # noqa: F401
     import pyarrow.csv  # noqa: F401
     import sklearn.metrics  # noqa: F401
 
     from fedloom import simulate
+
+    warnings.simplefilter("ignore")  # The sites differ on purpose.
 
     def work():
         last = simulate(
@@ -100,7 +105,9 @@ def pooled(folder):
     x, split = np.column_stack(inputs), -len(tables[-1])
 
     def work():
-        model = HistGradientBoostingClassifier(categorical_features=is_category[:-1], random_state=0)
+        model = HistGradientBoostingClassifier(
+            categorical_features=is_category[:-1], random_state=0
+        )
         model.fit(x[:split], y[:split])
         return roc_auc_score(y[split:], model.decision_function(x[split:])), model.n_iter_
 
@@ -117,7 +124,8 @@ def measure(work):
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     tables = {f"{rows:,} rows": (write_generated, rows) for rows in (30_000, 300_000)}
-    tables |= {"Adult": (write_adult, Path(folder)) for folder in sys.argv[1:]}
+    if sys.argv[1:]:
+        tables["Adult"] = write_adult, Path(sys.argv[1])
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, (writer, argument) in tables.items():
             with tempfile.TemporaryDirectory() as scratch:
