@@ -36,7 +36,7 @@ RECIPES = {"fast": FAST_RECIPE, "best": BEST_RECIPE}
 # keeps such steps safe on any columns.
 TABLE_DEFAULTS = {"model": "linear", "batch_size": 16, "lr": 0.05, "grad_clip": 1.0}
 EXACT_DEFAULTS = {"model": "linear", "fraction": 1.0, "validation": 0.1}
-TREE_DEFAULTS = EXACT_DEFAULTS | {"rounds": 200, "lr": 0.1, "patience": 10, "eval_every": 10}
+TREE_DEFAULTS = EXACT_DEFAULTS | {"rounds": 100, "lr": 0.1, "patience": 10, "eval_every": 10}
 # Clipped gradients are small, and a large batch averages out more of the noise.
 RECORD_DP_DEFAULTS = {"batch_size": 256, "lr": 2.0, "momentum": 0.0}
 TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
