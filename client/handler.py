@@ -334,16 +334,16 @@ class RequestHandler:
         if not self.privacy.sends_sums:
             raise BadReplyError("it sends no sums without noise under dp")
         statistic = find_statistic(work, request.model)
+        experiment = self.trainer.experiment
+        is_seen = self.data.is_site and not hides_site_sums(experiment)
+        if is_seen and len(self.data.part("all")) < statistic.min_rows():
+            raise BadReplyError("it has too few rows to send these sums without masks")
         if isinstance(statistic, ModelStatistic) and request.model:
             self.load_for_scoring(request.model, state)
             model = self._loaded_model(request.round, on_step)
             values = statistic.compute_for_model(self.data, model)
         else:
-            experiment = self.trainer.experiment
-        is_seen = self.data.is_site and not hides_site_sums(experiment)
-        if is_seen and len(self.data.part("all")) < statistic.min_rows():
-            raise BadReplyError("it has too few rows to send these sums without masks")
-        values = statistic.compute_at(self.data)
+            values = statistic.compute_at(self.data)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
         is_fit = masks_fit(experiment) and not statistic.by_site
         if is_fit or self.privacy.masks_uploads:
