@@ -64,6 +64,7 @@ def build_request(values: dict[str, Any], arguments: Namespace) -> "InferenceReq
         machine=MachineSettings.from_values(values),
         inputs=getattr(arguments, "inputs", ()),
         columns=split_names(_setting(arguments, "columns")),
+        max_tokens=_setting(arguments, "max_tokens"),
         # Progress goes to standard output, where it would corrupt the JSON.
         on_progress=(lambda *_: None) if arguments.json else terminal.show_progress,
     )

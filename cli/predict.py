@@ -1,4 +1,4 @@
-"""Predict the rows of a table, or classify images or texts, with a run's model."""
+"""Predict the rows of a table, classify images or texts, or answer prompts, with a run's model."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from rich.table import Table
 from ..common.errors import InputError
 from ..common.files import user_path
 from ..common.settings import MachineSettings
-from ..common.text import pluralize, sanitize
+from ..common.text import pluralize, replace_controls, sanitize
 from . import inference_arguments, terminal
 
 if TYPE_CHECKING:
@@ -37,13 +37,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         metavar="TABLE | IMAGE | TEXT",
         help="A CSV, Excel or Parquet file. Or an image, or a folder of them. Or texts in quotes, "
-        "or a .txt file with one on each line.",
+        "or a .txt file with one on each line. For a language model, also a .jsonl file of chats.",
     )
     parser.add_argument(
         "--out",
         type=user_path,
         metavar="FILE",
         help="Write the inputs and their predictions to this .csv, .tsv, .xlsx or .parquet file.",
+    )
+    parser.add_argument(
+        "--max-tokens",
+        metavar="N",
+        help="The length at which a language model's answer is cut. Unset: the run's.",
     )
     parser.add_argument(
         "--top",
@@ -65,6 +70,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         check_output(out, saved, inputs=arguments.inputs)
         check_suffix(out)
     request = inference_arguments.build_request(values, arguments)
+    if request.max_tokens and not saved.experiment.model.chat:
+        raise InputError(
+            "This is no language model that was tuned on chats. Leave out --max-tokens."
+        )
     task, model = saved.build(request.machine)
     with terminal.live_display():
         predictions = task.predict(model, request)
@@ -81,6 +90,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         terminal.say(_describe_file(predictions, saved, out))
     elif top:
         _print_top_classes(predictions, top)
+    elif predictions.answers:
+        _print_answers(predictions)
     elif sys.stdout.isatty():
         _print_preview(predictions)
     else:
@@ -113,6 +124,19 @@ def _print_top_classes(predictions: "Predictions", top: int) -> None:
     for caption, classes in zip(captions, predictions.top_classes(top), strict=True):
         ranking = ", ".join(f"{sanitize(name)} {share:.1%}" for name, share in classes.items())
         terminal.say(f"{sanitize(caption)}: {ranking}")
+
+
+def _print_answers(predictions: "Predictions") -> None:
+    """Print a language model's answers. If there are several, each follows its prompt."""
+    blocks = list(predictions.answers)
+    if len(blocks) > 1:
+        blocks = [
+            f"> {prompt}\n{text}" for prompt, text in zip(predictions.ids, blocks, strict=True)
+        ]
+    lines = "\n\n".join(blocks).replace("\r\n", "\n").split("\n")
+    # A model can write a terminal's escape codes.
+    safe_lines = ("\t".join(map(replace_controls, line.split("\t"))) for line in lines)
+    _write_stdout(f"{line}\n".encode() for line in safe_lines)
 
 
 def _top_classes_json(predictions: "Predictions", top: int) -> Iterator[bytes]:

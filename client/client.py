@@ -22,11 +22,11 @@ from ..common.messages import (
 )
 from ..common.privacy.small_counts import shareable_counts
 from ..common.settings import PRIVATE
-from ..common.updates.weights import weights_of
+from ..common.updates.weights import views_of
 from .handler import HandlerOutput, RequestHandler
 from .model import cache_frozen, load_cached_frozen
 from .privacy_statement import describe_sent_data
-from .results import score_columns
+from .results import describe_scores, score_columns
 from .score_log import ScoreLog
 from .state import RunStateDir, StateStore
 
@@ -105,9 +105,10 @@ class Client:
             data_hash = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
         class_counts = shareable_counts(data.class_counts, data.training_class_counts)
         return Ready(
-            samples=self.handler.weight if self._has_private_data else data.shard.num_records,
+            samples=self.handler.samples if self._has_private_data else data.shard.num_records,
+            tokens=self.handler.tokens,
             partition_hash=data.partition_hash,
-            tensors=model.layout.signature(weights_of(model.module)),
+            tensors=model.layout.signature(views_of(model.module)),
             frozen_sha256=model.frozen.sha256,
             site=self._site_id,
             class_counts=class_counts if may_describe_data else [],
@@ -126,6 +127,7 @@ class Client:
         if isinstance(result, TrainResponse):
             self._memberships.note_training()
             self._save_state(request, output.state)
+            self._score_initial_model(request, on_step)
         elif output.comparison:
             self._record_comparison(request.round, output.comparison)
         elif (own := output.evaluation) and own.samples:
@@ -148,6 +150,18 @@ class Client:
                     f"Warning: cannot write to {self._store.folder}: {error.strerror}. This client "
                     "keeps its state in memory, and a restart would lose it. Check --state-dir."
                 )
+
+    def _score_initial_model(self, request: Request, on_step: OnStep) -> None:
+        """Score the model that round 1 starts from, if the server may not ask for that score."""
+        handler = self.handler
+        holdout = handler.data.holdout
+        is_wanted = handler.trainer.task.scores_initial_model and not handler.privacy.sends_metrics
+        if is_wanted and holdout and request.model and request.round == 1:
+            handler.load_for_scoring(request.model, b"")
+            scores = handler.score(holdout, 0, lambda done: on_step(0))
+            row = {"round": 0} | score_columns("holdout", len(holdout), scores)
+            self.scores.add_holdout(0, row)
+            self._log(f"Before tuning: {describe_scores(row)[0]}")
 
     def _cache_new_frozen_tensors(self) -> None:
         """Cache the model's frozen tensors if the last request has brought new ones."""

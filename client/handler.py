@@ -92,9 +92,19 @@ class RequestHandler:
         return self.trainer.task.client_key(self.data.index, self.data.shard)
 
     @property
-    def weight(self) -> int:
-        """The weight of this client's update in the mean: its record count, or 1 to hide that."""
+    def samples(self) -> int:
+        """The client's number of records to train on, or 1 to hide that."""
         return self.data.shard.num_records if self.privacy.sends_size else 1
+
+    @property
+    def tokens(self) -> int:
+        """The client's number of tokens to train on, or 0 if it has none or must hide that."""
+        return self.data.shard.num_tokens if self.privacy.sends_sums else 0
+
+    @property
+    def weight(self) -> int:
+        """The weight of this client's update in the mean."""
+        return self.tokens or self.samples
 
     def answer(
         self, request: Request, state: bytes | None = b"", on_step: OnStep = lambda done: None
@@ -269,6 +279,7 @@ class RequestHandler:
         scores = self.score(data, round_number, on_step, tally) if data else {}
         return EvaluateResponse(
             samples=len(data),
+            tokens=data.num_tokens,
             tally=tally,
             scores={name: score for name, score in sorted(scores.items()) if math.isfinite(score)},
             undefined=[name for name, score in scores.items() if not math.isfinite(score)],

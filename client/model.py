@@ -26,6 +26,7 @@ from ..common.updates.weights import (
     decode,
     encode,
     load_weights,
+    views_of,
     weights_of,
 )
 from .base_cache import BaseModelCache
@@ -70,9 +71,9 @@ class LocalModel:
         return self._frozen
 
     def frozen_tensors(self) -> Weights:
-        """Return a copy of the frozen tensors, with the personal ones at their initial values."""
+        """Return views of the frozen tensors, with the personal ones at their initial values."""
         non_frozen = {entry.name for entry in self.layout.entries}
-        return weights_of(self.module, without=non_frozen) | self._initial_personal
+        return views_of(self.module, without=non_frozen) | self._initial_personal
 
     def personal(self) -> Weights:
         """Return a copy of the personal tensors, which never leave the client."""

@@ -17,7 +17,7 @@ from ..common.tables import schema
 from ..common.tables.schema import Schema
 from ..common.text import format_number
 from ..common.threshold import as_metadata
-from ..common.updates.weights import encode, weights_of
+from ..common.updates.weights import encode, views_of
 from .handler import RequestHandler
 from .result_folder import METRICS_FILE, MODEL_FILE
 from .score_log import Row, ScoreLog
@@ -118,7 +118,7 @@ def result_files(results: ClientResults) -> dict[str, bytes]:
     columns = list(dict.fromkeys(column for row in results.history for column in row))
     rows = ([row.get(column) for column in columns] for row in results.history)
     contents = {
-        MODEL_FILE: encode(weights_of(results.model), as_metadata(results.threshold)),
+        MODEL_FILE: encode(views_of(results.model), as_metadata(results.threshold)),
         METRICS_FILE: csv_bytes(columns, rows),
     }
     if results.schema:

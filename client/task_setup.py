@@ -92,11 +92,14 @@ def _pretrained_spec(
         )
     spec = PretrainedSpec.decode(content, "The pretrained model's configuration")
 
-    local = find_pretrained(files.pretrained, download=False) if files.pretrained else None
+    chat = welcome.experiment.model.chat
+    local = None
+    if files.pretrained:
+        local = find_pretrained(files.pretrained, download=False, chat=chat)
     name = welcome.experiment.model.pretrained
     if not local and name and name != CUSTOM:
         with suppress(InputError):
-            local = find_published(name, download=False)
+            local = find_published(name, download=False, chat=chat)
     source = None  # Any path that the server has sent is discarded.
     if local and (local.library, local.config) == (spec.library, spec.config):
         source = local.source

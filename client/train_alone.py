@@ -54,7 +54,7 @@ def train_alone(
     model.attributes.restore(b"")
     model.load_tensors(initial_weights)
 
-    steps = settings.local_epochs * data.num_batches(settings.batch_size)
+    steps = settings.steps_in_round(data.num_batches(settings.batch_size))
     start = model.layout.flatten(initial_weights)
     local = LocalRound(start, {}, {}, settings, steps, device=trainer.device)
     schedule = RoundSettings.model_construct(

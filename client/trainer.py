@@ -61,7 +61,7 @@ class Trainer:
             received=received,
             state=turn.state,
             settings=settings,
-            steps=settings.local_epochs * data.num_batches(settings.batch_size),
+            steps=settings.steps_in_round(data.num_batches(settings.batch_size)),
             sizes=tuple(
                 entry.span.stop - entry.span.start for entry in layout.entries_of_kind("parameter")
             ),
@@ -117,13 +117,8 @@ class Trainer:
         correct_gradients = self.gradient_corrector(hook(local))
         seed_everything(self.device, seeds.derive(seed, "dropout", local.round, key))
         rng = seeds.generator(seed, "batches", local.round, key)
-        batches = (
-            batch
-            for _ in range(settings.local_epochs)
-            for batch in data.batches(settings.batch_size, self.device, rng)
-        )
         return self.train_batches(
-            batches,
+            data.round_batches(settings, self.device, rng, local.round),
             # The optimizer is new, since last round's momentum belongs to other weights.
             self.new_optimizer(settings.lr),
             correct_gradients=correct_gradients,
@@ -167,21 +162,34 @@ class Trainer:
         objective = replace(self.objective, logit_offsets=offsets)
         means = WeightedMeans()
         steps = 0
+
+        def add_gradients(batch: Batch) -> bool:
+            """Accumulate the gradients of a batch's parts. Return False if the task skips it."""
+            parts = self.task.split_batch(model, batch)
+            total_weight = sum(weight for _, weight in parts)
+            for part, weight in parts:
+                with autocast_for(settings.precision, self.device):
+                    metrics = self.task.step(model, part, objective)
+                    if metrics is None:
+                        return False
+                    extra_loss = penalty(model, part.content)
+                loss = metrics["loss"] if extra_loss is None else metrics["loss"] + extra_loss
+                if len(parts) > 1:
+                    loss = loss * (weight / total_weight)
+                    on_step(steps)  # A long step must not look like a stall.
+                loss.backward()
+                means.add(metrics, weight)
+            return True
+
         for batch in batches:
             optimizer.zero_grad()
-            with autocast_for(settings.precision, self.device):
-                metrics = self.task.step(model, batch, objective)
-                if metrics is None:
-                    continue
-                extra_loss = penalty(model, batch.content)
-            loss = metrics["loss"] if extra_loss is None else metrics["loss"] + extra_loss
-            loss.backward()
+            if not add_gradients(batch):
+                continue
             if settings.grad_clip:
                 self.model.make_gradients_dense()
                 torch.nn.utils.clip_grad_norm_(self.model.parameters.values(), settings.grad_clip)
             correct_gradients()
             optimizer.step()
-            means.add(metrics, batch.size)
             steps += 1
             on_step(steps)
         optimizer.zero_grad()  # This frees the gradients, which are as large as the model.

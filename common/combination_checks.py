@@ -189,6 +189,7 @@ def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
     sites_keep_scores = (
         experiment.data.dataset == PRIVATE
         or compare_alone
+        or experiment.model.chat
         or experiment.is_table
         or experiment.files.schema
     )

@@ -23,6 +23,7 @@ HIGHER_IS_BETTER = {
     "specificity": True,
     "r2": True,
     "loss": False,
+    "perplexity": False,
     "mae": False,
     "rmse": False,
 }

@@ -121,16 +121,17 @@ def autocast_for(precision: str, device: torch.device) -> AbstractContextManager
     return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether a device has instructions for bfloat16, without which that type is slow."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return any(capabilities[name] for name in capabilities if "bf16" in name)
+
+
 def precision_warnings(precision: str, device: torch.device) -> list[str]:
     """Return a warning if bf16 is requested on a device that has no bfloat16 instructions."""
-    if precision != "bf16":
-        return []
-    if device.type == "cuda":
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        capabilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-        has_bf16 = any(capabilities[name] for name in capabilities if "bf16" in name)
-    if has_bf16:
+    if precision != "bf16" or has_bfloat16(device):
         return []
     return [
         f"Warning: this machine's {device.type} has no bfloat16 instructions, so bf16 is slower "

@@ -100,6 +100,7 @@ class Ready:
     class_counts: list[int] = field(default_factory=list)  # Also empty if one is from 1 to 4.
     numbering: dict[str, int] = field(default_factory=dict)  # The label of each class.
     data_hash: str = ""  # Salted with the run's id.
+    tokens: int = 0  # For chats, unless under DP: the number of tokens in their answers.
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,8 @@ class TrainRequest:
 class TrainResponse:
     """The answer to a TrainRequest. The update follows as an upload, in the codec's form."""
 
-    samples: int = 0  # The update's weight in the mean, which is 1 under central or local DP.
+    # The update's weight in the mean: the samples or tokens, or 1 under central or local DP.
+    samples: int = 0
     # The loss and the metrics are left out under DP and secure aggregation.
     loss: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -169,6 +171,7 @@ class EvaluateResponse:
     # For a table: counts and sums that add up to the scores on all holdouts together.
     tally: list[float] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)  # Metrics that would cover too few rows.
+    tokens: int = 0  # For chats: the number of tokens in their answers, which weighs the scores.
 
 
 @dataclass(frozen=True)

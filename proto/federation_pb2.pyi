@@ -132,7 +132,7 @@ class ShardData(_message.Message):
     def __init__(self, size: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site", "numbering", "failure", "data_hash")
+    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site", "numbering", "failure", "data_hash", "tokens")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +156,7 @@ class Ready(_message.Message):
     NUMBERING_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     DATA_HASH_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     samples: int
     partition_hash: str
     tensors: _containers.ScalarMap[str, str]
@@ -165,7 +166,8 @@ class Ready(_message.Message):
     numbering: _containers.ScalarMap[str, int]
     failure: str
     data_hash: str
-    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ..., data_hash: _Optional[str] = ...) -> None: ...
+    tokens: int
+    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ..., data_hash: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
     __slots__ = ("secret",)
@@ -319,7 +321,7 @@ class EvaluateRequest(_message.Message):
     def __init__(self, round: _Optional[int] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
-    __slots__ = ("samples", "scores", "undefined", "tally", "withheld")
+    __slots__ = ("samples", "scores", "undefined", "tally", "withheld", "tokens")
     class ScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -332,12 +334,14 @@ class EvaluateResponse(_message.Message):
     UNDEFINED_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     samples: int
     scores: _containers.ScalarMap[str, float]
     undefined: _containers.RepeatedScalarFieldContainer[str]
     tally: _containers.RepeatedScalarFieldContainer[float]
     withheld: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ..., tally: _Optional[_Iterable[float]] = ..., withheld: _Optional[_Iterable[str]] = ...) -> None: ...
+    tokens: int
+    def __init__(self, samples: _Optional[int] = ..., scores: _Optional[_Mapping[str, float]] = ..., undefined: _Optional[_Iterable[str]] = ..., tally: _Optional[_Iterable[float]] = ..., withheld: _Optional[_Iterable[str]] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class CompareRequest(_message.Message):
     __slots__ = ("round", "lr_decay", "lr_decay_every", "lr_horizon")

@@ -32,7 +32,14 @@ from ..common.tasks.task import Task
 from ..common.updates.checks import UpdateBounds
 from ..common.updates.codecs import build_codec
 from ..common.updates.layout import UpdateLayout
-from ..common.updates.weights import Weights, as_base, checksum, load_weights, weights_of
+from ..common.updates.weights import (
+    Weights,
+    as_base,
+    checksum,
+    load_weights,
+    share_parameters,
+    weights_of,
+)
 from . import aggregation
 from .aggregation.aggregator import Aggregator, RoundInfo
 from .aggregation.collusion import CollusionAttack
@@ -212,7 +219,8 @@ def _initial_model(
     init = experiment.files.init
     if init and (init.exists() or not has_run(path) or experiment.schedule.compare_alone):
         load_initial_weights(module, init)
-    weights = weights_of(module)
+    # A user's own code might write to a frozen tensor, so only a pretrained base is shared.
+    weights = weights_of(module, shared=layout.frozen if task.tuning else ())
     return _InitialModel(module, layout, weights, run_fingerprint(task, data, weights))
 
 
@@ -256,6 +264,8 @@ class _Planner:
             federation = federation_without_model(experiment, self.client_manager)
             return RunPlan(task, data, counts, federation, RoundBudget())
 
+        if task.tuning:  # A resumed run has read the base from its folder too.
+            share_parameters(initial.module, checkpoint.frozen.select(checkpoint.state.weights))
         load_weights(initial.module, checkpoint.state.weights)
         layout = initial.layout
         self.client_manager.coordinator.upload_slots = max(2, UPLOAD_BUDGET // layout.max_bytes)
@@ -325,7 +335,7 @@ class _Planner:
             codec=build_codec(layout, experiment.compression, self.strategy),
             aggregator=partial(WithUpdateMetrics, choose_aggregator(experiment, self.strategy)),
             strategy=self.strategy,
-            shard_weight=counts.samples.__getitem__,
+            shard_weight=counts.weight,
             bounds=UpdateBounds(max_weight, math.inf),
             compute=self.client_manager.compute,
         )

@@ -5,6 +5,7 @@ of data supplies `fetch`, a function that turns row numbers into batches.
 """
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ..device import CPU
+from ..settings import TrainingSettings
 from .catalog import Indices
 
 IDENTIFYING_SAMPLES = 8  # The number of samples whose bytes tell one shard from another.
@@ -87,6 +89,16 @@ class Shard:
         """The number of groups, if the samples have any, or else the number of samples."""
         return len(self) if self.groups is None else len(np.unique(self.groups))
 
+    @property
+    def num_tokens(self) -> int:
+        """The number of tokens on which the loss is taken, or 0 if it is a mean over samples."""
+        return 0
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether each training epoch is known to take the samples in a new random order."""
+        return self._shuffle
+
     def prepare(self, on_step: OnStep) -> None:
         """Do any slow work that the first epoch would need, such as computing features."""
         if self._prepare:
@@ -104,6 +116,27 @@ class Shard:
             for positions, even_size in even_batches(order, size)
             for batch in self.batches_at(positions, even_size, device, rng)
         )
+
+    def round_batches(
+        self, settings: TrainingSettings, device: torch.device, rng: RandomState, number: int
+    ) -> Iterator[Batch]:
+        """Return the batches of round `number`: all local epochs, or the first `local_steps`.
+
+        If the order is fixed and a round is less than an epoch, it goes on where the previous round
+        has ended. The later samples would otherwise never be trained on.
+        """
+
+        def epochs(count: int) -> Iterator[Batch]:
+            for _ in range(count):
+                yield from self.batches(settings.batch_size, device, rng)
+
+        steps = settings.local_steps
+        if steps and not self.is_shuffled:
+            per_epoch = self.num_batches(settings.batch_size)
+            if steps < per_epoch:
+                start = (number - 1) * steps % per_epoch
+                return itertools.islice(epochs(2), start, start + steps)
+        return itertools.islice(epochs(settings.local_epochs), steps)
 
     def batches_at(
         self, order: Indices, size: int, device: torch.device, rng: RandomState | None

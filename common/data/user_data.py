@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from numpy.random import RandomState
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from ..device import seeded
 from ..errors import BadReplyError, InputError
@@ -220,6 +226,12 @@ class UserDataShard(Shard):
         """Whether the data is a DataLoader that may not draw each row once in an epoch."""
         loader = self.site.loader
         return loader is not None and not dataset_access.visits_each_row_once(loader)
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether each training epoch is known to take the samples in a new random order."""
+        loader = self.site.loader
+        return super().is_shuffled if loader is None else isinstance(loader.sampler, RandomSampler)
 
     def as_user_dataset(self) -> Any:
         """Return the samples in an object of the type that the user gave."""

@@ -13,6 +13,7 @@ from ..settings.model import HUB_NAME, TORCHVISION
 
 # Printed in place of the server's --pretrained folder, whose path a site is not told.
 BASE_PLACEHOLDER = "BASE"
+BASE_ADVICE = f"For {BASE_PLACEHOLDER}, write the folder that the server was given as --pretrained."
 IMPORT_LOAD_FILE = "from safetensors.torch import load_file"
 
 
@@ -45,10 +46,47 @@ def adapter_instructions(
         ]
     )
     if tuning.name == CUSTOM:
-        lines.append(
-            f"For {BASE_PLACEHOLDER}, write the folder that the server was given as --pretrained."
-        )
+        lines.append(BASE_ADVICE)
     return lines + _resizing_notes(tuning)
+
+
+def chat_instructions(tuning: FineTuningSpec, out: Path, *, is_adapter: bool) -> list[str]:
+    """Return the lines that show how an exported language model or adapter answers a prompt."""
+    assert tuning.base.chat
+    name = BASE_PLACEHOLDER if tuning.name == CUSTOM else tuning.name
+    load = "transformers.AutoModelForCausalLM.from_pretrained"
+    if is_adapter:
+        code = [
+            "import peft, transformers",
+            f"base = {load}({name!r}, dtype='float32')",
+            f"model = peft.PeftModel.from_pretrained(base, {str(out)!r})",
+        ]
+    else:
+        code = ["import transformers", f"model = {load}({str(out)!r})"]
+    lines = _code_block(
+        [
+            *code,
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained({str(out)!r})",
+            "chat = [{'role': 'user', 'content': 'Hello'}]",
+            "inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, "
+            "return_tensors='pt')",
+            "output = model.generate(**inputs, max_new_tokens=100, do_sample=False, "
+            f"eos_token_id={list(tuning.base.chat.stop_tokens)})",
+            "print(tokenizer.decode(output[0, inputs['input_ids'].shape[1]:], "
+            "skip_special_tokens=True))",
+        ]
+    )
+    return [*lines, BASE_ADVICE] if is_adapter and tuning.name == CUSTOM else lines
+
+
+def own_adapter_instructions(out: Path) -> list[str]:
+    """Return the lines that show how to load the adapter of a user's own peft model."""
+    return [
+        *_code_block(
+            ["import peft", f"model = peft.PeftModel.from_pretrained(base, {str(out)!r})"]
+        ),
+        "base is the model that your code passes to peft, with the same weights.",
+    ]
 
 
 def image_onnx_instructions(out: Path) -> list[str]:

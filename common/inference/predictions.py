@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -30,6 +30,7 @@ class InferenceRequest:
     inputs: Sequence[str] = ()  # the arguments of predict as typed: paths, or texts
     columns: Sequence[str] = ()  # the names in --columns, for a table without a header
     on_progress: OnProgress = lambda *_: None  # called while test data is downloaded or decoded
+    max_tokens: int | None = None  # the longest answer that a language model may generate
 
     def refuse_columns(self) -> None:
         """Raise InputError if --columns was given for a model whose input is not a table."""
@@ -54,6 +55,7 @@ class Predictions:
     captions: Sequence[str] | None = None
     table_path: Path | None = None  # set if the inputs are the rows of a table file
     notes: Sequence[str] = ()  # warnings, and remarks on how the inputs were read
+    answers: Sequence[str] = ()  # a language model's text for each input, in place of outputs
 
     @classmethod
     def for_rows(
@@ -108,6 +110,16 @@ class Predictions:
             notes=notes,
         )
 
+    @classmethod
+    def for_answers(
+        cls, prompts: Sequence[str], answers: Sequence[str], notes: Sequence[str]
+    ) -> Self:
+        """Return the texts that a language model has generated for some prompts."""
+        no_outputs = np.empty((len(prompts), 0))
+        return replace(
+            cls.for_items("prompt", prompts, (), no_outputs, notes=notes), answers=answers
+        )
+
     def __len__(self) -> int:
         return len(self.outputs)
 
@@ -132,7 +144,7 @@ class Predictions:
             predicted = pyarrow.array(self.classes, pyarrow.string()).take(self.outputs.argmax(1))
             columns = [predicted, *self.outputs.round(DECIMALS).T]
         else:
-            columns = [self.outputs[:, 0]]
+            columns = [self.answers or self.outputs[:, 0]]
         return pyarrow.table(columns, self.output_names)
 
     def full_table(self) -> "pyarrow.Table":

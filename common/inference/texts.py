@@ -42,7 +42,7 @@ def predict_texts(
     model: nn.Module, schema: Schema, experiment: Experiment, request: InferenceRequest
 ) -> Predictions:
     """Classify the texts given to `fedloom predict`: as arguments, in .txt files or in a table."""
-    files = _find_files(request.inputs)
+    files = find_files(request.inputs)
     if request.columns and not files:
         raise InputError("--columns is for a table, and these are texts. Leave it out.")
     model = move_model(model, choose_device(request.machine))
@@ -59,9 +59,9 @@ def predict_texts(
         )
 
     if files:
-        texts = [line for file in files for line in _read_lines(file)]
+        texts = [line for file in files for line in read_lines(file)]
     else:
-        texts = _clean_arguments(request.inputs)
+        texts = clean_arguments(request.inputs)
     return Predictions.for_items(
         "text",
         texts,
@@ -109,7 +109,7 @@ def _shorten(text: str) -> str:
     return line if len(line) <= MAX_CAPTION_LENGTH else f"{line[: MAX_CAPTION_LENGTH - 3]}..."
 
 
-def _find_files(arguments: Sequence[str]) -> list[Path]:
+def find_files(arguments: Sequence[str]) -> list[Path]:
     """Return the command's arguments as paths if all are files, or an empty list if all are texts.
 
     An argument that only looks like a file is an error, so that a mistyped name is not classified
@@ -146,7 +146,7 @@ def _looks_like_path(argument: str) -> bool:
     return has_known_suffix or bool(PATH_PATTERN.fullmatch(argument))
 
 
-def _clean_arguments(arguments: Sequence[str]) -> list[str]:
+def clean_arguments(arguments: Sequence[str]) -> list[str]:
     """Normalize texts from the command line in the same way as the cells of a table."""
     # A shell can pass bytes that are not valid Unicode. Each becomes "?".
     decoded = (argument.encode(errors="replace").decode() for argument in arguments)
@@ -156,7 +156,7 @@ def _clean_arguments(arguments: Sequence[str]) -> list[str]:
     return texts
 
 
-def _read_lines(path: Path) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     """Return the lines that are not empty in a UTF-8 or UTF-16 text file."""
     try:
         content = path.read_bytes()

@@ -42,6 +42,8 @@ TEXT_MODEL_TYPES = """
     roberta-prelayernorm roc_bert roformer seed_oss smollm3 squeezebert stablelm starcoder2 t5
     t5gemma ultrabert umt5 xlm xlm-roberta xlm-roberta-xl xlnet xmod
 """
+# Further causal language models, which transformers does not also build as classifiers of tokens.
+LANGUAGE_MODEL_TYPES = " cohere cohere2 gemma3_text gptj granite olmo olmo2 olmo3 opt"
 # The keys that these models read, although their configuration classes do not declare them.
 UNDECLARED_KEYS = """
     add_cross_attention asm_cutoffs asm_div_value attention_chunk_size attention_head_size
@@ -84,7 +86,7 @@ def allowed_transformers_config(config: dict[str, Any]) -> dict[str, Any]:
         InputError: If the kind of model is not listed, or one of its values is not plain.
     """
     model_type = config.get("model_type")
-    if model_type not in (IMAGE_MODEL_TYPES + TEXT_MODEL_TYPES).split():
+    if model_type not in (IMAGE_MODEL_TYPES + TEXT_MODEL_TYPES + LANGUAGE_MODEL_TYPES).split():
         raise _not_allowed(f"kind, {model_type},")
     config_classes = import_library("transformers").CONFIG_MAPPING
     if model_type not in config_classes:

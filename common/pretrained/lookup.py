@@ -12,32 +12,45 @@ from ..files import user_path
 from ..settings.model import HUB_NAME, TORCHVISION
 from ..text import did_you_mean, sanitize
 from .allow_list import allowed_transformers_config
+from .language_models import language_model_spec
 from .library_models import quiet_transformers, torchvision_weights
 from .specs import PretrainedSpec, import_library, one_line_errors
 
 # Only these files are downloaded from the Hub, so never any code or pickle.
-ALLOW_PATTERNS = ("*.json", "model.safetensors", "model-*-of-*.safetensors", "*.txt", "*.model")
+ALLOW_PATTERNS = (
+    "*.json",
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "*.txt",
+    "*.model",
+    "*.jinja",
+)
 IGNORE_PATTERNS = ("onnx/*", "openvino/*")
 PROCESSOR_KEYS = ("size", "crop_size", "do_normalize", "image_mean", "image_std")
 MAX_TOKENS = 512
 ANY_SIZE_MODEL_TYPES = ("resnet", "convnext", "convnextv2", "regnet", "dinov2")  # In transformers.
 
 
-def find_pretrained(name: str, *, download: bool = True) -> PretrainedSpec:
-    """Describe a pretrained model, given its folder or its name on the Hub or in torchvision."""
+def find_pretrained(name: str, *, download: bool = True, chat: bool = False) -> PretrainedSpec:
+    """Describe a pretrained model, given its folder or its name on the Hub or in torchvision.
+
+    With `chat`, it is described as a language model, and otherwise as a classifier's backbone.
+    """
     folder = user_path(name)
     if not folder.is_dir():
-        return find_published(name, download=download)
-    modified = sorted((file.name, file.stat().st_mtime_ns) for file in folder.glob("*.json"))
-    return _read_folder(folder.resolve(), name, tuple(modified))
+        return find_published(name, download=download, chat=chat)
+    modified = sorted((file.name, file.stat().st_mtime_ns) for file in folder.glob("*.j*"))
+    return _read_folder(folder.resolve(), name, chat, tuple(modified))
 
 
-def find_published(name: str, *, download: bool) -> PretrainedSpec:
+def find_published(name: str, *, download: bool, chat: bool = False) -> PretrainedSpec:
     """Describe a model of the Hub or of torchvision.
 
     `name` is never treated as a local path, so it is safe to pass a name that a server has sent.
     """
     if name.startswith(TORCHVISION):
+        if chat:
+            raise InputError(f"{name} takes images. For --chat, choose a language model.")
         return _torchvision_spec(name.removeprefix(TORCHVISION), download=download)
     if not HUB_NAME.fullmatch(name) or name.endswith((".safetensors", ".pt", ".pth", ".bin")):
         raise InputError(
@@ -49,7 +62,7 @@ def find_published(name: str, *, download: bool) -> PretrainedSpec:
     with suppress(Exception):  # If the cache has a complete copy, the Hub is not contacted.
         folder = Path(hub.snapshot_download(name, local_files_only=True, **patterns))
         if _has_config_and_weights(folder):
-            return _read_folder(folder, name)
+            return _read_folder(folder, name, chat)
     if not download:
         raise InputError(f"This machine has no copy of {name}.")
     try:
@@ -57,7 +70,7 @@ def find_published(name: str, *, download: bool) -> PretrainedSpec:
         folder = Path(hub.snapshot_download(name, **patterns))
     except Exception as error:
         raise InputError(_describe_hub_error(name, error, hub)) from error
-    return _read_folder(folder, name)
+    return _read_folder(folder, name, chat)
 
 
 def _has_config_and_weights(folder: Path) -> bool:
@@ -102,7 +115,7 @@ def _torchvision_spec(name: str, *, download: bool) -> PretrainedSpec:
 
 
 @lru_cache(maxsize=4)
-def _read_folder(folder: Path, name: str, cache_key: object = None) -> PretrainedSpec:
+def _read_folder(folder: Path, name: str, chat: bool, cache_key: object = None) -> PretrainedSpec:
     """Describe the pretrained model in a folder. The result is cached until `cache_key` changes."""
     if not _has_config_and_weights(folder):
         if (folder / "adapter_config.json").exists():
@@ -115,6 +128,8 @@ def _read_folder(folder: Path, name: str, cache_key: object = None) -> Pretraine
         )
     with one_line_errors(f"Cannot read {name}"):
         config = _read_json(folder / "config.json")
+        if chat:
+            return language_model_spec(folder, name, config)
         if "architecture" in config:
             return _timm_spec(folder, name, config)
         return _transformers_spec(folder, name, config)

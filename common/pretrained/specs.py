@@ -39,6 +39,16 @@ class _JsonSpec(BaseModel):
         return self.model_dump_json().encode()
 
 
+class ChatSpec(_JsonSpec):
+    """What is needed, besides its layers and its tokenizer, to tune a language model on chats."""
+
+    template: Annotated[str, Field(min_length=1)]  # The chat template, in Jinja.
+    dtype: Literal["float32", "bfloat16", "float16"]  # The type of the pretrained weights.
+    positions: int | None  # The most tokens that the model takes, if it has a limit.
+    stop_tokens: Annotated[tuple[int, ...], Field(min_length=1)]  # Each ends a generated answer.
+    repetition_penalty: float
+
+
 class PretrainedSpec(_JsonSpec):
     """The architecture of a pretrained model and how to prepare its inputs, without its weights."""
 
@@ -57,6 +67,7 @@ class PretrainedSpec(_JsonSpec):
     special_tokens: dict[str, str] = {}
     most_tokens: Annotated[int, Field(ge=2, le=8192)] = 256  # Longer texts are truncated.
     pooling: Literal["mean", "first"] = "mean"
+    chat: ChatSpec | None = None  # It is set for a language model that is tuned on chats.
 
     # Where this machine has the weights, if it does: a folder, or torchvision's name for them.
     source: Annotated[Path | str | None, Field(exclude=True)] = None
@@ -68,7 +79,7 @@ class PretrainedSpec(_JsonSpec):
 
 
 class FineTuningSpec(_JsonSpec):
-    """Everything but the weights that is needed to build a run's fine-tuned classifier."""
+    """Everything but the weights that is needed to build a run's fine-tuned model."""
 
     base: PretrainedSpec
     name: str  # The name of the pretrained model, as the run's settings give it.
@@ -78,6 +89,7 @@ class FineTuningSpec(_JsonSpec):
     lora_freeze_a: bool
     side: int  # Images are resized to this side before they enter the pretrained model.
     read_as: tuple[int, int, int] | None = None  # The shape to which image files are decoded.
+    max_tokens: int | None = None  # The length at which chats are cut.
 
 
 def import_library(name: str) -> Any:

@@ -67,7 +67,7 @@ class DPSGDSteps(NamedTuple):
         """Return the steps that a site with this many records takes in each round."""
         steps_per_epoch = math.ceil(num_records / settings.batch_size)
         sampling_rate = min(settings.batch_size / num_records, 1)
-        return cls(sampling_rate, settings.local_epochs * steps_per_epoch)
+        return cls(sampling_rate, settings.steps_in_round(steps_per_epoch))
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,12 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             f"The site's number of {privacy.unit}s, and the progress of its work.",
             "ready.samples reply.train.samples progress.done",
         )
+    if privacy.sends_sums and experiment.model.chat:
+        add(
+            "The number of tokens in the answers that the site trains on, and in any that it sends "
+            "a score of.",
+            "ready.tokens",
+        )
     if privacy.sends_metrics and has_private_data:
         add(
             "The site's classes, their counts unless one is from one to four, and a hash of its "

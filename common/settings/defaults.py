@@ -45,18 +45,23 @@ TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
     "lora": {"lr": 1e-3, "batch_size": 16},
     "all": {"lr": 1e-4, "batch_size": 16},
 }
+# FlowerTune and OpenFedLLM take ten steps a round on chats of up to 512 tokens, and transformers'
+# Trainer clips gradients at 1.
+CHAT_DEFAULTS = {"local_steps": 10, "grad_clip": 1.0}
+DEFAULT_MAX_TOKENS = 512
 # These are not in the strategies' own files, because a client reads its settings without torch.
 STRATEGY_DEFAULTS: dict[str, dict[str, Any]] = {"moon": {"mu": 1.0}, "ditto": {"mu": 0.1}}
 # The settings that one of the presets above, or the choice of a data set, may set.
 PRESET_SETTINGS = frozenset(
     [*BEST_RECIPE, *TABLE_DEFAULTS, *RECORD_DP_DEFAULTS, *TUNING_DEFAULTS["head"]]
-) | {"mu", "optimizer", "normalize"}
+) | {"mu", "optimizer", "normalize", "local_steps"}
 # The settings that select a preset.
 PRESET_SELECTORS = (
     "recipe",
     "dataset",
     "target",
     "pretrained",
+    "chat",
     "tune",
     "dp",
     "strategy",
@@ -78,9 +83,10 @@ def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     solver = {"solver": given.get("solver") or default_solver(given)} if is_table(given) else {}
     given = recipe | dict(given) | solver
 
-    has_private_data = is_table(given) or given.get("test_data") or given.get("classes")
+    has_sites = is_table(given) or given.get("chat")
+    has_private_data = has_sites or given.get("test_data") or given.get("classes")
     dataset = given.get("dataset", PRIVATE if has_private_data else "cifar10")
-    lacks_test_set = (dataset == PRIVATE or is_table(given)) and not given.get("test_data")
+    lacks_test_set = (dataset == PRIVATE or has_sites) and not given.get("test_data")
     needs_holdout = lacks_test_set and may_send_scores(given) and not given.get("centralised")
     defaults = {
         "dataset": dataset,
@@ -219,8 +225,12 @@ def _training_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _tuning_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the defaults for fine-tuning a pretrained model."""
-    tune = given.get("tune") or "head"
+    tune = given.get("tune") or ("lora" if given.get("chat") else "head")
     defaults = {"model": PRETRAINED, "tune": tune, "optimizer": "adamw"} | TUNING_DEFAULTS[tune]
+    if given.get("chat"):
+        defaults |= CHAT_DEFAULTS
+        if "local_epochs" in given:
+            del defaults["local_steps"]
     if not is_table(given):
         defaults["normalize"] = False  # The model normalizes images itself.
         if tune == "head":

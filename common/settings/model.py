@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ..traits import PartTraits, Trait
+from .data import IMAGE_SETTINGS
 from .group import CUSTOM, NameOrPath, SettingsGroup, ignored_unless
 
 BATCH_NORM_MODELS = ("all-cnn", "all-cnn-wide", "resnet18")
@@ -70,11 +71,16 @@ class ModelSettings(SettingsGroup):
     """The normalization layer after each convolution. Unset: batch for all-cnn and resnet18, the
     original layer for a torchvision classifier, otherwise none."""
     pretrained: NameOrPath | None = None
-    """Start from a pretrained model with a new head: a name on the Hugging Face Hub as in
-    timm/resnet18.a1_in1k, torchvision/NAME, or a folder. Needs the pretrained extra."""
+    """Start from a pretrained model: a name on the Hugging Face Hub as in timm/resnet18.a1_in1k,
+    torchvision/NAME, or a folder. Without `chat` it gets a new head. Needs the pretrained extra."""
+    chat: bool = False
+    """Tune the language model in `pretrained` on chats, in JSON Lines files. Without `dataset`,
+    each client brings its own."""
+    max_tokens: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
+    """Cut each chat after this many tokens. Unset: 512, or the model's limit if that is lower."""
     tune: Literal["head", "lora", "all"] | None = None
     """Which part of a pretrained model is trained. Each choice has its own defaults for local
-    training. Unset: head."""
+    training. Unset: head, or lora with `chat`."""
     lora_rank: Annotated[int, Field(ge=1, le=256)] = 8
     """The rank of LoRA's two matrices."""
     lora_freeze_a: bool = False
@@ -84,6 +90,7 @@ class ModelSettings(SettingsGroup):
     def parts(self) -> Iterator[PartTraits]:
         """Declare which options the chosen model and its fine-tuning exclude or ignore."""
         yield self._pretrained_part()
+        yield self._chat_part()
         lora_settings = {"lora_rank": ["lora"], "lora_freeze_a": ["lora"]}
         yield PartTraits(
             f"tune {self.tune or 'unset'}", ignores=ignored_unless(self.tune, lora_settings)
@@ -114,6 +121,20 @@ class ModelSettings(SettingsGroup):
         )
         return PartTraits(
             f"pretrained {self.pretrained}", ignores=reasons, tolerates=["model", "normalize"]
+        )
+
+    def _chat_part(self) -> PartTraits:
+        if not self.chat:
+            return PartTraits("chat off", ignores={"max_tokens": "It cuts chats. Add --chat."})
+        unused = [name for name in IMAGE_SETTINGS if name != "normalize"]
+        unused += ["target", "schema", "classes", "target_accuracy", "partition", "alpha"]
+        unused += ["min_classes", "slices_per_client", "noniid_ratio"]
+        return PartTraits(
+            "chat",
+            forbids={Trait.NEEDS_CLASS_LABELS: "chats have no classes. Choose another attack."},
+            ignores=dict.fromkeys(
+                unused, "Chats have no images, columns or classes. Leave it out."
+            ),
         )
 
     def _ignored_by_architecture(self) -> dict[str, str]:

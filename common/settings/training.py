@@ -18,6 +18,9 @@ class TrainingSettings(SettingsGroup):
 
     local_epochs: Count = 1
     """How many passes over its shard a client makes in a round."""
+    local_steps: Count | None = None
+    """End a client's round after this many steps, even if `local_epochs` are not done. Unset: no
+    limit, or 10 with `chat` unless `local_epochs` is given."""
     batch_size: Count = 64
     """The number of samples in one training step. The default is 16 for a table and for the sites'
     own images, and 32, 16 or 8 for a set of fewer than 10,240 images, such as digits."""
@@ -49,6 +52,16 @@ class TrainingSettings(SettingsGroup):
     so that the model does not have to learn those frequencies."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """With bf16, training runs under autocast. Weights, sums and scoring keep their precision."""
+
+    def steps_in_round(self, batches_per_epoch: int) -> int:
+        """Return the number of steps in one round of a client that has this many batches."""
+        steps = self.local_epochs * batches_per_epoch
+        return min(steps, self.local_steps or steps)
+
+    def samples_in_round(self, samples: int) -> int:
+        """Return how many samples a client with this many trains on in a round, with repeats."""
+        seen = self.local_epochs * samples
+        return min(seen, self.local_steps * self.batch_size) if self.local_steps else seen
 
     @property
     def augments(self) -> bool:

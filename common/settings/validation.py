@@ -73,7 +73,9 @@ def validate_experiment(experiment: Experiment) -> None:
     _validate_training(experiment)
     _validate_recipe(experiment)
     _validate_pretrained(experiment)
-    if experiment.is_table or experiment.files.schema:
+    if experiment.model.chat:
+        _validate_chat(experiment)
+    elif experiment.is_table or experiment.files.schema:
         _validate_table(experiment)
 
 
@@ -220,6 +222,18 @@ def _validate_pretrained(experiment: Experiment) -> None:
         raise InputError("A task builds its own model. Load the pretrained one in its model().")
     if experiment.training.normalize and not (experiment.is_table or experiment.files.schema):
         raise InputError("A pretrained model has its own normalisation. Leave out normalize.")
+
+
+def _validate_chat(experiment: Experiment) -> None:
+    if not experiment.model.pretrained:
+        raise InputError(
+            "chat tunes a language model. Name one, as in --pretrained "
+            "HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if experiment.model.tune == "head":
+        raise InputError("tune is head, and a language model gets no new head. Use lora or all.")
+    if experiment.data.dataset in DATASET_NAMES:
+        raise InputError(f"chat reads JSON Lines, and {experiment.data.dataset} has images.")
 
 
 def _validate_table(experiment: Experiment) -> None:

@@ -61,7 +61,8 @@ class ValidationScores(ModelStatistic):
     def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
         """Score the model on the validation samples. What a site withholds is sent as zeros."""
         sent = model.evaluate(client.part("validation"))
-        weights = np.array([sent.samples * (name in sent.scores) for name in self.metrics])
+        size = sent.tokens or sent.samples
+        weights = np.array([size * (name in sent.scores) for name in self.metrics])
         sums = weights * [sent.scores.get(name, 0) for name in self.metrics]
         tally = sent.tally or np.zeros(self.tally_size)
         return fixed_point.encode(sent.samples, weights, sums, tally)

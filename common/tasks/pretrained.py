@@ -117,7 +117,8 @@ class PretrainedTask(Task):
         """Raise InputError if the model takes text and the data is images, or the reverse."""
         if pretrained.tokenizer and not cls.reads_text:
             raise InputError(
-                f"{name} reads texts. Give it a table, with --text COLUMN --target COLUMN."
+                f"{name} reads texts. Give it a table, with --text COLUMN --target COLUMN, or "
+                "chats, with --chat."
             )
         if cls.reads_text and not pretrained.tokenizer:
             raise InputError(

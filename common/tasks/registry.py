@@ -15,6 +15,7 @@ from .user_code import UserCode
 
 # Each entry is a module of this folder and a class in it. The first that matches a run is its task.
 TASKS = [
+    "chat.ChatTask",
     "text.TextTask",
     "table.TableTask",
     "custom.CustomTask",

@@ -85,6 +85,10 @@ class Task(ABC):
     min_samples_for_workers: ClassVar[int] = 0
     # What the output of `fedloom evaluate` calls one sample.
     sample_noun: ClassVar[str] = "sample"
+    # True if the loss is a mean over tokens, which then weigh the clients' updates and scores.
+    weighs_by_tokens: ClassVar[bool] = False
+    # True if the initial model is useful as it is, so that the clients score it too, as round 0.
+    scores_initial_model: ClassVar[bool] = False
 
     def __init__(self, experiment: Experiment, spec: TaskSpec, code: UserCode) -> None:
         self.experiment = experiment
@@ -401,6 +405,13 @@ class Task(ABC):
         """
         return RNG_LOCK if self.is_custom else nullcontext()
 
+    def split_batch(self, model: nn.Module, batch: Batch) -> list[tuple[Batch, int]]:
+        """Split a batch into parts that fit in memory, and whose gradients are accumulated.
+
+        Each part comes with its weight in the batch's mean loss.
+        """
+        return [(batch, batch.size)]
+
     def step(self, model: nn.Module, batch: Batch, objective: Objective) -> BatchMetrics | None:
         """Compute a batch's loss for the backward pass. Return None to skip the batch."""
         saved_buffers = []
@@ -446,6 +457,10 @@ class Task(ABC):
         if self.evaluate or self.training_step or (code_is_at_sites and not self.code.read_data):
             return None
         return list(dict.fromkeys(["accuracy", "loss", *self.metrics]))
+
+    def derived_scores(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Return the scores on all holdouts that are a function of the mean scores, and no mean."""
+        return {}
 
     def score(
         self,

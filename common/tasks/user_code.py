@@ -46,6 +46,7 @@ FIT = PartTraits(
     ignores={
         **IMAGE_BATCH_SETTINGS,
         "precision": "It is for fedloom's own loop. Use torch.autocast in your fit.",
+        "local_steps": "It is for fedloom's own loop. Count the steps in your fit.",
     },
 )
 

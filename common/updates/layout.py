@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..settings.group import split_names
 from ..text import format_list
 from ..train_modes import constant_buffers
-from .weights import Weights, same_bits, weights_of
+from .weights import Weights, same_bits, views_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
 EXTRA = ".extra."
@@ -51,7 +51,7 @@ class UpdateLayout:
         """Lay out a model's tensors in one vector. `patterns` name those that a client keeps."""
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
-        weights = weights_of(model)
+        weights = views_of(model)
         constant = constant_buffers(model)
         frozen = frozenset(weights.keys() & (named.keys() - trainable | constant))
         personal = _matching(patterns, [name for name in weights if name not in frozen])

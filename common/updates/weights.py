@@ -13,12 +13,16 @@ from ..errors import InputError
 Weights = dict[str, Tensor]
 
 
-def weights_of(model: nn.Module, without: Container[str] = ()) -> Weights:
+def weights_of(
+    model: nn.Module, without: Container[str] = (), shared: Container[str] = ()
+) -> Weights:
     """Return a copy of the model's tensors that is dense, contiguous and on the CPU.
 
     Entries of the state_dict that are not tensors, such as a module's extra state, are left out.
+    A tensor in `shared` is not copied if it has that form already, unless it is tied to another.
     """
     weights = {}
+    addresses = set()  # safetensors refuses two names for the same memory.
     for name, value in model.state_dict().items():
         if name in without or not isinstance(value, Tensor):
             continue
@@ -29,8 +33,28 @@ def weights_of(model: nn.Module, without: Container[str] = ()) -> Weights:
         value = value.to_dense().resolve_conj().resolve_neg()
         if value.dtype == torch.complex128:  # safetensors does not support this type.
             value = torch.view_as_real(value)
-        weights[name] = torch.empty(value.shape, dtype=value.dtype).copy_(value)
+        can_share = name in shared and value.is_cpu and value.is_contiguous()
+        if can_share and (address := value.untyped_storage().data_ptr()) not in addresses:
+            addresses.add(address)
+            weights[name] = value
+        else:
+            weights[name] = torch.empty(value.shape, dtype=value.dtype).copy_(value)
     return weights
+
+
+def views_of(model: nn.Module, without: Container[str] = ()) -> Weights:
+    """Return the model's tensors as `weights_of` does, sharing the model's memory where possible.
+
+    They must not be written to, nor be kept while the model changes.
+    """
+    return weights_of(model, without, shared=model.state_dict().keys())
+
+
+def share_parameters(model: nn.Module, weights: Weights) -> None:
+    """Make the model's parameters use the memory of the given tensors, which frees their own."""
+    for name, parameter in model.named_parameters():
+        if name in weights and parameter.is_cpu and parameter.stride() == weights[name].stride():
+            parameter.data = weights[name]
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -30,7 +30,7 @@ from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task import Task
 from ...common.updates.layout import TREE_NODES, UpdateLayout, first_difference
-from ...common.updates.weights import FrozenTensors, Weights, decode, load_weights, weights_of
+from ...common.updates.weights import FrozenTensors, Weights, decode, load_weights, views_of
 from ...server.evaluation.scores import best_row
 from ...server.storage.checkpoint import MODEL, Checkpoint, load_checkpoint
 from ...server.storage.resume import changed_part
@@ -80,7 +80,7 @@ class SavedModel:
                 f"{SCHEMA_FILE} and {PRETRAINED_FILE} in {self.folder} do not go together. Restore "
                 "them as one run wrote them."
             )
-        if tuning.base.tokenizer and not (self.checkpoint or self.schema):
+        if tuning.base.tokenizer and not (self.checkpoint or self.schema or tuning.base.chat):
             raise InputError(
                 f"{self.folder} lacks {SCHEMA_FILE}, which names its columns. Restore it."
             )
@@ -148,7 +148,7 @@ class SavedModel:
         Raises InputError if the model's tensors have other names, types or shapes.
         """
         signature = UpdateLayout().signature
-        saved, built = signature(self.weights), signature(weights_of(model))
+        saved, built = signature(self.weights), signature(views_of(model))
         if self.tuning and (difference := first_difference(built, saved, "that")):
             raise InputError(
                 f"The model in {self.folder} does not fit its {PRETRAINED_FILE}: {difference}. "
@@ -188,6 +188,8 @@ class SavedModel:
             model = "trees" if TREE_NODES in layers else "mlp" if "hidden" in layers else "linear"
             family = {"family": "poisson"} if "count" in layers else {}
             return {"target": schema.target.name, "model": model} | family
+        if self.tuning and self.tuning.base.chat:
+            return {"chat": True, "pretrained": CUSTOM, "max_tokens": self.tuning.max_tokens}
         if self.tuning:
             return {"dataset": PRIVATE, "pretrained": CUSTOM}
         raise InputError(

@@ -40,9 +40,11 @@ def comes_as_sites(experiment: Experiment) -> bool:
     dataset = experiment.data.dataset
     if dataset == PRIVATE:
         return True
-    if not experiment.is_table:
+    if not (experiment.is_table or experiment.model.chat):
         return False
     # When the report is written the data may be gone. Then only its suffix shows that it is a file.
     path = Path(dataset)
-    is_file = path.is_file() if path.exists() else path.suffix.lower() in TABLE_SUFFIXES
+    is_file = (
+        path.is_file() if path.exists() else path.suffix.lower() in (*TABLE_SUFFIXES, ".jsonl")
+    )
     return bool(experiment.table.site_column) or not is_file

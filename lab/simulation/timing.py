@@ -71,7 +71,7 @@ def simulated_durations(experiment: Experiment, samples: Sequence[int]) -> Calla
     @cache
     def duration(shard: int) -> float:
         z = seeds.generator(schedule.seed, "slowness", 0, shard).standard_normal()
-        work = experiment.training.local_epochs * samples[shard] / mean_samples
+        work = experiment.training.samples_in_round(samples[shard]) / mean_samples
         return work * math.exp((schedule.speed_spread or 0) * z)
 
     return duration

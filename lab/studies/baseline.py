@@ -60,8 +60,10 @@ class BaselineJob(TrainingJob):
         momentum = dict(state.strategy)
         start = int(momentum.pop(SAMPLES_SEEN, 0))
         attributes = momentum.pop(ATTRIBUTES, torch.empty(0)).numpy().tobytes()
-        samples = planned_samples(self.context.sample_counts.samples, number, self.experiment)
-        span = range(start, start + samples * self.experiment.training.local_epochs)
+        sizes = self.context.sample_counts.samples
+        samples = planned_samples(sizes, number, self.experiment)
+        trained = list(map(self.experiment.training.samples_in_round, sizes))
+        span = range(start, start + planned_samples(trained, number, self.experiment))
         before = SgdState(state.weights, momentum, attributes)
         item = CentralizedRound(self._setup, self._rows, number, span, before)
         loss, after = await self._pool.run(item)

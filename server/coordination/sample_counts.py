@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ...common.data.holdout import training_size, training_sizes
 from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
+from ...common.data.source import make_client_shards
 from ...common.events import EventBus
 from ...common.messages import Ready
 from ...common.privacy.mechanisms import Privacy, privacy_of
@@ -42,10 +43,23 @@ class SampleCounts:
             sizes = (sum(column) for column in zip(*self.counts.values(), strict=True))
             self.samples = [training_size(size, task.experiment) for size in sizes]
         self._privacy = privacy_of(task.experiment)
+        self._counts_tokens = task.weighs_by_tokens and self._privacy.sends_sums
+        self._tokens: dict[int, int] = {}  # By shard, if they weigh the updates.
+        if self._counts_tokens and data.train is not None and data.partition:
+            for shard in range(len(self.samples)):
+                training, *_ = make_client_shards(
+                    data.train, data.partition.rows(shard), task.experiment
+                )
+                self._tokens[shard] = training.num_tokens
         if data.site_names:
             self._withhold_as_sites_would(task.experiment)
         self.covered = len(self.samples)  # How many shards had a client at the last report.
         self._numbering = dict(task.numbering)
+
+    def weight(self, shard: int) -> int:
+        """Return the weight of a shard's update in the mean: its tokens, or else its samples."""
+        samples = self.samples[shard]
+        return self._tokens.get(shard, samples) if samples else 0
 
     def register(self, shard: int, ready: Ready) -> str | None:
         """Record what a client reports about its data, or return the reason to turn it away."""
@@ -64,11 +78,15 @@ class SampleCounts:
             )
         if not 0 < ready.samples <= MAX_SAMPLES or sum(ready.class_counts) > MAX_SAMPLES:
             return f"a client may have from 1 to {MAX_SAMPLES:,} samples"
+        if self._counts_tokens and not 0 < ready.tokens <= MAX_SAMPLES:
+            return f"a client may have from 1 to {MAX_SAMPLES:,} tokens"
         if difference := numbering_conflict(self._numbering, ready.numbering):
             advice = RENUMBER_ADVICE.rstrip(".")
             return f"it numbers its classes otherwise: {sanitize(difference, 180)}. {advice}"
         self._numbering |= ready.numbering
         self.samples[shard] = ready.samples
+        if self._counts_tokens:
+            self._tokens[shard] = ready.tokens
         self._record(shard, ready.class_counts if data.classes else [ready.samples])
         return None
 

@@ -27,6 +27,7 @@ CLASS_ACCURACY_PREFIX = "test_accuracy_"  # The name of the class follows it.
 METRIC_TITLES = {
     "accuracy": "Accuracy",
     "loss": "Loss",
+    "perplexity": "Perplexity",
     "balanced_accuracy": "Balanced accuracy",
     "auc": "AUC",
     "average_precision": "Average precision",

@@ -83,17 +83,18 @@ def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints
             variance = math.fsum(samples * (score - mean) ** 2 for samples, score in pairs) / total
             row[f"holdout_{name}"] = mean
             row[f"holdout_{name}_std"] = math.sqrt(variance)
+    pooled |= task.derived_scores({name.removeprefix("holdout_"): row[name] for name in row})
     return row | {f"holdout_{name}": score for name, score in pooled.items()}
 
 
 def _scores_by_name(responses: list[EvaluateResponse]) -> dict[str, list[tuple[int, float]]]:
-    """Return for each metric the sample count and the score of every client that has a value."""
+    """Return for each metric the weight and the score of every client that has a value."""
     scores: dict[str, list[tuple[int, float]]] = {}
     for response in responses:
         for name in *response.scores, *response.undefined:
             pairs = scores.setdefault(name, [])
             if abs(score := response.scores.get(name, math.nan)) < 1e100:
-                pairs.append((response.samples, score))
+                pairs.append((response.tokens or response.samples, score))
     return dict(sorted(scores.items())[:MAX_METRICS])
 
 
@@ -110,7 +111,7 @@ def _pooled_scores(responses: list[EvaluateResponse], pooling: TableMetrics) -> 
 def _check_scores(shard: int, reply: Reply) -> str | None:
     response = reply.result
     assert isinstance(response, EvaluateResponse)
-    if response.samples > MAX_SAMPLES:
+    if max(response.samples, response.tokens) > MAX_SAMPLES:
         return "it is not a set of scores"
     names = [*response.scores, *response.undefined, *response.withheld]
     if len(names) > MAX_METRICS or not all(map(is_metric_name, names)):

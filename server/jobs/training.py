@@ -92,14 +92,18 @@ class TrainingJob(Job):
     async def step(self, federation: Federation, state: RunState) -> RunState:
         """Run the next round. The first step only scores the untrained model, as round 0."""
         if not state.metrics:
-            # What earlier jobs have sent belongs to no round.
+            scores = {}
+            if self.context.task.scores_initial_model and self.experiment.receives_scores:
+                await self.context.components.schedule.wait(state.model)
+                scores = await self._score_on_clients(federation, state.model)
+            # What has been sent so far belongs to no round.
             self.context.client_manager.take_traffic()
             zeros = dict.fromkeys(
                 ("participants", "dropped", "samples", "bytes_up", "bytes_down"), 0
             )
             if self.experiment.data.validation and not self.experiment.fit.is_exact:
                 zeros[VALIDATION_SAMPLES] = 0  # The test set must not rank this round either.
-            return await self._add_row(state, state.model, zeros, time.monotonic())
+            return await self._add_row(state, state.model, scores | zeros, time.monotonic())
         try:
             if self._stop_requested:
                 raise StopTraining("on_round has returned True")
@@ -190,18 +194,26 @@ class TrainingJob(Job):
             sum_over_clients = partial(self.sum_over_clients, federation, model.round)
             metrics |= await validate(sum_over_clients, context.task, context.components, model)
         if self.experiment.receives_scores and self.is_scored(model):
-            await client_manager.wait_until_idle()
-            metrics |= await score_on_clients(
-                federation,
-                ready=list(client_manager.coordinator.ready),
-                components=context.components,
-                state=model,
-                task=context.task,
-                hints=context.hints,
-                has_test_set=context.evaluator.has_test_set,
-                threshold=metrics.get(THRESHOLD),
-            )
+            metrics |= await self._score_on_clients(federation, model, metrics.get(THRESHOLD))
+        if context.task.weighs_by_tokens and "shards" in metrics:  # `samples` has counted those.
+            metrics["samples"] = sum(context.sample_counts.samples[s] for s in metrics["shards"])
         return await self._add_row(state, model, metrics | client_manager.take_traffic(), began)
+
+    async def _score_on_clients(
+        self, federation: Federation, model: GlobalState, threshold: float | None = None
+    ) -> Row:
+        context = self.context
+        await context.client_manager.wait_until_idle()
+        return await score_on_clients(
+            federation,
+            ready=list(context.client_manager.coordinator.ready),
+            components=context.components,
+            state=model,
+            task=context.task,
+            hints=context.hints,
+            has_test_set=context.evaluator.has_test_set,
+            threshold=threshold,
+        )
 
     async def _add_row(
         self, state: RunState, model: GlobalState, metrics: Row, began: float

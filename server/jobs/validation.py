@@ -81,6 +81,7 @@ async def validate(
         return row | {VALIDATION_SAMPLES: 0}
     scores = total.means | (pooling.pooled(total.tally.tolist()) if pooling else {})
     scores.pop(MEAN_PROBABILITY, None)
+    scores |= task.derived_scores(scores)
     columns = {f"validation_{name}": value for name, value in scores.items()}
     return row | {VALIDATION_SAMPLES: total.samples} | columns
 

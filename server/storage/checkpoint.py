@@ -226,9 +226,10 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
 
     weights = _strip_prefix(tensors, "weights/")
     frozen = FrozenTensors(frozenset(fields["frozen"]["names"]), fields["frozen"]["sha256"])
-    if frozen.names:  # model.safetensors has the frozen tensors too, and serves as their spare.
+    if frozen.names:  # model.safetensors is their spare. A language model's base is stored once.
+        spare = None if fields["settings"].get("chat") else MODEL
         read_frozen = partial(_read_frozen, frozen)
-        weights |= _read_with_spare(folder, frozen_file_name(frozen), MODEL, read_frozen)
+        weights |= _read_with_spare(folder, frozen_file_name(frozen), spare, read_frozen)
 
     earlier_rounds = {name.split("/")[0] for name in _strip_prefix(tensors, "earlier/")}
     state = GlobalState(
@@ -258,7 +259,7 @@ def _strip_prefix(tensors: Weights, prefix: str) -> Weights:
 def _read_with_spare(
     folder: Path,
     name: str,
-    spare_name: str,
+    spare_name: str | None,
     read: Callable[[Path], T],
     describe: Callable[[T], str] = lambda _: "",
 ) -> T:
@@ -267,7 +268,7 @@ def _read_with_spare(
     `read` raises ValueError for a damaged file. The InputError that follows says whether the spare
     is intact, and adds what `describe` returns for the spare's content.
     """
-    existing = [path for path in (folder / name, folder / spare_name) if path.exists()]
+    existing = [folder / each for each in (name, spare_name) if each and (folder / each).exists()]
     if not existing:
         raise InputError(
             f"{folder / name} is missing, and it is part of the checkpoint. Restore it from a "

@@ -42,7 +42,8 @@ from ...common.settings import Experiment, OutputSettings
 from ...common.tables.schema import FILE as SCHEMA
 from ...common.tables.schema import Schema
 from ...common.updates.layout import UpdateLayout
-from ...common.updates.weights import FrozenTensors, Weights, encode
+from ...common.updates.weights import FrozenTensors, Weights
+from ...common.updates.zero_copy import SafetensorsView
 from ..evaluation.scores import best_row
 from . import resume
 from .background_writer import BackgroundWriter
@@ -372,9 +373,12 @@ class RunFolder:
         frozen = checkpoint.frozen
         frozen_file = frozen_file_name(frozen)
         if frozen.names and not (self.path / frozen_file).exists():
-            self._write_checkpoint_file(
-                frozen_file, encode(frozen.select(checkpoint.state.weights))
-            )
+            view = SafetensorsView(frozen.select(checkpoint.state.weights))
+            with (
+                self.writing(frozen_file) as path,
+                files.atomic_writer(path, self.files.file_mode) as file,
+            ):
+                file.writelines(view.pieces)
         with self.writing(HISTORY):
             history = self._history.write(checkpoint.metrics[:-1])
         content = encode_checkpoint(checkpoint, history)
@@ -445,11 +449,12 @@ class RunFolder:
             self._pending[comparison.FILE] = partial(self.files.remove, [comparison.FILE])
         for name, rows in checkpoint.tables.items():
             self._queue_if_changed(name, rows, comparison.as_csv)
+        weights, frozen_names = checkpoint.state.weights, checkpoint.frozen.names
+        if checkpoint.settings.get("chat"):  # A language model's base is stored only once.
+            weights = {name: tensor for name, tensor in weights.items() if name not in frozen_names}
+            frozen_names = frozenset()
         self._pending[MODEL] = partial(
-            self._latest_model.write,
-            checkpoint.state.weights,
-            checkpoint.frozen.names,
-            checkpoint.threshold,
+            self._latest_model.write, weights, frozen_names, checkpoint.threshold
         )
         return self._write_pending()
 
@@ -475,7 +480,7 @@ class RunFolder:
         """Queue files in models/, each with the weights of its checkpoint."""
         for name, checkpoint in models.items():
             weights = checkpoint.state.weights
-            if "pretrained" in checkpoint.settings:  # The folder has two copies of the base.
+            if "pretrained" in checkpoint.settings:  # The folder has the base already.
                 weights = {n: t for n, t in weights.items() if n not in checkpoint.frozen.names}
             self._pending[name] = partial(
                 write_model, self.files, name, weights, checkpoint.threshold
