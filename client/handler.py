@@ -270,6 +270,11 @@ class RequestHandler:
         if not self.privacy.sends_metrics:
             raise BadReplyError("it sends no scores under dp or secure aggregation")
         self.load_for_scoring(model, state)
+        if work.all_rows:
+            if not self.trainer.experiment.fit.leave_site_out:
+                raise BadReplyError("it sends scores on all its rows only under leave_site_out")
+            own = self._own_scores(self.data.part("all"), work.round, on_step)
+            return HandlerOutput(Reply(self._shareable(own)))
         own = self._own_scores(self.data.part("holdout"), work.round, on_step)
         return HandlerOutput(Reply(self._shareable(own)), evaluation=own)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..common import comparison
-from ..common.messages import GlobalModel
+from ..common.messages import HOLDOUT_PREFIX, GlobalModel
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.safe_csv import csv_bytes
 from ..common.tables import schema
@@ -55,10 +55,17 @@ def collect_results(
         warn: Shows a warning. An error in scoring is only a warning, so that the model is not lost.
     """
     final_row: Row = {"round": round_number}
-    for split, data in ("holdout", handler.data.holdout), ("test", handler.data.test):
+    holdout = handler.data.holdout
+    if handler.trainer.experiment.fit.is_exact and handler.data.is_too_small(holdout):
+        holdout = None  # The fit has used these rows.
+    splits = [
+        ("holdout", holdout, _without_holdouts(handler, final_model)),
+        ("test", handler.data.test, final_model),
+    ]
+    for split, data, model in splits:
         if not data:
             continue
-        handler.load_for_scoring(final_model, state)
+        handler.load_for_scoring(model, state)
         try:
             scores = handler.score(data, round_number, lambda done: None)
         except Exception as error:
@@ -79,6 +86,19 @@ def collect_results(
         tuning=trainer.task.tuning,
         threshold=trainer.model.threshold,
     )
+
+
+def _without_holdouts(handler: RequestHandler, final_model: GlobalModel) -> GlobalModel:
+    """Return the model to score on the holdout: a second fit, if the final one has seen it."""
+    weights = {
+        name.removeprefix(HOLDOUT_PREFIX): tensor
+        for name, tensor in final_model.tensors.items()
+        if name.startswith(HOLDOUT_PREFIX)
+    }
+    if not weights:
+        return final_model
+    checksum = handler.trainer.model.frozen.checksum(weights)
+    return GlobalModel(final_model.tensors | weights, checksum)
 
 
 def lacks_personal_tensors(handler: RequestHandler, state: bytes | None) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .data.shard import Shard
 from .fingerprints.parts import FingerprintPart
+from .privacy.small_counts import MIN_ROWS_TO_SHARE
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class ClientData:
     training_class_counts: Sequence[int] = ()
     is_site: bool = False
     cache: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def is_too_small(self, part: Shard | None) -> bool:
+        """Return whether a site has too few of these samples to send a sum over them."""
+        return self.is_site and len(part or ()) < MIN_ROWS_TO_SHARE
 
     def part(self, name: str) -> Shard:
         """Return the "training", "validation" or "holdout" samples, or a table's "all"."""

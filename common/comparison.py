@@ -3,13 +3,14 @@
 A site scores two models on its holdout: the federation's ("together") and one that it trained on
 its own data ("alone"). A row has the columns METRIC_MODE, METRIC_MODE_low and METRIC_MODE_high for
 each score and its 95% confidence interval. If the site has withheld metrics, `withheld` names them.
+With --leave-site-out, METRIC_unseen is the score on all its rows of a model that never saw it.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .messages import Comparison
+from .messages import Comparison, EvaluateResponse
 from .privacy.small_counts import MIN_ROWS_TO_SHARE
 from .safe_csv import csv_bytes
 
@@ -60,6 +61,40 @@ def row_of(site: str, comparison: Comparison) -> dict[str, Any]:
         "better": better,
         "beyond_chance": beyond_chance,
     }
+
+
+def unseen_row(site: str, scores: EvaluateResponse) -> dict[str, Any]:
+    """Return a site's columns of sites.csv for a model that was fitted on the other sites."""
+    names = {*scores.scores, *scores.undefined, *scores.withheld}
+    metrics = [name for name in METRIC_ORDER if name in names] + sorted(names - {*METRIC_ORDER})
+    row: dict[str, Any] = {"site": site, "unseen_samples": scores.samples}
+    for metric in metrics:
+        value = scores.scores.get(metric, math.nan)
+        row[f"{metric}_unseen"] = value if abs(value) < 1e100 else None
+    return row | ({"unseen_withheld": " ".join(scores.withheld)} if scores.withheld else {})
+
+
+def unseen_scores(row: SiteRow) -> dict[str, str]:
+    """Return a site's formatted scores with a model that never saw it, by metric."""
+    row = {**row, "withheld": row.get("unseen_withheld", "")}
+    metrics = (column.removesuffix("_unseen") for column in row if column.endswith("_unseen"))
+    return {metric: format_score(row, metric, "unseen") for metric in metrics}
+
+
+def describe_unseen(row: SiteRow) -> str:
+    """Describe in one line a site's first scores with a model that never saw it."""
+    scores = [f"{metric} {text}" for metric, text in unseen_scores(row).items()]
+    return f"{row['site']}, with a model that never saw it: {', '.join(scores[:3])}."
+
+
+def merge_rows(compared: Sequence[SiteRow], unseen: Sequence[SiteRow]) -> list[dict[str, Any]]:
+    """Return the rows of sites.csv, joining the two kinds of scores by the sites' names."""
+    others = list(compared)
+    rows = []
+    for row in unseen:
+        index = next((i for i, other in enumerate(others) if other["site"] == row["site"]), None)
+        rows.append({**({} if index is None else others.pop(index)), **row})
+    return [*rows, *map(dict, others)]
 
 
 def as_csv(rows: Sequence[SiteRow]) -> bytes:

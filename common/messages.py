@@ -159,6 +159,7 @@ class EvaluateRequest:
     """A request to score the global model on the client's holdout."""
 
     round: int = 0
+    all_rows: bool = False  # Whether to score on all rows, for a model that never saw the site.
 
 
 @dataclass(frozen=True)

@@ -315,10 +315,12 @@ class TrainResponse(_message.Message):
     def __init__(self, samples: _Optional[int] = ..., loss: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., is_stateless: bool = ..., lost_state: bool = ...) -> None: ...
 
 class EvaluateRequest(_message.Message):
-    __slots__ = ("round",)
+    __slots__ = ("round", "all_rows")
     ROUND_FIELD_NUMBER: _ClassVar[int]
+    ALL_ROWS_FIELD_NUMBER: _ClassVar[int]
     round: int
-    def __init__(self, round: _Optional[int] = ...) -> None: ...
+    all_rows: bool
+    def __init__(self, round: _Optional[int] = ..., all_rows: bool = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
     __slots__ = ("samples", "scores", "undefined", "tally", "withheld", "tokens")

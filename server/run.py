@@ -174,22 +174,26 @@ class Run:
         schedule = self.experiment.schedule
         rounds = schedule.rounds
         if not self.checkpoint.metrics:
-            self.events.emit(
-                "start", f"Starting a run of {pluralize(rounds, 'round')}.", rounds=rounds
-            )
+            text = f"Starting a run of {pluralize(rounds, 'round')}."
+            if self.experiment.is_regression:
+                text = "Starting an exact fit, which takes as many rounds as it needs."
+            self.events.emit("start", text, rounds=rounds)
             if self.folder_note:
                 self.events.emit("warning", self.folder_note, about="folder")
             for line in self.data.warnings:
                 self.events.emit("warning", line, about="schema")
             return
         number = self.checkpoint.state.round
-        text = f"Resuming after round {number} of {rounds}."
+        planned = "" if self.experiment.is_regression else f" of {rounds}"
+        text = f"Resuming after round {number}{planned}."
         if self.finished:
             text = "This run is already finished. "
             metric = deciding_metric(self.experiment, self.task.spec.schema)
             is_over = (
                 early_stop_reason(schedule, self.checkpoint.metrics, metric)
                 or rounds == schedule.lr_horizon
+                or self.experiment.is_regression
+                or number < rounds
             )
             if not (is_over or self.budget.limited):
                 text += f"Raise --rounds above {number} to extend it. "

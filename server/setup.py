@@ -56,6 +56,7 @@ from .jobs.buffered import BufferedTrainingJob
 from .jobs.client_errors import ClientErrors
 from .jobs.compare_alone import CompareAloneJob
 from .jobs.fit import FitJob
+from .jobs.leave_site_out import LeaveSiteOutJob
 from .jobs.round import RoundComponents
 from .jobs.training import RoundBudget, TrainingContext, TrainingJob
 from .privacy.redaction import Redactor
@@ -317,6 +318,8 @@ class _Planner:
         jobs: list[Job] = [training_job(context)]
         if schedule.compare_alone:
             jobs.append(CompareAloneJob(context, initial, self.participation_record))
+        if task.experiment.fit.leave_site_out:
+            jobs.append(LeaveSiteOutJob(context, initial))
         return tuple(jobs)
 
     def _round_components(

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..client_data import ClientData
 from ..data.catalog import Indices
 from ..errors import BadReplyError
-from ..privacy.small_counts import MIN_ROWS_TO_SHARE
 from ..tables.source import TableSource
 from . import Statistic
 
@@ -63,9 +62,9 @@ def table_rows(client: ClientData, part: Part) -> TableRows:
         training = client.shard.rows
         validation = client.part("validation").rows
         holdout = client.part("holdout").rows
-        if client.is_site and len(validation) < MIN_ROWS_TO_SHARE:
+        if client.is_too_small(client.validation):
             training, validation = np.concatenate([training, validation]), validation[:0]
-        if client.is_site and len(holdout) < MIN_ROWS_TO_SHARE:
+        if client.is_too_small(client.holdout):
             training, holdout = np.concatenate([training, holdout]), holdout[:0]
         pieces = {
             "training": [training],

@@ -278,7 +278,7 @@ def _format_score(row: Row, column: str) -> str:
     return f"{row[column]:.2%}" if metric_of(column) == "accuracy" else format_number(row[column])
 
 
-def describe_round(row: Row, rounds: int, deciding: DecidingMetric | None = None) -> str:
+def describe_round(row: Row, rounds: int | None, deciding: DecidingMetric | None = None) -> str:
     """Return the line that the terminal prints after a round. `rounds` is the planned total."""
     phrases = describe_scores(row, deciding)
     if "train_loss" in row:
@@ -294,4 +294,5 @@ def describe_round(row: Row, rounds: int, deciding: DecidingMetric | None = None
         if "clock" in row:
             phrases.append(f"clock {row['clock']:,.1f}")
         phrases.append(format_duration(row["seconds"]))
-    return f"Round {row['round']}/{rounds}: {', '.join(phrases) or 'not evaluated'}"
+    planned = f"/{rounds}" if rounds else ""
+    return f"Round {row['round']}{planned}: {', '.join(phrases) or 'not evaluated'}"

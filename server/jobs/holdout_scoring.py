@@ -46,7 +46,7 @@ async def score_on_clients(
         round=state.round,
         request=lambda shard: state.request(shard, EvaluateRequest(state.round)),
         result_type=EvaluateResponse,
-        check=_check_scores,
+        check=check_scores,
         broadcast=ModelBroadcast(
             components.layout, components.frozen, state.holdout_weights, as_tensors(threshold)
         ),
@@ -108,7 +108,8 @@ def _pooled_scores(responses: list[EvaluateResponse], pooling: TableMetrics) -> 
     return pooling.pooled([*map(math.fsum, zip(*tallies, strict=True))]) if tallies else {}
 
 
-def _check_scores(shard: int, reply: Reply) -> str | None:
+def check_scores(shard: int, reply: Reply) -> str | None:
+    """Return the reason to refuse a client's scores, if there is one."""
     response = reply.result
     assert isinstance(response, EvaluateResponse)
     if max(response.samples, response.tokens) > MAX_SAMPLES:

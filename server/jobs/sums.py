@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ...common.errors import FedloomError
-from ...common.federation import Federation, QueryReplies, UnrecoverableSum, VectorSum
+from ...common.federation import Federation, Query, QueryReplies, UnrecoverableSum, VectorSum
 from ...common.fits.method import Summing, T, Total, advance
 from ...common.messages import Reply
 from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE
@@ -81,6 +81,16 @@ class AllSites:
             if replies.missing:
                 self._note_missing(failures, replies, 0)
         return {shard: received.vectors[shard] for shard in shards}
+
+    async def ask(self, query: Query, shard: int) -> Reply:
+        """Return one site's reply to a query that has no upload."""
+        failures: list[str] = []
+        while True:
+            await self.wait_for([shard])
+            replies = await self.federation.each(query, [shard])
+            if shard in replies.accepted:
+                return replies.accepted[shard]
+            self._note_missing(failures, replies, query.round)
 
     async def wait_for(self, shards: Sequence[int]) -> None:
         """Wait until these shards have a client. Raises FedloomError after `wait_timeout`."""

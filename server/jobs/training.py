@@ -118,7 +118,8 @@ class TrainingJob(Job):
         if self.stopped:
             events.emit(self.stopped.event, f"Stopping: {self.stopped}.", **event_fields(row))
             return
-        text = describe_round(row, self.experiment.schedule.rounds, self.metric)
+        rounds = None if self.experiment.is_regression else self.experiment.schedule.rounds
+        text = describe_round(row, rounds, self.metric)
         events.emit("round", text, **event_fields(row), **self._event_fields)
         context.hints.check_rounds(state.metrics)
         if on_round := context.task.code.on_round:

@@ -9,7 +9,7 @@ from itertools import islice
 
 from ...common.device import precision_warnings
 from ...common.messages import ClientStatus, Snapshot
-from ...common.privacy.mechanisms import privacy_of
+from ...common.privacy.mechanisms import masks_fit, privacy_of
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
@@ -90,10 +90,18 @@ def seconds_left(run: Run) -> float | None:
     """Estimate the time until the last round, or return None if no round's duration is known."""
     rows = run.checkpoint.metrics[-ESTIMATE_ROUNDS:]
     durations = [row["seconds"] for row in rows if row["round"] and "seconds" in row]
-    if not durations or run.finished:
+    if not durations or run.finished or run.experiment.is_regression:
         return None
     rounds_left = run.experiment.schedule.rounds - run.checkpoint.state.round
     return (statistics.fmean(durations) + run.folder.output.round_pause) * rounds_left
+
+
+def _planned_rounds(run: Run) -> int:
+    """Return the number of rounds to show. A regression's is known only once it has converged."""
+    done = run.checkpoint.state.round
+    if run.experiment.is_regression:
+        return done if run.trained else done + 1
+    return int(run.checkpoint.settings["rounds"])
 
 
 def _server_wait(run: Run) -> WaitReason:
@@ -111,7 +119,7 @@ def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snap
     return Snapshot(
         run=run.folder.path.resolve().name,
         round=run.checkpoint.state.round,
-        rounds=run.checkpoint.settings["rounds"],
+        rounds=_planned_rounds(run),
         shards=coordinator.shards,
         finished=run.finished,
         waiting_for="" if run.finished else wait.text,
@@ -178,6 +186,8 @@ def _describe_methods(run: Run) -> list[str]:
     sentences = []
     if experiment.data.defaults_version == 1:
         sentences.append("The defaults are those of an earlier release (defaults_version 1).")
+    if experiment.is_table:
+        sentences.append(f"The solver is {experiment.fit.solver}.")
     if schedule.recipe:
         sentences.append(f"The recipe is {schedule.recipe}.")
     if experiment.aggregation.aggregator != "mean":
@@ -204,6 +214,8 @@ def _describe_methods(run: Run) -> list[str]:
 def _describe_privacy(run: Run) -> list[str]:
     noise_multiplier = run.budget.columns().get("noise_multiplier", 0)
     sentences = [each.describe(noise_multiplier) for each in privacy_of(run.experiment).mechanisms]
+    if masks_fit(run.experiment) and not sentences:
+        sentences.append("The fit's sums are masked, so the server sees only their totals.")
     if run.experiment.privacy.dp_seeded:
         sentences.append(SEEDED_NOISE_NOTE)
     return sentences

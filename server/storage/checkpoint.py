@@ -79,6 +79,12 @@ class Checkpoint:
         return latest_threshold(self.metrics) if "schema" in self.notes else None
 
     @property
+    def unseen_sites(self) -> list[Row]:
+        """Return each site's scores with a model that never saw it, or [] if rounds ran since."""
+        unseen = self.notes.get("unseen", {})
+        return list(unseen["rows"]) if unseen.get("round") == self.state.round else []
+
+    @property
     def tables(self) -> dict[str, list[Row]]:
         """Return the rows of each CSV file that a job has stored as a result, by file name."""
         return {name: rows for name, rows in self.notes.items() if name.endswith(".csv")}

@@ -38,6 +38,7 @@ from ...common.fingerprints.parts import FingerprintPart
 from ...common.job import GlobalState, Row
 from ...common.output_folder import OutputFolder
 from ...common.pretrained.specs import PRETRAINED_FILE
+from ...common.regression import coefficients
 from ...common.settings import Experiment, OutputSettings
 from ...common.tables.schema import FILE as SCHEMA
 from ...common.tables.schema import Schema
@@ -253,8 +254,10 @@ class RunFolder:
         names = [CONFIG, METRICS, PARTITION, MODEL, BEST_MODEL]
         if experiment.is_table:
             names.append(SCHEMA)
-        if experiment.schedule.compare_alone:
+        if experiment.schedule.compare_alone or experiment.fit.leave_site_out:
             names.append(comparison.FILE)
+        if experiment.is_regression:
+            names.append(coefficients.FILE)
         if experiment.model.pretrained:
             names.append(PRETRAINED_FILE)
         if self.output.keep_every:
@@ -444,8 +447,9 @@ class RunFolder:
         # With private data, the counts change as clients join.
         self._queue_if_changed(PARTITION, checkpoint.counts, partition_csv)
         self._queue_if_changed(SCHEMA, checkpoint.notes.get("schema", ""), str.encode)
-        self._queue_if_changed(comparison.FILE, checkpoint.sites, comparison.as_csv)
-        if "compared" in checkpoint.notes and not checkpoint.sites:  # It is of an earlier round.
+        sites = comparison.merge_rows(checkpoint.sites, checkpoint.unseen_sites)
+        self._queue_if_changed(comparison.FILE, sites, comparison.as_csv)
+        if checkpoint.notes.keys() & {"compared", "unseen"} and not sites:  # It is out of date.
             self._pending[comparison.FILE] = partial(self.files.remove, [comparison.FILE])
         for name, rows in checkpoint.tables.items():
             self._queue_if_changed(name, rows, comparison.as_csv)

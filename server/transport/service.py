@@ -81,8 +81,8 @@ class FederationService:
         )
         parts = self.run.context.components
         checkpoint = self.run.checkpoint
-        threshold = as_tensors(checkpoint.threshold)
-        model = ModelBroadcast(parts.layout, parts.frozen, checkpoint.state.weights, threshold)
+        extras = as_tensors(checkpoint.threshold) | checkpoint.state.holdout_tensors
+        model = ModelBroadcast(parts.layout, parts.frozen, checkpoint.state.weights, extras)
         self._end_all(lambda stream: stream.finish(finished, model))
         return finished
 
