@@ -53,6 +53,8 @@ def _print_json(evaluation: "Evaluation", round_number: int | None) -> None:
         **metrics,
         "class_accuracy": evaluation.class_accuracy,
     }
+    if intervals := evaluation.intervals:
+        result["intervals"] = {name: [each.low, each.high] for name, each in intervals.items()}
     print(json.dumps(result, indent=2))
 
 
@@ -66,3 +68,9 @@ def _print_text(evaluation: "Evaluation", round_number: int | None) -> None:
     terminal.say(f"{subject}: {metrics}, on {samples}.", "bold")
     for name, accuracy in evaluation.class_accuracy.items():
         terminal.say(f"{accuracy:>8.1%}  {sanitize(name)}")
+    if evaluation.intervals:
+        terminal.say("95% confidence intervals:")
+    for name in evaluation.metrics:
+        if interval := evaluation.intervals.get(name):
+            spec = METRIC_FORMATS.get(name, DEFAULT_FORMAT)
+            terminal.say(f"  {name} {interval.low:{spec}} to {interval.high:{spec}}")

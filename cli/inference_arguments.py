@@ -3,8 +3,10 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..common.errors import InputError
 from ..common.files import user_path
 from ..common.settings import MachineSettings, config
 from ..common.settings.group import split_names
@@ -42,6 +44,12 @@ def add_data_arguments(parser: ArgumentParser) -> None:
         help="The columns, in order, of a table with no header. Unset: the run's, with or "
         "without the target.",
     )
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        help="Of two classes, predict the second where its probability is above this. Unset: the "
+        "one that the run chose for a rare class, or else 0.5.",
+    )
 
 
 def load_saved_model(arguments: Namespace) -> "SavedModel":
@@ -53,7 +61,12 @@ def load_saved_model(arguments: Namespace) -> "SavedModel":
         for name in ("model", "task", "test_data")
         if (value := _setting(arguments, name))
     }
-    return load(arguments.run, overrides).select(arguments.round, arguments.client)
+    saved = load(arguments.run, overrides).select(arguments.round, arguments.client)
+    if (threshold := getattr(arguments, "threshold", None)) is None:
+        return saved
+    if not 0 < threshold < 1:
+        raise InputError(f"--threshold is {threshold:g}, and should be between 0 and 1, as in 0.1.")
+    return replace(saved, threshold=threshold)
 
 
 def build_request(values: dict[str, Any], arguments: Namespace) -> "InferenceRequest":

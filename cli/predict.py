@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Run the saved model on the command's inputs, and write or print its predictions."""
     if arguments.top is not None and arguments.top < 1:
         raise InputError(f"--top is {arguments.top}, and should be 1 or more.")
+    from ..common.threshold import describe_threshold
     from ..lab.inference.output_path import check_output
     from ..lab.inference.prediction_files import check_suffix, printable_csv, write_predictions
 
@@ -78,6 +80,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     with terminal.live_display():
         predictions = task.predict(model, request)
     top = _choose_top(predictions, arguments.top)
+    if saved.threshold:
+        rule = describe_threshold(saved.threshold, predictions.classes)
+        notes = [*predictions.notes, rule]
+        predictions = replace(predictions, threshold=saved.threshold, notes=notes)
 
     inference_arguments.print_notes(predictions.notes)
     if out:
@@ -121,8 +127,11 @@ def _describe_file(predictions: "Predictions", saved: "SavedModel", out: Path) -
 def _print_top_classes(predictions: "Predictions", top: int) -> None:
     """Print one line for each input, with its most likely classes."""
     captions = predictions.captions or ()
-    for caption, classes in zip(captions, predictions.top_classes(top), strict=True):
+    rows = zip(captions, predictions.top_classes(top), predictions.labels, strict=True)
+    for caption, classes, label in rows:
         ranking = ", ".join(f"{sanitize(name)} {share:.1%}" for name, share in classes.items())
+        if predictions.threshold:
+            ranking = f"{sanitize(predictions.classes[label])} ({ranking})"
         terminal.say(f"{sanitize(caption)}: {ranking}")
 
 
@@ -142,8 +151,14 @@ def _print_answers(predictions: "Predictions") -> None:
 def _top_classes_json(predictions: "Predictions", top: int) -> Iterator[bytes]:
     """Yield a JSON list that gives the most likely classes of each input."""
     records = [
-        {predictions.noun: input_id, "prediction": next(iter(classes)), "probabilities": classes}
-        for input_id, classes in zip(predictions.ids, predictions.top_classes(top), strict=True)
+        {
+            predictions.noun: input_id,
+            "prediction": predictions.classes[label],
+            "probabilities": classes,
+        }
+        for input_id, label, classes in zip(
+            predictions.ids, predictions.labels, predictions.top_classes(top), strict=True
+        )
     ]
     yield f"{json.dumps(records, indent=2)}\n".encode()
 
@@ -206,9 +221,10 @@ def _preview_outputs(predictions: "Predictions") -> list[list[str]]:
     heading = predictions.output_names[0]
     if not predictions.classes:
         return [[heading, *(f"{number:.6g}" for number in outputs[:, 0])]]
+    labels = predictions.labels[:MAX_PREVIEW_ROWS]
     return [
-        [heading, *(predictions.classes[index] for index in outputs.argmax(1))],
-        ["probability", *(f"{probability:.1%}" for probability in outputs.max(1))],
+        [heading, *(predictions.classes[label] for label in labels)],
+        ["probability", *(f"{row[label]:.1%}" for row, label in zip(outputs, labels, strict=True))],
     ]
 
 

@@ -22,6 +22,7 @@ from ..common.data.shard import OnStep, Shard
 from ..common.deciding_metric import deciding_metric
 from ..common.device import seeded
 from ..common.errors import BadReplyError, ClientBudgetExhausted, FedloomError, InputError
+from ..common.intervals import jackknife_scores
 from ..common.messages import (
     INITIAL_PREFIX,
     CompareRequest,
@@ -50,7 +51,7 @@ from .privacy.ledger import Ledger
 from .privacy.secure_aggregation import SecureAggregationClient
 from .privacy.small_scores import shareable_comparison, shareable_scores
 from .state_encoding import ClientState
-from .train_alone import compare_scores, fit_on_own_rows, jackknife_scores, train_alone
+from .train_alone import compare_scores, fit_on_own_rows, train_alone
 from .trainer import Trainer
 
 MAX_CAUSE_LENGTH = 300  # An exception's message is cut to this many characters in a log line.
@@ -326,8 +327,10 @@ class RequestHandler:
             return Comparison(samples=len(shard))
 
         score = partial(self.score, round_number=work.round, on_step=_without_share(on_step))
-        if self.trainer.task.pooled_metrics:
+        rows_by_class: Sequence[float] = ()
+        if pooling := self.trainer.task.pooled_metrics:
             score(holdout, tally=tally)
+            rows_by_class = pooling.rows_by_class(tally)
         together = jackknife_scores(score, holdout)
         progress = self._progress(on_step)
         shard.prepare(progress)
@@ -338,7 +341,7 @@ class RequestHandler:
         alone = jackknife_scores(score, holdout)
         metric = deciding_metric(self.trainer.experiment, self.trainer.task.spec.schema)
         return compare_scores(
-            together, alone, len(shard), len(holdout), metric, holdout.num_records
+            together, alone, len(shard), len(holdout), metric, holdout.num_records, rows_by_class
         )
 
     # Other sums

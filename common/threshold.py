@@ -5,13 +5,16 @@ it. The run then chooses a lower one on the validation rows. None stands for 0.5
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .errors import InputError
+from .updates.layout import EXTRA
 
 # The name of its column in metrics.csv, of its tensor beside a model, and of its file metadata.
 THRESHOLD = "threshold"
@@ -69,7 +72,7 @@ def as_tensors(threshold: float | None) -> dict[str, Tensor]:
     """Return a threshold as the extra tensors to send with a global model."""
     if threshold is None:
         return {}
-    return {f".{THRESHOLD}": torch.tensor([threshold], dtype=torch.float64)}
+    return {EXTRA + THRESHOLD: torch.tensor([threshold], dtype=torch.float64)}
 
 
 def as_metadata(threshold: float | None) -> dict[str, str]:
@@ -77,8 +80,14 @@ def as_metadata(threshold: float | None) -> dict[str, str]:
     return {} if threshold is None else {THRESHOLD: repr(threshold)}
 
 
-def describe_threshold(threshold: float, classes: Iterable[str]) -> str:
-    """Return a sentence that says which class a model predicts at this threshold."""
+def describe_threshold(threshold: float, classes: Sequence[str]) -> str:
+    """Return a sentence that says which class a model predicts at this threshold.
+
+    Raises InputError unless there are two classes.
+    """
+    if len(classes) != 2:
+        found = f"has {len(classes):,}" if classes else "names none"
+        raise InputError(f"--threshold is for two classes, and this model {found}. Leave it out.")
     negative, positive = classes
     return (
         f"The prediction is {positive} where its probability is above {threshold:g}, and "

@@ -22,7 +22,7 @@ from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
 from ..common.output_folder import has_private_results
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
-from ..common.privacy.mechanisms import privacy_of
+from ..common.privacy.mechanisms import has_diagnostics, privacy_of
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
 from ..common.settings.methods import COLLUDING_ATTACKS
 from ..common.strategies.fedavg import FedAvg
@@ -55,6 +55,7 @@ from .evaluation.hints import TrainingHints
 from .jobs.buffered import BufferedTrainingJob
 from .jobs.client_errors import ClientErrors
 from .jobs.compare_alone import CompareAloneJob
+from .jobs.diagnostics import DiagnosticsJob
 from .jobs.fit import FitJob
 from .jobs.leave_site_out import LeaveSiteOutJob
 from .jobs.round import RoundComponents
@@ -315,7 +316,10 @@ class _Planner:
         training_job = BufferedTrainingJob if schedule.buffer else TrainingJob
         if task.experiment.fit.is_exact:
             training_job = FitJob
-        jobs: list[Job] = [training_job(context)]
+        training = training_job(context)
+        jobs: list[Job] = [training]
+        if has_diagnostics(task.experiment):
+            jobs.append(DiagnosticsJob(training))
         if schedule.compare_alone:
             jobs.append(CompareAloneJob(context, initial, self.participation_record))
         if task.experiment.fit.leave_site_out:

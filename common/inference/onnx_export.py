@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..text import sanitize
+from ..threshold import logit
 from .predictions import output_names
 
 ML_DOMAIN = "ai.onnx.ml"  # the set of operators that has LabelEncoder
@@ -87,14 +88,21 @@ class GraphBuilder:
         self._model.graph.output.append(self._vector_info(name, element_type))
 
     def add_classifier_outputs(
-        self, scores: str, classes: Sequence[str], names: Sequence[str]
+        self,
+        scores: str,
+        classes: Sequence[str],
+        names: Sequence[str],
+        threshold: float | None = None,
     ) -> None:
         """Add graph outputs for the predicted class and for the probability of each class.
 
         `names` are the names of these outputs, in that order.
         """
         prediction_name, *probability_names = names
-        best_index = self.node("ArgMax", scores, axis=1, keepdims=0)
+        ranked = scores
+        if threshold:
+            ranked = self.node("Sub", scores, self.constant([0, logit(threshold)], np.float32))
+        best_index = self.node("ArgMax", ranked, axis=1, keepdims=0)
         prediction = self.node(
             "LabelEncoder",
             best_index,

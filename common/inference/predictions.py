@@ -55,6 +55,7 @@ class Predictions:
     captions: Sequence[str] | None = None
     table_path: Path | None = None  # set if the inputs are the rows of a table file
     notes: Sequence[str] = ()  # warnings, and remarks on how the inputs were read
+    threshold: float | None = None  # the probability above which the second class is predicted
     answers: Sequence[str] = ()  # a language model's text for each input, in place of outputs
 
     @classmethod
@@ -128,6 +129,13 @@ class Predictions:
         """Return the names of the columns that hold the prediction and the probabilities."""
         return output_names(self.classes, self.inputs.column_names)
 
+    @property
+    def labels(self) -> NDArray[np.intp]:
+        """Return the index of each input's predicted class."""
+        if self.threshold:
+            return (self.outputs[:, 1] > self.threshold).astype(np.intp)
+        return np.argmax(self.outputs, axis=1)
+
     def top_classes(self, top: int) -> list[dict[str, float]]:
         """Return the `top` most likely classes of each input, with their probabilities."""
         ranking = np.argsort(-self.outputs, axis=1, kind="stable")[:, :top]
@@ -141,7 +149,7 @@ class Predictions:
         import pyarrow
 
         if self.classes:
-            predicted = pyarrow.array(self.classes, pyarrow.string()).take(self.outputs.argmax(1))
+            predicted = pyarrow.array(self.classes, pyarrow.string()).take(self.labels)
             columns = [predicted, *self.outputs.round(DECIMALS).T]
         else:
             columns = [self.answers or self.outputs[:, 0]]

@@ -13,6 +13,7 @@ from ..tables.cell_syntax import MISSING_MARKERS, PLAIN_NUMBER, normalize_key, n
 from ..tables.feature_encoding import MAX_STANDARDIZED, UNKNOWN_CATEGORY
 from ..tables.schema import ColumnSchema, Schema
 from ..text import format_list, pluralize
+from ..threshold import as_metadata
 from ..trees.model import BoostedTrees
 from .onnx_export import GraphBuilder, import_onnx
 from .predictions import OnnxExport, output_names
@@ -21,7 +22,7 @@ from .trees_onnx import add_trees
 OPSET = 13  # released in 2020
 
 
-def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
+def table_onnx(model: nn.Module, schema: Schema, threshold: float | None = None) -> OnnxExport:
     """Export a table's model to ONNX, with one input for each column."""
     helper = import_onnx().helper
     inputs = [field.name for field in schema.columns]
@@ -41,7 +42,7 @@ def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
     else:
         scores = _add_layers(graph, model, graph.node("Concat", *features, axis=1))
     if schema.classes:
-        graph.add_classifier_outputs(scores, schema.classes, outputs)
+        graph.add_classifier_outputs(scores, schema.classes, outputs, threshold)
     else:
         scale = graph.constant(schema.target.scale, float)
         mean = graph.constant(schema.target.mean, float)
@@ -57,7 +58,8 @@ def table_onnx(model: nn.Module, schema: Schema) -> OnnxExport:
             " Each part of a date is an input. The month is a string from 1 to 12, and the weekday "
             "one from 1, for Monday, to 7."
         )
-    return OnnxExport(graph.serialize({"schema": schema.toml}), [instructions])
+    metadata = {"schema": schema.toml} | as_metadata(threshold)
+    return OnnxExport(graph.serialize(metadata), [instructions])
 
 
 def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:

@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from ..tables.feature_encoding import (
     read_target,
 )
 from ..tables.reading import read_table
+from ..tables.record_keys import table_keys
 from ..tables.schema import Schema
 from ..tables.source import FEATURES_PER_BLOCK, LabeledTable
 from ..tables.table import ColumnNamesError, Table, as_categories, is_present, require_column
@@ -78,6 +80,9 @@ def read_test_table(
         notes.append(f"Left out: {pluralize(unlabeled, 'row')} with no {target}.")
 
     source = LabeledTable(table, labeled_rows).source(schema)
+    if (group := experiment.table.group_column) and normalize_key(group) in table.names:
+        keys, _ = table_keys(table, labeled_rows, experiment, schema)  # Intervals count groups.
+        source = replace(source, record_keys=keys)
     if schema.target.positive and not source.targets.any():
         notes.append(f"Warning: no row has {format_list(schema.target.positive)} in {target}.")
     if find_warnings:

@@ -421,6 +421,14 @@ def masks_fit(experiment: Experiment) -> bool:
     return hides_site_sums(experiment) and experiment.data.dataset == PRIVATE
 
 
+def has_diagnostics(experiment: Experiment) -> bool:
+    """Return whether a run ends by measuring its calibration and its columns' importance."""
+    has_columns = experiment.is_table and not experiment.table.text
+    has_rows_to_score = experiment.data.sets_rows_aside or bool(experiment.files.test_data)
+    is_new = experiment.data.defaults_version > 1
+    return has_columns and has_rows_to_score and is_new and privacy_of(experiment).sends_sums
+
+
 def privacy_of(experiment: Experiment) -> Privacy:
     """Return the privacy mechanism, or the combination of them, that a run's settings ask for."""
     settings = experiment.privacy

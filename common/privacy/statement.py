@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..settings import PRIVATE, Experiment
 from ..text import sanitize
-from .mechanisms import Privacy, masks_fit, privacy_of
+from .mechanisms import Privacy, has_diagnostics, masks_fit, privacy_of
 
 FILE = "privacy.txt"
 WEAK_EPSILON = 10
@@ -151,6 +151,14 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
         tally = ", with counts and histograms of predictions" if experiment.is_table else ""
         add(
             f"The size of the site's validation set and the scores on it{tally}{masked}.",
+            "reply.vector",
+        )
+    if has_diagnostics(experiment):
+        masked = ", masked" if privacy.masks_uploads or masks_fit(experiment) else ""
+        add(
+            "At the end, unless the server has a test set: the sums of predictions and of outcomes "
+            "in groups of five rows or more, for the calibration plot, and the rise in the loss "
+            f"when each column is shuffled{masked}.",
             "reply.vector",
         )
     if _agrees_on_schema(privacy, experiment):

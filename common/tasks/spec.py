@@ -26,6 +26,7 @@ class TaskSpec:
         schema: A table's columns, categories and scales.
         pretrained: The configuration of a pretrained model, without its weights.
         tuning: How a saved model was fine-tuned. A running task derives this from its settings.
+        threshold: A saved model's threshold for a rare class. See `common/threshold.py`.
         options: Any further JSON values that a kind of data needs, such as an input size.
     """
 
@@ -34,6 +35,7 @@ class TaskSpec:
     schema: Schema | None = None
     pretrained: PretrainedSpec | None = None
     tuning: FineTuningSpec | None = None
+    threshold: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
 
     @property

@@ -256,7 +256,7 @@ class TableTask(Task):
         """Build an ONNX graph that takes the table's raw columns."""
         from ..inference.table_onnx import table_onnx
 
-        return table_onnx(model, self.schema)
+        return table_onnx(model, self.schema, self.spec.threshold)
 
     def _partition_table(self) -> PartitionedTable:
         """Return the tables of all sites on this machine, encoded and assigned to shards."""

@@ -1,12 +1,21 @@
 """Score a saved model on the run's test set, or on other labeled data."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ...common import seeds
+from ...common.data.holdout import group_numbers
+from ...common.data.shard import Shard
 from ...common.data.source import as_test_shard
 from ...common.device import choose_device, move_model, seeded
 from ...common.errors import FedloomError
 from ...common.inference.predictions import InferenceRequest
+from ...common.intervals import jackknife_scores, metric_interval
+from ...common.messages import ScoreInterval
+from ...common.tables.source import TableSource
+from ...common.threshold import describe_threshold
 from ...server.evaluation.evaluator import refuse_nan, scoring_error
 from .load import SavedModel
 
@@ -20,6 +29,7 @@ class Evaluation:
     metrics: dict[str, float]  # with accuracy first, if there is one
     class_accuracy: dict[str, float]  # the share of each class's samples that the model got right
     notes: list[str]  # warnings about the test set, and the reason for each undefined metric
+    intervals: dict[str, ScoreInterval]  # 95% confidence intervals, for a table's columns
 
 
 def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
@@ -30,12 +40,14 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
     device = choose_device(request.machine)
     model = move_model(model, device)
 
+    rules = [describe_threshold(saved.threshold, task.classes)] if saved.threshold else []
+    score = partial(task.score, model, device=device, threshold=saved.threshold)
     round_number = saved.round or 0
     undefined: dict[str, str] = {}
     # With the seed that the run used for this round, random test transforms give the same scores.
     with seeded(seeds.derive(saved.experiment.schedule.seed, "scoring", round_number), device):
         try:
-            scores = task.score(model, shard, device, detailed=True, undefined=undefined)
+            scores = score(shard, detailed=True, undefined=undefined)
         except FedloomError:
             raise
         except Exception as error:
@@ -54,5 +66,28 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
         noun=test_set.noun,
         metrics=dict(sorted(scores.items(), key=lambda item: item[0] != "accuracy")),
         class_accuracy=class_accuracy,
-        notes=[*test_set.notes, *reasons],
+        notes=[*test_set.notes, *reasons, *rules],
+        intervals=_intervals(score, shard, saved.experiment.schedule.seed),
     )
+
+
+def _intervals(
+    score: Callable[[Shard], dict[str, float]], test: Shard, seed: int
+) -> dict[str, ScoreInterval]:
+    """Return the interval of each metric that has one. It takes ten more passes over the data.
+
+    Only a model of a table's columns is quick enough for that.
+    """
+    source = test.source
+    if not isinstance(source, TableSource) or source.schema.is_text:
+        return {}
+    rng = seeds.generator(seed, "intervals")
+    shuffled = test.subset(rng.permutation(len(test)))
+    if source.record_keys is not None:
+        shuffled.groups = group_numbers(source, shuffled.rows)
+    rows_by_class = source.class_counts(test.rows)
+    intervals = {
+        name: metric_interval(name, values, shuffled.num_records, rows_by_class)
+        for name, values in jackknife_scores(score, shuffled).items()
+    }
+    return {name: each for name, each in intervals.items() if math.isfinite(each.high - each.low)}

@@ -18,6 +18,7 @@ from ...common.settings import MachineSettings
 from ...common.settings.model import is_standard_model
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tasks.chat import ChatTask
+from ...common.threshold import as_metadata, describe_threshold
 from ...common.updates.weights import encode
 from .load import SavedModel
 from .output_path import check_output, is_private_model, open_output_file, open_output_folder
@@ -51,18 +52,28 @@ def _export_onnx(saved: SavedModel, out: Path, machine: MachineSettings) -> Sequ
     exported = task.export_onnx(model, out)
     with open_output_file(out, saved, is_private=is_private_model(saved)) as file:
         file.write(exported.content)
-    return exported.instructions
+    return [*exported.instructions, *_describe_threshold(saved)]
 
 
 def _export_weights(saved: SavedModel, out: Path) -> list[str]:
     check_output(out, saved)
     with open_output_file(out, saved, is_private=is_private_model(saved)) as file:
-        file.write(encode(saved.weights))
+        file.write(encode(saved.weights, as_metadata(saved.threshold)))
     if saved.tuning:
         return export_instructions.weights_file_instructions(out)
     if saved.schema:
-        return [f"Its inputs are prepared as {saved.folder / SCHEMA_FILE} says."]
+        return [
+            f"Its inputs are prepared as {saved.folder / SCHEMA_FILE} says.",
+            *_describe_threshold(saved),
+        ]
     return []
+
+
+def _describe_threshold(saved: SavedModel) -> list[str]:
+    if not (saved.schema and saved.threshold):
+        return []
+    rule = describe_threshold(saved.threshold, saved.schema.classes)
+    return [f"{rule} The file's metadata has that threshold."]
 
 
 def _export_model_folder(saved: SavedModel, tuning: FineTuningSpec, out: Path) -> list[str]:

@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import nn
 
@@ -29,6 +30,7 @@ from ...common.tasks.code_fingerprint import code_file_parts
 from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
 from ...common.tasks.task import Task
+from ...common.threshold import THRESHOLD, latest_threshold
 from ...common.updates.layout import TREE_NODES, UpdateLayout, first_difference
 from ...common.updates.weights import FrozenTensors, Weights, decode, load_weights, views_of
 from ...server.evaluation.scores import best_row
@@ -48,6 +50,7 @@ class SavedModel:
     checkpoint: Checkpoint | None  # None for a site's folder
     # Settings that replace the stored ones, for files that have moved: model, task and test_data.
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    threshold: float | None = None  # for a rare class, as `common/threshold.py` describes
 
     def __str__(self) -> str:
         return "the model" if self.round is None else f"the model of round {self.round}"
@@ -122,6 +125,7 @@ class SavedModel:
             schema=self.schema,
             tuning=self.tuning,
         )
+        spec = replace(spec, threshold=self.threshold)
         task = restore_task(self.experiment, spec, self.folder)
         model = task.initial_model(self.experiment.schedule.seed)
         self.load_into(model)
@@ -215,7 +219,8 @@ class SavedModel:
                 f"In {self.folder} each client has its own {patterns}, and the global model has "
                 "none that is trained. Name a client, as in --client 0."
             )
-        return replace(self, round=number, weights=weights)
+        threshold = latest_threshold(checkpoint.metrics[: number + 1])
+        return replace(self, round=number, weights=weights, threshold=threshold)
 
     def _check_site_selection(self, round: str, client: int | None) -> None:
         if client is not None:
@@ -239,9 +244,10 @@ def load(path: Path, overrides: Mapping[str, Any] | None = None) -> SavedModel:
     if _is_site_folder(path):
         try:
             weights = decode((path / MODEL).read_bytes())
+            threshold = _stored_threshold(path / MODEL)
         except (OSError, ValueError) as error:
             raise InputError(f"{path / MODEL} is damaged or cannot be read. Restore it.") from error
-        return SavedModel(path, _last_round_of_site(path), weights, None, overrides)
+        return SavedModel(path, _last_round_of_site(path), weights, None, overrides, threshold)
 
     folder, *other_runs = find_runs([path])
     if other_runs:
@@ -250,7 +256,9 @@ def load(path: Path, overrides: Mapping[str, Any] | None = None) -> SavedModel:
     if not checkpoint:
         raise InputError(f"{folder} holds no run: there is no checkpoint in it.")
     state = checkpoint.state
-    return SavedModel(folder, state.round, state.weights, checkpoint, overrides)
+    return SavedModel(
+        folder, state.round, state.weights, checkpoint, overrides, checkpoint.threshold
+    )
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
@@ -298,6 +306,17 @@ def _is_site_folder(path: Path) -> bool:
         return (path / SCHEMA_FILE).exists() or not any(path.glob("*/checkpoint.*"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def _stored_threshold(file: Path) -> float | None:
+    """Return the threshold in a model file's metadata. Raises ValueError if it is invalid."""
+    with safetensors.safe_open(file, "pt") as model:
+        text = (model.metadata() or {}).get(THRESHOLD)
+    if text is None:
+        return None
+    if not 0 < float(text) < 1:
+        raise ValueError("its threshold is not a probability")
+    return float(text)
 
 
 def _last_round_of_site(folder: Path) -> int | None:

@@ -34,6 +34,7 @@ from ...server.monitoring.view import (
 )
 from ...server.storage.result_files import partition_csv
 from . import charts, comparison_plots, run_plots
+from .diagnostic_plots import plot_calibration, plot_importance
 from .effective_settings import possibly_unused_settings
 from .report_folder import Notify, report_folder, writing_to
 from .runs import (
@@ -49,8 +50,10 @@ from .summary import ResultsSummary, format_summary, summarize
 Figures = dict[str, Figure | None]  # By the name of the PNG file, without its suffix.
 Table = list[list[str]]  # The first row is the header.
 
+DIAGNOSTIC_PLOTS = ("calibration", "importance")
 # The names of all the PNG files that a report may write.
 PLOT_NAMES = {
+    *DIAGNOSTIC_PLOTS,
     *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
     *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon", "sites"),
     *("distances", "rules", "clock", "personal"),
@@ -87,6 +90,8 @@ def write_page(
     first = runs[0]
     site_names = [*first.site_names, *(row["site"] for row in first.comparison_rows or ())]
     names_to_draw = [*first.classes, *site_names, *group_by_label(runs), *summary.extra_columns]
+    if first.schema:
+        names_to_draw += [column.name for column in first.schema.columns]
     with charts.report_style(names_to_draw):
         if len(runs) == 1:
             figures = _run_figures(first)
@@ -102,7 +107,8 @@ def write_page(
     page = _template().render(
         summary=summary,
         comparison_plot=plots.get("sites"),
-        plots=[plot for name, plot in plots.items() if name != "sites"],
+        diagnostic_plots=[plots[name] for name in DIAGNOSTIC_PLOTS if name in plots],
+        plots=[plot for name, plot in plots.items() if name not in ("sites", *DIAGNOSTIC_PLOTS)],
         columns=_shared_columns(runs),
         max_rows=MAX_SHARDS_SHOWN,
         **_shared_settings(runs),
@@ -153,6 +159,8 @@ def _run_figures(run: RunView) -> Figures:
     has_partition = not run.is_centralized and any(map(any, run.counts.values()))
     figures = {
         "sites": run_plots.plot_site_comparison(run.comparison_rows or ()),
+        "calibration": plot_calibration(run),
+        "importance": plot_importance(run),
         "curves": run_plots.plot_learning_curves(run),
         "holdout": run_plots.plot_holdout_score(run),
         **_numbered(run_plots.plot_metric(run, metric) for metric in extra_metrics(run.metrics)),

@@ -109,6 +109,24 @@ class LiveState:
 
 
 @dataclass(frozen=True)
+class ModelDiagnostics:
+    """The calibration of a table's last model, and the importance of its columns."""
+
+    source: str  # The rows on which they were measured: "test", "holdout" or "validation".
+    calibration: Sequence[Row]  # The rows of calibration.csv.
+    importance: Sequence[Row]  # The rows of importance.csv.
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self | None:
+        """Return what a run has stored about its current model, or None if it has nothing."""
+        notes = checkpoint.notes
+        if notes.get("diagnostics", {}).get("round") != checkpoint.state.round:
+            return None
+        source = notes["diagnostics"]["source"]
+        return cls(source, notes["calibration.csv"], notes["importance.csv"])
+
+
+@dataclass(frozen=True)
 class RunView:
     """Everything that is shown of a run, whether it is live or stored."""
 
@@ -124,6 +142,7 @@ class RunView:
     given_site_names: Sequence[str] = ()  # The sites' names, if the server has all their data.
     has_personal_models: bool = False  # Whether the run recorded that clients have own models.
     comparison_rows: Sequence[Row] | None = None  # sites.csv, or None until the sites are asked.
+    diagnostics: ModelDiagnostics | None = None
     privacy_statement: Sequence[tuple[str, list[str]]] = ()  # Headings, each with its lines.
     is_simulated: bool = False  # Whether any of the training was done by virtual clients.
     withheld: bool = False  # Whether the privacy settings hide who took part.
@@ -164,6 +183,7 @@ class RunView:
             given_site_names=given_site_names,
             has_personal_models=bool(notes.get("personal")),
             comparison_rows=checkpoint.sites if has_compared else None,
+            diagnostics=ModelDiagnostics.of(checkpoint),
             privacy_statement=notes.get("statement", ()),
             is_simulated=_was_simulated(experiment, checkpoint, events),
             live=live,

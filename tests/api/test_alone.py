@@ -7,9 +7,10 @@ import torch
 from scipy import stats
 
 import fedloom
-from fedloom.client.train_alone import compare_scores, jackknife_scores
+from fedloom.client.train_alone import compare_scores
 from fedloom.common import comparison
 from fedloom.common.data.shard import Shard
+from fedloom.common.intervals import jackknife_scores
 from support import events, own
 from support.tables import clinics, patients, rows_of, save, simulate
 

@@ -1,0 +1,86 @@
+"""Confidence intervals of 95% for a model's scores.
+
+They come from the grouped jackknife, which scores the data again without each tenth of its rows.
+That works for any metric, including a user's own.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .comparison import UNIT_METRICS
+from .data.shard import Shard
+from .messages import ScoreInterval
+
+JACKKNIFE_GROUPS = 10
+Z_95 = 1.959964  # The 97.5th percentile of the standard normal distribution.
+# The label of the class whose rows a metric is a mean over.
+CLASS_OF_METRIC = {"specificity": 0, "sensitivity": 1, "average_precision": 1}
+
+# For each metric: its value on the whole holdout, followed by its value without each group.
+JackknifeScores = dict[str, list[float]]
+
+
+def jackknife_scores(score: Callable[[Shard], dict[str, float]], holdout: Shard) -> JackknifeScores:
+    """Score a model on the whole holdout, and then again without each group of its rows."""
+    scores = [score(holdout)]
+    num_groups = min(JACKKNIFE_GROUPS, holdout.num_records)
+    if num_groups > 1:
+        # Rows that belong together are not independent, and so are left out together. Both
+        # numberings are in random order, so every tenth number is a random group.
+        numbers = np.arange(len(holdout)) if holdout.groups is None else holdout.groups
+        for group in range(num_groups):
+            scores.append(score(holdout.subset(np.flatnonzero(numbers % num_groups != group))))
+    return {metric: [each.get(metric, math.nan) for each in scores] for metric in scores[0]}
+
+
+def metric_interval(
+    metric: str, values: list[float], num_samples: int, rows_by_class: Sequence[float] = ()
+) -> ScoreInterval:
+    """Return a metric's confidence interval, limited to the values that the metric can take."""
+    jackknife = jackknife_interval(values)
+    value = jackknife.value
+    if rows_by_class and metric in CLASS_OF_METRIC:
+        num_samples = min(num_samples, max(int(rows_by_class[CLASS_OF_METRIC[metric]]), 1))
+    low, high = jackknife.low, jackknife.high
+    if metric in UNIT_METRICS and 0 <= value <= 1:
+        # Wilson's interval is the right one for accuracy. For the other metrics it is the smallest
+        # allowed, since the jackknife finds no uncertainty in a perfect score on ten rows.
+        wilson_low, wilson_high = wilson_interval(value, num_samples)
+        if metric == "accuracy":
+            low = high = value
+        elif math.isnan(low):
+            low, high = 0, 1
+        low = max(min(low, wilson_low), 0)
+        high = min(max(high, wilson_high), 1)
+    elif metric in ("mae", "rmse", "loss") and value >= 0:
+        low = max(low, 0)
+    elif metric == "r2":
+        high = min(high, 1)
+    return ScoreInterval(value, float(low), float(high))
+
+
+def jackknife_interval(values: list[float]) -> ScoreInterval:
+    """Return the 95% interval around `values[0]`, from the scores without each group that follow.
+
+    With g groups, the half-width is t(0.975, g - 1) * sqrt((g - 1) * the variance of their scores).
+    Both ends are NaN if there are fewer than two groups, or if one of their scores is not finite.
+    """
+    from scipy.special import stdtrit
+
+    value, *without_each_group = values
+    degrees_of_freedom = len(without_each_group) - 1
+    half_width = math.nan
+    if degrees_of_freedom > 0 and all(map(math.isfinite, without_each_group)):
+        standard_error = math.sqrt(degrees_of_freedom * np.var(without_each_group))
+        half_width = stdtrit(degrees_of_freedom, 0.975) * standard_error
+    return ScoreInterval(float(value), float(value - half_width), float(value + half_width))
+
+
+def wilson_interval(share: float, n: int) -> tuple[float, float]:
+    """Return the ends of Wilson's 95% score interval for a share of `n` samples."""
+    denominator = 1 + Z_95**2 / n
+    center = (share + Z_95**2 / (2 * n)) / denominator
+    half_width = Z_95 * math.sqrt(share * (1 - share) / n + (Z_95 / (2 * n)) ** 2) / denominator
+    return center - half_width, center + half_width

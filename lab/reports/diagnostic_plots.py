@@ -1,0 +1,69 @@
+"""Plots that help to judge a table's model: its calibration, and each column's importance."""
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ...common.intervals import wilson_interval
+from ...server.monitoring.view import RunView
+from . import charts
+
+SOURCE_NAMES = {"test": "test set", "holdout": "holdouts", "validation": "validation rows"}
+
+
+def plot_calibration(run: RunView) -> Figure | None:
+    """Plot the mean outcome against the mean prediction, for groups of rows that are alike."""
+    if not (run.schema and run.diagnostics and (points := run.diagnostics.calibration)):
+        return None
+    rows, predicted, observed = (
+        np.array([point[name] for point in points]) for name in ("rows", "predicted", "observed")
+    )
+    classes = run.schema.classes
+    if len(classes) == 2:
+        name = charts.class_label(classes[1], 1)
+        labels = f"predicted probability of {name}", f"observed share of {name}"
+    elif classes:
+        labels = "probability of the predicted class", "share of correct predictions"
+    else:
+        labels = "mean prediction", "mean observed value"
+    title = f"Calibration on the {SOURCE_NAMES[run.diagnostics.source]}, {rows.sum():,} rows"
+    figure, axes = charts.new_chart(title, *labels)
+    figure.set_figheight(charts.WIDTH)
+
+    low = high = observed
+    if classes:
+        low, high = np.array([*map(wilson_interval, observed, rows)]).T
+    errors = np.maximum([observed - low, high - observed], 0) if classes else None
+    label = "with 95% interval" if classes else "groups of rows"
+    axes.errorbar(predicted, observed, errors, marker="o", label=label, clip_on=False)
+    ends = np.array([min(*predicted, *low), max(*predicted, *high)])
+    ends += np.array([-0.05, 0.05]) * (np.ptp(ends) or 1)
+    if classes:
+        ends = np.array([0, min(ends[1], 1)])
+    axes.plot(ends, ends, color="grey", linestyle="--", label="calibrated")
+    axes.set(xlim=ends, ylim=ends)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(MaxNLocator(5 if classes else 4, steps=[1, 2, 5, 10]))
+        if classes:
+            axis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside lower center", ncols=2)
+    pairs = "; ".join(f"{x:.3g} and {y:.3g}" for x, y in zip(predicted, observed, strict=True))
+    figure.set_label(f"{title}. Predicted and observed: {pairs}.")
+    return figure
+
+
+def plot_importance(run: RunView) -> Figure | None:
+    """Plot how much the loss rises when each column is shuffled, for the most important ones."""
+    if not (run.diagnostics and (rows := run.diagnostics.importance)):
+        return None
+    bars = [
+        charts.Bar(row["column"], row["importance"], None, f"{row['importance']:.2g}", "C0")
+        for row in rows[: charts.MAX_LABELS]
+    ]
+    title = f"Importance of the columns on the {SOURCE_NAMES[run.diagnostics.source]}"
+    if len(bars) < len(rows):
+        title += f": the first {len(bars)} of {len(rows):,}"
+    figure, axes = charts.bar_chart(title, "rise in loss if shuffled", bars)
+    axes.xaxis.set_major_locator(MaxNLocator(3))
+    axes.margins(x=0.3)
+    return figure
