@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from ..settings import PRIVATE, Experiment
 from ..text import sanitize
-from .mechanisms import Privacy, has_diagnostics, masks_fit, privacy_of
+from .mechanisms import (
+    Privacy,
+    SecureAggregation,
+    has_diagnostics,
+    hides_site_sums,
+    masks_fit,
+    privacy_of,
+)
 
 FILE = "privacy.txt"
 WEAK_EPSILON = 10
@@ -65,6 +72,12 @@ def build_statement(
     protected = []
     if not privacy.mechanisms:
         protected.append("Raw records stay at the site. There is no formal privacy guarantee.")
+    if masks_fit(experiment) and not privacy.masks_uploads:
+        protected.append(
+            "Masks hide each site's sums for the fit from the server, which learns only their "
+            "total. The sums for the schema, any description, and scores on a holdout arrive by "
+            "site."
+        )
     if is_seeded:
         protected.append("The noise is seeded, so it can be subtracted, and protects nothing.")
     protected += [each.guarantee for each in effective]
@@ -81,7 +94,7 @@ def build_statement(
         ("What is protected", protected),
         ("Epsilon and delta", _epsilon_lines(privacy, spending)),
         ("What leaves a site", [item.description for item in sent_items(experiment)]),
-        ("Who is trusted", _trusted_parties(privacy, effective)),
+        ("Who is trusted", _trusted_parties(experiment, effective)),
         ("What is not covered", _limitations(privacy, experiment)),
     ]
     return [(heading, lines) for heading, lines in sections if lines]
@@ -106,10 +119,14 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
 
     protections = [each.update_protection for each in privacy.mechanisms if each.update_protection]
     protection = ", and then ".join(protections) or "without noise or masks"
-    add(
-        f"The site's update to the model in each of its rounds, {protection}.",
-        "chunk reply.exchange reply.size reply.train.is_stateless reply.train.lost_state",
-    )
+    is_exact = experiment.fit.is_exact
+    if is_exact:
+        items += _sums_of_exact_fit(experiment, "masked" if masks_fit(experiment) else protection)
+    else:
+        add(
+            f"The site's update to the model in each of its rounds, {protection}.",
+            "chunk reply.exchange reply.size reply.train.is_stateless reply.train.lost_state",
+        )
     if privacy.sends_size or not has_private_data:
         add(
             f"The site's number of {privacy.unit}s, and the progress of its work.",
@@ -127,12 +144,12 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             "data, salted for this run.",
             "ready.class_counts ready.numbering ready.data_hash",
         )
-    if privacy.sends_metrics:
+    if privacy.sends_metrics and not is_exact:
         add(
             "The site's training loss, and any other training metrics.",
             "reply.train.loss reply.train.metrics",
         )
-    elif privacy.sends_sums:
+    elif privacy.sends_sums and not is_exact:
         add("The site's training loss, masked.", "chunk")
     if privacy.sends_metrics and experiment.data.holdout:
         condition = " and, if it has five rows or more," if has_private_data else " and"
@@ -176,7 +193,7 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             f"{masked}. The names of categories are sent by frequency, in sorted blocks of 20.",
             "reply.outline",
         )
-    if privacy.masks_uploads:
+    if privacy.masks_uploads or masks_fit(experiment):
         add(
             "Random public keys, and shares of the secrets from which the site's masks are made.",
             "reply.keys reply.shares reply.revealed",
@@ -190,6 +207,30 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
         "If the site's training fails: that it has failed, and the kind of failure.",
         "ready.failure reply.failure",
     )
+    return items
+
+
+def _sums_of_exact_fit(experiment: Experiment, protection: str) -> list[SentItem]:
+    """Return what a site sends for a regression or for boosted trees."""
+    sums = (
+        "the counts of each column's values in bins, the loss, and for each node of each tree the "
+        "count and the sums of the loss's derivatives in each bin"
+    )
+    if experiment.is_regression:
+        covered = "all sites" if hides_site_sums(experiment) else "the site"
+        sums = (
+            "the count, the sum of each term, the loss and its gradient. Also its Hessian and, for "
+            "grouped rows, their number and the products of their gradients, but only if the rows "
+            f"of {covered} are three times the parameters or more"
+        )
+    fields = "chunk reply.exchange reply.size reply.vector"
+    items = [SentItem(f"For the fit, {protection}, sums over the site's rows: {sums}.", fields)]
+    if experiment.fit.leave_site_out:
+        description = (
+            "The scores on all the site's rows of a model that never saw them, with the counts, "
+            "sums and histograms of its predictions."
+        )
+        items.append(SentItem(description, "reply.evaluate"))
     return items
 
 
@@ -242,14 +283,18 @@ def _epsilon_lines(privacy: Privacy, spending: Sequence[EpsilonSpent]) -> list[s
     return []
 
 
-def _trusted_parties(privacy: Privacy, effective: Sequence[Privacy]) -> list[str]:
+def _trusted_parties(experiment: Experiment, effective: Sequence[Privacy]) -> list[str]:
     """Return who must be trusted for privacy to hold, such as the server.
 
     `effective` are the privacy mechanisms that no seed has disabled.
     """
-    lines = []
-    if not any(each.update_protection for each in effective):
-        lines.append("The server, which sees each update.")
+    privacy = privacy_of(experiment)
+    lines: list[str] = []
+    if masks_fit(experiment) and not privacy.masks_uploads:
+        lines += SecureAggregation.trusted_parties
+    elif not any(each.update_protection for each in effective):
+        seen = "site's sums" if experiment.fit.is_exact else "update"
+        lines.append(f"The server, which sees each {seen}.")
     if not any(each.adds_noise for each in effective):
         lines.append("Anyone who receives the model, including every site.")
     for mechanism in privacy.mechanisms:
@@ -268,6 +313,11 @@ def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[s
     ]
     if experiment.is_table and (experiment.receives_scores or experiment.data.validation):
         lines.append("A histogram needs five rows in all, and one bin of it may hold fewer.")
+    if experiment.is_regression:
+        lines.append(
+            "The sums for a rare category or a rarely missing column depend on only those rows. "
+            "Many gradients together can reveal as much as a Hessian."
+        )
     return lines
 
 
