@@ -256,10 +256,10 @@ class _AccuracyAccumulator:
             return
         labels = targets.flatten().tolist()
         predictions = predicted_labels(logits, self._threshold).tolist()
-        for label, prediction in zip(labels, predictions, strict=True):
+        for (label, prediction), count in Counter(zip(labels, predictions, strict=True)).items():
             if 0 <= label < logits.shape[1] and label != self._ignore_index:
-                self._samples[int(label)] += 1
-                self._correct[int(label)] += label == prediction
+                self._samples[int(label)] += count
+                self._correct[int(label)] += count if label == prediction else 0
                 self._predicted_classes.add(prediction)
 
     def overall(self) -> float | None:

@@ -1,7 +1,7 @@
 """A piece of simulation work, in which one worker answers for several virtual clients in turn.
 
 The model goes to the worker once for all of them, as tensors. For a sum, the worker checks and adds
-their updates with the server's own code, and returns a verdict for each and one partial sum.
+their uploads with the server's own code, and returns a verdict for each and one partial sum.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from ...common import wire
 from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
 from ...common.errors import BadReplyError
-from ...common.federation import PartialSum
-from ...common.messages import GlobalModel, Request, TrainResponse
+from ...common.federation import PartialSum, UploadAccumulator, VectorSum
+from ...common.messages import GlobalModel, Request, TrainResponse, VectorResponse
 from ...common.tasks.data import ClientData
 from ...common.updates.checks import UpdateBounds
 from ...common.updates.codecs.codec import Codec
@@ -76,6 +76,7 @@ class ClientGroup:
     frozen: Weights | None = None  # Those tensors, for a worker that has others.
     scratch: Path | None = None  # A folder that the workers of this machine share.
     sum_settings: SumSettings | None = None
+    vector_length: int = 0  # If the worker is to add the clients' vectors of a statistic.
     are_sites: bool = False  # Whether the clients withhold what real sites would.
 
     def __call__(self, worker_data: WorkerData) -> GroupOutput | None:
@@ -86,7 +87,7 @@ class ClientGroup:
         """
         trainer = trainer_for(self.setup, worker_data)
         outputs: list[ClientOutput] = []
-        accumulator = None
+        accumulator: UploadAccumulator | None = None
         state_bytes = 0
         with trainer.model.verifying_once(self.model):
             for client in self.clients:
@@ -105,7 +106,10 @@ class ClientGroup:
                 refusal = None
                 if self.sum_settings and isinstance(answer.reply.result, TrainResponse):
                     accumulator = accumulator or self._accumulator(handler.codec)
-                    refusal = _add_update(accumulator, client.shard, answer)
+                elif self.vector_length:
+                    accumulator = accumulator or VectorSum(self.vector_length)
+                if accumulator and isinstance(answer.reply.result, TrainResponse | VectorResponse):
+                    refusal = _add_upload(accumulator, client.shard, answer)
                     answer = replace(answer, upload={})
                 outputs.append(ClientOutput(answer, client.masker, refusal))
                 state_bytes += len(answer.state)
@@ -133,8 +137,8 @@ class ClientGroup:
         return UpdateAccumulator(codec, old, self.sum_settings.bounds, aggregator)
 
 
-def _add_update(
-    accumulator: UpdateAccumulator, shard: int, answer: HandlerOutput
+def _add_upload(
+    accumulator: UploadAccumulator, shard: int, answer: HandlerOutput
 ) -> BadReplyError | None:
     if answer.reply.size > accumulator.max_upload_bytes:
         return BadReplyError("it is too large")  # The server refuses the reply for this too.

@@ -18,6 +18,7 @@ from ...client.privacy.secure_aggregation import SecureAggregationClient
 from ...client.state import CLIENTS_FOLDER, StateStore
 from ...common import comparison, wire
 from ...common.errors import PreflightError
+from ...common.federation import UploadAccumulator, VectorSum
 from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainRequest
 from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import PRIVATE, ServerLimits, UpdateLimits
@@ -46,6 +47,7 @@ FEATURE_CACHE = (
     ".features"  # A temporary folder in the run folder, for a frozen backbone's outputs.
 )
 OVERHEAD_SAMPLES = 10  # A client's fixed cost in a round, as a number of training samples.
+ADDED_ON_WORKERS = UpdateAccumulator | VectorSum  # The sums that a worker can take part of.
 MAX_ANNOUNCED_SITES = 100  # With more sites than this, their joining is not announced.
 
 
@@ -113,7 +115,7 @@ class _PendingRequest(NamedTuple):
 class _QueuedGroup:
     priority: tuple[int, int, int]
     requests: list[_PendingRequest] = field(compare=False)
-    accumulator: UpdateAccumulator | None = field(compare=False)  # If the worker is to add them.
+    accumulator: UploadAccumulator | None = field(compare=False)  # If the worker is to add them.
 
 
 class Simulation:
@@ -199,7 +201,7 @@ class Simulation:
             costs = {shard: self._samples[shard] + OVERHEAD_SAMPLES for shard in by_shard}
             request = next(iter(by_shard.values())).request
             accumulator = self._run.client_manager.sum_accumulator(exchange)
-            if len(by_shard) <= workers or not isinstance(accumulator, UpdateAccumulator):
+            if len(by_shard) <= workers or not isinstance(accumulator, ADDED_ON_WORKERS):
                 accumulator = None
             if accumulator or isinstance(request.work, EvaluateRequest):
                 groups = assign_to_workers(costs, workers)
@@ -229,7 +231,7 @@ class Simulation:
                 await self._reply(pending, output, is_summed=bool(accumulator))
 
     async def _run_on_pool(
-        self, requests: Sequence[_PendingRequest], accumulator: UpdateAccumulator | None
+        self, requests: Sequence[_PendingRequest], accumulator: UploadAccumulator | None
     ) -> GroupOutput:
         clients = []
         state_bytes = 0
@@ -245,14 +247,17 @@ class Simulation:
                 break
 
         first = requests[0]
-        aggregator = self._run.context.components.aggregator
+        sum_settings = None
+        if isinstance(accumulator, UpdateAccumulator):
+            sum_settings = SumSettings(self._run.context.components.aggregator, accumulator.bounds)
         item = ClientGroup(
             setup=self._setup,
             clients=clients,
             model=first.request.model,
             frozen_sha256=first.virtual.client.frozen if first.request.model else "",
             scratch=self.scratch,
-            sum_settings=SumSettings(aggregator, accumulator.bounds) if accumulator else None,
+            sum_settings=sum_settings,
+            vector_length=accumulator.length if isinstance(accumulator, VectorSum) else 0,
             are_sites=self._run.data.simulates_sites(self._run.experiment),
         )
         if not (result := await self._pool.run(item)):
