@@ -68,6 +68,7 @@ def ours(folder):
     import matplotlib.backends.backend_agg
     import matplotlib.figure  # noqa: F401
     import pyarrow.csv  # noqa: F401
+    import scipy.sparse  # noqa: F401
     import sklearn.metrics  # noqa: F401
 
     from fedloom import simulate

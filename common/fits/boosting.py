@@ -180,7 +180,7 @@ def sum_histograms(model: Ensemble, trees: Forest, leaves: Nodes) -> Summing[Int
         new_goes_right=trees.goes_right,
         leaves=leaves,
     )
-    return total.reshape(3, len(leaves), -1)
+    return np.moveaxis(total.reshape(len(leaves), -1, 3), 2, 0).copy()
 
 
 def batches(nodes: Nodes, binning: Binning) -> list[Nodes]:

@@ -86,7 +86,7 @@ class Binning:
 
     def assign(self, features: Floats) -> BinIndices:
         """Return the bin of each cell in a batch of features, with shape (rows, columns)."""
-        bins = np.empty((len(features), len(self.sizes)), np.uint8, order="F")
+        bins = np.empty((len(features), len(self.sizes)), np.uint8)
         for column, end in enumerate(self.widths.cumsum()):
             own = features[:, end - self.widths[column] : end]
             last = self.sizes[column] - 1

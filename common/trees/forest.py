@@ -85,23 +85,20 @@ class Forest(NamedTuple):
         return Forest(self.roots[start:stop] - first, column, child - first, goes_right, value)
 
     def leaves(self, bins: BinIndices) -> Iterator[tuple[slice, Nodes]]:
-        """Yield blocks of rows with the leaf that each reaches, as (rounds, trees, rows).
-
-        If no tree has a split, the last dimension is 1.
-        """
-        cells = bins.T.ravel()
-        column_start = self.column.astype(np.intp) * len(bins)
-        child = self.child.astype(np.intp)
+        """Yield blocks of rows with the leaf that each reaches, as (rounds, trees, rows)."""
+        cells = bins.ravel()
+        column, child = self.column.astype(np.intp), self.child.astype(np.intp)
         goes_right = np.unpackbits(self.goes_right, bitorder="little")
         depth = self.depth
         block_size = max(PAIRS_PER_BLOCK // self.roots.size, 1)
         for start in range(0, len(bins), block_size):
-            rows = np.arange(start, min(start + block_size, len(bins)))
+            row_starts = np.arange(start, min(start + block_size, len(bins))) * bins.shape[1]
             nodes = self.roots.astype(np.intp)[:, :, None]
             for _ in range(depth):
-                cell = cells.take(column_start.take(nodes) + rows)
+                cell = cells.take(row_starts + column.take(nodes))
                 nodes = child.take(nodes) + goes_right.take(nodes * MAX_BINS + cell)
-            yield slice(start, start + block_size), nodes
+            shape = *self.roots.shape, len(row_starts)
+            yield slice(start, start + block_size), np.broadcast_to(nodes, shape)
 
     @property
     def depth(self) -> int:

@@ -14,7 +14,7 @@ from ..tables.source import FEATURES_PER_BLOCK, TableSource
 from .bins import BinIndices, Binning, Doubles, Floats, Integers
 from .forest import Forest, Nodes
 from .model import Ensemble
-from .splits import COUNT, GRADIENT, HESSIAN, SCALE
+from .splits import GRADIENT, HESSIAN, SCALE
 
 
 class SiteRows:
@@ -28,8 +28,8 @@ class SiteRows:
         self._sorted_numbers: Floats | None = None
         self._model: Ensemble | None = None
         self._bins: BinIndices
-        self._scores: Doubles  # With shape (scores of a row, rows), as are the derivatives.
-        self._derivatives: tuple[Doubles, Doubles] | None = None
+        self._scores: Doubles  # With shape (scores of a row, rows).
+        self._terms: Integers | None = None
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -44,32 +44,37 @@ class SiteRows:
         return np.concatenate([np.searchsorted(column, own) for column, own in pairs])
 
     def histograms(self, model: Ensemble, growing: Forest, nodes: Nodes) -> Integers:
-        """Return the histograms of some leaves of this round's trees, with shape (3, nodes, bins).
+        """Return the histograms of some leaves of this round's trees, with shape (nodes, bins, 3).
 
         `model` has the earlier rounds, and `growing` has this round's trees as they are so far.
         """
+        from scipy.sparse import csc_array
+
         self._update(model)
-        if not self._derivatives:
-            self._derivatives = self._compute_derivatives()
+        if self._terms is None:
+            self._terms = self._histogram_terms()
+        binning = model.binning
+        num_columns = len(binning.sizes)
+        # The position in the result of each wanted node's first bin of each column.
+        offsets = np.add.outer(np.arange(len(nodes)) * binning.total, binning.starts)
+        offsets = offsets.astype(np.int32)
         slot_of_node = np.full(len(growing.child), -1)
         slot_of_node[nodes] = np.arange(len(nodes))
-        slots = np.empty(self._scores.shape, np.intp)
-        for block, leaves in growing.leaves(self._bins):
-            slots[:, block] = slot_of_node.take(leaves[0])
-        selected = np.flatnonzero(slots >= 0)
-        slots = slots.take(selected)
-        rows = selected % len(self)
-        gradients, hessians = (each.take(selected) for each in self._derivatives)
 
-        binning = model.binning
-        histograms = np.empty((3, len(nodes), binning.total), np.int64)
-        for bins, start, size in zip(self._bins.T, binning.starts, binning.sizes, strict=True):
-            cells = slots * size + bins.take(rows)
-            # The weights are whole numbers, which float64 adds exactly.
-            for kind, weights in (GRADIENT, gradients), (HESSIAN, hessians), (COUNT, None):
-                sums = np.bincount(cells, weights, minlength=len(nodes) * size)
-                histograms[kind, :, start : start + size] = sums.reshape(len(nodes), size)
-        return histograms
+        histograms = np.zeros((len(nodes) * binning.total, 3), np.int64)
+        for block, leaves in growing.leaves(self._bins):
+            slots = slot_of_node.take(leaves[0]).ravel()
+            selected = np.flatnonzero(slots >= 0)
+            bins = self._bins[block]
+            cells = offsets.take(slots.take(selected), 0) + bins.take(selected % len(bins), 0)
+            # A matrix with a column for each row, which has a 1 in each of that row's bins.
+            starts = np.arange(0, cells.size + 1, num_columns, dtype=np.int32)
+            is_in_bin = csc_array(
+                (np.ones(cells.size, np.int64), cells.ravel(), starts),
+                shape=(len(histograms), len(selected)),
+            )
+            histograms += is_in_bin @ self._terms[:, block].reshape(-1, 3).take(selected, 0)
+        return histograms.reshape(len(nodes), binning.total, 3)
 
     def loss(self, model: Ensemble) -> float:
         """Return the sum of the rows' cross-entropies or squared errors, each rounded."""
@@ -78,17 +83,26 @@ class SiteRows:
         if not self._has_classes:
             losses = (scores[0] - self._targets) ** 2
         elif len(scores) == 1:
-            losses = np.logaddexp(0, scores[0]) - scores[0] * self._targets
+            against = np.where(self._targets, -scores[0], scores[0])  # The wrong class's log-odds.
+            losses = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
         else:
             shifted = scores - scores.max(0)
             losses = np.log(np.exp(shifted).sum(0)) - shifted[self._targets, np.arange(len(self))]
         return float(np.rint(losses * SCALE).sum() / SCALE)
 
-    def _compute_derivatives(self) -> tuple[Doubles, Doubles]:
-        """Return the loss's first and second derivatives by each score, in units of 1 / SCALE."""
+    def _histogram_terms(self) -> Integers:
+        """Return what each row adds to a histogram, with shape (scores of a row, rows, 3)."""
+        gradients, hessians = self._derivatives()
+        terms = np.ones((*gradients.shape, 3), np.int64)
+        terms[:, :, GRADIENT] = np.rint(gradients * SCALE)
+        terms[:, :, HESSIAN] = np.rint(hessians * SCALE)
+        return terms
+
+    def _derivatives(self) -> tuple[Doubles, Doubles]:
+        """Return the first and second derivatives of each row's loss by each of its scores."""
         scores = self._scores
         if not self._has_classes:
-            return np.rint((scores - self._targets) * SCALE), np.full_like(scores, SCALE)
+            return scores - self._targets, np.ones_like(scores)
         if len(scores) == 1:
             probabilities = (1 + np.tanh(scores / 2)) / 2  # The logistic function.
             is_class = self._targets[None] == 1
@@ -96,15 +110,14 @@ class SiteRows:
             exponentials = np.exp(scores - scores.max(0))
             probabilities = exponentials / exponentials.sum(0)
             is_class = self._targets == np.arange(len(scores))[:, None]
-        hessians = probabilities * (1 - probabilities)
-        return np.rint((probabilities - is_class) * SCALE), np.rint(hessians * SCALE)
+        return probabilities - is_class, probabilities * (1 - probabilities)
 
     def _update(self, model: Ensemble) -> None:
         """Bring the rows' bins and scores up to date, by adding only new trees where possible."""
         known = self._model
         if not (known and np.array_equal(known.binning.edges, model.binning.edges)):
             blocks = list(map(model.binning.assign, self._features()))
-            self._bins = np.asfortranarray(np.concatenate(blocks))
+            self._bins = np.concatenate(blocks)
             self._sorted_numbers = known = None
         if known and model.has_grown_from(known):
             first_round = len(known.forest.roots)
@@ -113,7 +126,7 @@ class SiteRows:
         else:
             first_round = 0
             self._scores = np.repeat(model.base[:, None].astype(np.float64), len(self), axis=1)
-        self._model = self._derivatives = None  # The scores are of no model until all are added.
+        self._model = self._terms = None  # The scores are of no model until all are added.
         model.add_scores(self._scores, self._bins, first_round)
         self._model = model
 
