@@ -22,11 +22,11 @@ models: .venv/installed-dev
 chaos: .venv/installed-dev
 	FEDLOOM_TESTS_CHAOS=long $(BIN)/pytest -v -s --timeout 1200 tests/test_chaos.py
 
-# The oldest gRPC and protobuf that pyproject.toml allows, for tests/test_lowest_versions.py. All
+# The oldest versions that pyproject.toml allows, for tests/test_lowest_versions.py. PyTorch and all
 # else is borrowed from .venv, fedloom included, for which that folder's own .pth files must be read.
 build/lowest/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m venv --clear build/lowest
-	build/lowest/bin/pip install --quiet $$(sed -nE 's/^ *"((grpcio|protobuf).*)>=(.*)",$$/\1==\3/p' pyproject.toml)
+	build/lowest/bin/pip install --quiet --no-compile $$($(BIN)/python scripts/lowest_versions.py)
 	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" > $$(build/lowest/bin/python -c $(SITE))/borrowed.pth
 	@touch $@
 
