@@ -57,6 +57,8 @@ from .server.run import Run
 from .server.storage.checkpoint import load_checkpoint
 from .server.transport import listener
 
+WARNING_SUBJECTS = ("scores", "schema", "description")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -73,6 +75,8 @@ class Result:
     """The sites that contributed nothing to the model, each with the reason."""
     sites: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """With `compare_alone`, the rows of sites.csv. At a site, only the site's own row."""
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
+    """The rows of coefficients.csv, description.csv and the like, by the name of the file."""
 
     def model_of(self, client: int) -> nn.Module:
         """Return a copy of `model` with one client's personal weights, after `simulate`."""
@@ -285,7 +289,8 @@ def join(
     outcome = worker.results
     if not outcome:
         return None
-    return Result(outcome.model.cpu(), outcome.history, folder, never_counted, outcome.sites)
+    model = outcome.model.cpu()
+    return Result(model, outcome.history, folder, never_counted, outcome.sites, outcome.tables)
 
 
 def _client_worker(
@@ -329,9 +334,9 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
 
     def on_event(event: Event) -> None:
         if verbose and event.kind != "error":
-            for line in event.text, *event.fields.get("traceback", "").splitlines():
+            for line in event.text, *event.details:
                 _log(line)
-        elif event.fields.get("about") in ("scores", "schema") or event.kind == "raised":
+        elif event.fields.get("about") in WARNING_SUBJECTS or event.kind == "raised":
             important.append(event.text.removeprefix("Warning: "))
         elif absent := event.fields.get("never_counted"):
             important.append(describe_never_counted(absent))
@@ -365,6 +370,7 @@ def _result(run: Run) -> Result:
         folder=folder,
         never_counted=run.participation_record.never_counted(state.round),
         sites=run.checkpoint.sites,
+        tables=run.checkpoint.tables,
     )
 
 

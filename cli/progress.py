@@ -67,7 +67,7 @@ def run_with_progress(
         text = event.text
         if event.kind == "round" and not is_interactive and (left := status.seconds_left(run)):
             text += f", about {format_duration(left)} left"
-        for line in text, *event.fields.get("traceback", "").splitlines():
+        for line in text, *event.details:
             terminal.say(line, EVENT_STYLES.get(event.kind, ""))
         if event.kind == "finish":
             terminal.restore()

@@ -354,6 +354,7 @@ class RequestHandler:
             raise BadReplyError("it sends no sums without noise under dp")
         statistic = find_statistic(work, request.model)
         experiment = self.trainer.experiment
+        statistic.check(experiment)
         is_seen = self.data.is_site and not hides_site_sums(experiment)
         if is_seen and len(self.data.part("all")) < statistic.min_rows():
             raise BadReplyError("it has too few rows to send these sums without masks")

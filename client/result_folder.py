@@ -23,6 +23,7 @@ RUN_TAG_FILE = ".run"  # Says which run the results in the folder belong to.
 # `predict` reads these as parts of the model, so none of another origin may stay beside it.
 MODEL_FILES = (MODEL_FILE, METRICS_FILE, "schema.toml", "pretrained.json")
 RESULT_FILES = (*MODEL_FILES, "sites.csv", STATEMENT_FILE)
+TABLE_FILES = ("description.csv", "coefficients.csv", "survival.csv")
 
 
 class ResultFolder:
@@ -103,7 +104,7 @@ class ResultFolder:
 
     def _refuse_inputs(self, inputs: Iterable[Path]) -> None:
         for source in inputs:
-            for result in (self.path / name for name in RESULT_FILES):
+            for result in (self.path / name for name in (*RESULT_FILES, *TABLE_FILES)):
                 if result.exists() and source.exists() and result.samefile(source):
                     raise InputError(
                         f"The results would take the place of {source}, which this client reads. "

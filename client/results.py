@@ -10,9 +10,12 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..common import comparison
+from ..common.description.table import FILE as DESCRIPTION_FILE
 from ..common.messages import HOLDOUT_PREFIX, GlobalModel
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.safe_csv import csv_bytes
+from ..common.shared_tables import Tables, detach_tables
+from ..common.statistics.description import with_own_rows
 from ..common.tables import schema
 from ..common.tables.schema import Schema
 from ..common.text import format_number
@@ -32,6 +35,7 @@ class ClientResults:
     schema: Schema | None = None  # For a table, the columns that the model reads.
     sites: list[Row] = field(default_factory=list)  # After a comparison, its row of sites.csv.
     tuning: FineTuningSpec | None = None  # For a pretrained model, how it was fine-tuned.
+    tables: Tables = field(default_factory=dict)  # Such as the rows of coefficients.csv.
     threshold: float | None = None  # For a rare class. See `common/threshold.py`.
 
 
@@ -54,6 +58,9 @@ def collect_results(
         earlier_scores: The scores from the rounds and the comparison, if the client has data.
         warn: Shows a warning. An error in scoring is only a warning, so that the model is not lost.
     """
+    final_model, tables = detach_tables(final_model)
+    if (pooled := tables.get(DESCRIPTION_FILE)) and handler.data.shard:
+        tables[DESCRIPTION_FILE] = with_own_rows(pooled, handler.data)
     final_row: Row = {"round": round_number}
     holdout = handler.data.holdout
     if handler.trainer.experiment.fit.is_exact and handler.data.is_too_small(holdout):
@@ -84,6 +91,7 @@ def collect_results(
         schema=trainer.task.spec.schema,
         sites=earlier_scores.comparison_rows(round_number) if earlier_scores else [],
         tuning=trainer.task.tuning,
+        tables=tables,
         threshold=trainer.model.threshold,
     )
 
@@ -147,4 +155,4 @@ def result_files(results: ClientResults) -> dict[str, bytes]:
         contents[PRETRAINED_FILE] = results.tuning.encode()
     if results.sites:
         contents[comparison.FILE] = comparison.as_csv(results.sites)
-    return contents
+    return contents | {name: comparison.as_csv(rows) for name, rows in results.tables.items()}

@@ -18,6 +18,11 @@ class Event:
     fields: dict[str, Any] = field(default_factory=dict)
     time: float = field(default_factory=time.time, compare=False)  # 0 if privacy hides it.
 
+    @property
+    def details(self) -> list[str]:
+        """The lines that a terminal prints below the text: those of a table or a traceback."""
+        return [*self.fields.get("lines", ()), *self.fields.get("traceback", "").splitlines()]
+
 
 class EventBus:
     """A stream that passes each event of a run to its listeners."""

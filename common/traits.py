@@ -43,6 +43,7 @@ class Trait(Enum):
     UPLOADS_BUFFERS = "has buffers that are uploaded with the update"
     UPLOADS_SCORES = "sends each client's scores in the clear"
     UPLOADS_SUMS = "sends sums of scores without noise"
+    UPLOADS_STATISTICS = "sends counts and means of the columns without noise"
     COMPRESSES_UPDATES = "compresses the updates"
     MASKS_UPDATES = "masks the updates"
 

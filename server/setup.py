@@ -55,6 +55,7 @@ from .evaluation.hints import TrainingHints
 from .jobs.buffered import BufferedTrainingJob
 from .jobs.client_errors import ClientErrors
 from .jobs.compare_alone import CompareAloneJob
+from .jobs.describe import DescribeJob
 from .jobs.diagnostics import DiagnosticsJob
 from .jobs.fit import FitJob
 from .jobs.leave_site_out import LeaveSiteOutJob
@@ -317,7 +318,8 @@ class _Planner:
         if task.experiment.fit.is_exact:
             training_job = FitJob
         training = training_job(context)
-        jobs: list[Job] = [training]
+        jobs: list[Job] = [DescribeJob(context)] if task.experiment.table.describe else []
+        jobs.append(training)
         if has_diagnostics(task.experiment):
             jobs.append(DiagnosticsJob(training))
         if schedule.compare_alone:

@@ -117,6 +117,9 @@ class DifferentialPrivacy(Privacy):
             "dp does not cover them, nor a choice that is made by them. Leave it out, and give "
             "the server public data as --test-data."
         ),
+        Trait.UPLOADS_STATISTICS: (
+            "dp covers only the updates of --solver sgd. Leave out describe, or leave out dp."
+        ),
         Trait.OVERLAPS_ROUNDS: "the privacy budget is counted in whole rounds. Leave one out.",
         Trait.NEEDS_CLIENT_LOSSES: "clients withhold their losses. Leave one out.",
     }
@@ -411,6 +414,11 @@ def hides_site_sums(experiment: Experiment) -> bool:
     fit = experiment.fit
     can_mask = MIN_MASKED_CLIENTS <= experiment.data.clients <= MAX_MASKED_CLIENTS
     return fit.is_exact and can_mask and not (fit.site_effect or fit.leave_site_out)
+
+
+def sums_are_hidden(experiment: Experiment) -> bool:
+    """Return whether the server sees only the total of a sum, as it would with real sites."""
+    return hides_site_sums(experiment) or experiment.privacy.secure_aggregation
 
 
 def masks_fit(experiment: Experiment) -> bool:

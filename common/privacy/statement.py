@@ -17,6 +17,7 @@ from .mechanisms import (
     hides_site_sums,
     masks_fit,
     privacy_of,
+    sums_are_hidden,
 )
 
 FILE = "privacy.txt"
@@ -178,6 +179,8 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             f"when each column is shuffled{masked}.",
             "reply.vector",
         )
+    if experiment.table.describe:
+        add(_describe_description(privacy, experiment), "chunk reply.vector")
     if _agrees_on_schema(privacy, experiment):
         masked = ", masked" if privacy.masks_uploads else ""
         add(
@@ -241,6 +244,18 @@ def _round_up(epsilon: float) -> str:
 def _agrees_on_schema(privacy: Privacy, experiment: Experiment) -> bool:
     """Return whether the server may ask the sites about the columns of their own tables."""
     return privacy.sends_sums and experiment.data.dataset == PRIVATE and experiment.is_table
+
+
+def _describe_description(privacy: Privacy, experiment: Experiment) -> str:
+    """Return the line that says what leaves a site for the description of its table."""
+    protection = "masked" if sums_are_hidden(experiment) else "without counts of one to four rows"
+    line = f"For the description, each column's counts and sums by outcome, {protection}."
+    if privacy.sends_metrics:
+        line += (
+            " Also, in the clear: which counts are zero or under five, and the counts, means and "
+            "standard deviations that do not give those away."
+        )
+    return line
 
 
 def _describe_category_names(experiment: Experiment) -> str:

@@ -199,6 +199,9 @@ class TableSettings(SettingsGroup):
     or `positive` names."""
     columns: NameList | None = None
     """The names of the columns, in order, for files that have no header."""
+    describe: bool = False
+    """Before the model is fitted, describe each column by site, pooled and by outcome, in
+    description.csv and the report. It warns of a site whose column differs sharply."""
 
     @property
     def group_column(self) -> str | None:
@@ -206,10 +209,12 @@ class TableSettings(SettingsGroup):
         return None if (self.group or "none").casefold() == "none" else self.group
 
     def parts(self) -> Iterator[PartTraits]:
-        """Declare that --ignore, --categorical and --numeric have no effect with --text."""
+        """Declare what --describe sends, and the settings that have no effect with --text."""
+        if self.describe:
+            yield PartTraits("describe", traits={Trait.UPLOADS_STATISTICS})
         if self.text:
             reason = "With text, no other column is used. Leave out this setting."
-            unused = "ignore", "categorical", "numeric"
+            unused = "ignore", "categorical", "numeric", "describe"
             yield PartTraits(f"text {self.text}", ignores=dict.fromkeys(unused, reason))
 
 

@@ -19,6 +19,7 @@ from ..data.shard import Shard
 from ..errors import BadReplyError
 from ..federation import ModelBroadcast, Query, vector_query
 from ..messages import GlobalModel, StatisticRequest
+from ..settings import Experiment
 from ..updates.layout import UpdateLayout
 from ..updates.weights import FrozenTensors
 
@@ -43,6 +44,9 @@ class Statistic:
     def min_rows(self) -> int:
         """Return how many rows a site needs to send this statistic without masks."""
         return 0
+
+    def check(self, experiment: Experiment) -> None:
+        """Raise BadReplyError if a client must not send this statistic in a run like this."""
 
     def compute(self, data: Shard) -> Tensor:
         """Compute this statistic, as an int64 vector, on one client's training data."""

@@ -33,7 +33,7 @@ from ...server.monitoring.view import (
     describe_schema,
 )
 from ...server.storage.result_files import partition_csv
-from . import charts, comparison_plots, run_plots
+from . import charts, comparison_plots, run_plots, statistics_plots
 from .diagnostic_plots import plot_calibration, plot_importance
 from .effective_settings import possibly_unused_settings
 from .report_folder import Notify, report_folder, writing_to
@@ -51,12 +51,14 @@ Figures = dict[str, Figure | None]  # By the name of the PNG file, without its s
 Table = list[list[str]]  # The first row is the header.
 
 DIAGNOSTIC_PLOTS = ("calibration", "importance")
+# The plot that is shown beside a table of results, by the table's key.
+TABLE_PLOTS = {"coefficients": "forest", "survival": "survival"}
 # The names of all the PNG files that a report may write.
 PLOT_NAMES = {
     *DIAGNOSTIC_PLOTS,
     *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
     *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon", "sites"),
-    *("distances", "rules", "clock", "personal"),
+    *("distances", "rules", "clock", "personal", *TABLE_PLOTS.values()),
     *(f"figure-{number + 1}" for number in range(MAX_EXTRA_METRICS)),
 }
 
@@ -92,6 +94,7 @@ def write_page(
     names_to_draw = [*first.classes, *site_names, *group_by_label(runs), *summary.extra_columns]
     if first.schema:
         names_to_draw += [column.name for column in first.schema.columns]
+    names_to_draw += [row[0] for table in first.tables.values() for row in table.rows]
     with charts.report_style(names_to_draw):
         if len(runs) == 1:
             figures = _run_figures(first)
@@ -104,11 +107,13 @@ def write_page(
             for name, figure in figures.items()
             if figure
         }
+    in_own_sections = "sites", *DIAGNOSTIC_PLOTS, *TABLE_PLOTS.values()
     page = _template().render(
+        table_plots={key: plots.get(name) for key, name in TABLE_PLOTS.items()},
         summary=summary,
         comparison_plot=plots.get("sites"),
         diagnostic_plots=[plots[name] for name in DIAGNOSTIC_PLOTS if name in plots],
-        plots=[plot for name, plot in plots.items() if name not in ("sites", *DIAGNOSTIC_PLOTS)],
+        plots=[plot for name, plot in plots.items() if name not in in_own_sections],
         columns=_shared_columns(runs),
         max_rows=MAX_SHARDS_SHOWN,
         **_shared_settings(runs),
@@ -161,6 +166,8 @@ def _run_figures(run: RunView) -> Figures:
         "sites": run_plots.plot_site_comparison(run.comparison_rows or ()),
         "calibration": plot_calibration(run),
         "importance": plot_importance(run),
+        "forest": statistics_plots.plot_forest(run),
+        "survival": statistics_plots.plot_survival(run),
         "curves": run_plots.plot_learning_curves(run),
         "holdout": run_plots.plot_holdout_score(run),
         **_numbered(run_plots.plot_metric(run, metric) for metric in extra_metrics(run.metrics)),

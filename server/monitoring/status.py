@@ -16,6 +16,7 @@ from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
 from ..coordination.participation_record import MAX_SHARDS_SHOWN, describe_never_counted
 from ..evaluation.scores import event_fields, last_scored_row, score
 from ..run import Run
+from .result_tables import announce_table
 from .view import SEEDED_NOISE_NOTE, LiveState, RunView
 
 ESTIMATE_ROUNDS = 10  # The time left is estimated from this many of the latest rounds.
@@ -76,8 +77,10 @@ def result(run: Run) -> str:
 
 
 def announce_result(run: Run) -> None:
-    """Publish the "finish" event: the final scores, and the sites with no update in the model."""
+    """Publish any coefficients, the final scores, and the sites with no update in the model."""
     view = view_of(run, with_clients=False)
+    if coefficients := view.tables.get("coefficients"):
+        announce_table(coefficients, run.events)
     text = f"{view.describe_result()} {describe_never_counted(view.never_counted)}".strip()
     fields = event_fields(last_scored_row(view.rows)) | {
         "round": view.outcome.round,

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.job import Row
@@ -41,6 +41,7 @@ from ..evaluation.scores import (
     validation_scores,
 )
 from ..storage.checkpoint import Checkpoint
+from .result_tables import ResultTable, result_tables
 from .site_comparison import SiteComparison, compare_sites
 
 # An update that is this many times as far from the others as is typical is marked as an outlier.
@@ -147,6 +148,7 @@ class RunView:
     is_simulated: bool = False  # Whether any of the training was done by virtual clients.
     withheld: bool = False  # Whether the privacy settings hide who took part.
     live: LiveState | None = None
+    results: Mapping[str, Any] = field(default_factory=dict)  # What the jobs have stored, by name.
     # The mean and variance of each layer's final weights. Only reports fill it in.
     layer_statistics: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -187,6 +189,7 @@ class RunView:
             privacy_statement=notes.get("statement", ()),
             is_simulated=_was_simulated(experiment, checkpoint, events),
             live=live,
+            results=notes,
         )
         return view.redact()
 
@@ -332,6 +335,11 @@ class RunView:
         """Return the first round whose accuracy reaches `target`, or None if none does."""
         reached = (row for row in self.rows if (score(row, "accuracy") or 0) >= target)
         return next((row["round"] for row in reached), None)
+
+    @cached_property
+    def tables(self) -> dict[str, ResultTable]:
+        """Return the description, the coefficients and the survival curve, as far as they exist."""
+        return result_tables(self.results)
 
     # Sites and clients
 

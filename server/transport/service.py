@@ -16,6 +16,7 @@ from grpc_health.v1 import health_pb2
 from ...common import wire
 from ...common.federation import ModelBroadcast
 from ...common.messages import Finished
+from ...common.shared_tables import attach_tables
 from ...common.text import sanitize
 from ...common.threshold import as_tensors
 from ...proto import federation_pb2 as pb
@@ -82,6 +83,7 @@ class FederationService:
         parts = self.run.context.components
         checkpoint = self.run.checkpoint
         extras = as_tensors(checkpoint.threshold) | checkpoint.state.holdout_tensors
+        extras |= attach_tables(checkpoint.tables)
         model = ModelBroadcast(parts.layout, parts.frozen, checkpoint.state.weights, extras)
         self._end_all(lambda stream: stream.finish(finished, model))
         return finished

@@ -132,6 +132,27 @@ function drawChart(state, pointer, { title, format, labels }) {
   );
 }
 
+// Return the picture of a survival curve and its interval, from the rows of survival.csv.
+export function survivalChart(rows, timeName) {
+  const last = rows.at(-1);
+  const x = (time) => PLOT_LEFT + (PLOT_WIDTH * time) / last.time;
+  const y = (share) => PLOT_BOTTOM - PLOT_HEIGHT * share;
+  const curve = (column) => [`${x(0)},${y(1)}`, ...rows.map((r) => `${x(r.time)},${y(r[column])}`)];
+  const end = `${timeName} ${last.time}`;
+  const description = `Survival falls to ${formatPercent(last.survival)} at ${end}`;
+  return svg(
+    "svg", { viewBox: "0 0 360 172", role: "img", "aria-label": description },
+    [0, 0.25, 0.5, 0.75, 1].flatMap((share) => [
+      svg("line", { x1: x(0), x2: x(last.time), y1: y(share), y2: y(share) }),
+      svg("text", { x: PLOT_LEFT - 6, y: y(share) + 4, "text-anchor": "end" }, formatPercent(share)),
+    ]),
+    svg("text", { x: x(0), y: 167 }, "0"),
+    svg("text", { x: x(last.time), y: 167, "text-anchor": "end" }, end),
+    svg("polygon", { class: "first", points: [...curve("high"), ...curve("low").reverse()].join(" ") }),
+    svg("polyline", { class: "first", points: curve("survival").join(" ") }),
+  );
+}
+
 // Return the elements of all the charts that have data.
 export function drawCharts(state, pointer) {
   const charts = [...state.metrics.map((metric) => metricChart(state, metric)), ...OTHER_CHARTS];

@@ -4,7 +4,8 @@
 import { drawCharts, formatBytes, formatNumber, metricChart, pointerPosition } from "./charts.js";
 import { html, setChildren, setText } from "./dom.js";
 import {
-  classSwatch, clientRows, columnList, hasClasses, paragraphs, siteComparison, timelineTable,
+  classSwatch, clientRows, columnList, hasClasses, paragraphs, resultTable, siteComparison,
+  timelineTable,
 } from "./tables.js";
 
 const TIMEOUT_MS = 5000; // A running server sends a message twice a second.
@@ -76,6 +77,7 @@ function describeFolder() {
     "model.safetensors",
     state.writes_report && "report.html",
     state.comparison?.rows.length && "sites.csv",
+    ...state.tables.map(({ file }) => file),
     state.columns && "schema.toml",
   ].filter(Boolean);
   return `The results are on the server, in ${state.folder}: ${files.join(", ")} and metrics.csv.`;
@@ -140,6 +142,8 @@ function updatePage() {
   $("never-counted-section").hidden = !state.never_counted.length;
   setText($("never-counted-title"), state.finished ? "Never counted" : "Not counted so far");
   setChildren($("never-counted"), neverCountedItems());
+  $("tables").hidden = !state.tables.length;
+  setChildren($("tables"), state.tables.map((table) => resultTable(table, state.survival)));
   $("comparison-section").hidden = !state.comparison;
   if (state.comparison) setChildren($("comparison"), siteComparison(state.comparison));
   $("columns-section").hidden = !state.columns;

@@ -30,7 +30,7 @@ MAX_CLASSES = 100
 MAX_TIMELINE_ROUNDS = 60
 MAX_LOG_LINES = 30
 OTHER_PLOTTED_COLUMNS = ("round", "epsilon", "bytes_up", "bytes_down")  # Besides the metrics.
-UNLOGGED_EVENTS = ("round", "waiting", "dashboard")
+UNLOGGED_EVENTS = ("round", "waiting", "dashboard", "table")
 
 
 class Timeline:
@@ -119,6 +119,8 @@ def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
         "site_names": [sanitize(name, 64) for name in view.site_names[:MAX_SHARDS_SHOWN]],
         "classes": [{"name": name, "counts": row[:MAX_SHARDS_SHOWN]} for name, row in classes],
         "columns": columns if view.experiment.is_table else None,
+        "tables": [asdict(table) for table in view.tables.values()],
+        "survival": view.results.get("survival.csv", []),
         "comparison": asdict(view.site_comparison) if view.site_comparison else None,
         # A finished run has no round in progress.
         "timeline": list(timeline.rounds)[: -1 if is_finished else None],

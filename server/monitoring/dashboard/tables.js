@@ -1,6 +1,7 @@
-// Build the page's tables: the clients, the timeline, a table's columns and the site comparison.
+// Build the page's tables: the clients, the timeline, a table's columns and results, and the site
+// comparison.
 
-import { formatPercent } from "./charts.js";
+import { formatPercent, survivalChart } from "./charts.js";
 import { html } from "./dom.js";
 
 const PALETTE = "4e79a7 f28e2b e15759 76b7b2 59a14f edc948 b07aa1 ff9da7 9c755f bab0ac".split(" ");
@@ -99,6 +100,24 @@ export function columnList({ entries, warnings }) {
     items.length ? html("dl", {}, items) : html("p", {}, "The sites are still to agree on them."),
     ...paragraphs(warnings, "warning"),
   ];
+}
+
+// Return the section for a description, coefficients or a survival curve, whose points are `curve`.
+export function resultTable({ key, title, rows: [header, ...rows], notes, warnings }, curve) {
+  const row = ([name, ...cells]) =>
+    html("tr", {}, html("th", { scope: "row" }, name), cells.map((cell) => html("td", {}, cell)));
+  const table = html(
+    "div", { class: "scroll", tabindex: 0, role: "group", "aria-label": title },
+    html("table", {}, html("thead", {}, headerRow(header)), html("tbody", {}, rows.map(row))),
+  );
+  return html(
+    "section", { "data-key": key },
+    html("h2", {}, title),
+    paragraphs(warnings, "warning"),
+    key === "survival" && curve.length ? survivalChart(curve, header[0]) : [],
+    rows.length ? table : [],
+    paragraphs(notes, "note"),
+  );
 }
 
 function comparisonTable({ metric_titles: titles, rows }) {

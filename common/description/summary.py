@@ -1,0 +1,101 @@
+"""The counts and sums that describe one column, and the part of them that may be shown.
+
+A column's *summary* is an array with a row for each group of table rows, such as a site or an
+outcome. NaN marks an entry that is withheld. Its columns are:
+
+    CELLS    the rows in each category, in any other category, and with no value; for a number,
+             the rows with a value and without
+    SPLIT    for a number, two counts that its mean and standard deviation could give away
+    MOMENTS  for a number, the sum and the sum of squares of its standardized values, until
+             `with_mean_and_sd` replaces them
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..privacy.cell_suppression import Mask, is_small, withheld_cells, withheld_levels
+from ..tables.feature_encoding import UNKNOWN_CATEGORY
+from ..tables.schema import ColumnSchema
+
+Summary = NDArray[np.float64]
+CELLS = slice(0, -4)
+SPLIT = slice(-4, -2)
+MOMENTS = slice(-2, None)
+COUNTS = slice(0, -2)
+DIGITS = 7  # Of a column's scale. Its values are stored as float32, which has no more.
+
+
+def summary_width(column: ColumnSchema) -> int:
+    """Return the number of entries that describe a column in one group of rows."""
+    return len(column.categories) + 6
+
+
+def summarize(column: ColumnSchema, encoded: NDArray[Any]) -> Summary:
+    """Return one row of a summary, from a column's standardized numbers or category indices."""
+    present = encoded[~np.isnan(encoded)].astype(np.float64)
+    missing = len(encoded) - len(present)
+    if column.kind == "number":
+        moments = math.fsum(present), math.fsum(present**2)
+        return np.array([len(present), missing, *_split(present), *moments])
+    other = len(column.categories)
+    indices = np.where(present == UNKNOWN_CATEGORY, other, present).astype(np.int64)
+    return np.array([*np.bincount(indices, minlength=other + 1), missing, 0, 0, 0, 0], np.float64)
+
+
+def _split(standardized: NDArray[np.float64]) -> tuple[int, int]:
+    """Return two counts, one of which is small if the mean and variance depend on a few rows.
+
+    With up to three distinct values, as in a column of 0 and 1, they give the count of each. With
+    more, they describe the rows that differ from the most frequent value.
+    """
+    counts = np.unique(standardized, return_counts=True)[1]
+    rows = len(standardized)
+    if len(counts) <= 2:  # The pooled mean, which is 0, separates the same two values at all sites.
+        above = int(np.count_nonzero(standardized > 0))
+        return rows - above, above
+    return rows, counts.min() if len(counts) == 3 else rows - counts.max()
+
+
+def entries_to_withhold(groups: Summary, total: Summary) -> Mask:
+    """Return the entries to withhold in the summary of some groups, with their `total` known."""
+    withheld = np.ones(groups.shape, bool)
+    withheld[:, CELLS] = withheld_cells(groups[:, CELLS], total[CELLS])
+    withheld[:, MOMENTS] = withheld_cells(groups[:, SPLIT], total[SPLIT]).any(axis=1)[:, None]
+    withheld[:, SPLIT] = withheld[:, MOMENTS]
+    return withheld
+
+
+def entries_to_withhold_by_outcome(summary: Summary) -> Mask:
+    """Return the entries to withhold in a summary of all rows, followed by each outcome's."""
+    total = summary[0]
+    withheld = np.zeros(len(total), bool)
+    withheld[CELLS] = withheld_levels(total[CELLS])
+    withheld[SPLIT] = withheld[MOMENTS] = withheld_levels(total[SPLIT]).any()
+    by_outcome = entries_to_withhold(summary[1:], total)
+    # Any column's cells add up to the size of an outcome, so that must not be small itself.
+    by_outcome |= is_small(summary[1:, CELLS].sum(axis=1)).any()
+    return np.vstack([withheld, by_outcome])
+
+
+def with_mean_and_sd(column: ColumnSchema, summary: Summary, withheld: Mask) -> Summary:
+    """Return a summary as it may be shown, with means and standard deviations in own units.
+
+    Where the number of values is withheld, both are rounded to a unit that is larger than one
+    row's effect on them. An exact mean of whole numbers would give that count as its denominator.
+    """
+    shown = summary.copy()
+    shown[:, SPLIT] = shown[:, MOMENTS] = np.nan
+    for row, entries, hidden in zip(shown, summary, withheld, strict=True):
+        count = entries[0]
+        total, squares = entries[MOMENTS]
+        if column.kind == "number" and count > 1:
+            decimals = DIGITS - 1 - math.floor(math.log10(column.scale))
+            if hidden[0]:
+                decimals = -math.ceil(math.log10(column.scale / count))
+            mean = column.mean + column.scale * total / count
+            sd = column.scale * np.sqrt(np.maximum(squares - total**2 / count, 0) / (count - 1))
+            row[MOMENTS] = round(float(mean), decimals) + 0.0, round(float(sd), decimals)
+    return np.where(withheld, np.nan, shown)

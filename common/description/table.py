@@ -1,0 +1,48 @@
+"""The rows of description.csv, and which columns and outcomes they cover."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..tables.schema import ColumnSchema, Schema
+from .summary import CELLS, MOMENTS, Summary
+
+FILE = "description.csv"
+ALL_SITES = "all"  # The site of the pooled rows.
+OTHER_LEVEL = "(other)"  # The level of the values that are none of the schema's categories.
+MAX_OUTCOMES = 10
+
+Row = dict[str, Any]
+
+
+def described_columns(schema: Schema) -> list[ColumnSchema]:
+    """Return the columns that a description covers, beginning with the target."""
+    return [schema.target, *schema.columns]
+
+
+def outcomes(schema: Schema) -> Sequence[str]:
+    """Return the classes by which the pooled rows are described too. There may be none."""
+    classes = schema.target.categories
+    return classes if len(classes) <= MAX_OUTCOMES else ()
+
+
+def description_rows(column: ColumnSchema, shown: Summary, sizes: Mapping[str, int]) -> list[Row]:
+    """Return the rows that describe a column in some groups, whose `sizes` are given by name.
+
+    The first row of a group has no level, and counts the cells with a value and without. A row for
+    each category follows. A figure that is withheld, or does not apply, is None.
+    """
+    rows = []
+    levels = list(column.categories)
+    if levels and (shown[:, len(levels)] != 0).any():
+        levels.append(OTHER_LEVEL)
+    for (group, size), entries in zip(sizes.items(), shown, strict=True):
+        *counts, missing = (None if math.isnan(n) else round(n) for n in entries[CELLS])
+        mean, sd = (None if math.isnan(value) else float(value) for value in entries[MOMENTS])
+        present = None if missing is None else size - missing
+        first = {"column": column.name, "level": "", "site": group}
+        rows.append(first | {"count": present, "missing": missing, "mean": mean, "sd": sd})
+        for level, count in zip(levels, counts, strict=False):
+            figures = {"count": count, "missing": None, "mean": None, "sd": None}
+            rows.append(first | {"level": level} | figures)
+    return rows

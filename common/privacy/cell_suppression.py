@@ -1,0 +1,65 @@
+"""Chooses the cells of a table of counts to withhold, so that no small count can be worked out.
+
+Leaving out a count of one to four rows is not enough, because the total less the other cells gives
+it. So further cells are withheld with it, until each total that covers it leaves five rows or more
+unaccounted for. Statistical offices call this complementary cell suppression.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .small_counts import MIN_ROWS_TO_SHARE
+
+Counts = NDArray[np.float64]  # NaN is a count that is already withheld.
+Mask = NDArray[np.bool_]
+
+
+def is_small(counts: Counts) -> Mask:
+    """Return a mask of the counts that are from one to four rows."""
+    return (counts > 0) & (counts < MIN_ROWS_TO_SHARE)
+
+
+def withheld_levels(counts: Counts) -> Mask:
+    """Return which of a column's counts by level to withhold, given that their total is known."""
+    withheld = is_small(counts) | np.isnan(counts)
+    if is_small(counts[withheld].sum()):
+        _add_complement(withheld, counts, sizes=counts)
+    return withheld
+
+
+def withheld_cells(counts: Counts, totals: Counts) -> Mask:
+    """Return which counts to withhold, given that the total of each group and level is known.
+
+    The withheld cells are those of some groups in some levels, and so form a rectangle. No row or
+    column of it sums to a small count. Every small cell therefore has a withheld neighbor in its
+    row and in its column, and other values would fit the totals too.
+
+    Args:
+        counts: A row for each group, such as a site, and a column for each level. Lower bounds
+            will do: 1 for any small count, and 5 for any larger one. Of the groups that could
+            serve as a complement, the first is taken.
+        totals: The count of each level. One that `withheld_levels` withholds is withheld in
+            every group.
+    """
+    levels = withheld_levels(totals)
+    groups = is_small(counts).any(axis=1) | levels.any()
+    levels |= is_small(counts).any(axis=0)
+    order = np.arange(len(groups), dtype=np.float64)
+    has_grown = True
+    while has_grown:
+        has_grown = False
+        for group in np.flatnonzero(groups):
+            if is_small(counts[group, levels].sum()):
+                has_grown |= _add_complement(levels, counts[group], sizes=totals)
+        for level in np.flatnonzero(levels):
+            if is_small(counts[groups, level].sum()):
+                has_grown |= _add_complement(groups, counts[:, level], sizes=order)
+    return np.outer(groups, levels) | np.isnan(counts)
+
+
+def _add_complement(withheld: Mask, counts: Counts, sizes: Counts) -> bool:
+    """Withhold one more count that is not zero, the least by `sizes`. Return whether one exists."""
+    candidates = np.flatnonzero(~withheld & (counts > 0))
+    if len(candidates):
+        withheld[candidates[sizes[candidates].argmin()]] = True
+    return bool(len(candidates))

@@ -1,0 +1,222 @@
+"""Formats a table run's description, coefficients and survival curve for people to read.
+
+The terminal, the dashboard and the report all show these tables. The CSV files have every row and
+digit.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...common.description.table import ALL_SITES
+from ...common.events import EventBus
+from ...common.job import Row
+from ...common.text import pluralize
+
+MAX_ROWS = 150
+MAX_GROUPS = 11  # The pooled rows and ten sites.
+MAX_WARNINGS = 20
+MAX_TERMINAL_ROWS = 60
+MAX_TERMINAL_COLUMNS = 8
+MAX_TERMINAL_CELL = 44
+WITHHELD = "*"
+RATIO_NAMES = {
+    "binomial": "odds ratio",
+    "multinomial": "odds ratio",
+    "poisson": "rate ratio",
+    "cox": "hazard ratio",
+}
+CELL_FORMAT = "A cell is a mean (standard deviation), or a count (share of the rows)."
+WITHHELD_NOTE = (
+    f"{WITHHELD} is withheld: it covers fewer than five rows, or would let such a figure be worked "
+    "out. A mean whose count is withheld is rounded."
+)
+
+
+@dataclass(frozen=True)
+class ResultTable:
+    """A table of results as text, with what a reader needs to know about it."""
+
+    key: str  # A fixed name, such as "coefficients".
+    title: str
+    file: str  # The file in the run folder that has all of the table, if one does.
+    rows: list[list[str]]  # The first is the header.
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    def text_lines(self) -> list[str]:
+        """Return the table as aligned lines for a terminal, without what does not fit one."""
+        rows = [
+            [_shorten(cell) for cell in row[:MAX_TERMINAL_COLUMNS]]
+            for row in self.rows[: MAX_TERMINAL_ROWS + 1]
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            for row in rows
+        ]
+        if len(rows) < len(self.rows) or len(widths) < len(self.rows[0]):
+            lines.append(f"The rest is in {self.file}.")
+        return lines
+
+
+def result_tables(results: Mapping[str, Any]) -> dict[str, ResultTable]:
+    """Return the tables that a run has so far, by key. `results` are its checkpoint's notes."""
+    tables = []
+    if description := results.get("description"):
+        tables.append(_description_by_site(results["description.csv"], description))
+        if description["outcomes"]:
+            tables.append(_description_by_outcome(description))
+    if coefficients := results.get("coefficients.csv"):
+        tables.append(_coefficients(coefficients, results["fit"]))
+    if survival := results.get("survival"):
+        tables.append(_survival(results.get("survival.csv", []), survival))
+    return {table.key: table for table in tables}
+
+
+def announce_table(table: ResultTable, events: EventBus, notes: Sequence[str] = ()) -> None:
+    """Publish a table for the terminal, followed by these notes and by its warnings."""
+    lines = [*table.text_lines(), *notes]
+    events.emit("table", f"{table.title} ({table.file}):", lines=lines)
+    for warning in table.warnings:
+        events.emit("warning", f"Warning: {warning}", about=table.key)
+
+
+def _description_by_site(rows: Sequence[Row], description: Mapping[str, Any]) -> ResultTable:
+    sizes = description["sites"]
+    cells, notes = _describe_groups(rows, dict(list(sizes.items())[:MAX_GROUPS]))
+    if len(sizes) > MAX_GROUPS:
+        notes.append(f"description.csv has {pluralize(len(sizes) - MAX_GROUPS, 'more site')}.")
+    title = "Description by site"
+    if list(sizes) == [ALL_SITES]:
+        title = "Description"
+        notes.append("With secure aggregation, or over 100 sites, no single site is described.")
+    warnings = description["warnings"][:MAX_WARNINGS]
+    return ResultTable("description", title, "description.csv", cells, notes, warnings)
+
+
+def _description_by_outcome(description: Mapping[str, Any]) -> ResultTable:
+    cells, notes = _describe_groups(description["by_outcome"], description["outcomes"])
+    target = description["target"]
+    cells[0][1:] = [f"{target} = {name}" for name in cells[0][1:]]
+    return ResultTable("outcomes", "Description by outcome", "", cells, notes)
+
+
+def _describe_groups(
+    rows: Sequence[Row], sizes: Mapping[str, int]
+) -> tuple[list[list[str]], list[str]]:
+    """Return rows of description.csv as a table with a column for each group, and notes on it."""
+    with_levels = {row["column"] for row in rows if row["level"]}
+    lines: dict[tuple[str, int, str], dict[str, str]] = defaultdict(dict)
+    for row in rows:
+        if not (size := sizes.get(row["site"])):
+            continue
+        column, site = row["column"], row["site"]
+        if row["level"]:
+            lines[column, 0, f"{column}={row['level']}"][site] = _format_count(row["count"], size)
+            continue
+        if column not in with_levels:
+            lines[column, 0, column][site] = _format_moments(row)
+        lines[column, 1, f"{column} missing"][site] = _format_count(row["missing"], size)
+
+    place = {name: index for index, name in enumerate(dict.fromkeys(key[0] for key in lines))}
+    table = [
+        [label, *(lines[column, is_missing, label].get(group, "") for group in sizes)]
+        for column, is_missing, label in sorted(lines, key=lambda key: (place[key[0]], key[1]))
+        if not is_missing or set(lines[column, is_missing, label].values()) != {"0"}
+    ]
+    notes = [CELL_FORMAT]
+    if any(WITHHELD in row[1:] for row in table):
+        notes.append(WITHHELD_NOTE)
+    head = [["", *sizes], ["rows", *(f"{size:,}" for size in sizes.values())]]
+    return head + table[:MAX_ROWS], notes + _omitted(table)
+
+
+def _format_count(count: int | None, size: int) -> str:
+    if count is None:
+        return WITHHELD
+    return f"{count:,} ({count / size:.0%})" if count else "0"
+
+
+def _format_moments(row: Row) -> str:
+    """Format a mean and a standard deviation, both to the third digit of the latter."""
+    mean, sd = row["mean"], row["sd"]
+    if mean is None:
+        return "" if row["count"] == 0 else WITHHELD
+    if row["count"] is None or not 1e-4 < sd < 1e9:  # No digits are added to a rounded mean.
+        return f"{mean:g} ({sd:g})"
+    decimals = max(2 - math.floor(math.log10(sd)), 0)
+    return f"{mean:,.{decimals}f} ({sd:,.{decimals}f})"
+
+
+def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
+    ratio_name = RATIO_NAMES.get(fit["family"])
+    lines = []
+    for row in rows:
+        line = {"term": row["term"], "estimate": format_estimate(row["estimate"])}
+        if (error := row["std_error"]) is not None:
+            line["standard error"] = format_estimate(error)
+        value, low, high = on_display_scale(row, fit["family"])
+        if ratio_name:
+            line[ratio_name] = format_estimate(value)
+        if error is not None:
+            line["95% interval"] = f"{format_estimate(low)} to {format_estimate(high)}"
+        if (p_value := row["p_value"]) is not None:
+            line["p"] = "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
+        lines.append(line)
+    header = list(max(lines, key=len))
+    table = [[line.get(name, "") for name in header] for line in lines]
+    notes = [
+        *fit["messages"],
+        "A number's estimate is for one more of its own unit. A category's is against the first "
+        "level, which has no row.",
+        *_omitted(table),
+    ]
+    cells = [header, *table[:MAX_ROWS]]
+    return ResultTable("coefficients", "Coefficients", "coefficients.csv", cells, notes)
+
+
+def on_display_scale(row: Row, family: str) -> tuple[float, float, float]:
+    """Return a coefficient and the ends of its interval, as ratios if the family has those.
+
+    A value that the row lacks is NaN.
+    """
+    estimate, low, high = (
+        math.nan if row[n] is None else row[n] for n in ("estimate", "low", "high")
+    )
+    if family not in RATIO_NAMES:
+        return estimate, low, high
+    return _exp(estimate), _exp(low), _exp(high)
+
+
+def _exp(value: float) -> float:
+    return math.inf if value > 700 else math.exp(value)
+
+
+def format_estimate(value: float | None) -> str:
+    """Format a number to four significant digits, with any zeros at their end."""
+    if value is None or math.isnan(value):
+        return ""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:#.4g}".removesuffix(".")
+
+
+def _survival(rows: Sequence[Row], survival: Mapping[str, Any]) -> ResultTable:
+    table = [[survival["time"], "at risk", "events", "survival", "95% interval"]]
+    for row in rows:
+        counts = [f"{row['time']:,.10g}", f"{row['at_risk']:,}", f"{row['events']:,}"]
+        table.append([*counts, f"{row['survival']:.1%}", f"{row['low']:.1%} to {row['high']:.1%}"])
+    return ResultTable("survival", "Survival", "survival.csv", table, survival["notes"])
+
+
+def _omitted(table: Sequence[object]) -> list[str]:
+    """Return a sentence that says how many of a table's rows are not shown, if any are not."""
+    omitted = len(table) - MAX_ROWS
+    return [f"The table leaves out {pluralize(omitted, 'more row')}."] if omitted > 0 else []
+
+
+def _shorten(cell: str) -> str:
+    """Shorten a long name in its middle, since the terms of one column begin alike."""
+    half = MAX_TERMINAL_CELL // 2
+    return cell if len(cell) <= MAX_TERMINAL_CELL else f"{cell[: half - 3]}...{cell[-half:]}"
