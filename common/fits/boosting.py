@@ -104,9 +104,9 @@ class BoostedTreesMethod(Method):
         num_classes = len(self.schema.classes)
         if not num_classes:
             return (-gradients / SCALE / rows).astype(np.float32)
-        # Half a row more keeps the score finite for a class that has no rows.
-        counts = np.rint(rows / num_classes - gradients / SCALE) + 0.5
-        others = rows + 1 - counts if num_classes == 2 else rows
+        # Half a row keeps the score finite for a class that has none of the rows, or all.
+        counts = np.rint(rows / num_classes - gradients / SCALE).clip(0.5, rows - 0.5)
+        others = rows - counts if num_classes == 2 else rows
         return np.log(counts / others).astype(np.float32)
 
 

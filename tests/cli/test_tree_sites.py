@@ -1,0 +1,53 @@
+"""Boosted trees over real masked sites, and on the Adult census table."""
+
+import runpy
+
+import pytest
+
+from support import ROOT, free_port, hashes, metrics, wait_until
+from support.tables import clinics, simulate
+
+pytestmark = pytest.mark.slow
+
+
+def test_masked_sites_reach_the_trees_of_a_simulation_through_kills(fedloom, tmp_path):
+    clinics(tmp_path / "clinics", (200, 150, 100))
+    simulate(tmp_path / "clinics", tmp_path / "simulated", model="trees", rounds=30, patience=30)
+    port = free_port()
+    serve = f"server --port {port} --clients 3 --target ill --model trees --rounds 30 --patience 30"
+    serve += " --out served --linger 0"
+
+    def client(name):
+        own = f"--local-data clinics/{name}.csv --out kept-{name} --name {name}"
+        return fedloom.start(f"client 127.0.0.1:{port} {own}")
+
+    def kill_after_round(number, process):
+        wait_until(lambda: len(metrics(tmp_path / "served")) > number)
+        process.kill()
+        assert len(metrics(tmp_path / "served")) <= 30
+
+    server, a, b, c = fedloom.start(serve), client("a"), client("b"), client("c")
+    kill_after_round(2, a)
+    a = client("a")
+    kill_after_round(12, server)
+    server = fedloom.start(serve)
+    for process in server, a, b, c:
+        process.wait()
+
+    assert hashes(tmp_path / "served") == hashes(tmp_path / "simulated")
+    assert "sums are masked" in server.output
+    assert "histograms" in (tmp_path / "kept-a/privacy.txt").read_text()
+    for folder in "served", "kept-a":
+        fedloom.start(f"predict {folder} clinics/b.csv --out {folder}.csv").wait()
+    assert (tmp_path / "served.csv").read_bytes() == (tmp_path / "kept-a.csv").read_bytes()
+    assert "AUC" in fedloom.start("evaluate kept-a --test-data clinics/c.csv").wait().upper()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # The sites differ on purpose.
+def test_four_unlike_sites_of_adult_come_close_to_scikit_learn(real_data, tmp_path):
+    benchmark = runpy.run_path(ROOT / "benchmarks/trees.py")
+    benchmark["write_adult"](real_data / "adult", tmp_path)
+    pooled_auc, *_ = benchmark["pooled"](tmp_path)
+    settings = {"target": "y", "model": "trees", "test_data": tmp_path / "test.csv", "rounds": None}
+    result = simulate(tmp_path / "sites", tmp_path / "run", **settings)
+    assert result.history[-1]["test_auc"] > max(0.925, pooled_auc - 0.002)
