@@ -16,6 +16,7 @@ from .calling_thread import CallingThread, preserve_global_state
 from .client.runner import ClientOptions, ClientRunner, has_untimed_task, make_loader
 from .client.state import StateDir
 from .client.transport import join as joining
+from .common.comparison import merge_rows
 from .common.data.source import as_test_shard, content_key
 from .common.data.user_data import Collate
 from .common.errors import FedloomError, InputError, NeverCountedError
@@ -74,7 +75,7 @@ class Result:
     never_counted: dict[str, str] = field(default_factory=dict)
     """The sites that contributed nothing to the model, each with the reason."""
     sites: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """With `compare_alone`, the rows of sites.csv. At a site, only the site's own row."""
+    """With `compare_alone` or `leave_site_out`, the rows of sites.csv. At a site, only its own."""
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
     """The rows of coefficients.csv, description.csv and the like, by the name of the file."""
 
@@ -369,7 +370,7 @@ def _result(run: Run) -> Result:
         history=list(run.checkpoint.metrics),
         folder=folder,
         never_counted=run.participation_record.never_counted(state.round),
-        sites=run.checkpoint.sites,
+        sites=merge_rows(run.checkpoint.sites, run.checkpoint.unseen_sites),
         tables=run.checkpoint.tables,
     )
 

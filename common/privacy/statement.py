@@ -328,6 +328,13 @@ def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[s
     ]
     if experiment.is_table and (experiment.receives_scores or experiment.data.validation):
         lines.append("A histogram needs five rows in all, and one bin of it may hold fewer.")
+    if experiment.model.model == "trees":
+        whose = "all sites together" if hides_site_sums(experiment) else "one site"
+        lines.append(
+            f"The server sees the trees' histograms of {whose}. A bin of a node may hold a single "
+            "row. Its sums then show that row's target, and the node shows ranges of its other "
+            "columns. The search for the bins finds a number exactly if ten rows or more share it."
+        )
     if experiment.is_regression:
         lines.append(
             "The sums for a rare category or a rarely missing column depend on only those rows. "

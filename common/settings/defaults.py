@@ -36,7 +36,8 @@ RECIPES = {"fast": FAST_RECIPE, "best": BEST_RECIPE}
 # keeps such steps safe on any columns.
 TABLE_DEFAULTS = {"model": "linear", "batch_size": 16, "lr": 0.05, "grad_clip": 1.0}
 EXACT_DEFAULTS = {"model": "linear", "fraction": 1.0, "validation": 0.1}
-TREE_DEFAULTS = EXACT_DEFAULTS | {"rounds": 100, "lr": 0.1, "patience": 10, "eval_every": 10}
+TREE_DEFAULTS = EXACT_DEFAULTS | {"rounds": 100, "lr": 0.1, "eval_every": 20}
+TREE_PATIENCE = {"patience": 10}  # It needs validation rows.
 # Clipped gradients are small, and a large batch averages out more of the noise.
 RECORD_DP_DEFAULTS = {"batch_size": 256, "lr": 2.0, "momentum": 0.0}
 TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -206,7 +207,9 @@ def _training_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
     if given.get("pretrained"):
         return _tuning_defaults(given)
     if given.get("solver") == "exact":
-        return TREE_DEFAULTS if given.get("model") == "trees" else EXACT_DEFAULTS
+        if given.get("model") != "trees":
+            return EXACT_DEFAULTS
+        return TREE_DEFAULTS if given.get("validation") == 0 else TREE_DEFAULTS | TREE_PATIENCE
     if is_table(given):
         # The threshold for a rare class needs validation rows, and the classes are not known yet.
         may_validate = given.get("dp", "none") == "none" and not given.get("buffer")

@@ -28,7 +28,8 @@ class TrainingSettings(SettingsGroup):
     """The clients' optimizer, whose state is reset in each round. With `pretrained` the default is
     adamw, except when only the head of an image model is trained."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
-    """The clients' learning rate. For a table the default is 0.05."""
+    """The clients' learning rate. For a table the default is 0.05. For trees it scales each new
+    tree, and the default is 0.1."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """The clients' SGD momentum. Its buffer starts from zero in each round."""
     weight_decay: Annotated[float, Field(ge=0, le=1e30)] = 0.0
@@ -134,7 +135,8 @@ class RoundSettings(SeedSettings):
     accuracy in far more time. Any setting that you give overrides the recipe's, but the
     defaults in a run's config.toml do not."""
     rounds: Count = 20
-    """How many rounds to train. Raise it to extend a finished run."""
+    """How many rounds to train. Raise it to extend a finished run. For trees the default is
+    100."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of the ready clients that is sampled in each round. For sites that each have their
     own data, the default is 1."""
@@ -174,9 +176,11 @@ class RoundSettings(SeedSettings):
     table's classes, auc if there are two and balanced_accuracy if there are more. Otherwise the
     accuracy, or without one the error."""
     patience: Count | None = None
-    """Finish after this many evaluated rounds in a row without a better value of `metric`."""
+    """Finish after this many evaluated rounds in a row without a better value of `metric`. Trees
+    finish after this many rounds without a lower validation loss, by default 10."""
     eval_every: Count = 1
-    """Evaluate once in this many rounds. The first and the last are always evaluated."""
+    """Evaluate once in this many rounds. The first and the last are always evaluated. For trees the
+    default is 20."""
     compare_alone: bool = False
     """At the end, each client also trains a model on only its own data, and scores that model and
     the federated one on its holdout. It is on by default for personal models."""

@@ -80,13 +80,18 @@ def validate_experiment(experiment: Experiment) -> None:
 
 
 def _validate_trees(experiment: Experiment) -> None:
-    """Refuse boosted trees without a table, with SGD, or with steps that overshoot."""
+    """Refuse boosted trees without a table, with SGD, or with settings that cannot work."""
     if not (experiment.is_table or experiment.files.schema):
         raise InputError("model trees is for a table. Name the column to predict with --target.")
     if not experiment.fit.is_exact:
         raise InputError(
             "model trees is grown from sums, and cannot be trained by SGD. Leave out --solver, or "
             "choose the model linear or mlp."
+        )
+    if experiment.schedule.patience and not experiment.data.validation:
+        raise InputError(
+            "patience stops trees by their loss on the validation rows, and validation is 0. Leave "
+            "out one of them."
         )
     if (lr := experiment.training.lr) > 1:
         raise InputError(

@@ -186,7 +186,8 @@ class TrainingHints:
         """Warn if rounds have been scored, and the metric that is to rank them has no value."""
         metric = deciding_metric(self._experiment, self._task.spec.schema)
         is_scored = rows[-1]["round"] and score(rows[-1], "loss") is not None
-        if metric and is_scored and usable_metric(rows, metric) != metric:
+        ranks_rounds = not self._experiment.fit.is_exact
+        if metric and ranks_rounds and is_scored and usable_metric(rows, metric) != metric:
             self._warn(
                 "no metric",
                 f"{metric.name} has no value so far. Until it has one, the loss decides the best "

@@ -174,6 +174,8 @@ def _describe_model(run: Run) -> str:
         name = f"{settings.pretrained}, with --tune {settings.tune}"
     if not run.plan.context:
         return f"{name}, once the sites have agreed on the columns."
+    if name == "trees":
+        return f"trees: boosted, with a depth of up to {run.experiment.fit.depth}."
     evaluator = run.context.evaluator
     parameters = list(evaluator.model.parameters())  # A tied parameter is listed once.
     size = pluralize(sum(parameter.numel() for parameter in parameters), "parameter")

@@ -89,6 +89,7 @@ def test_neither_the_sites_nor_the_size_of_a_query_changes_the_trees(tmp_path, m
     assert np.array_equal(predictions(small, file), predictions(two, file))
 
 
+@pytest.mark.slow
 def test_an_extended_run_stops_with_the_trees_of_an_unbroken_one(tmp_path):
     sites = clinics(tmp_path / "clinics", (200, 150, 100))
     settings = {"model": "trees", "lr": 0.5, "patience": 3}
@@ -131,6 +132,7 @@ def test_too_few_rows_for_a_split_give_the_mean_and_a_warning(tmp_path, capsys):
     ("settings", "message"),
     [
         ({"solver": "sgd"}, "cannot be trained by SGD"),
+        ({"validation": 0, "patience": 5}, "validation is 0"),
         ({"lr": 2}, "at most 1"),
         ({"dp": "local", "dp_epsilon": 5}, "--solver sgd"),
         ({"batch_size": 5}, "batch_size"),

@@ -12,9 +12,9 @@ pytestmark = pytest.mark.slow
 
 def test_masked_sites_reach_the_trees_of_a_simulation_through_kills(fedloom, tmp_path):
     clinics(tmp_path / "clinics", (200, 150, 100))
-    simulate(tmp_path / "clinics", tmp_path / "simulated", model="trees", rounds=30, patience=30)
+    simulate(tmp_path / "clinics", tmp_path / "simulated", model="trees", rounds=15, patience=15)
     port = free_port()
-    serve = f"server --port {port} --clients 3 --target ill --model trees --rounds 30 --patience 30"
+    serve = f"server --port {port} --clients 3 --target ill --model trees --rounds 15 --patience 15"
     serve += " --out served --linger 0"
 
     def client(name):
@@ -24,12 +24,12 @@ def test_masked_sites_reach_the_trees_of_a_simulation_through_kills(fedloom, tmp
     def kill_after_round(number, process):
         wait_until(lambda: len(metrics(tmp_path / "served")) > number)
         process.kill()
-        assert len(metrics(tmp_path / "served")) <= 30
+        assert len(metrics(tmp_path / "served")) <= 15
 
     server, a, b, c = fedloom.start(serve), client("a"), client("b"), client("c")
     kill_after_round(2, a)
     a = client("a")
-    kill_after_round(12, server)
+    kill_after_round(7, server)
     server = fedloom.start(serve)
     for process in server, a, b, c:
         process.wait()

@@ -32,7 +32,7 @@ def test_bins_are_about_equally_full_at_any_scale(scale):
     edges, _ = search(values)
     counts = np.bincount(np.searchsorted(edges, values, "right"))
     assert 245 < len(edges) <= MAX_EDGES
-    assert 5 <= counts.min() and counts.max() < 1.5 * 20_000 / 255
+    assert counts.min() >= 5 and counts.max() < 1.5 * 20_000 / 255
 
 
 def test_the_search_does_not_close_in_on_a_value_that_few_rows_have():
