@@ -19,7 +19,7 @@ from ..common.statistics.description import with_own_rows
 from ..common.tables import schema
 from ..common.tables.schema import Schema
 from ..common.text import format_number
-from ..common.threshold import as_metadata
+from ..common.threshold import THRESHOLD, as_metadata
 from ..common.updates.weights import encode, views_of
 from .handler import RequestHandler
 from .result_folder import METRICS_FILE, MODEL_FILE
@@ -82,6 +82,8 @@ def collect_results(
     handler.load_for_scoring(final_model, state)  # A user's scoring code may have changed it.
 
     trainer = handler.trainer
+    if trainer.model.threshold:
+        final_row[THRESHOLD] = trainer.model.threshold
     if lacks_personal_tensors(handler, state):
         warn("This client has no personal tensors of this run, so the model is the global one.")
     history = earlier_scores.history_before(round_number) if earlier_scores else []

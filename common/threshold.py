@@ -86,8 +86,7 @@ def describe_threshold(threshold: float, classes: Sequence[str]) -> str:
     Raises InputError unless there are two classes.
     """
     if len(classes) != 2:
-        found = f"has {len(classes):,}" if classes else "names none"
-        raise InputError(f"--threshold is for two classes, and this model {found}. Leave it out.")
+        raise InputError("--threshold is for a model with two named classes. Leave it out.")
     negative, positive = classes
     return (
         f"The prediction is {positive} where its probability is above {threshold:g}, and "

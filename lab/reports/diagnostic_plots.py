@@ -57,7 +57,7 @@ def plot_importance(run: RunView) -> Figure | None:
     if not (run.diagnostics and (rows := run.diagnostics.importance)):
         return None
     bars = [
-        charts.Bar(row["column"], row["importance"], None, f"{row['importance']:.2g}", "C0")
+        charts.Bar(row["column"], max(row["importance"], 0), None, f"{row['importance']:.2g}", "C0")
         for row in rows[: charts.MAX_LABELS]
     ]
     title = f"Importance of the columns on the {SOURCE_NAMES[run.diagnostics.source]}"

@@ -178,7 +178,8 @@ class TrainingHints:
                     text = f"{column} has no value in round {last['round']}: {cause.rstrip('.')}."
                     self._warn(column, text)
         is_unchanged = last["model_sha256"] == rows[0]["model_sha256"]
-        if len(rows) == 2 and is_unchanged and last.get("samples"):
+        is_first_of_sgd = len(rows) == 2 and not self._experiment.fit.is_exact
+        if is_first_of_sgd and is_unchanged and last.get("samples"):
             advice = "If you give fit, it must change the model that it is given, in place."
             self._warn("idle", f"round 1 has not changed the model. {advice}")
 

@@ -7,7 +7,7 @@ const PLOT_LEFT = 62;
 const PLOT_WIDTH = 290;
 const PLOT_BOTTOM = 150;
 const PLOT_HEIGHT = 140;
-const SERIES_CLASSES = ["first", "second", "third"];
+const SERIES_CLASSES = ["first", "second", "third", "fourth"];
 
 // Format a number with three significant digits.
 export function formatNumber(value) {
