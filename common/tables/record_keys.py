@@ -186,7 +186,14 @@ def _hash_cells(table: Table, key: str) -> Keys:
         return _hash_cell_texts(table, key)
     # "none" is a word or a missing value, depending on the column's other cells.
     words = ["" if word == "none" else word for word in map(normalize_key, column.words)]
-    word_hashes = _hash_texts([*words, ""])[column.codes]  # Code -1 picks the last one.
+    hashes = _hash_texts([*words, ""])
+    if words:
+        # A date counts by its value. Which of two numbers is the month may depend on other rows.
+        dates = parse_dates(column.words)
+        low, high = np.minimum(dates.month, dates.day), np.maximum(dates.month, dates.day)
+        moments = ((dates.year * 100 + low) * 100 + high) * 100 + dates.hour
+        hashes[:-1] = np.where(dates.is_date, scramble(moments.astype(np.uint64)), hashes[:-1])
+    word_hashes = hashes[column.codes]  # Code -1 picks the last one.
     number_bits = ~np.ascontiguousarray(column.numbers).view(np.uint64)  # 0.0 must not give 0.
     return np.where(np.isnan(column.numbers), word_hashes, number_bits)
 

@@ -174,6 +174,13 @@ def test_a_date_gives_the_year_month_weekday_and_hour_that_pandas_gives(read, tm
             assert found.tolist() == numbers.tolist()[:count]
 
 
+def test_the_way_of_writing_dates_moves_no_row_to_the_holdout(tmp_path):
+    forms = "%Y-%m-%d", "%m/%d/%Y", "%d %b %Y"
+    sites = [patients(120, 0) | {"seen": [each.strftime(f) for each in MOMENTS]} for f in forms]
+    keys = read_sites(tmp_path, *sites).source.record_keys.reshape(3, 120)
+    assert (keys == keys[0]).all() and len(set(keys[0])) == 120
+
+
 def test_dates_that_cannot_be_read_are_not_guessed(read, tmp_path):
     unclear = ["01/02/2023", "03/04/2024"] * 20
     read("seen", unclear, unclear)
