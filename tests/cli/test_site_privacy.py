@@ -2,51 +2,18 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
-from fedloom.common import wire
 from fedloom.common.messages import decode_settings
 from fedloom.common.privacy.statement import sent_items
 from fedloom.common.updates.weights import decode
 from fedloom.proto import federation_pb2 as pb
 from support import free_port, metrics
+from support.proxy import Proxy, filled
 from support.tables import clinics, patients, save
 
 SERVER = "server --target ill --clients 3 --fraction 1 --wait-for-all --no-dashboard --out run"
-
-
-class Proxy:
-    """Passes a client's stream on to the server, and keeps what went each way."""
-
-    def __init__(self, port):
-        self.up, self.down = [], []
-        channel = grpc.insecure_channel(f"127.0.0.1:{port}", wire.CHANNEL_OPTIONS)
-
-        def join(messages, context):
-            call = channel.stream_stream("/fedloom.Federation/Join")
-            for message in call((self.up.append(m) or m for m in messages), wait_for_ready=True):
-                self.down.append(pb.ServerMessage.FromString(message))
-                yield message
-
-        methods = {"Join": grpc.stream_stream_rpc_method_handler(join)}
-        options = [("grpc.http2.min_ping_interval_without_data_ms", 2000)]
-        self.server = grpc.server(ThreadPoolExecutor(4), options=options)
-        handler = grpc.method_handlers_generic_handler("fedloom.Federation", methods)
-        self.server.add_generic_rpc_handlers([handler])
-        self.port = self.server.add_insecure_port("127.0.0.1:0")
-        self.server.start()
-
-
-def filled(message, prefix=""):
-    """The fields that hold anything, by their paths."""
-    for field, value in message.ListFields():
-        if hasattr(value, "ListFields"):
-            yield from filled(value, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, value
 
 
 @pytest.mark.slow
