@@ -11,7 +11,7 @@ from torch import nn
 
 from ..common import comparison
 from ..common.description.table import FILE as DESCRIPTION_FILE
-from ..common.messages import HOLDOUT_PREFIX, GlobalModel
+from ..common.messages import HOLDOUT_PREFIX, INITIAL_PREFIX, GlobalModel
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.safe_csv import csv_bytes
 from ..common.shared_tables import Tables, detach_tables
@@ -62,11 +62,12 @@ def collect_results(
     if (pooled := tables.get(DESCRIPTION_FILE)) and handler.data.shard:
         tables[DESCRIPTION_FILE] = with_own_rows(pooled, handler.data)
     final_row: Row = {"round": round_number}
+    final_model, holdout_model = _split_models(handler, final_model)
     holdout = handler.data.holdout
     if handler.trainer.experiment.fit.is_exact and handler.data.is_too_small(holdout):
         holdout = None  # The fit has used these rows.
     splits = [
-        ("holdout", holdout, _without_holdouts(handler, final_model)),
+        ("holdout", holdout, holdout_model),
         ("test", handler.data.test, final_model),
     ]
     for split, data, model in splits:
@@ -98,17 +99,20 @@ def collect_results(
     )
 
 
-def _without_holdouts(handler: RequestHandler, final_model: GlobalModel) -> GlobalModel:
-    """Return the model to score on the holdout: a second fit, if the final one has seen it."""
-    weights = {
+def _split_models(handler: RequestHandler, sent: GlobalModel) -> tuple[GlobalModel, GlobalModel]:
+    """Return the final model, and the one to score on the holdout, which may be a second fit."""
+    final = {
+        name: tensor
+        for name, tensor in sent.tensors.items()
+        if not name.startswith((HOLDOUT_PREFIX, INITIAL_PREFIX))
+    }
+    second = {
         name.removeprefix(HOLDOUT_PREFIX): tensor
-        for name, tensor in final_model.tensors.items()
+        for name, tensor in sent.tensors.items()
         if name.startswith(HOLDOUT_PREFIX)
     }
-    if not weights:
-        return final_model
-    checksum = handler.trainer.model.frozen.checksum(weights)
-    return GlobalModel(final_model.tensors | weights, checksum)
+    checksum = handler.trainer.model.frozen.checksum(second) if second else sent.sha256
+    return GlobalModel(final, sent.sha256), GlobalModel(final | second, checksum)
 
 
 def lacks_personal_tensors(handler: RequestHandler, state: bytes | None) -> bool:

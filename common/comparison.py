@@ -81,9 +81,10 @@ def unseen_scores(row: SiteRow) -> dict[str, str]:
     return {metric: format_score(row, metric, "unseen") for metric in metrics}
 
 
-def describe_unseen(row: SiteRow) -> str:
-    """Describe in one line a site's first scores with a model that never saw it."""
-    scores = [f"{metric} {text}" for metric, text in unseen_scores(row).items()]
+def describe_unseen(row: SiteRow, first: str) -> str:
+    """Describe a site's scores with a model that never saw it, starting with the metric `first`."""
+    by_metric = sorted(unseen_scores(row).items(), key=lambda pair: pair[0] != first)
+    scores = [f"{metric} {text}" for metric, text in by_metric]
     return f"{row['site']}, with a model that never saw it: {', '.join(scores[:3])}."
 
 

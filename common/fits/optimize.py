@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..regression.families import Derivatives, Floats
 from .method import Summing
@@ -21,7 +22,13 @@ class Minimum(NamedTuple):
 
     point: Floats
     derivatives: Derivatives
-    is_finite: bool  # False if the loss has flattened out while the point was still moving.
+    # Which parameters were still moving when the loss had flattened out, towards infinity.
+    is_infinite: NDArray[np.bool_]
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the loss has a minimum at finite parameters."""
+        return not self.is_infinite.any()
 
 
 def line_search(
@@ -53,15 +60,17 @@ def minimize_by_gradients(
         if nearly_there is None and remaining < 1e7 * tolerance:
             nearly_there = point
         if nearly_there is not None and remaining < tolerance:
-            return Minimum(point, current, is_finite=bool(np.all(abs(point - nearly_there) < 0.1)))
+            break
         direction = -_inverse_hessian_times(current.gradient, history, precondition)
         reached, derivatives = yield from line_search(objective, point, current.loss, direction)
         step, change = reached - point, derivatives.gradient - current.gradient
         point, current = reached, derivatives
         if step @ change <= 0:  # For a convex loss, only rounding is left.
-            return Minimum(point, current, is_finite=nearly_there is not None)
+            break
         history.append((step, change))
-    return Minimum(point, current, is_finite=False)
+    if nearly_there is None:
+        return Minimum(point, current, is_infinite=np.ones(len(point), bool))
+    return Minimum(point, current, is_infinite=abs(point - nearly_there) > 0.1)
 
 
 def _inverse_hessian_times(

@@ -1,7 +1,7 @@
 """Fits a regression by Newton's method, on gradients and Hessians that are summed over the sites.
 
-Each round takes one step on all rows. The last one also computes the standard errors, and fits a
-second model without the holdout, on which it is scored.
+Each round takes one step on all rows. The last one takes the small steps that remain, computes the
+standard errors, and fits a second model without the holdout, on which it is scored.
 
 Hessians are only ever sent for all rows. The difference between two Hessians would be that of the
 holdout or the validation set, which may be small. So the fits on fewer rows use gradients alone.
@@ -20,12 +20,14 @@ from ..regression.families import Derivatives, Floats
 from ..settings import Experiment
 from ..statistics.likelihood import ROWS_PER_PARAMETER, GroupGradients, RowCounts
 from ..tables.schema import Schema
-from ..text import pluralize
+from ..text import format_list, pluralize
 from .method import FitState, Method, Summing
-from .optimize import Minimum, line_search, minimize_by_gradients
-from .regression_problem import RegressionProblem, set_up_regression
+from .optimize import Minimum, line_search
+from .regression_problem import RegressionProblem, describe_duplicates, set_up_regression
 
 MAX_NEWTON_STEPS = 100
+LAST_ROUND_DECREMENT = 0.01  # Steps of under a tenth of a standard error share one round.
+FULL_PRECISION = 1e-19  # The tolerance of a fit by gradients whose estimates are reported.
 RIDGES = (1000, 300, 100, 30, 10, 3, 1, 0.3, 0.1, 0.03, 0.01)  # Validation chooses among these.
 DEFAULT_RIDGE = 1
 # Without the holdout, a rare term may have no rows or one class. This keeps its estimate finite.
@@ -54,18 +56,20 @@ class Regression(Method):
         problem = self._problem(state)
         ridge = state.notes["ridge"]
         if problem.no_hessian:
-            objective = problem.objective("all", ridge)
-            precondition = problem.preconditioner(ridge)
-            minimum = yield from minimize_by_gradients(
-                objective, problem.start, precondition, 1e-19
-            )
+            minimum = yield from problem.minimize("all", ridge, problem.start, FULL_PRECISION)
+            if minimum.is_finite and not ridge:
+                smaller = yield from _drop_undetermined_term(problem, state, minimum.point)
+                if smaller:
+                    return smaller
             state = _at_point(problem, state, minimum.point, minimum.derivatives)
         else:
             state, reached = yield from _newton_step(problem, state)
+            while not reached and state.notes["decrement"] < LAST_ROUND_DECREMENT:
+                state, reached = yield from _newton_step(problem, state)
             if not reached:
                 return state
             minimum = reached
-        if minimum.is_finite or ridge or self.experiment.fit.ridge is not None:
+        if _has_estimates(problem, minimum) or ridge or self.experiment.fit.ridge is not None:
             return (yield from self._finish(problem, state, minimum))
         cause = "The outcomes are separable, so some estimates would be infinite."
         return (yield from self._penalize(problem, state, cause))
@@ -123,7 +127,7 @@ class Regression(Method):
         ridge = state.notes["ridge"]
         covariance, degrees_of_freedom = None, math.inf
         messages = []
-        if not (ridge or minimum.is_finite):
+        if not (ridge or _has_estimates(problem, minimum)):
             messages.append(
                 "The outcomes are separable, so some estimates are arbitrarily large, and there "
                 "are no p-values. Leave out --ridge 0 to have a penalty chosen."
@@ -135,15 +139,24 @@ class Regression(Method):
             messages.append(f"Standard errors are cluster-robust, over {groups:,} groups.")
         elif not ridge:
             covariance, degrees_of_freedom = _covariance(problem, minimum.derivatives)
+        point = minimum.point
+        if not (ridge or minimum.is_finite) and _has_estimates(problem, minimum):
+            point = yield from problem.refit(point, minimum.is_infinite, DEFAULT_RIDGE)
+            flags = np.flatnonzero(minimum.is_infinite)
+            if covariance is not None:
+                covariance[flags, flags] = 0
+            names = dict.fromkeys(problem.terms[flag % len(problem.kept)].name for flag in flags)
+            messages.append(
+                f"The outcome of some rows follows from {format_list(names)} alone. Only those "
+                f"terms get a ridge penalty of {DEFAULT_RIDGE}, and so have no p-values."
+            )
         if self._effect_sites:
             messages.append("The model that is saved and scored has the sites' mean intercept.")
 
         holdout_weights = {}
         if (yield RowCounts("seen"))[0] < problem.rows:
-            scoring_ridge = max(ridge, MIN_SCORING_RIDGE)
-            objective = problem.objective("seen", scoring_ridge)
-            precondition = problem.preconditioner(scoring_ridge)
-            second = yield from minimize_by_gradients(objective, problem.start, precondition, 1e-10)
+            ridges = np.where(minimum.is_infinite, DEFAULT_RIDGE, MIN_SCORING_RIDGE).clip(ridge)
+            second = yield from problem.minimize("seen", ridges, problem.start, 1e-10)
             holdout_weights = problem.weights(second.point, state.weights)
             messages.append(
                 "The model and its coefficients use all rows. Scores on the holdouts are those of "
@@ -153,19 +166,29 @@ class Regression(Method):
         table = coefficients.coefficient_rows(
             self.family,
             problem.terms,
-            problem.sums[problem.kept] / problem.rows,
-            minimum.point.reshape(problem.shape),
+            point.reshape(problem.shape),
             covariance,
             degrees_of_freedom,
         )
         notes = {"family": self.family.name, "rows": problem.rows, "ridge": ridge}
         return replace(
             state,
+            weights=problem.weights(point, state.weights),
             tensors={},
             notes=notes | {coefficients.FILE: table},
             holdout_weights=holdout_weights,
             messages=(*state.messages, *messages),
         )
+
+
+def _has_estimates(problem: RegressionProblem, minimum: Minimum) -> bool:
+    """Return whether the estimates are finite, apart from those of flags for missing values.
+
+    If the few rows that lack some value all have one outcome, its flag grows without bound. The
+    other estimates and their standard errors still converge, to those without these rows.
+    """
+    is_flag = np.tile([term.kind == "missing" for term in problem.terms], problem.shape[0])
+    return not (minimum.is_infinite & ~is_flag).any()
 
 
 def _restart(problem: RegressionProblem, state: FitState, ridge: float) -> FitState:
@@ -204,7 +227,8 @@ def _newton_step(
     try:
         direction = -cho_solve(cho_factor(derivatives.hessian), derivatives.gradient)
     except LinAlgError:  # Some direction has no curvature left.
-        return _at_point(problem, state, point, derivatives), Minimum(point, derivatives, False)
+        everything = np.ones(problem.size, bool)
+        return state, Minimum(point, derivatives, is_infinite=everything)
     decrement, previous = float(-derivatives.gradient @ direction), notes["decrement"]
 
     progress: dict[str, Any] = {
@@ -218,8 +242,27 @@ def _newton_step(
     is_infinite = previous / 100 < decrement < 1e-10 or notes["steps"] == MAX_NEWTON_STEPS
     if not (is_finite or is_infinite):
         return _at_point(problem, state, point, derivatives), None
-    minimum = Minimum(point + direction, derivatives, is_finite)
-    return _at_point(problem, state, minimum.point, derivatives), minimum
+    is_moving = (abs(direction) >= 1e-3 * abs(direction).max(initial=0)) & (not is_finite)
+    minimum = Minimum(point + direction, derivatives, is_infinite=is_moving)
+    return _at_point(problem, state, point, derivatives), minimum
+
+
+def _drop_undetermined_term(
+    problem: RegressionProblem, state: FitState, point: Floats
+) -> Summing[FitState | None]:
+    """Drop a term that is a sum of several others, or return None if there is no such term.
+
+    Without a Hessian, that shows in a second fit from another start, which ends elsewhere.
+    """
+    start = point + np.random.RandomState(0).normal(size=problem.size) / math.sqrt(problem.size)
+    other = yield from problem.minimize("all", 0, start, FULL_PRECISION)
+    moved = np.flatnonzero(abs(other.point - point)[: len(problem.kept)] > 1e-5).tolist()
+    if not (moved and other.is_finite):
+        return None
+    *sources, term = moved
+    messages = describe_duplicates(problem.terms, {term: sources})
+    kept = problem.kept[:term] + problem.kept[term + 1 :]
+    return replace(state, notes=state.notes | {"kept": kept}, messages=(*state.messages, *messages))
 
 
 def _choose_ridge(problem: RegressionProblem) -> Summing[float]:
@@ -227,9 +270,7 @@ def _choose_ridge(problem: RegressionProblem) -> Summing[float]:
     point = problem.start
     losses: dict[float, float] = {}
     for ridge in RIDGES:
-        objective = problem.objective("training", ridge)
-        precondition = problem.preconditioner(ridge)
-        point = (yield from minimize_by_gradients(objective, point, precondition, 1e-6)).point
+        point = (yield from problem.minimize("training", ridge, point, 1e-6)).point
         losses[ridge] = (yield from problem.objective("validation", 0)(point)).loss
         if min(list(losses.values())[-3:]) > min(losses.values()):
             break  # Weaker penalties only overfit more, and are slow to fit.

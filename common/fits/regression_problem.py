@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..errors import FedloomError, InputError
 from ..privacy.mechanisms import hides_site_sums
@@ -19,7 +20,9 @@ from ..statistics.table_rows import Part
 from ..text import format_list
 from ..updates.weights import Weights
 from .method import Summing
-from .optimize import Objective
+from .optimize import Minimum, Objective, minimize_by_gradients
+
+Ridge = float | Floats  # One penalty for all parameters, or one for each.
 
 MAX_HESSIAN_PARAMETERS = 2000  # A Hessian of this size is an upload of 48 MB.
 
@@ -91,7 +94,7 @@ class RegressionProblem:
         coefficients = point.reshape(self.shape)
         return Likelihood(part, self.family.name, self.site_order, kept, coefficients, order)
 
-    def objective(self, part: Part, ridge: float, order: int = 1) -> Objective:
+    def objective(self, part: Part, ridge: Ridge, order: int = 1) -> Objective:
         """Return the loss of some rows plus ridge / 2 times the squared coefficients."""
         penalties = ridge * self.is_penalized
 
@@ -111,7 +114,21 @@ class RegressionProblem:
 
         return evaluate
 
-    def preconditioner(self, ridge: float) -> Callable[[Floats], Floats]:
+    def minimize(
+        self, part: Part, ridge: Ridge, start: Floats, tolerance: float
+    ) -> Summing[Minimum]:
+        """Fit the parameters on one part of the sites' rows, by gradients alone."""
+        objective = self.objective(part, ridge)
+        return minimize_by_gradients(objective, start, self._preconditioner(ridge), tolerance)
+
+    def refit(self, point: Floats, is_free: NDArray[np.bool_], ridge: float) -> Summing[Floats]:
+        """Fit some parameters again on all rows, with a ridge penalty, and keep the others."""
+        minimum = yield from minimize_by_gradients(
+            self.objective("all", ridge), point * ~is_free, lambda vector: vector * is_free, 1e-10
+        )
+        return minimum.point
+
+    def _preconditioner(self, ridge: Ridge) -> Callable[[Floats], Floats]:
         """Return a function that multiplies by a rough inverse of the penalized Hessian."""
         penalties = ridge * self.is_penalized
         if self.no_hessian:
@@ -161,7 +178,7 @@ def set_up_regression(
         is_kept = np.tile([term not in duplicates for term in range(width)], problem.shape[0])
         hessian = first.hessian[np.ix_(is_kept, is_kept)]
     kept = [index for term, index in enumerate(problem.kept) if term not in duplicates]
-    messages = _describe_duplicates(problem.terms, duplicates)
+    messages = describe_duplicates(problem.terms, duplicates)
     return replace(problem, kept=kept, no_hessian=no_hessian, first_hessian=hessian), messages
 
 
@@ -181,16 +198,22 @@ def _reason_for_no_hessian(experiment: Experiment, problem: RegressionProblem) -
 
 
 def _gradients_nearby(problem: RegressionProblem) -> Summing[Floats]:
-    """Return each term's gradient in the first equation, at three points near the start."""
+    """Return each term's gradient in the first equation, at three points near the start.
+
+    The terms are centered, so that a shift does not hide that two of them are proportional.
+    """
     gradients = []
     for noise in np.random.RandomState(0).normal(size=(3, problem.size)):
         point = problem.start + noise / np.sqrt(len(problem.kept))
         derivatives = yield from problem.objective("all", 0)(point)
         gradients.append(derivatives.gradient[: len(problem.kept)])
-    return np.column_stack(gradients)
+    stacked = np.column_stack(gradients)
+    if problem.family.has_intercept:
+        stacked[1:] -= np.outer(problem.sums[problem.kept[1:]] / problem.rows, stacked[0])
+    return stacked
 
 
-def _describe_duplicates(terms: list[Term], duplicates: Mapping[int, list[int]]) -> list[str]:
+def describe_duplicates(terms: list[Term], duplicates: Mapping[int, list[int]]) -> list[str]:
     """Return sentences that name the dropped terms, and the terms that they duplicate."""
     dropped_for: dict[str, list[str]] = {}
     for term, sources in duplicates.items():

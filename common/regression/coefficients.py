@@ -15,7 +15,6 @@ FILE = "coefficients.csv"
 def coefficient_rows(
     family: Family,
     terms: Sequence[Term],
-    means: Floats,
     coefficients: Floats,
     covariance: Floats | None,
     degrees_of_freedom: float = math.inf,
@@ -25,14 +24,13 @@ def coefficient_rows(
     Args:
         family: The regression's family.
         terms: The terms that the fit has kept.
-        means: The mean of each term over all rows.
         coefficients: The estimates for the standardized columns.
-        covariance: Their covariance. Without it, the rows have only estimates and ratios.
+        covariance: Their covariance. A term without a variance has only an estimate and a ratio.
         degrees_of_freedom: Those of Student's t distribution. Infinity gives the normal one.
     """
     from scipy.special import stdtr, stdtrit
 
-    to_own_units, shift = _unit_conversion(family, terms, means)
+    to_own_units, shift = _unit_conversion(family, terms)
     degrees_of_freedom = min(degrees_of_freedom, 1e15)
     quantile = stdtrit(degrees_of_freedom, 0.975)
     rows = []
@@ -42,7 +40,7 @@ def coefficient_rows(
         if covariance is not None:
             block = slice(equation * len(terms), (equation + 1) * len(terms))
             variances = (to_own_units @ covariance[block, block] * to_own_units).sum(1)
-            errors = np.sqrt(variances.clip(0))
+            errors = np.sqrt(np.where(variances > 0, variances, np.nan))
         with np.errstate(all="ignore"):
             columns = {
                 "estimate": estimates,
@@ -59,16 +57,12 @@ def coefficient_rows(
     return rows
 
 
-def _unit_conversion(family: Family, terms: Sequence[Term], means: Floats) -> tuple[Any, Floats]:
-    """Return the sparse matrix A and the vector b for which A beta + b is in the columns' units.
-
-    The coefficient of `age missing` compares with a row whose age is the mean of the known ages.
-    """
+def _unit_conversion(family: Family, terms: Sequence[Term]) -> tuple[Any, Floats]:
+    """Return the sparse matrix A and the vector b for which A beta + b is in the columns' units."""
     from scipy.sparse import lil_array
 
     matrix = lil_array((len(terms), len(terms)))
     matrix.setdiag(1)
-    flags = {term.column: index for index, term in enumerate(terms) if term.kind == "missing"}
     for index, term in enumerate(terms):
         if term.kind != "number":
             continue
@@ -76,8 +70,6 @@ def _unit_conversion(family: Family, terms: Sequence[Term], means: Floats) -> tu
         matrix[index, index] = 1 / column.scale
         if family.has_intercept:
             matrix[0, index] = -column.mean / column.scale
-        if (flag := flags.get(term.column)) is not None:  # The schema's mean is rounded.
-            matrix[flag, index] = -means[index] / (1 - means[flag])
     shift = np.zeros(len(terms))
     if not family.has_dispersion:
         return matrix.tocsr(), shift

@@ -117,7 +117,7 @@ def default_solver(given: Mapping[str, Any]) -> str:
     sets_sgd = any(name in given for name in (*SGD_SETTINGS, *ROUND_SETTINGS, "min_clients"))
     if sets_sgd or given.get("dp", "none") != "none" or given.get("fraction", 1) < 1:
         return "sgd"
-    return "sgd"
+    return "exact"
 
 
 def has_first_defaults(given: Mapping[str, Any]) -> bool:

@@ -76,6 +76,7 @@ class SchemaDraft:
     left_out: dict[str, str] = field(default_factory=dict)
     pooled: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    rounds_means: bool = True
 
     @property
     def numeric_columns(self) -> list[str]:
@@ -93,6 +94,8 @@ class SchemaDraft:
             start = index * INTEGERS_PER_COLUMN
             moments = decode_moments(total[start : start + INTEGERS_PER_COLUMN])
             scaling[name] = _mean_and_scale(moments)
+            if not self.rounds_means:
+                scaling[name]["mean"] = moments.mean
             if not moments.variance:
                 constant.add(name)
         # Dates without a time have no hour, and those of a single year have no use for it.
@@ -146,7 +149,9 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
     _check_named_columns_exist(experiment.table, columns)
 
     target = columns.pop(normalize_key(experiment.table.target or ""))
-    draft = SchemaDraft(_draft_target(target, experiment))
+    # A regression's `age missing` compares with the mean age, so rounding would show in it.
+    rounds_means = not experiment.is_regression
+    draft = SchemaDraft(_draft_target(target, experiment), rounds_means=rounds_means)
     draft.warnings += _positive_warnings(target, split_names(experiment.table.positive))
     draft.warnings += _category_warnings(target)
     for _, column in sorted(columns.items()):

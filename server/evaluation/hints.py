@@ -54,13 +54,16 @@ class TrainingHints:
 
     def check_rounds(self, rows: Rows) -> None:
         """Look for signs of bad training, such as divergence, in the rounds' metrics so far."""
-        self._check_divergence(rows)
+        is_sgd = not self._experiment.fit.is_exact  # The advice on learning rates is for SGD.
+        if is_sgd:
+            self._check_divergence(rows)
         self._check_scoring_setup()
         self._check_custom_code(rows)
         self._check_deciding_metric(rows)
         self._check_validation(rows[-1])
         self._check_majority_class(rows[-1])
-        self._check_accuracy(rows)
+        if is_sgd:
+            self._check_accuracy(rows)
 
     def check_holdout_metrics(self, defined: Mapping[str, int], sites: int) -> None:
         """Warn about metrics that some sites, or all of them, did not compute on their holdouts.

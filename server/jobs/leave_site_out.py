@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...common import comparison
+from ...common.deciding_metric import deciding_metric
 from ...common.events import EventBus
 from ...common.federation import Federation, ModelBroadcast, Query
 from ...common.fits.method import FitState, next_round
@@ -62,7 +63,10 @@ class LeaveSiteOutJob(Job):
         """Announce the scores of the site that was last left out."""
         rows = _rows(state)
         if len(rows) <= MAX_SITES_SHOWN:
-            events.emit("comparison", comparison.describe_unseen(rows[-1]))
+            task = self._context.task
+            metric = deciding_metric(task.experiment, task.spec.schema)
+            text = comparison.describe_unseen(rows[-1], metric.name if metric else "")
+            events.emit("comparison", text)
         if self.is_done(state):
             text = f"Each site's scores with a model that never saw it are in {comparison.FILE}."
             events.emit("comparison", text)
