@@ -163,7 +163,7 @@ def simulate(
             _report_events(run, prepared.data.notes, verbose),
         ):
             pool, setup = opened
-            thread.run(run_simulation(run, pool, setup))
+            thread.run(run_simulation(run, pool, setup, workers.engine))
         return _result(run)
 
 

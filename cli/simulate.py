@@ -1,4 +1,4 @@
-"""Train with virtual clients on a pool of workers, to the same bits as `run`."""
+"""Train with virtual clients on a pool of workers."""
 
 from argparse import Namespace
 from typing import Any
@@ -35,4 +35,5 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         ),
         open_run(values, simulation_limits(UpdateLimits.from_values(values))) as run,
     ):
-        run_with_progress(run, run_simulation(run, pool, setup), with_clients=False)
+        simulation = run_simulation(run, pool, setup, workers.engine)
+        run_with_progress(run, simulation, with_clients=False)

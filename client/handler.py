@@ -11,7 +11,8 @@ client's last round is passed in with the request, and the new state is returned
 
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -120,9 +121,13 @@ class RequestHandler:
         Raises:
             ClientBudgetExhausted, InputError: If every later round would fail too.
         """
+        return self.answer_with(request, partial(self._dispatch, request, state, on_step))
+
+    def answer_with(self, request: Request, work: Callable[[], HandlerOutput]) -> HandlerOutput:
+        """Return the output of `work` as the answer to a request, or a `Failure` if it raises."""
         try:
             with self.trainer.task.rng_lock():
-                output = self._dispatch(request, state, on_step)
+                output = work()
         except (ClientBudgetExhausted, InputError):
             raise
         except BadReplyError as refusal:
@@ -135,8 +140,8 @@ class RequestHandler:
 
     def _dispatch(self, request: Request, state: bytes | None, on_step: OnStep) -> HandlerOutput:
         match request.work, request.model:
-            case TrainRequest() as work, GlobalModel() as model:
-                return self._train(request, work, model, state, on_step)
+            case TrainRequest(), GlobalModel() as model:
+                return self._train(request, model, state, on_step)
             case EvaluateRequest() as work, GlobalModel() as model:
                 return self._evaluate(work, model, state, on_step)
             case CompareRequest() as work, GlobalModel() as model:
@@ -154,16 +159,15 @@ class RequestHandler:
     # Training
 
     def _train(
-        self,
-        request: Request,
-        work: TrainRequest,
-        global_model: GlobalModel,
-        state: bytes | None,
-        on_step: OnStep,
+        self, request: Request, global_model: GlobalModel, state: bytes | None, on_step: OnStep
     ) -> HandlerOutput:
         """Train the global model on the client's shard, and return the update and the new state."""
-        turn = self._start_round(request, work, state)
+        turn = self.start_round(request, state)
         trained = self.trainer.train(turn, global_model, self.data.shard, self._progress(on_step))
+        return self.finish_round(turn, trained)
+
+    def finish_round(self, turn: ClientRoundInputs, trained: TrainingResult) -> HandlerOutput:
+        """Turn the result of training into the reply, the upload and the client's new state."""
         if not self.privacy.sends_sums:  # A codec may add the loss to the upload.
             trained = replace(trained, metrics={})
         trained = self._apply_transforms(trained, turn)
@@ -177,14 +181,14 @@ class RequestHandler:
             loss=loss,
             metrics=metrics,
             is_stateless=not new_state,
-            lost_state=state is None,
+            lost_state=turn.state is None,
         )
         return HandlerOutput(Reply(response), upload, new_state)
 
-    def _start_round(
-        self, request: Request, work: TrainRequest, state: bytes | None
-    ) -> ClientRoundInputs:
+    def start_round(self, request: Request, state: bytes | None) -> ClientRoundInputs:
         """Restore the client's state from its last round, and return its inputs for this round."""
+        work = request.work
+        assert isinstance(work, TrainRequest)
         for transform in self.transforms:  # A transform may refuse the request before any training.
             transform.check_request(work)
         previous = ClientState.decode(state or b"")
@@ -241,6 +245,8 @@ class RequestHandler:
     def load_for_scoring(self, global_model: GlobalModel, state: bytes | None) -> None:
         """Load a global model, and then the client's personal tensors from its encoded state."""
         model = self.trainer.model
+        if model.still_holds(global_model):
+            return
         model.attributes.restore(b"")
         model.load(global_model)
         model.load_personal(ClientState.decode(state or b"").personal)
@@ -253,8 +259,11 @@ class RequestHandler:
         For a table, the counts and sums behind the metrics are added to `tally`, if it is given.
         """
         trainer = self.trainer
-        seed = seeds.derive(trainer.experiment.schedule.seed, "scoring", round_number, self.key)
-        with seeded(seed, trainer.device):
+        with ExitStack() as stack:
+            if trainer.task.runs_foreign_code:
+                seed = trainer.experiment.schedule.seed
+                seed = seeds.derive(seed, "scoring", round_number, self.key)
+                stack.enter_context(seeded(seed, trainer.device))
             return trainer.task.score(
                 trainer.model.module,
                 data,
@@ -283,13 +292,7 @@ class RequestHandler:
         """Return all scores of the loaded model on some samples, of which there may be none."""
         tally: list[float] = []
         scores = self.score(data, round_number, on_step, tally) if data else {}
-        return EvaluateResponse(
-            samples=len(data),
-            tokens=data.num_tokens,
-            tally=tally,
-            scores={name: score for name, score in sorted(scores.items()) if math.isfinite(score)},
-            undefined=[name for name, score in scores.items() if not math.isfinite(score)],
-        )
+        return scores_response(scores, len(data), data.num_tokens, tally)
 
     def _shareable(self, own: EvaluateResponse) -> EvaluateResponse:
         """Return the part of some scores that this client may send."""
@@ -370,6 +373,19 @@ class RequestHandler:
             arrays = checksum(request.model.tensors) if request.model else ""
             self.masker.mask(request.masking, vector, f"{work.name} {work.arguments} {arrays}")
         return HandlerOutput(Reply(VectorResponse()), {VECTOR: vector})
+
+
+def scores_response(
+    scores: dict[str, float], samples: int, tokens: int = 0, tally: Sequence[float] = ()
+) -> EvaluateResponse:
+    """Return the message with a client's scores. Those that are not finite are only named."""
+    return EvaluateResponse(
+        samples=samples,
+        tokens=tokens,
+        tally=list(tally),
+        scores={name: score for name, score in sorted(scores.items()) if math.isfinite(score)},
+        undefined=[name for name, score in scores.items() if not math.isfinite(score)],
+    )
 
 
 def _output_for_exception(request: Request, error: Exception) -> HandlerOutput:

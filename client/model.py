@@ -60,6 +60,7 @@ class LocalModel:
         self._frozen_marks = self._sample_frozen()
         self._verify_once: GlobalModel | None = None  # A model that several virtual clients load.
         self._verified_checksum = ""
+        self._is_read_only = False
 
     @property
     def frozen(self) -> FrozenTensors:
@@ -137,10 +138,20 @@ class LocalModel:
             self._verified_checksum = expected
         return non_frozen, {name: vector.clone() for name, vector in received.items()}
 
+    def still_holds(self, model: GlobalModel) -> bool:
+        """Return whether a global model has been loaded, and nothing can have changed it since."""
+        return model is self._verify_once and self._is_read_only and bool(self._verified_checksum)
+
     @contextmanager
-    def verifying_once(self, model: GlobalModel | None) -> Iterator[None]:
-        """Verify a global model's checksum only the first time that it is loaded in this block."""
+    def verifying_once(
+        self, model: GlobalModel | None, *, is_read_only: bool = False
+    ) -> Iterator[None]:
+        """Verify a global model's checksum only the first time that it is loaded in this block.
+
+        `is_read_only` promises that nothing else in the block changes the module.
+        """
         self._verify_once = model
+        self._is_read_only = is_read_only
         self._verified_checksum = ""
         try:
             yield

@@ -13,13 +13,14 @@ from ..common.device import autocast_for, move_model, seed_everything
 from ..common.errors import BadReplyError, InputError
 from ..common.messages import GlobalModel
 from ..common.settings import Experiment
-from ..common.strategies.fedavg import Correction, FedAvg, LocalRound
+from ..common.strategies.fedavg import Correction, FedAvg, LocalRound, Vectors
 from ..common.tasks.loss import Objective
 from ..common.tasks.metrics import WeightedMeans, returned_metrics
 from ..common.tasks.optimizers import Optimizer
 from ..common.tasks.task import Task
 from ..common.updates.checks import checked_penalty, checked_vectors
 from ..common.updates.round_inputs import ClientRoundInputs, TrainingResult
+from ..common.updates.weights import Weights
 from .model import LocalModel, ModelCopies
 
 CorrectionHook = Callable[[LocalRound], Correction | None]
@@ -51,12 +52,33 @@ class Trainer:
         layout = model.layout
         strategy = self.strategy
         old, received = model.load(global_model)
-        personal = {name: t for name, t in turn.personal.items() if name in layout.personal}
-        model.load_personal(personal)
+        model.load_personal(self._own_layers(turn))
         data.prepare(on_step)
+        local = self.local_round(turn, old, layout.flatten(old), received, data, on_step)
+
+        metrics, steps = self.train_global_model(local, data, turn)
+        new = model.weights()
+        personal = model.personal()
+        if strategy.overrides("personal"):  # Train a second model, which stays on the client.
+            model.load_personal(turn.personal or old)
+            self.train_locally(local, data, turn.key, strategy.personal)
+            personal = model.weights() | model.personal()
+        trained = TrainingResult(old, new, {}, {}, metrics, personal)
+        return self.finish_round(local, trained, steps)
+
+    def local_round(
+        self,
+        turn: ClientRoundInputs,
+        old: Weights,
+        start: Tensor,
+        received: Vectors,
+        data: Shard,
+        on_step: OnStep,
+    ) -> LocalRound:
+        """Return what a strategy's hooks know of a round. `start` is `old` as a flat vector."""
+        layout = self.model.layout
         settings = self.experiment.training.model_copy(update={"lr": turn.request.lr})
-        start = layout.flatten(old)
-        local = LocalRound(
+        return LocalRound(
             start=start,
             received=received,
             state=turn.state,
@@ -72,28 +94,27 @@ class Trainer:
             progress=on_step,
             store=turn.store,
             loss=self._batch_loss,
-            model_with=self._copies.for_round(old, personal),
+            model_with=self._copies.for_round(old, self._own_layers(turn)),
         )
 
-        metrics, steps = self.train_global_model(local, data, turn)
-        new = model.weights()
-        personal = model.personal()
-        if strategy.overrides("personal"):  # Train a second model, which stays on the client.
-            model.load_personal(turn.personal or old)
-            self.train_locally(local, data, turn.key, strategy.personal)
-            personal = model.weights() | model.personal()
-
+    def finish_round(
+        self, local: LocalRound, trained: TrainingResult, steps: int
+    ) -> TrainingResult:
+        """Let the strategy revise the update of `steps` steps, and add its extras and its state."""
+        layout = self.model.layout
+        strategy = self.strategy
         if not (strategy.overrides("revise") or strategy.overrides("finish")):
-            return TrainingResult(old, new, {}, {}, metrics, personal)  # No hook needs the delta.
+            return trained  # No hook needs the delta.
         local = replace(local, steps=steps)
-        delta = layout.flatten(new) - start
+        new = trained.new
+        delta = layout.flatten(new) - local.start
         # Rebuild the weights only if the delta changes, since start + (new - start) may round
         # differently from new.
         if strategy.overrides("revise"):
             delta = strategy.revise(local, delta)
-            new |= layout.unflatten(start + delta)
+            new = new | layout.unflatten(local.start + delta)
         extras, state = (checked_vectors(v, "finish") for v in strategy.finish(local, delta))
-        return TrainingResult(old, new, extras, state, metrics, personal)
+        return replace(trained, new=new, extras=extras, state=state)
 
     def train_global_model(
         self, local: LocalRound, data: Shard, turn: ClientRoundInputs
@@ -219,6 +240,10 @@ class Trainer:
                         parameter.grad.add_(parameter, alpha=correction.pull)
 
         return correct_gradients
+
+    def _own_layers(self, turn: ClientRoundInputs) -> Weights:
+        """Return the client's values of the layers that the setting `personal` names."""
+        return {name: t for name, t in turn.personal.items() if name in self.model.layout.personal}
 
     def _new_model(self) -> LocalModel:
         """Build the run's initial model on this trainer's device."""

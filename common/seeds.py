@@ -19,8 +19,19 @@ def derive(seed: int, purpose: str, round_number: int = 0, shard: int = 0) -> in
 
 
 def generator(
-    seed: int, purpose: str, round_number: int = 0, shard: int = 0
+    seed: int,
+    purpose: str,
+    round_number: int = 0,
+    shard: int = 0,
+    *,
+    reuse: np.random.RandomState | None = None,
 ) -> np.random.RandomState:
-    """Return a NumPy random generator whose seed is derived from the arguments."""
+    """Return a NumPy random generator whose seed is derived from the arguments.
+
+    `reuse` is a generator to seed again, which takes a tenth of the time of making a new one.
+    """
+    words = divmod(derive(seed, purpose, round_number, shard), 2**32)
+    if reuse:
+        reuse.seed(words)
     # NumPy keeps the streams of RandomState the same across versions, but not those of Generator.
-    return np.random.RandomState(divmod(derive(seed, purpose, round_number, shard), 2**32))
+    return reuse or np.random.RandomState(words)

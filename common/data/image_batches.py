@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -134,13 +134,12 @@ class ImageBatcher:
         channels_last: bool,
     ) -> None:
         self._uncopied = pixels, rows
-        self.labels = torch.tensor(labels[rows])
+        self.labels = torch.from_numpy(np.array(labels[rows]))
         self._settings = settings
         self._channels_last = channels_last
         mean, std = (dataset.mean, dataset.std) if settings.normalize else ([0.0], [1.0])
-        # These cover a whole row of pixels, because arithmetic on three values at a time is slow.
-        self._mean = 255 * torch.tensor(mean).expand(dataset.shape[1:])
-        self._std = 255 * torch.tensor(std).expand(dataset.shape[1:])
+        self._mean_and_std = tuple(mean), tuple(std)
+        self._row_shape = tuple(dataset.shape[1:])
 
     @cached_property
     def pixels(self) -> Tensor:
@@ -157,7 +156,7 @@ class ImageBatcher:
         """Yield the images at these positions in batches. They are augmented if `rng` is given."""
         self.pixels = self.pixels.to(device)
         self.labels = self.labels.to(device)
-        mean, std = self._mean.to(device), self._std.to(device)
+        mean, std = (_for_row(values, self._row_shape, device) for values in self._mean_and_std)
         positions = torch.tensor(rows).to(device)
         crops = self._draw_crops(rows, device, rng) if rng and self._settings.augments else None
         for start in range(0, len(rows), size):
@@ -193,6 +192,15 @@ class ImageBatcher:
             torch.tensor(line_starts[:, :, None]).to(device),
             torch.tensor(xs[:, None]).to(device),
         )
+
+
+@cache
+def _for_row(by_channel: tuple[float, ...], shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Scale a value for each channel to 0-255, and repeat it for a whole row of pixels.
+
+    Arithmetic on three values at a time would be slow.
+    """
+    return (255 * torch.tensor(by_channel).expand(shape)).to(device)
 
 
 def _draw_crop_coordinates(

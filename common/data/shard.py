@@ -40,6 +40,11 @@ def _fetch_nothing(*_: object) -> Iterator[Batch]:
     return iter(())
 
 
+def _fetch_rows(rows: Indices, size: int, *_: object) -> Iterator[Batch]:
+    parts = (rows[start : start + size] for start in range(0, len(rows), size))
+    return (Batch(part, len(part)) for part in parts)
+
+
 class Shard:
     """Some rows of a data set, and a function that fetches them. `Shard()` is empty.
 
@@ -158,6 +163,11 @@ class Shard:
         subset.rows = self.rows[positions]
         subset.groups = None if self.groups is None else self.groups[positions]
         return subset
+
+    def positions(self, first: int) -> "Shard":
+        """Return a shard whose batches hold only the samples' positions, counted from `first`."""
+        rows = np.arange(first, first + len(self))
+        return Shard(rows, _fetch_rows, shuffle=self._shuffle, even_batches=self._even_batches)
 
     def with_transform(
         self, transform: Callable[[Batch], Batch] | None, *, logit_offsets: Tensor | None

@@ -169,7 +169,7 @@ class CentralDP(DifferentialPrivacy):
     SHOWN: Mapping[Output, Collection[str]] = {
         "metrics": SHOWN_METRICS,
         "event_kind": (
-            *("start", "resume", "waiting", "round", "budget", "stop", "finish"),
+            *("start", "engine", "resume", "waiting", "round", "budget", "stop", "finish"),
             *("hint", "warning", "error", "bug", "dashboard", "comparing", "comparison"),
         ),
         "event": (

@@ -77,6 +77,11 @@ class WorkerSettings(StartMethodSettings):
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
     """How many clients train at once. Unset: the cores divided by `threads`, and at most 2 for
     each GPU."""
+    engine: Literal["auto", "sequential", "batched"] = "auto"
+    """How a worker trains its clients. sequential takes one after another, and gives the same bits
+    as real clients. batched trains many as one stacked model, and agrees with that to rounding.
+    auto takes batched for a small model and 32 or more clients in a round. A run keeps its engine
+    when it resumes."""
     ray_address: str | None = None
     """A running Ray cluster: HOST:PORT from one of its nodes, or ray://HOST:PORT from anywhere."""
 

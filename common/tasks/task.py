@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -44,7 +45,7 @@ from ..fits.method import Method
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
 from ..models.user_models import initialize_lazy_layers, output_field
 from ..pretrained.specs import FineTuningSpec
-from ..settings import CUSTOM, PRIVATE, ClientFiles, Experiment, TrainingSettings
+from ..settings import CUSTOM, MODEL_NAMES, PRIVATE, ClientFiles, Experiment, TrainingSettings
 from ..strategies import build_strategy
 from ..strategies.fedavg import FedAvg
 from ..tables.schema import Schema
@@ -396,6 +397,16 @@ class Task(ABC):
         With `file`, the features are also saved there for other processes.
         """
         return data
+
+    @cached_property
+    def runs_foreign_code(self) -> bool:
+        """Return whether the model, the data or the scores come from a user's or a library's code.
+
+        Such code may draw random numbers or change the model even while it scores.
+        """
+        own_functions = replace(self.code, on_round=None, strategy=None, summary=None)
+        is_built_in = self.experiment.is_table or self.experiment.model.model in MODEL_NAMES
+        return own_functions.is_given or self.tuning is not None or not is_built_in
 
     def rng_lock(self) -> AbstractContextManager[object]:
         """Return the lock to hold while a client trains or scores.

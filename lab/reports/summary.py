@@ -298,6 +298,9 @@ def _notes(runs: Sequence[RunView], extra_columns: Sequence[str]) -> list[str]:
     notes = []
     if simulated := sum(run.is_simulated for run in runs):
         notes.append(_describe_simulation(simulated, len(runs)))
+    if batched := sum(run.is_batched for run in runs):
+        subject = "It" if len(runs) == 1 else f"{batched:,} of them"
+        notes.append(f"{subject} used the batched engine, which rounds unlike real clients.")
     if len({_target_column(run) for run in runs}) > 1:
         notes.append("There is no winner: the runs predict different columns.")
     elif len(deciding_metrics(runs)) > 1:

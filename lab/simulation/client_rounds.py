@@ -1,43 +1,61 @@
-"""A piece of simulation work, in which one worker answers for several virtual clients in turn.
+"""A piece of simulation work, in which one worker answers for many virtual clients.
 
 The model goes to the worker once for all of them, as tensors. For a sum, the worker checks and adds
 their uploads with the server's own code, and returns a verdict for each and one partial sum.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
-from ...client.handler import HandlerOutput
+import torch
+from torch import Tensor
+
+from ...client.handler import HandlerOutput, RequestHandler
 from ...client.privacy.secure_aggregation import SecureAggregationClient
 from ...client.setup import build_request_handler
+from ...client.trainer import Trainer
 from ...common import wire
-from ...common.data.catalog import Labels
 from ...common.data.source import make_client_shards
-from ...common.errors import BadReplyError
+from ...common.data.user_data import UserDataSource
+from ...common.errors import BadReplyError, FedloomError, WorkCancelled
 from ...common.federation import PartialSum, UploadAccumulator, VectorSum
-from ...common.messages import GlobalModel, Request, TrainResponse, VectorResponse
+from ...common.messages import (
+    EvaluateRequest,
+    GlobalModel,
+    StatisticRequest,
+    TrainRequest,
+    TrainResponse,
+)
+from ...common.privacy.mechanisms import privacy_of
 from ...common.tasks.data import ClientData
 from ...common.updates.checks import UpdateBounds
-from ...common.updates.codecs.codec import Codec
+from ...common.updates.codecs.uncompressed import Uncompressed
+from ...common.updates.layout import detach_extras
 from ...common.updates.weights import Weights
 from ...server.aggregation.aggregator import Aggregator, RoundInfo
+from ...server.aggregation.mean import ExactMean
+from ...server.aggregation.update_metrics import WithUpdateMetrics
 from ...server.jobs.round import UpdateAccumulator
-from .work_items import WorkerData, WorkerSetup, kept_client_data, trainer_for
+from .cohort_scoring import CohortScorer, scores_by_cross_entropy
+from .cohort_training import CohortTrainer, why_not_a_vector
+from .engines import MAX_STACK, stack_size
+from .stacked_sum import StackedSum
+from .work_items import (
+    ClientInput,
+    WorkerData,
+    WorkerSetup,
+    holdout_cache,
+    kept_client_data,
+    trainer_for,
+)
 
 # A work item ends early once it carries this many bytes of client state in either direction.
 MAX_STATE_BYTES = 64 << 20
-
-
-@dataclass(frozen=True)
-class ClientInput:
-    """What a worker needs in order to answer one request as a virtual client."""
-
-    shard: int
-    rows: Labels  # The client's rows of the training data.
-    request: Request
-    state: bytes | None  # From its last accepted round, or None if that is lost.
-    masker: SecureAggregationClient
+MAX_KEPT_CLIENTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,7 @@ class GroupOutput:
 
     outputs: list[ClientOutput] = field(default_factory=list)
     partial_sum: PartialSum | None = None
+    batching_error: str = ""  # Why some of them were trained one after another instead, if so.
 
 
 @dataclass(frozen=True)
@@ -78,6 +97,7 @@ class ClientGroup:
     sum_settings: SumSettings | None = None
     vector_length: int = 0  # If the worker is to add the clients' vectors of a statistic.
     are_sites: bool = False  # Whether the clients withhold what real sites would.
+    is_batched: bool = False  # Whether the run has the batched engine.
 
     def __call__(self, worker_data: WorkerData) -> GroupOutput | None:
         """Answer each virtual client's request on this worker.
@@ -86,55 +106,240 @@ class ClientGroup:
         in the field `frozen`.
         """
         trainer = trainer_for(self.setup, worker_data)
+        work = _GroupWork(self, trainer, worker_data)
         outputs: list[ClientOutput] = []
-        accumulator: UploadAccumulator | None = None
         state_bytes = 0
-        with trainer.model.verifying_once(self.model):
-            for client in self.clients:
-                # Check before each client, since the user's code may have changed the tensors.
+        with trainer.model.verifying_once(self.model, is_read_only=work.is_read_only):
+            for stack in work.stacks():
+                # Check each time, since the user's code may have changed the tensors.
                 if self.frozen_sha256 and self.frozen_sha256 != trainer.model.frozen.sha256:
                     if not self.frozen:
                         break
                     trainer.model.load_tensors(self.frozen)
-                data = self._client_data(worker_data, client)
-                handler = build_request_handler(trainer, data, client.masker, scratch=self.scratch)
-                answer = handler.answer(client.request, client.state, worker_data.on_step)
-                # Nothing is encoded. The size is what a real client's upload would have.
-                size = len(wire.encode_tensors(answer.upload))
-                answer = replace(answer, reply=replace(answer.reply, size=size))
-
-                refusal = None
-                if self.sum_settings and isinstance(answer.reply.result, TrainResponse):
-                    accumulator = accumulator or self._accumulator(handler.codec)
-                elif self.vector_length:
-                    accumulator = accumulator or VectorSum(self.vector_length)
-                if accumulator and isinstance(answer.reply.result, TrainResponse | VectorResponse):
-                    refusal = _add_upload(accumulator, client.shard, answer)
-                    answer = replace(answer, upload={})
-                outputs.append(ClientOutput(answer, client.masker, refusal))
-                state_bytes += len(answer.state)
+                answered = work.answer(stack)
+                outputs += answered
+                state_bytes += sum(len(output.answer.state) for output in answered)
                 if state_bytes >= MAX_STATE_BYTES:
                     break
-        if not outputs:
-            return None
-        return GroupOutput(outputs, accumulator.total if accumulator else None)
+        return GroupOutput(outputs, work.total(), work.batching_error) if outputs else None
 
-    def _client_data(self, worker_data: WorkerData, client: ClientInput) -> ClientData:
-        """Split a virtual client's rows. An exact fit asks so often that the result is kept."""
-        experiment = self.setup.experiment
-        kept = kept_client_data(self.setup) if experiment.fit.is_exact else {}
+
+class _GroupWork:
+    """Answers the clients of one group, some at a time, and adds up their uploads."""
+
+    def __init__(self, group: ClientGroup, trainer: Trainer, data: WorkerData) -> None:
+        self._group = group
+        self._trainer = trainer
+        self._data = data
+        self.batching_error = ""
+        self._first_handler: RequestHandler | None = None
+        work = group.clients[0].request.work
+        has_one_model = not (
+            trainer.model.layout.personal or trainer.strategy.overrides("personal")
+        )
+        is_built_in = not trainer.task.runs_foreign_code
+        self.is_read_only = (
+            isinstance(work, EvaluateRequest | StatisticRequest) and has_one_model and is_built_in
+        )
+        self._trains_cohort = isinstance(work, TrainRequest) and (
+            group.is_batched or (stack_size(trainer) > 0 and not why_not_a_vector(trainer))
+        )
+        self._scores_cohort = (
+            isinstance(work, EvaluateRequest)
+            and (self.is_read_only or group.is_batched)
+            and scores_by_cross_entropy(trainer)
+        )
+
+    def stacks(self) -> Iterator[Sequence[ClientInput]]:
+        """Split the group into the clients that are answered together."""
+        clients = self._group.clients
+        if self._group.is_batched and (self._trains_cohort or self._scores_cohort):
+            return ([*stack] for _, stack in groupby(clients, lambda client: client.stack))
+        size = 1
+        if self._scores_cohort:
+            size = MAX_STACK
+        elif self._trains_cohort and self._adds_stacks:
+            size = stack_size(self._trainer)
+        return (clients[start : start + size] for start in range(0, len(clients), size))
+
+    def answer(self, clients: Sequence[ClientInput]) -> list[ClientOutput]:
+        """Answer some clients' requests, and add their uploads to the sum if there is one."""
+        if self._trains_cohort:
+            return self._train(clients)
+        answers = self._score(clients) if self._scores_cohort else [None] * len(clients)
+        return [
+            self._output(client, answer or self._answer_alone(client))
+            for client, answer in zip(clients, answers, strict=True)
+        ]
+
+    def total(self) -> PartialSum | None:
+        """Return the sum of the uploads, if the worker is to add them."""
+        if not self._accumulator:
+            return None
+        if self._trains_cohort and self._adds_stacks:
+            self._stacked_sum.move_into(self._accumulator.total)
+        return self._accumulator.total
+
+    # One client at a time
+
+    def _answer_alone(self, client: ClientInput) -> HandlerOutput:
+        return self._handler(client).answer(client.request, client.state, self._data.on_step)
+
+    def _handler(self, client: ClientInput) -> RequestHandler:
+        """Return a client's request handler. As a rule they differ only in their data."""
+        data = self._client_data(client)
+        experiment = self._trainer.experiment
+        differs = experiment.attack.attack != "none" or self._trainer.task.tuning
+        if self._first_handler and not (differs or self._first_handler.privacy.masks_uploads):
+            return replace(self._first_handler, data=data, masker=client.masker)
+        scratch = self._group.scratch
+        handler = build_request_handler(self._trainer, data, client.masker, scratch=scratch)
+        self._first_handler = handler
+        return handler
+
+    def _client_data(self, client: ClientInput) -> ClientData:
+        """Split a virtual client's rows. For a table the result is small, and is kept."""
+        setup = self._group.setup
+        source = self._data.source
+        kept = kept_client_data(setup) if setup.experiment.is_table else {}
         data = kept.get(client.shard)
-        if not (data and data.shard.source is worker_data.source):
-            parts = make_client_shards(worker_data.source, client.rows, experiment)
-            data = kept[client.shard] = ClientData(client.shard, *parts, is_site=self.are_sites)
+        if not (data and data.shard.source is source):
+            parts = make_client_shards(source, client.rows, setup.experiment)
+            data = ClientData(client.shard, *parts, is_site=self._group.are_sites)
+            if len(kept) < MAX_KEPT_CLIENTS:
+                kept[client.shard] = data
         return data
 
-    def _accumulator(self, codec: Codec) -> UpdateAccumulator:
-        assert self.sum_settings and self.model
-        plan = RoundInfo(self.setup.experiment, codec.layout, self.clients[0].request.round)
-        old = codec.layout.with_aliases(self.model.tensors)
-        aggregator = self.sum_settings.aggregator(plan)
-        return UpdateAccumulator(codec, old, self.sum_settings.bounds, aggregator)
+    def _output(self, client: ClientInput, answer: HandlerOutput) -> ClientOutput:
+        """Return a client's answer for the server, after adding its upload to any sum."""
+        if not answer.upload:
+            return ClientOutput(answer, client.masker)
+        answer = _with_size(answer, len(wire.encode_tensors(answer.upload)))
+        if not self._accumulator:
+            return ClientOutput(answer, client.masker)
+        refusal = _add_upload(self._accumulator, client.shard, answer)
+        return ClientOutput(replace(answer, upload={}), client.masker, refusal)
+
+    @cached_property
+    def _accumulator(self) -> UploadAccumulator | None:
+        group = self._group
+        if not group.sum_settings:
+            return VectorSum(group.vector_length) if group.vector_length else None
+        assert group.model
+        first = group.clients[0]
+        codec = (self._first_handler or self._handler(first)).codec
+        plan = RoundInfo(group.setup.experiment, codec.layout, first.request.round)
+        old = codec.layout.with_aliases(group.model.tensors)
+        aggregator = group.sum_settings.aggregator(plan)
+        return UpdateAccumulator(codec, old, group.sum_settings.bounds, aggregator)
+
+    # Many clients at a time
+
+    def _train(self, clients: Sequence[ClientInput]) -> list[ClientOutput]:
+        members = [(client, self._handler(client)) for client in clients]
+        trained = None
+        if self._group.is_batched:
+            with self._or_one_by_one():
+                trained = self._cohort.train_together(members)
+        answers, parameters = trained or self._cohort.train_in_turn(members)
+        if self._adds_stacks and self._add_stack(answers, parameters):
+            size = self._upload_size
+            return [
+                ClientOutput(_with_size(answer, size), client.masker)
+                for client, answer in zip(clients, answers, strict=True)
+            ]
+        outputs = []
+        for client, answer, row in zip(clients, answers, parameters, strict=True):
+            if self._adds_stacks and isinstance(answer.reply.result, TrainResponse):
+                answer = replace(answer, upload=self._trainer.model.layout.unflatten(row))
+            outputs.append(self._output(client, answer))
+        return outputs
+
+    def _score(self, clients: Sequence[ClientInput]) -> Sequence[HandlerOutput | None]:
+        with self._or_one_by_one():
+            self._data.on_step(0)
+            return self._scorer.score(clients)
+        return [None] * len(clients)
+
+    @contextmanager
+    def _or_one_by_one(self) -> Iterator[None]:
+        """End a block in which one client's error has stopped a whole stack.
+
+        Answering each client alone then gives the error to the one that has caused it.
+        """
+        try:
+            with self._trainer.task.rng_lock():
+                yield
+        except (MemoryError, torch.OutOfMemoryError) as error:  # A rerun may not run out.
+            raise FedloomError(
+                "A worker has run out of memory. Lower --workers, and run the same command."
+            ) from error
+        except Exception as error:
+            if self._trains_cohort and not isinstance(error, WorkCancelled):
+                self.batching_error = type(error).__name__
+
+    def _add_stack(self, answers: Sequence[HandlerOutput], parameters: Tensor) -> bool:
+        """Add a stack's updates at once. Return False if any needs the server's own checks."""
+        results = [answer.reply.result for answer in answers]
+        usable = [r for r in results if isinstance(r, TrainResponse) and abs(r.loss or 0) < 1e100]
+        samples = [response.samples for response in usable]
+        if len(usable) < len(answers) or not self._stacked_sum.add(parameters, samples):
+            return False
+        assert isinstance(self._accumulator, UpdateAccumulator)
+        aggregator = self._accumulator.aggregator
+        assert isinstance(aggregator, WithUpdateMetrics)
+        for response in usable:
+            aggregator.add_metrics(response.samples, response.loss, response.metrics)
+        return True
+
+    @cached_property
+    def _adds_stacks(self) -> bool:
+        """Whether the round takes the plain mean of the weights, as training has left them."""
+        accumulator = self._accumulator
+        return (
+            isinstance(accumulator, UpdateAccumulator)
+            and isinstance(accumulator.aggregator, WithUpdateMetrics)
+            and type(accumulator.aggregator.inner) is ExactMean
+            and type(accumulator.codec) is Uncompressed
+            and not any(map(self._trainer.strategy.overrides, ("extras", "revise", "finish")))
+            and not privacy_of(self._trainer.experiment).mechanisms
+        )
+
+    @cached_property
+    def _stacked_sum(self) -> StackedSum:
+        assert self._group.sum_settings
+        return StackedSum(self._cohort.start, self._group.sum_settings.bounds)
+
+    @cached_property
+    def _upload_size(self) -> int:
+        assert self._group.model
+        return len(wire.encode_tensors(detach_extras(self._group.model.tensors)[0]))
+
+    @cached_property
+    def _cohort(self) -> CohortTrainer:
+        assert self._group.model
+        uploads = not self._adds_stacks
+        return CohortTrainer(self._trainer, self._group.model, self._data, uploads=uploads)
+
+    @cached_property
+    def _scorer(self) -> CohortScorer:
+        group = self._group
+        assert group.model
+        self._trainer.model.attributes.restore(b"")
+        self._trainer.model.load(group.model)
+        is_users_data = isinstance(self._data.source, UserDataSource)
+        return CohortScorer(
+            trainer=self._trainer,
+            holdout_of=lambda client: self._client_data(client).part("holdout"),
+            cache=None if is_users_data else holdout_cache(group.setup),
+            is_batched=group.is_batched,
+            are_sites=group.are_sites,
+        )
+
+
+def _with_size(answer: HandlerOutput, size: int) -> HandlerOutput:
+    """Note the size that a real client's upload would have. A simulation encodes nothing."""
+    return replace(answer, reply=replace(answer.reply, size=size))
 
 
 def _add_upload(

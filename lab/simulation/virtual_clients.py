@@ -33,15 +33,15 @@ from ...server.run import Run
 from .client_rounds import (
     MAX_STATE_BYTES,
     ClientGroup,
-    ClientInput,
     ClientOutput,
     GroupOutput,
     SumSettings,
 )
+from .engines import Engine, choose_engine
 from .pool import Pool
 from .preflight import preflight_all
 from .timing import assign_to_workers, job_with_clock
-from .work_items import WorkerSetup
+from .work_items import ClientInput, WorkerSetup
 
 FEATURE_CACHE = (
     ".features"  # A temporary folder in the run folder, for a frozen backbone's outputs.
@@ -57,10 +57,16 @@ def simulation_limits(checks: UpdateLimits) -> ServerLimits:
 
 
 async def simulate(
-    run: Run, pool: Pool, setup: WorkerSetup, training_job: TrainingJob | None = None
+    run: Run,
+    pool: Pool,
+    setup: WorkerSetup,
+    training_job: TrainingJob | None = None,
+    wanted_engine: str = "auto",
 ) -> None:
     """Execute a run to its end, with a virtual client for each shard."""
-    simulation = Simulation(run, pool, setup, await preflight_all(run, pool, setup))
+    failed = await preflight_all(run, pool, setup)
+    engine = await choose_engine(run, pool, setup, wanted_engine)
+    simulation = Simulation(run, pool, setup, engine, failed)
     # One more than the pool runs, so that a worker's next item is waiting when it finishes one.
     tasks = [run.client_manager.spawn(simulation.feed_pool()) for _ in range(pool.size + 1)]
     try:
@@ -109,6 +115,7 @@ class VirtualClient:
 class _PendingRequest(NamedTuple):
     virtual: VirtualClient
     request: Request
+    stack: int = 0
 
 
 @dataclass(order=True)
@@ -122,18 +129,25 @@ class Simulation:
     """Batches the requests to virtual clients into tasks for workers, and delivers the replies."""
 
     def __init__(
-        self, run: Run, pool: Pool, setup: WorkerSetup, failed: Mapping[int, PreflightError]
+        self,
+        run: Run,
+        pool: Pool,
+        setup: WorkerSetup,
+        engine: Engine,
+        failed: Mapping[int, PreflightError],
     ) -> None:
         """Set up a simulation. `failed` has the error of each shard that failed preflight."""
         assert run.data.partition, "a simulation has all the data"
         self._run = run
         self._pool = pool
         self._setup = setup
+        self._engine = engine
         self._partition = run.data.partition
         self._samples = run.sample_counts.samples
         self._ungrouped: list[_PendingRequest] = []
         self._groups = asyncio.PriorityQueue[_QueuedGroup]()
         self._has_shown_error = False
+        self._has_shown_batching_error = False
         self.scratch: Path | None = None
         if run.task.tuning:
             with run.folder.writing(FEATURE_CACHE) as folder:
@@ -203,14 +217,24 @@ class Simulation:
             accumulator = self._run.client_manager.sum_accumulator(exchange)
             if len(by_shard) <= workers or not isinstance(accumulator, ADDED_ON_WORKERS):
                 accumulator = None
+            stacks = [[shard] for shard in by_shard]
+            if isinstance(request.work, TrainRequest | EvaluateRequest):
+                stacks = self._engine.stacks(costs)
+            stack_costs = {
+                n: sum(costs[shard] for shard in stack) for n, stack in enumerate(stacks)
+            }
             if accumulator or isinstance(request.work, EvaluateRequest):
-                groups = assign_to_workers(costs, workers)
-            else:  # Uploads that the server must see come back singly, so few are in memory.
-                groups = [[shard] for shard in by_shard]
+                groups = assign_to_workers(stack_costs, workers)
+            else:  # Uploads that the server must see come back by stack, so few are in memory.
+                groups = [[number] for number in stack_costs]
             for group in groups:
                 # The longest group of a round goes first. Were it last, other workers would idle.
-                priority = request.round, -sum(costs[shard] for shard in group), group[0]
-                requests = [by_shard[shard] for shard in group]
+                priority = request.round, -sum(stack_costs[n] for n in group), group[0]
+                requests = [
+                    _PendingRequest(by_shard[shard].virtual, by_shard[shard].request, number)
+                    for number in group
+                    for shard in stacks[number]
+                ]
                 self._groups.put_nowait(_QueuedGroup(priority, requests, accumulator))
 
     async def _run_group(self, group: _QueuedGroup) -> None:
@@ -218,6 +242,13 @@ class Simulation:
         remaining = group.requests
         while remaining:
             result = await self._run_on_pool(remaining, accumulator)
+            if result.batching_error and not self._has_shown_batching_error:
+                self._has_shown_batching_error = True
+                text = (
+                    f"Warning: training a stack of clients raised {result.batching_error}. The "
+                    "clients of such a stack train one after another, which is slower."
+                )
+                self._run.events.emit("warning", text, about="engine")
             done = list(zip(remaining, result.outputs, strict=False))
             remaining = remaining[len(done) :]
             for pending, output in done:
@@ -233,18 +264,18 @@ class Simulation:
     async def _run_on_pool(
         self, requests: Sequence[_PendingRequest], accumulator: UploadAccumulator | None
     ) -> GroupOutput:
-        clients = []
+        clients: list[ClientInput] = []
         state_bytes = 0
-        for virtual, request in requests:
+        for virtual, request, stack in requests:
+            if state_bytes >= MAX_STATE_BYTES and stack != clients[-1].stack:
+                break
             shard = virtual.shard
             state: bytes | None = b""
             if request.last_counted:
                 state = await asyncio.to_thread(self._state_store(shard).load, request)
             rows = self._partition.rows(shard)
-            clients.append(ClientInput(shard, rows, request, state, virtual.masker))
+            clients.append(ClientInput(shard, rows, request, state, virtual.masker, stack))
             state_bytes += len(state or b"")
-            if state_bytes >= MAX_STATE_BYTES:
-                break
 
         first = requests[0]
         sum_settings = None
@@ -259,6 +290,7 @@ class Simulation:
             sum_settings=sum_settings,
             vector_length=accumulator.length if isinstance(accumulator, VectorSum) else 0,
             are_sites=self._run.data.simulates_sites(self._run.experiment),
+            is_batched=self._engine.name == "batched",
         )
         if not (result := await self._pool.run(item)):
             checkpoint = self._run.checkpoint
@@ -270,7 +302,7 @@ class Simulation:
     async def _store_output(self, pending: _PendingRequest, output: ClientOutput) -> None:
         """Save a virtual client's state and report its errors, before its reply is delivered."""
         run = self._run
-        virtual, request = pending
+        virtual, request, _ = pending
         shard = virtual.shard
         answer = output.answer
         virtual.masker = output.masker
@@ -301,7 +333,7 @@ class Simulation:
             assert not (is_summed and reply.size) or output.refusal, "it is in the sum"
             return
         client_manager.bytes_up += reply.size
-        if is_summed:
+        if is_summed or not reply.size:
             client_manager.deliver_verdict(virtual.client, reply, output.refusal)
         else:
             client_manager.deliver(virtual.client, reply, lambda: output.answer.upload)

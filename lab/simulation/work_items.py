@@ -6,22 +6,25 @@ A worker may be a thread, a process or a Ray task. Nothing that it caches affect
 import hashlib
 import pickle
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ...client.privacy.secure_aggregation import SecureAggregationClient
 from ...client.setup import build_trainer
 from ...client.trainer import Trainer
+from ...common.data.catalog import Labels
 from ...common.data.holdout import isolates_records, splits_by_content
 from ...common.data.shard import OnStep
 from ...common.data.source import Source
 from ...common.data.user_data import UserDataSource
 from ...common.errors import InputError
-from ...common.messages import GlobalModel
+from ...common.messages import GlobalModel, Request
 from ...common.settings import PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import Schema
 from ...common.tasks.data import ClientData, LoadOptions
@@ -108,6 +111,18 @@ class WorkerSetup:
         return WorkerData(source, task.spec, code)
 
 
+@dataclass(frozen=True)
+class ClientInput:
+    """What a worker needs in order to answer one request as a virtual client."""
+
+    shard: int
+    rows: Labels  # The client's rows of the training data.
+    request: Request
+    state: bytes | None  # From its last accepted round, or None if that is lost.
+    masker: SecureAggregationClient
+    stack: int = 0  # For the batched engine, a number that it shares with those it trains with.
+
+
 class WorkItem(Protocol[Result]):
     """A picklable piece of work that a pool runs on one of its workers."""
 
@@ -156,8 +171,22 @@ def trainer_for(setup: WorkerSetup, data: WorkerData) -> Trainer:
 
 @lru_cache(maxsize=2)
 def kept_client_data(setup: WorkerSetup) -> dict[int, ClientData]:
-    """Return, by shard, the clients' data that this worker keeps during an exact fit."""
+    """Return, by shard, the clients' data that this worker keeps of a table."""
     return {}
+
+
+@dataclass
+class HoldoutCache:
+    """The holdouts that a worker has converted to a batch, since every scored round needs them."""
+
+    pairs: dict[int, tuple[Tensor, Tensor] | None] = field(default_factory=dict)  # By shard.
+    size: int = 0  # In bytes.
+
+
+@lru_cache(maxsize=2)
+def holdout_cache(setup: WorkerSetup) -> HoldoutCache:
+    """Return this worker's cache of a run's holdouts."""
+    return HoldoutCache()
 
 
 def clear_caches(setup: WorkerSetup) -> None:
@@ -165,6 +194,7 @@ def clear_caches(setup: WorkerSetup) -> None:
     _trainers.pop(setup, None)
     _load_worker_data.cache_clear()
     kept_client_data.cache_clear()
+    holdout_cache.cache_clear()
 
 
 @dataclass(frozen=True)

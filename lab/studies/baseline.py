@@ -32,10 +32,11 @@ ATTRIBUTES = ".attributes"
 SAMPLES_SEEN = "seen"
 
 
-async def run_simulation(run: Run, pool: Pool, setup: WorkerSetup) -> None:
+async def run_simulation(run: Run, pool: Pool, setup: WorkerSetup, engine: str = "auto") -> None:
     """Execute a run on the pool: federated, or centralized if its settings say so."""
     is_baseline = run.experiment.baseline.centralised
-    await simulate(run, pool, setup, BaselineJob(run.context, pool, setup) if is_baseline else None)
+    job = BaselineJob(run.context, pool, setup) if is_baseline else None
+    await simulate(run, pool, setup, job, engine)
 
 
 class BaselineJob(TrainingJob):

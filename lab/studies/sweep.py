@@ -26,6 +26,7 @@ from ...common.settings import (
     MachineSettings,
     OutputSettings,
     UpdateLimits,
+    WorkerSettings,
     config,
     setting_names,
 )
@@ -252,7 +253,7 @@ class Sweep:
                 on_progress(sweep_run, "")
 
             run.events.listeners.append(on_event)
-            await run_simulation(run, pool, setup)
+            await run_simulation(run, pool, setup, WorkerSettings.from_values(self.values).engine)
             return status.result(run)
 
 

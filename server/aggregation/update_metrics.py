@@ -1,7 +1,7 @@
 """Metrics that the server computes from a round's updates: the training loss and client drift."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -23,32 +23,35 @@ class WithUpdateMetrics(Aggregator):
 
     def __init__(self, build: Callable[[RoundInfo], Aggregator], plan: RoundInfo) -> None:
         super().__init__(plan)
-        self._inner = build(plan)
-        self.total = self._inner.total
-        self.is_additive = self._inner.is_additive
+        self.inner = build(plan)
+        self.total = self.inner.total
+        self.is_additive = self.inner.is_additive
 
     def add(self, update: DecodedUpdate) -> None:
         layout = self.plan.layout
         if layout.size <= SMALL_MODEL:
             update = replace(update, values=update.delta)
         add_to_drift(self.total, update.values, layout.parameter_count)
+        self.add_metrics(update.samples, update.loss, update.metrics)
+        self.inner.add(update)
 
+    def add_metrics(self, samples: int, loss: float | None, metrics: Mapping[str, float]) -> None:
+        """Add one client's loss and other training metrics to their weighted means."""
         valid = sorted(
             (name, value)
-            for name, value in update.metrics.items()
+            for name, value in metrics.items()
             if is_metric_name(name) and abs(value) < 1e100
         )
         reported = dict(valid[:MAX_METRICS])
-        if update.loss is not None:
-            reported["loss"] = update.loss
+        if loss is not None:
+            reported["loss"] = loss
         for name, value in reported.items():
-            self.total.add_scalar(f"sum of {name}", update.samples * value)
-            self.total.add_scalar(f"samples with {name}", update.samples)
-        self.total.add_scalar("samples", update.samples)
-        self._inner.add(update)
+            self.total.add_scalar(f"sum of {name}", samples * value)
+            self.total.add_scalar(f"samples with {name}", samples)
+        self.total.add_scalar("samples", samples)
 
     def result(self) -> Tensor:
-        return self._inner.result()
+        return self.inner.result()
 
     def metrics(self) -> Row:
         scalars = self.total.scalars
@@ -57,7 +60,7 @@ class WithUpdateMetrics(Aggregator):
         for name in sorted(names)[: MAX_METRICS + 1]:
             samples = int(scalars[f"samples with {name}"])
             row[f"train_{name}"] = float(scalars[f"sum of {name}"]) / samples
-        return row | self._inner.metrics()
+        return row | self.inner.metrics()
 
 
 def add_to_drift(total: PartialSum, delta: FlatUpdate, size: int) -> None:

@@ -41,6 +41,7 @@ from ..evaluation.scores import (
     validation_scores,
 )
 from ..storage.checkpoint import Checkpoint
+from ..storage.engine_note import stored_engine
 from .result_tables import ResultTable, result_tables
 from .site_comparison import SiteComparison, compare_sites
 
@@ -146,6 +147,7 @@ class RunView:
     diagnostics: ModelDiagnostics | None = None
     privacy_statement: Sequence[tuple[str, list[str]]] = ()  # Headings, each with its lines.
     is_simulated: bool = False  # Whether any of the training was done by virtual clients.
+    is_batched: bool = False  # Whether they were trained by the batched engine.
     withheld: bool = False  # Whether the privacy settings hide who took part.
     live: LiveState | None = None
     results: Mapping[str, Any] = field(default_factory=dict)  # What the jobs have stored, by name.
@@ -188,6 +190,7 @@ class RunView:
             diagnostics=ModelDiagnostics.of(checkpoint),
             privacy_statement=notes.get("statement", ()),
             is_simulated=_was_simulated(experiment, checkpoint, events),
+            is_batched=stored_engine(checkpoint) == "batched",
             live=live,
             results=notes,
         )

@@ -62,6 +62,7 @@ from .checkpoint import (
     has_run,
     load_checkpoint,
 )
+from .engine_note import given_engine
 from .event_log import EVENTS, EventLog
 from .result_files import (
     LatestModelWriter,
@@ -442,7 +443,7 @@ class RunFolder:
 
     def _update_results(self, checkpoint: Checkpoint) -> list[str]:
         """Derive the result files from a checkpoint. Return the names of those that failed."""
-        self._queue_if_changed(CONFIG, checkpoint.settings, _config_toml)
+        self._queue_if_changed(CONFIG, checkpoint.settings | given_engine(checkpoint), _config_toml)
         self._pending[METRICS] = partial(self._metrics_csv.write, checkpoint.metrics)
         # With private data, the counts change as clients join.
         self._queue_if_changed(PARTITION, checkpoint.counts, partition_csv)
