@@ -45,7 +45,10 @@ def trial(source, scratch, seed):
         test.append(rows[held])
     save("test.csv", np.concatenate(test))
     record = {"dp": "record", "schema": scratch / "plain/schema.toml"}
-    return [scores("plain"), *(scores(f"{e}", **record, dp_epsilon=e) for e in EPSILONS)]
+    return [
+        scores("plain", solver="sgd"),
+        *(scores(f"{e}", **record, dp_epsilon=e) for e in EPSILONS),
+    ]
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ def table_view(accuracy, aucs, **settings):
     )
     scores = {"test_accuracy": accuracy, "test_loss": 0.1}
     rows = [{"round": number, "test_auc": auc} | scores for number, auc in enumerate(aucs)]
-    usual = {"dataset": "clinics", "target": "ill", "rounds": len(aucs) - 1}
+    usual = {"dataset": "clinics", "target": "ill", "solver": "sgd", "rounds": len(aucs) - 1}
     return make_view(usual | settings, rows, schema=schema)
 
 

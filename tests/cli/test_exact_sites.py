@@ -25,7 +25,9 @@ def test_fixed_point_sums_are_accurate_on_any_scale_and_in_any_order():
 )
 def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(fedloom, tmp_path, model):
     clinics(tmp_path / "clinics")
-    expected = simulate(tmp_path / "clinics", tmp_path / "simulated", ignore="cost", **model)
+    expected = simulate(
+        tmp_path / "clinics", tmp_path / "simulated", ignore="cost", solver="exact", **model
+    )
     port = free_port()
     flags = [f"--{name.replace('_', '-')} {value}" for name, value in model.items()]
     serve = f"server --port {port} --clients 3 --ignore cost --out served --linger 0 "

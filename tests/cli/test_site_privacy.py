@@ -13,7 +13,7 @@ from support import free_port, metrics
 from support.proxy import Proxy, filled
 from support.tables import clinics, patients, save
 
-SERVER = "server --target ill --clients 3 --fraction 1 --wait-for-all --no-dashboard --out run"
+SERVER = "server --target ill --solver sgd --clients 3 --wait-for-all --no-dashboard --out run"
 
 
 @pytest.mark.slow

@@ -28,8 +28,8 @@ def client(fedloom, port):
 def test_through_kills_real_sites_reach_the_bits_of_a_simulation(fedloom, tmp_path, port, client):
     expected = simulate(tmp_path / "clinics", tmp_path / "simulated", rounds=3, compare_alone=True)
     serve = (
-        f"server --port {port} --clients 3 --target ill --rounds 3 --compare-alone --out served "
-        "--linger 0 --wait-for-all --min-clients 3"
+        f"server --port {port} --clients 3 --target ill --solver sgd --rounds 3 --compare-alone "
+        "--out served --linger 0 --wait-for-all --min-clients 3"
     )
     lines = (tmp_path / "clinics/c.csv").read_text().splitlines(keepends=True)
     (tmp_path / "clinics/c.csv").write_text("".join(lines[1:]))
@@ -64,7 +64,8 @@ def test_through_kills_real_sites_reach_the_bits_of_a_simulation(fedloom, tmp_pa
 
 def test_masked_sums_give_the_same_schema_and_no_score_leaves(fedloom, tmp_path, port, client):
     simulate(tmp_path / "clinics", tmp_path / "plain")
-    flags = "--clients 3 --target ill --rounds 2 --compare-alone --secure-aggregation --linger 0"
+    flags = "--clients 3 --target ill --solver sgd --rounds 2 --compare-alone"
+    flags += " --secure-aggregation --linger 0"
     server = fedloom.start(f"server --port {port} {flags} --out masked")
     for process in [*map(client, "abc")]:
         assert "under masks" in process.wait() and "On this site's holdout" in process.output
@@ -80,7 +81,7 @@ def test_a_late_site_is_held_to_the_schema(fedloom, tmp_path, port, client):
     save(tmp_path / "clinics/c.csv", table | {"age": [12 * age for age in table["age"]]})
     save(tmp_path / "clinics/d.csv", table | {"ill": ["Dead"] * 50})
     save(tmp_path / "clinics/e.csv", {n: v for n, v in table.items() if n != "age"})
-    flags = "--clients 3 --target ill --rounds 9999 --round-pause 0.2 --join-timeout 1"
+    flags = "--clients 3 --target ill --solver sgd --rounds 9999 --round-pause 0.2 --join-timeout 1"
     flags += " --no-wait-for-all"
     server, *_ = fedloom.start(f"server --port {port} {flags} --out run"), *map(client, "ab")
     server.expect("Round 1/")

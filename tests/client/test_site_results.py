@@ -16,7 +16,9 @@ class Sites:
         clinics(folder / "data", (90, 1500))
 
     def server(self, flags):
-        return self.fedloom.start(f"server --port {self.port} --target ill --out run {flags}")
+        return self.fedloom.start(
+            f"server --port {self.port} --target ill --solver sgd --out run {flags}"
+        )
 
     def site(self, name, flags=""):
         own = f"--local-data data/{name}.csv --name {name} --out {name} --state-dir state"

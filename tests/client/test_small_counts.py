@@ -72,7 +72,7 @@ def test_scores_need_five_rows_and_not_even_their_being_undefined_is_sent():
 @pytest.mark.parametrize(("ones", "count"), [(4, 0), (5, 20)])
 def test_the_sum_of_a_target_does_not_give_a_small_class_count(tmp_path, ones, count):
     file = save(tmp_path / "a.csv", {"age": [30] * 20, "ill": [1] * ones + [0] * (20 - ones)})
-    experiment = Experiment.from_values({"target": "ill", "holdout": 0})
+    experiment = Experiment.from_values({"target": "ill", "solver": "sgd", "holdout": 0})
     summary = LabeledTable.read(file, experiment.table).summarize(experiment)
     assert summary.sums(["ill"])[0] == count
 
@@ -80,7 +80,13 @@ def test_the_sum_of_a_target_does_not_give_a_small_class_count(tmp_path, ones, c
 @pytest.mark.slow
 def test_real_and_simulated_sites_withhold_the_same_and_still_see_their_own(tmp_path):
     folder = clinics(tmp_path / "sites", (200,))
-    settings = {"target": "ill", "rounds": 2, "holdout": 0.5, "compare_alone": True}
+    settings = {
+        "target": "ill",
+        "solver": "sgd",
+        "rounds": 2,
+        "holdout": 0.5,
+        "compare_alone": True,
+    }
     save(folder / "rare.csv", patients(60, 5) | {"ill": ["Ill"] * 4 + ["Well"] * 56})
     save(folder / "few.csv", patients(3, 1))
     sites = {name: {"local_data": folder / f"{name}.csv"} for name in ("a", "few", "rare")}

@@ -221,7 +221,7 @@ def test_real_sites_reach_the_schema_of_a_simulation_and_keep_their_names(
 ):
     simulate(clinics, tmp_path / "simulated")
     port = free_port()
-    flags = "--clients 2 --target ill --rounds 2 --linger 0 --out run"
+    flags = "--clients 2 --target ill --solver sgd --rounds 2 --linger 0 --out run"
     server = fedloom.start(f"server --port {port} {flags}")
     clients = [
         fedloom.start(f"client 127.0.0.1:{port} --local-data clinics/{name}.csv --out kept-{name}")

@@ -49,7 +49,7 @@ LOSER = site(ODD, (9, 4), (-5, -6, -4))
 
 def run_of(mae=5.0, loss=0.5, sites=None, log=(), rows=None, has_sites=True, **settings):
     """A regression of one round."""
-    usual = {"dataset": "clinics", "target": "age", "rounds": 1, "clients": 2}
+    usual = {"dataset": "clinics", "target": "age", "solver": "sgd", "rounds": 1, "clients": 2}
     settings = usual | {"compare_alone": sites is not None} | settings
     scores = {"holdout_loss": loss, "holdout_mae": mae, "holdout_r2": 0.25, "holdout_rmse": 8.0}
     rows = ({"round": 0}, {"round": 1} | scores) if rows is None else rows
@@ -225,7 +225,7 @@ def test_a_simulated_table_is_reported_in_the_terminal_and_on_a_phone(fedloom, t
     rows = "".join(f"{n % 7 + n / 128},{'yes' if n % 7 > 2 else 'no'}\n" for n in range(100))
     for name in "north", "$south_$":
         (tmp_path / f"clinics/{name}.csv").write_text(f"dose,ill\n{rows}")
-    settings = "--target ill --compare-alone --rounds 2 --workers 1 --no-report"
+    settings = "--target ill --solver sgd --compare-alone --rounds 2 --workers 1 --no-report"
     fedloom.start(f"simulate --dataset clinics {settings} --out run").wait()
     run = read_run(folder := tmp_path / "run")
     held = run.comparison_rows[0]["holdout_samples"]

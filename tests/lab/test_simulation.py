@@ -164,7 +164,9 @@ def test_ray_gives_the_same_bits_though_a_worker_node_is_lost(
 
     clinics(tmp_path / "clinics")
     shutil.copy(EXAMPLES / "task.py", tmp_path)
-    for n, own in enumerate(["--task task.py", "--dataset clinics --target ill --compare-alone"]):
+    for n, own in enumerate(
+        ["--task task.py", "--dataset clinics --target ill --solver sgd --compare-alone"]
+    ):
         given = f"simulate {own} --rounds 1 --out"
         lan.start("head", f"{given} ray-{n} --ray-address 10.77.0.1:6379").wait()
         fedloom.start(f"{given} local-{n}").wait()

@@ -146,6 +146,8 @@ def upgrade_step(name, settings):
     """Return the settings with which a new run of today's code repeats a release's results."""
     if name in WITH_HOLDOUT:
         return {"defaults_version": 1}
+    if name in ("table-regression", "table-masks"):
+        return {"solver": "sgd", "validation": 0}
     has_images = settings["dataset"] in ("digits", "pictures")
     if has_images and not ("pretrained" in settings or settings.get("dp") == "record"):
         return {"batch_size": 64}

@@ -326,7 +326,7 @@ def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, 
         )
         (tmp_path / f"{name}.csv").write_text(f"<u>dose,{extra},ill\n{rows}")
     port, settings = free_port(), "--clients 2 --rounds 2 --compare-alone --linger 0 --no-report"
-    server = fedloom.start(f"server --target ill {settings} --port {port} --out run")
+    server = fedloom.start(f"server --target ill --solver sgd {settings} --port {port} --out run")
     page.goto(server.expect(r"Dashboard: (\S+)")[1])
     expect(page.locator("#columns")).to_have_text("The sites are still to agree on them.")
     expect(page.locator("#comparison")).to_contain_text("no answer yet")
@@ -356,7 +356,7 @@ def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, 
 
 
 async def test_the_page_is_told_of_schema_warnings_and_of_why_it_has_no_rows(tmp_path):
-    settings = {"target": "ill", "dataset": "private", "compare_alone": True}
+    settings = {"target": "ill", "solver": "sgd", "dataset": "private", "compare_alone": True}
     async with Federation(tmp_path, secure_aggregation=True, **settings) as federation:
         warning = Event("warning", "Warning: dose differs.", {"about": "schema"})
         joined = Event("join", "", {"client": "north", "shard": 1})

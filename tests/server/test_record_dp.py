@@ -154,4 +154,4 @@ def test_built_in_and_own_models_get_the_same_larger_steps_by_default():
     assert steps(task="task.py") == steps(model="torchvision/alexnet") == (256, 2, 0)
     assert steps(lr=0.01) == steps(dp="local") == (64, 0.01, 0.9)
     assert steps(model="own", defaults_version=1) == (64, 0.01, 0.9)
-    assert steps(target="ill") == (16, 0.05, 0.9)
+    assert steps(target="ill", solver="sgd") == (16, 0.05, 0.9)

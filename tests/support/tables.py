@@ -10,6 +10,7 @@ from fedloom.common.tables.sites import partition_table
 from fedloom.common.tasks.table import TableTask
 
 QUIET = {"report": False, "verbose": False, "device": "cpu"}
+EXACT_ONLY = {"family", "ridge", "site_effect", "leave_site_out", "time"}
 
 
 def patients(rows, seed):
@@ -51,8 +52,11 @@ def read_sites(parent, *sites, **settings):
 
 
 def simulate(dataset, out, **more):
-    """Simulate two quiet rounds that predict the column `ill`, unless `more` says otherwise."""
-    settings = QUIET | {"target": "ill", "rounds": 2} | more
+    """Simulate two quiet rounds of SGD that predict `ill`, unless `more` says otherwise."""
+    is_exact = more.get("model") == "trees" or more.keys() & EXACT_ONLY
+    settings = (
+        QUIET | {"target": "ill", "rounds": 2, "solver": "exact" if is_exact else "sgd"} | more
+    )
     return fedloom.simulate(dataset=dataset, out=out, **settings)
 
 
