@@ -17,7 +17,8 @@ from .safe_csv import csv_bytes
 FILE = "sites.csv"
 TRAINING_MODES = ("together", "alone")
 PERCENT_METRICS = ("accuracy", "balanced_accuracy", "sensitivity", "specificity")
-UNIT_METRICS = (*PERCENT_METRICS, "auc", "average_precision")  # These lie between 0 and 1.
+# These lie between 0 and 1.
+UNIT_METRICS = (*PERCENT_METRICS, "auc", "average_precision", "concordance")
 METRIC_ORDER = (*UNIT_METRICS, "mae", "rmse", "r2")  # Others follow alphabetically.
 CAVEAT = (
     "The brackets hold 95% intervals. A small holdout proves little: on 40 rows, an accuracy of "

@@ -21,6 +21,7 @@ HIGHER_IS_BETTER = {
     "average_precision": True,
     "sensitivity": True,
     "specificity": True,
+    "concordance": True,
     "r2": True,
     "loss": False,
     "perplexity": False,
@@ -56,6 +57,8 @@ def deciding_metric(experiment: Experiment, schema: Schema | None) -> DecidingMe
     """
     if text := experiment.schedule.metric:
         return DecidingMetric.parse(text)
+    if schema and schema.time:
+        return DecidingMetric.parse("concordance")
     if schema and schema.classes and experiment.data.defaults_version > 1:
         return DecidingMetric.parse("auc" if len(schema.classes) == 2 else "balanced_accuracy")
     return None

@@ -60,6 +60,7 @@ from .jobs.diagnostics import DiagnosticsJob
 from .jobs.fit import FitJob
 from .jobs.leave_site_out import LeaveSiteOutJob
 from .jobs.round import RoundComponents
+from .jobs.survival import SurvivalJob
 from .jobs.training import RoundBudget, TrainingContext, TrainingJob
 from .privacy.redaction import Redactor
 from .privacy.setup import apply_privacy, federation_without_model, run_statement
@@ -320,6 +321,8 @@ class _Planner:
         training = training_job(context)
         jobs: list[Job] = [DescribeJob(context)] if task.experiment.table.describe else []
         jobs.append(training)
+        if task.experiment.table.time:
+            jobs.append(SurvivalJob(context))
         if has_diagnostics(task.experiment):
             jobs.append(DiagnosticsJob(training))
         if schedule.compare_alone:

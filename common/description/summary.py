@@ -53,9 +53,11 @@ def _split(standardized: NDArray[np.float64]) -> tuple[int, int]:
     """
     counts = np.unique(standardized, return_counts=True)[1]
     rows = len(standardized)
-    if len(counts) <= 2:  # The pooled mean, which is 0, separates the same two values at all sites.
+    if len(counts) <= 1:  # If other sites have a second value, the pooled mean 0 lies between them.
         above = int(np.count_nonzero(standardized > 0))
         return rows - above, above
+    if len(counts) == 2:
+        return counts[0], counts[1]
     return rows, counts.min() if len(counts) == 3 else rows - counts.max()
 
 

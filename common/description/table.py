@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 def described_columns(schema: Schema) -> list[ColumnSchema]:
     """Return the columns that a description covers, beginning with the target."""
-    return [schema.target, *schema.columns]
+    return [schema.target, *filter(None, [schema.time]), *schema.columns]
 
 
 def outcomes(schema: Schema) -> Sequence[str]:

@@ -302,4 +302,6 @@ def _cluster_covariance(
     assert minimum.derivatives.hessian is not None
     inverse = np.linalg.inv(minimum.derivatives.hessian)
     correction = groups / (groups - 1) * (problem.rows - 1) / (problem.rows - problem.size)
+    if not problem.family.corrects_for_few_groups:
+        correction = 1
     return groups, correction * inverse @ middle @ inverse

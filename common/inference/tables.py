@@ -29,6 +29,7 @@ from ..tables.feature_encoding import (
     expand_features,
     read_column,
     read_target,
+    read_times,
 )
 from ..tables.reading import read_table
 from ..tables.record_keys import table_keys
@@ -73,7 +74,11 @@ def read_test_table(
 
     target = schema.target.name
     targets = read_target(table, schema, "Scoring needs it, and predict does not.")
-    labeled_rows = np.flatnonzero(is_present(targets))
+    is_labeled = is_present(targets)
+    if time := schema.time:
+        is_labeled &= ~np.isnan(read_times(table, time.name, time.rule()))
+        target += f" or {time.name}"
+    labeled_rows = np.flatnonzero(is_labeled)
     if not len(labeled_rows):
         raise InputError(f"{path} has no value in {sanitize(target)} to score by.")
     if unlabeled := len(table) - len(labeled_rows):
@@ -170,7 +175,8 @@ def _read_with_run_columns(
         if 2 * len(keys & table.names.keys()) >= len(keys):
             return table, []
 
-    without_target = [name for name in run_columns if normalize_key(name) != schema.target.key]
+    outcomes = {column.key for column in (schema.target, schema.time) if column}
+    without_target = [name for name in run_columns if normalize_key(name) not in outcomes]
     other_errors = []
     for names in run_columns, without_target:
         try:

@@ -179,6 +179,14 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             f"when each column is shuffled{masked}.",
             "reply.vector",
         )
+    if experiment.table.time:
+        protection = "masked" if sums_are_hidden(experiment) else "each of five rows or more"
+        add(
+            "For the survival curve, the counts of events and of censored rows between round "
+            f"times, and the summed time at risk of those censored, {protection}. Also the counts "
+            "of concordant pairs. No row's time is sent, not even the first or the last.",
+            "chunk reply.vector",
+        )
     if experiment.table.describe:
         add(_describe_description(privacy, experiment), "chunk reply.vector")
     if _agrees_on_schema(privacy, experiment):

@@ -6,10 +6,11 @@ Nothing here knows about sites. `common/fits/regression.py` fits the model from 
 from ..errors import BadReplyError, InputError
 from ..settings import Experiment
 from ..tables.schema import Schema
+from .cox import Cox
 from .families import Binomial, Family, Gaussian, Multinomial, Poisson
 
 FAMILIES: dict[str, type[Family]] = {
-    family.name: family for family in (Binomial, Multinomial, Gaussian, Poisson)
+    family.name: family for family in (Binomial, Multinomial, Gaussian, Poisson, Cox)
 }
 
 
@@ -22,6 +23,8 @@ def find_family(name: str, schema: Schema) -> Family:
 
 def choose_family(experiment: Experiment, schema: Schema) -> Family:
     """Return the family that suits the target. Raises InputError if `--family` does not."""
+    if schema.time:
+        return Cox(schema)
     chosen = experiment.fit.family
     classes = len(schema.classes)
     if chosen and classes not in ((2,) if chosen == "binomial" else (0,)):

@@ -42,6 +42,8 @@ class Family(ABC):
     has_dispersion: ClassVar[bool] = False
     # Whether a site may compute the likelihood block by block, which bounds its memory.
     adds_over_rows: ClassVar[bool] = True
+    # Whether cluster-robust variances are inflated, as Stata's regress and statsmodels do.
+    corrects_for_few_groups: ClassVar[bool] = True
     invalid_outcome: ClassVar[str] = ""  # What is wrong with an outcome that is NaN.
 
     def __init__(self, schema: Schema) -> None:

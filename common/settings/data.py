@@ -175,6 +175,9 @@ class TableSettings(SettingsGroup):
     target: ColumnName | None = None
     """The column to predict. The data is then a table: a CSV, Excel or Parquet file. Without
     `dataset`, each client brings its own."""
+    time: ColumnName | None = None
+    """The column of each row's time to an event, or to the end of its follow-up. `target` then says
+    whether the event happened, and the model is a Cox regression, stratified by site."""
     text: ColumnName | None = None
     """A column of texts, which is then the model's only input. It needs `pretrained`."""
     site_column: ColumnName | None = None

@@ -241,6 +241,28 @@ def _validate_chat(experiment: Experiment) -> None:
         raise InputError(f"chat reads JSON Lines, and {experiment.data.dataset} has images.")
 
 
+def _validate_survival(experiment: Experiment) -> None:
+    """Refuse --time with a model other than Cox regression, or as a column with another role."""
+    table, fit = experiment.table, experiment.fit
+    if not experiment.is_regression:
+        raise InputError(
+            "time needs a Cox regression, which is the model linear with --solver exact. Leave out "
+            "--model and --solver, or --time."
+        )
+    if fit.family:
+        raise InputError("With time the model is a Cox regression. Leave out --family.")
+    if fit.site_effect:
+        raise InputError(
+            "With time each site has its own baseline hazard already. Leave out --site-effect."
+        )
+    time = str(table.time).casefold()
+    for name in "target", "site_column", "group", "ignore", "categorical":
+        if time in map(str.casefold, split_names(getattr(table, name))):
+            raise InputError(f"Both time and {name} name {table.time}. Change one of them.")
+    if str(table.target).casefold() in map(str.casefold, split_names(table.numeric)):
+        raise InputError(f"With time, {table.target} marks the events. Leave it out of --numeric.")
+
+
 def _validate_table(experiment: Experiment) -> None:
     files = experiment.files
     text = experiment.table.text
@@ -262,6 +284,8 @@ def _validate_table(experiment: Experiment) -> None:
                 f"numeric names {name}, and categorical, positive or classes gives it categories. "
                 "Leave one out."
             )
+    if table.time:
+        _validate_survival(experiment)
     if table.positive and files.classes and files.classes.count(",") != 1:
         raise InputError("With positive there are two classes. Name the negative one first.")
 

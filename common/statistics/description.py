@@ -124,8 +124,7 @@ def decode_summaries(
     total: NDArray[np.int64], schema: Schema, groups: int = 1
 ) -> tuple[int, list[Summary]]:
     """Return the number of rows and each column's summary, from an answer or a sum of answers."""
-    numbers = fixed_point.decode(total)
-    numbers[numbers >= fixed_point.LARGEST / 2] = np.nan  # Some site has withheld it.
+    numbers = fixed_point.decode_with_nan(total)
     return round(numbers[0]), split_by_column(numbers[1:], schema, groups)
 
 
@@ -142,5 +141,10 @@ def with_own_rows(pooled: Sequence[Row], client: ClientData, site: str) -> list[
 
 def _columns(rows: TableRows) -> Iterator[tuple[ColumnSchema, NDArray[Any]]]:
     """Yield each described column with its standardized numbers or category indices."""
-    columns = described_columns(rows.source.schema)
-    return zip(columns, [rows.targets, *rows.values.T], strict=True)
+    schema = rows.source.schema
+    encoded = [rows.targets, *rows.values.T]
+    if time := schema.time:
+        encoded.insert(
+            1, (rows.source.times_and_events(rows.indices)[:, 0] - time.mean) / time.scale
+        )
+    return zip(described_columns(schema), encoded, strict=True)

@@ -7,6 +7,7 @@ A column's importance is the rise in the loss when each row takes that column's 
 row of the same site (Breiman, "Random Forests", 2001).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from .. import seeds
 from ..client_data import ClientData
 from ..data.shard import Shard
 from ..privacy.small_counts import MIN_ROWS_TO_SHARE, has_small_count
+from ..regression.cox import partial_likelihood_loss
 from ..tables.schema import Schema
 from ..tables.source import TableSource
 from ..threshold import BIN_EDGES
@@ -63,7 +65,8 @@ class Diagnostics(ModelStatistic):
             return torch.zeros(self.length(), dtype=torch.int64)
         model.module.eval()
         calibration = np.zeros((3, BINS))
-        if not (is_site and has_small_count(source.class_counts(data.rows))):
+        is_withheld = is_site and has_small_count(source.class_counts(data.rows))
+        if not (is_withheld or source.schema.time):  # A hazard has no outcome to compare it with.
             calibration = _calibration_sums(data, source.schema, model)
         rises = self._loss_rises(data, source.schema, model)
         return fixed_point.encode(calibration, len(data), len(data) * rises)
@@ -87,7 +90,9 @@ class Diagnostics(ModelStatistic):
         positions = np.resize(rng.permutation(len(data)), size)
         inputs, targets = next(data.batches_at(positions, size, model.device, None)).content
         donors = torch.from_numpy(rng.permutation(size))
-        loss_function = functional.cross_entropy if schema.classes else functional.mse_loss
+        loss_function: Callable[[Tensor, Tensor], Tensor] = functional.mse_loss
+        if schema.classes or schema.time:
+            loss_function = partial_likelihood_loss if schema.time else functional.cross_entropy
 
         def loss() -> float:
             model.on_step(0)

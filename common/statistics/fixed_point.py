@@ -35,3 +35,9 @@ def decode(total: NDArray[np.int64]) -> NDArray[np.float64]:
     """Return the numbers in a vector from `encode`, or in a sum of such vectors."""
     high, middle, low = total.reshape(DIGITS, -1)
     return high * BASE + middle + low / BASE
+
+
+def decode_with_nan(total: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Return the numbers in a sum of vectors, with NaN for each that any of them had as NaN."""
+    numbers = decode(total)
+    return np.where(numbers < LARGEST / 2, numbers, np.nan)

@@ -57,6 +57,7 @@ def add_schema_settings(schema: Schema, settings: Mapping[str, Any]) -> dict[str
     columns = schema.all_columns
     implied = {
         "target": schema.target.name,
+        "time": schema.time and schema.time.name,
         "text": schema.is_text and schema.columns[0].name,
         "positive": schema.target.positive,
         "missing": {each.source: each.missing for each in columns if each.missing},
@@ -89,13 +90,14 @@ def _conflicts(schema: Schema, settings: Mapping[str, Any]) -> dict[str, bool]:
     rules = cell_rules(TableSettings.from_values(settings))
     return {
         "target": normalize_key(settings["target"]) != schema.target.key,
+        "time": "time" in settings and keys("time") != [schema.time and schema.time.key],
         "text": "text" in settings and kinds.get(normalize_key(settings["text"])) != "text",
         "pretrained": "pretrained" in settings and not schema.is_text,
         "ignore": any(key in kinds for key in keys("ignore")),
         "site_column": normalize_key(settings.get("site_column", "")) in kinds,
         "categorical": any(kinds.get(key) in ("number", "date") for key in keys("categorical")),
         "numeric": any(kinds.get(key) in ("category", "date") for key in keys("numeric")),
-        "classes": differs("classes", schema.classes),
+        "classes": differs("classes", schema.target.categories),
         "positive": differs("positive", schema.target.positive),
         "missing": any(
             set(rules.get(column.source_key, CellRule()).missing) != set(column.missing)

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..data.catalog import Indices
 from ..errors import InputError
 from ..text import format_list, pluralize, sanitize
-from .cell_syntax import normalize_key
+from .cell_syntax import CellRule, normalize_key
 from .dates import read_date_part
 from .schema import MIN_ROWS_TO_SHARE, ColumnSchema, Schema, category_key
 from .table import Column, Table, as_categories, is_present, require_column, require_numbers
@@ -38,6 +38,14 @@ def read_target(table: Table, schema: Schema, advice: str = "") -> Column:
     """Parse a table's target column by the schema's rule. `advice` is for a table that lacks it."""
     spec = schema.target
     return table.column(require_column(table, spec.name, advice), rule=spec.rule(is_target=True))
+
+
+def read_times(table: Table, name: str, rule: CellRule | None = None) -> NDArray[np.float64]:
+    """Return the column that --time names, in its own units, with NaN for a missing time."""
+    key = require_column(table, name, "A survival model needs each row's time.")
+    column = table.column(key, rule=rule)
+    require_numbers(table, key, column, "A time is a duration, such as the days of follow-up.")
+    return column.numbers
 
 
 def is_positive(
@@ -77,19 +85,19 @@ def encode_targets(table: Table, schema: Schema) -> EncodedValues:
         labels = is_positive(column, spec.positive, spec.category_key)
         return np.where(is_present(column), labels, np.nan).astype(np.float32)
     values = _encode_column(table, spec, column)
-    if not schema.classes:
+    if not spec.categories:
         _refuse_total_row(table, spec.key, column.numbers)
     elif len(unknown_rows := np.flatnonzero(values == UNKNOWN_CATEGORY)):
         row = int(unknown_rows[0])
         names, codes = as_categories(column)
         advice = ""
-        if not column.words:
+        if not (column.words or schema.time):
             advice = f" To predict a number, such as a count, start it with --numeric {spec.name}."
         raise InputError(
             f"{table.locate(row, spec.key)}: {sanitize(names[codes[row]], 60)!r} is none of the "
-            f"run's classes, {sanitize(format_list(schema.classes))}. Correct it. If it is a class "
-            f"with fewer than {MIN_ROWS_TO_SHARE} rows at each site, start the run with all of "
-            f"them in --classes.{sanitize(advice)}"
+            f"run's classes, {sanitize(format_list(spec.categories))}. Correct it. If it is a "
+            f"class with fewer than {MIN_ROWS_TO_SHARE} rows at each site, start the run with all "
+            f"of them in --classes.{sanitize(advice)}"
         )
     return values
 

@@ -129,7 +129,7 @@ def find_identifiers(table: Table, rows: Indices, settings: TableSettings) -> di
 
     The target, the text, the site column and the columns in --categorical and --numeric never are.
     """
-    exempt = [settings.target, settings.text, settings.site_column]
+    exempt = [settings.target, settings.time, settings.text, settings.site_column]
     exempt += split_names(settings.categorical) + split_names(settings.numeric)
     exempt_keys = {normalize_key(name) for name in exempt if name}
     keys = [key for key in table.names if key not in exempt_keys]

@@ -171,7 +171,7 @@ def _input_columns(table: Table, rows: Indices, settings: TableSettings) -> list
 
     Identifiers are left out if there are other columns, since a new export may renumber them.
     """
-    unused = [settings.target, settings.site_column, settings.group_column]
+    unused = [settings.target, settings.time, settings.site_column, settings.group_column]
     unused_keys = {normalize_key(name) for name in (*unused, *split_names(settings.ignore)) if name}
     columns = [key for key in table.names if key not in unused_keys]
     identifiers = find_identifiers(table, rows, settings)

@@ -137,6 +137,7 @@ class Schema(BaseModel):
     Attributes:
         target: The column to predict.
         columns: The input columns, in the order of their features.
+        time: In a survival model, the column of times. The target's second class is the event.
         left_out: The name of each unused column, with the reason. It is only for people to read.
         pooled: Likewise, each column of which only some categories have a feature of their own.
     """
@@ -145,6 +146,7 @@ class Schema(BaseModel):
 
     target: ColumnSchema
     columns: Annotated[tuple[ColumnSchema, ...], pydantic.Field(min_length=1)]
+    time: ColumnSchema | None = None
     left_out: ReasonByColumn = ()
     pooled: ReasonByColumn = ()
 
@@ -159,8 +161,10 @@ class Schema(BaseModel):
         has_text = any(column.kind == "text" for column in self.all_columns)
         if has_text and not (self.is_text and self.classes):
             raise ValueError("a text column must be the only input, and the target a category")
-        if self.target.kind == "category" and len(self.classes) < 2:
+        if self.target.kind == "category" and len(self.target.categories) < 2:
             raise ValueError(f"{self.target.name} needs two classes or more")
+        if self.time and (self.time.kind != "number" or len(self.target.categories) != 2):
+            raise ValueError("the time must be a number, and the target must have two classes")
         if self.num_features > MAX_FEATURES or len(self.toml.encode()) > MAX_SCHEMA_BYTES:
             raise ValueError(
                 f"it has {self.num_features:,} features, and the limit is {MAX_FEATURES:,} or "
@@ -201,6 +205,8 @@ class Schema(BaseModel):
         """The schema as TOML, in the form that schema.toml holds."""
         content = self.model_dump(exclude_unset=True)
         sections = [("[target]", content["target"])]
+        if self.time:
+            sections.append(("[time]", content["time"]))
         sections += [("[[columns]]", column) for column in content["columns"]]
         if self.left_out:
             sections.append(("[left_out]", dict(self.left_out)))
@@ -210,8 +216,8 @@ class Schema(BaseModel):
 
     @property
     def all_columns(self) -> tuple[ColumnSchema, ...]:
-        """The input columns, followed by the target column."""
-        return (*self.columns, self.target)
+        """The input columns, followed by the target column and any column of times."""
+        return (*self.columns, self.target, *filter(None, [self.time]))
 
     @property
     def is_text(self) -> bool:
@@ -220,8 +226,14 @@ class Schema(BaseModel):
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The names of the target's classes. The tuple is empty for a regression."""
-        return self.target.categories
+        """The names of the target's classes. There are none for a number or a time to predict."""
+        return () if self.time else self.target.categories
+
+    @property
+    def event(self) -> str:
+        """A phrase that says which rows of a survival model end in an event."""
+        values = self.target.positive or self.target.categories[1:]
+        return f"{self.target.name} is {' or '.join(values[:20])}"
 
     @property
     def num_features(self) -> int:
@@ -242,7 +254,9 @@ class Schema(BaseModel):
 
     def describe(self) -> list[str]:
         """Return sentences that say what is predicted, from which columns, and what is left out."""
-        if positive := self.target.positive:
+        if self.time:
+            target = f"the time in {self.time.name} until {self.event}"
+        elif positive := self.target.positive:
             target = f"whether {self.target.name} is one of {format_list(positive, 20)}"
         elif self.classes:
             target = f"the class in {self.target.name} ({format_list(self.classes)})"

@@ -42,6 +42,8 @@ from .site_summary import (
 # One column as each site that has it reports it: pairs of the site's name and its outline.
 ColumnBySite = list[tuple[str, ColumnOutline]]
 
+NO_AND_YES = (("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true"))
+
 # If any site reports one of these kinds, the column is left out, with the first reason that fits.
 LEFT_OUT_REASONS = {
     "ignored": "as the settings say",
@@ -76,12 +78,14 @@ class SchemaDraft:
     left_out: dict[str, str] = field(default_factory=dict)
     pooled: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    time: dict[str, Any] | None = None
     rounds_means: bool = True
 
     @property
     def numeric_columns(self) -> list[str]:
         """The names of the numeric columns, whose sums the sites must send."""
-        return [each["name"] for each in (*self.columns, self.target) if each["kind"] == "number"]
+        columns = filter(None, (*self.columns, self.target, self.time))
+        return [each["name"] for each in columns if each["kind"] == "number"]
 
     def complete(self, total: Sequence[int]) -> Schema:
         """Return the finished schema, with each numeric column's mean and scale filled in.
@@ -108,6 +112,8 @@ class SchemaDraft:
             "left_out": self.left_out,
             "pooled": self.pooled,
         }
+        if self.time:
+            content["time"] = self.time | scaling[self.time["name"]]
         return Schema.from_dict(content, "The sites' schema")
 
 
@@ -154,6 +160,10 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
     draft = SchemaDraft(_draft_target(target, experiment), rounds_means=rounds_means)
     draft.warnings += _positive_warnings(target, split_names(experiment.table.positive))
     draft.warnings += _category_warnings(target)
+    if time := experiment.table.time:
+        _check_marks_events(draft.target, experiment)
+        name = _column_name(columns.pop(normalize_key(time)))
+        draft.time = add_rule({"name": name, "kind": "number"}, experiment.table)
     for _, column in sorted(columns.items()):
         name = _column_name(column)
         kinds = {each.kind for _, each in column}
@@ -276,6 +286,21 @@ def _draft_target(column: ColumnBySite, experiment: Experiment) -> dict[str, Any
             f"{found}. Name its classes with --classes."
         )
     return {"name": name, "kind": "category", "categories": categories} | written
+
+
+def _check_marks_events(target: dict[str, Any], experiment: Experiment) -> None:
+    """Raise InputError unless it is certain which value of a survival model's target is the event.
+
+    A guess would reverse every hazard ratio, as "living" sorts after "deceased".
+    """
+    classes = target.get("categories", ())
+    is_named = experiment.table.positive or experiment.files.classes
+    if len(classes) != 2 or not (is_named or tuple(map(category_key, classes)) in NO_AND_YES):
+        raise InputError(
+            f"With time, {target['name']} must say whether the event happened, and it has "
+            f"{sanitize(format_list(classes)) or 'many numbers'}. Name the values that mean an "
+            "event with --positive."
+        )
 
 
 def _check_positive_divides(

@@ -176,6 +176,8 @@ def summarize_table(
     if settings.positive:
         categorical.add(target)
     numeric = set(map(normalize_key, split_names(settings.numeric)))
+    if settings.time:
+        numeric.add(normalize_key(settings.time))
     keys = list(table.names)
     if settings.text:
         text = require_column(table, settings.text)
@@ -230,7 +232,8 @@ def summarize_table(
             outline = _outliner_of_words(table, key, key == target, key in categorical)
         for summary, site, sample in using:
             result = outline(name, site, summary)
-            if key != target and result.kind not in ("sparse", "text", "odd_dates"):
+            is_outcome = key in (target, normalize_key(settings.time or ""))
+            if not is_outcome and result.kind not in ("sparse", "text", "odd_dates"):
                 has_classes = are_classes or len(np.unique(targets[sample])) <= MAX_INTEGER_CLASSES
                 is_predictor = predicts_target(column, sample, targets[sample], has_classes)
                 result = replace(result, predicts_target=is_predictor)

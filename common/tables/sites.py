@@ -231,8 +231,10 @@ def _concatenate(sources: Sequence[TableSource]) -> TableSource:
     if len(sources) == 1:
         return sources[0]
     keys = [source.record_keys for source in sources if source.record_keys is not None]
+    times = [source.times for source in sources if source.times is not None]
     return replace(
         sources[0],
+        times=np.concatenate(times) if times else None,
         record_keys=np.concatenate(keys) if keys else None,
         notes=[line for source in sources for line in source.notes],
         groups=np.concatenate([each.groups for each in sources if each.groups is not None]),

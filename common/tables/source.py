@@ -26,6 +26,7 @@ from .feature_encoding import (
     encode_targets,
     expand_features,
     read_texts,
+    read_times,
 )
 from .reading import read_table
 from .record_keys import table_keys
@@ -47,6 +48,7 @@ class TableSource:
         record_keys: The hash of each row that decides its side, if the run needs one.
         notes: Lines for the user that say how the rows are grouped.
         groups: The key of each row's group, or 0 for a row of a file that has no groups.
+        times: For a survival model, each row's time, in its own units.
     """
 
     schema: Schema
@@ -55,6 +57,7 @@ class TableSource:
     record_keys: Keys | None = None
     notes: Sequence[str] = ()
     groups: Keys | None = None
+    times: EncodedValues | None = None
 
     @property
     def classes(self) -> Sequence[str]:
@@ -65,7 +68,7 @@ class TableSource:
     def fingerprint(self) -> str:
         """A hash of the schema and of all encoded values, which identifies this data."""
         digest = hashlib.sha256(self.schema.fingerprint.encode())
-        for column in *self.values.T, self.targets:
+        for column in *self.values.T, *self._outcomes():
             # NaN has many bit patterns, so it is hashed as infinity, which never occurs.
             digest.update(np.where(np.isnan(column), np.float32("inf"), column).tobytes())
         return digest.hexdigest()
@@ -74,9 +77,18 @@ class TableSource:
     def content_hashes(self) -> Keys:
         """A hash of each row's encoded values, its target and its key, and of the schema."""
         hashes = hash_contents([self.schema.fingerprint.encode()])
-        for column in *self._input_hashes(), _float_bits(self.targets):
+        for column in *self._input_hashes(), *map(_float_bits, self._outcomes()):
             hashes = scramble(hashes ^ column)
         return hashes if self.record_keys is None else hashes ^ self.record_keys
+
+    def times_and_events(self, rows: Indices) -> EncodedValues:
+        """Return for each of these rows its time, and 1 if it ends in an event or else 0."""
+        assert self.times is not None, "only a survival model has times"
+        return np.column_stack([self.times[rows], self.targets[rows]])
+
+    def _outcomes(self) -> list[EncodedValues]:
+        """Return the columns that the model predicts: the targets, and any times."""
+        return [self.targets] if self.times is None else [self.targets, self.times]
 
     def _input_hashes(self) -> Iterator[Keys]:
         """Yield for each input column a 64-bit value for each row."""
@@ -109,6 +121,8 @@ class TableSource:
             inputs = torch.from_numpy(expand_features(self.values[block], self.schema)).to(device)
             targets = torch.from_numpy(self.targets[block]).to(device)
             targets = targets.long() if self.classes else targets[:, None].float()
+            if self.times is not None:
+                targets = torch.from_numpy(self.times_and_events(block)).float().to(device)
             for start in range(0, len(block), batch_size):
                 batch = inputs[start : start + batch_size], targets[start : start + batch_size]
                 yield Batch(batch, len(batch[0]))
@@ -177,6 +191,7 @@ class LabeledTable:
     table: Table
     rows: Indices
     markers: Sequence[str] = ()
+    has_times: bool = False  # Whether a row needs a time too.
 
     @classmethod
     def read(cls, path: Path, settings: TableSettings) -> "LabeledTable":
@@ -189,7 +204,11 @@ class LabeledTable:
         rows = np.flatnonzero(is_present(table.column(key, cache=True)))
         if not len(rows):
             raise InputError(f"{path} has no row with a value in {target}.")
-        return cls(table, rows, missing_markers(table, key))
+        if settings.time:
+            rows = rows[~np.isnan(read_times(table, settings.time)[rows])]
+            if not len(rows):
+                raise InputError(f"{path} has no row with both {target} and {settings.time}.")
+        return cls(table, rows, missing_markers(table, key), has_times=bool(settings.time))
 
     def describe(self) -> str:
         """Return one line with the file's path, its size, and how many rows lack a target."""
@@ -197,7 +216,8 @@ class LabeledTable:
         size = f"{pluralize(len(table), 'row')}, {pluralize(len(table.names), 'column')}"
         line = f"{table.path}: {size}."
         if unlabeled := len(table) - len(self.rows):
-            line += f" {pluralize(unlabeled, 'row')} with no target will not be used."
+            lacking = "no target or no time" if self.has_times else "no target"
+            line += f" {pluralize(unlabeled, 'row')} with {lacking} will not be used."
         if self.markers:
             line += f" If {format_list(self.markers)} is a class, name it in --not-missing."
         return line
@@ -237,4 +257,6 @@ class LabeledTable:
             return TextSource(schema, read_texts(self.table, schema.columns[0].name)[rows], targets)
         last_row_is_used = self.rows[-1] == len(self.table) - 1
         values = encode_columns(self.table, schema, refuse_total=last_row_is_used, dtype=dtype)
-        return TableSource(schema, values[rows], targets)
+        time = schema.time
+        times = read_times(self.table, time.name, time.rule())[rows] if time else None
+        return TableSource(schema, values[rows], targets, times=times)

@@ -17,6 +17,7 @@ from .user_code import UserCode
 TASKS = [
     "chat.ChatTask",
     "text.TextTask",
+    "survival.SurvivalTask",
     "table.TableTask",
     "custom.CustomTask",
     "pretrained.PretrainedImageTask",

@@ -202,7 +202,8 @@ class TableTask(Task):
         digest = ""
         if privacy_of(self.experiment).sends_metrics:  # Otherwise it is never sent.
             values = np.sort(source.values, 0)
-            digest = replace(source, values=values, targets=np.sort(source.targets)).fingerprint
+            targets = np.sort(source.targets)
+            digest = replace(source, values=values, targets=targets, times=None).fingerprint
         warnings = distribution_warnings(source.values, schema, rows, source.targets)
         data = self._client_data(request, source, schema.fingerprint)
         notes = [table.describe(), *source.notes, *data.notes, *schema.describe()]

@@ -26,7 +26,7 @@ BINS = len(BIN_EDGES) + 1
 # These are computed from the summed tallies, and never as the mean of the sites' values.
 POOLED_METRICS = (
     *("balanced_accuracy", "auc", "average_precision", "sensitivity", "specificity"),
-    *("rmse", "r2"),
+    *("rmse", "r2", "concordance"),
 )
 # The function in sklearn.metrics for each regression metric.
 REGRESSION_METRICS = {

@@ -126,7 +126,7 @@ def _plot_sources(run: RunView, metric: str, title: str, sources: Sequence[str])
 
 def _axis_label(run: RunView, metric: str) -> str:
     label = charts.wrap_label(metric_title(metric, capitalize=False), LINE_LENGTH // 2)
-    is_regression = run.schema and not run.schema.classes
+    is_regression = run.schema and not run.schema.target.categories
     return label + REGRESSION_UNITS.get(metric, "") if is_regression else label
 
 

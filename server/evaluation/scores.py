@@ -33,6 +33,7 @@ METRIC_TITLES = {
     "average_precision": "Average precision",
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
+    "concordance": "Concordance",
     "mae": "MAE",
     "rmse": "RMSE",
     "r2": "R²",

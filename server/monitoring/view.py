@@ -499,7 +499,9 @@ def _was_simulated(
 
 def describe_schema(schema: Schema) -> list[tuple[str, str]]:
     """Summarize a table's columns as pairs of a heading and a text. Long lists are shortened."""
-    if schema.classes:
+    if schema.time:
+        target = f"the event. A row's {schema.time.name} ends in one if {schema.event}."
+    elif schema.classes:
         target = f"one of {len(schema.classes)} classes: {format_list(schema.classes)}"
     else:
         target = "a number. MAE and RMSE are in its units, and the loss is in standardised ones."

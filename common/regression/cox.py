@@ -1,0 +1,126 @@
+"""The partial likelihood of Cox's proportional hazards model, with Efron's method for ties.
+
+Each site is a stratum with its own baseline hazard. A patient who has an event is then compared
+only with those still at risk at the same site, so the likelihood is a sum over the sites, and no
+time leaves one.
+
+With w = exp(eta), let R be the sum of w over the rows at risk at a time, and D that over its d
+events. The k-th of those events, counting from 0, has the denominator R - (k / d) D (Efron, 1977;
+Therneau and Grambsch, "Modeling Survival Data", chapter 3).
+"""
+
+import numpy as np
+from torch import Tensor
+
+from ..data.catalog import Indices
+from ..tables.source import TableSource
+from .families import Derivatives, Family, Floats
+
+MIN_EXPONENT = -300  # Keeps every denominator, and its square, above zero.
+
+
+class RiskSets:
+    """The sums over the risk sets of one stratum.
+
+    Args:
+        eta: Each row's log hazard.
+        outcomes: A row's time, and then 1 if it ended in an event or 0 if it was censored.
+
+    Attributes:
+        loss: The negative log of the partial likelihood.
+    """
+
+    def __init__(self, eta: Floats, outcomes: Floats) -> None:
+        self.is_event = outcomes[:, 1] == 1
+        times, self._rank = np.unique(outcomes[:, 0], return_inverse=True)
+        self._num_times = len(times)
+        self._event_rank = self._rank[self.is_event]
+        self._ties = np.bincount(self._event_rank, minlength=len(times))
+        order = np.argsort(self._event_rank, kind="stable")
+        place = np.empty(len(order))
+        place[order] = np.arange(len(order))
+        earlier_events = (self._ties.cumsum() - self._ties)[self._event_rank]
+        self._share = ((place - earlier_events) / self._ties[self._event_rank])[:, None]  # k / d
+
+        eta = eta - eta.max()
+        self._weights = np.exp(eta.clip(MIN_EXPONENT))[:, None]
+        self._denominators = self._over_risk_set(self._weights)
+        self.loss = float(np.log(self._denominators).sum() - eta[self.is_event].sum())
+
+    def means(self, terms: Floats) -> Floats:
+        """Return for each event the mean of the terms over its risk set, weighted by w."""
+        return self._over_risk_set(self._weights * terms) / self._denominators
+
+    def expected(self, by_event: Floats) -> Floats:
+        """Return for each row the sum of `by_event`, weighted by the row's chance of each event."""
+        increments = by_event / self._denominators
+        sums = self._by_time(self._event_rank, increments).cumsum(0)[self._rank]
+        tied = self._by_time(self._event_rank, self._share * increments)
+        sums[self.is_event] -= tied[self._event_rank]
+        expected: Floats = self._weights * sums
+        return expected
+
+    def expected_events(self) -> Floats:
+        """Return each row's cumulative hazard at its own time."""
+        return self.expected(np.ones_like(self._denominators))[:, 0]
+
+    def mean_over_ties(self, by_event: Floats) -> Floats:
+        """Return for each event the mean of `by_event` over the events at the same time."""
+        ranks = self._event_rank
+        means: Floats = self._by_time(ranks, by_event)[ranks] / self._ties[ranks, None]
+        return means
+
+    def _over_risk_set(self, by_row: Floats) -> Floats:
+        """Return R - (k / d) D for each event, with each column of `by_row` in the place of w."""
+        at_risk = self._by_time(self._rank, by_row)[::-1].cumsum(0)[::-1]
+        tied = self._by_time(self._event_rank, by_row[self.is_event])
+        sums: Floats = at_risk[self._event_rank] - self._share * tied[self._event_rank]
+        return sums
+
+    def _by_time(self, ranks: Indices, values: Floats) -> Floats:
+        """Return the sum of the rows of `values` at each distinct time."""
+        sums = np.zeros((self._num_times, values.shape[1]))
+        for column, each in enumerate(values.T):
+            sums[:, column] = np.bincount(ranks, each, self._num_times)
+        return sums
+
+
+class Cox(Family):
+    """Cox regression, in which eta is the logarithm of a row's hazard, relative to its site's."""
+
+    name = "cox"
+    title = "Cox regression, stratified by site,"
+    has_intercept = False
+    adds_over_rows = False
+    corrects_for_few_groups = False  # As in R's coxph and in lifelines.
+
+    def outcomes(self, source: TableSource, rows: Indices) -> Floats:
+        """Return each row's time, and whether it ended in an event."""
+        return source.times_and_events(rows)
+
+    def derivatives(
+        self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
+    ) -> Derivatives:
+        """Return the derivatives. The Hessian sums each event's covariance over its risk set."""
+        terms = terms - terms[0]  # A term that is constant at each site then gives exactly zero.
+        risk_sets = RiskSets(terms @ coefficients[0], outcomes)
+        expected = risk_sets.expected_events()
+        hessian = None
+        if with_hessian:
+            means = risk_sets.means(terms)
+            hessian = (terms.T * expected) @ terms - means.T @ means
+        return Derivatives(risk_sets.loss, (expected - risk_sets.is_event) @ terms, hessian)
+
+    def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
+        """Return the negative of each row's score residuals (Lin and Wei, 1989)."""
+        risk_sets = RiskSets(terms @ coefficients[0], outcomes)
+        means = risk_sets.means(terms)
+        gradients = risk_sets.expected_events()[:, None] * terms - risk_sets.expected(means)
+        gradients[risk_sets.is_event] -= terms[risk_sets.is_event] - risk_sets.mean_over_ties(means)
+        return gradients
+
+
+def partial_likelihood_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Return the loss for each row, from a model's log hazards and pairs of a time and an event."""
+    eta, outcomes = (each.detach().cpu().double().numpy() for each in (outputs[:, 0], targets))
+    return outputs.new_tensor(RiskSets(eta, outcomes).loss / len(eta))
