@@ -14,7 +14,7 @@ from support.tables import patients, save
 SITES = {"a": patients(90, 0), "b": patients(60, 1), "c": patients(50, 2)}
 SITES["b"]["age"][:7] = [""] * 7
 MEAN_AGE = statistics.fmean(age for site in SITES.values() for age in site["age"] if age != "")
-FLAGS = "--target ill --solver sgd --rounds 1 --holdout 0 --out run"
+FLAGS = "--target ill --solver sgd --rounds 1 --holdout 0 --validation 0 --out run"
 
 
 @pytest.fixture

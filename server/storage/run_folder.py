@@ -38,6 +38,7 @@ from ...common.fingerprints.parts import FingerprintPart
 from ...common.job import GlobalState, Row
 from ...common.output_folder import OutputFolder
 from ...common.pretrained.specs import PRETRAINED_FILE
+from ...common.privacy.mechanisms import has_diagnostics
 from ...common.regression import coefficients
 from ...common.settings import Experiment, OutputSettings
 from ...common.tables.schema import FILE as SCHEMA
@@ -259,6 +260,8 @@ class RunFolder:
             names.append(comparison.FILE)
         if experiment.is_regression:
             names.append(coefficients.FILE)
+        if has_diagnostics(experiment):
+            names += ["calibration.csv", "importance.csv"]
         if experiment.model.pretrained:
             names.append(PRETRAINED_FILE)
         if self.output.keep_every:

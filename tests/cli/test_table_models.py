@@ -335,13 +335,19 @@ def test_evaluate_scores_a_sites_model(run, site, write, tmp_path):
     table = with_targets("Yes", "No", "no", "", "Yes")
     said = run("evaluate", site, "--test-data", table, "--json")
     loss = -sum(map(math.log, [CHANCES[0], 1 - CHANCES[1], 1 - CHANCES[2], CHANCES[4]])) / 4
-    assert json.loads(said.out) == {
+    scores = json.loads(said.out)
+    # Wilson's interval for three of four.
+    assert scores.pop("intervals")["accuracy"] == pytest.approx([0.3006, 0.9544], abs=1e-4)
+    assert scores == {
         "round": 7,
         "samples": 4,
         "accuracy": 0.75,
         "loss": pytest.approx(loss),
         "balanced_accuracy": 0.75,
         "auc": 0.5,
+        "average_precision": pytest.approx((1 / 2 + 2 / 3) / 2),
+        "sensitivity": 1,
+        "specificity": 0.5,
         "class_accuracy": {"No": 0.5, "Yes": 1},
     }
     assert "1 row with no ill" in said.err
