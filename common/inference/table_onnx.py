@@ -93,7 +93,7 @@ def _number_features(graph: GraphBuilder, field: ColumnSchema) -> str:
     zero = graph.constant(0, np.float32)
     high = graph.constant(MAX_STANDARDIZED, np.float32)
     is_missing = graph.node("IsNaN", scaled)
-    for code in filter(PLAIN_NUMBER.fullmatch, field.missing):
+    for code in filter(PLAIN_NUMBER.fullmatch, _missing_values(field)):
         is_code = graph.node("Equal", cells, graph.constant(float(code), float))
         is_missing = graph.node("Or", is_missing, is_code)
     number = graph.node("Clip", graph.node("Where", is_missing, zero, scaled), low, high)
@@ -111,7 +111,7 @@ def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
     indices: dict[str, int] = {}
     for index, category in enumerate(field.categories):
         indices |= dict.fromkeys(_spellings(field, category), index)
-    for missing_mark in *sorted(MISSING_MARKERS), *field.missing:
+    for missing_mark in *sorted(MISSING_MARKERS), *_missing_values(field):
         indices |= dict.fromkeys(_spellings(field, missing_mark), len(field.categories))
     encoded = graph.node(
         "LabelEncoder",
@@ -122,6 +122,11 @@ def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
     )
     all_indices = graph.constant(range(field.num_features), np.int64)
     return graph.cast(graph.node("Equal", _as_column(graph, encoded), all_indices), "FLOAT")
+
+
+def _missing_values(field: ColumnSchema) -> tuple[str, ...]:
+    """Return an input's values from --missing. Those of a date do not apply to its parts."""
+    return () if field.date else field.missing
 
 
 def _as_column(graph: GraphBuilder, vector: str) -> str:

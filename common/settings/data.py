@@ -173,7 +173,7 @@ class TableSettings(SettingsGroup):
     title = "Tables"
 
     target: ColumnName | None = None
-    """The column to predict. The data is then a table: a CSV, Excel or Parquet file. Without
+    """The column to predict. The data is then a table: CSV, Excel, Parquet or JSON Lines. Without
     `dataset`, each client brings its own."""
     time: ColumnName | None = None
     """The column of each row's time to an event, or to the end of its follow-up. `target` then says
@@ -191,14 +191,14 @@ class TableSettings(SettingsGroup):
     categorical: NameList | None = None
     """Columns whose values are categories, even if they are numbers or look like identifiers."""
     numeric: NameList | None = None
-    """Columns whose values are numbers, even if they look like identifiers or, in the target, like
-    classes. In these columns <5, $5 and 5% are all read as 5."""
+    """Columns whose values are numbers, even if they look like identifiers or classes. In these
+    columns <5, $5 and 5% are all read as 5."""
     positive: NameList | None = None
-    """The values of the target that count as "yes", as in 1,2,3,4. All others count as "no"."""
+    """The values in `target` that count as "yes", as in 1,2,3,4. All others count as "no"."""
     missing: PairList | None = None
     """Values that stand for a missing value, as in chol=0,smoker=unknown."""
     not_missing: NameList | None = None
-    """Values such as NA that are classes of the target, and not missing. Unset: any that `classes`
+    """Values such as NA that are classes in `target`, and not missing. Unset: any that `classes`
     or `positive` names."""
     columns: NameList | None = None
     """The names of the columns, in order, for files that have no header."""

@@ -87,7 +87,7 @@ def next_outline_requests(
         return [request] * len(outlines) if keys else []
     if any(request.shared_hashes for request in requests):
         return []
-    shared = set()
+    shared: set[str] = set()
     for columns in _by_column(outlines).values():
         counts = Counter(value for column in columns for value in set(column.hashes))
         shared.update(value for value, num_sites in counts.items() if num_sites > 1)

@@ -65,7 +65,7 @@ class Dates:
     is_day_first: NDArray[np.bool_]
     is_month_first: NDArray[np.bool_]
 
-    def orders(self, selected: Integers | slice = slice(None)) -> list[DateOrder]:
+    def orders(self, selected: NDArray[np.int32] | slice = slice(None)) -> list[DateOrder]:
         """Return the orders of day and month that the selected dates show."""
         shown: dict[DateOrder, NDArray[np.bool_]] = {
             "day_first": self.is_day_first,

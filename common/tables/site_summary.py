@@ -122,6 +122,10 @@ class SiteSummary:
         return [*integers, 1]
 
 
+# Outlines one site's part of a column, given the column's name, the site's rows and its summary.
+Outliner = Callable[[str, SiteRows, SiteSummary], ColumnOutline]
+
+
 def encode_moments(moments: Moments) -> list[int]:
     """Encode a column's count, sum and sum of squares as integers that can be added over sites."""
     mean = Fraction(moments.mean)
@@ -206,8 +210,10 @@ def summarize_table(
     are_classes = target in categorical or bool(target_column.words)
     if settings.positive:
         targets = is_positive(target_column, split_names(settings.positive)).astype(np.float64)
+    elif are_classes:
+        targets = as_categories(target_column)[1].astype(np.float64)
     else:
-        targets = as_categories(target_column)[1] if are_classes else target_column.numbers
+        targets = target_column.numbers
     samples = [sample_rows(site.training) for site in sites]
 
     for key in keys:
@@ -227,7 +233,8 @@ def summarize_table(
         column = table.column(key, cache=True)  # Encoding the rows will need the column again.
         if key in numeric or (key not in categorical and _is_numeric(name, column, key == target)):
             require_numbers(table, key, column, NO_NUMBER_ADVICE)
-            outline = partial(_outline_numbers, column, key == target and key not in numeric)
+            may_be_classes = key == target and key not in numeric
+            outline: Outliner = partial(_outline_numbers, column, may_be_classes)
         else:
             outline = _outliner_of_words(table, key, key == target, key in categorical)
         for summary, site, sample in using:
@@ -297,9 +304,7 @@ def _is_numeric(name: str, column: Column, is_target: bool) -> bool:
     return has_symbols or (are_measured and len(words) <= MAX_LABELS)
 
 
-def _outliner_of_words(
-    table: Table, key: str, is_target: bool, is_categorical: bool
-) -> Callable[[str, SiteRows, SiteSummary], ColumnOutline]:
+def _outliner_of_words(table: Table, key: str, is_target: bool, is_categorical: bool) -> Outliner:
     """Return the function that outlines a site's part of a column of dates, categories or text."""
     column = table.column(key, cache=True)
     if not (is_target or is_categorical) and parse_dates(column.words[:100]).is_date.any():
