@@ -95,11 +95,11 @@ def _pretrained_spec(
     chat = welcome.experiment.model.chat
     local = None
     if files.pretrained:
-        local = find_pretrained(files.pretrained, download=False, chat=chat)
+        local = find_pretrained(files.pretrained, download=False, chat=chat, checks_inputs=False)
     name = welcome.experiment.model.pretrained
     if not local and name and name != CUSTOM:
         with suppress(InputError):
-            local = find_published(name, download=False, chat=chat)
+            local = find_published(name, download=False, chat=chat, checks_inputs=False)
     source = None  # Any path that the server has sent is discarded.
     if local and (local.library, local.config) == (spec.library, spec.config):
         source = local.source

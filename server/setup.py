@@ -21,6 +21,7 @@ from ..common.fingerprints.parts import FingerprintPart
 from ..common.job import Job
 from ..common.models.initial_weights import load_initial_weights
 from ..common.output_folder import has_private_results
+from ..common.pretrained.lookup import refuse_wrong_inputs
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.privacy.mechanisms import has_diagnostics, privacy_of
 from ..common.settings import Experiment, MachineSettings, OutputSettings, ServerLimits
@@ -100,6 +101,8 @@ def open_run(
             known_task = given_task.with_schema(Schema.parse(saved.notes["schema"]))
             known_data = known_task.load_server_data(LoadOptions(machine))
         _refuse_unprotected_rounds(experiment, path)
+        if experiment.data.defaults_version == 1 and task.spec.pretrained and not has_run(path):
+            refuse_wrong_inputs(task.spec.pretrained, str(experiment.model.pretrained))
         initial = _initial_model(known_task, known_data, strategy, limits, path)
         return known_task, known_data, initial
 

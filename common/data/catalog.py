@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ Split = Literal["train", "test"]
 Pixels = NDArray[np.uint8]  # N x height x width x channels
 Labels = NDArray[np.int64]
 Indices = NDArray[np.int64]
+Resize = Callable[[Any], Pixels]  # From one of Pillow's RGB images to its resized pixels.
 OnProgress = Callable[[str, int, int], None]  # on_progress(description, done, total)
 
 
@@ -41,6 +42,7 @@ class ImageDatasetSpec:
         may_stay_on_disk: Whether the images may stay on the disk, and be read one batch at a time.
         bit_depth: How many bits the user's 16-bit images use, if the user has said so.
         isolates_records: Whether no image may affect how another is read, or which split it is in.
+        resize: How each image file gets its `shape`, if not by taking the center square.
     """
 
     name: str
@@ -55,6 +57,7 @@ class ImageDatasetSpec:
     may_stay_on_disk: bool = False
     bit_depth: int | None = None
     isolates_records: bool = False
+    resize: Resize | None = None
 
 
 def _parquet_file(split: Split, sha256: str) -> tuple[RemoteFile]:

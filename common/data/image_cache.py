@@ -55,6 +55,8 @@ def load_images(
     identity: tuple[object, ...] = dataset.name, location, dataset.shape, dataset.classes
     if dataset.bit_depth or dataset.isolates_records:
         identity += dataset.bit_depth, dataset.isolates_records
+    if dataset.resize:
+        identity += (dataset.resize,)
     identity_hash = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]
     entry = machine.cache_dir / "decoded" / f"{split}-{identity_hash}"
     spill_dir = machine.cache_dir if dataset.may_stay_on_disk else None

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..text import pluralize
-from .catalog import Indices, OnProgress, Pixels
+from .catalog import Indices, OnProgress, Pixels, Resize
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -132,10 +132,12 @@ def read_images(
     converter: BitDepthConverter,
     on_progress: OnProgress = lambda *_: None,
     spill_dir: Path | None = None,
+    resize: Resize | None = None,
 ) -> Pixels:
     """Read the files, and crop and resize each image to `shape` (height, width, channels).
 
     If `spill` names a folder, a large result goes into a temporary file there and not into memory.
+    Without `resize`, the center of each image is taken.
 
     Raises:
         InputError: If any file is damaged. It lists them together, so that they can be fixed
@@ -146,7 +148,7 @@ def read_images(
     damaged = []
     for index, path in enumerate(files):
         try:
-            pixels[index] = _read_image(path, shape, converter)
+            pixels[index] = _read_image(path, shape, converter, resize)
         except UnknownBitDepthError:
             raise InputError(
                 f"{path} has more than 8 bits for each value, and under record dp the other images "
@@ -192,7 +194,9 @@ def _allocate_images(shape: tuple[int, ...], spill_dir: Path | None) -> Pixels:
         return np.asarray(np.memmap(file, np.uint8, "w+", shape=shape))
 
 
-def _read_image(path: Path, shape: tuple[int, int, int], converter: BitDepthConverter) -> Pixels:
+def _read_image(
+    path: Path, shape: tuple[int, int, int], converter: BitDepthConverter, resize: Resize | None
+) -> Pixels:
     from PIL import Image, ImageOps
 
     height, width, channels = shape
@@ -202,12 +206,17 @@ def _read_image(path: Path, shape: tuple[int, int, int], converter: BitDepthConv
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
         pixel_format = _pixel_format(file)
-        file.draft(None, (4 * width, 4 * height))  # A JPEG decodes much faster at a smaller scale.
+        if not resize:  # A JPEG decodes much faster at a smaller scale, but to other pixels.
+            file.draft(None, (4 * width, 4 * height))
+        elif max(file.size) * width * height > min(file.size) * MAX_PIXELS:
+            raise ValueError("it is too narrow")  # A processor enlarges it before it crops it.
         image = converter.to_8_bits(ImageOps.exif_transpose(file), pixel_format)
     if image.has_transparency_data:  # Put it on a white background, as image viewers do.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height))
-    return np.asarray(image).reshape(shape)
+    image = image.convert("L" if channels == 1 else "RGB")
+    if resize:
+        return resize(image.convert("RGB"))[..., :channels]
+    return np.asarray(ImageOps.fit(image, (width, height))).reshape(shape)
 
 
 def _pixel_format(file: "ImageFile") -> PixelFormat:

@@ -103,7 +103,9 @@ def folder_split_files(
     converter = bit_depth_converter(layout.files, None, dataset)
 
     def read(on_progress: OnProgress) -> LabeledPixels:
-        pixels = read_images(files, dataset.shape, converter, on_progress, spill_dir)
+        pixels = read_images(
+            files, dataset.shape, converter, on_progress, spill_dir, dataset.resize
+        )
         if layout.test:
             return pixels, labels
         return _select_split(dataset, (pixels, labels), split, spill_dir)
@@ -129,7 +131,10 @@ def whole_folder_files(
     notes = _notes_on_skipped(folder, classes)
 
     def read(on_progress: OnProgress) -> LabeledPixels:
-        return read_images(files, dataset.shape, converter, on_progress, spill_dir), labels
+        pixels = read_images(
+            files, dataset.shape, converter, on_progress, spill_dir, dataset.resize
+        )
+        return pixels, labels
 
     return SplitFiles(tuple(files), read, notes=lambda: [*notes, *converter.notes])
 

@@ -3,9 +3,12 @@
 Each public function returns the lines to print for one export format. `out` is the exported path.
 """
 
+import json
 from pathlib import Path
 
-from ..pretrained.classifier import PretrainedClassifier
+from ..pretrained.allow_list import allowed_processor_settings
+from ..pretrained.classifier import PADDING_ATTRIBUTES, PretrainedClassifier
+from ..pretrained.image_inputs import ProcessorResize
 from ..pretrained.library_models import torchvision_options
 from ..pretrained.specs import FineTuningSpec
 from ..settings import CUSTOM
@@ -22,12 +25,14 @@ def model_folder_instructions(tuning: FineTuningSpec, out: Path) -> list[str]:
     code = [f"import {_modules(tuning)}"]
     if tuning.base.library == "transformers":
         code.append(f"model = transformers.{_auto_class(tuning)}.from_pretrained({str(out)!r})")
+        code += _omit_layers_code(tuning, "model")
     elif tuning.base.library == "timm":
         code.append(f"model = timm.create_model({f'local-dir:{out}'!r}, pretrained=True).eval()")
     else:
         code += [
             IMPORT_LOAD_FILE,
             f"model = {_torchvision_call(tuning, str(len(tuning.classes)))}.eval()",
+            *_mnasnet_code(tuning, "model"),
             f"model.load_state_dict(load_file({str(out / 'model.safetensors')!r}))",
         ]
     return _code_block(code + _usage_code(tuning, out)) + _resizing_notes(tuning)
@@ -42,6 +47,7 @@ def adapter_instructions(
             f"import peft, {_modules(tuning)}",
             *_base_model_code(tuning, model, out),
             f"model = peft.PeftModel.from_pretrained(base, {str(out)!r}).eval()",
+            *_mobilenet_code(tuning),
             *_usage_code(tuning, out),
         ]
     )
@@ -89,14 +95,13 @@ def own_adapter_instructions(out: Path) -> list[str]:
     ]
 
 
-def image_onnx_instructions(out: Path) -> list[str]:
+def image_onnx_instructions(tuning: FineTuningSpec, out: Path) -> list[str]:
     """Return the lines that show how to run an exported image classifier in onnxruntime."""
+    code = ["import onnxruntime", f"session = onnxruntime.InferenceSession({str(out)!r})"]
+    if tuning.base.resizing == "processor":
+        code += _resize_code(tuning)
     return _code_block(
-        [
-            "import onnxruntime",
-            f"session = onnxruntime.InferenceSession({str(out)!r})",
-            "# The classes of images: session.run(['prediction'], {'image': pixels})",
-        ]
+        [*code, "# The classes of images: session.run(['prediction'], {'image': pixels})"]
     )
 
 
@@ -132,6 +137,7 @@ def _base_model_code(tuning: FineTuningSpec, model: PretrainedClassifier, out: P
             f"config = transformers.AutoConfig.from_pretrained({str(out)!r})",
             f"base = transformers.{_auto_class(tuning)}.from_pretrained({name!r}, config=config, "
             "ignore_mismatched_sizes=True)",
+            *_omit_layers_code(tuning, "base"),
         ]
 
     if tuning.base.library == "timm":
@@ -145,7 +151,7 @@ def _base_model_code(tuning: FineTuningSpec, model: PretrainedClassifier, out: P
             f"base.reset_classifier({arguments})",
         ]
 
-    code = ["import torch"]
+    code, load = ["import torch"], []
     if name.startswith(TORCHVISION) and not is_folder:
         architecture = name.removeprefix(TORCHVISION)
         code.append(f"base = torchvision.models.get_model({architecture!r}, weights='DEFAULT')")
@@ -157,8 +163,9 @@ def _base_model_code(tuning: FineTuningSpec, model: PretrainedClassifier, out: P
             IMPORT_LOAD_FILE,
             f"weights = load_file({str(Path(name, 'model.safetensors'))!r})",
             f"base = {_torchvision_call(tuning, f'len(weights[{bias_name!r}])')}",
-            "base.load_state_dict(weights)",
         ]
+        load = ["base.load_state_dict(weights)"]
+    code += [*_mnasnet_code(tuning, "base"), *load]
     head = f"torch.nn.Linear({model.head.in_features}, {model.head.out_features})"
     return [*code, f"base.set_submodule({model.head_name!r}, {head})"]
 
@@ -177,7 +184,8 @@ def _usage_code(tuning: FineTuningSpec, out: Path) -> list[str]:
             comment = f"# The scores of one text: {call}"
         else:
             processor = "AutoImageProcessor"
-            call = "model(**prepare(image, return_tensors='pt')).logits"
+            scores = "[0]" if base.config["model_type"] == "pp_lcnet" else ".logits"
+            call = f"model(**prepare(image, return_tensors='pt')){scores}"
             comment = f"# The scores of an image: {call}"
         return [
             f"prepare = transformers.{processor}.from_pretrained({str(out)!r})",
@@ -193,14 +201,68 @@ def _usage_code(tuning: FineTuningSpec, out: Path) -> list[str]:
     else:
         prepare = [
             "from torchvision import transforms as T",
-            f"prepare = T.Compose([T.Resize({tuning.side}, T.InterpolationMode.BICUBIC), "
-            f"T.CenterCrop({tuning.side}), T.ToTensor(), T.Normalize({base.mean}, {base.std})])",
+            f"prepare = T.Compose([{_torchvision_resize_code(tuning)}, T.ToTensor(), "
+            f"T.Normalize({base.mean}, {base.std})])",
         ]
     return [
         f"config = json.load(open({str(out / 'config.json')!r}))",
         *prepare,
         "classes = config['label_names']",
         "# The scores of an image: model(prepare(image.convert('RGB'))[None])",
+    ]
+
+
+def _resize_code(tuning: FineTuningSpec) -> list[str]:
+    """Return code that resizes and crops an image with the model's processor, and keeps bytes."""
+    base = tuning.base
+    settings = json.loads(ProcessorResize.of(base).settings)
+    resized = "resize(image.convert('RGB'))"
+    if base.library == "transformers":
+        processor = settings.pop("image_processor_type")
+        code = ["import transformers", f"resize = transformers.{processor}(**{settings})"]
+        resized += ".pixel_values[0].flip(0)" if base.bgr else ".pixel_values[0]"
+    elif base.library == "timm":
+        code = ["import timm", f"resize = timm.data.create_transform(**{settings})"]
+    else:
+        steps = f"{_torchvision_resize_code(tuning)}, T.PILToTensor()"
+        code = ["from torchvision import transforms as T", f"resize = T.Compose([{steps}])"]
+    channels = "[..., :1]" if tuning.read_as and tuning.read_as[2] == 1 else ""
+    return [*code, f"# The pixels of an image: {resized}.permute(1, 2, 0)[None].numpy(){channels}"]
+
+
+def _torchvision_resize_code(tuning: FineTuningSpec) -> str:
+    """Return the code of the two torchvision transforms that resize and crop as the run did."""
+    size, interpolation = tuning.side, "bicubic"
+    if tuning.base.resizing == "processor":
+        settings = allowed_processor_settings(tuning.base)
+        size, interpolation = settings["resize_size"], settings["interpolation"]
+    resize = f"T.Resize({size!r}, T.InterpolationMode({interpolation!r}))"
+    return f"{resize}, T.CenterCrop({tuning.side})"
+
+
+def _omit_layers_code(tuning: FineTuningSpec, model: str) -> list[str]:
+    """Return code that takes the layers that a bare encoder lacks out of its token classifier."""
+    names = tuning.base.omitted_layers
+    code = [f"{model}.set_submodule({name!r}, torch.nn.Identity())" for name in names]
+    return ["import torch", *code] if code else []
+
+
+def _mnasnet_code(tuning: FineTuningSpec, model: str) -> list[str]:
+    """Return code that lets torchvision's MNASNet load weights that carry no version."""
+    base = tuning.base
+    if base.library == "torchvision" and base.config["architecture"].startswith("mnasnet"):
+        return [f"{model}._load_from_state_dict = lambda *_: None  # Skip its version check."]
+    return []
+
+
+def _mobilenet_code(tuning: FineTuningSpec) -> list[str]:
+    """Return code that gives peft's layers the attributes by which a MobileNet pads."""
+    if tuning.base.config.get("model_type") not in ("mobilenet_v1", "mobilenet_v2"):
+        return []
+    return [
+        "for layer in [each for each in model.modules() if hasattr(each, 'base_layer')]:",
+        f"    for key in {PADDING_ATTRIBUTES}:",
+        "        setattr(layer, key, getattr(layer.base_layer, key))",
     ]
 
 

@@ -19,8 +19,7 @@ from ..errors import InputError
 from ..files import user_path
 from ..models.user_models import find_logits
 from ..pretrained.specs import FineTuningSpec
-from ..settings import MODEL_NAMES, Experiment
-from ..settings.model import is_torchvision
+from ..settings import Experiment
 from ..tables.reading import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from .export_instructions import image_onnx_instructions
 from .onnx_export import ROWS, check_trace, finish_classifier, import_onnx, trace
@@ -42,7 +41,7 @@ def predict_images(
     shared = replace(dataset, isolates_records=False)
     scale = bit_depth_converter(files, dataset.root or experiment.files.test_data, shared)
     spill_dir = request.machine.cache_dir if dataset.may_stay_on_disk else None
-    pixels = read_images(files, dataset.shape, scale, spill_dir=spill_dir)
+    pixels = read_images(files, dataset.shape, scale, spill_dir=spill_dir, resize=dataset.resize)
     device = choose_device(request.machine)
     probabilities = _classify(move_model(model, device), pixels, dataset, experiment, device)
     names = [str(file) for file in files]
@@ -97,10 +96,12 @@ class RawPixelClassifier(nn.Module):
         self.mean = 255 * torch.tensor(dataset.mean if normalize else [0.0])
         self.std = 255 * torch.tensor(dataset.std if normalize else [1.0])
 
-    def forward(self, pixels: Tensor) -> Tensor | None:
+    def forward(self, pixels: Tensor) -> Tensor:
         """Return the class scores for a batch of raw images."""
         inputs = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
-        return find_logits(self.model(inputs.contiguous()))
+        scores = find_logits(self.model(inputs.contiguous()))
+        assert scores is not None, "the model returns no class scores"
+        return scores.reshape(-1, scores.shape[-1])  # The model may end in .squeeze().
 
 
 def image_onnx(
@@ -110,36 +111,23 @@ def image_onnx(
     out: Path,
     *,
     tuning: FineTuningSpec | None = None,
-    is_custom_model: bool = False,
 ) -> OnnxExport:
     """Export an image classifier to ONNX, from raw pixels to the predicted class.
 
-    `tuning` is given for a pretrained model. `is_custom_model` says that a task file built the
-    model. `out` is only quoted in the instructions.
+    `tuning` is given for a pretrained model. `out` is only quoted in the instructions.
     """
     import_onnx()
     if tuning:
         merge_lora(model)
     wrapped = RawPixelClassifier(model, dataset, experiment.training.normalize).eval()
     example = {INPUT_NAME: torch.zeros(2, *dataset.shape, dtype=torch.uint8)}
-    traced, tracer_warnings = trace(wrapped, example, {0: ROWS})
-
-    # A trace keeps only the branches that the example took. The models that fedloom provides do not
-    # branch on anything that can change, but a user's model may.
-    name = experiment.model.model
-    is_provided = tuning or name in MODEL_NAMES or is_torchvision(name)
-    if tracer_warnings and (is_custom_model or not is_provided):
-        first = tracer_warnings[0]
-        raise InputError(
-            f"{first.filename}, line {first.lineno} turns a tensor into a Python value, which ONNX "
-            "would keep as a constant. Write x.shape[0] for len(x), and torch.where for an if. Or "
-            "use --format safetensors."
-        )
+    traced = trace(wrapped, example, {0: ROWS})
+    for rows in 1, 3:
+        other_batch = torch.randint(256, (rows, *dataset.shape), dtype=torch.uint8)
+        check_trace(traced, wrapped, {INPUT_NAME: other_batch})
 
     height, width, channels = dataset.shape
     instructions = [f"Its input is image: uint8, of shape [rows, {height}, {width}, {channels}]."]
     if tuning:
-        other_batch = torch.randint(256, (3, *dataset.shape), dtype=torch.uint8)
-        check_trace(traced, wrapped, {INPUT_NAME: other_batch})
-        instructions += image_onnx_instructions(out)
+        instructions += image_onnx_instructions(tuning, out)
     return OnnxExport(finish_classifier(traced, dataset.classes, {}), instructions)

@@ -1,16 +1,16 @@
 """The parts of ONNX export that all kinds of data share.
 
-`GraphBuilder` adds nodes to a graph by hand. `trace` converts a PyTorch classifier by running one
-example through it, and `check_trace` compares the result with PyTorch. Every exported classifier
-has one output for each column that `fedloom predict` adds.
+`GraphBuilder` adds nodes to a graph by hand. `trace` converts a PyTorch classifier with
+`torch.export`, and `check_trace` compares the result with PyTorch. Every exported classifier has
+one output for each column that `fedloom predict` adds.
 """
 
-import io
 import json
-import warnings
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError
 from ..text import sanitize
@@ -26,20 +27,18 @@ from .predictions import output_names
 
 ML_DOMAIN = "ai.onnx.ml"  # the set of operators that has LabelEncoder
 ML_OPSET = 2
-TRACE_OPSET = 17  # released in 2022, and the first with LayerNormalization
+TRACE_OPSET = 18  # released in 2022, and the oldest that PyTorch's exporter writes
 ROWS = "rows"  # the name of the first dimension of every input and output
 SCORES = "scores"  # the name of a traced model's output
 USE_SAFETENSORS = "Use --format safetensors."
 
 
-def import_onnx() -> ModuleType:
-    """Import the optional onnx package, or raise InputError with the command that installs it."""
+def import_onnx(name: str = "onnx") -> ModuleType:
+    """Import a package of the `export` extra, or raise InputError that says how to install it."""
     try:
-        import onnx
+        return import_module(name)
     except ImportError as error:
         raise InputError("--format onnx needs its extra: pip install '.[export]'.") from error
-    module: ModuleType = onnx
-    return module
 
 
 class GraphBuilder:
@@ -142,36 +141,72 @@ class GraphBuilder:
 
 def trace(
     model: nn.Module, example: Mapping[str, Tensor], dynamic_axes: Mapping[int, str]
-) -> tuple[bytes, list[warnings.WarningMessage]]:
-    """Convert a PyTorch model to ONNX by running `example` through it.
+) -> bytes:
+    """Convert a PyTorch model to a serialized ONNX graph, by running `example` through it.
 
-    `dynamic_axes` names the dimensions of the inputs that may have any size. The result is the
-    serialized graph, and a warning for each place where a tensor was turned into a constant.
+    `dynamic_axes` names the dimensions of the inputs that may vary. The model has to take any
+    number of rows, and may limit the other dimensions.
     """
-    file = io.BytesIO()
+    import_onnx("onnxscript")
+    rows, limited = torch.export.Dim(ROWS), torch.export.Dim.DYNAMIC
+    sizes = {axis: rows if name == ROWS else limited for axis, name in dynamic_axes.items()}
+    len_finder = _LenFinder()
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.onnx.export(
-                model,
-                tuple(example.values()),
-                file,  # type: ignore[arg-type]
-                input_names=list(example),
-                output_names=[SCORES],
-                dynamic_axes=dict.fromkeys(example, dynamic_axes),
-                opset_version=TRACE_OPSET,
-                dynamo=False,  # The dynamo exporter needs one more package.
+        # torch.onnx.export would do this too, but it fixes a size that cannot vary and carries on.
+        with len_finder:
+            program = torch.export.export(
+                model, tuple(example.values()), dynamic_shapes=[sizes] * len(example), strict=False
             )
+        converted = torch.onnx.export(
+            program,
+            input_names=list(example),
+            output_names=[SCORES],
+            # This only names the dimensions. The other inputs share those of the first.
+            dynamic_shapes=[dict(dynamic_axes)] + [None] * (len(example) - 1),
+            opset_version=TRACE_OPSET,
+            verbose=False,
+        )
+        assert converted
+        # The exporter's notes on each node hold the paths of this machine's files.
+        import_onnx("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(converted.model)
+        return bytes(converted.model_proto.SerializeToString())
     except Exception as error:
-        raise _export_error("PyTorch cannot write this model as ONNX", error) from error
-    return file.getvalue(), [each for each in caught if each.category.__name__ == "TracerWarning"]
+        place = len_finder.place
+        if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
+            place = _last_place_in_model(traceback.extract_tb(error.__traceback__))
+        if not place:
+            raise _export_error("PyTorch cannot write this model as ONNX", error) from error
+        raise InputError(
+            f"{place} turns a tensor into a Python value, which ONNX would keep as a constant. "
+            "Write x.shape[0] for len(x), and torch.where for an if. Or use --format safetensors."
+        ) from error
+
+
+class _LenFinder(TorchFunctionMode):
+    """Notes where a model calls `len` on a size that must vary. PyTorch's error does not say."""
+
+    place = ""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__len__ and isinstance(args[0].shape[0], torch.SymInt):
+            self.place = self.place or _last_place_in_model(traceback.extract_stack())
+        return func(*args, **(kwargs or {}))
+
+
+def _last_place_in_model(stack: traceback.StackSummary) -> str:
+    """Return the file and line of the innermost call that is neither PyTorch's nor this file's."""
+    for frame in reversed(stack):
+        file = Path(frame.filename)
+        if file != Path(__file__) and not file.is_relative_to(Path(torch.__file__).parent):
+            return f"{file}, line {frame.lineno}"
+    return ""
 
 
 @torch.no_grad()
 def check_trace(traced: bytes, model: nn.Module, inputs: Mapping[str, Tensor]) -> None:
     """Raise InputError unless a traced ONNX graph gives the same scores as the PyTorch model.
 
-    Tracing can freeze a size of the example into the graph, so `inputs` should have other sizes.
+    Tracing can keep a branch that suits only the example, so `inputs` should have other sizes.
     """
     expected = model(*inputs.values()).numpy()
     try:

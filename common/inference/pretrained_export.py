@@ -12,12 +12,13 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError
-from ..pretrained.allow_list import allowed_special_tokens, load_tokenizer
+from ..pretrained.allow_list import allowed_processor_settings, allowed_special_tokens
 from ..pretrained.classifier import PretrainedClassifier
 from ..pretrained.library_models import build_library_model, quiet_transformers
 from ..pretrained.specs import FineTuningSpec, PretrainedSpec, import_library
+from ..pretrained.text_inputs import POOLING_FILE, truncating_tokenizer
 from ..settings import CUSTOM
-from ..updates.weights import Weights, encode, weights_of
+from ..updates.weights import Weights, encode, load_weights, weights_of
 
 PILLOW_BICUBIC = 3  # the value of PIL.Image.Resampling.BICUBIC
 
@@ -77,8 +78,7 @@ def merge_lora(model: nn.Module) -> None:
 
 def build_tokenizer(base: PretrainedSpec) -> Any:
     """Return the pretrained model's tokenizer, set to truncate and pad texts as the run did."""
-    tokenizer = load_tokenizer(base)
-    tokenizer.enable_truncation(base.most_tokens)
+    tokenizer = truncating_tokenizer(base)
     pad_id = base.config.get("pad_token_id") or 0
     tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))
     return tokenizer
@@ -101,7 +101,7 @@ def _to_library_model(model: PretrainedClassifier, tuning: FineTuningSpec) -> An
             "--format onnx."
         )
     merge_lora(model)
-    library_model.load_state_dict(model.body.state_dict() | _head_weights(model))
+    load_weights(library_model, model.body.state_dict() | _head_weights(model))
     return library_model
 
 
@@ -128,20 +128,23 @@ def _write_transformers_config(library_model: Any, tuning: FineTuningSpec, folde
     tokenizer = import_library("transformers").PreTrainedTokenizerFast(
         tokenizer_object=build_tokenizer(base),
         model_max_length=base.most_tokens,
+        truncation_side=base.truncation_side,
         model_input_names=["input_ids", "attention_mask"],
         **allowed_special_tokens(base),
     )
     tokenizer.save_pretrained(folder)
     pooling_mode = "cls_token" if base.pooling == "first" else "mean_tokens"
-    _write_json(folder / "1_Pooling/config.json", {f"pooling_mode_{pooling_mode}": True})
+    _write_json(folder / POOLING_FILE, {f"pooling_mode_{pooling_mode}": True})
 
 
 def _image_processor_config(tuning: FineTuningSpec) -> dict[str, Any]:
     """Return the settings of a transformers image processor that prepares images as fedloom does.
 
-    The pretrained model's own processor may stretch an image or crop its margin. BiT's processor
-    can be set to take the center square.
+    If the run took the center square, this is BiT's processor, which can be set to do that. But it
+    cannot reverse the channels.
     """
+    if tuning.base.resizing == "processor" or tuning.base.bgr:
+        return allowed_processor_settings(tuning.base)
     return {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": True,
@@ -173,12 +176,13 @@ def _timm_config(library_model: Any, head_name: str, tuning: FineTuningSpec) -> 
         "input_size": [3, tuning.side, tuning.side],
         "fixed_input_size": not base.takes_any_side,
         "interpolation": "bicubic",
-        "crop_pct": 1.0,
-        "crop_mode": "center",
+        **({"crop_pct": 1.0, "crop_mode": "center"} if base.library == "timm" else {}),
         "mean": base.mean,
         "std": base.std,
         "classifier": head_name,
     }
+    if base.resizing == "processor":
+        pretrained_config |= allowed_processor_settings(base)
     if base.library == "timm":
         pretrained_config["first_conv"] = library_model.pretrained_cfg.get("first_conv")
     else:

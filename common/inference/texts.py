@@ -17,7 +17,6 @@ from ..device import choose_device, move_model
 from ..errors import InputError
 from ..files import user_path
 from ..pretrained.classifier import PretrainedClassifier
-from ..pretrained.library_models import quiet_transformers
 from ..pretrained.specs import FineTuningSpec
 from ..settings import Experiment
 from ..tables.feature_encoding import read_texts
@@ -205,10 +204,9 @@ def text_onnx(model: nn.Module, tuning: FineTuningSpec, out: Path) -> OnnxExport
         ids = ids.where(mask, tokenizer.padding["pad_id"])
         return {"input_ids": ids, "attention_mask": mask.long()}
 
-    with quiet_transformers():
-        # The example needs padding, because transformers skips a mask that hides nothing.
-        traced, _ = trace(wrapped, padded_batch(7, 4), {0: ROWS, 1: "tokens"})
-        check_trace(traced, wrapped, padded_batch(3, max_tokens, 9))
+    # The example needs padding, because transformers skips a mask that hides nothing.
+    traced = trace(wrapped, padded_batch(7, 4), {0: ROWS, 1: "tokens"})
+    check_trace(traced, wrapped, padded_batch(3, max_tokens, 9))
     content = finish_classifier(traced, tuning.classes, {"tokenizer": tokenizer.to_str()})
     inputs = "Its inputs are input_ids and attention_mask: int64, of shape [rows, tokens]."
     return OnnxExport(content, [inputs, *text_onnx_instructions(out)])

@@ -67,6 +67,23 @@ COMMON_TIMM_ARGUMENTS = """
 """
 TIMM_WORD_ARGUMENTS = ("global_pool", "act_layer", "norm_layer", "pad_type", "stem_type")
 
+# The image processors of transformers, without "ImageProcessor", that only compute on pixels. Some
+# others, such as OneFormer's, download a file as they are built.
+IMAGE_PROCESSORS = """
+    Beit Bit CLIP ConvNext DeiT Donut EfficientNet ImageGPT Levit MobileNetV1 MobileNetV2 MobileViT
+    Perceiver PoolFormer PPLCNet Pvt Segformer Siglip Siglip2 TextNet ViT
+"""
+PROCESSOR_KEYS = {
+    "timm": "crop_mode crop_pct interpolation",
+    "torchvision": "interpolation resize_size",
+    "transformers": """
+        crop_pct crop_size default_to_square do_align_long_axis do_center_crop do_convert_rgb
+        do_flip_channel_order do_normalize do_pad do_rescale do_resize do_thumbnail image_mean
+        image_processor_type image_std include_top pad_size resample rescale_factor rescale_offset
+        resize_short size size_divisor
+    """,
+}
+
 # The parts of a tokenizer, all of which keep their data inside tokenizer.json.
 TOKENIZER_PARTS = """
     BPE BPEDecoder BertNormalizer BertPreTokenizer BertProcessing ByteFallback ByteLevel CTC
@@ -120,6 +137,30 @@ def check_architecture_config(base: PretrainedSpec) -> None:
     for key, value in base.config.items():
         if value and key not in allowed:
             raise _not_allowed(f"setting {key}")
+
+
+def allowed_processor_settings(base: PretrainedSpec) -> dict[str, Any]:
+    """Return the settings of a model's image processor that say how it computes on pixels.
+
+    Raises:
+        InputError: If the processor's class is not listed, or one of these values is not plain.
+    """
+    allowed = PROCESSOR_KEYS[base.library].split()
+    settings = {key: value for key, value in base.processor.items() if key in allowed}
+    for key, value in settings.items():
+        if not _is_plain(value):
+            raise _not_allowed(f"image processor's setting {key}")
+    if base.library == "transformers":
+        image_processor_class(settings.get("image_processor_type"))
+    return settings
+
+
+def image_processor_class(name: object) -> Any:
+    """Return a listed image processor of transformers, by any name that it has been saved under."""
+    match = re.fullmatch(r"(\w+)(ImageProcessor(Fast)?|FeatureExtractor)", str(name))
+    if not match or match[1] not in IMAGE_PROCESSORS.split():
+        raise _not_allowed(f"image processor, {name},")
+    return getattr(import_library("transformers"), f"{match[1]}ImageProcessor")
 
 
 def load_tokenizer(base: PretrainedSpec) -> Any:

@@ -9,22 +9,25 @@ equal if A is frozen (FFA-LoRA; Sun et al., 2024).
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from .allow_list import load_tokenizer
+from .image_inputs import scale_images
 from .library_models import build_library_model
-from .specs import FineTuningSpec, PretrainedSpec, import_library, one_line_errors
+from .specs import FineTuningSpec, import_library, one_line_errors
+from .text_inputs import build_tokenize
 
 LORA_SCALE = 2
 MIN_BUCKET_TOKENS = 12  # Shorter texts gain nothing from a forward pass of their own.
 BUCKET_RATIO = 1.5  # The texts in one forward pass differ in length by at most this factor.
 # What the libraries call the layers that project attention's queries and values.
 LORA_TARGETS = ("query", "value", "q_proj", "v_proj", "q_lin", "v_lin", "q", "v", "qkv", "c_attn")
+# transformers' MobileNets pad a convolution's input by these attributes, which peft's layer lacks.
+PADDING_ATTRIBUTES = ("kernel_size", "stride", "dilation")
 
 
 class PretrainedClassifier(nn.Module):
@@ -40,12 +43,11 @@ class PretrainedClassifier(nn.Module):
         super().__init__()
         seed = torch.initial_seed()
         self._side = spec.side
-        self._mean, self._std = spec.base.mean, spec.base.std
-        self._pooling = spec.base.pooling
+        self._base = spec.base
         self._tune = spec.tune
         with one_line_errors("Cannot build the pretrained model"):
             body, self.head_name = build_library_model(spec.base, len(spec.classes))
-            self._tokenize = _build_tokenizer(spec.base) if spec.base.tokenizer else None
+            self._tokenize = build_tokenize(spec.base) if spec.base.tokenizer else None
             self.body = body.requires_grad_(spec.tune == "all")
             num_features, called_layers = self._remove_original_head()
             # The adapters must start alike, however many random numbers loading the body drew.
@@ -90,7 +92,7 @@ class PretrainedClassifier(nn.Module):
     def pooled_features(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Return one feature vector for each tokenized text: its first token's, or the mean."""
         states = _output_tensor(self.body(input_ids=ids, attention_mask=mask))
-        if self._pooling == "first":
+        if self._base.pooling == "first":
             return states[:, 0]
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
@@ -110,9 +112,7 @@ class PretrainedClassifier(nn.Module):
         size = self._side, self._side
         if tuple(images.shape[2:]) != size:
             images = nn.functional.interpolate(images, size, mode="bicubic").clamp(0, 1)
-        mean = images.new_tensor(self._mean).view(3, 1, 1)
-        std = images.new_tensor(self._std).view(3, 1, 1)
-        return (images - mean) / std  # Broadcasting also turns a gray channel into three.
+        return scale_images(images, self._base)
 
     @torch.no_grad()
     def _remove_original_head(self) -> tuple[int, list[str]]:
@@ -143,12 +143,19 @@ class PretrainedClassifier(nn.Module):
         """Add adapters to attention's queries and values, or else to all suitable layers."""
         peft = import_library("peft")
         layers = {name: self.body.get_submodule(name) for name in called_layers}
+        # A subclass of Conv2d pads or standardizes in its own way, which an adapter cannot follow.
         suitable = [
             name
             for name, layer in layers.items()
-            if (isinstance(layer, nn.Linear | nn.Conv2d) and getattr(layer, "groups", 1) == 1)
+            if isinstance(layer, nn.Linear)
+            or (type(layer) is nn.Conv2d and layer.groups == 1)
             or type(layer).__name__ == "Conv1D"  # GPT-2's linear layer, with a transposed weight.
         ]
+        if not suitable:
+            raise InputError(
+                "This pretrained model has no plain convolution or linear layer for LoRA. Use "
+                "--tune head or --tune all."
+            )
         targets = [name for name in suitable if name.rpartition(".")[2] in LORA_TARGETS] or suitable
         config = peft.LoraConfig(
             r=spec.lora_rank,
@@ -157,6 +164,12 @@ class PretrainedClassifier(nn.Module):
             fan_in_fan_out=type(layers[targets[0]]).__name__ == "Conv1D",
         )
         peft.inject_adapter_in_model(config, self.body)
+        for name in targets:
+            if isinstance(layers[name], nn.Conv2d):
+                for key in PADDING_ATTRIBUTES:
+                    setattr(self.body.get_submodule(name), key, getattr(layers[name], key))
+        with torch.no_grad():  # A model that reads any other attribute of a layer fails here.
+            self.features(["a"] if self._tokenize else torch.zeros(1, 3, self._side, self._side))
         for name, parameter in self.body.named_parameters():
             is_trained = "lora_B" in name or ("lora_A" in name and not spec.lora_freeze_a)
             parameter.requires_grad_(is_trained)
@@ -164,23 +177,5 @@ class PretrainedClassifier(nn.Module):
 
 def _output_tensor(output: Any) -> Tensor:
     """Return the tensor in a backbone's output, which transformers wraps in an object."""
-    tensor: Tensor = getattr(output, "logits", output)
+    tensor: Tensor = output if isinstance(output, Tensor) else output[0]
     return tensor
-
-
-def _build_tokenizer(base: PretrainedSpec) -> Callable[[Sequence[str]], tuple[Tensor, Tensor]]:
-    """Return a function from texts to their padded token ids and their attention mask."""
-    tokenizer = load_tokenizer(base)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(base.most_tokens)
-    pad_id = base.config.get("pad_token_id") or 0
-    max_characters = 100 * base.most_tokens  # Truncation would drop the rest anyway.
-
-    def tokenize(texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        encodings = (tokenizer.encode(text[:max_characters]) for text in texts)
-        rows = [torch.tensor(encoding.ids or [pad_id]) for encoding in encodings]
-        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=pad_id)
-        lengths = torch.tensor([[len(row)] for row in rows])
-        return ids, (torch.arange(ids.shape[1]) < lengths).long()
-
-    return tokenize

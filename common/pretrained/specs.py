@@ -58,15 +58,20 @@ class PretrainedSpec(_JsonSpec):
     # For image models
     side: Annotated[int, Field(ge=4, le=1024)] = 224  # The image size that it was trained on.
     takes_any_side: bool = False
-    mean: Rgb = (0.485, 0.456, 0.406)
+    bgr: bool = False  # Whether it takes the channels in reverse order.
+    mean: Rgb = (0.485, 0.456, 0.406)  # In the model's order, for values from 0 to 1.
     std: Rgb = (0.229, 0.224, 0.225)
-    processor: dict[str, Any] = {}  # The content of transformers' preprocessor_config.json.
+    processor: dict[str, Any] = {}  # The settings of its library's image processor.
+    # Whether that processor resizes and crops each image, or fedloom takes the center square.
+    resizing: Literal["processor", "square"] = "square"
 
     # For text models
     tokenizer: str = ""  # The content of tokenizer.json.
     special_tokens: dict[str, str] = {}
     most_tokens: Annotated[int, Field(ge=2, le=8192)] = 256  # Longer texts are truncated.
+    truncation_side: Literal["left", "right"] = "right"
     pooling: Literal["mean", "first"] = "mean"
+    omitted_layers: tuple[str, ...] = ()  # The token classifier's layers that a bare encoder lacks.
     chat: ChatSpec | None = None  # It is set for a language model that is tuned on chats.
 
     # Where this machine has the weights, if it does: a folder, or torchvision's name for them.

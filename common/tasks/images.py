@@ -212,14 +212,7 @@ class ImageTask(Task):
             return super().export_onnx(model, out)
         from ..inference.images import image_onnx
 
-        return image_onnx(
-            model,
-            self.dataset,
-            self.experiment,
-            out,
-            tuning=self.tuning,
-            is_custom_model=self.code.build_model is not None,
-        )
+        return image_onnx(model, self.dataset, self.experiment, out, tuning=self.tuning)
 
     @property
     def classes(self) -> Sequence[str]:

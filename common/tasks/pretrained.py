@@ -12,9 +12,11 @@ from ..data.shard import Shard
 from ..errors import InputError
 from ..pretrained.classifier import PretrainedClassifier
 from ..pretrained.feature_cache import feature_shard
+from ..pretrained.image_inputs import ProcessorResize
 from ..pretrained.lookup import find_pretrained
 from ..pretrained.specs import FineTuningSpec, PretrainedSpec
 from ..settings import Experiment, TrainingSettings
+from ..settings.defaults import has_first_defaults
 from .images import ImageTask
 from .optimizers import Optimizer, build_optimizer
 from .spec import TaskSpec
@@ -50,14 +52,14 @@ class PretrainedTask(Task):
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Fetch the pretrained model now, and check that it suits the data: text or images."""
         settings = super().complete_settings(values)
-        cls._check_input_kind(values["pretrained"], find_pretrained(values["pretrained"]))
+        cls._check_input_kind(values["pretrained"], _find_base(values))
         return {"start_method": "spawn"} | settings
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:
         """Describe the data, such as its classes, and add the pretrained model's configuration."""
         spec = super().read_spec(experiment)
-        return replace(spec, pretrained=find_pretrained(str(experiment.model.pretrained)))
+        return replace(spec, pretrained=_find_base(experiment.to_dict()))
 
     def build_model(self) -> nn.Module:
         """Build the pretrained backbone with a new head."""
@@ -136,8 +138,21 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
         """Read the user's own images at the size that the pretrained model expects, by default."""
         settings = super().complete_settings(values)
         if Experiment.from_values(settings).data.dataset not in DATASETS:
-            settings.setdefault("image_size", find_pretrained(settings["pretrained"]).side)
+            settings.setdefault("image_size", _find_base(settings).side)
         return settings
+
+    @classmethod
+    def read_spec(cls, experiment: Experiment) -> TaskSpec:
+        """Describe the images and the pretrained model, and decide how the images are resized.
+
+        The model's processor resizes image files, if they are read at the size that it gives.
+        """
+        spec = super().read_spec(experiment)
+        base, data = spec.pretrained, experiment.data
+        assert base
+        if data.dataset in DATASETS or data.image_size != base.side or data.defaults_version == 1:
+            return replace(spec, pretrained=base.model_copy(update={"resizing": "square"}))
+        return spec
 
     def check_restored(self, folder: Path) -> None:
         """Raise InputError if the saved model does not record the shape of its images."""
@@ -151,7 +166,9 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
         """Describe the images, which at a pretrained model's size may not fit in memory."""
         dataset = super()._dataset_spec(name)
         if name not in DATASETS:
-            dataset = replace(dataset, may_stay_on_disk=True)
+            base = self.spec.pretrained
+            resize = ProcessorResize.of(base) if base and base.resizing == "processor" else None
+            dataset = replace(dataset, may_stay_on_disk=True, resize=resize)
         # A site's result folder has no settings, so the saved shape takes precedence over them.
         saved = self.spec.tuning
         return replace(dataset, shape=saved.read_as) if saved and saved.read_as else dataset
@@ -166,3 +183,8 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
         keeps_size = tuning.base.takes_any_side and settings.dataset not in DATASETS
         side = settings.image_size if keeps_size else tuning.side
         return tuning.model_copy(update={"side": side, "read_as": self.dataset.shape})
+
+
+def _find_base(values: Mapping[str, Any]) -> PretrainedSpec:
+    """Describe the pretrained model that a run's settings name."""
+    return find_pretrained(values["pretrained"], checks_inputs=not has_first_defaults(values))

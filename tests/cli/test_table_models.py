@@ -8,6 +8,7 @@ import math
 import shutil
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -424,19 +425,33 @@ def test_a_missing_extra_names_its_command(run, site, monkeypatch):
         run("export", site, "--out", "m.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_onnxruntime", [True, False])
-def test_a_trace_that_froze_the_batch_size_is_refused(monkeypatch, has_onnxruntime):
-    class DivideByBatchSize(torch.nn.Module):
+def test_a_trace_that_suits_only_some_batch_sizes_is_refused(monkeypatch, has_onnxruntime):
+    class Apply(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
         def forward(self, x):
-            return x / len(x)
+            return self.function(x)
 
     if not has_onnxruntime:
         monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    model = DivideByBatchSize()
-    traced, _ = trace(model, {"x": torch.ones(2, 4)}, {0: "rows"})
-    check_trace(traced, model, {"x": torch.rand(2, 4)})
+    example = {"x": torch.ones(2, 4)}
+    for function, cause in (
+        (lambda x: x / len(x), r"test_table_models\.py, line \d+ turns a tensor"),
+        (lambda x: x if x.sum() > 0 else -x, r"test_table_models\.py, line \d+ turns a tensor"),
+        (lambda x: x if x.shape[0] < 9 else -x, "Not all values of rows"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            trace(Apply(function), example, {0: "rows"})
+    model = Apply(lambda x: x / 2 if x.shape[0] > 1 else x)
+    traced = trace(model, example, {0: "rows"})
+    assert Path(__file__).name.encode() not in traced
+    check_trace(traced, model, {"x": torch.rand(3, 4)})
     with pytest.raises(InputError, match="would give other answers"):
-        check_trace(traced, model, {"x": torch.ones(3, 4)})
+        check_trace(traced, model, {"x": torch.ones(1, 4)})
 
 
 def train_on_images(folder, model):
@@ -449,6 +464,8 @@ def train_on_images(folder, model):
     return pixels
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
 def test_onnx_of_an_image_run_takes_plain_pixels(run, tmp_path):
     pixels = train_on_images(tmp_path, "small-cnn")
     run("predict", "run", "photos/a", "--out", "out.csv")

@@ -167,3 +167,45 @@ def test_the_pretrained_json_of_a_folder_is_not_trusted_either(fedloom, tmp_path
     stored["base"]["config"] = WRAPPER
     file.write_text(json.dumps(stored))
     assert REFUSED in fedloom.start("predict run card").wait(2)
+
+
+@pytest.mark.parametrize(
+    ("library", "processor"),
+    [
+        ("transformers", {"image_processor_type": "OneFormerImageProcessor"}),
+        ("transformers", {"image_processor_type": "AutoImageProcessor"}),
+        ("transformers", {"image_processor_type": "ViTImageProcessor", "size": "some/file"}),
+        ("transformers", {}),
+        ("timm", {"interpolation": "os.system"}),
+    ],
+)
+def test_a_client_refuses_an_image_processor_that_is_not_plain(library, processor, tmp_path):
+    config = RESNET if library == "transformers" else {"architecture": "test_resnet"}
+    base = PretrainedSpec(library=library, config=config, processor=processor, resizing="processor")
+    with pytest.raises(InputError, match=REFUSED):
+        client_model(base, tmp_path)
+
+
+def test_a_folders_image_processor_is_checked_before_it_is_built(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RESNET))
+    (tmp_path / "model.safetensors").touch()
+    file = tmp_path / "preprocessor_config.json"
+    file.write_text(json.dumps({"feature_extractor_type": "OneFormerFeatureExtractor"}))
+    with pytest.raises(InputError, match=REFUSED):
+        find_pretrained(str(tmp_path))
+
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    names = {"auto_map": {"AutoImageProcessor": "own.Processor"}, "repo_path": "some/one"}
+    early = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 32}
+    file.write_text(json.dumps(early | names))
+    base = find_pretrained(str(tmp_path))
+    assert base.side == 32 and not base.processor.keys() & names.keys()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_no_listed_image_processor_reads_a_file():
+    for name in allow_list.IMAGE_PROCESSORS.split():
+        source = inspect.getsource(
+            inspect.getmodule(getattr(transformers, f"{name}ImageProcessor"))
+        )
+        assert not re.search(r"\bopen\(|hub_download|cached_file|from_pretrained\(", source), name
