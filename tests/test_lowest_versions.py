@@ -52,7 +52,7 @@ def test_tables_are_read_written_and_exported_on_the_lowest_versions(fedloom):
 
 def test_a_round_on_the_lowest_versions_gives_the_bits_of_the_newest(fedloom, tmp_path):
     run = ["-m", "fedloom", "run", "--dataset", "digits", "--clients", "2", "--rounds", "1"]
-    assert "Finished 1 round" in fedloom.execute(PYTHON, *run, "--out", "lowest").wait()
+    assert "Finished 1 round" in fedloom.execute(PYTHON, *run, "--report", "--out", "lowest").wait()
     fedloom.execute(sys.executable, *run, "--out", "newest").wait()
     assert hashes(tmp_path / "lowest") == hashes(tmp_path / "newest")
     assert (tmp_path / "lowest/report.html").exists()

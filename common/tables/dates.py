@@ -122,7 +122,7 @@ def read_date_part(
     return Column(numbers, np.full(len(numbers), -1, np.int32), words=())
 
 
-@lru_cache(maxsize=1)  # The parts of one column are read one after another.
+@lru_cache(maxsize=16)  # The holdout, the summary and each of the four parts ask for the same.
 def _parse_dates(words: tuple[str, ...]) -> Dates:
     import pyarrow as pa
     import pyarrow.compute as pc
@@ -131,9 +131,9 @@ def _parse_dates(words: tuple[str, ...]) -> Dates:
     year, month, day, hour = np.zeros((4, len(words)), np.int64)
     has_either_order = np.zeros(len(words), bool)
     for pattern in FORMATS:
-        found = pc.extract_regex(text, f"^{pattern}{_TIME}$")
-        fits = np.asarray(found.is_valid())
-        found = found.filter(fits)
+        whole = f"^{pattern}{_TIME}$"
+        fits = np.asarray(pc.match_substring_regex(text, whole))  # This is faster than extracting.
+        found = pc.extract_regex(text.filter(fits), whole)
         year[fits] = found.field("year").cast(pa.int64())
         day[fits] = found.field("day").cast(pa.int64())
         if _MONTH_NAME in pattern:
