@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from ...common.job import Row
 from ...server.monitoring.result_tables import RATIO_NAMES, format_estimate, on_display_scale
@@ -47,10 +47,10 @@ def plot_forest(run: RunView) -> Figure | None:
         axes.set_xscale("log")
         decades = math.log10(np.nanmax(drawn, initial=1) / np.nanmin(drawn, initial=1))
         steps = (1,) if decades > 3 else (1, 3) if decades > 1.5 else (1, 2, 5)
-        few = MaxNLocator(4, steps=[1, 2, 5, 10])
-        axes.xaxis.set_major_locator(LogLocator(subs=steps) if decades > 0.8 else few)
+        few = MaxNLocator(6, steps=[1, 2, 5, 10])
+        axes.xaxis.set_major_locator(LogLocator(subs=steps) if decades > 0.7 else few)
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.minorticks_off()
         for ends, is_cut, marker in (
             (drawn[1], np.fmin(lows, values) < 1 / MAX_RATIO, "<"),
             (drawn[2], np.fmax(highs, values) > MAX_RATIO, ">"),
@@ -70,7 +70,7 @@ def plot_forest(run: RunView) -> Figure | None:
     axes.spines["left"].set_visible(False)
     axes.grid(axis="y", alpha=0.2)
     numbers = axes.secondary_yaxis("right")
-    numbers.set_yticks(positions, [f"{value:.3g}" for value in values], fontsize=11)
+    numbers.set_yticks(positions, [format_estimate(value, 3) for value in values], fontsize=11)
     numbers.tick_params(length=0)
     numbers.spines["right"].set_visible(False)
 

@@ -195,11 +195,11 @@ def _exp(value: float) -> float:
     return math.inf if value > 700 else math.exp(value)
 
 
-def format_estimate(value: float | None) -> str:
-    """Format a number to four significant digits, with any zeros at their end."""
+def format_estimate(value: float | None, digits: int = 4) -> str:
+    """Format a number to this many significant digits, with any zeros at their end."""
     if value is None or math.isnan(value):
         return ""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:#.4g}".removesuffix(".")
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:#.{digits}g}".removesuffix(".")
 
 
 def _survival(rows: Sequence[Row], survival: Mapping[str, Any]) -> ResultTable:
