@@ -38,7 +38,8 @@ def description_rows(column: ColumnSchema, shown: Summary, sizes: Mapping[str, i
         levels.append(OTHER_LEVEL)
     for (group, size), entries in zip(sizes.items(), shown, strict=True):
         *counts, missing = (None if math.isnan(n) else round(n) for n in entries[CELLS])
-        mean, sd = (None if math.isnan(value) else float(value) for value in entries[MOMENTS])
+        # The 13th decimal of a site's figure is an error of its fixed-point encoding.
+        mean, sd = (None if math.isnan(x) else round(float(x), 12) for x in entries[MOMENTS])
         present = None if missing is None else size - missing
         first = {"column": column.name, "level": "", "site": group}
         rows.append(first | {"count": present, "missing": missing, "mean": mean, "sd": sd})

@@ -128,7 +128,7 @@ def decode_summaries(
     return round(numbers[0]), split_by_column(numbers[1:], schema, groups)
 
 
-def with_own_rows(pooled: Sequence[Row], client: ClientData, site: str) -> list[Row]:
+def with_own_rows(pooled: Sequence[Row], client: ClientData) -> list[Row]:
     """Return the pooled rows of description.csv followed by a site's own, for its result folder."""
     rows = table_rows(client, "all")
     own = []

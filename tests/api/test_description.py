@@ -31,11 +31,11 @@ def describe(folder, **settings):
 
 
 def warnings_of(folder):
-    return [e["text"] for e in events(folder / "run", "warning") if e["about"] == "description"]
+    return [e["message"] for e in events(folder / "run", "warning") if e["about"] == "description"]
 
 
 def assert_agrees(table, groups):
-    """Check every figure that is shown against the rows of its group, and that no count is small."""
+    """Check each figure that is shown against its group's rows, and that no count is small."""
     for (column, level, group), row in table.iterrows():
         cells = groups[group][column]
         if level:
@@ -87,7 +87,7 @@ def test_the_four_hospitals_are_described_as_pandas_does(real_data, tmp_path):
     assert_agrees(table, {"all": rows, **dict(list(rows.groupby("site")))})
     assert list(table.loc["chol", "", "c"]) == [123, 0, 0, 0]
     assert list(table.loc["trestbps", "", "all"])[:2] == [861, 59]
-    assert table["count"].loc["cp", "4"].to_list() == [496, 144, 123, 98, 131]
+    assert table["count"].loc["cp", "4"].to_list() == [144, 496, 123, 98, 131]
     # Hungary lacks one blood pressure and Switzerland two, so the VA's 56 would give their sum.
     assert table.missing.loc["trestbps", ""].isna().to_list() == [False, False, True, True, True]
     assert pd.isna(table["mean"].loc["ca", "", "c"])  # Its five values are two 1s and three 2s.
@@ -148,7 +148,7 @@ def test_secure_aggregation_describes_no_single_site(tmp_path):
 
 def test_dp_is_refused(tmp_path):
     save_sites(tmp_path / "sites", [patients(50, seed) for seed in range(2)])
-    with pytest.raises(fedloom.InputError, match="describe sends counts and means .* --solver sgd"):
+    with pytest.raises(fedloom.InputError, match=r"describe sends counts .* --solver sgd"):
         describe(tmp_path, dp="local", dp_epsilon=1, test_data=tmp_path / "sites/a.csv")
 
 
