@@ -47,7 +47,7 @@ def _print_json(evaluation: "Evaluation", round_number: int | None) -> None:
     metrics = {
         name: value if math.isfinite(value) else None for name, value in evaluation.metrics.items()
     }
-    result = {
+    result: dict[str, Any] = {
         "round": round_number,
         "samples": evaluation.num_samples,
         **metrics,

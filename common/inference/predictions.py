@@ -134,7 +134,7 @@ class Predictions:
         """Return the index of each input's predicted class."""
         if self.threshold:
             return (self.outputs[:, 1] > self.threshold).astype(np.intp)
-        return np.argmax(self.outputs, axis=1)
+        return np.asarray(self.outputs.argmax(1))
 
     def top_classes(self, top: int) -> list[dict[str, float]]:
         """Return the `top` most likely classes of each input, with their probabilities."""

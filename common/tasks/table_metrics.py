@@ -157,7 +157,7 @@ class TableMetrics:
 
         Raises ValueError if only one class occurs, since the result would be the plain accuracy.
         """
-        labels = targets.unique().tolist()
+        labels = np.unique(targets.numpy()).tolist()
         if len(labels) < 2:
             raise ValueError("all rows are of one class")
         return float(np.mean([self._recall(label, outputs, targets) for label in labels]))

@@ -208,6 +208,15 @@ def test_the_threshold_does_not_depend_on_the_test_labels_and_dp_has_none(traine
     assert not load(tmp_path / "dp").threshold and not (tmp_path / "dp/importance.csv").exists()
 
 
+def test_a_run_with_the_first_releases_defaults_keeps_its_columns_and_files(trained, tmp_path):
+    settings = SGD | {"rounds": 1, "defaults_version": 1}
+    result = simulate(trained[1].parent / "banks", tmp_path / "run", **settings)
+    new = ("validation", "threshold", "precision", "sensitivity", "specificity")
+    assert "holdout_auc" in result.history[-1]
+    assert not [column for column in result.history[-1] if any(word in column for word in new)]
+    assert not (result.folder / "importance.csv").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [{"solver": "exact"}, {"model": "trees"}, {"model": "mlp"}])
 def test_every_model_flags_frauds_and_reports_its_diagnostics(tmp_path, method):

@@ -64,8 +64,9 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
     assert found & {"ready.samples", "reply.train.loss"} == told
     tensors = {"vector"} if "secure" in flags else {"output.weight", "output.bias"}
     uploads = [decode(message.chunk.data) for message in messages if message.HasField("chunk")]
-    column_sums = [] if "--dp" in flags else [{"vector"}]  # Under DP the schema is public.
-    assert [set(upload) for upload in uploads] == column_sums + [tensors] * 2
+    # The sums are for the schema, each round's validation, and the diagnostics. DP allows none.
+    sums = [] if "--dp" in flags else [{"vector"}]
+    assert [set(upload) for upload in uploads] == [*sums, tensors, *sums, tensors, *sums, *sums]
     assert ("masked." in leaves[0]) == ("secure" in flags)
     assert ("The server, which sees each update" in text) == (
         not re.search("record|local|sec", flags)

@@ -63,8 +63,8 @@ def test_through_kills_real_sites_reach_the_bits_of_a_simulation(fedloom, tmp_pa
 
 
 def test_masked_sums_give_the_same_schema_and_no_score_leaves(fedloom, tmp_path, port, client):
-    simulate(tmp_path / "clinics", tmp_path / "plain")
-    flags = "--clients 3 --target ill --solver sgd --rounds 2 --compare-alone"
+    simulate(tmp_path / "clinics", tmp_path / "plain", validation=0)
+    flags = "--clients 3 --target ill --solver sgd --rounds 2 --compare-alone --validation 0"
     flags += " --secure-aggregation --linger 0"
     server = fedloom.start(f"server --port {port} {flags} --out masked")
     for process in [*map(client, "abc")]:
