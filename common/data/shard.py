@@ -61,7 +61,7 @@ class Shard:
     Attributes:
         groups: For each sample, a number that it shares with those that belong together, such as
             one patient's rows. A shard to train on has them only if record DP protects groups.
-        source: For a table, the `TableSource` whose rows `rows` numbers.
+        table: For a table, the `TableSource` whose rows `rows` numbers.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Shard:
     ) -> None:
         self.rows = np.arange(0) if rows is None else rows
         self.groups: Indices | None = None
-        self.source: object = None
+        self.table: object = None
         self._fetch = fetch
         self._shuffle = shuffle
         self._even_batches = even_batches

@@ -14,7 +14,7 @@ Objective = Callable[[Floats], Summing[Derivatives]]
 
 MAX_HALVINGS = 60
 MAX_ITERATIONS = 2000
-MEMORY = 100  # The number of past steps from which L-BFGS estimates the curvature.
+MEMORY = 50  # The number of past steps from which L-BFGS estimates the curvature.
 
 
 class Minimum(NamedTuple):

@@ -156,7 +156,7 @@ class Regression(Method):
         holdout_weights = {}
         if (yield RowCounts("seen"))[0] < problem.rows:
             ridges = np.where(minimum.is_infinite, DEFAULT_RIDGE, MIN_SCORING_RIDGE).clip(ridge)
-            second = yield from problem.minimize("seen", ridges, problem.start, 1e-10)
+            second = yield from problem.minimize("seen", ridges, problem.start, 1e-7)
             holdout_weights = problem.weights(second.point, state.weights)
             messages.append(
                 "The model and its coefficients use all rows. Scores on the holdouts are those of "
@@ -270,7 +270,7 @@ def _choose_ridge(problem: RegressionProblem) -> Summing[float]:
     point = problem.start
     losses: dict[float, float] = {}
     for ridge in RIDGES:
-        point = (yield from problem.minimize("training", ridge, point, 1e-6)).point
+        point = (yield from problem.minimize("training", ridge, point, 1e-3)).point
         losses[ridge] = (yield from problem.objective("validation", 0)(point)).loss
         if min(list(losses.values())[-3:]) > min(losses.values()):
             break  # Weaker penalties only overfit more, and are slow to fit.

@@ -67,7 +67,11 @@ class Family(ABC):
     def derivatives(
         self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
     ) -> Derivatives:
-        """Return the loss of some rows and its derivatives. There is at least one row."""
+        """Return the loss of some rows and its derivatives.
+
+        There is at least one row. If the loss `adds_over_rows` and no Hessian is wanted, `terms`
+        may be a sparse matrix.
+        """
 
     @abstractmethod
     def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
@@ -185,8 +189,9 @@ class Multinomial(Family):
         self, terms: Floats, outcomes: Floats, coefficients: Floats
     ) -> tuple[float, Floats, Floats]:
         """Return the summed loss, and each row's residual and probability in each equation."""
-        logits = np.column_stack([np.zeros(len(terms)), terms @ coefficients.T])
-        log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        logits = np.column_stack([np.zeros(len(outcomes)), terms @ coefficients.T])
+        logits -= logits.max(1, keepdims=True)
+        log_probabilities = logits - np.log(np.exp(logits).sum(1, keepdims=True))
         is_class = outcomes[:, None] == np.arange(logits.shape[1])
         probabilities = np.exp(log_probabilities[:, 1:])
         loss = -float(log_probabilities[is_class].sum())

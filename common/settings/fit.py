@@ -18,16 +18,8 @@ USE_SGD = "Leave it out, or train in rounds with --solver sgd."
 
 # The settings that only training by SGD reads. Giving one of them chooses that solver.
 SGD_SETTINGS = (
-    *(
-        "local_epochs",
-        "local_steps",
-        "batch_size",
-        "optimizer",
-        "momentum",
-        "weight_decay",
-        "grad_clip",
-    ),
-    *("shuffle", "precision", "init", "centralised"),
+    *("local_epochs", "local_steps", "batch_size", "optimizer", "momentum", "weight_decay"),
+    *("grad_clip", "shuffle", "precision", "init", "centralised"),
     *("fraction_after", "clients_per_round", "client_dropout", "select", "buffer", "speed_spread"),
     *("lr_schedule", "lr_horizon", "lr_decay", "lr_decay_every", "target_accuracy"),
     *StrategySettings.model_fields,

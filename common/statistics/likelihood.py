@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,24 +48,39 @@ class RegressionStatistic(TableStatistic):
     kept: NDArray[np.int64]  # The indices of the terms to use, among `all_terms`.
 
     def blocks(
-        self, rows: TableRows, width: int
+        self, rows: TableRows, width: int, *, dense: bool = True
     ) -> Iterator[tuple[Family, Indices, Floats, Floats]]:
         """Yield the family, and the indices, terms and outcomes of each block of rows.
 
-        `width` is how many values the caller computes for each row.
+        `width` is how many values the caller computes for each row. Without `dense`, the terms may
+        be a sparse matrix.
         """
-        source = rows.source
-        family = find_family(self.family, source.schema)
-        every_term = all_terms(source.schema, family.has_intercept, [""] * len(self.sites))
-        terms = [every_term[index] for index in self.kept]
-        site = self.sites.index(rows.shard) if self.sites else 0
+        family = find_family(self.family, rows.source.schema)
         size = max(VALUES_PER_BLOCK // max(width, 1), 256)
         if not family.adds_over_rows:
             size = max(len(rows), 1)
+        key = self.family, self.sites, self.kept.tolist(), size
+        if rows.cache.get("design", [None])[0] != key:
+            rows.cache["design"] = key, list(self._build_blocks(rows, family, size))
+        for block, matrix, outcomes in rows.cache["design"][1]:
+            is_ready = isinstance(matrix, np.ndarray) or not dense
+            yield family, block, matrix if is_ready else matrix.toarray(), outcomes
+
+    def _build_blocks(
+        self, rows: TableRows, family: Family, size: int
+    ) -> Iterator[tuple[Indices, Any, Floats]]:
+        """Yield each block's indices, terms and outcomes. Categories make the terms sparse."""
+        from scipy.sparse import csr_array
+
+        source = rows.source
+        every_term = all_terms(source.schema, family.has_intercept, [""] * len(self.sites))
+        terms = [every_term[index] for index in self.kept]
+        site = self.sites.index(rows.shard) if self.sites else 0
         for start in range(0, len(rows), size):
             block = rows.indices[start : start + size]
             matrix = design_matrix(terms, source.values[block], site)
-            yield family, block, matrix, family.outcomes(source, block)
+            is_sparse = family.adds_over_rows and 4 * np.count_nonzero(matrix) < matrix.size
+            yield block, csr_array(matrix) if is_sparse else matrix, family.outcomes(source, block)
 
 
 @dataclass(frozen=True)
@@ -133,7 +149,7 @@ class Likelihood(StatisticAtCoefficients):
         loss, gradient = 0.0, np.zeros(size)
         hessian = np.zeros((size, size) if with_hessian else (0, 0))
         with np.errstate(all="ignore"):  # A step that overflows has a huge loss, and is shortened.
-            for family, _, terms, outcomes in self.blocks(rows, size):
+            for family, _, terms, outcomes in self.blocks(rows, size, dense=with_hessian):
                 block = family.derivatives(terms, outcomes, self.coefficients, with_hessian)
                 loss += block.loss
                 gradient += block.gradient

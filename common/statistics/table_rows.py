@@ -56,7 +56,7 @@ def table_rows(client: ClientData, part: Part) -> TableRows:
     a validation set of fewer than five rows counts as training rows in every sum.
     """
     if part not in client.cache:
-        source = client.shard.source
+        source = client.shard.table
         if not isinstance(source, TableSource):
             raise BadReplyError("its data is not a table")
         training = client.shard.rows

@@ -100,7 +100,7 @@ class TableSource:
     def shard(self, rows: Indices, experiment: Experiment, to_score: bool = False) -> Shard:
         """Return a shard of these rows. A table's rows are the same for training and scoring."""
         shard = Shard(rows, self._fetch, shuffle=experiment.training.shuffle)
-        shard.source = self
+        shard.table = self
         return shard
 
     def class_counts(self, rows: Indices) -> list[int]:

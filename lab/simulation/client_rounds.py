@@ -203,7 +203,7 @@ class _GroupWork:
         source = self._data.source
         kept = kept_client_data(setup) if setup.experiment.is_table else {}
         data = kept.get(client.shard)
-        if not (data and data.shard.source is source):
+        if not (data and data.shard.table is source):
             parts = make_client_shards(source, client.rows, setup.experiment)
             data = ClientData(client.shard, *parts, is_site=self._group.are_sites)
             if len(kept) < MAX_KEPT_CLIENTS:

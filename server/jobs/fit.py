@@ -76,6 +76,19 @@ class FitJob(TrainingJob):
         method, fit = self._method(model), as_fit(model)
         return method.is_done(fit) or method.is_scored(fit)
 
+    async def _score_on_clients(
+        self, federation: Federation, model: GlobalState, threshold: float | None = None
+    ) -> Row:
+        """Score the model on all sites' holdouts, and do so again if a site has dropped out."""
+        sites = AllSites(self.context, federation)
+        coordinator = self.context.client_manager.coordinator
+        while True:
+            await sites.wait_for(sites.shards)
+            asked = dict(coordinator.ready)
+            row = await super()._score_on_clients(federation, model, threshold)
+            if all(coordinator.ready.get(shard) is client for shard, client in asked.items()):
+                return row
+
     def _method(self, state: GlobalState) -> Method:
         """Return the method, for the sites with which the fit began."""
         return self.context.task.build_method(dict(state.schedule["sites"]))

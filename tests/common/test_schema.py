@@ -76,7 +76,7 @@ def test_sums_of_any_size_add_up_to_the_pooled_moments(sites):
 
 def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed, tmp_path):
     sites = patients(40, 0), patients(60, 1)
-    experiment = Experiment.from_values({"target": "ill", "holdout": 0.25})
+    experiment = Experiment.from_values({"target": "ill", "holdout": 0.25, "solver": "sgd"})
     files = [LabeledTable.read(save(tmp_path / "site.csv", s), experiment.table) for s in sites]
     trained = [file.training_rows(experiment) for file in files]
     kept = [np.array(site["age"])[rows] for site, rows in zip(sites, trained, strict=True)]
