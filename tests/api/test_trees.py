@@ -2,19 +2,19 @@
 
 import numpy as np
 import pytest
-import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from fedloom.common.errors import InputError
 from fedloom.common.fits import boosting
+from fedloom.common.inference.predictions import InferenceRequest
 from fedloom.common.settings import MachineSettings
-from fedloom.common.tables.feature_encoding import encode_columns, expand_features
-from fedloom.common.tables.reading import read_table
 from fedloom.common.updates.weights import weights_of
 from fedloom.lab.inference.export import export
 from fedloom.lab.inference.load import load
 from support import hashes
 from support.tables import clinics, save, simulate
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # The sites differ on purpose.
 
 SHOPS = ["north", "south", "east", "west", "web"]
 TARGETS = {"two": ["no", "yes"], "three": ["high", "low", "mid"], "amount": []}
@@ -46,13 +46,9 @@ def grow(folder, columns, site_of, **more):
 
 def predictions(result, file):
     """Return the class probabilities or the numbers that a run's stored model gives for a file."""
-    saved = load(result.folder)
-    schema, (_, model) = saved.schema, saved.build(MachineSettings())
-    features = expand_features(encode_columns(read_table(file), schema), schema)
-    scores = model(torch.from_numpy(features)).detach().double()
-    if schema.classes:
-        return scores.softmax(1).numpy()
-    return scores[:, 0].numpy() * schema.target.scale + schema.target.mean
+    task, model = load(result.folder).build(MachineSettings())
+    outputs = task.predict(model, InferenceRequest(MachineSettings(), [str(file)])).outputs
+    return outputs if task.classes else outputs[:, 0]
 
 
 @pytest.mark.parametrize("target", TARGETS)
