@@ -65,27 +65,19 @@ def write_generated(rows, folder):
 
 
 def ours(folder):
-    import matplotlib.backends.backend_agg
-    import matplotlib.figure  # noqa: F401
+    """Simulate with the defaults, from reading the files to the columns' importance."""
     import pyarrow.csv  # noqa: F401
     import scipy.sparse  # noqa: F401
-    import sklearn.metrics  # noqa: F401
 
     from fedloom import simulate
 
     warnings.simplefilter("ignore")  # The sites differ on purpose.
+    data = {"dataset": str(folder / "sites"), "test_data": folder / "test.csv", "target": "y"}
+    out = tempfile.mkdtemp(dir=folder)
 
     def work():
-        last = simulate(
-            "trees",
-            dataset=str(folder / "sites"),
-            target="y",
-            test_data=folder / "test.csv",
-            workers=1,
-            out=tempfile.mkdtemp(dir=folder),
-            verbose=False,
-        ).history[-1]
-        return last["test_auc"], last["round"]
+        result = simulate("trees", **data, workers=1, out=out, report=False, verbose=False)
+        return result.history[-1]["test_auc"], result.history[-1]["round"]
 
     return measure(work)
 

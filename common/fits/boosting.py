@@ -7,12 +7,13 @@ the fit ends once the loss on the validation rows has stopped falling.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..statistics import fixed_point
-from ..statistics.trees import Histograms, Losses, RowsBelow
+from ..statistics.trees import Histograms, Losses, Packed, RowsBelow, pack
 from ..text import pluralize
 from ..trees.bins import Binning, EdgeSearch, Floats, Integers
 from ..trees.forest import Forest, Nodes
@@ -44,7 +45,7 @@ class BoostedTreesMethod(Method):
         trees = yield from grower.grow(self.experiment.fit.depth)
         model = replace(model, forest=model.forest.extended(trees))
 
-        sums = yield Losses(**model.to_arrays())
+        sums = yield Losses(pack(model.to_arrays()))
         rows, loss, validation_rows, validation_loss = fixed_point.decode(sums).tolist()
         metrics = {"train_loss": loss / rows}
         notes = state.notes | {"trees": model.forest.roots.size}
@@ -98,7 +99,8 @@ class BoostedTreesMethod(Method):
         roots = Forest.of_roots(len(model.base))
         sums = []
         for leaves in batches(roots.roots[0], model.binning):
-            sums.append(node_sums((yield from sum_histograms(model, roots, leaves)), model.binning))
+            histograms = yield from TreeGrower(model).histograms(roots, leaves)
+            sums.append(node_sums(histograms, model.binning))
         rows, gradients = np.concatenate(sums, axis=1)[[COUNT, GRADIENT]]
         # A gradient is the prediction less the target. Scores of 0 make all classes equally likely.
         num_classes = len(self.schema.classes)
@@ -129,17 +131,27 @@ class TreeGrower:
     """Grows the trees of one round, which correct `model` by `lr` times a Newton step."""
 
     model: Ensemble
-    lr: float
+    lr: float = 1.0
 
     def grow(self, depth: int) -> Summing[Forest]:
         """Return a tree of at most this depth for each of the model's scores."""
         binning = self.model.binning
         trees = Forest.of_roots(len(self.model.base))
         for roots in batches(trees.roots[0], binning):
-            histograms = yield from sum_histograms(self.model, trees, roots)
+            histograms = yield from self.histograms(trees, roots)
             trees.value[roots] = self.lr * leaf_values(node_sums(histograms, binning))
             trees = yield from self._split(trees, roots, histograms, depth)
         return trees
+
+    def histograms(self, trees: Forest, leaves: Nodes) -> Summing[Integers]:
+        """Return the histograms of some leaves of the new `trees`, with shape (3, leaves, bins)."""
+        num_bins = self.model.binning.total
+        total = yield Histograms(self._packed, pack(trees._asdict()), leaves.tolist(), num_bins)
+        return np.moveaxis(total.reshape(len(leaves), num_bins, 3), 2, 0).copy()
+
+    @cached_property
+    def _packed(self) -> Packed:
+        return pack(self.model.to_arrays())
 
     def _split(
         self, trees: Forest, leaves: Nodes, histograms: Integers, depth: int
@@ -164,23 +176,11 @@ class TreeGrower:
             side = sums[COUNT, batch].argmin(1)
             smaller = first_child + 2 * batch + side
             larger = first_child + 2 * batch + 1 - side
-            of_smaller = yield from sum_histograms(self.model, trees, smaller)
+            of_smaller = yield from self.histograms(trees, smaller)
             of_both = np.concatenate([of_smaller, parents[:, batch] - of_smaller], axis=1)
             children = np.concatenate([smaller, larger])
             trees = yield from self._split(trees, children, of_both, depth - 1)
         return trees
-
-
-def sum_histograms(model: Ensemble, trees: Forest, leaves: Nodes) -> Summing[Integers]:
-    """Return the histograms of some leaves of the new `trees`, with shape (3, leaves, bins)."""
-    total = yield Histograms(
-        **model.to_arrays(),
-        new_column=trees.column,
-        new_child=trees.child,
-        new_goes_right=trees.goes_right,
-        leaves=leaves,
-    )
-    return np.moveaxis(total.reshape(len(leaves), -1, 3), 2, 0).copy()
 
 
 def batches(nodes: Nodes, binning: Binning) -> list[Nodes]:

@@ -1,19 +1,23 @@
 """The three sums that boosted trees need: counts for the bins, histograms, and the loss."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..client_data import ClientData
 from ..trees.bins import Floats, Integers
-from ..trees.forest import Forest, Nodes
+from ..trees.forest import Forest
 from ..trees.model import Ensemble
 from ..trees.site_rows import SiteRows
 from . import Statistic, fixed_point
 from .table_rows import Part, table_rows
+
+Packed = NDArray[np.uint8]  # Named arrays, in the safetensors format.
 
 
 @dataclass(frozen=True)
@@ -32,56 +36,54 @@ class RowsBelow(Statistic):
 
 
 @dataclass(frozen=True)
-class _WithModel(Statistic):
-    """A statistic whose fields begin with the arrays of an `Ensemble`."""
-
-    base: Floats
-    categories: Integers
-    edges: Floats
-    roots: Nodes
-    column: NDArray[np.int16]
-    child: Nodes
-    goes_right: NDArray[np.uint8]
-    value: Floats
-
-    @property
-    def model(self) -> Ensemble:
-        """The trees of all completed rounds."""
-        return Ensemble.from_arrays(vars(self))
-
-
-@dataclass(frozen=True)
-class Histograms(_WithModel):
+class Histograms(Statistic):
     """The histograms of the training rows in some leaves of the trees that are being grown."""
 
-    # Those trees, as in a `Forest`. Their roots are the first nodes.
-    new_column: NDArray[np.int16]
-    new_child: Nodes
-    new_goes_right: NDArray[np.uint8]
-    leaves: Nodes
+    model: Packed  # The `Ensemble` of all completed rounds.
+    growing: Packed  # The `Forest` of this round.
+    leaves: list[int]
+    num_bins: int
 
     def length(self) -> int:
-        return 3 * len(self.leaves) * self.model.binning.total
+        return len(self.leaves) * self.num_bins * 3
 
     def compute_at(self, client: ClientData) -> Tensor:
-        growing = Forest.of_roots(len(self.base))._replace(
-            column=self.new_column, child=self.new_child, goes_right=self.new_goes_right
-        )
-        histograms = _site_rows(client, "training").histograms(self.model, growing, self.leaves)
+        model, growing = _model(client, self.model), Forest(**_unpack(self.growing))
+        histograms = _site_rows(client, "training").histograms(model, growing, self.leaves)
         return torch.from_numpy(histograms.ravel())
 
 
 @dataclass(frozen=True)
-class Losses(_WithModel):
+class Losses(Statistic):
     """The number of training rows and their total loss, then the same for the validation rows."""
+
+    model: Packed
 
     def length(self) -> int:
         return 4 * fixed_point.DIGITS
 
     def compute_at(self, client: ClientData) -> Tensor:
-        model = self.model
+        model = _model(client, self.model)
         parts = _site_rows(client, "training"), _site_rows(client, "validation")
         return fixed_point.encode([[len(rows), rows.loss(model)] for rows in parts])
+
+
+def pack(arrays: dict[str, Any]) -> Packed:
+    """Join arrays into one, which a site can quickly compare with that of the last query."""
+    return np.frombuffer(safetensors.numpy.save(arrays), np.uint8)
+
+
+def _unpack(packed: Packed) -> dict[str, Any]:
+    return safetensors.numpy.load(packed.tobytes())
+
+
+def _model(client: ClientData, packed: Packed) -> Ensemble:
+    """Return the model in a query. It is unpacked only if it differs from the last query's."""
+    if not np.array_equal(client.cache.get("packed trees", ()), packed):
+        client.cache["trees"] = Ensemble.from_arrays(_unpack(packed))
+        client.cache["packed trees"] = packed
+    model: Ensemble = client.cache["trees"]
+    return model
 
 
 def _site_rows(client: ClientData, part: Part) -> SiteRows:

@@ -38,7 +38,7 @@ class Ensemble:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Any]) -> "Ensemble":
-        """Return the model that `to_arrays` has given these arrays for. Others are ignored."""
+        """Return the model that `to_arrays` has given these arrays for."""
         forest = Forest(*(arrays[field] for field in Forest._fields))
         return cls(Binning(arrays["categories"], arrays["edges"]), arrays["base"], forest)
 

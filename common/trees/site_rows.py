@@ -12,7 +12,7 @@ from ..data.catalog import Indices
 from ..tables.feature_encoding import expand_features
 from ..tables.source import FEATURES_PER_BLOCK, TableSource
 from .bins import BinIndices, Binning, Doubles, Floats, Integers
-from .forest import Forest, Nodes
+from .forest import Forest
 from .model import Ensemble
 from .splits import GRADIENT, HESSIAN, SCALE
 
@@ -43,7 +43,7 @@ class SiteRows:
         pairs = zip(self._sorted_numbers, thresholds, strict=True)
         return np.concatenate([np.searchsorted(column, own) for column, own in pairs])
 
-    def histograms(self, model: Ensemble, growing: Forest, nodes: Nodes) -> Integers:
+    def histograms(self, model: Ensemble, growing: Forest, nodes: list[int]) -> Integers:
         """Return the histograms of some leaves of this round's trees, with shape (nodes, bins, 3).
 
         `model` has the earlier rounds, and `growing` has this round's trees as they are so far.
@@ -115,14 +115,14 @@ class SiteRows:
     def _update(self, model: Ensemble) -> None:
         """Bring the rows' bins and scores up to date, by adding only new trees where possible."""
         known = self._model
+        if model is known:
+            return
         if not (known and np.array_equal(known.binning.edges, model.binning.edges)):
             blocks = list(map(model.binning.assign, self._features()))
             self._bins = np.concatenate(blocks)
             self._sorted_numbers = known = None
         if known and model.has_grown_from(known):
             first_round = len(known.forest.roots)
-            if first_round == len(model.forest.roots):
-                return
         else:
             first_round = 0
             self._scores = np.repeat(model.base[:, None].astype(np.float64), len(self), axis=1)

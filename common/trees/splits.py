@@ -76,29 +76,35 @@ def best_splits(histograms: Integers, binning: Binning) -> Splits:
     prefixes = running - np.repeat(column_sums.cumsum(2) - column_sums, binning.sizes, axis=2)
     total = node_sums(histograms, binning)[:, :, None]
     unordered = total - column_sums
-    candidates = np.concatenate([prefixes, prefixes + np.repeat(unordered, binning.sizes, 2)], 2)
+    # These prefixes are tried again, together with their column's unordered bins.
+    again = np.flatnonzero(unordered[COUNT].any(0)[column_of])
+    candidates = np.concatenate(
+        [prefixes, prefixes.take(again, 2) + unordered.take(column_of[again], 2)], axis=2
+    )
 
     others = total - candidates
     gains = _loss_reduction(candidates) + _loss_reduction(others) - _loss_reduction(total)
     gains[np.minimum(candidates[COUNT], others[COUNT]) < MIN_LEAF_ROWS] = 0
     best = gains.argmax(1)
     left_sums = candidates[:, nodes, best]
-    unordered_go_left, last_left = np.divmod(best, binning.total)
+    last_left = np.concatenate([np.arange(binning.total), again])[best]
     column = column_of[last_left]
 
     # If no training row in the node is unordered, a new one follows the majority.
     is_left_larger = 2 * left_sums[COUNT] >= total[COUNT, :, 0]
-    unordered_go_left = np.where(unordered[COUNT, nodes, column], unordered_go_left, is_left_larger)
-    goes_right = np.zeros((len(nodes), MAX_BINS), bool)
-    for node, start, size in zip(nodes, binning.starts[column], binning.sizes[column], strict=True):
-        goes_right[node, order[node, last_left[node] + 1 : start + size] - start] = True
-        unordered_bins = np.flatnonzero(is_unordered[node, start : start + size])
-        goes_right[node, unordered_bins] = not unordered_go_left[node]
+    has_unordered = unordered[COUNT, nodes, column] > 0
+    unordered_go_left = np.where(has_unordered, best >= binning.total, is_left_larger)
+    is_right = np.empty_like(is_unordered)
+    is_right[nodes[:, None], order] = np.arange(binning.total) > last_left[:, None]
+    is_right = np.where(is_unordered, ~unordered_go_left[:, None], is_right)
+    own_bins = binning.starts[column, None] + np.arange(MAX_BINS)
+    exists = np.arange(MAX_BINS) < binning.sizes[column, None]
+    goes_right = exists & is_right[nodes[:, None], own_bins * exists]
     packed = np.packbits(goes_right, axis=1, bitorder="little")
     return Splits(gains[nodes, best] > MIN_GAIN, column, packed, left_sums)
 
 
 def _loss_reduction(sums: Integers) -> Doubles:
     """Return G² / (H + L2) for nodes whose rows have these sums."""
-    reduction: Doubles = -leaf_values(sums) * sums[GRADIENT] / SCALE
+    reduction: Doubles = (sums[GRADIENT] / SCALE) ** 2 / (sums[HESSIAN] / SCALE + L2)
     return reduction
