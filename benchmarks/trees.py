@@ -2,8 +2,10 @@
 
     python benchmarks/trees.py [FOLDER]
 
-A generated table of 30,000 and of 300,000 rows shows how time and memory grow. FOLDER adds the UCI
-Machine Learning Repository's "Adult" (Becker and Kohavi; CC BY 4.0), as adult.data and adult.test.
+A generated table of 30,000 and of 300,000 rows shows how time and memory grow. With FOLDER, the
+table is the UCI Machine Learning Repository's "Adult" (Becker and Kohavi; CC BY 4.0), in the files
+adult.data and adult.test.
+
 Each trial is a process of its own with one thread. Neither time nor memory includes the imports.
 """
 
@@ -118,7 +120,7 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     tables = {f"{rows:,} rows": (write_generated, rows) for rows in (30_000, 300_000)}
     if sys.argv[1:]:
-        tables["Adult"] = write_adult, Path(sys.argv[1])
+        tables = {"Adult": (write_adult, Path(sys.argv[1]))}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, (writer, argument) in tables.items():
             with tempfile.TemporaryDirectory() as scratch:
