@@ -42,6 +42,8 @@ class _PromoteToFloat32(TorchFunctionMode):
             return function(*args, **kwargs).float()
         if function is functional.linear and _is_half(args[1]) and not kwargs:
             return _frozen_linear(*args)
+        if function is Tensor.to and len(args) == 2 and any(args[1] is t for t in HALF_TYPES):
+            return args[0].float()  # A layer converts its input to the type of its weights.
         if any(isinstance(each, Tensor) and each.dtype == torch.float32 for each in args):
             args = [each.float() if _is_half(each) else each for each in args]
             kwargs = {key: each.float() if _is_half(each) else each for key, each in kwargs.items()}

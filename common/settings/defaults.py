@@ -88,7 +88,9 @@ def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     has_private_data = has_sites or given.get("test_data") or given.get("classes")
     dataset = given.get("dataset", PRIVATE if has_private_data else "cifar10")
     lacks_test_set = (dataset == PRIVATE or has_sites) and not given.get("test_data")
-    needs_holdout = lacks_test_set and may_send_scores(given) and not given.get("centralised")
+    # A site that keeps its scores still needs them to see what tuning on chats has gained.
+    is_scored = may_send_scores(given) or given.get("chat")
+    needs_holdout = lacks_test_set and is_scored and not given.get("centralised")
     defaults = {
         "dataset": dataset,
         "model": "simple-cnn" if dataset in ("mnist", "fashion-mnist") else "small-cnn",
