@@ -39,7 +39,7 @@ from ..common.messages import (
     TrainResponse,
     VectorResponse,
 )
-from ..common.privacy.mechanisms import Privacy, hides_site_sums, masks_fit
+from ..common.privacy.mechanisms import Privacy, hides_site_sums, masks_fit, masks_summaries
 from ..common.statistics import find_statistic
 from ..common.statistics.model_scores import MEAN_PROBABILITY, LoadedModel, ModelStatistic
 from ..common.tasks.data import ClientData
@@ -369,7 +369,8 @@ class RequestHandler:
             values = statistic.compute_at(self.data)
         vector = torch.cat([values, torch.tensor([1])])  # The 1 counts this client.
         is_fit = masks_fit(experiment) and not statistic.by_site
-        if is_fit or self.privacy.masks_uploads:
+        is_summary = masks_summaries(experiment) and statistic.is_summary
+        if is_fit or is_summary or self.privacy.masks_uploads:
             arrays = checksum(request.model.tensors) if request.model else ""
             self.masker.mask(request.masking, vector, f"{work.name} {work.arguments} {arrays}")
         return HandlerOutput(Reply(VectorResponse()), {VECTOR: vector})

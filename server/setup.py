@@ -61,10 +61,16 @@ from .jobs.diagnostics import DiagnosticsJob
 from .jobs.fit import FitJob
 from .jobs.leave_site_out import LeaveSiteOutJob
 from .jobs.round import RoundComponents
+from .jobs.sums import AllSites
 from .jobs.survival import SurvivalJob
 from .jobs.training import RoundBudget, TrainingContext, TrainingJob
 from .privacy.redaction import Redactor
-from .privacy.setup import apply_privacy, federation_without_model, run_statement
+from .privacy.setup import (
+    apply_privacy,
+    federation_for_summaries,
+    federation_without_model,
+    run_statement,
+)
 from .run import PretrainedInfo, Run, RunPlan
 from .startup_checks import check_before_training
 from .storage.checkpoint import Checkpoint, has_run, load_checkpoint
@@ -322,10 +328,11 @@ class _Planner:
         if task.experiment.fit.is_exact:
             training_job = FitJob
         training = training_job(context)
-        jobs: list[Job] = [DescribeJob(context)] if task.experiment.table.describe else []
+        sites = AllSites(context, federation_for_summaries(task.experiment, self.client_manager))
+        jobs: list[Job] = [DescribeJob(sites)] if task.experiment.table.describe else []
         jobs.append(training)
         if task.experiment.table.time:
-            jobs.append(SurvivalJob(context))
+            jobs.append(SurvivalJob(sites))
         if has_diagnostics(task.experiment):
             jobs.append(DiagnosticsJob(training))
         if schedule.compare_alone:

@@ -412,13 +412,22 @@ DP_CLASSES = {"central": CentralDP, "local": LocalDP, "record": RecordDP}
 def hides_site_sums(experiment: Experiment) -> bool:
     """Return whether an exact fit's settings let masks hide each site's sums from the server."""
     fit = experiment.fit
-    can_mask = MIN_MASKED_CLIENTS <= experiment.data.clients <= MAX_MASKED_CLIENTS
+    can_mask = hides_site_summaries(experiment)
     return fit.is_exact and can_mask and not (fit.site_effect or fit.leave_site_out)
 
 
-def sums_are_hidden(experiment: Experiment) -> bool:
-    """Return whether the server sees only the total of a sum, as it would with real sites."""
-    return hides_site_sums(experiment) or experiment.privacy.secure_aggregation
+def hides_site_summaries(experiment: Experiment) -> bool:
+    """Return whether masks hide each site's part of a pooled description or survival curve.
+
+    That depends only on the number of sites, and not on how the model is fitted.
+    """
+    return MIN_MASKED_CLIENTS <= experiment.data.clients <= MAX_MASKED_CLIENTS
+
+
+def masks_summaries(experiment: Experiment) -> bool:
+    """Return whether real sites mask their parts of a pooled description or survival curve."""
+    has_summaries = experiment.table.describe or bool(experiment.table.time)
+    return has_summaries and hides_site_summaries(experiment) and experiment.data.dataset == PRIVATE
 
 
 def masks_fit(experiment: Experiment) -> bool:

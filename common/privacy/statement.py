@@ -14,10 +14,11 @@ from .mechanisms import (
     Privacy,
     SecureAggregation,
     has_diagnostics,
+    hides_site_summaries,
     hides_site_sums,
     masks_fit,
+    masks_summaries,
     privacy_of,
-    sums_are_hidden,
 )
 
 FILE = "privacy.txt"
@@ -180,7 +181,7 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             "reply.vector",
         )
     if experiment.table.time:
-        protection = "masked" if sums_are_hidden(experiment) else "each of five rows or more"
+        protection = "masked" if hides_site_summaries(experiment) else "each of five rows or more"
         add(
             "For the survival curve, the counts of events and of censored rows between round "
             f"times, and the summed time at risk of those censored, {protection}. Also the counts "
@@ -204,7 +205,7 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             f"{masked}. The names of categories are sent by frequency, in sorted blocks of 20.",
             "reply.outline",
         )
-    if privacy.masks_uploads or masks_fit(experiment):
+    if privacy.masks_uploads or masks_fit(experiment) or masks_summaries(experiment):
         add(
             "Random public keys, and shares of the secrets from which the site's masks are made.",
             "reply.keys reply.shares reply.revealed",
@@ -256,7 +257,9 @@ def _agrees_on_schema(privacy: Privacy, experiment: Experiment) -> bool:
 
 def _describe_description(privacy: Privacy, experiment: Experiment) -> str:
     """Return the line that says what leaves a site for the description of its table."""
-    protection = "masked" if sums_are_hidden(experiment) else "without counts of one to four rows"
+    protection = (
+        "masked" if hides_site_summaries(experiment) else "without counts of one to four rows"
+    )
     line = f"For the description, each column's counts and sums by outcome, {protection}."
     if privacy.sends_metrics:
         line += (
@@ -347,6 +350,11 @@ def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[s
         lines.append(
             "The sums for a rare category or a rarely missing column depend on only those rows. "
             "Many gradients together can reveal as much as a Hessian."
+        )
+    if experiment.table.describe or experiment.table.time:
+        lines.append(
+            "Under masks the server sees the totals behind a description or a survival curve "
+            "before it withholds the small ones. It does not store those."
         )
     return lines
 

@@ -36,6 +36,8 @@ class Statistic:
     # Whether the server gets each site's own vector. It is then masked only under
     # `secure_aggregation`, whereas the sums of an exact fit are masked by default.
     by_site: ClassVar[bool] = False
+    # Whether it is a part of a description or a survival curve, and masked even if the fit is not.
+    is_summary: ClassVar[bool] = False
 
     def length(self) -> int:
         """Return the length of the integer vector that each client computes for this statistic."""

@@ -25,7 +25,7 @@ from ..description.summary import (
 from ..description.table import Row, described_columns, description_rows, outcomes
 from ..errors import BadReplyError
 from ..privacy.cell_suppression import Mask, is_small
-from ..privacy.mechanisms import sums_are_hidden
+from ..privacy.mechanisms import hides_site_summaries
 from ..privacy.small_counts import MIN_ROWS_TO_SHARE
 from ..settings import Experiment
 from ..tables.schema import ColumnSchema, Schema
@@ -59,11 +59,13 @@ class ColumnSummaries(Statistic):
 class PooledSummaries(ColumnSummaries):
     """Each column's counts and sums, in all rows and then in those of each outcome."""
 
+    is_summary: ClassVar[bool] = True
+
     is_hidden: bool  # Whether masks hide the site's part. If not, it withholds its small counts.
 
     def check(self, experiment: Experiment) -> None:
         super().check(experiment)
-        if self.is_hidden and not sums_are_hidden(experiment):
+        if self.is_hidden and not hides_site_summaries(experiment):
             raise BadReplyError("it sends small counts only under masks")
 
     def summaries(self, rows: TableRows, is_site: bool) -> Iterator[Summary]:

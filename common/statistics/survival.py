@@ -1,6 +1,7 @@
 """The sums behind the Kaplan-Meier curve and the concordance index of a Cox regression."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..client_data import ClientData
 from ..errors import BadReplyError
 from ..privacy.cell_suppression import is_small
-from ..privacy.mechanisms import sums_are_hidden
+from ..privacy.mechanisms import hides_site_summaries
 from ..settings import Experiment
 from ..survival.concordance import count_pairs
 from ..survival.kaplan_meier import (
@@ -31,6 +32,8 @@ class SurvivalStatistic(Statistic):
     Unless masks hide its part, a site with one to four events, or as few censored rows, adds zeros.
     """
 
+    is_summary: ClassVar[bool] = True
+
     size: int
     is_hidden: bool
 
@@ -40,7 +43,7 @@ class SurvivalStatistic(Statistic):
 
     def check(self, experiment: Experiment) -> None:
         """Refuse to send small counts in a run without masks."""
-        if not experiment.table.time or (self.is_hidden and not sums_are_hidden(experiment)):
+        if not experiment.table.time or (self.is_hidden and not hides_site_summaries(experiment)):
             raise BadReplyError("it sends small counts of events only under masks")
 
     def compute_at(self, client: ClientData) -> Tensor:

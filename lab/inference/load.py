@@ -191,7 +191,8 @@ class SavedModel:
             layers = {name.partition(".")[0] for name in self.weights}
             model = "trees" if TREE_NODES in layers else "mlp" if "hidden" in layers else "linear"
             family = {"family": "poisson"} if "count" in layers else {}
-            return {"target": schema.target.name, "model": model} | family
+            time = {"time": schema.time.name} if schema.time else {}
+            return {"target": schema.target.name, "model": model} | family | time
         if self.tuning and self.tuning.base.chat:
             return {"chat": True, "pretrained": CUSTOM, "max_tokens": self.tuning.max_tokens}
         if self.tuning:

@@ -53,6 +53,7 @@ Table = list[list[str]]  # The first row is the header.
 DIAGNOSTIC_PLOTS = ("calibration", "importance")
 # The plot that is shown beside a table of results, by the table's key.
 TABLE_PLOTS = {"coefficients": "forest", "survival": "survival"}
+REGRESSION_PLOTS = (*TABLE_PLOTS.values(), *DIAGNOSTIC_PLOTS, "sites", "curves", "partition")
 # The names of all the PNG files that a report may write.
 PLOT_NAMES = {
     *DIAGNOSTIC_PLOTS,
@@ -182,6 +183,8 @@ def _run_figures(run: RunView) -> Figures:
         "distances": run_plots.plot_update_distances(run),
         "shards-by-round": run_plots.plot_counted_shards(run),
     }
+    if run.experiment.is_regression:  # It is scored once, and every site is in every round.
+        return {name: figure for name, figure in figures.items() if name in REGRESSION_PLOTS}
     return _deciding_metric_first(figures, run.main_metric, extra_metrics(run.metrics))
 
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from ...common.job import Row
-from ...server.monitoring.result_tables import RATIO_NAMES, format_estimate, on_display_scale
+from ...server.evaluation.result_tables import RATIO_NAMES, format_estimate, on_display_scale
 from ...server.monitoring.view import RunView
 from . import charts
 from .charts import LINE_HEIGHT, LINE_LENGTH

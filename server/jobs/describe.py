@@ -2,7 +2,7 @@
 
 It asks three times, so that the server never learns a site's small count by subtraction:
 
-    1. the sum of the sites' counts and sums, for all rows and by outcome; masked, like a fit's
+    1. the sum of the sites' counts and sums, for all rows and by outcome; masked if possible
     2. from each site, only whether each count is zero, from one to four, or larger
     3. from each site, its figures without the small counts and those that would give them away
 
@@ -33,7 +33,7 @@ from ...common.description.unusual_sites import unusual_sites
 from ...common.events import EventBus
 from ...common.federation import Federation
 from ...common.job import Job, Row, RunState
-from ...common.privacy.mechanisms import privacy_of, sums_are_hidden
+from ...common.privacy.mechanisms import hides_site_summaries, privacy_of
 from ...common.statistics.description import (
     CountClasses,
     PooledSummaries,
@@ -42,9 +42,8 @@ from ...common.statistics.description import (
     summaries_size,
 )
 from ...common.text import sanitize
-from ..monitoring.result_tables import announce_table, result_tables
+from ..evaluation.result_tables import announce_table, result_tables
 from .sums import AllSites
-from .training import TrainingContext
 
 MAX_SITES = 100  # With more, only the pooled rows are described.
 
@@ -52,8 +51,10 @@ MAX_SITES = 100  # With more, only the pooled rows are described.
 class DescribeJob(Job):
     """Counts and summarizes each column by site, pooled and by outcome, for description.csv."""
 
-    def __init__(self, context: TrainingContext) -> None:
-        self._context = context
+    def __init__(self, sites: AllSites) -> None:
+        """The job asks `sites`, whose sums may be masked although those of the fit are not."""
+        self._sites = sites
+        context = sites.context
         assert context.task.spec.schema
         self._schema = context.task.spec.schema
         self._columns = described_columns(self._schema)
@@ -61,16 +62,16 @@ class DescribeJob(Job):
     def is_done(self, state: RunState) -> bool:
         """Return whether the run's present data has been described."""
         described = state.results.get("description", {}).get("data")
-        return bool(described == self._context.data.partition_hash)
+        return bool(described == self._sites.context.data.partition_hash)
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
         """Ask the sites about their columns, and store the description."""
-        sites = AllSites(self._context, federation)
+        sites = self._sites
         names = _distinct_names(await sites.names())
-        experiment = self._context.task.experiment
+        experiment = self._sites.context.task.experiment
         groups = 1 + len(outcomes(self._schema))
         statistic = PooledSummaries(
-            summaries_size(self._schema, groups), is_hidden=sums_are_hidden(experiment)
+            summaries_size(self._schema, groups), is_hidden=hides_site_summaries(experiment)
         )
         size, pooled = decode_summaries(await sites.sum(statistic, [*names]), self._schema, groups)
         shown = [
@@ -82,7 +83,7 @@ class DescribeJob(Job):
         site_sizes: dict[str, int] = {}
         by_site = [summary[:0] for summary in shown]
         if privacy_of(experiment).sends_metrics and len(names) <= MAX_SITES:
-            site_sizes, by_site = await self._ask_each_site(sites, names, pooled)
+            site_sizes, by_site = await self._ask_each_site(names, pooled)
 
         rows: list[Row] = []
         by_outcome: list[Row] = []
@@ -95,7 +96,7 @@ class DescribeJob(Job):
             for site, how in unusual_sites(column, each, np.array([*site_sizes.values()], float)):
                 warnings.append(sanitize(f"At {list(site_sizes)[site]}, {column.name} {how}"))
         description = {
-            "data": self._context.data.partition_hash,
+            "data": self._sites.context.data.partition_hash,
             "sites": {ALL_SITES: size} | site_sizes,
             "target": self._schema.target.name,
             "outcomes": outcome_sizes,
@@ -118,10 +119,10 @@ class DescribeJob(Job):
         return {name: round(count) for name, count in zip(names, counts, strict=True)}
 
     async def _ask_each_site(
-        self, sites: AllSites, names: Mapping[int, str], pooled: list[Summary]
+        self, names: Mapping[int, str], pooled: list[Summary]
     ) -> tuple[dict[str, int], list[Summary]]:
         """Return each site's number of rows, and each column's summary with a row for each site."""
-        schema = self._schema
+        schema, sites = self._schema, self._sites
         size = summaries_size(schema)
         answers = await sites.each(CountClasses(size), [*names])
         classes = {shard: decode_summaries(answer, schema) for shard, answer in answers.items()}

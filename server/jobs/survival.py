@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...common.events import EventBus
 from ...common.federation import Federation
 from ...common.job import Job, Row, RunState
-from ...common.privacy.mechanisms import sums_are_hidden
+from ...common.privacy.mechanisms import hides_site_summaries
 from ...common.statistics import fixed_point
 from ...common.statistics.survival import (
     CensoredExposure,
@@ -21,20 +21,21 @@ from ...common.survival.kaplan_meier import (
     survival_rows,
 )
 from ...common.text import pluralize
-from ..monitoring.result_tables import announce_table, result_tables
+from ..evaluation.result_tables import announce_table, result_tables
 from .sums import AllSites
-from .training import TrainingContext
 
 
 class SurvivalJob(Job):
     """Sums the sites' concordant pairs, and their events on a grid of times, for survival.csv."""
 
-    def __init__(self, context: TrainingContext) -> None:
-        self._context = context
+    def __init__(self, sites: AllSites) -> None:
+        """The job asks `sites`, whose sums may be masked although those of the fit are not."""
+        self._sites = sites
+        context = sites.context
         schema = context.task.spec.schema
         assert schema and schema.time
         self._time = schema.time
-        self._is_hidden = sums_are_hidden(context.task.experiment)
+        self._is_hidden = hides_site_summaries(context.task.experiment)
 
     def is_done(self, state: RunState) -> bool:
         """Return whether the run has its survival curve."""
@@ -42,7 +43,7 @@ class SurvivalJob(Job):
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
         """Ask for the counts at each candidate time, choose a grid, and compute the curve on it."""
-        sites = AllSites(self._context, federation)
+        sites = self._sites
 
         async def total(statistic: SurvivalStatistic) -> Floats:
             return fixed_point.decode_with_nan(await sites.sum(statistic, sites.shards))

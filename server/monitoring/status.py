@@ -14,9 +14,9 @@ from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
 from ..coordination.participation_record import MAX_SHARDS_SHOWN, describe_never_counted
+from ..evaluation.result_tables import announce_table
 from ..evaluation.scores import event_fields, last_scored_row, score
 from ..run import Run
-from .result_tables import announce_table
 from .view import SEEDED_NOISE_NOTE, LiveState, RunView
 
 ESTIMATE_ROUNDS = 10  # The time left is estimated from this many of the latest rounds.

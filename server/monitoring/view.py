@@ -23,6 +23,7 @@ from ...common.text import format_list, pluralize
 from ...common.threshold import describe_threshold, latest_threshold
 from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
 from ..coordination.sample_counts import may_show_counts
+from ..evaluation.result_tables import ResultTable, result_tables
 from ..evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
     SCORE_SOURCES,
@@ -42,7 +43,6 @@ from ..evaluation.scores import (
 )
 from ..storage.checkpoint import Checkpoint
 from ..storage.engine_note import stored_engine
-from .result_tables import ResultTable, result_tables
 from .site_comparison import SiteComparison, compare_sites
 
 # An update that is this many times as far from the others as is typical is marked as an outlier.

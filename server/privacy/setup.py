@@ -16,6 +16,7 @@ from ...common.privacy.mechanisms import (
     RecordDP,
     SecureAggregation,
     masks_fit,
+    masks_summaries,
     privacy_of,
 )
 from ...common.privacy.statement import Statement, build_statement
@@ -82,6 +83,13 @@ def federation_without_model(experiment: Experiment, client_manager: ClientManag
     if privacy_of(experiment).masks_uploads:
         return MaskedFederation(client_manager, client_manager, unmasked_sums=None)
     return client_manager
+
+
+def federation_for_summaries(experiment: Experiment, client_manager: ClientManager) -> Federation:
+    """Return the interface to the clients for a description or a survival curve."""
+    if masks_summaries(experiment):
+        return MaskedFederation(client_manager, client_manager, unmasked_sums=None)
+    return federation_without_model(experiment, client_manager)
 
 
 def run_statement(experiment: Experiment, budget: RoundBudget, samples: Sequence[int]) -> Statement:

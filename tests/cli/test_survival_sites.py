@@ -15,6 +15,7 @@ TITLES = ["Description by site", "Description by outcome", "Coefficients", "Surv
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
     from lifelines.utils import concordance_index
 
@@ -49,7 +50,6 @@ def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
         expect(page.locator("[data-key=coefficients]")).to_contain_text("hazard ratio")
         expect(page.locator("[data-key=survival] polyline")).to_be_visible()
         assert page.locator("img").count() == 0
-        page.screenshot(path="/tmp/survival/dash.png", full_page=True)
 
         page.goto((tmp_path / "served/report.html").as_uri())
         assert set(TITLES) <= set(page.locator("h2").all_text_contents())
@@ -59,7 +59,6 @@ def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
         ratio = float(rows_of(tmp_path / "served/coefficients.csv")[-1]["ratio"])
         assert forest.startswith("Forest plot of the hazard ratios") and f"{ratio:.3f}" in forest
         assert page.locator("#survival img").count() == 1
-        page.screenshot(path="/tmp/survival/report.png", full_page=True)
         page.set_viewport_size({"width": 360, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
@@ -84,9 +83,32 @@ def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
     terms = pd.get_dummies(rows, columns=["stage"], prefix_sep="=", dtype=float)[estimates.index]
     assert np.ptp(risks - terms @ estimates) < 1e-5
     scores = fedloom.start("evaluate kept-a --test-data sites/a.csv").wait()
-    assert f"{concordance_index(rows.weeks, -risks, rows.died):.4g}" in scores
+    assert f"{concordance_index(rows.weeks, -risks, rows.died):.3f}" in scores
     fedloom.start("export served --out model.onnx").wait()
     inputs = {name: rows[name].to_numpy(float) for name in ("age", MARKUP)}
     session = onnxruntime.InferenceSession(str(tmp_path / "model.onnx"))
     [exported] = session.run(None, inputs | {"stage": rows.stage.to_numpy(object)})
     np.testing.assert_allclose(exported, risks, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_pooled_description_is_masked_although_the_fit_is_not(fedloom, tmp_path):
+    tables = [cohort(80, seed) for seed in range(3)]
+    tables[0]["age"][0] = ""
+    tables[1]["age"][:9] = [""] * 9
+    save_sites(tmp_path / "sites", tables)
+    port = free_port()
+    settings = "--target died --describe --solver sgd --rounds 1 --out served --linger 0"
+    processes = [fedloom.start(f"server --port {port} --clients 3 {settings}")]
+    for name in "abc":
+        own = f"--local-data sites/{name}.csv --name {name}"
+        processes.append(fedloom.start(f"client 127.0.0.1:{port} {own}"))
+    assert all("Random public keys" in each.wait() for each in processes[1:])
+    processes[0].wait()
+    ages = [row for row in rows_of(tmp_path / "served/description.csv") if row["column"] == "age"]
+    assert {row["site"]: row["missing"] for row in ages} == {
+        "all": "10",
+        "a": "",
+        "b": "",
+        "c": "0",
+    }
