@@ -326,8 +326,9 @@ class RequestHandler:
         self.load_for_scoring(final_model, state)
         shard = self.data.shard
         holdout = self.data.holdout
+        samples = len(shard) + len(self.data.part("validation"))
         if not holdout:
-            return Comparison(samples=len(shard))
+            return Comparison(samples=samples)
 
         score = partial(self.score, round_number=work.round, on_step=_without_share(on_step))
         rows_by_class: Sequence[float] = ()
@@ -344,7 +345,7 @@ class RequestHandler:
         alone = jackknife_scores(score, holdout)
         metric = deciding_metric(self.trainer.experiment, self.trainer.task.spec.schema)
         return compare_scores(
-            together, alone, len(shard), len(holdout), metric, holdout.num_records, rows_by_class
+            together, alone, samples, len(holdout), metric, holdout.num_records, rows_by_class
         )
 
     # Other sums

@@ -64,8 +64,7 @@ def choose_threshold(
 def latest_threshold(rows: Sequence[Mapping[str, Any]]) -> float | None:
     """Return the threshold of the last scored round among these rows of metrics.csv."""
     scored = (row for row in reversed(rows) if THRESHOLD in row or "validation_samples" in row)
-    threshold: float | None = next(scored, {}).get(THRESHOLD)
-    return threshold
+    return next((row.get(THRESHOLD) for row in scored), None)
 
 
 def as_tensors(threshold: float | None) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ def test_a_site_whose_labels_are_reversed_is_told_and_an_extended_run_compares_a
         table | {"ill": ["Ill" if x == "Well" else "Well" for x in table["ill"]]},
     )
     out = tmp_path / "run"
-    first = simulate(sites, out, compare_alone=True, validation=0, rounds=5)
+    first = simulate(sites, out, compare_alone=True, rounds=5)
     odd = rows_of(out / "sites.csv")[0]
     assert list(odd)[:5] == [
         *("site", "samples", "holdout_samples", "accuracy_together", "accuracy_alone")
@@ -57,9 +57,9 @@ def test_a_site_whose_labels_are_reversed_is_told_and_an_extended_run_compares_a
     assert (odd["better"], odd["beyond_chance"]) == ("alone", "yes")
     assert events(out, "comparison")[0]["message"].endswith("better off alone.")
 
-    assert simulate(sites, out, compare_alone=True, validation=0, rounds=5).sites == first.sites
+    assert simulate(sites, out, compare_alone=True, rounds=5).sites == first.sites
     assert len(events(out, "comparing")) == 1
-    assert simulate(sites, out, compare_alone=True, validation=0, rounds=6).sites != first.sites
+    assert simulate(sites, out, compare_alone=True, rounds=6).sites != first.sites
     assert rows_of(out / "sites.csv")[0] != odd
 
 
