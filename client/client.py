@@ -104,6 +104,8 @@ class Client:
         if self._has_private_data and may_describe_data and data.digest:
             data_hash = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
         class_counts = shareable_counts(data.class_counts, data.training_class_counts)
+        if self.handler.trainer.experiment.table.describe:
+            class_counts = []  # With the pooled counts, they could give another site's small one.
         return Ready(
             samples=self.handler.samples if self._has_private_data else data.shard.num_records,
             tokens=self.handler.tokens,

@@ -17,7 +17,7 @@ from ..common.messages import (
     VectorResponse,
     Welcome,
 )
-from ..common.privacy.mechanisms import privacy_of
+from ..common.privacy.mechanisms import masks_fit, privacy_of
 from ..common.privacy.small_counts import too_small_error
 from ..common.settings import PRIVATE, ClientFiles, Experiment
 from ..common.tables.category_matching import answer_outline_request, unmatched_name_limit
@@ -121,6 +121,6 @@ def build_schema_handler(
         shard=welcome.shard,
         samples=samples,
         num_sites=experiment.data.clients,
-        is_masked=privacy_of(experiment).masks_uploads,
+        is_masked=privacy_of(experiment).masks_uploads or masks_fit(experiment),
         description=table.describe(),
     )

@@ -76,9 +76,8 @@ def build_statement(
         protected.append("Raw records stay at the site. There is no formal privacy guarantee.")
     if masks_fit(experiment) and not privacy.masks_uploads:
         protected.append(
-            "Masks hide each site's sums for the fit from the server, which learns only their "
-            "total. The sums for the schema, any description, and scores on a holdout arrive by "
-            "site."
+            "Masks hide each site's sums for the schema and the fit from the server, which learns "
+            "only their total. Any description, and scores on a holdout, also arrive by site."
         )
     if is_seeded:
         protected.append("The noise is seeded, so it can be subtracted, and protects nothing.")
@@ -191,7 +190,7 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
     if experiment.table.describe:
         add(_describe_description(privacy, experiment), "chunk reply.vector")
     if _agrees_on_schema(privacy, experiment):
-        masked = ", masked" if privacy.masks_uploads else ""
+        masked = ", masked" if privacy.masks_uploads or masks_fit(experiment) else ""
         add(
             "Unless the server has a schema: the names of the site's columns and of the target's "
             f"classes, and each numeric column's count and sums{masked}.",

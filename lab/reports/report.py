@@ -162,7 +162,9 @@ def _run_figures(run: RunView) -> Figures:
     if not run.rows:
         return {}
     groups = group_by_label([run])
-    has_partition = not run.is_centralized and any(map(any, run.counts.values()))
+    # A description has each site's classes, which the counts then lack.
+    has_counts = not (run.is_centralized or run.experiment.table.describe)
+    has_partition = has_counts and any(map(any, run.counts.values()))
     figures = {
         "sites": run_plots.plot_site_comparison(run.comparison_rows or ()),
         "calibration": plot_calibration(run),

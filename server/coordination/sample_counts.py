@@ -108,7 +108,8 @@ class SampleCounts:
             if not may_show:
                 self._record(shard, [0])
             elif self._data.simulates_sites(experiment):
-                self._record(shard, shareable_counts(counts))
+                is_described = experiment.table.describe and len(counts) > 1
+                self._record(shard, [] if is_described else shareable_counts(counts))
 
     def report_coverage(
         self, ready: Sequence[int], connected: int, number: int, events: EventBus

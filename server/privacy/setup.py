@@ -80,7 +80,7 @@ def apply_privacy(
 
 def federation_without_model(experiment: Experiment, client_manager: ClientManager) -> Federation:
     """Return the interface to the clients for requests before any model, as for a table schema."""
-    if privacy_of(experiment).masks_uploads:
+    if privacy_of(experiment).masks_uploads or masks_fit(experiment):
         return MaskedFederation(client_manager, client_manager, unmasked_sums=None)
     return client_manager
 
