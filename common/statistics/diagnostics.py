@@ -60,7 +60,7 @@ class Diagnostics(ModelStatistic):
     @torch.no_grad()
     def compute_on(self, data: Shard, model: LoadedModel, *, is_site: bool) -> Tensor:
         """Compute the sums on some rows. What would describe fewer than five of them is zero."""
-        source = data.source
+        source = data.table
         if len(data) < MIN_ROWS_TO_SHARE or not isinstance(source, TableSource):
             return torch.zeros(self.length(), dtype=torch.int64)
         model.module.eval()
