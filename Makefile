@@ -45,6 +45,7 @@ bench: build/peers/installed
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/history.py
 	$(BIN)/python benchmarks/large_table.py
+	$(BIN)/python benchmarks/trees.py
 
 lint: tree build/protoc/installed
 	$(BIN)/ruff check .
