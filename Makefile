@@ -40,6 +40,7 @@ build/peers/installed: .venv/installed
 
 bench: build/peers/installed
 	$(BIN)/python benchmarks/compare.py --peers build/peers $(ARGS)
+	$(BIN)/python benchmarks/small_clients.py $(ARGS)
 	$(BIN)/python benchmarks/connections.py
 	$(BIN)/python benchmarks/copies.py
 	$(BIN)/python benchmarks/crowd.py

@@ -69,8 +69,7 @@ def to_proto(message: Any) -> Any:
     proto_class = getattr(pb, type(message).__name__)
     descriptor = proto_class.DESCRIPTOR
     values = {}
-    for field in dataclasses.fields(message):
-        name = field.name
+    for name in message.__dataclass_fields__:
         value = getattr(message, name)
         if value is None or isinstance(value, GlobalModel):  # A model follows in chunks.
             continue
@@ -93,6 +92,8 @@ def from_proto(kind: type[T], proto: ProtoMessage) -> T:
 
 
 def _value_to_proto(value: Any) -> Any:
+    if type(value) in (int, float, str):  # These are by far the most common.
+        return value
     if isinstance(value, dict):
         return {key: _value_to_proto(item) for key, item in value.items()}
     if isinstance(value, list):

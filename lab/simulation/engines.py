@@ -22,7 +22,7 @@ from ...common.errors import InputError
 from ...common.text import sanitize
 from ...server.coordination.sampling import participation
 from ...server.run import Run
-from ...server.storage.engine_note import ENGINE, ENGINE_IS_GIVEN, stored_engine
+from ...server.storage.engine_note import note_engine, stored_engine
 from .batched_sgd import StackedClient, train_stack
 from .client_randomness import ClientGenerators
 from .cohort_training import why_not_a_vector
@@ -32,7 +32,7 @@ from .work_items import WorkerData, WorkerSetup, new_trainer, trainer_for
 MIN_COHORT = 32  # With fewer clients in a round, `auto` takes the sequential engine.
 # On a CPU, batching saves only the overhead of each operation. That matters if a step is small:
 # if the parameters times the batch size are at most this many.
-MAX_STEP_SIZE = 1 << 20
+MAX_STEP_SIZE = 1 << 21
 MAX_STACK = 64  # The number of clients in one stack, so that a cohort can use several workers.
 CPU_STACK_VALUES = 1 << 22  # The most parameters in one stack, of all its clients together.
 GPU_STACK_VALUES = 1 << 27
@@ -86,8 +86,7 @@ async def choose_engine(run: Run, pool: Pool, setup: WorkerSetup, wanted: str) -
                 "sequential."
             )
     if not run.finished:
-        notes = {ENGINE: engine.name} | ({} if wanted == "auto" else {ENGINE_IS_GIVEN: True})
-        run.folder.journal.notes = run.folder.journal.notes | notes
+        note_engine(run.folder.journal, run.checkpoint, engine.name, is_given=wanted != "auto")
         if not (run.experiment.fit.is_exact or run.experiment.baseline.centralised):
             run.events.emit("engine", f"Engine: {engine.name}, since {engine.reason}.")
     return engine

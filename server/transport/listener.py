@@ -22,7 +22,7 @@ from ...common.operator_key import create_operator_key
 from ...common.settings import AccessSettings, ListenSettings
 from ..monitoring import status
 from ..run import Run
-from ..storage.engine_note import refuse_batched_run
+from ..storage.engine_note import note_real_clients
 from ..storage.run_folder import INVITE
 from .authentication import AuthInterceptor, InviteFile, Metadata, comes_from_operator
 from .identity import lan_hosts, load_identity
@@ -93,7 +93,7 @@ async def serve(
     `on_open` is called once the port is open. After the run, the server stays for `linger` seconds
     to tell late clients that it has finished.
     """
-    refuse_batched_run(run.folder.path, run.checkpoint)
+    note_real_clients(run.folder.path, run.folder.journal, run.checkpoint)
     address = Address(listen.host.strip("[]"), listen.port)
     secure = listen.named_only or not (address.is_loopback or access.insecure)
     identity = load_identity(listen.state_dir, listen.new_invite) if secure else None
