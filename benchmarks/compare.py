@@ -263,7 +263,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", help=f"Any of {', '.join(WORKS)}. Unset: all.")
     parser.add_argument("--peers", type=Path, help="The environment that has Flower and pfl.")
-    parser.add_argument("--without", nargs="*", default=[], help="Contenders to leave out.")
+    parser.add_argument(
+        "--without", nargs="*", default=[], help="Contenders to leave out, or plain."
+    )
     parser.add_argument("--data-dir", type=lambda text: Path(text).resolve())
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rounds", type=int, help="In a trial that evaluates each round.")
@@ -295,7 +297,9 @@ def main():
             once([repeat, "machine", "", False], yardsticks)
             for name, work in works.items():
                 for entrant in entrants(work, options.peers):
-                    if entrant[0] not in options.without:
+                    is_plain = entrant in [(peer, False) for peer in work.peers if work.trains]
+                    names = {entrant[0], "plain"} if is_plain else {entrant[0]}
+                    if names.isdisjoint(options.without):
                         about = work, *entrant, Path(folder, name), repeat, options
                         once([repeat, name, *entrant], trial, *about)
     report(trials, options.tiny)

@@ -26,6 +26,13 @@ def test_the_comparison_runs_and_goes_on_where_it_was(fedloom, tmp_path):
 
 
 @pytest.mark.slow
+def test_small_clients_are_timed_beside_plain_loops(fedloom):
+    options = ["--tiny", "--repeats", 1, "--models", "linear"]
+    output = fedloom.execute(sys.executable, ROOT / "benchmarks/small_clients.py", *options).wait()
+    assert "| batched loop | " in output and "| fedloom's clients | " in output
+
+
+@pytest.mark.slow
 def test_many_connections_are_timed(fedloom):
     output = fedloom.execute(sys.executable, ROOT / "benchmarks/connections.py", 20).wait()
     assert "20 clients: " in output

@@ -43,10 +43,12 @@ class ClientGenerators:
     @contextmanager
     def in_all(self) -> Iterator[None]:
         """Do the same for NumPy and Python's `random` too, which a user's Dataset may call."""
+        if self._other_states:
+            random.setstate(self._other_states[0])
+            np.random.set_state(self._other_states[1])
+        else:
+            seed_everything(self._device, self._seed)
         with self.in_torch():
-            if self._other_states:
-                random.setstate(self._other_states[0])
-                np.random.set_state(self._other_states[1])
             yield
             self._other_states = random.getstate(), np.random.get_state()
 

@@ -109,8 +109,12 @@ class CohortTrainer:
         rounds = [self._start_round(*member) for member in members]
         order = sorted(range(len(members)), key=lambda index: -rounds[index][1].steps)
         clients, gather = self._stack([members[i] for i in order], [rounds[i] for i in order])
-        lr = rounds[0][1].settings.lr
-        matrix, losses = train_stack(trainer, self.start, clients, lr, gather, self._data.on_step)
+        turn, local = rounds[0]
+        seed = seeds.derive(trainer.experiment.schedule.seed, "stack", local.round, turn.key)
+        seed_everything(trainer.device, seed)  # The model may draw from NumPy or `random`.
+        matrix, losses = train_stack(
+            trainer, self.start, clients, local.settings.lr, gather, self._data.on_step
+        )
         places = np.argsort(order).tolist()
         if order != sorted(order):
             matrix = matrix[places]

@@ -30,7 +30,12 @@ class StackedSum:
 
     def __init__(self, start: Tensor, bounds: UpdateBounds) -> None:
         self._offset = start.double().mul_(-SCALE)
-        self._total = PartialSum()
+        # The weighted sum, and the plain one for the drift. A stack is added into the second
+        # pair, which takes the place of the first only if the stack passes the check.
+        self._sums = self._offset.new_zeros(2, len(start))
+        self._next_sums = torch.empty_like(self._sums)
+        self._samples: list[int] = []
+        self._squared_norms: list[float] = []
         # No value of an update is larger than its norm, give or take 1 for the rounding.
         headroom = min(bounds.change, bounds.weight - magnitude(start))
         self._max_norm = min(headroom * SCALE, math.sqrt(EXACT_BELOW)) - 1
@@ -44,34 +49,38 @@ class StackedSum:
         clients, size = parameters.shape
         width = min((CPU_BLOCK if parameters.is_cpu else GPU_BLOCK) // clients, size)
         weights = self._offset.new_tensor(samples)[:, None]
-        vector, drift = self._offset.new_empty(2, size)
+        ones = self._offset.new_ones(clients)
         squares = self._offset.new_zeros(clients)
         scaled, rounded = self._offset.new_empty(2, clients, width)
-        blocks = (torch.split(t, width, -1) for t in (parameters, self._offset, vector, drift))
-        for new, offset, vector_part, drift_part in zip(*blocks, strict=True):
-            if len(offset) < width:
+        columns = parameters, self._offset, *self._sums, *self._next_sums
+        blocks = zip(*(torch.split(tensor, width, -1) for tensor in columns), strict=True)
+        for new, offset, total, drift, next_total, next_drift in blocks:
+            if new.shape != scaled.shape:
                 scaled, rounded = self._offset.new_empty(2, *new.shape)
             torch.add(offset, scaled.copy_(new), alpha=SCALE, out=scaled)  # (new - old) * SCALE
-            torch.sum(torch.round(scaled, out=rounded), 0, out=drift_part)
+            torch.addmv(drift, torch.round(scaled, out=rounded).T, ones, out=next_drift)
             squares += rounded.mul_(rounded).sum(1)
-            torch.sum(scaled.mul_(weights).round_(), 0, out=vector_part)
+            torch.addmv(total, scaled.mul_(weights).round_().T, ones, out=next_total)
 
         squared_norms = squares.tolist()  # Only this waits for the device.
-        norms = list(map(math.sqrt, squared_norms))
-        is_exact = (max(norms) + 1) * sum(samples) < EXACT_BELOW
-        if not (is_exact and all(norm < self._max_norm for norm in norms)):
+        is_exact = (sum(self._samples) + sum(samples)) ** 2 < EXACT_BELOW
+        if not (is_exact and all(math.sqrt(each) < self._max_norm for each in squared_norms)):
             return False
-        part = PartialSum({VECTOR: vector.long(), "drift": drift.long()}, weight=sum(samples))
-        part.add_scalar("drift squares", sum(map(int, squared_norms)))
-        part.add_scalar("drift bound", math.fsum(norms))
-        part.add_scalar("drift updates", clients)
-        self._total.add(part)
+        self._sums, self._next_sums = self._next_sums, self._sums
+        self._samples += samples
+        self._squared_norms += squared_norms
         return True
 
     def move_into(self, total: PartialSum) -> None:
         """Add the sum of all stacks to a total on the CPU."""
-        totals = self._total.totals
-        if totals and self._total.scalars["drift bound"] <= 2**30:
-            totals["drift"] = totals["drift"].int()  # This halves what has to be sent.
-        self._total.totals = {name: tensor.cpu() for name, tensor in totals.items()}
-        total.add(self._total)
+        vector, drift = self._sums
+        bound = math.fsum(map(math.sqrt, self._squared_norms))
+        drift = drift.int() if bound <= 2**30 else drift.long()  # int32 halves what is sent.
+        part = PartialSum({VECTOR: vector.long().cpu(), "drift": drift.cpu()})
+        part.weight = sum(self._samples)
+        part.add_scalar("drift squares", sum(map(int, self._squared_norms)))
+        part.add_scalar("drift bound", bound)
+        part.add_scalar("drift updates", len(self._samples))
+        if not total.weight:  # Adding to its zeros would be one more pass.
+            total.totals.clear()
+        total.add(part)

@@ -146,6 +146,7 @@ class Simulation:
         self._samples = run.sample_counts.samples
         self._ungrouped: list[_PendingRequest] = []
         self._groups = asyncio.PriorityQueue[_QueuedGroup]()
+        self._sized_request = Request(), 0
         self._has_shown_error = False
         self._has_shown_batching_error = False
         self.scratch: Path | None = None
@@ -324,7 +325,7 @@ class Simulation:
         client_manager = self._run.client_manager
         virtual = pending.virtual
         reply = output.answer.reply
-        client_manager.bytes_down += wire.network_size(pending.request)
+        client_manager.bytes_down += self._request_size(pending.request)
         client_manager.bytes_up += wire.network_size(reply)
         virtual.upload_wanted = asyncio.get_running_loop().create_future()
         client_manager.offer(virtual.client, reply, on_queued=lambda: None)
@@ -337,6 +338,12 @@ class Simulation:
             client_manager.deliver_verdict(virtual.client, reply, output.refusal)
         else:
             client_manager.deliver(virtual.client, reply, lambda: output.answer.upload)
+
+    def _request_size(self, request: Request) -> int:
+        """Return a request's size on a network. As a rule, a round's requests are all equal."""
+        if request != self._sized_request[0]:
+            self._sized_request = request, wire.network_size(request)
+        return self._sized_request[1]
 
     def _state_store(self, shard: int) -> StateStore:
         """Return a virtual client's state files, from which `fedloom run` can also resume."""

@@ -143,7 +143,7 @@ class Counts(nn.Linear):
         (Counts(6, 2), {}, "attribute calls"),
         (nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 2)), {}, "buffer 0.running_mean"),
         (nn.Linear(6, 2), {"optimizer": "adam"}, "only the default optimizer"),
-        (nn.Linear(6, 2), {"buffer": 2}, "one client at a time"),
+        (nn.Linear(6, 2), {"buffer": 4}, "one client at a time"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
