@@ -99,6 +99,8 @@ async def _batched_if_possible(run: Run, pool: Pool, setup: WorkerSetup, why_giv
     cohort = round(participation(1, experiment) * experiment.data.clients, 6)
     if cohort < MIN_COHORT and not why_given:
         return Engine("sequential", f"a round has fewer than {MIN_COHORT} clients")
+    if experiment.data.defaults_version == 1 and not why_given:
+        return Engine("sequential", "the run has the defaults of the first release")
     if experiment.schedule.buffer:
         return Engine("sequential", "buffered rounds ask one client at a time")
     assert run.data.partition

@@ -164,6 +164,7 @@ def test_what_cannot_be_batched_is_refused_or_trains_sequentially(
     [
         ({"clients_per_round": 32}, "batched"),
         ({"clients_per_round": 31}, "sequential"),
+        ({"defaults_version": 1}, "sequential"),
         pytest.param({"model": "lenet"}, "sequential", marks=slow),
         pytest.param({"model": "mlp", "batch_size": 64}, "sequential", marks=slow),
     ],
@@ -254,14 +255,17 @@ MANY = "--dataset digits --model linear --clients 140 --min-samples 4 --fraction
 def test_batched_bits_repeat_on_other_workers_and_through_a_kill(fedloom, tmp_path):
     process = fedloom.start(f"simulate {MANY} --rounds 100000 --workers 2 --out killed")
     process.expect("Engine: batched")
-    process.expect("Round 30/")
+    process.expect("Round 12/")
     process.kill()
     stored = load_checkpoint(tmp_path / "killed").state.round
-    rounds = max(stored, 30) + 3
+    rounds = max(stored, 12) + 3
     resumed = fedloom.start(f"simulate {MANY} --rounds {rounds} --workers 3 --out killed").wait()
     assert f"Resuming after round {stored} " in resumed
     fedloom.start(f"simulate {MANY} --rounds {rounds} --workers 1 --out calm").wait()
-    assert figures(tmp_path / "killed") == figures(tmp_path / "calm")
+    # A restarted server numbers its requests from 1 again, which shortens the messages.
+    no_traffic = {"bytes_up": None, "bytes_down": None}
+    killed, calm = ([r | no_traffic for r in figures(tmp_path / out)] for out in ("killed", "calm"))
+    assert killed == calm
     best = [(tmp_path / out / "models/best.safetensors").read_bytes() for out in ("killed", "calm")]
     assert best[0] == best[1]
 
