@@ -48,7 +48,9 @@ class BoostedTreesMethod(Method):
         sums = yield Losses(pack(model.to_arrays()))
         rows, loss, validation_rows, validation_loss = fixed_point.decode(sums).tolist()
         metrics = {"train_loss": loss / rows}
-        notes = state.notes | {"trees": model.forest.roots.size}
+        num_trees = model.forest.roots.size
+        num_leaves = (len(model.forest.child) + num_trees) // 2  # Each split adds two nodes.
+        notes = state.notes | {"trees": num_trees, "leaves": num_leaves}
         if validation_rows:
             metrics["validation_loss"] = mean_loss = validation_loss / validation_rows
             if mean_loss < notes.get("best_loss", np.inf):

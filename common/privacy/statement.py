@@ -339,7 +339,8 @@ def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[s
     if experiment.is_table and (experiment.receives_scores or experiment.data.validation):
         lines.append("A histogram needs five rows in all, and one bin of it may hold fewer.")
     if experiment.model.model == "trees":
-        whose = "all sites together" if hides_site_sums(experiment) else "one site"
+        is_masked = masks_fit(experiment) or privacy.masks_uploads
+        whose = "all sites together" if is_masked else "each site"
         lines.append(
             f"The server sees the trees' histograms of {whose}. A bin of a node may hold a single "
             "row. Its sums then show that row's target, and the node shows ranges of its other "

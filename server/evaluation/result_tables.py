@@ -1,4 +1,4 @@
-"""Formats a table run's description, coefficients and survival curve for people to read.
+"""Formats a table run's description, coefficients, trees and survival curve for people to read.
 
 The terminal, the dashboard and the report all show these tables. The CSV files have every row and
 digit.
@@ -71,6 +71,8 @@ def result_tables(results: Mapping[str, Any]) -> dict[str, ResultTable]:
             tables.append(_description_by_outcome(description))
     if coefficients := results.get("coefficients.csv"):
         tables.append(_coefficients(coefficients, results["fit"]))
+    if "trees" in results.get("fit", {}):
+        tables.append(_trees(results["fit"]))
     if survival := results.get("survival"):
         tables.append(_survival(results.get("survival.csv", []), survival))
     return {table.key: table for table in tables}
@@ -82,6 +84,14 @@ def announce_table(table: ResultTable, events: EventBus, notes: Sequence[str] = 
     events.emit("table", f"{table.title} ({table.file}):", lines=lines)
     for warning in table.warnings:
         events.emit("warning", f"Warning: {warning}", about=table.key)
+
+
+def _trees(fit: Mapping[str, Any]) -> ResultTable:
+    rows = [["trees", "leaves"], [f"{fit['trees']:,}", f"{fit['leaves']:,}"]]
+    if "best_round" in fit:
+        rows[0] += ["lowest validation loss", "in round"]
+        rows[1] += [f"{fit['best_loss']:.4g}", str(fit["best_round"])]
+    return ResultTable("trees", "Boosted trees", "", rows, fit["messages"])
 
 
 def _description_by_site(rows: Sequence[Row], description: Mapping[str, Any]) -> ResultTable:
