@@ -117,11 +117,13 @@ def test_each_site_is_compared_with_its_own_trees_and_with_those_of_the_others(t
     assert max(c["auc_together"], c["auc_unseen"]) < 0.1
 
 
-def test_too_few_rows_for_a_split_give_the_mean_and_a_warning(tmp_path, capsys):
+@pytest.mark.slow
+def test_too_few_rows_for_a_split_give_the_mean_and_a_warning(tmp_path):
     columns = {"x": np.arange(30) % 7 / 2, "y": np.arange(30) * 1.5}
-    result = grow(tmp_path / "sites", columns, np.arange(30) % 2, rounds=2, verbose=True)
+    result = grow(tmp_path / "sites", columns, np.arange(30) % 2, rounds=2, report=True)
     assert predictions(result, tmp_path / "sites/0.csv") == pytest.approx([21.75] * 15)
-    assert "no column splits the 30 training rows" in "".join(capsys.readouterr())
+    page = (result.folder / "report.html").read_text(encoding="utf-8")
+    assert "no column splits the 30 training rows" in page and "<td>2<td>2" in page
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Boosted trees over real masked sites, and on the Adult census table."""
 
+import re
 import runpy
 
 import pytest
 
 from support import ROOT, free_port, hashes, metrics, wait_until
+from support.browser import open_page
 from support.tables import clinics, simulate
 
 pytestmark = pytest.mark.slow
@@ -51,3 +53,14 @@ def test_four_unlike_sites_of_adult_come_close_to_scikit_learn(real_data, tmp_pa
     settings = {"target": "y", "model": "trees", "test_data": tmp_path / "test.csv", "rounds": None}
     result = simulate(tmp_path / "sites", tmp_path / "run", **settings)
     assert result.history[-1]["test_auc"] > max(0.925, pooled_auc - 0.002)
+
+
+def test_the_dashboard_shows_the_trees(fedloom, tmp_path):
+    clinics(tmp_path / "clinics", (200,))
+    port = free_port()
+    settings = "--clients 1 --target ill --model trees --rounds 3 --depth 1 --linger 600"
+    server = fedloom.start(f"server --port {port} --dashboard-port {free_port()} {settings}")
+    fedloom.start(f"client 127.0.0.1:{port} --local-data clinics/a.csv").wait()
+    with open_page() as (page, expect):
+        page.goto(server.expect(r"Dashboard: (\S+)")[1])
+        expect(page.locator("#tables")).to_contain_text(re.compile(r"Boosted trees.*in round36"))
