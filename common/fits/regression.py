@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from ..regression import choose_family, coefficients
+from ..regression.blas import single_threaded
 from ..regression.families import Derivatives, Floats
 from ..settings import Experiment
 from ..statistics.likelihood import ROWS_PER_PARAMETER, GroupGradients, RowCounts
@@ -50,6 +51,11 @@ class Regression(Method):
         return coefficients.FILE in state.notes
 
     def step(self, state: FitState) -> Summing[FitState]:
+        """Do one round of the fit."""
+        with single_threaded():
+            return (yield from self._step(state))
+
+    def _step(self, state: FitState) -> Summing[FitState]:
         """Take one Newton step, or minimize by gradients if no Hessian may be sent."""
         if not state.round:
             state = yield from self._begin(state)

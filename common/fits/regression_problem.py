@@ -39,8 +39,7 @@ class RegressionProblem:
         sums: The sum over all rows of every term, whether or not it is kept.
         kept: The indices of the terms that get a coefficient.
         no_hessian: Why the sites send only gradients, or "" if they may send Hessians.
-        first_hessian: The Hessian at the start, which does not depend on any class or number to
-            predict. It is empty if none may be sent.
+        first_hessian: The Hessian at the start. It is empty if none may be sent.
     """
 
     family: Family

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..client_data import ClientData
 from ..data.catalog import Indices
 from ..regression import find_family
+from ..regression.blas import single_threaded
 from ..regression.design import all_terms, design_matrix
 from ..regression.families import Derivatives, Family, Floats
 from . import fixed_point
@@ -46,6 +47,11 @@ class RegressionStatistic(TableStatistic):
     family: str
     sites: list[int]  # The shards that get an intercept each, in the order of their terms.
     kept: NDArray[np.int64]  # The indices of the terms to use, among `all_terms`.
+
+    def compute_at(self, client: ClientData) -> Tensor:
+        """Compute this statistic on its part of a client's table."""
+        with single_threaded():
+            return super().compute_at(client)
 
     def blocks(
         self, rows: TableRows, width: int, *, dense: bool = True

@@ -275,6 +275,30 @@ def test_a_small_site_sends_a_hessian_only_under_masks(tmp_path, requests, sizes
     assert table.std_error.notna().all() == is_masked
 
 
+def test_no_two_sums_of_a_site_differ_by_fewer_than_five_rows(tmp_path, monkeypatch):
+    sizes = {}
+    compute = Likelihood.compute_rows
+
+    def record(self, rows):
+        sizes.setdefault(rows.shard, {0}).add(len(rows))
+        return compute(self, rows)
+
+    monkeypatch.setattr(Likelihood, "compute_rows", record)
+    frame = cohort((150, 30, 12))
+    frame["ill"] = (frame.age > 60).astype(int)  # Choosing a ridge asks for every part.
+    fit(tmp_path, frame, "ill", ["age"])
+    assert len(sizes[0]) == 5
+    assert sizes[2] == {0, 12}
+    for counts in sizes.values():
+        assert np.diff(sorted(counts)).min() >= 5
+
+
+def test_a_small_site_refuses_a_server_that_asks_for_its_hessian(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedloom.common.fits.regression_problem.hides_site_sums", lambda _: True)
+    with pytest.raises(fedloom.FedloomError, match="too few rows to send these sums"):
+        fit(tmp_path, cohort((200, 12)), "ill", categorical="ward")
+
+
 def test_leave_site_out_and_compare_alone_share_sites_csv(tmp_path):
     frame = cohort()
     result = fit(tmp_path, frame, "ill", leave_site_out=True, compare_alone=True)

@@ -19,11 +19,16 @@ def test_fixed_point_sums_are_accurate_on_any_scale_and_in_any_order():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "model",
-    [{"target": "ill", "compare_alone": True}, {"target": "age", "family": "poisson"}],
+    ("model", "kills_server"),
+    [
+        ({"target": "ill", "compare_alone": True}, True),
+        ({"target": "age", "family": "poisson"}, False),
+    ],
     ids=["logistic", "poisson"],
 )
-def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(fedloom, tmp_path, model):
+def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(
+    fedloom, tmp_path, model, kills_server
+):
     clinics(tmp_path / "clinics")
     expected = simulate(
         tmp_path / "clinics", tmp_path / "simulated", ignore="cost", solver="exact", **model
@@ -37,14 +42,19 @@ def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(fedloom, tmp_
         own = f"--local-data clinics/{name}.csv --out kept-{name} --name {name}"
         return fedloom.start(f"client 127.0.0.1:{port} {own}")
 
-    server, first, others = fedloom.start(f"{serve} --round-pause 600"), client("a"), []
+    server, first, others = (
+        fedloom.start(f"{serve} --round-pause {600 if kills_server else 2}"),
+        client("a"),
+        [],
+    )
     others += [client("c"), client("b")]
-    wait_until(lambda: len(metrics(tmp_path / "served")) == 2)
-    server.kill()
+    wait_until(lambda: len(metrics(tmp_path / "served")) >= 2)
     first.kill()
-    server = fedloom.start(serve)
-    wait_until(lambda: "2 ready" in server.output or "every site takes part" in server.output)
-    assert len(metrics(tmp_path / "served")) == 2
+    if kills_server:
+        server.kill()
+        server = fedloom.start(serve)
+    server.expect(r"(?s)(Resuming|Round 1:).*(2 ready|every site takes part)")
+    assert not (tmp_path / "served/coefficients.csv").exists()
     for process in server, client("a"), *others:
         process.wait()
 

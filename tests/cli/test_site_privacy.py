@@ -135,3 +135,29 @@ def test_the_same_data_joining_twice_is_warned_of(fedloom, tmp_path):
 )
 def test_what_cannot_work_is_refused(fedloom, command, words):
     assert words in fedloom.start(command).wait(2)
+
+
+@pytest.mark.slow
+def test_an_exact_fit_is_masked_by_default_and_sends_only_what_it_lists(fedloom, tmp_path):
+    clinics(tmp_path / "sites")
+    port = free_port()
+    server = fedloom.start(f"server --target ill --clients 3 --out run --linger 0 --port {port}")
+    proxy = Proxy(port)
+    try:
+        site = fedloom.start(f"client 127.0.0.1:{proxy.port} --local-data sites/a.csv")
+        for name in "bc":
+            fedloom.start(f"client 127.0.0.1:{port} --local-data sites/{name}.csv")
+        server.wait(), site.wait()
+    finally:
+        proxy.server.stop(0)
+
+    settings = next(m.welcome for m in proxy.down if m.HasField("welcome")).settings
+    allowed = [
+        f"{f}." for item in sent_items(decode_settings(settings)) for f in item.fields.split()
+    ]
+    messages = [pb.ClientMessage.FromString(each) for each in proxy.up]
+    found = {path for message in messages for path, _ in filled(message)}
+    assert not {path for path in found if not f"{path}.".startswith(tuple(allowed))}
+    # Without a mask, each vector would end in the 1 that counts the site.
+    ends = [decode(m.chunk.data)["vector"][-1].item() for m in messages if m.HasField("chunk")]
+    assert len(ends) > 10 and 1 not in ends
