@@ -78,7 +78,7 @@ def _intervals(
 
     Only a model of a table's columns is quick enough for that.
     """
-    source = test.source
+    source = test.table
     if not isinstance(source, TableSource) or source.schema.is_text:
         return {}
     rng = seeds.generator(seed, "intervals")
