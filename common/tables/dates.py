@@ -113,8 +113,9 @@ def read_date_part(
 
     dates = parse_dates(column.words)
     refuse(is_present(column) & ~by_row(dates.is_date), "is no date. Empty it, or write a date")
-    orders = dates.orders() or [default_order]
-    order = orders[0] if len(orders) == 1 else None
+    order = default_order
+    if orders := dates.orders():
+        order = orders[0] if len(orders) == 1 else None
     if order is None and DATE_PARTS[part]:
         problem = "may have the day or the month first. Write the dates with the year first"
         refuse(by_row(dates.is_ambiguous), problem)
