@@ -27,7 +27,7 @@ from fedloom.lab.reports.runs import group_by_label, read_run
 from fedloom.lab.reports.summary import format_summary, summarize
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.storage.event_log import read_events
-from support import ROOT, events, lacking, metrics
+from support import ROOT, events, lacking, metrics, wait_until
 from support.browser import open_page
 from support.views import make_view
 
@@ -192,7 +192,7 @@ def test_a_run_of_an_earlier_release_reports(tmp_path, name):
 @pytest.mark.slow
 def test_a_killed_run_is_reported_with_the_rounds_that_it_had(fedloom, tmp_path):
     process = fedloom.start(f"simulate {DIGITS} --clients 4 --rounds 100000 --out run")
-    process.expect("Round 3/")
+    wait_until(lambda: len(metrics(tmp_path / "run")) > 3)
     process.kill()
     done = read_run(folder := tmp_path / "run").rows[-1]["round"]
     outcome = f"Interrupted after {done} of 100,000 rounds"

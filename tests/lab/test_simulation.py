@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 from fedloom.common import seeds
+from fedloom.server.storage.checkpoint import load_checkpoint
 from support import EXAMPLES, free_port, hashes, metrics, wait_until
 from support.plain import SmoothMlp, digits, first_model
 from support.processes import is_running
@@ -72,7 +73,7 @@ def test_a_killed_worker_and_ctrl_c_change_no_bit(fedloom, tmp_path):
     process.wait(130, timeout=5)
     wait_until(lambda: not any(map(is_running, children)), timeout=5)
 
-    rounds = len(metrics(tmp_path / "run")) + 1
+    rounds = max(load_checkpoint(tmp_path / "run").state.round, reached) + 3
     for out in "run", "calm":
         fedloom.start(command, rounds, "--out", out).wait()
     assert hashes(tmp_path / "run") == hashes(tmp_path / "calm")
