@@ -335,7 +335,7 @@ def test_wrong_inputs_of_the_first_defaults_serve_only_a_stored_run(
 @pytest.mark.parametrize(
     ("kind", "lacking"), [("image", "preprocessor_config.json"), ("text", "1_Pooling/config.json")]
 )
-def test_a_partly_cached_model_is_completed_or_refused(tmp_path, monkeypatch, kind, lacking):
+def test_a_partly_cached_model_is_refused_without_the_hub(tmp_path, monkeypatch, kind, lacking):
     published, cache, commit = tmp_path / "published", tmp_path / "cache", "a" * 40
     if kind == "image":
         save_image_model(published, "vit", SMALL_BGR_MODEL)
