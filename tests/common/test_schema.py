@@ -80,14 +80,18 @@ def test_the_scales_are_those_of_all_rows_that_are_not_held_out(agreed, tmp_path
     files = [LabeledTable.read(save(tmp_path / "site.csv", s), experiment.table) for s in sites]
     trained = [file.training_rows(experiment) for file in files]
     kept = [np.array(site["age"])[rows] for site, rows in zip(sites, trained, strict=True)]
-    schema, ages = agreed(*sites, holdout=0.25), np.concatenate(kept)
+    schema, ages = agreed(*sites, holdout=0.25, solver="sgd"), np.concatenate(kept)
     age = field(schema, "age")
     assert (age.mean, age.scale) == pytest.approx((ages.mean(), ages.std()), abs=1e-4)
     held = np.delete(np.arange(40), trained[0])
     for values in sites[0].values():  # Copies of held-out rows are held out too.
         values += [values[row] for row in held] * 5
     assert len(held) > 4
-    assert agreed(*sites, holdout=0.25) == schema == agreed(*sites[::-1], holdout=0.25)
+    assert (
+        agreed(*sites, holdout=0.25, solver="sgd")
+        == schema
+        == agreed(*sites[::-1], holdout=0.25, solver="sgd")
+    )
     assert Schema.parse(schema.toml) == schema
 
 
