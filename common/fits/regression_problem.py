@@ -143,9 +143,9 @@ class RegressionProblem:
         coefficients = np.zeros((self.shape[0], len(self.every_term)))
         coefficients[:, self.kept] = point.reshape(self.shape)
         layer = linear_layer(self.family.schema, self.every_term, self.sums, coefficients)
-        weights = dict(template)
+        weights = {name: tensor.clone() for name, tensor in template.items()}
         for name, values in zip(("output.weight", "output.bias"), layer, strict=True):
-            weights[name] = torch.zeros_like(template[name])  # The first class's logit stays 0.
+            weights[name].zero_()  # The first class's logit stays 0.
             weights[name][-len(values) :] = torch.from_numpy(values)
         return weights
 

@@ -42,7 +42,7 @@ class FitSettings(SettingsGroup):
     sites. Unset: exact for linear and trees, but sgd under dp, with a fraction below 1, or if you
     give a setting that only sgd reads, such as an optimizer or a strategy."""
     family: Literal["binomial", "gaussian", "poisson"] | None = None
-    """The distribution of the target in an exact regression. Use poisson for counts. Unset:
+    """The outcome's distribution in an exact regression. Use poisson for counts. Unset:
     binomial for two classes, multinomial for more, and gaussian for a number."""
     ridge: Annotated[float, Field(ge=0, le=1e9)] | None = None
     """The L2 penalty of an exact regression, on the coefficients of standardized columns. Unset:

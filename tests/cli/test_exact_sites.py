@@ -42,12 +42,8 @@ def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(
         own = f"--local-data clinics/{name}.csv --out kept-{name} --name {name}"
         return fedloom.start(f"client 127.0.0.1:{port} {own}")
 
-    server, first, others = (
-        fedloom.start(f"{serve} --round-pause {600 if kills_server else 2}"),
-        client("a"),
-        [],
-    )
-    others += [client("c"), client("b")]
+    server = fedloom.start(f"{serve} --round-pause {600 if kills_server else 2}")
+    first, *others = map(client, "acb")
     wait_until(lambda: len(metrics(tmp_path / "served")) >= 2)
     first.kill()
     if kills_server:
