@@ -39,6 +39,9 @@ def metric_interval(
     metric: str, values: list[float], num_samples: int, rows_by_class: Sequence[float] = ()
 ) -> ScoreInterval:
     """Return a metric's confidence interval, limited to the values that the metric can take."""
+    if metric == "perplexity" and min(values) >= 1:  # Its interval follows from that of the loss.
+        loss = metric_interval("loss", list(map(math.log, values)), num_samples)
+        return ScoreInterval(values[0], math.exp(loss.low), math.exp(min(loss.high, 700)))
     jackknife = jackknife_interval(values)
     value = jackknife.value
     if rows_by_class and metric in CLASS_OF_METRIC:

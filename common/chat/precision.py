@@ -69,7 +69,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def _frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    outputs: Tensor = _FrozenProduct.apply(inputs.float(), weight)  # type: ignore[no-untyped-call]
+    outputs: Tensor = _FrozenProduct.apply(inputs.float(), weight)
     return outputs if bias is None else outputs + bias
 
 

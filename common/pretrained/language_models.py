@@ -51,7 +51,7 @@ def language_model_spec(folder: Path, name: str, config: dict[str, Any]) -> Pret
             template=tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE,
             dtype=_stored_dtype(folder),
             positions=getattr(parsed, "max_position_embeddings", None),
-            stop_tokens=sorted(stop_tokens),
+            stop_tokens=tuple(sorted(stop_tokens)),
             repetition_penalty=generation.repetition_penalty or 1,
         ),
         source=folder,

@@ -377,7 +377,7 @@ def _limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
                 "Epsilon holds for each shard as it is. Where fedloom splits one data set into "
                 "shards, one more record would change that split."
             )
-    if experiment.data.dataset == PRIVATE or experiment.is_table:
+    if experiment.data.dataset == PRIVATE or experiment.is_table or experiment.model.chat:
         lines += _small_count_limitations(privacy, experiment)
     if privacy.adds_noise:
         if experiment.is_table:

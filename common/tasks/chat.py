@@ -205,7 +205,7 @@ class ChatTask(Task):
         passes = split_into_passes(model, chats)
         for done, positions in enumerate(passes, 1):
             part = [chats[position] for position in positions]
-            by_chat = answer_losses(model, part).cpu().split([c.answer_tokens for c in part])
+            by_chat = torch.split(answer_losses(model, part).cpu(), [c.answer_tokens for c in part])
             for position, chat_losses in zip(positions, by_chat, strict=True):
                 losses[rows[position]] = chat_losses.double().sum().item()
             on_step(done / len(passes))

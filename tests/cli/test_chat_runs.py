@@ -1,5 +1,6 @@
 """Test tuning a tiny language model on chats, from the run to predict and export."""
 
+import csv
 import json
 import math
 import re
@@ -136,7 +137,9 @@ def test_holdouts_are_scored_from_round_0_and_weighted_by_tokens():
         math.exp(float(first["holdout_loss"]))
     )
     assert float(last["holdout_loss"]) < expected - 0.5
-    assert "perplexity_alone" in Path("run/sites.csv").read_text()
+    for site in csv.DictReader(Path("run/sites.csv").read_text().splitlines()):
+        lowest = math.exp(float(site["loss_alone_low"]))
+        assert float(site["perplexity_alone_low"]) == pytest.approx(lowest)
 
 
 def test_the_base_is_stored_once_and_held_once():
