@@ -65,7 +65,8 @@ def entries_to_withhold(groups: Summary, total: Summary) -> Mask:
     """Return the entries to withhold in the summary of some groups, with their `total` known."""
     withheld = np.ones(groups.shape, bool)
     withheld[:, CELLS] = withheld_cells(groups[:, CELLS], total[CELLS])
-    withheld[:, MOMENTS] = withheld_cells(groups[:, SPLIT], total[SPLIT]).any(axis=1)[:, None]
+    splits = withheld_cells(groups[:, SPLIT], total[SPLIT])
+    withheld[:, MOMENTS] = splits.any(axis=1, keepdims=True)
     withheld[:, SPLIT] = withheld[:, MOMENTS]
     return withheld
 

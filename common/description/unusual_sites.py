@@ -32,7 +32,7 @@ def unusual_sites(
     `by_site` is the column's summary as it is shown, and `sizes` has each site's number of rows.
     """
     shares = by_site[:, CELLS] / sizes[:, None]
-    found = {}
+    found: dict[int, str] = {}
     if column.kind == "number":
         counts = np.where(np.isnan(by_site[:, 0]), sizes, by_site[:, 0])
         found |= _worst_first(_compare_moments, by_site[:, MOMENTS], counts)

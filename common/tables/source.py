@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.random import RandomState
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from ..data.catalog import Indices
 from ..data.holdout import Keys, hash_contents, scramble, split_holdout
@@ -81,10 +81,10 @@ class TableSource:
             hashes = scramble(hashes ^ column)
         return hashes if self.record_keys is None else hashes ^ self.record_keys
 
-    def times_and_events(self, rows: Indices) -> EncodedValues:
+    def times_and_events(self, rows: Indices) -> NDArray[np.float64]:
         """Return for each of these rows its time, and 1 if it ends in an event or else 0."""
         assert self.times is not None, "only a survival model has times"
-        return np.column_stack([self.times[rows], self.targets[rows]])
+        return np.column_stack([self.times[rows], self.targets[rows]]).astype(np.float64)
 
     def _outcomes(self) -> list[EncodedValues]:
         """Return the columns that the model predicts: the targets, and any times."""

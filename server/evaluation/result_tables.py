@@ -176,7 +176,8 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
         if (p_value := row["p_value"]) is not None:
             line["p"] = "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
         lines.append(line)
-    header = list(max(lines, key=len))
+    fullest = max(lines, key=len)
+    header = list(fullest)
     table = [[line.get(name, "") for name in header] for line in lines]
     notes = [
         *fit["messages"],
