@@ -7,7 +7,6 @@ for each channel, which the classifier repeats, so that they become part of an O
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -56,7 +55,7 @@ class ProcessorResize:
 
     def __call__(self, image: "Image") -> Pixels:
         """Return the resized image as bytes, by height, width and RGB channel."""
-        pixels = _build_transform(self.library, self.settings)(image)
+        pixels: Tensor = _build_transform(self.library, self.settings)(image)
         if self.bgr:
             pixels = pixels.flip(0)
         return pixels.permute(1, 2, 0).to(torch.uint8).numpy()
@@ -136,7 +135,7 @@ def transformers_image_spec(
         "size, and fedloom needs that. Choose another model, or load it in a --task."
     )
 
-    def process(image: "Image") -> Tensor:
+    def process(image: Image.Image) -> Tensor:
         output = processor(image, return_tensors="pt")
         if list(output) != ["pixel_values"] or output.pixel_values.shape[:2] != (1, 3):
             raise refusal
@@ -203,20 +202,16 @@ def _without_rounding_error(measured: Tensor, declared: Any) -> Any:
 
 
 @lru_cache(maxsize=4)
-def _build_transform(library: str, encoded_settings: str) -> Callable[["Image"], Tensor]:
+def _build_transform(library: str, encoded_settings: str) -> Any:
     """Return a library's function from an image to its resized bytes, with the channels first."""
     settings = json.loads(encoded_settings)
-    transform: Callable[[Image], Tensor]
     if library == "transformers":
         processor = image_processor_class(settings["image_processor_type"])(**settings)
         return lambda image: processor(image, return_tensors="pt").pixel_values[0]
     if library == "timm":
-        transform = import_library("timm.data").create_transform(**settings)
-    else:
-        steps = import_library("torchvision.transforms")
-        interpolation = steps.InterpolationMode(settings["interpolation"])
-        resize = steps.Resize(settings["resize_size"], interpolation)
-        transform = steps.Compose(
-            [resize, steps.CenterCrop(settings["crop_size"]), steps.PILToTensor()]
-        )
-    return transform
+        return import_library("timm.data").create_transform(**settings)
+    steps = import_library("torchvision.transforms")
+    resize = steps.Resize(
+        settings["resize_size"], steps.InterpolationMode(settings["interpolation"])
+    )
+    return steps.Compose([resize, steps.CenterCrop(settings["crop_size"]), steps.PILToTensor()])
