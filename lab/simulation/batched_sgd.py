@@ -65,9 +65,8 @@ def train_stack(
     model = trainer.model.for_training()
     optimizer = _StackedSGD(trainer, start, clients, lr)
     generators = [client.generators for client in clients]
-    offsets = None
-    if clients[0].logit_offsets is not None:
-        offsets = torch.from_numpy(np.stack([c.logit_offsets for c in clients])).to(start.device)
+    given = [client.logit_offsets for client in clients if client.logit_offsets is not None]
+    offsets = torch.stack(given).to(start.device) if given else None
     loss_sums, loss_samples = start.new_zeros(2, len(clients))
 
     @torch.vmap

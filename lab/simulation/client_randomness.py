@@ -91,7 +91,7 @@ class ClientDropout(TorchFunctionMode):
             return masks
 
         [inputs] = args
-        masks = _OnWholeStack.apply(inputs.detach(), draw_masks)  # type: ignore[no-untyped-call]
+        masks = _OnWholeStack.apply(inputs.detach(), draw_masks)
         return inputs.mul_(masks) if kwargs["inplace"] else inputs * masks
 
 
