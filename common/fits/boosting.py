@@ -107,11 +107,11 @@ class BoostedTreesMethod(Method):
         # A gradient is the prediction less the target. Scores of 0 make all classes equally likely.
         num_classes = len(self.schema.classes)
         if not num_classes:
-            return (-gradients / SCALE / rows).astype(np.float32)
+            return np.asarray(-gradients / SCALE / rows, np.float32)
         # Half a row keeps the score finite for a class that has none of the rows, or all.
         counts = np.rint(rows / num_classes - gradients / SCALE).clip(0.5, rows - 0.5)
         others = rows - counts if num_classes == 2 else rows
-        return np.log(counts / others).astype(np.float32)
+        return np.asarray(np.log(counts / others), np.float32)
 
 
 def agree_on_bins(binning: Binning) -> Summing[Binning]:

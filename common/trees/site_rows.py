@@ -102,7 +102,7 @@ class SiteRows:
         """Return the first and second derivatives of each row's loss by each of its scores."""
         scores = self._scores
         if not self._has_classes:
-            return scores - self._targets, np.ones_like(scores)
+            return np.subtract(scores, self._targets), np.ones_like(scores)
         if len(scores) == 1:
             probabilities = (1 + np.tanh(scores / 2)) / 2  # The logistic function.
             is_class = self._targets[None] == 1
