@@ -62,12 +62,13 @@ class Binning:
     @cached_property
     def sizes(self) -> Integers:
         """The number of bins of each column."""
-        return np.where(self.is_numeric, (self.edges < UNUSED_EDGE).sum(1), self.categories) + 2
+        num_edges = (self.edges < UNUSED_EDGE).sum(1)
+        return np.where(self.is_numeric, num_edges + 2, self.categories + 2)
 
     @cached_property
     def starts(self) -> Integers:
         """The position in a histogram of each column's first bin."""
-        return self.sizes.cumsum() - self.sizes
+        return np.asarray(self.sizes.cumsum() - self.sizes)
 
     @property
     def total(self) -> int:

@@ -1,7 +1,7 @@
 """Decision trees as arrays with one entry for each node, and the walk from a root to a leaf."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,11 +53,16 @@ class Forest(NamedTuple):
         leaves = cls.of_leaves(np.zeros(trees_per_round), trees_per_round)
         return leaves._replace(roots=leaves.child[None].copy())
 
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        """The forest's fields, in their order."""
+        return list(self._asdict().values())
+
     def extended(self, other: "Forest") -> "Forest":
         """Return a copy of this forest, with the other's nodes and trees after its own."""
         offset = len(self.child)
         renumbered = other._replace(roots=other.roots + offset, child=other.child + offset)
-        return Forest(*map(np.concatenate, zip(self, renumbered, strict=True)))
+        return Forest(*map(np.concatenate, zip(self.arrays, renumbered.arrays, strict=True)))
 
     def with_splits(
         self, leaves: Nodes, column: Integers, goes_right: NDArray[np.uint8], values: Doubles
@@ -74,14 +79,14 @@ class Forest(NamedTuple):
 
     def starts_with(self, other: "Forest") -> bool:
         """Return whether this forest is the other one, or has grown from it by further rounds."""
-        pairs = zip(self, other, strict=True)
+        pairs = zip(self.arrays, other.arrays, strict=True)
         return all(own[: len(earlier)].tobytes() == earlier.tobytes() for own, earlier in pairs)
 
     def rounds(self, start: int, stop: int) -> "Forest":
         """Return the trees of the rounds from `start` to before `stop`, counted from 0."""
         first = self.roots[start, 0]
         end = self.roots[stop, 0] if stop < len(self.roots) else None
-        column, child, goes_right, value = (array[first:end] for array in self[1:])
+        column, child, goes_right, value = (array[first:end] for array in self.arrays[1:])
         return Forest(self.roots[start:stop] - first, column, child - first, goes_right, value)
 
     def leaves(self, bins: BinIndices) -> Iterator[tuple[slice, Nodes]]:
