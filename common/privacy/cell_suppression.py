@@ -42,7 +42,7 @@ def withheld_cells(counts: Counts, totals: Counts) -> Mask:
             every group.
     """
     levels = withheld_levels(totals)
-    groups = is_small(counts).any(axis=1) | levels.any()
+    groups = np.array(is_small(counts).any(axis=1) | levels.any())
     levels |= is_small(counts).any(axis=0)
     order = np.arange(len(groups), dtype=np.float64)
     has_grown = True
