@@ -106,7 +106,7 @@ class RegressionProblem:
                     "Bring back the same sites and data to resume, or choose another --out."
                 )
             return Derivatives(
-                loss + penalties @ point**2 / 2,
+                loss + float(penalties @ point**2) / 2,
                 gradient + penalties * point,
                 None if hessian is None else hessian + np.diag(penalties),
             )

@@ -19,7 +19,7 @@ def duplicates_in_hessian(hessian: Floats) -> dict[int, list[int]]:
 
     factor = np.zeros_like(hessian)
     kept: list[int] = []
-    duplicates = {}
+    duplicates: dict[int, list[int]] = {}
     for term in range(len(hessian)):
         remainder = hessian[term:, term] - factor[term:, :term] @ factor[term, :term]
         if remainder[0] > TOLERANCE * max(hessian[term, term], 1):

@@ -11,7 +11,7 @@ has several equations. Gradients and Hessians follow the order of `coefficients.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from ..data.catalog import Indices
 from ..tables.schema import Schema
 from ..tables.source import TableSource
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 
 class Derivatives(NamedTuple):

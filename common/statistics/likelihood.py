@@ -117,7 +117,7 @@ class StatisticAtCoefficients(RegressionStatistic):
     def rows_for_matrix(self) -> int:
         """Return how many rows a matrix must cover. A site has only one of the site effects."""
         equations, terms = self.coefficients.shape
-        return ROWS_PER_PARAMETER * equations * (terms - max(len(self.sites) - 1, 0))
+        return int(ROWS_PER_PARAMETER * equations * (terms - max(len(self.sites) - 1, 0)))
 
     @property
     def triangle_size(self) -> int:
