@@ -85,6 +85,7 @@ def test_real_and_simulated_sites_withhold_the_same_and_still_see_their_own(tmp_
         "solver": "sgd",
         "rounds": 2,
         "holdout": 0.5,
+        "validation": 0,
         "compare_alone": True,
     }
     save(folder / "rare.csv", patients(60, 5) | {"ill": ["Ill"] * 4 + ["Well"] * 56})
