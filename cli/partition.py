@@ -5,13 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from rich.table import Table
+from rich.text import Text
 
 from ..common.files import user_path
 from ..common.settings import CacheSettings, DataSettings, Experiment, SeedSettings
+from ..common.settings.group import SettingsGroup
 from ..common.text import pluralize, replace_controls
 from . import terminal
 
-GROUPS = [DataSettings, SeedSettings, CacheSettings]
+
+class LayoutSettings(SettingsGroup):
+    """The settings of other groups that say how the user's images are read."""
+
+    title = "Your own images"
+
+    classes: str | None = None
+    """The names of the classes, as in cat,dog."""
+    site_column: str | None = None
+    """For images in Parquet files: the column of their writers, for a natural partition."""
+
+
+GROUPS = [DataSettings, LayoutSettings, SeedSettings, CacheSettings]
 MAX_PRINTED_SHARDS = 50
 
 
@@ -24,19 +38,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Partition the training set, print each shard's class counts, and save them with a plot."""
+    from ..common.data.image_batches import ImageSource
     from ..common.tasks.data import LoadOptions
+    from ..common.tasks.images import ImageTask
     from ..common.tasks.registry import create_task
     from ..lab.reports.report import write_partition
     from ..lab.simulation.work_items import refuse_private_data
 
-    experiment = Experiment.from_values(values)
+    refuse_private_data(Experiment.from_values(values))
+    experiment = Experiment.from_values(ImageTask.complete_settings(values))
     settings = experiment.data
-    refuse_private_data(experiment)
     task = create_task(experiment)
     with terminal.live_display():
         options = LoadOptions(CacheSettings.from_values(values), terminal.show_progress)
         train = task.load_train(settings.dataset, options)
-    assert train
+    assert isinstance(train, ImageSource)
+    writers = train.images.writers
     for line in task.describe_sources({"training": train}):
         terminal.say(line)
     classes, partition = task.partition(train, known_hash="")
@@ -45,15 +62,16 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     title = f"{settings.dataset} ({settings.split_name}), seed {experiment.schedule.seed}"
     terminal.say(f"{title}, partition_hash {partition_hash}", "bold")
     table = Table(box=None, header_style="bold", pad_edge=False, collapse_padding=True)
-    for header in "shard", *classes, "total":
+    for header in "writer" if writers else "shard", *classes, "total":
         table.add_column(replace_controls(header), justify="right")
     for shard, counts in enumerate(partition.counts.T[:MAX_PRINTED_SHARDS]):
-        table.add_row(*map(str, (shard, *counts, counts.sum())))
+        name = writers[shard] if writers else shard
+        table.add_row(*(Text(str(cell)) for cell in (name, *counts, counts.sum())))
     terminal.print_table(table)
     if settings.clients > MAX_PRINTED_SHARDS:
         terminal.say(f"and {pluralize(settings.clients - MAX_PRINTED_SHARDS, 'more shard')}")
     default_out = Path("runs", f"partition_{Path(settings.dataset).name}_{partition_hash[:6]}")
     out = arguments.out or default_out
     counts_by_class = dict(zip(classes, partition.counts.tolist(), strict=True))
-    write_partition(experiment, counts_by_class, out, terminal.say)
+    write_partition(experiment, counts_by_class, out, terminal.say, writers)
     terminal.say(f"partition.csv and partition.png are in {out}")

@@ -54,7 +54,8 @@ def check_settings(
         return  # The command has no experiment. A client, for example, gets it from its server.
 
     experiment = Experiment.from_values(values)
-    validate_experiment(experiment)
+    counts_later = experiment.data.partition == "natural" or experiment.table.site_column
+    validate_experiment(experiment, knows_clients="clients" in values or not counts_later)
 
     only_splits_data = accepted and "model" not in accepted
     if only_splits_data:
@@ -152,12 +153,16 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
         reasons = {
             name: f"{name} is for images, and not for a table. Leave it out." for name in names
         }
-        return PartTraits("a table", ignores=reasons)
+        advice = "its sites are the files of a folder, or the values of --site-column."
+        forbids = {Trait.NEEDS_WRITERS: f"{advice} Leave out --partition."}
+        return PartTraits("a table", ignores=reasons, forbids=forbids)
     reasons = {
         name: f"{name} is for a table. Name the column to predict with --target."
         for name in TableSettings.model_fields
         if name != "target"
     }
+    if not experiment.model.chat:
+        del reasons["site_column"]  # Images in Parquet files have columns too.
     return PartTraits("data that is not a table", ignores=reasons)
 
 

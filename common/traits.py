@@ -35,6 +35,7 @@ class Trait(Enum):
     KEEPS_BATCH_STATISTICS = "keeps statistics of its batches"
     USES_CLASS_FREQUENCIES = "uses a site's class frequencies"
     NEEDS_CLASS_LABELS = "needs labels that are classes"
+    NEEDS_WRITERS = "needs images by writer, in WRITER/CLASS folders or with --site-column"
     PERSONAL_MODELS = "gives each client a personal model"
     PERSONAL_LAYERS = "keeps some layers on each client"
 

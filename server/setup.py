@@ -131,6 +131,8 @@ def open_run(
             notes = checkpoint.notes | run.task.spec.to_notes() | {"statement": statement}
             if run.context.components.layout.personal or strategy.overrides("personal"):
                 notes["personal"] = True
+            if run.data.has_writers and privacy_of(experiment).may_show("counts", "checkpoint"):
+                notes["writers"] = list(run.data.site_names)
             return redactor.checkpoint(replace(checkpoint, counts=counts, notes=notes))
 
         is_private = has_private_results(experiment)
@@ -153,7 +155,7 @@ def open_run(
         )
         client_manager = ClientManager(coordinator, events, worker, redactor.wait)
         has_sites = (
-            data.clients_report_counts or bool(data.site_names)
+            data.clients_report_counts or data.has_sites
         ) and not experiment.baseline.centralised
         planner = _Planner(
             experiment=experiment,

@@ -43,6 +43,9 @@ class ImageDatasetSpec:
         bit_depth: How many bits the user's 16-bit images use, if the user has said so.
         isolates_records: Whether no image may affect how another is read, or which split it is in.
         resize: How each image file gets its `shape`, if not by taking the center square.
+        has_writers: Whether the data says who each image came from, for a natural partition.
+        site_column: The column of Parquet files that names each image's writer.
+        label_column: The column of Parquet files that has the labels, if the user has named it.
     """
 
     name: str
@@ -58,6 +61,9 @@ class ImageDatasetSpec:
     bit_depth: int | None = None
     isolates_records: bool = False
     resize: Resize | None = None
+    has_writers: bool = False
+    site_column: str | None = None
+    label_column: str | None = None
 
 
 def _parquet_file(split: Split, sha256: str) -> tuple[RemoteFile]:

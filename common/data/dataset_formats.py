@@ -89,7 +89,7 @@ def _all_or_none(files: list[Path], read: _Reader) -> SplitFiles | None:
 
 
 @contextmanager
-def _naming_file_on_error(path: Path) -> Iterator[None]:
+def naming_file_on_error(path: Path) -> Iterator[None]:
     """Turn any exception from parsing a data file into an error that names the file."""
     try:
         yield
@@ -111,7 +111,7 @@ def _read_parquet(files: Sequence[Path], on_progress: OnProgress) -> LabeledPixe
 
     parts = []
     for path in files:
-        with _naming_file_on_error(path), pyarrow.parquet.ParquetFile(path) as file:
+        with naming_file_on_error(path), pyarrow.parquet.ParquetFile(path) as file:
             done = 0
             for batch in file.iter_batches(1000, use_threads=False):
                 encoded = batch["img"].field("bytes").to_pylist()
@@ -158,7 +158,7 @@ def _read_cifar_batch(file: IO[bytes]) -> LabeledPixels:
 def _read_cifar_batches(files: Sequence[Path], on_progress: OnProgress) -> LabeledPixels:
     batches = []
     for path in files:
-        with _naming_file_on_error(path), path.open("rb") as file:
+        with naming_file_on_error(path), path.open("rb") as file:
             batches.append(_read_cifar_batch(file))
     return _concatenate(batches)
 
@@ -169,7 +169,7 @@ def _read_cifar_archive(
     [path] = files
     names = _cifar_batch_names(split)
     batches = {}
-    with _naming_file_on_error(path), tarfile.open(path) as archive:
+    with naming_file_on_error(path), tarfile.open(path) as archive:
         for member in archive:
             name = Path(member.name).name
             if name in names and (file := archive.extractfile(member)):
@@ -187,7 +187,7 @@ def _read_idx(files: Sequence[Path], on_progress: OnProgress) -> LabeledPixels:
 
 
 def _read_idx_array(path: Path, dimensions: int) -> Pixels:
-    with _naming_file_on_error(path):
+    with naming_file_on_error(path):
         raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         if raw[:4] != bytes([0, 0, 8, dimensions]):
             raise ValueError("it does not begin as an IDX file of bytes does")

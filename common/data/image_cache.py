@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import filelock
 import numpy as np
@@ -19,11 +20,12 @@ import numpy as np
 from ..errors import FedloomError, InputError
 from ..files import atomic_writer, write_atomically
 from ..settings import CacheSettings
-from .catalog import ImageDatasetSpec, Labels, OnProgress, Pixels, Split
+from .catalog import ImageDatasetSpec, Indices, Labels, OnProgress, Pixels, Split
 from .dataset_formats import SplitFiles, find_split_files
 from .download import download, has_downloads
 from .image_files import select_images
 from .image_folders import folder_split_files
+from .listed_images import UnsortedImages, is_listed, list_dataset, listing_stamp, read_splits
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class DecodedImages:
     labels: Labels
     fingerprint: str  # A hash of the pixels and labels, independent of file format and order.
     notes: tuple[str, ...] = ()  # Remarks for the user on how a folder was interpreted.
+    writers: tuple[str, ...] = ()  # The name of each shard of a natural partition.
+    owners: Indices | None = None  # For each image, the index of its writer.
 
 
 def has_local_copy(dataset: ImageDatasetSpec, split: Split, machine: CacheSettings) -> bool:
@@ -57,10 +61,15 @@ def load_images(
         identity += dataset.bit_depth, dataset.isolates_records
     if dataset.resize:
         identity += (dataset.resize,)
+    if dataset.has_writers or dataset.label_column:
+        identity += dataset.has_writers, dataset.site_column, dataset.label_column
     identity_hash = hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]
     entry = machine.cache_dir / "decoded" / f"{split}-{identity_hash}"
     spill_dir = machine.cache_dir if dataset.may_stay_on_disk else None
     try:
+        if is_listed(dataset):
+            entries = {each: entry.with_name(f"{each}-{identity_hash}") for each in get_args(Split)}
+            return _load_listed(dataset, split, entries, on_progress, spill_dir)
         with _lock_entry(entry, on_progress) as report:
             files = _find_or_download(dataset, split, data_dir, report, spill_dir)
             stamp = _file_stamp(files)
@@ -75,17 +84,33 @@ def load_images(
         ) from error
 
 
+def _load_listed(
+    dataset: ImageDatasetSpec,
+    split: Split,
+    entries: dict[Split, Path],
+    on_progress: OnProgress,
+    spill_dir: Path | None,
+) -> DecodedImages:
+    """Return one split of writers' folders or of Parquet files. Both splits are cached at once."""
+    with _lock_entry(entries["train"], on_progress) as report:
+        listing = list_dataset(dataset)
+        assert listing
+        stamp = listing_stamp(listing)
+        with suppress(OSError, EOFError, ValueError, KeyError):  # Not cached, or damaged.
+            return _read_entry(entries[split], stamp)
+        for each, images in read_splits(dataset, listing, report, spill_dir).items():
+            entries[each].mkdir(exist_ok=True)
+            _write_entry(entries[each], stamp, sort_images(images, spill_dir))
+        return _read_entry(entries[split], stamp)
+
+
 def decode_images(
     dataset: ImageDatasetSpec,
     files: SplitFiles,
     on_progress: OnProgress,
     spill_dir: Path | None = None,
 ) -> DecodedImages:
-    """Read and check the images, and sort them by their hashes. The cache is not used.
-
-    The sorting makes every copy of a data set give the same shards. Images that are too large for
-    memory go into a temporary file in `spill_dir`, if one is given.
-    """
+    """Read and check the images, and sort them by their hashes. The cache is not used."""
     pixels, labels = files.read(on_progress)
     matches_dataset = (
         pixels.dtype == np.uint8
@@ -99,16 +124,34 @@ def decode_images(
             f"{dataset.shape} with labels below {len(dataset.classes)}, and they have images of "
             f"{pixels.shape} with {len(labels)} labels up to {labels.max(initial=0)}."
         )
+    return sort_images(
+        UnsortedImages(pixels, labels, np.arange(len(labels)), files.notes()), spill_dir
+    )
+
+
+def sort_images(images: UnsortedImages, spill_dir: Path | None) -> DecodedImages:
+    """Sort images by a hash of their pixels, their label and any writer.
+
+    The sorting makes every copy of a data set give the same shards. Images that are too large for
+    memory go into a temporary file in `spill_dir`, if one is given.
+    """
+    rows, owners = images.rows, images.owners
+    tags = [b"%d" % label for label in images.labels[rows].tolist()]
+    if owners is not None:
+        tags = [b"%b %d" % pair for pair in zip(tags, owners[rows].tolist(), strict=True)]
     digests = [
-        hashlib.sha256(image.tobytes() + b"%d" % label).digest()
-        for image, label in zip(pixels, labels, strict=True)
+        hashlib.sha256(images.pixels[row].tobytes() + tag).digest()
+        for row, tag in zip(rows.tolist(), tags, strict=True)
     ]
-    order = np.array(sorted(range(len(digests)), key=digests.__getitem__))
+    positions = sorted(range(len(digests)), key=digests.__getitem__)
+    order = rows[positions]
     return DecodedImages(
-        pixels=select_images(pixels, order, spill_dir),
-        labels=labels[order],
-        fingerprint=hashlib.sha256(b"".join(sorted(digests))).hexdigest(),
-        notes=tuple(files.notes()),
+        pixels=select_images(images.pixels, order, spill_dir),
+        labels=images.labels[order],
+        fingerprint=hashlib.sha256(b"".join(digests[each] for each in positions)).hexdigest(),
+        notes=tuple(images.notes),
+        writers=tuple(images.writers),
+        owners=None if owners is None else owners[order],
     )
 
 
@@ -188,10 +231,16 @@ def _lock_entry(entry: Path, on_progress: OnProgress) -> Iterator[OnProgress]:
 def _write_entry(entry: Path, stamp: object, images: DecodedImages) -> None:
     # about.json is removed first and written last, so its presence means a complete entry.
     (entry / "about.json").unlink(missing_ok=True)
-    for name, array in ("pixels", images.pixels), ("labels", images.labels):
-        with atomic_writer(entry / f"{name}.npy") as file:
-            np.save(file, array)
-    about = {"stamp": stamp, "fingerprint": images.fingerprint, "notes": images.notes}
+    for name in "pixels", "labels", "owners":
+        if (array := getattr(images, name)) is not None:
+            with atomic_writer(entry / f"{name}.npy") as file:
+                np.save(file, array)
+    about = {
+        "stamp": stamp,
+        "fingerprint": images.fingerprint,
+        "notes": images.notes,
+        "writers": images.writers,
+    }
     write_atomically(entry / "about.json", json.dumps(about).encode())
 
 
@@ -204,4 +253,6 @@ def _read_entry(entry: Path, stamp: object) -> DecodedImages:
         labels=np.load(entry / "labels.npy"),
         fingerprint=about["fingerprint"],
         notes=tuple(about.get("notes", ())),
+        writers=tuple(about.get("writers", ())),
+        owners=np.load(entry / "owners.npy") if about.get("writers") else None,
     )

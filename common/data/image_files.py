@@ -1,14 +1,17 @@
 """Read image files of any format, size and bit depth into one uint8 array."""
 
+import io
 import math
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from .catalog import Indices, OnProgress, Pixels, Resize
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-    from PIL.ImageFile import ImageFile
+    from PIL.ImageFile import ImageFile as OpenImage
 
 MAX_PIXELS = 170_000_000  # In one file. Pillow's own limit is a little higher.
 MAX_BYTES_IN_MEMORY = 256 << 20  # A larger array goes to the disk, where that is allowed.
@@ -28,6 +31,29 @@ OVERSHOOT = 0.1  # Resampling leaves floats up to this fraction outside their ra
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 PixelFormat = Literal["8-bit", "16-bit gray", "16-bit color", "float"]
+
+
+class EncodedImage(io.BytesIO):
+    """The content of an image file that is stored in a row of another file."""
+
+    def __init__(self, content: bytes, file: Path, row: int) -> None:
+        super().__init__(content)
+        self._place = file, row
+
+    def __repr__(self) -> str:
+        file, row = self._place
+        return f"row {row:,} of {file}"
+
+
+ImageFile = Path | str | EncodedImage
+
+
+class ImageFiles(Protocol):
+    """Image files that can be counted, and iterated over more than once."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[ImageFile]: ...
 
 
 class UnknownBitDepthError(Exception):
@@ -44,12 +70,19 @@ class BitDepthConverter:
         files: The files that share the scale.
         bit_depth: The number of bits in use. If it is given, no pixel affects the scale.
         may_infer: Whether the brightest pixel may set the scale. If not, `bit_depth` is needed.
+        find_others: Finds further files that share the scale. It is not called for 8-bit images.
     """
 
     def __init__(
-        self, files: Sequence[Path], bit_depth: int | None = None, *, may_infer: bool = True
+        self,
+        files: ImageFiles,
+        bit_depth: int | None = None,
+        *,
+        may_infer: bool = True,
+        find_others: Callable[[], Iterable[ImageFile]] = tuple,
     ) -> None:
         self._files = files
+        self._find_others = find_others
         self._bit_depth = bit_depth
         self._may_infer = may_infer
         self._brightest: dict[PixelFormat, float] = {}
@@ -114,7 +147,7 @@ class BitDepthConverter:
             raise UnknownBitDepthError
         if pixel_format not in self._brightest:
             brightest = 0.0
-            for path in filter(Path.is_file, self._files):
+            for path in filter(_is_regular, chain(self._files, self._find_others())):
                 # `read_images` reports a damaged file when it gets to it.
                 with suppress(Exception), Image.open(path) as file:
                     if _pixel_format(file) == pixel_format:
@@ -127,7 +160,7 @@ class BitDepthConverter:
 
 
 def read_images(
-    files: Sequence[Path],
+    files: ImageFiles,
     shape: tuple[int, int, int],
     converter: BitDepthConverter,
     on_progress: OnProgress = lambda *_: None,
@@ -195,12 +228,15 @@ def _allocate_images(shape: tuple[int, ...], spill_dir: Path | None) -> Pixels:
 
 
 def _read_image(
-    path: Path, shape: tuple[int, int, int], converter: BitDepthConverter, resize: Resize | None
+    path: ImageFile,
+    shape: tuple[int, int, int],
+    converter: BitDepthConverter,
+    resize: Resize | None,
 ) -> Pixels:
     from PIL import Image, ImageOps
 
     height, width, channels = shape
-    if path.exists() and not path.is_file():  # Opening a pipe would block forever.
+    if not _is_regular(path) and Path(str(path)).exists():  # Opening a pipe would block forever.
         raise ValueError("it is not a regular file")
     with Image.open(path) as file:
         if file.width * file.height > MAX_PIXELS:
@@ -219,7 +255,11 @@ def _read_image(
     return np.asarray(ImageOps.fit(image, (width, height))).reshape(shape)
 
 
-def _pixel_format(file: "ImageFile") -> PixelFormat:
+def _is_regular(file: ImageFile) -> bool:
+    return isinstance(file, EncodedImage) or os.path.isfile(file)  # noqa: PTH113
+
+
+def _pixel_format(file: "OpenImage") -> PixelFormat:
     """Return an image file's pixel format: 8-bit, 16-bit gray, 16-bit color or float.
 
     Call this before the pixels are loaded, after which Pillow no longer shows 16-bit color.
@@ -253,8 +293,8 @@ def _is_heic(path: Path) -> bool:
     return False
 
 
-def _describe_read_error(path: Path, error: Exception) -> str:
-    if not _register_heic() and _is_heic(path):
+def _describe_read_error(path: ImageFile, error: Exception) -> str:
+    if not _register_heic() and _is_heic(Path(str(path))):
         return "HEIC needs a decoder: run `pip install pillow-heif`, or convert it to JPEG"
-    cause = getattr(error, "strerror", None) or str(error).partition(" file '")[0]
+    cause = getattr(error, "strerror", None) or re.split(" file (?:'|row )", str(error))[0]
     return " ".join(cause.split())[:200] or type(error).__name__

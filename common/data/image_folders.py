@@ -10,9 +10,10 @@ names alone, which subfolders are splits and which are classes. `image_files.py`
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from zlib import crc32
 
@@ -32,8 +33,10 @@ MAX_CLASSES_SHOWN = 30
 TEST_EVERY = 5  # Without a test folder, every fifth image of a class is a test image.
 READER_VERSION = 2  # Raise it if the same files start to give other pixels, to expire the caches.
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-IMAGE_SUFFIXES |= {".heic", ".heif", ".avif", ".ppm", ".pgm"}
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".heic", ".heif", ".avif", ".ppm", ".pgm"),
+)
 # Operating systems keep thumbnails, resource forks and deleted files under these names.
 HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
@@ -69,7 +72,15 @@ def folder_dataset_spec(
     std = (0.226,) if data.grey else (0.229, 0.224, 0.225)
     shape = data.image_size, data.image_size, len(mean)
     return ImageDatasetSpec(
-        name, shape, tuple(classes), mean, std, root=root, bit_depth=data.bit_depth
+        name,
+        shape,
+        tuple(classes),
+        mean,
+        std,
+        root=root,
+        bit_depth=data.bit_depth,
+        has_writers=data.partition == "natural",
+        label_column=data.label_column,
     )
 
 
@@ -80,12 +91,12 @@ def find_classes(folder: Path) -> list[str]:
     if len(folders) < 2:
         [only] = folders.values()
         raise InputError(
-            f"{folder} has images of one class, {_class_name(only)}. Give it a folder for each "
+            f"{folder} has images of one class, {class_name(only.name)}. Give it a folder for each "
             f"class, or list them with --classes. If the classes are inside {only}, name that."
         )
-    # This order numbers the labels, so it must not depend on how non-UTF-8 bytes are escaped.
-    order = sorted(folders, key=lambda key: (_name_key(folders[key].name), key))
-    return [_class_name(folders[key]) for key in order]
+    return [
+        class_name(name) for name in sorted((f.name for f in folders.values()), key=class_order)
+    ]
 
 
 def count_images(folder: Path) -> int:
@@ -110,9 +121,8 @@ def folder_split_files(
             return pixels, labels
         return _select_split(dataset, (pixels, labels), split, spill_dir)
 
-    share = "About every fifth image" if dataset.isolates_records else "Every fifth image"
-    notes = [] if layout.test else [f"{share} of each class is a test image."]
-    notes += _notes_on_skipped(folder, [*layout.train, *layout.test])
+    notes = [] if layout.test else [describe_test_share(dataset)]
+    notes += notes_on_skipped(folder, [*layout.train, *layout.test])
     return SplitFiles(
         files=tuple(layout.files),  # Both splits' files, because they share one bit depth.
         read=read,
@@ -128,7 +138,7 @@ def whole_folder_files(
     classes = _class_folders(folder)
     files, labels = _label_files(dataset, classes)
     converter = bit_depth_converter(files, dataset.root, dataset)
-    notes = _notes_on_skipped(folder, classes)
+    notes = notes_on_skipped(folder, classes)
 
     def read(on_progress: OnProgress) -> LabeledPixels:
         pixels = read_images(
@@ -166,16 +176,18 @@ def describe_classes(noun: str, classes: Sequence[str], labels: Labels) -> str:
 
 def find_images(folder: Path, ancestors: frozenset[str] = frozenset()) -> list[Path]:
     """Return the image files in a folder, at any depth. Links to `ancestors` are not followed."""
+    return list(_walk_images(folder, ancestors))
+
+
+def _walk_images(folder: Path, ancestors: frozenset[str]) -> Iterator[Path]:
     real_path = os.path.realpath(folder)
     if real_path in ancestors:
-        return []
-    images = []
-    for path, is_folder in _visible_entries(folder):
+        return
+    for name, is_folder in visible_names(folder):
         if is_folder:
-            images += find_images(path, ancestors | {real_path})
-        elif path.suffix.lower() in IMAGE_SUFFIXES:
-            images.append(path)
-    return images
+            yield from _walk_images(folder / name, ancestors | {real_path})
+        elif _is_image(name):
+            yield folder / name
 
 
 def _label_files(dataset: ImageDatasetSpec, classes: ImagesByFolder) -> tuple[list[Path], Labels]:
@@ -183,12 +195,12 @@ def _label_files(dataset: ImageDatasetSpec, classes: ImagesByFolder) -> tuple[li
 
     Folders are matched to classes by name, so a missing class does not shift the other labels.
     """
-    known = {_name_key(name): label for label, name in enumerate(dataset.classes)}
+    known = {name_key(name): label for label, name in enumerate(dataset.classes)}
     folders: dict[int, Path] = {}
     for folder in classes:
         key = _folder_key(folder)
         # A run of release 0.1 stores a ? for each byte of a name that is not UTF-8.
-        label = known.get(key, known.get(_name_key(folder.name)))
+        label = known.get(key, known.get(name_key(folder.name)))
         if label is None or label in folders:
             raise InputError(
                 f"{folder} is not a class of this run, which has "
@@ -197,26 +209,46 @@ def _label_files(dataset: ImageDatasetSpec, classes: ImagesByFolder) -> tuple[li
             )
         folders[label] = folder
     files = [file for folder in folders.values() for file in classes[folder]]
-    size = len(files) * int(np.prod(dataset.shape))
-    if size > MAX_DECODED_BYTES and not dataset.may_stay_on_disk:
-        raise InputError(
-            f"The {len(files):,} images in {next(iter(classes)).parent} would take "
-            f"{size / 2**30:.0f} GB at {dataset.shape[0]} pixels a side, and the limit is "
-            f"{MAX_DECODED_BYTES >> 30}. Lower --image-size."
-        )
+    refuse_too_many(dataset, len(files), next(iter(classes)).parent)
     labels = [label for label, folder in folders.items() for _ in classes[folder]]
     return files, np.array(labels, np.int64)
+
+
+def refuse_too_many(dataset: ImageDatasetSpec, num_images: int, folder: Path) -> None:
+    """Raise InputError if a folder's images would take too much memory once they are decoded."""
+    size = num_images * int(np.prod(dataset.shape))
+    if size > MAX_DECODED_BYTES and not dataset.may_stay_on_disk:
+        raise InputError(
+            f"The {num_images:,} images in {folder} would take {size / 2**30:.0f} GB at "
+            f"{dataset.shape[0]} pixels a side, and the limit is {MAX_DECODED_BYTES >> 30}. Lower "
+            "--image-size."
+        )
 
 
 def _select_split(
     dataset: ImageDatasetSpec, images: LabeledPixels, split: Split, spill_dir: Path | None
 ) -> LabeledPixels:
-    """Return the training or the test images of a folder that has no test subfolder.
+    """Return the training or the test images of a folder that has no test subfolder."""
+    pixels, labels = images
+    is_test = choose_test_images(dataset, pixels, labels)
+    rows = np.flatnonzero(is_test if split == "test" else ~is_test)
+    return select_images(pixels, rows, spill_dir), labels[rows]
+
+
+def describe_test_share(dataset: ImageDatasetSpec) -> str:
+    """Return a sentence that says which images `choose_test_images` sets aside."""
+    share = "About every fifth image" if dataset.isolates_records else "Every fifth image"
+    return f"{share} of each class is a test image."
+
+
+def choose_test_images(
+    dataset: ImageDatasetSpec, pixels: Pixels, labels: Labels
+) -> NDArray[np.bool_]:
+    """Return a mask of the images to test on, for a data set that has no test part.
 
     The choice follows from the pixels and not from the file names. So two copies of a folder are
     split in the same way, and duplicates of an image end up in the same split.
     """
-    pixels, labels = images
     if dataset.isolates_records:
         # With a rank, one more image would move others between training and the test set.
         keys = hash_contents(image.tobytes() for image in pixels)
@@ -229,8 +261,7 @@ def _select_split(
             raise InputError(
                 f"{dataset.root} has too few images: no class has {TEST_EVERY} different ones."
             )
-    rows = np.flatnonzero(is_test if split == "test" else ~is_test)
-    return select_images(pixels, rows, spill_dir), labels[rows]
+    return is_test
 
 
 def _every_fifth_of_each_class(pixels: Pixels, labels: Labels) -> NDArray[np.bool_]:
@@ -244,34 +275,60 @@ def _every_fifth_of_each_class(pixels: Pixels, labels: Labels) -> NDArray[np.boo
     return is_chosen
 
 
-def _notes_on_skipped(folder: Path, class_folders: Iterable[Path]) -> list[str]:
+def notes_on_skipped(folder: Path, class_folders: Iterable[Path]) -> list[str]:
     """Return a note that lists the folders and images below `folder` that belong to no class."""
     used = {path for start in class_folders for path in (start, *start.parents)}
     parents = {path.parent for path in used if folder in path.parents}
-    skipped = sorted(
-        path.relative_to(folder).as_posix() + ("/" if is_folder else "")
+    return passed_over(
+        (parent / name).relative_to(folder).as_posix() + ("/" if is_folder else "")
         for parent in parents
-        for path, is_folder in _visible_entries(parent)
-        if path not in used and (is_folder or path.suffix.lower() in IMAGE_SUFFIXES)
+        for name, is_folder in visible_names(parent)
+        if parent / name not in used and (is_folder or _is_image(name))
     )
+
+
+def passed_over(names: Iterable[str]) -> list[str]:
+    """Return a note that lists the files and folders that were not read, if there are any."""
+    skipped = sorted(names)
     return [f"Passed over: {format_list(map(sanitize, skipped), 5)}"] if skipped else []
 
 
 def _find_layout(folder: Path) -> FolderLayout:
     """Recognize FOLDER/CLASS, or FOLDER/train/CLASS with or without FOLDER/test/CLASS."""
-    subfolders = _subfolders_with_images(folder)
+    train, tests = find_parts(folder)
+    classes = _class_folders(train)
+    return FolderLayout(train=classes, test=_find_test_classes(tests, classes))
+
+
+def find_parts(folder: Path) -> tuple[Path, list[Path]]:
+    """Return the folder with the training images, and those that may hold the test images.
+
+    The first is `folder` itself, unless that has a subfolder such as train/.
+    """
+    subfolders = list(_image_subfolders(folder))
     test_candidates = _folders_named(subfolders, TEST_WORDS)
     for train, train_words in _folders_named(subfolders, TRAIN_WORDS):
         # The rest of the two names must agree, because train_station and test_tube are classes.
         tests = [path for path, words in test_candidates if words == train_words]
         has_only_splits = len(subfolders) == 1 + len(tests)
         # Next to other folders, train/ may be a class with pictures of trains.
-        if has_only_splits or (tests and _subfolders_with_images(train)):
-            _refuse_ambiguous_names([train, *tests], subfolders)
-            classes = _class_folders(_skip_wrapper_folder(train))
-            return FolderLayout(train=classes, test=_find_test_classes(tests, classes))
-    _check_class_folders(folder, subfolders)
-    return FolderLayout(train=subfolders, test={})
+        if has_only_splits or (tests and any(_image_subfolders(train))):
+            refuse_ambiguous_names([train, *tests], subfolders)
+            return _skip_wrapper_folder(train), list(map(_skip_wrapper_folder, tests))
+    return folder, []
+
+
+def has_class_folders(folder: Path) -> bool:
+    """Return whether a folder has image files in several subfolders, or in one such as train/."""
+    subfolders = list(islice(_image_subfolders(folder), 2))
+    return len(subfolders) > 1 or bool(_folders_named(subfolders, TRAIN_WORDS))
+
+
+def names_only_splits(names: Sequence[str]) -> bool:
+    """Return whether all these folder names are those of splits, such as train and test."""
+    folders = list(map(Path, names))
+    splits = {path for path, _ in _folders_named(folders, (*TRAIN_WORDS, *TEST_WORDS))}
+    return len(splits) == len(folders) and bool(_folders_named(folders, TRAIN_WORDS))
 
 
 def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesByFolder:
@@ -279,7 +336,7 @@ def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesB
 
     A competition's test images have no labels. They lie loose, or in one folder such as unknown/.
     """
-    for test in map(_skip_wrapper_folder, candidates):
+    for test in candidates:
         classes = _subfolders_with_images(test)
         if set(map(_folder_key, classes)) & set(map(_folder_key, train)):
             _check_class_folders(test, classes)
@@ -288,8 +345,8 @@ def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesB
             train_class, test_class = next(iter(train)), next(iter(classes))
             raise InputError(
                 f"{test} and {train_class.parent} have no class in common: one has "
-                f"{_class_name(test_class)}, and the other {_class_name(train_class)}. Name each "
-                "class's folder alike in both."
+                f"{class_name(test_class.name)}, and the other {class_name(train_class.name)}. "
+                "Name each class's folder alike in both."
             )
     return {}
 
@@ -312,9 +369,9 @@ def _folders_named(folders: Iterable[Path], words: tuple[str, ...]) -> list[tupl
 
 def _skip_wrapper_folder(folder: Path) -> Path:
     """Return train/train in place of train, because unpacking train.zip often nests them."""
-    inside = list(_subfolders_with_images(folder))
+    inside = list(islice(_image_subfolders(folder), 2))
     has_same_name = len(inside) == 1 and _folder_key(inside[0]) == _folder_key(folder)
-    return inside[0] if has_same_name and _subfolders_with_images(inside[0]) else folder
+    return inside[0] if has_same_name and any(_image_subfolders(inside[0])) else folder
 
 
 def _class_folders(folder: Path) -> ImagesByFolder:
@@ -329,10 +386,10 @@ def _check_class_folders(folder: Path, classes: ImagesByFolder) -> None:
             f"{folder} has no images by class. Put them in a folder for each class, as in "
             f"{folder / 'cat' / '1.jpg'}."
         )
-    _refuse_ambiguous_names(classes, classes)
+    refuse_ambiguous_names(classes, classes)
 
 
-def _refuse_ambiguous_names(chosen: Iterable[Path], siblings: Iterable[Path]) -> None:
+def refuse_ambiguous_names(chosen: Iterable[Path], siblings: Iterable[Path]) -> None:
     """Refuse folders whose names differ only in case, which some file systems cannot tell apart."""
     by_key: dict[str, list[Path]] = {}
     for path in siblings:
@@ -349,30 +406,53 @@ def _refuse_ambiguous_names(chosen: Iterable[Path], siblings: Iterable[Path]) ->
 def _subfolders_with_images(folder: Path) -> ImagesByFolder:
     """Return each subfolder that has images at any depth, together with those images."""
     ancestors = frozenset([os.path.realpath(folder)])
-    subfolders = [path for path, is_folder in _visible_entries(folder) if is_folder]
-    images = {path: find_images(path, ancestors) for path in subfolders}
-    return {path: files for path, files in images.items() if files}
+    return {path: find_images(path, ancestors) for path in _image_subfolders(folder)}
 
 
-def _visible_entries(folder: Path) -> list[tuple[Path, bool]]:
-    """Return each entry of a folder that is not hidden, and whether that entry is a folder."""
+def _image_subfolders(folder: Path) -> Iterator[Path]:
+    """Yield each subfolder that has images at any depth. Each is read only up to its first."""
+    ancestors = frozenset([os.path.realpath(folder)])
+    for name, is_folder in visible_names(folder):
+        if is_folder and any(_walk_images(folder / name, ancestors)):
+            yield folder / name
+
+
+def visible_names(folder: Path | str) -> list[tuple[str, bool]]:
+    """Return the name of each entry of a folder that is not hidden, and whether it is a folder."""
     try:
-        paths = [path for path in folder.iterdir() if not path.name.startswith(HIDDEN_PREFIXES)]
-        return [(path, path.is_dir()) for path in sorted(paths)]
+        with os.scandir(folder) as entries:
+            return sorted(
+                # An entry knows its own type, but raises an error for a link that loops.
+                (entry.name, Path(entry).is_dir() if entry.is_symlink() else entry.is_dir())
+                for entry in entries
+                if not entry.name.startswith(HIDDEN_PREFIXES)
+            )
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
 
-def _class_name(folder: Path) -> str:
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def class_order(folder_name: str) -> tuple[str, str]:
+    """Return the key by which class folders are sorted, which gives them their labels.
+
+    It must not depend on how bytes that are not UTF-8 are escaped, except to break a tie.
+    """
+    return name_key(folder_name), name_key(class_name(folder_name))
+
+
+def class_name(folder_name: str) -> str:
     """Return a folder's name as a class name. Non-UTF-8 bytes are escaped, to keep names apart."""
-    name = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", folder.name)
+    name = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", folder_name)
     return sanitize(unicodedata.normalize("NFC", name.strip()))
 
 
-def _name_key(name: str) -> str:
+def name_key(name: str) -> str:
     """Return a key to compare class names by. It ignores case, and how macOS encodes accents."""
     return unicodedata.normalize("NFC", sanitize(name.strip())).casefold()
 
 
 def _folder_key(folder: Path) -> str:
-    return _name_key(_class_name(folder))
+    return name_key(class_name(folder.name))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .. import seeds
 from ..errors import InputError
 from ..settings import DataSettings
-from .catalog import Labels
+from .catalog import Indices, Labels
 
 Counts = NDArray[np.int64]  # Numbers of samples: for each class, or classes x shards.
 WITHHELD = -1  # In place of a shard, for the samples that the server keeps to recalibrate BatchNorm
@@ -44,6 +44,13 @@ class Partition:
         """Return a short hash of the data and of its assignment to shards."""
         assignment = self.owner.astype("<i8").tobytes()
         return hashlib.sha256(data_fingerprint.encode() + assignment).hexdigest()[:16]
+
+
+def given_partition(owner: Indices, labels: Labels, classes: int, shards: int) -> Partition:
+    """Return the partition of data that comes with the shard of each sample."""
+    counts = np.zeros((classes, shards), np.int64)
+    np.add.at(counts, (labels, owner), 1)
+    return Partition(owner, counts)
 
 
 def partition(labels: Labels, classes: int, settings: DataSettings, seed: int) -> Partition:

@@ -11,10 +11,11 @@ from ..settings import CacheSettings, Experiment
 from .catalog import ImageDatasetSpec, Labels, OnProgress
 from .holdout import Keys, group_numbers, holdout_groups, samples_groups, split_rows
 from .image_batches import ImageSource
-from .image_cache import decode_images
+from .image_cache import decode_images, sort_images
 from .image_folders import whole_folder_files
 from .item_stats import label_groups
-from .partition import Partition, partition
+from .listed_images import UnsortedImages, list_test_set, read_listing, shared_bit_depth
+from .partition import Partition, given_partition, partition
 from .shard import Shard
 from .user_data import UserDataSource
 
@@ -56,6 +57,20 @@ def read_image_folder(
     spill = storage.cache_dir if storage and dataset.may_stay_on_disk else None
     files = whole_folder_files(dataset, folder, spill)
     return ImageSource(dataset, decode_images(dataset, files, on_progress, spill))
+
+
+def read_test_images(
+    dataset: ImageDatasetSpec, path: Path, on_progress: OnProgress, storage: CacheSettings
+) -> ImageSource:
+    """Read a test set: a folder of classes, Parquet files, or for a run on writers, theirs."""
+    listing = list_test_set(dataset, path)
+    if not listing:
+        return read_image_folder(dataset, path, on_progress, storage)
+    spill = storage.cache_dir if dataset.may_stay_on_disk else None
+    converter = shared_bit_depth(listing.images, dataset)
+    pixels, labels = read_listing(dataset, listing, converter, on_progress, spill)
+    images = UnsortedImages(pixels, labels, np.arange(len(labels)), converter.notes)
+    return ImageSource(dataset, sort_images(images, spill))
 
 
 def as_test_shard(source: Source, experiment: Experiment) -> Shard:
@@ -100,9 +115,7 @@ def partition_user_data(
     def partition_by(names: Sequence[str], labels: Labels) -> tuple[Sequence[str], Partition]:
         if source.has_sites:  # The user has supplied one data set for each site.
             owner = np.repeat(np.arange(len(source.sites)), np.diff(source.site_starts))
-            counts = np.zeros((len(names), len(source.sites)), np.int64)
-            np.add.at(counts, (labels, owner), 1)
-            return names, Partition(owner, counts)
+            return names, given_partition(owner, labels, len(names), len(source.sites))
         iid = settings.model_copy(update={"partition": "iid", "min_classes": 1})
         method = iid if names == NO_CLASSES else settings
         return names, partition(labels, len(names), method, experiment.schedule.seed)

@@ -13,6 +13,7 @@ from ..data.image_batches import ImageSource
 from ..data.image_cache import DecodedImages
 from ..data.image_files import read_images
 from ..data.image_folders import bit_depth_converter, find_images
+from ..data.listed_images import is_listed, shared_bit_depth
 from ..data.source import as_test_shard
 from ..device import choose_device, move_model
 from ..errors import InputError
@@ -39,7 +40,10 @@ def predict_images(
     files = _find_images(request.inputs)
     # These images are not trained on, so they may share a scale even under record DP.
     shared = replace(dataset, isolates_records=False)
-    scale = bit_depth_converter(files, dataset.root or experiment.files.test_data, shared)
+    if is_listed(dataset):
+        scale = shared_bit_depth(files, shared)
+    else:
+        scale = bit_depth_converter(files, dataset.root or experiment.files.test_data, shared)
     spill_dir = request.machine.cache_dir if dataset.may_stay_on_disk else None
     pixels = read_images(files, dataset.shape, scale, spill_dir=spill_dir, resize=dataset.resize)
     device = choose_device(request.machine)

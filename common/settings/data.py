@@ -20,6 +20,7 @@ from .group import (
 )
 
 DATASET_NAMES = ("cifar10", "mnist", "fashion-mnist", "digits")
+MAX_CLIENTS = 100_000
 PRIVATE = "private"  # The value of `dataset` when each client has its own data.
 
 # The settings that say how one data set is split into shards.
@@ -36,6 +37,7 @@ IMAGE_SETTINGS = (
     "image_size",
     "grey",
     "bit_depth",
+    "label_column",
     "augment",
     "normalize",
     "flip",
@@ -71,13 +73,14 @@ class DataSettings(SettingsGroup):
     title = "Data and shards"
 
     dataset: NameOrPath = "cifar10"
-    """The data to split: cifar10, mnist, fashion-mnist, digits, or a folder with a subfolder of
-    images for each class. With `target`, a table, or a folder with one table for each site. With
-    `task`, any path that the task's `data` function reads."""
-    clients: Annotated[int, Field(ge=1, le=100_000)] = 10
+    """The data to split: cifar10, mnist, fashion-mnist, digits, a folder with a subfolder of
+    images for each class, or images in Parquet files. With `target`, a table, or a folder with one
+    table for each site. With `task`, any path that the task's `data` function reads."""
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
     """How many shards the training set is split into, one for each client."""
-    partition: Literal["dirichlet", "balanced-dirichlet", "sorted", "iid"] = "dirichlet"
-    """How the samples are assigned to shards."""
+    partition: Literal["dirichlet", "balanced-dirichlet", "sorted", "iid", "natural"] = "dirichlet"
+    """How the samples are assigned to shards. natural: a shard for each writer, which is a folder
+    in WRITER/CLASS/*.png or a value of `site_column`. That also sets `clients`."""
     alpha: Annotated[float, Field(gt=0)] = 0.5
     """The Dirichlet concentration: 0.1 is very skewed, and 100 is almost IID."""
     min_classes: Count = 2
@@ -105,6 +108,9 @@ class DataSettings(SettingsGroup):
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
     """How many bits your own 16-bit images use, such as 12. Unset: the brightest pixel in the
     folder decides, which record dp does not allow."""
+    label_column: ColumnName | None = None
+    """For images in Parquet files: the column of their labels. Unset: the files' metadata or the
+    columns' names decide."""
     defaults_version: Annotated[int, Field(ge=1, le=2)] = 2
     """Which defaults apply to the settings that you leave out. 1 is for repeating the results of
     earlier releases, and also chooses the holdout by position. A stored run keeps the version
@@ -136,23 +142,36 @@ class DataSettings(SettingsGroup):
 
     def _dataset_part(self) -> PartTraits:
         name = f"dataset {self.dataset}"
+        no_writers = {Trait.NEEDS_WRITERS: "it has no writers. Name your own with --dataset."}
         if self.dataset in DATASET_NAMES:
             reasons = {
                 setting: f"{setting} is for your own images. Leave it out."
-                for setting in ("image_size", "grey", "bit_depth", "classes")
+                for setting in ("image_size", "grey", "bit_depth", "label_column", "classes")
             }
-            return PartTraits(name, ignores=reasons)
+            reasons["site_column"] = "site_column splits your own data. Name it with --dataset."
+            return PartTraits(name, ignores=reasons, forbids=no_writers)
         reasons = {"share_data": "It sends only a built-in, public data set. Leave it out."}
         if self.dataset == PRIVATE:
             reasons["recalibration_samples"] = (
                 "It needs training images on the server, and the data is private. Leave it out."
             )
             reasons["site_column"] = "site_column splits one file. Name it with --dataset."
+            reasons["label_column"] = "It is for Parquet files. Name them with --dataset."
+            return PartTraits(name, ignores=reasons, forbids=no_writers)
         return PartTraits(
             name, ignores=reasons, tolerates=IMAGE_SETTINGS if self.dataset == CUSTOM else ()
         )
 
     def _partition_part(self) -> PartTraits:
+        if self.partition == "natural":
+            names = "min_classes", "min_samples", "slices_per_client", "noniid_ratio"
+            reason = "Each writer keeps its own images, however few. Leave it out."
+            return PartTraits(
+                "partition natural",
+                traits={Trait.NEEDS_WRITERS},
+                ignores=dict.fromkeys((*names, "recalibration_samples"), reason),
+                tolerates=["alpha"],
+            )
         unused = []
         if not self.partition.endswith("dirichlet"):
             unused.append("alpha")
@@ -181,7 +200,8 @@ class TableSettings(SettingsGroup):
     text: ColumnName | None = None
     """A column of texts, which is then the model's only input. It needs `pretrained`."""
     site_column: ColumnName | None = None
-    """Split the one file in `dataset` into a site for each value of this column."""
+    """Split the one file in `dataset` into a site for each value of this column. For images in
+    Parquet files: the column of their writers, for a natural partition."""
     group: ColumnName | None = None
     """A column, such as patient_id, whose rows stay together in training or in the holdout. Under
     record dp, each group is one record. Unset: an identifier column whose values repeat, which

@@ -98,6 +98,8 @@ def implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         "holdout": 0.2 if needs_holdout or compares_alone(given) else 0.0,
         "compare_alone": compares_alone(given),
     }
+    if given.get("site_column") and not has_sites:  # The data is images.
+        defaults["partition"] = "natural"
     defaults |= STRATEGY_DEFAULTS.get(given.get("strategy", ""), {})
     defaults |= _training_defaults(given)
     defaults |= recipe | solver

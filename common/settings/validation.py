@@ -62,14 +62,18 @@ def validate_runtime(values: Mapping[str, Any], accepted: Container[str]) -> Non
             )
 
 
-def validate_experiment(experiment: Experiment) -> None:
-    """Refuse an experiment whose values contradict each other, or that lacks a needed value."""
+def validate_experiment(experiment: Experiment, *, knows_clients: bool = True) -> None:
+    """Refuse an experiment whose values contradict each other, or that lacks a needed value.
+
+    Without `knows_clients`, the data has yet to show how many clients there are.
+    """
     if experiment.model.model == "trees":
         _validate_trees(experiment)
     if experiment.fit.is_exact:
         _validate_exact(experiment)
     _validate_privacy(experiment)
-    _validate_client_counts(experiment)
+    if knows_clients:
+        _validate_client_counts(experiment)
     _validate_training(experiment)
     _validate_recipe(experiment)
     _validate_pretrained(experiment)

@@ -12,7 +12,7 @@ from ..data.source import NO_CLASSES, Source
 from ..device import CPU, seeded
 from ..errors import InputError
 from ..settings import PRIVATE, ClientFiles, Experiment
-from ..traits import PartTraits
+from ..traits import PartTraits, Trait
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .images import NOT_IMAGES, not_images_error
 from .spec import TaskSpec
@@ -40,7 +40,11 @@ class CustomTask(Task):
         ignores = dict(IMAGE_BATCH_SETTINGS)
         if code.read_data:
             ignores["classes"] = "It is for folders of images, and the task reads its own data."
-        return [PartTraits("your own data", ignores=ignores), *super().parts(code)]
+        for name in "site_column", "label_column":
+            ignores[name] = "It is for files that fedloom itself reads. Leave it out."
+        reason = "Give one data set for each client instead, in a list or a dict."
+        forbids = {Trait.NEEDS_WRITERS: f"fedloom does not read its files. {reason}"}
+        return [PartTraits("your own data", ignores=ignores, forbids=forbids), *super().parts(code)]
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:

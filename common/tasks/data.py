@@ -35,6 +35,8 @@ class ServerData:
         train: The whole training set. It is None if the data stays with the clients.
         partition: The shard to which each row of `train` belongs.
         site_names: A name for each shard, if the user supplied one data set for each site.
+        has_writers: True if `site_names` are the writers of a natural partition. Apart from their
+            names, they are shards like any other: they may be tiny, and are sampled.
         notes: Lines that describe the user's files. They are printed, and never stored or sent.
         warnings: Warnings about the data, which the run may store in its event log.
         test_source: The data set from which `test` is made.
@@ -48,16 +50,22 @@ class ServerData:
     train: Source | None = None
     partition: Partition | None = None
     site_names: Sequence[str] = ()
+    has_writers: bool = False
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     test_source: Source | None = None
+
+    @property
+    def has_sites(self) -> bool:
+        """Return whether the user has supplied one data set for each site."""
+        return bool(self.site_names) and not self.has_writers
 
     def simulates_sites(self, experiment: Experiment) -> bool:
         """Return whether the server has the data of sites, which are to act as real ones would.
 
         A run that an earlier release began is exempt, so that it resumes with the same sites.
         """
-        return bool(self.site_names) and experiment.data.defaults_version > 1
+        return self.has_sites and experiment.data.defaults_version > 1
 
     def withheld(self, experiment: Experiment) -> Shard | None:
         """Return the training samples that the server keeps to recompute BatchNorm's statistics."""

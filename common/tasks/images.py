@@ -1,4 +1,4 @@
-"""The task of classifying images: a built-in data set, or folders with one subfolder per class."""
+"""The task of classifying images: a built-in data set, folders of files, or Parquet files."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,22 +11,27 @@ import safetensors.numpy
 import torch
 from torch import nn
 
-from ..data.catalog import DATASETS, ImageDatasetSpec
+from ..data.catalog import DATASETS, ImageDatasetSpec, Indices
 from ..data.holdout import isolates_records
 from ..data.image_batches import ImageSource
 from ..data.image_cache import DecodedImages, load_images
 from ..data.image_folders import count_images, describe_classes, find_classes, folder_dataset_spec
-from ..data.partition import Partition, partition
+from ..data.image_listing import DatasetListing
+from ..data.listed_images import list_dataset, list_test_set
+from ..data.parquet_images import find_image_column
+from ..data.partition import Partition, given_partition, partition
 from ..data.shard import Batch
-from ..data.source import Source, read_image_folder
+from ..data.source import Source, read_image_folder, read_test_images
+from ..data.writer_folders import refuse_writer_layout
 from ..errors import InputError
 from ..files import user_path
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions
 from ..models import build_model
 from ..settings import DATASET_NAMES, PRIVATE, ClientFiles, Experiment
+from ..settings.data import MAX_CLIENTS
 from ..settings.defaults import PRIVATE_IMAGES_BATCH_SIZE, adapts_batch_size, batch_size_for
 from ..tables.reading import TABLE_SUFFIXES, find_tables
-from ..text import did_you_mean, sanitize
+from ..text import did_you_mean, format_list, pluralize, sanitize
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .spec import TaskSpec
 from .task import CLIENT_HAS_OWN_DATA, Task
@@ -51,15 +56,24 @@ class ImageTask(Task):
 
     @classmethod
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Choose a default batch size at which the user's own images give enough steps to learn."""
+        """Count a natural partition's clients, and choose a batch size that gives enough steps."""
         experiment = Experiment.from_values(values)
         dataset = experiment.data.dataset
         settings = dict(values)
+        listing = _list_training_data(experiment)
+        if listing and (writers := len(listing.train.writers)):
+            found = f"{dataset} has {pluralize(writers, 'writer')}"
+            if writers > MAX_CLIENTS:
+                raise InputError(f"{found}, and a run takes at most {MAX_CLIENTS:,} clients.")
+            if settings.setdefault("clients", writers) != writers:
+                raise InputError(f"clients is {settings['clients']}, but {found}. Leave it out.")
         if "batch_size" in settings or dataset in DATASETS or not adapts_batch_size(settings):
             return settings
         # Under DP, no setting may reveal the number of images.
         if dataset == PRIVATE or experiment.privacy.dp != "none":
             settings["batch_size"] = PRIVATE_IMAGES_BATCH_SIZE
+        elif listing:
+            settings["batch_size"] = batch_size_for(len(listing.train.labels))
         elif user_path(dataset).is_dir():
             with suppress(InputError):  # `read_spec` says what is wrong with the folder.
                 settings["batch_size"] = batch_size_for(count_images(user_path(dataset)))
@@ -72,26 +86,26 @@ class ImageTask(Task):
         files = experiment.files
         if name in DATASETS:
             return TaskSpec(classes=DATASETS[name].classes)
-        root = None if name == PRIVATE else user_path(name)
-        for path in root, files.test_data:
-            if path and _holds_tables(path):
-                raise InputError(
-                    f"For the table in {path}, name the column to predict with --target."
-                )
-        if root and not root.is_dir():
-            raise InputError(
-                f"dataset is {name!r}, which is no folder and none of {', '.join(DATASET_NAMES)}."
-                f"{did_you_mean(name.lower(), DATASET_NAMES)}"
-            )
+        listing = _list_training_data(experiment)
         if files.classes:
             return TaskSpec(classes=tuple(files.classes.split(",")))
+        if listing:
+            if len(listing.classes) < 2:
+                raise InputError(f"{name} has images of one class, {listing.classes[0]}.")
+            return TaskSpec(classes=tuple(listing.classes))
+        root = None if name == PRIVATE else user_path(name)
+        if root and experiment.data.defaults_version > 1:  # A stored run keeps its reading.
+            refuse_writer_layout(root)
         if folder := root or files.test_data:
+            if test := list_test_set(_user_dataset(experiment, name, ()), folder):
+                return TaskSpec(classes=tuple(test.classes))
             return TaskSpec(classes=tuple(find_classes(folder)))
         raise InputError("With private data, the server needs --test-data FOLDER or --classes.")
 
     def read(self, path: Path, options: LoadOptions) -> ImageSource:
-        """Read a folder of images by class, without leaving a copy in the cache."""
-        return _read_folder(self.dataset, path, options)
+        """Read a test set of images, without leaving a copy in the cache."""
+        source = read_test_images(self.dataset, path, options.on_progress, options.storage)
+        return replace(source, dataset=replace(self.dataset, root=path))
 
     def load_train(self, dataset: str, options: LoadOptions) -> ImageSource | None:
         """Memory-map the training images from the cache, which all processes of a machine share."""
@@ -109,8 +123,11 @@ class ImageTask(Task):
         return ImageSource(self.dataset, images)
 
     def partition(self, train: Source, known_hash: str) -> tuple[Sequence[str], Partition]:
-        """Partition the images by their labels, with the method that the settings name."""
+        """Partition the images by their writers, or by their labels as the settings say."""
         assert isinstance(train, ImageSource)
+        if (owners := train.images.owners) is not None:
+            shape = len(train.classes), len(train.images.writers)
+            return train.classes, given_partition(owners, train.labels, *shape)
         settings = self.experiment.data
         seed = self.experiment.schedule.seed
         return train.classes, partition(train.labels, len(train.classes), settings, seed)
@@ -124,13 +141,18 @@ class ImageTask(Task):
                 sizes.append(
                     describe_classes(f"{role} image".strip(), source.classes, source.labels)
                 )
+                if source.images.owners is not None:
+                    sizes.append(_describe_writers(source.images.writers, source.images.owners))
                 notes += source.images.notes
         return [*sizes, *dict.fromkeys(notes)]
 
     def load_server_data(self, options: LoadOptions, known_hash: str = "") -> ServerData:
         """Load the test images, and partition the training images unless they are private."""
         self._refuse_unused_collate()
-        return super().load_server_data(options, known_hash)
+        data = super().load_server_data(options, known_hash)
+        if not (isinstance(data.train, ImageSource) and data.train.images.writers):
+            return data
+        return replace(data, site_names=data.train.images.writers, has_writers=True)
 
     def encode_shard(self, data: ServerData, index: int) -> bytes:
         """Serialize the pixels and labels of one shard as safetensors, for `--share-data`."""
@@ -162,7 +184,9 @@ class ImageTask(Task):
         """Read a client's own folder of images, and count the images of each class."""
         assert request.files.local_data
         dataset = replace(self.dataset, isolates_records=isolates_records(self.experiment))
-        source = _read_folder(dataset, request.files.local_data, request.options)
+        path, options = request.files.local_data, request.options
+        source = read_image_folder(dataset, path, options.on_progress, options.storage)
+        source = replace(source, dataset=replace(dataset, root=path))
         data = self._client_data(request, source, request.partition_hash)
         return replace(
             data,
@@ -225,12 +249,7 @@ class ImageTask(Task):
 
     def _dataset_spec(self, name: str) -> ImageDatasetSpec:
         """Describe the images that `name` stands for: a built-in set, a folder or private data."""
-        if name in DATASETS:
-            return DATASETS[name]
-        root = None if name == PRIVATE else user_path(name)
-        dataset = folder_dataset_spec(name, self.spec.classes, self.experiment.data, root)
-        # With private data, this describes the test images, which record DP does not cover.
-        return replace(dataset, isolates_records=bool(root) and isolates_records(self.experiment))
+        return DATASETS.get(name) or _user_dataset(self.experiment, name, self.spec.classes)
 
     def _refuse_unused_collate(self) -> None:
         """Raise InputError if the user gave `collate` but no data set that it would apply to."""
@@ -246,10 +265,43 @@ def not_images_error(folder: Path) -> InputError:
     )
 
 
-def _read_folder(dataset: ImageDatasetSpec, path: Path, options: LoadOptions) -> ImageSource:
-    """Read all images in a folder as `dataset` describes them."""
-    source = read_image_folder(dataset, path, options.on_progress, options.storage)
-    return replace(source, dataset=replace(dataset, root=path))
+def _user_dataset(experiment: Experiment, name: str, classes: Sequence[str]) -> ImageDatasetSpec:
+    """Describe the user's own images, which are at the path `name` unless they are private."""
+    root = None if name == PRIVATE else user_path(name)
+    return replace(
+        folder_dataset_spec(name, classes, experiment.data, root),
+        # With private data, this describes the test images, which record DP does not cover.
+        isolates_records=bool(root) and isolates_records(experiment),
+        site_column=experiment.table.site_column,
+    )
+
+
+def _list_training_data(experiment: Experiment) -> DatasetListing | None:
+    """Check that the run's paths lead to images, and list any writers' folders or Parquet files."""
+    name = experiment.data.dataset
+    if name in DATASETS:
+        return None
+    dataset = _user_dataset(experiment, name, ())
+    root = dataset.root
+    for path in root, experiment.files.test_data:
+        if path and _holds_tables(path) and not find_image_column(path):
+            raise InputError(f"For the table in {path}, name the column to predict with --target.")
+    if root and not (root.is_dir() or find_image_column(root)):
+        raise InputError(
+            f"dataset is {name!r}, which is no folder and none of {', '.join(DATASET_NAMES)}."
+            f"{did_you_mean(name.lower(), DATASET_NAMES)}"
+        )
+    return list_dataset(dataset)
+
+
+def _describe_writers(writers: Sequence[str], owners: Indices) -> str:
+    """Return a sentence that counts the training images of each writer."""
+    sizes = np.bincount(owners)
+    entries = (f"{name} {size:,}" for name, size in zip(writers, sizes, strict=True))
+    return (
+        f"Found {pluralize(len(writers), 'writer')} with {sizes.min():,} to {sizes.max():,} "
+        f"training images each: {format_list(entries)}"
+    )
 
 
 def _holds_tables(path: Path) -> bool:

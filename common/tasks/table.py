@@ -1,6 +1,7 @@
 """The task of predicting one column of a table from its other columns."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from ..data.parquet_images import find_image_column
 from ..data.shard import Shard
 from ..data.source import NO_CLASSES, Source, as_test_shard, content_key
 from ..errors import InputError
@@ -81,6 +83,7 @@ class TableTask(Task):
             settings.setdefault("not_missing", ",".join(names))
         experiment = Experiment.from_values(settings)
         dataset = experiment.data.dataset
+        _refuse_images(experiment)
         if dataset == PRIVATE:
             settings.setdefault("fraction", 1.0)
         elif sites := len(read_sites(user_path(dataset), experiment.table).site_names):
@@ -275,6 +278,22 @@ def read_private_table(experiment: Experiment, files: ClientFiles) -> LabeledTab
     _check_private_table(experiment, files)
     assert files.local_data
     return read_sites(files.local_data, experiment.table).files[0]
+
+
+def _refuse_images(experiment: Experiment) -> None:
+    """Raise InputError if the table is a set of images, which --target cannot classify."""
+    dataset, table = experiment.data.dataset, experiment.table
+    if dataset == PRIVATE or table.text or experiment.data.defaults_version == 1:
+        return
+    column = None
+    with suppress(InputError):  # The table's reader says what is wrong with the file.
+        column = find_image_column(user_path(dataset))
+    if column and column.casefold() not in map(str.casefold, split_names(table.ignore)):
+        raise InputError(
+            f"{dataset} has images, and --target would read it as a table. To classify the images, "
+            f"give --label-column {table.target} instead. To use only the other columns, add "
+            f"--ignore {sanitize(column)}."
+        )
 
 
 def _check_private_table(experiment: Experiment, files: ClientFiles) -> None:

@@ -25,7 +25,15 @@ from .load import SavedModel
 RUN_MARKERS = (CHECKPOINT, SPARE_CHECKPOINT, ".run")
 RUN_FILE_PATTERNS = (
     *("model.safetensors", "checkpoint.*", "frozen-*", "pretrained.json", "schema.toml"),
-    *("config.toml", "metrics.csv", "partition.csv", "sites.csv", "*.jsonl", "report.html"),
+    *(
+        "config.toml",
+        "metrics.csv",
+        "partition.csv",
+        "writers.csv",
+        "sites.csv",
+        "*.jsonl",
+        "report.html",
+    ),
     *("*.png", ".lock", ".owner", ".run", RECORD_FILE, "privacy.txt"),
 )
 ROUND_FILE_PATTERNS = ("best.safetensors", "round-*")  # in a run's models/ folder

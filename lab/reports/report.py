@@ -32,7 +32,7 @@ from ...server.monitoring.view import (
     RunView,
     describe_schema,
 )
-from ...server.storage.result_files import partition_csv
+from ...server.storage.result_files import partition_csv, writers_csv
 from . import charts, comparison_plots, run_plots, statistics_plots
 from .diagnostic_plots import plot_calibration, plot_importance
 from .effective_settings import possibly_unused_settings
@@ -131,20 +131,30 @@ def write_page(
 
 
 def write_partition(
-    experiment: Experiment, counts: Mapping[str, Sequence[int]], out: Path, notify: Notify
+    experiment: Experiment,
+    counts: Mapping[str, Sequence[int]],
+    out: Path,
+    notify: Notify,
+    writers: Sequence[str] = (),
 ) -> None:
-    """Write partition.csv and partition.png. `counts` has the samples by class, then by shard."""
+    """Write partition.csv and partition.png, and writers.csv for a natural partition.
+
+    `counts` has the samples by class, then by shard.
+    """
     if any(out.glob("checkpoint.*")):
         raise InputError(f"{out} holds a run, with its own partition.csv. Choose another --out.")
-    with charts.report_style(counts):
+    with charts.report_style([*counts, *writers]):
         table = partition_csv(counts)
-        picture = charts.to_png(run_plots.plot_partition(counts))
+        picture = charts.to_png(run_plots.plot_partition(counts, writers))
+    files = {"partition.csv": table, "partition.png": picture}
+    if writers:
+        files["writers.csv"] = writers_csv(writers)
     is_private = has_private_results(experiment)
     folder = OutputFolder(out, f"partition {table!r}", is_private=is_private, notify=notify)
     with writing_to(folder):
-        folder.claim(["partition.csv", "partition.png"])
-        folder.write("partition.csv", table)
-        folder.write("partition.png", picture)
+        folder.claim(list(files))
+        for name, content in files.items():
+            folder.write(name, content)
 
 
 def _template() -> jinja2.Template:

@@ -69,7 +69,7 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
 
     # If fedloom has made the shards, a bad row is a fault of the user's one data set.
     bad_data = (
-        [] if data.site_names else [s for s, error in failures.items() if error.is_caused_by_row]
+        [] if data.has_sites else [s for s, error in failures.items() if error.is_caused_by_row]
     )
     remaining = experiment.data.clients - len(failures)
     too_few = remaining < experiment.min_clients or (bool(shards) and failures.keys() >= {*shards})
@@ -116,7 +116,7 @@ def _shards_to_check(data: ServerData, clients: int) -> list[int]:
 
     In the latter case, any shard with a suspect row, such as one with a NaN, is added.
     """
-    if data.site_names:
+    if data.has_sites:
         return list(range(clients))
     shards = set(range(min(clients, MAX_CHECKED_SHARDS)))
     if isinstance(data.train, UserDataSource) and data.partition:

@@ -91,6 +91,7 @@ class WorkerSetup:
         identity = (
             create_task(experiment, code, schema).spec.encode(),
             (data.dataset, data.image_size, data.grey, data.bit_depth),
+            (data.partition == "natural", data.label_column),
             # These decide how the records are read, and which keys they have.
             (splits_by_content(experiment), isolates_records(experiment)),
             (experiment.table, experiment.is_regression),

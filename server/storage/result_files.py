@@ -144,6 +144,11 @@ class TensorBoardWriter:
         self._writer.close()
 
 
+def writers_csv(writers: Sequence[str]) -> bytes:
+    """Return the content of writers.csv, which names each shard of a natural partition."""
+    return csv_bytes(["shard", "writer"], map(list, enumerate(writers)))
+
+
 def partition_csv(counts: Mapping[str, Sequence[int]]) -> bytes:
     """Return the content of partition.csv, which has each shard's number of samples by class."""
     by_shard = zip(*counts.values(), strict=True)

@@ -71,12 +71,14 @@ from .result_files import (
     TensorBoardWriter,
     partition_csv,
     write_model,
+    writers_csv,
 )
 from .ticket import with_ticket
 
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 PARTITION = "partition.csv"
+WRITERS = "writers.csv"
 BEST_MODEL = "models/best.safetensors"
 TENSORBOARD = "tensorboard"
 INVITE = "invite"
@@ -256,6 +258,8 @@ class RunFolder:
         names = [CONFIG, METRICS, PARTITION, MODEL, BEST_MODEL]
         if experiment.is_table:
             names.append(SCHEMA)
+        if experiment.data.partition == "natural":
+            names.append(WRITERS)
         if experiment.schedule.compare_alone or experiment.fit.leave_site_out:
             names.append(comparison.FILE)
         if experiment.is_regression:
@@ -450,6 +454,7 @@ class RunFolder:
         self._pending[METRICS] = partial(self._metrics_csv.write, checkpoint.metrics)
         # With private data, the counts change as clients join.
         self._queue_if_changed(PARTITION, checkpoint.counts, partition_csv)
+        self._queue_if_changed(WRITERS, checkpoint.notes.get("writers", ()), writers_csv)
         self._queue_if_changed(SCHEMA, checkpoint.notes.get("schema", ""), str.encode)
         sites = comparison.merge_rows(checkpoint.sites, checkpoint.unseen_sites)
         self._queue_if_changed(comparison.FILE, sites, comparison.as_csv)
