@@ -137,6 +137,8 @@ def _add_settings(parser: argparse.ArgumentParser, group: type[SettingsGroup]) -
             metavar = "|".join(choices(field.annotation)) or name.split("_")[-1].upper()
             if name == "missing":  # It may be given once for each column.
                 section.add_argument("--missing", action="extend", type=split_names, help=text)
+            elif name == "option":
+                section.add_argument("--option", action="append", metavar="NAME=VALUE", help=text)
             else:
                 section.add_argument(config.flag(name), metavar=metavar, help=text)
 

@@ -49,11 +49,11 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     with open_pool(WorkerSettings.from_values(values), machine) as pool, terminal.live_display():
         choose_device(machine)
         sweep.fetch_images(terminal.show_progress)
-        asyncio.run(_run_with_progress(sweep, pool, arguments.dry_run))
+        asyncio.run(_tune_and_run(sweep, pool, arguments.dry_run))
     if arguments.dry_run:
         return
-    runs = [run.read_result() for run in sweep.runs]
-    summary = summarize(runs)
+    runs = sweep.read_results()
+    summary = summarize(runs, sweep.file.report_target)
     write_summary(runs, summary, out, terminal.say)
     print_summary(summary)
     terminal.say(f"The table is in {out / 'summary.csv'}")
@@ -65,7 +65,26 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         except FedloomError as error:  # The results are saved, so this is only a warning.
             terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
     if failed := sum(bool(run.error) for run in sweep.runs):
-        raise FedloomError(f"{failed} of {pluralize(len(experiments), 'run')} failed; see above.")
+        raise FedloomError(f"{failed} of {pluralize(len(sweep.runs), 'run')} failed; see above.")
+
+
+async def _tune_and_run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
+    """Run the trials of the cells that are tuned, if any, and then the runs that count."""
+    from ..common.output_folder import has_private_results
+    from ..lab.reports.report_folder import write_sweep_record
+
+    if cells := sweep.tuned_cells:
+        later = pluralize(sum(len(cell.values_by_seed) - 1 for cell in cells), "more run")
+        tuning = f"Tuning {pluralize(len(cells), 'cell')} on validation data, with the first seed"
+        terminal.say(f"{tuning}. The other seeds then take {later}.")
+        await _run_with_progress(sweep, pool, dry_run)
+        if dry_run:
+            return
+    sweep.choose()
+    if not dry_run:
+        is_private = any(has_private_results(run.experiment) for run in sweep.runs)
+        write_sweep_record(sweep.record, sweep.out, is_private, terminal.say)
+    await _run_with_progress(sweep, pool, dry_run)
 
 
 async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
@@ -75,7 +94,7 @@ async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> Non
     await sweep.estimate(pool)
     runs = sweep.runs
     total_seconds = sweep.seconds_left()
-    heading = pluralize(len(runs), "run")
+    heading = pluralize(sum(not run.has_ended for run in runs), "run")
     if any(run.seconds_per_round for run in runs):
         duration = format_duration(total_seconds / pool.size)
         workers = pluralize(pool.size, "worker")

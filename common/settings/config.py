@@ -117,12 +117,17 @@ def gather(
         for name, value in read_toml(config).items():
             if name in wanted or name not in GROUP_OF_SETTING:  # `check` refuses unknown names.
                 given[name] = value, f"{name} in {config}"
+    in_file = dict(given)
     for name in wanted:
         if flags.get(name) is not None:
             given[name] = flags[name], flag(name)
         elif value := os.environ.get(variable(name), "").strip():
             given[name] = value, variable(name)
-    return {name: check(name, value, source) for name, (value, source) in given.items()}
+    values = {name: check(name, value, source) for name, (value, source) in given.items()}
+    if "option" in in_file:  # Each option is overridden on its own.
+        both = [check("option", *in_file["option"]), values["option"]]
+        values["option"] = check("option", both, "option")
+    return values
 
 
 def superseded_defaults(

@@ -76,7 +76,7 @@ def split_names(text: str | None) -> list[str]:
     return [name for cell in cells if (name := cell.strip())]
 
 
-def _join_names(given: object) -> str:
+def join_names(given: object) -> str:
     """Normalize a list of names, or a comma-separated string, to one line of CSV."""
     names = given if isinstance(given, list | tuple) else split_names(str(given)[:100_000])
     text = io.StringIO()
@@ -105,13 +105,13 @@ def _join_pairs(given: object) -> str:
             for name, values in given.items()
             for value in (values if isinstance(values, list | tuple) else [values])
         ]
-    return _join_names([f"{name}={value}" for name, value in split_pairs(_join_names(given))])
+    return join_names([f"{name}={value}" for name, value in split_pairs(join_names(given))])
 
 
 UserPath = Annotated[Path, AfterValidator(user_path)]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
-NameList = Annotated[str, BeforeValidator(_join_names), Field(min_length=1, max_length=50_000)]
+NameList = Annotated[str, BeforeValidator(join_names), Field(min_length=1, max_length=50_000)]
 PairList = Annotated[str, BeforeValidator(_join_pairs), Field(min_length=1, max_length=50_000)]
 NameOrPath = Annotated[
     str,

@@ -1,12 +1,14 @@
 """Settings of the federated method: strategy, compression, aggregation, attack and baseline."""
 
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ..traits import PartTraits, Trait
-from .group import Count, NameList, SettingsGroup, ignored_unless
+from .group import Count, NameList, SettingsGroup, ignored_unless, join_names, split_names
 
 ROBUST_AGGREGATORS = ("median", "trimmed-mean", "krum", "geometric-median")
 COLLUDING_ATTACKS = ("alie", "ipm")  # These are computed from all the honest updates.
@@ -18,6 +20,39 @@ ClassName = Annotated[str, Field(pattern=r"^(.+\.py|[\w.]+):\w+$")]
 def is_strategy_path(strategy: str) -> bool:
     """Return whether `strategy` names a user's class, as in method.py:Mine."""
     return ":" in strategy
+
+
+def split_options(given: object) -> dict[str, str]:
+    """Return the text of each option in a dict, in a list of NAME=VALUE, or in "a=1,b=2".
+
+    If a name occurs twice, the later value counts.
+    """
+    if isinstance(given, Mapping):
+        return {
+            str(name): value if isinstance(value, str) else json.dumps(value, default=str)
+            for name, value in given.items()
+        }
+    options: dict[str, str] = {}
+    for line in given if isinstance(given, list | tuple) else [given]:
+        name = ""
+        for entry in split_names(str(line or "")[:100_000]):
+            if match := re.match(r"([\w-]+) ?= ?(.*)", entry):
+                name = match[1].replace("-", "_")
+                options[name] = match[2]
+            elif name:  # The comma was part of a value, as in betas=[0.9,0.99].
+                options[name] += f",{entry}"
+            else:
+                raise ValueError("should be NAME=VALUE, as in beta=0.5")
+    return options
+
+
+def _join_options(given: object) -> str | None:
+    """Normalize options to one line of NAME=VALUE, sorted by name, or to None if there is none."""
+    options = sorted(split_options(given).items())
+    return join_names([f"{name}={value}" for name, value in options]) or None
+
+
+OptionList = Annotated[str | None, BeforeValidator(_join_options)]
 
 
 class StrategySettings(SettingsGroup):
@@ -48,6 +83,9 @@ class StrategySettings(SettingsGroup):
     server_tau: Annotated[float, Field(gt=0, le=1e30)] = 1e-3
     """For fedadam and fedyogi: the term that is added to the square root of the second moment,
     like Adam's eps."""
+    option: OptionList = None
+    """A setting that your strategy declares in its class Options, as NAME=VALUE. Repeat the flag
+    for several. In a file or in Python it is also a table, as in option.beta = 0.5."""
     personal: NameList | None = None
     """Tensors that each client trains for itself and never sends, as patterns such as 'head.*'.
     Separate several patterns with commas."""

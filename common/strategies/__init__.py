@@ -3,19 +3,22 @@
 This module builds the strategy that the settings name, and derives its traits from its hooks.
 """
 
+import copy
 import difflib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from ..errors import InputError
 from ..find_class import find_part
 from ..settings import CUSTOM, StrategySettings
 from ..settings.group import choices, ignored_unless
-from ..settings.methods import is_strategy_path
+from ..settings.methods import is_strategy_path, split_options
 from ..text import did_you_mean
 from ..traits import PartTraits, Trait
 from ..user_modules import describe_user_error, import_user_module
 from .fedavg import FedAvg
+from .options import parse_options
 
 # The traits that a strategy gets by overriding each hook. The other hooks give none.
 HOOK_TRAITS = {
@@ -29,17 +32,69 @@ HOOK_TRAITS = {
 }
 
 
-def build_strategy(settings: StrategySettings) -> FedAvg:
-    """Build the strategy that the settings name: a built-in one, or a class in a user's file."""
-    if settings.strategy == CUSTOM:
+def find_strategy(name: str) -> type[FedAvg]:
+    """Return the class that the setting `strategy` names: a built-in one, or a user's."""
+    if name == CUSTOM:
         raise InputError(
             "This run's strategy is its author's own. Give it in Python, as the strategy of "
             "fedloom.simulate, fedloom.serve or fedloom.join, or name this machine's copy, as in "
             "--strategy method.py:Mine."
         )
-    if is_strategy_path(settings.strategy):
-        return _build_user_strategy(settings)
-    return find_part(__name__, settings.strategy, FedAvg)(settings)
+    if is_strategy_path(name):
+        with _explaining_errors(name):
+            return _import_user_strategy(name)
+    return find_part(__name__, name, FedAvg)
+
+
+def build_strategy(settings: StrategySettings, given: FedAvg | None = None) -> FedAvg:
+    """Build the strategy that the settings name, or give their options to a program's own."""
+    if not given:
+        with _explaining_errors(settings.strategy):
+            given = find_strategy(settings.strategy)(settings)
+    if not settings.option:
+        return given
+    # A client's copy of the class may lack an option, which must be noticed before a round.
+    parse_options(type(given), settings.option)
+    strategy = copy.copy(given)  # The program may use its object for other runs too.
+    vars(strategy)["settings"] = _settings_of(given).model_copy(update={"option": settings.option})
+    vars(strategy).pop("options", None)
+    return strategy
+
+
+def complete_options(settings: StrategySettings, given: FedAvg | None = None) -> str | None:
+    """Check a run's options against its strategy, and return all of them in a standard form.
+
+    So beta=0.50, beta=0.5 and a default of 0.5 are the same run, and clients get every value.
+
+    Args:
+        settings: The run's settings of the strategy.
+        given: The strategy object that a program has passed, if any.
+    """
+    if settings.strategy == CUSTOM and not given:
+        return settings.option
+    strategy_class = type(given) if given else find_strategy(settings.strategy)
+    if not (settings.option or hasattr(strategy_class, "Options")):
+        return None
+    values = split_options([given and _settings_of(given).option, settings.option])
+    with _explaining_errors(settings.strategy):
+        options = parse_options(strategy_class, StrategySettings(option=values).option)
+    for name in settings.model_dump(exclude_defaults=True):
+        if name in hyperparameters() and name not in strategy_class.settings_read:
+            raise InputError(
+                f"{name} has no effect with strategy {strategy_class.__name__}. Leave it out, or "
+                f"if the class reads it, add settings_read = ({name!r},) to the class."
+            )
+    return StrategySettings(option=options.model_dump(mode="json")).option
+
+
+def hyperparameters() -> set[str]:
+    """Return the settings, such as `mu`, that only some strategies read."""
+    return {name for each in _built_in_strategies().values() for name in each.settings_read}
+
+
+def _settings_of(strategy: FedAvg) -> StrategySettings:
+    """Return a strategy object's settings. A user's __init__ may not have set any."""
+    return getattr(strategy, "settings", StrategySettings())
 
 
 def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Iterator[PartTraits]:
@@ -66,6 +121,9 @@ def strategy_parts(name: str, strategy_class: type[FedAvg] | None = None) -> Ite
     is_built_in = strategy_class is built_in.get(name)
     label = f"strategy {name if is_built_in else strategy_class.__name__}"
     yield PartTraits(label, forbids=strategy_class.forbids)
+    if not hasattr(strategy_class, "Options"):
+        reason = "It is for a strategy of your own that declares a class Options."
+        yield PartTraits(label, ignores={"option": reason})
     for hook, traits in HOOK_TRAITS.items():
         if strategy_class.overrides(hook):
             yield PartTraits(f"{label} overrides {hook}, and so", traits)
@@ -78,24 +136,30 @@ def _built_in_strategies() -> dict[str, type[FedAvg]]:
     return {name: find_part(__name__, name, FedAvg) for name in names if name != CUSTOM}
 
 
-def _build_user_strategy(settings: StrategySettings) -> FedAvg:
-    """Import and build a class that is named as in method.py:Mine or package.module:Mine."""
-    source, _, class_name = settings.strategy.rpartition(":")
+def _import_user_strategy(name: str) -> type[FedAvg]:
+    """Import a class that is named as in method.py:Mine or package.module:Mine."""
+    source, _, class_name = name.rpartition(":")
+    module = import_user_module(source, "strategy")
+    strategy_class = getattr(module, class_name, None)
+    if strategy_class is None:
+        suggestion = did_you_mean(class_name, dir(module))
+        raise InputError(f"{source} has no class {class_name}.{suggestion}")
+    if not (isinstance(strategy_class, type) and issubclass(strategy_class, FedAvg)):
+        raise InputError(f"{name} should be a subclass of fedloom.FedAvg.")
+    _refuse_misspelled_hooks(strategy_class, class_name)
+    return strategy_class
+
+
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turn an error in the code of the strategy `name` into an InputError with its line number."""
     try:
-        module = import_user_module(source, "strategy")
-        strategy_class = getattr(module, class_name, None)
-        if strategy_class is None:
-            suggestion = did_you_mean(class_name, dir(module))
-            raise InputError(f"{source} has no class {class_name}.{suggestion}")
-        if not (isinstance(strategy_class, type) and issubclass(strategy_class, FedAvg)):
-            raise InputError(f"{settings.strategy} should be a subclass of fedloom.FedAvg.")
-        _refuse_misspelled_hooks(strategy_class, class_name)
-        return strategy_class(settings)
+        yield
     except InputError:
         raise
     except Exception as error:
-        cause = describe_user_error(source, error)
-        raise InputError(f"Cannot build the strategy {settings.strategy}: {cause}") from error
+        cause = describe_user_error(name.rpartition(":")[0] or name, error)
+        raise InputError(f"Cannot build the strategy {name}: {cause}") from error
 
 
 def _refuse_misspelled_hooks(strategy_class: type[FedAvg], class_name: str) -> None:

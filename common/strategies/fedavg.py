@@ -14,6 +14,8 @@ update does not *count*. An update does not count if it is refused, or if its ro
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +23,7 @@ from torch import Tensor, nn
 
 from ..settings import StrategySettings, TrainingSettings
 from ..traits import Trait
+from .options import parse_options
 
 Vectors = dict[str, Tensor]
 
@@ -118,15 +121,22 @@ class FedAvg:
     """Federated averaging, and the base class of every strategy.
 
     Override the hooks in which your method differs. Which other settings a strategy can be combined
-    with follows from the hooks that it overrides.
+    with follows from the hooks that it overrides. Declare settings of its own, with types and
+    defaults, in a nested class `Options`, and read them from `self.options`.
     """
 
-    # The fields of `settings` that a built-in strategy reads. Changing any other one is refused.
+    # The fields of `settings` that the strategy reads. Changing any other one is refused, except
+    # for a user's class without `Options`, which may read any.
     settings_read: ClassVar[tuple[str, ...]] = ()
     # Traits of other parts for which the method's formulas do not hold, each with the reason.
     forbids: ClassVar[Mapping[Trait, str]] = {}
 
     settings: StrategySettings = field(default_factory=StrategySettings)
+
+    @cached_property
+    def options(self) -> SimpleNamespace:
+        """Return the values of the settings that the strategy declares in its class `Options`."""
+        return SimpleNamespace(**dict(parse_options(type(self), self.settings.option)))
 
     @classmethod
     def overrides(cls, hook: str) -> bool:

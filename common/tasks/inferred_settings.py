@@ -14,6 +14,7 @@ from ..docker_compose import in_compose
 from ..errors import InputError
 from ..settings import CUSTOM, PRIVATE, Experiment, TrainingSettings, implied_defaults
 from ..settings.defaults import compares_alone, has_first_defaults
+from ..strategies import complete_options
 from .optimizers import build_custom_optimizer
 from .registry import choose_task, create_task
 from .task_file import load_server_code, read_task_file
@@ -41,6 +42,8 @@ def resolve_settings(
     task_class = choose_task(Experiment.from_values(values), code)
     settings = _with_all_sites(task_class.complete_settings(values), code)
     check_settings(settings, parts=task_class.parts(code))
+    if options := complete_options(Experiment.from_values(settings).strategy, code.strategy):
+        settings["option"] = options
     resolved = _with_optimizer_lr(settings, code)
     if code.optimizer:
         _refuse_optimizer_settings(values, resolved, may_repeat_run=has_task_file)

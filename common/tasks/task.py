@@ -379,7 +379,7 @@ class Task(ABC):
 
     def build_strategy(self) -> FedAvg:
         """Return the run's strategy, and refuse one that cannot work with the user's code."""
-        strategy = self.code.strategy or build_strategy(self.experiment.strategy)
+        strategy = build_strategy(self.experiment.strategy, self.code.strategy)
         # The server checks its own settings later, together with the model.
         check_parts(self.experiment, strategy, self.parts(self.code), on_client=True)
         return strategy

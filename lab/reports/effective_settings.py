@@ -12,6 +12,17 @@ from ...common.settings import CUSTOM, DATASET_NAMES, PRIVATE, Experiment, Train
 from ...common.settings.data import PARTITION_SETTINGS
 from ...common.tables.reading import TABLE_SUFFIXES
 
+OPTION_PREFIX = "option."  # A strategy's option beta is the setting "option.beta" in a sweep.
+# The settings that pose the problem. Methods are compared only between runs that agree in them.
+PROBLEM_SETTINGS = frozenset(
+    [
+        *PARTITION_SETTINGS,
+        *("dataset", "clients", "holdout", "validation", "test_data", "task", "classes"),
+        *("target", "positive", "time", "site_column", "group"),
+        *("attack", "attackers", "attack_scale", "client_dropout", "speed_spread"),
+    ]
+)
+
 
 def effective_settings(experiment: Experiment) -> dict[str, Any]:
     """Return the experiment's settings by name, without those that had no effect."""

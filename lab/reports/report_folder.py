@@ -12,6 +12,7 @@ from ...common.settings import Experiment
 from ...server.monitoring.view import RunView
 from ...server.storage.checkpoint import has_run
 from .summary import ResultsSummary
+from .sweep_record import SWEEP_FILE, SweepRecord
 
 SUMMARY_FILE = "summary.csv"
 
@@ -57,6 +58,15 @@ def write_summary(
     cells = ([*row.values()] for row in summary.rows)
     with report_folder(out, runs, notify) as folder:
         folder.write(SUMMARY_FILE, csv_bytes(list(summary.rows[0]), cells))
+
+
+def write_sweep_record(record: SweepRecord, out: Path, is_private: bool, notify: Notify) -> None:
+    """Write a sweep's sweep.json, or remove an earlier one if the sweep needs none."""
+    with writing_to(OutputFolder(out, "sweep", is_private=is_private, notify=notify)) as folder:
+        if record.is_needed:
+            folder.write(SWEEP_FILE, record.model_dump_json(indent=1).encode())
+        else:
+            folder.remove([SWEEP_FILE])
 
 
 def _name_run(run: RunView, out: Path) -> str:

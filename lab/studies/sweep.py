@@ -1,40 +1,24 @@
-"""A sweep: many experiments from one TOML file, which share one pool of workers.
-
-A *cell* is one combination of settings. Each cell is run once for each seed. The file has:
-
-    seeds = [1, 2, 3]
-    [settings]   # Settings for every cell.
-    [grid]       # Lists of values. Each combination is a cell. A value may be a table of settings.
-    [[cell]]     # One further cell. There may be any number of these.
-"""
+"""Running a sweep: many experiments from one TOML file, which share one pool of workers."""
 
 import asyncio
-import itertools
-import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...common.combination_checks import check_settings
 from ...common.data.catalog import OnProgress
 from ...common.errors import FedloomError, InputError
 from ...common.settings import (
-    BaselineSettings,
     Experiment,
     MachineSettings,
     OutputSettings,
     UpdateLimits,
     WorkerSettings,
-    config,
-    setting_names,
 )
 from ...common.tasks.data import LoadOptions
 from ...common.tasks.images import ImageTask
-from ...common.tasks.inferred_settings import resolve_settings
 from ...common.tasks.registry import create_task
-from ...common.text import did_you_mean
 from ...server.coordination.sampling import participation
 from ...server.monitoring import status
 from ...server.monitoring.view import RunView
@@ -42,81 +26,19 @@ from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
 from ...server.storage.resume import keeps_first_defaults, stored_schema
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
+from ..reports.sweep_record import SweepEntry, SweepRecord
 from ..run_setup import FIRST_DEFAULTS
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import simulation_limits
 from ..simulation.work_items import SpeedProbe, WorkerSetup
 from .baseline import run_simulation
-
-MAX_RUNS = 10_000
-SWEEPABLE_SETTINGS = frozenset(setting_names([*Experiment.groups(), BaselineSettings]))
-SECTION_TYPES = {"seeds": list, "settings": dict, "grid": dict, "cell": list}
+from .sweep_file import Cell, SweepFile
+from .tuning import best_trial, describe_choice
 
 
 def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
-    """Return the distinct experiments that a sweep's file asks for, each of them checked.
-
-    `overrides` holds the settings from flags and variables, which override those of the file.
-    """
-    file = config.read_toml(path)
-    _check_sections(file, path)
-    seeds = [{"seed": seed} for seed in file.get("seeds", ())] or [{}]
-    grid = file.get("grid", {})
-    listed_cells = file.get("cell", [])
-    total = (math.prod(map(len, grid.values())) + len(listed_cells)) * len(seeds)
-    if total > MAX_RUNS:
-        raise InputError(f"{path} asks for {total:,} runs, and a sweep takes {MAX_RUNS:,}.")
-    # An empty grid has one cell, the plain [settings]. It is not wanted beside listed cells.
-    cells = listed_cells if listed_cells and not grid else _grid_cells(grid) + listed_cells
-
-    experiments = []
-    for cell, seed in itertools.product(cells, seeds):
-        given = file.get("settings", {}) | seed | cell
-        values = {
-            name: config.check(name, value, f"{name} in {path}") for name, value in given.items()
-        }
-        if others := sorted(values.keys() - SWEEPABLE_SETTINGS):
-            raise InputError(
-                f"{others[0]} in {path} is no experiment setting. Use {config.flag(others[0])}."
-            )
-        values |= overrides
-        check_settings(values, SWEEPABLE_SETTINGS)
-        experiments.append(Experiment.from_values(resolve_settings(values, has_all_data=True)))
-    return list(dict.fromkeys(experiments))
-
-
-def _check_sections(file: Mapping[str, Any], path: Path) -> None:
-    """Refuse a sweep's file that has an unknown section, or a section of the wrong type."""
-    for key, value in file.items():
-        if key not in SECTION_TYPES:
-            if key in SWEEPABLE_SETTINGS:
-                advice = " Put it under [settings]."
-            else:
-                advice = did_you_mean(key, SECTION_TYPES)
-            sections = ", ".join(SECTION_TYPES)
-            raise InputError(f"{path} has {key}, and a sweep has only {sections}.{advice}")
-        has_right_type = isinstance(value, SECTION_TYPES[key])
-        if not has_right_type or (key == "cell" and {*map(type, value)} != {dict}):
-            raise InputError(f"In {path}, write seeds = [1, 2], [settings], [grid] and [[cell]].")
-
-    lists = dict(file.get("grid", {}))
-    if "seeds" in file:
-        lists["seeds"] = file["seeds"]
-    for name, values in lists.items():
-        if not (isinstance(values, list) and values):
-            raise InputError(f"{name} in {path} should be a list of values, like [1, 2].")
-
-
-def _grid_cells(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
-    """Return the settings of every combination of the grid's values."""
-    axes = [
-        [value if isinstance(value, dict) else {name: value} for value in values]
-        for name, values in grid.items()
-    ]
-    return [
-        {name: value for settings in combination for name, value in settings.items()}
-        for combination in itertools.product(*axes)
-    ]
+    """Return the distinct experiments with which a sweep's file begins, each of them checked."""
+    return SweepFile.read(path, overrides).first_experiments()
 
 
 @dataclass
@@ -146,18 +68,62 @@ class SweepRun:
 
 
 class Sweep:
-    """Simulates a list of experiments on one pool of workers, each in its own run folder."""
+    """Simulates a file's experiments on one pool of workers, each in its own run folder.
 
-    def __init__(self, experiments: list[Experiment], out: Path, values: Mapping[str, Any]) -> None:
+    `runs` first holds the trials and the runs of the cells that are not tuned. When those have
+    ended, `choose` replaces them by the runs that count.
+    """
+
+    def __init__(self, file: SweepFile, out: Path, values: Mapping[str, Any]) -> None:
         """Set up a sweep with the command's settings, such as those of machine and output."""
+        self.file = file
+        self.out = out
         self.values = values
         self.machine = MachineSettings.from_values(values)
+        experiments = file.first_experiments()
         # A folder's name ignores `rounds`, but runs that differ only in that need a folder each.
-        rounds_vary = len({experiment.schedule.rounds for experiment in experiments}) > 1
-        self.runs = []
-        for experiment in experiments:
-            suffix = f"_r{experiment.schedule.rounds}" if rounds_vary else ""
-            self.runs.append(SweepRun(experiment, out / (experiment.folder_name() + suffix)))
+        self._rounds_vary = len({experiment.schedule.rounds for experiment in experiments}) > 1
+        self._known: dict[Experiment, SweepRun] = {}
+        self.runs = [self._run_of(experiment) for experiment in experiments]
+        self.record = SweepRecord(report_target=file.report_target)
+
+    @property
+    def tuned_cells(self) -> list[Cell]:
+        """Return the cells that have settings to tune."""
+        cells = (cell for cell in self.file.cells if cell.ranges)
+        return list({repr(cell): cell for cell in cells}.values())  # A flag can make two alike.
+
+    def choose(self) -> None:
+        """Give each tuned cell the values of its best trial, and list the runs that count."""
+        entries: dict[tuple[str, Experiment], SweepEntry] = {}
+        for cell in self.file.cells:
+            choices = cell.choices()
+            trials = [self._run_of(cell.trial(choice)) for choice in choices if choice]
+            best = best_trial([trial.read_result() for trial in trials]) if trials else 0
+            choice = choices[best or 0]
+            tuned = () if best is None else describe_choice(cell, choice)
+            for experiment in cell.experiments(choice):
+                run = self._run_of(experiment)
+                if best is None:
+                    cause = trials[0].error or "The validation sets are too small."
+                    run.error = f"No trial has a score on validation data. {cause}"
+                entry = SweepEntry(folder=run.folder.name, label=cell.label, tuned=tuned)
+                entries.setdefault((cell.label, experiment), entry)
+        self.runs = [self._known[each] for each in dict.fromkeys(each for _, each in entries)]
+        self.record.runs = list(entries.values())
+
+    def read_results(self) -> list[RunView]:
+        """Read the runs that count for the report, with their labels and tuned settings."""
+        views = {run.folder.name: run.read_result() for run in self.runs}
+        return [
+            replace(views[entry.folder], label=entry.label, tuned=entry.tuned)
+            for entry in self.record.runs
+        ]
+
+    def _run_of(self, experiment: Experiment) -> SweepRun:
+        suffix = f"_r{experiment.schedule.rounds}" if self._rounds_vary else ""
+        run = SweepRun(experiment, self.out / (experiment.folder_name() + suffix))
+        return self._known.setdefault(experiment, run)
 
     def fetch_images(self, on_progress: OnProgress) -> None:
         """Download and decode each image data set now, since the workers can show no progress."""
@@ -228,7 +194,7 @@ class Sweep:
                     record_failure(run.folder, run.experiment, run.error)
                 on_progress(run, result)
 
-        await asyncio.gather(*map(attempt, self.runs))
+        await asyncio.gather(*(attempt(run) for run in self.runs if not run.has_ended))
 
     def _worker_setup(self, run: SweepRun) -> WorkerSetup:
         """Return what the workers need to know of one of the sweep's runs."""
@@ -267,7 +233,8 @@ def open_sweep(
     """
     if out.is_dir() and "defaults_version" not in values:
         with suppress(InputError):  # Then no sweep was ever stored with these settings.
-            sweep = Sweep(read_sweep(path, {**FIRST_DEFAULTS, **earlier, **values}), out, values)
+            file = SweepFile.read(path, {**FIRST_DEFAULTS, **earlier, **values})
+            sweep = Sweep(file, out, values)
             if any(keeps_first_defaults(run.folder) for run in sweep.runs):
                 return sweep
-    return Sweep(read_sweep(path, values), out, values)
+    return Sweep(SweepFile.read(path, values), out, values)

@@ -24,6 +24,7 @@ STANDARD_METRICS = ("accuracy", "loss")
 FALLBACK_METRIC = DecidingMetric.parse("loss")  # It decides if the run's own metric has no value.
 MAX_EXTRA_METRICS = 8  # How many metrics a page shows besides the standard ones.
 CLASS_ACCURACY_PREFIX = "test_accuracy_"  # The name of the class follows it.
+WORST_TENTH_PREFIX = "worst_tenth_"  # The name of a metric on the clients' holdouts follows it.
 METRIC_TITLES = {
     "accuracy": "Accuracy",
     "loss": "Loss",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ...common.deciding_metric import check_metric
+from ...common.deciding_metric import DecidingMetric, check_metric, deciding_metric
 from ...common.federation import Federation, ModelBroadcast, Query
 from ...common.job import GlobalState, Row
 from ...common.messages import EvaluateRequest, EvaluateResponse, Reply
@@ -15,6 +15,7 @@ from ..coordination.sample_counts import MAX_SAMPLES
 from ..coordination.sampling import choose_scorers
 from ..evaluation.evaluator import loss_not_finite_error
 from ..evaluation.hints import TrainingHints
+from ..evaluation.scores import STANDARD_METRICS, WORST_TENTH_PREFIX
 from .round import RoundComponents
 
 
@@ -84,7 +85,22 @@ def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints
             row[f"holdout_{name}"] = mean
             row[f"holdout_{name}_std"] = math.sqrt(variance)
     pooled |= task.derived_scores({name.removeprefix("holdout_"): row[name] for name in row})
-    return row | {f"holdout_{name}": score for name, score in pooled.items()}
+    row |= {f"holdout_{name}": score for name, score in pooled.items()}
+    return row | _worst_tenth(scores, task)
+
+
+def _worst_tenth(scores: dict[str, list[tuple[int, float]]], task: Task) -> Row:
+    """Return the mean score of the worst tenth of the clients, rounded up to whole clients.
+
+    The score is the deciding metric if clients have sent it, or else the accuracy or the loss.
+    """
+    deciding = deciding_metric(task.experiment, task.spec.schema)
+    for metric in filter(None, (deciding, *map(DecidingMetric.parse, STANDARD_METRICS))):
+        if values := [score for _, score in scores.get(metric.name, ())]:
+            values.sort(reverse=not metric.higher_is_better)
+            worst = values[: math.ceil(len(values) / 10)]
+            return {WORST_TENTH_PREFIX + metric.name: math.fsum(worst) / len(worst)}
+    return {}
 
 
 def _scores_by_name(responses: list[EvaluateResponse]) -> dict[str, list[tuple[int, float]]]:

@@ -129,6 +129,22 @@ class ModelDiagnostics:
 
 
 @dataclass(frozen=True)
+class TunedSetting:
+    """A setting whose value a sweep has chosen on validation data."""
+
+    name: str
+    value: Any
+    tried: tuple[Any, ...]
+
+    @property
+    def edge(self) -> str:
+        """Return "lowest" or "highest" if the value is at that end of a range of numbers, or ""."""
+        if len(self.tried) < 2 or not all(type(value) in (int, float) for value in self.tried):
+            return ""
+        return {min(self.tried): "lowest", max(self.tried): "highest"}.get(self.value, "")
+
+
+@dataclass(frozen=True)
 class RunView:
     """Everything that is shown of a run, whether it is live or stored."""
 
@@ -153,6 +169,8 @@ class RunView:
     results: Mapping[str, Any] = field(default_factory=dict)  # What the jobs have stored, by name.
     # The mean and variance of each layer's final weights. Only reports fill it in.
     layer_statistics: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    label: str = ""  # The user's name for the run's cell in a sweep.
+    tuned: tuple[TunedSetting, ...] = ()
 
     @classmethod
     def build(

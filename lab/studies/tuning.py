@@ -1,0 +1,41 @@
+"""Choosing a cell's tuned settings, by how its trials score on validation data.
+
+A *trial* runs one combination of the values to try, with the cell's first seed. It is an ordinary
+run, so it resumes, and the best one is also the cell's run for that seed.
+"""
+
+from collections.abc import Sequence
+
+from ...common.deciding_metric import deciding_metric
+from ...server.evaluation.scores import quality, usable_metric, validation_scores
+from ...server.monitoring.view import RunView, TunedSetting
+from .sweep_file import Cell, Values
+
+
+def best_trial(trials: Sequence[RunView]) -> int | None:
+    """Return the index of the first trial with the best validation score in any round.
+
+    A trial that has failed cannot be the best. The result is None if no other has such a score.
+    """
+    scores = [
+        (index, validation_scores(row))
+        for index, trial in enumerate(trials)
+        if trial.outcome.is_complete
+        for row in trial.rows
+    ]
+    if not scores:
+        return None
+    first = trials[scores[0][0]]
+    deciding = deciding_metric(first.experiment, first.schema)
+    metric = usable_metric([row for _, row in scores], deciding)
+    ranked = [
+        (value, -index) for index, row in scores if (value := quality(row, metric)) is not None
+    ]
+    return -max(ranked)[1] if ranked else None
+
+
+def describe_choice(cell: Cell, choice: Values) -> tuple[TunedSetting, ...]:
+    """Return each of a cell's tuned settings with its chosen value, for the report."""
+    return tuple(
+        TunedSetting(name, value, tuple(cell.ranges[name])) for name, value in choice.items()
+    )
