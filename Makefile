@@ -46,6 +46,7 @@ bench: build/peers/installed
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/history.py
 	$(BIN)/python benchmarks/large_table.py
+	$(BIN)/python benchmarks/natural_clients.py
 	$(BIN)/python benchmarks/trees.py
 
 lint: tree build/protoc/installed

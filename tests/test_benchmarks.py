@@ -39,6 +39,13 @@ def test_many_connections_are_timed(fedloom):
 
 
 @pytest.mark.slow
+def test_natural_clients_are_timed_beside_a_plain_reader(fedloom):
+    script = ROOT / "benchmarks/natural_clients.py"
+    output = fedloom.execute(sys.executable, script, "--writers", 3).wait()
+    assert "folders, 3 writers" in output and "parquet, 3 writers" in output
+
+
+@pytest.mark.slow
 def test_a_long_history_is_timed(fedloom):
     output = fedloom.execute(sys.executable, ROOT / "benchmarks/history.py", 50).wait()
     assert "After 50 rounds: " in output

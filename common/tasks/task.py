@@ -238,7 +238,7 @@ class Task(ABC):
         if self.experiment.baseline.centralised:
             where = "one place"
         else:
-            method = "as given" if data.site_names else self._partition_name(data)
+            method = "as given" if data.has_sites else self._partition_name(data)
             where = f"{pluralize(settings.clients, 'shard')} ({method})"
         name = "The task's data" if settings.dataset == CUSTOM else settings.dataset
         return f"{name}: {pluralize(samples, 'sample')} in {where}"
