@@ -219,6 +219,19 @@ def test_a_released_run_with_a_holdout_under_record_dp_opens_but_is_not_extended
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("commit", [SECOND])
+def test_a_released_run_that_took_writers_for_classes_goes_on(release, today, tmp_path):
+    for seed, writer in enumerate(["ann", "bob"]):
+        pictures(tmp_path / "writers" / writer, each=10, seed=seed)
+    run = "simulate --dataset writers --clients 2 --model linear --workers 1 --no-report"
+    release.command(f"{run} --rounds 1").wait()
+    today.command(f"{run} --rounds 2").wait()
+    [folder] = (tmp_path / "runs").iterdir()
+    release.command(f"{run} --rounds 2 --out whole").wait()
+    assert len(hashes(folder)) == 3 and hashes(folder) == hashes(tmp_path / "whole")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("commit", NETWORKED)
 def test_a_federation_gives_the_same_bits_as_a_released_one_and_as_a_simulation(
     release, today, tmp_path, commit
