@@ -124,7 +124,7 @@ def autocast_for(precision: str, device: torch.device) -> AbstractContextManager
 def has_bfloat16(device: torch.device) -> bool:
     """Return whether a device has instructions for bfloat16, without which that type is slow."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
     return any(capabilities[name] for name in capabilities if "bf16" in name)
 

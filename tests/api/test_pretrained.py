@@ -240,11 +240,11 @@ def test_the_real_resnet_runs_by_name_on_real_clients(fedloom, home, tmp_path):
 def test_the_language_model_example_lowers_its_perplexity(fedloom, tmp_path):
     need("distilbert/distilgpt2")
     (tmp_path / "texts").mkdir()
-    for name in "tables", "training":
-        text = (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")[:2500]
+    for name in "north", "south":
+        text = " ".join(f"The {name} clinic saw {n} patients on day {7 * n}." for n in range(100))
         (tmp_path / f"texts/{name}.txt").write_text(text, encoding="utf-8")
     flags = f"--task {EXAMPLES}/language_model.py --dataset texts --rounds 2 --workers 1 --out run"
-    fedloom.start(f"simulate {flags}", env={"HF_HUB_OFFLINE": "1"}).wait()
+    fedloom.start(f"simulate {flags} --holdout 0.5", env={"HF_HUB_OFFLINE": "1"}).wait()
     _, first, second = metrics(tmp_path / "run")
     assert float(second["holdout_perplexity"]) < float(first["holdout_perplexity"])
     assert int(second["bytes_up"]) < 2_000_000

@@ -119,8 +119,8 @@ def test_the_dashboard_shows_buffered_rounds_and_far_updates(fedloom, tmp_path):
     run = fedloom.start(f"run {DIGITS} {method} --rounds 100000 --round-pause 0.2 --out run")
     with open_page() as (page, expect):
         page.goto(run.expect(r"Dashboard: (\S+)")[1])
-        expect(page.locator("#about")).to_contain_text("A round ends with 3 updates")
-        expect(page.locator("#figures")).to_contain_text("Staleness")
+        expect(page.locator("#introduction")).to_contain_text("A round ends with 3 updates")
+        expect(page.locator("#metrics")).to_contain_text("Staleness")
         expect(page.locator("#timeline tbody tr").first).to_contain_text("◆")
     wait_until(lambda: len(metrics(tmp_path / "run")) > 3)
     assert {row["participants"] for row in metrics(tmp_path / "run")[1:]} == {"3"}

@@ -1,6 +1,7 @@
 """`--task` in every command, and what a site keeps."""
 
 import json
+import statistics
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -103,7 +104,8 @@ def test_simulated_and_over_grpc_through_kills_the_bits_are_the_same(fedloom, fi
     kept = [metrics(files / f"kept-{site}")[-1] for site in "abc"]
     assert all((files / f"kept-{site}/model.safetensors").read_bytes() == final for site in "abc")
     assert {row["round"] for row in kept} == {"4"}
-    mean = sum(float(row[f"holdout_{name}"]) for row in kept) / 3
+    sizes = [int(row["holdout_samples"]) for row in kept]
+    mean = statistics.fmean([float(row[f"holdout_{name}"]) for row in kept], sizes)
     assert mean == pytest.approx(float(last[f"holdout_{name}"]))
     scores = json.loads(fedloom.start("evaluate served --json").wait())
     assert scores[name] == float(last[f"test_{name}"])

@@ -132,7 +132,7 @@ def test_a_site_of_a_run_without_tickets_is_known_by_its_claim(tmp_path, threads
 def test_a_site_goes_on_with_a_sorted_and_moved_table_but_not_with_an_edited_one(tmp_path, threads):
     rows = patients(90, 0)
     table = save(tmp_path / "site.csv", rows)
-    deployment = Deployment(tmp_path, target="ill", strategy="ditto", linger=0)
+    deployment = Deployment(tmp_path, target="ill", strategy="scaffold", linger=0)
     server = threads.submit(deployment.serve)
     deployment.join(local_data=table)
     server.result()

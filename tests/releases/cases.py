@@ -137,7 +137,7 @@ SITES = "abc"
 # A new run of these cases has another holdout than a release gave it.
 WITH_HOLDOUT = {
     *("holdout", "frozen", "table", "table-split", "table-alone", "own-fit", "personal", "ditto"),
-    *("alone", "pretrained-lora", *PRIVATE_CASES),
+    *("alone", "pretrained-lora", "task-file", *PRIVATE_CASES),
 }
 IS_TODAY = Path(fedloom.__file__).resolve().parents[1] == Path(__file__).resolve().parents[2]
 

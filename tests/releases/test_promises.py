@@ -89,7 +89,8 @@ def release(commit, fedloom, tmp_path):
 
 def write_inputs(folder, names):
     """Write the files that the named cases read."""
-    clinics(folder / "clinics")
+    # A real site now withholds some scores unless each class has five rows in its holdout.
+    clinics(folder / "clinics", (200, 170, 150) if PRIVATE_CASES.keys() & names else (90, 60, 50))
     save(folder / "public.csv", patients(60, seed=9))
     pictures(folder / "pictures")
     shutil.copy(PROGRAM.with_name("user_task.py"), folder / "task.py")

@@ -20,6 +20,6 @@ def install(requirement, folder):
     site = next(Path(folder).glob("lib/*/site-packages"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     pip("install", "--ignore-installed", requirement, python=folder / "bin/python")
-    assert (site / "fedloom/server/round.py").exists()
+    assert (site / "fedloom/server/jobs/round.py").exists()
     assert not {"server", "client", "common", "api"} & {path.name for path in site.iterdir()}
     return folder / "bin"
