@@ -214,6 +214,9 @@ class OutputFolder:
                     source.rename(subfolder / name)  # shutil would copy a file that is locked.
                 else:
                     shutil.move(source, subfolder / name)
+                if Path(name).parent.name:
+                    with suppress(OSError):  # This succeeds only if the folder is now empty.
+                        (self.path / name).parent.rmdir()
         finally:
             with suppress(OSError):  # This succeeds only if nothing could be moved.
                 subfolder.rmdir()
