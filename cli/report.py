@@ -35,16 +35,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--target",
         type=float,
         metavar="ACCURACY",
-        help="Count the rounds to this share of 1. Unset: the runs' target_accuracy, if any.",
+        help="Count the rounds to this share of 1. Unset: a sweep's report_target, or the "
+        "runs' target_accuracy, if any.",
     )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
-    """Write summary.csv and report.html for the given runs, and print the summary."""
+    """Write the summary's files and report.html for the given runs, and print the summary."""
     from ..lab.reports.report import write_page
     from ..lab.reports.report_folder import write_summary
     from ..lab.reports.runs import read_runs, runs_ended_early
     from ..lab.reports.summary import summarize
+    from ..lab.reports.sweep_record import SweepRecord
 
     paths = arguments.runs
     target = arguments.target
@@ -52,7 +54,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         raise InputError(f"--target is {target:g}, and should be a share of 1, such as 0.6.")
     runs = read_runs(paths)
     out = arguments.out or (paths[0] if len(paths) == 1 else Path("runs", "comparison"))
-    summary = summarize(runs, target)
+    targets = filter(None, (SweepRecord.read(path).report_target for path in paths))
+    summary = summarize(runs, target or min(targets, default=None))
     write_summary(runs, summary, out, terminal.say)
     for label, outcome in runs_ended_early(runs):
         terminal.say(f"{label}: {outcome}", "yellow")
@@ -67,21 +70,27 @@ def print_summary(summary: "ResultsSummary") -> None:
     from ..lab.reports.summary import format_summary
     from ..server.coordination.participation_record import describe_never_counted
 
-    header, *rows = format_summary(summary)
-    table = Table(box=None, header_style="bold", pad_edge=False)
-    for index, name in enumerate(header):
-        table.add_column(replace_controls(name), justify="right" if index else "left")
-    for row in rows:
-        table.add_row(*map(replace_controls, row))
+    if summary.tuning:
+        _print_table(*summary.tuning)
+        terminal.say(summary.tuning_note)
     # The table of a single unfinished run would hold only dashes.
     if len(summary.rows) > 1 or summary.rows[0]["runs"]:
-        terminal.print_table(table)
+        _print_table(*format_summary(summary))
     for note in summary.notes:
         terminal.say(note)
     for warning in summary.warnings:
         terminal.say(warning, "yellow")
     if summary.never_counted:
         terminal.say(describe_never_counted(dict(summary.never_counted)), "yellow")
+
+
+def _print_table(header: list[str], *rows: list[str]) -> None:
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(replace_controls(name), justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*map(replace_controls, row))
+    terminal.print_table(table)
 
 
 def _print_site_comparison(run: "RunView") -> None:

@@ -56,7 +56,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     summary = summarize(runs, sweep.file.report_target)
     write_summary(runs, summary, out, terminal.say)
     print_summary(summary)
-    terminal.say(f"The table is in {out / 'summary.csv'}")
+    terminal.say(f"The table is in {out / 'summary.csv'}, and in summary.tex and summary.md")
     if output.report:
         from ..lab.reports.report import write_page
 

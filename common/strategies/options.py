@@ -40,7 +40,10 @@ def parse_options(strategy_class: type, text: str | None) -> BaseModel:
 
     values: dict[str, Any] = dict(given)
     for name, value in given.items():
-        if model.model_fields[name].annotation is not str:
+        annotation = model.model_fields[name].annotation
+        if value == "null" and annotation is not str:
+            values[name] = None
+        elif annotation not in (str, str | None, int, float):  # pydantic parses numbers itself.
             with suppress(ValueError):  # A word such as `mean` is not JSON, and stays text.
                 values[name] = from_json(value)
     try:

@@ -34,13 +34,14 @@ STYLE: Any = {
     "font.size": 12,
     "axes.titlesize": 12,
     "legend.columnspacing": 1,
-    "legend.handlelength": 1.6,
+    "legend.handlelength": 2.4,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
     "legend.frameon": False,
     "text.parse_math": False,  # A class or a setting with a $ in its name stays plain text.
     "axes.formatter.use_mathtext": False,
+    "pdf.fonttype": 42,  # TrueType. Many publishers refuse the default, Type 3.
 }
 
 
@@ -55,6 +56,14 @@ def to_png(figure: Figure) -> bytes:
     """Render a figure as a PNG file's content."""
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=180)
+    figure.set_layout_engine("none")  # Another format then reuses the layout, which is slow.
+    return file.getvalue()
+
+
+def to_pdf(figure: Figure) -> bytes:
+    """Render a figure as a PDF file's content. It has no date, so that it is reproducible."""
+    file = io.BytesIO()
+    figure.savefig(file, format="pdf", dpi=300, metadata={"CreationDate": None})
     return file.getvalue()
 
 
@@ -84,7 +93,8 @@ def add_curve(
     """Draw values by round as a line, inside a band of one standard deviation if `std` is given."""
     rounds = list(series)
     values = np.array(list(series.values()))
-    axes.plot(rounds, values, marker="." if len(rounds) <= MAX_MARKED_POINTS else "", **style)
+    style.setdefault("marker", "." if len(rounds) <= MAX_MARKED_POINTS else "")
+    axes.plot(rounds, values, **style)
     if std is not None:
         low, high = values - np.asarray(std), values + np.asarray(std)
         axes.fill_between(rounds, low, high, color=style["color"], alpha=0.15, linewidth=0)
@@ -98,7 +108,7 @@ def add_heatmap(
     # The edges are explicit, because a single round or row would otherwise have no width.
     x_edges = [centers[0] - 0.5, *(centers[1:] + centers[:-1]) / 2, centers[-1] + 0.5]
     y_edges = np.arange(len(values) + 1) - 0.5
-    mesh = axes.pcolormesh(x_edges, y_edges, values, **style)
+    mesh = axes.pcolormesh(x_edges, y_edges, values, rasterized=True, **style)
     axes.invert_yaxis()
     return mesh
 

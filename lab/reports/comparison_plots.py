@@ -19,6 +19,10 @@ from . import charts
 from .charts import HEIGHT, LINE_HEIGHT, LINE_LENGTH, Bar
 from .runs import RunGroups, completed, mean_and_std, shared_metric
 
+# Their numbers share no factor with each other, so the combinations repeat late.
+DASHES = ("-", (0, (4, 1.5)), ":", "-.")
+MARKERS = "os^Dvx+"
+
 
 def plot_mean_curves(groups: RunGroups, column: str, title: str = "") -> Figure | None:
     """Plot a metric's mean and standard deviation over seeds, at the rounds that all seeds have."""
@@ -208,7 +212,7 @@ def plot_layer_statistics(groups: RunGroups) -> Figure | None:
                 [run.layer_statistics.get(layer, missing)[index] for layer in layers]
                 for run in groups[label]
             ]
-            axes.plot(np.mean(values, axis=0), marker="o", markersize=4, **style)
+            axes.plot(np.mean(values, axis=0), **{"marker": "o", **style, "markevery": None})
         rotation = 90 if has_vertical_labels else 0
         axes.set_xticks(range(0, len(layers), step), labels, rotation=rotation)
         axes.label_outer()
@@ -233,22 +237,32 @@ def _metric_or_accuracy(groups: RunGroups) -> DecidingMetric:
 
 
 def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:
-    """Give each group the same color and dashes in every plot. The first baseline is black."""
+    """Give each group the same color, dashes and marker in every plot.
+
+    The markers are hollow and staggered, so that curves which overlap can be told apart, also in
+    grey. Baselines are dashed, and the first is black.
+    """
     baselines = [label for label, runs in groups.items() if runs[0].is_centralized]
     styles = {}
     for index, label in enumerate(groups):
         styles[label] = {
             "color": "black" if baselines[:1] == [label] else f"C{index % 10}",
-            "linestyle": "--" if label in baselines else ("-", "-.", ":")[index // 10 % 3],
+            "linestyle": "--" if label in baselines else DASHES[index % len(DASHES)],
             "label": charts.wrap_label(label, LINE_LENGTH),
         }
+        if len(groups) > 1:
+            styles[label] |= {
+                "marker": MARKERS[index % len(MARKERS)],
+                "markerfacecolor": "none",
+                "markevery": (0.2 * index / len(groups), 0.2),  # As shares of the axes' diagonal.
+            }
     return styles
 
 
 def _add_legend(figure: Figure, groups: RunGroups) -> None:
     """Add a legend below the plot, and make the figure taller by the legend's height."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = max(1, min(len(groups), LINE_LENGTH // (max(map(len, groups)) + 5)))
+    columns = max(1, min(len(groups), LINE_LENGTH // (max(map(len, groups)) + 6)))
     lines = sum(label.count("\n") + 1 for label in labels)
     figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * math.ceil(lines / columns))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)

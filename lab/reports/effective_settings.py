@@ -4,12 +4,16 @@ The rule is the one by which `common/combination_checks.py` refuses a setting th
 This module adds what only the data's location can show.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...common.combination_checks import unused_settings
 from ...common.settings import CUSTOM, DATASET_NAMES, PRIVATE, Experiment, TrainingSettings
+from ...common.settings.config import GROUP_OF_SETTING
 from ...common.settings.data import PARTITION_SETTINGS
+from ...common.settings.methods import is_strategy_path, split_options
+from ...common.strategies import hyperparameters
 from ...common.tables.reading import TABLE_SUFFIXES
 
 OPTION_PREFIX = "option."  # A strategy's option beta is the setting "option.beta" in a sweep.
@@ -29,7 +33,25 @@ def effective_settings(experiment: Experiment) -> dict[str, Any]:
     unused = unused_settings(experiment)
     if comes_as_sites(experiment):
         unused.update(PARTITION_SETTINGS)
-    return {name: value for name, value in experiment.to_dict().items() if name not in unused}
+    strategy = experiment.strategy
+    if strategy.strategy == CUSTOM or is_strategy_path(strategy.strategy):
+        # A report never imports a user's class. That it reads `mu` shows only in a given value.
+        unused |= hyperparameters() - strategy.model_dump(exclude_defaults=True).keys()
+    values = {name: value for name, value in experiment.to_dict().items() if name not in unused}
+    return separate_options(values)
+
+
+def separate_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace the setting `option` by one setting for each option in it, such as "option.beta"."""
+    values = dict(values)
+    options = split_options(values.pop("option", None))
+    return values | {OPTION_PREFIX + name: value for name, value in options.items()}
+
+
+def display_name(setting: str) -> str:
+    """Return a setting's name in a table: "beta" for "option.beta", unless that is ambiguous."""
+    short = setting.removeprefix(OPTION_PREFIX)
+    return setting if short in GROUP_OF_SETTING else short
 
 
 def possibly_unused_settings(experiment: Experiment) -> list[str]:

@@ -1,4 +1,4 @@
-"""Write a report: each plot as a PNG file, and all of them in a self-contained report.html.
+"""Write a report: each plot as PNG and PDF, and all of them in a self-contained report.html.
 
 This module decides which plots and tables a report has. `report.html.jinja` lays them out.
 """
@@ -35,11 +35,12 @@ from ...server.monitoring.view import (
 from ...server.storage.result_files import partition_csv, writers_csv
 from . import charts, comparison_plots, run_plots, statistics_plots
 from .diagnostic_plots import plot_calibration, plot_importance
-from .effective_settings import possibly_unused_settings
+from .effective_settings import possibly_unused_settings, separate_options
 from .report_folder import Notify, report_folder, writing_to
 from .runs import (
     completed,
     group_by_label,
+    group_by_problem,
     make_comparable,
     read_run,
     runs_ended_early,
@@ -54,22 +55,25 @@ DIAGNOSTIC_PLOTS = ("calibration", "importance")
 # The plot that is shown beside a table of results, by the table's key.
 TABLE_PLOTS = {"coefficients": "forest", "survival": "survival"}
 REGRESSION_PLOTS = (*TABLE_PLOTS.values(), *DIAGNOSTIC_PLOTS, "sites", "curves", "partition")
-# The names of all the PNG files that a report may write.
+MAX_PROBLEM_PLOTS = 12
+# The names of all the plots that a report may write.
 PLOT_NAMES = {
     *DIAGNOSTIC_PLOTS,
     *("curves", "holdout", "partition", "class-accuracy", "participation", "shards-by-round"),
     *("accuracy", "loss", "rounds-to-target", "layers", "drift", "epsilon", "sites"),
     *("distances", "rules", "clock", "personal", *TABLE_PLOTS.values()),
     *(f"figure-{number + 1}" for number in range(MAX_EXTRA_METRICS)),
+    *(f"problem-{number + 1}" for number in range(MAX_PROBLEM_PLOTS)),
 }
 
 
 @dataclass(frozen=True)
 class RenderedPlot:
-    """A plot as a PNG image, with a description for readers who cannot see it."""
+    """A plot as PNG and PDF, with a description for readers who cannot see it."""
 
     description: str
     png: bytes
+    pdf: bytes
 
     @property
     def base64(self) -> str:
@@ -104,7 +108,9 @@ def write_page(
             figures = _comparison_figures(runs, summary)
             context = _comparison_context(runs, summary)
         plots = {
-            name: RenderedPlot(str(figure.get_label()), charts.to_png(figure))
+            name: RenderedPlot(
+                str(figure.get_label()), charts.to_png(figure), charts.to_pdf(figure)
+            )
             for name, figure in figures.items()
             if figure
         }
@@ -121,10 +127,12 @@ def write_page(
         **context,
     )
     contents = {f"{name}.png": plot.png for name, plot in plots.items()}
+    contents |= {f"{name}.pdf": plot.pdf for name, plot in plots.items()}
     contents["report.html"] = page.encode(errors="replace")
     with report_folder(out, runs, notify) as folder:
         folder.claim(contents)
-        folder.remove(f"{name}.png" for name in PLOT_NAMES - plots.keys())
+        outdated = PLOT_NAMES - plots.keys()
+        folder.remove(f"{name}.{suffix}" for name in outdated for suffix in ("png", "pdf"))
         for name, content in contents.items():
             folder.write(name, content)
     return out / "report.html"
@@ -228,7 +236,22 @@ def _comparison_figures(runs: Sequence[RunView], summary: ResultsSummary) -> Fig
         "layers": comparison_plots.plot_layer_statistics(groups),
     }
     numbered_metrics = [metric_of(column) for column in extra_columns]
-    return _deciding_metric_first(figures, scored.main_metric, numbered_metrics)
+    figures = _deciding_metric_first(figures, scored.main_metric, numbered_metrics)
+    return _problem_figures(runs, scored.score_column(scored.main_metric)) | figures
+
+
+def _problem_figures(runs: Sequence[RunView], column: str) -> Figures:
+    """Plot one column for each problem on its own, if methods are compared on several problems."""
+    blocks = group_by_problem(completed(runs))
+    compared = {
+        heading: groups for heading, groups in blocks.items() if heading and len(groups) > 1
+    }
+    return {
+        f"problem-{number}": comparison_plots.plot_mean_curves(
+            groups, column, charts.wrap_label(heading, charts.LINE_LENGTH)
+        )
+        for number, (heading, groups) in enumerate(list(compared.items())[:MAX_PROBLEM_PLOTS], 1)
+    }
 
 
 def _deciding_metric_first(figures: Figures, metric: str, numbered: Sequence[str]) -> Figures:
@@ -350,7 +373,7 @@ def _shared_columns(runs: Sequence[RunView]) -> dict[str, Any] | None:
 
 def _shared_settings(runs: Sequence[RunView]) -> dict[str, list[tuple[str, Any]]]:
     """Return the settings that all runs share, apart from those that a user's code may ignore."""
-    all_values = [run.experiment.to_dict() for run in runs]
+    all_values = [separate_options(run.experiment.to_dict()) for run in runs]
     used = {name for run in runs for name in used_settings(run)}
     uncertain = {name for run in runs for name in possibly_unused_settings(run.experiment)}
     shared = [

@@ -11,8 +11,10 @@ from ...common.safe_csv import csv_bytes
 from ...common.settings import Experiment
 from ...server.monitoring.view import RunView
 from ...server.storage.checkpoint import has_run
+from .paper_table import paper_tables
 from .summary import ResultsSummary
 from .sweep_record import SWEEP_FILE, SweepRecord
+from .table_formats import to_latex, to_markdown
 
 SUMMARY_FILE = "summary.csv"
 
@@ -54,10 +56,18 @@ def writing_to(folder: OutputFolder) -> Iterator[OutputFolder]:
 def write_summary(
     runs: Sequence[RunView], summary: ResultsSummary, out: Path, notify: Notify
 ) -> None:
-    """Write the summary.csv of these runs into the folder `out`."""
+    """Write summary.csv, summary.tex and summary.md of these runs into the folder `out`."""
     cells = ([*row.values()] for row in summary.rows)
+    tables = paper_tables(runs, summary)
+    contents = {
+        SUMMARY_FILE: csv_bytes(list(summary.rows[0]), cells),
+        "summary.tex": to_latex(tables).encode(),
+        "summary.md": to_markdown(tables).encode(errors="replace"),
+    }
     with report_folder(out, runs, notify) as folder:
-        folder.write(SUMMARY_FILE, csv_bytes(list(summary.rows[0]), cells))
+        folder.claim(contents)
+        for name, content in contents.items():
+            folder.write(name, content)
 
 
 def write_sweep_record(record: SweepRecord, out: Path, is_private: bool, notify: Notify) -> None:

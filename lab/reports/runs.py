@@ -20,13 +20,22 @@ from ...common.job import Row
 from ...common.output_folder import OutputFolder, has_private_results
 from ...common.settings import Experiment, StrategySettings, implied_defaults
 from ...common.settings.data import IMAGE_SETTINGS, PARTITION_SETTINGS
+from ...common.strategies import hyperparameters
 from ...common.updates.weights import Weights
 from ...server.coordination.participation_record import ParticipationRecord
 from ...server.monitoring.view import RunOutcome, RunView
 from ...server.storage.checkpoint import has_run
 from ...server.storage.event_log import read_events
 from ..inference.load import find_runs, load
-from .effective_settings import comes_as_sites, effective_settings
+from .effective_settings import (
+    OPTION_PREFIX,
+    PROBLEM_SETTINGS,
+    comes_as_sites,
+    display_name,
+    effective_settings,
+    separate_options,
+)
+from .sweep_record import SweepRecord
 
 # A sweep writes this file into the folder of a run that failed before its first checkpoint.
 FAILURE_FILE = "failure.json"
@@ -65,15 +74,29 @@ def _layer_statistics(weights: Weights) -> dict[str, tuple[float, float]]:
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunView]:
-    """Read the runs in or just below `paths`, including those that failed without a checkpoint."""
-    runs: dict[Path, RunView] = {}
-    for path in paths:
-        failures = [*path.glob(FAILURE_FILE)] or sorted(path.glob(f"*/{FAILURE_FILE}"))
-        failures = [file for file in failures if not has_run(file.parent)]
-        if not failures or any(path.glob("*/checkpoint.*")):
-            runs |= {folder.resolve(): read_run(folder) for folder in find_runs([path])}
-        runs |= {file.parent.resolve(): _read_failure(file) for file in failures}
-    return list(runs.values())
+    """Read the runs in or just below `paths`, including those that failed without a checkpoint.
+
+    Of a folder with a sweep.json, only the runs that it lists are read.
+    """
+    runs = [run for path in paths for run in _read_listed(path) or _read_all(path)]
+    return list({(run.folder.resolve(), run.label): run for run in runs}.values())
+
+
+def _read_all(path: Path) -> list[RunView]:
+    failures = [*path.glob(FAILURE_FILE)] or sorted(path.glob(f"*/{FAILURE_FILE}"))
+    failures = [file for file in failures if not has_run(file.parent)]
+    folders = find_runs([path]) if not failures or any(path.glob("*/checkpoint.*")) else []
+    return [*map(read_run, folders), *map(_read_failure, failures)]
+
+
+def _read_listed(path: Path) -> list[RunView]:
+    """Read the runs in a folder's sweep.json that have begun, with their labels and tuning."""
+    return [
+        replace(run, label=entry.label, tuned=entry.tuned)
+        for entry in SweepRecord.read(path).runs
+        if has_run(folder := path / entry.folder) or (folder / FAILURE_FILE).exists()
+        for run in _read_all(folder)
+    ]
 
 
 def failed_run(folder: Path, experiment: Experiment, error: str, rounds_done: int = 0) -> RunView:
@@ -128,22 +151,32 @@ def make_comparable(runs: Sequence[RunView]) -> Sequence[RunView]:
 
 
 def experiment_labels(
-    experiments: Sequence[Experiment], *, with_seed: bool = False
+    experiments: Sequence[Experiment],
+    *,
+    with_seed: bool = False,
+    given: str = "",
+    hidden: Container[str] = (),
 ) -> dict[Experiment, str]:
     """Label each experiment with the settings in which it differs from the others.
 
     A centralized baseline is labeled only with the settings that set it apart.
+
+    Args:
+        experiments: The experiments to tell apart.
+        with_seed: Whether each label ends with the seed.
+        given: The user's own label, with which all labels begin.
+        hidden: Settings that are named only if the others do not tell the experiments apart.
     """
-    settings = {experiment: experiment.to_dict() for experiment in experiments}
+    settings = {experiment: separate_options(experiment.to_dict()) for experiment in experiments}
     varied = {side: _varied_settings(list(settings.values()), side) for side in (False, True)}
 
     def label(experiment: Experiment, used: Container[str]) -> str:
         values = settings[experiment]
         names = varied[values["centralised"]]
         ignored = ignored_settings(experiment)
-        parts = ["centralised"] if values["centralised"] else []
+        parts = [given] if given else ["centralised"] if values["centralised"] else []
         parts += [
-            _format_setting(name, values[name])
+            format_setting(name, values[name])
             for name in names
             if name in used and name not in ignored
         ]
@@ -151,9 +184,15 @@ def experiment_labels(
             parts.append("no buffer")
         return ", ".join(parts) or "federated"
 
-    short = {
-        experiment: label(experiment, effective_settings(experiment)) for experiment in settings
-    }
+    effective = {experiment: set(effective_settings(experiment)) for experiment in settings}
+    # A user's strategy that is given `mu` in one run also reads its default in the others.
+    read: dict[str, set[str]] = {}
+    for experiment, names in effective.items():
+        read.setdefault(experiment.strategy.strategy, set()).update(names & hyperparameters())
+    short = {}
+    for experiment, names in effective.items():
+        used = names | read[experiment.strategy.strategy]
+        short[experiment] = label(experiment, {name for name in used if name not in hidden})
     full = {experiment: label(experiment, values) for experiment, values in settings.items()}
     # Runs that differ only in an unused setting are copies, and must not be averaged like seeds.
     # They would share a short label, so they get the full one.
@@ -171,6 +210,7 @@ def _varied_settings(settings: Sequence[dict[str, Any]], centralized: bool) -> l
     ignored = {"seed", "centralised"}
     if centralized:
         ignored |= StrategySettings.model_fields.keys()
+        ignored |= {name for values in settings for name in values if OPTION_PREFIX in name}
     # compare_alone changes no score, so it labels only runs that nothing else tells apart.
     if len({json.dumps(values | {"compare_alone": False}) for values in settings}) == len(settings):
         ignored.add("compare_alone")
@@ -186,26 +226,41 @@ def _varied_settings(settings: Sequence[dict[str, Any]], centralized: bool) -> l
     return [name for name in names if name not in ignored and differs(name)]
 
 
-def _format_setting(name: str, value: Any) -> str:
+def format_value(value: Any) -> str:
+    """Format a setting's value for a label or a table."""
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def format_setting(name: str, value: Any) -> str:
+    """Format a setting for a label, as in "alpha 0.1", "fedprox" or "no augment"."""
     if isinstance(value, bool):
         return name if value else f"no {name}"
     if name in SELF_EXPLANATORY:
         return str(value)
-    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
+    return f"{display_name(name)} {format_value(value)}"
 
 
 def run_labels(runs: Sequence[RunView], *, with_seed: bool = False) -> list[str]:
-    """Label each run by its settings, or by its folder if another run has the same settings.
+    """Label each run by the user's label and its settings, or by its folder if that is ambiguous.
 
     Runs with equal settings and seed may differ in the user's code, so they are not averaged.
     """
     if len(runs) == 1:
-        return [runs[0].name]
-    experiments = [run.experiment for run in runs]
-    labels = experiment_labels(experiments, with_seed=with_seed)
-    copies = Counter(experiments)
+        return [runs[0].label or runs[0].name]
+    labels = {}
+    for given in {run.label for run in runs}:
+        # The user's label needs to be told apart only from other cells that have it too.
+        peers = [run for run in runs if run.label == given or not given]
+        labels[given] = experiment_labels(
+            [run.experiment for run in peers],
+            given=given,
+            hidden={setting.name for run in peers for setting in run.tuned} if given else (),
+        )
+    keys = [(labels[run.label][run.experiment], run.experiment.schedule.seed) for run in runs]
+    copies = Counter(keys)
     return [
-        labels[run.experiment] if copies[run.experiment] == 1 else str(run.folder) for run in runs
+        str(run.folder) if copies[text, seed] > 1 else f"{text}, seed {seed}" if with_seed else text
+        for run, (text, seed) in zip(runs, keys, strict=True)
     ]
 
 
@@ -215,6 +270,43 @@ def group_by_label(runs: Sequence[RunView]) -> dict[str, list[RunView]]:
     for label, run in zip(run_labels(runs), runs, strict=True):
         groups.setdefault(label, []).append(run)
     return groups
+
+
+def group_by_problem(runs: Sequence[RunView]) -> dict[str, RunGroups]:
+    """Divide the groups of runs by their problem, such as "alpha 0.1", and label them within it.
+
+    If there is one problem, or no two groups share one, all are returned under the heading "".
+    """
+    groups = group_by_label(runs)
+    problems = {
+        label: {n: v for n, v in used_settings(group[0]).items() if n in PROBLEM_SETTINGS}
+        for label, group in groups.items()
+        if not group[0].is_centralized
+    }
+    labels_by_heading: dict[str, list[str]] = {}
+    for label, values in problems.items():
+        varied = [n for n in values if any(values[n] != each.get(n) for each in problems.values())]
+        heading = ", ".join(format_setting(name, values[name]) for name in varied)
+        labels_by_heading.setdefault(heading, []).append(label)
+    if len(labels_by_heading) in (1, len(problems)):
+        return {"": groups}
+    if baselines := [label for label in groups if label not in problems]:
+        labels_by_heading["centralised"] = baselines
+
+    blocks: dict[str, RunGroups] = {}
+    for heading, labels in labels_by_heading.items():
+        blocks[heading] = {label: groups[label] for label in labels}
+        if len(labels) > 1:
+            blocks[heading] = group_by_label([run for label in labels for run in groups[label]])
+    return blocks
+
+
+def bytes_to_target(run: RunView, target: float) -> float:
+    """Return the bytes that all clients uploaded until the accuracy reached `target`, or NaN."""
+    last = run.rounds_to(target)
+    if last is None or run.is_centralized:
+        return math.nan
+    return sum(size for number, size in run.series("bytes_up").items() if number <= last)
 
 
 def completed(runs: Sequence[RunView]) -> list[RunView]:

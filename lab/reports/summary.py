@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...common.comparison import PERCENT_METRICS, TRAINING_MODES
 from ...common.deciding_metric import DecidingMetric
@@ -12,16 +12,20 @@ from ...common.job import Row
 from ...common.tables.cell_syntax import normalize_key
 from ...common.text import format_list, pluralize
 from ...server.evaluation.scores import (
+    FALLBACK_METRIC,
     MAX_EXTRA_METRICS,
     SCORE_SOURCES,
     STANDARD_METRICS,
+    WORST_TENTH_PREFIX,
     column_title,
+    last_scored_row,
     metric_of,
     metric_title,
 )
 from ...server.monitoring.view import RunView
 from .runs import (
     RunGroups,
+    bytes_to_target,
     completed,
     deciding_metrics,
     group_by_label,
@@ -30,6 +34,7 @@ from .runs import (
     run_labels,
     shared_metric,
 )
+from .tuning_table import describe_tuning, tuning_table
 
 MAX_WARNINGS = 20
 SEEDED_NOISE_WARNING = "The noise is seeded, so its epsilon guarantees nothing."
@@ -63,6 +68,9 @@ class ResultsSummary:
     # The deciding metric's column, such as "holdout_auc". It is empty for the accuracy by default.
     deciding_column: str = ""
     has_best_round: bool = False  # Whether validation sets have chosen a round in any run.
+    ranking: DecidingMetric = FALLBACK_METRIC  # The metric by which the rows are ranked.
+    tuning: list[list[str]] = field(default_factory=list)  # The chosen settings, header first.
+    tuning_note: str = ""  # How they were chosen.
 
 
 def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSummary:
@@ -92,6 +100,7 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
         | {"winner": 0, "target_source": target_source}
         | _optional_cells(group, runs, extra_columns, threshold)
         | _deciding_cells(group, runs, metric, deciding_column)
+        | _paper_cells(group, runs, target)
         for label, group in groups.items()
     ]
     key, ranking = _ranking_metric(rows, groups, metric)
@@ -117,6 +126,9 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
         never_counted=_never_counted(runs),
         deciding_column=deciding_column,
         has_best_round=any(run.best_round for run in completed(runs)),
+        ranking=ranking,
+        tuning=tuning_table(groups),
+        tuning_note=describe_tuning(groups),
     )
 
 
@@ -226,6 +238,25 @@ def _deciding_cells(
     if any(run.is_personal for run in all_runs):
         cells |= _statistics("metric_alone", [run.score_alone(metric.name) for run in runs])
     return cells
+
+
+def _paper_cells(
+    group: Sequence[RunView], all_runs: Sequence[RunView], target: float | None
+) -> Row:
+    """Return a row's cells for the values that only summary.tex and summary.md show."""
+    runs = completed(group)
+    cells: Row = {}
+    if target:
+        cells |= _statistics("bytes_to_target", [bytes_to_target(run, target) for run in runs])
+    for column in worst_tenth_columns(all_runs):
+        cells |= _statistics(column, [run.chosen_value(column) for run in runs])
+    return cells
+
+
+def worst_tenth_columns(runs: Sequence[RunView]) -> list[str]:
+    """Return the runs' columns of metrics.csv that score the worst tenth of the clients."""
+    columns = {column for run in completed(runs) for column in last_scored_row(run.rows)}
+    return sorted(column for column in columns if column.startswith(WORST_TENTH_PREFIX))
 
 
 def _compares_sites(runs: Sequence[RunView]) -> bool:

@@ -23,12 +23,11 @@ from typing import Any
 from ...common.combination_checks import check_settings, unused_settings
 from ...common.errors import InputError
 from ...common.settings import BaselineSettings, Experiment, config, setting_names
-from ...common.settings.methods import split_options
 from ...common.strategies import find_strategy, hyperparameters
 from ...common.strategies.options import option_names
 from ...common.tasks.inferred_settings import resolve_settings
 from ...common.text import did_you_mean
-from ..reports.effective_settings import OPTION_PREFIX, PROBLEM_SETTINGS
+from ..reports.effective_settings import OPTION_PREFIX, PROBLEM_SETTINGS, separate_options
 
 MAX_RUNS = 10_000
 MAX_LABEL_LENGTH = 200
@@ -97,7 +96,7 @@ class SweepFile:
 
         shared = _checked(file.get("settings", {}), path)
         shared_ranges = _ranges(file.get("tune", {}), path)
-        overrides = _with_separate_options(overrides)
+        overrides = separate_options(overrides)
         cells = []
         for tables in combinations:
             label, own, ranges = _merge(tables, path)
@@ -178,14 +177,7 @@ def _checked(table: Values, path: Path) -> dict[str, Any]:
         values[name] = config.check(name, value, f"{name} in {path}")
         if name not in SWEEPABLE_SETTINGS:
             raise InputError(f"{name} in {path} is no experiment setting. Use {config.flag(name)}.")
-    return _with_separate_options(values)
-
-
-def _with_separate_options(values: Values) -> dict[str, Any]:
-    """Replace the setting `option` by one setting for each option in it."""
-    values = dict(values)
-    options = split_options(values.pop("option", None))
-    return values | {OPTION_PREFIX + name: value for name, value in options.items()}
+    return separate_options(values)
 
 
 def _ranges(table: Values, path: Path) -> dict[str, list[Any]]:

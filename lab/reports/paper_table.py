@@ -1,0 +1,215 @@
+"""The tables for a paper: what they hold, and which entry is bold. `table_formats.py` writes them.
+
+The runs are divided into *blocks*, one for each problem, such as a level of skew. Methods are
+compared only within a block.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...common.comparison import PERCENT_METRICS
+from ...common.deciding_metric import DecidingMetric
+from ...server.evaluation.scores import WORST_TENTH_PREFIX, column_title, metric_of, metric_title
+from ...server.monitoring.view import RunView
+from .runs import (
+    RunGroups,
+    bytes_to_target,
+    completed,
+    deciding_metrics,
+    group_by_problem,
+    make_comparable,
+    mean_and_std,
+)
+from .summary import ResultsSummary, worst_tenth_columns
+
+SIGNIFICANCE = 0.05
+MAX_OWN_METRICS = 3  # How many of a user's metrics are shown if none of them decides.
+MISSING = "-"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One cell of a table."""
+
+    text: str
+    is_bold: bool = False
+
+
+@dataclass(frozen=True)
+class PaperTable:
+    """A table as plain text, in no particular format."""
+
+    caption: str
+    header: Sequence[tuple[str, str]]  # The two lines of each column's title.
+    blocks: Mapping[str, Sequence[Sequence[Entry]]]  # The rows under each heading, which may be "".
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the results: its title, how a run's value is found, and how it is shown."""
+
+    title: tuple[str, str]
+    value: Callable[[RunView], float]  # NaN if the run has none.
+    spec: str
+    scale: float = 1
+    sign: int = 0  # 1 if higher is better and -1 if lower is. With 0, no entry is bold.
+    missing: str = MISSING  # What a row says if none of its runs has a value.
+
+
+def paper_tables(runs: Sequence[RunView], summary: ResultsSummary) -> list[PaperTable]:
+    """Return the table of results and, if settings were tuned, the table of their values."""
+    runs = make_comparable(runs)
+    columns = _columns(completed(runs), summary)
+    blocks = group_by_problem(runs)
+    # One block may hold runs that cannot be ranked, such as runs on different data.
+    has_winner = any(row["winner"] for row in summary.rows)
+    may_rank = has_winner or (len(blocks) > 1 and len(deciding_metrics(runs)) == 1)
+    rows = {heading: _rows(groups, columns, may_rank) for heading, groups in blocks.items()}
+    header = [("Method", ""), *(column.title for column in columns)]
+    tables = [PaperTable(_caption(runs, summary, columns), header, rows)]
+    if summary.tuning:
+        names, *chosen = summary.tuning
+        header = [("Method", ""), *((name, "") for name in names[1:])]
+        entries = [[Entry(text) for text in row] for row in chosen]
+        tables.append(PaperTable(summary.tuning_note, header, {"": entries}))
+    return tables
+
+
+def paired_p_value(differences: Sequence[float]) -> float:
+    """Return the two-sided p-value of the paired t-test, given each pair's difference."""
+    from scipy.special import stdtr
+
+    if len(differences) < 2 or not any(differences):
+        return 1.0
+    error = statistics.stdev(differences) / math.sqrt(len(differences))
+    t = abs(statistics.fmean(differences)) / error if error else math.inf
+    return float(2 * stdtr(len(differences) - 1, -t))
+
+
+def _clear_winner(groups: RunGroups, column: Column) -> str | None:
+    """Return the label of the group that is better than every other beyond chance, if one is.
+
+    Runs are paired by seed, because a seed decides the shards and the initial weights. No
+    correction for several comparisons is needed, since all of them must be significant.
+    """
+    scores = {
+        label: {
+            run.experiment.schedule.seed: column.sign * value
+            for run in completed(runs)
+            if math.isfinite(value := column.value(run))
+        }
+        for label, runs in groups.items()
+        if not runs[0].is_centralized
+    }
+    scores = {label: by_seed for label, by_seed in scores.items() if by_seed}
+    if len(scores) < 2:
+        return None
+    best = max(scores, key=lambda label: statistics.fmean(scores[label].values()))
+    leader = scores.pop(best)
+    if len(leader) < len(groups[best]):  # Its mean leaves out the seeds on which it failed.
+        return None
+    for other in scores.values():
+        leads = [leader[seed] - other[seed] for seed in leader if seed in other]
+        if sum(leads) <= 0 or paired_p_value(leads) >= SIGNIFICANCE:
+            return None
+    return best
+
+
+def _rows(groups: RunGroups, columns: Sequence[Column], may_rank: bool) -> list[list[Entry]]:
+    winners = [_clear_winner(groups, column) if may_rank else None for column in columns]
+    return [
+        [
+            Entry(label),
+            *(
+                Entry(_format_entry(runs, column), is_bold=label == winner)
+                for column, winner in zip(columns, winners, strict=True)
+            ),
+        ]
+        for label, runs in groups.items()
+    ]
+
+
+def _format_entry(runs: Sequence[RunView], column: Column) -> str:
+    """Format a column's mean and standard deviation, and say if some runs are not in them."""
+    values = [value for run in completed(runs) if math.isfinite(value := column.value(run))]
+    if not values:
+        return column.missing if completed(runs) else "no result"
+    numbers = (number * column.scale for number in mean_and_std(values) if number is not None)
+    text = " ± ".join(f"{number:{column.spec}}" for number in numbers)
+    return text if len(values) == len(runs) else f"{text} ({len(values)} of {len(runs)})"
+
+
+def _columns(runs: Sequence[RunView], summary: ResultsSummary) -> list[Column]:
+    """Return the columns in which any of these complete runs has a value."""
+
+    def score_column(name: str, title: str, detail: str, sign: int, is_last: bool) -> Column:
+        is_percent = metric_of(name.removeprefix("worst_")) in PERCENT_METRICS
+        value = RunView.final_value if is_last else RunView.chosen_value
+        return Column(
+            title=(title[0].upper() + title[1:], f"{detail} (%)".strip() if is_percent else detail),
+            value=lambda run: value(run, name),
+            spec=".1f" if is_percent else ".4g",
+            scale=100 if is_percent else 1,
+            sign=sign,
+        )
+
+    metric = summary.ranking
+    names = {run.score_column(metric.name) for run in runs} or {f"test_{metric.name}"}
+    columns = []
+    for name in sorted(names, reverse=True):  # Some runs may have a test set, and others not.
+        title = column_title(name)
+        if summary.has_best_round:
+            columns.append(score_column(name, title, "best round", metric.sign, is_last=False))
+        detail = "last round" if summary.has_best_round else ""
+        columns.append(score_column(name, title, detail, metric.sign, is_last=True))
+    if not any(run.score_series(metric.name) for run in runs):
+        for name in summary.extra_columns[:MAX_OWN_METRICS]:
+            columns.append(score_column(name, column_title(name), "", sign=0, is_last=True))
+    for name in worst_tenth_columns(runs):
+        tail = DecidingMetric.parse(name.removeprefix(WORST_TENTH_PREFIX))
+        sign = metric.sign if tail.name == metric.name else tail.sign
+        detail = metric_title(tail.name, capitalize=False)
+        columns.append(score_column(name, "worst tenth", detail, sign, is_last=False))
+    columns.append(Column(("Epsilon", ""), lambda run: run.final_value("epsilon"), ".2f"))
+    columns = [c for c in columns if any(math.isfinite(c.value(run)) for run in runs)]
+    return columns + (_target_columns(runs, summary.target) if summary.target else [])
+
+
+def _target_columns(runs: Sequence[RunView], target: float) -> list[Column]:
+    """Return the columns for the rounds and the uploaded bytes until the accuracy is `target`."""
+
+    def rounds(run: RunView) -> float:
+        return math.nan if (number := run.rounds_to(target)) is None else number
+
+    def uploaded(run: RunView) -> float:
+        return bytes_to_target(run, target)
+
+    smallest = min(filter(math.isfinite, map(uploaded, runs)), default=1e6)
+    unit, scale = ("MB", 1e-6) if smallest >= 1e6 else ("kB", 1e-3)
+    detail = f"to {100 * target:g}%"
+    return [
+        Column(("Rounds", detail), rounds, ".1f", missing="not reached"),
+        Column((f"Upload ({unit})", detail), uploaded, ".1f", scale),
+    ]
+
+
+def _caption(runs: Sequence[RunView], summary: ResultsSummary, columns: Sequence[Column]) -> str:
+    seeds = len({run.experiment.schedule.seed for run in runs})
+    sentences = ["Results with one seed, so differences may be chance."]
+    if seeds > 1:
+        sentences = [
+            f"Mean ± sample standard deviation over {seeds} seeds.",
+            "A score is bold if it is better than every other for the same problem, by a two-sided "
+            f"paired t-test over the seeds at the {SIGNIFICANCE:.0%} level.",
+        ]
+    if summary.has_best_round:
+        sentences.append("The best round is chosen on validation data.")
+    if any(column.title[0] == "Worst tenth" for column in columns):
+        which = "the best" if summary.has_best_round else "the last"
+        sentences.append(
+            "The worst tenth is the mean over the 10% of clients that score worst on their own "
+            f"holdouts, in {which} round."
+        )
+    return " ".join([*sentences, *summary.warnings])

@@ -1,0 +1,46 @@
+"""The table of the values that a sweep has chosen for its tuned settings."""
+
+from ...common.text import format_list
+from ...server.monitoring.view import TunedSetting
+from .effective_settings import display_name
+from .runs import RunGroups, format_value
+
+
+def tuning_table(groups: RunGroups) -> list[list[str]]:
+    """Return a row for each tuned group and a column for each setting, header first, or no rows."""
+    chosen = {
+        label: {setting.name: _format_choice(setting) for setting in runs[0].tuned}
+        for label, runs in groups.items()
+        if runs[0].tuned
+    }
+    names = list(dict.fromkeys(name for values in chosen.values() for name in values))
+    rows = [[label, *(values.get(n, "-") for n in names)] for label, values in chosen.items()]
+    return [["cell", *map(display_name, names)], *rows] if rows else []
+
+
+def describe_tuning(groups: RunGroups) -> str:
+    """Return sentences on how the values were chosen and which were tried, or "" if none was."""
+    tuned = [(label, setting) for label, runs in groups.items() for setting in runs[0].tuned]
+    if not tuned:
+        return ""
+    users: dict[tuple[str, str], list[str]] = {}  # The groups that tried each range.
+    for label, setting in tuned:
+        tried = ", ".join(map(format_value, setting.tried))
+        users.setdefault((display_name(setting.name), tried), []).append(label)
+    names = [name for name, _ in users]
+    ranges = [
+        f"{name} {tried}" + (f" (for {format_list(labels, 3)})" if names.count(name) > 1 else "")
+        for (name, tried), labels in users.items()
+    ]
+    text = f"Chosen on validation data with the first seed, from: {'; '.join(ranges)}."
+    if any(setting.edge for _, setting in tuned):
+        text += (
+            " A value marked lowest or highest is at the edge of its range, so a better one may "
+            "lie beyond it."
+        )
+    return text
+
+
+def _format_choice(setting: TunedSetting) -> str:
+    text = format_value(setting.value)
+    return f"{text} ({setting.edge})" if setting.edge else text
