@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fedloom.common.errors import InputError
-from fedloom.lab.reports.runs import read_run, read_runs
+from fedloom.lab.reports.runs import completed, read_runs
 from fedloom.lab.studies.sweep_file import SweepFile
 from fedloom.lab.studies.tuning import best_trial
 from support import EXAMPLES, ROOT, events
@@ -117,6 +117,7 @@ seeds = [1, 2]
 [settings]
 dataset = "train.csv"
 target = "y"
+model = "mlp"
 clients = 3
 rounds = 6
 patience = 2
@@ -125,7 +126,7 @@ validation = 0.3
 [grid]
 method = [{ label = "Plain" }, { label = "Prox", strategy = "fedprox" }]
 [tune]
-lr = [0.0001, 0.001, 0.3]
+lr = [0.00001, 0.0001, 0.05]
 mu = [0.01, 1e30]
 """
 
@@ -136,7 +137,8 @@ def test_shuffled_test_labels_change_no_chosen_setting_or_round(fedloom, tmp_pat
     x = rng.normal(size=(900, 3)).round(3)
     y = np.array([*"abc"])[(x + 0.7 * rng.normal(size=x.shape)).argmax(1)]
     tables = {"train": (x[:600], y[:600]), "true": (x[600:], y[600:])}
-    tables["shuffled"] = x[600:], rng.permutation(y[600:])
+    order = y[600:].argsort()  # This shuffle gives nearly every row another class's label.
+    tables["shuffled"] = x[600:][order], np.roll(y[600:][order], 100)
     for name, (inputs, labels) in tables.items():
         with (tmp_path / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([[*"uvwy"], *zip(*inputs.T, labels, strict=True)])
@@ -149,7 +151,7 @@ def test_shuffled_test_labels_change_no_chosen_setting_or_round(fedloom, tmp_pat
     killed.expect(r"\[2/9\]")
     killed.send(signal.SIGKILL)
     killed.wait(-signal.SIGKILL)
-    assert "0.3 (highest)" in fedloom.start(command("true")).wait()
+    assert "0.05 (highest)" in fedloom.start(command("true")).wait()
     fedloom.start(command("shuffled")).wait()
 
     def choices(name):
@@ -157,8 +159,8 @@ def test_shuffled_test_labels_change_no_chosen_setting_or_round(fedloom, tmp_pat
         return [(run.label, run.tuned, run.best_round["round"], run.outcome) for run in runs]
 
     def best_on_the_test_set(name):
-        trials = [read_run(folder) for folder in (tmp_path / name).glob("*_s1_*")]
-        best = max(trials, key=lambda run: np.nan_to_num(run.final_score("accuracy")))
+        trials = read_runs([*(tmp_path / name).glob("*_s1_*")])
+        best = max(completed(trials), key=lambda run: run.final_score("accuracy"))
         return best.experiment.training.lr
 
     assert choices("true") == choices("shuffled") and len(choices("true")) == 4
@@ -169,8 +171,8 @@ def test_shuffled_test_labels_change_no_chosen_setting_or_round(fedloom, tmp_pat
     entries = json.loads((out / "sweep.json").read_text())["runs"]
     assert [len(events(out / entry["folder"], "start")) for entry in entries] == [1] * 4
     table = (out / "summary.md").read_text()
-    assert "| Prox | 0.3 (highest) | 0.01 (lowest) |" in table
+    assert "| Prox | 0.05 (highest) | 0.01 (lowest) |" in table
     (out / "summary.md").unlink()
     fedloom.start("report true").wait()
     assert (out / "summary.md").read_text() == table
-    assert "0.3 (highest)" in (out / "report.html").read_text()
+    assert "0.05 (highest)" in (out / "report.html").read_text()
