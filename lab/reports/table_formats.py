@@ -8,7 +8,7 @@ from ...common.text import replace_controls
 from .paper_table import Entry, PaperTable
 
 # Only a document's class defines the counter `table`. Without one, the file opens a document.
-LATEX_START = r"""% Use \input{summary.tex} in a paper, or compile this file alone. It needs no package.
+LATEX_START = r"""% Use \input{summary.tex} in a paper, or compile this file alone.
 \ifcsname c@table\endcsname \def\finishsummary{}\else
   \documentclass{article}\def\finishsummary{\end{document}}\begin{document}\fi
 """
