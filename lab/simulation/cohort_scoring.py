@@ -6,6 +6,7 @@ the last bit. The batched engine passes the samples of a whole stack through the
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -57,7 +58,8 @@ class CohortScorer:
         request = clients[0].request
         seed = trainer.experiment.schedule.seed
         seed = seeds.derive(seed, "scoring", request.round, clients[0].shard)
-        with seeded(seed, trainer.device), torch.no_grad():
+        seeding = seeded(seed, trainer.device) if trainer.task.runs_foreign_code else nullcontext()
+        with seeding, torch.no_grad():
             pairs = [self._pair(client) for client in clients]
             scores = iter(self._scores([pair for pair in pairs if pair]))
 

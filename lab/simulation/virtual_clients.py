@@ -274,6 +274,8 @@ class Simulation:
             state: bytes | None = b""
             if request.last_counted:
                 state = await asyncio.to_thread(self._state_store(shard).load, request)
+            if clients and request == clients[-1].request:
+                request = clients[-1].request  # The same object is pickled only once.
             rows = self._partition.rows(shard)
             clients.append(ClientInput(shard, rows, request, state, virtual.masker, stack))
             state_bytes += len(state or b"")
