@@ -216,7 +216,7 @@ def _scan(root: Path) -> _Scan:
             folder = os.path.join(top, name)
             images[name], deeper = read(folder)
             if deeper:
-                ancestors = frozenset(map(os.path.realpath, (root, top)))
+                ancestors = frozenset([os.path.realpath(root), os.path.realpath(top)])
                 images[name] = list(map(str, find_images(Path(folder), ancestors)))
                 scan.times[folder] = scan.began  # The deeper folders are not watched.
         if any(images.values()):

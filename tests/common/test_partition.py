@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedloom.common.data.partition import WITHHELD, partition
+from fedloom.common.data.partition import SCHEMES, WITHHELD, partition
 from fedloom.common.errors import InputError
 from fedloom.common.settings import DataSettings
 
@@ -25,7 +25,7 @@ def assert_sound(result, labels, clients, min_classes=2, min_samples=10):
 @settings(max_examples=600)
 @given(
     totals=st.lists(st.integers(0, 25), min_size=1, max_size=6).filter(lambda t: t[-1]),
-    scheme=st.sampled_from(DataSettings.model_fields["partition"].annotation.__args__),
+    scheme=st.sampled_from(list(SCHEMES)),
     alpha=st.sampled_from([5e-324, 1e-3, 0.5, 100, 1e308]),
     data=st.data(),
 )
