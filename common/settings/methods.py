@@ -28,6 +28,8 @@ def split_options(given: object) -> dict[str, str]:
     If a name occurs twice, the later value counts.
     """
     if isinstance(given, Mapping):
+        if not all(str(name).isidentifier() for name in given):
+            raise ValueError("should have names of letters, digits and _, as in option.beta = 0.5")
         return {
             str(name): value if isinstance(value, str) else json.dumps(value, default=str)
             for name, value in given.items()
@@ -35,7 +37,9 @@ def split_options(given: object) -> dict[str, str]:
     options: dict[str, str] = {}
     for line in given if isinstance(given, list | tuple) else [given]:
         name = ""
-        for entry in split_names(str(line or "")[:100_000]):
+        text = str(line or "")[:100_000]
+        is_list = re.fullmatch(r"[^=]*= ?\[[^=]*\]", text)  # Its quotes are not those of CSV.
+        for entry in [text] if is_list else split_names(text):
             if match := re.match(r"([\w-]+) ?= ?(.*)", entry):
                 name = match[1].replace("-", "_")
                 options[name] = match[2]
@@ -46,13 +50,13 @@ def split_options(given: object) -> dict[str, str]:
     return options
 
 
-def _join_options(given: object) -> str | None:
+def join_options(given: object) -> str | None:
     """Normalize options to one line of NAME=VALUE, sorted by name, or to None if there is none."""
     options = sorted(split_options(given).items())
     return join_names([f"{name}={value}" for name, value in options]) or None
 
 
-OptionList = Annotated[str | None, BeforeValidator(_join_options)]
+OptionList = Annotated[str | None, BeforeValidator(join_options)]
 
 
 class StrategySettings(SettingsGroup):

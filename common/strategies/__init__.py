@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..find_class import find_part
 from ..settings import CUSTOM, StrategySettings
 from ..settings.group import choices, ignored_unless
-from ..settings.methods import is_strategy_path, split_options
+from ..settings.methods import is_strategy_path, join_options
 from ..text import did_you_mean
 from ..traits import PartTraits, Trait
 from ..user_modules import describe_user_error, import_user_module
@@ -75,16 +75,16 @@ def complete_options(settings: StrategySettings, given: FedAvg | None = None) ->
     strategy_class = type(given) if given else find_strategy(settings.strategy)
     if not (settings.option or hasattr(strategy_class, "Options")):
         return None
-    values = split_options([given and _settings_of(given).option, settings.option])
+    values = [given and _settings_of(given).option, settings.option]
     with _explaining_errors(settings.strategy):
-        options = parse_options(strategy_class, StrategySettings(option=values).option)
+        options = parse_options(strategy_class, join_options(values))
     for name in settings.model_dump(exclude_defaults=True):
         if name in hyperparameters() and name not in strategy_class.settings_read:
             raise InputError(
                 f"{name} has no effect with strategy {strategy_class.__name__}. Leave it out, or "
                 f"if the class reads it, add settings_read = ({name!r},) to the class."
             )
-    return StrategySettings(option=options.model_dump(mode="json")).option
+    return join_options(options.model_dump(mode="json"))
 
 
 def hyperparameters() -> set[str]:

@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from ..errors import InputError
 from ..settings.methods import split_options
-from ..text import did_you_mean, format_list
+from ..text import did_you_mean, format_list, sanitize
 
 
 def option_names(strategy_class: type) -> list[str]:
@@ -53,7 +53,7 @@ def parse_options(strategy_class: type, text: str | None) -> BaseModel:
         name = str(problem["loc"][0]) if problem["loc"] else ""
         cause = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
         if name in given:
-            raise InputError(f"option {name} is {given[name][:200]}: {cause}.") from None
+            raise InputError(f"option {name} is {sanitize(given[name])}: {cause}.") from None
         if problem["type"] == "missing":
             raise InputError(f"{strategy} needs a value, as in --option {name}=VALUE.") from None
         raise InputError(f"{strategy}.Options {name} is not valid: {cause}.") from None
@@ -61,9 +61,9 @@ def parse_options(strategy_class: type, text: str | None) -> BaseModel:
 
 def _options_model(strategy_class: type) -> type[BaseModel]:
     """Return a pydantic model with the fields of a strategy's `Options`."""
-    declared = getattr(strategy_class, "Options", object)
+    declared: type = getattr(strategy_class, "Options", object)
     if issubclass(declared, BaseModel):
-        return declared  # type: ignore[no-any-return]
+        return declared
     types = get_type_hints(declared, include_extras=True)
     for name, value in vars(declared).items():
         if isinstance(value, int | float | str | None) and name not in types and name[0] != "_":

@@ -22,6 +22,7 @@ from .runs import RunGroups, completed, mean_and_std, shared_metric
 # Their numbers share no factor with each other, so the combinations repeat late.
 DASHES = ("-", (0, (4, 1.5)), ":", "-.")
 MARKERS = "os^Dvx+"
+MAX_MARKERS = 6  # On one curve.
 
 
 def plot_mean_curves(groups: RunGroups, column: str, title: str = "") -> Figure | None:
@@ -33,13 +34,16 @@ def plot_mean_curves(groups: RunGroups, column: str, title: str = "") -> Figure 
     figure, axes = charts.new_chart(title + subtitle, ylabel=ylabel)
     as_percent = metric_of(column) in PERCENT_METRICS
     descriptions = []
-    for label, style in _line_styles(groups).items():
+    for index, (label, style) in enumerate(_line_styles(groups).items()):
         curves = [run.series(column) for run in groups[label]]
         if not (rounds := [n for n in curves[0] if all(n in curve for curve in curves)]):
             continue
         values = np.array([[curve[n] for n in rounds] for curve in curves])
         means = dict(zip(rounds, values.mean(0), strict=True))
         std = values.std(0, ddof=1) if len(curves) > 1 else None
+        if len(groups) > 1:  # Each curve has its markers in other rounds.
+            step = math.ceil(len(rounds) / MAX_MARKERS)
+            style["markevery"] = index * max(1, step // len(groups)) % step, step
         charts.add_curve(axes, means, std, **style)
         description = charts.describe_curve(means, as_percent=as_percent)
         descriptions.append(f"{label}: {description}" if len(groups) > 1 else description)
@@ -84,6 +88,7 @@ def plot_score_by_time(groups: RunGroups) -> Figure | None:
                 continue
             times = {0: 0.0} | run.series("clock")
             scores = run.score_series(metric)
+            style["markevery"] = max(1, len(scores) // MAX_MARKERS)
             axes.plot([times[number] for number in scores], list(scores.values()), **style)
             style["label"] = None  # The legend names each group once.
             descriptions.append(f"{label} ends at {times[max(times)]:.3g}")
@@ -212,7 +217,7 @@ def plot_layer_statistics(groups: RunGroups) -> Figure | None:
                 [run.layer_statistics.get(layer, missing)[index] for layer in layers]
                 for run in groups[label]
             ]
-            axes.plot(np.mean(values, axis=0), **{"marker": "o", **style, "markevery": None})
+            axes.plot(np.mean(values, axis=0), **{"marker": "o", **style})
         rotation = 90 if has_vertical_labels else 0
         axes.set_xticks(range(0, len(layers), step), labels, rotation=rotation)
         axes.label_outer()
@@ -239,11 +244,11 @@ def _metric_or_accuracy(groups: RunGroups) -> DecidingMetric:
 def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:
     """Give each group the same color, dashes and marker in every plot.
 
-    The markers are hollow and staggered, so that curves which overlap can be told apart, also in
-    grey. Baselines are dashed, and the first is black.
+    The markers are hollow, so that curves which overlap can be told apart, also in grey.
+    Baselines are dashed, and the first is black.
     """
     baselines = [label for label, runs in groups.items() if runs[0].is_centralized]
-    styles = {}
+    styles: dict[str, dict[str, Any]] = {}
     for index, label in enumerate(groups):
         styles[label] = {
             "color": "black" if baselines[:1] == [label] else f"C{index % 10}",
@@ -251,11 +256,7 @@ def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:
             "label": charts.wrap_label(label, LINE_LENGTH),
         }
         if len(groups) > 1:
-            styles[label] |= {
-                "marker": MARKERS[index % len(MARKERS)],
-                "markerfacecolor": "none",
-                "markevery": (0.2 * index / len(groups), 0.2),  # As shares of the axes' diagonal.
-            }
+            styles[label] |= {"marker": MARKERS[index % len(MARKERS)], "markerfacecolor": "none"}
     return styles
 
 

@@ -22,7 +22,7 @@ PROBLEM_SETTINGS = frozenset(
     [
         *PARTITION_SETTINGS,
         *("dataset", "clients", "holdout", "validation", "test_data", "task", "classes"),
-        *("target", "positive", "time", "site_column", "group"),
+        *("target", "positive", "time", "site_column", "label_column", "group"),
         *("attack", "attackers", "attack_scale", "client_dropout", "speed_spread"),
     ]
 )

@@ -68,12 +68,16 @@ def paper_tables(runs: Sequence[RunView], summary: ResultsSummary) -> list[Paper
     may_rank = has_winner or (len(blocks) > 1 and len(deciding_metrics(runs)) == 1)
     rows = {heading: _rows(groups, columns, may_rank) for heading, groups in blocks.items()}
     header = [("Method", ""), *(column.title for column in columns)]
-    tables = [PaperTable(_caption(runs, summary, columns), header, rows)]
+    caption = _caption(runs, summary, columns)
+    entries = (entry for block in rows.values() for row in block for entry in row[1:])
+    if any(" of " in entry.text for entry in entries):
+        caption += " A count in parentheses says how many of the runs have that value."
+    tables = [PaperTable(caption, header, rows)]
     if summary.tuning:
         names, *chosen = summary.tuning
         header = [("Method", ""), *((name, "") for name in names[1:])]
-        entries = [[Entry(text) for text in row] for row in chosen]
-        tables.append(PaperTable(summary.tuning_note, header, {"": entries}))
+        block = [[Entry(text) for text in row] for row in chosen]
+        tables.append(PaperTable(summary.tuning_note, header, {"": block}))
     return tables
 
 

@@ -10,7 +10,8 @@ from .paper_table import Entry, PaperTable
 # Only a document's class defines the counter `table`. Without one, the file opens a document.
 LATEX_START = r"""% Use \input{summary.tex} in a paper, or compile this file alone.
 \ifcsname c@table\endcsname \def\finishsummary{}\else
-  \documentclass{article}\def\finishsummary{\end{document}}\begin{document}\fi
+  \documentclass{article}\usepackage{graphicx}
+  \def\finishsummary{\end{document}}\begin{document}\fi
 """
 LATEX_TABLE = r"""\begin{table}[htbp]
 \providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}
@@ -18,11 +19,14 @@ LATEX_TABLE = r"""\begin{table}[htbp]
 \centering\small\setlength{\tabcolsep}{4pt}
 \caption{%s}
 \medskip
-\begin{tabular}{l%s}
+\sbox0{\begin{tabular}{l%s}
 \toprule
 %s
 \bottomrule
-\end{tabular}
+\end{tabular}}
+%% If graphicx is loaded, a table that is wider than the text is scaled down.
+\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi
+\usebox0
 \end{table}
 """
 LATEX_SYMBOLS = {

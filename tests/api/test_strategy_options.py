@@ -27,6 +27,7 @@ class Scaled(api.FedAvg):
         steps: int | None = None
         warm: bool = False
         note: str = ""
+        layers: tuple[str, ...] = ()
 
     def revise(self, local, delta):
         return self.options.scale * delta
@@ -40,10 +41,10 @@ def options_of(option, strategy=None, **settings):
 
 def test_options_get_their_declared_types_however_they_are_written():
     expected = {"scale": 2.0, "mode": "sum", "betas": (0.5, 0.6), "steps": 3, "warm": True}
-    expected["note"] = "007, b=1"
+    expected |= {"note": "007, b=1", "layers": ("fc1", "fc2")}
     assert options_of(expected) == expected
     typed = ["scale=2,mode = sum", "betas=[0.5, 0.6]", "steps=3", "warm=yes", '"note=007, b=1"']
-    assert options_of(typed) == expected
+    assert options_of([*typed, 'layers=["fc1","fc2"]']) == expected
     assert options_of("steps=null") == options_of(None) == vars(Scaled().options)
 
 

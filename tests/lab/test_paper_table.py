@@ -119,13 +119,15 @@ def test_the_latex_compiles_alone_and_in_a_paper_and_labels_stay_text(tmp_path):
 
     text = compiled("summary")
     assert "[a] 5% & #1 $x" in text and r"\input{z}" in text and "0.5 (highest)" in text
+    assert "Overfull" not in (tmp_path / "summary.log").read_text(errors="replace")
     assert "The end." in compiled("paper")
     escaped = r"| \[a\] 5% \& #1 \$x\_{y}^\~ \\input{z} \<\|\> μ=Λ é 中 | **85.0 ± 7.1** |"
     assert escaped in (tmp_path / "summary.md").read_text(encoding="utf-8")
 
 
 def test_identical_curves_differ_in_dashes_and_markers():
-    runs = [run for lr in (1, 2, 3) for run in cell("", [0.6], lr=lr)]
+    rows = [{"round": n, "test_accuracy": n / 20} for n in range(18)]
+    runs = [make_view({"lr": lr}, rows) for lr in (1, 2, 3)]
     lines = comparison_plots.plot_mean_curves(group_by_label(runs), "test_accuracy").axes[0].lines
     for part in "get_linestyle", "get_marker", "get_markevery":
         assert len({getattr(line, part)() for line in lines}) == 3
