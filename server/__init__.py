@@ -1,1 +1,1 @@
-"""The server. Start reading at round.py."""
+"""The federated learning server. To follow a round, start reading at `jobs/round.py`."""

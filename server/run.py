@@ -1,4 +1,4 @@
-"""A run on the server: a list of jobs, with a checkpoint after each step.
+"""A training run on the server: a list of stages, called jobs, with a checkpoint after each step.
 
 Read `Run.execute` first. Nothing here knows how clients are reached: the gRPC service or a
 simulation attaches them to `Run.client_manager`. The jobs and their parts are chosen in `setup.py`.
@@ -38,7 +38,10 @@ class PretrainedInfo:
 
 @dataclass(frozen=True)
 class RunPlan:
-    """The data, the model and the jobs of a run. A table has no model until it has a schema."""
+    """The data, the model and the stages of a run, such as training and scoring.
+
+    A run on tabular data has no model until the sites have agreed on the columns.
+    """
 
     task: Task
     data: ServerData
@@ -102,7 +105,7 @@ class Run:
 
     @property
     def task(self) -> Task:
-        """The kind of data, with its model, its loss and its metrics."""
+        """The object that defines the run's kind of data, its model, its loss and its metrics."""
         return self.plan.task
 
     @property
@@ -133,7 +136,7 @@ class Run:
 
     @property
     def trained(self) -> bool:
-        """Whether the last round is done. The comparison with training alone may still follow."""
+        """Whether the last training round is done. Later stages of the run may still follow."""
         return bool(self.training_job and self.training_job.is_done(self.state))
 
     @property

@@ -1,4 +1,4 @@
-"""Building a run from its settings. This is where the server chooses its jobs and their parts."""
+"""Building a run from its settings: its stages, client sampling, aggregator and privacy."""
 
 import math
 import secrets
@@ -101,7 +101,7 @@ def open_run(
 
     @lru_cache(maxsize=1)
     def prepare(path: Path) -> tuple[Task, ServerData, _InitialModel]:
-        """Return the task, the data and the model with which the run in a folder would open."""
+        """Load the data and build the model that a run would use if it were stored in a folder."""
         known_task, known_data = given_task, given_data
         if given_task.needs_schema and (saved := load_checkpoint(path)) and "schema" in saved.notes:
             known_task = given_task.with_schema(Schema.parse(saved.notes["schema"]))
@@ -193,7 +193,10 @@ def open_run(
 
 
 def _refuse_unprotected_rounds(experiment: Experiment, path: Path) -> None:
-    """Refuse to begin or extend a run whose split record DP does not cover. It may still open."""
+    """Refuse to train under record-level DP if the holdout is chosen by the records' positions.
+
+    The guarantee does not cover such a split. A stored run may still be opened, but not extended.
+    """
     if privacy_of(experiment).protects_records:
         saved = load_checkpoint(path)
         if not saved or experiment.schedule.rounds > saved.settings["rounds"]:
@@ -202,7 +205,7 @@ def _refuse_unprotected_rounds(experiment: Experiment, path: Path) -> None:
 
 @dataclass(frozen=True)
 class _InitialModel:
-    """The model that a new run starts from. It is empty while a table has no schema."""
+    """The model that a new run starts from. It is empty until sites agree on a table's columns."""
 
     module: nn.Module | None
     layout: UpdateLayout
@@ -315,7 +318,7 @@ class _Planner:
         return RunPlan(task, data, counts, federation, budget, context, jobs, pretrained)
 
     def plan_with_schema(self, task: Task, schema: Schema) -> RunPlan:
-        """Build the model for a table's agreed schema, and the stages that train it."""
+        """Build the model and the training stages, once sites have agreed on a table's columns."""
         task = task.with_schema(schema)
         data = task.load_server_data(LoadOptions(self.machine))
         path = self.folder.path

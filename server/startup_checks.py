@@ -57,7 +57,7 @@ def check_before_training(
 
 
 def _check_model(experiment: Experiment, layout: UpdateLayout) -> None:
-    """Refuse a model that has nothing to train, or whose frozen statistics would be changed."""
+    """Refuse a model with nothing to train, or whose frozen BatchNorm statistics would change."""
     if not layout.parameter_count:
         if layout.personal:
             raise InputError(

@@ -34,7 +34,10 @@ class DecodedUpdate:
 
     @cached_property
     def delta(self) -> Tensor:
-        """The whole update as one float64 vector, for an aggregator that cannot work in slices."""
+        """The client's whole update as one float64 vector.
+
+        This is for an aggregator that cannot process an update one slice at a time.
+        """
         return self.values[:]
 
 

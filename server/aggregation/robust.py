@@ -58,7 +58,10 @@ class AllUpdatesAggregator(Aggregator):
         return pairwise_squared_distances(self.rows)
 
     def metrics(self) -> Row:
-        """Return each update's median distance to the others, relative to the typical update's."""
+        """Measure how unusual each client's update is, for the round's metrics.
+
+        That is its median distance to the other updates, relative to that of a typical update.
+        """
         if (n := len(self.updates)) < 3:
             return {}
         # Each sorted row begins with the update's distance to itself, which the median skips.
@@ -72,9 +75,9 @@ class AllUpdatesAggregator(Aggregator):
 
 
 class MeanWithDistances(AllUpdatesAggregator):
-    """The weighted mean, which also reports how far each update lies from the others.
+    """The weighted mean of client updates, which also reports how far each is from the others.
 
-    It is used in a run with an attack.
+    It is used in experiments with malicious clients, to show whether their updates stand out.
     """
 
     def __init__(self, plan: RoundInfo) -> None:

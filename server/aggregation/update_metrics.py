@@ -19,7 +19,10 @@ SMALL_MODEL = 1 << 21
 
 
 class WithUpdateMetrics(Aggregator):
-    """A wrapper around an aggregator that also averages the training metrics and measures drift."""
+    """An aggregator wrapper that also averages training metrics and measures client drift.
+
+    Client drift is how far apart the clients' models are after local training.
+    """
 
     def __init__(self, build: Callable[[RoundInfo], Aggregator], plan: RoundInfo) -> None:
         super().__init__(plan)

@@ -1,8 +1,9 @@
-"""The server's `Federation`: it runs the coordinator on an event loop, so that jobs can await it.
+"""The server's interface for sending requests to clients and awaiting their replies.
 
-A transport, which is the gRPC service or a simulation, gives the client manager a connection for
-each client and reports what that client sends. Every method here is called on the event loop.
-Uploads are checked and added on a worker thread.
+It implements `Federation` by running the `Coordinator`, which tracks what each client is doing, on
+an event loop. The gRPC service or a simulation gives the client manager a connection for each
+client, and reports what that client sends. Every method here is called on the event loop. Uploads
+are checked and added on a worker thread.
 """
 
 import asyncio
@@ -27,10 +28,10 @@ T = TypeVar("T")
 
 
 class ClientConnection(Protocol):
-    """The client manager's way of sending to one client. No method blocks."""
+    """The interface through which the server sends messages to one client. No method blocks."""
 
     def welcome(self, shard: int) -> None:
-        """Tell the client which shard it has, so that it loads its data."""
+        """Tell the client which part (shard) of the data it has, so that it loads it."""
 
     def ask(self, request: Request) -> None:
         """Send the client a request."""
@@ -110,7 +111,10 @@ class ClientManager:
         return total
 
     async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
-        """Send a request to the clients of `shards`, and receive each reply on the server."""
+        """Send a request to the clients of `shards`, and receive their replies one by one.
+
+        Unlike in `sum`, every upload reaches the server separately.
+        """
         return await self._exchange(_OpenQuery(query, is_sum=False), shards)
 
     async def _exchange(self, open_query: _OpenQuery, shards: Sequence[int]) -> QueryReplies:
@@ -222,7 +226,7 @@ class ClientManager:
         self._perform_actions()
 
     def progress(self, client: ConnectedClient, done: float) -> None:
-        """Record that a client has advanced to the share `done` of its current step."""
+        """Record that a client has finished the fraction `done` of its current work."""
         self.coordinator.progress(client, done, time.monotonic())
 
     def leave(self, client: ConnectedClient, reason: str, miss: MissReason = "left") -> None:
@@ -231,9 +235,11 @@ class ClientManager:
         self._perform_actions()
 
     def offer(self, client: ConnectedClient, reply: Reply, on_queued: Callable[[], None]) -> None:
-        """Check a client's reply, and queue its upload.
+        """Check a client's reply, and put the client in line to upload its tensors.
 
-        If the reply is wanted, `on_queued` is called, and later `ClientConnection.proceed`.
+        A client first sends a short reply, and sends its tensors only when the server has room for
+        them. Unless the reply is late or invalid, `on_queued` is called. When it is the client's
+        turn, `ClientConnection.proceed` tells it to upload.
         """
         refusal = None
         open_query = self._queries.get(reply.exchange)
@@ -248,17 +254,18 @@ class ClientManager:
         self._perform_actions()
 
     def refuse(self, client: ConnectedClient, reason: str) -> None:
-        """Refuse the reply that a client is sending."""
+        """Reject the reply that a client is sending, so that it is not used."""
         self.coordinator.refuse(client, BadReplyError(reason), time.monotonic())
         self._perform_actions()
 
     def deliver(
         self, client: ConnectedClient, reply: Reply, take_upload: Callable[[], Weights]
     ) -> None:
-        """Pass a client's uploaded tensors to the object that collects them, on the worker thread.
+        """Process the tensors that a client has uploaded, such as its model update.
 
-        `take_upload` may raise BadReplyError. It should keep no reference to the tensors, so that
-        they are freed before the next upload is let in.
+        `take_upload` returns the tensors, and may raise BadReplyError. It should keep no reference
+        to them, so that they are freed before the next upload starts. They are checked and
+        collected on the worker thread.
         """
         shard = client.shard
         if shard is None or not (open_query := self._begin_checking(client, reply)):
@@ -289,7 +296,11 @@ class ClientManager:
     def deliver_verdict(
         self, client: ConnectedClient, reply: Reply, refusal: BadReplyError | None
     ) -> None:
-        """Record a simulated client's reply whose upload a worker has already summed or refused."""
+        """Record whether a simulated client's update was accepted or refused.
+
+        A simulation's worker has already checked the update and added it to a sum, so no tensors
+        arrive here.
+        """
         if client.shard is not None and (open_query := self._begin_checking(client, reply)):
             self._settle(open_query, client, client.shard, reply, refusal)
 

@@ -72,7 +72,7 @@ class ConnectedClient:
 
 @dataclass
 class Exchange:
-    """One request to each of some shards, and which of them have answered or are missing."""
+    """One request that was sent to a set of clients, and which of them have replied so far."""
 
     id: str
     round: int
@@ -95,13 +95,16 @@ class WaitReason(NamedTuple):
 
     @property
     def text_for_clients(self) -> str:
-        """The words that follow "Waiting for", without the name of any client."""
+        """Return what the server is waiting for, in words that name no client.
+
+        Clients print this text after "Waiting for".
+        """
         return self.text_without_names or self.text
 
 
 @dataclass(frozen=True)
 class OutgoingAction:
-    """A message that the coordinator wants sent to a client."""
+    """A message that the server has decided to send to a client, and has not yet sent."""
 
     verb: Literal["welcome", "ask", "proceed", "cancel", "drop"]
     client: ConnectedClient
@@ -242,7 +245,10 @@ class Coordinator:
             self.ready[client.shard] = client
 
     def welcome_again(self, now: float) -> None:
-        """Mark every client as loading its data again. No request may be awaiting replies."""
+        """Mark every client as loading its data again, as after a table's schema is agreed.
+
+        No request may be awaiting replies.
+        """
         self.ready.clear()
         self._awaiting_clients = True
         self._last_arrival = now
@@ -253,7 +259,7 @@ class Coordinator:
                 self.actions.append(OutgoingAction("welcome", client))
 
     def progress(self, client: ConnectedClient, done: float, now: float) -> None:
-        """Record that a client has advanced to the share `done` of its current step."""
+        """Record that a client has finished the fraction `done` of its current work."""
         if self.is_present(client) and _must_show_progress(client):
             client.last_progress = self._last_progress = now
             client.done = done
@@ -269,7 +275,7 @@ class Coordinator:
             self._promote_standby(now)
 
     def is_present(self, client: ConnectedClient) -> bool:
-        """Return whether a client is connected, and has not been replaced by a newer stream."""
+        """Return whether a client is connected, and has not reconnected on a newer stream."""
         return self.clients.get(client.lease) is client
 
     def tick(self, now: float) -> None:
@@ -381,9 +387,10 @@ class Coordinator:
         noun: str = "update",
         rounds: int = 1,
     ) -> Exchange:
-        """Begin an exchange: one request to each of some idle clients, and their replies.
+        """Record that a request is being sent to some idle clients, and track their replies.
 
-        The exchange is over when none of the clients is `pending`.
+        The request and its replies are called an exchange. It is over when none of the clients is
+        `pending`.
         """
         self._exchange_count += 1
         self._has_begun = True
@@ -410,7 +417,10 @@ class Coordinator:
     def offer(
         self, client: ConnectedClient, exchange_id: str, refusal: BadReplyError | None, now: float
     ) -> bool:
-        """Handle a client's reply, and return whether it is queued for its upload."""
+        """Put a client that has replied in line to upload its tensors, and return True.
+
+        Returns False if the reply is late or repeated, or if `refusal` gives a reason to reject it.
+        """
         if not (client.exchange and self.is_present(client)):
             return False
         current = exchange_id == client.exchange.id
@@ -430,9 +440,10 @@ class Coordinator:
         return True
 
     def uploaded(self, client: ConnectedClient) -> bool:
-        """Record that a client's upload is complete, and return whether it is still wanted.
+        """Record that a client's tensors have arrived, and return whether to use them.
 
-        If it is, `settle` must be called afterwards, even if the client leaves.
+        If the result is True, the caller checks the tensors and must then call `settle`, even if
+        the client leaves.
         """
         if client.state is not ClientPhase.UPLOADING:
             return False
@@ -440,7 +451,7 @@ class Coordinator:
         return True
 
     def settle(self, client: ConnectedClient, refusal: BadReplyError | None, now: float) -> None:
-        """Record that a client has answered, or refuse its reply if checking it found a fault."""
+        """Accept or refuse a client's reply, now that its uploaded tensors are checked."""
         if refusal:
             self.refuse(client, refusal, now)
         else:

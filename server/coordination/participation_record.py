@@ -1,4 +1,4 @@
-"""Collect what a run's events say: who took part, what was warned of, and how the run stopped.
+"""Collect from a run's event log who took part, what was warned of, and how the run stopped.
 
 A live run feeds each event to a `ParticipationRecord` as it happens, and a report feeds it the
 lines of events.jsonl. It reads only events, so it knows nothing that the privacy settings withhold.
@@ -149,7 +149,7 @@ class ParticipationRecord:
         return f"shard {shard}"
 
     def last_refusal(self, shard: int | None) -> str:
-        """Return why a shard's last update was refused, or "" if any went into the model."""
+        """Return why a client's last update was refused, or "" if any of its updates was used."""
         if shard is None or shard in self._counted:
             return ""
         return self._last_refusals.get(shard, "")

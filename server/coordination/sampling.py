@@ -35,9 +35,10 @@ def first_by_priority(
     experiment: Experiment,
     last: Collection[int] = (),
 ) -> list[int]:
-    """Return the `size` shards that come first in the random order of round `number`.
+    """Draw `size` shards at random for round `number`.
 
-    Each shard draws its own priority, so one client's absence does not reorder the others.
+    Each shard gets its own random priority, and those that come first are taken. So one client's
+    absence does not reorder the others.
     """
     seed = experiment.schedule.seed
     clients = experiment.data.clients
@@ -73,7 +74,10 @@ def is_large_population(experiment: Experiment) -> bool:
 
 
 def apply_dropout(sampled: list[int], number: int, experiment: Experiment) -> list[int]:
-    """Drop sampled clients at the rate `client_dropout`, and redraw if too few are left."""
+    """Simulate client failures by dropping sampled clients at the rate `client_dropout`.
+
+    The draw is repeated if too few clients are left.
+    """
     seed = experiment.schedule.seed
     chance = experiment.schedule.client_dropout
     for draw in range(MAX_DROPOUT_DRAWS):
@@ -91,7 +95,7 @@ def apply_dropout(sampled: list[int], number: int, experiment: Experiment) -> li
 
 
 def participation(number: int, experiment: Experiment) -> float:
-    """Return the share of the clients that the settings ask for in round `number`."""
+    """Return the fraction of all clients that should train in round `number`."""
     wanted = experiment.schedule.clients_per_round
     return (
         wanted / experiment.data.clients
@@ -101,6 +105,6 @@ def participation(number: int, experiment: Experiment) -> float:
 
 
 def planned_samples(samples: Sequence[int], number: int, experiment: Experiment) -> int:
-    """Count the samples in a round in which every shard has a client and no client fails."""
+    """Count the training samples that a round would use if no client were absent or failed."""
     sampled = sample(range(len(samples)), number, experiment)
     return sum(samples[shard] for shard in apply_dropout(sampled, number, experiment))

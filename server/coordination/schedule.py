@@ -85,7 +85,7 @@ class Schedule:
         return False
 
     def advice(self, state: GlobalState) -> str:
-        """Return what the user can do about a round that keeps failing."""
+        """Return advice for the user on a round that keeps getting too few client updates."""
         if self.experiment.attack.attack != "none":
             return "The attack has probably ruined the model. Try a robust --aggregator."
         return (
@@ -95,7 +95,7 @@ class Schedule:
         )
 
     def share(self, number: int, samples: int, population: int) -> float:
-        """Return the share of all clients' samples that took part in a round."""
+        """Return the fraction of all training samples that a round's participants hold."""
         return samples / population
 
     def next_state(

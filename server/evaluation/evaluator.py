@@ -115,9 +115,10 @@ class Evaluator:
         return row | {f"test_{name}": score for name, score in scores.items()}
 
     def recalibrate(self, state: GlobalState) -> GlobalState:
-        """Recompute BatchNorm's running statistics, if training data is withheld for that.
+        """Recompute the global model's BatchNorm statistics on data that the server holds.
 
-        The mean of the clients' statistics describes their local models, and not the global one.
+        This is done only if training data was set aside for it. The mean of the clients' statistics
+        describes their local models, and not the global one.
         """
         data = self._withheld
         if not data:
@@ -141,7 +142,7 @@ class Evaluator:
         return replace(state, weights=state.weights | statistics)
 
     def _stop_if_closed(self, done: float = 0) -> None:
-        """Raise Abandoned if the evaluator has been closed."""
+        """Abort a scoring pass by raising Abandoned, if `close` has been called."""
         if self._is_closed:
             raise WorkCancelled
 

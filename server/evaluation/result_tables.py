@@ -1,7 +1,8 @@
-"""Formats a table run's description, coefficients, trees and survival curve for people to read.
+"""Format the statistical results of a run on tabular data as tables for people to read.
 
-The terminal, the dashboard and the report all show these tables. The CSV files have every row and
-digit.
+The results are summary statistics of the columns, regression coefficients, boosted trees and the
+survival curve. The terminal, the dashboard and the report all show these tables. The CSV files have
+every row and digit.
 """
 
 import math
@@ -37,7 +38,7 @@ WITHHELD_NOTE = (
 
 @dataclass(frozen=True)
 class ResultTable:
-    """A table of results as text, with what a reader needs to know about it."""
+    """A table of results, such as regression coefficients, as text with explanatory notes."""
 
     key: str  # A fixed name, such as "coefficients".
     title: str
@@ -63,7 +64,10 @@ class ResultTable:
 
 
 def result_tables(results: Mapping[str, Any]) -> dict[str, ResultTable]:
-    """Return the tables that a run has so far, by key. `results` are its checkpoint's notes."""
+    """Return a run's result tables so far, such as its regression coefficients, by key.
+
+    `results` are the notes that are stored in the run's checkpoint.
+    """
     tables = []
     if description := results.get("description"):
         tables.append(_description_by_site(results["description.csv"], description))
@@ -79,7 +83,7 @@ def result_tables(results: Mapping[str, Any]) -> dict[str, ResultTable]:
 
 
 def announce_table(table: ResultTable, events: EventBus, notes: Sequence[str] = ()) -> None:
-    """Publish a table for the terminal, followed by these notes and by its warnings."""
+    """Print a table of results in the terminal, followed by the given notes and its warnings."""
     lines = [*table.text_lines(), *notes]
     events.emit("table", f"{table.title} ({table.file}):", lines=lines)
     for warning in table.warnings:
@@ -117,7 +121,11 @@ def _description_by_outcome(description: Mapping[str, Any]) -> ResultTable:
 def _describe_groups(
     rows: Sequence[Row], sizes: Mapping[str, int]
 ) -> tuple[list[list[str]], list[str]]:
-    """Return rows of description.csv as a table with a column for each group, and notes on it."""
+    """Format summary statistics of the data, such as means and counts, for groups of rows.
+
+    `rows` come from description.csv, and `sizes` has the size of each group, such as a site.
+    Returns a table with a column for each group, and notes on it.
+    """
     with_levels = {row["column"] for row in rows if row["level"]}
     lines: dict[tuple[str, int, str], dict[str, str]] = defaultdict(dict)
     for row in rows:
@@ -151,7 +159,7 @@ def _format_count(count: int | None, size: int) -> str:
 
 
 def _format_moments(row: Row) -> str:
-    """Format a mean and a standard deviation, both to the third digit of the latter."""
+    """Format a mean and a standard deviation, rounded at the deviation's third digit."""
     mean, sd = row["mean"], row["sd"]
     if mean is None:
         return "" if row["count"] == 0 else WITHHELD
@@ -190,9 +198,10 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
 
 
 def on_display_scale(row: Row, family: str) -> tuple[float, float, float]:
-    """Return a coefficient and the ends of its interval, as ratios if the family has those.
+    """Return a regression coefficient and its confidence limits in the form that is shown.
 
-    A value that the row lacks is NaN.
+    They are converted to ratios, such as odds ratios, if that kind of regression has them. A value
+    that the row lacks is NaN.
     """
     estimate, low, high = (
         math.nan if row[n] is None else row[n] for n in ("estimate", "low", "high")
@@ -228,6 +237,6 @@ def _omitted(table: Sequence[object]) -> list[str]:
 
 
 def _shorten(cell: str) -> str:
-    """Shorten a long name in its middle, since the terms of one column begin alike."""
+    """Shorten a long name by cutting out its middle, since related names often begin alike."""
     half = MAX_TERMINAL_CELL // 2
     return cell if len(cell) <= MAX_TERMINAL_CELL else f"{cell[: half - 3]}...{cell[-half:]}"

@@ -44,7 +44,7 @@ class _SingleUpdate(Aggregator):
 
 @dataclass
 class _PendingUpdate:
-    """One client's training, from its request until its update is in a round's buffer."""
+    """A client update that asynchronous training has asked for, and has not yet collected."""
 
     attempt: RoundAttempt
     broadcast: ModelBroadcast
@@ -58,7 +58,10 @@ class BufferedTrainingJob(TrainingJob):
     def __init__(
         self, context: TrainingContext, duration: Callable[[int], float] | None = None
     ) -> None:
-        """In a simulation, `duration` gives the simulated time that each shard takes to train."""
+        """Set up asynchronous training, in which a round does not wait for slow clients.
+
+        In a simulation, `duration` gives the simulated time that each shard takes to train.
+        """
         super().__init__(context)
         self._duration = duration
         self._now = 0.0
@@ -115,7 +118,10 @@ class BufferedTrainingJob(TrainingJob):
         return self._record_pending(next_state), metrics
 
     def _next_to_train(self, number: int, buffer: QueryReplies) -> list[int]:
-        """Choose idle clients, so that as many are training as a synchronous round would sample."""
+        """Choose idle clients to start training, to keep a fixed number of clients busy.
+
+        That number is as many as a synchronous round would sample.
+        """
         ready = sorted(self.context.client_manager.coordinator.ready)
         vacancies = len(sample(ready, number, self.experiment)) - len(self._pending)
         idle = set(ready) - self._pending.keys() - buffer.accepted.keys() - failed_shards([buffer])

@@ -37,7 +37,10 @@ class ClientErrors:
 
     @contextmanager
     def explain_round(self, number: int) -> Iterator[None]:
-        """End the run with the latest traceback if exceptions ruin the round in this block."""
+        """Show a client's traceback if the round in this `with` block fails from client errors.
+
+        The run then ends with the latest traceback that was recorded.
+        """
         self._raised_in_this_round = False
         try:
             yield

@@ -1,4 +1,7 @@
-"""The job after the last round, in which each site compares the model with training alone."""
+"""The last stage of a run with --compare-alone, which tests whether federation helps each site.
+
+Each site compares the global model with a model that it trains only on its own data.
+"""
 
 import time
 from collections import Counter
@@ -27,7 +30,7 @@ class CompareAloneJob(Job):
     def __init__(
         self, context: TrainingContext, initial: Weights, participation_record: ParticipationRecord
     ) -> None:
-        """Keep `initial`, the run's first non-frozen weights, from which each site trains alone."""
+        """Store the run's initial non-frozen weights, from which each site trains its own model."""
         self._context = context
         self._experiment = context.components.experiment
         self._initial = {INITIAL_PREFIX + name: tensor for name, tensor in initial.items()}
@@ -60,7 +63,10 @@ class CompareAloneJob(Job):
         return replace(state, results=state.results | {"compared": {"round": number, "rows": rows}})
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Announce how each site does with the federation and alone, and which did not answer."""
+        """Print each site's score with the federated model and with its own local model.
+
+        Sites that did not answer are named too.
+        """
         if not self._experiment.receives_scores:
             text = "Under dp or secure aggregation only a site sees how it does alone."
             if not self._context.data.clients_report_counts:
@@ -86,7 +92,10 @@ class CompareAloneJob(Job):
     async def _ask_sites(
         self, federation: Federation, state: RunState, shards: list[int]
     ) -> dict[int, Comparison]:
-        """Ask these sites for their comparisons, and then any that has restarted or come since."""
+        """Ask sites to compare the global model with one trained only on their own data.
+
+        Any site that restarts or joins in the meantime is asked afterwards.
+        """
         coordinator = self._context.client_manager.coordinator
         results: dict[int, Comparison] = {}
         tries = Counter[int]()

@@ -1,4 +1,4 @@
-"""The job that describes every column of the sites' tables, before the model is fitted.
+"""The stage of a run that computes summary statistics of each column of the sites' tables.
 
 It asks three times, so that the server never learns a site's small count by subtraction:
 
@@ -49,10 +49,17 @@ MAX_SITES = 100  # With more, only the pooled rows are described.
 
 
 class DescribeJob(Job):
-    """Counts and summarizes each column by site, pooled and by outcome, for description.csv."""
+    """Computes summary statistics, such as counts and means, of each column of the sites' tables.
+
+    They are computed for each site, for all sites together, and for each value of the target
+    column. The result is saved as description.csv.
+    """
 
     def __init__(self, sites: AllSites) -> None:
-        """The job asks `sites`, whose sums may be masked although those of the fit are not."""
+        """Set up the stage that collects summary statistics of the columns from `sites`.
+
+        These sums may use secure aggregation even if the sums for fitting the model do not.
+        """
         self._sites = sites
         context = sites.context
         assert context.task.spec.schema
@@ -60,12 +67,12 @@ class DescribeJob(Job):
         self._columns = described_columns(self._schema)
 
     def is_done(self, state: RunState) -> bool:
-        """Return whether the run's present data has been described."""
+        """Return whether summary statistics of the run's current data have been computed."""
         described = state.results.get("description", {}).get("data")
         return bool(described == self._sites.context.data.partition_hash)
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Ask the sites about their columns, and store the description."""
+        """Collect summary statistics of each table column from the sites, and store them."""
         sites = self._sites
         names = _distinct_names(await sites.names())
         experiment = self._sites.context.task.experiment
@@ -106,12 +113,15 @@ class DescribeJob(Job):
         return replace(state, results=state.results | {FILE: rows, "description": description})
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Print the description as a table, and warn of the sites that differ sharply."""
+        """Print the columns' summary statistics, and warn of sites whose data differs sharply."""
         table = result_tables(state.results)["description"]
         announce_table(table, events, table.notes)
 
     def _outcome_sizes(self, target: Summary) -> dict[str, int]:
-        """Return the number of rows of each outcome, or nothing if one is withheld."""
+        """Return the number of rows for each value of the target column, such as each class.
+
+        The result is empty if any of these counts is too small to be revealed.
+        """
         names = outcomes(self._schema)
         counts = target[0, CELLS][: len(names)]
         if np.isnan(counts).any():
@@ -142,7 +152,10 @@ class DescribeJob(Job):
 
 
 def _distinct_names(names: Mapping[int, str]) -> dict[int, str]:
-    """Return the sites' names by shard, in sorted order. One that is not unique gets its shard."""
+    """Return a unique display name for each site, by shard number and in sorted order.
+
+    If several sites have the same name, the shard number is added to it.
+    """
     uses = Counter([ALL_SITES, *names.values()])
     distinct = {s: name if uses[name] == 1 else f"{name} (shard {s})" for s, name in names.items()}
     return dict(sorted(distinct.items(), key=lambda pair: pair[1]))

@@ -1,4 +1,7 @@
-"""The job that fits a table's model from sums over all sites. Each step is a round of the fit."""
+"""The stage of a run that fits a regression or boosted trees from sums over all sites' rows.
+
+No site runs SGD. Each step of this stage is one round of the fitting algorithm.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,20 +16,23 @@ from .training import TrainingContext, TrainingJob
 
 
 class FitJob(TrainingJob):
-    """Runs the task's `Method`, and scores and stores its model as for training by SGD."""
+    """Fits a regression or boosted trees from sums over the sites, one round at a time.
+
+    The algorithm is the task's `Method`. Its model is scored and stored as in training by SGD.
+    """
 
     def __init__(self, context: TrainingContext) -> None:
         super().__init__(context)
         self._new_messages: Sequence[str] = ()
 
     def is_done(self, state: RunState) -> bool:
-        """Return whether the method needs no more rounds."""
+        """Return whether the algorithm that fits the regression or the trees has finished."""
         if self.stopped:
             return True
         return bool(state.model.round) and self._method(state.model).is_done(as_fit(state.model))
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Run the next round, and publish the method's notes and tables as the run's results."""
+        """Run one round of the fitting algorithm, and store results such as coefficients."""
         after = await super().step(federation, state)
         fit = as_fit(after.model)
         self._new_messages = fit.messages[len(as_fit(state.model).messages) :]
@@ -36,7 +42,7 @@ class FitJob(TrainingJob):
         return replace(after, results=after.results | tables | {"fit": summary})
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Announce what the method has to say, and then the round."""
+        """Print the fitting algorithm's new messages for the user, and then the round's metrics."""
         for text in self._new_messages:
             events.emit("fit", text, round=state.model.round)
         await super().report(state, events)
@@ -44,7 +50,7 @@ class FitJob(TrainingJob):
     async def train_round(
         self, federation: Federation, state: GlobalState
     ) -> tuple[GlobalState, Row]:
-        """Return the model after one more round of the method, and that round's metrics."""
+        """Run one round of the fitting algorithm, and return the new model and its metrics."""
         sites = AllSites(self.context, federation)
         if not state.round:
             state = replace(state, schedule={"sites": list((await sites.names()).items())})
@@ -65,12 +71,12 @@ class FitJob(TrainingJob):
     async def sum_over_clients(
         self, federation: Federation, number: int, statistic: Statistic
     ) -> Total:
-        """Return a statistic of round `number`, summed over all sites."""
+        """Have every site compute `statistic` on its rows in round `number`, and return the sum."""
         sites = AllSites(self.context, federation)
         return await sites.sum(statistic, sites.shards, number)
 
     def is_scored(self, model: GlobalState) -> bool:
-        """Return whether this round's model is the initial one, the last, or one to score."""
+        """Return whether to score this round's model. The first and the last are always scored."""
         if not model.round:
             return True
         method, fit = self._method(model), as_fit(model)
@@ -90,12 +96,12 @@ class FitJob(TrainingJob):
                 return row
 
     def _method(self, state: GlobalState) -> Method:
-        """Return the method, for the sites with which the fit began."""
+        """Build the fitting algorithm, such as Newton's method, for the run's original sites."""
         return self.context.task.build_method(dict(state.schedule["sites"]))
 
 
 def as_fit(state: GlobalState) -> FitState:
-    """Return the state of a fit, from the form in which a checkpoint holds it."""
+    """Convert a saved global state into the `FitState` of a regression or of boosted trees."""
     return FitState(
         weights=state.weights,
         round=state.round,

@@ -1,4 +1,7 @@
-"""The job after an exact fit, which scores each site with a model fitted on the other sites."""
+"""Leave-one-site-out validation: score each site with a model fitted on all the other sites.
+
+This stage follows a model that is fitted from sums over the sites, such as a regression.
+"""
 
 from dataclasses import replace
 
@@ -19,15 +22,18 @@ MAX_SITES_SHOWN = 20
 
 
 class LeaveSiteOutJob(Job):
-    """Repeats the fit without one site in each step, and scores it on all of that site's rows."""
+    """Performs leave-one-site-out validation of a model such as a regression.
+
+    Each step fits the model again without one site, and scores it on all of that site's rows.
+    """
 
     def __init__(self, context: TrainingContext, initial: Weights) -> None:
-        """Keep `initial`, the weights from which each fit starts."""
+        """Store `initial`, the weights from which the model is fitted again without each site."""
         self._context = context
         self._initial = initial
 
     def is_done(self, state: RunState) -> bool:
-        """Return whether every site has been scored, for the current round's model."""
+        """Return whether leave-one-site-out validation of the current model covers every site."""
         return len(_rows(state)) == len(state.model.schedule.get("sites", ()))
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
@@ -73,6 +79,6 @@ class LeaveSiteOutJob(Job):
 
 
 def _rows(state: RunState) -> list[Row]:
-    """Return the scores of the sites that have been left out since the last round of the fit."""
+    """Return the leave-one-site-out scores so far, or [] if they are for an earlier model."""
     unseen = state.results.get("unseen", {})
     return list(unseen["rows"]) if unseen.get("round") == state.model.round else []

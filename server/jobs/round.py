@@ -175,7 +175,11 @@ class RoundAttempt:
         return None
 
     def _counted(self, replies: QueryReplies) -> dict[int, LastAcceptedUpdate]:
-        """Identify the last accepted update of each client that keeps state between rounds."""
+        """Record, for each client with state between rounds, which update of it was last used.
+
+        The client's next request says so, and the client then knows which of its saved states to
+        load.
+        """
         counted = dict(self.state.counted)
         for shard, response in replies.results(TrainResponse).items():
             if response.is_stateless:

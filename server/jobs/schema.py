@@ -31,7 +31,10 @@ MAX_WARNINGS = 20
 
 
 class SchemaJob(Job):
-    """Asks the sites about their columns, and derives the schema that decides the model's shape."""
+    """Has the sites agree on a schema: the columns of their tables, and how each is encoded.
+
+    The schema decides the shape of the model, so this stage comes before training.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,10 @@ class SchemaJob(Job):
         client_manager: ClientManager,
         initialize: Callable[[Schema], RunState],
     ) -> None:
-        """`initialize` builds the model for a schema, and returns the run's first state."""
+        """Set up the stage in which the sites agree on their tables' columns (the schema).
+
+        `initialize` builds the model for a schema, and returns the run's first state.
+        """
         self._experiment = experiment
         self._client_manager = client_manager
         self._initialize = initialize
@@ -104,7 +110,10 @@ class SchemaJob(Job):
 async def _ask_for_outlines(
     federation: Federation, shards: Sequence[int], requests: Sequence[OutlineRequest]
 ) -> list[Outline]:
-    """Send each shard its request, and return the answers that arrive, in the same order."""
+    """Ask sites about their tables' column names and types, and return the answers in order.
+
+    Each shard gets its own request. Only the answers that arrive are returned.
+    """
     request_of = dict(zip(shards, requests, strict=True))
     query = Query(
         noun="outline",

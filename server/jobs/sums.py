@@ -1,4 +1,4 @@
-"""Asking all sites of a run for a statistic, and waiting for any site that is missing."""
+"""Summing a vector, such as a gradient, over all sites, and waiting for any missing site."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -22,14 +22,14 @@ MAX_FAILURES = 5  # A site that dies does not count as a failure, since it may c
 
 @dataclass(frozen=True)
 class AllSites:
-    """The sites of a run, each of which must answer every query."""
+    """Sends requests that every site of a run must answer, as fitting a regression requires."""
 
     context: TrainingContext
     federation: Federation
 
     @property
     def shards(self) -> list[int]:
-        """Return all shards, except those of sites that the server knows to be too small."""
+        """Return the shard numbers of all sites, except simulated ones with too few rows."""
         data = self.context.data
         samples = self.context.sample_counts.samples
         if not data.simulates_sites(self.context.task.experiment):
@@ -47,7 +47,12 @@ class AllSites:
         return {s: data.site_names[s] if data.site_names else f"shard {s}" for s in shards}
 
     async def run(self, steps: Summing[T], shards: Sequence[int], number: int = 0) -> T:
-        """Run a computation in round `number`, and give it the sums over these shards."""
+        """Run an algorithm that needs sums over the sites' data, and return its result.
+
+        `steps` is a generator. Whenever it yields a `Statistic`, such as a gradient, the sites of
+        `shards` compute that on their own rows, and the generator receives their sum. `number` is
+        the current round.
+        """
         compute = self.context.client_manager.compute
         outcome = await compute(partial(advance, steps, None))
         while isinstance(outcome, Statistic):
@@ -56,7 +61,10 @@ class AllSites:
         return outcome
 
     async def sum(self, statistic: Statistic, shards: Sequence[int], number: int = 0) -> Total:
-        """Return the sum of a statistic over these shards. After a dropout, all are asked again."""
+        """Have the sites of `shards` compute `statistic` on their rows, and return the sum.
+
+        If a site drops out, all are asked again.
+        """
         failures: list[str] = []
         while True:
             await self.wait_for(shards)
@@ -71,7 +79,10 @@ class AllSites:
             self._note_missing(failures, total.replies, number)
 
     async def each(self, statistic: Statistic, shards: Sequence[int]) -> dict[int, Total]:
-        """Return a statistic of each of these shards. It must be one that is sent `by_site`."""
+        """Have the sites of `shards` compute `statistic`, and return each site's own vector.
+
+        The statistic must be one that sites may send separately, as its attribute `by_site` says.
+        """
         received = _VectorsByShard(statistic.length() + 1)
         query = replace(statistic.query(min_replies=1), accumulator=received)
         failures: list[str] = []
@@ -83,7 +94,7 @@ class AllSites:
         return {shard: received.vectors[shard] for shard in shards}
 
     async def ask(self, query: Query, shard: int) -> Reply:
-        """Return one site's reply to a query that has no upload."""
+        """Send one site a request that needs no tensors in reply, and retry until it answers."""
         failures: list[str] = []
         while True:
             await self.wait_for([shard])
@@ -122,7 +133,10 @@ class AllSites:
             )
 
     def _note_missing(self, failures: list[str], replies: QueryReplies, number: int) -> None:
-        """Announce that a query is repeated, and count it as a failure unless a site has died."""
+        """Tell the user that some sites did not answer a request, which will be sent again.
+
+        A late or refused reply counts toward the limit on failures. A disconnected site does not.
+        """
         if failed_shards([replies]):
             self._note_failure(failures, replies.last_refusal or "a site was late")
         text = f"Shard {format_list(sorted(replies.missing))} has not answered. Asking again."
@@ -131,7 +145,10 @@ class AllSites:
 
     @staticmethod
     def _note_failure(failures: list[str], cause: str) -> None:
-        """Add the cause of a failed query to `failures`. Raises FedloomError at the limit."""
+        """Add the cause of a failed request to `failures`, and give up after too many.
+
+        Raises FedloomError once there are MAX_FAILURES of them.
+        """
         failures.append(cause)
         if len(failures) == MAX_FAILURES:
             raise FedloomError(
@@ -142,10 +159,13 @@ class AllSites:
 
 @dataclass
 class _VectorsByShard(VectorSum):
-    """An accumulator that keeps each client's vector, and adds none."""
+    """Collects the vector that each client uploads separately, instead of summing them."""
 
     vectors: dict[int, Total] = field(default_factory=dict)
 
     def add(self, shard: int, reply: Reply, upload: Weights) -> None:
-        """Keep one client's vector, without the final 1 that counts the client."""
+        """Store one client's uploaded vector, without its last element.
+
+        That element is always 1. It serves to count the clients when vectors are summed.
+        """
         self.vectors[shard] = read_vector(upload, self.length)[:-1].numpy().copy()

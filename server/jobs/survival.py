@@ -26,10 +26,17 @@ from .sums import AllSites
 
 
 class SurvivalJob(Job):
-    """Sums the sites' concordant pairs, and their events on a grid of times, for survival.csv."""
+    """Computes a Cox model's concordance index and the survival curve, from sums over the sites.
+
+    The sites count their concordant pairs, and their events on a grid of times. The curve is saved
+    as survival.csv.
+    """
 
     def __init__(self, sites: AllSites) -> None:
-        """The job asks `sites`, whose sums may be masked although those of the fit are not."""
+        """Set up the stage that collects the counts for a survival curve from `sites`.
+
+        These sums may use secure aggregation even if the sums for fitting the model do not.
+        """
         self._sites = sites
         context = sites.context
         schema = context.task.spec.schema
@@ -42,7 +49,10 @@ class SurvivalJob(Job):
         return "survival" in state.results
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Ask for the counts at each candidate time, choose a grid, and compute the curve on it."""
+        """Compute the survival curve from the sites' summed counts of events over time.
+
+        The counts are asked for at many candidate times, from which the curve's times are chosen.
+        """
         sites = self._sites
 
         async def total(statistic: SurvivalStatistic) -> Floats:

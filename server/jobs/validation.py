@@ -1,4 +1,4 @@
-"""Scoring the global model on the clients' validation samples, and choosing its threshold there."""
+"""Scoring the global model on the clients' validation data, and choosing a decision threshold."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -26,7 +26,10 @@ SumOverClients = Callable[[Statistic], Awaitable[Total | None]]
 
 @dataclass(frozen=True)
 class WithModel(Statistic):
-    """The server's side of a `ModelStatistic`, whose query also sends the model to score."""
+    """A request for clients to compute a vector, such as validation scores, with the global model.
+
+    It wraps a `ModelStatistic`, and sends the model along with the request.
+    """
 
     statistic: ModelStatistic
     components: RoundComponents
@@ -38,7 +41,10 @@ class WithModel(Statistic):
         return self.statistic.length()
 
     def query(self, min_replies: int) -> Query:
-        """Build the statistic's query, with the model that has not seen the holdouts."""
+        """Build the request to the clients, and attach the model that they are to score.
+
+        If the global model was also fitted on the held-out rows, a version without them is sent.
+        """
         query = self.statistic.query(min_replies)
         broadcast = ModelBroadcast(
             self.components.layout,
@@ -53,9 +59,11 @@ class WithModel(Statistic):
 async def validate(
     sum_over_clients: SumOverClients, task: Task, components: RoundComponents, state: GlobalState
 ) -> Row:
-    """Return the columns `validation_*` of metrics.csv and, for a rare class, `threshold`.
+    """Score the global model on the clients' validation data, and return the metrics.
 
-    An exact fit makes its own use of the validation rows, so it gets only the threshold.
+    They are named `validation_*`. With a rare class, `threshold` is the probability above which to
+    predict that class. A model that is fitted without SGD, such as a regression, makes its own use
+    of the validation rows, so it gets only the threshold.
     """
     pooling = task.pooled_metrics
     is_exact = task.experiment.fit.is_exact
@@ -87,7 +95,7 @@ async def validate(
 
 
 def _averaged_metrics(task: Task) -> list[str]:
-    """Return the metrics that the server knows by name, and that are a mean of the clients'."""
+    """Return the names of the validation metrics that are simply averaged over the clients."""
     deciding = deciding_metric(task.experiment, task.spec.schema)
     names = dict.fromkeys([*STANDARD_METRICS, *task.metrics, deciding.name if deciding else "loss"])
     if not task.pooled_metrics:

@@ -52,9 +52,10 @@ class SiteComparison:
 
 
 def compare_sites(experiment: Experiment, sites: Sequence[Row] | None) -> SiteComparison | None:
-    """Summarize the rows of sites.csv, or return None if the run has no --compare-alone.
+    """Summarize whether each site scores better with the federated model or with its own.
 
-    `sites` is None while the sites have not yet been asked.
+    `sites` has the rows of sites.csv, or is None while the sites have not yet been asked. Returns
+    None if the run has no --compare-alone.
     """
     if not experiment.schedule.compare_alone:
         return None
@@ -97,7 +98,10 @@ def compare_sites(experiment: Experiment, sites: Sequence[Row] | None) -> SiteCo
 
 
 def select_sites(sites: Sequence[Row], limit: int) -> list[Row]:
-    """Return up to `limit` sites in their given order, preferring those that did better alone."""
+    """Choose up to `limit` sites to show, preferring those whose own model beat the global one.
+
+    The sites stay in their given order.
+    """
 
     def priority(index: int) -> tuple[bool, bool]:
         return _clear_winner(sites[index]) != "alone", sites[index]["better"] != "alone"

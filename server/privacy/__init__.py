@@ -1,1 +1,1 @@
-"""The server's half of each privacy mechanism. `setup.py` applies them to a run."""
+"""The server's side of differential privacy and secure aggregation. Start at `setup.py`."""

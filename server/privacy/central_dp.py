@@ -49,7 +49,10 @@ class PoissonSchedule(Schedule):
         return True
 
     def share(self, number: int, samples: int, population: int) -> float:
-        """Return the round's sampling rate, since the share that really took part is secret."""
+        """Return the probability with which each client is sampled in a round.
+
+        It stands in for the fraction that really took part, which central DP keeps secret.
+        """
         return participation(number, self.experiment)
 
 

@@ -80,9 +80,10 @@ class BudgetedFederation:
 
 
 class DPServer(RoundBudget, ABC):
-    """The base class of the server's half of a DP mechanism, which is also the run's budget.
+    """The base class for differential privacy (DP) on the server, which tracks the epsilon spent.
 
-    It counts rounds by *account*. An account is a client, or under central DP a sampling rate.
+    It counts rounds under keys that are called *accounts*. An account is a client, or under central
+    DP a sampling rate.
     """
 
     def __init__(self, experiment: Experiment, journal: WriteAheadNotes) -> None:
@@ -129,7 +130,7 @@ class DPServer(RoundBudget, ABC):
 
 
 class ClientLevelDPServer(DPServer):
-    """What central and local DP share: one noise multiplier and one epsilon for all clients."""
+    """The base class of central and local DP, with one noise level and epsilon for all clients."""
 
     def __init__(self, experiment: Experiment, journal: WriteAheadNotes) -> None:
         super().__init__(experiment, journal)
@@ -146,7 +147,7 @@ class ClientLevelDPServer(DPServer):
     def configure(
         self, components: RoundComponents, client_manager: ClientManager
     ) -> RoundComponents:
-        """Give every client the same weight, and let an update be as large as its noise."""
+        """Adapt a round to DP: weight all clients equally, and allow for noise in size checks."""
         std = self.noise_multiplier * self._settings.dp_clip
         return replace(
             components,
@@ -164,12 +165,15 @@ class ClientLevelDPServer(DPServer):
         return {"epsilon": self._epsilon, "noise_multiplier": self.noise_multiplier}
 
     def spending(self) -> list[EpsilonSpent]:
-        """Return the one epsilon that holds for every site."""
+        """Return the privacy budget (epsilon) spent so far, which is the same for every site."""
         return [EpsilonSpent("Each site", self._epsilon, self._settings.dp_delta)]
 
     @abstractmethod
     def _releases(self, rounds: Counter[str], noise_multiplier: float) -> Releases:
-        """Convert counts of training rounds into the noisy results that determine epsilon."""
+        """Convert counts of training rounds into the privacy accountant's input.
+
+        The accountant computes epsilon from a list of the noisy results that have been revealed.
+        """
 
     def _epsilon_after(self, rounds: Counter[str]) -> float:
         return self._accountant.epsilon(self._releases(rounds, self.noise_multiplier))
@@ -262,7 +266,10 @@ class SiteNoise(NamedTuple):
 
 
 class SiteEpsilon(NamedTuple):
-    """The epsilon that a site has spent under record DP, for each kind of change to its data."""
+    """The epsilon that a site has spent under record-level DP, for two definitions of privacy.
+
+    One is for adding or removing a record, and the other for replacing one.
+    """
 
     add_or_remove: float
     replace: float
@@ -332,7 +339,7 @@ class RecordDPServer(DPServer):
         return lines
 
     def _largest_spending(self, subject: str, sites: Sequence[SiteNoise]) -> EpsilonSpent:
-        """Return a line of the privacy statement that holds for each of these sites."""
+        """Return the largest epsilon that any of these sites has spent, to show to the user."""
         return EpsilonSpent(
             subject,
             epsilon=max(self._epsilons[site].add_or_remove for site in sites),

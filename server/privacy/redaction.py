@@ -38,7 +38,7 @@ class Redactor:
         return replace(event, fields=shown, time=event.time if may_show("time", "event") else 0)
 
     def wait(self, wait: WaitReason) -> WaitReason:
-        """Return what the server is waiting for, without naming or counting hidden clients."""
+        """Remove client names and counts from a "waiting for ..." message, if they are private."""
         if self._privacy.may_show("clients", "status"):
             return wait
         text = "clients to connect" if wait.on == "clients" else "the round to end"

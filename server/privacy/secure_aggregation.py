@@ -54,7 +54,7 @@ class TooFewClientsToUnmask(Exception):
 
 @dataclass(frozen=True)
 class SecureAggregationServer:
-    """The server's half of secure aggregation, which makes every sum of a run a masked one."""
+    """The server's side of secure aggregation, with which it sees only sums of clients' uploads."""
 
     client_manager: ClientManager
     unmasked_sums: UnmaskedSums
@@ -197,7 +197,10 @@ class _MaskingProtocol:
         }
 
     def survivors(self, replies: QueryReplies) -> dict[int, Contributor]:
-        """Return the clients whose uploads are in the sum. Raises TooFewClientsToUnmask."""
+        """Return the clients that have not dropped out of secure aggregation before uploading.
+
+        Raises TooFewClientsToUnmask if there are too few for their sum to be revealed.
+        """
         self.missing |= replies.missing
         self._require_enough(len(replies.accepted))
         return {shard: self._contributors[shard] for shard in sorted(replies.accepted)}

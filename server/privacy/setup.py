@@ -1,7 +1,8 @@
-"""Applying a run's privacy mechanisms on the server.
+"""Applying a run's privacy mechanisms, such as DP or secure aggregation, on the server.
 
-Each class in `common/privacy/mechanisms.py` has a server half, which may replace parts of the round
-and wraps the federation. The jobs use the result, and do not know which mechanism is on.
+Each class in `common/privacy/mechanisms.py` has a counterpart here. It may replace parts of a
+round, such as the aggregator, and wraps the interface to the clients. The training code uses the
+result, and does not know which mechanism is on.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ from .unmasked_sums import UnmaskedSums
 
 
 class ServerPrivacy(Protocol):
-    """The server's half of one privacy mechanism."""
+    """The interface for the server's side of a privacy mechanism, such as secure aggregation."""
 
     def configure(
         self, components: RoundComponents, client_manager: ClientManager
@@ -56,7 +57,7 @@ def apply_privacy(
     folder: RunFolder,
     site_names: Sequence[str],
 ) -> ProtectedRoundSetup:
-    """Apply the run's privacy mechanisms to the parts of its rounds and to its federation.
+    """Adapt client sampling, aggregation and requests to the run's privacy mechanisms.
 
     Args:
         components: The parts of a round without any privacy.
@@ -79,21 +80,30 @@ def apply_privacy(
 
 
 def federation_without_model(experiment: Experiment, client_manager: ClientManager) -> Federation:
-    """Return the interface to the clients for requests before any model, as for a table schema."""
+    """Return the interface for sending requests to clients before the run has a model.
+
+    It is used while the sites agree on their tables' columns.
+    """
     if privacy_of(experiment).masks_uploads or masks_fit(experiment):
         return MaskedFederation(client_manager, client_manager, unmasked_sums=None)
     return client_manager
 
 
 def federation_for_summaries(experiment: Experiment, client_manager: ClientManager) -> Federation:
-    """Return the interface to the clients for a description or a survival curve."""
+    """Return the interface for asking clients for column statistics or survival counts.
+
+    It sums them by secure aggregation if each site's own values must stay hidden.
+    """
     if masks_summaries(experiment):
         return MaskedFederation(client_manager, client_manager, unmasked_sums=None)
     return federation_without_model(experiment, client_manager)
 
 
 def run_statement(experiment: Experiment, budget: RoundBudget, samples: Sequence[int]) -> Statement:
-    """Return the run's privacy statement so far. `samples` has the size of each shard."""
+    """Return the report of what has left the sites so far, and with which privacy guarantee.
+
+    `samples` has the size of each shard.
+    """
     spending = budget.spending() if isinstance(budget, DPServer) else []
     # This runs for every checkpoint, so a million shards are searched only where it matters.
     num_records = max(samples) if privacy_of(experiment).protects_records else 0

@@ -33,7 +33,7 @@ class Contributor(NamedTuple):
         return self.site == other.site if self.site and other.site else self.shard == other.shard
 
     def is_in(self, present: Mapping[int, "Contributor"]) -> bool:
-        """Return whether this client is among the `present` ones, and still has the same shard."""
+        """Return whether this client is among the `present` ones, with the same data shard."""
         return self.shard in present and self.has_same_data(present[self.shard])
 
     def __str__(self) -> str:
@@ -41,7 +41,10 @@ class Contributor(NamedTuple):
 
 
 def as_contributors(clients: Mapping[int, ConnectedClient]) -> dict[int, Contributor]:
-    """Return the identity of each connected client, by shard."""
+    """Identify each connected client and its data, to track whose updates are in which sum.
+
+    The result is by shard. Secure aggregation uses it to decide which sums it may reveal.
+    """
     return {shard: Contributor(shard, each.site, each.name) for shard, each in clients.items()}
 
 
@@ -71,13 +74,17 @@ class UnmaskedSums:
         return self._checksum
 
     def was_interrupted(self, state: GlobalState) -> bool:
-        """Return whether a crash interrupted the coming round after its sum was revealed."""
+        """Return whether the server crashed after secure aggregation revealed this round's sum."""
         return bool(self._journal.notes["unmasked"]["round"] == state.round + 1)
 
     async def record_if_allowed(
         self, state: GlobalState, survivors: Mapping[int, Contributor]
     ) -> bool:
-        """Return whether the sum of the `survivors`' updates may be revealed. If so, record it."""
+        """Return whether secure aggregation may reveal the sum of the `survivors`' updates.
+
+        It may not if the difference from an earlier sum could expose a client. An allowed sum is
+        recorded.
+        """
         different_sums = [
             earlier
             for earlier in self.contributors(state)
@@ -122,7 +129,10 @@ class SameOrDisjointSchedule(Schedule):
                 return ready
 
     async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
-        """Choose clients whose sum may be revealed, avoiding any that missed an attempt."""
+        """Choose a round's clients so that their sum exposes nobody under secure aggregation.
+
+        Clients that missed an earlier attempt at the round are avoided.
+        """
         number = state.round + 1
         ready = await self.wait(state)
         if not self._sums.contributors(state):
@@ -148,9 +158,11 @@ class SameOrDisjointSchedule(Schedule):
         )
 
     def _allowed_clients(self, state: GlobalState) -> tuple[list[list[int]], list[int]]:
-        """Return the ready groups whose sum was revealed before, and the ready clients in no group.
+        """Return the sets of ready clients whose sum secure aggregation may safely reveal.
 
-        The second list is empty if it would have too few clients for a round.
+        The first result lists the sets whose sum was already revealed for this model, and which may
+        be asked again. The second lists the clients that were in no such sum. It is empty if it
+        would have too few clients for a round.
         """
         sums = self._sums.contributors(state)
         present = as_contributors(self.client_manager.coordinator.ready)

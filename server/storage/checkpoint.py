@@ -69,28 +69,31 @@ class Checkpoint:
 
     @property
     def sites(self) -> list[Row]:
-        """Return each site's comparison with training alone, or [] if more rounds ran since."""
+        """Return each site's scores with the global model and with a model of its own.
+
+        The list is empty if more rounds have run since the sites were compared.
+        """
         comparison = self.notes.get("compared", {})
         return list(comparison["rows"]) if comparison.get("round") == self.state.round else []
 
     @property
     def threshold(self) -> float | None:
-        """Return the threshold that the run has chosen for a table's rare class, if any."""
+        """Return the probability threshold chosen for predicting a rare class, if there is one."""
         return latest_threshold(self.metrics) if "schema" in self.notes else None
 
     @property
     def unseen_sites(self) -> list[Row]:
-        """Return each site's scores with a model that never saw it, or [] if rounds ran since."""
+        """Return each site's leave-one-site-out scores, or [] if more rounds have run since."""
         unseen = self.notes.get("unseen", {})
         return list(unseen["rows"]) if unseen.get("round") == self.state.round else []
 
     @property
     def tables(self) -> dict[str, list[Row]]:
-        """Return the rows of each CSV file that a job has stored as a result, by file name."""
+        """Return the rows of the run's result tables, such as coefficients.csv, by file name."""
         return {name: rows for name, rows in self.notes.items() if name.endswith(".csv")}
 
     def checksum(self, weights: Weights) -> str:
-        """Return the `model_sha256` of weights that include this run's frozen tensors."""
+        """Return the SHA-256 checksum of a model's weights, including its frozen tensors."""
         if self.frozen.names == set(self.hashed_apart):
             return self.frozen.checksum(weights)
         return FrozenTensors.of(weights, self.hashed_apart).checksum(weights)
@@ -115,7 +118,7 @@ class WriteAheadNotes:
 
 
 class MetricsHistoryWriter:
-    """Appends the metrics of past rounds to history.jsonl and its spare, one line for each round.
+    """Appends each past round's metrics as a line to history.jsonl and to its backup copy.
 
     A crash may leave a line beyond the size that the checkpoint records. Such a line is never read.
     """
@@ -269,7 +272,7 @@ def _read_with_spare(
     read: Callable[[Path], T],
     describe: Callable[[T], str] = lambda _: "",
 ) -> T:
-    """Read one file of a checkpoint, or its spare copy if the file is missing.
+    """Read one file of a checkpoint, or its backup (spare) copy if the file is missing.
 
     `read` raises ValueError for a damaged file. The InputError that follows says whether the spare
     is intact, and adds what `describe` returns for the spare's content.

@@ -1,4 +1,7 @@
-"""The fingerprint of a run on the server, and the choice of the default folder that matches it."""
+"""Hashing a run's code, data and initial weights, to find the stored run that it may resume.
+
+Together, these hashes are called the run's fingerprint.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,10 +23,11 @@ from .checkpoint import load_checkpoint
 def run_fingerprint(
     task: Task, data: ServerData, weights: Mapping[str, Tensor]
 ) -> list[FingerprintPart]:
-    """Return the parts of a run's fingerprint. `weights` are those that a new run starts from.
+    """Return hashes of a run's code, training data, test set and initial `weights`.
 
-    Only the first change is reported, so a part comes before those that depend on it. For example,
-    other training rows give another schema, which changes how the test set is encoded.
+    They are compared with a saved run's before it is resumed. Only the first change is reported, so
+    a hash comes before those that depend on it. For example, other training rows give another
+    schema, which changes how the test set is encoded.
     """
     experiment = task.experiment
     code = code_parts(
@@ -38,7 +42,9 @@ def run_fingerprint(
 def choose_folder(
     experiment: Experiment, fingerprint_in: Callable[[Path], Sequence[FingerprintPart]]
 ) -> tuple[Path, str]:
-    """Return the folder of a run that names none, and a sentence if it is an unusual one.
+    """Choose the output folder for a run without --out, and explain the choice if it is unusual.
+
+    A run's fingerprint is the hashes of its code, data and initial weights.
 
     Runs with the same settings and other code or data are in NAME, NAME_v2, NAME_v3 and so on. The
     one with the same fingerprint is resumed. If there is none, a new one is added.
@@ -73,7 +79,10 @@ def choose_folder(
 
 
 def _training_data(task: Task, data: ServerData) -> FingerprintPart:
-    """Return the part for the server's training data, or for what it knows about private data."""
+    """Hash the training data, to detect on resuming that it has changed.
+
+    If the data is private, the table's schema or the list of classes is hashed instead.
+    """
     if data.train is None or data.partition is None:
         label = "the schema" if task.spec.schema else "the list of classes"
         return FingerprintPart(TRAINING_DATA, "data", label, data.partition_hash)
@@ -96,7 +105,10 @@ def _test_set(task: Task, data: ServerData) -> FingerprintPart:
 
 
 def _weights(task: Task, weights: Mapping[str, Tensor]) -> list[FingerprintPart]:
-    """Return the parts for a pretrained model, and for the file in `init` if it still exists."""
+    """Hash the weights that a run starts from, to detect on resuming that they have changed.
+
+    These are a pretrained model's, or those of the file in the setting `init` if it still exists.
+    """
     parts = []
     init = task.experiment.files.init
     if init and init.exists():

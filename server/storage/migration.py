@@ -23,7 +23,10 @@ def upgrade_fields(fields: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Add the version of the defaults to stored settings from before it was recorded."""
+    """Add `defaults_version` to the settings of an old checkpoint, which did not record it.
+
+    That number says which release's default values the run uses.
+    """
     return {"defaults_version": 1} | settings
 
 

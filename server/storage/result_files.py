@@ -145,7 +145,10 @@ class TensorBoardWriter:
 
 
 def writers_csv(writers: Sequence[str]) -> bytes:
-    """Return the content of writers.csv, which names each shard of a natural partition."""
+    """Return the content of writers.csv, which names the source of each shard's data.
+
+    It is for data that is split by its real origin, such as the writer of each handwritten digit.
+    """
     return csv_bytes(["shard", "writer"], map(list, enumerate(writers)))
 
 

@@ -42,12 +42,15 @@ CHANGE_PHRASES = {
 
 
 def keeps_first_defaults(folder: Path) -> bool:
-    """Return whether a folder holds a run that must resume with `defaults_version` 1."""
+    """Return whether a folder holds an older run, which must resume with the old default settings.
+
+    Those defaults are selected by `defaults_version` 1.
+    """
     return has_first_defaults(peek_settings(folder))
 
 
 def stored_schema(folder: Path, experiment: Experiment) -> Schema | None:
-    """Return the schema with which a run of an earlier release resumes, if the folder holds one.
+    """Return the table schema (columns and encodings) of a run stored by older releases, if any.
 
     Those releases had other rules for identifiers and categories. The schema of any other run is
     derived again, so that a change to a column that it leaves out is noticed too.
@@ -95,12 +98,18 @@ def resume_settings(folder: Path, saved: Checkpoint, experiment: Experiment) -> 
 
 
 def changed_part(saved: Checkpoint, parts: Sequence[FingerprintPart]) -> FingerprintPart | None:
-    """Return the first part of a fingerprint that differs from a saved run's, if any does."""
+    """Return which of the code, data and initial weights differs from a saved run's, if any.
+
+    Only the first difference is returned.
+    """
     return first_change(saved.notes.get(FINGERPRINT, {}), parts)
 
 
 def with_fingerprint(checkpoint: Checkpoint, parts: Sequence[FingerprintPart]) -> Checkpoint:
-    """Return a checkpoint that stores these parts, and any earlier ones that are now unknown."""
+    """Return a checkpoint that also stores `parts`, the hashes of the run's code and data.
+
+    A stored hash that `parts` lacks, as for a file that no longer exists, is kept.
+    """
     if not parts:
         return checkpoint
     earlier = checkpoint.notes.get(FINGERPRINT, {}) if checkpoint.metrics else {}
@@ -111,7 +120,7 @@ def with_fingerprint(checkpoint: Checkpoint, parts: Sequence[FingerprintPart]) -
 def follow_moved_files(
     saved: Checkpoint, experiment: Experiment, parts: Sequence[FingerprintPart]
 ) -> Checkpoint:
-    """Return a saved checkpoint with the new path of each file whose content is the same."""
+    """Update the paths in a saved checkpoint for input files that have moved but not changed."""
     stored, current = saved.notes.get(FINGERPRINT, {}), digests_by_key(parts)
     settings = experiment.to_dict()
     moved = {
@@ -134,7 +143,10 @@ def refuse_change(folder: Path, change: FingerprintPart) -> NoReturn:
 def check_same_data(
     folder: Path, saved: Checkpoint, experiment: Experiment, partition_hash: str
 ) -> None:
-    """Raise InputError if a saved run without a fingerprint has other data, or another split."""
+    """Raise InputError if the data, or its split among clients, differs from a saved run's.
+
+    This check is for older runs, which stored no hashes of their code and data.
+    """
     if FINGERPRINT not in saved.notes and saved.partition_hash != partition_hash:
         advice = "Choose another --out" if experiment.is_table else "Check --data-dir"
         raise InputError(

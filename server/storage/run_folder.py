@@ -293,7 +293,10 @@ class RunFolder:
             )
 
     def _claim_files(self, checkpoint: Checkpoint, experiment: Experiment) -> None:
-        """Record as this run's the files that are appended to, or that an older version wrote."""
+        """Mark the logs, and any files of an older fedloom version, as belonging to this run.
+
+        A file that is not marked would be taken for someone else's, and moved aside.
+        """
         logs = [EVENTS, HISTORY, SPARE_HISTORY]
         if not has_run(self.path):
             self.files.claim(logs)
@@ -320,7 +323,11 @@ class RunFolder:
     # Saving checkpoints
 
     async def commit(self, checkpoint: Checkpoint) -> None:
-        """Save a checkpoint with any pending notes, then update results such as metrics.csv."""
+        """Save a checkpoint, and then update the result files, such as metrics.csv.
+
+        Notes that have been added since the last checkpoint, such as privacy spending, are saved
+        too.
+        """
         has_client_state = checkpoint.state.counted or self.checkpoint.state.counted
         checkpoint = self._before_save(replace(checkpoint, notes=self.journal.notes))
         if not (self.writes_in_background and self._has_saved) or has_client_state:
@@ -400,14 +407,20 @@ class RunFolder:
             self._delete_unused_files(keep=frozen_file)
 
     def _delete_unused_files(self, keep: str) -> None:
-        """Delete the seed of the run's ID, and every file of frozen tensors except `keep`."""
+        """Delete files that a saved checkpoint no longer needs.
+
+        These are the random seed for the run's ID, and every file of frozen tensors except `keep`.
+        """
         with self.writing(RUN_ID_SEED) as seed_file:
             for path in seed_file, *self.path.glob(f"frozen-{'[0-9a-f]' * 16}.safetensors"):
                 if path.name != keep:
                     files.retry_while_locked(partial(path.unlink, missing_ok=True))
 
     def _write_checkpoint_file(self, name: str, content: bytes) -> None:
-        """Write a part of the checkpoint. `start` has checked that any such file is this run's."""
+        """Write one of the checkpoint's files, replacing any earlier version of it.
+
+        `start` has checked that such a file belongs to this run.
+        """
         with self.writing(name) as path:
             files.write_atomically(path, content, self.files.file_mode)
 
@@ -479,7 +492,7 @@ class RunFolder:
             self._pending[name] = partial(self.files.write, name, content, timeout=0)
 
     def _choose_models_to_keep(self, checkpoint: Checkpoint) -> None:
-        """Note the files in models/ that are to get the weights of a checkpoint's round."""
+        """Decide under which names in models/ to keep a round's model, such as the best so far."""
         if not checkpoint.metrics:
             return
         round_number = checkpoint.state.round
@@ -490,7 +503,7 @@ class RunFolder:
             self._models_to_keep[f"models/round-{round_number:04}.safetensors"] = checkpoint
 
     def _queue_models(self, models: dict[str, Checkpoint]) -> None:
-        """Queue files in models/, each with the weights of its checkpoint."""
+        """Schedule the models that are to be kept, such as the best one, for writing to models/."""
         for name, checkpoint in models.items():
             weights = checkpoint.state.weights
             if "pretrained" in checkpoint.settings:  # The folder has the base already.
@@ -534,7 +547,10 @@ class RunFolder:
                 await self._in_worker(self._write_pending)
 
     def is_ours(self) -> bool:
-        """Return whether the run folder still holds this server's random ownership token."""
+        """Return whether the run folder still belongs to this server and was not replaced.
+
+        The server leaves a file with a random token in the folder, and looks for it here.
+        """
         try:
             return (self.path / OWNER_TOKEN).read_bytes() == self._token
         except OSError as error:  # Any other error is reported by the write that follows.
@@ -550,7 +566,10 @@ class RunFolder:
             )
 
     def _take_ownership(self) -> filelock.BaseFileLock:
-        """Create and lock the folder, and leave this server's token in it. Return the lock."""
+        """Create and lock the run folder, and return the lock.
+
+        A file with a random token is left in the folder, to notice later if the folder is replaced.
+        """
         try:
             self.files.create()
             lock = self.files.lock()

@@ -17,7 +17,7 @@ NOTE = "ticket"
 
 @dataclass(frozen=True)
 class RunTicket:
-    """The ticket of one run.
+    """A secret (the ticket) that each site gets on joining a run, to prove later that it took part.
 
     Attributes:
         secret: What a site gets once it is ready.
@@ -30,17 +30,21 @@ class RunTicket:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunTicket":
-        """Return the ticket in the checkpoint of an open run."""
+        """Read from a run's checkpoint the secret with which its sites prove they took part."""
         note = checkpoint.notes[NOTE]
         return cls(bytes.fromhex(note["secret"]), note["trusts_claims"])
 
     def is_proven(self, proofs: Iterable[bytes], certificate: bytes) -> bool:
-        """Return whether one of a client's proofs is of this ticket, and made for this server."""
+        """Return whether a client has proved that it took part in this run.
+
+        Each of its `proofs` is a hash of a run's secret (its ticket) and a server's certificate.
+        One must match this run's secret and `certificate`.
+        """
         expected = ticket_proof(self.secret, certificate)
         return any(hmac.compare_digest(proof, expected) for proof in proofs)
 
 
 def with_ticket(checkpoint: Checkpoint) -> Checkpoint:
-    """Return the checkpoint with a new ticket, unless it has one."""
+    """Add a random secret to a checkpoint that has none, for sites to prove they took part."""
     note = {"secret": secrets.token_hex(32), "trusts_claims": checkpoint.state.round > 0}
     return replace(checkpoint, notes={NOTE: note} | checkpoint.notes)

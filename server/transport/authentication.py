@@ -50,12 +50,12 @@ class NamedInvite(BaseModel):
     revoked: datetime | None = None
 
     def is_valid_for(self, fingerprint: bytes) -> bool:
-        """Return whether the invite was made for this certificate and has not been revoked."""
+        """Return whether a site's invite is for this TLS certificate, and is not revoked."""
         return not self.revoked and self.fingerprint == fingerprint.hex()
 
 
 class InviteList(BaseModel):
-    """The content of invites.json: the named invites, and the addresses to print in new ones."""
+    """The content of invites.json: each site's access credential, and the server's addresses."""
 
     invites: list[NamedInvite] = []
     addresses: list[str] = []  # at which this machine's last server could be reached
@@ -67,7 +67,7 @@ class InviteList(BaseModel):
 
 
 class InviteFile:
-    """Reads and edits invites.json, the list of named invites in a machine's state directory."""
+    """Reads and edits invites.json, which lists the sites that may connect to this machine."""
 
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "invites.json"
@@ -175,7 +175,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             pass
 
     def find_named_invite(self, metadata: Metadata) -> NamedInvite | None:
-        """Return the valid named invite whose token a call carries, or None if there is none."""
+        """Return the site-specific invite whose access token a gRPC call carries, or None."""
         token_sha256 = hash_token(_authorization(metadata))
         fingerprint = self._shared_code.fingerprint
         for invite in self._invite_list.invites:
@@ -189,16 +189,17 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         return self._shared_code.fingerprint
 
     def accepts(self, metadata: Metadata) -> bool:
-        """Return whether a call carries the token of an invite that the server accepts."""
+        """Return whether a gRPC call carries an access token that the server accepts."""
         has_shared_token = has_token(metadata, self._shared_code)
         return (has_shared_token and not self._named_only) or self.find_named_invite(
             metadata
         ) is not None
 
     def name_for_shared_invite(self, name: str) -> str:
-        """Return the name to show for a client that joined with the shared invite.
+        """Return the name to show for a client that used the invite that all sites may share.
 
-        If a named invite has that name, it is marked, so the client cannot pose as that site.
+        If another site has its own invite under that name, the name is marked, so that the client
+        cannot pose as that site.
         """
         return f"{name} (not vouched for)" if self._invite_list.find(name) else name
 
@@ -239,14 +240,14 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
 
 def has_token(metadata: Metadata, code: InviteCode) -> bool:
-    """Return whether a call carries the token of this invite."""
+    """Return whether a gRPC call's headers carry the access token of the given invite."""
     return hmac.compare_digest(_authorization(metadata).encode(), code.authorization.encode())
 
 
 def comes_from_operator(metadata: Metadata, state_dir: Path, server: Invite) -> bool:
-    """Return whether a call proves that it comes from the operator of this server.
+    """Return whether a gRPC call proves that it comes from the person who runs this server.
 
-    A call with a named invite is a site's, even if it comes from the server's own account.
+    A call with a site's own invite counts as that site's, even from the server's user account.
     """
     if server.code and not has_token(metadata, server.code):
         return False

@@ -45,7 +45,7 @@ class ServerIdentity:
 
     @property
     def code(self) -> InviteCode:
-        """Return the code of the server's shared invite."""
+        """Return the secret code with which any client can verify this server and join it."""
         der = ssl.PEM_cert_to_DER_cert(self.certificate)
         return InviteCode(fingerprint(der), bytes.fromhex(self.token))
 

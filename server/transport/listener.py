@@ -44,7 +44,7 @@ SERVER_OPTIONS = [
 
 @dataclass(frozen=True)
 class Endpoints:
-    """The invites by which clients can reach a listening server."""
+    """The connection strings (invites) with which clients can reach a listening server."""
 
     invites: list[Invite]  # For other machines, the likeliest address first. Empty with named_only.
     local: Invite  # For clients on this machine.

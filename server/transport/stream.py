@@ -305,9 +305,10 @@ class ClientStream:
         self.outbox.put_all(wire.chunks(payload, serialize))
 
     def _personal_state(self) -> tuple[int, str]:
-        """Return the shard whose personal model this client has, and the ID of the request for it.
+        """Return what a client needs to find its saved personalized layers at the end of a run.
 
-        That is the training request whose update was last accepted from the shard.
+        That is its shard, and the ID of the last training request whose update the server accepted
+        from that shard.
         """
         client = self.client
         components = self.run.context.components
