@@ -29,7 +29,7 @@ class ReceivedModel:
 
 
 class LatestModel:
-    """Remembers the last trained global model, from the requests that bring one.
+    """Keeps the latest global model that a client has received, in case it misses the final one.
 
     Args:
         state_root: The folder for the client's state.
@@ -47,7 +47,7 @@ class LatestModel:
             self._path = state_root / f"latest-{tag}.model"
 
     def remember(self, request: Request, welcome: Welcome) -> None:
-        """Keep a request's model, if it has one that has been trained."""
+        """Store the global model that came with a server's request, unless it is untrained."""
         # A round starts from the previous one's model.
         number = request.round - 1 if isinstance(request.work, TrainRequest) else request.round
         if not request.model or number < 1:
@@ -58,7 +58,10 @@ class LatestModel:
             self._store(self.received)
 
     def stored(self) -> ReceivedModel | None:
-        """Return the last model that an earlier process has seen and not made a result of."""
+        """Read the last global model that this client saved before it was restarted.
+
+        There is none if that model has already been written to the client's result folder.
+        """
         if not (self._path and self._path.is_file()):
             return None
         from ..common.updates.weights import decode
@@ -72,7 +75,7 @@ class LatestModel:
         return None
 
     def forget(self) -> None:
-        """Drop the model, since the client has got a result."""
+        """Discard the saved fallback model, since the client now has its result from the run."""
         self.received = None
         if self._path:
             with suppress(OSError):
@@ -92,7 +95,7 @@ class LatestModel:
 
 
 def _describe(received: ReceivedModel) -> bytes:
-    """Return everything about a model but its tensors, as JSON."""
+    """Return the metadata of a received global model as JSON, without the tensors."""
     fields = {
         "sha256": received.model.sha256,
         "round": received.round,

@@ -31,7 +31,10 @@ JOINED_FOLDER = "joined"
 
 @dataclass(frozen=True)
 class Membership:
-    """One site's part in one run. The names of the fields are the keys of the stored JSON."""
+    """A site's stored record that it joined a run, with hashes of the data and code that it used.
+
+    The names of the fields are the keys of the stored JSON.
+    """
 
     run: str  # The `run_tag` of the run.
     shard: int
@@ -47,17 +50,22 @@ class Membership:
 
     @property
     def file_name(self) -> str:
-        """A name that differs between the sites of one machine."""
+        """The name of this record's JSON file, which differs between sites on one machine."""
         return f"{digest_of(str(self.state_key), *self.fingerprint.values())}.json"
 
     @property
     def has_lost_path(self) -> bool:
-        """Whether the site's data is not at a path that would tell this site from another."""
+        """Whether the site's data has no path, or has been moved or deleted since it joined.
+
+        The path then cannot be used to tell this site from another.
+        """
         return not (self.data_path and Path(self.data_path).exists())
 
 
 class Memberships:
-    """The memberships that are stored on this machine, as one client sees them.
+    """Reads and writes this machine's records of which runs its sites have joined.
+
+    Such a record is called a membership. Its fingerprint is the hashes of the site's data and code.
 
     Several sites may share a machine, so a client looks for the membership with its fingerprint.
 
@@ -72,11 +80,18 @@ class Memberships:
         self._current: Membership | None = None
 
     def tickets(self) -> list[bytes]:
-        """Return the tickets of the latest runs."""
+        """Return the secrets that prove that this machine's sites took part in recent runs.
+
+        The server of each run gave out one such secret, its ticket.
+        """
         return list(dict.fromkeys(bytes.fromhex(each.ticket) for each in self._read()))
 
     def moved_claims(self) -> list[ShardClaim]:
-        """Return the shards of sites whose data has left its path, and so may be this client's."""
+        """Return the shard numbers that this client may have had before its data was moved.
+
+        They belong to sites on this machine whose data is no longer at its recorded path. The
+        client asks the server for one of them.
+        """
         if not self._data_path:
             return []
         moved = [each for each in self._read() if each.data_path and each.has_lost_path]
@@ -87,10 +102,12 @@ class Memberships:
     def join(
         self, welcome: Welcome, parts: Sequence[FingerprintPart], state_folder: str, state_key: int
     ) -> Membership:
-        """Return the client's membership in a run. It is stored once the ticket has arrived.
+        """Create and return the record that this site is joining a run with this data and code.
 
-        The folder and the key of the state are kept from an earlier membership, if there is one.
-        Raises PreflightError if the site has trained in this run with other data or code.
+        `admit` saves the record once the server has accepted the client. If the site has joined
+        before, it keeps the folder and the key under which its training state was saved, so that it
+        finds that state again. Raises PreflightError if the site has trained in this run with other
+        data or code.
         """
         joined = Membership(
             run=run_tag(welcome.run),
@@ -117,7 +134,10 @@ class Memberships:
         return joined
 
     def admit(self, ticket: bytes) -> None:
-        """Store the membership, now that the server has accepted the client."""
+        """Save the record that this site has joined a run, once the server has accepted it.
+
+        `ticket` is the server's secret with which the site can later prove that it took part.
+        """
         if self._current:
             self._store(replace(self._current, ticket=ticket.hex()))
 
@@ -137,7 +157,7 @@ class Memberships:
             raise NotAMemberError(NOT_A_MEMBER)
 
     def _find(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> Membership | None:
-        """Return a membership in the run that has the same data and code, if there is one."""
+        """Return the record of an earlier join of this run with the same data and code, if any."""
         same = [
             each for each in self._read(welcome.run) if not first_change(each.fingerprint, parts)
         ]
@@ -146,7 +166,9 @@ class Memberships:
     def _changes_of_this_site(
         self, welcome: Welcome, parts: Sequence[FingerprintPart]
     ) -> list[tuple[Membership, FingerprintPart]]:
-        """Return this site's memberships in the run with another fingerprint, and what differs.
+        """Find earlier joins of this run by this site that had other data or code.
+
+        Each stored record is returned with the first thing that has changed.
 
         A site is known by its name or the path of its data. Without a path, it is known by the
         shard that it takes over.
@@ -163,7 +185,7 @@ class Memberships:
         return changes
 
     def _read(self, run: str | None = None) -> list[Membership]:
-        """Return the memberships in one run, or in the latest runs. Damaged files are skipped."""
+        """Read the records of sites that joined one run, or recent runs. Skip damaged files."""
         current = self._current
         found = []
         if current and current.ticket and (run is None or current.run == run_tag(run)):
@@ -186,7 +208,7 @@ class Memberships:
         return []
 
     def _store(self, membership: Membership) -> None:
-        """Make a membership the current one, and write it if the disk allows."""
+        """Remember that this site has joined a run, and save that record if the disk allows."""
         self._current = membership
         if self._folder:
             with suppress(OSError):

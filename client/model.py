@@ -72,12 +72,15 @@ class LocalModel:
         return self._frozen
 
     def frozen_tensors(self) -> Weights:
-        """Return views of the frozen tensors, with the personal ones at their initial values."""
+        """Return views of the model's frozen tensors, as all clients have them.
+
+        Personalized layers, which differ between clients, are given at their initial values.
+        """
         non_frozen = {entry.name for entry in self.layout.entries}
         return views_of(self.module, without=non_frozen) | self._initial_personal
 
     def personal(self) -> Weights:
-        """Return a copy of the personal tensors, which never leave the client."""
+        """Return a copy of the personalized layers' tensors, which never leave the client."""
         if not self.layout.personal:
             return {}
         others = self.module.state_dict().keys() - self.layout.personal
@@ -100,7 +103,10 @@ class LocalModel:
                 parameter.grad = parameter.grad.to_dense()
 
     def load_tensors(self, weights: Weights) -> None:
-        """Load some tensors of a global model, which may include frozen and personal ones."""
+        """Copy the given tensors of a global model into the client's model.
+
+        They may include frozen tensors and those of personalized layers.
+        """
         if not self.layout.frozen.isdisjoint(weights):
             self._frozen = None
             for name in self._initial_personal.keys() & weights.keys():
@@ -108,7 +114,7 @@ class LocalModel:
         self.load_personal(weights)
 
     def load_personal(self, weights: Weights) -> None:
-        """Load a client's own tensors, and reset all other personal ones to their first values."""
+        """Load a client's personalized layers, and reset any not given to their initial values."""
         if not (weights or self._initial_personal):
             return
         if self._sample_frozen() != self._frozen_marks:
@@ -139,7 +145,7 @@ class LocalModel:
         return non_frozen, {name: vector.clone() for name, vector in received.items()}
 
     def still_holds(self, model: GlobalModel) -> bool:
-        """Return whether a global model has been loaded, and nothing can have changed it since."""
+        """Return whether this global model is already loaded, and cannot have changed since."""
         return model is self._verify_once and self._is_read_only and bool(self._verified_checksum)
 
     @contextmanager
@@ -190,10 +196,11 @@ class ModelCopies:
         self._copies: list[LocalModel] = []
 
     def for_round(self, start: Weights, personal: Weights) -> Callable[[Tensor], nn.Module]:
-        """Return the function `LocalRound.model_with` for one round of one client.
+        """Return a function with which a strategy gets a frozen model copy with given parameters.
 
-        That function returns a frozen copy of the model whose parameters are the given vector. The
-        copy's other tensors are those in `start` and `personal`, as at the start of the round.
+        It is `LocalRound.model_with` for one round of one client, and takes the parameters as a
+        flat vector. The copy's other tensors are those in `start` and `personal`, as at the start
+        of the round.
         """
         loaded_vectors: list[Tensor] = []
 

@@ -119,9 +119,10 @@ def _is_immutable(value: object) -> bool:
 
 
 class _RestrictedPickler:
-    """Pickles values so that classes, functions and the model's own parts are only table keys.
+    """A pickler that stores classes, functions and the model's own parts as keys of a registry.
 
-    Until `is_closed` is set, pickling adds each class or function that it meets to the table.
+    Loading a pickle therefore cannot import any code. Until `is_closed` is set, pickling adds each
+    class or function that it meets to the registry.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -162,7 +163,7 @@ class _RestrictedPickler:
         return Unpickler(io.BytesIO(content)).load()
 
     def _to_reference(self, value: object) -> object:
-        """Return a stand-in to pickle for a value, such as a class's key, or None for none."""
+        """Return the key to pickle in place of a value such as a class, or None to pickle it."""
         if key := self._keys_by_id.get(id(value)):
             return key
         if isinstance(value, Tensor):

@@ -29,7 +29,10 @@ MAX_WARMUP_STEPS = 32  # An optimizer may take this many steps before it has to 
 
 
 def needs_preflight(task: Task) -> bool:
-    """Return whether the user's code can be tried on one batch, which a custom `fit` cannot."""
+    """Return whether to test the user's code on one batch before training starts.
+
+    A custom `fit` function is not tested, since it cannot be run on a single batch.
+    """
     return task.is_custom and not task.fit
 
 
@@ -212,7 +215,7 @@ def _check_no_foreign_parameters(parameters: dict[str, nn.Parameter], leaves: li
 def _as_preflight_error(
     stage: str, advice: str = "", row: str = "", reason: str = ""
 ) -> Iterator[None]:
-    """Turn an exception in one stage of the check into a PreflightError that explains it.
+    """Turn an exception during the checks before training into a PreflightError that explains it.
 
     Args:
         stage: What was being tried, such as "its first batch".

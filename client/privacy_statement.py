@@ -27,7 +27,7 @@ def site_statement(
     ending: str,
     server_epsilon: float | None,
 ) -> str:
-    """Return the text of the site's own privacy statement.
+    """Return the text that tells a site's user what has left the site, and how it was protected.
 
     Args:
         handler: The client's request handler, with its data and its ledger.

@@ -85,9 +85,9 @@ class ResultFolder:
             raise self._write_error(error) from error
 
     def write_statement(self, run: str, statement: str) -> None:
-        """Write the privacy statement of a run that has given the site no model.
+        """Write the account of what left the site, for a run that has given the site no model.
 
-        Earlier results stay in place with their own statement, and this one gets another name.
+        Earlier results stay in place with their own privacy.txt, and this file gets another name.
         """
         name = STATEMENT_FILE
         if (self.path / MODEL_FILE).exists():

@@ -100,7 +100,10 @@ def collect_results(
 
 
 def _split_models(handler: RequestHandler, sent: GlobalModel) -> tuple[GlobalModel, GlobalModel]:
-    """Return the final model, and the one to score on the holdout, which may be a second fit."""
+    """Split the server's last tensors into the final model and the model to score on the holdout.
+
+    The two differ if the final model, such as a regression, was also fitted on the held-out rows.
+    """
     final = {
         name: tensor
         for name, tensor in sent.tensors.items()
@@ -116,7 +119,7 @@ def _split_models(handler: RequestHandler, sent: GlobalModel) -> tuple[GlobalMod
 
 
 def lacks_personal_tensors(handler: RequestHandler, state: bytes | None) -> bool:
-    """Return whether each client of the run has its own model, and this one's state is missing."""
+    """Return whether the run has personalized layers, and this client has lost its own."""
     trainer = handler.trainer
     return (
         bool(trainer.model.layout.personal or trainer.strategy.overrides("personal")) and not state

@@ -72,7 +72,7 @@ def has_untimed_task(files: ClientFiles) -> bool:
 
 @dataclass(frozen=True)
 class ClientOptions:
-    """What a client asks of the server, and where it writes its results."""
+    """A client's options for joining a run: what it asks the server for, and where results go."""
 
     wants_model: bool = False  # Whether it wants the final model when the run has finished.
     out: Path | None = None  # The folder for that model, its scores and its privacy statement.
@@ -176,9 +176,10 @@ class ClientRunner:
         )
 
     async def load(self, welcome: Welcome, sent: bytes | None, progress: WorkProgress) -> Ready:
-        """Load the shard that the server assigns, unless it is loaded, and return the reply.
+        """Load the client's assigned data and model, and return the message that it is ready.
 
-        `sent` is the shard or the pretrained model's configuration, if the server has sent one.
+        Data that is already loaded is kept. `sent` is the shard or the pretrained model's
+        configuration, if the server has sent one.
         """
 
         def work() -> Ready:
@@ -281,7 +282,10 @@ class ClientRunner:
             self.warn(str(second_error))
 
     def _leave_early(self, ending: str) -> None:
-        """Write the result folder of the loaded run, unless the client has its results already."""
+        """Save the latest model and scores of a client that leaves before the run has ended.
+
+        Nothing is written if the client has its results already.
+        """
         if self._folder and self.welcome and self._has_answered and not self.results:
             self._finish(self.welcome.run, None, ending, None)
 
@@ -350,7 +354,7 @@ class ClientRunner:
         return handler
 
     def _reclaim_shard(self, welcome: Welcome, handler: "RequestHandler") -> "Client":
-        """Open the state that this client stored before a restart, for its personal tensors."""
+        """Open the state that this client saved before a restart, for its personalized layers."""
         from .client import Client
 
         client = Client(welcome, handler, self.state_dir, self.machine.cache_dir, self.log)

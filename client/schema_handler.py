@@ -54,7 +54,7 @@ class SchemaHandler:
     masker: SecureAggregationClient = field(default_factory=SecureAggregationClient)
 
     def ready(self, welcome: Welcome) -> Ready:
-        """Return the message that tells the server that this client has loaded its table."""
+        """Return the message that tells the server that this client has loaded its tabular data."""
         return Ready(samples=self.samples)
 
     def answer(self, request: Request, on_step: OnStep) -> HandlerOutput:
@@ -75,7 +75,10 @@ class SchemaHandler:
         return replace(answer, reply=replace(answer.reply, exchange=request.exchange))
 
     def _outline(self, work: OutlineRequest) -> HandlerOutput:
-        """Answer with the columns' names and kinds, and what may be sent of their categories."""
+        """Tell the server the names and types of the table's columns.
+
+        Of a column's categories, the answer has only what the site may reveal.
+        """
         outline = answer_outline_request(self.summary, work, unmatched_name_limit(self.num_sites))
         named = [column for column in outline.columns if column.categories]
         if work.salt:  # The answer repeats what the earlier ones have sent.
@@ -108,7 +111,7 @@ class SchemaHandler:
 def build_schema_handler(
     welcome: Welcome, experiment: Experiment, files: ClientFiles
 ) -> SchemaHandler:
-    """Read a client's private table, and return the handler that answers the schema requests."""
+    """Read a client's private table, and build the object that tells the server its columns."""
     # Under differential privacy the schema must be public, since these answers carry no noise.
     if privacy_of(experiment).adds_noise or experiment.data.dataset != PRIVATE:
         raise InputError("The server asks about this client's columns, where it should not.")

@@ -39,11 +39,11 @@ class ScoreLog:
                     self._rows[kind][round_number] = row
 
     def add_holdout(self, round_number: int, row: Row) -> None:
-        """Store a round's row of metrics.csv, in place of that of an earlier try at the round."""
+        """Store a round's holdout scores, replacing those of an earlier attempt at the round."""
         self._add("holdout", round_number, row)
 
     def add_comparison(self, round_number: int, row: Row) -> None:
-        """Store the row of sites.csv that compares a round's model with training alone."""
+        """Store the scores of a round's global model and of a model trained only on local data."""
         self._add("comparison", round_number, row)
 
     def history_before(self, round_number: int) -> list[Row]:
@@ -52,7 +52,7 @@ class ScoreLog:
         return [rows[number] for number in sorted(rows) if number < round_number]
 
     def comparison_rows(self, round_number: int) -> list[Row]:
-        """Return the row of sites.csv for this round's model, or no row if there is none."""
+        """Return the stored comparison of a round's global model with the client's own, if any."""
         row = self._rows["comparison"].get(round_number)
         return [row] if row else []
 

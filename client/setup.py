@@ -172,9 +172,10 @@ def build_request_handler(
 
 
 def _as_attacker(honest: RequestHandler) -> RequestHandler:
-    """Add the run's attack to a request handler, for a study of robustness.
+    """Make a client malicious, for an experiment on robust aggregation.
 
-    The attack comes after clipping and noise, since nobody can make an attacker apply those.
+    An attack on the update comes after clipping and noise, since nobody can make an attacker apply
+    those.
     """
     trainer = honest.trainer
     attack = trainer.experiment.attack
@@ -196,7 +197,8 @@ def _as_attacker(honest: RequestHandler) -> RequestHandler:
 def _count_classes(trainer: Trainer, shard: Shard) -> int:
     """Return the number of classes in the run, or 0 if the model is not a classifier.
 
-    A site's own data may lack some classes, so if the spec lists none, the model's outputs decide.
+    A site's own data may lack some classes. So if the server has not listed them, the number of the
+    model's outputs is used.
     """
     classes = trainer.task.spec.class_names
     if classes or not shard:

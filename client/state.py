@@ -35,7 +35,10 @@ LOCK_TIMEOUT = 2  # The seconds to wait for another client on this machine, whic
 
 
 class StateStore:
-    """The stored states of one shard: the last accepted one, and those that may yet be accepted.
+    """Saves what one client keeps between rounds, such as a strategy's state, on its disk.
+
+    It holds the state after the last update that the server accepted, and any newer ones that the
+    server may yet accept.
 
     Args:
         root: The folder that holds a subfolder for each shard.
@@ -109,9 +112,9 @@ class StateStore:
         return []
 
     def _exchange_tag(self, exchange: str) -> str:
-        """Hash the ids of a training request's exchange and of the client's data, for a file name.
+        """Return a hash for a state file's name, from a request's ID and the ID of the data.
 
-        An exchange is one request to each of some clients, and their replies.
+        The request's ID (`exchange`) tells apart repeated attempts at the same round.
         """
         return _short_hash(f"{self._key} {exchange}".encode())
 
@@ -128,16 +131,18 @@ class RunStateDir:
         self._secret = secrets.token_bytes(32)
 
     def join(self, welcome: Welcome, fingerprint: Sequence[FingerprintPart], key: int) -> int:
-        """Check the client's data and code against its earlier part in a run, and find its state.
+        """Register the client in a run, and find the folder with any state that it saved earlier.
 
-        Returns the key of that state, which is `key` unless the data had another order then.
+        The client's data and code must be the same as when it last trained in the run. Returns the
+        number under which its state is saved. That is `key`, a number derived from the client's
+        data, unless the rows had another order when the client first joined.
         """
         membership = self.memberships.join(welcome, fingerprint, self.root.name, key)
         self.root = self.root.with_name(membership.state_folder)
         return membership.state_key
 
     def claims(self) -> list[ShardClaim]:
-        """Return the shards that a new client may reclaim. This class has none."""
+        """Return the shard numbers to ask the server for after a restart. Here there are none."""
         return []
 
     def lock_shard(self, folder: Path) -> None:
@@ -147,7 +152,10 @@ class RunStateDir:
         """Release the lock on the shard's folder, if there is one."""
 
     def site_id(self, run: str, key: int) -> str:
-        """Return a name for the data that `key` identifies, which reveals nothing about it."""
+        """Return an anonymous name for this site, derived from `key`, which identifies its data.
+
+        The name reveals nothing about the data.
+        """
         return hashlib.sha256(self._secret + f"{key} {run}".encode()).hexdigest()[:32]
 
 
@@ -176,9 +184,11 @@ class StateDir(RunStateDir):
         self._shard_lock: filelock.BaseFileLock | None = None
 
     def claims(self) -> list[ShardClaim]:
-        """Return the shards that were held here and that no live client holds, the latest first.
+        """Return the shard numbers that a restarted client can ask the server to give back.
 
-        Folders that are too old to be claimed are deleted, unless they hold any state.
+        These are the shards that clients on this machine have held and no running client holds, the
+        latest first. Folders that are too old to be claimed are deleted, unless they hold any
+        state.
         """
         claims = []
         with suppress(OSError), self._root_locked():

@@ -1,4 +1,7 @@
-"""Rebuilding the server's task on a real client, from the run's settings and the client's files."""
+"""Building a client's `Task`, which defines the model, the loss and how the data is read.
+
+It must match the server's, and is built from the run's settings and the client's files.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -32,7 +35,9 @@ def build_client_task(
     sent_configuration: bytes | None,
     cache_dir: Path,
 ) -> Task:
-    """Build the server's task, with this client's own code, model and column names.
+    """Build the object that defines a client's model, loss and data reading, to match the server's.
+
+    It uses this client's own code, model and column names.
 
     Args:
         welcome: The server's description of the run.

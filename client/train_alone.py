@@ -75,9 +75,9 @@ def train_alone(
 def fit_on_own_rows(
     trainer: Trainer, initial_weights: Weights, data: ClientData, on_step: OnStep
 ) -> None:
-    """Run the task's exact fit as if this site were the only one, and load the model.
+    """Fit a regression or boosted trees on this site's rows only, and load the resulting model.
 
-    The fit does not see the holdout. No sum leaves the site, so none has a minimum of rows.
+    The holdout is not used. No sum leaves the site, so no minimum number of rows applies.
     """
     own = ClientData(data.index, data.shard, validation=data.validation)
 
@@ -98,7 +98,9 @@ def compare_scores(
     holdout_groups: int | None = None,
     rows_by_class: Sequence[float] = (),
 ) -> Comparison:
-    """Return both models' scores with confidence intervals, and the global model's gain.
+    """Compare the global model's scores with those of a model trained only on one site's data.
+
+    Returns both models' scores with confidence intervals, and the global model's gain.
 
     Args:
         together: The scores of the global model.

@@ -75,7 +75,10 @@ class Trainer:
         data: Shard,
         on_step: OnStep,
     ) -> LocalRound:
-        """Return what a strategy's hooks know of a round. `start` is `old` as a flat vector."""
+        """Build the object that gives a strategy's hooks the details of a client's round.
+
+        `old` has the weights before local training, and `start` is the same as a flat vector.
+        """
         layout = self.model.layout
         settings = self.experiment.training.model_copy(update={"lr": turn.request.lr})
         return LocalRound(
@@ -100,7 +103,11 @@ class Trainer:
     def finish_round(
         self, local: LocalRound, trained: TrainingResult, steps: int
     ) -> TrainingResult:
-        """Let the strategy revise the update of `steps` steps, and add its extras and its state."""
+        """Let the strategy post-process a client's update after `steps` steps of local training.
+
+        The strategy may change the update, add further vectors to upload, and keep state for the
+        next round.
+        """
         layout = self.model.layout
         strategy = self.strategy
         if not (strategy.overrides("revise") or strategy.overrides("finish")):
@@ -123,7 +130,7 @@ class Trainer:
         return self.train_locally(local, data, turn.key, self.strategy.correction)
 
     def check_data(self, data: Shard) -> None:
-        """Raise an error, during the preflight check, if this trainer cannot work with the data."""
+        """Raise an error before round 1 if this trainer cannot work with the client's data."""
 
     def train_locally(
         self, local: LocalRound, data: Shard, key: int, hook: CorrectionHook
@@ -242,7 +249,7 @@ class Trainer:
         return correct_gradients
 
     def _own_layers(self, turn: ClientRoundInputs) -> Weights:
-        """Return the client's values of the layers that the setting `personal` names."""
+        """Return the client's own values of the personalized layers, which it never uploads."""
         return {name: t for name, t in turn.personal.items() if name in self.model.layout.personal}
 
     def _new_model(self) -> LocalModel:

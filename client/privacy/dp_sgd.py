@@ -159,7 +159,10 @@ class DPSGDTrainer(Trainer):
 
     @property
     def _can_use_ghost_clipping(self) -> bool:
-        """Whether the model and every term of the loss are known to keep records independent."""
+        """Whether Opacus's fast ghost clipping is safe for this model and loss in DP-SGD.
+
+        It is if the model and every term of the loss are known to treat each record independently.
+        """
         experiment = self.experiment
         task = self.task
         has_built_in_loss = experiment.is_table or not (task.loss or task.training_step)
@@ -169,9 +172,10 @@ class DPSGDTrainer(Trainer):
 
     @contextmanager
     def _refuse_side_effects(self, store: dict[str, object]) -> Iterator[None]:
-        """Raise an InputError if the user's code changes the model or `store` inside the block.
+        """Raise InputError if the user's code changes the model or `store` during DP-SGD.
 
-        Such a change would carry one record into another's gradient, or into the weights, without
+        `store` holds the values that the user's code keeps between rounds. A change inside this
+        `with` block would carry one record into another's gradient, or into the weights, without
         clipping or noise.
         """
         is_plain_fine_tuning = self.task.tuning and not self.strategy.overrides("penalty")

@@ -58,7 +58,11 @@ class LedgerContents(BaseModel):
 
     @property
     def unit(self) -> str:
-        """What epsilon is for: a "group" if all steps had the same groups, or else a "record"."""
+        """What the reported epsilon protects: one "record", or one "group" of records.
+
+        A group is, for example, all rows of one patient. It is the unit only if all DP-SGD steps
+        used the same groups.
+        """
         groups = {entry.group for entry in self.records}
         return "group" if len(groups) == 1 and all(groups) else "record"
 
@@ -67,7 +71,10 @@ class LedgerContents(BaseModel):
         return NoisyUploads(self.cost)
 
     def record_releases(self) -> tuple[NoisySums, ...]:
-        """Return the DP-SGD steps of all runs with record DP, for adding or removing one `unit`."""
+        """Return the DP-SGD steps of all runs, in the form from which epsilon is computed.
+
+        That epsilon is for adding or removing one record, or one group of records, as `unit` says.
+        """
         is_for_records = self.unit == "record"
         steps = Counter[tuple[float, float, bool]]()
         for entry in self.records:
@@ -80,9 +87,10 @@ class LedgerContents(BaseModel):
         )
 
     def total_epsilon(self, delta: float, *, is_replaced: bool = False) -> float:
-        """Return the epsilon of all runs together, for adding or removing one `unit`.
+        """Return the privacy cost (epsilon) of all of this client's runs together.
 
-        With `is_replaced`, it is for replacing one.
+        It is for adding or removing one record, or one group of records, as `unit` says. With
+        `is_replaced`, it is for replacing one.
         """
         uploads = self.local_releases()
         if not self.records:
@@ -150,7 +158,7 @@ class Ledger:
             self._write(self._after_upload(noise_multiplier))
 
     def spend_steps(self, steps: DPSGDSteps, noise_multiplier: float) -> None:
-        """Record one round under record DP, or raise an error if it exceeds the budget."""
+        """Record the privacy cost of one round of DP-SGD, or raise if it exceeds the budget."""
         entry = LedgerEntry(
             run=self._run,
             rate=steps.sampling_rate,
@@ -165,7 +173,9 @@ class Ledger:
             self._write(after)
 
     def spending(self, run_delta: float) -> list[EpsilonSpent]:
-        """Return the epsilons that are not zero, for the client's privacy statement.
+        """Return the privacy budget (epsilon) that the client has spent, to show to its user.
+
+        Epsilons of zero are left out.
 
         The current run's epsilon is given at `run_delta`, and the totals at the client's own delta.
         """
@@ -253,7 +263,7 @@ class Ledger:
 
 
 def _unit_spending(contents: LedgerContents, scope: str, delta: float) -> EpsilonSpent:
-    """Return the line of the privacy statement that holds for each record, or for each group."""
+    """Return the epsilon spent for each record or group of records, to show to the user."""
     return EpsilonSpent(
         f"Each {contents.unit} {scope}, by the ledger",
         epsilon=contents.total_epsilon(delta),

@@ -1,4 +1,4 @@
-"""Locking and writing a ledger's file, so that all of its names lead to one count.
+"""Locking and writing the file in which a client records its privacy spending (its ledger).
 
 A symbolic link, a linked folder and a hard link are all other names of the same file. If each name
 had its own lock, or got its own copy at the first write, each could spend the whole budget.
@@ -19,7 +19,7 @@ WINDOWS_LOCK_OFFSET = 1 << 30
 
 @contextmanager
 def lock_ledger(path: Path) -> Iterator[None]:
-    """Keep all other clients from using a ledger, by whichever name they know its file."""
+    """Lock a file of privacy spending against other clients, even those that use a link to it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     real_path = follow_links(path)
     real_path.parent.stat()  # A link to a drive that is not mounted must not start a new count.
@@ -31,7 +31,10 @@ def lock_ledger(path: Path) -> Iterator[None]:
 
 
 def write_ledger(path: Path, text: str) -> None:
-    """Store a ledger's JSON text under all the names of its file. The caller holds the lock."""
+    """Write a file of privacy spending so that every link to it shows the new JSON text.
+
+    The caller holds the lock.
+    """
     if _has_hard_links(path):
         # Replacing the file would leave the old count under its other names. Spaces cover the end
         # of a longer old text, so that a single write leaves valid JSON.
@@ -46,7 +49,7 @@ def _has_hard_links(path: Path) -> bool:
 
 @contextmanager
 def _lock_file_itself(path: Path) -> Iterator[None]:
-    """Lock a file that has content, which `filelock` would erase."""
+    """Lock an existing file directly, since the `filelock` library would erase its content."""
     with path.open("r+b", buffering=0) as file:
         if sys.platform == "win32":
             import msvcrt

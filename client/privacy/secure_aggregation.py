@@ -64,7 +64,7 @@ class MaskingSecrets:
         return PublicKeys(masks.public_key(self.mask_seed), masks.public_key(self.seal_seed))
 
     def require_enough(self, num_clients: int) -> None:
-        """Refuse to go on if a sum over this many clients would not hide this client's upload."""
+        """Refuse secure aggregation among too few clients, whose sum would expose this upload."""
         if num_clients < masks.min_survivors(len(self.peer_keys)):
             raise BadReplyError(f"{num_clients} clients are too few for secure aggregation")
 
@@ -98,7 +98,11 @@ class SecureAggregationClient:
         return self._secrets.public_keys
 
     def share_secrets(self, request: ShareRequest) -> SealedShares:
-        """Split this client's two mask secrets into encrypted shares for each peer (stage 2)."""
+        """Split this client's secrets into an encrypted share for each other client.
+
+        This is stage 2 of secure aggregation. The shares let the server recover the sum if clients
+        drop out.
+        """
         secrets = self._begin_stage(request.round, MaskingStage.SHARES)
         secrets.peer_keys = dict(request.keys)
         if secrets.peer_keys.get(secrets.shard) != secrets.public_keys:
@@ -114,9 +118,11 @@ class SecureAggregationClient:
         return SealedShares(sealed)
 
     def mask(self, masking: Masking | None, vector: Tensor, model_checksum: str) -> None:
-        """Add the self mask and the pairwise masks to an int64 vector, in place (stage 3).
+        """Hide an int64 vector for secure aggregation by adding random masks, in place.
 
-        `model_checksum` identifies what the vector was computed from, such as the global model.
+        This is stage 3. One mask is the client's own, and the others cancel against those of the
+        other clients in the sum. `model_checksum` identifies what the vector was computed from,
+        such as the global model.
         """
         if not masking:
             raise BadReplyError("the request has no masks, and this run needs them")

@@ -31,14 +31,16 @@ class UploadProtection(NamedTuple):
 
 
 def private_trainer_class(experiment: Experiment) -> type[Trainer] | None:
-    """Return the trainer that the run's privacy mechanism needs, or None if any trainer will do."""
+    """Return the DP-SGD trainer class if the run has record-level DP, or else None."""
     return DPSGDTrainer if privacy_of(experiment).protects_records else None
 
 
 def apply_privacy(
     trainer: Trainer, codec: Codec, masker: SecureAggregationClient, ledger: Ledger | None
 ) -> UploadProtection:
-    """Check that the run's mechanisms can protect the model, and return the parts that they need.
+    """Set up the clipping, noise and secure aggregation that protect a client's updates.
+
+    This first checks that the run's privacy mechanisms can protect the model.
 
     Args:
         trainer: The client's trainer, of the class that `private_trainer_class` asks for.
@@ -74,10 +76,10 @@ def apply_privacy(
 
 
 def open_ledger(welcome: Welcome, local_data: Path | None, terms: PrivacyTerms) -> Ledger | None:
-    """Return the ledger of this client's privacy spending, if it has to keep one.
+    """Open the file that records this client's privacy spending, if it has to keep one.
 
-    A client keeps one if its terms ask for it, or if it adds noise for its private data: under
-    record or local DP. Seeded noise has no epsilon to record.
+    A client keeps one if its own privacy settings ask for it, or if it adds noise for its private
+    data: under record or local DP. Seeded noise has no epsilon to record.
     """
     experiment = welcome.experiment
     privacy = privacy_of(experiment)

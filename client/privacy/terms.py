@@ -21,7 +21,7 @@ RequestWithUpload = TrainRequest | ColumnSumsRequest | StatisticRequest
 
 
 def check_run(terms: PrivacyTerms, settings: PrivacySettings) -> None:
-    """Raise an error if the run's privacy settings do not meet the client's terms."""
+    """Raise an error if the run offers less privacy than the client's user has required."""
     if terms.requires("dp"):
         if settings.dp not in ("local", "record"):
             found = "only the server's own" if settings.dp == "central" else "none"

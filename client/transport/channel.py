@@ -52,7 +52,10 @@ class ServerChannel:
 
 
 def read_invite(target: ServerAddressSettings, access: AccessSettings) -> Invite:
-    """Return the invite from the command line or the invite file, or else the local default."""
+    """Return the server's address and access code (the invite) that the client is to use.
+
+    It comes from the command line or the invite file. The default is a server on this machine.
+    """
     text = _read(access.invite_file) if access.invite_file else target.invite
     invite = Invite.parse(text or f"127.0.0.1:{DEFAULT_PORT}")
     if invite.address.is_wildcard:

@@ -231,7 +231,10 @@ class ServerConnection:
     # Joining
 
     def _on_welcome(self, welcome: Welcome) -> None:
-        """Check the run, and load the shard, after asking for any data that this machine lacks."""
+        """Handle the server's first message: check the run's settings, and load the client's data.
+
+        Any data that this machine lacks is first requested from the server.
+        """
         self._guard.check(welcome.run, welcome.experiment.privacy)
         check_run(self._runner.options.terms, welcome.experiment.privacy)
         self._cancel_work()
@@ -286,7 +289,10 @@ class ServerConnection:
         self._log(f"Ready, with {pluralize(ready.samples, 'sample')}.")
 
     def _on_preflight_error(self, welcome: Welcome, error: PreflightError) -> None:
-        """Report a failed preflight check, and keep the error to raise when the stream ends."""
+        """Tell the server that the client's model or data has failed its check before training.
+
+        The error is kept, and raised when the stream ends.
+        """
         self._preflight_error = PreflightError(f"This client is left out, as {error}")
         for note in getattr(error, "__notes__", ()):
             self._preflight_error.add_note(note)
@@ -298,7 +304,10 @@ class ServerConnection:
     # Requests
 
     def _on_request(self, header: pb.Request) -> None:
-        """Check a request against the client's privacy terms, and answer once its model is in."""
+        """Check that a request meets the client's privacy requirements, and then answer it.
+
+        If a model comes with the request, the answer waits until it has been downloaded.
+        """
 
         def start_answering(payload: bytes) -> None:
             try:

@@ -119,7 +119,10 @@ class _ReconnectLoop:
             self._retry_delay = min(2 * self._retry_delay, MAX_RETRY_DELAY)
 
     async def _update_claims(self) -> None:
-        """List the shards that this client will ask the server to give back, the loaded first."""
+        """List the shard numbers that this client held before, to ask for on reconnecting.
+
+        The shard whose data is already loaded comes first.
+        """
         hello = self._hello
         del hello.claims[:]
         if welcome := self._runner.welcome:
@@ -189,7 +192,7 @@ class _ReconnectLoop:
     async def _collect_result(
         self, finished: Finished, connection: ServerConnection, summary: str
     ) -> None:
-        """Log the summary of a run and collect its model, unless the client has no part in it."""
+        """Print a finished run's summary and save its final model, if this client took part."""
         if finished.is_refused:
             raise NotAMemberError(NOT_A_MEMBER)
         runner = self._runner
