@@ -80,7 +80,7 @@ class Result:
     """The rows of coefficients.csv, description.csv and the like, by the name of the file."""
 
     def model_of(self, client: int) -> nn.Module:
-        """Return a copy of `model` with one client's personal weights, after `simulate`."""
+        """Return one client's personalized model after `simulate`, as a copy of `model`."""
         if not (self.folder and (checkpoint := load_checkpoint(self.folder))):
             raise InputError("At a site, `model` is the site's own already.")
         model = copy.deepcopy(self.model)

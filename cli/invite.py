@@ -59,7 +59,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 
 def _addresses_for_invite(settings: AdvertiseSettings, invite_list: "InviteList") -> list[Address]:
-    """Return the addresses to print in a new invite.
+    """Return the server addresses to put in a new invite, with which a site connects.
 
     The settings `advertise` and `port` come first, then the addresses of this machine's last
     server, and then the machine's LAN addresses with the default port.
@@ -78,7 +78,7 @@ def _addresses_for_invite(settings: AdvertiseSettings, invite_list: "InviteList"
 
 
 def _print_invites(invite_list: "InviteList", fingerprint: bytes) -> None:
-    """Print a table of the named invites, with whether each is valid for this certificate."""
+    """Print the sites' invites, and whether each is valid for the server's TLS certificate."""
     from rich.table import Table
     from rich.text import Text
 

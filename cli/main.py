@@ -119,7 +119,7 @@ def _build_parser(commands: Mapping[str, ModuleType]) -> CommandParser:
 
 
 def _add_settings(parser: argparse.ArgumentParser, group: type[SettingsGroup]) -> None:
-    """Add a section to the parser with one flag for each setting of the group."""
+    """Add one flag for each setting in a group of settings, as a section of the command's help."""
     section = parser.add_argument_group(group.title)
     for name, field in group.model_fields.items():
         text = str(field.description).replace("%", "%%")
@@ -144,7 +144,10 @@ def _add_settings(parser: argparse.ArgumentParser, group: type[SettingsGroup]) -
 
 
 def _refuse_unknown_argument(argument: str, command: str, accepted: Sequence[str]) -> NoReturn:
-    """Raise an InputError that suggests a similar flag. Values may be invites, so none is shown."""
+    """Raise an InputError for an unknown flag, and suggest a similar one.
+
+    No argument's value is shown, since it may be a secret access code.
+    """
     flags = [config.flag(name) for name in accepted]
     option = argument.partition("=")[0]
     if option == "--invite" and option in flags:

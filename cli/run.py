@@ -81,9 +81,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 def _open_run_or_use_digits(
     given: dict[str, Any], values: dict[str, Any], limits: ServerLimits, stack: ExitStack
 ) -> "Run":
-    """Open the run on `stack`. If the default data set cannot be downloaded, train on digits.
+    """Open the run, and use the digits data set if the default one cannot be downloaded.
 
-    `given` holds the settings as the user gave them, and `values` the completed ones.
+    The run is closed with the ExitStack `stack`. `given` holds the settings as the user gave them,
+    and `values` the completed ones.
     """
     from ..common.data.download import DatasetUnreachableError
     from ..lab.run_setup import resolve_command_settings

@@ -69,7 +69,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 
 async def _tune_and_run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
-    """Run the trials of the cells that are tuned, if any, and then the runs that count."""
+    """Run a sweep: first any runs that try hyperparameter values, and then the final runs."""
     from ..common.output_folder import has_private_results
     from ..lab.reports.report_folder import write_sweep_record
 

@@ -28,7 +28,7 @@ _last_progress = "", -1  # The step and the position that `show_progress` last s
 
 
 def say(text: str, style: str = "") -> None:
-    """Print one line. Control characters are replaced, so a quoted name cannot send commands."""
+    """Print one line, with control characters replaced so that no text can control the terminal."""
     console.print(Text(replace_controls(flags_to_variables(text)), style), soft_wrap=True)
 
 
@@ -66,7 +66,7 @@ def live_display() -> Iterator[None]:
 
 
 def bar(label: str, share: float, note: str) -> Table:
-    """Return a progress bar, filled to `share` of 1, between a label and a note."""
+    """Return a progress bar filled to the fraction `share`, between a label and a note."""
     line = Table.grid(padding=(0, 2))
     line.add_row(replace_controls(label), ProgressBar(1, share, width=24), note)
     return line

@@ -1,1 +1,1 @@
-"""Experiments on top of server and client."""
+"""Tools for experiments that build on the server and client: simulations, sweeps and reports."""

@@ -84,7 +84,7 @@ class ClientProcesses:
 
 
 def _receive_reports(index: int, pipe: Connection, on_trained: OnTrained) -> None:
-    """Pass each of a client's training reports to `on_trained`, until the client exits."""
+    """Pass each message on whether a client's training failed to `on_trained`, until it exits."""
     with suppress(EOFError, OSError):
         while True:
             cause, traceback = pipe.recv()

@@ -94,7 +94,7 @@ def _names_run_with_first_defaults(values: Mapping[str, Any]) -> bool:
 
 
 def schema_to_resume(values: Mapping[str, Any]) -> Schema | None:
-    """Return the schema of the stored run that resolved settings name, if it must be kept."""
+    """Return the table schema (columns and encodings) that a resumed older run must keep."""
     experiment = Experiment.from_values(values)
     folder = OutputSettings.from_values(values).out or RUNS / experiment.folder_name()
     return stored_schema(folder, experiment)
@@ -105,7 +105,9 @@ def prepare_run(
     code: UserCode | None = None,
     on_progress: OnProgress = lambda *_: None,
 ) -> PreparedRun:
-    """Build a run's task and strategy, check that they work together, and load the server's data.
+    """Build a run's `Task` and strategy, check that they are compatible, and load its data.
+
+    The `Task` defines the model, the loss and how the data is read.
 
     Args:
         values: The run's settings, as `resolve_settings` returns them.

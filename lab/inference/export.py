@@ -97,7 +97,7 @@ def _export_language_model(
 
 
 def _export_own_adapter(saved: SavedModel, out: Path, machine: MachineSettings) -> list[str]:
-    """Write the adapter of a peft model that the run's task file or model file builds."""
+    """Export the adapter weights, such as LoRA's, of a peft model that the user's code builds."""
     if saved.schema or is_standard_model(saved.experiment.model.model):
         raise _no_adapter_error(saved)
     check_output(out, saved, is_folder=True)

@@ -42,7 +42,7 @@ MAX_ROUND_DIGITS = 19
 
 @dataclass(frozen=True)
 class SavedModel:
-    """The weights of one round of a run, and the stored files that describe their model."""
+    """A trained model as stored on disk: its weights, and the files needed to rebuild it."""
 
     folder: Path
     round: int | None  # None if a site's folder does not record it
@@ -91,7 +91,7 @@ class SavedModel:
 
     @cached_property
     def experiment(self) -> Experiment:
-        """Return the run's settings, with the overrides applied."""
+        """Return the settings of the run that trained the model, with the user's overrides."""
         settings = self.checkpoint.settings if self.checkpoint else self._infer_site_settings()
         return Experiment.from_values(settings | dict(self.overrides))
 
@@ -114,7 +114,9 @@ class SavedModel:
         return selected
 
     def build(self, machine: MachineSettings) -> tuple[Task, nn.Module]:
-        """Recreate the run's Task and its model, on the CPU and in evaluation mode.
+        """Rebuild the trained model, and the `Task` that prepares its inputs and scores it.
+
+        The model is on the CPU and in evaluation mode.
 
         This may import the user's model or task file. It needs no training data and no network.
         """
@@ -133,7 +135,10 @@ class SavedModel:
         return task, model
 
     def _refuse_changed_code(self) -> None:
-        """Raise InputError if the run's own code has been edited, unless the user has named it."""
+        """Raise InputError if the user's model code has been edited since it was trained.
+
+        The edited file is accepted if the user names it explicitly.
+        """
         settings = self.experiment
         if not self.checkpoint or self.overrides.keys() & {"model", "task"}:
             return
@@ -274,7 +279,7 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
 
 
 def personal_weights(folder: Path, checkpoint: Checkpoint, client: int) -> Weights:
-    """Return the last global weights, with one client's personal tensors in place of theirs.
+    """Return one client's personalized model: the last global weights with its own layers.
 
     A run folder has its clients' state only if the clients ran on the server's machine.
     """
@@ -310,7 +315,10 @@ def _is_site_folder(path: Path) -> bool:
 
 
 def _stored_threshold(file: Path) -> float | None:
-    """Return the threshold in a model file's metadata. Raises ValueError if it is invalid."""
+    """Read the probability threshold for a rare class from a model file's metadata.
+
+    Raises ValueError if it is invalid.
+    """
     with safetensors.safe_open(file, "pt") as model:
         text = (model.metadata() or {}).get(THRESHOLD)
     if text is None:

@@ -113,7 +113,11 @@ def open_output_folder(out: Path, saved: SavedModel) -> Iterator[Path]:
 
 
 def _output_folder(path: Path, kind: str, saved: SavedModel, is_private: bool) -> OutputFolder:
-    """Return the folder for one kind of output, whose owner is the run that the model is from."""
+    """Open the folder that an export or a prediction is written to.
+
+    Its files are recorded as belonging to the run that trained the model, so that output from
+    another run is not overwritten.
+    """
     if saved.checkpoint:
         run = saved.checkpoint.run
     else:  # A site's folder gets a new model in each run.
@@ -126,7 +130,7 @@ def _output_folder(path: Path, kind: str, saved: SavedModel, is_private: bool) -
 
 
 def _replace_contents(folder: OutputFolder, draft: Path) -> None:
-    """Copy the files of `draft` into a folder, and leave none of an earlier export among them."""
+    """Replace an earlier export in a folder by the files in the temporary folder `draft`."""
     new_names = _list_files(draft)
     old_names = _list_files(folder.path)
     folder.claim([*old_names, *new_names])
@@ -205,7 +209,7 @@ def _conflict_with_contents(path: Path) -> str:
 
 
 def _export_entries(folder: Path) -> list[Path]:
-    """Return what is directly in a folder, without fedloom's own records and earlier results."""
+    """List a folder's entries, except fedloom's bookkeeping files and results moved aside."""
     patterns = RECORD_FILE, DRAFT_FOLDER, f"{EARLIER_PREFIX}[0-9]*", ".*.tmp"
     return [each for each in folder.iterdir() if not any(fnmatch(each.name, p) for p in patterns)]
 

@@ -73,7 +73,7 @@ def plot_privacy_spent(groups: RunGroups) -> Figure | None:
 
 
 def plot_score_by_time(groups: RunGroups) -> Figure | None:
-    """Plot the deciding metric against simulated time. Each run has its own times and line."""
+    """Plot the metric that ranks the runs against simulated time, with a line for each run."""
     has_accuracy = any(run.score_series("accuracy") for run in _all_runs(groups))
     metric = "accuracy" if has_accuracy else "loss"
     if deciding := shared_metric(_all_runs(groups)):
@@ -119,7 +119,7 @@ def plot_rounds_to_target(groups: RunGroups, target: float) -> Figure:
 
 
 def plot_personal_accuracy(groups: RunGroups) -> Figure | None:
-    """Plot the holdout score of runs with personal models, beside that of training alone."""
+    """Plot the clients' holdout score with personalized models, and with purely local training."""
     metric = _metric_or_accuracy(groups).name
     alone = {label: [run.score_alone(metric) for run in runs] for label, runs in groups.items()}
     alone = {label: values for label, values in alone.items() if math.isfinite(sum(values))}
@@ -146,8 +146,8 @@ def plot_personal_accuracy(groups: RunGroups) -> Figure | None:
 def plot_aggregators_by_attack(groups: RunGroups) -> Figure | None:
     """Plot a table of the final score for each aggregator under each attack.
 
-    It is drawn only if the groups differ in nothing else. `groups` includes the failed runs, so
-    that their cells can be marked.
+    `groups` holds the runs by label, with one run for each seed. The table is drawn only if the
+    runs differ in nothing else. Failed runs are included, so that their entries can be marked.
     """
     cells = {}
     for runs in groups.values():

@@ -42,7 +42,10 @@ def effective_settings(experiment: Experiment) -> dict[str, Any]:
 
 
 def separate_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace the setting `option` by one setting for each option in it, such as "option.beta"."""
+    """Split the setting `option`, which holds a strategy's hyperparameters, into one for each.
+
+    They get names such as "option.beta".
+    """
     values = dict(values)
     options = split_options(values.pop("option", None))
     return values | {OPTION_PREFIX + name: value for name, value in options.items()}
@@ -55,7 +58,9 @@ def display_name(setting: str) -> str:
 
 
 def possibly_unused_settings(experiment: Experiment) -> list[str]:
-    """Return the settings that a user's fit, optimizer or ready-made sites may have left unused.
+    """Return the settings that the user's own code may have made irrelevant to a run.
+
+    That code may be a `fit` function, an optimizer, or data that is already divided into sites.
 
     A run does not record which of these the user's code gave.
     """

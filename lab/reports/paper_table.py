@@ -1,7 +1,7 @@
-"""The tables for a paper: what they hold, and which entry is bold. `table_formats.py` writes them.
+"""The content of the result tables for a paper. `table_formats.py` writes them to files.
 
-The runs are divided into *blocks*, one for each problem, such as a level of skew. Methods are
-compared only within a block.
+The runs are divided into *blocks*, one for each experimental condition, such as how unevenly the
+data is split. Methods are compared only within a block, and a clear winner is shown in bold.
 """
 
 import math
@@ -59,7 +59,7 @@ class Column:
 
 
 def paper_tables(runs: Sequence[RunView], summary: ResultsSummary) -> list[PaperTable]:
-    """Return the table of results and, if settings were tuned, the table of their values."""
+    """Build a paper's table of results and, after tuning, a table of the chosen hyperparameters."""
     runs = make_comparable(runs)
     columns = _columns(completed(runs), summary)
     blocks = group_by_problem(runs)
@@ -93,7 +93,7 @@ def paired_p_value(differences: Sequence[float]) -> float:
 
 
 def _clear_winner(groups: RunGroups, column: Column) -> str | None:
-    """Return the label of the group that is better than every other beyond chance, if one is.
+    """Return the label of the method that is significantly better than every other, if one is.
 
     Runs are paired by seed, because a seed decides the shards and the initial weights. No
     correction for several comparisons is needed, since all of them must be significant.
@@ -136,7 +136,7 @@ def _rows(groups: RunGroups, columns: Sequence[Column], may_rank: bool) -> list[
 
 
 def _format_entry(runs: Sequence[RunView], column: Column) -> str:
-    """Format a column's mean and standard deviation, and say if some runs are not in them."""
+    """Format a result's mean and standard deviation over seeds, noting any runs left out."""
     values = [value for run in completed(runs) if math.isfinite(value := column.value(run))]
     if not values:
         return column.missing if completed(runs) else "no result"
@@ -146,7 +146,7 @@ def _format_entry(runs: Sequence[RunView], column: Column) -> str:
 
 
 def _columns(runs: Sequence[RunView], summary: ResultsSummary) -> list[Column]:
-    """Return the columns in which any of these complete runs has a value."""
+    """Return the results table's columns, such as accuracy, for which any run has a value."""
 
     def score_column(name: str, title: str, detail: str, sign: int, is_last: bool) -> Column:
         is_percent = metric_of(name.removeprefix("worst_")) in PERCENT_METRICS

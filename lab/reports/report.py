@@ -145,9 +145,10 @@ def write_partition(
     notify: Notify,
     writers: Sequence[str] = (),
 ) -> None:
-    """Write partition.csv and partition.png, and writers.csv for a natural partition.
+    """Write how the data is split among clients, as partition.csv and partition.png.
 
-    `counts` has the samples by class, then by shard.
+    `counts` has the samples by class, then by shard. If the data is split by its real origin, such
+    as the writer of each digit, writers.csv names each shard's source.
     """
     if any(out.glob("checkpoint.*")):
         raise InputError(f"{out} holds a run, with its own partition.csv. Choose another --out.")
@@ -241,7 +242,10 @@ def _comparison_figures(runs: Sequence[RunView], summary: ResultsSummary) -> Fig
 
 
 def _problem_figures(runs: Sequence[RunView], column: str) -> Figures:
-    """Plot one column for each problem on its own, if methods are compared on several problems."""
+    """Plot the methods' curves of one metric, with a figure for each experimental condition.
+
+    A condition is, for example, how unevenly the data is split. With only one, nothing is plotted.
+    """
     blocks = group_by_problem(completed(runs))
     compared = {
         heading: groups for heading, groups in blocks.items() if heading and len(groups) > 1
@@ -255,7 +259,10 @@ def _problem_figures(runs: Sequence[RunView], column: str) -> Figures:
 
 
 def _deciding_metric_first(figures: Figures, metric: str, numbered: Sequence[str]) -> Figures:
-    """Move the figure of `metric` to the front, if it is one of the `numbered` metrics."""
+    """Move the plot of `metric`, by which the runs are ranked, to the front of the figures.
+
+    This applies only to the `numbered` metrics, which are those besides the standard ones.
+    """
     if metric in STANDARD_METRICS or metric not in numbered:
         return figures
     name = f"figure-{numbered.index(metric) + 1}"
@@ -359,7 +366,7 @@ def _format_ranges(numbers: Iterable[int]) -> str:
 
 
 def _shared_columns(runs: Sequence[RunView]) -> dict[str, Any] | None:
-    """Return what the runs' table schemas have in common, or None if no run is on a table."""
+    """Describe the input columns that runs on tabular data share, or return None for other data."""
     if not (schemas := [describe_schema(run.schema) for run in runs if run.schema]):
         return None
     shared = [entry for entry in schemas[0] if all(entry in other for other in schemas)]

@@ -1,4 +1,4 @@
-"""The folders that reports, summaries and partitions are written to, and whose files are whose."""
+"""Writing reports and summaries to a folder, without overwriting files that belong to others."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ Notify = Callable[[str], None]  # Tells the user which files have been moved asi
 
 
 def check_report_folder(out: Path, runs: Sequence[tuple[Path, Experiment]]) -> None:
-    """Raise InputError unless `out` can take the report on runs with these folders and settings."""
+    """Raise InputError if the report on these runs may not be written to the folder `out`."""
     if has_run(out) and [folder.resolve() for folder, _ in runs] != [out.resolve()]:
         raise InputError(f"{out} holds a run, with its own report. Choose another --out.")
     summary = out / SUMMARY_FILE
@@ -34,7 +34,7 @@ def check_report_folder(out: Path, runs: Sequence[tuple[Path, Experiment]]) -> N
 
 @contextmanager
 def report_folder(out: Path, runs: Sequence[RunView], notify: Notify) -> Iterator[OutputFolder]:
-    """Yield the folder for a report, in which it replaces only an older one on the same runs."""
+    """Open the folder for a report. Only an older report on the same runs is overwritten."""
     check_report_folder(out, [(run.folder, run.experiment) for run in runs])
     owner = f"report {sorted(_name_run(run, out) for run in runs)}"
     is_private = any(has_private_results(run.experiment) for run in runs)
@@ -71,7 +71,10 @@ def write_summary(
 
 
 def write_sweep_record(record: SweepRecord, out: Path, is_private: bool, notify: Notify) -> None:
-    """Write a sweep's sweep.json, or remove an earlier one if the sweep needs none."""
+    """Write sweep.json, which lists the runs of a sweep that its report should show.
+
+    If the report needs no such list, an earlier file is removed.
+    """
     with writing_to(OutputFolder(out, "sweep", is_private=is_private, notify=notify)) as folder:
         if record.is_needed:
             folder.write(SWEEP_FILE, record.model_dump_json(indent=1).encode())

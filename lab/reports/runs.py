@@ -90,7 +90,7 @@ def _read_all(path: Path) -> list[RunView]:
 
 
 def _read_listed(path: Path) -> list[RunView]:
-    """Read the runs in a folder's sweep.json that have begun, with their labels and tuning."""
+    """Read the started runs that a folder's sweep.json lists, with labels and tuned values."""
     return [
         replace(run, label=entry.label, tuned=entry.tuned)
         for entry in SweepRecord.read(path).runs
@@ -206,7 +206,10 @@ def experiment_labels(
 
 
 def _varied_settings(settings: Sequence[dict[str, Any]], centralized: bool) -> list[str]:
-    """Return the names of the settings that tell the centralized, or the federated, runs apart."""
+    """Return the names of the settings whose values differ between the runs.
+
+    Centralized runs are compared only with each other, and so are federated ones.
+    """
     ignored = {"seed", "centralised"}
     if centralized:
         ignored |= StrategySettings.model_fields.keys()
@@ -273,9 +276,10 @@ def group_by_label(runs: Sequence[RunView]) -> dict[str, list[RunView]]:
 
 
 def group_by_problem(runs: Sequence[RunView]) -> dict[str, RunGroups]:
-    """Divide the groups of runs by their problem, such as "alpha 0.1", and label them within it.
+    """Sort runs by experimental condition, such as the data split "alpha 0.1", and then by label.
 
-    If there is one problem, or no two groups share one, all are returned under the heading "".
+    Runs with the same label differ only in their seed. If there is one condition, or no two labels
+    share one, all runs are returned under the heading "".
     """
     groups = group_by_label(runs)
     problems = {
@@ -315,14 +319,17 @@ def completed(runs: Sequence[RunView]) -> list[RunView]:
 
 
 def deciding_metrics(runs: Sequence[RunView]) -> set[DecidingMetric | None]:
-    """Return the metrics by which the complete runs are judged. A baseline is not judged."""
+    """Return the set of metrics that the finished runs use to pick their best round.
+
+    Centralized baselines count only if there are no other runs.
+    """
     return {run.metric for run in completed(runs) if not run.is_centralized} or {
         run.metric for run in completed(runs)
     }
 
 
 def shared_metric(runs: Sequence[RunView]) -> DecidingMetric | None:
-    """Return the deciding metric of the complete runs, if they all have the same one."""
+    """Return the metric by which all finished runs pick their best round, if it is the same one."""
     metrics = deciding_metrics(runs)
     return metrics.pop() if len(metrics) == 1 else None
 

@@ -19,7 +19,11 @@ RISK_TABLE_COLUMNS = 6
 
 
 def plot_forest(run: RunView) -> Figure | None:
-    """Plot each coefficient but the intercept with its 95% interval, as a ratio if it has one."""
+    """Draw a forest plot of a regression's coefficients and their 95% confidence intervals.
+
+    The intercept is left out. Coefficients are shown as ratios, such as odds ratios, where that
+    applies.
+    """
     rows = [r for r in run.results.get("coefficients.csv", ()) if not _is_intercept(r["term"])]
     if not rows:
         return None
@@ -84,14 +88,17 @@ def _is_intercept(term: str) -> bool:
 
 
 def _strongest(rows: Sequence[Row]) -> list[Row]:
-    """Return the terms with the smallest p-values, or else the largest estimates, in order."""
+    """Choose the regression coefficients to plot: those with the smallest p-values, in order.
+
+    Without p-values, the largest estimates are chosen.
+    """
     ranked = sorted(rows, key=lambda row: (row["p_value"] or 0, -abs(row["estimate"] or 0)))
     chosen = {row["term"] for row in ranked[:MAX_TERMS]}
     return [row for row in rows if row["term"] in chosen]
 
 
 def plot_survival(run: RunView) -> Figure | None:
-    """Plot the share without an event by time, with its 95% interval and the numbers at risk."""
+    """Plot a survival curve, with its 95% confidence interval and the numbers at risk."""
     if not (rows := run.results.get("survival.csv")):
         return None
     time_name = run.results["survival"]["time"]

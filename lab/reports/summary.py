@@ -144,7 +144,7 @@ def _extra_columns(runs: Sequence[RunView]) -> list[str]:
 
 
 def _deciding_column(runs: Sequence[RunView], metric: DecidingMetric | None) -> str:
-    """Return the metrics.csv column of the deciding metric: the test set's, if any run has one."""
+    """Return the metrics.csv column by which runs are ranked, preferring the test set's."""
     if not metric:
         return ""
     columns = {run.score_column(metric.name) for run in completed(runs)}
@@ -164,7 +164,7 @@ def _statistics(name: str, values: Sequence[float]) -> Row:
 
 
 def _standard_cells(label: str, group: Sequence[RunView], target: float) -> Row:
-    """Return the cells that every summary.csv has, for one group of runs."""
+    """Return the values that every row of summary.csv has, for one experiment over its seeds."""
     kinds = [run.outcome.kind for run in group]
     runs = completed(group)
     rounds_to_target = [n for run in runs if (n := run.rounds_to(target)) is not None]
@@ -195,7 +195,7 @@ def _optional_cells(
     extra_columns: Sequence[str],
     target: float,
 ) -> Row:
-    """Return a row's cells in the summary.csv columns that appear only if some run needs them."""
+    """Return one experiment's values for the summary.csv columns that only some runs need."""
     runs = completed(group)
     cells: Row = {}
     for column in extra_columns:
@@ -225,7 +225,10 @@ def _deciding_cells(
     metric: DecidingMetric | None,
     column: str,
 ) -> Row:
-    """Return a row's cells for the deciding metric: its column, and its last and chosen values."""
+    """Return one experiment's summary.csv values for the metric that ranks the runs.
+
+    They are the metric's column name, its last value, and its value in the round that was chosen.
+    """
     if not metric:
         return {}
     runs = completed(group)
@@ -243,7 +246,7 @@ def _deciding_cells(
 def _paper_cells(
     group: Sequence[RunView], all_runs: Sequence[RunView], target: float | None
 ) -> Row:
-    """Return a row's cells for the values that only summary.tex and summary.md show."""
+    """Return one experiment's results that only summary.tex and summary.md show."""
     runs = completed(group)
     cells: Row = {}
     if target:
@@ -268,14 +271,17 @@ def _target_column(run: RunView) -> str:
 
 
 def _competing_rows(rows: Sequence[Row], groups: RunGroups) -> Sequence[Row]:
-    """Return the rows that can win. A centralized baseline is only a reference."""
+    """Return the rows of the results table that are ranked: all but the centralized baselines."""
     return [row for row in rows if not groups[row["settings"]][0].is_centralized] or rows
 
 
 def _ranking_metric(
     rows: Sequence[Row], groups: RunGroups, deciding: DecidingMetric | None
 ) -> tuple[str, DecidingMetric]:
-    """Return the metric that ranks the rows, after the prefix of its columns in summary.csv."""
+    """Choose the metric that ranks the results table: the runs' own, or accuracy, MAE or loss.
+
+    Returns the prefix of the metric's columns in summary.csv, and the metric.
+    """
     if deciding:
         return "metric", deciding
     runs = [run for group in groups.values() for run in group]

@@ -1,6 +1,7 @@
-"""sweep.json: what a sweep's report needs to know, and the runs' own folders do not show.
+"""The file sweep.json, which lists the runs to show in the report of a sweep of experiments.
 
-With it, `fedloom report` leaves out the trials of tuning, and has the user's labels and target.
+With it, `fedloom report` leaves out the runs that only tried hyperparameters, and has the user's
+labels and target accuracy.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ SWEEP_FILE = "sweep.json"
 
 
 class SweepEntry(BaseModel, frozen=True):
-    """One run that counts in a sweep's table."""
+    """One run that is shown in the results of a sweep, which is a series of experiments."""
 
     folder: str  # Its name within the sweep's folder.
     label: str = ""
@@ -23,19 +24,22 @@ class SweepEntry(BaseModel, frozen=True):
 
 
 class SweepRecord(BaseModel):
-    """The runs that count in a sweep's table, and the accuracy to count their rounds to."""
+    """The content of sweep.json: the runs to show in a sweep's results, and a target accuracy.
+
+    The report says how many rounds each run needed to reach that accuracy.
+    """
 
     runs: Sequence[SweepEntry] = ()
     report_target: float | None = None
 
     @property
     def is_needed(self) -> bool:
-        """Return whether a report would differ without this record."""
+        """Return whether sweep.json must be written, since a report would differ without it."""
         return bool(self.report_target) or any(run.label or run.tuned for run in self.runs)
 
     @classmethod
     def read(cls, folder: Path) -> "SweepRecord":
-        """Read the record in a folder. It is empty if the folder has none."""
+        """Read a folder's sweep.json. The result is empty if there is no such file."""
         path = folder / SWEEP_FILE
         try:
             return cls.model_validate_json(path.read_bytes()) if path.is_file() else cls()

@@ -1,4 +1,4 @@
-"""Writing the tables for a paper as LaTeX and as Markdown. Users' text stays text in both."""
+"""Writing result tables as LaTeX and as Markdown, with special characters in names escaped."""
 
 import re
 import unicodedata
@@ -77,7 +77,7 @@ def _escape_latex(text: str) -> str:
 
 
 def _latex_character(char: str) -> str:
-    """Return what prints a character under pdflatex, or else prints its Unicode number."""
+    """Return the LaTeX code for a character, or for its Unicode number if pdflatex lacks it."""
     if char in LATEX_SYMBOLS:
         return LATEX_SYMBOLS[char]
     if char.isascii() or char.lower() in LATEX_LETTERS:

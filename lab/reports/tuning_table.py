@@ -1,4 +1,4 @@
-"""The table of the values that a sweep has chosen for its tuned settings."""
+"""The report's table of the hyperparameter values that tuning has chosen for each experiment."""
 
 from ...common.text import format_list
 from ...server.monitoring.view import TunedSetting
@@ -7,7 +7,10 @@ from .runs import RunGroups, format_value
 
 
 def tuning_table(groups: RunGroups) -> list[list[str]]:
-    """Return a row for each tuned group and a column for each setting, header first, or no rows."""
+    """Return a table of the chosen hyperparameter values, with a row for each tuned experiment.
+
+    The header comes first. If nothing was tuned, there are no rows.
+    """
     chosen = {
         label: {setting.name: _format_choice(setting) for setting in runs[0].tuned}
         for label, runs in groups.items()
@@ -19,7 +22,7 @@ def tuning_table(groups: RunGroups) -> list[list[str]]:
 
 
 def describe_tuning(groups: RunGroups) -> str:
-    """Return sentences on how the values were chosen and which were tried, or "" if none was."""
+    """Describe which hyperparameter values were tried and how one was chosen, or return ""."""
     tuned = [(label, setting) for label, runs in groups.items() for setting in runs[0].tuned]
     if not tuned:
         return ""

@@ -1,1 +1,1 @@
-"""Virtual clients, whose turns are jobs on a pool of workers."""
+"""Simulation of many clients on one machine or a Ray cluster, by a pool of workers."""

@@ -1,4 +1,6 @@
-"""The batched engine's training loop, which trains a *stack* of clients as one model.
+"""A training loop that trains several simulated clients at once, as one batched model.
+
+The clients that train together are called a *stack*.
 
 Every parameter gets a first dimension with an entry for each client, and `torch.vmap` runs the
 model on all of them at once. The loop follows `Trainer.train_batches` step for step, so the two
@@ -33,7 +35,7 @@ Gather = Callable[[list[Any], Indices], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class StackedClient:
-    """What the batched training loop needs to know about one client's round."""
+    """One client's inputs for a round in which several clients train at once with `vmap`."""
 
     batches: Iterator[Batch]
     steps: int
@@ -57,7 +59,9 @@ def train_stack(
     gather: Gather = gather_pairs,
     on_step: OnStep = lambda done: None,
 ) -> tuple[Tensor, list[float]]:
-    """Train each client from the parameters `start`, which are a vector on the training device.
+    """Train several simulated clients at once with `torch.vmap`, all from the same parameters.
+
+    `start` has those parameters, as a vector on the training device.
 
     `clients` must be in descending order of their steps. Returns a matrix with each client's
     trained parameters in a row, and each client's mean training loss.
@@ -117,7 +121,10 @@ def _losses(
 
 
 class _StackedSGD:
-    """SGD for each client of a stack, with gradient clipping and the strategy's correction."""
+    """An SGD optimizer for several clients at once, whose parameters are stacked in tensors.
+
+    It applies gradient clipping and the strategy's gradient correction to each client separately.
+    """
 
     def __init__(
         self, trainer: Trainer, start: Tensor, clients: Sequence[StackedClient], lr: float
@@ -183,5 +190,5 @@ class _StackedSGD:
 
 
 def _by_client(values: Tensor, like: Tensor) -> Tensor:
-    """Shape a value for each client so that it broadcasts over a stacked tensor."""
+    """Reshape one value per client to broadcast over a tensor whose first axis is the client."""
     return values.view(-1, *[1] * (like.ndim - 1))

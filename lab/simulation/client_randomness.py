@@ -1,4 +1,7 @@
-"""Giving each client of a stack the random numbers that it would draw if it trained alone."""
+"""Separate random numbers for simulated clients that train at once in one batched model.
+
+Each client gets the numbers that it would draw if it trained alone.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +45,10 @@ class ClientGenerators:
 
     @contextmanager
     def in_all(self) -> Iterator[None]:
-        """Do the same for NumPy and Python's `random` too, which a user's Dataset may call."""
+        """Make PyTorch, NumPy and `random` draw this client's random numbers during the block.
+
+        A user's Dataset may call any of them.
+        """
         if self._other_states:
             random.setstate(self._other_states[0])
             np.random.set_state(self._other_states[1])
@@ -96,7 +102,10 @@ class ClientDropout(TorchFunctionMode):
 
 
 class _OnWholeStack(torch.autograd.Function):
-    """Calls a function outside `torch.vmap`, with the clients as its input's first dimension."""
+    """Calls a function on all clients' inputs at once, from code that runs inside `torch.vmap`.
+
+    The function runs outside `vmap`, with the clients as its input's first dimension.
+    """
 
     @staticmethod
     def setup_context(*_: Any) -> None:

@@ -1,7 +1,8 @@
-"""A piece of simulation work, in which one worker answers for many virtual clients.
+"""Answering a server's request for many simulated clients on one worker.
 
-The model goes to the worker once for all of them, as tensors. For a sum, the worker checks and adds
-their uploads with the server's own code, and returns a verdict for each and one partial sum.
+The model goes to the worker once for all of them, as tensors. If the server needs only the sum of
+their uploads, the worker checks and adds them with the server's own code. It returns whether each
+was accepted, and one partial sum.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -69,7 +70,10 @@ class ClientOutput:
 
 @dataclass(frozen=True)
 class GroupOutput:
-    """The answers of a group of virtual clients, or of the first few if the worker stops early."""
+    """The replies of the simulated clients that one worker was given, or of the first few.
+
+    A worker may return early, to limit how much client state it holds in memory.
+    """
 
     outputs: list[ClientOutput] = field(default_factory=list)
     partial_sum: PartialSum | None = None
@@ -86,7 +90,7 @@ class SumSettings:
 
 @dataclass(frozen=True)
 class ClientGroup:
-    """A task for one simulation worker: answer the same query as each of some virtual clients."""
+    """Work for one simulation worker: answer a request, such as to train, for several clients."""
 
     setup: WorkerSetup
     clients: Sequence[ClientInput]
@@ -125,7 +129,7 @@ class ClientGroup:
 
 
 class _GroupWork:
-    """Answers the clients of one group, some at a time, and adds up their uploads."""
+    """Computes the replies of the simulated clients on one worker, and sums their uploads."""
 
     def __init__(self, group: ClientGroup, trainer: Trainer, data: WorkerData) -> None:
         self._group = group
@@ -151,7 +155,7 @@ class _GroupWork:
         )
 
     def stacks(self) -> Iterator[Sequence[ClientInput]]:
-        """Split the group into the clients that are answered together."""
+        """Split this worker's simulated clients into batches that are trained or scored at once."""
         clients = self._group.clients
         if self._group.is_batched and (self._trains_cohort or self._scores_cohort):
             return ([*stack] for _, stack in groupby(clients, lambda client: client.stack))
@@ -163,7 +167,10 @@ class _GroupWork:
         return (clients[start : start + size] for start in range(0, len(clients), size))
 
     def answer(self, clients: Sequence[ClientInput]) -> list[ClientOutput]:
-        """Answer some clients' requests, and add their uploads to the sum if there is one."""
+        """Compute some simulated clients' replies, such as their updates after training.
+
+        If the server needs only the sum of the uploads, they are added to this worker's sum.
+        """
         if self._trains_cohort:
             return self._train(clients)
         answers = self._score(clients) if self._scores_cohort else [None] * len(clients)
@@ -173,7 +180,7 @@ class _GroupWork:
         ]
 
     def total(self) -> PartialSum | None:
-        """Return the sum of the uploads, if the worker is to add them."""
+        """Return the sum of this worker's client uploads, if the server needs only their sum."""
         if not self._accumulator:
             return None
         if self._trains_cohort and self._adds_stacks:
@@ -186,7 +193,10 @@ class _GroupWork:
         return self._handler(client).answer(client.request, client.state, self._data.on_step)
 
     def _handler(self, client: ClientInput) -> RequestHandler:
-        """Return a client's request handler. As a rule they differ only in their data."""
+        """Return the object that trains and scores the model for one simulated client.
+
+        These objects usually differ only in their data.
+        """
         data = self._client_data(client)
         experiment = self._trainer.experiment
         differs = experiment.attack.attack != "none" or self._trainer.task.tuning
@@ -198,7 +208,10 @@ class _GroupWork:
         return handler
 
     def _client_data(self, client: ClientInput) -> ClientData:
-        """Split a virtual client's rows. For a table the result is small, and is kept."""
+        """Split a simulated client's rows into training and held-out data.
+
+        For tabular data the result is small, and is cached.
+        """
         setup = self._group.setup
         source = self._data.source
         kept = kept_client_data(setup) if setup.experiment.is_table else {}
@@ -211,7 +224,10 @@ class _GroupWork:
         return data
 
     def _output(self, client: ClientInput, answer: HandlerOutput) -> ClientOutput:
-        """Return a client's answer for the server, after adding its upload to any sum."""
+        """Package a simulated client's reply, after adding its upload to this worker's sum.
+
+        The upload is added only if the server has asked for a sum.
+        """
         if not answer.upload:
             return ClientOutput(answer, client.masker)
         answer = _with_size(answer, len(wire.encode_tensors(answer.upload)))
@@ -263,9 +279,10 @@ class _GroupWork:
 
     @contextmanager
     def _or_one_by_one(self) -> Iterator[None]:
-        """End a block in which one client's error has stopped a whole stack.
+        """Suppress an error in a `with` block that processes several simulated clients at once.
 
-        Answering each client alone then gives the error to the one that has caused it.
+        The caller then repeats the work client by client, so that only the client that has caused
+        the error fails. Running out of memory ends the run instead.
         """
         try:
             with self._trainer.task.rng_lock():
@@ -279,7 +296,10 @@ class _GroupWork:
                 self.batching_error = type(error).__name__
 
     def _add_stack(self, answers: Sequence[HandlerOutput], parameters: Tensor) -> bool:
-        """Add a stack's updates at once. Return False if any needs the server's own checks."""
+        """Add several clients' updates to this worker's sum in one matrix operation.
+
+        Returns False if any update is unusual. The server's code must then check them one by one.
+        """
         results = [answer.reply.result for answer in answers]
         usable = [r for r in results if isinstance(r, TrainResponse) and abs(r.loss or 0) < 1e100]
         samples = [response.samples for response in usable]
@@ -294,7 +314,11 @@ class _GroupWork:
 
     @cached_property
     def _adds_stacks(self) -> bool:
-        """Whether the round takes the plain mean of the weights, as training has left them."""
+        """Whether several clients' updates can be summed at once, as the rows of a matrix.
+
+        That needs a plain weighted mean, with no compression, privacy mechanism or later change by
+        the strategy.
+        """
         accumulator = self._accumulator
         return (
             isinstance(accumulator, UpdateAccumulator)
@@ -338,7 +362,7 @@ class _GroupWork:
 
 
 def _with_size(answer: HandlerOutput, size: int) -> HandlerOutput:
-    """Note the size that a real client's upload would have. A simulation encodes nothing."""
+    """Record how many bytes a simulated client's upload would take on a real network."""
     return replace(answer, reply=replace(answer.reply, size=size))
 
 

@@ -1,7 +1,7 @@
-"""Scoring a classifier on many virtual clients' small holdouts, with few operations for each.
+"""Scoring a classifier on many simulated clients' small holdouts, with little overhead for each.
 
 The sequential engine calls the model once for each client, and so gets a real client's scores to
-the last bit. The batched engine passes the samples of a whole stack through the model together.
+the last bit. The batched engine passes the samples of several clients through the model together.
 """
 
 import itertools
@@ -36,7 +36,7 @@ def scores_by_cross_entropy(trainer: Trainer) -> bool:
 
 @dataclass(frozen=True)
 class CohortScorer:
-    """Answers requests to score the model that a worker's trainer has loaded.
+    """Scores the global model on the held-out data of many simulated clients, on one worker.
 
     Attributes:
         trainer: The worker's trainer, for which `scores_by_cross_entropy` is true.
@@ -53,7 +53,11 @@ class CohortScorer:
     are_sites: bool
 
     def score(self, clients: Sequence[ClientInput]) -> list[HandlerOutput | None]:
-        """Return each client's answer, or None for one that its own request handler must give."""
+        """Score the model on each simulated client's holdout, and return the clients' replies.
+
+        The entry is None for a client that this fast path cannot handle. It is then scored in the
+        usual way.
+        """
         trainer = self.trainer
         request = clients[0].request
         seed = trainer.experiment.schedule.seed
@@ -71,7 +75,10 @@ class CohortScorer:
         return [answer(pair[1].shape[0]) if pair else None for pair in pairs]
 
     def _pair(self, client: ClientInput) -> Pair | None:
-        """Return a client's holdout as one batch, or None if it is no single batch of labels."""
+        """Return a client's holdout as one (inputs, labels) batch, or None if it is not one.
+
+        It is not if it is empty or too large, or if its targets are not class labels.
+        """
         cache = self.cache
         if cache and client.shard in cache.pairs:
             return cache.pairs[client.shard]
@@ -114,6 +121,6 @@ class CohortScorer:
 
 
 def _sums(values: list[float], sizes: Sequence[int]) -> list[float]:
-    """Return the sums of consecutive runs of values, which have the given lengths."""
+    """Split `values` into consecutive segments of the given lengths, and sum each segment."""
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [sum(values[start:stop]) for start, stop in bounds]

@@ -30,7 +30,7 @@ Member = tuple[ClientInput, RequestHandler]  # A virtual client, and the handler
 
 
 def why_not_a_vector(trainer: Trainer) -> str | None:
-    """Return why one float32 vector cannot stand for a client's model, or None if it can."""
+    """Return why a model's state cannot be held in one flat float32 vector, or None if it can."""
     layout = trainer.model.layout
     if type(trainer) is not Trainer:
         return "fit and record dp have their own training loops"
@@ -50,7 +50,9 @@ def why_not_a_vector(trainer: Trainer) -> str | None:
 
 
 class CohortTrainer:
-    """Answers a round's training requests for stacks of virtual clients.
+    """Trains a round's simulated clients on one worker, several at a time.
+
+    Their trained parameters are collected in a matrix, with a row for each client.
 
     Args:
         trainer: The worker's trainer, for which `why_not_a_vector` returns None.
@@ -84,7 +86,7 @@ class CohortTrainer:
     # The sequential engine
 
     def train_in_turn(self, members: Sequence[Member]) -> tuple[list[HandlerOutput], Tensor]:
-        """Train clients one after another, and return their answers and their parameters."""
+        """Train simulated clients one by one, and return their replies and trained parameters."""
         matrix = self.start.new_empty(len(members), len(self.start))
         answers = [
             handler.answer_with(client.request, partial(self._train_one, client, handler, row))
@@ -104,7 +106,7 @@ class CohortTrainer:
     # The batched engine
 
     def train_together(self, members: Sequence[Member]) -> tuple[list[HandlerOutput], Tensor]:
-        """Train clients as one stacked model, and return their answers and their parameters."""
+        """Train simulated clients at once with `vmap`, and return their replies and parameters."""
         trainer = self._trainer
         rounds = [self._start_round(*member) for member in members]
         order = sorted(range(len(members)), key=lambda index: -rounds[index][1].steps)
@@ -134,7 +136,11 @@ class CohortTrainer:
     def _stack(
         self, members: Sequence[Member], rounds: Sequence[tuple[ClientRoundInputs, LocalRound]]
     ) -> tuple[list[StackedClient], Gather]:
-        """Return each client's batches and correction, and the function that joins the batches."""
+        """Prepare the inputs for training several simulated clients at once with `vmap`.
+
+        Returns each client's batches and gradient correction, and a function that gathers the
+        samples of one step for all clients.
+        """
         trainer = self._trainer
         experiment = trainer.experiment
         seed = experiment.schedule.seed

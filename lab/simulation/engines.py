@@ -40,16 +40,17 @@ GPU_STACK_VALUES = 1 << 27
 
 @dataclass(frozen=True)
 class Engine:
-    """The engine of a run, and the reason for it that the user is told."""
+    """Whether a simulation trains its clients one by one or batched, and the reason for that."""
 
     name: str
     reason: str
     stack_size: int = 1  # The most clients that train as one model.
 
     def stacks(self, samples: Mapping[int, int]) -> list[list[int]]:
-        """Split a cohort into the stacks that train together, given each shard's samples.
+        """Split a round's clients into the sets that train at once in one batched model.
 
-        They depend only on the cohort, so the number of workers cannot change a bit.
+        The sets depend only on the round's clients and their numbers of samples, so the number of
+        workers cannot change the result.
         """
         shards = sorted(samples, key=lambda shard: (-samples[shard], shard))
         count = math.ceil(len(shards) / self.stack_size)
@@ -58,13 +59,18 @@ class Engine:
 
 
 def stack_size(trainer: Trainer) -> int:
-    """Return how many clients' parameters fit in one stack. It is 0 for a very large model."""
+    """Return how many clients can train at once in one batched model, given its size.
+
+    It is 0 for a very large model.
+    """
     values = CPU_STACK_VALUES if trainer.device.type == "cpu" else GPU_STACK_VALUES
     return min(values // max(trainer.model.layout.size, 1), MAX_STACK)
 
 
 async def choose_engine(run: Run, pool: Pool, setup: WorkerSetup, wanted: str) -> Engine:
-    """Return a run's engine, and note it for the checkpoint. `wanted` is the setting `engine`.
+    """Choose whether a simulation trains its clients one by one or batched with `vmap`.
+
+    That choice is the engine, and is recorded for the checkpoint. `wanted` is the setting `engine`.
 
     Raises:
         InputError: If the user wants an engine that the run cannot have.
@@ -110,7 +116,10 @@ async def _batched_if_possible(run: Run, pool: Pool, setup: WorkerSetup, why_giv
 
 @dataclass(frozen=True)
 class BatchingCheck:
-    """Work that returns the batched engine if it suits a run, and else the sequential one."""
+    """A test, run on a worker, of whether a run's clients can be trained batched with `vmap`.
+
+    It returns the batched engine if so, and otherwise the sequential one with the reason.
+    """
 
     setup: WorkerSetup
     rows: Labels  # Those of the largest shard.
@@ -153,7 +162,9 @@ def _why_no_faster(trainer: Trainer) -> str | None:
 
 
 def _why_engines_disagree(trainer: Trainer, shard: Shard) -> str | None:
-    """Train two clients for two steps with each engine, and say why the results differ, if so.
+    """Return why batched and one-by-one training of clients give different results, if they do.
+
+    Two clients are trained for two steps in each way.
 
     This finds whatever `torch.vmap` cannot run, and models whose samples affect each other.
     """

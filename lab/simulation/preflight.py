@@ -1,4 +1,4 @@
-"""Running the preflight check for all clients whose data is on this machine, before round 1."""
+"""Testing the user's model and data on one batch before round 1, for all local clients."""
 
 import asyncio
 from dataclasses import dataclass
@@ -45,7 +45,9 @@ class PreflightWork:
 
 
 async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, PreflightError]:
-    """Check the run's shards on the pool, and return the failures of those to leave out.
+    """Test the model on the clients' data before round 1, using the simulation's workers.
+
+    Returns the errors of the shards that have failed, which the run leaves out.
 
     Raises:
         InputError: If the run cannot do without the shards that have failed.

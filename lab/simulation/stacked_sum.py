@@ -2,8 +2,9 @@
 
 The totals are those that `ExactMean` and `add_to_drift` get from the same updates one by one. The
 values are rounded to integers in float64, where sums are exact below 2^53. They are read from
-memory once, in blocks that stay in the processor's cache, and the norms that the drift needs also
-serve as the check. A stack with an unusual update is left to the server's own checks.
+memory once, in blocks that stay in the processor's cache, and the norms that measure client drift
+also serve as the check. If one update is unusual, the whole matrix of updates is left to the
+server's own checks.
 """
 
 import math
@@ -41,10 +42,12 @@ class StackedSum:
         self._max_norm = min(headroom * SCALE, math.sqrt(EXACT_BELOW)) - 1
 
     def add(self, parameters: Tensor, samples: Sequence[int]) -> bool:
-        """Add a stack's updates, weighted by `samples`, and return True.
+        """Add several clients' updates, weighted by `samples`, to the sum, and return True.
 
-        Adds nothing and returns False if an update might break a limit, or is too large to be
-        added exactly here.
+        Each row of the matrix holds one client's trained parameters. Nothing is added, and the
+        result is False, if an update might exceed the server's limits on its size, or is too large
+        for float64 to sum without rounding. The caller must then check and add the updates one by
+        one.
         """
         clients, size = parameters.shape
         width = min((CPU_BLOCK if parameters.is_cpu else GPU_BLOCK) // clients, size)
@@ -72,7 +75,7 @@ class StackedSum:
         return True
 
     def move_into(self, total: PartialSum) -> None:
-        """Add the sum of all stacks to a total on the CPU."""
+        """Add the client updates that were summed on the training device to a total on the CPU."""
         vector, drift = self._sums
         bound = math.fsum(map(math.sqrt, self._squared_norms))
         drift = drift.int() if bound <= 2**30 else drift.long()  # int32 halves what is sent.

@@ -95,7 +95,10 @@ class TimedTrainingJob(TrainingJob):
 
 
 def job_with_clock(context: TrainingContext) -> TrainingJob | None:
-    """Return the training job that runs on the simulated clock, if the settings need that clock."""
+    """Return a training stage that also tracks simulated time, if the settings need that.
+
+    Simulated time models clients of different speeds, and does not depend on this machine.
+    """
     experiment = context.components.experiment
     duration = simulated_durations(experiment, context.sample_counts.samples)
     if experiment.schedule.buffer:

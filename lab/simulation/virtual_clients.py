@@ -52,7 +52,10 @@ MAX_ANNOUNCED_SITES = 100  # With more sites than this, their joining is not ann
 
 
 def simulation_limits(checks: UpdateLimits) -> ServerLimits:
-    """Return limits with no stall timeout, since a virtual client may wait long for a worker."""
+    """Return the server's limits for a simulation, in which no client is dropped for being slow.
+
+    A simulated client may wait long for a free worker.
+    """
     return ServerLimits(**checks.model_dump(exclude_unset=True), stall_timeout=1e9)
 
 
@@ -136,7 +139,7 @@ class Simulation:
         engine: Engine,
         failed: Mapping[int, PreflightError],
     ) -> None:
-        """Set up a simulation. `failed` has the error of each shard that failed preflight."""
+        """Set up a simulation. `failed` has the errors of shards that failed a startup check."""
         assert run.data.partition, "a simulation has all the data"
         self._run = run
         self._pool = pool
@@ -342,7 +345,10 @@ class Simulation:
             client_manager.deliver(virtual.client, reply, lambda: output.answer.upload)
 
     def _request_size(self, request: Request) -> int:
-        """Return a request's size on a network. As a rule, a round's requests are all equal."""
+        """Return how many bytes a request to a simulated client would take on a real network.
+
+        The requests of one round are usually all equal.
+        """
         if request != self._sized_request[0]:
             self._sized_request = request, wire.network_size(request)
         return self._sized_request[1]

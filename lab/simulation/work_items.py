@@ -40,7 +40,7 @@ Result = TypeVar("Result", covariant=True)
 
 @dataclass(frozen=True)
 class WorkerData:
-    """The training data of a run and all that is needed to build its task. A worker loads it once.
+    """The training data and the user's code, which each simulation worker loads once for a run.
 
     Attributes:
         source: The training data of all clients.
@@ -105,7 +105,7 @@ class WorkerSetup:
         return _load_worker_data(self)
 
     def load_with(self, code: UserCode) -> WorkerData:
-        """Load the run's training data, for user code that is already in this process."""
+        """Load a run's training data for a worker, given user code that is already imported."""
         task = create_task(self.experiment, code, self.schema)
         source = task.load_train(self.experiment.data.dataset, LoadOptions(self.machine))
         assert source
@@ -145,7 +145,10 @@ def refuse_private_data(experiment: Experiment) -> None:
 
 @lru_cache(maxsize=16)
 def _load_worker_data(setup: WorkerSetup) -> WorkerData:
-    """Load a run's data, with the user's code from its task file or from the setup's pickle."""
+    """Load a run's training data and the user's code on a simulation worker.
+
+    The code comes from the --task file, or from the pickle of the user's Python program.
+    """
     if setup.code_file and not setup.experiment.files.task:
         return setup.load_with(pickle.loads(setup.code_file.read_bytes()))
     return setup.load_with(load_server_code(setup.experiment))
@@ -172,13 +175,13 @@ def trainer_for(setup: WorkerSetup, data: WorkerData) -> Trainer:
 
 @lru_cache(maxsize=2)
 def kept_client_data(setup: WorkerSetup) -> dict[int, ClientData]:
-    """Return, by shard, the clients' data that this worker keeps of a table."""
+    """Return this worker's cache of simulated clients' tabular data, by shard number."""
     return {}
 
 
 @dataclass
 class HoldoutCache:
-    """The holdouts that a worker has converted to a batch, since every scored round needs them."""
+    """A worker's cache of clients' held-out data as ready batches, reused in every scored round."""
 
     pairs: dict[int, tuple[Tensor, Tensor] | None] = field(default_factory=dict)  # By shard.
     size: int = 0  # In bytes.
@@ -200,7 +203,10 @@ def clear_caches(setup: WorkerSetup) -> None:
 
 @dataclass(frozen=True)
 class SameDataCheck:
-    """A task that returns a worker's first samples as bytes, to compare with the main process's."""
+    """A check that a worker process reads the same data as the main process.
+
+    It runs on the worker, and returns the first samples as bytes for comparison.
+    """
 
     setup: WorkerSetup
 

@@ -1,6 +1,6 @@
 """The centralized baseline: training on all the data in one place, for comparison.
 
-It is one unbroken run of SGD, cut into rounds that see as many samples as the federation's rounds
+It is one unbroken run of SGD, cut into rounds that each see as many samples as a federated round
 would. Momentum carries over, and an epoch continues into the next round.
 """
 
@@ -56,7 +56,7 @@ class BaselineJob(TrainingJob):
     async def train_round(
         self, federation: Federation, state: GlobalState
     ) -> tuple[GlobalState, Row]:
-        """Train on as many samples as the federation's next round would."""
+        """Train centrally on as many samples as all clients would use in one federated round."""
         number = state.round + 1
         momentum = dict(state.strategy)
         start = int(momentum.pop(SAMPLES_SEEN, 0))

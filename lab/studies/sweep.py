@@ -37,13 +37,17 @@ from .tuning import best_trial, describe_choice
 
 
 def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
-    """Return the distinct experiments with which a sweep's file begins, each of them checked."""
+    """Read a sweep's TOML file, and return the checked settings of the runs to start with.
+
+    Runs that depend on the outcome of hyperparameter tuning are not included, and neither are
+    duplicates.
+    """
     return SweepFile.read(path, overrides).first_experiments()
 
 
 @dataclass
 class SweepRun:
-    """One run of a sweep, which is one cell with one seed, and how far it has come."""
+    """One run in a sweep of experiments: its settings with one seed, and its progress."""
 
     experiment: Experiment
     folder: Path
@@ -68,10 +72,10 @@ class SweepRun:
 
 
 class Sweep:
-    """Simulates a file's experiments on one pool of workers, each in its own run folder.
+    """Runs all experiments of a sweep's TOML file on one pool of workers, each in its own folder.
 
-    `runs` first holds the trials and the runs of the cells that are not tuned. When those have
-    ended, `choose` replaces them by the runs that count.
+    At first, `runs` holds the trials that try hyperparameter values, and the experiments that need
+    no tuning. When those have ended, `choose` replaces them by the runs for the final results.
     """
 
     def __init__(self, file: SweepFile, out: Path, values: Mapping[str, Any]) -> None:
@@ -89,12 +93,15 @@ class Sweep:
 
     @property
     def tuned_cells(self) -> list[Cell]:
-        """Return the cells that have settings to tune."""
+        """Return the sweep's combinations of settings that have hyperparameters to tune."""
         cells = (cell for cell in self.file.cells if cell.ranges)
         return list({repr(cell): cell for cell in cells}.values())  # A flag can make two alike.
 
     def choose(self) -> None:
-        """Give each tuned cell the values of its best trial, and list the runs that count."""
+        """Pick the best hyperparameters for each tuned experiment, and list the final runs.
+
+        The final runs, one for each combination of settings and each seed, are those in the report.
+        """
         entries: dict[tuple[str, Experiment], SweepEntry] = {}
         for cell in self.file.cells:
             choices = cell.choices()
@@ -113,7 +120,7 @@ class Sweep:
         self.record.runs = list(entries.values())
 
     def read_results(self) -> list[RunView]:
-        """Read the runs that count for the report, with their labels and tuned settings."""
+        """Read the sweep's final runs for the report, with their labels and tuned values."""
         views = {run.folder.name: run.read_result() for run in self.runs}
         return [
             replace(views[entry.folder], label=entry.label, tuned=entry.tuned)

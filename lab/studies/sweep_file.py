@@ -1,4 +1,4 @@
-"""Reading a sweep's TOML file into checked cells.
+"""Reading and checking a sweep's TOML file, which lists the experiments to run.
 
 A *cell* is one combination of settings. Each cell is run once for each seed. The file has:
 
@@ -49,23 +49,26 @@ Values = Mapping[str, Any]  # Settings by name.
 
 @dataclass(frozen=True)
 class Cell:
-    """One combination of settings, of which some may be left to be tuned."""
+    """One combination of settings in a sweep, which is run once for each seed.
+
+    Some of its hyperparameters may have a list of values, from which tuning picks the best.
+    """
 
     label: str  # The user's name for it, or "".
     values_by_seed: Sequence[Values]  # The fixed settings of each of its runs.
     ranges: Mapping[str, Sequence[Any]]  # The values to try for each tuned setting.
 
     def choices(self) -> list[Values]:
-        """Return every combination of the values to try."""
+        """Return every combination of the hyperparameter values that tuning is to try."""
         combinations = itertools.product(*self.ranges.values())
         return [dict(zip(self.ranges, values, strict=True)) for values in combinations]
 
     def experiments(self, choice: Values) -> list[Experiment]:
-        """Return the cell's experiment for each seed, with these values of the tuned settings."""
+        """Return the settings of one run for each seed, given the tuned hyperparameters' values."""
         return [_experiment({**values, **choice}) for values in self.values_by_seed]
 
     def trial(self, choice: Values) -> Experiment:
-        """Return the experiment that tries these values of the tuned settings on the first seed."""
+        """Return the settings of the run that tries these hyperparameters, with the first seed."""
         values = {**self.values_by_seed[0], **choice}
         values.pop("target_accuracy", None)  # It would let the test set end the trial.
         return _experiment(values)
@@ -73,7 +76,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class SweepFile:
-    """What a sweep's file asks for."""
+    """The content of a sweep's TOML file: the combinations of settings to run, and their seeds."""
 
     cells: Sequence[Cell]
     report_target: float | None
@@ -121,7 +124,10 @@ class SweepFile:
         return cls(cells, file.get("report_target"))
 
     def first_experiments(self) -> list[Experiment]:
-        """Return and check what is known before tuning: all trials, and the other cells' runs."""
+        """Check and return the settings of the runs that can start before tuning has finished.
+
+        These are the runs that try hyperparameter values, and those that need no tuning.
+        """
         experiments: list[Experiment] = []
         for cell in self.cells:
             experiments += map(cell.trial, cell.choices()) if cell.ranges else cell.experiments({})
@@ -153,14 +159,17 @@ def _check_size(runs: int, path: Path) -> None:
 
 
 def _list(table: Values, name: str, path: Path) -> list[Any]:
-    """Return the list that a table has under `name`, or an empty one if it lacks the name."""
+    """Return the list under `name` in a TOML table, or an empty list if there is none."""
     if name in table and not (isinstance(table[name], list) and table[name]):
         raise InputError(f"{name} in {path} should be a list of values, like [1, 2].")
     return list(table.get(name, ()))
 
 
 def _lists(table: Values, path: Path) -> dict[str, list[Any]]:
-    """Return the lists of values in [grid] or [tune], with one for each of a strategy's options."""
+    """Return the values to try for each setting in a sweep file's [grid] or [tune] section.
+
+    Each of a strategy's options counts as a setting of its own.
+    """
     table = dict(table)
     if isinstance(table.get("option"), dict):
         table |= {OPTION_PREFIX + name: values for name, values in table.pop("option").items()}
@@ -168,7 +177,7 @@ def _lists(table: Values, path: Path) -> dict[str, list[Any]]:
 
 
 def _checked(table: Values, path: Path) -> dict[str, Any]:
-    """Validate each setting of a table on its own, and convert it to its type."""
+    """Validate each setting in a TOML table on its own, and convert it to its type."""
     values = {}
     for name, value in table.items():
         if name.startswith(OPTION_PREFIX):  # Its type is checked with the cell's strategy.
@@ -198,7 +207,10 @@ def _ranges(table: Values, path: Path) -> dict[str, list[Any]]:
 def _merge(
     tables: Sequence[Values], path: Path
 ) -> tuple[str, dict[str, Any], dict[str, list[Any]]]:
-    """Return the label, the settings and the own ranges of the cell that these tables make up."""
+    """Merge TOML tables into one combination of settings in a sweep.
+
+    Returns its label, its settings, and the values to try for the hyperparameters that it tunes.
+    """
     labels = []
     values: dict[str, Any] = {}
     ranges: dict[str, list[Any]] = {}
@@ -226,7 +238,11 @@ def _reads(values: Values, name: str, value: Any) -> bool:
 
 
 def _with_validation(cell: Cell, path: Path) -> Cell:
-    """Give a cell validation sets by default. Untuned cells get them too, to train on as much."""
+    """Set aside validation data by default for a combination of settings in a sweep.
+
+    Tuning needs that data. Combinations that are not tuned set it aside too, so that all train on
+    the same amount.
+    """
     by_seed = [{"validation": TUNING_VALIDATION, **values} for values in cell.values_by_seed]
     if not cell.ranges:
         has_dp = by_seed[0].get("dp", "none") != "none"
@@ -244,7 +260,7 @@ def _with_validation(cell: Cell, path: Path) -> Cell:
 
 
 def _with_joined_options(values: Values) -> dict[str, Any]:
-    """Replace the settings for single options by the one setting `option`."""
+    """Join a strategy's hyperparameters, such as "option.beta", into the one setting `option`."""
     values = dict(values)
     names = [name for name in values if name.startswith(OPTION_PREFIX)]
     if options := {name.removeprefix(OPTION_PREFIX): values.pop(name) for name in names}:

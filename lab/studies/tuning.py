@@ -1,7 +1,7 @@
-"""Choosing a cell's tuned settings, by how its trials score on validation data.
+"""Choosing hyperparameters in a sweep, by the scores of trial runs on validation data.
 
-A *trial* runs one combination of the values to try, with the cell's first seed. It is an ordinary
-run, so it resumes, and the best one is also the cell's run for that seed.
+A *trial* runs one combination of the values to try, with the experiment's first seed. It is an
+ordinary run, so it resumes, and the best one also serves as the final run for that seed.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,10 @@ from .sweep_file import Cell, Values
 
 
 def best_trial(trials: Sequence[RunView]) -> int | None:
-    """Return the index of the first trial with the best validation score in any round.
+    """Return the index of the tuning run with the best validation score in any round.
 
-    A trial that has failed cannot be the best. The result is None if no other has such a score.
+    The first wins a tie, and a run that has failed cannot be the best. The result is None if no
+    other has such a score.
     """
     scores = [
         (index, validation_scores(row))
@@ -35,7 +36,7 @@ def best_trial(trials: Sequence[RunView]) -> int | None:
 
 
 def describe_choice(cell: Cell, choice: Values) -> tuple[TunedSetting, ...]:
-    """Return each of a cell's tuned settings with its chosen value, for the report."""
+    """Return each tuned hyperparameter of an experiment with its chosen value, for the report."""
     return tuple(
         TunedSetting(name, value, tuple(cell.ranges[name])) for name, value in choice.items()
     )
