@@ -1,1 +1,1 @@
-"""What server and client both need. Nothing here opens a connection between them."""
+"""Code that both the server and the clients use. Nothing here opens a connection between them."""

@@ -50,11 +50,17 @@ class ClientData:
     cache: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def is_too_small(self, part: Shard | None) -> bool:
-        """Return whether a site has too few of these samples to send a sum over them."""
+        """Return whether these samples are too few for a site to send a sum over them.
+
+        A sum over fewer than five samples could reveal their values.
+        """
         return self.is_site and len(part or ()) < MIN_ROWS_TO_SHARE
 
     def part(self, name: str) -> Shard:
-        """Return the "training", "validation" or "holdout" samples, or a table's "all"."""
+        """Return the client's "training", "validation" or "holdout" samples, or "all" of them.
+
+        "all" can be used only if the data is a table.
+        """
         if name == "all":
             whole = copy.copy(self.shard)
             others = (self.part(other).rows for other in ("validation", "holdout"))

@@ -1,4 +1,7 @@
-"""The one check of whether a run's settings and parts can work together.
+"""Check that a run's settings and components, such as its strategy, can work together.
+
+A component is called a *part* here. Its *traits* are the properties that other parts may conflict
+with.
 
 The command line, the Python API, the server and the client all use it, in two stages:
 
@@ -76,7 +79,7 @@ def check_parts(
     *,
     on_client: bool = False,
 ) -> None:
-    """Raise an InputError if the strategy or the further parts conflict with the rest of the run.
+    """Raise an InputError if the strategy, model or user's code conflicts with the settings.
 
     Args:
         experiment: The run's settings.
@@ -91,7 +94,7 @@ def check_parts(
 
 
 def model_parts(layout: "UpdateLayout") -> list[PartTraits]:
-    """Return what a model's tensors, such as its buffers, imply for the compatibility check."""
+    """Declare the properties of a model, such as having buffers, that some settings forbid."""
     parts = []
     if buffer := next(layout.entries_of_kind("buffer"), None):
         name = f"The model, with its buffer {buffer.name},"
@@ -167,7 +170,7 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
 
 
 def _solver_parts(experiment: Experiment) -> Iterator[PartTraits]:
-    """Yield the settings that an exact fit, or the kind of model, does not read."""
+    """Declare which settings the chosen model ignores, such as SGD's in a regression."""
     name = f"model {experiment.model.model}"
     if experiment.model.model == "trees":
         reasons = dict.fromkeys(REGRESSION_SETTINGS, "It is for a regression. Leave it out.")

@@ -1,4 +1,4 @@
-"""The one metric that decides which of two models is better.
+"""The metric that decides which of two models is better, such as the accuracy or the AUC.
 
 It picks the best round, ends a run under `--patience`, gives a site's verdict on training alone,
 and ranks the runs of a sweep. The server, the sites and the reports all get it from

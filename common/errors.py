@@ -21,10 +21,10 @@ class InputError(FedloomError):
 
 
 class BadReplyError(Exception):
-    """One client's reply cannot be used. The message gives the cause, and quotes no data."""
+    """An error for a client's reply that cannot be used. It names the cause, and quotes no data."""
 
     def __init__(self, cause: str, fault: str = "invalid") -> None:
-        """Create the error for a refused reply, with the kind of its cause.
+        """Create the error for a client's reply that the server refuses.
 
         `fault` is invalid, exploded, oversized, raised or late.
         """
@@ -57,4 +57,4 @@ class ClientBudgetExhausted(Exception):
 
 
 class WorkCancelled(BaseException):
-    """Raised inside work whose result is no longer wanted. `except Exception` does not catch it."""
+    """Raised to stop work that was cancelled. `except Exception` does not catch it."""

@@ -28,9 +28,9 @@ class EventBus:
     """A stream that passes each event of a run to its listeners."""
 
     def __init__(self, redact: Callable[[Event], Event | None] = lambda event: event) -> None:
-        """Create an event stream. `redact` strips what must stay hidden, or returns None.
+        """Create an event stream that passes each event through `redact` first.
 
-        An event for which it returns None is dropped.
+        `redact` removes the fields that privacy must hide, or returns None to drop the event.
         """
         self._redact = redact
         self.listeners: list[Callable[[Event], None]] = []

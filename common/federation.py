@@ -1,8 +1,8 @@
-"""The one operation of federated learning: send clients a query, and add up their answers.
+"""The basic operation of federated learning: send clients a query, and add up their answers.
 
-A round sums weight updates, and agreeing on a table's schema sums column moments. The sums are of
-integers, so they do not depend on the order of the answers, they can be masked, and a simulation's
-worker can add up its own clients before it reports.
+A training round sums weight updates, and standardizing a table sums its columns' values. The sums
+are of integers, so they do not depend on the order of the answers, they work with secure
+aggregation, and a simulation's worker can add up its own clients before it reports.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,14 +31,14 @@ class UnrecoverableSum(Exception):
 
 @dataclass
 class QueryReplies:
-    """The outcome of one query: the accepted replies, and why the other clients are missing."""
+    """The clients' accepted replies to one query, and the reason why each other client has none."""
 
     accepted: dict[int, Reply] = field(default_factory=dict)  # By shard, as are the missing.
     missing: dict[int, MissReason] = field(default_factory=dict)
     last_refusal: str = ""  # Whose reply was last refused, and why.
 
     def results(self, kind: type[R]) -> dict[int, R]:
-        """Return the accepted results of the given type, in the order of their shards."""
+        """Return the content of the accepted replies that is of this type, by client number."""
         replies = sorted(self.accepted.items())
         return {shard: reply.result for shard, reply in replies if isinstance(reply.result, kind)}
 
@@ -68,7 +68,7 @@ class PartialSum:
 
 
 class UploadAccumulator(Protocol):
-    """The receiver of a query's uploads, which checks each one and adds it to a total."""
+    """An object that checks the tensors that each client uploads, and adds them to a total."""
 
     @property
     def total(self) -> PartialSum:
@@ -119,7 +119,7 @@ class ModelBroadcast:
 
 @dataclass(frozen=True)
 class Query:
-    """What to ask each client, and what to do with its reply."""
+    """A request that the server sends to several clients, and how it handles their replies."""
 
     noun: str  # The word for a reply in messages to the user, such as "update" or "score".
     request: Callable[[int], Request]  # Builds the request for a shard.
@@ -133,11 +133,11 @@ class Query:
     timeout_rounds: int = 1  # How many times `round_timeout` the clients may take.
 
     def with_requests(self, edit: Callable[[int, Request], Request]) -> "Query":
-        """Return a copy of this query in which each shard's request passes through `edit`."""
+        """Return a copy of this query in which each client's request passes through `edit`."""
         return replace(self, request=lambda shard: edit(shard, self.request(shard)))
 
     def reason_to_refuse(self, shard: int, reply: Reply) -> str | None:
-        """Return the reason to refuse a reply without reading its upload, if there is one."""
+        """Return why a client's reply must be refused before its tensors are read, if it must."""
         if not isinstance(reply.result, self.result_type):
             return "it is not the kind of reply that was requested"
         if objection := self.check(shard, reply):
@@ -158,12 +158,13 @@ class Federation(Protocol):
     """
 
     async def wait_for_clients(self) -> list[int]:
-        """Wait until enough clients are ready, and return their shard numbers."""
+        """Wait until enough clients are ready, and return the numbers that identify them."""
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:
-        """Send these clients a query, and return the sum of their uploads. Raises UnrecoverableSum.
+        """Send these clients a query, and return the sum of the tensors that they upload.
 
-        The server may never see a single upload: they can be masked, or added on workers.
+        The server may never see a single client's tensors: secure aggregation may hide them, or
+        simulation workers may add them up. Raises UnrecoverableSum.
         """
 
     async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:

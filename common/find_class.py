@@ -1,6 +1,7 @@
-"""Finding a strategy, a codec, an aggregator or a statistic by the name of its module.
+"""Find the class of a strategy, compression method, aggregator or statistic by its module's name.
 
-`--compress int8` is the class in `int8.py`. So a new part is one file, and its name in the setting.
+`--compress int8` is the class in `int8.py`. So a new method needs only one file, and its name among
+the setting's choices.
 """
 
 from importlib import import_module

@@ -1,4 +1,7 @@
-"""A file beside the invite file that says the run has finished, for clients that come too late."""
+"""A file that tells clients who come too late that the run has finished.
+
+It is stored beside the file with the server's invite, from which those clients read its address.
+"""
 
 import dataclasses
 import json

@@ -23,7 +23,7 @@ JackknifeScores = dict[str, list[float]]
 
 
 def jackknife_scores(score: Callable[[Shard], dict[str, float]], holdout: Shard) -> JackknifeScores:
-    """Score a model on the whole holdout, and then again without each group of its rows."""
+    """Score a model on all held-out rows, and then again with each group of them left out."""
     scores = [score(holdout)]
     num_groups = min(JACKKNIFE_GROUPS, holdout.num_records)
     if num_groups > 1:
@@ -65,10 +65,11 @@ def metric_interval(
 
 
 def jackknife_interval(values: list[float]) -> ScoreInterval:
-    """Return the 95% interval around `values[0]`, from the scores without each group that follow.
+    """Return the 95% interval around `values[0]`, by the grouped jackknife.
 
-    With g groups, the half-width is t(0.975, g - 1) * sqrt((g - 1) * the variance of their scores).
-    Both ends are NaN if there are fewer than two groups, or if one of their scores is not finite.
+    The other values are the scores with one group of rows left out. With g groups, the half-width
+    is t(0.975, g - 1) * sqrt((g - 1) * the variance of their scores). Both ends are NaN if there
+    are fewer than two groups, or if one of their scores is not finite.
     """
     from scipy.special import stdtrit
 

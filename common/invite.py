@@ -1,4 +1,4 @@
-"""A server's address, and the invite: an address with a code that is short enough to type.
+"""A server's address, and the invite: the address and secret code with which a client joins.
 
     192.168.1.20:50051/7Q2M-9XKD-4TBW-0RHA-6FZE-C3NP-81VS-GJY5
 

@@ -1,5 +1,7 @@
 """The interface of a job, and the state that jobs pass from step to step.
 
+A *job* is one stage of a run on the server.
+
 A run is a list of jobs, such as agreeing on a schema, training in rounds, and comparing with
 training alone. The server stores a checkpoint after each step, and resumes from the last one.
 """
@@ -17,7 +19,7 @@ Row = dict[str, Any]  # One round's metrics, by the names of their columns in me
 
 
 class LastAcceptedUpdate(NamedTuple):
-    """The round, and the request in it, in which a client's update last went into the model."""
+    """Identifies the last round and request in which a client's update went into the model."""
 
     exchange: str
     round: int
@@ -38,22 +40,34 @@ class GlobalState:
 
     @staticmethod
     def as_holdout_tensors(weights: Weights) -> Weights:
-        """Name the weights of a fit without the holdouts, so that `strategy` can hold them."""
+        """Prefix the names of a second model's weights, so that they fit in the strategy's state.
+
+        That model was fitted without the held-out rows, and so can be scored on them.
+        """
         return {HOLDOUT_PREFIX + name: tensor for name, tensor in weights.items()}
 
     @property
     def holdout_tensors(self) -> Weights:
-        """The weights of a fit without the holdouts, if there is one, under their stored names."""
+        """The weights of a second model that was fitted without the held-out rows, if there is one.
+
+        Their names have the prefix under which they are stored in the strategy's state.
+        """
         return {name: t for name, t in self.strategy.items() if name.startswith(HOLDOUT_PREFIX)}
 
     @property
     def holdout_weights(self) -> Weights:
-        """The model to score on holdouts. It is `weights`, unless those were fitted on them."""
+        """The weights to score on held-out rows, which must not have been fitted on those rows.
+
+        They are `weights`, unless the run has fitted a second model for this purpose.
+        """
         tensors = self.holdout_tensors.items()
         return {name.removeprefix(HOLDOUT_PREFIX): t for name, t in tensors} or self.weights
 
     def request(self, shard: int, work: Work | None = None) -> Request:
-        """Build a request that also names the version of the client's state to continue from."""
+        """Build a request that tells a client which of its updates the server last accepted.
+
+        The client continues from the state that it had after that update.
+        """
         if counted := self.counted.get(shard):
             return Request(work, last_counted=counted.exchange, last_counted_round=counted.round)
         return Request(work)
@@ -61,7 +75,7 @@ class GlobalState:
 
 @dataclass(frozen=True)
 class RunState:
-    """Everything that the stages of a run, such as schema agreement and training, have produced."""
+    """The results of a run's stages so far, such as the global model and a table's schema."""
 
     model: GlobalState
     metrics: tuple[Row, ...] = ()  # A row for each round, from round 0.
@@ -73,15 +87,15 @@ class Job(ABC):
 
     @abstractmethod
     def is_done(self, state: RunState) -> bool:
-        """Return whether this job has no step left. A resumed run skips jobs that are done."""
+        """Return whether this stage of the run is complete, so that a resumed run skips it."""
 
     @abstractmethod
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Do the job's next step, such as a training round, and return the run's new state.
+        """Do this stage's next step, such as a training round, and return the run's new state.
 
         A crash makes the step run again.
         """
 
     @abstractmethod
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Announce the result of the job's last step, such as a round, once it is checkpointed."""
+        """Announce the result of the last step, such as a round, once it is in the checkpoint."""

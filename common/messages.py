@@ -47,7 +47,7 @@ HOLDOUT_PREFIX = ".holdout."
 
 @dataclass(frozen=True)
 class ShardClaim:
-    """A shard that a client held before it was restarted, and wants back."""
+    """A restarted client's request to get back the share of the data that it had before."""
 
     run: str = ""  # The `run_tag` of the run.
     shard: int = 0
@@ -55,7 +55,7 @@ class ShardClaim:
 
 @dataclass(frozen=True)
 class Welcome:
-    """The server's first message to a client: which shard it has, and what the run trains."""
+    """The server's first message to a client, with its share of the data and the run's settings."""
 
     run: str = ""  # The run's id, which stays the same across restarts.
     shard: int = 0
@@ -79,7 +79,7 @@ class Welcome:
 
     @cached_property
     def experiment(self) -> Experiment:
-        """The run's settings that a client knows. Of the round schedule, it has only the seed."""
+        """The settings that the server has sent. Of `RoundSettings`, it sends only the seed."""
         return decode_settings(self.settings)
 
 
@@ -143,7 +143,7 @@ class TrainRequest:
 
 @dataclass(frozen=True)
 class TrainResponse:
-    """The answer to a TrainRequest. The update follows as an upload, in the codec's form."""
+    """A client's answer to a TrainRequest. Its encoded weight update is sent after this message."""
 
     # The update's weight in the mean: the samples or tokens, or 1 under central or local DP.
     samples: int = 0
@@ -177,7 +177,10 @@ class EvaluateResponse:
 
 @dataclass(frozen=True)
 class CompareRequest:
-    """A request to train alone for `round` rounds, and to score that model and the global one."""
+    """A request to compare the global model with one that the client trains on its data alone.
+
+    The client trains its own model for `round` rounds, and scores both.
+    """
 
     round: int = 0
     lr_decay: float = 0.0
@@ -240,7 +243,7 @@ class ColumnOutline:
 
 @dataclass(frozen=True)
 class Outline:
-    """The columns of one site's table, judged by the rows that the site trains on."""
+    """The names and types of the columns in one site's table, inferred from its training rows."""
 
     columns: list[ColumnOutline] = field(default_factory=list)
     rows: int = 0  # The number of those rows.
@@ -255,7 +258,7 @@ class ColumnSumsRequest:
 
 @dataclass(frozen=True)
 class StatisticRequest:
-    """A request to compute a `Statistic` on the client's training data."""
+    """A request to compute a vector of counts or sums, a `Statistic`, on the client's data."""
 
     name: str = ""  # The statistic's module in common/statistics and its class, with a dot.
     arguments: str = "{}"  # Its fields, as JSON. Arrays go in the request's `model`.
@@ -263,7 +266,7 @@ class StatisticRequest:
 
 @dataclass(frozen=True)
 class VectorResponse:
-    """The answer to a request for sums. They follow as an upload, in one int64 vector."""
+    """A client's answer to a request for counts or sums, which follow it as int64 values."""
 
 
 # Secure aggregation. Every dict is by shard.
@@ -286,7 +289,10 @@ class PublicKeys:
 
 @dataclass(frozen=True)
 class ShareRequest:
-    """A secure aggregation request to split a client's two mask secrets among its peers."""
+    """A secure aggregation request to send the other clients shares of this client's secrets.
+
+    With enough shares, the server can remove the client's random masks from the sum.
+    """
 
     round: int = 0
     keys: dict[int, PublicKeys] = field(default_factory=dict)
@@ -294,7 +300,10 @@ class ShareRequest:
 
 @dataclass(frozen=True)
 class SealedShares:
-    """A client's secret shares, each encrypted with AES-GCM for the client that is to hold it."""
+    """A client's secret shares for secure aggregation, each encrypted for its recipient.
+
+    The cipher is AES-GCM.
+    """
 
     sealed: dict[int, bytes] = field(default_factory=dict)
 
@@ -309,7 +318,7 @@ class Masking:
 
 @dataclass(frozen=True)
 class UnmaskRequest:
-    """A secure aggregation request for the secret shares that unmask the remaining clients' sum."""
+    """A secure aggregation request for the secret shares that are needed to decode the sum."""
 
     round: int = 0
     survivors: list[int] = field(default_factory=list)
@@ -317,9 +326,11 @@ class UnmaskRequest:
 
 @dataclass(frozen=True)
 class RevealedShares:
-    """The secret shares that a client reveals so that the server can unmask a secure sum.
+    """The secret shares that a client reveals so that the server can finish secure aggregation.
 
-    There is one for each peer: of a survivor's self mask, or of a dropout's mask key.
+    There is one for each peer. For a peer that has uploaded, it is a share of the seed of that
+    peer's own random mask. For a peer that has dropped out, it is a share of the key of its
+    pairwise masks.
     """
 
     shares: dict[int, bytes] = field(default_factory=dict)
@@ -466,10 +477,11 @@ def decode_settings(text: str) -> Experiment:
 
 
 def ticket_proof(ticket: bytes, certificate: bytes) -> bytes:
-    """Return the proof that a client has a run's ticket, for the server with this certificate.
+    """Return an HMAC that proves that a client has joined a run before, without showing its secret.
 
-    A client sends its proofs to any server that it joins, which cannot pass them on to another one.
-    `certificate` is the certificate's fingerprint, or empty without TLS.
+    `ticket` is the secret that the run's server gave the client. `certificate` is the fingerprint
+    of the server's TLS certificate, or empty without TLS. A client sends its proofs to any server
+    that it joins, and the fingerprint keeps that server from reusing them with another one.
     """
     return hmac.digest(ticket, certificate, "sha256")
 

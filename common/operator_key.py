@@ -20,7 +20,10 @@ PROOF_HEADER = "fedloom-operator"  # The key of the proof in a gRPC call's metad
 
 
 def create_operator_key(state_dir: Path) -> None:
-    """Create the key unless it exists. If that fails, the server treats every caller as a site."""
+    """Create the secret key by which `fedloom status` proves that the server's operator runs it.
+
+    An existing key is kept. If none can be created, the server treats every caller as a site.
+    """
     if not _read_key(state_dir):
         with suppress(OSError):
             state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -28,7 +31,10 @@ def create_operator_key(state_dir: Path) -> None:
 
 
 def operator_proof(state_dir: Path, server: Invite) -> str:
-    """Return the proof for the server of this invite, or "" if `state_dir` has no key."""
+    """Return an HMAC that proves to a server that the caller can read its operator's secret key.
+
+    The HMAC is valid only for the server of this invite. It is "" if `state_dir` has no key.
+    """
     if not (key := _read_key(state_dir)):
         return ""
     subject = server.code.fingerprint.hex() if server.code else f"port {server.address.port}"
@@ -36,7 +42,10 @@ def operator_proof(state_dir: Path, server: Invite) -> str:
 
 
 def is_operator_proof(proof: str, state_dir: Path, server: Invite) -> bool:
-    """Return whether a caller's proof was made for this server with the key in `state_dir`."""
+    """Return whether a caller has proved that it can read this server's operator key.
+
+    The key is a secret file in `state_dir`.
+    """
     expected = operator_proof(state_dir, server)
     return bool(expected) and hmac.compare_digest(proof.encode(), expected.encode())
 

@@ -40,7 +40,7 @@ def has_private_results(experiment: Experiment) -> bool:
 
 @dataclass(frozen=True)
 class _Entry:
-    """One line of the record."""
+    """One line of the file `.written`, which lists the result files that fedloom has written."""
 
     name: str  # The path within the folder, with forward slashes.
     owner: str
@@ -48,9 +48,9 @@ class _Entry:
 
 
 class OutputFolder:
-    """A folder in which one owner writes results. Every method may raise OSError.
+    """A folder for a run's results, which protects the files of other runs and of the user.
 
-    Use it in a `with` block, or call `close` last.
+    Use it in a `with` block, or call `close` last. Every method may raise OSError.
 
     Args:
         path: The folder. It is created by the first write.
@@ -83,7 +83,7 @@ class OutputFolder:
         self.close()
 
     def close(self) -> None:
-        """Record the content of the written files, so that a later edit is noticed."""
+        """Record a hash of each written file, so that a later edit by the user is noticed."""
         with suppress(OSError):
             self._record(
                 _Entry(name, self._owner, _fingerprint(self.path / name))
@@ -121,12 +121,12 @@ class OutputFolder:
             self.claim([name])
 
     def write(self, name: str, content: bytes, timeout: float = files.LOCK_TIMEOUT) -> None:
-        """Write the result `name`."""
+        """Write a result file called `name` in this folder."""
         with self.open(name, timeout) as file:
             file.write(content)
 
     def empty_subfolder(self, name: str) -> Path:
-        """Create the subfolder `name` for another library to fill, or empty this owner's own."""
+        """Create the subfolder `name` for a library to fill, or empty it if this run made it."""
         path = files.follow_links(self.path / name)
         if name in self.own_names():
             shutil.rmtree(path, ignore_errors=True)
@@ -137,14 +137,14 @@ class OutputFolder:
         return self.path / name
 
     def remove(self, names: Iterable[str]) -> None:
-        """Delete those of the files that are this owner's, and leave any others."""
+        """Delete those of the named files that this run has written, and leave any others."""
         for name in self.own_names().intersection(names):
             files.follow_links(self.path / name).unlink(missing_ok=True)
 
     # Ownership
 
     def claim(self, names: Iterable[str]) -> None:
-        """Reserve these names for this owner, and move aside whatever else has them.
+        """Reserve file names for this run, and move other files with those names to a subfolder.
 
         `open` does this for its own file. Claim a set of results first, so that a crash cannot
         leave them mixed with those of another run.
@@ -167,7 +167,10 @@ class OutputFolder:
         self._claimed.update(new_names)
 
     def adopt(self, names: Iterable[str]) -> None:
-        """Record files as this owner's that a version of fedloom without the record has written."""
+        """Mark existing result files as this run's, so that it may overwrite them.
+
+        This is for files from a release of fedloom that did not yet list what it wrote.
+        """
         present = [name for name in names if (self.path / name).exists()]
         self._record(_Entry(name, self._owner, _fingerprint(self.path / name)) for name in present)
         for name in present if self._is_private else ():
@@ -176,16 +179,16 @@ class OutputFolder:
                 path.chmod(path.stat().st_mode & 0o700)
 
     def own_names(self) -> set[str]:
-        """Return the names of the files that this owner has written, and nobody has edited."""
+        """Return the names of the files that this run has written, and nobody has edited."""
         entries = self._read_record().values()
         return {each.name for each in entries if each.owner == self._owner and self._matches(each)}
 
     def recorded_names(self) -> set[str]:
-        """Return the name of every file that fedloom has written here, for any owner."""
+        """Return the name of every file that fedloom has written in this folder, for any run."""
         return set(self._read_record())
 
     def foreign_names(self, names: Iterable[str]) -> list[str]:
-        """Return those of the names that belong to a file which this owner must not overwrite."""
+        """Return the names of those files that exist, and that this run must not overwrite."""
         paths = {name: self.path / name for name in names}
         present = [name for name, path in paths.items() if path.is_file() and path.stat().st_size]
         entries = self._read_record() if present else {}
@@ -237,7 +240,10 @@ class OutputFolder:
         return entries
 
     def _record(self, entries: Iterable[_Entry]) -> None:
-        """Append to the record. Appending needs no lock, even if processes share the folder."""
+        """Append entries to the folder's list of written files, `.written`.
+
+        Appending needs no lock, even if processes share the folder.
+        """
         if lines := "".join(f"\n{json.dumps(asdict(entry))}" for entry in entries):
             with suppress(PermissionError):  # In a shared folder, it may be another user's.
                 files.append_durably(self.path / RECORD_FILE, lines.encode(), self.file_mode)

@@ -21,7 +21,10 @@ Tables = dict[str, list[Row]]  # The rows of each file, by its name.
 
 
 def attach_tables(tables: Tables) -> Weights:
-    """Return the extra tensor that carries a run's tables. No site is told another site's rows."""
+    """Encode a run's result tables as a tensor, to send to the sites with the final model.
+
+    No site is sent the results of another site.
+    """
     shared = {
         name: [row for row in rows if row.get("site", ALL_SITES) == ALL_SITES]
         for name, rows in tables.items()
@@ -32,7 +35,10 @@ def attach_tables(tables: Tables) -> Weights:
 
 
 def detach_tables(model: GlobalModel) -> tuple[GlobalModel, Tables]:
-    """Return a final model without its tables, and those tables. Malformed ones are left out."""
+    """Split a received final model into its weights and the result tables that came with it.
+
+    A malformed table is left out.
+    """
     tensors = dict(model.tensors)
     content: Any = {}
     if TENSOR in tensors:

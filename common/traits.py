@@ -1,14 +1,14 @@
-"""Traits: how the parts of a run declare what they can be combined with.
+"""How a run's components, such as its strategy, declare what they can be combined with.
 
 A *part* is anything that a run is assembled from: a strategy, a codec, an aggregator, a schedule,
 an attack, a privacy mechanism, a task. Each part states the traits that it has, and the traits that
 it forbids in other parts. No part needs to know the others by name:
 
-    scaffold = Part("strategy scaffold", traits={Trait.UPLOADS_EXTRAS})
-    local_dp = Part("dp local", forbids={Trait.UPLOADS_EXTRAS: "the noise covers only the update."})
+    scaffold = PartTraits("strategy scaffold", traits={Trait.UPLOADS_EXTRAS})
+    local_dp = PartTraits("dp local", forbids={Trait.UPLOADS_EXTRAS: "extras get no noise."})
     refuse_conflicts([scaffold, local_dp])  # raises InputError
 
-`compatibility.py` collects the parts of a run and checks them.
+`combination_checks.py` collects the parts of a run and checks them.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -20,9 +20,9 @@ from .errors import InputError
 
 
 class Trait(Enum):
-    """A property of one part of a run that another part may be unable to work with.
+    """A property of a run's component, such as its strategy, that may conflict with another's.
 
-    Each value completes a sentence that starts with the name of the part.
+    Each value completes a sentence that starts with the name of the component.
     """
 
     # What happens on a client
@@ -62,7 +62,7 @@ class Trait(Enum):
 
 @dataclass(frozen=True)
 class PartTraits:
-    """What one part of a run declares about itself, for the compatibility check.
+    """What a component of a run, such as its strategy, does and cannot be combined with.
 
     Attributes:
         name: What messages call the part, in the user's terms, such as "strategy scaffold".

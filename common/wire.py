@@ -44,7 +44,10 @@ T = TypeVar("T")
 
 
 class Payload(Protocol):
-    """Bytes to send in chunks, or an object that produces them one slice at a time."""
+    """A large value, such as a serialized model, that is sent over gRPC in chunks.
+
+    It is bytes, or an object that produces them one slice at a time.
+    """
 
     def __len__(self) -> int: ...
     def __getitem__(self, span: slice, /) -> bytes: ...
@@ -116,21 +119,21 @@ _model_payloads: "WeakKeyDictionary[GlobalModel, Payload]" = WeakKeyDictionary()
 
 
 def encode_tensors(tensors: "Weights") -> Payload:
-    """Return tensors as a safetensors payload, which reads their memory without copying it."""
+    """Serialize tensors as safetensors for sending, without copying their memory."""
     from .updates.zero_copy import SafetensorsView
 
     return SafetensorsView(tensors) if tensors else b""
 
 
 def decode_tensors(payload: bytes) -> "Weights":
-    """Return the tensors in a payload. Raises ValueError if it is not valid safetensors."""
+    """Deserialize received bytes to tensors. Raises ValueError if they are not safetensors."""
     from .updates.zero_copy import views_of
 
     return views_of(payload) if payload else {}
 
 
 def encode_model(model: GlobalModel) -> Payload:
-    """Return the payload for a global model."""
+    """Serialize the global model's tensors, to send them to a client in chunks."""
     if model not in _model_payloads:
         _model_payloads[model] = encode_tensors(model.tensors)
     return _model_payloads[model]
@@ -165,14 +168,14 @@ def network_size(message: Request | messages.Reply) -> int:
 
 
 def chunks(payload: Payload, make_message: Callable[..., T]) -> Iterator[T]:
-    """Yield the messages that carry a payload, each built only when it is needed."""
+    """Split serialized tensors into gRPC messages, and build each only when it is needed."""
     for start in range(0, len(payload), CHUNK_BYTES):
         # A Chunk object built first would be one more copy, held by each waiting stream.
         yield make_message(chunk={"data": payload[start : start + CHUNK_BYTES]})
 
 
 class ChunkBuffer:
-    """A buffer that collects the chunks of a payload whose size has been announced."""
+    """A buffer that reassembles serialized tensors of a known size from their gRPC chunks."""
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -67,7 +67,10 @@ def split_into_passes(model: Any, chats: Sequence[TokenizedChat]) -> list[list[i
 
 
 def answer_losses(model: Any, chats: Sequence[TokenizedChat]) -> Tensor:
-    """Return the cross-entropy of each token in the chats' answers, one chat after another."""
+    """Return the cross-entropy of each token in the chats' answers, one chat after another.
+
+    Only the assistant's answers count towards the loss, and not the prompts.
+    """
     embeddings = model.get_input_embeddings().weight
     device = embeddings.device
     # The padding follows the text, which cannot attend to it, and so needs no attention mask.
@@ -75,7 +78,7 @@ def answer_losses(model: Any, chats: Sequence[TokenizedChat]) -> Tensor:
     is_label = _pad([torch.from_numpy(chat.is_answer) for chat in chats])[:, 1:].to(device)
 
     def keep_labeled(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        """Drop the positions without a label, whose logits would take most of the memory."""
+        """Drop the token positions without a label, whose logits would take most of the memory."""
         return inputs[0][is_label][None]
 
     with (
@@ -116,7 +119,7 @@ def _load_base(tuning: FineTuningSpec) -> Any:
 
 
 def _add_lora(model: Any, tuning: FineTuningSpec) -> Any:
-    """Add adapters to the layers that peft chooses for this kind of model, or else to all."""
+    """Add LoRA adapters to peft's default layers for this kind of model, or else to all layers."""
     peft = import_library("peft")
     known_targets = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     config = peft.LoraConfig(

@@ -32,7 +32,11 @@ def computing_with(stored: torch.dtype, device: torch.device) -> AbstractContext
 
 
 class _PromoteToFloat32(TorchFunctionMode):
-    """Makes embeddings float32, and converts each 16-bit tensor that meets a float32 one."""
+    """A mode that computes in float32, converting 16-bit tensors when an operation needs them.
+
+    The outputs of embeddings become float32, and so does a 16-bit tensor that is combined with a
+    float32 one.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

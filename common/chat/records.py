@@ -41,7 +41,7 @@ class Chat:
     text: str = ""
 
     def encode(self, *, with_answers: bool) -> bytes:
-        """Return the chat's content as bytes, which are the same for each form of a line."""
+        """Return the chat's content as bytes, which do not depend on its form in the file."""
         messages = [
             message
             for position, message in enumerate(self.messages)
@@ -126,7 +126,10 @@ def _parse(record: dict[str, Any]) -> Chat:
 
 
 def _turns(record: dict[str, Any], key: str, role: str = "") -> list[Any]:
-    """Return the list of messages under a key. With `role`, a text counts as one message."""
+    """Return the list of chat messages that a line of JSON has under a key.
+
+    If `role` is given, a plain text is accepted as one message from that role.
+    """
     value = record.get(key, [])
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         return value

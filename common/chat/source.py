@@ -1,4 +1,4 @@
-"""The tokenized chats of one or more files, as a data set from which shards are made."""
+"""A data set of tokenized chats, from which each client's share of the data is taken."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ class ChatSource:
 
     Attributes:
         chats: The chats that have an answer within the limit on tokens.
-        record_keys: A hash of each chat without its answers, which decides its side.
+        record_keys: A hash of each chat without its answers, for the holdout split.
         content_hashes: A hash of each whole chat.
         file_of_row: The number of the file that each chat is from.
         site_names: The name of each file, if they are from a folder.
@@ -51,7 +51,7 @@ class ChatSource:
         return hashlib.sha256(self.content_hashes.astype("<u8").tobytes()).hexdigest()
 
     def shard(self, rows: Indices, experiment: Experiment, to_score: bool = False) -> "ChatShard":
-        """Return the given rows as a shard."""
+        """Return the chats in the given rows as a `Shard`, which yields batches of them."""
         return ChatShard(self, rows, shuffle=experiment.training.shuffle)
 
     def fetch(
@@ -64,7 +64,7 @@ class ChatSource:
 
 
 class ChatShard(Shard):
-    """Some chats of a `ChatSource`.
+    """A subset of a data set's tokenized chats, such as those of one client.
 
     Attributes:
         scored: The checksum of the model that was last scored on these chats, and each row's

@@ -85,7 +85,10 @@ def render(tokenizer: Any, chat: Chat, messages: Sequence[Message], **options: A
 
 
 def _answer_spans(tokenizer: Any, chat: Chat, text: str) -> Iterator[tuple[int, int]]:
-    """Yield where each answer begins and ends in a chat's `text`, with the marks that close it."""
+    """Yield where each of the assistant's answers begins and ends in a chat's `text`.
+
+    An answer includes the special tokens that close it.
+    """
     for position in chat.answers:
         before, answer = chat.messages[:position], chat.messages[position]
         prompt = render(tokenizer, chat, before, add_generation_prompt=True)
@@ -106,6 +109,6 @@ def _answer_spans(tokenizer: Any, chat: Chat, text: str) -> Iterator[tuple[int, 
 
 
 def _common_length(a: str, b: str) -> int:
-    """Return the number of characters with which two texts begin alike."""
+    """Return the length of the longest common prefix of two texts."""
     differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))

@@ -1,1 +1,1 @@
-"""Reading built-in data sets, image folders and users' own data, and splitting them into shards."""
+"""Reading built-in data sets, image folders and users' data, and dividing them among clients."""

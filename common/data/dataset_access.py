@@ -1,4 +1,4 @@
-"""Treat the objects in which users keep data alike: count, index and subset their items.
+"""Count, index and subset a user's data in the same way, whatever its Python type.
 
 Those objects are a Dataset, a list, an array, a DataFrame, a DataLoader, and a tuple or dict of
 arrays whose rows are the items, as in a TensorDataset. The file ends with functions for nested
@@ -128,7 +128,7 @@ class IterableList(IterableDataset[Any]):
 
 
 def read_stream(stream: Iterable[Any], name: str) -> list[Any]:
-    """Read all the items of a stream into memory.
+    """Read all the items of a stream, such as an IterableDataset, into memory.
 
     A stream is read only once, because a second pass may have another order, which would mix the
     holdout into the training data.

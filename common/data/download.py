@@ -41,7 +41,10 @@ def has_downloads(dataset: ImageDatasetSpec, data_dir: Path) -> bool:
 def download(
     dataset: ImageDatasetSpec, split: Split, data_dir: Path, on_progress: OnProgress
 ) -> None:
-    """Download the missing files of one split. The caller must hold the lock on that split."""
+    """Download the missing files of a data set's training or test split.
+
+    The caller must hold the file lock that keeps other processes from downloading the same split.
+    """
     folder = data_dir / dataset.name / "download"
     folder.mkdir(parents=True, exist_ok=True)
     for file in dataset.files[split]:
@@ -94,7 +97,10 @@ class _FileDownload:
         return headers
 
     def _wait_for_server(self) -> None:
-        """Ask for the file's headers, so that an offline machine fails at once and not on retry."""
+        """Send a request for the file's headers, to fail at once if this machine is offline.
+
+        The download itself would retry for a long time first.
+        """
         from huggingface_hub.utils import hf_raise_for_status, http_backoff
 
         def ask(max_retries: int) -> Any:

@@ -1,5 +1,7 @@
 """Decide whether a record is for training, validation or the holdout, from the record alone.
 
+The holdout is the part of a client's data that is kept out of training, to score the model on.
+
 Each record has a *key*: a 64-bit hash of its inputs, or of its group. The key and the run's seed
 give the record a *draw* between 0 and 1, and the holdout is the records whose draw is below its
 share. The validation set takes the next interval of the draws, so it never changes the holdout.
@@ -30,15 +32,15 @@ FEW_KEYS = 25  # If many records have fewer different keys than this, the user i
 
 
 class KeyedRecords(Protocol):
-    """A data set whose records have keys."""
+    """A data set that gives each record a hash, which decides whether the record is held out."""
 
     @property
     def record_keys(self) -> Keys | None:
-        """Return each row's key, or None if the rows have no content that identifies them."""
+        """Return a hash of each row's content, or None if the content cannot identify a row."""
 
 
 def hash_contents(contents: Iterable[bytes]) -> Keys:
-    """Return a key for each string of bytes, which is the same on every machine."""
+    """Return a 64-bit hash of each string of bytes, which is the same on every machine."""
     digests = b"".join(hashlib.sha256(content).digest()[:8] for content in contents)
     return np.frombuffer(digests, "<u8").astype(np.uint64)
 
@@ -51,7 +53,7 @@ def scramble(values: Keys) -> Keys:
 
 
 def draws(keys: Keys, seed: int) -> NDArray[np.float64]:
-    """Return for each key a number in [0, 1) that depends only on that key and the seed."""
+    """Map each record's hash to a pseudo-random number in [0, 1), given the run's seed."""
     bits = scramble(keys ^ np.uint64(seeds.derive(seed, "record")))
     return (bits >> np.uint64(11)).astype(np.float64) / 2**53
 
@@ -59,10 +61,11 @@ def draws(keys: Keys, seed: int) -> NDArray[np.float64]:
 def split_holdout(
     records: KeyedRecords, rows: Indices, experiment: Experiment
 ) -> tuple[Indices, Indices]:
-    """Return a shard's other rows in their given order, and its holdout rows in random order.
+    """Split a client's rows, and return those that are not held out and those that are.
 
-    A shard that would have nothing left to train on gets no holdout. Under record DP it is refused
-    instead, because one more record could then take all the others out of training.
+    The first keep their order, and the holdout is in random order. A client that would have nothing
+    left to train on gets no holdout. Under record-level differential privacy it is refused instead,
+    because one more record could then take all the others out of training.
     """
     seed, share = experiment.schedule.seed, experiment.data.holdout
     keys = _keys_to_split_by(records, experiment)
@@ -122,12 +125,15 @@ def split_by_position(rows: Indices, share: float, seed: int) -> tuple[Indices, 
 
 
 def holdout_size(samples: int, share: float) -> int:
-    """Return the size of a holdout that is chosen by position. One sample is left for training."""
+    """Return how many samples to hold out if they are chosen by row number, and not by content.
+
+    At least one sample is left for training.
+    """
     return min(round(samples * share), max(samples - 1, 0))
 
 
 def training_size(samples: int, experiment: Experiment) -> int:
-    """Return how many of a shard's samples are left to train on, if it is split by position."""
+    """Return how many of a client's samples remain after a holdout is chosen by row number."""
     others = samples - holdout_size(samples, experiment.data.holdout)
     return others - holdout_size(others, experiment.data.validation)
 
@@ -156,14 +162,17 @@ def training_sizes(
 
 
 def group_numbers(records: KeyedRecords, rows: Indices) -> Indices:
-    """Number the different keys of these rows from 0, and return the number of each row."""
+    """Return a group number for each row, counted from 0. Rows with equal hashes share a number."""
     keys = records.record_keys
     assert keys is not None
     return np.unique(keys[rows], return_inverse=True)[1]
 
 
 def holdout_groups(records: KeyedRecords, rows: Indices, experiment: Experiment) -> Indices | None:
-    """Return the group of each row of a holdout, or None if it was chosen by position."""
+    """Return a group number for each held-out row, or None if the rows were split by position.
+
+    Rows that belong together, such as those of one patient, have the same number.
+    """
     if _keys_to_split_by(records, experiment) is None:
         return None
     return group_numbers(records, rows)
@@ -196,32 +205,36 @@ def describe_split(records: KeyedRecords, experiment: Experiment) -> list[str]:
 
 
 def splits_by_position(experiment: Experiment) -> bool:
-    """Return whether an earlier release began the run, whose split must stay as it was."""
+    """Return whether the run chooses its holdout by row number, and not by the rows' content.
+
+    That is so for a run that an earlier release began, whose split must stay as it was.
+    """
     return experiment.data.defaults_version == 1
 
 
 def splits_by_content(experiment: Experiment) -> bool:
-    """Return whether the run has a holdout or validation set that follows from records' keys."""
+    """Return whether the run chooses a holdout or validation set by hashing each record."""
     return experiment.data.sets_rows_aside and not splits_by_position(experiment)
 
 
 def samples_groups(experiment: Experiment) -> bool:
-    """Return whether training samples and clips whole groups of rows, as record DP's records."""
+    """Return whether DP-SGD samples and clips whole groups of rows, such as one patient's."""
     return bool(experiment.table.group_column) and privacy_of(experiment).protects_records
 
 
 def isolates_records(experiment: Experiment) -> bool:
-    """Return whether no record may affect how another one is read, as record DP requires.
+    """Return whether each record must be read without regard to the other records.
 
-    A run that splits by position goes on reading the server's own data as it did when it began.
-    A site never makes that exception for its private data.
+    Record-level differential privacy requires that. An older run, which chooses its holdout by row
+    number, goes on reading the server's own data as it did when it began. A site never makes that
+    exception for its private data.
     """
     keeps_stored_reading = splits_by_position(experiment) and experiment.data.dataset != PRIVATE
     return privacy_of(experiment).protects_records and not keeps_stored_reading
 
 
 def refuse_position_under_record_dp(experiment: Experiment) -> None:
-    """Raise InputError if the run would train under record DP with a holdout by position."""
+    """Raise InputError if a run with record-level DP would choose its holdout by row number."""
     has_holdout_by_position = experiment.data.holdout and splits_by_position(experiment)
     if has_holdout_by_position and privacy_of(experiment).protects_records:
         raise InputError(
@@ -233,7 +246,7 @@ def refuse_position_under_record_dp(experiment: Experiment) -> None:
 
 
 def _keys_to_split_by(records: KeyedRecords, experiment: Experiment) -> Keys | None:
-    """Return the records' keys, or None if no rows are set aside or positions choose them."""
+    """Return the records' hashes, or None if the run does not split its data by them."""
     if not splits_by_content(experiment):
         return None
     keys = records.record_keys

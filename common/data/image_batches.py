@@ -1,4 +1,4 @@
-"""Make shards of decoded images, which are augmented and normalized one batch at a time."""
+"""Serve decoded images in batches, which are augmented and normalized one at a time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from .shard import Batch, Shard
 
 @dataclass(frozen=True)
 class ImageSource:
-    """The decoded images of a data set, from which shards are made."""
+    """The decoded images of a data set, from which each client's share is taken."""
 
     dataset: ImageDatasetSpec
     images: DecodedImages
@@ -47,7 +47,10 @@ class ImageSource:
 
     @property
     def content_hashes(self) -> Keys:
-        """A hash of each image and its label. The images are sorted, so a row's number suffices."""
+        """A value for each image and its label, by which a change to the data is detected.
+
+        The images are sorted by their content, so a row's number suffices in place of a hash.
+        """
         return np.arange(len(self), dtype=np.uint64) ^ hash_contents([self.fingerprint.encode()])
 
     def __len__(self) -> int:
@@ -118,7 +121,7 @@ def image_shard(
 
 
 class ImageBatcher:
-    """A shard's `fetch` function for images, which crops, flips and normalizes each batch.
+    """A callable that makes batches of a client's images, and crops, flips and normalizes them.
 
     The images stay uint8, a quarter of the size of floats, until they are put into a batch.
     """

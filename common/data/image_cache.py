@@ -91,7 +91,10 @@ def _load_listed(
     on_progress: OnProgress,
     spill_dir: Path | None,
 ) -> DecodedImages:
-    """Return one split of writers' folders or of Parquet files. Both splits are cached at once."""
+    """Load the training or test images from Parquet files, or from a folder for each person.
+
+    Both splits are cached at once.
+    """
     with _lock_entry(entries["train"], on_progress) as report:
         listing = list_dataset(dataset)
         assert listing
@@ -130,7 +133,7 @@ def decode_images(
 
 
 def sort_images(images: UnsortedImages, spill_dir: Path | None) -> DecodedImages:
-    """Sort images by a hash of their pixels, their label and any writer.
+    """Sort images by a hash of their pixels, their label and, if known, who made them.
 
     The sorting makes every copy of a data set give the same shards. Images that are too large for
     memory go into a temporary file in `spill_dir`, if one is given.

@@ -169,6 +169,8 @@ def read_images(
 ) -> Pixels:
     """Read the files, and crop and resize each image to `shape` (height, width, channels).
 
+    The result is one uint8 array of all the images.
+
     If `spill` names a folder, a large result goes into a temporary file there and not into memory.
     Without `resize`, the center of each image is taken.
 

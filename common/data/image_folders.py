@@ -152,7 +152,7 @@ def whole_folder_files(
 def bit_depth_converter(
     files: Sequence[Path], training_folder: Path | None, dataset: ImageDatasetSpec | None = None
 ) -> BitDepthConverter:
-    """Return a converter that reads new images on the scale of the training folder, if present.
+    """Return a converter to 8 bits that scales new images as the training images were scaled.
 
     `dataset` may fix the scale, or forbid inferring it.
     """
@@ -236,7 +236,7 @@ def _select_split(
 
 
 def describe_test_share(dataset: ImageDatasetSpec) -> str:
-    """Return a sentence that says which images `choose_test_images` sets aside."""
+    """Return a sentence that says which images are used for testing if there is no test folder."""
     share = "About every fifth image" if dataset.isolates_records else "Every fifth image"
     return f"{share} of each class is a test image."
 

@@ -1,4 +1,4 @@
-"""What is known about a set of images before any is decoded: the class and the writer of each.
+"""What is known about a set of images before any is decoded: each one's class and author.
 
 A *writer* is whoever a data set says that an image came from, such as a person or a device.
 `writer_folders.py` and `parquet_images.py` make these listings, and `listed_images.py` reads them.
@@ -14,7 +14,7 @@ from .image_files import ImageFiles
 
 @dataclass(frozen=True)
 class ImageListing:
-    """The images of one split, with the class and the writer of each.
+    """The training or test images, with each one's class and writer (the person or device).
 
     Attributes:
         images: The encoded images.

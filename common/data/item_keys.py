@@ -1,4 +1,4 @@
-"""Hash the items of a user's own data set, to decide each item's side and to notice changes.
+"""Hash the items of a user's own data set, to choose the held-out ones and to detect changes.
 
 A data set may augment its items at random. Every item is therefore read with the same seed, which
 makes what is read depend on the item alone, and not on its position or on earlier reads.
@@ -70,7 +70,7 @@ def _without_target(item: Any) -> Any:
 
 
 def _encode(value: object, depth: int) -> Iterator[bytes]:
-    """Yield the bytes of each value inside `value`, each after its length."""
+    """Yield the bytes to hash for each value nested in `value`, each preceded by its length."""
     for leaf in leaves(value):
         content = _plain_bytes(leaf)
         if content is not None:

@@ -77,7 +77,7 @@ class ItemStats:
     fingerprint: str
 
     def suspects(self, rows: Indices) -> Iterator[SuspectRow]:
-        """Yield the few of `rows` that are the most likely to break training.
+        """Yield the few of `rows` that are most likely to break training, to try them first.
 
         They are rows with NaNs, the highest and the lowest label, and rows of an unusual shape.
         """

@@ -1,4 +1,4 @@
-"""Read the images of a folder of writers or of Parquet files, and set their test images aside."""
+"""Read images from Parquet files or from a folder for each person, and split off a test set."""
 
 import hashlib
 import os
@@ -29,7 +29,7 @@ from .writer_folders import list_test_folder, list_writer_folder
 
 @dataclass(frozen=True)
 class UnsortedImages:
-    """One split of some decoded images, which consists of their given `rows`."""
+    """Decoded training or test images before they are sorted. `rows` selects those of the split."""
 
     pixels: Pixels
     labels: Labels
@@ -40,12 +40,15 @@ class UnsortedImages:
 
 
 def is_listed(dataset: ImageDatasetSpec) -> bool:
-    """Return whether a data set is a folder of writers or consists of Parquet files."""
+    """Return whether an image data set is in Parquet files or has a folder for each person."""
     return bool(dataset.root and (dataset.has_writers or find_image_column(dataset.root)))
 
 
 def list_dataset(dataset: ImageDatasetSpec) -> DatasetListing | None:
-    """List a data set of Parquet files or of writers' folders, or return None for any other."""
+    """List the images in Parquet files or in a folder for each person, without decoding them.
+
+    Return None for any other kind of data set.
+    """
     root, site_column = dataset.root, dataset.site_column
     if not root:
         return None
@@ -68,7 +71,7 @@ def list_dataset(dataset: ImageDatasetSpec) -> DatasetListing | None:
 
 
 def list_test_set(dataset: ImageDatasetSpec, path: Path) -> ImageListing | None:
-    """List a separate test set, or return None if it must be a plain folder of classes."""
+    """List the images of a separate test set, or return None for a plain folder of classes."""
     if find_image_column(path):
         return list_parquet(
             path, label_column=dataset.label_column, site_column=dataset.site_column, for_test=True
@@ -77,7 +80,10 @@ def list_test_set(dataset: ImageDatasetSpec, path: Path) -> ImageListing | None:
 
 
 def listing_stamp(listing: DatasetListing) -> str:
-    """Return a hash of a data set's paths, sizes and times, until whose change its cache holds."""
+    """Return a hash of the paths, sizes and modification times of a data set's files.
+
+    The cache of its decoded images is valid until this hash changes.
+    """
     digest = hashlib.sha256(ascii((READER_VERSION, listing.notes)).encode())
     for split in filter(None, (listing.train, listing.test)):
         for file in split.files:
@@ -126,7 +132,7 @@ def read_listing(
     on_progress: OnProgress,
     spill_dir: Path | None,
 ) -> tuple[Pixels, Labels]:
-    """Decode the listed images, and return them with their labels as the run numbers them."""
+    """Decode the images in a listing of files, and return them with the run's class numbers."""
     # An exact match comes first, because Parquet files may have both the classes A and a.
     known = {name_key(name): label for label, name in enumerate(dataset.classes)}
     exact = {name: label for label, name in enumerate(dataset.classes)}
@@ -146,7 +152,10 @@ def read_listing(
 
 
 def shared_bit_depth(images: ImageFiles, dataset: ImageDatasetSpec) -> BitDepthConverter:
-    """Return a converter that reads `images` on one scale with the data set, while that exists."""
+    """Return a converter to 8 bits that scales `images` as the data set's own images are scaled.
+
+    If the data set's files are gone, `images` alone decide the scale.
+    """
 
     def find_others() -> Iterator[ImageFile]:
         with suppress(InputError):
@@ -163,7 +172,11 @@ def shared_bit_depth(images: ImageFiles, dataset: ImageDatasetSpec) -> BitDepthC
 def _needed_for_training(
     dataset: ImageDatasetSpec, listing: ImageListing, pixels: Pixels, is_test: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
-    """Return a mask of the images of writers who would have none to train on, and their copies."""
+    """Return a mask of the test images that must be used for training instead.
+
+    They are the images of each writer (a person or device) who would otherwise have none to train
+    on, and any duplicates of those images.
+    """
     assert listing.owners is not None
     is_needed = ~np.isin(listing.owners, listing.owners[~is_test])
     if not is_needed.any():

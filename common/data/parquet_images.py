@@ -191,7 +191,7 @@ def _require_column(schema: Any, name: str, file: Path) -> str:
 def _number_values(
     values: list[Any], missing: tuple[object, ...], column: str, file: Path
 ) -> tuple[list[str], Indices]:
-    """Return the different values of a column as sorted names, and the index of each row's."""
+    """Return a column's distinct values as sorted names, and each row's index into them."""
     if gaps := sum(value in missing for value in values):
         raise InputError(
             f"{column} has no value in {gaps:,} of the {len(values):,} rows of {file} and its "

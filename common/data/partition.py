@@ -1,5 +1,7 @@
 """Split a training set into disjoint shards that together hold all of it.
 
+A *shard* is one client's share of the training set.
+
 There are three steps. A scheme, such as Dirichlet, decides how many samples of each class each
 shard gets. Counts are then moved between shards until the minimums are met. Finally, samples are
 assigned at random to match the counts.
@@ -47,7 +49,7 @@ class Partition:
 
 
 def given_partition(owner: Indices, labels: Labels, classes: int, shards: int) -> Partition:
-    """Return the partition of data that comes with the shard of each sample."""
+    """Return the partition of a data set whose samples are already assigned to clients."""
     counts = np.zeros((classes, shards), np.int64)
     np.add.at(counts, (labels, owner), 1)
     return Partition(owner, counts)
@@ -103,7 +105,10 @@ def _dirichlet(totals: Counts, shards: int, settings: DataSettings, rng: RandomS
 def _balanced_dirichlet(
     totals: Counts, shards: int, settings: DataSettings, rng: RandomState
 ) -> Counts:
-    """Draw as NIID-Bench does: a shard that has reached the mean size gets no further class."""
+    """Draw Dirichlet class proportions, but give no further class to a shard of the mean size.
+
+    This is how the NIID-Bench benchmark partitions its data.
+    """
     counts = np.zeros((len(totals), shards), np.int64)
     for label in np.flatnonzero(totals):
         has_room = counts.sum(0) * shards < totals.sum()
@@ -173,7 +178,7 @@ def _refuse_impossible(totals: Counts, settings: DataSettings) -> None:
 
 
 def _meet_minimums(counts: Counts, settings: DataSettings, rng: RandomState) -> None:
-    """Move samples between shards, in place, until each has its minimum of classes and samples."""
+    """Move samples between clients, in place, until each has enough classes and samples."""
     sizes = counts.sum(0)
     num_classes = np.count_nonzero(counts, 0)
     min_classes, min_samples = settings.min_classes, settings.min_samples

@@ -1,4 +1,4 @@
-"""A shard: the samples of one client, and all that training and scoring know about data.
+"""A shard: the samples of one client, behind the interface that training and scoring use.
 
 Every kind of data uses the same class. A shard holds row numbers and decides their order. The kind
 of data supplies `fetch`, a function that turns row numbers into batches.
@@ -105,7 +105,7 @@ class Shard:
         return self._shuffle
 
     def prepare(self, on_step: OnStep) -> None:
-        """Do any slow work that the first epoch would need, such as computing features."""
+        """Do any slow work before the first epoch, such as computing a frozen model's features."""
         if self._prepare:
             self._prepare(on_step)
 
@@ -165,7 +165,10 @@ class Shard:
         return subset
 
     def positions(self, first: int) -> "Shard":
-        """Return a shard whose batches hold only the samples' positions, counted from `first`."""
+        """Return a shard that yields the samples' index numbers in place of their content.
+
+        The numbers start at `first`. Shuffling and batch sizes are those of this shard.
+        """
         rows = np.arange(first, first + len(self))
         return Shard(rows, _fetch_rows, shuffle=self._shuffle, even_batches=self._even_batches)
 

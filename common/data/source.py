@@ -1,4 +1,4 @@
-"""`Source`, the interface to a data set of any kind, and the functions that make shards of one."""
+"""`Source`, the interface to any data set, and functions that divide one among clients."""
 
 import hashlib
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class Source(Protocol):
 
     @property
     def record_keys(self) -> Keys | None:
-        """Return the hash of each row that decides its side, as `holdout.py` describes."""
+        """Return a hash of each row, which decides whether it is used for training or held out."""
 
     @property
     def content_hashes(self) -> Keys:
@@ -62,7 +62,10 @@ def read_image_folder(
 def read_test_images(
     dataset: ImageDatasetSpec, path: Path, on_progress: OnProgress, storage: CacheSettings
 ) -> ImageSource:
-    """Read a test set: a folder of classes, Parquet files, or for a run on writers, theirs."""
+    """Read test images from Parquet files, or from a folder for each class or each person.
+
+    Folders for persons are read only if the run partitions its images by who made them.
+    """
     listing = list_test_set(dataset, path)
     if not listing:
         return read_image_folder(dataset, path, on_progress, storage)

@@ -1,4 +1,4 @@
-"""Make shards of a user's own PyTorch data: one data set to partition, or one for each site."""
+"""Give each client its share of a user's own PyTorch data: one data set, or one for each site."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -169,7 +169,11 @@ class UserDataSource:
 
     @cached_property
     def record_keys(self) -> Keys | None:
-        """A hash of each item's inputs, if they are repeatable. The first access reads them all."""
+        """A hash of each item's inputs, which decides whether the item is held out.
+
+        There are none if reading an item twice gives different inputs. The first access reads all
+        the items.
+        """
         known = [site.keys for site in self._hashes_by_site if site.keys is not None]
         return np.concatenate(known) if len(known) == len(self.sites) else None
 
@@ -218,7 +222,7 @@ class UserDataShard(Shard):
 
     @property
     def site(self) -> UserDataset:
-        """The data set that holds the shard's first row."""
+        """The user's data set that this shard's first row is from. Each site may have one."""
         return self.source.locate(self.rows[0])[0]
 
     @property
@@ -300,7 +304,11 @@ def _fetch_items(
     device: torch.device,
     rng: RandomState | None,
 ) -> Iterator[Batch]:
-    """Yield `rows` in batches. If a shard spans several sites, its first site collates them all."""
+    """Yield batches of the given rows of a user's data.
+
+    If the rows come from several sites' data sets, the first site's collate function is used for
+    all of them.
+    """
     site, _ = source.locate(shard_rows[0])
     for start in range(0, len(rows), size):
         items = [source.item(row) for row in rows[start : start + size].tolist()]

@@ -1,5 +1,7 @@
 """List a folder that has a subfolder for each writer, and below that one for each class.
 
+A *writer* is the person or device that an image came from. Each becomes one client.
+
     FOLDER/ann/cat/anything.png        FOLDER/train/ann/cat/anything.png
     FOLDER/bob/dog/anything.png   or   FOLDER/test/cy/cat/anything.png, or FOLDER/test/cat/...
 
@@ -91,7 +93,7 @@ def list_writer_folder(folder: Path) -> DatasetListing:
 
 
 def list_test_folder(folder: Path, classes: Sequence[str]) -> ImageListing | None:
-    """List the test images in FOLDER/WRITER/CLASS or FOLDER/CLASS, whichever has these classes.
+    """List the test images in FOLDER/PERSON/CLASS or FOLDER/CLASS, whichever has these classes.
 
     Return None if the images have no labels.
     """
@@ -115,7 +117,7 @@ def list_test_folder(folder: Path, classes: Sequence[str]) -> ImageListing | Non
 
 
 def refuse_writer_layout(folder: Path) -> None:
-    """Raise InputError if a folder of classes could just as well be a folder of writers.
+    """Raise InputError if the subfolders could be persons just as well as classes.
 
     That is so if most top folders keep their images in subfolders whose names others have too.
     """
@@ -141,7 +143,7 @@ def refuse_writer_layout(folder: Path) -> None:
 
 
 def _list_by_writer(tree: ImageTree) -> ImageListing:
-    """List the images that lie in a writer's subfolders. Classes match whatever their case."""
+    """List the images in each person's class folders. The case of class names is ignored."""
     tops = [top for top, subfolders in tree.items() if subfolders.keys() != {LOOSE}]
     tops.sort(key=lambda top: number_order(class_name(top.name)))
     classes = _distinct(name for top in tops for name in tree[top] if name != LOOSE)
@@ -185,7 +187,7 @@ def _key(folder_name: str) -> str:
 
 
 def _image_tree(folder: Path) -> ImageTree:
-    """Return the images below a folder's subfolders, from an earlier scan if that still holds."""
+    """Return the images below a folder's subfolders, reusing an earlier scan if nothing changed."""
     place = folder, folder.resolve()
     scan = _scans.get(place)
     if not (scan and scan.is_current()):

@@ -1,1 +1,1 @@
-"""The description of a table's columns by site, pooled and by outcome, for `--describe`."""
+"""Summary statistics of a table's columns for `--describe`: by site, overall and by class."""

@@ -1,4 +1,4 @@
-"""The counts and sums that describe one column, and the part of them that may be shown.
+"""The counts and sums that summarize one column of a table, and which of them may be shown.
 
 A column's *summary* is an array with a row for each group of table rows, such as a site or an
 outcome. NaN marks an entry that is withheld. Its columns are:
@@ -29,12 +29,15 @@ DIGITS = 7  # Of a column's scale. Its values are stored as float32, which has n
 
 
 def summary_width(column: ColumnSchema) -> int:
-    """Return the number of entries that describe a column in one group of rows."""
+    """Return how many counts and sums make up a column's summary statistics for one group."""
     return len(column.categories) + 6
 
 
 def summarize(column: ColumnSchema, encoded: NDArray[Any]) -> Summary:
-    """Return one row of a summary, from a column's standardized numbers or category indices."""
+    """Return the counts and sums that summarize one column in one group of rows.
+
+    `encoded` holds the column's standardized numbers or its category indices.
+    """
     present = encoded[~np.isnan(encoded)].astype(np.float64)
     missing = len(encoded) - len(present)
     if column.kind == "number":
@@ -46,7 +49,9 @@ def summarize(column: ColumnSchema, encoded: NDArray[Any]) -> Summary:
 
 
 def _split(standardized: NDArray[np.float64]) -> tuple[int, int]:
-    """Return two counts, one of which is small if the mean and variance depend on a few rows.
+    """Return two row counts that show whether a column's mean and variance are safe to share.
+
+    One of the counts is small if the mean and variance depend on only a few rows.
 
     With up to three distinct values, as in a column of 0 and 1, they give the count of each. With
     more, they describe the rows that differ from the most frequent value.
@@ -62,7 +67,11 @@ def _split(standardized: NDArray[np.float64]) -> tuple[int, int]:
 
 
 def entries_to_withhold(groups: Summary, total: Summary) -> Mask:
-    """Return the entries to withhold in the summary of some groups, with their `total` known."""
+    """Return a mask of a column's statistics to hide, so that no count of 1 to 4 is revealed.
+
+    `groups` has the statistics of each group of rows, such as a site. `total` has those of all
+    groups together, and is assumed to be known.
+    """
     withheld = np.ones(groups.shape, bool)
     withheld[:, CELLS] = withheld_cells(groups[:, CELLS], total[CELLS])
     splits = withheld_cells(groups[:, SPLIT], total[SPLIT])
@@ -72,7 +81,11 @@ def entries_to_withhold(groups: Summary, total: Summary) -> Mask:
 
 
 def entries_to_withhold_by_outcome(summary: Summary) -> Mask:
-    """Return the entries to withhold in a summary of all rows, followed by each outcome's."""
+    """Return a mask of a column's statistics to hide, for all rows and for each target class.
+
+    The first row of `summary` covers all rows of the table, and each further row covers one class.
+    Hiding the masked entries keeps counts of 1 to 4 from being worked out.
+    """
     total = summary[0]
     withheld = np.zeros(len(total), bool)
     withheld[CELLS] = withheld_levels(total[CELLS])
@@ -84,7 +97,9 @@ def entries_to_withhold_by_outcome(summary: Summary) -> Mask:
 
 
 def with_mean_and_sd(column: ColumnSchema, summary: Summary, withheld: Mask) -> Summary:
-    """Return a summary as it may be shown, with means and standard deviations in own units.
+    """Convert a column's sums to means and standard deviations, with NaN for hidden entries.
+
+    The results are in the column's original units.
 
     Where the number of values is withheld, both are rounded to a unit that is larger than one
     row's effect on them. An exact mean of whole numbers would give that count as its denominator.

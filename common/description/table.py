@@ -1,4 +1,4 @@
-"""The rows of description.csv, and which columns and outcomes they cover."""
+"""Build the rows of description.csv, the file of summary statistics that `--describe` writes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,21 +16,25 @@ Row = dict[str, Any]
 
 
 def described_columns(schema: Schema) -> list[ColumnSchema]:
-    """Return the columns that a description covers, beginning with the target."""
+    """Return the table's columns that get summary statistics, beginning with the target column."""
     return [schema.target, *filter(None, [schema.time]), *schema.columns]
 
 
 def outcomes(schema: Schema) -> Sequence[str]:
-    """Return the classes by which the pooled rows are described too. There may be none."""
+    """Return the target's classes, for each of which `--describe` also summarizes the columns.
+
+    The result is empty if the target is a number or has more than `MAX_OUTCOMES` classes.
+    """
     classes = schema.target.categories
     return classes if len(classes) <= MAX_OUTCOMES else ()
 
 
 def description_rows(column: ColumnSchema, shown: Summary, sizes: Mapping[str, int]) -> list[Row]:
-    """Return the rows that describe a column in some groups, whose `sizes` are given by name.
+    """Return one column's summary statistics as rows of description.csv.
 
-    The first row of a group has no level, and counts the cells with a value and without. A row for
-    each category follows. A figure that is withheld, or does not apply, is None.
+    `sizes` gives the name and the number of rows of each group, such as a site. A group's first row
+    counts the cells with a value and without. A row for each category follows. A figure that is
+    hidden for privacy, or does not apply, is None.
     """
     rows = []
     levels = list(column.categories)

@@ -27,9 +27,10 @@ Check = Callable[[Values, Values], tuple[Values, Callable[[int], str]]]
 def unusual_sites(
     column: ColumnSchema, by_site: Summary, sizes: Values
 ) -> Iterator[tuple[int, str]]:
-    """Yield the index of each site that differs sharply, and the end of a sentence that says how.
+    """Yield each site at which a column differs sharply from the others, and how it differs.
 
-    `by_site` is the column's summary as it is shown, and `sizes` has each site's number of rows.
+    Each result is the site's index and the end of a sentence for a warning. `by_site` has the
+    column's summary statistics as they are shown, and `sizes` has each site's number of rows.
     """
     shares = by_site[:, CELLS] / sizes[:, None]
     found: dict[int, str] = {}
@@ -47,7 +48,10 @@ def unusual_sites(
 
 
 def _worst_first(check: Check, figures: Values, sizes: Values) -> dict[int, str]:
-    """Apply a check, and repeat it without the worst site, which makes the others look unusual."""
+    """Yield the sites that a check finds unusual, starting with the most unusual one.
+
+    The check is repeated without that site, since it can make the others look unusual too.
+    """
     sites = np.flatnonzero(~np.isnan(figures).any(axis=1))
     found = {}
     for _ in range(min(len(sites) // 2, MAX_SITES_PER_CHECK)):

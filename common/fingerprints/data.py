@@ -12,7 +12,11 @@ from .parts import TRAINING_DATA, FingerprintPart, digest_of
 
 
 def digest_of_records(source: Source, groups: Iterable[Indices] | None = None) -> str:
-    """Return a hash of which records each group of rows holds. The default group is all rows."""
+    """Return a hash of a data set's records that does not depend on their order.
+
+    It also covers which of the given groups of rows each record is in. By default, all rows form
+    one group.
+    """
     hashes = source.content_hashes
     subsets = [hashes] if groups is None else [hashes[rows] for rows in groups]
     return digest_of(*(np.sort(subset).astype("<u8").tobytes() for subset in subsets))
@@ -21,7 +25,10 @@ def digest_of_records(source: Source, groups: Iterable[Indices] | None = None) -
 def private_data_part(
     source: Source, shards: Iterable[Shard | None], path: Path | None
 ) -> FingerprintPart:
-    """Return the part for a site's own data, which covers the side that each record is on."""
+    """Return the hash of a site's private data, by which a resumed run detects a change.
+
+    It also covers whether each record is used for training, validation or the holdout.
+    """
     digest = digest_of_records(source, [shard.rows for shard in shards if shard is not None])
     label = f"the data in {path}" if path else "the data"
     return FingerprintPart(TRAINING_DATA, "data", label, digest)

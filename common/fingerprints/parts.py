@@ -1,4 +1,4 @@
-"""The parts of a fingerprint, and their comparison with stored ones."""
+"""Hashes of a run's code and data, and their comparison with the stored ones when it resumes."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -36,15 +36,15 @@ def digest_of(*values: str | bytes) -> str:
 
 
 def digests_by_key(parts: Iterable[FingerprintPart]) -> dict[str, str]:
-    """Return the parts in the form in which they are stored."""
+    """Return the hashes of a run's code and data as a dict, in which form they are stored."""
     return {part.key: part.digest for part in parts}
 
 
 def first_change(
     stored: Mapping[str, str], parts: Iterable[FingerprintPart]
 ) -> FingerprintPart | None:
-    """Return the first part whose hash differs from the stored one, or None if none does.
+    """Return the first piece of code or data whose hash differs from the stored one, or None.
 
-    A part that was never stored is no change, so a run without a fingerprint still resumes.
+    A hash that was never stored counts as unchanged, so a run without stored hashes still resumes.
     """
     return next((part for part in parts if stored.get(part.key, part.digest) != part.digest), None)

@@ -56,7 +56,10 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def digest_of_object(value: object, *, is_model: bool = False) -> str:
-    """Return a hash of what an object does. With `is_model`, its layers' tensors are left out."""
+    """Return a hash of a Python object's code and attributes, to detect a change on resume.
+
+    With `is_model`, the tensors of its layers are left out.
+    """
     return _ObjectHasher(is_model).digest(value)
 
 
@@ -96,7 +99,7 @@ class _Usage:
 
 
 class _ObjectHasher:
-    """Hashes one object, and everything of the user's that it refers to."""
+    """Hashes one Python object, and the user's functions, classes and values that it refers to."""
 
     def __init__(self, is_model: bool) -> None:
         self._is_model = is_model
@@ -189,7 +192,7 @@ class _ObjectHasher:
         yield self.digest(_Usage.of(methods.values()).constants(members))
 
     def _attributes(self, value: object) -> Mapping[str, object]:
-        """Return the attributes that say what an object does, and that using it leaves alone."""
+        """Return an object's attributes to hash, without those that change as it is used."""
         attributes = dict(sorted(getattr(value, "__dict__", {}).items()))
         if isinstance(value, BaseModel):
             return value.model_dump(exclude_defaults=True)
@@ -213,7 +216,11 @@ class _ObjectHasher:
     def _layer_attributes(
         self, layer: nn.Module, attributes: Mapping[str, object]
     ) -> dict[str, object]:
-        """Add a layer's children to its attributes, and keep tensors only if it is no model."""
+        """Return a PyTorch layer's attributes to hash, together with its child layers.
+
+        Its tensors are included only if it is not part of the model, as in a loss with class
+        weights.
+        """
         kept = {name: each for name, each in attributes.items() if name not in MODULE_INTERNALS}
         if self._is_model or next(layer.parameters(), None) is not None:
             kept = {name: each for name, each in kept.items() if not isinstance(each, Tensor)}

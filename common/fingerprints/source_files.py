@@ -18,7 +18,7 @@ IMPORT_FUNCTIONS = ("import_module", "__import__")
 
 
 def file_parts(role: str, location: str, attribute: str = "") -> list[FingerprintPart]:
-    """Return a part for a user's file, and one for each of the user's modules that it imports.
+    """Return a hash of a user's Python file, and of each of the user's modules that it imports.
 
     The file must have been imported already, since it may add folders to `sys.path`.
 
@@ -105,7 +105,10 @@ def _imported_files(
 
 
 def _imported_names(tree: ast.AST) -> Iterator[tuple[int, str]]:
-    """Yield each name that may be an imported module, after its number of leading dots."""
+    """Yield each name that a file imports and that may be a module.
+
+    Each comes after its number of leading dots, which is 0 for an absolute import.
+    """
     for node in ast.walk(tree):
         match node:
             case ast.Import(names=aliases):

@@ -1,1 +1,4 @@
-"""Models for tables that are fitted exactly, from sums over the sites. Read `method.py` first."""
+"""Regressions and boosted trees for tables, fitted from statistics that are summed over sites.
+
+The result is that of fitting on all sites' rows together. Read `method.py` first.
+"""

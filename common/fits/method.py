@@ -1,4 +1,4 @@
-"""The interface of a model that is fitted from sums, such as a regression or boosted trees.
+"""The interface of a model that is fitted from statistics summed over sites, like a regression.
 
 A method is written as a generator. It yields a `Statistic`, and receives the sum over the sites:
 
@@ -29,7 +29,7 @@ Summing = Generator[Statistic, Total, T]
 
 @dataclass(frozen=True)
 class FitState:
-    """A fit after some rounds. The next round depends on nothing else, so it can be resumed.
+    """The state of fitting a regression or boosted trees, from which the next round can resume.
 
     Attributes:
         weights: The model's `state_dict`. Before the first round, it is the initial model's.
@@ -52,7 +52,7 @@ class FitState:
 
 
 class Method(ABC):
-    """A way to fit a table's model from sums. `TableTask.build_method` chooses it.
+    """An algorithm that fits a model on a table from statistics that are summed over the sites.
 
     Args:
         experiment: The run's settings.
@@ -67,11 +67,14 @@ class Method(ABC):
 
     @abstractmethod
     def step(self, state: FitState) -> Summing[FitState]:
-        """Do one round of the fit, which may ask for any number of sums."""
+        """Do one round of model fitting, as a generator.
+
+        It yields each statistic that it needs, and receives that statistic's sum over the sites.
+        """
 
     @abstractmethod
     def is_done(self, state: FitState) -> bool:
-        """Return whether the fit needs no more rounds."""
+        """Return whether the model is fully fitted, and needs no more rounds."""
 
     def is_scored(self, state: FitState) -> bool:
         """Return whether to score the model after this round. The last one is always scored."""
@@ -79,7 +82,11 @@ class Method(ABC):
 
 
 def advance(steps: Summing[T], total: Total | None) -> Statistic | T:
-    """Give a computation the sum that it asked for, and return its next statistic or its result."""
+    """Resume a model-fitting generator by sending it a statistic's sum over the sites.
+
+    Such a generator yields each statistic that it needs, and waits for the sum. Return the next
+    statistic that it yields, or its result if it has finished.
+    """
     try:
         return next(steps) if total is None else steps.send(total)
     except StopIteration as end:
@@ -88,7 +95,10 @@ def advance(steps: Summing[T], total: Total | None) -> Statistic | T:
 
 
 def fit_alone(method: Method, initial: Weights, compute: Callable[[Statistic], Total]) -> FitState:
-    """Run a whole fit in this process. `compute` returns the sum of a statistic."""
+    """Fit a regression or boosted trees on local data alone, with no server.
+
+    `compute` returns the value of each statistic that the method asks for.
+    """
     state = FitState(initial)
     while not method.is_done(state):
         steps = method.step(state)
@@ -100,5 +110,5 @@ def fit_alone(method: Method, initial: Weights, compute: Callable[[Statistic], T
 
 
 def next_round(before: FitState, after: FitState) -> FitState:
-    """Return the state that a round of a fit has produced, with that round counted."""
+    """Return a model's fitting state after a round, with its round counter increased by one."""
     return replace(after, round=before.round + 1)

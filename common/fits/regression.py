@@ -39,7 +39,7 @@ STORED_ARRAYS = ("sums", "first_hessian")
 
 
 class Regression(Method):
-    """A generalized linear model, with the estimates and standard errors of the pooled rows."""
+    """Fits a generalized linear model over several sites as if their rows were in one table."""
 
     def __init__(self, experiment: Experiment, schema: Schema, sites: Mapping[int, str]) -> None:
         super().__init__(experiment, schema, sites)
@@ -51,12 +51,12 @@ class Regression(Method):
         return coefficients.FILE in state.notes
 
     def step(self, state: FitState) -> Summing[FitState]:
-        """Do one round of the fit."""
+        """Do one round of fitting the regression."""
         with single_threaded():
             return (yield from self._step(state))
 
     def _step(self, state: FitState) -> Summing[FitState]:
-        """Take one Newton step, or minimize by gradients if no Hessian may be sent."""
+        """Take one Newton step, or use L-BFGS if the sites may not send their Hessians."""
         if not state.round:
             state = yield from self._begin(state)
         problem = self._problem(state)
@@ -81,7 +81,7 @@ class Regression(Method):
         return (yield from self._penalize(problem, state, cause))
 
     def _begin(self, state: FitState) -> Summing[FitState]:
-        """Choose the terms, and a ridge penalty if the rows are too few for them."""
+        """Set up the regression: choose its predictors, and a ridge penalty if rows are too few."""
         problem, messages = yield from set_up_regression(
             self.experiment, self.family, self._effect_sites
         )
@@ -104,7 +104,7 @@ class Regression(Method):
         return _restart(problem, state, ridge or 0)
 
     def _problem(self, state: FitState) -> RegressionProblem:
-        """Return the regression that the first round has set up."""
+        """Rebuild the `RegressionProblem` from what the first round has stored in `state`."""
         stored = {name: state.notes[name] for name in STORED_NOTES}
         stored |= {name: state.tensors[name].numpy() for name in STORED_ARRAYS}
         return RegressionProblem(self.family, self._effect_sites, **stored)
@@ -188,17 +188,18 @@ class Regression(Method):
 
 
 def _has_estimates(problem: RegressionProblem, minimum: Minimum) -> bool:
-    """Return whether the estimates are finite, apart from those of flags for missing values.
+    """Return whether all coefficients are finite, apart from those of missing-value indicators.
 
-    If the few rows that lack some value all have one outcome, its flag grows without bound. The
-    other estimates and their standard errors still converge, to those without these rows.
+    If the few rows that lack some value all have one outcome, the coefficient of its indicator
+    grows without bound. The other estimates and their standard errors still converge, to those
+    without these rows.
     """
     is_flag = np.tile([term.kind == "missing" for term in problem.terms], problem.shape[0])
     return not (minimum.is_infinite & ~is_flag).any()
 
 
 def _restart(problem: RegressionProblem, state: FitState, ridge: float) -> FitState:
-    """Return the state in which Newton's method begins, with this penalty."""
+    """Return the fitting state with Newton's method reset to its start, with this ridge penalty."""
     notes = {"ridge": ridge, "steps": 0, "loss": 1e300, "decrement": 1e300}
     tensors = {"point": torch.tensor(problem.start), "direction": torch.zeros(problem.size)}
     return replace(state, notes=state.notes | notes, tensors=state.tensors | tensors)
@@ -207,7 +208,10 @@ def _restart(problem: RegressionProblem, state: FitState, ridge: float) -> FitSt
 def _at_point(
     problem: RegressionProblem, state: FitState, point: Floats, derivatives: Derivatives
 ) -> FitState:
-    """Return the state with the model for these parameters, and the mean loss near them."""
+    """Return the fitting state with the model's weights set to the parameters `point`.
+
+    The training loss in its metrics comes from `derivatives`, which were computed near that point.
+    """
     loss = derivatives.loss / problem.rows
     if problem.family.has_dispersion:  # Scores use the squared error, and not half of it.
         loss *= 2
@@ -218,7 +222,9 @@ def _at_point(
 def _newton_step(
     problem: RegressionProblem, state: FitState
 ) -> Summing[tuple[FitState, Minimum | None]]:
-    """Follow the last direction and compute the next one. Also return the minimum, if it is there.
+    """Take a step of Newton's method, and compute the direction of the next one.
+
+    If the method has converged, the minimum is returned too.
 
     The decrement g' H^-1 g is the squared length of the next step, in standard errors. Near a
     finite minimum it is squared by each step. If the minimum is at infinity, it falls only by a
@@ -256,9 +262,10 @@ def _newton_step(
 def _drop_undetermined_term(
     problem: RegressionProblem, state: FitState, point: Floats
 ) -> Summing[FitState | None]:
-    """Drop a term that is a sum of several others, or return None if there is no such term.
+    """Drop a predictor that is a linear combination of others, or return None if none is.
 
-    Without a Hessian, that shows in a second fit from another start, which ends elsewhere.
+    Without a Hessian, such a predictor is found by fitting again from another starting point, which
+    then gives other coefficients.
     """
     start = point + np.random.RandomState(0).normal(size=problem.size) / math.sqrt(problem.size)
     other = yield from problem.minimize("all", 0, start, FULL_PRECISION)

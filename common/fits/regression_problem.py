@@ -1,4 +1,7 @@
-"""Sets up a regression from the sites' sums: its terms, and whether Hessians may be sent."""
+"""Set up a regression: choose its predictors, and decide whether sites may send Hessians.
+
+A *term* is one column of the design matrix, such as a number or one level of a category.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -53,23 +56,23 @@ class RegressionProblem:
 
     @cached_property
     def site_order(self) -> list[int]:
-        """The shards that get an intercept, in the order of their names."""
+        """The numbers of the sites that get their own intercept, in the order of their names."""
         return sorted(self.sites, key=lambda shard: level_order(self.sites[shard]))
 
     @cached_property
     def every_term(self) -> list[Term]:
-        """All terms, including those that get no coefficient."""
+        """All candidate columns of the design matrix, including those that were dropped."""
         names = [self.sites[shard] for shard in self.site_order]
         return all_terms(self.family.schema, self.family.has_intercept, names)
 
     @property
     def terms(self) -> list[Term]:
-        """The terms that get a coefficient."""
+        """The columns of the design matrix that are kept, and so get a coefficient."""
         return [self.every_term[index] for index in self.kept]
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The number of equations, and the number of terms in each."""
+        """The shape of the coefficient matrix: (linear predictors, design matrix columns)."""
         return len(self.family.equations), len(self.kept)
 
     @property
@@ -88,7 +91,7 @@ class RegressionProblem:
         return (1 - self.is_penalized) * self.family.first_intercept
 
     def likelihood(self, part: Part, point: Floats, order: int = 1) -> Likelihood:
-        """Return the statistic that gives the loss and its derivatives at these parameters."""
+        """Return the request for the sites' loss and its derivatives at these parameters."""
         kept = np.array(self.kept, np.int64)
         coefficients = point.reshape(self.shape)
         return Likelihood(part, self.family.name, self.site_order, kept, coefficients, order)
@@ -116,7 +119,7 @@ class RegressionProblem:
     def minimize(
         self, part: Part, ridge: Ridge, start: Floats, tolerance: float
     ) -> Summing[Minimum]:
-        """Fit the parameters on one part of the sites' rows, by gradients alone."""
+        """Fit the parameters by L-BFGS on some of each site's rows, such as its training rows."""
         objective = self.objective(part, ridge)
         return minimize_by_gradients(objective, start, self._preconditioner(ridge), tolerance)
 
@@ -153,7 +156,7 @@ class RegressionProblem:
 def set_up_regression(
     experiment: Experiment, family: Family, sites: Mapping[int, str]
 ) -> Summing[tuple[RegressionProblem, list[str]]]:
-    """Choose a regression's terms, and return it with a sentence for each term that is dropped."""
+    """Choose a regression's predictors, and return it with a note on each one that is dropped."""
     rows, sites_with_groups, _ = (yield RowCounts("all")).tolist()
     nothing = np.zeros(0)
     problem = RegressionProblem(
@@ -197,9 +200,10 @@ def _reason_for_no_hessian(experiment: Experiment, problem: RegressionProblem) -
 
 
 def _gradients_nearby(problem: RegressionProblem) -> Summing[Floats]:
-    """Return each term's gradient in the first equation, at three points near the start.
+    """Return the gradient of each predictor's coefficient at three points near the initial values.
 
-    The terms are centered, so that a shift does not hide that two of them are proportional.
+    Proportional gradients reveal duplicate predictors. The predictors are centered, so that a shift
+    does not hide that. A multinomial model uses only its first equation.
     """
     gradients = []
     for noise in np.random.RandomState(0).normal(size=(3, problem.size)):
@@ -213,7 +217,7 @@ def _gradients_nearby(problem: RegressionProblem) -> Summing[Floats]:
 
 
 def describe_duplicates(terms: list[Term], duplicates: Mapping[int, list[int]]) -> list[str]:
-    """Return sentences that name the dropped terms, and the terms that they duplicate."""
+    """Return sentences that name each dropped predictor, and the predictors that it duplicates."""
     dropped_for: dict[str, list[str]] = {}
     for term, sources in duplicates.items():
         names = [terms[source].name for source in sources if terms[source].kind != "intercept"]

@@ -1,1 +1,1 @@
-"""Prediction, test data and ONNX export for each kind of data. The Task classes call these."""
+"""Prediction, loading of test data and ONNX export for images, tables, texts and chats."""

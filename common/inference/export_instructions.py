@@ -241,7 +241,10 @@ def _torchvision_resize_code(tuning: FineTuningSpec) -> str:
 
 
 def _omit_layers_code(tuning: FineTuningSpec, model: str) -> list[str]:
-    """Return code that takes the layers that a bare encoder lacks out of its token classifier."""
+    """Return example code that removes extra head layers from a transformers token classifier.
+
+    They are the layers for which a model that was saved as a bare encoder has no weights.
+    """
     names = tuning.base.omitted_layers
     code = [f"{model}.set_submodule({name!r}, torch.nn.Identity())" for name in names]
     return ["import torch", *code] if code else []
@@ -256,7 +259,7 @@ def _mnasnet_code(tuning: FineTuningSpec, model: str) -> list[str]:
 
 
 def _mobilenet_code(tuning: FineTuningSpec) -> list[str]:
-    """Return code that gives peft's layers the attributes by which a MobileNet pads."""
+    """Return example code that lets a MobileNet compute its padding in layers that peft wraps."""
     if tuning.base.config.get("model_type") not in ("mobilenet_v1", "mobilenet_v2"):
         return []
     return [

@@ -1,4 +1,4 @@
-"""The parts of ONNX export that all kinds of data share.
+"""The code for ONNX export that models for images, tables and texts share.
 
 `GraphBuilder` adds nodes to a graph by hand. `trace` converts a PyTorch classifier with
 `torch.export`, and `check_trace` compares the result with PyTorch. Every exported classifier has
@@ -183,7 +183,10 @@ def trace(
 
 
 class _LenFinder(TorchFunctionMode):
-    """Notes where a model calls `len` on a size that must vary. PyTorch's error does not say."""
+    """Records where a model calls `len` on a dynamic dimension, which breaks ONNX export.
+
+    PyTorch's own error does not give that place.
+    """
 
     place = ""
 

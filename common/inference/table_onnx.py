@@ -1,4 +1,4 @@
-"""Build the ONNX graph of a table's model by hand, from the raw cells to the prediction.
+"""Build the ONNX graph of a model for tabular data, from raw cell values to the prediction.
 
 The graph must prepare its inputs exactly as `common/tables/feature_encoding.py` does.
 """
@@ -125,7 +125,10 @@ def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
 
 
 def _missing_values(field: ColumnSchema) -> tuple[str, ...]:
-    """Return an input's values from --missing. Those of a date do not apply to its parts."""
+    """Return the values that --missing declares as missing for an input column.
+
+    A date's year, month, weekday or hour has none, since the values apply to the whole date.
+    """
     return () if field.date else field.missing
 
 

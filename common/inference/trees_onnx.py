@@ -15,7 +15,10 @@ from .onnx_export import GraphBuilder
 
 
 def add_trees(graph: GraphBuilder, model: BoostedTrees, features: Sequence[str]) -> str:
-    """Add boosted trees to a graph that has each column's `features`. Return the scores' name."""
+    """Add boosted trees to an ONNX graph, and return the name of the output with their scores.
+
+    The graph must already compute each column's `features`.
+    """
     ensemble = model.ensemble
     forest = ensemble.forest
     columns = [_bins(graph, ensemble.binning, index, own) for index, own in enumerate(features)]
@@ -35,7 +38,7 @@ def add_trees(graph: GraphBuilder, model: BoostedTrees, features: Sequence[str])
 
 
 def _bins(graph: GraphBuilder, binning: Binning, column: int, features: str) -> str:
-    """Add nodes that find the bin of each cell of one column, with shape [rows, 1]."""
+    """Add ONNX nodes that find the histogram bin of each value in a column, as [rows, 1]."""
     last = binning.sizes[column] - 1
     if not binning.is_numeric[column]:
         indices = graph.constant(np.arange(1, last + 1)[:, None], np.float32)

@@ -110,9 +110,9 @@ def all_cnn(
     settings: ModelSettings,
     widths: tuple[int, int, int] = (24, 32, 96),
 ) -> nn.Module:
-    """Build five convolutions with a good initialization, which matters when rounds are few.
+    """Build All-CNN: five convolutions, initialized so that they learn in few rounds.
 
-    The first layer halves each side of the image, which pays for the depth.
+    The first layer halves each side of the image, which offsets the cost of the extra layers.
     """
     narrow, middle, wide = widths
     norm_kind = settings.norm_layer or "batch"

@@ -252,7 +252,7 @@ def _bare_names(tensors: Weights) -> dict[str, str]:
 
 
 def _add_optional_tensors(tensors: Weights, expected: Weights, ties: list[list[str]]) -> Weights:
-    """Add what a complete file may omit: BatchNorm's counters, and tied tensors' other names."""
+    """Fill in the tensors that a checkpoint may omit: BatchNorm's counters and tied duplicates."""
     counters = {
         name: tensor
         for name, tensor in expected.items()

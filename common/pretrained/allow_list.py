@@ -156,7 +156,10 @@ def allowed_processor_settings(base: PretrainedSpec) -> dict[str, Any]:
 
 
 def image_processor_class(name: object) -> Any:
-    """Return a listed image processor of transformers, by any name that it has been saved under."""
+    """Return the transformers image processor class of this name, if it is on the allow-list.
+
+    Any name that the class has been saved under is accepted.
+    """
     match = re.fullmatch(r"(\w+)(ImageProcessor(Fast)?|FeatureExtractor)", str(name))
     if not match or match[1] not in IMAGE_PROCESSORS.split():
         raise _not_allowed(f"image processor, {name},")
@@ -164,7 +167,10 @@ def image_processor_class(name: object) -> Any:
 
 
 def load_tokenizer(base: PretrainedSpec) -> Any:
-    """Build a text model's tokenizer, if it has only listed parts and holds its own vocabulary."""
+    """Build a text model's tokenizer, if its components are on the allow-list.
+
+    It must also contain its own vocabulary.
+    """
     content = json.loads(base.tokenizer)
     if not isinstance(content["model"].get("vocab"), dict | list):
         raise _not_allowed("vocabulary")
@@ -222,7 +228,7 @@ def _describes_timm_layers(value: Any) -> bool:
 
 
 def _check_tokenizer_part(part: dict[str, Any] | None) -> None:
-    """Raise InputError unless a part of a tokenizer, and each in a sequence of them, is listed."""
+    """Raise InputError unless a tokenizer component, and any nested in it, is on the allow-list."""
     if part is None:
         return
     if part.get("type") not in TOKENIZER_PARTS.split():

@@ -16,7 +16,10 @@ PROCESSOR_KEYS = ("size", "crop_size", "do_normalize", "image_mean", "image_std"
 
 
 def first_image_spec(folder: Path, config: dict[str, Any], parsed: Any) -> PretrainedSpec:
-    """Describe an image model of transformers as runs with `defaults_version` 1 do."""
+    """Return the image preprocessing that older runs use for a transformers model.
+
+    Those runs have `defaults_version` 1, and must resume with the same inputs.
+    """
     processor = read_json(folder / "preprocessor_config.json")
     size = processor.get("crop_size") or processor.get("size") or getattr(parsed, "image_size", 224)
     normalizes = processor.get("do_normalize", True)

@@ -60,7 +60,7 @@ def has_config_and_weights(folder: Path) -> bool:
 
 
 def _unknown_files(hub: Any, name: str, folder: Path, chat: bool) -> list[str]:
-    """Return the files on a model's inputs that are neither cached nor known not to exist."""
+    """Return the preprocessing files that a model may have on the Hub, but the cache lacks."""
     with suppress(hub.errors.CachedRepoTreeNotFoundError):
         hub.get_cached_repo_tree(name)
         return []  # The cache has the list of the model's files, and has been compared with it.

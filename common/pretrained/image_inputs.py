@@ -40,7 +40,7 @@ class ProcessorResize:
 
     @classmethod
     def of(cls, base: PretrainedSpec) -> "ProcessorResize":
-        """Return the resizing of a model's processor. Raise InputError if that is not allowed."""
+        """Return the resize step of a model's image processor. Raise InputError if it is unsafe."""
         settings = allowed_processor_settings(base)
         if base.library == "transformers":
             settings |= WITHOUT_SCALING
@@ -122,7 +122,7 @@ def torchvision_spec(architecture: str) -> PretrainedSpec:
 def transformers_image_spec(
     folder: Path, name: str, config: dict[str, Any], parsed: Any
 ) -> PretrainedSpec:
-    """Describe an image model of transformers by what its processor does to some test images.
+    """Measure a transformers model's image preprocessing by running its processor on test images.
 
     Raises:
         InputError: Unless fedloom's two steps give the same inputs as the processor.
@@ -174,7 +174,7 @@ def transformers_image_spec(
 
 
 def _load_processor(folder: Path, name: str, parsed: Any) -> Any:
-    """Load the image processor that is saved in a model's folder, if it is of a listed class."""
+    """Load the image processor saved in a model's folder, if its class is on the allow-list."""
     transformers = import_library("transformers")
     try:
         saved, _ = transformers.ImageProcessingMixin.get_image_processor_dict(
@@ -195,7 +195,10 @@ def _load_processor(folder: Path, name: str, parsed: Any) -> Any:
 
 
 def _without_rounding_error(measured: Tensor, declared: Any) -> Any:
-    """Return the values that a processor declares if it applies them, and else those measured."""
+    """Return an image processor's declared normalization values if they match the measured ones.
+
+    Otherwise return the measured values, rounded to six digits.
+    """
     if np.shape(declared) == (3,) and np.allclose(measured, declared, rtol=1e-5, atol=1e-6):
         return declared
     return [float(f"{value:.6g}") + 0.0 for value in measured.tolist()]  # -0.0 + 0.0 is 0.0.

@@ -66,7 +66,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def fetch_torchvision_weights(name: str, *, download: bool) -> None:
-    """Put a torchvision classifier's default weights in its cache, and check that they are data."""
+    """Download a torchvision classifier's default weights, and check that they hold no code."""
     weights = import_library("torchvision.models").get_model_weights(name).DEFAULT
     file = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(weights.url).path).name)
     if not (download or file.exists()):

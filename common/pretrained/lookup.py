@@ -57,7 +57,10 @@ def find_published(
 
 
 def refuse_wrong_inputs(base: PretrainedSpec, name: str) -> None:
-    """Raise InputError unless a new run with `defaults_version` 1 scales inputs as it should."""
+    """Raise InputError if the old preprocessing would give a pretrained model wrong inputs.
+
+    This applies to a new run that asks for the old defaults with `defaults_version` 1.
+    """
     right = find_pretrained(name, chat=bool(base.chat))
     for field in "side", "mean", "std", "bgr", "tokenizer", "most_tokens", "pooling":
         if getattr(base, field) != getattr(right, field):
@@ -75,7 +78,7 @@ def _find_in_torchvision(name: str, *, download: bool) -> PretrainedSpec:
 
 
 def _read_folder(folder: Path, name: str, chat: bool, checks_inputs: bool) -> PretrainedSpec:
-    """Describe the pretrained model in a folder, or repeat the answer if no file has changed."""
+    """Describe the pretrained model in a folder. The result is cached until a file changes."""
     files = (file for pattern in ("*", "1_Pooling/*") for file in folder.glob(pattern))
     modified = sorted((str(file), file.stat().st_mtime_ns) for file in files if file.is_file())
     return _read_files(folder, name, chat, checks_inputs, tuple(modified))

@@ -27,7 +27,9 @@ RENYI_ORDERS = (*range(2, 64), 128, 256, 1024)
 
 
 class NoisySums(NamedTuple):
-    """Repeatedly revealed sums of clipped values over a Poisson sample, with Gaussian noise.
+    """A series of sums that were revealed with Gaussian noise, for privacy accounting.
+
+    Each sum is of clipped values, over a Poisson sample.
 
     Their epsilon is for adding or removing one member of the population that is sampled, or with
     `is_replaced` for replacing one. That can move a sum by twice the clipping norm.
@@ -46,9 +48,10 @@ class NoisyUploads:
     cost: float  # The sum of `upload_cost` over the uploads.
 
     def as_sums(self) -> tuple[NoisySums, ...]:
-        """Return one Gaussian release of the same cost, to compose with sampled releases.
+        """Return one noisy sum that spends as much privacy budget as all these uploads together.
 
-        The cost already covers any change to the client's data, so also replacing a record.
+        In that form they can be composed with sums over random samples. The budget already covers
+        any change to the client's data, so also replacing a record.
         """
         return (NoisySums(1, self.cost**-0.5, 1),) if self.cost else ()
 
@@ -104,7 +107,10 @@ class Accountant:
 
 
 def with_replacement(releases: Iterable[NoisySums]) -> tuple[NoisySums, ...]:
-    """Return the same releases, with their epsilon for replacing one record by another."""
+    """Return these noisy sums with their epsilon defined for replacing one record by another.
+
+    By default, it is defined for adding or removing one record.
+    """
     return tuple(sums._replace(is_replaced=True) for sums in releases)
 
 
@@ -126,7 +132,9 @@ def import_dp_library(name: str = "dp_accounting") -> Any:
 
 
 def _gaussian_epsilon(cost: float, delta: float) -> float:
-    """Return the exact epsilon of Gaussian releases with this total cost (Balle and Wang, 2018).
+    """Return the exact epsilon of composed Gaussian mechanisms (Balle and Wang, 2018).
+
+    Their cost is the sum of (sensitivity / standard deviation)^2 over the mechanisms.
 
     The textbook formula, with sqrt(2 ln(1.25 / delta)), holds only for an epsilon below 1.
     """
@@ -140,7 +148,11 @@ def _gaussian_epsilon(cost: float, delta: float) -> float:
 
 @lru_cache(maxsize=1 << 14)  # Sites of the same size repeat a computation that can take seconds.
 def _sampled_epsilon(releases: tuple[NoisySums, ...], delta: float) -> float:
-    """Return the smallest of three bounds: without sampling, by Renyi DP, and by the PLD."""
+    """Return an upper bound on epsilon for noisy sums over random samples.
+
+    It is the smallest of three bounds: one that ignores the sampling, one from Renyi DP, and one
+    from the privacy loss distribution.
+    """
     sensitivities = [2 if sums.is_replaced else 1 for sums in releases]
     cost = sum(
         sensitivity**2 * sums.repeats / sums.noise_multiplier**2
@@ -162,7 +174,7 @@ def _sampled_epsilon(releases: tuple[NoisySums, ...], delta: float) -> float:
 
 
 def _renyi_epsilon(releases: tuple[NoisySums, ...], delta: float) -> float:
-    """Return the bound of Renyi DP, for adding or removing one member."""
+    """Return the Renyi DP bound on epsilon, for adding or removing one record or client."""
     dp = import_dp_library()
     accountant = dp.rdp.RdpAccountant(list(RENYI_ORDERS))
     for sums in releases:
@@ -172,7 +184,7 @@ def _renyi_epsilon(releases: tuple[NoisySums, ...], delta: float) -> float:
 
 
 def _tight_epsilon(releases: tuple[NoisySums, ...], delta: float, grid_step: float) -> float:
-    """Return the bound of the privacy loss distribution (PLD), composed over the releases."""
+    """Return an upper bound on epsilon, by composing privacy loss distributions (PLD)."""
     dp = import_dp_library()
     distributions = dp.pld.privacy_loss_distribution
     relations = dp.NeighboringRelation

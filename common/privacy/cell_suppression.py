@@ -20,7 +20,10 @@ def is_small(counts: Counts) -> Mask:
 
 
 def withheld_levels(counts: Counts) -> Mask:
-    """Return which of a column's counts by level to withhold, given that their total is known."""
+    """Return a mask of the category counts to hide, so that no count of 1 to 4 can be derived.
+
+    The total of the counts is assumed to be known.
+    """
     withheld = is_small(counts) | np.isnan(counts)
     if is_small(counts[withheld].sum()):
         _add_complement(withheld, counts, sizes=counts)
@@ -28,7 +31,10 @@ def withheld_levels(counts: Counts) -> Mask:
 
 
 def withheld_cells(counts: Counts, totals: Counts) -> Mask:
-    """Return which counts to withhold, given that the total of each group and level is known.
+    """Return a mask of the counts to hide in a table of groups (rows) by categories (columns).
+
+    No count of 1 to 4 can then be derived, even if the row and column totals are known. A *level*
+    is one category.
 
     The withheld cells are those of some groups in some levels, and so form a rectangle. No row or
     column of it sums to a small count. Every small cell therefore has a withheld neighbor in its
@@ -58,7 +64,10 @@ def withheld_cells(counts: Counts, totals: Counts) -> Mask:
 
 
 def _add_complement(withheld: Mask, counts: Counts, sizes: Counts) -> bool:
-    """Withhold one more count that is not zero, the least by `sizes`. Return whether one exists."""
+    """Hide one more nonzero count, so that subtraction does not reveal those already hidden.
+
+    The one with the smallest entry in `sizes` is chosen. Return whether there was one to hide.
+    """
     candidates = np.flatnonzero(~withheld & (counts > 0))
     if len(candidates):
         withheld[candidates[sizes[candidates].argmin()]] = True

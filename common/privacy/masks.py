@@ -29,7 +29,7 @@ NONCE = bytes(12)  # Each key encrypts one message in one direction, so the nonc
 
 
 def threshold(num_clients: int) -> int:
-    """Return the number of shares that it takes to rebuild a secret.
+    """Return how many secret shares are needed to rebuild a secret in secure aggregation.
 
     It is more than half of them, so that two disjoint groups cannot each rebuild a secret.
     """
@@ -82,7 +82,9 @@ def unseal(seed: bytes, peer_key: bytes, sender: int, sealed: bytes) -> bytes:
 
 
 def add_mask(vector: Tensor, key: bytes, sign: int) -> None:
-    """Add the AES key stream of `key` to an int64 vector in place, or subtract it if `sign` is -1.
+    """Add a pseudo-random mask to an int64 vector in place, or subtract it if `sign` is -1.
+
+    The mask is the AES key stream of `key`.
 
     int64 arithmetic wraps around, which gives the modulus of 2^64.
     """
@@ -99,7 +101,10 @@ def add_mask(vector: Tensor, key: bytes, sign: int) -> None:
 def add_pairwise_masks(
     vector: Tensor, shard: int, seed: bytes, peer_keys: Mapping[int, bytes]
 ) -> None:
-    """Add, in place, the mask that the client `shard` shares with each of its peers."""
+    """Add to a vector, in place, the random mask that a client shares with each other client.
+
+    `shard` is the client's number. These masks cancel in the sum over all clients.
+    """
     for peer, peer_key in peer_keys.items():
         if peer != shard:
             add_mask(vector, shared_key(seed, peer_key), 1 if peer > shard else -1)

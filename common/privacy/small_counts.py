@@ -22,7 +22,7 @@ def has_small_count(counts: Iterable[float]) -> bool:
 
 
 def shareable_counts(counts: Sequence[int], counts_of_part: Sequence[int] = ()) -> list[int]:
-    """Return a site's rows by class, or an empty list if any class has from one to four rows.
+    """Return a site's number of rows in each class, or [] if any class has one to four rows.
 
     All counts are withheld together, since the total less the others would give the small one.
     `counts_of_part` are those of some of the rows, which the server could find by subtraction.
@@ -31,7 +31,7 @@ def shareable_counts(counts: Sequence[int], counts_of_part: Sequence[int] = ()) 
 
 
 def too_small_error(training_rows: int) -> PreflightError | None:
-    """Return the error that leaves a site out of a run, or None if it has enough rows."""
+    """Return an error if a site has too few training rows to keep them private, or else None."""
     if training_rows >= MIN_ROWS_TO_SHARE:
         return None
     cause = f"it has fewer than {MIN_ROWS_TO_SHARE} rows to train on"

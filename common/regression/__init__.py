@@ -15,14 +15,17 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def find_family(name: str, schema: Schema) -> Family:
-    """Return the family that a server has named, for a table with this schema."""
+    """Return the regression family, such as binomial or Poisson, that a server has named."""
     if name not in FAMILIES:
         raise BadReplyError("it does not have the requested family")
     return FAMILIES[name](schema)
 
 
 def choose_family(experiment: Experiment, schema: Schema) -> Family:
-    """Return the family that suits the target. Raises InputError if `--family` does not."""
+    """Return the regression family, such as binomial or Poisson, that suits the target column.
+
+    Raises InputError if `--family` names one that does not.
+    """
     if schema.time:
         return Cox(schema)
     chosen = experiment.fit.family

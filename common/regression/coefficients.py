@@ -19,7 +19,7 @@ def coefficient_rows(
     covariance: Floats | None,
     degrees_of_freedom: float = math.inf,
 ) -> list[dict[str, Any]]:
-    """Return a row for each term of each equation, with a 95% Wald interval and its p-value.
+    """Return a regression's coefficients as table rows, with 95% Wald intervals and p-values.
 
     Args:
         family: The regression's family.
@@ -58,7 +58,10 @@ def coefficient_rows(
 
 
 def _unit_conversion(family: Family, terms: Sequence[Term]) -> tuple[Any, Floats]:
-    """Return the sparse matrix A and the vector b for which A beta + b is in the columns' units."""
+    """Return A and b such that A beta + b converts standardized coefficients to original units.
+
+    A is a sparse matrix, and b is a vector.
+    """
     from scipy.sparse import lil_array
 
     matrix = lil_array((len(terms), len(terms)))

@@ -20,7 +20,9 @@ MIN_EXPONENT = -300  # Keeps every denominator, and its square, above zero.
 
 
 class RiskSets:
-    """The sums over the risk sets of one stratum.
+    """The sums that Cox regression needs over the patients still at risk at each event's time.
+
+    They cover one stratum, which is one site.
 
     Args:
         eta: Each row's log hazard.
@@ -48,7 +50,7 @@ class RiskSets:
         self.loss = float(np.log(self._denominators).sum() - eta[self.is_event].sum())
 
     def means(self, terms: Floats) -> Floats:
-        """Return for each event the mean of the terms over its risk set, weighted by w."""
+        """Return for each event the hazard-weighted mean predictors of the rows at risk."""
         return self._over_risk_set(self._weights * terms) / self._denominators
 
     def expected(self, by_event: Floats) -> Floats:
@@ -71,7 +73,10 @@ class RiskSets:
         return means
 
     def _over_risk_set(self, by_row: Floats) -> Floats:
-        """Return R - (k / d) D for each event, with each column of `by_row` in the place of w."""
+        """Sum each column of `by_row` over the rows at risk at each event, with Efron's correction.
+
+        This is the module's R - (k / d) D, with the column in the place of w.
+        """
         at_risk = self._by_time(self._rank, by_row)[::-1].cumsum(0)[::-1]
         tied = self._by_time(self._event_rank, by_row[self.is_event])
         sums: Floats = at_risk[self._event_rank] - self._share * tied[self._event_rank]
@@ -101,7 +106,10 @@ class Cox(Family):
     def derivatives(
         self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
     ) -> Derivatives:
-        """Return the derivatives. The Hessian sums each event's covariance over its risk set."""
+        """Return the Cox loss of some rows, with its gradient and, if requested, its Hessian.
+
+        The Hessian sums, over the events, the covariance of the predictors among the rows at risk.
+        """
         terms = terms - terms[0]  # A term that is constant at each site then gives exactly zero.
         risk_sets = RiskSets(terms @ coefficients[0], outcomes)
         expected = risk_sets.expected_events()
@@ -112,7 +120,10 @@ class Cox(Family):
         return Derivatives(risk_sets.loss, (expected - risk_sets.is_event) @ terms, hessian)
 
     def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
-        """Return the negative of each row's score residuals (Lin and Wei, 1989)."""
+        """Return each row's share of the gradient of the Cox loss.
+
+        It is the negative of the row's score residuals (Lin and Wei, 1989).
+        """
         risk_sets = RiskSets(terms @ coefficients[0], outcomes)
         means = risk_sets.means(terms)
         gradients = risk_sets.expected_events()[:, None] * terms - risk_sets.expected(means)
@@ -121,6 +132,6 @@ class Cox(Family):
 
 
 def partial_likelihood_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Return the loss for each row, from a model's log hazards and pairs of a time and an event."""
+    """Return the Cox loss per row, from predicted log hazards and (time, event) targets."""
     eta, outcomes = (each.detach().cpu().double().numpy() for each in (outputs[:, 0], targets))
     return outputs.new_tensor(RiskSets(eta, outcomes).loss / len(eta))

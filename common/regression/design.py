@@ -1,4 +1,4 @@
-"""The terms of a regression, and how their coefficients become the weights of the linear model.
+"""The columns of a regression's design matrix, called *terms*, and the model's weights from them.
 
 A number has the terms `age` and `age missing`. A category has one for each level, one for the
 values that the schema does not list, and one for missing cells. A fit keeps only some of them.
@@ -29,7 +29,7 @@ class Term(NamedTuple):
 
 
 def all_terms(schema: Schema, has_intercept: bool, sites: Sequence[str] = ()) -> list[Term]:
-    """Return every term that a regression could have. `sites` each get an intercept."""
+    """Return all candidate columns of a regression's design matrix. `sites` get intercepts."""
     terms = [Term("intercept", "intercept", INTERCEPT)] if has_intercept else []
     terms += [Term(f"site={name}", "level", SITE, level) for level, name in enumerate(sites)]
     for index, column in enumerate(schema.columns):
@@ -50,7 +50,10 @@ def level_order(name: str) -> tuple[bool, float, str]:
 
 
 def design_matrix(terms: Sequence[Term], values: NDArray[Any], site: int) -> Floats:
-    """Return the terms of some encoded rows. A missing number is 0, which is the schema's mean."""
+    """Build a regression's design matrix from some encoded rows of a table.
+
+    A missing number becomes 0, which is the mean of its standardized column.
+    """
     matrix = np.empty((len(terms), len(values)))
     columns = np.ascontiguousarray(values.T)
     for row, term in zip(matrix, terms, strict=True):
@@ -66,9 +69,11 @@ def design_matrix(terms: Sequence[Term], values: NDArray[Any], site: int) -> Flo
 
 
 def without_references(terms: Sequence[Term], sums: Floats) -> list[int]:
-    """Return the indices of the terms that occur, without the first such level of each category.
+    """Return the indices of the design matrix columns to keep in a regression.
 
-    `sums` has the sum of each term over all rows.
+    Categories and missing-value indicators that no row has are dropped. So is the first remaining
+    category of each table column, which is the reference. `sums` has each design matrix column's
+    sum over all rows.
     """
     kept = []
     has_reference = set()
@@ -85,7 +90,7 @@ def without_references(terms: Sequence[Term], sums: Floats) -> list[int]:
 def linear_layer(
     schema: Schema, terms: Sequence[Term], sums: Floats, coefficients: Floats
 ) -> tuple[Floats, Floats]:
-    """Return the weight and the bias of the linear model, from a coefficient for every term.
+    """Convert a regression's coefficients to the weight and bias of a PyTorch linear layer.
 
     The model has no input for the site, and no feature for a category that the schema lacks. It
     gives a level that no row had, and an unknown site, the mean effect over the rows.

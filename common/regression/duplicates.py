@@ -1,6 +1,6 @@
-"""Finds the terms of a regression that duplicate earlier ones, and so have no estimate.
+"""Find the predictors of a regression that are collinear with earlier ones, and have no estimate.
 
-Both functions map each such term's index to the indices of the terms that it follows from.
+Both functions map each such predictor's index to the indices of those that it depends on.
 """
 
 import numpy as np
@@ -11,9 +11,9 @@ TOLERANCE = 1e-10  # The share of a term's sum of squares that the earlier terms
 
 
 def duplicates_in_hessian(hessian: Floats) -> dict[int, list[int]]:
-    """Return the terms that are linear combinations of earlier ones.
+    """Return the regression's predictors that are linear combinations of earlier ones.
 
-    This is a Cholesky factorization that skips each term whose pivot vanishes.
+    This is a Cholesky factorization that skips each predictor whose pivot vanishes.
     """
     from scipy.linalg import solve_triangular
 
@@ -34,10 +34,10 @@ def duplicates_in_hessian(hessian: Floats) -> dict[int, list[int]]:
 
 
 def duplicates_in_gradients(gradients: Floats) -> dict[int, list[int]]:
-    """Return the terms that are zero, or a multiple of one earlier term.
+    """Return the regression's predictors that are zero, or a multiple of an earlier one.
 
-    `gradients` has a row for each term, with its gradient at a few unrelated points. A gradient is
-    linear in its term, so proportional terms have proportional rows.
+    `gradients` has a row for each predictor, with its gradient at a few unrelated points. A
+    gradient is linear in its predictor, so proportional predictors have proportional rows.
     """
     first_with: dict[tuple[float, ...], int] = {}
     duplicates: dict[int, list[int]] = {}

@@ -32,7 +32,7 @@ class Derivatives(NamedTuple):
 
 
 class Family(ABC):
-    """The likelihood of a regression's target."""
+    """The distribution that a generalized linear model assumes for its target, such as Poisson."""
 
     name: ClassVar[str]
     title: ClassVar[str]  # What a run calls the model.
@@ -51,7 +51,10 @@ class Family(ABC):
 
     @property
     def equations(self) -> Sequence[str]:
-        """Return for each equation the text that precedes the names of its terms."""
+        """Return a prefix for the coefficients' names in each of the model's linear predictors.
+
+        Only a multinomial regression has more than one linear predictor.
+        """
         return [""]
 
     @property
@@ -60,7 +63,7 @@ class Family(ABC):
         return 0.0
 
     def outcomes(self, source: TableSource, rows: Indices) -> Floats:
-        """Return what the likelihood needs to know about these rows, besides their terms."""
+        """Return the target values of these rows, in the form that the likelihood takes."""
         return source.targets[rows].astype(np.float64)
 
     @abstractmethod
@@ -79,7 +82,7 @@ class Family(ABC):
 
 
 class SingleEquation(Family):
-    """A family in which each row has one linear predictor."""
+    """A regression family with one linear predictor for each row, unlike the multinomial one."""
 
     @abstractmethod
     def moments(self, eta: Floats, outcomes: Floats) -> tuple[Floats, Floats, Floats]:
@@ -94,7 +97,7 @@ class SingleEquation(Family):
         return Derivatives(float(losses.sum()), residuals @ terms, hessian)
 
     def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
-        """Return each row's terms, multiplied by its residual."""
+        """Return each row's share of the gradient: its predictors times its residual."""
         _, residuals, _ = self.moments(terms @ coefficients[0], outcomes)
         return terms * residuals[:, None]
 
@@ -106,7 +109,11 @@ class Binomial(SingleEquation):
     title = "logistic regression"
 
     def moments(self, eta: Floats, outcomes: Floats) -> tuple[Floats, Floats, Floats]:
-        """Return the moments, computed from the wrong class's probability to keep small ones."""
+        """Return each row's logistic loss, its residual and its variance.
+
+        They are computed from the probability of the wrong class, so that tiny values keep their
+        precision.
+        """
         sign = 1 - 2 * outcomes
         losses = np.logaddexp(0, sign * eta)
         wrong = -np.expm1(-losses)
@@ -141,14 +148,17 @@ class Poisson(SingleEquation):
         return math.log(mean) if mean > 0 else 0.0
 
     def outcomes(self, source: TableSource, rows: Indices) -> Floats:
-        """Return the counts in their own unit, with NaN for a negative one."""
+        """Return the target counts, no longer standardized, with NaN for a negative one."""
         target = self.schema.target
         counts = super().outcomes(source, rows) * target.scale + target.mean
         rounding = 1e-12 * (target.scale + abs(target.mean))
         return np.where(counts < -rounding, np.nan, np.where(counts < rounding, 0, counts))
 
     def moments(self, eta: Floats, outcomes: Floats) -> tuple[Floats, Floats, Floats]:
-        """Return the moments. The loss is half the deviance, which is small near the optimum."""
+        """Return each row's Poisson loss, its residual and its variance.
+
+        The loss is half the deviance, which is small near the optimum.
+        """
         means = np.exp(eta)
         log_outcomes = np.log(np.where(outcomes > 0, outcomes, 1))
         return means - outcomes + outcomes * (log_outcomes - eta), means - outcomes, means
@@ -162,13 +172,16 @@ class Multinomial(Family):
 
     @property
     def equations(self) -> Sequence[str]:
-        """Return a prefix for each class but the first."""
+        """Return a prefix for the names of each class's coefficients, except the first class's."""
         return [f"{name}: " for name in self.schema.classes[1:]]
 
     def derivatives(
         self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
     ) -> Derivatives:
-        """Return the derivatives. The Hessian's block j, k is X' diag(p_j (d_jk - p_k)) X."""
+        """Return the multinomial loss of some rows, with its gradient and optionally its Hessian.
+
+        The Hessian's block j, k is X' diag(p_j (d_jk - p_k)) X.
+        """
         loss, residuals, probabilities = self._moments(terms, outcomes, coefficients)
         hessian = None
         if with_hessian:
@@ -181,7 +194,7 @@ class Multinomial(Family):
         return Derivatives(loss, (residuals.T @ terms).ravel(), hessian)
 
     def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
-        """Return each row's terms, multiplied by its residual in each equation."""
+        """Return each row's share of the gradient: its predictors times each class's residual."""
         _, residuals, _ = self._moments(terms, outcomes, coefficients)
         return _outer_by_row(residuals, terms)
 

@@ -133,7 +133,7 @@ def gather(
 def superseded_defaults(
     groups: Sequence[type[SettingsGroup]], flags: Mapping[str, Any], config: Path | None
 ) -> dict[str, Any]:
-    """Return the defaults in a run's config.toml for which the flags imply other values.
+    """Return the defaults in a saved config.toml that the command-line flags should override.
 
     Such a file lists every setting, so it would hide all that `--recipe`, `--tune` or `--dp record`
     implies. A value in it counts as the user's choice only if it differs from its default in that

@@ -232,7 +232,7 @@ class TableSettings(SettingsGroup):
         return None if (self.group or "none").casefold() == "none" else self.group
 
     def parts(self) -> Iterator[PartTraits]:
-        """Declare what --describe sends, and the settings that have no effect with --text."""
+        """Declare that --describe uploads statistics, and which settings --text leaves unused."""
         if self.describe:
             yield PartTraits("describe", traits={Trait.UPLOADS_STATISTICS})
         if self.text:

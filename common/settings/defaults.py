@@ -125,7 +125,10 @@ def default_solver(given: Mapping[str, Any]) -> str:
 
 
 def has_first_defaults(given: Mapping[str, Any]) -> bool:
-    """Return whether a run keeps the defaults of the releases that had no `defaults_version`."""
+    """Return whether a run uses the defaults of older releases, so that it resumes unchanged.
+
+    Those releases did not yet record a `defaults_version`.
+    """
     return given.get("defaults_version") == 1
 
 

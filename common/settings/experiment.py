@@ -88,7 +88,7 @@ class Experiment:
 
     @property
     def is_regression(self) -> bool:
-        """Return whether the model is an exact regression, whose fit ignores `rounds`."""
+        """Return whether the model is a regression that is solved exactly, ignoring `rounds`."""
         return self.fit.is_exact and self.model.model == "linear"
 
     @property

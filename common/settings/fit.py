@@ -1,4 +1,4 @@
-"""Settings of the models for tables that are fitted exactly, from sums over the sites."""
+"""Settings of regressions and boosted trees, which are fitted from statistics summed over sites."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -58,11 +58,11 @@ class FitSettings(SettingsGroup):
 
     @property
     def is_exact(self) -> bool:
-        """Return whether the model is fitted from sums, and not trained by SGD."""
+        """Return whether the model is fitted from statistics summed over sites, and not by SGD."""
         return self.solver == "exact"
 
     def parts(self) -> Iterator[PartTraits]:
-        """Yield the settings that reveal a site's sums, and those that SGD does not read."""
+        """Declare which fitting options reveal one site's statistics, and which SGD ignores."""
         for name in "site_effect", "leave_site_out":
             if getattr(self, name):
                 yield PartTraits(name, traits={Trait.REVEALS_SITE_SUMS})

@@ -62,8 +62,8 @@ OptionList = Annotated[str | None, BeforeValidator(join_options)]
 class StrategySettings(SettingsGroup):
     """Settings that choose the federated algorithm and its hyperparameters.
 
-    A strategy's compatibility rules are not declared here. They follow from the methods that its
-    class overrides.
+    The options that a strategy cannot be combined with are not declared here. They follow from the
+    methods that its class overrides.
     """
 
     title = "Strategy"
@@ -146,7 +146,10 @@ class AggregationSettings(SettingsGroup):
     """Before a robust aggregator runs, replace each update by the mean of its nearest neighbors."""
 
     def parts(self) -> Iterator[PartTraits]:
-        """Declare which options the aggregator excludes. Only the mean can work from a sum."""
+        """Declare which options the chosen aggregator cannot be combined with.
+
+        Every aggregator but the mean needs the single updates, and not only their sum.
+        """
         name = f"aggregator {self.aggregator}"
         readers = {"tolerate": ROBUST_AGGREGATORS, "mixing": ROBUST_AGGREGATORS}
         yield PartTraits(name, ignores=ignored_unless(self.aggregator, readers))

@@ -60,7 +60,10 @@ class TrainingSettings(SettingsGroup):
         return min(steps, self.local_steps or steps)
 
     def samples_in_round(self, samples: int) -> int:
-        """Return how many samples a client with this many trains on in a round, with repeats."""
+        """Return how many samples a client trains on in a round, given the size of its data.
+
+        A sample counts again in each epoch.
+        """
         seen = self.local_epochs * samples
         return min(seen, self.local_steps * self.batch_size) if self.local_steps else seen
 

@@ -105,7 +105,7 @@ def _validate_trees(experiment: Experiment) -> None:
 
 
 def _validate_exact(experiment: Experiment) -> None:
-    """Refuse an exact fit of a model that has none, with noise, or without some of the sites."""
+    """Refuse --solver exact with an unsupported model, with DP noise, or with only some sites."""
     if not (experiment.is_table or experiment.files.schema):
         raise InputError("solver exact is for a table. Name the column to predict with --target.")
     if experiment.model.model not in ("linear", "trees"):
@@ -204,7 +204,7 @@ def _validate_training(experiment: Experiment) -> None:
 
 
 def _validate_recipe(experiment: Experiment) -> None:
-    """Refuse a recipe of which nothing is left, because other settings override all of it."""
+    """Refuse a --recipe, a preset of settings, if the user's other settings override all of it."""
     recipe = experiment.schedule.recipe
     values = experiment.to_dict()
     is_for_images = not (experiment.is_table or experiment.files.schema or "pretrained" in values)

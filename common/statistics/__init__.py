@@ -44,11 +44,11 @@ class Statistic:
         raise NotImplementedError
 
     def min_rows(self) -> int:
-        """Return how many rows a site needs to send this statistic without masks."""
+        """Return how many rows a site needs to send this statistic without secure aggregation."""
         return 0
 
     def check(self, experiment: Experiment) -> None:
-        """Raise BadReplyError if a client must not send this statistic in a run like this."""
+        """Raise BadReplyError if the run's settings forbid a client to send this statistic."""
 
     def compute(self, data: Shard) -> Tensor:
         """Compute this statistic, as an int64 vector, on one client's training data."""

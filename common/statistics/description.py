@@ -1,7 +1,7 @@
-"""What a site sends for the description of its table's columns.
+"""The summary statistics of a table's columns that a site sends for `--describe`.
 
-`server/jobs/describe.py` explains the three queries. Each answer is a summary of every column, as
-`common/description/summary.py` lays it out.
+`server/jobs/describe.py` explains the three queries. Each answer has counts and sums for every
+column, as `common/description/summary.py` lays them out.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ from .table_rows import TableRows, table_rows
 
 @dataclass(frozen=True)
 class ColumnSummaries(Statistic):
-    """A summary of each column in all of a site's rows. `size` is their number of entries."""
+    """Counts and sums for each column of a site's table. `size` is how many there are in all."""
 
     size: int
 
@@ -51,13 +51,13 @@ class ColumnSummaries(Statistic):
         return fixed_point.encode(len(rows), *self.summaries(rows, client.is_site))
 
     def summaries(self, rows: TableRows, is_site: bool) -> Iterator[Summary]:
-        """Yield each column's summary, with NaN for whatever must stay at a site."""
+        """Yield each column's counts and sums, with NaN for those that the site must not send."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class PooledSummaries(ColumnSummaries):
-    """Each column's counts and sums, in all rows and then in those of each outcome."""
+    """Each column's counts and sums, over all rows and by target class, to add up over sites."""
 
     is_summary: ClassVar[bool] = True
 
@@ -83,7 +83,10 @@ class PooledSummaries(ColumnSummaries):
 
 @dataclass(frozen=True)
 class CountClasses(ColumnSummaries):
-    """Whether each of a site's counts is zero, small or neither, as the lower bound 0, 1 or 5."""
+    """A site's counts for each column, coarsened to 0 (none), 1 (one to four) or 5 (five or more).
+
+    The server uses them to choose which of the exact counts must stay hidden.
+    """
 
     by_site: ClassVar[bool] = True
 
@@ -112,12 +115,15 @@ class SiteSummaries(ColumnSummaries):
 
 
 def summaries_size(schema: Schema, groups: int = 1) -> int:
-    """Return the number of entries in the summaries of all columns, for this many groups."""
+    """Return how many counts and sums summarize all columns, for this many groups of rows."""
     return groups * sum(map(summary_width, described_columns(schema)))
 
 
 def split_by_column(entries: NDArray[Any], schema: Schema, groups: int = 1) -> list[NDArray[Any]]:
-    """Split the joined summaries of all columns into an array for each, with a row for a group."""
+    """Split a flat vector of summary statistics into one array for each column of the table.
+
+    Each array has a row for each group of table rows, such as a target class.
+    """
     sizes = [groups * summary_width(column) for column in described_columns(schema)]
     return [part.reshape(groups, -1) for part in np.split(entries, np.cumsum(sizes)[:-1])]
 
@@ -125,13 +131,16 @@ def split_by_column(entries: NDArray[Any], schema: Schema, groups: int = 1) -> l
 def decode_summaries(
     total: NDArray[np.int64], schema: Schema, groups: int = 1
 ) -> tuple[int, list[Summary]]:
-    """Return the number of rows and each column's summary, from an answer or a sum of answers."""
+    """Decode the row count and each column's summary statistics from a fixed-point vector.
+
+    The vector is one site's answer, or the sum of several.
+    """
     numbers = fixed_point.decode_with_nan(total)
     return round(numbers[0]), split_by_column(numbers[1:], schema, groups)
 
 
 def with_own_rows(pooled: Sequence[Row], client: ClientData) -> list[Row]:
-    """Return the pooled rows of description.csv followed by a site's own, for its result folder."""
+    """Append a site's own column statistics to those over all sites, for its description.csv."""
     rows = table_rows(client, "all")
     own = []
     for column, encoded in _columns(rows):
@@ -142,7 +151,7 @@ def with_own_rows(pooled: Sequence[Row], client: ClientData) -> list[Row]:
 
 
 def _columns(rows: TableRows) -> Iterator[tuple[ColumnSchema, NDArray[Any]]]:
-    """Yield each described column with its standardized numbers or category indices."""
+    """Yield each column to summarize, with its standardized numbers or category indices."""
     schema = rows.source.schema
     encoded = [rows.targets, *rows.values.T]
     if time := schema.time:

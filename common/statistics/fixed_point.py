@@ -1,4 +1,4 @@
-"""Encodes floating-point sums as integers, which add up exactly, in any order and under masks.
+"""Encode floating-point numbers as integers, for exact sums and for secure aggregation.
 
 A number is written as three digits in base 2^44, from 2^-44 upwards. Each digit is an int64, so
 the digits of 100,000 sites add up without a carry. That covers magnitudes up to 3e26, with an
@@ -38,6 +38,6 @@ def decode(total: NDArray[np.int64]) -> NDArray[np.float64]:
 
 
 def decode_with_nan(total: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Return the numbers in a sum of vectors, with NaN for each that any of them had as NaN."""
+    """Decode a sum of fixed-point vectors, with NaN wherever any of the vectors had a NaN."""
     numbers = decode(total)
     return np.where(numbers < LARGEST / 2, numbers, np.nan)

@@ -1,4 +1,4 @@
-"""The sums from which a regression is fitted: its terms, its loss, and the loss's derivatives."""
+"""The sums that each site computes for a regression: of its predictors, loss and derivatives."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,16 +24,20 @@ VALUES_PER_BLOCK = 1 << 19
 
 @dataclass(frozen=True)
 class RowCounts(TableStatistic):
-    """The number of rows, of sites with groups, and of sites with fewer than `wanted` rows."""
+    """Three counts to add up over the sites: their rows, and two kinds of sites.
+
+    The second count is of the sites whose rows belong to groups, such as patients. The third is of
+    those with fewer than `wanted` rows.
+    """
 
     wanted: int = 0
 
     def length(self) -> int:
-        """Return the number of counts."""
+        """Return the length of the vector that each client sends, which has three counts."""
         return 3
 
     def compute_at(self, client: ClientData) -> Tensor:
-        """Return the client's number of rows, and a 0 or a 1 for each of the other counts."""
+        """Return the client's row count, whether it has groups of rows, and whether it is small."""
         rows = table_rows(client, self.part)
         groups = rows.source.groups
         has_groups = groups is not None and bool(groups[rows.indices].any())
@@ -49,17 +53,17 @@ class RegressionStatistic(TableStatistic):
     kept: NDArray[np.int64]  # The indices of the terms to use, among `all_terms`.
 
     def compute_at(self, client: ClientData) -> Tensor:
-        """Compute this statistic on its part of a client's table."""
+        """Compute this statistic on the requested rows of a client, such as its training rows."""
         with single_threaded():
             return super().compute_at(client)
 
     def blocks(
         self, rows: TableRows, width: int, *, dense: bool = True
     ) -> Iterator[tuple[Family, Indices, Floats, Floats]]:
-        """Yield the family, and the indices, terms and outcomes of each block of rows.
+        """Yield a site's design matrix in blocks of rows, to limit the memory.
 
-        `width` is how many values the caller computes for each row. Without `dense`, the terms may
-        be a sparse matrix.
+        Each block comes with the regression family, its row indices and its targets. `width` is how
+        many values the caller computes for each row. Without `dense`, the matrix may be sparse.
         """
         family = find_family(self.family, rows.source.schema)
         size = max(VALUES_PER_BLOCK // max(width, 1), 256)
@@ -75,7 +79,10 @@ class RegressionStatistic(TableStatistic):
     def _build_blocks(
         self, rows: TableRows, family: Family, size: int
     ) -> Iterator[tuple[Indices, Any, Floats]]:
-        """Yield each block's indices, terms and outcomes. Categories make the terms sparse."""
+        """Yield the row indices, design matrix and targets of each block of a site's rows.
+
+        Categorical columns make the matrix sparse.
+        """
         from scipy.sparse import csr_array
 
         source = rows.source
@@ -91,14 +98,14 @@ class RegressionStatistic(TableStatistic):
 
 @dataclass(frozen=True)
 class TermSums(RegressionStatistic):
-    """The sum of each term, and then the number of sites that have an invalid outcome."""
+    """The column sums of a regression's design matrix, and a count of sites with bad targets."""
 
     def length(self) -> int:
-        """Return the number of integers that the sums take in fixed point."""
+        """Return the length of the integer vector that encodes the design matrix's column sums."""
         return fixed_point.DIGITS * (len(self.kept) + 1)
 
     def compute_rows(self, rows: TableRows) -> Tensor:
-        """Sum each term over one site's rows."""
+        """Sum each column of the design matrix over one site's rows."""
         sums = np.zeros(len(self.kept))
         is_invalid = False
         for _, _, terms, outcomes in self.blocks(rows, len(self.kept)):
@@ -109,13 +116,16 @@ class TermSums(RegressionStatistic):
 
 @dataclass(frozen=True)
 class StatisticAtCoefficients(RegressionStatistic):
-    """A sum that depends on a regression's coefficients, which have a row for each equation."""
+    """A statistic, such as the gradient, that is computed at given regression coefficients."""
 
     coefficients: Floats
 
     @property
     def rows_for_matrix(self) -> int:
-        """Return how many rows a matrix must cover. A site has only one of the site effects."""
+        """Return how many rows a site needs before it may send a matrix such as the Hessian.
+
+        The number grows with the parameters. Of the sites' intercepts, only the site's own counts.
+        """
         equations, terms = self.coefficients.shape
         return int(ROWS_PER_PARAMETER * equations * (terms - max(len(self.sites) - 1, 0)))
 
@@ -135,17 +145,17 @@ class StatisticAtCoefficients(RegressionStatistic):
 
 @dataclass(frozen=True)
 class Likelihood(StatisticAtCoefficients):
-    """The number of rows, their loss and its gradient, and with `order` 2 its Hessian."""
+    """A regression's row count, loss and gradient at one site, and with `order` 2 its Hessian."""
 
     order: int = 1
 
     def length(self) -> int:
-        """Return the number of integers that the sums take in fixed point."""
+        """Return the length of the integer vector that encodes the loss and its derivatives."""
         hessian_size = self.triangle_size if self.order == 2 else 0
         return fixed_point.DIGITS * (2 + self.coefficients.size + hessian_size)
 
     def min_rows(self) -> int:
-        """Return how many rows a site needs to send this without masks."""
+        """Return how many rows a site needs to send its derivatives without secure aggregation."""
         return self.rows_for_matrix if self.order == 2 else 0
 
     def compute_rows(self, rows: TableRows) -> Tensor:
@@ -174,21 +184,26 @@ class Likelihood(StatisticAtCoefficients):
 
 @dataclass(frozen=True)
 class GroupGradients(StatisticAtCoefficients):
-    """The number of groups, and the sum of the outer products of their gradients.
+    """The sums for cluster-robust standard errors, where a cluster is a group of related rows.
+
+    They are the number of groups, and the sum of the outer products of the groups' gradients.
 
     That sum is the middle of the sandwich estimator (Liang and Zeger, 1986).
     """
 
     def length(self) -> int:
-        """Return the number of integers that the sums take in fixed point."""
+        """Return the length of the integer vector that encodes the group count and the matrix."""
         return fixed_point.DIGITS * (1 + self.triangle_size)
 
     def min_rows(self) -> int:
-        """Return how many rows a site needs to send this without masks."""
+        """Return how many rows a site needs to send this matrix without secure aggregation."""
         return self.rows_for_matrix
 
     def compute_rows(self, rows: TableRows) -> Tensor:
-        """Sum over one site's groups. A row without a group is a group of its own."""
+        """Count one site's groups of rows, and sum the outer products of their gradients.
+
+        A row that belongs to no group is a group of its own.
+        """
         groups = rows.source.groups
         keys = np.zeros(len(rows), np.uint64) if groups is None else groups[rows.indices]
         keys = np.where(keys, keys, np.arange(len(rows), dtype=np.uint64))
@@ -201,6 +216,6 @@ class GroupGradients(StatisticAtCoefficients):
         return fixed_point.encode(len(distinct), (sums.T @ sums)[np.triu_indices(size)])
 
     def decode(self, total: NDArray[np.int64]) -> tuple[int, Floats]:
-        """Return the number of groups and the matrix in a sum of this statistic."""
+        """Decode the number of groups and their summed gradient outer products, over all sites."""
         values = fixed_point.decode(total)
         return int(values[0]), self.symmetric(values[1:])

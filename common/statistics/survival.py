@@ -27,9 +27,10 @@ from .table_rows import TableRows, table_rows
 
 @dataclass(frozen=True)
 class SurvivalStatistic(Statistic):
-    """Some `size` numbers about the times and the events in all of a site's rows.
+    """The base class of survival statistics: `size` numbers from a site's times and events.
 
-    Unless masks hide its part, a site with one to four events, or as few censored rows, adds zeros.
+    Without secure aggregation, a site with one to four events, or as few censored rows, sends
+    zeros.
     """
 
     is_summary: ClassVar[bool] = True
@@ -38,16 +39,16 @@ class SurvivalStatistic(Statistic):
     is_hidden: bool
 
     def length(self) -> int:
-        """Return the number of integers that the numbers take in fixed point."""
+        """Return the length of the integer vector that encodes this survival statistic."""
         return fixed_point.DIGITS * self.size
 
     def check(self, experiment: Experiment) -> None:
-        """Refuse to send small counts in a run without masks."""
+        """Refuse to send small counts of events in a run that cannot use secure aggregation."""
         if not experiment.table.time or (self.is_hidden and not hides_site_summaries(experiment)):
             raise BadReplyError("it sends small counts of events only under masks")
 
     def compute_at(self, client: ClientData) -> Tensor:
-        """Compute the numbers on a client's rows."""
+        """Compute this survival statistic on a client's rows, and encode it as integers."""
         rows = table_rows(client, "all")
         outcomes = rows.source.times_and_events(rows.indices)
         is_seen = client.is_site and not self.is_hidden
@@ -57,16 +58,24 @@ class SurvivalStatistic(Statistic):
         return fixed_point.encode(self.numbers(rows, outcomes, is_seen))
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Return the numbers. `is_seen` says whether the server sees this site's own."""
+        """Compute this survival statistic's values on one site's rows.
+
+        `is_seen` is true if the server sees this site's values, and not only the sum over all
+        sites.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class EventCounts(SurvivalStatistic):
-    """The events and the censored rows up to each candidate time, and their totals."""
+    """The cumulative numbers of events and of censored rows at evenly spaced times, and in all."""
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Count the rows. If the server sees them, all times but the site's own grid get NaN."""
+        """Count the events and the censored rows up to each of the evenly spaced times.
+
+        If the server sees this site's own counts, times that would reveal a count of 1 to 4 get
+        NaN.
+        """
         counts = cumulative_counts(outcomes, _candidates(rows))
         if is_seen:
             counts[np.setdiff1d(np.arange(len(counts)), choose_grid(counts))] = np.nan
@@ -75,12 +84,19 @@ class EventCounts(SurvivalStatistic):
 
 @dataclass(frozen=True)
 class CensoredExposure(SurvivalStatistic):
-    """For each interval of a grid, the summed shares of it that its censored rows were at risk."""
+    """The time at risk of censored patients in each interval of the Kaplan-Meier curve.
+
+    Each patient adds the fraction of the interval that passed before they were censored.
+    """
 
     grid: list[int]  # Indices of candidate times.
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Sum the shares. If the server sees them, the grid must be within the site's own."""
+        """Sum the censored rows' time at risk in each interval, as fractions of the interval.
+
+        If the server sees this site's own sums, intervals that could reveal one to four rows are
+        refused.
+        """
         times = _candidates(rows)
         if is_seen and not set(self.grid) <= set(choose_grid(cumulative_counts(outcomes, times))):
             raise BadReplyError("it sends no sum over fewer than five rows")
@@ -89,12 +105,16 @@ class CensoredExposure(SurvivalStatistic):
 
 @dataclass(frozen=True)
 class ConcordantPairs(SurvivalStatistic):
-    """The concordant and the comparable pairs of rows, for a linear model with these weights."""
+    """The pair counts for the concordance index of a linear survival model with these weights."""
 
     weights: Floats
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Count the pairs. Equal rows get exactly equal risks, which a matrix product may not."""
+        """Count the concordant and the comparable pairs of rows at one site.
+
+        The risks are not computed by a matrix product, which could give equal rows slightly
+        different values.
+        """
         schema = rows.source.schema
         blocks = np.array_split(
             rows.values, len(rows) * len(self.weights) // FEATURES_PER_BLOCK + 1

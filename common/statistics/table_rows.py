@@ -50,7 +50,9 @@ class TableRows:
 
 
 def table_rows(client: ClientData, part: Part) -> TableRows:
-    """Return one part of a client's table. The same object is returned for each query.
+    """Return a subset of a client's table, such as its training or its validation rows.
+
+    The result is cached, so each query gets the same object.
 
     The server can subtract the sum over one part from that over another. So at a site, a holdout or
     a validation set of fewer than five rows counts as training rows in every sum.
@@ -79,7 +81,7 @@ def table_rows(client: ClientData, part: Part) -> TableRows:
 
 @dataclass(frozen=True)
 class TableStatistic(Statistic):
-    """A statistic of one part of a site's table."""
+    """A statistic over a subset of a site's table, such as its training rows."""
 
     part: Part
 
@@ -88,5 +90,5 @@ class TableStatistic(Statistic):
         raise NotImplementedError
 
     def compute_at(self, client: ClientData) -> Tensor:
-        """Compute this statistic on its part of a client's table."""
+        """Compute this statistic on the requested rows of a client, such as its training rows."""
         return self.compute_rows(table_rows(client, self.part))

@@ -1,4 +1,4 @@
-"""The three sums that boosted trees need: counts for the bins, histograms, and the loss."""
+"""The statistics that sites compute for boosted trees: row counts, histograms and the loss."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ Packed = NDArray[np.uint8]  # Named arrays, in the safetensors format.
 
 @dataclass(frozen=True)
 class RowsBelow(Statistic):
-    """The number of training rows below each of some thresholds."""
+    """The number of training rows below each given threshold, from which bin edges are chosen."""
 
     thresholds: Floats  # Those of the first numeric column, then those of the second, and so on.
     ends: Integers  # For each numeric column, the position at which its thresholds end.
@@ -37,7 +37,7 @@ class RowsBelow(Statistic):
 
 @dataclass(frozen=True)
 class Histograms(Statistic):
-    """The histograms of the training rows in some leaves of the trees that are being grown."""
+    """The gradient histograms of the training rows in some leaves of the trees being grown."""
 
     model: Packed  # The `Ensemble` of all completed rounds.
     growing: Packed  # The `Forest` of this round.
@@ -69,7 +69,10 @@ class Losses(Statistic):
 
 
 def pack(arrays: dict[str, Any]) -> Packed:
-    """Join arrays into one, which a site can quickly compare with that of the last query."""
+    """Serialize named arrays into one array of bytes, to send in a request.
+
+    A site can quickly compare those bytes with the previous request's.
+    """
     return np.frombuffer(safetensors.numpy.save(arrays), np.uint8)
 
 
@@ -78,7 +81,7 @@ def _unpack(packed: Packed) -> dict[str, Any]:
 
 
 def _model(client: ClientData, packed: Packed) -> Ensemble:
-    """Return the model in a query. It is unpacked only if it differs from the last query's."""
+    """Deserialize the boosted trees in a request, or reuse them if they have not changed."""
     if not np.array_equal(client.cache.get("packed trees", ()), packed):
         client.cache["trees"] = Ensemble.from_arrays(_unpack(packed))
         client.cache["packed trees"] = packed
@@ -87,7 +90,7 @@ def _model(client: ClientData, packed: Packed) -> Ensemble:
 
 
 def _site_rows(client: ClientData, part: Part) -> SiteRows:
-    """Return one part of a client's table, with whatever earlier queries have computed for it."""
+    """Return some of a client's rows, such as those for training, with cached tree predictions."""
     rows = table_rows(client, part)
     if "trees" not in rows.cache:
         rows.cache["trees"] = SiteRows(rows.source, rows.indices)

@@ -1,6 +1,7 @@
-"""Federated algorithms, one file each, with both the client's half and the server's.
+"""Federated algorithms, such as FedAvg. Each file has one, with its client and server code.
 
-This module builds the strategy that the settings name, and derives its traits from its hooks.
+This module builds the strategy that the settings name. The methods that a strategy overrides decide
+which other options it can be combined with.
 """
 
 import copy
@@ -47,7 +48,7 @@ def find_strategy(name: str) -> type[FedAvg]:
 
 
 def build_strategy(settings: StrategySettings, given: FedAvg | None = None) -> FedAvg:
-    """Build the strategy that the settings name, or give their options to a program's own."""
+    """Build the strategy that the settings name, or configure one that was passed from Python."""
     if not given:
         with _explaining_errors(settings.strategy):
             given = find_strategy(settings.strategy)(settings)
@@ -163,7 +164,7 @@ def _explaining_errors(name: str) -> Iterator[None]:
 
 
 def _refuse_misspelled_hooks(strategy_class: type[FedAvg], class_name: str) -> None:
-    """Refuse a public attribute whose name is nearly that of a hook that is not overridden."""
+    """Raise an error if a strategy seems to have misspelled a method that it means to override."""
     hooks = [name for name, value in vars(FedAvg).items() if callable(value)]
     inherited = [hook for hook in hooks if not strategy_class.overrides(hook)]
     for name in vars(strategy_class):

@@ -29,13 +29,13 @@ Vectors = dict[str, Tensor]
 
 
 def _not_in_a_round(*arguments: object) -> Any:
-    """Stand in for the functions of a LocalRound that was built by hand, without a model."""
+    """Replace the callbacks of a `LocalRound` that was built without a model, as in a test."""
     raise TypeError("only the LocalRound of a real round has a model")
 
 
 @dataclass(frozen=True)
 class LocalRound:
-    """Everything that a client knows about the current round, as passed to its hooks."""
+    """What a client knows about the current round, as passed to the strategy's methods."""
 
     start: Tensor  # The global parameters at the start of the round.
     received: Vectors  # What the server's `broadcast` returned.
@@ -148,7 +148,7 @@ class FedAvg:
         return {}
 
     def derived_extras(self, delta: Tensor, extras: Vectors) -> Vectors:
-        """Return the extra vectors that follow from a client's update and the others it uploads.
+        """Compute on the server the strategy's extra vectors that follow from a client's upload.
 
         These need not be uploaded, since the server computes them itself.
         """
@@ -177,7 +177,7 @@ class FedAvg:
         return delta
 
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
-        """Return the extras to upload and the client state to keep, after local training."""
+        """Return the extra vectors to upload and the client state to keep, after local training."""
         return {}, {}
 
     # The server's half

@@ -37,7 +37,7 @@ class FedDyn(FedAvg):
         return {"lost": torch.tensor([float(lost)])}, {"h": _update_sum(local) + delta}
 
     def broadcast(self, state: Vectors) -> Vectors:
-        """Send the clients the last round in which all their sums of updates were reset to zero."""
+        """Tell the clients the last round in which FedDyn reset their accumulated updates, h_k."""
         return {"since": state.get("since", torch.zeros(1))}
 
     def step(self, state: Vectors, average: Average) -> tuple[Tensor, Vectors]:

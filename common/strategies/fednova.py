@@ -37,7 +37,7 @@ class FedNova(FedAvg):
         return {"per_step": delta / extras["steps"]}
 
     def finish(self, local: LocalRound, delta: Tensor) -> tuple[Vectors, Vectors]:
-        """Return the update per step and the effective number of steps as extras."""
+        """Return the update per step and the effective number of steps, as extra uploads."""
         steps = local.effective_steps
         return {"per_step": delta / steps, "steps": torch.tensor([steps])}, {}
 

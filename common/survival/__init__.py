@@ -1,1 +1,1 @@
-"""Survival analysis besides the Cox fit: the concordance index and the Kaplan-Meier curve."""
+"""The concordance index and the Kaplan-Meier curve, which accompany a Cox regression."""

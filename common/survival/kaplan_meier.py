@@ -1,4 +1,4 @@
-"""The Kaplan-Meier curve of all sites' patients, on a grid that hides each single one.
+"""The Kaplan-Meier curve over all sites, on a time grid too coarse to reveal single patients.
 
 The grid is chosen among round times that follow from the mean and the standard deviation of all
 times, and never from a first or a last one. An interval of it holds five patients or more, and
@@ -25,7 +25,7 @@ Floats = NDArray[np.float64]
 
 
 def candidate_times(time: ColumnSchema) -> Floats:
-    """Return evenly spaced round times: the start, and those at which an interval may end."""
+    """Return evenly spaced round times, from which the Kaplan-Meier curve's grid is chosen."""
     least = time.scale / STEPS_PER_DEVIATION
     exponent = math.floor(math.log10(least))
     step = next(n * 10.0**exponent for n in (1, 2, 5, 10) if n * 10.0**exponent >= least)
@@ -47,10 +47,11 @@ def cumulative_counts(outcomes: Floats, times: Floats) -> Floats:
 
 
 def choose_grid(cumulative: Floats) -> list[int]:
-    """Return the rows of `cumulative` that bound the intervals, including its first and last.
+    """Choose the Kaplan-Meier curve's time points, and return their indices in `cumulative`.
 
-    Each interval is halved as long as both parts hide their patients. Different sites therefore
-    choose mostly the same times. A row of NaN, which some site has withheld, is never chosen.
+    The first and the last are always included. An interval is halved as long as neither half is
+    empty or has one to four events or censored patients. Different sites therefore choose mostly
+    the same times. A row of NaN, which some site has withheld, is never chosen.
     """
     grid = [0, len(cumulative) - 1]
     for row in sorted(range(1, grid[-1]), key=lambda row: -(row & -row)):
@@ -63,7 +64,7 @@ def choose_grid(cumulative: Floats) -> list[int]:
 
 
 def censored_exposure(outcomes: Floats, times: Floats) -> Floats:
-    """Return for each interval the sum of the shares of it that its censored rows were at risk."""
+    """Return the censored patients' time at risk in each interval, in units of that interval."""
     censored = outcomes[(outcomes[:, 1] == 0) & (outcomes[:, 0] <= times[-1]), 0]
     interval = np.searchsorted(times[1:], censored)
     shares = (censored - times[interval]) / np.diff(times)[interval]
@@ -71,7 +72,7 @@ def censored_exposure(outcomes: Floats, times: Floats) -> Floats:
 
 
 def survival_rows(times: Floats, cumulative: Floats, exposure: Floats) -> list[dict[str, Any]]:
-    """Return the rows of survival.csv, one for the end of each interval between `times`.
+    """Return the Kaplan-Meier curve as rows of survival.csv, one for each interval of `times`.
 
     The order of the times within an interval is unknown, so a censored patient counts as at risk
     for the share of it that they were observed. The confidence interval is Greenwood's, on the

@@ -1,7 +1,7 @@
 """Finds the categories that sites have in common, so that no other name has to leave a site.
 
-A category that only one site has may be a person's name. So the server asks for outlines in up to
-three steps, and skips those that have nothing to ask:
+A category that only one site has may be a person's name. So the server asks the sites about their
+columns in up to three steps, and skips those that have nothing to ask:
 
     1. kinds    Each site says which of its columns hold categories.
     2. hashes   For those that no site takes for an identifier, each site sends a salted hash of
@@ -33,18 +33,22 @@ SALT_BYTES = 16
 
 
 def unmatched_name_limit(num_sites: int) -> int:
-    """Return how many of a column's categories a site may name although no other site has them."""
+    """Return how many category names of a column a site may send without a match elsewhere.
+
+    Normally a site sends a category's name only if another site has it too, since it could
+    otherwise be a person's name. The limit is therefore 0, unless the run has a single site.
+    """
     return MAX_NAMES_OF_SINGLE_SITE if num_sites == 1 else 0
 
 
 def answer_outline_request(
     summary: SiteSummary, request: OutlineRequest, name_limit: int
 ) -> Outline:
-    """Return a site's outline, with the hashes and names that it may send for this request.
+    """Return a site's list of columns, with the category hashes or names that the server asks for.
 
-    Whatever is asked, a summary holds no value of an identifier and no category with fewer than
-    five rows. A site with a `name_limit` names that many of each column's most frequent
-    categories, and compares none.
+    Whatever is asked, the answer holds no value of an identifier and no category with fewer than
+    five rows. A site with a `name_limit` names that many of each column's most frequent categories,
+    and sends no hashes to compare.
     """
     hashed_keys = set(map(normalize_key, request.hashed_columns)) if request.salt else set()
     shared = set(request.shared_hashes)
@@ -80,7 +84,11 @@ def hash_category(salt: bytes, column_key: str, name: str) -> str:
 def next_outline_requests(
     requests: Sequence[OutlineRequest], outlines: Sequence[Outline]
 ) -> list[OutlineRequest]:
-    """Return each site's next request, given its last one and its answer, or none at the end."""
+    """Return the server's next request to each site in the search for shared category names.
+
+    The requests follow from the previous ones and the sites' answers. The list is empty when
+    nothing is left to ask.
+    """
     if not requests[0].salt:
         keys = _columns_to_compare(settle_kinds(outlines))
         request = OutlineRequest(secrets.token_bytes(SALT_BYTES), keys)
@@ -101,10 +109,11 @@ def next_outline_requests(
 
 
 def settle_kinds(outlines: Sequence[Outline]) -> list[Outline]:
-    """Return the outlines without the verdicts that only a site's small size explains.
+    """Correct the column types that a site has misjudged only because it has few rows.
 
     At a small site, 40 diagnoses look like free text and 25 different ages like row numbers. If
-    other sites know better, its column counts as sparse. It still reveals none of its values.
+    other sites have recognized the column, the small site's becomes "sparse", the type for too few
+    values. That site still reveals none of its values.
     """
     largest: dict[tuple[str, str], int] = {}  # The most rows of a site, by column and kind.
     for outline in outlines:
@@ -131,7 +140,11 @@ def settle_kinds(outlines: Sequence[Outline]) -> list[Outline]:
 
 
 def _columns_to_compare(outlines: Sequence[Outline]) -> list[str]:
-    """Return the keys of the columns that hold categories at every site, and names at two."""
+    """Return the columns whose category names the sites should compare by their hashes.
+
+    They are categorical, or have too few values to tell, at every site. At least two sites have
+    names in them that they have not yet sent.
+    """
     return [
         key
         for key, columns in _by_column(outlines).items()

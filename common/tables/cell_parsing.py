@@ -175,7 +175,7 @@ class ColumnParser:
 
     @cached_property
     def _file_marks(self) -> set[str]:
-        """The decimal marks that the numbers in the file's text columns require.
+        """The decimal marks, point or comma, that the numbers in the file's text columns use.
 
         Columns with words are skipped, since codes such as IP addresses can look like numbers.
         """
@@ -192,12 +192,12 @@ class ColumnParser:
 
 
 def _missing_numbers(rule: CellRule) -> list[float]:
-    """Return the numbers among the values that a rule takes for missing."""
+    """Return the numbers, such as -999, that a column's settings declare to mean missing."""
     return [float(value) for value in rule.missing if PLAIN_NUMBER.fullmatch(value)]
 
 
 def _is_written_code(text: pa.Array, numbers: Float64Array) -> Mask:
-    """Return a mask of the cells whose number lacks some of their digits, as 071 and 310.10 do.
+    """Return a mask of the cells, such as 071 and 310.10, that would lose digits as numbers.
 
     A final ".0" does not count, since programs add it to whole numbers.
     """
@@ -208,7 +208,10 @@ def _is_written_code(text: pa.Array, numbers: Float64Array) -> Mask:
 
 
 def _first_row(is_marked: Mask, indices: NDArray[np.int32]) -> int | None:
-    """Return the first row whose distinct cell is marked. `indices` gives each row's cell."""
+    """Return the first row whose value is selected by a mask over the column's distinct values.
+
+    `indices` gives the position of each row's value among the distinct ones.
+    """
     return int(np.argmax(is_marked[indices])) if is_marked.any() else None
 
 

@@ -16,7 +16,10 @@ from .schema import Schema, category_key
 
 
 def cell_rules(settings: TableSettings) -> dict[str, CellRule]:
-    """Return the rules that --missing, --not-missing and --numeric give, by each column's key."""
+    """Return how each column's cells are parsed under --missing, --not-missing and --numeric.
+
+    The result is keyed by the columns' normalized names.
+    """
     missing: dict[str, tuple[str, ...]] = {}
     for name, value in split_pairs(settings.missing):
         key = normalize_key(name)
@@ -30,7 +33,7 @@ def cell_rules(settings: TableSettings) -> dict[str, CellRule]:
 
 
 def add_rule(column: dict[str, Any], settings: TableSettings) -> dict[str, Any]:
-    """Return a column's entry in a schema, with the settings that say how it is read."""
+    """Return a column's entry in a table's schema, with its settings for parsing cells added."""
     key = normalize_key(column.get("date", column["name"]))
     rule = cell_rules(settings).get(key, CellRule())
     is_target = key == normalize_key(settings.target or "")

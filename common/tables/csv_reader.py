@@ -368,7 +368,10 @@ class _CsvBody:
                     raise _unclosed_quote_error(self.path, self.row_number(index))
 
     def _holds_rows(self, cells: pa.Table, position: int, text: str) -> bool:
-        """Return whether the lines of a cell in the column at `position` would be whole rows."""
+        """Return whether a multi-line cell seems to contain whole rows, because of a stray quote.
+
+        The cell is in the column at `position`.
+        """
         if self.separator != "\t" and f"{self.separator} " in text:
             return False  # Prose has a space after a comma or a semicolon.
         padded = self.separator * position + text + self.separator * (self.width - 1 - position)

@@ -66,7 +66,7 @@ class Dates:
     is_month_first: NDArray[np.bool_]
 
     def orders(self, selected: NDArray[np.int32] | slice = slice(None)) -> list[DateOrder]:
-        """Return the orders of day and month that the selected dates show."""
+        """Return whether the selected dates put the day first, the month first, or show both."""
         shown: dict[DateOrder, NDArray[np.bool_]] = {
             "day_first": self.is_day_first,
             "month_first": self.is_month_first,
@@ -74,7 +74,10 @@ class Dates:
         return [order for order, mask in shown.items() if mask[selected].any()]
 
     def part(self, part: DatePart, order: DateOrder | None = None) -> Integers:
-        """Return one part of each date. `order` decides how the ambiguous dates are read."""
+        """Return the year, month, weekday or hour of each date.
+
+        `order` decides whether an ambiguous date such as 01/02/2024 has the day or the month first.
+        """
         month, day = _swap(self.month, self.day, self.is_ambiguous & (order == "month_first"))
         if part == "weekday":
             return (
@@ -84,7 +87,7 @@ class Dates:
 
 
 def part_name(column_name: str, part: DatePart) -> str:
-    """Return the name that a part of a column's dates has in the schema."""
+    """Return the name of the feature for a date column's year, month, weekday or hour."""
     return f"{column_name} ({part})"
 
 
@@ -96,7 +99,9 @@ def parse_dates(words: Sequence[str]) -> Dates:
 def read_date_part(
     table: Table, key: str, column: Column, part: DatePart, default_order: DateOrder | None
 ) -> Column:
-    """Return one part of a column's dates as numbers. Raise InputError for a cell that is no date.
+    """Return the year, month, weekday or hour of each date in a column, as numbers.
+
+    Raises InputError for a cell that is not a date.
 
     `default_order` applies if the column's own dates do not show the order of day and month.
     """

@@ -27,7 +27,7 @@ MAX_WARNINGS = 10
 
 
 def read_column(table: Table, spec: ColumnSchema) -> Column:
-    """Parse one of a schema's input columns, in its own units and by the schema's rule for it."""
+    """Parse one of a table's input columns as the schema says, without standardizing it."""
     column = table.column(spec.source_key, rule=spec.rule(), cache=bool(spec.part))
     if spec.part:
         return read_date_part(table, spec.source_key, column, spec.part, spec.date_order)
@@ -35,7 +35,10 @@ def read_column(table: Table, spec: ColumnSchema) -> Column:
 
 
 def read_target(table: Table, schema: Schema, advice: str = "") -> Column:
-    """Parse a table's target column by the schema's rule. `advice` is for a table that lacks it."""
+    """Parse a table's target column as the schema says.
+
+    `advice` ends the error message if the table lacks that column.
+    """
     spec = schema.target
     return table.column(require_column(table, spec.name, advice), rule=spec.rule(is_target=True))
 

@@ -2,7 +2,7 @@
 
 An identifier names a person or a thing, such as a patient or an account. It is no input of the
 model, and its values never leave a site. If its values repeat, the rows that share one belong
-together, and must fall on the same side of the holdout.
+together, and must fall on the same side of the split into training and held-out rows.
 
 These rules cannot recognize every identifier. `category_matching.py` protects the others like any
 category: a name stays at its site unless another site has it too.
@@ -73,7 +73,10 @@ YEARS = 1800, 2100
 
 
 class Evidence(IntEnum):
-    """Why a column counts as an identifier. The lowest is the best reason to group rows by it."""
+    """Why a column counts as an identifier, such as a patient number.
+
+    Among several such columns, the one with the lowest value is the best to group the rows by.
+    """
 
     PERSON = 0  # Its name says that it identifies a person.
     OTHER = 1  # Its name or its values say that it identifies something.
@@ -125,7 +128,7 @@ _found: "WeakKeyDictionary[Table, dict[object, dict[str, Evidence]]]" = WeakKeyD
 
 
 def find_identifiers(table: Table, rows: Indices, settings: TableSettings) -> dict[str, Evidence]:
-    """Return the keys of the columns that are identifiers among one site's rows.
+    """Return the normalized names of the columns that hold identifiers, such as patient IDs.
 
     The target, the text, the site column and the columns in --categorical and --numeric never are.
     """
@@ -142,7 +145,9 @@ def find_identifiers(table: Table, rows: Indices, settings: TableSettings) -> di
 
 
 def repeating_identifiers(table: Table, rows: Indices, settings: TableSettings) -> list[str]:
-    """Return the keys of the identifier columns whose values repeat, the best to group by first.
+    """Return the identifier columns whose values repeat, such as a patient ID with many visits.
+
+    They are given by their normalized names, starting with the best one to group the rows by.
 
     `rows` are all of one site's rows. Neither their order nor that of the columns matters.
     """
@@ -161,7 +166,10 @@ def holds_codes(name: str) -> bool:
 
 
 def _evidence(table: Table, key: str, rows: Indices, keys: list[str]) -> Evidence | None:
-    """Return why a column is an identifier, or None. `keys` are all the candidate columns."""
+    """Return why a column seems to be an identifier, such as a patient ID, or else None.
+
+    `keys` are the normalized names of all the columns that could be one.
+    """
     name = _split_words(table.names[key])
     has_id_name = any(each.fullmatch(name) for each in (PERSON_ID, PERSON_NAME, OTHER_ID))
     has_text_name = any(each.fullmatch(name) for each in (CONTACT, NAME_OR_NOTE))
@@ -212,7 +220,10 @@ def _evidence(table: Table, key: str, rows: Indices, keys: list[str]) -> Evidenc
 
 
 def _judge_person(name: str, values: _Values, may_be_flag: bool) -> Evidence | None:
-    """Judge a column that is named after people. `student` and `student_no` may be flags."""
+    """Decide whether a column with a name like `student` or `student_no` identifies people.
+
+    Despite its name, it may hold only yes or no.
+    """
     if may_be_flag and _are_labels(values):
         return None
     if PERSON_ID.fullmatch(name) or PERSON.fullmatch(name):
@@ -221,7 +232,10 @@ def _judge_person(name: str, values: _Values, may_be_flag: bool) -> Evidence | N
 
 
 def _judge_code(name: str, values: _Values, has_attribute: Callable[[], bool]) -> Evidence | None:
-    """Judge a column such as `store_id` or `admission_type_id`. A few short codes identify none."""
+    """Decide whether a column such as `store_id` or `admission_type_id` is an identifier.
+
+    It is not if it has only a few short codes, which are categories.
+    """
     is_kind = KIND_OR_TIME.fullmatch(name)
     if values.num_distinct > MAX_CODES and not is_kind:
         return Evidence.OTHER
@@ -236,7 +250,10 @@ def _judge_code(name: str, values: _Values, has_attribute: Callable[[], bool]) -
 
 
 def _judge_text(name: str, values: _Values, has_attribute: Callable[[], bool]) -> Evidence | None:
-    """Judge a column such as `drug_name`, `phone` or `notes`. A few labels are none of these."""
+    """Decide whether a column such as `drug_name`, `phone` or `notes` could identify a person.
+
+    A column with only a few ordinary labels does not count as an identifier.
+    """
     has_many = values.num_distinct > MAX_CODES
     if CONTACT.fullmatch(name):
         if has_many:
@@ -252,12 +269,15 @@ def _judge_text(name: str, values: _Values, has_attribute: Callable[[], bool]) -
 
 
 def _by_site_size(values: _Values) -> Evidence:
-    """Return how sure it is that a column whose values seldom repeat is an identifier."""
+    """Classify a column of mostly unique values as an identifier, or as unclear at a small site."""
     return Evidence.UNCLEAR if values.num_cells < SMALL_SITE else Evidence.UNGROUPED
 
 
 def _is_plainly_no_identifier(column: Column, rows: Indices) -> bool:
-    """Return whether a column has few words or small numbers that repeat, without sorting it."""
+    """Return whether a column is clearly no identifier, by a quick test that needs no sorting.
+
+    That is so if it has only a few words or small numbers, which repeat.
+    """
     if column.words:
         return len(column.words) <= MAX_CODES
     first = column.numbers[rows[:2000]]
@@ -359,7 +379,10 @@ def _are_full_names(values: _Values) -> bool:
 
 
 def _is_attribute(column: _Values, owner: _Values) -> bool:
-    """Return whether a column varies, but is the same in all rows with one value of `owner`."""
+    """Return whether a column is a property of the entities that the column `owner` identifies.
+
+    For example, a birth year varies between patients, but is the same in all rows of one patient.
+    """
     are_present = (column.codes >= 0) & (owner.codes >= 0)
     codes, owners = column.codes[are_present], owner.codes[are_present]
     value_of_owner = np.zeros(owner.num_distinct, np.int64)

@@ -1,4 +1,4 @@
-"""Combines the sites' summaries of their tables into one schema.
+"""Combines the sites' column summaries into a schema, which says how columns become features.
 
 It takes two steps. Each site's outline (its columns' names, kinds and categories) goes into a
 draft, which fixes the columns and their categories. The sum of the sites' column sums then gives
@@ -220,9 +220,10 @@ def _add_date_columns(draft: SchemaDraft, column: ColumnBySite, experiment: Expe
 
 
 def _add_category_column(draft: SchemaDraft, column: ColumnBySite) -> None:
-    """Add a column with the categories that the sites have named, or the reason to leave it out.
+    """Add a categorical column to the schema being built, or the reason to leave it out.
 
-    Any other value gets features that are all zero, so the model takes all of them for one.
+    Its categories are those whose names the sites have sent. Any other value gets features that are
+    all zero, so the model treats all such values alike.
     """
     name = _column_name(column)
     named = _merge_categories(column)
@@ -344,7 +345,10 @@ def _is_numeric(column: ColumnBySite) -> bool:
 
 
 def _as_written(names_by_site: Iterable[Sequence[str]]) -> dict[str, Any]:
-    """Return the schema's field `as_written` if one site has two codes that are the same number."""
+    """Return {"as_written": True} if a site has categories like 071 and 71, or else {}.
+
+    That field of the schema makes the categories differ although they are the same number.
+    """
     has_clash = any(len(set(map(category_key, names))) < len(names) for names in names_by_site)
     return {"as_written": True} if has_clash else {}
 
@@ -352,7 +356,8 @@ def _as_written(names_by_site: Iterable[Sequence[str]]) -> dict[str, Any]:
 def _merge_categories(column: ColumnBySite, limit: int | None = None) -> list[str]:
     """Return all sites' categories of a column: numbers in ascending order, then sorted words.
 
-    With `limit`, those are kept that some site lists early, and then those that most sites have.
+    With `limit`, only that many are kept: first those that are among the most frequent at some
+    site, and then those that most sites have.
     """
     to_key = normalize_key if _as_written(each.categories for _, each in column) else category_key
     spellings: dict[str, list[str]] = {}
@@ -369,7 +374,10 @@ def _merge_categories(column: ColumnBySite, limit: int | None = None) -> list[st
 
 
 def _leakage_warnings(draft: SchemaDraft, outlines: Sequence[Outline]) -> list[str]:
-    """Warn of each input that alone predicts the target at sites with half of all rows or more."""
+    """Warn of target leakage: an input column that alone predicts the target almost perfectly.
+
+    A column is reported if it does so at sites that together hold at least half of all rows.
+    """
     rows: Counter[str] = Counter()
     for outline in outlines:
         for column in outline.columns:

@@ -251,16 +251,17 @@ def summarize_table(
 
 
 def sort_in_blocks(names: Sequence[str]) -> list[str]:
-    """Sort categories, given most frequent first, so that their order tells only roughly that.
+    """Sort category names alphabetically within blocks, to hide their exact frequency ranks.
 
-    The server needs this much to keep the frequent ones if there are too many.
+    The names are given most frequent first, and the blocks stay in that order. So the server can
+    still keep the frequent categories if there are too many.
     """
     starts = range(0, len(names), NAMES_PER_BLOCK)
     return [name for start in starts for name in sorted(names[start : start + NAMES_PER_BLOCK])]
 
 
 def _refuse_marker_among_like_classes(table: Table, target: str) -> None:
-    """Raise InputError if a missing value looks like the classes, as NA does beside EU and AS."""
+    """Raise InputError if a missing-value marker may be a class, as NA is beside EU and AS."""
 
     def shape(text: str) -> str:
         return re.sub("[-+]+", "+", re.sub("[A-Z]", "A", text))
@@ -305,7 +306,10 @@ def _is_numeric(name: str, column: Column, is_target: bool) -> bool:
 
 
 def _outliner_of_words(table: Table, key: str, is_target: bool, is_categorical: bool) -> Outliner:
-    """Return the function that outlines a site's part of a column of dates, categories or text."""
+    """Choose the function that summarizes a non-numeric column for each site.
+
+    The column may hold dates, categories or free text.
+    """
     column = table.column(key, cache=True)
     if not (is_target or is_categorical) and parse_dates(column.words[:100]).is_date.any():
         dates = parse_dates(column.words)
@@ -327,7 +331,7 @@ def _outliner_of_words(table: Table, key: str, is_target: bool, is_categorical: 
 def _outline_numbers(
     column: Column, may_be_classes: bool, name: str, site: SiteRows, summary: SiteSummary
 ) -> ColumnOutline:
-    """Outline a numeric column, and add its moments to the summary if they may be shared."""
+    """Describe a site's numeric column, and record its mean and variance if they may be shared."""
     key = normalize_key(name)
     numbers = column.numbers[site.training]
     numbers = numbers[~np.isnan(numbers)]
@@ -349,7 +353,7 @@ def _outline_numbers(
 def _outline_dates(
     column: Column, dates: Dates, name: str, site: SiteRows, summary: SiteSummary
 ) -> ColumnOutline:
-    """Outline a column of dates, and add the moments of their years and hours to the summary."""
+    """Describe a site's column of dates, and record the mean and variance of years and hours."""
     labeled, training = (column.codes[rows] for rows in site)
     labeled, training = labeled[labeled >= 0], training[training >= 0]
     orders = dates.orders(labeled)
@@ -377,10 +381,11 @@ def _outline_categories(
     site: SiteRows,
     summary: SiteSummary,
 ) -> ColumnOutline:
-    """Outline a column of words. `codes` has each row's index into `categories`, or -1.
+    """Describe a site's categorical column, and record its frequent categories.
 
-    If the column `is_named` as the target or in --categorical, the outline lists its frequent
-    categories. Otherwise they are added to the summary's withheld names.
+    `codes` has each row's index into `categories`, or -1. If the column `is_named` as the target or
+    in --categorical, the result lists the categories for the server. Otherwise they are added to
+    the summary's `withheld_names`, which stay at the site for now.
     """
     training = codes[site.training]
     used_codes, counts = np.unique(training[training >= 0], return_counts=True)
@@ -405,7 +410,10 @@ def _outline_categories(
 
 
 def _outline_bytes(summary: SiteSummary) -> int:
-    """Return an upper bound on an outline's size as a message, with 5 bytes of framing a string."""
+    """Return an upper bound on the size of the message that lists a site's columns.
+
+    It allows 5 bytes of framing for each string.
+    """
     columns = summary.outline.columns
     withheld = [name for names in summary.withheld_names.values() for name in names]
     strings = [text for each in columns for text in (each.name, each.kind, *each.categories)]

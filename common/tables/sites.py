@@ -161,7 +161,7 @@ def predefined_schema(experiment: Experiment) -> Schema | None:
 
 
 def has_new_columns(experiment: Experiment, schema: Schema) -> bool:
-    """Return whether the tables that a schema was derived from now have a column that it lacks."""
+    """Return whether the server's tables have gained a column since the schema was derived."""
     if privacy_of(experiment).adds_noise or experiment.data.dataset == PRIVATE:
         return False
     known = {column.source_key for column in schema.all_columns}

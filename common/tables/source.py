@@ -45,7 +45,7 @@ class TableSource:
         schema: The schema by which the rows were encoded.
         values: The result of `encode_columns`, with one row for each sample.
         targets: Each sample's class index, or its standardized number for a regression.
-        record_keys: The hash of each row that decides its side, if the run needs one.
+        record_keys: The hash of each row that decides if it is held out, if the run needs one.
         notes: Lines for the user that say how the rows are grouped.
         groups: The key of each row's group, or 0 for a row of a file that has no groups.
         times: For a survival model, each row's time, in its own units.
@@ -75,7 +75,7 @@ class TableSource:
 
     @property
     def content_hashes(self) -> Keys:
-        """A hash of each row's encoded values, its target and its key, and of the schema."""
+        """A hash of each row's features, target and group, and of the schema, to detect changes."""
         hashes = hash_contents([self.schema.fingerprint.encode()])
         for column in *self._input_hashes(), *map(_float_bits, self._outcomes()):
             hashes = scramble(hashes ^ column)
@@ -91,7 +91,7 @@ class TableSource:
         return [self.targets] if self.times is None else [self.targets, self.times]
 
     def _input_hashes(self) -> Iterator[Keys]:
-        """Yield for each input column a 64-bit value for each row."""
+        """Yield, for each input column, a 64-bit value for each row, from which rows are hashed."""
         return map(_float_bits, self.values.T)
 
     def __len__(self) -> int:
@@ -175,7 +175,7 @@ class TextSource(TableSource):
 
 @dataclass(frozen=True, eq=False)
 class KeyedRows:
-    """The keys of a table's labeled rows, by which they are split before there is a schema."""
+    """The hashes of a table's labeled rows, which choose the held-out rows before encoding."""
 
     record_keys: Keys | None
     are_groups: bool = False
@@ -223,7 +223,7 @@ class LabeledTable:
         return line
 
     def keyed_rows(self, experiment: Experiment) -> KeyedRows:
-        """Return the keys of the labeled rows, for a run that has no schema yet."""
+        """Return the labeled rows' hashes, to choose the holdout before the schema is known."""
         keys, notes = table_keys(self.table, self.rows, experiment, None)
         return KeyedRows(keys, are_groups=bool(notes))
 

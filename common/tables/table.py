@@ -90,9 +90,10 @@ class Table:
         return int(self._cells.num_rows)
 
     def column(self, key: str, *, cache: bool = False, rule: CellRule | None = None) -> Column:
-        """Parse and return the column with this key. With `cache`, keep it for the next call.
+        """Parse and return the column with this normalized name.
 
-        A `rule` replaces the column's entry in `rules`.
+        With `cache`, the result is kept for the next call. A `rule` replaces the column's settings
+        for parsing cells in `rules`.
         """
         rule = rule or self.rules.get(key, CellRule())
         index = self._cells.column_names.index(self.names[key])
@@ -117,7 +118,10 @@ class Table:
 
 
 def require_column(table: Table, name: str, advice: str = "") -> str:
-    """Return the key of the named column, or raise an InputError that ends with `advice`."""
+    """Return a column's normalized name, or raise InputError if the table lacks the column.
+
+    The error's message ends with `advice`.
+    """
     key = normalize_key(name)
     if key not in table.names:
         names = [sanitize(each, 60) for each in table.names.values()]

@@ -20,14 +20,20 @@ MAX_UNEXPLAINED_NUMBER = 0.02
 
 
 def sample_rows(rows: Indices) -> Indices:
-    """Return the rows to test in random order, since a file may be sorted by its target."""
+    """Return a random sample of rows on which to test for target leakage.
+
+    Their order is random too, since a file may be sorted by its target.
+    """
     return np.random.default_rng(0).permutation(rows)[:MAX_ROWS]
 
 
 def predicts_target(
     column: Column, rows: Indices, targets: NDArray[np.float64], are_classes: bool
 ) -> bool:
-    """Return whether a column all but decides the `targets` of the `rows` from `sample_rows`."""
+    """Return whether one column alone predicts `targets` almost perfectly on these `rows`.
+
+    The rows come from `sample_rows`.
+    """
     _, counts = np.unique(targets, return_counts=True)
     if len(rows) < MIN_ROWS or len(rows) - counts.max() < MIN_ROWS_TO_SHARE:
         return False

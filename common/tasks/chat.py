@@ -73,7 +73,7 @@ class ChatTask(Task):
 
     @classmethod
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Fetch the language model, fit `max_tokens` to it, and count the sites in a folder."""
+        """Download the language model, limit `max_tokens` to what it takes, and count the sites."""
         # The tokenizers library starts threads, which would not survive a fork.
         settings = {"start_method": "spawn", **values}
         if not values.get("pretrained"):
@@ -115,7 +115,7 @@ class ChatTask(Task):
         return read_chat_source(path, self.tokenizer, self.max_tokens)
 
     def partition(self, train: Source, known_hash: str) -> tuple[Sequence[str], Partition]:
-        """Make a shard of each file in a folder, or split a single file at random."""
+        """Give each client one file of a folder of chats, or split a single file at random."""
         assert isinstance(train, ChatSource)
         if train.site_names:
             return NO_CLASSES, Partition(train.file_of_row, np.bincount(train.file_of_row)[None])
@@ -124,7 +124,7 @@ class ChatTask(Task):
         return NO_CLASSES, partition(one_class, 1, iid, self.experiment.schedule.seed)
 
     def describe_sources(self, sources: Mapping[str, Source | None]) -> list[str]:
-        """Return a line for each file, with its numbers of chats, of tokens and of cut chats."""
+        """Return a line for each file that counts its chats, its tokens and its truncated chats."""
         chats = (source for source in sources.values() if isinstance(source, ChatSource))
         return [line for source in chats for line in source.notes]
 
@@ -146,13 +146,16 @@ class ChatTask(Task):
         partition_hash: str,
         rows: Labels | None = None,
     ) -> ClientData:
-        """Split a client's chats, and tell its user how many there are and how many were cut."""
+        """Split a client's chats into training and held-out ones, with a note that counts them.
+
+        The note also says how many chats were truncated.
+        """
         data = super()._client_data(request, source, partition_hash, rows)
         notes = [*self.describe_sources({"": source}), *data.notes]
         return replace(data, notes=notes, digest=digest_of_records(source))
 
     def _partition_name(self, data: ServerData) -> str:
-        """Return "iid", since chats have no classes by which to skew the shards."""
+        """Return "iid" as the partition method, since chats have no classes to spread unevenly."""
         return "iid"
 
     # Training and scoring

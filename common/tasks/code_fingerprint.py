@@ -1,4 +1,4 @@
-"""The fingerprint of the code that a user has given to a server or to a client."""
+"""Hashes of the user's code on a server or a client, by which a resumed run detects changes."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ OBJECT_FIELDS = (
 def code_file_parts(
     *, task_file: Path | None, model: str | None, strategy: str | None = None
 ) -> list[FingerprintPart]:
-    """Return the parts for the user's files, and for the user's modules that those import.
+    """Return a hash of each of the user's Python files, and of their own modules that they import.
 
     `model` and `strategy` are this machine's values of those settings, such as "net.py:build".
     """
@@ -32,7 +32,7 @@ def code_file_parts(
 def code_parts(
     code: UserCode, *, task_file: Path | None, model: str | None, strategy: str | None
 ) -> list[FingerprintPart]:
-    """Return the parts for the user's files, and for the objects that a program has passed."""
+    """Return hashes of the user's Python files, and of the objects passed to the Python API."""
     parts = code_file_parts(task_file=task_file, model=model, strategy=strategy)
     if task_file:
         return parts

@@ -1,4 +1,4 @@
-"""The task whose data comes from the user's code: a Python program, or `data` in a task file."""
+"""Training on data that the user's code supplies, from a Python program or a --task file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,7 +48,7 @@ class CustomTask(Task):
 
     @classmethod
     def read_spec(cls, experiment: Experiment) -> TaskSpec:
-        """Return an empty description of the data, as each machine's code builds the model."""
+        """Return an empty `TaskSpec`, since the user's code builds the model on each machine."""
         return TaskSpec()
 
     @property
@@ -72,7 +72,7 @@ class CustomTask(Task):
         return self.code.test
 
     def load_server_data(self, options: LoadOptions, known_hash: str = "") -> ServerData:
-        """Partition the user's data set, or use the user's data set for each site as its shard."""
+        """Partition the user's data set among clients, or give each client its site's data set."""
         data = super().load_server_data(options, known_hash)
         train = self.code.train
         if not train:
@@ -93,7 +93,7 @@ class CustomTask(Task):
             raise InputError(NOT_IMAGES)
 
     def load_private_data(self, request: ClientDataRequest) -> ClientData:
-        """Split the data set that the client's code has supplied into a shard and a holdout."""
+        """Split the data set that the client's code supplies into training and held-out samples."""
         assert self.code.train
         return self._client_data(request, self.code.train, request.partition_hash)
 

@@ -61,9 +61,10 @@ class ServerData:
         return bool(self.site_names) and not self.has_writers
 
     def simulates_sites(self, experiment: Experiment) -> bool:
-        """Return whether the server has the data of sites, which are to act as real ones would.
+        """Return whether the server simulates sites, with the privacy rules of real ones.
 
-        A run that an earlier release began is exempt, so that it resumes with the same sites.
+        For example, a site sends no sum over fewer than five rows. A run that an earlier release
+        began is exempt, so that it resumes with the same sites.
         """
         return self.has_sites and experiment.data.defaults_version > 1
 

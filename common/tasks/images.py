@@ -56,7 +56,7 @@ class ImageTask(Task):
 
     @classmethod
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Count a natural partition's clients, and choose a batch size that gives enough steps."""
+        """Fill in the default batch size, and the number of clients if each person is one."""
         experiment = Experiment.from_values(values)
         dataset = experiment.data.dataset
         settings = dict(values)
@@ -123,7 +123,7 @@ class ImageTask(Task):
         return ImageSource(self.dataset, images)
 
     def partition(self, train: Source, known_hash: str) -> tuple[Sequence[str], Partition]:
-        """Partition the images by their writers, or by their labels as the settings say."""
+        """Divide the images among clients by who made them, or by label as the settings say."""
         assert isinstance(train, ImageSource)
         if (owners := train.images.owners) is not None:
             shape = len(train.classes), len(train.images.writers)
@@ -244,7 +244,7 @@ class ImageTask(Task):
         return self.dataset.classes
 
     def _counted_classes(self, train: Source | None) -> Sequence[str]:
-        """Return all classes, since clients with private images report a count for each."""
+        """Return all class names, for each of which clients with private images report a count."""
         return self.classes
 
     def _dataset_spec(self, name: str) -> ImageDatasetSpec:
@@ -277,7 +277,7 @@ def _user_dataset(experiment: Experiment, name: str, classes: Sequence[str]) -> 
 
 
 def _list_training_data(experiment: Experiment) -> DatasetListing | None:
-    """Check that the run's paths lead to images, and list any writers' folders or Parquet files."""
+    """Check that the run's paths lead to images, and list those in Parquet or persons' folders."""
     name = experiment.data.dataset
     if name in DATASETS:
         return None
@@ -295,7 +295,7 @@ def _list_training_data(experiment: Experiment) -> DatasetListing | None:
 
 
 def _describe_writers(writers: Sequence[str], owners: Indices) -> str:
-    """Return a sentence that counts the training images of each writer."""
+    """Return a sentence that counts the training images of each person or device."""
     sizes = np.bincount(owners)
     entries = (f"{name} {size:,}" for name, size in zip(writers, sizes, strict=True))
     return (

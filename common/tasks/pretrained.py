@@ -1,4 +1,4 @@
-"""Fine-tuning a pretrained model: the code for any kind of data, and that for images."""
+"""Fine-tuning a pretrained model: a base class for any kind of data, and a subclass for images."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The list of all tasks, and the functions that choose a run's task from it and build it."""
+"""The list of `Task` classes, one for each kind of data, and the choice of one for a run."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -47,7 +47,7 @@ def choose_task(experiment: Experiment, code: UserCode, kind: str = "") -> type[
 def create_task(
     experiment: Experiment, code: UserCode | None = None, schema: Schema | None = None
 ) -> Task:
-    """Build a run's task on the machine that has the server's files.
+    """Build the `Task` that loads a run's data and builds its model, on the server.
 
     Without `code`, the user's code is read from the task file that the settings name, if any.
     `schema` is that of a stored run on a table, and replaces the one that the files would give.
@@ -59,12 +59,15 @@ def create_task(
 
 
 def rebuild_task(experiment: Experiment, spec: TaskSpec, code: UserCode) -> Task:
-    """Build a run's task on a client or a simulation worker, from the server's description."""
+    """Build the `Task` for a run's kind of data on a client or a simulation worker.
+
+    It is built from the `TaskSpec` that the server has sent, without the server's files.
+    """
     return choose_task(experiment, code, spec.kind)(experiment, spec, code)
 
 
 def restore_task(experiment: Experiment, spec: TaskSpec, folder: Path) -> Task:
-    """Build the task of the model that is saved in `folder`, with no use of the network."""
+    """Build the `Task` that prepares inputs for the model saved in `folder`, while offline."""
     code = UserCode()
     if choose_task(experiment, code).accepts_user_code:
         code = load_server_code(_without_training_data(experiment))
@@ -84,7 +87,7 @@ def _without_training_data(experiment: Experiment) -> Experiment:
 
 
 def _import_task(entry: str) -> type[Task]:
-    """Import the class that an entry of `TASKS` names."""
+    """Import the `Task` subclass, for one kind of data, that an entry of `TASKS` names."""
     module, name = entry.split(".")
     task_class: type[Task] = getattr(import_module(f".{module}", __package__), name)
     return task_class

@@ -44,7 +44,7 @@ class TaskSpec:
         return self.schema.classes if self.schema else self.classes
 
     def encode(self) -> str:
-        """Return the task's description as the JSON text that the server sends to each client.
+        """Return these facts about the data as the JSON text that the server sends to clients.
 
         A pretrained model's configuration is left out. It can hold a large tokenizer, so it is
         sent separately, and only to clients that do not have it in their cache.
@@ -58,7 +58,7 @@ class TaskSpec:
 
     @classmethod
     def decode(cls, text: str, pretrained: PretrainedSpec | None = None) -> "TaskSpec":
-        """Parse the server's JSON description of a task, and add the pretrained model's config."""
+        """Parse a server's JSON facts about the data, and add the pretrained model's config."""
         try:
             sent = _EncodedSpec.model_validate_json(text)
         except ValidationError as error:
@@ -75,7 +75,7 @@ class TaskSpec:
         )
 
     def to_notes(self) -> dict[str, Any]:
-        """Return a table's schema and the task's options as metadata to store in a checkpoint."""
+        """Return a table's schema and this spec's `options` as metadata for a checkpoint."""
         notes: dict[str, Any] = {}
         if self.schema:
             notes["schema"] = self.schema.toml
@@ -92,7 +92,10 @@ class TaskSpec:
         schema: Schema | None,
         tuning: FineTuningSpec | None,
     ) -> "TaskSpec":
-        """Describe a saved model's task from its checkpoint, schema and pretrained.json."""
+        """Read the facts about a saved model's data from its checkpoint and accompanying files.
+
+        Those files are the schema and pretrained.json.
+        """
         return cls(
             classes=tuning.classes if tuning else tuple(classes),
             schema=schema,
@@ -103,7 +106,7 @@ class TaskSpec:
 
 
 class _EncodedSpec(BaseModel):
-    """The JSON form of the server's description of a task, which the client validates."""
+    """The JSON form of a `TaskSpec`, the facts about the data, which a client validates."""
 
     kind: str
     classes: tuple[str, ...]

@@ -59,18 +59,21 @@ class SurvivalMetrics(TableMetrics):
 
     @property
     def size(self) -> int:
-        """Return the number of counts in a tally."""
+        """Return how many counts a site sends for the concordance index over all sites."""
         return 4
 
     def tally(self, outputs: Tensor, targets: Tensor) -> list[float]:
-        """Return the censored rows, the events, the concordant pairs and the comparable ones."""
+        """Count a site's censored rows, events, concordant pairs and comparable pairs.
+
+        The server adds up these counts to compute the concordance index over all sites.
+        """
         if len(targets) < MIN_ROWS_TO_SHARE:
             return []
         events = float(targets[:, 1].sum())
         return [len(targets) - events, events, *count_pairs(outputs[:, 0].numpy(), targets.numpy())]
 
     def rows_by_class(self, tally: Sequence[float]) -> Sequence[float]:
-        """Return the numbers of censored rows and of events in a tally."""
+        """Return the numbers of censored rows and of events, from the result of `tally`."""
         return tally[:2]
 
     def pooled(self, total: Sequence[float]) -> dict[str, float]:

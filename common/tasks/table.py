@@ -240,7 +240,7 @@ class TableTask(Task):
         return model
 
     def build_method(self, sites: Mapping[int, str]) -> Method:
-        """Return the fit of the model from sums over these sites."""
+        """Return the algorithm that fits a regression or boosted trees from these sites' sums."""
         method = Regression if self.experiment.is_regression else BoostedTreesMethod
         return method(self.experiment, self.schema, sites)
 

@@ -62,7 +62,7 @@ class TableMetrics:
 
     @property
     def may_have_threshold(self) -> bool:
-        """Return whether a run chooses a threshold if one of the table's classes is rare."""
+        """Return whether the run may tune the decision threshold, in case a class is rare."""
         return len(self.schema.classes) == 2 and not self.schema.is_text
 
     @property
@@ -97,7 +97,10 @@ class TableMetrics:
         return list(np.concatenate(counts).astype(float).tolist())
 
     def rows_by_class(self, tally: Sequence[float]) -> Sequence[float]:
-        """Return each class's number of rows in a tally. A regression has no classes."""
+        """Return each class's number of rows, from the counts that the method `tally` returns.
+
+        A regression has no classes.
+        """
         return tally[: len(self.schema.classes)]
 
     def pooled(self, total: Sequence[float]) -> dict[str, float]:
@@ -121,7 +124,7 @@ class TableMetrics:
         return {name: score for name, score in scores.items() if name in self.metrics}
 
     def mean_probability(self, tally: Sequence[float]) -> float:
-        """Return the mean predicted probability of the second of two classes, from a tally."""
+        """Return the mean predicted probability of the positive class, from the sites' counts."""
         _, _, negatives, positives = self._sections(tally)
         half_width = (BIN_EDGES[1] - BIN_EDGES[0]) / 2
         centers = np.append(BIN_EDGES - half_width, BIN_EDGES[-1] + half_width)
@@ -130,10 +133,11 @@ class TableMetrics:
     def choose_threshold(
         self, total: NDArray[np.float64], num_rows: int, mean_probability: float
     ) -> float | None:
-        """Return the threshold for a rare class from the summed tallies, or None if none is rare.
+        """Return the decision threshold for a rare class, or None if neither class is rare.
 
-        The tallies may cover fewer than all `num_rows`, since a site with very few rows of a class
-        withholds its own. The model's `mean_probability` on all rows then gives the class's share.
+        It is chosen from the sites' summed histograms of predictions. Those may cover fewer than
+        all `num_rows`, since a site with very few rows of a class withholds its own. The model's
+        `mean_probability` on all rows then gives the class's share.
         """
         rows, _, negatives, positives = self._sections(total.tolist())
         is_complete = rows.sum() == num_rows and rows.min() > 0
@@ -141,7 +145,11 @@ class TableMetrics:
         return choose_threshold(negatives, positives, float(share))
 
     def _sections(self, tally: Sequence[float]) -> list[NDArray[np.float64]]:
-        """Split a classifier's tally into rows, correct predictions, and two histograms."""
+        """Split the vector of counts that a site sends for classification metrics into its parts.
+
+        They are each class's rows, each class's correct predictions, and two histograms of
+        log-odds.
+        """
         classes = len(self.schema.classes)
         return np.split(np.array(tally), np.cumsum([classes, classes, BINS]))
 
@@ -194,18 +202,20 @@ def _ranking_metric(
 
 
 def _auc(negatives: Counts, positives: Counts) -> float:
-    """Return the area under the ROC curve, from each class's rows by ascending score.
+    """Return the area under the ROC curve, from each class's row counts at each score.
 
-    That is the share of (positive, negative) pairs that are ranked correctly. A tie counts half.
+    The scores are in ascending order. The area is the share of (positive, negative) pairs that are
+    ranked correctly. A tie counts half.
     """
     correct_pairs = positives @ (negatives.cumsum() - negatives / 2)
     return float(correct_pairs / (negatives.sum() * positives.sum()))
 
 
 def _average_precision(negatives: Counts, positives: Counts, are_bins: bool = False) -> float:
-    """Return the mean precision at each positive row, from each class's rows by ascending score.
+    """Return the average precision, from each class's row counts at each score.
 
-    Tied rows get the precision after the last of them, and those of a bin that in its middle.
+    The scores are in ascending order. Rows with tied scores get the precision after the last of
+    them. Rows in one histogram bin get the precision in the middle of that bin.
     """
     positives, rows = positives[::-1], (negatives + positives)[::-1]
     found, flagged = positives.cumsum(), rows.cumsum()

@@ -1,4 +1,4 @@
-"""The base class of all tasks.
+"""`Task`, the base class that connects one kind of data, such as images or tables, to a run.
 
 A task is everything that depends on the kind of data: reading it, building the model, the loss, the
 metrics, predicting and exporting. The server, a real client, a simulation worker and a saved model
@@ -150,7 +150,7 @@ class Task(ABC):
 
     @property
     def numbering(self) -> Mapping[str, int]:
-        """Return the label of each class name, as far as the user's data sets declare them."""
+        """Return the mapping from class names to labels, if the user's data sets declare one."""
         return self.code.numbering
 
     @property
@@ -251,7 +251,7 @@ class Task(ABC):
         return b""
 
     def _counted_classes(self, train: Source | None) -> Sequence[str]:
-        """Return the classes for which the server keeps a count of samples in each shard."""
+        """Return the names of the classes whose samples the server counts for each client."""
         return train.classes if train else ()
 
     def _partition_name(self, data: ServerData) -> str:
@@ -366,7 +366,10 @@ class Task(ABC):
         raise NotImplementedError
 
     def build_method(self, sites: Mapping[int, str]) -> Method:
-        """Return the exact fit of the model, for these sites' names by shard. Tables have one."""
+        """Return the algorithm that fits the model from sums over the sites, in place of SGD.
+
+        Only tables have one. The sites' names are given by client number.
+        """
         raise NotImplementedError
 
     def build_optimizer(
@@ -470,7 +473,10 @@ class Task(ABC):
         return list(dict.fromkeys(["accuracy", "loss", *self.metrics]))
 
     def derived_scores(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Return the scores on all holdouts that are a function of the mean scores, and no mean."""
+        """Return the metrics that are computed from the clients' mean scores, such as perplexity.
+
+        Averaging such a metric over the clients would give a wrong value.
+        """
         return {}
 
     def score(

@@ -105,7 +105,10 @@ def load_client_code(
 
 
 def _attach_data(code: UserCode, train: Any, test: Any, train_name: str) -> UserCode:
-    """Add the data sets to the user's code, and read each training item under a fixed seed."""
+    """Return a copy of `code` that also holds the training and test data of the --task file.
+
+    Each training item is read once under a fixed seed.
+    """
     with seeded(0):
         code = code.with_data(train, test, train_name)
         if code.train:

@@ -139,7 +139,7 @@ class UserCode:
 
     @property
     def numbering(self) -> dict[str, int]:
-        """Return the label of each class name, merged from all data sets that declare them."""
+        """Return the mapping from class names to labels, merged from all the user's data sets."""
         sites = (site for source in self.sources for site in source.sites)
         return {name: label for site in sites for name, label in site.numbering.items()}
 

@@ -1,4 +1,4 @@
-"""The bins into which trees sort each column's cells, and how sites agree on them from counts.
+"""The histogram bins of each column for boosted trees, and how sites agree on them from counts.
 
 The sites never send a value. The server names thresholds, and they count their rows below each.
 It begins with one interval that holds every number, and keeps halving the intervals that hold many
@@ -49,7 +49,7 @@ class Binning:
 
     @classmethod
     def without_edges(cls, schema: Schema) -> "Binning":
-        """Return the bins of a schema's columns before any edges are agreed on."""
+        """Return the histogram bins of a table's columns, with no edges yet for numeric ones."""
         columns = schema.columns
         categories = [NUMERIC if c.kind == "number" else c.num_features - 1 for c in columns]
         return cls(np.array(categories, np.int64), np.full((len(columns), MAX_EDGES), UNUSED_EDGE))
@@ -77,7 +77,7 @@ class Binning:
 
     @cached_property
     def widths(self) -> Integers:
-        """The number of features that `expand_features` makes of each column."""
+        """The number of model inputs that each column becomes, such as its one-hot features."""
         return np.where(self.is_numeric, 1, self.categories) + 1
 
     def numbers(self, features: Floats) -> Floats:
@@ -119,7 +119,7 @@ class EdgeSearch:
         return _number_at(self._next)
 
     def record(self, rows_below: Integers) -> None:
-        """Take the total counts for `thresholds`, and choose the next thresholds."""
+        """Take the sites' total row counts below `thresholds`, and choose the next thresholds."""
         positions = np.searchsorted(self._bounds, self._next)
         self._bounds = np.insert(self._bounds, positions, self._next)
         self._below = np.insert(self._below, positions, rows_below)
@@ -128,7 +128,10 @@ class EdgeSearch:
         self._next = ((low + high) // 2)[is_full & (high - low > 1)]
 
     def edges(self) -> Floats:
-        """Join the intervals into as many bins of five rows or more as fit. Return their edges."""
+        """Return a column's bin edges, after merging intervals into bins of five rows or more.
+
+        It makes as many bins as the limit on edges allows.
+        """
         counts = np.diff(self._below)
         occupied = np.flatnonzero(counts > 0)
         counts = counts[occupied].tolist()
@@ -148,7 +151,9 @@ class EdgeSearch:
 
 
 def _bin_starts(counts: Sequence[int], min_rows: int) -> list[int]:
-    """Join intervals with these counts into bins, and return where each but the first begins.
+    """Merge neighboring intervals into histogram bins, given each interval's row count.
+
+    Return where each bin but the first begins.
 
     A bin ends once it has `min_rows`, or sooner if the next interval fills a bin by itself.
     """

@@ -16,7 +16,9 @@ Nodes = NDArray[np.signedinteger]  # Numbers of nodes. A model stores them as in
 
 
 class Forest(NamedTuple):
-    """The trees of some rounds. A row moves from a node to `child[node] + goes_right[node, bin]`.
+    """The decision trees of some boosting rounds, stored as arrays with an entry for each node.
+
+    A row moves from a node to `child[node] + goes_right[node, bin]`.
 
     A split sends any set of one column's bins to the right, which serves for thresholds, categories
     and missing cells alike. A leaf is its own child, and sends no bin to the right.
@@ -37,7 +39,7 @@ class Forest(NamedTuple):
 
     @classmethod
     def of_leaves(cls, values: Doubles, trees_per_round: int) -> Self:
-        """Return leaves with these values, which are in no tree yet."""
+        """Return a forest of leaf nodes with these values, which belong to no tree yet."""
         size = len(values)
         return cls(
             roots=np.zeros((0, trees_per_round), np.int32),
@@ -49,13 +51,13 @@ class Forest(NamedTuple):
 
     @classmethod
     def of_roots(cls, trees_per_round: int) -> Self:
-        """Return one round of trees that are each a single leaf."""
+        """Return a forest for one boosting round, in which each tree is still a single leaf."""
         leaves = cls.of_leaves(np.zeros(trees_per_round), trees_per_round)
         return leaves._replace(roots=leaves.child[None].copy())
 
     @property
     def arrays(self) -> list[NDArray[Any]]:
-        """The forest's fields, in their order."""
+        """The arrays that store the trees, in the order of this class's fields."""
         return list(self._asdict().values())
 
     def extended(self, other: "Forest") -> "Forest":

@@ -62,11 +62,13 @@ class Ensemble:
         }
 
     def has_grown_from(self, earlier: "Ensemble") -> bool:
-        """Return whether this model is an earlier one with the same bins, plus any new rounds."""
+        """Return whether this model is the earlier one, with the same bins, plus any new trees."""
         return np.array_equal(self.base, earlier.base) and self.forest.starts_with(earlier.forest)
 
     def add_scores(self, scores: Doubles, bins: BinIndices, first_round: int = 0) -> None:
-        """Add the leaves of `first_round` and later to scores of shape (scores of a row, rows).
+        """Add the predictions of the trees from `first_round` on to each row's scores.
+
+        The scores have the shape (outputs of the model, rows).
 
         The rounds are added one by one, so the bits do not depend on where a caller has paused.
         """

@@ -1,4 +1,4 @@
-"""A site's half of boosting: the sums over its rows that the server asks for.
+"""A site's side of gradient boosting: the sums over its rows that the server asks for.
 
 Each method is given the whole model, so a site that has restarted can answer at once. What an
 object keeps between calls only saves time.
@@ -91,7 +91,10 @@ class SiteRows:
         return float(np.rint(losses * SCALE).sum() / SCALE)
 
     def _histogram_terms(self) -> Integers:
-        """Return what each row adds to a histogram, with shape (scores of a row, rows, 3)."""
+        """Return each row's gradient, second derivative and count, to add to a histogram.
+
+        The shape is (outputs of the model, rows, 3).
+        """
         gradients, hessians = self._derivatives()
         terms = np.ones((*gradients.shape, 3), np.int64)
         terms[:, :, GRADIENT] = np.rint(gradients * SCALE)

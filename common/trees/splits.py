@@ -22,7 +22,7 @@ MIN_GAIN = 1e-7  # A smaller gain may come from rounding.
 
 
 class Splits(NamedTuple):
-    """The best split of each of some nodes.
+    """The best split of each of several nodes of a decision tree.
 
     Attributes:
         is_useful: Whether the node has a split that lowers the loss and leaves enough rows.
@@ -38,13 +38,16 @@ class Splits(NamedTuple):
 
 
 def leaf_values(sums: Integers) -> Doubles:
-    """Return the Newton step for leaves whose rows have these sums."""
+    """Return the best value of each tree leaf, given its rows' summed loss derivatives."""
     steps: Doubles = -sums[GRADIENT] / (sums[HESSIAN] + L2 * SCALE)
     return steps
 
 
 def node_sums(histograms: Integers, binning: Binning) -> Integers:
-    """Return the three sums over all rows of each node. Any one column's bins add up to them."""
+    """Return each tree node's total gradient, second derivative and row count.
+
+    They are the sums over the histogram bins of any one column.
+    """
     sums: Integers = histograms[:, :, : binning.sizes[0]].sum(2)
     return sums
 
@@ -105,6 +108,9 @@ def best_splits(histograms: Integers, binning: Binning) -> Splits:
 
 
 def _loss_reduction(sums: Integers) -> Doubles:
-    """Return G² / (H + L2) for nodes whose rows have these sums."""
+    """Return G² / (H + L2), twice the loss that each tree node saves by its best leaf value.
+
+    G and H are the sums of its rows' gradients and second derivatives, and L2 is the penalty.
+    """
     reduction: Doubles = (sums[GRADIENT] / SCALE) ** 2 / (sums[HESSIAN] / SCALE + L2)
     return reduction

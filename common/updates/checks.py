@@ -24,7 +24,10 @@ class UpdateBounds:
     change: float  # The limit for the change to any value.
 
     def for_sum_of(self, samples: int) -> "UpdateBounds":
-        """Tighten an update's limits so that a fixed-point sum over these samples fits int64."""
+        """Lower the limits on an update's values so that the clients' sum cannot overflow int64.
+
+        That sum is in fixed point, and is weighted by this many samples in all.
+        """
         return UpdateBounds(self.weight, min(self.change, 2**62 / SCALE / max(samples, 1)))
 
 
@@ -74,7 +77,7 @@ def newly_not_finite(new: Weights, old: Weights) -> str | None:
 
 
 def checked_vectors(vectors: object, hook: str) -> Weights:
-    """Check that a strategy's hook has returned a dict of tensors, and return copies of them."""
+    """Check that a strategy's method has returned a dict of tensors, and return copies of them."""
     if not isinstance(vectors, Mapping):
         raise InputError(f"The strategy's {hook} should return a dict of tensors as its state.")
     for name, value in vectors.items():

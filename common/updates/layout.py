@@ -1,4 +1,7 @@
-"""An update as one flat float64 vector: the parameters, the buffers, then a strategy's extras."""
+"""The layout of a client's update as one flat float64 vector.
+
+The parameters come first, then the buffers, and then any extra vectors that the strategy uploads.
+"""
 
 import json
 import math
@@ -48,7 +51,10 @@ class UpdateLayout:
 
     @classmethod
     def of(cls, model: nn.Module, patterns: str | None = None) -> "UpdateLayout":
-        """Lay out a model's tensors in one vector. `patterns` name those that a client keeps."""
+        """Assign each of a model's tensors its position in one flat vector.
+
+        `patterns` name the tensors that each client keeps to itself.
+        """
         named = dict(model.named_parameters(remove_duplicate=False))
         trainable = {name for name, parameter in named.items() if parameter.requires_grad}
         weights = views_of(model)
@@ -88,13 +94,13 @@ class UpdateLayout:
         return {entry.name: weights[entry.name] for entry in self.entries_of_kind("parameter")}
 
     def without_aliases(self, tensors: Weights) -> Weights:
-        """Leave out the second names of tied tensors, so that each is sent only once."""
+        """Return the weights with each tied (shared) tensor under one name, to send it once."""
         pairs = ((alias, name) for alias, name in self.tied if {alias, name} <= tensors.keys())
         aliases = {alias for alias, name in pairs if same_bits(tensors[alias], tensors[name])}
         return {name: tensor for name, tensor in tensors.items() if name not in aliases}
 
     def with_aliases(self, tensors: Weights) -> Weights:
-        """Restore the second names of tied tensors, which were left out for sending."""
+        """Return the weights with each tied (shared) tensor under all of its names again."""
         return {alias: tensors[name] for alias, name in self.tied if name in tensors} | tensors
 
     def signature(self, weights: Weights) -> dict[str, str]:

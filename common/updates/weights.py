@@ -139,7 +139,7 @@ class FrozenTensors:
 
 
 def as_base(frozen: Weights) -> Weights:
-    """Rename frozen tensors to what they are called without LoRA, so that runs can share them."""
+    """Rename frozen tensors to their names without LoRA, so that runs can share a cached copy."""
     return {base_name(name): t for name, t in frozen.items() if ".lora_A." not in name}
 
 

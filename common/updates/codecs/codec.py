@@ -1,4 +1,4 @@
-"""The base class of codecs."""
+"""The base class of codecs, which encode a client's update for upload, such as by compression."""
 
 from dataclasses import dataclass
 
@@ -28,8 +28,9 @@ class Codec:
         raise NotImplementedError
 
     def decode(self, upload: Weights, old: Weights, bounds: UpdateBounds) -> FlatUpdate:
-        """Decode an upload to a flat vector: the change in weights, then a strategy's extras.
+        """Decode a client's upload to one flat vector, or raise BadReplyError.
 
-        The change is relative to `old`. Raises BadReplyError.
+        The vector has the change in the weights relative to `old`, followed by any extra vectors
+        that the strategy uploads, such as SCAFFOLD's control variate.
         """
         raise NotImplementedError

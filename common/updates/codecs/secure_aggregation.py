@@ -1,4 +1,4 @@
-"""The codec of secure aggregation, which masks the same integers that the server would have added.
+"""Encodes a client's update for secure aggregation, as integers with random masks added.
 
 The server cannot check a masked update, so the client checks its own. The server cannot decode one
 either: only the sum of a round's uploads has a meaning, once `server/privacy/secure_aggregation.py`
@@ -26,7 +26,7 @@ TRAILER_LENGTH = 2  # The update is followed by the weighted loss, and a 1 that 
 
 @dataclass(frozen=True)
 class MaskingCodec(Codec):
-    """Encodes an update as one vector of fixed-point integers, and masks it."""
+    """Encodes an update as fixed-point integers, and adds secure aggregation's random masks."""
 
     # Masks a vector in place, given the checksum of the parameters that training started from.
     # Only a client has it.
@@ -38,7 +38,10 @@ class MaskingCodec(Codec):
         return 8 * (self.layout.size + TRAILER_LENGTH) + HEADER_BYTES
 
     def encode(self, trained: TrainingResult, turn: ClientRoundInputs) -> tuple[Weights, Vectors]:
-        """Check an update against the server's limits, and weight and mask it for a secure sum."""
+        """Check and weight a client's update, and add the random masks of secure aggregation.
+
+        The client checks the server's limits itself, because the server cannot read the result.
+        """
         assert self.mask, "only a client encodes"
         with_extras = attach_extras(trained.new, trained.extras)
         bounds = UpdateBounds(turn.request.max_weight, turn.request.max_change)

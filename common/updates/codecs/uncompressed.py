@@ -1,4 +1,4 @@
-"""The default codec, which uploads the trained weights and the strategy's extras as they are."""
+"""The default encoding of an upload, which sends the trained weights without compression."""
 
 from ...strategies.fedavg import Vectors
 from ..checks import UpdateBounds, checked_delta
