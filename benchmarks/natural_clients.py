@@ -115,10 +115,11 @@ def compare(layout, writers, images):
         plain = seconds(lambda: read_plainly(find_files(root), writers * images))
         first = seconds(lambda: get_ready(values | {"out": folder / "first"}, writers))
         again = seconds(lambda: get_ready(values | {"out": folder / "again"}, writers))
-    print(
-        f"{layout}, {writers:,} writers of {images} images: read in {plain:.1f} s, ready in "
-        f"{first:.1f} s ({first / plain:.2f} times), and from the cache in {again:.1f} s"
-    )
+        print(  # Deleting the files may take minutes.
+            f"{layout}, {writers:,} writers of {images} images: read in {plain:.1f} s, ready in "
+            f"{first:.1f} s ({first / plain:.2f} times), and from the cache in {again:.1f} s",
+            flush=True,
+        )
 
 
 LAYOUTS = {
