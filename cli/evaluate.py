@@ -55,6 +55,8 @@ def _print_json(evaluation: "Evaluation", round_number: int | None) -> None:
     }
     if intervals := evaluation.intervals:
         result["intervals"] = {name: [each.low, each.high] for name, each in intervals.items()}
+        if evaluation.group:
+            result |= {"group": evaluation.group, "groups": evaluation.num_groups}
     print(json.dumps(result, indent=2))
 
 
@@ -69,7 +71,10 @@ def _print_text(evaluation: "Evaluation", round_number: int | None) -> None:
     for name, accuracy in evaluation.class_accuracy.items():
         terminal.say(f"{accuracy:>8.1%}  {sanitize(name)}")
     if evaluation.intervals:
-        terminal.say("95% confidence intervals:")
+        counted = f"{samples} as independent"
+        if evaluation.group:
+            counted = f"{pluralize(evaluation.num_groups, 'group')} by {sanitize(evaluation.group)}"
+        terminal.say(f"95% confidence intervals, counting {counted}:")
     for name in evaluation.metrics:
         if interval := evaluation.intervals.get(name):
             spec = METRIC_FORMATS.get(name, DEFAULT_FORMAT)

@@ -62,7 +62,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Run the saved model on the command's inputs, and write or print its predictions."""
     if arguments.top is not None and arguments.top < 1:
         raise InputError(f"--top is {arguments.top}, and should be 1 or more.")
-    from ..common.threshold import describe_threshold
+    from ..common.threshold import describe_threshold, single_answer_notes
     from ..lab.inference.output_path import check_output
     from ..lab.inference.prediction_files import check_suffix, printable_csv, write_predictions
 
@@ -84,6 +84,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         rule = describe_threshold(saved.threshold, predictions.classes)
         notes = [*predictions.notes, rule]
         predictions = replace(predictions, threshold=saved.threshold, notes=notes)
+    elif classes := predictions.classes:
+        answers = {classes[label] for label in set(predictions.labels.tolist())}
+        warnings = single_answer_notes(answers, classes, len(predictions))
+        predictions = replace(predictions, notes=[*predictions.notes, *warnings])
 
     inference_arguments.print_notes(predictions.notes)
     if out:

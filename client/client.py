@@ -20,6 +20,7 @@ from ..common.messages import (
     TrainResponse,
     Welcome,
 )
+from ..common.privacy.mechanisms import hides_site_classes
 from ..common.privacy.small_counts import shareable_counts
 from ..common.settings import PRIVATE
 from ..common.updates.weights import views_of
@@ -104,8 +105,8 @@ class Client:
         if self._has_private_data and may_describe_data and data.digest:
             data_hash = hashlib.sha256(f"{welcome.run} {data.digest}".encode()).hexdigest()
         class_counts = shareable_counts(data.class_counts, data.training_class_counts)
-        if self.handler.trainer.experiment.table.describe:
-            class_counts = []  # With the pooled counts, they could give another site's small one.
+        if hides_site_classes(self.handler.trainer.experiment):
+            class_counts = []
         return Ready(
             samples=self.handler.samples if self._has_private_data else data.shard.num_records,
             tokens=self.handler.tokens,

@@ -34,12 +34,14 @@ from ..common.messages import (
     GlobalModel,
     Reply,
     Request,
+    ScoreInterval,
     StatisticRequest,
     TrainRequest,
     TrainResponse,
     VectorResponse,
 )
 from ..common.privacy.mechanisms import Privacy, hides_site_sums, masks_fit, masks_summaries
+from ..common.privacy.small_counts import has_small_count
 from ..common.statistics import find_statistic
 from ..common.statistics.model_scores import MEAN_PROBABILITY, LoadedModel, ModelStatistic
 from ..common.tasks.data import ClientData
@@ -149,7 +151,9 @@ class RequestHandler:
                 own = self._compare(work, model, state, on_step, tally)
                 sent = own if self.privacy.sends_metrics else Comparison()
                 if self.privacy.sends_metrics and self.data.is_site:
-                    sent = shareable_comparison(own, tally, self.trainer.task.pooled_metrics)
+                    pooling = self.trainer.task.pooled_metrics
+                    is_masked = hides_site_sums(self.trainer.experiment)
+                    sent = shareable_comparison(own, tally, pooling, is_masked=is_masked)
                 return HandlerOutput(Reply(sent), comparison=own)
             case StatisticRequest() as work, _:
                 return self._compute_statistic(request, work, state, on_step)
@@ -286,7 +290,8 @@ class RequestHandler:
             own = self._own_scores(self.data.part("all"), work.round, on_step)
             return HandlerOutput(Reply(self._shareable(own)))
         own = self._own_scores(self.data.part("holdout"), work.round, on_step)
-        return HandlerOutput(Reply(self._shareable(own)), evaluation=own)
+        sent = self._shareable(own, is_masked=hides_site_sums(self.trainer.experiment))
+        return HandlerOutput(Reply(sent), evaluation=own)
 
     def _own_scores(self, data: Shard, round_number: int, on_step: OnStep) -> EvaluateResponse:
         """Return all scores of the loaded model on some samples, of which there may be none."""
@@ -294,9 +299,10 @@ class RequestHandler:
         scores = self.score(data, round_number, on_step, tally) if data else {}
         return scores_response(scores, len(data), data.num_tokens, tally)
 
-    def _shareable(self, own: EvaluateResponse) -> EvaluateResponse:
+    def _shareable(self, own: EvaluateResponse, *, is_masked: bool = False) -> EvaluateResponse:
         """Return the part of some scores that this client may send."""
-        return shareable_scores(own, self.trainer.task.pooled_metrics) if self.data.is_site else own
+        pooling = self.trainer.task.pooled_metrics
+        return shareable_scores(own, pooling, is_masked=is_masked) if self.data.is_site else own
 
     def _loaded_model(self, round_number: int, on_step: OnStep) -> LoadedModel:
         """Return the model that has been loaded for scoring, in the form that a statistic takes."""
@@ -308,7 +314,10 @@ class RequestHandler:
                 own.scores[MEAN_PROBABILITY] = pooling.mean_probability(own.tally)
             return self._shareable(own)
 
-        return LoadedModel(self.trainer.model.module, self.trainer.device, evaluate, on_step)
+        def tally(data: Shard) -> Sequence[float]:
+            return self._own_scores(data, round_number, on_step).tally
+
+        return LoadedModel(self.trainer.model.module, self.trainer.device, evaluate, on_step, tally)
 
     def _compare(
         self,
@@ -344,9 +353,12 @@ class RequestHandler:
             train_alone(self.trainer, initial_weights, work, shard, self.key, progress)
         alone = jackknife_scores(score, holdout)
         metric = deciding_metric(self.trainer.experiment, self.trainer.task.spec.schema)
-        return compare_scores(
+        compared = compare_scores(
             together, alone, samples, len(holdout), metric, holdout.num_records, rows_by_class
         )
+        if self.data.is_site and has_small_count(rows_by_class):  # A verdict would rest on them.
+            return replace(compared, gain=ScoreInterval(math.nan, math.nan, math.nan))
+        return compared
 
     # Other sums
 

@@ -135,8 +135,13 @@ def format_both_scores(row: SiteRow, metric: str) -> str:
 
 def verdict(row: SiteRow) -> str:
     """Return a phrase that says whether a site is better off with the federation or alone."""
-    if row.get("withheld") and not row.get("better"):
-        return f"no verdict, as the site withholds scores on fewer than {MIN_ROWS_TO_SHARE} rows"
+    if row.get("withheld") and not (row.get("better") or row.get("judged_by")):
+        subject = (
+            "the holdout"
+            if row["holdout_samples"] < MIN_ROWS_TO_SHARE
+            else "a class in the holdout"
+        )
+        return f"no verdict, as {subject} has fewer than {MIN_ROWS_TO_SHARE} rows"
     if row.get("better") not in TRAINING_MODES:
         return "no difference" if row.get("better") else "no verdict"
     caveat = "" if row["beyond_chance"] == "yes" else ", but it may be chance"
@@ -146,9 +151,12 @@ def verdict(row: SiteRow) -> str:
 def describe(row: SiteRow) -> str:
     """Describe in one line a site's scores with the global model and with training alone.
 
-    The metric shown is the one that decides which of the two is better.
+    The metric shown is the one that decides which of the two is better. If that is withheld, none
+    is shown, since the accuracy says little about a rare class.
     """
-    metrics = [row["judged_by"]] if row["judged_by"] else compared_metrics([row])[:1]
+    metrics = [] if row.get("withheld") else compared_metrics([row])[:1]
+    if row["judged_by"]:
+        metrics = [row["judged_by"]]
     scores = "".join(f"{metric} {format_both_scores(row, metric)}: " for metric in metrics)
     return f"{row['site']}, on {row['holdout_samples']:,} held out: {scores}{verdict(row)}."
 
@@ -159,9 +167,12 @@ def describe_for_site(row: SiteRow) -> list[str]:
         return ["This site has no scores on a holdout, by which to compare with training alone."]
     basis = f"By {row['judged_by']}" if row["judged_by"] else "Without the deciding metric"
     subject = "this site is " if row["better"] in TRAINING_MODES else ""
+    reason = ""
+    if not row["better"] and {"balanced_accuracy", "concordance"} & {*metrics}:
+        reason = f", which takes {MIN_ROWS_TO_SHARE} held-out rows of each class"
     return [
         f"On this site's holdout of {row['holdout_samples']:,}:",
         *(f"  {metric} {format_both_scores(row, metric)}" for metric in metrics),
-        f"{basis}: {subject}{verdict(row)}.",
+        f"{basis}: {subject}{verdict(row)}{reason}.",
         CAVEAT,
     ]

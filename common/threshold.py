@@ -5,7 +5,7 @@ it. The run then chooses a lower one on the validation rows. None stands for 0.5
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,23 @@ def as_tensors(threshold: float | None) -> dict[str, Tensor]:
 def as_metadata(threshold: float | None) -> dict[str, str]:
     """Return a threshold as the metadata of a safetensors or ONNX file."""
     return {} if threshold is None else {THRESHOLD: repr(threshold)}
+
+
+def single_answer_notes(
+    answers: Collection[str | None], classes: Sequence[str], count: int
+) -> list[str]:
+    """Return a warning if a model of two classes with no threshold gives one answer to many inputs.
+
+    `answers` are the different classes that it has predicted for `count` inputs.
+    """
+    if len(classes) != 2 or count < MIN_ROWS_OF_CLASS or len(answers) != 1 or None in answers:
+        return []
+    [answer] = answers
+    return [
+        f"Warning: all {count:,} predictions are {answer}. The model has no stored threshold, so "
+        f"it predicts {classes[1]} only above a probability of 0.5. If a class is rare, give "
+        f"--threshold, such as the share of {classes[1]} in your data."
+    ]
 
 
 def describe_threshold(threshold: float, classes: Sequence[str]) -> str:

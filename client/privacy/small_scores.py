@@ -3,6 +3,9 @@
 A holdout of fewer than five rows gives no score at all. If one class of a table's holdout has from
 one to four rows, the tally stays at the site, and so do the metrics that are computed class by
 class: each would describe those few rows, and its denominator would give their number.
+
+If masks hide each site's sums, the tallies by class are summed under masks too. No site then sends
+its own in the clear, since the total less the others would give one that is withheld.
 """
 
 from collections.abc import Collection, Sequence
@@ -14,19 +17,27 @@ from ...common.tasks.table_metrics import POOLED_METRICS, TableMetrics
 
 
 def metrics_to_withhold(
-    metrics: Collection[str], rows: int, tally: Sequence[float], pooling: TableMetrics | None
+    metrics: Collection[str],
+    rows: int,
+    tally: Sequence[float],
+    pooling: TableMetrics | None,
+    is_masked: bool = False,
 ) -> list[str]:
     """Return those of a holdout's metrics that may not leave the site."""
     if rows < MIN_ROWS_TO_SHARE:
         return sorted({"loss", *metrics})
-    if pooling and has_small_count(pooling.rows_by_class(tally)):
+    rows_by_class = pooling.rows_by_class(tally) if pooling else ()
+    if rows_by_class and (is_masked or has_small_count(rows_by_class)):
         return sorted(name for name in metrics if name in POOLED_METRICS)
     return []
 
 
-def shareable_scores(own: EvaluateResponse, pooling: TableMetrics | None) -> EvaluateResponse:
-    """Return the part of a site's holdout scores that it may send."""
-    withheld = metrics_to_withhold([*own.scores, *own.undefined], own.samples, own.tally, pooling)
+def shareable_scores(
+    own: EvaluateResponse, pooling: TableMetrics | None, *, is_masked: bool = False
+) -> EvaluateResponse:
+    """Return the part of a site's scores that it may send. See the module for `is_masked`."""
+    metrics = [*own.scores, *own.undefined]
+    withheld = metrics_to_withhold(metrics, own.samples, own.tally, pooling, is_masked)
     if not withheld:
         return own
     scores = {name: score for name, score in own.scores.items() if name not in withheld}
@@ -36,10 +47,18 @@ def shareable_scores(own: EvaluateResponse, pooling: TableMetrics | None) -> Eva
 
 
 def shareable_comparison(
-    own: Comparison, tally: Sequence[float], pooling: TableMetrics | None
+    own: Comparison,
+    tally: Sequence[float],
+    pooling: TableMetrics | None,
+    *,
+    is_masked: bool = False,
 ) -> Comparison:
     """Return the part of a site's comparison that it may send. `tally` is that of its holdout."""
-    withheld = metrics_to_withhold({*own.together, *own.alone}, own.holdout_samples, tally, pooling)
+    metrics = {*own.together, *own.alone}
+    withheld = metrics_to_withhold(metrics, own.holdout_samples, tally, pooling)
+    if is_masked and not withheld:  # Accuracy, sensitivity and specificity give the class counts.
+        others = metrics - {own.judged_by}
+        withheld = metrics_to_withhold(others, own.holdout_samples, tally, pooling, is_masked)
     if not withheld:
         return own
     sent = replace(

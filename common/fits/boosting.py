@@ -14,7 +14,8 @@ import numpy as np
 
 from ..statistics import fixed_point
 from ..statistics.trees import Histograms, Losses, Packed, RowsBelow, pack
-from ..text import pluralize
+from ..text import pluralize, sanitize
+from ..threshold import MIN_ROWS_OF_CLASS
 from ..trees.bins import Binning, EdgeSearch, Floats, Integers
 from ..trees.forest import Forest, Nodes
 from ..trees.model import Ensemble
@@ -55,7 +56,9 @@ class BoostedTreesMethod(Method):
             metrics["validation_loss"] = mean_loss = validation_loss / validation_rows
             if mean_loss < notes.get("best_loss", np.inf):
                 notes |= {"best_loss": mean_loss, "best_round": state.round + 1}
-        messages = self._messages(state.round + 1, notes, trees, int(rows))
+        messages = [*self._messages(state.round + 1, notes, trees, int(rows))]
+        if self._has_converged(state.round + 1, notes):
+            messages += self._rare_class_warnings(model, int(validation_rows))
         return replace(
             state,
             weights=model.to_weights(),
@@ -94,6 +97,22 @@ class BoostedTreesMethod(Method):
             yield (
                 f"Stopping at {pluralize(notes['trees'], 'tree')}: the validation loss has not "
                 f"fallen since round {notes['best_round']}."
+            )
+
+    def _rare_class_warnings(self, model: Ensemble, validation_rows: int) -> Iterator[str]:
+        """Yield a warning if the validation rows of a class are too few to say when to stop.
+
+        Their number is estimated from the class's share of the training rows.
+        """
+        if not (classes := self.schema.classes):
+            return
+        odds = np.exp(np.append(0, model.base) if len(classes) == 2 else model.base)
+        expected = validation_rows * odds / odds.sum()
+        if expected.min() < MIN_ROWS_OF_CLASS:
+            yield (
+                f"Warning: only about {expected.min():.0f} of the {validation_rows:,} validation "
+                f"rows are of the class {sanitize(classes[expected.argmin()])}, so the trees may "
+                "have stopped by chance. Raise --validation or --patience, or use --model linear."
             )
 
     def _base_scores(self, model: Ensemble) -> Summing[Floats]:

@@ -171,6 +171,7 @@ class TestSet:
     source: Source
     noun: str  # what one sample is called in messages: "row", "image" or "sample"
     notes: Sequence[str] = ()  # warnings, and remarks on how the data was read
+    group: str = ""  # the column that says which of a table's rows belong together
 
 
 @dataclass(frozen=True)

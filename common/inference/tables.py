@@ -32,7 +32,7 @@ from ..tables.feature_encoding import (
     read_times,
 )
 from ..tables.reading import read_table
-from ..tables.record_keys import table_keys
+from ..tables.record_keys import groups_for_scoring
 from ..tables.schema import Schema
 from ..tables.source import FEATURES_PER_BLOCK, LabeledTable
 from ..tables.table import ColumnNamesError, Table, as_categories, is_present, require_column
@@ -85,16 +85,15 @@ def read_test_table(
         notes.append(f"Left out: {pluralize(unlabeled, 'row')} with no {target}.")
 
     source = LabeledTable(table, labeled_rows).source(schema)
-    if (group := experiment.table.group_column) and normalize_key(group) in table.names:
-        keys, _ = table_keys(table, labeled_rows, experiment, schema)  # Intervals count groups.
-        source = replace(source, record_keys=keys)
+    keys, group = groups_for_scoring(table, labeled_rows, experiment, schema)
+    source = replace(source, record_keys=keys)
     if schema.target.positive and not source.targets.any():
         notes.append(f"Warning: no row has {format_list(schema.target.positive)} in {target}.")
     if find_warnings:
         notes += find_warnings(table, schema)
     else:
         notes += _value_warnings(table, encode_columns(table, schema), schema)
-    return TestSet(source, "row", notes)
+    return TestSet(source, "row", notes, group)
 
 
 def read_input_table(

@@ -416,6 +416,14 @@ def hides_site_sums(experiment: Experiment) -> bool:
     return fit.is_exact and can_mask and not (fit.site_effect or fit.leave_site_out)
 
 
+def hides_site_classes(experiment: Experiment) -> bool:
+    """Return whether no site sends its class counts, because the server learns their total.
+
+    That total, less the other sites' counts, would give a count that one site has withheld.
+    """
+    return experiment.table.describe or hides_site_sums(experiment)
+
+
 def hides_site_summaries(experiment: Experiment) -> bool:
     """Return whether masks hide each site's part of a pooled description or survival curve.
 

@@ -14,6 +14,7 @@ from .mechanisms import (
     Privacy,
     SecureAggregation,
     has_diagnostics,
+    hides_site_classes,
     hides_site_summaries,
     hides_site_sums,
     masks_fit,
@@ -77,7 +78,8 @@ def build_statement(
     if masks_fit(experiment) and not privacy.masks_uploads:
         protected.append(
             "Masks hide each site's sums for the schema and the fit from the server, which learns "
-            "only their total. Any description, and scores on a holdout, also arrive by site."
+            "only their total. Any description, and a holdout's loss and accuracy or errors, also "
+            "arrive by site."
         )
     if is_seeded:
         protected.append("The noise is seeded, so it can be subtracted, and protects nothing.")
@@ -140,9 +142,11 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             "ready.tokens",
         )
     if privacy.sends_metrics and has_private_data:
+        counts = "their counts unless one is from one to four"
+        if hides_site_classes(experiment):
+            counts = "without their counts"
         add(
-            "The site's classes, their counts unless one is from one to four, and a hash of its "
-            "data, salted for this run.",
+            f"The site's classes, {counts}, and a hash of its data, salted for this run.",
             "ready.class_counts ready.numbering ready.data_hash",
         )
     if privacy.sends_metrics and not is_exact:
@@ -159,6 +163,11 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
             tally = (
                 " Also the counts, sums and histograms of predictions from which scores are pooled."
             )
+            if hides_site_sums(experiment):
+                tally += (
+                    " Those by class are masked, and a score by class, such as AUC, is sent only "
+                    "if it decides a comparison."
+                )
         add(
             f"The size of the site's holdout{condition} the scores on it.{tally} If the server "
             "asks, also the scores of a model that the site trains alone.",
@@ -338,6 +347,11 @@ def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[s
     ]
     if experiment.is_table and (experiment.receives_scores or experiment.data.validation):
         lines.append("A histogram needs five rows in all, and one bin of it may hold fewer.")
+    if hides_site_sums(experiment) and experiment.receives_scores:
+        lines.append(
+            "The server sees the total by class of all holdouts, even if that is under five rows. "
+            "A site's own accuracy or deciding score can narrow down its part of that total."
+        )
     if experiment.model.model == "trees":
         is_masked = masks_fit(experiment) or privacy.masks_uploads
         whose = "all sites together" if is_masked else "each site"

@@ -20,8 +20,11 @@ from torch.nn import functional
 from .. import seeds
 from ..client_data import ClientData
 from ..data.shard import Shard
+from ..errors import BadReplyError
+from ..privacy.mechanisms import hides_site_sums
 from ..privacy.small_counts import MIN_ROWS_TO_SHARE, has_small_count
 from ..regression.cox import partial_likelihood_loss
+from ..settings import Experiment
 from ..tables.schema import Schema
 from ..tables.source import TableSource
 from ..threshold import BIN_EDGES
@@ -48,6 +51,12 @@ class Diagnostics(ModelStatistic):
     part: str
     columns: int
     seed: int
+    is_hidden: bool = False  # Whether masks hide the site's part, so that it withholds no class.
+
+    def check(self, experiment: Experiment) -> None:
+        """Raise BadReplyError if the request counts on masks that the run does not have."""
+        if self.is_hidden and not hides_site_sums(experiment):
+            raise BadReplyError("it sends sums over a small class only under masks")
 
     def length(self) -> int:
         """Return the length for three sums in each bin, the row count, and each column's sum."""
@@ -55,7 +64,9 @@ class Diagnostics(ModelStatistic):
 
     def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
         """Compute the sums on a client's rows."""
-        return self.compute_on(client.part(self.part), model, is_site=client.is_site)
+        return self.compute_on(
+            client.part(self.part), model, is_site=client.is_site and not self.is_hidden
+        )
 
     @torch.no_grad()
     def compute_on(self, data: Shard, model: LoadedModel, *, is_site: bool) -> Tensor:
@@ -81,6 +92,11 @@ class Diagnostics(ModelStatistic):
             for index in np.argsort(-rises, kind="stable")
         ]
         return _calibration_points(bins.reshape(3, BINS), schema), importance
+
+    @staticmethod
+    def count_rows(total: NDArray[np.int64]) -> int:
+        """Return the number of rows behind the importance. The calibration may cover fewer."""
+        return int(fixed_point.decode(total)[3 * BINS])
 
     def _loss_rises(self, data: Shard, schema: Schema, model: LoadedModel) -> NDArray[np.float64]:
         """Return for each column how much the mean loss rises when that column is shuffled."""

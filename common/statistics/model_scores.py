@@ -1,6 +1,6 @@
 """Statistics that need the global model, and the first of them: its scores on validation samples.
 
-Unlike the scores on a holdout, these are sent as one vector to add up, so masks can cover them.
+Unlike a client's own scores, these are sent as one vector to add up, so masks can cover them.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,10 @@ from torch import Tensor, nn
 
 from ..client_data import ClientData
 from ..data.shard import OnStep, Shard
+from ..errors import BadReplyError
 from ..messages import EvaluateResponse
+from ..privacy.mechanisms import hides_site_sums
+from ..settings import Experiment
 from . import Statistic, fixed_point
 
 MEAN_PROBABILITY = "mean_probability"  # Of a table's second class. It needs no row's label.
@@ -28,6 +31,7 @@ class LoadedModel:
     device: torch.device
     evaluate: Callable[[Shard], EvaluateResponse]  # Returns only what the client may send.
     on_step: OnStep = lambda done: None
+    tally: Callable[[Shard], Sequence[float]] = lambda data: ()  # It may be sent only under masks.
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,26 @@ class ModelStatistic(Statistic):
     def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
         """Compute this statistic, as an int64 vector, for one client's data and the model."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class HoldoutTally(ModelStatistic):
+    """The counts by class behind the scores on a site's holdout, for a sum under masks."""
+
+    tally_size: int
+
+    def length(self) -> int:
+        """Return the length for the tally."""
+        return fixed_point.DIGITS * self.tally_size
+
+    def check(self, experiment: Experiment) -> None:
+        """Raise BadReplyError unless the site sends scores, and masks hide its part of a sum."""
+        if not (experiment.receives_scores and hides_site_sums(experiment)):
+            raise BadReplyError("it sends its holdout's counts by class only under masks")
+
+    def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
+        """Return the holdout's tally, or zeros if it has fewer than five rows."""
+        return fixed_point.encode(model.tally(client.part("holdout")) or np.zeros(self.tally_size))
 
 
 class ValidationTotal(NamedTuple):

@@ -62,6 +62,28 @@ def table_keys(
     return keys, [_describe_groups(table, group, len(np.unique(keys)), experiment)]
 
 
+def groups_for_scoring(
+    table: Table, rows: Indices, experiment: Experiment, schema: Schema
+) -> tuple[Keys | None, str]:
+    """Return the group of each labeled row of a test table, and the name of the column.
+
+    The column is the run's, or else one found as in training. Without any, the keys are None.
+    """
+    settings = experiment.table
+    if settings.group:
+        candidates = [normalize_key(settings.group_column)] if settings.group_column else []
+    else:
+        candidates = repeating_identifiers(table, rows, settings)
+    inputs = {column.source_key for column in schema.all_columns}
+    group = next((key for key in candidates if key in table.names and key not in inputs), None)
+    if group is None:
+        return None, ""
+    keys = _hash_cell_texts(table, group)[rows]
+    lacks_group = keys == 0
+    keys[lacks_group] = scramble(rows[lacks_group].astype(np.uint64))  # Each is a group of one.
+    return keys, table.names[group]
+
+
 def _refuse_dependent_cells(table: Table, schema: Schema) -> None:
     """Raise InputError if the value of a cell that the schema uses depends on other rows.
 

@@ -15,7 +15,7 @@ from ...common.inference.predictions import InferenceRequest
 from ...common.intervals import jackknife_scores, metric_interval
 from ...common.messages import ScoreInterval
 from ...common.tables.source import TableSource
-from ...common.threshold import describe_threshold
+from ...common.threshold import describe_threshold, single_answer_notes
 from ...server.evaluation.evaluator import refuse_nan, scoring_error
 from .load import SavedModel
 
@@ -30,6 +30,8 @@ class Evaluation:
     class_accuracy: dict[str, float]  # the share of each class's samples that the model got right
     notes: list[str]  # warnings about the test set, and the reason for each undefined metric
     intervals: dict[str, ScoreInterval]  # 95% confidence intervals, for a table's columns
+    group: str = ""  # the column whose groups the intervals count, if they do not count rows
+    num_groups: int = 0
 
 
 def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
@@ -60,6 +62,13 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
         if f"accuracy_{name}" in scores
     }
     scores.pop("classes_never_predicted", None)
+    if not saved.threshold and len(task.classes) == 2:
+        other = dict(zip(task.classes, reversed(task.classes), strict=True))
+        answers = {
+            {1.0: name, 0.0: other[name]}.get(share) for name, share in class_accuracy.items()
+        }
+        rules = single_answer_notes(answers, task.classes, len(shard))
+    keys = test_set.source.record_keys if isinstance(test_set.source, TableSource) else None
     reasons = [f"No {name}: {reason}." for name, reason in undefined.items()]
     return Evaluation(
         num_samples=len(test_set.source),
@@ -68,6 +77,8 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
         class_accuracy=class_accuracy,
         notes=[*test_set.notes, *reasons, *rules],
         intervals=_intervals(score, shard, saved.experiment.schedule.seed),
+        group=test_set.group,
+        num_groups=0 if keys is None else len(set(keys.tolist())),
     )
 
 

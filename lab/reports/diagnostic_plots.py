@@ -26,7 +26,9 @@ def plot_calibration(run: RunView) -> Figure | None:
         labels = "probability of the predicted class", "share of correct predictions"
     else:
         labels = "mean prediction", "mean observed value"
-    title = f"Calibration on the {SOURCE_NAMES[run.diagnostics.source]}, {rows.sum():,} rows"
+    of_all = f" of {run.diagnostics.rows:,}" if rows.sum() < run.diagnostics.rows else ""
+    source = SOURCE_NAMES[run.diagnostics.source]
+    title = f"Calibration on the {source}, {rows.sum():,}{of_all} rows"
     figure, axes = charts.new_chart(title, *labels)
     figure.set_figheight(charts.WIDTH)
 

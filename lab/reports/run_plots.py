@@ -28,6 +28,8 @@ from ...server.evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
     STANDARD_METRICS,
     column_title,
+    coverage_note,
+    last_scored_row,
     metric_of,
     metric_title,
     source_of,
@@ -102,13 +104,17 @@ def plot_metric(run: RunView, metric: str) -> Figure:
     """Plot a metric other than accuracy and loss by round, on each set that has scored it."""
     title = charts.wrap_label(metric_title(metric), LINE_LENGTH)
     if [c for c in run.metrics[metric] if source_of(c) != "validation"] == [f"holdout_{metric}"]:
-        title += " of all holdouts pooled" if run.schema and metric in POOLED_METRICS else ": mean"
+        is_partial = coverage_note(last_scored_row(run.rows), f"holdout_{metric}")
+        pooled = f" of {'some' if is_partial else 'all'} holdouts pooled"
+        title += pooled if run.schema and metric in POOLED_METRICS else ": mean"
         if run.series(f"holdout_{metric}_std"):
             title += " ± deviation over clients"
     return _plot_sources(run, metric, title, ("holdout", "test", "validation", "train"))
 
 
 def _plot_sources(run: RunView, metric: str, title: str, sources: Sequence[str]) -> Figure:
+    if note := coverage_note(last_scored_row(run.rows), f"holdout_{metric}"):
+        title += f"\nHoldouts{note}"
     figure, axes = charts.new_chart(title, ylabel=_axis_label(run, metric))
     for source in sources:
         if series := run.series(f"{source}_{metric}"):
@@ -306,7 +312,10 @@ def plot_site_comparison(sites: Sequence[Row]) -> Figure | None:
 
     Each score has its 95% confidence interval.
     """
-    if not (metrics := deciding_metrics(sites) or compared_metrics(sites)):
+    metrics = deciding_metrics(sites)
+    if not (metrics or any(row.get("withheld") for row in sites)):
+        metrics = compared_metrics(sites)
+    if not metrics or all(row.get(f"{metrics[0]}_together") is None for row in sites):
         return None
     metric = metrics[0]
     in_table = select_sites(sites, MAX_TABLE_SITES)

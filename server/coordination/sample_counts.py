@@ -7,7 +7,7 @@ from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
 from ...common.data.source import make_client_shards
 from ...common.events import EventBus
 from ...common.messages import Ready
-from ...common.privacy.mechanisms import Privacy, privacy_of
+from ...common.privacy.mechanisms import Privacy, hides_site_classes, privacy_of
 from ...common.privacy.small_counts import WITHHELD_CLASS, shareable_counts
 from ...common.settings import Experiment
 from ...common.tasks.data import ServerData
@@ -108,8 +108,8 @@ class SampleCounts:
             if not may_show:
                 self._record(shard, [0])
             elif self._data.simulates_sites(experiment):
-                is_described = experiment.table.describe and len(counts) > 1
-                self._record(shard, [] if is_described else shareable_counts(counts))
+                is_hidden = hides_site_classes(experiment) and len(counts) > 1
+                self._record(shard, [] if is_hidden else shareable_counts(counts))
 
     def report_coverage(
         self, ready: Sequence[int], connected: int, number: int, events: EventBus

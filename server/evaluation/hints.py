@@ -96,8 +96,16 @@ class TrainingHints:
                 "figures are those of a sample.",
             )
 
-    def warn_withheld(self, responses: Sequence[EvaluateResponse]) -> None:
-        """Say which holdout scores the sites have withheld, since they cover too few rows."""
+    def warn_withheld(
+        self, responses: Sequence[EvaluateResponse], *, is_masked: bool, has_pooled: bool
+    ) -> None:
+        """Say which holdout scores the sites have withheld, since they cover too few rows.
+
+        Args:
+            responses: The sites' own scores.
+            is_masked: Whether the scores by class were to come from a masked sum instead.
+            has_pooled: Whether there are any scores by class.
+        """
         sites = pluralize(len(responses), "site")
         advice = "Each site sees its own. Raise --holdout, or give the server a test set."
         if silent := sum(bool(each.withheld) and not each.samples for each in responses):
@@ -108,12 +116,18 @@ class TrainingHints:
             )
         if partial := [each.withheld for each in responses if each.withheld and each.samples]:
             names = format_list(sorted(set().union(*partial)), MAX_EXTRA_METRICS)
-            self._warn(
-                "withheld classes",
-                f"{len(partial):,} of {sites} withheld {names}, as a class has fewer than "
-                f"{MIN_ROWS_TO_SHARE} rows in the holdout. Only those scores leave these sites "
-                f"out. {advice}",
+            few = f"a class has fewer than {MIN_ROWS_TO_SHARE} rows"
+            text = (
+                f"{len(partial):,} of {sites} withheld {names}, as {few} in the holdout. Those "
+                "scores and any calibration leave these sites out."
             )
+            if is_masked:
+                text = (
+                    f"the holdouts give no {names}, as {few} in all of them together, or only "
+                    "one site has a holdout."
+                )
+            if not (is_masked and has_pooled):
+                self._warn("withheld classes", f"{text} {advice}")
 
     def warn_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
         """Warn that `small` sites are left out of the metrics `names`, computed over all holdouts.

@@ -25,6 +25,10 @@ FALLBACK_METRIC = DecidingMetric.parse("loss")  # It decides if the run's own me
 MAX_EXTRA_METRICS = 8  # How many metrics a page shows besides the standard ones.
 CLASS_ACCURACY_PREFIX = "test_accuracy_"  # The name of the class follows it.
 WORST_TENTH_PREFIX = "worst_tenth_"  # The name of a metric on the clients' holdouts follows it.
+# Only a round in which a holdout score leaves out sites has these columns: the number of sites with
+# a holdout, and for each such metric, whose name follows the prefix, the number that it covers.
+SITES_SCORED = "sites_scored"
+SITES_IN_PREFIX = "sites_in_"
 METRIC_TITLES = {
     "accuracy": "Accuracy",
     "loss": "Loss",
@@ -67,6 +71,23 @@ def metric_title(metric: str, *, capitalize: bool = True) -> str:
 def column_title(column: str) -> str:
     """Return a column's display name: "holdout AUC" for "holdout_auc"."""
     return f"{source_of(column)} {metric_title(metric_of(column), capitalize=False)}".strip()
+
+
+def coverage_note(row: Mapping[str, Any], column: str) -> str:
+    """Return " (over 1 of 3 sites)" for a holdout score that leaves out sites, or else ""."""
+    covered = row.get(SITES_IN_PREFIX + metric_of(column))
+    if source_of(column) != "holdout" or not covered:
+        return ""
+    return f" (over {covered:,.0f} of {row[SITES_SCORED]:,.0f} sites)"
+
+
+def without_single_site_scores(row: Row) -> Row:
+    """Return a round's metrics without the holdout scores that cover one site of several."""
+    return {
+        column: value
+        for column, value in row.items()
+        if source_of(column) != "holdout" or row.get(SITES_IN_PREFIX + metric_of(column)) != 1
+    }
 
 
 def has_value(row: Row, column: str) -> bool:
@@ -250,11 +271,13 @@ def describe_scores(row: Row, deciding: DecidingMetric | None = None) -> list[st
     if "test_loss" in row:
         phrases["test_loss"] = f"test loss {row['test_loss']:.3f}"
     if "holdout_accuracy" in row:
-        spread = f"{row['holdout_accuracy']:.2%} ± {100 * row['holdout_accuracy_std']:.1f}"
-        phrases["holdout_accuracy"] = f"holdout accuracy {spread}"
+        std = row.get("holdout_accuracy_std")
+        spread = "" if std is None else f" ± {100 * std:.1f}"
+        phrases["holdout_accuracy"] = f"holdout accuracy {row['holdout_accuracy']:.2%}{spread}"
     elif "holdout_loss" in row:
-        spread = f"{row['holdout_loss']:.3f} ± {row['holdout_loss_std']:.3f}"
-        phrases["holdout_loss"] = f"holdout loss {spread}"
+        std = row.get("holdout_loss_std")
+        spread = "" if std is None else f" ± {std:.3f}"
+        phrases["holdout_loss"] = f"holdout loss {row['holdout_loss']:.3f}{spread}"
     others = [
         column
         for column in score_columns(row)
@@ -270,14 +293,14 @@ def describe_scores(row: Row, deciding: DecidingMetric | None = None) -> list[st
     ]
     last = [column for column in validated if has_value(row, column)][:1]
     return [
-        phrases.get(column)
-        or f"{source_of(column)} {metric_of(column)} {_format_score(row, column)}"
+        (phrases.get(column) or _describe_score(row, column)) + coverage_note(row, column)
         for column in dict.fromkeys([*first, *phrases, *others[:3], *last])
     ]
 
 
-def _format_score(row: Row, column: str) -> str:
-    return f"{row[column]:.2%}" if metric_of(column) == "accuracy" else format_number(row[column])
+def _describe_score(row: Row, column: str) -> str:
+    value = f"{row[column]:.2%}" if metric_of(column) == "accuracy" else format_number(row[column])
+    return f"{source_of(column)} {metric_of(column)} {value}"
 
 
 def describe_round(row: Row, rounds: int | None, deciding: DecidingMetric | None = None) -> str:

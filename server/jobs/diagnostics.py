@@ -8,10 +8,13 @@ from ...common.federation import Federation
 from ...common.fits.method import Total
 from ...common.job import GlobalState, Job, RunState
 from ...common.messages import EvaluateResponse
-from ...common.statistics.diagnostics import Diagnostics
+from ...common.privacy.mechanisms import hides_site_sums
+from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE
+from ...common.statistics.diagnostics import Diagnostics, Rows
 from ...common.statistics.model_scores import LoadedModel
 from ...common.text import format_list, sanitize
 from ...common.updates.weights import load_weights
+from ..evaluation.scores import last_scored_row
 from .training import TrainingJob
 from .validation import WithModel
 
@@ -46,24 +49,52 @@ class DiagnosticsJob(Job):
             total = await context.client_manager.compute(partial(self._sum_on_test_set, model))
         else:
             await federation.wait_for_clients()
-            statistic = WithModel(self._statistic, context.components, model)
+            # Masks do not hide a sum of one part.
+            has_parts = last_scored_row(state.metrics).get("holdout_clients") != 1
+            is_hidden = has_parts and hides_site_sums(self._training.experiment)
+            sums = replace(self._statistic, is_hidden=is_hidden)
+            statistic = WithModel(sums, context.components, model)
             total = await self._training.sum_over_clients(federation, model.round, statistic)
         calibration, importance = (
             ([], []) if total is None else self._statistic.read(total, self._schema)
         )
+        rows = 0 if total is None else self._statistic.count_rows(total)
+        is_useful, note = self._judge_calibration(calibration, rows)
         results = {
-            "diagnostics": {"round": model.round, "source": self._statistic.part},
-            "calibration.csv": calibration,
+            "diagnostics": {
+                "round": model.round,
+                "source": self._statistic.part,
+                "rows": rows,
+                "note": note,
+            },
+            "calibration.csv": calibration if is_useful else [],
             "importance.csv": importance,
         }
         return replace(state, results=state.results | results)
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Name the columns on which the model relies most."""
+        """Name the columns on which the model relies most, and say what the calibration lacks."""
+        if note := state.results["diagnostics"]["note"]:
+            events.emit("importance", note)
         rows = state.results["importance.csv"]
         if names := [row["column"] for row in rows if row["importance"] > 0][:MAX_COLUMNS_NAMED]:
             text = f"The most important columns: {format_list(names)}. See importance.csv."
             events.emit("importance", sanitize(text, 2000))
+
+    def _judge_calibration(self, points: Rows, rows: int) -> tuple[bool, str]:
+        """Return whether these points represent all `rows`, and a note if they lack something."""
+        if self._statistic.part == "test" or self._schema.time:
+            return True, ""
+        few = f"a class has fewer than {MIN_ROWS_TO_SHARE} rows"
+        covered = sum(point["rows"] for point in points)
+        coverage = f"{covered:,} of {rows:,} rows, without the sites at which {few}"
+        if 2 * covered < rows:
+            return False, f"There is no calibration: it would cover only {coverage}."
+        events = round(sum(point["rows"] * point["observed"] for point in points))
+        is_binary = len(self._schema.classes) == 2
+        if points and is_binary and min(events, covered - events) < MIN_ROWS_TO_SHARE:
+            return False, f"There is no calibration: {few} among those that it would cover."
+        return True, f"The calibration covers {coverage}." if covered < rows else ""
 
     def _sum_on_test_set(self, state: GlobalState) -> Total:
         evaluator, test = self._context.evaluator, self._context.data.test

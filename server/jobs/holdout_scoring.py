@@ -1,12 +1,17 @@
 """Federated evaluation: each client scores the global model on data that it did not train on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from ...common.deciding_metric import DecidingMetric, check_metric, deciding_metric
 from ...common.federation import Federation, ModelBroadcast, Query
+from ...common.fits.method import Total
 from ...common.job import GlobalState, Row
 from ...common.messages import EvaluateRequest, EvaluateResponse, Reply
+from ...common.privacy.mechanisms import hides_site_sums
+from ...common.privacy.small_counts import has_small_count
+from ...common.statistics import Statistic, fixed_point
+from ...common.statistics.model_scores import HoldoutTally
 from ...common.tasks.metrics import MAX_METRICS, is_metric_name
 from ...common.tasks.table_metrics import POOLED_METRICS, TableMetrics
 from ...common.tasks.task import Task
@@ -15,8 +20,9 @@ from ..coordination.sample_counts import MAX_SAMPLES
 from ..coordination.sampling import choose_scorers
 from ..evaluation.evaluator import loss_not_finite_error
 from ..evaluation.hints import TrainingHints
-from ..evaluation.scores import STANDARD_METRICS, WORST_TENTH_PREFIX
+from ..evaluation.scores import SITES_IN_PREFIX, SITES_SCORED, STANDARD_METRICS, WORST_TENTH_PREFIX
 from .round import RoundComponents
+from .validation import WithModel
 
 
 async def score_on_clients(
@@ -28,13 +34,14 @@ async def score_on_clients(
     task: Task,
     hints: TrainingHints,
     has_test_set: bool,
+    sum_over_clients: Callable[[Statistic], Awaitable[Total | None]],
     threshold: float | None = None,
 ) -> Row:
     """Score the global model on the clients' holdouts.
 
     Returns each score's mean over all held-out samples, and its standard deviation between
     clients. A client that fails is left out, and so is a score that has no value or
-    that a site withholds.
+    that a site withholds. In a masked fit, the scores by class come from one masked sum.
 
     Raises FedloomError if the loss is not finite at most clients. A minority cannot end the run,
     because the cause may be their own data. Without a test set on the server, this is also where
@@ -53,18 +60,44 @@ async def score_on_clients(
         ),
     )
     results = (await federation.each(query, shards)).results(EvaluateResponse)
-    hints.warn_withheld(list(results.values()))
     responses = [result for result in results.values() if result.samples]
     if 2 * sum("loss" in response.undefined for response in responses) > len(responses):
         raise loss_not_finite_error(state.round, "the clients' holdouts")
     if responses and not has_test_set and not task.pooled_metrics:
         check_metric(task.experiment, dict.fromkeys([*_scores_by_name(responses), *task.metrics]))
-    return _combine(responses, task, hints)
+
+    pooling = task.pooled_metrics
+    pooled, pooled_sites = _pooled_scores(responses, pooling) if pooling else ({}, 0)
+    is_masked = hides_site_sums(task.experiment) and any(each.withheld for each in responses)
+    if pooling and is_masked and len(responses) > 1:  # Masks do not hide a sum of one part.
+        statistic = WithModel(HoldoutTally(pooling.size), components, state, threshold)
+        total = await sum_over_clients(statistic)
+        tally = [] if total is None else fixed_point.decode(total).tolist()
+        if tally and not has_small_count(pooling.rows_by_class(tally)):
+            pooled, pooled_sites = pooling.pooled(tally), len(responses)
+    hints.warn_withheld(list(results.values()), is_masked=is_masked, has_pooled=bool(pooled))
+
+    row = _combine(responses, pooled, task, hints)
+    coverage = {name: len(pairs) for name, pairs in _scores_by_name(responses).items()}
+    coverage |= dict.fromkeys(pooled, pooled_sites)
+    sites = sum(bool(each.samples or each.withheld) for each in results.values())
+    return row | _coverage_columns(row, coverage, sites)
 
 
-def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints) -> Row:
+def _coverage_columns(row: Row, coverage: dict[str, int], sites: int) -> Row:
+    """Return the columns that say which scores leave out some of the sites that have a holdout."""
+    columns = {
+        SITES_IN_PREFIX + name: covered
+        for name, covered in coverage.items()
+        if covered < sites and f"holdout_{name}" in row
+    }
+    return {SITES_SCORED: sites} | columns if columns else {}
+
+
+def _combine(
+    responses: list[EvaluateResponse], pooled: dict[str, float], task: Task, hints: TrainingHints
+) -> Row:
     scores = _scores_by_name(responses)
-    pooled = _pooled_scores(responses, task.pooled_metrics) if task.pooled_metrics else {}
     # For each metric, the number of clients that its value covers.
     coverage = {name: len(responses if name in pooled else pairs) for name, pairs in scores.items()}
     if task.pooled_metrics:
@@ -83,9 +116,10 @@ def _combine(responses: list[EvaluateResponse], task: Task, hints: TrainingHints
             mean = math.fsum(samples * score for samples, score in pairs) / total
             variance = math.fsum(samples * (score - mean) ** 2 for samples, score in pairs) / total
             row[f"holdout_{name}"] = mean
-            row[f"holdout_{name}_std"] = math.sqrt(variance)
-    pooled |= task.derived_scores({name.removeprefix("holdout_"): row[name] for name in row})
-    row |= {f"holdout_{name}": score for name, score in pooled.items()}
+            if len(pairs) > 1:
+                row[f"holdout_{name}_std"] = math.sqrt(variance)
+    derived = task.derived_scores({name.removeprefix("holdout_"): row[name] for name in row})
+    row |= {f"holdout_{name}": score for name, score in (pooled | derived).items()}
     return row | _worst_tenth(scores, task)
 
 
@@ -114,14 +148,17 @@ def _scores_by_name(responses: list[EvaluateResponse]) -> dict[str, list[tuple[i
     return dict(sorted(scores.items())[:MAX_METRICS])
 
 
-def _pooled_scores(responses: list[EvaluateResponse], pooling: TableMetrics) -> dict[str, float]:
-    """Compute metrics such as AUC over all clients' holdouts, by adding up the counts they send."""
+def _pooled_scores(
+    responses: list[EvaluateResponse], pooling: TableMetrics
+) -> tuple[dict[str, float], int]:
+    """Return metrics such as AUC from the clients' summed tallies, and the number of tallies."""
     tallies = [
         response.tally
         for response in responses
         if len(response.tally) == pooling.size and all(abs(n) < 1e100 for n in response.tally)
     ]
-    return pooling.pooled([*map(math.fsum, zip(*tallies, strict=True))]) if tallies else {}
+    total = [*map(math.fsum, zip(*tallies, strict=True))]
+    return pooling.pooled(total) if tallies else {}, len(tallies)
 
 
 def check_scores(shard: int, reply: Reply) -> str | None:

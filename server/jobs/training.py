@@ -213,6 +213,7 @@ class TrainingJob(Job):
             task=context.task,
             hints=context.hints,
             has_test_set=context.evaluator.has_test_set,
+            sum_over_clients=partial(self.sum_over_clients, federation, model.round),
             threshold=threshold,
         )
 

@@ -15,7 +15,7 @@ from ...common.text import format_list, pluralize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
 from ..coordination.participation_record import MAX_SHARDS_SHOWN, describe_never_counted
 from ..evaluation.result_tables import announce_table
-from ..evaluation.scores import event_fields, last_scored_row, score
+from ..evaluation.scores import event_fields, last_scored_row, score, without_single_site_scores
 from ..run import Run
 from .view import SEEDED_NOISE_NOTE, LiveState, RunView
 
@@ -68,12 +68,16 @@ def snapshot_for_site(run: Run, own_name: str | None) -> Snapshot:
         for client in whole.clients
     ]
     waiting_for = wait.text_for_clients if wait and whole.waiting_for else whole.waiting_for
-    return replace(whole, clients=clients, waiting_for=waiting_for, anonymous=True)
+    scores = without_single_site_scores(last_scored_row(run.checkpoint.metrics))
+    accuracy = None if whole.test_accuracy is None else score(scores, "accuracy")
+    return replace(
+        whole, clients=clients, waiting_for=waiting_for, anonymous=True, test_accuracy=accuracy
+    )
 
 
-def result(run: Run) -> str:
+def result(run: Run, *, for_sites: bool = False) -> str:
     """Return the closing line of a finished run, with its final scores."""
-    return view_of(run, with_clients=False).describe_result()
+    return view_of(run, with_clients=False).describe_result(for_sites=for_sites)
 
 
 def announce_result(run: Run) -> None:

@@ -40,6 +40,7 @@ from ..evaluation.scores import (
     source_of,
     usable_metric,
     validation_scores,
+    without_single_site_scores,
 )
 from ..storage.checkpoint import Checkpoint
 from ..storage.engine_note import stored_engine
@@ -117,6 +118,7 @@ class ModelDiagnostics:
     source: str  # The rows on which they were measured: "test", "holdout" or "validation".
     calibration: Sequence[Row]  # The rows of calibration.csv.
     importance: Sequence[Row]  # The rows of importance.csv.
+    rows: int = 0  # How many rows were measured. The calibration may cover fewer.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self | None:
@@ -125,7 +127,8 @@ class ModelDiagnostics:
         if notes.get("diagnostics", {}).get("round") != checkpoint.state.round:
             return None
         source = notes["diagnostics"]["source"]
-        return cls(source, notes["calibration.csv"], notes["importance.csv"])
+        rows = notes["diagnostics"].get("rows", 0)
+        return cls(source, notes["calibration.csv"], notes["importance.csv"], rows)
 
 
 @dataclass(frozen=True)
@@ -440,11 +443,11 @@ class RunView:
             "failed": f"Failed after {progress}: {outcome.cause}",
         }[outcome.kind]
 
-    def describe_result(self, *, with_planned_rounds: bool = False) -> str:
+    def describe_result(self, *, with_planned_rounds: bool = False, for_sites: bool = False) -> str:
         """Return the closing line of a finished run, with its final scores and its epsilon.
 
         With `with_planned_rounds`, a run that stopped early opens with "Stopped early after 2 of
-        9 rounds" instead of "Finished 2 rounds".
+        9 rounds" instead of "Finished 2 rounds". With `for_sites`, no score is a single site's own.
         """
         text = f"Finished {pluralize(self.outcome.round, 'round')}"
         if with_planned_rounds and self.outcome.kind == "stopped early":
@@ -454,7 +457,8 @@ class RunView:
             text += f", {reason}"
 
         last = last_scored_row(self.rows)
-        phrases = describe_scores(last, self.metric)
+        shown = without_single_site_scores if for_sites else dict
+        phrases = describe_scores(shown(last), self.metric)
         privacy = self.experiment.privacy
         # After a crash, a running server may know of spending that the last row lacks.
         epsilon = self.live.snapshot.epsilon if self.live else self.rows[-1].get("epsilon")
@@ -467,7 +471,9 @@ class RunView:
             sentences.append(SEEDED_NOISE_NOTE)
         if early_stop and (best := best_row(self.rows, self.metric)) is not last:
             # Without validation, that round's score has been picked on the test set itself.
-            best_score = f": {describe_scores(best, self.metric)[0]}" if self.best_round else ""
+            best_score = (
+                f": {describe_scores(shown(best), self.metric)[0]}" if self.best_round else ""
+            )
             sentences.append(f"models/best.safetensors has round {best['round']}{best_score}.")
         if threshold := self.describe_threshold():
             sentences.append(threshold)
@@ -495,7 +501,9 @@ class RunView:
     def describe_last_scores(self) -> str:
         """Return a sentence with the latest scores of an unfinished run, or "" if it has none."""
         for row in reversed(self.rows):
-            columns = (column for column in row if column.startswith(("test_", "holdout_")))
+            columns = (
+                column for column in row if source_of(column) in ("test", "holdout", "sites")
+            )
             scores = {column: row[column] for column in columns if has_value(row, column)}
             if phrases := describe_scores(scores, self.metric):
                 return f"Last scored in round {row['round']}: {', '.join(phrases)}."

@@ -77,7 +77,7 @@ class FederationService:
         """Tell every client that the run has finished, including those that connect later."""
         finished = Finished(
             run=self.run.checkpoint.run,
-            result=status.result(self.run),
+            result=status.result(self.run, for_sites=True),
             epsilon=self.run.budget.columns().get("epsilon"),
         )
         parts = self.run.context.components

@@ -108,6 +108,7 @@ def test_real_and_simulated_sites_withhold_the_same_and_still_see_their_own(tmp_
         # The pooled AUC is that of the one site whose tally was sent, up to the histogram's bins.
         pooled = result.history[-1]["holdout_auc"]
         assert pooled == pytest.approx(float(rows["a"]["auc_together"]), abs=0.02)
+        assert result.history[-1]["sites_in_auc"] == 1
         counts = rows_of(result.folder / "partition.csv")
         assert [row["(withheld)"] for row in counts].count(rows["rare"]["samples"]) == 1
         assert sum(row["Well"] != "0" for row in counts) == 1

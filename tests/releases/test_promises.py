@@ -107,7 +107,7 @@ def results(folder, names, commit):
     def of_round(name, row):
         file = folder / name / f"models/round-{int(row['round']):04}.safetensors"
         kept = {column: row[column] for column in row if column not in ("seconds", *TRAFFIC)}
-        kept = {c: kept[c] for c in kept if not c.startswith("worst_tenth_")}  # It is new.
+        kept = {c: kept[c] for c in kept if not c.startswith(("worst_tenth_", "sites_"))}  # New.
         if name == "table-split":  # A holdout of one class no longer has a balanced accuracy.
             kept.pop("holdout_balanced_accuracy_std")
         if commit == FIRST and "frozen" in name:

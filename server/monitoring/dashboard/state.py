@@ -19,8 +19,10 @@ from ...coordination.participation_record import MAX_SHARDS_SHOWN
 from ...evaluation.scores import (
     STANDARD_METRICS,
     columns_by_metric,
+    coverage_note,
     extra_metrics,
     has_value,
+    last_scored_row,
     metric_title,
 )
 from ..view import MAX_SCHEMA_WARNINGS, OUTLIER_DISTANCE, RunView, describe_schema
@@ -151,6 +153,7 @@ def _curves(
     metrics = [name for name in STANDARD_METRICS if name in available] + extra_metrics(available)
     if deciding:
         metrics.sort(key=lambda name: name != deciding.name)
+    last = last_scored_row(rows)
     columns = [
         *OTHER_PLOTTED_COLUMNS,
         *(column for metric in metrics for column in available[metric]),
@@ -158,7 +161,9 @@ def _curves(
     ]
     return {
         "metrics": metrics,
-        "metric_titles": [metric_title(metric) for metric in metrics],
+        "metric_titles": [
+            metric_title(metric) + coverage_note(last, available[metric][0]) for metric in metrics
+        ],
         "percent_metrics": PERCENT_METRICS,
         "omitted_metrics": len(available) - len(metrics),
         "points": [{c: row[c] for c in columns if has_value(row, c)} for row in points],
