@@ -138,7 +138,7 @@ class Schema(BaseModel):
         target: The column to predict.
         columns: The input columns, in the order of their features.
         time: In a survival model, the column of times. The target's second class is the event.
-        left_out: The name of each unused column, with the reason. It is only for people to read.
+        left_out: The name of each unused column, with the reason. It changes no prediction.
         pooled: Likewise, each column of which only some categories have a feature of their own.
     """
 

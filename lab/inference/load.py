@@ -26,6 +26,7 @@ from ...common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
+from ...common.tables.schema_agreement import LEFT_OUT_REASONS
 from ...common.tasks.code_fingerprint import code_file_parts
 from ...common.tasks.registry import restore_task
 from ...common.tasks.spec import TaskSpec
@@ -197,7 +198,9 @@ class SavedModel:
             model = "trees" if TREE_NODES in layers else "mlp" if "hidden" in layers else "linear"
             family = {"family": "poisson"} if "count" in layers else {}
             time = {"time": schema.time.name} if schema.time else {}
-            return {"target": schema.target.name, "model": model} | family | time
+            named = [name for name, why in schema.left_out if why == LEFT_OUT_REASONS["group"]]
+            group = {"group": named[0]} if named else {}
+            return {"target": schema.target.name, "model": model} | family | time | group
         if self.tuning and self.tuning.base.chat:
             return {"chat": True, "pretrained": CUSTOM, "max_tokens": self.tuning.max_tokens}
         if self.tuning:

@@ -18,6 +18,7 @@ from ...server.evaluation.scores import (
     STANDARD_METRICS,
     WORST_TENTH_PREFIX,
     column_title,
+    coverage_note,
     last_scored_row,
     metric_of,
     metric_title,
@@ -348,6 +349,12 @@ def _notes(runs: Sequence[RunView], extra_columns: Sequence[str]) -> list[str]:
         notes.append(BEST_ROUND_NOTE)
     if len(runs) == 1 and (threshold := runs[0].describe_threshold()):
         notes.append(threshold)
+    last_rows = (last_scored_row(run.rows) for run in runs)
+    partial = (
+        column_title(c) + note for row in last_rows for c in row if (note := coverage_note(row, c))
+    )
+    if scores := list(dict.fromkeys(partial)):
+        notes.append(f"Some scores leave out sites: {format_list(scores)}.")
     if any(run.is_personal for run in runs):
         notes.append(PERSONAL_MODELS_NOTE)
     if _compares_sites(runs):

@@ -1,6 +1,8 @@
 """With a rare class, no site's small count can be worked out, and no score hides what it covers."""
 
 import json
+import re
+import shutil
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from fedloom.common.statistics.diagnostics import Diagnostics
 from fedloom.common.statistics.model_scores import HoldoutTally
 from fedloom.common.tables.schema import Schema
 from fedloom.common.tasks.table_metrics import TableMetrics
+from fedloom.lab.inference.load import load
 from fedloom.lab.reports.run_plots import plot_site_comparison
 from fedloom.lab.reports.runs import read_run
 from support.tables import rows_of, save, simulate
@@ -133,7 +136,17 @@ def test_evaluate_groups_by_an_identifier_that_repeats(unmasked, tmp_path, capsy
     assert "counting 2,000 rows as independent" in evaluate(visits)
 
 
+def test_a_sites_folder_knows_the_group_column_that_the_run_has_named(tmp_path):
+    save(tmp_path / "sites/a.csv", site(200, 80, 0) | {"ward": np.arange(200) % 20})
+    run = simulate(tmp_path / "sites", tmp_path / "run", group="ward").folder
+    (tmp_path / "kept").mkdir()
+    for name in "schema.toml", "model.safetensors":
+        shutil.copy(run / name, tmp_path / "kept")
+    assert load(tmp_path / "kept").select().experiment.table.group_column == "ward"
+
+
 def test_trees_that_stop_on_few_events_say_so(tmp_path):
     data = sites(tmp_path, (300, 9), (300, 9))
-    with pytest.warns(UserWarning, match=r"only about \d of the \d+ validation rows are of the"):
-        simulate(data, tmp_path / "run", model="trees", rounds=40, patience=1)
+    simulate(data, tmp_path / "run", model="trees", rounds=40, patience=1)
+    said = (tmp_path / "run/events.jsonl").read_text()
+    assert re.search(r"only about [12] of the \d+ validation rows are of the class 1", said)
