@@ -1,4 +1,4 @@
-"""Format one site's result of --compare-alone, as a row of sites.csv and as text.
+"""Format a site's comparison of federated and local training, as text and for sites.csv.
 
 A site scores two models on its holdout: the federation's ("together") and one that it trained on
 its own data ("alone"). A row has the columns METRIC_MODE, METRIC_MODE_low and METRIC_MODE_high for
@@ -29,7 +29,10 @@ SiteRow = Mapping[str, Any]
 
 
 def row_of(site: str, comparison: Comparison) -> dict[str, Any]:
-    """Return a site's row of sites.csv. A cell without a finite value is None."""
+    """Convert a site's scores with federated and local training to a row of sites.csv.
+
+    A score that is not finite becomes None.
+    """
     shared = comparison.together.keys() & comparison.alone.keys()
     metrics = [name for name in METRIC_ORDER if name in shared] + sorted(shared - {*METRIC_ORDER})
     scores = {
@@ -65,7 +68,10 @@ def row_of(site: str, comparison: Comparison) -> dict[str, Any]:
 
 
 def unseen_row(site: str, scores: EvaluateResponse) -> dict[str, Any]:
-    """Return a site's columns of sites.csv for a model that was fitted on the other sites."""
+    """Return a site's leave-one-site-out scores as columns of sites.csv.
+
+    They are its scores with a model that was fitted only on the other sites.
+    """
     names = {*scores.scores, *scores.undefined, *scores.withheld}
     metrics = [name for name in METRIC_ORDER if name in names] + sorted(names - {*METRIC_ORDER})
     row: dict[str, Any] = {"site": site, "unseen_samples": scores.samples}
@@ -76,21 +82,24 @@ def unseen_row(site: str, scores: EvaluateResponse) -> dict[str, Any]:
 
 
 def unseen_scores(row: SiteRow) -> dict[str, str]:
-    """Return a site's formatted scores with a model that never saw it, by metric."""
+    """Format a site's scores with a model that was fitted only on the other sites, by metric."""
     row = {**row, "withheld": row.get("unseen_withheld", "")}
     metrics = (column.removesuffix("_unseen") for column in row if column.endswith("_unseen"))
     return {metric: format_score(row, metric, "unseen") for metric in metrics}
 
 
 def describe_unseen(row: SiteRow, first: str) -> str:
-    """Describe a site's scores with a model that never saw it, starting with the metric `first`."""
+    """Describe a site's scores with a model that was fitted only on the other sites.
+
+    The metric `first` is named first.
+    """
     by_metric = sorted(unseen_scores(row).items(), key=lambda pair: pair[0] != first)
     scores = [f"{metric} {text}" for metric, text in by_metric]
     return f"{row['site']}, with a model that never saw it: {', '.join(scores[:3])}."
 
 
 def merge_rows(compared: Sequence[SiteRow], unseen: Sequence[SiteRow]) -> list[dict[str, Any]]:
-    """Return the rows of sites.csv, joining the two kinds of scores by the sites' names."""
+    """Join the sites' --compare-alone and --leave-site-out scores into one row for each site."""
     others = list(compared)
     rows = []
     for row in unseen:
@@ -100,7 +109,7 @@ def merge_rows(compared: Sequence[SiteRow], unseen: Sequence[SiteRow]) -> list[d
 
 
 def as_csv(rows: Sequence[SiteRow]) -> bytes:
-    """Return the content of sites.csv. A site that lacks one of the columns has an empty cell."""
+    """Return the sites' scores as the content of sites.csv. A missing score is an empty cell."""
     columns = _all_columns(rows)
     return csv_bytes(columns, ([row.get(column) for column in columns] for row in rows))
 
@@ -115,7 +124,10 @@ def _all_columns(rows: Sequence[SiteRow]) -> list[str]:
 
 
 def format_score(row: SiteRow, metric: str, mode: str) -> str:
-    """Format a site's score "together" or "alone" with its interval: "80.0% [65.2%, 89.5%]"."""
+    """Format a site's score with its confidence interval, as in "80.0% [65.2%, 89.5%]".
+
+    The score is that of the federated model ("together") or of the site's own ("alone").
+    """
     value, low, high = (row.get(f"{metric}_{mode}{end}") for end in ("", "_low", "_high"))
     if value is None:
         return "withheld" if metric in row.get("withheld", "").split() else "none"
@@ -129,7 +141,10 @@ def format_score(row: SiteRow, metric: str, mode: str) -> str:
 
 
 def format_both_scores(row: SiteRow, metric: str) -> str:
-    """Format a site's two scores in a metric: "5.00 [4.00, 7.00] together, 6.00 [...] alone"."""
+    """Format a site's scores with the federated model and with its own model, in one metric.
+
+    An example is "5.00 [4.00, 7.00] together, 6.00 [...] alone".
+    """
     return ", ".join(f"{format_score(row, metric, mode)} {mode}" for mode in TRAINING_MODES)
 
 
@@ -162,7 +177,7 @@ def describe(row: SiteRow) -> str:
 
 
 def describe_for_site(row: SiteRow) -> list[str]:
-    """Return the lines that a client prints about its own comparison, with every metric."""
+    """Return the lines in which a client compares the federated model with training alone."""
     if not (metrics := compared_metrics([row])):
         return ["This site has no scores on a holdout, by which to compare with training alone."]
     basis = f"By {row['judged_by']}" if row["judged_by"] else "Without the deciding metric"

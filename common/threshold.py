@@ -62,20 +62,20 @@ def choose_threshold(
 
 
 def latest_threshold(rows: Sequence[Mapping[str, Any]]) -> float | None:
-    """Return the threshold of the last scored round among these rows of metrics.csv."""
+    """Return the decision threshold of the last scored round in these rows of metrics.csv."""
     scored = (row for row in reversed(rows) if THRESHOLD in row or "validation_samples" in row)
     return next((row.get(THRESHOLD) for row in scored), None)
 
 
 def as_tensors(threshold: float | None) -> dict[str, Tensor]:
-    """Return a threshold as the extra tensors to send with a global model."""
+    """Return a decision threshold as tensors, to send to clients with the global model."""
     if threshold is None:
         return {}
     return {EXTRA + THRESHOLD: torch.tensor([threshold], dtype=torch.float64)}
 
 
 def as_metadata(threshold: float | None) -> dict[str, str]:
-    """Return a threshold as the metadata of a safetensors or ONNX file."""
+    """Return a classifier's decision threshold as metadata for a safetensors or ONNX file."""
     return {} if threshold is None else {THRESHOLD: repr(threshold)}
 
 

@@ -1,4 +1,4 @@
-"""The server's half of boosted trees. A round adds one tree, or one for each class.
+"""The server's side of gradient-boosted trees. A round adds one tree, or one for each class.
 
 A tree grows by one level for each query. The sites sum a histogram for each of its leaves, and the
 server splits each leaf where that lowers the loss most. A last query sums the new model's loss, and
@@ -37,7 +37,7 @@ class BoostedTreesMethod(Method):
     """Fits gradient-boosted trees to a table's classes or numbers."""
 
     def step(self, state: FitState) -> Summing[FitState]:
-        """Add one round of trees. The first round begins by agreeing on the bins."""
+        """Add one boosting round's trees. The first round also finds the histogram bins."""
         model = Ensemble.from_weights(state.weights)
         if not state.round:
             model = replace(model, binning=(yield from agree_on_bins(model.binning)))
@@ -77,7 +77,7 @@ class BoostedTreesMethod(Method):
         return state.round % self.experiment.schedule.eval_every == 0
 
     def _has_converged(self, number: int, notes: dict[str, Any]) -> bool:
-        """Return whether round `number` ends `patience` rounds with no lower validation loss."""
+        """Return whether the validation loss has not improved in the last `patience` rounds."""
         patience = self.experiment.schedule.patience
         return bool(patience and number - notes.get("best_round", number) >= patience)
 
@@ -134,7 +134,7 @@ class BoostedTreesMethod(Method):
 
 
 def agree_on_bins(binning: Binning) -> Summing[Binning]:
-    """Find the bin edges of all numeric columns, from the sites' counts of rows."""
+    """Find the histogram bin edges of all numeric columns, from row counts summed over sites."""
     searches = [EdgeSearch() for _ in range(binning.is_numeric.sum())]
     while any(sizes := [len(search.thresholds) for search in searches]):
         ends = np.cumsum(sizes)
@@ -149,13 +149,13 @@ def agree_on_bins(binning: Binning) -> Summing[Binning]:
 
 @dataclass(frozen=True)
 class TreeGrower:
-    """Grows the trees of one round, which correct `model` by `lr` times a Newton step."""
+    """Grows one boosting round's trees, which correct `model` by `lr` times a Newton step."""
 
     model: Ensemble
     lr: float = 1.0
 
     def grow(self, depth: int) -> Summing[Forest]:
-        """Return a tree of at most this depth for each of the model's scores."""
+        """Grow a tree of at most this depth for each output of the model, such as each class."""
         binning = self.model.binning
         trees = Forest.of_roots(len(self.model.base))
         for roots in batches(trees.roots[0], binning):
@@ -165,7 +165,10 @@ class TreeGrower:
         return trees
 
     def histograms(self, trees: Forest, leaves: Nodes) -> Summing[Integers]:
-        """Return the histograms of some leaves of the new `trees`, with shape (3, leaves, bins)."""
+        """Ask the sites for the gradient histograms of some leaves of the `trees` being grown.
+
+        The result is their sum over the sites, with shape (3, leaves, bins).
+        """
         num_bins = self.model.binning.total
         total = yield Histograms(self._packed, pack(trees._asdict()), leaves.tolist(), num_bins)
         return np.moveaxis(total.reshape(len(leaves), num_bins, 3), 2, 0).copy()
@@ -205,6 +208,6 @@ class TreeGrower:
 
 
 def batches(nodes: Nodes, binning: Binning) -> list[Nodes]:
-    """Divide nodes into groups whose histograms fit in one query, which bounds the memory."""
+    """Divide tree nodes into groups whose histograms fit in one request, to limit the memory."""
     size = max(MAX_BINS_PER_QUERY // binning.total, 1)
     return [nodes[start : start + size] for start in range(0, len(nodes), size)]

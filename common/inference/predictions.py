@@ -1,4 +1,4 @@
-"""What a Task receives from the predict, evaluate and export commands, and what it returns."""
+"""The inputs and results of the predict, evaluate and export commands, for any kind of data."""
 
 import itertools
 from collections.abc import Iterable, Sequence

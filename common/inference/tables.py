@@ -165,7 +165,8 @@ def _read_with_run_columns(
     """Read a table to predict on, for a model whose training files had no header row.
 
     The table is returned with notes for the user on how it was read. The new table may have a
-    header. If it has none, it must have the run's columns, with or without the target.
+    header. If it has none, it must have the columns of the training files, with or without the
+    target.
     """
     keys = {field.source_key for field in schema.all_columns}
     # An error that is not about the header is raised again by the attempts below.

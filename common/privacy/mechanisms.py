@@ -1,4 +1,4 @@
-"""The privacy mechanisms, with one class for each: none, central DP, local DP, record DP and masks.
+"""The privacy mechanisms: none, central, local and record-level DP, and secure aggregation.
 
 A class says everything that defines its mechanism: what it cannot be combined with, what a client
 may send, what the server may show and store, what it promises, and what its releases are. Other
@@ -78,11 +78,11 @@ class Privacy:
         return (self,)
 
     def parts(self) -> list[PartTraits]:
-        """Return what each privacy mechanism does and forbids, for the compatibility check."""
+        """Declare which other options of a run each privacy mechanism cannot be combined with."""
         return [PartTraits(each.name, each.traits, each.forbids) for each in self.mechanisms]
 
     def may_show(self, field: str, output: Output = "metrics") -> bool:
-        """Return whether privacy lets the server show or store a field in the given output."""
+        """Return whether privacy lets the server show or store a value, such as a loss."""
         return True
 
     def check_model(self, model: "nn.Module") -> None:
@@ -317,7 +317,7 @@ class RecordDP(DifferentialPrivacy):
 
 
 class GroupDP(RecordDP):
-    """Record DP whose record is a group: all rows with the same value in the `group` column."""
+    """Record-level DP that protects all rows with one value in the `group` column as one record."""
 
     unit = "group"
     hidden_change = "Adding or removing one group, with all its rows,"
@@ -375,7 +375,10 @@ class SecureAggregation(Privacy):
 
 
 class CombinedPrivacy(Privacy):
-    """Several mechanisms at once, such as record DP with masks. It allows only what all allow."""
+    """Several privacy mechanisms at once, such as record-level DP with secure aggregation.
+
+    It allows only what each of them allows.
+    """
 
     def __init__(self, settings: PrivacySettings, mechanisms: Sequence[Privacy]) -> None:
         super().__init__(settings)
@@ -410,7 +413,11 @@ DP_CLASSES = {"central": CentralDP, "local": LocalDP, "record": RecordDP}
 
 
 def hides_site_sums(experiment: Experiment) -> bool:
-    """Return whether an exact fit's settings let masks hide each site's sums from the server."""
+    """Return whether secure aggregation can hide each site's sums in a regression or in trees.
+
+    It cannot if there are too few or too many sites, or if the settings need results for single
+    sites.
+    """
     fit = experiment.fit
     can_mask = hides_site_summaries(experiment)
     return fit.is_exact and can_mask and not (fit.site_effect or fit.leave_site_out)
@@ -425,7 +432,9 @@ def hides_site_classes(experiment: Experiment) -> bool:
 
 
 def hides_site_summaries(experiment: Experiment) -> bool:
-    """Return whether masks hide each site's part of a pooled description or survival curve.
+    """Return whether secure aggregation can hide each site's summary statistics.
+
+    Those are its contributions to `--describe` and to the survival curve.
 
     That depends only on the number of sites, and not on how the model is fitted.
     """
@@ -433,21 +442,25 @@ def hides_site_summaries(experiment: Experiment) -> bool:
 
 
 def masks_summaries(experiment: Experiment) -> bool:
-    """Return whether real sites mask their parts of a pooled description or survival curve."""
+    """Return whether real sites send their summary statistics under secure aggregation.
+
+    Those are their contributions to `--describe` and to the survival curve.
+    """
     has_summaries = experiment.table.describe or bool(experiment.table.time)
     return has_summaries and hides_site_summaries(experiment) and experiment.data.dataset == PRIVATE
 
 
 def masks_fit(experiment: Experiment) -> bool:
-    """Return whether the sums of an exact fit are masked, even without `secure_aggregation`.
+    """Return whether a regression or boosted trees use secure aggregation automatically.
 
-    Masks would hide nothing from a server that has all the data, and they change no result.
+    They do so even without the setting `secure_aggregation`, if the data is private. It would hide
+    nothing from a server that has all the data, and it changes no result.
     """
     return hides_site_sums(experiment) and experiment.data.dataset == PRIVATE
 
 
 def has_diagnostics(experiment: Experiment) -> bool:
-    """Return whether a run ends by measuring its calibration and its columns' importance."""
+    """Return whether a run ends by measuring the model's calibration and feature importance."""
     has_columns = experiment.is_table and not experiment.table.text
     has_rows_to_score = experiment.data.sets_rows_aside or bool(experiment.files.test_data)
     is_new = experiment.data.defaults_version > 1

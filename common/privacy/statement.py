@@ -231,7 +231,7 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
 
 
 def _sums_of_exact_fit(experiment: Experiment, protection: str) -> list[SentItem]:
-    """Return what a site sends for a regression or for boosted trees."""
+    """List what a site sends for a regression or boosted trees, for the privacy statement."""
     sums = (
         "the counts of each column's values in bins, the loss, and for each node of each tree the "
         "count and the sums of the loss's derivatives in each bin"
@@ -264,7 +264,7 @@ def _agrees_on_schema(privacy: Privacy, experiment: Experiment) -> bool:
 
 
 def _describe_description(privacy: Privacy, experiment: Experiment) -> str:
-    """Return the line that says what leaves a site for the description of its table."""
+    """Return the privacy statement's line on the column statistics that `--describe` sends."""
     protection = (
         "masked" if hides_site_summaries(experiment) else "without counts of one to four rows"
     )
@@ -278,7 +278,7 @@ def _describe_description(privacy: Privacy, experiment: Experiment) -> str:
 
 
 def _describe_category_names(experiment: Experiment) -> str:
-    """Return the line that says what leaves a site of the categories in its table."""
+    """Return the privacy statement's line on which category names a site sends."""
     if experiment.data.clients == 1:
         sent = "the names of each column's ten most frequent, since the run has a single site"
     else:
@@ -337,7 +337,10 @@ def _trusted_parties(experiment: Experiment, effective: Sequence[Privacy]) -> li
 
 
 def _small_count_limitations(privacy: Privacy, experiment: Experiment) -> list[str]:
-    """Return what a site's minimum of five rows does not hide."""
+    """Return the privacy statement's lines on what can leak despite the five-row minimum.
+
+    That minimum keeps a site from sending a score, count or sum over fewer than five rows.
+    """
     if privacy.adds_noise:
         return []
     lines = [

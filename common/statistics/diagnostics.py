@@ -46,7 +46,7 @@ Rows = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Diagnostics(ModelStatistic):
-    """A model's calibration and its columns' importance, on one part of a site's table."""
+    """The sums for a model's calibration plot and permutation importance, on one site's rows."""
 
     part: str
     columns: int
@@ -59,18 +59,24 @@ class Diagnostics(ModelStatistic):
             raise BadReplyError("it sends sums over a small class only under masks")
 
     def length(self) -> int:
-        """Return the length for three sums in each bin, the row count, and each column's sum."""
+        """Return the length of a client's vector of calibration and feature importance sums.
+
+        It has three sums for each calibration bin, the row count, and a sum for each column.
+        """
         return fixed_point.DIGITS * (3 * BINS + 1 + self.columns)
 
     def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
-        """Compute the sums on a client's rows."""
+        """Compute the sums for calibration and feature importance on a client's rows."""
         return self.compute_on(
             client.part(self.part), model, is_site=client.is_site and not self.is_hidden
         )
 
     @torch.no_grad()
     def compute_on(self, data: Shard, model: LoadedModel, *, is_site: bool) -> Tensor:
-        """Compute the sums on some rows. What would describe fewer than five of them is zero."""
+        """Compute the sums for calibration and feature importance on the given rows.
+
+        A sum that would cover fewer than five rows is zero, for privacy.
+        """
         source = data.table
         if len(data) < MIN_ROWS_TO_SHARE or not isinstance(source, TableSource):
             return torch.zeros(self.length(), dtype=torch.int64)
@@ -130,7 +136,7 @@ class Diagnostics(ModelStatistic):
 
 
 def _calibration_sums(data: Shard, schema: Schema, model: LoadedModel) -> NDArray[np.float64]:
-    """Return each bin's number of rows, its summed predictions and its summed outcomes."""
+    """Return the row count, summed predictions and summed outcomes of each calibration bin."""
     pairs = []
     for batch in data.batches(BATCH_SIZE, model.device):
         model.on_step(0)
@@ -166,7 +172,7 @@ def _predicted_and_observed(outputs: Tensor, targets: Tensor) -> tuple[Tensor, T
 
 
 def _calibration_points(bins: NDArray[np.float64], schema: Schema) -> Rows:
-    """Join neighboring bins into points of about equal size, and return each one's means."""
+    """Merge calibration bins into groups of about equal size, and return the points to plot."""
     bins = bins[:, bins[0] > 0]
     sizes = bins[0]
     num_points = int(np.clip(sizes.sum() // MIN_POINT_ROWS, 1, MAX_POINTS))

@@ -25,7 +25,7 @@ MEAN_PROBABILITY = "mean_probability"  # Of a table's second class. It needs no 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """The global model on one machine, with what a statistic needs in order to score it."""
+    """The global model as loaded on a client, with the means to score it on that client's data."""
 
     module: nn.Module
     device: torch.device
@@ -73,17 +73,24 @@ class ValidationTotal(NamedTuple):
 
 @dataclass(frozen=True)
 class ValidationScores(ModelStatistic):
-    """The number of a client's validation samples, and its scores on them, times that number."""
+    """A client's validation scores, weighted by its sample count so that they can be summed."""
 
     metrics: Sequence[str]
     tally_size: int
 
     def length(self) -> int:
-        """Return the length for the count, a weight and a sum for each metric, and the tally."""
+        """Return the length of the integer vector that encodes a client's validation scores.
+
+        It holds the sample count, a weight and a weighted score for each metric, and the counts
+        from which metrics such as AUC are computed over all sites.
+        """
         return fixed_point.DIGITS * (1 + 2 * len(self.metrics) + self.tally_size)
 
     def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
-        """Score the model on the validation samples. What a site withholds is sent as zeros."""
+        """Score the model on a client's validation samples, and encode the scores as integers.
+
+        A score that the site must not share is sent as zeros.
+        """
         sent = model.evaluate(client.part("validation"))
         size = sent.tokens or sent.samples
         weights = np.array([size * (name in sent.scores) for name in self.metrics])
@@ -92,7 +99,7 @@ class ValidationScores(ModelStatistic):
         return fixed_point.encode(sent.samples, weights, sums, tally)
 
     def read(self, total: NDArray[np.int64]) -> ValidationTotal:
-        """Return the scores in a sum of the clients' vectors."""
+        """Decode the validation scores over all clients from the sum of their vectors."""
         sections = np.cumsum([1, len(self.metrics), len(self.metrics)])
         samples, weights, sums, tally = np.split(fixed_point.decode(total), sections)
         means = {

@@ -1,5 +1,6 @@
-"""Gives each row of a table the key that decides its side: a hash of its group, or of its inputs.
+"""Hash each row of a table, to decide whether it is used for training or held out.
 
+The hash, called the row's *key*, is of its group, such as a patient, or else of its inputs.
 `common/data/holdout.py` turns the keys into a split. A key is made from parsed cells, so it does
 not depend on the file's format, on the order of its columns, or on a schema's means and scales.
 """
@@ -36,10 +37,11 @@ WHOLE_NUMBER = re.compile(r"0*(\d+?)(\.0*)?")
 def table_keys(
     table: Table, rows: Indices, experiment: Experiment, schema: Schema | None
 ) -> tuple[Keys | None, list[str]]:
-    """Return the keys of a table's labeled rows, and a line that says how the rows are grouped.
+    """Return a hash of each labeled row, which decides whether the row is held out.
 
-    The keys are None if the run needs none. `schema` is None until the sites have agreed on one,
-    and the keys are the same before and after that.
+    A line for the user, on how the rows are grouped, is returned too. The hashes are None if the
+    run needs none. `schema` is None until the sites have agreed on one, and the hashes are the same
+    before and after that.
     """
     group = _choose_group(table, rows, experiment, schema)
     if schema and isolates_records(experiment):
@@ -85,9 +87,10 @@ def groups_for_scoring(
 
 
 def _refuse_dependent_cells(table: Table, schema: Schema) -> None:
-    """Raise InputError if the value of a cell that the schema uses depends on other rows.
+    """Raise InputError if the way in which a cell is parsed depends on other rows.
 
-    Under record DP, one row could otherwise change what all such cells mean.
+    An example is 1,234, whose comma only other rows show to be a thousands separator. Under
+    record-level differential privacy, one row could otherwise change what all such cells mean.
     """
     for spec in schema.all_columns:
         if spec.kind == "text" or spec.source_key not in table.names:
@@ -126,7 +129,7 @@ def _refuse_dependent_dates(table: Table, spec: ColumnSchema, column: Column) ->
 def _choose_group(
     table: Table, rows: Indices, experiment: Experiment, schema: Schema | None
 ) -> str | None:
-    """Return the key of the column that groups the rows, or None if each row stands alone."""
+    """Return the column, such as a patient ID, whose rows must be held out together, or None."""
     settings = experiment.table
     inputs = {column.source_key for column in schema.columns} if schema else set()
     if settings.group_column:
@@ -189,7 +192,7 @@ def _hash_inputs(
 
 
 def _input_columns(table: Table, rows: Indices, settings: TableSettings) -> list[str]:
-    """Return the keys of the columns that may become inputs.
+    """Return the normalized names of the columns that may become the model's inputs.
 
     Identifiers are left out if there are other columns, since a new export may renumber them.
     """

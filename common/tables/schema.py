@@ -105,7 +105,10 @@ class ColumnSchema(BaseModel):
         return normalize_key(name) if self.as_written else category_key(name)
 
     def rule(self, *, is_target: bool = False) -> CellRule:
-        """Return the rule by which the column's cells are read. A target may have a class NA."""
+        """Return the settings for parsing this column's cells, such as its missing values.
+
+        In a target column, NA may be the name of a class.
+        """
         classes = (self.positive or self.categories) if is_target else ()
         not_missing = tuple(filter(is_missing_marker, classes))
         return CellRule(self.missing, not_missing, self.drop_symbols, self.as_written)
@@ -117,12 +120,15 @@ class ColumnSchema(BaseModel):
 
     @property
     def source(self) -> str:
-        """The name of the table's column that is read. A date's parts all read the same one."""
+        """The name of the file's column that this entry reads.
+
+        The entries for a date's year, month, weekday and hour all read the same column.
+        """
         return self.date or self.name
 
     @property
     def source_key(self) -> str:
-        """The form of `source` by which a `Table` looks the column up."""
+        """The normalized name of the file's column that this entry reads, to look it up by."""
         return normalize_key(self.source)
 
     @property
@@ -283,7 +289,7 @@ class Schema(BaseModel):
 
 
 def columns_by_reason(reasons: ReasonByColumn) -> dict[str, list[str]]:
-    """Return the names of the columns that are left out, or pooled, for each reason."""
+    """Group column names by the reason why they are unused, or have categories merged."""
     names: dict[str, list[str]] = {}
     for name, reason in reasons:
         names.setdefault(reason, []).append(name)
