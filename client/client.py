@@ -33,9 +33,11 @@ from .state import RunStateDir, StateStore
 
 
 def find_state(welcome: Welcome, handler: RequestHandler, state_dir: RunStateDir) -> int:
-    """Point `state_dir` at the client's state in a run, and return the key of the client's data.
+    """Find the folder in which a client has saved its state for this run, such as before a restart.
 
-    Raises PreflightError if the client has trained in the run with other data or code.
+    `state_dir` is pointed at that folder. Returns the number that identifies the client's data,
+    under which the state is saved. Raises PreflightError if the client has trained in the run with
+    other data or code.
     """
     fingerprint = handler.data.fingerprint
     if handler.trainer.task.has_private_data:
@@ -87,7 +89,10 @@ class Client:
         self._site_id = state_dir.site_id(welcome.run, data_key)
 
     def log_notes(self) -> None:
-        """Print notes on the data and the device and, with private data, what will be sent."""
+        """Tell the user about the client's data and device, and what will leave the site.
+
+        What will be sent is printed only if the client has private data.
+        """
         trainer = self.handler.trainer
         lines = [*self.handler.data.notes]
         lines += precision_warnings(trainer.experiment.training.precision, trainer.device)
@@ -155,7 +160,11 @@ class Client:
                 )
 
     def _score_initial_model(self, request: Request, on_step: OnStep) -> None:
-        """Score the model that round 1 starts from, if the server may not ask for that score."""
+        """Score the initial global model on the client's holdout, for the client's own log.
+
+        This is done in round 1, if the task wants that score and the privacy settings stop the
+        server from asking for it.
+        """
         handler = self.handler
         holdout = handler.data.holdout
         is_wanted = handler.trainer.task.scores_initial_model and not handler.privacy.sends_metrics
@@ -174,7 +183,7 @@ class Client:
             cache_frozen(model, self._cache_dir)
 
     def _record_comparison(self, round_number: int, scores: Comparison) -> None:
-        """Print how the global model compares with the client's own, and store that as a table."""
+        """Print and store the scores of the global model and of one trained only on local data."""
         row = comparison.row_of("this site", scores)
         self.scores.add_comparison(round_number, row)
         for line in comparison.describe_for_site(row):

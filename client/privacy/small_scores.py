@@ -23,7 +23,7 @@ def metrics_to_withhold(
     pooling: TableMetrics | None,
     is_masked: bool = False,
 ) -> list[str]:
-    """Return those of a holdout's metrics that may not leave the site."""
+    """Return the metrics that a site must keep private, since they cover fewer than five rows."""
     if rows < MIN_ROWS_TO_SHARE:
         return sorted({"loss", *metrics})
     rows_by_class = pooling.rows_by_class(tally) if pooling else ()
@@ -53,7 +53,10 @@ def shareable_comparison(
     *,
     is_masked: bool = False,
 ) -> Comparison:
-    """Return the part of a site's comparison that it may send. `tally` is that of its holdout."""
+    """Remove scores over too few rows from a site's comparison of the global and its own model.
+
+    `tally` has the counts from which the metrics on the site's holdout were computed.
+    """
     metrics = {*own.together, *own.alone}
     withheld = metrics_to_withhold(metrics, own.holdout_samples, tally, pooling)
     if is_masked and not withheld:  # Accuracy, sensitivity and specificity give the class counts.

@@ -85,9 +85,9 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
 def _intervals(
     score: Callable[[Shard], dict[str, float]], test: Shard, seed: int
 ) -> dict[str, ScoreInterval]:
-    """Return the interval of each metric that has one. It takes ten more passes over the data.
+    """Compute a confidence interval for each test metric that has one, by the jackknife.
 
-    Only a model of a table's columns is quick enough for that.
+    That takes ten more passes over the data, so it is done only for models of tabular data.
     """
     source = test.table
     if not isinstance(source, TableSource) or source.schema.is_text:

@@ -12,7 +12,7 @@ SOURCE_NAMES = {"test": "test set", "holdout": "holdouts", "validation": "valida
 
 
 def plot_calibration(run: RunView) -> Figure | None:
-    """Plot the mean outcome against the mean prediction, for groups of rows that are alike."""
+    """Plot a calibration curve: the observed against the predicted mean, in bins of rows."""
     if not (run.schema and run.diagnostics and (points := run.diagnostics.calibration)):
         return None
     rows, predicted, observed = (

@@ -18,7 +18,10 @@ MAX_SAMPLES = 10**9
 
 
 def may_show_counts(privacy: Privacy, has_classes: bool) -> bool:
-    """Return whether a site would send its samples by class, or without classes their number."""
+    """Return whether the privacy settings let a site report how many samples it has.
+
+    With `has_classes`, the question is about its number of samples in each class.
+    """
     return privacy.sends_metrics if has_classes else privacy.sends_size
 
 
@@ -57,7 +60,11 @@ class SampleCounts:
         self._numbering = dict(task.numbering)
 
     def weight(self, shard: int) -> int:
-        """Return the weight of a shard's update in the mean: its tokens, or else its samples."""
+        """Return how much a client's update counts in the weighted mean of a round.
+
+        That is the shard's number of training tokens if it has tokens, or else its number of
+        samples.
+        """
         samples = self.samples[shard]
         return self._tokens.get(shard, samples) if samples else 0
 
@@ -101,7 +108,7 @@ class SampleCounts:
             row[shard] = self.samples[shard] if is_withheld else 0
 
     def _withhold_as_sites_would(self, experiment: Experiment) -> None:
-        """Replace the true counts of simulated sites by what real sites would have sent."""
+        """Hide those sample counts of simulated sites that real sites would keep private."""
         true_counts = list(zip(*self.counts.values(), strict=True))
         may_show = may_show_counts(self._privacy, has_classes=len(self.counts) > 1)
         for shard, counts in enumerate(true_counts):
@@ -114,7 +121,10 @@ class SampleCounts:
     def report_coverage(
         self, ready: Sequence[int], connected: int, number: int, events: EventBus
     ) -> None:
-        """Announce before round `number` that shards have no client, or that all have one again."""
+        """Tell the user before round `number` if parts of the data have no client.
+
+        The user is also told when every part has a client again.
+        """
         if len(ready) == self.covered:
             return
         self.covered = len(ready)

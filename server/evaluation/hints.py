@@ -130,9 +130,10 @@ class TrainingHints:
                 self._warn("withheld classes", f"{text} {advice}")
 
     def warn_small_holdouts(self, names: Sequence[str], small: int, sites: int) -> None:
-        """Warn that `small` sites are left out of the metrics `names`, computed over all holdouts.
+        """Warn that the metrics `names` leave out `small` sites with very few held-out rows.
 
-        A site with a very small holdout sends no counts, because they would reveal its rows.
+        These metrics are computed from counts that are summed over all sites. A site with a very
+        small holdout sends no counts, because they would reveal its rows.
         """
         self._warn(
             "small holdouts",
@@ -201,7 +202,7 @@ class TrainingHints:
             self._warn("idle", f"round 1 has not changed the model. {advice}")
 
     def _check_deciding_metric(self, rows: Rows) -> None:
-        """Warn if rounds have been scored, and the metric that is to rank them has no value."""
+        """Warn if the metric that picks the best round, such as AUC, has no value so far."""
         metric = deciding_metric(self._experiment, self._task.spec.schema)
         is_scored = rows[-1]["round"] and score(rows[-1], "loss") is not None
         ranks_rounds = not self._experiment.fit.is_exact
@@ -213,7 +214,7 @@ class TrainingHints:
             )
 
     def _check_validation(self, row: Mapping[str, Any]) -> None:
-        """Warn if the validation sets lack the score that the user has asked to choose by."""
+        """Warn if the clients' validation data gives no score for picking the best round."""
         schedule = self._experiment.schedule
         if not (row["round"] and VALIDATION_SAMPLES in row):
             return

@@ -130,8 +130,8 @@ def columns_by_metric(
 ) -> dict[str, list[str]]:
     """Map each measured metric to its columns in metrics.csv, in the order of `SOURCES`.
 
-    The deciding metric comes first, and then the built-in ones. Among a user's metrics, scores come
-    before training metrics.
+    The metric that picks the best round comes first, and then the built-in ones. Among a user's
+    metrics, scores come before training metrics.
     """
     found: dict[str, None] = {}
     for row in rows:
@@ -156,9 +156,9 @@ def last_scored_row(rows: Sequence[Row]) -> Row:
 
 
 def quality(row: Mapping[str, Any], metric: DecidingMetric | None) -> float | None:
-    """Return a number that is larger for a better round, or None if the row cannot be ranked.
+    """Return a number by which to rank a round (larger is better), or None if it has no score.
 
-    Without a deciding metric, that is the accuracy, or else the negative loss.
+    If no metric was chosen for ranking, that is the accuracy, or else the negative loss.
     """
     if metric:
         value = score(row, metric.name)
@@ -168,7 +168,7 @@ def quality(row: Mapping[str, Any], metric: DecidingMetric | None) -> float | No
 
 
 def can_rank(row: Mapping[str, Any], metric: DecidingMetric | None = None) -> bool:
-    """Return whether a row has the score by which rounds are compared."""
+    """Return whether a round's metrics include the score that picks the best round."""
     return quality(row, metric) is not None
 
 
@@ -186,12 +186,16 @@ def usable_metric(
 
 
 def is_validated(rows: Sequence[Mapping[str, Any]]) -> bool:
-    """Return whether the clients' validation sets rank these rounds, and not the test set."""
+    """Return whether the best round is picked on the clients' validation data, not on test data."""
     return any(VALIDATION_SAMPLES in row for row in (*rows[:1], *rows[-1:]))
 
 
 def is_exact_fit(rows: Sequence[Row]) -> bool:
-    """Return whether these are the rounds of an exact fit, which itself decides where to end."""
+    """Return whether these metrics are from a regression or boosted trees, and not from SGD.
+
+    Such a model is fitted from sums over the sites, by an algorithm that itself decides when to
+    stop.
+    """
     return bool(rows) and "fit_done" in rows[-1]
 
 
@@ -201,9 +205,10 @@ def validation_scores(row: Mapping[str, Any]) -> Row:
 
 
 def best_row(rows: Sequence[Row], metric: DecidingMetric | None = None) -> Row:
-    """Return the metrics of the first of the best rounds, or an empty dict if none has a score.
+    """Return the metrics of the best round (the earliest in a tie), or {} if none has a score.
 
-    It is the last round of an exact fit, and of a run whose validation sets have given no score.
+    The last round counts as the best for a model that is fitted without SGD, such as a regression,
+    and for a run whose validation sets have given no score.
     """
     if is_exact_fit(rows):
         return rows[-1]
@@ -263,7 +268,7 @@ def format_value(metric: str, value: float) -> str:
 def describe_scores(row: Row, deciding: DecidingMetric | None = None) -> list[str]:
     """Return a phrase such as "accuracy 91.20%" for accuracy, loss and up to three other scores.
 
-    The deciding metric comes first, and the score on the validation sets last.
+    The metric that picks the best round comes first, and the score on the validation sets last.
     """
     phrases = {}  # By column.
     if math.isfinite(row.get("test_accuracy", math.nan)):

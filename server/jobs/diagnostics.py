@@ -22,7 +22,11 @@ MAX_COLUMNS_NAMED = 5
 
 
 class DiagnosticsJob(Job):
-    """Writes calibration.csv and importance.csv, from the test set or else from the sites' sums."""
+    """Measures a tabular model's calibration and the importance of each input column.
+
+    It uses the server's test set, or else sums over the sites. The results are saved as
+    calibration.csv and importance.csv.
+    """
 
     def __init__(self, training: TrainingJob) -> None:
         self._training = training
@@ -37,11 +41,14 @@ class DiagnosticsJob(Job):
         self._statistic = Diagnostics(part, len(schema.columns), experiment.schedule.seed)
 
     def is_done(self, state: RunState) -> bool:
-        """Return whether the current global model has been measured."""
+        """Return whether calibration and column importance are known for the current model."""
         return bool(state.results.get("diagnostics", {}).get("round", 0) == state.model.round)
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Measure the global model. If too few sites answer, the results are empty."""
+        """Measure the global model's calibration and the importance of each input column.
+
+        If too few sites answer, the results are empty.
+        """
         context = self._context
         model = state.model
         total: Total | None

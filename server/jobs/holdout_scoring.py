@@ -126,7 +126,8 @@ def _combine(
 def _worst_tenth(scores: dict[str, list[tuple[int, float]]], task: Task) -> Row:
     """Return the mean score of the worst tenth of the clients, rounded up to whole clients.
 
-    The score is the deciding metric if clients have sent it, or else the accuracy or the loss.
+    The score is the metric that picks the best round if clients have sent it, or else the accuracy
+    or the loss.
     """
     deciding = deciding_metric(task.experiment, task.spec.schema)
     for metric in filter(None, (deciding, *map(DecidingMetric.parse, STANDARD_METRICS))):

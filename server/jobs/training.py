@@ -1,4 +1,4 @@
-"""The job that trains the model. Each step runs one round, scores the new model and adds a row."""
+"""The stage of a run that trains the model. Each step runs one round and records its metrics."""
 
 import asyncio
 import time
@@ -44,7 +44,10 @@ class StopTraining(Exception):
 
 
 class RoundBudget:
-    """A limit, such as on epsilon, that rounds use up until the run stops. This one has none."""
+    """The base class of limits that training uses up, such as a privacy budget.
+
+    This class itself sets no limit.
+    """
 
     limited = False
 
@@ -150,9 +153,9 @@ class TrainingJob(Job):
     async def sum_over_clients(
         self, federation: Federation, number: int, statistic: Statistic
     ) -> Total | None:
-        """Return a statistic of round `number`, summed over the clients that score the model.
+        """Have the clients that score the model compute `statistic`, and return their sum.
 
-        The result is None if too few of them answer.
+        `number` is the current round. The result is None if too few clients answer.
         """
         client_manager = self.context.client_manager
         await client_manager.wait_until_idle()

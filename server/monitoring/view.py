@@ -113,7 +113,7 @@ class LiveState:
 
 @dataclass(frozen=True)
 class ModelDiagnostics:
-    """The calibration of a table's last model, and the importance of its columns."""
+    """How well a tabular model's predictions are calibrated, and how much each column matters."""
 
     source: str  # The rows on which they were measured: "test", "holdout" or "validation".
     calibration: Sequence[Row]  # The rows of calibration.csv.
@@ -122,7 +122,7 @@ class ModelDiagnostics:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self | None:
-        """Return what a run has stored about its current model, or None if it has nothing."""
+        """Return the stored calibration and column importance of the current model, or None."""
         notes = checkpoint.notes
         if notes.get("diagnostics", {}).get("round") != checkpoint.state.round:
             return None
@@ -133,7 +133,7 @@ class ModelDiagnostics:
 
 @dataclass(frozen=True)
 class TunedSetting:
-    """A setting whose value a sweep has chosen on validation data."""
+    """A hyperparameter whose value was chosen on validation data, from several that were tried."""
 
     name: str
     value: Any
@@ -141,7 +141,10 @@ class TunedSetting:
 
     @property
     def edge(self) -> str:
-        """Return "lowest" or "highest" if the value is at that end of a range of numbers, or ""."""
+        """Return "lowest" or "highest" if the chosen value is that extreme of those tried.
+
+        Otherwise, or if the values are not numbers, return "".
+        """
         if len(self.tried) < 2 or not all(type(value) in (int, float) for value in self.tried):
             return ""
         return {min(self.tried): "lowest", max(self.tried): "highest"}.get(self.value, "")
@@ -255,7 +258,7 @@ class RunView:
 
     @property
     def is_personal(self) -> bool:
-        """Return whether the run is judged by each client's own model, on that client's holdout."""
+        """Return whether clients have personalized models, each scored on its own holdout."""
         # If the server gets no holdout scores, a custom strategy has only the global model's.
         is_scored = self.has_personal_models and self.experiment.receives_scores
         return is_scored or self.experiment.is_personal
@@ -264,7 +267,7 @@ class RunView:
 
     @cached_property
     def metric(self) -> DecidingMetric | None:
-        """Return the metric that ranks the rounds. None means the accuracy, or else the error."""
+        """Return the metric that picks the best round. None means accuracy, or else error."""
         return usable_metric(self.rows, deciding_metric(self.experiment, self.schema))
 
     @property
@@ -335,7 +338,10 @@ class RunView:
         return self.final_value(self.score_column(metric))
 
     def score_alone(self, metric: str) -> float:
-        """Return a metric for the models that sites trained alone, weighted by holdout size."""
+        """Return the mean score of the models that sites trained only on their own data.
+
+        Each site is weighted by the size of its holdout.
+        """
         scores = [
             (site["holdout_samples"], value)
             for site in self.comparison_rows or ()
@@ -362,7 +368,10 @@ class RunView:
 
     @cached_property
     def tables(self) -> dict[str, ResultTable]:
-        """Return the description, the coefficients and the survival curve, as far as they exist."""
+        """Return the run's result tables for display, as far as they exist.
+
+        They hold summary statistics of the columns, regression coefficients and the survival curve.
+        """
         return result_tables(self.results)
 
     # Sites and clients
@@ -381,7 +390,10 @@ class RunView:
 
     @cached_property
     def site_comparison(self) -> SiteComparison | None:
-        """Return how the sites do together and alone, or None if the run has no --compare-alone."""
+        """Return each site's scores with the federated model and with a model of its own.
+
+        The result is None if the run has no --compare-alone.
+        """
         return compare_sites(self.experiment, self.comparison_rows)
 
     @cached_property
@@ -396,7 +408,7 @@ class RunView:
 
     @cached_property
     def counted_by_round(self) -> dict[int, frozenset[int]]:
-        """Return the shards whose updates went into the model, by complete round in the log."""
+        """Return, for each complete round in the event log, the shards whose updates were used."""
         if self.is_centralized or self.withheld:
             return {}
         logged = sorted(self.events.counted_by_round.items())
@@ -425,7 +437,7 @@ class RunView:
 
     @property
     def score_warnings(self) -> list[str]:
-        """Return the warnings that the run's scores mean less than they seem to."""
+        """Return the run's warnings that its scores may be misleading."""
         sources = {source_of(columns[0]) for columns in self.metrics.values()}
         is_scored = sources - {"train"} or any(map(score_columns, self.rows)) or not self.rows
         unscored = {} if is_scored else {"unscored": UNSCORED_WARNING}
@@ -488,7 +500,7 @@ class RunView:
         return f"Round {best['round']} is the best, with {validation}.{other}"
 
     def describe_threshold(self) -> str:
-        """Return sentences on the threshold that was chosen for a rare class, or "" if none was."""
+        """Describe the probability threshold for predicting a rare class, or return "" if none."""
         if not (self.schema and (threshold := latest_threshold(self.rows))):
             return ""
         rule = describe_threshold(threshold, self.schema.classes)
@@ -516,7 +528,11 @@ class RunView:
 def _was_simulated(
     experiment: Experiment, checkpoint: Checkpoint, events: ParticipationRecord
 ) -> bool:
-    """Return whether a run was a simulation. Of a release's run, only the event log shows that."""
+    """Return whether a run was a simulation, and did not have real clients.
+
+    Older versions of fedloom did not store this, so for their runs it is inferred from the event
+    log.
+    """
     if checkpoint.notes.get(SIMULATED_NOTE) or experiment.baseline.centralised:
         return True
     has_only_virtual_clients = bool(events.counted_by_round) and not events.has_real_clients

@@ -145,7 +145,10 @@ def _progress(snapshot: dict[str, Any]) -> dict[str, Any]:
 def _curves(
     rows: Sequence[Row], eval_every: int, deciding: DecidingMetric | None
 ) -> dict[str, Any]:
-    """Return the metrics to plot, the deciding one first, and their points, thinned out."""
+    """Return the dashboard's metric curves, with the metric that picks the best round first.
+
+    Long curves are reduced to fewer points.
+    """
     # Every round has epsilon and traffic, but only some have scores, so both sets are thinned.
     thinned = {row["round"]: row for row in (*_thin_out(rows), *_thin_out(rows[::eval_every]))}
     points = [row for _, row in sorted(thinned.items())]
