@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..common.combination_checks import check_settings
+from ..common.errors import InputError
 from ..common.settings import BaselineSettings, StrategySettings, UpdateLimits
 from . import simulate
 
@@ -16,6 +17,11 @@ GROUPS = [
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Run `fedloom simulate` with all training data in one place."""
+    if values.get("model") == "trees" or values.get("time") or values.get("solver") == "exact":
+        raise InputError(
+            "baseline trains by SGD, and so cannot fit trees or an exact regression. Those need no "
+            "baseline: `fedloom simulate` fits them from sums over the rows of all sites."
+        )
     values = values | {"centralised": True}
     check_settings(values)
     simulate.main(values, arguments)

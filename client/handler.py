@@ -47,6 +47,7 @@ from ..common.statistics.model_scores import MEAN_PROBABILITY, LoadedModel, Mode
 from ..common.tasks.data import ClientData
 from ..common.updates.checks import VECTOR
 from ..common.updates.codecs.codec import Codec
+from ..common.updates.layout import EXTRA, SITE_BIASES
 from ..common.updates.round_inputs import ClientRoundInputs, TrainingResult
 from ..common.updates.transforms import Transform
 from ..common.updates.weights import Weights, checksum
@@ -247,13 +248,16 @@ class RequestHandler:
     # Scoring
 
     def load_for_scoring(self, global_model: GlobalModel, state: bytes | None) -> None:
-        """Load a global model, and then the client's personal tensors from its encoded state."""
+        """Load a global model, and then the client's own bias or personal tensors, if any."""
         model = self.trainer.model
-        if model.still_holds(global_model):
+        biases = global_model.tensors.get(EXTRA + SITE_BIASES)
+        if biases is None and model.still_holds(global_model):
             return
         model.attributes.restore(b"")
         model.load(global_model)
         model.load_personal(ClientState.decode(state or b"").personal)
+        if biases is not None:
+            model.load_tensors({"output.bias": biases[self.data.index]})
 
     def score(
         self, data: Shard, round_number: int, on_step: OnStep, tally: list[float] | None = None

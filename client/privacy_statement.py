@@ -17,6 +17,7 @@ def describe_sent_data(handler: RequestHandler) -> list[str]:
         "No record leaves this client in this run. It sends only the following:",
         *(f"  {item.description}" for item in items),
         *_describe_noise_and_ledger(handler),
+        *([_describe_records(handler, "This site")] if handler.trainer.experiment.is_table else []),
     ]
 
 
@@ -45,7 +46,7 @@ def site_statement(
     listed_terms = ", ".join(f"{name} {value}" for name, value in own_terms.items())
     name = sanitize(welcome.name, 80) or "The site"
     about_site = [
-        f"{name} has {pluralize(num_records, handler.privacy.unit)} to train on.",
+        _describe_records(handler, name),
         f"The site's own privacy terms: {listed_terms or 'none'}.",
         *_describe_noise_and_ledger(handler),
         ending,
@@ -60,6 +61,18 @@ def site_statement(
 
     title = f"Privacy statement for the run {sanitize(welcome.run, 64)}, written on {date.today()}"
     return format_statement(title, [("This site", about_site), *about_run])
+
+
+def _describe_records(handler: RequestHandler, name: str) -> str:
+    """Return a sentence that says how many of the site's records the run uses, and for what."""
+    data, unit = handler.data, handler.privacy.unit
+    parts = {"for validation": data.validation, "in its holdout": data.holdout}
+    if handler.trainer.experiment.is_regression:
+        total = pluralize(len(data.part("all")), unit)
+        return f"{name} has {total} to train on, as a regression uses all rows."
+    text = f"{name} has {pluralize(data.shard.num_records, unit)} to train on."
+    others = [f"{len(part):,} {use}" for use, part in parts.items() if part]
+    return f"{text} Further samples: {', '.join(others)}." if others else text
 
 
 def _describe_noise_and_ledger(handler: RequestHandler) -> list[str]:

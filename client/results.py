@@ -20,6 +20,7 @@ from ..common.tables import schema
 from ..common.tables.schema import Schema
 from ..common.text import format_number
 from ..common.threshold import THRESHOLD, as_metadata
+from ..common.updates.layout import detach_extras
 from ..common.updates.weights import encode, views_of
 from .handler import RequestHandler
 from .result_folder import METRICS_FILE, MODEL_FILE
@@ -114,7 +115,8 @@ def _split_models(handler: RequestHandler, sent: GlobalModel) -> tuple[GlobalMod
         for name, tensor in sent.tensors.items()
         if name.startswith(HOLDOUT_PREFIX)
     }
-    checksum = handler.trainer.model.frozen.checksum(second) if second else sent.sha256
+    frozen = handler.trainer.model.frozen
+    checksum = frozen.checksum(detach_extras(second)[0]) if second else sent.sha256
     return GlobalModel(final, sent.sha256), GlobalModel(final | second, checksum)
 
 

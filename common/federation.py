@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .messages import GlobalModel, Reply, Request, Result, VectorResponse, Work
 from .updates.checks import HEADER_BYTES, VECTOR, read_vector
-from .updates.layout import UpdateLayout
+from .updates.layout import UpdateLayout, detach_extras
 from .updates.weights import FrozenTensors, Weights
 
 MissReason = Literal["left", "refused", "late"]
@@ -90,12 +90,13 @@ class ModelBroadcast:
     ) -> None:
         """Prepare a global model for sending.
 
-        `extras` are further tensors to send, whose names begin with a dot.
+        `extras` are further tensors to send, whose names begin with a dot. `weights` may hold some
+        too.
         """
         self.frozen = frozen
         self._layout = layout
-        self._weights = weights
-        self._extras = extras
+        self._weights, _ = detach_extras(weights)
+        self._extras = {n: t for n, t in weights.items() if n not in self._weights} | extras
         self._models: dict[bool, GlobalModel] = {}
 
     def non_frozen(self) -> Weights:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from .events import EventBus
 from .federation import Federation
 from .messages import HOLDOUT_PREFIX, Request, Work
+from .updates.layout import EXTRA, SITE_BIASES
 from .updates.weights import Weights
 
 Row = dict[str, Any]  # One round's metrics, by the names of their columns in metrics.csv.
@@ -55,13 +56,18 @@ class GlobalState:
         return {name: t for name, t in self.strategy.items() if name.startswith(HOLDOUT_PREFIX)}
 
     @property
+    def site_weights(self) -> Weights:
+        """The model to send to the sites: `weights`, with each site's bias if it has its own."""
+        return self.weights | {n: t for n, t in self.strategy.items() if n == EXTRA + SITE_BIASES}
+
+    @property
     def holdout_weights(self) -> Weights:
         """The weights to score on held-out rows, which must not have been fitted on those rows.
 
         They are `weights`, unless the run has fitted a second model for this purpose.
         """
         tensors = self.holdout_tensors.items()
-        return {name.removeprefix(HOLDOUT_PREFIX): t for name, t in tensors} or self.weights
+        return {name.removeprefix(HOLDOUT_PREFIX): t for name, t in tensors} or self.site_weights
 
     def request(self, shard: int, work: Work | None = None) -> Request:
         """Build a request that tells a client which of its updates the server last accepted.

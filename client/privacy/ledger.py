@@ -216,9 +216,10 @@ class Ledger:
         delta = self._terms.dp_budget_delta
         if budget and (epsilon := after.total_epsilon(delta)) > budget:
             scope = f" for each {after.unit}" if after.records else ""
+            shown = next(t for n in range(3, 18) if float(t := f"{epsilon:.{n}g}") > budget)
             raise ClientBudgetExhausted(
                 f"Leaving: this client has spent epsilon {before.total_epsilon(delta):.3g}, as "
-                f"{self._path} records. One more {work} would make it {epsilon:.3g}{scope}, past "
+                f"{self._path} records. One more {work} would make it {shown}{scope}, past "
                 f"dp_budget {budget:g}, at a dp_budget_delta of {delta:g}."
             )
 

@@ -286,7 +286,9 @@ class ServerConnection:
             self._on_preflight_error(welcome, error)
             return
         self._send(ready=wire.to_proto(ready))
-        self._log(f"Ready, with {pluralize(ready.samples, 'sample')}.")
+        # A table's rows have been described by their use, which one number would contradict.
+        size = "" if welcome.experiment.is_table else f", with {pluralize(ready.samples, 'sample')}"
+        self._log(f"Ready{size}.")
 
     def _on_preflight_error(self, welcome: Welcome, error: PreflightError) -> None:
         """Tell the server that the client's model or data has failed its check before training.

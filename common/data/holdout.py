@@ -197,11 +197,14 @@ def describe_split(records: KeyedRecords, experiment: Experiment) -> list[str]:
     num_different = len(np.unique(keys))
     if num_different >= min(FEW_KEYS, len(keys) / 2):
         return []
-    return [
+    warning = (
         f"Warning: the {len(keys):,} records have only {num_different} different inputs or groups. "
         f"Each stays on one side, so the holdout has {pluralize(int(held_out), 'record')} and may "
-        "not be typical. To split a table by person, name their column with the server's --group."
-    ]
+        "not be typical."
+    )
+    if not np.any(getattr(records, "groups", False)):  # Only a table has groups.
+        warning += " To split a table by person, name their column with the server's --group."
+    return [warning]
 
 
 def splits_by_position(experiment: Experiment) -> bool:

@@ -10,6 +10,7 @@ holdout or the validation set, which may be small. So the fits on fewer rows use
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 
 from ..regression import choose_family, coefficients
 from ..regression.blas import single_threaded
+from ..regression.design import Term, is_indicator, reference_levels
 from ..regression.families import Derivatives, Floats
 from ..settings import Experiment
 from ..statistics.likelihood import ROWS_PER_PARAMETER, GroupGradients, RowCounts
@@ -31,6 +33,7 @@ LAST_ROUND_DECREMENT = 0.01  # Steps of under a tenth of a standard error share 
 FULL_PRECISION = 1e-19  # The tolerance of a fit by gradients whose estimates are reported.
 RIDGES = (1000, 300, 100, 30, 10, 3, 1, 0.3, 0.1, 0.03, 0.01)  # Validation chooses among these.
 DEFAULT_RIDGE = 1
+MIN_LOSS = 0.1  # A summed loss below this means that every row is predicted without error.
 # Without the holdout, a rare term may have no rows or one class. This keeps its estimate finite.
 MIN_SCORING_RIDGE = 1e-3
 # The fields of a `RegressionProblem` that a checkpoint holds as JSON, and as tensors.
@@ -75,9 +78,10 @@ class Regression(Method):
             if not reached:
                 return state
             minimum = reached
-        if _has_estimates(problem, minimum) or ridge or self.experiment.fit.ridge is not None:
+        if self._has_estimates(problem, minimum) or ridge or self.experiment.fit.ridge is not None:
             return (yield from self._finish(problem, state, minimum))
-        cause = "The outcomes are separable, so some estimates would be infinite."
+        names = _separating_terms(problem, minimum)
+        cause = f"The outcomes are separable by {names}, so some estimates would be infinite."
         return (yield from self._penalize(problem, state, cause))
 
     def _begin(self, state: FitState) -> Summing[FitState]:
@@ -133,10 +137,12 @@ class Regression(Method):
         ridge = state.notes["ridge"]
         covariance, degrees_of_freedom = None, math.inf
         messages = []
-        if not (ridge or _has_estimates(problem, minimum)):
+        has_estimates = self._has_estimates(problem, minimum)
+        if not (ridge or has_estimates):
             messages.append(
-                "The outcomes are separable, so some estimates are arbitrarily large, and there "
-                "are no p-values. Leave out --ridge 0 to have a penalty chosen."
+                f"The outcomes are separable by {_separating_terms(problem, minimum)}, so some "
+                "estimates are arbitrarily large, and there are no p-values. Leave out --ridge 0 "
+                "to have a penalty chosen."
             )
         elif not ridge and problem.no_hessian:
             messages.append("Without a Hessian there are no standard errors or p-values.")
@@ -146,24 +152,28 @@ class Regression(Method):
         elif not ridge:
             covariance, degrees_of_freedom = _covariance(problem, minimum.derivatives)
         point = minimum.point
-        if not (ridge or minimum.is_finite) and _has_estimates(problem, minimum):
+        if not (ridge or minimum.is_finite) and has_estimates:
             point = yield from problem.refit(point, minimum.is_infinite, DEFAULT_RIDGE)
             flags = np.flatnonzero(minimum.is_infinite)
             if covariance is not None:
-                covariance[flags, flags] = 0
-            names = dict.fromkeys(problem.terms[flag % len(problem.kept)].name for flag in flags)
+                covariance[flags, flags] = np.nan
             messages.append(
-                f"The outcome of some rows follows from {format_list(names)} alone. Only those "
-                f"terms get a ridge penalty of {DEFAULT_RIDGE}, and so have no p-values."
+                f"The outcome of some rows follows from {_separating_terms(problem, minimum)} "
+                "alone. Only the terms that would be infinite get a ridge penalty of "
+                f"{DEFAULT_RIDGE}, and so have no p-values."
             )
         if self._effect_sites:
-            messages.append("The model that is saved and scored has the sites' mean intercept.")
+            messages.append(
+                "Each site is scored with its own intercept, and receives a model with it. The "
+                "server's model has the sites' mean intercept."
+            )
 
         holdout_weights = {}
         if (yield RowCounts("seen"))[0] < problem.rows:
             ridges = np.where(minimum.is_infinite, DEFAULT_RIDGE, MIN_SCORING_RIDGE).clip(ridge)
             second = yield from problem.minimize("seen", ridges, problem.start, 1e-7)
             holdout_weights = problem.weights(second.point, state.weights)
+            holdout_weights |= problem.site_biases(second.point, state.weights)
             messages.append(
                 "The model and its coefficients use all rows. Scores on the holdouts are those of "
                 "a second fit without them."
@@ -177,25 +187,50 @@ class Regression(Method):
             degrees_of_freedom,
         )
         notes = {"family": self.family.name, "rows": problem.rows, "ridge": ridge}
+        references = reference_levels(problem.every_term, problem.sums)
+        notes |= coefficients.describe_terms(self.family, problem.terms, references)
         return replace(
             state,
             weights=problem.weights(point, state.weights),
-            tensors={},
+            tensors=problem.site_biases(point, state.weights),
             notes=notes | {coefficients.FILE: table},
             holdout_weights=holdout_weights,
             messages=(*state.messages, *messages),
         )
 
+    def _has_estimates(self, problem: RegressionProblem, minimum: Minimum) -> bool:
+        """Return whether the estimates are finite, apart from those of some indicators.
 
-def _has_estimates(problem: RegressionProblem, minimum: Minimum) -> bool:
-    """Return whether all coefficients are finite, apart from those of missing-value indicators.
+        If the rows of one site or level, or those that lack some value, all have one outcome, that
+        term grows without bound. The other estimates and their standard errors still converge, to
+        those without these rows, provided that other rows remain.
+        """
+        terms = _infinite_terms(problem, minimum)
+        if all(term.kind == "missing" for term in terms):
+            return True
+        has_other_rows = minimum.derivatives.loss > MIN_LOSS and not minimum.is_infinite.all()
+        others = [term for term in terms if term.kind != "intercept"]
+        are_indicators = bool(others) and all(is_indicator(term, self.schema) for term in others)
+        return are_indicators and has_other_rows and self.experiment.fit.ridge is None
 
-    If the few rows that lack some value all have one outcome, the coefficient of its indicator
-    grows without bound. The other estimates and their standard errors still converge, to those
-    without these rows.
+
+def _infinite_terms(problem: RegressionProblem, minimum: Minimum) -> list[Term]:
+    """Return the terms whose estimate is infinite in any equation."""
+    return list(compress(problem.terms, minimum.is_infinite.reshape(problem.shape).any(0)))
+
+
+def _separating_terms(problem: RegressionProblem, minimum: Minimum) -> str:
+    """Return a phrase that names the terms which predict some outcomes without error.
+
+    If that is a reference level, it shows in the intercept and in all other levels of its column.
     """
-    is_flag = np.tile([term.kind == "missing" for term in problem.terms], problem.shape[0])
-    return not (minimum.is_infinite & ~is_flag).any()
+    infinite = _infinite_terms(problem, minimum)
+    terms = [term for term in infinite if term.kind != "intercept"]
+    if len(terms) < len(infinite):
+        finite = {t.column for t in problem.terms if t.kind == "level" and t not in infinite}
+        references = reference_levels(problem.every_term, problem.sums)
+        terms = [t if t.column in finite else references.get(t.column, t) for t in terms]
+    return format_list(dict.fromkeys(term.name for term in terms or infinite))
 
 
 def _restart(problem: RegressionProblem, state: FitState, ridge: float) -> FitState:

@@ -13,14 +13,16 @@ from numpy.typing import NDArray
 
 from ..errors import FedloomError, InputError
 from ..privacy.mechanisms import hides_site_sums
-from ..regression.design import Term, all_terms, level_order, linear_layer, without_references
+from ..regression.design import SITE, Term, all_terms, level_order, linear_layer, without_references
 from ..regression.duplicates import duplicates_in_gradients, duplicates_in_hessian
 from ..regression.families import Derivatives, Family, Floats
 from ..settings import Experiment
 from ..statistics import fixed_point
 from ..statistics.likelihood import ROWS_PER_PARAMETER, Likelihood, RowCounts, TermSums
 from ..statistics.table_rows import Part
+from ..tables.feature_encoding import UNKNOWN_CATEGORY
 from ..text import format_list
+from ..updates.layout import EXTRA, SITE_BIASES
 from ..updates.weights import Weights
 from .method import Summing
 from .optimize import Minimum, Objective, minimize_by_gradients
@@ -143,14 +145,29 @@ class RegressionProblem:
 
     def weights(self, point: Floats, template: Weights) -> Weights:
         """Return the linear model's tensors for these parameters. `template` has their shapes."""
-        coefficients = np.zeros((self.shape[0], len(self.every_term)))
-        coefficients[:, self.kept] = point.reshape(self.shape)
-        layer = linear_layer(self.family.schema, self.every_term, self.sums, coefficients)
+        layer = linear_layer(self.family.schema, self.every_term, self.sums, self._padded(point))
         weights = {name: tensor.clone() for name, tensor in template.items()}
         for name, values in zip(("output.weight", "output.bias"), layer, strict=True):
             weights[name].zero_()  # The first class's logit stays 0.
             weights[name][-len(values) :] = torch.from_numpy(values)
         return weights
+
+    def site_biases(self, point: Floats, template: Weights) -> Weights:
+        """Return the extra tensor with the model's bias for each shard, if each has its own."""
+        if not self.sites:
+            return {}
+        is_site = np.array([term.column == SITE for term in self.every_term])
+        effects = self._padded(point)[:, is_site]
+        offsets = effects.T - effects @ self.sums[is_site] / self.sums[is_site].sum()
+        biases = self.weights(point, template)["output.bias"].repeat(max(self.sites) + 1, 1)
+        biases[self.site_order, -len(effects) :] += torch.from_numpy(offsets).to(biases.dtype)
+        return {EXTRA + SITE_BIASES: biases}
+
+    def _padded(self, point: Floats) -> Floats:
+        """Return each equation's coefficient of every term, which is 0 unless the term is kept."""
+        coefficients = np.zeros((self.shape[0], len(self.every_term)))
+        coefficients[:, self.kept] = point.reshape(self.shape)
+        return coefficients
 
 
 def set_up_regression(
@@ -181,6 +198,13 @@ def set_up_regression(
         hessian = first.hessian[np.ix_(is_kept, is_kept)]
     kept = [index for term, index in enumerate(problem.kept) if term not in duplicates]
     messages = describe_duplicates(problem.terms, duplicates)
+    absent = [
+        term.name
+        for term, total in zip(problem.every_term, sums, strict=True)
+        if term.kind == "level" and term.level != UNKNOWN_CATEGORY and not total
+    ]
+    if absent:
+        messages.append(f"No row has {format_list(absent)}. The model uses the reference level.")
     return replace(problem, kept=kept, no_hessian=no_hessian, first_hessian=hessian), messages
 
 

@@ -23,6 +23,7 @@ from ..settings.group import split_names
 from ..tables.cell_syntax import normalize_key
 from ..tables.feature_encoding import (
     UNKNOWN_CATEGORY,
+    UNKNOWN_CATEGORY_EFFECT,
     EncodedValues,
     distribution_warnings,
     encode_columns,
@@ -52,6 +53,8 @@ def predict_table(
     values = encode_columns(table, schema)
     outputs = _predict_rows(model, values, schema)
     notes += _value_warnings(table, values, schema)
+    if experiment.model.model == "linear":
+        notes += _levels_without_estimates(model, values, schema)[:MAX_CATEGORY_WARNINGS]
     return Predictions.for_rows(table, schema.classes, outputs, notes=notes)
 
 
@@ -197,6 +200,26 @@ def _read_with_run_columns(
     )
 
 
+def _levels_without_estimates(model: nn.Module, values: EncodedValues, schema: Schema) -> list[str]:
+    """Warn of rows with a level to which a regression has given the reference level's weights."""
+    if (weight := model.state_dict().get("output.weight")) is None:
+        return []
+    lines = []
+    blocks = weight.T.split([field.num_features for field in schema.columns])
+    for field, column, block in zip(schema.columns, values.T, blocks, strict=True):
+        if field.kind != "category":
+            continue
+        levels = np.flatnonzero((block[:-1, None] == block[:-1]).all(2).sum(1).numpy() > 1)
+        if rows := int(np.isin(column, levels).sum()):
+            names = sanitize(format_list([field.categories[level] for level in levels], 12))
+            lines.append(
+                f"Warning: {field.name} is one of {names} in {pluralize(rows, 'row')}. These all "
+                "predict as the reference level does, which is one of them: the others had no "
+                "training rows, or their terms were dropped."
+            )
+    return lines
+
+
 def _value_warnings(table: Table, values: EncodedValues, schema: Schema) -> list[str]:
     """Describe missing values, unknown categories, and columns that seem to be in other units."""
     lines = []
@@ -217,7 +240,7 @@ def _value_warnings(table: Table, values: EncodedValues, schema: Schema) -> list
         examples = (sanitize(categories[code], 40) for code in np.unique(codes[rows])[:6])
         lines.append(
             f"Warning: {field.name} has an unknown category in {pluralize(len(rows), 'row')} "
-            f"({format_list(examples, 5)}), where the model answers from the other columns."
+            f"({format_list(examples, 5)}). {UNKNOWN_CATEGORY_EFFECT}"
         )
     if unlisted := unknown[MAX_CATEGORY_WARNINGS:]:
         more_columns = pluralize(len(unlisted), "more column")

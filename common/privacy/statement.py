@@ -193,7 +193,8 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
         add(
             "For the survival curve, the counts of events and of censored rows between round "
             f"times, and the summed time at risk of those censored, {protection}. Also the counts "
-            "of concordant pairs. No row's time is sent, not even the first or the last.",
+            "of concordant pairs and of negative times. No row's time is sent, not even the first "
+            "or the last.",
             "chunk reply.vector",
         )
     if experiment.table.describe:

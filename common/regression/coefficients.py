@@ -1,12 +1,12 @@
 """The rows of coefficients.csv: a regression's estimates and tests, in the columns' own units."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .design import Term
+from .design import Term, is_indicator
 from .families import Family, Floats
 
 FILE = "coefficients.csv"
@@ -55,6 +55,39 @@ def coefficient_rows(
             finite = {name: cell if math.isfinite(cell) else None for name, cell in cells.items()}
             rows.append({"term": prefix + term.name} | finite)
     return rows
+
+
+def describe_terms(
+    family: Family, terms: Sequence[Term], references: Mapping[int, Term]
+) -> dict[str, Any]:
+    """Return what a reader needs besides the rows of coefficients.csv, as JSON values.
+
+    Returns:
+        `outcome` says what is modelled. `references` has the reference level of each term that is
+        a level. `units` has a readable unit for each column on a very small or large scale: the
+        power of ten at or below its standard deviation.
+    """
+    against: dict[str, str] = {}
+    units: dict[str, float] = {}
+    for term in terms:
+        names = [prefix + term.name for prefix in family.equations]
+        if term.kind == "level":
+            against |= dict.fromkeys(names, references[term.column].name)
+        elif term.kind == "number" and not is_indicator(term, family.schema):
+            power = math.floor(math.log10(family.schema.columns[term.column].scale))
+            if abs(power) > 1:
+                units |= dict.fromkeys(names, 10.0**power)
+    return {"outcome": _outcome(family), "references": against, "units": units}
+
+
+def _outcome(family: Family) -> str:
+    """Return a phrase for what a regression models, such as "ill=yes against no"."""
+    target, classes = family.schema.target.name, family.schema.target.categories
+    if len(classes) > 2:
+        return f"each class of {target} against {classes[0]}"
+    if family.schema.time:
+        return f"{target}={classes[1]}"
+    return f"{target}={classes[1]} against {classes[0]}" if classes else target
 
 
 def _unit_conversion(family: Family, terms: Sequence[Term]) -> tuple[Any, Floats]:

@@ -4,6 +4,7 @@ A number has the terms `age` and `age missing`. A category has one for each leve
 values that the schema does not list, and one for missing cells. A fit keeps only some of them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -87,13 +88,27 @@ def without_references(terms: Sequence[Term], sums: Floats) -> list[int]:
     return kept
 
 
+def reference_levels(terms: Sequence[Term], sums: Floats) -> dict[int, Term]:
+    """Return the level that each category's other levels are compared with, by its column."""
+    occurring = [t for t, rows in zip(terms, sums, strict=True) if t.kind == "level" and rows]
+    return {term.column: term for term in reversed(occurring)}
+
+
+def is_indicator(term: Term, schema: Schema) -> bool:
+    """Return whether a term is 0 or 1. For a number, that shows in its mean and its variance."""
+    if term.kind != "number":
+        return term.kind != "intercept"
+    column = schema.columns[term.column]
+    return math.isclose(column.scale**2, column.mean * (1 - column.mean), rel_tol=0.02)
+
+
 def linear_layer(
     schema: Schema, terms: Sequence[Term], sums: Floats, coefficients: Floats
 ) -> tuple[Floats, Floats]:
     """Convert a regression's coefficients to the weight and bias of a PyTorch linear layer.
 
-    The model has no input for the site, and no feature for a category that the schema lacks. It
-    gives a level that no row had, and an unknown site, the mean effect over the rows.
+    The model has no input for the site, and so has the mean of the sites' intercepts over the
+    rows. A level that no row had has a coefficient of 0, and so predicts as the reference does.
     """
     widths = np.array([column.num_features for column in schema.columns])
     starts = widths.cumsum() - widths
@@ -104,16 +119,16 @@ def linear_layer(
         by_column.setdefault(term.column, []).append(index)
 
     for column, indices in by_column.items():
-        has_number = terms[indices[0]].kind == "number"
-        baseline = np.zeros(len(coefficients))  # The effect of a row whose features are all 0.
-        if not has_number:
-            unlisted = [i for i in indices if terms[i].level == UNKNOWN_CATEGORY and sums[i]]
-            known = unlisted or indices
-            baseline = coefficients[:, known] @ sums[known] / sums[known].sum()
+        if column < 0:
+            bias += coefficients[:, indices] @ sums[indices] / sums[indices].sum()
+            continue
+        # A category that the schema lacks has no feature, so the bias holds its effect.
+        unlisted = [index for index in indices if terms[index].level == UNKNOWN_CATEGORY]
+        baseline = coefficients[:, unlisted].sum(1)
         bias += baseline
-        for index in indices if column >= 0 else ():
+        for index in indices:
             term = terms[index]
-            if term.level != UNKNOWN_CATEGORY and (has_number or sums[index]):
+            if term.level != UNKNOWN_CATEGORY:
                 offset = widths[column] - 1 if term.kind == "missing" else term.level
                 weight[:, starts[column] + offset] = coefficients[:, index] - baseline
     return weight, bias

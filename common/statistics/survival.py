@@ -83,6 +83,16 @@ class EventCounts(SurvivalStatistic):
 
 
 @dataclass(frozen=True)
+class NegativeTimes(SurvivalStatistic):
+    """The number of rows whose time is negative, as a code for a missing value may be."""
+
+    def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
+        """Count the rows. If the server sees the count, a small one is sent as 0."""
+        count = np.array([np.count_nonzero(outcomes[:, 0] < 0)], np.float64)
+        return np.where(is_seen & is_small(count), 0, count)
+
+
+@dataclass(frozen=True)
 class CensoredExposure(SurvivalStatistic):
     """The time at risk of censored patients in each interval of the Kaplan-Meier curve.
 

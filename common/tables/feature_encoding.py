@@ -24,6 +24,10 @@ EncodedValues = NDArray[np.floating[Any]]  # NaN marks a missing cell.
 UNKNOWN_CATEGORY = -1  # The index of a category that the schema lacks. Its features are all zero.
 MAX_STANDARDIZED = 1e6  # Standardized numbers are clipped to this magnitude, to stay finite.
 MAX_WARNINGS = 10
+UNKNOWN_CATEGORY_EFFECT = (
+    "Such cells all count as one category, (other). A regression without that term treats them as "
+    "the reference level."
+)
 
 
 def read_column(table: Table, spec: ColumnSchema) -> Column:
@@ -159,12 +163,16 @@ def _refuse_total_row(table: Table, key: str, numbers: NDArray[np.float64]) -> N
 
 
 def distribution_warnings(
-    values: EncodedValues, schema: Schema, rows: Indices, targets: EncodedValues | None = None
+    values: EncodedValues,
+    schema: Schema,
+    rows: Indices,
+    targets: EncodedValues | None = None,
+    times: EncodedValues | None = None,
 ) -> list[str]:
     """Warn of columns whose values in `rows` differ greatly from those that the schema describes.
 
     Typical causes are other units, other names for categories, and a code such as -999 for a
-    missing value. At most 10,000 evenly spaced rows are checked.
+    missing value. At most 10,000 evenly spaced rows are checked, but all of their `times` are.
     """
     if schema.is_text:
         return []
@@ -173,6 +181,8 @@ def distribution_warnings(
     if targets is not None:
         columns.append((schema.target, targets[sample]))
     warnings = []
+    if schema.time and times is not None and (times[rows] < 0).any():
+        warnings.append(describe_negative_times(schema.time.name))
     for spec, column in columns:
         present = column[~np.isnan(column)].astype(np.float64)
         check = _category_warning if spec.kind == "category" else _number_warning
@@ -188,6 +198,15 @@ def distribution_warnings(
     return warnings
 
 
+def describe_negative_times(name: str, rows: int | None = None) -> str:
+    """Return the warning about negative values in the column of times, in so many rows if known."""
+    return (
+        f"{name} is negative in {pluralize(rows, 'row') if rows else 'one row or more'}, and is "
+        "used as it is. If a code such as -99 stands for a missing time, start the run with "
+        f"--missing {name}=-99."
+    )
+
+
 def _category_warning(spec: ColumnSchema, indices: NDArray[np.float64]) -> str | None:
     """Return a warning if most of a column's cells hold categories that the schema lacks."""
     if spec.positive and not indices.any():
@@ -200,7 +219,7 @@ def _category_warning(spec: ColumnSchema, indices: NDArray[np.float64]) -> str |
         return None
     return (
         f"{unknown_share:.0%} of {spec.name} is none of the schema's categories, "
-        f"{format_list(spec.categories, 5)}, so the model ignores those cells."
+        f"{format_list(spec.categories, 5)}. {UNKNOWN_CATEGORY_EFFECT}"
     )
 
 

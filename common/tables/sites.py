@@ -209,7 +209,7 @@ def _partition_table(
         schema, warnings = schema_from_summaries(summaries, experiment, is_public=is_public)
     source = _concatenate([file.training_source(schema, experiment) for file in sites.files])
     for name, rows in zip(sites.site_names, shards, strict=False):
-        lines = distribution_warnings(source.values, schema, rows, source.targets)
+        lines = distribution_warnings(source.values, schema, rows, source.targets, source.times)
         warnings += [f"at {name}, {line}" for line in lines]
     class_counts = np.array([source.class_counts(rows) for rows in shards]).T
     return PartitionedTable(

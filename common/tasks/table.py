@@ -207,7 +207,7 @@ class TableTask(Task):
             values = np.sort(source.values, 0)
             targets = np.sort(source.targets)
             digest = replace(source, values=values, targets=targets, times=None).fingerprint
-        warnings = distribution_warnings(source.values, schema, rows, source.targets)
+        warnings = distribution_warnings(source.values, schema, rows, source.targets, source.times)
         data = self._client_data(request, source, schema.fingerprint)
         notes = [table.describe(), *source.notes, *data.notes, *schema.describe()]
         return replace(

@@ -23,6 +23,7 @@ from .weights import Weights, same_bits, views_of
 
 # A strategy's vectors travel beside the state_dict, whose names never begin with a dot.
 EXTRA = ".extra."
+SITE_BIASES = "site_biases"  # The extra tensor with each shard's bias, under `--site-effect`.
 # The module in which boosted trees keep their nodes. Its tensors get longer with each round.
 TREE_NODES = "tree_nodes"
 BLOCK = 1 << 18  # Values are processed this many at a time, to keep temporary tensors small.

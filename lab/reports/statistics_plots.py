@@ -8,7 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from ...common.job import Row
-from ...server.evaluation.result_tables import RATIO_NAMES, format_estimate, on_display_scale
+from ...server.evaluation.result_tables import (
+    RATIO_NAMES,
+    format_estimate,
+    in_readable_units,
+    on_display_scale,
+)
 from ...server.monitoring.view import RunView
 from . import charts
 from .charts import LINE_HEIGHT, LINE_LENGTH
@@ -27,11 +32,15 @@ def plot_forest(run: RunView) -> Figure | None:
     rows = [r for r in run.results.get("coefficients.csv", ()) if not _is_intercept(r["term"])]
     if not rows:
         return None
-    family = run.results["fit"]["family"]
+    fit = run.results["fit"]
+    family = fit["family"]
+    rows = in_readable_units(rows, fit)
     name = RATIO_NAMES.get(family, "coefficient")
     shown = _strongest(rows)
     values, lows, highs = np.array([on_display_scale(row, family) for row in shown]).T
     title = f"{name.capitalize()}s"
+    if outcome := fit.get("outcome"):
+        title += f" for {charts.wrap_label(outcome[:100], 1000)}"
     if not np.isnan(lows).all():
         title += ", with 95% intervals"
     if len(shown) < len(rows):
@@ -39,7 +48,7 @@ def plot_forest(run: RunView) -> Figure | None:
 
     figure = charts.new_figure(title)
     axes = figure.add_subplot(xlabel=name)
-    labels = [charts.wrap_label(row["term"][:80], LINE_LENGTH // 2) for row in shown]
+    labels = [_label(row["term"], fit.get("references", {}).get(row["term"])) for row in shown]
     heights = np.array([0.25 + 0.75 * (label.count("\n") + 1) for label in labels])
     positions = heights.cumsum() - heights / 2
     figure.set_figheight(1.3 + LINE_HEIGHT * max(heights.sum(), 3))
@@ -81,6 +90,12 @@ def plot_forest(run: RunView) -> Figure | None:
     terms = (f"{row['term']} {format_estimate(v)}" for row, v in zip(shown, values, strict=True))
     figure.set_label(f"Forest plot of the {name}s: {'; '.join(terms)}.")
     return figure
+
+
+def _label(term: str, reference: str | None) -> str:
+    """Return a term's wrapped label, with the level that it is compared with, if it has one."""
+    against = f" vs {reference.partition('=')[2][:40]}" if reference else ""
+    return charts.wrap_label(term[:80] + against, LINE_LENGTH // 2)
 
 
 def _is_intercept(term: str) -> bool:

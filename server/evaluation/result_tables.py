@@ -14,7 +14,7 @@ from typing import Any
 from ...common.description.table import ALL_SITES
 from ...common.events import EventBus
 from ...common.job import Row
-from ...common.text import pluralize
+from ...common.text import format_list, pluralize
 
 MAX_ROWS = 150
 MAX_GROUPS = 11  # The pooled rows and ten sites.
@@ -46,6 +46,7 @@ class ResultTable:
     rows: list[list[str]]  # The first is the header.
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    legend: Sequence[str] = ()  # Those notes that the run has not printed before.
 
     def text_lines(self) -> list[str]:
         """Return the table as aligned lines for a terminal, without what does not fit one."""
@@ -172,7 +173,7 @@ def _format_moments(row: Row) -> str:
 def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
     ratio_name = RATIO_NAMES.get(fit["family"])
     lines = []
-    for row in rows:
+    for row in in_readable_units(rows, fit):
         line = {"term": row["term"], "estimate": format_estimate(row["estimate"])}
         if (error := row["std_error"]) is not None:
             line["standard error"] = format_estimate(error)
@@ -187,14 +188,37 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
     fullest = max(lines, key=len)
     header = list(fullest)
     table = [[line.get(name, "") for name in header] for line in lines]
+    legend = []
+    if outcome := fit.get("outcome"):
+        legend.append(f"The {ratio_name or 'estimate'}s are for {outcome}.")
+    if references := dict.fromkeys(fit.get("references", {}).values()):
+        legend.append(f"Reference levels: {format_list(references, MAX_ROWS)}.")
+    if fit.get("units"):
+        legend.append("coefficients.csv has every estimate per 1 of its column's own unit.")
     notes = [
+        *legend,
         *fit["messages"],
-        "A number's estimate is for one more of its own unit. A category's is against the first "
-        "level, which has no row.",
+        "A number's estimate is for one more of its own unit, unless its row names another. A "
+        "category's is against the reference level, which has no row.",
         *_omitted(table),
     ]
     cells = [header, *table[:MAX_ROWS]]
-    return ResultTable("coefficients", "Coefficients", "coefficients.csv", cells, notes)
+    return ResultTable("coefficients", "Coefficients", "coefficients.csv", cells, notes, (), legend)
+
+
+def in_readable_units(rows: Sequence[Row], fit: Mapping[str, Any]) -> list[Row]:
+    """Return the rows of coefficients.csv, with very small or large columns per a power of ten."""
+    converted = []
+    for row in rows:
+        changes = {}
+        if unit := fit.get("units", {}).get(row["term"]):
+            scaled = ("estimate", "std_error", "low", "high")
+            changes = {name: row[name] * unit for name in scaled if row[name] is not None}
+            power = round(math.log10(unit))
+            text = f"{unit:,.{max(-power, 0)}f}" if abs(power) <= 6 else f"1e{power}"
+            changes["term"] = f"{row['term']}, per {text}"
+        converted.append(row | changes)
+    return converted
 
 
 def on_display_scale(row: Row, family: str) -> tuple[float, float, float]:
@@ -227,7 +251,8 @@ def _survival(rows: Sequence[Row], survival: Mapping[str, Any]) -> ResultTable:
     for row in rows:
         counts = [f"{row['time']:,.10g}", f"{row['at_risk']:,}", f"{row['events']:,}"]
         table.append([*counts, f"{row['survival']:.1%}", f"{row['low']:.1%} to {row['high']:.1%}"])
-    return ResultTable("survival", "Survival", "survival.csv", table, survival["notes"])
+    warnings = survival.get("warnings", ())
+    return ResultTable("survival", "Survival", "survival.csv", table, survival["notes"], warnings)
 
 
 def _omitted(table: Sequence[object]) -> list[str]:

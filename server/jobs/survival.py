@@ -11,6 +11,7 @@ from ...common.statistics.survival import (
     CensoredExposure,
     ConcordantPairs,
     EventCounts,
+    NegativeTimes,
     SurvivalStatistic,
 )
 from ...common.survival.kaplan_meier import (
@@ -20,6 +21,8 @@ from ...common.survival.kaplan_meier import (
     choose_grid,
     survival_rows,
 )
+from ...common.tables.feature_encoding import describe_negative_times
+from ...common.tables.schema import MIN_ROWS_TO_SHARE
 from ...common.text import pluralize
 from ..evaluation.result_tables import announce_table, result_tables
 from .sums import AllSites
@@ -88,7 +91,12 @@ class SurvivalJob(Job):
             notes.append(
                 f"The concordance index on these rows, within sites, is {concordance:.4f}."
             )
+        warnings = []
+        negative = int((await total(NegativeTimes(1, self._is_hidden)))[0])
+        if negative >= MIN_ROWS_TO_SHARE:
+            warnings.append(describe_negative_times(self._time.name, negative))
         survival = {
+            "warnings": warnings,
             "time": self._time.name,
             "concordance": concordance,
             "remaining": patients - int(counts[grid[-1]].sum()) if rows else None,

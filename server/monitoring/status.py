@@ -84,7 +84,7 @@ def announce_result(run: Run) -> None:
     """Publish any coefficients, the final scores, and the sites with no update in the model."""
     view = view_of(run, with_clients=False)
     if coefficients := view.tables.get("coefficients"):
-        announce_table(coefficients, run.events)
+        announce_table(coefficients, run.events, coefficients.legend)
     text = f"{view.describe_result()} {describe_never_counted(view.never_counted)}".strip()
     fields = event_fields(last_scored_row(view.rows)) | {
         "round": view.outcome.round,
@@ -162,9 +162,13 @@ def introduction(run: Run) -> str:
 
 
 def _describe_data(run: Run) -> str:
-    samples = sum(run.sample_counts.samples)
-    text = run.task.describe_data(run.data, samples)
-    if holdout := run.experiment.data.holdout:
+    holdout = run.experiment.data.holdout
+    if run.experiment.is_regression:
+        text = run.task.describe_data(run.data, len(run.data.train or ()))
+        scoring = f"; scores come from a second fit without a holdout of {holdout:.0%}"
+        return f"{text}; the fit uses all rows{scoring if holdout else ''}."
+    text = run.task.describe_data(run.data, sum(run.sample_counts.samples))
+    if holdout:
         text += f"; a client holds out {holdout:.0%} to score on"
     if validation := run.experiment.data.validation:
         text += f"; {validation:.0%} of the training data is for validation"
@@ -180,6 +184,8 @@ def _describe_model(run: Run) -> str:
         return f"{name}, once the sites have agreed on the columns."
     if name == "trees":
         return f"trees: boosted, with a depth of up to {run.experiment.fit.depth}."
+    if run.experiment.is_regression:  # The fit says how many parameters it keeps.
+        return f"{name}: a regression."
     evaluator = run.context.evaluator
     parameters = list(evaluator.model.parameters())  # A tied parameter is listed once.
     size = pluralize(sum(parameter.numel() for parameter in parameters), "parameter")

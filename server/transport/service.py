@@ -84,7 +84,7 @@ class FederationService:
         checkpoint = self.run.checkpoint
         extras = as_tensors(checkpoint.threshold) | checkpoint.state.holdout_tensors
         extras |= attach_tables(checkpoint.tables)
-        model = ModelBroadcast(parts.layout, parts.frozen, checkpoint.state.weights, extras)
+        model = ModelBroadcast(parts.layout, parts.frozen, checkpoint.state.site_weights, extras)
         self._end_all(lambda stream: stream.finish(finished, model))
         return finished
 

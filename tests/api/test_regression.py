@@ -242,10 +242,15 @@ def test_separable_classes_get_a_ridge_and_no_p_values(tmp_path, sizes, how):
     else:
         frame.loc[frame.ward == "west", "ill"] = 1
     result = fit(tmp_path, frame, "ill", categorical="ward")
-    assert "separable" in messages(result)
-    assert "validation rows" in messages(result)
     table = coefficients(result)
-    assert table[["std_error", "low", "high", "p_value"]].isna().all(axis=None)
+    untested = table[["std_error", "low", "high", "p_value"]].isna()
+    if how == "completely":
+        assert "separable by age" in messages(result)
+        assert "validation rows" in messages(result)
+        assert untested.all(axis=None)
+    else:
+        assert "follows from ward=west alone" in messages(result)
+        assert untested.loc["ward=west"].all()
     assert abs(table.estimate["ward=west"]) < 15
 
 
