@@ -146,15 +146,19 @@ class Memberships:
         if self._current and not self._current.has_trained:
             self._store(replace(self._current, has_trained=True))
 
-    def check_for_result(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> None:
-        """Raise NotAMemberError unless the site took part in the run with this data and code."""
-        if self._find(welcome, parts):
-            return
+    def check_for_result(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> int:
+        """Return the shard that the site held in a finished run, which the server may not know.
+
+        Raises NotAMemberError unless the site took part in the run with this data and code.
+        """
+        if membership := self._find(welcome, parts):
+            return membership.shard
         for other, change in self._changes_of_this_site(welcome, parts):
             if not other.has_lost_path or other.name == welcome.name:
                 raise NotAMemberError(f"This site gets no model, as {_describe_change(change)}")
         if not welcome.trusts_claim:
             raise NotAMemberError(NOT_A_MEMBER)
+        return welcome.shard
 
     def _find(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> Membership | None:
         """Return the record of an earlier join of this run with the same data and code, if any."""

@@ -306,7 +306,10 @@ class ClientRunner:
             return
 
         handler = client.handler if client else self._load_after_run(received)
-        self.state_dir.memberships.check_for_result(received.welcome, handler.data.fingerprint)
+        memberships = self.state_dir.memberships
+        shard = memberships.check_for_result(received.welcome, handler.data.fingerprint)
+        if not client and received.welcome.experiment.fit.site_effect:  # It selects the intercept.
+            handler = replace(handler, data=replace(handler.data, index=shard))
         if received.last_counted or received is not final:
             client = client or self._reclaim_shard(received.welcome, handler)
             client.load_state(received.last_counted)

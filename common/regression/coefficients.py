@@ -86,7 +86,7 @@ def _outcome(family: Family) -> str:
     if len(classes) > 2:
         return f"each class of {target} against {classes[0]}"
     if family.schema.time:
-        return f"{target}={classes[1]}"
+        return f"the event that {family.schema.event}"
     return f"{target}={classes[1]} against {classes[0]}" if classes else target
 
 
