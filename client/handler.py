@@ -98,12 +98,12 @@ class RequestHandler:
 
     @property
     def samples(self) -> int:
-        """The client's number of records to train on, or 1 to hide that."""
+        """The number of training records that the client reports, or 1 if that is private."""
         return self.data.shard.num_records if self.privacy.sends_size else 1
 
     @property
     def tokens(self) -> int:
-        """The client's number of tokens to train on, or 0 if it has none or must hide that."""
+        """The number of training tokens that the client reports, or 0 if none or private."""
         return self.data.shard.num_tokens if self.privacy.sends_sums else 0
 
     @property
@@ -264,7 +264,8 @@ class RequestHandler:
     ) -> dict[str, float]:
         """Return the loaded model's loss and metrics on `data`.
 
-        For a table, the counts and sums behind the metrics are added to `tally`, if it is given.
+        For tabular data, the list `tally` receives the counts and sums from which the metrics are
+        computed, if it is given.
         """
         trainer = self.trainer
         with ExitStack() as stack:
@@ -298,18 +299,24 @@ class RequestHandler:
         return HandlerOutput(Reply(sent), evaluation=own)
 
     def _own_scores(self, data: Shard, round_number: int, on_step: OnStep) -> EvaluateResponse:
-        """Return all scores of the loaded model on some samples, of which there may be none."""
+        """Score the loaded model on some samples, before any private score is removed.
+
+        There may be no samples at all.
+        """
         tally: list[float] = []
         scores = self.score(data, round_number, on_step, tally) if data else {}
         return scores_response(scores, len(data), data.num_tokens, tally)
 
     def _shareable(self, own: EvaluateResponse, *, is_masked: bool = False) -> EvaluateResponse:
-        """Return the part of some scores that this client may send."""
+        """Remove the scores that must stay at the client, such as those over very few rows."""
         pooling = self.trainer.task.pooled_metrics
         return shareable_scores(own, pooling, is_masked=is_masked) if self.data.is_site else own
 
     def _loaded_model(self, round_number: int, on_step: OnStep) -> LoadedModel:
-        """Return the model that has been loaded for scoring, in the form that a statistic takes."""
+        """Bundle the loaded model with its device and a function that scores it on some data.
+
+        A `ModelStatistic`, such as the validation scores, is computed from this bundle.
+        """
         pooling = self.trainer.task.pooled_metrics
 
         def evaluate(data: Shard) -> EvaluateResponse:
@@ -369,7 +376,10 @@ class RequestHandler:
     def _compute_statistic(
         self, request: Request, work: StatisticRequest, state: bytes | None, on_step: OnStep
     ) -> HandlerOutput:
-        """Compute a statistic of the client's training data, for the server to add up."""
+        """Compute a vector of sums over the client's data, for the server to add across clients.
+
+        An example is the gradient of a regression's loss.
+        """
         if not self.privacy.sends_sums:
             raise BadReplyError("it sends no sums without noise under dp")
         statistic = find_statistic(work, request.model)
@@ -396,7 +406,7 @@ class RequestHandler:
 def scores_response(
     scores: dict[str, float], samples: int, tokens: int = 0, tally: Sequence[float] = ()
 ) -> EvaluateResponse:
-    """Return the message with a client's scores. Those that are not finite are only named."""
+    """Build the reply with a client's scores. For a NaN or infinite one, only its name is sent."""
     return EvaluateResponse(
         samples=samples,
         tokens=tokens,
@@ -424,7 +434,10 @@ def _without_share(on_step: OnStep) -> OnStep:
 
 
 def _split_initial_weights(models: GlobalModel) -> tuple[GlobalModel, Weights]:
-    """Split the tensors of a CompareRequest into the final model and the run's initial weights."""
+    """Split the tensors that the server has sent into the final model and the initial weights.
+
+    A client gets both for --compare-alone, and trains a model of its own from the initial weights.
+    """
     final: Weights = {}
     initial: Weights = {}
     for name, tensor in models.tensors.items():

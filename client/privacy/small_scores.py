@@ -1,11 +1,12 @@
 """Removing from a site's replies the scores that cover fewer than five rows.
 
 A holdout of fewer than five rows gives no score at all. If one class of a table's holdout has from
-one to four rows, the tally stays at the site, and so do the metrics that are computed class by
-class: each would describe those few rows, and its denominator would give their number.
+one to four rows, the counts behind the metrics (the *tally*) stay at the site, and so do the
+metrics that are computed class by class: each would describe those few rows, and its denominator
+would give their number.
 
-If masks hide each site's sums, the tallies by class are summed under masks too. No site then sends
-its own in the clear, since the total less the others would give one that is withheld.
+If secure aggregation hides each site's sums, it is used for the counts by class too. No site then
+sends its own in the clear, since the total less the others would give one that is withheld.
 """
 
 from collections.abc import Collection, Sequence
@@ -35,7 +36,11 @@ def metrics_to_withhold(
 def shareable_scores(
     own: EvaluateResponse, pooling: TableMetrics | None, *, is_masked: bool = False
 ) -> EvaluateResponse:
-    """Return the part of a site's scores that it may send. See the module for `is_masked`."""
+    """Return a site's scores without those that cover too few rows to be sent.
+
+    With `is_masked`, the scores by class are removed too, since secure aggregation sums their
+    counts.
+    """
     metrics = [*own.scores, *own.undefined]
     withheld = metrics_to_withhold(metrics, own.samples, own.tally, pooling, is_masked)
     if not withheld:

@@ -242,10 +242,10 @@ def _metric_or_accuracy(groups: RunGroups) -> DecidingMetric:
 
 
 def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:
-    """Give each group the same color, dashes and marker in every plot.
+    """Choose a color, dashes and a marker for each experiment's curve, the same in every plot.
 
-    The markers are hollow, so that curves which overlap can be told apart, also in grey.
-    Baselines are dashed, and the first is black.
+    The markers are hollow, so that curves which overlap can be told apart, also in grey. Baselines
+    are dashed, and the first is black.
     """
     baselines = [label for label, runs in groups.items() if runs[0].is_centralized]
     styles: dict[str, dict[str, Any]] = {}

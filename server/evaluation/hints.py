@@ -99,7 +99,7 @@ class TrainingHints:
     def warn_withheld(
         self, responses: Sequence[EvaluateResponse], *, is_masked: bool, has_pooled: bool
     ) -> None:
-        """Say which holdout scores the sites have withheld, since they cover too few rows.
+        """Warn that sites have kept some scores private, because they cover too few rows.
 
         Args:
             responses: The sites' own scores.

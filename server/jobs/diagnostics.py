@@ -80,7 +80,7 @@ class DiagnosticsJob(Job):
         return replace(state, results=state.results | results)
 
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Name the columns on which the model relies most, and say what the calibration lacks."""
+        """Print the model's most important columns, and any note on an incomplete calibration."""
         if note := state.results["diagnostics"]["note"]:
             events.emit("importance", note)
         rows = state.results["importance.csv"]
@@ -89,7 +89,11 @@ class DiagnosticsJob(Job):
             events.emit("importance", sanitize(text, 2000))
 
     def _judge_calibration(self, points: Rows, rows: int) -> tuple[bool, str]:
-        """Return whether these points represent all `rows`, and a note if they lack something."""
+        """Return whether a calibration curve covers enough of the `rows` to be shown.
+
+        Sites with very few rows of a class are left out of the curve's `points`. The second result
+        is a note on that for the user, or "".
+        """
         if self._statistic.part == "test" or self._schema.time:
             return True, ""
         few = f"a class has fewer than {MIN_ROWS_TO_SHARE} rows"

@@ -85,7 +85,7 @@ async def score_on_clients(
 
 
 def _coverage_columns(row: Row, coverage: dict[str, int], sites: int) -> Row:
-    """Return the columns that say which scores leave out some of the sites that have a holdout."""
+    """Return metrics.csv columns with the number of sites behind each score that omits some."""
     columns = {
         SITES_IN_PREFIX + name: covered
         for name, covered in coverage.items()
@@ -152,7 +152,10 @@ def _scores_by_name(responses: list[EvaluateResponse]) -> dict[str, list[tuple[i
 def _pooled_scores(
     responses: list[EvaluateResponse], pooling: TableMetrics
 ) -> tuple[dict[str, float], int]:
-    """Return metrics such as AUC from the clients' summed tallies, and the number of tallies."""
+    """Compute metrics such as AUC over all clients' holdouts, from the counts that they send.
+
+    Also returns the number of clients whose counts were used.
+    """
     tallies = [
         response.tally
         for response in responses

@@ -81,7 +81,10 @@ def result(run: Run, *, for_sites: bool = False) -> str:
 
 
 def announce_result(run: Run) -> None:
-    """Publish any coefficients, the final scores, and the sites with no update in the model."""
+    """Print a finished run's final scores, any regression coefficients, and the unused sites.
+
+    A site is unused if none of its updates went into the model.
+    """
     view = view_of(run, with_clients=False)
     if coefficients := view.tables.get("coefficients"):
         announce_table(coefficients, run.events, coefficients.legend)

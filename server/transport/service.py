@@ -147,7 +147,10 @@ class FederationService:
                 await self._run_stream(stream, context)
 
     async def _check_invite(self, stream: ClientStream, context: Context) -> str | None:
-        """Give a client the name on its invite, or return the reason to turn it away."""
+        """Check a joining client's invite (its access token), and name the client after it.
+
+        Returns the reason to turn the client away, if there is one.
+        """
         auth = self._auth
         client = stream.client
         if not auth:
