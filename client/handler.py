@@ -248,7 +248,7 @@ class RequestHandler:
     # Scoring
 
     def load_for_scoring(self, global_model: GlobalModel, state: bytes | None) -> None:
-        """Load a global model, and then the client's own bias or personal tensors, if any."""
+        """Load a global model for scoring, and then the client's own bias or layers, if any."""
         model = self.trainer.model
         biases = global_model.tensors.get(EXTRA + SITE_BIASES)
         if biases is None and model.still_holds(global_model):

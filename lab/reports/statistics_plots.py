@@ -93,7 +93,7 @@ def plot_forest(run: RunView) -> Figure | None:
 
 
 def _label(term: str, reference: str | None) -> str:
-    """Return a term's wrapped label, with the level that it is compared with, if it has one."""
+    """Return a coefficient's label for a plot, with its reference category if it has one."""
     against = f" vs {reference.partition('=')[2][:40]}" if reference else ""
     return charts.wrap_label(term[:80] + against, LINE_LENGTH // 2)
 

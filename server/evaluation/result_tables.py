@@ -207,7 +207,10 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
 
 
 def in_readable_units(rows: Sequence[Row], fit: Mapping[str, Any]) -> list[Row]:
-    """Return the rows of coefficients.csv, with very small or large columns per a power of ten."""
+    """Rescale for display the regression coefficients of columns with extreme magnitudes.
+
+    Such a coefficient is given per a power of ten of the column's unit.
+    """
     converted = []
     for row in rows:
         changes = {}
