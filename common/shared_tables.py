@@ -23,7 +23,7 @@ Tables = dict[str, list[Row]]  # The rows of each file, by its name.
 def attach_tables(tables: Tables) -> Weights:
     """Encode a run's result tables as a tensor, to send to the sites with the final model.
 
-    No site is sent the results of another site.
+    Rows that describe a single site are left out, so that no site sees another site's results.
     """
     shared = {
         name: [row for row in rows if row.get("site", ALL_SITES) == ALL_SITES]

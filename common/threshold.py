@@ -38,10 +38,11 @@ def predicted_labels(logits: Tensor, threshold: float | None) -> Tensor:
 def choose_threshold(
     negatives: NDArray[np.float64], positives: NDArray[np.float64], share: float
 ) -> float | None:
-    """Return the threshold with the best balanced accuracy, or None if neither class is rare.
+    """Return the probability above which to predict the second class, or None if neither is rare.
 
-    If a class has too few rows to search, the result is `share`, which is the best threshold for a
-    calibrated model.
+    The threshold maximizes the balanced accuracy, which is the mean of the two classes' recalls. If
+    a class has too few rows for that search, the result is `share`. That is the best threshold for
+    a model whose predicted probabilities are accurate.
 
     Args:
         negatives: The histogram of the log-odds that the model gives to rows of the first class.

@@ -129,9 +129,10 @@ def allowed_timm_arguments(architecture: str, arguments: dict[str, Any]) -> dict
 
 
 def check_architecture_config(base: PretrainedSpec) -> None:
-    """Raise InputError unless a timm or torchvision model has only a name, and timm's arguments.
+    """Raise InputError if a timm or torchvision model's configuration sets an unexpected key.
 
-    An export copies the configuration into a file that the library reads.
+    The allowed keys are `architecture` and, for timm, `model_args`. Exporting the model copies the
+    configuration into a file that the library reads, so any other key could be unsafe.
     """
     allowed = ["architecture", "model_args"] if base.library == "timm" else ["architecture"]
     for key, value in base.config.items():
@@ -197,7 +198,11 @@ def _is_numeric(value: object) -> bool:
 
 
 def _layer_settings(config: dict[str, Any], config_class: Any) -> dict[str, Any]:
-    """Return the keys that a configuration class reads, and do the same for its nested classes."""
+    """Filter a transformers configuration down to the keys that `config_class` reads.
+
+    A nested configuration, such as CLIP's `vision_config`, is filtered in the same way. Raises
+    InputError if a kept value consists of anything but numbers and words.
+    """
     declared = {
         *vars(config_class()),
         *inspect.signature(config_class.__init__).parameters,

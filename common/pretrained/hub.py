@@ -23,10 +23,11 @@ TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 def hub_folder(name: str, *, download: bool, chat: bool, may_be_partial: bool) -> Path:
-    """Return the folder in the Hub's cache that has a model's files, after fetching any it lacks.
+    """Return a model's folder in the Hugging Face cache, downloading missing files if allowed.
 
-    Other programs cache only the files that they read. Unless the copy `may_be_partial`, it is
-    used without asking the Hub only if no file that decides the model's inputs can be missing.
+    A copy that another program has cached may lack files that affect the model's inputs, such as
+    its preprocessing settings. If that is possible, the Hub is asked for them. With
+    `may_be_partial`, a cached configuration and cached weights are enough.
     """
     hub = import_library("huggingface_hub")
     folder, unknown = None, []

@@ -126,11 +126,11 @@ def _create_timm_model(base: PretrainedSpec, classes: int, weights: dict[str, Te
 def _build_transformers_model(
     base: PretrainedSpec, source: Path | str | None, classes: int
 ) -> tuple[Any, list[str]]:
-    """Build a transformers classifier, and return it with the names of the weights not loaded.
+    """Build a transformers classifier. Return it and the names of the weights that did not load.
 
-    A text model is built as a token classifier. Its head is linear, so the mean of the tokens'
-    logits equals the logits of the tokens' mean. This lets transformers itself load an exported
-    model that pools by the mean.
+    A text model is built as a token classifier, which applies a linear head to each token.
+    Averaging those logits gives the same result as applying the head to the average of the tokens'
+    features. So transformers itself can load an exported model that averages its tokens' features.
     """
     transformers = import_library("transformers")
     if base.tokenizer:

@@ -25,7 +25,8 @@ def text_encoder_spec(
 ) -> PretrainedSpec:
     """Describe a text encoder by its layers, its tokenizer, its limit of tokens and its pooling.
 
-    With `checks_inputs`, refuse an encoder that fedloom would not give all of its inputs.
+    With `checks_inputs`, raise InputError if the encoder's pooling is unknown, or if the encoder
+    needs an input that fedloom does not pass to it.
     """
     transformers = import_library("transformers")
     with quiet_transformers():

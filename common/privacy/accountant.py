@@ -27,12 +27,13 @@ RENYI_ORDERS = (*range(2, 64), 128, 256, 1024)
 
 
 class NoisySums(NamedTuple):
-    """A series of sums that were revealed with Gaussian noise, for privacy accounting.
+    """A series of sums that were revealed with Gaussian noise, from which epsilon is computed.
 
-    Each sum is of clipped values, over a Poisson sample.
+    Each record or client is included in a sum independently, with the probability `sampling_rate`.
+    Its value is clipped first.
 
-    Their epsilon is for adding or removing one member of the population that is sampled, or with
-    `is_replaced` for replacing one. That can move a sum by twice the clipping norm.
+    By default, epsilon covers adding or removing one record or client. With `is_replaced`, it
+    covers replacing one by another, which can move a sum by twice the clipping norm.
     """
 
     sampling_rate: float
@@ -48,10 +49,11 @@ class NoisyUploads:
     cost: float  # The sum of `upload_cost` over the uploads.
 
     def as_sums(self) -> tuple[NoisySums, ...]:
-        """Return one noisy sum that spends as much privacy budget as all these uploads together.
+        """Convert a client's noisy uploads to one `NoisySums` that spends the same privacy budget.
 
-        In that form they can be composed with sums over random samples. The budget already covers
-        any change to the client's data, so also replacing a record.
+        The accountant can then combine the uploads with other noisy results, such as DP-SGD steps.
+        The uploads' cost already covers any change to the client's data, including replacing a
+        record.
         """
         return (NoisySums(1, self.cost**-0.5, 1),) if self.cost else ()
 
@@ -67,7 +69,10 @@ class DPSGDSteps(NamedTuple):
 
     @classmethod
     def for_round(cls, num_records: int, settings: TrainingSettings) -> Self:
-        """Return the steps that a site with this many records takes in each round."""
+        """Return the sampling rate and the number of DP-SGD steps in one round at a site.
+
+        Both follow from the training settings and the site's number of records.
+        """
         steps_per_epoch = math.ceil(num_records / settings.batch_size)
         sampling_rate = min(settings.batch_size / num_records, 1)
         return cls(sampling_rate, settings.steps_in_round(steps_per_epoch))
@@ -107,9 +112,10 @@ class Accountant:
 
 
 def with_replacement(releases: Iterable[NoisySums]) -> tuple[NoisySums, ...]:
-    """Return these noisy sums with their epsilon defined for replacing one record by another.
+    """Mark noisy sums so that their epsilon covers replacing one record by another.
 
-    By default, it is defined for adding or removing one record.
+    Epsilon bounds how much a change to the data can affect a result. By default, that change is
+    adding or removing one record. The marked sums are returned as copies.
     """
     return tuple(sums._replace(is_replaced=True) for sums in releases)
 

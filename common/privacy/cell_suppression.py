@@ -33,19 +33,20 @@ def withheld_levels(counts: Counts) -> Mask:
 def withheld_cells(counts: Counts, totals: Counts) -> Mask:
     """Return a mask of the counts to hide in a table of groups (rows) by categories (columns).
 
-    No count of 1 to 4 can then be derived, even if the row and column totals are known. A *level*
-    is one category.
+    A count from 1 to 4 is *small*. Once the masked counts are hidden, no small count can be
+    derived, even from the row and column totals.
 
-    The withheld cells are those of some groups in some levels, and so form a rectangle. No row or
-    column of it sums to a small count. Every small cell therefore has a withheld neighbor in its
-    row and in its column, and other values would fit the totals too.
+    The function chooses some rows and some columns, and hides every cell where they cross. It adds
+    rows and columns until the hidden cells of each add up to zero or to at least five. Each small
+    cell then shares its row and its column with other hidden cells, so several values would fit the
+    totals.
 
     Args:
-        counts: A row for each group, such as a site, and a column for each level. Lower bounds
-            will do: 1 for any small count, and 5 for any larger one. Of the groups that could
-            serve as a complement, the first is taken.
-        totals: The count of each level. One that `withheld_levels` withholds is withheld in
-            every group.
+        counts: A row for each group, such as a site, and a column for each category (*level*).
+            Lower bounds will do: 1 for any small count, and 5 for any larger one. If a further
+            group must be hidden, the first suitable one is taken.
+        totals: The total count of each category. If `withheld_levels` hides a total, that
+            category is hidden in every group.
     """
     levels = withheld_levels(totals)
     groups = np.array(is_small(counts).any(axis=1) | levels.any())

@@ -413,10 +413,11 @@ DP_CLASSES = {"central": CentralDP, "local": LocalDP, "record": RecordDP}
 
 
 def hides_site_sums(experiment: Experiment) -> bool:
-    """Return whether secure aggregation can hide each site's sums in a regression or in trees.
+    """Return whether secure aggregation can be used to fit a regression or boosted trees.
 
-    It cannot if there are too few or too many sites, or if the settings need results for single
-    sites.
+    These models are fitted from sums that each site computes over its rows. Secure aggregation
+    shows the server only the total over all sites. It cannot be used with too few or too many
+    sites, or with `site_effect` or `leave_site_out`, which need results for single sites.
     """
     fit = experiment.fit
     can_mask = hides_site_summaries(experiment)
@@ -424,9 +425,10 @@ def hides_site_sums(experiment: Experiment) -> bool:
 
 
 def hides_site_classes(experiment: Experiment) -> bool:
-    """Return whether no site sends its class counts, because the server learns their total.
+    """Return whether all sites must keep their number of rows in each class from the server.
 
-    That total, less the other sites' counts, would give a count that one site has withheld.
+    This is so in runs where the server learns each class's total over all sites. If only one site
+    withheld its counts, the server could find them by subtracting the other sites' counts.
     """
     return experiment.table.describe or hides_site_sums(experiment)
 
@@ -453,8 +455,9 @@ def masks_summaries(experiment: Experiment) -> bool:
 def masks_fit(experiment: Experiment) -> bool:
     """Return whether a regression or boosted trees use secure aggregation automatically.
 
-    They do so even without the setting `secure_aggregation`, if the data is private. It would hide
-    nothing from a server that has all the data, and it changes no result.
+    They use it whenever it is possible and the data stays at the sites, even without the setting
+    `secure_aggregation`, since it changes no result. If the server has all the data anyway, secure
+    aggregation would hide nothing.
     """
     return hides_site_sums(experiment) and experiment.data.dataset == PRIVATE
 

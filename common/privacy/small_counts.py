@@ -24,8 +24,9 @@ def has_small_count(counts: Iterable[float]) -> bool:
 def shareable_counts(counts: Sequence[int], counts_of_part: Sequence[int] = ()) -> list[int]:
     """Return a site's number of rows in each class, or [] if any class has one to four rows.
 
-    All counts are withheld together, since the total less the others would give the small one.
-    `counts_of_part` are those of some of the rows, which the server could find by subtraction.
+    Hiding only the small count would not protect it, because the server could subtract the other
+    counts from the total. `counts_of_part` are the class counts of a subset of the rows, which the
+    server could also work out. A count of one to four among them gives [] too.
     """
     return [] if has_small_count([*counts, *counts_of_part]) else list(counts)
 

@@ -319,9 +319,10 @@ def _epsilon_lines(privacy: Privacy, spending: Sequence[EpsilonSpent]) -> list[s
 
 
 def _trusted_parties(experiment: Experiment, effective: Sequence[Privacy]) -> list[str]:
-    """Return who must be trusted for privacy to hold, such as the server.
+    """Return the privacy statement's lines on who must be trusted, such as the server.
 
-    `effective` are the privacy mechanisms that no seed has disabled.
+    `effective` lists the privacy mechanisms that really protect the data. It leaves out any whose
+    noise comes from the run's seed, since anyone who knows the seed can subtract that noise.
     """
     privacy = privacy_of(experiment)
     lines: list[str] = []

@@ -19,14 +19,19 @@ def coefficient_rows(
     covariance: Floats | None,
     degrees_of_freedom: float = math.inf,
 ) -> list[dict[str, Any]]:
-    """Return a regression's coefficients as table rows, with 95% Wald intervals and p-values.
+    """Return a regression's coefficients as table rows, with confidence intervals and p-values.
+
+    Each 95% interval is the estimate plus or minus a multiple of its standard error (a Wald
+    interval). The values are converted to the table's original units.
 
     Args:
-        family: The regression's family.
-        terms: The terms that the fit has kept.
+        family: The kind of regression, such as logistic or Poisson.
+        terms: The predictors that the fit has kept.
         coefficients: The estimates for the standardized columns.
-        covariance: Their covariance. A term without a variance has only an estimate and a ratio.
-        degrees_of_freedom: Those of Student's t distribution. Infinity gives the normal one.
+        covariance: The covariance matrix of the estimates. A coefficient without a variance gets
+            no standard error, interval or p-value.
+        degrees_of_freedom: The parameter of Student's t distribution, from which the intervals and
+            p-values are computed. Infinity gives the normal distribution.
     """
     from scipy.special import stdtr, stdtrit
 
@@ -60,12 +65,13 @@ def coefficient_rows(
 def describe_terms(
     family: Family, terms: Sequence[Term], references: Mapping[int, Term]
 ) -> dict[str, Any]:
-    """Return what a reader needs besides the rows of coefficients.csv, as JSON values.
+    """Return the details that a reader needs to interpret coefficients.csv, as a JSON object.
 
     Returns:
-        `outcome` says what is modelled. `references` has the reference level of each term that is
-        a level. `units` has a readable unit for each column on a very small or large scale: the
-        power of ten at or below its standard deviation.
+        A dict with three keys. `outcome` says what the regression predicts. `references` maps the
+        coefficient of each category to the category that it is compared with. `units` maps the
+        coefficient of a column with a very small or large scale to a readable unit. That unit is
+        the column's standard deviation, rounded down to a power of ten.
     """
     against: dict[str, str] = {}
     units: dict[str, float] = {}

@@ -1,12 +1,16 @@
-"""The partial likelihood of Cox's proportional hazards model, with Efron's method for ties.
+"""The loss of Cox regression, which models the time until an event such as a death.
 
-Each site is a stratum with its own baseline hazard. A patient who has an event is then compared
-only with those still at risk at the same site, so the likelihood is a sum over the sites, and no
-time leaves one.
+A patient's *hazard* is the rate at which the event happens. A patient is *at risk* until they have
+the event or their observation ends. The loss, the negative log of the *partial likelihood*,
+compares each patient who has an event with all patients at risk at that time.
 
-With w = exp(eta), let R be the sum of w over the rows at risk at a time, and D that over its d
-events. The k-th of those events, counting from 0, has the denominator R - (k / d) D (Efron, 1977;
-Therneau and Grambsch, "Modeling Survival Data", chapter 3).
+Each site has its own baseline hazard (it is a *stratum*), so patients are compared only within a
+site. The loss is therefore a sum over the sites, and no patient's time has to leave a site.
+
+Events at the same time are handled by Efron's method. Let eta be a row's predicted log hazard, and
+w = exp(eta). At a time with d events, let R be the sum of w over the rows at risk, and D the sum of
+w over those d rows. The likelihood of the k-th event, counting from 0, then has the denominator R -
+(k / d) D (Efron, 1977; Therneau and Grambsch, "Modeling Survival Data", chapter 3).
 """
 
 import numpy as np
@@ -50,11 +54,19 @@ class RiskSets:
         self.loss = float(np.log(self._denominators).sum() - eta[self.is_event].sum())
 
     def means(self, terms: Floats) -> Floats:
-        """Return for each event the hazard-weighted mean predictors of the rows at risk."""
+        """Return, for each event, the weighted mean predictors of the patients at risk at its time.
+
+        A patient is at risk while still observed and without an event, such as death. Each
+        patient's weight is their predicted hazard, the rate at which the event happens.
+        """
         return self._over_risk_set(self._weights * terms) / self._denominators
 
     def expected(self, by_event: Floats) -> Floats:
-        """Return for each row the sum of `by_event`, weighted by the row's chance of each event."""
+        """Return, for each patient, a weighted sum of `by_event` over all events, such as deaths.
+
+        `by_event` has a row for each event. An event's weight is the probability, under the Cox
+        model, that it would have happened to this patient among all those still at risk.
+        """
         increments = by_event / self._denominators
         sums = self._by_time(self._event_rank, increments).cumsum(0)[self._rank]
         tied = self._by_time(self._event_rank, self._share * increments)
@@ -63,19 +75,27 @@ class RiskSets:
         return expected
 
     def expected_events(self) -> Floats:
-        """Return each row's cumulative hazard at its own time."""
+        """Return how many events the Cox model expects for each patient while they are observed.
+
+        This is the patient's *cumulative hazard*: their event rate, added up until their own time.
+        """
         return self.expected(np.ones_like(self._denominators))[:, 0]
 
     def mean_over_ties(self, by_event: Floats) -> Floats:
-        """Return for each event the mean of `by_event` over the events at the same time."""
+        """Replace each event's values by their mean over all events that happen at the same time.
+
+        `by_event` has a row for each event, such as a death, in a Cox regression's data.
+        """
         ranks = self._event_rank
         means: Floats = self._by_time(ranks, by_event)[ranks] / self._ties[ranks, None]
         return means
 
     def _over_risk_set(self, by_row: Floats) -> Floats:
-        """Sum each column of `by_row` over the rows at risk at each event, with Efron's correction.
+        """Return, for each event, the sum of `by_row` over the patients at risk at its time.
 
-        This is the module's R - (k / d) D, with the column in the place of w.
+        A patient is at risk while still observed and without an event, such as death. If d patients
+        have an event at the same time, the sum for the k-th of them, counting from 0, leaves out
+        the share k / d of these d patients' values. This is Efron's correction for ties.
         """
         at_risk = self._by_time(self._rank, by_row)[::-1].cumsum(0)[::-1]
         tied = self._by_time(self._event_rank, by_row[self.is_event])
@@ -91,7 +111,11 @@ class RiskSets:
 
 
 class Cox(Family):
-    """Cox regression, in which eta is the logarithm of a row's hazard, relative to its site's."""
+    """Cox regression, which models the time until an event such as a death.
+
+    The weighted sum of a row's predictors is the logarithm of its hazard, the rate at which the
+    event happens. That hazard is relative to a baseline, which differs from site to site.
+    """
 
     name = "cox"
     title = "Cox regression, stratified by site,"
@@ -120,9 +144,10 @@ class Cox(Family):
         return Derivatives(risk_sets.loss, (expected - risk_sets.is_event) @ terms, hessian)
 
     def row_gradients(self, terms: Floats, outcomes: Floats, coefficients: Floats) -> Floats:
-        """Return each row's share of the gradient of the Cox loss.
+        """Split the gradient of the Cox loss into one vector for each row of the data.
 
-        It is the negative of the row's score residuals (Lin and Wei, 1989).
+        The vectors add up to the whole gradient. Statisticians call their negatives the score
+        residuals (Lin and Wei, 1989).
         """
         risk_sets = RiskSets(terms @ coefficients[0], outcomes)
         means = risk_sets.means(terms)

@@ -1,7 +1,9 @@
-"""The columns of a regression's design matrix, called *terms*, and the model's weights from them.
+"""Defines a regression's predictors, and converts its coefficients to a linear layer's weights.
 
-A number has the terms `age` and `age missing`. A category has one for each level, one for the
-values that the schema does not list, and one for missing cells. A fit keeps only some of them.
+The *design matrix* has a row for each table row, and a column for each predictor, or *term*. A
+numeric column such as age gives two terms, `age` and `age missing`. A categorical column gives one
+term for each category (*level*), one for values that the table's schema does not list, and one for
+missing cells. A fit keeps only some of these terms.
 """
 
 import math
@@ -70,11 +72,11 @@ def design_matrix(terms: Sequence[Term], values: NDArray[Any], site: int) -> Flo
 
 
 def without_references(terms: Sequence[Term], sums: Floats) -> list[int]:
-    """Return the indices of the design matrix columns to keep in a regression.
+    """Return the indices of the predictors that a regression keeps.
 
-    Categories and missing-value indicators that no row has are dropped. So is the first remaining
-    category of each table column, which is the reference. `sums` has each design matrix column's
-    sum over all rows.
+    A category or a missing-value flag is dropped if no row has it. The first remaining category of
+    each table column is dropped too. It becomes the *reference*, with which that column's other
+    categories are compared. `sums` has each predictor's sum over all rows.
     """
     kept = []
     has_reference = set()
@@ -89,13 +91,21 @@ def without_references(terms: Sequence[Term], sums: Floats) -> list[int]:
 
 
 def reference_levels(terms: Sequence[Term], sums: Floats) -> dict[int, Term]:
-    """Return the level that each category's other levels are compared with, by its column."""
+    """Return the reference category of each categorical column, keyed by the column's index.
+
+    The reference is the first category that occurs in the data. A regression's coefficients compare
+    the column's other categories with it.
+    """
     occurring = [t for t, rows in zip(terms, sums, strict=True) if t.kind == "level" and rows]
     return {term.column: term for term in reversed(occurring)}
 
 
 def is_indicator(term: Term, schema: Schema) -> bool:
-    """Return whether a term is 0 or 1. For a number, that shows in its mean and its variance."""
+    """Return whether a regression's predictor takes only the values 0 and 1.
+
+    A numeric column is judged by its mean and variance, since a column of zeros and ones has the
+    variance mean * (1 - mean). The intercept does not count.
+    """
     if term.kind != "number":
         return term.kind != "intercept"
     column = schema.columns[term.column]
@@ -107,8 +117,11 @@ def linear_layer(
 ) -> tuple[Floats, Floats]:
     """Convert a regression's coefficients to the weight and bias of a PyTorch linear layer.
 
-    The model has no input for the site, and so has the mean of the sites' intercepts over the
-    rows. A level that no row had has a coefficient of 0, and so predicts as the reference does.
+    The regression may have an intercept for each site, but the layer does not know a row's site.
+    Its bias therefore uses the mean of those intercepts, weighted by the sites' numbers of rows.
+
+    A category that no row had gets a coefficient of 0. It then gives the same prediction as the
+    column's reference category, with which the others are compared.
     """
     widths = np.array([column.num_features for column in schema.columns])
     starts = widths.cumsum() - widths

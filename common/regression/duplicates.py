@@ -11,9 +11,11 @@ TOLERANCE = 1e-10  # The share of a term's sum of squares that the earlier terms
 
 
 def duplicates_in_hessian(hessian: Floats) -> dict[int, list[int]]:
-    """Return the regression's predictors that are linear combinations of earlier ones.
+    """Find the regression's predictors that are linear combinations of earlier ones.
 
-    This is a Cholesky factorization that skips each predictor whose pivot vanishes.
+    The result maps each such predictor's index to the indices of the predictors that it combines.
+    They are found by a Cholesky factorization of the Hessian, in which such a predictor's diagonal
+    entry comes out as nearly zero. The factorization skips that predictor and goes on.
     """
     from scipy.linalg import solve_triangular
 
@@ -34,10 +36,13 @@ def duplicates_in_hessian(hessian: Floats) -> dict[int, list[int]]:
 
 
 def duplicates_in_gradients(gradients: Floats) -> dict[int, list[int]]:
-    """Return the regression's predictors that are zero, or a multiple of an earlier one.
+    """Find the regression's predictors that are always zero, or a multiple of an earlier one.
 
-    `gradients` has a row for each predictor, with its gradient at a few unrelated points. A
-    gradient is linear in its predictor, so proportional predictors have proportional rows.
+    The result maps each such predictor's index to a list with the earlier one's index, or to [].
+
+    `gradients` has a row for each predictor. The row holds the loss's derivative by that
+    predictor's coefficient, at a few unrelated values of the coefficients. If one predictor is a
+    multiple of another, its row is the same multiple of the other's row.
     """
     first_with: dict[tuple[float, ...], int] = {}
     duplicates: dict[int, list[int]] = {}

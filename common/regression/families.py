@@ -70,10 +70,10 @@ class Family(ABC):
     def derivatives(
         self, terms: Floats, outcomes: Floats, coefficients: Floats, with_hessian: bool
     ) -> Derivatives:
-        """Return the loss of some rows and its derivatives.
+        """Return the regression's loss on some rows, its gradient and, if requested, its Hessian.
 
-        There is at least one row. If the loss `adds_over_rows` and no Hessian is wanted, `terms`
-        may be a sparse matrix.
+        `terms` holds the predictors of at least one row. It may be a sparse matrix if no Hessian is
+        requested and the loss is a plain sum over the rows (`adds_over_rows`).
         """
 
     @abstractmethod
@@ -148,7 +148,10 @@ class Poisson(SingleEquation):
         return math.log(mean) if mean > 0 else 0.0
 
     def outcomes(self, source: TableSource, rows: Indices) -> Floats:
-        """Return the target counts, no longer standardized, with NaN for a negative one."""
+        """Return the targets of these rows as the original counts, undoing their standardization.
+
+        A negative count is invalid in a Poisson regression, and becomes NaN.
+        """
         target = self.schema.target
         counts = super().outcomes(source, rows) * target.scale + target.mean
         rounding = 1e-12 * (target.scale + abs(target.mean))
@@ -172,7 +175,10 @@ class Multinomial(Family):
 
     @property
     def equations(self) -> Sequence[str]:
-        """Return a prefix for the names of each class's coefficients, except the first class's."""
+        """Return a prefix, such as "cat: ", for the names of each class's coefficients.
+
+        The first class is left out. It has no coefficients, as the others are compared with it.
+        """
         return [f"{name}: " for name in self.schema.classes[1:]]
 
     def derivatives(
@@ -201,7 +207,11 @@ class Multinomial(Family):
     def _moments(
         self, terms: Floats, outcomes: Floats, coefficients: Floats
     ) -> tuple[float, Floats, Floats]:
-        """Return the summed loss, and each row's residual and probability in each equation."""
+        """Return the summed cross-entropy, the residuals and the predicted class probabilities.
+
+        A residual is a predicted probability minus 1 for the row's true class, or minus 0 for any
+        other class. Both arrays have a column for each class except the first.
+        """
         logits = np.column_stack([np.zeros(len(outcomes)), terms @ coefficients.T])
         logits -= logits.max(1, keepdims=True)
         log_probabilities = logits - np.log(np.exp(logits).sum(1, keepdims=True))

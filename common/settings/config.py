@@ -133,11 +133,12 @@ def gather(
 def superseded_defaults(
     groups: Sequence[type[SettingsGroup]], flags: Mapping[str, Any], config: Path | None
 ) -> dict[str, Any]:
-    """Return the defaults in a saved config.toml that the command-line flags should override.
+    """Return the entries of an earlier run's config.toml that should give way to new flags.
 
-    Such a file lists every setting, so it would hide all that `--recipe`, `--tune` or `--dp record`
-    implies. A value in it counts as the user's choice only if it differs from its default in that
-    run. In a file that the user wrote, every value is a choice.
+    A run saves every setting in that file, including the defaults. If all of them counted as the
+    user's choices, a flag such as `--recipe`, `--tune` or `--dp record` could not change any
+    default. So a saved value counts as a choice only if it differs from its default in the earlier
+    run. For a file that the user wrote, every value is a choice, and the result is empty.
     """
     file = read_toml(config) if config else {}
     if not file.keys() >= RUN_CONFIG_SETTINGS:

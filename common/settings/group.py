@@ -33,10 +33,10 @@ class SettingsGroup(BaseModel):
         return cls(**{name: values[name] for name in cls.model_fields if name in values})
 
     def parts(self) -> Iterable[PartTraits]:
-        """Declare which other options the choices in this group of settings exclude or ignore.
+        """Describe the options chosen in this group of settings, for the check of conflicts.
 
-        Each `PartTraits` says what one option does, what it conflicts with, and which settings it
-        leaves unused.
+        Each `PartTraits` in the result stands for one chosen option, such as a compression method.
+        It says what the option does, what it conflicts with, and which settings it leaves unused.
         """
         return ()
 

@@ -51,7 +51,10 @@ class ColumnSummaries(Statistic):
         return fixed_point.encode(len(rows), *self.summaries(rows, client.is_site))
 
     def summaries(self, rows: TableRows, is_site: bool) -> Iterator[Summary]:
-        """Yield each column's counts and sums, with NaN for those that the site must not send."""
+        """Yield the counts and sums that summarize each column of a site's table.
+
+        A value that the site must withhold for privacy is NaN.
+        """
         raise NotImplementedError
 
 

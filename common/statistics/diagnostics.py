@@ -54,7 +54,11 @@ class Diagnostics(ModelStatistic):
     is_hidden: bool = False  # Whether masks hide the site's part, so that it withholds no class.
 
     def check(self, experiment: Experiment) -> None:
-        """Raise BadReplyError if the request counts on masks that the run does not have."""
+        """Raise BadReplyError if the request wrongly claims that secure aggregation is used.
+
+        A request with `is_hidden` asks for sums that may cover very few rows of a class. A site
+        sends those only if secure aggregation hides them from the server.
+        """
         if self.is_hidden and not hides_site_sums(experiment):
             raise BadReplyError("it sends sums over a small class only under masks")
 
@@ -101,7 +105,10 @@ class Diagnostics(ModelStatistic):
 
     @staticmethod
     def count_rows(total: NDArray[np.int64]) -> int:
-        """Return the number of rows behind the importance. The calibration may cover fewer."""
+        """Return the number of rows on which the sites have measured feature importance.
+
+        `total` is the sum of the sites' vectors. The calibration plot may cover fewer rows.
+        """
         return int(fixed_point.decode(total)[3 * BINS])
 
     def _loss_rises(self, data: Shard, schema: Schema, model: LoadedModel) -> NDArray[np.float64]:
@@ -157,10 +164,11 @@ def _calibration_sums(data: Shard, schema: Schema, model: LoadedModel) -> NDArra
 
 
 def _predicted_and_observed(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's prediction, and the outcome that a calibrated model matches on average.
+    """Return each row's predicted value and observed value, for a calibration plot.
 
-    Of two classes, the outcome is whether the row is of the second. Of more, it is whether the row
-    is of the class that the model finds most likely.
+    For a regression, these are the prediction and the target. For two classes, they are the
+    probability of the second class, and whether the row belongs to it. For more classes, they are
+    the probability of the most likely class, and whether that class is correct.
     """
     if outputs.shape[1] == 1:
         return outputs[:, 0], targets[:, 0]

@@ -24,10 +24,10 @@ VALUES_PER_BLOCK = 1 << 19
 
 @dataclass(frozen=True)
 class RowCounts(TableStatistic):
-    """Three counts to add up over the sites: their rows, and two kinds of sites.
+    """Three counts that the server adds up over the sites for a regression.
 
-    The second count is of the sites whose rows belong to groups, such as patients. The third is of
-    those with fewer than `wanted` rows.
+    The totals are the number of rows, the number of sites whose rows belong to groups (such as the
+    visits of one patient), and the number of sites with fewer than `wanted` rows.
     """
 
     wanted: int = 0
@@ -60,10 +60,11 @@ class RegressionStatistic(TableStatistic):
     def blocks(
         self, rows: TableRows, width: int, *, dense: bool = True
     ) -> Iterator[tuple[Family, Indices, Floats, Floats]]:
-        """Yield a site's design matrix in blocks of rows, to limit the memory.
+        """Yield the matrix of a site's predictors in blocks of rows, to limit the memory in use.
 
-        Each block comes with the regression family, its row indices and its targets. `width` is how
-        many values the caller computes for each row. Without `dense`, the matrix may be sparse.
+        Each item holds the regression family (such as Poisson), the block's row indices, its
+        predictors and its targets. `width` is how many values the caller computes for each row, and
+        decides the size of a block. Unless `dense` is set, the predictors may be a sparse matrix.
         """
         family = find_family(self.family, rows.source.schema)
         size = max(VALUES_PER_BLOCK // max(width, 1), 256)
@@ -124,7 +125,8 @@ class StatisticAtCoefficients(RegressionStatistic):
     def rows_for_matrix(self) -> int:
         """Return how many rows a site needs before it may send a matrix such as the Hessian.
 
-        The number grows with the parameters. Of the sites' intercepts, only the site's own counts.
+        The minimum is `ROWS_PER_PARAMETER` rows for each of the regression's coefficients. If each
+        site has its own intercept, the other sites' intercepts are not counted.
         """
         equations, terms = self.coefficients.shape
         return int(ROWS_PER_PARAMETER * equations * (terms - max(len(self.sites) - 1, 0)))
@@ -174,7 +176,10 @@ class Likelihood(StatisticAtCoefficients):
         return fixed_point.encode(len(rows), loss, gradient, hessian[np.triu_indices(len(hessian))])
 
     def decode(self, total: NDArray[np.int64]) -> tuple[int, Derivatives]:
-        """Return the number of rows and the derivatives in a sum of this statistic."""
+        """Decode the sum of the sites' vectors into a row count, and a loss with its derivatives.
+
+        The derivatives are the regression's gradient and, if `order` is 2, its Hessian.
+        """
         (rows, loss), gradient, triangle = np.split(
             fixed_point.decode(total), [2, 2 + self.coefficients.size]
         )
@@ -184,25 +189,34 @@ class Likelihood(StatisticAtCoefficients):
 
 @dataclass(frozen=True)
 class GroupGradients(StatisticAtCoefficients):
-    """The sums for cluster-robust standard errors, where a cluster is a group of related rows.
+    """The sums for standard errors that stay valid when rows are related to each other.
 
-    They are the number of groups, and the sum of the outer products of the groups' gradients.
-
-    That sum is the middle of the sandwich estimator (Liang and Zeger, 1986).
+    Related rows, such as one patient's visits, form a group. A site sends its number of groups, and
+    the sum of g g^T over them, where g is the gradient of a group's loss. Multiplying that matrix
+    by the inverse Hessian on both sides estimates the covariance of the coefficients. This is the
+    cluster-robust, or "sandwich", estimator (Liang and Zeger, 1986).
     """
 
     def length(self) -> int:
-        """Return the length of the integer vector that encodes the group count and the matrix."""
+        """Return the length of the integer vector that a site sends for robust standard errors.
+
+        It encodes the number of groups of rows, such as patients, and the upper triangle of a
+        symmetric matrix: the sum of the outer products of the groups' gradients.
+        """
         return fixed_point.DIGITS * (1 + self.triangle_size)
 
     def min_rows(self) -> int:
-        """Return how many rows a site needs to send this matrix without secure aggregation."""
+        """Return how many rows a site needs to send this statistic without secure aggregation.
+
+        The statistic holds a matrix as large as the Hessian, so the same minimum applies.
+        """
         return self.rows_for_matrix
 
     def compute_rows(self, rows: TableRows) -> Tensor:
-        """Count one site's groups of rows, and sum the outer products of their gradients.
+        """Encode a site's number of groups, and the sum of g g^T over those groups.
 
-        A row that belongs to no group is a group of its own.
+        A group is a set of related rows, such as one patient's visits, and g is the gradient of its
+        loss. A row that belongs to no group is a group of its own.
         """
         groups = rows.source.groups
         keys = np.zeros(len(rows), np.uint64) if groups is None else groups[rows.indices]
@@ -216,6 +230,10 @@ class GroupGradients(StatisticAtCoefficients):
         return fixed_point.encode(len(distinct), (sums.T @ sums)[np.triu_indices(size)])
 
     def decode(self, total: NDArray[np.int64]) -> tuple[int, Floats]:
-        """Decode the number of groups and their summed gradient outer products, over all sites."""
+        """Decode the sum of the sites' vectors into a number of groups and a matrix.
+
+        A group is a set of related rows, such as one patient's visits. The matrix is the sum of g
+        g^T over all groups, where g is the gradient of a group's loss.
+        """
         values = fixed_point.decode(total)
         return int(values[0]), self.symmetric(values[1:])

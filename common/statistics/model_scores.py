@@ -1,6 +1,7 @@
-"""Statistics that need the global model, and the first of them: its scores on validation samples.
+"""Statistics that clients compute with the global model, such as its validation scores.
 
-Unlike a client's own scores, these are sent as one vector to add up, so masks can cover them.
+Each client sends a vector, and the server needs only the sum of these vectors. Secure aggregation
+can therefore hide each client's part, which it cannot do for scores that are reported by client.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,21 +46,31 @@ class ModelStatistic(Statistic):
 
 @dataclass(frozen=True)
 class HoldoutTally(ModelStatistic):
-    """The counts by class behind the scores on a site's holdout, for a sum under masks."""
+    """The counts, such as correct predictions by class, that score a model on held-out rows.
+
+    A site sends them under secure aggregation, so the server sees only the sum over all sites.
+    """
 
     tally_size: int
 
     def length(self) -> int:
-        """Return the length for the tally."""
+        """Return the length of the integer vector that encodes a site's counts on held-out rows."""
         return fixed_point.DIGITS * self.tally_size
 
     def check(self, experiment: Experiment) -> None:
-        """Raise BadReplyError unless the site sends scores, and masks hide its part of a sum."""
+        """Raise BadReplyError unless a site may send its counts by class on held-out rows.
+
+        The run must let sites send scores, and secure aggregation must hide each site's counts.
+        """
         if not (experiment.receives_scores and hides_site_sums(experiment)):
             raise BadReplyError("it sends its holdout's counts by class only under masks")
 
     def compute_for_model(self, client: ClientData, model: LoadedModel) -> Tensor:
-        """Return the holdout's tally, or zeros if it has fewer than five rows."""
+        """Score the model on a site's held-out rows, and encode the resulting counts as integers.
+
+        The counts, such as correct predictions by class, are all zero if there are fewer than five
+        held-out rows.
+        """
         return fixed_point.encode(model.tally(client.part("holdout")) or np.zeros(self.tally_size))
 
 

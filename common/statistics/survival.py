@@ -27,10 +27,11 @@ from .table_rows import TableRows, table_rows
 
 @dataclass(frozen=True)
 class SurvivalStatistic(Statistic):
-    """The base class of survival statistics: `size` numbers from a site's times and events.
+    """The base class of statistics on the time until an event, such as a death.
 
-    Without secure aggregation, a site with one to four events, or as few censored rows, sends
-    zeros.
+    Each site computes `size` numbers from its rows. A row either ends in an event or is *censored*,
+    which means that its observation ended first. Without secure aggregation, a site sends only
+    zeros if it has one to four rows of either kind.
     """
 
     is_summary: ClassVar[bool] = True
@@ -43,7 +44,11 @@ class SurvivalStatistic(Statistic):
         return fixed_point.DIGITS * self.size
 
     def check(self, experiment: Experiment) -> None:
-        """Refuse to send small counts of events in a run that cannot use secure aggregation."""
+        """Raise BadReplyError if the run's settings do not allow this survival statistic.
+
+        The run must have a column of times. A request with `is_hidden` asks even for counts of very
+        few patients, so the run must also be able to hide them by secure aggregation.
+        """
         if not experiment.table.time or (self.is_hidden and not hides_site_summaries(experiment)):
             raise BadReplyError("it sends small counts of events only under masks")
 
@@ -58,10 +63,10 @@ class SurvivalStatistic(Statistic):
         return fixed_point.encode(self.numbers(rows, outcomes, is_seen))
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Compute this survival statistic's values on one site's rows.
+        """Compute the values that one site contributes to this statistic of a survival analysis.
 
-        `is_seen` is true if the server sees this site's values, and not only the sum over all
-        sites.
+        `outcomes` has each row's time, and whether it ended in an event such as a death. `is_seen`
+        is true if the server sees this site's own values, and not only the sum over all sites.
         """
         raise NotImplementedError
 
@@ -71,10 +76,10 @@ class EventCounts(SurvivalStatistic):
     """The cumulative numbers of events and of censored rows at evenly spaced times, and in all."""
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Count the events and the censored rows up to each of the evenly spaced times.
+        """Count the rows that have ended with an event, and without one, up to each of some times.
 
-        If the server sees this site's own counts, times that would reveal a count of 1 to 4 get
-        NaN.
+        The times are evenly spaced. If the server sees this site's own counts, some are replaced by
+        NaN, so that no count of 1 to 4 can be derived from the rest.
         """
         counts = cumulative_counts(outcomes, _candidates(rows))
         if is_seen:
@@ -87,7 +92,10 @@ class NegativeTimes(SurvivalStatistic):
     """The number of rows whose time is negative, as a code for a missing value may be."""
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Count the rows. If the server sees the count, a small one is sent as 0."""
+        """Count a site's rows whose time is negative.
+
+        If the server sees this site's own count, a count of 1 to 4 is sent as 0, for privacy.
+        """
         count = np.array([np.count_nonzero(outcomes[:, 0] < 0)], np.float64)
         return np.where(is_seen & is_small(count), 0, count)
 
@@ -102,10 +110,11 @@ class CensoredExposure(SurvivalStatistic):
     grid: list[int]  # Indices of candidate times.
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Sum the censored rows' time at risk in each interval, as fractions of the interval.
+        """Return how long a site's censored patients were observed in each time interval.
 
-        If the server sees this site's own sums, intervals that could reveal one to four rows are
-        refused.
+        A patient is *censored* if their observation ended without an event. Each one adds the
+        fraction of their last interval for which they were observed. If the server sees this site's
+        own sums, intervals that could reveal one to four patients raise BadReplyError.
         """
         times = _candidates(rows)
         if is_seen and not set(self.grid) <= set(choose_grid(cumulative_counts(outcomes, times))):
@@ -120,10 +129,11 @@ class ConcordantPairs(SurvivalStatistic):
     weights: Floats
 
     def numbers(self, rows: TableRows, outcomes: Floats, is_seen: bool) -> Floats:
-        """Count the concordant and the comparable pairs of rows at one site.
+        """Count a site's pairs of patients that the model ranks correctly, and all it could rank.
 
-        The risks are not computed by a matrix product, which could give equal rows slightly
-        different values.
+        A pair is *comparable* if it is known which patient had the event first. It is *concordant*
+        if the model gives that patient the higher risk. The risks are summed row by row, because a
+        matrix product could give equal rows slightly different risks.
         """
         schema = rows.source.schema
         blocks = np.array_split(

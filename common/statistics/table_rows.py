@@ -54,8 +54,9 @@ def table_rows(client: ClientData, part: Part) -> TableRows:
 
     The result is cached, so each query gets the same object.
 
-    The server can subtract the sum over one part from that over another. So at a site, a holdout or
-    a validation set of fewer than five rows counts as training rows in every sum.
+    At a site, a holdout or a validation set of fewer than five rows is treated as part of the
+    training rows. Otherwise the server could learn about those few rows, by subtracting a sum
+    without them from a sum with them.
     """
     if part not in client.cache:
         source = client.shard.table

@@ -41,9 +41,11 @@ class FedDyn(FedAvg):
         return {"since": state.get("since", torch.zeros(1))}
 
     def step(self, state: Vectors, average: Average) -> tuple[Tensor, Vectors]:
-        """Apply the mean update plus the weighted mean of the clients' sums of updates, h_k.
+        """Return FedDyn's change to the global model, and the server's next state.
 
-        If a client has lost its h_k, all sums are reset.
+        The change is this round's mean update plus a correction. The correction is the weighted
+        mean, over all clients, of the sum of each client's updates so far. If a client reports that
+        it has lost its sum, all sums are reset to zero.
         """
         if average.extras["lost"] > 0:
             return average.delta, {"since": torch.tensor([average.round])}

@@ -71,7 +71,11 @@ def _generation(vectors: Vectors) -> Tensor:
 
 
 def _is_lost(local: LocalRound) -> bool:
-    """Return whether the client has lost a control variate that the server's mean includes."""
+    """Return whether the client has lost its control variate, SCAFFOLD's gradient estimate.
+
+    A missing variate does not count as lost if it dates from before the server last reset all
+    variates, since the server's mean then no longer includes it.
+    """
     outdated = local.state_round is not None and local.state_round <= local.received.get("since", 0)
     return local.state is None and not outdated
 

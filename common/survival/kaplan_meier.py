@@ -1,8 +1,9 @@
-"""The Kaplan-Meier curve over all sites, on a time grid too coarse to reveal single patients.
+"""The Kaplan-Meier curve over all sites: the share of patients still without an event, over time.
 
-The grid is chosen among round times that follow from the mean and the standard deviation of all
-times, and never from a first or a last one. An interval of it holds five patients or more, and
-neither its events nor its censored patients are from one to four.
+The curve's time points are too far apart to reveal single patients. They are round numbers that
+follow from the mean and the standard deviation of all times, and never from the first or the last
+patient's time. Each interval holds at least five patients. The number who have an event in it, and
+the number whose observation ends without one (who are *censored*), are never from one to four.
 """
 
 import bisect
@@ -25,7 +26,10 @@ Floats = NDArray[np.float64]
 
 
 def candidate_times(time: ColumnSchema) -> Floats:
-    """Return evenly spaced round times, from which the Kaplan-Meier curve's grid is chosen."""
+    """Return evenly spaced times, such as 0, 5, 10, at which a survival curve may have points.
+
+    Their range and spacing follow from the mean and standard deviation of the column of times.
+    """
     least = time.scale / STEPS_PER_DEVIATION
     exponent = math.floor(math.log10(least))
     step = next(n * 10.0**exponent for n in (1, 2, 5, 10) if n * 10.0**exponent >= least)
@@ -35,9 +39,11 @@ def candidate_times(time: ColumnSchema) -> Floats:
 
 
 def cumulative_counts(outcomes: Floats, times: Floats) -> Floats:
-    """Return the events and the censored rows up to each time, with a last row for the totals.
+    """Count the patients whose observation has ended by each of `times`, in two columns.
 
-    The first row is zero, since the first interval takes in any time before the start.
+    The first column counts those with an event, such as a death, and the second those without one.
+    An extra last row holds the totals. The first row is zero, because any time up to `times[0]` is
+    counted in the second row.
     """
     counts = np.zeros((len(times) + 1, 2))
     for column, is_event in enumerate((1, 0)):
@@ -47,11 +53,14 @@ def cumulative_counts(outcomes: Floats, times: Floats) -> Floats:
 
 
 def choose_grid(cumulative: Floats) -> list[int]:
-    """Choose the Kaplan-Meier curve's time points, and return their indices in `cumulative`.
+    """Choose time points for a survival curve, so that no interval reveals a few patients.
 
-    The first and the last are always included. An interval is halved as long as neither half is
-    empty or has one to four events or censored patients. Different sites therefore choose mostly
-    the same times. A row of NaN, which some site has withheld, is never chosen.
+    `cumulative` counts, up to each candidate time, the patients with an event and those whose
+    observation ended without one. The result holds indices of its rows, always including the first
+    and the last. A row of NaN, which some site has withheld, is never chosen.
+
+    Intervals are halved repeatedly, so different sites choose mostly the same times. An interval
+    stays whole if a half would be empty, or would have one to four patients of either kind.
     """
     grid = [0, len(cumulative) - 1]
     for row in sorted(range(1, grid[-1]), key=lambda row: -(row & -row)):
@@ -64,7 +73,11 @@ def choose_grid(cumulative: Floats) -> list[int]:
 
 
 def censored_exposure(outcomes: Floats, times: Floats) -> Floats:
-    """Return the censored patients' time at risk in each interval, in units of that interval."""
+    """Return how long censored patients were observed in each interval between `times`.
+
+    A patient is *censored* if their observation ended without an event. Each one adds to the
+    interval in which that happened the fraction of it for which they were observed.
+    """
     censored = outcomes[(outcomes[:, 1] == 0) & (outcomes[:, 0] <= times[-1]), 0]
     interval = np.searchsorted(times[1:], censored)
     shares = (censored - times[interval]) / np.diff(times)[interval]
@@ -72,11 +85,14 @@ def censored_exposure(outcomes: Floats, times: Floats) -> Floats:
 
 
 def survival_rows(times: Floats, cumulative: Floats, exposure: Floats) -> list[dict[str, Any]]:
-    """Return the Kaplan-Meier curve as rows of survival.csv, one for each interval of `times`.
+    """Return the rows of survival.csv: the estimated share of patients still without an event.
 
-    The order of the times within an interval is unknown, so a censored patient counts as at risk
-    for the share of it that they were observed. The confidence interval is Greenwood's, on the
-    scale of log(-log S).
+    This is the Kaplan-Meier curve, with a row for each interval between `times`. Only the totals of
+    an interval are known. So a patient whose observation ends in it without an event counts for the
+    fraction of the interval in which they were observed.
+
+    The 95% confidence interval uses Greenwood's formula for the variance, applied to
+    log(-log(survival)).
     """
     events, censored = np.diff(cumulative[:-1], axis=0).T
     at_risk = cumulative[-1].sum() - cumulative[:-2].sum(axis=1)

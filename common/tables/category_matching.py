@@ -46,9 +46,10 @@ def answer_outline_request(
 ) -> Outline:
     """Return a site's list of columns, with the category hashes or names that the server asks for.
 
-    Whatever is asked, the answer holds no value of an identifier and no category with fewer than
-    five rows. A site with a `name_limit` names that many of each column's most frequent categories,
-    and sends no hashes to compare.
+    The answer never holds a value of an identifier column, or a category with fewer than five rows.
+    Normally a category is named only if the request lists its hash as shared between sites. If
+    `name_limit` is above 0, the site instead names up to that many of each column's most frequent
+    categories, and sends no hashes.
     """
     hashed_keys = set(map(normalize_key, request.hashed_columns)) if request.salt else set()
     shared = set(request.shared_hashes)
@@ -140,10 +141,10 @@ def settle_kinds(outlines: Sequence[Outline]) -> list[Outline]:
 
 
 def _columns_to_compare(outlines: Sequence[Outline]) -> list[str]:
-    """Return the columns whose category names the sites should compare by their hashes.
+    """Return the columns in which the sites should look for shared categories, by hashing names.
 
-    They are categorical, or have too few values to tell, at every site. At least two sites have
-    names in them that they have not yet sent.
+    A column qualifies if every site reports it as categorical, or as having too few values to tell.
+    At least two sites must also have category names in it that they have not yet sent.
     """
     return [
         key

@@ -127,9 +127,10 @@ class ColumnParser:
         )
 
     def _parse_numbers(self, text: pa.Array) -> tuple[Float64Array, Mask]:
-        """Return the number in each text cell, or NaN where the cell is not a number.
+        """Parse text cells as numbers, and return the numbers and a mask.
 
-        The mask marks the ambiguous cells, such as 1,234, that are read as thousands.
+        A cell that is not a number gives NaN. The mask marks the ambiguous cells, such as 1,234,
+        whose comma or point was read as a thousands separator.
         """
         numbers = np.full(len(text), np.nan)
         is_grouped = np.zeros(len(text), bool)

@@ -118,8 +118,8 @@ def number_to_text(number: float) -> str:
 def without_decimal_point(number: str) -> str:
     """Rewrite a number such as 1.234 as 1234e-3.
 
-    A number that the file stores as one is never ambiguous, and it must not count as evidence of
-    the decimal mark that the file's text cells use.
+    This is for a cell that the file stores as a number, and not as text. Written as 1.234, it could
+    be misread as 1234, or be taken as evidence that the file's text cells use a decimal point.
     """
     digits, _, exponent = number.partition("e")
     whole, _, fraction = digits.partition(".")

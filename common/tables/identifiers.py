@@ -73,9 +73,10 @@ YEARS = 1800, 2100
 
 
 class Evidence(IntEnum):
-    """Why a column counts as an identifier, such as a patient number.
+    """The reason why a column counts as an identifier, such as a patient number.
 
-    Among several such columns, the one with the lowest value is the best to group the rows by.
+    Rows that share an identifier are kept together when the data is split. If several columns could
+    serve for that, the one whose `Evidence` has the lowest number is preferred.
     """
 
     PERSON = 0  # Its name says that it identifies a person.
@@ -161,7 +162,10 @@ def repeating_identifiers(table: Table, rows: Indices, settings: TableSettings) 
 
 
 def holds_codes(name: str) -> bool:
-    """Return whether a column such as `ward_id` holds categories, if it is no identifier."""
+    """Return whether a column's name, such as `ward_id`, suggests that its values are codes.
+
+    Unless such a column turns out to be an identifier, its values are treated as categories.
+    """
     return OTHER_ID.fullmatch(_split_words(name)) is not None
 
 
@@ -269,7 +273,11 @@ def _judge_text(name: str, values: _Values, has_attribute: Callable[[], bool]) -
 
 
 def _by_site_size(values: _Values) -> Evidence:
-    """Classify a column of mostly unique values as an identifier, or as unclear at a small site."""
+    """Decide whether a column of mostly unique values is an identifier, by its number of cells.
+
+    With few cells, ordinary values can be unique by chance, so the result is `UNCLEAR`. Otherwise
+    it is `UNGROUPED`: an identifier that is not used to group rows.
+    """
     return Evidence.UNCLEAR if values.num_cells < SMALL_SITE else Evidence.UNGROUPED
 
 
@@ -312,18 +320,21 @@ def _are_labels(values: _Values) -> bool:
 
 
 def _are_row_numbers(values: _Values) -> bool:
-    """Return whether a column's whole numbers are all distinct, but for a few duplicate rows.
+    """Return whether a column of whole numbers has almost no repeats, as row numbers would.
 
-    Prices can be distinct too, so an identifier needs one more sign.
+    Up to 1% of the cells may be repeats, and a very short column never qualifies. This test alone
+    does not show that the column is an identifier, since prices can be distinct too.
     """
     has_few_repeats = values.num_repeats <= values.num_cells // 100
     return not values.words and values.num_cells > FEW_VALUES and has_few_repeats
 
 
 def _are_dense(values: _Values) -> bool:
-    """Return whether distinct whole numbers lie too close together to be distinct by chance.
+    """Return whether a column's nearly unique whole numbers are packed as tightly as row numbers.
 
-    That also finds the row numbers of a table that was shuffled and then split among the sites.
+    That is so if they fill much of their range, or if random numbers in that range would repeat far
+    more often. The second test also finds the row numbers of a table that was shuffled and then
+    split among the sites.
     """
     numbers = values.numbers
     span = np.ptp(numbers) + 1
@@ -342,7 +353,11 @@ def _are_long(numbers: NDArray[np.float64]) -> bool:
 
 
 def _are_serial_numbers(values: _Values) -> bool:
-    """Return whether whole numbers are long, or large and nearly consecutive, and are no dates."""
+    """Return whether a column of whole numbers looks like serial numbers.
+
+    The numbers must either all have the same length of seven digits or more, or be large and nearly
+    consecutive. Numbers that could be dates, such as 20220315, do not count.
+    """
     numbers = values.numbers
     if values.words:
         return False

@@ -37,11 +37,11 @@ WHOLE_NUMBER = re.compile(r"0*(\d+?)(\.0*)?")
 def table_keys(
     table: Table, rows: Indices, experiment: Experiment, schema: Schema | None
 ) -> tuple[Keys | None, list[str]]:
-    """Return a hash of each labeled row, which decides whether the row is held out.
+    """Return a hash of each given row, which decides if it is held out, and notes for the user.
 
-    A line for the user, on how the rows are grouped, is returned too. The hashes are None if the
-    run needs none. `schema` is None until the sites have agreed on one, and the hashes are the same
-    before and after that.
+    Rows of one group, such as a patient, get the same hash, and a note then says how the rows are
+    grouped. The hashes are None if the run does not need them. `schema` is None until the sites
+    have agreed on how to encode the columns, which does not change the hashes.
     """
     group = _choose_group(table, rows, experiment, schema)
     if schema and isolates_records(experiment):
@@ -67,9 +67,11 @@ def table_keys(
 def groups_for_scoring(
     table: Table, rows: Indices, experiment: Experiment, schema: Schema
 ) -> tuple[Keys | None, str]:
-    """Return the group of each labeled row of a test table, and the name of the column.
+    """Return a group key for each given row of a test table, and the grouping column's name.
 
-    The column is the run's, or else one found as in training. Without any, the keys are None.
+    Rows with the same value in that column, such as a patient ID, get the same key. The column is
+    the one that the setting `group` names, or else an identifier whose values repeat. If the table
+    has no such column, the result is (None, "").
     """
     settings = experiment.table
     if settings.group:
@@ -114,7 +116,11 @@ def _refuse_dependent_cells(table: Table, schema: Schema) -> None:
 
 
 def _refuse_dependent_dates(table: Table, spec: ColumnSchema, column: Column) -> None:
-    """Raise InputError if other rows, and not the schema, would decide how 01/02/2024 is read."""
+    """Raise InputError if the meaning of a date such as 01/02/2024 would depend on other rows.
+
+    That happens if other dates in the column put the day and the month in a different order than
+    the table's schema does. Under record-level DP, one row must not change how others are read.
+    """
     dates = parse_dates(column.words)
     has_other_order = any(order != spec.date_order for order in dates.orders())
     if spec.kind == "category" and has_other_order and dates.is_ambiguous.any():

@@ -289,7 +289,10 @@ class Schema(BaseModel):
 
 
 def columns_by_reason(reasons: ReasonByColumn) -> dict[str, list[str]]:
-    """Group column names by the reason why they are unused, or have categories merged."""
+    """Turn (column name, reason) pairs into a dict from each reason to its column names.
+
+    A reason says why a column is unused, or why some of its categories are merged.
+    """
     names: dict[str, list[str]] = {}
     for name, reason in reasons:
         names.setdefault(reason, []).append(name)

@@ -120,11 +120,12 @@ class SchemaDraft:
 def schema_from_summaries(
     sites: Sequence[tuple[str, SiteSummary]], experiment: Experiment, *, is_public: bool = False
 ) -> tuple[Schema, list[str]]:
-    """Build the shared schema on one machine from each site's name and column statistics.
+    """Build the schema, which says how columns become features, from summaries on one machine.
 
-    The sites are asked what real ones would be, so the schema is the same. It is returned with
-    warnings on where their tables disagree. `is_public` is for one table that is the server's own,
-    and so has no names to withhold.
+    `sites` has each site's name and column statistics. The function simulates the exchange between
+    a server and real sites, and so gives the same schema. It also returns warnings on where the
+    sites' tables disagree. Set `is_public` for a single table that is the server's own, whose
+    category names need not be withheld.
     """
     name_limit = MAX_LISTED if is_public else unmatched_name_limit(len(sites))
     requests = [OutlineRequest()] * len(sites)
@@ -347,7 +348,8 @@ def _is_numeric(column: ColumnBySite) -> bool:
 def _as_written(names_by_site: Iterable[Sequence[str]]) -> dict[str, Any]:
     """Return {"as_written": True} if a site has categories like 071 and 71, or else {}.
 
-    That field of the schema makes the categories differ although they are the same number.
+    By default, two spellings of one number are the same category. Adding the result to a column's
+    schema keeps them apart.
     """
     has_clash = any(len(set(map(category_key, names))) < len(names) for names in names_by_site)
     return {"as_written": True} if has_clash else {}

@@ -114,7 +114,8 @@ class SiteSummary:
     def sums(self, columns: Sequence[str]) -> list[int]:
         """Return each named column's count, sum and sum of squares as integers to add over sites.
 
-        A final 1 counts this site. A column that the site reveals nothing about gives zeros.
+        The list ends with a 1, which adds up to the number of sites. A column whose statistics the
+        site withholds gives zeros.
         """
         integers = []
         for name in columns:
@@ -251,17 +252,22 @@ def summarize_table(
 
 
 def sort_in_blocks(names: Sequence[str]) -> list[str]:
-    """Sort category names alphabetically within blocks, to hide their exact frequency ranks.
+    """Partly sort category names, to hide the exact order of their frequencies.
 
-    The names are given most frequent first, and the blocks stay in that order. So the server can
-    still keep the frequent categories if there are too many.
+    `names` starts with the most frequent. It is cut into blocks of `NAMES_PER_BLOCK`, and each
+    block is sorted alphabetically. The server can still tell roughly which categories are frequent,
+    and keep those if there are too many.
     """
     starts = range(0, len(names), NAMES_PER_BLOCK)
     return [name for start in starts for name in sorted(names[start : start + NAMES_PER_BLOCK])]
 
 
 def _refuse_marker_among_like_classes(table: Table, target: str) -> None:
-    """Raise InputError if a missing-value marker may be a class, as NA is beside EU and AS."""
+    """Raise InputError if a text such as NA in the target column could be a class or be missing.
+
+    That is so if it has the same form as all the classes. For example, beside EU and AS, NA may
+    well mean North America.
+    """
 
     def shape(text: str) -> str:
         return re.sub("[-+]+", "+", re.sub("[A-Z]", "A", text))

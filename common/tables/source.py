@@ -91,7 +91,7 @@ class TableSource:
         return [self.targets] if self.times is None else [self.targets, self.times]
 
     def _input_hashes(self) -> Iterator[Keys]:
-        """Yield, for each input column, a 64-bit value for each row, from which rows are hashed."""
+        """Yield each input column's values as 64-bit integers, to be combined into row hashes."""
         return map(_float_bits, self.values.T)
 
     def __len__(self) -> int:
@@ -147,7 +147,10 @@ class TextSource(TableSource):
         return hashlib.sha256(texts + self.targets.tobytes()).hexdigest()
 
     def _input_hashes(self) -> Iterator[Keys]:
-        """Yield the hash of each text. Saving a file may change the line endings inside a text."""
+        """Yield one array with the hash of each text.
+
+        The style of line ending is ignored, because saving the file again may change it.
+        """
         yield hash_contents(json.dumps(text.splitlines()).encode() for text in self.values[:, 0])
 
     def shard(self, rows: Indices, experiment: Experiment, to_score: bool = False) -> Shard:
@@ -175,7 +178,10 @@ class TextSource(TableSource):
 
 @dataclass(frozen=True, eq=False)
 class KeyedRows:
-    """The hashes of a table's labeled rows, which choose the held-out rows before encoding."""
+    """A hash of each table row that has a target, which decides whether the row is held out.
+
+    It lets a site choose its held-out rows before the table has been encoded as features.
+    """
 
     record_keys: Keys | None
     are_groups: bool = False
@@ -223,7 +229,11 @@ class LabeledTable:
         return line
 
     def keyed_rows(self, experiment: Experiment) -> KeyedRows:
-        """Return the labeled rows' hashes, to choose the holdout before the schema is known."""
+        """Return a hash of each row that has a target, which decides whether it is held out.
+
+        The hashes are of the parsed cells, so they can be computed before the sites have agreed on
+        how to encode the columns.
+        """
         keys, notes = table_keys(self.table, self.rows, experiment, None)
         return KeyedRows(keys, are_groups=bool(notes))
 

@@ -61,10 +61,10 @@ class ServerData:
         return bool(self.site_names) and not self.has_writers
 
     def simulates_sites(self, experiment: Experiment) -> bool:
-        """Return whether the server simulates sites, with the privacy rules of real ones.
+        """Return whether the server has one data set for each site, and treats them as real sites.
 
-        For example, a site sends no sum over fewer than five rows. A run that an earlier release
-        began is exempt, so that it resumes with the same sites.
+        The privacy rules of real sites then apply. For example, a site sends no sum over fewer than
+        five rows. A run with `defaults_version` 1 is exempt, so that it resumes as it began.
         """
         return self.has_sites and experiment.data.defaults_version > 1
 

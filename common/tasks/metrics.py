@@ -103,8 +103,9 @@ class WeightedMeans:
     def training_result(self) -> dict[str, float]:
         """Return the weighted mean of each training metric, leaving out batches where it is NaN.
 
-        A batch whose labels are all ignored has a loss of NaN, and does no harm. The sum is a
-        running one in float32, as in a plain loop, and stored runs repeat only with that rounding.
+        A NaN can be harmless: it is the loss of a batch whose labels are all ignored. The values
+        are added one by one in float32, as in a plain training loop. Any other rounding would keep
+        stored runs from being reproduced exactly.
         """
         means = {}
         for name, values in self._values.items():

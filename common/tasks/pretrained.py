@@ -145,7 +145,9 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
     def read_spec(cls, experiment: Experiment) -> TaskSpec:
         """Describe the images and the pretrained model, and decide how the images are resized.
 
-        The model's processor resizes image files, if they are read at the size that it gives.
+        The model's own image processor resizes the user's files if `image_size` is the size that it
+        produces. Other sizes, built-in data sets and runs with `defaults_version` 1 use fedloom's
+        square resizing instead.
         """
         spec = super().read_spec(experiment)
         base, data = spec.pretrained, experiment.data
@@ -163,7 +165,11 @@ class PretrainedImageTask(PretrainedTask, ImageTask):
             )
 
     def _dataset_spec(self, name: str) -> ImageDatasetSpec:
-        """Describe the images, which at a pretrained model's size may not fit in memory."""
+        """Describe how to read the image data set `name` for a pretrained model.
+
+        The user's own images may stay on disk, since they may not fit in memory at the size that
+        the model needs.
+        """
         dataset = super()._dataset_spec(name)
         if name not in DATASETS:
             base = self.spec.pretrained

@@ -63,9 +63,11 @@ class SurvivalMetrics(TableMetrics):
         return 4
 
     def tally(self, outputs: Tensor, targets: Tensor) -> list[float]:
-        """Count a site's censored rows, events, concordant pairs and comparable pairs.
+        """Return four counts from which the server scores a survival model over all sites.
 
-        The server adds up these counts to compute the concordance index over all sites.
+        They are a site's rows without an event, its rows with an event, its pairs of rows whose
+        events the model puts in the right order, and its pairs whose order is known. A site with
+        fewer than five rows returns [].
         """
         if len(targets) < MIN_ROWS_TO_SHARE:
             return []

@@ -227,7 +227,10 @@ class TableTask(Task):
         return self._client_data(request, table.source, partition_hash, rows)
 
     def client_key(self, index: int, shard: Shard) -> int:
-        """Return a hash of the rows, so that a simulated site and a real one get the same seeds."""
+        """Return a hash of a client's rows, from which its random seeds are derived.
+
+        A simulated site and a real one with the same rows therefore get the same seeds.
+        """
         return content_key(shard)
 
     def build_model(self) -> nn.Module:

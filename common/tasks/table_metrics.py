@@ -97,9 +97,9 @@ class TableMetrics:
         return list(np.concatenate(counts).astype(float).tolist())
 
     def rows_by_class(self, tally: Sequence[float]) -> Sequence[float]:
-        """Return each class's number of rows, from the counts that the method `tally` returns.
+        """Return the number of rows in each class, from a site's counts for the metrics.
 
-        A regression has no classes.
+        Those counts come from the method `tally`. For a regression, the result is empty.
         """
         return tally[: len(self.schema.classes)]
 
@@ -124,7 +124,10 @@ class TableMetrics:
         return {name: score for name, score in scores.items() if name in self.metrics}
 
     def mean_probability(self, tally: Sequence[float]) -> float:
-        """Return the mean predicted probability of the positive class, from the sites' counts."""
+        """Return the mean probability that the model predicts for the second of two classes.
+
+        It is estimated from the histograms of predicted log-odds in `tally`.
+        """
         _, _, negatives, positives = self._sections(tally)
         half_width = (BIN_EDGES[1] - BIN_EDGES[0]) / 2
         centers = np.append(BIN_EDGES - half_width, BIN_EDGES[-1] + half_width)
@@ -133,11 +136,14 @@ class TableMetrics:
     def choose_threshold(
         self, total: NDArray[np.float64], num_rows: int, mean_probability: float
     ) -> float | None:
-        """Return the decision threshold for a rare class, or None if neither class is rare.
+        """Return the probability above which to predict the second class, if either is rare.
 
-        It is chosen from the sites' summed histograms of predictions. Those may cover fewer than
-        all `num_rows`, since a site with very few rows of a class withholds its own. The model's
-        `mean_probability` on all rows then gives the class's share.
+        Otherwise return None. The threshold is chosen from the sites' summed histograms of
+        predictions in `total`, and from the second class's share of the rows.
+
+        A site with very few rows of a class withholds its counts, so `total` may cover fewer than
+        `num_rows` rows. The share is then estimated by `mean_probability`, the model's mean
+        prediction on all rows.
         """
         rows, _, negatives, positives = self._sections(total.tolist())
         is_complete = rows.sum() == num_rows and rows.min() > 0
@@ -212,10 +218,12 @@ def _auc(negatives: Counts, positives: Counts) -> float:
 
 
 def _average_precision(negatives: Counts, positives: Counts, are_bins: bool = False) -> float:
-    """Return the average precision, from each class's row counts at each score.
+    """Return the average precision, which summarizes a classifier's precision-recall curve.
 
-    The scores are in ascending order. Rows with tied scores get the precision after the last of
-    them. Rows in one histogram bin get the precision in the middle of that bin.
+    `negatives` and `positives` count each class's rows at each score, in ascending order of score.
+    Each positive row contributes the precision among all rows that score at least as high. With
+    `are_bins`, the counts are of histogram bins, and each row is taken to rank in the middle of its
+    bin.
     """
     positives, rows = positives[::-1], (negatives + positives)[::-1]
     found, flagged = positives.cumsum(), rows.cumsum()

@@ -366,9 +366,10 @@ class Task(ABC):
         raise NotImplementedError
 
     def build_method(self, sites: Mapping[int, str]) -> Method:
-        """Return the algorithm that fits the model from sums over the sites, in place of SGD.
+        """Return the algorithm that fits the model from sums over the sites' rows, without SGD.
 
-        Only tables have one. The sites' names are given by client number.
+        Only tasks on tables implement this, for regressions and boosted trees. `sites` maps each
+        client's number to its site's name.
         """
         raise NotImplementedError
 

@@ -100,11 +100,12 @@ class Binning:
 
 
 class EdgeSearch:
-    """The server's search for one numeric column's bin edges, by halving intervals.
+    """The server's search for the edges of one numeric column's histogram bins.
 
     Ask the sites how many rows lie below each of `thresholds`, pass the totals to `record`, and
-    repeat until there are no thresholds. Intervals are halved in the order of all float32 numbers,
-    so that takes at most 33 queries at any scale.
+    repeat until there are no thresholds. Each step splits the intervals that hold many rows, so
+    that both halves contain equally many float32 numbers. There are only 2^32 such numbers, so the
+    search takes at most 33 queries, whatever the column's scale.
     """
 
     def __init__(self) -> None:
@@ -128,9 +129,10 @@ class EdgeSearch:
         self._next = ((low + high) // 2)[is_full & (high - low > 1)]
 
     def edges(self) -> Floats:
-        """Return a column's bin edges, after merging intervals into bins of five rows or more.
+        """Return the edges of a numeric column's histogram bins, once the search has ended.
 
-        It makes as many bins as the limit on edges allows.
+        Neighboring intervals of the search are merged into bins, aiming at five rows or more in
+        each. The bins are as small as the limit of `MAX_EDGES` edges allows.
         """
         counts = np.diff(self._below)
         occupied = np.flatnonzero(counts > 0)
@@ -175,6 +177,10 @@ def _rank(positive: np.float32) -> int:
 
 
 def _number_at(ranks: Integers) -> Floats:
-    """Return the float32 numbers at these positions. Negative positions give negative numbers."""
+    """Return the float32 numbers that have these ranks in the sorted list of all float32 numbers.
+
+    Rank 0 is zero, rank 1 is the smallest positive float32, and negative ranks mirror positive
+    ones.
+    """
     magnitudes = np.abs(ranks).astype(np.int32).view(np.float32)
     return np.where(ranks < 0, -magnitudes, magnitudes)

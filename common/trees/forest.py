@@ -39,7 +39,7 @@ class Forest(NamedTuple):
 
     @classmethod
     def of_leaves(cls, values: Doubles, trees_per_round: int) -> Self:
-        """Return a forest of leaf nodes with these values, which belong to no tree yet."""
+        """Return a `Forest` that has no trees, and only one unattached leaf for each value."""
         size = len(values)
         return cls(
             roots=np.zeros((0, trees_per_round), np.int32),
@@ -92,7 +92,11 @@ class Forest(NamedTuple):
         return Forest(self.roots[start:stop] - first, column, child - first, goes_right, value)
 
     def leaves(self, bins: BinIndices) -> Iterator[tuple[slice, Nodes]]:
-        """Yield blocks of rows with the leaf that each reaches, as (rounds, trees, rows)."""
+        """Find the leaf that each row reaches in each tree, and yield the results in blocks.
+
+        Each item is a slice of the rows, and an array of the leaves' node indices. The array has
+        the shape (boosting rounds, trees in a round, rows in the slice).
+        """
         cells = bins.ravel()
         column, child = self.column.astype(np.intp), self.child.astype(np.intp)
         goes_right = np.unpackbits(self.goes_right, bitorder="little")

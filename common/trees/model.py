@@ -66,11 +66,10 @@ class Ensemble:
         return np.array_equal(self.base, earlier.base) and self.forest.starts_with(earlier.forest)
 
     def add_scores(self, scores: Doubles, bins: BinIndices, first_round: int = 0) -> None:
-        """Add the predictions of the trees from `first_round` on to each row's scores.
+        """Add the trees' predictions to `scores` in place, starting at the round `first_round`.
 
-        The scores have the shape (outputs of the model, rows).
-
-        The rounds are added one by one, so the bits do not depend on where a caller has paused.
+        `scores` has the shape (outputs of the model, rows). The rounds are added one at a time, so
+        the floating-point result is the same whether they are added in one call or in several.
         """
         step = max(TREES_PER_BLOCK // len(scores), 1)
         for start in range(first_round, len(self.forest.roots), step):
