@@ -63,12 +63,16 @@ class PreparedRun:
 def resolve_command_settings(
     values: Mapping[str, Any], *, has_all_data: bool, earlier: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Complete a command's settings, with the defaults of the stored run that it resumes, if any.
+    """Fill in the default values of the settings that the user has not given.
+
+    Some defaults have changed since fedloom's first release, whose defaults are called
+    `defaults_version` 1. If the command resumes a run that began with those older defaults, they
+    are used again.
 
     Args:
         values: The settings that the user has given, already validated.
         has_all_data: Whether this machine holds all training data, as in a simulation.
-        earlier: Further settings that the same command implied under `defaults_version` 1.
+        earlier: Old defaults that were specific to this command. They apply only to such a run.
     """
     resolve = partial(resolve_settings, has_all_data=has_all_data)
     as_released = {**FIRST_DEFAULTS, **(earlier or {}), **values}
@@ -94,7 +98,11 @@ def _names_run_with_first_defaults(values: Mapping[str, Any]) -> bool:
 
 
 def schema_to_resume(values: Mapping[str, Any]) -> Schema | None:
-    """Return the table schema (columns and encodings) that a resumed older run must keep."""
+    """Return the saved table schema if these settings resume a run from an older release.
+
+    The schema lists a table's columns and how each is encoded. Older releases derived it by other
+    rules, so their runs must keep the saved one. For any other run, the result is None.
+    """
     experiment = Experiment.from_values(values)
     folder = OutputSettings.from_values(values).out or RUNS / experiment.folder_name()
     return stored_schema(folder, experiment)

@@ -92,9 +92,11 @@ def open_run(
     on_progress: OnProgress = lambda *_: None,
     keep_leases: bool = True,
 ) -> Iterator[Run]:
-    """Create or resume the run in the folder that `output` names, and lock it for the block.
+    """Create or resume the run in the folder that `output` names, and yield it.
 
-    Without `keep_leases`, no shard is reserved across a restart: the clients end with the server.
+    The folder is locked until the `with` block ends. With `keep_leases`, a restarted server
+    reserves each client's shard until the client returns. Pass False if the clients exit together
+    with the server.
     """
     experiment = task.experiment
     strategy = strategy or task.build_strategy()
@@ -193,9 +195,10 @@ def open_run(
 
 
 def _refuse_unprotected_rounds(experiment: Experiment, path: Path) -> None:
-    """Refuse to train under record-level DP if the holdout is chosen by the records' positions.
+    """Refuse to train if the way that data is held out would break record-level DP.
 
-    The guarantee does not cover such a split. A stored run may still be opened, but not extended.
+    Differential privacy does not cover a holdout that is chosen by the records' positions in the
+    data. A stored run with such a holdout may still be opened, but may not get more rounds.
     """
     if privacy_of(experiment).protects_records:
         saved = load_checkpoint(path)
@@ -318,7 +321,11 @@ class _Planner:
         return RunPlan(task, data, counts, federation, budget, context, jobs, pretrained)
 
     def plan_with_schema(self, task: Task, schema: Schema) -> RunPlan:
-        """Build the model and the training stages, once sites have agreed on a table's columns."""
+        """Build the model and the stages of a run on tabular data, and return them as a plan.
+
+        The model's shape depends on `schema`, which lists the table's columns and their encodings.
+        So this is called only after the sites have agreed on the schema.
+        """
         task = task.with_schema(schema)
         data = task.load_server_data(LoadOptions(self.machine))
         path = self.folder.path

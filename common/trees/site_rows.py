@@ -18,7 +18,11 @@ from .splits import GRADIENT, HESSIAN, SCALE
 
 
 class SiteRows:
-    """Some rows of a site's table, with their bins and their scores under the latest model."""
+    """Computes the sums that gradient boosting needs over some rows of a site's table.
+
+    It caches two things for each row. The *bins* say which range or category each of the row's
+    values falls into. The *scores* are the latest model's raw outputs for the row, like logits.
+    """
 
     def __init__(self, source: TableSource, indices: Indices) -> None:
         self._source = source
@@ -35,7 +39,11 @@ class SiteRows:
         return len(self._indices)
 
     def count_below(self, thresholds: Sequence[Floats]) -> Integers:
-        """Count the rows below each threshold, given an array of them for each numeric column."""
+        """Count how many rows have a value below each of the given thresholds.
+
+        `thresholds` has one array for each numeric column. The counts of all columns are joined
+        into one vector.
+        """
         if self._sorted_numbers is None:
             binning = Binning.without_edges(self._source.schema)
             numbers = list(map(binning.numbers, self._features()))
@@ -44,9 +52,14 @@ class SiteRows:
         return np.concatenate([np.searchsorted(column, own) for column, own in pairs])
 
     def histograms(self, model: Ensemble, growing: Forest, nodes: list[int]) -> Integers:
-        """Return the histograms of some leaves of this round's trees, with shape (nodes, bins, 3).
+        """Return the histograms from which the server decides how to split the tree leaves `nodes`.
 
-        `model` has the earlier rounds, and `growing` has this round's trees as they are so far.
+        Each column's values are divided into bins. For each leaf and bin, a histogram holds three
+        sums over the rows: the loss's gradients, its second derivatives, and the number of rows.
+        The shape is (nodes, bins, 3).
+
+        `model` holds the trees of earlier rounds, and `growing` holds this round's unfinished
+        trees.
         """
         from scipy.sparse import csc_array
 
@@ -77,7 +90,10 @@ class SiteRows:
         return histograms.reshape(len(nodes), binning.total, 3)
 
     def loss(self, model: Ensemble) -> float:
-        """Return the sum of the rows' cross-entropies or squared errors, each rounded."""
+        """Return the model's total loss on these rows: cross-entropy, or squared error for numbers.
+
+        Each row's loss is rounded to a multiple of 1 / SCALE before the losses are added.
+        """
         self._update(model)
         scores = self._scores
         if not self._has_classes:
@@ -91,9 +107,10 @@ class SiteRows:
         return float(np.rint(losses * SCALE).sum() / SCALE)
 
     def _histogram_terms(self) -> Integers:
-        """Return each row's gradient, second derivative and count, to add to a histogram.
+        """Return the three numbers that each row adds to the histograms from which trees are grown.
 
-        The shape is (outputs of the model, rows, 3).
+        They are the gradient of the row's loss, its second derivative, and a 1 that counts the row.
+        The derivatives are fixed-point integers. The shape is (outputs of the model, rows, 3).
         """
         gradients, hessians = self._derivatives()
         terms = np.ones((*gradients.shape, 3), np.int64)
@@ -116,7 +133,12 @@ class SiteRows:
         return probabilities - is_class, probabilities * (1 - probabilities)
 
     def _update(self, model: Ensemble) -> None:
-        """Bring the rows' bins and scores up to date, by adding only new trees where possible."""
+        """Compute and cache the raw outputs (scores) of the boosted trees in `model` for every row.
+
+        If `model` only adds trees to the model of the previous call, just the new trees are
+        evaluated. The rows' values are sorted into bins again only if the edges of the bins have
+        changed.
+        """
         known = self._model
         if model is known:
             return

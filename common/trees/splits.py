@@ -24,11 +24,14 @@ MIN_GAIN = 1e-7  # A smaller gain may come from rounding.
 class Splits(NamedTuple):
     """The best split of each of several nodes of a decision tree.
 
+    A split tests one column, whose values are divided into ranges or categories, called bins.
+
     Attributes:
         is_useful: Whether the node has a split that lowers the loss and leaves enough rows.
-        column: The column that it tests.
-        goes_right: The bins that it sends to the right, as in a `Forest`.
-        left_sums: The three sums over the rows that go left, with shape (3, nodes).
+        column: The column that the split tests.
+        goes_right: The bins whose rows go to the right child, encoded as in a `Forest`.
+        left_sums: The total gradient, second derivative and number of the rows that go to the
+            left child, with shape (3, nodes).
     """
 
     is_useful: NDArray[np.bool]
@@ -38,27 +41,36 @@ class Splits(NamedTuple):
 
 
 def leaf_values(sums: Integers) -> Doubles:
-    """Return the best value of each tree leaf, given its rows' summed loss derivatives."""
+    """Return the value that each leaf of a boosted tree should add to its rows' predictions.
+
+    The value is one step of Newton's method: -G / (H + L2). G and H are the totals in `sums` of the
+    loss's first and second derivatives over the leaf's rows. L2 is a penalty on large values.
+    """
     steps: Doubles = -sums[GRADIENT] / (sums[HESSIAN] + L2 * SCALE)
     return steps
 
 
 def node_sums(histograms: Integers, binning: Binning) -> Integers:
-    """Return each tree node's total gradient, second derivative and row count.
+    """Return the total gradient, second derivative and number of the rows in each tree node.
 
-    They are the sums over the histogram bins of any one column.
+    `histograms` holds these totals for each bin (range of values) of each column. Every row is in
+    exactly one bin of a column, so it is enough to add up the first column's bins.
     """
     sums: Integers = histograms[:, :, : binning.sizes[0]].sum(2)
     return sums
 
 
 def best_splits(histograms: Integers, binning: Binning) -> Splits:
-    """Return the best split for each node, given histograms of shape (3, nodes, bins).
+    """Return the split that lowers the loss most for each node of a decision tree.
 
-    Each column's bins are put in order, and a split sends the first few to the left. Numbers have
-    their own order. Categories are sorted by their leaf values, since the best of all subsets then
-    is such a prefix (Fisher, 1958). The *unordered* bins, for missing cells and rare categories,
-    are tried on both sides.
+    Each column's values are divided into bins. `histograms` has shape (3, nodes, bins), and holds
+    the total gradient, second derivative and number of the rows in each bin.
+
+    A column's bins are sorted, and a split sends the first few bins to the left child. Numeric bins
+    are sorted by value. Categories are sorted by the value that a leaf with only that category
+    would predict. The best split is known to follow this order, so other subsets of categories need
+    not be tried (Fisher, 1958). The *unordered* bins, for missing cells and rare categories, are
+    tried on both sides.
     """
     nodes = np.arange(histograms.shape[1])
     column_of = np.repeat(np.arange(len(binning.sizes)), binning.sizes)

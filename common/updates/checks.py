@@ -24,9 +24,10 @@ class UpdateBounds:
     change: float  # The limit for the change to any value.
 
     def for_sum_of(self, samples: int) -> "UpdateBounds":
-        """Lower the limits on an update's values so that the clients' sum cannot overflow int64.
+        """Return limits on an update's values under which a round's sum cannot overflow int64.
 
-        That sum is in fixed point, and is weighted by this many samples in all.
+        The server multiplies each update by its client's number of samples, and adds the results as
+        fixed-point integers. `samples` is the total over all clients in the sum.
         """
         return UpdateBounds(self.weight, min(self.change, 2**62 / SCALE / max(samples, 1)))
 

@@ -139,7 +139,11 @@ class FrozenTensors:
 
 
 def as_base(frozen: Weights) -> Weights:
-    """Rename frozen tensors to their names without LoRA, so that runs can share a cached copy."""
+    """Rename frozen tensors to the names that they have in the model without LoRA adapters.
+
+    Adding LoRA to a layer changes the names of its tensors. With the original names, different runs
+    can share one cached copy of the pretrained weights. LoRA's own A matrices are left out.
+    """
     return {base_name(name): t for name, t in frozen.items() if ".lora_A." not in name}
 
 

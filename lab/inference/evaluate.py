@@ -85,9 +85,11 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
 def _intervals(
     score: Callable[[Shard], dict[str, float]], test: Shard, seed: int
 ) -> dict[str, ScoreInterval]:
-    """Compute a confidence interval for each test metric that has one, by the jackknife.
+    """Compute a confidence interval for each test metric for which that is possible.
 
-    That takes ten more passes over the data, so it is done only for models of tabular data.
+    The method is the jackknife: score the model several times, each time without one part of the
+    test set, and measure how much the score varies. That takes ten more passes over the data, so it
+    is done only for models of tabular data.
     """
     source = test.table
     if not isinstance(source, TableSource) or source.schema.is_text:

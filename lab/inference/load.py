@@ -318,9 +318,10 @@ def _is_site_folder(path: Path) -> bool:
 
 
 def _stored_threshold(file: Path) -> float | None:
-    """Read the probability threshold for a rare class from a model file's metadata.
+    """Read the decision threshold from a model file's metadata, or return None if it has none.
 
-    Raises ValueError if it is invalid.
+    The model predicts the rare class when that class's probability is above the threshold. Raises
+    ValueError if the stored value is not between 0 and 1.
     """
     with safetensors.safe_open(file, "pt") as model:
         text = (model.metadata() or {}).get(THRESHOLD)
@@ -342,7 +343,11 @@ def _last_round_of_site(folder: Path) -> int | None:
 
 
 def _read_tuning(file: Path) -> FineTuningSpec:
-    """Read pretrained.json, so that the model is built without its original pretrained weights."""
+    """Read pretrained.json, which describes how to rebuild a fine-tuned model.
+
+    The result omits where the original pretrained weights came from, so they are not loaded or
+    downloaded. The run's folder already has every weight.
+    """
     try:
         tuning = FineTuningSpec.decode(file.read_bytes(), str(file))
     except OSError as error:

@@ -209,7 +209,11 @@ def _conflict_with_contents(path: Path) -> str:
 
 
 def _export_entries(folder: Path) -> list[Path]:
-    """List a folder's entries, except fedloom's bookkeeping files and results moved aside."""
+    """List the files and subfolders of an output folder that count as its content.
+
+    Left out are fedloom's record of the files it wrote, temporary files, and backups of earlier
+    results.
+    """
     patterns = RECORD_FILE, DRAFT_FOLDER, f"{EARLIER_PREFIX}[0-9]*", ".*.tmp"
     return [each for each in folder.iterdir() if not any(fnmatch(each.name, p) for p in patterns)]
 

@@ -275,7 +275,11 @@ def _holds_amounts(column: pa.ChunkedArray, decimal_mark: str, is_model_number: 
 
 
 def _is_shortest_form(digits: str) -> bool:
-    """Return whether a number would be shown as exactly this text, unlike 250.10 or 1e5."""
+    """Return whether text stays the same when it is converted to a number and back.
+
+    This is true of "250.1". It is false of "250.10" and "1e5", which come back as "250.1" and
+    "100000".
+    """
     return digits != "-0" and digits == np.format_float_positional(float(digits), trim="-")
 
 

@@ -1,7 +1,7 @@
-"""Which of a finished run's settings had an effect on it, for the report's table of settings.
+"""Find the settings that had an effect on a finished run, for the report's table of settings.
 
-The rule is the one by which `common/combination_checks.py` refuses a setting that nothing reads.
-This module adds what only the data's location can show.
+`common/combination_checks.py` already knows which settings a run ignores, and this module uses the
+same rule. It also leaves out settings that are ignored because of where the data comes from.
 """
 
 from collections.abc import Mapping

@@ -93,10 +93,12 @@ def paired_p_value(differences: Sequence[float]) -> float:
 
 
 def _clear_winner(groups: RunGroups, column: Column) -> str | None:
-    """Return the label of the method that is significantly better than every other, if one is.
+    """Return the label of the method that clearly beats every other method, or None.
 
-    Runs are paired by seed, because a seed decides the shards and the initial weights. No
-    correction for several comparisons is needed, since all of them must be significant.
+    The method with the best mean in `column` is compared with each other method by a paired t-test,
+    which asks whether its lead could be chance. Runs with the same seed form a pair, because they
+    have the same shards and initial weights. The method must pass every test, so making several
+    tests does not raise the risk of a false winner, and needs no correction.
     """
     scores = {
         label: {

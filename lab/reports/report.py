@@ -259,9 +259,10 @@ def _problem_figures(runs: Sequence[RunView], column: str) -> Figures:
 
 
 def _deciding_metric_first(figures: Figures, metric: str, numbered: Sequence[str]) -> Figures:
-    """Move the plot of `metric`, by which the runs are ranked, to the front of the figures.
+    """Reorder a report's figures so that the plot of `metric`, which ranks the runs, comes first.
 
-    This applies only to the `numbered` metrics, which are those besides the standard ones.
+    `numbered` lists the metrics whose plots are named figure-1, figure-2 and so on. The order is
+    unchanged if `metric` is not in that list, or is one of the STANDARD_METRICS.
     """
     if metric in STANDARD_METRICS or metric not in numbered:
         return figures

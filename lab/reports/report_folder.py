@@ -83,7 +83,11 @@ def write_sweep_record(record: SweepRecord, out: Path, is_private: bool, notify:
 
 
 def _name_run(run: RunView, out: Path) -> str:
-    """Return a name for a run that stays the same if it is extended, or moved with its report."""
+    """Return a text that identifies a run for the report in the folder `out`.
+
+    It is made of the run's path and a name derived from its settings. It stays the same if the run
+    gets more rounds, or if the run is inside `out` and that whole folder is moved.
+    """
     place = run.folder.resolve()
     if place.is_relative_to(out.resolve()):
         place = place.relative_to(out.resolve())

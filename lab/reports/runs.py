@@ -125,9 +125,10 @@ def _read_failure(path: Path) -> RunView:
 
 
 def used_settings(run: RunView) -> dict[str, Any]:
-    """Return the settings that affected a run, judging also by the kind of data it stored.
+    """Return the settings that had an effect on a stored run, by name.
 
-    For example, the image settings are left out for tabular data.
+    Unlike `effective_settings`, this also looks at the kind of data that the run used. For example,
+    the image settings are left out for tabular data.
     """
     unused = set() if run.has_images else set(IMAGE_SETTINGS)
     if run.schema and not run.schema.classes:  # Without classes, the partition is always IID.
@@ -137,9 +138,11 @@ def used_settings(run: RunView) -> dict[str, Any]:
 
 
 def make_comparable(runs: Sequence[RunView]) -> Sequence[RunView]:
-    """Remove every run's test scores if any of the compared runs has personal models.
+    """Return the runs with scores that can be compared fairly in one report.
 
-    A personal model is scored only on its client's holdout, which is easier than a test set.
+    A run in which each client has a personalized model is scored only on the clients' own held-out
+    data. That is easier than the server's test set. So if any run is personalized, the test scores
+    of all runs are removed.
     """
     if len(runs) == 1 or not any(run.is_personal for run in runs):
         return runs
@@ -159,7 +162,8 @@ def experiment_labels(
 ) -> dict[Experiment, str]:
     """Label each experiment with the settings in which it differs from the others.
 
-    A centralized baseline is labeled only with the settings that set it apart.
+    A centralized baseline is compared only with other baselines, and a federated experiment only
+    with other federated ones.
 
     Args:
         experiments: The experiments to tell apart.
@@ -276,10 +280,13 @@ def group_by_label(runs: Sequence[RunView]) -> dict[str, list[RunView]]:
 
 
 def group_by_problem(runs: Sequence[RunView]) -> dict[str, RunGroups]:
-    """Sort runs by experimental condition, such as the data split "alpha 0.1", and then by label.
+    """Group runs by experimental condition, such as the data split "alpha 0.1", and then by label.
 
-    Runs with the same label differ only in their seed. If there is one condition, or no two labels
-    share one, all runs are returned under the heading "".
+    The result maps a heading for each condition to that condition's runs by label. Runs with the
+    same label differ only in their seed.
+
+    Grouping by condition is useless if there is only one condition, or if each condition has only
+    one label. All runs are then returned under the heading "".
     """
     groups = group_by_label(runs)
     problems = {
@@ -321,7 +328,8 @@ def completed(runs: Sequence[RunView]) -> list[RunView]:
 def deciding_metrics(runs: Sequence[RunView]) -> set[DecidingMetric | None]:
     """Return the set of metrics that the finished runs use to pick their best round.
 
-    Centralized baselines count only if there are no other runs.
+    Centralized baselines, which train on all data in one place, are ignored unless no federated run
+    has finished.
     """
     return {run.metric for run in completed(runs) if not run.is_centralized} or {
         run.metric for run in completed(runs)

@@ -228,7 +228,9 @@ def _deciding_cells(
 ) -> Row:
     """Return one experiment's summary.csv values for the metric that ranks the runs.
 
-    They are the metric's column name, its last value, and its value in the round that was chosen.
+    `group` holds the experiment's runs, one for each seed. The values are the metric's column name,
+    and its statistics over the seeds, both in the last round and in the best round on validation
+    data. If any run has personalized models, the score of sites that train alone is added.
     """
     if not metric:
         return {}
@@ -247,7 +249,11 @@ def _deciding_cells(
 def _paper_cells(
     group: Sequence[RunView], all_runs: Sequence[RunView], target: float | None
 ) -> Row:
-    """Return one experiment's results that only summary.tex and summary.md show."""
+    """Return the results of one experiment that are in summary.tex and summary.md, but not the CSV.
+
+    They are the bytes uploaded until the accuracy reached `target`, and the scores of the worst
+    tenth of the clients. Each is averaged over the runs in `group`, one for each seed.
+    """
     runs = completed(group)
     cells: Row = {}
     if target:
@@ -279,9 +285,11 @@ def _competing_rows(rows: Sequence[Row], groups: RunGroups) -> Sequence[Row]:
 def _ranking_metric(
     rows: Sequence[Row], groups: RunGroups, deciding: DecidingMetric | None
 ) -> tuple[str, DecidingMetric]:
-    """Choose the metric that ranks the results table: the runs' own, or accuracy, MAE or loss.
+    """Choose the metric by which the rows of the results table are ranked.
 
-    Returns the prefix of the metric's columns in summary.csv, and the metric.
+    It is `deciding`, the metric by which the runs picked their best round, if that is given.
+    Otherwise it is the first of these that has values: accuracy, mean absolute error, loss. Returns
+    the prefix of the metric's columns in summary.csv, and the metric.
     """
     if deciding:
         return "metric", deciding
@@ -295,9 +303,11 @@ def _ranking_metric(
 
 
 def _rank(rows: Sequence[Row], groups: RunGroups, key: str, metric: DecidingMetric) -> list[Row]:
-    """Return the rows of the results table, best first by the column `KEY_mean`.
+    """Return the rows of the results table sorted by their mean score, best first.
 
-    Runs on different data, or with different deciding metrics, have no ranking.
+    The score is in the column named `key` + "_mean". The result is empty if no fair ranking exists:
+    the runs use different data, they pick their best round by different metrics, or fewer than two
+    rows have a score.
     """
     runs = [run for group in groups.values() for run in group]
     ranked = [row for row in _competing_rows(rows, groups) if row[f"{key}_mean"] is not None]
@@ -384,9 +394,10 @@ def _warnings(runs: Sequence[RunView]) -> list[str]:
 
 
 def _never_counted(runs: Sequence[RunView]) -> list[tuple[str, str]]:
-    """List the sites none of whose updates went into the model, each with the cause.
+    """List the sites that contributed no update to the model, as pairs of a site and the cause.
 
-    A cause that does not hold in all runs names those in which it does.
+    If a site was left out for that cause in only some of the runs, the text of the cause names
+    those runs.
     """
     affected: dict[tuple[str, str], list[str]] = {}
     for label, run in zip(run_labels(runs, with_seed=True), runs, strict=True):

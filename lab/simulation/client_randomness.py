@@ -109,7 +109,10 @@ class _OnWholeStack(torch.autograd.Function):
 
     @staticmethod
     def setup_context(*_: Any) -> None:
-        """Keep nothing, since the input has no gradient."""
+        """Save nothing for the backward pass, since this autograd function's input has no gradient.
+
+        PyTorch requires this method of a custom autograd function that is used with `torch.vmap`.
+        """
 
     @staticmethod
     def vmap(

@@ -193,9 +193,10 @@ class _GroupWork:
         return self._handler(client).answer(client.request, client.state, self._data.on_step)
 
     def _handler(self, client: ClientInput) -> RequestHandler:
-        """Return the object that trains and scores the model for one simulated client.
+        """Return the `RequestHandler` that trains and scores the model for one simulated client.
 
-        These objects usually differ only in their data.
+        Most clients' handlers differ only in their data, so an earlier handler is copied where
+        possible, with this client's data put in.
         """
         data = self._client_data(client)
         experiment = self._trainer.experiment
@@ -314,10 +315,11 @@ class _GroupWork:
 
     @cached_property
     def _adds_stacks(self) -> bool:
-        """Whether several clients' updates can be summed at once, as the rows of a matrix.
+        """Whether this worker can sum several clients' updates in one matrix operation.
 
-        That needs a plain weighted mean, with no compression, privacy mechanism or later change by
-        the strategy.
+        This shortcut works only if the aggregator is the plain weighted mean. The run must use no
+        compression and no privacy mechanism, and the strategy must not change or add to an update
+        after training.
         """
         accumulator = self._accumulator
         return (

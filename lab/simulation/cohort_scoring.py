@@ -28,7 +28,12 @@ Pair = tuple[Tensor, Tensor]  # A holdout's inputs and labels.
 
 
 def scores_by_cross_entropy(trainer: Trainer) -> bool:
-    """Return whether a run's only scores are the default loss and accuracy, of one shared model."""
+    """Return whether a run is scored only by the default cross-entropy loss and accuracy.
+
+    That is not so if the task has its own loss, metrics, evaluation or training step. Nor is it so
+    if the task has metrics that are computed over all clients together, or fine-tunes a pretrained
+    model.
+    """
     task = trainer.task
     has_own_scores = task.loss or task.metrics or task.evaluate or task.training_step
     return not (has_own_scores or task.pooled_metrics or task.tuning)

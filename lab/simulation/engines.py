@@ -47,10 +47,11 @@ class Engine:
     stack_size: int = 1  # The most clients that train as one model.
 
     def stacks(self, samples: Mapping[int, int]) -> list[list[int]]:
-        """Split a round's clients into the sets that train at once in one batched model.
+        """Split a round's clients into groups, each of which trains at once as one batched model.
 
-        The sets depend only on the round's clients and their numbers of samples, so the number of
-        workers cannot change the result.
+        `samples` maps each client's shard to its number of samples. Clients of similar size are
+        grouped together. The groups do not depend on the number of workers, so neither does the
+        result of training.
         """
         shards = sorted(samples, key=lambda shard: (-samples[shard], shard))
         count = math.ceil(len(shards) / self.stack_size)

@@ -93,10 +93,11 @@ async def preflight_all(run: Run, pool: Pool, setup: WorkerSetup) -> dict[int, P
 
 
 def _too_small_sites(run: Run) -> dict[int, PreflightError]:
-    """Return the error of each simulated site whose table would be too small for a real site.
+    """Return an error for each simulated site that has too few rows of tabular data, by shard.
 
-    Data sets from the user's code may have any size, since research data often has users with one
-    or two samples, and a simulation sends their updates nowhere.
+    A real site with so few rows would refuse to take part, for privacy. Data sets that come from
+    the user's code are not checked: research data often has users with one or two samples, and a
+    simulation sends their updates nowhere.
     """
     data = run.data
     experiment = run.experiment

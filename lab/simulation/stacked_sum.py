@@ -1,10 +1,13 @@
 """Checking and adding the updates of several clients at once, on the device that trained them.
 
-The totals are those that `ExactMean` and `add_to_drift` get from the same updates one by one. The
-values are rounded to integers in float64, where sums are exact below 2^53. They are read from
-memory once, in blocks that stay in the processor's cache, and the norms that measure client drift
-also serve as the check. If one update is unusual, the whole matrix of updates is left to the
-server's own checks.
+This is a faster way to get the same totals that `ExactMean` and `add_to_drift` compute from one
+update at a time. The updates are the rows of a matrix. Their values are scaled and rounded to
+integers, and added in float64, which is exact below 2^53.
+
+The matrix is read from memory once, in blocks that stay in the processor's cache. Each update's
+norm is needed anyway to measure how far the clients' models drift apart, so it also serves to check
+the update's size. If any update may be too large or is not finite, nothing is added, and the
+server's own code checks the updates one by one.
 """
 
 import math

@@ -246,5 +246,8 @@ class SpeedProbe:
 
 
 def _first_site_size(source: Source) -> int:
-    """Return the number of rows of the first site, or all rows if the data has no sites."""
+    """Return the number of samples of the first site, if the data comes from the user's code.
+
+    For any other data, return the total number of samples.
+    """
     return source.site_starts[1] if isinstance(source, UserDataSource) else len(source)

@@ -57,7 +57,8 @@ def open_pool_for_command(
 ) -> Iterator[tuple[Pool, WorkerSetup]]:
     """Open the worker pool for `fedloom simulate`, and yield it with the settings for its workers.
 
-    The pool starts before any data is loaded, unless the size of the data decides the pool.
+    Usually the pool starts before any data is loaded. Some tasks use worker processes only if their
+    data is large enough, and for those the data is loaded first.
     """
     code = load_server_code(experiment)
     if choose_task(experiment, code).min_samples_for_workers:

@@ -93,7 +93,8 @@ class SgdState:
 class CentralizedRound:
     """A request to a worker process to train one round of the centralized baseline.
 
-    It trains on the positions `span` of an endless sequence of epochs.
+    The baseline trains on all data in one place. Think of its samples as one long list, epoch after
+    epoch. `span` is the range of positions in that list that this round trains on.
     """
 
     setup: WorkerSetup
@@ -136,7 +137,11 @@ class CentralizedRound:
         return metrics["loss"], state
 
     def _order(self) -> Labels:
-        """Return the indices, into the pooled training rows, of this round's samples in order."""
+        """Return the samples that this round trains on, in order, as indices into `self.rows`.
+
+        A round may start or end in the middle of an epoch. If shuffling is on, each epoch has its
+        own random order.
+        """
         experiment = self.setup.experiment
         size = len(self.rows)
         epochs = [

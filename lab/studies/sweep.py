@@ -233,10 +233,12 @@ class Sweep:
 def open_sweep(
     path: Path, out: Path, values: Mapping[str, Any], earlier: Mapping[str, Any]
 ) -> Sweep:
-    """Return the sweep that a file describes, with the defaults of its stored runs in `out`.
+    """Read the sweep of experiments in the TOML file `path`, whose runs are stored in `out`.
 
-    Runs that are added to a stored sweep get its defaults too, so that all can be compared.
-    `earlier` holds further settings that the same command implied under `defaults_version` 1.
+    If `out` has runs that began with the default settings of fedloom's first release
+    (`defaults_version` 1), the whole sweep uses those defaults. New runs can then be compared with
+    the stored ones. `earlier` holds old defaults that were specific to this command, and applies
+    only in that case.
     """
     if out.is_dir() and "defaults_version" not in values:
         with suppress(InputError):  # Then no sweep was ever stored with these settings.

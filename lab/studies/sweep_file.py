@@ -226,7 +226,10 @@ def _merge(
 
 
 def _reads(values: Values, name: str, value: Any) -> bool:
-    """Return whether the setting `name` would have an effect on the run with these settings."""
+    """Return whether setting `name` to `value` would affect a run with the settings `values`.
+
+    For example, a strategy's hyperparameter has no effect on a run that uses another strategy.
+    """
     is_option = name.startswith(OPTION_PREFIX)
     experiment = Experiment.from_values(_with_joined_options({**values, name: value}))
     if ("option" if is_option else name) in unused_settings(experiment):
@@ -238,10 +241,11 @@ def _reads(values: Values, name: str, value: Any) -> bool:
 
 
 def _with_validation(cell: Cell, path: Path) -> Cell:
-    """Set aside validation data by default for a combination of settings in a sweep.
+    """Return `cell`, one combination of a sweep's settings, with validation data by default.
 
-    Tuning needs that data. Combinations that are not tuned set it aside too, so that all train on
-    the same amount.
+    Tuning needs validation data to compare hyperparameter values. A cell that is not tuned sets the
+    same share aside, so that all cells train on the same amount, unless it uses differential
+    privacy. Raises InputError if a tuned cell cannot get validation scores.
     """
     by_seed = [{"validation": TUNING_VALIDATION, **values} for values in cell.values_by_seed]
     if not cell.ranges:

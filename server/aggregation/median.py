@@ -1,5 +1,8 @@
-"""The coordinate-wise median (Yin, Chen, Ramchandran and Bartlett, 2018, "Byzantine-Robust
-Distributed Learning: Towards Optimal Statistical Rates")."""
+"""An aggregator that takes the median of the clients' updates, separately for each weight.
+
+This is the coordinate-wise median of Yin, Chen, Ramchandran and Bartlett, 2018, "Byzantine-Robust
+Distributed Learning: Towards Optimal Statistical Rates".
+"""
 
 from torch import Tensor
 

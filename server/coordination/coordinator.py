@@ -119,10 +119,10 @@ class ShardLeases:
     """
 
     def __init__(self, shards: int, reserved: Mapping[str, int] | None) -> None:
-        """Start with every shard free, except those kept for clients from before a server restart.
+        """Start with every shard free, except those that are reserved for returning clients.
 
-        `reserved` maps those clients' IDs to their shards. It is None if clients end with the
-        server.
+        `reserved` has the shard that each client held before the server restarted, by client ID. It
+        is None if the clients exit together with the server, and so can never return.
         """
         self.held: dict[str, int] = {}
         self.reserved = dict(reserved or {})
@@ -130,10 +130,12 @@ class ShardLeases:
         self._survive_restart = reserved is not None
 
     def acquire(self, lease: str, wanted: int | None, claims: Sequence[int] = ()) -> int | None:
-        """Assign a shard to the client whose ID is `lease` and return it, or None if all are taken.
+        """Give the client whose ID is `lease` a shard. Return it, or None if all are taken.
 
-        The client gets its reserved shard, else the `wanted` one or one of its `claims`, else the
-        first free one. A restarted client has a new ID, so it can also claim a reserved shard.
+        The order of preference is: the shard reserved for this client, the shard that it asks for
+        (`wanted`), a shard that it says it held before (`claims`), and the first free shard. A
+        restarted client has a new ID, so `claims` may also name a shard that is reserved under
+        another ID.
         """
         holders = {shard: old for old, shard in self.reserved.items()} if claims else {}
         asked = [wanted] if wanted is not None and wanted in self._free else []
@@ -183,12 +185,13 @@ class Coordinator:
         begun: bool = False,
         has_private_data: bool = False,
     ) -> None:
-        """Start with no clients.
+        """Set up the tracking of clients, with none connected yet.
 
         Args:
-            boot: A text that differs at each start of the server, to make exchange ids unique.
+            boot: A text that differs at each start of the server, to make request IDs unique.
             upload_slots: How many uploads may be received or checked at once.
-            reserved: The leases from before a restart, or None if clients end with the server.
+            reserved: The shard that each client held before the server restarted, by client ID.
+                It is None if the clients exit with the server, and so cannot come back.
             begun: Whether a round has already been run.
             has_private_data: Whether each client has its own data, so that none can replace it.
         """
@@ -303,10 +306,12 @@ class Coordinator:
     # Whether a round can start
 
     def can_start(self, now: float) -> bool:
-        """Return whether a round can start.
+        """Return whether enough clients are ready for a round to start.
 
-        At the start of a run, and after too many clients have left, the missing clients are given
-        `join_timeout` to connect. With `wait_for_all` or private data, the start has no limit.
+        At least `min_clients` must be ready. At the start of a run, and after too many clients have
+        left, the server also waits for the missing clients, until none has arrived for
+        `join_timeout`. With `wait_for_all`, or by default if clients bring their own data, the
+        first round waits for them without that timeout.
         """
         if len(self.ready) < self.min_clients:
             self._awaiting_clients = True
@@ -417,9 +422,10 @@ class Coordinator:
     def offer(
         self, client: ConnectedClient, exchange_id: str, refusal: BadReplyError | None, now: float
     ) -> bool:
-        """Put a client that has replied in line to upload its tensors, and return True.
+        """Add a client that has replied to the queue of clients waiting to upload their tensors.
 
-        Returns False if the reply is late or repeated, or if `refusal` gives a reason to reject it.
+        Returns whether the client was queued. It is not queued if its reply is late or repeated, or
+        if the caller passes an error as `refusal`.
         """
         if not (client.exchange and self.is_present(client)):
             return False
@@ -440,10 +446,10 @@ class Coordinator:
         return True
 
     def uploaded(self, client: ConnectedClient) -> bool:
-        """Record that a client's tensors have arrived, and return whether to use them.
+        """Record that a client's tensors have arrived, and return whether they are still wanted.
 
-        If the result is True, the caller checks the tensors and must then call `settle`, even if
-        the client leaves.
+        If they are, the caller must check the tensors, and then call `settle` to accept or refuse
+        them. That call is needed even if the client disconnects in the meantime.
         """
         if client.state is not ClientPhase.UPLOADING:
             return False

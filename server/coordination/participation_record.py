@@ -27,9 +27,9 @@ class ParticipationRecord:
 
         Args:
             shards: The number of shards.
-            has_sites: Whether each shard is a site's own data. If so, a site that was never sampled
-                is listed as never counted too.
-            stored: The events from before this server started.
+            has_sites: Whether each shard is a site's own data. If so, the list of sites that
+                contributed nothing to the model includes those that were never sampled.
+            stored: The events that were logged before this server started.
         """
         self._shards = shards
         self._own_data = has_sites

@@ -98,7 +98,11 @@ class SampleCounts:
         return None
 
     def _record(self, shard: int, reported: Sequence[int]) -> None:
-        """Store a site's counts by class or, if it has withheld them, its size."""
+        """Store the number of samples in each class that the site of `shard` has reported.
+
+        A site may keep these numbers private, and `reported` is then empty. All of its samples are
+        then counted under the placeholder class WITHHELD_CLASS.
+        """
         classes = (row for name, row in self.counts.items() if name != WITHHELD_CLASS)
         for label, row in enumerate(classes):
             row[shard] = reported[label] if label < len(reported) else 0

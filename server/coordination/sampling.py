@@ -65,10 +65,11 @@ def choose_scorers(ready: Sequence[int], experiment: Experiment) -> list[int]:
 
 
 def is_large_population(experiment: Experiment) -> bool:
-    """Return whether the run has too many clients to compute a hash for each in every round.
+    """Return whether the run has so many clients that it needs a faster way to sample them.
 
-    This holds only for tables. Stored runs on other data sampled by hash at any size, and must
-    resume with the same draws.
+    The usual way computes a hash for every client in every round. The faster way is used only for
+    tabular data. Existing runs on other data used hashes however many clients they had, and must
+    sample the same clients when they resume.
     """
     return experiment.is_table and experiment.data.clients > LARGE_POPULATION
 

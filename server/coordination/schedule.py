@@ -106,9 +106,10 @@ class Schedule:
 
 
 def failed_shards(attempts: Sequence[QueryReplies]) -> set[int]:
-    """Return the shards whose updates were refused or late, and so may well fail again.
+    """Return the shards whose updates were refused or late in these attempts at a round.
 
-    A client that died is not among them, since its replacement has as good a chance as any.
+    Such shards are likely to fail again. The shard of a client that disconnected is not included,
+    because a new client on that shard is no more likely to fail than any other.
     """
     return {
         shard for attempt in attempts for shard, why in attempt.missing.items() if why != "left"

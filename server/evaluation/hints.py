@@ -88,7 +88,10 @@ class TrainingHints:
                     self._warn_unused(name, advice)
 
     def check_scorer_count(self, asked: int, ready: int) -> None:
-        """Warn if only `asked` of the `ready` clients score the model on their holdouts."""
+        """Warn if the model is scored on the held-out data of only a sample of the clients.
+
+        `asked` is the number of clients that score it, and `ready` is the number that could.
+        """
         if asked < ready:
             self._warn(
                 "few scorers",
@@ -99,12 +102,13 @@ class TrainingHints:
     def warn_withheld(
         self, responses: Sequence[EvaluateResponse], *, is_masked: bool, has_pooled: bool
     ) -> None:
-        """Warn that sites have kept some scores private, because they cover too few rows.
+        """Warn that sites have kept some scores private, because the scores cover too few rows.
 
         Args:
-            responses: The sites' own scores.
-            is_masked: Whether the scores by class were to come from a masked sum instead.
-            has_pooled: Whether there are any scores by class.
+            responses: Each site's scores on its held-out data.
+            is_masked: Whether scores that need counts by class, such as AUC, were to be computed
+                for all sites together by secure aggregation.
+            has_pooled: Whether any such score could be computed.
         """
         sites = pluralize(len(responses), "site")
         advice = "Each site sees its own. Raise --holdout, or give the server a test set."

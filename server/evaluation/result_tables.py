@@ -160,7 +160,11 @@ def _format_count(count: int | None, size: int) -> str:
 
 
 def _format_moments(row: Row) -> str:
-    """Format a mean and a standard deviation, rounded at the deviation's third digit."""
+    """Format a column's mean and standard deviation, as in "52.3 (11.8)".
+
+    The standard deviation normally gets three significant digits, and the mean gets the same number
+    of decimals.
+    """
     mean, sd = row["mean"], row["sd"]
     if mean is None:
         return "" if row["count"] == 0 else WITHHELD
@@ -207,9 +211,10 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
 
 
 def in_readable_units(rows: Sequence[Row], fit: Mapping[str, Any]) -> list[Row]:
-    """Rescale for display the regression coefficients of columns with extreme magnitudes.
+    """Rescale regression coefficients that would be too small or too large to read.
 
-    Such a coefficient is given per a power of ten of the column's unit.
+    A coefficient is the effect of raising a column by 1. For a column with very large or very small
+    values, the effect of another power of ten is shown, with a label such as "income, per 1,000".
     """
     converted = []
     for row in rows:

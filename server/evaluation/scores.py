@@ -82,7 +82,11 @@ def coverage_note(row: Mapping[str, Any], column: str) -> str:
 
 
 def without_single_site_scores(row: Row) -> Row:
-    """Return a round's metrics without the holdout scores that cover one site of several."""
+    """Return a round's metrics without the holdout scores that would reveal one site's own score.
+
+    A holdout score normally combines the held-out data of all sites. It is removed if the run has
+    several sites and only one of them contributed to it.
+    """
     return {
         column: value
         for column, value in row.items()
@@ -98,7 +102,8 @@ def has_value(row: Row, column: str) -> bool:
 def has_class_accuracies(row: Row) -> bool:
     """Return whether a round's metrics include the test accuracy of each class.
 
-    If it does not, a column such as `test_accuracy_top5` is a user's metric and names no class.
+    Those accuracies are in columns named `test_accuracy_CLASS`. Callers use this to avoid taking a
+    user's metric, such as `test_accuracy_top5`, for the accuracy of a class.
     """
     return "test_classes_never_predicted" in row
 

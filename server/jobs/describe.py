@@ -1,12 +1,15 @@
 """The stage of a run that computes summary statistics of each column of the sites' tables.
 
-It asks three times, so that the server never learns a site's small count by subtraction:
+A count from one to four could identify a person. The server must not learn such a count for any
+site, not even by subtracting other numbers. So it makes three requests:
 
-    1. the sum of the sites' counts and sums, for all rows and by outcome; masked if possible
-    2. from each site, only whether each count is zero, from one to four, or larger
-    3. from each site, its figures without the small counts and those that would give them away
+    1. The counts and sums of all sites added together, for all rows and for each value of the
+       target column. Secure aggregation is used if possible.
+    2. From each site, only whether each count is zero, from one to four, or larger.
+    3. From each site, its statistics without the small counts, and without the numbers from
+       which those could be worked out.
 
-Under `secure_aggregation` it asks only the first.
+With the setting `secure_aggregation`, only the first request is made.
 """
 
 from collections import Counter

@@ -89,10 +89,11 @@ class DiagnosticsJob(Job):
             events.emit("importance", sanitize(text, 2000))
 
     def _judge_calibration(self, points: Rows, rows: int) -> tuple[bool, str]:
-        """Return whether a calibration curve covers enough of the `rows` to be shown.
+        """Return whether a calibration curve covers enough data to show, and a note for the user.
 
-        Sites with very few rows of a class are left out of the curve's `points`. The second result
-        is a note on that for the user, or "".
+        The curve's `points` compare predicted probabilities with how often the outcome occurred.
+        Sites with very few rows of a class are left out of it, so it may cover fewer than all
+        `rows`. The note says what is missing, and is "" if nothing is.
         """
         if self._statistic.part == "test" or self._schema.time:
             return True, ""

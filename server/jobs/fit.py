@@ -85,7 +85,10 @@ class FitJob(TrainingJob):
     async def _score_on_clients(
         self, federation: Federation, model: GlobalState, threshold: float | None = None
     ) -> Row:
-        """Score the model on all sites' holdouts, and do so again if a site has dropped out."""
+        """Score the model on every site's held-out data, and return the metrics.
+
+        If a site disconnects meanwhile, wait for it to return, and ask all sites again.
+        """
         sites = AllSites(self.context, federation)
         coordinator = self.context.client_manager.coordinator
         while True:
@@ -96,7 +99,10 @@ class FitJob(TrainingJob):
                 return row
 
     def _method(self, state: GlobalState) -> Method:
-        """Build the fitting algorithm, such as Newton's method, for the run's original sites."""
+        """Build the algorithm that fits the model, such as Newton's method for a regression.
+
+        It is given the sites that were recorded in `state` when fitting began.
+        """
         return self.context.task.build_method(dict(state.schedule["sites"]))
 
 

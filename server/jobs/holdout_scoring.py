@@ -37,15 +37,16 @@ async def score_on_clients(
     sum_over_clients: Callable[[Statistic], Awaitable[Total | None]],
     threshold: float | None = None,
 ) -> Row:
-    """Score the global model on the clients' holdouts.
+    """Score the global model on the data that clients held out from training.
 
-    Returns each score's mean over all held-out samples, and its standard deviation between
-    clients. A client that fails is left out, and so is a score that has no value or
-    that a site withholds. In a masked fit, the scores by class come from one masked sum.
+    Returns each score's mean over all held-out samples, and its standard deviation between clients.
+    A client that fails is left out. So is a score that has no value, or that a site keeps private.
+    If the run hides each site's sums by secure aggregation, scores that need counts by class, such
+    as AUC, are computed from one securely aggregated sum.
 
-    Raises FedloomError if the loss is not finite at most clients. A minority cannot end the run,
-    because the cause may be their own data. Without a test set on the server, this is also where
-    a `--metric` that no client computes is refused.
+    Raises FedloomError if more than half of the clients report a loss that is not finite. Fewer
+    clients cannot end the run, because the cause may be their own data. If the server has no test
+    set, this function also refuses a `--metric` that no client computes.
     """
     shards = choose_scorers(ready, components.experiment)
     hints.check_scorer_count(len(shards), len(ready))

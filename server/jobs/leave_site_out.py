@@ -79,6 +79,9 @@ class LeaveSiteOutJob(Job):
 
 
 def _rows(state: RunState) -> list[Row]:
-    """Return the leave-one-site-out scores so far, or [] if they are for an earlier model."""
+    """Return the results so far of scoring each site with a model fitted on all the other sites.
+
+    The list is empty if the global model has been trained further since they were computed.
+    """
     unseen = state.results.get("unseen", {})
     return list(unseen["rows"]) if unseen.get("round") == state.model.round else []

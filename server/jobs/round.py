@@ -175,10 +175,12 @@ class RoundAttempt:
         return None
 
     def _counted(self, replies: QueryReplies) -> dict[int, LastAcceptedUpdate]:
-        """Record, for each client with state between rounds, which update of it was last used.
+        """Return a record of each client's last accepted update, brought up to date with `replies`.
 
-        The client's next request says so, and the client then knows which of its saved states to
-        load.
+        The record is by shard, and covers only clients that keep state between rounds. A client
+        cannot be sure that its update was used, so it saves several versions of its state. The
+        server's next request names the last accepted update, which tells the client which version
+        to load.
         """
         counted = dict(self.state.counted)
         for shard, response in replies.results(TrainResponse).items():

@@ -1,10 +1,13 @@
-"""The job in which sites with private tables agree on a schema, before there is a model.
+"""The stage in which sites with private tables agree on their columns, before there is a model.
 
-It asks for two things:
+The result is the *schema*, which lists the columns and how each is encoded. The server asks the
+sites for two things:
 
-    1. outlines   each site's column names and their kinds; then, in up to two more queries, the
-                  hashes of its categories and the names of those that another site has too
-    2. sums       of the columns that are numeric at every site; masked, if the run uses masks
+    1. Outlines: the names and the types of each site's columns. Up to two more requests follow,
+       for hashes of the site's categories, and for the names of the categories that another
+       site has too.
+    2. Sums of the columns that are numeric at every site. They are added by secure aggregation
+       if the run uses it.
 
 The sites' answers and the rules that turn them into a schema are in `common/tables/`.
 """

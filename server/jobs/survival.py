@@ -1,4 +1,8 @@
-"""The job after a Cox regression, which computes its concordance index and the survival curve."""
+"""The stage that follows a Cox regression, which models the time until an event such as death.
+
+It computes the survival curve, which is the share of patients with no event yet at each time. It
+also computes the concordance index, which says how well the model ranks patients by risk.
+"""
 
 from dataclasses import replace
 
@@ -29,10 +33,12 @@ from .sums import AllSites
 
 
 class SurvivalJob(Job):
-    """Computes a Cox model's concordance index and the survival curve, from sums over the sites.
+    """Computes the survival curve and the concordance index after a Cox regression.
 
-    The sites count their concordant pairs, and their events on a grid of times. The curve is saved
-    as survival.csv.
+    A Cox regression models the time until an event, such as a patient's death. The survival curve
+    is the share of patients with no event yet at each time, and is saved as survival.csv. The
+    concordance index is the share of pairs of patients in which the model gives the higher risk to
+    the one whose event came first. Both are computed from counts that are summed over the sites.
     """
 
     def __init__(self, sites: AllSites) -> None:
@@ -52,9 +58,12 @@ class SurvivalJob(Job):
         return "survival" in state.results
 
     async def step(self, federation: Federation, state: RunState) -> RunState:
-        """Compute the survival curve from the sites' summed counts of events over time.
+        """Compute the survival curve and the concordance index from counts summed over the sites.
 
-        The counts are asked for at many candidate times, from which the curve's times are chosen.
+        The curve is the share of patients who have not yet had the event, such as death, at each
+        time. Sites count their events at many candidate times. The curve uses only some of those
+        times, so that it reveals no single patient. The concordance index says how often the model
+        correctly predicts which of two patients has the event first.
         """
         sites = self._sites
 

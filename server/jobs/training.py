@@ -239,9 +239,10 @@ class TrainingJob(Job):
         return replace(state, model=model, metrics=(*state.metrics, self.context.redact_row(row)))
 
     async def _stop_early(self, state: RunState, stop: StopTraining) -> RunState:
-        """End training early, and score the last completed round's model.
+        """End training early, and add the model's scores to the last completed round's metrics.
 
-        That round's metrics also get any budget, such as epsilon, that a crash or retry has wasted.
+        The budget in those metrics, such as epsilon, is updated too. A crash or a failed attempt
+        may have spent more of it since that round ended.
         """
         *earlier, last = state.metrics
         scores = await self._measure(state.model, True, latest_threshold(state.metrics))

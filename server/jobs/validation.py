@@ -43,7 +43,9 @@ class WithModel(Statistic):
     def query(self, min_replies: int) -> Query:
         """Build the request to the clients, and attach the model that they are to score.
 
-        If the global model was also fitted on the held-out rows, a version without them is sent.
+        This is normally the global model. Some models, such as regressions, are fitted on the
+        held-out rows too, so scoring them there would be unfair. For those, a second model is sent
+        that was fitted without the held-out rows.
         """
         query = self.statistic.query(min_replies)
         broadcast = ModelBroadcast(
@@ -61,9 +63,11 @@ async def validate(
 ) -> Row:
     """Score the global model on the clients' validation data, and return the metrics.
 
-    They are named `validation_*`. With a rare class, `threshold` is the probability above which to
-    predict that class. A model that is fitted without SGD, such as a regression, makes its own use
-    of the validation rows, so it gets only the threshold.
+    The metrics are named `validation_*`. If one class is rare, the result also has `threshold`: the
+    probability above which that class should be predicted.
+
+    For a model that is fitted without SGD, such as a regression, only the threshold is returned.
+    Its fitting algorithm already uses the validation rows, so they cannot give a fair score.
     """
     pooling = task.pooled_metrics
     is_exact = task.experiment.fit.is_exact

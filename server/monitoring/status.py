@@ -115,7 +115,10 @@ def _planned_rounds(run: Run) -> int:
 
 
 def _server_wait(run: Run) -> WaitReason:
-    """Return what a run is waiting for when no client is holding it up."""
+    """Return the "waiting for ..." status to show while the server is not waiting for any client.
+
+    It names the server's own evaluation, and the pause between rounds if there is one.
+    """
     text = "the server's evaluation"
     if run.folder.output.round_pause:
         text += ", and the pause between rounds"

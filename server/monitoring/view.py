@@ -221,9 +221,10 @@ class RunView:
         return view.redact()
 
     def redact(self) -> Self:
-        """Return the run's display data without the details that the privacy settings hide.
+        """Return a copy of this view without the details that the run's privacy settings hide.
 
-        The rows and events were already filtered when the run recorded them.
+        It may lose sample counts, site names and parts of the live status. Metrics and events need
+        no filtering here, because they were filtered when the run recorded them.
         """
         privacy = privacy_of(self.experiment)
         may_show = privacy.may_show
@@ -267,7 +268,10 @@ class RunView:
 
     @cached_property
     def metric(self) -> DecidingMetric | None:
-        """Return the metric that picks the best round. None means accuracy, or else error."""
+        """Return the metric by which the run's best round is picked, or None for the default.
+
+        The default is the accuracy, or the loss if the run has no accuracy.
+        """
         return usable_metric(self.rows, deciding_metric(self.experiment, self.schema))
 
     @property
@@ -291,7 +295,10 @@ class RunView:
         return best if score_columns(validation_scores(best)) else {}
 
     def chosen_value(self, column: str) -> float:
-        """Return a column's value in the best round on the validation sets, or else in the last."""
+        """Return the value of a metrics column in the round that scored best on validation data.
+
+        If no round was picked that way, return the column's last measured value.
+        """
         if not self.best_round:
             return self.final_value(column)
         return self.best_round[column] if has_value(self.best_round, column) else math.nan

@@ -81,16 +81,21 @@ class NoisyMean(ExactMean):
 
 
 class AdaptiveClipState(NamedTuple):
-    """The state of the search for a clipping norm. Checkpoints store its values in this order."""
+    """The current norm to which DP clips updates, and the values needed to adjust it each round.
+
+    Checkpoints store the fields by position, so their order must not change.
+    """
 
     clip: float
     lr: float = INITIAL_CLIP_LR
     error: float = 0  # The last share of updates that were not clipped, minus the target quantile.
 
     def step(self, error: float) -> "AdaptiveClipState":
-        """Return the clipping norm and its learning rate for the next round.
+        """Return the state for the next round, with the clipping norm moved toward its target.
 
-        `error` is the share of updates that were not clipped, minus the target quantile.
+        `error` is the share of updates that were not clipped, minus the share that is wanted. A
+        positive error lowers the norm, and a negative one raises it. The learning rate is halved
+        whenever the error changes sign, down to FINAL_CLIP_LR.
         """
         has_crossed = error * self.error < 0
         lr = max(self.lr / 2, FINAL_CLIP_LR) if has_crossed else self.lr
@@ -99,25 +104,28 @@ class AdaptiveClipState(NamedTuple):
 
 
 class AdaptiveClipMean(NoisyMean):
-    """A noisy mean whose clipping norm S follows a quantile of the updates' norms.
+    """A differentially private mean of updates that tunes its own clipping norm.
 
-    The method is from Andrew, Thakkar, McMahan and Ramaswamy, 2021, "Differentially Private
-    Learning with Adaptive Clipping". With b as the share of updates that are not clipped:
+    Each update delta_k is clipped to the norm S. After each round, S is adjusted so that a target
+    share of the updates (`quantile`) needs no clipping. The method is from Andrew, Thakkar, McMahan
+    and Ramaswamy, 2021, "Differentially Private Learning with Adaptive Clipping". Let q N be the
+    expected number of clients, and b a noisy estimate of the share that was not clipped:
 
         b = 1/2 + (sum_k (1[|delta_k| <= S] - 1/2) + N(0, s^2)) / (q N)
         S <- S exp(-lr (b - quantile))
 
-    The count and the sum together are one Gaussian release with the run's noise multiplier z, if
-    the sum's own multiplier is
+    Counting the unclipped updates, with noise of standard deviation s, uses some privacy too. To
+    pay for it, the sum of the updates gets a little more noise than the run's noise multiplier z:
 
         z_sum = (z^-2 - (2 s)^-2)^(-1/2)
 
-    So epsilon is that of z, and a little more noise on the sum pays for the count.
+    The count and the sum together then cost the same epsilon as one sum with the multiplier z.
 
-    At the paper's learning rate of 0.2, a norm that is off by a factor of 100 needs 46 rounds, and
-    the noise of one that is too high ruins the model in the first. So the rate starts high, and is
-    halved whenever S has crossed the quantile. Until it has settled, a round that finds S too high
-    leaves the model unchanged. Both rules depend only on b, which is already private.
+    At the paper's learning rate of 0.2, S needs 46 rounds to change by a factor of 100. The noise
+    grows with S, so an S that is far too high ruins the model in the first round. Here the rate
+    therefore starts high, and is halved whenever b crosses the target. Until the rate has settled,
+    a round that finds S too high leaves the model unchanged. Both rules depend only on b, so they
+    cost no further privacy.
     """
 
     is_additive = False

@@ -82,8 +82,9 @@ class BudgetedFederation:
 class DPServer(RoundBudget, ABC):
     """The base class for differential privacy (DP) on the server, which tracks the epsilon spent.
 
-    It counts rounds under keys that are called *accounts*. An account is a client, or under central
-    DP a sampling rate.
+    Epsilon depends on how many rounds have used the data, so the class counts rounds. It keeps one
+    count for each client, or under central DP one for each rate at which clients are sampled. The
+    key of such a count is called an *account*.
     """
 
     def __init__(self, experiment: Experiment, journal: WriteAheadNotes) -> None:
@@ -117,20 +118,27 @@ class DPServer(RoundBudget, ABC):
         """
 
     def _accounts(self, number: int, shards: Iterable[int]) -> list[str]:
-        """Return the keys that privacy use is counted under if `shards` train in round `number`."""
+        """Return which counters of privacy use go up if `shards` train in round `number`.
+
+        Each counter, called an account, counts rounds. By default there is one for each client.
+        """
         return list(dict.fromkeys(map(self._client_account, shards)))
 
     def _client_account(self, shard: int) -> str:
-        """Return the key (the *account*) under which a shard's client has its privacy use counted.
+        """Return the key of the counter (the *account*) of the rounds that a shard has trained in.
 
-        With private data, a site may get another shard each time that it joins. All sites then
-        share one account, which is charged for every round.
+        The key is normally the shard's number. If sites bring their own data, a site may get
+        another number each time that it joins. All sites then share one counter, which goes up in
+        every round.
         """
         return "any" if self._experiment.data.dataset == PRIVATE else str(shard)
 
 
 class ClientLevelDPServer(DPServer):
-    """The base class of central and local DP, with one noise level and epsilon for all clients."""
+    """The base class of central and local differential privacy, which protect a whole client.
+
+    The run has one noise multiplier and one epsilon (privacy spent), which hold for all clients.
+    """
 
     def __init__(self, experiment: Experiment, journal: WriteAheadNotes) -> None:
         super().__init__(experiment, journal)
@@ -170,9 +178,10 @@ class ClientLevelDPServer(DPServer):
 
     @abstractmethod
     def _releases(self, rounds: Counter[str], noise_multiplier: float) -> Releases:
-        """Convert counts of training rounds into the privacy accountant's input.
+        """Describe the noisy results that these training rounds reveal, for computing epsilon.
 
-        The accountant computes epsilon from a list of the noisy results that have been revealed.
+        `rounds` has the number of rounds for each client, or under central DP for each sampling
+        rate. The result is passed to the `Accountant`, which computes the privacy spent (epsilon).
         """
 
     def _epsilon_after(self, rounds: Counter[str]) -> float:
@@ -186,9 +195,10 @@ class ClientLevelDPServer(DPServer):
         await self._journal.write(noise_multiplier=self.noise_multiplier, releases=self._rounds)
 
     async def _preview(self, number: int, shards: Iterable[int]) -> tuple[Counter[str], float]:
-        """Return the counts of charged rounds, and epsilon, as they would be after one more round.
+        """Compute the privacy cost of training `shards` in round `number`, without recording it.
 
-        Raises PrivacyBudgetExhausted if that epsilon is over the limit.
+        Returns the new counts of rounds that have used privacy budget, and the new total epsilon.
+        Raises PrivacyBudgetExhausted if that epsilon is above the setting `dp_epsilon`.
         """
         rounds = self._rounds + Counter(self._accounts(number, shards))
         epsilon = await asyncio.to_thread(self._epsilon_after, rounds)
@@ -198,9 +208,10 @@ class ClientLevelDPServer(DPServer):
         return rounds, epsilon
 
     def _planned_rounds(self) -> Counter[str]:
-        """Count the rounds that the privacy budget must cover, by sampling rate or by client.
+        """Count the planned rounds that the privacy budget must last for.
 
-        Under local DP, one client may be in all of them.
+        Under central DP, the result has the number of rounds at each client sampling rate. Under
+        local DP, it has one count: all rounds, since the same client may be chosen every time.
         """
         schedule = self._experiment.schedule
         phase_ends = [after for after, _ in schedule.fraction_changes] + [schedule.rounds]
@@ -257,7 +268,10 @@ class LocalDPServer(ClientLevelDPServer):
 
 
 class SiteNoise(NamedTuple):
-    """A site's size and noise multiplier under record DP. Checkpoints store these in this order."""
+    """A site's number of records, and how much noise it adds under record-level DP.
+
+    Checkpoints store the fields by position, so their order must not change.
+    """
 
     shard: int
     records: int
@@ -266,9 +280,11 @@ class SiteNoise(NamedTuple):
 
 
 class SiteEpsilon(NamedTuple):
-    """The epsilon that a site has spent under record-level DP, for two definitions of privacy.
+    """The privacy (epsilon) that a site has spent under record-level differential privacy.
 
-    One is for adding or removing a record, and the other for replacing one.
+    Epsilon bounds how much the results can differ between two nearly equal data sets. For
+    `add_or_remove`, one data set has one more record than the other. For `replace`, they have the
+    same size and differ in one record.
     """
 
     add_or_remove: float
@@ -306,14 +322,23 @@ class RecordDPServer(DPServer):
         self._epsilons = self._compute_epsilons()
 
     async def check_round(self, number: int) -> None:
-        """Raise PrivacyBudgetExhausted if a site has used all the rounds its DP noise is for."""
+        """Raise PrivacyBudgetExhausted if any site has already trained in all planned rounds.
+
+        Each site's noise was chosen so that `dp_epsilon` lasts for exactly that many rounds. This
+        method also refuses a holdout that is chosen by the records' positions, which DP does not
+        cover.
+        """
         limit = self._settings.dp_epsilon
         if limit and max(self._rounds.values(), default=0) >= self._planned_rounds:
             raise PrivacyBudgetExhausted(limit)
         refuse_position_under_record_dp(self._experiment)
 
     def columns(self) -> Row:
-        """Return the largest epsilon and the smallest noise multiplier of any site."""
+        """Return the privacy columns for a round's metrics: the worst case over all sites.
+
+        They are the most privacy spent by any site (`epsilon`), and the least noise that any site
+        adds (`noise_multiplier`).
+        """
         epsilons = (each.add_or_remove for each in self._epsilons.values())
         columns = {"epsilon": max(epsilons, default=0.0)}
         if self._noise_by_size:
@@ -373,7 +398,11 @@ class RecordDPServer(DPServer):
         )
 
     def _calibrate(self, num_records: int) -> float:
-        """Return the noise multiplier for a site of this size that takes part in every round."""
+        """Return the DP-SGD noise multiplier for a site that has `num_records` records.
+
+        If the user has set a multiplier, it is used. Otherwise the noise is chosen so that the site
+        stays within `dp_epsilon`, even if it trains in every planned round.
+        """
         settings = self._settings
         if settings.dp_noise_multiplier:
             return settings.dp_noise_multiplier

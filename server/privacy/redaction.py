@@ -1,7 +1,8 @@
-"""Removing what a run's privacy mechanism does not let the server show or store.
+"""Removing the details that a run's privacy settings do not let the server show or store.
 
-Every row of metrics, event and checkpoint of a run passes through its `Redactor`. The status of a
-live run is filtered by the same `Privacy.may_show`, in `RunView.redact`.
+A run passes all of its metrics, events and checkpoints through a `Redactor`, which asks
+`Privacy.may_show` what to keep. The live status is filtered separately, in `RunView.redact`, by the
+same rule.
 """
 
 from dataclasses import replace

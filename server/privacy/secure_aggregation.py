@@ -115,7 +115,10 @@ class MaskedFederation:
         return await self.inner.wait_for_clients()
 
     async def each(self, query: Query, shards: Sequence[int]) -> QueryReplies:
-        """Return each client's reply without secure aggregation. No job gets updates this way."""
+        """Send a request to clients, and return their separate replies, without secure aggregation.
+
+        Model updates are never requested this way. They go through `sum`, which hides each one.
+        """
         return await self.inner.each(query, shards)
 
     async def sum(self, query: Query, shards: Sequence[int]) -> PartialSum:

@@ -44,7 +44,11 @@ class ServerPrivacy(Protocol):
 
 
 class ProtectedRoundSetup(NamedTuple):
-    """A run's aggregator, codec, clients and budget, once its privacy mechanisms are applied."""
+    """The objects that run a round, after the run's privacy mechanisms have adapted them.
+
+    `components` has parts such as the aggregator and the codec. `federation` sends requests to the
+    clients. `budget` ends training when the privacy budget is spent.
+    """
 
     components: RoundComponents
     federation: Federation
@@ -60,9 +64,9 @@ def apply_privacy(
     """Adapt client sampling, aggregation and requests to the run's privacy mechanisms.
 
     Args:
-        components: The parts of a round without any privacy.
-        client_manager: The federation of the run's clients.
-        folder: The run's folder, in whose journal releases are recorded beforehand.
+        components: The parts of a round, such as the aggregator, without any privacy.
+        client_manager: The object that sends requests to the run's clients.
+        folder: The run's folder. Each use of privacy budget is saved there before it happens.
         site_names: The name of each shard's site, if the server's own data has such names.
     """
     federation: Federation = client_manager
@@ -80,9 +84,9 @@ def apply_privacy(
 
 
 def federation_without_model(experiment: Experiment, client_manager: ClientManager) -> Federation:
-    """Return the interface for sending requests to clients before the run has a model.
+    """Return the object that sends requests to clients while they agree on their tables' columns.
 
-    It is used while the sites agree on their tables' columns.
+    The run has no model at that stage. If the run uses secure aggregation, so does this object.
     """
     if privacy_of(experiment).masks_uploads or masks_fit(experiment):
         return MaskedFederation(client_manager, client_manager, unmasked_sums=None)

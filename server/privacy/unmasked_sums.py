@@ -22,18 +22,27 @@ from ..storage.checkpoint import WriteAheadNotes
 
 
 class Contributor(NamedTuple):
-    """A client whose upload is in a securely aggregated sum. Checkpoints rely on field order."""
+    """The identity of a client whose upload went into a sum under secure aggregation.
+
+    Checkpoints store the fields by position, so their order must not change.
+    """
 
     shard: int
     site: str = ""  # Identifies private data, which a shard's number alone does not.
     name: str = ""
 
     def has_same_data(self, other: "Contributor") -> bool:
-        """Return whether two clients in securely aggregated sums trained on the same data."""
+        """Return whether this client and `other` hold the same training data.
+
+        Their site IDs are compared if both have one, and otherwise their shard numbers.
+        """
         return self.site == other.site if self.site and other.site else self.shard == other.shard
 
     def is_in(self, present: Mapping[int, "Contributor"]) -> bool:
-        """Return whether this client is among the `present` ones, with the same data shard."""
+        """Return whether this client is in `present`, which has the connected clients by shard.
+
+        The client that now has its shard number must also hold the same data.
+        """
         return self.shard in present and self.has_same_data(present[self.shard])
 
     def __str__(self) -> str:
@@ -41,9 +50,10 @@ class Contributor(NamedTuple):
 
 
 def as_contributors(clients: Mapping[int, ConnectedClient]) -> dict[int, Contributor]:
-    """Identify each connected client and its data, to track whose updates are in which sum.
+    """Convert connected clients to `Contributor` records, by shard.
 
-    The result is by shard. Secure aggregation uses it to decide which sums it may reveal.
+    A record identifies a client and its data. Secure aggregation keeps these records to remember
+    which clients were in each sum that it has revealed.
     """
     return {shard: Contributor(shard, each.site, each.name) for shard, each in clients.items()}
 
@@ -58,15 +68,19 @@ class UnmaskedSums:
         self._checksum = checksum(layout.trainable(state.weights))
 
     def contributors(self, state: GlobalState) -> list[list[Contributor]]:
-        """Return the clients in each revealed sum of updates to this model, the latest first."""
+        """Return a list of clients for each sum that secure aggregation has revealed.
+
+        Only sums of updates to the global model in `state` are included, the latest first.
+        """
         note = self._journal.notes.get("unmasked", {})
         sums = note["sums"] if note.get("model") == self.model_checksum(state) else []
         return [[Contributor(*values) for values in stored] for stored in sums]
 
     def model_checksum(self, state: GlobalState) -> str:
-        """Return the checksum of the global model's trainable parameters.
+        """Return a checksum of the global model's trainable parameters, to recognize it later.
 
-        Buffers are left out, since other BatchNorm statistics would not change the training.
+        Buffers are left out. Two models that differ only in their BatchNorm statistics lead to the
+        same updates, so they count as the same model.
         """
         if self._hashed_round != state.round:
             self._checksum = checksum(self._layout.trainable(state.weights))
@@ -74,7 +88,10 @@ class UnmaskedSums:
         return self._checksum
 
     def was_interrupted(self, state: GlobalState) -> bool:
-        """Return whether the server crashed after secure aggregation revealed this round's sum."""
+        """Return whether the last sum that secure aggregation revealed is from an unfinished round.
+
+        That happens if the server crashed after it learned the sum, but before it saved the round.
+        """
         return bool(self._journal.notes["unmasked"]["round"] == state.round + 1)
 
     async def record_if_allowed(
@@ -102,9 +119,12 @@ class UnmaskedSums:
 
 
 class SameOrDisjointSchedule(Schedule):
-    """Samples clients as usual, unless secure aggregation has revealed a sum for this model.
+    """Chooses each round's clients so that comparing two sums cannot reveal one client's update.
 
-    It then asks exactly the clients of such a sum again, or only clients that were in none.
+    Secure aggregation shows the server only a sum of updates. But if a round is repeated from the
+    same global model, two sums that differ by one client would reveal that client's update. So once
+    a sum is revealed, a repeat uses either exactly the same clients, or only clients that were in
+    no such sum. Until then, clients are sampled as usual.
     """
 
     def __init__(
@@ -114,7 +134,12 @@ class SameOrDisjointSchedule(Schedule):
         self._sums = sums
 
     async def wait(self, state: GlobalState) -> list[int]:
-        """Wait until a group of clients is ready whose sum secure aggregation may safely reveal."""
+        """Wait until a round can start under secure aggregation, and return the ready shards.
+
+        If a sum of updates to the current model was already revealed, the round needs either all
+        the clients of that sum, or enough clients that were in no such sum. Raises FedloomError
+        after `wait_timeout`.
+        """
         # Hashing the model is slow, so it is done once here, off the event loop.
         await self.client_manager.compute(lambda: self._sums.model_checksum(state))
         while True:
@@ -129,9 +154,11 @@ class SameOrDisjointSchedule(Schedule):
                 return ready
 
     async def choose(self, state: GlobalState, attempts: Sequence[QueryReplies]) -> Cohort:
-        """Choose a round's clients so that their sum exposes nobody under secure aggregation.
+        """Choose the clients for an attempt at a round under secure aggregation.
 
-        Clients that missed an earlier attempt at the round are avoided.
+        If a sum of updates to the current model was already revealed, choose either the same
+        clients or entirely different ones. Otherwise, subtracting the two sums could expose one
+        client's update. Clients that failed in an earlier attempt at the round are avoided.
         """
         number = state.round + 1
         ready = await self.wait(state)
@@ -148,7 +175,11 @@ class SameOrDisjointSchedule(Schedule):
         return min(cohorts, key=lambda cohort: bool(missed.intersection(cohort.shards)))
 
     def advice(self, state: GlobalState) -> str:
-        """Tell the user which clients secure aggregation needs for a round that keeps failing."""
+        """Return advice for the user about a round that keeps getting too few updates.
+
+        If secure aggregation has already revealed a sum for this round's model, the advice names
+        the clients in that sum. A retry needs either all of them or none of them.
+        """
         sums = self._sums.contributors(state)
         if not sums:
             return super().advice(state)
@@ -158,11 +189,13 @@ class SameOrDisjointSchedule(Schedule):
         )
 
     def _allowed_clients(self, state: GlobalState) -> tuple[list[list[int]], list[int]]:
-        """Return the sets of ready clients whose sum secure aggregation may safely reveal.
+        """Return which ready clients may train without exposing a single client's update.
 
-        The first result lists the sets whose sum was already revealed for this model, and which may
-        be asked again. The second lists the clients that were in no such sum. It is empty if it
-        would have too few clients for a round.
+        Secure aggregation may already have revealed sums of updates to the current model. A new sum
+        must have exactly the same clients as one of those, or share no client with any of them.
+
+        The first result lists the earlier groups whose clients are all ready. The second lists the
+        ready clients that were in no earlier group, and is empty if they are too few for a round.
         """
         sums = self._sums.contributors(state)
         present = as_contributors(self.client_manager.coordinator.ready)
@@ -200,7 +233,10 @@ def _absent(
 def _in_no_sum(
     clients: Iterable[Contributor], sums: Sequence[Sequence[Contributor]]
 ) -> list[Contributor]:
-    """Return the clients whose data is in no sum that secure aggregation has revealed."""
+    """Return those of `clients` whose data did not contribute to any of the `sums`.
+
+    Each entry of `sums` lists the clients in one sum that secure aggregation has revealed.
+    """
     earlier = [client for contributors in sums for client in contributors]
     return [client for client in clients if not any(map(client.has_same_data, earlier))]
 

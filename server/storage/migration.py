@@ -31,10 +31,11 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_notes(notes: dict[str, Any], layout: UpdateLayout, weights: Weights) -> dict[str, Any]:
-    """Add the model's checksum to an old checkpoint's record of a secure aggregation sum.
+    """Add the model's checksum to the note "unmasked" of an old checkpoint, if it is missing.
 
-    Format 1 did not record the model from which a masked sum was unmasked. It was the model in the
-    checkpoint, whose `weights` are given.
+    That note records which clients' updates were summed and revealed by secure aggregation.
+    Checkpoint format 1 did not say which global model those clients trained from. It was always the
+    checkpoint's own model, whose `weights` are given.
     """
     unmasked = notes.get("unmasked")
     if not unmasked or "model" in unmasked:
@@ -60,10 +61,11 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _notes_from_format_1(notes: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Convert format 1's record of a sum that secure aggregation revealed: a round and shards.
+    """Convert the notes of a checkpoint from the old format 1 to format 2.
 
-    The note is dropped if a round with participants has been completed since, because the unmasked
-    sum then came from an older model.
+    Only the note "unmasked" changes. It records the round and the shards of the last sum that
+    secure aggregation revealed. It matters only while the global model is unchanged, so it is
+    dropped if a round with participants has been completed since.
     """
     notes = dict(notes)
     if unmasked := notes.pop("unmasked", None):

@@ -50,10 +50,12 @@ def keeps_first_defaults(folder: Path) -> bool:
 
 
 def stored_schema(folder: Path, experiment: Experiment) -> Schema | None:
-    """Return the table schema (columns and encodings) of a run stored by older releases, if any.
+    """Return the saved table schema of a run that an older release began, or else None.
 
-    Those releases had other rules for identifiers and categories. The schema of any other run is
-    derived again, so that a change to a column that it leaves out is noticed too.
+    The schema lists a table's columns and how each is encoded. Older releases had other rules for
+    identifiers and categories, so their runs must keep the saved schema. Newer runs derive it from
+    the data again when they resume. That way they notice a change even in a column that the saved
+    schema leaves out.
     """
     if not experiment.is_table or experiment.table.text or experiment.files.schema:
         return None

@@ -273,9 +273,10 @@ class RunFolder:
         return names
 
     def _refuse_foreign_files(self, experiment: Experiment) -> None:
-        """Raise InputError if a new run would take the name of a file that it did not write.
+        """Raise InputError if the folder already has a file with a name that a new run needs.
 
-        Moving such a file aside would not do, since it may be the run's own data or schema.
+        Files that the run wrote itself are allowed. Other files are not simply moved to a backup,
+        because they may be the run's inputs, such as its data or its table schema.
         """
         # These are written only after a checkpoint, so any that is here is of another run.
         taken = [
@@ -293,9 +294,11 @@ class RunFolder:
             )
 
     def _claim_files(self, checkpoint: Checkpoint, experiment: Experiment) -> None:
-        """Mark the logs, and any files of an older fedloom version, as belonging to this run.
+        """Record which files in the folder belong to this run, so that it may write to them.
 
-        A file that is not marked would be taken for someone else's, and moved aside.
+        A new run claims its log files. A run from an older fedloom version, which kept no such
+        record, claims all of its files. An unclaimed file would be treated as someone else's, and
+        moved to a backup instead of being updated.
         """
         logs = [EVENTS, HISTORY, SPARE_HISTORY]
         if not has_run(self.path):
@@ -365,7 +368,11 @@ class RunFolder:
             await self._in_worker(partial(self._tensorboard.write, checkpoint.metrics))
 
     def _store(self, checkpoint: Checkpoint, models: dict[str, Checkpoint]) -> list[str]:
-        """Write a checkpoint and its result files, and return the names of those that failed."""
+        """Save a checkpoint, and write the result files, such as metrics.csv, that derive from it.
+
+        `models` holds the models to keep, such as the best so far, by name. Returns the names of
+        the result files that could not be written.
+        """
         # A resumed run could not make up for the model of a round before the checkpoint's.
         round_number = checkpoint.state.round
         if earlier := {n: kept for n, kept in models.items() if kept.state.round < round_number}:
@@ -587,5 +594,9 @@ class RunFolder:
 
 
 def _config_toml(settings: dict[str, Any]) -> bytes:
-    """Return config.toml. It omits `defaults_version`, which a new run from it must not inherit."""
+    """Return the content of config.toml, which lists a run's settings.
+
+    The setting `defaults_version` is left out. It selects which release's default values apply, and
+    a new run that is started from this file should get the current ones.
+    """
     return tomli_w.dumps({k: v for k, v in settings.items() if k != "defaults_version"}).encode()

@@ -20,9 +20,9 @@ class RunTicket:
     """A secret (the ticket) that each site gets on joining a run, to prove later that it took part.
 
     Attributes:
-        secret: What a site gets once it is ready.
-        trusts_claims: Whether an earlier release began the run. Its sites have no ticket, so a
-            claim on a shard of the run counts as proof too.
+        secret: The random bytes that are sent to a site once it is ready to train.
+        trusts_claims: Whether the run began under an older release, which gave out no tickets.
+            A site is then believed if it says that it held one of the run's shards.
     """
 
     secret: bytes
@@ -37,8 +37,9 @@ class RunTicket:
     def is_proven(self, proofs: Iterable[bytes], certificate: bytes) -> bool:
         """Return whether a client has proved that it took part in this run.
 
-        Each of its `proofs` is a hash of a run's secret (its ticket) and a server's certificate.
-        One must match this run's secret and `certificate`.
+        Every site gets the run's secret when it joins. To prove that it knows the secret, a client
+        sends a hash of the secret and the server's TLS `certificate`. `proofs` holds the hashes
+        that the client sent, and one correct hash is enough.
         """
         expected = ticket_proof(self.secret, certificate)
         return any(hmac.compare_digest(proof, expected) for proof in proofs)

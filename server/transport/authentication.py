@@ -135,10 +135,12 @@ class InviteFile:
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Refuses a gRPC call whose headers have no valid token, before any message is read.
+    """Refuses a gRPC call whose headers have no valid access token, before any message is read.
 
-    With `named_only`, the shared invite's `code` is accepted only for the status, and only if
-    `is_operator` finds the operator's proof in the headers. Health checks need no token.
+    A token comes from one site's own (named) invite, or from `code`, the invite that all sites may
+    share. With `named_only`, the shared invite cannot be used to join. It then works only for
+    asking the run's status, and only if `is_operator` confirms that the caller is the person who
+    runs the server. Health checks need no token.
     """
 
     def __init__(

@@ -38,9 +38,11 @@ class MaskingCodec(Codec):
         return 8 * (self.layout.size + TRAILER_LENGTH) + HEADER_BYTES
 
     def encode(self, trained: TrainingResult, turn: ClientRoundInputs) -> tuple[Weights, Vectors]:
-        """Check and weight a client's update, and add the random masks of secure aggregation.
+        """Encode a client's update for secure aggregation, which hides it under random masks.
 
-        The client checks the server's limits itself, because the server cannot read the result.
+        The update is multiplied by the client's weight in the mean, and converted to integers
+        before the masks are added. The server cannot read the result, so the client itself checks
+        that the update's values are within the server's limits.
         """
         assert self.mask, "only a client encodes"
         with_extras = attach_extras(trained.new, trained.extras)

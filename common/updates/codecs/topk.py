@@ -17,7 +17,11 @@ from .int8 import Int8
 
 
 class TopK(Int8):
-    """Keeps the largest values, quantizes them to 7 steps on each side, and deflates the result."""
+    """Compresses an update by setting all values to zero except those of the largest magnitude.
+
+    The remaining values are scaled and rounded to integers from -7 to 7. The result is then
+    compressed with zlib.
+    """
 
     levels = 7
     feedback = True
