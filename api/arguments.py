@@ -63,10 +63,10 @@ def run_settings(
 
 @contextmanager
 def output_folder(values: Mapping[str, Any]) -> Iterator[OutputSettings]:
-    """Yield the output settings, with a new numbered run folder unless `out` names one.
+    """Yield the settings that say where a run started from Python writes its results.
 
-    The settings cannot show that a program's model or data has changed, so a call without `out`
-    never resumes an earlier run.
+    If `out` names no folder, a new numbered one is created under runs/. Such a call never resumes
+    an earlier run, because the settings cannot show that a program's model or data has changed.
     """
     if "out" in values:
         yield OutputSettings.from_values(values)

@@ -318,7 +318,11 @@ def _client_worker(
 
 
 def _prepare(values: Mapping[str, Any], code: UserCode, thread: CallingThread) -> PreparedRun:
-    """Prepare a run whose `on_round` callback is executed on the user's own thread."""
+    """Prepare a run from its settings and the user's code.
+
+    The run will have a thread of its own. The user's `on_round` callback is wrapped, so that it is
+    still executed on the thread that called fedloom.
+    """
     if code.on_round:
         code = replace(code, on_round=partial(thread.call, code.on_round))
     return prepare_run(values, code)

@@ -15,7 +15,10 @@ from . import terminal
 
 
 class LayoutSettings(SettingsGroup):
-    """The settings of other groups that say how the user's images are read."""
+    """The flags of `fedloom partition` that say how to read a user's own images.
+
+    In the other commands, these flags belong to other groups of settings.
+    """
 
     title = "Your own images"
 

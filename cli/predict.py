@@ -109,7 +109,11 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 
 def _choose_top(predictions: "Predictions", requested: int | None) -> int | None:
-    """Return how many classes to print for each input, or None to print a table of all outputs."""
+    """Return how many of the most likely classes to print for each input.
+
+    `requested` is the value of --top. None means that a table of all the model's outputs is printed
+    instead.
+    """
     if predictions.captions is None:
         if requested:
             raise InputError(

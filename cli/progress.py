@@ -121,7 +121,10 @@ def _live_display(view: "RunView", with_clients: bool) -> RenderableType:
 
 
 def _describe_trend(metric: str, scores: list[float]) -> str:
-    """Return a metric's latest value, and a sparkline of its scores that covers at least 0 to 1."""
+    """Return a metric's latest value, followed by a one-line chart of its scores so far.
+
+    The chart's scale runs from 0 to 1, and is widened if a score lies outside that range.
+    """
     from ..server.evaluation.scores import format_value, metric_title
 
     levels = "_.-=*#" if terminal.console.options.ascii_only else "▁▂▃▄▅▆▇█"

@@ -81,10 +81,10 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 def _open_run_or_use_digits(
     given: dict[str, Any], values: dict[str, Any], limits: ServerLimits, stack: ExitStack
 ) -> "Run":
-    """Open the run, and use the digits data set if the default one cannot be downloaded.
+    """Open a run. If the default data set cannot be downloaded, train on digits instead.
 
-    The run is closed with the ExitStack `stack`. `given` holds the settings as the user gave them,
-    and `values` the completed ones.
+    Digits is a small built-in set of 8x8 images. `given` holds only the settings that the user
+    gave, and `values` holds them with the defaults filled in. The run is closed when `stack` exits.
     """
     from ..common.data.download import DatasetUnreachableError
     from ..lab.run_setup import resolve_command_settings

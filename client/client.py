@@ -33,11 +33,10 @@ from .state import RunStateDir, StateStore
 
 
 def find_state(welcome: Welcome, handler: RequestHandler, state_dir: RunStateDir) -> int:
-    """Find the folder in which a client has saved its state for this run, such as before a restart.
+    """Point `state_dir` at the folder where this client saved its state before a restart.
 
-    `state_dir` is pointed at that folder. Returns the number that identifies the client's data,
-    under which the state is saved. Raises PreflightError if the client has trained in the run with
-    other data or code.
+    Returns the number under which the state is saved. That number identifies the client's data.
+    Raises PreflightError if the client has already trained in this run with other data or code.
     """
     fingerprint = handler.data.fingerprint
     if handler.trainer.task.has_private_data:
@@ -160,10 +159,11 @@ class Client:
                 )
 
     def _score_initial_model(self, request: Request, on_step: OnStep) -> None:
-        """Score the initial global model on the client's holdout, for the client's own log.
+        """Score the global model on the client's held-out data before any training.
 
-        This is done in round 1, if the task wants that score and the privacy settings stop the
-        server from asking for it.
+        The score goes only into the client's own log. Normally the server asks for this score. The
+        client computes it unasked in round 1 if the task wants it and privacy forbids sending
+        metrics.
         """
         handler = self.handler
         holdout = handler.data.holdout

@@ -103,12 +103,18 @@ class RequestHandler:
 
     @property
     def tokens(self) -> int:
-        """The number of training tokens that the client reports, or 0 if none or private."""
+        """The number of training tokens that the client reports to the server.
+
+        It is 0 if the loss is not averaged over tokens, or if privacy forbids sending the number.
+        """
         return self.data.shard.num_tokens if self.privacy.sends_sums else 0
 
     @property
     def weight(self) -> int:
-        """The weight of this client's update in the mean."""
+        """The weight of this client's update when the server averages all clients' updates.
+
+        It is the number of training tokens that the client reports, or else the number of samples.
+        """
         return self.tokens or self.samples
 
     def answer(
@@ -191,7 +197,11 @@ class RequestHandler:
         return HandlerOutput(Reply(response), upload, new_state)
 
     def start_round(self, request: Request, state: bytes | None) -> ClientRoundInputs:
-        """Restore the client's state from its last round, and return its inputs for this round."""
+        """Prepare a training round from the server's request and the client's saved state.
+
+        Returns what training needs, such as the strategy's state and the personalized layers. The
+        model's attributes outside its state_dict are restored too.
+        """
         work = request.work
         assert isinstance(work, TrainRequest)
         for transform in self.transforms:  # A transform may refuse the request before any training.
@@ -224,7 +234,11 @@ class RequestHandler:
     def _encode_state(
         self, trained: TrainingResult, turn: ClientRoundInputs, codec_state: Weights
     ) -> bytes:
-        """Return the state that the client needs in its next round, or b"" if it keeps none."""
+        """Serialize what the client carries over to its next round, such as its personal layers.
+
+        The result is b"" if there is nothing to keep, or if the privacy settings forbid keeping
+        state.
+        """
         state = ClientState(
             strategy=trained.state,
             codec=codec_state,
@@ -299,9 +313,10 @@ class RequestHandler:
         return HandlerOutput(Reply(sent), evaluation=own)
 
     def _own_scores(self, data: Shard, round_number: int, on_step: OnStep) -> EvaluateResponse:
-        """Score the loaded model on some samples, before any private score is removed.
+        """Score the loaded model on `data`, and return all the scores, including private ones.
 
-        There may be no samples at all.
+        The caller must remove any scores that may not be sent to the server. If `data` is empty,
+        there are no scores.
         """
         tally: list[float] = []
         scores = self.score(data, round_number, on_step, tally) if data else {}
@@ -313,9 +328,10 @@ class RequestHandler:
         return shareable_scores(own, pooling, is_masked=is_masked) if self.data.is_site else own
 
     def _loaded_model(self, round_number: int, on_step: OnStep) -> LoadedModel:
-        """Bundle the loaded model with its device and a function that scores it on some data.
+        """Return the loaded model, with its device and functions that score it on any data.
 
-        A `ModelStatistic`, such as the validation scores, is computed from this bundle.
+        This is what a `ModelStatistic` receives. Such a statistic is a value that the server asks
+        for and that depends on the model, such as the validation scores.
         """
         pooling = self.trainer.task.pooled_metrics
 
@@ -338,9 +354,11 @@ class RequestHandler:
         on_step: OnStep,
         tally: list[float],
     ) -> Comparison:
-        """Score the final global model, and a model that is trained on this client's data alone.
+        """Compare the final global model with a model trained on this client's data alone.
 
-        For a table, the counts and sums behind the global model's metrics are added to `tally`.
+        This method trains the second model, and scores both on the client's held-out data. For
+        tabular data, the list `tally` receives the counts and sums from which the global model's
+        metrics are computed.
         """
         final_model, initial_weights = _split_initial_weights(models)
         self.load_for_scoring(final_model, state)

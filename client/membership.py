@@ -55,9 +55,10 @@ class Membership:
 
     @property
     def has_lost_path(self) -> bool:
-        """Whether the site's data has no path, or has been moved or deleted since it joined.
+        """Whether this record lacks a data path that still exists.
 
-        The path then cannot be used to tell this site from another.
+        Either the site's data never had a path, or it has since been moved or deleted. The path
+        then cannot be used to tell this site from another on the same machine.
         """
         return not (self.data_path and Path(self.data_path).exists())
 
@@ -89,8 +90,9 @@ class Memberships:
     def moved_claims(self) -> list[ShardClaim]:
         """Return the shard numbers that this client may have had before its data was moved.
 
-        They belong to sites on this machine whose data is no longer at its recorded path. The
-        client asks the server for one of them.
+        This machine records the data path and the shard number of each site that joins a run. If a
+        recorded path no longer exists, this client may be that site with its data in a new place.
+        So the client asks the server for one of those numbers.
         """
         if not self._data_path:
             return []
@@ -102,12 +104,14 @@ class Memberships:
     def join(
         self, welcome: Welcome, parts: Sequence[FingerprintPart], state_folder: str, state_key: int
     ) -> Membership:
-        """Create and return the record that this site is joining a run with this data and code.
+        """Create and return a record that says that this site is joining a run.
 
-        `admit` saves the record once the server has accepted the client. If the site has joined
-        before, it keeps the folder and the key under which its training state was saved, so that it
-        finds that state again. Raises PreflightError if the site has trained in this run with other
-        data or code.
+        The record holds hashes of the site's data and code. It is not saved until the server has
+        accepted the client and `admit` is called.
+
+        A site that has joined before keeps its earlier `state_folder` and `state_key`, so that it
+        finds its saved training state again. Raises PreflightError if the site has already trained
+        in this run with other data or code.
         """
         joined = Membership(
             run=run_tag(welcome.run),
@@ -147,9 +151,10 @@ class Memberships:
             self._store(replace(self._current, has_trained=True))
 
     def check_for_result(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> int:
-        """Return the shard that the site held in a finished run, which the server may not know.
+        """Check that this site may receive a finished run's model, and return its shard number.
 
-        Raises NotAMemberError unless the site took part in the run with this data and code.
+        The number comes from the site's own record if it has one, since the server may not know it.
+        Raises NotAMemberError unless the site took part in the run with its present data and code.
         """
         if membership := self._find(welcome, parts):
             return membership.shard
@@ -161,7 +166,10 @@ class Memberships:
         return welcome.shard
 
     def _find(self, welcome: Welcome, parts: Sequence[FingerprintPart]) -> Membership | None:
-        """Return the record of an earlier join of this run with the same data and code, if any."""
+        """Return the stored record that shows that this site has joined the run before, or None.
+
+        A record matches only if its hashes of the data and the code equal those in `parts`.
+        """
         same = [
             each for each in self._read(welcome.run) if not first_change(each.fingerprint, parts)
         ]
@@ -170,12 +178,12 @@ class Memberships:
     def _changes_of_this_site(
         self, welcome: Welcome, parts: Sequence[FingerprintPart]
     ) -> list[tuple[Membership, FingerprintPart]]:
-        """Find earlier joins of this run by this site that had other data or code.
+        """Find the times that this site joined the run before, but with other data or code.
 
-        Each stored record is returned with the first thing that has changed.
+        Returns pairs of a stored record and the first piece of data or code that has changed since.
 
-        A site is known by its name or the path of its data. Without a path, it is known by the
-        shard that it takes over.
+        A record counts as this site's if it has the same site name or the same data path. A record
+        without an existing data path also counts if it has the same shard number.
         """
         changes = []
         for each in self._read(welcome.run):

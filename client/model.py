@@ -64,7 +64,10 @@ class LocalModel:
 
     @property
     def frozen(self) -> FrozenTensors:
-        """Return the names and checksum of the frozen tensors, hashing them only after a change."""
+        """Return the names of the model's frozen tensors, and a checksum of their values.
+
+        The checksum is cached, and is computed again only if a frozen tensor has changed.
+        """
         marks = self._sample_frozen()
         if self._frozen is None or marks != self._frozen_marks:
             self._frozen = FrozenTensors.of(self.frozen_tensors(), self.layout.frozen)
@@ -72,9 +75,10 @@ class LocalModel:
         return self._frozen
 
     def frozen_tensors(self) -> Weights:
-        """Return views of the model's frozen tensors, as all clients have them.
+        """Return the model's frozen tensors, without copying them.
 
-        Personalized layers, which differ between clients, are given at their initial values.
+        The result is the same on every client. It includes the personalized layers, but at their
+        initial values, since their trained values differ between clients.
         """
         non_frozen = {entry.name for entry in self.layout.entries}
         return views_of(self.module, without=non_frozen) | self._initial_personal
@@ -152,9 +156,10 @@ class LocalModel:
     def verifying_once(
         self, model: GlobalModel | None, *, is_read_only: bool = False
     ) -> Iterator[None]:
-        """Verify a global model's checksum only the first time that it is loaded in this block.
+        """Skip repeated checksum checks of one global model inside a `with` block.
 
-        `is_read_only` promises that nothing else in the block changes the module.
+        The checksum is verified the first time that `model` is loaded in the block. Set
+        `is_read_only` if nothing else in the block changes the client's copy of the model.
         """
         self._verify_once = model
         self._is_read_only = is_read_only
@@ -196,11 +201,11 @@ class ModelCopies:
         self._copies: list[LocalModel] = []
 
     def for_round(self, start: Weights, personal: Weights) -> Callable[[Tensor], nn.Module]:
-        """Return a function with which a strategy gets a frozen model copy with given parameters.
+        """Return a function that turns a flat vector of parameters into a frozen model.
 
-        It is `LocalRound.model_with` for one round of one client, and takes the parameters as a
-        flat vector. The copy's other tensors are those in `start` and `personal`, as at the start
-        of the round.
+        A strategy calls it as `LocalRound.model_with`, during one round of one client. Tensors that
+        are not in the vector come from `start` (the weights at the start of the round) and
+        `personal` (the client's personalized layers).
         """
         loaded_vectors: list[Tensor] = []
 
@@ -229,7 +234,11 @@ class ModelCopies:
 
 
 def load_cached_frozen(model: LocalModel, key: str, cache_dir: Path) -> None:
-    """Load the frozen tensors with the checksum `key` from the cache, if it has them intact."""
+    """Load a model's frozen tensors from the client's disk cache, if they are there.
+
+    `key` is the checksum of the wanted tensors. A missing or damaged file is ignored, since the
+    server then sends the tensors.
+    """
     with suppress(OSError, ValueError, KeyError, RuntimeError):  # The server then sends them.
         tensors = decode(BaseModelCache(cache_dir).path(key, ".safetensors").read_bytes())
         if checksum(tensors) == key:

@@ -119,10 +119,11 @@ def _is_immutable(value: object) -> bool:
 
 
 class _RestrictedPickler:
-    """A pickler that stores classes, functions and the model's own parts as keys of a registry.
+    """A pickler whose pickles cannot import any code when they are loaded.
 
-    Loading a pickle therefore cannot import any code. Until `is_closed` is set, pickling adds each
-    class or function that it meets to the registry.
+    It keeps a registry of classes, functions, and the model's layers and tensors. A pickle stores
+    only an object's key in that registry. Pickling adds each new class or function to the registry
+    until `is_closed` is set, and refuses it from then on.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -163,7 +164,11 @@ class _RestrictedPickler:
         return Unpickler(io.BytesIO(content)).load()
 
     def _to_reference(self, value: object) -> object:
-        """Return the key to pickle in place of a value such as a class, or None to pickle it."""
+        """Return the placeholder to pickle in place of a value, or None to pickle it normally.
+
+        A class, a function or a layer of the model is replaced by its key in this pickler's
+        registry. A tensor that is not registered is replaced by its bytes.
+        """
         if key := self._keys_by_id.get(id(value)):
             return key
         if isinstance(value, Tensor):
@@ -175,7 +180,11 @@ class _RestrictedPickler:
         return self._register(getattr(value, "__qualname__", type(value).__name__), value)
 
     def _from_reference(self, reference: str | tuple[bytes, bool]) -> object:
-        """Return the object that a key in a pickle stands for, or decode a stored tensor."""
+        """Turn a placeholder in a pickle back into the object that it stands for.
+
+        A placeholder is either the key of a registered object, such as a class, or a tensor's
+        bytes.
+        """
         if isinstance(reference, str):
             return self._objects[reference]
         content, is_cpu = reference
@@ -183,7 +192,10 @@ class _RestrictedPickler:
         return tensor if is_cpu else tensor.to(self._device)
 
     def _register(self, name: str, value: object) -> str:
-        """Register an object, such as a class, and return a unique key for pickles to use."""
+        """Add an object, such as a class, to this pickler's registry, and return its unique key.
+
+        Pickles store that key in place of the object.
+        """
         self._name_counts[name] += 1
         key = f"{name} {self._name_counts[name]}"
         self._objects[key] = value

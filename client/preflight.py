@@ -69,7 +69,11 @@ def run_preflight(trainer: Trainer, shard: Shard, *scored: Shard | None) -> None
 
 
 def _loadable(weights: Weights, model: nn.Module) -> Weights:
-    """Return the tensors of `weights` that still fit the model, whose buffers may have grown."""
+    """Return the saved tensors that can still be loaded into the model.
+
+    A tensor is left out if the model no longer has it, or has it in another size. For example, a
+    buffer may have grown since the weights were saved.
+    """
     current = model.state_dict()
     return {
         name: tensor

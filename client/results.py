@@ -101,9 +101,11 @@ def collect_results(
 
 
 def _split_models(handler: RequestHandler, sent: GlobalModel) -> tuple[GlobalModel, GlobalModel]:
-    """Split the server's last tensors into the final model and the model to score on the holdout.
+    """Separate the two models that the server may send at the end of a run.
 
-    The two differ if the final model, such as a regression, was also fitted on the held-out rows.
+    Returns the final model, and the model to score on the client's held-out rows. They are usually
+    the same. But a final regression is fitted on the held-out rows too, so the server also sends a
+    second model that has not seen them.
     """
     final = {
         name: tensor

@@ -59,9 +59,10 @@ def make_loader(
 
 
 def has_untimed_task(files: ClientFiles) -> bool:
-    """Return whether the client's --task file has code that cannot report its progress.
+    """Return whether the client's --task file has code that runs without reporting progress.
 
-    This reads the file, and so also reports any error in it before the client connects.
+    A custom `fit` function is an example, since fedloom cannot see its steps. This function reads
+    the file, so any error in it is reported before the client connects.
     """
     if not files.task:
         return False
@@ -176,10 +177,10 @@ class ClientRunner:
         )
 
     async def load(self, welcome: Welcome, sent: bytes | None, progress: WorkProgress) -> Ready:
-        """Load the client's assigned data and model, and return the message that it is ready.
+        """Load the client's data and model, and return its `Ready` message for the server.
 
-        Data that is already loaded is kept. `sent` is the shard or the pretrained model's
-        configuration, if the server has sent one.
+        Data that is already loaded is kept. `sent` holds any bytes that the server has sent for
+        this step: the client's share of a data set, or a pretrained model's configuration.
         """
 
         def work() -> Ready:
@@ -262,9 +263,11 @@ class ClientRunner:
         await self._in_thread(partial(self._finish, run, final, ending, epsilon), WorkProgress())
 
     async def leave_after_error(self, error: FedloomError, *, is_server_gone: bool) -> None:
-        """Keep the last global model and the privacy statement of a client that cannot go on.
+        """Save the last global model and a privacy statement when an error stops the client.
 
-        If the server is gone, that may be the model which an earlier process of this client saw.
+        The statement tells the user what has left the site. If the client was restarted and the
+        server is gone, the model that the client stored before the restart is used. Nothing is
+        saved if the client has no result folder.
         """
         ending = f"The site left before the end of the run: {error}"
 
@@ -357,7 +360,10 @@ class ClientRunner:
         return handler
 
     def _reclaim_shard(self, welcome: Welcome, handler: "RequestHandler") -> "Client":
-        """Open the state that this client saved before a restart, for its personalized layers."""
+        """Rebuild a restarted client, so that it can read the state that it saved earlier.
+
+        That state holds the client's personalized layers, which its final model needs.
+        """
         from .client import Client
 
         client = Client(welcome, handler, self.state_dir, self.machine.cache_dir, self.log)
@@ -371,7 +377,11 @@ class ClientRunner:
         state: bytes | None,
         client: "Client | None",
     ) -> "ClientResults":
-        """Score a model, and add the scores that this client has stored during the run."""
+        """Return a client's results: a received global model, and the client's scores.
+
+        The model is scored now. The scores that the client stored in earlier rounds are included
+        too.
+        """
         from .client import find_state
         from .results import collect_results
 

@@ -143,9 +143,11 @@ def build_request_handler(
     on_progress: OnProgress = lambda *_: None,
     scratch: Path | None = None,
 ) -> RequestHandler:
-    """Build the request handler of a real or virtual client, with the parts that the run needs.
+    """Build the object that answers the server's requests for a real or a simulated client.
 
-    `scratch` is a folder for features that a virtual client would otherwise compute in each round.
+    It gets the compression, privacy protection and simulated attack that the run's settings ask
+    for. `scratch` is a folder for caching the outputs of a model's frozen layers, which a simulated
+    client would otherwise compute again in each round.
     """
     experiment = trainer.experiment
     strategy = trainer.strategy

@@ -74,9 +74,10 @@ class StateStore:
         return None
 
     def save(self, request: Request, content: bytes) -> None:
-        """Store the state that a training request has led to, and delete the obsolete states.
+        """Save the client's state after a training request, and delete states no longer needed.
 
-        If writing raises an OSError, the state is still held in memory.
+        The state from the last update that the server accepted is kept, in case it rejects this
+        one. If writing raises an OSError, the new state is still held in memory.
         """
         accepted_tag = self._exchange_tag(request.last_counted)
 
@@ -112,9 +113,10 @@ class StateStore:
         return []
 
     def _exchange_tag(self, exchange: str) -> str:
-        """Return a hash for a state file's name, from a request's ID and the ID of the data.
+        """Return the part of a state file's name that says which request produced the state.
 
-        The request's ID (`exchange`) tells apart repeated attempts at the same round.
+        It is a hash of the request's ID (`exchange`) and of the number that identifies the client's
+        data. Repeated attempts at one round have different IDs, and so get different files.
         """
         return _short_hash(f"{self._key} {exchange}".encode())
 
@@ -133,38 +135,49 @@ class RunStateDir:
     def join(self, welcome: Welcome, fingerprint: Sequence[FingerprintPart], key: int) -> int:
         """Register the client in a run, and find the folder with any state that it saved earlier.
 
-        The client's data and code must be the same as when it last trained in the run. Returns the
-        number under which its state is saved. That is `key`, a number derived from the client's
-        data, unless the rows had another order when the client first joined.
+        The client's data and code must be the same as when it last trained in the run.
+
+        Returns the number under which the state is saved. Normally that is `key`, which is derived
+        from the client's data. Reordering the rows changes `key`, so a client that has joined
+        before keeps its first number.
         """
         membership = self.memberships.join(welcome, fingerprint, self.root.name, key)
         self.root = self.root.with_name(membership.state_folder)
         return membership.state_key
 
     def claims(self) -> list[ShardClaim]:
-        """Return the shard numbers to ask the server for after a restart. Here there are none."""
+        """Return an empty list, since a client of `fedloom run` does not ask for an old shard.
+
+        The subclass `StateDir` returns the shard numbers that a restarted client can ask to get
+        back.
+        """
         return []
 
     def lock_shard(self, folder: Path) -> None:
-        """Mark a shard's folder as in use by this process. This class needs no lock."""
+        """Do nothing, since the clients of `fedloom run` need not lock their shard's folder.
+
+        The subclass `StateDir` locks the folder, to show other clients that it is in use.
+        """
 
     def close(self) -> None:
         """Release the lock on the shard's folder, if there is one."""
 
     def site_id(self, run: str, key: int) -> str:
-        """Return an anonymous name for this site, derived from `key`, which identifies its data.
+        """Return an anonymous name for this site in one run.
 
-        The name reveals nothing about the data.
+        The name is a hash of the run's id, a random secret, and `key`, a number that identifies the
+        site's data. Because of the secret, it reveals nothing about the data.
         """
         return hashlib.sha256(self._secret + f"{key} {run}".encode()).hexdigest()[:32]
 
 
 class StateDir(RunStateDir):
-    """The folder in which a standalone client stores its state and finds its earlier shards.
+    """The folder in which a separately started client saves its state, to survive a restart.
 
-    The clients on one machine share the folder. Each locks the subfolder of the shard that it
-    holds, so a new process claims only the shards of clients that have ended. A client that cannot
-    write to the disk claims nothing.
+    The clients on one machine share this folder, which has a subfolder for each shard (one client's
+    share of the data). A running client locks its shard's subfolder. So a new process asks the
+    server to give back only shards whose clients have ended. A client that cannot write to the disk
+    asks for none.
 
     Args:
         parent: The folder that `--state-dir` names.
@@ -206,9 +219,10 @@ class StateDir(RunStateDir):
         return claims + self.memberships.moved_claims()
 
     def lock_shard(self, folder: Path) -> None:
-        """Create and lock a shard's folder, in place of any that this process has locked before.
+        """Create and lock a shard's folder, to show other clients that it is in use.
 
-        This also loads the stored secret that keeps `site_id` the same across restarts.
+        Any lock that this process held before is released. This also loads the random secret from
+        which `site_id` derives the site's anonymous name, so that the name survives a restart.
         """
         self.close()
         with suppress(OSError), self._root_locked():
@@ -228,9 +242,10 @@ class StateDir(RunStateDir):
 
     @contextmanager
     def _root_locked(self) -> Iterator[None]:
-        """Let one client at a time take or test the locks on shards.
+        """Hold a lock on the whole state folder, while one shard's lock is taken or tested.
 
-        Testing a shard's lock takes it for a moment, which another client must not mistake for use.
+        Testing whether a shard is locked takes its lock for a moment. Without this outer lock,
+        another client could see that and conclude that the shard is in use.
         """
         self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.root.mkdir(0o700, exist_ok=True)

@@ -1,7 +1,8 @@
 """Comparing the global model with a model that one site trains alone, for `--compare-alone`.
 
-The site scores both models on its holdout. The jackknife leaves out the same rows for both, so the
-interval of their difference is a paired one.
+The site scores both models on its held-out rows. Confidence intervals come from the jackknife,
+which scores a model again with each group of rows left out in turn. The same groups are left out
+for both models, so the difference between their scores gets an interval too (a paired interval).
 """
 
 import copy

@@ -75,9 +75,10 @@ class Trainer:
         data: Shard,
         on_step: OnStep,
     ) -> LocalRound:
-        """Build the object that gives a strategy's hooks the details of a client's round.
+        """Build the `LocalRound` object, which tells a strategy about a client's current round.
 
-        `old` has the weights before local training, and `start` is the same as a flat vector.
+        `old` holds the model's tensors before local training. `start` holds its parameters at that
+        time, as one flat vector.
         """
         layout = self.model.layout
         settings = self.experiment.training.model_copy(update={"lr": turn.request.lr})
@@ -135,9 +136,10 @@ class Trainer:
     def train_locally(
         self, local: LocalRound, data: Shard, key: int, hook: CorrectionHook
     ) -> MetricsAndSteps:
-        """Train for the round's local epochs, with the gradient correction that `hook` returns.
+        """Train the model on `data` for one round's local epochs.
 
-        All randomness follows from the run's seed, the round and the client's `key`.
+        `hook` lets the strategy supply a correction that is added to the gradients in each step.
+        All randomness follows from the run's seed, the round, and `key`, a number for this client.
         """
         seed = self.experiment.schedule.seed
         settings = local.settings

@@ -146,7 +146,12 @@ class DPSGDTrainer(Trainer):
         return {}, num_steps
 
     def _clipping_class(self, data: Shard) -> type[PerSampleClipping]:
-        """Return the quickest way to clip these records' gradients that is correct for them."""
+        """Choose the class that clips each record's gradient in DP-SGD.
+
+        If the rows form groups, such as patients, each group is clipped as a whole. Otherwise,
+        Opacus's fast ghost clipping is used where it is safe, and else one record is clipped at a
+        time.
+        """
         if data.groups is not None:
             return GroupClipping
         return GhostClipping if self._can_use_ghost_clipping else PerSampleClipping

@@ -1,8 +1,8 @@
 """A client's ledger: a file that records how much of its privacy budget the client has spent.
 
-No server chooses the file, and it outlives runs, servers and this process. A record is exposed by
-the DP-SGD steps of record DP and by the uploads of local DP alike, so the budget holds for their
-composition.
+No server chooses the file, and it outlives runs, servers and this process. Two things spend the
+budget: DP-SGD steps under record-level differential privacy (DP), and noisy uploads under local DP.
+Both reveal something about the same records, so the budget limits their combined cost.
 """
 
 import json
@@ -71,9 +71,10 @@ class LedgerContents(BaseModel):
         return NoisyUploads(self.cost)
 
     def record_releases(self) -> tuple[NoisySums, ...]:
-        """Return the DP-SGD steps of all runs, in the form from which epsilon is computed.
+        """Return the DP-SGD steps of all runs, as input for computing the privacy cost (epsilon).
 
-        That epsilon is for adding or removing one record, or one group of records, as `unit` says.
+        Steps with the same sampling rate and noise level are counted together. The resulting
+        epsilon is for adding or removing one record, or one group of records if `unit` is "group".
         """
         is_for_records = self.unit == "record"
         steps = Counter[tuple[float, float, bool]]()
@@ -89,8 +90,9 @@ class LedgerContents(BaseModel):
     def total_epsilon(self, delta: float, *, is_replaced: bool = False) -> float:
         """Return the privacy cost (epsilon) of all of this client's runs together.
 
-        It is for adding or removing one record, or one group of records, as `unit` says. With
-        `is_replaced`, it is for replacing one.
+        By default, epsilon limits how much adding or removing one record can affect the results.
+        With `is_replaced`, it limits the effect of replacing one record by another. If `unit` is
+        "group", a whole group of records takes the place of one record.
         """
         uploads = self.local_releases()
         if not self.records:
@@ -264,7 +266,11 @@ class Ledger:
 
 
 def _unit_spending(contents: LedgerContents, scope: str, delta: float) -> EpsilonSpent:
-    """Return the epsilon spent for each record or group of records, to show to the user."""
+    """Return the total privacy cost (epsilon) in a client's ledger, with a label for the user.
+
+    The ledger is the file that records the client's privacy spending. The cost applies to any one
+    record, or to any one group of records, such as a patient's rows.
+    """
     return EpsilonSpent(
         f"Each {contents.unit} {scope}, by the ledger",
         epsilon=contents.total_epsilon(delta),

@@ -64,7 +64,10 @@ class MaskingSecrets:
         return PublicKeys(masks.public_key(self.mask_seed), masks.public_key(self.seal_seed))
 
     def require_enough(self, num_clients: int) -> None:
-        """Refuse secure aggregation among too few clients, whose sum would expose this upload."""
+        """Raise BadReplyError if too few clients remain for secure aggregation.
+
+        A sum over too few clients would reveal too much about this client's own upload.
+        """
         if num_clients < masks.min_survivors(len(self.peer_keys)):
             raise BadReplyError(f"{num_clients} clients are too few for secure aggregation")
 
@@ -166,7 +169,10 @@ class SecureAggregationClient:
         return RevealedShares(revealed)
 
     def _begin_stage(self, number: int, stage: MaskingStage) -> MaskingSecrets:
-        """Return a round's secure aggregation secrets, or refuse a stage that is out of order."""
+        """Move secure aggregation on to `stage`, and return the client's secrets for the round.
+
+        Raises BadReplyError unless `stage` is the very next stage of round `number`.
+        """
         secrets = self._secrets
         if not secrets or secrets.round != number or secrets.stage + 1 != stage:
             raise BadReplyError("it has missed a stage of secure aggregation, or done this one")

@@ -1,8 +1,11 @@
 """Applying a run's privacy mechanisms on a client.
 
-Each class in `common/privacy/mechanisms.py` may have a client half. Local DP adds transforms,
-record DP replaces the trainer, and secure aggregation replaces the codec. Central DP has none: it
-only limits what the client sends, which the request handler reads from the `Privacy` class.
+The mechanisms are defined in `common/privacy/mechanisms.py`. Local differential privacy (DP) clips
+each update and adds noise to it. Record-level DP replaces the trainer with one that runs DP-SGD.
+Secure aggregation replaces the codec, which encodes updates for upload, with one that masks them.
+
+Central DP needs no setup here. It only limits what the client sends, and the request handler reads
+those limits from the `Privacy` class.
 """
 
 from pathlib import Path
@@ -43,8 +46,8 @@ def apply_privacy(
     This first checks that the run's privacy mechanisms can protect the model.
 
     Args:
-        trainer: The client's trainer, of the class that `private_trainer_class` asks for.
-        codec: The codec that the client would use without any privacy.
+        trainer: The client's trainer. Under record-level DP, it must be a `DPSGDTrainer`.
+        codec: The object that would encode the client's updates for upload without any privacy.
         masker: The client's secrets for secure aggregation.
         ledger: The client's record of its privacy spending, if it keeps one.
     """

@@ -1,12 +1,13 @@
 """Removing from a site's replies the scores that cover fewer than five rows.
 
-A holdout of fewer than five rows gives no score at all. If one class of a table's holdout has from
-one to four rows, the counts behind the metrics (the *tally*) stay at the site, and so do the
-metrics that are computed class by class: each would describe those few rows, and its denominator
-would give their number.
+A site with fewer than five held-out rows sends no score at all. If one class of a table has from
+one to four held-out rows, the site keeps back the metrics that are computed class by class. Such a
+metric would describe those few rows, and its denominator would reveal their number. The site also
+keeps back its *tally*: the counts from which the metrics are computed.
 
-If secure aggregation hides each site's sums, it is used for the counts by class too. No site then
-sends its own in the clear, since the total less the others would give one that is withheld.
+If secure aggregation hides each site's sums, the counts by class are summed that way too, and no
+site sends them openly. Otherwise the server could subtract the open counts from the total, and so
+learn the counts that one site has kept back.
 """
 
 from collections.abc import Collection, Sequence
@@ -38,8 +39,8 @@ def shareable_scores(
 ) -> EvaluateResponse:
     """Return a site's scores without those that cover too few rows to be sent.
 
-    With `is_masked`, the scores by class are removed too, since secure aggregation sums their
-    counts.
+    Set `is_masked` if the counts for each class are summed by secure aggregation. The metrics that
+    are computed class by class are then removed too, since they would reveal those counts.
     """
     metrics = [*own.scores, *own.undefined]
     withheld = metrics_to_withhold(metrics, own.samples, own.tally, pooling, is_masked)

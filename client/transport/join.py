@@ -132,7 +132,11 @@ class _ReconnectLoop:
         hello.claims.extend(map(wire.to_proto, stored_claims))
 
     async def _connect_or_read_marker(self, connection: ServerConnection) -> Finished:
-        """Serve one connection. If the server is gone, look for a file saying that it finished."""
+        """Connect to the server once, and answer its requests until the run has finished.
+
+        A server that finishes leaves a marker file that says so. If the server cannot be reached,
+        the message in that file is returned, provided that it is about this client's run.
+        """
         try:
             return await self._connect(connection)
         except ServerUnavailable:
