@@ -24,14 +24,15 @@ class ClientData:
         partition_hash: The client's fingerprint of the data, which must match the server's.
         class_counts: The number of samples in each class. It is set only for private data, which
             the server cannot count.
-        training_class_counts: The same without the holdout, if the holdout's counts may be sent.
+        training_class_counts: The number of training samples in each class. It is used to decide
+            which class counts may be sent.
         test: The client's own test set. Its scores are never sent.
         numbering: The label of each class name, if the user's data set declares them.
         notes: Lines that describe the data. They are printed on the client, and never sent.
         digest: A fingerprint of private data, which reveals that two clients hold the same data.
         fingerprint: The hashes of the client's private data and of its code. They are never sent.
-        is_site: Whether figures that cover fewer than five of these rows stay with the client.
-        cache: What statistics have derived from the samples, and keep for later queries.
+        is_site: Whether the client must keep back any count, sum or score over fewer than 5 rows.
+        cache: Values computed from the samples for one request, and kept for later requests.
     """
 
     index: int
@@ -50,9 +51,10 @@ class ClientData:
     cache: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def is_too_small(self, part: Shard | None) -> bool:
-        """Return whether these samples are too few for a site to send a sum over them.
+        """Return whether `part` has too few samples for this client to send a sum over them.
 
-        A sum over fewer than five samples could reveal their values.
+        A sum over fewer than five samples could reveal their values. The limit applies only if
+        `is_site` is set.
         """
         return self.is_site and len(part or ()) < MIN_ROWS_TO_SHARE
 

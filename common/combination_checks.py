@@ -94,7 +94,11 @@ def check_parts(
 
 
 def model_parts(layout: "UpdateLayout") -> list[PartTraits]:
-    """Declare the properties of a model, such as having buffers, that some settings forbid."""
+    """Return the properties of a model that can conflict with a run's settings.
+
+    They are having buffers that are uploaded, and having BatchNorm statistics that stay on each
+    client. `check_parts` compares them with the settings.
+    """
     parts = []
     if buffer := next(layout.entries_of_kind("buffer"), None):
         name = f"The model, with its buffer {buffer.name},"
@@ -111,13 +115,17 @@ def ignored_settings(experiment: Experiment) -> set[str]:
 
 
 def unused_settings(experiment: Experiment) -> set[str]:
-    """Return all settings that have no effect in this run, also those that may have any value."""
+    """Return the names of all settings that have no effect in this run.
+
+    `ignored_settings` returns only those that the user must leave at their defaults. This function
+    also returns those for which any value is accepted.
+    """
     parts = _experiment_parts(experiment)
     return {name for part in parts for name in (*part.ignores, *part.tolerates)}
 
 
 def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[PartTraits]) -> None:
-    """Refuse a setting that differs from its default although nothing in the run reads it."""
+    """Raise InputError if the user has changed a setting that has no effect in this run."""
     for part in parts:
         for name, reason in part.ignores.items():
             default = GROUP_OF_SETTING[name].model_fields[name].default
@@ -128,7 +136,12 @@ def _refuse_ignored_settings(values: Mapping[str, Any], parts: Iterable[PartTrai
 def _experiment_parts(
     experiment: Experiment, strategy_class: "type[FedAvg] | None" = None
 ) -> Iterator[PartTraits]:
-    """Declare which options conflict, among the settings that server and clients share."""
+    """Yield a description of each component of a run, for finding conflicts between them.
+
+    The components include the kind of data, the privacy mechanisms and the strategy. A description
+    says which properties a component has, which it forbids in others, and which settings it
+    ignores. Only settings that both the server and the clients know are used.
+    """
     # These import torch, for which `fedloom --help` and a client that is connecting must not wait.
     from .strategies import strategy_parts
     from .updates import codecs
@@ -150,7 +163,10 @@ def _experiment_parts(
 
 
 def _data_kind_part(experiment: Experiment) -> PartTraits:
-    """Declare that tabular data ignores the image settings, or image data the table settings."""
+    """Return the settings that have no effect on this run's kind of data, with the reasons.
+
+    A table ignores the settings for images. Any other data ignores the settings for tables.
+    """
     if experiment.is_table or experiment.files.schema:
         names = (*IMAGE_SETTINGS, "recipe", "activation", "recalibration_samples", "share_data")
         reasons = {
@@ -170,7 +186,10 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
 
 
 def _solver_parts(experiment: Experiment) -> Iterator[PartTraits]:
-    """Declare which settings the chosen model ignores, such as SGD's in a regression."""
+    """Yield the settings that have no effect on the chosen kind of model, with the reasons.
+
+    For example, boosted trees ignore the settings for training by SGD.
+    """
     name = f"model {experiment.model.model}"
     if experiment.model.model == "trees":
         reasons = dict.fromkeys(REGRESSION_SETTINGS, "It is for a regression. Leave it out.")
@@ -187,7 +206,11 @@ def _solver_parts(experiment: Experiment) -> Iterator[PartTraits]:
 
 
 def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
-    """Declare which options conflict with the settings for scoring, which only the server has."""
+    """Yield the rules by which the settings for scoring can conflict with the rest of a run.
+
+    For example, personalized models require --compare-alone. Only the server can check these rules,
+    since clients are not sent all of those settings.
+    """
     compare_alone = experiment.schedule.compare_alone
     if not (compare_alone or experiment.baseline.centralised):
         reason = "personal models are always shown beside training alone. Add --compare-alone."

@@ -68,9 +68,10 @@ def row_of(site: str, comparison: Comparison) -> dict[str, Any]:
 
 
 def unseen_row(site: str, scores: EvaluateResponse) -> dict[str, Any]:
-    """Return a site's leave-one-site-out scores as columns of sites.csv.
+    """Return one site's entries in sites.csv for `--leave-site-out`.
 
-    They are its scores with a model that was fitted only on the other sites.
+    That option fits a model on all the other sites, and scores it at this site. Each score goes
+    into a column named METRIC_unseen.
     """
     names = {*scores.scores, *scores.undefined, *scores.withheld}
     metrics = [name for name in METRIC_ORDER if name in names] + sorted(names - {*METRIC_ORDER})
@@ -164,10 +165,11 @@ def verdict(row: SiteRow) -> str:
 
 
 def describe(row: SiteRow) -> str:
-    """Describe in one line a site's scores with the global model and with training alone.
+    """Return one line that compares the global model with a site's own model, at that site.
 
-    The metric shown is the one that decides which of the two is better. If that is withheld, none
-    is shown, since the accuracy says little about a rare class.
+    The line shows both scores in the metric that decides which model is better. If the site has
+    kept that metric private, no score is shown. Accuracy is not shown in its place, since it says
+    little about a rare class.
     """
     metrics = [] if row.get("withheld") else compared_metrics([row])[:1]
     if row["judged_by"]:

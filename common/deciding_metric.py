@@ -50,10 +50,14 @@ class DecidingMetric:
 
 
 def deciding_metric(experiment: Experiment, schema: Schema | None) -> DecidingMetric | None:
-    """Return the metric that `--metric` names, or else the default for a table's classes.
+    """Return the metric that decides which of two models is better.
 
-    None means that the accuracy decides, or the error if the model has no accuracy. A table does
-    not default to that, because a model that never predicts a rare class has a high accuracy.
+    It is the one that `--metric` names, if any. Otherwise, a table with two classes uses the AUC,
+    one with more uses the balanced accuracy, and a survival model uses the concordance. Plain
+    accuracy is avoided for tables, since a model that never predicts a rare class scores high.
+
+    In all other cases the result is None. Then the accuracy decides, or the prediction error if the
+    model has no accuracy.
     """
     if text := experiment.schedule.metric:
         return DecidingMetric.parse(text)

@@ -45,7 +45,11 @@ class QueryReplies:
 
 @dataclass
 class PartialSum:
-    """The sum of some clients' answers. Partial sums add up exactly, and so in any order."""
+    """A running total of the answers from some of the clients, such as one worker's clients.
+
+    It holds only integers and exact fractions. So such totals can be added in any order, and give
+    the same result.
+    """
 
     totals: dict[str, Tensor] = field(default_factory=dict)  # Integer tensors, by name.
     scalars: dict[str, Fraction] = field(default_factory=dict)  # Exact numbers, by name.
@@ -134,7 +138,10 @@ class Query:
     timeout_rounds: int = 1  # How many times `round_timeout` the clients may take.
 
     def with_requests(self, edit: Callable[[int, Request], Request]) -> "Query":
-        """Return a copy of this query in which each client's request passes through `edit`."""
+        """Return a copy of this query that changes each client's request before it is sent.
+
+        `edit` takes a client's number and its request, and returns the request to send instead.
+        """
         return replace(self, request=lambda shard: edit(shard, self.request(shard)))
 
     def reason_to_refuse(self, shard: int, reply: Reply) -> str | None:
@@ -189,9 +196,9 @@ class VectorSum:
 
 
 def vector_query(noun: str, work: Work, length: int, min_replies: int) -> Query:
-    """Build a query whose answers are vectors of `length` integers.
+    """Build a query that asks each client for `length` integers, and adds up the answers.
 
-    Each client appends a 1 to its vector, so the last value of the total counts the clients.
+    Each client appends a 1 to its integers, so the total's last value is the number of clients.
     """
     return Query(
         noun=noun,

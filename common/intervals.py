@@ -65,11 +65,14 @@ def metric_interval(
 
 
 def jackknife_interval(values: list[float]) -> ScoreInterval:
-    """Return the 95% interval around `values[0]`, by the grouped jackknife.
+    """Return a score with its 95% confidence interval, estimated by the jackknife method.
 
-    The other values are the scores with one group of rows left out. With g groups, the half-width
-    is t(0.975, g - 1) * sqrt((g - 1) * the variance of their scores). Both ends are NaN if there
-    are fewer than two groups, or if one of their scores is not finite.
+    `values[0]` is the score on all rows. Each further value is the score with one group of rows
+    left out. The more those scores vary, the wider the interval is.
+
+    With g groups, the interval extends t * sqrt((g - 1) * the variance of those scores) to each
+    side. Here t is the 97.5th percentile of Student's t distribution with g - 1 degrees of freedom.
+    Both ends are NaN if there are fewer than two groups, or if one of their scores is not finite.
     """
     from scipy.special import stdtrit
 

@@ -41,38 +41,45 @@ class GlobalState:
 
     @staticmethod
     def as_holdout_tensors(weights: Weights) -> Weights:
-        """Prefix the names of a second model's weights, so that they fit in the strategy's state.
+        """Add `HOLDOUT_PREFIX` to the names of some weights, to store them in the `strategy` dict.
 
-        That model was fitted without the held-out rows, and so can be scored on them.
+        The prefix marks the weights of a model that was fitted without the held-out rows, and that
+        is kept beside the global model to be scored on those rows.
         """
         return {HOLDOUT_PREFIX + name: tensor for name, tensor in weights.items()}
 
     @property
     def holdout_tensors(self) -> Weights:
-        """The weights of a second model that was fitted without the held-out rows, if there is one.
+        """The weights of a second model that was fitted without the held-out rows, or {}.
 
-        Their names have the prefix under which they are stored in the strategy's state.
+        A regression has such a model for scoring, since its final model is fitted on all rows. The
+        names still begin with `HOLDOUT_PREFIX`, as they are stored in the `strategy` dict.
         """
         return {name: t for name, t in self.strategy.items() if name.startswith(HOLDOUT_PREFIX)}
 
     @property
     def site_weights(self) -> Weights:
-        """The model to send to the sites: `weights`, with each site's bias if it has its own."""
+        """The global model's weights, as they are sent to the sites.
+
+        If a regression has an intercept for each site, a tensor with those intercepts is added.
+        """
         return self.weights | {n: t for n, t in self.strategy.items() if n == EXTRA + SITE_BIASES}
 
     @property
     def holdout_weights(self) -> Weights:
-        """The weights to score on held-out rows, which must not have been fitted on those rows.
+        """The weights to use when the model is scored on held-out rows.
 
-        They are `weights`, unless the run has fitted a second model for this purpose.
+        Normally these are the global model's. If that model was fitted on the held-out rows too, as
+        a regression is, they are the weights of a second model that has not seen those rows.
         """
         tensors = self.holdout_tensors.items()
         return {name.removeprefix(HOLDOUT_PREFIX): t for name, t in tensors} or self.site_weights
 
     def request(self, shard: int, work: Work | None = None) -> Request:
-        """Build a request that tells a client which of its updates the server last accepted.
+        """Build a request that asks the client with this shard number to do `work`.
 
-        The client continues from the state that it had after that update.
+        The request also names the client's last update that the server accepted. The client then
+        continues from the state that it saved with that update.
         """
         if counted := self.counted.get(shard):
             return Request(work, last_counted=counted.exchange, last_counted_round=counted.round)
@@ -104,4 +111,7 @@ class Job(ABC):
 
     @abstractmethod
     async def report(self, state: RunState, events: EventBus) -> None:
-        """Announce the result of the last step, such as a round, once it is in the checkpoint."""
+        """Publish the result of the step that has just ended, such as a training round.
+
+        The server calls this only after it has saved that step in the checkpoint.
+        """

@@ -79,7 +79,10 @@ class Welcome:
 
     @cached_property
     def experiment(self) -> Experiment:
-        """The settings that the server has sent. Of `RoundSettings`, it sends only the seed."""
+        """The run's settings, decoded from the JSON that the server has sent.
+
+        The server sends only the settings that clients need, so the others have their defaults.
+        """
         return decode_settings(self.settings)
 
 
@@ -436,7 +439,10 @@ class Snapshot:
 
 
 def encode_settings(experiment: Experiment) -> str:
-    """Return the settings that clients need, as JSON. A path or code is replaced by "own"."""
+    """Return the settings that the server sends to its clients, as JSON.
+
+    A setting that names a file or code on the server is sent as the word "own" instead.
+    """
     names = {*SHARED_SCHEDULE, *(FIT_SCHEDULE if experiment.fit.is_exact else ())}
     values = experiment.schedule.model_dump(include=names, exclude_none=True)
     for group in SHARED_GROUPS:

@@ -202,7 +202,10 @@ class OutputFolder:
         return not entry.fingerprint or entry.fingerprint == _fingerprint(self.path / entry.name)
 
     def _move_aside(self, names: list[str]) -> None:
-        """Move files to a new subfolder. Of a link, the file moves, and the link stays in place."""
+        """Move earlier result files to a new subfolder, so that they are not overwritten.
+
+        For a symbolic link, the file that it points to is moved, and the link stays in place.
+        """
         for number in itertools.count(1):
             subfolder = self.path / f"{EARLIER_PREFIX}{number}"
             with suppress(FileExistsError):

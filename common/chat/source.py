@@ -67,8 +67,9 @@ class ChatShard(Shard):
     """A subset of a data set's tokenized chats, such as those of one client.
 
     Attributes:
-        scored: The checksum of the model that was last scored on these chats, and each row's
-            summed loss. Subsets share it, as `--compare-alone` scores ten of them.
+        scored: A cache of each chat's summed loss, under the checksum of the last model scored.
+            Subsets of this shard share the cache, since `--compare-alone` scores ten
+            overlapping subsets with the same model.
     """
 
     def __init__(self, source: ChatSource, rows: Indices, *, shuffle: bool) -> None:
@@ -119,7 +120,10 @@ def read_chat_source(path: Path, tokenizer: Any, max_tokens: int) -> ChatSource:
 
 
 def _describe(file: Path, chats: Sequence[TokenizedChat], max_tokens: int) -> str:
-    """Return a line with a file's numbers of chats and tokens, or refuse a file that has none."""
+    """Return a line that tells the user how many chats and answer tokens a file has.
+
+    Raises InputError if the file has no chat with an answer within the first `max_tokens` tokens.
+    """
     if not chats:
         raise InputError(f"{file} has no chats. Write one on each line.")
     tokens = sum(chat.answer_tokens for chat in chats)

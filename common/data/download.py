@@ -160,9 +160,10 @@ class _FileDownload:
         return is_intact
 
     def _explain(self, error: Exception) -> FedloomError:
-        """Turn the exception of a failed download into an error that gives the user its cause.
+        """Turn the exception of a failed download into an error that tells the user the cause.
 
-        Only `DatasetUnreachableError` lets a caller fall back to scikit-learn's digits data set.
+        The error's type matters. After a `DatasetUnreachableError`, and after no other, a caller
+        may train on scikit-learn's small digits data set instead.
         """
         if status := _status_code(error):
             cause = f"the server answered {_status_line(vars(error)['response'])}"

@@ -141,7 +141,11 @@ def training_size(samples: int, experiment: Experiment) -> int:
 def training_sizes(
     records: KeyedRecords, partition: Partition, experiment: Experiment
 ) -> list[int]:
-    """Return the number of records that each shard trains on, as its client will count them."""
+    """Return the number of training records that each client will have.
+
+    Held-out and validation records are not counted. If DP-SGD samples whole groups of rows, such as
+    one patient's, each group counts as one record.
+    """
     sizes = partition.counts.sum(0)
     share = experiment.data.holdout
     keys = _keys_to_split_by(records, experiment)
@@ -179,7 +183,11 @@ def holdout_groups(records: KeyedRecords, rows: Indices, experiment: Experiment)
 
 
 def describe_split(records: KeyedRecords, experiment: Experiment) -> list[str]:
-    """Return lines that tell the user if these records give an unusual holdout."""
+    """Return warnings if the data cannot be split well into training and held-out records.
+
+    That happens if there are too few different records, or if the records cannot be hashed and must
+    be split by position.
+    """
     if not (experiment.data.holdout and splits_by_content(experiment)):
         return []
     keys = _keys_to_split_by(records, experiment)
@@ -226,11 +234,13 @@ def samples_groups(experiment: Experiment) -> bool:
 
 
 def isolates_records(experiment: Experiment) -> bool:
-    """Return whether each record must be read without regard to the other records.
+    """Return whether the way that one record is read must not depend on any other record.
 
-    Record-level differential privacy requires that. An older run, which chooses its holdout by row
-    number, goes on reading the server's own data as it did when it began. A site never makes that
-    exception for its private data.
+    Record-level differential privacy requires this. For example, an image's scale must not be
+    inferred from the brightest pixel of the other images.
+
+    The exception is a run begun by an older release, which chose its holdout by row number. Such a
+    run keeps reading the server's own data as it did before. A site's private data is never exempt.
     """
     keeps_stored_reading = splits_by_position(experiment) and experiment.data.dataset != PRIVATE
     return privacy_of(experiment).protects_records and not keeps_stored_reading
@@ -249,7 +259,11 @@ def refuse_position_under_record_dp(experiment: Experiment) -> None:
 
 
 def _keys_to_split_by(records: KeyedRecords, experiment: Experiment) -> Keys | None:
-    """Return the records' hashes, or None if the run does not split its data by them."""
+    """Return the hash of each record, which decides whether the record is held out.
+
+    Returns None if the run does not split its data by hashes, or if the data set has none.
+    Record-level differential privacy needs them, so there a data set without hashes is an error.
+    """
     if not splits_by_content(experiment):
         return None
     keys = records.record_keys

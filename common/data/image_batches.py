@@ -47,9 +47,10 @@ class ImageSource:
 
     @property
     def content_hashes(self) -> Keys:
-        """A value for each image and its label, by which a change to the data is detected.
+        """A 64-bit value for each image, which changes if the data set changes.
 
-        The images are sorted by their content, so a row's number suffices in place of a hash.
+        It combines the image's row number with one hash of all the images and labels. No image
+        needs a hash of its own, because the rows are already sorted by their content.
         """
         return np.arange(len(self), dtype=np.uint64) ^ hash_contents([self.fingerprint.encode()])
 
@@ -199,9 +200,10 @@ class ImageBatcher:
 
 @cache
 def _for_row(by_channel: tuple[float, ...], shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Scale a value for each channel to 0-255, and repeat it for a whole row of pixels.
+    """Turn a mean or standard deviation for each channel into a tensor for one row of pixels.
 
-    Arithmetic on three values at a time would be slow.
+    The values are scaled from 0-1 to 0-255, and repeated for each pixel of the row. Normalizing a
+    whole row at a time is faster than broadcasting over three channels.
     """
     return (255 * torch.tensor(by_channel).expand(shape)).to(device)
 

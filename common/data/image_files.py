@@ -124,9 +124,11 @@ class BitDepthConverter:
         return image
 
     def _used_bits(self) -> int:
-        """Return how many bits the 16-bit gray images use: `bit_depth`, or else 8, 10, 12 or 16.
+        """Return how many of their 16 bits the gray images really use.
 
-        14-bit images count as 16-bit. They look just like dim 16-bit ones, and keep 64 levels.
+        This is the user's `bit_depth` if given. Otherwise it is the smallest of 8, 10, 12 and 16
+        that can hold the brightest pixel. 14 is never chosen, because such images look just like
+        dim 16-bit ones. Read as 16-bit, they still have 64 gray levels after conversion to 8 bits.
         """
         if self._bit_depth:
             return self._bit_depth
@@ -134,9 +136,10 @@ class BitDepthConverter:
         return next((bits for bits in (8, 10, 12) if brightest < 1 << bits), 16)
 
     def _brightest_value(self, pixel_format: PixelFormat, stop_at: int) -> float:
-        """Return the highest pixel value in the image files that have this pixel format.
+        """Return the highest pixel value among the image files of one format, such as 16-bit gray.
 
-        The search ends early at the first file with a value of at least `stop_at`.
+        The search stops as soon as it finds a value of at least `stop_at`. If the user has given a
+        bit depth, no file is read, and the highest possible value is returned.
         """
         from PIL import Image
 

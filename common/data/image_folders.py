@@ -107,7 +107,11 @@ def count_images(folder: Path) -> int:
 def folder_split_files(
     dataset: ImageDatasetSpec, folder: Path, split: Split, spill_dir: Path | None = None
 ) -> SplitFiles:
-    """Return one split of an image folder: train/ or test/, or else a fixed share of the images."""
+    """Return the files of an image folder's training or test set, and a function to read them.
+
+    If the folder has a test subfolder, that is the test set. Otherwise, a fixed share of the images
+    is set aside for testing.
+    """
     layout = _find_layout(folder)
     classes = layout.test if split == "test" and layout.test else layout.train
     files, labels = _label_files(dataset, classes)
@@ -265,7 +269,11 @@ def choose_test_images(
 
 
 def _every_fifth_of_each_class(pixels: Pixels, labels: Labels) -> NDArray[np.bool_]:
-    """Return a mask of every fifth different image of each class, in the order of their hashes."""
+    """Choose a fifth of each class's images for testing, and return a boolean mask of them.
+
+    Each class's images are sorted by a hash of their pixels, and every fifth one is taken.
+    Identical images count as one, and are chosen together.
+    """
     digests = np.array([crc32(image.data) for image in pixels])
     is_chosen = np.zeros(len(labels), bool)
     for label in np.unique(labels):
@@ -288,7 +296,7 @@ def notes_on_skipped(folder: Path, class_folders: Iterable[Path]) -> list[str]:
 
 
 def passed_over(names: Iterable[str]) -> list[str]:
-    """Return a note that lists the files and folders that were not read, if there are any."""
+    """Return a note for the user that names some skipped files and folders, or [] if none."""
     skipped = sorted(names)
     return [f"Passed over: {format_list(map(sanitize, skipped), 5)}"] if skipped else []
 
@@ -301,9 +309,10 @@ def _find_layout(folder: Path) -> FolderLayout:
 
 
 def find_parts(folder: Path) -> tuple[Path, list[Path]]:
-    """Return the folder with the training images, and those that may hold the test images.
+    """Find the training folder and the possible test folders inside a user's image folder.
 
-    The first is `folder` itself, unless that has a subfolder such as train/.
+    Returns the training folder, and a list of folders that may hold the test images. If there is no
+    subfolder such as train/, the result is `folder` itself and an empty list.
     """
     subfolders = list(_image_subfolders(folder))
     test_candidates = _folders_named(subfolders, TEST_WORDS)
@@ -332,9 +341,11 @@ def names_only_splits(names: Sequence[str]) -> bool:
 
 
 def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesByFolder:
-    """Return the images by class from the first possible test folder that has labeled images.
+    """Find the test folder among `candidates`, and return its image files for each class.
 
-    A competition's test images have no labels. They lie loose, or in one folder such as unknown/.
+    It is the first candidate that has a class in common with the training folder. A folder of
+    unlabeled images is skipped, such as the test set of a Kaggle competition. Such images lie
+    directly in the folder, or in a single subfolder such as unknown/.
     """
     for test in candidates:
         classes = _subfolders_with_images(test)
@@ -352,9 +363,10 @@ def _find_test_classes(candidates: list[Path], train: ImagesByFolder) -> ImagesB
 
 
 def _folders_named(folders: Iterable[Path], words: tuple[str, ...]) -> list[tuple[Path, list[str]]]:
-    """Return the folders whose name has one of `words`, such as "train", best match first.
+    """Find the folders whose name contains one of `words`, such as "train".
 
-    Each comes with the other words of its name.
+    Returns pairs of a folder and the remaining words of its name, with the best match first. For
+    example, train_2024 comes with ["2024"].
     """
     ranked = []
     for path in folders:
@@ -410,7 +422,10 @@ def _subfolders_with_images(folder: Path) -> ImagesByFolder:
 
 
 def _image_subfolders(folder: Path) -> Iterator[Path]:
-    """Yield each subfolder that has images at any depth. Each is read only up to its first."""
+    """Yield each subfolder that contains images, at any depth.
+
+    The search of a subfolder stops at the first image that it finds.
+    """
     ancestors = frozenset([os.path.realpath(folder)])
     for name, is_folder in visible_names(folder):
         if is_folder and any(_walk_images(folder / name, ancestors)):

@@ -33,7 +33,11 @@ class ItemHashes(NamedTuple):
 
 
 def hash_items(read_item: Callable[[int], Any], num_items: int) -> ItemHashes:
-    """Read each item under the same seed, and hash its inputs and its target."""
+    """Hash the inputs and the target of each item in a data set.
+
+    The random generators get the same seed before each item is read, so that random augmentation
+    does not change the hashes.
+    """
 
     def inputs_and_target(row: int) -> list[bytes]:
         seed_everything(CPU, 0)

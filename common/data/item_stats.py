@@ -131,7 +131,10 @@ def scan_items(read_item: Callable[[int], Any], num_items: int) -> ItemStats:
 
 
 def to_flat_tensor(value: object) -> Tensor | None:
-    """Return a value as a flat tensor of the dtype that collating gives, or None if not numeric."""
+    """Convert a numeric value to a flat CPU tensor, or return None if it is not numeric.
+
+    The tensor has the dtype that a DataLoader would give the value in a batch.
+    """
     if value is None or isinstance(value, str | bytes):
         return None
     with suppress(TypeError, ValueError, RuntimeError):
@@ -182,10 +185,10 @@ def class_names(labels: Sequence[Label]) -> list[str]:
 def label_groups(
     labels: Sequence[Label], *, of_any_kind: bool
 ) -> tuple[Sequence[str], Labels] | None:
-    """Group the samples by label, so that a partition can spread the groups unevenly.
+    """Group the samples by label, so that clients can be given different mixes of labels.
 
-    Class numbers always form groups. With `of_any_kind`, so do a few distinct names, one-hot rows,
-    or whole numbers of any type.
+    Labels that are class numbers always form groups. With `of_any_kind`, other labels do too if
+    they have only a few distinct values: strings, one-hot rows, or whole numbers of any type.
 
     Returns:
         The names of the groups and the group of each sample, or None if there are no groups.

@@ -29,7 +29,11 @@ from .writer_folders import list_test_folder, list_writer_folder
 
 @dataclass(frozen=True)
 class UnsortedImages:
-    """Decoded training or test images before they are sorted. `rows` selects those of the split."""
+    """Decoded images and their labels, before they are sorted by their content.
+
+    The arrays may hold both training and test images. `rows` has the indices of those that belong
+    to the set that this object stands for.
+    """
 
     pixels: Pixels
     labels: Labels
@@ -45,9 +49,10 @@ def is_listed(dataset: ImageDatasetSpec) -> bool:
 
 
 def list_dataset(dataset: ImageDatasetSpec) -> DatasetListing | None:
-    """List the images in Parquet files or in a folder for each person, without decoding them.
+    """List a data set's images and their labels, without decoding the images.
 
-    Return None for any other kind of data set.
+    This handles two layouts: Parquet files, and a folder with a subfolder for each person who made
+    images. It returns None for any other kind of data set.
     """
     root, site_column = dataset.root, dataset.site_column
     if not root:
@@ -71,7 +76,10 @@ def list_dataset(dataset: ImageDatasetSpec) -> DatasetListing | None:
 
 
 def list_test_set(dataset: ImageDatasetSpec, path: Path) -> ImageListing | None:
-    """List the images of a separate test set, or return None for a plain folder of classes."""
+    """List the images of a test set that the user has given apart from the training data.
+
+    Returns None for an ordinary folder with a subfolder for each class, which other code reads.
+    """
     if find_image_column(path):
         return list_parquet(
             path, label_column=dataset.label_column, site_column=dataset.site_column, for_test=True
@@ -132,7 +140,11 @@ def read_listing(
     on_progress: OnProgress,
     spill_dir: Path | None,
 ) -> tuple[Pixels, Labels]:
-    """Decode the images in a listing of files, and return them with the run's class numbers."""
+    """Decode the images in `listing`, and return their pixels and their labels.
+
+    The labels are matched by class name to the run's own class numbers. Raises InputError for a
+    class that the run does not have.
+    """
     # An exact match comes first, because Parquet files may have both the classes A and a.
     known = {name_key(name): label for label, name in enumerate(dataset.classes)}
     exact = {name: label for label, name in enumerate(dataset.classes)}
@@ -172,10 +184,11 @@ def shared_bit_depth(images: ImageFiles, dataset: ImageDatasetSpec) -> BitDepthC
 def _needed_for_training(
     dataset: ImageDatasetSpec, listing: ImageListing, pixels: Pixels, is_test: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
-    """Return a mask of the test images that must be used for training instead.
+    """Return a mask of the images that must be moved from the test set back to training.
 
-    They are the images of each writer (a person or device) who would otherwise have none to train
-    on, and any duplicates of those images.
+    Each writer (the person or device that made an image) becomes one client. If all of a writer's
+    images were chosen for testing, that client would have nothing to train on. So those images are
+    moved back, together with any duplicates of them.
     """
     assert listing.owners is not None
     is_needed = ~np.isin(listing.owners, listing.owners[~is_test])

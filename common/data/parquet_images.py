@@ -165,7 +165,11 @@ def _list_files(
 
 
 def _choose_label_column(names: list[str], declared: dict[str, list[str]], file: Path) -> str:
-    """Return the only column that can hold the labels, by the metadata or else by its name."""
+    """Return the name of the column that holds the labels in a Parquet file.
+
+    Columns that the file's metadata declares as class labels are preferred, and then those with a
+    usual name such as "label". Raises InputError if more than one candidate remains.
+    """
     candidates = [name for name in names if name in declared] or names
     if len(candidates) > 1:
         candidates = [name for name in candidates if name.lower() in LABEL_COLUMNS] or candidates

@@ -38,7 +38,7 @@ class Partition:
 
     @cached_property
     def _sorted_by_shard(self) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-        """All the row numbers sorted by their shard, and the shard of each."""
+        """Two arrays: the samples' row numbers sorted by shard, and the shard of each row."""
         rows = np.argsort(self.owner, kind="stable")
         return rows, self.owner[rows]
 
@@ -105,9 +105,11 @@ def _dirichlet(totals: Counts, shards: int, settings: DataSettings, rng: RandomS
 def _balanced_dirichlet(
     totals: Counts, shards: int, settings: DataSettings, rng: RandomState
 ) -> Counts:
-    """Draw Dirichlet class proportions, but give no further class to a shard of the mean size.
+    """Split each class among the shards in random proportions, keeping shard sizes similar.
 
-    This is how the NIID-Bench benchmark partitions its data.
+    The proportions are drawn from a Dirichlet distribution, one class at a time. A shard that has
+    already reached the average size gets nothing of the remaining classes. This is how the
+    NIID-Bench benchmark partitions its data.
     """
     counts = np.zeros((len(totals), shards), np.int64)
     for label in np.flatnonzero(totals):
@@ -133,10 +135,14 @@ def _count_by_class(totals: Counts, shards: int, owners: NDArray[np.int64]) -> C
 
 
 def _log_gammas(alpha: float, size: int, rng: RandomState) -> NDArray[np.float64]:
-    """Return the logarithms of Gamma(alpha) draws. Normalized, the draws are a Dirichlet draw.
+    """Draw random weights for splitting a class among clients, and return their logarithms.
 
-    For a small alpha, the draws themselves all underflow to zero. Gamma(alpha) equals
-    Gamma(alpha + 1) * U^(1 / alpha) for a uniform U, and the logarithm of that does not underflow.
+    The weights follow the Gamma(alpha) distribution. Divided by their sum, they are proportions
+    that follow a Dirichlet distribution.
+
+    Logarithms are used because, for a small alpha, the weights themselves all underflow to zero. A
+    Gamma(alpha) draw equals a Gamma(alpha + 1) draw times U^(1 / alpha), where U is uniform between
+    0 and 1. The logarithm of that product does not underflow.
     """
     alpha = max(alpha, 1e-300)
     return np.log(rng.standard_gamma(alpha + 1, size)) - rng.standard_exponential(size) / alpha
@@ -190,7 +196,10 @@ def _meet_minimums(counts: Counts, settings: DataSettings, rng: RandomState) -> 
         num_classes[shard] += int(counts[label, shard] > 0) - int(had_class)
 
     def give(label: int, receiver: int, wanted: int, min_donor_size: int) -> bool:
-        """Move samples of a class from the shard that can best spare them. Return False if none."""
+        """Move up to `wanted` samples of one class to the shard `receiver`.
+
+        They come from the shard that can spare the most. Returns False if no shard can spare any.
+        """
         must_keep_one = num_classes <= min_classes
         spare = np.minimum(counts[label] - must_keep_one, sizes - min_donor_size)
         donor = int(spare.argmax())

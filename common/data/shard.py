@@ -96,7 +96,10 @@ class Shard:
 
     @property
     def num_tokens(self) -> int:
-        """The number of tokens on which the loss is taken, or 0 if it is a mean over samples."""
+        """The number of tokens that count toward a language model's loss.
+
+        It is 0 for other kinds of data, whose loss is averaged over samples and not over tokens.
+        """
         return 0
 
     @property
@@ -165,9 +168,10 @@ class Shard:
         return subset
 
     def positions(self, first: int) -> "Shard":
-        """Return a shard that yields the samples' index numbers in place of their content.
+        """Return a shard of the same length whose batches hold sample numbers instead of data.
 
-        The numbers start at `first`. Shuffling and batch sizes are those of this shard.
+        The samples are numbered upward from `first`. They are shuffled and batched as in this
+        shard.
         """
         rows = np.arange(first, first + len(self))
         return Shard(rows, _fetch_rows, shuffle=self._shuffle, even_batches=self._even_batches)

@@ -108,10 +108,10 @@ def content_key(shard: Shard) -> int:
 def partition_user_data(
     source: UserDataSource, experiment: Experiment, known_hash: str
 ) -> tuple[Sequence[str], Partition]:
-    """Partition a user's Dataset into shards, and return the class names and the partition.
+    """Divide a user's Dataset among the clients, and return the class names and the partition.
 
-    `known_hash` is the partition hash of a run that has already begun. Such a run keeps its
-    shards, even if they were drawn as though the data had no classes.
+    When a run resumes, `known_hash` is the hash of the partition that it began with. If that
+    partition ignored the labels, they are ignored again, so that every client keeps its samples.
     """
     settings = experiment.data
 

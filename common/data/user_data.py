@@ -101,7 +101,11 @@ class UserDataset:
         )
 
     def select(self, rows: list[int], *, to_score: bool) -> Any:
-        """Return these rows in an object of the type that the user gave, for the user's code."""
+        """Return some rows of the data, to pass to the user's own `fit` or `evaluate` function.
+
+        The result has the type that the user gave, such as a Dataset or a DataLoader. Set
+        `to_score` if the rows are for evaluation.
+        """
         loader = self.loader
         if loader is not None:
             dataset_access.reseed_loader(loader)
@@ -259,7 +263,7 @@ class UserDataShard(Shard):
         return super().batches(size if rng else self._scoring_batch_size(size), device, rng)
 
     def batch_containing(self, row: int, device: torch.device) -> Batch:
-        """Return a batch that training might draw, with the given row of the user's data in it."""
+        """Return a realistic training batch that includes one given row of the user's data."""
         site, site_row = self.source.locate(row)
         if site.has_custom_batch_sampler:
             matching = (rows for rows in self._draw_loader_batches() if site_row in rows)

@@ -117,9 +117,10 @@ def list_test_folder(folder: Path, classes: Sequence[str]) -> ImageListing | Non
 
 
 def refuse_writer_layout(folder: Path) -> None:
-    """Raise InputError if the subfolders could be persons just as well as classes.
+    """Raise InputError if it is unclear whether an image folder's subfolders are classes.
 
-    That is so if most top folders keep their images in subfolders whose names others have too.
+    They could also be people, as in ann/cat, ann/dog, bob/cat and bob/dog. The folder is refused if
+    the same inner names recur under most of its subfolders.
     """
     train_folder, _ = find_parts(folder)
     tree = _image_tree(train_folder)
@@ -164,7 +165,10 @@ def _list_by_writer(tree: ImageTree) -> ImageListing:
 
 
 def _distinct(folder_names: Iterable[str]) -> list[str]:
-    """Return the classes that folders with these names stand for, in the order of their labels."""
+    """Turn folder names into a list of distinct class names, in the order of their labels.
+
+    Names that differ only in case count as one class.
+    """
     first_spellings: dict[str, str] = {}
     for name in folder_names:
         first_spellings.setdefault(_key(name), name)
@@ -172,7 +176,10 @@ def _distinct(folder_names: Iterable[str]) -> list[str]:
 
 
 def _count(tree: ImageTree, subfolders: Collection[str] | None = None) -> int:
-    """Return the number of images in the subfolders with these names, or of all images."""
+    """Count the images in a scanned folder tree.
+
+    If `subfolders` is given, only the images in subfolders with those names are counted.
+    """
     return sum(
         len(files)
         for each in tree.values()

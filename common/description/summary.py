@@ -1,12 +1,13 @@
 """The counts and sums that summarize one column of a table, and which of them may be shown.
 
-A column's *summary* is an array with a row for each group of table rows, such as a site or an
-outcome. NaN marks an entry that is withheld. Its columns are:
+A column's *summary* is an array with a row for each group of table rows, such as a site or a
+target class. NaN marks an entry that is hidden for privacy. Each row has three parts:
 
-    CELLS    the rows in each category, in any other category, and with no value; for a number,
-             the rows with a value and without
-    SPLIT    for a number, two counts that its mean and standard deviation could give away
-    MOMENTS  for a number, the sum and the sum of squares of its standardized values, until
+    CELLS    the number of rows in each category, in any other category, and with no value; for a
+             numeric column, the number of rows with a value and without
+    SPLIT    for a numeric column, two row counts that its mean and standard deviation could
+             reveal, such as the numbers of zeros and ones
+    MOMENTS  for a numeric column, the sum and the sum of squares of its standardized values, until
              `with_mean_and_sd` replaces them
 """
 
@@ -51,10 +52,11 @@ def summarize(column: ColumnSchema, encoded: NDArray[Any]) -> Summary:
 def _split(standardized: NDArray[np.float64]) -> tuple[int, int]:
     """Return two row counts that show whether a column's mean and variance are safe to share.
 
-    One of the counts is small if the mean and variance depend on only a few rows.
+    They are unsafe if either count is small, because they would then describe only a few rows.
 
-    With up to three distinct values, as in a column of 0 and 1, they give the count of each. With
-    more, they describe the rows that differ from the most frequent value.
+    For example, the mean of a column of 0 and 1 reveals how many rows have each value. So for up to
+    three distinct values, the rarest value is counted. For more, the rows that differ from the most
+    frequent value are counted.
     """
     counts = np.unique(standardized, return_counts=True)[1]
     rows = len(standardized)
@@ -67,10 +69,11 @@ def _split(standardized: NDArray[np.float64]) -> tuple[int, int]:
 
 
 def entries_to_withhold(groups: Summary, total: Summary) -> Mask:
-    """Return a mask of a column's statistics to hide, so that no count of 1 to 4 is revealed.
+    """Choose which of a table column's summary statistics to hide, and return a boolean mask.
 
-    `groups` has the statistics of each group of rows, such as a site. `total` has those of all
-    groups together, and is assumed to be known.
+    A count of 1 to 4 rows could identify people, so it must not be shown or be computable from the
+    rest. `groups` has the statistics of each group of rows, such as a site. `total` has the
+    statistics of all groups together, and readers are assumed to know it.
     """
     withheld = np.ones(groups.shape, bool)
     withheld[:, CELLS] = withheld_cells(groups[:, CELLS], total[CELLS])
@@ -81,10 +84,11 @@ def entries_to_withhold(groups: Summary, total: Summary) -> Mask:
 
 
 def entries_to_withhold_by_outcome(summary: Summary) -> Mask:
-    """Return a mask of a column's statistics to hide, for all rows and for each target class.
+    """Choose which of a column's statistics to hide when they are broken down by target class.
 
-    The first row of `summary` covers all rows of the table, and each further row covers one class.
-    Hiding the masked entries keeps counts of 1 to 4 from being worked out.
+    Returns a boolean mask with the shape of `summary`. The first row of `summary` covers the whole
+    table, and each further row covers one class. With the masked entries hidden, nobody can work
+    out a count of 1 to 4 rows.
     """
     total = summary[0]
     withheld = np.zeros(len(total), bool)
@@ -101,8 +105,9 @@ def with_mean_and_sd(column: ColumnSchema, summary: Summary, withheld: Mask) -> 
 
     The results are in the column's original units.
 
-    Where the number of values is withheld, both are rounded to a unit that is larger than one
-    row's effect on them. An exact mean of whole numbers would give that count as its denominator.
+    If the number of values is hidden, the mean and the standard deviation are rounded coarsely, by
+    more than one row could change them. An exact mean of whole numbers is a fraction, and its
+    denominator would reveal the hidden number.
     """
     shown = summary.copy()
     shown[:, SPLIT] = shown[:, MOMENTS] = np.nan

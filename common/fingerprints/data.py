@@ -14,8 +14,8 @@ from .parts import TRAINING_DATA, FingerprintPart, digest_of
 def digest_of_records(source: Source, groups: Iterable[Indices] | None = None) -> str:
     """Return a hash of a data set's records that does not depend on their order.
 
-    It also covers which of the given groups of rows each record is in. By default, all rows form
-    one group.
+    `groups` may divide the rows into subsets, such as training and held-out rows. The hash then
+    also changes if a record moves to another subset.
     """
     hashes = source.content_hashes
     subsets = [hashes] if groups is None else [hashes[rows] for rows in groups]

@@ -10,12 +10,14 @@ TRAINING_DATA = "training data"  # The key of the part for the data that is trai
 
 @dataclass(frozen=True)
 class FingerprintPart:
-    """The hash of one thing that decides a run's result, such as a file of code or a test set.
+    """The hash of one input of a run, such as a file of code or a test set.
+
+    A resumed run compares it with the stored hash, to find out whether that input has changed.
 
     Attributes:
         key: The name under which the hash is stored. It stays the same when a file is moved.
-        kind: What the thing is, for messages.
-        label: What messages call the thing, such as its path.
+        kind: The type of input, such as "code" or "data".
+        label: What messages call the input, such as its path.
         digest: The hash.
     """
 

@@ -65,7 +65,11 @@ def digest_of_object(value: object, *, is_model: bool = False) -> str:
 
 @dataclass(frozen=True)
 class _Usage:
-    """The names that some code uses, those that it assigns to, and whether it changes any item."""
+    """What the bytecode of some functions shows about their use of variables.
+
+    It records the names that they use, the names that they assign to, and whether they change any
+    object in place, such as a list or a tensor.
+    """
 
     names: frozenset[str]  # Of globals and of attributes.
     global_names: frozenset[str]
@@ -89,7 +93,11 @@ class _Usage:
         )
 
     def constants(self, variables: Mapping[str, object]) -> dict[str, object]:
-        """Return those of the variables that this code cannot have changed."""
+        """Filter `variables` down to those that the analyzed functions cannot have changed.
+
+        A variable is dropped if the functions assign to it. If they change any object in place, all
+        mutable values, such as lists and tensors, are dropped too.
+        """
         return {
             name: value
             for name, value in variables.items()
@@ -170,7 +178,11 @@ class _ObjectHasher:
             yield self._digest_used_part(value, usage, visited=())
 
     def _digest_used_part(self, value: object, usage: _Usage, visited: tuple[int, ...]) -> str:
-        """Hash a variable. Of a module or a namespace, only the attributes in use count."""
+        """Hash the value of a variable that the user's code reads.
+
+        If the value is one of the user's Python modules or a namespace, such as parsed arguments,
+        only the attributes that the code uses are hashed.
+        """
         is_users_module = isinstance(value, ModuleType) and _is_users_module(value.__name__)
         if not (is_users_module or isinstance(value, Namespace | SimpleNamespace)):
             return self.digest(value)
@@ -216,10 +228,10 @@ class _ObjectHasher:
     def _layer_attributes(
         self, layer: nn.Module, attributes: Mapping[str, object]
     ) -> dict[str, object]:
-        """Return a PyTorch layer's attributes to hash, together with its child layers.
+        """Return the attributes and child layers that go into the hash of a PyTorch module.
 
-        Its tensors are included only if it is not part of the model, as in a loss with class
-        weights.
+        Tensors are left out if the module is part of the model or has parameters. Otherwise they
+        are included, so that the hash covers, for example, the class weights of a loss.
         """
         kept = {name: each for name, each in attributes.items() if name not in MODULE_INTERNALS}
         if self._is_model or next(layer.parameters(), None) is not None:

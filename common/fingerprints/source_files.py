@@ -50,7 +50,7 @@ def file_parts(role: str, location: str, attribute: str = "") -> list[Fingerprin
 
 
 def is_installed(path: Path) -> bool:
-    """Return whether a file belongs to Python or to a package that was installed into it."""
+    """Return whether a file is part of the standard library or of an installed package."""
     in_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return in_package or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 
@@ -87,7 +87,10 @@ def _is_docstring(node: object) -> bool:
 def _imported_files(
     importer: Path, tree: ast.AST, search_folder: Path
 ) -> Iterator[tuple[str, Path]]:
-    """Yield the name and the file of each module, and of its packages, that a file may import."""
+    """Yield the name and the path of each module that a Python file may import.
+
+    Parent packages are included, so `import a.b` yields both a and a.b.
+    """
     for level, name in _imported_names(tree):
         names = name.split(".") if name else []
         if level == 0 and names[:1] == ["fedloom"]:
@@ -105,9 +108,10 @@ def _imported_files(
 
 
 def _imported_names(tree: ast.AST) -> Iterator[tuple[int, str]]:
-    """Yield each name that a file imports and that may be a module.
+    """Yield the names in a Python file's imports, each of which may be a module.
 
-    Each comes after its number of leading dots, which is 0 for an absolute import.
+    Each result is a pair of the import's number of leading dots and the name. For example, `from
+    ..a import b` gives (2, "a.b"), and `import c` gives (0, "c").
     """
     for node in ast.walk(tree):
         match node:

@@ -84,7 +84,11 @@ class BoostedTreesMethod(Method):
     def _messages(
         self, number: int, notes: dict[str, Any], trees: Forest, rows: int
     ) -> Iterator[str]:
-        """Yield what the user should know after round `number`, which has added `trees`."""
+        """Yield any messages for the user after one round of boosting.
+
+        They say that the trees found no useful split, that they cannot stop early, or that they are
+        stopping now. `number` is the round, and `trees` are the trees that it has added.
+        """
         if number == 1 and not trees.depth:
             yield (
                 f"Warning: no column splits the {pluralize(rows, 'training row')} into two parts "
@@ -116,7 +120,11 @@ class BoostedTreesMethod(Method):
             )
 
     def _base_scores(self, model: Ensemble) -> Summing[Floats]:
-        """Return the scores to start from: the target's mean, or the classes' log-frequencies."""
+        """Return the constant prediction that boosting starts from, before any tree is added.
+
+        For a numeric target, it is the mean. For classes, it is the logarithm of each class's share
+        of the rows, or the log-odds if there are two classes.
+        """
         roots = Forest.of_roots(len(model.base))
         sums = []
         for leaves in batches(roots.roots[0], model.binning):
@@ -149,7 +157,11 @@ def agree_on_bins(binning: Binning) -> Summing[Binning]:
 
 @dataclass(frozen=True)
 class TreeGrower:
-    """Grows one boosting round's trees, which correct `model` by `lr` times a Newton step."""
+    """Grows the decision trees that one round of gradient boosting adds to `model`.
+
+    Each leaf holds a correction to the model's predictions for its rows. The correction is one step
+    of Newton's method on the loss, multiplied by the learning rate `lr`.
+    """
 
     model: Ensemble
     lr: float = 1.0
@@ -180,7 +192,11 @@ class TreeGrower:
     def _split(
         self, trees: Forest, leaves: Nodes, histograms: Integers, depth: int
     ) -> Summing[Forest]:
-        """Split the leaves that have these histograms, and then their children, `depth` times."""
+        """Grow decision trees by up to `depth` more levels below `leaves`, and return the trees.
+
+        `histograms` holds each leaf's gradient sums for every bin of every column, from which its
+        best split is chosen. A leaf with no useful split stays a leaf.
+        """
         binning = self.model.binning
         splits = best_splits(histograms, binning)
         chosen = np.flatnonzero(splits.is_useful)
@@ -208,6 +224,10 @@ class TreeGrower:
 
 
 def batches(nodes: Nodes, binning: Binning) -> list[Nodes]:
-    """Divide tree nodes into groups whose histograms fit in one request, to limit the memory."""
+    """Divide tree nodes into batches, each of which is covered by one request to the sites.
+
+    The sites compute a histogram for each node in a request. The batch size limits the memory that
+    those histograms take.
+    """
     size = max(MAX_BINS_PER_QUERY // binning.total, 1)
     return [nodes[start : start + size] for start in range(0, len(nodes), size)]

@@ -27,7 +27,7 @@ class Minimum(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        """Whether the loss has a minimum at finite parameters."""
+        """Whether the fit has found a true minimum, with no parameter growing without bound."""
         return not self.is_infinite.any()
 
 
@@ -47,10 +47,11 @@ def line_search(
 def minimize_by_gradients(
     objective: Objective, point: Floats, precondition: Callable[[Floats], Floats], tolerance: float
 ) -> Summing[Minimum]:
-    """Minimize by L-BFGS (Nocedal and Wright, "Numerical Optimization", section 7.2).
+    """Minimize a convex loss with the L-BFGS optimizer, which needs no second derivatives.
 
-    `precondition` multiplies by a rough inverse Hessian M. The search ends once g'Mg is below
-    `tolerance`.
+    `precondition` multiplies a vector by a rough inverse of the Hessian (the matrix of second
+    derivatives). The search ends once the dot product of the gradient with `precondition(gradient)`
+    is below `tolerance`. See Nocedal and Wright, "Numerical Optimization", section 7.2.
     """
     current = yield from objective(point)
     history = deque[tuple[Floats, Floats]](maxlen=MEMORY)
@@ -78,7 +79,12 @@ def _inverse_hessian_times(
     history: Sequence[tuple[Floats, Floats]],
     precondition: Callable[[Floats], Floats],
 ) -> Floats:
-    """Apply the two-loop recursion, with each past step and the change in the gradient over it."""
+    """Multiply a vector by the L-BFGS optimizer's estimate of the inverse Hessian.
+
+    The Hessian is the loss's matrix of second derivatives. It is estimated from `history`, which
+    holds each recent step and the change in the gradient that it caused. The algorithm is known as
+    the two-loop recursion.
+    """
     shares = []
     for step, change in reversed(history):
         shares.append(step @ vector / (step @ change))

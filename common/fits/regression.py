@@ -1,10 +1,12 @@
-"""Fits a regression by Newton's method, on gradients and Hessians that are summed over the sites.
+"""Fits a regression by Newton's method, from derivatives that are summed over the sites.
 
-Each round takes one step on all rows. The last one takes the small steps that remain, computes the
-standard errors, and fits a second model without the holdout, on which it is scored.
+The sites send the gradient of their loss and its Hessian, the matrix of second derivatives. Each
+round takes one step on all rows. The last round takes the small steps that remain, and computes the
+standard errors. It also fits a second model without the held-out rows, to be scored on them.
 
-Hessians are only ever sent for all rows. The difference between two Hessians would be that of the
-holdout or the validation set, which may be small. So the fits on fewer rows use gradients alone.
+A site only ever sends the Hessian of all its rows. If it also sent that of its training rows, the
+difference would describe its held-out or validation rows, which may be few. So the fits on fewer
+rows use gradients alone.
 """
 
 import math
@@ -59,7 +61,12 @@ class Regression(Method):
             return (yield from self._step(state))
 
     def _step(self, state: FitState) -> Summing[FitState]:
-        """Take one Newton step, or use L-BFGS if the sites may not send their Hessians."""
+        """Do one round of fitting the regression, and finish the fit if it has converged.
+
+        A round is normally one step of Newton's method, which needs the loss's second derivatives
+        (the Hessian) from the sites. If they may send only gradients, the round runs the L-BFGS
+        optimizer to the end instead.
+        """
         if not state.round:
             state = yield from self._begin(state)
         problem = self._problem(state)
@@ -85,7 +92,11 @@ class Regression(Method):
         return (yield from self._penalize(problem, state, cause))
 
     def _begin(self, state: FitState) -> Summing[FitState]:
-        """Set up the regression: choose its predictors, and a ridge penalty if rows are too few."""
+        """Set up the regression by choosing its predictors, and return the first fitting state.
+
+        If there are too few rows for the number of coefficients, a ridge (L2) penalty is chosen
+        too, unless the user has set one.
+        """
         problem, messages = yield from set_up_regression(
             self.experiment, self.family, self._effect_sites
         )
@@ -116,7 +127,11 @@ class Regression(Method):
     def _penalize(
         self, problem: RegressionProblem, state: FitState, cause: str
     ) -> Summing[FitState]:
-        """Choose a ridge penalty on the validation rows, and start the fit again with it."""
+        """Restart the fit with a ridge (L2) penalty on the coefficients, and tell the user why.
+
+        The penalty's strength is chosen on the validation rows, or is `DEFAULT_RIDGE` if there are
+        too few. `cause` is a sentence that says why a penalty is needed.
+        """
         rows = int((yield RowCounts("validation"))[0])
         if rows:
             ridge = yield from _choose_ridge(problem)
@@ -133,7 +148,11 @@ class Regression(Method):
     def _finish(
         self, problem: RegressionProblem, state: FitState, minimum: Minimum
     ) -> Summing[FitState]:
-        """Store the coefficients with their standard errors, and fit the model to be scored."""
+        """Finish a regression: store its coefficients and, if possible, their standard errors.
+
+        These coefficients were fitted on all rows, including the held-out ones. So a second model
+        is fitted without the held-out rows, to be scored on them.
+        """
         ridge = state.notes["ridge"]
         covariance, degrees_of_freedom = None, math.inf
         messages = []
@@ -199,11 +218,14 @@ class Regression(Method):
         )
 
     def _has_estimates(self, problem: RegressionProblem, minimum: Minimum) -> bool:
-        """Return whether the estimates are finite, apart from those of some indicators.
+        """Return whether a fit without a penalty has given usable coefficients.
 
-        If the rows of one site or level, or those that lack some value, all have one outcome, that
-        term grows without bound. The other estimates and their standard errors still converge, to
-        those without these rows, provided that other rows remain.
+        It has if all coefficients are finite. It may also have if the only infinite ones belong to
+        yes-or-no predictors, such as being at one site, being in one category, or lacking a value.
+
+        Such a coefficient grows without bound if all its rows have the same outcome. The other
+        coefficients and their standard errors still converge, as if those rows were left out,
+        provided that other rows remain.
         """
         terms = _infinite_terms(problem, minimum)
         if all(term.kind == "missing" for term in terms):
@@ -215,14 +237,22 @@ class Regression(Method):
 
 
 def _infinite_terms(problem: RegressionProblem, minimum: Minimum) -> list[Term]:
-    """Return the terms whose estimate is infinite in any equation."""
+    """Return the predictors that have a coefficient which grows without bound in the fit.
+
+    A model for several classes has several coefficients for each predictor. Any one of them counts.
+    """
     return list(compress(problem.terms, minimum.is_infinite.reshape(problem.shape).any(0)))
 
 
 def _separating_terms(problem: RegressionProblem, minimum: Minimum) -> str:
-    """Return a phrase that names the terms which predict some outcomes without error.
+    """Return a phrase that names the predictors whose coefficients grow without bound.
 
-    If that is a reference level, it shows in the intercept and in all other levels of its column.
+    That happens if a predictor gives some rows' outcome without error, as when all rows of one
+    category have the same outcome.
+
+    One category of each column, the reference level, has no coefficient of its own. If it is the
+    cause, the intercept and the column's other coefficients grow instead. The phrase then names the
+    reference level.
     """
     infinite = _infinite_terms(problem, minimum)
     terms = [term for term in infinite if term.kind != "intercept"]
@@ -243,9 +273,10 @@ def _restart(problem: RegressionProblem, state: FitState, ridge: float) -> FitSt
 def _at_point(
     problem: RegressionProblem, state: FitState, point: Floats, derivatives: Derivatives
 ) -> FitState:
-    """Return the fitting state with the model's weights set to the parameters `point`.
+    """Return a copy of the fitting state whose model has the coefficients in `point`.
 
-    The training loss in its metrics comes from `derivatives`, which were computed near that point.
+    The state's training loss is updated too. It is taken from `derivatives`, which holds the loss
+    at these or nearby coefficients.
     """
     loss = derivatives.loss / problem.rows
     if problem.family.has_dispersion:  # Scores use the squared error, and not half of it.
@@ -259,11 +290,12 @@ def _newton_step(
 ) -> Summing[tuple[FitState, Minimum | None]]:
     """Take a step of Newton's method, and compute the direction of the next one.
 
-    If the method has converged, the minimum is returned too.
+    Returns the new fitting state, and the minimum if the method has ended, or else None.
 
-    The decrement g' H^-1 g is the squared length of the next step, in standard errors. Near a
-    finite minimum it is squared by each step. If the minimum is at infinity, it falls only by a
-    factor of e.
+    Progress is measured by the Newton decrement, gradient @ inverse(Hessian) @ gradient. It is the
+    squared length of the next step, in standard errors. Near a true minimum, each step squares this
+    small number. If a coefficient grows without bound instead, each step only divides it by about e
+    = 2.72, which is how that case is recognized.
     """
     from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
@@ -297,10 +329,13 @@ def _newton_step(
 def _drop_undetermined_term(
     problem: RegressionProblem, state: FitState, point: Floats
 ) -> Summing[FitState | None]:
-    """Drop a predictor that is a linear combination of others, or return None if none is.
+    """Look for a predictor that is a linear combination of the others, and drop it.
 
-    Without a Hessian, such a predictor is found by fitting again from another starting point, which
-    then gives other coefficients.
+    Returns the fitting state without that predictor, or None if there is no such predictor.
+
+    This check is for fits that have only gradients, and no second derivatives. It fits the model
+    again from another starting point. If the coefficients come out differently, a predictor is
+    redundant.
     """
     start = point + np.random.RandomState(0).normal(size=problem.size) / math.sqrt(problem.size)
     other = yield from problem.minimize("all", 0, start, FULL_PRECISION)
@@ -314,7 +349,10 @@ def _drop_undetermined_term(
 
 
 def _choose_ridge(problem: RegressionProblem) -> Summing[float]:
-    """Return the penalty whose fit on the training rows has the lowest validation loss."""
+    """Choose the strength of the ridge (L2) penalty on a regression's coefficients.
+
+    Candidate strengths are fitted on the training rows, and the lowest validation loss wins.
+    """
     point = problem.start
     losses: dict[float, float] = {}
     for ridge in RIDGES:
@@ -326,7 +364,12 @@ def _choose_ridge(problem: RegressionProblem) -> Summing[float]:
 
 
 def _covariance(problem: RegressionProblem, derivatives: Derivatives) -> tuple[Floats, float]:
-    """Return the estimates' covariance for independent rows, and the degrees of freedom."""
+    """Return the covariance matrix of the fitted coefficients, and the degrees of freedom.
+
+    The matrix's diagonal holds the squared standard errors. It assumes that the rows are
+    independent. The degrees of freedom are needed for p-values. They are the number of rows minus
+    the number of parameters if the model estimates a noise variance, and infinite otherwise.
+    """
     assert derivatives.hessian is not None
     covariance = np.linalg.inv(derivatives.hessian)
     if not problem.family.has_dispersion:
@@ -338,9 +381,12 @@ def _covariance(problem: RegressionProblem, derivatives: Derivatives) -> tuple[F
 def _cluster_covariance(
     problem: RegressionProblem, minimum: Minimum
 ) -> Summing[tuple[int, Floats | None]]:
-    """Return the number of groups, and the sandwich estimate of the covariance.
+    """Estimate the uncertainty of the coefficients when rows come in groups, such as patients.
 
-    It has the small-sample correction of Stata's regress and of statsmodels.
+    Returns the number of groups and the coefficients' covariance matrix, which is None if there are
+    fewer than two groups. The estimate allows the rows of a group to be correlated, and is known as
+    the cluster-robust or sandwich estimate. If the kind of model calls for it, it is corrected for
+    small samples as in Stata's regress and in statsmodels.
     """
     at = problem.likelihood("all", minimum.point)
     statistic = GroupGradients("all", at.family, at.sites, at.kept, at.coefficients)

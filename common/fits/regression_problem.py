@@ -36,15 +36,18 @@ MAX_HESSIAN_PARAMETERS = 2000  # A Hessian of this size is an upload of 48 MB.
 class RegressionProblem:
     """A regression that is ready to be fitted.
 
+    A *term* is one input of the regression, such as a numeric column or one category of a column.
+    The Hessian is the loss's matrix of second derivatives.
+
     Attributes:
-        family: The likelihood.
-        sites: The name of each site that gets its own intercept, by shard.
+        family: The kind of regression, such as linear or logistic, which defines the loss.
+        sites: The name of each site that gets its own intercept, by shard number.
         rows: The number of rows at all sites.
-        has_groups: Whether any site's rows belong to groups.
-        sums: The sum over all rows of every term, whether or not it is kept.
+        has_groups: Whether any site's rows belong to groups, such as the visits of one patient.
+        sums: For every term, kept or not, the sum of its values over all rows.
         kept: The indices of the terms that get a coefficient.
         no_hessian: Why the sites send only gradients, or "" if they may send Hessians.
-        first_hessian: The Hessian at the start. It is empty if none may be sent.
+        first_hessian: The Hessian at the initial coefficients. It is empty if none may be sent.
     """
 
     family: Family
@@ -69,12 +72,18 @@ class RegressionProblem:
 
     @property
     def terms(self) -> list[Term]:
-        """The columns of the design matrix that are kept, and so get a coefficient."""
+        """The inputs of the regression that get a coefficient.
+
+        An input is, for example, a numeric column or one category of a column.
+        """
         return [self.every_term[index] for index in self.kept]
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The shape of the coefficient matrix: (linear predictors, design matrix columns)."""
+        """The shape of the regression's matrix of coefficients: (outputs, inputs that are kept).
+
+        Only a multinomial regression, which predicts more than two classes, has several outputs.
+        """
         return len(self.family.equations), len(self.kept)
 
     @property
@@ -84,7 +93,7 @@ class RegressionProblem:
 
     @property
     def is_penalized(self) -> Floats:
-        """For each parameter, 0 if it is an intercept and otherwise 1."""
+        """A mask of the coefficients to which the L2 penalty applies: 0 for intercepts, else 1."""
         return np.tile([float(term.kind != "intercept") for term in self.terms], self.shape[0])
 
     @property
@@ -99,7 +108,12 @@ class RegressionProblem:
         return Likelihood(part, self.family.name, self.site_order, kept, coefficients, order)
 
     def objective(self, part: Part, ridge: Ridge, order: int = 1) -> Objective:
-        """Return the loss of some rows plus ridge / 2 times the squared coefficients."""
+        """Return the function to minimize, which maps coefficients to a loss and its derivatives.
+
+        The loss is summed over the rows that `part` names, such as "training". It includes an L2
+        penalty of `ridge` / 2 times the sum of the squared coefficients, intercepts excepted. With
+        `order` 2, the second derivatives are computed too.
+        """
         penalties = ridge * self.is_penalized
 
         def evaluate(point: Floats) -> Summing[Derivatives]:
@@ -121,19 +135,30 @@ class RegressionProblem:
     def minimize(
         self, part: Part, ridge: Ridge, start: Floats, tolerance: float
     ) -> Summing[Minimum]:
-        """Fit the parameters by L-BFGS on some of each site's rows, such as its training rows."""
+        """Fit the regression's coefficients with the L-BFGS optimizer, which uses only gradients.
+
+        `part` says which of each site's rows to use, such as "training" or "all". `ridge` is the
+        strength of the L2 penalty.
+        """
         objective = self.objective(part, ridge)
         return minimize_by_gradients(objective, start, self._preconditioner(ridge), tolerance)
 
     def refit(self, point: Floats, is_free: NDArray[np.bool_], ridge: float) -> Summing[Floats]:
-        """Fit some parameters again on all rows, with a ridge penalty, and keep the others."""
+        """Fit the coefficients that `is_free` marks again, on all rows and with an L2 penalty.
+
+        `point` holds the current coefficients, and `ridge` is the strength of the penalty.
+        """
         minimum = yield from minimize_by_gradients(
             self.objective("all", ridge), point * ~is_free, lambda vector: vector * is_free, 1e-10
         )
         return minimum.point
 
     def _preconditioner(self, ridge: Ridge) -> Callable[[Floats], Floats]:
-        """Return a function that multiplies by a rough inverse of the penalized Hessian."""
+        """Return a function that rescales gradients, so that the optimizer needs fewer steps.
+
+        It multiplies a vector by a rough inverse of the Hessian, the matrix of second derivatives
+        of the loss with its L2 penalty.
+        """
         penalties = ridge * self.is_penalized
         if self.no_hessian:
             is_number = np.array([term.kind == "number" for term in self.terms])
@@ -144,7 +169,10 @@ class RegressionProblem:
         return lambda vector: inverse @ vector
 
     def weights(self, point: Floats, template: Weights) -> Weights:
-        """Return the linear model's tensors for these parameters. `template` has their shapes."""
+        """Convert a regression's flat vector of coefficients to a linear model's state_dict.
+
+        `template` is a state_dict of that model, and gives the names and shapes of the tensors.
+        """
         layer = linear_layer(self.family.schema, self.every_term, self.sums, self._padded(point))
         weights = {name: tensor.clone() for name, tensor in template.items()}
         for name, values in zip(("output.weight", "output.bias"), layer, strict=True):
@@ -153,7 +181,11 @@ class RegressionProblem:
         return weights
 
     def site_biases(self, point: Floats, template: Weights) -> Weights:
-        """Return the extra tensor with the model's bias for each shard, if each has its own."""
+        """Return each site's own output bias, for a regression with an intercept for each site.
+
+        The result is a dict with one tensor, which has a row for each shard number. It is empty if
+        all sites share one intercept.
+        """
         if not self.sites:
             return {}
         is_site = np.array([term.column == SITE for term in self.every_term])
@@ -164,7 +196,11 @@ class RegressionProblem:
         return {EXTRA + SITE_BIASES: biases}
 
     def _padded(self, point: Floats) -> Floats:
-        """Return each equation's coefficient of every term, which is 0 unless the term is kept."""
+        """Expand the flat vector of fitted coefficients to a matrix, with 0 for dropped inputs.
+
+        The matrix has a row for each output of the regression, and a column for each candidate
+        input.
+        """
         coefficients = np.zeros((self.shape[0], len(self.every_term)))
         coefficients[:, self.kept] = point.reshape(self.shape)
         return coefficients
@@ -173,7 +209,10 @@ class RegressionProblem:
 def set_up_regression(
     experiment: Experiment, family: Family, sites: Mapping[int, str]
 ) -> Summing[tuple[RegressionProblem, list[str]]]:
-    """Choose a regression's predictors, and return it with a note on each one that is dropped."""
+    """Choose a regression's predictors, leaving out those that duplicate others.
+
+    Returns the `RegressionProblem` to fit, and messages that tell the user what was left out.
+    """
     rows, sites_with_groups, _ = (yield RowCounts("all")).tolist()
     nothing = np.zeros(0)
     problem = RegressionProblem(
@@ -209,7 +248,11 @@ def set_up_regression(
 
 
 def _reason_for_no_hessian(experiment: Experiment, problem: RegressionProblem) -> Summing[str]:
-    """Return why the sites may not send Hessians, or "" if they may."""
+    """Return the reason why the sites must send only gradients, or "" if there is none.
+
+    Normally they also send a Hessian, the matrix of their loss's second derivatives. That is not
+    allowed if it would cover too few rows to keep them private, or would be too large.
+    """
     rule = f"a Hessian must cover {ROWS_PER_PARAMETER} rows for each parameter"
     if problem.rows < ROWS_PER_PARAMETER * problem.size:
         return f"{rule}, and there are {problem.rows:,} rows for {problem.size:,} parameters"
@@ -224,10 +267,14 @@ def _reason_for_no_hessian(experiment: Experiment, problem: RegressionProblem) -
 
 
 def _gradients_nearby(problem: RegressionProblem) -> Summing[Floats]:
-    """Return the gradient of each predictor's coefficient at three points near the initial values.
+    """Compute gradients from which duplicate predictors can be recognized.
 
-    Proportional gradients reveal duplicate predictors. The predictors are centered, so that a shift
-    does not hide that. A multinomial model uses only its first equation.
+    Returns a row for each predictor, with the loss's gradient for its coefficient at three random
+    points near the initial coefficients. Two predictors that duplicate each other have proportional
+    rows.
+
+    The gradients are adjusted as if each predictor had mean 0, so that duplicates which differ by a
+    constant are found too. A model for more than two classes uses only its first output.
     """
     gradients = []
     for noise in np.random.RandomState(0).normal(size=(3, problem.size)):

@@ -129,7 +129,10 @@ def weights_file_instructions(out: Path) -> list[str]:
 
 
 def _base_model_code(tuning: FineTuningSpec, model: PretrainedClassifier, out: Path) -> list[str]:
-    """Return code that loads the original model as `base`, with a head of the adapter's size."""
+    """Return example code that loads the pretrained model to which a LoRA adapter is applied.
+
+    The code names the model `base`, and gives it a classification head for the run's classes.
+    """
     name = BASE_PLACEHOLDER if tuning.name == CUSTOM else tuning.name
     is_folder = tuning.name == CUSTOM or Path(name).is_dir() or not HUB_NAME.fullmatch(name)
     if tuning.base.library == "transformers":
@@ -213,7 +216,10 @@ def _usage_code(tuning: FineTuningSpec, out: Path) -> list[str]:
 
 
 def _resize_code(tuning: FineTuningSpec) -> list[str]:
-    """Return code that resizes and crops an image with the model's processor, and keeps bytes."""
+    """Return example code that resizes and crops an image as a pretrained model expects.
+
+    The code leaves the pixels as integers from 0 to 255, and does not normalize them.
+    """
     base = tuning.base
     settings = json.loads(ProcessorResize.of(base).settings)
     resized = "resize(image.convert('RGB'))"
@@ -241,9 +247,10 @@ def _torchvision_resize_code(tuning: FineTuningSpec) -> str:
 
 
 def _omit_layers_code(tuning: FineTuningSpec, model: str) -> list[str]:
-    """Return example code that removes extra head layers from a transformers token classifier.
+    """Return example code that removes unused layers from a transformers token classifier.
 
-    They are the layers for which a model that was saved as a bare encoder has no weights.
+    A pretrained model that was saved without a head has no weights for these layers, so fedloom
+    trained without them. The code replaces each with `torch.nn.Identity`.
     """
     names = tuning.base.omitted_layers
     code = [f"{model}.set_submodule({name!r}, torch.nn.Identity())" for name in names]
@@ -251,7 +258,11 @@ def _omit_layers_code(tuning: FineTuningSpec, model: str) -> list[str]:
 
 
 def _mnasnet_code(tuning: FineTuningSpec, model: str) -> list[str]:
-    """Return code that lets torchvision's MNASNet load weights that carry no version."""
+    """Return example code that turns off the version check of torchvision's MNASNet.
+
+    MNASNet refuses a state_dict without a version number, and exported weights have none. For any
+    other model, the result is empty.
+    """
     base = tuning.base
     if base.library == "torchvision" and base.config["architecture"].startswith("mnasnet"):
         return [f"{model}._load_from_state_dict = lambda *_: None  # Skip its version check."]
@@ -259,7 +270,11 @@ def _mnasnet_code(tuning: FineTuningSpec, model: str) -> list[str]:
 
 
 def _mobilenet_code(tuning: FineTuningSpec) -> list[str]:
-    """Return example code that lets a MobileNet compute its padding in layers that peft wraps."""
+    """Return example code that makes a transformers MobileNet work with a LoRA adapter.
+
+    MobileNet computes its padding from attributes of its convolutions, which peft's wrappers lack.
+    The code copies those attributes to the wrappers. For any other model, the result is empty.
+    """
     if tuning.base.config.get("model_type") not in ("mobilenet_v1", "mobilenet_v2"):
         return []
     return [

@@ -138,10 +138,11 @@ def _write_transformers_config(library_model: Any, tuning: FineTuningSpec, folde
 
 
 def _image_processor_config(tuning: FineTuningSpec) -> dict[str, Any]:
-    """Return the settings of a transformers image processor that prepares images as fedloom does.
+    """Return the settings of a transformers image processor that prepares images as the run did.
 
-    If the run took the center square, this is BiT's processor, which can be set to do that. But it
-    cannot reverse the channels.
+    Some runs crop each image to its center square. They get `BitImageProcessor`, which can be set
+    to do the same. Other runs keep the pretrained model's own processor. So do models that take
+    their channels in BGR order, which `BitImageProcessor` cannot produce.
     """
     if tuning.base.resizing == "processor" or tuning.base.bgr:
         return allowed_processor_settings(tuning.base)

@@ -125,9 +125,10 @@ def _category_features(graph: GraphBuilder, field: ColumnSchema) -> str:
 
 
 def _missing_values(field: ColumnSchema) -> tuple[str, ...]:
-    """Return the values that --missing declares as missing for an input column.
+    """Return the cell values that mean "missing" in one input column, as set by --missing.
 
-    A date's year, month, weekday or hour has none, since the values apply to the whole date.
+    An input that is derived from a date, such as its year or month, has no such values. They apply
+    to the whole date, and not to its parts.
     """
     return () if field.date else field.missing
 

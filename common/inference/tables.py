@@ -165,11 +165,11 @@ def _read_for_model(
 def _read_with_run_columns(
     path: Path, schema: Schema, run_columns: Sequence[str]
 ) -> tuple[Table, list[str]]:
-    """Read a table to predict on, for a model whose training files had no header row.
+    """Read a table to predict on, for a model that was trained on files without a header row.
 
-    The table is returned with notes for the user on how it was read. The new table may have a
-    header. If it has none, it must have the columns of the training files, with or without the
-    target.
+    `run_columns` are the column names that the user gave for those files. A new table without a
+    header must have the same columns, though it may omit the target. A table with a header is
+    accepted too. Returns the table, and notes that tell the user how it was read.
     """
     keys = {field.source_key for field in schema.all_columns}
     # An error that is not about the header is raised again by the attempts below.
@@ -201,7 +201,11 @@ def _read_with_run_columns(
 
 
 def _levels_without_estimates(model: nn.Module, values: EncodedValues, schema: Schema) -> list[str]:
-    """Warn of rows with a level to which a regression has given the reference level's weights."""
+    """Return warnings about rows whose category has no coefficient of its own in a regression.
+
+    A category has none if it had no training rows, or was dropped from the fit. The model treats it
+    like the column's baseline category, which is called the reference level.
+    """
     if (weight := model.state_dict().get("output.weight")) is None:
         return []
     lines = []

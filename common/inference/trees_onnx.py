@@ -38,7 +38,10 @@ def add_trees(graph: GraphBuilder, model: BoostedTrees, features: Sequence[str])
 
 
 def _bins(graph: GraphBuilder, binning: Binning, column: int, features: str) -> str:
-    """Add ONNX nodes that find the histogram bin of each value in a column, as [rows, 1]."""
+    """Add ONNX nodes that map each value of one column to its bin number, with shape [rows, 1].
+
+    Boosted trees split on bins, and not on raw values. A bin is a range of numbers, or a category.
+    """
     last = binning.sizes[column] - 1
     if not binning.is_numeric[column]:
         indices = graph.constant(np.arange(1, last + 1)[:, None], np.float32)

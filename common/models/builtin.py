@@ -243,7 +243,7 @@ class ExpectedCount(nn.Module):
         self.register_buffer("scale", torch.tensor(target.scale))
 
     def forward(self, log_counts: Tensor) -> Tensor:
-        """Return (exp(x) - mean) / scale."""
+        """Convert predicted log counts to counts, and standardize them as the target is."""
         return (log_counts.clamp(max=self.MAX_LOG_COUNT).exp() - self.mean) / self.scale
 
 

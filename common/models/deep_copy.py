@@ -95,7 +95,10 @@ def _deep_copy(model: nn.Module, memo: Memo) -> nn.Module:
 
 
 def _can_copy(attribute: object, model: nn.Module) -> bool:
-    """Return whether an attribute can be copied, leaving aside the model's layers that it holds."""
+    """Return whether `copy.deepcopy` works on one attribute of a model.
+
+    Any of the model's layers or parameters that the attribute refers to are skipped in this test.
+    """
     model_parts = {id(part): part for part in (*model.modules(), *model.parameters())}
     try:
         with _DetachOnDeepCopy():

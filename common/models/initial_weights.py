@@ -219,9 +219,10 @@ def _candidates_in(
 
 
 def _is_inside(prefix: str, outer: str) -> bool:
-    """Return whether one state_dict key prefix extends another by more than a wrapper's name.
+    """Return whether the state_dict key prefix `prefix` names a submodule of `outer`.
 
-    An example of such a name is DataParallel's "module.".
+    For example, "model.encoder." is inside "model.". But "model.module." is not, since "module." is
+    only added by a wrapper such as DataParallel.
     """
     return prefix.startswith(outer) and bool(WRAPPER_PREFIX.sub("", prefix[len(outer) :]))
 
@@ -239,9 +240,10 @@ def _group_by_prefix(tensors: Weights) -> dict[str, Weights]:
 
 
 def _bare_names(tensors: Weights) -> dict[str, str]:
-    """Map each tensor's name to that name without the prefixes of torch.compile and DataParallel.
+    """Map each tensor's name to that name without the prefixes that wrappers add.
 
-    If two names would become equal, "module" is the name of a real layer, and it stays.
+    torch.compile adds "_orig_mod.", and DataParallel adds "module.". If removing "module." would
+    give two tensors the same name, it must be the name of a real layer, and is kept.
     """
     stripped = {name: WRAPPER_PREFIX.sub("", name) for name in tensors}
     uses = Counter(stripped.values())
@@ -278,9 +280,10 @@ def _tied_names(model: nn.Module) -> list[list[str]]:
 
 
 def _is_preferred(first: _CandidateStateDict, second: _CandidateStateDict) -> bool:
-    """Return whether the first of two state_dicts in a checkpoint is under the more usual key.
+    """Return whether `first` is likelier than `second` to be the model's weights.
 
-    The keys are compared at the first level of nesting at which they differ.
+    Both are state_dicts found in one checkpoint. The one that is stored under the more conventional
+    key, such as "state_dict", wins. For nested keys, the first level at which they differ decides.
     """
     for first_key, second_key in zip(first.key_path, second.key_path, strict=False):
         if first_key != second_key:

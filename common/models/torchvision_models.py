@@ -54,7 +54,10 @@ def _import_torchvision_models() -> Any:
 
 
 def _input_side_and_options(name: str, side: int) -> tuple[int, dict[str, Any]]:
-    """Return the smallest image size from `side` up that a model accepts, and its arguments."""
+    """Return the image size to use for a torchvision model, and its constructor's arguments.
+
+    The size is the smallest side length in pixels that the model accepts and is at least `side`.
+    """
     side = max(side, MIN_SIDES.get(name, DEFAULT_MIN_SIDE))
     if name in ("googlenet", "inception_v3"):
         # Their auxiliary heads would make the output a tuple. They warn without `init_weights`.

@@ -124,7 +124,10 @@ def _lazy_tensors(model: nn.Module) -> list[str]:
 
 
 def _shapeless_tensors(model: nn.Module) -> set[str]:
-    """Return the names of the lazy tensors, and of empty buffers such as an observer's."""
+    """Return the names of the model's tensors that get their shape only in a forward pass.
+
+    They are the tensors of lazy layers, and empty buffers such as a quantization observer's.
+    """
     lazy = set(_lazy_tensors(model))
     empty = {name for name, each in model.named_buffers() if name not in lazy and not each.numel()}
     return lazy | empty
