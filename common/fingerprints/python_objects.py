@@ -230,8 +230,8 @@ class _ObjectHasher:
     ) -> dict[str, object]:
         """Return the attributes and child layers that go into the hash of a PyTorch module.
 
-        Tensors are left out if the module is part of the model or has parameters. Otherwise they
-        are included, so that the hash covers, for example, the class weights of a loss.
+        The tensors of a trainable module are left out, since training changes them. The tensors of
+        any other module, such as the class weights of a loss function, are included.
         """
         kept = {name: each for name, each in attributes.items() if name not in MODULE_INTERNALS}
         if self._is_model or next(layer.parameters(), None) is not None:

@@ -139,7 +139,10 @@ def output_field(outputs: Any, name: str) -> Any:
 
 
 def find_loss(outputs: Any) -> Tensor | None:
-    """Return the loss that a model computed itself: a leading scalar, or a field named "loss"."""
+    """Return the loss in a model's output, if the model computes its own loss.
+
+    That is a scalar output, a scalar that comes first in a tuple, or a field named "loss".
+    """
     first = outputs[0] if type(outputs) in (tuple, list) and outputs else outputs
     if isinstance(first, Tensor) and not first.ndim:
         return first

@@ -156,7 +156,7 @@ def missing_markers(table: Table, key: str) -> list[str]:
 
 
 def as_categories(column: Column) -> tuple[list[str], NDArray[np.int64]]:
-    """Treat a column as categorical, counting each distinct number as a category too.
+    """Turn each distinct value of a column, whether a word or a number, into a category.
 
     Returns:
         The names of the categories, and each row's index into them, or -1 if it is missing.

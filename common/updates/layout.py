@@ -258,7 +258,7 @@ def attach_extras(weights: Weights, extras: Weights) -> Weights:
 
 
 def detach_extras(tensors: Weights) -> tuple[Weights, Weights]:
-    """Split a dict into the model's weights and the strategy's vectors."""
+    """Split tensors into model weights and extra vectors, such as SCAFFOLD's control variate."""
     weights = {name: t for name, t in tensors.items() if not name.startswith(EXTRA)}
     extras = {name.removeprefix(EXTRA): t for name, t in tensors.items() if name not in weights}
     return weights, extras

@@ -82,7 +82,11 @@ class MetricsCsvWriter:
         self._file_stamp: tuple[int, int] | None = None  # as the last write left the file
 
     def write(self, rows: Sequence[Row]) -> None:
-        """Make metrics.csv hold `rows`. Of the rows already written, only the last may differ."""
+        """Update metrics.csv so that it holds `rows`.
+
+        Since the previous call, the caller may have added rows and changed the row that was last.
+        A change to any earlier row is not noticed.
+        """
         tail = rows[max(self._rows_written - 1, 0) :]  # the last row written, and the new ones
         old_width = len(self._columns)
         self._columns |= dict.fromkeys(name for row in tail for name in row)

@@ -307,9 +307,10 @@ class ClientStream:
     def _personal_state(self) -> tuple[int, str]:
         """Return what a client needs to find its saved personalized layers at the end of a run.
 
-        A client saves several versions of those layers. The result is the client's shard number,
-        and the ID of the last training request whose update the server accepted. It is (0, "") if
-        the run has no personalization, or has accepted no update from the client.
+        A client saves several versions of those layers, under its number in the run (its shard)
+        and the ID of a training request. This returns that number, and the ID of the last request
+        whose update the server accepted. It returns (0, "") if the run has no personalization, or
+        has accepted no update from the client.
         """
         client = self.client
         components = self.run.context.components
