@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+import fedloom
 from fedloom.common.data.holdout import split_rows
 from fedloom.common.data.user_data import UserDataSource
 from fedloom.common.errors import InputError
@@ -12,6 +13,7 @@ from fedloom.lab.inference.load import load
 from fedloom.lab.reports.runs import read_run
 from fedloom.lab.reports.summary import format_summary, summarize
 from support import events, own
+from support.pretrained import pictures, questions, tiny_bert, tiny_timm
 
 # A third of the labels are random, so that the scores rise and fall from round to round.
 NOISY = torch.where(torch.arange(120) % 3 == 0, own.Y.flip(0), own.Y)
@@ -87,3 +89,24 @@ def test_a_centralised_baseline_does_not_train_on_the_validation_rows(tmp_path):
 def test_validation_is_refused_under_dp(tmp_path, dp):
     with pytest.raises(InputError, match="validation sends sums of scores without noise"):
         own.simulate(out=tmp_path, validation=0.1, dp=dp, dp_noise_multiplier=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["text", "images"])
+def test_a_pretrained_model_is_judged_on_its_validation_sets(tmp_path, machine, kind):
+    if kind == "text":
+        tiny_bert(tmp_path / "base")
+        for seed, name in enumerate("ab"):
+            questions(tmp_path / f"data/{name}.csv", rows=80, seed=seed)
+        data = {"text": "question", "target": "topic"}
+    else:
+        tiny_timm(tmp_path / "base"), pictures(tmp_path / "data", each=30)
+        data = {"clients": 2, "partition": "iid", "holdout": 0.2}
+    paths = {"dataset": tmp_path / "data", "pretrained": tmp_path / "base", "out": tmp_path / "run"}
+    fedloom.simulate(
+        **own.QUIET, **data, **paths, cache_dir=machine.cache_dir, rounds=3, validation=0.3
+    )
+    run = read_run(tmp_path / "run")
+    validated = run.series(f"validation_{run.main_metric}")
+    assert len(validated) == 3
+    assert load(run.folder).select(round="best").round == max(validated, key=validated.get)
