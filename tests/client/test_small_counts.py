@@ -157,3 +157,19 @@ def test_a_simulation_says_what_it_was_and_keeps_no_class_counts_under_privacy(t
     run = read_run(folder)
     assert not any(map(any, run.counts.values()))
     assert summarize([run], None).notes[0].startswith("This run was a simulation.")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_masked_real_sites_send_no_class_counts_and_pool_the_simulations_scores(tmp_path):
+    folder = clinics(tmp_path / "sites", (200, 100))
+    save(folder / "c.csv", patients(60, 5) | {"ill": ["Ill"] * 4 + ["Well"] * 56})
+    settings = {"target": "ill", "solver": "exact", "holdout": 0.5, "ignore": "cost"}
+    simulated = fedloom.simulate(dataset=folder, out=tmp_path / "simulated", **QUIET, **settings)
+    sites = {name: {"local_data": folder / f"{name}.csv"} for name in "abc"}
+    served, _ = federate(tmp_path, sites, **settings)
+    assert {row["Ill"] for row in rows_of(served.folder / "partition.csv")} == {"0"}
+    assert served.history[-1]["holdout_auc"] == simulated.history[-1]["holdout_auc"]
+    assert "sites_scored" not in served.history[-1]
+    real, expected = (rows_of(each.folder / "calibration.csv") for each in (served, simulated))
+    assert real and real == expected
