@@ -7,6 +7,7 @@ PyTorch is imported inside the functions that need it, so that a client can conn
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -70,16 +71,22 @@ def _version_of(peer: pb.Goodbye | pb.Hello) -> str:
 def to_proto(message: Any) -> Any:
     """Convert a dataclass of `messages.py` to the protobuf message of the same name."""
     proto_class = getattr(pb, type(message).__name__)
-    descriptor = proto_class.DESCRIPTOR
     values = {}
     for name in message.__dataclass_fields__:
         value = getattr(message, name)
         if value is None or isinstance(value, GlobalModel):  # A model follows in chunks.
             continue
-        if oneof := descriptor.oneofs_by_name.get(name):
-            name = next(f.name for f in oneof.fields if f.message_type.name == type(value).__name__)
-        values[name] = _value_to_proto(value)
+        if value or type(value) not in (list, dict):
+            values[_field_name(proto_class, name, type(value))] = _value_to_proto(value)
     return proto_class(**values)
+
+
+@cache
+def _field_name(proto_class: Any, name: str, kind: type) -> str:
+    """Return the protobuf field for a dataclass's field. In a oneof, the value's type decides."""
+    if oneof := proto_class.DESCRIPTOR.oneofs_by_name.get(name):
+        return str(next(f.name for f in oneof.fields if f.message_type.name == kind.__name__))
+    return name
 
 
 def from_proto(kind: type[T], proto: ProtoMessage) -> T:
