@@ -12,7 +12,6 @@ rows use gradients alone.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -241,7 +240,9 @@ def _infinite_terms(problem: RegressionProblem, minimum: Minimum) -> list[Term]:
 
     A model for several classes has several coefficients for each predictor. Any one of them counts.
     """
-    return list(compress(problem.terms, minimum.is_infinite.reshape(problem.shape).any(0)))
+    indices = np.flatnonzero(minimum.is_infinite.reshape(problem.shape).any(0))
+    terms = problem.terms
+    return [terms[int(index)] for index in indices]
 
 
 def _separating_terms(problem: RegressionProblem, minimum: Minimum) -> str:
