@@ -2,8 +2,8 @@
 
     python benchmarks/crowd.py
 
-Trials take turns. Each is timed without holdouts, and with the default ones, which 1,000 clients
-score in each round.
+Trials take turns. Each is timed with no scoring, and with the default holdouts and validation sets,
+which 1,000 clients score in each round.
 """
 
 import json
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 TRIALS, SIZES = 3, (1000, 100_000)
-KINDS = {"No holdout": "--holdout 0 --rounds 21", "Holdouts scored": "--rounds 6"}
+KINDS = {"No holdout": "--holdout 0 --validation 0 --rounds 21", "Holdouts scored": "--rounds 6"}
 
 
 def write(path, rows):
