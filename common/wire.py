@@ -77,15 +77,15 @@ def to_proto(message: Any) -> Any:
         if value is None or isinstance(value, GlobalModel):  # A model follows in chunks.
             continue
         if value or type(value) not in (list, dict):
-            values[_field_name(proto_class, name, type(value))] = _value_to_proto(value)
+            values[_field_name(proto_class, name, type(value).__name__)] = _value_to_proto(value)
     return proto_class(**values)
 
 
 @cache
-def _field_name(proto_class: Any, name: str, kind: type) -> str:
+def _field_name(proto_class: Any, name: str, type_name: str) -> str:
     """Return the protobuf field for a dataclass's field. In a oneof, the value's type decides."""
     if oneof := proto_class.DESCRIPTOR.oneofs_by_name.get(name):
-        return str(next(f.name for f in oneof.fields if f.message_type.name == kind.__name__))
+        return str(next(f.name for f in oneof.fields if f.message_type.name == type_name))
     return name
 
 

@@ -1,4 +1,7 @@
-"""Writing checkpoints while later rounds train, for a simulation whose rounds can be repeated."""
+"""Writing a simulation's checkpoints while later rounds train.
+
+A crash may lose the last rounds, so this is only for a run that would repeat them exactly.
+"""
 
 import asyncio
 import time
