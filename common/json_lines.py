@@ -48,6 +48,8 @@ def _parse(line: str, path: Path, number: int, options: dict[str, Any]) -> dict[
     if len(line) > MAX_LINE_LENGTH:
         raise line_error(path, number, f"it has over {MAX_LINE_LENGTH:,} characters. {advice}")
     line = line.lstrip("\ufeff").rstrip()
+    if line.lstrip().startswith("["):
+        raise line_error(path, number, f"it is not an object, but begins a JSON array. {advice}")
     try:
         line.encode()
         value = json.loads(line, **options)

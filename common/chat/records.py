@@ -21,7 +21,7 @@ Message = dict[str, Any]  # As a chat template takes it: "role", "content" and a
 CHAT_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TOOL_KEYS = ("tool_calls", "tool_call_id", "name")
-FORMS = "messages, prompt and completion, instruction and output, or text"
+FORMS = "messages; or prompt and completion; or instruction and output; or text"
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _parse(record: dict[str, Any]) -> Chat:
         return Chat(text=_text(record["text"], "text"))
     else:
         keys = sanitize(format_list(record, 5), 200) or "none"
-        raise ValueError(f"its keys are {keys}. A chat has {FORMS}.")
+        raise ValueError(f"its keys are {keys}. A chat has {FORMS}. Rename the keys.")
 
     turns_start = len(context)
     messages = [_message(turn) for turn in (*context, *turns)]

@@ -69,6 +69,7 @@ def write_chat_adapter(model: Any, tokenizer: Any, tuning: FineTuningSpec, folde
         # By default, peft asks the Hub whether the vocabulary has grown.
         model.save_pretrained(folder, save_embedding_layers=False)
         tokenizer.save_pretrained(folder)
+    (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty template.
 
 
 def write_chat_model(model: Any, tokenizer: Any, tuning: FineTuningSpec, folder: Path) -> None:

@@ -111,7 +111,7 @@ class TrainingHints:
             has_pooled: Whether any such score could be computed.
         """
         sites = pluralize(len(responses), "site")
-        advice = "Each site sees its own. Raise --holdout, or give the server a test set."
+        advice = "Each site sees its own. Raise --holdout, or give the server --test-data."
         if silent := sum(bool(each.withheld) and not each.samples for each in responses):
             self._warn(
                 "withheld scores",

@@ -68,6 +68,7 @@ def test_every_form_of_a_line_gives_the_same_chat(tmp_path, encoding):
     [
         ('{"prompt": "a", "completion": "b"', "it is not valid JSON"),
         ('["a", "b"]', "it is not an object"),
+        ("[", "it is not an object, but begins a JSON array"),
         ('{"question": "a", "answer": "b"}', "its keys are question, answer. A chat has messages"),
         ('{"prompt": "a", "completion": " "}', "it has no answer"),
         ('{"prompt": "a", "completion": {"b": 1}}', "completion is not a text"),
