@@ -8,7 +8,7 @@ import numpy as np
 
 from ...common import seeds
 from ...common.errors import InputError
-from ...common.settings import Experiment
+from ...common.settings import MAX_MASKED_CLIENTS, Experiment
 
 MAX_DROPOUT_DRAWS = 1000
 LARGE_POPULATION = 10_000  # Above this many clients, a round does no work for each single one.
@@ -62,6 +62,14 @@ def choose_scorers(ready: Sequence[int], experiment: Experiment) -> list[int]:
     if is_large_population(experiment):
         return sorted(first_by_priority(ready, MAX_SCORERS, 0, experiment))
     return sorted(ready)
+
+
+def choose_scorers_for_sum(ready: Sequence[int], experiment: Experiment) -> list[int]:
+    """Choose the clients whose scores are summed. Secure aggregation limits their number."""
+    shards = choose_scorers(ready, experiment)
+    if experiment.privacy.secure_aggregation:
+        return sorted(first_by_priority(shards, MAX_MASKED_CLIENTS, 0, experiment))
+    return shards
 
 
 def is_large_population(experiment: Experiment) -> bool:

@@ -128,8 +128,10 @@ def _worst_tenth(scores: dict[str, list[tuple[int, float]]], task: Task) -> Row:
     """Return the mean score of the worst tenth of the clients, rounded up to whole clients.
 
     The score is the metric that picks the best round if clients have sent it, or else the accuracy
-    or the loss.
+    or the loss. A run that an earlier release began keeps its columns, and gets no such score.
     """
+    if task.experiment.data.defaults_version == 1:
+        return {}
     deciding = deciding_metric(task.experiment, task.spec.schema)
     for metric in filter(None, (deciding, *map(DecidingMetric.parse, STANDARD_METRICS))):
         if values := [score for _, score in scores.get(metric.name, ())]:

@@ -12,7 +12,6 @@ from ...common.events import EventBus
 from ...common.federation import Federation, UnrecoverableSum
 from ...common.fits.method import Total
 from ...common.job import GlobalState, Job, Row, RunState
-from ...common.settings import MAX_MASKED_CLIENTS
 from ...common.statistics import Statistic
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
@@ -21,7 +20,7 @@ from ...common.updates.checks import VECTOR, newly_not_finite
 from ...common.updates.weights import Weights
 from ..coordination.client_manager import ClientManager
 from ..coordination.sample_counts import SampleCounts
-from ..coordination.sampling import choose_scorers, first_by_priority, participation
+from ..coordination.sampling import choose_scorers_for_sum, participation
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.hints import TrainingHints
 from ..evaluation.scores import (
@@ -44,7 +43,7 @@ class StopTraining(Exception):
 
 
 class RoundBudget:
-    """The base class of limits that training uses up, such as a privacy budget.
+    """The base class of limits that training uses up, such as a largest epsilon.
 
     This class itself sets no limit.
     """
@@ -159,9 +158,7 @@ class TrainingJob(Job):
         """
         client_manager = self.context.client_manager
         await client_manager.wait_until_idle()
-        shards = choose_scorers(list(client_manager.coordinator.ready), self.experiment)
-        if self.experiment.privacy.secure_aggregation:
-            shards = sorted(first_by_priority(shards, MAX_MASKED_CLIENTS, 0, self.experiment))
+        shards = choose_scorers_for_sum(list(client_manager.coordinator.ready), self.experiment)
         query = replace(statistic.query(self.experiment.min_clients), round=number)
         try:
             total = await federation.sum(query, shards)

@@ -21,7 +21,16 @@ import safetensors.torch
 
 from cases import FORMAT_1_CASES, FORMAT_2_CASES, PRETRAINED_CASES, PRIVATE_CASES, SITES
 from fedloom.common.updates.weights import checksum
-from support import ROOT, free_port, free_ports, hashes, lacking, metrics, wait_until
+from support import (
+    ROOT,
+    free_port,
+    free_ports,
+    hashes,
+    lacking,
+    metrics,
+    wait_until,
+    without_coverage,
+)
 from support.pretrained import pictures, questions, tiny_bert, tiny_timm
 from support.tables import clinics, patients, save
 
@@ -107,9 +116,9 @@ def results(folder, names, commit):
     def of_round(name, row):
         file = folder / name / f"models/round-{int(row['round']):04}.safetensors"
         kept = {column: row[column] for column in row if column not in ("seconds", *TRAFFIC)}
-        kept = {c: kept[c] for c in kept if not c.startswith(("worst_tenth_", "sites_"))}  # New.
+        kept = without_coverage(kept)
         if name == "table-split":  # A holdout of one class no longer has a balanced accuracy.
-            kept.pop("holdout_balanced_accuracy_std")
+            kept.pop("holdout_balanced_accuracy_std", None)
         if commit == FIRST and "frozen" in name:
             del kept["model_sha256"]  # Format 2 hashes frozen tensors separately.
         return {"file": checksum(safetensors.torch.load_file(file))} | kept
@@ -193,7 +202,7 @@ def test_a_released_program_gives_the_same_bits_and_its_runs_go_on(
     )
     assert results_in("migrated") == results_in("old")
     for name, rows in stored.items():
-        extended = metrics(tmp_path / "migrated" / name)
+        extended = [*map(without_coverage, metrics(tmp_path / "migrated" / name))]
         assert extended[:4] == rows and len(extended) == (4 if "budget" in name else 5)
         assert hashes(tmp_path / "migrated" / name) == hashes(tmp_path / "old" / name)
 

@@ -24,7 +24,7 @@ import fedloom as api
 from fedloom.common.invite import InviteCode
 from fedloom.common.updates.weights import checksum
 from fedloom.server.transport.authentication import InviteFile, hash_token
-from support import ROOT, events, free_port, hashes, metrics, wait_until
+from support import ROOT, events, free_port, hashes, metrics, wait_until, without_coverage
 from support.tables import clinics, patients, rows_of, save
 
 STORED = ROOT / "tests/stored"
@@ -87,7 +87,8 @@ def test_a_stored_run_on_private_tables_is_extended_to_the_model_of_a_new_one(tm
 
     stored = STORED / "format-2-table"
     extended = federate(shutil.copytree(stored, tmp_path / "extended"))
-    assert metrics(extended)[:3] == metrics(stored) and len(metrics(extended)) == 4
+    rows = [*map(without_coverage, metrics(extended))]
+    assert rows[:3] == metrics(stored) and len(rows) == 4
     assert (extended / "schema.toml").read_text() == (stored / "schema.toml").read_text()
     new = federate(tmp_path / "new", defaults_version=1)
     # The stored rounds may have been trained on another processor, which rounds differently.

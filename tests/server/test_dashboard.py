@@ -357,6 +357,7 @@ def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, 
 
 async def test_the_page_is_told_of_schema_warnings_and_of_why_it_has_no_rows(tmp_path):
     settings = {"target": "ill", "solver": "sgd", "dataset": "private", "compare_alone": True}
+    settings["defaults_version"] = 1  # The test's model has no columns whose importance to find.
     async with Federation(tmp_path, secure_aggregation=True, **settings) as federation:
         warning = Event("warning", "Warning: dose differs.", {"about": "schema"})
         joined = Event("join", "", {"client": "north", "shard": 1})

@@ -48,6 +48,11 @@ def metrics(folder):
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
 
 
+def without_coverage(row):
+    """Drop the columns that count the sites behind a partial score. No release wrote them."""
+    return {column: value for column, value in row.items() if not column.startswith("sites_")}
+
+
 def hashes(folder):
     return [row["model_sha256"] for row in metrics(folder)]
 
