@@ -148,6 +148,8 @@ def upgrade_step(name, settings):
         return {"defaults_version": 1}
     if name in ("table-regression", "table-masks"):
         return {"solver": "sgd", "validation": 0}
+    if name == "table-baseline":
+        return {"validation": 0}
     has_images = settings["dataset"] in ("digits", "pictures")
     if has_images and not ("pretrained" in settings or settings.get("dp") == "record"):
         return {"batch_size": 64}

@@ -10,6 +10,7 @@ client of different protocol numbers do not train together, and the newer one sa
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,7 @@ from support.tables import clinics, patients, save
 FIRST, SECOND = "4b26842", "9f1aa05"  # They write checkpoints of format 1 and 2.
 PROGRAM = Path(__file__).with_name("cases.py")
 TRAFFIC = "bytes_up", "bytes_down"
+NEW_METRICS = "test_sensitivity", "test_specificity", "test_average_precision"
 # Under masks or DP, a simulation no longer stores class counts that real sites would not send.
 NOW_WITHHELD = {("table-masks", "partition.csv"), ("table-record", "partition.csv")}
 
@@ -110,15 +112,23 @@ def write_inputs(folder, names):
             questions(folder / f"questions/{site}.csv", seed=seed)
 
 
+def rounded(text):
+    """Round the numbers in a text to 12 digits. The releases added up an AUC in another order."""
+    return re.sub(r"\d+\.\d+", lambda number: f"{float(number[0]):.12g}", text)
+
+
 def results(folder, names, commit):
     """Return what must not change in each case: each round's model and row, and the tables."""
 
     def of_round(name, row):
         file = folder / name / f"models/round-{int(row['round']):04}.safetensors"
         kept = {column: row[column] for column in row if column not in ("seconds", *TRAFFIC)}
-        kept = without_coverage(kept)
+        kept = {c: value for c, value in without_coverage(kept).items() if c not in NEW_METRICS}
+        if "holdout_auc_std" in kept:
+            kept["holdout_auc_std"] = rounded(kept["holdout_auc_std"])
         if name == "table-split":  # A holdout of one class no longer has a balanced accuracy.
             kept.pop("holdout_balanced_accuracy_std", None)
+            kept.pop("holdout_auc_std", None)  # One site has an AUC, so there is no spread.
         if commit == FIRST and "frozen" in name:
             del kept["model_sha256"]  # Format 2 hashes frozen tensors separately.
         return {"file": checksum(safetensors.torch.load_file(file))} | kept
@@ -130,7 +140,8 @@ def results(folder, names, commit):
         found |= {(name, int(row["round"])): row for row in rows}
         for table in "partition.csv", "schema.toml", "sites.csv":
             if (folder / name / table).exists() and (name, table) not in NOW_WITHHELD:
-                found[name, table] = (folder / name / table).read_text()
+                text = (folder / name / table).read_text()
+                found[name, table] = rounded(text) if table == "sites.csv" else text
     return found
 
 
@@ -152,8 +163,8 @@ def site_results(folder, names):
     return {
         name: (
             checksum(safetensors.torch.load_file(folder / name / "model.safetensors")),
-            (folder / name / "metrics.csv").read_text(),
-            (folder / name / "sites.csv").read_text(),
+            rounded((folder / name / "metrics.csv").read_text()),
+            rounded((folder / name / "sites.csv").read_text()),
         )
         for name in kept
     }
