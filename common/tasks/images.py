@@ -277,7 +277,10 @@ def _user_dataset(experiment: Experiment, name: str, classes: Sequence[str]) -> 
 
 
 def _list_training_data(experiment: Experiment) -> DatasetListing | None:
-    """Check that the run's paths lead to images, and list those in Parquet or persons' folders."""
+    """Check that the run's paths lead to images, and not to a table.
+
+    Returns a list of the images if they are in Parquet files or in a folder for each writer.
+    """
     name = experiment.data.dataset
     if name in DATASETS:
         return None
@@ -285,7 +288,10 @@ def _list_training_data(experiment: Experiment) -> DatasetListing | None:
     root = dataset.root
     for path in root, experiment.files.test_data:
         if path and _holds_tables(path) and not find_image_column(path):
-            raise InputError(f"For the table in {path}, name the column to predict with --target.")
+            advice = f"For the table in {path}, name the column to predict with --target."
+            if experiment.model.pretrained:
+                advice += " For chats, add --chat."
+            raise InputError(advice)
     if root and not (root.is_dir() or find_image_column(root)):
         raise InputError(
             f"dataset is {name!r}, which is no folder and none of {', '.join(DATASET_NAMES)}."

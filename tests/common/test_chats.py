@@ -216,7 +216,7 @@ def test_settings_that_do_not_suit_chats_are_refused(tmp_path):
         (chat | {"dataset": str(tmp_path / "sites"), "clients": 2}, "has 1 site"),
         (chat | {"dataset": str(tmp_path / "base/..")}, "has no .jsonl file"),
         (chat | {"attack": "label-flip", "attackers": 1}, "chats have no classes"),
-        ({"pretrained": chat["pretrained"], "dataset": "a.jsonl"}, "or chats, with --chat"),
+        ({"pretrained": chat["pretrained"], "dataset": "a.jsonl"}, "For chats, add --chat"),
     ):
         with pytest.raises(InputError, match=message):
             resolve_settings(settings, has_all_data=True)
