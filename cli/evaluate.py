@@ -37,12 +37,14 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         evaluation = evaluate(saved, inference_arguments.build_request(values, arguments))
     inference_arguments.print_notes(evaluation.notes)
     if arguments.json:
-        _print_json(evaluation, saved.round)
+        _print_json(evaluation, saved.round, saved.threshold)
     else:
         _print_text(evaluation, saved.round)
 
 
-def _print_json(evaluation: "Evaluation", round_number: int | None) -> None:
+def _print_json(
+    evaluation: "Evaluation", round_number: int | None, threshold: float | None
+) -> None:
     # JSON has no NaN or infinity, so those are printed as null.
     metrics = {
         name: value if math.isfinite(value) else None for name, value in evaluation.metrics.items()
@@ -53,6 +55,8 @@ def _print_json(evaluation: "Evaluation", round_number: int | None) -> None:
         **metrics,
         "class_accuracy": evaluation.class_accuracy,
     }
+    if threshold:
+        result["threshold"] = threshold
     if intervals := evaluation.intervals:
         result["intervals"] = {name: [each.low, each.high] for name, each in intervals.items()}
         if evaluation.group:
@@ -68,6 +72,8 @@ def _print_text(evaluation: "Evaluation", round_number: int | None) -> None:
     )
     samples = pluralize(evaluation.num_samples, evaluation.noun)
     terminal.say(f"{subject}: {metrics}, on {samples}.", "bold")
+    if evaluation.decision_rule:
+        terminal.say(sanitize(evaluation.decision_rule, 500))
     for name, accuracy in evaluation.class_accuracy.items():
         terminal.say(f"{accuracy:>8.1%}  {sanitize(name)}")
     if evaluation.intervals:

@@ -32,6 +32,7 @@ class Evaluation:
     intervals: dict[str, ScoreInterval]  # 95% confidence intervals, for a table's columns
     group: str = ""  # the column whose groups the intervals count, if they do not count rows
     num_groups: int = 0
+    decision_rule: str = ""  # a sentence on the threshold for two classes, if the model has one
 
 
 def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
@@ -42,7 +43,7 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
     device = choose_device(request.machine)
     model = move_model(model, device)
 
-    rules = [describe_threshold(saved.threshold, task.classes)] if saved.threshold else []
+    rule = describe_threshold(saved.threshold, task.classes) if saved.threshold else ""
     score = partial(task.score, model, device=device, threshold=saved.threshold)
     round_number = saved.round or 0
     undefined: dict[str, str] = {}
@@ -62,12 +63,13 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
         if f"accuracy_{name}" in scores
     }
     scores.pop("classes_never_predicted", None)
+    warnings = []
     if not saved.threshold and len(task.classes) == 2:
         other = dict(zip(task.classes, reversed(task.classes), strict=True))
         answers = {
             {1.0: name, 0.0: other[name]}.get(share) for name, share in class_accuracy.items()
         }
-        rules = single_answer_notes(answers, task.classes, len(shard))
+        warnings = single_answer_notes(answers, task.classes, len(shard))
     keys = test_set.source.record_keys if isinstance(test_set.source, TableSource) else None
     reasons = [f"No {name}: {reason}." for name, reason in undefined.items()]
     return Evaluation(
@@ -75,10 +77,11 @@ def evaluate(saved: SavedModel, request: InferenceRequest) -> Evaluation:
         noun=test_set.noun,
         metrics=dict(sorted(scores.items(), key=lambda item: item[0] != "accuracy")),
         class_accuracy=class_accuracy,
-        notes=[*test_set.notes, *reasons, *rules],
+        notes=[*test_set.notes, *reasons, *warnings],
         intervals=_intervals(score, shard, saved.experiment.schedule.seed),
         group=test_set.group,
         num_groups=0 if keys is None else len(set(keys.tolist())),
+        decision_rule=rule,
     )
 
 

@@ -127,6 +127,7 @@ def test_the_run_predict_and_evaluate_all_use_the_stored_threshold(trained, caps
     assert expected["sensitivity"] > 0.5 and expected["specificity"] > 0.5
     assert float(last["validation_sensitivity"]) > 0.5
     evaluated = json.loads(run(capsys, "evaluate", folder, "--json"))
+    assert evaluated["threshold"] == float(last["threshold"])
     for name, value in expected.items():
         assert evaluated[name] == float(last[f"test_{name}"]) == pytest.approx(value, abs=1e-5)
 
