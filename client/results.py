@@ -21,7 +21,7 @@ from ..common.tables.schema import Schema
 from ..common.text import format_number
 from ..common.threshold import THRESHOLD, as_metadata
 from ..common.updates.layout import detach_extras
-from ..common.updates.weights import encode, views_of
+from ..common.updates.weights import encode, select_by_prefix, views_of
 from .handler import RequestHandler
 from .result_folder import METRICS_FILE, MODEL_FILE
 from .score_log import Row, ScoreLog
@@ -112,11 +112,7 @@ def _split_models(handler: RequestHandler, sent: GlobalModel) -> tuple[GlobalMod
         for name, tensor in sent.tensors.items()
         if not name.startswith((HOLDOUT_PREFIX, INITIAL_PREFIX))
     }
-    second = {
-        name.removeprefix(HOLDOUT_PREFIX): tensor
-        for name, tensor in sent.tensors.items()
-        if name.startswith(HOLDOUT_PREFIX)
-    }
+    second = select_by_prefix(sent.tensors, HOLDOUT_PREFIX)
     frozen = handler.trainer.model.frozen
     checksum = frozen.checksum(detach_extras(second)[0]) if second else sent.sha256
     return GlobalModel(final, sent.sha256), GlobalModel(final | second, checksum)

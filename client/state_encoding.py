@@ -13,7 +13,7 @@ import torch
 
 from ..common.errors import InputError
 from ..common.strategies.fedavg import Vectors
-from ..common.updates.weights import decode, encode
+from ..common.updates.weights import decode, encode, select_by_prefix
 
 # The NumPy types and constructors that `torch.load` may call when it reads `local.store`. Apart
 # from these it accepts only tensors and Python's own values, so loading runs no other code.
@@ -53,22 +53,15 @@ class ClientState:
         """Decode a client's state from safetensors bytes. Empty content gives an empty state."""
         tensors = decode(content) if content else {}
 
-        def with_prefix(prefix: str) -> Vectors:
-            return {
-                name.removeprefix(prefix): tensor
-                for name, tensor in tensors.items()
-                if name.startswith(prefix)
-            }
-
         def as_bytes(name: str) -> bytes:
             return tensors[name].numpy().tobytes() if name in tensors else b""
 
         return cls(
-            strategy=with_prefix("strategy/"),
-            codec=with_prefix("codec/"),
+            strategy=select_by_prefix(tensors, "strategy/"),
+            codec=select_by_prefix(tensors, "codec/"),
             attributes=as_bytes("attributes"),
             store=_decode_store(as_bytes("store")),
-            personal=with_prefix("personal/"),
+            personal=select_by_prefix(tensors, "personal/"),
         )
 
 

@@ -138,6 +138,15 @@ class FrozenTensors:
         return checksum(non_frozen, prefix=self.sha256)
 
 
+def select_by_prefix(tensors: Weights, prefix: str) -> Weights:
+    """Return the tensors whose names start with `prefix`, under their names without it."""
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
+
+
 def as_base(frozen: Weights) -> Weights:
     """Rename frozen tensors to the names that they have in the model without LoRA adapters.
 

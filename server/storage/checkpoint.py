@@ -32,7 +32,7 @@ from ...common import files
 from ...common.errors import InputError
 from ...common.job import GlobalState, LastAcceptedUpdate, Row
 from ...common.threshold import latest_threshold
-from ...common.updates.weights import FrozenTensors, Weights, checksum
+from ...common.updates.weights import FrozenTensors, Weights, checksum, select_by_prefix
 from . import migration
 
 FORMAT = 2
@@ -233,36 +233,27 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
         read_history = partial(_read_history, **history)
         rows = _read_with_spare(folder, HISTORY, SPARE_HISTORY, read_history) + rows
 
-    weights = _strip_prefix(tensors, "weights/")
+    weights = select_by_prefix(tensors, "weights/")
     frozen = FrozenTensors(frozenset(fields["frozen"]["names"]), fields["frozen"]["sha256"])
     if frozen.names:  # model.safetensors is their spare. A language model's base is stored once.
         spare = None if fields["settings"].get("chat") else MODEL
         read_frozen = partial(_read_frozen, frozen)
         weights |= _read_with_spare(folder, frozen_file_name(frozen), spare, read_frozen)
 
-    earlier_rounds = {name.split("/")[0] for name in _strip_prefix(tensors, "earlier/")}
+    earlier_rounds = {name.split("/")[0] for name in select_by_prefix(tensors, "earlier/")}
     state = GlobalState(
         round=fields["state"]["round"],
         weights=weights,
-        strategy=_strip_prefix(tensors, "strategy/"),
+        strategy=select_by_prefix(tensors, "strategy/"),
         counted={
             int(shard): LastAcceptedUpdate(*last)
             for shard, last in fields["state"]["counted"].items()
         },
         schedule=fields["state"].get("schedule", {}),
-        earlier={int(n): _strip_prefix(tensors, f"earlier/{n}/") for n in earlier_rounds},
+        earlier={int(n): select_by_prefix(tensors, f"earlier/{n}/") for n in earlier_rounds},
     )
     fields.update(state=state, metrics=tuple(rows), frozen=frozen)
     return Checkpoint(**fields)
-
-
-def _strip_prefix(tensors: Weights, prefix: str) -> Weights:
-    """Return the tensors whose names start with `prefix`, under their names without it."""
-    return {
-        name.removeprefix(prefix): tensor
-        for name, tensor in tensors.items()
-        if name.startswith(prefix)
-    }
 
 
 def _read_with_spare(
