@@ -44,7 +44,10 @@ def make_loader(
     code: "UserCode | None" = None,
     test_data: Path | None = None,
 ) -> HandlerLoader:
-    """Return a function that builds the client's handler, and imports PyTorch only when called."""
+    """Return a function that loads a client's data and model, ready for the server's requests.
+
+    PyTorch is imported only when that function is called.
+    """
 
     def load(
         welcome: Welcome, machine: MachineSettings, sent: bytes | None, on_progress: OnProgress

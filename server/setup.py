@@ -45,7 +45,7 @@ from . import aggregation
 from .aggregation.aggregator import Aggregator, RoundInfo
 from .aggregation.collusion import CollusionAttack
 from .aggregation.robust import MeanWithDistances, StrategyAggregator
-from .aggregation.update_metrics import WithUpdateMetrics
+from .aggregation.update_metrics import MetricsRecordingAggregator
 from .coordination.client_manager import ClientManager
 from .coordination.coordinator import Coordinator
 from .coordination.participation_record import ParticipationRecord
@@ -367,7 +367,9 @@ class _Planner:
             frozen=self.folder.checkpoint.frozen,
             schedule=self._schedule(counts.samples.__getitem__),
             codec=build_codec(layout, experiment.compression, self.strategy),
-            aggregator=partial(WithUpdateMetrics, choose_aggregator(experiment, self.strategy)),
+            aggregator=partial(
+                MetricsRecordingAggregator, choose_aggregator(experiment, self.strategy)
+            ),
             strategy=self.strategy,
             shard_weight=counts.weight,
             bounds=UpdateBounds(max_weight, math.inf),

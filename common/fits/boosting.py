@@ -16,7 +16,7 @@ from ..statistics import fixed_point
 from ..statistics.trees import Histograms, Losses, Packed, RowsBelow, pack
 from ..text import pluralize, sanitize
 from ..threshold import MIN_ROWS_OF_CLASS
-from ..trees.bins import Binning, EdgeSearch, Floats, Integers
+from ..trees.bins import BinEdgeSearch, Binning, Floats, Integers
 from ..trees.forest import Forest, Nodes
 from ..trees.model import Ensemble
 from ..trees.splits import (
@@ -143,7 +143,7 @@ class BoostedTreesMethod(Method):
 
 def agree_on_bins(binning: Binning) -> Summing[Binning]:
     """Find the histogram bin edges of all numeric columns, from row counts summed over sites."""
-    searches = [EdgeSearch() for _ in range(binning.is_numeric.sum())]
+    searches = [BinEdgeSearch() for _ in range(binning.is_numeric.sum())]
     while any(sizes := [len(search.thresholds) for search in searches]):
         ends = np.cumsum(sizes)
         counts = yield RowsBelow(np.concatenate([search.thresholds for search in searches]), ends)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import nn
 
-from ..models.builtin import ExpectedCount
+from ..models.builtin import PoissonOutputLayer
 from ..tables.cell_syntax import MISSING_MARKERS, PLAIN_NUMBER, normalize_key, number_to_text
 from ..tables.feature_encoding import MAX_STANDARDIZED, UNKNOWN_CATEGORY
 from ..tables.schema import ColumnSchema, Schema
@@ -69,7 +69,7 @@ def _add_layers(graph: GraphBuilder, model: nn.Module, value: str) -> str:
             weight = graph.constant(layer.weight.numpy(force=True), np.float32)
             bias = graph.constant(layer.bias.numpy(force=True), np.float32)
             value = graph.node("Gemm", value, weight, bias, transB=1)
-        elif isinstance(layer, ExpectedCount):
+        elif isinstance(layer, PoissonOutputLayer):
             limited = graph.node("Min", value, graph.constant(layer.MAX_LOG_COUNT, np.float32))
             mean = graph.constant(layer.mean.item(), np.float32)
             centered = graph.node("Sub", graph.node("Exp", limited), mean)

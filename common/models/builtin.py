@@ -230,7 +230,7 @@ def _conv_norm(
 # Tables
 
 
-class ExpectedCount(nn.Module):
+class PoissonOutputLayer(nn.Module):
     """The last layer of a Poisson regression, which turns log counts into standardized counts."""
 
     mean: Tensor

@@ -6,11 +6,12 @@ Nothing here knows about sites. `common/fits/regression.py` fits the model from 
 from ..errors import BadReplyError, InputError
 from ..settings import Experiment
 from ..tables.schema import Schema
-from .cox import Cox
-from .families import Binomial, Family, Gaussian, Multinomial, Poisson
+from .cox import CoxFamily
+from .families import BinomialFamily, Family, GaussianFamily, MultinomialFamily, PoissonFamily
 
 FAMILIES: dict[str, type[Family]] = {
-    family.name: family for family in (Binomial, Multinomial, Gaussian, Poisson, Cox)
+    family.name: family
+    for family in (BinomialFamily, MultinomialFamily, GaussianFamily, PoissonFamily, CoxFamily)
 }
 
 
@@ -27,7 +28,7 @@ def choose_family(experiment: Experiment, schema: Schema) -> Family:
     Raises InputError if `--family` names one that does not.
     """
     if schema.time:
-        return Cox(schema)
+        return CoxFamily(schema)
     chosen = experiment.fit.family
     classes = len(schema.classes)
     if chosen and classes not in ((2,) if chosen == "binomial" else (0,)):
@@ -38,5 +39,5 @@ def choose_family(experiment: Experiment, schema: Schema) -> Family:
             "out --family, or name the values that count as yes with --positive."
         )
     if classes:
-        return Binomial(schema) if classes == 2 else Multinomial(schema)
-    return Poisson(schema) if chosen == "poisson" else Gaussian(schema)
+        return BinomialFamily(schema) if classes == 2 else MultinomialFamily(schema)
+    return PoissonFamily(schema) if chosen == "poisson" else GaussianFamily(schema)

@@ -110,7 +110,7 @@ class RiskSets:
         return sums
 
 
-class Cox(Family):
+class CoxFamily(Family):
     """Cox regression, which models the time until an event such as a death.
 
     The weighted sum of a row's predictors is the logarithm of its hazard, the rate at which the

@@ -81,7 +81,7 @@ class Family(ABC):
         """Return each row's share of the gradient, for cluster-robust standard errors."""
 
 
-class SingleEquation(Family):
+class SingleOutputFamily(Family):
     """A regression family with one linear predictor for each row, unlike the multinomial one."""
 
     @abstractmethod
@@ -102,7 +102,7 @@ class SingleEquation(Family):
         return terms * residuals[:, None]
 
 
-class Binomial(SingleEquation):
+class BinomialFamily(SingleOutputFamily):
     """Logistic regression, in which eta is the log-odds of the second class."""
 
     name = "binomial"
@@ -120,7 +120,7 @@ class Binomial(SingleEquation):
         return losses, sign * wrong, wrong * np.exp(-losses)
 
 
-class Gaussian(SingleEquation):
+class GaussianFamily(SingleOutputFamily):
     """Linear regression by least squares, on the standardized target."""
 
     name = "gaussian"
@@ -134,7 +134,7 @@ class Gaussian(SingleEquation):
         return residuals**2 / 2, residuals, np.ones_like(eta)
 
 
-class Poisson(SingleEquation):
+class PoissonFamily(SingleOutputFamily):
     """Poisson regression, in which eta is the logarithm of the expected count."""
 
     name = "poisson"
@@ -167,7 +167,7 @@ class Poisson(SingleEquation):
         return means - outcomes + outcomes * (log_outcomes - eta), means - outcomes, means
 
 
-class Multinomial(Family):
+class MultinomialFamily(Family):
     """Multinomial regression, with an equation for the log-odds of each class against the first."""
 
     name = "multinomial"

@@ -177,7 +177,7 @@ class TextSource(TableSource):
 
 
 @dataclass(frozen=True, eq=False)
-class KeyedRows:
+class HoldoutRowHashes:
     """A hash of each table row that has a target, which decides whether the row is held out.
 
     It lets a site choose its held-out rows before the table has been encoded as features.
@@ -228,14 +228,14 @@ class LabeledTable:
             line += f" If {format_list(self.markers)} is a class, name it in --not-missing."
         return line
 
-    def keyed_rows(self, experiment: Experiment) -> KeyedRows:
+    def keyed_rows(self, experiment: Experiment) -> HoldoutRowHashes:
         """Return a hash of each row that has a target, which decides whether it is held out.
 
         The hashes are of the parsed cells, so they can be computed before the sites have agreed on
         how to encode the columns.
         """
         keys, notes = table_keys(self.table, self.rows, experiment, None)
-        return KeyedRows(keys, are_groups=bool(notes))
+        return HoldoutRowHashes(keys, are_groups=bool(notes))
 
     def training_rows(self, experiment: Experiment) -> Indices:
         """Return the labeled rows that are not held out, if the table is one site's data."""

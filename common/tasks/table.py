@@ -18,7 +18,7 @@ from ..fits.boosting import BoostedTreesMethod
 from ..fits.method import Method
 from ..fits.regression import Regression
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
-from ..models.builtin import ExpectedCount, table_model
+from ..models.builtin import PoissonOutputLayer, table_model
 from ..privacy.mechanisms import privacy_of
 from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
 from ..settings.group import split_names
@@ -239,7 +239,7 @@ class TableTask(Task):
             return BoostedTrees(self.schema)
         model = table_model(str(self.experiment.model.model), self.schema)
         if self.experiment.fit.family == "poisson":
-            model.add_module("count", ExpectedCount(self.schema.target))
+            model.add_module("count", PoissonOutputLayer(self.schema.target))
         return model
 
     def build_method(self, sites: Mapping[int, str]) -> Method:

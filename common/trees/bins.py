@@ -99,7 +99,7 @@ class Binning:
         return bins
 
 
-class EdgeSearch:
+class BinEdgeSearch:
     """The server's search for the edges of one numeric column's histogram bins.
 
     Ask the sites how many rows lie below each of `thresholds`, pass the totals to `record`, and

@@ -30,7 +30,7 @@ MISSING = "-"
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableCell:
     """One cell of a table."""
 
     text: str
@@ -43,7 +43,9 @@ class PaperTable:
 
     caption: str
     header: Sequence[tuple[str, str]]  # The two lines of each column's title.
-    blocks: Mapping[str, Sequence[Sequence[Entry]]]  # The rows under each heading, which may be "".
+    blocks: Mapping[
+        str, Sequence[Sequence[TableCell]]
+    ]  # The rows under each heading, which may be "".
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def paper_tables(runs: Sequence[RunView], summary: ResultsSummary) -> list[Paper
     if summary.tuning:
         names, *chosen = summary.tuning
         header = [("Method", ""), *((name, "") for name in names[1:])]
-        block = [[Entry(text) for text in row] for row in chosen]
+        block = [[TableCell(text) for text in row] for row in chosen]
         tables.append(PaperTable(summary.tuning_note, header, {"": block}))
     return tables
 
@@ -123,13 +125,13 @@ def _clear_winner(groups: RunGroups, column: Column) -> str | None:
     return best
 
 
-def _rows(groups: RunGroups, columns: Sequence[Column], may_rank: bool) -> list[list[Entry]]:
+def _rows(groups: RunGroups, columns: Sequence[Column], may_rank: bool) -> list[list[TableCell]]:
     winners = [_clear_winner(groups, column) if may_rank else None for column in columns]
     return [
         [
-            Entry(label),
+            TableCell(label),
             *(
-                Entry(_format_entry(runs, column), is_bold=label == winner)
+                TableCell(_format_entry(runs, column), is_bold=label == winner)
                 for column, winner in zip(columns, winners, strict=True)
             ),
         ]

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 from ...common.text import replace_controls
-from .paper_table import Entry, PaperTable
+from .paper_table import PaperTable, TableCell
 
 # Only a document's class defines the counter `table`. Without one, the file opens a document.
 LATEX_START = r"""% Use \input{summary.tex} in a paper, or compile this file alone.
@@ -112,5 +112,5 @@ def _escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", replace_controls(text))
 
 
-def _cells(row: Sequence[Entry], escape: Callable[[str], str], bold: str) -> list[str]:
+def _cells(row: Sequence[TableCell], escape: Callable[[str], str], bold: str) -> list[str]:
     return [bold % escape(entry.text) if entry.is_bold else escape(entry.text) for entry in row]

@@ -26,7 +26,7 @@ from ...common.data.shard import Batch, OnStep
 from ...common.strategies.fedavg import Correction
 from ...common.tasks.forward import ForwardResult
 from ...common.tasks.loss import Objective
-from .client_randomness import ClientDropout, ClientGenerators
+from .client_randomness import ClientGenerators, PerClientDropoutMode
 
 # Takes the contents of some batches, and positions that count through all of their samples.
 # Returns the inputs and the targets at those positions.
@@ -89,7 +89,7 @@ def train_stack(
         )
 
         parameters = optimizer.parameters(active)
-        with ClientDropout(generators, sizes):
+        with PerClientDropoutMode(generators, sizes):
             outputs = forward(parameters, inputs)
         losses = _losses(trainer.objective, outputs, targets, sizes, offsets)
         gradients = torch.autograd.grad(losses.sum(), [*parameters.values()], allow_unused=True)

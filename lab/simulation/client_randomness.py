@@ -68,7 +68,7 @@ class ClientGenerators:
             yield batch
 
 
-class ClientDropout(TorchFunctionMode):
+class PerClientDropoutMode(TorchFunctionMode):
     """Replaces dropout inside `torch.vmap`, so that each client draws its own mask.
 
     Args:

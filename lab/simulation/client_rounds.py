@@ -39,7 +39,7 @@ from ...common.updates.layout import detach_extras
 from ...common.updates.weights import Weights
 from ...server.aggregation.aggregator import Aggregator, RoundInfo
 from ...server.aggregation.mean import ExactMean
-from ...server.aggregation.update_metrics import WithUpdateMetrics
+from ...server.aggregation.update_metrics import MetricsRecordingAggregator
 from ...server.jobs.round import UpdateAccumulator
 from .cohort_scoring import CohortScorer, scores_by_cross_entropy
 from .cohort_training import CohortTrainer, why_not_a_vector
@@ -308,7 +308,7 @@ class _GroupWork:
             return False
         assert isinstance(self._accumulator, UpdateAccumulator)
         aggregator = self._accumulator.aggregator
-        assert isinstance(aggregator, WithUpdateMetrics)
+        assert isinstance(aggregator, MetricsRecordingAggregator)
         for response in usable:
             aggregator.add_metrics(response.samples, response.loss, response.metrics)
         return True
@@ -324,7 +324,7 @@ class _GroupWork:
         accumulator = self._accumulator
         return (
             isinstance(accumulator, UpdateAccumulator)
-            and isinstance(accumulator.aggregator, WithUpdateMetrics)
+            and isinstance(accumulator.aggregator, MetricsRecordingAggregator)
             and type(accumulator.aggregator.inner) is ExactMean
             and type(accumulator.codec) is Uncompressed
             and not any(map(self._trainer.strategy.overrides, ("extras", "revise", "finish")))

@@ -18,7 +18,7 @@ from .aggregator import Aggregator, DecodedUpdate, RoundInfo
 SMALL_MODEL = 1 << 21
 
 
-class WithUpdateMetrics(Aggregator):
+class MetricsRecordingAggregator(Aggregator):
     """An aggregator wrapper that also averages training metrics and measures client drift.
 
     Client drift is how far apart the clients' models are after local training.

@@ -19,7 +19,7 @@ from ...common.federation import MissReason, PartialSum, Query, QueryReplies, Up
 from ...common.messages import Failure, Reply, Request, TrainResponse
 from ...common.text import format_duration
 from ...common.updates.weights import Weights
-from .coordinator import ConnectedClient, Coordinator, OutgoingAction, WaitReason
+from .coordinator import ConnectedClient, Coordinator, PendingMessage, WaitReason
 
 TICK_SECONDS = 0.25  # How often deadlines are checked. Nothing else waits for a tick.
 REPORTED_FAULTS = ("exploded", "oversized", "raised")
@@ -353,7 +353,7 @@ class ClientManager:
                 self._perform(action)
         self._changed.set()
 
-    def _perform(self, action: OutgoingAction) -> None:
+    def _perform(self, action: PendingMessage) -> None:
         client = action.client
         connection = self._connections[client]
         match action.verb:

@@ -103,7 +103,7 @@ class WaitReason(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OutgoingAction:
+class PendingMessage:
     """A message that the server has decided to send to a client, and has not yet sent."""
 
     verb: Literal["welcome", "ask", "proceed", "cancel", "drop"]
@@ -203,7 +203,7 @@ class Coordinator:
         self.clients: dict[str, ConnectedClient] = {}  # By lease, oldest first.
         self.ready: dict[int, ConnectedClient] = {}  # By shard.
         self.exchanges: dict[str, Exchange] = {}  # The open ones, by id.
-        self.actions: list[OutgoingAction | Event] = []
+        self.actions: list[PendingMessage | Event] = []
         self.standby: list[ConnectedClient] = []
         self._queue: list[ConnectedClient] = []
         self._uploads: set[ConnectedClient] = set()  # Being received or checked.
@@ -259,7 +259,7 @@ class Coordinator:
             if client.shard is not None:
                 client.state = ClientPhase.LOADING
                 client.last_progress = now
-                self.actions.append(OutgoingAction("welcome", client))
+                self.actions.append(PendingMessage("welcome", client))
 
     def progress(self, client: ConnectedClient, done: float, now: float) -> None:
         """Record that a client has finished the fraction `done` of its current work."""
@@ -412,7 +412,7 @@ class Coordinator:
                 exchange.pending[client] = shard
                 client.exchange = exchange
                 _begin_step(client, ClientPhase.TRAINING, now)
-                self.actions.append(OutgoingAction("ask", client, exchange.id))
+                self.actions.append(PendingMessage("ask", client, exchange.id))
             else:
                 exchange.missing[shard] = "left"
         if exchange.pending:
@@ -469,7 +469,7 @@ class Coordinator:
             self._report_refusal(client, refusal)
             if self.is_present(client):
                 reason = sanitize(str(refusal))
-                self.actions.append(OutgoingAction("cancel", client, client.exchange.id, reason))
+                self.actions.append(PendingMessage("cancel", client, client.exchange.id, reason))
             self._resolve(client, "late" if refusal.fault == "late" else "refused", now)
 
     def _resolve(self, client: ConnectedClient, miss: MissReason | None, now: float) -> None:
@@ -494,7 +494,7 @@ class Coordinator:
             assert client.exchange
             self._uploads.add(client)
             _begin_step(client, ClientPhase.UPLOADING, now)
-            self.actions.append(OutgoingAction("proceed", client, client.exchange.id))
+            self.actions.append(PendingMessage("proceed", client, client.exchange.id))
 
     def _assign_shard(self, client: ConnectedClient, now: float) -> bool:
         client.shard = self.leases.acquire(client.lease, client.wanted, client.claims)
@@ -503,7 +503,7 @@ class Coordinator:
             client.last_progress = now
             self.last_names[client.shard] = client.name
             self._last_arrival = now
-            self.actions.append(OutgoingAction("welcome", client))
+            self.actions.append(PendingMessage("welcome", client))
             self._report("join", client, f"{client} joined.")
         return client.shard is not None
 
@@ -518,7 +518,7 @@ class Coordinator:
             self.standby.remove(client)
         else:
             self.ready.pop(client.shard, None)
-        self.actions.append(OutgoingAction("drop", client, reason=reason))
+        self.actions.append(PendingMessage("drop", client, reason=reason))
         self._report("leave", client, f"{client} left: {reason}.", cause=reason, miss=miss)
         asked = client.exchange and client in client.exchange.pending
         if asked and client.state is not ClientPhase.CHECKING:

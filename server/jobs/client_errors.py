@@ -15,7 +15,7 @@ ENOUGH_CLIENTS = 10  # If this many clients have raised and none has trained, th
 
 
 class ClientErrors:
-    """The exceptions that local clients have raised in training."""
+    """Tracks training exceptions of the clients that `run` or `simulate` has started."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment

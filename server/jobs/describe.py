@@ -134,7 +134,10 @@ class DescribeJob(Job):
     async def _ask_each_site(
         self, names: Mapping[int, str], pooled: list[Summary]
     ) -> tuple[dict[str, int], list[Summary]]:
-        """Return each site's number of rows, and each column's summary with a row for each site."""
+        """Ask each site for its number of rows and for the summary statistics of its columns.
+
+        Each column's statistics are returned together, with one row for each site.
+        """
         schema, sites = self._schema, self._sites
         size = summaries_size(schema)
         answers = await sites.each(CountClasses(size), [*names])

@@ -16,7 +16,7 @@ from ...common.text import format_list, sanitize
 from ...common.updates.weights import load_weights
 from ..evaluation.scores import last_scored_row
 from .training import TrainingJob
-from .validation import WithModel
+from .validation import StatisticWithGlobalModel
 
 MAX_COLUMNS_NAMED = 5
 
@@ -60,7 +60,7 @@ class DiagnosticsJob(Job):
             has_parts = last_scored_row(state.metrics).get("holdout_clients") != 1
             is_hidden = has_parts and hides_site_sums(self._training.experiment)
             sums = replace(self._statistic, is_hidden=is_hidden)
-            statistic = WithModel(sums, context.components, model)
+            statistic = StatisticWithGlobalModel(sums, context.components, model)
             total = await self._training.sum_over_clients(federation, model.round, statistic)
         calibration, importance = (
             ([], []) if total is None else self._statistic.read(total, self._schema)

@@ -22,7 +22,7 @@ from ..evaluation.evaluator import loss_not_finite_error
 from ..evaluation.hints import TrainingHints
 from ..evaluation.scores import SITES_IN_PREFIX, SITES_SCORED, STANDARD_METRICS, WORST_TENTH_PREFIX
 from .round import RoundComponents
-from .validation import WithModel
+from .validation import StatisticWithGlobalModel
 
 
 async def score_on_clients(
@@ -71,7 +71,9 @@ async def score_on_clients(
     pooled, pooled_sites = _pooled_scores(responses, pooling) if pooling else ({}, 0)
     is_masked = hides_site_sums(task.experiment) and any(each.withheld for each in responses)
     if pooling and is_masked and len(responses) > 1:  # Masks do not hide a sum of one part.
-        statistic = WithModel(HoldoutTally(pooling.size), components, state, threshold)
+        statistic = StatisticWithGlobalModel(
+            HoldoutTally(pooling.size), components, state, threshold
+        )
         total = await sum_over_clients(statistic)
         tally = [] if total is None else fixed_point.decode(total).tolist()
         if tally and not has_small_count(pooling.rows_by_class(tally)):

@@ -29,7 +29,10 @@ class AllSites:
 
     @property
     def shards(self) -> list[int]:
-        """Return the shard numbers of all sites, except simulated ones with too few rows."""
+        """Return the numbers that identify the sites to ask.
+
+        A simulated site with fewer than five rows is left out, as a real one would be.
+        """
         data = self.context.data
         samples = self.context.sample_counts.samples
         if not data.simulates_sites(self.context.task.experiment):

@@ -25,7 +25,7 @@ SumOverClients = Callable[[Statistic], Awaitable[Total | None]]
 
 
 @dataclass(frozen=True)
-class WithModel(Statistic):
+class StatisticWithGlobalModel(Statistic):
     """A request for clients to compute a vector, such as validation scores, with the global model.
 
     It wraps a `ModelStatistic`, and sends the model along with the request.
@@ -77,7 +77,9 @@ async def validate(
     statistic = ValidationScores(_averaged_metrics(task), pooling.size if pooling else 0)
 
     async def score(threshold: float | None) -> ValidationTotal | None:
-        total = await sum_over_clients(WithModel(statistic, components, state, threshold))
+        total = await sum_over_clients(
+            StatisticWithGlobalModel(statistic, components, state, threshold)
+        )
         return None if total is None else statistic.read(total)
 
     total = await score(None)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedloom
-from fedloom.common.regression.cox import Cox
+from fedloom.common.regression.cox import CoxFamily
 from fedloom.common.survival.concordance import count_pairs
 from fedloom.common.survival.kaplan_meier import choose_grid, cumulative_counts
 from support.survival import BRCA_COLUMNS, brca_regions, cohort, save_sites
@@ -88,7 +88,7 @@ def test_score_residuals_are_the_derivatives_by_each_rows_weight():
         return total
 
     expected = [(gradient(1 + step) - gradient(1 - step)) / 2e-6 for step in 1e-6 * np.eye(25)]
-    found = Cox(None).row_gradients(terms, np.column_stack([times, events]), beta[None])
+    found = CoxFamily(None).row_gradients(terms, np.column_stack([times, events]), beta[None])
     np.testing.assert_allclose(found, expected, atol=1e-7)
 
 

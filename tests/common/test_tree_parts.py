@@ -5,14 +5,14 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from fedloom.common.trees.bins import MAX_EDGES, NUMERIC, UNUSED_EDGE, Binning, EdgeSearch
+from fedloom.common.trees.bins import MAX_EDGES, NUMERIC, UNUSED_EDGE, BinEdgeSearch, Binning
 from fedloom.common.trees.splits import SCALE, best_splits
 
 
 def search(values):
     """Return the bin edges for a column, and every threshold that its rows were counted below."""
     values = np.sort(np.float32(values))
-    searching, asked = EdgeSearch(), []
+    searching, asked = BinEdgeSearch(), []
     while len(thresholds := searching.thresholds):
         asked.append(thresholds)
         searching.record(np.searchsorted(values, thresholds))

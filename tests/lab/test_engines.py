@@ -21,7 +21,7 @@ from fedloom.lab.simulation import client_rounds, engines
 from fedloom.lab.simulation.stacked_sum import StackedSum
 from fedloom.server.aggregation.aggregator import DecodedUpdate, RoundInfo
 from fedloom.server.aggregation.mean import ExactMean
-from fedloom.server.aggregation.update_metrics import WithUpdateMetrics
+from fedloom.server.aggregation.update_metrics import MetricsRecordingAggregator
 from fedloom.server.storage.checkpoint import load_checkpoint
 from support import events, hashes, metrics
 from support.tables import clinics
@@ -230,7 +230,7 @@ def test_a_stack_adds_up_to_the_servers_own_sums(seed, clients, size, scale):
     trained = start + scale * torch.randn(clients, size, generator=generator)
     samples = torch.randint(1, 5000, (clients,), generator=generator).tolist()
     plan = RoundInfo(Experiment(), UpdateLayout.of(nn.Linear(size, 1, bias=False)), 1)
-    single, stacked = (WithUpdateMetrics(ExactMean, plan) for _ in range(2))
+    single, stacked = (MetricsRecordingAggregator(ExactMean, plan) for _ in range(2))
     for row, count in zip(trained, samples, strict=True):
         single.add(DecodedUpdate(0, count, None, row.double() - start.double()))
     total = StackedSum(start, UpdateBounds(1e4, 1e4))

@@ -14,7 +14,11 @@ from fedloom.common.settings import Experiment
 from fedloom.common.updates.layout import UpdateLayout
 from fedloom.server.aggregation.aggregator import Aggregator, DecodedUpdate, RoundInfo
 from fedloom.server.aggregation.mean import ExactMean
-from fedloom.server.aggregation.update_metrics import WithUpdateMetrics, add_to_drift, client_drift
+from fedloom.server.aggregation.update_metrics import (
+    MetricsRecordingAggregator,
+    add_to_drift,
+    client_drift,
+)
 from fedloom.server.privacy.central_dp import NoisyMean
 
 SEEDED = Experiment.from_values({"dp": "central", "dp_noise_multiplier": 1, "dp_seeded": True})
@@ -47,7 +51,7 @@ def test_the_mean_is_float64s_within_a_millionth_in_every_order(samples, scale):
 
 
 @pytest.mark.parametrize(
-    "kind", [ExactMean, partial(WithUpdateMetrics, ExactMean), partial(NoisyMean, 1)]
+    "kind", [ExactMean, partial(MetricsRecordingAggregator, ExactMean), partial(NoisyMean, 1)]
 )
 @given(SAMPLES, st.integers(0, 4))
 def test_partial_sums_merge_to_the_bits_of_one_sum(kind, samples, cut):
@@ -63,7 +67,7 @@ def test_an_aggregator_that_needs_single_updates_says_so():
     class Median(Aggregator):
         pass
 
-    assert not Median(PLAN).is_additive and not WithUpdateMetrics(Median, PLAN).is_additive
+    assert not Median(PLAN).is_additive and not MetricsRecordingAggregator(Median, PLAN).is_additive
 
 
 def test_drift_is_the_root_mean_square_distance_between_models():

@@ -13,7 +13,7 @@ from fedloom.server.coordination.coordinator import (
     ClientPhase,
     ConnectedClient,
     Coordinator,
-    OutgoingAction,
+    PendingMessage,
 )
 
 
@@ -37,7 +37,7 @@ def answer(c, client, now):
 
 
 def told(c, verb):
-    return [a.client for a in c.actions if isinstance(a, OutgoingAction) and a.verb == verb]
+    return [a.client for a in c.actions if isinstance(a, PendingMessage) and a.verb == verb]
 
 
 def test_extra_clients_stand_by_and_take_a_freed_shard_in_turn():
@@ -319,7 +319,7 @@ class World:
         self.deliver()
 
     def deliver(self):
-        for action in [a for a in self.c.actions if isinstance(a, OutgoingAction)]:
+        for action in [a for a in self.c.actions if isinstance(a, PendingMessage)]:
             client = action.client
             if action.verb == "welcome":
                 assert client.shard in set(range(self.shards)) - set(self.holders.values())
