@@ -72,7 +72,7 @@ proto: tree build/protoc/installed
 	$(PROTOC) --python_out=$(TREE) --pyi_out=$(TREE) --grpc_python_out=$(TREE)
 
 docs: .venv/installed
-	$(BIN)/python docs/write_settings.py
+	$(BIN)/python scripts/write_settings.py
 
 tree: .venv/installed-dev
 	@rm -rf $(TREE) && mkdir -p $(TREE)/fedloom && cd $(TREE)/fedloom && \

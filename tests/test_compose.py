@@ -43,7 +43,7 @@ def test_every_setting_passes_from_the_shell_but_those_that_the_file_must_fix():
 
 
 def test_the_list_of_variables_is_current_and_an_unset_one_stays_unset():
-    written = runpy.run_path(str(ROOT / "docs/write_settings.py"))["variables"]()
+    written = runpy.run_path(str(ROOT / "scripts/write_settings.py"))["variables"]()
     assert (ROOT / "docker/variables.env").read_text() == written, "run `make docs`"
     assert not config()["server"]["environment"].get("FEDLOOM_ALPHA")
 

@@ -35,8 +35,8 @@ def code(text):
 
 
 def test_the_settings_page_is_current():
-    written = runpy.run_path(str(ROOT / "docs/write_settings.py"))["page"]()
-    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == written, "run `make docs`"
+    written = runpy.run_path(str(ROOT / "scripts/write_settings.py"))["page"]()
+    assert (ROOT / "docs/reference/settings.md").read_text("utf-8") == written, "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -17,7 +17,7 @@ from fedloom.common.settings import (
 from fedloom.common.settings.config import variable
 from fedloom.common.settings.group import choices, setting_names
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGE = Path(__file__).parents[1] / "docs/reference/settings.md"
 VARIABLES = Path(__file__).parents[1] / "docker/variables.env"
 # docker-compose.yml sets these itself, and a client's invite comes through a volume.
 SET_BY_COMPOSE = {
