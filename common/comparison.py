@@ -11,15 +11,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .messages import Comparison, EvaluateResponse
+from .metric_info import METRICS
 from .privacy.small_counts import MIN_ROWS_TO_SHARE
 from .safe_csv import csv_bytes
 
 FILE = "sites.csv"
 TRAINING_MODES = ("together", "alone")
-PERCENT_METRICS = ("accuracy", "balanced_accuracy", "sensitivity", "specificity")
-# These lie between 0 and 1.
-UNIT_METRICS = (*PERCENT_METRICS, "auc", "average_precision", "concordance")
-METRIC_ORDER = (*UNIT_METRICS, "mae", "rmse", "r2")  # Others follow alphabetically.
+PERCENT_METRICS = tuple(key for key, info in METRICS.items() if info.is_percent)
+UNIT_METRICS = tuple(key for key, info in METRICS.items() if info.is_between_0_and_1)
+# The order of the columns of sites.csv. Other metrics follow alphabetically.
+METRIC_ORDER = (
+    *("accuracy", "balanced_accuracy", "sensitivity", "specificity"),
+    *("auc", "average_precision", "concordance", "mae", "rmse", "r2"),
+)
 CAVEAT = (
     "The brackets hold 95% intervals. A small holdout proves little: on 40 rows, an accuracy of "
     "80% may really be anything from 65 to 90%."

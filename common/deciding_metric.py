@@ -9,25 +9,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from .errors import InputError
+from .metric_info import METRICS
 from .settings import Experiment
 from .tables.schema import Schema
 from .text import format_list
 
 # The metrics whose direction is known. Any other is named with its own, as NAME:max or NAME:min.
-HIGHER_IS_BETTER = {
-    "accuracy": True,
-    "balanced_accuracy": True,
-    "auc": True,
-    "average_precision": True,
-    "sensitivity": True,
-    "specificity": True,
-    "concordance": True,
-    "r2": True,
-    "loss": False,
-    "perplexity": False,
-    "mae": False,
-    "rmse": False,
-}
+HIGHER_IS_BETTER = {key: bool(info.higher_is_better) for key, info in METRICS.items()}
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .comparison import UNIT_METRICS
 from .data.shard import Shard
 from .messages import ScoreInterval
+from .metric_info import metric_info
 
 JACKKNIFE_GROUPS = 10
 Z_95 = 1.959964  # The 97.5th percentile of the standard normal distribution.
@@ -47,7 +47,7 @@ def metric_interval(
     if rows_by_class and metric in CLASS_OF_METRIC:
         num_samples = min(num_samples, max(int(rows_by_class[CLASS_OF_METRIC[metric]]), 1))
     low, high = jackknife.low, jackknife.high
-    if metric in UNIT_METRICS and 0 <= value <= 1:
+    if metric_info(metric).is_between_0_and_1 and 0 <= value <= 1:
         # Wilson's interval is the right one for accuracy. For the other metrics it is the smallest
         # allowed, since the jackknife finds no uncertainty in a perfect score on ten rows.
         wilson_low, wilson_high = wilson_interval(value, num_samples)

@@ -14,6 +14,7 @@ from typing import Any
 from ...common.comparison import PERCENT_METRICS
 from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
+from ...common.metric_info import METRICS, metric_info
 from ...common.settings import RoundSettings
 from ...common.text import format_duration, format_number, pluralize
 
@@ -29,20 +30,6 @@ WORST_TENTH_PREFIX = "worst_tenth_"  # The name of a metric on the clients' hold
 # a holdout, and for each such metric, whose name follows the prefix, the number that it covers.
 SITES_SCORED = "sites_scored"
 SITES_IN_PREFIX = "sites_in_"
-METRIC_TITLES = {
-    "accuracy": "Accuracy",
-    "loss": "Loss",
-    "perplexity": "Perplexity",
-    "balanced_accuracy": "Balanced accuracy",
-    "auc": "AUC",
-    "average_precision": "Average precision",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "concordance": "Concordance",
-    "mae": "MAE",
-    "rmse": "RMSE",
-    "r2": "R²",
-}
 # The columns that are copied into the fields of a round's event.
 EVENT_COLUMNS = (
     *("round", "test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss", "train_loss"),
@@ -62,15 +49,12 @@ def metric_of(column: str) -> str:
 
 def metric_title(metric: str, *, capitalize: bool = True) -> str:
     """Return a metric's display name. The name of a user's metric is returned unchanged."""
-    if metric not in METRIC_TITLES:
-        return metric
-    title = METRIC_TITLES[metric]
-    return title if capitalize or title.isupper() else title.lower()
+    return metric_info(metric).title if capitalize else metric_info(metric).label
 
 
 def column_title(column: str) -> str:
     """Return a column's display name: "holdout AUC" for "holdout_auc"."""
-    return f"{source_of(column)} {metric_title(metric_of(column), capitalize=False)}".strip()
+    return f"{source_of(column)} {metric_info(metric_of(column)).label}".strip()
 
 
 def coverage_note(row: Mapping[str, Any], column: str) -> str:
@@ -144,7 +128,7 @@ def columns_by_metric(
         columns = *score_columns(row), *(column for column in row if column.startswith(prefixes))
         found |= {column: None for column in columns if has_value(row, column)}
     first = [deciding.name] if deciding else []
-    by_metric: dict[str, list[str]] = {metric: [] for metric in (*first, *METRIC_TITLES)}
+    by_metric: dict[str, list[str]] = {metric: [] for metric in (*first, *METRICS)}
     for column in sorted(found, key=lambda column: SOURCES.index(source_of(column))):
         by_metric.setdefault(metric_of(column), []).append(column)
     return {metric: columns for metric, columns in by_metric.items() if columns}
