@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The folders as they install: fedloom/server and so on. protoc, mypy and import-linter read this.
+# The folders as they install: fedloom/server and so on. protoc, mypy, import-linter and MkDocs read this.
 TREE := build/tree
 PROTOC = build/protoc/bin/python -m grpc_tools.protoc -I $(TREE) fedloom/proto/federation.proto
 SITE := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-all lint proto docs chaos bench models tree
+.PHONY: run test test-all lint proto docs site serve-site chaos bench models tree
 
 run: .venv/installed
 	$(BIN)/fedloom run $(ARGS)
@@ -73,6 +73,12 @@ proto: tree build/protoc/installed
 
 docs: .venv/installed
 	$(BIN)/python scripts/write_settings.py
+
+site: tree
+	$(BIN)/mkdocs build --strict
+
+serve-site: tree
+	$(BIN)/mkdocs serve
 
 tree: .venv/installed-dev
 	@rm -rf $(TREE) && mkdir -p $(TREE)/fedloom && cd $(TREE)/fedloom && \

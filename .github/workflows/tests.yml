@@ -29,7 +29,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make run ARGS="--dataset digits --clients 3 --rounds 2"
-      - run: make lint
+      - run: make lint site
         if: runner.os == 'Linux'
       - run: make test-all
 
