@@ -13,7 +13,7 @@ from fedloom.cli.main import parse
 from fedloom.lab.studies.sweep import read_sweep
 from support import ROOT, metrics
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # "Target" may still mean a label or an accuracy to stop at, and a request may be "met".
 GOAL_WORDS = re.compile(
     r"\bgoals?\b|\bwe miss\b|\bfalls? short\b|(?<!does )(?<!do )(?<!will )\bnot run\b"
@@ -39,7 +39,7 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs/reference/settings.md").read_text("utf-8") == written, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
@@ -49,7 +49,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_manual_states_no_goals(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.S)
     assert not GOAL_WORDS.findall(" ".join(prose.split()))
