@@ -338,7 +338,7 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
     important: list[str] = []
 
     def on_event(event: Event) -> None:
-        if verbose and event.kind != "error":
+        if verbose and event.text and event.kind != "error":
             for line in event.text, *event.details:
                 _log(line)
         elif event.fields.get("about") in WARNING_SUBJECTS or event.kind == "raised":

@@ -38,7 +38,13 @@ EVENT_STYLES = dict.fromkeys(WARNING_EVENTS, "yellow") | {
     "dashboard": "bold cyan",
     "finish": "bold green",
 }
-STATE_STYLES = {"training": "green", "uploading": "cyan", "idle": "dim", "standby": "dim"}
+STATE_STYLES = {
+    "training": "green",
+    "uploading": "cyan",
+    "idle": "dim",
+    "standby": "dim",
+    "absent": "yellow",
+}
 
 
 def run_with_progress(
@@ -62,7 +68,7 @@ def run_with_progress(
     hidden_events = {"error", "join", "waiting"} if is_interactive else {"error"}
 
     def on_event(event: Event) -> None:
-        if event.kind in hidden_events:
+        if event.kind in hidden_events or not event.text:
             return
         text = event.text
         if event.kind == "round" and not is_interactive and (left := status.seconds_left(run)):
@@ -156,7 +162,7 @@ def client_table(snapshot: "Snapshot", max_rows: int | None = None) -> Table | T
     table = Table(box=None, header_style="bold", pad_edge=False)
     for name in "shard", "client", "pid", "samples", "state":
         table.add_column(name, justify="left" if name in ("client", "state") else "right")
-    by_shard = {client.shard: client for client in snapshot.clients}
+    by_shard = {client.shard: client for client in (*snapshot.absent, *snapshot.clients)}
     rows = [
         _client_cells(by_shard[shard])
         if shard in by_shard
@@ -181,7 +187,7 @@ def _client_cells(client: "ClientStatus") -> list[str | Text]:
     pid = str(client.pid or "")
     if client.shard is None:
         return ["", name, pid, "", state]
-    return [str(client.shard), name, pid, f"{client.samples:,}" if client.name else "", state]
+    return [str(client.shard), name, pid, f"{client.samples:,}" if client.samples else "", state]
 
 
 def has_keyboard() -> bool:

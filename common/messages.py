@@ -407,14 +407,14 @@ class Reply:
 
 @dataclass(frozen=True)
 class ClientStatus:
-    """One connected client, as `fedloom status` shows it."""
+    """One client, as `fedloom status` shows it."""
 
     name: str = ""
     pid: int = 0
     shard: int | None = None  # None while the client waits for a free shard.
-    # One of standby, loading, idle, training, evaluating, queued, uploading and checking.
+    # One of standby, loading, idle, training, evaluating, queued, uploading, checking and absent.
     state: str = ""
-    samples: int = 0
+    samples: int = 0  # How many it trains on, or 0 if that is withheld or not yet known.
     done: float = 0.0  # The share of its current step that is done.
     vouched: bool = False  # Whether its name comes from a personal invite.
 
@@ -436,6 +436,8 @@ class Snapshot:
     withheld: bool = False  # Whether the clients and the time left are hidden, under central DP.
     # Whether the caller is not the operator, and so gets only the other clients' shards and states.
     anonymous: bool = False
+    # For each shard that has no client now, the last one that it had.
+    absent: list[ClientStatus] = field(default_factory=list)
 
 
 def encode_settings(experiment: Experiment) -> str:

@@ -612,7 +612,7 @@ class ClientStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., shard: _Optional[int] = ..., state: _Optional[str] = ..., samples: _Optional[int] = ..., done: _Optional[float] = ..., vouched: bool = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld", "anonymous")
+    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld", "anonymous", "absent")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
@@ -625,6 +625,7 @@ class Snapshot(_message.Message):
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
     ANONYMOUS_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
     run: str
     round: int
     rounds: int
@@ -637,4 +638,5 @@ class Snapshot(_message.Message):
     epsilon: float
     withheld: bool
     anonymous: bool
-    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ..., anonymous: bool = ...) -> None: ...
+    absent: _containers.RepeatedCompositeFieldContainer[ClientStatus]
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ..., anonymous: bool = ..., absent: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ...) -> None: ...

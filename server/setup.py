@@ -135,6 +135,8 @@ def open_run(
                 notes["personal"] = True
             if run.data.has_writers and privacy_of(experiment).may_show("counts", "checkpoint"):
                 notes["writers"] = list(run.data.site_names)
+            if reported := run.sample_counts.reported:
+                notes["reported"] = [[shard, *each] for shard, each in sorted(reported.items())]
             return redactor.checkpoint(replace(checkpoint, counts=counts, notes=notes))
 
         is_private = has_private_results(experiment)
@@ -280,7 +282,7 @@ class _Planner:
         """Build a run's stages, such as training, and their components for this data and model."""
         experiment = self.experiment
         checkpoint = self.folder.checkpoint
-        counts = SampleCounts(task, data, checkpoint.counts)
+        counts = SampleCounts(task, data, checkpoint.counts, checkpoint.notes.get("reported", ()))
         if initial.module is None:
             federation = federation_without_model(experiment, self.client_manager)
             return RunPlan(task, data, counts, federation, RoundBudget())
@@ -299,7 +301,9 @@ class _Planner:
             task, data, initial.module, layout, self.machine, device, self.on_progress
         )
         self.stack.callback(evaluator.close)
-        hints = TrainingHints(task, data, self.client_manager.events, evaluator.undefined)
+        hints = TrainingHints(
+            task, data, self.client_manager.events, evaluator.undefined, self.participation_record
+        )
         self.client_manager.events.listeners.append(hints.on_event)
         context = TrainingContext(
             components=components,

@@ -171,10 +171,12 @@ class CentralDP(DifferentialPrivacy):
         "event_kind": (
             *("start", "engine", "resume", "waiting", "round", "budget", "stop", "finish"),
             *("hint", "warning", "error", "bug", "dashboard", "comparing", "comparison"),
+            "revision",
         ),
         "event": (
             *SHOWN_METRICS,
             *("rounds", "finished", "on", "symptom", "about", "files", "error", "place", "url"),
+            *("warnings", "requested"),
         ),
         "status": (
             *("run", "round", "rounds", "shards", "finished"),

@@ -218,6 +218,7 @@ class Coordinator:
             # A resumed run does not wait for the sites that it had already lost.
             self._required = (len(self.leases.reserved) if begun else 0) or shards
         self.last_names: dict[int, str] = {}  # Of the last client that held each shard.
+        self._contributors: dict[int, str] = {}  # Who sent each shard's last accepted update.
         self._expected = set(self.leases.reserved.values()) if begun else set()
         self._started = self._last_arrival = self._last_progress = now
 
@@ -280,6 +281,11 @@ class Coordinator:
     def is_present(self, client: ConnectedClient) -> bool:
         """Return whether a client is connected, and has not reconnected on a newer stream."""
         return self.clients.get(client.lease) is client
+
+    def replaced_contributors(self, shards: Iterable[int]) -> list[tuple[int, str]]:
+        """Return the shards that changed hands since their last update, each with its sender."""
+        senders = ((shard, self._contributors.get(shard)) for shard in shards)
+        return [(shard, name) for shard, name in senders if name and name != self.last_names[shard]]
 
     def tick(self, now: float) -> None:
         """Apply timeouts: free reserved shards, drop stalled clients and refuse late replies."""
@@ -480,6 +486,8 @@ class Coordinator:
             exchange.missing[shard] = miss
         else:
             exchange.answered.append(shard)
+            if exchange.noun != "score":
+                self._contributors[shard] = client.name
         if not exchange.pending:
             del self.exchanges[exchange.id]
         if client in self._queue:

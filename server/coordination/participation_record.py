@@ -10,6 +10,8 @@ from typing import Any, Self
 from ...common.events import Event
 
 MAX_SHARDS_SHOWN = 100  # Pages list only this many shards, round by round.
+# The first word of the warning "twice 0 2", which says that shards 0 and 2 have the same data.
+DUPLICATE_DATA = "twice"
 # By the kind of event, why the run stopped. Each phrase can follow "Finished 5 rounds, ".
 STOP_REASONS = {"budget": "at the privacy budget", "stop": "as on_round asked"}
 
@@ -47,13 +49,18 @@ class ParticipationRecord:
         self.has_real_clients = False  # Whether a client has joined from a process of its own.
         self._counted: set[int] = set()
         self._current_names: dict[int, str] = {}
+        # The last client to join each shard that pages show. Rounds share it until it changes.
+        self._holders: Mapping[int, str] = {}
+        self._holders_by_round: dict[int, Mapping[int, str]] = {}
         self._last_refusals: dict[int, str] = {}  # Why each shard's update was last refused.
         self._rejected_clients: dict[str, str] = {}  # Those that have not joined again, by name.
 
         # Each restart repeats the warnings, so both are keyed to hold a warning only once.
+        # A warning about scores is removed when it no longer applies.
         self.score_warnings: dict[str, str] = {}
         self.schema_warnings: dict[str, None] = {}
 
+        self.round_began = 0.0  # When the last round ended, or the server started after that.
         self.budget_spent = False  # A spent privacy budget stays spent across restarts.
         self.stop_reason = ""
         self.error: str | None = None
@@ -77,6 +84,8 @@ class ParticipationRecord:
         Fields that earlier versions of fedloom did not log are optional.
         """
         fields = event.fields
+        if event.kind in ("start", "resume", "round"):
+            self.round_began = event.time
         if event.kind == "round":
             self._on_round(fields)
         elif event.kind in ("join", "leave", "refusal") and fields.get("shard") is not None:
@@ -91,6 +100,11 @@ class ParticipationRecord:
             self.error = event.text or fields.get("error", "")
         elif event.kind == "finish":
             self._reported_never_counted = fields.get("never_counted") or {}
+        elif event.kind == "revision":
+            revised = self.score_warnings | fields["warnings"]
+            self.score_warnings = {symptom: text for symptom, text in revised.items() if text}
+        elif event.kind == "comparing":
+            self.score_warnings.pop("not compared", None)
         elif fields.get("about") == "scores":
             self.score_warnings[fields.get("symptom", "")] = event.text
         elif fields.get("about") == "schema":
@@ -108,6 +122,9 @@ class ParticipationRecord:
             self._counted.update(fields["shards"])
             shown = (shard for shard in fields["shards"] if shard < MAX_SHARDS_SHOWN)
             self.counted_by_round[number] = frozenset(shown)
+            self._holders_by_round[number] = self._holders
+            if earlier := fields.get("earlier_clients"):
+                self._holders_by_round[number] = {**self._holders, **dict(earlier)}
         if number and "distances" in fields:
             self.distances_by_round[number] = fields["distances"]
 
@@ -115,7 +132,15 @@ class ParticipationRecord:
         shard = fields["shard"]
         name = fields.get("client", "")
         cause = fields.get("cause", "")
+        if kind == "leave" and shard not in self._counted:
+            self._forget_duplicate_data(shard)
         if kind == "join" and name:
+            previous = self._current_names.get(shard, name)
+            if previous != name and (refusal := self.last_refusal(shard)):
+                self._rejected_clients[previous] = refusal  # It is not the new client's.
+                del self._last_refusals[shard]
+            if shard < MAX_SHARDS_SHOWN:
+                self._holders = {**self._holders, shard: name}
             self._current_names[shard] = name
             self.has_real_clients |= bool(fields.get("pid"))
             names = self.client_names.setdefault(shard, [])
@@ -131,6 +156,18 @@ class ParticipationRecord:
             self.rejections[shard, name] = cause
             self._rejected_clients[name] = cause
             self._current_names.pop(shard, None)
+
+    def _forget_duplicate_data(self, shard: int) -> None:
+        for symptom in list(self.score_warnings):
+            if symptom.startswith(DUPLICATE_DATA) and str(shard) in symptom.split():
+                del self.score_warnings[symptom]
+
+    def client_in_round(self, number: int, shard: int) -> str:
+        """Return the name of the client that held a shard in round `number`, or "" if unknown.
+
+        If the shard changed hands during the round, it is the client whose update counted.
+        """
+        return self._holders_by_round.get(number, {}).get(shard, "")
 
     def counted_shards(self) -> set[int]:
         """Return the shards whose update went into the global model in at least one round."""

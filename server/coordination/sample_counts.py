@@ -1,6 +1,6 @@
 """The number of samples in each shard, known from the split or reported by the clients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...common.data.holdout import training_size, training_sizes
 from ...common.data.item_stats import RENUMBER_ADVICE, numbering_conflict
@@ -31,11 +31,19 @@ class SampleCounts:
     For a simulated site, `counts` holds no more than a real site would have sent.
     """
 
-    def __init__(self, task: Task, data: ServerData, saved: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self,
+        task: Task,
+        data: ServerData,
+        saved: Mapping[str, Sequence[int]],
+        reported: Iterable[tuple[int, str, int]] = (),
+    ) -> None:
         """Start from the sample counts that the server knows from its own split of the data.
 
         `saved` are the counts that clients with private data reported before a restart.
+        `reported` has each such client's shard, name and number of training samples.
         """
+        self.reported = {shard: (name, samples) for shard, name, samples in reported}
         self._data = data
         counts = saved if saved and data.clients_report_counts else data.counts
         self.counts = {name: list(row) for name, row in counts.items()}  # By class, then by shard.
@@ -68,7 +76,17 @@ class SampleCounts:
         samples = self.samples[shard]
         return self._tokens.get(shard, samples) if samples else 0
 
-    def register(self, shard: int, ready: Ready) -> str | None:
+    def samples_of(self, shard: int, name: str) -> int:
+        """Return how many samples the client `name` trains on in a shard, or 0 if that is unknown.
+
+        A site that takes over a shard brings other data, so the last site's number is not its own.
+        """
+        if not self._data.clients_report_counts:
+            return self.samples[shard]
+        reporter, samples = self.reported.get(shard, ("", 0))
+        return samples if reporter == name else 0
+
+    def register(self, shard: int, ready: Ready, name: str = "") -> str | None:
         """Record what a client reports about its data, or return the reason to turn it away."""
         data = self._data
         if not data.clients_report_counts:
@@ -92,6 +110,8 @@ class SampleCounts:
             return f"it numbers its classes otherwise: {sanitize(difference, 180)}. {advice}"
         self._numbering |= ready.numbering
         self.samples[shard] = ready.samples
+        if self._privacy.sends_size:  # Otherwise the number is a placeholder.
+            self.reported[shard] = name, ready.samples
         if self._counts_tokens:
             self._tokens[shard] = ready.tokens
         self._record(shard, ready.class_counts if data.classes else [ready.samples])

@@ -1,7 +1,8 @@
 """Detect signs that training is going badly, and tell the user which setting to try.
 
 A *hint* is advice about training, such as a lower learning rate. A *warning* says that the scores
-mean less than they seem to, and is repeated on the dashboard and in the report.
+mean less than they seem to, and is repeated on the dashboard and in the report for as long as it
+applies.
 """
 
 import math
@@ -16,6 +17,7 @@ from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ...common.text import format_list, pluralize
+from ..coordination.participation_record import DUPLICATE_DATA, ParticipationRecord
 from .scores import (
     CLASS_ACCURACY_PREFIX,
     MAX_EXTRA_METRICS,
@@ -37,12 +39,20 @@ class TrainingHints:
     """Checks a run's metrics and events, and publishes each hint or warning at most once."""
 
     def __init__(
-        self, task: Task, data: ServerData, events: EventBus, undefined: dict[str, str]
+        self,
+        task: Task,
+        data: ServerData,
+        events: EventBus,
+        undefined: dict[str, str],
+        record: ParticipationRecord,
     ) -> None:
         """Start with no hints or warnings given.
 
         The evaluator fills `undefined` with the reason why a metric, such as AUC, has no value.
+        `record` holds the warnings that pages show, including those from before a restart.
         """
+        self._record = record
+        self._found: dict[str, str] = {}  # The warnings that apply to the round in progress.
         self._experiment = task.experiment
         self._task = task
         self._data = data
@@ -64,6 +74,9 @@ class TrainingHints:
         self._check_majority_class(rows[-1])
         if is_sgd:
             self._check_accuracy(rows)
+        if score_columns(rows[-1]):  # A round without scores cannot show that a fault is gone.
+            self._revise_warnings()
+        self._found = {}
 
     def check_holdout_metrics(self, defined: Mapping[str, int], sites: int) -> None:
         """Warn about metrics that some sites, or all of them, did not compute on their holdouts.
@@ -201,7 +214,8 @@ class TrainingHints:
                     self._warn(column, text)
         is_unchanged = last["model_sha256"] == rows[0]["model_sha256"]
         is_first_of_sgd = len(rows) == 2 and not self._experiment.fit.is_exact
-        if is_first_of_sgd and is_unchanged and last.get("samples"):
+        was_idle = "idle" in self._record.score_warnings
+        if is_unchanged and (was_idle or (is_first_of_sgd and last.get("samples"))):
             advice = "If you give fit, it must change the model that it is given, in place."
             self._warn("idle", f"round 1 has not changed the model. {advice}")
 
@@ -318,7 +332,19 @@ class TrainingHints:
     def _warn_unused(self, metric: str, advice: str) -> None:
         self._warn(f"unused {metric}", f"nobody computes the server's metric {metric}. {advice}")
 
+    def _revise_warnings(self) -> None:
+        """Publish which warnings have changed since they were given, and which no longer apply.
+
+        The event has no text, so a warning that comes and goes does not fill the terminal.
+        """
+        shown = self._record.score_warnings
+        withdrawn = {symptom: "" for symptom in shown if not symptom.startswith(DUPLICATE_DATA)}
+        current = withdrawn | self._found
+        if changed := {key: text for key, text in current.items() if text != shown.get(key)}:
+            self._events.emit("revision", "", warnings=changed)
+
     def _warn(self, symptom: str, text: str) -> None:
+        self._found[symptom] = f"Warning: {text}"
         if symptom not in self._published:
             self._published.add(symptom)
             self._events.emit("warning", f"Warning: {text}", about="scores", symptom=symptom)

@@ -122,7 +122,11 @@ class TrainingJob(Job):
             return
         rounds = None if self.experiment.is_regression else self.experiment.schedule.rounds
         text = describe_round(row, rounds, self.metric)
-        events.emit("round", text, **event_fields(row), **self._event_fields)
+        fields = event_fields(row) | self._event_fields
+        coordinator = context.client_manager.coordinator
+        if earlier := coordinator.replaced_contributors(fields.get("shards", ())):
+            fields["earlier_clients"] = earlier
+        events.emit("round", text, **fields)
         context.hints.check_rounds(state.metrics)
         if on_round := context.task.code.on_round:
             self._stop_requested = await context.client_manager.compute(

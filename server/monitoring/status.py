@@ -4,6 +4,7 @@ This is the only part of monitoring that reads the running server's objects.
 """
 
 import statistics
+import time
 from dataclasses import replace
 from itertools import islice
 
@@ -20,6 +21,10 @@ from ..run import Run
 from .view import SEEDED_NOISE_NOTE, LiveState, RunView
 
 ESTIMATE_ROUNDS = 10  # The time left is estimated from this many of the latest rounds.
+# A round counts as stalled once it has taken this many times as long as the slowest of those
+# rounds, and at least STALL_SECONDS.
+STALL_FACTOR = 3
+STALL_SECONDS = 5
 
 
 def view_of(run: Run, *, with_clients: bool = True) -> RunView:
@@ -71,7 +76,12 @@ def snapshot_for_site(run: Run, own_name: str | None) -> Snapshot:
     scores = without_single_site_scores(last_scored_row(run.checkpoint.metrics))
     accuracy = None if whole.test_accuracy is None else score(scores, "accuracy")
     return replace(
-        whole, clients=clients, waiting_for=waiting_for, anonymous=True, test_accuracy=accuracy
+        whole,
+        clients=clients,
+        absent=[],
+        waiting_for=waiting_for,
+        anonymous=True,
+        test_accuracy=accuracy,
     )
 
 
@@ -97,13 +107,22 @@ def announce_result(run: Run) -> None:
 
 
 def seconds_left(run: Run) -> float | None:
-    """Estimate the time until the last round, or return None if no round's duration is known."""
+    """Estimate the time until the last round, or return None if there is no basis for that.
+
+    There is none before the first round has ended, or while the run lacks clients or is stalled.
+    """
     rows = run.checkpoint.metrics[-ESTIMATE_ROUNDS:]
     durations = [row["seconds"] for row in rows if row["round"] and "seconds" in row]
-    if not durations or run.finished or run.experiment.is_regression:
+    if not durations or run.trained or run.experiment.is_regression:
+        return None
+    pause = run.folder.output.round_pause
+    wait = run.client_manager.waiting_for()
+    elapsed = time.time() - run.participation_record.round_began - pause
+    is_stalled = elapsed > max(STALL_FACTOR * max(durations), STALL_SECONDS)
+    if is_stalled or (wait and wait.on == "clients"):
         return None
     rounds_left = run.experiment.schedule.rounds - run.checkpoint.state.round
-    return (statistics.fmean(durations) + run.folder.output.round_pause) * rounds_left
+    return (statistics.fmean(durations) + pause) * rounds_left
 
 
 def _planned_rounds(run: Run) -> int:
@@ -140,13 +159,28 @@ def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snap
         epsilon=run.budget.columns().get("epsilon"),
         seconds_left=seconds_left(run),
         clients=[_client_status(run, client) for client in clients],
+        absent=_absent_clients(run) if with_clients else [],
     )
+
+
+def _absent_clients(run: Run) -> list[ClientStatus]:
+    """Return the last client of each shard that has none now."""
+    coordinator = run.client_manager.coordinator
+    held = set(coordinator.leases.held.values())
+    return [
+        ClientStatus(
+            name, shard=shard, state="absent", samples=run.sample_counts.samples_of(shard, name)
+        )
+        for shard, name in sorted(coordinator.last_names.items())
+        if shard not in held
+    ]
 
 
 def _client_status(run: Run, client: ConnectedClient) -> ClientStatus:
     # The coordinator's state TRAINING covers any request that a client is working on.
     is_scoring = client.exchange and client.exchange.noun == "score"
     is_evaluating = is_scoring and client.state is ClientPhase.TRAINING
+    counts = run.sample_counts
     return ClientStatus(
         name=client.name,
         vouched=client.vouched,
@@ -154,7 +188,7 @@ def _client_status(run: Run, client: ConnectedClient) -> ClientStatus:
         shard=client.shard,
         state="evaluating" if is_evaluating else client.state.value,
         done=client.done,
-        samples=0 if client.shard is None else run.sample_counts.samples[client.shard],
+        samples=0 if client.shard is None else counts.samples_of(client.shard, client.name),
     )
 
 

@@ -119,7 +119,7 @@ class ClientStream:
             )
         elif difference := first_difference(signature, ready.tensors, "the server's"):
             self._turn_away(pb.Goodbye.MODEL, f"its model differs: {sanitize(difference)}")
-        elif objection := self.run.sample_counts.register(client.shard, ready):
+        elif objection := self.run.sample_counts.register(client.shard, ready, client.name):
             self._turn_away(pb.Goodbye.DATA, objection)
         else:
             client.frozen = ready.frozen_sha256
