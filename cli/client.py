@@ -1,4 +1,7 @@
-"""Join a server, and train on one shard until the run is finished."""
+"""Join a server, and train until its run is finished.
+
+The server chooses the model and the training settings.
+"""
 
 import asyncio
 from argparse import ArgumentParser, Namespace
@@ -15,8 +18,21 @@ from ..common.settings import (
     ServerAddressSettings,
 )
 from . import terminal
+from .help_screens import CommandHelp
 
 GROUPS = CLIENT_GROUPS
+HELP = CommandHelp(
+    usage="[INVITE] [options]",
+    examples=(
+        "fedloom client",
+        "fedloom client INVITE --name anna",
+        "fedloom client INVITE --local-data patients.csv --name north --out results",
+    ),
+    main_arguments=(
+        "INVITE --local-data --name --out --test-data --task --require --dp-budget "
+        "--invite-file --stay --device --config"
+    ),
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,13 +42,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out",
         type=user_path,
         metavar="FOLDER",
-        help="Keep the final model, this client's own scores and its privacy statement here.",
+        help="Folder for the final model and your own results. It also gets this client's "
+        "privacy statement.",
     )
     parser.add_argument(
         "--test-data",
         type=user_path,
         metavar="PATH",
-        help="This client's own test set, of the kind that it trains on. Its scores stay here.",
+        help="Your own test set, whose scores stay on this machine. It has the same form as the "
+        "training data.",
     )
 
 

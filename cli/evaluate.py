@@ -1,4 +1,7 @@
-"""Score a run's model on the test set, or on other data."""
+"""Evaluate a trained model on the test set, or on other data.
+
+It prints the model's metrics.
+"""
 
 import json
 import math
@@ -8,11 +11,23 @@ from typing import TYPE_CHECKING, Any
 from ..common.settings import MachineSettings
 from ..common.text import pluralize, sanitize
 from . import inference_arguments, terminal
+from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
     from ..lab.inference.evaluate import Evaluation
 
 GROUPS = [MachineSettings]
+HELP = CommandHelp(
+    usage="RUN [options]",
+    examples=(
+        "fedloom evaluate runs/first",
+        "fedloom evaluate runs/first --round best --json",
+        "fedloom evaluate results --test-data checked.csv",
+    ),
+    main_arguments=(
+        "RUN --test-data --round --threshold --client --json --columns --model --task --device"
+    ),
+)
 METRIC_FORMATS = {"accuracy": ".2%", "loss": ".3f"}
 DEFAULT_FORMAT = ".4g"
 
@@ -24,7 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--test-data",
         metavar="PATH",
-        help="A table, images by class, or a path for the task's data. Unset: the run's own.",
+        help="Data to evaluate on, instead of the run's test set. It is a table, a folder with a "
+        "subfolder of images for each class, or a path for the task's `data` function.",
     )
 
 

@@ -1,4 +1,7 @@
-"""Write a run's model to a file or a folder, for other programs."""
+"""Save a trained model for use in other programs.
+
+It prints how to load the result.
+"""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -8,8 +11,18 @@ from ..common.errors import InputError
 from ..common.files import user_path
 from ..common.settings import MachineSettings
 from . import inference_arguments, terminal
+from .help_screens import CommandHelp
 
 GROUPS = [MachineSettings]
+HELP = CommandHelp(
+    usage="RUN --out PATH [options]",
+    examples=(
+        "fedloom export results --out model.onnx",
+        "fedloom export runs/first --round best --out model.safetensors",
+        "fedloom export results --format peft --out adapter",
+    ),
+    main_arguments="RUN --out --format --round --client --model --task",
+)
 FILE_FORMATS = ("safetensors", "onnx")  # These can be one file, which has the format as its suffix.
 FORMATS = (*FILE_FORMATS, "peft")
 
@@ -20,12 +33,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=FORMATS,
-        help="safetensors has only the weights or, for a pretrained model, is a folder that its "
-        "library loads. onnx also prepares the inputs, and runs without fedloom. peft is a folder "
-        "with LoRA's adapter. Unset: the suffix of --out.",
+        metavar="NAME",
+        help="safetensors, onnx or peft. safetensors holds only the weights or, for a pretrained "
+        "model, is a folder that its library loads. onnx includes the preprocessing of the "
+        "inputs, and runs without fedloom. peft is a folder with the LoRA adapter. By "
+        "default the suffix of --out decides.",
     )
     parser.add_argument(
-        "--out", type=user_path, required=True, metavar="PATH", help="The file or folder to write."
+        "--out", type=user_path, required=True, metavar="PATH", help="File or folder to write."
     )
 
 

@@ -21,34 +21,42 @@ if TYPE_CHECKING:
 def add_model_arguments(parser: ArgumentParser) -> None:
     """Add the arguments that choose a run, a round and a client."""
     parser.add_argument(
-        "run", type=user_path, metavar="RUN", help="A run folder, or a site's from client --out."
+        "run", type=user_path, metavar="RUN", help="A run folder, or the --out folder of a client."
     )
     parser.add_argument(
-        "--round", default="last", help="last, best, or a round that was kept. (default: last)"
+        "--round",
+        default="last",
+        metavar="ROUND",
+        help="last (the default), best, or a saved round.",
     )
     parser.add_argument(
-        "--client", type=int, metavar="SHARD", help="Use this client's personal model."
+        "--client",
+        type=int,
+        metavar="N",
+        help="Use the personal model of this client. Give the number of its shard.",
     )
     parser.add_argument(
-        "--model", metavar="FILE.py:FUNCTION", help="Your own model, if its file has moved."
+        "--model", metavar="FILE.py:FUNCTION", help="Your own model's code, if its file has moved."
     )
     parser.add_argument("--task", metavar="FILE.py", help="Your task file, if it has moved.")
 
 
 def add_data_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of the commands that read data: predict and evaluate."""
-    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     parser.add_argument(
         "--columns",
         metavar="NAMES",
-        help="The columns, in order, of a table with no header. Unset: the run's, with or "
-        "without the target.",
+        help="Column names, in order, if the table has no header. By default the run's columns "
+        "are assumed, with or without the target.",
     )
     parser.add_argument(
         "--threshold",
         type=float,
-        help="Of two classes, predict the second where its probability is above this. Unset: the "
-        "one that the run chose for a rare class, or else 0.5.",
+        metavar="X",
+        help="Decision threshold for a model with two classes. The second class is predicted if "
+        "its probability is above this. By default it is the threshold that the run chose "
+        "for a rare class, or else 0.5.",
     )
 
 

@@ -1,4 +1,8 @@
-"""Give a site an invite of its own, list those that exist, or revoke one."""
+"""Create, list or revoke the invites of single sites.
+
+An invite holds the server's address and an access code. Run this command on the server's machine,
+and start the server with --named-only to admit only these sites.
+"""
 
 from argparse import ArgumentParser, Namespace
 from datetime import datetime
@@ -8,17 +12,31 @@ from ..common.errors import InputError
 from ..common.invite import DEFAULT_PORT, Address, Invite
 from ..common.settings import AdvertiseSettings
 from . import terminal
+from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
     from ..server.transport.authentication import InviteList
 
 GROUPS = [AdvertiseSettings]
+HELP = CommandHelp(
+    usage="add NAME | list | revoke NAME [options]",
+    examples=(
+        'fedloom invite add "St Mary"',
+        "fedloom invite list",
+        'fedloom invite revoke "St Mary"',
+    ),
+    main_arguments="ACTION NAME --advertise --port --state-dir",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the positional arguments of `fedloom invite` to its parser."""
-    parser.add_argument("action", choices=("add", "list", "revoke"))
-    parser.add_argument("site", nargs="?", metavar="NAME", help="The site's name.")
+    parser.add_argument(
+        "action", choices=("add", "list", "revoke"), metavar="ACTION", help="add, list or revoke."
+    )
+    parser.add_argument(
+        "site", nargs="?", metavar="NAME", help="Name of the site, for add and revoke."
+    )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:

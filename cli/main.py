@@ -1,56 +1,24 @@
 """The `fedloom` command: parsing its arguments, running a subcommand, and exiting."""
 
 import argparse
-import importlib
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from .. import __version__
 from ..common.combination_checks import check_settings
 from ..common.docker_compose import flags_to_variables
 from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
-from ..common.settings import SettingsGroup, config, setting_names
-from ..common.settings.group import choices, split_names
+from ..common.settings import config, setting_names
 from ..common.text import did_you_mean, replace_controls
 from . import terminal
-
-# Each command is a module in this folder. It has a docstring, which is its help, a list GROUPS of
-# the settings that it takes, main(values, arguments), and optionally add_arguments(parser).
-COMMANDS = (
-    "run",
-    "server",
-    "client",
-    "status",
-    "invite",
-    "simulate",
-    "baseline",
-    "sweep",
-    "partition",
-    "report",
-    "evaluate",
-    "predict",
-    "export",
-)
-HELP_EPILOG = (
-    "Each setting is also a variable (--local-epochs is FEDLOOM_LOCAL_EPOCHS) and a key in the "
-    "--config file (local_epochs). A flag overrides a variable, which overrides the file."
-)
-
-
-class CommandParser(argparse.ArgumentParser):
-    """An argument parser that raises a one-line InputError instead of printing its usage."""
-
-    def error(self, message: str) -> NoReturn:
-        """Raise an InputError that points to the command's help."""
-        raise InputError(f"{message}. See {self.prog} --help.")
+from .parser import COMMANDS, CommandParser, build_parsers, load_command
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -73,16 +41,18 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def parse(argv: Sequence[str]) -> tuple[ModuleType, dict[str, Any], argparse.Namespace]:
     """Return the command's module, its checked settings, and its other arguments."""
-    commands = {name: importlib.import_module(f".{name}", __package__) for name in COMMANDS}
-    parser = _build_parser(commands)
+    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        advice = did_you_mean(argv[0][:99], COMMANDS)
+        raise InputError(f"That is not a command.{advice} `fedloom --help` lists the commands.")
+    parser, command_parsers = build_parsers()
     arguments, unknown = parser.parse_known_args(argv)
     if not arguments.command:
         parser.print_help()
         sys.exit(2)
-    command = commands[arguments.command]
+    command = load_command(arguments.command)
     accepted = setting_names(command.GROUPS)
     if unknown:
-        _refuse_unknown_argument(unknown[0], arguments.command, accepted)
+        _refuse_unknown_argument(unknown[0], arguments.command, command_parsers[arguments.command])
 
     flags = vars(arguments)
     if "invite" in flags:
@@ -98,62 +68,22 @@ def parse(argv: Sequence[str]) -> tuple[ModuleType, dict[str, Any], argparse.Nam
     return command, values, arguments
 
 
-def _build_parser(commands: Mapping[str, ModuleType]) -> CommandParser:
-    """Build the parser, with a subcommand for each module and a flag for each of its settings."""
-    parser = CommandParser(
-        prog="fedloom", description="Federated learning with PyTorch, over gRPC."
-    )
-    parser.add_argument("--version", action="version", version=f"fedloom {__version__}")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, command in commands.items():
-        summary = str(command.__doc__).splitlines()[0]
-        subparser = subparsers.add_parser(
-            name, help=summary, description=summary, epilog=HELP_EPILOG, allow_abbrev=False
-        )
-        subparser.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
-        if hasattr(command, "add_arguments"):
-            command.add_arguments(subparser)
-        for group in command.GROUPS:
-            _add_settings(subparser, group)
-    return parser
-
-
-def _add_settings(parser: argparse.ArgumentParser, group: type[SettingsGroup]) -> None:
-    """Add one flag for each setting in a group of settings, as a section of the command's help."""
-    section = parser.add_argument_group(group.title)
-    for name, field in group.model_fields.items():
-        text = str(field.description).replace("%", "%%")
-        if name == "invite":
-            section.add_argument(name, nargs="*", metavar="HOST:PORT | INVITE", help=text)
-        elif field.annotation is bool:
-            if field.default:
-                text += " (default: on)"
-            section.add_argument(
-                config.flag(name), action=argparse.BooleanOptionalAction, help=text
-            )
-        else:
-            if field.default is not None:
-                text += f" (default: {field.default})"
-            metavar = "|".join(choices(field.annotation)) or name.split("_")[-1].upper()
-            if name == "missing":  # It may be given once for each column.
-                section.add_argument("--missing", action="extend", type=split_names, help=text)
-            elif name == "option":
-                section.add_argument("--option", action="append", metavar="NAME=VALUE", help=text)
-            else:
-                section.add_argument(config.flag(name), metavar=metavar, help=text)
-
-
-def _refuse_unknown_argument(argument: str, command: str, accepted: Sequence[str]) -> NoReturn:
+def _refuse_unknown_argument(argument: str, command: str, parser: CommandParser) -> NoReturn:
     """Raise an InputError for an unknown flag, and suggest a similar one.
 
     No argument's value is shown, since it may be a secret access code.
     """
-    flags = [config.flag(name) for name in accepted]
+    names = [entry.name for entry in parser.entries]
     option = argument.partition("=")[0]
-    if option == "--invite" and option in flags:
+    if option == "--invite" and "INVITE" in names:
         raise InputError(f"Give the invite with no flag: fedloom {command} INVITE.")
-    problem = f"no option {option}" if option.startswith("-") else "no place for a bare argument"
-    raise InputError(f"{command} has {problem}.{did_you_mean(option, flags)}")
+    if not option.startswith("-"):
+        raise InputError(
+            f"{command} got a value that belongs to no flag. Put a value with spaces in quotes. "
+            f"See `fedloom {command} --help`."
+        )
+    advice = did_you_mean(option, names) or f" See `fedloom {command} --help-all`."
+    raise InputError(f"{command} has no option {option}.{advice}")
 
 
 def _exit_on_signal(pid: int, number: int, frame: object) -> None:

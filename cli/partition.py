@@ -1,4 +1,7 @@
-"""Print and draw how the data would be split into shards, without training."""
+"""Show how a data set would be split among the clients.
+
+It prints and plots the number of images of each class at each client, and does not train.
+"""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,9 +12,11 @@ from rich.text import Text
 
 from ..common.files import user_path
 from ..common.settings import CacheSettings, DataSettings, Experiment, SeedSettings
-from ..common.settings.group import SettingsGroup
+from ..common.settings.data import ColumnName
+from ..common.settings.group import NameList, Section, SettingsGroup
 from ..common.text import pluralize, replace_controls
 from . import terminal
+from .help_screens import CommandHelp
 
 
 class LayoutSettings(SettingsGroup):
@@ -20,22 +25,38 @@ class LayoutSettings(SettingsGroup):
     In the other commands, these flags belong to other groups of settings.
     """
 
-    title = "Your own images"
+    section = Section.DATA
 
-    classes: str | None = None
-    """The names of the classes, as in cat,dog."""
-    site_column: str | None = None
-    """For images in Parquet files: the column of their writers, for a natural partition."""
+    classes: NameList | None = None
+    """Class names, such as cat,dog."""
+    site_column: ColumnName | None = None
+    """Column of writers, for images in Parquet files. The natural partition makes one client for
+    each writer."""
 
 
 GROUPS = [DataSettings, LayoutSettings, SeedSettings, CacheSettings]
+HELP = CommandHelp(
+    usage="[options]",
+    examples=(
+        "fedloom partition --dataset digits --alpha 0.1",
+        "fedloom partition --dataset mnist --partition sorted --clients 20",
+        "fedloom partition --dataset photos --clients 5 --out runs/split",
+    ),
+    main_arguments=(
+        "--dataset --clients --partition --alpha --min-classes --min-samples --seed "
+        "--data-dir --out --config"
+    ),
+)
 MAX_PRINTED_SHARDS = 50
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the `--out` flag, which this command does not share with the settings."""
     parser.add_argument(
-        "--out", type=user_path, metavar="FOLDER", help="For partition.csv and partition.png."
+        "--out",
+        type=user_path,
+        metavar="FOLDER",
+        help="Folder for partition.csv and partition.png.",
     )
 
 

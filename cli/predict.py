@@ -1,4 +1,7 @@
-"""Predict the rows of a table, classify images or texts, or answer prompts, with a run's model."""
+"""Make predictions for new data with a trained model.
+
+It predicts the rows of a table, classifies images or texts, or answers prompts.
+"""
 
 import json
 import os
@@ -17,12 +20,24 @@ from ..common.files import user_path
 from ..common.settings import MachineSettings
 from ..common.text import pluralize, replace_controls, sanitize
 from . import inference_arguments, terminal
+from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
     from ..common.inference.predictions import Predictions
     from ..lab.inference.load import SavedModel
 
 GROUPS = [MachineSettings]
+HELP = CommandHelp(
+    usage="RUN INPUT... [options]",
+    examples=(
+        "fedloom predict results new-patients.csv --out predictions.csv",
+        "fedloom predict results photos --top 5",
+        'fedloom predict results "Where is my card?"',
+    ),
+    main_arguments=(
+        "RUN INPUT --out --round --top --threshold --max-tokens --client --json --columns --device"
+    ),
+)
 DEFAULT_TOP = 3
 MAX_PREVIEW_ROWS = 40
 MAX_PREVIEW_CELL_LENGTH = 24
@@ -36,25 +51,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "inputs",
         nargs="+",
-        metavar="TABLE | IMAGE | TEXT",
-        help="A CSV, Excel or Parquet file. Or an image, or a folder of them. Or texts in quotes, "
-        "or a .txt file with one on each line. For a language model, also a .jsonl file of chats.",
+        metavar="INPUT",
+        help="A table, images, or texts in quotes. A table is a CSV, Excel or Parquet file. "
+        "Images are files or folders. Texts may also be in a .txt file, one on each line. A "
+        "language model also takes a .jsonl file of chats.",
     )
     parser.add_argument(
         "--out",
         type=user_path,
         metavar="FILE",
-        help="Write the inputs and their predictions to this .csv, .tsv, .xlsx or .parquet file.",
+        help="Save the results as .csv, .tsv, .xlsx or .parquet. The file holds the inputs and "
+        "their predictions.",
     )
     parser.add_argument(
         "--max-tokens",
         metavar="N",
-        help="The length at which a language model's answer is cut. Unset: the run's.",
+        help="Maximum length of a language model's answer. By default it is the run's max_tokens.",
     )
     parser.add_argument(
         "--top",
         type=int,
-        help=f"How many classes to show for an image or a text. (default: {DEFAULT_TOP})",
+        metavar="N",
+        help=f"Number of classes to show for an image or a text. By default it is {DEFAULT_TOP}.",
     )
 
 

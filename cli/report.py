@@ -1,4 +1,7 @@
-"""Draw the pictures of one run, or compare several."""
+"""Write the report of one run, or compare several runs.
+
+The report is a web page, report.html, with plots and tables.
+"""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -11,32 +14,48 @@ from ..common.files import user_path
 from ..common.settings import SettingsGroup
 from ..common.text import replace_controls
 from . import terminal
+from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
     from ..lab.reports.summary import ResultsSummary
     from ..server.monitoring.view import RunView
 
 GROUPS: list[type[SettingsGroup]] = []
+HELP = CommandHelp(
+    usage="RUN... [options]",
+    examples=(
+        "fedloom report runs/first",
+        "fedloom report runs/first runs/second --out runs/both",
+        "fedloom report runs/skew --target 0.6",
+    ),
+    main_arguments="RUN --out --target",
+)
 MAX_SITES_PRINTED = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `fedloom report`."""
     parser.add_argument(
-        "runs", nargs="+", type=user_path, metavar="RUN", help="A run folder, or a folder of them."
+        "runs",
+        nargs="+",
+        type=user_path,
+        metavar="RUN",
+        help="A run folder, or a folder of runs such as a sweep's.",
     )
     parser.add_argument(
         "--out",
         type=user_path,
         metavar="FOLDER",
-        help="Unset: the one folder given, or runs/comparison for several.",
+        help="Folder for the report. By default it is the folder that you named, or "
+        "runs/comparison if you named several.",
     )
     parser.add_argument(
         "--target",
         type=float,
         metavar="ACCURACY",
-        help="Count the rounds to this share of 1. Unset: a sweep's report_target, or the "
-        "runs' target_accuracy, if any.",
+        help="Show the rounds needed to reach this accuracy. Give a number between 0 and 1. By "
+        "default it is a sweep's report_target, or the runs' target_accuracy, if there is "
+        "one.",
     )
 
 

@@ -1,4 +1,7 @@
-"""Run a server and its client processes on this machine."""
+"""Train with a server and client processes on this machine.
+
+A dashboard shows the run. Repeat the command to resume a run that was interrupted.
+"""
 
 import asyncio
 from argparse import Namespace
@@ -17,12 +20,25 @@ from ..common.settings import (
     StartMethodSettings,
 )
 from . import server, terminal
+from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
     from ..server.run import Run
     from ..server.transport.listener import Endpoints
 
 GROUPS = [*server.GROUPS, StartMethodSettings]
+HELP = CommandHelp(
+    usage="[options]",
+    examples=(
+        "fedloom run --dataset digits",
+        "fedloom run --dataset digits --clients 5 --alpha 0.1 --rounds 50",
+        "fedloom run --dataset mnist --strategy fedprox --out runs/fedprox",
+    ),
+    main_arguments=(
+        "--dataset --clients --alpha --rounds --fraction --model --local-epochs --lr "
+        "--strategy --dp --out --config"
+    ),
+)
 MAX_CLIENT_PROCESSES = 256
 
 

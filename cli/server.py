@@ -1,4 +1,7 @@
-"""Run the server, for clients that are started separately."""
+"""Start a server, for clients on this or other machines.
+
+It prints the command with which clients join. Repeat the command to resume a run.
+"""
 
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
@@ -12,12 +15,25 @@ from ..common.settings import (
 )
 from ..common.text import format_duration
 from . import terminal
+from .help_screens import CommandHelp
 from .progress import has_keyboard, start_on_enter
 
 if TYPE_CHECKING:
     from ..server.transport.listener import Endpoints
 
 GROUPS = SERVER_GROUPS
+HELP = CommandHelp(
+    usage="[options]",
+    examples=(
+        "fedloom server --dataset digits --clients 3",
+        "fedloom server --host 0.0.0.0 --dataset digits --clients 30 --wait-for-all",
+        "fedloom server --host 0.0.0.0 --clients 4 --target diagnosis --named-only",
+    ),
+    main_arguments=(
+        "--host --port --clients --wait-for-all --named-only --dataset --target --classes "
+        "--model --rounds --out --config"
+    ),
+)
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:

@@ -1,4 +1,7 @@
-"""Train with virtual clients on a pool of workers."""
+"""Train with simulated clients, without a network.
+
+Use it for quick experiments and for many clients. Repeat the command to resume a run.
+"""
 
 from argparse import Namespace
 from typing import Any
@@ -10,8 +13,21 @@ from ..common.settings import (
     UpdateLimits,
     WorkerSettings,
 )
+from .help_screens import CommandHelp
 
 GROUPS = SIMULATION_GROUPS
+HELP = CommandHelp(
+    usage="[options]",
+    examples=(
+        "fedloom simulate --dataset digits --alpha 0.1 --strategy fedprox",
+        "fedloom simulate --dataset mnist --clients 1000 --fraction 0.1",
+        "fedloom simulate --dataset clinics --target diagnosis --compare-alone",
+    ),
+    main_arguments=(
+        "--dataset --target --clients --alpha --rounds --fraction --model --local-epochs --lr "
+        "--strategy --out --config"
+    ),
+)
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:

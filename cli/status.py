@@ -1,4 +1,7 @@
-"""Show a running server's round, its clients, and what it is waiting for."""
+"""Show the progress and the clients of a running server.
+
+It also says what the server is waiting for.
+"""
 
 import asyncio
 import dataclasses
@@ -11,19 +14,34 @@ from ..common.settings import AccessSettings, ServerAddressSettings
 from ..common.settings.runtime import StateDirSettings
 from ..common.text import sanitize
 from . import progress, terminal
+from .help_screens import CommandHelp
 
 GROUPS = [ServerAddressSettings, AccessSettings, StateDirSettings]
+HELP = CommandHelp(
+    usage="[INVITE] [options]",
+    examples=(
+        "fedloom status",
+        "fedloom status INVITE",
+        "fedloom status --own-server --json",
+    ),
+    main_arguments="INVITE --json --health --own-server --invite-file",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `fedloom status`."""
     output = parser.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="Print JSON.")
-    output.add_argument("--health", action="store_true", help="Only ask the gRPC health check.")
+    output.add_argument("--json", action="store_true", help="Print the status as JSON.")
+    output.add_argument(
+        "--health",
+        action="store_true",
+        help="Only check that the server is up. This uses the gRPC health check.",
+    )
     parser.add_argument(
         "--own-server",
         action="store_true",
-        help="Use the shared invite in this machine's state folder, as --named-only requires.",
+        help="Ask the server that was started on this machine. This uses the shared invite in "
+        "the state folder, which is needed if the server runs with --named-only.",
     )
 
 

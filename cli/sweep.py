@@ -1,4 +1,7 @@
-"""Simulate every combination of settings and seeds in a file, and summarize the results."""
+"""Simulate a grid of settings and seeds, and compare the results.
+
+Repeat the command to resume a sweep that was interrupted.
+"""
 
 import asyncio
 import time
@@ -11,20 +14,40 @@ from ..common.files import user_path
 from ..common.settings import MachineSettings, OutputSettings, WorkerSettings
 from ..common.text import format_duration, pluralize
 from . import simulate, terminal
+from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
     from ..lab.simulation.pool import Pool
     from ..lab.studies.sweep import Sweep, SweepRun
 
 GROUPS = simulate.GROUPS
+HELP = CommandHelp(
+    usage="FILE.toml [options]",
+    examples=(
+        "fedloom sweep examples/skew.toml --dry-run",
+        "fedloom sweep examples/method.toml",
+        "fedloom sweep examples/skew.toml --seed 42 --rounds 5 --out runs/skew-short",
+    ),
+    main_arguments=(
+        "FILE.toml --dry-run --out --workers --threads --device --dataset --clients --model "
+        "--rounds --seed --data-dir"
+    ),
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of this command that are not settings."""
     parser.add_argument(
-        "file", type=user_path, metavar="FILE.toml", help="Flags override its settings."
+        "file",
+        type=user_path,
+        metavar="FILE.toml",
+        help="File that lists the settings and seeds to try. Flags override the settings in it.",
     )
-    parser.add_argument("--dry-run", action="store_true", help="Only list and time the runs.")
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="List the runs and estimate their time, without training.",
+    )
 
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:

@@ -1,21 +1,14 @@
 """Write settings.md, and Compose's list of variables, from the settings themselves: `make docs`."""
 
-import importlib
+import textwrap
 from pathlib import Path
+from statistics import mode
 
-from pydantic.fields import FieldInfo
-
-from fedloom.cli.main import COMMANDS
-from fedloom.common.settings import (
-    ALL_GROUPS,
-    CLIENT_GROUPS,
-    SERVER_GROUPS,
-    BaselineSettings,
-    Experiment,
-    SettingsGroup,
-)
+from fedloom.cli.help_screens import ARGUMENTS, Entry, describe_setting
+from fedloom.cli.parser import build_parsers, summary_of
+from fedloom.common.settings import ALL_GROUPS, CLIENT_GROUPS, SERVER_GROUPS
 from fedloom.common.settings.config import variable
-from fedloom.common.settings.group import choices, setting_names
+from fedloom.common.settings.group import Section, setting_names
 
 PAGE = Path(__file__).parents[1] / "docs/reference/settings.md"
 VARIABLES = Path(__file__).parents[1] / "docker/variables.env"
@@ -28,75 +21,122 @@ SET_BY_COMPOSE = {
     "state_dir",
     "data_dir",
     "cache_dir",
+    "dashboard_host",
+    "linger",
 }
-SET_BY_COMPOSE |= {"dashboard_host", "linger"}
 OPENING = """\
-# Settings
+# Commands and settings
 
-<!-- Written by `make docs` from common/settings/. -->
+<!-- Written by `make docs` from common/settings/ and cli/. Do not edit it by hand. -->
 
-Each setting is a flag, a variable and a key in a TOML file. A flag overrides a variable, which
-overrides the file.
+This page lists every command and every setting. In a terminal, `fedloom COMMAND --help` shows
+examples and the most used flags, and `fedloom COMMAND --help-all` shows all its flags.
 
-| Flag | Variable | Key |
-| --- | --- | --- |
-| `--local-epochs 5` | `FEDLOOM_LOCAL_EPOCHS=5` | `local_epochs = 5` |
-| `--augment`, `--no-augment` | `FEDLOOM_AUGMENT=1`, `=0` | `augment = true` |
+## Commands
 
-`--config FILE` or `FEDLOOM_CONFIG` names the file, which is UTF-8. Put a Windows path in single
-quotes. A command skips the settings of other commands, so one file serves them all. A run's
-own `config.toml` repeats the run.
+| Command | What it does |
+| --- | --- |
+{commands}
 
-Settings marked **experiment** decide the result. The server owns them and tells its clients, and
-a run resumes only with the same ones, `rounds` excepted. The others may change on resume.
+A command exits with status 0 when it succeeds, 2 when a setting or an input is wrong, 130 when it
+is interrupted, and 1 after any other failure.
 
-Exit status: 0 done, 2 wrong settings or input, 130 interrupted, 1 anything else.
+## How to give a setting
+
+Every setting can be given in four ways. Its name is the same in each, apart from the spelling.
+
+| Where | A value | On | Off |
+| --- | --- | --- | --- |
+| Flag | `--local-epochs 5` | `--augment` | `--no-augment` |
+| Environment variable | `FEDLOOM_LOCAL_EPOCHS=5` | `FEDLOOM_AUGMENT=1` | `FEDLOOM_AUGMENT=0` |
+| Config file | `local_epochs = 5` | `augment = true` | `augment = false` |
+| [Python](python.md) | `local_epochs=5` | `augment=True` | `augment=False` |
+
+A flag overrides an environment variable, which overrides the config file, which overrides the
+default. The Python functions read only their arguments.
+
+In the tables below, `N` is a whole number, `X` is any number, and `SHARE` is a number between 0
+and 1. A plural such as `NAMES` is a list with commas between its items. Where the default is
+blank, the setting is either not used or chosen as its description says.
+
+### Config files
+
+A config file is a TOML file in UTF-8. Name it with `--config FILE` or with `FEDLOOM_CONFIG`.
+
+```toml
+dataset = "digits"
+rounds = 50
+local_epochs = 5
+out = 'C:\\runs\\first'  # Put a Windows path in single quotes.
+```
+
+Each command skips the settings of other commands, so one file can serve them all. Every run saves
+its settings as `config.toml` in its folder. Pass that file to `--config` to repeat the run.
+
+### Which settings can change when a run resumes
+
+The settings from [Data and partitioning](#data-and-partitioning) to [Privacy](#privacy) define the
+*experiment*: they determine the result. You give them to the server, which sends them to its
+clients. A run resumes only with the same values, except that you can raise `--rounds`. The settings
+in the later sections belong to one machine, and can change when a run resumes.
 """
+ARGUMENTS_OPENING = """\
+## Arguments of single commands
+
+These are given only on the command line. The exception is `INVITE`, which can also be given as
+`FEDLOOM_INVITE`, or as `invite` in a config file.
+
+| Argument | Commands | Description |
+| --- | --- | --- |"""
 
 
 def page() -> str:
-    """Return the text of settings.md, with one section for each group of settings."""
-    commands = {name: importlib.import_module(f"fedloom.cli.{name}").GROUPS for name in COMMANDS}
-    experiment_groups = [*Experiment.groups(), BaselineSettings]
-    # A group's base classes get sections of their own, before it.
-    groups = dict.fromkeys(
-        base
-        for group in ALL_GROUPS
-        for base in reversed(group.mro())
-        if base not in SettingsGroup.mro()
+    """Return the text of settings.md: the commands, how to give settings, and all settings."""
+    _, parsers = build_parsers()
+    commands_of: dict[Entry, tuple[str, ...]] = {}
+    for command, parser in parsers.items():
+        for entry in parser.entries:
+            commands_of[entry] = (*commands_of.get(entry, ()), command)
+    settings = dict.fromkeys(
+        describe_setting(group, name) for group in ALL_GROUPS for name in group.model_fields
     )
-    lines = [OPENING]
-    for group in groups:
-        users = [f"`{name}`" for name, taken in commands.items() if _includes(taken, group)]
-        mark = "**Experiment.** " if _includes(experiment_groups, group) else ""
+
+    commands = "\n".join(f"| `fedloom {name}` | {summary_of(name)} |" for name in parsers)
+    lines = [OPENING.format(commands=commands)]
+    for section in Section:
+        entries = [entry for entry in settings if entry.section == section]
+        usual = mode(commands_of[entry] for entry in entries)
         lines += [
-            f"## {group.title}\n",
-            f"{mark}For {', '.join(users)}.\n",
-            "| Setting | Default | Meaning |\n| --- | --- | --- |",
+            f"## {section}\n",
+            textwrap.fill(f"These settings are for {_in_backticks(usual)}.", 100) + "\n",
+            "| Flag | Default | Description |\n| --- | --- | --- |",
+            *(_setting_row(entry, commands_of[entry], usual) for entry in entries),
+            "",
         ]
-        for name, field in group.model_fields.items():
-            if name in group.__annotations__:  # The others are inherited.
-                lines.append(_table_row(name, field))
-        lines.append("")
-    return "\n".join(lines)
+    lines.append(ARGUMENTS_OPENING)
+    for entry, users in commands_of.items():
+        if entry.section == ARGUMENTS and entry.name != "--config":
+            lines.append(f"| `{entry.label}` | {_in_backticks(users)} | {entry.description} |")
+    return "\n".join([*lines, ""])
 
 
-def _includes(groups: list[type[SettingsGroup]], group: type[SettingsGroup]) -> bool:
-    """Return whether one of `groups` is `group` or inherits its settings."""
-    return any(issubclass(each, group) for each in groups)
+def _setting_row(entry: Entry, commands: tuple[str, ...], usual: tuple[str, ...]) -> str:
+    """Return a setting's table row. It names the commands if they differ from its section's."""
+    text = entry.description.replace("<", "&lt;")
+    if entry.choices:
+        text += f" Choices: {_in_backticks(entry.choices)}."
+    if more := tuple(name for name in commands if name not in usual):
+        text += f" Also for {_in_backticks(more)}."
+    if fewer := tuple(name for name in usual if name not in commands):
+        text += f" Not for {_in_backticks(fewer)}."
+    # A | would end the table's cell, and MkDocs and GitHub escape it differently.
+    label = f"{entry.name} NAME" if "|" in entry.placeholder else entry.label
+    default = f"`{entry.default}`" if entry.default else ""
+    return f"| `{label}` | {default} | {text} |"
 
 
-def _table_row(name: str, field: FieldInfo) -> str:
-    if field.default is None:
-        default = "unset"
-    elif isinstance(field.default, Path):
-        default = "in the user's profile"
-    else:
-        default = f"`{str(field.default).lower()}`"
-    meaning = " ".join(str(field.description).split())
-    if options := ", ".join(f"`{choice}`" for choice in choices(field.annotation)):
-        meaning += f" One of {options}."
-    return f"| `{name}` | {default} | {meaning} |"
+def _in_backticks(names: tuple[str, ...]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def variables() -> str:

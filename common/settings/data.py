@@ -11,10 +11,14 @@ from ..traits import PartTraits, Trait
 from .group import (
     CUSTOM,
     Count,
+    FilePath,
     NameList,
     NameOrPath,
     PairList,
+    Placeholder,
+    Section,
     SettingsGroup,
+    Share,
     UserPath,
     ignored_unless,
 )
@@ -63,58 +67,69 @@ def _join_class_names(given: object) -> str:
     return ",".join(names)
 
 
-TaskFile = Annotated[UserPath, AfterValidator(_check_python_file)]
-ColumnName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+TaskFile = Annotated[UserPath, AfterValidator(_check_python_file), Placeholder("FILE.py")]
+ColumnName = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
+    Placeholder("COLUMN"),
+]
+ColumnList = Annotated[NameList, Placeholder("COLUMNS")]
 
 
 class DataSettings(SettingsGroup):
     """Settings that choose the data set and split it into one shard for each client."""
 
-    title = "Data and shards"
+    section = Section.DATA
 
     dataset: NameOrPath = "cifar10"
-    """The data to split: cifar10, mnist, fashion-mnist, digits, a folder with a subfolder of
-    images for each class, or images in Parquet files. With `target`, a table, or a folder with one
-    table for each site. With `task`, any path that the task's `data` function reads."""
+    """A data set such as digits, or a path. The built-in data sets are cifar10, mnist,
+    fashion-mnist and digits. A path names a folder with a subfolder of images for each class, or
+    images in Parquet files. With `target`, it names a table, or a folder with one table for each
+    site. With `task`, it is passed to the task's `data` function."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
-    """How many shards the training set is split into, one for each client."""
+    """Number of clients. The training set is split into this many parts, called shards, one for
+    each client."""
     partition: Literal["dirichlet", "balanced-dirichlet", "sorted", "iid", "natural"] = "dirichlet"
-    """How the samples are assigned to shards. natural: a shard for each writer, which is a folder
-    in WRITER/CLASS/*.png or a value of `site_column`. That also sets `clients`."""
+    """How to split the data. dirichlet gives each client a random mix of the classes.
+    balanced-dirichlet does the same with more even shard sizes. sorted gives each client only a few
+    classes, and iid splits at random. natural makes one client for each writer (the person or
+    device that an image comes from), and so also sets `clients`. A writer is a top folder in
+    WRITER/CLASS/*.png, or a value of `site_column`."""
     alpha: Annotated[float, Field(gt=0)] = 0.5
-    """The Dirichlet concentration: 0.1 is very skewed, and 100 is almost IID."""
+    """How alike clients are: 0.1 skewed, 100 IID. This is the concentration of the Dirichlet
+    distribution from which each client's mix of classes is drawn."""
     min_classes: Count = 2
-    """The minimum number of classes in a shard."""
+    """Minimum number of classes in a shard."""
     min_samples: Count = 10
-    """The minimum number of samples in a shard."""
+    """Minimum number of samples in a shard."""
     slices_per_client: Count = 2
-    """With the sorted partition: how many slices of the label-sorted data a shard gets."""
-    noniid_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """The share of the shards that follow `partition`. The others are IID."""
+    """Slices in each shard of the sorted partition. That partition sorts the data by label and cuts
+    it into slices."""
+    noniid_ratio: Annotated[Share, Field(ge=0, le=1)] = 1.0
+    """Share of the shards that are skewed. These follow `partition`, and the others are IID."""
     recalibration_samples: Annotated[int, Field(ge=0, le=1_000_000_000)] = 0
-    """How many training images the server keeps for itself, to recompute BatchNorm's statistics
-    after each round."""
-    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of its data that each client sets aside to score the model. The default is 0.2 if
-    there is no test set."""
-    validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of its training data that each client sets aside to make choices on: the best
-    round, `patience`, a threshold or a penalty. It never includes the holdout. The default is 0.1
-    for a table's columns, except under dp or with `buffer`."""
+    """Number of training images that the server keeps. It uses them to recompute the BatchNorm
+    statistics after each round."""
+    holdout: Annotated[Share, Field(ge=0, lt=1)] = 0.0
+    """Share of each client's data kept for testing. The client does not train on this part, and
+    evaluates the model on it. If there is no test set, the default is 0.2."""
+    validation: Annotated[Share, Field(ge=0, lt=1)] = 0.0
+    """Share of each client's training data kept for validation. It is used to choose the best
+    round, a decision threshold or a ridge penalty, and for `patience`. It is separate from the
+    holdout. For a model of a table's columns the default is 0.1, except with `dp` or `buffer`."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
-    """Crop your own images to a square, and scale them to this many pixels a side."""
+    """Side of your own images, in pixels. Each image is cropped to a square and resized."""
     grey: bool = False
-    """Read your own images with one channel instead of three."""
+    """Read your own images as greyscale. They then have one channel instead of three."""
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
-    """How many bits your own 16-bit images use, such as 12. Unset: the brightest pixel in the
-    folder decides, which record dp does not allow."""
+    """Number of bits that your 16-bit images use, such as 12. By default it is inferred from the
+    brightest pixel in the folder. Record-level DP does not allow that, so give it there."""
     label_column: ColumnName | None = None
-    """For images in Parquet files: the column of their labels. Unset: the files' metadata or the
-    columns' names decide."""
+    """Column with the labels of images in Parquet files. By default it is found from the files'
+    metadata or column names."""
     defaults_version: Annotated[int, Field(ge=1, le=2)] = 2
-    """Which defaults apply to the settings that you leave out. 1 is for repeating the results of
-    earlier releases, and also chooses the holdout by position. A stored run keeps the version
-    with which it began."""
+    """Version of the default settings. Use 1 to reproduce results of earlier releases, which also
+    chose the holdout by row position. A resumed run keeps the version with which it began."""
 
     @property
     def sets_rows_aside(self) -> bool:
@@ -189,42 +204,46 @@ class DataSettings(SettingsGroup):
 class TableSettings(SettingsGroup):
     """Settings that say which column of a table to predict, and how to read the others."""
 
-    title = "Tables"
+    section = Section.TABLES
 
     target: ColumnName | None = None
-    """The column to predict. The data is then a table: CSV, Excel, Parquet or JSON Lines. Without
-    `dataset`, each client brings its own."""
+    """Column to predict, if the data is a table. A table is a CSV, Excel, Parquet or JSON Lines
+    file. Without `dataset`, each client brings its own table."""
     time: ColumnName | None = None
-    """The column of each row's time to an event, or to the end of its follow-up. `target` then says
-    whether the event happened, and the model is a Cox regression, stratified by site."""
+    """Column with the time to an event, for survival analysis. For a row without an event it holds
+    the length of follow-up. `target` then says whether the event happened, and the model is a Cox
+    regression, stratified by site."""
     text: ColumnName | None = None
-    """A column of texts, which is then the model's only input. It needs `pretrained`."""
+    """Column of texts to use as the model's only input. It needs `pretrained`."""
     site_column: ColumnName | None = None
-    """Split the one file in `dataset` into a site for each value of this column. For images in
-    Parquet files: the column of their writers, for a natural partition."""
+    """Column that says which site each row belongs to. The file in `dataset` is split into one site
+    for each value. For images in Parquet files, it is the column of writers for the natural
+    partition."""
     group: ColumnName | None = None
-    """A column, such as patient_id, whose rows stay together in training or in the holdout. Under
-    record dp, each group is one record. Unset: an identifier column whose values repeat, which
-    record dp refuses. none: each row stands alone."""
-    ignore: NameList | None = None
-    """Columns to leave out, as in name,address."""
-    categorical: NameList | None = None
-    """Columns whose values are categories, even if they are numbers or look like identifiers."""
-    numeric: NameList | None = None
-    """Columns whose values are numbers, even if they look like identifiers or classes. In these
-    columns <5, $5 and 5% are all read as 5."""
-    positive: NameList | None = None
-    """The values in `target` that count as "yes", as in 1,2,3,4. All others count as "no"."""
+    """Column that identifies related rows, such as patient_id. Rows with the same value are all
+    used for training or all held out, and record-level DP protects them as one record. The value
+    none treats every row separately. By default an identifier column with repeated values is used,
+    but record-level DP refuses to make that choice for you."""
+    ignore: ColumnList | None = None
+    """Columns to leave out, such as name,address."""
+    categorical: ColumnList | None = None
+    """Columns to treat as categories. Use it for columns that look like numbers or identifiers."""
+    numeric: ColumnList | None = None
+    """Columns to treat as numbers. Use it for columns that look like identifiers or classes. In
+    these columns, <5, $5 and 5% are all read as 5."""
+    positive: Annotated[NameList, Placeholder("VALUES")] | None = None
+    """Values of `target` that mean "yes", such as 1,2,3,4. All other values mean "no"."""
     missing: PairList | None = None
-    """Values that stand for a missing value, as in chol=0,smoker=unknown."""
-    not_missing: NameList | None = None
-    """Values such as NA that are classes in `target`, and not missing. Unset: any that `classes`
-    or `positive` names."""
+    """Codes for missing values, such as chol=0,smoker=unknown. The flag can be repeated."""
+    not_missing: Annotated[NameList, Placeholder("VALUES")] | None = None
+    """Values of `target`, such as NA, that are classes and not missing values. By default these are
+    the values that `classes` or `positive` names."""
     columns: NameList | None = None
-    """The names of the columns, in order, for files that have no header."""
+    """Column names, in order, for files that have no header."""
     describe: bool = False
-    """Before the model is fitted, describe each column by site, pooled and by outcome, in
-    description.csv and the report. It warns of a site whose column differs sharply."""
+    """Compute summary statistics of each column before fitting. They are given for each site, for
+    all sites together and by outcome, in description.csv and the report. You are warned if a column
+    at one site differs greatly from the other sites."""
 
     @property
     def group_column(self) -> str | None:
@@ -248,19 +267,19 @@ warnings.filterwarnings("ignore", 'Field name "schema" in "ServerFiles" shadows'
 class ServerFiles(SettingsGroup):
     """Settings that name the user's own code, weights and test data on the server."""
 
-    title = "Your own files, on the server"
+    section = Section.FILES
 
     task: TaskFile | None = None
-    """A Python file whose functions give your own model, data or training. Each machine names its
-    own copy."""
-    init: UserPath | None = None
-    """Start from these weights: a state_dict saved by safetensors or torch.save."""
+    """Python file with your own model, data or training code. Each machine must name its own copy
+    of the file."""
+    init: FilePath | None = None
+    """File with the initial weights. It holds a state_dict saved by safetensors or torch.save."""
     test_data: UserPath | None = None
-    """The test set: a folder with a subfolder of images for each class, a table, or a path for the
-    task's `data` function. Without `dataset`, each client brings its own training data."""
-    schema: UserPath | None = None  # type: ignore[assignment]
-    """A file with a table's columns, categories and scales, such as a run's schema.toml. The sites
-    are then not asked to describe their columns."""
-    classes: Annotated[str, BeforeValidator(_join_class_names)] | None = None
-    """The names of the classes, as in cat,dog. Without `dataset`, each client brings its own
-    data."""
+    """Test set on which the server evaluates the model. It is a folder with a subfolder of images
+    for each class, a table, or a path for the task's `data` function. Without `dataset`, each
+    client brings its own training data."""
+    schema: FilePath | None = None  # type: ignore[assignment]
+    """File that lists a table's columns, categories and scales. A run writes one as schema.toml.
+    With it, the server does not ask the sites to describe their columns."""
+    classes: Annotated[str, BeforeValidator(_join_class_names), Placeholder("NAMES")] | None = None
+    """Class names, such as cat,dog. Without `dataset`, each client brings its own data."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ..traits import PartTraits, Trait
-from .group import SettingsGroup
+from .group import Section, SettingsGroup
 from .methods import (
     AggregationSettings,
     AttackSettings,
@@ -35,26 +35,28 @@ REGRESSION_SETTINGS = ("ridge", "family", "site_effect")
 class FitSettings(SettingsGroup):
     """Settings that choose how a table's model is fitted."""
 
-    title = "Exact models for tables"
+    section = Section.TABLES
 
     solver: Literal["exact", "sgd"] | None = None
-    """How a table's model is fitted. exact gives the model of the pooled rows, from sums over all
-    sites. Unset: exact for linear and trees, but sgd under dp, with a fraction below 1, or if you
-    give a setting that only sgd reads, such as an optimizer or a strategy."""
+    """How to fit a model of a table. exact adds up statistics from all sites, and gives the same
+    model as fitting all rows in one place. sgd trains in federated rounds. The models linear and
+    trees use exact by default. linear changes to sgd with `dp`, with a `fraction` below 1, or with
+    a setting that only sgd uses, such as `optimizer` or `strategy`."""
     family: Literal["binomial", "gaussian", "poisson"] | None = None
-    """The outcome's distribution in an exact regression. Use poisson for counts. Unset:
+    """Distribution of the outcome in an exact regression. Use poisson for counts. By default it is
     binomial for two classes, multinomial for more, and gaussian for a number."""
     ridge: Annotated[float, Field(ge=0, le=1e9)] | None = None
-    """The L2 penalty of an exact regression, on the coefficients of standardized columns. Unset:
-    none, unless the classes are separable or the rows too few. Validation rows then choose it."""
+    """L2 penalty of an exact regression. It applies to the coefficients of the standardized
+    columns. By default there is none, unless the classes are separable or there are too few rows.
+    The penalty is then chosen on the validation rows."""
     site_effect: bool = False
     """Give each site its own intercept in an exact regression. The server then sees each site's
-    sums."""
+    statistics separately."""
     depth: Annotated[int, Field(ge=1, le=12)] = 6
-    """The maximum depth of a boosted tree."""
+    """Maximum depth of each gradient-boosted tree."""
     leave_site_out: bool = False
-    """At the end, score each site with a model that is fitted on the other sites. The server then
-    sees each site's sums."""
+    """Evaluate each site with a model fitted on the other sites. This is done at the end of the
+    run. The server then sees each site's statistics separately."""
 
     @property
     def is_exact(self) -> bool:

@@ -3,6 +3,9 @@
 import csv
 import io
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from inspect import get_annotations
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
@@ -15,17 +18,45 @@ from ..traits import PartTraits
 CUSTOM = "own"
 
 
+class Section(StrEnum):
+    """The headings under which --help-all and the manual list the settings, in order."""
+
+    DATA = "Data and partitioning"
+    TABLES = "Tables"
+    MODEL = "Model"
+    FILES = "Your own code and test data"
+    ROUNDS = "Rounds and evaluation"
+    TRAINING = "Local training"
+    STRATEGY = "Strategy and compression"
+    ROBUSTNESS = "Robust aggregation and attacks"
+    PRIVACY = "Privacy"
+    CLIENT = "Client"
+    CLIENT_PRIVACY = "Client privacy requirements"
+    OUTPUT = "Results and dashboard"
+    NETWORK = "Network and access"
+    LIMITS = "Timeouts and limits"
+    MACHINE = "Hardware and cache"
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """An annotation with the word that stands for a setting's value in the help, such as FILE."""
+
+    word: str
+
+
 class SettingsGroup(BaseModel):
     """An immutable, validated group of related settings.
 
-    Each field is one setting, and the field's docstring is its help text.
+    Each field is one setting, and the field's docstring is its help text. Keep the first sentence
+    short, because --help shows only that one.
     """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
 
-    title: ClassVar[str]  # The group's heading in --help and in the manual.
+    section: ClassVar[Section]  # Where the settings that this class declares are listed.
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
@@ -44,6 +75,11 @@ class SettingsGroup(BaseModel):
 def setting_names(groups: Iterable[type[SettingsGroup]]) -> list[str]:
     """Return the names of all settings in the given groups."""
     return [name for group in groups for name in group.model_fields]
+
+
+def declaring_group(group: type[SettingsGroup], name: str) -> type[SettingsGroup]:
+    """Return the class that declares one of a group's settings: the group, or a base class."""
+    return next(base for base in group.mro() if name in get_annotations(base))
 
 
 def choices(annotation: object) -> list[str]:
@@ -108,13 +144,25 @@ def _join_pairs(given: object) -> str:
     return join_names([f"{name}={value}" for name, value in split_pairs(join_names(given))])
 
 
-UserPath = Annotated[Path, AfterValidator(user_path)]
+UserPath = Annotated[Path, AfterValidator(user_path), Placeholder("PATH")]
+FilePath = Annotated[UserPath, Placeholder("FILE")]
+FolderPath = Annotated[UserPath, Placeholder("FOLDER")]
+Host = Annotated[str, Placeholder("HOST")]
+Share = Annotated[float, Placeholder("SHARE")]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
-Seconds = Annotated[float, Field(gt=0, le=1e9)]
-NameList = Annotated[str, BeforeValidator(join_names), Field(min_length=1, max_length=50_000)]
-PairList = Annotated[str, BeforeValidator(_join_pairs), Field(min_length=1, max_length=50_000)]
+Seconds = Annotated[float, Field(gt=0, le=1e9), Placeholder("SECONDS")]
+NameList = Annotated[
+    str, BeforeValidator(join_names), Field(min_length=1, max_length=50_000), Placeholder("NAMES")
+]
+PairList = Annotated[
+    str,
+    BeforeValidator(_join_pairs),
+    Field(min_length=1, max_length=50_000),
+    Placeholder("COLUMN=VALUE"),
+]
 NameOrPath = Annotated[
     str,
     BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name),
     Field(min_length=1),
+    Placeholder("NAME|PATH"),
 ]

@@ -8,7 +8,17 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from ..traits import PartTraits, Trait
-from .group import Count, NameList, SettingsGroup, ignored_unless, join_names, split_names
+from .group import (
+    Count,
+    NameList,
+    Placeholder,
+    Section,
+    SettingsGroup,
+    Share,
+    ignored_unless,
+    join_names,
+    split_names,
+)
 
 ROBUST_AGGREGATORS = ("median", "trimmed-mean", "krum", "geometric-median")
 COLLUDING_ATTACKS = ("alie", "ipm")  # These are computed from all the honest updates.
@@ -56,7 +66,7 @@ def join_options(given: object) -> str | None:
     return join_names([f"{name}={value}" for name, value in options]) or None
 
 
-OptionList = Annotated[str | None, BeforeValidator(join_options)]
+OptionList = Annotated[str | None, BeforeValidator(join_options), Placeholder("NAME=VALUE")]
 
 
 class StrategySettings(SettingsGroup):
@@ -66,33 +76,34 @@ class StrategySettings(SettingsGroup):
     methods that its class overrides.
     """
 
-    title = "Strategy"
+    section = Section.STRATEGY
 
     strategy: Literal[
         "fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fednova", "scaffold",
         "feddyn", "moon", "ditto", "own",
     ] | ClassName = "fedavg"  # fmt: skip
-    """The federated algorithm, or your class as in method.py:Mine. The value own stands for a
-    strategy object that is given in Python."""
+    """Algorithm, such as fedprox. To use your own, name a subclass of FedAvg, such as
+    method.py:Mine. You do not need to type own, which a run records when its strategy is an object
+    passed from Python."""
     mu: Annotated[float, Field(ge=0, le=1e30)] = 0.01
-    """For fedprox, feddyn, moon and ditto: how strongly a client is pulled towards the global
-    model. The default is 1 for moon, and 0.1 for ditto."""
+    """Strength of the term that keeps a client close to the global model. It is used by fedprox,
+    feddyn, moon and ditto. The default is 1 for moon, and 0.1 for ditto."""
     server_lr: Annotated[float, Field(gt=0)] | None = None
-    """The server's learning rate. Unset: 1 for fedavgm and scaffold, 0.01 for fedadam and
-    fedyogi."""
+    """Learning rate of the server. By default it is 1 for fedavgm and scaffold, and 0.01 for
+    fedadam and fedyogi."""
     server_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """For fedavgm, fedadam and fedyogi: the decay rate of the server's momentum."""
+    """Momentum of the server in fedavgm, fedadam and fedyogi."""
     server_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
-    """For fedadam and fedyogi: the decay rate of the second moment."""
+    """Decay rate of the second moment in fedadam and fedyogi."""
     server_tau: Annotated[float, Field(gt=0, le=1e30)] = 1e-3
-    """For fedadam and fedyogi: the term that is added to the square root of the second moment,
-    like Adam's eps."""
+    """Term added to the square root of the second moment in fedadam and fedyogi. It corresponds to
+    Adam's eps."""
     option: OptionList = None
-    """A setting that your strategy declares in its class Options, as NAME=VALUE. Repeat the flag
-    for several. In a file or in Python it is also a table, as in option.beta = 0.5."""
-    personal: NameList | None = None
-    """Tensors that each client trains for itself and never sends, as patterns such as 'head.*'.
-    Separate several patterns with commas."""
+    """Value of an option that your strategy declares in its class Options. Repeat the flag for
+    several options. In a config file write option.beta = 0.5, and in Python pass a dict."""
+    personal: Annotated[NameList, Placeholder("PATTERNS")] | None = None
+    """Layers that each client trains for itself and never sends. Give patterns of tensor names such
+    as 'head.*', separated by commas."""
 
     def parts(self) -> Iterator[PartTraits]:
         """Declare which options cannot be used if each client keeps some layers to itself."""
@@ -111,12 +122,13 @@ class StrategySettings(SettingsGroup):
 class CompressionSettings(SettingsGroup):
     """Settings that choose the codec with which clients compress their updates."""
 
-    title = "Compression"
+    section = Section.STRATEGY
 
     compress: Literal["none", "fp16", "int8", "topk"] = "none"
-    """Compress the uploads: fp16 to a half, int8 to a quarter, and topk to less than a tenth."""
-    topk_ratio: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """With topk: the share of an update's values that is sent."""
+    """How to compress the clients' uploads. fp16 reduces them to half their size, int8 to a
+    quarter, and topk to less than a tenth."""
+    topk_ratio: Annotated[Share, Field(gt=0, le=1)] = 0.3
+    """Share of an update's values that topk compression sends."""
 
     def parts(self) -> Iterator[PartTraits]:
         """Declare which options cannot be used with the chosen compression method."""
@@ -135,15 +147,18 @@ def min_robust_updates(aggregator: str, hostile: int) -> int:
 class AggregationSettings(SettingsGroup):
     """Settings that choose how the server combines the updates of a round."""
 
-    title = "Aggregation"
+    section = Section.ROBUSTNESS
 
     aggregator: Literal["mean", "median", "trimmed-mean", "krum", "geometric-median"] = "mean"
-    """How a round's updates are combined. mean weights each update by its number of samples. The
-    others withstand some hostile clients, and give all updates the same weight."""
+    """How the server combines the updates of a round. mean weights each update by its number of
+    samples. The others are robust against some malicious clients, and give all updates the same
+    weight."""
     tolerate: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """How many hostile updates in a round the aggregator must withstand. Unset: a quarter."""
+    """Number of malicious updates per round that a robust aggregator must withstand. By default it
+    is a quarter of the updates."""
     mixing: bool = False
-    """Before a robust aggregator runs, replace each update by the mean of its nearest neighbors."""
+    """Replace each update by the mean of its nearest neighbors, before a robust aggregator combines
+    them."""
 
     def parts(self) -> Iterator[PartTraits]:
         """Declare which options the chosen aggregator cannot be combined with.
@@ -167,14 +182,18 @@ class AggregationSettings(SettingsGroup):
 class AttackSettings(SettingsGroup):
     """Settings that make some clients hostile, in order to study robust aggregation."""
 
-    title = "Attacks, for studies"
+    section = Section.ROBUSTNESS
 
     attack: Literal["none", "sign-flip", "label-flip", "noise", "alie", "ipm"] = "none"
-    """What the attackers do. alie and ipm work only in a simulation."""
+    """Make some clients malicious, to test an aggregator. sign-flip reverses their updates,
+    label-flip trains on wrong labels, and noise sends random values. In alie ("a little is enough")
+    and ipm (inner product manipulation) the attackers see the honest updates, so these work only in
+    a simulation."""
     attackers: Count = 1
-    """How many clients attack. They are the ones with the lowest shard numbers."""
+    """Number of malicious clients. They are the clients with the lowest shard numbers."""
     attack_scale: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    """The attack's strength. Unset: 1 for sign-flip, 0.1 for noise, 1.5 for alie, 2 for ipm."""
+    """Strength of the attack. By default it is 1 for sign-flip, 0.1 for noise, 1.5 for alie and 2
+    for ipm."""
 
     @property
     def scale(self) -> float:
@@ -202,7 +221,7 @@ class AttackSettings(SettingsGroup):
 class BaselineSettings(SettingsGroup):
     """The setting that turns a simulation into centralized training, for comparison."""
 
-    title = "Baseline"
+    section = Section.ROUNDS
 
     centralised: bool = False
     """Train on all the data in one place, as `fedloom baseline` does."""

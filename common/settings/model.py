@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 from ..traits import PartTraits, Trait
 from .data import IMAGE_SETTINGS
-from .group import CUSTOM, NameOrPath, SettingsGroup, ignored_unless
+from .group import CUSTOM, NameOrPath, Section, SettingsGroup, ignored_unless
 
 BATCH_NORM_MODELS = ("all-cnn", "all-cnn-wide", "resnet18")
 TABLE_MODELS = ("linear", "mlp", "trees")
@@ -58,34 +58,38 @@ ModelName = Annotated[str, AfterValidator(_check_model_name)]
 class ModelSettings(SettingsGroup):
     """Settings that choose the model's architecture, or a pretrained model and how to tune it."""
 
-    title = "Model"
+    section = Section.MODEL
 
     model: ModelName | None = None
-    """small-cnn, simple-cnn, lenet, all-cnn, all-cnn-wide, resnet18, mlp, linear, a classifier as
-    in torchvision/resnet50, or your function as in my_net.py:build. A table takes linear, mlp or
-    trees. Unset: linear for a table, simple-cnn for mnist and fashion-mnist, otherwise
-    small-cnn."""
+    """Model, such as mlp, resnet18, trees or FILE.py:FUNCTION. For images, choose small-cnn,
+    simple-cnn, lenet, all-cnn, all-cnn-wide, resnet18, mlp, linear, or a torchvision classifier
+    such as torchvision/resnet50. For a table, choose linear, mlp or trees. To use your own model,
+    name a function that builds it, such as my_net.py:build. By default it is linear for a table,
+    simple-cnn for mnist and fashion-mnist, and otherwise small-cnn."""
     activation: Literal["relu", "gelu"] = "relu"
-    """The activation function."""
+    """Activation function of a built-in model."""
     norm_layer: Literal["none", "batch", "group"] | None = None
-    """The normalization layer after each convolution. Unset: batch for all-cnn and resnet18, the
-    original layer for a torchvision classifier, otherwise none."""
+    """Normalization layer after each convolution. By default all-cnn, all-cnn-wide and resnet18 use
+    batch, a torchvision classifier keeps its own layer, and the other models use none."""
     pretrained: NameOrPath | None = None
-    """Start from a pretrained model: a name on the Hugging Face Hub as in timm/resnet18.a1_in1k,
-    torchvision/NAME, or a folder. Without `chat` it gets a new head. Needs the pretrained extra."""
+    """Pretrained model to fine-tune. Give a name on the Hugging Face Hub such as
+    timm/resnet18.a1_in1k, torchvision/NAME, or a folder. The model gets a new output layer (head),
+    except with `chat`. It needs the package extra named pretrained."""
     chat: bool = False
-    """Tune the language model in `pretrained` on chats, in JSON Lines files. Without `dataset`,
-    each client brings its own."""
+    """Fine-tune the language model in `pretrained` on chats. The chats are in JSON Lines files.
+    Without `dataset`, each client brings its own."""
     max_tokens: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
-    """Cut each chat after this many tokens. Unset: 512, or the model's limit if that is lower."""
+    """Truncate each chat to this many tokens. By default it is 512, or the model's limit if that is
+    lower."""
     tune: Literal["head", "lora", "all"] | None = None
-    """Which part of a pretrained model is trained. Each choice has its own defaults for local
-    training. Unset: head, or lora with `chat`."""
+    """Part of a pretrained model to train. head trains only the output layer, lora trains low-rank
+    adapters (LoRA), and all trains every weight. Each choice has its own defaults for local
+    training. By default it is head, or lora with `chat`."""
     lora_rank: Annotated[int, Field(ge=1, le=256)] = 8
-    """The rank of LoRA's two matrices."""
+    """Rank of the two LoRA matrices."""
     lora_freeze_a: bool = False
-    """Freeze LoRA's first matrix at its random initial values (FFA-LoRA), so that averaging is
-    exact."""
+    """Keep the first LoRA matrix at its random initial values. Averaging the clients' adapters is
+    then exact (FFA-LoRA)."""
 
     def parts(self) -> Iterator[PartTraits]:
         """Declare which options the chosen model and its fine-tuning exclude or ignore."""

@@ -7,7 +7,15 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ..traits import PartTraits
-from .group import NameList, SettingsGroup, UserPath, ignored_unless, split_names
+from .group import (
+    FilePath,
+    NameList,
+    Placeholder,
+    Section,
+    SettingsGroup,
+    ignored_unless,
+    split_names,
+)
 from .runtime import DEFAULT_STATE_DIR
 
 NOISE_RANGE = 1e-6, 1e6  # The smallest and the largest noise multiplier.
@@ -17,37 +25,41 @@ MAX_MASKED_CLIENTS = 100  # The time to rebuild a round's secrets grows as the c
 REQUIREMENTS = ("dp", "secure-aggregation")
 
 NoiseMultiplier = Annotated[float, Field(ge=NOISE_RANGE[0], le=NOISE_RANGE[1])]
-Epsilon = Annotated[float, Field(ge=1e-3, le=1e9)]
-Delta = Annotated[float, Field(ge=1e-12, lt=1)]
+Epsilon = Annotated[float, Field(ge=1e-3, le=1e9), Placeholder("EPSILON")]
+Delta = Annotated[float, Field(ge=1e-12, lt=1), Placeholder("DELTA")]
 
 
 class PrivacySettings(SettingsGroup):
     """Settings that turn on differential privacy (DP) and secure aggregation for a run."""
 
-    title = "Privacy"
+    section = Section.PRIVACY
 
     dp: Literal["none", "central", "local", "record"] = "none"
-    """Differential privacy. central adds noise to the server's sum, local to each update before it
-    is sent, and record to each training step. The first two protect whole clients, and the last
-    protects single records."""
+    """Differential privacy: central, local or record. With central, the server adds noise to the
+    sum of the updates. With local, each client adds noise to its update before sending it. Both
+    protect a client's whole data set. With record, each client adds noise in every training step
+    (DP-SGD), which protects single records."""
     dp_clip: Annotated[float, Field(ge=CLIP_RANGE[0], le=CLIP_RANGE[1])] = 1.0
-    """Clip each client's update to at most this L2 norm. Under record dp, clip each record's
-    gradient."""
+    """Maximum L2 norm of a client's update. A larger update is scaled down. With record-level DP,
+    it applies to each record's gradient instead."""
     dp_clip_quantile: Annotated[float, Field(ge=0.1, le=0.9)] | None = None
-    """Under central dp, adapt the clipping norm to this quantile of the updates' norms, such as
-    0.5. `dp_clip` is then its initial value."""
+    """Adapt the clipping norm to this quantile of the update norms, such as 0.5. `dp_clip` is then
+    its initial value. It needs central DP."""
     dp_noise_multiplier: NoiseMultiplier | None = None
-    """The noise's standard deviation, as a multiple of `dp_clip`. Give this or `dp_epsilon`."""
+    """Standard deviation of the noise, as a multiple of `dp_clip`. Give either this or
+    `dp_epsilon`."""
     dp_epsilon: Epsilon | None = None
-    """The privacy budget for the whole run. The noise is calibrated to spend it over `rounds`."""
+    """Privacy budget (epsilon) for the whole run. The noise is chosen so that the budget lasts for
+    `rounds` rounds. A smaller value gives more privacy and more noise."""
     dp_delta: Delta = 1e-5
-    """The delta of (epsilon, delta)-differential privacy. Keep it well below 1 / clients, or
-    under record dp 1 / records."""
+    """The delta of (epsilon, delta)-differential privacy. Keep it well below 1 divided by the
+    number of clients or, with record-level DP, by the number of records."""
     dp_seeded: bool = False
-    """Derive the noise and the sampling from `seed`, to repeat an experiment. The run then has no
-    privacy guarantee."""
+    """Derive the noise and the sampling from `seed`, to make an experiment repeatable. The run then
+    has no privacy guarantee."""
     secure_aggregation: bool = False
-    """Clients mask their updates, so that the server learns only the weighted sum."""
+    """Hide single updates from the server. Clients mask their updates, so that the server learns
+    only the weighted sum."""
 
     def parts(self) -> Iterator[PartTraits]:
         """Yield the settings that the chosen kind of differential privacy leaves unused."""
@@ -68,22 +80,24 @@ def _normalize_requirements(text: str) -> str:
 class PrivacyTerms(SettingsGroup):
     """The privacy that a client demands for itself, whatever the server asks for."""
 
-    title = "This client's own privacy"
+    section = Section.CLIENT_PRIVACY
 
     require: Annotated[NameList, AfterValidator(_normalize_requirements)] | None = None
-    """Refuse to take part in a run that lacks these: dp, secure-aggregation, or both. Here dp means
-    unseeded local or record dp, whose noise this client adds itself. It needs `dp_budget`."""
+    """Demand dp, secure-aggregation, or both. The client refuses a run that lacks them. Here dp
+    means local or record-level DP, in which this client adds the noise itself, without `dp_seeded`.
+    To demand dp, also give `dp_budget`."""
     dp_floor: NoiseMultiplier | None = None
-    """Never use a noise multiplier below this. The run must use local dp, or record dp if `require`
-    includes dp."""
+    """Smallest noise multiplier that this client will use. The run must use local DP. Record-level
+    DP is also accepted if `require` includes dp."""
     dp_budget: Epsilon | None = None
-    """Leave before this client's epsilon, over all runs with record or local dp together, exceeds
-    this. The run must use local dp, or record dp if `require` includes dp."""
+    """Limit on the total epsilon that this client spends. The client leaves before the total of its
+    runs with local or record-level DP would exceed it. The run must use local DP. Record-level DP
+    is also accepted if `require` includes dp."""
     dp_budget_delta: Delta = 1e-5
-    """The delta at which `dp_budget` holds."""
-    dp_ledger: UserPath | None = None
-    """The file that records the privacy budget that this client has spent. Unset: one file for
-    this user on this machine."""
+    """The delta that goes with `dp_budget`."""
+    dp_ledger: FilePath | None = None
+    """File that records how much of its privacy budget this client has spent. By default there is
+    one file for each user of this machine."""
 
     def requires(self, name: str) -> bool:
         """Return whether the client demands the named protection: "dp" or "secure-aggregation"."""

@@ -10,12 +10,25 @@ import platformdirs
 from pydantic import Field
 
 from .data import TaskFile
-from .group import Count, NameList, NameOrPath, Seconds, SettingsGroup, UserPath
+from .group import (
+    Count,
+    FilePath,
+    FolderPath,
+    Host,
+    NameList,
+    NameOrPath,
+    Placeholder,
+    Seconds,
+    Section,
+    SettingsGroup,
+    UserPath,
+)
 from .model import ModelName
 
 DEFAULT_STATE_DIR = platformdirs.user_state_path("fedloom", appauthor=False)
 
-Port = Annotated[int, Field(ge=0, le=65535)]
+Port = Annotated[int, Field(ge=0, le=65535), Placeholder("PORT")]
+Pause = Annotated[float, Field(ge=0), Placeholder("SECONDS")]
 
 
 # This machine
@@ -24,44 +37,47 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 class CacheSettings(SettingsGroup):
     """Settings that say where data sets are found, downloaded and cached on this machine."""
 
-    title = "Data on this machine"
+    section = Section.MACHINE
 
-    data_dir: UserPath | None = None
-    """A folder with a copy of the data set, or to download it to. Unset: `cache_dir`."""
-    cache_dir: UserPath = platformdirs.user_cache_path("fedloom", appauthor=False)
-    """The folder for downloads and decoded images. It is safe to delete."""
+    data_dir: FolderPath | None = None
+    """Folder that holds the built-in data set. A data set that is not there is downloaded to it. By
+    default `cache_dir` is used."""
+    cache_dir: FolderPath = platformdirs.user_cache_path("fedloom", appauthor=False)
+    """Folder for downloads and decoded images. By default it is in your user profile. It is safe to
+    delete."""
 
 
 class MachineSettings(CacheSettings):
     """Settings of this machine's device, threads and data folders."""
 
-    title = "This machine"
+    section = Section.MACHINE
 
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps. auto takes CUDA if PyTorch supports the GPU, and else the CPU."""
+    """cpu, cuda, cuda:N, mps or auto. auto uses CUDA if PyTorch supports this machine's GPU, and
+    otherwise the CPU."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
-    """The number of PyTorch threads in each process. Another number gives slightly different
-    weights."""
+    """PyTorch threads per process. A different number gives slightly different weights."""
 
 
 class StateDirSettings(SettingsGroup):
     """The setting that names the folder in which a server or a client keeps its state."""
 
-    title = "State on this machine"
+    section = Section.NETWORK
 
-    state_dir: UserPath = DEFAULT_STATE_DIR
-    """The folder in which a server keeps its certificate and token, and a client its state between
-    rounds."""
+    state_dir: FolderPath = DEFAULT_STATE_DIR
+    """Folder for certificates, invites and client state. A server keeps its TLS certificate and
+    access token here, and a client keeps what it needs between rounds. By default it is in your
+    user profile."""
 
 
 class StartMethodSettings(SettingsGroup):
     """The setting that says how local child processes are started."""
 
-    title = "Local processes"
+    section = Section.MACHINE
 
     start_method: Literal["fork", "spawn"] | None = None
-    """How child processes are started. Unset: fork on Linux, so that they share one import of
-    PyTorch, and spawn elsewhere."""
+    """How to start child processes. By default it is fork on Linux, where the processes then share
+    one import of PyTorch, and spawn on other systems."""
 
     @property
     def method(self) -> str:
@@ -72,18 +88,19 @@ class StartMethodSettings(SettingsGroup):
 class WorkerSettings(StartMethodSettings):
     """Settings of the worker processes that train a simulation's virtual clients."""
 
-    title = "Workers"
+    section = Section.MACHINE
 
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """How many clients train at once. Unset: the cores divided by `threads`, and at most 2 for
-    each GPU."""
+    """Number of worker processes that train in parallel. By default it is the number of cores
+    divided by `threads`, and at most 2 for each GPU."""
     engine: Literal["auto", "sequential", "batched"] = "auto"
-    """How a worker trains its clients. sequential takes one after another, and gives the same bits
-    as real clients. batched trains many as one stacked model, and agrees with that to rounding.
-    auto takes batched for a small model and 32 or more clients in a round. A run keeps its engine
-    when it resumes."""
-    ray_address: str | None = None
-    """A running Ray cluster: HOST:PORT from one of its nodes, or ray://HOST:PORT from anywhere."""
+    """How a worker trains its clients. sequential trains one after another, and gives exactly the
+    same result as real clients. batched trains many at once as one stacked model, and agrees with
+    sequential up to rounding errors. auto uses batched for a small model with 32 or more clients in
+    a round. A resumed run keeps its engine."""
+    ray_address: Annotated[str, Placeholder("ADDRESS")] | None = None
+    """Address of a running Ray cluster on which to run the workers. Give HOST:PORT on one of its
+    nodes, or ray://HOST:PORT on any other machine."""
 
 
 # The server
@@ -92,104 +109,113 @@ class WorkerSettings(StartMethodSettings):
 class AdvertiseSettings(StateDirSettings):
     """Settings of the address that a server puts in the invites with which clients join it."""
 
-    title = "The server's address"
+    section = Section.NETWORK
 
     port: Port = 50051
-    """The port to listen on. 0 takes a free one, as `run` does unless this is set."""
-    advertise: str | None = None
-    """The HOST or HOST:PORT in the invite. Unset: each LAN address of this machine."""
+    """The server's port. 0 chooses a free port, which is what `fedloom run` does unless you set
+    this."""
+    advertise: Host | None = None
+    """Server address to put in invites. Give HOST or HOST:PORT. By default there is an invite for
+    each LAN address of this machine."""
 
 
 class ListenSettings(AdvertiseSettings):
     """Settings of where a server listens, and of whom it admits."""
 
-    title = "Listening"
+    section = Section.NETWORK
 
-    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """The address to listen on. If it is not loopback, as with 0.0.0.0, clients need an invite."""
+    host: Annotated[Host, Field(min_length=1)] = "127.0.0.1"
+    """0.0.0.0 admits other machines. This is the address on which the server listens. With any
+    address but a loopback one, clients need an invite."""
     new_invite: bool = False
-    """Replace this machine's certificate and token, so that earlier invites stop working."""
+    """Create a new certificate and access token. All earlier invites stop working."""
     named_only: bool = False
-    """Admit only clients with an invite of their own, from `fedloom invite add`."""
+    """Admit only sites from `fedloom invite add`. The shared invite is then refused."""
     share_data: bool = False
-    """If a client has no copy of the built-in data set, send it its shard."""
-    linger: Annotated[float, Field(ge=0, le=1e9)] = 3
-    """How many seconds the server keeps running after the end, to tell late clients that the run
-    is finished. `run` does not wait."""
+    """Send a client its shard of a built-in data set if it has no copy."""
+    linger: Annotated[Pause, Field(le=1e9)] = 3
+    """How long the server stays up after the run, to tell late clients that it has finished.
+    `fedloom run` does not wait."""
 
 
 class AccessSettings(SettingsGroup):
     """Settings of authentication that both a server and its clients take."""
 
-    title = "Access"
+    section = Section.NETWORK
 
-    invite_file: UserPath | None = None
-    """A server writes its invite to this file instead of printing it. A client reads the file each
-    time that it connects."""
+    invite_file: FilePath | None = None
+    """File that holds the invite. A server writes its invite to this file instead of printing it. A
+    client reads the file each time it connects."""
     insecure: bool = False
-    """Connect across machines with no encryption and no token. Both sides must set this."""
+    """Connect without encryption or authentication. Both the server and its clients must set
+    this."""
 
 
 class UpdateLimits(SettingsGroup):
     """Limits on the values in an update, and on the memory that updates take on the server."""
 
-    title = "Limits on updates"
+    section = Section.LIMITS
 
     max_weight: Annotated[float, Field(gt=0)] = 1e4
-    """Refuse an update in which a trainable weight has a greater magnitude than this. Unless you
-    set it, it is raised to 100 times the largest target value that the server knows of."""
-    update_memory: Annotated[float, Field(gt=0)] = 4
-    """How many gigabytes the server may use to hold updates, for methods that need each update
-    separately."""
+    """Largest absolute value that a trainable weight may have. An update that exceeds it is
+    refused. If you do not set it, it is raised to 100 times the largest target value that the
+    server knows of."""
+    update_memory: Annotated[float, Field(gt=0), Placeholder("GB")] = 4
+    """Memory that the server may use to hold updates, in gigabytes. It matters only for methods
+    that need each update separately, such as robust aggregators."""
 
 
 class ServerLimits(UpdateLimits):
     """The server's timeouts, together with its limits on updates."""
 
-    title = "Timeouts and limits"
+    section = Section.LIMITS
 
     join_timeout: Seconds = 30
-    """Start without the missing clients after this many seconds in which no client has joined or
-    made progress in loading its data. With `wait_for_all`, this applies only during the run."""
+    """How long to wait for missing clients. The server starts without them after this long in which
+    no client has joined or made progress in loading its data. With `wait_for_all`, this applies
+    only after training has begun."""
     wait_for_all: bool = False
-    """Start only when every shard has a ready client. Once training is under way, `min_clients` are
-    enough. It is on by default when the clients bring their own data."""
+    """Start only when all clients are ready. Once training has begun, `min_clients` clients are
+    enough. If the clients bring their own data, the default is on."""
     stall_timeout: Seconds = 300
-    """Drop a client that has been given work and makes no progress for this many seconds."""
+    """Drop a client that has work to do and makes no progress for this long."""
     round_timeout: Seconds | None = None
-    """Close a round after this many seconds, without the clients still at work. Unset: never."""
+    """End a round after this long, without the clients that are still working. By default there is
+    no limit."""
     wait_timeout: Seconds = 600
-    """Stop after this many seconds with too few clients and no progress. The run can be resumed."""
+    """Stop the run after this long with too few clients and no progress. It can be resumed."""
 
 
 class OutputSettings(SettingsGroup):
     """Settings of the run folder and of what is written to it."""
 
-    title = "Results"
+    section = Section.OUTPUT
 
-    out: UserPath | None = None
-    """The run folder. Unset: a folder under runs/ that is named after the experiment."""
+    out: FolderPath | None = None
+    """Folder for the results. By default it is a folder under runs/ that is named after the
+    settings."""
     keep_every: Count | None = None
-    """Save the global model in models/ once in this many rounds. The best is always saved."""
-    round_pause: Annotated[float, Field(ge=0, le=86_400)] = 0
-    """Seconds to wait after each round, so that quick rounds can be watched."""
+    """Save the global model in models/ once in this many rounds. The best model is always saved."""
+    round_pause: Annotated[Pause, Field(le=86_400)] = 0
+    """Pause after each round, so that you can watch a fast run."""
     report: bool = True
     """Write the plots and report.html at the end."""
     tensorboard: bool = False
-    """Also log the metrics to tensorboard/ in the run folder. Needs the tensorboard extra."""
+    """Also log the metrics for TensorBoard, in tensorboard/ in the run folder. It needs the package
+    extra named tensorboard."""
 
 
 class DashboardSettings(SettingsGroup):
     """Settings of the web page that shows a run while it trains."""
 
-    title = "Dashboard"
+    section = Section.OUTPUT
 
     dashboard: bool = True
-    """Serve a live, read-only page about the run."""
-    dashboard_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """The page's address. With 0.0.0.0, anyone on the network can see it."""
+    """Serve the dashboard, a read-only web page that shows the run as it trains."""
+    dashboard_host: Annotated[Host, Field(min_length=1)] = "127.0.0.1"
+    """Address on which the dashboard listens. With 0.0.0.0, anyone on the network can see it."""
     dashboard_port: Port = 8642
-    """The page's port. If it is in use, the next free one is taken."""
+    """Port of the dashboard. If it is in use, the next free port is taken."""
 
 
 # A client
@@ -198,43 +224,47 @@ class DashboardSettings(SettingsGroup):
 class ServerAddressSettings(SettingsGroup):
     """The setting that tells a client which server to connect to."""
 
-    title = "Server"
+    section = Section.CLIENT
 
     # An invite contains a token, so repr=False keeps it out of error messages.
     invite: str | None = Field(default=None, repr=False)
-    """The server's HOST:PORT, or the invite that it printed. Unset: 127.0.0.1:50051."""
+    """The invite that the server printed, or its HOST:PORT. By default it is 127.0.0.1:50051, a
+    server on this machine."""
 
 
 class ConnectionSettings(StateDirSettings):
     """Settings of a client's name, and of how long it keeps trying to reach its server."""
 
-    title = "Client"
+    section = Section.CLIENT
 
     name: str | None = None
-    """This client's name on the server. Unset: the host name with a random suffix."""
+    """Name under which the server shows this client. By default it is the host name with a random
+    suffix."""
     stay: bool = False
-    """When the run ends, wait without limit for the server's next run."""
+    """When the run ends, wait for the server's next run. There is no time limit."""
     reconnect_timeout: Seconds = 600
-    """Give up after this many seconds without reaching the server."""
+    """Give up after this long without reaching the server."""
 
 
 class ClientFiles(SettingsGroup):
     """Settings that name a client's private data, and its local copies of the run's code."""
 
-    title = "Your own files, on a client"
+    section = Section.CLIENT
 
     local_data: UserPath | None = None
-    """The data to train on: a table, a folder with a subfolder of images for each class, or a path
-    for the task's `data` function. The data never leaves this machine."""
+    """Your own data, which never leaves this machine. It is a table, a folder with a subfolder of
+    images for each class, or a path for the task's `data` function."""
     columns: NameList | None = None
-    """The names of the table's columns, in order, if it has no header. Unset: the server's."""
+    """Column names, in order, if your table has no header. By default the server's names are
+    used."""
     task: TaskFile | None = None
-    """This machine's copy of the Python file that the server got as its `task`, such as task.py."""
+    """Your copy of the server's task file."""
     model: ModelName | None = None
-    """This machine's copy of the server's custom model, as in my_net.py:build."""
+    """Your copy of the server's own model code. Name the function that builds the model, such as
+    my_net.py:build."""
     strategy: str | None = None
-    """This machine's copy of the server's custom strategy, as in method.py:Mine."""
+    """Your copy of the server's own strategy. Name its class, such as method.py:Mine."""
     pretrained: NameOrPath | None = None
-    """This machine's copy of the server's pretrained model, which then need not be sent."""
+    """Your copy of the server's pretrained model. The server then does not have to send it."""
     dataset: NameOrPath | None = None
-    """This machine's copy of the folder or table that the server splits."""
+    """Your copy of the folder or table that the server splits."""

@@ -8,51 +8,57 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ..traits import PartTraits, Trait
-from .group import Count, SettingsGroup, ignored_unless
+from .group import Count, Placeholder, Section, SettingsGroup, Share, ignored_unless
 
 
 class TrainingSettings(SettingsGroup):
     """Settings of the training that one client does on its own shard in one round."""
 
-    title = "Local training"
+    section = Section.TRAINING
 
     local_epochs: Count = 1
-    """How many passes over its shard a client makes in a round."""
+    """Epochs per client in each round."""
     local_steps: Count | None = None
-    """End a client's round after this many steps, even if `local_epochs` are not done. Unset: no
-    limit, or 10 with `chat` unless `local_epochs` is given."""
+    """Maximum number of training steps per client in each round. It ends the client's training even
+    if its `local_epochs` are not complete. By default there is no limit. With `chat` the limit is
+    10, unless you give `local_epochs`."""
     batch_size: Count = 64
-    """The number of samples in one training step. The default is 16 for a table and for the sites'
-    own images, and 32, 16 or 8 for a set of fewer than 10,240 images, such as digits."""
+    """Samples in a training step. The default is 16 for a table and for images that the sites bring
+    themselves. It is 32, 16 or 8 for a data set of fewer than 10,240 images, such as digits."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    """The clients' optimizer, whose state is reset in each round. With `pretrained` the default is
-    adamw, except when only the head of an image model is trained."""
+    """Optimizer for local training. Its state is reset in each round. With `pretrained` the default
+    is adamw, except when only the head of an image model is trained."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
-    """The clients' learning rate. For a table the default is 0.05. For trees it scales each new
-    tree, and the default is 0.1."""
+    """Learning rate. The clients use it for local training. For a table the default is 0.05. For
+    trees it scales each new tree, and the default is 0.1."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """The clients' SGD momentum. Its buffer starts from zero in each round."""
+    """Momentum of the clients' SGD optimizer. The momentum buffer is reset in each round."""
     weight_decay: Annotated[float, Field(ge=0, le=1e30)] = 0.0
-    """The L2 penalty in the clients' optimizer."""
+    """Weight decay (L2 penalty) of the clients' optimizer."""
     grad_clip: Annotated[float, Field(gt=0)] | None = None
-    """Clip each step's gradient to at most this L2 norm. Unset: no clipping, or 1 for a table."""
+    """Maximum L2 norm of the gradient in each step. By default gradients are not clipped, except at
+    1 for a table and with `chat`."""
     augment: bool = False
-    """Crop each image at random after padding it by reflection, and flip half of the images."""
+    """Augment the images with random crops and horizontal flips. Each image is padded by reflection
+    before it is cropped."""
     flip: bool = False
-    """Flip half of the images from left to right, without cropping them."""
+    """Flip a random half of the images horizontally, without cropping them."""
     shift: Annotated[int, Field(ge=0, le=64)] = 0
-    """Move each image at random by up to this many pixels in each direction."""
+    """Shift each image at random by up to this many pixels in each direction."""
     normalize: bool = True
-    """Give each channel mean 0 and standard deviation 1. Otherwise pixels run from 0 to 1."""
+    """Scale each image channel to mean 0 and standard deviation 1. Otherwise pixel values run from
+    0 to 1."""
     shuffle: bool = True
     """Shuffle the samples before each epoch."""
     even_batches: bool = False
-    """Split an epoch of images into batches of equal size, so that the last one is not tiny."""
+    """Make all batches of images in an epoch equally large. This avoids a very small last batch."""
     adjust_logits: bool = False
-    """When training on images, add the logarithm of the client's class frequencies to the logits,
-    so that the model does not have to learn those frequencies."""
+    """Correct for each client's class imbalance when training on images. The logarithm of the
+    client's class frequencies is added to the logits, so that the model does not have to learn
+    those frequencies."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """With bf16, training runs under autocast. Weights, sums and scoring keep their precision."""
+    """Floating-point precision of training. bf16 trains under torch.autocast. It does not change
+    the precision of the weights, the aggregation or the evaluation."""
 
     def steps_in_round(self, batches_per_epoch: int) -> int:
         """Return the number of steps in one round of a client that has this many batches."""
@@ -118,75 +124,83 @@ def _check_metric_syntax(text: str) -> str:
     return text
 
 
+FractionChanges = Annotated[
+    str, AfterValidator(_normalize_fraction_changes), Placeholder("ROUND:SHARE")
+]
+
+
 class SeedSettings(SettingsGroup):
     """The random seed, as a group of its own for commands that split data but do not train."""
 
-    title = "Seed"
+    section = Section.DATA
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
-    """The random seed for the shards, the initial weights, the sampling of clients and the order
-    of batches."""
+    """Random seed. It determines the split of the data, the initial weights, the sampling of
+    clients and the order of batches."""
 
 
 class RoundSettings(SeedSettings):
     """Settings of the rounds: how many there are, who takes part, and when to evaluate or stop."""
 
-    title = "Rounds"
+    section = Section.ROUNDS
 
     recipe: Literal["fast", "best"] | None = None
-    """A preset of defaults for images: fast learns more in the same time, and best reaches a higher
-    accuracy in far more time. Any setting that you give overrides the recipe's, but the
-    defaults in a run's config.toml do not."""
+    """Preset of tuned settings for images. fast reaches a higher accuracy than the defaults in the
+    same time. best reaches a still higher one, and takes far longer. A setting that you give
+    overrides the preset, but the default values listed in a run's config.toml do not."""
     rounds: Count = 20
-    """How many rounds to train. Raise it to extend a finished run. For trees the default is
-    100."""
-    fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """The share of the ready clients that is sampled in each round. For sites that each have their
-    own data, the default is 1."""
-    fraction_after: Annotated[str, AfterValidator(_normalize_fraction_changes)] | None = None
-    """Change `fraction` during the run: 50:0.6 means 0.6 after round 50. Separate several changes
-    with commas."""
+    """Number of training rounds. Raise it to continue a finished run. Trees use 100 by default."""
+    fraction: Annotated[Share, Field(gt=0, le=1)] = 0.5
+    """Share of clients in each round. They are sampled from the clients that are ready. If each
+    site has its own data, the default is 1."""
+    fraction_after: FractionChanges | None = None
+    """Change `fraction` during the run. For example, 50:0.6 uses 0.6 after round 50. Separate
+    several changes with commas."""
     clients_per_round: Count | None = None
-    """Sample this many clients in each round, whatever `fraction` is."""
-    client_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The probability that a sampled client is treated as lost in a round."""
+    """Number of clients in each round. It overrides `fraction`."""
+    client_dropout: Annotated[Share, Field(ge=0, lt=1)] = 0.0
+    """Probability that a sampled client drops out of a round. Use it to imitate unreliable
+    clients."""
     select: Literal["uniform", "loss"] = "uniform"
-    """How clients are sampled. loss draws twice as many as needed, and takes those whose last
-    training loss was highest."""
+    """How to sample the clients of a round. uniform samples at random. loss samples twice as many
+    as needed, and keeps those whose last training loss was highest."""
     buffer: Count | None = None
-    """End a round as soon as this many updates have arrived. Slower clients keep training, and
-    their updates count in a later round."""
+    """End each round as soon as this many updates have arrived. Slower clients keep training, and
+    their updates are used in a later round (buffered asynchronous training)."""
     speed_spread: Annotated[float, Field(ge=0, le=10)] | None = None
-    """In a simulation, give the clients different speeds: this is the standard deviation of the
-    logarithm of their training times. The run then keeps a simulated clock."""
+    """Give simulated clients different speeds. The value is the standard deviation of the logarithm
+    of their training times. The run then also reports simulated time."""
     min_clients: Count | None = None
-    """The minimum number of valid updates in a round. Unset: 2, or 1 in a run of one client, or 3
-    with secure aggregation, or as many as a robust aggregator needs."""
+    """Minimum number of valid updates in a round. By default it is 2. It is 1 in a run with one
+    client, 3 with secure aggregation, and as many as needed with a robust aggregator."""
     lr_schedule: Literal["step", "cosine"] = "step"
-    """How `lr` falls from round to round: in steps of `lr_decay`, or along half a cosine to 0."""
+    """How the learning rate falls from round to round. step multiplies it by `lr_decay` at fixed
+    intervals. cosine lowers it to 0 along half a cosine."""
     lr_horizon: Count | None = None
-    """How many rounds the cosine schedule lasts. A run cannot be extended past them. Unset:
-    `rounds`."""
+    """Length of the cosine schedule, in rounds. A run cannot be continued past it. By default it
+    equals `rounds`."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Multiply `lr` by this, such as 0.8, after every `lr_decay_every` rounds."""
+    """Factor, such as 0.8, by which the step schedule multiplies the learning rate."""
     lr_decay_every: Count = 20
-    """The number of rounds between two steps of `lr_decay`."""
-    target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Finish as soon as the test accuracy reaches this value, such as 0.9."""
+    """Number of rounds between two applications of `lr_decay`."""
+    target_accuracy: Annotated[Share, Field(gt=0, le=1)] | None = None
+    """Stop when the test accuracy reaches this value, such as 0.9."""
     metric: Annotated[str, AfterValidator(_check_metric_syntax)] | None = None
-    """The metric that decides the best round, `patience`, the verdict of `compare_alone` and a
-    sweep's winner. Give your own metric with its direction, as in f1:max or fid:min. Unset: for a
-    table's classes, auc if there are two and balanced_accuracy if there are more. Otherwise the
-    accuracy, or without one the error."""
+    """Metric by which models are compared. It chooses the best round and the best run of a sweep,
+    and is used by `patience` and `compare_alone`. Give a metric of your own with its direction,
+    such as f1:max or fid:min. By default it is auc for a table with two classes, and
+    balanced_accuracy for one with more. For other data it is the accuracy or, if there is none, the
+    error."""
     patience: Count | None = None
-    """Finish after this many evaluated rounds in a row without a better value of `metric`. Trees
-    finish after this many rounds without a lower validation loss, by default 10."""
+    """Stop early after this many evaluations in a row in which `metric` has not improved. Trees
+    stop after this many rounds without a lower validation loss, by default 10."""
     eval_every: Count = 1
-    """Evaluate once in this many rounds. The first and the last are always evaluated. For trees the
-    default is 20."""
+    """Evaluate the model once in this many rounds. The first and the last round are always
+    evaluated. For trees the default is 20."""
     compare_alone: bool = False
-    """At the end, each client also trains a model on only its own data, and scores that model and
-    the federated one on its holdout. It is on by default for personal models."""
+    """Compare with each client training on its data alone. At the end of the run, each client
+    trains a model on only its own data, and evaluates both that model and the federated one on its
+    holdout. With personal models the default is on."""
 
     @property
     def fraction_changes(self) -> list[tuple[int, float]]:
