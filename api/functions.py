@@ -63,24 +63,40 @@ WARNING_SUBJECTS = ("scores", "schema", "description")
 
 @dataclass(frozen=True)
 class Result:
-    """The model and the metrics that a run has produced, on its server or at one of its sites."""
+    """The trained model and the metrics of a run, as returned by `simulate`, `serve` and `join`.
+
+    A result from `join` holds that client's own scores, and not the server's.
+    """
 
     model: nn.Module = field(repr=False)
-    """A copy of the model with the last global weights, on the CPU and in evaluation mode."""
+    """A copy of your model with the final weights, on the CPU and in evaluation mode."""
     history: list[dict[str, Any]] = field(repr=False)
-    """The rows of metrics.csv, from round 0. At a site, the site's own scores, ending with those of
-    the last round. `pandas.DataFrame(history)` makes a table of it."""
+    """The rows of metrics.csv as dicts, starting with round 0, which is before training. From
+    `join`, it holds the client's own scores, ending with those of the last round.
+    `pandas.DataFrame(result.history)` turns it into a table."""
     folder: Path | None
-    """The run folder. At a site, the folder that was given as `out`."""
+    """The run folder. From `join`, it is the folder that was given as `out`, if any."""
     never_counted: dict[str, str] = field(default_factory=dict)
-    """The sites that contributed nothing to the model, each with the reason."""
+    """The names of the clients that contributed nothing to the model, each with the reason."""
     sites: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """With `compare_alone` or `leave_site_out`, the rows of sites.csv. At a site, only its own."""
+    """The rows of sites.csv, which compares the sites' scores. It is empty unless `compare_alone`
+    or `leave_site_out` is set. From `join`, it covers only that client."""
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
-    """The rows of coefficients.csv, description.csv and the like, by the name of the file."""
+    """The rows of the other result files, such as coefficients.csv, by the name of the file."""
 
     def model_of(self, client: int) -> nn.Module:
-        """Return one client's personalized model after `simulate`, as a copy of `model`."""
+        """Return one client's personal model, after a simulation that trained personal models.
+
+        Args:
+            client: The client's number, counted from 0.
+
+        Returns:
+            A copy of `model` with that client's own weights.
+
+        Raises:
+            InputError: There is no such client, it has no personal model, or its state is not in
+                the run folder.
+        """
         if not (self.folder and (checkpoint := load_checkpoint(self.folder))):
             raise InputError("At a site, `model` is the site's own already.")
         model = copy.deepcopy(self.model)
@@ -105,30 +121,56 @@ def simulate(
     verbose: bool = True,
     **settings: Any,
 ) -> Result:
-    """Train with virtual clients on this machine, as `fedloom simulate` does.
+    """Train a model with simulated clients on this machine, as `fedloom simulate` does.
 
     Args:
-        model: A module, which is copied and left unchanged; a function that builds one; or a name
-            that `--model` takes.
-        train: One Dataset or DataLoader to partition, or a list or a dict with one for each
-            client. Without it, the setting `dataset` names the data.
-        test: The data on which the server scores the global model. Without it, each client scores
-            the model on a holdout of its own data.
-        loss: A function from outputs and targets to a batch's mean loss. The default is the loss
-            that the model itself returns, or else cross-entropy.
-        optimizer: "sgd", "adam" or "adamw", or a function from the parameters to an optimizer,
-            which each client calls in each round.
-        metrics: Functions from a whole data set's outputs and targets to a number, by name.
-        strategy: The name of a built-in strategy, or an instance of your subclass of `FedAvg`.
-        collate: A function from a list of items to a batch, like a DataLoader's `collate_fn`.
-        training_step: A function from the model and a batch to the loss, or to a dict with "loss".
+        model: An `nn.Module`, a function that builds one, or a name such as `"resnet18"`. A module
+            is copied, so yours is left unchanged. By default a built-in model is used.
+        train: The training data. One `Dataset` or `DataLoader` is split among the clients. A list
+            or a dict of them gives one to each client. Without it, the setting `dataset` names the
+            data.
+        test: The data on which the server evaluates the global model. If there is no test set,
+            each client keeps part of its data out of training and evaluates the model on that.
+        loss: A function `loss(outputs, targets)` that returns the mean loss of a batch. The
+            default is the loss that the model itself returns, or else cross-entropy.
+        optimizer: `"sgd"`, `"adam"`, `"adamw"`, or a function `optimizer(parameters)` that builds
+            one. Each client calls the function in every round. Such an optimizer keeps its own
+            learning rate, which `lr_decay` scales, and cannot be used with scaffold or fednova.
+        metrics: Further metrics by name. Each is a function `metric(outputs, targets)` that gets
+            the tensors of a whole data set and returns a number. A classifier's accuracy is always
+            reported.
+        strategy: The name of a built-in strategy, such as `"fedprox"`, or an instance of your own
+            subclass of `FedAvg`.
+        collate: A function that makes a batch from a list of items, like `collate_fn` of a
+            `DataLoader`.
+        training_step: A function `training_step(model, batch)` that returns the loss, or a dict
+            with the key `"loss"`. It replaces the forward pass and `loss`.
         fit: A function `fit(model, data, local)` that does all of a client's training in a round,
-            changing the model in place.
-        evaluate: A function from the model and a data set to a dict of scores.
-        on_round: A function that receives each round's metrics. Returning True stops the run.
-        verbose: Whether to print a line for each round.
-        settings: Any setting of the command, such as `rounds=10`. A run resumes only if `out`
-            names its folder.
+            and changes the model in place. `local` is a `LocalRound`. It may return a dict of
+            numbers to log.
+        evaluate: A function `evaluate(model, data)` that returns a dict of scores. It replaces the
+            built-in evaluation and `metrics`.
+        on_round: A function `on_round(row)` that is called with each round's metrics as a dict.
+            If it returns `True`, the run stops.
+        verbose: Whether to print the progress. If `False`, problems that affect the result, such
+            as a client that never contributed, are issued as Python warnings.
+        **settings: Any setting of `fedloom simulate`, such as `rounds=10`. Each call starts a new
+            run, unless `out` names the folder of a run to resume.
+
+    Returns:
+        The trained model, the metrics of each round, and the run folder.
+
+    Raises:
+        InputError: An argument, a setting or the data is wrong.
+        FedloomError: The run cannot continue, for example because too few clients can train.
+
+    Example:
+        ```python
+        import fedloom
+
+        result = fedloom.simulate(dataset="digits", clients=5, rounds=3)
+        print(result.history[-1]["test_accuracy"])
+        ```
     """
     with preserve_global_state():
         code = UserCode.from_arguments(
@@ -182,10 +224,42 @@ def serve(
     verbose: bool = True,
     **settings: Any,
 ) -> Result:
-    """Run the server until the run is finished, as `fedloom server` does.
+    """Run a server until its run is finished, as `fedloom server` does.
 
-    The arguments are those of `simulate`. Clients bring their own data, unless `dataset` is set.
-    The server never calls `fit`, and only checks that the strategy allows it.
+    Clients connect with `join`, and bring their own data unless the setting `dataset` names it.
+    The server never sends code, so give each client the same model and functions. `simulate`
+    describes the functions in full.
+
+    Args:
+        model: An `nn.Module`, a function that builds one, or the name of a built-in model.
+        test: The data on which the server evaluates the global model. If there is no test set,
+            each client keeps part of its data out of training and evaluates the model on that.
+        loss: A function `loss(outputs, targets)` that returns the mean loss of a batch.
+        metrics: Further metrics by name, each a function `metric(outputs, targets)`.
+        strategy: The name of a built-in strategy, or an instance of your subclass of `FedAvg`.
+        collate: A function that makes a batch from a list of items.
+        training_step: A function `training_step(model, batch)` that returns the loss. The server
+            uses it to evaluate the model.
+        fit: The clients' training function. The server never calls it, and only checks that the
+            other settings allow it.
+        evaluate: A function `evaluate(model, data)` that returns a dict of scores.
+        on_round: A function `on_round(row)` that is called with each round's metrics. If it
+            returns `True`, the run stops.
+        verbose: Whether to print the progress, and the invite with which clients join.
+        **settings: Any setting of `fedloom server`, such as `clients=3`. Give `host="0.0.0.0"` to
+            admit clients on other machines. A run resumes only if `out` names its folder.
+
+    Returns:
+        The trained model, the metrics of each round, and the run folder.
+
+    Raises:
+        InputError: An argument or a setting is wrong, or the port is in use.
+        FedloomError: The run cannot continue, for example because too few clients have joined.
+
+    Example:
+        ```python
+        result = fedloom.serve(model, test_set, host="0.0.0.0", clients=3, rounds=10)
+        ```
     """
     with preserve_global_state():
         code = UserCode.from_arguments(
@@ -242,14 +316,43 @@ def join(
     verbose: bool = True,
     **settings: Any,
 ) -> Result | None:
-    """Train as a client until the run is finished, as `fedloom client` does.
+    """Train as a client until the server's run is finished, as `fedloom client` does.
 
-    `server` is HOST:PORT or an invite, and `data` is what this client trains on. The client scores
-    the final model on `test` without sending the scores, and saves the model and the scores in the
-    folder `out`. The other arguments are those of `simulate`. Give a strategy only if the server
-    has a custom one.
+    The server chooses the training settings. `simulate` describes the functions in full.
 
-    Returns None only if no global model has ever reached this client.
+    Args:
+        server: The invite that the server printed, or its `HOST:PORT`. The default is a server on
+            this machine.
+        model: An `nn.Module` or a function that builds one, with the same architecture as the
+            server's. Leave it out if the server uses a built-in model.
+        data: This client's training data, such as a `Dataset` or a `DataLoader`.
+        test: This client's own test set. The final model is evaluated on it, and the scores are
+            not sent to the server.
+        out: A folder in which to save the final model, this client's scores and its privacy
+            statement.
+        loss: A function `loss(outputs, targets)` that returns the mean loss of a batch.
+        optimizer: A function `optimizer(parameters)` that builds the optimizer of each round.
+        metrics: Further metrics by name, each a function `metric(outputs, targets)`.
+        strategy: An instance of the server's own subclass of `FedAvg`. Leave it out if the server
+            uses a built-in strategy.
+        collate: A function that makes a batch from a list of items.
+        training_step: A function `training_step(model, batch)` that returns the loss.
+        fit: A function `fit(model, data, local)` that does all of the training in a round.
+        evaluate: A function `evaluate(model, data)` that returns a dict of scores.
+        verbose: Whether to print the progress. If `False`, warnings are issued as Python warnings.
+        **settings: Any setting of `fedloom client`, such as `name="north"`.
+
+    Returns:
+        The final model and this client's own scores, or `None` if it never received a model.
+
+    Raises:
+        InputError: An argument or a setting is wrong, or the data or model does not suit the run.
+        FedloomError: The client cannot continue, for example because the server is unreachable.
+
+    Example:
+        ```python
+        result = fedloom.join(INVITE, model, train_set, name="north", out="results")
+        ```
     """
     with preserve_global_state():
         code = UserCode.from_arguments(

@@ -6,7 +6,11 @@ BAD_ROW = "row"  # The `fault` of a refusal that one row of data has caused.
 
 
 class FedloomError(Exception):
-    """An error that is shown to the user as one line, without a traceback."""
+    """Base class of the errors that fedloom raises when a run cannot start or continue.
+
+    The message is one line that is written for the user. A command prints it without a traceback.
+    If your own training code caused the failure, its traceback is attached as a note.
+    """
 
     exit_status = 1
 
@@ -15,7 +19,7 @@ class FedloomError(Exception):
 
 
 class InputError(FedloomError):
-    """A setting or an input file is wrong."""
+    """Error for a wrong setting, argument or input file. The message says what to change."""
 
     exit_status = 2
 

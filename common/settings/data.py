@@ -118,7 +118,7 @@ class DataSettings(SettingsGroup):
     round, a decision threshold or a ridge penalty, and for `patience`. It is separate from the
     holdout. For a model of a table's columns the default is 0.1, except with `dp` or `buffer`."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
-    """Side of your own images, in pixels. Each image is cropped to a square and resized."""
+    """Width and height of your own images, in pixels. Each is cropped to a square and resized."""
     grey: bool = False
     """Read your own images as greyscale. They then have one channel instead of three."""
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
