@@ -71,6 +71,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         headline += f", accuracy {snapshot.test_accuracy:.2%}"
     terminal.say(f"{headline}.", "bold")
     terminal.console.print(progress.client_table(snapshot))
+    for departure in snapshot.departures:
+        terminal.say(sanitize(departure.describe(), 500), "yellow")
     if snapshot.anonymous and not snapshot.withheld:
         terminal.say("Only the server's operator sees the other clients' names and sizes.", "dim")
     terminal.say(progress.describe_wait(snapshot))

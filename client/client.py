@@ -26,6 +26,7 @@ from ..common.settings import PRIVATE
 from ..common.updates.weights import views_of
 from .handler import HandlerOutput, RequestHandler
 from .model import cache_frozen, load_cached_frozen
+from .privacy.budget_forecast import budget_warning
 from .privacy_statement import describe_sent_data
 from .results import describe_scores, score_columns
 from .score_log import ScoreLog
@@ -99,6 +100,14 @@ class Client:
             lines += describe_sent_data(self.handler)
         for line in lines:
             self._log(line)
+
+    def check_budget(self, welcome: Welcome, warn: Callable[[str], None]) -> None:
+        """Warn if the privacy budget will not last, or raise if it covers no round of a new run."""
+        ledger = self.handler.ledger
+        if ledger and (
+            text := budget_warning(ledger, welcome, self.handler.data.shard.num_records)
+        ):
+            warn(text)
 
     def ready(self, welcome: Welcome) -> Ready:
         """Return the message that describes this client's data and model to the server."""

@@ -24,6 +24,7 @@ from pydantic import TypeAdapter
 from ..common.errors import NotAMemberError, PreflightError
 from ..common.files import write_atomically
 from ..common.fingerprints.parts import FingerprintPart, digest_of, digests_by_key, first_change
+from ..common.leave_reasons import LeaveReason
 from ..common.messages import MAX_CLAIMS, NOT_A_MEMBER, ShardClaim, Welcome, run_tag
 
 JOINED_FOLDER = "joined"
@@ -131,8 +132,9 @@ class Memberships:
         else:
             for other, change in self._changes_of_this_site(welcome, parts):
                 if other.has_trained:
-                    cause = f"its {change.kind} has changed since it took part"
-                    raise PreflightError(_describe_change(change), cause)
+                    is_code = change.kind == "code"
+                    reason = LeaveReason.CODE_CHANGED if is_code else LeaveReason.DATA_CHANGED
+                    raise PreflightError(_describe_change(change), leave_reason=reason)
                 self._delete(other)  # Until it has trained, a site may correct its files.
         self._current = joined
         return joined

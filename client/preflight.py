@@ -18,6 +18,7 @@ from ..common.data.shard import Shard
 from ..common.data.user_data import UserDataShard
 from ..common.device import seeded
 from ..common.errors import BAD_ROW, BadReplyError, FedloomError, PreflightError
+from ..common.leave_reasons import LeaveReason
 from ..common.strategies.fedavg import Correction
 from ..common.tasks.forward import forward
 from ..common.tasks.task import Task
@@ -234,17 +235,21 @@ def _as_preflight_error(
     except BadReplyError as refusal:
         is_bad_row = refusal.fault == BAD_ROW
         where = f" (see {row})" if row and is_bad_row else ""
-        raise PreflightError(
-            f"{refusal}{where}. {advice}".strip(), str(refusal), is_bad_row
-        ) from refusal
+        leave_reason = LeaveReason.PREFLIGHT
+        if is_bad_row:
+            leave_reason = LeaveReason.NAN_IN_DATA if reason == "nan" else LeaveReason.BAD_ROW
+        message = f"{refusal}{where}. {advice}".strip()
+        raise PreflightError(message, leave_reason=leave_reason) from refusal
     except Exception as error:
-        # The server is told only `cause`, since the exception's own text might quote the data.
         cause = f"{stage} raised {type(error).__name__}"
         is_bad_row = reason == "label" and isinstance(error, IndexError)
         if is_bad_row:
             cause += ", as it does for a label that is out of range"
         details = " ".join(str(error).split())[:300].rstrip(".")
         where = f" (with {row})" if row else ""
-        failure = PreflightError(f"{cause}: {details}{where}. {advice}".strip(), cause, is_bad_row)
+        failure = PreflightError(
+            f"{cause}: {details}{where}. {advice}".strip(),
+            leave_reason=LeaveReason.BAD_ROW if is_bad_row else LeaveReason.PREFLIGHT,
+        )
         failure.add_note(traceback.format_exc().rstrip())
         raise failure from error

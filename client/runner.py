@@ -194,6 +194,8 @@ class ClientRunner:
                 self.welcome = self._client = self.results = None
                 self._client = self._build_client(welcome, sent, progress)
                 self.welcome = welcome
+                if client := self._client_in(welcome.run):
+                    client.check_budget(welcome, self.warn)
             return self._client.ready(welcome)
 
         # Even a loaded client uses the thread, so that it is not ready while its training hangs.

@@ -15,6 +15,7 @@ from ..common.data.shard import Shard
 from ..common.device import choose_device, seeded
 from ..common.errors import BadReplyError, PreflightError
 from ..common.fingerprints.parts import FingerprintPart
+from ..common.leave_reasons import LeaveReason
 from ..common.messages import Welcome
 from ..common.models.user_models import find_logits
 from ..common.privacy.small_counts import too_small_error
@@ -34,6 +35,7 @@ from ..common.text import sanitize
 from ..common.updates import attacks
 from ..common.updates.codecs import build_codec
 from .handler import RequestHandler
+from .leaving import default_leave_reason
 from .preflight import needs_preflight, run_preflight
 from .privacy.ledger import Ledger
 from .privacy.secure_aggregation import SecureAggregationClient
@@ -82,10 +84,14 @@ def load_request_handler(
         cache_dir=machine.cache_dir,
     )
     ledger = open_ledger(welcome, files.local_data, terms)
+    is_missing = files.local_data and not files.local_data.exists()
+    data_fault = LeaveReason.MISSING_FILE if is_missing else LeaveReason.UNUSABLE_DATA
     if task.needs_schema:
-        return build_schema_handler(welcome, task.experiment, files)
+        with default_leave_reason(data_fault):
+            return build_schema_handler(welcome, task.experiment, files)
 
-    task.check_client_files(files)
+    with default_leave_reason(LeaveReason.WRONG_FILES):
+        task.check_client_files(files)
     trainer = build_trainer(task, machine)  # A wrong model should not wait for the data to load.
     request = ClientDataRequest(
         index=welcome.shard,
@@ -96,14 +102,17 @@ def load_request_handler(
         sent_shard=sent_shard,
         is_over=welcome.is_over,
     )
-    data = task.load_client_data(request)
+    with default_leave_reason(data_fault):
+        data = task.load_client_data(request)
     data = replace(data, fingerprint=[*_code_fingerprint(task, files), *data.fingerprint])
     data = replace(data, is_site=task.has_private_data or welcome.is_site)
     if data.is_site and not welcome.is_over and (error := too_small_error(len(data.shard))):
         raise error
     if difference := numbering_conflict(welcome.numbering, data.numbering):
-        cause = "it numbers its classes otherwise"
-        raise PreflightError(f"{cause}: {sanitize(difference)}. {RENUMBER_ADVICE}", cause)
+        raise PreflightError(
+            f"it numbers its classes otherwise: {sanitize(difference)}. {RENUMBER_ADVICE}",
+            leave_reason=LeaveReason.OTHER_CLASSES,
+        )
     if needs_preflight(task) and not welcome.is_over:
         run_preflight(
             build_trainer(task, machine), data.shard, data.holdout, data.validation, data.test

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..common.errors import InputError
+from ..common.leave_reasons import LeaveReason
 from ..common.messages import Welcome
 from ..common.pretrained.lookup import find_pretrained, find_published
 from ..common.pretrained.specs import PretrainedSpec
@@ -72,7 +73,10 @@ def _client_code(
     experiment = welcome.experiment
     code = load_client_code(files, experiment, test_data) if files.task else code or UserCode()
     if welcome.has_task and not code.is_given:
-        raise InputError("This run has a task. Name this machine's copy, as in --task task.py.")
+        raise InputError(
+            "This run has a task. Name this machine's copy, as in --task task.py.",
+            leave_reason=LeaveReason.WRONG_FILES,
+        )
     if experiment.strategy.strategy == CUSTOM and is_strategy_path(files.strategy or ""):
         settings = experiment.strategy.model_copy(update={"strategy": files.strategy})
         return replace(code, strategy=build_strategy(settings))

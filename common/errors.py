@@ -1,5 +1,6 @@
 """fedloom's exceptions. Their messages are written for the user."""
 
+from .leave_reasons import LeaveReason
 from .text import replace_controls
 
 BAD_ROW = "row"  # The `fault` of a refusal that one row of data has caused.
@@ -13,6 +14,11 @@ class FedloomError(Exception):
     """
 
     exit_status = 1
+
+    def __init__(self, *args: object, leave_reason: LeaveReason = LeaveReason.OTHER) -> None:
+        super().__init__(*args)
+        # If the error makes a client leave a run, this is all that the server is told of it.
+        self.leave_reason = leave_reason
 
     def __str__(self) -> str:
         return replace_controls(super().__str__())  # It may quote a file's name, or a key in one.
@@ -39,13 +45,17 @@ class BadReplyError(Exception):
 class PreflightError(InputError):
     """A client's data or code has failed the check that runs before the first round.
 
-    The message may quote the client's data. `cause` does not, and so can be sent to the server.
+    The message may quote the client's data, and so is never sent to the server.
     """
 
-    def __init__(self, message: str, cause: str = "", of_a_row: bool = False) -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.is_caused_by_row = of_a_row
+    @property
+    def is_caused_by_row(self) -> bool:
+        """Whether a single row of the data has made the check fail."""
+        return self.leave_reason in (LeaveReason.BAD_ROW, LeaveReason.NAN_IN_DATA)
+
+
+class MissingClientsError(FedloomError):
+    """The server has given up waiting for clients that the run needs."""
 
 
 class NotAMemberError(InputError):

@@ -76,6 +76,9 @@ class Welcome:
     is_site: bool = False
     # With a final model: whether the server has taken a claim on a shard as proof of taking part.
     trusts_claim: bool = False
+    # The planned and the completed rounds, by which a site checks its privacy budget in advance.
+    rounds: int = 0
+    rounds_done: int = 0
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -97,8 +100,6 @@ class Ready:
     frozen_sha256: str = ""  # The checksum of the frozen tensors that the client has.
     # With private data: a random name for that data, which survives a restart and differs by run.
     site: str = ""
-    # Why the preflight check failed, in words that quote no data. No other field is then set.
-    failure: str = ""
     # The remaining fields describe private data, and are empty under DP or secure aggregation.
     class_counts: list[int] = field(default_factory=list)  # Also empty if one is from 1 to 4.
     numbering: dict[str, int] = field(default_factory=dict)  # The label of each class.
@@ -420,6 +421,22 @@ class ClientStatus:
 
 
 @dataclass(frozen=True)
+class Departure:
+    """A client that has left the run and has not joined again, with the cause."""
+
+    client: str = ""
+    shard: int = 0
+    round: int = 0  # The last round that was complete when it left.
+    reason: str = ""  # The `LeaveReason` that the client gave. A killed client gives none.
+    cause: str = ""  # That reason in words, or else what the server has observed.
+
+    def describe(self) -> str:
+        """Return a sentence such as "north left after round 3: its user stopped it."."""
+        when = f"after round {self.round:,}" if self.round else "before round 1 was complete"
+        return f"{self.client} left {when}: {self.cause.rstrip('.')}."
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """The progress of a running server and its clients, as `fedloom status` shows it."""
 
@@ -436,6 +453,8 @@ class Snapshot:
     withheld: bool = False  # Whether the clients and the time left are hidden, under central DP.
     # Whether the caller is not the operator, and so gets only the other clients' shards and states.
     anonymous: bool = False
+    # The latest clients that have left, while a shard has no client. Only the operator gets them.
+    departures: list[Departure] = field(default_factory=list)
     # For each shard that has no client now, the last one that it had.
     absent: list[ClientStatus] = field(default_factory=list)
 

@@ -7,20 +7,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ClientMessage(_message.Message):
-    __slots__ = ("hello", "progress", "ready", "reply", "chunk", "shard_request")
+    __slots__ = ("hello", "progress", "ready", "reply", "chunk", "shard_request", "leave")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     SHARD_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     progress: Progress
     ready: Ready
     reply: Reply
     chunk: Chunk
     shard_request: ShardRequest
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., shard_request: _Optional[_Union[ShardRequest, _Mapping]] = ...) -> None: ...
+    leave: Leave
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., shard_request: _Optional[_Union[ShardRequest, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
 
 class ServerMessage(_message.Message):
     __slots__ = ("welcome", "notice", "request", "chunk", "proceed", "cancel", "finished", "goodbye", "shard_data", "final_model", "ticket")
@@ -83,7 +85,7 @@ class ShardClaim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key", "trusts_claim", "is_site")
+    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key", "trusts_claim", "is_site", "rounds", "rounds_done")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +107,8 @@ class Welcome(_message.Message):
     FROZEN_KEY_FIELD_NUMBER: _ClassVar[int]
     TRUSTS_CLAIM_FIELD_NUMBER: _ClassVar[int]
     IS_SITE_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_DONE_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     name: str
@@ -119,7 +123,9 @@ class Welcome(_message.Message):
     frozen_key: str
     trusts_claim: bool
     is_site: bool
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., trusts_claim: bool = ..., is_site: bool = ...) -> None: ...
+    rounds: int
+    rounds_done: int
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., trusts_claim: bool = ..., is_site: bool = ..., rounds: _Optional[int] = ..., rounds_done: _Optional[int] = ...) -> None: ...
 
 class ShardRequest(_message.Message):
     __slots__ = ()
@@ -132,7 +138,7 @@ class ShardData(_message.Message):
     def __init__(self, size: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site", "numbering", "failure", "data_hash", "tokens")
+    __slots__ = ("samples", "partition_hash", "tensors", "class_counts", "frozen_sha256", "site", "numbering", "data_hash", "tokens")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -154,7 +160,6 @@ class Ready(_message.Message):
     FROZEN_SHA256_FIELD_NUMBER: _ClassVar[int]
     SITE_FIELD_NUMBER: _ClassVar[int]
     NUMBERING_FIELD_NUMBER: _ClassVar[int]
-    FAILURE_FIELD_NUMBER: _ClassVar[int]
     DATA_HASH_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     samples: int
@@ -164,10 +169,9 @@ class Ready(_message.Message):
     frozen_sha256: str
     site: str
     numbering: _containers.ScalarMap[str, int]
-    failure: str
     data_hash: str
     tokens: int
-    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ..., data_hash: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, samples: _Optional[int] = ..., partition_hash: _Optional[str] = ..., tensors: _Optional[_Mapping[str, str]] = ..., class_counts: _Optional[_Iterable[int]] = ..., frozen_sha256: _Optional[str] = ..., site: _Optional[str] = ..., numbering: _Optional[_Mapping[str, int]] = ..., data_hash: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
     __slots__ = ("secret",)
@@ -531,6 +535,54 @@ class RevealedShares(_message.Message):
     shares: _containers.ScalarMap[int, bytes]
     def __init__(self, shares: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
+class Leave(_message.Message):
+    __slots__ = ("reason",)
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OTHER: _ClassVar[Leave.Reason]
+        WITHHELD: _ClassVar[Leave.Reason]
+        STOPPED: _ClassVar[Leave.Reason]
+        OTHER_RUN: _ClassVar[Leave.Reason]
+        UNMET_TERMS: _ClassVar[Leave.Reason]
+        BUDGET_SPENT: _ClassVar[Leave.Reason]
+        WRONG_FILES: _ClassVar[Leave.Reason]
+        MISSING_FILE: _ClassVar[Leave.Reason]
+        MISSING_PACKAGE: _ClassVar[Leave.Reason]
+        MISSING_COLUMN: _ClassVar[Leave.Reason]
+        UNUSABLE_DATA: _ClassVar[Leave.Reason]
+        TOO_FEW_ROWS: _ClassVar[Leave.Reason]
+        OTHER_CLASSES: _ClassVar[Leave.Reason]
+        DATA_CHANGED: _ClassVar[Leave.Reason]
+        CODE_CHANGED: _ClassVar[Leave.Reason]
+        CODE_FAILED: _ClassVar[Leave.Reason]
+        OUT_OF_MEMORY: _ClassVar[Leave.Reason]
+        PREFLIGHT: _ClassVar[Leave.Reason]
+        BAD_ROW: _ClassVar[Leave.Reason]
+        NAN_IN_DATA: _ClassVar[Leave.Reason]
+    OTHER: Leave.Reason
+    WITHHELD: Leave.Reason
+    STOPPED: Leave.Reason
+    OTHER_RUN: Leave.Reason
+    UNMET_TERMS: Leave.Reason
+    BUDGET_SPENT: Leave.Reason
+    WRONG_FILES: Leave.Reason
+    MISSING_FILE: Leave.Reason
+    MISSING_PACKAGE: Leave.Reason
+    MISSING_COLUMN: Leave.Reason
+    UNUSABLE_DATA: Leave.Reason
+    TOO_FEW_ROWS: Leave.Reason
+    OTHER_CLASSES: Leave.Reason
+    DATA_CHANGED: Leave.Reason
+    CODE_CHANGED: Leave.Reason
+    CODE_FAILED: Leave.Reason
+    OUT_OF_MEMORY: Leave.Reason
+    PREFLIGHT: Leave.Reason
+    BAD_ROW: Leave.Reason
+    NAN_IN_DATA: Leave.Reason
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: Leave.Reason
+    def __init__(self, reason: _Optional[_Union[Leave.Reason, str]] = ...) -> None: ...
+
 class FinalModel(_message.Message):
     __slots__ = ("round", "size", "model_sha256", "welcome", "base_size", "last_counted")
     ROUND_FIELD_NUMBER: _ClassVar[int]
@@ -570,14 +622,12 @@ class Goodbye(_message.Message):
         DATA: _ClassVar[Goodbye.Cause]
         MODEL: _ClassVar[Goodbye.Cause]
         BUG: _ClassVar[Goodbye.Cause]
-        PREFLIGHT: _ClassVar[Goodbye.Cause]
         INVITE: _ClassVar[Goodbye.Cause]
     TEMPORARY: Goodbye.Cause
     PROTOCOL: Goodbye.Cause
     DATA: Goodbye.Cause
     MODEL: Goodbye.Cause
     BUG: Goodbye.Cause
-    PREFLIGHT: Goodbye.Cause
     INVITE: Goodbye.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -611,8 +661,22 @@ class ClientStatus(_message.Message):
     vouched: bool
     def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., shard: _Optional[int] = ..., state: _Optional[str] = ..., samples: _Optional[int] = ..., done: _Optional[float] = ..., vouched: bool = ...) -> None: ...
 
+class Departure(_message.Message):
+    __slots__ = ("client", "shard", "round", "reason", "cause")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    client: str
+    shard: int
+    round: int
+    reason: str
+    cause: str
+    def __init__(self, client: _Optional[str] = ..., shard: _Optional[int] = ..., round: _Optional[int] = ..., reason: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
+
 class Snapshot(_message.Message):
-    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld", "anonymous", "absent")
+    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld", "anonymous", "departures", "absent")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
@@ -625,6 +689,7 @@ class Snapshot(_message.Message):
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
     ANONYMOUS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
     ABSENT_FIELD_NUMBER: _ClassVar[int]
     run: str
     round: int
@@ -638,5 +703,6 @@ class Snapshot(_message.Message):
     epsilon: float
     withheld: bool
     anonymous: bool
+    departures: _containers.RepeatedCompositeFieldContainer[Departure]
     absent: _containers.RepeatedCompositeFieldContainer[ClientStatus]
-    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ..., anonymous: bool = ..., absent: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ..., anonymous: bool = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., absent: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ...) -> None: ...

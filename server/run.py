@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..common.deciding_metric import deciding_metric
+from ..common.errors import MissingClientsError
 from ..common.events import EventBus
 from ..common.federation import Federation
 from ..common.job import Job, RunState
@@ -87,6 +88,9 @@ class Run:
                 await job.report(self.state, self.events)
             await self.folder.flush()
         except Exception as error:
+            if isinstance(error, MissingClientsError):
+                departures = self.participation_record.latest_departures(5)
+                error.args = (" ".join([str(error), *(each.describe() for each in departures)]),)
             self.events.emit("error", str(error), error=type(error).__name__)
             raise
         finally:

@@ -105,10 +105,10 @@ class LedgerContents(BaseModel):
         entries = [entry for entry in self.records if entry.run == run]
         return LedgerContents(format=FORMAT, uploads=0, cost=0, records=entries)
 
-    def with_upload(self, noise_multiplier: float) -> "LedgerContents":
-        """Return a copy of the client's privacy spending with one more upload under local DP."""
-        cost = self.cost + upload_cost(noise_multiplier)
-        return self.model_copy(update={"uploads": self.uploads + 1, "cost": cost})
+    def with_uploads(self, noise_multiplier: float, count: int) -> "LedgerContents":
+        """Return a copy of the client's privacy spending with more uploads under local DP."""
+        cost = self.cost + count * upload_cost(noise_multiplier)
+        return self.model_copy(update={"uploads": self.uploads + count, "cost": cost})
 
     def with_steps(self, new: LedgerEntry) -> "LedgerContents":
         """Return a copy of the client's privacy spending with one more round of DP-SGD steps.
@@ -149,30 +149,41 @@ class Ledger:
         """Return the server's noise multiplier, or the client's minimum (`dp_floor`) if larger."""
         return max(noise_multiplier, self._terms.dp_floor or 0)
 
-    def check_upload(self, noise_multiplier: float) -> None:
-        """Raise ClientBudgetExhausted if one more upload under local DP would exceed the budget."""
+    def surely_covers(self, run_epsilon: float | None, run_delta: float) -> bool:
+        """Return whether the budget covers a run with this limit, without computing any epsilon."""
+        if not (budget := self._terms.dp_budget):
+            return True
         with self._locked():
-            self._after_upload(noise_multiplier)
+            contents = self._read()
+        is_unused = not (contents.cost or contents.records)
+        is_within = run_epsilon is not None and run_epsilon <= budget
+        return is_unused and is_within and run_delta <= self._terms.dp_budget_delta
+
+    def covers(self, rounds: int, noise_multiplier: float, steps: DPSGDSteps | None) -> bool:
+        """Return whether the budget covers this many more rounds.
+
+        A round has `steps` under record DP, and one upload under local DP, where `steps` is None.
+        """
+        with self._locked():
+            contents = self._read()
+        after = self._with_rounds(contents, rounds, noise_multiplier, steps)
+        budget = self._terms.dp_budget
+        return not budget or after.total_epsilon(self._terms.dp_budget_delta) <= budget
+
+    def check_round(self, noise_multiplier: float, steps: DPSGDSteps | None = None) -> None:
+        """Raise ClientBudgetExhausted if one more round would exceed the budget."""
+        with self._locked():
+            self._after_round(noise_multiplier, steps)
 
     def spend_upload(self, noise_multiplier: float) -> None:
         """Record one upload under local DP, or raise an error if it exceeds the budget."""
         with self._locked():
-            self._write(self._after_upload(noise_multiplier))
+            self._write(self._after_round(noise_multiplier, None))
 
     def spend_steps(self, steps: DPSGDSteps, noise_multiplier: float) -> None:
         """Record the privacy cost of one round of DP-SGD, or raise if it exceeds the budget."""
-        entry = LedgerEntry(
-            run=self._run,
-            rate=steps.sampling_rate,
-            noise_multiplier=noise_multiplier,
-            steps=steps.num_steps,
-            group=self._group,
-        )
         with self._locked():
-            before = self._read()
-            after = before.with_steps(entry)
-            self._check_budget(before, after, "round")
-            self._write(after)
+            self._write(self._after_round(noise_multiplier, steps))
 
     def spending(self, run_delta: float) -> list[EpsilonSpent]:
         """Return the privacy budget (epsilon) that the client has spent, to show to its user.
@@ -205,11 +216,26 @@ class Ledger:
             text += ". It is new, so its count starts from zero"
         return f"{text}."
 
-    def _after_upload(self, noise_multiplier: float) -> LedgerContents:
-        """Return the privacy spending after one more upload, or raise ClientBudgetExhausted."""
+    def _with_rounds(
+        self, before: LedgerContents, rounds: int, noise_multiplier: float, steps: DPSGDSteps | None
+    ) -> LedgerContents:
+        """Return the privacy spending after more rounds of DP-SGD or, without steps, of uploads."""
+        if steps is None:
+            return before.with_uploads(noise_multiplier, rounds)
+        entry = LedgerEntry(
+            run=self._run,
+            rate=steps.sampling_rate,
+            noise_multiplier=noise_multiplier,
+            steps=rounds * steps.num_steps,
+            group=self._group,
+        )
+        return before.with_steps(entry)
+
+    def _after_round(self, noise_multiplier: float, steps: DPSGDSteps | None) -> LedgerContents:
+        """Return the privacy spending after one more round, or raise ClientBudgetExhausted."""
         before = self._read()
-        after = before.with_upload(noise_multiplier)
-        self._check_budget(before, after, "upload")
+        after = self._with_rounds(before, 1, noise_multiplier, steps)
+        self._check_budget(before, after, "round" if steps else "upload")
         return after
 
     def _check_budget(self, before: LedgerContents, after: LedgerContents, work: str) -> None:
@@ -289,7 +315,7 @@ class BudgetedGaussianNoise(GaussianNoise):
     def check_request(self, request: TrainRequest) -> None:
         """Check before any training that one more upload would stay within the budget."""
         super().check_request(request)
-        self.ledger.check_upload(self.ledger.at_least_floor(request.noise_multiplier))
+        self.ledger.check_round(self.ledger.at_least_floor(request.noise_multiplier))
 
     def apply(self, delta: Tensor, turn: ClientRoundInputs) -> Tensor:
         """Record the upload's privacy cost, and return the update with Gaussian noise added."""

@@ -5,6 +5,7 @@ for something other than it has announced. This module does not import PyTorch.
 """
 
 from ...common.errors import FedloomError, InputError
+from ...common.leave_reasons import LeaveReason
 from ...common.messages import (
     ColumnSumsRequest,
     EvaluateRequest,
@@ -36,7 +37,8 @@ def check_run(terms: PrivacyTerms, settings: PrivacySettings) -> None:
             found = "record dp instead. To accept that, give --require dp with --dp-budget"
         raise InputError(
             "This client takes part only under local differential privacy, and the server's run "
-            f"has {found}."
+            f"has {found}.",
+            leave_reason=LeaveReason.UNMET_TERMS,
         )
 
 
@@ -58,4 +60,6 @@ def check_request(terms: PrivacyTerms, request: Request) -> None:
 
 
 def _unmet(term: str, reason: str) -> FedloomError:
-    return FedloomError(f"Leaving: this client requires {term}, and {reason}.")
+    return FedloomError(
+        f"Leaving: this client requires {term}, and {reason}.", leave_reason=LeaveReason.UNMET_TERMS
+    )

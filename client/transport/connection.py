@@ -18,6 +18,7 @@ from ...common import wire
 from ...common.data.catalog import DATASETS
 from ...common.data.image_cache import has_local_copy
 from ...common.errors import FedloomError, InputError, PreflightError
+from ...common.leave_reasons import LeaveReason
 from ...common.messages import (
     CompareRequest,
     EvaluateResponse,
@@ -34,6 +35,7 @@ from ...common.text import format_duration, pluralize, sanitize
 from ...proto import federation_pb2 as pb
 from ..base_cache import BaseModelCache
 from ..latest_model import ReceivedModel
+from ..leaving import reason_for
 from ..privacy.terms import check_request, check_run
 from ..runner import ClientRunner, WorkProgress
 from .channel import ServerUnavailable
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 
 MAX_TICKET_BYTES = 64
 PROGRESS_INTERVAL = 0.25  # The seconds between two reports of progress.
+LEAVE_SECONDS = 2  # How long a client waits for the server to receive its reason for leaving.
 
 
 class SameRunGuard:
@@ -72,7 +75,8 @@ class SameRunGuard:
             raise FedloomError(
                 "Leaving: the server at this address now has another run than the one that this "
                 "client joined, and its settings and privacy may differ. To join it, start the "
-                "client again. With --stay, a client joins each new run."
+                "client again. With --stay, a client joins each new run.",
+                leave_reason=LeaveReason.OTHER_RUN,
             )
 
 
@@ -93,7 +97,6 @@ class ServerConnection:
         self._hello = hello
         self._name = hello.name  # The server may give the client another name.
         self._welcome: Welcome | None = None
-        self._preflight_error: PreflightError | None = None
         self._final_model: tuple[pb.FinalModel, bytes] | None = None
         self._send_queue: wire.SendQueue[pb.ClientMessage] = wire.SendQueue()
         self._finished: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
@@ -113,17 +116,37 @@ class ServerConnection:
             FedloomError: If the client has to leave the run.
         """
         self._send(hello=self._hello)
-        loops = self._read(call), self._write(call), self._report_progress()
-        tasks = [self._spawn(loop) for loop in loops]
+        reader = self._spawn(self._read(call))
+        tasks = [reader, self._spawn(self._write(call)), self._spawn(self._report_progress())]
         try:
             return await self._finished
-        except FedloomError as error:
-            # The client's own preflight error says more than the server's Goodbye about it.
-            raise self._preflight_error or error from error.__cause__
+        except ServerUnavailable:
+            raise
+        except Exception as error:
+            await self._leave(reason_for(error, has_dp=self._has_dp()), reader)
+            raise
+        except asyncio.CancelledError:
+            await self._leave(LeaveReason.STOPPED, reader)
+            raise
         finally:
             self._cancel_work()
             for task in tasks:
                 task.cancel()
+
+    def _has_dp(self) -> bool:
+        """Return whether the run has differential privacy, or the client's user requires it."""
+        is_in_run = self._welcome and privacy_of(self._welcome.experiment).adds_noise
+        return bool(is_in_run or self._runner.options.terms.needs_ledger)
+
+    async def _leave(self, reason: LeaveReason, reader: asyncio.Task[None]) -> None:
+        """Tell the server why this client leaves, and wait until it closes the stream.
+
+        If the client closed the stream first, gRPC could discard the message.
+        """
+        self._cancel_work()
+        if self.has_heard_from_server and not reader.done():
+            self._send(leave=pb.Leave(reason=reason.name))
+            await asyncio.wait([reader], timeout=LEAVE_SECONDS)
 
     def final_model(self) -> ReceivedModel | None:
         """Decode the run's final model, or return None if the server has not sent all of it."""
@@ -145,12 +168,17 @@ class ServerConnection:
         """Start an asyncio task whose exception, if it raises one, ends the connection."""
 
         def on_done(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self._finished.done():
-                self._finished.set_exception(error)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
 
         task = asyncio.create_task(coroutine)
         task.add_done_callback(on_done)
         return task
+
+    def _fail(self, error: BaseException) -> None:
+        """End the connection with an error, unless it is ending already."""
+        if not self._finished.done():
+            self._finished.set_exception(error)
 
     def _send(self, **content: Any) -> None:
         self._send_queue.put(pb.ClientMessage(**content))
@@ -164,7 +192,13 @@ class ServerConnection:
                     self._guard.check(message.finished.run)
                     self._finished.set_result(wire.from_proto(Finished, message.finished))
                     return
-                self._on_message(message)
+                if message.HasField("goodbye"):
+                    raise _goodbye_error(message.goodbye, self._hello)
+                if not self._finished.done():
+                    try:
+                        self._on_message(message)
+                    except Exception as error:  # Reading goes on until `_leave` is done.
+                        self._fail(error)
         except grpc.aio.AioRpcError:
             if not self.has_heard_from_server:  # `dial.connect` explains why connecting failed.
                 raise
@@ -215,8 +249,6 @@ class ServerConnection:
                 self._cancel_work()
                 reason = sanitize(message.cancel.reason)
                 self._log(f"The server does not take this update: {reason}.")
-            case "goodbye":
-                raise _goodbye_error(message.goodbye, self._hello)
 
     def _cancel_work(self) -> None:
         """Stop the current download, computation or upload, if there is one."""
@@ -279,29 +311,16 @@ class ServerConnection:
         self._start_download(size, start_loading)
 
     async def _load(self, welcome: Welcome, sent: bytes | None) -> None:
-        """Load the client's data, and tell the server that the client is ready or why it is not."""
+        """Load the client's data, and tell the server that the client is ready."""
         try:
             ready = await self._runner.load(welcome, sent, self._progress)
         except PreflightError as error:
-            self._on_preflight_error(welcome, error)
-            return
+            error.args = (f"This client is left out, as {error}",)
+            raise
         self._send(ready=wire.to_proto(ready))
         # A table's rows have been described by their use, which one number would contradict.
         size = "" if welcome.experiment.is_table else f", with {pluralize(ready.samples, 'sample')}"
         self._log(f"Ready{size}.")
-
-    def _on_preflight_error(self, welcome: Welcome, error: PreflightError) -> None:
-        """Tell the server that the client's model or data has failed its check before training.
-
-        The error is kept, and raised when the stream ends.
-        """
-        self._preflight_error = PreflightError(f"This client is left out, as {error}")
-        for note in getattr(error, "__notes__", ()):
-            self._preflight_error.add_note(note)
-        failure = error.cause
-        if privacy_of(welcome.experiment).adds_noise:  # Even the cause reveals something.
-            failure = "under dp, only its own terminal says why"
-        self._send(ready=pb.Ready(failure=failure))
 
     # Requests
 
@@ -390,8 +409,6 @@ def _goodbye_error(goodbye: pb.Goodbye, hello: pb.Hello) -> FedloomError:
     reason = sanitize(goodbye.reason).rstrip(".")
     if goodbye.cause == pb.Goodbye.TEMPORARY:
         return ServerUnavailable(f"The server closed the connection: {reason}.")
-    if goodbye.cause == pb.Goodbye.PREFLIGHT:
-        return InputError(f"This client is left out, as {reason}.")
     if goodbye.cause == pb.Goodbye.MODEL:
         return InputError(f"The server refused this client, as {reason}. Check --model.")
     if goodbye.cause == pb.Goodbye.DATA:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..leave_reasons import LeaveReason
 from ..settings import ModelSettings
 from ..settings.model import TORCHVISION
 from ..text import did_you_mean
@@ -48,7 +49,8 @@ def _import_torchvision_models() -> Any:
         from torchvision import models  # This takes seconds, which other runs need not spend.
     except (ImportError, OSError, RuntimeError) as error:
         raise InputError(
-            f"Cannot import torchvision: {error}. Install it together with torch, from one index."
+            f"Cannot import torchvision: {error}. Install it together with torch, from one index.",
+            leave_reason=LeaveReason.MISSING_PACKAGE,
         ) from error
     return models
 

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..errors import FedloomError, InputError
+from ..leave_reasons import LeaveReason
 from ..text import sanitize
 
 PRETRAINED_FILE = "pretrained.json"  # The FineTuningSpec in a run's or a site's result folder.
@@ -104,7 +105,8 @@ def import_library(name: str) -> Any:
     except ImportError as error:
         raise InputError(
             f"pretrained needs {name.partition('.')[0]}. In fedloom's folder, run: pip install "
-            "'.[pretrained]'"
+            "'.[pretrained]'",
+            leave_reason=LeaveReason.MISSING_PACKAGE,
         ) from error
 
 

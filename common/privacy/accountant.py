@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from ..errors import InputError
+from ..leave_reasons import LeaveReason
 from ..settings import NOISE_RANGE, TrainingSettings
 
 # The tight (PLD) accountant works on a grid that grows with epsilon. A larger epsilon guarantees
@@ -134,7 +135,10 @@ def import_dp_library(name: str = "dp_accounting") -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError("Differential privacy needs its extra: pip install '.[dp]'.") from error
+        raise InputError(
+            "Differential privacy needs its extra: pip install '.[dp]'.",
+            leave_reason=LeaveReason.MISSING_PACKAGE,
+        ) from error
 
 
 def _gaussian_epsilon(cost: float, delta: float) -> float:

@@ -9,6 +9,7 @@ the server has partitioned itself.
 from collections.abc import Iterable, Sequence
 
 from ..errors import PreflightError
+from ..leave_reasons import LeaveReason
 from ..text import pluralize
 
 MIN_ROWS_TO_SHARE = 5
@@ -35,10 +36,9 @@ def too_small_error(training_rows: int) -> PreflightError | None:
     """Return an error if a site has too few training rows to keep them private, or else None."""
     if training_rows >= MIN_ROWS_TO_SHARE:
         return None
-    cause = f"it has fewer than {MIN_ROWS_TO_SHARE} rows to train on"
     return PreflightError(
         f"it has {pluralize(training_rows, 'row')} to train on, and an update from fewer than "
         f"{MIN_ROWS_TO_SHARE} would give them away. Add rows, join its data with another site's, "
         "or lower --holdout.",
-        cause,
+        leave_reason=LeaveReason.TOO_FEW_ROWS,
     )

@@ -226,8 +226,15 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
     )
     add(
         "If the site's training fails: that it has failed, and the kind of failure.",
-        "ready.failure reply.failure",
+        "reply.failure",
     )
+    reason = "one reason from a fixed list, such as a missing column, without any name or value"
+    if privacy.adds_noise:
+        reason = (
+            "one reason from a fixed list, such as a spent budget. Of an error that may depend on "
+            "its records, it says only that there was one"
+        )
+    add(f"If the site leaves early: {reason}.", "leave")
     return items
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
+from ..leave_reasons import LeaveReason
 from ..text import did_you_mean, format_list, sanitize
 from .cell_syntax import CellRule, normalize_key, number_to_text
 
@@ -126,7 +127,10 @@ def require_column(table: Table, name: str, advice: str = "") -> str:
     if key not in table.names:
         names = [sanitize(each, 60) for each in table.names.values()]
         hint = did_you_mean(name, names) or f" It has {format_list(names, 20)}."
-        raise InputError(f"{table.path} has no column {sanitize(name)}.{hint} {advice}".strip())
+        raise InputError(
+            f"{table.path} has no column {sanitize(name)}.{hint} {advice}".strip(),
+            leave_reason=LeaveReason.MISSING_COLUMN,
+        )
     return key
 
 

@@ -18,6 +18,7 @@ from ..fits.boosting import BoostedTreesMethod
 from ..fits.method import Method
 from ..fits.regression import Regression
 from ..inference.predictions import InferenceRequest, OnnxExport, Predictions, TestSet
+from ..leave_reasons import LeaveReason
 from ..models.builtin import PoissonOutputLayer, table_model
 from ..privacy.mechanisms import privacy_of
 from ..settings import PRIVATE, ClientFiles, DataSettings, Experiment
@@ -305,5 +306,6 @@ def _check_private_table(experiment: Experiment, files: ClientFiles) -> None:
         target = sanitize(str(experiment.table.target))
         raise InputError(
             f"In this run each client brings a table with the column {target}. Name its "
-            "file with --local-data."
+            "file with --local-data.",
+            leave_reason=LeaveReason.WRONG_FILES,
         )

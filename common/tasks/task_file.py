@@ -20,6 +20,7 @@ from ..data.dataset_access import array_columns, datasets_by_site
 from ..device import CPU, preserve_rng_state, seed_everything, seeded
 from ..errors import FedloomError, InputError
 from ..files import user_path
+from ..leave_reasons import LeaveReason
 from ..settings import CUSTOM, DATASET_NAMES, PRIVATE, ClientFiles, Experiment
 from ..user_modules import describe_user_error, import_user_module
 from .user_code import UserCode
@@ -166,4 +167,6 @@ def _report_errors(file: Path, prefix: str, advice: str = "") -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         cause = describe_user_error(str(file), error).rstrip(".")
-        raise InputError(f"{prefix} {file}: {cause}.{advice}") from error
+        raise InputError(
+            f"{prefix} {file}: {cause}.{advice}", leave_reason=LeaveReason.CODE_FAILED
+        ) from error

@@ -13,7 +13,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
-from ...common.errors import BadReplyError, FedloomError
+from ...common.errors import BadReplyError, MissingClientsError
 from ...common.events import Event, EventBus
 from ...common.federation import MissReason, PartialSum, Query, QueryReplies, UploadAccumulator
 from ...common.messages import Failure, Reply, Request, TrainResponse
@@ -95,7 +95,7 @@ class ClientManager:
             if coordinator.should_give_up(time.monotonic()):
                 wait = self.waiting_for()
                 advice = f" {wait.advice}" if wait and wait.advice else ""
-                raise FedloomError(
+                raise MissingClientsError(
                     "Too few clients are ready, and nobody has made progress for "
                     f"{format_duration(coordinator.limits.wait_timeout)} "
                     f"(wait_timeout). Start the clients and run the same command to resume.{advice}"

@@ -21,6 +21,7 @@ from typing import Literal, NamedTuple
 from ...common.errors import BadReplyError
 from ...common.events import Event
 from ...common.federation import MissReason
+from ...common.leave_reasons import LeaveReason
 from ...common.settings import ServerLimits
 from ...common.text import format_duration, format_list, pluralize, sanitize
 
@@ -61,6 +62,7 @@ class ConnectedClient:
     state: ClientPhase = ClientPhase.STANDBY
     last_progress: float = 0.0  # The time at which it last made progress.
     done: float = 0.0  # The share of its current step that is done.
+    leave_reason: LeaveReason | None = None  # The reason that it has given for leaving.
 
     def __str__(self) -> str:
         details = [f"pid {self.pid}"] if self.pid else []
@@ -527,7 +529,8 @@ class Coordinator:
         else:
             self.ready.pop(client.shard, None)
         self.actions.append(PendingMessage("drop", client, reason=reason))
-        self._report("leave", client, f"{client} left: {reason}.", cause=reason, miss=miss)
+        fields = {"cause": reason, "miss": miss, "reason": str(client.leave_reason or "")}
+        self._report("leave", client, f"{client} left: {reason}.", **fields)
         asked = client.exchange and client in client.exchange.pending
         if asked and client.state is not ClientPhase.CHECKING:
             self._resolve(client, miss, now)

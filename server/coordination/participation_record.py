@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from ...common.events import Event
+from ...common.leave_reasons import PREFLIGHT_FAILED
+from ...common.messages import Departure
 
 MAX_SHARDS_SHOWN = 100  # Pages list only this many shards, round by round.
 # The first word of the warning "twice 0 2", which says that shards 0 and 2 have the same data.
@@ -46,6 +48,10 @@ class ParticipationRecord:
         self.vouched: dict[tuple[int, str], bool] = {}
         # By shard and client name, why the server turned that client away.
         self.rejections: dict[tuple[int, str], str] = {}
+        # By name, the clients that have left and have not joined again, the latest last.
+        self.departures: dict[str, Departure] = {}
+        self._last_round = 0
+        self._counted_names: set[str] = set()
         self.has_real_clients = False  # Whether a client has joined from a process of its own.
         self._counted: set[int] = set()
         self._current_names: dict[int, str] = {}
@@ -86,6 +92,7 @@ class ParticipationRecord:
         fields = event.fields
         if event.kind in ("start", "resume", "round"):
             self.round_began = event.time
+            self._last_round = fields.get("round", 0)
         if event.kind == "round":
             self._on_round(fields)
         elif event.kind in ("join", "leave", "refusal") and fields.get("shard") is not None:
@@ -120,6 +127,7 @@ class ParticipationRecord:
         number = fields.get("round")
         if number and "shards" in fields:
             self._counted.update(fields["shards"])
+            self._counted_names.update(self._current_names.get(s, "") for s in fields["shards"])
             shown = (shard for shard in fields["shards"] if shard < MAX_SHARDS_SHOWN)
             self.counted_by_round[number] = frozenset(shown)
             self._holders_by_round[number] = self._holders
@@ -134,6 +142,11 @@ class ParticipationRecord:
         cause = fields.get("cause", "")
         if kind == "leave" and shard not in self._counted:
             self._forget_duplicate_data(shard)
+        if kind != "refusal":
+            self.departures.pop(name, None)
+        if kind == "leave":
+            reason = fields.get("reason", "")
+            self.departures[name] = Departure(name, shard, self._last_round, reason, cause)
         if kind == "join" and name:
             previous = self._current_names.get(shard, name)
             if previous != name and (refusal := self.last_refusal(shard)):
@@ -154,7 +167,8 @@ class ParticipationRecord:
             self._last_refusals[shard] = cause
         elif kind == "leave" and fields.get("miss") == "refused":
             self.rejections[shard, name] = cause
-            self._rejected_clients[name] = cause
+            if name not in self._counted_names:
+                self._rejected_clients[name] = cause
             self._current_names.pop(shard, None)
 
     def _forget_duplicate_data(self, shard: int) -> None:
@@ -168,6 +182,10 @@ class ParticipationRecord:
         If the shard changed hands during the round, it is the client whose update counted.
         """
         return self._holders_by_round.get(number, {}).get(shard, "")
+
+    def latest_departures(self, limit: int) -> list[Departure]:
+        """Return the last `limit` clients that have left and have not joined again, in order."""
+        return list(self.departures.values())[-limit:]
 
     def counted_shards(self) -> set[int]:
         """Return the shards whose update went into the global model in at least one round."""
@@ -201,14 +219,16 @@ class ParticipationRecord:
             if cause := self._last_refusals.get(shard):
                 causes[self.shard_label(shard)] = cause
             elif self._own_data and is_log_complete and shard in self._current_names:
-                causes[self.shard_label(shard)] = "it was never sampled, or never answered"
+                departure = self.departures.get(self._current_names[shard])
+                cause = departure.cause if departure and departure.reason else ""
+                causes[self.shard_label(shard)] = cause or "it was never sampled, or never answered"
         # A stored log does not say whether the data came as sites, but its last event lists them.
         return causes | dict(self._reported_never_counted)
 
 
 def describe_preflight_failure(cause: str) -> str:
     """Return the log message for a client that is turned away because its startup check failed."""
-    return f"it has failed its preflight check: {cause.rstrip('.')}"
+    return f"{PREFLIGHT_FAILED}: {cause.rstrip('.')}"
 
 
 def describe_never_counted(causes: Mapping[str, str], limit: int = 5) -> str:

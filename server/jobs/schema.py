@@ -14,7 +14,7 @@ The sites' answers and the rules that turn them into a schema are in `common/tab
 
 from collections.abc import Callable, Sequence
 
-from ...common.errors import FedloomError
+from ...common.errors import MissingClientsError
 from ...common.events import EventBus
 from ...common.federation import Federation, Query, UnrecoverableSum, vector_query
 from ...common.job import Job, RunState
@@ -64,7 +64,7 @@ class SchemaJob(Job):
                 return self._initialize(schema)
             text = "A site has not answered on its columns. Asking again."
             self._client_manager.events.emit("retry", text)
-        raise FedloomError(
+        raise MissingClientsError(
             f"The sites have not agreed on a schema in {MAX_ATTEMPTS} tries. Start the server and "
             "all clients again, or give --schema."
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ...common.errors import FedloomError
+from ...common.errors import FedloomError, MissingClientsError
 from ...common.federation import Federation, Query, QueryReplies, UnrecoverableSum, VectorSum
 from ...common.fits.method import Summing, T, Total, advance
 from ...common.messages import Reply
@@ -130,7 +130,7 @@ class AllSites:
             )
 
         if unmet := await client_manager.wait_while(reason):
-            raise FedloomError(
+            raise MissingClientsError(
                 f"Waited {format_duration(coordinator.limits.wait_timeout)} (wait_timeout) for "
                 f"{unmet.text}. Start the missing clients, and run the same command to resume."
             )

@@ -21,6 +21,7 @@ from ..run import Run
 from .view import SEEDED_NOISE_NOTE, LiveState, RunView
 
 ESTIMATE_ROUNDS = 10  # The time left is estimated from this many of the latest rounds.
+MAX_DEPARTURES = 10
 # A round counts as stalled once it has taken this many times as long as the slowest of those
 # rounds, and at least STALL_SECONDS.
 STALL_FACTOR = 3
@@ -79,6 +80,7 @@ def snapshot_for_site(run: Run, own_name: str | None) -> Snapshot:
         whole,
         clients=clients,
         absent=[],
+        departures=[],
         waiting_for=waiting_for,
         anonymous=True,
         test_accuracy=accuracy,
@@ -148,6 +150,9 @@ def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snap
     coordinator = run.client_manager.coordinator
     clients = list(coordinator.clients.values()) if with_clients else []
     clients.sort(key=lambda client: (client.shard is None, client.shard))
+    departures = []
+    if len(coordinator.ready) < coordinator.shards:
+        departures = run.participation_record.latest_departures(MAX_DEPARTURES)
     return Snapshot(
         run=run.folder.path.resolve().name,
         round=run.checkpoint.state.round,
@@ -159,6 +164,7 @@ def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snap
         epsilon=run.budget.columns().get("epsilon"),
         seconds_left=seconds_left(run),
         clients=[_client_status(run, client) for client in clients],
+        departures=departures,
         absent=_absent_clients(run) if with_clients else [],
     )
 

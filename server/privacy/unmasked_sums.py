@@ -8,7 +8,7 @@ clients again, or over entirely different clients. A new round number makes no d
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...common.errors import FedloomError
+from ...common.errors import MissingClientsError
 from ...common.federation import QueryReplies
 from ...common.job import GlobalState
 from ...common.settings import Experiment
@@ -145,7 +145,7 @@ class SameOrDisjointSchedule(Schedule):
         while True:
             if unmet := await self.client_manager.wait_while(lambda: self._waiting_for(state)):
                 limit = format_duration(self.client_manager.coordinator.limits.wait_timeout)
-                raise FedloomError(
+                raise MissingClientsError(
                     f"Waited {limit} (wait_timeout) for {unmet.text}. Start them, and run the "
                     "same command to resume."
                 )

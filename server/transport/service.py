@@ -230,7 +230,7 @@ class FederationService:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # A failed read or write is a departure like any other.
             if not self._final_action:
-                self.run.client_manager.leave(stream.client, stream.disconnect_reason())
+                self.run.client_manager.leave(stream.client, "its connection closed or went silent")
 
     def _report_bug(self, error: Exception) -> str:
         """Log an exception that gRPC would swallow, and return what the caller may be told."""

@@ -10,6 +10,7 @@ from typing import Any
 from ...common import wire
 from ...common.errors import BadReplyError
 from ...common.federation import ModelBroadcast
+from ...common.leave_reasons import LeaveReason
 from ...common.messages import (
     MAX_CLAIMS,
     Finished,
@@ -25,7 +26,6 @@ from ...common.updates.layout import first_difference
 from ...common.updates.weights import Weights
 from ...proto import federation_pb2 as pb
 from ..coordination.coordinator import ClientPhase, ConnectedClient
-from ..coordination.participation_record import describe_preflight_failure
 from ..run import Run
 from ..storage.ticket import RunTicket
 
@@ -99,6 +99,21 @@ class ClientStream:
                 self._on_chunk(message.chunk)
             case "shard_request":
                 await self._send_shard()
+            case "leave":
+                self._on_leave(message.leave)
+
+    def _on_leave(self, leave: pb.Leave) -> None:
+        """Remove a client that says that it is leaving, and report the reason that it gives."""
+        if self.ended.is_set():
+            return
+        reason = LeaveReason.OTHER
+        if leave.reason in pb.Leave.Reason.values():
+            reason = LeaveReason[pb.Leave.Reason.Name(leave.reason)]
+        # A client that cannot get ready never really held its shard, like one that is turned away.
+        is_fault = reason not in (LeaveReason.STOPPED, LeaveReason.OTHER_RUN)
+        is_unfit = is_fault and self.client.state is ClientPhase.LOADING
+        self.client.leave_reason = reason
+        self.client_manager.leave(self.client, reason.text, "refused" if is_unfit else "left")
 
     def _on_ready(self, ready: Ready) -> None:
         client = self.client
@@ -109,15 +124,11 @@ class ClientStream:
         if client.shard is None or not is_loading:
             return
         context = self.run.plan.context
-        if context and self.run.task.spec.schema and not (ready.tensors or ready.failure):
+        if context and self.run.task.spec.schema and not ready.tensors:
             return  # This answers the first Welcome, which had no schema yet.
         weights = self.run.checkpoint.state.weights
         signature = context.components.layout.signature(weights) if context else {}
-        if ready.failure:
-            self._turn_away(
-                pb.Goodbye.PREFLIGHT, describe_preflight_failure(sanitize(ready.failure, 300))
-            )
-        elif difference := first_difference(signature, ready.tensors, "the server's"):
+        if difference := first_difference(signature, ready.tensors, "the server's"):
             self._turn_away(pb.Goodbye.MODEL, f"its model differs: {sanitize(difference)}")
         elif objection := self.run.sample_counts.register(client.shard, ready, client.name):
             self._turn_away(pb.Goodbye.DATA, objection)
@@ -179,13 +190,6 @@ class ClientStream:
             self.outbox.put(serialize(shard_data=pb.ShardData(size=len(payload))))
             self.outbox.put_all(wire.chunks(payload, serialize))
 
-    def disconnect_reason(self) -> str:
-        """Return the likely reason why the client's stream has ended."""
-        client = self.client
-        if client.state is ClientPhase.LOADING and client.wanted is not None and not client.claims:
-            return "its connection closed, as that of an earlier run's client does without --stay"
-        return "its connection closed or went silent"
-
     # To the client
 
     def welcome(self, shard: int) -> None:
@@ -206,6 +210,8 @@ class ClientStream:
             base_sha256=run.plan.pretrained.sha256,
             frozen_key=run.plan.pretrained.frozen_key,
             is_site=run.data.simulates_sites(run.experiment),
+            rounds=run.experiment.schedule.rounds,
+            rounds_done=run.checkpoint.state.round,
         )
 
     def ask(self, request: Request) -> None:

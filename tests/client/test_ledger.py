@@ -48,7 +48,7 @@ def test_a_budget_that_one_kind_of_dp_has_spent_is_spent_for_the_other(tmp_path,
     with pytest.raises(ClientBudgetExhausted, match="for each record, past dp_budget 3"):
         spend[order[1]]()
     with pytest.raises(ClientBudgetExhausted):
-        ledger.check_upload(3)
+        ledger.check_round(3)
     assert path.read_text() == before
 
 
