@@ -53,7 +53,7 @@ lint: tree build/protoc/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p fedloom
-	$(BIN)/mypy --cache-dir build/mypy-docker docker scripts
+	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy ../../docker ../../scripts
 	PYTHONPATH=$(TREE) $(BIN)/lint-imports --no-cache
 	rm -rf build/stubs && mkdir build/stubs
 	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs

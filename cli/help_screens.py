@@ -119,7 +119,7 @@ def _introduction(command: str, description: str, help: CommandHelp) -> list[str
 
 def _summary(entry: Entry) -> str:
     """Return the first sentence of an entry's description, with its default if that is a value."""
-    sentence = entry.description.replace("`", "").partition(". ")[0].removesuffix(".")
+    sentence = _without_backticks(entry.description).partition(". ")[0].removesuffix(".")
     if entry.default in ("", "off", "none"):
         return sentence
     has_other_defaults = "default is" in entry.description
@@ -128,7 +128,7 @@ def _summary(entry: Entry) -> str:
 
 def _full_entry(entry: Entry) -> str:
     """Format an entry in two columns. A long label gets a line of its own."""
-    text = entry.description.replace("`", "")
+    text = _without_backticks(entry.description)
     if entry.choices and entry.placeholder == "NAME":
         text += f" Choices: {', '.join(entry.choices)}."
     if entry.default == "on":
@@ -143,6 +143,11 @@ def _full_entry(entry: Entry) -> str:
     if len(label) > DESCRIPTION_COLUMN:
         return f"{label.rstrip()}\n{text}"
     return label + text[len(label) :]
+
+
+def _without_backticks(text: str) -> str:
+    """Return Markdown text for a terminal: flags stand bare, and other code is in quotes."""
+    return re.sub(r"`(--[\w-]+)`", r"\1", text).replace("`", "'")
 
 
 def _name_as_flag(match: re.Match[str]) -> str:

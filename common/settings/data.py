@@ -90,10 +90,10 @@ class DataSettings(SettingsGroup):
     """Number of clients. The training set is split into this many parts, called shards, one for
     each client."""
     partition: Literal["dirichlet", "balanced-dirichlet", "sorted", "iid", "natural"] = "dirichlet"
-    """How to split the data. dirichlet gives each client a random mix of the classes.
-    balanced-dirichlet does the same with more even shard sizes. sorted gives each client only a few
-    classes, and iid splits at random. natural makes one client for each writer (the person or
-    device that an image comes from), and so also sets `clients`. A writer is a top folder in
+    """How to split the data. `dirichlet` gives each client a random mix of the classes.
+    `balanced-dirichlet` does the same with more even shard sizes. `sorted` gives each client only a
+    few classes, and `iid` splits at random. `natural` makes one client for each writer (the person
+    or device that an image comes from), and so also sets `clients`. A writer is a top folder in
     WRITER/CLASS/*.png, or a value of `site_column`."""
     alpha: Annotated[float, Field(gt=0)] = 0.5
     """How alike clients are: 0.1 skewed, 100 IID. This is the concentration of the Dirichlet
@@ -222,8 +222,8 @@ class TableSettings(SettingsGroup):
     group: ColumnName | None = None
     """Column that identifies related rows, such as patient_id. Rows with the same value are all
     used for training or all held out, and record-level DP protects them as one record. The value
-    none treats every row separately. By default an identifier column with repeated values is used,
-    but record-level DP refuses to make that choice for you."""
+    `none` treats every row separately. By default an identifier column with repeated values is
+    used, but record-level DP refuses to make that choice for you."""
     ignore: ColumnList | None = None
     """Columns to leave out, such as name,address."""
     categorical: ColumnList | None = None

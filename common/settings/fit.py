@@ -38,13 +38,13 @@ class FitSettings(SettingsGroup):
     section = Section.TABLES
 
     solver: Literal["exact", "sgd"] | None = None
-    """How to fit a model of a table. exact adds up statistics from all sites, and gives the same
-    model as fitting all rows in one place. sgd trains in federated rounds. The models linear and
-    trees use exact by default. linear changes to sgd with `dp`, with a `fraction` below 1, or with
-    a setting that only sgd uses, such as `optimizer` or `strategy`."""
+    """How to fit a model of a table. `exact` adds up statistics from all sites, and gives the same
+    model as fitting all rows in one place. `sgd` trains in federated rounds. The models `linear`
+    and `trees` use `exact` by default. `linear` changes to `sgd` with `dp`, with a `fraction` below
+    1, or with a setting that only `sgd` uses, such as `optimizer` or `strategy`."""
     family: Literal["binomial", "gaussian", "poisson"] | None = None
-    """Distribution of the outcome in an exact regression. Use poisson for counts. By default it is
-    binomial for two classes, multinomial for more, and gaussian for a number."""
+    """Distribution of the outcome in an exact regression. Use `poisson` for counts. By default it
+    is binomial for two classes, multinomial for more, and gaussian for a number."""
     ridge: Annotated[float, Field(ge=0, le=1e9)] | None = None
     """L2 penalty of an exact regression. It applies to the coefficients of the standardized
     columns. By default there is none, unless the classes are separable or there are too few rows.

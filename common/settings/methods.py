@@ -83,8 +83,8 @@ class StrategySettings(SettingsGroup):
         "feddyn", "moon", "ditto", "own",
     ] | ClassName = "fedavg"  # fmt: skip
     """Algorithm, such as fedprox. To use your own, name a subclass of FedAvg, such as
-    method.py:Mine. You do not need to type own, which a run records when its strategy is an object
-    passed from Python."""
+    method.py:Mine. You do not need to type `own`, which a run records when its strategy is an
+    object passed from Python."""
     mu: Annotated[float, Field(ge=0, le=1e30)] = 0.01
     """Strength of the term that keeps a client close to the global model. It is used by fedprox,
     feddyn, moon and ditto. The default is 1 for moon, and 0.1 for ditto."""
@@ -125,8 +125,8 @@ class CompressionSettings(SettingsGroup):
     section = Section.STRATEGY
 
     compress: Literal["none", "fp16", "int8", "topk"] = "none"
-    """How to compress the clients' uploads. fp16 reduces them to half their size, int8 to a
-    quarter, and topk to less than a tenth."""
+    """How to compress the clients' uploads. `fp16` reduces them to half their size, `int8` to a
+    quarter, and `topk` to less than a tenth."""
     topk_ratio: Annotated[Share, Field(gt=0, le=1)] = 0.3
     """Share of an update's values that topk compression sends."""
 
@@ -150,7 +150,7 @@ class AggregationSettings(SettingsGroup):
     section = Section.ROBUSTNESS
 
     aggregator: Literal["mean", "median", "trimmed-mean", "krum", "geometric-median"] = "mean"
-    """How the server combines the updates of a round. mean weights each update by its number of
+    """How the server combines the updates of a round. `mean` weights each update by its number of
     samples. The others are robust against some malicious clients, and give all updates the same
     weight."""
     tolerate: Annotated[int, Field(ge=1, le=10_000)] | None = None
@@ -185,10 +185,10 @@ class AttackSettings(SettingsGroup):
     section = Section.ROBUSTNESS
 
     attack: Literal["none", "sign-flip", "label-flip", "noise", "alie", "ipm"] = "none"
-    """Make some clients malicious, to test an aggregator. sign-flip reverses their updates,
-    label-flip trains on wrong labels, and noise sends random values. In alie ("a little is enough")
-    and ipm (inner product manipulation) the attackers see the honest updates, so these work only in
-    a simulation."""
+    """Make some clients malicious, to test an aggregator. `sign-flip` reverses their updates,
+    `label-flip` trains on wrong labels, and `noise` sends random values. In `alie` ("a little is
+    enough") and `ipm` (inner product manipulation) the attackers see the honest updates, so these
+    work only in a simulation."""
     attackers: Count = 1
     """Number of malicious clients. They are the clients with the lowest shard numbers."""
     attack_scale: Annotated[float, Field(gt=0, le=1e6)] | None = None

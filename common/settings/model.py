@@ -70,7 +70,7 @@ class ModelSettings(SettingsGroup):
     """Activation function of a built-in model."""
     norm_layer: Literal["none", "batch", "group"] | None = None
     """Normalization layer after each convolution. By default all-cnn, all-cnn-wide and resnet18 use
-    batch, a torchvision classifier keeps its own layer, and the other models use none."""
+    `batch`, a torchvision classifier keeps its own layer, and the other models use `none`."""
     pretrained: NameOrPath | None = None
     """Pretrained model to fine-tune. Give a name on the Hugging Face Hub such as
     timm/resnet18.a1_in1k, torchvision/NAME, or a folder. The model gets a new output layer (head),
@@ -82,9 +82,9 @@ class ModelSettings(SettingsGroup):
     """Truncate each chat to this many tokens. By default it is 512, or the model's limit if that is
     lower."""
     tune: Literal["head", "lora", "all"] | None = None
-    """Part of a pretrained model to train. head trains only the output layer, lora trains low-rank
-    adapters (LoRA), and all trains every weight. Each choice has its own defaults for local
-    training. By default it is head, or lora with `chat`."""
+    """Part of a pretrained model to train. `head` trains only the output layer, `lora` trains
+    low-rank adapters (LoRA), and `all` trains every weight. Each choice has its own defaults for
+    local training. By default it is `head`, or `lora` with `chat`."""
     lora_rank: Annotated[int, Field(ge=1, le=256)] = 8
     """Rank of the two LoRA matrices."""
     lora_freeze_a: bool = False

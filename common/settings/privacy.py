@@ -35,9 +35,9 @@ class PrivacySettings(SettingsGroup):
     section = Section.PRIVACY
 
     dp: Literal["none", "central", "local", "record"] = "none"
-    """Differential privacy: central, local or record. With central, the server adds noise to the
-    sum of the updates. With local, each client adds noise to its update before sending it. Both
-    protect a client's whole data set. With record, each client adds noise in every training step
+    """Differential privacy: central, local or record. With `central`, the server adds noise to the
+    sum of the updates. With `local`, each client adds noise to its update before sending it. Both
+    protect a client's whole data set. With `record`, each client adds noise in every training step
     (DP-SGD), which protects single records."""
     dp_clip: Annotated[float, Field(ge=CLIP_RANGE[0], le=CLIP_RANGE[1])] = 1.0
     """Maximum L2 norm of a client's update. A larger update is scaled down. With record-level DP,

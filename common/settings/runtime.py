@@ -53,7 +53,7 @@ class MachineSettings(CacheSettings):
     section = Section.MACHINE
 
     device: str = "auto"
-    """cpu, cuda, cuda:N, mps or auto. auto uses CUDA if PyTorch supports this machine's GPU, and
+    """cpu, cuda, cuda:N, mps or auto. `auto` uses CUDA if PyTorch supports this machine's GPU, and
     otherwise the CPU."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """PyTorch threads per process. A different number gives slightly different weights."""
@@ -94,10 +94,10 @@ class WorkerSettings(StartMethodSettings):
     """Number of worker processes that train in parallel. By default it is the number of cores
     divided by `threads`, and at most 2 for each GPU."""
     engine: Literal["auto", "sequential", "batched"] = "auto"
-    """How a worker trains its clients. sequential trains one after another, and gives exactly the
-    same result as real clients. batched trains many at once as one stacked model, and agrees with
-    sequential up to rounding errors. auto uses batched for a small model with 32 or more clients in
-    a round. A resumed run keeps its engine."""
+    """How a worker trains its clients. `sequential` trains one after another, and gives exactly the
+    same result as real clients. `batched` trains many at once as one stacked model, and agrees with
+    `sequential` up to rounding errors. `auto` uses `batched` for a small model with 32 or more
+    clients in a round. A resumed run keeps its engine."""
     ray_address: Annotated[str, Placeholder("ADDRESS")] | None = None
     """Address of a running Ray cluster on which to run the workers. Give HOST:PORT on one of its
     nodes, or ray://HOST:PORT on any other machine."""

@@ -57,7 +57,7 @@ class TrainingSettings(SettingsGroup):
     client's class frequencies is added to the logits, so that the model does not have to learn
     those frequencies."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """Floating-point precision of training. bf16 trains under torch.autocast. It does not change
+    """Floating-point precision of training. `bf16` trains under torch.autocast. It does not change
     the precision of the weights, the aggregation or the evaluation."""
 
     def steps_in_round(self, batches_per_epoch: int) -> int:
@@ -145,8 +145,8 @@ class RoundSettings(SeedSettings):
     section = Section.ROUNDS
 
     recipe: Literal["fast", "best"] | None = None
-    """Preset of tuned settings for images. fast reaches a higher accuracy than the defaults in the
-    same time. best reaches a still higher one, and takes far longer. A setting that you give
+    """Preset of tuned settings for images. `fast` reaches a higher accuracy than the defaults in
+    the same time. `best` reaches a still higher one, and takes far longer. A setting that you give
     overrides the preset, but the default values listed in a run's config.toml do not."""
     rounds: Count = 20
     """Number of training rounds. Raise it to continue a finished run. Trees use 100 by default."""
@@ -162,8 +162,8 @@ class RoundSettings(SeedSettings):
     """Probability that a sampled client drops out of a round. Use it to imitate unreliable
     clients."""
     select: Literal["uniform", "loss"] = "uniform"
-    """How to sample the clients of a round. uniform samples at random. loss samples twice as many
-    as needed, and keeps those whose last training loss was highest."""
+    """How to sample the clients of a round. `uniform` samples at random. `loss` samples twice as
+    many as needed, and keeps those whose last training loss was highest."""
     buffer: Count | None = None
     """End each round as soon as this many updates have arrived. Slower clients keep training, and
     their updates are used in a later round (buffered asynchronous training)."""
@@ -174,8 +174,8 @@ class RoundSettings(SeedSettings):
     """Minimum number of valid updates in a round. By default it is 2. It is 1 in a run with one
     client, 3 with secure aggregation, and as many as needed with a robust aggregator."""
     lr_schedule: Literal["step", "cosine"] = "step"
-    """How the learning rate falls from round to round. step multiplies it by `lr_decay` at fixed
-    intervals. cosine lowers it to 0 along half a cosine."""
+    """How the learning rate falls from round to round. `step` multiplies it by `lr_decay` at fixed
+    intervals. `cosine` lowers it to 0 along half a cosine."""
     lr_horizon: Count | None = None
     """Length of the cosine schedule, in rounds. A run cannot be continued past it. By default it
     equals `rounds`."""
