@@ -1,5 +1,5 @@
 # docker compose up --scale client=10
-# Settings come from the shell: FEDLOOM_ALPHA=0.1 docker compose up. See docs/deploy.md.
+# Settings come from the shell: FEDLOOM_ALPHA=0.1 docker compose up. See docs/reference/deployment.md.
 
 x-environment: &environment
   FEDLOOM_IN_COMPOSE: 1 # Messages then name variables, and not flags.
