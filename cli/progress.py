@@ -17,6 +17,7 @@ from rich.text import Text
 
 from ..common.errors import FedloomError
 from ..common.events import Event
+from ..common.settings import DashboardSettings
 from ..common.text import format_duration, sanitize
 from . import terminal
 
@@ -48,18 +49,25 @@ STATE_STYLES = {
 
 
 def run_with_progress(
-    run: "Run", work: Coroutine[Any, Any, None], *, with_clients: bool = True, last_line: str = ""
+    run: "Run",
+    work: Coroutine[Any, Any, None],
+    *,
+    dashboard: DashboardSettings | None = None,
+    with_clients: bool = True,
+    last_line: str = "",
 ) -> None:
     """Run a coroutine that trains `run`, show the progress, and write the report at the end.
 
     Args:
         run: The run to follow.
         work: The coroutine that trains it.
+        dashboard: The settings of the dashboard, which stays up until the report is written.
         with_clients: Whether the live display has a table of the clients.
         last_line: What `work` still does after the run has finished. The report is written
             during that time.
     """
     from ..server.monitoring import status
+    from ..server.monitoring.dashboard import with_dashboard
 
     is_interactive = terminal.console.is_interactive
     folder = run.folder.path
@@ -100,7 +108,8 @@ def run_with_progress(
     run.events.listeners.append(on_event)
     terminal.after_interrupt = "Run the same command to resume."
     with terminal.live_display():
-        asyncio.run(work_and_refresh())
+        following = work_and_refresh()
+        asyncio.run(with_dashboard(run, dashboard, following) if dashboard else following)
 
 
 def _write_report(folder: Path) -> None:

@@ -48,7 +48,6 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     from ..lab.launcher import ClientProcesses
     from ..lab.run_setup import resolve_command_settings, schema_to_resume
     from ..lab.simulation.work_items import WorkerSetup
-    from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .progress import run_with_progress
     from .server_startup import say_how_to_join
@@ -91,7 +90,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             )
 
         serving = serve(run, listen, access, connect_clients)
-        run_with_progress(run, with_dashboard(run, DashboardSettings.from_values(values), serving))
+        run_with_progress(run, serving, dashboard=DashboardSettings.from_values(values))
 
 
 def _open_run_or_use_digits(

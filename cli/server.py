@@ -39,7 +39,6 @@ HELP = CommandHelp(
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Open the run, and serve its clients until it is finished."""
     from ..lab.run_setup import resolve_command_settings
-    from ..server.monitoring.dashboard import with_dashboard
     from ..server.transport.listener import check_address, serve
     from .progress import run_with_progress
     from .server_startup import open_run, say_how_to_join
@@ -62,7 +61,5 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             last_line = f"Staying for {linger}, to tell late clients that it is finished."
         serving = start_on_enter(run, serve(run, listen, access, announce, listen.linger))
         run_with_progress(
-            run,
-            with_dashboard(run, DashboardSettings.from_values(values), serving),
-            last_line=last_line,
+            run, serving, dashboard=DashboardSettings.from_values(values), last_line=last_line
         )

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...common.deciding_metric import deciding_metric
+from ...common.docker_compose import flags_to_variables
 from ...common.events import Event, EventBus
 from ...common.messages import EvaluateResponse
 from ...common.privacy.mechanisms import privacy_of
@@ -344,7 +345,7 @@ class TrainingHints:
             self._events.emit("revision", "", warnings=changed)
 
     def _warn(self, symptom: str, text: str) -> None:
-        self._found[symptom] = f"Warning: {text}"
+        self._found[symptom] = flags_to_variables(f"Warning: {text}")  # As the event has it.
         if symptom not in self._published:
             self._published.add(symptom)
             self._events.emit("warning", f"Warning: {text}", about="scores", symptom=symptom)

@@ -3,6 +3,7 @@
 This is the only part of monitoring that reads the running server's objects.
 """
 
+import hashlib
 import statistics
 import time
 from dataclasses import replace
@@ -11,8 +12,10 @@ from itertools import islice
 from ...common.device import precision_warnings
 from ...common.messages import ClientStatus, Snapshot
 from ...common.privacy.mechanisms import masks_fit, privacy_of
+from ...common.settings import CUSTOM
+from ...common.settings.methods import is_strategy_path, split_options
 from ...common.tasks.table_metrics import POOLED_METRICS
-from ...common.text import format_list, pluralize
+from ...common.text import format_list, pluralize, sanitize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
 from ..coordination.participation_record import MAX_SHARDS_SHOWN, describe_never_counted
 from ..evaluation.result_tables import announce_table
@@ -34,12 +37,18 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
     A simulation may have a great many clients, which `with_clients=False` leaves out.
     """
     wait = run.client_manager.waiting_for() or _server_wait(run)
+    has_ended = run.finished or run.participation_record.error is not None
+    # The run's ID is hashed, since a client may claim a shard with it. A copy is another run.
+    identity = ascii((run.checkpoint.run, run.folder.path.resolve()))
     live = LiveState(
         snapshot=_unredacted_snapshot(run, wait, with_clients),
         introduction=introduction(run),
         is_trained=run.trained,
         lacks_clients=wait.on == "clients",
-        writes_report=run.folder.output.report,
+        run_key=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        shard_sizes=() if run.data.clients_report_counts else run.sample_counts.samples,
+        result_files=run.folder.current_results() if has_ended else (),
+        unwritable_files=run.folder.unwritable,
         pooled_metrics=POOLED_METRICS if run.task.pooled_metrics else (),
     )
     return RunView.build(
@@ -251,6 +260,8 @@ def _describe_methods(run: Run) -> list[str]:
         sentences.append(f"The solver is {experiment.fit.solver}.")
     if schedule.recipe:
         sentences.append(f"The recipe is {schedule.recipe}.")
+    if run.plan.context and (strategy := _describe_strategy(run)):
+        sentences.append(strategy)
     if experiment.aggregation.aggregator != "mean":
         mixing = ", after mixing" if experiment.aggregation.mixing else ""
         sentences.append(f"The aggregator is {experiment.aggregation.aggregator}{mixing}.")
@@ -270,6 +281,21 @@ def _describe_methods(run: Run) -> list[str]:
         if experiment.receives_scores and schedule.eval_every == 1:
             sentences.append("Scoring on holdouts waits for them all: try --eval-every 10.")
     return sentences
+
+
+def _describe_strategy(run: Run) -> str:
+    """Return a sentence that names the strategy and its options, or "" for plain FedAvg."""
+    strategy = run.context.components.strategy
+    name = run.experiment.strategy.strategy
+    if name == "fedavg":
+        return ""
+    if name == CUSTOM or is_strategy_path(name):
+        name = type(strategy).__name__
+    values = {setting: getattr(strategy.settings, setting) for setting in strategy.settings_read}
+    values |= split_options(run.experiment.strategy.option)
+    options = [f"{option}={value}" for option, value in values.items() if value is not None]
+    details = f", with {sanitize(format_list(options, 20))}" if options else ""
+    return f"The strategy is {name}{details}."
 
 
 def _describe_privacy(run: Run) -> list[str]:

@@ -107,7 +107,10 @@ class LiveState:
     introduction: str  # What is trained, on which data, and with which privacy protections.
     is_trained: bool  # Whether the last round is done. The site comparison may still follow.
     lacks_clients: bool  # Whether the run is waiting for clients to connect.
-    writes_report: bool
+    run_key: str  # It tells this run from others, and stays the same after a restart.
+    shard_sizes: Sequence[int]  # Each shard's training samples, if the server has split the data.
+    result_files: Sequence[str]  # Once the run has ended, its main files that are up to date.
+    unwritable_files: Sequence[str]  # The result files that another program has locked.
     pooled_metrics: Sequence[str]  # The metrics that are computed over all holdouts together.
 
 
@@ -238,7 +241,8 @@ class RunView:
         if view.live:
             shown = {name: v for name, v in vars(view.snapshot).items() if may_show(name, "status")}
             snapshot = replace(Snapshot(**shown), withheld=view.withheld)
-            view = replace(view, live=replace(view.live, snapshot=snapshot))
+            sizes = () if view.withheld else view.live.shard_sizes
+            view = replace(view, live=replace(view.live, snapshot=snapshot, shard_sizes=sizes))
         return view
 
     @property

@@ -82,6 +82,7 @@ WRITERS = "writers.csv"
 BEST_MODEL = "models/best.safetensors"
 TENSORBOARD = "tensorboard"
 INVITE = "invite"
+REPORT = "report.html"
 OWNER_TOKEN = ".owner"
 RUN_ID_SEED = ".begun"  # exists only until the first checkpoint is saved
 
@@ -150,7 +151,7 @@ class RunFolder:
         self._best_row = Row()
         self._pending: dict[str, Callable[[], None]] = {}  # result files to write, by name
         self._sources: dict[str, object] = {}  # what each rarely changing result file was made of
-        self._unwritable: list[str] = []  # result files that the user has been warned of
+        self.unwritable: list[str] = []  # result files that the user has been warned of
 
     def close(self) -> None:
         """Finish the logs and any postponed write, and unlock the folder."""
@@ -360,10 +361,10 @@ class RunFolder:
         }
         while self._moved_aside:
             self._events.emit("warning", self._moved_aside.pop(0), about="results")
-        for name in set(unwritable) - set(self._unwritable):
+        for name in set(unwritable) - set(self.unwritable):
             text = f"Cannot write {name}; is it open in another program? It will catch up."
             self._events.emit("warning", text, about="results", files=[name])
-        self._unwritable = unwritable
+        self.unwritable = unwritable
         if self._tensorboard and checkpoint.metrics:
             await self._in_worker(partial(self._tensorboard.write, checkpoint.metrics))
 
@@ -464,9 +465,23 @@ class RunFolder:
     async def flush(self) -> None:
         """Write every result file that is out of date, and warn of any that is still locked."""
         await self._background.finish()
-        if unwritable := await self._in_worker(partial(self._write_pending, final=True)):
+        self.unwritable = await self._in_worker(partial(self._write_pending, final=True))
+        if unwritable := self.unwritable:
             text = f"Still cannot write {', '.join(unwritable)}. Run the same command to catch up."
             self._events.emit("warning", text, about="results", files=unwritable)
+
+    def current_results(self) -> list[str]:
+        """Return the names of the main result files that exist and match the latest checkpoint."""
+        names = [MODEL, METRICS] if self._has_saved and self.checkpoint.metrics else []
+        tables = comparison.FILE, *self.checkpoint.tables, SCHEMA
+        names += [name for name in tables if name in self._sources]
+        names = [
+            name for name in names if name not in self._pending and (self.path / name).exists()
+        ]
+        with suppress(OSError):
+            if (self.path / REPORT).stat().st_mtime >= (self.path / CHECKPOINT).stat().st_mtime:
+                names.insert(0, REPORT)
+        return names
 
     def _update_results(self, checkpoint: Checkpoint) -> list[str]:
         """Derive the result files from a checkpoint. Return the names of those that failed."""
@@ -549,7 +564,7 @@ class RunFolder:
         while True:
             await asyncio.sleep(WATCH_INTERVAL)
             await asyncio.to_thread(self._check_ownership)
-            is_postponed = MODEL in self._pending and MODEL not in self._unwritable
+            is_postponed = MODEL in self._pending and MODEL not in self.unwritable
             if is_postponed and self._latest_model.is_due:
                 await self._in_worker(self._write_pending)
 

@@ -14,7 +14,8 @@ import pytest
 from fedloom.common.events import Event
 from fedloom.common.settings import DashboardSettings
 from fedloom.server.monitoring import dashboard
-from fedloom.server.monitoring.dashboard.state import Timeline, page_state
+from fedloom.server.monitoring.dashboard.state import page_state
+from fedloom.server.monitoring.dashboard.timeline import Timeline
 from fedloom.server.monitoring.status import view_of
 from support import free_port, metrics
 from support.browser import open_page
@@ -56,7 +57,10 @@ def test_the_page_shows_a_kill_and_a_rejoin_and_follows_a_restart(fedloom, tmp_p
     clients = [fedloom.start(f"client 127.0.0.1:{port} --name", n) for n in (HOSTILE, "b", "c")]
     expect(page.locator("#timeline .counted").first).to_be_attached()
     expect(page.locator("#clients")).to_contain_text(HOSTILE)
-    assert page.locator("img").count() == 0 and page.locator("#clients .bar i").count() == 30
+    _, *partition = csv.reader((tmp_path / "run/partition.csv").read_text().splitlines())
+    held_classes = sum(count != "0" for row in partition for count in row[1:])
+    assert page.locator("img").count() == 0
+    assert page.locator("#clients .bar i").count() == held_classes > 20
 
     # The server is killed too, since only the last sixty rounds are shown and these are quick.
     clients[2].kill()
@@ -71,9 +75,10 @@ def test_the_page_shows_a_kill_and_a_rejoin_and_follows_a_restart(fedloom, tmp_p
     server.wait()
 
     expect(page.locator("#status")).to_contain_text(f"Finished {rounds} rounds")
-    row = page.locator("#timeline tbody tr").nth(shard)
-    assert "▲" in row.text_content().rpartition("✕")[2] and "✕" in row.text_content()
-    assert row.locator(".restart").count() == 1
+    killed, successor = (page.locator(f"#timeline [data-key='{shard} {name}']") for name in "cd")
+    assert "✕" in killed.text_content() and "▲" in successor.text_content()
+    assert successor.locator(".restart").count() == 1
+    assert killed.locator(".restart.counted, .restart ~ .counted").count() == 0
     accuracy = float(metrics(tmp_path / "run")[-1]["test_accuracy"])
     expect(page.locator("#metrics")).to_contain_text(f"{accuracy:.1%}")
     curve = page.locator("[data-column=test_accuracy]").get_attribute("points")
@@ -303,10 +308,10 @@ def test_custom_metrics_a_failed_preflight_check_and_an_early_stop_are_shown(
     assert page.locator("img").count() == 0
     assert list(headline(page).items())[:5] == [
         ("Rounds", "2 of 9"),
-        ("Loss (training)", "-1"),
-        ("AUC in round 1", "0.5"),
-        ("fid", "8"),
-        ("Rounds (training)", "-2"),
+        ("Loss (training)", "-1.000"),
+        ("AUC in round 1", "0.500"),
+        ("fid", "8.000"),
+        ("Rounds (training)", "-2.000"),
     ]
     titles = page.locator("#charts h2").all_text_contents()
     assert titles == ["Loss", "AUC", "fid", "Rounds", "Traffic in a round"]
@@ -314,7 +319,7 @@ def test_custom_metrics_a_failed_preflight_check_and_an_early_stop_are_shown(
     assert "NaN" not in page.locator("#charts").inner_html()
     expect(page.locator("#warnings")).to_contain_text("test_auc has no value in round 2")
     labels = page.locator("#timeline tbody th").all_text_contents()
-    assert len(labels) == 2 and any(label.endswith(": north") for label in labels)
+    assert len(labels) >= 2 and sum(label.endswith(": north") for label in labels) == 1
 
 
 @pytest.mark.slow
@@ -328,7 +333,7 @@ def test_a_table_run_is_shown_from_before_its_schema_to_its_comparison(fedloom, 
     port, settings = free_port(), "--clients 2 --rounds 2 --compare-alone --linger 0 --no-report"
     server = fedloom.start(f"server --target ill --solver sgd {settings} --port {port} --out run")
     page.goto(server.expect(r"Dashboard: (\S+)")[1])
-    expect(page.locator("#columns")).to_have_text("The sites are still to agree on them.")
+    expect(page.locator("#columns")).to_have_text("The sites have not agreed on them yet.")
     expect(page.locator("#comparison")).to_contain_text("no answer yet")
     for file, name in ("a.csv", HOSTILE), ("b.csv", "north"):
         fedloom.start(f"client 127.0.0.1:{port} --local-data {file} --name", name)
@@ -365,5 +370,6 @@ async def test_the_page_is_told_of_schema_warnings_and_of_why_it_has_no_rows(tmp
             federation.run.events.publish(event)
         state = page_state(view_of(federation.run), Timeline([]))
     assert state["columns"] == {"entries": [], "warnings": ["Warning: dose differs."]}
-    assert state["site_names"] == ["", "north", ""] and state["comparison"]["rows"] == []
+    assert view_of(federation.run).site_names == ["", "north", ""]
+    assert state["comparison"]["rows"] == []
     assert state["comparison"]["text"].startswith("Under secure aggregation only a site sees")

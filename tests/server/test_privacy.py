@@ -18,7 +18,8 @@ from fedloom.common.privacy.mechanisms import CentralDP
 from fedloom.common.settings import PrivacyTerms
 from fedloom.common.updates.weights import weights_of
 from fedloom.server.monitoring import status
-from fedloom.server.monitoring.dashboard.state import Timeline, page_state
+from fedloom.server.monitoring.dashboard.state import page_state
+from fedloom.server.monitoring.dashboard.timeline import Timeline
 from fedloom.server.monitoring.status import view_of
 from fedloom.server.storage.checkpoint import load_checkpoint
 from support import free_port, hashes, metrics
@@ -199,7 +200,7 @@ async def test_central_dp_shows_and_stores_nothing_of_the_clients(tmp_path):
         page = page_state(view_of(run), timeline)
     assert not snapshot.clients and snapshot.waiting_for == "clients to connect"
     assert not (page["clients"] or page["classes"] or page["totals"] or page["seconds_left"])
-    assert not any(r[k] for r in page["timeline"] for k in ("connected", "counted", "leave"))
+    assert not (page["timeline"]["rows"] or page["absent"] or page["shard_sizes"])
     assert page["points"][-1]["epsilon"] == page["epsilon"] > 0
 
     hidden = "train_loss participants dropped samples seconds bytes_up bytes_down client_drift"

@@ -1,17 +1,19 @@
-"""The live dashboard: a read-only web page, to which the server pushes the state of the run."""
+"""The live dashboard: a read-only web page that follows the state of the run."""
 
 import asyncio
 import json
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from ....common.invite import Address
 from ....common.settings import DashboardSettings
 from ...run import Run
 from ..status import view_of
 from .http_server import DashboardServer
-from .state import Timeline, page_state
+from .state import page_state
+from .timeline import Timeline
 
 REFRESH_SECONDS = 0.5
 RECONNECT_SECONDS = 2  # A page that has lost its server tries to reconnect once a second.
@@ -40,16 +42,12 @@ async def with_dashboard(
 async def _serve(run: Run, settings: DashboardSettings) -> None:
     """Publish the run's state until canceled. Any error becomes a warning event."""
     try:
-        timeline = Timeline(run.folder.event_log.read())
+        timeline = Timeline(run.folder.event_log.read(whole=True))
         run.events.listeners.append(timeline.on_event)
-        server = DashboardServer.start(settings.dashboard_host, settings.dashboard_port)
-        address = Address(settings.dashboard_host.strip("[]"), server.server_port)
-        if address.is_wildcard:
-            address = Address("127.0.0.1", address.port)
-        run.events.emit("dashboard", f"Dashboard: http://{address}", url=f"http://{address}")
+        server = _start_server(run, settings, timeline.last_address)
 
         def publish() -> None:
-            if server.viewers:
+            if server.is_watched:
                 server.publish(json.dumps(page_state(view_of(run), timeline), allow_nan=False))
 
         try:
@@ -64,3 +62,25 @@ async def _serve(run: Run, settings: DashboardSettings) -> None:
         cause = getattr(error, "strerror", None) or repr(error)
         text = f"There is no dashboard ({cause}). Training goes on."
         run.events.emit("warning", text, about="dashboard", cause=cause)
+
+
+def _start_server(
+    run: Run, settings: DashboardSettings, last: Mapping[str, Any]
+) -> DashboardServer:
+    """Start the HTTP server and announce its address. `last` is the last such announcement.
+
+    With the same settings, a restarted run returns to the port that it had, where open pages look.
+    """
+    host = settings.dashboard_host.strip("[]")
+    requested = str(Address(host, settings.dashboard_port))
+    last_port = urlsplit(last["url"]).port if last.get("requested") == requested else None
+    server = DashboardServer.start(host, settings.dashboard_port, last_port)
+    address = Address(host, server.server_port)
+    if address.is_wildcard:
+        address = Address("127.0.0.1", address.port)
+    url = f"http://{address}"
+    text = f"Dashboard: {url}"
+    if last_port not in (None, address.port):
+        text += f" (port {last_port} is now in use, so an open page needs this new address)"
+    run.events.emit("dashboard", text, url=url, requested=requested)
+    return server

@@ -1,4 +1,5 @@
-// Draw the line charts as SVG, with a tooltip for the round that the reader points at.
+// Draw the line charts as SVG. The reader picks a round with the mouse, a finger or the arrow keys,
+// and a tooltip shows its values.
 
 import { html, svg } from "./dom.js";
 
@@ -9,11 +10,16 @@ const PLOT_BOTTOM = 150;
 const PLOT_HEIGHT = 140;
 const SERIES_CLASSES = ["first", "second", "third", "fourth"];
 
-// Format a number with three significant digits.
-export function formatNumber(value) {
+// What the reader points at, and what is picked in the chart that has the keyboard focus. Each is
+// null, or a chart's key and a position `at` on its x axis.
+let pointed = null;
+let focused = null;
+const axes = new Map(); // By a chart's key, the end of its x axis and the positions of its points.
+
+// Format a number with at most three significant digits.
+export function formatNumber(value, options = { maximumSignificantDigits: 3 }) {
   const isExtreme = value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e6);
-  const notation = isExtreme ? "scientific" : "standard";
-  return value.toLocaleString("en", { maximumSignificantDigits: 3, notation });
+  return value.toLocaleString("en", { ...options, notation: isExtreme ? "scientific" : "standard" });
 }
 
 export const formatPercent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
@@ -23,30 +29,20 @@ export function formatBytes(size) {
   return `${formatNumber(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-// Return the specification of a metric's chart: its title, the function that formats its values,
-// and the legend's label for each column that may hold it. The preferred column comes first.
-export function metricChart(state, metric) {
-  const isPooled = state.pooled_metrics.includes(metric);
-  return {
-    title: state.metric_titles[state.metrics.indexOf(metric)],
-    format: state.percent_metrics.includes(metric) ? formatPercent : formatNumber,
-    labels: {
-      [`test_${metric}`]: "test set",
-      [`holdout_${metric}`]: isPooled ? "all holdouts pooled" : "clients' holdouts",
-      [`validation_${metric}`]: "validation",
-      [`train_${metric}`]: "training",
-    },
-  };
+// Format a tick of the y axis.
+function formatTick(value, unit) {
+  if (unit === "bytes") return formatBytes(value);
+  return unit === "share" ? formatPercent(value) : formatNumber(value);
 }
 
-const OTHER_CHARTS = [
-  {
-    title: "Traffic in a round",
-    format: formatBytes,
-    labels: { bytes_up: "to the server", bytes_down: "to the clients" },
-  },
-  { title: "Privacy spent", format: formatNumber, labels: { epsilon: "epsilon" } },
-];
+// Format a measured value, with as many digits as the terminal gives it.
+function formatValue(value, unit) {
+  if (unit === "bytes") return formatBytes(value);
+  if (unit === "share") return formatPercent(value, 1);
+  if (unit === "index") return value.toFixed(3);
+  const digits = Math.abs(value) < 1 ? 3 : 4;
+  return formatNumber(value, { minimumSignificantDigits: digits, maximumSignificantDigits: digits });
+}
 
 // Round a value up to 1, 2, 4, 6 or 8 times a power of ten, for the end of an axis.
 function roundUp(value) {
@@ -55,115 +51,177 @@ function roundUp(value) {
 }
 
 // Return the lower and the upper end of the y axis.
-function yRange(values, format) {
+function yRange(values, unit) {
   const lowest = Math.min(...values);
-  const highest = Math.max(...values, format === formatBytes ? 4 : 0);
+  const highest = Math.max(...values, unit === "bytes" ? 4 : 0);
   const bottom = lowest < 0 ? -roundUp(-lowest) : 0; // A user's loss may be negative.
-  if (format === formatPercent && highest <= 1) return [bottom, 1];
+  if (["share", "index"].includes(unit) && highest <= 1) return [bottom, 1];
   return [bottom, lowest < 0 && !highest ? 0 : roundUp(highest)];
 }
 
-// Return one chart as a section element, or an empty array if it has no data.
-function drawChart(state, pointer, { title, format, labels }) {
+// Return the grid lines and the labels of both axes.
+function drawAxes([bottom, top], unit, endLabel) {
+  const right = PLOT_LEFT + PLOT_WIDTH;
+  const grid = [0, 1, 2, 3, 4].flatMap((step) => {
+    const y = PLOT_BOTTOM - (PLOT_HEIGHT * step) / 4;
+    const label = formatTick(bottom + ((top - bottom) * step) / 4, unit);
+    return [
+      svg("line", { x1: PLOT_LEFT, x2: right, y1: y, y2: y }),
+      svg("text", { x: PLOT_LEFT - 6, y: y + 4, "text-anchor": "end" }, label),
+    ];
+  });
+  return [
+    ...grid,
+    svg("text", { x: PLOT_LEFT, y: 167 }, "0"),
+    svg("text", { x: right, y: 167, "text-anchor": "end" }, endLabel),
+  ];
+}
+
+// Return a chart's picture, with a tooltip and an invisible slider. The slider lets a keyboard or a
+// screen reader step through the points, which lie at `positions` on an x axis from 0 to `end`.
+// `describe` returns the lines of text for the point with an index.
+function drawPlot({ key, title, end, positions, describe }, shapes) {
+  axes.set(key, { end, positions });
+  const nearest = (choice) => {
+    if (choice?.key !== key) return null;
+    const distances = positions.map((position) => Math.abs(position - choice.at));
+    return distances.indexOf(Math.min(...distances));
+  };
+  const last = positions.length - 1;
+  const picked = nearest(focused) ?? last;
+  const slider = html("input", {
+    type: "range", min: 0, max: last, value: picked,
+    "aria-label": title, "aria-valuetext": describe(picked).join(", "),
+  });
+  const shown = nearest(pointed) ?? nearest(focused);
+  const cursor = [];
+  const tooltip = [];
+  if (shown !== null) {
+    const share = positions[shown] / end;
+    const x = PLOT_LEFT + PLOT_WIDTH * share;
+    const ends = { y1: PLOT_BOTTOM - PLOT_HEIGHT, y2: PLOT_BOTTOM };
+    cursor.push(svg("line", { class: "cursor", x1: x, x2: x, ...ends }));
+    const lines = describe(shown).map((text) => html("div", {}, text));
+    tooltip.push(html("div", { class: share < 0.5 ? "tooltip right" : "tooltip" }, lines));
+  }
+  const description = `${title}, ${describe(last).join(", ")}`;
+  return html(
+    "div", { class: "plot", "data-plot": key },
+    svg("svg", { viewBox: "0 0 360 172", role: "img", "aria-label": description }, shapes, cursor),
+    slider,
+    tooltip,
+  );
+}
+
+// Return one chart as a section element, or an empty array if it has no data. The fields of `chart`
+// are defined in curves.py.
+function drawChart(state, { key, title, explanation, unit, limit, series: columns }) {
   // Round 0 is the untrained model, which has caused no traffic.
-  const points = state.points.filter((point) => point.round || format !== formatBytes);
-  const series = Object.keys(labels)
-    .map((column) => [column, points.filter((point) => column in point)])
-    .filter(([, seriesPoints]) => seriesPoints.length);
-  if (!series.length) return [];
-  // The key is a column and not the title, which a user's metric may share with another chart.
-  const [key] = Object.keys(labels);
-  const values = series.flatMap(([column, seriesPoints]) => seriesPoints.map((p) => p[column]));
-  const [bottom, top] = yRange(values, format);
+  const points = state.points
+    .filter((point) => point.round || unit !== "bytes")
+    .filter((point) => columns.some(([column]) => column in point));
+  if (!points.length) return [];
+  const series = columns
+    .map(([column, label]) => ({ column, label, own: points.filter((point) => column in point) }))
+    .filter(({ own }) => own.length);
+  const values = series.flatMap(({ column, own }) => own.map((point) => point[column]));
+  const [bottom, top] = yRange(limit ? [...values, limit] : values, unit);
   // The x axis grows with the run, or a very long run would leave its curve in a corner.
-  const lastRound = Math.min(state.rounds, Math.max(50, roundUp(state.round)));
-  const x = (round) => PLOT_LEFT + (PLOT_WIDTH * round) / lastRound;
+  const end = Math.max(1, Math.min(state.rounds, Math.max(50, roundUp(state.round))));
+  const x = (round) => PLOT_LEFT + (PLOT_WIDTH * round) / end;
   const y = (value) =>
     PLOT_BOTTOM - PLOT_HEIGHT * Math.min(Math.max((value - bottom) / (top - bottom), 0), 1);
 
-  const shapes = [0, 1, 2, 3, 4].flatMap((step) => {
-    const value = bottom + ((top - bottom) * step) / 4;
-    return [
-      svg("line", { x1: x(0), x2: x(lastRound), y1: y(value), y2: y(value) }),
-      svg("text", { x: PLOT_LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, format(value)),
-    ];
-  });
-  shapes.push(
-    svg("text", { x: x(0), y: 167 }, "0"),
-    svg("text", { x: x(lastRound), y: 167, "text-anchor": "end" }, `round ${lastRound}`),
-  );
-  const legend = series.map(([column, seriesPoints], index) => {
+  const shapes = drawAxes([bottom, top], unit, `round ${end}`);
+  const legendItem = (className, label) => html("li", {}, html("i", { class: className }), label);
+  const legend = series.flatMap(({ column, label, own }, index) => {
     const style = { class: SERIES_CLASSES[index] };
+    const spread = `${column}_std`;
     // Return the curve's coordinates, shifted by this many standard deviations.
-    const curve = (shift) =>
-      seriesPoints.map((p) => `${x(p.round)},${y(p[column] + shift * (p[`${column}_std`] ?? 0))}`);
-    const last = seriesPoints.at(-1);
+    const curve = (shift) => own.map((p) => `${x(p.round)},${y(p[column] + shift * (p[spread] ?? 0))}`);
+    const last = own.at(-1);
     shapes.push(
       svg("polygon", { ...style, points: [...curve(1), ...curve(-1).reverse()].join(" ") }),
       svg("polyline", { ...style, points: curve(0).join(" "), "data-column": column }),
       svg("circle", { ...style, cx: x(last.round), cy: y(last[column]), r: index ? 2.5 : 4.5 }),
     );
-    const caveat = column === "epsilon" && state.dp_seeded ? ", seeded: no guarantee" : "";
-    return html("li", {}, html("i", style), labels[column] + caveat);
+    const band = legendItem(`band ${style.class}`, "standard deviation between clients");
+    return [legendItem(style.class, label), ...(own.some((p) => spread in p) ? [band] : [])];
   });
-
-  const drawnPoints = points.filter((point) => series.some(([column]) => column in point));
-  const describe = (point) => [
-    `round ${point.round}`,
-    ...series.filter(([c]) => c in point).map(([c]) => `${labels[c]}: ${format(point[c], 1)}`),
-  ];
-  const tooltip = [];
-  if (pointer?.key === key) {
-    const distance = (point) => Math.abs(x(point.round) - pointer.x);
-    const nearest = drawnPoints.reduce((a, b) => (distance(b) < distance(a) ? b : a));
-    const cursorX = x(nearest.round);
-    shapes.push(svg("line", { class: "cursor", x1: cursorX, x2: cursorX, y1: y(top), y2: y(bottom) }));
-    const classes = cursorX < PLOT_LEFT + PLOT_WIDTH / 2 ? "tooltip right" : "tooltip";
-    const lines = describe(nearest).map((text) => html("div", {}, text));
-    tooltip.push(html("div", { class: classes }, lines));
+  if (limit) {
+    shapes.push(svg("polyline", { class: "second", points: `${x(0)},${y(limit)} ${x(end)},${y(limit)}` }));
+    legend.push(legendItem("second", "limit"));
   }
-  const description = `${title}, ${describe(drawnPoints.at(-1)).join(", ")}`;
+
+  const describe = (index) => [
+    `round ${points[index].round}`,
+    ...series
+      .filter(({ column }) => column in points[index])
+      .map(({ column, label }) => `${label}: ${formatValue(points[index][column], unit)}`),
+  ];
+  const positions = points.map((point) => point.round);
   return html(
     "section", { "data-key": key },
     html("h2", {}, title),
-    svg("svg", { viewBox: "0 0 360 172", role: "img", "aria-label": description }, shapes),
+    drawPlot({ key, title, end, positions, describe }, shapes),
     html("ul", { class: "legend" }, legend),
-    tooltip,
+    html("p", { class: "explanation" }, explanation),
   );
 }
 
 // Return the picture of a survival curve and its interval, from the rows of survival.csv.
 export function survivalChart(rows, timeName) {
-  const last = rows.at(-1);
-  const x = (time) => PLOT_LEFT + (PLOT_WIDTH * time) / last.time;
+  const end = rows.at(-1).time;
+  const x = (time) => PLOT_LEFT + (PLOT_WIDTH * time) / end;
   const y = (share) => PLOT_BOTTOM - PLOT_HEIGHT * share;
   const curve = (column) => [`${x(0)},${y(1)}`, ...rows.map((r) => `${x(r.time)},${y(r[column])}`)];
-  const end = `${timeName} ${last.time}`;
-  const description = `Survival falls to ${formatPercent(last.survival)} at ${end}`;
-  return svg(
-    "svg", { viewBox: "0 0 360 172", role: "img", "aria-label": description },
-    [0, 0.25, 0.5, 0.75, 1].flatMap((share) => [
-      svg("line", { x1: x(0), x2: x(last.time), y1: y(share), y2: y(share) }),
-      svg("text", { x: PLOT_LEFT - 6, y: y(share) + 4, "text-anchor": "end" }, formatPercent(share)),
-    ]),
-    svg("text", { x: x(0), y: 167 }, "0"),
-    svg("text", { x: x(last.time), y: 167, "text-anchor": "end" }, end),
+  const describe = (index) => {
+    const { time, survival, low, high } = rows[index];
+    return [
+      `${timeName} ${time}`,
+      `survival: ${formatPercent(survival, 1)}`,
+      `95% interval: ${formatPercent(low, 1)} to ${formatPercent(high, 1)}`,
+    ];
+  };
+  const positions = rows.map((row) => row.time);
+  return drawPlot({ key: "survival", title: "Survival", end, positions, describe }, [
+    ...drawAxes([0, 1], "share", `${timeName} ${end}`),
     svg("polygon", { class: "first", points: [...curve("high"), ...curve("low").reverse()].join(" ") }),
     svg("polyline", { class: "first", points: curve("survival").join(" ") }),
-  );
+  ]);
 }
 
 // Return the elements of all the charts that have data.
-export function drawCharts(state, pointer) {
-  const charts = [...state.metrics.map((metric) => metricChart(state, metric)), ...OTHER_CHARTS];
-  return charts.flatMap((chart) => drawChart(state, pointer, chart));
-}
+export const drawCharts = (state) => state.charts.flatMap((chart) => drawChart(state, chart));
 
-// Return the key of the chart under a mouse or finger and the x position in SVG units, or null.
-export function pointerPosition(event) {
-  const picture = event.target.closest("svg");
-  if (!picture) return null;
-  const point = new DOMPoint(event.clientX, event.clientY);
-  const { x } = point.matrixTransform(picture.getScreenCTM().inverse());
-  return { key: picture.parentNode.dataset.key, x };
+// Track which point the reader picks in the charts inside `container`, and call `redraw` each time.
+export function trackSelection(container, redraw) {
+  const keyOf = (event) => event.target.closest(".plot")?.dataset.plot;
+  for (const type of ["pointermove", "pointerdown", "pointerleave"]) {
+    container.addEventListener(type, (event) => {
+      // Lifting a finger fires pointerleave, but only then can the reader see the tooltip.
+      if (type === "pointerleave" && event.pointerType === "touch") return;
+      const picture = event.target.closest("svg");
+      if (!picture && !pointed) return;
+      pointed = null;
+      if (picture) {
+        const key = keyOf(event);
+        const screenPoint = new DOMPoint(event.clientX, event.clientY);
+        const { x } = screenPoint.matrixTransform(picture.getScreenCTM().inverse());
+        pointed = { key, at: (axes.get(key).end * (x - PLOT_LEFT)) / PLOT_WIDTH };
+      }
+      redraw();
+    });
+  }
+  // A focused slider stays on its point, or a screen reader would announce every new round.
+  for (const type of ["focusin", "input", "focusout"]) {
+    container.addEventListener(type, (event) => {
+      const key = keyOf(event);
+      if (!key) return;
+      pointed = null;
+      focused = type === "focusout" ? null : { key, at: axes.get(key).positions[event.target.value] };
+      // Removing a chart fires focusout in the middle of an update, which must finish first.
+      queueMicrotask(redraw);
+    });
+  }
 }

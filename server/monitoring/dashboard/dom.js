@@ -47,7 +47,15 @@ function copyInto(target, source) {
     if (name === "style") target.style.cssText = value;
     else if (target.getAttribute(name) !== value) target.setAttribute(name, value);
   }
+  // Once the reader has moved a slider, it no longer follows its attribute.
+  if (target instanceof HTMLInputElement) target.value = source.value;
   setChildren(target, [...source.childNodes]);
+}
+
+// Show an element with this text, or hide it if the text is empty.
+export function showText(node, text) {
+  node.hidden = !text;
+  setText(node, text || "");
 }
 
 // Set an element's text, without touching the element if the text is unchanged.

@@ -1,21 +1,23 @@
-// Draw each state that the server pushes, and tell the reader when the server stops answering.
+// Draw each state of the run, and tell the reader when its server stops answering.
 // The fields of a state are defined by page_state in state.py.
 
-import { drawCharts, formatBytes, formatNumber, metricChart, pointerPosition } from "./charts.js";
-import { html, setChildren, setText } from "./dom.js";
+import { drawCharts, formatBytes, formatNumber, trackSelection } from "./charts.js";
+import { followServer } from "./connection.js";
+import { html, setChildren, setText, showText } from "./dom.js";
 import {
-  classSwatch, clientRows, columnList, hasClasses, paragraphs, resultTable, siteComparison,
-  timelineTable,
+  classLegend, clientRows, columnList, paragraphs, resultTable, siteComparison, timelineTable,
 } from "./tables.js";
 
-const TIMEOUT_MS = 5000; // A running server sends a message twice a second.
-const DISCONNECTED = "The server is not answering. This page goes on when it is back.";
+const DISCONNECTED = "The server is not answering.";
+const DISCONNECTED_ADVICE =
+  "This page reconnects if the server returns at this address. If the server has stopped, run the " +
+  'same command to resume. If it is running, open the address that it printed after "Dashboard:".';
 
 const $ = (id) => document.getElementById(id);
 
-let state = null; // The last state that the server sent.
+let state = null; // The last state of the run that this page shows.
 let isDisconnected = false;
-let pointer = null; // The chart and the position that the reader points at.
+let otherRun = null; // The name of another run that now answers at this address.
 
 function formatDuration(seconds) {
   if (seconds < 120) return `${Math.round(seconds)} s`;
@@ -23,26 +25,17 @@ function formatDuration(seconds) {
   return `${formatNumber(seconds / 3600)} h`;
 }
 
-// Return a metric's label, its latest value and its column. The label says so if the value is from
-// training, from validation or from an earlier round.
-function latestValue(metric) {
-  const { title, format, labels } = metricChart(state, metric);
-  const column = Object.keys(labels).find((name) => state.points.some((point) => name in point));
-  const point = state.points.findLast((candidate) => column in candidate);
-  const source = { train: " (training)", validation: " (validation)" }[column.split("_")[0]] ?? "";
-  const round = point.round === state.round ? "" : ` in round ${point.round}`;
-  return [title + source + round, format(point[column], 1), column];
-}
-
 // Return the large numbers at the top of the page. Those that describe the present moment are
 // shown only if `isLive`, which means that the run is known to be going on.
 function headlineMetrics(isLive) {
   const { bytes_up: received, bytes_down: sent } = state.totals;
-  const epsilonLabel = state.dp_seeded ? "Epsilon (no guarantee)" : "Epsilon";
+  const { budget } = state;
   return [
     ["Rounds", `${state.round} of ${state.rounds}`],
-    ...state.metrics.map(latestValue),
-    [epsilonLabel, state.epsilon != null && formatNumber(state.epsilon)],
+    ...state.latest.map(({ label, value, column }) => [label, value, column]),
+    [budget?.label, budget?.spent],
+    ["Epsilon limit", budget?.limit],
+    ["Delta", budget?.delta],
     ["Staleness in the last round", state.staleness != null && state.staleness.toFixed(1)],
     ["Clients", isLive && !state.withheld && `${state.connected} of ${state.shards}`],
     ["Time left", isLive && state.seconds_left && formatDuration(state.seconds_left)],
@@ -70,17 +63,10 @@ function logItem({ id, time, kind, text }) {
 
 // Return a sentence that says where the run's files are, or "" while the run is going on.
 function describeFolder() {
-  if (!state.finished) {
-    return state.failure ? `The run's folder on the server is ${state.folder}.` : "";
-  }
-  const files = [
-    "model.safetensors",
-    state.writes_report && "report.html",
-    state.comparison?.rows.length && "sites.csv",
-    ...state.tables.map(({ file }) => file),
-    state.columns && "schema.toml",
-  ].filter(Boolean);
-  return `The results are on the server, in ${state.folder}: ${files.join(", ")} and metrics.csv.`;
+  if (!state.finished && !state.failure) return "";
+  if (!state.files.length) return `The run's folder on the server is ${state.folder}.`;
+  const files = new Intl.ListFormat("en-GB").format(state.files);
+  return `The results are on the server, in ${state.folder}: ${files}.`;
 }
 
 function describePhase() {
@@ -95,8 +81,17 @@ function updateStatus() {
   const ending = failure || state?.result || (isDisconnected && DISCONNECTED);
   $("status").className = failure || (isDisconnected && !state?.result) ? "error" : "";
   setText($("status"), ending || `Waiting for ${state.waiting_for}.`);
+  let advice = ending === DISCONNECTED ? DISCONNECTED_ADVICE : "";
+  if (otherRun !== null) {
+    advice = `Another run, ${otherRun}, now has this address. This page still shows ${state.run}. `;
+    advice += "Reload it to see the other run.";
+    if (ending === DISCONNECTED) {
+      advice += ` If ${state.run} has restarted, open the address that it printed after "Dashboard:".`;
+    }
+  }
+  showText($("advice"), advice);
   // A screen reader announces only a change of phase, and not every round.
-  setText($("announcement"), ending || describePhase());
+  setText($("announcement"), `${ending || describePhase()} ${advice}`.trim());
   return !ending;
 }
 
@@ -108,26 +103,25 @@ function updateHeader(isLive) {
   if (document.title !== title) document.title = title;
   setText($("run"), state.run);
   setText($("introduction"), state.introduction);
-  setText($("results"), describeFolder());
-  $("results").hidden = !$("results").textContent;
-  $("progress").value = state.round / state.rounds;
+  showText($("results"), describeFolder());
+  showText($("attack"), state.attack?.text);
+  $("progress").value = state.round / (state.rounds || 1);
   setChildren($("metrics"), headlineMetrics(isLive));
   setChildren($("warnings"), paragraphs(state.warnings, "warning"));
 }
 
 function updateCharts() {
-  if (state) setChildren($("charts"), drawCharts(state, pointer));
+  if (!state) return;
+  setChildren($("charts"), drawCharts(state));
+  setChildren($("tables"), state.tables.map((table) => resultTable(table, state.survival)));
 }
 
 function updateClients(isLive) {
   $("withheld").hidden = !state.withheld;
   $("clients-section").hidden = $("timeline-section").hidden = Boolean(state.withheld);
   setChildren($("clients"), clientRows(state, isLive));
-  $("classes").hidden = !hasClasses(state);
-  const legend = state.classes
-    .slice(0, 20)
-    .map(({ name }, index) => html("li", {}, classSwatch(index, name), name));
-  setChildren($("classes"), legend);
+  setChildren($("classes"), classLegend(state));
+  setChildren($("departures"), paragraphs(state.departures, "warning"));
   // The timeline follows the newest round, unless the reader has scrolled back.
   const scroller = $("timeline").parentNode;
   const isAtEnd = scroller.scrollLeft + scroller.clientWidth >= scroller.scrollWidth - 5;
@@ -143,52 +137,30 @@ function updatePage() {
   setText($("never-counted-title"), state.finished ? "Never counted" : "Not counted so far");
   setChildren($("never-counted"), neverCountedItems());
   $("tables").hidden = !state.tables.length;
-  setChildren($("tables"), state.tables.map((table) => resultTable(table, state.survival)));
   $("comparison-section").hidden = !state.comparison;
   if (state.comparison) setChildren($("comparison"), siteComparison(state.comparison));
   $("columns-section").hidden = !state.columns;
   if (state.columns) setChildren($("columns"), columnList(state.columns));
   updateCharts();
   const omitted = state.omitted_metrics;
-  $("omitted-metrics").hidden = !omitted;
-  setText($("omitted-metrics"), `Further figures are in metrics.csv: ${omitted} more.`);
+  showText($("omitted-metrics"), omitted && `Further metrics are in metrics.csv: ${omitted} more.`);
   updateClients(isLive);
   setChildren($("log"), state.log.map(logItem).reverse());
 }
 
-// Open the stream of states, and reopen it whenever it fails. A killed server closes the stream,
-// but a frozen server or a cut network only goes silent, so there is a timeout too.
-function connect() {
-  const source = new EventSource("state");
-  let timer;
-  function reconnect() {
-    clearTimeout(timer);
-    source.close();
-    setTimeout(connect, 1000);
-    isDisconnected = true;
-    updatePage();
-  }
-  function resetTimeout() {
-    clearTimeout(timer);
-    timer = setTimeout(reconnect, TIMEOUT_MS);
-  }
-  source.onerror = reconnect;
-  source.addEventListener("alive", resetTimeout);
-  source.onmessage = (message) => {
-    resetTimeout();
-    state = JSON.parse(message.data);
-    isDisconnected = false;
-    updatePage();
-  };
-  resetTimeout();
+// Show a new state, unless it is that of another run which has taken this run's address.
+function onState(next) {
+  isDisconnected = Boolean(state) && next.run_key !== state.run_key;
+  otherRun = isDisconnected ? next.run : null;
+  if (!isDisconnected) state = next;
+  updatePage();
 }
 
-for (const type of ["pointermove", "pointerdown", "pointerleave"]) {
-  $("charts").addEventListener(type, (event) => {
-    // Lifting a finger fires pointerleave, but only then can the reader see the tooltip.
-    if (type === "pointerleave" && event.pointerType === "touch") return;
-    pointer = pointerPosition(event);
-    updateCharts();
-  });
+function onFailure() {
+  isDisconnected = true;
+  otherRun = null;
+  updatePage();
 }
-connect();
+
+trackSelection(document.querySelector("main"), updateCharts);
+followServer(onState, onFailure);

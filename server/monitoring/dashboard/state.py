@@ -3,86 +3,19 @@
 Its size is bounded, however many rounds and clients the run has.
 """
 
-import itertools
-import math
-from collections import deque
-from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ....common.comparison import PERCENT_METRICS
-from ....common.deciding_metric import DecidingMetric
-from ....common.events import Event
-from ....common.job import Row
+from ....common.privacy.mechanisms import privacy_of
+from ....common.privacy.small_counts import WITHHELD_CLASS
 from ....common.text import sanitize
 from ...coordination.participation_record import MAX_SHARDS_SHOWN
-from ...evaluation.scores import (
-    STANDARD_METRICS,
-    columns_by_metric,
-    coverage_note,
-    extra_metrics,
-    has_value,
-    last_scored_row,
-    metric_title,
-)
-from ..view import MAX_SCHEMA_WARNINGS, OUTLIER_DISTANCE, RunView, describe_schema
+from ..view import MAX_SCHEMA_WARNINGS, RunView, describe_schema
+from .curves import curves
+from .timeline import Timeline
 
-MAX_POINTS = 400
 MAX_CLASSES = 100
-MAX_TIMELINE_ROUNDS = 60
-MAX_LOG_LINES = 30
-OTHER_PLOTTED_COLUMNS = ("round", "epsilon", "bytes_up", "bytes_down")  # Besides the metrics.
-UNLOGGED_EVENTS = ("round", "waiting", "dashboard", "table")
-
-
-class Timeline:
-    """The latest events of a run: what each shard did in each round, and the lines of the log."""
-
-    def __init__(self, earlier: Iterable[Event]) -> None:
-        """Start the dashboard's timeline from `earlier`, the events logged before a restart."""
-        # The last entry is the round in progress.
-        self.rounds: deque[dict[str, Any]] = deque(maxlen=MAX_TIMELINE_ROUNDS)
-        self.log: deque[dict[str, Any]] = deque(maxlen=MAX_LOG_LINES)
-        self._connected: set[int] = set()
-        self._line_ids = itertools.count()  # They let the page recognize a line that it has.
-        self._begin_round(1)
-        for event in earlier:
-            self.on_event(event)
-
-    def on_event(self, event: Event) -> None:
-        """Add an event to the round in progress and to the log."""
-        current = self.rounds[-1]
-        fields = event.fields
-        shard = fields.get("shard", -1)
-        if event.kind == "round" and (number := fields.get("round")):
-            outliers = (
-                s for s, distance in fields.get("distances", ()) if distance > OUTLIER_DISTANCE
-            )
-            current["round"] = number
-            current["counted"] = [s for s in fields.get("shards", ()) if s < MAX_SHARDS_SHOWN]
-            current["far"] = [s for s in outliers if s < MAX_SHARDS_SHOWN]
-            self._begin_round(number + 1)
-        elif event.kind == "resume":
-            self._connected.clear()
-            current |= {"restart": True, "connected": []}
-        elif event.kind in ("join", "leave", "refusal") and shard in range(MAX_SHARDS_SHOWN):
-            current[event.kind] = sorted({*current[event.kind], shard})
-            if event.kind == "join":
-                self._connected.add(shard)
-            elif event.kind == "leave":
-                self._connected.discard(shard)
-            current["connected"] = sorted(self._connected)
-        if event.kind not in UNLOGGED_EVENTS:
-            line_id = next(self._line_ids)
-            self.log.append(
-                {"id": line_id, "time": event.time, "kind": event.kind, "text": event.text}
-            )
-
-    def _begin_round(self, number: int) -> None:
-        marks: dict[str, list[int]] = {
-            mark: [] for mark in ("counted", "join", "leave", "refusal", "far")
-        }
-        self.rounds.append({"round": number, "connected": sorted(self._connected), **marks})
+MAX_WARNINGS = 30
 
 
 def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
@@ -90,27 +23,28 @@ def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
     live = view.live
     assert live, "the dashboard shows only live runs"
     rows = view.rows
-    is_finished = live.snapshot.finished
     never_counted = list(view.never_counted.items())
-    classes = list(view.counts.items())[:MAX_CLASSES]
     columns = {
         "entries": describe_schema(view.schema) if view.schema else [],
         "warnings": list(view.events.schema_warnings)[:MAX_SCHEMA_WARNINGS],
     }
     return {
         **_progress(asdict(live.snapshot)),
-        **_curves(rows, view.experiment.schedule.eval_every, view.metric),
+        **curves(view),
+        **_shard_contents(view),
+        "run_key": live.run_key,
         "introduction": live.introduction,
-        "result": view.describe_result(with_planned_rounds=True) if is_finished else "",
+        "result": view.describe_result(with_planned_rounds=True) if live.snapshot.finished else "",
         "failure": view.events.error or "",
         "lacks_clients": live.lacks_clients,
         "is_trained": live.is_trained,
         "folder": str(view.folder.resolve()),
-        "writes_report": live.writes_report,
-        "pooled_metrics": live.pooled_metrics,
+        "files": live.result_files,
         "staleness": rows[-1].get("staleness") if rows else None,
-        "dp_seeded": view.experiment.privacy.dp_seeded,
-        "warnings": list(view.events.score_warnings.values())[:MAX_LOG_LINES],
+        "budget": _privacy_budget(view),
+        "attack": _attack(view),
+        "warnings": list(view.events.score_warnings.values())[:MAX_WARNINGS],
+        "departures": [departure.describe() for departure in live.snapshot.departures],
         "never_counted": never_counted[:MAX_SHARDS_SHOWN],
         "omitted_never_counted": max(len(never_counted) - MAX_SHARDS_SHOWN, 0),
         "totals": {
@@ -118,15 +52,12 @@ def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
             for column in ("bytes_up", "bytes_down")
             if rows and column in rows[0]
         },
-        "site_names": [sanitize(name, 64) for name in view.site_names[:MAX_SHARDS_SHOWN]],
-        "classes": [{"name": name, "counts": row[:MAX_SHARDS_SHOWN]} for name, row in classes],
         "columns": columns if view.experiment.is_table else None,
         "tables": [asdict(table) for table in view.tables.values()],
         "survival": view.results.get("survival.csv", []),
         "comparison": asdict(view.site_comparison) if view.site_comparison else None,
-        # A finished run has no round in progress.
-        "timeline": list(timeline.rounds)[: -1 if is_finished else None],
-        "log": list(timeline.log),
+        "timeline": timeline.table(view),
+        "log": timeline.log(view),
     }
 
 
@@ -138,42 +69,53 @@ def _progress(snapshot: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in snapshot.items() if name != "test_accuracy"} | {
         "connected": sum(client["shard"] is not None for client in clients),
         "clients": shown[: 2 * MAX_SHARDS_SHOWN],
+        "absent": snapshot["absent"][:MAX_SHARDS_SHOWN],
         "shards_shown": min(snapshot["shards"], MAX_SHARDS_SHOWN),
     }
 
 
-def _curves(
-    rows: Sequence[Row], eval_every: int, deciding: DecidingMetric | None
-) -> dict[str, Any]:
-    """Return the dashboard's metric curves, with the metric that picks the best round first.
-
-    Long curves are reduced to fewer points.
-    """
-    # Every round has epsilon and traffic, but only some have scores, so both sets are thinned.
-    thinned = {row["round"]: row for row in (*_thin_out(rows), *_thin_out(rows[::eval_every]))}
-    points = [row for _, row in sorted(thinned.items())]
-    available = columns_by_metric(points, deciding)
-    metrics = [name for name in STANDARD_METRICS if name in available] + extra_metrics(available)
-    if deciding:
-        metrics.sort(key=lambda name: name != deciding.name)
-    last = last_scored_row(rows)
-    columns = [
-        *OTHER_PLOTTED_COLUMNS,
-        *(column for metric in metrics for column in available[metric]),
-        *(f"holdout_{metric}_std" for metric in metrics),
-    ]
+def _shard_contents(view: RunView) -> dict[str, Any]:
+    """Return the names, sizes and class counts of the shards, as far as the server knows them."""
+    assert view.live
+    classes = [(name, row) for name, row in view.counts.items() if name != WITHHELD_CLASS]
+    has_classes = len(classes) > 1  # Data without classes has one entry, which counts all samples.
+    if not (has_classes and any(any(row) for _, row in classes)):
+        classes = []
     return {
-        "metrics": metrics,
-        "metric_titles": [
-            metric_title(metric) + coverage_note(last, available[metric][0]) for metric in metrics
+        "has_sites": view.has_sites,
+        "site_names": [sanitize(name) for name in view.given_site_names[:MAX_SHARDS_SHOWN]],
+        "shard_sizes": view.live.shard_sizes[:MAX_SHARDS_SHOWN],
+        "sizes_withheld": not privacy_of(view.experiment).sends_size,
+        "has_classes": has_classes,
+        "classes": [
+            {"name": name, "counts": row[:MAX_SHARDS_SHOWN]} for name, row in classes[:MAX_CLASSES]
         ],
-        "percent_metrics": PERCENT_METRICS,
-        "omitted_metrics": len(available) - len(metrics),
-        "points": [{c: row[c] for c in columns if has_value(row, c)} for row in points],
     }
 
 
-def _thin_out(rows: Sequence[Row]) -> Sequence[Row]:
-    """Return the metrics of at most MAX_POINTS evenly spaced rounds, ending with the last."""
-    step = max(math.ceil(len(rows) / MAX_POINTS), 1)
-    return rows[::-step]
+def _privacy_budget(view: RunView) -> dict[str, Any] | None:
+    """Return the epsilon spent, its limit and delta, or None without differential privacy."""
+    privacy = privacy_of(view.experiment)
+    if not (privacy.adds_noise and privacy.may_show("epsilon", "status")):
+        return None
+    settings = privacy.settings
+    return {
+        "label": "Epsilon (no guarantee)" if settings.dp_seeded else "Epsilon spent",
+        "spent": f"{view.snapshot.epsilon or 0:,.3f}",
+        "limit": f"{settings.dp_epsilon:g}" if settings.dp_epsilon else "none",
+        "delta": f"{settings.dp_delta:g}",
+    }
+
+
+def _attack(view: RunView) -> dict[str, Any] | None:
+    """Return the notice of a simulated attack and the number of attackers, or None without one."""
+    attack = view.experiment.attack
+    if attack.attack == "none":
+        return None
+    who = f"shards 0 to {attack.attackers - 1}" if attack.attackers > 1 else "shard 0"
+    aggregator = view.experiment.aggregation.aggregator
+    return {
+        "attackers": attack.attackers,
+        "text": f"This run simulates the attack {attack.attack} by {who}. The aggregator is "
+        f"{aggregator}.",
+    }

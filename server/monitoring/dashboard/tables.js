@@ -5,7 +5,14 @@ import { formatPercent, survivalChart } from "./charts.js";
 import { html } from "./dom.js";
 
 const PALETTE = "4e79a7 f28e2b e15759 76b7b2 59a14f edc948 b07aa1 ff9da7 9c755f bab0ac".split(" ");
-const TIMELINE_SYMBOLS = { leave: "✕", join: "▲", refusal: "!", far: "◆" };
+const TIMELINE_MARKS = {
+  connected: { symbol: "", words: "connected" },
+  counted: { symbol: "", words: "update counted" },
+  leave: { symbol: "✕", words: "left" },
+  join: { symbol: "▲", words: "joined" },
+  refusal: { symbol: "!", words: "reply refused" },
+  far: { symbol: "◆", words: "update far from the others" },
+};
 
 const range = (length) => Array.from({ length }, (_, index) => index);
 const headerRow = (names) => html("tr", {}, names.map((name) => html("th", {}, name)));
@@ -16,80 +23,123 @@ export const paragraphs = (texts, className) =>
   texts.filter(Boolean).map((text) => html("p", { class: className }, text));
 
 // Return a small box in the color of the class with this index.
-export function classSwatch(index, title) {
+function classSwatch(index, title) {
   const node = html("i", { title });
   node.style.background = PALETTE[index] ? `#${PALETTE[index]}` : `hsl(${index * 137} 50% 55%)`;
   return node;
 }
 
-// Data without classes has a single entry, which counts all samples.
-export const hasClasses = (state) => state.classes.length > 1;
+const holderOf = (state, shard) =>
+  [...state.clients, ...state.absent].find((client) => client.shard === shard);
+
+// Return how many samples a shard's client trains on, or 0 if that is withheld or not yet known.
+const samplesOf = (state, shard) => holderOf(state, shard)?.samples || state.shard_sizes[shard] || 0;
+
+// Return the name, index and count of each class that a shard is known to have.
+const classesOf = (state, shard) =>
+  state.classes
+    .map(({ name, counts }, index) => ({ name, index, count: counts[shard] }))
+    .filter(({ count }) => count);
+
+const withholdsClasses = (state, shard) =>
+  state.has_classes && samplesOf(state, shard) > 0 && !classesOf(state, shard).length;
+
+// Return the legend of the bars that show each shard's classes.
+export function classLegend(state) {
+  const items = state.classes
+    .slice(0, 20)
+    .map(({ name }, index) => html("li", {}, classSwatch(index, name), name));
+  if (range(state.shards_shown).some((shard) => withholdsClasses(state, shard))) {
+    items.push(html("li", {}, html("i", { class: "withheld" }), "class counts withheld"));
+  }
+  return items;
+}
+
+// Return a bar whose length shows a shard's samples, divided by class if the classes are known.
+function sizeBar(state, shard, largest) {
+  const samples = samplesOf(state, shard);
+  if (!samples) return [];
+  const classes = classesOf(state, shard);
+  const describe = ({ name, count }) => `${name}: ${count}`;
+  let label = classes.map(describe).join(", ") || `${samples} samples`;
+  const segments = classes.map((each) => {
+    const segment = classSwatch(each.index, describe(each));
+    segment.style.flexGrow = each.count;
+    return segment;
+  });
+  const isWithheld = withholdsClasses(state, shard);
+  if (isWithheld) label = "class counts withheld";
+  const attributes = { class: isWithheld ? "bar withheld" : "bar", role: "img", "aria-label": label };
+  const bar = html("div", attributes, segments);
+  bar.style.width = `${(100 * samples) / largest}%`;
+  return bar;
+}
+
+// Return a client's name, after that of its site if the server has all the sites' data.
+function clientName(state, shard, name) {
+  const text = [...new Set([state.site_names[shard], name])].filter(Boolean).join(" · ");
+  const isAttacker = shard !== null && shard < state.attack?.attackers;
+  return isAttacker ? [text, " ", html("span", { class: "attacker" }, "attacker")] : [text];
+}
 
 // Return a row for each shard, and for each client that waits for a shard. A client's activity is
 // shown only if `isLive`, which means that the run is known to be going on.
 export function clientRows(state, isLive) {
-  const size = (shard) => state.classes.reduce((sum, { counts }) => sum + counts[shard], 0);
-  const largest = Math.max(1, ...range(state.shards_shown).map(size));
+  const largest = Math.max(1, ...range(state.shards_shown).map((shard) => samplesOf(state, shard)));
   const row = (shard, client) => {
     const isBusy = ["training", "evaluating", "uploading"].includes(client?.state);
-    const progress = isBusy ? ` ${formatPercent(client.done)}` : "";
+    // A client that withholds its size reports no progress either.
+    const progress = isBusy && !state.sizes_withheld ? ` ${formatPercent(client.done)}` : "";
     const activity = client ? client.state + progress : "no client";
-    const segments = state.classes.map(({ name, counts }, index) => {
-      const segment = classSwatch(index, `${name}: ${counts[shard] ?? 0}`);
-      segment.style.width = `${(100 * (counts[shard] ?? 0)) / largest}%`;
-      return segment;
-    });
-    const names = [...new Set([state.site_names[shard], client?.name])].filter(Boolean).join(" · ");
     const checkMark = client?.vouched
-      ? html("span", { class: "vouched", title: "Vouched for by an invite of its own" }, "✓ ")
+      ? html("span", { class: "vouched", title: "Joined with an invite of its own" }, "✓ ")
       : "";
+    const samples = shard === null ? 0 : samplesOf(state, shard);
+    const unknown = client && shard !== null && state.sizes_withheld ? "withheld" : "";
     return html(
       "tr", {},
       html("td", {}, shard ?? ""),
-      html("td", { title: client ? `${names}, pid ${client.pid}` : names }, checkMark, names),
+      html("td", client?.pid ? { title: `pid ${client.pid}` } : {}, checkMark, clientName(state, shard, client?.name)),
       isLive
-        ? html("td", { class: client?.state ?? "no-client" }, activity)
+        ? html("td", { class: client?.state ?? "absent" }, activity)
         : html("td", { class: "unknown" }, state.finished || state.failure ? "" : "unknown"),
-      html("td", {}, (client?.samples || size(shard) || "").toLocaleString("en")),
-      html("td", {}, html("div", { class: "bar" }, segments)),
+      html("td", {}, samples ? samples.toLocaleString("en") : unknown),
+      html("td", {}, shard === null ? [] : sizeBar(state, shard, largest)),
     );
   };
-  const nameHeader = state.site_names.length ? "site" : "client";
-  const barHeader = hasClasses(state) ? "classes" : "size";
+  const nameHeader = state.has_sites ? "site" : "client";
+  const barHeader = state.has_classes ? "classes" : "size";
   const omitted = state.shards - state.shards_shown;
   return [
-    headerRow(["shard", nameHeader, "state", "samples", barHeader]),
-    ...range(state.shards_shown).map((s) => row(s, state.clients.find((c) => c.shard === s))),
+    headerRow(["shard", nameHeader, "state", "training samples", barHeader]),
+    ...range(state.shards_shown).map((shard) => row(shard, holderOf(state, shard))),
     ...state.clients.filter((client) => client.shard === null).map((client) => row(null, client)),
     ...(omitted ? [html("tr", {}, html("td", { colspan: 5 }, `and ${omitted} more shards`))] : []),
   ];
 }
 
-// Return the head and the body of the timeline: a row for each shard, a column for each round.
+// Return the head and the body of the timeline: a column for each round, and a row for each client
+// that has held a shard.
 export function timelineTable(state) {
-  const cell = (round, shard) => {
-    const marks = ["connected", "counted", "join", "refusal", "leave", "far"].filter((mark) =>
-      round[mark].includes(shard),
-    );
-    const symbols = Object.entries(TIMELINE_SYMBOLS)
-      .filter(([mark]) => marks.includes(mark))
-      .map(([, symbol]) => symbol);
-    const title = `round ${round.round}, shard ${shard}: ${marks.join(", ") || "no client"}`;
-    return html("td", { class: [...marks, round.restart ? "restart" : ""].join(" "), title }, symbols);
+  const { rounds, rows } = state.timeline;
+  const cell = (text, index) => {
+    const { round, restart } = rounds[index];
+    const marks = Object.keys(TIMELINE_MARKS).filter((mark) => text.split(" ").includes(mark));
+    const symbols = marks.map((mark) => TIMELINE_MARKS[mark].symbol).join("");
+    const words = marks.map((mark) => TIMELINE_MARKS[mark].words).join(", ") || "not connected";
+    const title = `round ${round}: ${words}${restart ? ", server restarted" : ""}`;
+    return html("td", { class: restart ? `${text} restart` : text, title, "aria-label": title }, symbols);
   };
   const roundLabel = ({ round }) => html("th", {}, round === 1 || round % 5 === 0 ? round : "");
-  const row = (shard) => {
-    const label = state.site_names[shard] ? `${shard}: ${state.site_names[shard]}` : shard;
-    return html("tr", {}, html("th", {}, label), state.timeline.map((round) => cell(round, shard)));
-  };
-  const colspan = state.timeline.length || 1;
-  return [
+  const row = ({ shard, name, cells }) =>
     html(
-      "thead", {},
-      html("tr", {}, html("th", {}), html("th", { colspan }, html("span", {}, "round"))),
-      html("tr", {}, html("th", {}, "shard"), state.timeline.map(roundLabel)),
-    ),
-    html("tbody", {}, range(state.shards_shown).map(row)),
+      "tr", { "data-key": `${shard} ${name}` },
+      html("th", { scope: "row" }, html("div", {}, name ? `${shard}: ` : shard, clientName(state, shard, name))),
+      cells.map(cell),
+    );
+  return [
+    html("thead", {}, html("tr", {}, html("th", {}, "round"), rounds.map(roundLabel))),
+    html("tbody", {}, rows.map(row)),
   ];
 }
 
@@ -97,7 +147,7 @@ export function timelineTable(state) {
 export function columnList({ entries, warnings }) {
   const items = entries.flatMap(([term, text]) => [html("dt", {}, term), html("dd", {}, text)]);
   return [
-    items.length ? html("dl", {}, items) : html("p", {}, "The sites are still to agree on them."),
+    items.length ? html("dl", {}, items) : html("p", {}, "The sites have not agreed on them yet."),
     ...paragraphs(warnings, "warning"),
   ];
 }
