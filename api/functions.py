@@ -450,7 +450,7 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
             important.append(describe_never_counted(absent))
 
     if verbose:
-        for line in *notes, status.introduction(run):
+        for line in *notes, *status.introduction(run):
             _log(line)
         _log(f"Run folder: {run.folder.path}")
     run.events.listeners.append(on_event)

@@ -8,8 +8,9 @@ import math
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
+from ..common.metric_info import METRICS, metric_info
 from ..common.settings import MachineSettings
-from ..common.text import pluralize, sanitize
+from ..common.text import align_columns, pluralize, sanitize
 from . import inference_arguments, terminal
 from .help_screens import CommandHelp
 
@@ -28,8 +29,6 @@ HELP = CommandHelp(
         "RUN --test-data --round --threshold --client --json --columns --model --task --device"
     ),
 )
-METRIC_FORMATS = {"accuracy": ".2%", "loss": ".3f"}
-DEFAULT_FORMAT = ".4g"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -55,7 +54,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     if arguments.json:
         _print_json(evaluation, saved.round, saved.threshold)
     else:
-        _print_text(evaluation, saved.round)
+        _print_text(evaluation, saved.round, arguments.test_data or "the run's test set")
 
 
 def _print_json(
@@ -80,24 +79,29 @@ def _print_json(
     print(json.dumps(result, indent=2))
 
 
-def _print_text(evaluation: "Evaluation", round_number: int | None) -> None:
-    subject = "The model" if round_number is None else f"Round {round_number}"
-    metrics = ", ".join(
-        f"{name} {value:{METRIC_FORMATS.get(name, DEFAULT_FORMAT)}}"
-        for name, value in evaluation.metrics.items()
-    )
+def _print_text(evaluation: "Evaluation", round_number: int | None, data_name: str) -> None:
+    model = "the model" if round_number is None else f"the model of round {round_number}"
     samples = pluralize(evaluation.num_samples, evaluation.noun)
-    terminal.say(f"{subject}: {metrics}, on {samples}.", "bold")
-    if evaluation.decision_rule:
-        terminal.say(sanitize(evaluation.decision_rule, 500))
-    for name, accuracy in evaluation.class_accuracy.items():
-        terminal.say(f"{accuracy:>8.1%}  {sanitize(name)}")
+    terminal.say(f"Scores of {model} on {samples} of {data_name}:", "bold")
+    table = []
+    for name, value in evaluation.metrics.items():
+        info = metric_info(name)
+        interval = evaluation.intervals.get(name)
+        ends = f"95% CI {info.format_interval(interval.low, interval.high)}" if interval else ""
+        table.append([info.label, info.format(value), ends])
+    for line in align_columns(table):
+        terminal.say(f"  {line}")
     if evaluation.intervals:
-        counted = f"{samples} as independent"
+        counted = f"the {samples}"
         if evaluation.group:
             counted = f"{pluralize(evaluation.num_groups, 'group')} by {sanitize(evaluation.group)}"
-        terminal.say(f"95% confidence intervals, counting {counted}:")
+        terminal.say(f"The confidence intervals (CI) count {counted} as independent.")
+    if evaluation.decision_rule:
+        terminal.say(sanitize(evaluation.decision_rule, 500))
+    if evaluation.class_accuracy:
+        terminal.say("Accuracy on each class:")
+    for name, accuracy in evaluation.class_accuracy.items():
+        terminal.say(f"{metric_info('accuracy').format(accuracy):>8}  {sanitize(name)}")
     for name in evaluation.metrics:
-        if interval := evaluation.intervals.get(name):
-            spec = METRIC_FORMATS.get(name, DEFAULT_FORMAT)
-            terminal.say(f"  {name} {interval.low:{spec}} to {interval.high:{spec}}")
+        if name in METRICS:
+            terminal.say(f"{METRICS[name].title}: {METRICS[name].explanation}", "dim")

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from ..common.errors import FedloomError
 from ..common.events import Event
+from ..common.metric_info import metric_info
 from ..common.settings import DashboardSettings
 from ..common.text import format_duration, sanitize
 from . import terminal
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 REFRESH_SECONDS = 0.25
 SPARKLINE_POINTS = 50
+MAX_FREE_SHARDS_LISTED = 10
 WARNING_EVENTS = (
     *("leave", "refusal", "retry", "warning", "rejection", "coverage", "lost_state"),
     *("raised", "abort", "budget"),
@@ -117,7 +119,7 @@ def _write_report(folder: Path) -> None:
     from ..lab.reports.report import write_report
 
     try:
-        terminal.say(f"The pictures are in {write_report([folder], folder)}")
+        terminal.say(f"The report is in {write_report([folder], folder)}")
     except FedloomError as error:
         terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
 
@@ -128,25 +130,25 @@ def _live_display(view: "RunView", with_clients: bool) -> RenderableType:
     parts: list[RenderableType] = [Text(), progress_bar]
     metric = view.metric.name if view.metric else "accuracy"
     if scores := view.recent_scores(metric, SPARKLINE_POINTS):
-        parts.append(Text(_describe_trend(metric, scores)))
+        source = view.score_column(metric).partition("_")[0]
+        parts.append(Text(_describe_trend(source, metric, scores)))
     if with_clients:
         max_rows = max(terminal.console.height - 7, 3)
         parts += [client_table(snapshot, max_rows), Text(describe_wait(snapshot), "dim")]
     return Group(*parts)
 
 
-def _describe_trend(metric: str, scores: list[float]) -> str:
+def _describe_trend(source: str, metric: str, scores: list[float]) -> str:
     """Return a metric's latest value, followed by a one-line chart of its scores so far.
 
     The chart's scale runs from 0 to 1, and is widened if a score lies outside that range.
     """
-    from ..server.evaluation.scores import format_value, metric_title
-
     levels = "_.-=*#" if terminal.console.options.ascii_only else "▁▂▃▄▅▆▇█"
     low, high = min(0, *scores), max(1, *scores)
     heights = ((score - low) / (high - low) for score in scores)
     sparkline = "".join(levels[min(int(h * len(levels)), len(levels) - 1)] for h in heights)
-    return f"{metric_title(metric)} {format_value(metric, scores[-1])}  {sparkline}"
+    info = metric_info(metric)
+    return f"{source.capitalize()} {info.label} {info.format(scores[-1])}  {sparkline}"
 
 
 def describe_progress(snapshot: "Snapshot") -> str:
@@ -172,12 +174,17 @@ def client_table(snapshot: "Snapshot", max_rows: int | None = None) -> Table | T
     for name in "shard", "client", "pid", "samples", "state":
         table.add_column(name, justify="left" if name in ("client", "state") else "right")
     by_shard = {client.shard: client for client in (*snapshot.absent, *snapshot.clients)}
+    free = [shard for shard in range(snapshot.shards) if shard not in by_shard]
+    is_summarized = len(free) > MAX_FREE_SHARDS_LISTED
     rows = [
         _client_cells(by_shard[shard])
         if shard in by_shard
         else [str(shard), "", "", "", Text("no client", "yellow")]
         for shard in range(snapshot.shards)
+        if shard in by_shard or not is_summarized
     ]
+    if is_summarized:
+        rows.append(["", "", "", "", Text(f"no client on {len(free):,} shards", "yellow")])
     rows += [_client_cells(client) for client in snapshot.clients if client.shard is None]
     for row in rows[:max_rows]:
         table.add_row(*row)

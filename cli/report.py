@@ -30,7 +30,6 @@ HELP = CommandHelp(
     ),
     main_arguments="RUN --out --target",
 )
-MAX_SITES_PRINTED = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -81,7 +80,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     print_summary(summary)
     if len(runs) == 1:
         _print_site_comparison(runs[0])
-    terminal.say(f"The pictures are in {write_page(runs, summary, out, terminal.say)}")
+    terminal.say(f"The report is in {write_page(runs, summary, out, terminal.say)}")
 
 
 def print_summary(summary: "ResultsSummary") -> None:
@@ -113,10 +112,10 @@ def _print_table(header: list[str], *rows: list[str]) -> None:
 
 
 def _print_site_comparison(run: "RunView") -> None:
-    from ..common.comparison import describe
-    from ..server.monitoring.site_comparison import select_sites
+    from ..server.evaluation.site_verdict import TABLE_HEADING, table_lines
 
     if comparison := run.site_comparison:
-        sites = select_sites(run.comparison_rows or (), MAX_SITES_PRINTED)
-        for line in *map(describe, sites), comparison.text, *comparison.notes[:1]:
-            terminal.say(line, "cyan")
+        if run.comparison_rows:
+            for line in TABLE_HEADING, *table_lines(run.comparison_rows), comparison.notes[0]:
+                terminal.say(line)
+        terminal.say(comparison.text, "cyan")

@@ -53,7 +53,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             if not run.finished:
                 say_how_to_join(endpoints, access, run.experiment)
                 if has_keyboard():
-                    terminal.say("Press Enter to start with whoever is there.")
+                    terminal.say("Press Enter to start with the clients that have joined.")
 
         last_line = ""
         if listen.linger:

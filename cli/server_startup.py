@@ -30,7 +30,8 @@ def open_run(
     for line in prepared.data.notes:
         terminal.say(line)
     with prepared.open(OutputSettings.from_values(values), limits, keep_leases=keep_leases) as run:
-        terminal.say(status.introduction(run), "bold")
+        for line in status.introduction(run):
+            terminal.say(line, "bold")
         terminal.say(f"Run folder: {run.folder.path}")
         yield run
 

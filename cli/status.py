@@ -10,6 +10,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from ..common.invite import Invite
+from ..common.metric_info import metric_info
 from ..common.settings import AccessSettings, ServerAddressSettings
 from ..common.settings.runtime import StateDirSettings
 from ..common.text import sanitize
@@ -68,7 +69,8 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         return
     headline = f"{sanitize(snapshot.run)}: {progress.describe_progress(snapshot)}"
     if snapshot.test_accuracy is not None:
-        headline += f", accuracy {snapshot.test_accuracy:.2%}"
+        accuracy = metric_info("accuracy").format(snapshot.test_accuracy)
+        headline += f", {sanitize(snapshot.accuracy_source)} accuracy {accuracy}"
     terminal.say(f"{headline}.", "bold")
     terminal.console.print(progress.client_table(snapshot))
     for departure in snapshot.departures:

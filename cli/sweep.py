@@ -84,7 +84,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         from ..lab.reports.report import write_page
 
         try:
-            terminal.say(f"The pictures are in {write_page(runs, summary, out, terminal.say)}")
+            terminal.say(f"The report is in {write_page(runs, summary, out, terminal.say)}")
         except FedloomError as error:  # The results are saved, so this is only a warning.
             terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
     if failed := sum(bool(run.error) for run in sweep.runs):
@@ -96,9 +96,14 @@ async def _tune_and_run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
     from ..common.output_folder import has_private_results
     from ..lab.reports.report_folder import write_sweep_record
 
+    if repeats := sweep.repeated_cells:
+        terminal.say(
+            f"{repeats:,} of the {len(sweep.file.cells):,} combinations in the file have the same "
+            "settings as an earlier one, so they share its runs."
+        )
     if cells := sweep.tuned_cells:
         later = pluralize(sum(len(cell.values_by_seed) - 1 for cell in cells), "more run")
-        tuning = f"Tuning {pluralize(len(cells), 'cell')} on validation data, with the first seed"
+        tuning = f"Tuning {pluralize(len(cells), 'combination')} on validation data, with one seed"
         terminal.say(f"{tuning}. The other seeds then take {later}.")
         await _run_with_progress(sweep, pool, dry_run)
         if dry_run:
@@ -117,11 +122,13 @@ async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> Non
     await sweep.estimate(pool)
     runs = sweep.runs
     total_seconds = sweep.seconds_left()
-    heading = pluralize(sum(not run.has_ended for run in runs), "run")
+    heading = pluralize(len(runs), "run")
+    if ended := sum(run.has_ended for run in runs):
+        heading += f", {ended:,} of them done while tuning"
     if any(run.seconds_per_round for run in runs):
         duration = format_duration(total_seconds / pool.size)
         workers = pluralize(pool.size, "worker")
-        heading += f": about {duration} on {workers}, judging by a few batches"
+        heading += f": about {duration} on {workers}, estimated from a few batches"
     terminal.say(f"{heading}.", "bold")
 
     names = experiment_labels([run.experiment for run in runs], with_seed=True)
@@ -137,12 +144,12 @@ async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> Non
         if 0 < share_done < 1:
             elapsed = time.monotonic() - start_time
             time_left = f"about {format_duration(elapsed * (1 - share_done) / share_done)} left"
-        ended = f"{sum(each.has_ended for each in runs)}/{len(runs)}"
+        count = f"{sum(each.has_ended for each in runs)}/{len(runs)}"
         if result:
-            line = f"[{ended}] {names[run.experiment]}: {result}"
+            line = f"[{count}] {names[run.experiment]}: {result}"
             if time_left:
                 line += f" ({time_left})"
             terminal.say(line, "yellow" if run.error else "")
-        terminal.show(terminal.bar(f"{ended} runs", share_done, time_left))
+        terminal.show(terminal.bar(f"{count} runs", share_done, time_left))
 
     await sweep.run_all(pool, show_progress)

@@ -16,6 +16,7 @@ def describe_sent_data(handler: RequestHandler) -> list[str]:
     return [
         "No record leaves this client in this run. It sends only the following:",
         *(f"  {item.description}" for item in items),
+        *_describe_withheld_scores(handler),
         *_describe_noise_and_ledger(handler),
         *([_describe_records(handler, "This site")] if handler.trainer.experiment.is_table else []),
     ]
@@ -48,6 +49,7 @@ def site_statement(
     about_site = [
         _describe_records(handler, name),
         f"The site's own privacy terms: {listed_terms or 'none'}.",
+        *_describe_withheld_scores(handler),
         *_describe_noise_and_ledger(handler),
         ending,
     ]
@@ -57,7 +59,13 @@ def site_statement(
         subject = "The site that has spent most in this run, according to the server"
         spending.append(EpsilonSpent(subject, server_epsilon, settings.dp_delta))
     is_seeded = settings.dp_seeded and not ledger  # A client with a ledger never seeds its noise.
-    about_run = build_statement(experiment, spending, is_seeded=is_seeded, num_records=num_records)
+    about_run = build_statement(
+        experiment,
+        spending,
+        is_seeded=is_seeded,
+        num_records=num_records,
+        has_sites=handler.data.is_site,
+    )
 
     title = f"Privacy statement for the run {sanitize(welcome.run, 64)}, written on {date.today()}"
     return format_statement(title, [("This site", about_site), *about_run])
@@ -73,6 +81,14 @@ def _describe_records(handler: RequestHandler, name: str) -> str:
     text = f"{name} has {pluralize(data.shard.num_records, unit)} to train on."
     others = [f"{len(part):,} {use}" for use, part in parts.items() if part]
     return f"{text} Further samples: {', '.join(others)}." if others else text
+
+
+def _describe_withheld_scores(handler: RequestHandler) -> list[str]:
+    """Return a sentence if the site's holdout is too small for any score on it to be sent."""
+    data = handler.data
+    if not (handler.trainer.experiment.receives_scores and data.is_too_small(data.holdout)):
+        return []
+    return ["This site's holdout has fewer than five rows, so no score on it leaves the site."]
 
 
 def _describe_noise_and_ledger(handler: RequestHandler) -> list[str]:

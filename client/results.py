@@ -3,7 +3,6 @@
 The scores are computed at the site, and nothing in this module sends them to the server.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,13 +11,13 @@ from torch import nn
 from ..common import comparison
 from ..common.description.table import FILE as DESCRIPTION_FILE
 from ..common.messages import HOLDOUT_PREFIX, INITIAL_PREFIX, GlobalModel
+from ..common.metric_info import format_scores
 from ..common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ..common.safe_csv import csv_bytes
 from ..common.shared_tables import Tables, detach_tables
 from ..common.statistics.description import with_own_rows
 from ..common.tables import schema
 from ..common.tables.schema import Schema
-from ..common.text import format_number
 from ..common.threshold import THRESHOLD, as_metadata
 from ..common.updates.layout import detach_extras
 from ..common.updates.weights import encode, select_by_prefix, views_of
@@ -142,10 +141,7 @@ def describe_scores(row: Row) -> list[str]:
             if column.startswith(split)
         }
         if samples := scores.pop("samples", 0):
-            listed = ", ".join(
-                f"{metric} {format_number(score)}" if math.isfinite(score) else f"no {metric}"
-                for metric, score in scores.items()
-            )
+            listed = format_scores(scores)
             lines.append(f"On this client's {noun} of {samples:,}: {listed}.")
     return lines or ["This client has no holdout and no test set to score the model on."]
 

@@ -64,7 +64,7 @@ def more_clients(experiment: Experiment) -> list[Change]:
 
 def smaller_steps(experiment: Experiment) -> str:
     """Return advice for a run whose model has become infinite or NaN, or "" if there is none."""
-    server_lr = Change("server_lr", "a lower --server-lr", lambda now: now not in (None, 1))
+    server_lr = Change("server_lr", "a lower --server-lr", lambda now: True)
     return advise(experiment, lower("lr"), server_lr)
 
 

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .messages import Comparison, EvaluateResponse
-from .metric_info import METRICS
+from .metric_info import METRICS, metric_info
 from .privacy.small_counts import MIN_ROWS_TO_SHARE
 from .safe_csv import csv_bytes
+from .text import align_columns
 
 FILE = "sites.csv"
 TRAINING_MODES = ("together", "alone")
@@ -24,10 +25,7 @@ METRIC_ORDER = (
     *("accuracy", "balanced_accuracy", "sensitivity", "specificity"),
     *("auc", "average_precision", "concordance", "mae", "rmse", "r2"),
 )
-CAVEAT = (
-    "The brackets hold 95% intervals. A small holdout proves little: on 40 rows, an accuracy of "
-    "80% may really be anything from 65 to 90%."
-)
+CAVEAT = "Brackets give the 95% confidence interval (CI), which is wide where a holdout is small."
 
 SiteRow = Mapping[str, Any]
 
@@ -99,8 +97,8 @@ def describe_unseen(row: SiteRow, first: str) -> str:
     The metric `first` is named first.
     """
     by_metric = sorted(unseen_scores(row).items(), key=lambda pair: pair[0] != first)
-    scores = [f"{metric} {text}" for metric, text in by_metric]
-    return f"{row['site']}, with a model that never saw it: {', '.join(scores[:3])}."
+    scores = [f"{metric_info(metric).label} {text}" for metric, text in by_metric]
+    return f"{row['site']}, with a model fitted on the other sites: {', '.join(scores[:3])}."
 
 
 def merge_rows(compared: Sequence[SiteRow], unseen: Sequence[SiteRow]) -> list[dict[str, Any]]:
@@ -129,71 +127,61 @@ def _all_columns(rows: Sequence[SiteRow]) -> list[str]:
 
 
 def format_score(row: SiteRow, metric: str, mode: str) -> str:
-    """Format a site's score with its confidence interval, as in "80.0% [65.2%, 89.5%]".
+    """Format a site's score with its confidence interval, as in "80.0% (65.2% to 89.5%)".
 
     The score is that of the federated model ("together") or of the site's own ("alone").
     """
     value, low, high = (row.get(f"{metric}_{mode}{end}") for end in ("", "_low", "_high"))
     if value is None:
         return "withheld" if metric in row.get("withheld", "").split() else "none"
-    if metric in PERCENT_METRICS:
-        spec = ".1%"
-    else:
-        spec = ",.0f" if 1000 <= abs(value) < 1e12 else "#.3g"
+    info = metric_info(metric)
     if low is None or high is None:
-        return f"{value:{spec}}"
-    return f"{value:{spec}} [{low:{spec}}, {high:{spec}}]"
+        return info.format(value)
+    return f"{info.format(value)} ({info.format_interval(low, high)})"
 
 
 def format_both_scores(row: SiteRow, metric: str) -> str:
     """Format a site's scores with the federated model and with its own model, in one metric.
 
-    An example is "5.00 [4.00, 7.00] together, 6.00 [...] alone".
+    An example is "0.850 (0.707 to 0.994) together, 0.848 (0.679 to 1.000) alone".
     """
     return ", ".join(f"{format_score(row, metric, mode)} {mode}" for mode in TRAINING_MODES)
 
 
 def verdict(row: SiteRow) -> str:
-    """Return a phrase that says whether a site is better off with the federation or alone."""
-    if row.get("withheld") and not (row.get("better") or row.get("judged_by")):
-        subject = (
-            "the holdout"
-            if row["holdout_samples"] < MIN_ROWS_TO_SHARE
-            else "a class in the holdout"
-        )
-        return f"no verdict, as {subject} has fewer than {MIN_ROWS_TO_SHARE} rows"
+    """Return a short phrase that says whether a site does better with the federation or alone."""
     if row.get("better") not in TRAINING_MODES:
         return "no difference" if row.get("better") else "no verdict"
-    caveat = "" if row["beyond_chance"] == "yes" else ", but it may be chance"
-    return f"better off {row['better']}{caveat}"
+    if row["beyond_chance"] == "yes":
+        return f"clearly better {row['better']}"
+    return f"maybe better {row['better']}"
 
 
-def describe(row: SiteRow) -> str:
-    """Return one line that compares the global model with a site's own model, at that site.
-
-    The line shows both scores in the metric that decides which model is better. If the site has
-    kept that metric private, no score is shown. Accuracy is not shown in its place, since it says
-    little about a rare class.
-    """
-    metrics = [] if row.get("withheld") else compared_metrics([row])[:1]
-    if row["judged_by"]:
-        metrics = [row["judged_by"]]
-    scores = "".join(f"{metric} {format_both_scores(row, metric)}: " for metric in metrics)
-    return f"{row['site']}, on {row['holdout_samples']:,} held out: {scores}{verdict(row)}."
+def no_verdict_cause(row: SiteRow) -> str:
+    """Return why a site has no verdict, as a phrase that can follow "as"."""
+    if row["holdout_samples"] < MIN_ROWS_TO_SHARE:
+        return f"the holdout has fewer than {MIN_ROWS_TO_SHARE} rows"
+    # A site that has the deciding metric, and yet no verdict, has withheld the verdict.
+    if row.get("withheld") or row.get(f"{row['judged_by']}_together") is not None:
+        return f"a class in the holdout has fewer than {MIN_ROWS_TO_SHARE} rows"
+    return "the deciding metric has no value there"
 
 
 def describe_for_site(row: SiteRow) -> list[str]:
     """Return the lines in which a client compares the federated model with training alone."""
     if not (metrics := compared_metrics([row])):
-        return ["This site has no scores on a holdout, by which to compare with training alone."]
-    basis = f"By {row['judged_by']}" if row["judged_by"] else "Without the deciding metric"
-    subject = "this site is " if row["better"] in TRAINING_MODES else ""
-    reason = ""
-    if not row["better"] and {"balanced_accuracy", "concordance"} & {*metrics}:
-        reason = f", which takes {MIN_ROWS_TO_SHARE} held-out rows of each class"
+        return ["This site has no scores on a holdout, so it cannot compare with training alone."]
+    table = [["metric", *(f"{mode} (95% CI)" for mode in TRAINING_MODES)]]
+    for metric in metrics:
+        scores = [format_score(row, metric, mode) for mode in TRAINING_MODES]
+        table.append([metric_info(metric).label, *scores])
+    conclusion = f"There is no verdict, as {no_verdict_cause(row)}."
+    if row["better"]:
+        conclusion = f"Verdict by {metric_info(row['judged_by']).label}: {verdict(row)}."
     return [
-        f"On this site's holdout of {row['holdout_samples']:,}:",
-        *(f"  {metric} {format_both_scores(row, metric)}" for metric in metrics),
-        f"{basis}: {subject}{verdict(row)}{reason}.",
+        "The federated model (together) and this site's own (alone), on its holdout of "
+        f"{row['holdout_samples']:,}:",
+        *(f"  {line}" for line in align_columns(table)),
         CAVEAT,
+        conclusion,
     ]

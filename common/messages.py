@@ -457,6 +457,7 @@ class Snapshot:
     departures: list[Departure] = field(default_factory=list)
     # For each shard that has no client now, the last one that it had.
     absent: list[ClientStatus] = field(default_factory=list)
+    accuracy_source: str = ""  # What `test_accuracy` is on: "test", "holdout" or "validation".
 
 
 def encode_settings(experiment: Experiment) -> str:

@@ -4,6 +4,8 @@ The terminal, the report and the dashboard all take them from `metric_info`. Fil
 a metric's key instead, such as `balanced_accuracy`.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -69,6 +71,10 @@ class MetricInfo:
     def format(self, value: float) -> str:
         """Format a value: "91.2%" for an accuracy, and "0.912" for an AUC."""
         return f"{self.digits(value)}%" if self.is_percent else self.digits(value)
+
+    def format_interval(self, low: float, high: float) -> str:
+        """Format the ends of a confidence interval: "65.2% to 89.5%"."""
+        return f"{self.format(low)} to {self.format(high)}"
 
     def format_difference(self, value: float) -> str:
         """Format a difference or a standard deviation: "2.5 percentage points" or "0.025"."""
@@ -151,3 +157,17 @@ METRICS = {
 def metric_info(key: str) -> MetricInfo:
     """Return how to show the metric `key`. A user's own metric is a plain number under its key."""
     return METRICS.get(key) or MetricInfo(key, key, "A metric that the task's code defines.", None)
+
+
+def format_scores(scores: Mapping[str, float], limit: int | None = None) -> str:
+    """Return a list such as "accuracy 91.2%, loss 0.312", with at most `limit` metrics.
+
+    A user's own metrics come first.
+    """
+    keys = [*(key for key in scores if key not in METRICS), *(k for k in METRICS if k in scores)]
+    return ", ".join(
+        f"{info.label} {info.format(scores[info.key])}"
+        if math.isfinite(scores[info.key])
+        else f"no {info.label}"
+        for info in map(metric_info, keys[:limit])
+    )

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Control codes, line breaks, changes of writing direction, and bytes that could not be decoded.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,6 +35,17 @@ def format_list(items: Iterable[object], limit: int = 10) -> str:
     return ", ".join(words)
 
 
+def join_words(words: Sequence[str], conjunction: str = "and") -> str:
+    """Join words as a sentence does: "a", "a and b" or "a, b and c"."""
+    return f" {conjunction} ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a line for each row of a table, with the cells left-aligned in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def pluralize(number: int, noun: str) -> str:
     """Return a number with its noun, such as "1 row" or "2,000 rows"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
@@ -45,10 +56,17 @@ def format_number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def describe_moments(mean: float, sd: float) -> str:
+    """Describe a column's mean and standard deviation, as in "about 54 (standard deviation 9)"."""
+    if sd == 0:
+        return f"always {mean:g}"
+    return f"about {format_number(mean)} (standard deviation {format_number(float(f'{sd:.2g}'))})"
+
+
 def format_duration(seconds: float) -> str:
     """Format a duration in seconds, minutes or hours, whichever suits its length."""
     if seconds < 10:
-        return f"{round(seconds, 1):g} s"
+        return f"{round(seconds, 1 if seconds >= 0.1 else 2):g} s"
     if seconds < 120:
         return f"{seconds:.0f} s"
     if seconds < 7200:

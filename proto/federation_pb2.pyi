@@ -676,7 +676,7 @@ class Departure(_message.Message):
     def __init__(self, client: _Optional[str] = ..., shard: _Optional[int] = ..., round: _Optional[int] = ..., reason: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld", "anonymous", "departures", "absent")
+    __slots__ = ("run", "round", "rounds", "shards", "waiting_for", "clients", "test_accuracy", "seconds_left", "finished", "epsilon", "withheld", "anonymous", "departures", "absent", "accuracy_source")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
@@ -691,6 +691,7 @@ class Snapshot(_message.Message):
     ANONYMOUS_FIELD_NUMBER: _ClassVar[int]
     DEPARTURES_FIELD_NUMBER: _ClassVar[int]
     ABSENT_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_SOURCE_FIELD_NUMBER: _ClassVar[int]
     run: str
     round: int
     rounds: int
@@ -705,4 +706,5 @@ class Snapshot(_message.Message):
     anonymous: bool
     departures: _containers.RepeatedCompositeFieldContainer[Departure]
     absent: _containers.RepeatedCompositeFieldContainer[ClientStatus]
-    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ..., anonymous: bool = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., absent: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ...) -> None: ...
+    accuracy_source: str
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., shards: _Optional[int] = ..., waiting_for: _Optional[str] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., test_accuracy: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., epsilon: _Optional[float] = ..., withheld: bool = ..., anonymous: bool = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., absent: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., accuracy_source: _Optional[str] = ...) -> None: ...

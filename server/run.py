@@ -183,7 +183,9 @@ class Run:
         if not self.checkpoint.metrics:
             text = f"Starting a run of {pluralize(rounds, 'round')}."
             if self.experiment.is_regression:
-                text = "Starting an exact fit, which takes as many rounds as it needs."
+                text = "Starting the fit, which takes as many iterations as it needs."
+            elif self.experiment.fit.is_exact:
+                text = f"Starting up to {pluralize(rounds, 'round')} of boosting."
             self.events.emit("start", text, rounds=rounds)
             if self.folder_note:
                 self.events.emit("warning", self.folder_note, about="folder")
@@ -191,8 +193,9 @@ class Run:
                 self.events.emit("warning", line, about="schema")
             return
         number = self.checkpoint.state.round
-        planned = "" if self.experiment.is_regression else f" of {rounds}"
-        text = f"Resuming after round {number}{planned}."
+        text = f"Resuming after round {number} of {rounds}."
+        if self.experiment.is_regression:
+            text = f"Resuming after iteration {number}."
         if self.finished:
             text = "This run is already finished. "
             metric = deciding_metric(self.experiment, self.task.spec.schema)

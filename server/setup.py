@@ -129,7 +129,8 @@ def open_run(
 
         def before_save(checkpoint: Checkpoint) -> Checkpoint:
             counts = {name: row.copy() for name, row in run.sample_counts.counts.items()}
-            statement = run_statement(experiment, run.budget, run.sample_counts.samples)
+            has_sites = run.data.simulates_sites(experiment)
+            statement = run_statement(experiment, run.budget, run.sample_counts.samples, has_sites)
             notes = checkpoint.notes | run.task.spec.to_notes() | {"statement": statement}
             if run.context.components.layout.personal or strategy.overrides("personal"):
                 notes["personal"] = True

@@ -60,8 +60,9 @@ def read_invite(target: ServerAddressSettings, access: AccessSettings) -> Invite
     invite = Invite.parse(text or f"127.0.0.1:{DEFAULT_PORT}")
     if invite.address.is_wildcard:
         raise InputError(
-            f"{invite.address.host} means 'every address' to a server, and a client cannot dial "
-            "it. Use an address that the server printed, or 127.0.0.1 on the server's own machine."
+            f"{invite.address.host} means 'every address' to a server, and a client cannot "
+            "connect to it. Use an address that the server printed, or 127.0.0.1 on the server's "
+            "own machine."
         )
     return invite
 
@@ -136,7 +137,7 @@ async def _explain(error: grpc.aio.AioRpcError, invite: Invite) -> FedloomError:
 
 def _needs_invite(address: Address) -> InputError:
     return InputError(
-        f"{address} uses TLS and lets only the invited in. Give the whole invite that the server "
+        f"{address} accepts only clients with an invite. Give the whole invite that the server "
         f"printed: {address}/CODE."
     )
 

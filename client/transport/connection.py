@@ -29,6 +29,7 @@ from ...common.messages import (
     TrainResponse,
     Welcome,
 )
+from ...common.metric_info import format_scores
 from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import PrivacySettings
 from ...common.text import format_duration, pluralize, sanitize
@@ -360,10 +361,10 @@ class ServerConnection:
             case Failure(reason=reason):
                 self._log(f"Round {round_number} failed: {output.cause or reason}.")
             case TrainResponse(loss=loss):
-                suffix = "" if loss is None else f", loss {loss:.3f}"
+                suffix = "" if loss is None else f", train {format_scores({'loss': loss})}"
                 self._log(f"Round {round_number}: trained in {format_duration(seconds)}{suffix}.")
             case EvaluateResponse(scores=scores) if scores:
-                listed = ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
+                listed = format_scores(scores, limit=3)
                 self._log(f"Round {round_number}: on this client's holdout, {listed}.")
 
     def _on_final_model(self, header: pb.FinalModel) -> None:

@@ -287,18 +287,19 @@ def notes_on_skipped(folder: Path, class_folders: Iterable[Path]) -> list[str]:
     """Return a note that lists the folders and images below `folder` that belong to no class."""
     used = {path for start in class_folders for path in (start, *start.parents)}
     parents = {path.parent for path in used if folder in path.parents}
-    return passed_over(
+    skipped = (
         (parent / name).relative_to(folder).as_posix() + ("/" if is_folder else "")
         for parent in parents
         for name, is_folder in visible_names(parent)
         if parent / name not in used and (is_folder or _is_image(name))
     )
+    return skipped_note(skipped, "not a folder of images, or outside the class folders")
 
 
-def passed_over(names: Iterable[str]) -> list[str]:
-    """Return a note for the user that names some skipped files and folders, or [] if none."""
+def skipped_note(names: Iterable[str], reason: str) -> list[str]:
+    """Return a note that names some skipped files and folders with the reason, or [] if none."""
     skipped = sorted(names)
-    return [f"Passed over: {format_list(map(sanitize, skipped), 5)}"] if skipped else []
+    return [f"Skipped ({reason}): {format_list(map(sanitize, skipped), 5)}"] if skipped else []
 
 
 def _find_layout(folder: Path) -> FolderLayout:

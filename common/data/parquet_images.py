@@ -23,7 +23,7 @@ from ..text import did_you_mean, format_list, sanitize
 from .catalog import Indices
 from .dataset_formats import naming_file_on_error
 from .image_files import EncodedImage
-from .image_folders import HIDDEN_PREFIXES, TEST_WORDS, TRAIN_WORDS, has_class_folders, passed_over
+from .image_folders import HIDDEN_PREFIXES, TEST_WORDS, TRAIN_WORDS, has_class_folders, skipped_note
 from .image_listing import DatasetListing, ImageListing, number_order
 
 SUFFIX = ".parquet"
@@ -91,8 +91,9 @@ def list_parquet(
     if not train:
         raise InputError(f"{path} has no labeled images to {'score' if for_test else 'train'} on.")
     used = {*train.files, *(test.files if test else ())}
-    notes = passed_over(
-        file.relative_to(path).as_posix() for file in files if str(file) not in used
+    notes = skipped_note(
+        (file.relative_to(path).as_posix() for file in files if str(file) not in used),
+        "no labels, or not the training or test split",
     )
     classes = dict.fromkeys([*train.classes, *(test.classes if test else ())])
     return DatasetListing(train, test, list(classes), notes)

@@ -32,8 +32,8 @@ from .image_folders import (
     name_key,
     names_only_splits,
     notes_on_skipped,
-    passed_over,
     refuse_ambiguous_names,
+    skipped_note,
     visible_names,
 )
 from .image_listing import DatasetListing, ImageListing, number_order
@@ -87,7 +87,7 @@ def list_writer_folder(folder: Path) -> DatasetListing:
             used.append(test_folder)
             break
     notes = notes_on_skipped(folder, used)
-    notes += passed_over(os.path.relpath(file, folder) for file in loose)
+    notes += skipped_note((os.path.relpath(f, folder) for f in loose), "not in a class folder")
     classes = _distinct([*train.classes, *(test.classes if test else ())])
     return DatasetListing(train, test, classes, notes)
 

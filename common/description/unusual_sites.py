@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tables.schema import ColumnSchema
-from ..text import format_number
+from ..text import describe_moments
 from .summary import CELLS, MOMENTS, Summary
 
 MAX_MEAN_DIFFERENCE = 2  # In standard deviations.
@@ -97,8 +97,8 @@ def _compare_moments(figures: Values, sizes: Values) -> tuple[Values, Callable[[
         differences = np.maximum(differences, 2 * ratio / (ratio + MAX_SD_RATIO))
 
     def describe(site: int) -> str:
-        here = _describe_moments(mean[site], sd[site])
-        elsewhere = _describe_moments(other_mean[site], other_sd[site])
+        here = describe_moments(mean[site], sd[site])
+        elsewhere = describe_moments(other_mean[site], other_sd[site])
         text = f"is {here}, and {elsewhere} elsewhere."
         if is_yes_or_no:
             return text
@@ -111,9 +111,3 @@ def _compare_moments(figures: Values, sizes: Values) -> tuple[Values, Callable[[
 
 def _may_be_yes_or_no(means: Values, sds: Values) -> bool:
     return bool(means.min() >= 0 and means.max() <= 1 and sds.max() < 0.6)
-
-
-def _describe_moments(mean: float, sd: float) -> str:
-    if sd == 0:
-        return f"always {mean:g}"
-    return f"{format_number(mean)} ± {format_number(sd)}"

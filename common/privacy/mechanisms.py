@@ -180,7 +180,7 @@ class CentralDP(DifferentialPrivacy):
         ),
         "status": (
             *("run", "round", "rounds", "shards", "finished"),
-            *("waiting_for", "test_accuracy", "epsilon"),
+            *("waiting_for", "test_accuracy", "accuracy_source", "epsilon"),
         ),
         "checkpoint": (),  # None of its fields about clients: `counts`, `leases` and `counted`.
     }

@@ -59,7 +59,12 @@ class SentItem(NamedTuple):
 
 
 def build_statement(
-    experiment: Experiment, spending: Sequence[EpsilonSpent], *, is_seeded: bool, num_records: int
+    experiment: Experiment,
+    spending: Sequence[EpsilonSpent],
+    *,
+    is_seeded: bool,
+    num_records: int,
+    has_sites: bool = False,
 ) -> Statement:
     """Return the sections of a run's privacy statement.
 
@@ -68,6 +73,7 @@ def build_statement(
         spending: The epsilons that have been spent so far.
         is_seeded: Whether the noise comes from the run's seed, and so protects nothing.
         num_records: The number of records at the largest site that the statement is about.
+        has_sites: Whether a simulated or partitioned run treats its clients as sites.
     """
     privacy = privacy_of(experiment)
     effective = [each for each in privacy.mechanisms if not (is_seeded and each.adds_noise)]
@@ -96,7 +102,7 @@ def build_statement(
     sections = [
         ("What is protected", protected),
         ("Epsilon and delta", _epsilon_lines(privacy, spending)),
-        ("What leaves a site", [item.description for item in sent_items(experiment)]),
+        ("What leaves a site", [item.description for item in sent_items(experiment, has_sites)]),
         ("Who is trusted", _trusted_parties(experiment, effective)),
         ("What is not covered", _limitations(privacy, experiment)),
     ]
@@ -111,8 +117,11 @@ def format_statement(title: str, statement: Statement) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def sent_items(experiment: Experiment) -> list[SentItem]:
-    """Return everything that a site sends to the server in a run with these settings."""
+def sent_items(experiment: Experiment, has_sites: bool = False) -> list[SentItem]:
+    """Return everything that a site sends to the server in a run with these settings.
+
+    Set `has_sites` if the server has each site's data, but the sites withhold what real ones would.
+    """
     privacy = privacy_of(experiment)
     has_private_data = experiment.data.dataset == PRIVATE
     items = []
@@ -157,20 +166,30 @@ def sent_items(experiment: Experiment) -> list[SentItem]:
     elif privacy.sends_sums and not is_exact:
         add("The site's training loss, masked.", "chunk")
     if privacy.sends_metrics and experiment.data.holdout:
-        condition = " and, if it has five rows or more," if has_private_data else " and"
+        withholds = has_private_data or has_sites
+        scores = "The size of the site's holdout and the scores on it."
+        if withholds:
+            scores = (
+                "Only if the site's holdout has five rows or more: its size and the scores on it."
+            )
         tally = ""
         if experiment.is_table:
             tally = (
                 " Also the counts, sums and histograms of predictions from which scores are pooled."
             )
+            if withholds and not hides_site_sums(experiment):
+                tally += (
+                    " If a class has one to four of those rows, the site withholds them, and every "
+                    "score by class, such as AUC."
+                )
             if hides_site_sums(experiment):
                 tally += (
                     " Those by class are masked, and a score by class, such as AUC, is sent only "
                     "if it decides a comparison."
                 )
         add(
-            f"The size of the site's holdout{condition} the scores on it.{tally} If the server "
-            "asks, also the scores of a model that the site trains alone.",
+            f"{scores}{tally} If the server asks, also the scores of a model that the site trains "
+            "alone, and the size of the holdout.",
             "reply.evaluate reply.comparison",
         )
     if experiment.data.validation:

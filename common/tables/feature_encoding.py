@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..data.catalog import Indices
 from ..errors import InputError
-from ..text import format_list, pluralize, sanitize
+from ..text import describe_moments, format_list, pluralize, sanitize
 from .cell_syntax import CellRule, normalize_key
 from .dates import read_date_part
 from .schema import MIN_ROWS_TO_SHARE, ColumnSchema, Schema, category_key
@@ -241,9 +241,9 @@ def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> st
     if not (is_shifted or is_rescaled):
         return None
     return (
-        f"{spec.name} is about {original.mean():.4g} ± {original.std():.2g} here, and "
-        f"{spec.mean:.4g} ± {spec.scale:.2g} in the schema. Does this site or another "
-        "use other units, or a number for a missing value?"
+        f"{spec.name} is {describe_moments(original.mean(), original.std())} here, but "
+        f"{describe_moments(spec.mean, spec.scale)} in the run as a whole. Check for other units, "
+        "or for a number that stands for a missing value."
     )
 
 

@@ -273,7 +273,7 @@ class Schema(BaseModel):
         kinds = [column.kind for column in self.columns]
         lines = [
             f"Predicting {target} from {pluralize(len(kinds), 'column')}: "
-            f"{kinds.count('number')} of numbers and {kinds.count('category')} of categories."
+            f"{kinds.count('number')} numeric and {kinds.count('category')} categorical."
         ]
         if parts := [column.name for column in self.columns if column.date]:
             lines.append(f"From dates: {format_list(parts, 50)}.")

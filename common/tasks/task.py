@@ -234,14 +234,17 @@ class Task(ABC):
         settings = self.experiment.data
         if self.has_private_data:
             classes = f", {len(data.classes)} classes" if data.classes else ""
-            return f"Own data on {pluralize(settings.clients, 'client')}{classes}"
+            return f"Own data at {pluralize(settings.clients, 'site')}{classes}"
         if self.experiment.baseline.centralised:
-            where = "one place"
+            where = "in one place"
+        elif data.has_sites:
+            where = f"at {pluralize(settings.clients, 'site')}"
         else:
-            method = "as given" if data.has_sites else self._partition_name(data)
-            where = f"{pluralize(settings.clients, 'shard')} ({method})"
+            where = f"in {pluralize(settings.clients, 'shard')} ({self._partition_name(data)})"
         name = "The task's data" if settings.dataset == CUSTOM else settings.dataset
-        return f"{name}: {pluralize(samples, 'sample')} in {where}"
+        noun = "row" if self.experiment.is_table else "sample"
+        text = f"{name}: {pluralize(samples, f'training {noun}')} {where}"
+        return f"{text}, and {pluralize(len(data.test), f'test {noun}')}" if data.test else text
 
     def encode_shard(self, data: ServerData, index: int) -> bytes:
         """Serialize one client's share of the data, for the server to send under `--share-data`.

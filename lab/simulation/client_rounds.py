@@ -290,7 +290,8 @@ class _GroupWork:
                 yield
         except (MemoryError, torch.OutOfMemoryError) as error:  # A rerun may not run out.
             raise FedloomError(
-                "A worker has run out of memory. Lower --workers, and run the same command."
+                "A worker has run out of memory. Free some memory, or use fewer --workers if "
+                "there are several. Then run the same command."
             ) from error
         except Exception as error:
             if self._trains_cohort and not isinstance(error, WorkCancelled):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ...common import seeds
+from ...common.advice import advise, lower, turn_on
 from ...common.data.catalog import Labels
 from ...common.data.holdout import split_rows
 from ...common.data.partition import WITHHELD
@@ -69,9 +70,8 @@ class BaselineJob(TrainingJob):
         item = CentralizedRound(self._setup, self._rows, number, span, before)
         loss, after = await self._pool.run(item)
         if not math.isfinite(loss):
-            raise FedloomError(
-                f"Training exploded in round {number}. Lower --lr, or set --grad-clip."
-            )
+            advice = advise(self.experiment, lower("lr"), turn_on("grad_clip"), lower("grad_clip"))
+            raise FedloomError(f"Training exploded in round {number}. {advice}")
 
         saved = after.momentum | {SAMPLES_SEEN: torch.tensor(span.stop)}
         if after.attributes:

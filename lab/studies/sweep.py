@@ -97,6 +97,13 @@ class Sweep:
         cells = (cell for cell in self.file.cells if cell.ranges)
         return list({repr(cell): cell for cell in cells}.values())  # A flag can make two alike.
 
+    @property
+    def repeated_cells(self) -> int:
+        """Return how many combinations of settings have the very same runs as an earlier one."""
+        cells = self.file.cells
+        runs = {tuple(e for c in cell.choices() for e in cell.experiments(c)) for cell in cells}
+        return len(cells) - len(runs)
+
     def choose(self) -> None:
         """Pick the best hyperparameters for each tuned experiment, and list the final runs.
 

@@ -166,7 +166,7 @@ class SampleCounts:
             text += ". A client that is started now takes a free shard."
         else:
             text += (
-                f". Start more clients, or set FEDLOOM_CLIENTS={connected} for a run that deals "
-                "all the data to these."
+                f". Start more clients, or set --clients {connected} for a new run that splits "
+                "all the data among these."
             )
         events.emit("coverage", text, ready=len(ready), clients=shards, share=share)

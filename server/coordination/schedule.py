@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...common import seeds
+from ...common.advice import against_attack
 from ...common.device import seeded
 from ...common.errors import FedloomError, InputError
 from ...common.federation import QueryReplies
@@ -87,7 +88,8 @@ class Schedule:
     def advice(self, state: GlobalState) -> str:
         """Return advice for the user on a round that keeps getting too few client updates."""
         if self.experiment.attack.attack != "none":
-            return "The attack has probably ruined the model. Try a robust --aggregator."
+            advice = against_attack(self.experiment)
+            return f"The attack has probably ruined the model. {advice}".strip()
         return (
             "If clients were late, raise the timeout; if weights must be that large, as for "
             "prices, raise --max-weight. The run can resume with either. If they exploded, start "

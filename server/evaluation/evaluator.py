@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...common import seeds
+from ...common.advice import smaller_steps
 from ...common.data.catalog import OnProgress
 from ...common.data.shard import Shard
 from ...common.data.user_data import UserDataShard
@@ -18,7 +19,7 @@ from ...common.device import move_model, seeded
 from ...common.errors import BadReplyError, FedloomError, InputError, WorkCancelled
 from ...common.host import cpu_count
 from ...common.job import GlobalState, Row
-from ...common.settings import MachineSettings
+from ...common.settings import Experiment, MachineSettings
 from ...common.settings.model import is_standard_model
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import EVALUATION_BATCH, Task
@@ -111,7 +112,7 @@ class Evaluator:
             details = {"classes_never_predicted", *(f"accuracy_{c}" for c in self._task.classes)}
             check_metric(self._task.experiment, [name for name in scores if name not in details])
         elif not math.isfinite(scores.get("loss", 0)):
-            raise loss_not_finite_error(state.round, "the test set")
+            raise loss_not_finite_error(self._task.experiment, state.round, "the test set")
         return row | {f"test_{name}": score for name, score in scores.items()}
 
     def recalibrate(self, state: GlobalState) -> GlobalState:
@@ -158,14 +159,14 @@ def refuse_nan(test: Shard, scores: Row) -> None:
             raise InputError(f"Row {min(rows):,} of test has a NaN or an infinity.")
 
 
-def loss_not_finite_error(number: int, data: str) -> FedloomError:
+def loss_not_finite_error(experiment: Experiment, number: int, data: str) -> FedloomError:
     """Return the error that ends a run whose model of round `number` has no finite loss on `data`.
 
     Weights can be finite, and yet so large that the model's outputs overflow.
     """
     return FedloomError(
-        f"After round {number} the loss on {data} is infinite or NaN, so the run stops. Lower "
-        "--server-lr or --lr, or look for a NaN in that data or in your loss."
+        f"After round {number} the loss on {data} is infinite or NaN, so the run stops. Look for a "
+        f"NaN in that data or in your loss. {smaller_steps(experiment)}".strip()
     )
 
 

@@ -9,10 +9,21 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...common.advice import (
+    Change,
+    advise,
+    against_attack,
+    higher,
+    lower,
+    more_clients,
+    set_to,
+    turn_on,
+)
 from ...common.deciding_metric import deciding_metric
 from ...common.docker_compose import flags_to_variables
 from ...common.events import Event, EventBus
 from ...common.messages import EvaluateResponse
+from ...common.metric_info import metric_info
 from ...common.privacy.mechanisms import privacy_of
 from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE
 from ...common.tasks.data import ServerData
@@ -22,15 +33,18 @@ from ..coordination.participation_record import DUPLICATE_DATA, ParticipationRec
 from .scores import (
     CLASS_ACCURACY_PREFIX,
     MAX_EXTRA_METRICS,
+    SCORE_SOURCES,
     VALIDATION_SAMPLES,
+    column_title,
     score,
     score_columns,
     usable_metric,
 )
 
 SYMPTOM_ROUNDS = 5  # How long poor accuracy must last. The first rounds are always poor.
-NOISE_ADVICE = "Noise may drown the updates: try more clients in a round, or a lower --dp-clip."
-RECORD_DP_ADVICE = "Under record dp, try a larger --batch-size or --dp-epsilon, or another --lr."
+MAX_SHARE_SET_ASIDE = 0.5  # No hint advises a larger holdout or validation set than this.
+IID_ALPHA = 100  # From here on, the Dirichlet partition is almost IID.
+LOSS_GROWTH = 1.5  # A run has diverged if it ends with this many times its first loss.
 SCORING_ADVICE = "Give it a test set, or let each site score for itself on a test set of its own."
 
 Rows = Sequence[Mapping[str, Any]]
@@ -75,6 +89,8 @@ class TrainingHints:
         self._check_majority_class(rows[-1])
         if is_sgd:
             self._check_accuracy(rows)
+        if is_sgd and rows[-1]["round"] == self._experiment.schedule.rounds:
+            self._check_final_loss(rows)
         if score_columns(rows[-1]):  # A round without scores cannot show that a fault is gone.
             self._revise_warnings()
         self._found = {}
@@ -91,9 +107,9 @@ class TrainingHints:
                 lacking = f"{sites - number:,} of {pluralize(sites, 'site')}"
                 self._warn(
                     f"undefined {name}",
-                    f"{name} has no value on the holdout of {lacking}, which may have one class, "
-                    f"or a NaN. holdout_{name} is the mean over the others, and all other scores "
-                    "count.",
+                    f"{metric_info(name).label} has no value on the holdout of {lacking}, which "
+                    "may have only one class, or a NaN. That score is the mean over the other "
+                    "sites. The remaining scores cover every site.",
                 )
         if sites and not self._data.test:
             advice = "Name it in each site's metrics too, or give the server a test set."
@@ -109,8 +125,8 @@ class TrainingHints:
         if asked < ready:
             self._warn(
                 "few scorers",
-                f"only the same {asked:,} of {ready:,} clients score the model, so the holdouts' "
-                "figures are those of a sample.",
+                f"only the same {asked:,} of {ready:,} clients score the model, so the holdout "
+                "scores are those of a sample.",
             )
 
     def warn_withheld(
@@ -125,15 +141,20 @@ class TrainingHints:
             has_pooled: Whether any such score could be computed.
         """
         sites = pluralize(len(responses), "site")
-        advice = "Each site sees its own. Raise --holdout, or give the server --test-data."
+        advice = self._holdout_advice()
+        if self._data.clients_report_counts:  # A simulated site has no terminal of its own.
+            advice = f"Each site sees its own scores. {advice}"
         if silent := sum(bool(each.withheld) and not each.samples for each in responses):
+            effect = "The holdout scores leave those sites out."
+            if silent == len(responses):
+                effect = "So the run has no holdout scores."
             self._warn(
                 "withheld scores",
                 f"the scores of {silent:,} of {sites} are withheld, as a holdout has fewer than "
-                f"{MIN_ROWS_TO_SHARE} rows. The holdout scores leave those sites out. {advice}",
+                f"{MIN_ROWS_TO_SHARE} rows. {effect} {advice}",
             )
         if partial := [each.withheld for each in responses if each.withheld and each.samples]:
-            names = format_list(sorted(set().union(*partial)), MAX_EXTRA_METRICS)
+            names = _list_metrics(sorted(set().union(*partial)))
             few = f"a class has fewer than {MIN_ROWS_TO_SHARE} rows"
             text = (
                 f"{len(partial):,} of {sites} withheld {names}, as {few} in the holdout. Those "
@@ -156,9 +177,16 @@ class TrainingHints:
         self._warn(
             "small holdouts",
             f"{small:,} of {pluralize(sites, 'site')} hold out fewer than {MIN_ROWS_TO_SHARE} "
-            f"rows, and so are left out of the holdouts' {format_list(names)}. Raise --holdout, "
-            "or give --test-data.",
+            f"rows, and so are left out of the holdouts' {_list_metrics(names)}. "
+            f"{self._holdout_advice()}",
         )
+
+    def _holdout_advice(self) -> str:
+        """Return advice for a run whose holdouts are too small for some scores."""
+        changes = [higher("holdout", MAX_SHARE_SET_ASIDE)]
+        if not self._data.test:
+            changes.append(turn_on("test_data", "a test set on the server (--test-data)"))
+        return advise(self._experiment, *changes)
 
     def on_event(self, event: Event) -> None:
         """Give a hint when an event says that an update was refused for its size."""
@@ -186,12 +214,34 @@ class TrainingHints:
         if (weights_grew and not is_fitting) or loss_grew:
             self._hint_divergence()
 
+    def _check_final_loss(self, rows: Rows) -> None:
+        """Give a hint if a run ends with a much higher loss than it began with.
+
+        A model that overfits, or whose clients drift apart, still has a falling training loss, and
+        gets no such hint.
+        """
+        last = rows[-1]
+        columns = (f"{source}_loss" for source in (*SCORE_SOURCES, "train"))
+        if not (column := next((column for column in columns if column in last), "")):
+            return
+        start = next(row[column] for row in rows if column in row)
+        if column not in rows[0] and self._num_classes and not self._task.is_custom:
+            start = math.log(self._num_classes)  # The cross-entropy of an untrained classifier.
+        first_train_loss = rows[1].get("train_loss", 0)
+        is_learning = last.get("train_loss", math.inf) < min(start, first_train_loss)
+        if 0 < LOSS_GROWTH * start < last[column] and not is_learning:
+            loss = metric_info("loss")
+            self._hint_divergence(
+                f"the {column_title(column)} has risen from {loss.format(start)} to "
+                f"{loss.format(last[column])}"
+            )
+
     def _check_scoring_setup(self) -> None:
         """Warn if nothing scores the model, or if scoring may not match a custom fit()."""
         task = self._task
         if not (self._data.test or self._experiment.receives_scores or self._validates):
             advice = SCORING_ADVICE
-            if self._experiment.data.holdout:
+            if self._experiment.data.holdout and self._data.clients_report_counts:
                 advice = "Each site scores it for itself."
             self._warn("unscored", f"nobody scores the model for the server. {advice}")
             if task.is_custom:
@@ -211,8 +261,8 @@ class TrainingHints:
             for column in score_columns(last):
                 if column.startswith("test_") and math.isnan(last[column]):
                     cause = self._undefined.get(column.removeprefix("test_"), "it is NaN")
-                    text = f"{column} has no value in round {last['round']}: {cause.rstrip('.')}."
-                    self._warn(column, text)
+                    text = f"{column_title(column)} has no value in round {last['round']}"
+                    self._warn(column, f"{text}: {cause.rstrip('.')}.")
         is_unchanged = last["model_sha256"] == rows[0]["model_sha256"]
         is_first_of_sgd = len(rows) == 2 and not self._experiment.fit.is_exact
         was_idle = "idle" in self._record.score_warnings
@@ -228,8 +278,9 @@ class TrainingHints:
         if metric and ranks_rounds and is_scored and usable_metric(rows, metric) != metric:
             self._warn(
                 "no metric",
-                f"{metric.name} has no value so far. Until it has one, the loss decides the best "
-                "round and --patience. Score on more data, or choose another --metric.",
+                f"{metric_info(metric.name).label} has no value so far. Until it has one, the loss "
+                "decides the best round and --patience. Score on more data, or choose another "
+                "--metric.",
             )
 
     def _check_validation(self, row: Mapping[str, Any]) -> None:
@@ -238,18 +289,19 @@ class TrainingHints:
         if not (row["round"] and VALIDATION_SAMPLES in row):
             return
         metric = deciding_metric(self._experiment, self._task.spec.schema)
+        advice = advise(self._experiment, higher("validation", MAX_SHARE_SET_ASIDE))
         if not row[VALIDATION_SAMPLES] and (schedule.patience or not self._task.spec.schema):
             self._warn(
                 "no validation",
                 f"round {row['round']} has no validation score, which takes {MIN_ROWS_TO_SHARE} "
                 "samples at a site. Until a round has one, the last counts as the best, and "
-                "--patience stops nothing. Raise --validation.",
+                f"--patience stops nothing. {advice}",
             )
         elif metric and schedule.metric and f"validation_{metric.name}" not in row:
             self._warn(
                 "no metric",
-                f"{metric.name} has no value on the validation sets. Until it has one, their loss "
-                "decides the best round and --patience. Raise --validation.",
+                f"{metric_info(metric.name).label} has no value on the validation sets. Until it "
+                f"has one, their loss decides the best round and --patience. {advice}",
             )
 
     def _check_majority_class(self, row: Mapping[str, Any]) -> None:
@@ -261,8 +313,8 @@ class TrainingHints:
             self._hint(
                 "rare",
                 "the model nearly always answers the most common class, so its accuracy says "
-                "little. Go by AUC, and by the probabilities that predict gives. Of two classes, "
-                "predict --threshold gives the rare one more often.",
+                "little. Look at the balanced accuracy or the AUC instead. With two classes, "
+                "`fedloom predict --threshold` can give the rare one more often.",
             )
 
     def _check_accuracy(self, rows: Rows) -> None:
@@ -271,7 +323,12 @@ class TrainingHints:
         adapts_clip = self._experiment.privacy.dp_clip_quantile
         grace_rounds = 3 * SYMPTOM_ROUNDS if adapts_clip else SYMPTOM_ROUNDS
         recent = [row for row in rows[-SYMPTOM_ROUNDS:] if "test_accuracy" in row]
-        if rows[-1]["round"] < grace_rounds or not (recent and self._num_classes):
+        # A short run may end near chance for lack of rounds, but then its weights stay small.
+        is_last = rows[-1]["round"] == self._experiment.schedule.rounds
+        has_overshot = is_last and _weights_doubled(rows[0], rows[-1])
+        if (rows[-1]["round"] < grace_rounds and not has_overshot) or not (
+            recent and self._num_classes
+        ):
             return
         accuracies = [row["test_accuracy"] for row in recent]
         near_chance = 1 / self._num_classes + 0.05
@@ -285,10 +342,11 @@ class TrainingHints:
                 for column, accuracy in recent[-1].items()
                 if CLASS_ACCURACY_PREFIX in column and not accuracy
             )
+            advice = advise(self._experiment, *self._against_skew(), *self._more_steps())
             self._hint(
                 "classes",
                 f"some classes are never predicted (never right: {names}). Too few sampled clients "
-                "may hold them: try a higher --fraction or --alpha, or more --local-epochs.",
+                f"may hold them. {advice}",
             )
 
     def _stall_advice(
@@ -298,37 +356,67 @@ class TrainingHints:
 
         It is based on the metrics of the first, the last and the last scored round.
         """
-        lr = self._experiment.training.lr
-        if privacy_of(self._experiment).adds_noise:
+        experiment = self._experiment
+        if privacy_of(experiment).adds_noise:
             return self._noise_advice()
         # Steps that are too large kill the ReLU units, and leave large weights behind.
-        if last["largest_weight"] > 2 * first.get("largest_weight", math.inf):
-            return f"The steps look too large: try --lr {lr / 10:g}."
+        if _weights_doubled(first, last):
+            return f"The steps look too large. {self._lr_advice(0.1)}"
         if last.get("train_loss", math.inf) < last_scored["test_loss"] / 2:
-            return "Clients learn, and their mean does not: try a higher --fraction or --alpha."
-        return f"The weights barely move: try --lr {lr * 10:g}, or more --local-epochs."
+            advice = advise(experiment, *self._against_skew(), higher("rounds"))
+            return f"Each client learns its own data, but their average does not. {advice}"
+        return f"The weights barely move. {self._lr_advice(10, *self._more_steps())}"
+
+    def _lr_advice(self, factor: float, *others: Change) -> str:
+        """Return advice to multiply the learning rate by `factor`, wherever that rate is set."""
+        if self._task.fit:
+            return f"Try a {'lower' if factor < 1 else 'higher'} learning rate in fit."
+        return advise(
+            self._experiment, set_to("lr", self._experiment.training.lr * factor), *others
+        )
+
+    def _against_skew(self) -> list[Change]:
+        """Return the changes that give a round a more even mix of the classes."""
+        changes = more_clients(self._experiment)
+        if self._data.partition and not self._data.site_names:  # Only then does alpha split it.
+            changes.append(higher("alpha", IID_ALPHA))
+        return changes
+
+    def _more_steps(self) -> list[Change]:
+        """Return the change that lets a client take more steps in a round."""
+        return [higher("local_steps" if self._experiment.training.local_steps else "local_epochs")]
 
     def _noise_advice(self) -> str:
-        return RECORD_DP_ADVICE if privacy_of(self._experiment).protects_records else NOISE_ADVICE
+        experiment = self._experiment
+        if privacy_of(experiment).protects_records:
+            changes = [higher("batch_size"), Change("lr", "another --lr", bool)]
+            changes += [higher("dp_epsilon"), lower("dp_noise_multiplier")]
+        else:
+            changes = more_clients(experiment)
+            if not experiment.privacy.dp_clip_quantile:  # That sets the clipping norm itself.
+                changes.append(lower("dp_clip"))
+        return f"The noise may be larger than the updates. {advise(experiment, *changes)}"
 
-    def _hint_divergence(self) -> None:
+    def _hint_divergence(self, sign: str = "") -> None:
+        """Give the hint for a run that diverges. `sign` says what shows that."""
         if privacy_of(self._experiment).adds_noise:
             # Clipped updates cannot explode, so the cause is the noise.
-            self._hint("stall", f"the weights are running away. {self._noise_advice()}")
+            self._hint("stall", f"{sign or 'the weights keep growing'}. {self._noise_advice()}")
             return
-        advice = f"Try --lr {self._experiment.training.lr / 10:g} or less."
+        advice = self._lr_advice(0.1)
         if self._task.fit:
-            advice = "Look for a NaN in that site's data, or lower the learning rate in fit."
-        self._hint("explosion", f"updates are exploding. {advice}")
+            advice += " Or look for a NaN in that site's data."
+        if not (sign and "stall" in self._published):
+            self._hint("explosion", f"{sign or 'updates are exploding'}. {advice}")
 
     def _hint(self, symptom: str, text: str) -> None:
         is_attacked = self._experiment.attack.attack != "none"
         if is_attacked and symptom in ("stall", "explosion", "classes"):
             symptom = "attack"
-            text = "the attack is working. Try another --aggregator."
+            text = f"the attack is working. {against_attack(self._experiment)}"
         if symptom not in self._published:
             self._published.add(symptom)
-            self._events.emit("hint", f"Hint: {text}", symptom=symptom)
+            self._events.emit("hint", f"Hint: {text}".strip(), symptom=symptom)
 
     def _warn_unused(self, metric: str, advice: str) -> None:
         self._warn(f"unused {metric}", f"nobody computes the server's metric {metric}. {advice}")
@@ -345,7 +433,16 @@ class TrainingHints:
             self._events.emit("revision", "", warnings=changed)
 
     def _warn(self, symptom: str, text: str) -> None:
-        self._found[symptom] = flags_to_variables(f"Warning: {text}")  # As the event has it.
+        text = f"Warning: {text}".strip()
+        self._found[symptom] = flags_to_variables(text)  # As the event has it.
         if symptom not in self._published:
             self._published.add(symptom)
-            self._events.emit("warning", f"Warning: {text}", about="scores", symptom=symptom)
+            self._events.emit("warning", text, about="scores", symptom=symptom)
+
+
+def _weights_doubled(first: Mapping[str, Any], last: Mapping[str, Any]) -> bool:
+    return bool(last["largest_weight"] > 2 * first.get("largest_weight", math.inf))
+
+
+def _list_metrics(names: Sequence[str]) -> str:
+    return format_list((metric_info(name).label for name in names), MAX_EXTRA_METRICS)

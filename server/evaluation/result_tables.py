@@ -176,6 +176,7 @@ def _format_moments(row: Row) -> str:
 
 def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
     ratio_name = RATIO_NAMES.get(fit["family"])
+    show = _format_ratio if ratio_name else format_estimate
     lines = []
     for row in in_readable_units(rows, fit):
         line = {"term": row["term"], "estimate": format_estimate(row["estimate"])}
@@ -183,9 +184,9 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
             line["standard error"] = format_estimate(error)
         value, low, high = on_display_scale(row, fit["family"])
         if ratio_name:
-            line[ratio_name] = format_estimate(value)
+            line[ratio_name] = show(value)
         if error is not None:
-            line["95% interval"] = f"{format_estimate(low)} to {format_estimate(high)}"
+            line["95% CI"] = f"{show(low)} to {show(high)}"
         if (p_value := row["p_value"]) is not None:
             line["p"] = "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
         lines.append(line)
@@ -195,6 +196,8 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
     legend = []
     if outcome := fit.get("outcome"):
         legend.append(f"The {ratio_name or 'estimate'}s are for {outcome}.")
+    if "95% CI" in header:
+        legend.append(f"95% CI is the 95% confidence interval of the {ratio_name or 'estimate'}.")
     if references := dict.fromkeys(fit.get("references", {}).values()):
         legend.append(f"Reference levels: {format_list(references, MAX_ROWS)}.")
     if fit.get("units"):
@@ -247,6 +250,13 @@ def _exp(value: float) -> float:
     return math.inf if value > 700 else math.exp(value)
 
 
+def _format_ratio(ratio: float) -> str:
+    """Format a ratio such as an odds ratio. That of an intercept may overflow or underflow."""
+    if ratio > 1e99:
+        return ">1e+99"
+    return "<1e-99" if ratio < 1e-99 else format_estimate(ratio)
+
+
 def format_estimate(value: float | None, digits: int = 4) -> str:
     """Format a number to this many significant digits, with any zeros at their end."""
     if value is None or math.isnan(value):
@@ -255,7 +265,7 @@ def format_estimate(value: float | None, digits: int = 4) -> str:
 
 
 def _survival(rows: Sequence[Row], survival: Mapping[str, Any]) -> ResultTable:
-    table = [[survival["time"], "at risk", "events", "survival", "95% interval"]]
+    table = [[survival["time"], "at risk", "events", "survival", "95% CI"]]
     for row in rows:
         counts = [f"{row['time']:,.10g}", f"{row['at_risk']:,}", f"{row['events']:,}"]
         table.append([*counts, f"{row['survival']:.1%}", f"{row['low']:.1%} to {row['high']:.1%}"])

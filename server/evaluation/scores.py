@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from ...common.comparison import PERCENT_METRICS
 from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
 from ...common.metric_info import METRICS, metric_info
 from ...common.settings import RoundSettings
-from ...common.text import format_duration, format_number, pluralize
+from ...common.text import pluralize
 
 SCORE_SOURCES = ("test", "holdout", "validation")
 SOURCES = (*SCORE_SOURCES, "train")
@@ -94,8 +93,14 @@ def has_class_accuracies(row: Row) -> bool:
 
 def score(row: Mapping[str, Any], metric: str) -> float | None:
     """Return a metric's value on the test set, the holdouts or the validation sets, or None."""
-    values = (row.get(f"{source}_{metric}", math.nan) for source in SCORE_SOURCES)
-    return next((value for value in values if not math.isnan(value)), None)
+    source = score_source(row, metric)
+    return row[f"{source}_{metric}"] if source else None
+
+
+def score_source(row: Mapping[str, Any], metric: str) -> str:
+    """Return the data on which `score` finds a metric, such as "test", or "" if it has no value."""
+    values = {source: row.get(f"{source}_{metric}", math.nan) for source in SCORE_SOURCES}
+    return next((source for source, value in values.items() if not math.isnan(value)), "")
 
 
 def score_columns(row: Mapping[str, Any]) -> list[str]:
@@ -247,71 +252,3 @@ def callback_requests_stop(on_round: Callable[[Row], object], row: Row) -> bool:
 def event_fields(row: Row) -> Row:
     """Return a round's main metrics for the event log, without NaN and infinity (not in JSON)."""
     return {name: row[name] for name in EVENT_COLUMNS if math.isfinite(row.get(name, math.nan))}
-
-
-def format_value(metric: str, value: float) -> str:
-    """Format a metric's value: "91.20%" for an accuracy, and "0.912" for an AUC."""
-    return f"{value:.2%}" if metric in PERCENT_METRICS else format_number(value)
-
-
-def describe_scores(row: Row, deciding: DecidingMetric | None = None) -> list[str]:
-    """Return a phrase such as "accuracy 91.20%" for accuracy, loss and up to three other scores.
-
-    The metric that picks the best round comes first, and the score on the validation sets last.
-    """
-    phrases = {}  # By column.
-    if math.isfinite(row.get("test_accuracy", math.nan)):
-        phrases["test_accuracy"] = f"accuracy {row['test_accuracy']:.2%}"
-    if "test_loss" in row:
-        phrases["test_loss"] = f"test loss {row['test_loss']:.3f}"
-    if "holdout_accuracy" in row:
-        std = row.get("holdout_accuracy_std")
-        spread = "" if std is None else f" ± {100 * std:.1f}"
-        phrases["holdout_accuracy"] = f"holdout accuracy {row['holdout_accuracy']:.2%}{spread}"
-    elif "holdout_loss" in row:
-        std = row.get("holdout_loss_std")
-        spread = "" if std is None else f" ± {std:.3f}"
-        phrases["holdout_loss"] = f"holdout loss {row['holdout_loss']:.3f}{spread}"
-    others = [
-        column
-        for column in score_columns(row)
-        if metric_of(column) not in STANDARD_METRICS
-        and math.isfinite(row[column])
-        and source_of(column) != "validation"
-    ]
-    others.sort(key=lambda column: SOURCES.index(source_of(column)))
-    candidates = [f"test_{deciding.name}", f"holdout_{deciding.name}"] if deciding else []
-    first = [column for column in candidates if has_value(row, column)][:1]
-    validated = [
-        f"validation_{name}" for name in (deciding.name if deciding else "accuracy", "loss")
-    ]
-    last = [column for column in validated if has_value(row, column)][:1]
-    return [
-        (phrases.get(column) or _describe_score(row, column)) + coverage_note(row, column)
-        for column in dict.fromkeys([*first, *phrases, *others[:3], *last])
-    ]
-
-
-def _describe_score(row: Row, column: str) -> str:
-    value = f"{row[column]:.2%}" if metric_of(column) == "accuracy" else format_number(row[column])
-    return f"{source_of(column)} {metric_of(column)} {value}"
-
-
-def describe_round(row: Row, rounds: int | None, deciding: DecidingMetric | None = None) -> str:
-    """Return the line that the terminal prints after a round. `rounds` is the planned total."""
-    phrases = describe_scores(row, deciding)
-    if "train_loss" in row:
-        phrases.append(f"train loss {row['train_loss']:.3f}")
-    if "epsilon" in row:
-        phrases.append(f"epsilon {row['epsilon']:,.3f}")
-    if row["round"] and "participants" in row:
-        phrases.append(pluralize(row["participants"], "client"))
-        if row["dropped"]:
-            phrases.append(f"{row['dropped']} dropped")
-        if "staleness" in row:
-            phrases.append(f"staleness {row['staleness']:.1f}")
-        if "clock" in row:
-            phrases.append(f"clock {row['clock']:,.1f}")
-        phrases.append(format_duration(row["seconds"]))
-    planned = f"/{rounds}" if rounds else ""
-    return f"Round {row['round']}{planned}: {', '.join(phrases) or 'not evaluated'}"

@@ -35,12 +35,14 @@ def describe_verdict(sites: Sequence[Row]) -> str:
     sentences = []
     if any(row["better"] for row in sites):
         metrics = " or ".join(metric_info(name).label for name in deciding_metrics(sites))
-        clear = [
-            f"clearly {word} than training alone at {at[mode, 'clear']}"
-            for mode, word in zip(TRAINING_MODES, ("better", "worse"), strict=True)
-            if (mode, "clear") in at
-        ]
-        finding = ", and ".join(clear) or "not clearly better or worse than training alone anywhere"
+        better, worse = (at.get((mode, "clear")) for mode in TRAINING_MODES)
+        finding = "not clearly better or worse than training alone at any site"
+        if better:
+            finding = f"clearly better than training alone at {better}"
+            if worse:
+                finding += f", and clearly worse at {worse}"
+        elif worse:
+            finding = f"clearly worse than training alone at {worse}"
         sentences.append(f"By {metrics}, the federated model is {finding}.")
     unclear = [
         f"{word} at {at[mode, 'unclear']}"

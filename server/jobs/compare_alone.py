@@ -18,9 +18,9 @@ from ...common.threshold import as_tensors, latest_threshold
 from ...common.updates.weights import Weights
 from ..coordination.coordinator import ClientPhase, WaitReason
 from ..coordination.participation_record import ParticipationRecord
+from ..evaluation.site_verdict import TABLE_HEADING, describe_verdict, table_lines
 from .training import TrainingContext
 
-MAX_SITES_SHOWN = 20
 MAX_TRIES = 5  # For one site, in case the comparison itself is what kills it.
 
 
@@ -68,22 +68,16 @@ class CompareAloneJob(Job):
         Sites that did not answer are named too.
         """
         if not self._experiment.receives_scores:
-            text = "Under dp or secure aggregation only a site sees how it does alone."
+            text = "Under dp or secure aggregation, only a site sees how it does alone."
             if not self._context.data.clients_report_counts:
-                text += " Those of run and simulate keep that below clients/ in the run folder."
+                text += " Each client's result is below clients/ in the run folder."
             events.emit("comparison", text)
             return
-        rows = state.results["compared"]["rows"]
-        for row in rows[:MAX_SITES_SHOWN]:
-            events.emit("comparison", comparison.describe(row))
-        together, alone = (
-            sum(row["better"] == way for row in rows) for way in comparison.TRAINING_MODES
-        )
-        events.emit(
-            "comparison",
-            f"Of {pluralize(len(rows), 'site')}, {together:,} did better together and {alone:,} "
-            f"alone: see {comparison.FILE}. {comparison.CAVEAT}",
-        )
+        if rows := state.results["compared"]["rows"]:
+            notes = comparison.CAVEAT, f"{comparison.FILE} has every site and metric."
+            lines = [*table_lines(rows), *(f"  {note}" for note in notes)]
+            events.emit("table", TABLE_HEADING, lines=lines)
+            events.emit("comparison", describe_verdict(rows))
         if self._absent:
             names = format_list(self._absent)
             text = f"Warning: {comparison.FILE} lacks {names}, which did not answer."

@@ -63,7 +63,7 @@ async def score_on_clients(
     results = (await federation.each(query, shards)).results(EvaluateResponse)
     responses = [result for result in results.values() if result.samples]
     if 2 * sum("loss" in response.undefined for response in responses) > len(responses):
-        raise loss_not_finite_error(state.round, "the clients' holdouts")
+        raise loss_not_finite_error(task.experiment, state.round, "the clients' holdouts")
     if responses and not has_test_set and not task.pooled_metrics:
         check_metric(task.experiment, dict.fromkeys([*_scores_by_name(responses), *task.metrics]))
 

@@ -74,7 +74,9 @@ class LeaveSiteOutJob(Job):
             text = comparison.describe_unseen(rows[-1], metric.name if metric else "")
             events.emit("comparison", text)
         if self.is_done(state):
-            text = f"Each site's scores with a model that never saw it are in {comparison.FILE}."
+            text = (
+                f"Those scores are on all of a site's rows. Every metric is in {comparison.FILE}."
+            )
             events.emit("comparison", text)
 
 

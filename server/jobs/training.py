@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ...common.advice import smaller_steps
 from ...common.deciding_metric import deciding_metric
 from ...common.errors import FedloomError
 from ...common.events import EventBus
@@ -23,10 +24,10 @@ from ..coordination.sample_counts import SampleCounts
 from ..coordination.sampling import choose_scorers_for_sum, participation
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.hints import TrainingHints
+from ..evaluation.score_text import describe_round
 from ..evaluation.scores import (
     VALIDATION_SAMPLES,
     callback_requests_stop,
-    describe_round,
     early_stop_reason,
     event_fields,
 )
@@ -120,8 +121,7 @@ class TrainingJob(Job):
         if self.stopped:
             events.emit(self.stopped.event, f"Stopping: {self.stopped}.", **event_fields(row))
             return
-        rounds = None if self.experiment.is_regression else self.experiment.schedule.rounds
-        text = describe_round(row, rounds, self.metric)
+        text = describe_round(row, self.experiment, self.metric)
         fields = event_fields(row) | self._event_fields
         coordinator = context.client_manager.coordinator
         if earlier := coordinator.replaced_contributors(fields.get("shards", ())):
@@ -192,8 +192,8 @@ class TrainingJob(Job):
         ):
             raise FedloomError(
                 f"Round {model.round} made the global model's {name} infinite or NaN, so the run "
-                f"stops with the model of round {before.round}. Check the strategy's step, or "
-                "lower --server-lr or --lr."
+                f"stops with the model of round {before.round}. Check the strategy's step. "
+                f"{smaller_steps(self.experiment)}".strip()
             )
         if self.experiment.data.validation and self.is_scored(model):
             sum_over_clients = partial(self.sum_over_clients, federation, model.round)

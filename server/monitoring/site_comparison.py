@@ -15,18 +15,21 @@ from ...common.comparison import (
     verdict,
 )
 from ...common.job import Row
+from ...common.metric_info import metric_info
 from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import Experiment
-from ...common.text import format_list, pluralize
-from ..evaluation.scores import MAX_EXTRA_METRICS, STANDARD_METRICS, metric_title
+from ...common.text import pluralize
+from ..evaluation.scores import MAX_EXTRA_METRICS, STANDARD_METRICS
+from ..evaluation.site_verdict import clear_winner, describe_verdict, name_sites, select_sites
+from ..evaluation.site_verdict import deciding_metrics as deciding_metrics
 
 MAX_TABLE_SITES = 50
 MAX_TABLE_METRICS = len(STANDARD_METRICS) + MAX_EXTRA_METRICS
 METHOD_NOTE = (
-    "Each site scores two models on its own holdout: the federation's, and one that it has trained "
-    "alone. The verdict pairs them on the same rows, so it can be firm where the intervals overlap."
+    "Each site scores two models on its own holdout: the federated model (together), and one that "
+    "it has trained only on its own data (alone). The verdict compares them on the same rows, so "
+    "it can be clear even where the two intervals overlap."
 )
-CAVEAT_WITHOUT_ACCURACY = "The brackets hold 95% intervals. A holdout of 40 rows proves little."
 
 
 @dataclass(frozen=True)
@@ -63,79 +66,38 @@ def compare_sites(experiment: Experiment, sites: Sequence[Row] | None) -> SiteCo
         has_noise = privacy_of(experiment).adds_noise
         mechanism = "differential privacy" if has_noise else "secure aggregation"
         return SiteComparison(
-            f"Under {mechanism} only a site sees how it does alone, so the run has no rows. Each "
-            f"has its own {FILE}: beside its model, or in a simulation below clients/ in the run "
-            "folder."
+            f"Under {mechanism} only a site sees how it does alone, so there is no verdict here. "
+            f"Each site has its own {FILE} beside its model. In a simulation, those files are "
+            "below clients/ in the run folder."
         )
     if sites is None:
         return SiteComparison(
             "There is no answer yet: each site trains alone after the last round."
         )
     if not sites:
-        return SiteComparison("No site has told how it does alone.")
+        return SiteComparison("No site has sent its comparison with training alone.")
 
     metrics = compared_metrics(sites)
     shown_metrics = metrics[:MAX_TABLE_METRICS]
     shown_sites = select_sites(sites, MAX_TABLE_SITES)
-    notes = [CAVEAT if "accuracy" in metrics else CAVEAT_WITHOUT_ACCURACY, METHOD_NOTE]
+    notes = [CAVEAT, METHOD_NOTE]
     if len(shown_sites) < len(sites):
         notes.append(
-            f"The table has {len(shown_sites)} of {len(sites):,} sites, with room first for those "
+            f"The table has {len(shown_sites)} of {len(sites):,} sites, and prefers those "
             f"that did better alone. {FILE} has all."
         )
     if omitted := len(metrics) - len(shown_metrics):
         notes.append(f"{FILE} has {pluralize(omitted, 'more metric')}.")
     warning = ""
-    if better_alone := [row["site"] for row in sites if _clear_winner(row) == "alone"]:
-        warning = f"Better off alone, beyond chance: {format_list(better_alone)}."
+    if better_alone := [row["site"] for row in sites if clear_winner(row) == "alone"]:
+        warning = f"Training alone is clearly better at {name_sites(better_alone)}."
     return SiteComparison(
-        text=_conclusion(sites),
+        text=describe_verdict(sites),
         warning=warning,
         notes=notes,
-        metric_titles=[metric_title(metric) for metric in shown_metrics],
+        metric_titles=[metric_info(metric).title for metric in shown_metrics],
         rows=[_format_row(row, shown_metrics) for row in shown_sites],
     )
-
-
-def select_sites(sites: Sequence[Row], limit: int) -> list[Row]:
-    """Choose up to `limit` sites to show, preferring those whose own model beat the global one.
-
-    The sites stay in their given order.
-    """
-
-    def priority(index: int) -> tuple[bool, bool]:
-        return _clear_winner(sites[index]) != "alone", sites[index]["better"] != "alone"
-
-    selected = sorted(range(len(sites)), key=priority)[:limit]
-    return [sites[index] for index in sorted(selected)]
-
-
-def deciding_metrics(sites: Sequence[Row]) -> list[str]:
-    """Return the metrics by which sites judged the federated model against training alone.
-
-    Normally all sites use the same one.
-    """
-    return list(dict.fromkeys(row["judged_by"] for row in sites if row["judged_by"]))
-
-
-def _clear_winner(row: Row) -> str:
-    return str(row["better"]) if row["beyond_chance"] == "yes" else ""
-
-
-def _conclusion(sites: Sequence[Row]) -> str:
-    if not (metrics := deciding_metrics(sites)):
-        return "There is no verdict: no site has sent a value of the deciding metric."
-    together, alone = (sum(row["better"] == mode for row in sites) for mode in TRAINING_MODES)
-    titles = " or ".join(metric_title(metric, capitalize=False) for metric in metrics)
-    text = (
-        f"By {titles}, {together:,} of {pluralize(len(sites), 'site')} did better together and "
-        f"{alone:,} alone."
-    )
-    if uncertain := together + alone - sum(_clear_winner(row) in TRAINING_MODES for row in sites):
-        text += f" For {uncertain:,} of them the difference may be chance."
-    if undecided := sum(not row["better"] for row in sites):
-        text += f" There is no verdict for {pluralize(undecided, 'site')}."
-    return text
 
 
 def _format_row(row: Row, metrics: Sequence[str]) -> SiteComparisonRow:
@@ -145,5 +107,5 @@ def _format_row(row: Row, metrics: Sequence[str]) -> SiteComparisonRow:
         size=f"{held_out:,} of {held_out + row['samples']:,} held out",
         scores=[[format_score(row, metric, mode) for mode in TRAINING_MODES] for metric in metrics],
         verdict=verdict(row),
-        clear_winner=_clear_winner(row),
+        clear_winner=clear_winner(row),
     )

@@ -19,7 +19,14 @@ from ...common.text import format_list, pluralize, sanitize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
 from ..coordination.participation_record import MAX_SHARDS_SHOWN, describe_never_counted
 from ..evaluation.result_tables import announce_table
-from ..evaluation.scores import event_fields, last_scored_row, score, without_single_site_scores
+from ..evaluation.score_text import final_score_tables
+from ..evaluation.scores import (
+    event_fields,
+    last_scored_row,
+    score,
+    score_source,
+    without_single_site_scores,
+)
 from ..run import Run
 from .view import SEEDED_NOISE_NOTE, LiveState, RunView
 
@@ -42,7 +49,7 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
     identity = ascii((run.checkpoint.run, run.folder.path.resolve()))
     live = LiveState(
         snapshot=_unredacted_snapshot(run, wait, with_clients),
-        introduction=introduction(run),
+        introduction=" ".join(introduction(run)),
         is_trained=run.trained,
         lacks_clients=wait.on == "clients",
         run_key=hashlib.sha256(identity.encode()).hexdigest()[:16],
@@ -93,6 +100,7 @@ def snapshot_for_site(run: Run, own_name: str | None) -> Snapshot:
         waiting_for=waiting_for,
         anonymous=True,
         test_accuracy=accuracy,
+        accuracy_source=score_source(scores, "accuracy"),
     )
 
 
@@ -109,6 +117,8 @@ def announce_result(run: Run) -> None:
     view = view_of(run, with_clients=False)
     if coefficients := view.tables.get("coefficients"):
         announce_table(coefficients, run.events, coefficients.legend)
+    for heading, lines in final_score_tables(last_scored_row(view.rows), view.metric):
+        run.events.emit("table", heading, lines=lines)
     text = f"{view.describe_result()} {describe_never_counted(view.never_counted)}".strip()
     fields = event_fields(last_scored_row(view.rows)) | {
         "round": view.outcome.round,
@@ -162,6 +172,7 @@ def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snap
     departures = []
     if len(coordinator.ready) < coordinator.shards:
         departures = run.participation_record.latest_departures(MAX_DEPARTURES)
+    scores = last_scored_row(run.checkpoint.metrics)
     return Snapshot(
         run=run.folder.path.resolve().name,
         round=run.checkpoint.state.round,
@@ -169,7 +180,8 @@ def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snap
         shards=coordinator.shards,
         finished=run.finished,
         waiting_for="" if run.finished else wait.text,
-        test_accuracy=score(last_scored_row(run.checkpoint.metrics), "accuracy"),
+        test_accuracy=score(scores, "accuracy"),
+        accuracy_source=score_source(scores, "accuracy"),
         epsilon=run.budget.columns().get("epsilon"),
         seconds_left=seconds_left(run),
         clients=[_client_status(run, client) for client in clients],
@@ -207,27 +219,36 @@ def _client_status(run: Run, client: ConnectedClient) -> ClientStatus:
     )
 
 
-def introduction(run: Run) -> str:
-    """Return the opening line of a run: its data, its model, its methods and its privacy."""
-    sentences = [_describe_data(run), _describe_model(run)]
+def introduction(run: Run) -> list[str]:
+    """Return the opening lines of a run: its data, its model, its methods and its privacy."""
+    sentences = [*_describe_data(run), f"Model: {_describe_model(run)}"]
     sentences += _describe_methods(run) + _describe_privacy(run)
     if context := run.plan.context:
         sentences += precision_warnings(run.experiment.training.precision, context.evaluator.device)
-    return " ".join(sentences)
+    return sentences
 
 
-def _describe_data(run: Run) -> str:
-    holdout = run.experiment.data.holdout
+def _describe_data(run: Run) -> list[str]:
+    """Return a sentence that counts the samples, and one on those that are not trained on."""
+    holdout, validation = run.experiment.data.holdout, run.experiment.data.validation
     if run.experiment.is_regression:
-        text = run.task.describe_data(run.data, len(run.data.train or ()))
-        scoring = f"; scores come from a second fit without a holdout of {holdout:.0%}"
-        return f"{text}; the fit uses all rows{scoring if holdout else ''}."
-    text = run.task.describe_data(run.data, sum(run.sample_counts.samples))
+        sentences = [f"{run.task.describe_data(run.data, len(run.data.train or ()))}."]
+        if holdout:
+            sentences.append(
+                f"The model uses all rows. For the scores, a second fit leaves out {holdout:.0%} "
+                "of each site's rows."
+            )
+        return sentences
+    sentences = [f"{run.task.describe_data(run.data, sum(run.sample_counts.samples))}."]
+    shares = []
     if holdout:
-        text += f"; a client holds out {holdout:.0%} to score on"
-    if validation := run.experiment.data.validation:
-        text += f"; {validation:.0%} of the training data is for validation"
-    return f"{text}."
+        shares.append(f"{holdout:.0%} of its data for scoring (its holdout)")
+    if validation:
+        shares.append(f"{validation:.0%} of {'the rest' if holdout else 'its data'} for validation")
+    if shares:
+        owner = "site" if run.data.has_sites or run.data.clients_report_counts else "client"
+        sentences.append(f"Each {owner} sets aside {' and '.join(shares)}.")
+    return sentences
 
 
 def _describe_model(run: Run) -> str:
@@ -238,15 +259,15 @@ def _describe_model(run: Run) -> str:
     if not run.plan.context:
         return f"{name}, once the sites have agreed on the columns."
     if name == "trees":
-        return f"trees: boosted, with a depth of up to {run.experiment.fit.depth}."
+        return f"boosted trees, with a depth of up to {run.experiment.fit.depth}."
     if run.experiment.is_regression:  # The fit says how many parameters it keeps.
-        return f"{name}: a regression."
+        return "a regression, fitted exactly from sums over the sites."
     evaluator = run.context.evaluator
     parameters = list(evaluator.model.parameters())  # A tied parameter is listed once.
     size = pluralize(sum(parameter.numel() for parameter in parameters), "parameter")
     if frozen := sum(parameter.numel() for parameter in parameters if not parameter.requires_grad):
         size += f", {frozen:,} of them frozen"
-    return f"{name}: {size}, on {evaluator.device}."
+    return f"{name}, {size}, on {evaluator.device}."
 
 
 def _describe_methods(run: Run) -> list[str]:
@@ -256,8 +277,8 @@ def _describe_methods(run: Run) -> list[str]:
     sentences = []
     if experiment.data.defaults_version == 1:
         sentences.append("The defaults are those of an earlier release (defaults_version 1).")
-    if experiment.is_table:
-        sentences.append(f"The solver is {experiment.fit.solver}.")
+    if experiment.is_table and not experiment.fit.is_exact:
+        sentences.append("It is trained in rounds, by SGD.")
     if schedule.recipe:
         sentences.append(f"The recipe is {schedule.recipe}.")
     if run.plan.context and (strategy := _describe_strategy(run)):

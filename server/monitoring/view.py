@@ -24,12 +24,12 @@ from ...common.threshold import describe_threshold, latest_threshold
 from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
 from ..coordination.sample_counts import may_show_counts
 from ..evaluation.result_tables import ResultTable, result_tables
+from ..evaluation.score_text import describe_scores
 from ..evaluation.scores import (
     CLASS_ACCURACY_PREFIX,
     SCORE_SOURCES,
     best_row,
     columns_by_metric,
-    describe_scores,
     early_stop_reason,
     has_class_accuracies,
     has_value,
@@ -459,7 +459,7 @@ class RunView:
         outcome = self.outcome
         progress = self._describe_progress()
         return {
-            "finished": f"Finished {pluralize(outcome.round, 'round')}.",
+            "finished": f"{self._describe_finish()}.",
             "stopped early": f"Stopped early after {progress}, {outcome.cause}.",
             # Neither Ctrl-C nor a kill leaves a trace, so the folder looks like a live run's.
             "interrupted": f"Interrupted after {progress}, or still running.",
@@ -472,7 +472,7 @@ class RunView:
         With `with_planned_rounds`, a run that stopped early opens with "Stopped early after 2 of
         9 rounds" instead of "Finished 2 rounds". With `for_sites`, no score is a single site's own.
         """
-        text = f"Finished {pluralize(self.outcome.round, 'round')}"
+        text = self._describe_finish()
         if with_planned_rounds and self.outcome.kind == "stopped early":
             text = f"Stopped early after {self._describe_progress()}"
         early_stop = early_stop_reason(self.experiment.schedule, self.rows, self.metric)
@@ -506,9 +506,14 @@ class RunView:
         """Return a sentence that names the best round on the validation sets, or "" if none."""
         if not (best := self.best_round):
             return ""
-        *others, validation = describe_scores(best, self.metric)
-        other = f" It has {others[0]}." if others else ""
-        return f"Round {best['round']} is the best, with {validation}.{other}"
+        validation = validation_scores(best)
+        text = f"Round {best['round']} is the best"
+        for phrase in describe_scores(validation, self.metric, 1)[:1]:
+            text += f", with {phrase}"
+        others = {column: value for column, value in best.items() if column not in validation}
+        for phrase in describe_scores(others, self.metric, 1)[:1]:
+            text += f". It has {phrase}"
+        return f"{text}."
 
     def describe_threshold(self) -> str:
         """Describe the probability threshold for predicting a rare class, or return "" if none."""
@@ -516,7 +521,7 @@ class RunView:
             return ""
         rule = describe_threshold(threshold, self.schema.classes)
         text = f"One class is rare, so a threshold was chosen on the validation rows. {rule}"
-        if threshold > 0.5:
+        if threshold > 0.5 and not self.experiment.table.positive:
             first = self.schema.classes[0]
             text += f" To count {first} as the positive class, add --positive {first}."
         return text
@@ -532,7 +537,16 @@ class RunView:
                 return f"Last scored in round {row['round']}: {', '.join(phrases)}."
         return ""
 
+    def _describe_finish(self) -> str:
+        """Return "Finished 5 rounds", or its counterpart for a regression or boosted trees."""
+        if trees := self.results.get("fit", {}).get("trees"):
+            return f"Finished with {pluralize(trees, 'tree')}"
+        noun = "iteration" if self.experiment.is_regression else "round"
+        return f"Finished {pluralize(self.outcome.round, noun)}"
+
     def _describe_progress(self) -> str:
+        if self.experiment.is_regression:  # It takes as many iterations as it needs.
+            return pluralize(self.outcome.round, "iteration")
         return f"{self.outcome.round:,} of {pluralize(self.experiment.schedule.rounds, 'round')}"
 
 

@@ -103,16 +103,20 @@ def federation_for_summaries(experiment: Experiment, client_manager: ClientManag
     return federation_without_model(experiment, client_manager)
 
 
-def run_statement(experiment: Experiment, budget: RoundBudget, samples: Sequence[int]) -> Statement:
+def run_statement(
+    experiment: Experiment, budget: RoundBudget, samples: Sequence[int], has_sites: bool
+) -> Statement:
     """Return the report of what has left the sites so far, and with which privacy guarantee.
 
-    `samples` has the size of each shard.
+    `samples` has the size of each shard. `has_sites` says whether the shards are simulated sites.
     """
     spending = budget.spending() if isinstance(budget, DPServer) else []
     # This runs for every checkpoint, so a million shards are searched only where it matters.
     num_records = max(samples) if privacy_of(experiment).protects_records else 0
     is_seeded = experiment.privacy.dp_seeded
-    return build_statement(experiment, spending, is_seeded=is_seeded, num_records=num_records)
+    return build_statement(
+        experiment, spending, is_seeded=is_seeded, num_records=num_records, has_sites=has_sites
+    )
 
 
 def _server_half(
