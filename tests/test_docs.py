@@ -113,7 +113,7 @@ def test_each_study_states_its_time_and_has_a_short_variant_that_is_shorter():
         _, values, _ = parse(["sweep", str(file), *flags.split()])
         return sum(e.schedule.rounds * e.training.local_epochs for e in read_sweep(file, values))
 
-    page = (ROOT / "docs/studies.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/studies.md").read_text(encoding="utf-8")
     rows = re.findall(r"\| `(\S+\.toml)` \| (\d+) \|.*\| `(--.*)` \|", page)
     assert len(rows) == page.count(".toml` |") > 0
     for name, minutes, flags in rows:

@@ -94,7 +94,7 @@ def test_the_manuals_method_beats_the_mean_in_its_sweep(fedloom, tmp_path):
         plain, own = (float(row["accuracy_mean"]) for row in csv.DictReader(file))
     assert plain < 0.3 and own > 0.6
     code = (EXAMPLES / "method.py").read_text().partition("import torch")[2]
-    assert code in (ROOT / "docs/methods.md").read_text()
+    assert code in (ROOT / "docs/reference/methods.md").read_text()
 
 
 def test_a_sweep_draws_rules_against_attacks_and_a_run_shows_who_lay_far(fedloom, tmp_path):
