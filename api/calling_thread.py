@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
@@ -12,6 +13,7 @@ import torch
 
 from .common.device import RNG_LOCK, preserve_rng_state
 from .common.errors import WorkCancelled
+from .common.host import STOP_SECONDS
 
 
 @contextmanager
@@ -28,6 +30,39 @@ def preserve_global_state() -> Iterator[None]:
     finally:
         torch.set_num_threads(threads)
         cudnn.deterministic, cudnn.benchmark = cudnn_flags
+
+
+class Terminated(SystemExit):
+    """Raised in the main thread when SIGTERM arrives during a call to fedloom."""
+
+
+@contextmanager
+def stop_on_sigterm() -> Iterator[None]:
+    """Let the block end in an orderly way on SIGTERM, and then let the signal end the process.
+
+    A program that has its own handler for the signal keeps it.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+
+    def on_sigterm(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        timer = threading.Timer(STOP_SECONDS, signal.raise_signal, [number])
+        timer.daemon = True
+        timer.start()
+        raise Terminated(128 + number)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        yield
+    except Terminated:
+        signal.raise_signal(signal.SIGTERM)
+        raise  # A container's first process ignores the signal.
+    finally:
+        if signal.getsignal(signal.SIGTERM) is on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class CallingThread:

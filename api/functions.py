@@ -12,14 +12,14 @@ from typing import Any
 from torch import nn
 
 from .arguments import Model, client_settings, output_folder, run_settings
-from .calling_thread import CallingThread, preserve_global_state
+from .calling_thread import CallingThread, Terminated, preserve_global_state, stop_on_sigterm
 from .client.runner import ClientOptions, ClientRunner, has_untimed_task, make_loader
 from .client.state import StateDir
 from .client.transport import join as joining
 from .common.comparison import merge_rows
 from .common.data.source import as_test_shard, content_key
 from .common.data.user_data import Collate
-from .common.errors import FedloomError, InputError, NeverCountedError
+from .common.errors import InputError, NeverCountedError
 from .common.events import Event
 from .common.files import user_path
 from .common.settings import (
@@ -47,6 +47,7 @@ from .common.tasks.user_code import Evaluate, Fit, OnRound, TrainingStep, UserCo
 from .common.text import replace_controls
 from .common.updates.weights import load_weights
 from .lab.inference.load import personal_weights
+from .lab.run_report import report_failure, report_interruption, write_run_report
 from .lab.run_setup import PreparedRun, prepare_run, schema_to_resume
 from .lab.simulation.virtual_clients import simulation_limits
 from .lab.simulation.workers import open_pool_for_code
@@ -172,7 +173,7 @@ def simulate(
         print(result.history[-1]["test_accuracy"])
         ```
     """
-    with preserve_global_state():
+    with stop_on_sigterm(), preserve_global_state():
         code = UserCode.from_arguments(
             model,
             strategy,
@@ -202,6 +203,7 @@ def simulate(
                 schema_to_resume(values),
             ) as opened,
             prepared.open(output, simulation_limits(UpdateLimits.from_values(values))) as run,
+            _write_report_at_end(run),
             _report_events(run, prepared.data.notes, verbose),
         ):
             pool, setup = opened
@@ -261,7 +263,7 @@ def serve(
         result = fedloom.serve(model, test_set, host="0.0.0.0", clients=3, rounds=10)
         ```
     """
-    with preserve_global_state():
+    with stop_on_sigterm(), preserve_global_state():
         code = UserCode.from_arguments(
             model,
             strategy,
@@ -291,6 +293,7 @@ def serve(
         with (
             output_folder(values) as output,
             prepared.open(output, ServerLimits.from_values(values)) as run,
+            _write_report_at_end(run),
             _report_events(run, prepared.data.notes, verbose),
         ):
             serving = listener.serve(run, listen, access, announce, listen.linger)
@@ -354,7 +357,7 @@ def join(
         result = fedloom.join(INVITE, model, train_set, name="north", out="results")
         ```
     """
-    with preserve_global_state():
+    with stop_on_sigterm(), preserve_global_state():
         code = UserCode.from_arguments(
             model,
             strategy,
@@ -459,17 +462,28 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
         warnings.warn(text, stacklevel=4)
 
 
+@contextmanager
+def _write_report_at_end(run: Run) -> Iterator[None]:
+    """Write the run's report however the block ends, if the settings ask for one."""
+    try:
+        yield
+    except Exception as error:
+        report_failure(run, error, _log)
+        raise
+    except KeyboardInterrupt:
+        report_interruption(run, "Ctrl-C", _log)
+        raise
+    except SystemExit as error:
+        report_interruption(run, "SIGTERM" if isinstance(error, Terminated) else "sys.exit", _log)
+        raise
+    run.folder.stop_writing()
+    write_run_report(run, _log)
+
+
 def _result(run: Run) -> Result:
-    """Write the report if the settings ask for one, and return the finished run's result."""
+    """Return the result of a finished run."""
     folder = run.folder.path
     state = run.checkpoint.state
-    if run.folder.output.report:
-        from .lab.reports.report import write_report
-
-        try:
-            write_report([folder], folder)
-        except FedloomError as error:  # A failed report is not worth losing the result for.
-            _log(str(error))
     model = run.context.evaluator.model
     load_weights(model, state.weights)
     return Result(

@@ -5,6 +5,7 @@ The server chooses the model and the training settings.
 
 import asyncio
 from argparse import ArgumentParser, Namespace
+from collections.abc import Coroutine
 from typing import Any
 
 from ..common.files import user_path
@@ -18,6 +19,7 @@ from ..common.settings import (
     ServerAddressSettings,
 )
 from . import terminal
+from .exiting import on_interrupt
 from .help_screens import CommandHelp
 
 GROUPS = CLIENT_GROUPS
@@ -79,4 +81,19 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         options=options,
     )
     target = ServerAddressSettings.from_values(values)
-    asyncio.run(join(target, AccessSettings.from_values(values), connection, runner))
+    asyncio.run(_take_part(join(target, AccessSettings.from_values(values), connection, runner)))
+
+
+async def _take_part(joining: Coroutine[Any, Any, None]) -> None:
+    """Await the client's work. A signal cancels it, so that it tells the server why it leaves."""
+    task = asyncio.create_task(joining)
+
+    async def stop(signal_name: str) -> None:
+        task.cancel()
+        await asyncio.wait([task])
+
+    with on_interrupt(stop):
+        await asyncio.wait([task])
+        if task.cancelled():
+            await asyncio.Future()  # The process exits as soon as `stop` returns.
+    task.result()

@@ -1,12 +1,9 @@
-"""The `fedloom` command: parsing its arguments, running a subcommand, and exiting."""
+"""The `fedloom` command: parsing its arguments, and running a subcommand."""
 
 import argparse
-import multiprocessing
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -17,7 +14,7 @@ from ..common.errors import FedloomError, InputError
 from ..common.host import keep_freed_memory
 from ..common.settings import config, setting_names
 from ..common.text import did_you_mean, replace_controls
-from . import terminal
+from .exiting import exit_now, handle_signals
 from .parser import COMMANDS, CommandParser, build_parsers, load_command
 
 
@@ -27,16 +24,15 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Nothing forks once gRPC has started.
     keep_freed_memory()
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, partial(_exit_on_signal, os.getpid()))
+    handle_signals()
     try:
         command, values, arguments = parse(sys.argv[1:] if argv is None else argv)
         command.main(values, arguments)
     except FedloomError as error:
         notes = [line for note in getattr(error, "__notes__", ()) for line in note.splitlines()]
         lines = [*map(replace_controls, notes), f"fedloom: {flags_to_variables(str(error))}"]
-        _exit(error.exit_status, "\n".join(lines))
-    _exit(0)
+        exit_now(error.exit_status, "\n".join(lines))
+    exit_now(0)
 
 
 def parse(argv: Sequence[str]) -> tuple[ModuleType, dict[str, Any], argparse.Namespace]:
@@ -84,29 +80,3 @@ def _refuse_unknown_argument(argument: str, command: str, parser: CommandParser)
         )
     advice = did_you_mean(option, names) or f" See `fedloom {command} --help-all`."
     raise InputError(f"{command} has no option {option}.{advice}")
-
-
-def _exit_on_signal(pid: int, number: int, frame: object) -> None:
-    """Exit at once on Ctrl-C or SIGTERM. That is clean, as every file is safe against SIGKILL."""
-    if os.getpid() == pid:  # A child that was forked a moment ago still has this handler.
-        _exit(130, f"Interrupted. {terminal.after_interrupt}".strip())
-
-
-def _exit(status: int, message: str = "") -> NoReturn:
-    """Kill the child processes, restore the terminal, print the message, and exit."""
-    try:
-        # A daemon process cannot start children. Without this, a pool's thread could replace a
-        # worker that is killed here, and the new one would print a traceback when we are gone.
-        multiprocessing.current_process().daemon = True
-        children = multiprocessing.active_children()
-        for child in children:
-            child.kill()
-        for child in children:
-            child.join(2)
-        terminal.restore()
-        if message:
-            print(message, file=sys.stderr)
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)  # An ordinary exit would wait for a thread that is training.

@@ -8,19 +8,18 @@ import threading
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..common.errors import FedloomError
 from ..common.events import Event
 from ..common.metric_info import metric_info
 from ..common.settings import DashboardSettings
 from ..common.text import format_duration, sanitize
 from . import terminal
+from .server_startup import say_where_report_is
 
 if TYPE_CHECKING:
     from ..common.messages import ClientStatus, Snapshot
@@ -75,7 +74,7 @@ def run_with_progress(
     folder = run.folder.path
     report_tasks: list[asyncio.Future[None]] = []
     # An error is printed when the program exits, and the live display shows joins and waits.
-    hidden_events = {"error", "join", "waiting"} if is_interactive else {"error"}
+    hidden_events = {"error", "interrupt"} | ({"join", "waiting"} if is_interactive else set())
 
     def on_event(event: Event) -> None:
         if event.kind in hidden_events or not event.text:
@@ -91,7 +90,7 @@ def run_with_progress(
             if last_line:
                 terminal.say(last_line)
             if run.folder.output.report:
-                report_tasks.append(asyncio.ensure_future(asyncio.to_thread(_write_report, folder)))
+                report_tasks.append(asyncio.ensure_future(asyncio.to_thread(_write_report, run)))
 
     async def refresh() -> None:
         while is_interactive and not run.finished:
@@ -114,14 +113,10 @@ def run_with_progress(
         asyncio.run(with_dashboard(run, dashboard, following) if dashboard else following)
 
 
-def _write_report(folder: Path) -> None:
-    """Write a run's report. A failure is only a warning, because training has succeeded."""
-    from ..lab.reports.report import write_report
+def _write_report(run: "Run") -> None:
+    from ..lab.run_report import write_run_report
 
-    try:
-        terminal.say(f"The report is in {write_report([folder], folder)}")
-    except FedloomError as error:
-        terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
+    say_where_report_is(write_run_report(run, terminal.warn))
 
 
 def _live_display(view: "RunView", with_clients: bool) -> RenderableType:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..common.settings import PRIVATE, AccessSettings, Experiment, OutputSettings, ServerLimits
 from ..common.settings.methods import is_strategy_path
 from . import terminal
+from .exiting import on_interrupt
 
 if TYPE_CHECKING:
     from ..server.run import Run
@@ -21,7 +22,11 @@ if TYPE_CHECKING:
 def open_run(
     values: Mapping[str, Any], limits: ServerLimits, *, keep_leases: bool = False
 ) -> Iterator["Run"]:
-    """Load the data, open the run's folder, and print what is about to be trained."""
+    """Load the data, open the run's folder, and print what is about to be trained.
+
+    If the run fails or is interrupted inside the block, a report is written that says so.
+    """
+    from ..lab.run_report import report_failure, report_interruption
     from ..lab.run_setup import prepare_run
     from ..server.monitoring import status
 
@@ -33,7 +38,23 @@ def open_run(
         for line in status.introduction(run):
             terminal.say(line, "bold")
         terminal.say(f"Run folder: {run.folder.path}")
-        yield run
+
+        async def report_on_signal(signal_name: str) -> None:
+            terminal.restore()
+            say_where_report_is(report_interruption(run, signal_name, terminal.warn))
+
+        try:
+            with on_interrupt(report_on_signal):
+                yield run
+        except Exception as error:
+            say_where_report_is(report_failure(run, error, terminal.warn))
+            raise
+
+
+def say_where_report_is(page: Path | None) -> None:
+    """Print the path of a run's report, if one has been written."""
+    if page:
+        terminal.say(f"The report is in {page}")
 
 
 def say_how_to_join(endpoints: "Endpoints", access: AccessSettings, experiment: Experiment) -> None:

@@ -32,6 +32,11 @@ def say(text: str, style: str = "") -> None:
     console.print(Text(replace_controls(flags_to_variables(text)), style), soft_wrap=True)
 
 
+def warn(text: str) -> None:
+    """Print one line in the color of a warning."""
+    say(text, "yellow")
+
+
 def print_table(table: Table) -> None:
     """Print a table at its full width, so that a narrow terminal wraps lines but cuts no number."""
     table.width = console.measure(table, options=console.options.update_width(10_000)).maximum

@@ -8,6 +8,8 @@ import os
 import platform
 import sys
 
+# The time for a last step after Ctrl-C or SIGTERM. `docker stop` kills a process after 10 seconds.
+STOP_SECONDS = 8
 # Parameters of mallopt(), from glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_TOP_PAD = -2

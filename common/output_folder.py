@@ -14,6 +14,7 @@ If `.written` is lost, files are moved aside needlessly, but none is overwritten
 import hashlib
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ from .text import format_list
 
 RECORD_FILE = ".written"
 LOCK_FILE = ".lock"
+REPORT_PAGE = "report.html"
 EARLIER_PREFIX = "earlier-"
 FINGERPRINT_BYTES = 16 << 20  # Of a larger file, only this much and its size are hashed.
 
@@ -36,6 +38,21 @@ FINGERPRINT_BYTES = 16 << 20  # Of a larger file, only this much and its size ar
 def has_private_results(experiment: Experiment) -> bool:
     """Return whether a run's results come from any data but a built-in, public data set."""
     return experiment.data.dataset not in DATASET_NAMES or experiment.files.test_data is not None
+
+
+def report_owner(out: Path, runs: Iterable[tuple[Path, Experiment]]) -> str:
+    """Return the owner of a report in the folder `out`, given its runs' folders and settings.
+
+    It stays the same if a run gets more rounds, or if the runs are inside `out` and that whole
+    folder is moved.
+    """
+    names = []
+    for folder, experiment in runs:
+        place = folder.resolve()
+        if place.is_relative_to(out.resolve()):
+            place = place.relative_to(out.resolve())
+        names.append(f"{os.fspath(place)} {experiment.folder_name()}")
+    return f"report {sorted(names)}"
 
 
 @dataclass(frozen=True)
@@ -103,6 +120,15 @@ class OutputFolder:
         lock = filelock.FileLock(self.path / LOCK_FILE, mode=mode, thread_local=False)
         lock.acquire(blocking=False)
         return lock
+
+    def is_locked(self) -> bool:
+        """Return whether a running server or client holds the folder's lock."""
+        try:
+            if (self.path / LOCK_FILE).exists():
+                self.lock().release()
+        except OSError as error:  # The folder may be read-only.
+            return isinstance(error, filelock.Timeout)
+        return False
 
     @contextmanager
     def open(self, name: str, timeout: float = files.LOCK_TIMEOUT) -> Iterator[BinaryIO]:

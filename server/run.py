@@ -24,7 +24,7 @@ from .evaluation.scores import early_stop_reason
 from .jobs.client_errors import ClientErrors
 from .jobs.schema import SchemaJob
 from .jobs.training import RoundBudget, TrainingContext, TrainingJob
-from .storage.checkpoint import Checkpoint
+from .storage.checkpoint import STAGES_LEFT_NOTE, Checkpoint
 from .storage.run_folder import RunFolder
 
 
@@ -67,6 +67,7 @@ class Run:
     plan: RunPlan
     plan_with_schema: Callable[[Schema], RunPlan]
     folder_note: str = ""  # Why a new run does not have the usual folder for its settings.
+    has_started: bool = False  # Whether `execute` has been called.
 
     async def execute(self, training_job: TrainingJob | None = None) -> None:
         """Run the steps that are left. Whatever this raises, the run can be resumed.
@@ -79,7 +80,11 @@ class Run:
             self.plan = replace(self.plan, jobs=tuple(jobs))
         self.client_manager.spawn(self.client_manager.enforce_deadlines())
         self.client_manager.spawn(self.folder.watch())
+        self.has_started = True
+        was_finished = self.finished
         try:
+            if not was_finished:
+                self.folder.discard_report(self.experiment)
             await self._announce_start()
             while job := self._next_job():
                 before = self.state
@@ -87,6 +92,8 @@ class Run:
                 await self._save(job, before, after)
                 await job.report(self.state, self.events)
             await self.folder.flush()
+            if not was_finished:  # `fedloom report` may have described the run while it ran.
+                self.folder.discard_report(self.experiment, only_own=True)
         except Exception as error:
             if isinstance(error, MissingClientsError):
                 departures = self.participation_record.latest_departures(5)
@@ -171,11 +178,21 @@ class Run:
             await journal.write(**changed)
             return
         journal.notes = journal.notes | changed
+        self._note_stages_left(after)
         # The leases let a restarted server keep each shard for the client that had it.
         leases = {} if job.is_done(after) else self.client_manager.coordinator.leases.to_reserve()
         await self.folder.commit(
             replace(self.checkpoint, state=after.model, metrics=after.metrics, leases=leases)
         )
+
+    def _note_stages_left(self, state: RunState) -> None:
+        """Note for the next checkpoint whether any stage besides training is still to be done."""
+        others = (job for job in self.plan.jobs if job is not self.training_job)
+        journal = self.folder.journal
+        notes = {name: note for name, note in journal.notes.items() if name != STAGES_LEFT_NOTE}
+        if not all(job.is_done(state) for job in others):
+            notes[STAGES_LEFT_NOTE] = True
+        journal.notes = notes
 
     async def _announce_start(self) -> None:
         schedule = self.experiment.schedule
@@ -209,4 +226,5 @@ class Run:
                 text += f"Raise --rounds above {number} to extend it. "
             text += "To run afresh, choose another --out or delete its folder."
         self.events.emit("resume", text, round=number, rounds=rounds, finished=self.finished)
+        self._note_stages_left(self.state)
         await self.folder.commit(self.checkpoint)

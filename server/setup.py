@@ -144,7 +144,6 @@ def open_run(
         writer = worker_thread(machine)
         folder = RunFolder(path, output, events, writer, before_save, is_private=is_private)
         stack.callback(folder.close)
-        stack.callback(writer.shutdown, cancel_futures=True)
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(events.listeners.clear)
         checkpoint = _start(folder, task, data, initial)

@@ -170,12 +170,14 @@ class CentralDP(DifferentialPrivacy):
         "metrics": SHOWN_METRICS,
         "event_kind": (
             *("start", "engine", "resume", "waiting", "round", "budget", "stop", "finish"),
+            "interrupt",
             *("hint", "warning", "error", "bug", "dashboard", "comparing", "comparison"),
             "revision",
         ),
         "event": (
             *SHOWN_METRICS,
             *("rounds", "finished", "on", "symptom", "about", "files", "error", "place", "url"),
+            "signal",
             *("warnings", "requested"),
         ),
         "status": (

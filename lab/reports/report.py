@@ -90,7 +90,11 @@ def write_report(
 
 
 def write_page(
-    runs: Sequence[RunView], summary: ResultsSummary, out: Path, notify: Notify = print
+    runs: Sequence[RunView],
+    summary: ResultsSummary,
+    out: Path,
+    notify: Notify = print,
+    with_plots: bool = True,
 ) -> Path:
     """Write the plots and report.html of runs that are already read, and return the page's path."""
     runs = make_comparable(runs)
@@ -102,7 +106,7 @@ def write_page(
     names_to_draw += [row[0] for table in first.tables.values() for row in table.rows]
     with charts.report_style(names_to_draw):
         if len(runs) == 1:
-            figures = _run_figures(first)
+            figures = _run_figures(first) if with_plots else {}
             context = _run_context(first, summary)
         else:
             figures = _comparison_figures(runs, summary)

@@ -1,12 +1,11 @@
 """Writing reports and summaries to a folder, without overwriting files that belong to others."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from ...common.errors import FedloomError, InputError
-from ...common.output_folder import OutputFolder, has_private_results
+from ...common.output_folder import OutputFolder, has_private_results, report_owner
 from ...common.safe_csv import csv_bytes
 from ...common.settings import Experiment
 from ...server.monitoring.view import RunView
@@ -35,8 +34,9 @@ def check_report_folder(out: Path, runs: Sequence[tuple[Path, Experiment]]) -> N
 @contextmanager
 def report_folder(out: Path, runs: Sequence[RunView], notify: Notify) -> Iterator[OutputFolder]:
     """Open the folder for a report. Only an older report on the same runs is overwritten."""
-    check_report_folder(out, [(run.folder, run.experiment) for run in runs])
-    owner = f"report {sorted(_name_run(run, out) for run in runs)}"
+    sources = [(run.folder, run.experiment) for run in runs]
+    check_report_folder(out, sources)
+    owner = report_owner(out, sources)
     is_private = any(has_private_results(run.experiment) for run in runs)
     with writing_to(OutputFolder(out, owner, is_private=is_private, notify=notify)) as folder:
         yield folder
@@ -80,15 +80,3 @@ def write_sweep_record(record: SweepRecord, out: Path, is_private: bool, notify:
             folder.write(SWEEP_FILE, record.model_dump_json(indent=1).encode())
         else:
             folder.remove([SWEEP_FILE])
-
-
-def _name_run(run: RunView, out: Path) -> str:
-    """Return a text that identifies a run for the report in the folder `out`.
-
-    It is made of the run's path and a name derived from its settings. It stays the same if the run
-    gets more rounds, or if the run is inside `out` and that whole folder is moved.
-    """
-    place = run.folder.resolve()
-    if place.is_relative_to(out.resolve()):
-        place = place.relative_to(out.resolve())
-    return f"{os.fspath(place)} {run.experiment.folder_name()}"

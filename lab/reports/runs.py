@@ -26,6 +26,7 @@ from ...server.coordination.participation_record import ParticipationRecord
 from ...server.monitoring.view import RunOutcome, RunView
 from ...server.storage.checkpoint import has_run
 from ...server.storage.event_log import read_events
+from ...server.storage.run_folder import FIRST_SETTINGS
 from ..inference.load import find_runs, load
 from .effective_settings import (
     OPTION_PREFIX,
@@ -45,11 +46,33 @@ SELF_EXPLANATORY = ("strategy", "partition", "model", "dataset", "activation", "
 RunGroups = Mapping[str, Sequence[RunView]]  # By label, runs that differ only in their seed.
 
 
-def read_run(folder: Path) -> RunView:
-    """Read a stored run's settings and metrics for a report.
+def read_run(folder: Path, *, has_ended: bool = False) -> RunView:
+    """Read a stored run's settings, metrics and state for a report.
 
-    The metrics come from the checkpoint, because a spreadsheet may have rewritten metrics.csv.
+    A run whose folder is locked is still running, unless the caller knows that it `has_ended`.
     """
+    has_begun = (folder / FIRST_SETTINGS).exists() and not has_run(folder)
+    view = _read_without_checkpoint(folder) if has_begun else _read_checkpoint(folder)
+    files = OutputFolder(folder, "run", is_private=has_private_results(view.experiment))
+    if has_ended or view.outcome.is_complete or not files.is_locked():
+        return view
+    return replace(view, outcome=RunOutcome("interrupted", view.outcome.round, is_running=True))
+
+
+def _read_without_checkpoint(folder: Path) -> RunView:
+    """Read a run that has not saved a checkpoint, such as one whose sites have not all joined."""
+    path = folder / FIRST_SETTINGS
+    try:
+        experiment = Experiment.from_values(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged or cannot be read. Start the run again.") from error
+    events = ParticipationRecord.replay(experiment.data.clients, read_events(folder))
+    outcome = RunOutcome.of(experiment, (), events, has_stages_left=True)
+    return RunView(folder, experiment, outcome, events=events, has_images=False).redact()
+
+
+def _read_checkpoint(folder: Path) -> RunView:
+    """Read a run from its checkpoint, since a spreadsheet may have rewritten metrics.csv."""
     saved = load(folder)
     if not saved.checkpoint:
         raise InputError(f"{folder} holds no run: there is no checkpoint in it.")
@@ -83,10 +106,15 @@ def read_runs(paths: Sequence[Path]) -> list[RunView]:
 
 
 def _read_all(path: Path) -> list[RunView]:
-    failures = [*path.glob(FAILURE_FILE)] or sorted(path.glob(f"*/{FAILURE_FILE}"))
-    failures = [file for file in failures if not has_run(file.parent)]
-    folders = find_runs([path]) if not failures or any(path.glob("*/checkpoint.*")) else []
-    return [*map(read_run, folders), *map(_read_failure, failures)]
+    def without_checkpoint(name: str) -> list[Path]:
+        files = [*path.glob(name)] or ([] if has_run(path) else sorted(path.glob(f"*/{name}")))
+        return [file.parent for file in files if not has_run(file.parent)]
+
+    failed = without_checkpoint(FAILURE_FILE)
+    folders = [folder for folder in without_checkpoint(FIRST_SETTINGS) if folder not in failed]
+    if not (failed or folders) or any(path.glob("*/checkpoint.*")):
+        folders = find_runs([path]) + folders
+    return [*map(read_run, folders), *(_read_failure(each / FAILURE_FILE) for each in failed)]
 
 
 def _read_listed(path: Path) -> list[RunView]:

@@ -70,6 +70,7 @@ class ParticipationRecord:
         self.budget_spent = False  # A spent privacy budget stays spent across restarts.
         self.stop_reason = ""
         self.error: str | None = None
+        self.interrupted_by = ""  # Such as "Ctrl-C" or "SIGTERM".
         self._reported_never_counted: Mapping[str, str] = {}
 
         for event in stored:
@@ -98,7 +99,10 @@ class ParticipationRecord:
         elif event.kind in ("join", "leave", "refusal") and fields.get("shard") is not None:
             self._on_client_event(event.kind, fields)
         elif event.kind in ("start", "resume"):
-            self.stop_reason = ""
+            self.stop_reason = self.interrupted_by = ""
+            self.error = None
+        elif event.kind == "interrupt":
+            self.interrupted_by = fields.get("signal", "")
             self.error = None
         elif event.kind in STOP_REASONS:
             self.stop_reason = STOP_REASONS[event.kind]
@@ -118,7 +122,7 @@ class ParticipationRecord:
             self.schema_warnings[event.text] = None
 
     def _forget_last_stop(self) -> None:
-        self.stop_reason = ""
+        self.stop_reason = self.interrupted_by = ""
         self.error = None
         self._reported_never_counted = {}
 

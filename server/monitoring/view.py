@@ -42,7 +42,7 @@ from ..evaluation.scores import (
     validation_scores,
     without_single_site_scores,
 )
-from ..storage.checkpoint import Checkpoint
+from ..storage.checkpoint import STAGES_LEFT_NOTE, Checkpoint
 from ..storage.engine_note import stored_engine
 from .site_comparison import SiteComparison, compare_sites
 
@@ -62,7 +62,9 @@ class RunOutcome:
 
     kind: Literal["finished", "stopped early", "interrupted", "failed"]
     round: int  # The last complete round.
-    cause: str = ""  # Why the run stopped early, as in "at the target accuracy", or its error.
+    # Why it stopped early, as in "at the target accuracy", its error, or what interrupted it.
+    cause: str = ""
+    is_running: bool = False
 
     @classmethod
     def of(
@@ -71,27 +73,30 @@ class RunOutcome:
         rows: Sequence[Row],
         events: ParticipationRecord,
         schema: Schema | None = None,
+        *,
+        has_stages_left: bool = False,
     ) -> Self:
         """Determine whether a run finished, stopped early, failed or was interrupted.
 
-        The metrics take precedence over the event log, which may be missing or lag behind.
+        The metrics take precedence over the event log, which may be missing or lag behind. A run
+        `has_stages_left` until those after its last round, such as --compare-alone, are done.
         """
         # A run on a table is first stored when its sites agree on the schema, before round 0.
         done = rows[-1]["round"] if rows else 0
-        is_last = done >= experiment.schedule.rounds and not experiment.is_regression
-        if is_last or (rows and rows[-1].get("fit_done")):
-            return cls("finished", done)
-        if reason := early_stop_reason(
-            experiment.schedule, rows, deciding_metric(experiment, schema)
-        ):
-            return cls("stopped early", done, reason)
-        if events.budget_spent:
-            return cls("stopped early", done, STOP_REASONS["budget"])
+        if not has_stages_left:
+            is_last = done >= experiment.schedule.rounds and not experiment.is_regression
+            if is_last or (rows and rows[-1].get("fit_done")):
+                return cls("finished", done)
+            metric = deciding_metric(experiment, schema)
+            if reason := early_stop_reason(experiment.schedule, rows, metric):
+                return cls("stopped early", done, reason)
+            if events.budget_spent:
+                return cls("stopped early", done, STOP_REASONS["budget"])
+            if events.stop_reason and events.error is None:
+                return cls("stopped early", done, events.stop_reason)
         if events.error is not None:
             return cls("failed", done, events.error)
-        if events.stop_reason:
-            return cls("stopped early", done, events.stop_reason)
-        return cls("interrupted", done)
+        return cls("interrupted", done, events.interrupted_by)
 
     @property
     def is_complete(self) -> bool:
@@ -204,7 +209,13 @@ class RunView:
         view = cls(
             folder=folder,
             experiment=experiment,
-            outcome=RunOutcome.of(experiment, checkpoint.metrics, events, schema),
+            outcome=RunOutcome.of(
+                experiment,
+                checkpoint.metrics,
+                events,
+                schema,
+                has_stages_left=STAGES_LEFT_NOTE in notes,
+            ),
             rows=checkpoint.metrics,
             events=events,
             counts=checkpoint.counts if counts is None else counts,
@@ -458,11 +469,13 @@ class RunView:
         """Return a sentence that says how the run ended, and after how many of its rounds."""
         outcome = self.outcome
         progress = self._describe_progress()
+        if outcome.is_running:
+            return f"Still running, with {progress} done when this report was written."
+        cause = f", by {outcome.cause}." if outcome.cause else ". Its process was probably killed."
         return {
             "finished": f"{self._describe_finish()}.",
             "stopped early": f"Stopped early after {progress}, {outcome.cause}.",
-            # Neither Ctrl-C nor a kill leaves a trace, so the folder looks like a live run's.
-            "interrupted": f"Interrupted after {progress}, or still running.",
+            "interrupted": f"Interrupted after {progress}{cause}",
             "failed": f"Failed after {progress}: {outcome.cause}",
         }[outcome.kind]
 

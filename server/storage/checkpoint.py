@@ -40,6 +40,7 @@ CHECKPOINT = "checkpoint.safetensors"
 SPARE_CHECKPOINT = "checkpoint.spare.safetensors"
 HISTORY = "history.jsonl"
 SPARE_HISTORY = "history.spare.jsonl"
+STAGES_LEFT_NOTE = "stages_left"  # Set until the stages besides training are done.
 MODEL = "model.safetensors"
 
 T = TypeVar("T")

@@ -36,7 +36,7 @@ from ...common.errors import FedloomError, InputError
 from ...common.events import EventBus
 from ...common.fingerprints.parts import FingerprintPart
 from ...common.job import GlobalState, Row
-from ...common.output_folder import OutputFolder
+from ...common.output_folder import REPORT_PAGE, OutputFolder, has_private_results, report_owner
 from ...common.pretrained.specs import PRETRAINED_FILE
 from ...common.privacy.mechanisms import has_diagnostics
 from ...common.regression import coefficients
@@ -82,9 +82,11 @@ WRITERS = "writers.csv"
 BEST_MODEL = "models/best.safetensors"
 TENSORBOARD = "tensorboard"
 INVITE = "invite"
-REPORT = "report.html"
 OWNER_TOKEN = ".owner"
-RUN_ID_SEED = ".begun"  # exists only until the first checkpoint is saved
+# These two exist only until the first checkpoint is saved.
+RUN_ID_SEED = ".begun"
+FIRST_SETTINGS = ".settings"  # JSON, for the report of a run that ends before then
+DIAGNOSTIC_TABLES = ("calibration.csv", "importance.csv")
 
 DISK_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 WATCH_INTERVAL = 1  # seconds
@@ -139,6 +141,7 @@ class RunFolder:
         self._events.listeners.append(self.event_log.append)
         self._history = MetricsHistoryWriter(path, self.files.file_mode)
         self._has_saved = False
+        self._has_stopped = False
         self.writes_in_background = False
         self._background = BackgroundWriter(self._write_latest)
         # For each file in models/ that is still to be written, the checkpoint with its weights.
@@ -153,21 +156,32 @@ class RunFolder:
         self._sources: dict[str, object] = {}  # what each rarely changing result file was made of
         self.unwritable: list[str] = []  # result files that the user has been warned of
 
+    def stop_writing(self) -> None:
+        """Finish the logs and any postponed write. The folder stays locked until `close`."""
+        if self._has_stopped:
+            return
+        self._has_stopped = True
+        if self._worker:
+            self._worker.shutdown(cancel_futures=True)
+        if self._background.is_behind:  # The run has failed or was interrupted.
+            with suppress(OSError, FedloomError):
+                self._store(self._latest, self._models_to_keep)
+        if MODEL in self._pending:
+            with suppress(OSError, FedloomError):  # Resuming the run writes it too.
+                self._check_ownership()
+                self._pending.pop(MODEL)()
+        with suppress(ValueError):
+            self._events.listeners.remove(self.event_log.append)
+        self.event_log.close()
+        if self._tensorboard:
+            self._tensorboard.close()
+        if self.is_ours():
+            self.files.close()
+
     def close(self) -> None:
-        """Finish the logs and any postponed write, and unlock the folder."""
+        """Finish writing, and unlock the folder."""
         try:
-            if self._background.is_behind:  # The run has failed or was interrupted.
-                with suppress(OSError, FedloomError):
-                    self._store(self._latest, self._models_to_keep)
-            if MODEL in self._pending:
-                with suppress(OSError, FedloomError):  # Resuming the run writes it too.
-                    self._check_ownership()
-                    self._pending.pop(MODEL)()
-            self.event_log.close()
-            if self._tensorboard:
-                self._tensorboard.close()
-            if self.is_ours():
-                self.files.close()
+            self.stop_writing()
         finally:
             self._lock.release()
 
@@ -245,6 +259,10 @@ class RunFolder:
         checkpoint = with_ticket(resume.with_fingerprint(checkpoint, fingerprint))
         with self.writing(EVENTS):
             self._claim_files(checkpoint, experiment)
+        if not has_run(self.path):
+            with self.writing(FIRST_SETTINGS) as path:
+                settings = json.dumps(checkpoint.settings).encode()
+                files.write_atomically(path, settings, self.files.file_mode)
         self.checkpoint = checkpoint
         self.journal.notes = dict(checkpoint.notes)
         self._metric = deciding_metric(experiment, Schema.parse(schema) if schema else None)
@@ -266,7 +284,7 @@ class RunFolder:
         if experiment.is_regression:
             names.append(coefficients.FILE)
         if has_diagnostics(experiment):
-            names += ["calibration.csv", "importance.csv"]
+            names += DIAGNOSTIC_TABLES
         if experiment.model.pretrained:
             names.append(PRETRAINED_FILE)
         if self.output.keep_every:
@@ -417,10 +435,11 @@ class RunFolder:
     def _delete_unused_files(self, keep: str) -> None:
         """Delete files that a saved checkpoint no longer needs.
 
-        These are the random seed for the run's ID, and every file of frozen tensors except `keep`.
+        These are the two that stood in for it, and every file of frozen tensors except `keep`.
         """
         with self.writing(RUN_ID_SEED) as seed_file:
-            for path in seed_file, *self.path.glob(f"frozen-{'[0-9a-f]' * 16}.safetensors"):
+            frozen_files = self.path.glob(f"frozen-{'[0-9a-f]' * 16}.safetensors")
+            for path in seed_file, self.path / FIRST_SETTINGS, *frozen_files:
                 if path.name != keep:
                     files.retry_while_locked(partial(path.unlink, missing_ok=True))
 
@@ -479,9 +498,33 @@ class RunFolder:
             name for name in names if name not in self._pending and (self.path / name).exists()
         ]
         with suppress(OSError):
-            if (self.path / REPORT).stat().st_mtime >= (self.path / CHECKPOINT).stat().st_mtime:
-                names.insert(0, REPORT)
+            if (self.path / REPORT_PAGE).stat().st_mtime >= (
+                self.path / CHECKPOINT
+            ).stat().st_mtime:
+                names.insert(0, REPORT_PAGE)
         return names
+
+    def discard_report(self, experiment: Experiment, *, only_own: bool = False) -> None:
+        """Delete the run's report, with its plots and summaries, since it is now out of date.
+
+        A page that was edited, or is from an earlier release, is moved aside instead. With
+        `only_own`, it stays.
+        """
+        owner = report_owner(self.path, [(self.path, experiment)])
+        is_private = has_private_results(experiment)
+        report = OutputFolder(
+            self.path, owner, is_private=is_private, notify=self._moved_aside.append
+        )
+        try:
+            if (self.path / REPORT_PAGE).exists() and self.is_ours():
+                is_known = self.checkpoint.metrics or REPORT_PAGE in report.recorded_names()
+                if is_known and not only_own:
+                    report.claim([REPORT_PAGE])
+                report.remove(report.own_names())
+        except OSError as error:
+            text = f"{REPORT_PAGE} is out of date, and cannot be removed: {error.strerror}."
+            self._events.emit("warning", text, about="results", files=[REPORT_PAGE])
+        report.close()
 
     def _update_results(self, checkpoint: Checkpoint) -> list[str]:
         """Derive the result files from a checkpoint. Return the names of those that failed."""
@@ -495,7 +538,13 @@ class RunFolder:
         self._queue_if_changed(comparison.FILE, sites, comparison.as_csv)
         if checkpoint.notes.keys() & {"compared", "unseen"} and not sites:  # It is out of date.
             self._pending[comparison.FILE] = partial(self.files.remove, [comparison.FILE])
-        for name, rows in checkpoint.tables.items():
+        tables = checkpoint.tables
+        if checkpoint.notes.get("diagnostics", {}).get("round") != checkpoint.state.round:
+            for name in DIAGNOSTIC_TABLES:  # They describe the last model of a shorter run.
+                self._sources.pop(name, None)
+                if tables.pop(name, None) and (self.path / name).exists():
+                    self._pending[name] = partial(self.files.remove, [name])
+        for name, rows in tables.items():
             self._queue_if_changed(name, rows, comparison.as_csv)
         weights, frozen_names = checkpoint.state.weights, checkpoint.frozen.names
         if checkpoint.settings.get("chat"):  # A language model's base is stored only once.

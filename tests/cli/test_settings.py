@@ -103,7 +103,7 @@ def test_no_worker_is_replaced_while_the_command_exits():
     """A pool's thread starts a new worker when one dies, and the exit kills them all."""
     program = """
 import multiprocessing
-from fedloom.cli import main
+from fedloom.cli import exiting
 
 def replace_worker():
     try:
@@ -111,8 +111,8 @@ def replace_worker():
     except AssertionError:
         print("not started")
 
-main.terminal.restore = replace_worker  # This is called after the workers have been killed.
-main._exit(130)
+exiting.terminal.restore = replace_worker  # This is called after the workers have been killed.
+exiting.exit_now(130)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (130, "not started\n", "")

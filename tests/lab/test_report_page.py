@@ -64,9 +64,17 @@ def summary_in(folder):
         ),
         ("start budget resume", {}, "Stopped early after 1 of 2 rounds, at the privacy budget."),
         ("start error", {"target_accuracy": 0.6}, "Failed after 1 of 2 rounds: Disk full."),
-        ("start error resume", {}, "Interrupted after 1 of 2 rounds, or still running."),
-        ("start finish resume", {}, "Interrupted after 1 of 2 rounds, or still running."),
-        ("", {}, "Interrupted after 1 of 2 rounds, or still running."),
+        (
+            "start error resume",
+            {},
+            "Interrupted after 1 of 2 rounds. Its process was probably killed.",
+        ),
+        (
+            "start finish resume",
+            {},
+            "Interrupted after 1 of 2 rounds. Its process was probably killed.",
+        ),
+        ("", {}, "Interrupted after 1 of 2 rounds. Its process was probably killed."),
     ],
 )
 def test_a_stored_run_tells_how_it_ended(log, settings, outcome):
