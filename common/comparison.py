@@ -164,7 +164,7 @@ def no_verdict_cause(row: SiteRow) -> str:
     # A site that has the deciding metric, and yet no verdict, has withheld the verdict.
     if row.get("withheld") or row.get(f"{row['judged_by']}_together") is not None:
         return f"a class in the holdout has fewer than {MIN_ROWS_TO_SHARE} rows"
-    return "the deciding metric has no value there"
+    return "the deciding metric has no value there (the holdout may have only one class)"
 
 
 def describe_for_site(row: SiteRow) -> list[str]:

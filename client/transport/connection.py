@@ -350,7 +350,7 @@ class ServerConnection:
         """Compute and send the reply to a request. Its tensors follow when the server asks."""
         start_time = time.monotonic()
         if isinstance(request.work, CompareRequest):
-            self._log(f"Training alone for {pluralize(request.round, 'round')}, to compare.")
+            self._log("Training a model on this site's data alone, to compare with the global one.")
         output = await self._runner.answer(request, self._progress)
         self._upload = wire.encode_tensors(output.upload)
         self._log_output(request.round, output, time.monotonic() - start_time)

@@ -236,7 +236,8 @@ def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> st
         return None  # A yes-or-no column has no units, and its mean may well differ by site.
     # One unusual site widens the pooled scale, so the shift is measured by these rows' own spread.
     spread = standardized.std()
-    is_shifted = abs(standardized.mean()) > 2 * np.clip(spread, 0.25, 1)
+    sampling_error = 1 / math.sqrt(len(standardized))  # The mean of a few rows varies by chance.
+    is_shifted = abs(standardized.mean()) > 2 * (np.clip(spread, 0.25, 1) + sampling_error)
     is_rescaled = spread > 10 or 1e-6 < spread < 0.05
     if not (is_shifted or is_rescaled):
         return None

@@ -241,8 +241,11 @@ class TrainingHints:
         task = self._task
         if not (self._data.test or self._experiment.receives_scores or self._validates):
             advice = SCORING_ADVICE
-            if self._experiment.data.holdout and self._data.clients_report_counts:
-                advice = "Each site scores it for itself."
+            if self._experiment.data.holdout:
+                advice = "The privacy settings keep the holdout scores at the sites."
+                if self._data.clients_report_counts:
+                    advice += " Each site sees its own."
+                advice += " For scores on the server, give it --test-data."
             self._warn("unscored", f"nobody scores the model for the server. {advice}")
             if task.is_custom:
                 for name in task.metrics:

@@ -1,5 +1,7 @@
 """Each site's own model, beside the one that they have trained together."""
 
+import re
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -55,7 +57,9 @@ def test_a_site_whose_labels_are_reversed_is_told_and_an_extended_run_compares_a
     held = int(odd["holdout_samples"])
     assert (odd["site"], int(odd["samples"]) + held) == ("'=odd", 150) and 15 < held < 45
     assert (odd["better"], odd["beyond_chance"]) == ("alone", "yes")
-    assert events(out, "comparison")[0]["message"].endswith("better off alone.")
+    assert re.search(
+        r"clearly worse (than training alone )?at =odd", events(out, "comparison")[0]["message"]
+    )
 
     assert simulate(sites, out, compare_alone=True, rounds=5).sites == first.sites
     assert len(events(out, "comparing")) == 1

@@ -10,7 +10,6 @@ from torch.utils.data import TensorDataset
 
 import fedloom
 from fedloom.client.train_alone import compare_scores
-from fedloom.common import comparison
 from fedloom.common.deciding_metric import DecidingMetric
 from fedloom.common.messages import decode_settings, encode_settings
 from fedloom.common.settings import Experiment
@@ -18,6 +17,7 @@ from fedloom.common.tables.schema import Schema
 from fedloom.lab.inference.load import load
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.summary import format_summary, summarize
+from fedloom.server.evaluation.site_verdict import describe_verdict
 from support import events, own
 from support.tables import clinics, patients, save, simulate
 from support.views import make_view
@@ -120,7 +120,7 @@ def test_a_site_with_one_class_gets_no_verdict(tmp_path, metric):
     save(sites / "well.csv", patients(100, 5) | {"ill": ["Well"] * 100})
     result = simulate(sites, tmp_path / "run", compare_alone=True, metric=metric)
     assert [bool(site["better"]) for site in result.sites] == [True, True, False]
-    assert comparison.describe(result.sites[2]).endswith("no verdict.")
+    assert "There is no verdict for well, as " in describe_verdict(result.sites)
 
 
 def test_a_model_that_finds_no_ill_patient_loses_despite_its_accuracy():
@@ -173,5 +173,7 @@ def test_a_runs_report_names_its_metric_and_its_best_round():
     for row, auc in zip(run.rows, [0.5, 0.8, 0.7, 0.7], strict=True):
         row |= {"validation_samples": 50, "validation_auc": auc}
     summary = summarize([replace(run)])
-    assert summary.notes == ["Round 1 is the best, with validation auc 0.8. It has test auc 0.7."]
+    assert summary.notes == [
+        "Round 1 is the best, with validation AUC 0.800. It has test AUC 0.700."
+    ]
     assert [row[3:5] for row in format_summary(summary)] == [["test AUC", "best"], ["0.6", "0.7"]]

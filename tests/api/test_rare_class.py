@@ -10,7 +10,6 @@ from sklearn import metrics as sk
 
 from fedloom.cli.main import parse
 from fedloom.client.privacy.small_scores import shareable_scores
-from fedloom.common import comparison
 from fedloom.common.errors import BadReplyError
 from fedloom.common.messages import EvaluateResponse
 from fedloom.common.settings import Experiment
@@ -21,6 +20,7 @@ from fedloom.common.tasks.table_metrics import TableMetrics
 from fedloom.lab.inference.load import load
 from fedloom.lab.reports.run_plots import plot_site_comparison
 from fedloom.lab.reports.runs import read_run
+from fedloom.server.evaluation.site_verdict import describe_verdict, table_lines
 from support.tables import rows_of, save, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -73,8 +73,10 @@ def test_a_masked_fit_has_no_class_counts_by_site_and_scores_all_holdouts(masked
 
 
 def test_a_site_without_a_verdict_is_not_compared_by_accuracy(masked):
-    line = comparison.describe(masked.sites[2])
-    assert line.endswith("held out: no verdict, as a class in the holdout has fewer than 5 rows.")
+    assert describe_verdict(masked.sites[2:]).endswith(
+        "a class in the holdout has fewer than 5 rows."
+    )
+    assert "%" not in "".join(table_lines(masked.sites[2:]))
     assert plot_site_comparison(masked.sites[2:]) is None
 
 
@@ -102,9 +104,9 @@ def test_the_score_of_one_site_says_so_and_is_not_for_the_others(unmasked):
     last = unmasked.history[-1]
     assert (last["sites_in_auc"], last["sites_scored"]) == (1, 2) and "holdout_auc_std" not in last
     view = read_run(unmasked.folder)
-    assert f"auc {last['holdout_auc']:.4g} (over 1 of 2 sites)" in view.describe_result()
+    assert f"AUC {last['holdout_auc']:.3f} (over 1 of 2 sites)" in view.describe_result()
     told = view.describe_result(for_sites=True)
-    assert "holdout accuracy" in told and "auc" not in told and "of 2 sites" not in told
+    assert "holdout accuracy" in told and "AUC" not in told and "of 2 sites" not in told
     assert not view.diagnostics.calibration and view.diagnostics.importance
 
 
@@ -132,8 +134,8 @@ def test_evaluate_groups_by_an_identifier_that_repeats(unmasked, tmp_path, capsy
     assert grouped["auc"] == pytest.approx(sk.roc_auc_score(people["ill"], people["x"]))
     assert (grouped["group"], grouped["groups"]) == ("patient_id", 200) and "group" not in plain
     assert np.ptp(grouped["intervals"]["auc"]) > 2 * np.ptp(plain["intervals"]["auc"])
-    assert "counting 200 groups by patient_id" in evaluate(visits | ids)
-    assert "counting 2,000 rows as independent" in evaluate(visits)
+    assert "count 200 groups by patient_id" in evaluate(visits | ids)
+    assert "count the 2,000 rows as independent" in evaluate(visits)
 
 
 def test_a_sites_folder_knows_the_group_column_that_the_run_has_named(tmp_path):

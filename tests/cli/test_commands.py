@@ -32,7 +32,7 @@ def test_a_run_ends_with_its_result_and_its_files_and_is_not_run_twice(fedloom, 
     output = fedloom.start(f"run {SMALL} --rounds 12 --fraction 1").wait()
     folder = tmp_path / re.search("are in (runs/digits_a0.5_f1_lr0.01_s42_.{6})\n", output)[1]
     rows = metrics(folder)
-    result = f"Finished 12 rounds: accuracy {float(rows[-1]['test_accuracy']):.2%}"
+    result = f"Finished 12 rounds: test accuracy {float(rows[-1]['test_accuracy']):.1%}"
     assert result in output and float(rows[-1]["test_accuracy"]) > 0.9
     assert "\x1b" not in output and "\r" not in output and " left\n" in output
     assert ",".join(rows[0]).startswith(
@@ -158,7 +158,7 @@ def test_status_a_second_server_and_ctrl_c_by_hand(fedloom, tmp_path):
     assert (entry["pid"], entry["shard"], entry["state"]) == (client.pid, 0, "idle")
     text = fedloom.start(f"status {invite}").wait()
     assert "[red]?[2Jé" in text and text.count("no client") == 3 and "Waiting for clients" in text
-    assert "uses TLS" in fedloom.start(f"status 127.0.0.1:{port}").wait(2)
+    assert "only clients with an invite" in fedloom.start(f"status 127.0.0.1:{port}").wait(2)
 
     assert "Another server is using run" in fedloom.start(f"server {ENDLESS} --port 0").wait(2)
     for process in client, server:

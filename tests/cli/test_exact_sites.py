@@ -49,7 +49,7 @@ def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(
     if kills_server:
         server.kill()
         server = fedloom.start(serve)
-    server.expect(r"(?s)(Resuming|Round 1:).*(2 ready|every site takes part)")
+    server.expect(r"(?s)(Resuming|Iteration 1:).*(2 ready|every site takes part)")
     assert not (tmp_path / "served/coefficients.csv").exists()
     for process in server, client("a"), *others:
         process.wait()

@@ -99,7 +99,7 @@ def test_real_and_simulated_sites_withhold_the_same_and_still_see_their_own(tmp_
 
     assert "an update from fewer than 5" in str(kept["few"])
     assert own.bits(served) == own.bits(simulated)
-    withheld = "1 of 2 sites withheld auc, average_precision, balanced_accuracy, sensitivity"
+    withheld = "1 of 2 sites withheld AUC, average precision, balanced accuracy, sensitivity"
     assert sum(withheld in text for text in said) == 2
     for result in served, simulated:
         rows = {row["site"]: row for row in rows_of(result.folder / "sites.csv")}

@@ -157,7 +157,7 @@ def test_what_was_found_is_the_same_from_the_cache_and_unsaid_for_built_in_data(
         assert server_notes(experiment(dataset=str(tmp_path)), machine) == [
             "Found 13 training images in 2 of 2 classes: a 7, b 6",
             "Found 3 test images in 1 of 2 classes: a 3, b 0",
-            "Passed over: test/, train/empty/",
+            "Skipped (not a folder of images, or outside the class folders): test/, train/empty/",
         ]
     assert not server_notes(Experiment.from_values({"dataset": "digits"}), machine)
 
@@ -168,7 +168,7 @@ def test_server_and_client_print_what_they_found_and_the_clients_stays_there(fed
     server = fedloom.start(f"server {settings} --port {(port := free_port())} --out run")
     client = fedloom.start(f"client 127.0.0.1:{port} --local-data photos").wait()
     assert "Found 13 images in 2 of 2 classes: a 7, b 6" in client
-    assert "Passed over: diary/" in client
+    assert "Skipped (not a folder of images, or outside the class folders): diary/" in client
     said = server.wait()
     assert "Found 5 test images in 2 of 2 classes: a 3, b 2" in said
     assert "diary" not in said + (tmp_path / "run/events.jsonl").read_text("utf-8")

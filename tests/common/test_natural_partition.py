@@ -129,7 +129,8 @@ def test_a_moved_image_changes_the_data_even_after_a_settled_scan(tmp_path, monk
 def test_what_is_left_out_is_said(tmp_path):
     (tmp_path / "empty/cat").mkdir(parents=True)
     notes = natural(make(tmp_path, f"{WRITERS} ann:1")).notes
-    assert "Passed over: empty/" in notes and f"Passed over: ann{os.sep}30.png" in notes
+    assert "Skipped (not a folder of images, or outside the class folders): empty/" in notes
+    assert f"Skipped (not in a class folder): ann{os.sep}30.png" in notes
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,8 @@ def test_parquet_files_give_the_same_shards_as_folders(tmp_path):
     hub_file(tmp_path / "hub/data/test-00000-of-00001.parquet", "cy/secret:3")
     data = prepare(tmp_path / "hub", site_column="Writer_ID").data
     assert shards(data) == shards(folders) and data.partition_hash == folders.partition_hash
-    assert "Passed over: data/test-00000-of-00001.parquet" in data.notes
+    reason = "no labels, or not the training or test split"
+    assert f"Skipped ({reason}): data/test-00000-of-00001.parquet" in data.notes
 
 
 def test_parquet_classes_may_differ_only_in_case(tmp_path):

@@ -158,9 +158,9 @@ SKEWED = "--partition sorted --clients-per-round 2 --batch-size 8"
 @pytest.mark.parametrize(
     ("settings", "status", "hint"),
     [
-        ("--lr 1e-7", 0, "stalled near chance. The weights barely move: try --lr 1e-06"),
-        ("--lr 1 --grad-clip 1 --batch-size 8", 0, "steps look too large: try --lr 0.1"),
-        ("--lr 1000", 1, "updates are exploding. Try --lr 100 or less"),
+        ("--lr 1e-7", 0, "stalled near chance. The weights barely move. Try --lr 1e-06"),
+        ("--lr 1 --grad-clip 1 --batch-size 8", 0, "steps look too large. Try --lr 0.1"),
+        ("--lr 1000", 1, "updates are exploding. Try --lr 100."),
         (f"{SKEWED} --rounds 25", 0, "never predicted"),
     ],
 )

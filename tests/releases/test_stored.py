@@ -49,7 +49,7 @@ def test_a_stored_model_predicts_evaluates_and_exports_as_it_did(fedloom, folder
     assert chances == pytest.approx(CHANCES_OF_ILLNESS, abs=1e-6)
 
     output = fedloom.start("evaluate stored --test-data new.csv").wait()
-    assert f"loss {LOSS:.3f}" in output and "on 5 rows" in output
+    assert f"loss {LOSS:.3f}" in " ".join(output.split()) and "on 5 rows" in output
 
     fedloom.start("export stored --format safetensors --out model.safetensors").wait()
     exported = safetensors.torch.load_file(tmp_path / "model.safetensors")

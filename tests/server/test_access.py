@@ -125,9 +125,9 @@ async def test_each_permanent_fault_has_its_own_message_and_no_retry(secure, tmp
         faults = {
             "refused the invite's token": with_code(tls.invite, token=bytes(8)),
             "certificate .* is not the one": with_code(tls.invite, fingerprint=bytes(10)),
-            "uses TLS .* Give the whole invite": str(tls.invite.address),
+            "only clients with an invite. Give the whole invite": str(tls.invite.address),
             "does not speak TLS": Invite(plain.invite.address, tls.invite.code).to_text(),
-            "a client cannot dial it": f"0.0.0.0:{tls.invite.address.port}",
+            "a client cannot connect to it": f"0.0.0.0:{tls.invite.address.port}",
         }
         for message, invite in faults.items():
             with pytest.raises(InputError, match=message):

@@ -317,7 +317,7 @@ def test_custom_metrics_a_failed_preflight_check_and_an_early_stop_are_shown(
     assert titles == ["Loss", "AUC", "fid", "Rounds", "Traffic in a round"]
     assert len(page.locator("[data-column=test_fid]").get_attribute("points").split()) == 3
     assert "NaN" not in page.locator("#charts").inner_html()
-    expect(page.locator("#warnings")).to_contain_text("test_auc has no value in round 2")
+    expect(page.locator("#warnings")).to_contain_text("test AUC has no value in round 2")
     labels = page.locator("#timeline tbody th").all_text_contents()
     assert len(labels) >= 2 and sum(label.endswith(": north") for label in labels) == 1
 

@@ -164,7 +164,7 @@ async def test_a_latecomer_joins_the_next_round_and_the_gap_is_explained(tmp_pat
     assert [row["participants"] for row in checkpoint.metrics] == [0, 2, 3]
     assert any("1 of 3 connected" in text for text in federation.texts("waiting"))
     [coverage] = federation.texts("coverage")
-    assert "2 of 3 shards, 50% of the data" in coverage and "FEDLOOM_CLIENTS=2" in coverage
+    assert "2 of 3 shards, 50% of the data" in coverage and "--clients 2" in coverage
 
 
 async def test_a_client_on_standby_says_so_and_takes_over_from_a_dead_one(tmp_path):

@@ -45,10 +45,20 @@ def test_only_a_built_in_metric_claims_a_direction():
 
 
 ROW = {
-    **{"round": 12, "participants": 10, "dropped": 0, "seconds": 1.23, "train_loss": 0.4},
-    **{"test_accuracy": 0.9, "test_loss": 0.3, "validation_accuracy": 0.85},
-    **{"holdout_accuracy": 0.8163, "holdout_accuracy_std": 0.126},
-    **{"holdout_auc": 0.7, "holdout_auc_std": 0.2, "sites_in_auc": 3, "sites_scored": 4},
+    "round": 12,
+    "participants": 10,
+    "dropped": 0,
+    "seconds": 1.23,
+    "train_loss": 0.4,
+    "test_accuracy": 0.9,
+    "test_loss": 0.3,
+    "validation_accuracy": 0.85,
+    "holdout_accuracy": 0.8163,
+    "holdout_accuracy_std": 0.126,
+    "holdout_auc": 0.7,
+    "holdout_auc_std": 0.2,
+    "sites_in_auc": 3,
+    "sites_scored": 4,
 }
 
 
@@ -105,7 +115,8 @@ def test_the_verdict_names_each_site():
     assert describe_verdict(sites) == (
         "By AUC, the federated model is clearly better than training alone at north and hill, and "
         "clearly worse at south. It scores better at east, but that could be chance. Both models "
-        "score the same at west. There is no verdict for tiny, as the holdout has fewer than 5 rows."
+        "score the same at west. There is no verdict for tiny, as the holdout has fewer than 5 "
+        "rows."
     )
     assert "not clearly better or worse" in describe_verdict(sites[2:4])
     assert table_lines(sites)[2].split("  ")[-1] == "clearly better alone"
@@ -205,7 +216,9 @@ def test_the_hint_for_a_stalled_run_leaves_out_what_cannot_help(settings, absent
 def test_only_a_real_site_is_said_to_see_its_withheld_scores():
     def warning(holdout, **data):
         hints, said = hints_of({"holdout": holdout}, **data)
-        hints.warn_withheld([EvaluateResponse(withheld=["loss"])], is_masked=False, has_pooled=False)
+        hints.warn_withheld(
+            [EvaluateResponse(withheld=["loss"])], is_masked=False, has_pooled=False
+        )
         return said[0].partition("fewer than 5 rows. So the run has no holdout scores.")[2].strip()
 
     assert warning(0.2) == "Try a higher --holdout or a test set on the server (--test-data)."
@@ -214,7 +227,9 @@ def test_only_a_real_site_is_said_to_see_its_withheld_scores():
 
 def test_the_statement_says_which_holdout_scores_a_simulated_site_withholds():
     def holdout_item(has_sites):
-        items = sent_items(Experiment.from_values(TABLE | {"solver": "sgd", "holdout": 0.2}), has_sites)
+        items = sent_items(
+            Experiment.from_values(TABLE | {"solver": "sgd", "holdout": 0.2}), has_sites
+        )
         return next(item.description for item in items if "reply.comparison" in item.fields)
 
     assert holdout_item(True).startswith("Only if the site's holdout has five rows or more")
