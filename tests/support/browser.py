@@ -8,9 +8,10 @@ import pytest
 
 from . import lacking
 
+LAN_HOST = "lan.test"  # It leads to loopback, but its pages are not a secure context.
 OFFLINE = [
     "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
+    f"--host-resolver-rules=MAP {LAN_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.*",
 ]
 
 

@@ -7,9 +7,11 @@ from collections.abc import Coroutine, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from ....common.docker_compose import in_compose
 from ....common.invite import Address
 from ....common.settings import DashboardSettings
 from ...run import Run
+from ...transport.identity import lan_hosts
 from ..status import view_of
 from .http_server import DashboardServer
 from .state import page_state
@@ -76,10 +78,11 @@ def _start_server(
     last_port = urlsplit(last["url"]).port if last.get("requested") == requested else None
     server = DashboardServer.start(host, settings.dashboard_port, last_port)
     address = Address(host, server.server_port)
-    if address.is_wildcard:
-        address = Address("127.0.0.1", address.port)
-    url = f"http://{address}"
+    url = f"http://{Address('127.0.0.1', address.port) if address.is_wildcard else address}"
     text = f"Dashboard: {url}"
+    # Nobody can reach a container by its own address.
+    if address.is_wildcard and not in_compose() and (hosts := lan_hosts()):
+        text += f" (from other machines: http://{Address(hosts[0], address.port)})"
     if last_port not in (None, address.port):
         text += f" (port {last_port} is now in use, so an open page needs this new address)"
     run.events.emit("dashboard", text, url=url, requested=requested)
