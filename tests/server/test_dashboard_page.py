@@ -43,7 +43,7 @@ CONTRASTS = """() => {
 
 async def stage(folder):
     """Return the state of a run under attack after three rounds, when a site has just left."""
-    settings = {"dataset": "private", "rounds": 9, "attack": "noise"}
+    settings = {"dataset": "private", "holdout": 0, "rounds": 9, "attack": "noise"}
     async with Federation(folder, (1234, 567), **settings) as federation:
         run = federation.run
         async with federation.scripted(name=NAMES[0]) as first:

@@ -46,7 +46,7 @@ async def train(*scripts):
 
 
 async def test_rounds_and_samples_stay_with_their_site_through_a_takeover_and_a_restart(tmp_path):
-    settings = {"sizes": (20, 30), "dataset": "private", "rounds": 9}
+    settings = {"sizes": (20, 30), "dataset": "private", "holdout": 0, "rounds": 9}
     async with Federation(tmp_path, **settings) as federation, contextlib.AsyncExitStack() as stack:
         coordinator = federation.run.client_manager.coordinator
         north = await stack.enter_async_context(federation.scripted(name="north"))
@@ -95,12 +95,13 @@ async def test_no_time_left_is_given_while_a_round_is_stalled_or_clients_are_mis
 
 
 @pytest.mark.parametrize("restart", [False, True])
-async def test_a_warning_goes_once_its_cause_has_gone(tmp_path, restart):
+async def test_a_warning_goes_once_its_cause_has_gone(tmp_path, monkeypatch, restart):
+    monkeypatch.setattr(ModelTask, "accepts_user_code", True)
     scores = {"loss": 1.0, "fid": math.nan}
     task = ModelTask(REGRESSION.build_model, REGRESSION.code.loss, evaluate=lambda *_: dict(scores))
 
     def federation_of(rounds):
-        federation = Federation(tmp_path, task=task, rounds=rounds, round_pause=0.2)
+        federation = Federation(tmp_path, task=task, rounds=rounds)
         federation.test.as_user_dataset = list
         return federation
 
