@@ -107,7 +107,7 @@ async def test_a_warning_goes_once_its_cause_has_gone(tmp_path, monkeypatch, res
 
     def mentions(state):
         texts = *state["warnings"], *(each["text"] for each in state["log"])
-        return sum("test_fid has no value" in text for text in texts)
+        return sum("fid has no value" in text for text in texts)
 
     async with contextlib.AsyncExitStack() as stack:
         federation = await stack.enter_async_context(federation_of(1))
