@@ -4,6 +4,7 @@ import asyncio
 import html
 import json
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def test_each_reason_is_on_the_wire_and_has_a_text():
     [
         (lambda: 1 / 0, "code_failed"),
         (lambda: __import__("no_such_decoder"), "missing_package"),
-        (lambda: open("no-such-image.png"), "missing_file"),  # noqa: SIM115
+        (Path("no-such-image.png").read_bytes, "missing_file"),
         (lambda: torch.empty(1 << 60, dtype=torch.uint8), "out_of_memory"),
     ],
 )
@@ -71,7 +72,7 @@ async def test_an_unknown_reason_is_harmless_and_a_lost_connection_has_none(tmp_
         await until(lambda: len(reasons(federation)) == 2)
         assert reasons(federation) == ["other", ""]
         assert [each.describe() for each in status.snapshot(federation.run).departures] == [
-            "newer left before round 1 was complete: it had an error, which its own terminal shows.",
+            f"newer left before round 1 was complete: {LeaveReason.OTHER.text}.",
             "killed left before round 1 was complete: its connection closed or went silent.",
         ]
         assert not status.snapshot_for_site(federation.run, None).departures
@@ -88,7 +89,7 @@ async def test_an_error_in_training_is_in_the_error_of_the_run(tmp_path, setting
     async with Federation(tmp_path / "run", (20, 30), **settings) as federation:
         federation.shards[0].before_batch = refuse
         await federation.clients(1, name="north"), await federation.clients(1)
-        with pytest.raises(FedloomError, match="north left before round 1 .*: it had an error"):
+        with pytest.raises(FedloomError, match=r"north left before round 1 .*: it had an error"):
             await federation.finish()
     assert reasons(federation) == [reason]
     assert "Row 7" not in (tmp_path / "run/events.jsonl").read_text()
