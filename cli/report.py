@@ -60,9 +60,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Write the summary's files and report.html for the given runs, and print the summary."""
+    from ..lab.reports.labels import runs_ended_early
     from ..lab.reports.report import write_page
     from ..lab.reports.report_folder import write_summary
-    from ..lab.reports.runs import read_runs, runs_ended_early
+    from ..lab.reports.runs import read_runs
     from ..lab.reports.summary import summarize
     from ..lab.reports.sweep_record import SweepRecord
 
@@ -84,17 +85,22 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
 
 def print_summary(summary: "ResultsSummary") -> None:
-    """Print the table that compares the runs' results, followed by its notes and warnings."""
-    from ..lab.reports.summary import format_summary
+    """Print the tables of the runs' results, followed by the conclusion, notes and warnings."""
+    from ..lab.reports.summary_table import format_summary
     from ..server.coordination.participation_record import describe_never_counted
 
     if summary.tuning:
         _print_table(*summary.tuning)
         terminal.say(summary.tuning_note)
-    # The table of a single unfinished run would hold only dashes.
-    if len(summary.rows) > 1 or summary.rows[0]["runs"]:
-        _print_table(*format_summary(summary))
-    for note in summary.notes:
+    if summary.attack:
+        terminal.say(summary.attack, "yellow")
+    for table in summary.tables:
+        if len(summary.tables) > 1:
+            terminal.say(f"Scores on {table.scored_on}:")
+        # The table of a single unfinished run would hold only dashes.
+        if len(table.rows) > 1 or table.rows[0]["runs"]:
+            _print_table(*format_summary(table))
+    for note in *summary.conclusion, *summary.notes:
         terminal.say(note)
     for warning in summary.warnings:
         terminal.say(warning, "yellow")

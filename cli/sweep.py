@@ -117,7 +117,7 @@ async def _tune_and_run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
 
 async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
     """Print the estimated time, and run the sweep with a progress bar. A dry run only lists it."""
-    from ..lab.reports.runs import experiment_labels
+    from ..lab.reports.labels import experiment_labels
 
     await sweep.estimate(pool)
     runs = sweep.runs

@@ -5,6 +5,7 @@ width. A figure's label describes it in words, and becomes the alt text of its i
 """
 
 import io
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,8 +19,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
+
+from ...common.metric_info import MetricInfo
+from ...common.short_names import shorten_names
 
 # Sizes are in inches.
 WIDTH = 5
@@ -28,6 +32,7 @@ LINE_HEIGHT = 0.25
 
 LINE_LENGTH = 44  # How many characters fit across a figure.
 MAX_LABELS = 20  # How many classes, shards or sites one figure names.
+MAX_NAME_LENGTH = 40  # A longer name is shortened, and may then still take two lines.
 MAX_MARKED_POINTS = 30  # A curve with more points is drawn without markers.
 DEFAULT_FONT = "DejaVu Sans"
 STYLE: Any = {
@@ -70,11 +75,12 @@ def to_pdf(figure: Figure) -> bytes:
 def new_figure(title: str) -> Figure:
     """Create an empty figure of the standard size, with a title."""
     figure = Figure(figsize=(WIDTH, HEIGHT), layout="constrained")
-    figure.suptitle(textwrap.fill(title, LINE_LENGTH), x=0.02, ha="left", fontsize=13)
+    lines = (wrap_label(line, LINE_LENGTH) for line in title.splitlines())
+    figure.suptitle("\n".join(lines), x=0.02, ha="left", fontsize=13)
     return figure
 
 
-def new_chart(title: str, xlabel: str = "round", ylabel: str = "") -> tuple[Figure, Axes]:
+def new_chart(title: str, xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     """Create a figure with one pair of axes, whose x ticks are integers."""
     figure = new_figure(title)
     axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
@@ -124,20 +130,36 @@ class Bar:
     color: str
 
 
-def bar_chart(title: str, xlabel: str, bars: Sequence[Bar]) -> tuple[Figure, Axes]:
+def bar_chart(title: str, xlabel: str, ylabel: str, bars: Sequence[Bar]) -> tuple[Figure, Axes]:
     """Create a horizontal bar chart that is as tall as its labels need."""
-    figure, axes = new_chart(title, xlabel)
-    labels = [wrap_label(bar.label, LINE_LENGTH // 2) for bar in bars]
-    lines = max(label.count("\n") + 1 for label in labels)
-    figure.set_figheight(1.4 + (0.15 + LINE_HEIGHT * lines) * len(bars))
+    figure, axes = new_chart(title, xlabel, ylabel)
     for index, bar in enumerate(bars):
         drawn = axes.barh(index, bar.mean or 0, xerr=bar.std, color=bar.color, ecolor="grey")
         axes.bar_label(drawn, [bar.text], padding=4)
-    axes.set_yticks(range(len(bars)), labels)
-    axes.invert_yaxis()
+    label_rows(figure, axes, shorten_names([bar.label for bar in bars], 2 * MAX_NAME_LENGTH))
     summary = "; ".join(f"{bar.label}: {bar.text}" for bar in bars)
     figure.set_label(f"Bars of the {title[0].lower()}{title[1:]}: {summary}.")
     return figure, axes
+
+
+def label_rows(
+    figure: Figure,
+    axes: Axes,
+    labels: Sequence[str],
+    *,
+    row_height: float = LINE_HEIGHT,
+    limit: int | None = None,
+) -> None:
+    """Name the rows of a plot from the top down, and make the figure as tall as the names need.
+
+    With more than `limit` rows, only evenly spaced ones are named.
+    """
+    step = math.ceil(len(labels) / limit) if limit else 1
+    shown = [wrap_label(label, LINE_LENGTH // 2) for label in labels[::step]]
+    axes.set_yticks(range(0, len(labels), step), shown, fontsize=11)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    lines = max(label.count("\n") + 1 for label in shown)
+    figure.set_figheight(max(2.8, 1.7 + max(row_height, 0.05 + 0.19 * lines) * len(shown)))
 
 
 def start_y_at_zero(axes: Axes) -> None:
@@ -146,22 +168,21 @@ def start_y_at_zero(axes: Axes) -> None:
     axes.set_ylim(low if axes.dataLim.ymin < 0 else 0, max(1.05 * high, 0))
 
 
+def percent_tick(value: float, position: int | None = None) -> str:
+    """Format a tick as a percentage, with just the decimals that it needs."""
+    return f"{round(100 * value, 8) + 0:.10g}%"
+
+
 def format_y_as_percent(axes: Axes) -> None:
     """Label the y axis in percent, and add horizontal grid lines."""
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.yaxis.set_major_formatter(percent_tick)
     axes.grid(axis="y", alpha=0.3)
 
 
-def describe_curve(series: Mapping[int, float], *, as_percent: bool) -> str:
+def describe_curve(series: Mapping[int, float], metric: MetricInfo) -> str:
     """Describe a curve by its two ends, as in "10.0% in round 0 to 91.2% in round 20"."""
-    spec = ".1%" if as_percent else ".3g"
     ends = sorted({min(series), max(series)})
-    return " to ".join(f"{series[number]:{spec}} in round {number}" for number in ends)
-
-
-def shorten(name: str) -> str:
-    """Shorten a name to 15 characters. Both ends are kept, since long names often begin alike."""
-    return name if len(name) <= 15 else f"{name[:8]}…{name[-6:]}"
+    return " to ".join(f"{metric.format(series[number])} in round {number}" for number in ends)
 
 
 def wrap_label(label: str, width: int) -> str:
@@ -169,14 +190,10 @@ def wrap_label(label: str, width: int) -> str:
     return textwrap.fill(label if can_draw(label) else ascii(label)[1:-1], width)
 
 
-def class_label(name: str, index: int) -> str:
-    """Return a class's shortened name, or its number if the fonts cannot draw the name."""
-    return shorten(name) if can_draw(name) else f"class {index}"
-
-
-def shard_label(name: str, shard: int) -> str:
-    """Return a shard's number, followed by its site's name if the fonts can draw that."""
-    return f"{shard}: {shorten(name)}" if name and can_draw(name) else f"{shard}"
+def class_labels(names: Sequence[str]) -> list[str]:
+    """Return each class's shortened name, or its number if the fonts cannot draw the name."""
+    shortened = shorten_names(names, LINE_LENGTH // 2)
+    return [name if can_draw(name) else f"class {index}" for index, name in enumerate(shortened)]
 
 
 def can_draw(text: str) -> bool:

@@ -4,101 +4,162 @@ Each function returns a figure, or None if the runs lack the data. A single run 
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, PercentFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from ...common.comparison import PERCENT_METRICS
+from ...common.combination_checks import unused_settings
 from ...common.deciding_metric import DecidingMetric
-from ...common.text import format_list, format_number
-from ...server.evaluation.scores import column_title, metric_of, metric_title
+from ...common.metric_info import SOURCE_NAMES, MetricInfo, metric_info
+from ...common.settings.methods import DEFAULT_ATTACK_SCALES
+from ...common.short_names import shorten_names
+from ...common.text import format_list
 from ...server.monitoring.view import RunView
 from . import charts
 from .charts import HEIGHT, LINE_HEIGHT, LINE_LENGTH, Bar
-from .runs import RunGroups, completed, mean_and_std, shared_metric
+from .labels import varied_settings
+from .runs import RunGroups, all_runs, completed, mean_and_std, shared_metric
+from .scoring_data import group_by_scoring_data, shared_column
 
 # Their numbers share no factor with each other, so the combinations repeat late.
 DASHES = ("-", (0, (4, 1.5)), ":", "-.")
 MARKERS = "os^Dvx+"
 MAX_MARKERS = 6  # On one curve.
+PANEL_HEIGHT = 2.6  # In inches, for each panel after the first.
+# The plot of aggregation rules against attacks has these settings on its axes.
+RULE_AND_ATTACK = ("aggregator", "mixing", "attack", "attack_scale")
+
+Panel = tuple[RunGroups, str]  # Runs, and the column of metrics.csv to draw for them.
 
 
-def plot_mean_curves(groups: RunGroups, column: str, title: str = "") -> Figure | None:
-    """Plot a metric's mean and standard deviation over seeds, at the rounds that all seeds have."""
-    ylabel = charts.wrap_label(column_title(column), LINE_LENGTH)
-    title = title or ylabel
-    has_seeds = any(len(runs) > 1 for runs in groups.values())
-    subtitle = ": mean ± deviation over seeds" if has_seeds else ""
-    figure, axes = charts.new_chart(title + subtitle, ylabel=ylabel)
-    as_percent = metric_of(column) in PERCENT_METRICS
-    descriptions = []
-    for index, (label, style) in enumerate(_line_styles(groups).items()):
-        curves = [run.series(column) for run in groups[label]]
-        if not (rounds := [n for n in curves[0] if all(n in curve for curve in curves)]):
-            continue
-        values = np.array([[curve[n] for n in rounds] for curve in curves])
-        means = dict(zip(rounds, values.mean(0), strict=True))
-        std = values.std(0, ddof=1) if len(curves) > 1 else None
-        if len(groups) > 1:  # Each curve has its markers in other rounds.
-            step = math.ceil(len(rounds) / MAX_MARKERS)
-            style["markevery"] = index * max(1, step // len(groups)) % step, step
-        charts.add_curve(axes, means, std, **style)
-        description = charts.describe_curve(means, as_percent=as_percent)
-        descriptions.append(f"{label}: {description}" if len(groups) > 1 else description)
-    if not descriptions:
-        return None
-    if as_percent:
-        charts.format_y_as_percent(axes)
-    else:
-        charts.start_y_at_zero(axes)
-    if len(groups) > 1:
-        _add_legend(figure, groups)
-    figure.set_label(f"{title}, by round: {'; '.join(descriptions)}.")
-    return figure
+def plot_mean_scores(groups: RunGroups, metric: str, title: str = "") -> Figure | None:
+    """Plot a score by round, with a panel for each data that the runs were scored on."""
+    panels = {
+        scored_on: (part, shared_column(all_runs(part), metric))
+        for scored_on, part in group_by_scoring_data(groups).items()
+    }
+    info = metric_info(metric)
+    return _plot_panels(groups, panels, info, title or f"{info.title} by round")
+
+
+def plot_training_metric(groups: RunGroups, metric: str) -> Figure | None:
+    """Plot by round a metric that the clients measured while they trained."""
+    info = metric_info(metric)
+    panels = {SOURCE_NAMES["train"]: (groups, f"train_{metric}")}
+    return _plot_panels(groups, panels, info, f"{info.title} by round")
 
 
 def plot_client_drift(groups: RunGroups) -> Figure | None:
     """Plot by round how far the clients' trained models are from each other."""
-    return plot_mean_curves(groups, "client_drift", "Distance between the clients' models")
+    panels = {"": (groups, "client_drift")}
+    return _plot_panels(groups, panels, metric_info("Distance between models"), "Client drift")
 
 
 def plot_privacy_spent(groups: RunGroups) -> Figure | None:
     """Plot epsilon by round. The title warns of seeded noise, as the image may be shared alone."""
-    title = "Privacy spent"
-    if any(run.experiment.privacy.dp_seeded for run in _all_runs(groups)):
+    title = "Privacy budget spent"
+    if any(run.experiment.privacy.dp_seeded for run in all_runs(groups)):
         title += " (seeded noise guarantees nothing)"
-    return plot_mean_curves(groups, "epsilon", title)
+    return _plot_panels(groups, {"": (groups, "epsilon")}, metric_info("Epsilon"), title)
+
+
+def _plot_panels(
+    groups: RunGroups, panels: Mapping[str, Panel], metric: MetricInfo, title: str
+) -> Figure | None:
+    """Plot the mean and standard deviation over seeds, at the rounds that all seeds have.
+
+    `panels` are by the name of their data. The legend says which of `groups` have no curve.
+    """
+    panels = {
+        name: (part, column)
+        for name, (part, column) in panels.items()
+        if any(_shared_rounds(runs, column) for runs in part.values())
+    }
+    if not panels:
+        return None
+    has_seeds = any(len(runs) > 1 for runs in groups.values())
+    subtitle = "\nMean ± standard deviation over seeds" if has_seeds else ""
+    figure, all_axes = _new_panels(title + subtitle, list(panels), "Round", metric.title)
+    styles = _line_styles(groups)
+    descriptions = {}
+    for axes, (part, column) in zip(all_axes, panels.values(), strict=True):
+        axes.xaxis.set_major_locator(charts.integer_ticks())
+        for index, (label, runs) in enumerate(part.items()):
+            if not (rounds := _shared_rounds(runs, column)):
+                continue
+            curves = [run.series(column) for run in runs]
+            values = np.array([[curve[n] for n in rounds] for curve in curves])
+            means = dict(zip(rounds, values.mean(0), strict=True))
+            std = values.std(0, ddof=1) if len(curves) > 1 else None
+            style = dict(styles[label])
+            if len(groups) > 1:  # Each curve has its markers in other rounds.
+                step = math.ceil(len(rounds) / MAX_MARKERS)
+                style["markevery"] = index * max(1, step // len(part)) % step, step
+            charts.add_curve(axes, means, std, **style)
+            description = charts.describe_curve(means, metric)
+            descriptions[label] = f"{label}: {description}" if len(groups) > 1 else description
+        if metric.is_percent:
+            charts.format_y_as_percent(axes)
+        else:
+            charts.start_y_at_zero(axes)
+    if len(groups) > 1:
+        _add_legend(figure, groups, drawn=list(descriptions))
+    figure.set_label(f"{title}: {'; '.join(descriptions.values())}.")
+    return figure
+
+
+def _shared_rounds(runs: Sequence[RunView], column: str) -> list[int]:
+    curves = [run.series(column) for run in runs]
+    return [number for number in curves[0] if all(number in curve for curve in curves)]
+
+
+def _new_panels(
+    title: str, scored_on: Sequence[str], xlabel: str, ylabel: str
+) -> tuple[Figure, list[Axes]]:
+    """Create a figure with a pair of axes for each data, one below the other."""
+    figure = charts.new_figure(title)
+    figure.set_figheight(HEIGHT + PANEL_HEIGHT * (len(scored_on) - 1))
+    all_axes = list(figure.subplots(len(scored_on), squeeze=False)[:, 0])
+    for axes, name in zip(all_axes, scored_on, strict=True):
+        axes.set(xlabel=xlabel, ylabel=charts.wrap_label(ylabel, 28))
+        if name:
+            axes.set_title(charts.wrap_label(f"On {name}", LINE_LENGTH - 4), fontsize=11)
+    return figure, all_axes
 
 
 def plot_score_by_time(groups: RunGroups) -> Figure | None:
     """Plot the metric that ranks the runs against simulated time, with a line for each run."""
-    has_accuracy = any(run.score_series("accuracy") for run in _all_runs(groups))
-    metric = "accuracy" if has_accuracy else "loss"
-    if deciding := shared_metric(_all_runs(groups)):
-        metric = deciding.name
-    figure, axes = charts.new_chart(
-        "Against the simulated clock", "time, in a typical client's epochs", metric
-    )
-    descriptions = []
-    for label, style in _line_styles(groups).items():
-        for run in groups[label]:
-            if not run.series("clock"):
-                continue
-            times = {0: 0.0} | run.series("clock")
-            scores = run.score_series(metric)
-            style["markevery"] = max(1, len(scores) // MAX_MARKERS)
-            axes.plot([times[number] for number in scores], list(scores.values()), **style)
-            style["label"] = None  # The legend names each group once.
-            descriptions.append(f"{label} ends at {times[max(times)]:.3g}")
-    if not descriptions:
+    timed = {label: runs for label, runs in groups.items() if runs[0].series("clock")}
+    if not timed:
         return None
-    if metric in PERCENT_METRICS:
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    has_accuracy = any(run.score_series("accuracy") for run in all_runs(groups))
+    metric = metric_info("accuracy" if has_accuracy else "loss")
+    if deciding := shared_metric(all_runs(groups)):
+        metric = metric_info(deciding.name)
+    title = f"{metric.title} by simulated time"
+    by_data = group_by_scoring_data(timed) if len(groups) > 1 else {"": timed}
+    xlabel = "Time, in epochs of a typical client"
+    figure, all_axes = _new_panels(title, list(by_data), xlabel, metric.title)
+    styles = _line_styles(groups)
+    descriptions = []
+    for axes, part in zip(all_axes, by_data.values(), strict=True):
+        for label, runs in part.items():
+            for run in runs:
+                times = {0: 0.0} | run.series("clock")
+                scores = run.score_series(metric.key)
+                style = styles[label] | {"markevery": max(1, len(scores) // MAX_MARKERS)}
+                axes.plot([times[number] for number in scores], list(scores.values()), **style)
+                descriptions.append(f"{label} ends at {times[max(times)]:.3g}")
+        if metric.is_percent:
+            charts.format_y_as_percent(axes)
     if len(groups) > 1:
-        _add_legend(figure, groups)
-    figure.set_label(f"The {metric} against the simulated clock: {format_list(descriptions)}.")
+        _add_legend(figure, groups, drawn=list(timed))
+    figure.set_label(f"{title}: {format_list(descriptions)}.")
     return figure
 
 
@@ -113,17 +174,19 @@ def plot_rounds_to_target(groups: RunGroups, target: float) -> Figure:
         if 0 < len(rounds) < len(runs):
             text += f" ({len(rounds)} of {len(runs)} runs)"
         bars.append(Bar(label, mean, std, text, style["color"]))
-    figure, axes = charts.bar_chart(f"Rounds to {target * 100:g}% accuracy", "rounds", bars)
+    title = f"Rounds to {target * 100:g}% accuracy"
+    figure, axes = charts.bar_chart(title, "Rounds", "Run", bars)
     axes.set_xlim(0, 1.5 * max(axes.get_xlim()[1], 1))  # Leaves room for the text.
     return figure
 
 
 def plot_personal_accuracy(groups: RunGroups) -> Figure | None:
     """Plot the clients' holdout score with personalized models, and with purely local training."""
-    metric = _metric_or_accuracy(groups).name
+    info = metric_info(_metric_or_accuracy(groups).name)
+    metric = info.key
     alone = {label: [run.score_alone(metric) for run in runs] for label, runs in groups.items()}
     alone = {label: values for label, values in alone.items() if math.isfinite(sum(values))}
-    if not alone or not any(run.is_personal for run in _all_runs(groups)):
+    if not alone or not any(run.is_personal for run in all_runs(groups)):
         return None
     scores = {label: [run.final_score(metric) for run in runs] for label, runs in groups.items()}
     is_same_for_all = len({tuple(values) for values in alone.values()}) == 1
@@ -132,11 +195,13 @@ def plot_personal_accuracy(groups: RunGroups) -> Figure | None:
     bars = []
     for label, values in scores.items():
         mean, std = mean_and_std(values)
-        text = f"{mean or 0:.1%}" if metric in PERCENT_METRICS else format_number(mean or 0)
+        text = "not measured" if mean is None else info.format(mean)
         bars.append(Bar(label, mean, std, text, "C0" if label in groups else "C1"))
-    figure, axes = charts.bar_chart(f"{metric_title(metric)} on the clients' holdouts", "", bars)
+    title = f"{info.title} on the clients' holdouts"
+    figure, axes = charts.bar_chart(title, info.title, "Run", bars)
     low, high = axes.get_xlim()
-    if metric in PERCENT_METRICS:
+    axes.xaxis.set_major_locator(MaxNLocator(3))
+    if info.is_percent:
         axes.set_xticks([0, 0.5, 1], ["0%", "50%", "100%"])
         low, high = 0, 1
     axes.set_xlim(low, low + 1.3 * (high - low))  # Leaves room for the text.
@@ -149,6 +214,9 @@ def plot_aggregators_by_attack(groups: RunGroups) -> Figure | None:
     `groups` holds the runs by label, with one run for each seed. The table is drawn only if the
     runs differ in nothing else. Failed runs are included, so that their entries can be marked.
     """
+    groups = {label: runs for label, runs in groups.items() if not runs[0].is_centralized}
+    if not _differ_only_in_rule_and_attack(all_runs(groups)):
+        return None
     cells = {}
     for runs in groups.values():
         experiment = runs[0].experiment
@@ -162,12 +230,11 @@ def plot_aggregators_by_attack(groups: RunGroups) -> Figure | None:
         return None
 
     metric = _metric_or_accuracy(groups)
-    is_percent = metric.name in PERCENT_METRICS
-    title = f"Final {metric_title(metric.name, capitalize=False)}"
-    unit = ", %" if is_percent else ""
-    figure = charts.new_figure(f"{title} of each rule under each attack{unit}")
-    figure.set_figheight(1.9 + 0.45 * len(aggregators))
-    axes = figure.add_subplot()
+    info = metric_info(metric.name)
+    title = f"Final {info.label} (%)" if info.is_percent else f"Final {info.label}"
+    figure = charts.new_figure(f"{title} by aggregation rule and attack")
+    figure.set_figheight(2.3 + 0.45 * len(aggregators))
+    axes = figure.add_subplot(xlabel="Attack", ylabel="Aggregation rule")
     grid = np.full((len(aggregators), len(attacks)), math.nan)
     means = {
         cell: mean_and_std([run.final_score(metric.name) for run in completed(runs)])[0]
@@ -183,10 +250,10 @@ def plot_aggregators_by_attack(groups: RunGroups) -> Figure | None:
         text = "-"
         if (mean := means[aggregator, attack]) is not None:
             grid[row, column] = (mean - worst) / (best - worst)
-            text = f"{100 * mean:.1f}" if is_percent else f"{mean:.3g}"
+            text = info.digits(mean)
         if len(completed(runs)) < len(runs):
             text += "*"
-            axes.set_xlabel("* without the runs that did not finish", fontsize=11)
+            axes.set_xlabel("Attack (* without unfinished runs)")
         color = "white" if grid[row, column] < 0.6 else "black"
         axes.text(column, row, text, ha="center", va="center", color=color, fontsize=11)
         descriptions.append(f"{aggregator} under {attack}: {text}")
@@ -194,24 +261,42 @@ def plot_aggregators_by_attack(groups: RunGroups) -> Figure | None:
     axes.set_xticks(range(len(attacks)), attacks, rotation=40, ha="right", rotation_mode="anchor")
     labels = [aggregator.replace(" +", "\n+") for aggregator in aggregators]
     axes.set_yticks(range(len(aggregators)), labels, fontsize=11)
-    figure.set_label(f"{title}{unit}: {'; '.join(descriptions)}.")
+    figure.set_label(f"{title}: {'; '.join(descriptions)}.")
     return figure
+
+
+def _differ_only_in_rule_and_attack(runs: Sequence[RunView]) -> bool:
+    """Return whether the runs agree in every other setting that they use, apart from the seed.
+
+    Each attack may have its own scale, but that must be the same under every rule.
+    """
+    settings = [run.experiment.to_dict() for run in runs]
+    unused = [unused_settings(run.experiment) for run in runs]
+    for name in {*varied_settings(settings, centralized=False)} - {*RULE_AND_ATTACK}:
+        # A setting such as `attackers` has no effect on some runs, which may then have any value.
+        pairs = zip(settings, unused, strict=True)
+        if len({values.get(name) for values, names in pairs if name not in names}) > 1:
+            return False
+    attacks = (run.experiment.attack for run in runs)
+    scales = {(a.attack, a.scale) for a in attacks if a.attack in DEFAULT_ATTACK_SCALES}
+    return len(scales) == len(dict(scales))
 
 
 def plot_layer_statistics(groups: RunGroups) -> Figure | None:
     """Plot the mean and the variance of the final weights in each layer."""
-    layers = list(dict.fromkeys(name for run in _all_runs(groups) for name in run.layer_statistics))
+    layers = list(dict.fromkeys(name for run in all_runs(groups) for name in run.layer_statistics))
     if not layers:
         return None
-    figure = charts.new_figure("Each layer's weights")
+    figure = charts.new_figure("Final weights by layer")
     step = math.ceil(len(layers) / 15)
-    labels = [charts.wrap_label(name, 2 * LINE_LENGTH)[-22:] for name in layers[::step]]
+    names = shorten_names(layers[::step], LINE_LENGTH // 2)
+    labels = [charts.wrap_label(name, 2 * LINE_LENGTH) for name in names]
     has_vertical_labels = len(layers) > 5
     label_height = 0.1 * max(map(len, labels)) if has_vertical_labels else 0
     figure.set_figheight(HEIGHT + 0.6 + label_height)
     missing = math.nan, math.nan
     for index, statistic in enumerate(("mean", "variance")):
-        axes = figure.add_subplot(2, 1, index + 1, ylabel=statistic)
+        axes = figure.add_subplot(2, 1, index + 1, xlabel="Layer", ylabel=statistic.capitalize())
         for label, style in _line_styles(groups).items():
             values = [
                 [run.layer_statistics.get(layer, missing)[index] for layer in layers]
@@ -224,21 +309,21 @@ def plot_layer_statistics(groups: RunGroups) -> Figure | None:
         axes.grid(axis="y", alpha=0.3)
         if statistic == "variance":
             axes.set_yscale("log")
+            low, high = axes.get_ylim()
+            if high < 100 * low:  # There may be no power of ten to label.
+                steps = LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(3)
+                axes.yaxis.set_major_locator(steps)
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
-    _add_legend(figure, groups)
+    _add_legend(figure, groups, drawn=list(groups))
     figure.set_label(
         f"The mean and variance of the final weights in the layers {format_list(layers)}."
     )
     return figure
 
 
-def _all_runs(groups: RunGroups) -> list[RunView]:
-    return [run for runs in groups.values() for run in runs]
-
-
 def _metric_or_accuracy(groups: RunGroups) -> DecidingMetric:
-    return shared_metric(_all_runs(groups)) or DecidingMetric.parse("accuracy")
+    return shared_metric(all_runs(groups)) or DecidingMetric.parse("accuracy")
 
 
 def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:
@@ -253,17 +338,31 @@ def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:
         styles[label] = {
             "color": "black" if baselines[:1] == [label] else f"C{index % 10}",
             "linestyle": "--" if label in baselines else DASHES[index % len(DASHES)],
-            "label": charts.wrap_label(label, LINE_LENGTH),
+            "label": _legend_label(label),
         }
         if len(groups) > 1:
             styles[label] |= {"marker": MARKERS[index % len(MARKERS)], "markerfacecolor": "none"}
     return styles
 
 
-def _add_legend(figure: Figure, groups: RunGroups) -> None:
-    """Add a legend below the plot, and make the figure taller by the legend's height."""
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = max(1, min(len(groups), LINE_LENGTH // (max(map(len, groups)) + 6)))
+def _add_legend(figure: Figure, groups: RunGroups, drawn: Sequence[str]) -> None:
+    """Add a legend below the plot, and make the figure taller by the legend's height.
+
+    It also names the groups that are not among those `drawn`, so that none is missing unnoticed.
+    """
+    styles = _line_styles(groups)
+    handles = [
+        Line2D([], [], **styles[label])
+        if label in drawn
+        else Line2D([], [], linestyle="", label=_legend_label(f"{label} (not measured)"))
+        for label in groups
+    ]
+    labels = [str(handle.get_label()) for handle in handles]
+    columns = max(1, min(len(groups), LINE_LENGTH // (max(map(len, labels)) + 6)))
     lines = sum(label.count("\n") + 1 for label in labels)
     figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * math.ceil(lines / columns))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def _legend_label(label: str) -> str:
+    return charts.wrap_label(label, LINE_LENGTH)

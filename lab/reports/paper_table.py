@@ -9,20 +9,14 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...common.comparison import PERCENT_METRICS
 from ...common.deciding_metric import DecidingMetric
-from ...server.evaluation.scores import WORST_TENTH_PREFIX, column_title, metric_of, metric_title
+from ...common.metric_info import metric_info
+from ...server.evaluation.scores import WORST_TENTH_PREFIX, column_title, metric_of
 from ...server.monitoring.view import RunView
-from .runs import (
-    RunGroups,
-    bytes_to_target,
-    completed,
-    deciding_metrics,
-    group_by_problem,
-    make_comparable,
-    mean_and_std,
-)
-from .summary import ResultsSummary, worst_tenth_columns
+from .labels import group_by_problem
+from .runs import RunGroups, bytes_to_target, completed, deciding_metrics, mean_and_std
+from .scoring_data import shared_column
+from .summary import ResultsSummary, ScoreTable, worst_tenth_columns
 
 SIGNIFICANCE = 0.05
 MAX_OWN_METRICS = 3  # How many of a user's metrics are shown if none of them decides.
@@ -60,27 +54,30 @@ class Column:
     missing: str = MISSING  # What a row says if none of its runs has a value.
 
 
-def paper_tables(runs: Sequence[RunView], summary: ResultsSummary) -> list[PaperTable]:
-    """Build a paper's table of results and, after tuning, a table of the chosen hyperparameters."""
-    runs = make_comparable(runs)
-    columns = _columns(completed(runs), summary)
-    blocks = group_by_problem(runs)
-    # One block may hold runs that cannot be ranked, such as runs on different data.
-    has_winner = any(row["winner"] for row in summary.rows)
-    may_rank = has_winner or (len(blocks) > 1 and len(deciding_metrics(runs)) == 1)
-    rows = {heading: _rows(groups, columns, may_rank) for heading, groups in blocks.items()}
-    header = [("Method", ""), *(column.title for column in columns)]
-    caption = _caption(runs, summary, columns)
-    entries = (entry for block in rows.values() for row in block for entry in row[1:])
-    if any(" of " in entry.text for entry in entries):
-        caption += " A count in parentheses says how many of the runs have that value."
-    tables = [PaperTable(caption, header, rows)]
+def paper_tables(summary: ResultsSummary) -> list[PaperTable]:
+    """Build a paper's tables: the results for each data scored on, and any tuned settings."""
+    tables = [_results_table(table, summary) for table in summary.tables]
     if summary.tuning:
         names, *chosen = summary.tuning
         header = [("Method", ""), *((name, "") for name in names[1:])]
         block = [[TableCell(text) for text in row] for row in chosen]
         tables.append(PaperTable(summary.tuning_note, header, {"": block}))
     return tables
+
+
+def _results_table(table: ScoreTable, summary: ResultsSummary) -> PaperTable:
+    columns = _columns(completed(table.runs), table)
+    blocks = group_by_problem(table.groups)
+    may_rank = len(deciding_metrics(table.runs)) == 1
+    rows = {heading: _rows(groups, columns, may_rank) for heading, groups in blocks.items()}
+    header = [("Method", ""), *(column.title for column in columns)]
+    sentences = [*_caption(table, columns), *summary.warnings]
+    if len(summary.tables) > 1:
+        sentences.insert(0, f"Scored on {table.scored_on}.")
+    entries = (entry for block in rows.values() for row in block for entry in row[1:])
+    if any(" of " in entry.text for entry in entries):
+        sentences.append("A count in parentheses says how many of the runs have that value.")
+    return PaperTable(" ".join(sentences), header, rows)
 
 
 def paired_p_value(differences: Sequence[float]) -> float:
@@ -149,11 +146,11 @@ def _format_entry(runs: Sequence[RunView], column: Column) -> str:
     return text if len(values) == len(runs) else f"{text} ({len(values)} of {len(runs)})"
 
 
-def _columns(runs: Sequence[RunView], summary: ResultsSummary) -> list[Column]:
+def _columns(runs: Sequence[RunView], table: ScoreTable) -> list[Column]:
     """Return the results table's columns, such as accuracy, for which any run has a value."""
 
     def score_column(name: str, title: str, detail: str, sign: int, is_last: bool) -> Column:
-        is_percent = metric_of(name.removeprefix("worst_")) in PERCENT_METRICS
+        is_percent = metric_info(metric_of(name.removeprefix("worst_"))).is_percent
         value = RunView.final_value if is_last else RunView.chosen_value
         return Column(
             title=(title[0].upper() + title[1:], f"{detail} (%)".strip() if is_percent else detail),
@@ -163,26 +160,25 @@ def _columns(runs: Sequence[RunView], summary: ResultsSummary) -> list[Column]:
             sign=sign,
         )
 
-    metric = summary.ranking
-    names = {run.score_column(metric.name) for run in runs} or {f"test_{metric.name}"}
+    metric = table.ranking
+    name = shared_column(runs, metric.name)
+    title = column_title(name)
     columns = []
-    for name in sorted(names, reverse=True):  # Some runs may have a test set, and others not.
-        title = column_title(name)
-        if summary.has_best_round:
-            columns.append(score_column(name, title, "best round", metric.sign, is_last=False))
-        detail = "last round" if summary.has_best_round else ""
-        columns.append(score_column(name, title, detail, metric.sign, is_last=True))
+    if table.has_best_round:
+        columns.append(score_column(name, title, "best round", metric.sign, is_last=False))
+    detail = "last round" if table.has_best_round else ""
+    columns.append(score_column(name, title, detail, metric.sign, is_last=True))
     if not any(run.score_series(metric.name) for run in runs):
-        for name in summary.extra_columns[:MAX_OWN_METRICS]:
+        for name in table.extra_columns[:MAX_OWN_METRICS]:
             columns.append(score_column(name, column_title(name), "", sign=0, is_last=True))
     for name in worst_tenth_columns(runs):
         tail = DecidingMetric.parse(name.removeprefix(WORST_TENTH_PREFIX))
         sign = metric.sign if tail.name == metric.name else tail.sign
-        detail = metric_title(tail.name, capitalize=False)
+        detail = metric_info(tail.name).label
         columns.append(score_column(name, "worst tenth", detail, sign, is_last=False))
     columns.append(Column(("Epsilon", ""), lambda run: run.final_value("epsilon"), ".2f"))
     columns = [c for c in columns if any(math.isfinite(c.value(run)) for run in runs)]
-    return columns + (_target_columns(runs, summary.target) if summary.target else [])
+    return columns + (_target_columns(runs, table.target) if table.target else [])
 
 
 def _target_columns(runs: Sequence[RunView], target: float) -> list[Column]:
@@ -203,8 +199,8 @@ def _target_columns(runs: Sequence[RunView], target: float) -> list[Column]:
     ]
 
 
-def _caption(runs: Sequence[RunView], summary: ResultsSummary, columns: Sequence[Column]) -> str:
-    seeds = len({run.experiment.schedule.seed for run in runs})
+def _caption(table: ScoreTable, columns: Sequence[Column]) -> list[str]:
+    seeds = len({run.experiment.schedule.seed for run in table.runs})
     sentences = ["Results with one seed, so differences may be chance."]
     if seeds > 1:
         sentences = [
@@ -212,12 +208,12 @@ def _caption(runs: Sequence[RunView], summary: ResultsSummary, columns: Sequence
             "A score is bold if it is better than every other for the same problem, by a two-sided "
             f"paired t-test over the seeds at the {SIGNIFICANCE:.0%} level.",
         ]
-    if summary.has_best_round:
+    if table.has_best_round:
         sentences.append("The best round is chosen on validation data.")
     if any(column.title[0] == "Worst tenth" for column in columns):
-        which = "the best" if summary.has_best_round else "the last"
+        which = "the best" if table.has_best_round else "the last"
         sentences.append(
             "The worst tenth is the mean over the 10% of clients that score worst on their own "
             f"holdouts, in {which} round."
         )
-    return " ".join([*sentences, *summary.warnings])
+    return sentences

@@ -57,10 +57,10 @@ def write_summary(
     runs: Sequence[RunView], summary: ResultsSummary, out: Path, notify: Notify
 ) -> None:
     """Write summary.csv, summary.tex and summary.md of these runs into the folder `out`."""
-    cells = ([*row.values()] for row in summary.rows)
-    tables = paper_tables(runs, summary)
+    rows = summary.rows
+    tables = paper_tables(summary)
     contents = {
-        SUMMARY_FILE: csv_bytes(list(summary.rows[0]), cells),
+        SUMMARY_FILE: csv_bytes(list(rows[0]), ([*row.values()] for row in rows)),
         "summary.tex": to_latex(tables).encode(),
         "summary.md": to_markdown(tables).encode(errors="replace"),
     }

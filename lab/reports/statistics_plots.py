@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from ...common.job import Row
+from ...common.short_names import shorten_names
 from ...server.evaluation.result_tables import (
     RATIO_NAMES,
     format_estimate,
@@ -16,7 +17,7 @@ from ...server.evaluation.result_tables import (
 )
 from ...server.monitoring.view import RunView
 from . import charts
-from .charts import LINE_HEIGHT, LINE_LENGTH
+from .charts import LINE_HEIGHT, LINE_LENGTH, MAX_NAME_LENGTH
 
 MAX_TERMS = 40
 MAX_RATIO = 100  # The axis ends here, so that one very wide interval does not squeeze the others.
@@ -47,8 +48,10 @@ def plot_forest(run: RunView) -> Figure | None:
         title += f": {len(shown)} of {len(rows):,} terms"
 
     figure = charts.new_figure(title)
-    axes = figure.add_subplot(xlabel=name)
-    labels = [_label(row["term"], fit.get("references", {}).get(row["term"])) for row in shown]
+    axes = figure.add_subplot(xlabel=name.capitalize(), ylabel="Term")
+    references = [fit.get("references", {}).get(row["term"]) for row in shown]
+    names = shorten_names([row["term"] for row in shown], 2 * MAX_NAME_LENGTH)
+    labels = list(map(_label, names, references))
     heights = np.array([0.25 + 0.75 * (label.count("\n") + 1) for label in labels])
     positions = heights.cumsum() - heights / 2
     figure.set_figheight(1.3 + LINE_HEIGHT * max(heights.sum(), 3))
@@ -95,7 +98,7 @@ def plot_forest(run: RunView) -> Figure | None:
 def _label(term: str, reference: str | None) -> str:
     """Return a coefficient's label for a plot, with its reference category if it has one."""
     against = f" vs {reference.partition('=')[2][:40]}" if reference else ""
-    return charts.wrap_label(term[:80] + against, LINE_LENGTH // 2)
+    return charts.wrap_label(term + against, LINE_LENGTH // 2)
 
 
 def _is_intercept(term: str) -> bool:
@@ -117,9 +120,9 @@ def plot_survival(run: RunView) -> Figure | None:
     if not (rows := run.results.get("survival.csv")):
         return None
     time_name = run.results["survival"]["time"]
-    xlabel = f"{charts.wrap_label(time_name, LINE_LENGTH)} (below: number at risk)"
-    figure = charts.new_figure("Kaplan-Meier curve, with its 95% interval")
-    axes = figure.add_subplot(xlabel=xlabel, ylabel="survival")
+    xlabel = f"{charts.wrap_label(time_name, LINE_LENGTH)} (second line: number at risk)"
+    figure = charts.new_figure("Survival (Kaplan-Meier), with its 95% interval")
+    axes = figure.add_subplot(xlabel=xlabel, ylabel="Share without the event")
     times = [0, *(row["time"] for row in rows)]
     survival, low, high = ([1, *(row[c] for row in rows)] for c in ("survival", "low", "high"))
     # The events fall anywhere within an interval, so the points are joined by lines and not steps.
@@ -133,7 +136,7 @@ def plot_survival(run: RunView) -> Figure | None:
     for time, count in zip(times, at_risk, strict=True):
         if not ticks or time - max(ticks) >= times[-1] / RISK_TABLE_COLUMNS:
             ticks[time] = count
-    axes.set_xticks(list(ticks), [f"{time:g}\n{count:,}" for time, count in ticks.items()])
+    axes.set_xticks(list(ticks), [f"{time:.10g}\n{count:,}" for time, count in ticks.items()])
     figure.set_label(
         f"Survival falls from 100% to {survival[-1]:.0%} at {time_name} {times[-1]:g}."
     )

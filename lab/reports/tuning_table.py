@@ -3,7 +3,8 @@
 from ...common.text import format_list
 from ...server.monitoring.view import TunedSetting
 from .effective_settings import display_name
-from .runs import RunGroups, format_value
+from .labels import format_value
+from .runs import RunGroups
 
 
 def tuning_table(groups: RunGroups) -> list[list[str]]:

@@ -22,6 +22,7 @@ from ...common.federation import UploadAccumulator, VectorSum
 from ...common.messages import EvaluateRequest, GlobalModel, Request, TrainRequest
 from ...common.privacy.mechanisms import privacy_of
 from ...common.settings import PRIVATE, ServerLimits, UpdateLimits
+from ...common.short_names import shorten_names
 from ...common.text import sanitize
 from ...server.coordination.coordinator import ClientPhase, ConnectedClient
 from ...server.coordination.participation_record import describe_preflight_failure
@@ -171,7 +172,7 @@ class Simulation:
         # A client builds the same frozen tensors as the server, unless those come from a file.
         frozen = "" if run.experiment.files.init else run.checkpoint.frozen.sha256
         site_names = run.data.site_names
-        names = site_names or ["virtual client"] * len(self._samples)
+        names = shorten_names(site_names, 64) or ["virtual client"] * len(self._samples)
         clients = [
             ConnectedClient(lease=str(shard), name=sanitize(name, 64), frozen=frozen)
             for shard, name in enumerate(names)

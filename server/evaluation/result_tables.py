@@ -14,6 +14,7 @@ from typing import Any
 from ...common.description.table import ALL_SITES
 from ...common.events import EventBus
 from ...common.job import Row
+from ...common.short_names import shorten_names
 from ...common.text import format_list, pluralize
 
 MAX_ROWS = 150
@@ -50,10 +51,10 @@ class ResultTable:
 
     def text_lines(self) -> list[str]:
         """Return the table as aligned lines for a terminal, without what does not fit one."""
-        rows = [
-            [_shorten(cell) for cell in row[:MAX_TERMINAL_COLUMNS]]
-            for row in self.rows[: MAX_TERMINAL_ROWS + 1]
-        ]
+        header, *body = (row[:MAX_TERMINAL_COLUMNS] for row in self.rows[: MAX_TERMINAL_ROWS + 1])
+        names = shorten_names([row[0] for row in body], MAX_TERMINAL_CELL)
+        rows = [shorten_names(header, MAX_TERMINAL_CELL)]
+        rows += [[name, *row[1:]] for name, row in zip(names, body, strict=True)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
@@ -277,9 +278,3 @@ def _omitted(table: Sequence[object]) -> list[str]:
     """Return a sentence that says how many of a table's rows are not shown, if any are not."""
     omitted = len(table) - MAX_ROWS
     return [f"The table leaves out {pluralize(omitted, 'more row')}."] if omitted > 0 else []
-
-
-def _shorten(cell: str) -> str:
-    """Shorten a long name by cutting out its middle, since related names often begin alike."""
-    half = MAX_TERMINAL_CELL // 2
-    return cell if len(cell) <= MAX_TERMINAL_CELL else f"{cell[: half - 3]}...{cell[-half:]}"

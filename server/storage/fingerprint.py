@@ -101,7 +101,7 @@ def _test_set(task: Task, data: ServerData) -> FingerprintPart:
     path = task.experiment.files.test_data
     label = f"the test set in {path}" if path else "the test set"
     digest = digest_of_records(data.test_source) if data.test_source else ""
-    return FingerprintPart("test set", "test data", label, digest)
+    return FingerprintPart(resume.TEST_SET, "test data", label, digest)
 
 
 def _weights(task: Task, weights: Mapping[str, Tensor]) -> list[FingerprintPart]:

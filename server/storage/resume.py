@@ -22,11 +22,12 @@ from . import migration
 from .checkpoint import Checkpoint, load_checkpoint, peek_settings
 
 FINGERPRINT = "fingerprint"  # The key of the run's fingerprint in a checkpoint's notes.
+TEST_SET = "test set"  # The key of the fingerprint's part for the server's test set.
 # For each setting that may name a file, the key of the fingerprint's part for that file's content.
 FILE_SETTINGS = {
     "dataset": TRAINING_DATA,
     "schema": TRAINING_DATA,
-    "test_data": "test set",
+    "test_data": TEST_SET,
     "task": "task file",
     "model": "model file",
     "strategy": "strategy file",

@@ -16,11 +16,11 @@ from fedloom.common.settings import Experiment
 from fedloom.common.tables.schema import Schema
 from fedloom.lab.inference.load import load
 from fedloom.lab.reports.report import write_page
-from fedloom.lab.reports.summary import format_summary, summarize
+from fedloom.lab.reports.summary import summarize
 from fedloom.server.evaluation.site_verdict import describe_verdict
 from support import events, own
 from support.tables import clinics, patients, save, simulate
-from support.views import make_view
+from support.views import make_view, table_of
 
 # The scores of rounds 0 to 5. Each metric has another best round.
 SCORES = {
@@ -58,7 +58,7 @@ def test_the_metric_picks_the_best_round_and_ends_the_run(tmp_path, metric, best
     assert best_bias(tmp_path) == load(tmp_path).select(round="best").round == best
     name = (metric or "accuracy").partition(":")[0]
     first_score = events(tmp_path, "finish")[0]["message"].split(": ")[1].split(",")[0]
-    assert name in first_score
+    assert name in first_score.lower()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -151,20 +151,20 @@ def table_view(accuracy, aucs, **settings):
 def test_a_sweep_of_tables_is_won_by_auc(tmp_path):
     runs = [table_view(0.98, [0.5, 0.7, 0.6], lr=1), table_view(0.9, [0.5, 0.9, 0.8], lr=2)]
     summary = summarize(runs)
-    assert [row[:1] + row[3:6] for row in format_summary(summary)] == [
-        ["settings", "test AUC", "accuracy, %", "loss"],
-        ["lr 1", "0.6", "98.0", "0.100"],
-        ["lr 2 (winner)", "0.8", "90.0", "0.100"],
+    assert [row[:1] + row[3:6] for row in table_of(summary)] == [
+        ["settings", "test AUC", "test accuracy (%)", "test loss"],
+        ["lr 1", "0.600", "98.0", "0.100"],
+        ["lr 2 (winner)", "0.800", "90.0", "0.100"],
     ]
-    assert summary.notes[0].startswith("The winner has the highest final AUC.")
+    assert '"lr 2" has the highest final AUC, 0.800.' in summary.conclusion[0]
     page = write_page(runs, summary, tmp_path).read_text(encoding="utf-8")
-    assert page.index("test AUC, by round") < page.index("Accuracy, by round")
+    assert page.index("AUC by round") < page.index("Accuracy by round")
 
 
 def test_runs_that_are_judged_by_different_metrics_have_no_winner():
     summary = summarize([table_view(0.98, [0.5, 0.6]), table_view(0.9, [0.5, 0.8], metric="loss")])
     assert not any(row["winner"] for row in summary.rows)
-    assert summary.notes == ["There is no winner: the runs are judged by different metrics."]
+    assert summary.conclusion == ["There is no winner: the runs are judged by different metrics."]
 
 
 def test_a_runs_report_names_its_metric_and_its_best_round():
@@ -176,4 +176,7 @@ def test_a_runs_report_names_its_metric_and_its_best_round():
     assert summary.notes == [
         "Round 1 is the best, with validation AUC 0.800. It has test AUC 0.700."
     ]
-    assert [row[3:5] for row in format_summary(summary)] == [["test AUC", "best"], ["0.6", "0.7"]]
+    assert [row[3:5] for row in table_of(summary)] == [
+        ["test AUC", "best-round AUC"],
+        ["0.600", "0.700"],
+    ]

@@ -262,7 +262,7 @@ def test_ditto_trains_a_second_model_that_is_drawn_to_the_global_one(start):
     assert_same(result.model, overall)
     for client, model in enumerate(own):
         assert_same(result.model_of(client), model)
-    assert "accuracy alone, %" in (result.folder / "report.html").read_text()
+    assert "accuracy alone (%)" in (result.folder / "report.html").read_text()
 
 
 def slowness(spread):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from fedloom.common.statistics.model_scores import HoldoutTally
 from fedloom.common.tables.schema import Schema
 from fedloom.common.tasks.table_metrics import TableMetrics
 from fedloom.lab.inference.load import load
-from fedloom.lab.reports.run_plots import plot_site_comparison
+from fedloom.lab.reports.client_plots import plot_site_comparison
 from fedloom.lab.reports.runs import read_run
 from fedloom.server.evaluation.site_verdict import describe_verdict, table_lines
 from support.tables import rows_of, save, simulate
@@ -77,7 +78,10 @@ def test_a_site_without_a_verdict_is_not_compared_by_accuracy(masked):
         "a class in the holdout has fewer than 5 rows."
     )
     assert "%" not in "".join(table_lines(masked.sites[2:]))
-    assert plot_site_comparison(masked.sites[2:]) is None
+    assert (
+        plot_site_comparison(replace(read_run(masked.folder), comparison_rows=masked.sites[2:]))
+        is None
+    )
 
 
 def test_counts_by_class_leave_a_site_only_under_masks():

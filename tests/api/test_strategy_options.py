@@ -13,7 +13,7 @@ from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment, StrategySettings
 from fedloom.common.strategies import build_strategy, complete_options
 from fedloom.common.tasks.inferred_settings import resolve_settings
-from fedloom.lab.reports.runs import experiment_labels
+from fedloom.lab.reports.labels import experiment_labels
 from support import EXAMPLES, free_port, hashes, own
 
 OURS = f"{EXAMPLES / 'paper/method.py'}:ClientMomentum"

@@ -11,9 +11,10 @@ from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.lab.inference.load import load
 from fedloom.lab.reports.runs import read_run
-from fedloom.lab.reports.summary import format_summary, summarize
+from fedloom.lab.reports.summary import summarize
 from support import events, own
 from support.pretrained import pictures, questions, tiny_bert, tiny_timm
+from support.views import table_of
 
 # A third of the labels are random, so that the scores rise and fall from round to round.
 NOISY = torch.where(torch.arange(120) % 3 == 0, own.Y.flip(0), own.Y)
@@ -40,7 +41,7 @@ def test_shuffled_test_labels_change_no_chosen_round(tmp_path):
 
     unvalidated = read_run(tmp_path / "b")
     summary = summarize([unvalidated])
-    assert "best, %" not in format_summary(summary)[0]
+    assert "best-round accuracy (%)" not in table_of(summary)[0]
     assert summary.rows[0]["best_accuracy_mean"] == unvalidated.rows[-1]["test_accuracy"]
     assert events(tmp_path / "b", "finish")[0]["message"].count("%") == 1
 

@@ -227,7 +227,9 @@ def test_every_model_flags_frauds_and_reports_its_diagnostics(tmp_path, method):
     assert last["holdout_sensitivity"] > 0.5 and last["holdout_specificity"] > 0.5
     assert rows_of(result.folder / "importance.csv")[0]["column"] == "x"
     page = (result.folder / "report.html").read_text(encoding="utf-8")
-    assert "Calibration on the holdouts" in page and f"above {last['threshold']:g}" in page
+    assert (
+        "Calibration on the sites&#39; holdouts" in page and f"above {last['threshold']:g}" in page
+    )
     assert "for the calibration plot" in page
 
 

@@ -110,7 +110,7 @@ def test_a_sweep_draws_rules_against_attacks_and_a_run_shows_who_lay_far(fedloom
         if "sign-flip" in file.read_text() and "median" in file.read_text()
     )
     fedloom.start("report", run).wait()
-    assert "Far were shards: 0." in (run / "report.html").read_text()
+    assert "The distances expose every attacker" in (run / "report.html").read_text()
     assert json.dumps(events(run, "round")[-1]["distances"]).startswith("[[0, ")
 
 

@@ -13,7 +13,8 @@ from PIL import Image
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
 from fedloom.lab.reports import comparison_plots
-from fedloom.lab.reports.runs import experiment_labels, group_by_label, read_run
+from fedloom.lab.reports.labels import experiment_labels, group_by_label
+from fedloom.lab.reports.runs import read_run
 from fedloom.lab.studies.sweep import read_sweep
 from support import EXAMPLES, events, hashes, metrics
 
@@ -80,7 +81,7 @@ def test_a_sweep_resumes_outlives_a_failing_cell_and_summarises(fedloom, tmp_pat
     assert f"{statistics.mean(firsts):.1f} ± {statistics.stdev(firsts):.1f}\n" in table
 
     groups = group_by_label([read_run(folder) for folder in good])
-    [line] = comparison_plots.plot_mean_curves(groups, "test_accuracy", "").axes[0].lines
+    [line] = comparison_plots.plot_mean_scores(groups, "accuracy").axes[0].lines
     assert list(line.get_ydata()) == pytest.approx([sum(p) / 2 for p in zip(*curves, strict=True)])
     models = [safetensors.torch.load_file(folder / "model.safetensors") for folder in good]
     variance = statistics.mean(model["conv1.weight"].var().item() for model in models)

@@ -8,10 +8,10 @@ import pytest
 from scipy.stats import ttest_rel
 
 from fedloom.lab.reports import comparison_plots
+from fedloom.lab.reports.labels import group_by_label
 from fedloom.lab.reports.paper_table import paired_p_value, paper_tables
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.report_folder import write_summary
-from fedloom.lab.reports.runs import group_by_label
 from fedloom.lab.reports.summary import summarize
 from fedloom.lab.reports.table_formats import to_markdown
 from fedloom.server.monitoring.view import TunedSetting
@@ -34,11 +34,11 @@ def cell(label, finals, tuned=(), **settings):
 
 
 def markdown(runs, target=None):
-    return to_markdown(paper_tables(runs, summarize(runs, target)))
+    return to_markdown(paper_tables(summarize(runs, target)))
 
 
 def bold(runs):
-    blocks = paper_tables(runs, summarize(runs))[0].blocks
+    blocks = paper_tables(summarize(runs))[0].blocks
     return [(name, row[0].text) for name in blocks for row in blocks[name] if row[1].is_bold]
 
 
@@ -128,7 +128,7 @@ def test_the_latex_compiles_alone_and_in_a_paper_and_labels_stay_text(tmp_path):
 def test_identical_curves_differ_in_dashes_and_markers():
     rows = [{"round": n, "test_accuracy": n / 20} for n in range(18)]
     runs = [make_view({"lr": lr}, rows) for lr in (1, 2, 3)]
-    lines = comparison_plots.plot_mean_curves(group_by_label(runs), "test_accuracy").axes[0].lines
+    lines = comparison_plots.plot_mean_scores(group_by_label(runs), "accuracy").axes[0].lines
     for part in "get_linestyle", "get_marker", "get_markevery":
         assert len({getattr(line, part)() for line in lines}) == 3
 

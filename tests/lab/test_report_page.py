@@ -20,16 +20,17 @@ from fedloom import simulate
 from fedloom.cli.report import print_summary
 from fedloom.common.events import Event
 from fedloom.common.settings import Experiment
-from fedloom.lab.reports import charts, comparison_plots, run_plots
+from fedloom.lab.reports import charts, client_plots, comparison_plots, run_plots
 from fedloom.lab.reports.effective_settings import effective_settings
+from fedloom.lab.reports.labels import group_by_label
 from fedloom.lab.reports.report import write_page, write_report
-from fedloom.lab.reports.runs import group_by_label, read_run
-from fedloom.lab.reports.summary import format_summary, summarize
+from fedloom.lab.reports.runs import read_run
+from fedloom.lab.reports.summary import summarize
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.storage.event_log import read_events
 from support import ROOT, events, lacking, metrics, wait_until
 from support.browser import open_page
-from support.views import make_view
+from support.views import make_view, table_of
 
 DIGITS = "--dataset digits --model mlp --workers 1"
 
@@ -97,10 +98,10 @@ def test_only_runs_that_ended_as_planned_are_results():
         1,
     ]
     assert (row["accuracy_mean"], row["rounds_mean"]) == pytest.approx((0.8, 1.5))
-    cells = dict(zip(*format_summary(summary), strict=True))
+    cells = dict(zip(*table_of(summary), strict=True))
     assert cells["runs"] == "2, 1 failed, 1 interrupted"
     assert cells["rounds to 80%"] == "1.0 (1 of 2)"
-    assert "rounds to 40%" in format_summary(summarize(runs, 0.4))[0]
+    assert "rounds to 40%" in table_of(summarize(runs, 0.4))[0]
 
 
 def test_no_page_shows_a_target_that_nobody_set(tmp_path):
@@ -123,7 +124,7 @@ def test_the_winner_is_the_best_federation_that_finished():
     assert winners(slow, quick, *others) == ["lr 2"]
     assert winners(slow, *others) == []
     assert winners(slow, run_of([0.1, 0.2, 0.6], dataset="mnist")) == []
-    assert format_summary(summarize([slow, quick]))[2][0] == "lr 2 (winner)"
+    assert table_of(summarize([slow, quick]))[2][0] == "lr 2 (winner)"
 
 
 @pytest.mark.parametrize("seeded", [True, False])
@@ -167,14 +168,14 @@ def test_who_took_part_survives_a_crash_and_is_withheld_under_central_dp(tmp_pat
     rows = run_of([0.1] * 5).rows
     run = make_view(settings, rows, read_events(tmp_path))
     page = page_of([run], tmp_path)
-    assert re.findall(r'update counted">(.*)', page) == ["1-2, 4", "4", "none"]
-    assert "does not have: 3." in page and 'held by">&lt;b&gt;ann' in page
-    mesh = run_plots.plot_counted_shards(run).axes[0].collections[0]
+    assert re.findall(r'update was used">(.*)', page) == ["1-2, 4", "4", "none"]
+    assert "in these rounds: 3." in page and 'client">&lt;b&gt;ann' in page
+    mesh = client_plots.plot_counted_shards(run).axes[0].collections[0]
     assert mesh.get_array().tolist() == [[1, 1, 2, 1], [0, 0, 2, 1], [0, 0, 2, 0]]
 
     central = settings | {"dp": "central", "dp_epsilon": 3}
     page = page_of([make_view(central, rows, read_events(tmp_path))], tmp_path)
-    assert "update counted" not in page and "gt;ann" not in page
+    assert "update was used" not in page and "gt;ann" not in page
     assert not (tmp_path / "shards-by-round.png").exists()
 
 
@@ -194,7 +195,7 @@ def test_chinese_class_names_are_drawn_or_else_numbered(tmp_path, monkeypatch, h
 @pytest.mark.parametrize("name", ["format-1", "format-2"])
 def test_a_run_of_an_earlier_release_reports(tmp_path, name):
     page = write_report([ROOT / "tests/stored" / name], tmp_path).read_text(encoding="utf-8")
-    assert "Finished 2 rounds." in page and "19.014" in page and "does not have: 1-2." in page
+    assert "Finished 2 rounds." in page and "19.01" in page and "in these rounds: 1-2." in page
 
 
 @pytest.mark.slow
@@ -257,37 +258,37 @@ def test_an_own_figure_is_tabulated_and_drawn_and_names_no_winner(tmp_path):
         own_run("test_fid", [90, 60, 50], lr=1, seed=2),
         own_run("test_fid", [90, 20, math.nan], lr=2),
     ]
-    assert format_summary(summary := summarize(runs)) == [
+    assert table_of(summary := summarize(runs)) == [
         ["settings", "runs", "rounds", "test fid"],
-        ["lr 1", "2", "2", "40 ± 14.14"],
+        ["lr 1", "2", "2", "40.00 ± 14.14"],
         ["lr 2", "1", "2", "-"],
     ]
     assert [(row["test_fid_mean"], row["winner"]) for row in summary.rows] == [(40, 0), (None, 0)]
     page = words_of(page_of(runs, tmp_path))
-    assert "There is no winner" in page and "lr 1: 90 in round 0 to 40 in round 2" in page
+    assert "There is no winner" in page and "lr 1: 90.00 in round 0 to 40.00 in round 2" in page
     assert [path.name for path in tmp_path.glob("*.png")] == ["figure-1.png"] and "nan" not in page
 
 
 def test_a_page_has_room_for_eight_own_figures_and_the_csv_for_all():
     summary = summarize([run_of([0.1, 0.2, 0.3], row={f"train_f{n}": n for n in range(11)})])
-    assert format_summary(summary)[0][-1] == "train f7" and summary.rows[0]["train_f10_mean"] == 10
-    assert summary.notes == ["Each run's metrics.csv has 3 more figures."]
+    assert table_of(summary)[0][-1] == "train f7" and summary.rows[0]["train_f10_mean"] == 10
+    assert summary.notes == ["Each run's metrics.csv has 3 more metrics."]
 
 
 @pytest.mark.parametrize(
     ("column", "value", "header", "cell"),
     [
-        ("test_loss", 2e-5, "loss", "2e-05"),
-        ("test_accuracy", 0.5, "accuracy, %", "50.0"),
-        ("test_accuracy_top5", 0.5, "test accuracy_top5", "0.5"),
-        ("holdout_r2", -3, "holdout R²", "-3"),
-        ("holdout_balanced_accuracy", 0.5, "holdout balanced accuracy, %", "50.0"),
-        ("train_loss", 2, "train loss", "2"),
+        ("test_loss", 2e-5, "test loss", "2.00e-05"),
+        ("test_accuracy", 0.5, "test accuracy (%)", "50.0"),
+        ("test_accuracy_top5", 0.5, "test accuracy_top5", "0.500"),
+        ("holdout_r2", -3, "holdout R²", "-3.000"),
+        ("holdout_balanced_accuracy", 0.5, "holdout balanced accuracy (%)", "50.0"),
+        ("train_loss", 2, "train loss", "2.000"),
     ],
 )
 def test_any_one_figure_is_enough_for_a_result(column, value, header, cell):
     run = own_run(column, [math.nan, value])
-    cells = dict(zip(*format_summary(summary := summarize([run])), strict=True))
+    cells = dict(zip(*table_of(summary := summarize([run])), strict=True))
     assert cells[header] == cell and "-" not in cells.values()
     assert bool(summary.warnings) == (column == "train_loss") and not run_plots.plot_class_accuracy(
         run
@@ -306,7 +307,9 @@ def test_runs_that_only_their_code_could_tell_apart_are_not_pooled():
 
 def test_a_lone_interrupted_run_prints_its_name_and_its_last_score(capsys):
     print_summary(summary := summarize([run_of([0.1, 0.5, math.nan], rounds=9)]))
-    assert capsys.readouterr().out == "Last scored in round 1: accuracy 50.00%, test loss 0.500.\n"
+    assert (
+        capsys.readouterr().out == "Last scored in round 1: test accuracy 50.0%, test loss 0.500.\n"
+    )
     assert summary.rows[0]["settings"] == "run"
 
 
@@ -335,7 +338,11 @@ def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_p
     simulate(model, sites, site(4), **code, **settings)
     text = words_of((tmp_path / "report.html").read_text())
     assert "Stopped early after 2 of 9 rounds, as on_round asked." in text
-    assert 'test fid">8\n' in text and "test_auc has no value" in text and 'by">north' in text
+    assert (
+        'test fid<td data-label="value">8.000' in text
+        and "test AUC has no value" in text
+        and 'client">north' in text
+    )
     assert re.search(r'site">&lt;b&gt;east \(shard 2\)<.*training raised ValueError', text)
     assert "<b>" not in text and "nan" not in text
     assert text.index("may have had no effect") < text.index(">momentum<")

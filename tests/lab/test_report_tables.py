@@ -12,22 +12,18 @@ from fedloom.common.comparison import row_of
 from fedloom.common.events import Event
 from fedloom.common.messages import Comparison, ScoreInterval
 from fedloom.common.tables.schema import Schema
-from fedloom.lab.reports import run_plots
+from fedloom.lab.reports import client_plots, run_plots
 from fedloom.lab.reports.effective_settings import comes_as_sites
+from fedloom.lab.reports.labels import experiment_labels, group_by_label
 from fedloom.lab.reports.report import write_page
-from fedloom.lab.reports.runs import (
-    experiment_labels,
-    group_by_label,
-    read_run,
-    used_settings,
-)
-from fedloom.lab.reports.summary import format_summary, summarize
+from fedloom.lab.reports.runs import read_run, used_settings
+from fedloom.lab.reports.summary import summarize
 from fedloom.server.monitoring.site_comparison import compare_sites
 from fedloom.server.monitoring.view import describe_schema
 from fedloom.server.storage.event_log import read_events
 from support import metrics
 from support.browser import open_page
-from support.views import make_view
+from support.views import make_view, table_of
 
 ODD = r"<b>$\x_$"  # markup in a page, and a formula that matplotlib cannot parse
 NUMBER = {"kind": "number", "mean": 0, "scale": 1}
@@ -65,21 +61,22 @@ def page_of(runs, out):
 def test_the_answer_counts_the_sites_and_names_one_that_is_better_off_alone():
     sites = [site("north"), LOSER, site("east", (5, 5), (0, 0, 0)), site("west", gain=(2, 1, 3))]
     found = compare_sites(run_of(sites=sites).experiment, sites)
-    assert found.text == (
-        "By MAE, 2 of 4 sites did better together and 1 alone. "
-        "For 1 of them the difference may be chance."
+    assert found.text.startswith(
+        "By MAE, the federated model is clearly better than training alone at west, and clearly "
+        f"worse at {ODD}."
     )
-    assert found.warning == f"Better off alone, beyond chance: {ODD}."
+    assert "north, but that could be chance" in found.text
+    assert found.warning == f"Training alone is clearly better at {ODD}."
     assert [row.clear_winner for row in found.rows] == ["", "alone", "", "together"]
-    assert found.rows[1].scores == [["9.00 [8.00, 11.0]", "4.00 [3.00, 6.00]"]]
-    assert found.rows[1].size == "40 of 200 held out" and "proves little" in found.notes[0]
+    assert found.rows[1].scores == [["9.000 (8.000 to 11.00)", "4.000 (3.000 to 6.000)"]]
+    assert found.rows[1].size == "40 of 200 held out" and "holdout is small" in found.notes[0]
 
 
 @pytest.mark.parametrize(
     ("sites", "settings", "text"),
     [
         (None, {}, "There is no answer yet"),
-        ([], {}, "No site has told"),
+        ([], {}, "No site has sent"),
         ([], {"dp": "local", "dp_epsilon": 3}, "Under differential privacy only a site sees"),
         (None, {"secure_aggregation": True}, "Under secure aggregation only a site sees"),
     ],
@@ -87,30 +84,31 @@ def test_the_answer_counts_the_sites_and_names_one_that_is_better_off_alone():
 def test_a_page_without_rows_says_why(tmp_path, sites, settings, text):
     run = replace(run_of(sites=sites, compare_alone=True, **settings), rows=({"round": 0},))
     page = page_of([run], tmp_path)
-    assert f"together?</h2>\n<p>{text}" in page and 'class="wide sites"' not in page
+    assert f"together?</h2>\n<p>{text}" in page and 'class="sites"' not in page
 
 
 def test_the_picture_has_each_sites_two_scores_and_their_intervals():
     unsure = site("north") | {"mae_alone_low": None}
-    [axes] = run_plots.plot_site_comparison(
-        [unsure, LOSER, site("east") | {"mae_together": None}]
-    ).axes
+    sites = [unsure, LOSER, site("east") | {"mae_together": None}]
+    [axes] = client_plots.plot_site_comparison(run_of(sites=sites)).axes
     points = {line.get_label(): list(line.get_xdata()) for line in axes.lines}
     assert points == {"together": [5, 9], "alone": [6, 4, 6]}
     ends = [bar.get_segments()[0][:, 0].tolist() for bar in axes.collections]
     assert ends == [[4, 7], [8, 11], [3, 6], [5, 8]]
     assert [label.get_text() for label in axes.get_yticklabels()] == ["north", ODD, "east"]
-    assert axes.get_xlabel() == "MAE: lower is better"
+    assert axes.get_xlabel() == "MAE (lower is better)"
 
 
 def test_of_many_sites_one_that_is_better_off_alone_is_never_left_out():
     sites = [*(site(f"s{n}") for n in range(999)), LOSER]
     found = compare_sites(run_of(sites=sites).experiment, sites)
     assert [row.site for row in found.rows] == [*(f"s{n}" for n in range(49)), ODD]
-    assert "999 of 1,000 sites" in found.text and "has 50 of 1,000" in found.notes[-1]
+    assert ODD in found.text and "has 50 of 1,000" in found.notes[-1]
     names = [
         label.get_text()
-        for label in run_plots.plot_site_comparison(sites).axes[0].get_yticklabels()
+        for label in client_plots.plot_site_comparison(run_of(sites=sites))
+        .axes[0]
+        .get_yticklabels()
     ]
     assert names == [*(f"s{n}" for n in range(19)), ODD]
 
@@ -136,8 +134,8 @@ def test_a_regressions_page_has_no_accuracy_and_its_names_stay_text(tmp_path):
     assert "accuracy" not in page.lower() and "<b>" not in page
     assert f'"warning">Warning: {html.escape(ODD)} differs.' in page
     assert "Bars of samples in 2 sites" in page and (tmp_path / "sites.png").exists()
-    assert page.index("together?") < page.index("Columns") < page.index("Curves by round")
-    assert run_plots.plot_metric(run, "r2").get_suptitle() == "R² of all holdouts pooled"
+    assert page.index("together?") < page.index("Curves by round") < page.index("<h2>Columns")
+    assert run_plots.plot_metric(run, "r2").axes[0].lines[0].get_label() == "holdouts, pooled"
     assert run_plots.plot_metric(run, "mae").axes[0].get_ylabel() == "MAE, in the target's units"
 
 
@@ -188,20 +186,20 @@ def test_a_sweep_over_a_regression_is_won_by_mae_and_counts_the_sites():
         run_of(6, 0.9, [site("north"), site("east")], lr=1, seed=2),
         run_of(7, 0.1, lr=2, holdout=0.2),
     ]
-    header, first, second = format_summary(summary := summarize(runs))
+    header, first, second = table_of(summary := summarize(runs))
     assert dict(zip(header, first, strict=True)) == {
         "settings": "lr 1 (winner)",
         "runs": "2",
         "rounds": "1",
-        "loss": "0.900 ± 0.000",
-        "holdout MAE": "5 ± 1.414",
-        "holdout RMSE": "8 ± 0",
-        "holdout R²": "0.25 ± 0",
+        "holdout loss": "0.900 ± 0.000",
+        "holdout MAE": "5.000 ± 1.414",
+        "holdout RMSE": "8.000 ± 0.000",
+        "holdout R²": "0.250 ± 0.000",
         "sites better together": "1.5 ± 0.707",
         "sites better alone": "0.5 ± 0.707",
     }
     assert second[0] == "lr 2" and second[-2:] == ["-", "-"]
-    assert summary.notes[0].startswith("The winner has the lowest final MAE.")
+    assert '"lr 1" has the lowest final MAE, 5.000.' in summary.conclusion[0]
 
 
 def test_runs_with_different_targets_have_no_winner():
@@ -210,7 +208,7 @@ def test_runs_with_different_targets_have_no_winner():
         ("target age", 0),
         ("target chol", 0),
     ]
-    assert summary.notes == ["There is no winner: the runs predict different columns."]
+    assert summary.conclusion[0] == "There is no winner: the runs predict different columns."
 
 
 def test_comparing_alone_separates_only_runs_that_would_else_be_copies():
@@ -229,16 +227,17 @@ def test_a_simulated_table_is_reported_in_the_terminal_and_on_a_phone(fedloom, t
     fedloom.start(f"simulate --dataset clinics {settings} --out run").wait()
     run = read_run(folder := tmp_path / "run")
     held = run.comparison_rows[0]["holdout_samples"]
-    assert f"$south_$, on {held} held out: auc " in fedloom.start("report run").wait()
+    assert re.search(rf"\$south_\$ +{held} ", fedloom.start("report run").wait())
     assert run.site_names == ["$south_$", "north"] and run.schema.classes == ("no", "yes")
 
     with open_page() as (page, expect):
         page.set_viewport_size({"width": 360, "height": 800})
         page.goto((folder / "report.html").as_uri())
         auc = float(metrics(folder)[-1]["holdout_auc"])
-        expect(page.locator("[data-label='holdout AUC']")).to_have_text(f"{auc:.4g}")
-        alone = page.locator(".sites [data-label='Balanced accuracy'] div").last
-        expect(alone).to_contain_text(f"{run.comparison_rows[1]['balanced_accuracy_alone']:.1%} [")
+        row = page.locator(".results tr", has_text="holdout AUC")
+        expect(row.locator("[data-label=value]")).to_have_text(f"{auc:.3f}")
+        alone = page.locator(".site tr", has_text="Balanced accuracy").last.locator("td").last
+        expect(alone).to_contain_text(f"{run.comparison_rows[1]['balanced_accuracy_alone']:.1%} (")
         assert not {"alpha", "image_size"} & set(page.locator("body").inner_text().split())
         edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
         assert max(page.locator("td, dd, img").evaluate_all(edges)) <= 360

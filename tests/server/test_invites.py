@@ -57,8 +57,8 @@ async def test_an_invite_gives_its_name_which_no_other_client_can_take(tmp_path,
     assert any("as St <Mary>." in line for line in federation.said)
     assert invites.read().invites[0].last_came
     page = write_report([tmp_path / "run"], tmp_path / "report").read_text()
-    assert page.count('"vouched for by an invite">St &lt;Mary&gt;') == 1
-    assert page.count('"vouched for by an invite">nobody') == 2
+    assert page.count('St &lt;Mary&gt;<td data-label="name confirmed by an invite">yes') == 1
+    assert page.count('"name confirmed by an invite">no') == 2
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         assert not any(s.encode() in path.read_bytes() for s in (code.token.hex(), code.to_text()))
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedloom.common.settings import Experiment
+from fedloom.lab.reports.summary_table import format_summary
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.monitoring.view import RunOutcome, RunView
 
@@ -13,3 +14,9 @@ def make_view(settings, rows, log=(), **fields):
     events = ParticipationRecord.replay(experiment.data.clients, log)
     outcome = RunOutcome.of(experiment, rows, events)
     return RunView(Path("run"), experiment, outcome, tuple(rows), events, **fields).redact()
+
+
+def table_of(summary):
+    """Return the one table of a summary as rows of text, header first."""
+    [table] = summary.tables
+    return format_summary(table)

@@ -1,0 +1,166 @@
+"""The sentences that open the report of one run: who trained what, and what came of it."""
+
+import math
+
+from ...common.description.table import ALL_SITES
+from ...common.metric_info import SOURCE_NAMES, metric_info
+from ...common.settings import CUSTOM, PRIVATE
+from ...common.text import format_list, pluralize
+from ...server.evaluation.result_tables import in_readable_units
+from ...server.evaluation.scores import coverage_note, last_scored_row, metric_of, source_of
+from ...server.monitoring.view import RunView
+from .participants import describe_contributors
+
+# For each family of regression, what its coefficients raise or lower.
+EFFECTS = {
+    "binomial": "odds",
+    "multinomial": "odds",
+    "poisson": "rates",
+    "cox": "risk",
+    "gaussian": "values",
+}
+MAX_TERMS = 10
+
+
+def describe_answer(run: RunView) -> list[str]:
+    """Return the paragraphs that give a run's result in plain words, as far as it has one."""
+    paragraphs = [_describe_cohort(run)]
+    if run.outcome.round:
+        paragraphs += [
+            f"{_describe_training(run)} {_describe_score(run)}",
+            _describe_coefficients(run),
+            _describe_survival(run),
+            _describe_privacy(run),
+        ]
+    return list(filter(None, paragraphs))
+
+
+def _describe_cohort(run: RunView) -> str:
+    if not (description := run.results.get("description")):
+        return ""
+    sizes = description["sites"]
+    sites = [f"{name} ({size:,})" for name, size in sizes.items() if name != ALL_SITES]
+    text = (
+        f"This report describes {pluralize(sizes[ALL_SITES], 'row')} at "
+        f"{pluralize(run.experiment.data.clients, 'site')}"
+    )
+    return f"{text}: {format_list(sites)}." if sites else f"{text}."
+
+
+def _describe_training(run: RunView) -> str:
+    if run.is_centralized:
+        return f"As a baseline, one program with all the data {_describe_task(run)}."
+    count, names = describe_contributors(run)
+    subject = pluralize(count, "site" if run.has_sites else "client")
+    if run.withheld:
+        subject = f"Up to {subject}"
+    if names:
+        subject += f" ({names})"
+    return f"{subject} {'together ' if count > 1 else ''}{_describe_task(run)}."
+
+
+def _describe_task(run: RunView) -> str:
+    """Return a phrase such as "fitted a logistic regression to predict diagnosis"."""
+    from ...common.regression import FAMILIES
+
+    experiment = run.experiment
+    fit = run.results.get("fit", {})
+    action = "trained a model"
+    if "family" in fit:
+        action = f"fitted a {FAMILIES[fit['family']].title.partition(',')[0]}"
+    elif "trees" in fit:
+        action = "fitted boosted trees"
+    elif pretrained := experiment.model.pretrained:
+        action = f"fine-tuned the {'language ' if experiment.model.chat else ''}model {pretrained}"
+    if run.schema and run.schema.time:
+        return f"{action} of the time until {run.schema.event}"
+    if run.schema:
+        return f"{action} to predict {run.schema.target.name}"
+    if experiment.data.dataset in (CUSTOM, PRIVATE):
+        return action
+    return f"{action} on {experiment.data.dataset}"
+
+
+def _describe_score(run: RunView) -> str:
+    """Return the run's main score, the data that it was measured on, and what it means."""
+    # A regression's loss is in standardized units, so its MAE says more.
+    metrics = [run.main_metric, *run.metrics]
+    if not run.metric and run.schema:
+        metrics.insert(0, "mae")
+    elif not run.metric and "perplexity" in run.metrics:
+        metrics.insert(0, "perplexity")
+    columns = (run.score_column(metric) for metric in metrics)
+    column = next((c for c in columns if math.isfinite(run.final_value(c))), "")
+    if not column:
+        return "The server has no score of it."
+    info = metric_info(metric_of(column))
+    data = SOURCE_NAMES[source_of(column)]
+    if source_of(column) == "holdout":
+        data = "records that were kept out of training"
+    data += coverage_note(last_scored_row(run.rows), column)
+    subject = f"Its {'' if run.outcome.is_complete else 'last measured '}{info.label}"
+    if run.is_personal:
+        subject = f"With each client's personalized model, the {info.label}"
+    return (
+        f"{subject} is {info.format(run.final_value(column))} on {data}. "
+        f"The {info.label} is {info.explanation[0].lower()}{info.explanation[1:]}"
+    )
+
+
+def _describe_coefficients(run: RunView) -> str:
+    """Name the terms of a regression whose 95% confidence intervals exclude no effect."""
+    fit = run.results.get("fit", {})
+    rows = [
+        row
+        for row in in_readable_units(run.results.get("coefficients.csv", ()), fit)
+        if row["low"] is not None and row["term"].rpartition(": ")[2] != "intercept"
+    ]
+    if not rows:
+        return ""
+    raising = [row["term"] for row in rows if row["low"] > 0]
+    lowering = [row["term"] for row in rows if row["high"] < 0]
+    if not (raising or lowering):
+        return "No column has a clear effect of its own: every 95% interval includes no effect."
+    outcome = fit.get("outcome") or "the outcome"
+    if fit["family"] == "binomial":
+        outcome = outcome.rpartition(" against ")[0] or outcome
+    elif fit["family"] == "cox":
+        outcome = "the event"
+    sentences = [
+        f"{direction} {EFFECTS[fit['family']]} of {outcome} "
+        f"{'goes' if fit['family'] == 'cox' else 'go'} with {_join(terms)}."
+        for direction, terms in (("Higher", raising), ("Lower", lowering))
+        if terms
+    ]
+    if unclear := len(rows) - len(raising) - len(lowering):
+        sentences.append(f"For {pluralize(unclear, 'other term')}, the effect may be chance.")
+    return " ".join([*sentences, "These are associations, and do not prove a cause."])
+
+
+def _join(terms: list[str]) -> str:
+    """Join terms with semicolons if they contain commas, as "chol, per 10" does."""
+    shown = terms
+    if len(terms) > MAX_TERMS:
+        shown = [*terms[:MAX_TERMS], f"{len(terms) - MAX_TERMS:,} more"]
+    separator = "; " if any("," in term for term in shown) else ", "
+    return " and ".join(filter(None, (separator.join(shown[:-1]), shown[-1])))
+
+
+def _describe_survival(run: RunView) -> str:
+    if not (rows := run.results.get("survival.csv")):
+        return ""
+    last = rows[-1]
+    return (
+        f"When {run.results['survival']['time']} reaches {last['time']:,.10g}, an estimated "
+        f"{last['survival']:.0%} have not had the event (95% interval {last['low']:.0%} to "
+        f"{last['high']:.0%})."
+    )
+
+
+def _describe_privacy(run: RunView) -> str:
+    if (epsilon := run.rows[-1].get("epsilon")) is None or run.experiment.privacy.dp_seeded:
+        return ""
+    return (
+        f"Training used differential privacy, and spent a budget of epsilon {epsilon:,.2f} at "
+        f"delta {run.experiment.privacy.dp_delta:g}. A lower epsilon means stronger privacy."
+    )

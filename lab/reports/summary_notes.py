@@ -1,0 +1,194 @@
+"""The sentences that go with a table of results: its conclusion, its notes and its warnings."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ...common.deciding_metric import DecidingMetric
+from ...common.job import Row
+from ...common.metric_info import metric_info
+from ...common.tables.cell_syntax import normalize_key
+from ...common.text import format_list, pluralize
+from ...server.evaluation.scores import (
+    MAX_EXTRA_METRICS,
+    column_title,
+    coverage_note,
+    last_scored_row,
+)
+from ...server.monitoring.view import RunView
+from .attack import mark_attacker
+from .effective_settings import PROBLEM_SETTINGS
+from .labels import run_labels
+from .runs import RunGroups, all_runs, completed, deciding_metrics, used_settings
+
+MAX_WARNINGS = 20
+SEEDED_NOISE_WARNING = "The noise is seeded, so its epsilon guarantees nothing."
+SEEDS_NOTE = "A value with ± is the mean and the standard deviation over the seeds."
+WITHHELD_NOTE = (
+    "Under differential privacy or secure aggregation, only a site itself sees how it does alone."
+)
+PERSONAL_MODELS_NOTE = (
+    "Scores on the holdouts use each client's personalized model if it has one. A score alone is "
+    "what the same clients reach when each trains only on its own data."
+)
+BEST_ROUND_NOTE = (
+    "The best round is the one that scored best on the validation sets. In a run without "
+    "validation sets, it is the last round."
+)
+SITE_COUNTS_NOTE = (
+    "A site counts as better together or alone even if the difference may be chance. Each run's "
+    "sites.csv has the confidence intervals."
+)
+
+
+def why_no_winner(runs: Sequence[RunView], tables: int) -> list[str]:
+    """Return a sentence that says why the runs cannot all be ranked, or none if they can.
+
+    `tables` is the number of different data that the runs were scored on.
+    """
+    if not completed(runs):
+        return ["There is no result, because no run has finished."]
+    if len({normalize_key(run.experiment.table.target or "") for run in completed(runs)}) > 1:
+        return ["There is no winner: the runs predict different columns."]
+    if tables > 1:
+        return ["There is no winner: the runs were scored on different data."]
+    if len(deciding_metrics(runs)) > 1:
+        return ["There is no winner: the runs are judged by different metrics."]
+    return []
+
+
+def ask_for_direction(extra_columns: Sequence[str]) -> list[str]:
+    """Return a sentence that asks which of a user's own scores should rank the runs, if any can."""
+    scores = [column_title(column) for column in extra_columns if not column.startswith("train_")]
+    if not scores:
+        return []
+    return [
+        f"There is no winner: only you know which way is better for {format_list(scores, 3)}. Name "
+        "one with --metric NAME:max or NAME:min."
+    ]
+
+
+def describe_ranking(
+    ranked: Sequence[Row], key: str, metric: DecidingMetric, scored_on: str
+) -> list[str]:
+    """Return sentences that name the best of the `ranked` rows, and say how firm its lead is.
+
+    The rows' scores are in the columns `key`_mean and `key`_std.
+    """
+    info = metric_info(metric.name)
+    names = [f'"{row["settings"]}"' for row in ranked]
+    means = [row[f"{key}_mean"] for row in ranked]
+    best = info.format(means[0])
+    if len(ranked) == 1:
+        return [f"On {scored_on}, {names[0]} has a final {info.label} of {best}."]
+    extreme = f"{'highest' if metric.higher_is_better else 'lowest'} final {info.label}"
+    if (tied := means.count(means[0])) > 1:
+        return [f"On {scored_on}, {format_list(names[:tied], 5)} tie for the {extreme}, {best}."]
+    text = (
+        f"On {scored_on}, {names[0]} has the {extreme}, {best}. "
+        f"Next is {names[1]} with {info.format(means[1])}."
+    )
+    deviations = [row[f"{key}_std"] for row in ranked[:2]]
+    if None in deviations:
+        text += " With a single seed, this lead may be chance."
+    elif abs(means[0] - means[1]) <= max(deviations):
+        text += " This lead is within the standard deviation over seeds, so it may be chance."
+    else:
+        text += " The lead exceeds the standard deviation over seeds. That is no significance test."
+    return [text]
+
+
+def describe_conditions(runs: Sequence[RunView]) -> list[str]:
+    """Return a warning sentence if the runs faced different conditions, such as data splits."""
+    settings = [used_settings(run) for run in completed(runs) if not run.is_centralized]
+    varied = [
+        name
+        for name in sorted(PROBLEM_SETTINGS)
+        if len({values[name] for values in settings if name in values}) > 1
+    ]
+    if not varied:
+        return []
+    return [
+        f"The runs differ in {format_list(varied)}, so a higher rank may come from easier "
+        "conditions and not from a better method."
+    ]
+
+
+def _describe_simulation(simulated: int, runs: int) -> str:
+    subject = "This run was" if runs == 1 else f"{simulated:,} of {runs:,} runs came from"
+    return (
+        f"{subject} a simulation. One program held all the data, so the privacy that is described "
+        "is what real sites would have."
+    )
+
+
+def notes(groups: RunGroups, extra_metrics: int) -> list[str]:
+    """Return what a reader needs in order to interpret the results of these runs.
+
+    `extra_metrics` is the number of metrics besides accuracy and loss that the runs have.
+    """
+    runs = all_runs(groups)
+    notes = []
+    if any(len(completed(group)) > 1 for group in groups.values()):
+        notes.append(SEEDS_NOTE)
+    if simulated := sum(run.is_simulated for run in runs):
+        notes.append(_describe_simulation(simulated, len(runs)))
+    if batched := sum(run.is_batched for run in runs):
+        subject = "It" if len(runs) == 1 else f"{batched:,} of them"
+        notes.append(
+            f"{subject} used the batched engine, whose rounding errors differ from real clients'."
+        )
+    if len(runs) == 1 and (best_round := runs[0].describe_best_round()):
+        notes.append(best_round)
+    elif any(run.best_round for run in runs):
+        notes.append(BEST_ROUND_NOTE)
+    if len(runs) == 1 and (threshold := runs[0].describe_threshold()):
+        notes.append(threshold)
+    last_rows = (last_scored_row(run.rows) for run in runs)
+    partial = (
+        column_title(c) + note for row in last_rows for c in row if (note := coverage_note(row, c))
+    )
+    if scores := list(dict.fromkeys(partial)):
+        notes.append(f"Some scores leave out sites: {format_list(scores)}.")
+    if any(run.is_personal for run in runs):
+        notes.append(PERSONAL_MODELS_NOTE)
+    if len(runs) > 1 and any(run.comparison_rows for run in runs):
+        notes.append(SITE_COUNTS_NOTE)
+    comparing = [run.experiment for run in runs if run.experiment.schedule.compare_alone]
+    if len(runs) > 1 and not all(experiment.receives_scores for experiment in comparing):
+        notes.append(WITHHELD_NOTE)
+    incomplete = len(runs) - len(completed(runs))
+    if incomplete and len(runs) > 1:
+        notes.append(f"The table leaves out {pluralize(incomplete, 'run')} that did not finish.")
+    elif incomplete and (last_scores := runs[0].describe_last_scores()):
+        notes.append(last_scores)
+    if (omitted := extra_metrics - MAX_EXTRA_METRICS) > 0:
+        notes.append(f"Each run's metrics.csv has {pluralize(omitted, 'more metric')}.")
+    return notes
+
+
+def warnings(runs: Sequence[RunView]) -> list[str]:
+    """Return the reasons why the runs' scores may mean less than they seem to."""
+    occurrences = Counter(text for run in runs for text in run.score_warnings)
+    warnings = [
+        text if number >= len(runs) else f"{text} ({number} of {len(runs)} runs)"
+        for text, number in occurrences.items()
+    ][:MAX_WARNINGS]
+    if any(run.experiment.privacy.dp_seeded for run in runs):
+        warnings.append(SEEDED_NOISE_WARNING)
+    return warnings
+
+
+def never_counted(runs: Sequence[RunView]) -> list[tuple[str, str]]:
+    """List the sites that contributed no update to the model, as pairs of a site and the cause.
+
+    If a site was left out for that cause in only some of the runs, the text of the cause names
+    those runs.
+    """
+    affected: dict[tuple[str, str], list[str]] = {}
+    for label, run in zip(run_labels(runs, with_seed=True), runs, strict=True):
+        for site, cause in run.never_counted.items():
+            affected.setdefault((mark_attacker(run, site), cause), []).append(f"[{label}]")
+    return [
+        (site, cause if len(labels) == len(runs) else f"{cause}, in {format_list(labels, 3)}")
+        for (site, cause), labels in affected.items()
+    ]
