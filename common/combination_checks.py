@@ -167,7 +167,7 @@ def _data_kind_part(experiment: Experiment) -> PartTraits:
 
     A table ignores the settings for images. Any other data ignores the settings for tables.
     """
-    if experiment.is_table or experiment.files.schema:
+    if experiment.is_table:
         names = (*IMAGE_SETTINGS, "recipe", "activation", "recalibration_samples", "share_data")
         reasons = {
             name: f"{name} is for images, and not for a table. Leave it out." for name in names
@@ -222,7 +222,6 @@ def _server_parts(experiment: Experiment) -> Iterator[PartTraits]:
         or compare_alone
         or experiment.model.chat
         or experiment.is_table
-        or experiment.files.schema
     )
     if experiment.data.holdout and not sites_keep_scores:
         yield PartTraits("holdout", traits={Trait.UPLOADS_SCORES})

@@ -1,11 +1,13 @@
 """Chooses the device that PyTorch runs on, and controls its precision, seeds and threads."""
 
+import asyncio
 import random
 import re
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +16,8 @@ from torch import Tensor, nn
 from . import host
 from .errors import InputError
 from .settings import MachineSettings
+
+T = TypeVar("T")
 
 CPU = torch.device("cpu")
 # Guards the global random generators. A sweep has several runs in one process, which share them.
@@ -183,3 +187,8 @@ def worker_thread(machine: MachineSettings) -> ThreadPoolExecutor:
         initializer=torch.set_num_threads,
         initargs=(machine.threads,),
     )
+
+
+async def run_on(worker: Executor | None, work: Callable[[], T]) -> T:
+    """Run slow work on a worker thread, or on asyncio's own, without blocking the event loop."""
+    return await asyncio.get_running_loop().run_in_executor(worker, work)

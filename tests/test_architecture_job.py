@@ -1,10 +1,7 @@
 """The job in docs/architecture.md takes one new file and one line, and then works everywhere."""
 
-import os
 import re
-import shutil
 import statistics
-import sys
 
 import pytest
 
@@ -20,10 +17,7 @@ FLAGS = "--target ill --solver sgd --rounds 1 --holdout 0 --validation 0 --out r
 @pytest.fixture
 def start(fedloom, tmp_path):
     """Return a function that starts a command of a copy of fedloom with the page's job added."""
-    package = tmp_path / "copy/fedloom"
-    shutil.copytree(ROOT / "api", package)
-    for folder in "cli", "client", "common", "lab", "proto", "server":
-        shutil.copytree(ROOT / folder, package / folder)
+    package, start = fedloom.copy_package()
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     section = page.partition("### A job\n")[2].partition("\n### ")[0]
     line, code = re.findall(r"```python\n(.*?)```", section, re.S)
@@ -33,11 +27,6 @@ def start(fedloom, tmp_path):
     for name, columns in SITES.items():
         # With age last, the job must find its place among the model's inputs.
         save(tmp_path / f"sites/{name}.csv", dict(reversed(columns.items())))
-
-    def start(command):
-        environment = os.environ | {"PYTHONPATH": str(package.parent)}
-        return fedloom.execute(sys.executable, "-m", "fedloom", *command.split(), env=environment)
-
     return start
 
 

@@ -2,18 +2,13 @@
 
 import csv
 import json
-import os
 import re
-import shutil
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import free_port
+from support import ROOT, free_port
 
-ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/architecture.md"
 ROWS = {"train": 300, "test": 60, "north": 90, "south": 120}
 
@@ -21,10 +16,7 @@ ROWS = {"train": 300, "test": 60, "north": 90, "south": 120}
 @pytest.fixture
 def start(fedloom, tmp_path):
     """Return a function that starts a command of a copy of fedloom with the page's task added."""
-    package = tmp_path / "copy/fedloom"
-    shutil.copytree(ROOT / "api", package)
-    for folder in "cli", "client", "common", "lab", "proto", "server":
-        shutil.copytree(ROOT / folder, package / folder)
+    package, start = fedloom.copy_package()
     text = section()
     [(path, code)] = re.findall(r"```python\n# (\S+)\n(.*?)```", text, re.S)
     (package / path).write_text(code, "utf-8")
@@ -39,11 +31,6 @@ def start(fedloom, tmp_path):
         labels = np.arange(rows) % 3
         inputs = 4 * np.eye(3, 5)[labels] + rng.normal(scale=0.3, size=(rows, 5))
         np.savez(tmp_path / f"{name}.npz", x=inputs, y=labels)
-
-    def start(command):
-        environment = os.environ | {"PYTHONPATH": str(package.parent)}
-        return fedloom.execute(sys.executable, "-m", "fedloom", *command.split(), env=environment)
-
     return start
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from fedloom.cli.main import parse
-from fedloom.lab.studies.sweep import read_sweep
+from fedloom.lab.studies.sweep_file import SweepFile
 from support import ROOT, metrics
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -111,7 +111,10 @@ def test_each_recipe_for_a_new_part_takes_one_file_and_one_name(fedloom, tmp_pat
 def test_each_study_states_its_time_and_has_a_short_variant_that_is_shorter():
     def epochs(file, flags):
         _, values, _ = parse(["sweep", str(file), *flags.split()])
-        return sum(e.schedule.rounds * e.training.local_epochs for e in read_sweep(file, values))
+        return sum(
+            e.schedule.rounds * e.training.local_epochs
+            for e in SweepFile.read(file, values).first_experiments()
+        )
 
     page = (ROOT / "docs/reference/studies.md").read_text(encoding="utf-8")
     rows = re.findall(r"\| `(\S+\.toml)` \| (\d+) \|.*\| `(--.*)` \|", page)

@@ -83,8 +83,8 @@ class Experiment:
 
     @property
     def is_table(self) -> bool:
-        """Return whether the data is a table."""
-        return self.table.target is not None
+        """Return whether the data is a table. A schema file may stand in for `target`."""
+        return self.table.target is not None or self.files.schema is not None
 
     @property
     def is_regression(self) -> bool:

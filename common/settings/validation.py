@@ -79,13 +79,13 @@ def validate_experiment(experiment: Experiment, *, knows_clients: bool = True) -
     _validate_pretrained(experiment)
     if experiment.model.chat:
         _validate_chat(experiment)
-    elif experiment.is_table or experiment.files.schema:
+    elif experiment.is_table:
         _validate_table(experiment)
 
 
 def _validate_trees(experiment: Experiment) -> None:
     """Refuse boosted trees without a table, with SGD, or with settings that cannot work."""
-    if not (experiment.is_table or experiment.files.schema):
+    if not experiment.is_table:
         raise InputError("model trees is for a table. Name the column to predict with --target.")
     if not experiment.fit.is_exact:
         raise InputError(
@@ -106,7 +106,7 @@ def _validate_trees(experiment: Experiment) -> None:
 
 def _validate_exact(experiment: Experiment) -> None:
     """Refuse --solver exact with an unsupported model, with DP noise, or with only some sites."""
-    if not (experiment.is_table or experiment.files.schema):
+    if not experiment.is_table:
         raise InputError("solver exact is for a table. Name the column to predict with --target.")
     if experiment.model.model not in ("linear", "trees"):
         raise InputError(
@@ -207,7 +207,7 @@ def _validate_recipe(experiment: Experiment) -> None:
     """Refuse a --recipe, a preset of settings, if the user's other settings override all of it."""
     recipe = experiment.schedule.recipe
     values = experiment.to_dict()
-    is_for_images = not (experiment.is_table or experiment.files.schema or "pretrained" in values)
+    is_for_images = not (experiment.is_table or "pretrained" in values)
     if not (recipe and is_for_images) or has_first_defaults(values):
         return  # Other kinds of data refuse a recipe with their own reason.
     preset = RECIPES[recipe]
@@ -229,7 +229,7 @@ def _validate_pretrained(experiment: Experiment) -> None:
         raise InputError(f"Both model ({model.model}) and pretrained are given. Leave one out.")
     if experiment.files.task:
         raise InputError("A task builds its own model. Load the pretrained one in its model().")
-    if experiment.training.normalize and not (experiment.is_table or experiment.files.schema):
+    if experiment.training.normalize and not experiment.is_table:
         raise InputError("A pretrained model has its own normalisation. Leave out normalize.")
 
 

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from ..traits import Trait
 from .fedavg import Correction, FedAvg, LocalRound
+from .fedprox import proximal_gradient
 
 
 class Ditto(FedAvg):
@@ -21,5 +22,4 @@ class Ditto(FedAvg):
 
     def personal(self, local: LocalRound) -> Correction:
         """Return the gradient of the personal model's proximal term, mu (v - w)."""
-        mu = self.settings.mu
-        return Correction(pull=mu, offset=-mu * local.start)
+        return proximal_gradient(self.settings.mu, local)

@@ -12,6 +12,10 @@ class FedProx(FedAvg):
     settings_read = ("mu",)
 
     def correction(self, local: LocalRound) -> Correction:
-        """Return the gradient of the proximal term, mu (w - w_global)."""
-        mu = self.settings.mu
-        return Correction(pull=mu, offset=-mu * local.start)
+        """Add the proximal term to each training step."""
+        return proximal_gradient(self.settings.mu, local)
+
+
+def proximal_gradient(mu: float, local: LocalRound) -> Correction:
+    """Return the gradient of the proximal term, mu (w - w_global)."""
+    return Correction(pull=mu, offset=-mu * local.start)

@@ -27,12 +27,11 @@ from ..pretrained.lookup import find_pretrained
 from ..pretrained.specs import FineTuningSpec
 from ..settings import PRIVATE, Experiment
 from ..settings.defaults import DEFAULT_MAX_TOKENS
-from ..text import pluralize
 from ..updates.weights import checksum
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .loss import Objective
 from .spec import TaskSpec
-from .task import BatchMetrics, Task
+from .task import BatchMetrics, Task, set_clients_to_sites
 from .user_code import UserCode
 
 MAX_EXPONENT = 200  # A diverged model's perplexity must not overflow.
@@ -88,12 +87,7 @@ class ChatTask(Task):
             )
         dataset = values.get("dataset", PRIVATE)
         if dataset != PRIVATE and user_path(dataset).is_dir():
-            sites = len(find_chat_files(user_path(dataset)))
-            if settings.setdefault("clients", sites) != sites:
-                raise InputError(
-                    f"clients is {settings['clients']}, but {dataset} has "
-                    f"{pluralize(sites, 'site')}."
-                )
+            set_clients_to_sites(settings, len(find_chat_files(user_path(dataset))), dataset)
             settings.setdefault("fraction", 1.0)
         return settings
 

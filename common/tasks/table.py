@@ -34,12 +34,12 @@ from ..tables.sites import (
     read_sites,
 )
 from ..tables.source import LabeledTable
-from ..text import pluralize, sanitize
+from ..text import sanitize
 from ..trees.model import BoostedTrees
 from .data import ClientData, ClientDataRequest, LoadOptions, ServerData
 from .spec import TaskSpec
 from .table_metrics import POOLED_METRICS, REGRESSION_METRICS, TableMetrics
-from .task import Task
+from .task import Task, set_clients_to_sites
 from .user_code import UserCode
 
 TREE_BATCH_FEATURES = 1 << 21  # Trees are scored on batches of this many feature values.
@@ -67,7 +67,7 @@ class TableTask(Task):
     @classmethod
     def matches(cls, experiment: Experiment, code: UserCode) -> bool:
         """Return whether the settings name a column to predict, or a schema that has one."""
-        return experiment.is_table or experiment.files.schema is not None
+        return experiment.is_table
 
     @classmethod
     def complete_settings(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,11 +88,7 @@ class TableTask(Task):
         if dataset == PRIVATE:
             settings.setdefault("fraction", 1.0)
         elif sites := len(read_sites(user_path(dataset), experiment.table).site_names):
-            if settings.setdefault("clients", sites) != sites:
-                raise InputError(
-                    f"clients is {settings['clients']}, but {dataset} has "
-                    f"{pluralize(sites, 'site')}."
-                )
+            set_clients_to_sites(settings, sites, dataset)
             settings.setdefault("fraction", 1.0)
             defaults = DataSettings()
             for name in "partition", "alpha", "noniid_ratio":

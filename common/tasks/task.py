@@ -567,3 +567,11 @@ class Task(ABC):
             "This run's task prepares the model's inputs with its own code, which fedloom cannot "
             "put into ONNX. Use --format safetensors."
         )
+
+
+def set_clients_to_sites(settings: dict[str, Any], sites: int, dataset: str) -> None:
+    """Set `clients` to a data set's number of sites, or raise InputError if it differs."""
+    if settings.setdefault("clients", sites) != sites:
+        raise InputError(
+            f"clients is {settings['clients']}, but {dataset} has {pluralize(sites, 'site')}."
+        )

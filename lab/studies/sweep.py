@@ -36,15 +36,6 @@ from .sweep_file import Cell, SweepFile
 from .tuning import best_trial, describe_choice
 
 
-def read_sweep(path: Path, overrides: Mapping[str, Any]) -> list[Experiment]:
-    """Read a sweep's TOML file, and return the checked settings of the runs to start with.
-
-    Runs that depend on the outcome of hyperparameter tuning are not included, and neither are
-    duplicates.
-    """
-    return SweepFile.read(path, overrides).first_experiments()
-
-
 @dataclass
 class SweepRun:
     """One run in a sweep of experiments: its settings with one seed, and its progress."""

@@ -13,6 +13,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
+from ...common.device import run_on
 from ...common.errors import BadReplyError, MissingClientsError
 from ...common.events import Event, EventBus
 from ...common.federation import MissReason, PartialSum, Query, QueryReplies, UploadAccumulator
@@ -140,7 +141,7 @@ class ClientManager:
 
     async def compute(self, work: Callable[[], T]) -> T:
         """Run slow work on the worker thread, so that the event loop keeps serving clients."""
-        return await asyncio.get_running_loop().run_in_executor(self._worker, work)
+        return await run_on(self._worker, work)
 
     async def wait_while(
         self, reason: Callable[[], WaitReason | None], *, timed: bool = True

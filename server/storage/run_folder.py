@@ -32,6 +32,7 @@ import tomli_w
 
 from ...common import comparison, files
 from ...common.deciding_metric import DecidingMetric, deciding_metric
+from ...common.device import run_on
 from ...common.errors import FedloomError, InputError
 from ...common.events import EventBus
 from ...common.fingerprints.parts import FingerprintPart
@@ -371,7 +372,7 @@ class RunFolder:
     async def _write(self, checkpoint: Checkpoint) -> None:
         """Store a checkpoint and its result files on the worker thread, and show any warnings."""
         models = dict(self._models_to_keep)
-        unwritable = await self._in_worker(partial(self._store, checkpoint, models))
+        unwritable = await run_on(self._worker, partial(self._store, checkpoint, models))
         self._models_to_keep = {
             name: kept
             for name, kept in self._models_to_keep.items()
@@ -384,7 +385,7 @@ class RunFolder:
             self._events.emit("warning", text, about="results", files=[name])
         self.unwritable = unwritable
         if self._tensorboard and checkpoint.metrics:
-            await self._in_worker(partial(self._tensorboard.write, checkpoint.metrics))
+            await run_on(self._worker, partial(self._tensorboard.write, checkpoint.metrics))
 
     def _store(self, checkpoint: Checkpoint, models: dict[str, Checkpoint]) -> list[str]:
         """Save a checkpoint, and write the result files, such as metrics.csv, that derive from it.
@@ -406,7 +407,7 @@ class RunFolder:
     async def _save_notes(self) -> None:
         await self._background.finish()
         checkpoint = self._before_save(replace(self.checkpoint, notes=self.journal.notes))
-        await self._in_worker(partial(self.save, checkpoint))
+        await run_on(self._worker, partial(self.save, checkpoint))
         self.checkpoint = checkpoint
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -476,15 +477,12 @@ class RunFolder:
             f"{advice}, and run the same command to resume."
         )
 
-    async def _in_worker(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._worker, work)
-
     # Result files
 
     async def flush(self) -> None:
         """Write every result file that is out of date, and warn of any that is still locked."""
         await self._background.finish()
-        self.unwritable = await self._in_worker(partial(self._write_pending, final=True))
+        self.unwritable = await run_on(self._worker, partial(self._write_pending, final=True))
         if unwritable := self.unwritable:
             text = f"Still cannot write {', '.join(unwritable)}. Run the same command to catch up."
             self._events.emit("warning", text, about="results", files=unwritable)
@@ -615,7 +613,7 @@ class RunFolder:
             await asyncio.to_thread(self._check_ownership)
             is_postponed = MODEL in self._pending and MODEL not in self.unwritable
             if is_postponed and self._latest_model.is_due:
-                await self._in_worker(self._write_pending)
+                await run_on(self._worker, self._write_pending)
 
     def is_ours(self) -> bool:
         """Return whether the run folder still belongs to this server and was not replaced.

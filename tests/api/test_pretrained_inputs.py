@@ -15,10 +15,10 @@ import torchvision
 from PIL import Image
 
 import fedloom
-from fedloom.cli.main import parse
 from fedloom.common.pretrained import classifier
 from fedloom.common.pretrained.lookup import find_pretrained
 from support import own
+from support.commands import printed
 from support.tables import save
 
 pytestmark = pytest.mark.slow
@@ -138,10 +138,7 @@ def tune(data, tmp_path, machine):
 @pytest.fixture
 def run(capsys):
     def run(*words):
-        capsys.readouterr()
-        module, values, arguments = parse(list(map(str, words)))
-        module.main(values, arguments)
-        return capsys.readouterr().out
+        return printed(capsys, *words).out
 
     return run
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from fedloom.cli.main import parse
 from fedloom.client.privacy.small_scores import shareable_scores
 from fedloom.common.errors import BadReplyError
 from fedloom.common.messages import EvaluateResponse
@@ -22,6 +21,7 @@ from fedloom.lab.inference.load import load
 from fedloom.lab.reports.client_plots import plot_site_comparison
 from fedloom.lab.reports.runs import read_run
 from fedloom.server.evaluation.site_verdict import describe_verdict, table_lines
+from support.commands import printed
 from support.tables import rows_of, save, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -37,14 +37,6 @@ def sites(folder, *sizes):
     for seed, (rows, events) in enumerate(sizes):
         save(folder / "sites" / f"{'abc'[seed]}.csv", site(rows, events, seed))
     return folder / "sites"
-
-
-def command(capsys, *arguments):
-    """Run a command in this process, and return what it prints on both streams."""
-    capsys.readouterr()
-    module, values, parsed = parse([*map(str, arguments)])
-    module.main(values, parsed)
-    return capsys.readouterr()
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +112,9 @@ def test_one_answer_for_all_rows_names_the_threshold(unmasked, tmp_path, capsys)
         ("predict", unmasked.folder, table, "--json"),
         ("evaluate", unmasked.folder, "--test-data", table),
     ):
-        said = " ".join(command(capsys, *arguments).err.split())
+        said = " ".join(printed(capsys, *arguments).err.split())
         assert "all 40 predictions are 0" in said and "--threshold" in said
-        assert "predictions are" not in command(capsys, *arguments, "--threshold", 0.9).err
+        assert "predictions are" not in printed(capsys, *arguments, "--threshold", 0.9).err
 
 
 def test_evaluate_groups_by_an_identifier_that_repeats(unmasked, tmp_path, capsys):
@@ -132,7 +124,7 @@ def test_evaluate_groups_by_an_identifier_that_repeats(unmasked, tmp_path, capsy
 
     def evaluate(columns, *more):
         table = save(tmp_path / "test.csv", columns)
-        return command(capsys, "evaluate", unmasked.folder, "--test-data", table, *more).out
+        return printed(capsys, "evaluate", unmasked.folder, "--test-data", table, *more).out
 
     grouped, plain = (json.loads(evaluate(c, "--json")) for c in (visits | ids, visits))
     assert grouped["auc"] == pytest.approx(sk.roc_auc_score(people["ill"], people["x"]))

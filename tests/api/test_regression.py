@@ -11,13 +11,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import fedloom
-from fedloom.cli.main import parse
 from fedloom.common.data.holdout import split_holdout
 from fedloom.common.settings import Experiment
 from fedloom.common.statistics.likelihood import Likelihood
 from fedloom.common.tables.sites import partition_table
 from fedloom.common.tasks.table import TableTask
 from fedloom.server.storage.checkpoint import load_checkpoint
+from support.commands import command
 from support.tables import QUIET, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -60,11 +60,6 @@ def fit(folder, frame, target, inputs=("age", "income", "dose", "ward"), **setti
 
 def coefficients(result):
     return pd.read_csv(result.folder / "coefficients.csv", index_col="term")
-
-
-def command(*words):
-    module, values, arguments = parse(list(map(str, words)))
-    module.main(values, arguments)
 
 
 def predict(result):

@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load_file
 
 import fedloom as api
-from fedloom.cli.main import parse
 from fedloom.common.data.holdout import draws
 from fedloom.common.device import has_bfloat16
 from fedloom.common.errors import InputError
@@ -22,6 +21,7 @@ from fedloom.lab.run_setup import prepare_run, resolve_command_settings
 from fedloom.proto import federation_pb2 as pb
 from support import free_port, hashes, metrics
 from support.chats import conversation, made_up_chats, tiny_language_model, write_lines
+from support.commands import printed
 from support.proxy import Proxy, filled
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:nobody scores")]
@@ -42,10 +42,7 @@ def simulate(out, **settings):
 
 
 def run_command(capsys, *argv):
-    capsys.readouterr()
-    command, values, arguments = parse(list(map(str, argv)))
-    command.main(values, arguments)
-    return capsys.readouterr().out
+    return printed(capsys, *argv).out
 
 
 def plain_model(adapter=None):

@@ -6,8 +6,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from fedloom.cli.main import parse
 from support import free_port, hashes
+from support.commands import printed
 from support.tables import patients, rows_of, save, simulate
 
 FLAGS = "--positive 1,2 --missing chol=0 --missing smokes=unknown --numeric marker"
@@ -37,10 +37,7 @@ def sites(tmp_path):
 
 def test_predict_evaluate_and_onnx_need_no_settings(sites, tmp_path, capsys, monkeypatch):
     def run(line):
-        capsys.readouterr()
-        module, values, arguments = parse(line.split())
-        module.main(values, arguments)
-        return capsys.readouterr().out
+        return printed(capsys, *line.split()).out
 
     monkeypatch.chdir(tmp_path)
     simulate(sites, tmp_path / "run", **SETTINGS)

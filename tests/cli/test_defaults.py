@@ -16,7 +16,7 @@ from fedloom.common.settings import Experiment
 from fedloom.common.settings.defaults import batch_size_for
 from fedloom.common.tasks.inferred_settings import resolve_settings
 from fedloom.common.updates.weights import checksum
-from support import hashes, metrics, own
+from support import commands, hashes, metrics, own
 from support.pictures import fill
 
 DIGITS = "--dataset digits --model linear --clients 3 --workers 1 --no-report"
@@ -28,8 +28,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def command(line):
-    module, values, arguments = parse(line.split())
-    module.main(values, arguments)
+    commands.command(*line.split())
 
 
 def config_of(folder):

@@ -39,8 +39,7 @@ def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(
     serve += " ".join(flags).replace(" True", "")
 
     def client(name):
-        own = f"--local-data clinics/{name}.csv --out kept-{name} --name {name}"
-        return fedloom.start(f"client 127.0.0.1:{port} {own}")
+        return fedloom.site(port, f"clinics/{name}.csv")
 
     server = fedloom.start(f"{serve} --round-pause {600 if kills_server else 2}")
     first, *others = map(client, "acb")

@@ -8,7 +8,6 @@ import safetensors
 import torch
 from sklearn import metrics as sk
 
-from fedloom.cli.main import parse
 from fedloom.common.client_data import ClientData
 from fedloom.common.errors import InputError
 from fedloom.common.settings import Experiment
@@ -20,6 +19,7 @@ from fedloom.common.tables.source import TableSource
 from fedloom.common.tasks.table_metrics import TableMetrics
 from fedloom.lab.inference.load import load
 from support import free_port, metrics, wait_until
+from support.commands import printed
 from support.tables import rows_of, save, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -47,10 +47,7 @@ def banks(folder, rows=3000):
 
 def run(capsys, *arguments):
     """Run a command in this process, and return its output."""
-    capsys.readouterr()
-    command, values, parsed = parse([*map(str, arguments)])
-    command.main(values, parsed)
-    return capsys.readouterr().out
+    return printed(capsys, *arguments).out
 
 
 def predictions(capsys, folder, table, *more):

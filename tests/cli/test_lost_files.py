@@ -8,9 +8,8 @@ import sys
 import openpyxl
 import pytest
 
-from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
-from support import ROOT
+from support import ROOT, commands
 from support.federation import federate
 from support.tables import clinics, patients, save, simulate
 
@@ -19,8 +18,7 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs permissio
 
 
 def run(line):
-    module, values, arguments = parse(line.split())
-    module.main(values, arguments)
+    commands.command(*line.split())
 
 
 def open_to_others(folder):

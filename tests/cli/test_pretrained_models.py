@@ -18,10 +18,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import fedloom as api
-from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
 from fedloom.common.pretrained.library_models import build_library_model
 from fedloom.common.pretrained.lookup import find_pretrained
+from support.commands import printed
 from support.pretrained import pictures, questions, tiny_bert, tiny_timm
 
 pytestmark = pytest.mark.slow
@@ -130,10 +130,7 @@ def run(home, capsys, monkeypatch):
     monkeypatch.chdir(home)
 
     def call(*words):
-        capsys.readouterr()
-        module, values, arguments = parse(list(map(str, words)))
-        module.main(values, arguments)
-        return capsys.readouterr()
+        return printed(capsys, *words)
 
     return call
 

@@ -31,8 +31,7 @@ def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
     serve += "--compare-alone --out served --linger 0"
 
     def client(name):
-        own = f"--local-data sites/{name}.csv --out kept-{name} --name {name}"
-        return fedloom.start(f"client 127.0.0.1:{port} {own}")
+        return fedloom.site(port, f"sites/{name}.csv")
 
     server, first = fedloom.start(f"{serve} --round-pause 600"), client("a")
     others = [client("c"), client("b")]

@@ -23,11 +23,11 @@ from safetensors.torch import load_file, save_file
 
 import fedloom as api
 from fedloom.cli import terminal
-from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
 from fedloom.common.inference.onnx_export import check_trace, trace
 from fedloom.common.tables.schema import Schema
 from support import metrics
+from support.commands import printed
 from support.pictures import NET
 
 COLUMNS = [
@@ -49,10 +49,7 @@ def in_a_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def run(capsys):
     def call(*words):
-        capsys.readouterr()
-        module, values, arguments = parse(list(map(str, words)))
-        module.main(values, arguments)
-        return capsys.readouterr()
+        return printed(capsys, *words)
 
     return call
 

@@ -20,8 +20,7 @@ def test_masked_sites_reach_the_trees_of_a_simulation_through_kills(fedloom, tmp
     serve += " --out served --linger 0"
 
     def client(name):
-        own = f"--local-data clinics/{name}.csv --out kept-{name} --name {name}"
-        return fedloom.start(f"client 127.0.0.1:{port} {own}")
+        return fedloom.site(port, f"clinics/{name}.csv")
 
     def kill_after_round(number, process):
         wait_until(lambda: len(metrics(tmp_path / "served")) > number)

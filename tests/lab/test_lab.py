@@ -15,7 +15,7 @@ from fedloom.common.settings import Experiment
 from fedloom.lab.reports import comparison_plots
 from fedloom.lab.reports.labels import experiment_labels, group_by_label
 from fedloom.lab.reports.runs import read_run
-from fedloom.lab.studies.sweep import read_sweep
+from fedloom.lab.studies.sweep_file import SweepFile
 from support import EXAMPLES, events, hashes, metrics
 
 DRAW = {"FEDLOOM_REPORT": "1"}
@@ -114,12 +114,14 @@ def test_a_sweep_resumes_outlives_a_failing_cell_and_summarises(fedloom, tmp_pat
 def test_a_wrong_sweep_file_is_refused_before_anything_runs(tmp_path, content, message):
     (file := tmp_path / "sweep.toml").write_text(content)
     with pytest.raises(InputError, match=message):
-        read_sweep(file, {})
+        SweepFile.read(file, {}).first_experiments()
 
 
 def test_a_flag_narrows_a_grid():
-    assert len(read_sweep(EXAMPLES / "cifar10-long.toml", {})) == 6
-    [cell] = read_sweep(EXAMPLES / "cifar10-long.toml", {"fraction": 0.5, "rounds": 50})
+    assert len(SweepFile.read(EXAMPLES / "cifar10-long.toml", {}).first_experiments()) == 6
+    [cell] = SweepFile.read(
+        EXAMPLES / "cifar10-long.toml", {"fraction": 0.5, "rounds": 50}
+    ).first_experiments()
     assert cell == Experiment.from_values({"local_epochs": 5, "rounds": 50})
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedloom.cli.main import parse
 from fedloom.common.errors import InputError
 from fedloom.common.settings import MachineSettings
 from fedloom.lab.inference.load import find_runs, load
+from support import commands
 
 TASK = """
 import torch
@@ -33,8 +33,7 @@ def simulate(folder, *flags):
         "--no-report",
     ]
     files = ["--task", str(folder / "task.py"), "--out", str(folder / "runs/one")]
-    module, values, arguments = parse([*command, *files, *flags])
-    module.main(values, arguments)
+    commands.command(*command, *files, *flags)
     return folder / "runs/one"
 
 

@@ -8,13 +8,15 @@ import contextlib
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
-from . import wait_until
+from . import ROOT, wait_until
 
 if sys.platform == "linux":
     CONTEXT = multiprocessing.get_context("forkserver")
@@ -122,6 +124,25 @@ class Processes:
             )
         self.started.append(Process(process.pid, process.poll, log))
         return self.started[-1]
+
+    def site(self, port, table):
+        """Start a client that is named after its table, and keeps its results in kept-NAME."""
+        name = Path(table).stem
+        own = f"--local-data {table} --out kept-{name} --name {name}"
+        return self.start(f"client 127.0.0.1:{port} {own}")
+
+    def copy_package(self):
+        """Copy fedloom's source. Return its folder, and a function that starts its commands."""
+        package = self.folder / "copy/fedloom"
+        shutil.copytree(ROOT / "api", package)
+        for folder in "cli", "client", "common", "lab", "proto", "server":
+            shutil.copytree(ROOT / folder, package / folder)
+
+        def start(command):
+            environment = os.environ | {"PYTHONPATH": str(package.parent)}
+            return self.execute(sys.executable, "-m", "fedloom", *command.split(), env=environment)
+
+        return package, start
 
     def end_all(self):
         for process in self.started:
