@@ -73,7 +73,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
             "No server has listened here yet, so the address is a guess. The code after the / "
             "works with any address of this machine."
         )
-    terminal.say("It is shown only this once, and is good for one client at a time.")
+    terminal.say("It is shown only this once, and works for one client at a time.")
 
 
 def _addresses_for_invite(settings: AdvertiseSettings, invite_list: "InviteList") -> list[Address]:
@@ -108,9 +108,9 @@ def _print_invites(invite_list: "InviteList", fingerprint: bytes) -> None:
         if invite.revoked:
             state = f"revoked {_format_time(invite.revoked)}"
         elif invite.is_valid_for(fingerprint):
-            state = "good"
+            state = "valid"
         else:
-            state = "void since --new-invite"
+            state = "invalid since --new-invite"
         added = _format_time(invite.added)
         table.add_row(Text(invite.name), state, added, _format_time(invite.last_came))
     terminal.print_table(table)

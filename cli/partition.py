@@ -85,6 +85,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
 
     title = f"{settings.dataset} ({settings.split_name}), seed {experiment.schedule.seed}"
     terminal.say(f"{title}, partition_hash {partition_hash}", "bold")
+    terminal.say("The number of training samples of each class in each shard:")
     table = Table(box=None, header_style="bold", pad_edge=False, collapse_padding=True)
     for header in "writer" if writers else "shard", *classes, "total":
         table.add_column(replace_controls(header), justify="right")

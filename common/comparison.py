@@ -11,15 +11,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .messages import Comparison, EvaluateResponse
-from .metric_info import METRICS, metric_info
+from .metric_info import metric_info
 from .privacy.small_counts import MIN_ROWS_TO_SHARE
 from .safe_csv import csv_bytes
 from .text import align_columns
 
 FILE = "sites.csv"
 TRAINING_MODES = ("together", "alone")
-PERCENT_METRICS = tuple(key for key, info in METRICS.items() if info.is_percent)
-UNIT_METRICS = tuple(key for key, info in METRICS.items() if info.is_between_0_and_1)
 # The order of the columns of sites.csv. Other metrics follow alphabetically.
 METRIC_ORDER = (
     *("accuracy", "balanced_accuracy", "sensitivity", "specificity"),

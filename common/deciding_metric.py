@@ -9,13 +9,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from .errors import InputError
-from .metric_info import METRICS
+from .metric_info import metric_info
 from .settings import Experiment
 from .tables.schema import Schema
 from .text import format_list
-
-# The metrics whose direction is known. Any other is named with its own, as NAME:max or NAME:min.
-HIGHER_IS_BETTER = {key: bool(info.higher_is_better) for key, info in METRICS.items()}
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,8 @@ class DecidingMetric:
     def parse(cls, text: str) -> "DecidingMetric":
         """Parse a value of the setting `metric`, such as "auc" or "fid:min"."""
         name, _, direction = text.partition(":")
-        return cls(name, HIGHER_IS_BETTER.get(name, direction == "max"))
+        known = metric_info(name).higher_is_better
+        return cls(name, direction == "max" if known is None else known)
 
     @property
     def sign(self) -> int:
@@ -69,12 +67,13 @@ def check_metric(experiment: Experiment, computed: Collection[str] | None) -> No
             f"metric is {name}, which this run does not compute. Choose from "
             f"{format_list(list(computed), 40)}."
         )
-    if name not in HIGHER_IS_BETTER:
+    known = metric_info(name).higher_is_better
+    if known is None:
         if not direction:
             raise InputError(
                 f"metric is {name}, whose direction is unknown. Write {name}:max if higher is "
                 f"better, or {name}:min if lower is."
             )
-    elif direction and HIGHER_IS_BETTER[name] != (direction == "max"):
-        better = "higher" if HIGHER_IS_BETTER[name] else "lower"
+    elif direction and known != (direction == "max"):
+        better = "higher" if known else "lower"
         raise InputError(f"metric is {text}, but a {better} {name} is better. Write {name}.")

@@ -162,7 +162,7 @@ class FedAvg:
 
     To give the strategy settings of its own, declare them with types and defaults in a nested
     class `Options`, and read them from `self.options`. fedloom refuses settings that cannot work
-    with the hooks that you override, such as secure aggregation with `aggregate`.
+    with the hooks that you override, such as a robust aggregator with `aggregate`.
 
     Example:
         ```python

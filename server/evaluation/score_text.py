@@ -79,7 +79,8 @@ def describe_round(row: Row, experiment: Experiment, deciding: DecidingMetric | 
         phrases.append(f"epsilon {row['epsilon']:,.3f}")
     if row["round"] and "participants" in row:
         noun = "site" if experiment.fit.is_exact else "client"
-        phrases.append(pluralize(row["participants"], noun))
+        if not experiment.baseline.centralised:
+            phrases.append(pluralize(row["participants"], noun))
         if row["dropped"]:
             phrases.append(f"{row['dropped']} dropped")
         if "staleness" in row:

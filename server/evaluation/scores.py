@@ -46,11 +46,6 @@ def metric_of(column: str) -> str:
     return column.partition("_")[2]
 
 
-def metric_title(metric: str, *, capitalize: bool = True) -> str:
-    """Return a metric's display name. The name of a user's metric is returned unchanged."""
-    return metric_info(metric).title if capitalize else metric_info(metric).label
-
-
 def column_title(column: str) -> str:
     """Return a column's display name: "holdout AUC" for "holdout_auc"."""
     return f"{source_of(column)} {metric_info(metric_of(column)).label}".strip()

@@ -21,7 +21,6 @@ from ...common.settings import Experiment
 from ...common.text import pluralize
 from ..evaluation.scores import MAX_EXTRA_METRICS, STANDARD_METRICS
 from ..evaluation.site_verdict import clear_winner, describe_verdict, name_sites, select_sites
-from ..evaluation.site_verdict import deciding_metrics as deciding_metrics
 
 MAX_TABLE_SITES = 50
 MAX_TABLE_METRICS = len(STANDARD_METRICS) + MAX_EXTRA_METRICS

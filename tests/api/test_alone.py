@@ -114,7 +114,5 @@ def test_the_intervals_are_wilsons_and_students():
         stats.t.interval(0.95, 9, errors.mean(), stats.sem(errors))
     )
     assert interval("auc") == (0, 1) and comparison.verdict(row) == "no difference"
-    assert "from 65 to 90%" in comparison.CAVEAT and np.round(interval("accuracy"), 2).tolist() == [
-        0.65,
-        0.9,
-    ]
+    assert comparison.format_score(row, "accuracy", "together") == "80.0% (65.2% to 89.5%)"
+    assert np.round(interval("accuracy"), 2).tolist() == [0.65, 0.9]

@@ -103,7 +103,7 @@ def test_named_sites_hold_their_terms_through_kills_and_a_revocation(fedloom, tm
     assert "invite is revoked" in text and "Each record in this run" in text
 
     listing = fedloom.start("invite list", env=env).wait()
-    assert re.search(r"a +good .* \d\d:\d\d +\S+ \d\d:\d\d", listing) and "revoked" in listing
+    assert re.search(r"a +valid .* \d\d:\d\d +\S+ \d\d:\d\d", listing) and "revoked" in listing
     assert not (tmp_path / "run/invite").exists()
     ledger = json.loads((tmp_path / "b.json").read_text())
     assert ledger["records"][0]["steps"] >= 4 * b.output.count("trained in") > 0
