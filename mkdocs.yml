@@ -71,6 +71,9 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css:
+  - site.css
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
