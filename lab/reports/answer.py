@@ -26,7 +26,7 @@ def describe_answer(run: RunView) -> list[str]:
     """Return the paragraphs that give a run's result in plain words, as far as it has one."""
     paragraphs = [_describe_cohort(run)]
     if run.outcome.round:
-        paragraphs += [
+        paragraphs = [
             f"{_describe_training(run)} {_describe_score(run)}",
             _describe_coefficients(run),
             _describe_survival(run),

@@ -74,7 +74,7 @@ def _describe_one_attack(run: RunView) -> str:
         counted = run.events.counted_shards()
         absent = [shard for shard in shards if shard not in counted]
         if len(absent) == len(shards):
-            sentences.append("No attacker's update was ever used, so the attack had no effect.")
+            sentences.append("No attacker's update went into the model: the attack had no effect.")
         elif absent:
             sentences.append(f"No update of {_list_clients(run, absent)} was ever used.")
     return " ".join(sentences)

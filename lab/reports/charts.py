@@ -168,7 +168,7 @@ def start_y_at_zero(axes: Axes) -> None:
     axes.set_ylim(low if axes.dataLim.ymin < 0 else 0, max(1.05 * high, 0))
 
 
-def percent_tick(value: float, position: int | None = None) -> str:
+def percent_tick(value: float, position: float | None = None) -> str:
     """Format a tick as a percentage, with just the decimals that it needs."""
     return f"{round(100 * value, 8) + 0:.10g}%"
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from ...common.comparison import TRAINING_MODES, compared_metrics, format_both_scores, format_score
+from ...common.comparison import TRAINING_MODES, compared_metrics, format_both_scores
 from ...common.metric_info import metric_info
 from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.short_names import shorten_names
@@ -220,7 +220,7 @@ def plot_site_comparison(run: RunView) -> Figure | None:
         axes.plot(scores, list(scores_by_position), linestyle="", label=mode, **style)
     for index, row in enumerate(shown):
         if all(row.get(f"{metric}_{mode}") is None for mode in TRAINING_MODES):
-            text = format_score(row, metric, "together")  # Such as "withheld".
+            text = "withheld" if metric in row.get("withheld", "").split() else "no score"
             place = axes.get_yaxis_transform()
             axes.text(0.5, index, text, transform=place, ha="center", va="center", color="#555")
 

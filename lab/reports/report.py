@@ -16,24 +16,8 @@ from .client_plots import plot_partition
 from .page import RenderedPlot, render_page
 from .plot_selection import CAPTIONS, PLOT_NAMES, comparison_figures, run_figures
 from .report_folder import Notify, report_folder, writing_to
-from .runs import read_run
 from .scoring_data import make_comparable
-from .summary import ResultsSummary, summarize
-
-
-def write_report(
-    folders: Sequence[Path],
-    out: Path,
-    target: float | None = None,
-    notify: Notify = print,
-    with_plots: bool = True,
-) -> Path:
-    """Read run folders, write their report into `out`, and return the path of report.html.
-
-    Drawing takes most of the time, so a program that must end quickly leaves out the plots.
-    """
-    runs = [read_run(folder) for folder in folders]
-    return write_page(runs, summarize(runs, target), out, notify, with_plots)
+from .summary import ResultsSummary
 
 
 def write_page(
@@ -43,7 +27,10 @@ def write_page(
     notify: Notify = print,
     with_plots: bool = True,
 ) -> Path:
-    """Write the plots and report.html of runs that are already read, and return the page's path."""
+    """Write the plots and report.html of these runs into `out`, and return the page's path.
+
+    Drawing takes most of the time, so a program that must end quickly leaves out the plots.
+    """
     runs = make_comparable(runs)
     with charts.report_style(_names_to_draw(runs[0], summary)):
         figures = {}

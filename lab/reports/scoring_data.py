@@ -92,7 +92,7 @@ def group_by_scoring_data(groups: RunGroups) -> dict[str, RunGroups]:
     found: list[ScoringData] = []
     index_of: dict[str, int] = {}  # For each label, the index of its data in `found`.
     finished = {label: completed(runs) for label, runs in groups.items() if completed(runs)}
-    for label, runs in (finished or dict([next(iter(groups.items()))])).items():
+    for label, runs in finished.items() or list(groups.items())[:1]:
         data = ScoringData.of(runs)
         index_of[label] = next((i for i, old in enumerate(found) if old.matches(data)), len(found))
         if index_of[label] == len(found):

@@ -121,7 +121,7 @@ def plot_survival(run: RunView) -> Figure | None:
         return None
     time_name = run.results["survival"]["time"]
     xlabel = f"{charts.wrap_label(time_name, LINE_LENGTH)} (second line: number at risk)"
-    figure = charts.new_figure("Survival (Kaplan-Meier), with its 95% interval")
+    figure = charts.new_figure("Kaplan-Meier curve, with its 95% interval")
     axes = figure.add_subplot(xlabel=xlabel, ylabel="Share without the event")
     times = [0, *(row["time"] for row in rows)]
     survival, low, high = ([1, *(row[c] for row in rows)] for c in ("survival", "low", "high"))

@@ -19,7 +19,7 @@ def tuning_table(groups: RunGroups) -> list[list[str]]:
     }
     names = list(dict.fromkeys(name for values in chosen.values() for name in values))
     rows = [[label, *(values.get(n, "-") for n in names)] for label, values in chosen.items()]
-    return [["cell", *map(display_name, names)], *rows] if rows else []
+    return [["settings", *map(display_name, names)], *rows] if rows else []
 
 
 def describe_tuning(groups: RunGroups) -> str:

@@ -13,11 +13,11 @@ from fedloom.common.messages import EvaluateResponse
 from fedloom.common.privacy.small_counts import shareable_counts
 from fedloom.common.settings import Experiment
 from fedloom.common.tables.source import LabeledTable
-from fedloom.lab.reports.report import write_report
 from fedloom.lab.reports.runs import read_run
 from fedloom.lab.reports.summary import summarize
 from support import free_port, own, pictures
 from support.tables import QUIET, clinics, patients, rows_of, save, simulate
+from support.views import write_report
 
 
 @contextmanager

@@ -23,14 +23,14 @@ from fedloom.common.settings import Experiment
 from fedloom.lab.reports import charts, client_plots, comparison_plots, run_plots
 from fedloom.lab.reports.effective_settings import effective_settings
 from fedloom.lab.reports.labels import group_by_label
-from fedloom.lab.reports.report import write_page, write_report
+from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.runs import read_run
 from fedloom.lab.reports.summary import summarize
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.storage.event_log import read_events
 from support import ROOT, events, lacking, metrics, wait_until
 from support.browser import open_page
-from support.views import make_view, table_of
+from support.views import make_view, table_of, write_report
 
 DIGITS = "--dataset digits --model mlp --workers 1"
 

@@ -108,6 +108,13 @@ def test_a_regression_opens_with_the_terms_whose_intervals_exclude_no_effect(tmp
     assert "odds ratio The factor by which the term multiplies the odds." in rest
 
 
+def test_a_language_models_page_opens_with_its_perplexity(tmp_path):
+    settings = {"dataset": "chats", "pretrained": "tiny", "chat": True, "rounds": 1}
+    rows = [{"round": n, "holdout_loss": 2, "holdout_perplexity": 7.389} for n in range(2)]
+    top, _ = text_of([make_view(settings, rows)], tmp_path)
+    assert "fine-tuned the language model tiny on chats. Its perplexity is 7.389" in top
+
+
 def test_a_run_without_a_round_says_why_it_failed_and_why_a_site_left(tmp_path):
     left = {"client": "north", "shard": 0, "cause": "its table lacks a column"}
     log = [Event("leave", "", left), Event("error", "Too few sites.")]

@@ -11,12 +11,12 @@ from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.invite import Invite
 from fedloom.common.messages import Request
 from fedloom.common.settings import PrivacyTerms
-from fedloom.lab.reports.report import write_report
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.transport import service
 from fedloom.server.transport.authentication import InviteFile
 from fedloom.server.transport.identity import load_identity
 from support.federation import Federation, until
+from support.views import write_report
 
 
 @pytest.fixture

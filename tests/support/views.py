@@ -3,6 +3,9 @@
 from pathlib import Path
 
 from fedloom.common.settings import Experiment
+from fedloom.lab.reports.report import write_page
+from fedloom.lab.reports.runs import read_run
+from fedloom.lab.reports.summary import summarize
 from fedloom.lab.reports.summary_table import format_summary
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.monitoring.view import RunOutcome, RunView
@@ -20,3 +23,9 @@ def table_of(summary):
     """Return the one table of a summary as rows of text, header first."""
     [table] = summary.tables
     return format_summary(table)
+
+
+def write_report(folders, out):
+    """Write the report of stored runs into `out`, and return the path of its page."""
+    runs = [read_run(folder) for folder in folders]
+    return write_page(runs, summarize(runs), out)
