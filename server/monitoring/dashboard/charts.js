@@ -146,7 +146,8 @@ function drawChart(state, { key, title, explanation, unit, limit, series: column
       svg("circle", { ...style, cx: x(last.round), cy: y(last[column]), r: index ? 2.5 : 4.5 }),
     );
     const band = legendItem(`band ${style.class}`, "standard deviation between clients");
-    return [legendItem(style.class, label), ...(own.some((p) => spread in p) ? [band] : [])];
+    const hasBand = own.length > 1 && own.some((point) => spread in point);
+    return [legendItem(style.class, label), ...(hasBand ? [band] : [])];
   });
   if (limit) {
     shapes.push(svg("polyline", { class: "second", points: `${x(0)},${y(limit)} ${x(end)},${y(limit)}` }));

@@ -56,7 +56,13 @@ def curves(view: RunView) -> dict[str, Any]:
         *(column for metric in metrics for column in available[metric]),
         *(f"holdout_{metric}_std" for metric in metrics if metric not in pooled),
     ]
-    charts = [_metric_chart(view, metric, available[metric]) for metric in metrics]
+    # An exact fit has most of its scores only at the end, and one value is not a curve.
+    min_points = 2 if view.experiment.fit.is_exact else 1
+    charts = [
+        _metric_chart(view, metric, available[metric])
+        for metric in metrics
+        if sum(any(has_value(row, c) for c in available[metric]) for row in points) >= min_points
+    ]
     return {
         "metrics": metrics,
         "latest": [_latest_value(view, metric, available[metric][0]) for metric in metrics],
@@ -85,7 +91,7 @@ def _epsilon_chart(view: RunView) -> dict[str, Any]:
     return {
         "key": "epsilon",
         "title": "Privacy spent",
-        "explanation": "Epsilon grows with each round. A lower epsilon is a stronger guarantee.",
+        "explanation": "The privacy budget used so far. A lower epsilon is a stronger guarantee.",
         "unit": "number",
         "series": [
             ("epsilon", "epsilon, seeded: no guarantee" if privacy.dp_seeded else "epsilon")
@@ -106,7 +112,8 @@ def _latest_value(view: RunView, metric: str, column: str) -> dict[str, str]:
         label += f" ({LEGEND_LABELS[source_of(column)]})"
     if row["round"] != view.snapshot.round:
         label += f" in round {row['round']}"
-    return {"column": column, "label": label, "value": info.format(row[column])}
+    value = info.format(row[column])
+    return {"column": column, "label": label, "value": value, "explanation": info.explanation}
 
 
 def _thin_out(rows: Sequence[Row]) -> Sequence[Row]:

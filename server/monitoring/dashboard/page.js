@@ -31,8 +31,9 @@ function headlineMetrics(isLive) {
   const { bytes_up: received, bytes_down: sent } = state.totals;
   const { budget } = state;
   return [
-    ["Rounds", `${state.round} of ${state.rounds}`],
-    ...state.latest.map(({ label, value, column }) => [label, value, column]),
+    // A regression takes as many iterations as it needs.
+    state.is_regression ? ["Iterations", `${state.round}`] : ["Rounds", `${state.round} of ${state.rounds}`],
+    ...state.latest.map(({ label, value, column, explanation }) => [label, value, column, explanation]),
     [budget?.label, budget?.spent],
     ["Epsilon limit", budget?.limit],
     ["Delta", budget?.delta],
@@ -43,8 +44,8 @@ function headlineMetrics(isLive) {
     ["Sent", sent != null && formatBytes(sent)],
   ]
     .filter(([, value]) => value)
-    .map(([label, value, key = label]) =>
-      html("div", { "data-key": key }, html("dt", {}, label), html("dd", {}, value)),
+    .map(([label, value, key = label, title = ""]) =>
+      html("div", { "data-key": key, title }, html("dt", {}, label), html("dd", {}, value)),
     );
 }
 

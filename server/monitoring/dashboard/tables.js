@@ -175,19 +175,14 @@ function comparisonTable({ metric_titles: titles, rows }) {
     html(
       "tr", {},
       html("th", { scope: "row" }, html("div", {}, site), html("div", { class: "size" }, size)),
-      html("td", { class: `verdict ${winner}`, "data-label": "verdict" }, verdict),
-      html("td", { class: "model-labels" }, lines(["together", "alone"])),
+      html("td", { class: `verdict ${winner}`, "data-label": "Verdict" }, verdict),
       scores.map((pair, index) =>
         html("td", { class: "score-pair", "data-label": titles[index] }, lines(pair)),
       ),
     );
   return html(
     "div", { class: "scroll", tabindex: 0, role: "group", "aria-label": "Each site's scores" },
-    html(
-      "table", { id: "sites" },
-      html("thead", {}, headerRow(["site", "verdict", "model", ...titles])),
-      html("tbody", {}, rows.map(row)),
-    ),
+    html("table", { id: "sites" }, html("tbody", {}, rows.map(row))),
   );
 }
 
