@@ -82,7 +82,7 @@ def _addresses_for_invite(settings: AdvertiseSettings, invite_list: "InviteList"
     The settings `advertise` and `port` come first, then the addresses of this machine's last
     server, and then the machine's LAN addresses with the default port.
     """
-    from ..server.transport.identity import lan_hosts
+    from ..server.lan_addresses import lan_hosts
 
     last_used = [Address.parse(text) for text in invite_list.addresses]
     if "port" in settings.model_fields_set and settings.port:

@@ -1,20 +1,16 @@
-"""What a server puts in its invites: this machine's TLS certificate, token and LAN addresses.
+"""What a server puts in its invites: this machine's TLS certificate and token.
 
 The certificate and the token are kept in the state directory, so an invite outlives a restart.
 """
 
-import ipaddress
 import json
-import re
 import secrets
-import socket
 import ssl
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 import filelock
-import psutil
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -22,17 +18,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from ...common.errors import InputError
 from ...common.files import read_small_file, write_atomically
 from ...common.invite import CERTIFICATE_NAME, TOKEN_BYTES, InviteCode, fingerprint
-
-# The names that Linux, macOS and Windows give to adapters for containers, virtual machines or VPNs.
-VIRTUAL_ADAPTER_NAMES = re.compile(
-    r"^(br-|bridge|veth(?!ernet)|virbr|vmnet|vbox|vnic|lx[cd]br|podman|cni|flannel|u?tun|tap|wg|zt)"
-    r"|docker|tailscale|vmware|virtualbox|zerotier|wireguard|hamachi|vpn|wsl|default switch",
-    re.IGNORECASE,
-)
-# Windows may call a virtual adapter just "Ethernet 2". These prefixes mark the host's adapters of
-# VirtualBox and VMware. A guest's adapter is not listed, because it is the guest's way to the LAN.
-VIRTUAL_MAC_PREFIXES = ("0a:00:27", "00:50:56:c0")
-CGNAT_RANGE = ipaddress.ip_network("100.64.0.0/10")  # RFC 6598; Tailscale uses these addresses
 
 
 @dataclass(frozen=True)
@@ -93,30 +78,3 @@ def _create_identity() -> ServerIdentity:
         key=key.private_bytes(pem, pkcs8, serialization.NoEncryption()).decode(),
         token=secrets.token_hex(TOKEN_BYTES),
     )
-
-
-def lan_hosts() -> list[str]:
-    """Return this machine's IPv4 addresses, starting with the one that a LAN most likely reaches.
-
-    Addresses of virtual adapters come last, and self-assigned (link-local) ones just before them.
-    """
-    active = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    ranked = []
-    for interface, addresses in psutil.net_if_addrs().items():
-        macs = [each.address for each in addresses if each.family == psutil.AF_LINK]
-        for address in addresses:
-            if interface not in active or address.family != socket.AF_INET:
-                continue
-            if not (ip := ipaddress.ip_address(address.address)).is_loopback:
-                # Neither sign is certain: some LANs use the CGNAT range too, and Hyper-V's external
-                # switch, a vEthernet adapter, carries the real LAN.
-                may_be_virtual = ip in CGNAT_RANGE or interface.startswith("vEthernet")
-                rank = _is_virtual(interface, macs), ip.is_link_local, may_be_virtual
-                ranked.append((rank, str(ip)))
-    return [host for _, host in sorted(ranked)]
-
-
-def _is_virtual(interface: str, macs: list[str]) -> bool:
-    """Return whether a network adapter's name or MAC address shows that it is virtual."""
-    by_mac = any(mac.lower().replace("-", ":").startswith(VIRTUAL_MAC_PREFIXES) for mac in macs)
-    return by_mac or bool(VIRTUAL_ADAPTER_NAMES.search(interface))

@@ -20,12 +20,13 @@ from ...common.finished_marker import remove_finished_marker, write_finished_mar
 from ...common.invite import Address, Invite
 from ...common.operator_key import create_operator_key
 from ...common.settings import AccessSettings, ListenSettings
+from ..lan_addresses import lan_hosts
 from ..monitoring import status
 from ..run import Run
 from ..storage.engine_note import note_real_clients
 from ..storage.run_folder import INVITE
 from .authentication import AuthInterceptor, InviteFile, Metadata, comes_from_operator
-from .identity import lan_hosts, load_identity
+from .identity import load_identity
 from .service import LAST_MESSAGE_SECONDS, FederationService
 
 WSAEACCES = 10013  # The Windows error for a reserved port, even one that is not in use.

@@ -9,7 +9,7 @@ import pytest
 
 from fedloom.common.errors import InputError
 from fedloom.common.settings import ListenSettings
-from fedloom.server.transport.identity import lan_hosts
+from fedloom.server.lan_addresses import lan_hosts
 from fedloom.server.transport.listener import check_address
 
 REAL = "3c:22:fb:00:00:01"

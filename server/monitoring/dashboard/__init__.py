@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from ....common.docker_compose import in_compose
 from ....common.invite import Address
 from ....common.settings import DashboardSettings
+from ...lan_addresses import lan_hosts
 from ...run import Run
-from ...transport.identity import lan_hosts
 from ..status import view_of
 from .http_server import DashboardServer
 from .state import page_state
