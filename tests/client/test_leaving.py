@@ -80,6 +80,7 @@ async def test_an_unknown_reason_is_harmless_and_a_lost_connection_has_none(tmp_
         await federation.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "reason"), [({}, "other"), (LOCAL, "withheld")])
 async def test_an_error_in_training_is_in_the_error_of_the_run(tmp_path, settings, reason):
     def refuse():
