@@ -36,7 +36,7 @@ def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
     server, first = fedloom.start(f"{serve} --round-pause 600"), client("a")
     others = [client("c"), client("b")]
     wait_until(lambda: len(metrics(tmp_path / "served")) == 2)
-    assert "Warning: At c, <img src=x> is 16" in server.output
+    assert "Warning: At c, <img src=x> is about 16" in server.output
     server.kill()
     first.kill()
     server = fedloom.start(serve)
@@ -52,7 +52,7 @@ def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
 
         page.goto((tmp_path / "served/report.html").as_uri())
         assert set(TITLES) <= set(page.locator("h2").all_text_contents())
-        expect(page.locator(".warning", has_text=f"At c, {MARKUP} is 16")).to_be_visible()
+        expect(page.locator(".warning", has_text=f"At c, {MARKUP} is about 16")).to_be_visible()
         expect(page.locator("#outcomes th").last).to_have_text("died = 1")
         forest = page.locator("#coefficients img").get_attribute("alt")
         ratio = float(rows_of(tmp_path / "served/coefficients.csv")[-1]["ratio"])
