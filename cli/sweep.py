@@ -132,6 +132,7 @@ async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> Non
     terminal.say(f"{heading}.", "bold")
 
     names = experiment_labels([run.experiment for run in runs], with_seed=True)
+    names |= sweep.given_labels()
     if dry_run:
         for run in runs:
             terminal.say(f"  {names[run.experiment]}: {pluralize(run.rounds_done, 'round')} done")

@@ -241,7 +241,7 @@ class Task(ABC):
             where = f"at {pluralize(settings.clients, 'site')}"
         else:
             where = f"in {pluralize(settings.clients, 'shard')} ({self._partition_name(data)})"
-        name = "The task's data" if settings.dataset == CUSTOM else settings.dataset
+        name = "Your data" if settings.dataset == CUSTOM else settings.dataset
         noun = "row" if self.experiment.is_table else "sample"
         text = f"{name}: {pluralize(samples, f'training {noun}')} {where}"
         return f"{text}, and {pluralize(len(data.test), f'test {noun}')}" if data.test else text

@@ -95,6 +95,17 @@ class Sweep:
         runs = {tuple(e for c in cell.choices() for e in cell.experiments(c)) for cell in cells}
         return len(cells) - len(runs)
 
+    def given_labels(self) -> dict[Experiment, str]:
+        """Return a name for each run of a combination that the file has given a label."""
+        labels = {}
+        for cell in filter(lambda cell: cell.label, self.file.cells):
+            for choice in cell.choices():
+                tuned = [f"{name} {value}" for name, value in choice.items()]
+                for experiment in *cell.experiments(choice), cell.trial(choice):
+                    seed = f"seed {experiment.schedule.seed}"
+                    labels[experiment] = ", ".join([cell.label, *tuned, seed])
+        return labels
+
     def choose(self) -> None:
         """Pick the best hyperparameters for each tuned experiment, and list the final runs.
 

@@ -42,6 +42,8 @@ from .scores import (
 )
 
 SYMPTOM_ROUNDS = 5  # How long poor accuracy must last. The first rounds are always poor.
+MAX_START_ROUNDS = 25  # The longest that a slow start is waited for, unless the loss is falling.
+MIN_LOSS_FALL = 0.01  # The share by which a loss must fall in SYMPTOM_ROUNDS to count as falling.
 MAX_SHARE_SET_ASIDE = 0.5  # No hint advises a larger holdout or validation set than this.
 IID_ALPHA = 100  # From here on, the Dirichlet partition is almost IID.
 LOSS_GROWTH = 1.5  # A run has diverged if it ends with this many times its first loss.
@@ -322,16 +324,8 @@ class TrainingHints:
 
     def _check_accuracy(self, rows: Rows) -> None:
         """Give a hint if test accuracy stays near chance, or some classes are never predicted."""
-        # Adaptive clipping spends its first rounds on finding the clipping norm.
-        adapts_clip = self._experiment.privacy.dp_clip_quantile
-        grace_rounds = 3 * SYMPTOM_ROUNDS if adapts_clip else SYMPTOM_ROUNDS
         recent = [row for row in rows[-SYMPTOM_ROUNDS:] if "test_accuracy" in row]
-        # A short run may end near chance for lack of rounds, but then its weights stay small.
-        is_last = rows[-1]["round"] == self._experiment.schedule.rounds
-        has_overshot = is_last and _weights_doubled(rows[0], rows[-1])
-        if (rows[-1]["round"] < grace_rounds and not has_overshot) or not (
-            recent and self._num_classes
-        ):
+        if not (recent and self._num_classes) or self._may_be_starting(rows):
             return
         accuracies = [row["test_accuracy"] for row in recent]
         near_chance = 1 / self._num_classes + 0.05
@@ -351,6 +345,24 @@ class TrainingHints:
                 f"some classes are never predicted (never right: {names}). Too few sampled clients "
                 f"may hold them. {advice}",
             )
+
+    def _may_be_starting(self, rows: Rows) -> bool:
+        """Return whether it is too early to call a poor accuracy a fault.
+
+        Many small clients start slowly, so a run gets half of its rounds to leave chance behind.
+        Weights that have doubled show that it has moved, and then the first few rounds are enough.
+        """
+        number, rounds = rows[-1]["round"], self._experiment.schedule.rounds
+        # Adaptive clipping spends its first rounds on finding the clipping norm.
+        adapts_clip = self._experiment.privacy.dp_clip_quantile
+        grace_rounds = 3 * SYMPTOM_ROUNDS if adapts_clip else SYMPTOM_ROUNDS
+        if _weights_doubled(rows[0], rows[-1]):
+            return bool(number < min(grace_rounds, rounds))
+        if number < max(grace_rounds, min(rounds / 2, MAX_START_ROUNDS)):
+            return True
+        losses = [row["test_loss"] for row in rows[-SYMPTOM_ROUNDS:] if "test_loss" in row]
+        is_falling = len(losses) > 1 and losses[-1] < (1 - MIN_LOSS_FALL) * losses[0]
+        return is_falling and number < rounds
 
     def _stall_advice(
         self, first: Mapping[str, Any], last: Mapping[str, Any], last_scored: Mapping[str, Any]

@@ -14,6 +14,7 @@ from ...common.messages import ClientStatus, Snapshot
 from ...common.privacy.mechanisms import masks_fit, privacy_of
 from ...common.settings import CUSTOM
 from ...common.settings.methods import is_strategy_path, split_options
+from ...common.settings import CUSTOM
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize, sanitize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
@@ -253,11 +254,11 @@ def _describe_data(run: Run) -> list[str]:
 
 def _describe_model(run: Run) -> str:
     settings = run.experiment.model
-    name = settings.model
+    name = "your own" if settings.model == CUSTOM else settings.model
     if settings.pretrained:
         name = f"{settings.pretrained}, with --tune {settings.tune}"
     if not run.plan.context:
-        return f"{name}, once the sites have agreed on the columns."
+        return f"{name}. It is built when the sites have agreed on the columns."
     if name == "trees":
         return f"boosted trees, with a depth of up to {run.experiment.fit.depth}."
     if run.experiment.is_regression:  # The fit says how many parameters it keeps.

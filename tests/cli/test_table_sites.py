@@ -68,7 +68,7 @@ def test_masked_sums_give_the_same_schema_and_no_score_leaves(fedloom, tmp_path,
     flags += " --secure-aggregation --linger 0"
     server = fedloom.start(f"server --port {port} {flags} --out masked")
     for process in [*map(client, "abc")]:
-        assert "under masks" in process.wait() and "On this site's holdout" in process.output
+        assert "under masks" in process.wait() and "together (95% CI)" in process.output
     assert "together (95% CI)" not in server.wait() and not (tmp_path / "masked/sites.csv").exists()
     assert hashes(tmp_path / "masked") == hashes(tmp_path / "plain")
     [row] = rows_of(tmp_path / "kept-a/sites.csv")

@@ -207,10 +207,24 @@ def test_a_short_run_that_diverges_gets_a_hint(test_losses, train_losses, expect
     ],
 )
 def test_the_hint_for_a_stalled_run_leaves_out_what_cannot_help(settings, absent):
-    hints, said = hints_of(settings | {"rounds": 50}, test=[0])
+    hints, said = hints_of(settings | {"rounds": 30}, test=[0])
     hints.check_rounds(rows_with([2.3] * 21, [0.1] * 20, accuracy=0.1))
     [hint] = said
     assert "Try " in hint and not [flag for flag in absent if flag in hint]
+
+
+@pytest.mark.parametrize(
+    ("rounds", "losses", "is_hinted"),
+    [
+        (50, [2.3] * 11, False),  # Most rounds remain.
+        (20, [2.3] * 11, True),
+        (20, [2.3 - 0.02 * number for number in range(11)], False),  # The loss is falling.
+    ],
+)
+def test_a_slow_start_is_not_called_a_stall(rounds, losses, is_hinted):
+    hints, said = hints_of({"rounds": rounds}, test=[0])
+    hints.check_rounds(rows_with(losses, [2.2] * 10, accuracy=0.1))
+    assert bool(said) == is_hinted
 
 
 def test_only_a_real_site_is_said_to_see_its_withheld_scores():
