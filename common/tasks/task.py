@@ -232,7 +232,7 @@ class Task(ABC):
     def describe_data(self, data: ServerData, samples: int) -> str:
         """Return a phrase that says how many samples the run trains on, and where they are."""
         settings = self.experiment.data
-        if self.has_private_data:
+        if data.clients_report_counts:
             classes = f", {len(data.classes)} classes" if data.classes else ""
             return f"Own data at {pluralize(settings.clients, 'site')}{classes}"
         if self.experiment.baseline.centralised:
@@ -241,7 +241,7 @@ class Task(ABC):
             where = f"at {pluralize(settings.clients, 'site')}"
         else:
             where = f"in {pluralize(settings.clients, 'shard')} ({self._partition_name(data)})"
-        name = "Your data" if settings.dataset == CUSTOM else settings.dataset
+        name = "Your data" if settings.dataset in (CUSTOM, PRIVATE) else settings.dataset
         noun = "row" if self.experiment.is_table else "sample"
         text = f"{name}: {pluralize(samples, f'training {noun}')} {where}"
         return f"{text}, and {pluralize(len(data.test), f'test {noun}')}" if data.test else text

@@ -14,7 +14,6 @@ from ...common.messages import ClientStatus, Snapshot
 from ...common.privacy.mechanisms import masks_fit, privacy_of
 from ...common.settings import CUSTOM
 from ...common.settings.methods import is_strategy_path, split_options
-from ...common.settings import CUSTOM
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize, sanitize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason
