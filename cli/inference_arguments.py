@@ -48,7 +48,7 @@ def add_data_arguments(parser: ArgumentParser) -> None:
         "--columns",
         metavar="NAMES",
         help="Column names, in order, if the table has no header. By default the run's columns "
-        "are assumed, with or without the target.",
+        "are assumed, with or without the --target column.",
     )
     parser.add_argument(
         "--threshold",

@@ -120,7 +120,7 @@ class DataSettings(SettingsGroup):
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
     """Width and height of your own images, in pixels. Each is cropped to a square and resized."""
     grey: bool = False
-    """Read your own images as greyscale. They then have one channel instead of three."""
+    """Read your own images as grayscale. They then have one channel instead of three."""
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
     """Number of bits that your 16-bit images use, such as 12. By default it is inferred from the
     brightest pixel in the folder. Record-level DP does not allow that, so give it there."""
