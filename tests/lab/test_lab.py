@@ -172,7 +172,7 @@ def test_partition_shows_the_split_that_a_run_would_use(fedloom, tmp_path):
     table = (tmp_path / "run/partition.csv").read_text()
     assert (tmp_path / "shown/partition.csv").read_text() == table
     assert metrics(tmp_path / "run")[0]["partition_hash"] in output
-    printed = [line.split()[:-1] for line in output.splitlines()[1:9]]
+    printed = [line.split()[:-1] for line in output.splitlines()[2:10]]
     assert printed == [line.split(",") for line in table.splitlines()]
     assert (tmp_path / "shown/partition.png").stat().st_size > 5000
     assert "holds a run" in fedloom.start(f"partition {settings} --out run").wait(2)
