@@ -354,7 +354,11 @@ class ServerConnection:
         output = await self._runner.answer(request, self._progress)
         self._upload = wire.encode_tensors(output.upload)
         self._log_output(request.round, output, time.monotonic() - start_time)
-        self._send(reply=wire.to_proto(replace(output.reply, size=len(self._upload))))
+        reply = replace(output.reply, size=len(self._upload))
+        if isinstance(reply.result, Failure) and self._has_dp():
+            # A single record can decide which exception is raised.
+            reply = replace(reply, result=Failure(LeaveReason.WITHHELD.text))
+        self._send(reply=wire.to_proto(reply))
 
     def _log_output(self, round_number: int, output: "HandlerOutput", seconds: float) -> None:
         match output.reply.result:

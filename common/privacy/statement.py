@@ -243,10 +243,8 @@ def sent_items(experiment: Experiment, has_sites: bool = False) -> list[SentItem
         "the shapes and checksums of the model and of any data or schema from the server.",
         "hello shard_request ready.site ready.tensors ready.frozen_sha256 ready.partition_hash",
     )
-    add(
-        "If the site's training fails: that it has failed, and the kind of failure.",
-        "reply.failure",
-    )
+    cause = "but not why" if privacy.adds_noise else "and the kind of failure"
+    add(f"If the site's training fails: that it has failed, {cause}.", "reply.failure")
     reason = "one reason from a fixed list, such as a missing column, without any name or value"
     if privacy.adds_noise:
         reason = (

@@ -187,3 +187,33 @@ def test_under_dp_all_faults_in_the_data_look_the_same_on_the_wire(fedloom, tmp_
         proxy.server.stop(0)
     assert sent.pop("nowhere") == [("leave.reason", pb.Leave.MISSING_FILE)]
     assert list(sent.values()) == 3 * [[("leave.reason", pb.Leave.WITHHELD)]]
+
+
+FAILING_MODEL = """
+from torch import nn
+
+class Net(nn.Linear):
+    calls = 0
+
+    def forward(self, images):
+        Net.calls += self.training
+        if Net.calls > 20:  # After the preflight check.
+            raise ZeroDivisionError
+        return super().forward(images.flatten(1))
+
+def build():
+    return Net(64, 10)
+"""
+
+
+@pytest.mark.slow
+def test_under_dp_the_server_does_not_learn_what_training_raised(fedloom, tmp_path):
+    (tmp_path / "net.py").write_text(FAILING_MODEL)
+    port = free_port()
+    flags = "--dataset digits --clients 1 --model net.py:build --dp local --dp-noise-multiplier 1"
+    server = fedloom.start(f"server --port {port} --no-dashboard --out run {flags}")
+    server.expect("Waiting for clients")
+    client = fedloom.start(f"client 127.0.0.1:{port} --model net.py:build")
+    client.expect("failed: ZeroDivisionError")
+    server.expect("under DP only its own terminal shows")
+    assert "ZeroDivisionError" not in server.output + (tmp_path / "run/events.jsonl").read_text()
