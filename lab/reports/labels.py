@@ -151,6 +151,24 @@ def group_by_label(runs: Sequence[RunView]) -> dict[str, list[RunView]]:
     return groups
 
 
+def labels_by_condition(groups: RunGroups) -> dict[str, list[str]]:
+    """Return the labels of the runs in each experimental condition, such as "alpha 0.1".
+
+    A condition is how the data is split, or which attack the runs face. Only runs in the same
+    condition are ranked, because a higher score in another may come from an easier problem.
+    """
+    problems = {
+        label: {n: v for n, v in used_settings(runs[0]).items() if n in PROBLEM_SETTINGS}
+        for label, runs in groups.items()
+    }
+    labels: dict[str, list[str]] = {}
+    for label, values in problems.items():
+        varied = [n for n in values if any(values[n] != each.get(n) for each in problems.values())]
+        heading = ", ".join(format_setting(name, values[name]) for name in varied)
+        labels.setdefault(heading, []).append(label)
+    return labels
+
+
 def group_by_problem(groups: RunGroups) -> dict[str, RunGroups]:
     """Divide labeled runs by experimental condition, such as the data split "alpha 0.1".
 
@@ -160,19 +178,12 @@ def group_by_problem(groups: RunGroups) -> dict[str, RunGroups]:
     Grouping by condition is useless if there is only one condition, or if each condition has only
     one label. All runs are then returned under the heading "".
     """
-    problems = {
-        label: {n: v for n, v in used_settings(group[0]).items() if n in PROBLEM_SETTINGS}
-        for label, group in groups.items()
-        if not group[0].is_centralized
-    }
-    labels_by_heading: dict[str, list[str]] = {}
-    for label, values in problems.items():
-        varied = [n for n in values if any(values[n] != each.get(n) for each in problems.values())]
-        heading = ", ".join(format_setting(name, values[name]) for name in varied)
-        labels_by_heading.setdefault(heading, []).append(label)
-    if len(labels_by_heading) in (1, len(problems)):
+    baselines = [label for label, runs in groups.items() if runs[0].is_centralized]
+    federated = {label: runs for label, runs in groups.items() if label not in baselines}
+    labels_by_heading = labels_by_condition(federated)
+    if len(labels_by_heading) in (0, 1, len(federated)):
         return {"": groups}
-    if baselines := [label for label in groups if label not in problems]:
+    if baselines:
         labels_by_heading["centralised"] = baselines
 
     blocks: dict[str, RunGroups] = {}

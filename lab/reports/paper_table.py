@@ -13,7 +13,7 @@ from ...common.deciding_metric import DecidingMetric
 from ...common.metric_info import metric_info
 from ...server.evaluation.scores import WORST_TENTH_PREFIX, column_title, metric_of
 from ...server.monitoring.view import RunView
-from .labels import group_by_problem
+from .labels import group_by_problem, labels_by_condition
 from .runs import RunGroups, bytes_to_target, completed, deciding_metrics, mean_and_std
 from .scoring_data import shared_column
 from .summary import ResultsSummary, ScoreTable, worst_tenth_columns
@@ -94,6 +94,8 @@ def paired_p_value(differences: Sequence[float]) -> float:
 def _clear_winner(groups: RunGroups, column: Column) -> str | None:
     """Return the label of the method that clearly beats every other method, or None.
 
+    Methods that faced different conditions, such as data splits, have no winner.
+
     The method with the best mean in `column` is compared with each other method by a paired t-test,
     which asks whether its lead could be chance. Runs with the same seed form a pair, because they
     have the same shards and initial weights. The method must pass every test, so making several
@@ -109,7 +111,7 @@ def _clear_winner(groups: RunGroups, column: Column) -> str | None:
         if not runs[0].is_centralized
     }
     scores = {label: by_seed for label, by_seed in scores.items() if by_seed}
-    if len(scores) < 2:
+    if len(scores) < 2 or len(labels_by_condition({k: groups[k] for k in scores})) > 1:
         return None
     best = max(scores, key=lambda label: statistics.fmean(scores[label].values()))
     leader = scores.pop(best)

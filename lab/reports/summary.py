@@ -20,7 +20,7 @@ from ...server.evaluation.scores import (
 from ...server.monitoring.view import RunView
 from . import summary_notes
 from .attack import describe_attack
-from .labels import group_by_label
+from .labels import group_by_label, labels_by_condition
 from .runs import (
     RunGroups,
     all_runs,
@@ -61,16 +61,23 @@ class ScoreTable:
         """Return whether validation sets have chosen a round in any run."""
         return any(run.best_round for run in completed(self.runs))
 
-    def ranked_rows(self) -> list[Row]:
-        """Return the rows that compete and have a score, best first.
+    def rankings(self) -> dict[str, list[Row]]:
+        """Return the rows that compete and have a score, best first, for each condition.
 
-        The list is empty if the runs pick their best round by different metrics.
+        A condition is, for example, the data split "alpha 0.1". Nothing is ranked if the runs pick
+        their best round by different metrics.
         """
         if len(deciding_metrics(self.runs)) > 1:
-            return []
+            return {}
         column = f"{self.ranking_key}_mean"
         rows = [row for row in _competing_rows(self.rows, self.groups) if row[column] is not None]
-        return sorted(rows, key=lambda row: row[column], reverse=self.ranking.higher_is_better)
+        rows.sort(key=lambda row: row[column], reverse=self.ranking.higher_is_better)
+        scored = {row["settings"] for row in rows}
+        conditions = labels_by_condition({k: v for k, v in self.groups.items() if k in scored})
+        return {
+            condition: [row for row in rows if row["settings"] in labels]
+            for condition, labels in conditions.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -125,18 +132,14 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
 
     conclusion = summary_notes.why_no_winner(runs, len(tables)) if len(runs) > 1 else []
     for table in tables if len(runs) > 1 else ():
-        ranked = table.ranked_rows()
+        rankings = table.rankings()
         key = table.ranking_key
-        if ranked:
-            conclusion += summary_notes.describe_ranking(
-                ranked, key, table.ranking, table.scored_on
-            )
-        elif len(groups) > 1 and all(row[f"{key}_mean"] is None for row in table.rows):
+        conclusion += summary_notes.describe_rankings(rankings, key, table.ranking, table.scored_on)
+        if len(groups) > 1 and all(row[f"{key}_mean"] is None for row in table.rows):
             conclusion += summary_notes.ask_for_direction(table.extra_columns)
-        if len(ranked) > 1:
-            conclusion += summary_notes.describe_conditions(table.runs)
-        if len(tables) == 1 and len(ranked) > 1:
-            for row in ranked:
+        if len(tables) == len(rankings) == 1:
+            [ranked] = rankings.values()
+            for row in ranked if len(ranked) > 1 else ():
                 row["winner"] = int(row[f"{key}_mean"] == ranked[0][f"{key}_mean"])
 
     most_extra_columns = max(len(table.extra_columns) for table in tables)

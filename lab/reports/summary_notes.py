@@ -1,7 +1,7 @@
 """The sentences that go with a table of results: its conclusion, its notes and its warnings."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
@@ -16,11 +16,11 @@ from ...server.evaluation.scores import (
 )
 from ...server.monitoring.view import RunView
 from .attack import mark_attacker
-from .effective_settings import PROBLEM_SETTINGS
 from .labels import run_labels
-from .runs import RunGroups, all_runs, completed, deciding_metrics, used_settings
+from .runs import RunGroups, all_runs, completed, deciding_metrics
 
 MAX_WARNINGS = 20
+MAX_CONDITIONS = 12
 SEEDED_NOISE_WARNING = "The noise is seeded, so its epsilon guarantees nothing."
 SEEDS_NOTE = "A value with ± is the mean and the standard deviation over the seeds."
 WITHHELD_NOTE = (
@@ -67,22 +67,43 @@ def ask_for_direction(extra_columns: Sequence[str]) -> list[str]:
     ]
 
 
-def describe_ranking(
-    ranked: Sequence[Row], key: str, metric: DecidingMetric, scored_on: str
+def describe_rankings(
+    rankings: Mapping[str, Sequence[Row]], key: str, metric: DecidingMetric, scored_on: str
 ) -> list[str]:
-    """Return sentences that name the best of the `ranked` rows, and say how firm its lead is.
+    """Return sentences that name the best run in each condition, such as a data split.
 
-    The rows' scores are in the columns `key`_mean and `key`_std.
+    `rankings` has each condition's rows, best first. Their scores are in the columns `key`_mean and
+    `key`_std.
     """
+    if len(rankings) <= 1:
+        return [_describe_ranking(rows, key, metric, scored_on) for rows in rankings.values()]
+    conditions = "; ".join(name or "the defaults" for name in list(rankings)[:MAX_CONDITIONS])
+    sentences = [
+        f"There is no winner, because the runs faced {len(rankings):,} different conditions "
+        f"({conditions}{'; ...' if len(rankings) > MAX_CONDITIONS else ''}). A higher score may "
+        "come from an easier condition."
+    ]
+    sentences += [
+        _describe_ranking(rows, key, metric, f"{scored_on} with {name or 'the defaults'}")
+        for name, rows in rankings.items()
+        if len(rows) > 1
+    ][:MAX_CONDITIONS]
+    return sentences
+
+
+def _describe_ranking(
+    ranked: Sequence[Row], key: str, metric: DecidingMetric, scored_on: str
+) -> str:
+    """Name the best of the `ranked` rows, and say how firm its lead is."""
     info = metric_info(metric.name)
     names = [f'"{row["settings"]}"' for row in ranked]
     means = [row[f"{key}_mean"] for row in ranked]
     best = info.format(means[0])
     if len(ranked) == 1:
-        return [f"On {scored_on}, {names[0]} has a final {info.label} of {best}."]
+        return f"On {scored_on}, {names[0]} has a final {info.label} of {best}."
     extreme = f"{'highest' if metric.higher_is_better else 'lowest'} final {info.label}"
     if (tied := means.count(means[0])) > 1:
-        return [f"On {scored_on}, {format_list(names[:tied], 5)} tie for the {extreme}, {best}."]
+        return f"On {scored_on}, {format_list(names[:tied], 5)} tie for the {extreme}, {best}."
     text = (
         f"On {scored_on}, {names[0]} has the {extreme}, {best}. "
         f"Next is {names[1]} with {info.format(means[1])}."
@@ -94,23 +115,7 @@ def describe_ranking(
         text += " This lead is within the standard deviation over seeds, so it may be chance."
     else:
         text += " The lead exceeds the standard deviation over seeds. That is no significance test."
-    return [text]
-
-
-def describe_conditions(runs: Sequence[RunView]) -> list[str]:
-    """Return a warning sentence if the runs faced different conditions, such as data splits."""
-    settings = [used_settings(run) for run in completed(runs) if not run.is_centralized]
-    varied = [
-        name
-        for name in sorted(PROBLEM_SETTINGS)
-        if len({values[name] for values in settings if name in values}) > 1
-    ]
-    if not varied:
-        return []
-    return [
-        f"The runs differ in {format_list(varied)}, so a higher rank may come from easier "
-        "conditions and not from a better method."
-    ]
+    return text
 
 
 def _describe_simulation(simulated: int, runs: int) -> str:

@@ -123,7 +123,8 @@ def test_too_few_rows_for_a_split_give_the_mean_and_a_warning(tmp_path):
     result = grow(tmp_path / "sites", columns, np.arange(30) % 2, rounds=2, report=True)
     assert predictions(result, tmp_path / "sites/0.csv") == pytest.approx([21.75] * 15)
     page = (result.folder / "report.html").read_text(encoding="utf-8")
-    assert "no column splits the 30 training rows" in page and "<td>2<td>2" in page
+    assert "no column splits the 30 training rows" in page
+    assert 'trees">2<td data-label="leaves">2' in page
 
 
 @pytest.mark.parametrize(

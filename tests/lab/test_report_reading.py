@@ -180,6 +180,23 @@ def test_scores_on_different_data_share_no_column_and_no_winner(tmp_path, capsys
     assert [[line.get_ydata()[-1] for line in axes.lines] for axes in panels] == [[0.7], [0.9]]
 
 
+@pytest.mark.parametrize("split", [{"alpha": 9}, {"partition": "iid"}, {"clients": 5}])
+def test_no_winner_or_bold_score_spans_different_data_splits(tmp_path, split):
+    def seeds(final, **settings):
+        return [scored(final + seed / 100, settings=settings | {"seed": seed}) for seed in range(3)]
+
+    runs = seeds(0.6) + seeds(0.9, **split)
+    write_summary(runs, summary := summarize(runs), tmp_path, print)
+    assert "**" not in (tmp_path / "summary.md").read_text("utf-8")
+    [reason] = summary.conclusion
+    assert "2 different conditions" in reason and not any(row["winner"] for row in summary.rows)
+
+    summary = summarize(runs + seeds(0.7, lr=1))
+    _, within_split = summary.conclusion
+    assert "accuracy, 71.0%" in within_split and "with 61.0%" in within_split
+    assert not any(row["winner"] for row in summary.rows)
+
+
 def test_a_test_file_is_known_by_its_content():
     def tables(*files):
         runs = [
