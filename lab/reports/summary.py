@@ -30,7 +30,7 @@ from .runs import (
     mean_and_std,
     shared_metric,
 )
-from .scoring_data import group_by_scoring_data, make_comparable, shared_column
+from .scoring_data import ScoringData, group_by_scoring_data, make_comparable, shared_column
 from .tuning_table import describe_tuning, tuning_table
 
 # These results do not depend on the data that a run is scored on.
@@ -55,6 +55,11 @@ class ScoreTable:
     def runs(self) -> list[RunView]:
         """Return the table's runs, including those that did not finish."""
         return all_runs(self.groups)
+
+    @property
+    def source(self) -> str:
+        """Return the kind of data that the runs were scored on, such as "test" or "holdout"."""
+        return ScoringData.of(completed(self.runs) or self.runs).source
 
     @property
     def has_best_round(self) -> bool:
@@ -97,15 +102,16 @@ class ResultsSummary:
     def rows(self) -> list[Row]:
         """Return the rows of summary.csv: one for each group of runs that differ in seed only.
 
-        A column never mixes scores on different data. The scores of the second table are in
-        columns such as `accuracy_data2_mean`, and so on.
+        A column never mixes scores on a test set with scores on holdouts. If there are both, the
+        latter are in columns such as `holdout_accuracy_mean`.
         """
-        rows = [
-            {_csv_column(column, number): value for column, value in row.items()}
-            | {"scored_on": table.scored_on}
-            for number, table in enumerate(self.tables, 1)
-            for row in table.rows
-        ]
+        has_test_set = any(table.source == "test" for table in self.tables)
+        rows = []
+        for table in self.tables:
+            for row in table.rows:
+                if has_test_set and table.source == "holdout":
+                    row = {_holdout_column(column): value for column, value in row.items()}
+                rows.append(row | {"scored_on": table.scored_on})
         columns = dict.fromkeys(column for row in rows for column in row)
         return [columns | row for row in rows]
 
@@ -192,12 +198,13 @@ def _score_table(
     )
 
 
-def _csv_column(column: str, table_number: int) -> str:
-    """Return the name that a result has in summary.csv, given the number of its table."""
+def _holdout_column(column: str) -> str:
+    """Return the name that a result on holdouts has in a summary.csv that also has test scores."""
     name, _, statistic = column.rpartition("_")
-    if table_number == 1 or statistic not in ("mean", "std") or name in NOT_SCORES:
+    names_its_data = name.startswith((*SCORE_SOURCES, "train"))
+    if statistic not in ("mean", "std") or name in NOT_SCORES or names_its_data:
         return column
-    return f"{name}_data{table_number}_{statistic}"
+    return f"holdout_{column}"
 
 
 def _compares_sites(runs: Sequence[RunView]) -> bool:

@@ -164,12 +164,15 @@ def test_every_plot_of_clients_names_the_attackers_and_only_they_are_red():
     ("source", "settings"),
     [("holdout", {"holdout": 0.2}), ("test", {"test_data": "b"}), ("test", {"dataset": "mnist"})],
 )
-def test_scores_on_different_data_share_no_column_and_no_winner(tmp_path, capsys, source, settings):
+def test_scores_on_different_data_share_no_table_and_no_winner(tmp_path, capsys, source, settings):
     runs = [scored(0.7), scored(0.9, source, settings=settings)]
     write_summary(runs, summary := summarize(runs), tmp_path, print)
     first, second = csv.DictReader((tmp_path / "summary.csv").read_text("utf-8-sig").splitlines())
-    assert (first["accuracy_mean"], first["accuracy_data2_mean"]) == ("0.7", "")
-    assert (second["accuracy_mean"], second["accuracy_data2_mean"]) == ("", "0.9")
+    if source == "holdout":
+        assert (first["accuracy_mean"], first["holdout_accuracy_mean"]) == ("0.7", "")
+        assert (second["accuracy_mean"], second["holdout_accuracy_mean"]) == ("", "0.9")
+    else:  # Programs that read a sweep over two data sets keep their columns.
+        assert (first["accuracy_mean"], second["accuracy_mean"]) == ("0.7", "0.9")
     assert first["winner"] == second["winner"] == "0" and first["scored_on"] != second["scored_on"]
     tables = (tmp_path / "summary.md").read_text("utf-8").split("| Method")[1:]
     assert [re.findall(r"\d\d\.0", table) for table in tables] == [["70.0"], ["90.0"]]
