@@ -8,7 +8,7 @@ import math
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from ..common.metric_info import METRICS, metric_info
+from ..common.metric_info import METRICS, describe_cases, metric_info
 from ..common.settings import MachineSettings
 from ..common.text import align_columns, pluralize, sanitize
 from . import inference_arguments, terminal
@@ -16,6 +16,7 @@ from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
     from ..lab.inference.evaluate import Evaluation
+    from ..lab.inference.load import SavedModel
 
 GROUPS = [MachineSettings]
 HELP = CommandHelp(
@@ -54,7 +55,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
     if arguments.json:
         _print_json(evaluation, saved.round, saved.threshold)
     else:
-        _print_text(evaluation, saved.round, arguments.test_data or "the run's test set")
+        _print_text(evaluation, saved, arguments.test_data or "the run's test set")
 
 
 def _print_json(
@@ -79,16 +80,16 @@ def _print_json(
     print(json.dumps(result, indent=2))
 
 
-def _print_text(evaluation: "Evaluation", round_number: int | None, data_name: str) -> None:
-    model = "the model" if round_number is None else f"the model of round {round_number}"
+def _print_text(evaluation: "Evaluation", saved: "SavedModel", data_name: str) -> None:
+    positive_class = sanitize(saved.schema.positive_class) if saved.schema else ""
     samples = pluralize(evaluation.num_samples, evaluation.noun)
-    terminal.say(f"Scores of {model} on {samples} of {data_name}:", "bold")
+    terminal.say(f"Scores of {saved} on {samples} of {data_name}:", "bold")
     table = []
     for name, value in evaluation.metrics.items():
         info = metric_info(name)
         interval = evaluation.intervals.get(name)
         ends = f"95% CI {info.format_interval(interval.low, interval.high)}" if interval else ""
-        table.append([info.label, info.format(value), ends])
+        table.append([info.label, info.format(value), ends, describe_cases(name, positive_class)])
     for line in align_columns(table):
         terminal.say(f"  {line}")
     if evaluation.intervals:

@@ -70,6 +70,7 @@ def load_saved_model(arguments: Namespace) -> "SavedModel":
         if (value := _setting(arguments, name))
     }
     saved = load(arguments.run, overrides).select(arguments.round, arguments.client)
+    print_notes(saved.baseline_notes())
     if (threshold := getattr(arguments, "threshold", None)) is None:
         return saved
     if not 0 < threshold < 1:

@@ -17,7 +17,7 @@ from rich.text import Text
 from ..common.events import Event
 from ..common.metric_info import metric_info
 from ..common.settings import DashboardSettings
-from ..common.text import format_duration, sanitize
+from ..common.text import format_duration, pluralize, sanitize
 from . import terminal
 from .server_startup import say_where_report_is
 
@@ -36,6 +36,7 @@ WARNING_EVENTS = (
 EVENT_STYLES = dict.fromkeys(WARNING_EVENTS, "yellow") | {
     "bug": "red",
     "hint": "cyan",
+    "positive": "bold",
     "comparison": "cyan",
     "dashboard": "bold cyan",
     "finish": "bold green",
@@ -121,7 +122,10 @@ def _write_report(run: "Run") -> None:
 
 def _live_display(view: "RunView", with_clients: bool) -> RenderableType:
     snapshot = view.snapshot
-    progress_bar = terminal.bar(describe_progress(snapshot), snapshot.round / snapshot.rounds, "")
+    progress = describe_progress(snapshot)
+    if view.experiment.is_regression:  # It takes as many iterations as it needs.
+        progress = f"{pluralize(snapshot.round, 'iteration')} done"
+    progress_bar = terminal.bar(progress, snapshot.round / snapshot.rounds, "")
     parts: list[RenderableType] = [Text(), progress_bar]
     metric = view.metric.name if view.metric else "accuracy"
     if scores := view.recent_scores(metric, SPARKLINE_POINTS):

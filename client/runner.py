@@ -19,6 +19,7 @@ from ..common.data.catalog import OnProgress
 from ..common.errors import FedloomError, WorkCancelled
 from ..common.messages import Ready, Request, Welcome
 from ..common.settings import ClientFiles, MachineSettings, PrivacyTerms
+from ..common.text import sanitize
 from .latest_model import LatestModel, ReceivedModel
 from .result_folder import ResultFolder
 from .score_log import ScoreLog
@@ -325,6 +326,8 @@ class ClientRunner:
         self.results = self._collect_results(received, handler, state, client)
         for line in describe_scores(self.results.history[-1]):
             self.log(line)
+        if (schema := self.results.schema) and schema.positive_class:
+            self.log(sanitize(schema.describe_positive()))
 
         if folder and folder.has_model_of(run) and lacks_personal_tensors(handler, state):
             self.warn(f"{folder.path} already has a model of this run, and is left as it is.")

@@ -159,6 +159,12 @@ def metric_info(key: str) -> MetricInfo:
     return METRICS.get(key) or MetricInfo(key, key, "A metric that the task's code defines.", None)
 
 
+def describe_cases(key: str, positive_class: str) -> str:
+    """Say which rows a sensitivity or specificity is measured on. Other metrics give ""."""
+    word = {"sensitivity": "with", "specificity": "without"}.get(key)
+    return f"among rows {word} {positive_class}" if word and positive_class else ""
+
+
 def format_scores(scores: Mapping[str, float], limit: int | None = None) -> str:
     """Return a list such as "accuracy 91.2%, loss 0.312", with at most `limit` metrics.
 

@@ -40,6 +40,14 @@ def join_words(words: Sequence[str], conjunction: str = "and") -> str:
     return f" {conjunction} ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
+def quote_argument(text: str) -> str:
+    """Put a value in double quotes unless it is one plain word, for a flag that a hint suggests."""
+    if re.fullmatch(r"[\w.,=+-]+", text):
+        return text
+    escaped = re.sub(r'["$`\\]', r"\\\g<0>", text)
+    return f'"{escaped}"'
+
+
 def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return a line for each row of a table, with the cells left-aligned in columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -361,15 +361,17 @@ class ServerConnection:
         self._send(reply=wire.to_proto(reply))
 
     def _log_output(self, round_number: int, output: "HandlerOutput", seconds: float) -> None:
+        is_regression = self._welcome and self._welcome.experiment.is_regression
+        step = f"{'Iteration' if is_regression else 'Round'} {round_number}"
         match output.reply.result:
             case Failure(reason=reason):
-                self._log(f"Round {round_number} failed: {output.cause or reason}.")
+                self._log(f"{step} failed: {output.cause or reason}.")
             case TrainResponse(loss=loss):
                 suffix = "" if loss is None else f", train {format_scores({'loss': loss})}"
-                self._log(f"Round {round_number}: trained in {format_duration(seconds)}{suffix}.")
+                self._log(f"{step}: trained in {format_duration(seconds)}{suffix}.")
             case EvaluateResponse(scores=scores) if scores:
                 listed = format_scores(scores, limit=3)
-                self._log(f"Round {round_number}: on this client's holdout, {listed}.")
+                self._log(f"{step}: on this client's holdout, {listed}.")
 
     def _on_final_model(self, header: pb.FinalModel) -> None:
         def store(payload: bytes) -> None:

@@ -176,9 +176,10 @@ class Regression(Method):
             if covariance is not None:
                 covariance[flags, flags] = np.nan
             messages.append(
-                f"The outcome of some rows follows from {_separating_terms(problem, minimum)} "
-                "alone. Only the terms that would be infinite get a ridge penalty of "
-                f"{DEFAULT_RIDGE}, and so have no p-values."
+                f"Some terms have no interval, because of {_separating_terms(problem, minimum)}. "
+                "This happens when all rows of a group, often a small one, have the same outcome. "
+                f"Do not interpret these terms, which a ridge penalty of {DEFAULT_RIDGE} keeps "
+                "finite. The other terms are valid, so you need not change anything."
             )
         if self._effect_sites:
             messages.append(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..tables.schema import POSITIVE_CLASSES
 from .design import Term, is_indicator
 from .families import Family, Floats
 
@@ -93,6 +94,8 @@ def _outcome(family: Family) -> str:
         return f"each class of {target} against {classes[0]}"
     if family.schema.time:
         return f"the event that {family.schema.event}"
+    if family.schema.target.positive and classes == POSITIVE_CLASSES:
+        return f"{family.schema.positive_class} against other values"
     return f"{target}={classes[1]} against {classes[0]}" if classes else target
 
 

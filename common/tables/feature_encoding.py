@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..data.catalog import Indices
 from ..errors import InputError
-from ..text import describe_moments, format_list, pluralize, sanitize
+from ..text import describe_moments, format_list, pluralize, quote_argument, sanitize
 from .cell_syntax import CellRule, normalize_key
 from .dates import read_date_part
 from .schema import MIN_ROWS_TO_SHARE, ColumnSchema, Schema, category_key
@@ -24,6 +24,7 @@ EncodedValues = NDArray[np.floating[Any]]  # NaN marks a missing cell.
 UNKNOWN_CATEGORY = -1  # The index of a category that the schema lacks. Its features are all zero.
 MAX_STANDARDIZED = 1e6  # Standardized numbers are clipped to this magnitude, to stay finite.
 MAX_WARNINGS = 10
+MIN_MEASURED_VALUES = 15  # A column with fewer different values may be a flag, a score or a count.
 UNKNOWN_CATEGORY_EFFECT = (
     "Such cells all count as one category, (other). A regression without that term treats them as "
     "the reference level."
@@ -227,10 +228,10 @@ def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> st
     """Return a warning if a numeric column seems to have other units or a missing-value code."""
     decimals = 3 - math.floor(math.log10(spec.scale))  # float32 has not kept many more digits.
     original = (standardized * spec.scale + spec.mean).round(decimals) + 0.0
-    if code := _find_missing_value_code(original, spec.scale):
+    if (code := _find_missing_value_code(original, spec.scale)) is not None:
         return (
-            f"{spec.name} has {code}. If that stands for a missing value, start the run with "
-            f"--missing {spec.name}={code}."
+            f"{spec.name} has {code}, far outside its other values. If that stands for a missing "
+            f"value, start the run with --missing {quote_argument(f'{spec.name}={code}')}."
         )
     if 0 <= spec.mean <= 1 and np.isin(original, (0, 1)).all():
         return None  # A yes-or-no column has no units, and its mean may well differ by site.
@@ -249,12 +250,25 @@ def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> st
 
 
 def _find_missing_value_code(numbers: NDArray[np.float64], scale: float) -> int | None:
-    """Return a column's minimum or maximum if it is an outlier made of nines, such as -999."""
+    """Return a column's minimum or maximum if it seems to be a code for a missing value.
+
+    A distant outlier made of nines, such as -999, is one even in a single row. A nearer one, or a 0
+    or -1, must be in several rows, with a gap between it and a measurement's other values.
+    """
     for extreme in numbers.min(), numbers.max():
-        code = int(math.copysign(10 ** round(math.log10(abs(extreme) + 1)) - 1, extreme))
-        is_nines = code not in (0, 9) and abs(code - extreme) <= 1e-3 * scale
+        code = round(float(extreme))
         others = numbers[numbers != extreme]
-        has_enough_others = len(others) >= MIN_ROWS_TO_SHARE
-        if is_nines and has_enough_others and abs(code - others.mean()) > 6 * others.std():
-            return code
+        if len(others) < MIN_ROWS_TO_SHARE:
+            continue
+        nines = int(math.copysign(10 ** round(math.log10(abs(extreme) + 1)) - 1, extreme))
+        is_nines = nines not in (0, 9) and abs(nines - extreme) <= 1e-3 * scale
+        distance, spread = abs(extreme - others.mean()), others.std()
+        if is_nines and distance > 6 * spread:
+            return nines
+        is_code = is_nines or (code in (0, -1) and abs(code - extreme) <= 1e-3 * scale)
+        # An amount that is 0 in most rows, such as a capital loss, is taken to be really 0.
+        is_cluster = MIN_ROWS_TO_SHARE <= len(numbers) - len(others) < len(others)
+        is_apart = distance > 3 * spread and abs(others - extreme).min() > spread
+        if is_code and is_cluster and is_apart and len(np.unique(others)) >= MIN_MEASURED_VALUES:
+            return nines if is_nines else code
     return None

@@ -15,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from ..errors import InputError
 from ..privacy.small_counts import MIN_ROWS_TO_SHARE as MIN_ROWS_TO_SHARE
 from ..settings.config import read_toml
-from ..text import format_list, pluralize, sanitize
+from ..text import format_list, join_words, pluralize, sanitize
 from .cell_syntax import PLAIN_NUMBER, CellRule, is_missing_marker, normalize_key, number_to_text
 from .dates import DateOrder, DatePart
 
@@ -237,9 +237,33 @@ class Schema(BaseModel):
 
     @property
     def event(self) -> str:
-        """A phrase that says which rows of a survival model end in an event."""
+        """A phrase that says which rows are positive, or end in an event in a survival model."""
+        return f"{self.target.name} is {self._positive_values}"
+
+    @property
+    def positive_class(self) -> str:
+        """The second of two classes as the table writes it, such as "diagnosis=CAD", or else ""."""
+        return f"{self.target.name}={self._positive_values}" if len(self.classes) == 2 else ""
+
+    @property
+    def _positive_values(self) -> str:
         values = self.target.positive or self.target.categories[1:]
-        return f"{self.target.name} is {' or '.join(values[:20])}"
+        return join_words(values if len(values) <= 20 else [*values[:20], "others"], "or")
+
+    def describe_positive(self) -> str:
+        """Return a sentence that says which of two classes is the positive one, or else ""."""
+        if not self.positive_class:
+            return ""
+        if self._positive_values == self.classes[1]:
+            return f"The positive class is {self.positive_class}."
+        return f"The positive class is {self.positive_class}, also shown as {self.classes[1]}."
+
+    def describe_missing_codes(self) -> str:
+        """Return a sentence that lists the values that are read as missing, or "" if none are."""
+        codes = dict.fromkeys(
+            f"{each.source}={value}" for each in self.all_columns for value in each.missing
+        )
+        return f"Read as missing: {format_list(codes, 50)}." if codes else ""
 
     @property
     def num_features(self) -> int:
@@ -262,8 +286,8 @@ class Schema(BaseModel):
         """Return sentences that say what is predicted, from which columns, and what is left out."""
         if self.time:
             target = f"the time in {self.time.name} until {self.event}"
-        elif positive := self.target.positive:
-            target = f"whether {self.target.name} is one of {format_list(positive, 20)}"
+        elif self.target.positive:
+            target = f"whether {self.event}"
         elif self.classes:
             target = f"the class in {self.target.name} ({format_list(self.classes)})"
         else:
@@ -275,13 +299,12 @@ class Schema(BaseModel):
             f"Predicting {target} from {pluralize(len(kinds), 'column')}: "
             f"{kinds.count('number')} numeric and {kinds.count('category')} categorical."
         ]
+        if self.positive_class:
+            lines.append(self.describe_positive())
         if parts := [column.name for column in self.columns if column.date]:
             lines.append(f"From dates: {format_list(parts, 50)}.")
-        codes = dict.fromkeys(
-            f"{each.source}={value}" for each in self.all_columns for value in each.missing
-        )
-        if codes:
-            lines.append(f"Read as missing: {format_list(codes, 50)}.")
+        if codes := self.describe_missing_codes():
+            lines.append(codes)
         for heading, reasons in ("Left out", self.left_out), ("Pooled", self.pooled):
             for reason, names in columns_by_reason(reasons).items():
                 lines.append(f"{heading} ({reason}): {format_list(names, 50)}.")

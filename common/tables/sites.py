@@ -211,6 +211,9 @@ def _partition_table(
     for name, rows in zip(sites.site_names, shards, strict=False):
         lines = distribution_warnings(source.values, schema, rows, source.targets, source.times)
         warnings += [f"at {name}, {line}" for line in lines]
+    if not sites.site_names:
+        every_row = np.arange(len(source))
+        warnings += distribution_warnings(source.values, schema, every_row, source.targets)
     class_counts = np.array([source.class_counts(rows) for rows in shards]).T
     return PartitionedTable(
         source,

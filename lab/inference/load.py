@@ -23,6 +23,8 @@ from ...client.state_encoding import ClientState
 from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.errors import InputError
 from ...common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
+from ...common.regression.coefficients import FILE as COEFFICIENTS_FILE
+from ...common.regression.design import all_terms
 from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
@@ -54,7 +56,34 @@ class SavedModel:
     threshold: float | None = None  # for a rare class, as `common/threshold.py` describes
 
     def __str__(self) -> str:
-        return "the model" if self.round is None else f"the model of round {self.round}"
+        if self.round is None:
+            return "the model"
+        is_regression = self.experiment.is_regression if self.checkpoint else self._site_terms
+        return f"the model of {'iteration' if is_regression else 'round'} {self.round}"
+
+    @cached_property
+    def _site_terms(self) -> set[str]:
+        """Return the terms in a site's coefficients.csv, which only a regression has."""
+        try:
+            with (self.folder / COEFFICIENTS_FILE).open(encoding="utf-8-sig", newline="") as file:
+                return {row["term"] for row in csv.DictReader(file)}
+        except (OSError, ValueError, KeyError, csv.Error):
+            return set()
+
+    def baseline_notes(self) -> list[str]:
+        """Say which site's intercept the model has, if it was fitted with one for each site."""
+        if self.checkpoint and self.experiment.fit.site_effect:
+            return [
+                "This model uses the average baseline (intercept) of all sites. For one site's "
+                "own baseline, use the folder that the site saved with `fedloom client --out`."
+            ]
+        if self.checkpoint or not self.schema:
+            return []
+        names = {term.rpartition(": ")[2] for term in self._site_terms}
+        names -= {term.name for term in all_terms(self.schema, has_intercept=True)}
+        if not any(name.startswith("site=") for name in names):
+            return []
+        return [f"This model uses the baseline (intercept) of the site that saved {self.folder}."]
 
     @cached_property
     def schema(self) -> Schema | None:

@@ -1,12 +1,15 @@
 """The sentences that open the report of one run: who trained what, and what came of it."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from ...common.description.table import ALL_SITES
+from ...common.job import Row
 from ...common.metric_info import SOURCE_NAMES, metric_info
 from ...common.settings import CUSTOM, PRIVATE
 from ...common.text import format_list, pluralize
-from ...server.evaluation.result_tables import in_readable_units
+from ...server.evaluation.result_tables import RATIO_NAMES, format_effect, in_readable_units
 from ...server.evaluation.scores import coverage_note, last_scored_row, metric_of, source_of
 from ...server.monitoring.view import RunView
 from .participants import describe_contributors
@@ -16,10 +19,10 @@ EFFECTS = {
     "binomial": "odds",
     "multinomial": "odds",
     "poisson": "rates",
-    "cox": "risk",
+    "cox": "hazard",
     "gaussian": "values",
 }
-MAX_TERMS = 10
+MAX_EFFECTS = 4  # How many effects are given with their sizes.
 
 
 def describe_answer(run: RunView) -> list[str]:
@@ -28,6 +31,7 @@ def describe_answer(run: RunView) -> list[str]:
     if run.outcome.round:
         paragraphs = [
             f"{_describe_training(run)} {_describe_score(run)}",
+            run.describe_positive(),
             _describe_coefficients(run),
             _describe_survival(run),
             _describe_privacy(run),
@@ -108,42 +112,59 @@ def _describe_score(run: RunView) -> str:
 
 
 def _describe_coefficients(run: RunView) -> str:
-    """Name the terms of a regression whose 95% confidence intervals exclude no effect."""
+    """Give the clearest of a regression's effects whose 95% intervals exclude no effect."""
     fit = run.results.get("fit", {})
     rows = [
         row
-        for row in in_readable_units(run.results.get("coefficients.csv", ()), fit)
+        for row in run.results.get("coefficients.csv", ())
         if row["low"] is not None and row["term"].rpartition(": ")[2] != "intercept"
     ]
     if not rows:
         return ""
-    raising = [row["term"] for row in rows if row["low"] > 0]
-    lowering = [row["term"] for row in rows if row["high"] < 0]
-    if not (raising or lowering):
-        return "No column has a clear effect of its own: every 95% interval includes no effect."
+    adjusted = "the other columns"
+    if run.experiment.fit.site_effect:
+        adjusted = f"the site and {adjusted}"
+    clear = sorted((row for row in rows if row["low"] > 0 or row["high"] < 0), key=_priority)
+    if not clear:
+        return (
+            f"Adjusted for {adjusted}, no column has a clear effect: every 95% interval includes "
+            "no effect."
+        )
     outcome = fit.get("outcome") or "the outcome"
     if fit["family"] == "binomial":
         outcome = outcome.rpartition(" against ")[0] or outcome
     elif fit["family"] == "cox":
         outcome = "the event"
+    name = RATIO_NAMES.get(fit["family"], "coefficient")
     sentences = [
-        f"{direction} {EFFECTS[fit['family']]} of {outcome} "
-        f"{'goes' if fit['family'] == 'cox' else 'go'} with {_join(terms)}."
-        for direction, terms in (("Higher", raising), ("Lower", lowering))
-        if terms
+        f"These are the clearest effects on the {EFFECTS[fit['family']]} of {outcome}, adjusted "
+        f"for {adjusted}. Each is given as the {name}, with its 95% interval.",
+        *(_describe_effect(row, fit) for row in clear[:MAX_EFFECTS]),
     ]
-    if unclear := len(rows) - len(raising) - len(lowering):
+    if more := len(clear[MAX_EFFECTS:]):
+        sentences.append(f"The effect is also clear for {pluralize(more, 'more term')}.")
+    if unclear := len(rows) - len(clear):
         sentences.append(f"For {pluralize(unclear, 'other term')}, the effect may be chance.")
     return " ".join([*sentences, "These are associations, and do not prove a cause."])
 
 
-def _join(terms: list[str]) -> str:
-    """Join terms with semicolons if they contain commas, as "chol, per 10" does."""
-    shown = terms
-    if len(terms) > MAX_TERMS:
-        shown = [*terms[:MAX_TERMS], f"{len(terms) - MAX_TERMS:,} more"]
-    separator = "; " if any("," in term for term in shown) else ", "
-    return " and ".join(filter(None, (separator.join(shown[:-1]), shown[-1])))
+def _priority(row: Row) -> tuple[bool, float]:
+    """Order coefficients by their z-scores, with those of sites and of missing values last."""
+    name = row["term"].rpartition(": ")[2]
+    is_adjustment = name.startswith("site=") or name.endswith(" missing")
+    return is_adjustment, -abs(row["estimate"] / row["std_error"])
+
+
+def _describe_effect(row: Row, fit: Mapping[str, Any]) -> str:
+    """Return a sentence such as "For pain=sharp compared with none, it is 3.21 (1.55 to 6.64)"."""
+    [shown] = in_readable_units([row], fit)
+    term = shown["term"]
+    if reference := fit.get("references", {}).get(term):
+        term += f" compared with {reference.partition('=')[2]}"
+    elif term == row["term"] and not term.endswith(" missing"):
+        term += ", per unit"
+    effect = format_effect(shown, fit["family"]).replace(" ", "\N{NO-BREAK SPACE}")
+    return f"For {term}, it is {effect}."
 
 
 def _describe_survival(run: RunView) -> str:

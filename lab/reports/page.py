@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from ...common.comparison import compared_metrics
-from ...common.metric_info import metric_info
+from ...common.metric_info import describe_cases, metric_info
 from ...common.settings import CUSTOM, PRIVATE
 from ...common.text import format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
@@ -113,11 +113,17 @@ def _run_context(run: RunView, summary: ResultsSummary) -> dict[str, Any]:
     plotted = (name for name in STANDARD_METRICS if name in run.metrics)
     shown = [*plotted, *extra_metrics([*run.metrics, *compared_metrics(run.comparison_rows or ())])]
     explained = {column.explanation for column in results}
+    positive_class = run.schema.positive_class if run.schema else ""
+    scores = []
+    for column in results:
+        cases = describe_cases(column.term, positive_class)
+        note = f" It is measured {cases}." if cases else ""
+        scores.append((column.title, column.cells[0], column.explanation + note))
     context: dict[str, Any] = {
         "title": run.name,
         "run": run,
         "answer": describe_answer(run),
-        "results": [(column.title, column.cells[0], column.explanation) for column in results],
+        "results": scores,
         "definitions": {
             info.label: info.explanation
             for info in map(metric_info, shown)

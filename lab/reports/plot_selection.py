@@ -40,7 +40,9 @@ CAPTIONS = {
     "can be taken at face value, the points lie on the diagonal.",
     "importance": "A long bar means that the model relies on the column, not that it causes the "
     "outcome. Columns with the same information share their importance.",
-    "forest": "A line that crosses the vertical one is an effect that may be chance.",
+    "forest": "An effect may be chance if its interval includes the value at the vertical line. "
+    "Read the numbers, because a clear effect of one unit can be too small to see. A hollow marker "
+    "has no interval, so its uncertainty is unknown.",
     "drift": "Client drift is the distance between the clients' models after local training. It "
     "is larger when their data differs.",
     "distances": "Each mark is one update. Its median distance from the other updates of its "

@@ -11,6 +11,7 @@ from ...common.job import Row
 from ...common.short_names import shorten_names
 from ...server.evaluation.result_tables import (
     RATIO_NAMES,
+    format_effect,
     format_estimate,
     in_readable_units,
     on_display_scale,
@@ -21,6 +22,7 @@ from .charts import LINE_HEIGHT, LINE_LENGTH, MAX_NAME_LENGTH
 
 MAX_TERMS = 40
 MAX_RATIO = 100  # The axis ends here, so that one very wide interval does not squeeze the others.
+FOREST_WIDTH = 7.5  # In inches. It has room for the intervals as text.
 RISK_TABLE_COLUMNS = 6
 
 
@@ -54,7 +56,7 @@ def plot_forest(run: RunView) -> Figure | None:
     labels = list(map(_label, names, references))
     heights = np.array([0.25 + 0.75 * (label.count("\n") + 1) for label in labels])
     positions = heights.cumsum() - heights / 2
-    figure.set_figheight(1.3 + LINE_HEIGHT * max(heights.sum(), 3))
+    figure.set_size_inches(FOREST_WIDTH, 1.3 + LINE_HEIGHT * max(heights.sum(), 3))
 
     no_effect = 1 if family in RATIO_NAMES else 0
     drawn = np.array([values, lows, highs])
@@ -78,7 +80,9 @@ def plot_forest(run: RunView) -> Figure | None:
     axes.axvline(no_effect, color="grey", linewidth=1)
     axes.hlines(positions, drawn[1], drawn[2], color="C0", linewidth=1.5)
     is_inside = drawn[0] == values
-    axes.plot(values[is_inside], positions[is_inside], "s", color="C0", markersize=4.5)
+    solid, hollow = is_inside & ~np.isnan(lows), is_inside & np.isnan(lows)
+    axes.plot(values[solid], positions[solid], "s", color="C0", markersize=4.5)
+    axes.plot(values[hollow], positions[hollow], "s", color="grey", markersize=4.5, mfc="none")
     axes.set_yticks(positions, labels, fontsize=11)
     axes.set_ylim(heights.sum() + 0.2, -0.2)
     axes.tick_params(axis="y", length=0)
@@ -86,7 +90,7 @@ def plot_forest(run: RunView) -> Figure | None:
     axes.spines["left"].set_visible(False)
     axes.grid(axis="y", alpha=0.2)
     numbers = axes.secondary_yaxis("right")
-    numbers.set_yticks(positions, [format_estimate(value, 3) for value in values], fontsize=11)
+    numbers.set_yticks(positions, [format_effect(row, family) for row in shown], fontsize=11)
     numbers.tick_params(length=0)
     numbers.spines["right"].set_visible(False)
 
@@ -98,7 +102,7 @@ def plot_forest(run: RunView) -> Figure | None:
 def _label(term: str, reference: str | None) -> str:
     """Return a coefficient's label for a plot, with its reference category if it has one."""
     against = f" vs {reference.partition('=')[2][:40]}" if reference else ""
-    return charts.wrap_label(term + against, LINE_LENGTH // 2)
+    return charts.wrap_label(term + against, LINE_LENGTH * 2 // 3)
 
 
 def _is_intercept(term: str) -> bool:

@@ -247,6 +247,18 @@ def on_display_scale(row: Row, family: str) -> tuple[float, float, float]:
     return _exp(estimate), _exp(low), _exp(high)
 
 
+def format_effect(row: Row, family: str) -> str:
+    """Format a coefficient as it is shown, with its interval, as in "1.04 (1.02 to 1.06)".
+
+    A ratio close to 1 gets more digits, so that the reader can tell on which side of 1 it is.
+    """
+    numbers = on_display_scale(row, family)
+    gap = min(abs(number - 1) for number in numbers) if family in RATIO_NAMES else 1
+    digits = 3 if gap >= 0.005 else 4 if gap >= 0.0005 else 5
+    value, low, high = (format_estimate(number, digits) for number in numbers)
+    return f"{value} ({low} to {high})" if low else f"{value} (no interval)"
+
+
 def _exp(value: float) -> float:
     return math.inf if value > 700 else math.exp(value)
 

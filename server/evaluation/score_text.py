@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
-from ...common.metric_info import METRICS, SOURCE_NAMES, metric_info
+from ...common.metric_info import METRICS, SOURCE_NAMES, describe_cases, metric_info
 from ...common.settings import Experiment
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import align_columns, format_duration, pluralize
@@ -95,7 +95,7 @@ def describe_round(row: Row, experiment: Experiment, deciding: DecidingMetric | 
 
 
 def final_score_tables(
-    row: Row, deciding: DecidingMetric | None
+    row: Row, deciding: DecidingMetric | None, positive_class: str = ""
 ) -> Iterator[tuple[str, list[str]]]:
     """Yield a heading and a table with all the scores on the test set, and on the holdouts.
 
@@ -105,7 +105,7 @@ def final_score_tables(
     in_closing_line = main_columns(row, deciding, SCORES_IN_SENTENCE)
     for source in "test", "holdout":
         scores = [column for column in columns if source_of(column) == source]
-        table = [_table_row(row, column) for column in scores]
+        table = [_table_row(row, column, positive_class) for column in scores]
         if all(column in in_closing_line for column in scores) and not any(r[2] for r in table):
             continue
         lines = align_columns(table)
@@ -114,10 +114,10 @@ def final_score_tables(
         yield f"Final scores on {SOURCE_NAMES[source]}:", [f"  {line}" for line in lines]
 
 
-def _table_row(row: Row, column: str) -> list[str]:
+def _table_row(row: Row, column: str, positive_class: str) -> list[str]:
     """Return a score's name, its value, and its spread or the number of sites that it covers."""
     info = metric_info(metric_of(column))
-    notes = [coverage_note(row, column).strip(" ()")]
+    notes = [describe_cases(info.key, positive_class), coverage_note(row, column).strip(" ()")]
     # A pooled metric is no mean of the sites' values, so their spread does not belong to it.
     if f"{column}_std" in row and info.key not in POOLED_METRICS:
         spread = info.format_difference(row[f"{column}_std"])

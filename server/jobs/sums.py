@@ -10,7 +10,7 @@ from ...common.fits.method import Summing, T, Total, advance
 from ...common.messages import Reply
 from ...common.privacy.small_counts import MIN_ROWS_TO_SHARE
 from ...common.statistics import Statistic
-from ...common.text import format_duration, format_list
+from ...common.text import format_duration, format_list, pluralize
 from ...common.updates.checks import VECTOR, read_vector
 from ...common.updates.weights import Weights
 from ..coordination.coordinator import WaitReason
@@ -126,7 +126,7 @@ class AllSites:
                 "clients",
                 f"{format_list(labels)}, {why}",
                 {"shards": absent},
-                text_without_names=f"shard {format_list(absent)}, {why}",
+                text_without_names=f"{pluralize(len(absent), 'site')} to be ready, {why}",
             )
 
         if unmet := await client_manager.wait_while(reason):

@@ -115,12 +115,16 @@ def announce_result(run: Run) -> None:
     A site is unused if none of its updates went into the model.
     """
     view = view_of(run, with_clients=False)
+    if positive := view.describe_positive():
+        run.events.emit("positive", sanitize(positive, 2000))
     if coefficients := view.tables.get("coefficients"):
         announce_table(coefficients, run.events, coefficients.legend)
-    for heading, lines in final_score_tables(last_scored_row(view.rows), view.metric):
+    positive_class = sanitize(view.schema.positive_class) if view.schema else ""
+    scores = last_scored_row(view.rows)
+    for heading, lines in final_score_tables(scores, view.metric, positive_class):
         run.events.emit("table", heading, lines=lines)
     text = f"{view.describe_result()} {describe_never_counted(view.never_counted)}".strip()
-    fields = event_fields(last_scored_row(view.rows)) | {
+    fields = event_fields(scores) | {
         "round": view.outcome.round,
         "never_counted": dict(islice(view.never_counted.items(), MAX_SHARDS_SHOWN)),
     }
@@ -256,12 +260,12 @@ def _describe_model(run: Run) -> str:
     name = "your own" if settings.model == CUSTOM else settings.model
     if settings.pretrained:
         name = f"{settings.pretrained}, with --tune {settings.tune}"
-    if not run.plan.context:
-        return f"{name}. It is built when the sites have agreed on the columns."
     if name == "trees":
         return f"boosted trees, with a depth of up to {run.experiment.fit.depth}."
     if run.experiment.is_regression:  # The fit says how many parameters it keeps.
         return "a regression, fitted exactly from sums over the sites."
+    if not run.plan.context:
+        return f"{name}. It is built when the sites have agreed on the columns."
     evaluator = run.context.evaluator
     parameters = list(evaluator.model.parameters())  # A tied parameter is listed once.
     size = pluralize(sum(parameter.numel() for parameter in parameters), "parameter")

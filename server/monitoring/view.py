@@ -19,7 +19,7 @@ from ...common.privacy.mechanisms import privacy_of
 from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.settings import DATASET_NAMES, Experiment
 from ...common.tables.schema import Schema, columns_by_reason
-from ...common.text import format_list, pluralize
+from ...common.text import format_list, pluralize, quote_argument
 from ...common.threshold import describe_threshold, latest_threshold
 from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
 from ..coordination.sample_counts import may_show_counts
@@ -394,7 +394,22 @@ class RunView:
 
         They hold summary statistics of the columns, regression coefficients and the survival curve.
         """
-        return result_tables(self.results)
+        tables = result_tables(self.results)
+        codes = self.schema.describe_missing_codes() if self.schema else ""
+        if codes and (description := tables.get("description")):
+            tables["description"] = replace(description, notes=[*description.notes, codes])
+        return tables
+
+    def describe_positive(self) -> str:
+        """Say which of a table's two classes is positive and, unless chosen, how to change that."""
+        if not (self.schema and self.schema.positive_class):
+            return ""
+        text = self.schema.describe_positive()
+        files = self.experiment.files
+        if self.schema.target.positive or files.classes or files.schema:
+            return text
+        other = quote_argument(self.schema.classes[0])
+        return f"{text} To make it the other class, start a new run with --positive {other}."
 
     # Sites and clients
 

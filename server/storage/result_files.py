@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from ...common.errors import InputError
 from ...common.job import Row
 from ...common.output_folder import OutputFolder
+from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.safe_csv import csv_bytes, csv_lines
 from ...common.threshold import as_metadata
 from ...common.updates.weights import Weights
@@ -157,6 +158,14 @@ def writers_csv(writers: Sequence[str]) -> bytes:
 
 
 def partition_csv(counts: Mapping[str, Sequence[int]]) -> bytes:
-    """Return the content of partition.csv, which has each shard's number of samples by class."""
-    by_shard = zip(*counts.values(), strict=True)
-    return csv_bytes(["shard", *counts], ([shard, *row] for shard, row in enumerate(by_shard)))
+    """Return the content of partition.csv, which has each shard's number of samples by class.
+
+    The cells of the classes are empty for a site that withholds these numbers.
+    """
+    rows: list[list[int | None]] = []
+    for shard, numbers in enumerate(zip(*counts.values(), strict=True)):
+        cells: dict[str, int | None] = dict(zip(counts, numbers, strict=True))
+        if withheld := cells.get(WITHHELD_CLASS):
+            cells = dict.fromkeys(counts) | {WITHHELD_CLASS: withheld}
+        rows.append([shard, *cells.values()])
+    return csv_bytes(["shard", *counts], rows)

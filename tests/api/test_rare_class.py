@@ -48,7 +48,7 @@ def masked(tmp_path_factory):
 
 def test_a_masked_fit_has_no_class_counts_by_site_and_scores_all_holdouts(masked):
     counts = rows_of(masked.folder / "partition.csv")
-    assert [(row["0"], row["1"]) for row in counts] == [("0", "0")] * 3
+    assert [(row["0"], row["1"]) for row in counts] == [("", "")] * 3
     assert "auc_together" in masked.sites[0] and "sensitivity_together" not in masked.sites[0]
     last = masked.history[-1]
     assert "sites_scored" not in last and "holdout_auc_std" not in last

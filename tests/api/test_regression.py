@@ -244,7 +244,7 @@ def test_separable_classes_get_a_ridge_and_no_p_values(tmp_path, sizes, how):
         assert "validation rows" in messages(result)
         assert untested.all(axis=None)
     else:
-        assert "follows from ward=west alone" in messages(result)
+        assert "no interval, because of ward=west." in messages(result)
         assert untested.loc["ward=west"].all()
     assert abs(table.estimate["ward=west"]) < 15
 

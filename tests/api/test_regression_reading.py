@@ -7,6 +7,8 @@ import statsmodels.api as sm
 from test_regression import coefficients, cohort, command, fit, glm, messages
 
 from fedloom.common.errors import InputError
+from fedloom.lab.inference.load import load
+from fedloom.lab.reports.runs import read_run
 from fedloom.server.evaluation.result_tables import result_tables
 from fedloom.server.storage.checkpoint import load_checkpoint
 from support.tables import rows_of
@@ -23,8 +25,9 @@ def test_the_table_names_the_outcome_the_references_and_readable_units(tmp_path)
     frame["state"] = np.where(frame.ill, "sepsis", "well")
     result = fit(tmp_path, frame, "state")
     table = tables(result)["coefficients"]
-    assert table.legend[:2] == [
+    assert table.legend[:3] == [
         "The odds ratios are for state=well against sepsis.",
+        "95% CI is the 95% confidence interval of the odds ratio.",
         "Reference levels: ward=east.",
     ]
     ratios = {row[0]: float(row[3]) for row in table.rows[1:]}
@@ -32,6 +35,56 @@ def test_the_table_names_the_outcome_the_references_and_readable_units(tmp_path)
     expected = np.exp([estimates.dose * 1e-5, estimates.income * 1e4, estimates.age])
     shown = [ratios[name] for name in ("dose, per 0.00001", "income, per 10,000", "age")]
     np.testing.assert_allclose(shown, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcome", "sentence"),
+    [
+        (
+            {},
+            "state=no CAD against has CAD",
+            "The positive class is state=no CAD. To make it the other class, start a new run with "
+            '--positive "has CAD".',
+        ),
+        (
+            {"positive": "has CAD"},
+            "state=has CAD against other values",
+            "The positive class is state=has CAD, also shown as yes.",
+        ),
+    ],
+    ids=["by default", "chosen"],
+)
+def test_the_positive_class_is_named_before_the_coefficients(tmp_path, settings, outcome, sentence):
+    frame = cohort()
+    frame["state"] = np.where(frame.ill, "has CAD", "no CAD")
+    result = fit(tmp_path, frame, "state", ["age"], **settings)
+    assert read_run(result.folder).describe_positive() == sentence
+    log = (result.folder / "events.jsonl").read_text()
+    assert log.index("The positive class") < log.index(f"The odds ratios are for {outcome}.")
+    assert f"among rows without {outcome.partition(' against')[0]}" in log
+
+
+def test_classes_that_would_swap_the_names_of_the_outcomes_are_warned_of(tmp_path):
+    frame = cohort()
+    frame["state"] = np.where(frame.ill, "CAD", "no CAD")
+    result = fit(tmp_path, frame, "state", ["age"], positive="CAD", classes="CAD,no CAD")
+    assert (
+        "the rows that are not CAD are shown as CAD" in (result.folder / "events.jsonl").read_text()
+    )
+
+
+def test_a_model_with_site_effects_says_whose_baseline_it_has(tmp_path):
+    folder = fit(tmp_path, cohort(), "ill", ["age"], site_effect=True).folder
+    saved = load(folder)
+    assert str(saved).startswith("the model of iteration ")
+    assert "average baseline" in saved.baseline_notes()[0]
+    site = tmp_path / "site"
+    site.mkdir()
+    for name in "model.safetensors", "schema.toml", "coefficients.csv":
+        (site / name).write_bytes((folder / name).read_bytes())
+    assert f"of the site that saved {site}" in load(site).baseline_notes()[0]
+    (site / "coefficients.csv").write_text("term\nintercept\nage\n")
+    assert not load(site).baseline_notes()
 
 
 def test_each_site_is_scored_with_its_own_intercept(tmp_path):
@@ -48,7 +101,7 @@ def test_a_site_without_events_is_named_and_the_other_terms_keep_their_errors(tm
     frame = cohort()
     frame.loc[frame.site == site, "ill"] = 0
     result = fit(tmp_path, frame, "ill", ["age"], site_effect=True)
-    assert f"follows from site={site} alone" in messages(result)
+    assert f"no interval, because of site={site}." in messages(result)
     expected = glm("ill ~ site + age", frame[frame.site != site], sm.families.Binomial())
     table = coefficients(result)
     assert table.estimate.age == pytest.approx(expected.params.age, rel=1e-6)

@@ -111,7 +111,7 @@ def test_real_and_simulated_sites_withhold_the_same_and_still_see_their_own(tmp_
         assert result.history[-1]["sites_in_auc"] == 1
         counts = rows_of(result.folder / "partition.csv")
         assert [row["(withheld)"] for row in counts].count(rows["rare"]["samples"]) == 1
-        assert sum(row["Well"] != "0" for row in counts) == 1
+        assert sum(row["Well"] != "" for row in counts) == 1
     assert rows_of(tmp_path / "kept-rare/sites.csv")[0]["auc_together"]
     page = write_report([served.folder], tmp_path / "report").read_text()
     assert "<td>withheld<td>withheld" in page and "a simulation" not in page
@@ -126,7 +126,7 @@ def test_a_site_with_few_images_sends_neither_its_counts_nor_its_scores(tmp_path
     with warnings_given() as said:
         served, kept = federate(tmp_path, {"a": {"local_data": folder}}, **settings)
     [counts] = rows_of(served.folder / "partition.csv")
-    assert (counts["one"], counts["zero"]) == ("0", "0") and 8 <= int(counts["(withheld)"]) < 12
+    assert (counts["one"], counts["zero"]) == ("", "") and 8 <= int(counts["(withheld)"]) < 12
     assert [c for c in served.history[-1] if c.startswith("holdout")] == ["holdout_clients"]
     assert any("scores of 1 of 1 site are withheld" in text for text in said)
     assert "holdout_loss" in kept["a"].history[-1]
@@ -168,7 +168,7 @@ def test_masked_real_sites_send_no_class_counts_and_pool_the_simulations_scores(
     simulated = fedloom.simulate(dataset=folder, out=tmp_path / "simulated", **QUIET, **settings)
     sites = {name: {"local_data": folder / f"{name}.csv"} for name in "abc"}
     served, _ = federate(tmp_path, sites, **settings)
-    assert {row["Ill"] for row in rows_of(served.folder / "partition.csv")} == {"0"}
+    assert {row["Ill"] for row in rows_of(served.folder / "partition.csv")} == {""}
     assert served.history[-1]["holdout_auc"] == simulated.history[-1]["holdout_auc"]
     assert "sites_scored" not in served.history[-1]
     real, expected = (rows_of(each.folder / "calibration.csv") for each in (served, simulated))

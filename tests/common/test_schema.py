@@ -184,7 +184,7 @@ def test_a_missing_column_and_other_spellings_are_warned_of(agreed):
     schema = agreed(patients(30, 0), patients(30, 2), other)
     assert schema.left_out == (("weight", "not at every site"),)
     assert "smokes has some values at site 2, and other" in agreed.warnings[0]
-    assert "site 2 has no" in agreed.warnings[1]
+    assert "no such column at site 2. If it has another name" in agreed.warnings[1]
     agreed(patients(30, 0), patients(30, 2), other, categorical="smokes")
     assert "n, y at site 2" in agreed.warnings[0]
 
@@ -198,8 +198,40 @@ def test_a_code_for_a_missing_value_is_noticed():
     ages = np.r_[np.random.RandomState(0).normal(55, 8, 50), -999]
     values = np.stack([(ages - 50) / 10, np.zeros(51)], 1).astype(np.float32)
     assert distribution_warnings(values, Schema.parse(SCHEMA), np.arange(51))[0].startswith(
-        "Age has -999."
+        "Age has -999, far outside its other values."
     )
+
+
+RNG = np.random.RandomState(0)
+
+
+@pytest.mark.parametrize(
+    ("others", "value", "rows", "is_code"),
+    [
+        (RNG.normal(240, 50, 150), 0, 49, True),
+        (RNG.normal(240, 50, 150), -1, 5, True),
+        (RNG.normal(50, 10, 150), 99, 10, True),
+        (RNG.normal(240, 50, 150), 20, 49, False),
+        (RNG.normal(1900, 300, 30), 0, 500, False),
+        (RNG.lognormal(7, 1, 150), 0, 49, False),
+        (RNG.poisson(3, 150) + 1, 0, 49, False),
+        (np.ones(150), 0, 49, False),
+    ],
+    ids=["zero", "minus one", "99", "no code", "mostly 0", "amount", "count", "flag"],
+)
+def test_many_rows_with_a_code_far_from_a_measurement_are_noticed(others, value, rows, is_code):
+    numbers = np.r_[others, [value] * rows]
+    column = {
+        "name": "Resting BP",
+        "kind": "number",
+        "mean": numbers.mean(),
+        "scale": numbers.std(),
+    }
+    schema = Schema(target=Schema.parse(SCHEMA).target, columns=[column])
+    values = ((numbers - numbers.mean()) / numbers.std()).astype(np.float32)[:, None]
+    warnings = distribution_warnings(values, schema, np.arange(len(numbers)))
+    expected = [f'"Resting BP={value}".'] if is_code else []
+    assert [warning.partition("--missing ")[2] for warning in warnings] == expected
 
 
 def test_numbers_are_standardised_categories_one_hot_and_missing_cells_flagged(tmp_path):

@@ -14,7 +14,7 @@ from fedloom.common.messages import Comparison, ScoreInterval
 from fedloom.common.metric_info import METRICS
 from fedloom.common.short_names import shorten_names
 from fedloom.common.tables.schema import Schema
-from fedloom.lab.reports import charts, client_plots, comparison_plots, run_plots
+from fedloom.lab.reports import charts, client_plots, comparison_plots, run_plots, statistics_plots
 from fedloom.lab.reports.labels import group_by_label
 from fedloom.lab.reports.plot_selection import comparison_figures, run_figures
 from fedloom.lab.reports.report import write_page
@@ -93,18 +93,26 @@ def test_the_page_opens_with_the_sites_and_the_score_and_explains_each_metric(tm
 
 
 def test_a_regression_opens_with_the_terms_whose_intervals_exclude_no_effect(tmp_path):
-    limits = {"intercept": (1, 2), "age": (0.1, 0.3), "sport": (-2, -1), "sex": (-1, 1)}
+    limits = {"intercept": (1, 2), "age": (0.1, 0.3), "sport=yes": (-2, -1), "sex": (-1, 1)}
     terms = [
         {"term": term, "estimate": low, "std_error": 1, "low": low, "high": high, "p_value": 0.5}
         for term, (low, high) in limits.items()
     ]
     fit = {"family": "binomial", "outcome": "ill=yes against no", "messages": []}
+    fit["references"] = {"sport=yes": "sport=no"}
     run = replace(hospitals(), results={"coefficients.csv": terms, "fit": fit})
     top, rest = text_of([run], tmp_path)
     assert (
-        "Higher odds of ill=yes go with age. Lower odds of ill=yes go with sport. For 1 other "
-        "term, the effect may be chance."
+        "the odds of ill=yes, adjusted for the other columns. Each is given as the odds ratio, "
+        "with its 95% interval. For sport=yes compared with no, it is 0.135 (0.135 to 0.368). For "
+        "age, per unit, it is 1.11 (1.11 to 1.35). For 1 other term, the effect may be chance."
     ) in top
+    terms[-1] |= {"low": None, "high": None}
+    beside = statistics_plots.plot_forest(run).axes[0].child_axes[0].get_yticklabels()
+    assert [label.get_text() for label in beside][1:] == [
+        "0.135 (0.135 to 0.368)",
+        "0.368 (no interval)",
+    ]
     assert "odds ratio The factor by which the term multiplies the odds." in rest
 
 
