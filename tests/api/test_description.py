@@ -123,7 +123,7 @@ def test_a_rare_yes_is_not_given_away_by_a_mean(tmp_path, sizes):
 @pytest.mark.parametrize(
     ("column", "change", "warning"),
     [
-        ("age", lambda years: 12 * years, "At a, age is 5"),
+        ("age", lambda years: 12 * years, "At a, age is about 5"),
         ("cost", lambda cost: 350_000, "At a, cost is always 350000"),
         ("weight", lambda weight: "", "At a, weight is missing in 100% of the rows"),
         ("smokes", lambda word: "Yes", "At a, smokes is No in 0% of the rows"),
