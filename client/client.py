@@ -70,6 +70,7 @@ class Client:
         log: Callable[[str], None],
     ) -> None:
         self.handler = handler
+        self._welcome = welcome
         self.state: bytes | None = b""
         data_key = find_state(welcome, handler, state_dir)
         self.scores = ScoreLog(state_dir, welcome.run, data_key)
@@ -97,7 +98,7 @@ class Client:
         lines = [*self.handler.data.notes]
         lines += precision_warnings(trainer.experiment.training.precision, trainer.device)
         if self._has_private_data:
-            lines += describe_sent_data(self.handler)
+            lines += describe_sent_data(self.handler, self._welcome)
         for line in lines:
             self._log(line)
 

@@ -4,21 +4,26 @@ from datetime import date
 
 from ..common.messages import Welcome
 from ..common.privacy.mechanisms import privacy_of
-from ..common.privacy.statement import EpsilonSpent, build_statement, format_statement, sent_items
+from ..common.privacy.sent_items import RunFacts, sent_items
+from ..common.privacy.statement import EpsilonSpent, build_statement, format_statement
+from ..common.privacy.statement_summary import describe_fit_masks
 from ..common.settings import PrivacySettings, PrivacyTerms
 from ..common.text import pluralize, sanitize
 from .handler import RequestHandler
 
 
-def describe_sent_data(handler: RequestHandler) -> list[str]:
+def describe_sent_data(handler: RequestHandler, welcome: Welcome) -> list[str]:
     """Return the lines that tell the user, before any training, what this client will send."""
-    items = sent_items(handler.trainer.experiment)
+    experiment = handler.trainer.experiment
+    items = sent_items(experiment, _run_facts(handler, welcome))
+    masks = describe_fit_masks(experiment)
     return [
-        "No record leaves this client in this run. It sends only the following:",
+        "This client keeps its records. In this run it sends only the following:",
         *(f"  {item.description}" for item in items),
+        *([masks] if masks else []),
         *_describe_withheld_scores(handler),
         *_describe_noise_and_ledger(handler),
-        *([_describe_records(handler, "This site")] if handler.trainer.experiment.is_table else []),
+        *([_describe_records(handler, "This site")] if experiment.is_table else []),
     ]
 
 
@@ -59,16 +64,28 @@ def site_statement(
         subject = "The site that has spent most in this run, according to the server"
         spending.append(EpsilonSpent(subject, server_epsilon, settings.dp_delta))
     is_seeded = settings.dp_seeded and not ledger  # A client with a ledger never seeds its noise.
-    about_run = build_statement(
+    statement = build_statement(
         experiment,
         spending,
         is_seeded=is_seeded,
         num_records=num_records,
-        has_sites=handler.data.is_site,
+        facts=_run_facts(handler, welcome),
+        about_site=about_site,
     )
 
     title = f"Privacy statement for the run {sanitize(welcome.run, 64)}, written on {date.today()}"
-    return format_statement(title, [("This site", about_site), *about_run])
+    return format_statement(title, statement)
+
+
+def _run_facts(handler: RequestHandler, welcome: Welcome) -> RunFacts:
+    """Return what the server has announced about the items that it will ask this site for."""
+    return RunFacts(
+        schema=handler.trainer.task.spec.schema,
+        has_sites=handler.data.is_site,
+        has_given_schema=welcome.has_given_schema,
+        has_test_set=welcome.has_test_set,
+        skips_comparison=welcome.skips_comparison,
+    )
 
 
 def _describe_records(handler: RequestHandler, name: str) -> str:

@@ -79,6 +79,10 @@ class Welcome:
     # The planned and the completed rounds, by which a site checks its privacy budget in advance.
     rounds: int = 0
     rounds_done: int = 0
+    # What the server will not ask for. A site's privacy statement leaves out those items.
+    has_given_schema: bool = False
+    has_test_set: bool = False
+    skips_comparison: bool = False
 
     @cached_property
     def experiment(self) -> Experiment:

@@ -85,7 +85,7 @@ class ShardClaim(_message.Message):
     def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key", "trusts_claim", "is_site", "rounds", "rounds_done")
+    __slots__ = ("run", "shard", "name", "settings", "partition_hash", "shares_data", "task_spec", "has_task", "numbering", "is_over", "base_sha256", "frozen_key", "trusts_claim", "is_site", "rounds", "rounds_done", "has_given_schema", "has_test_set", "skips_comparison")
     class NumberingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,9 @@ class Welcome(_message.Message):
     IS_SITE_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_DONE_FIELD_NUMBER: _ClassVar[int]
+    HAS_GIVEN_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    HAS_TEST_SET_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_COMPARISON_FIELD_NUMBER: _ClassVar[int]
     run: str
     shard: int
     name: str
@@ -125,7 +128,10 @@ class Welcome(_message.Message):
     is_site: bool
     rounds: int
     rounds_done: int
-    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., trusts_claim: bool = ..., is_site: bool = ..., rounds: _Optional[int] = ..., rounds_done: _Optional[int] = ...) -> None: ...
+    has_given_schema: bool
+    has_test_set: bool
+    skips_comparison: bool
+    def __init__(self, run: _Optional[str] = ..., shard: _Optional[int] = ..., name: _Optional[str] = ..., settings: _Optional[str] = ..., partition_hash: _Optional[str] = ..., shares_data: bool = ..., task_spec: _Optional[str] = ..., has_task: bool = ..., numbering: _Optional[_Mapping[str, int]] = ..., is_over: bool = ..., base_sha256: _Optional[str] = ..., frozen_key: _Optional[str] = ..., trusts_claim: bool = ..., is_site: bool = ..., rounds: _Optional[int] = ..., rounds_done: _Optional[int] = ..., has_given_schema: bool = ..., has_test_set: bool = ..., skips_comparison: bool = ...) -> None: ...
 
 class ShardRequest(_message.Message):
     __slots__ = ()

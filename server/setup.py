@@ -69,6 +69,7 @@ from .privacy.setup import (
     apply_privacy,
     federation_for_summaries,
     federation_without_model,
+    run_facts,
     run_statement,
 )
 from .run import PretrainedInfo, Run, RunPlan
@@ -129,8 +130,8 @@ def open_run(
 
         def before_save(checkpoint: Checkpoint) -> Checkpoint:
             counts = {name: row.copy() for name, row in run.sample_counts.counts.items()}
-            has_sites = run.data.simulates_sites(experiment)
-            statement = run_statement(experiment, run.budget, run.sample_counts.samples, has_sites)
+            facts = run_facts(run.task, run.data)
+            statement = run_statement(experiment, run.budget, run.sample_counts.samples, facts)
             notes = checkpoint.notes | run.task.spec.to_notes() | {"statement": statement}
             if run.context.components.layout.personal or strategy.overrides("personal"):
                 notes["personal"] = True

@@ -417,11 +417,11 @@ DP_CLASSES = {"central": CentralDP, "local": LocalDP, "record": RecordDP}
 
 
 def hides_site_sums(experiment: Experiment) -> bool:
-    """Return whether secure aggregation can be used to fit a regression or boosted trees.
+    """Return whether secure aggregation can hide all of a site's sums for a regression or trees.
 
     These models are fitted from sums that each site computes over its rows. Secure aggregation
     shows the server only the total over all sites. It cannot be used with too few or too many
-    sites, or with `site_effect` or `leave_site_out`, which need results for single sites.
+    sites. With `site_effect` or `leave_site_out`, even the totals reveal sums of single sites.
     """
     fit = experiment.fit
     can_mask = hides_site_summaries(experiment)
@@ -461,9 +461,15 @@ def masks_fit(experiment: Experiment) -> bool:
 
     They use it whenever it is possible and the data stays at the sites, even without the setting
     `secure_aggregation`, since it changes no result. If the server has all the data anyway, secure
-    aggregation would hide nothing.
+    aggregation would hide nothing. Nor would it with `leave_site_out`, whose totals differ by one
+    site.
+
+    With `site_effect`, the total shows each site's sum of each term. The masks still hide the
+    site's products of two terms, from which the only row with a missing value could be read.
     """
-    return hides_site_sums(experiment) and experiment.data.dataset == PRIVATE
+    fit = experiment.fit
+    can_mask = hides_site_summaries(experiment) and experiment.data.dataset == PRIVATE
+    return fit.is_exact and can_mask and not fit.leave_site_out
 
 
 def has_diagnostics(experiment: Experiment) -> bool:

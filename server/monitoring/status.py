@@ -11,7 +11,8 @@ from itertools import islice
 
 from ...common.device import precision_warnings
 from ...common.messages import ClientStatus, Snapshot
-from ...common.privacy.mechanisms import masks_fit, privacy_of
+from ...common.privacy.mechanisms import privacy_of
+from ...common.privacy.statement_summary import describe_fit_masks
 from ...common.settings import CUSTOM
 from ...common.settings.methods import is_strategy_path, split_options
 from ...common.tasks.table_metrics import POOLED_METRICS
@@ -326,8 +327,8 @@ def _describe_strategy(run: Run) -> str:
 def _describe_privacy(run: Run) -> list[str]:
     noise_multiplier = run.budget.columns().get("noise_multiplier", 0)
     sentences = [each.describe(noise_multiplier) for each in privacy_of(run.experiment).mechanisms]
-    if masks_fit(run.experiment) and not sentences:
-        sentences.append("The fit's sums are masked, so the server sees only their totals.")
+    if not sentences and (masks := describe_fit_masks(run.experiment)):
+        sentences.append(masks)
     if run.experiment.privacy.dp_seeded:
         sentences.append(SEEDED_NOISE_NOTE)
     return sentences

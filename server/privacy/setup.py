@@ -20,8 +20,11 @@ from ...common.privacy.mechanisms import (
     masks_summaries,
     privacy_of,
 )
+from ...common.privacy.sent_items import RunFacts
 from ...common.privacy.statement import Statement, build_statement
 from ...common.settings import PRIVATE, Experiment
+from ...common.tasks.data import ServerData
+from ...common.tasks.task import Task
 from ..coordination.client_manager import ClientManager
 from ..jobs.round import RoundComponents
 from ..jobs.training import RoundBudget
@@ -103,19 +106,32 @@ def federation_for_summaries(experiment: Experiment, client_manager: ClientManag
     return federation_without_model(experiment, client_manager)
 
 
+def run_facts(task: Task, data: ServerData) -> RunFacts:
+    """Return what decides which items a site sends, apart from the settings that it receives."""
+    experiment = task.experiment
+    files = experiment.files
+    return RunFacts(
+        schema=task.spec.schema,
+        has_sites=data.simulates_sites(experiment),
+        has_given_schema=bool(files.schema or (experiment.table.text and files.classes)),
+        has_test_set=bool(data.test),
+        skips_comparison=not experiment.schedule.compare_alone,
+    )
+
+
 def run_statement(
-    experiment: Experiment, budget: RoundBudget, samples: Sequence[int], has_sites: bool
+    experiment: Experiment, budget: RoundBudget, samples: Sequence[int], facts: RunFacts
 ) -> Statement:
     """Return the report of what has left the sites so far, and with which privacy guarantee.
 
-    `samples` has the size of each shard. `has_sites` says whether the shards are simulated sites.
+    `samples` has the size of each shard.
     """
     spending = budget.spending() if isinstance(budget, DPServer) else []
     # This runs for every checkpoint, so a million shards are searched only where it matters.
     num_records = max(samples) if privacy_of(experiment).protects_records else 0
     is_seeded = experiment.privacy.dp_seeded
     return build_statement(
-        experiment, spending, is_seeded=is_seeded, num_records=num_records, has_sites=has_sites
+        experiment, spending, is_seeded=is_seeded, num_records=num_records, facts=facts
     )
 
 

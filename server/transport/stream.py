@@ -26,6 +26,7 @@ from ...common.updates.layout import first_difference
 from ...common.updates.weights import Weights
 from ...proto import federation_pb2 as pb
 from ..coordination.coordinator import ClientPhase, ConnectedClient
+from ..privacy.setup import run_facts
 from ..run import Run
 from ..storage.ticket import RunTicket
 
@@ -197,6 +198,7 @@ class ClientStream:
 
     def _welcome(self, shard: int) -> Welcome:
         run = self.run
+        facts = run_facts(run.task, run.data)
         return Welcome(
             run=run.checkpoint.run,
             shard=shard,
@@ -209,9 +211,12 @@ class ClientStream:
             numbering=dict(run.task.numbering),
             base_sha256=run.plan.pretrained.sha256,
             frozen_key=run.plan.pretrained.frozen_key,
-            is_site=run.data.simulates_sites(run.experiment),
+            is_site=facts.has_sites,
             rounds=run.experiment.schedule.rounds,
             rounds_done=run.checkpoint.state.round,
+            has_given_schema=facts.has_given_schema,
+            has_test_set=facts.has_test_set,
+            skips_comparison=facts.skips_comparison,
         )
 
     def ask(self, request: Request) -> None:

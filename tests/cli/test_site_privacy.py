@@ -6,7 +6,8 @@ import re
 import pytest
 
 from fedloom.common.messages import decode_settings
-from fedloom.common.privacy.statement import sent_items
+from fedloom.common.privacy.sent_items import RunFacts, sent_items
+from fedloom.common.tasks.spec import TaskSpec
 from fedloom.common.updates.weights import decode
 from fedloom.proto import federation_pb2 as pb
 from support import free_port, metrics
@@ -14,6 +15,18 @@ from support.proxy import Proxy, filled
 from support.tables import clinics, patients, save
 
 SERVER = "server --target ill --solver sgd --clients 3 --wait-for-all --no-dashboard --out run"
+
+
+def announced_items(proxy):
+    """Return what the statement lists for the last welcome that passed through a proxy."""
+    *_, welcome = (m.welcome for m in proxy.down if m.HasField("welcome"))
+    facts = RunFacts(
+        schema=TaskSpec.decode(welcome.task_spec).schema,
+        has_given_schema=welcome.has_given_schema,
+        has_test_set=welcome.has_test_set,
+        skips_comparison=welcome.skips_comparison,
+    )
+    return sent_items(decode_settings(welcome.settings), facts)
 
 
 @pytest.mark.slow
@@ -46,10 +59,7 @@ def test_a_proxy_finds_only_what_the_statement_lists(fedloom, tmp_path, flags, t
 
     text = (tmp_path / "a/privacy.txt").read_text()
     leaves = re.search(r"What leaves a site\n(.*?)\n\n", text, re.S)[1].splitlines()
-    experiment = decode_settings(
-        next(m.welcome for m in proxy.down if m.HasField("welcome")).settings
-    )
-    items = sent_items(experiment)
+    items = announced_items(proxy)
     assert [f"- {item.description}" for item in items] == leaves
     before_any_update = site.output.partition("Round 1")[0]
     assert all(line[2:] in before_any_update for line in leaves)
@@ -138,10 +148,21 @@ def test_what_cannot_work_is_refused(fedloom, command, words):
 
 
 @pytest.mark.slow
-def test_an_exact_fit_is_masked_by_default_and_sends_only_what_it_lists(fedloom, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        ("", "The fit's sums are masked"),
+        ("--site-effect", "masks hide only part of the fit's sums"),
+    ],
+)
+def test_an_exact_fit_is_masked_by_default_and_sends_only_what_it_lists(
+    fedloom, tmp_path, flags, notice
+):
     clinics(tmp_path / "sites")
     port = free_port()
-    server = fedloom.start(f"server --target ill --clients 3 --out run --linger 0 --port {port}")
+    server = fedloom.start(
+        f"server --target ill --clients 3 --out run --linger 0 --port {port} {flags}"
+    )
     proxy = Proxy(port)
     try:
         site = fedloom.start(f"client 127.0.0.1:{proxy.port} --local-data sites/a.csv")
@@ -151,10 +172,8 @@ def test_an_exact_fit_is_masked_by_default_and_sends_only_what_it_lists(fedloom,
     finally:
         proxy.server.stop(0)
 
-    settings = next(m.welcome for m in proxy.down if m.HasField("welcome")).settings
-    allowed = [
-        f"{f}." for item in sent_items(decode_settings(settings)) for f in item.fields.split()
-    ]
+    assert notice in server.output and notice in site.output
+    allowed = [f"{f}." for item in announced_items(proxy) for f in item.fields.split()]
     messages = [pb.ClientMessage.FromString(each) for each in proxy.up]
     found = {path for message in messages for path, _ in filled(message)}
     assert not {path for path in found if not f"{path}.".startswith(tuple(allowed))}

@@ -13,7 +13,7 @@ from fedloom.client.leaving import reason_for
 from fedloom.client.privacy.ledger import Ledger
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.leave_reasons import LeaveReason
-from fedloom.common.privacy.statement import sent_items
+from fedloom.common.privacy.sent_items import RunFacts, sent_items
 from fedloom.common.settings import Experiment, PrivacyTerms
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.monitoring import status
@@ -45,7 +45,7 @@ def test_each_reason_is_on_the_wire_and_has_a_text():
     assert pb.Leave.Reason.keys() == [reason.name for reason in LeaveReason]
     assert len({reason.text for reason in LeaveReason}) == len(LeaveReason)
     assert [field.name for field in pb.Leave.DESCRIPTOR.fields] == ["reason"]
-    assert "leave" in [item.fields for item in sent_items(Experiment.from_values({}))]
+    assert "leave" in [item.fields for item in sent_items(Experiment.from_values({}), RunFacts())]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 from fedloom.common.events import Event
 from fedloom.common.privacy.mechanisms import privacy_of
+from fedloom.common.privacy.sent_items import RunFacts
 from fedloom.common.privacy.statement import EpsilonSpent, build_statement
 from fedloom.common.settings import Experiment
 from fedloom.server.privacy.redaction import Redactor
@@ -58,7 +59,9 @@ def test_central_dp_hides_whatever_is_not_listed_for_that_output():
 def test_the_statement_says_what_epsilon_bounds_unless_the_noise_is_seeded(dp, change, is_seeded):
     spending = [EpsilonSpent("Each site", 1.0001, 1e-5)]
     experiment = Experiment.from_values({"dp": dp})
-    statement = dict(build_statement(experiment, spending, is_seeded=is_seeded, num_records=9))
+    statement = dict(
+        build_statement(experiment, spending, is_seeded=is_seeded, num_records=9, facts=RunFacts())
+    )
     meaning, spent = statement["Epsilon and delta"]
     assert meaning.startswith(change) and "at most 1.001" in spent
     [protected] = statement["What is protected"]

@@ -10,7 +10,7 @@ from fedloom.common.deciding_metric import DecidingMetric
 from fedloom.common.events import EventBus
 from fedloom.common.messages import Comparison, EvaluateResponse, ScoreInterval
 from fedloom.common.metric_info import format_scores, metric_info
-from fedloom.common.privacy.statement import sent_items
+from fedloom.common.privacy.sent_items import RunFacts, sent_items
 from fedloom.common.settings import Experiment
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.evaluation.hints import TrainingHints
@@ -242,9 +242,10 @@ def test_only_a_real_site_is_said_to_see_its_withheld_scores():
 def test_the_statement_says_which_holdout_scores_a_simulated_site_withholds():
     def holdout_item(has_sites):
         items = sent_items(
-            Experiment.from_values(TABLE | {"solver": "sgd", "holdout": 0.2}), has_sites
+            Experiment.from_values(TABLE | {"solver": "sgd", "holdout": 0.2}),
+            RunFacts(has_sites=has_sites),
         )
-        return next(item.description for item in items if "reply.comparison" in item.fields)
+        return next(item.description for item in items if "reply.evaluate" in item.fields)
 
     assert holdout_item(True).startswith("Only if the site's holdout has five rows or more")
     assert "withholds" in holdout_item(True) and "five rows" not in holdout_item(False)
