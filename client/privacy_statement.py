@@ -4,10 +4,10 @@ from datetime import date
 
 from ..common.messages import Welcome
 from ..common.privacy.mechanisms import privacy_of
-from ..common.privacy.sent_items import RunFacts, sent_items
-from ..common.privacy.statement import EpsilonSpent, build_statement, format_statement
-from ..common.privacy.statement_summary import describe_fit_masks
 from ..common.settings import PrivacySettings, PrivacyTerms
+from ..common.statement.sections import EpsilonSpent, build_statement, format_statement
+from ..common.statement.sent_items import RunFacts, sent_items
+from ..common.statement.summary import describe_fit_masks
 from ..common.text import pluralize, sanitize
 from .handler import RequestHandler
 

@@ -28,9 +28,9 @@ from ...common.privacy.accountant import (
     upload_cost,
     with_replacement,
 )
-from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PrivacyTerms
 from ...common.settings.privacy import NoiseMultiplier
+from ...common.statement.sections import EpsilonSpent
 from ...common.updates.round_inputs import ClientRoundInputs
 from ...common.updates.transforms import GaussianNoise
 from .ledger_file import lock_ledger, write_ledger

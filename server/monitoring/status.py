@@ -12,9 +12,9 @@ from itertools import islice
 from ...common.device import precision_warnings
 from ...common.messages import ClientStatus, Snapshot
 from ...common.privacy.mechanisms import privacy_of
-from ...common.privacy.statement_summary import describe_fit_masks
 from ...common.settings import CUSTOM
 from ...common.settings.methods import is_strategy_path, split_options
+from ...common.statement.summary import describe_fit_masks
 from ...common.tasks.table_metrics import POOLED_METRICS
 from ...common.text import format_list, pluralize, sanitize
 from ..coordination.coordinator import ClientPhase, ConnectedClient, WaitReason

@@ -28,8 +28,8 @@ from ...common.privacy.accountant import (
     with_replacement,
 )
 from ...common.privacy.mechanisms import CentralDP, LocalDP, RecordDP, privacy_of
-from ...common.privacy.statement import EpsilonSpent
 from ...common.settings import PRIVATE, Experiment
+from ...common.statement.sections import EpsilonSpent
 from ...common.text import pluralize
 from ...common.updates.checks import UpdateBounds
 from ..aggregation.aggregator import Aggregator, RoundInfo

@@ -20,9 +20,9 @@ from ...common.privacy.mechanisms import (
     masks_summaries,
     privacy_of,
 )
-from ...common.privacy.sent_items import RunFacts
-from ...common.privacy.statement import Statement, build_statement
 from ...common.settings import PRIVATE, Experiment
+from ...common.statement.sections import Statement, build_statement
+from ...common.statement.sent_items import RunFacts
 from ...common.tasks.data import ServerData
 from ...common.tasks.task import Task
 from ..coordination.client_manager import ClientManager

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from fedloom.common.messages import decode_settings
-from fedloom.common.privacy.sent_items import RunFacts, sent_items
+from fedloom.common.statement.sent_items import RunFacts, sent_items
 from fedloom.common.tasks.spec import TaskSpec
 from fedloom.common.updates.weights import decode
 from fedloom.proto import federation_pb2 as pb

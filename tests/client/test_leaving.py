@@ -13,8 +13,8 @@ from fedloom.client.leaving import reason_for
 from fedloom.client.privacy.ledger import Ledger
 from fedloom.common.errors import FedloomError, InputError
 from fedloom.common.leave_reasons import LeaveReason
-from fedloom.common.privacy.sent_items import RunFacts, sent_items
 from fedloom.common.settings import Experiment, PrivacyTerms
+from fedloom.common.statement.sent_items import RunFacts, sent_items
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.monitoring import status
 from support import events, free_port

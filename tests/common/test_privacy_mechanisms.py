@@ -7,9 +7,9 @@ import pytest
 
 from fedloom.common.events import Event
 from fedloom.common.privacy.mechanisms import privacy_of
-from fedloom.common.privacy.sent_items import RunFacts
-from fedloom.common.privacy.statement import EpsilonSpent, build_statement
 from fedloom.common.settings import Experiment
+from fedloom.common.statement.sections import EpsilonSpent, build_statement
+from fedloom.common.statement.sent_items import RunFacts
 from fedloom.server.privacy.redaction import Redactor
 
 PERMISSIONS = {"sends_size", "sends_sums", "sends_metrics", "keeps_state", "seeds_from_data"}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from fedloom.common.privacy.sent_items import RunFacts
-from fedloom.common.privacy.statement import build_statement, format_statement
-from fedloom.common.privacy.statement_summary import describe_fit_masks
 from fedloom.common.settings import PRIVATE, Experiment
+from fedloom.common.statement.sections import build_statement, format_statement
+from fedloom.common.statement.sent_items import RunFacts
+from fedloom.common.statement.summary import describe_fit_masks
 from fedloom.common.tables.schema import Schema
 from fedloom.common.tables.schema_agreement import LEFT_OUT_REASONS, NO_SHARED_CATEGORY
 

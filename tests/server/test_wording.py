@@ -10,8 +10,8 @@ from fedloom.common.deciding_metric import DecidingMetric
 from fedloom.common.events import EventBus
 from fedloom.common.messages import Comparison, EvaluateResponse, ScoreInterval
 from fedloom.common.metric_info import format_scores, metric_info
-from fedloom.common.privacy.sent_items import RunFacts, sent_items
 from fedloom.common.settings import Experiment
+from fedloom.common.statement.sent_items import RunFacts, sent_items
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.evaluation.hints import TrainingHints
 from fedloom.server.evaluation.result_tables import result_tables

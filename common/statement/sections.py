@@ -8,8 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..settings import PRIVATE, Experiment
-from .mechanisms import (
+from ..privacy.mechanisms import (
     Privacy,
     SecureAggregation,
     hides_site_summaries,
@@ -17,8 +16,9 @@ from .mechanisms import (
     masks_fit,
     privacy_of,
 )
+from ..settings import PRIVATE, Experiment
 from .sent_items import RunFacts, sends_categories, sent_items
-from .statement_summary import describe_columns, describe_fit_masks, explain_terms, summarize
+from .summary import describe_columns, describe_fit_masks, explain_terms, summarize
 
 FILE = "privacy.txt"
 WEAK_EPSILON = 10

@@ -6,9 +6,15 @@ These are the opening summary, the names of the columns, and the explanation of 
 import re
 from collections.abc import Iterable, Sequence
 
+from ..privacy.mechanisms import (
+    Privacy,
+    hides_site_summaries,
+    hides_site_sums,
+    masks_fit,
+    privacy_of,
+)
 from ..settings import MAX_MASKED_CLIENTS, MIN_MASKED_CLIENTS, PRIVATE, Experiment
 from ..text import format_list, join_words, sanitize
-from .mechanisms import Privacy, hides_site_summaries, hides_site_sums, masks_fit, privacy_of
 from .sent_items import RunFacts, agrees_on_schema
 
 MAX_COLUMNS_NAMED = 100

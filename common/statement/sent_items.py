@@ -7,9 +7,7 @@ items that apply to the run, and is written for a reader who is not a statistici
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..settings import PRIVATE, Experiment
-from ..text import sanitize
-from .mechanisms import (
+from ..privacy.mechanisms import (
     has_diagnostics,
     hides_site_classes,
     hides_site_summaries,
@@ -18,6 +16,8 @@ from .mechanisms import (
     masks_summaries,
     privacy_of,
 )
+from ..settings import PRIVATE, Experiment
+from ..text import sanitize
 
 if TYPE_CHECKING:
     from ..tables.schema import Schema
