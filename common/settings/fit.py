@@ -50,8 +50,8 @@ class FitSettings(SettingsGroup):
     columns. By default there is none, unless the classes are separable or there are too few rows.
     The penalty is then chosen on the validation rows."""
     site_effect: bool = False
-    """Give each site its own intercept in an exact regression. The server then sees each site's
-    statistics separately."""
+    """Give each site its own intercept in an exact regression. The server can then work out each
+    site's column sums and counts, even those under five."""
     depth: Annotated[int, Field(ge=1, le=12)] = 6
     """Maximum depth of each gradient-boosted tree."""
     leave_site_out: bool = False
