@@ -290,8 +290,10 @@ def _validate_table(experiment: Experiment) -> None:
             )
     if table.time:
         _validate_survival(experiment)
-    if table.positive and files.classes and files.classes.count(",") != 1:
-        raise InputError("With positive there are two classes. Name the negative one first.")
+    if table.positive and files.classes:
+        names = split_names(files.classes.casefold())
+        if len(names) != 2 or names[0] in split_names(table.positive.casefold()):
+            raise InputError("With positive there are two classes. Name the negative one first.")
 
     if model.pretrained:
         if not (text or files.schema):

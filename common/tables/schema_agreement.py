@@ -160,7 +160,6 @@ def draft_schema(outlines: Sequence[tuple[str, Outline]], experiment: Experiment
     rounds_means = not experiment.is_regression
     draft = SchemaDraft(_draft_target(target, experiment), rounds_means=rounds_means)
     draft.warnings += _positive_warnings(target, split_names(experiment.table.positive))
-    draft.warnings += _class_order_warnings(experiment)
     draft.warnings += _category_warnings(target)
     if time := experiment.table.time:
         _check_marks_events(draft.target, experiment)
@@ -331,17 +330,6 @@ def _positive_warnings(column: ColumnBySite, positive: list[str]) -> list[str]:
     return [
         f"positive names {format_list(unseen)}, which no site has in {MIN_ROWS_TO_SHARE} rows. "
         f"{_column_name(column)} has {format_list(categories, 20)}."
-    ]
-
-
-def _class_order_warnings(experiment: Experiment) -> list[str]:
-    """Warn if --classes gives the name of a positive value to the negative class."""
-    first = (experiment.files.classes or "").partition(",")[0]
-    if category_key(first) not in map(category_key, split_names(experiment.table.positive)):
-        return []
-    return [
-        f"classes names the negative class first, so the rows that are not {first} are shown as "
-        f"{first}. Swap the two names in --classes, or leave it out."
     ]
 
 

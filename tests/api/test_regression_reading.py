@@ -64,13 +64,11 @@ def test_the_positive_class_is_named_before_the_coefficients(tmp_path, settings,
     assert f"among rows without {outcome.partition(' against')[0]}" in log
 
 
-def test_classes_that_would_swap_the_names_of_the_outcomes_are_warned_of(tmp_path):
+def test_classes_that_would_swap_the_names_of_the_outcomes_are_refused(tmp_path):
     frame = cohort()
     frame["state"] = np.where(frame.ill, "CAD", "no CAD")
-    result = fit(tmp_path, frame, "state", ["age"], positive="CAD", classes="CAD,no CAD")
-    assert (
-        "the rows that are not CAD are shown as CAD" in (result.folder / "events.jsonl").read_text()
-    )
+    with pytest.raises(InputError, match="Name the negative one first"):
+        fit(tmp_path, frame, "state", ["age"], positive="CAD", classes="cad,no CAD")
 
 
 def test_a_model_with_site_effects_says_whose_baseline_it_has(tmp_path):
