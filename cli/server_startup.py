@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..common.files import user_path
 from ..common.settings import PRIVATE, AccessSettings, Experiment, OutputSettings, ServerLimits
-from ..common.settings.methods import is_strategy_path
 from . import terminal
 from .exiting import on_interrupt
 
@@ -75,13 +75,30 @@ def say_how_to_join(endpoints: "Endpoints", access: AccessSettings, experiment: 
     flags = []
     if access.insecure and not endpoints.invites[0].address.is_loopback:
         flags += ["--insecure"]
-    if task_file := experiment.files.task:
-        flags += ["--task", task_file.name]
-    if is_strategy_path(strategy := experiment.strategy.strategy):
-        flags += ["--strategy", Path(strategy).name]
+    is_local = all(invite.address.is_loopback for invite in endpoints.invites)
+    flags += _code_flags(experiment, is_local)
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
     terminal.say("A client joins with one of:" if len(targets) > 1 else "A client joins with:")
     for target in targets:
         terminal.say("  " + quote(["fedloom", "client", *target, *flags]), "bold cyan")
     if experiment.data.dataset == PRIVATE:
         terminal.say("Each adds its own data and a folder: --local-data PATH --out results")
+
+
+def _code_flags(experiment: Experiment, is_local: bool) -> list[str]:
+    """Return the flags with which a client names the run's task, model and strategy of a user.
+
+    A client on this machine gets each file's full path. On another machine that path would not
+    exist, and may reveal private names, so a client there gets only the file's name.
+    """
+
+    def locate(file: str | Path) -> str:
+        return str(user_path(str(file)).absolute()) if is_local else Path(file).name
+
+    flags = ["--task", locate(experiment.files.task)] if experiment.files.task else []
+    named = {"--model": experiment.model.model, "--strategy": experiment.strategy.strategy}
+    for flag, value in named.items():
+        source, _, name = (value or "").rpartition(":")
+        if source:
+            flags += [flag, f"{locate(source)}:{name}" if source.endswith(".py") else value]
+    return flags

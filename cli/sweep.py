@@ -105,7 +105,7 @@ async def _tune_and_run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
         later = pluralize(sum(len(cell.values_by_seed) - 1 for cell in cells), "more run")
         tuning = f"Tuning {pluralize(len(cells), 'combination')} on validation data, with one seed"
         terminal.say(f"{tuning}. The other seeds then take {later}.")
-        await _run_with_progress(sweep, pool, dry_run)
+        await _run_with_progress(sweep, pool, dry_run, is_tuning=True)
         if dry_run:
             return
     sweep.choose()
@@ -115,7 +115,9 @@ async def _tune_and_run(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
     await _run_with_progress(sweep, pool, dry_run)
 
 
-async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> None:
+async def _run_with_progress(
+    sweep: "Sweep", pool: "Pool", dry_run: bool, is_tuning: bool = False
+) -> None:
     """Print the estimated time, and run the sweep with a progress bar. A dry run only lists it."""
     from ..lab.reports.labels import experiment_labels
 
@@ -130,6 +132,9 @@ async def _run_with_progress(sweep: "Sweep", pool: "Pool", dry_run: bool) -> Non
         workers = pluralize(pool.size, "worker")
         heading += f": about {duration} on {workers}, estimated from a few batches"
     terminal.say(f"{heading}.", "bold")
+    if is_tuning and total_seconds and (later := sweep.seconds_after_tuning()):
+        duration = format_duration((total_seconds + later) / pool.size)
+        terminal.say(f"With the other seeds, training takes about {duration} in all.")
 
     names = experiment_labels([run.experiment for run in runs], with_seed=True)
     names |= sweep.given_labels()

@@ -36,6 +36,7 @@ class QueryReplies:
     accepted: dict[int, Reply] = field(default_factory=dict)  # By shard, as are the missing.
     missing: dict[int, MissReason] = field(default_factory=dict)
     last_refusal: str = ""  # Whose reply was last refused, and why.
+    faults: set[str] = field(default_factory=set)  # The `fault` of each refused reply's error.
 
     def results(self, kind: type[R]) -> dict[int, R]:
         """Return the content of the accepted replies that is of this type, by client number."""

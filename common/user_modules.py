@@ -31,7 +31,7 @@ def import_user_module(location: str, setting: str) -> ModuleType:
     path = user_path(location).resolve()
     if not path.is_file():
         raise InputError(
-            f"The {setting}'s file {location} does not exist. Name it with --{setting}."
+            f"The {setting}'s file {path} does not exist. Correct the path in --{setting}."
         )
     return _import_file(path, path.stat().st_mtime_ns)
 

@@ -22,7 +22,7 @@ from ...common.text import format_list
 from ...server.monitoring.view import RunView
 from . import charts
 from .charts import HEIGHT, LINE_HEIGHT, LINE_LENGTH, Bar
-from .labels import varied_settings
+from .labels import group_by_problem, varied_settings
 from .runs import RunGroups, all_runs, completed, mean_and_std, shared_metric
 from .scoring_data import group_by_scoring_data, shared_column
 
@@ -31,20 +31,29 @@ DASHES = ("-", (0, (4, 1.5)), ":", "-.")
 MARKERS = "os^Dvx+"
 MAX_MARKERS = 6  # On one curve.
 PANEL_HEIGHT = 2.6  # In inches, for each panel after the first.
+LOG_SCALE_RATIO = 10  # A linear axis flattens a curve whose peak is this much below another's.
 # The plot of aggregation rules against attacks has these settings on its axes.
 RULE_AND_ATTACK = ("aggregator", "mixing", "attack", "attack_scale")
 
+Styles = dict[str, dict[str, Any]]  # By label, the arguments with which a curve is drawn.
 Panel = tuple[RunGroups, str]  # Runs, and the column of metrics.csv to draw for them.
 
 
-def plot_mean_scores(groups: RunGroups, metric: str, title: str = "") -> Figure | None:
-    """Plot a score by round, with a panel for each data that the runs were scored on."""
+def plot_mean_scores(groups: RunGroups, metric: str, condition: str = "") -> Figure | None:
+    """Plot a score by round, with a panel for each data that the runs were scored on.
+
+    With `condition`, a heading from `group_by_problem`, only the runs in it are drawn.
+    """
+    styles = _line_styles(groups, condition)
+    if condition:
+        groups = group_by_problem(groups)[condition]
     panels = {
         scored_on: (part, shared_column(all_runs(part), metric))
         for scored_on, part in group_by_scoring_data(groups).items()
     }
     info = metric_info(metric)
-    return _plot_panels(groups, panels, info, title or f"{info.title} by round")
+    title = f"{info.title} by round" + (f"\nwith {condition}" if condition else "")
+    return _plot_panels(groups, panels, info, title, styles)
 
 
 def plot_training_metric(groups: RunGroups, metric: str) -> Figure | None:
@@ -69,7 +78,11 @@ def plot_privacy_spent(groups: RunGroups) -> Figure | None:
 
 
 def _plot_panels(
-    groups: RunGroups, panels: Mapping[str, Panel], metric: MetricInfo, title: str
+    groups: RunGroups,
+    panels: Mapping[str, Panel],
+    metric: MetricInfo,
+    title: str,
+    styles: Styles | None = None,
 ) -> Figure | None:
     """Plot the mean and standard deviation over seeds, at the rounds that all seeds have.
 
@@ -83,9 +96,9 @@ def _plot_panels(
     if not panels:
         return None
     has_seeds = any(len(runs) > 1 for runs in groups.values())
-    subtitle = "\nMean ± standard deviation over seeds" if has_seeds else ""
-    figure, all_axes = _new_panels(title + subtitle, list(panels), "Round", metric.title)
-    styles = _line_styles(groups)
+    ylabel = metric.title + ("\n(mean ± SD over seeds)" if has_seeds else "")
+    figure, all_axes = _new_panels(title, list(panels), "Round", ylabel)
+    styles = styles or _line_styles(groups)
     descriptions = {}
     for axes, (part, column) in zip(all_axes, panels.values(), strict=True):
         axes.xaxis.set_major_locator(charts.integer_ticks())
@@ -106,11 +119,27 @@ def _plot_panels(
         if metric.is_percent:
             charts.format_y_as_percent(axes)
         else:
-            charts.start_y_at_zero(axes)
+            _scale_y_axis(axes)
     if len(groups) > 1:
-        _add_legend(figure, groups, drawn=list(descriptions))
-    figure.set_label(f"{title}: {'; '.join(descriptions.values())}.")
+        _add_legend(figure, styles, drawn=list(descriptions))
+    figure.set_label(f"{' '.join(title.split())}: {'; '.join(descriptions.values())}.")
     return figure
+
+
+def _scale_y_axis(axes: Axes) -> None:
+    """Choose a y axis on which each curve can be read, even if another one has diverged."""
+    curves = [np.asarray(line.get_ydata()) for line in axes.lines]
+    lowest = min(curve.min() for curve in curves)
+    peaks = [curve.max() for curve in curves]
+    if lowest > 0 and max(peaks) > LOG_SCALE_RATIO * min(peaks):
+        axes.set_yscale("log")
+        axes.set_ylim(lowest / 2, 3 * max(peaks))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        return
+    charts.start_y_at_zero(axes)
+    if lowest >= 0:  # Only a band of one standard deviation can reach below zero.
+        axes.set_ylim(bottom=0)
 
 
 def _shared_rounds(runs: Sequence[RunView], column: str) -> list[int]:
@@ -122,11 +151,16 @@ def _new_panels(
     title: str, scored_on: Sequence[str], xlabel: str, ylabel: str
 ) -> tuple[Figure, list[Axes]]:
     """Create a figure with a pair of axes for each data, one below the other."""
+    if len(scored_on) == 1 and scored_on[0]:  # A single panel needs no title of its own.
+        first_line, *other_lines = title.splitlines()
+        title = "\n".join([f"{first_line} on {scored_on[0]}", *other_lines])
+        scored_on = [""]
+    ylabel = "\n".join(charts.wrap_label(line, 28) for line in ylabel.splitlines())
     figure = charts.new_figure(title)
     figure.set_figheight(HEIGHT + PANEL_HEIGHT * (len(scored_on) - 1))
     all_axes = list(figure.subplots(len(scored_on), squeeze=False)[:, 0])
     for axes, name in zip(all_axes, scored_on, strict=True):
-        axes.set(xlabel=xlabel, ylabel=charts.wrap_label(ylabel, 28))
+        axes.set(xlabel=xlabel, ylabel=ylabel)
         if name:
             axes.set_title(charts.wrap_label(f"On {name}", LINE_LENGTH - 4), fontsize=11)
     return figure, all_axes
@@ -152,14 +186,13 @@ def plot_score_by_time(groups: RunGroups) -> Figure | None:
             for run in runs:
                 times = {0: 0.0} | run.series("clock")
                 scores = run.score_series(metric.key)
-                style = styles[label]
-                style["markevery"] = max(1, len(scores) // MAX_MARKERS)
+                style = styles[label] | {"markevery": max(1, len(scores) // MAX_MARKERS)}
                 axes.plot([times[number] for number in scores], list(scores.values()), **style)
                 descriptions.append(f"{label} ends at {times[max(times)]:.3g}")
         if metric.is_percent:
             charts.format_y_as_percent(axes)
     if len(groups) > 1:
-        _add_legend(figure, groups, drawn=list(timed))
+        _add_legend(figure, styles, drawn=list(timed))
     figure.set_label(f"{title}: {format_list(descriptions)}.")
     return figure
 
@@ -316,7 +349,7 @@ def plot_layer_statistics(groups: RunGroups) -> Figure | None:
                 axes.yaxis.set_major_locator(steps)
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
-    _add_legend(figure, groups, drawn=list(groups))
+    _add_legend(figure, _line_styles(groups), drawn=list(groups))
     figure.set_label(
         f"The mean and variance of the final weights in the layers {format_list(layers)}."
     )
@@ -327,39 +360,53 @@ def _metric_or_accuracy(groups: RunGroups) -> DecidingMetric:
     return shared_metric(all_runs(groups)) or DecidingMetric.parse("accuracy")
 
 
-def _line_styles(groups: RunGroups) -> dict[str, dict[str, Any]]:
-    """Choose a color, dashes and a marker for each experiment's curve, the same in every plot.
+def _line_styles(groups: RunGroups, condition: str = "") -> Styles:
+    """Choose a color, dashes and a marker for each curve. A method has one color in every plot.
 
-    The markers are hollow, so that curves which overlap can be told apart, also in grey. Baselines
-    are dashed, and the first is black.
+    If a plot has several conditions, such as data splits, the dashes tell them apart. `condition`
+    selects the curves of only one. The markers are hollow, so that curves which overlap can be told
+    apart, also in grey. Baselines are dashed, and the first is black.
     """
+    blocks = group_by_problem(groups)
+    methods = list(dict.fromkeys(name for block in blocks.values() for name in block))
+    positions = {
+        id(run): (number, methods.index(name))
+        for number, block in enumerate(blocks.values())
+        for name, runs in block.items()
+        for run in runs
+    }
+    if condition:
+        groups = blocks[condition]
     baselines = [label for label, runs in groups.items() if runs[0].is_centralized]
-    styles: dict[str, dict[str, Any]] = {}
-    for index, label in enumerate(groups):
+    styles: Styles = {}
+    for label, runs in groups.items():
+        number, method = positions[id(runs[0])]
+        dashes, marker = method, method
+        if len(blocks) > 1 and not condition:
+            dashes, marker = number, method + number // len(DASHES)
         styles[label] = {
-            "color": "black" if baselines[:1] == [label] else f"C{index % 10}",
-            "linestyle": "--" if label in baselines else DASHES[index % len(DASHES)],
+            "color": "black" if baselines[:1] == [label] else f"C{method % 10}",
+            "linestyle": "--" if label in baselines else DASHES[dashes % len(DASHES)],
             "label": _legend_label(label),
         }
         if len(groups) > 1:
-            styles[label] |= {"marker": MARKERS[index % len(MARKERS)], "markerfacecolor": "none"}
+            styles[label] |= {"marker": MARKERS[marker % len(MARKERS)], "markerfacecolor": "none"}
     return styles
 
 
-def _add_legend(figure: Figure, groups: RunGroups, drawn: Sequence[str]) -> None:
+def _add_legend(figure: Figure, styles: Styles, drawn: Sequence[str]) -> None:
     """Add a legend below the plot, and make the figure taller by the legend's height.
 
     It also names the groups that are not among those `drawn`, so that none is missing unnoticed.
     """
-    styles = _line_styles(groups)
     handles = [
         Line2D([], [], **styles[label])
         if label in drawn
         else Line2D([], [], linestyle="", label=_legend_label(f"{label} (not measured)"))
-        for label in groups
+        for label in styles
     ]
     labels = [str(handle.get_label()) for handle in handles]
-    columns = max(1, min(len(groups), LINE_LENGTH // (max(map(len, labels)) + 6)))
+    columns = max(1, min(len(styles), LINE_LENGTH // (max(map(len, labels)) + 6)))
     lines = sum(label.count("\n") + 1 for label in labels)
     figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * math.ceil(lines / columns))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)

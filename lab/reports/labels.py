@@ -11,6 +11,7 @@ from typing import Any
 from ...common.combination_checks import ignored_settings
 from ...common.settings import Experiment, StrategySettings, implied_defaults
 from ...common.strategies import hyperparameters
+from ...common.text import pluralize
 from ...server.monitoring.view import RunView
 from .effective_settings import (
     OPTION_PREFIX,
@@ -23,6 +24,7 @@ from .runs import RunGroups, used_settings
 
 # The value of these settings is clear without the name: "fedprox", not "strategy fedprox".
 SELF_EXPLANATORY = ("strategy", "partition", "model", "dataset", "activation", "aggregator")
+ATTACK_SETTINGS = ("attack", "attackers", "attack_scale")
 
 
 def experiment_labels(
@@ -164,9 +166,22 @@ def labels_by_condition(groups: RunGroups) -> dict[str, list[str]]:
     labels: dict[str, list[str]] = {}
     for label, values in problems.items():
         varied = [n for n in values if any(values[n] != each.get(n) for each in problems.values())]
-        heading = ", ".join(format_setting(name, values[name]) for name in varied)
-        labels.setdefault(heading, []).append(label)
+        labels.setdefault(_describe_condition(values, varied), []).append(label)
     return labels
+
+
+def _describe_condition(values: dict[str, Any], varied: Sequence[str]) -> str:
+    """Describe the `varied` settings in words, as in "alpha 0.1, noise attack by 2 clients"."""
+    others = [name for name in varied if name not in ATTACK_SETTINGS]
+    parts = [format_setting(n, values[n]).replace(n, n.replace("_", " "), 1) for n in others]
+    if len(others) < len(varied):
+        attack = "no attack" if values["attack"] == "none" else f"{values['attack']} attack"
+        if "attackers" in varied:
+            attack += f" by {pluralize(values['attackers'], 'client')}"
+        if "attack_scale" in varied:
+            attack += f" at scale {format_value(values['attack_scale'])}"
+        parts.append(attack)
+    return ", ".join(parts)
 
 
 def group_by_problem(groups: RunGroups) -> dict[str, RunGroups]:

@@ -22,6 +22,7 @@ from . import attack, charts, participants
 from .answer import describe_answer
 from .effective_settings import possibly_unused_settings, separate_options
 from .labels import runs_ended_early
+from .paper_table import results_table
 from .runs import used_settings
 from .summary import ResultsSummary
 from .summary_table import format_summary, result_columns
@@ -187,7 +188,7 @@ def _comparison_context(runs: Sequence[RunView], summary: ResultsSummary) -> dic
             {
                 "scored_on": table.scored_on,
                 "rows": format_summary(table),
-                "winners": [index for index, row in enumerate(table.rows) if row["winner"]],
+                "paper": results_table(table, summary),
             }
             for table in summary.tables
         ],
@@ -198,7 +199,19 @@ def _comparison_context(runs: Sequence[RunView], summary: ResultsSummary) -> dic
         }
         | _source_definitions(runs),
         "ended_early": runs_ended_early(runs),
+        "folders": _folder_table(runs, summary),
     }
+
+
+def _folder_table(runs: Sequence[RunView], summary: ResultsSummary) -> Table:
+    """Return a table of the run folders behind each row of the results, header first."""
+    has_one_parent = len({run.folder.parent for run in runs}) == 1
+    rows = [
+        [label, ", ".join(run.folder.name if has_one_parent else str(run.folder) for run in group)]
+        for table in summary.tables
+        for label, group in table.groups.items()
+    ]
+    return [["settings", "folders"], *rows]
 
 
 def _shared_columns(runs: Sequence[RunView]) -> dict[str, Any] | None:

@@ -1,24 +1,26 @@
 """The content of the result tables for a paper. `table_formats.py` writes them to files.
 
 The runs are divided into *blocks*, one for each experimental condition, such as how unevenly the
-data is split. Methods are compared only within a block, and a clear winner is shown in bold.
+data is split. Methods are compared only within a block, and a significant lead is shown in bold.
 """
 
 import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ...common.deciding_metric import DecidingMetric
 from ...common.metric_info import metric_info
+from ...common.settings import CUSTOM
+from ...common.text import format_list
 from ...server.evaluation.scores import WORST_TENTH_PREFIX, column_title, metric_of
 from ...server.monitoring.view import RunView
-from .labels import group_by_problem, labels_by_condition
+from .labels import group_by_problem
 from .runs import RunGroups, bytes_to_target, completed, deciding_metrics, mean_and_std
 from .scoring_data import shared_column
+from .significance import SIGNIFICANCE, significant_leader
 from .summary import ResultsSummary, ScoreTable, worst_tenth_columns
 
-SIGNIFICANCE = 0.05
 MAX_OWN_METRICS = 3  # How many of a user's metrics are shown if none of them decides.
 MISSING = "-"
 
@@ -35,6 +37,7 @@ class TableCell:
 class PaperTable:
     """A table as plain text, in no particular format."""
 
+    name: str  # "results" or "tuning", with a number if there are several.
     caption: str
     header: Sequence[tuple[str, str]]  # The two lines of each column's title.
     blocks: Mapping[
@@ -56,82 +59,40 @@ class Column:
 
 def paper_tables(summary: ResultsSummary) -> list[PaperTable]:
     """Build a paper's tables: the results for each data scored on, and any tuned settings."""
-    tables = [_results_table(table, summary) for table in summary.tables]
+    tables = [
+        results_table(table, summary, f"results-{number}" if number > 1 else "results")
+        for number, table in enumerate(summary.tables, 1)
+    ]
     if summary.tuning:
         names, *chosen = summary.tuning
         header = [("Method", ""), *((name, "") for name in names[1:])]
         block = [[TableCell(text) for text in row] for row in chosen]
-        tables.append(PaperTable(summary.tuning_note, header, {"": block}))
+        tables.append(PaperTable("tuning", summary.tuning_note, header, {"": block}))
     return tables
 
 
-def _results_table(table: ScoreTable, summary: ResultsSummary) -> PaperTable:
+def results_table(table: ScoreTable, summary: ResultsSummary, name: str = "results") -> PaperTable:
+    """Build the table of the runs that were scored on one data, with a block for each condition."""
     columns = _columns(completed(table.runs), table)
     blocks = group_by_problem(table.groups)
     may_rank = len(deciding_metrics(table.runs)) == 1
     rows = {heading: _rows(groups, columns, may_rank) for heading, groups in blocks.items()}
     header = [("Method", ""), *(column.title for column in columns)]
-    sentences = [*_caption(table, columns), *summary.warnings]
-    if len(summary.tables) > 1:
-        sentences.insert(0, f"Scored on {table.scored_on}.")
+    sentences = [_describe_setup(table), *_caption(table, columns), *summary.warnings]
     entries = (entry for block in rows.values() for row in block for entry in row[1:])
     if any(" of " in entry.text for entry in entries):
         sentences.append("A count in parentheses says how many of the runs have that value.")
-    return PaperTable(" ".join(sentences), header, rows)
-
-
-def paired_p_value(differences: Sequence[float]) -> float:
-    """Return the two-sided p-value of the paired t-test, given each pair's difference."""
-    from scipy.special import stdtr
-
-    if len(differences) < 2 or not any(differences):
-        return 1.0
-    error = statistics.stdev(differences) / math.sqrt(len(differences))
-    t = abs(statistics.fmean(differences)) / error if error else math.inf
-    return float(2 * stdtr(len(differences) - 1, -t))
-
-
-def _clear_winner(groups: RunGroups, column: Column) -> str | None:
-    """Return the label of the method that clearly beats every other method, or None.
-
-    Methods that faced different conditions, such as data splits, have no winner.
-
-    The method with the best mean in `column` is compared with each other method by a paired t-test,
-    which asks whether its lead could be chance. Runs with the same seed form a pair, because they
-    have the same shards and initial weights. The method must pass every test, so making several
-    tests does not raise the risk of a false winner, and needs no correction.
-    """
-    scores = {
-        label: {
-            run.experiment.schedule.seed: column.sign * value
-            for run in completed(runs)
-            if math.isfinite(value := column.value(run))
-        }
-        for label, runs in groups.items()
-        if not runs[0].is_centralized
-    }
-    scores = {label: by_seed for label, by_seed in scores.items() if by_seed}
-    if len(scores) < 2 or len(labels_by_condition({k: groups[k] for k in scores})) > 1:
-        return None
-    best = max(scores, key=lambda label: statistics.fmean(scores[label].values()))
-    leader = scores.pop(best)
-    if len(leader) < len(groups[best]):  # Its mean leaves out the seeds on which it failed.
-        return None
-    for other in scores.values():
-        leads = [leader[seed] - other[seed] for seed in leader if seed in other]
-        if sum(leads) <= 0 or paired_p_value(leads) >= SIGNIFICANCE:
-            return None
-    return best
+    return PaperTable(name, " ".join(sentences), header, rows)
 
 
 def _rows(groups: RunGroups, columns: Sequence[Column], may_rank: bool) -> list[list[TableCell]]:
-    winners = [_clear_winner(groups, column) if may_rank else None for column in columns]
+    leaders = [significant_leader(groups, c.value, c.sign) if may_rank else None for c in columns]
     return [
         [
             TableCell(label),
             *(
-                TableCell(_format_entry(runs, column), is_bold=label == winner)
-                for column, winner in zip(columns, winners, strict=True)
+                TableCell(_format_entry(runs, column), is_bold=label == leader)
+                for column, leader in zip(columns, leaders, strict=True)
             ),
         ]
         for label, runs in groups.items()
@@ -201,13 +162,24 @@ def _target_columns(runs: Sequence[RunView], target: float) -> list[Column]:
     ]
 
 
+def _describe_setup(table: ScoreTable) -> str:
+    """Return the sentence of a caption that names the data and the models."""
+    settings = (run.experiment.model for run in table.runs)
+    models = dict.fromkeys(each.pretrained or each.model for each in settings)
+    names = [Path(model).name for model in models if model and model != CUSTOM]
+    if len(names) < len(models):  # A model from a Python program has no name.
+        return f"Scored on {table.scored_on}."
+    noun = "models" if len(names) > 1 else "model"
+    return f"Scored on {table.scored_on}, with the {noun} {format_list(names)}."
+
+
 def _caption(table: ScoreTable, columns: Sequence[Column]) -> list[str]:
     seeds = len({run.experiment.schedule.seed for run in table.runs})
     sentences = ["Results with one seed, so differences may be chance."]
     if seeds > 1:
         sentences = [
             f"Mean ± sample standard deviation over {seeds} seeds.",
-            "A score is bold if it is better than every other for the same problem, by a two-sided "
+            "A score is bold if it is better than every other in its block, by a two-sided "
             f"paired t-test over the seeds at the {SIGNIFICANCE:.0%} level.",
         ]
     if table.has_best_round:

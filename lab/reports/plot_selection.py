@@ -130,10 +130,10 @@ def _problem_figures(groups: RunGroups, metric: str) -> Figures:
     A condition is, for example, how unevenly the data is split. With only one, nothing is plotted.
     """
     blocks = group_by_problem(groups)
-    compared = [(heading, part) for heading, part in blocks.items() if heading and len(part) > 1]
+    compared = [heading for heading, part in blocks.items() if heading and len(part) > 1]
     return {
-        f"problem-{number}": comparison_plots.plot_mean_scores(part, metric, heading)
-        for number, (heading, part) in enumerate(compared[:MAX_PROBLEM_PLOTS], 1)
+        f"problem-{number}": comparison_plots.plot_mean_scores(groups, metric, heading)
+        for number, heading in enumerate(compared[:MAX_PROBLEM_PLOTS], 1)
     }
 
 

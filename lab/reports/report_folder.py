@@ -61,7 +61,7 @@ def write_summary(
     tables = paper_tables(summary)
     contents = {
         SUMMARY_FILE: csv_bytes(list(rows[0]), ([*row.values()] for row in rows)),
-        "summary.tex": to_latex(tables).encode(),
+        "summary.tex": to_latex(tables, out.resolve().name).encode(),
         "summary.md": to_markdown(tables).encode(errors="replace"),
     }
     with report_folder(out, runs, notify) as folder:

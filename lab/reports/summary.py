@@ -31,6 +31,7 @@ from .runs import (
     shared_metric,
 )
 from .scoring_data import ScoringData, group_by_scoring_data, make_comparable, shared_column
+from .significance import significant_leader
 from .tuning_table import describe_tuning, tuning_table
 
 # These results do not depend on the data that a run is scored on.
@@ -84,6 +85,19 @@ class ScoreTable:
             for condition, labels in conditions.items()
         }
 
+    def best_means(self) -> set[str]:
+        """Return the labels of the rows with the best mean in each condition that has several."""
+        column = f"{self.ranking_key}_mean"
+        contested = [rows for rows in self.rankings().values() if len(rows) > 1]
+        return {r["settings"] for rows in contested for r in rows if r[column] == rows[0][column]}
+
+    def has_significant_lead(self, ranked: Sequence[Row]) -> bool:
+        """Return whether the first of the `ranked` rows passes the test for a score in bold."""
+        column = shared_column(self.runs, self.ranking.name)
+        groups = {row["settings"]: self.groups[row["settings"]] for row in ranked}
+        leader = significant_leader(groups, lambda run: run.final_value(column), self.ranking.sign)
+        return leader is not None
+
 
 @dataclass(frozen=True)
 class ResultsSummary:
@@ -117,7 +131,7 @@ class ResultsSummary:
 
 
 def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSummary:
-    """Average the results of runs over seeds, and pick a winner. Failed runs are only counted.
+    """Average the results of runs over seeds, and rank them. Failed runs are only counted.
 
     Args:
         runs: The runs to summarize.
@@ -136,17 +150,19 @@ def summarize(runs: Sequence[RunView], target: float | None = None) -> ResultsSu
         for scored_on, part in group_by_scoring_data(groups).items()
     ]
 
-    conclusion = summary_notes.why_no_winner(runs, len(tables)) if len(runs) > 1 else []
+    conclusion = summary_notes.why_not_ranked(runs, len(tables)) if len(runs) > 1 else []
     for table in tables if len(runs) > 1 else ():
         rankings = table.rankings()
         key = table.ranking_key
-        conclusion += summary_notes.describe_rankings(rankings, key, table.ranking, table.scored_on)
+        conclusion += summary_notes.describe_rankings(
+            rankings, key, table.ranking, table.scored_on, table.has_significant_lead
+        )
         if len(groups) > 1 and all(row[f"{key}_mean"] is None for row in table.rows):
             conclusion += summary_notes.ask_for_direction(table.extra_columns)
         if len(tables) == len(rankings) == 1:
-            [ranked] = rankings.values()
-            for row in ranked if len(ranked) > 1 else ():
-                row["winner"] = int(row[f"{key}_mean"] == ranked[0][f"{key}_mean"])
+            best = table.best_means()
+            for row in table.rows:
+                row["winner"] = int(row["settings"] in best)
 
     most_extra_columns = max(len(table.extra_columns) for table in tables)
     return ResultsSummary(

@@ -1,7 +1,7 @@
 """The sentences that go with a table of results: its conclusion, its notes and its warnings."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ...common.deciding_metric import DecidingMetric
 from ...common.job import Row
@@ -40,7 +40,7 @@ SITE_COUNTS_NOTE = (
 )
 
 
-def why_no_winner(runs: Sequence[RunView], tables: int) -> list[str]:
+def why_not_ranked(runs: Sequence[RunView], tables: int) -> list[str]:
     """Return a sentence that says why the runs cannot all be ranked, or none if they can.
 
     `tables` is the number of different data that the runs were scored on.
@@ -48,11 +48,11 @@ def why_no_winner(runs: Sequence[RunView], tables: int) -> list[str]:
     if not completed(runs):
         return ["There is no result, because no run has finished."]
     if len({normalize_key(run.experiment.table.target or "") for run in completed(runs)}) > 1:
-        return ["There is no winner: the runs predict different columns."]
+        return ["The runs cannot all be ranked: they predict different columns."]
     if tables > 1:
-        return ["There is no winner: the runs were scored on different data."]
+        return ["The runs cannot all be ranked: they were scored on different data."]
     if len(deciding_metrics(runs)) > 1:
-        return ["There is no winner: the runs are judged by different metrics."]
+        return ["The runs cannot all be ranked: they are judged by different metrics."]
     return []
 
 
@@ -62,29 +62,38 @@ def ask_for_direction(extra_columns: Sequence[str]) -> list[str]:
     if not scores:
         return []
     return [
-        f"There is no winner: only you know which way is better for {format_list(scores, 3)}. Name "
-        "one with --metric NAME:max or NAME:min."
+        f"The runs are not ranked: only you know which way is better for {format_list(scores, 3)}. "
+        "Name one with --metric NAME:max or NAME:min."
     ]
 
 
 def describe_rankings(
-    rankings: Mapping[str, Sequence[Row]], key: str, metric: DecidingMetric, scored_on: str
+    rankings: Mapping[str, Sequence[Row]],
+    key: str,
+    metric: DecidingMetric,
+    scored_on: str,
+    is_significant: Callable[[Sequence[Row]], bool],
 ) -> list[str]:
     """Return sentences that name the best run in each condition, such as a data split.
 
     `rankings` has each condition's rows, best first. Their scores are in the columns `key`_mean and
-    `key`_std.
+    `key`_std. `is_significant` tests the lead of the first of one condition's rows.
     """
     if len(rankings) <= 1:
-        return [_describe_ranking(rows, key, metric, scored_on) for rows in rankings.values()]
+        return [
+            _describe_ranking(rows, key, metric, scored_on, is_significant(rows))
+            for rows in rankings.values()
+        ]
     conditions = "; ".join(name or "the defaults" for name in list(rankings)[:MAX_CONDITIONS])
     sentences = [
-        f"There is no winner, because the runs faced {len(rankings):,} different conditions "
-        f"({conditions}{'; ...' if len(rankings) > MAX_CONDITIONS else ''}). A higher score may "
-        "come from an easier condition."
+        f"The runs faced {len(rankings):,} different conditions "
+        f"({conditions}{'; ...' if len(rankings) > MAX_CONDITIONS else ''}). They are ranked "
+        "only within each, because one condition may be easier than another."
     ]
     sentences += [
-        _describe_ranking(rows, key, metric, f"{scored_on} with {name or 'the defaults'}")
+        _describe_ranking(
+            rows, key, metric, f"{scored_on} with {name or 'the defaults'}", is_significant(rows)
+        )
         for name, rows in rankings.items()
         if len(rows) > 1
     ][:MAX_CONDITIONS]
@@ -92,7 +101,7 @@ def describe_rankings(
 
 
 def _describe_ranking(
-    ranked: Sequence[Row], key: str, metric: DecidingMetric, scored_on: str
+    ranked: Sequence[Row], key: str, metric: DecidingMetric, scored_on: str, is_significant: bool
 ) -> str:
     """Name the best of the `ranked` rows, and say how firm its lead is."""
     info = metric_info(metric.name)
@@ -111,18 +120,22 @@ def _describe_ranking(
     deviations = [row[f"{key}_std"] for row in ranked[:2]]
     if None in deviations:
         text += " With a single seed, this lead may be chance."
-    elif abs(means[0] - means[1]) <= max(deviations):
-        text += " This lead is within the standard deviation over seeds, so it may be chance."
+    elif is_significant:
+        text += " The lead is significant in a paired t-test over the seeds."
     else:
-        text += " The lead exceeds the standard deviation over seeds. That is no significance test."
+        text += " The lead is not significant in a paired t-test, so it may be chance."
     return text
 
 
-def _describe_simulation(simulated: int, runs: int) -> str:
-    subject = "This run was" if runs == 1 else f"{simulated:,} of {runs:,} runs came from"
+def _describe_simulation(simulated: int, runs: Sequence[RunView]) -> str:
+    subject = "This run was" if len(runs) == 1 else f"{simulated:,} of {len(runs):,} runs came from"
+    settings = (run.experiment.privacy for run in runs if run.is_simulated)
+    # The report of a single run always has a privacy statement.
+    if len(runs) > 1 and not any(each.dp != "none" or each.secure_aggregation for each in settings):
+        return f"{subject} a simulation."
     return (
-        f"{subject} a simulation. One program held all the data, so the privacy that is described "
-        "is what real sites would have."
+        f"{subject} a simulation. One program held all the data, so what the report says about "
+        "privacy applies only to a run with real sites."
     )
 
 
@@ -136,7 +149,7 @@ def notes(groups: RunGroups, extra_metrics: int) -> list[str]:
     if any(len(completed(group)) > 1 for group in groups.values()):
         notes.append(SEEDS_NOTE)
     if simulated := sum(run.is_simulated for run in runs):
-        notes.append(_describe_simulation(simulated, len(runs)))
+        notes.append(_describe_simulation(simulated, runs))
     if batched := sum(run.is_batched for run in runs):
         subject = "It" if len(runs) == 1 else f"{batched:,} of them"
         notes.append(

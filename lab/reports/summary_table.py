@@ -34,8 +34,10 @@ class ResultColumn:
 def format_summary(table: ScoreTable) -> list[list[str]]:
     """Return a table of results as rows of text, header first."""
     rows = table.rows
+    best = table.best_means()
+    mark = " (highest mean)" if table.ranking.higher_is_better else " (lowest mean)"
     columns = {
-        "settings": [f"{r['settings']} (winner)" if r["winner"] else r["settings"] for r in rows],
+        "settings": [r["settings"] + (mark if r["settings"] in best else "") for r in rows],
         "runs": [_format_runs(row) for row in rows],
         "rounds": [_format_rounds(row) for row in rows],
         **{column.title: column.cells for column in result_columns(table)},

@@ -18,6 +18,7 @@ LATEX_TABLE = r"""\begin{table}[htbp]
 \providecommand{\bottomrule}{\hline}
 \centering\small\setlength{\tabcolsep}{4pt}
 \caption{%s}
+\label{%s}
 \medskip
 \sbox0{\begin{tabular}{l%s}
 \toprule
@@ -52,12 +53,17 @@ LATEX_GREEK = re.compile(
 LATEX_LETTERS = "áàâäãåæçčćéèêëěíìîïłñńňóòôöõøőřšśßúùûüůűýžźż"  # pdflatex's default font has these.
 
 
-def to_latex(tables: Iterable[PaperTable]) -> str:
-    """Return the content of summary.tex."""
-    return "\n".join([LATEX_START, *map(_latex_table, tables), "\\finishsummary\n"])
+def to_latex(tables: Iterable[PaperTable], folder_name: str) -> str:
+    """Return the content of summary.tex.
+
+    A table's label has the folder's name, so that one paper can include several such files.
+    """
+    prefix = re.sub("[^A-Za-z0-9]+", "-", folder_name)
+    texts = (_latex_table(table, f"tab:{prefix}-{table.name}") for table in tables)
+    return "\n".join([LATEX_START, *texts, "\\finishsummary\n"])
 
 
-def _latex_table(table: PaperTable) -> str:
+def _latex_table(table: PaperTable, label: str) -> str:
     def line(cells: Iterable[str]) -> str:
         return " & ".join(cells) + r" \\"
 
@@ -69,7 +75,7 @@ def _latex_table(table: PaperTable) -> str:
         if heading:
             lines.append(rf"\multicolumn{{{width}}}{{l}}{{\textit{{{_escape_latex(heading)}}}}} \\")
         lines += [line(_cells(row, _escape_latex, r"\textbf{\boldmath %s}")) for row in rows]
-    return LATEX_TABLE % (_escape_latex(table.caption), "r" * (width - 1), "\n".join(lines))
+    return LATEX_TABLE % (_escape_latex(table.caption), label, "r" * (width - 1), "\n".join(lines))
 
 
 def _escape_latex(text: str) -> str:

@@ -20,11 +20,13 @@ from ...common.tasks.data import LoadOptions
 from ...common.tasks.images import ImageTask
 from ...common.tasks.registry import create_task
 from ...server.coordination.sampling import participation
+from ...server.coordination.schedule import TooFewUpdates
 from ...server.monitoring import status
 from ...server.monitoring.view import RunView
 from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
 from ...server.storage.resume import keeps_first_defaults, stored_schema
+from ..reports.labels import experiment_labels, format_setting
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..reports.sweep_record import SweepEntry, SweepRecord
 from ..run_setup import FIRST_DEFAULTS
@@ -46,11 +48,20 @@ class SweepRun:
     seconds_per_round: float = 0.0  # An estimate for one worker, or 0 if there is none.
     error: str = ""
     finished: bool = False
+    is_trial: bool = False  # Whether it tries hyperparameter values that are yet to be chosen.
 
     @property
     def has_ended(self) -> bool:
         """Return whether the run has finished or failed."""
         return self.finished or bool(self.error)
+
+    def describe_failure(self, error: Exception) -> str:
+        """Return the line of progress for this run, given the error with which it has ended."""
+        if not self.is_trial:
+            return f"Failed: {self.error}"
+        if isinstance(error, TooFewUpdates) and error.has_diverged:
+            return f"Diverged in round {self.rounds_done + 1}, so these values will not be chosen."
+        return f"Failed, so these values will not be chosen: {self.error}"
 
     def read_result(self) -> RunView:
         """Read the run for the report.
@@ -80,6 +91,9 @@ class Sweep:
         self._rounds_vary = len({experiment.schedule.rounds for experiment in experiments}) > 1
         self._known: dict[Experiment, SweepRun] = {}
         self.runs = [self._run_of(experiment) for experiment in experiments]
+        for cell in self.tuned_cells:
+            for choice in cell.choices():
+                self._run_of(cell.trial(choice)).is_trial = True
         self.record = SweepRecord(report_target=file.report_target)
 
     @property
@@ -96,14 +110,22 @@ class Sweep:
         return len(cells) - len(runs)
 
     def given_labels(self) -> dict[Experiment, str]:
-        """Return a name for each run of a combination that the file has given a label."""
+        """Return a name for each run of a combination that the file has given a label.
+
+        It is the name of the run's row in the results, followed by any tuned values and the seed.
+        """
         labels = {}
-        for cell in filter(lambda cell: cell.label, self.file.cells):
-            for choice in cell.choices():
-                tuned = [f"{name} {value}" for name, value in choice.items()]
-                for experiment in *cell.experiments(choice), cell.trial(choice):
-                    seed = f"seed {experiment.schedule.seed}"
-                    labels[experiment] = ", ".join([cell.label, *tuned, seed])
+        for label in dict.fromkeys(cell.label for cell in self.file.cells if cell.label):
+            cells = [cell for cell in self.file.cells if cell.label == label]
+            examples = [cell.experiments(cell.choices()[0])[0] for cell in cells]
+            hidden = {name for cell in cells for name in cell.ranges}
+            rows = experiment_labels(examples, given=label, hidden=hidden)
+            for cell, example in zip(cells, examples, strict=True):
+                for choice in cell.choices():
+                    tuned = [format_setting(name, value) for name, value in choice.items()]
+                    for experiment in *cell.experiments(choice), cell.trial(choice):
+                        seed = f"seed {experiment.schedule.seed}"
+                        labels[experiment] = ", ".join([rows[example], *tuned, seed])
         return labels
 
     def choose(self) -> None:
@@ -120,6 +142,7 @@ class Sweep:
             tuned = () if best is None else describe_choice(cell, choice)
             for experiment in cell.experiments(choice):
                 run = self._run_of(experiment)
+                run.is_trial = False
                 if best is None:
                     cause = trials[0].error or "The validation sets are too small."
                     run.error = f"No trial has a score on validation data. {cause}"
@@ -191,6 +214,15 @@ class Sweep:
             if not run.has_ended
         )
 
+    def seconds_after_tuning(self) -> float:
+        """Return the estimated time that one worker needs for the other seeds of tuned settings."""
+        seconds = 0.0
+        for cell in self.tuned_cells:
+            trial = self._run_of(cell.trial(cell.choices()[0]))
+            rounds = trial.experiment.schedule.rounds * (len(cell.values_by_seed) - 1)
+            seconds += rounds * trial.seconds_per_round
+        return seconds
+
     async def run_all(self, pool: Pool, on_progress: Callable[[SweepRun, str], None]) -> None:
         """Simulate all runs, several at once, so that the workers stay busy while one run waits.
 
@@ -206,7 +238,7 @@ class Sweep:
                     run.finished = True
                 except Exception as error:  # One run's failure must not stop the others.
                     run.error = str(error) if isinstance(error, FedloomError) else repr(error)
-                    result = f"Failed: {run.error}"
+                    result = run.describe_failure(error)
                     record_failure(run.folder, run.experiment, run.error)
                 on_progress(run, result)
 

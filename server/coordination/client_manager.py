@@ -135,7 +135,9 @@ class ClientManager:
         del self._queries[exchange.id]
         self._active_queries -= 1
         self._changed.set()
-        return QueryReplies(open_query.accepted, exchange.missing, exchange.refusal)
+        return QueryReplies(
+            open_query.accepted, exchange.missing, exchange.refusal, exchange.faults
+        )
 
     # For jobs and for the run
 

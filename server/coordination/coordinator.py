@@ -84,6 +84,7 @@ class Exchange:
     answered: list[int] = field(default_factory=list)
     missing: dict[int, MissReason] = field(default_factory=dict)
     refusal: str = ""  # Whose reply was last refused, and why.
+    faults: set[str] = field(default_factory=set)  # The `fault` of each refused reply's error.
 
 
 class WaitReason(NamedTuple):
@@ -544,6 +545,7 @@ class Coordinator:
         )  # It may quote the client, or a tensor that the client named.
         text = f"Round {number}: refused the {noun} of {client}: {cause}."
         client.exchange.refusal = f"that of {client}: {cause}"
+        client.exchange.faults.add(refusal.fault)
         fields = {"round": number, "of": noun, "cause": cause, "fault": refusal.fault}
         self._report("refusal", client, text, **fields)
 

@@ -7,25 +7,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...common import seeds
-from ...common.advice import against_attack
+from ...common.advice import against_attack, smaller_steps
 from ...common.device import seeded
 from ...common.errors import FedloomError, InputError
 from ...common.federation import QueryReplies
 from ...common.job import GlobalState
 from ...common.messages import TrainResponse
-from ...common.settings import Experiment
+from ...common.settings import DATASET_NAMES, Experiment
 from ...common.strategies.fedavg import ClientInfo
 from ...common.text import pluralize
 from .client_manager import ClientManager
 from .sampling import apply_dropout, sample
 
 MAX_ATTEMPTS = 3  # At one round, counting only those in which an update was refused or late.
+DIVERGENCE_FAULTS = {"exploded", "oversized"}
 
 Select = Callable[[int, Sequence[ClientInfo]], Sequence[ClientInfo | int]]
 
 
 class TooFewUpdates(FedloomError):
     """A round was attempted several times, and never got enough valid updates."""
+
+    has_diverged = False  # Whether updates were refused for being too large or not finite.
 
 
 @dataclass(frozen=True)
@@ -68,16 +71,19 @@ class Schedule:
         answered = len(attempts[-1].accepted)
         if answered >= needed:
             return True
-        shortfall = f"Round {number} got {answered} of the {needed} valid updates it needs"
+        shortfall = f"got {answered} of the {needed} valid updates it needs"
         if sum(bool(failed_shards([attempt])) for attempt in attempts) == MAX_ATTEMPTS:
             refusals = [attempt.last_refusal for attempt in attempts if attempt.last_refusal]
             cause = f" The last update refused was {refusals[-1]}." if refusals else ""
-            raise TooFewUpdates(
-                f"{shortfall}, and has lost {MAX_ATTEMPTS} tries.{cause} {self.advice(state)}"
+            error = TooFewUpdates(
+                f"Round {number} failed {MAX_ATTEMPTS} times. The last attempt {shortfall}.{cause} "
+                f"{self.advice(state, attempts)}"
             )
+            error.has_diverged = any(attempt.faults & DIVERGENCE_FAULTS for attempt in attempts)
+            raise error
         self.client_manager.events.emit(
             "retry",
-            f"{shortfall}. Trying again.",
+            f"Round {number} {shortfall}. Trying again.",
             round=number,
             answered=answered,
             needed=needed,
@@ -85,16 +91,27 @@ class Schedule:
         )
         return False
 
-    def advice(self, state: GlobalState) -> str:
-        """Return advice for the user on a round that keeps getting too few client updates."""
-        if self.experiment.attack.attack != "none":
-            advice = against_attack(self.experiment)
-            return f"The attack has probably ruined the model. {advice}".strip()
-        return (
-            "If clients were late, raise the timeout; if weights must be that large, as for "
-            "prices, raise --max-weight. The run can resume with either. If they exploded, start "
-            "a new run with a lower --lr."
-        )
+    def advice(self, state: GlobalState, attempts: Sequence[QueryReplies] = ()) -> str:
+        """Return advice that fits the faults in the failed attempts at a round."""
+        experiment = self.experiment
+        faults = {fault for attempt in attempts for fault in attempt.faults}
+        reasons = {reason for attempt in attempts for reason in attempt.missing.values()}
+        sentences = []
+        if "late" in reasons:
+            sentences.append(
+                "Some clients were late. Raise --round-timeout or --stall-timeout, and resume."
+            )
+        # Under secure aggregation, the faults of the refused updates are not recorded.
+        if faults & DIVERGENCE_FAULTS or ("refused" in reasons and not faults):
+            if experiment.attack.attack != "none":
+                cause, change = "The attack has probably ruined the model.", against_attack
+            else:
+                cause, change = "Training has probably diverged.", smaller_steps
+            sentences += [cause, change(experiment)]
+        # The built-in data sets have classes, which never need large weights.
+        if "oversized" in faults and experiment.data.dataset not in DATASET_NAMES:
+            sentences.append("If the targets are large numbers, raise --max-weight and resume.")
+        return " ".join(filter(None, sentences)) or "Correct the cause, and resume the run."
 
     def share(self, number: int, samples: int, population: int) -> float:
         """Return the fraction of all training samples that a round's participants hold."""

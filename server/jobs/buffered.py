@@ -104,6 +104,7 @@ class BufferedTrainingJob(TrainingJob):
                 dropped += 1
             buffer.accepted |= done.replies.accepted
             buffer.missing |= done.replies.missing
+            buffer.faults |= done.replies.faults
             buffer.last_refusal = done.replies.last_refusal or buffer.last_refusal
 
         next_state, metrics = await components.compute(partial(attempt.step, buffer))

@@ -174,7 +174,7 @@ class SameOrDisjointSchedule(Schedule):
         missed = {shard for attempt in attempts for shard in attempt.missing}
         return min(cohorts, key=lambda cohort: bool(missed.intersection(cohort.shards)))
 
-    def advice(self, state: GlobalState) -> str:
+    def advice(self, state: GlobalState, attempts: Sequence[QueryReplies] = ()) -> str:
         """Return advice for the user about a round that keeps getting too few updates.
 
         If secure aggregation has already revealed a sum for this round's model, the advice names
@@ -182,7 +182,7 @@ class SameOrDisjointSchedule(Schedule):
         """
         sums = self._sums.contributors(state)
         if not sums:
-            return super().advice(state)
+            return super().advice(state, attempts)
         return (
             f"Secure aggregation needs all of {_names(sums[0])}, or only other clients. The run "
             "can resume."

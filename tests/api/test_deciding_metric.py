@@ -154,7 +154,7 @@ def test_a_sweep_of_tables_is_won_by_auc(tmp_path):
     assert [row[:1] + row[3:6] for row in table_of(summary)] == [
         ["settings", "test AUC", "test accuracy (%)", "test loss"],
         ["lr 1", "0.600", "98.0", "0.100"],
-        ["lr 2 (winner)", "0.800", "90.0", "0.100"],
+        ["lr 2 (highest mean)", "0.800", "90.0", "0.100"],
     ]
     assert '"lr 2" has the highest final AUC, 0.800.' in summary.conclusion[0]
     page = write_page(runs, summary, tmp_path).read_text(encoding="utf-8")
@@ -164,7 +164,9 @@ def test_a_sweep_of_tables_is_won_by_auc(tmp_path):
 def test_runs_that_are_judged_by_different_metrics_have_no_winner():
     summary = summarize([table_view(0.98, [0.5, 0.6]), table_view(0.9, [0.5, 0.8], metric="loss")])
     assert not any(row["winner"] for row in summary.rows)
-    assert summary.conclusion == ["There is no winner: the runs are judged by different metrics."]
+    assert summary.conclusion == [
+        "The runs cannot all be ranked: they are judged by different metrics."
+    ]
 
 
 def test_a_runs_report_names_its_metric_and_its_best_round():

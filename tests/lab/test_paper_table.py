@@ -9,9 +9,10 @@ from scipy.stats import ttest_rel
 
 from fedloom.lab.reports import comparison_plots
 from fedloom.lab.reports.labels import group_by_label
-from fedloom.lab.reports.paper_table import paired_p_value, paper_tables
+from fedloom.lab.reports.paper_table import paper_tables
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.report_folder import write_summary
+from fedloom.lab.reports.significance import paired_p_value
 from fedloom.lab.reports.summary import summarize
 from fedloom.lab.reports.table_formats import to_markdown
 from fedloom.server.monitoring.view import TunedSetting

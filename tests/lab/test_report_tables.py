@@ -188,7 +188,7 @@ def test_a_sweep_over_a_regression_is_won_by_mae_and_counts_the_sites():
     ]
     header, first, second = table_of(summary := summarize(runs))
     assert dict(zip(header, first, strict=True)) == {
-        "settings": "lr 1 (winner)",
+        "settings": "lr 1 (highest mean)",
         "runs": "2",
         "rounds": "1",
         "holdout loss": "0.900 ± 0.000",
@@ -208,7 +208,7 @@ def test_runs_with_different_targets_have_no_winner():
         ("target age", 0),
         ("target chol", 0),
     ]
-    assert summary.conclusion[0] == "There is no winner: the runs predict different columns."
+    assert summary.conclusion[0] == "The runs cannot all be ranked: they predict different columns."
 
 
 def test_comparing_alone_separates_only_runs_that_would_else_be_copies():

@@ -84,7 +84,7 @@ async def test_a_doubled_update_counts_once_and_a_late_one_not_at_all(tmp_path):
 
 
 async def test_three_tries_lost_to_refusals_stop_the_run_and_it_can_resume(tmp_path):
-    with pytest.raises(FedloomError, match=r"lost 3 tries.*new run with a lower --lr"):
+    with pytest.raises(FedloomError, match=r"failed 3 times.*diverged\. Try a lower --lr\.$"):
         await federate(tmp_path, max_weight=1e-3)
     assert (len(events(tmp_path, "retry")), len(events(tmp_path, "refusal"))) == (2, 9)
     assert (await federate(tmp_path)).state.round == 1
