@@ -130,7 +130,7 @@ async def _run_with_progress(
     if any(run.seconds_per_round for run in runs):
         duration = format_duration(total_seconds / pool.size)
         workers = pluralize(pool.size, "worker")
-        heading += f": about {duration} on {workers}, estimated from a few batches"
+        heading += f": about {duration} of training on {workers}, estimated from a few batches"
     terminal.say(f"{heading}.", "bold")
     if is_tuning and total_seconds and (later := sweep.seconds_after_tuning()):
         duration = format_duration((total_seconds + later) / pool.size)

@@ -53,7 +53,7 @@ def describe_attack(runs: Sequence[RunView]) -> str:
     )
     return (
         f"An attack is simulated in {len(attacked):,} of the {len(runs):,} runs: "
-        f"{format_list(kinds)}. To see a run's attackers, run `fedloom report` on its folder."
+        f"{format_list(kinds)}. To see a run's attackers, run fedloom report on its folder."
     )
 
 

@@ -153,7 +153,9 @@ def _new_panels(
     """Create a figure with a pair of axes for each data, one below the other."""
     if len(scored_on) == 1 and scored_on[0]:  # A single panel needs no title of its own.
         first_line, *other_lines = title.splitlines()
-        title = "\n".join([f"{first_line} on {scored_on[0]}", *other_lines])
+        title = "\n".join(
+            [f"{first_line.removesuffix(' by round')} on {scored_on[0]}", *other_lines]
+        )
         scored_on = [""]
     ylabel = "\n".join(charts.wrap_label(line, 28) for line in ylabel.splitlines())
     figure = charts.new_figure(title)

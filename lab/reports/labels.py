@@ -171,16 +171,15 @@ def labels_by_condition(groups: RunGroups) -> dict[str, list[str]]:
 
 
 def _describe_condition(values: dict[str, Any], varied: Sequence[str]) -> str:
-    """Describe the `varied` settings in words, as in "alpha 0.1, noise attack by 2 clients"."""
+    """Describe the `varied` settings in words, as in "alpha 0.1, noise attack (2 attackers)"."""
     others = [name for name in varied if name not in ATTACK_SETTINGS]
     parts = [format_setting(n, values[n]).replace(n, n.replace("_", " "), 1) for n in others]
     if len(others) < len(varied):
         attack = "no attack" if values["attack"] == "none" else f"{values['attack']} attack"
-        if "attackers" in varied:
-            attack += f" by {pluralize(values['attackers'], 'client')}"
+        details = [pluralize(values["attackers"], "attacker")] if "attackers" in varied else []
         if "attack_scale" in varied:
-            attack += f" at scale {format_value(values['attack_scale'])}"
-        parts.append(attack)
+            details.append(f"scale {format_value(values['attack_scale'])}")
+        parts.append(f"{attack} ({', '.join(details)})" if details else attack)
     return ", ".join(parts)
 
 

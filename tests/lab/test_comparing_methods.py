@@ -66,7 +66,7 @@ def test_only_a_significant_lead_is_bold_and_each_condition_has_a_highest_mean(r
     assert ["highest mean" in row[0] for row in table_of(summary)[1:]] == [True, False, False, True]
     _, peaceful, attacked = summary.conclusion
     assert "with no attack" in peaceful and "may be chance" in peaceful
-    assert "sign-flip attack by 2 clients at scale 4" in attacked and "is significant" in attacked
+    assert "sign-flip attack (2 attackers, scale 4)" in attacked and "is significant" in attacked
     page = write_page(runs, summary, tmp_path, with_plots=False).read_text("utf-8")
     assert re.findall("<strong>(.*?)</strong>", page) == ["91.0 ± 1.0"]
     assert "winner" not in page
