@@ -100,5 +100,6 @@ def _code_flags(experiment: Experiment, is_local: bool) -> list[str]:
     for flag, value in named.items():
         source, _, name = (value or "").rpartition(":")
         if source:
-            flags += [flag, f"{locate(source)}:{name}" if source.endswith(".py") else value]
+            location = locate(source) if source.endswith(".py") else source
+            flags += [flag, f"{location}:{name}"]
     return flags

@@ -188,7 +188,8 @@ def plot_score_by_time(groups: RunGroups) -> Figure | None:
             for run in runs:
                 times = {0: 0.0} | run.series("clock")
                 scores = run.score_series(metric.key)
-                style = styles[label] | {"markevery": max(1, len(scores) // MAX_MARKERS)}
+                style = dict(styles[label])
+                style["markevery"] = max(1, len(scores) // MAX_MARKERS)
                 axes.plot([times[number] for number in scores], list(scores.values()), **style)
                 descriptions.append(f"{label} ends at {times[max(times)]:.3g}")
         if metric.is_percent:
