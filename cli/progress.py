@@ -74,8 +74,10 @@ def run_with_progress(
     is_interactive = terminal.console.is_interactive
     folder = run.folder.path
     report_tasks: list[asyncio.Future[None]] = []
-    # An error is printed when the program exits, and the live display shows joins and waits.
-    hidden_events = {"error", "interrupt"} | ({"join", "waiting"} if is_interactive else set())
+    # An error is printed when the program exits, and the live display shows what is waited for.
+    hidden_events = {"error", "interrupt"} | ({"waiting"} if is_interactive else set())
+    if is_interactive and not with_clients:
+        hidden_events.add("join")
 
     def on_event(event: Event) -> None:
         if event.kind in hidden_events or not event.text:
@@ -215,6 +217,8 @@ def has_keyboard() -> bool:
 
 async def start_on_enter(run: "Run", work: Coroutine[Any, Any, None]) -> None:
     """Await `work`, and meanwhile let Enter start training with the clients that are ready."""
+    from ..server.coordination.coordinator import START_BY_ENTER
+
     loop = asyncio.get_running_loop()
 
     def on_enter() -> None:
@@ -239,6 +243,7 @@ async def start_on_enter(run: "Run", work: Coroutine[Any, Any, None]) -> None:
                 loop.call_soon_threadsafe(on_enter)
 
     if has_keyboard():
+        run.client_manager.coordinator.start_advice = START_BY_ENTER
         if sys.platform != "win32":
             # Without this, reading the terminal would suspend a background job.
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)

@@ -9,6 +9,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from ..common.errors import InputError
 from ..common.invite import Invite
 from ..common.metric_info import metric_info
 from ..common.settings import AccessSettings, ServerAddressSettings
@@ -21,9 +22,9 @@ GROUPS = [ServerAddressSettings, AccessSettings, StateDirSettings]
 HELP = CommandHelp(
     usage="[INVITE] [options]",
     examples=(
-        "fedloom status",
+        "fedloom status --own-server",
         "fedloom status INVITE",
-        "fedloom status --own-server --json",
+        "fedloom status INVITE --json",
     ),
     main_arguments="INVITE --json --health --own-server --invite-file",
 )
@@ -48,7 +49,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(values: dict[str, Any], arguments: Namespace) -> None:
     """Ask a running server for its status, and print it."""
-    from ..client.transport.channel import fetch_health, fetch_snapshot, read_invite
+    from ..client.transport.channel import (
+        InviteNeededError,
+        fetch_health,
+        fetch_snapshot,
+        read_invite,
+    )
 
     address = ServerAddressSettings.from_values(values)
     access = AccessSettings.from_values(values)
@@ -60,10 +66,15 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         invite = Invite(read_invite(address, access).address, code)
         address = ServerAddressSettings(invite=invite.to_text())
         access = access.model_copy(update={"invite_file": None})
-    if arguments.health:
-        terminal.say(asyncio.run(fetch_health(address, access)))
-        return
-    snapshot = asyncio.run(fetch_snapshot(address, access, state_dir))
+    try:
+        if arguments.health:
+            terminal.say(asyncio.run(fetch_health(address, access)))
+            return
+        snapshot = asyncio.run(fetch_snapshot(address, access, state_dir))
+    except InviteNeededError as error:
+        raise InputError(
+            f"{error} On the server's own machine, add --own-server instead."
+        ) from error
     if arguments.json:
         print(json.dumps(dataclasses.asdict(snapshot), indent=2))
         return

@@ -42,6 +42,10 @@ class ServerUnavailable(FedloomError):
     """The server cannot be reached now, but a later attempt may succeed."""
 
 
+class InviteNeededError(InputError):
+    """The server accepts only those who have its invite, and only its address was given."""
+
+
 @dataclass(frozen=True)
 class ServerChannel:
     """An open gRPC channel to the server, with the metadata that each call must carry."""
@@ -135,8 +139,8 @@ async def _explain(error: grpc.aio.AioRpcError, invite: Invite) -> FedloomError:
     )
 
 
-def _needs_invite(address: Address) -> InputError:
-    return InputError(
+def _needs_invite(address: Address) -> InviteNeededError:
+    return InviteNeededError(
         f"{address} accepts only clients with an invite. Give the whole invite that the server "
         f"printed: {address}/CODE."
     )

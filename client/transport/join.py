@@ -84,6 +84,7 @@ class _ReconnectLoop:
             wants_model=runner.options.wants_model,
             untimed=runner.options.untimed,
         )
+        self._has_connected = False
         self._reset_retries()
 
     def _reset_retries(self) -> None:
@@ -108,6 +109,7 @@ class _ReconnectLoop:
                 return
             except ServerUnavailable as error:
                 if connection.has_heard_from_server:
+                    self._has_connected = True
                     self._reset_retries()
                 self._on_unavailable(error)
             else:
@@ -168,11 +170,14 @@ class _ReconnectLoop:
             return
         timeout = self._settings.reconnect_timeout
         limit = format_duration(timeout)
+        cause = str(error)
+        if self._has_connected and isinstance(error.__cause__, ConnectionRefusedError):
+            cause = "The server has stopped."  # The address has worked, so it needs no checking.
         if time.monotonic() - self._last_contact >= timeout:
-            raise FedloomError(f"Giving up after {limit} without the server. {error}") from error
-        if str(error) != self._last_logged_error:
-            self._last_logged_error = str(error)
-            self._runner.log(f"{error} Trying again for up to {limit}.")
+            raise FedloomError(f"Giving up after {limit} without the server. {cause}") from error
+        if cause != self._last_logged_error:
+            self._last_logged_error = cause
+            self._runner.log(f"{cause} Trying again for up to {limit}.")
 
     async def _on_finished(self, finished: Finished, connection: ServerConnection) -> None:
         """Log the end of a run and collect the client's results, once for each run."""

@@ -23,7 +23,7 @@ from ...server.monitoring.view import OUTLIER_DISTANCE, RunView
 from . import charts
 from .attack import ATTACKER_MARK, attackers, describe_distances, mark_attacker
 from .charts import LINE_HEIGHT, LINE_LENGTH, MAX_LABELS, MAX_NAME_LENGTH
-from .participants import attendance, format_ranges
+from .participants import attendance, format_ranges, vacant_rounds
 
 # The markers differ too, for a reader who cannot tell the colors apart.
 COMPARISON_STYLES: dict[str, dict[str, Any]] = {
@@ -38,11 +38,15 @@ DISTANCE_RANGE = 0.1, 1000  # A distance beyond these is drawn at the edge.
 
 
 def plot_partition(
-    counts: Mapping[str, Sequence[int]], site_names: Sequence[str] = (), hostile: range = range(0)
+    counts: Mapping[str, Sequence[int]],
+    site_names: Sequence[str] = (),
+    hostile: range = range(0),
+    client_names: Mapping[int, Sequence[str]] | None = None,
 ) -> Figure:
     """Plot each shard's samples as a bar, stacked by class.
 
-    `counts` is by class, then by shard. `hostile` has the shards of attackers.
+    `counts` is by class, then by shard. `hostile` has the shards of attackers. A shard that is
+    not a site is labeled with its `client_names`.
     """
     sizes = np.sum(list(counts.values()), axis=0)
     evenly_spaced = np.linspace(0, len(sizes) - 1, min(len(sizes), MAX_SHARDS_SHOWN))
@@ -57,7 +61,8 @@ def plot_partition(
 
     rows = np.arange(len(shown))
     left = np.zeros(len(shown))
-    colors = matplotlib.colormaps["tab10" if len(classes) <= 10 else "tab20"]
+    # Ten dark colors and then ten light ones, as on the dashboard.
+    colors = ListedColormap(matplotlib.colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)]))
     legend = []
     for index, (name, label) in enumerate(zip(classes, charts.class_labels(classes), strict=True)):
         widths = np.array(counts[name])[shown]
@@ -73,7 +78,10 @@ def plot_partition(
         axes.text(0, row, " withheld or not reported", va="center", color="#555", fontsize=11)
     axes.set_xlim(0, 1.05 * sizes.max())
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
-    names = [site_names[shard] if site_names else "" for shard in shown]
+    holders = client_names or {}
+    names = [
+        site_names[shard] if site_names else ", ".join(holders.get(shard, ())) for shard in shown
+    ]
     _label_clients(figure, axes, shown.tolist(), names, unit, hostile)
     if legend:
         columns = max(1, LINE_LENGTH // (max(len(str(each.get_label())) for each in legend) + 6))
@@ -104,7 +112,8 @@ def plot_participant_counts(run: RunView) -> Figure | None:
     edges = np.arange(len(rows) + 1) + 0.5
     counted = np.array([row["participants"] for row in rows])
     dropped = np.array([row["dropped"] for row in rows])
-    axes.stairs(counted + dropped, edges, fill=True, color="C1", label="dropped out")
+    if dropped.any():
+        axes.stairs(counted + dropped, edges, fill=True, color="C1", label="dropped out")
     axes.stairs(counted, edges, fill=True, color="C0", label="update used")
     axes.yaxis.set_major_locator(charts.integer_ticks())
     axes.set_ylim(0, 1.2 * max((counted + dropped).max(), 1))
@@ -128,22 +137,26 @@ def plot_counted_shards(run: RunView) -> Figure | None:
     figure, axes = charts.new_chart(title, "Round", "")
 
     # A cell of the grid is an index into this table.
-    colors = {"not used": "#e8ebef", "used": "C0", "not logged": "C1"}
-    not_logged = 2
+    colors = {"not used": "#e8ebef", "used": "C0", "not logged": "C1", "no client": "#555"}
+    not_logged, no_client = 2, 3
+    vacant = vacant_rounds(run)
     grid = np.full((len(entries), len(rounds)), not_logged)
     grid[:, [number - 1 for number in run.counted_by_round]] = 0
     for row, entry in zip(grid, entries, strict=True):
+        row[[number - 1 for number in vacant.get(entry.shard, ())]] = no_client
         row[[number - 1 for number in entry.rounds]] = 1
-    style: dict[str, Any] = {"cmap": ListedColormap([*colors.values()]), "vmin": 0, "vmax": 2}
+    style: dict[str, Any] = {"cmap": ListedColormap([*colors.values()]), "vmin": 0, "vmax": 3}
     if max(grid.shape) <= 60:
         style |= {"edgecolors": "white", "linewidth": 0.5}
     charts.add_heatmap(axes, rounds, grid.tolist(), **style)
 
     names = [entry.client or _site_name(run, entry.shard) for entry in entries]
     _label_clients(figure, axes, [e.shard for e in entries], names, _unit(run), attackers(run))
-    handles = [Patch(color=color, label=label) for label, color in colors.items()]
-    if not (grid == not_logged).any():
-        del handles[not_logged]
+    handles = [
+        Patch(color=color, label=label)
+        for index, (label, color) in enumerate(colors.items())
+        if index < not_logged or (grid == index).any()
+    ]
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
     figure.set_label(
         f"A grid of {pluralize(len(entries), 'client')} by {pluralize(len(rounds), 'round')}, "

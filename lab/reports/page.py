@@ -3,7 +3,7 @@
 import base64
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -133,10 +133,7 @@ def _run_context(run: RunView, summary: ResultsSummary) -> dict[str, Any]:
         | _source_definitions([run]),
         "statistics": [(table, _definitions(table)) for table in run.tables.values()],
         "comparison": run.site_comparison,
-        "departures": [
-            replace(each, client=attack.mark_attacker(run, each.client)).describe()
-            for each in list(run.events.departures.values())[:MAX_SHARDS_SHOWN]
-        ],
+        "departures": participants.describe_interruptions(run),
     }
     if run.update_distances:
         context["distances"] = {

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ...common.text import format_list
+from ...common.text import format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.monitoring.view import RunView
-from .attack import ATTACKER_MARK, attackers
+from .attack import ATTACKER_MARK, attackers, mark_attacker
+
+MAX_DEPARTURES = 100
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,61 @@ def participant_table(run: RunView) -> list[list[str]]:
                 "yes" if events.vouched.get((shard, name)) else "no"
             )
         row["rounds in which its update was used"] = format_ranges(entry.rounds) or "none"
+        row["number of rounds"] = f"{len(entry.rounds):,}"
+        # The counts of a shard that has changed hands may be those of another client's own data.
+        if run.counts and (not run.has_sites or name == events.client_name(shard)):
+            samples = sum(counts[shard] for counts in run.counts.values())
+        else:
+            samples = 0
+        if any(map(any, run.counts.values())):
+            row["training samples"] = f"{samples:,}" if samples else "-"
         rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def describe_interruptions(run: RunView) -> list[str]:
+    """Return a sentence for each of the last departures of clients, and one on any restarts."""
+    absences = [] if run.withheld else run.events.absences
+    # A client that has stayed away matters more than one that returned, so it is left out last.
+    by_importance = sorted(range(len(absences)), key=lambda i: absences[i].returned_after is None)
+    sentences = []
+    for index in sorted(by_importance[-MAX_DEPARTURES:]):
+        absence = absences[index]
+        name = mark_attacker(run, absence.departure.client)
+        sentence = replace(absence.departure, client=name).describe()
+        if absence.returned_after is not None:
+            when = f"after round {absence.returned_after:,}"
+            if absence.returned_after == absence.departure.round:
+                when = "before any further round was complete"
+            sentence += f" It joined again {when}."
+        sentences.append(sentence)
+    if (omitted := len(absences) - MAX_DEPARTURES) > 0:
+        sentences.append(f"events.jsonl has {pluralize(omitted, 'more departure')}.")
+    if restarts := sorted(set(run.events.restarts)):
+        what = "The run was resumed" if run.is_simulated else "The server was restarted"
+        rounds = "round" if len(restarts) == 1 else "rounds"
+        sentences.append(f"{what} after {rounds} {format_list(restarts)}.")
+    return sentences
+
+
+def vacant_rounds(run: RunView) -> dict[int, list[int]]:
+    """Map each shard that had no client during some of the complete rounds to those rounds."""
+    rounds: dict[int, list[int]] = {}
+    for number in () if run.is_simulated else run.counted_by_round:
+        for shard in run.events.vacant_by_round.get(number, ()):
+            rounds.setdefault(shard, []).append(number)
+    return dict(sorted(rounds.items()))
+
+
+def describe_vacancies(run: RunView) -> str:
+    """Return a phrase such as "shard 3 had no client in 9 of 50 rounds", or "" if all had one."""
+    sizes = [sum(by_class) for by_class in zip(*run.counts.values(), strict=True)]
+    phrases = []
+    for shard, rounds in vacant_rounds(run).items():
+        share = f" ({sizes[shard] / sum(sizes):.0%} of the data)" if sizes and all(sizes) else ""
+        total = pluralize(run.outcome.round, "round")
+        phrases.append(f"shard {shard}{share} had no client in {len(rounds):,} of {total}")
+    return format_list(phrases, 3)
 
 
 def unlogged_rounds(run: RunView) -> list[int]:

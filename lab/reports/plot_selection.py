@@ -70,7 +70,9 @@ def run_figures(run: RunView) -> Figures:
         "curves": run_plots.plot_learning_curves(run),
         "holdout": run_plots.plot_holdout_score(run),
         **_numbered(run_plots.plot_metric(run, metric) for metric in extra_metrics(run.metrics)),
-        "partition": client_plots.plot_partition(run.counts, run.site_names, attackers(run))
+        "partition": client_plots.plot_partition(
+            run.counts, run.site_names, attackers(run), run.events.client_names
+        )
         if has_partition
         else None,
         "class-accuracy": run_plots.plot_class_accuracy(run),

@@ -17,6 +17,7 @@ from ...server.evaluation.scores import (
 from ...server.monitoring.view import RunView
 from .attack import mark_attacker
 from .labels import run_labels
+from .participants import describe_vacancies
 from .runs import RunGroups, all_runs, completed, deciding_metrics
 
 MAX_WARNINGS = 20
@@ -139,6 +140,16 @@ def _describe_simulation(simulated: int, runs: Sequence[RunView]) -> str:
     )
 
 
+def _describe_missing_clients(runs: Sequence[RunView]) -> list[str]:
+    """Return a sentence for each run in which some shards had no client for a time."""
+    return [
+        f"In {f'the run [{label}]' if len(runs) > 1 else 'this run'}, {vacancies}. "
+        "A shard without a client is not trained on, which can change the result."
+        for label, run in zip(run_labels(runs, with_seed=True), runs, strict=True)
+        if (vacancies := describe_vacancies(run))
+    ][:MAX_WARNINGS]
+
+
 def notes(groups: RunGroups, extra_metrics: int) -> list[str]:
     """Return what a reader needs in order to interpret the results of these runs.
 
@@ -161,6 +172,7 @@ def notes(groups: RunGroups, extra_metrics: int) -> list[str]:
         notes.append(BEST_ROUND_NOTE)
     if len(runs) == 1 and (threshold := runs[0].describe_threshold()):
         notes.append(threshold)
+    notes += _describe_missing_clients(runs)
     last_rows = (last_scored_row(run.rows) for run in runs)
     partial = (
         column_title(c) + note for row in last_rows for c in row if (note := coverage_note(row, c))

@@ -25,9 +25,9 @@ from ...common.leave_reasons import LeaveReason
 from ...common.settings import ServerLimits
 from ...common.text import format_duration, format_list, pluralize, sanitize
 
-START_WITHOUT_THEM = (
-    "To start without the missing clients, press Enter in the server's terminal, or run the server "
-    "again with --no-wait-for-all."
+START_BY_ENTER = "To start without the missing clients, press Enter in the server's terminal."
+START_BY_RESTART = (
+    "To start without the missing clients, stop the server and run it again with --no-wait-for-all."
 )
 
 
@@ -95,6 +95,7 @@ class WaitReason(NamedTuple):
     fields: dict[str, object]
     text_without_names: str = ""  # It is set if `text` names a client.
     advice: str = ""  # Sentences for the server's user alone.
+    advice_without_names: str = ""
 
     @property
     def text_for_clients(self) -> str:
@@ -208,6 +209,7 @@ class Coordinator:
         self.exchanges: dict[str, Exchange] = {}  # The open ones, by id.
         self.actions: list[PendingMessage | Event] = []
         self.standby: list[ConnectedClient] = []
+        self.start_advice = START_BY_RESTART  # How the user can stop the wait for missing clients.
         self._queue: list[ConnectedClient] = []
         self._uploads: set[ConnectedClient] = set()  # Being received or checked.
         self._boot = boot
@@ -372,10 +374,12 @@ class Coordinator:
                     f"; stopping after {format_duration(self.limits.wait_timeout)} without progress"
                 )
         fields: dict[str, object] = {"connected": connected, "ready": ready, "needed": needed}
-        advice = ""
-        if self.min_clients <= ready < needed:
-            advice = f"{self._describe_missing()} {START_WITHOUT_THEM}"
-        return WaitReason("clients", text, fields, advice=advice)
+        if not self.min_clients <= ready < needed:
+            return WaitReason("clients", text, fields)
+        advice = f"{self._describe_missing()} {self.start_advice}"
+        return WaitReason(
+            "clients", text, fields, advice=advice, advice_without_names=self.start_advice
+        )
 
     @property
     def _needed(self) -> int:

@@ -5,6 +5,7 @@ lines of events.jsonl. It reads only events, so it knows nothing that the privac
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from ...common.events import Event
@@ -16,6 +17,14 @@ MAX_SHARDS_SHOWN = 100  # Pages list only this many shards, round by round.
 DUPLICATE_DATA = "twice"
 # By the kind of event, why the run stopped. Each phrase can follow "Finished 5 rounds, ".
 STOP_REASONS = {"budget": "at the privacy budget", "stop": "as on_round asked"}
+
+
+@dataclass
+class Absence:
+    """A client's departure, and the round after which it joined again, if it has."""
+
+    departure: Departure
+    returned_after: int | None = None
 
 
 class ParticipationRecord:
@@ -50,6 +59,13 @@ class ParticipationRecord:
         self.rejections: dict[tuple[int, str], str] = {}
         # By name, the clients that have left and have not joined again, the latest last.
         self.departures: dict[str, Departure] = {}
+        # Every departure, also of a client that returned, with the round after which it did.
+        self.absences: list[Absence] = []
+        self.restarts: list[int] = []  # The rounds after which the run was resumed.
+        # For each round, those of the first MAX_SHARDS_SHOWN shards that had no client.
+        self.vacant_by_round: dict[int, frozenset[int]] = {}
+        self._connected: set[int] = set()
+        self._open_absences: dict[str, Absence] = {}  # By name.
         self._last_round = 0
         self._counted_names: set[str] = set()
         self.has_real_clients = False  # Whether a client has joined from a process of its own.
@@ -99,6 +115,9 @@ class ParticipationRecord:
         elif event.kind in ("join", "leave", "refusal") and fields.get("shard") is not None:
             self._on_client_event(event.kind, fields)
         elif event.kind in ("start", "resume"):
+            self._connected.clear()
+            if event.kind == "resume" and not fields.get("finished"):
+                self.restarts.append(self._last_round)
             self.stop_reason = self.interrupted_by = ""
             self.error = None
         elif event.kind == "interrupt":
@@ -134,6 +153,11 @@ class ParticipationRecord:
             self._counted_names.update(self._current_names.get(s, "") for s in fields["shards"])
             shown = (shard for shard in fields["shards"] if shard < MAX_SHARDS_SHOWN)
             self.counted_by_round[number] = frozenset(shown)
+            if self.client_names:
+                listed = frozenset(range(min(self._shards, MAX_SHARDS_SHOWN)))
+                self.vacant_by_round[number] = listed.difference(
+                    listed & self._connected, fields["shards"]
+                )
             self._holders_by_round[number] = self._holders
             if earlier := fields.get("earlier_clients"):
                 self._holders_by_round[number] = {**self._holders, **dict(earlier)}
@@ -151,6 +175,13 @@ class ParticipationRecord:
         if kind == "leave":
             reason = fields.get("reason", "")
             self.departures[name] = Departure(name, shard, self._last_round, reason, cause)
+            self._connected.discard(shard)
+            self._open_absences[name] = Absence(self.departures[name])
+            self.absences.append(self._open_absences[name])
+        if kind == "join":
+            self._connected.add(shard)
+            if absence := self._open_absences.pop(name, None):
+                absence.returned_after = self._last_round
         if kind == "join" and name:
             previous = self._current_names.get(shard, name)
             if previous != name and (refusal := self.last_refusal(shard)):

@@ -53,6 +53,7 @@ def view_of(run: Run, *, with_clients: bool = True) -> RunView:
         introduction=" ".join(introduction(run)),
         is_trained=run.trained,
         lacks_clients=wait.on == "clients",
+        is_pausing=wait.on == "itself" and _is_pausing(run),
         run_key=hashlib.sha256(identity.encode()).hexdigest()[:16],
         shard_sizes=() if run.data.clients_report_counts else run.sample_counts.samples,
         result_files=run.folder.current_results() if has_ended else (),
@@ -159,14 +160,18 @@ def _planned_rounds(run: Run) -> int:
     return int(run.checkpoint.settings["rounds"])
 
 
-def _server_wait(run: Run) -> WaitReason:
-    """Return the "waiting for ..." status to show while the server is not waiting for any client.
+def _is_pausing(run: Run) -> bool:
+    """Return whether the run is in the pause that --round-pause puts between two rounds."""
+    elapsed = time.time() - run.participation_record.round_began
+    is_between_rounds = run.checkpoint.state.round > 0 and not run.trained
+    return is_between_rounds and elapsed < run.folder.output.round_pause
 
-    It names the server's own evaluation, and the pause between rounds if there is one.
-    """
+
+def _server_wait(run: Run) -> WaitReason:
+    """Return what the server is waiting for while it is not waiting for any client."""
     text = "the server's evaluation"
-    if run.folder.output.round_pause:
-        text += ", and the pause between rounds"
+    if _is_pausing(run):
+        text = "the next round, which starts shortly"
     return run.client_manager.redact_wait(WaitReason("itself", text, {}))
 
 

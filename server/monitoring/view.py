@@ -112,6 +112,7 @@ class LiveState:
     introduction: str  # What is trained, on which data, and with which privacy protections.
     is_trained: bool  # Whether the last round is done. The site comparison may still follow.
     lacks_clients: bool  # Whether the run is waiting for clients to connect.
+    is_pausing: bool  # Whether it is in the pause between two rounds (--round-pause).
     run_key: str  # It tells this run from others, and stays the same after a restart.
     shard_sizes: Sequence[int]  # Each shard's training samples, if the server has split the data.
     result_files: Sequence[str]  # Once the run has ended, its main files that are up to date.

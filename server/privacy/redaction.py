@@ -10,7 +10,7 @@ from dataclasses import replace
 from ...common.events import Event
 from ...common.job import Row
 from ...common.privacy.mechanisms import Privacy
-from ..coordination.coordinator import START_WITHOUT_THEM, WaitReason
+from ..coordination.coordinator import WaitReason
 from ..storage.checkpoint import Checkpoint
 
 
@@ -43,7 +43,7 @@ class Redactor:
         if self._privacy.may_show("clients", "status"):
             return wait
         text = "clients to connect" if wait.on == "clients" else "the round to end"
-        return WaitReason(wait.on, text, {}, advice=START_WITHOUT_THEM if wait.advice else "")
+        return WaitReason(wait.on, text, {}, advice=wait.advice_without_names)
 
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Return a checkpoint without the facts about clients that the privacy settings hide."""

@@ -28,7 +28,7 @@ def test_enter_starts_with_whoever_is_there_and_their_names_differ(fedloom, tmp_
     server.expect("Too few clients are ready: a round needs 2")
     for _ in range(2):
         fedloom.start(f"client 127.0.0.1:{port}")
-    server.expect("2 of 30 connected, 2 ready")
+    server.expect("2 of 30 connected, 2 ready.*press Enter in the server's terminal")
     os.write(keys, b"\n")
     lines = server.wait().splitlines()
     assert metrics(tmp_path / "run")[1]["participants"] == "2"

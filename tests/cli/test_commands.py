@@ -158,7 +158,8 @@ def test_status_a_second_server_and_ctrl_c_by_hand(fedloom, tmp_path):
     assert (entry["pid"], entry["shard"], entry["state"]) == (client.pid, 0, "idle")
     text = fedloom.start(f"status {invite}").wait()
     assert "[red]?[2Jé" in text and text.count("no client") == 3 and "Waiting for clients" in text
-    assert "only clients with an invite" in fedloom.start(f"status 127.0.0.1:{port}").wait(2)
+    refusal = fedloom.start(f"status 127.0.0.1:{port}").wait(2)
+    assert "only clients with an invite" in refusal and "add --own-server" in refusal
 
     assert "Another server is using run" in fedloom.start(f"server {ENDLESS} --port 0").wait(2)
     for process in client, server:

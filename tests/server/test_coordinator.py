@@ -131,7 +131,7 @@ def test_a_run_on_private_data_waits_for_every_site_and_says_how_to_start_withou
     assert not c.can_start(1e6) and not c.should_give_up(1e6)
     wait = c.waiting_for()
     assert "Ready: north, south. Missing: 1 client" in wait.advice
-    assert "Enter" in wait.advice and "--no-wait-for-all" in wait.advice
+    assert "Enter" not in wait.advice and "--no-wait-for-all" in wait.advice
     assert "north" not in wait.text_for_clients
     assert c.start_now() and c.can_start(1e6)
 

@@ -136,6 +136,22 @@ def test_the_page_says_what_to_do_without_its_server_and_shows_no_other_run(brow
         expect(page.locator("#advice")).to_be_hidden()
 
 
+def test_the_page_is_drawn_without_a_further_request_and_keeps_markup_as_text(browser, staged):
+    page = browser[0]
+    name = "</script><img src=x><!--"
+    server = DashboardServer.start("127.0.0.1", 0)
+    server.publish(json.dumps(staged | {"run": name, "is_pausing": True, "result": ""}))
+    page.route("**/next*", lambda route: None)  # These requests are never answered.
+    try:
+        page.goto(f"http://127.0.0.1:{server.server_port}")
+        assert page.text_content("#run") == name and not page.locator("img").count()
+        assert page.text_content("#status").endswith("is done. The next one starts shortly.")
+    finally:
+        page.unroute_all(behavior="ignoreErrors")
+        page.goto("about:blank")
+        server.close()
+
+
 def test_the_keyboard_reaches_every_value_of_a_chart(browser, page, staged):
     _, expect = browser
     slider = page.get_by_role("slider", name="Loss")

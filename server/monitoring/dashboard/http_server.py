@@ -1,8 +1,9 @@
 """The dashboard's HTTP server. It serves the page's files and the run's state.
 
-The page gets the state by long polling: `/next?seen=N` is answered when there is a state after
-number N, which is twice a second. A browser has only six connections to a host for all its tabs, so
-a page must not keep one. Scripts can read `/state`, a stream of server-sent events.
+The page contains its first state, and gets later ones by long polling: `/next?seen=N` is answered
+when there is a state after number N, which is twice a second. A browser has only six connections to
+a host for all its tabs, so a page must not keep one. Scripts can read `/state`, a stream of
+server-sent events.
 """
 
 import errno
@@ -21,7 +22,6 @@ from urllib.parse import urlsplit
 
 # By URL path, the name of the file in this package and its content type.
 FILES = {
-    "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
@@ -157,6 +157,8 @@ class DashboardRequestHandler(BaseHTTPRequestHandler):
         elif path == "/state":
             self._send_headers("text/event-stream")
             self._stream_states()
+        elif path == "/":
+            self._send_page()
         elif path in FILES:
             name, content_type = FILES[path]
             self._send_headers(content_type)
@@ -188,6 +190,15 @@ class DashboardRequestHandler(BaseHTTPRequestHandler):
         self.send_header("Cache-Control", "no-store")
         self.send_header("Content-Security-Policy", "default-src 'self'; img-src data:")
         self.end_headers()
+
+    def _send_page(self) -> None:
+        """Send index.html with the run's state in it, so that the page is drawn as it loads."""
+        state = self.server.next_state(0)
+        # Without "<", no text in the state can end the script element that holds it.
+        json = state.json.replace("<", "\\u003c") if state else "null"
+        page = resources.files(__package__).joinpath("index.html").read_text("utf-8")
+        self._send_headers("text/html")
+        self.wfile.write(page.replace("FIRST_STATE", json).encode())
 
     def _send_next_state(self, seen: int) -> None:
         """Answer with the first state after number `seen`, or with no content if it is the same."""

@@ -76,12 +76,17 @@ function describePhase() {
   return state.is_trained && state.comparison ? "Each site trains alone." : "Training.";
 }
 
+function describeWait() {
+  if (state.is_pausing) return `Round ${state.round} is done. The next one starts shortly.`;
+  return `Waiting for ${state.waiting_for}.`;
+}
+
 // Update the status line, and return whether the run is known to be going on.
 function updateStatus() {
   const failure = state?.failure && `The server has stopped. ${state.failure}`;
   const ending = failure || state?.result || (isDisconnected && DISCONNECTED);
   $("status").className = failure || (isDisconnected && !state?.result) ? "error" : "";
-  setText($("status"), ending || `Waiting for ${state.waiting_for}.`);
+  setText($("status"), ending || describeWait());
   let advice = ending === DISCONNECTED ? DISCONNECTED_ADVICE : "";
   if (otherRun !== null) {
     advice = `Another run, ${otherRun}, now has this address. This page still shows ${state.run}. `;
@@ -164,4 +169,6 @@ function onFailure() {
 }
 
 trackSelection(document.querySelector("main"), updateCharts);
+const firstState = JSON.parse($("first-state").textContent); // The server puts it into the page.
+if (firstState) onState(firstState);
 followServer(onState, onFailure);

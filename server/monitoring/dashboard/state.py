@@ -37,6 +37,7 @@ def page_state(view: RunView, timeline: Timeline) -> dict[str, Any]:
         "result": view.describe_result(with_planned_rounds=True) if live.snapshot.finished else "",
         "failure": view.events.error or "",
         "lacks_clients": live.lacks_clients,
+        "is_pausing": live.is_pausing,
         "is_regression": view.experiment.is_regression,
         "is_trained": live.is_trained,
         "folder": str(view.folder.resolve()),

@@ -4,7 +4,11 @@
 import { formatPercent, survivalChart } from "./charts.js";
 import { html } from "./dom.js";
 
-const PALETTE = "4e79a7 f28e2b e15759 76b7b2 59a14f edc948 b07aa1 ff9da7 9c755f bab0ac".split(" ");
+// The colors of the classes. The report has the same ones, in lab/reports/client_plots.py.
+const PALETTE = (
+  "1f77b4 ff7f0e 2ca02c d62728 9467bd 8c564b e377c2 7f7f7f bcbd22 17becf " +
+  "aec7e8 ffbb78 98df8a ff9896 c5b0d5 c49c94 f7b6d2 c7c7c7 dbdb8d 9edae5"
+).split(" ");
 const TIMELINE_MARKS = {
   connected: { symbol: "", words: "connected" },
   counted: { symbol: "", words: "update counted" },
@@ -25,7 +29,7 @@ export const paragraphs = (texts, className) =>
 // Return a small box in the color of the class with this index.
 function classSwatch(index, title) {
   const node = html("i", { title });
-  node.style.background = PALETTE[index] ? `#${PALETTE[index]}` : `hsl(${index * 137} 50% 55%)`;
+  node.style.background = `#${PALETTE[index % PALETTE.length]}`;
   return node;
 }
 
