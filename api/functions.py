@@ -1,5 +1,6 @@
 """`simulate`, `serve` and `join`: the commands as Python functions, for scripts and notebooks."""
 
+import asyncio
 import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -293,11 +294,17 @@ def serve(
         with (
             output_folder(values) as output,
             prepared.open(output, ServerLimits.from_values(values)) as run,
-            _write_report_at_end(run),
+            _report_early_end(run),
             _report_events(run, prepared.data.notes, verbose),
         ):
-            serving = listener.serve(run, listen, access, announce, listen.linger)
-            thread.run(with_dashboard(run, DashboardSettings.from_values(values), serving))
+
+            async def serve_and_report() -> None:
+                await listener.serve(run, listen, access, announce, listen.linger)
+                # The dashboard is still up, so that its last state names the report.
+                await asyncio.to_thread(_write_final_report, run)
+
+            dashboard = DashboardSettings.from_values(values)
+            thread.run(with_dashboard(run, dashboard, serve_and_report()))
         return _result(run)
 
 
@@ -465,6 +472,14 @@ def _report_events(run: Run, notes: Sequence[str], verbose: bool) -> Iterator[No
 @contextmanager
 def _write_report_at_end(run: Run) -> Iterator[None]:
     """Write the run's report however the block ends, if the settings ask for one."""
+    with _report_early_end(run):
+        yield
+    _write_final_report(run)
+
+
+@contextmanager
+def _report_early_end(run: Run) -> Iterator[None]:
+    """Write the run's report if the block fails or is interrupted."""
     try:
         yield
     except Exception as error:
@@ -476,6 +491,9 @@ def _write_report_at_end(run: Run) -> Iterator[None]:
     except SystemExit as error:
         report_interruption(run, "SIGTERM" if isinstance(error, Terminated) else "sys.exit", _log)
         raise
+
+
+def _write_final_report(run: Run) -> None:
     run.folder.stop_writing()
     write_run_report(run, _log)
 

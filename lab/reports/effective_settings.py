@@ -26,6 +26,8 @@ PROBLEM_SETTINGS = frozenset(
         *("attack", "attackers", "attack_scale", "client_dropout", "speed_spread"),
     ]
 )
+# Settings whose default changes nothing, although it is not False, zero or "none".
+NEUTRAL_BY_DEFAULT = frozenset(["noniid_ratio", "lr_decay", "defaults_version"])
 
 
 def effective_settings(experiment: Experiment) -> dict[str, Any]:
@@ -86,3 +88,10 @@ def comes_as_sites(experiment: Experiment) -> bool:
         path.is_file() if path.exists() else path.suffix.lower() in (*TABLE_SUFFIXES, ".jsonl")
     )
     return bool(experiment.table.site_column) or not is_file
+
+
+def is_switched_off(name: str, value: Any) -> bool:
+    """Return whether a setting has its default value, and that value leaves a feature unused."""
+    if name not in GROUP_OF_SETTING or value != GROUP_OF_SETTING[name].model_fields[name].default:
+        return False
+    return value in (False, "none") or name in NEUTRAL_BY_DEFAULT  # Zero equals False.

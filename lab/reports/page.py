@@ -20,7 +20,7 @@ from ...server.evaluation.scores import STANDARD_METRICS, extra_metrics, source_
 from ...server.monitoring.view import MAX_SCHEMA_WARNINGS, RunView, describe_schema
 from . import attack, charts, participants
 from .answer import describe_answer
-from .effective_settings import possibly_unused_settings, separate_options
+from .effective_settings import is_switched_off, possibly_unused_settings, separate_options
 from .labels import runs_ended_early
 from .paper_table import results_table
 from .runs import used_settings
@@ -233,6 +233,7 @@ def _shared_settings(runs: Sequence[RunView]) -> dict[str, list[tuple[str, Any]]
         ("rounds planned" if name == "rounds" else name, value)
         for name, value in all_values[0].items()
         if name in used and all(values.get(name) == value for values in all_values)
+        if not is_switched_off(name, value)
     ]
     return {
         "settings": [(name, value) for name, value in shared if name not in uncertain],

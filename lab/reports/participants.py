@@ -60,7 +60,7 @@ def participant_table(run: RunView) -> list[list[str]]:
         else:
             samples = 0
         if any(map(any, run.counts.values())):
-            row["training samples"] = f"{samples:,}" if samples else "-"
+            row["samples"] = f"{samples:,}" if samples else "-"
         rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 

@@ -157,8 +157,34 @@ def test_a_setting_is_listed_only_where_it_has_an_effect(name, unused, used):
     assert name not in effective_settings(Experiment.from_values(unused))
 
 
+def test_the_report_shows_a_return_a_restart_and_the_rounds_without_a_client(tmp_path):
+    def client(kind, name, shard):
+        return Event(kind, "", {"client": name, "shard": shard, "cause": "it was killed"})
+
+    def round_(number, *shards):
+        return Event("round", "", {"round": number, "shards": shards})
+
+    ann, bo = client("join", "ann", 0), client("join", "bo", 1)
+    log = [ann, bo, round_(1, 0, 1), client("leave", "bo", 1), round_(2, 0), round_(3, 0), bo]
+    log += [Event("resume", "", {"round": 3}), ann, bo, round_(4, 0)]
+    rows = run_of([0.1] * 5).rows
+    counts = {"cat": [50, 10], "dog": [10, 30]}
+    run = make_view({"rounds": 4, "clients": 2}, rows, log, counts=counts)
+    page = page_of([run], tmp_path)
+    assert "bo left after round 1: it was killed. It joined again after round 3." in page
+    assert "The server was restarted after round 3." in page
+    assert "shard 1 (40% of the data) had no client in 2 of 4 rounds" in page
+    assert re.findall(r'"number of rounds">(.*)', page) == ["4", "1"]
+    assert re.findall(r'"samples">(.*)', page) == ["60", "40"]
+    mesh = client_plots.plot_counted_shards(run).axes[0].collections[0]
+    assert mesh.get_array().tolist() == [[1, 1, 1, 1], [1, 3, 3, 0]]
+    assert "momentum" in page
+    assert not any(name in page for name in ("defaults_version", "noniid_ratio", "compare_alone"))
+
+
 def test_who_took_part_survives_a_crash_and_is_withheld_under_central_dp(tmp_path):
-    log = [{"event": "join", "client": "<b>ann", "shard": 0}] + [
+    log = [{"event": "join", "client": "<b>ann", "shard": 0}]
+    log += [{"event": "join", "shard": shard} for shard in (1, 2)] + [
         {"event": "round", "round": number, "shards": shards}
         for number, shards in [(1, [0]), (2, [1]), (2, [0]), (4, [0, 1]), (5, [2])]
     ]
