@@ -174,8 +174,8 @@ def test_the_report_shows_a_return_a_restart_and_the_rounds_without_a_client(tmp
     assert "bo left after round 1: it was killed. It joined again after round 3." in page
     assert "The server was restarted after round 3." in page
     assert "shard 1 (40% of the data) had no client in 2 of 4 rounds" in page
-    assert re.findall(r'"number of rounds">(.*)', page) == ["4", "1"]
-    assert re.findall(r'"samples">(.*)', page) == ["60", "40"]
+    assert re.findall(r'"number of rounds">([^<\n]*)', page) == ["4", "1"]
+    assert re.findall(r'"samples">([^<\n]*)', page) == ["60", "40"]
     mesh = client_plots.plot_counted_shards(run).axes[0].collections[0]
     assert mesh.get_array().tolist() == [[1, 1, 1, 1], [1, 3, 3, 0]]
     assert "momentum" in page
@@ -194,7 +194,7 @@ def test_who_took_part_survives_a_crash_and_is_withheld_under_central_dp(tmp_pat
     rows = run_of([0.1] * 5).rows
     run = make_view(settings, rows, read_events(tmp_path))
     page = page_of([run], tmp_path)
-    assert re.findall(r'update was used">(.*)', page) == ["1-2, 4", "4", "none"]
+    assert re.findall(r'update was used">([^<\n]*)', page) == ["1-2, 4", "4", "none"]
     assert "in these rounds: 3." in page and 'client">&lt;b&gt;ann' in page
     mesh = client_plots.plot_counted_shards(run).axes[0].collections[0]
     assert mesh.get_array().tolist() == [[1, 1, 2, 1], [0, 0, 2, 1], [0, 0, 2, 0]]
