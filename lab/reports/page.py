@@ -17,7 +17,8 @@ from ...common.text import format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.evaluation.result_tables import RATIO_NAMES, ResultTable
 from ...server.evaluation.scores import STANDARD_METRICS, extra_metrics, source_of
-from ...server.monitoring.view import MAX_SCHEMA_WARNINGS, RunView, describe_schema
+from ...server.monitoring.schema_summary import MAX_SCHEMA_WARNINGS, describe_schema
+from ...server.monitoring.view import RunView
 from . import attack, charts, participants
 from .answer import describe_answer
 from .effective_settings import is_switched_off, possibly_unused_settings, separate_options

@@ -16,7 +16,8 @@ from ...common.settings import Experiment
 from ...common.settings.data import IMAGE_SETTINGS, PARTITION_SETTINGS
 from ...common.updates.weights import Weights
 from ...server.coordination.participation_record import ParticipationRecord
-from ...server.monitoring.view import RunOutcome, RunView
+from ...server.monitoring.outcome import RunOutcome
+from ...server.monitoring.view import RunView
 from ...server.storage.checkpoint import has_run
 from ...server.storage.event_log import read_events
 from ...server.storage.run_folder import FIRST_SETTINGS

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from ...common.deciding_metric import DecidingMetric, deciding_metric
 from ...common.job import Row
@@ -18,10 +18,10 @@ from ...common.messages import Snapshot
 from ...common.privacy.mechanisms import privacy_of
 from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.settings import DATASET_NAMES, Experiment
-from ...common.tables.schema import Schema, columns_by_reason
-from ...common.text import format_list, pluralize, quote_argument
+from ...common.tables.schema import Schema
+from ...common.text import pluralize, quote_argument
 from ...common.threshold import describe_threshold, latest_threshold
-from ..coordination.participation_record import STOP_REASONS, ParticipationRecord
+from ..coordination.participation_record import ParticipationRecord
 from ..coordination.sample_counts import may_show_counts
 from ..evaluation.result_tables import ResultTable, result_tables
 from ..evaluation.score_text import describe_scores
@@ -44,64 +44,14 @@ from ..evaluation.scores import (
 )
 from ..storage.checkpoint import STAGES_LEFT_NOTE, Checkpoint
 from ..storage.engine_note import stored_engine
+from .outcome import RunOutcome
 from .site_comparison import SiteComparison, compare_sites
 
 # An update that is this many times as far from the others as is typical is marked as an outlier.
 OUTLIER_DISTANCE = 3
-MAX_SCHEMA_NAMES = 50
-MAX_SCHEMA_REASONS = 20
-MAX_SCHEMA_WARNINGS = 20
 UNSCORED_WARNING = "Nobody has scored the model for the server."
 SEEDED_NOISE_NOTE = "The noise is seeded, so it guarantees nothing."
 SIMULATED_NOTE = "simulated"  # The checkpoint's note that virtual clients have trained the model.
-
-
-@dataclass(frozen=True)
-class RunOutcome:
-    """How a run ended, and after which round. A run that is still going counts as interrupted."""
-
-    kind: Literal["finished", "stopped early", "interrupted", "failed"]
-    round: int  # The last complete round.
-    # Why it stopped early, as in "at the target accuracy", its error, or what interrupted it.
-    cause: str = ""
-    is_running: bool = False
-
-    @classmethod
-    def of(
-        cls,
-        experiment: Experiment,
-        rows: Sequence[Row],
-        events: ParticipationRecord,
-        schema: Schema | None = None,
-        *,
-        has_stages_left: bool = False,
-    ) -> Self:
-        """Determine whether a run finished, stopped early, failed or was interrupted.
-
-        The metrics take precedence over the event log, which may be missing or lag behind. A run
-        `has_stages_left` until those after its last round, such as --compare-alone, are done.
-        """
-        # A run on a table is first stored when its sites agree on the schema, before round 0.
-        done = rows[-1]["round"] if rows else 0
-        if not has_stages_left:
-            is_last = done >= experiment.schedule.rounds and not experiment.is_regression
-            if is_last or (rows and rows[-1].get("fit_done")):
-                return cls("finished", done)
-            metric = deciding_metric(experiment, schema)
-            if reason := early_stop_reason(experiment.schedule, rows, metric):
-                return cls("stopped early", done, reason)
-            if events.budget_spent:
-                return cls("stopped early", done, STOP_REASONS["budget"])
-            if events.stop_reason and events.error is None:
-                return cls("stopped early", done, events.stop_reason)
-        if events.error is not None:
-            return cls("failed", done, events.error)
-        return cls("interrupted", done, events.interrupted_by)
-
-    @property
-    def is_complete(self) -> bool:
-        """Return whether the run ended as planned, so that its final scores are a result."""
-        return self.kind in ("finished", "stopped early")
 
 
 @dataclass(frozen=True)
@@ -591,30 +541,3 @@ def _was_simulated(
         return True
     has_only_virtual_clients = bool(events.counted_by_round) and not events.has_real_clients
     return experiment.data.defaults_version == 1 and has_only_virtual_clients
-
-
-def describe_schema(schema: Schema) -> list[tuple[str, str]]:
-    """Summarize a table's columns as pairs of a heading and a text. Long lists are shortened."""
-    if schema.time:
-        target = f"the event. A row's {schema.time.name} ends in one if {schema.event}."
-    elif schema.classes:
-        target = f"one of {len(schema.classes)} classes: {format_list(schema.classes)}"
-    else:
-        target = "a number. MAE and RMSE are in its units, and the loss is in standardised ones."
-    entries = [("Target", f"{schema.target.name}, {target}")]
-
-    numbers = [column.name for column in schema.columns if column.kind == "number"]
-    categories = [
-        f"{column.name} ({format_list(column.categories, 4)})"
-        for column in schema.columns
-        if column.kind == "category"
-    ]
-    for kind, names in ("Numbers", numbers), ("Categories", categories):
-        if names:
-            entries.append((f"{kind} ({len(names):,})", format_list(names, MAX_SCHEMA_NAMES)))
-
-    for heading, reasons in ("Left out", schema.left_out), ("Pooled", schema.pooled):
-        for reason, names in list(columns_by_reason(reasons).items())[:MAX_SCHEMA_REASONS]:
-            text = f"{format_list(names, MAX_SCHEMA_NAMES)}: {reason}"
-            entries.append((f"{heading} ({len(names):,})", text))
-    return entries

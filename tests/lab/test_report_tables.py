@@ -18,8 +18,8 @@ from fedloom.lab.reports.labels import experiment_labels, group_by_label
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.runs import read_run, used_settings
 from fedloom.lab.reports.summary import summarize
+from fedloom.server.monitoring.schema_summary import describe_schema
 from fedloom.server.monitoring.site_comparison import compare_sites
-from fedloom.server.monitoring.view import describe_schema
 from fedloom.server.storage.event_log import read_events
 from support import metrics
 from support.browser import open_page

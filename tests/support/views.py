@@ -8,7 +8,8 @@ from fedloom.lab.reports.runs import read_run
 from fedloom.lab.reports.summary import summarize
 from fedloom.lab.reports.summary_table import format_summary
 from fedloom.server.coordination.participation_record import ParticipationRecord
-from fedloom.server.monitoring.view import RunOutcome, RunView
+from fedloom.server.monitoring.outcome import RunOutcome
+from fedloom.server.monitoring.view import RunView
 
 
 def make_view(settings, rows, log=(), **fields):

@@ -10,7 +10,8 @@ from ....common.privacy.mechanisms import privacy_of
 from ....common.privacy.small_counts import WITHHELD_CLASS
 from ....common.text import sanitize
 from ...coordination.participation_record import MAX_SHARDS_SHOWN
-from ..view import MAX_SCHEMA_WARNINGS, RunView, describe_schema
+from ..schema_summary import MAX_SCHEMA_WARNINGS, describe_schema
+from ..view import RunView
 from .curves import curves
 from .timeline import Timeline
 
