@@ -138,7 +138,7 @@ def test_each_client_of_a_shard_is_credited_with_its_own_rounds(tmp_path):
     log = [join("ann"), round_event(1, {0: 1}), join("bob"), round_event(2, {0: 1})]
     run = scored(log=log, settings={"clients": 1})
     top, rest = text_of([run], tmp_path)
-    assert "2 clients (ann, bob)" in top and "0 ann 1 0 bob 2" in rest
+    assert "2 clients (ann, bob)" in top and "0 ann 1 1 0 bob 2 1" in rest
     figure = client_plots.plot_counted_shards(run)
     assert row_labels(figure) == ["0: ann", "0: bob"]
     assert figure.axes[0].collections[0].get_array().tolist() == [[1, 0], [0, 1]]
