@@ -15,7 +15,10 @@ RUNS = Path(sys.argv[1] if sys.argv[1:] else "runs")
 
 def results(pattern):
     """Each run's folder name, settings, accuracy in percent, and epsilon in words."""
-    for folder in sorted(path.parent for path in RUNS.glob(f"{pattern}/metrics.csv")):
+    folders = sorted(path.parent for path in RUNS.glob(f"{pattern}/metrics.csv"))
+    if not folders:
+        sys.exit(f"There is no run in {RUNS / pattern}. Run that experiment in examples/ first.")
+    for folder in folders:
         settings = tomllib.loads((folder / "config.toml").read_text("utf-8"))
         *_, last = csv.DictReader((folder / "metrics.csv").read_text("utf-8").splitlines())
         epsilon = float(last.get("epsilon", 0))
