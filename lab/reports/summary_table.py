@@ -35,7 +35,7 @@ def format_summary(table: ScoreTable) -> list[list[str]]:
     """Return a table of results as rows of text, header first."""
     rows = table.rows
     best = table.best_means()
-    mark = " (highest mean)" if table.ranking.higher_is_better else " (lowest mean)"
+    mark = " (highest final mean)" if table.ranking.higher_is_better else " (lowest final mean)"
     columns = {
         "settings": [r["settings"] + (mark if r["settings"] in best else "") for r in rows],
         "runs": [_format_runs(row) for row in rows],

@@ -35,7 +35,7 @@ from ..simulation.virtual_clients import simulation_limits
 from ..simulation.work_items import SpeedProbe, WorkerSetup
 from .baseline import run_simulation
 from .sweep_file import Cell, SweepFile
-from .tuning import best_trial, describe_choice
+from .tuning import best_trial, describe_choice, describe_trial
 
 
 @dataclass
@@ -268,6 +268,8 @@ class Sweep:
 
             run.events.listeners.append(on_event)
             await run_simulation(run, pool, setup, WorkerSettings.from_values(self.values).engine)
+            if sweep_run.is_trial:
+                return describe_trial(status.view_of(run, with_clients=False))
             return status.result(run)
 
 

@@ -154,7 +154,7 @@ def test_a_sweep_of_tables_is_won_by_auc(tmp_path):
     assert [row[:1] + row[3:6] for row in table_of(summary)] == [
         ["settings", "test AUC", "test accuracy (%)", "test loss"],
         ["lr 1", "0.600", "98.0", "0.100"],
-        ["lr 2 (highest mean)", "0.800", "90.0", "0.100"],
+        ["lr 2 (highest final mean)", "0.800", "90.0", "0.100"],
     ]
     assert '"lr 2" has the highest final AUC, 0.800.' in summary.conclusion[0]
     page = write_page(runs, summary, tmp_path).read_text(encoding="utf-8")

@@ -63,7 +63,12 @@ def runs():
 
 def test_only_a_significant_lead_is_bold_and_each_condition_has_a_highest_mean(runs, tmp_path):
     summary = summarize(runs)
-    assert ["highest mean" in row[0] for row in table_of(summary)[1:]] == [True, False, False, True]
+    assert ["highest final mean" in row[0] for row in table_of(summary)[1:]] == [
+        True,
+        False,
+        False,
+        True,
+    ]
     _, peaceful, attacked = summary.conclusion
     assert "with no attack" in peaceful and "may be chance" in peaceful
     assert "sign-flip attack (2 attackers, scale 4)" in attacked and "is significant" in attacked

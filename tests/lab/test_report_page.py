@@ -124,7 +124,7 @@ def test_the_winner_is_the_best_federation_that_finished():
     assert winners(slow, quick, *others) == ["lr 2"]
     assert winners(slow, *others) == []
     assert winners(slow, run_of([0.1, 0.2, 0.6], dataset="mnist")) == []
-    assert table_of(summarize([slow, quick]))[2][0] == "lr 2 (highest mean)"
+    assert table_of(summarize([slow, quick]))[2][0] == "lr 2 (highest final mean)"
 
 
 @pytest.mark.parametrize("seeded", [True, False])
@@ -260,7 +260,7 @@ def test_a_sweeps_failures_outlast_a_second_report_which_reads_on_a_phone(fedloo
     with open_page() as (page, expect):
         page.set_viewport_size({"width": 360, "height": 800})
         page.goto((out / "report.html").as_uri())
-        expect(page.get_by_text("lr 0.1 (highest mean)")).to_be_visible()
+        expect(page.get_by_text("lr 0.1 (highest final mean)")).to_be_visible()
         expect(page.get_by_text("Failed after 0 of 3 rounds")).to_have_count(2)
         edges = "nodes => nodes.map(node => node.getBoundingClientRect().right)"
         assert max(page.locator("td, img").evaluate_all(edges)) <= 360

@@ -188,7 +188,7 @@ def test_a_sweep_over_a_regression_is_won_by_mae_and_counts_the_sites():
     ]
     header, first, second = table_of(summary := summarize(runs))
     assert dict(zip(header, first, strict=True)) == {
-        "settings": "lr 1 (lowest mean)",
+        "settings": "lr 1 (lowest final mean)",
         "runs": "2",
         "rounds": "1",
         "holdout loss": "0.900 ± 0.000",

@@ -9,8 +9,10 @@ import pytest
 
 from fedloom.common.errors import InputError
 from fedloom.lab.reports.runs import completed, read_runs
+from fedloom.lab.reports.tuning_table import tuning_table
 from fedloom.lab.studies.sweep_file import SweepFile
 from fedloom.lab.studies.tuning import best_trial
+from fedloom.server.monitoring.view import TunedSetting
 from support import EXAMPLES, ROOT, events
 from support.views import make_view
 
@@ -152,7 +154,7 @@ def test_shuffled_test_labels_change_no_chosen_setting_or_round(fedloom, tmp_pat
     killed.send(signal.SIGKILL)
     killed.wait(-signal.SIGKILL)
     assert "0.05 (highest)" in fedloom.start(command("true")).wait()
-    fedloom.start(command("shuffled")).wait()
+    output = fedloom.start(command("shuffled")).wait()
 
     def choices(name):
         runs = read_runs([tmp_path / name])
@@ -172,7 +174,19 @@ def test_shuffled_test_labels_change_no_chosen_setting_or_round(fedloom, tmp_pat
     assert [len(events(out / entry["folder"], "start")) for entry in entries] == [1] * 4
     table = (out / "summary.md").read_text()
     assert "| Prox | 0.05 (highest) | 0.01 (lowest) |" in table
+    best = next(run for run in read_runs([out]) if "_s1_" in run.folder.name).best_round
+    score = f"{best['validation_balanced_accuracy']:.1%}, in round {best['round']}."
+    assert f"Best validation balanced accuracy {score}" in output
     (out / "summary.md").unlink()
     fedloom.start("report true").wait()
     assert (out / "summary.md").read_text() == table
     assert "0.05 (highest)" in (out / "report.html").read_text()
+
+
+def test_the_table_of_tuned_values_has_the_fixed_ones_of_the_strategy():
+    tuned = (TunedSetting("lr", 0.1, (0.01, 0.1, 1)),)
+    run = make_view({"strategy": "fedprox", "mu": 0.3}, [], tuned=tuned)
+    assert tuning_table({"Prox": [run]}) == [
+        ["settings", "lr", "mu"],
+        ["Prox", "0.1", "0.3 (fixed)"],
+    ]
