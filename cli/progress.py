@@ -216,7 +216,7 @@ def has_keyboard() -> bool:
 
 
 async def start_on_enter(run: "Run", work: Coroutine[Any, Any, None]) -> None:
-    """Await `work`, and meanwhile let Enter start training with the clients that are ready."""
+    """Await `work`, and meanwhile let Enter start training with the clients that have joined."""
     from ..server.coordination.coordinator import START_BY_ENTER
 
     loop = asyncio.get_running_loop()
@@ -225,11 +225,14 @@ async def start_on_enter(run: "Run", work: Coroutine[Any, Any, None]) -> None:
         wait = run.client_manager.coordinator.waiting_for()
         if not wait or wait.on != "clients":
             return
-        if run.client_manager.start_now():
-            terminal.say("Starting with the clients that are ready. Others may join later.")
-        else:
-            needed = run.experiment.min_clients
-            terminal.say(f"Too few clients are ready: a round needs {needed} (--min-clients).")
+        replies = {
+            "now": "Starting with the clients that are ready. Others may join later.",
+            "after loading": "Training starts when the clients that have joined have loaded their "
+            "data. To start with only those that are ready, press Enter again.",
+            "too few": f"Too few clients have joined: a round needs {run.experiment.min_clients} "
+            "(--min-clients). Press Enter again when more have joined.",
+        }
+        terminal.say(replies[run.client_manager.coordinator.request_start()])
 
     def read_input() -> None:
         while True:

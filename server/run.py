@@ -198,11 +198,11 @@ class Run:
         schedule = self.experiment.schedule
         rounds = schedule.rounds
         if not self.checkpoint.metrics:
-            text = f"Starting a run of {pluralize(rounds, 'round')}."
+            text = f"This run will train for {pluralize(rounds, 'round')}."
             if self.experiment.is_regression:
-                text = "Starting the fit, which takes as many iterations as it needs."
+                text = "The fit will take as many iterations as it needs."
             elif self.experiment.fit.is_exact:
-                text = f"Starting up to {pluralize(rounds, 'round')} of boosting."
+                text = f"This run will have up to {pluralize(rounds, 'round')} of boosting."
             self.events.emit("start", text, rounds=rounds)
             if self.folder_note:
                 self.events.emit("warning", self.folder_note, about="folder")

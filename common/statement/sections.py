@@ -71,7 +71,10 @@ def build_statement(
 
     protected = []
     if not privacy.mechanisms:
-        protected.append("Raw records stay at the site. There is no formal privacy guarantee.")
+        records = "Raw records stay at the site."
+        if experiment.data.dataset != PRIVATE:
+            records = "Nothing is hidden from the server, which already has every record."
+        protected.append(f"{records} There is no formal privacy guarantee.")
     if masks_fit(experiment) and not privacy.masks_uploads:
         protected.append(describe_fit_masks(experiment))
     if is_seeded:

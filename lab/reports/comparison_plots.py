@@ -352,6 +352,8 @@ def plot_layer_statistics(groups: RunGroups) -> Figure | None:
                 axes.yaxis.set_major_locator(steps)
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
+    figure.align_ylabels()
+    figure.set_layout_engine("constrained", w_pad=0.12)  # Keeps those labels clear of the edge.
     _add_legend(figure, _line_styles(groups), drawn=list(groups))
     figure.set_label(
         f"The mean and variance of the final weights in the layers {format_list(layers)}."

@@ -66,11 +66,11 @@ def participant_table(run: RunView) -> list[list[str]]:
 
 
 def describe_interruptions(run: RunView) -> list[str]:
-    """Return a sentence for each of the last departures of clients, and one on any restarts."""
+    """Return sentences on the clients that joined late, those that left, and any restarts."""
     absences = [] if run.withheld else run.events.absences
     # A client that has stayed away matters more than one that returned, so it is left out last.
     by_importance = sorted(range(len(absences)), key=lambda i: absences[i].returned_after is None)
-    sentences = []
+    sentences = _describe_late_joins(run)
     for index in sorted(by_importance[-MAX_DEPARTURES:]):
         absence = absences[index]
         name = mark_attacker(run, absence.departure.client)
@@ -90,8 +90,19 @@ def describe_interruptions(run: RunView) -> list[str]:
     return sentences
 
 
+def _describe_late_joins(run: RunView) -> list[str]:
+    """Return sentences such as "dee joined after round 4.", one for each such round."""
+    names: dict[int, list[str]] = {}
+    for name, number in () if run.withheld or run.is_simulated else run.events.first_joins.items():
+        if number:
+            names.setdefault(number, []).append(mark_attacker(run, name))
+    return [
+        f"{format_list(joined)} joined after round {number:,}." for number, joined in names.items()
+    ][:MAX_DEPARTURES]
+
+
 def vacant_rounds(run: RunView) -> dict[int, list[int]]:
-    """Map each shard that had no client during some of the complete rounds to those rounds."""
+    """Map each shard that had no ready client in some complete rounds to those rounds."""
     rounds: dict[int, list[int]] = {}
     for number in () if run.is_simulated else run.counted_by_round:
         for shard in run.events.vacant_by_round.get(number, ()):
@@ -100,13 +111,16 @@ def vacant_rounds(run: RunView) -> dict[int, list[int]]:
 
 
 def describe_vacancies(run: RunView) -> str:
-    """Return a phrase such as "shard 3 had no client in 9 of 50 rounds", or "" if all had one."""
+    """Return a phrase such as "shard 3 (dee) had no ready client in 9 of 50 rounds", or ""."""
     sizes = [sum(by_class) for by_class in zip(*run.counts.values(), strict=True)]
     phrases = []
     for shard, rounds in vacant_rounds(run).items():
-        share = f" ({sizes[shard] / sum(sizes):.0%} of the data)" if sizes and all(sizes) else ""
+        details = [mark_attacker(run, name) for name in run.events.client_names.get(shard, [])[-3:]]
+        if sizes and all(sizes):
+            details.append(f"{sizes[shard] / sum(sizes):.0%} of the data")
+        label = f"shard {shard} ({', '.join(details)})" if details else f"shard {shard}"
         total = pluralize(run.outcome.round, "round")
-        phrases.append(f"shard {shard}{share} had no client in {len(rounds):,} of {total}")
+        phrases.append(f"{label} had no ready client in {len(rounds):,} of {total}")
     return format_list(phrases, 3)
 
 

@@ -47,6 +47,8 @@ CAPTIONS = {
     "is larger when their data differs.",
     "distances": "Each mark is one update. Its median distance from the other updates of its "
     "round is divided by that of a typical update.",
+    "layers": "Each point is the mean or the variance of one layer's weights in the trained model. "
+    "A variance far above that of the other runs can be a sign of unstable training.",
     "rules": "Each cell is the mean over the seeds. A brighter cell is better.",
     "personal": SEED_BARS,
     "rounds-to-target": SEED_BARS,

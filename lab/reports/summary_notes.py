@@ -35,6 +35,10 @@ BEST_ROUND_NOTE = (
     "The best round is the one that scored best on the validation sets. In a run without "
     "validation sets, it is the last round."
 )
+ALPHA_NOTE = (
+    "Alpha sets how evenly the classes are spread over the clients: the smaller it is, the more "
+    "each client's data consists of only a few classes."
+)
 SITE_COUNTS_NOTE = (
     "A site counts as better together or alone even if the difference may be chance. Each run's "
     "sites.csv has the confidence intervals."
@@ -85,12 +89,22 @@ def describe_rankings(
             _describe_ranking(rows, key, metric, scored_on, is_significant(rows))
             for rows in rankings.values()
         ]
-    conditions = "; ".join(name or "the defaults" for name in list(rankings)[:MAX_CONDITIONS])
-    sentences = [
-        f"The runs faced {len(rankings):,} different conditions "
-        f"({conditions}{'; ...' if len(rankings) > MAX_CONDITIONS else ''}). They are ranked "
-        "only within each, because one condition may be easier than another."
-    ]
+    if len(rankings) <= MAX_CONDITIONS and all(len(rows) == 1 for rows in rankings.values()):
+        opening = (
+            f"{_describe_results([row for [row] in rankings.values()], key, metric)} These scores "
+            f"on {scored_on} are not ranked, because the runs faced {len(rankings)} different "
+            "conditions, and one may be easier than another."
+        )
+    else:
+        conditions = "; ".join(name or "the defaults" for name in list(rankings)[:MAX_CONDITIONS])
+        opening = (
+            f"The runs faced {len(rankings):,} different conditions "
+            f"({conditions}{'; ...' if len(rankings) > MAX_CONDITIONS else ''}). They are ranked "
+            "only within each, because one condition may be easier than another."
+        )
+    if any("alpha" in condition.split() for condition in rankings):
+        opening += f" {ALPHA_NOTE}"
+    sentences = [opening]
     sentences += [
         _describe_ranking(
             rows, key, metric, f"{scored_on} with {name or 'the defaults'}", is_significant(rows)
@@ -99,6 +113,15 @@ def describe_rankings(
         if len(rows) > 1
     ][:MAX_CONDITIONS]
     return sentences
+
+
+def _describe_results(rows: Sequence[Row], key: str, metric: DecidingMetric) -> str:
+    """Return a sentence with the final score of each of two or more rows, without ranking them."""
+    info = metric_info(metric.name)
+    first, *others = [(row["settings"], info.format(row[f"{key}_mean"])) for row in rows]
+    phrases = [f"With {first[0]} the final {info.label} is {first[1]}"]
+    phrases += [f"with {settings} it is {score}" for settings, score in others]
+    return f"{', '.join(phrases[:-1])}, and {phrases[-1]}."
 
 
 def _describe_ranking(
@@ -144,7 +167,7 @@ def _describe_missing_clients(runs: Sequence[RunView]) -> list[str]:
     """Return a sentence for each run in which some shards had no client for a time."""
     return [
         f"In {f'the run [{label}]' if len(runs) > 1 else 'this run'}, {vacancies}. "
-        "A shard without a client is not trained on, which can change the result."
+        "Such a shard is not trained on, which can change the result."
         for label, run in zip(run_labels(runs, with_seed=True), runs, strict=True)
         if (vacancies := describe_vacancies(run))
     ][:MAX_WARNINGS]

@@ -216,6 +216,8 @@ class Coordinator:
         self._exchange_count = 0
         self._has_begun = begun
         self._awaiting_clients = True
+        # Once the user has asked to start, the clients that were still loading at that moment.
+        self._start_after: list[ConnectedClient] | None = None
         self._required = 0  # How many clients must be ready for this server's first round.
         if limits.wait_for_all:
             self._required = shards
@@ -324,6 +326,8 @@ class Coordinator:
         `join_timeout`. With `wait_for_all`, or by default if clients bring their own data, the
         first round waits for them without that timeout.
         """
+        if self._start_after is not None and not any(map(self._is_loading, self._start_after)):
+            self.start_now()
         if len(self.ready) < self.min_clients:
             self._awaiting_clients = True
         elif len(self.ready) == self.shards:
@@ -333,6 +337,8 @@ class Coordinator:
             quiet = now - self._last_arrival >= self.limits.join_timeout
             if quiet or (all_back and len(self.leases.held) == len(self.ready)):
                 self._awaiting_clients = False
+        if not self._awaiting_clients:
+            self._start_after = None
         return not self._awaiting_clients
 
     def start_now(self) -> bool:
@@ -341,6 +347,23 @@ class Coordinator:
             self._awaiting_clients = False
             self._required = 0
         return enough
+
+    def request_start(self) -> Literal["now", "after loading", "too few"]:
+        """Start with the clients that have joined, as soon as they have loaded their data.
+
+        A second request does not wait for those that are still loading, if enough others are ready.
+        A request is refused if too few clients have joined for a round.
+        """
+        if len(self.leases.held) < self.min_clients and self._start_after is None:
+            return "too few"
+        loading = list(filter(self._is_loading, self.clients.values()))
+        if (not loading or self._start_after is not None) and self.start_now():
+            return "now"
+        self._start_after = loading
+        return "after loading"
+
+    def _is_loading(self, client: ConnectedClient) -> bool:
+        return self.is_present(client) and client.state is ClientPhase.LOADING
 
     def should_give_up(self, now: float) -> bool:
         """Return whether a run that has begun has waited too long for its clients to return."""
@@ -354,18 +377,26 @@ class Coordinator:
     def waiting_for(self) -> WaitReason | None:
         """Return the replies or the clients that the server is waiting for, if any."""
         if oldest := next(iter(self.exchanges.values()), None):
-            shards = sorted(s for each in self.exchanges.values() for s in each.pending.values())
+            pending = (each.pending.items() for each in self.exchanges.values())
+            names = {shard: client.name for pairs in pending for client, shard in pairs}
+            shards = sorted(names)
             since = "in" if len(self.exchanges) == 1 else "since"
             text = f"{pluralize(len(shards), oldest.noun)} {since} round {oldest.round}"
+            senders = format_list((f"{names[shard]} (shard {shard})" for shard in shards), 3)
             return WaitReason(
-                "replies", f"{text} (shard {format_list(shards)})", {"shards": shards}
+                "replies",
+                f"{text} from {senders}",
+                {"shards": shards},
+                text_without_names=f"{text} (shard {format_list(shards)})",
             )
         if not self._awaiting_clients or len(self.ready) == self.shards:
             return None
         connected, ready = len(self.leases.held), len(self.ready)
         text = f"clients: {connected} of {self.shards} connected, {ready} ready"
         needed = self._needed
-        if ready >= needed:
+        if self._start_after is not None and connected >= needed:
+            text += "; starting when those that have joined are ready"
+        elif ready >= needed:
             text += f"; starting when none has come for {format_duration(self.limits.join_timeout)}"
         else:
             text += f", {needed} needed"
@@ -384,6 +415,8 @@ class Coordinator:
     @property
     def _needed(self) -> int:
         """The number of ready clients without which the next round does not start."""
+        if self._start_after is not None:
+            return self.min_clients
         return max(self.min_clients, self._required)
 
     def _describe_missing(self) -> str:

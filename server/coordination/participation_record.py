@@ -61,8 +61,9 @@ class ParticipationRecord:
         self.departures: dict[str, Departure] = {}
         # Every departure, also of a client that returned, with the round after which it did.
         self.absences: list[Absence] = []
+        self.first_joins: dict[str, int] = {}  # By name, the round after which it first joined.
         self.restarts: list[int] = []  # The rounds after which the run was resumed.
-        # For each round, those of the first MAX_SHARDS_SHOWN shards that had no client.
+        # For each round, those of the first MAX_SHARDS_SHOWN shards that had no ready client.
         self.vacant_by_round: dict[int, frozenset[int]] = {}
         self._connected: set[int] = set()
         self._open_absences: dict[str, Absence] = {}  # By name.
@@ -155,9 +156,8 @@ class ParticipationRecord:
             self.counted_by_round[number] = frozenset(shown)
             if self.client_names:
                 listed = frozenset(range(min(self._shards, MAX_SHARDS_SHOWN)))
-                self.vacant_by_round[number] = listed.difference(
-                    listed & self._connected, fields["shards"]
-                )
+                ready = (listed & self._connected).difference(fields.get("unready_shards", ()))
+                self.vacant_by_round[number] = listed.difference(ready, fields["shards"])
             self._holders_by_round[number] = self._holders
             if earlier := fields.get("earlier_clients"):
                 self._holders_by_round[number] = {**self._holders, **dict(earlier)}
@@ -183,6 +183,7 @@ class ParticipationRecord:
             if absence := self._open_absences.pop(name, None):
                 absence.returned_after = self._last_round
         if kind == "join" and name:
+            self.first_joins.setdefault(name, self._last_round)
             previous = self._current_names.get(shard, name)
             if previous != name and (refusal := self.last_refusal(shard)):
                 self._rejected_clients[previous] = refusal  # It is not the new client's.

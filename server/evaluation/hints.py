@@ -335,15 +335,15 @@ class TrainingHints:
             self._hint("stall", f"accuracy has stalled near chance. {advice}")
         elif not is_improving and all(row.get("test_classes_never_predicted") for row in recent):
             names = ", ".join(
-                column.removeprefix(CLASS_ACCURACY_PREFIX)
+                f"class {column.removeprefix(CLASS_ACCURACY_PREFIX)}"
                 for column, accuracy in recent[-1].items()
                 if CLASS_ACCURACY_PREFIX in column and not accuracy
             )
             advice = advise(self._experiment, *self._against_skew(), *self._more_steps())
             self._hint(
                 "classes",
-                f"some classes are never predicted (never right: {names}). Too few sampled clients "
-                f"may hold them. {advice}",
+                f"some classes are never predicted (the accuracy is 0% on {names}). Too few "
+                f"sampled clients may hold them. {advice}",
             )
 
     def _may_be_starting(self, rows: Rows) -> bool:

@@ -20,6 +20,7 @@ from ...common.threshold import THRESHOLD, latest_threshold
 from ...common.updates.checks import VECTOR, newly_not_finite
 from ...common.updates.weights import Weights
 from ..coordination.client_manager import ClientManager
+from ..coordination.participation_record import MAX_SHARDS_SHOWN
 from ..coordination.sample_counts import SampleCounts
 from ..coordination.sampling import choose_scorers_for_sum, participation
 from ..evaluation.evaluator import Evaluator
@@ -87,6 +88,7 @@ class TrainingJob(Job):
         self.stopped: StopTraining | None = None  # Why training has ended early, if it has.
         self._stop_requested = False
         self._event_fields: Row = {}  # Details of the last round that are not columns.
+        self._unready_shards: list[int] = []  # Those without a ready client when that round began.
 
     def is_done(self, state: RunState) -> bool:
         """Return whether the last round has been run, or training has stopped early."""
@@ -126,6 +128,8 @@ class TrainingJob(Job):
         coordinator = context.client_manager.coordinator
         if earlier := coordinator.replaced_contributors(fields.get("shards", ())):
             fields["earlier_clients"] = earlier
+        if self._unready_shards:
+            fields["unready_shards"] = self._unready_shards
         events.emit("round", text, **fields)
         context.hints.check_rounds(state.metrics)
         if on_round := context.task.code.on_round:
@@ -176,7 +180,10 @@ class TrainingJob(Job):
         before = state.model
         await context.budget.check_round(before.round + 1)
         ready = await context.components.schedule.wait(before)
-        connected = len(client_manager.coordinator.leases.held)
+        coordinator = client_manager.coordinator
+        shown = range(min(coordinator.shards, MAX_SHARDS_SHOWN))
+        self._unready_shards = [shard for shard in shown if shard not in coordinator.ready]
+        connected = len(coordinator.leases.held)
         context.sample_counts.report_coverage(
             ready, connected, before.round + 1, client_manager.events
         )

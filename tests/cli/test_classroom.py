@@ -25,7 +25,7 @@ def test_enter_starts_with_whoever_is_there_and_their_names_differ(fedloom, tmp_
     server = fedloom.start(command, prepare=partial(read_from, os.ttyname(terminal)))
     server.expect("Press Enter")
     os.write(keys, b"\n")
-    server.expect("Too few clients are ready: a round needs 2")
+    server.expect("Too few clients have joined: a round needs 2")
     for _ in range(2):
         fedloom.start(f"client 127.0.0.1:{port}")
     server.expect("2 of 30 connected, 2 ready.*press Enter in the server's terminal")
@@ -101,6 +101,7 @@ async def test_after_a_kill_no_hint_leads_to_another_run(tmp_path):
         await until(lambda: federation.texts("covered"))
     [text] = federation.texts("coverage")
     assert "2 of 3 shards" in text and "FEDLOOM_CLIENTS" not in text
+    assert any(len(event.get("unready_shards", ())) == 1 for event in events(tmp_path, "round"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it freezes a process")

@@ -50,6 +50,7 @@ def test_every_statement_opens_with_a_summary_of_its_own_run(settings, protectio
     heading, lines = statement(settings)[0]
     assert heading == "Summary" and len(lines) == 5
     assert ("server has all the data" in lines[0]) == (settings["dataset"] != PRIVATE)
+    assert settings["dataset"] == PRIVATE or "stay at the site" not in str(statement(settings))
     assert protection in lines[3]
     assert ("no formal privacy guarantee" in lines[4]) == ("dp" not in settings)
 

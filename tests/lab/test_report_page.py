@@ -173,13 +173,32 @@ def test_the_report_shows_a_return_a_restart_and_the_rounds_without_a_client(tmp
     page = page_of([run], tmp_path)
     assert "bo left after round 1: it was killed. It joined again after round 3." in page
     assert "The server was restarted after round 3." in page
-    assert "shard 1 (40% of the data) had no client in 2 of 4 rounds" in page
+    assert "shard 1 (bo, 40% of the data) had no ready client in 2 of 4 rounds" in page
     assert re.findall(r'"number of rounds">([^<\n]*)', page) == ["4", "1"]
     assert re.findall(r'"samples">([^<\n]*)', page) == ["60", "40"]
     mesh = client_plots.plot_counted_shards(run).axes[0].collections[0]
     assert mesh.get_array().tolist() == [[1, 1, 1, 1], [1, 3, 3, 0]]
     assert "momentum" in page
     assert not any(name in page for name in ("defaults_version", "noniid_ratio", "compare_alone"))
+
+
+def test_a_late_client_is_named_and_counts_as_missing_until_it_is_ready(tmp_path):
+    def round_(number, **fields):
+        return Event("round", "", {"round": number, "shards": [0], **fields})
+
+    log = [Event("join", "", {"client": "ann", "shard": 0}), round_(1, unready_shards=[1])]
+    log += [Event("join", "", {"client": "dee", "shard": 1}), round_(2, unready_shards=[1])]
+    log += [round_(3, unready_shards=[1]), round_(4)]
+    page = page_of([make_view({"rounds": 4, "clients": 2}, run_of([0.1] * 5).rows, log)], tmp_path)
+    assert re.findall(r"\w+ joined after round \d", page) == ["dee joined after round 1"]
+    assert "shard 1 (dee) had no ready client in 3 of 4 rounds" in page
+
+
+def test_runs_that_differ_only_in_alpha_open_with_their_scores(tmp_path):
+    rows = {0.5: run_of([0.1, 0.9]).rows, 0.1: run_of([0.1, 0.8]).rows}
+    page = page_of([make_view({"rounds": 1, "alpha": a}, rows[a]) for a in rows], tmp_path)
+    assert "With alpha 0.5 the final accuracy is 90.0%, and with alpha 0.1 it is 80.0%." in page
+    assert "Alpha sets how evenly" in page
 
 
 def test_who_took_part_survives_a_crash_and_is_withheld_under_central_dp(tmp_path):

@@ -136,6 +136,29 @@ def test_a_run_on_private_data_waits_for_every_site_and_says_how_to_start_withou
     assert c.start_now() and c.can_start(1e6)
 
 
+def test_a_request_to_start_waits_only_for_the_clients_that_had_joined():
+    c = coordinator(6, wait_for_all=True)
+    first = join(c, "ann", ready=False)
+    assert c.request_start() == "too few"
+    second, third, lost = (join(c, name, ready=False) for name in ("bo", "cy", "dee"))
+    assert c.request_start() == "after loading"
+    c.loaded(first, 1), c.loaded(second, 1), c.leave(lost, "killed", 1)
+    assert not c.can_start(1) and not c.waiting_for().advice
+    join(c, "eve", 2, ready=False), c.loaded(third, 2)
+    assert c.can_start(2)
+
+    c.open(1, [2], 2)
+    assert c.waiting_for().text == "1 update in round 1 from cy (shard 2)"
+    assert c.waiting_for().text_for_clients == "1 update in round 1 (shard 2)"
+
+
+def test_a_second_request_to_start_does_not_wait_for_a_slow_client():
+    c = coordinator(4, wait_for_all=True)
+    join(c, "ann"), join(c, "bo"), join(c, "cy", ready=False)
+    assert c.request_start() == "after loading" and not c.can_start(1)
+    assert c.request_start() == "now" and c.can_start(1)
+
+
 def test_a_site_that_leaves_after_the_schema_is_awaited_by_name():
     c = coordinator(private=True)
     clients = [join(c, lease) for lease in ("north", "south", "west")]
