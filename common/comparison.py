@@ -152,7 +152,7 @@ def verdict(row: SiteRow) -> str:
         return "no difference" if row.get("better") else "no verdict"
     if row["beyond_chance"] == "yes":
         return f"clearly better {row['better']}"
-    return f"maybe better {row['better']}"
+    return "no clear difference"
 
 
 def no_verdict_cause(row: SiteRow) -> str:

@@ -44,14 +44,17 @@ def metric_interval(
         return ScoreInterval(values[0], math.exp(loss.low), math.exp(min(loss.high, 700)))
     jackknife = jackknife_interval(values)
     value = jackknife.value
+    # Related rows count as one sample, and the number of such samples in one class is not known.
+    is_ungrouped = sum(rows_by_class) == num_samples
+    is_share = metric == "accuracy" or (metric in ("sensitivity", "specificity") and is_ungrouped)
     if rows_by_class and metric in CLASS_OF_METRIC:
         num_samples = min(num_samples, max(int(rows_by_class[CLASS_OF_METRIC[metric]]), 1))
     low, high = jackknife.low, jackknife.high
     if metric_info(metric).is_between_0_and_1 and 0 <= value <= 1:
-        # Wilson's interval is the right one for accuracy. For the other metrics it is the smallest
+        # Wilson's interval is the right one for a share. For the other metrics it is the smallest
         # allowed, since the jackknife finds no uncertainty in a perfect score on ten rows.
         wilson_low, wilson_high = wilson_interval(value, num_samples)
-        if metric == "accuracy":
+        if is_share:
             low = high = value
         elif math.isnan(low):
             low, high = 0, 1

@@ -178,6 +178,8 @@ class Regression(Method):
             messages.append(
                 f"Some terms have no interval, because of {_separating_terms(problem, minimum)}. "
                 "This happens when all rows of a group, often a small one, have the same outcome. "
+                "The group may be a combination of terms, such as the few rows in which one column "
+                "is missing and another is not. "
                 f"Do not interpret these terms, which a ridge penalty of {DEFAULT_RIDGE} keeps "
                 "finite. The other terms are valid, so you need not change anything."
             )

@@ -22,19 +22,21 @@ from ..settings import Experiment
 from ..settings.group import split_names
 from ..tables.cell_syntax import normalize_key
 from ..tables.feature_encoding import (
+    MAX_WARNINGS,
     UNKNOWN_CATEGORY,
     UNKNOWN_CATEGORY_EFFECT,
     EncodedValues,
     distribution_warnings,
     encode_columns,
     expand_features,
+    outlier_warning,
     read_column,
     read_target,
     read_times,
 )
 from ..tables.reading import read_table
 from ..tables.record_keys import groups_for_scoring
-from ..tables.schema import Schema
+from ..tables.schema import ColumnSchema, Schema
 from ..tables.source import FEATURES_PER_BLOCK, LabeledTable
 from ..tables.table import ColumnNamesError, Table, as_categories, is_present, require_column
 from ..text import format_list, pluralize, sanitize
@@ -44,6 +46,9 @@ MAX_CATEGORY_WARNINGS = 10
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic")
 EMPTY_COLUMN_ADVICE = "If there are no values, add the name over empty cells."
 
+# By column name: a linear model's weights, with one row for each of the column's categories.
+CategoryWeights = dict[str, torch.Tensor]
+
 
 def predict_table(
     model: nn.Module, schema: Schema, experiment: Experiment, request: InferenceRequest
@@ -52,9 +57,9 @@ def predict_table(
     table, notes = read_input_table(schema, experiment, request)
     values = encode_columns(table, schema)
     outputs = _predict_rows(model, values, schema)
-    notes += _value_warnings(table, values, schema)
-    if experiment.model.model == "linear":
-        notes += _levels_without_estimates(model, values, schema)[:MAX_CATEGORY_WARNINGS]
+    weights = _category_weights(model, schema) if experiment.model.model == "linear" else {}
+    notes += _value_warnings(table, values, schema, weights)
+    notes += _levels_without_estimates(weights, values, schema)[:MAX_CATEGORY_WARNINGS]
     return Predictions.for_rows(table, schema.classes, outputs, notes=notes)
 
 
@@ -95,7 +100,7 @@ def read_test_table(
     if find_warnings:
         notes += find_warnings(table, schema)
     else:
-        notes += _value_warnings(table, encode_columns(table, schema), schema)
+        notes += _value_warnings(table, encode_columns(table, schema), schema, {})
     return TestSet(source, "row", notes, group)
 
 
@@ -200,20 +205,31 @@ def _read_with_run_columns(
     )
 
 
-def _levels_without_estimates(model: nn.Module, values: EncodedValues, schema: Schema) -> list[str]:
+def _category_weights(model: nn.Module, schema: Schema) -> CategoryWeights:
+    """Return a linear model's weights for the categories of each categorical column."""
+    if (weight := model.state_dict().get("output.weight")) is None:
+        return {}
+    blocks = weight.T.split([field.num_features for field in schema.columns])
+    return {
+        field.name: block[:-1]  # The last input marks a missing value.
+        for field, block in zip(schema.columns, blocks, strict=True)
+        if field.kind == "category"
+    }
+
+
+def _levels_without_estimates(
+    weights: CategoryWeights, values: EncodedValues, schema: Schema
+) -> list[str]:
     """Return warnings about rows whose category has no coefficient of its own in a regression.
 
     A category has none if it had no training rows, or was dropped from the fit. The model treats it
     like the column's baseline category, which is called the reference level.
     """
-    if (weight := model.state_dict().get("output.weight")) is None:
-        return []
     lines = []
-    blocks = weight.T.split([field.num_features for field in schema.columns])
-    for field, column, block in zip(schema.columns, values.T, blocks, strict=True):
-        if field.kind != "category":
+    for field, column in zip(schema.columns, values.T, strict=True):
+        if (block := weights.get(field.name)) is None:
             continue
-        levels = np.flatnonzero((block[:-1, None] == block[:-1]).all(2).sum(1).numpy() > 1)
+        levels = np.flatnonzero((block[:, None] == block).all(2).sum(1).numpy() > 1)
         if rows := int(np.isin(column, levels).sum()):
             names = sanitize(format_list([field.categories[level] for level in levels], 12))
             lines.append(
@@ -224,7 +240,20 @@ def _levels_without_estimates(model: nn.Module, values: EncodedValues, schema: S
     return lines
 
 
-def _value_warnings(table: Table, values: EncodedValues, schema: Schema) -> list[str]:
+def _describe_unknown_category(field: ColumnSchema, weights: CategoryWeights) -> str:
+    """Say how the model treats a category that the schema lacks, and list the known ones."""
+    known = sanitize(format_list(field.categories, 12))
+    if field.name not in weights:
+        return f"{UNKNOWN_CATEGORY_EFFECT} The known values are {known}."
+    # An unknown category sets no input, so it predicts like a category whose weights are all zero.
+    alike = np.flatnonzero(~weights[field.name].numpy().any(1))
+    name = sanitize(field.categories[alike[0]]) if len(alike) else "(other), like a rare category"
+    return f"It is treated as {name}; the known values are {known}."
+
+
+def _value_warnings(
+    table: Table, values: EncodedValues, schema: Schema, weights: CategoryWeights
+) -> list[str]:
     """Describe missing values, unknown categories, and columns that seem to be in other units."""
     lines = []
     is_missing = np.isnan(values)
@@ -244,11 +273,17 @@ def _value_warnings(table: Table, values: EncodedValues, schema: Schema) -> list
         examples = (sanitize(categories[code], 40) for code in np.unique(codes[rows])[:6])
         lines.append(
             f"Warning: {field.name} has an unknown category in {pluralize(len(rows), 'row')} "
-            f"({format_list(examples, 5)}). {UNKNOWN_CATEGORY_EFFECT}"
+            f"({format_list(examples, 5)}). {_describe_unknown_category(field, weights)}"
         )
     if unlisted := unknown[MAX_CATEGORY_WARNINGS:]:
         more_columns = pluralize(len(unlisted), "more column")
         lines.append(f"Warning: there are unknown categories in {more_columns}.")
 
-    all_rows = np.arange(len(values))
-    return lines + [f"Warning: {line}" for line in distribution_warnings(values, schema, all_rows)]
+    warnings = distribution_warnings(values, schema, np.arange(len(values)))
+    for field, column in zip(schema.columns, values.T, strict=True):
+        is_named = any(line.startswith(f"{field.name} ") for line in warnings)
+        if field.kind != "number" or field.date or is_named or len(warnings) >= MAX_WARNINGS:
+            continue
+        if warning := outlier_warning(field, column):
+            warnings.append(warning)
+    return lines + [f"Warning: {line}" for line in warnings]

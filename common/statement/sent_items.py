@@ -126,7 +126,13 @@ def _exact_fit(experiment: Experiment) -> list[SentItem]:
         )
     protection = _masked_suffix(experiment) or ", without noise or masks"
     fields = "chunk reply.exchange reply.size reply.vector"
-    items = [SentItem(f"For the fit{protection}, sums over the site's rows: {sums}.", fields)]
+    text = f"For the fit{protection}, sums over the site's rows: {sums}."
+    if experiment.fit.site_effect and _masked_suffix(experiment):
+        text = (
+            f"For the fit, masked only in part, sums over the site's rows: {sums}. Because of "
+            "--site-effect, the server can work out this site's own column sums and counts."
+        )
+    items = [SentItem(text, fields)]
     if experiment.fit.leave_site_out:
         text = (
             "The scores on all the site's rows of a model that never saw them, with the counts, "

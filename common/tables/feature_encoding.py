@@ -199,6 +199,20 @@ def distribution_warnings(
     return warnings
 
 
+def outlier_warning(spec: ColumnSchema, standardized: EncodedValues) -> str | None:
+    """Return a warning if single values of a numeric column are far from the training values."""
+    # Many measurements have a long upper tail, so a high value must be further out than a low one.
+    far = standardized[(standardized < -4) | (standardized > 10)].astype(np.float64)
+    original = _original_numbers(spec, far)
+    if not len(far) or (0 <= spec.mean <= 1 and np.isin(original, (0, 1)).all()):
+        return None  # The rare value of a yes-or-no column is far from its mean too.
+    examples = format_list([f"{number:g}" for number in np.unique(original)[:6]], 5)
+    return (
+        f"{spec.name} is far outside its usual range in {pluralize(len(far), 'row')} ({examples}). "
+        f"In training it was {describe_moments(spec.mean, spec.scale)}. Check for other units."
+    )
+
+
 def describe_negative_times(name: str, rows: int | None = None) -> str:
     """Return the warning about negative values in the column of times, in so many rows if known."""
     return (
@@ -224,10 +238,15 @@ def _category_warning(spec: ColumnSchema, indices: NDArray[np.float64]) -> str |
     )
 
 
+def _original_numbers(spec: ColumnSchema, standardized: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Convert a column's standardized numbers back to its own units."""
+    decimals = 3 - math.floor(math.log10(spec.scale))  # float32 has not kept many more digits.
+    return (standardized * spec.scale + spec.mean).round(decimals) + 0.0
+
+
 def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> str | None:
     """Return a warning if a numeric column seems to have other units or a missing-value code."""
-    decimals = 3 - math.floor(math.log10(spec.scale))  # float32 has not kept many more digits.
-    original = (standardized * spec.scale + spec.mean).round(decimals) + 0.0
+    original = _original_numbers(spec, standardized)
     if (code := _find_missing_value_code(original, spec.scale)) is not None:
         return (
             f"{spec.name} has {code}, far outside its other values. If that stands for a missing "
@@ -252,8 +271,8 @@ def _number_warning(spec: ColumnSchema, standardized: NDArray[np.float64]) -> st
 def _find_missing_value_code(numbers: NDArray[np.float64], scale: float) -> int | None:
     """Return a column's minimum or maximum if it seems to be a code for a missing value.
 
-    A distant outlier made of nines, such as -999, is one even in a single row. A nearer one, or a 0
-    or -1, must be in several rows, with a gap between it and a measurement's other values.
+    A distant outlier made of nines, such as -999, is always one. A nearer one in several rows, or a
+    0 or -1 even in one row, needs a gap between it and a measurement's other values.
     """
     for extreme in numbers.min(), numbers.max():
         code = round(float(extreme))
@@ -265,10 +284,16 @@ def _find_missing_value_code(numbers: NDArray[np.float64], scale: float) -> int 
         distance, spread = abs(extreme - others.mean()), others.std()
         if is_nines and distance > 6 * spread:
             return nines
-        is_code = is_nines or (code in (0, -1) and abs(code - extreme) <= 1e-3 * scale)
+        rows = len(numbers) - len(others)
+        is_common = rows >= MIN_ROWS_TO_SHARE
+        # A few rows with a nearer 99, such as hours of work in a week, are taken to be real.
+        is_code = (is_nines and is_common) or (
+            code in (0, -1) and abs(code - extreme) <= 1e-3 * scale
+        )
         # An amount that is 0 in most rows, such as a capital loss, is taken to be really 0.
-        is_cluster = MIN_ROWS_TO_SHARE <= len(numbers) - len(others) < len(others)
-        is_apart = distance > 3 * spread and abs(others - extreme).min() > spread
-        if is_code and is_cluster and is_apart and len(np.unique(others)) >= MIN_MEASURED_VALUES:
+        is_minority = rows < len(others)
+        min_distance = (3 if is_common else 4) * spread
+        is_apart = distance > min_distance and abs(others - extreme).min() > spread
+        if is_code and is_minority and is_apart and len(np.unique(others)) >= MIN_MEASURED_VALUES:
             return nines if is_nines else code
     return None

@@ -24,15 +24,17 @@ EFFECTS = {
 }
 MAX_EFFECTS = 4  # How many effects are given with their sizes.
 
+Paragraph = str | list[str]  # A list is shown with bullets.
 
-def describe_answer(run: RunView) -> list[str]:
+
+def describe_answer(run: RunView) -> list[Paragraph]:
     """Return the paragraphs that give a run's result in plain words, as far as it has one."""
-    paragraphs = [_describe_cohort(run)]
+    paragraphs: list[Paragraph] = [_describe_cohort(run)]
     if run.outcome.round:
         paragraphs = [
             f"{_describe_training(run)} {_describe_score(run)}",
             run.describe_positive(),
-            _describe_coefficients(run),
+            *_describe_coefficients(run),
             _describe_survival(run),
             _describe_privacy(run),
         ]
@@ -111,7 +113,7 @@ def _describe_score(run: RunView) -> str:
     )
 
 
-def _describe_coefficients(run: RunView) -> str:
+def _describe_coefficients(run: RunView) -> list[Paragraph]:
     """Give the clearest of a regression's effects whose 95% intervals exclude no effect."""
     fit = run.results.get("fit", {})
     rows = [
@@ -120,32 +122,34 @@ def _describe_coefficients(run: RunView) -> str:
         if row["low"] is not None and row["term"].rpartition(": ")[2] != "intercept"
     ]
     if not rows:
-        return ""
+        return []
     adjusted = "the other columns"
     if run.experiment.fit.site_effect:
         adjusted = f"the site and {adjusted}"
     clear = sorted((row for row in rows if row["low"] > 0 or row["high"] < 0), key=_priority)
     if not clear:
-        return (
+        return [
             f"Adjusted for {adjusted}, no column has a clear effect: every 95% interval includes "
             "no effect."
-        )
+        ]
     outcome = fit.get("outcome") or "the outcome"
     if fit["family"] == "binomial":
         outcome = outcome.rpartition(" against ")[0] or outcome
     elif fit["family"] == "cox":
         outcome = "the event"
     name = RATIO_NAMES.get(fit["family"], "coefficient")
-    sentences = [
+    introduction = (
         f"These are the clearest effects on the {EFFECTS[fit['family']]} of {outcome}, adjusted "
-        f"for {adjusted}. Each is given as the {name}, with its 95% interval.",
-        *(_describe_effect(row, fit) for row in clear[:MAX_EFFECTS]),
-    ]
+        f"for {adjusted}. Each is given as the {name}, with its 95% interval:"
+    )
+    effects = [_describe_effect(row, fit) for row in clear[:MAX_EFFECTS]]
+    sentences = []
     if more := len(clear[MAX_EFFECTS:]):
         sentences.append(f"The effect is also clear for {pluralize(more, 'more term')}.")
     if unclear := len(rows) - len(clear):
         sentences.append(f"For {pluralize(unclear, 'other term')}, the effect may be chance.")
-    return " ".join([*sentences, "These are associations, and do not prove a cause."])
+    sentences.append("These are associations, and do not prove a cause.")
+    return [introduction, effects, " ".join(sentences)]
 
 
 def _priority(row: Row) -> tuple[bool, float]:
@@ -156,7 +160,7 @@ def _priority(row: Row) -> tuple[bool, float]:
 
 
 def _describe_effect(row: Row, fit: Mapping[str, Any]) -> str:
-    """Return a sentence such as "For pain=sharp compared with none, it is 3.21 (1.55 to 6.64)"."""
+    """Return a list item such as "pain=sharp compared with none: 3.21 (1.55 to 6.64)"."""
     [shown] = in_readable_units([row], fit)
     term = shown["term"]
     if reference := fit.get("references", {}).get(term):
@@ -164,7 +168,7 @@ def _describe_effect(row: Row, fit: Mapping[str, Any]) -> str:
     elif term == row["term"] and not term.endswith(" missing"):
         term += ", per unit"
     effect = format_effect(shown, fit["family"]).replace(" ", "\N{NO-BREAK SPACE}")
-    return f"For {term}, it is {effect}."
+    return f"{term}: {effect}"
 
 
 def _describe_survival(run: RunView) -> str:

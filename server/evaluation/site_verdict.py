@@ -44,13 +44,9 @@ def describe_verdict(sites: Sequence[Row]) -> str:
         elif worse:
             finding = f"clearly worse than training alone at {worse}"
         sentences.append(f"By {metrics}, the federated model is {finding}.")
-    unclear = [
-        f"{word} at {at[mode, 'unclear']}"
-        for mode, word in zip(TRAINING_MODES, ("better", "worse"), strict=True)
-        if (mode, "unclear") in at
-    ]
+    unclear = [r["site"] for r in sites if r["better"] in TRAINING_MODES and not clear_winner(r)]
     if unclear:
-        sentences.append(f"It scores {', and '.join(unclear)}, but that could be chance.")
+        sentences.append(f"The difference at {name_sites(unclear)} could be chance.")
     if tied := at.get(("neither", "unclear")):
         sentences.append(f"Both models score the same at {tied}.")
     for (kind, cause), names in at.items():

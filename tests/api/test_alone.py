@@ -12,7 +12,7 @@ import fedloom
 from fedloom.client.train_alone import compare_scores
 from fedloom.common import comparison
 from fedloom.common.data.shard import Shard
-from fedloom.common.intervals import jackknife_scores
+from fedloom.common.intervals import jackknife_scores, metric_interval
 from support import events, own
 from support.tables import clinics, patients, rows_of, save, simulate
 
@@ -96,6 +96,18 @@ def test_the_jackknife_leaves_out_a_groups_rows_together():
     holdout.groups = np.array([0, 1, 1, 2, 0, 1])
     scores = jackknife_scores(lambda part: {"sum": part.rows.sum()}, holdout)
     assert scores == {"sum": [15, 15 - (0 + 4), 15 - (1 + 2 + 5), 15 - 3]}
+
+
+@pytest.mark.parametrize(
+    ("metric", "right", "rows"), [("specificity", 1, 7), ("sensitivity", 19, 21)]
+)
+def test_a_share_of_one_class_has_wilsons_interval_unless_rows_are_grouped(metric, right, rows):
+    values = [right / rows, *np.linspace(0, 1, 10)]
+    found = metric_interval(metric, values, 28, [7, 21])
+    expected = stats.binomtest(right, rows).proportion_ci(0.95, "wilson")
+    assert (found.low, found.high) == pytest.approx(expected)
+    grouped = metric_interval(metric, values, 14, [7, 21])
+    assert grouped.low < found.low and grouped.high > found.high
 
 
 def test_the_intervals_are_wilsons_and_students():

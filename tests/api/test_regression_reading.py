@@ -81,8 +81,24 @@ def test_a_model_with_site_effects_says_whose_baseline_it_has(tmp_path):
     for name in "model.safetensors", "schema.toml", "coefficients.csv":
         (site / name).write_bytes((folder / name).read_bytes())
     assert f"of the site that saved {site}" in load(site).baseline_notes()[0]
+    (site / "privacy.txt").write_text("This site\n- west has 1,294 records to train on, as a\n")
+    assert "(intercept) of west, the site" in load(site).baseline_notes()[0]
     (site / "coefficients.csv").write_text("term\nintercept\nage\n")
     assert not load(site).baseline_notes()
+
+
+def test_predict_warns_of_one_rows_unknown_category_and_other_units(tmp_path, capsys):
+    frame = cohort()
+    folder = fit(tmp_path, frame, "ill", ["age", "ward"]).folder
+    new = tmp_path / "new.csv"
+    new.write_text(f"age,ward\n{frame.age.mean():.0f},east\n")
+    command("predict", str(folder), str(new))
+    assert "Warning" not in capsys.readouterr().err
+    new.write_text("age,ward\n23000,attic\n")
+    command("predict", str(folder), str(new))
+    said = capsys.readouterr().err
+    assert "(attic). It is treated as east; the known values are east, " in said
+    assert "age is far outside its usual range in 1 row (23000)" in said
 
 
 def test_each_site_is_scored_with_its_own_intercept(tmp_path):

@@ -216,10 +216,25 @@ RNG = np.random.RandomState(0)
         (RNG.lognormal(7, 1, 150), 0, 49, False),
         (RNG.poisson(3, 150) + 1, 0, 49, False),
         (np.ones(150), 0, 49, False),
+        (np.linspace(96, 180, 150), 0, 1, True),
+        (np.linspace(30, 110, 150), 0, 1, False),
+        (np.linspace(20, 60, 150), 99, 1, False),
     ],
-    ids=["zero", "minus one", "99", "no code", "mostly 0", "amount", "count", "flag"],
+    ids=[
+        "zero",
+        "-1",
+        "99",
+        "no code",
+        "mostly 0",
+        "amount",
+        "count",
+        "flag",
+        "one 0",
+        "near 0",
+        "near 99",
+    ],
 )
-def test_many_rows_with_a_code_far_from_a_measurement_are_noticed(others, value, rows, is_code):
+def test_rows_with_a_code_far_from_a_measurement_are_noticed(others, value, rows, is_code):
     numbers = np.r_[others, [value] * rows]
     column = {
         "name": "Resting BP",

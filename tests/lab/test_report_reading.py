@@ -104,8 +104,8 @@ def test_a_regression_opens_with_the_terms_whose_intervals_exclude_no_effect(tmp
     top, rest = text_of([run], tmp_path)
     assert (
         "the odds of ill=yes, adjusted for the other columns. Each is given as the odds ratio, "
-        "with its 95% interval. For sport=yes compared with no, it is 0.135 (0.135 to 0.368). For "
-        "age, per unit, it is 1.11 (1.11 to 1.35). For 1 other term, the effect may be chance."
+        "with its 95% interval: sport=yes compared with no: 0.135 (0.135 to 0.368) "
+        "age, per unit: 1.11 (1.11 to 1.35) For 1 other term, the effect may be chance."
     ) in top
     terms[-1] |= {"low": None, "high": None}
     beside = statistics_plots.plot_forest(run).axes[0].child_axes[0].get_yticklabels()

@@ -65,7 +65,7 @@ def test_the_answer_counts_the_sites_and_names_one_that_is_better_off_alone():
         "By MAE, the federated model is clearly better than training alone at west, and clearly "
         f"worse at {ODD}."
     )
-    assert "north, but that could be chance" in found.text
+    assert "The difference at north could be chance" in found.text
     assert found.warning == f"Training alone is clearly better at {ODD}."
     assert [row.clear_winner for row in found.rows] == ["", "alone", "", "together"]
     assert found.rows[1].scores == [["9.000 (8.000 to 11.00)", "4.000 (3.000 to 6.000)"]]

@@ -114,13 +114,13 @@ def test_the_verdict_names_each_site():
     ]
     assert describe_verdict(sites) == (
         "By AUC, the federated model is clearly better than training alone at north and hill, and "
-        "clearly worse at south. It scores better at east, but that could be chance. Both models "
+        "clearly worse at south. The difference at east could be chance. Both models "
         "score the same at west. There is no verdict for tiny, as the holdout has fewer than 5 "
         "rows."
     )
     assert "not clearly better or worse" in describe_verdict(sites[2:4])
     assert table_lines(sites)[2].split("  ")[-1] == "clearly better alone"
-    assert describe_for_site(sites[2])[-1] == "Verdict by AUC: maybe better together."
+    assert describe_for_site(sites[2])[-1] == "Verdict by AUC: no clear difference."
 
 
 @pytest.mark.parametrize(
