@@ -94,3 +94,8 @@ def test_a_fit_says_why_the_server_sees_a_site_s_small_counts(settings, words):
     assert words in describe_fit_masks(Experiment.from_values(STUDY | settings))
     assert "does not hide them from the server" in text(STUDY | settings | {"describe": True})
     assert "does not hide them from the server" not in text(STUDY | {"describe": True})
+
+
+def test_the_list_of_what_leaves_says_that_site_effects_weaken_the_masks():
+    assert "For the fit, masked only in part, sums" in text(STUDY | {"site_effect": True})
+    assert "For the fit, masked, sums" in text(STUDY)
