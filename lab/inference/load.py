@@ -8,7 +8,6 @@ data. `build` recreates the run's Task, which may import the user's files.
 """
 
 import csv
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,7 +26,6 @@ from ...common.pretrained.specs import PRETRAINED_FILE, FineTuningSpec
 from ...common.regression.coefficients import FILE as COEFFICIENTS_FILE
 from ...common.regression.design import all_terms
 from ...common.settings import CUSTOM, PRIVATE, Experiment, MachineSettings
-from ...common.statement.sections import FILE as STATEMENT_FILE
 from ...common.tables.schema import FILE as SCHEMA_FILE
 from ...common.tables.schema import Schema
 from ...common.tables.schema_agreement import LEFT_OUT_REASONS
@@ -85,21 +83,7 @@ class SavedModel:
         names -= {term.name for term in all_terms(self.schema, has_intercept=True)}
         if not any(name.startswith("site=") for name in names):
             return []
-        site = f"the site that saved {self.folder}"
-        if name := self._site_name():
-            site = f"{name}, {site}"
-        return [f"This model uses the baseline (intercept) of {site}."]
-
-    def _site_name(self) -> str:
-        """Return the name of the site that saved the folder, which only its privacy.txt records."""
-        try:
-            statement = (self.folder / STATEMENT_FILE).read_text(encoding="utf-8-sig")
-        except (OSError, ValueError):
-            return ""
-        found = re.search(
-            r"^- (?!The site has)(.+) has [\d,]+ \w+ to train on", statement, re.MULTILINE
-        )
-        return found[1] if found else ""
+        return [f"This model uses the baseline (intercept) of the site that saved {self.folder}."]
 
     @cached_property
     def schema(self) -> Schema | None:

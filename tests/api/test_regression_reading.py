@@ -81,8 +81,6 @@ def test_a_model_with_site_effects_says_whose_baseline_it_has(tmp_path):
     for name in "model.safetensors", "schema.toml", "coefficients.csv":
         (site / name).write_bytes((folder / name).read_bytes())
     assert f"of the site that saved {site}" in load(site).baseline_notes()[0]
-    (site / "privacy.txt").write_text("This site\n- west has 1,294 records to train on, as a\n")
-    assert "(intercept) of west, the site" in load(site).baseline_notes()[0]
     (site / "coefficients.csv").write_text("term\nintercept\nage\n")
     assert not load(site).baseline_notes()
 
