@@ -282,7 +282,7 @@ class FedAvg:
 
         Args:
             local: The client's view of the round.
-            delta: The update that `revise` returned, before any compression, noise or attack.
+            delta: The update that `revise` returned, before anything else has changed it.
 
         Returns:
             A pair of dicts: the vectors that `extras` declares, and the client's new state. If the

@@ -100,7 +100,7 @@ async def test_a_retry_prefers_clients_that_were_not_refused(tmp_path):
 
 async def test_a_client_that_loads_other_weights_than_were_sent_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(model, "load_weights", lambda model, weights: None)
-    with pytest.raises(FedloomError, match="Round 2 got 0"):
+    with pytest.raises(FedloomError, match=r"Round 2 failed 3 times\. The last attempt got 0"):
         await federate(tmp_path, rounds=2)
     assert "do not match the server's checksum" in events(tmp_path, "refusal")[0]["cause"]
 
