@@ -137,7 +137,7 @@ def test_fit_and_evaluate_get_the_users_own_kind_of_data(data, size):
     held = round(last["holdout_size"])
     assert (last["train_size"], last["test_size"]) == (120 - held, 120) and 15 < held < 45
     assert events(result.folder, "finish")[0]["message"].endswith(
-        f"test size 120, holdout size {held}."
+        f"test size 120.0, holdout size {held:.2f}."
     )
 
 
