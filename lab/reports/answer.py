@@ -30,7 +30,7 @@ Paragraph = str | list[str]  # A list is shown with bullets.
 def describe_answer(run: RunView) -> list[Paragraph]:
     """Return the paragraphs that give a run's result in plain words, as far as it has one."""
     paragraphs: list[Paragraph] = [_describe_cohort(run)]
-    if run.outcome.round:
+    if run.rows and run.outcome.round:  # A sweep does not read the rows of a run that failed.
         paragraphs = [
             f"{_describe_training(run)} {_describe_score(run)}",
             run.describe_positive(),

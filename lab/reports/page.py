@@ -24,7 +24,7 @@ from .answer import describe_answer
 from .effective_settings import is_switched_off, possibly_unused_settings, separate_options
 from .labels import runs_ended_early
 from .paper_table import results_table
-from .runs import used_settings
+from .runs import completed, used_settings
 from .summary import ResultsSummary
 from .summary_table import format_summary, result_columns
 
@@ -103,6 +103,8 @@ def render_page(
 def split_columns(table: Table) -> list[Table]:
     """Split a wide table into narrower ones of equal width, each with the first column."""
     others = len(table[0]) - 1
+    if others <= MAX_COLUMNS:
+        return [table]
     width = math.ceil(others / math.ceil(others / MAX_COLUMNS))
     starts = range(1, others + 1, width)
     return [[[row[0], *row[start : start + width]] for row in table] for start in starts]
@@ -179,17 +181,15 @@ def _comparison_context(runs: Sequence[RunView], summary: ResultsSummary) -> dic
         names[key] = names.get(key) or list(filter(None, run.site_names))
     if sites := dict.fromkeys(name for each in names.values() for name in each):
         answer.append(f"The sites in these runs are {format_list(sites)}.")
+    papers = (results_table(table, summary) for table in summary.tables)
     return {
         "title": f"{len(runs)} runs compared",
         "answer": answer,
         "score_tables": [
-            {
-                "scored_on": table.scored_on,
-                "rows": format_summary(table),
-                "paper": results_table(table, summary),
-            }
+            (f"Scores on {table.scored_on}" if completed(runs) else "Runs", format_summary(table))
             for table in summary.tables
         ],
+        "paper_tables": [paper for paper in papers if paper.header[1:]],
         "definitions": {
             column.term or column.title: column.explanation
             for table in summary.tables

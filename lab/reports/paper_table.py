@@ -164,6 +164,8 @@ def _target_columns(runs: Sequence[RunView], target: float) -> list[Column]:
 
 def _describe_setup(table: ScoreTable) -> str:
     """Return the sentence of a caption that names the data and the models."""
+    if not completed(table.runs):
+        return "No run has finished."
     settings = (run.experiment.model for run in table.runs)
     models = dict.fromkeys(each.pretrained or each.model for each in settings)
     names = [Path(model).name for model in models if model and model != CUSTOM]

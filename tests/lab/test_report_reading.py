@@ -19,6 +19,7 @@ from fedloom.lab.reports.labels import group_by_label
 from fedloom.lab.reports.plot_selection import comparison_figures, run_figures
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.report_folder import write_summary
+from fedloom.lab.reports.runs import failed_run
 from fedloom.lab.reports.summary import summarize
 from support.browser import open_page
 from support.views import make_view
@@ -129,6 +130,17 @@ def test_a_run_without_a_round_says_why_it_failed_and_why_a_site_left(tmp_path):
     top, rest = text_of([make_view({"rounds": 2}, (), log)], tmp_path)
     assert "Failed" in top and "Too few sites." in top and "trained" not in top
     assert "north left before round 1 was complete: its table lacks a column." in rest
+
+
+@pytest.mark.parametrize("rates", [[0.1], [0.1, 0.2]])
+def test_a_sweep_whose_runs_all_failed_has_a_report_without_scores(tmp_path, rates):
+    experiments = (scored(settings={"lr": lr}).experiment for lr in rates)
+    runs = [failed_run(tmp_path / "run", each, "It diverged.", 1) for each in experiments]
+    page = " ".join(text_of(runs, tmp_path))
+    assert "Failed after 1 of 2 rounds: It diverged." in page
+    assert "Scores on" not in page and "Table for a paper" not in page
+    write_summary(runs, summarize(runs), tmp_path, print)
+    assert "No run has finished." in (tmp_path / "summary.md").read_text("utf-8")
 
 
 def test_each_client_of_a_shard_is_credited_with_its_own_rounds(tmp_path):
