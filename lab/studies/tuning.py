@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ...common.deciding_metric import deciding_metric
 from ...common.metric_info import format_scores
-from ...server.evaluation.scores import quality, usable_metric, validation_scores
+from ...server.evaluation.scores import quality, score, usable_metric, validation_scores
 from ...server.monitoring.view import RunView, TunedSetting
 from .sweep_file import Cell, Values
 
@@ -39,12 +39,11 @@ def best_trial(trials: Sequence[RunView]) -> int | None:
 def describe_trial(trial: RunView) -> str:
     """Return a tuning run's line of progress, with the score by which it is compared."""
     scores = validation_scores(trial.best_round)
-    if not scores:
-        return "No score on validation data."
     metric = usable_metric([scores], deciding_metric(trial.experiment, trial.schema))
     name = metric.name if metric else "accuracy" if "validation_accuracy" in scores else "loss"
-    score = format_scores({name: scores[f"validation_{name}"]})
-    return f"Best validation {score}, in round {scores['round']}."
+    if (value := score(scores, name)) is None:
+        return "No score on validation data by which to compare it."
+    return f"Best validation {format_scores({name: value})}, in round {scores['round']}."
 
 
 def describe_choice(cell: Cell, choice: Values) -> tuple[TunedSetting, ...]:

@@ -11,7 +11,7 @@ from fedloom.common.errors import InputError
 from fedloom.lab.reports.runs import completed, read_runs
 from fedloom.lab.reports.tuning_table import tuning_table
 from fedloom.lab.studies.sweep_file import SweepFile
-from fedloom.lab.studies.tuning import best_trial
+from fedloom.lab.studies.tuning import best_trial, describe_trial
 from fedloom.server.monitoring.view import TunedSetting
 from support import EXAMPLES, ROOT, events
 from support.views import make_view
@@ -190,3 +190,11 @@ def test_the_table_of_tuned_values_has_the_fixed_ones_of_the_strategy():
         ["settings", "lr", "mu"],
         ["Prox", "0.1", "0.3 (fixed)"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("metric", "line"), [("loss", "Best validation loss 0.500"), ("fid", "No score on validation")]
+)
+def test_a_trial_is_described_even_if_none_of_its_scores_can_rank_it(metric, line):
+    rows = [{"round": n, "validation_samples": 9, f"validation_{metric}": 0.5} for n in range(2)]
+    assert describe_trial(make_view({"rounds": 1, "validation": 0.2}, rows)).startswith(line)
