@@ -130,26 +130,28 @@ def _live_display(view: "RunView", with_clients: bool) -> RenderableType:
     progress_bar = terminal.bar(progress, snapshot.round / snapshot.rounds, "")
     parts: list[RenderableType] = [Text(), progress_bar]
     metric = view.metric.name if view.metric else "accuracy"
-    if scores := view.recent_scores(metric, SPARKLINE_POINTS):
-        source = view.score_column(metric).partition("_")[0]
-        parts.append(Text(_describe_trend(source, metric, scores)))
+    column, scores = view.recent_scores(metric, SPARKLINE_POINTS)
+    if scores:
+        parts.append(Text(_describe_trend(column, scores)))
     if with_clients:
         max_rows = max(terminal.console.height - 7, 3)
         parts += [client_table(snapshot, max_rows), Text(describe_wait(snapshot), "dim")]
     return Group(*parts)
 
 
-def _describe_trend(source: str, metric: str, scores: list[float]) -> str:
+def _describe_trend(column: str, scores: list[float]) -> str:
     """Return a metric's latest value, followed by a one-line chart of its scores so far.
 
     The chart's scale runs from 0 to 1, and is widened if a score lies outside that range.
     """
+    from ..server.evaluation.scores import metric_of, source_of
+
     levels = "_.-=*#" if terminal.console.options.ascii_only else "▁▂▃▄▅▆▇█"
     low, high = min(0, *scores), max(1, *scores)
     heights = ((score - low) / (high - low) for score in scores)
     sparkline = "".join(levels[min(int(h * len(levels)), len(levels) - 1)] for h in heights)
-    info = metric_info(metric)
-    return f"{source.capitalize()} {info.label} {info.format(scores[-1])}  {sparkline}"
+    info = metric_info(metric_of(column))
+    return f"{source_of(column).capitalize()} {info.label} {info.format(scores[-1])}  {sparkline}"
 
 
 def describe_progress(snapshot: "Snapshot") -> str:

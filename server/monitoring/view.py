@@ -329,10 +329,13 @@ class RunView:
         received = sum(self.series("bytes_up").values())
         return received / updates if received and updates else math.nan
 
-    def recent_scores(self, metric: str, limit: int) -> list[float]:
-        """Return up to `limit` of a metric's latest values within 1,000 rounds, oldest first."""
-        values = (score(row, metric) for row in self.rows[-1000:])
-        return [value for value in values if value is not None and abs(value) < 1e100][-limit:]
+    def recent_scores(self, metric: str, limit: int) -> tuple[str, list[float]]:
+        """Return a metric's column, and up to `limit` of its latest values within 1,000 rounds."""
+        for source in SCORE_SOURCES:
+            column = f"{source}_{metric}"
+            if values := [row[column] for row in self.rows[-1000:] if has_value(row, column)]:
+                return column, values[-limit:]
+        return "", []
 
     def rounds_to(self, target: float) -> int | None:
         """Return the first round whose accuracy reaches `target`, or None if none does."""

@@ -238,6 +238,12 @@ def test_a_personalized_run_does_not_cost_another_its_only_score():
     assert [[row["accuracy_mean"] for row in table.rows] for table in tables] == [[0.9], [0.7]]
 
 
+def test_the_live_trend_of_a_personalized_run_names_the_data_of_its_values():
+    rows = [{"round": n, "test_accuracy": n / 4, "holdout_accuracy": 0.9} for n in range(3)]
+    run = make_view({"strategy": "ditto", "holdout": 0.2}, rows)
+    assert run.recent_scores("accuracy", 2) == ("test_accuracy", [0.25, 0.5])
+
+
 def rules_and_attacks(**last):
     """Return runs of two rules with and without an attack. The last run has further settings."""
     threats = {}, {"attack": "sign-flip", "attackers": 2, "attack_scale": 4}
