@@ -1,8 +1,5 @@
 """Helpers for the commands that host a run: opening it, and printing how clients can join."""
 
-import os
-import shlex
-import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..common.files import user_path
 from ..common.settings import PRIVATE, AccessSettings, Experiment, OutputSettings, ServerLimits
+from ..common.text import format_command
 from . import terminal
 from .exiting import on_interrupt
 
@@ -77,10 +75,9 @@ def say_how_to_join(endpoints: "Endpoints", access: AccessSettings, experiment: 
         flags += ["--insecure"]
     is_local = all(invite.address.is_loopback for invite in endpoints.invites)
     flags += _code_flags(experiment, is_local)
-    quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
     terminal.say("A client joins with one of:" if len(targets) > 1 else "A client joins with:")
     for target in targets:
-        terminal.say("  " + quote(["fedloom", "client", *target, *flags]), "bold cyan")
+        terminal.say("  " + format_command(["fedloom", "client", *target, *flags]), "bold cyan")
     if experiment.data.dataset == PRIVATE:
         terminal.say("Each adds its own data and a folder: --local-data PATH --out results")
 

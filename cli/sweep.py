@@ -86,7 +86,7 @@ def main(values: dict[str, Any], arguments: Namespace) -> None:
         try:
             terminal.say(f"The report is in {write_page(runs, summary, out, terminal.say)}")
         except FedloomError as error:  # The results are saved, so this is only a warning.
-            terminal.say(f"{error} Draw them later with `fedloom report`.", "yellow")
+            terminal.warn(f"{error} Write it later with `fedloom report`.")
     if failed := sum(bool(run.error) for run in sweep.runs):
         raise FedloomError(f"{failed} of {pluralize(len(sweep.runs), 'run')} failed; see above.")
 

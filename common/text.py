@@ -1,7 +1,10 @@
 """Helpers that format counts, lists and durations for messages, and sanitize untrusted text."""
 
 import difflib
+import os
 import re
+import shlex
+import subprocess
 from collections.abc import Iterable, Sequence
 
 # Control codes, line breaks, changes of writing direction, and bytes that could not be decoded.
@@ -46,6 +49,11 @@ def quote_argument(text: str) -> str:
         return text
     escaped = re.sub(r'["$`\\]', r"\\\g<0>", text)
     return f'"{escaped}"'
+
+
+def format_command(words: Sequence[str]) -> str:
+    """Join a command's words into a line that can be pasted into this system's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:

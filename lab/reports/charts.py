@@ -138,7 +138,7 @@ def bar_chart(title: str, xlabel: str, ylabel: str, bars: Sequence[Bar]) -> tupl
         axes.bar_label(drawn, [bar.text], padding=4)
     label_rows(figure, axes, shorten_names([bar.label for bar in bars], 2 * MAX_NAME_LENGTH))
     summary = "; ".join(f"{bar.label}: {bar.text}" for bar in bars)
-    figure.set_label(f"Bars of the {title[0].lower()}{title[1:]}: {summary}.")
+    figure.set_label(f"{title}, as bars: {summary}.")
     return figure, axes
 
 

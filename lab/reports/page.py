@@ -13,7 +13,7 @@ import jinja2
 from ...common.comparison import compared_metrics
 from ...common.metric_info import describe_cases, metric_info
 from ...common.settings import CUSTOM, PRIVATE
-from ...common.text import format_list, pluralize
+from ...common.text import format_command, format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.evaluation.result_tables import RATIO_NAMES, ResultTable
 from ...server.evaluation.scores import STANDARD_METRICS, extra_metrics, source_of
@@ -126,6 +126,7 @@ def _run_context(run: RunView, summary: ResultsSummary) -> dict[str, Any]:
     context: dict[str, Any] = {
         "title": run.name,
         "run": run,
+        "report_command": format_command(["fedloom", "report", str(run.folder)]),
         "answer": describe_answer(run),
         "results": scores,
         "definitions": {

@@ -4,6 +4,7 @@ import csv
 import html
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -141,6 +142,16 @@ def test_a_sweep_whose_runs_all_failed_has_a_report_without_scores(tmp_path, rat
     assert "Scores on" not in page and "Table for a paper" not in page
     write_summary(runs, summarize(runs), tmp_path, print)
     assert "No run has finished." in (tmp_path / "summary.md").read_text("utf-8")
+
+
+def test_the_command_that_draws_the_plots_quotes_a_folder_with_a_space(tmp_path):
+    top, _ = text_of([replace(scored(), folder=Path("my run"))], tmp_path)
+    assert re.search("fedloom report ['\"]my run['\"]", top)
+
+
+def test_a_bar_charts_description_keeps_an_abbreviation_in_capitals():
+    figure, _ = charts.bar_chart("AUC", "", "", [charts.Bar("a", 0.5, None, "0.5", "C0")])
+    assert figure.get_label().startswith("AUC")
 
 
 def test_each_client_of_a_shard_is_credited_with_its_own_rounds(tmp_path):
