@@ -26,7 +26,6 @@ def write_run_report(run: Run, log: Log, *, with_plots: bool = True) -> Path | N
         from .reports.summary import summarize
 
         view = read_run(folder, has_ended=True)
-        with_plots = with_plots or not view.rows  # Without a round, there is nothing to leave out.
         return write_page([view], summarize([view]), folder, log, with_plots=with_plots)
     except Exception as error:
         cause = str(error) if isinstance(error, FedloomError) else f"The report failed: {error!r}."

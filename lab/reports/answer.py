@@ -9,7 +9,12 @@ from ...common.job import Row
 from ...common.metric_info import SOURCE_NAMES, metric_info
 from ...common.settings import CUSTOM, PRIVATE
 from ...common.text import format_list, pluralize
-from ...server.evaluation.result_tables import RATIO_NAMES, format_effect, in_readable_units
+from ...server.evaluation.result_tables import (
+    RATIO_NAMES,
+    format_effect,
+    in_readable_units,
+    is_intercept,
+)
 from ...server.evaluation.scores import coverage_note, last_scored_row, metric_of, source_of
 from ...server.monitoring.view import RunView
 from .participants import describe_contributors
@@ -119,7 +124,7 @@ def _describe_coefficients(run: RunView) -> list[Paragraph]:
     rows = [
         row
         for row in run.results.get("coefficients.csv", ())
-        if row["low"] is not None and row["term"].rpartition(": ")[2] != "intercept"
+        if row["low"] is not None and not is_intercept(row["term"])
     ]
     if not rows:
         return []
@@ -133,8 +138,8 @@ def _describe_coefficients(run: RunView) -> list[Paragraph]:
             "no effect."
         ]
     outcome = fit.get("outcome") or "the outcome"
-    if fit["family"] == "binomial":
-        outcome = outcome.rpartition(" against ")[0] or outcome
+    if fit["family"] == "binomial" and run.schema:
+        outcome = run.schema.positive_class
     elif fit["family"] == "cox":
         outcome = "the event"
     name = RATIO_NAMES.get(fit["family"], "coefficient")

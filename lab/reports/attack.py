@@ -31,13 +31,18 @@ def client_title(run: RunView, shard: int) -> str:
     return (run.site_names[shard] if run.site_names else "") or f"client {shard}"
 
 
-def mark_attacker(run: RunView, name: str) -> str:
-    """Add "(attacker)" to the name of a site, client or shard if it belongs to an attacker."""
+def is_attacker(run: RunView, name: str) -> bool:
+    """Return whether the name of a site, client or shard belongs to an attacker."""
     for shard in attackers(run):
         names = client_title(run, shard), f"shard {shard}", run.events.shard_label(shard)
         if name in names or name in run.events.client_names.get(shard, ()):
-            return name + ATTACKER_MARK
-    return name
+            return True
+    return False
+
+
+def mark_attacker(run: RunView, name: str) -> str:
+    """Add "(attacker)" to the name of a site, client or shard if it belongs to an attacker."""
+    return name + ATTACKER_MARK if is_attacker(run, name) else name
 
 
 def describe_attack(runs: Sequence[RunView]) -> str:

@@ -11,17 +11,17 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from ...common.comparison import TRAINING_MODES, compared_metrics, format_both_scores
+from ...common.comparison import TRAINING_MODES, format_both_scores
 from ...common.metric_info import metric_info
 from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.short_names import shorten_names
 from ...common.text import format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
-from ...server.evaluation.site_verdict import deciding_metrics, select_sites
+from ...server.evaluation.site_verdict import main_metrics, select_sites
 from ...server.monitoring.site_comparison import MAX_TABLE_SITES
 from ...server.monitoring.view import OUTLIER_DISTANCE, RunView
 from . import charts
-from .attack import ATTACKER_MARK, attackers, describe_distances, mark_attacker
+from .attack import ATTACKER_MARK, attackers, describe_distances, is_attacker
 from .charts import LINE_HEIGHT, LINE_LENGTH, MAX_LABELS, MAX_NAME_LENGTH
 from .participants import attendance, format_ranges, vacant_rounds
 
@@ -205,9 +205,7 @@ def plot_site_comparison(run: RunView) -> Figure | None:
     Each score has its 95% confidence interval.
     """
     sites = run.comparison_rows or ()
-    metrics = deciding_metrics(sites)
-    if not (metrics or any(row.get("withheld") for row in sites)):
-        metrics = compared_metrics(sites)
+    metrics = main_metrics(sites)
     if not metrics or all(row.get(f"{metrics[0]}_together") is None for row in sites):
         return None
     metric = metrics[0]
@@ -242,8 +240,7 @@ def plot_site_comparison(run: RunView) -> Figure | None:
     for row, name in zip(shown, names, strict=True):
         # The browser may have a font for a name that matplotlib cannot draw.
         label = name if charts.can_draw(name) else f"site {in_table.index(row) + 1} of the page"
-        is_attacker = mark_attacker(run, row["site"]) != row["site"]
-        labels.append(label + ATTACKER_MARK if is_attacker else label)
+        labels.append(label + ATTACKER_MARK if is_attacker(run, row["site"]) else label)
     charts.label_rows(figure, axes, labels, row_height=0.42)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.ticklabel_format(axis="x", useOffset=False)

@@ -40,7 +40,7 @@ Panel = tuple[RunGroups, str]  # Runs, and the column of metrics.csv to draw for
 
 
 def plot_mean_scores(groups: RunGroups, metric: str, condition: str = "") -> Figure | None:
-    """Plot a score by round, with a panel for each data that the runs were scored on.
+    """Plot a score by round, with a panel for each data set that the runs were scored on.
 
     With `condition`, a heading from `group_by_problem`, only the runs in it are drawn.
     """
@@ -150,7 +150,7 @@ def _shared_rounds(runs: Sequence[RunView], column: str) -> list[int]:
 def _new_panels(
     title: str, scored_on: Sequence[str], xlabel: str, ylabel: str
 ) -> tuple[Figure, list[Axes]]:
-    """Create a figure with a pair of axes for each data, one below the other."""
+    """Create a figure with a pair of axes for each data set, one below the other."""
     if len(scored_on) == 1 and scored_on[0]:  # A single panel needs no title of its own.
         first_line, *other_lines = title.splitlines()
         title = "\n".join(

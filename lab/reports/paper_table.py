@@ -58,7 +58,7 @@ class Column:
 
 
 def paper_tables(summary: ResultsSummary) -> list[PaperTable]:
-    """Build a paper's tables: the results for each data scored on, and any tuned settings."""
+    """Build a paper's tables: the results on each data set, and any tuned settings."""
     tables = [
         results_table(table, summary, f"results-{number}" if number > 1 else "results")
         for number, table in enumerate(summary.tables, 1)
@@ -72,7 +72,7 @@ def paper_tables(summary: ResultsSummary) -> list[PaperTable]:
 
 
 def results_table(table: ScoreTable, summary: ResultsSummary, name: str = "results") -> PaperTable:
-    """Build the table of the runs that were scored on one data, with a block for each condition."""
+    """Build the table of the runs that were scored on the same data, in blocks by condition."""
     columns = _columns(completed(table.runs), table)
     blocks = group_by_problem(table.groups)
     may_rank = len(deciding_metrics(table.runs)) == 1

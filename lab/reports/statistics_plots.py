@@ -14,6 +14,7 @@ from ...server.evaluation.result_tables import (
     format_effect,
     format_estimate,
     in_readable_units,
+    is_intercept,
     on_display_scale,
 )
 from ...server.monitoring.view import RunView
@@ -32,7 +33,7 @@ def plot_forest(run: RunView) -> Figure | None:
     The intercept is left out. Coefficients are shown as ratios, such as odds ratios, where that
     applies.
     """
-    rows = [r for r in run.results.get("coefficients.csv", ()) if not _is_intercept(r["term"])]
+    rows = [r for r in run.results.get("coefficients.csv", ()) if not is_intercept(r["term"])]
     if not rows:
         return None
     fit = run.results["fit"]
@@ -103,10 +104,6 @@ def _label(term: str, reference: str | None) -> str:
     """Return a coefficient's label for a plot, with its reference category if it has one."""
     against = f" vs {reference.partition('=')[2][:40]}" if reference else ""
     return charts.wrap_label(term + against, LINE_LENGTH * 2 // 3)
-
-
-def _is_intercept(term: str) -> bool:
-    return term.rpartition(": ")[2] == "intercept"
 
 
 def _strongest(rows: Sequence[Row]) -> list[Row]:

@@ -103,7 +103,7 @@ class ScoreTable:
 class ResultsSummary:
     """The final scores of one or more runs, with the notes and warnings that go with them."""
 
-    tables: list[ScoreTable]  # One for each data that runs were scored on.
+    tables: list[ScoreTable]  # One for each data set that runs were scored on.
     attack: str  # Which runs simulate an attack. It is empty if none does.
     conclusion: list[str]  # For several runs: which did best, or why that cannot be said.
     notes: list[str]  # What a reader needs in order to interpret the tables.
@@ -341,7 +341,7 @@ def _deciding_cells(
 
 
 def _paper_cells(group: Sequence[RunView], peers: Sequence[RunView], target: float | None) -> Row:
-    """Return the results of one experiment that are in summary.tex and summary.md, but not the CSV.
+    """Return one experiment's summary.csv values for the results that papers often add.
 
     They are the bytes uploaded until the accuracy reached `target`, and the scores of the worst
     tenth of the clients. Each is averaged over the runs in `group`, one for each seed.

@@ -48,7 +48,7 @@ SITE_COUNTS_NOTE = (
 def why_not_ranked(runs: Sequence[RunView], tables: int) -> list[str]:
     """Return a sentence that says why the runs cannot all be ranked, or none if they can.
 
-    `tables` is the number of different data that the runs were scored on.
+    `tables` is the number of different data sets that the runs were scored on.
     """
     if not completed(runs):
         return ["There is no result, because no run has finished."]

@@ -214,6 +214,11 @@ def _coefficients(rows: Sequence[Row], fit: Mapping[str, Any]) -> ResultTable:
     return ResultTable("coefficients", "Coefficients", "coefficients.csv", cells, notes, (), legend)
 
 
+def is_intercept(term: str) -> bool:
+    """Return whether a term in coefficients.csv is the intercept of the model or of a class."""
+    return term.rpartition(": ")[2] == "intercept"
+
+
 def in_readable_units(rows: Sequence[Row], fit: Mapping[str, Any]) -> list[Row]:
     """Rescale regression coefficients that would be too small or too large to read.
 

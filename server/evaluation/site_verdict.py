@@ -63,14 +63,8 @@ def name_sites(names: Sequence[str]) -> str:
 
 
 def table_lines(sites: Sequence[Row]) -> list[str]:
-    """Return a table for the terminal, with each site's two scores in the deciding metric.
-
-    If the sites have kept that metric private, no score is shown. Accuracy is not shown in its
-    place, since it says little about a rare class.
-    """
-    metrics = deciding_metrics(sites)
-    if not (metrics or any(row.get("withheld") for row in sites)):
-        metrics = compared_metrics(sites)[:1]
+    """Return a table for the terminal, with each site's two scores in the deciding metric."""
+    metrics = main_metrics(sites)
     modes = TRAINING_MODES if metrics else ()
     label = " or ".join(metric_info(name).label for name in metrics)
     table = [["site", "holdout", *(f"{label} {mode} (95% CI)" for mode in modes), "verdict"]]
@@ -102,6 +96,18 @@ def deciding_metrics(sites: Sequence[Row]) -> list[str]:
     Normally all sites use the same one.
     """
     return list(dict.fromkeys(row["judged_by"] for row in sites if row["judged_by"]))
+
+
+def main_metrics(sites: Sequence[Row]) -> list[str]:
+    """Return the deciding metrics to show for the sites, or their first metric if none decided.
+
+    If the sites have kept the deciding metric private, the list is empty. Accuracy is not shown in
+    its place, since it says little about a rare class.
+    """
+    metrics = deciding_metrics(sites)
+    if metrics or any(row.get("withheld") for row in sites):
+        return metrics
+    return compared_metrics(sites)[:1]
 
 
 def clear_winner(row: Row) -> str:
