@@ -38,6 +38,12 @@ class QueryReplies:
     last_refusal: str = ""  # Whose reply was last refused, and why.
     faults: set[str] = field(default_factory=set)  # The `fault` of each refused reply's error.
 
+    def add_failures(self, later: "QueryReplies") -> None:
+        """Add the missing and the refused replies of a later query to those of this one."""
+        self.missing |= later.missing
+        self.faults |= later.faults
+        self.last_refusal = later.last_refusal or self.last_refusal
+
     def results(self, kind: type[R]) -> dict[int, R]:
         """Return the content of the accepted replies that is of this type, by client number."""
         replies = sorted(self.accepted.items())

@@ -101,8 +101,7 @@ class Schedule:
             sentences.append(
                 "Some clients were late. Raise --round-timeout or --stall-timeout, and resume."
             )
-        # Under secure aggregation, the faults of the refused updates are not recorded.
-        if faults & DIVERGENCE_FAULTS or ("refused" in reasons and not faults):
+        if faults & DIVERGENCE_FAULTS:
             if experiment.attack.attack != "none":
                 cause, change = "The attack has probably ruined the model.", against_attack
             else:

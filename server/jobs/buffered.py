@@ -103,9 +103,7 @@ class BufferedTrainingJob(TrainingJob):
             else:
                 dropped += 1
             buffer.accepted |= done.replies.accepted
-            buffer.missing |= done.replies.missing
-            buffer.faults |= done.replies.faults
-            buffer.last_refusal = done.replies.last_refusal or buffer.last_refusal
+            buffer.add_failures(done.replies)
 
         next_state, metrics = await components.compute(partial(attempt.step, buffer))
         metrics |= {

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ...common.federation import (
     Federation,
-    MissReason,
     PartialSum,
     Query,
     QueryReplies,
@@ -149,7 +148,7 @@ class MaskedFederation:
             self.client_manager.events.emit(
                 "abort", text, round=query.round, cause=str(shortfall), forfeited=False
             )
-            return PartialSum(replies=QueryReplies(missing=protocol.missing))
+            return PartialSum(replies=protocol.failures)
 
         def is_plausible() -> bool:
             return not updates or magnitude(updates.aggregator.result()) <= updates.bounds.change
@@ -168,7 +167,7 @@ class _MaskingProtocol:
         query: Query,
         shards: Sequence[int],
     ) -> None:
-        self.missing: dict[int, MissReason] = {}
+        self.failures = QueryReplies()  # The missing and the refused replies of all stages.
         self._federation = federation
         self._client_manager = client_manager
         self._round = query.round
@@ -204,7 +203,7 @@ class _MaskingProtocol:
 
         Raises TooFewClientsToUnmask if there are too few for their sum to be revealed.
         """
-        self.missing |= replies.missing
+        self.failures.add_failures(replies)
         self._require_enough(len(replies.accepted))
         return {shard: self._contributors[shard] for shard in sorted(replies.accepted)}
 
@@ -265,7 +264,7 @@ class _MaskingProtocol:
             ),
         )
         replies = await self._federation.each(query, list(shards))
-        self.missing |= replies.missing
+        self.failures.add_failures(replies)
         return replies.results(result_type)
 
     def _require_enough(self, remaining: int) -> None:

@@ -14,6 +14,7 @@ from fedloom.common.privacy import masks
 from fedloom.common.updates.weights import weights_of
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.coordination.sampling import sample
+from fedloom.server.coordination.schedule import TooFewUpdates
 from support import events, hashes, metrics
 from support.federation import REGRESSION, WIDE, Federation, federate, flat, kind_of, until
 
@@ -182,6 +183,19 @@ async def test_a_client_checks_its_own_update(tmp_path):
     assert "is not finite" in federation.texts("refusal")[0]
     healthy = [federation.shards[index] for index in (0, 2, 3)]
     assert (flat(weights) - plain_fedavg(healthy)).abs().max() < 1e-6
+
+
+async def test_a_round_that_keeps_failing_names_the_real_fault(tmp_path):
+    with pytest.raises(TooFewUpdates, match=r"beyond max_weight.*probably diverged") as diverged:
+        await federate(tmp_path / "diverged", max_weight=1e-3, **SECURE)
+    assert diverged.value.has_diverged
+
+    async with Federation(tmp_path / "raised", **SECURE) as federation:
+        federation.shards[1].before_batch = lambda: 1 / 0
+        await federation.clients(3)
+        with pytest.raises(TooFewUpdates, match="training raised ZeroDivisionError") as raised:
+            await federation.finish()
+    assert not raised.value.has_diverged and "diverged" not in str(raised.value)
 
 
 async def test_a_useless_key_costs_only_its_sender(tmp_path):
