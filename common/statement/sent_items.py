@@ -89,6 +89,13 @@ def _masked_suffix(experiment: Experiment) -> str:
     return ", masked" if privacy_of(experiment).masks_uploads or masks_fit(experiment) else ""
 
 
+def _masked_at_real_sites(experiment: Experiment) -> str:
+    """Return the words for sums that only a site with private data masks by default."""
+    if experiment.data.dataset == PRIVATE or privacy_of(experiment).masks_uploads:
+        return "masked"
+    return "masked only if the server lacks the data"
+
+
 def _updates(experiment: Experiment) -> list[SentItem]:
     """List what a site sends in a round of training by gradient descent."""
     privacy = privacy_of(experiment)
@@ -201,14 +208,17 @@ def _holdout_scores(experiment: Experiment, facts: RunFacts) -> SentItem:
     withholds = experiment.data.dataset == PRIVATE or facts.has_sites
     text = "The size of the site's holdout and the scores on it."
     if withholds:
-        text = "Only if the site's holdout has five rows or more: its size and the scores on it."
+        text = (
+            "The size of the site's holdout and, only if it has five rows or more, the scores on "
+            "it."
+        )
     if experiment.is_table:
         text += " Also the counts, sums and histograms of predictions behind those scores."
         has_classes = not facts.schema or facts.schema.classes
         if has_classes and hides_site_sums(experiment):
             text += (
-                " Those by class are masked, and a score that needs them is sent only if it "
-                "decides a comparison."
+                f" Those by class are {_masked_at_real_sites(experiment)}, and a score that needs "
+                "them is sent only if it decides a comparison."
             )
         elif has_classes and withholds:
             text += (
@@ -220,10 +230,10 @@ def _holdout_scores(experiment: Experiment, facts: RunFacts) -> SentItem:
 
 def _summaries(experiment: Experiment) -> list[SentItem]:
     """List what a site sends for the survival curve and for the description of the cohort."""
-    is_masked = hides_site_summaries(experiment)
+    masked = _masked_at_real_sites(experiment) if hides_site_summaries(experiment) else ""
     items = []
     if experiment.table.time:
-        protection = "masked" if is_masked else "each of five rows or more"
+        protection = masked or "each of five rows or more"
         text = (
             "For the survival curve, the counts of rows that end with and without an event in "
             f"each period, and the summed follow-up time of the latter, {protection}. Also the "
@@ -232,7 +242,7 @@ def _summaries(experiment: Experiment) -> list[SentItem]:
         )
         items.append(SentItem(text, "chunk reply.vector"))
     if experiment.table.describe:
-        protection = "masked" if is_masked else "without counts of one to four rows"
+        protection = masked or "without counts of one to four rows"
         text = f"For the description, each column's counts and sums by outcome, {protection}."
         if privacy_of(experiment).sends_metrics:
             text += (

@@ -178,7 +178,10 @@ def _protection(experiment: Experiment, effective: Sequence[Privacy]) -> str:
     elif privacy.masks_uploads:
         sentences.append("Masks let the server read only the total of the sites' contributions.")
     if not sentences:
-        return "neither masks nor secret noise hide what each site sends from the server."
+        return (
+            "neither masks nor secret noise hide from the server what each site sends to train the "
+            "model."
+        )
     if privacy.sends_metrics and masks_fit(experiment):
         sentences.append("It also sees each site's size, names and scores, and any description.")
     text = " ".join(sentences)

@@ -99,3 +99,18 @@ def test_a_fit_says_why_the_server_sees_a_site_s_small_counts(settings, words):
 def test_the_list_of_what_leaves_says_that_site_effects_weaken_the_masks():
     assert "For the fit, masked only in part, sums" in text(STUDY | {"site_effect": True})
     assert "For the fit, masked, sums" in text(STUDY)
+
+
+def test_no_item_is_called_masked_unless_the_sites_exchange_keys():
+    settings = STUDY | {"describe": True}
+    for each in settings, settings | {"time": "days"}:
+        assert "Random keys" in text(each) and "masked only if" not in text(each)
+        items = dict(statement(each | {"dataset": "sites"}))["What leaves a site"]
+        assert "Random keys" not in str(items)
+        assert all("masked only if" in item for item in items if "masked" in item)
+
+
+def test_the_summary_does_not_deny_the_masks_of_a_description():
+    sections = dict(statement(STUDY | {"solver": "sgd", "describe": True}))
+    assert "by outcome, masked." in str(sections["What leaves a site"])
+    assert "hide from the server what each site sends to train the model" in sections["Summary"][3]

@@ -247,5 +247,6 @@ def test_the_statement_says_which_holdout_scores_a_simulated_site_withholds():
         )
         return next(item.description for item in items if "reply.evaluate" in item.fields)
 
-    assert holdout_item(True).startswith("Only if the site's holdout has five rows or more")
+    # The comparison with training alone sends the size of even the smallest holdout.
+    assert holdout_item(True).startswith("The size of the site's holdout and, only if it has five")
     assert "withholds" in holdout_item(True) and "five rows" not in holdout_item(False)
