@@ -68,7 +68,7 @@ class ParticipationRecord:
         self._connected: set[int] = set()
         self._open_absences: dict[str, Absence] = {}  # By name.
         self._last_round = 0
-        self._counted_names: set[str] = set()
+        self._counted_by_name: dict[str, set[int]] = {}  # By name, where its updates were used.
         self.has_real_clients = False  # Whether a client has joined from a process of its own.
         self._counted: set[int] = set()
         self._current_names: dict[int, str] = {}
@@ -151,7 +151,10 @@ class ParticipationRecord:
         number = fields.get("round")
         if number and "shards" in fields:
             self._counted.update(fields["shards"])
-            self._counted_names.update(self._current_names.get(s, "") for s in fields["shards"])
+            earlier = dict(fields.get("earlier_clients", ()))
+            for shard in fields["shards"]:
+                if name := earlier.get(shard) or self._current_names.get(shard):
+                    self._counted_by_name.setdefault(name, set()).add(shard)
             shown = (shard for shard in fields["shards"] if shard < MAX_SHARDS_SHOWN)
             self.counted_by_round[number] = frozenset(shown)
             if self.client_names:
@@ -159,8 +162,8 @@ class ParticipationRecord:
                 ready = (listed & self._connected).difference(fields.get("unready_shards", ()))
                 self.vacant_by_round[number] = listed.difference(ready, fields["shards"])
             self._holders_by_round[number] = self._holders
-            if earlier := fields.get("earlier_clients"):
-                self._holders_by_round[number] = {**self._holders, **dict(earlier)}
+            if earlier:
+                self._holders_by_round[number] = {**self._holders, **earlier}
         if number and "distances" in fields:
             self.distances_by_round[number] = fields["distances"]
 
@@ -203,7 +206,7 @@ class ParticipationRecord:
             self._last_refusals[shard] = cause
         elif kind == "leave" and fields.get("miss") == "refused":
             self.rejections[shard, name] = cause
-            if name not in self._counted_names:
+            if name not in self._counted_by_name:
                 self._rejected_clients[name] = cause
             self._current_names.pop(shard, None)
 
@@ -228,9 +231,12 @@ class ParticipationRecord:
         return set(self._counted)
 
     def client_name(self, shard: int) -> str:
-        """Return the name of the last client on a shard that was not turned away, or ""."""
-        earlier = reversed(self.client_names.get(shard, ()))
-        accepted = (name for name in earlier if (shard, name) not in self.rejections)
+        """Return the last client on a shard that has trained or was not turned away, or ""."""
+        accepted = (
+            name
+            for name in reversed(self.client_names.get(shard, ()))
+            if shard in self._counted_by_name.get(name, ()) or (shard, name) not in self.rejections
+        )
         return self._current_names.get(shard) or next(accepted, "")
 
     def shard_label(self, shard: int) -> str:

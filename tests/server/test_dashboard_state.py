@@ -10,6 +10,7 @@ import pytest
 
 from fedloom.common.events import Event
 from fedloom.common.settings import DashboardSettings
+from fedloom.proto import federation_pb2 as pb
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.monitoring import dashboard, status
 from fedloom.server.monitoring.dashboard.state import page_state
@@ -78,6 +79,23 @@ async def test_rounds_and_samples_stay_with_their_site_through_a_takeover_and_a_
     assert counted_rounds(after) == expected
     assert samples(after) == samples(before) == {"north": 20, "east": 45}
     assert after["run_key"] == before["run_key"] and not for_a_site.absent
+
+
+async def test_a_site_that_has_trained_keeps_its_name_if_it_fails_to_load_again(tmp_path):
+    settings = {"sizes": (20, 30), "dataset": "private", "holdout": 0, "rounds": 9}
+    async with (
+        Federation(tmp_path, **settings) as federation,
+        federation.scripted(name="north") as north,
+    ):
+        async with federation.scripted(name="south") as south:
+            await train(north, south)
+            await until(lambda: len(federation.texts("round")) == 2)
+        await until(lambda: federation.texts("leave"))
+        async with federation.scripted(name="south", ready=False) as south:
+            await south.next("welcome")
+            await south.send(leave=pb.Leave(reason=pb.Leave.MISSING_FILE))
+            await south.next("goodbye")
+    assert ParticipationRecord.replay(2, read_events(tmp_path)).client_name(1) == "south"
 
 
 async def test_no_time_left_is_given_while_a_round_is_stalled_or_clients_are_missing(tmp_path):
