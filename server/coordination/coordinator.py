@@ -352,9 +352,10 @@ class Coordinator:
         """Start with the clients that have joined, as soon as they have loaded their data.
 
         A second request does not wait for those that are still loading, if enough others are ready.
-        A request is refused if too few clients have joined for a round.
+        If too few clients have joined for a round, this request and any earlier one are refused.
         """
-        if len(self.leases.held) < self.min_clients and self._start_after is None:
+        if len(self.leases.held) < self.min_clients:
+            self._start_after = None
             return "too few"
         loading = list(filter(self._is_loading, self.clients.values()))
         if (not loading or self._start_after is not None) and self.start_now():
@@ -526,7 +527,7 @@ class Coordinator:
             exchange.missing[shard] = miss
         else:
             exchange.answered.append(shard)
-            if exchange.noun != "score":
+            if exchange.noun in ("update", "sum"):  # A regression or trees are fitted from sums.
                 self._contributors[shard] = client.name
         if not exchange.pending:
             del self.exchanges[exchange.id]

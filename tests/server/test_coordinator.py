@@ -159,6 +159,27 @@ def test_a_second_request_to_start_does_not_wait_for_a_slow_client():
     assert c.request_start() == "now" and c.can_start(1)
 
 
+def test_a_second_request_to_start_is_refused_if_too_few_clients_are_left():
+    c = coordinator(4, wait_for_all=True)
+    join(c, "ann")
+    lost = join(c, "bo", ready=False)
+    assert c.request_start() == "after loading"
+    c.leave(lost, "killed", 1)
+    assert c.request_start() == "too few"
+    join(c, "cy", 2)
+    assert not c.can_start(2) and c.request_start() == "now"
+
+
+def test_a_client_that_only_helps_with_masks_is_not_credited_with_an_update():
+    c = coordinator(1, 1)
+    south = join(c, "south")
+    c.open(1, [0], 0), answer(c, south, 1), c.leave(south, "killed", 2)
+    east = join(c, "east", 3)
+    for noun in "key", "share", "score":  # A validation sum under secure aggregation.
+        c.open(1, [0], 4, noun), answer(c, east, 4)
+    assert c.replaced_contributors([0]) == [(0, "south")]
+
+
 def test_a_site_that_leaves_after_the_schema_is_awaited_by_name():
     c = coordinator(private=True)
     clients = [join(c, lease) for lease in ("north", "south", "west")]
