@@ -377,7 +377,8 @@ class TrainingHints:
         # Steps that are too large kill the ReLU units, and leave large weights behind.
         if _weights_doubled(first, last):
             return f"The steps look too large. {self._lr_advice(0.1)}"
-        if last.get("train_loss", math.inf) < last_scored["test_loss"] / 2:
+        test_loss = last_scored.get("test_loss", math.nan)  # A user's evaluate need not give one.
+        if last.get("train_loss", math.inf) < test_loss / 2:
             advice = advise(experiment, *self._against_skew(), higher("rounds"))
             return f"Each client learns its own data, but their average does not. {advice}"
         return f"The weights barely move. {self._lr_advice(10, *self._more_steps())}"

@@ -227,6 +227,16 @@ def test_a_slow_start_is_not_called_a_stall(rounds, losses, is_hinted):
     assert bool(said) == is_hinted
 
 
+def test_a_stalled_run_gets_its_hint_even_if_evaluate_returns_no_loss():
+    hints, said = hints_of({"rounds": 10}, test=[0])
+    rows = rows_with([2.3] * 6, [2.2] * 5, accuracy=0.1)
+    for row in rows:
+        del row["test_loss"]
+    hints.check_rounds(rows)
+    [hint] = said
+    assert hint.startswith("Hint: accuracy has stalled near chance. The weights barely move.")
+
+
 def test_only_a_real_site_is_said_to_see_its_withheld_scores():
     def warning(holdout, **data):
         hints, said = hints_of({"holdout": holdout}, **data)
