@@ -229,7 +229,7 @@ class TrainingHints:
         start = next(row[column] for row in rows if column in row)
         if column not in rows[0] and self._num_classes and not self._task.is_custom:
             start = math.log(self._num_classes)  # The cross-entropy of an untrained classifier.
-        first_train_loss = rows[1].get("train_loss", 0)
+        first_train_loss = math.inf if last is rows[1] else rows[1].get("train_loss", 0)
         is_learning = last.get("train_loss", math.inf) < min(start, first_train_loss)
         if 0 < LOSS_GROWTH * start < last[column] and not is_learning:
             loss = metric_info("loss")

@@ -188,11 +188,13 @@ def rows_with(test_losses, train_losses, accuracy=0.5):
             ["Hint: the test loss has risen from 2.300 to 9.000. Try --lr 0.001."],
         ),
         ((2.3, 5, 9), (1, 0.5), []),  # The clients learn, so the steps are not too large.
+        ((2.3, 8), (0.4,), []),
+        ((2.3, 8), (4,), ["Hint: the test loss has risen from 2.300 to 8.000. Try --lr 0.001."]),
         ((2.3, 2.4, 2.5), (2.4, 2.4), []),
     ],
 )
 def test_a_short_run_that_diverges_gets_a_hint(test_losses, train_losses, expected):
-    hints, said = hints_of({"rounds": 2}, test=[0])
+    hints, said = hints_of({"rounds": len(train_losses)}, test=[0])
     hints.check_rounds(rows_with(test_losses, train_losses))
     assert said == expected
 
