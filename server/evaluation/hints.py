@@ -107,11 +107,14 @@ class TrainingHints:
         for name, number in defined.items():
             if number < sites:
                 lacking = f"{sites - number:,} of {pluralize(sites, 'site')}"
+                label = metric_info(name).label
+                effect = "That score is the mean over the other sites."
+                if not number:
+                    effect = f"So there is no holdout {label}."
                 self._warn(
                     f"undefined {name}",
-                    f"{metric_info(name).label} has no value on the holdout of {lacking}, which "
-                    "may have only one class, or a NaN. That score is the mean over the other "
-                    "sites. The remaining scores cover every site.",
+                    f"{label} has no value on the holdout of {lacking}, which may have only one "
+                    f"class, or a NaN. {effect}",
                 )
         if sites and not self._data.test:
             advice = "Name it in each site's metrics too, or give the server a test set."

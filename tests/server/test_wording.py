@@ -239,6 +239,15 @@ def test_a_stalled_run_gets_its_hint_even_if_evaluate_returns_no_loss():
     assert hint.startswith("Hint: accuracy has stalled near chance. The weights barely move.")
 
 
+def test_a_metric_without_a_value_at_any_site_is_not_called_a_mean():
+    hints, said = hints_of({}, test=[0])
+    hints.check_holdout_metrics({"loss": 3, "auc": 2, "f1": 0}, sites=3)
+    assert [text.partition("or a NaN. ")[2] for text in said] == [
+        "That score is the mean over the other sites.",
+        "So there is no holdout f1.",
+    ]
+
+
 def test_only_a_real_site_is_said_to_see_its_withheld_scores():
     def warning(holdout, **data):
         hints, said = hints_of({"holdout": holdout}, **data)
