@@ -322,7 +322,9 @@ def _describe_strategy(run: Run) -> str:
         return ""
     if name == CUSTOM or is_strategy_path(name):
         name = type(strategy).__name__
-    values = {setting: getattr(strategy.settings, setting) for setting in strategy.settings_read}
+    # A user's class may have no settings, and its `settings_read` may name anything.
+    settings = getattr(strategy, "settings", None)
+    values = {setting: getattr(settings, setting, None) for setting in strategy.settings_read}
     values |= split_options(run.experiment.strategy.option)
     options = [f"{option}={value}" for option, value in values.items() if value is not None]
     details = f", with {sanitize(format_list(options, 20))}" if options else ""

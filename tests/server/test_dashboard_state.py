@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from fedloom.common.events import Event
-from fedloom.common.settings import DashboardSettings
+from fedloom.common.settings import CUSTOM, DashboardSettings, StrategySettings
+from fedloom.common.strategies import FedAvg
 from fedloom.proto import federation_pb2 as pb
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.monitoring import dashboard, status
@@ -230,3 +231,17 @@ async def test_a_private_run_gives_its_budget(tmp_path, kind):
 async def test_the_introduction_names_the_strategy_and_its_options(tmp_path):
     async with Federation(tmp_path, strategy="fedprox", mu=0.5) as federation:
         assert "The strategy is fedprox, with mu=0.5." in state_of(federation)["introduction"]
+
+
+async def test_the_introduction_leaves_out_settings_that_a_strategy_does_not_have(tmp_path):
+    class Mine(FedAvg):
+        settings_read = ("mu", "lr")
+
+    class Bare(Mine):
+        def __init__(self):
+            pass
+
+    for strategy, details in (Mine(StrategySettings(mu=0.5)), ", with mu=0.5"), (Bare(), ""):
+        name = type(strategy).__name__
+        async with Federation(tmp_path / name, custom=strategy, strategy=CUSTOM) as federation:
+            assert f"The strategy is {name}{details}." in status.introduction(federation.run)
