@@ -138,18 +138,39 @@ def seconds_left(run: Run) -> float | None:
 
     There is none before the first round has ended, or while the run lacks clients or is stalled.
     """
-    rows = run.checkpoint.metrics[-ESTIMATE_ROUNDS:]
-    durations = [row["seconds"] for row in rows if row["round"] and "seconds" in row]
+    durations = _recent_durations(run)
     if not durations or run.trained or run.experiment.is_regression:
         return None
     pause = run.folder.output.round_pause
     wait = run.client_manager.waiting_for()
     elapsed = time.time() - run.participation_record.round_began - pause
-    is_stalled = elapsed > max(STALL_FACTOR * max(durations), STALL_SECONDS)
-    if is_stalled or (wait and wait.on == "clients"):
+    if _is_stall(elapsed, max(durations)) or (wait and wait.on == "clients"):
         return None
     rounds_left = run.experiment.schedule.rounds - run.checkpoint.state.round
     return (statistics.fmean(durations) + pause) * rounds_left
+
+
+def _recent_durations(run: Run) -> list[float]:
+    """Return the seconds that the latest rounds took, as if none had stalled.
+
+    A single stalled round counts as the next slowest, while a delay that recurs counts in full.
+    Scored rounds are compared only with each other, since scoring may take far longer.
+    """
+    eval_every = run.experiment.schedule.eval_every
+    scored: list[float] = []
+    unscored: list[float] = []
+    for row in run.checkpoint.metrics[-ESTIMATE_ROUNDS:]:
+        if row["round"] and "seconds" in row:
+            (unscored if row["round"] % eval_every else scored).append(row["seconds"])
+    for durations in scored, unscored:
+        durations.sort()
+        if len(durations) > 1 and _is_stall(durations[-1], durations[-2]):
+            durations[-1] = durations[-2]
+    return scored + unscored
+
+
+def _is_stall(seconds: float, slowest_other: float) -> bool:
+    return seconds > max(STALL_FACTOR * slowest_other, STALL_SECONDS)
 
 
 def _planned_rounds(run: Run) -> int:

@@ -113,6 +113,31 @@ async def test_no_time_left_is_given_while_a_round_is_stalled_or_clients_are_mis
         assert status.seconds_left(run) is None
 
 
+@pytest.mark.parametrize(
+    ("seconds", "eval_every", "mean"),
+    [
+        ([2, 2, 300, 2], 1, 2),
+        ([300, 2], 1, 2),
+        ([2, 30, 2, 30], 1, 16),  # A slow client is sampled again and again.
+        ([2, 2, 2, 30], 4, 9),  # Scoring is slow, and it will be again.
+        ([2, 300, 2, 30], 4, 9),
+    ],
+)
+async def test_a_stall_that_is_over_does_not_count_in_the_time_left(
+    tmp_path, seconds, eval_every, mean
+):
+    async with Federation(tmp_path, sizes=(20,), rounds=9, eval_every=eval_every) as federation:
+        run = federation.run
+        async with federation.scripted() as script:
+            await train(*[script] * len(seconds))
+            await script.request()
+            for row, duration in zip(run.checkpoint.metrics[1:], seconds, strict=True):
+                row["seconds"] = duration
+            assert status.seconds_left(run) == pytest.approx((9 - len(seconds)) * mean)
+            run.participation_record.round_began -= 100  # The next stall is noticed too.
+            assert status.seconds_left(run) is None
+
+
 @pytest.mark.parametrize("restart", [False, True])
 async def test_a_warning_goes_once_its_cause_has_gone(tmp_path, monkeypatch, restart):
     monkeypatch.setattr(ModelTask, "accepts_user_code", True)
