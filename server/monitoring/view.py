@@ -505,7 +505,8 @@ class RunView:
         text = f"One class is rare, so a threshold was chosen on the validation rows. {rule}"
         if threshold > 0.5 and not self.experiment.table.positive:
             first = self.schema.classes[0]
-            text += f" To count {first} as the positive class, add --positive {first}."
+            flag = f"--positive {quote_argument(first)}"
+            text += f" To count {first} as the positive class, add {flag}."
         return text
 
     def describe_last_scores(self) -> str:

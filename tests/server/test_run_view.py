@@ -7,6 +7,7 @@ from torch.utils.data import TensorDataset
 
 from fedloom import simulate
 from fedloom.common.events import Event
+from fedloom.common.tables.schema import ColumnSchema, Schema
 from fedloom.lab.reports.runs import read_run
 from fedloom.server.coordination.participation_record import ParticipationRecord
 from fedloom.server.monitoring.status import view_of
@@ -62,3 +63,11 @@ def test_a_baseline_of_an_earlier_release_lists_no_site_as_never_counted():
 def test_a_run_with_personal_models_is_judged_on_the_holdouts(is_personal, accuracy):
     view = make_view({"rounds": 1, "holdout": 0.2}, ROWS, has_personal_models=is_personal)
     assert view.final_score("accuracy") == accuracy
+
+
+def test_the_advice_for_a_rare_first_class_can_be_pasted():
+    target = ColumnSchema(name="state", kind="category", categories=("has CAD", "no CAD"))
+    age = ColumnSchema(name="age", kind="number", mean=50, scale=10)
+    schema = Schema(target=target, columns=(age,))
+    view = make_view({}, [{"round": 1, "threshold": 0.9}], schema=schema)
+    assert view.describe_threshold().endswith('add --positive "has CAD".')
