@@ -124,10 +124,8 @@ def _write_report(run: "Run") -> None:
 
 def _live_display(view: "RunView", with_clients: bool) -> RenderableType:
     snapshot = view.snapshot
-    progress = describe_progress(snapshot)
-    if view.experiment.is_regression:  # It takes as many iterations as it needs.
-        progress = f"{pluralize(snapshot.round, 'iteration')} done"
-    progress_bar = terminal.bar(progress, snapshot.round / snapshot.rounds, "")
+    planned = snapshot.rounds or snapshot.round + 1  # A regression's next step may be its last.
+    progress_bar = terminal.bar(describe_progress(snapshot), snapshot.round / planned, "")
     parts: list[RenderableType] = [Text(), progress_bar]
     metric = view.metric.name if view.metric else "accuracy"
     column, scores = view.recent_scores(metric, SPARKLINE_POINTS)
@@ -156,6 +154,8 @@ def _describe_trend(column: str, scores: list[float]) -> str:
 
 def describe_progress(snapshot: "Snapshot") -> str:
     """Return a phrase such as "3 of 20 rounds done, epsilon 1.250, about 2 min left"."""
+    if not snapshot.rounds:
+        return f"{pluralize(snapshot.round, 'iteration')} done"
     text = f"{snapshot.round} of {snapshot.rounds} rounds done"
     if snapshot.epsilon is not None:
         text += f", epsilon {snapshot.epsilon:,.3f}"

@@ -446,7 +446,7 @@ class Snapshot:
 
     run: str = ""
     round: int = 0  # The number of completed rounds.
-    rounds: int = 0
+    rounds: int = 0  # 0 for a regression, which takes as many iterations as it needs.
     shards: int = 0
     waiting_for: str = ""
     clients: list[ClientStatus] = field(default_factory=list)

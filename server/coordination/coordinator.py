@@ -188,6 +188,7 @@ class Coordinator:
         reserved: Mapping[str, int] | None = None,
         begun: bool = False,
         has_private_data: bool = False,
+        step_noun: str = "round",
     ) -> None:
         """Set up the tracking of clients, with none connected yet.
 
@@ -198,11 +199,13 @@ class Coordinator:
                 It is None if the clients exit with the server, and so cannot come back.
             begun: Whether a round has already been run.
             has_private_data: Whether each client has its own data, so that none can replace it.
+            step_noun: The word for a round in what the server says that it is waiting for.
         """
         self.shards = shards
         self.min_clients = min_clients
         self.limits = limits
         self.upload_slots = upload_slots
+        self.step_noun = step_noun
         self.leases = ShardLeases(shards, reserved)
         self.clients: dict[str, ConnectedClient] = {}  # By lease, oldest first.
         self.ready: dict[int, ConnectedClient] = {}  # By shard.
@@ -382,7 +385,7 @@ class Coordinator:
             names = {shard: client.name for pairs in pending for client, shard in pairs}
             shards = sorted(names)
             since = "in" if len(self.exchanges) == 1 else "since"
-            text = f"{pluralize(len(shards), oldest.noun)} {since} round {oldest.round}"
+            text = f"{pluralize(len(shards), oldest.noun)} {since} {self.step_noun} {oldest.round}"
             senders = format_list((f"{names[shard]} (shard {shard})" for shard in shards), 3)
             return WaitReason(
                 "replies",

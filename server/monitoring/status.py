@@ -173,14 +173,6 @@ def _is_stall(seconds: float, slowest_other: float) -> bool:
     return seconds > max(STALL_FACTOR * slowest_other, STALL_SECONDS)
 
 
-def _planned_rounds(run: Run) -> int:
-    """Return the number of rounds to show. A regression's is known only once it has converged."""
-    done = run.checkpoint.state.round
-    if run.experiment.is_regression:
-        return done if run.trained else done + 1
-    return int(run.checkpoint.settings["rounds"])
-
-
 def _is_pausing(run: Run) -> bool:
     """Return whether the run is in the pause that --round-pause puts between two rounds."""
     elapsed = time.time() - run.participation_record.round_began
@@ -192,7 +184,7 @@ def _server_wait(run: Run) -> WaitReason:
     """Return what the server is waiting for while it is not waiting for any client."""
     text = "the server's evaluation"
     if _is_pausing(run):
-        text = "the next round, which starts shortly"
+        text = f"the next {run.client_manager.coordinator.step_noun}, which starts shortly"
     return run.client_manager.redact_wait(WaitReason("itself", text, {}))
 
 
@@ -207,7 +199,7 @@ def _unredacted_snapshot(run: Run, wait: WaitReason, with_clients: bool) -> Snap
     return Snapshot(
         run=run.folder.path.resolve().name,
         round=run.checkpoint.state.round,
-        rounds=_planned_rounds(run),
+        rounds=0 if run.experiment.is_regression else int(run.checkpoint.settings["rounds"]),
         shards=coordinator.shards,
         finished=run.finished,
         waiting_for="" if run.finished else wait.text,

@@ -68,3 +68,14 @@ def test_masked_sites_reach_the_bits_of_a_simulation_through_kills(
         fedloom.start("predict kept-a clinics/a.csv --out answers.csv").wait()
         answers = [float(row["prediction"]) for row in rows_of(tmp_path / "answers.csv")]
         assert 45 < np.mean(answers) < 55
+
+
+@pytest.mark.slow
+def test_the_status_of_a_regression_counts_iterations(fedloom, tmp_path):
+    clinics(tmp_path / "clinics")
+    port = free_port()
+    server = fedloom.start(f"server --port {port} --clients 1 --target ill --round-pause 600")
+    fedloom.site(port, "clinics/a.csv")
+    server.expect("Iteration 1:")
+    text = fedloom.start(f"status 127.0.0.1:{port}").wait()
+    assert ": 1 iteration done" in text and "Waiting for the next iteration" in text

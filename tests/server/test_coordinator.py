@@ -150,6 +150,8 @@ def test_a_request_to_start_waits_only_for_the_clients_that_had_joined():
     c.open(1, [2], 2)
     assert c.waiting_for().text == "1 update in round 1 from cy (shard 2)"
     assert c.waiting_for().text_for_clients == "1 update in round 1 (shard 2)"
+    c.step_noun = "iteration"
+    assert c.waiting_for().text == "1 update in iteration 1 from cy (shard 2)"
 
 
 def test_a_second_request_to_start_does_not_wait_for_a_slow_client():

@@ -127,7 +127,7 @@ function drawChart(state, { key, title, explanation, unit, limit, series: column
   const values = series.flatMap(({ column, own }) => own.map((point) => point[column]));
   const [bottom, top] = yRange(limit ? [...values, limit] : values, unit);
   // The x axis grows with the run, or a very long run would leave its curve in a corner.
-  const end = Math.max(1, Math.min(state.rounds, Math.max(50, roundUp(state.round))));
+  const end = Math.max(1, Math.min(state.rounds || state.round, Math.max(50, roundUp(state.round))));
   const x = (round) => PLOT_LEFT + (PLOT_WIDTH * round) / end;
   const y = (value) =>
     PLOT_BOTTOM - PLOT_HEIGHT * Math.min(Math.max((value - bottom) / (top - bottom), 0), 1);

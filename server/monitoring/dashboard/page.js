@@ -77,7 +77,8 @@ function describePhase() {
 }
 
 function describeWait() {
-  if (state.is_pausing) return `Round ${state.round} is done. The next one starts shortly.`;
+  const step = state.is_regression ? "Iteration" : "Round";
+  if (state.is_pausing) return `${step} ${state.round} is done. The next one starts shortly.`;
   return `Waiting for ${state.waiting_for}.`;
 }
 
@@ -105,13 +106,15 @@ function updateHeader(isLive) {
   let trouble = "";
   if (state.failure) trouble = " stopped";
   else if (!isLive && !state.finished) trouble = " no answer";
-  const title = `${state.round}/${state.rounds}${trouble} · fedloom`;
+  const step = state.is_regression ? `Iteration ${state.round}` : `${state.round}/${state.rounds}`;
+  const title = `${step}${trouble} · fedloom`;
   if (document.title !== title) document.title = title;
   setText($("run"), state.run);
   setText($("introduction"), state.introduction);
   showText($("results"), describeFolder());
   showText($("attack"), state.attack?.text);
-  $("progress").value = state.round / (state.rounds || 1);
+  const planned = state.rounds || state.round + (state.is_trained ? 0 : 1);
+  $("progress").value = state.round / (planned || 1);
   setChildren($("metrics"), headlineMetrics(isLive));
   setChildren($("warnings"), paragraphs(state.warnings, "warning"));
 }
