@@ -86,7 +86,7 @@ INVITE = "invite"
 OWNER_TOKEN = ".owner"
 # These two exist only until the first checkpoint is saved.
 RUN_ID_SEED = ".begun"
-FIRST_SETTINGS = ".settings"  # JSON, for the report of a run that ends before then
+FIRST_SETTINGS = ".begun-settings"  # JSON, for the report of a run that ends before then
 DIAGNOSTIC_TABLES = ("calibration.csv", "importance.csv")
 
 DISK_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))

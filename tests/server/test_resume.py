@@ -110,6 +110,13 @@ async def test_results_without_a_checkpoint_are_not_overwritten(tmp_path):
     assert contents(tmp_path) == {"metrics.csv": b"mine"}
 
 
+async def test_a_run_leaves_an_editors_settings_in_its_folder_alone(tmp_path):
+    (tmp_path / ".settings").mkdir()
+    (tmp_path / ".settings/editor.prefs").write_text("mine")
+    await federate(tmp_path)
+    assert (tmp_path / ".settings/editor.prefs").read_text() == "mine"
+
+
 @pytest.mark.parametrize("saved", ["nothing", "no weights", "dummy weights"])
 async def test_a_run_without_a_schema_gets_its_first_model_under_the_same_id(tmp_path, saved):
     def start(model=None, schema=None, **settings):
