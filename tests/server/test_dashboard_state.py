@@ -1,6 +1,7 @@
 """What the dashboard is told about a run, checked without a browser."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import socket
@@ -270,3 +271,12 @@ async def test_the_introduction_leaves_out_settings_that_a_strategy_does_not_hav
         name = type(strategy).__name__
         async with Federation(tmp_path / name, custom=strategy, strategy=CUSTOM) as federation:
             assert f"The strategy is {name}{details}." in status.introduction(federation.run)
+
+
+async def test_the_classes_beyond_the_first_hundred_still_fill_their_shards_bar(tmp_path):
+    counts = {str(label): [1, 0] if label < 100 else [0, 2] for label in range(150)}
+    async with Federation(tmp_path, (100, 100)) as federation:
+        view = dataclasses.replace(status.view_of(federation.run), counts=counts)
+        classes = page_state(view, Timeline([]))["classes"]
+    assert len(classes) == 100
+    assert classes[-1] == {"name": "51 other classes", "counts": [1, 100]}

@@ -84,15 +84,17 @@ def _shard_contents(view: RunView) -> dict[str, Any]:
     has_classes = len(classes) > 1  # Data without classes has one entry, which counts all samples.
     if not (has_classes and any(any(row) for _, row in classes)):
         classes = []
+    if len(classes) > MAX_CLASSES:
+        rest = [row for _, row in classes[MAX_CLASSES - 1 :]]
+        totals = [sum(counts) for counts in zip(*rest, strict=True)]
+        classes = [*classes[: MAX_CLASSES - 1], (f"{len(rest):,} other classes", totals)]
     return {
         "has_sites": view.has_sites,
         "site_names": [sanitize(name) for name in view.given_site_names[:MAX_SHARDS_SHOWN]],
         "shard_sizes": view.live.shard_sizes[:MAX_SHARDS_SHOWN],
         "sizes_withheld": not privacy_of(view.experiment).sends_size,
         "has_classes": has_classes,
-        "classes": [
-            {"name": name, "counts": row[:MAX_SHARDS_SHOWN]} for name, row in classes[:MAX_CLASSES]
-        ],
+        "classes": [{"name": name, "counts": row[:MAX_SHARDS_SHOWN]} for name, row in classes],
     }
 
 
