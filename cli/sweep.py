@@ -158,4 +158,4 @@ async def _run_with_progress(
             terminal.say(line, "yellow" if run.error else "")
         terminal.show(terminal.bar(f"{count} runs", share_done, time_left))
 
-    await sweep.run_all(pool, show_progress)
+    await sweep.run_all(pool, show_progress, terminal.say)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...common.data.catalog import OnProgress
 from ...common.errors import FedloomError, InputError
+from ...common.output_folder import REPORT_PAGE, OutputFolder, has_private_results, report_owner
 from ...common.settings import (
     Experiment,
     MachineSettings,
@@ -27,6 +28,7 @@ from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
 from ...server.storage.resume import keeps_first_defaults, stored_schema
 from ..reports.labels import experiment_labels, format_setting
+from ..reports.report_folder import SUMMARY_FILE, Notify, writing_to
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..reports.sweep_record import SweepEntry, SweepRecord
 from ..run_setup import FIRST_DEFAULTS
@@ -95,6 +97,7 @@ class Sweep:
             for choice in cell.choices():
                 self._run_of(cell.trial(choice)).is_trial = True
         self.record = SweepRecord(report_target=file.report_target)
+        self._has_discarded_report = False
 
     @property
     def tuned_cells(self) -> list[Cell]:
@@ -223,18 +226,20 @@ class Sweep:
             seconds += rounds * trial.seconds_per_round
         return seconds
 
-    async def run_all(self, pool: Pool, on_progress: Callable[[SweepRun, str], None]) -> None:
+    async def run_all(
+        self, pool: Pool, on_progress: Callable[[SweepRun, str], None], notify: Notify
+    ) -> None:
         """Simulate all runs, several at once, so that the workers stay busy while one run waits.
 
         `on_progress` is called with a run and its result when it ends, and with an empty string
-        after each of its events before that.
+        after each of its events before that. `notify` is told of files that are moved aside.
         """
         slots = asyncio.Semaphore(max(2, pool.size))
 
         async def attempt(run: SweepRun) -> None:
             async with slots:
                 try:
-                    result = await self._simulate(run, pool, on_progress)
+                    result = await self._simulate(run, pool, on_progress, notify)
                     run.finished = True
                 except Exception as error:  # One run's failure must not stop the others.
                     run.error = str(error) if isinstance(error, FedloomError) else repr(error)
@@ -250,7 +255,11 @@ class Sweep:
         return WorkerSetup.of(run.experiment, self.machine, schema=schema)
 
     async def _simulate(
-        self, sweep_run: SweepRun, pool: Pool, on_progress: Callable[[SweepRun, str], None]
+        self,
+        sweep_run: SweepRun,
+        pool: Pool,
+        on_progress: Callable[[SweepRun, str], None],
+        notify: Notify,
     ) -> str:
         """Simulate or resume one run, and return its result as a line of text."""
         experiment = sweep_run.experiment
@@ -261,6 +270,8 @@ class Sweep:
         limits = simulation_limits(UpdateLimits.from_values(self.values))
         with open_run(task, data, limits, self.machine, output, keep_leases=False) as run:
             (sweep_run.folder / FAILURE_FILE).unlink(missing_ok=True)
+            if not (run.finished or self._has_discarded_report):
+                self._discard_report(notify)
 
             def on_event(event: Any) -> None:
                 sweep_run.rounds_done = run.checkpoint.state.round
@@ -271,6 +282,39 @@ class Sweep:
             if sweep_run.is_trial:
                 return describe_trial(status.view_of(run, with_clients=False))
             return status.result(run)
+
+    def _discard_report(self, notify: Notify) -> None:
+        """Delete the sweep's report, plots and summaries, which more training makes out of date.
+
+        A report that was edited, or is about other runs, is moved aside instead.
+        """
+        self._has_discarded_report = True
+        if not (names := [n for n in (REPORT_PAGE, SUMMARY_FILE) if (self.out / n).exists()]):
+            return
+        runs = self._listed_runs() or self.runs
+        owner = report_owner(self.out, [(run.folder, run.experiment) for run in runs])
+        is_private = any(has_private_results(run.experiment) for run in runs)
+        report = OutputFolder(self.out, owner, is_private=is_private, notify=notify)
+        try:
+            with writing_to(report):
+                report.claim(names)
+                report.remove(report.own_names())
+        except FedloomError as error:
+            notify(f"{error} The report in {self.out} is out of date.")
+
+    def _listed_runs(self) -> list[SweepRun]:
+        """Return those of the sweep's runs that the stored sweep.json lists, if there is one.
+
+        While tuning is under way, only that file says which runs were chosen the last time.
+        """
+        try:
+            entries = SweepRecord.read(self.out).runs
+        except InputError:  # It is written again when tuning has ended.
+            return []
+        cells = self.file.cells if entries else []
+        experiments = (e for cell in cells for c in cell.choices() for e in cell.experiments(c))
+        by_folder = {run.folder.name: run for run in map(self._run_of, experiments)}
+        return [by_folder[entry.folder] for entry in entries if entry.folder in by_folder]
 
 
 def open_sweep(

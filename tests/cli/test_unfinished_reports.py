@@ -49,6 +49,26 @@ def test_an_extension_replaces_the_finished_report_however_it_ends(fedloom, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("table", ["grid", "tune"])
+def test_an_interrupted_extension_of_a_sweep_leaves_no_old_report(fedloom, tmp_path, table):
+    (tmp_path / "sweep.toml").write_text(f"seeds = [1, 2]\n[{table}]\nlr = [0.1, 0.001]")
+    folder = tmp_path / "run"
+    command = f"sweep sweep.toml {DIGITS} --workers 1"
+    fedloom.start(f"{command} --rounds 1").wait()
+    fedloom.start(f"{command} --rounds 1 --no-report").wait()  # No run changes.
+    assert (folder / "report.html").exists() and (folder / "accuracy.png").exists()
+    (folder / "notes.txt").write_text("mine")
+
+    extension = fedloom.start(f"{command} --rounds 9999 --round-pause 0.2")
+    [first] = folder.glob("*_lr0.1_s1_*")
+    wait_until(lambda: last_round(first) > 1, "the extension to train")
+    extension.send(signal.SIGINT)
+    extension.wait(130)
+    left = {path.name for path in folder.iterdir() if not path.name.startswith("digits_")}
+    assert left - {"sweep.json", ".written"} == {"notes.txt"}
+
+
+@pytest.mark.slow
 def test_a_server_that_has_no_round_yet_is_reported(fedloom, tmp_path):
     folder = tmp_path / "run"
     command = f"server --target ill --solver sgd --rounds 3 --port {free_port()} --out run --report"
