@@ -14,6 +14,7 @@ from ..common.files import user_path
 from ..common.settings import MachineSettings, OutputSettings, WorkerSettings
 from ..common.text import format_duration, pluralize
 from . import simulate, terminal
+from .exiting import on_interrupt
 from .help_screens import CommandHelp
 
 if TYPE_CHECKING:
@@ -158,4 +159,5 @@ async def _run_with_progress(
             terminal.say(line, "yellow" if run.error else "")
         terminal.show(terminal.bar(f"{count} runs", share_done, time_left))
 
-    await sweep.run_all(pool, show_progress, terminal.say)
+    with on_interrupt(sweep.interrupt):
+        await sweep.run_all(pool, show_progress, terminal.say)

@@ -51,10 +51,15 @@ def report_interruption(run: Run, signal_name: str, log: Log) -> Path | None:
     """Store that a run was stopped, as by "Ctrl-C", and quickly write a report without plots."""
     if _is_stored_run_unchanged(run):
         return None
-    if not run.finished:
+    record_interruption(run, signal_name)
+    return write_run_report(run, log, with_plots=False)
+
+
+def record_interruption(run: Run, signal_name: str) -> None:
+    """Log that a signal has stopped a run, and finish writing its folder."""
+    if not (run.finished or _is_stored_run_unchanged(run)):
         run.events.emit("interrupt", f"Interrupted by {signal_name}.", signal=signal_name)
     run.folder.stop_writing()
-    return write_run_report(run, log, with_plots=False)
 
 
 def _is_stored_run_unchanged(run: Run) -> bool:

@@ -24,6 +24,7 @@ from ...server.coordination.sampling import participation
 from ...server.coordination.schedule import TooFewUpdates
 from ...server.monitoring import status
 from ...server.monitoring.view import RunView
+from ...server.run import Run
 from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
 from ...server.storage.resume import keeps_first_defaults, stored_schema
@@ -31,6 +32,7 @@ from ..reports.labels import experiment_labels, format_setting
 from ..reports.report_folder import SUMMARY_FILE, Notify, writing_to
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..reports.sweep_record import SweepEntry, SweepRecord
+from ..run_report import record_interruption
 from ..run_setup import FIRST_DEFAULTS
 from ..simulation.pool import Pool
 from ..simulation.virtual_clients import simulation_limits
@@ -98,6 +100,7 @@ class Sweep:
                 self._run_of(cell.trial(choice)).is_trial = True
         self.record = SweepRecord(report_target=file.report_target)
         self._has_discarded_report = False
+        self._open_runs: dict[Path, Run] = {}
 
     @property
     def tuned_cells(self) -> list[Cell]:
@@ -249,6 +252,11 @@ class Sweep:
 
         await asyncio.gather(*(attempt(run) for run in self.runs if not run.has_ended))
 
+    async def interrupt(self, signal_name: str) -> None:
+        """Log in each run that is under way that a signal, such as "Ctrl-C", has stopped it."""
+        for run in self._open_runs.values():
+            record_interruption(run, signal_name)
+
     def _worker_setup(self, run: SweepRun) -> WorkerSetup:
         """Return what the workers need to know of one of the sweep's runs."""
         schema = stored_schema(run.folder, run.experiment)
@@ -278,7 +286,12 @@ class Sweep:
                 on_progress(sweep_run, "")
 
             run.events.listeners.append(on_event)
-            await run_simulation(run, pool, setup, WorkerSettings.from_values(self.values).engine)
+            engine = WorkerSettings.from_values(self.values).engine
+            self._open_runs[sweep_run.folder] = run
+            try:
+                await run_simulation(run, pool, setup, engine)
+            finally:
+                del self._open_runs[sweep_run.folder]
             if sweep_run.is_trial:
                 return describe_trial(status.view_of(run, with_clients=False))
             return status.result(run)

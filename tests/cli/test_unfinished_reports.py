@@ -50,7 +50,7 @@ def test_an_extension_replaces_the_finished_report_however_it_ends(fedloom, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("table", ["grid", "tune"])
-def test_an_interrupted_extension_of_a_sweep_leaves_no_old_report(fedloom, tmp_path, table):
+def test_an_interrupted_sweep_logs_the_signal_and_keeps_no_old_report(fedloom, tmp_path, table):
     (tmp_path / "sweep.toml").write_text(f"seeds = [1, 2]\n[{table}]\nlr = [0.1, 0.001]")
     folder = tmp_path / "run"
     command = f"sweep sweep.toml {DIGITS} --workers 1"
@@ -66,6 +66,7 @@ def test_an_interrupted_extension_of_a_sweep_leaves_no_old_report(fedloom, tmp_p
     extension.wait(130)
     left = {path.name for path in folder.iterdir() if not path.name.startswith("digits_")}
     assert left - {"sweep.json", ".written"} == {"notes.txt"}
+    assert read_run(first).describe_outcome().endswith("of 9,999 rounds, by Ctrl-C.")
 
 
 @pytest.mark.slow
