@@ -126,9 +126,11 @@ async def _run_with_progress(
     runs = sweep.runs
     total_seconds = sweep.seconds_left()
     heading = pluralize(len(runs), "run")
-    if ended := sum(run.has_ended for run in runs):
-        heading += f", {ended:,} of them done while tuning"
-    if any(run.seconds_per_round for run in runs):
+    if done := sum(run.finished and not run.error for run in runs):
+        heading += f", {done:,} of them done while tuning"
+    if failed := sum(bool(run.error) for run in runs):
+        heading += f", {failed:,} failed"
+    if any(run.seconds_per_round for run in runs if not run.has_ended):
         duration = format_duration(total_seconds / pool.size)
         workers = pluralize(pool.size, "worker")
         heading += f": about {duration} of training on {workers}, estimated from a few batches"

@@ -116,6 +116,13 @@ def test_a_sweep_says_that_a_trial_diverged_and_lists_its_folders(fedloom, tmp_p
     assert len(chosen) == 2 and ", ".join(sorted(chosen)) in page
 
 
+@pytest.mark.slow
+def test_runs_whose_trials_all_diverged_are_not_counted_as_done(fedloom, tmp_path):
+    (tmp_path / "sweep.toml").write_text("seeds = [1, 2]\n[tune]\nlr = [1e20, 1e25]")
+    command = "sweep sweep.toml --dataset digits --model mlp --clients 2 --rounds 1 --workers 1"
+    assert "\n2 runs, 2 failed.\n" in fedloom.start(command).wait(1)
+
+
 @pytest.mark.parametrize("host", ["127.0.0.1", "192.0.2.1"])
 def test_the_join_command_has_full_paths_only_for_this_machine(host, capsys):
     files = {"task": "my code/t.py", "model": "my code/n.py:build", "strategy": "my code/s.py:S"}
