@@ -78,5 +78,5 @@ def _refuse_unknown_argument(argument: str, command: str, parser: CommandParser)
             f"{command} got a value that belongs to no flag. Put a value with spaces in quotes. "
             f"See `fedloom {command} --help`."
         )
-    advice = did_you_mean(option, names) or f" See `fedloom {command} --help-all`."
+    advice = did_you_mean(option, parser.flags) or f" See `fedloom {command} --help-all`."
     raise InputError(f"{command} has no option {option}.{advice}")

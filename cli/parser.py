@@ -62,6 +62,11 @@ class CommandParser(Parser):
                 self._add_setting(group, name)
         self.entries.sort(key=lambda entry: entry.name.startswith("-"))  # Positional ones first.
 
+    @property
+    def flags(self) -> list[str]:
+        """Every flag that the command accepts, including the --no- form of each switch."""
+        return [flag for action in self._actions for flag in action.option_strings]
+
     def format_help(self) -> str:
         """Return the help that fits on one screen."""
         description = str(self.command.__doc__)

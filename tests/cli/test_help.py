@@ -66,6 +66,7 @@ def test_help_all_shows_placeholders_choices_and_defaults(capsys):
         ("run --zzz", "run has no option --zzz. See `fedloom run --help-all`."),
         ("run digits", "run got a value that belongs to no flag."),
         ("sweep a.toml --dryrun", "Did you mean --dry-run?"),
+        ("run --no-augmnt", "Did you mean --no-augment?"),
         ("export", "required: RUN, --out. See `fedloom export --help`."),
     ],
 )
