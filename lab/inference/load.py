@@ -74,8 +74,9 @@ class SavedModel:
         """Say which site's intercept the model has, if it was fitted with one for each site."""
         if self.checkpoint and self.experiment.fit.site_effect:
             return [
-                "This model uses the average baseline (intercept) of all sites. For one site's "
-                "own baseline, use the folder that the site saved with `fedloom client --out`."
+                "This model uses the average baseline (intercept) of all sites. In a run with real "
+                "sites, the folder that a site saves with `fedloom client --out` uses that site's "
+                "own baseline."
             ]
         if self.checkpoint or not self.schema:
             return []
