@@ -227,7 +227,7 @@ def test_every_model_flags_frauds_and_reports_its_diagnostics(tmp_path, method):
     assert (
         "Calibration on the sites&#39; holdouts" in page and f"above {last['threshold']:g}" in page
     )
-    assert "for the calibration plot" in page
+    assert "to check how well they agree" in page
 
 
 @pytest.mark.slow

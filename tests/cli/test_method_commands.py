@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 import safetensors.torch
@@ -79,7 +80,7 @@ def test_each_site_keeps_its_own_model_which_never_travels(fedloom, tmp_path):
 def test_a_client_runs_only_the_strategy_that_it_names_itself(fedloom):
     port = free_port()
     server = fedloom.start(f"server {DIGITS} --clients 1 --rounds 1 --port {port} --strategy {OWN}")
-    server.expect("--strategy method.py:CentredClipping")
+    server.expect(re.escape(f"--strategy {OWN}"))
     assert "this machine's copy" in fedloom.start(f"client 127.0.0.1:{port}").wait(2)
     fedloom.start(f"client 127.0.0.1:{port} --strategy {OWN}").wait()
     assert "Did you mean CentredClipping?" in fedloom.start(

@@ -102,7 +102,7 @@ def test_the_pooled_description_is_masked_although_the_fit_is_not(fedloom, tmp_p
     for name in "abc":
         own = f"--local-data sites/{name}.csv --name {name}"
         processes.append(fedloom.start(f"client 127.0.0.1:{port} {own}"))
-    assert all("Random public keys" in each.wait() for each in processes[1:])
+    assert all("Random keys" in each.wait() for each in processes[1:])
     processes[0].wait()
     ages = [row for row in rows_of(tmp_path / "served/description.csv") if row["column"] == "age"]
     assert {row["site"]: row["missing"] for row in ages} == {

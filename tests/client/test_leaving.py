@@ -129,7 +129,7 @@ def test_the_reasons_of_real_sites_reach_the_terminal_the_status_and_the_report(
     clinics(tmp_path / "sites")
     columns = patients(60, 5)
     save(
-        tmp_path / "renamed.csv", {name.replace("ill", "secret"): v for name, v in columns.items()}
+        tmp_path / "renamed.csv", {name.replace("ill", "zoster"): v for name, v in columns.items()}
     )
     save(tmp_path / "tiny.csv", patients(3, 1))
     port = free_port()
@@ -162,7 +162,7 @@ def test_the_reasons_of_real_sites_reach_the_terminal_the_status_and_the_report(
     assert given == {name: each[2] for name, each in expected.items()} | {"a": "stopped", "b": ""}
     report = html.unescape((tmp_path / "run/report.html").read_text(encoding="utf-8"))
     assert "Failed after" in report and "its user stopped it" in report
-    assert "secret" not in server.output + report
+    assert "zoster" not in server.output + report
 
 
 @pytest.mark.slow

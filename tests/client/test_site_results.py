@@ -74,7 +74,7 @@ def test_the_results_of_a_release_move_aside_whole(tmp_path):
 def test_a_site_that_is_killed_as_it_compares_keeps_its_row_and_its_history(sites, tmp_path):
     sites.server("--clients 2 --rounds 4 --compare-alone --strategy ditto --linger 300")
     a, b = sites.site("a"), sites.site("b")
-    b.expect("Training alone")
+    b.expect("Training a model on this site's data alone")
     b.kill()
     sites.site("b").wait(), a.wait()
     assert {row["site"] for row in rows_of(tmp_path / "run/sites.csv")} == {"a", "b"}

@@ -110,8 +110,9 @@ def test_real_and_simulated_sites_withhold_the_same_and_still_see_their_own(tmp_
         assert pooled == pytest.approx(float(rows["a"]["auc_together"]), abs=0.02)
         assert result.history[-1]["sites_in_auc"] == 1
         counts = rows_of(result.folder / "partition.csv")
-        assert [row["(withheld)"] for row in counts].count(rows["rare"]["samples"]) == 1
-        assert sum(row["Well"] != "" for row in counts) == 1
+        [rare] = [row for row in counts if row["(withheld)"] == rows["rare"]["samples"]]
+        assert rare["Ill"] == rare["Well"] == ""
+        assert sum(row["Well"] not in ("", "0") for row in counts) == 1
     assert rows_of(tmp_path / "kept-rare/sites.csv")[0]["auc_together"]
     page = write_report([served.folder], tmp_path / "report").read_text()
     assert "<td>withheld<td>withheld" in page and "a simulation" not in page
