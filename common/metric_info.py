@@ -156,7 +156,7 @@ METRICS = {
 
 def metric_info(key: str) -> MetricInfo:
     """Return how to show the metric `key`. A user's own metric is a plain number under its key."""
-    return METRICS.get(key) or MetricInfo(key, key, "A metric that the task's code defines.", None)
+    return METRICS.get(key) or MetricInfo(key, key, "A metric that your own code defines.", None)
 
 
 def describe_cases(key: str, positive_class: str) -> str:

@@ -57,6 +57,7 @@ class Trait(Enum):
     CHOOSES_CLIENTS = "chooses the clients of each round"
     OVERLAPS_ROUNDS = "lets rounds overlap"
     RECORDS_CLIENT_TIMES = "keeps a clock that follows the clients' speeds"
+    RECORDS_ROUND_METRICS = "records metrics of its own for each round"
     SIMULATION_ONLY = "works only in a simulation"
 
 

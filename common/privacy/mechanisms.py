@@ -146,6 +146,7 @@ class CentralDP(DifferentialPrivacy):
         Trait.RECORDS_CLIENT_TIMES: "the clock would tell who took part. Leave out speed_spread.",
         Trait.NEEDS_SINGLE_UPDATES: "the server keeps only a sum. Leave one out.",
         Trait.CHOOSES_CLIENTS: "central dp needs its own random draw of clients. Leave one out.",
+        Trait.RECORDS_ROUND_METRICS: "central dp hides all training metrics. Leave one out.",
     }
     sends_size = False
     keeps_state = False

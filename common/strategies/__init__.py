@@ -30,6 +30,7 @@ HOOK_TRAITS = {
     "finish": {Trait.KEEPS_CLIENT_STATE},
     "select": {Trait.CHOOSES_CLIENTS},
     "aggregate": {Trait.NEEDS_SINGLE_UPDATES, Trait.REPLACES_MEAN},
+    "round_metrics": {Trait.RECORDS_ROUND_METRICS},
 }
 
 

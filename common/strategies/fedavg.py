@@ -154,7 +154,7 @@ class FedAvg:
 
     1. On the server, `select` and `broadcast`.
     2. On each client, `correction`, `penalty`, `personal`, `revise` and `finish`.
-    3. On the server, `aggregate` and `step`.
+    3. On the server, `aggregate`, `step` and `round_metrics`.
 
     Parameters and updates are flat vectors of the trainable parameters. Do not keep state on
     `self`. Return it from `finish` or `step` as a dict of vectors, so that fedloom can save it and
@@ -345,3 +345,16 @@ class FedAvg:
             A pair: the vector to add to the global parameters, and the server's next state.
         """
         return average.delta, state
+
+    def round_metrics(self, state: Vectors) -> Mapping[str, float | Tensor]:
+        """Return numbers to record for the round that has just ended. It runs on the server.
+
+        Each is stored in the column `train_NAME` of `metrics.csv`, and plotted in the report.
+
+        Args:
+            state: The server's state, as `step` has returned it in this round.
+
+        Returns:
+            The numbers by name. By default there are none.
+        """
+        return {}

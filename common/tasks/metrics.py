@@ -53,7 +53,7 @@ def scalars_in(result: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def returned_metrics(result: object, function: str) -> dict[str, float]:
-    """Return the metrics in the result of the user's `function`, which is "fit" or "evaluate"."""
+    """Return the metrics in the result of the user's `function`, such as "fit" or "evaluate"."""
     if not isinstance(result, Mapping):
         reminder = " It trains the model in place." if function == "fit" else ""
         raise InputError(

@@ -43,8 +43,8 @@ CAPTIONS = {
     "forest": "An effect may be chance if its interval includes the value at the vertical line. "
     "Read the numbers, because a clear effect of one unit can be too small to see. A hollow marker "
     "has no interval, so its uncertainty is unknown.",
-    "drift": "Client drift is the distance between the clients' models after local training. It "
-    "is larger when their data differs.",
+    "drift": "Client drift is the distance between the updates that the clients upload. It is "
+    "larger when their data differs, and smaller if a method clips or shrinks the updates.",
     "distances": "Each mark is one update. Its median distance from the other updates of its "
     "round is divided by that of a typical update.",
     "layers": "Each point is the mean or the variance of one layer's weights in the trained model. "

@@ -10,12 +10,13 @@ from typing import Any
 
 from ...common import seeds
 from ...common.device import seeded
-from ...common.errors import BadReplyError
+from ...common.errors import BadReplyError, InputError
 from ...common.federation import Federation, ModelBroadcast, PartialSum, Query, QueryReplies
 from ...common.job import GlobalState, LastAcceptedUpdate, Row
 from ...common.messages import Reply, TrainRequest, TrainResponse
 from ...common.settings import Experiment
 from ...common.strategies.fedavg import Average, FedAvg
+from ...common.tasks.metrics import returned_metrics
 from ...common.updates.checks import UpdateBounds, checked_step, checked_vectors
 from ...common.updates.codecs.codec import Codec
 from ...common.updates.layout import UpdateLayout, attach_extras
@@ -157,6 +158,7 @@ class RoundAttempt:
         with seeded(self._seed("step")):
             step, strategy_state = checked_step(components.strategy.step(self.plan.state, average))
         mean[parameters].copy_(step)
+        metrics |= self._strategy_metrics(strategy_state, taken=metrics)
 
         next_state = GlobalState(
             round=self.round,
@@ -166,6 +168,20 @@ class RoundAttempt:
             schedule=components.schedule.next_state(self.state, replies.results(TrainResponse)),
         )
         return next_state, metrics
+
+    def _strategy_metrics(self, state: Weights, taken: Row) -> Row:
+        """Return the strategy's own metrics as columns, which must not be among `taken`."""
+        with seeded(self._seed("round_metrics")):
+            result = self.components.strategy.round_metrics(state)
+        columns = {}
+        for name, value in returned_metrics(result, "round_metrics").items():
+            if name == "loss" or f"train_{name}" in taken:
+                raise InputError(
+                    f"The strategy's round_metrics returns {name}, which is the name of one of the "
+                    "clients' training metrics. Choose another name."
+                )
+            columns[f"train_{name}"] = value
+        return columns
 
     def _check_samples(self, shard: int, reply: Reply) -> str | None:
         assert isinstance(reply.result, TrainResponse)

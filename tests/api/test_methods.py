@@ -106,6 +106,24 @@ def test_aggregate_sees_each_update_and_may_keep_state(start):
     assert_same(result.model, stepped(stepped(start, *SHARDS[0]), *SHARDS[1]))
 
 
+@pytest.mark.parametrize("settings", [{}, {"secure_aggregation": True}])
+def test_a_strategys_own_metric_is_recorded_also_after_a_resume(start, settings):
+    class Measured(fedloom.FedAvg):
+        def step(self, state, average):
+            return average.delta, {"step_norm": average.delta.norm()}
+
+        def round_metrics(self, state):
+            return {"step_norm": state["step_norm"]}
+
+    models = [start]
+    for rounds in 1, 2:
+        result = simulate(start, strategy=Measured(), rounds=rounds, out="run", **settings)
+        models.append(result.model)
+    lengths = torch.stack([*map(vector, models)]).diff(dim=0).norm(dim=1)
+    recorded = [row["train_step_norm"] for row in result.history[1:]]
+    assert recorded == pytest.approx(lengths.tolist(), rel=1e-4)
+
+
 def test_select_knows_each_clients_past_also_after_a_resume():
     seen = []
 
@@ -143,6 +161,10 @@ def strategy(**hooks):
         ({"strategy": strategy(aggregate=print), "secure_aggregation": True}, "only a sum"),
         ({"strategy": strategy(aggregate=print), "update_memory": 1e-6}, "holds up to 3 updates"),
         ({"strategy": strategy(penalty=print), "fit": print}, "fedloom's own loop"),
+        (
+            {"strategy": strategy(round_metrics=print), "dp": "central", "dp_epsilon": 8},
+            "hides all training metrics",
+        ),
         ({"personal": "head.*"}, "matches no tensor .* 2.weight, 2.bias"),
         ({"personal": "*"}, "nothing to train together"),
         ({"strategy": "moon", "model": lambda: nn.Linear(6, 3)}, "a trained layer before"),
@@ -161,6 +183,8 @@ def test_a_method_that_cannot_work_is_refused(settings, reason):
         ("penalty", lambda model, batch, local: model[0].weight.data.sum(), "no gradient"),
         ("penalty", lambda model, batch, local: model(batch[0]).sum(1), "one number"),
         ("step", lambda state, average: average.delta, "a pair"),
+        ("round_metrics", lambda state: 0.5, "a dict of numbers"),
+        ("round_metrics", lambda state: {"loss": 0.5}, "another name"),
     ],
 )
 def test_a_hook_that_returns_the_wrong_thing_is_named(hook, body, reason):
