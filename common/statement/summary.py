@@ -183,6 +183,8 @@ def _protection(experiment: Experiment, effective: Sequence[Privacy]) -> str:
             "model."
         )
     if privacy.sends_metrics and masks_fit(experiment):
-        sentences.append("It also sees each site's size, names and scores, and any description.")
+        sentences.append(
+            "It also sees each site's size, column and category names, scores and any description."
+        )
     text = " ".join(sentences)
     return text[0].lower() + text[1:]

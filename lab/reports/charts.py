@@ -99,6 +99,8 @@ def add_curve(
     """Draw values by round as a line, inside a band of one standard deviation if `std` is given."""
     rounds = list(series)
     values = np.array(list(series.values()))
+    if len(rounds) == 1:  # There is no line whose style could tell this point from another curve's.
+        style.setdefault("marker", "D")
     style.setdefault("marker", "." if len(rounds) <= MAX_MARKED_POINTS else "")
     axes.plot(rounds, values, **style)
     if std is not None:

@@ -44,8 +44,8 @@ STATISTICS = {
     },
     "95% CI": "The range of values that agree with the data, at 95% confidence.",
     "p": "How likely an estimate this far from no effect would be if there were no effect.",
-    "at risk": "The number of rows that are still followed and have not had the event.",
-    "survival": "The estimated share that has not had the event by that time.",
+    "at risk": "The number of rows still followed, without the event, when the interval starts.",
+    "survival": "The estimated share that has not had the event when the interval ends.",
 }
 SOURCES = {
     "test": ("test set", "Records that the server has, and that no client trained on."),

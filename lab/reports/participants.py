@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from ...common.privacy.small_counts import WITHHELD_CLASS
+from ...common.settings import PRIVATE
 from ...common.text import format_list, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.monitoring.view import RunView
@@ -60,9 +62,21 @@ def participant_table(run: RunView) -> list[list[str]]:
         else:
             samples = 0
         if any(map(any, run.counts.values())):
-            row["samples"] = f"{samples:,}" if samples else "-"
+            row["samples"] = _format_samples(run, shard, samples)
         rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def _format_samples(run: RunView, shard: int, samples: int) -> str:
+    """Format a shard's size. A site without class counts has sent only its training size."""
+    if not samples:
+        return "-"
+    data = run.experiment.data
+    is_withheld = WITHHELD_CLASS in run.counts and run.counts[WITHHELD_CLASS][shard]
+    lacks_class_counts = is_withheld or (data.dataset == PRIVATE and len(run.counts) == 1)
+    if lacks_class_counts and (data.holdout or data.validation):
+        return f"{samples:,}, without those kept for scoring"
+    return f"{samples:,}"
 
 
 def describe_interruptions(run: RunView) -> list[str]:

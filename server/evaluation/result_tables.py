@@ -284,8 +284,11 @@ def format_estimate(value: float | None, digits: int = 4) -> str:
 
 def _survival(rows: Sequence[Row], survival: Mapping[str, Any]) -> ResultTable:
     table = [[survival["time"], "at risk", "events", "survival", "95% CI"]]
+    start = "up"
     for row in rows:
-        counts = [f"{row['time']:,.10g}", f"{row['at_risk']:,}", f"{row['events']:,}"]
+        end = f"{row['time']:,.10g}"
+        counts = [f"{start} to {end}", f"{row['at_risk']:,}", f"{row['events']:,}"]
+        start = end
         table.append([*counts, f"{row['survival']:.1%}", f"{row['low']:.1%} to {row['high']:.1%}"])
     warnings = survival.get("warnings", ())
     return ResultTable("survival", "Survival", "survival.csv", table, survival["notes"], warnings)

@@ -85,8 +85,8 @@ class SurvivalJob(Job):
         if rows:
             events = pluralize(int(counts[end, 0]), "event")
             notes.append(
-                f"The curve is of {pluralize(patients, 'row')} with {events}. Each line counts "
-                "those at risk after the time above it, and their events up to its own time."
+                f"The curve is of {pluralize(patients, 'row')} with {events}. Each line has the "
+                "number at risk at the start of its interval, and the survival at its end."
             )
         else:
             notes.append("There is no curve, since no grid of times would hide single patients.")

@@ -11,7 +11,10 @@ MAX_SCHEMA_WARNINGS = 20
 def describe_schema(schema: Schema) -> list[tuple[str, str]]:
     """Summarize a table's columns as pairs of a heading and a text. Long lists are shortened."""
     if schema.time:
-        target = f"the event. A row's {schema.time.name} ends in one if {schema.event}."
+        target = (
+            f"the event, which has happened if {schema.event}. {schema.time.name} is the time to "
+            "the event, or to the end of follow-up."
+        )
     elif schema.classes:
         target = f"one of {len(schema.classes)} classes: {format_list(schema.classes)}"
     else:

@@ -58,6 +58,10 @@ def test_a_study_survives_kills_and_reaches_every_reader(fedloom, tmp_path):
         ratio = float(rows_of(tmp_path / "served/coefficients.csv")[-1]["ratio"])
         assert forest.startswith("Forest plot of the hazard ratios") and f"{ratio:.3f}" in forest
         assert page.locator("#survival img").count() == 1
+        first, second = (
+            float(row["time"]) for row in rows_of(tmp_path / "served/survival.csv")[:2]
+        )
+        expect(page.locator("#survival")).to_contain_text(f"{first:g} to {second:g}")
         page.set_viewport_size({"width": 360, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 

@@ -23,6 +23,7 @@ from fedloom.common.settings import Experiment
 from fedloom.lab.reports import charts, client_plots, comparison_plots, run_plots
 from fedloom.lab.reports.effective_settings import effective_settings
 from fedloom.lab.reports.labels import group_by_label
+from fedloom.lab.reports.participants import participant_table
 from fedloom.lab.reports.report import write_page
 from fedloom.lab.reports.runs import read_run
 from fedloom.lab.reports.summary import summarize
@@ -401,3 +402,20 @@ def test_the_report_of_own_code_shows_who_never_counted_and_why_it_stopped(tmp_p
         == log[-1].fields["never_counted"]
         != {}
     )
+
+
+@pytest.mark.parametrize(
+    ("counts", "shown"),
+    [
+        ({"all": [60, 40]}, [f"{n}, without those kept for scoring" for n in (60, 40)]),
+        (
+            {"ill": [50, 0], "well": [10, 0], "(withheld)": [0, 32]},
+            ["60", "32, without those kept for scoring"],
+        ),
+    ],
+)
+def test_a_sites_size_says_if_it_leaves_out_the_holdout(counts, shown):
+    settings = {"rounds": 1, "clients": 2, "dataset": "private", "target": "y", "holdout": 0.2}
+    log = [Event("round", "", {"round": 1, "shards": [0, 1]})]
+    run = make_view(settings, run_of([0.1] * 2).rows, log, counts=counts)
+    assert [row[-1] for row in participant_table(run)[1:]] == shown
