@@ -137,13 +137,13 @@ def plot_counted_shards(run: RunView) -> Figure | None:
     figure, axes = charts.new_chart(title, "Round", "")
 
     # A cell of the grid is an index into this table.
-    colors = {"not used": "#e8ebef", "used": "C0", "not logged": "C1", "no client": "#555"}
-    not_logged, no_client = 2, 3
+    colors = {"not used": "#e8ebef", "used": "C0", "not logged": "C1", "not ready": "#555"}
+    not_logged, not_ready = 2, 3
     vacant = vacant_rounds(run)
     grid = np.full((len(entries), len(rounds)), not_logged)
     grid[:, [number - 1 for number in run.counted_by_round]] = 0
     for row, entry in zip(grid, entries, strict=True):
-        row[[number - 1 for number in vacant.get(entry.shard, ())]] = no_client
+        row[[number - 1 for number in vacant.get(entry.shard, ())]] = not_ready
         row[[number - 1 for number in entry.rounds]] = 1
     style: dict[str, Any] = {"cmap": ListedColormap([*colors.values()]), "vmin": 0, "vmax": 3}
     if max(grid.shape) <= 60:

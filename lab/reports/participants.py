@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ...common.privacy.small_counts import WITHHELD_CLASS
 from ...common.settings import PRIVATE
-from ...common.text import format_list, pluralize
+from ...common.text import format_list, join_words, pluralize
 from ...server.coordination.participation_record import MAX_SHARDS_SHOWN
 from ...server.monitoring.view import RunView
 from .attack import ATTACKER_MARK, attackers, mark_attacker
@@ -135,7 +135,7 @@ def describe_vacancies(run: RunView) -> str:
         label = f"shard {shard} ({', '.join(details)})" if details else f"shard {shard}"
         total = pluralize(run.outcome.round, "round")
         phrases.append(f"{label} had no ready client in {len(rounds):,} of {total}")
-    return format_list(phrases, 3)
+    return join_words(phrases) if len(phrases) <= 3 else format_list(phrases, 3)
 
 
 def unlogged_rounds(run: RunView) -> list[int]:

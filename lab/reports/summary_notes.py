@@ -89,14 +89,14 @@ def describe_rankings(
             _describe_ranking(rows, key, metric, scored_on, is_significant(rows))
             for rows in rankings.values()
         ]
+    conditions = "; ".join(name or "the defaults" for name in list(rankings)[:MAX_CONDITIONS])
     if len(rankings) <= MAX_CONDITIONS and all(len(rows) == 1 for rows in rankings.values()):
         opening = (
             f"{_describe_results([row for [row] in rankings.values()], key, metric)} These scores "
-            f"on {scored_on} are not ranked, because the runs faced {len(rankings)} different "
-            "conditions, and one may be easier than another."
+            f"are on {scored_on}. The runs faced {len(rankings)} different conditions "
+            f"({conditions}), so none is called the winner: one condition may be easier."
         )
     else:
-        conditions = "; ".join(name or "the defaults" for name in list(rankings)[:MAX_CONDITIONS])
         opening = (
             f"The runs faced {len(rankings):,} different conditions "
             f"({conditions}{'; ...' if len(rankings) > MAX_CONDITIONS else ''}). They are ranked "
