@@ -116,7 +116,7 @@ def test_real_and_simulated_sites_withhold_the_same_and_still_see_their_own(tmp_
     assert rows_of(tmp_path / "kept-rare/sites.csv")[0]["auc_together"]
     page = write_report([served.folder], tmp_path / "report").read_text()
     assert "<td>withheld<td>withheld" in page and "a simulation" not in page
-    assert "one bin of it may hold fewer" in page
+    assert "one of its ranges may hold fewer" in page
 
 
 @pytest.mark.slow
