@@ -191,6 +191,7 @@ def federate(version, folder, names):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("commit", "names"), SIMULATED.values(), ids=SIMULATED)
 def test_a_released_program_gives_the_same_bits_and_its_runs_go_on(
     release, today, tmp_path, commit, names
