@@ -157,7 +157,7 @@ def open_run(
             reserved=checkpoint.leases if keep_leases else None,
             begun=checkpoint.state.round > 0,
             has_private_data=data.clients_report_counts,
-            step_noun="iteration" if experiment.is_regression else "round",
+            step_noun=experiment.step_noun,
         )
         client_manager = ClientManager(coordinator, events, worker, redactor.wait)
         has_sites = (

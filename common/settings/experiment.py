@@ -92,6 +92,11 @@ class Experiment:
         return self.fit.is_exact and self.model.model == "linear"
 
     @property
+    def step_noun(self) -> str:
+        """What messages call one step of training: "iteration" in a regression, else "round"."""
+        return "iteration" if self.is_regression else "round"
+
+    @property
     def is_personal(self) -> bool:
         """Return whether the settings alone show that each client has a model of its own.
 

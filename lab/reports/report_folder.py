@@ -36,10 +36,16 @@ def report_folder(out: Path, runs: Sequence[RunView], notify: Notify) -> Iterato
     """Open the folder for a report. Only an older report on the same runs is overwritten."""
     sources = [(run.folder, run.experiment) for run in runs]
     check_report_folder(out, sources)
-    owner = report_owner(out, sources)
-    is_private = any(has_private_results(run.experiment) for run in runs)
-    with writing_to(OutputFolder(out, owner, is_private=is_private, notify=notify)) as folder:
+    with writing_to(report_files(out, sources, notify)) as folder:
         yield folder
+
+
+def report_files(
+    out: Path, runs: Sequence[tuple[Path, Experiment]], notify: Notify
+) -> OutputFolder:
+    """Return the output folder of the report on some runs, given each run's folder and settings."""
+    is_private = any(has_private_results(experiment) for _, experiment in runs)
+    return OutputFolder(out, report_owner(out, runs), is_private=is_private, notify=notify)
 
 
 @contextmanager

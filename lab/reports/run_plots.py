@@ -46,7 +46,7 @@ def plot_learning_curves(run: RunView) -> Figure | None:
             drawn[metric] = columns
     if not drawn:
         return None
-    step = "iteration" if run.experiment.is_regression else "round"
+    step = run.experiment.step_noun
     title = f"{' and '.join(drawn).capitalize()} by {step}"
     figure, axes = charts.new_chart(title, step.capitalize(), "")
     for metric, columns in drawn.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...common.data.catalog import OnProgress
 from ...common.errors import FedloomError, InputError
-from ...common.output_folder import REPORT_PAGE, OutputFolder, has_private_results, report_owner
+from ...common.output_folder import REPORT_PAGE
 from ...common.settings import (
     Experiment,
     MachineSettings,
@@ -29,7 +29,7 @@ from ...server.setup import open_run
 from ...server.storage.checkpoint import load_checkpoint
 from ...server.storage.resume import keeps_first_defaults, stored_schema
 from ..reports.labels import experiment_labels, format_setting
-from ..reports.report_folder import SUMMARY_FILE, Notify, writing_to
+from ..reports.report_folder import SUMMARY_FILE, Notify, report_files, writing_to
 from ..reports.runs import FAILURE_FILE, failed_run, read_run, record_failure
 from ..reports.sweep_record import SweepEntry, SweepRecord
 from ..run_report import record_interruption
@@ -305,9 +305,7 @@ class Sweep:
         if not (names := [n for n in (REPORT_PAGE, SUMMARY_FILE) if (self.out / n).exists()]):
             return
         runs = self._listed_runs() or self.runs
-        owner = report_owner(self.out, [(run.folder, run.experiment) for run in runs])
-        is_private = any(has_private_results(run.experiment) for run in runs)
-        report = OutputFolder(self.out, owner, is_private=is_private, notify=notify)
+        report = report_files(self.out, [(run.folder, run.experiment) for run in runs], notify)
         try:
             with writing_to(report):
                 report.claim(names)

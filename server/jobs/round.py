@@ -158,7 +158,8 @@ class RoundAttempt:
         with seeded(self._seed("step")):
             step, strategy_state = checked_step(components.strategy.step(self.plan.state, average))
         mean[parameters].copy_(step)
-        metrics |= self._strategy_metrics(strategy_state, taken=metrics)
+        if components.strategy.overrides("round_metrics"):
+            metrics |= self._strategy_metrics(strategy_state, client_metrics=metrics)
 
         next_state = GlobalState(
             round=self.round,
@@ -169,13 +170,13 @@ class RoundAttempt:
         )
         return next_state, metrics
 
-    def _strategy_metrics(self, state: Weights, taken: Row) -> Row:
+    def _strategy_metrics(self, state: Weights, client_metrics: Row) -> Row:
         """Return the strategy's own metrics as columns, which must not be among `taken`."""
         with seeded(self._seed("round_metrics")):
             result = self.components.strategy.round_metrics(state)
         columns = {}
         for name, value in returned_metrics(result, "round_metrics").items():
-            if name == "loss" or f"train_{name}" in taken:
+            if name == "loss" or f"train_{name}" in client_metrics:
                 raise InputError(
                     f"The strategy's round_metrics returns {name}, which is the name of one of the "
                     "clients' training metrics. Choose another name."

@@ -184,7 +184,7 @@ def _server_wait(run: Run) -> WaitReason:
     """Return what the server is waiting for while it is not waiting for any client."""
     text = "the server's evaluation"
     if _is_pausing(run):
-        text = f"the next {run.client_manager.coordinator.step_noun}, which starts shortly"
+        text = f"the next {run.experiment.step_noun}, which starts shortly"
     return run.client_manager.redact_wait(WaitReason("itself", text, {}))
 
 

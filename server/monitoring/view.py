@@ -524,7 +524,7 @@ class RunView:
         """Return "Finished 5 rounds", or its counterpart for a regression or boosted trees."""
         if trees := self.results.get("fit", {}).get("trees"):
             return f"Finished with {pluralize(trees, 'tree')}"
-        noun = "iteration" if self.experiment.is_regression else "round"
+        noun = self.experiment.step_noun
         return f"Finished {pluralize(self.outcome.round, noun)}"
 
     def _describe_progress(self) -> str:
