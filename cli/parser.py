@@ -64,7 +64,7 @@ class CommandParser(Parser):
 
     @property
     def flags(self) -> list[str]:
-        """Every flag that the command accepts, including the --no- form of each switch."""
+        """All option names of the command, including negated ones such as `--no-augment`."""
         return [flag for action in self._actions for flag in action.option_strings]
 
     def format_help(self) -> str:

@@ -39,7 +39,7 @@ class QueryReplies:
     faults: set[str] = field(default_factory=set)  # The `fault` of each refused reply's error.
 
     def add_failures(self, later: "QueryReplies") -> None:
-        """Add the missing and the refused replies of a later query to those of this one."""
+        """Record which clients did not answer a later request, and why any reply was invalid."""
         self.missing |= later.missing
         self.faults |= later.faults
         self.last_refusal = later.last_refusal or self.last_refusal

@@ -56,7 +56,7 @@ def report_interruption(run: Run, signal_name: str, log: Log) -> Path | None:
 
 
 def record_interruption(run: Run, signal_name: str) -> None:
-    """Log that a signal has stopped a run, and finish writing its folder."""
+    """Record an interruption, such as Ctrl-C, in a run's event log, and flush its files."""
     if not (run.finished or _is_stored_run_unchanged(run)):
         run.events.emit("interrupt", f"Interrupted by {signal_name}.", signal=signal_name)
     run.folder.stop_writing()

@@ -90,7 +90,11 @@ def _masked_suffix(experiment: Experiment) -> str:
 
 
 def _masked_at_real_sites(experiment: Experiment) -> str:
-    """Return the words for sums that only a site with private data masks by default."""
+    """Return the phrase that says whether secure aggregation masks the sites' statistics.
+
+    Sites mask their counts and sums if they have private data or the run uses secure aggregation.
+    They do not if the server has the same data, as in a simulation.
+    """
     if experiment.data.dataset == PRIVATE or privacy_of(experiment).masks_uploads:
         return "masked"
     return "masked only if the server lacks the data"

@@ -53,7 +53,11 @@ def scalars_in(result: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def returned_metrics(result: object, function: str) -> dict[str, float]:
-    """Return the metrics in the result of the user's `function`, such as "fit" or "evaluate"."""
+    """Convert the dict that a user's function has returned to floats by metric name.
+
+    `function` is that function's name, such as "fit". It appears in the InputError that is raised
+    if `result` is not a dict.
+    """
     if not isinstance(result, Mapping):
         reminder = " It trains the model in place." if function == "fit" else ""
         raise InputError(

@@ -68,7 +68,11 @@ def participant_table(run: RunView) -> list[list[str]]:
 
 
 def _format_samples(run: RunView, shard: int, samples: int) -> str:
-    """Format a shard's size. A site without class counts has sent only its training size."""
+    """Format a client's number of samples, and say so if it excludes the evaluation data.
+
+    A site that reports its samples per class counts all of them. Any other site reports only the
+    size of its training set, without its holdout and validation sets.
+    """
     if not samples:
         return "-"
     data = run.experiment.data

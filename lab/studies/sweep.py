@@ -253,7 +253,7 @@ class Sweep:
         await asyncio.gather(*(attempt(run) for run in self.runs if not run.has_ended))
 
     async def interrupt(self, signal_name: str) -> None:
-        """Log in each run that is under way that a signal, such as "Ctrl-C", has stopped it."""
+        """Record an interruption, such as Ctrl-C, in the event log of every run in progress."""
         for run in self._open_runs.values():
             record_interruption(run, signal_name)
 
@@ -314,7 +314,7 @@ class Sweep:
             notify(f"{error} The report in {self.out} is out of date.")
 
     def _listed_runs(self) -> list[SweepRun]:
-        """Return those of the sweep's runs that the stored sweep.json lists, if there is one.
+        """Return the runs that sweep.json lists from the previous start of this sweep, if any.
 
         While tuning is under way, only that file says which runs were chosen the last time.
         """

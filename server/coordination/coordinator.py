@@ -199,7 +199,7 @@ class Coordinator:
                 It is None if the clients exit with the server, and so cannot come back.
             begun: Whether a round has already been run.
             has_private_data: Whether each client has its own data, so that none can replace it.
-            step_noun: The word for a round in what the server says that it is waiting for.
+            step_noun: What status messages call one step of training, "round" or "iteration".
         """
         self.shards = shards
         self.min_clients = min_clients

@@ -68,7 +68,8 @@ class ParticipationRecord:
         self._connected: set[int] = set()
         self._open_absences: dict[str, Absence] = {}  # By name.
         self._last_round = 0
-        self._counted_by_name: dict[str, set[int]] = {}  # By name, where its updates were used.
+        # By client name, the shards for which that client's updates were used.
+        self._counted_by_name: dict[str, set[int]] = {}
         self.has_real_clients = False  # Whether a client has joined from a process of its own.
         self._counted: set[int] = set()
         self._current_names: dict[int, str] = {}
@@ -231,7 +232,10 @@ class ParticipationRecord:
         return set(self._counted)
 
     def client_name(self, shard: int) -> str:
-        """Return the last client on a shard that has trained or was not turned away, or ""."""
+        """Return the name of the latest client to hold a shard of the data, or "" if none has.
+
+        A client that the server rejected is skipped, unless one of its updates was used before.
+        """
         accepted = (
             name
             for name in reversed(self.client_names.get(shard, ()))

@@ -171,7 +171,10 @@ class RoundAttempt:
         return next_state, metrics
 
     def _strategy_metrics(self, state: Weights, client_metrics: Row) -> Row:
-        """Return the strategy's own metrics as columns, which must not be among `taken`."""
+        """Call the strategy's `round_metrics`, and return its values by column of metrics.csv.
+
+        Raises InputError if a name is "loss", or its column is already in `client_metrics`.
+        """
         with seeded(self._seed("round_metrics")):
             result = self.components.strategy.round_metrics(state)
         columns = {}

@@ -151,7 +151,7 @@ def seconds_left(run: Run) -> float | None:
 
 
 def _recent_durations(run: Run) -> list[float]:
-    """Return the seconds that the latest rounds took, as if none had stalled.
+    """Return the durations of the latest rounds in seconds, for estimating the time left.
 
     A single stalled round counts as the next slowest, while a delay that recurs counts in full.
     Scored rounds are compared only with each other, since scoring may take far longer.
